@@ -1,0 +1,131 @@
+//! The one table from Kafka's error codes to what they mean for us.
+
+use rdkafka::{bindings::rd_kafka_resp_err_t as Code, error::KafkaError};
+
+use crate::model::{Problem, Reason};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub fault: Fault,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Worth another try. Codes that we do not know count as this.
+    Passing,
+    Denied,
+    /// No retry can help.
+    Refused,
+    UnknownTopic,
+    UnknownPartition,
+    UnknownGroup,
+    /// The caller is not, or is no longer, a member of the group.
+    NotMember,
+    /// The group's generation moved on while the call was under way.
+    Rebalancing,
+    AssignorConflict,
+    EndOfPartition,
+    OutOfRange,
+    /// The bytes of a batch make no sense. librdkafka may then skip it.
+    Corrupt,
+    TooLarge,
+    QueueFull,
+    /// The handle is of no more use.
+    Fatal,
+}
+
+impl Fault {
+    pub(super) fn of(code: i32) -> Self {
+        use Code::*;
+        let Ok(code) = Code::try_from(code) else {
+            return Self::Passing;
+        };
+        match code {
+            RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED
+            | RD_KAFKA_RESP_ERR_GROUP_AUTHORIZATION_FAILED
+            | RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED => Self::Denied,
+            RD_KAFKA_RESP_ERR_INVALID_GROUP_ID
+            | RD_KAFKA_RESP_ERR_INVALID_SESSION_TIMEOUT
+            | RD_KAFKA_RESP_ERR_GROUP_MAX_SIZE_REACHED
+            | RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE
+            | RD_KAFKA_RESP_ERR_INVALID_COMMIT_OFFSET_SIZE
+            | RD_KAFKA_RESP_ERR_UNSUPPORTED_ASSIGNOR
+            | RD_KAFKA_RESP_ERR_UNSUPPORTED_VERSION
+            | RD_KAFKA_RESP_ERR_UNSUPPORTED_FOR_MESSAGE_FORMAT
+            | RD_KAFKA_RESP_ERR_INVALID_REQUEST
+            | RD_KAFKA_RESP_ERR_INVALID_RECORD
+            | RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP
+            | RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION
+            | RD_KAFKA_RESP_ERR_POLICY_VIOLATION
+            | RD_KAFKA_RESP_ERR__UNSUPPORTED_FEATURE
+            | RD_KAFKA_RESP_ERR__INVALID_ARG => Self::Refused,
+            RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART
+            | RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_ID
+            | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC => Self::UnknownTopic,
+            RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION => Self::UnknownPartition,
+            RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => Self::UnknownGroup,
+            RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID
+            | RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH
+            | RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => Self::NotMember,
+            RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS
+            | RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION
+            | RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH => Self::Rebalancing,
+            RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => Self::AssignorConflict,
+            RD_KAFKA_RESP_ERR__PARTITION_EOF => Self::EndOfPartition,
+            RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET
+            | RD_KAFKA_RESP_ERR__LOG_TRUNCATION
+            | RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE => Self::OutOfRange,
+            RD_KAFKA_RESP_ERR__BAD_MSG
+            | RD_KAFKA_RESP_ERR__BAD_COMPRESSION
+            | RD_KAFKA_RESP_ERR__NOT_IMPLEMENTED
+            | RD_KAFKA_RESP_ERR__UNDERFLOW
+            | RD_KAFKA_RESP_ERR_INVALID_MSG => Self::Corrupt,
+            RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE | RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE => {
+                Self::TooLarge
+            }
+            RD_KAFKA_RESP_ERR__QUEUE_FULL => Self::QueueFull,
+            RD_KAFKA_RESP_ERR__FATAL => Self::Fatal,
+            _ => Self::Passing,
+        }
+    }
+
+    pub fn because(self, message: impl Into<String>) -> Error {
+        Error {
+            fault: self,
+            message: message.into(),
+        }
+    }
+}
+
+impl Error {
+    pub fn is_permanent(&self) -> bool {
+        matches!(self.fault, Fault::Denied | Fault::Refused)
+    }
+}
+
+impl From<KafkaError> for Error {
+    fn from(error: KafkaError) -> Self {
+        match error.rdkafka_error_code() {
+            Some(code) => Fault::of(code as i32).because(code.to_string()),
+            None => Fault::Refused.because(error.to_string()),
+        }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let reason = match error.fault {
+            Fault::Denied => Reason::KafkaDenied,
+            Fault::Refused | Fault::Corrupt | Fault::UnknownGroup => Reason::KafkaRefused,
+            Fault::UnknownTopic => Reason::TopicNotFound,
+            Fault::UnknownPartition => Reason::PartitionNotFound,
+            Fault::AssignorConflict => Reason::AssignorConflict,
+            Fault::TooLarge => Reason::RecordTooLarge,
+            Fault::QueueFull => Reason::ProducerFull,
+            _ => Reason::KafkaUnavailable,
+        };
+        reason.because(error.message)
+    }
+}

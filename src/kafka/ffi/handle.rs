@@ -1,0 +1,278 @@
+//! A consumer handle and its queues.
+
+use std::{
+    ffi::{c_char, c_int, c_void},
+    mem, ptr,
+    sync::Arc,
+    time::Duration,
+};
+
+use rdkafka::{ClientConfig, bindings as c};
+use tokio::sync::Notify;
+
+use super::{Event, List, check, check_owned, rd_kafka_fatal_error, rd_kafka_metadata, text};
+use crate::{
+    kafka::{Bell, Error, Fault, settings::without_value},
+    model::{Topic, TopicName},
+};
+
+/// Destroyed after the last of its queues.
+struct Native(*mut c::rd_kafka_t);
+
+// SAFETY: librdkafka's handles are thread-safe.
+unsafe impl Send for Native {}
+// SAFETY: as above.
+unsafe impl Sync for Native {}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        // SAFETY: each queue holds an `Arc` of this, and each event borrows a queue.
+        unsafe { c::rd_kafka_destroy_flags(self.0, c::RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE) }
+    }
+}
+
+pub struct Queue {
+    raw: *mut c::rd_kafka_queue_t,
+    _bell: Bell,
+    _native: Arc<Native>,
+}
+
+// SAFETY: librdkafka's queues are thread-safe.
+unsafe impl Send for Queue {}
+
+impl Queue {
+    /// # Safety
+    /// `raw` is a queue of `native` that is ours to destroy.
+    unsafe fn adopt(raw: *mut c::rd_kafka_queue_t, native: &Arc<Native>, bell: &Bell) -> Self {
+        unsafe extern "C" fn ring(_: *mut c::rd_kafka_t, bell: *mut c_void) {
+            // SAFETY: the queue keeps the bell until this callback is removed.
+            unsafe { &*bell.cast::<Notify>() }.notify_one();
+        }
+        let opaque = Arc::as_ptr(bell).cast_mut().cast();
+        // SAFETY: as required of the caller.
+        unsafe { c::rd_kafka_queue_cb_event_enable(raw, Some(ring), opaque) };
+        Self {
+            raw,
+            _bell: bell.clone(),
+            _native: native.clone(),
+        }
+    }
+
+    /// The bell rings only when an empty queue gets an event, so poll until there is none.
+    pub fn poll(&self) -> Option<Event<'_>> {
+        self.wait(Duration::ZERO)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        // SAFETY: the queue is valid.
+        unsafe { c::rd_kafka_queue_length(self.raw) == 0 }
+    }
+
+    pub fn wait(&self, patience: Duration) -> Option<Event<'_>> {
+        // SAFETY: the queue is valid, and the event is ours.
+        unsafe { Event::adopt(c::rd_kafka_queue_poll(self.raw, millis(patience))) }
+    }
+
+    pub(super) fn ptr(&self) -> *mut c::rd_kafka_queue_t {
+        self.raw
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: we own it. Callbacks run under the lock that removing the callback takes.
+        unsafe {
+            c::rd_kafka_queue_cb_event_enable(self.raw, None, ptr::null_mut());
+            c::rd_kafka_queue_destroy(self.raw);
+        }
+    }
+}
+
+/// Dropping it does not leave a group: see [`Handle::begin_close`].
+pub struct Handle {
+    /// Errors of the client as a whole.
+    main: Queue,
+    /// Records, rebalances, commit results, and errors of partitions and the group.
+    pub events: Queue,
+    native: Arc<Native>,
+}
+
+impl Handle {
+    pub fn consumer(config: &ClientConfig, bell: &Bell) -> Result<Self, Error> {
+        let conf = config.create_native_config().map_err(without_value)?;
+        let wanted =
+            c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
+        let mut why = [0; 512];
+        // SAFETY: the configuration is valid, and belongs to the handle once there is one.
+        unsafe {
+            c::rd_kafka_conf_set_events(conf.ptr(), wanted);
+            c::rd_kafka_conf_set_log_cb(conf.ptr(), Some(log));
+            let kind = c::rd_kafka_type_t::RD_KAFKA_CONSUMER;
+            let raw = c::rd_kafka_new(kind, conf.ptr(), why.as_mut_ptr(), why.len());
+            if raw.is_null() {
+                return Err(Fault::Passing.because(text(why.as_ptr())));
+            }
+            mem::forget(conf);
+            let native = Arc::new(Native(raw));
+            let events = c::rd_kafka_queue_get_consumer(raw);
+            if events.is_null() {
+                return Err(Fault::Refused.because("a consumer needs a group id"));
+            }
+            Ok(Self {
+                main: Queue::adopt(c::rd_kafka_queue_get_main(raw), &native, bell),
+                events: Queue::adopt(events, &native, bell),
+                native,
+            })
+        }
+    }
+
+    pub(super) fn ptr(&self) -> *mut c::rd_kafka_t {
+        self.native.0
+    }
+
+    pub fn new_queue(&self, bell: &Bell) -> Queue {
+        // SAFETY: the handle is valid, and the new queue is ours.
+        unsafe { Queue::adopt(c::rd_kafka_queue_new(self.ptr()), &self.native, bell) }
+    }
+
+    /// Empties the main queue, and returns the errors that were in it. librdkafka recovers from
+    /// these by itself.
+    pub fn take_errors(&self) -> Vec<Error> {
+        std::iter::from_fn(|| self.main.poll())
+            .filter_map(|event| event.outcome().err())
+            .collect()
+    }
+
+    /// Empties both queues of a handle that neither reads nor joins.
+    pub fn discard_events(&self) -> Vec<Error> {
+        while self.events.poll().is_some() {}
+        self.take_errors()
+    }
+
+    /// Fails once the handle is of no more use, with the cause.
+    pub fn health(&self) -> Result<(), Error> {
+        let mut why = [0; 512];
+        // SAFETY: the handle is valid, and the buffer's size is given.
+        match unsafe { rd_kafka_fatal_error(self.ptr(), why.as_mut_ptr(), why.len()) } {
+            0 => Ok(()),
+            // SAFETY: the buffer now holds a C string.
+            code => Err(Fault::of(code).because(unsafe { text(why.as_ptr()) })),
+        }
+    }
+
+    pub fn add(&self, list: &List) -> Result<(), Error> {
+        // SAFETY: both are valid, and the error is ours.
+        unsafe { check_owned(c::rd_kafka_incremental_assign(self.ptr(), list.ptr())) }
+    }
+
+    pub fn remove(&self, list: &List) -> Result<(), Error> {
+        // SAFETY: both are valid, and the error is ours.
+        unsafe { check_owned(c::rd_kafka_incremental_unassign(self.ptr(), list.ptr())) }
+    }
+
+    /// Replaces the whole assignment. Only `None` answers an eager revoke.
+    pub fn assign(&self, list: Option<&List>) -> Result<(), Error> {
+        let list = list.map_or(ptr::null_mut(), List::ptr);
+        // SAFETY: the handle is valid, and the list is valid or null.
+        check(unsafe { c::rd_kafka_assign(self.ptr(), list) } as c_int)
+    }
+
+    pub fn subscribe(&self, topics: &List) -> Result<(), Error> {
+        // SAFETY: both are valid.
+        check(unsafe { c::rd_kafka_subscribe(self.ptr(), topics.ptr()) } as c_int)
+    }
+
+    pub fn assignment_lost(&self) -> bool {
+        // SAFETY: the handle is valid.
+        unsafe { c::rd_kafka_assignment_lost(self.ptr()) != 0 }
+    }
+
+    pub fn member_id(&self) -> String {
+        // SAFETY: the handle is valid. The text is null or ours to free.
+        unsafe {
+            let raw = c::rd_kafka_memberid(self.ptr());
+            let id = text(raw).into_owned();
+            c::rd_kafka_mem_free(self.ptr(), raw.cast());
+            id
+        }
+    }
+
+    /// The result arrives in `events`.
+    pub fn commit(&self, offsets: &List) -> Result<(), Error> {
+        let (queue, opaque) = (self.events.raw, ptr::null_mut());
+        // SAFETY: all three are valid, and the list is copied.
+        check(
+            unsafe { c::rd_kafka_commit_queue(self.ptr(), offsets.ptr(), queue, None, opaque) }
+                as c_int,
+        )
+    }
+
+    /// Starts to leave the group. Serve [`Handle::closing_event`] until [`Handle::is_closed`].
+    pub fn begin_close(&self) -> Result<(), Error> {
+        // SAFETY: both are valid, and the error is ours.
+        unsafe { check_owned(c::rd_kafka_consumer_close_queue(self.ptr(), self.main.raw)) }
+    }
+
+    /// Waits for an event of a handle that is closing.
+    pub fn closing_event(&self, patience: Duration) -> Option<Event<'_>> {
+        self.main.wait(patience)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        // SAFETY: the handle is valid.
+        unsafe { c::rd_kafka_consumer_closed(self.ptr()) != 0 }
+    }
+
+    /// Every topic, without its id, and the broker that answered. Blocks.
+    pub fn list_topics(&self, patience: Duration) -> Result<(Vec<Topic>, i32), Error> {
+        let mut raw = ptr::null();
+        // SAFETY: on success the metadata is ours, and its counts describe its arrays.
+        unsafe {
+            let only = ptr::null_mut();
+            check(rd_kafka_metadata(
+                self.ptr(),
+                1,
+                only,
+                &mut raw,
+                millis(patience),
+            ))?;
+            let topics = (0..(*raw).topic_cnt as usize).map(|index| {
+                let topic = (*raw).topics.add(index);
+                let partition_count = (*topic).partition_cnt;
+                Topic {
+                    name: TopicName::from(text((*topic).topic)),
+                    id: None,
+                    partition_count,
+                    replication_factor: match partition_count {
+                        0 => 0,
+                        _ => (*(*topic).partitions).replica_cnt,
+                    },
+                }
+            });
+            let listing = (topics.collect(), (*raw).orig_broker_id);
+            c::rd_kafka_metadata_destroy(raw);
+            Ok(listing)
+        }
+    }
+}
+
+pub(super) fn millis(duration: Duration) -> c_int {
+    duration.as_millis().try_into().unwrap_or(c_int::MAX)
+}
+
+unsafe extern "C" fn log(
+    _: *const c::rd_kafka_t,
+    level: c_int,
+    facility: *const c_char,
+    line: *const c_char,
+) {
+    const CRITICAL: c_int = 2;
+    // SAFETY: both are C strings for the length of this call.
+    let (facility, line) = unsafe { (text(facility), text(line)) };
+    // Every handle repeats each failed connection, so the topic watcher reports outages instead.
+    if level <= CRITICAL {
+        tracing::error!(target: "librdkafka", %facility, ?line);
+    } else {
+        tracing::debug!(target: "librdkafka", %facility, ?line);
+    }
+}

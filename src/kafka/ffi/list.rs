@@ -1,0 +1,113 @@
+//! librdkafka's lists of partitions.
+
+use std::{ffi::c_int, ptr};
+
+use rdkafka::bindings as c;
+
+use super::{c_string, check, items, text};
+use crate::{
+    kafka::Error,
+    model::{Cursor, Partition, StoredOffset},
+};
+
+pub struct List(*mut c::rd_kafka_topic_partition_list_t);
+
+impl List {
+    /// Builds a list of partitions, each with an offset and commit metadata.
+    pub fn new<'a>(
+        entries: impl IntoIterator<Item = (&'a Partition, Cursor, &'a [u8])>,
+    ) -> Result<Self, Error> {
+        // SAFETY: a plain constructor, which aborts rather than return null.
+        let list = Self(unsafe { c::rd_kafka_topic_partition_list_new(0) });
+        for (partition, cursor, metadata) in entries {
+            let topic = c_string(&partition.topic)?;
+            // SAFETY: the list copies the name, and frees metadata from its own allocator. The
+            // entry is valid until the next is added.
+            unsafe {
+                let entry =
+                    c::rd_kafka_topic_partition_list_add(list.0, topic.as_ptr(), partition.index);
+                (*entry).offset = cursor.offset;
+                if let Some(epoch) = cursor.leader_epoch {
+                    c::rd_kafka_topic_partition_set_leader_epoch(entry, epoch);
+                }
+                if !metadata.is_empty() {
+                    let copy = c::rd_kafka_mem_malloc(ptr::null_mut(), metadata.len());
+                    ptr::copy_nonoverlapping(metadata.as_ptr(), copy.cast(), metadata.len());
+                    (*entry).metadata = copy;
+                    (*entry).metadata_size = metadata.len();
+                }
+            }
+        }
+        Ok(list)
+    }
+
+    pub fn at<'a>(
+        cursors: impl IntoIterator<Item = (&'a Partition, Cursor)>,
+    ) -> Result<Self, Error> {
+        Self::new(cursors.into_iter().map(|(p, cursor)| (p, cursor, &[][..])))
+    }
+
+    pub fn of<'a>(partitions: impl IntoIterator<Item = &'a Partition>) -> Result<Self, Error> {
+        let none = Cursor::at(c::RD_KAFKA_OFFSET_INVALID.into());
+        Self::at(partitions.into_iter().map(|partition| (partition, none)))
+    }
+
+    pub fn to_commit(offsets: &[(Partition, StoredOffset)]) -> Result<Self, Error> {
+        Self::new(offsets.iter().map(|(p, o)| (p, o.cursor, &o.metadata[..])))
+    }
+
+    pub(super) fn ptr(&self) -> *mut c::rd_kafka_topic_partition_list_t {
+        self.0
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: we own it.
+        unsafe { c::rd_kafka_topic_partition_list_destroy(self.0) }
+    }
+}
+
+/// A copy of one element of a list.
+#[derive(Debug)]
+pub struct Entry {
+    pub partition: Partition,
+    pub stored: StoredOffset,
+    pub outcome: Result<(), Error>,
+}
+
+impl Entry {
+    /// # Safety
+    /// `entry` is valid.
+    pub(super) unsafe fn read(entry: *const c::rd_kafka_topic_partition_t) -> Self {
+        // SAFETY: a valid entry owns its name and metadata.
+        unsafe {
+            let epoch = c::rd_kafka_topic_partition_get_leader_epoch(entry);
+            Self {
+                partition: Partition::new(text((*entry).topic), (*entry).partition),
+                stored: StoredOffset {
+                    cursor: Cursor {
+                        offset: (*entry).offset,
+                        leader_epoch: (epoch >= 0).then_some(epoch),
+                    },
+                    metadata: items((*entry).metadata.cast::<u8>(), (*entry).metadata_size).into(),
+                },
+                outcome: check((&raw const (*entry).err).cast::<c_int>().read()),
+            }
+        }
+    }
+
+    /// # Safety
+    /// `list` is null or valid.
+    pub(super) unsafe fn read_all(list: *const c::rd_kafka_topic_partition_list_t) -> Vec<Self> {
+        // SAFETY: a valid list has `cnt` entries.
+        unsafe {
+            let Some(list) = list.as_ref() else {
+                return Vec::new();
+            };
+            (0..list.cnt as usize)
+                .map(|index| Self::read(list.elems.add(index)))
+                .collect()
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Safe owners of librdkafka's C objects, for what the `rdkafka` crate lacks or gets wrong:
+//! commit results, leader epochs, topic ids, group admin, and bytes that are not UTF-8.
+
+mod admin;
+mod event;
+mod handle;
+mod list;
+
+use std::{
+    borrow::Cow,
+    ffi::{CStr, CString, c_char, c_int},
+    slice,
+};
+
+pub use admin::Request;
+pub use event::{Event, EventKind};
+pub use handle::{Handle, Queue};
+pub use list::{Entry, List};
+use rdkafka::bindings as c;
+
+use super::{Error, Fault};
+
+// The bindings type error codes as a Rust enum, for which a code from a newer broker would be
+// undefined behaviour. These declarations keep them as integers.
+unsafe extern "C" {
+    safe fn rd_kafka_err2str(code: c_int) -> *const c_char;
+    fn rd_kafka_error_code(error: *const c::rd_kafka_error_t) -> c_int;
+    fn rd_kafka_event_error(event: *mut c::rd_kafka_event_t) -> c_int;
+    fn rd_kafka_fatal_error(handle: *mut c::rd_kafka_t, text: *mut c_char, size: usize) -> c_int;
+    fn rd_kafka_metadata(
+        handle: *mut c::rd_kafka_t,
+        all_topics: c_int,
+        only: *mut c::rd_kafka_topic_t,
+        metadata: *mut *const c::rd_kafka_metadata,
+        timeout_ms: c_int,
+    ) -> c_int;
+}
+
+fn check(code: c_int) -> Result<(), Error> {
+    if code == 0 {
+        return Ok(());
+    }
+    // SAFETY: the text is static or thread-local, and is copied at once.
+    Err(Fault::of(code).because(unsafe { text(rd_kafka_err2str(code)) }))
+}
+
+/// # Safety
+/// `error` is null or valid.
+unsafe fn check_borrowed(error: *const c::rd_kafka_error_t) -> Result<(), Error> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: it is valid, and owns the text.
+    unsafe {
+        match rd_kafka_error_code(error) {
+            0 => Ok(()),
+            code => Err(Fault::of(code).because(text(c::rd_kafka_error_string(error)))),
+        }
+    }
+}
+
+/// # Safety
+/// `error` is null, or valid and ours to destroy.
+unsafe fn check_owned(error: *mut c::rd_kafka_error_t) -> Result<(), Error> {
+    // SAFETY: as required of the caller. Destroying null does nothing.
+    unsafe {
+        let result = check_borrowed(error);
+        c::rd_kafka_error_destroy(error);
+        result
+    }
+}
+
+/// # Safety
+/// `text` is null or a C string that lives for `'a`.
+unsafe fn text<'a>(text: *const c_char) -> Cow<'a, str> {
+    if text.is_null() {
+        return Cow::Borrowed("");
+    }
+    // SAFETY: as required of the caller.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy()
+}
+
+/// # Safety
+/// `first` is null or points at `count` values that live for `'a`.
+unsafe fn items<'a, T>(first: *const T, count: usize) -> &'a [T] {
+    if first.is_null() {
+        return &[];
+    }
+    // SAFETY: as required of the caller.
+    unsafe { slice::from_raw_parts(first, count) }
+}
+
+fn c_string(text: &str) -> Result<CString, Error> {
+    CString::new(text).map_err(|_| Fault::Refused.because("a name holds a NUL character"))
+}
+
+/// Whether a record that failed may be in the log all the same.
+pub fn may_be_stored(message: &rdkafka::message::BorrowedMessage<'_>) -> bool {
+    // SAFETY: the message is valid while it is borrowed.
+    let status = unsafe { c::rd_kafka_message_status(message.ptr()) };
+    status != c::rd_kafka_msg_status_t::RD_KAFKA_MSG_STATUS_NOT_PERSISTED
+}

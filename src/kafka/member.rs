@@ -1,0 +1,179 @@
+//! Belongs to a consumer group and commits for it, but fetches nothing.
+//!
+//! librdkafka pauses every partition of a handle during a rebalance. Reading on another handle
+//! keeps the partitions that stay flowing, and lets either handle be replaced alone.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Bell, Error, Fault, Settings,
+    ffi::{EventKind, Handle, List, Request},
+};
+use crate::model::{Assignor, Partition, StoredOffset, TopicName};
+
+#[derive(Debug)]
+pub enum MemberEvent {
+    Assigned(Vec<Partition>),
+    /// The group waits until [`Member::release`] is called.
+    Revoked {
+        partitions: Vec<Partition>,
+        lost: bool,
+    },
+    Committed(Result<(), Error>),
+    Failed(Error),
+}
+
+pub struct Member {
+    handle: Handle,
+    eager: bool,
+    /// The subscription to make once `refreshes` is back at zero.
+    next_topics: Option<Vec<TopicName>>,
+    refreshes: usize,
+    /// A join was asked for, and no assignment has come of it yet.
+    joining: bool,
+    unanswered_revoke: bool,
+}
+
+impl Member {
+    pub fn new(
+        settings: &Settings,
+        group: &str,
+        client_id: &str,
+        assignor: Assignor,
+        bell: &Bell,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            handle: Handle::consumer(&settings.member(group, client_id, assignor), bell)?,
+            eager: matches!(assignor, Assignor::Range | Assignor::RoundRobin),
+            next_topics: None,
+            refreshes: 0,
+            joining: false,
+            unanswered_revoke: false,
+        })
+    }
+
+    pub fn id(&self) -> String {
+        self.handle.member_id()
+    }
+
+    pub fn join(&mut self, topics: &[TopicName]) -> Result<(), Error> {
+        self.joining = true;
+        self.subscribe(topics)
+    }
+
+    /// Subscribes again, after refreshing what this handle knows of `changed`. Either step alone
+    /// misses added partitions.
+    pub fn rejoin(&mut self, topics: Vec<TopicName>, changed: &[TopicName]) -> Result<(), Error> {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        self.next_topics = Some(topics);
+        if let Some(refresh) = Request::refresh(changed) {
+            refresh.send(&self.handle, &self.handle.events, PATIENCE)?;
+            self.refreshes += 1;
+        }
+        self.subscribe_if_refreshed()
+    }
+
+    fn subscribe_if_refreshed(&mut self) -> Result<(), Error> {
+        let topics = self.next_topics.take_if(|_| self.refreshes == 0);
+        topics.map_or(Ok(()), |topics| self.subscribe(&topics))
+    }
+
+    fn subscribe(&self, topics: &[TopicName]) -> Result<(), Error> {
+        const ANY_PARTITION: i32 = -1;
+        let whole = |topic: &TopicName| Partition::new(topic.clone(), ANY_PARTITION);
+        let topics: Vec<_> = topics.iter().map(whole).collect();
+        self.handle.subscribe(&List::of(&topics)?)
+    }
+
+    /// Keep one in flight, since retries could reorder them.
+    pub fn commit(&self, offsets: &[(Partition, StoredOffset)]) -> Result<(), Error> {
+        self.handle.commit(&List::to_commit(offsets)?)
+    }
+
+    /// Lets the group go on after [`MemberEvent::Revoked`].
+    pub fn release(&mut self) -> Result<(), Error> {
+        if !std::mem::take(&mut self.unanswered_revoke) {
+            return Ok(());
+        }
+        self.answer(EventKind::Revoke)
+    }
+
+    /// librdkafka keeps the group's assignment apart from what it fetches, so every answer names
+    /// no partitions.
+    fn answer(&self, rebalance: EventKind) -> Result<(), Error> {
+        let nothing = List::of([])?;
+        match (rebalance, self.eager) {
+            (EventKind::Assign, true) => self.handle.assign(Some(&nothing)),
+            (EventKind::Assign, false) => self.handle.add(&nothing),
+            (_, true) => self.handle.assign(None),
+            (_, false) => self.handle.remove(&nothing),
+        }
+    }
+
+    /// Must be called every so often, or librdkafka leaves the group.
+    pub fn poll(&mut self) -> Result<Option<MemberEvent>, Error> {
+        self.handle.take_errors();
+        self.handle.health().map_err(|error| match error.fault {
+            Fault::Passing => Fault::Fatal.because(error.message),
+            _ => error,
+        })?;
+        loop {
+            let Some(event) = self.handle.events.poll() else {
+                return Ok(None);
+            };
+            let (kind, outcome, entries) = (event.kind(), event.outcome(), event.entries());
+            drop(event);
+            let partitions = || entries.iter().map(|e| e.partition.clone()).collect();
+            return Ok(Some(match (kind, outcome) {
+                (EventKind::Assign, _) => {
+                    self.joining = false;
+                    self.answer(kind)?;
+                    MemberEvent::Assigned(partitions())
+                }
+                (EventKind::Revoke, _) => {
+                    self.unanswered_revoke = true;
+                    MemberEvent::Revoked {
+                        partitions: partitions(),
+                        lost: self.handle.assignment_lost(),
+                    }
+                }
+                (EventKind::Commit, outcome) => {
+                    let errors = entries.into_iter().filter_map(|e| e.outcome.err());
+                    let worst = (errors.chain(outcome.err())).max_by_key(Error::is_permanent);
+                    MemberEvent::Committed(worst.map_or(Ok(()), Err))
+                }
+                (EventKind::TopicsDescribed, _) => {
+                    self.refreshes -= 1;
+                    self.subscribe_if_refreshed()?;
+                    continue;
+                }
+                (EventKind::Error, Err(error)) => MemberEvent::Failed(error),
+                _ => continue,
+            }));
+        }
+    }
+
+    /// Leaves the group, blocking for `patience` at most. Dropping the handle can take longer.
+    pub fn leave(&mut self, patience: Duration) {
+        const STEP: Duration = Duration::from_millis(10);
+        let deadline = Instant::now() + patience;
+        // Leaving in the middle of a first join strands a member that the group then waits for.
+        while self.joining && Instant::now() < deadline {
+            match self.poll() {
+                Ok(None) => std::thread::sleep(STEP),
+                Ok(Some(MemberEvent::Failed(_))) | Err(_) => break,
+                Ok(Some(_)) => {}
+            }
+        }
+        if self.handle.begin_close().and(self.release()).is_err() {
+            return;
+        }
+        while !self.handle.is_closed() && Instant::now() < deadline {
+            let kind = self.handle.closing_event(STEP).map(|event| event.kind());
+            if matches!(kind, Some(EventKind::Assign | EventKind::Revoke)) {
+                // While closing, any answer gives everything up.
+                self.answer(EventKind::Revoke).ok();
+            }
+        }
+    }
+}

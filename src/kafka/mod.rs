@@ -1,0 +1,25 @@
+//! Everything that touches librdkafka. All `unsafe` code is in [`ffi`].
+//!
+//! Calls on a [`Reader`], [`Member`] or [`Cluster`] may block, and so may dropping one: keep them
+//! off the runtime's workers. [`Admin`] and [`Producer`] see to that themselves.
+
+mod admin;
+mod cluster;
+mod error;
+#[allow(unsafe_code)]
+mod ffi;
+mod member;
+mod producer;
+mod reader;
+mod settings;
+
+pub use admin::Admin;
+pub use cluster::Cluster;
+pub use error::{Error, Fault};
+pub use member::{Member, MemberEvent};
+pub use producer::{Produced, Producer};
+pub use reader::{Reader, ReaderEvent};
+pub use settings::Settings;
+
+/// Rung whenever a handle has something new to poll.
+pub type Bell = std::sync::Arc<tokio::sync::Notify>;

@@ -1,0 +1,187 @@
+//! The one producer that all Produce calls share.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use rdkafka::{
+    ClientContext,
+    config::RDKafkaLogLevel,
+    error::KafkaError,
+    message::{DeliveryResult, Header, Message, OwnedHeaders},
+    producer::{BaseRecord, Producer as _, ProducerContext, ThreadedProducer},
+};
+use tokio::{sync::oneshot, task::spawn_blocking};
+
+use super::{Error, Fault, Settings, settings::without_value};
+use crate::model::{NewRecord, Topic, TopicId, TopicName};
+
+#[derive(Debug)]
+pub enum Produced {
+    /// An idempotent retry of a record that was stored already learns no offset.
+    Written {
+        partition: i32,
+        offset: Option<i64>,
+    },
+    Failed {
+        error: Error,
+        maybe_written: bool,
+    },
+}
+
+struct Reports;
+
+impl ClientContext for Reports {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, line: &str) {
+        tracing::debug!(target: "librdkafka", facility, line);
+    }
+
+    fn error(&self, error: KafkaError, line: &str) {
+        tracing::debug!(target: "librdkafka", %error, line);
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = Box<oneshot::Sender<Produced>>;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, reply: Self::DeliveryOpaque) {
+        let produced = match result {
+            Ok(message) => Produced::Written {
+                partition: message.partition(),
+                offset: Some(message.offset()).filter(|&offset| offset >= 0),
+            },
+            Err((error, message)) => Produced::Failed {
+                error: error.clone().into(),
+                maybe_written: super::ffi::may_be_stored(message),
+            },
+        };
+        // The caller may have stopped waiting.
+        reply.send(produced).ok();
+    }
+}
+
+/// A handle that is destroyed off the runtime's workers, whoever lets go of it last.
+struct Handle(Option<ThreadedProducer<Reports>>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let producer = self.0.take();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || drop(producer));
+        }
+    }
+}
+
+struct Current {
+    handle: Arc<Handle>,
+    /// Each topic as it was when this handle first wrote to it.
+    seen: HashMap<TopicName, (Option<TopicId>, i32)>,
+}
+
+#[derive(Clone)]
+pub struct Producer {
+    settings: Settings,
+    current: Arc<Mutex<Option<Current>>>,
+}
+
+impl Producer {
+    /// Checks the settings by making a first handle. Blocks.
+    pub fn new(settings: Settings) -> Result<Self, Error> {
+        let current = Arc::new(Mutex::new(Some(connect(&settings)?)));
+        Ok(Self { settings, current })
+    }
+
+    /// One outcome for each record, in order.
+    pub async fn produce(
+        &self,
+        topic: Topic,
+        records: Vec<NewRecord>,
+    ) -> Result<Vec<Produced>, Error> {
+        let producer = self.clone();
+        let queued = spawn_blocking(move || {
+            let handle = producer.handle_for(&topic)?;
+            let reports = handle.0.iter().flat_map(|p| enqueue(p, &topic, &records));
+            Ok::<_, Error>((reports.collect::<Vec<_>>(), handle))
+        });
+        let interrupted = || Fault::Passing.because("the producer was interrupted");
+        let (reports, _keep_alive) = queued.await.map_err(|_| interrupted())??;
+        let mut outcomes = Vec::with_capacity(reports.len());
+        for report in reports {
+            outcomes.push(report.await.unwrap_or_else(|_| Produced::Failed {
+                error: interrupted(),
+                maybe_written: true,
+            }));
+        }
+        Ok(outcomes)
+    }
+
+    /// librdkafka would go on for minutes with a topic's old partitions and leader epochs, so a
+    /// change takes a new handle. Calls under way finish on the old one.
+    fn handle_for(&self, topic: &Topic) -> Result<Arc<Handle>, Error> {
+        // Bounds what librdkafka remembers where topics come and go.
+        const TOPICS_PER_HANDLE: usize = 10_000;
+        let shape = (topic.id, topic.partition_count);
+        let mut slot = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let sound = slot.take().filter(|current| {
+            let broken = |p: &ThreadedProducer<_>| p.client().fatal_error().is_some();
+            current
+                .seen
+                .get(&topic.name)
+                .is_none_or(|&seen| seen == shape)
+                && current.seen.len() < TOPICS_PER_HANDLE
+                && !current.handle.0.iter().any(broken)
+        });
+        let current = slot.insert(sound.map_or_else(|| connect(&self.settings), Ok)?);
+        current.seen.insert(topic.name.clone(), shape);
+        Ok(current.handle.clone())
+    }
+}
+
+fn connect(settings: &Settings) -> Result<Current, Error> {
+    let producer = settings.producer().create_with_context(Reports);
+    Ok(Current {
+        handle: Arc::new(Handle(Some(producer.map_err(without_value)?))),
+        seen: HashMap::new(),
+    })
+}
+
+fn enqueue(
+    producer: &ThreadedProducer<Reports>,
+    topic: &Topic,
+    records: &[NewRecord],
+) -> Vec<oneshot::Receiver<Produced>> {
+    // Once the queue is full the rest fail too, or a later record could pass an earlier one.
+    let mut full: Option<Error> = None;
+    let send = |record: &NewRecord| {
+        let (reply, report) = oneshot::channel();
+        let mut message = BaseRecord::<[u8], [u8], _>::with_opaque_to(&topic.name, Box::new(reply));
+        message.key = record.key.as_deref();
+        message.payload = record.value.as_deref();
+        message.partition = record.partition;
+        message.timestamp = record.timestamp_ms;
+        message.headers = (!record.headers.is_empty()).then(|| {
+            (record.headers.iter()).fold(OwnedHeaders::new(), |headers, header| {
+                let (key, value) = (header.key.as_str(), header.value.as_deref());
+                headers.insert(Header { key, value })
+            })
+        });
+        let sent = match &full {
+            Some(error) => Err((error.clone(), message)),
+            None => (producer.send(message)).map_err(|(error, message)| (error.into(), message)),
+        };
+        if let Err((error, message)) = sent {
+            if error.fault == Fault::QueueFull {
+                full = Some(error.clone());
+            }
+            let maybe_written = false;
+            let failed = Produced::Failed {
+                error,
+                maybe_written,
+            };
+            message.delivery_opaque.send(failed).ok();
+        }
+        report
+    };
+    records.iter().map(send).collect()
+}

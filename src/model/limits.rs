@@ -1,0 +1,24 @@
+//! Bounds on what a caller may ask for. `docs/limits.md` states each one.
+
+use std::time::Duration;
+
+pub const MIB: usize = 1 << 20;
+
+pub const LIST_ITEMS: usize = 10_000;
+/// A resumed session lists every partition that its pattern took.
+pub const START_OFFSETS: usize = 100_000;
+pub const PATTERN_BYTES: usize = 16 * 1024;
+pub const COMPILED_PATTERN_BYTES: usize = 4 * MIB;
+/// Group, client and command ids.
+pub const ID_BYTES: usize = 1024;
+pub const WINDOW_RECORDS: usize = 1_000_000;
+pub const WINDOW_BYTES: usize = 1024 * MIB;
+pub const SMALLEST_MESSAGE_BYTES: usize = 1024;
+pub const ACK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+pub const WAITING_COMMITS: usize = 10_000;
+pub const PRODUCE_RECORDS: usize = 100_000;
+pub const PRODUCE_REQUEST_BYTES: usize = 32 * MIB;
+/// Room for one Ack that names every id of the largest window.
+pub const COMMAND_BYTES: usize = 8 * MIB;
+/// Replies and other events that a client has not read.
+pub const UNREAD_EVENT_BYTES: usize = 16 * MIB;

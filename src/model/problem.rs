@@ -1,0 +1,75 @@
+//! What went wrong, in the words of the API.
+
+/// The names are part of the API: add, never rename. `docs/errors.md` explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumIter)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Reason {
+    AckTimeout,
+    AlreadyOpen,
+    AssignorConflict,
+    CommitFailed,
+    EventsUnread,
+    FetchFailed,
+    GroupHasMembers,
+    HalfClosed,
+    Internal,
+    InvalidArgument,
+    KafkaDenied,
+    KafkaRefused,
+    KafkaUnavailable,
+    MaxAheadReached,
+    NoCommittedOffset,
+    NoGroup,
+    NotOpen,
+    OffsetOutOfRange,
+    PartitionNotFound,
+    PartitionsLost,
+    PatternLooksLikeGlob,
+    ProducerFull,
+    RecordTooLarge,
+    RecordUnreadable,
+    RecordsExpired,
+    SessionClosing,
+    ShuttingDown,
+    StartIgnored,
+    StartNotStored,
+    TooManyCommits,
+    TooManySessions,
+    TopicNotFound,
+    TopicRecreated,
+    Unimplemented,
+    UnknownId,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn because(self, message: impl Into<String>) -> Problem {
+        Problem {
+            reason: self,
+            message: message.into(),
+            field: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+    /// The field of the request that is at fault.
+    pub field: Option<String>,
+}
+
+impl Problem {
+    pub fn invalid(field: &str, fault: impl std::fmt::Display) -> Self {
+        Self {
+            reason: Reason::InvalidArgument,
+            message: format!("{field}: {fault}"),
+            field: Some(field.to_owned()),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Records on their way from and to Kafka. `None` is Kafka's null.
+
+use bytes::Bytes;
+
+use super::Cursor;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub key: String,
+    pub value: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub cursor: Cursor,
+    pub timestamp_ms: Option<i64>,
+    pub key: Option<Bytes>,
+    pub value: Option<Bytes>,
+    pub headers: Vec<Header>,
+}
+
+impl Record {
+    /// No encoding of the record in a batch is longer than this.
+    pub fn size(&self) -> usize {
+        const RECORD_FRAMING: usize = 60;
+        const HEADER_FRAMING: usize = 18;
+        let len = |bytes: &Option<Bytes>| bytes.as_ref().map_or(0, Bytes::len);
+        let header = |header: &Header| HEADER_FRAMING + header.key.len() + len(&header.value);
+        let headers: usize = self.headers.iter().map(header).sum();
+        RECORD_FRAMING + len(&self.key) + len(&self.value) + headers
+    }
+
+    /// The place just after this record.
+    pub fn next(&self) -> Cursor {
+        Cursor {
+            offset: self.cursor.offset + 1,
+            ..self.cursor
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct NewRecord {
+    pub key: Option<Bytes>,
+    pub value: Option<Bytes>,
+    pub headers: Vec<Header>,
+    pub partition: Option<i32>,
+    pub timestamp_ms: Option<i64>,
+}
