@@ -1,0 +1,199 @@
+//! `topicwire consume`.
+
+use std::collections::BTreeMap;
+
+use tokio::{io::AsyncWriteExt, sync::mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tonic::{Status, transport::Channel};
+
+use super::{
+    client::{Backoff, connect, failure},
+    interruption,
+    output::remark,
+    records::{Format, Printer},
+    subscription::{self, RECEIVE_BYTES},
+};
+use crate::api::v1::{
+    self, consumer_service_client::ConsumerServiceClient, position::At, subscribe_request::Command,
+    subscribe_response::Event,
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    subscription: subscription::Options,
+
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+    let channel = connect(server).await?;
+    let mut open = options.subscription.open(&channel).await?;
+    open.text = options.format != Format::None;
+    let stop = CancellationToken::new();
+    let (first_signal, stopper) = (interruption()?, stop.clone());
+    // The first signal closes the session in good order. A second does not wait for that.
+    let signals = AbortOnDropHandle::new(tokio::spawn(async move {
+        first_signal.await;
+        stopper.cancel();
+        interruption()?.await;
+        anyhow::bail!("interrupted before the session had closed")
+    }));
+    let consumer = Consumer {
+        open,
+        stop,
+        printer: Printer::new(options.format),
+        places: None,
+        written: 0,
+        backoff: Backoff::default(),
+        output_error: None,
+    };
+    tokio::select! {
+        outcome = consumer.run(channel) => outcome,
+        outcome = signals => outcome?,
+    }
+}
+
+struct Consumer {
+    open: v1::Open,
+    stop: CancellationToken,
+    printer: Printer,
+    /// The next record to write, by partition. Unset until the first Assigned.
+    places: Option<BTreeMap<(String, i32), v1::PartitionOffset>>,
+    written: u64,
+    backoff: Backoff,
+    output_error: Option<std::io::Error>,
+}
+
+impl Consumer {
+    async fn run(mut self, channel: Channel) -> anyhow::Result<()> {
+        let stop = self.stop.clone();
+        while let Err(status) = self.session(channel.clone()).await {
+            if stop.is_cancelled() || self.open.limit > 0 && self.written >= self.open.limit {
+                return Err(failure(status));
+            }
+            match stop.run_until_cancelled(self.backoff.wait(status)).await {
+                Some(waited) => waited?,
+                None => break,
+            }
+        }
+        self.output_error.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// A group goes on from its commits. Without one, we say where we left off.
+    fn next_open(&self) -> v1::Open {
+        let mut open = self.open.clone();
+        open.limit = open.limit.saturating_sub(self.written);
+        if let Some(places) = self.places.as_ref().filter(|_| open.membership.is_none()) {
+            open.start_offsets = places.values().cloned().collect();
+            // What is not listed was created while we were away.
+            let at = Some(At::Earliest(true));
+            open.start = Some(v1::Position { at });
+        }
+        open
+    }
+
+    async fn session(&mut self, channel: Channel) -> Result<(), Status> {
+        let (commands, requests) = mpsc::channel(16);
+        let send = async |command| {
+            let (command, command_id) = (Some(command), String::new());
+            // If the stream has ended, reading it says why.
+            commands
+                .send(v1::SubscribeRequest {
+                    command,
+                    command_id,
+                })
+                .await
+                .ok();
+        };
+        send(Command::Open(self.next_open())).await;
+        let mut client =
+            ConsumerServiceClient::new(channel).max_decoding_message_size(RECEIVE_BYTES as usize);
+        let mut events = client
+            .subscribe(ReceiverStream::new(requests))
+            .await?
+            .into_inner();
+        let (stop, mut stdout) = (self.stop.clone(), tokio::io::stdout());
+        let mut is_closing = false;
+        loop {
+            let response = tokio::select! {
+                response = events.message() => response?,
+                () = stop.cancelled(), if !is_closing => {
+                    is_closing = true;
+                    send(Command::Close(v1::Close {})).await;
+                    continue;
+                }
+            };
+            match response.map(|response| response.event) {
+                None => return Ok(()),
+                Some(Some(Event::Batch(batch))) => {
+                    let text = self.printer.render(&batch);
+                    let written = async {
+                        stdout.write_all(text.as_bytes()).await?;
+                        stdout.flush().await
+                    };
+                    if let Err(error) = written.await {
+                        self.output_error = Some(error);
+                        // Without a request stream, the server commits what is acked and closes.
+                        drop(commands);
+                        while events.message().await?.is_some() {}
+                        return Ok(());
+                    }
+                    let through = self.wrote(batch);
+                    let ids = Vec::new();
+                    send(Command::Ack(v1::Ack { ids, through })).await;
+                }
+                Some(Some(event)) => self.note(event),
+                Some(None) => {}
+            }
+        }
+    }
+
+    /// Returns the batch's last id.
+    fn wrote(&mut self, batch: v1::Batch) -> u64 {
+        self.written += batch.records.len() as u64;
+        let Some(last) = batch.records.last() else {
+            return 0;
+        };
+        let partition = (batch.topic.clone(), batch.partition());
+        if let Some(place) = self.places.as_mut().and_then(|it| it.get_mut(&partition)) {
+            place.offset = Some(last.offset() + 1);
+        }
+        last.id
+    }
+
+    fn note(&mut self, event: Event) {
+        match event {
+            Event::Assigned(assigned) => {
+                self.backoff.reset();
+                let keyed = |it: v1::PartitionOffset| ((it.topic.clone(), it.partition()), it);
+                let places = self.places.get_or_insert_default();
+                places.extend(assigned.partitions.into_iter().map(keyed));
+            }
+            Event::TopicsMatched(matched) => {
+                if let Some(places) = &mut self.places {
+                    places.retain(|(topic, _), _| !matched.removed.contains(topic));
+                }
+                if !matched.removed.is_empty() {
+                    remark(&format!("no longer reading {}", matched.removed.join(", ")));
+                }
+                if !matched.added.is_empty() {
+                    remark(&format!("reading {}", matched.added.join(", ")));
+                } else if matched.removed.is_empty() {
+                    remark("no topic matches yet");
+                }
+            }
+            Event::Notice(v1::Notice {
+                problem: Some(problem),
+                ..
+            })
+            | Event::Reply(v1::Reply {
+                problem: Some(problem),
+                ..
+            }) => remark(&format!("{} ({})", problem.message, problem.reason)),
+            _ => {}
+        }
+    }
+}

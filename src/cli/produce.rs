@@ -1,0 +1,201 @@
+//! `topicwire produce`.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, anyhow, bail};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use prost::Message;
+use serde_json::json;
+use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
+use tonic::transport::Channel;
+
+use super::{
+    client::{connect, failure},
+    output::{Format, remark},
+};
+use crate::{
+    api::v1::{
+        self, header,
+        new_record::{Key, Value},
+        producer_service_client::ProducerServiceClient,
+    },
+    model::limits::MIB,
+};
+
+const LINE_BYTES: usize = 16 * MIB;
+const REQUEST_BYTES: usize = MIB;
+const REQUEST_RECORDS: usize = 10_000;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The topic, which must exist
+    #[arg(long, value_name = "NAME")]
+    topic: String,
+
+    /// The key of every record
+    #[arg(long)]
+    key: Option<String>,
+
+    /// Take each line as a key, this text, and a value
+    #[arg(long, value_name = "TEXT", conflicts_with = "key")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    key_separator: Option<String>,
+
+    /// A header for every record; repeatable
+    #[arg(long, value_name = "NAME=VALUE", value_parser = header)]
+    header: Vec<v1::Header>,
+
+    /// The partition of every record [default: by key, as Java's producer chooses]
+    #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i32).range(0..))]
+    partition: Option<i32>,
+
+    /// With json, print each line's partition and offset
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+fn header(text: &str) -> Result<v1::Header, &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok(v1::Header {
+        key: key.to_owned(),
+        value: Some(header::Value::ValueText(value.to_owned())),
+    })
+}
+
+pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+    let mut sender = Sender {
+        client: ProducerServiceClient::new(connect(server).await?),
+        options: &options,
+        records: Vec::new(),
+        bytes: 0,
+        written: 0,
+    };
+    let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LINE_BYTES);
+    let lines = FramedRead::with_capacity(tokio::io::stdin(), codec, REQUEST_BYTES);
+    // Whatever has arrived is sent at once, so typed lines do not wait for a full request.
+    let mut chunks = lines.enumerate().ready_chunks(REQUEST_RECORDS);
+    let mut send_all = async || {
+        while let Some(lines) = chunks.next().await {
+            for (index, line) in lines {
+                match options.record(index == 0, line) {
+                    Ok(record) => sender.push(record).await?,
+                    Err(error) => {
+                        sender.flush().await?;
+                        return Err(error.context(format!("line {}", index + 1)));
+                    }
+                }
+            }
+            sender.flush().await?;
+        }
+        Ok(())
+    };
+    let outcome = send_all().await;
+    let (count, topic) = (sender.written, &options.topic);
+    remark(&format!(
+        "wrote {count} record{} to {topic}",
+        if count == 1 { "" } else { "s" }
+    ));
+    outcome
+}
+
+impl Options {
+    fn record(
+        &self,
+        is_first: bool,
+        line: Result<Bytes, AnyDelimiterCodecError>,
+    ) -> anyhow::Result<v1::NewRecord> {
+        let line = line.map_err(|error| match error {
+            AnyDelimiterCodecError::Io(error) => anyhow!(error),
+            _ => anyhow!("longer than {} MiB", LINE_BYTES / MIB),
+        })?;
+        let mut text = line.strip_suffix(b"\r").unwrap_or(&line);
+        if is_first {
+            if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
+                bail!("the input is UTF-16; save it as UTF-8");
+            }
+            text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        }
+        let (key, value) = match self.key_separator.as_deref() {
+            None => (self.key.clone().map(Key::KeyText), text),
+            Some(separator) => {
+                let at = (text
+                    .windows(separator.len())
+                    .position(|it| it == separator.as_bytes()))
+                .with_context(|| format!("has no {separator:?} to end its key"))?;
+                let key = Key::KeyBytes(line.slice_ref(&text[..at]));
+                (Some(key), &text[at + separator.len()..])
+            }
+        };
+        Ok(v1::NewRecord {
+            key,
+            value: Some(Value::ValueBytes(line.slice_ref(value))),
+            headers: self.header.clone(),
+            partition: self.partition,
+            timestamp_ms: None,
+        })
+    }
+}
+
+/// Gathers records into requests, and sends one at a time so that they keep their order.
+struct Sender<'a> {
+    client: ProducerServiceClient<Channel>,
+    options: &'a Options,
+    records: Vec<v1::NewRecord>,
+    bytes: usize,
+    written: usize,
+}
+
+impl Sender<'_> {
+    async fn push(&mut self, record: v1::NewRecord) -> anyhow::Result<()> {
+        self.bytes += record.encoded_len();
+        self.records.push(record);
+        if self.bytes >= REQUEST_BYTES {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> anyhow::Result<()> {
+        if self.records.is_empty() {
+            return Ok(());
+        }
+        self.bytes = 0;
+        let request = v1::ProduceRequest {
+            topic: self.options.topic.clone(),
+            records: std::mem::take(&mut self.records),
+        };
+        let first_line = self.written + 1;
+        let response = self.client.produce(request).await.map_err(failure);
+        let results = response
+            .with_context(|| format!("line {first_line}"))?
+            .into_inner()
+            .results;
+        let last_line = self.written + results.len();
+        for (line, result) in (first_line..).zip(results) {
+            if let Some(problem) = result.problem {
+                let doubt = if result.maybe_written {
+                    ", but may be in the log"
+                } else {
+                    ""
+                };
+                remark(&format!(
+                    "line {line} failed{doubt}: {} ({})",
+                    problem.message, problem.reason
+                ));
+                continue;
+            }
+            self.written += 1;
+            if self.options.format == Format::Json {
+                let place =
+                    json!({"line": line, "partition": result.partition, "offset": result.offset});
+                // Not an I/O error, which would pass for a clean end with input left unsent.
+                writeln!(io::stdout(), "{place}").map_err(|it| anyhow!("standard output: {it}"))?;
+            }
+        }
+        if self.written < last_line {
+            bail!("stopped after line {last_line}");
+        }
+        Ok(())
+    }
+}

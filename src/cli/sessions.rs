@@ -1,0 +1,108 @@
+//! `topicwire sessions`.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{
+    client::{connect, failure},
+    output::{Format, Row, or_dash, print_all},
+};
+use crate::api::v1::{self, consumer_service_client::ConsumerServiceClient};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only the sessions of this group; repeatable
+    #[arg(long, value_name = "ID")]
+    group: Vec<String>,
+
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+    let mut client = ConsumerServiceClient::new(connect(server).await?);
+    let mut request = v1::ListSessionsRequest {
+        groups: (!options.group.is_empty()).then(|| v1::GroupFilter {
+            ids: options.group,
+            ..Default::default()
+        }),
+        ..Default::default()
+    };
+    let mut sessions = Vec::new();
+    loop {
+        let page = client
+            .list_sessions(request.clone())
+            .await
+            .map_err(failure)?
+            .into_inner();
+        sessions.extend(page.sessions);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(print_all(options.format, &sessions)?);
+        }
+    }
+}
+
+impl Row for v1::Session {
+    const HEADINGS: &[&str] = &[
+        "SESSION",
+        "CLIENT",
+        "GROUP",
+        "PEER",
+        "TOPICS",
+        "PARTITIONS",
+        "DELIVERED",
+        "UNACKED",
+        "OLDEST UNACKED",
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let oldest = self.oldest_unacked.as_ref().map(|it| {
+            let age = self.oldest_unacked_age.unwrap_or_default().seconds;
+            format!("{}:{}@{} for {age}s", it.topic, it.partition(), it.offset())
+        });
+        vec![
+            self.session_id.clone(),
+            or_dash(&self.client_id),
+            or_dash(&self.group_id),
+            or_dash(&self.peer),
+            match &self.topics[..] {
+                [first, _, _, _, ..] => format!("{first} and {} more", self.topics.len() - 1),
+                topics => or_dash(&topics.join(",")),
+            },
+            self.partitions.len().to_string(),
+            self.delivered_records.to_string(),
+            self.unacked_records.to_string(),
+            or_dash(&oldest.unwrap_or_default()),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let partition =
+            |it: &v1::TopicPartition| json!({"topic": it.topic, "partition": it.partition});
+        let open_time = self
+            .open_time
+            .and_then(|it| Timestamp::new(it.seconds, it.nanos).ok());
+        let oldest = self.oldest_unacked.as_ref().map(|it| {
+            let age = self.oldest_unacked_age.unwrap_or_default();
+            json!({
+                "topic": it.topic,
+                "partition": it.partition,
+                "offset": it.offset,
+                "age_ms": age.seconds * 1000 + i64::from(age.nanos) / 1_000_000,
+            })
+        });
+        json!({
+            "session_id": self.session_id,
+            "client_id": self.client_id,
+            "peer": self.peer,
+            "group_id": self.group_id,
+            "open_time": open_time.map(|time| time.to_string()),
+            "topics": self.topics,
+            "partitions": self.partitions.iter().map(partition).collect::<Value>(),
+            "delivered_records": self.delivered_records,
+            "unacked_records": self.unacked_records,
+            "oldest_unacked": oldest,
+        })
+    }
+}

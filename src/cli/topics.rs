@@ -1,0 +1,155 @@
+//! `topicwire topics list` and `topicwire topics watch`.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+use tonic::transport::Channel;
+
+use super::{
+    client::{connect, failure},
+    output::{Columns, Format, Row, json_line, or_dash, print_all, remark},
+};
+use crate::api::v1::{
+    self, topic_service_client::TopicServiceClient, watch_topics_response::Event,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print the topics that exist
+    List(Options),
+    /// Print the topics that exist, and then each change
+    Watch(Options),
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    filter: FilterOptions,
+
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct FilterOptions {
+    /// A topic, by name; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub topic: Vec<String>,
+
+    /// Topics whose whole name matches this regular expression
+    #[arg(long, value_name = "REGEX")]
+    pub pattern: Option<String>,
+
+    /// Leave out these of the pattern's topics
+    #[arg(long, value_name = "REGEX")]
+    exclude: Option<String>,
+
+    /// Let the pattern take names that start with two underscores
+    #[arg(long)]
+    include_internal: bool,
+}
+
+impl FilterOptions {
+    /// With neither names nor a pattern, it takes every topic.
+    pub fn filter(&self) -> v1::TopicFilter {
+        let everything = self.topic.is_empty().then(|| ".*".to_owned());
+        v1::TopicFilter {
+            names: self.topic.clone(),
+            pattern: self.pattern.clone().or(everything).unwrap_or_default(),
+            exclude_pattern: self.exclude.clone().unwrap_or_default(),
+            include_internal: self.include_internal,
+        }
+    }
+}
+
+pub async fn run(server: &str, command: Command) -> anyhow::Result<()> {
+    let channel = connect(server).await?;
+    match command {
+        Command::List(it) => Ok(print_all(
+            it.format,
+            &list(channel, it.filter.filter()).await?,
+        )?),
+        Command::Watch(options) => watch(channel, options).await,
+    }
+}
+
+pub async fn list(channel: Channel, filter: v1::TopicFilter) -> anyhow::Result<Vec<v1::Topic>> {
+    let (mut client, mut topics) = (TopicServiceClient::new(channel), Vec::new());
+    let mut request = v1::ListTopicsRequest {
+        topics: Some(filter),
+        ..Default::default()
+    };
+    loop {
+        let page = client
+            .list_topics(request.clone())
+            .await
+            .map_err(failure)?
+            .into_inner();
+        topics.extend(page.topics);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(topics);
+        }
+    }
+}
+
+async fn watch(channel: Channel, options: Options) -> anyhow::Result<()> {
+    let topics = Some(options.filter.filter());
+    let mut client = TopicServiceClient::new(channel);
+    let response = client.watch_topics(v1::WatchTopicsRequest { topics }).await;
+    let mut stream = response.map_err(failure)?.into_inner();
+    let mut columns = Columns::new(&[8, 24, 10, 8]);
+    if options.format == Format::Table {
+        writeln!(
+            io::stdout(),
+            "{}",
+            columns.line(&[&["EVENT"], v1::Topic::HEADINGS].concat())
+        )?;
+    }
+    while let Some(response) = stream.message().await.map_err(failure)? {
+        let (event, topic) = match response.event {
+            Some(Event::Existing(topic)) => ("existing", Some(topic)),
+            Some(Event::Created(topic)) => ("created", Some(topic)),
+            Some(Event::Changed(topic)) => ("changed", Some(topic)),
+            Some(Event::Deleted(topic)) => ("deleted", Some(topic)),
+            Some(Event::Synced(_)) => ("synced", None),
+            Some(Event::Stale(problem)) => {
+                remark(&problem.message);
+                ("stale", None)
+            }
+            Some(Event::Heartbeat(_)) | None => continue,
+        };
+        let line = match options.format {
+            Format::Json => json_line(&json!({"event": event, "topic": topic.map(|it| it.json())})),
+            Format::Table => {
+                let cells = topic.map(|topic| topic.cells()).unwrap_or_default();
+                columns.line(&[vec![event.to_owned()], cells].concat())
+            }
+        };
+        writeln!(io::stdout(), "{line}")?;
+    }
+    Ok(())
+}
+
+impl Row for v1::Topic {
+    const HEADINGS: &[&str] = &["TOPIC", "PARTITIONS", "REPLICAS", "ID"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.name.clone(),
+            self.partition_count.to_string(),
+            self.replication_factor.to_string(),
+            or_dash(&self.id),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "id": self.id,
+            "partition_count": self.partition_count,
+            "replication_factor": self.replication_factor,
+            "internal": self.internal,
+        })
+    }
+}

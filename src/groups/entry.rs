@@ -1,0 +1,124 @@
+//! What a session settles with a group before it reads: the assignor, and the first offsets.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{CommitMetadata, offsets_at};
+use crate::{
+    kafka::{Admin, Fault},
+    model::{
+        Assignor, Cursor, GroupDescription, GroupState, Isolation, Partition, Position, Problem,
+        Reason,
+    },
+    topics::Catalog,
+};
+
+/// A late seed could overwrite a real commit, so the check and the seed share this much time.
+const SEED_PATIENCE: Duration = Duration::from_secs(3);
+const CALL_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The assignor that the group's members use. Fails as unavailable while a rebalance hides it.
+pub async fn choose_assignor(admin: &Admin, group: &str) -> Result<Assignor, Problem> {
+    let description = (admin.describe_group(group, Instant::now() + CALL_PATIENCE)).await?;
+    match description {
+        GroupDescription {
+            state: GroupState::Vacant,
+            ..
+        } => Ok(Assignor::CooperativeSticky),
+        GroupDescription {
+            broker_assigns: true,
+            ..
+        } => Ok(Assignor::Broker),
+        GroupDescription { assignor, .. } if assignor.is_empty() => Err(Reason::KafkaUnavailable
+            .because(format!(
+                "group {group:?} is rebalancing, which hides its assignor"
+            ))),
+        GroupDescription { assignor, .. } => assignor.parse().map_err(|_| {
+            Reason::AssignorConflict.because(format!(
+                "the members of group {group:?} use the assignor {assignor:?}; topicwire has \
+                 cooperative-sticky, range, roundrobin and the broker's"
+            ))
+        }),
+    }
+}
+
+/// Explains why the group would not take a member with this assignor.
+pub async fn assignor_conflict(admin: &Admin, group: &str, ours: Assignor) -> Problem {
+    let description = (admin.describe_group(group, Instant::now() + CALL_PATIENCE)).await;
+    let theirs = description
+        .map(|d| d.assignor)
+        .ok()
+        .filter(|a| !a.is_empty());
+    Reason::AssignorConflict.because(format!(
+        "the members of group {group:?} use {}, and do not offer {ours}; leave `assignor` unset \
+         to follow them",
+        theirs.map_or("another assignor".into(), |name| format!("{name:?}")),
+    ))
+}
+
+pub fn has_members(group: &str) -> Problem {
+    Reason::GroupHasMembers.because(format!(
+        "group {group:?} has members, so Kafka takes no commits for manually assigned \
+         partitions; subscribe with `topics`, or use another group"
+    ))
+}
+
+pub struct Seeding<'a> {
+    pub group: &'a str,
+    pub partitions: &'a [Partition],
+    pub catalog: &'a Catalog,
+    pub start: Position,
+    pub isolation: Isolation,
+    /// Whether the session will join the group, or commit from outside.
+    pub joins: bool,
+    /// Also seed the partitions that a known group has no offset for.
+    pub fill_gaps: bool,
+}
+
+/// Commits `start` for a group that Kafka does not know, and says whether it was such a group.
+/// It checks first, so it is safe to call again after a failure.
+pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> {
+    let Seeding { group, joins, .. } = seeding;
+    let occupied = || {
+        if joins {
+            Ok(false)
+        } else {
+            Err(has_members(group))
+        }
+    };
+    let deadline = Instant::now() + SEED_PATIENCE;
+    if admin.describe_group(group, deadline).await?.state != GroupState::Vacant {
+        return occupied();
+    }
+    let committed = admin.committed(group, None, deadline).await?;
+    let is_new = committed.is_empty();
+    let lacking: Vec<_> = (seeding.partitions.iter())
+        .filter(|partition| (is_new || seeding.fill_gaps) && !committed.contains_key(partition))
+        .cloned()
+        .collect();
+    if lacking.is_empty() {
+        return Ok(is_new);
+    }
+    let starts = offsets_at(admin, &lacking, seeding.start, seeding.isolation, deadline).await?;
+    let stamp = |partition: Partition| {
+        let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
+        let cursor = Cursor::at(*starts.get(&partition).ok_or_else(leaderless)?);
+        let topic_id = seeding
+            .catalog
+            .get(&partition.topic)
+            .and_then(|topic| topic.id);
+        let beat = None;
+        Ok((partition, CommitMetadata { topic_id, beat }.stamp(cursor)))
+    };
+    let offsets = lacking
+        .into_iter()
+        .map(stamp)
+        .collect::<Result<_, Problem>>()?;
+    match admin.set_offsets(group, offsets, deadline).await {
+        Ok(()) => Ok(is_new),
+        Err(error) if matches!(error.fault, Fault::NotMember | Fault::Rebalancing) => occupied(),
+        Err(error) if error.is_permanent() => Err(error.into()),
+        Err(error) => Err(Reason::KafkaUnavailable.because(error.message)),
+    }
+}

@@ -1,0 +1,135 @@
+//! ConsumerService.
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{HEARTBEAT, Streamed, commands, events, fields, paging::Paging};
+use crate::{
+    api::v1::{
+        self, consumer_service_server::ConsumerService, subscribe_request::Command as Sent,
+        subscribe_response::Event as Message,
+    },
+    model::Reason,
+    session::{self, Command, Sessions, shutting_down},
+};
+
+const OPEN_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct ConsumerApi {
+    pub sessions: Sessions,
+    pub longest_drain: Duration,
+    pub shutdown: CancellationToken,
+    pub tasks: TaskTracker,
+}
+
+type Inbound = Streaming<v1::SubscribeRequest>;
+
+#[tonic::async_trait]
+impl ConsumerService for ConsumerApi {
+    type SubscribeStream = Streamed<v1::SubscribeResponse>;
+
+    /// Answers at once, since some clients wait for the headers before they send Open.
+    async fn subscribe(
+        &self,
+        request: Request<Inbound>,
+    ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let peer = request
+            .remote_addr()
+            .map(|it| it.to_string())
+            .unwrap_or_default();
+        let (api, mut inbound) = (self.clone(), request.into_inner());
+        let stream = try_stream! {
+            let (open, command_id) = api.first_message(&mut inbound).await?;
+            let spec = commands::spec(&open, api.longest_drain)?;
+            let (requests, mut events) = api.sessions.open(spec, command_id, peer)?;
+            // On its own task, so that acks are heard while the client is slow to read.
+            api.tasks.spawn(forward(inbound, requests));
+            let mut is_open = false;
+            loop {
+                let message = match timeout(HEARTBEAT, events.next()).await {
+                    Ok(next) => match next? {
+                        Some(event) => events::message(event, open.text),
+                        None => break,
+                    },
+                    // Opened is always the first event.
+                    Err(_) if !is_open => continue,
+                    Err(_) => Message::Heartbeat(v1::Heartbeat {}),
+                };
+                is_open = true;
+                yield v1::SubscribeResponse { event: Some(message) };
+            }
+        };
+        Ok(Response::new(Box::pin(stream)))
+    }
+
+    async fn list_sessions(
+        &self,
+        request: Request<v1::ListSessionsRequest>,
+    ) -> Result<Response<v1::ListSessionsResponse>, Status> {
+        let request = request.into_inner();
+        let paging = Paging::new(request.page_size, &request.page_token)?;
+        let filter = request
+            .groups
+            .map(|it| fields::group_filter("groups", &it))
+            .transpose()?;
+        let wanted = self.sessions.list().into_iter().filter(|session| {
+            let group = session.group_id.as_deref();
+            (filter.as_ref()).is_none_or(|filter| group.is_some_and(|id| filter.matches(id)))
+        });
+        let (sessions, next_page_token) =
+            paging.cut(wanted.map(events::session), |session| &session.session_id);
+        Ok(Response::new(v1::ListSessionsResponse {
+            sessions,
+            next_page_token,
+            replica: self.sessions.replica().to_owned(),
+        }))
+    }
+}
+
+impl ConsumerApi {
+    async fn first_message(&self, inbound: &mut Inbound) -> Result<(v1::Open, String), Status> {
+        let not_open = |cause: &str| Reason::NotOpen.because(format!("send Open first: {cause}"));
+        let first = timeout(OPEN_PATIENCE, inbound.message());
+        let first = (self.shutdown.run_until_cancelled(first).await).ok_or_else(shutting_down)?;
+        let first = first.map_err(|_| not_open("nothing came in 30 seconds"))?;
+        let first = first.map_err(|status| not_open(status.message()))?;
+        match first.ok_or_else(|| not_open("the request stream was empty"))? {
+            v1::SubscribeRequest {
+                command: Some(Sent::Open(open)),
+                command_id,
+            } => {
+                fields::id("command_id", &command_id)?;
+                Ok((open, command_id))
+            }
+            _ => Err(not_open("the stream began with another command").into()),
+        }
+    }
+}
+
+/// Ends with the request stream or with the session.
+async fn forward(mut inbound: Inbound, session: mpsc::Sender<session::Request>) {
+    let unasked = |command| session::Request {
+        command_id: String::new(),
+        command,
+    };
+    let pass_on = async {
+        // A cancel looks like a half-close here. The session tells them apart by its outbox.
+        let last = loop {
+            match inbound.message().await {
+                Ok(Some(message)) => session.send(commands::request(message)).await?,
+                Ok(None) => break Command::HalfClose,
+                Err(status) => break Command::Garbled(status.message().to_owned()),
+            }
+        };
+        session.send(unasked(Ok(last))).await
+    };
+    tokio::select! {
+        _ = pass_on => {}
+        () = session.closed() => {}
+    }
+}

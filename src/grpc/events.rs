@@ -1,0 +1,160 @@
+//! Turns a session's events into messages.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{
+    api::v1::{self, consumed_record, header, subscribe_response::Event as Message},
+    model::{Assignor, Partition, TopicName},
+    session::{Delivery, Event, Start, Summary},
+};
+
+/// With `text`, bytes that are valid UTF-8 are sent as text.
+pub fn message(event: Event, text: bool) -> Message {
+    match event {
+        Event::Opened {
+            session_id,
+            group_id,
+            replica,
+            assignor,
+        } => Message::Opened(v1::Opened {
+            session_id,
+            group_id: group_id.unwrap_or_default(),
+            replica,
+            assignor: match assignor {
+                None => v1::Assignor::Unspecified,
+                Some(Assignor::CooperativeSticky) => v1::Assignor::CooperativeSticky,
+                Some(Assignor::Range) => v1::Assignor::Range,
+                Some(Assignor::RoundRobin) => v1::Assignor::RoundRobin,
+                Some(Assignor::Broker) => v1::Assignor::Broker,
+            } as i32,
+        }),
+        Event::TopicsMatched { added, removed } => Message::TopicsMatched(v1::TopicsMatched {
+            added: names(&added),
+            removed: names(&removed),
+        }),
+        Event::Assigned(starts) => Message::Assigned(v1::Assigned {
+            partitions: starts.iter().map(start).collect(),
+        }),
+        Event::Batch(partition, deliveries) => Message::Batch(v1::Batch {
+            topic: partition.topic.to_string(),
+            partition: Some(partition.index),
+            records: deliveries.into_iter().map(|it| record(it, text)).collect(),
+        }),
+        Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
+            partitions: partitions(&list),
+            grace: duration(grace),
+        }),
+        Event::Revoked {
+            partitions: list,
+            lost,
+        } => Message::Revoked(v1::Revoked {
+            partitions: partitions(&list),
+            lost,
+        }),
+        Event::Committed(offsets) => Message::Committed(v1::Committed {
+            offsets: offsets.iter().map(|(p, at)| offset(p, *at)).collect(),
+        }),
+        Event::Reply {
+            command_id,
+            problem,
+        } => Message::Reply(v1::Reply {
+            command_id,
+            problem: problem.map(Into::into),
+        }),
+        Event::Notice(notice) => Message::Notice(v1::Notice {
+            problem: Some(notice.problem.into()),
+            topic: notice.topic.as_deref().unwrap_or_default().to_owned(),
+            partition: notice.partition,
+            offset: notice.offset,
+        }),
+        Event::CaughtUp => Message::CaughtUp(v1::CaughtUp {}),
+    }
+}
+
+pub fn session(summary: Summary) -> v1::Session {
+    let oldest = summary.figures.oldest_unacked.as_ref();
+    v1::Session {
+        session_id: summary.id,
+        client_id: summary.client_id,
+        principal: String::new(),
+        peer: summary.peer,
+        group_id: summary.group_id.unwrap_or_default(),
+        open_time: Some(summary.open_time.into()),
+        topics: names(&summary.topics),
+        partitions: partitions(&summary.partitions),
+        delivered_records: summary.figures.delivered,
+        unacked_records: summary.figures.unacked as u64,
+        oldest_unacked_age: oldest.and_then(|(_, _, sent)| duration(sent.elapsed())),
+        oldest_unacked: oldest.map(|(partition, at, _)| offset(partition, *at)),
+        last_nack_reason: String::new(),
+    }
+}
+
+fn record(Delivery { id, record }: Delivery, text: bool) -> v1::ConsumedRecord {
+    use consumed_record::{Key, Value};
+    let header = |it: crate::model::Header| v1::Header {
+        key: it.key,
+        value: payload(
+            it.value,
+            text,
+            header::Value::ValueBytes,
+            header::Value::ValueText,
+        ),
+    };
+    v1::ConsumedRecord {
+        id,
+        offset: Some(record.cursor.offset),
+        timestamp_ms: record.timestamp_ms,
+        key: payload(record.key, text, Key::KeyBytes, Key::KeyText),
+        value: payload(record.value, text, Value::ValueBytes, Value::ValueText),
+        headers: record.headers.into_iter().map(header).collect(),
+        retries: 0,
+    }
+}
+
+fn payload<T>(
+    bytes: Option<Bytes>,
+    text: bool,
+    as_bytes: impl Fn(Bytes) -> T,
+    as_text: impl Fn(String) -> T,
+) -> Option<T> {
+    let bytes = bytes?;
+    Some(match text.then(|| str::from_utf8(&bytes)) {
+        Some(Ok(text)) => as_text(text.to_owned()),
+        _ => as_bytes(bytes),
+    })
+}
+
+fn names(names: &[TopicName]) -> Vec<String> {
+    names.iter().map(ToString::to_string).collect()
+}
+
+fn partitions(partitions: &[Partition]) -> Vec<v1::TopicPartition> {
+    let convert = |partition: &Partition| v1::TopicPartition {
+        topic: partition.topic.to_string(),
+        partition: Some(partition.index),
+    };
+    partitions.iter().map(convert).collect()
+}
+
+fn offset(partition: &Partition, offset: i64) -> v1::PartitionOffset {
+    v1::PartitionOffset {
+        topic: partition.topic.to_string(),
+        partition: Some(partition.index),
+        offset: Some(offset),
+        topic_id: String::new(),
+    }
+}
+
+fn start(start: &Start) -> v1::PartitionOffset {
+    v1::PartitionOffset {
+        topic_id: start.topic_id.map(|id| id.to_string()).unwrap_or_default(),
+        ..offset(&start.partition, start.offset)
+    }
+}
+
+fn duration(duration: Duration) -> Option<prost_types::Duration> {
+    duration.try_into().ok()
+}

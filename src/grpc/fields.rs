@@ -1,0 +1,112 @@
+//! Checks and converts the fields that several requests share. `field` is a path in the request.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    api::v1::{self, position::At},
+    model::{Filter, Partition, Position, Problem, limits, topic_name},
+};
+
+pub fn at_most<T: PartialOrd + std::fmt::Debug>(
+    field: &str,
+    value: T,
+    most: T,
+) -> Result<T, Problem> {
+    if value > most {
+        return Err(Problem::invalid(
+            field,
+            format!("{value:?} is above the limit of {most:?}"),
+        ));
+    }
+    Ok(value)
+}
+
+pub fn list<T>(field: &str, items: &[T], most: usize) -> Result<(), Problem> {
+    if items.len() > most {
+        let fault = format!("{} items are above the limit of {most}", items.len());
+        return Err(Problem::invalid(field, fault));
+    }
+    Ok(())
+}
+
+pub fn id(field: &str, id: &str) -> Result<(), Problem> {
+    if id.len() > limits::ID_BYTES {
+        return Err(Problem::invalid(
+            field,
+            format!("longer than {} bytes", limits::ID_BYTES),
+        ));
+    }
+    Ok(())
+}
+
+pub fn not_negative<T: PartialOrd + Default>(field: &str, value: Option<T>) -> Result<T, Problem> {
+    match value {
+        None => Err(Problem::invalid(field, "required")),
+        Some(value) if value < T::default() => Err(Problem::invalid(field, "cannot be negative")),
+        Some(value) => Ok(value),
+    }
+}
+
+pub fn enumeration<T: TryFrom<i32>>(field: &str, number: i32) -> Result<T, Problem> {
+    T::try_from(number).map_err(|_| Problem::invalid(field, format!("unknown value {number}")))
+}
+
+pub fn partition(field: &str, topic: &str, index: Option<i32>) -> Result<Partition, Problem> {
+    Ok(Partition::new(
+        topic_name(&format!("{field}.topic"), topic)?,
+        not_negative(&format!("{field}.partition"), index)?,
+    ))
+}
+
+pub fn topic_filter(field: &str, filter: &v1::TopicFilter) -> Result<Filter, Problem> {
+    let names_field = format!("{field}.names");
+    list(&names_field, &filter.names, limits::LIST_ITEMS)?;
+    let names = filter
+        .names
+        .iter()
+        .map(|name| topic_name(&names_field, name));
+    let names = names.collect::<Result<_, _>>()?;
+    Filter::new(
+        field,
+        names,
+        &filter.pattern,
+        &filter.exclude_pattern,
+        filter.include_internal,
+    )
+}
+
+/// Unset means every topic that is not internal.
+pub fn topics_or_all(filter: Option<&v1::TopicFilter>) -> Result<Filter, Problem> {
+    match filter {
+        Some(filter) => topic_filter("topics", filter),
+        None => Filter::new("topics", BTreeSet::new(), ".*", "", false),
+    }
+}
+
+pub fn group_filter(field: &str, filter: &v1::GroupFilter) -> Result<Filter, Problem> {
+    list(&format!("{field}.ids"), &filter.ids, limits::LIST_ITEMS)?;
+    let ids = filter.ids.iter().map(|id| id.as_str().into()).collect();
+    Filter::new(field, ids, &filter.pattern, &filter.exclude_pattern, true)
+}
+
+pub fn duration(field: &str, duration: prost_types::Duration) -> Result<Duration, Problem> {
+    Duration::try_from(duration).map_err(|_| Problem::invalid(field, "cannot be negative"))
+}
+
+pub fn position(field: &str, position: v1::Position) -> Result<Position, Problem> {
+    let time = match position.at {
+        Some(At::Earliest(true)) => return Ok(Position::Earliest),
+        Some(At::Latest(true)) => return Ok(Position::Latest),
+        None | Some(At::Earliest(false) | At::Latest(false)) => {
+            let fault = "set `earliest` or `latest` to true, or give `time` or `ago`";
+            return Err(Problem::invalid(field, fault));
+        }
+        Some(At::Time(time)) => Timestamp::new(time.seconds, time.nanos),
+        Some(At::Ago(ago)) => SignedDuration::try_from(duration(&format!("{field}.ago"), ago)?)
+            .and_then(|ago| Timestamp::now().checked_sub(ago)),
+    };
+    let time = time.map_err(|_| Problem::invalid(field, "the time is out of range"))?;
+    Ok(Position::Time(time.as_millisecond()))
+}

@@ -1,0 +1,24 @@
+//! The gRPC services. Each handler validates, calls the domain, and converts.
+
+mod commands;
+mod consumer;
+mod events;
+mod fields;
+mod paging;
+mod producer;
+mod status;
+mod topic;
+
+use std::{pin::Pin, time::Duration};
+
+pub use consumer::ConsumerApi;
+use futures_util::Stream;
+pub use producer::ProducerApi;
+pub use topic::TopicApi;
+
+/// Every `.proto` file, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+type Streamed<T> = Pin<Box<dyn Stream<Item = Result<T, tonic::Status>> + Send>>;

@@ -1,0 +1,80 @@
+//! The one table from problems to gRPC statuses.
+
+use std::{collections::HashMap, time::Duration};
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::{
+    api::v1,
+    model::{Problem, Reason},
+};
+
+const DOMAIN: &str = "topicwire";
+
+/// A status rides in trailers, twice, and many clients drop those above 8 KiB.
+const MESSAGE_BYTES: usize = 700;
+
+/// `None` for a reason that only ever appears in a notice or a reply.
+fn code(reason: Reason) -> Option<Code> {
+    use Reason::*;
+    Some(match reason {
+        InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
+        TopicNotFound | PartitionNotFound => Code::NotFound,
+        AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused => {
+            Code::FailedPrecondition
+        }
+        KafkaDenied => Code::PermissionDenied,
+        KafkaUnavailable | ShuttingDown | CommitFailed => Code::Unavailable,
+        TooManySessions | ProducerFull | EventsUnread => Code::ResourceExhausted,
+        AckTimeout => Code::Aborted,
+        Unimplemented => Code::Unimplemented,
+        Internal => Code::Internal,
+        AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
+        | PartitionsLost | PatternLooksLikeGlob | RecordUnreadable | RecordsExpired
+        | SessionClosing | StartIgnored | StartNotStored | TooManyCommits | TopicRecreated
+        | UnknownId => return None,
+    })
+}
+
+impl From<Problem> for Status {
+    fn from(problem: Problem) -> Self {
+        let code = code(problem.reason).unwrap_or(Code::Unknown);
+        let message = &problem.message[..problem.message.floor_char_boundary(MESSAGE_BYTES)];
+        let reason = problem.reason.name();
+        let mut details = ErrorDetails::with_error_info(reason, DOMAIN, HashMap::new());
+        if let Some(field) = problem.field {
+            details.add_bad_request_violation(field, message);
+        }
+        if matches!(code, Code::Unavailable | Code::ResourceExhausted) {
+            details.set_retry_info(Some(Duration::from_secs(1)));
+        }
+        Status::with_error_details(code, message, details)
+    }
+}
+
+impl From<Problem> for v1::Problem {
+    fn from(problem: Problem) -> Self {
+        Self {
+            reason: problem.reason.name().to_owned(),
+            message: problem.message,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_reason_with_its_code() {
+        let manual = include_str!("../../docs/errors.md").replace('_', "");
+        for reason in Reason::iter() {
+            let code = code(reason).map_or(String::new(), |code| format!("{code:?} |"));
+            let row = format!("| `{reason:?}` | {code}").to_uppercase();
+            assert!(manual.contains(&row), "docs/errors.md lacks {row}");
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! TopicService.
+
+use async_stream::try_stream;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use super::{HEARTBEAT, Streamed, fields, paging::Paging};
+use crate::{
+    api::v1::{
+        self,
+        topic_service_server::TopicService,
+        watch_topics_response::{Event, Synced},
+    },
+    model::{Filter, Topic},
+    session::shutting_down,
+    topics::{Catalog, Change, View, Watcher},
+};
+
+pub struct TopicApi {
+    pub watcher: Watcher,
+    pub shutdown: CancellationToken,
+}
+
+#[tonic::async_trait]
+impl TopicService for TopicApi {
+    type WatchTopicsStream = Streamed<v1::WatchTopicsResponse>;
+
+    async fn list_topics(
+        &self,
+        request: Request<v1::ListTopicsRequest>,
+    ) -> Result<Response<v1::ListTopicsResponse>, Status> {
+        let request = request.into_inner();
+        let filter = fields::topics_or_all(request.topics.as_ref())?;
+        let paging = Paging::new(request.page_size, &request.page_token)?;
+        let catalog = self.watcher.fresh().await?;
+        let matched = catalog.topics().filter(|topic| filter.matches(&topic.name));
+        let (topics, next_page_token) = paging.cut(matched.map(message), |topic| &topic.name);
+        Ok(Response::new(v1::ListTopicsResponse {
+            topics,
+            next_page_token,
+        }))
+    }
+
+    async fn watch_topics(
+        &self,
+        request: Request<v1::WatchTopicsRequest>,
+    ) -> Result<Response<Self::WatchTopicsStream>, Status> {
+        let mut watch = Watch::new(fields::topics_or_all(request.get_ref().topics.as_ref())?);
+        let (watcher, shutdown) = (self.watcher.clone(), self.shutdown.clone());
+        let stream = try_stream! {
+            let mut view = watcher.follow();
+            // If this fails, the view says so.
+            shutdown.run_until_cancelled(watcher.fresh()).await.ok_or_else(shutting_down)?.ok();
+            let mut quiet_until = Instant::now();
+            loop {
+                // A slow client skips the views in between, and so holds no queue.
+                let mut events = watch.catch_up(&view.borrow_and_update());
+                if events.is_empty() && Instant::now() >= quiet_until {
+                    events.push(Event::Heartbeat(v1::Heartbeat {}));
+                }
+                for event in events {
+                    yield v1::WatchTopicsResponse { event: Some(event) };
+                    quiet_until = Instant::now() + HEARTBEAT;
+                }
+                let changed = timeout_at(quiet_until, view.changed());
+                shutdown.run_until_cancelled(changed).await.ok_or_else(shutting_down)?.ok();
+            }
+        };
+        Ok(Response::new(Box::pin(stream)))
+    }
+}
+
+/// What one client has been told.
+struct Watch {
+    filter: Filter,
+    told: Option<Catalog>,
+    stale: bool,
+}
+
+impl Watch {
+    fn new(filter: Filter) -> Self {
+        Self {
+            filter,
+            told: None,
+            stale: false,
+        }
+    }
+
+    fn catch_up(&mut self, view: &View) -> Vec<Event> {
+        let was_stale = std::mem::replace(&mut self.stale, view.outage.is_some());
+        if let Some(problem) = &view.outage {
+            let stale = (!was_stale).then(|| Event::Stale(problem.clone().into()));
+            return stale.into_iter().collect();
+        }
+        let now = view
+            .catalog
+            .select(|topic| self.filter.matches(&topic.name));
+        let mut events: Vec<_> = match &self.told {
+            None => now.topics().map(message).map(Event::Existing).collect(),
+            Some(told) => told.changes_to(&now).iter().map(change).collect(),
+        };
+        if self.told.replace(now).is_none() || was_stale {
+            events.push(Event::Synced(Synced {}));
+        }
+        events
+    }
+}
+
+fn change(change: &Change) -> Event {
+    match change {
+        Change::Created(topic) => Event::Created(message(topic)),
+        Change::Changed(topic) => Event::Changed(message(topic)),
+        Change::Deleted(topic) => Event::Deleted(message(topic)),
+    }
+}
+
+fn message(topic: &Topic) -> v1::Topic {
+    v1::Topic {
+        name: topic.name.to_string(),
+        id: topic.id.map(|id| id.to_string()).unwrap_or_default(),
+        partition_count: topic.partition_count,
+        replication_factor: topic.replication_factor,
+        internal: topic.is_internal(),
+    }
+}

@@ -1,0 +1,23 @@
+//! A gRPC control plane for Kafka consumers.
+//!
+//! The library is the generated [`api`] and the binary's entry point. The rest is private.
+
+mod cli;
+mod groups;
+mod grpc;
+mod kafka;
+mod model;
+mod server;
+mod session;
+mod topics;
+
+/// The gRPC API: messages, clients and server traits.
+pub mod api {
+    /// The package `topicwire.v1`.
+    #[allow(clippy::all, clippy::unwrap_used)]
+    pub mod v1 {
+        tonic::include_proto!("topicwire.v1");
+    }
+}
+
+pub use cli::main;

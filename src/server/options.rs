@@ -1,0 +1,113 @@
+//! The flags of `topicwire serve`.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use jiff::SignedDuration;
+
+/// A drain must end well within the five minutes that a group waits for a member.
+const LONGEST_DRAIN: Duration = Duration::from_secs(240);
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Kafka brokers to start from, separated by commas
+    #[arg(long, env = "TOPICWIRE_BOOTSTRAP_SERVER", value_name = "HOST:PORT")]
+    #[arg(default_value = "127.0.0.1:9092", value_parser = brokers)]
+    pub bootstrap_server: String,
+
+    /// Where to serve gRPC
+    #[arg(long, env = "TOPICWIRE_LISTEN", value_name = "ADDRESS")]
+    #[arg(default_value = "127.0.0.1:50051", value_parser = address)]
+    pub listen: SocketAddr,
+
+    /// Where to serve /healthz and /readyz over HTTP
+    #[arg(long, env = "TOPICWIRE_METRICS_LISTEN", value_name = "ADDRESS")]
+    #[arg(default_value = "127.0.0.1:9464", value_parser = address)]
+    pub metrics_listen: SocketAddr,
+
+    /// Refuse sessions beyond this many
+    #[arg(long, env = "TOPICWIRE_MAX_SESSIONS", value_name = "COUNT")]
+    #[arg(default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_sessions: u32,
+
+    /// The longest drain_timeout that a session may ask for. Shutdown takes at most 10s more
+    #[arg(long, env = "TOPICWIRE_MAX_DRAIN_TIMEOUT", value_name = "DURATION")]
+    #[arg(default_value = "20s", value_parser = drain_timeout)]
+    pub max_drain_timeout: Duration,
+
+    /// A librdkafka setting; repeatable. In the variable, put one on each line
+    #[arg(
+        short = 'X',
+        long,
+        env = "TOPICWIRE_KAFKA_OPTION",
+        value_name = "KEY=VALUE"
+    )]
+    #[arg(hide_env_values = true, value_parser = settings)]
+    kafka_option: Vec<Settings>,
+
+    /// What to log: a level, or a filter such as info,librdkafka=debug
+    #[arg(
+        long,
+        env = "TOPICWIRE_LOG",
+        value_name = "FILTER",
+        default_value = "info"
+    )]
+    pub log: String,
+}
+
+#[derive(Clone, Debug)]
+struct Settings(Vec<(String, String)>);
+
+impl Options {
+    pub fn overrides(&self) -> Vec<(String, String)> {
+        self.kafka_option
+            .iter()
+            .flat_map(|it| it.0.clone())
+            .collect()
+    }
+}
+
+fn settings(text: &str) -> Result<Settings, &'static str> {
+    let pair = |line: &str| {
+        let (key, value) = line.split_once('=').ok_or("expected KEY=VALUE")?;
+        Ok((key.trim().to_owned(), value.trim().to_owned()))
+    };
+    let lines = text.lines().filter(|line| !line.trim().is_empty());
+    lines.map(pair).collect::<Result<_, _>>().map(Settings)
+}
+
+fn brokers(text: &str) -> Result<String, &'static str> {
+    let brokers: Vec<_> = text
+        .split(',')
+        .map(str::trim)
+        .filter(|it| !it.is_empty())
+        .collect();
+    let has_port = |broker: &&str| {
+        let parts = broker.rsplit_once(':');
+        parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+    };
+    if brokers.is_empty() || !brokers.iter().all(has_port) {
+        return Err("expected HOST:PORT, or several separated by commas");
+    }
+    Ok(brokers.join(","))
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text
+        .to_socket_addrs()
+        .map_err(|error| format!("expected HOST:PORT ({error})"));
+    found?
+        .next()
+        .ok_or_else(|| "the host has no address".to_owned())
+}
+
+fn drain_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = text
+        .parse::<SignedDuration>()
+        .ok()
+        .and_then(|it| it.try_into().ok());
+    (timeout.filter(|&timeout| timeout <= LONGEST_DRAIN))
+        .ok_or_else(|| format!("expected a duration such as 30s, of at most {LONGEST_DRAIN:?}"))
+}

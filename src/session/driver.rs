@@ -1,0 +1,394 @@
+//! The loop on a session's thread: it wakes on events, steps the machine and does what it says.
+
+use std::{
+    collections::BTreeSet,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{sleep, sleep_until, timeout},
+};
+
+use super::{
+    Command, Event, Notice, Request, Source, Spec,
+    feed::Feed,
+    machine::{Action, Machine, Placement, Role, Rules, Tenure, Wanted},
+    membership::{Identity, Membership},
+    opening::Opening,
+    outbox::{self, Outbox},
+    placement::Placer,
+    registry::{Seat, shutting_down},
+    subscription::{Subscription, check_exists},
+};
+use crate::{
+    groups::assignor_conflict,
+    kafka::{self, Reader},
+    model::{GroupDescription, Problem, Reason},
+    topics::View,
+};
+
+/// A member that is not polled leaves its group, and librdkafka allows minutes.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
+const COMMANDS_PER_STEP: usize = 256;
+
+/// The result of a call to Kafka that ran beside the loop.
+enum Errand {
+    Placed(Tenure, Wanted, Result<Vec<Placement>, Problem>),
+    Relocated(Tenure, Option<i64>),
+    Described(u64, Option<GroupDescription>),
+}
+
+pub struct Driver<'a> {
+    seat: &'a Seat,
+    outbox: &'a Outbox,
+    requests: mpsc::Receiver<Request>,
+    view: watch::Receiver<View>,
+    machine: Machine,
+    subscription: Subscription,
+    feed: Feed,
+    membership: Option<Membership>,
+    placer: Rc<Placer>,
+    errands: FuturesUnordered<LocalBoxFuture<'a, Errand>>,
+    auto_ack: bool,
+    /// The client has been told that Kafka is away.
+    in_outage: bool,
+    told_of_delay: bool,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(
+        seat: &'a Seat,
+        outbox: &'a Outbox,
+        requests: mpsc::Receiver<Request>,
+        spec: Spec,
+        opening: Opening,
+    ) -> Result<Self, kafka::Error> {
+        let (now, settings, bell) = (Instant::now(), &seat.services.settings, &seat.bell);
+        let client_id = seat.kafka_client_id(&spec.client_id);
+        let group = spec.group_id();
+        let reader = Reader::new(settings, group, &client_id, spec.isolation, bell.clone())?;
+        let identity = group.map(|group| Identity {
+            settings: settings.clone(),
+            group: group.to_owned(),
+            client_id,
+            assignor: opening.assignor,
+            bell: bell.clone(),
+        });
+        let rules = Rules {
+            role: match group {
+                None => Role::Groupless,
+                Some(_) if spec.joins() => Role::Member,
+                Some(_) => Role::Outsider,
+            },
+            window: spec.window,
+            auto_ack: spec.auto_ack,
+            stop_at_end: spec.stop_at_end,
+            limit: spec.limit,
+            drain_timeout: spec.drain_timeout,
+        };
+        Ok(Self {
+            seat,
+            outbox,
+            requests,
+            view: seat.services.watcher.follow(),
+            machine: Machine::new(rules, now),
+            subscription: Subscription::new(spec.source),
+            feed: Feed::new(reader),
+            membership: identity.map(|it| Membership::new(it, now)).transpose()?,
+            placer: Rc::new(opening.placer),
+            errands: FuturesUnordered::new(),
+            auto_ack: spec.auto_ack,
+            in_outage: false,
+            told_of_delay: false,
+        })
+    }
+
+    /// Runs the session to its end, leaves the group, and says how the stream ends.
+    pub async fn run(mut self, open_id: String, notice: Option<Notice>) -> Result<(), Problem> {
+        self.machine.reply(open_id, Ok(()));
+        self.attempt(Self::follow_cluster);
+        notice.into_iter().for_each(|it| self.machine.notify(it));
+        let outcome = loop {
+            self.attempt(|it| it.feed.pour(Instant::now(), &mut it.machine));
+            self.attempt(Self::poll_group);
+            if let Some(outcome) = self.carry_out() {
+                break outcome;
+            }
+            self.wait().await;
+        };
+        self.requests.close();
+        let outcome = self.explain(outcome).await;
+        if let Some(membership) = &mut self.membership {
+            membership.member.leave(LEAVE_PATIENCE);
+        }
+        // Waiting frees the session's place before its client hears of the end.
+        let handles = (self.feed, self.membership);
+        timeout(
+            Duration::from_millis(500),
+            self.seat.dispose(move || drop(handles)),
+        )
+        .await
+        .ok();
+        outcome
+    }
+
+    /// Any error that reaches here closes the session, after the usual drain.
+    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<(), kafka::Error>) {
+        if let Err(error) = work(self) {
+            self.machine.close(Instant::now(), Err(error.into()));
+        }
+    }
+
+    async fn explain(&self, outcome: Result<(), Problem>) -> Result<(), Problem> {
+        if (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AssignorConflict)
+            && let Some(Membership { identity, .. }) = &self.membership
+            && let Some(ours) = identity.assignor
+        {
+            return Err(assignor_conflict(&self.placer.admin, &identity.group, ours).await);
+        }
+        outcome
+    }
+
+    fn poll_group(&mut self) -> Result<(), kafka::Error> {
+        let Some(membership) = &mut self.membership else {
+            return Ok(());
+        };
+        membership.poll(Instant::now(), &self.subscription, &mut self.machine)
+    }
+
+    /// Steps the machine until it has nothing to do. Returns the session's outcome once it has one.
+    fn carry_out(&mut self) -> Option<Result<(), Problem>> {
+        loop {
+            let (now, progress) = (Instant::now(), self.outbox.progress());
+            if self.auto_ack {
+                self.machine.ack(&[], progress.taken_id).ok();
+            }
+            if progress.abandoned {
+                self.machine.abort(now, Ok(()));
+            } else if progress.overflowing {
+                self.machine.abort(now, Err(outbox::unread()));
+            }
+            self.attempt(|it| it.tend_group(now));
+            let actions = self.machine.step(now, progress.room);
+            // Before the events, so that ListSessions never lags behind what a client has seen.
+            self.seat
+                .report(&self.machine, &self.subscription, &actions);
+            if actions.is_empty() {
+                return None;
+            }
+            if let Some(outcome) = actions.into_iter().find_map(|it| self.perform(now, it)) {
+                return Some(outcome);
+            }
+            self.attempt(|it| it.feed.flush());
+        }
+    }
+
+    fn tend_group(&mut self, now: Instant) -> Result<(), kafka::Error> {
+        let Some(membership) = &mut self.membership else {
+            return Ok(());
+        };
+        if let Some(mut old) = membership.advance(now, &self.subscription, &mut self.machine)? {
+            self.seat.dispose(move || old.leave(LEAVE_PATIENCE));
+        }
+        if let Some(revision) = membership.begin_check(now, &mut self.machine) {
+            let (admin, group) = (&self.seat.services.admin, membership.identity.group.clone());
+            let errand = async move {
+                let description = admin
+                    .describe_group(&group, (now + LONGEST_SLEEP).into())
+                    .await;
+                Errand::Described(revision, description.ok())
+            };
+            self.errands.push(errand.boxed_local());
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, now: Instant, action: Action) -> Option<Result<(), Problem>> {
+        let (placer, watcher) = (self.placer.clone(), &self.seat.services.watcher);
+        match action {
+            Action::Emit(event) => {
+                if let Event::Assigned(starts) = &event {
+                    self.feed.assigned(starts);
+                    starts
+                        .iter()
+                        .for_each(|s| self.subscription.placed(&s.partition));
+                }
+                self.outbox.push(event);
+            }
+            Action::Fetch(partition, cursor) => self.feed.steer(partition, cursor),
+            Action::Place(request, wanted) => {
+                let reborn = wanted.keys().filter(|p| self.subscription.is_reborn(p));
+                let reborn: BTreeSet<_> = reborn.cloned().collect();
+                let errand = async move {
+                    let placements = placer.place(&wanted, &reborn).await;
+                    Errand::Placed(request, wanted, placements)
+                };
+                self.errands.push(errand.boxed_local());
+            }
+            Action::Relocate(tenure, partition) => {
+                let errand = async move {
+                    // A re-created topic looks the same from here, and is handled as that.
+                    watcher.fresh().await.ok();
+                    let first = placer.first_offset(partition).await;
+                    if first.is_none() {
+                        sleep(Duration::from_millis(500)).await;
+                    }
+                    Errand::Relocated(tenure, first)
+                };
+                self.errands.push(errand.boxed_local());
+            }
+            Action::Commit(commits) => {
+                if let Some(Err(failure)) = self.membership.as_mut().map(|m| m.commit(commits)) {
+                    self.machine.committed(now, Err(failure));
+                }
+            }
+            Action::End(outcome) => return Some(outcome),
+        }
+        None
+    }
+
+    /// Waits for one thing to happen, and tells the machine of it.
+    async fn wait(&mut self) {
+        let busy = self.machine.appetite() > 0 && self.feed.has_more();
+        let check = self
+            .membership
+            .as_ref()
+            .and_then(|m| m.next_check(&self.machine));
+        let deadlines = self.machine.next_deadline().into_iter().chain(check);
+        let deadline = deadlines.fold(Instant::now() + LONGEST_SLEEP, Instant::min);
+        let (shutdown, mut requests) = (&self.seat.services.shutdown, Vec::new());
+        tokio::select! {
+            1.. = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP) => {
+                for request in requests {
+                    self.obey(request).await;
+                }
+            }
+            Some(errand) = self.errands.next() => self.finish(errand),
+            Ok(()) = self.view.changed() => self.attempt(Self::follow_cluster),
+            () = shutdown.cancelled(), if !self.machine.is_closing() => {
+                self.machine.close(Instant::now(), Err(shutting_down()));
+            }
+            () = self.seat.bell.notified() => {}
+            () = sleep_until(deadline.into()), if !busy => {}
+            () = std::future::ready(()), if busy => {}
+        }
+    }
+
+    fn finish(&mut self, errand: Errand) {
+        // What the errand found may be of a topic that has since been replaced.
+        if self.view.has_changed().unwrap_or(false) {
+            self.attempt(Self::follow_cluster);
+        }
+        let (now, machine) = (Instant::now(), &mut self.machine);
+        match errand {
+            Errand::Placed(_, _, Err(problem)) => machine.close(now, Err(problem)),
+            Errand::Placed(request, wanted, Ok(placements)) => {
+                let delayed = placements.len() < wanted.len();
+                machine.placed(request, placements);
+                let stalled = wanted.keys().find(|p| delayed && machine.is_placing(p));
+                if let Some(partition) = stalled.filter(|_| !self.told_of_delay) {
+                    let message = format!("still waiting to learn where {partition} begins");
+                    let problem = Reason::KafkaUnavailable.because(message);
+                    machine.notify(Notice::on_partition(partition, None, problem));
+                }
+                self.told_of_delay = stalled.is_some();
+            }
+            Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
+            Errand::Described(revision, description) => {
+                if let Some(membership) = &mut self.membership {
+                    membership.checked(now, (revision, description), &self.subscription, machine);
+                }
+            }
+        }
+    }
+
+    fn follow_cluster(&mut self) -> Result<(), kafka::Error> {
+        let (now, view) = (Instant::now(), self.view.borrow_and_update().clone());
+        let machine = &mut self.machine;
+        let mut update = self.subscription.update(&view.catalog);
+        update
+            .events
+            .drain(..)
+            .for_each(|event| machine.emit(event));
+        let was_away = std::mem::replace(&mut self.in_outage, view.outage.is_some());
+        if let Some(problem) = view.outage.filter(|_| !was_away) {
+            machine.notify(Notice::general(problem));
+        }
+        match self.membership.as_mut().filter(|m| m.joins()) {
+            Some(membership) => membership.follow(now, &update, &self.subscription, machine)?,
+            None => machine.own(now, self.subscription.partitions(), |partition| {
+                update.deleted.contains(&partition.topic)
+            }),
+        }
+        if let Some(old) = self.feed.renew_if_stale(&view.catalog, machine)? {
+            self.seat.dispose(move || drop(old));
+        }
+        Ok(())
+    }
+
+    async fn obey(&mut self, request: Request) {
+        let (now, machine, command_id) = (Instant::now(), &mut self.machine, request.command_id);
+        match request.command {
+            Err(problem) => machine.reply(command_id, Err(problem)),
+            Ok(Command::Ack { ids, through }) => {
+                let outcome = machine.ack(&ids, through);
+                machine.reply(command_id, outcome);
+            }
+            Ok(Command::Commit) => {
+                if self.auto_ack {
+                    machine.ack(&[], self.outbox.progress().taken_id).ok();
+                }
+                machine.commit(now, command_id);
+            }
+            Ok(Command::Close) => machine.close_command(now, command_id),
+            Ok(Command::HalfClose) if self.auto_ack => {}
+            Ok(Command::HalfClose) => {
+                if !machine.is_closing() {
+                    machine.notify(Notice::general(Reason::HalfClosed.because(
+                        "the request stream has ended, so no ack can come and the session \
+                         closes; keep it open, or set `ack_mode` to ACK_MODE_AUTO",
+                    )));
+                }
+                machine.abort(now, Ok(()));
+            }
+            Ok(Command::Garbled(cause)) => {
+                let message = format!("the request stream broke: {cause}");
+                machine.abort(now, Err(Reason::InvalidArgument.because(message)));
+            }
+            Ok(Command::Resubscribe(source)) => {
+                let outcome = self.check_source(&source).await;
+                let accepted = outcome.is_ok();
+                self.machine.reply(command_id, outcome);
+                if accepted {
+                    self.subscription.replace(source);
+                    self.attempt(Self::follow_cluster);
+                }
+            }
+        }
+    }
+
+    async fn check_source(&self, source: &Source) -> Result<(), Problem> {
+        if self.machine.is_closing() {
+            return Err(Reason::SessionClosing.because("the session is closing"));
+        }
+        let by_topics = matches!(source, Source::Topics(_));
+        if self
+            .membership
+            .as_ref()
+            .is_some_and(|m| m.joins() != by_topics)
+        {
+            let fault = "a session with a group cannot switch between `topics` and `partitions`";
+            return Err(Problem::invalid("resubscribe", fault));
+        }
+        let catalog = self.view.borrow().catalog.clone();
+        match check_exists(source, &catalog) {
+            Ok(()) => Ok(()),
+            // It may have been created a moment ago.
+            Err(_) => check_exists(source, &*self.seat.services.watcher.fresh().await?),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! What a session hears from its client, and what it tells it.
+
+use std::time::Duration;
+
+use super::Source;
+use crate::model::{Assignor, Partition, Problem, Reason, Record, TopicId, TopicName};
+
+#[derive(Debug)]
+pub struct Request {
+    /// Empty if the client wants to hear only of a refusal.
+    pub command_id: String,
+    /// A malformed command takes its turn too, so that replies keep their order.
+    pub command: Result<Command, Problem>,
+}
+
+#[derive(Debug)]
+pub enum Command {
+    Ack {
+        ids: Vec<u64>,
+        through: u64,
+    },
+    Commit,
+    Resubscribe(Source),
+    Close,
+    /// The client will send nothing more.
+    HalfClose,
+    /// The request stream broke, for this cause, and nothing more can be read from it.
+    Garbled(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Opened {
+        session_id: String,
+        group_id: Option<String>,
+        replica: String,
+        assignor: Option<Assignor>,
+    },
+    TopicsMatched {
+        added: Vec<TopicName>,
+        removed: Vec<TopicName>,
+    },
+    Assigned(Vec<Start>),
+    Batch(Partition, Vec<Delivery>),
+    Revoking(Vec<Partition>, Duration),
+    Revoked {
+        partitions: Vec<Partition>,
+        lost: bool,
+    },
+    Committed(Vec<(Partition, i64)>),
+    Reply {
+        command_id: String,
+        problem: Option<Problem>,
+    },
+    Notice(Notice),
+    CaughtUp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Start {
+    pub partition: Partition,
+    pub topic_id: Option<TopicId>,
+    pub offset: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Delivery {
+    pub id: u64,
+    pub record: Record,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub problem: Problem,
+    pub topic: Option<TopicName>,
+    pub partition: Option<i32>,
+    pub offset: Option<i64>,
+}
+
+impl Notice {
+    pub fn general(problem: Problem) -> Self {
+        Self {
+            problem,
+            topic: None,
+            partition: None,
+            offset: None,
+        }
+    }
+
+    pub fn on_topic(topic: &TopicName, problem: Problem) -> Self {
+        Self {
+            topic: Some(topic.clone()),
+            ..Self::general(problem)
+        }
+    }
+
+    pub fn on_partition(partition: &Partition, offset: Option<i64>, problem: Problem) -> Self {
+        Self {
+            partition: Some(partition.index),
+            offset,
+            ..Self::on_topic(&partition.topic, problem)
+        }
+    }
+
+    pub fn recreated(topic: &TopicName) -> Self {
+        let message = format!("topic {topic} was created again, and is read from its first record");
+        Self::on_topic(topic, Reason::TopicRecreated.because(message))
+    }
+
+    /// The offset `was` is not in the log, so reading goes on at its `first` record.
+    pub fn jump(partition: &Partition, was: i64, first: i64) -> Self {
+        let problem = if was < first {
+            Reason::RecordsExpired.because(format!(
+                "offsets {was} to {} of {partition} were deleted before they were read; reading \
+                 goes on at {first}",
+                first - 1
+            ))
+        } else {
+            Reason::OffsetOutOfRange.because(format!(
+                "offset {was} of {partition} is not in the log, which may have been cut back; \
+                 reading begins again at {first}"
+            ))
+        };
+        Self::on_partition(partition, Some(first), problem)
+    }
+}

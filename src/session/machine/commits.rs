@@ -1,0 +1,199 @@
+//! When to commit, and what follows from the broker's answer.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use super::{Action, Machine, Role, Tenure, lane::Lane};
+use crate::{
+    model::{Cursor, Partition, Problem, Reason, TopicId, limits},
+    session::Event,
+};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// An outsider commits this often even if nothing moved, so that it is seen to be alive.
+const BEAT: Duration = Duration::from_secs(10);
+/// How long a Commit command waits for the broker.
+const REPLY_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub partition: Partition,
+    pub topic_id: Option<TopicId>,
+    pub cursor: Cursor,
+}
+
+#[derive(Clone, Debug)]
+pub enum CommitFailure {
+    Passing(String),
+    /// No retry can cure it.
+    Permanent(Problem),
+}
+
+pub struct Commits {
+    /// At most one, since retries could reorder them.
+    in_flight: Option<Vec<(Tenure, i64)>>,
+    /// How many were begun.
+    count: u64,
+    last_begun: Instant,
+    retry_at: Option<Instant>,
+    /// A commit point may have moved. Spares a look at every lane on every step.
+    pub may_be_dirty: bool,
+    /// Do not wait for the interval.
+    pub urgent: bool,
+    waiting: VecDeque<Waiting>,
+    pub last_failure: Option<String>,
+}
+
+/// A Commit command, answered by a commit that began after it.
+struct Waiting {
+    command_id: String,
+    count_before: u64,
+    deadline: Instant,
+}
+
+impl Commits {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            in_flight: None,
+            count: 0,
+            last_begun: now,
+            retry_at: None,
+            may_be_dirty: false,
+            urgent: false,
+            waiting: VecDeque::new(),
+            last_failure: None,
+        }
+    }
+}
+
+impl Machine {
+    /// The Commit command.
+    pub fn commit(&mut self, now: Instant, command_id: String) {
+        let refusal = if self.rules.role == Role::Groupless {
+            Reason::NoGroup.because("a session without a group has nowhere to commit")
+        } else if self.commits.waiting.len() >= limits::WAITING_COMMITS {
+            Reason::TooManyCommits.because("too many Commit commands wait for the broker")
+        } else {
+            self.commits.urgent = true;
+            return self.commits.waiting.push_back(Waiting {
+                command_id,
+                count_before: self.commits.count,
+                deadline: now + REPLY_PATIENCE,
+            });
+        };
+        self.reply(command_id, Err(refusal));
+    }
+
+    /// Answers [`Action::Commit`]. Does nothing if no commit is in flight.
+    pub fn committed(&mut self, now: Instant, outcome: Result<(), CommitFailure>) {
+        let Some(offsets) = self.commits.in_flight.take() else {
+            return;
+        };
+        match outcome {
+            Ok(()) => {
+                let stored = |(tenure, offset)| {
+                    let lane = self.lanes.get_mut(&tenure)?;
+                    let is_news = lane.committed.replace(offset) != Some(offset);
+                    is_news.then(|| (lane.partition.clone(), offset))
+                };
+                let offsets: Vec<_> = offsets.into_iter().filter_map(stored).collect();
+                if !offsets.is_empty() {
+                    self.emit(Event::Committed(offsets));
+                }
+                self.commits.last_failure = None;
+                let count = self.commits.count;
+                self.answer_commits(|waiting| waiting.count_before < count, &Ok(()));
+            }
+            Err(CommitFailure::Passing(cause)) => {
+                self.commits.last_failure = Some(cause);
+                self.commits.retry_at = Some(now + RETRY_PAUSE);
+            }
+            Err(CommitFailure::Permanent(problem)) => {
+                self.fail_waiting_commits(&problem);
+                self.spoil_close(problem.clone());
+                self.abort(now, Err(problem));
+                self.lose(&self.lanes.keys().copied().collect());
+            }
+        }
+    }
+
+    pub(super) fn must_commit(&self, lane: &Lane) -> bool {
+        self.rules.role != Role::Groupless && lane.is_dirty()
+    }
+
+    pub(super) fn fail_waiting_commits(&mut self, problem: &Problem) {
+        self.answer_commits(|_| true, &Err(problem.clone()));
+    }
+
+    pub(super) fn answer_commits_as_done(&mut self) {
+        self.answer_commits(|_| true, &Ok(()));
+    }
+
+    fn answer_commits(&mut self, is_due: impl Fn(&Waiting) -> bool, outcome: &Result<(), Problem>) {
+        while let Some(waiting) = self.commits.waiting.pop_front_if(|next| is_due(next)) {
+            self.reply(waiting.command_id, outcome.clone());
+        }
+    }
+
+    pub(super) fn commit_deadline(&self) -> Option<Instant> {
+        let patience = self.commits.waiting.front().map(|next| next.deadline);
+        patience.into_iter().chain(self.next_commit()).min()
+    }
+
+    fn next_commit(&self) -> Option<Instant> {
+        let commits = &self.commits;
+        if self.rules.role == Role::Groupless || commits.in_flight.is_some() {
+            None
+        } else if commits.retry_at.is_some() {
+            commits.retry_at
+        } else if commits.urgent {
+            Some(commits.last_begun)
+        } else if commits.may_be_dirty {
+            Some(commits.last_begun + INTERVAL)
+        } else {
+            self.next_beat()
+        }
+    }
+
+    fn next_beat(&self) -> Option<Instant> {
+        let beats = self.rules.role == Role::Outsider && !self.lanes.is_empty();
+        beats.then(|| self.commits.last_begun + BEAT)
+    }
+
+    pub(super) fn advance_commits(&mut self, now: Instant) {
+        if (self.commits.waiting.front()).is_some_and(|next| now >= next.deadline) {
+            let cause = self.commits.last_failure.as_deref().unwrap_or("no answer");
+            let message = format!("the commit is still being retried: {cause}");
+            let problem = Reason::CommitFailed.because(message);
+            self.answer_commits(|waiting| now >= waiting.deadline, &Err(problem));
+        }
+        if self.next_commit().is_none_or(|due| now < due) {
+            return;
+        }
+        let beat = self.next_beat().is_some_and(|due| now >= due);
+        let lanes = || {
+            self.lanes
+                .iter()
+                .filter(|(_, lane)| beat || lane.is_dirty())
+        };
+        let offsets: Vec<_> = (lanes().map(|(&t, l)| (t, l.commit_point().offset))).collect();
+        let commits = lanes().map(|(_, lane)| Commit {
+            partition: lane.partition.clone(),
+            topic_id: lane.topic_id,
+            cursor: lane.commit_point(),
+        });
+        let commits = commits.collect();
+        (self.commits.urgent, self.commits.may_be_dirty) = (false, false);
+        self.commits.retry_at = None;
+        if offsets.is_empty() {
+            return self.answer_commits_as_done();
+        }
+        self.commits.in_flight = Some(offsets);
+        self.commits.count += 1;
+        self.commits.last_begun = now;
+        self.actions.push(Action::Commit(commits));
+    }
+}

@@ -1,0 +1,192 @@
+//! A session's decisions: what to send, what to commit, and when to let a partition go.
+//!
+//! It does no I/O and reads no clock. Tell it what happened, call [`Machine::step`], and carry out
+//! the actions. It never learns where records come from.
+
+mod commits;
+mod delivery;
+mod drain;
+mod lane;
+mod ledger;
+mod ownership;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+use commits::Commits;
+pub use commits::{Commit, CommitFailure};
+use drain::{Closing, Drain};
+use lane::Lane;
+pub use lane::Tenure;
+use ledger::Ledger;
+pub use ownership::{Placement, Wanted};
+
+use super::{Event, Notice, Window};
+use crate::model::{Cursor, Partition, Problem};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub role: Role,
+    pub window: Window,
+    pub auto_ack: bool,
+    pub stop_at_end: bool,
+    pub limit: Option<u64>,
+    pub drain_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Groupless,
+    /// Commits for a group without joining it.
+    Outsider,
+    Member,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Emit(Event),
+    /// Find where each begins, and answer with [`Machine::placed`].
+    Place(Tenure, Wanted),
+    /// Read from here, or stop. Records that were on their way must not arrive afterwards.
+    Fetch(Partition, Option<Cursor>),
+    /// Find the partition's first offset, and answer with [`Machine::relocated`].
+    Relocate(Tenure, Partition),
+    /// Answer with [`Machine::committed`].
+    Commit(Vec<Commit>),
+    /// The last action.
+    End(Result<(), Problem>),
+}
+
+/// Figures for ListSessions.
+#[derive(Clone, Debug, Default)]
+pub struct Figures {
+    pub delivered: u64,
+    pub unacked: usize,
+    pub oldest_unacked: Option<(Partition, i64, Instant)>,
+}
+
+pub struct Machine {
+    rules: Rules,
+    /// What the session should own. Unset until the first assignment.
+    wanted: Option<Wanted>,
+    /// Wanted, and waiting to learn where they begin, each under the request that asked.
+    placing: BTreeMap<Partition, Tenure>,
+    owned: BTreeMap<Partition, Tenure>,
+    lanes: BTreeMap<Tenure, Lane>,
+    last_tenure: Tenure,
+    /// Lanes that have records to send, in the order of their turns.
+    turns: VecDeque<Tenure>,
+    queued_bytes: usize,
+    /// Lanes not yet delivered up to the end that they had when assigned.
+    behind: BTreeSet<Tenure>,
+    ledger: Ledger,
+    commits: Commits,
+    drains: Vec<Drain>,
+    closing: Option<Closing>,
+    /// The first Assigned has been sent.
+    ready: bool,
+    caught_up: bool,
+    actions: Vec<Action>,
+}
+
+impl Machine {
+    pub fn new(rules: Rules, now: Instant) -> Self {
+        Self {
+            rules,
+            wanted: None,
+            placing: BTreeMap::new(),
+            owned: BTreeMap::new(),
+            lanes: BTreeMap::new(),
+            last_tenure: Tenure::default(),
+            turns: VecDeque::new(),
+            queued_bytes: 0,
+            behind: BTreeSet::new(),
+            ledger: Ledger::default(),
+            commits: Commits::new(now),
+            drains: Vec::new(),
+            closing: None,
+            ready: false,
+            caught_up: false,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Does all that is due. It starts no batch once `room` bytes of them are made.
+    pub fn step(&mut self, now: Instant, room: usize) -> Vec<Action> {
+        self.check_ack_timeout(now);
+        self.deliver(now, room);
+        if self.rules.role != Role::Member {
+            self.group_settled(now);
+        }
+        self.advance_drains(now);
+        self.advance_commits(now);
+        self.end_if_closed();
+        std::mem::take(&mut self.actions)
+    }
+
+    /// When to call [`Machine::step`] if nothing happens before.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let drains = self.drains.iter().map(Drain::deadline);
+        (drains
+            .chain(self.ack_deadline())
+            .chain(self.commit_deadline()))
+        .min()
+    }
+
+    /// Whether CaughtUp waits only for [`Machine::group_settled`].
+    pub fn is_at_the_end(&self) -> bool {
+        let quiet = self.placing.is_empty() && self.drains.is_empty() && self.closing.is_none();
+        self.ready && !self.caught_up && self.behind.is_empty() && quiet
+    }
+
+    /// Every partition has an owner, and no rebalance is under way.
+    pub fn group_settled(&mut self, now: Instant) {
+        if self.is_at_the_end() {
+            self.caught_up = true;
+            self.emit(Event::CaughtUp);
+            if self.rules.stop_at_end {
+                self.close(now, Ok(()));
+            }
+        }
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.owned.keys()
+    }
+
+    pub fn figures(&self) -> Figures {
+        let oldest = self.ledger.oldest().and_then(|sent| {
+            let lane = self.lanes.get(&sent.tenure)?;
+            Some((lane.partition.clone(), sent.offset, sent.at))
+        });
+        Figures {
+            delivered: self.ledger.last_id(),
+            unacked: self.ledger.len(),
+            oldest_unacked: oldest,
+        }
+    }
+
+    /// A success is answered only if the client asked.
+    pub fn reply(&mut self, command_id: String, outcome: Result<(), Problem>) {
+        if !command_id.is_empty() || outcome.is_err() {
+            let problem = outcome.err();
+            self.emit(Event::Reply {
+                command_id,
+                problem,
+            });
+        }
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        self.emit(Event::Notice(notice));
+    }
+
+    /// Sends an event in its place among the machine's own.
+    pub fn emit(&mut self, event: Event) {
+        self.actions.push(Action::Emit(event));
+    }
+}

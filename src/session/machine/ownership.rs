@@ -1,0 +1,194 @@
+//! Gaining and losing partitions.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use super::{
+    Action, Machine, Tenure,
+    lane::{Flow, Lane},
+};
+use crate::{
+    model::{Cursor, Partition, Reason, TopicId},
+    session::{Event, Notice, Start},
+};
+
+/// Partitions, each with the id of its topic.
+pub type Wanted = BTreeMap<Partition, Option<TopicId>>;
+
+/// Where a partition begins.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub partition: Partition,
+    pub start: Cursor,
+    /// The readable end now.
+    pub end: i64,
+    /// Whether the group has `start` stored already.
+    pub is_committed: bool,
+    pub notice: Option<Notice>,
+}
+
+impl Machine {
+    /// Says what the session should own from now on. Other partitions are drained, except the
+    /// `lost` ones, which go at once and are never committed. One that is lost and still wanted
+    /// begins again.
+    pub fn own(&mut self, now: Instant, wanted: Wanted, lost: impl Fn(&Partition) -> bool) {
+        let reborn = |partition: &Partition, id| {
+            (wanted.get(partition)).is_some_and(|&wanted| TopicId::differ(wanted, id))
+        };
+        let before = self.wanted.take().unwrap_or_default();
+        self.placing.retain(|partition, _| {
+            wanted.get(partition) == before.get(partition) && !lost(partition)
+        });
+        let gone = (self.lanes.iter())
+            .filter(|(_, lane)| lost(&lane.partition) || reborn(&lane.partition, lane.topic_id))
+            .map(|(&tenure, _)| tenure)
+            .collect();
+        self.lose(&gone);
+        self.drain(now, self.rules.drain_timeout, |p| !wanted.contains_key(p));
+        self.wanted = Some(wanted);
+        self.request_placements();
+    }
+
+    pub fn owns(&self, partition: &Partition) -> bool {
+        self.owned.contains_key(partition)
+    }
+
+    pub fn is_placing(&self, partition: &Partition) -> bool {
+        self.placing.contains_key(partition)
+    }
+
+    /// Answers [`Action::Place`]. Partitions that are left out are asked for again.
+    pub fn placed(&mut self, request: Tenure, placements: Vec<Placement>) {
+        let (mut starts, mut notices) = (Vec::new(), Vec::new());
+        for placement in placements {
+            let Placement {
+                partition, start, ..
+            } = placement;
+            if self.placing.get(&partition) != Some(&request) {
+                continue;
+            }
+            self.placing.remove(&partition);
+            let topic_id = self.wanted.as_ref().and_then(|w| *w.get(&partition)?);
+            let mut lane = Lane::new(partition.clone(), topic_id, start, placement.end);
+            lane.committed = placement.is_committed.then_some(start.offset);
+            // Stored at once, so that the next owner does not work out a later place.
+            self.commits.urgent |= lane.is_dirty();
+            let tenure = self.last_tenure.advance();
+            if start.offset < lane.end {
+                self.behind.insert(tenure);
+            }
+            self.lanes.insert(tenure, lane);
+            self.owned.insert(partition.clone(), tenure);
+            (self.actions).push(Action::Fetch(partition.clone(), Some(start)));
+            notices.extend(placement.notice);
+            starts.push(Start {
+                partition,
+                topic_id,
+                offset: start.offset,
+            });
+        }
+        if !starts.is_empty() {
+            self.ready = true;
+            self.emit(Event::Assigned(starts));
+        }
+        notices.into_iter().for_each(|notice| self.notify(notice));
+        self.placing.retain(|_, asked| *asked != request);
+        self.request_placements();
+    }
+
+    /// The place that was being fetched is not in the log.
+    pub fn out_of_range(&mut self, partition: &Partition) {
+        if let Some((tenure, lane)) = self.fetching(partition) {
+            lane.flow = Flow::Relocating;
+            self.actions.push(Action::Fetch(partition.clone(), None));
+            self.actions
+                .push(Action::Relocate(tenure, partition.clone()));
+        }
+    }
+
+    /// Answers [`Action::Relocate`], with `None` if Kafka did not say.
+    pub fn relocated(&mut self, tenure: Tenure, first: Option<i64>) {
+        let Some(lane) = (self.lanes.get_mut(&tenure)).filter(|l| l.flow == Flow::Relocating)
+        else {
+            return;
+        };
+        let (partition, was) = (lane.partition.clone(), lane.fetched.offset);
+        let Some(first) = first else {
+            return self.actions.push(Action::Relocate(tenure, partition));
+        };
+        let notice = Notice::jump(&partition, was, first);
+        if first > was {
+            (lane.flow, lane.fetched) = (Flow::Fetching, Cursor::at(first));
+            self.actions
+                .push(Action::Fetch(partition, Some(lane.fetched)));
+            self.moved(tenure);
+            return self.notify(notice);
+        }
+        // The log was cut back. Its offsets may now name other records, so none of them counts.
+        let end = lane.end.min(first);
+        self.lose(&BTreeSet::from([tenure]));
+        self.placing.insert(partition.clone(), tenure);
+        let placement = Placement {
+            partition,
+            start: Cursor::at(first),
+            end,
+            is_committed: false,
+            notice: Some(notice),
+        };
+        self.placed(tenure, vec![placement]);
+    }
+
+    pub(super) fn request_placements(&mut self) {
+        let Some(wanted) = self.wanted.as_ref().filter(|_| self.closing.is_none()) else {
+            return;
+        };
+        let new: Wanted = (wanted.iter())
+            .filter(|(p, _)| !self.owned.contains_key(p) && !self.placing.contains_key(p))
+            .map(|(partition, &id)| (partition.clone(), id))
+            .collect();
+        if !new.is_empty() {
+            let request = self.last_tenure.advance();
+            self.placing
+                .extend(new.keys().map(|p| (p.clone(), request)));
+            self.actions.push(Action::Place(request, new));
+        } else if !self.ready && self.placing.is_empty() {
+            self.ready = true;
+            self.emit(Event::Assigned(Vec::new()));
+        }
+    }
+
+    /// Lets go of lanes whose progress may not have been stored.
+    pub(super) fn lose(&mut self, tenures: &BTreeSet<Tenure>) {
+        let mut lanes = tenures.iter().filter_map(|tenure| self.lanes.get(tenure));
+        if let Some(lane) = lanes.find(|lane| self.must_commit(lane)) {
+            let what = format!(
+                "{} was given up before its acks were committed",
+                lane.partition
+            );
+            self.fail_waiting_commits(&Reason::PartitionsLost.because(&what));
+            self.spoil_close(Reason::CommitFailed.because(what));
+        }
+        self.release(tenures, true);
+    }
+
+    pub(super) fn release(&mut self, tenures: &BTreeSet<Tenure>, lost: bool) {
+        if tenures.is_empty() {
+            return;
+        }
+        let mut partitions = Vec::new();
+        for &tenure in tenures {
+            self.halt(tenure, Flow::Leaving);
+            self.behind.remove(&tenure);
+            if let Some(lane) = self.lanes.remove(&tenure) {
+                self.owned.remove(&lane.partition);
+                partitions.push(lane.partition);
+            }
+        }
+        self.ledger.forget(|tenure| tenures.contains(&tenure));
+        self.drains
+            .retain_mut(|drain| drain.remains_without(tenures));
+        self.emit(Event::Revoked { partitions, lost });
+    }
+}

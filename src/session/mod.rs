@@ -1,0 +1,21 @@
+//! One consumer, run for one client.
+//!
+//! [`machine`] decides what is sent and committed, and does no I/O. [`driver`] runs it on the
+//! session's own thread, between the client, the topic watcher and two Kafka handles.
+
+mod driver;
+mod event;
+mod feed;
+mod machine;
+mod membership;
+mod opening;
+mod outbox;
+mod placement;
+mod registry;
+mod spec;
+mod subscription;
+
+pub use event::{Command, Delivery, Event, Notice, Request, Start};
+pub use outbox::Events;
+pub use registry::{Services, Sessions, Summary, shutting_down};
+pub use spec::{Group, MissingOffset, Resume, Source, Spec, Window};

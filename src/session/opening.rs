@@ -1,0 +1,104 @@
+//! What must be settled with Kafka before a session sends Opened.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    MissingOffset, Notice, Spec,
+    placement::Placer,
+    registry::Services,
+    subscription::{Subscription, check_exists},
+};
+use crate::{
+    groups::{Seeding, choose_assignor, seed},
+    model::{Assignor, Position, Problem, Reason},
+};
+
+/// Long enough to wait out a rebalance that has a dead member in it.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Opening {
+    pub placer: Placer,
+    /// Set if the session joins a group.
+    pub assignor: Option<Assignor>,
+    pub notice: Option<Notice>,
+}
+
+pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Problem> {
+    let deadline = Instant::now() + PATIENCE;
+    let at_open = services.watcher.fresh().await?;
+    check_exists(&spec.source, &at_open)?;
+    let mut opening = Opening {
+        placer: Placer {
+            admin: services.admin.clone(),
+            group: spec.group_id().map(str::to_owned),
+            start: spec.start,
+            missing_offset: MissingOffset::Start,
+            start_offsets: spec.start_offsets.clone(),
+            isolation: spec.isolation,
+            at_open,
+        },
+        assignor: None,
+        notice: None,
+    };
+    let mut pause = Duration::from_millis(50);
+    loop {
+        match enter_group(services, spec, &mut opening).await {
+            Err(problem)
+                if problem.reason == Reason::KafkaUnavailable && Instant::now() < deadline =>
+            {
+                sleep(pause).await;
+                pause = Duration::from_millis(500).min(pause * 2);
+                // A topic may have been deleted meanwhile. One that was created stays new.
+                let now = services.watcher.fresh().await?;
+                let then = &mut opening.placer.at_open;
+                *then = then.select(|topic| now.has(&topic.name, topic.id)).into();
+            }
+            outcome => return outcome.map(|()| opening),
+        }
+    }
+}
+
+async fn enter_group(
+    services: &Services,
+    spec: &Spec,
+    opening: &mut Opening,
+) -> Result<(), Problem> {
+    let Some(group) = &spec.group else {
+        return Ok(());
+    };
+    let (joins, catalog) = (spec.joins(), &opening.placer.at_open);
+    opening.assignor = match group.assignor {
+        _ if !joins => None,
+        Some(assignor) => Some(assignor),
+        None => Some(choose_assignor(&services.admin, &group.id).await?),
+    };
+    let missing = spec.missing_offset.unwrap_or(if joins {
+        MissingOffset::Earliest
+    } else {
+        MissingOffset::Start
+    });
+    let mut subscription = Subscription::new(spec.source.clone());
+    subscription.update(catalog);
+    let partitions: Vec<_> = subscription.partitions().into_keys().collect();
+    let seeding = Seeding {
+        group: &group.id,
+        partitions: &partitions,
+        catalog,
+        start: spec.start,
+        isolation: spec.isolation,
+        joins,
+        fill_gaps: missing == MissingOffset::Start,
+    };
+    let is_new = seed(&services.admin, seeding).await?;
+    if !is_new || !partitions.is_empty() {
+        opening.placer.missing_offset = missing;
+    } else if spec.start != Position::Earliest {
+        opening.notice = Some(Notice::general(Reason::StartNotStored.because(
+            "no topic matches yet, so Kafka does not know the group; if this session ends before \
+             one does, the next Open applies `start` afresh",
+        )));
+    }
+    Ok(())
+}

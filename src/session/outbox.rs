@@ -1,0 +1,178 @@
+//! Events on their way from a session's thread to its stream, bounded in bytes.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tokio::sync::{Notify, OwnedSemaphorePermit};
+
+use super::Event;
+use crate::{
+    kafka::Bell,
+    model::{Problem, Reason, limits},
+};
+
+/// No new batch is made while this much waits.
+const BATCH_BYTES: usize = 512 * 1024;
+
+#[derive(Default)]
+struct State {
+    events: VecDeque<(Event, usize)>,
+    batch_bytes: usize,
+    other_bytes: usize,
+    /// The last record that the stream has taken.
+    taken_id: u64,
+    ending: Option<Result<(), Problem>>,
+    abandoned: bool,
+}
+
+impl State {
+    fn bytes_like(&mut self, event: &Event) -> &mut usize {
+        match event {
+            Event::Batch(..) => &mut self.batch_bytes,
+            _ => &mut self.other_bytes,
+        }
+    }
+}
+
+struct Shared {
+    state: Mutex<State>,
+    filled: Notify,
+    session: Bell,
+    /// Unread events are memory too, so they keep the session's place.
+    _slot: Arc<OwnedSemaphorePermit>,
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The session's end. Dropping it ends the stream, with an internal error unless told otherwise.
+pub struct Outbox(Arc<Shared>);
+
+/// The stream's end. Dropping it tells the session that the client is gone.
+pub struct Events(Arc<Shared>);
+
+/// How far the stream has got.
+pub struct Progress {
+    pub room: usize,
+    pub taken_id: u64,
+    pub abandoned: bool,
+    /// The client causes events, such as replies, and does not read them.
+    pub overflowing: bool,
+}
+
+pub fn outbox(session: Bell, slot: Arc<OwnedSemaphorePermit>) -> (Outbox, Events) {
+    let shared = Arc::new(Shared {
+        state: Mutex::default(),
+        filled: Notify::new(),
+        session,
+        _slot: slot,
+    });
+    (Outbox(shared.clone()), Events(shared))
+}
+
+impl Outbox {
+    pub fn push(&self, event: Event) {
+        let weight = weight(&event);
+        let mut state = self.0.state();
+        if state.abandoned || state.other_bytes > limits::UNREAD_EVENT_BYTES {
+            // No later event may follow one that was dropped.
+            state.ending.get_or_insert_with(|| Err(unread()));
+        }
+        if state.ending.is_none() {
+            *state.bytes_like(&event) += weight;
+            state.events.push_back((event, weight));
+            self.0.filled.notify_one();
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let state = self.0.state();
+        Progress {
+            room: BATCH_BYTES.saturating_sub(state.batch_bytes),
+            taken_id: state.taken_id,
+            abandoned: state.abandoned,
+            overflowing: state.ending.is_some(),
+        }
+    }
+
+    /// The stream ends so, after the events that wait.
+    pub fn end(&self, ending: Result<(), Problem>) {
+        self.0.state().ending.get_or_insert(ending);
+        self.0.filled.notify_one();
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.end(Err(
+            Reason::Internal.because("the session stopped unexpectedly")
+        ));
+    }
+}
+
+pub fn unread() -> Problem {
+    Reason::EventsUnread.because(format!(
+        "over {} MiB of replies and other events went unread; read the stream while sending",
+        limits::UNREAD_EVENT_BYTES / limits::MIB
+    ))
+}
+
+impl Events {
+    /// `None` is a clean end. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Event>, Problem> {
+        loop {
+            if let Some(next) = self.try_next() {
+                return next;
+            }
+            self.0.filled.notified().await;
+        }
+    }
+
+    fn try_next(&self) -> Option<Result<Option<Event>, Problem>> {
+        let mut state = self.0.state();
+        let Some((event, weight)) = state.events.pop_front() else {
+            return Some(state.ending.clone()?.map(|()| None));
+        };
+        *state.bytes_like(&event) -= weight;
+        if let Event::Batch(_, deliveries) = &event {
+            state.taken_id = deliveries.last().map_or(state.taken_id, |last| last.id);
+            self.0.session.notify_one();
+        }
+        Some(Ok(Some(event)))
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        self.0.state().abandoned = true;
+        self.0.session.notify_one();
+    }
+}
+
+/// Roughly the memory that the event takes.
+fn weight(event: &Event) -> usize {
+    const PER_PARTITION: usize = 48;
+    size_of::<Event>()
+        + match event {
+            Event::Batch(_, deliveries) => deliveries.iter().map(|d| d.record.size()).sum(),
+            Event::TopicsMatched { added, removed } => {
+                (added.len() + removed.len()) * PER_PARTITION
+            }
+            Event::Assigned(starts) => starts.len() * PER_PARTITION,
+            Event::Committed(offsets) => offsets.len() * PER_PARTITION,
+            Event::Revoking(partitions, _) | Event::Revoked { partitions, .. } => {
+                partitions.len() * PER_PARTITION
+            }
+            Event::Reply {
+                command_id,
+                problem,
+            } => command_id.len() + problem.as_ref().map_or(0, |p| p.message.len()),
+            Event::Notice(notice) => notice.problem.message.len(),
+            Event::Opened { .. } | Event::CaughtUp => 0,
+        }
+}

@@ -1,0 +1,268 @@
+//! Works out where a newly owned partition begins.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    MissingOffset, Notice, Resume,
+    machine::{Placement, Wanted},
+};
+use crate::{
+    groups::{CommitMetadata, offsets_at},
+    kafka::{self, Admin},
+    model::{Cursor, Isolation, Partition, Position, Problem, Reason, TopicId},
+    topics::Catalog,
+};
+
+/// After this long, the partitions that could be placed go ahead without the others.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+pub struct Placer {
+    pub admin: Admin,
+    pub group: Option<String>,
+    pub start: Position,
+    pub missing_offset: MissingOffset,
+    pub start_offsets: BTreeMap<Partition, Resume>,
+    pub isolation: Isolation,
+    /// The cluster when the session opened. Other partitions begin at their first record.
+    pub at_open: Arc<Catalog>,
+}
+
+/// What is known of one partition.
+#[derive(Clone, Debug)]
+struct Facts {
+    partition: Partition,
+    topic_id: Option<TopicId>,
+    /// Its topic was created again under this session.
+    reborn: bool,
+    existed_at_open: bool,
+    /// The group's commit or the client's own offset, and the topic that it was read from.
+    resume: Option<(Cursor, Option<TopicId>)>,
+    first: i64,
+    readable_end: i64,
+    high_watermark: i64,
+    /// Where the session's `start` is.
+    start: i64,
+}
+
+impl Placer {
+    /// Leaves out partitions that Kafka did not answer for in time.
+    pub async fn place(
+        &self,
+        wanted: &Wanted,
+        reborn: &BTreeSet<Partition>,
+    ) -> Result<Vec<Placement>, Problem> {
+        let deadline = Instant::now() + PATIENCE;
+        let mut pause = Duration::from_millis(20);
+        let (mut open, mut placements) = (wanted.clone(), Vec::new());
+        loop {
+            let facts = match self.gather(&open, reborn, deadline).await {
+                Err(error) if error.is_permanent() => return Err(error.into()),
+                facts => facts.unwrap_or_default(),
+            };
+            for facts in facts {
+                open.remove(&facts.partition);
+                placements.push(decide(facts, self.missing_offset, self.group.is_some())?);
+            }
+            if open.is_empty() || Instant::now() + pause >= deadline {
+                return Ok(placements);
+            }
+            sleep(pause).await;
+            pause *= 2;
+        }
+    }
+
+    pub async fn first_offset(&self, partition: Partition) -> Option<i64> {
+        let (partitions, deadline) = ([partition], Instant::now() + PATIENCE);
+        let (admin, isolation) = (&self.admin, self.isolation);
+        let found = offsets_at(admin, &partitions, Position::Earliest, isolation, deadline).await;
+        found.ok()?.into_values().next()
+    }
+
+    async fn gather(
+        &self,
+        wanted: &Wanted,
+        reborn: &BTreeSet<Partition>,
+        deadline: Instant,
+    ) -> Result<Vec<Facts>, kafka::Error> {
+        let partitions: Vec<_> = wanted.keys().cloned().collect();
+        // Before the ends, so that a commit is beyond them only if the log was cut back.
+        let resumes = self.resumes(&partitions, deadline).await?;
+        let at = |position, isolation| {
+            offsets_at(&self.admin, &partitions, position, isolation, deadline)
+        };
+        let timed = async {
+            match self.start {
+                Position::Time(_) => at(self.start, self.isolation).await,
+                _ => Ok(BTreeMap::new()),
+            }
+        };
+        let (firsts, ends, watermarks, timed) = tokio::try_join!(
+            at(Position::Earliest, self.isolation),
+            at(Position::Latest, self.isolation),
+            at(Position::Latest, Isolation::ReadUncommitted),
+            timed,
+        )?;
+        let starts = match self.start {
+            Position::Earliest => &firsts,
+            Position::Latest => &ends,
+            Position::Time(_) => &timed,
+        };
+        let facts = |(partition, &topic_id): (&Partition, _)| {
+            let at_open = self.at_open.topic_of(partition);
+            Some(Facts {
+                partition: partition.clone(),
+                topic_id,
+                reborn: reborn.contains(partition),
+                existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
+                resume: resumes.get(partition).copied(),
+                first: *firsts.get(partition)?,
+                readable_end: *ends.get(partition)?,
+                high_watermark: *watermarks.get(partition)?,
+                start: *starts.get(partition)?,
+            })
+        };
+        Ok(wanted.iter().filter_map(facts).collect())
+    }
+
+    async fn resumes(
+        &self,
+        partitions: &[Partition],
+        deadline: Instant,
+    ) -> Result<BTreeMap<Partition, (Cursor, Option<TopicId>)>, kafka::Error> {
+        let Some(group) = &self.group else {
+            let given = |partition: &Partition| {
+                let resume = self.start_offsets.get(partition)?;
+                Some((
+                    partition.clone(),
+                    (Cursor::at(resume.offset), resume.topic_id),
+                ))
+            };
+            return Ok(partitions.iter().filter_map(given).collect());
+        };
+        let committed = (self
+            .admin
+            .committed(group, Some(partitions.into()), deadline))
+        .await?;
+        let resumes = committed.into_iter().map(|(partition, stored)| {
+            let topic_id = CommitMetadata::read(&stored.metadata).topic_id;
+            (partition, (stored.cursor, topic_id))
+        });
+        Ok(resumes.collect())
+    }
+}
+
+fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placement, Problem> {
+    let (partition, first) = (&facts.partition, Cursor::at(facts.first));
+    let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
+    let mut is_committed = false;
+    let (start, notice) = match facts.resume {
+        Some((_, None)) if facts.reborn => (first, None),
+        Some((_, read_from)) if TopicId::differ(read_from, facts.topic_id) => {
+            (first, notice(Notice::recreated(&partition.topic).problem))
+        }
+        Some((cursor, _)) if !(first.offset..=facts.high_watermark).contains(&cursor.offset) => (
+            first,
+            Some(Notice::jump(partition, cursor.offset, first.offset)),
+        ),
+        Some((cursor, _)) => {
+            is_committed = in_group;
+            (cursor, None)
+        }
+        None if facts.reborn || !facts.existed_at_open => (first, None),
+        None => match missing {
+            MissingOffset::Start => (Cursor::at(facts.start), None),
+            MissingOffset::Earliest if facts.start <= first.offset => (first, None),
+            MissingOffset::Earliest => {
+                let problem = Reason::StartIgnored.because(format!(
+                    "the group has no offset for {partition}, so it begins at its first record, \
+                     with a backlog of {} before `start`; `missing_offset` changes that",
+                    facts.start - first.offset
+                ));
+                (first, notice(problem))
+            }
+            MissingOffset::Fail => {
+                return Err(Reason::NoCommittedOffset.because(format!(
+                    "the group has no offset for {partition}, and `missing_offset` is FAIL"
+                )));
+            }
+        },
+    };
+    Ok(Placement {
+        partition: facts.partition,
+        start,
+        end: facts.readable_end,
+        is_committed,
+        notice,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A log of 10 to 100, whose last ten offsets are in an open transaction, with `start` at 50.
+    fn facts(resume: Option<(i64, u128)>) -> Facts {
+        Facts {
+            partition: Partition::new("t", 0),
+            topic_id: TopicId::new(1),
+            reborn: false,
+            existed_at_open: true,
+            resume: resume.map(|(offset, id)| (Cursor::at(offset), TopicId::new(id))),
+            first: 10,
+            readable_end: 90,
+            high_watermark: 100,
+            start: 50,
+        }
+    }
+
+    fn begins(facts: Facts, missing: MissingOffset) -> (i64, Option<Reason>) {
+        let placement = decide(facts, missing, true).unwrap();
+        (
+            placement.start.offset,
+            placement.notice.map(|n| n.problem.reason),
+        )
+    }
+
+    #[test]
+    fn an_offset_is_trusted_only_inside_its_own_topics_log() {
+        let from = |offset, id| begins(facts(Some((offset, id))), MissingOffset::Fail);
+        assert_eq!(from(10, 1), (10, None));
+        assert_eq!(from(100, 1), (100, None));
+        assert_eq!(from(70, 0), (70, None));
+        assert_eq!(from(70, 2), (10, Some(Reason::TopicRecreated)));
+        assert_eq!(from(9, 1), (10, Some(Reason::RecordsExpired)));
+        assert_eq!(from(101, 1), (10, Some(Reason::OffsetOutOfRange)));
+    }
+
+    #[test]
+    fn a_topic_seen_to_be_reborn_trusts_only_its_own_id() {
+        let reborn = |resume| Facts {
+            reborn: true,
+            ..facts(resume)
+        };
+        assert_eq!(begins(reborn(Some((70, 0))), MissingOffset::Start).0, 10);
+        assert_eq!(begins(reborn(Some((70, 1))), MissingOffset::Start).0, 70);
+        assert_eq!(begins(reborn(None), MissingOffset::Start).0, 10);
+    }
+
+    #[test]
+    fn missing_offset_decides_only_for_partitions_that_existed() {
+        let ignored = (10, Some(Reason::StartIgnored));
+        assert_eq!(begins(facts(None), MissingOffset::Earliest), ignored);
+        assert_eq!(begins(facts(None), MissingOffset::Start), (50, None));
+        assert!(decide(facts(None), MissingOffset::Fail, true).is_err());
+        for missing in [MissingOffset::Start, MissingOffset::Fail] {
+            let new = Facts {
+                existed_at_open: false,
+                ..facts(None)
+            };
+            assert_eq!(begins(new, missing), (10, None));
+        }
+    }
+}

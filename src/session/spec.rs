@@ -1,0 +1,69 @@
+//! What a client asks of a session, checked and with its defaults filled in.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use crate::model::{Assignor, Filter, Isolation, Partition, Position, TopicId};
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub source: Source,
+    pub group: Option<Group>,
+    pub start: Position,
+    pub missing_offset: Option<MissingOffset>,
+    pub start_offsets: BTreeMap<Partition, Resume>,
+    pub auto_ack: bool,
+    pub window: Window,
+    pub isolation: Isolation,
+    pub client_id: String,
+    pub stop_at_end: bool,
+    pub limit: Option<u64>,
+    pub drain_timeout: Duration,
+}
+
+impl Spec {
+    pub fn group_id(&self) -> Option<&str> {
+        self.group.as_ref().map(|group| group.id.as_str())
+    }
+
+    pub fn joins(&self) -> bool {
+        self.group.is_some() && matches!(self.source, Source::Topics(_))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Topics(Filter),
+    Partitions(BTreeSet<Partition>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub id: String,
+    pub assignor: Option<Assignor>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MissingOffset {
+    Earliest,
+    Start,
+    Fail,
+}
+
+/// Where an earlier session left off, and in which life of the topic.
+#[derive(Clone, Copy, Debug)]
+pub struct Resume {
+    pub offset: i64,
+    pub topic_id: Option<TopicId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub max_records: usize,
+    pub max_bytes: usize,
+    pub max_message_bytes: usize,
+    pub ack_timeout: Duration,
+    pub max_ahead: u64,
+}

@@ -1,0 +1,174 @@
+//! Which topics and partitions a session's source matches, as the cluster changes. Does no I/O.
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::{Event, Notice, Source, machine::Wanted};
+use crate::{
+    model::{Filter, Partition, Problem, Reason, TopicName, limits},
+    topics::{Catalog, Change},
+};
+
+pub struct Subscription {
+    source: Source,
+    filter: Filter,
+    matched: Catalog,
+    announced: bool,
+    reported_missing: HashSet<TopicName>,
+    gave_glob_advice: bool,
+    /// Matched topics that were deleted, and have not come back.
+    deleted: HashSet<TopicName>,
+    /// Partitions of topics that came back, until each is placed.
+    reborn: BTreeSet<Partition>,
+}
+
+/// What one look at the cluster changed.
+#[derive(Default)]
+pub struct Update {
+    pub events: Vec<Event>,
+    /// Whether anything below is set, or a topic is no longer matched.
+    pub changed: bool,
+    /// Topics that are new or have more partitions.
+    pub grown: Vec<TopicName>,
+    /// Topics that were deleted, even if their names are in use again.
+    pub deleted: HashSet<TopicName>,
+}
+
+/// Refuses a manual assignment of a partition that does not exist.
+pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
+    let Source::Partitions(partitions) = source else {
+        return Ok(());
+    };
+    let Some(missing) = partitions.iter().find(|p| catalog.topic_of(p).is_none()) else {
+        return Ok(());
+    };
+    Err(match catalog.get(&missing.topic) {
+        Some(topic) => topic.lacks(missing.index),
+        None => Reason::TopicNotFound.because(format!("topic {} does not exist", missing.topic)),
+    })
+}
+
+impl Subscription {
+    pub fn new(source: Source) -> Self {
+        Self {
+            filter: filter_of(&source),
+            source,
+            matched: Catalog::default(),
+            announced: false,
+            reported_missing: HashSet::new(),
+            gave_glob_advice: false,
+            deleted: HashSet::new(),
+            reborn: BTreeSet::new(),
+        }
+    }
+
+    /// Takes effect at the next [`Subscription::update`].
+    pub fn replace(&mut self, source: Source) {
+        self.filter = filter_of(&source);
+        self.source = source;
+        self.reported_missing.clear();
+        self.gave_glob_advice = false;
+    }
+
+    pub fn topics(&self) -> Vec<TopicName> {
+        self.matched.topics().map(|t| t.name.clone()).collect()
+    }
+
+    pub fn partitions(&self) -> Wanted {
+        match &self.source {
+            Source::Partitions(listed) => self.among(listed),
+            Source::Topics(_) => (self.matched.topics())
+                .flat_map(|topic| topic.partitions().map(|partition| (partition, topic.id)))
+                .collect(),
+        }
+    }
+
+    /// Those of `partitions` that exist in a matched topic.
+    pub fn among(&self, partitions: &BTreeSet<Partition>) -> Wanted {
+        (partitions.iter())
+            .filter_map(|partition| Some((partition.clone(), self.matched.topic_of(partition)?.id)))
+            .collect()
+    }
+
+    pub fn is_reborn(&self, partition: &Partition) -> bool {
+        self.reborn.contains(partition)
+    }
+
+    pub fn placed(&mut self, partition: &Partition) {
+        self.reborn.remove(partition);
+    }
+
+    pub fn update(&mut self, catalog: &Catalog) -> Update {
+        let matched = catalog.select(|topic| self.filter.matches(&topic.name));
+        let (mut update, mut notices) = (Update::default(), Vec::new());
+        let (mut added, mut removed) = (Vec::new(), Vec::new());
+        for change in self.matched.changes_to(&matched) {
+            update.changed = true;
+            match change {
+                Change::Deleted(topic) => {
+                    if !catalog.has(&topic.name, topic.id) {
+                        self.remember_deleted(&topic.name);
+                        update.deleted.insert(topic.name.clone());
+                    }
+                    removed.push(topic.name);
+                }
+                Change::Created(topic) => {
+                    if self.deleted.remove(&topic.name) {
+                        self.reborn.extend(topic.partitions());
+                        notices.push(Notice::recreated(&topic.name));
+                    }
+                    update.grown.push(topic.name.clone());
+                    added.push(topic.name);
+                }
+                Change::Changed(topic) => update.grown.push(topic.name),
+            }
+        }
+        self.matched = matched;
+        self.reborn.retain(|p| self.matched.topic_of(p).is_some());
+        let is_first = !std::mem::replace(&mut self.announced, true);
+        if is_first || !added.is_empty() || !removed.is_empty() {
+            update.events.push(Event::TopicsMatched { added, removed });
+        }
+        notices.extend(self.advice(catalog));
+        update.events.extend(notices.into_iter().map(Event::Notice));
+        update
+    }
+
+    fn remember_deleted(&mut self, name: &TopicName) {
+        // Forgetting costs a notice at most: topic ids still place a new life correctly.
+        if self.deleted.len() >= limits::LIST_ITEMS {
+            self.deleted.clear();
+        }
+        self.deleted.insert(name.clone());
+    }
+
+    fn advice(&mut self, catalog: &Catalog) -> Vec<Notice> {
+        self.reported_missing
+            .retain(|name| catalog.get(name).is_none());
+        let missing = (self.filter.names().iter())
+            .filter(|&name| catalog.get(name).is_none())
+            .filter(|&name| self.reported_missing.insert(name.clone()));
+        let not_found = |name: &TopicName| {
+            let message = format!("topic {name} does not exist; it is read once it is created");
+            Notice::on_topic(name, Reason::TopicNotFound.because(message))
+        };
+        let mut notices: Vec<_> = missing.map(not_found).collect();
+        if !self.gave_glob_advice
+            && let Some(advice) = self.filter.glob_advice(catalog.topics().map(|t| &*t.name))
+        {
+            self.gave_glob_advice = true;
+            notices.push(Notice::general(
+                Reason::PatternLooksLikeGlob.because(advice),
+            ));
+        }
+        notices
+    }
+}
+
+fn filter_of(source: &Source) -> Filter {
+    match source {
+        Source::Topics(filter) => filter.clone(),
+        Source::Partitions(listed) => {
+            Filter::of_names(listed.iter().map(|p| p.topic.clone()).collect())
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A set of topics, and the difference between two.
+
+use std::collections::BTreeMap;
+
+use itertools::{EitherOrBoth, Itertools};
+
+use crate::model::{Partition, Topic, TopicId, TopicName};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Catalog(BTreeMap<TopicName, Topic>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Created(Topic),
+    Changed(Topic),
+    Deleted(Topic),
+}
+
+impl Catalog {
+    pub fn get(&self, name: &str) -> Option<&Topic> {
+        self.0.get(name)
+    }
+
+    /// The topic, if it has this partition.
+    pub fn topic_of(&self, partition: &Partition) -> Option<&Topic> {
+        (self.get(&partition.topic)).filter(|topic| partition.index < topic.partition_count)
+    }
+
+    /// Whether this life of the topic is here, and not another under its name.
+    pub fn has(&self, name: &str, id: Option<TopicId>) -> bool {
+        (self.get(name)).is_some_and(|topic| !TopicId::differ(topic.id, id))
+    }
+
+    /// Sorted by name.
+    pub fn topics(&self) -> impl Iterator<Item = &Topic> + Clone {
+        self.0.values()
+    }
+
+    pub fn select(&self, wanted: impl Fn(&Topic) -> bool) -> Self {
+        self.topics().filter(|t| wanted(t)).cloned().collect()
+    }
+
+    /// What turns this into `next`. A reused name is deleted, then created.
+    pub fn changes_to(&self, next: &Self) -> Vec<Change> {
+        let mut changes = Vec::new();
+        for pair in (self.topics()).merge_join_by(next.topics(), |a, b| a.name.cmp(&b.name)) {
+            match pair {
+                EitherOrBoth::Both(old, new) if old == new => {}
+                EitherOrBoth::Both(old, new) if !TopicId::differ(old.id, new.id) => {
+                    changes.push(Change::Changed(new.clone()));
+                }
+                gone_or_new => {
+                    let (old, new) = gone_or_new.left_and_right();
+                    changes.extend(old.cloned().map(Change::Deleted));
+                    changes.extend(new.cloned().map(Change::Created));
+                }
+            }
+        }
+        changes
+    }
+}
+
+impl FromIterator<Topic> for Catalog {
+    fn from_iter<I: IntoIterator<Item = Topic>>(topics: I) -> Self {
+        Self(topics.into_iter().map(|t| (t.name.clone(), t)).collect())
+    }
+}
+
+#[cfg(test)]
+pub(crate) fn topic(name: &str, id: u128, partition_count: i32) -> Topic {
+    Topic {
+        name: name.into(),
+        id: TopicId::new(id),
+        partition_count,
+        replication_factor: 1,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changes_tell_growth_from_a_reused_name() {
+        let old = [
+            topic("gone", 1, 1),
+            topic("grown", 2, 1),
+            topic("reused", 3, 1),
+        ];
+        let new = [
+            topic("grown", 2, 4),
+            topic("new", 4, 1),
+            topic("reused", 5, 1),
+        ];
+        let same = [topic("same", 6, 1)];
+        let catalog = |topics: &[Topic]| topics.iter().chain(&same).cloned().collect::<Catalog>();
+        assert_eq!(
+            catalog(&old).changes_to(&catalog(&new)),
+            [
+                Change::Deleted(old[0].clone()),
+                Change::Changed(new[0].clone()),
+                Change::Created(new[1].clone()),
+                Change::Deleted(old[2].clone()),
+                Change::Created(new[2].clone()),
+            ]
+        );
+    }
+}

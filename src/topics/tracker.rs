@@ -1,0 +1,130 @@
+//! Turns looks at the cluster into a catalog that does not flicker.
+//!
+//! Each look may come from another broker, and brokers lag behind each other.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Catalog;
+use crate::model::{Topic, TopicId, TopicName};
+
+#[derive(Default)]
+pub struct Tracker {
+    catalog: Catalog,
+    /// Missing from the last look. A second miss is a deletion.
+    missed: HashSet<TopicName>,
+    /// The id that a reused name had before.
+    former: HashMap<TopicName, TopicId>,
+}
+
+impl Tracker {
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn has_doubts(&self) -> bool {
+        !self.missed.is_empty()
+    }
+
+    /// Whether the listed topic may be one whose id we do not know.
+    pub fn needs_id(&self, listed: &Topic) -> bool {
+        let known = self.catalog.get(&listed.name);
+        self.missed.contains(&listed.name)
+            || known.is_none_or(|known| known.partition_count != listed.partition_count)
+    }
+
+    /// `ids` has the topics that were described in this look.
+    pub fn observe(&mut self, listing: Vec<Topic>, ids: &HashMap<TopicName, Option<TopicId>>) {
+        let listed: HashSet<_> = listing.iter().map(|topic| topic.name.clone()).collect();
+        let mut topics: Vec<_> = (listing.into_iter())
+            .filter_map(|topic| self.merge(topic, ids))
+            .collect();
+        let absent = self.catalog.topics().filter(|t| !listed.contains(&t.name));
+        let spared: Vec<_> = (absent.filter(|t| !self.missed.contains(&t.name)).cloned()).collect();
+        self.missed = spared.iter().map(|topic| topic.name.clone()).collect();
+        topics.extend(spared);
+        self.catalog = topics.into_iter().collect();
+        self.former
+            .retain(|name, _| self.catalog.get(name).is_some());
+    }
+
+    fn merge(&mut self, listed: Topic, ids: &HashMap<TopicName, Option<TopicId>>) -> Option<Topic> {
+        let known = self.catalog.get(&listed.name);
+        let id = match ids.get(&listed.name) {
+            _ if listed.partition_count == 0 => return known.cloned(),
+            Some(&id) if id.is_some() && id == self.former.get(&listed.name).copied() => {
+                return known.cloned();
+            }
+            Some(&id) => id,
+            None if self.needs_id(&listed) => return known.cloned(),
+            None => known?.id,
+        };
+        let topic = Topic { id, ..listed };
+        match known {
+            Some(known) if TopicId::differ(known.id, id) => {
+                self.former
+                    .extend(known.id.map(|id| (topic.name.clone(), id)));
+            }
+            // One life of a topic never loses partitions.
+            Some(known) if id.is_some() && known.partition_count > topic.partition_count => {
+                return Some(known.clone());
+            }
+            _ => {}
+        }
+        Some(topic)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::topics::topic;
+
+    fn look(tracker: &mut Tracker, topics: &[Topic]) -> Vec<Topic> {
+        let ids = topics.iter().map(|t| (t.name.clone(), t.id)).collect();
+        let listing = topics.iter().map(|t| Topic {
+            id: None,
+            ..t.clone()
+        });
+        tracker.observe(listing.collect(), &ids);
+        tracker.catalog().topics().cloned().collect()
+    }
+
+    #[test]
+    fn only_two_misses_in_a_row_are_a_deletion() {
+        let (mut tracker, there) = (Tracker::default(), [topic("a", 1, 1)]);
+        look(&mut tracker, &there);
+        assert_eq!(look(&mut tracker, &[]), there);
+        look(&mut tracker, &there);
+        assert_eq!(look(&mut tracker, &[]), there);
+        assert_eq!(look(&mut tracker, &[]), []);
+    }
+
+    #[test]
+    fn a_lagging_broker_undoes_neither_growth_nor_a_new_id() {
+        let mut tracker = Tracker::default();
+        look(&mut tracker, &[topic("a", 1, 1), topic("b", 2, 3)]);
+        let now = [topic("a", 1, 4), topic("b", 3, 1)];
+        assert_eq!(look(&mut tracker, &now), now);
+        assert_eq!(
+            look(&mut tracker, &[topic("a", 1, 1), topic("b", 2, 3)]),
+            now
+        );
+    }
+
+    #[test]
+    fn a_topic_that_cannot_be_described_stays_as_it_was() {
+        let (mut tracker, there) = (Tracker::default(), [topic("a", 1, 2)]);
+        look(&mut tracker, &there);
+        for _ in 0..3 {
+            tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 1)], &HashMap::new());
+        }
+        assert_eq!(tracker.catalog(), &there.into_iter().collect());
+    }
+
+    #[test]
+    fn without_ids_topics_go_by_name() {
+        let mut tracker = Tracker::default();
+        look(&mut tracker, &[topic("a", 0, 3)]);
+        assert_eq!(look(&mut tracker, &[topic("a", 0, 1)]), [topic("a", 0, 1)]);
+    }
+}

@@ -1,0 +1,220 @@
+//! Polls the cluster's metadata on one thread, for every session and watch.
+
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use itertools::Itertools;
+use tokio::{
+    runtime,
+    sync::{mpsc, oneshot, watch},
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Catalog, tracker::Tracker};
+use crate::{
+    kafka::{self, Cluster, Settings},
+    model::{Problem, Reason},
+};
+
+const FOLLOWED_PAUSE: Duration = Duration::from_millis(100);
+const IDLE_PAUSE: Duration = Duration::from_secs(5);
+/// Ids cost a second request, and change only when a name is reused.
+const IDS_PAUSE: Duration = Duration::from_millis(500);
+/// Lists and ids each take a fortieth of the time at most: 5% together.
+const PAUSE_PER_COST: u32 = 40;
+/// One failure may be a single broker's.
+const FAILURES_IN_AN_OUTAGE: u32 = 2;
+
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    pub catalog: Arc<Catalog>,
+    /// Set while Kafka cannot be reached. The catalog is then the last one seen.
+    pub outage: Option<Problem>,
+}
+
+type Asker = oneshot::Sender<Result<Arc<Catalog>, Problem>>;
+
+/// Its thread ends when the last clone is dropped.
+#[derive(Clone)]
+pub struct Watcher {
+    askers: mpsc::Sender<Asker>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    view: watch::Sender<View>,
+    last_answer: Mutex<Option<Instant>>,
+}
+
+impl Shared {
+    fn last_answer(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
+        (self.last_answer.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Watcher {
+    pub fn start(settings: Settings) -> io::Result<Self> {
+        let (askers, inbox) = mpsc::channel(1024);
+        let shared = Arc::<Shared>::default();
+        let poller = Poller {
+            settings,
+            shared: shared.clone(),
+            cluster: None,
+            tracker: Tracker::default(),
+            failures: 0,
+            list_cost: Cost::default(),
+            ids_cost: Cost::default(),
+            ids_due: Instant::now(),
+        };
+        let runtime = runtime::Handle::current();
+        std::thread::Builder::new()
+            .name("topic-watcher".into())
+            .spawn(move || runtime.block_on(poller.run(inbox)))?;
+        Ok(Self { askers, shared })
+    }
+
+    /// Polling is fast while one of these lives. Call [`Watcher::fresh`] next, to wake it.
+    pub fn follow(&self) -> watch::Receiver<View> {
+        self.shared.view.subscribe()
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.shared.last_answer().is_some()
+    }
+
+    /// The topics, from a look that began after this call.
+    pub async fn fresh(&self) -> Result<Arc<Catalog>, Problem> {
+        let (asker, answer) = oneshot::channel();
+        self.askers.send(asker).await.ok();
+        let stopped = |_| Reason::Internal.because("the topic watcher has stopped");
+        answer.await.map_err(stopped)?
+    }
+
+    /// The topics, if they were seen in the last second.
+    pub fn recent(&self) -> Option<Arc<Catalog>> {
+        let age = self.shared.last_answer().as_ref()?.elapsed();
+        (age < Duration::from_secs(1)).then(|| self.shared.view.borrow().catalog.clone())
+    }
+}
+
+/// The median of the last few timings, so that one slow answer does not delay the next look.
+#[derive(Default)]
+struct Cost(VecDeque<Duration>);
+
+impl Cost {
+    fn time<T, E>(&mut self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        let began = Instant::now();
+        let result = work()?;
+        self.0.push_front(began.elapsed());
+        self.0.truncate(5);
+        Ok(result)
+    }
+
+    fn typical(&self) -> Duration {
+        // The first looks include connecting, so too few timings count as none.
+        let median = self.0.iter().sorted().nth(2).filter(|_| self.0.len() == 5);
+        median.copied().unwrap_or_default()
+    }
+}
+
+struct Poller {
+    settings: Settings,
+    shared: Arc<Shared>,
+    cluster: Option<Cluster>,
+    tracker: Tracker,
+    failures: u32,
+    list_cost: Cost,
+    ids_cost: Cost,
+    ids_due: Instant,
+}
+
+impl Poller {
+    async fn run(mut self, mut inbox: mpsc::Receiver<Asker>) {
+        let mut askers: Vec<Asker> = Vec::new();
+        loop {
+            let mut outcome = self.look(!askers.is_empty());
+            if outcome.is_err() && self.failures < FAILURES_IN_AN_OUTAGE
+                || outcome.is_ok() && self.tracker.has_doubts()
+            {
+                sleep(FOLLOWED_PAUSE).await;
+                outcome = self.look(!askers.is_empty());
+            }
+            let view = self.publish(outcome);
+            for asker in askers.drain(..) {
+                let answer = view.outage.clone().map_or(Ok(view.catalog.clone()), Err);
+                asker.send(answer).ok();
+            }
+            // However many ask, the watcher rests as long as it works.
+            sleep(self.list_cost.typical() + self.ids_cost.typical()).await;
+            let asked = inbox.recv_many(&mut askers, usize::MAX);
+            if timeout(self.pause(), asked).await == Ok(0) {
+                return;
+            }
+        }
+    }
+
+    fn pause(&self) -> Duration {
+        let followed = self.shared.view.receiver_count() > 0 || self.failures > 0;
+        let shortest = if followed { FOLLOWED_PAUSE } else { IDLE_PAUSE };
+        shortest.max(self.list_cost.typical() * PAUSE_PER_COST)
+    }
+
+    fn look(&mut self, with_all_ids: bool) -> Result<(), kafka::Error> {
+        self.failures = self.failures.saturating_add(1);
+        let cluster = match &mut self.cluster {
+            Some(cluster) => cluster,
+            none => none.insert(Cluster::new(&self.settings)?),
+        };
+        let listing = self.list_cost.time(|| cluster.topics())?;
+        let all = with_all_ids || Instant::now() >= self.ids_due;
+        let names: Vec<_> = (listing.iter())
+            .filter(|topic| all || self.tracker.needs_id(topic))
+            .map(|topic| topic.name.clone())
+            .collect();
+        let ids = if all {
+            let ids = self.ids_cost.time(|| cluster.ids(&names))?;
+            self.ids_due = Instant::now() + IDS_PAUSE.max(self.ids_cost.typical() * PAUSE_PER_COST);
+            ids
+        } else {
+            cluster.ids(&names)?
+        };
+        self.tracker.observe(listing, &ids);
+        self.failures = 0;
+        Ok(())
+    }
+
+    fn publish(&self, outcome: Result<(), kafka::Error>) -> View {
+        let bootstrap = self.settings.bootstrap();
+        let mut view = self.shared.view.borrow().clone();
+        let mut changed = *view.catalog != *self.tracker.catalog();
+        if changed {
+            view.catalog = Arc::new(self.tracker.catalog().clone());
+        }
+        let first_answer = outcome.is_ok() && self.shared.last_answer().is_none();
+        match &outcome {
+            Ok(()) if view.outage.take().is_some() || first_answer => {
+                tracing::info!(bootstrap, "Kafka answers");
+                changed = true;
+            }
+            Err(error) if view.outage.is_none() => {
+                tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");
+                let message = format!("Kafka cannot be reached at {bootstrap}: {error}");
+                view.outage = Some(Reason::KafkaUnavailable.because(message));
+                changed = true;
+            }
+            _ => {}
+        }
+        if changed {
+            self.shared.view.send_replace(view.clone());
+        }
+        if outcome.is_ok() {
+            *self.shared.last_answer() = Some(Instant::now());
+        }
+        view
+    }
+}
