@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# A one-node Apache Kafka on loopback, run from its Maven artifacts.
+#
+#   kafka.sh start [KEY=VALUE...]   run a broker in the foreground, with extra settings
+#   kafka.sh topics ARGS...         Kafka's kafka-topics tool, aimed at that broker
+#   kafka.sh groups ARGS...         Kafka's kafka-consumer-groups tool, likewise
+#   kafka.sh libs                   fetch the jars, and print their folder
+#
+# KAFKA_PORT, KAFKA_CONTROLLER_PORT, KAFKA_DATA and KAFKA_VERSION change the defaults below.
+set -euo pipefail
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=deploy/local/common.sh
+source "$here/common.sh"
+
+version=${KAFKA_VERSION:-4.4.0}
+port=${KAFKA_PORT:-9092}
+controller_port=${KAFKA_CONTROLLER_PORT:-$((port + 1))}
+data=${KAFKA_DATA:-$local_dir/kafka-data}
+libs=$local_dir/kafka-$version
+
+need_java() {
+  local major
+  major=$(java -version 2>&1 | sed -n 's/.* version "\([0-9]*\).*/\1/p') || true
+  ((${major:-0} >= 17)) ||
+    fail "Kafka needs Java 17 or later: install a JDK (on Debian, apt install default-jdk-headless)."
+}
+
+fetch() {
+  need_java
+  [[ -d $libs ]] && return
+  command -v mvn >/dev/null ||
+    fail "Maven fetches Kafka: install it (on Debian, apt install maven)."
+  echo "Fetching Kafka $version..." >&2
+  mkdir -p "$local_dir"
+  # Renamed when whole, so that an interrupted fetch is never taken for a finished one.
+  local partial
+  partial=$(mktemp -d "$libs.partial.XXXXXX")
+  mvn -q -B -f "$here/pom.xml" -Dkafka.version="$version" \
+    dependency:copy-dependencies -DoutputDirectory="$partial" >&2 ||
+    fail "Maven could not fetch Kafka $version: see its message above."
+  if [[ -d $libs ]]; then rm -r "$partial"; else mv "$partial" "$libs"; fi
+}
+
+start() {
+  need_free_port "$port" KAFKA_PORT
+  need_free_port "$controller_port" KAFKA_CONTROLLER_PORT
+  mkdir -p "$data"
+  local properties=$data/server.properties
+  printf '%s\n' \
+    process.roles=broker,controller \
+    node.id=1 \
+    "controller.quorum.voters=1@127.0.0.1:$controller_port" \
+    "listeners=PLAINTEXT://127.0.0.1:$port,CONTROLLER://127.0.0.1:$controller_port" \
+    "advertised.listeners=PLAINTEXT://127.0.0.1:$port" \
+    controller.listener.names=CONTROLLER \
+    "log.dirs=$data/logs" \
+    offsets.topic.replication.factor=1 \
+    transaction.state.log.replication.factor=1 \
+    transaction.state.log.min.isr=1 \
+    share.coordinator.state.topic.replication.factor=1 \
+    share.coordinator.state.topic.min.isr=1 \
+    group.initial.rebalance.delay.ms=0 \
+    auto.create.topics.enable=false \
+    "$@" >"$properties"
+  [[ -f $data/logs/meta.properties ]] ||
+    tool kafka.tools.StorageTool format -t dG9waWN3aXJlLWxvY2FsIQ -c "$properties"
+  exec java -Xmx1g -cp "$libs/*" kafka.Kafka "$properties"
+}
+
+tool() {
+  java -XX:TieredStopAtLevel=1 -Dorg.slf4j.simpleLogger.defaultLogLevel=off -cp "$libs/*" "$@"
+}
+
+command=${1:-}
+[[ $command =~ ^(start|topics|groups|libs)$ ]] || fail "Usage: $0 start|topics|groups|libs [ARGS...]"
+shift
+fetch
+broker=(--bootstrap-server "127.0.0.1:$port")
+case $command in
+  start) start "$@" ;;
+  topics) tool org.apache.kafka.tools.TopicCommand "${broker[@]}" "$@" ;;
+  groups) tool org.apache.kafka.tools.consumer.group.ConsumerGroupCommand "${broker[@]}" "$@" ;;
+  libs) echo "$libs" ;;
+esac
