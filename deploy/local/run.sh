@@ -1,5 +1,8 @@
 #!/usr/bin/env bash
 # Runs a local Kafka and a topicwire server until Ctrl-C.
+#
+# GRPC_PORT, HTTP_PORT and the variables of kafka.sh change the defaults. TOPICWIRE_BINARY names a
+# binary to use in place of building one.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -16,9 +19,14 @@ need_free_port "$grpc_port" GRPC_PORT
 need_free_port "$http_port" HTTP_PORT
 
 "$here/kafka.sh" libs >/dev/null
-command -v cargo >/dev/null || fail "topicwire is built with Rust: install it with rustup."
-cargo build --locked
-topicwire=${CARGO_TARGET_DIR:-target}/debug/topicwire
+topicwire=${TOPICWIRE_BINARY:-${CARGO_TARGET_DIR:-target}/debug/topicwire}
+if [[ -z ${TOPICWIRE_BINARY:-} ]]; then
+  command -v cargo >/dev/null || fail "topicwire is built with Rust: install it with rustup."
+  cargo build --locked
+fi
+export KAFKA_DATA=${KAFKA_DATA:-$local_dir/kafka-data}
+mkdir -p "$KAFKA_DATA"
+log=$KAFKA_DATA/kafka.log
 
 kafka='' server=''
 # The server goes first, so that its sessions can commit.
@@ -33,15 +41,15 @@ stop() {
 trap stop EXIT
 trap 'exit 0' INT TERM HUP
 
-echo "Starting Kafka; its log is .local/kafka.log."
-: >"$local_dir/kafka.log"
+echo "Starting Kafka; its log is ${log#"$root"/}."
+: >"$log"
 # Process groups of their own keep the terminal's Ctrl-C from reaching both at once.
 set -m
-"$here/kafka.sh" start </dev/null >"$local_dir/kafka.log" 2>&1 &
+"$here/kafka.sh" start </dev/null >"$log" 2>&1 &
 kafka=$!
 set +m
-until grep -qs 'Kafka Server started' "$local_dir/kafka.log"; do
-  kill -0 "$kafka" 2>/dev/null || fail "Kafka did not start: $(tail -n 5 "$local_dir/kafka.log")"
+until grep -qs 'Kafka Server started' "$log"; do
+  kill -0 "$kafka" 2>/dev/null || fail "Kafka did not start: $(tail -n 5 "$log")"
   sleep 0.2
 done
 
@@ -74,4 +82,4 @@ TRY
 while kill -0 "$kafka" 2>/dev/null && kill -0 "$server" 2>/dev/null; do
   sleep 1
 done
-fail "Kafka or topicwire has stopped: see above, and .local/kafka.log."
+fail "Kafka or topicwire has stopped: see above, and ${log#"$root"/}."

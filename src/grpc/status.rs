@@ -31,9 +31,9 @@ fn code(reason: Reason) -> Option<Code> {
         Unimplemented => Code::Unimplemented,
         Internal => Code::Internal,
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
-        | PartitionsLost | PatternLooksLikeGlob | RecordUnreadable | RecordsExpired
-        | SessionClosing | StartIgnored | StartNotStored | TooManyCommits | TopicRecreated
-        | UnknownId => return None,
+        | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
+        | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
+        | TopicRecreated | UnknownId => return None,
     })
 }
 

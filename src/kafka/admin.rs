@@ -89,6 +89,16 @@ impl Admin {
         Ok(offsets)
     }
 
+    /// Whether every client may see `topic`, because the cluster checks no rights. In doubt, no.
+    pub async fn is_open_to_all(&self, topic: &str, deadline: Instant) -> bool {
+        let answer = self.call(Request::DescribeAcls(topic.into()), deadline, |e| {
+            e.outcome()
+        });
+        answer
+            .await
+            .is_err_and(|error| error.fault == Fault::NoAuthorizer)
+    }
+
     pub async fn describe_group(
         &self,
         group: &str,

@@ -25,11 +25,11 @@ pub enum MemberEvent {
 
 pub struct Member {
     handle: Handle,
-    eager: bool,
+    assignor: Assignor,
     /// The subscription to make once `refreshes` is back at zero.
     next_topics: Option<Vec<TopicName>>,
     refreshes: usize,
-    /// A join was asked for, and no assignment has come of it yet.
+    /// A classic join was asked for, and no assignment has come of it yet.
     joining: bool,
     unanswered_revoke: bool,
 }
@@ -44,7 +44,7 @@ impl Member {
     ) -> Result<Self, Error> {
         Ok(Self {
             handle: Handle::consumer(&settings.member(group, client_id, assignor), bell)?,
-            eager: matches!(assignor, Assignor::Range | Assignor::RoundRobin),
+            assignor,
             next_topics: None,
             refreshes: 0,
             joining: false,
@@ -57,7 +57,7 @@ impl Member {
     }
 
     pub fn join(&mut self, topics: &[TopicName]) -> Result<(), Error> {
-        self.joining = true;
+        self.joining = self.assignor != Assignor::Broker;
         self.subscribe(topics)
     }
 
@@ -102,7 +102,8 @@ impl Member {
     /// no partitions.
     fn answer(&self, rebalance: EventKind) -> Result<(), Error> {
         let nothing = List::of([])?;
-        match (rebalance, self.eager) {
+        let eager = matches!(self.assignor, Assignor::Range | Assignor::RoundRobin);
+        match (rebalance, eager) {
             (EventKind::Assign, true) => self.handle.assign(Some(&nothing)),
             (EventKind::Assign, false) => self.handle.add(&nothing),
             (_, true) => self.handle.assign(None),

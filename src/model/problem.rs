@@ -24,6 +24,7 @@ pub enum Reason {
     OffsetOutOfRange,
     PartitionNotFound,
     PartitionsLost,
+    PartitionsUnassigned,
     PatternLooksLikeGlob,
     ProducerFull,
     RecordTooLarge,

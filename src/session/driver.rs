@@ -16,7 +16,7 @@ use super::{
     Command, Event, Notice, Request, Source, Spec,
     feed::Feed,
     machine::{Action, Machine, Placement, Role, Rules, Tenure, Wanted},
-    membership::{Identity, Membership},
+    membership::{Check, Identity, Membership},
     opening::Opening,
     outbox::{self, Outbox},
     placement::Placer,
@@ -26,7 +26,7 @@ use super::{
 use crate::{
     groups::assignor_conflict,
     kafka::{self, Reader},
-    model::{GroupDescription, Problem, Reason},
+    model::{Problem, Reason},
     topics::View,
 };
 
@@ -39,7 +39,7 @@ const COMMANDS_PER_STEP: usize = 256;
 enum Errand {
     Placed(Tenure, Wanted, Result<Vec<Placement>, Problem>),
     Relocated(Tenure, Option<i64>),
-    Described(u64, Option<GroupDescription>),
+    Checked(Check),
 }
 
 pub struct Driver<'a> {
@@ -194,15 +194,9 @@ impl<'a> Driver<'a> {
         if let Some(mut old) = membership.advance(now, &self.subscription, &mut self.machine)? {
             self.seat.dispose(move || old.leave(LEAVE_PATIENCE));
         }
-        if let Some(revision) = membership.begin_check(now, &mut self.machine) {
-            let (admin, group) = (&self.seat.services.admin, membership.identity.group.clone());
-            let errand = async move {
-                let description = admin
-                    .describe_group(&group, (now + LONGEST_SLEEP).into())
-                    .await;
-                Errand::Described(revision, description.ok())
-            };
-            self.errands.push(errand.boxed_local());
+        let admin = &self.seat.services.admin;
+        if let Some(check) = membership.begin_check(now, admin, &mut self.machine) {
+            self.errands.push(check.map(Errand::Checked).boxed_local());
         }
         Ok(())
     }
@@ -298,11 +292,10 @@ impl<'a> Driver<'a> {
                 self.told_of_delay = stalled.is_some();
             }
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
-            Errand::Described(revision, description) => {
-                if let Some(membership) = &mut self.membership {
-                    membership.checked(now, (revision, description), &self.subscription, machine);
-                }
-            }
+            Errand::Checked(check) => self.attempt(|it| match &mut it.membership {
+                Some(group) => group.checked(now, check, &it.subscription, &mut it.machine),
+                None => Ok(()),
+            }),
         }
     }
 

@@ -5,18 +5,23 @@ use std::{
     time::{Duration, Instant},
 };
 
+use itertools::Itertools;
+
 use super::{
+    Notice,
     machine::{Commit, CommitFailure, Machine},
+    nudge::{Nudge, Unclaimed},
     subscription::{Subscription, Update},
 };
 use crate::{
     groups::{CommitMetadata, has_members},
-    kafka::{self, Bell, Fault, Member, MemberEvent, Settings},
-    model::{Assignor, GroupDescription, GroupState, Partition, TopicName},
+    kafka::{self, Admin, Bell, Fault, Member, MemberEvent, Settings},
+    model::{Assignor, GroupDescription, GroupState, Partition, Reason, TopicName},
 };
 
-/// How long new partitions may stay unassigned before the session forces a rebalance.
-const FIRST_NUDGE: Duration = Duration::from_secs(3);
+/// Exists wherever there are groups, and no member reads it.
+const OFFSETS_TOPIC: &str = "__consumer_offsets";
+const CHECK_PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_CHECK_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_CHECK_PAUSE: Duration = Duration::from_secs(2);
 
@@ -51,11 +56,11 @@ enum Standing {
     Quitting,
 }
 
-/// New partitions that the group has not been seen to assign.
-struct Unclaimed {
-    topics: BTreeSet<TopicName>,
-    nudge_at: Instant,
-    patience: Duration,
+/// What Kafka said of the group.
+pub struct Check {
+    revision: u64,
+    description: Option<GroupDescription>,
+    cluster_is_open: bool,
 }
 
 pub struct Membership {
@@ -66,6 +71,8 @@ pub struct Membership {
     /// The group waits for these to be drained.
     revoking: Option<Vec<Partition>>,
     unclaimed: Option<Unclaimed>,
+    /// The subscription has the extra topic of [`Nudge::Widen`].
+    widened: bool,
     /// Counts changes, so that a description from before one is not believed.
     revision: u64,
     /// Unset while a description is on its way.
@@ -83,6 +90,7 @@ impl Membership {
             granted: BTreeSet::new(),
             revoking: None,
             unclaimed: None,
+            widened: false,
             revision: 0,
             check_at: Some(now),
             check_pause: FIRST_CHECK_PAUSE,
@@ -109,6 +117,7 @@ impl Membership {
             Standing::Quitting => {}
             _ if topics.is_empty() => self.quit(),
             _ => {
+                self.widened = false;
                 self.member.rejoin(topics, &update.grown)?;
                 self.expect(now, &update.grown);
             }
@@ -130,6 +139,7 @@ impl Membership {
     fn quit(&mut self) {
         self.standing = Standing::Quitting;
         self.granted.clear();
+        self.widened = false;
     }
 
     /// Tells the machine what it should own. Its first answer waits for the first assignment.
@@ -242,68 +252,118 @@ impl Membership {
     /// The broker sees new partitions by itself, but a classic group's leader may not.
     fn expect(&mut self, now: Instant, topics: &[TopicName]) {
         if self.identity.assignor != Some(Assignor::Broker) && !topics.is_empty() {
-            let unclaimed = self.unclaimed.get_or_insert_with(|| Unclaimed {
-                topics: BTreeSet::new(),
-                nudge_at: now,
-                patience: FIRST_NUDGE,
-            });
-            unclaimed.topics.extend(topics.iter().cloned());
-            // Spread out, so that one member's nudge spares the others theirs.
-            unclaimed.nudge_at = now + FIRST_NUDGE.mul_f32(1.0 + fastrand::f32() / 2.0);
+            let earlier = self.unclaimed.take().into_iter().flat_map(|it| it.topics);
+            self.unclaimed = Some(Unclaimed::new(
+                now,
+                earlier.chain(topics.to_vec()).collect(),
+            ));
         }
     }
 
     /// When to describe the group next, if anything depends on it.
     pub fn next_check(&self, machine: &Machine) -> Option<Instant> {
-        let idle = self.standing != Standing::Inside || machine.is_closing();
-        let earliest = self.check_at.filter(|_| !idle)?;
-        if machine.is_at_the_end() {
-            return Some(earliest);
+        let earliest = self.check_at.filter(|_| !machine.is_closing())?;
+        match self.standing {
+            // librdkafka reports no event when the broker gives a new member nothing.
+            Standing::Joining if self.identity.assignor == Some(Assignor::Broker) => Some(earliest),
+            Standing::Inside if machine.is_at_the_end() || self.widened => Some(earliest),
+            Standing::Inside => Some(self.unclaimed.as_ref()?.due.max(earliest)),
+            _ => None,
         }
-        Some(self.unclaimed.as_ref()?.nudge_at.max(earliest))
     }
 
-    /// Says whether to describe the group now, with a token for [`Membership::checked`].
-    pub fn begin_check(&mut self, now: Instant, machine: &mut Machine) -> Option<u64> {
+    /// The work of describing the group, if that is due. Pass its result to [`Membership::checked`].
+    pub fn begin_check<'a>(
+        &mut self,
+        now: Instant,
+        admin: &'a Admin,
+        machine: &mut Machine,
+    ) -> Option<impl Future<Output = Check> + use<'a>> {
         if self.standing == Standing::Outside && self.joins() {
             machine.group_settled(now);
         }
         self.next_check(machine).filter(|&due| now >= due)?;
         self.check_at = None;
-        Some(self.revision)
+        let (group, revision) = (self.identity.group.clone(), self.revision);
+        let may_widen = (self.unclaimed.as_ref()).is_some_and(|it| it.next == Nudge::Widen);
+        let deadline = (now + CHECK_PATIENCE).into();
+        Some(async move {
+            Check {
+                revision,
+                cluster_is_open: may_widen && admin.is_open_to_all(OFFSETS_TOPIC, deadline).await,
+                description: admin.describe_group(&group, deadline).await.ok(),
+            }
+        })
     }
 
     pub fn checked(
         &mut self,
         now: Instant,
-        (revision, description): (u64, Option<GroupDescription>),
+        check: Check,
         subscription: &Subscription,
         machine: &mut Machine,
-    ) {
+    ) -> Result<(), kafka::Error> {
         self.check_at = Some(now + self.check_pause);
         self.check_pause = LONGEST_CHECK_PAUSE.min(self.check_pause * 2);
-        let current = revision == self.revision && self.revoking.is_none();
-        let Some(group) = description.filter(|d| current && d.state == GroupState::Stable) else {
-            return;
+        let current = check.revision == self.revision && self.revoking.is_none();
+        let me = (self.member.id(), self.granted.clone());
+        let Some(group) = check
+            .description
+            .filter(|it| current && it.members.contains(&me))
+        else {
+            return Ok(());
         };
-        let me = self.member.id();
-        if !(group.members.iter()).any(|(id, held)| *id == me && *held == self.granted) {
-            return;
+        if self.standing == Standing::Joining {
+            self.standing = Standing::Inside;
+            self.hand_over(now, subscription, machine, |_| false);
+        }
+        if group.state != GroupState::Stable {
+            return Ok(());
         }
         let assigned: BTreeSet<_> = group.members.iter().flat_map(|(_, held)| held).collect();
         let mut orphans = subscription.partitions();
         orphans.retain(|partition, _| !assigned.contains(partition));
-        if orphans.is_empty() {
+        if orphans.is_empty() && !self.widened {
             machine.group_settled(now);
         }
-        self.unclaimed
-            .take_if(|new| !orphans.keys().any(|p| new.topics.contains(&p.topic)));
-        if let Some(unclaimed) = self.unclaimed.as_mut().filter(|new| now >= new.nudge_at) {
-            tracing::info!("new partitions are unassigned; leaving and joining again");
-            unclaimed.patience = unclaimed.patience.saturating_mul(4);
-            unclaimed.nudge_at = now + unclaimed.patience;
-            self.quit();
-            self.hand_over(now, subscription, machine, |_| false);
+        let is_new =
+            |p: &&Partition| (self.unclaimed.iter()).any(|it| it.topics.contains(&p.topic));
+        let Some(orphan) = orphans.keys().find(is_new) else {
+            return self.stop_nudging(subscription);
+        };
+        match (self.unclaimed.as_mut()).and_then(|it| it.step(now, check.cluster_is_open)) {
+            None => {}
+            Some(Nudge::Rejoin) => {
+                tracing::info!(%orphan, "a new partition is unassigned; leaving and joining again");
+                self.quit();
+                self.hand_over(now, subscription, machine, |_| false);
+            }
+            Some(Nudge::Widen) => {
+                tracing::info!(%orphan, "a new partition is unassigned; prompting the leader");
+                self.widened = true;
+                let topics = subscription
+                    .topics()
+                    .into_iter()
+                    .chain([OFFSETS_TOPIC.into()]);
+                self.member.rejoin(topics.unique().collect(), &[])?;
+            }
+            Some(Nudge::GiveUp) => {
+                let problem = Reason::PartitionsUnassigned.because(format!(
+                    "the group's leader has not noticed {orphan}; a Java leader does so within \
+                     its metadata.max.age.ms"
+                ));
+                machine.notify(Notice::on_partition(orphan, None, problem));
+                self.stop_nudging(subscription)?;
+            }
         }
+        Ok(())
+    }
+
+    fn stop_nudging(&mut self, subscription: &Subscription) -> Result<(), kafka::Error> {
+        self.unclaimed = None;
+        if std::mem::take(&mut self.widened) {
+            self.member.rejoin(subscription.topics(), &[])?;
+        }
+        Ok(())
     }
 }

@@ -8,6 +8,7 @@ mod event;
 mod feed;
 mod machine;
 mod membership;
+mod nudge;
 mod opening;
 mod outbox;
 mod placement;

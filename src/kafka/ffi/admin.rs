@@ -33,6 +33,8 @@ pub enum Request {
         position: Position,
         isolation: Isolation,
     },
+    /// Asks for the rules on one topic, to learn whether there can be any.
+    DescribeAcls(TopicName),
     DescribeGroup(String),
     /// `None` asks for every partition.
     GroupOffsets(String, Option<Vec<Partition>>),
@@ -50,7 +52,10 @@ impl Request {
     /// librdkafka aborts the process if such a request times out while its coordinator is away.
     /// So these get its longest timeout, and the caller drops the handle when it stops waiting.
     pub fn goes_to_coordinator(&self) -> bool {
-        !matches!(self, Self::DescribeTopics { .. } | Self::ListOffsets { .. })
+        matches!(
+            self,
+            Self::DescribeGroup(_) | Self::GroupOffsets(..) | Self::SetGroupOffsets(..)
+        )
     }
 
     /// The result arrives in `queue`.
@@ -102,6 +107,21 @@ impl Request {
                     });
                     let list = List::at(partitions.iter().map(|partition| (partition, spec)))?;
                     c::rd_kafka_ListOffsets(rk, list.ptr(), options, queue);
+                }
+                Self::DescribeAcls(topic) => {
+                    let filter = c::rd_kafka_AclBindingFilter_new(
+                        c::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC,
+                        c_string(topic)?.as_ptr(),
+                        c::rd_kafka_ResourcePatternType_t::RD_KAFKA_RESOURCE_PATTERN_LITERAL,
+                        ptr::null(),
+                        ptr::null(),
+                        c::rd_kafka_AclOperation_t::RD_KAFKA_ACL_OPERATION_ANY,
+                        c::rd_kafka_AclPermissionType_t::RD_KAFKA_ACL_PERMISSION_TYPE_ANY,
+                        ptr::null_mut(),
+                        0,
+                    );
+                    c::rd_kafka_DescribeAcls(rk, filter, options, queue);
+                    c::rd_kafka_AclBinding_destroy(filter);
                 }
                 Self::DescribeGroup(group) => {
                     let group = c_string(group)?;

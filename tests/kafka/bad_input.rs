@@ -1,0 +1,276 @@
+//! Mistakes get a clear answer, and change nothing.
+
+use tonic::Code;
+use tonic_types::StatusExt;
+
+use crate::support::{
+    v1::{open::Membership, position::At},
+    *,
+};
+
+#[tokio::test]
+async fn a_wrong_open_is_refused_with_its_field() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    let good = || of_topic(&topic).in_group(&group);
+    let filter = |filter| good().with(|it| it.topics = Some(filter));
+    let offset = v1::PartitionOffset {
+        topic: topic.clone(),
+        partition: Some(0),
+        ..Default::default()
+    };
+    for (open, field, words) in [
+        (
+            filter(matching("*test")),
+            "topics.pattern",
+            "Did you mean `.*test`?",
+        ),
+        (
+            filter(matching(&"a".repeat(20_000))),
+            "topics.pattern",
+            "at most 16384",
+        ),
+        (
+            filter(matching(&"(".repeat(9000))),
+            "topics.pattern",
+            "not a regular expression",
+        ),
+        (filter(matching("")), "topics", "empty"),
+        (
+            filter(names(&["orders.*"])),
+            "topics.names",
+            "not a topic name",
+        ),
+        (
+            filter(names(&["a"; 10_001])),
+            "topics.names",
+            "limit of 10000",
+        ),
+        (
+            good().with(|it| it.topics = None),
+            "topics",
+            "set `topics` or `partitions`",
+        ),
+        (
+            good().with(|it| it.partitions = listed(&topic, &[0])),
+            "partitions",
+            "not both",
+        ),
+        (
+            of_partitions(&topic, &[-1]),
+            "partitions.partition",
+            "negative",
+        ),
+        (good().in_group(""), "group.id", "required"),
+        (
+            good().in_group("orders.broadcast"),
+            "group.id",
+            "kept for broadcasts",
+        ),
+        (good().starting(At::Latest(false)), "start", "to true"),
+        (
+            good().with(|it| it.ack_mode = 9),
+            "ack_mode",
+            "unknown value 9",
+        ),
+        (
+            good().with(|it| it.drain_timeout = millis(21_000)),
+            "drain_timeout",
+            "limit of 20s",
+        ),
+        (
+            good().windowed(|it| it.max_records = u32::MAX),
+            "window.max_records",
+            "limit of 1000000",
+        ),
+        (
+            good().windowed(|it| it.max_bytes = u64::MAX),
+            "window.max_bytes",
+            "limit",
+        ),
+        (
+            good().windowed(|it| it.ack_timeout = millis(0)),
+            "window.ack_timeout",
+            "above zero",
+        ),
+        (
+            good().with(|it| it.start_offsets = vec![offset.clone()]),
+            "start_offsets",
+            "with `group`",
+        ),
+        (
+            of_topic(&topic).with(|it| it.start_offsets = vec![offset.clone()]),
+            "start_offsets.offset",
+            "required",
+        ),
+    ] {
+        let status = server.refusal(open).await;
+        assert_eq!(
+            (status.code(), &*reason(&status)),
+            (Code::InvalidArgument, "INVALID_ARGUMENT")
+        );
+        assert!(status.message().contains(words), "{status}");
+        let violations = status.get_details_bad_request().unwrap().field_violations;
+        assert_eq!(violations[0].field, format!("open.{field}"));
+    }
+    for (open, expected) in [
+        (of_partitions(&topic, &[0, 7]), "PARTITION_NOT_FOUND"),
+        (of_partitions("absent", &[0]), "TOPIC_NOT_FOUND"),
+    ] {
+        let status = server.refusal(open.in_group(&group)).await;
+        assert_eq!(
+            (status.code(), &*reason(&status)),
+            (Code::NotFound, expected)
+        );
+    }
+    assert!(!kafka.names("groups").await.contains(&group));
+}
+
+#[tokio::test]
+async fn a_command_before_open_ends_the_call() {
+    let server = Server::start(Kafka::shared().await).await;
+    let session = Session::begin_with(server.channel(), Command::Commit(v1::Commit {}), false);
+    let status = session.end().await.unwrap_err();
+    assert_eq!(
+        (status.code(), &*reason(&status)),
+        (Code::InvalidArgument, "NOT_OPEN")
+    );
+}
+
+#[tokio::test]
+async fn a_refused_command_gets_a_reply_and_changes_nothing() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 3).await;
+    let session = server.open(of_topic(&topic).in_group(&group)).await;
+    session.receives(3).await;
+    let ack = |ids: &[u64], through| {
+        Command::Ack(v1::Ack {
+            ids: ids.into(),
+            through,
+        })
+    };
+    for (command, expected) in [
+        (ack(&[1, 4], 0), "UNKNOWN_ID"),
+        (ack(&[0, 1], 0), "UNKNOWN_ID"),
+        (ack(&[1], u64::MAX), "UNKNOWN_ID"),
+        (Command::Open(of_topic(&topic)), "ALREADY_OPEN"),
+        (Command::Resubscribe(Default::default()), "INVALID_ARGUMENT"),
+        (Command::Nack(Default::default()), "UNIMPLEMENTED"),
+        (Command::Seek(Default::default()), "UNIMPLEMENTED"),
+        (Command::Pause(Default::default()), "UNIMPLEMENTED"),
+        (Command::Resume(Default::default()), "UNIMPLEMENTED"),
+    ] {
+        assert_eq!(session.ask(command).await, Err(expected.into()));
+    }
+    assert_eq!(
+        session.resubscribe(of_partitions(&topic, &[0])).await,
+        Err("INVALID_ARGUMENT".into())
+    );
+    session.send(ack(&[99], 0), "").await;
+    let unasked = |event: &Event| matches!(event, Event::Reply(it) if it.command_id.is_empty());
+    session
+        .until("a Reply without an id", |it| it.has(unasked))
+        .await;
+    session.commit().await;
+    assert_eq!(kafka.offsets(&group).await, [0]);
+
+    let manual = server.open(of_partitions(&topic, &[0])).await;
+    assert_eq!(
+        manual.resubscribe(of_partitions(&topic, &[1])).await,
+        Err("PARTITION_NOT_FOUND".into())
+    );
+    kafka.fill(&topic, [0], 1).await;
+    assert_eq!(manual.receives(1).await.offsets(), [3]);
+}
+
+#[tokio::test]
+async fn what_is_not_built_is_refused_rather_than_ignored() {
+    let (_, server, topic) = stage(1).await;
+    for open in [
+        of_topic(&topic).with(|it| it.membership = Some(Membership::Broadcast(Default::default()))),
+        of_topic(&topic).with(|it| it.retry = Some(Default::default())),
+        of_topic(&topic).with(|it| it.one_per_key = true),
+        of_topic(&topic).with(|it| it.start_paused = true),
+    ] {
+        assert_eq!(server.refusal(open).await.code(), Code::Unimplemented);
+    }
+}
+
+#[tokio::test]
+async fn a_glob_and_a_missing_name_each_get_a_notice() {
+    let (_, server, topic) = stage(1).await;
+    let filter = v1::TopicFilter {
+        names: vec!["absent".into()],
+        pattern: format!("{}*", topic.replace("topic", "t?pic")),
+        ..Default::default()
+    };
+    let open = v1::Open::default()
+        .with(|it| it.topics = Some(filter))
+        .to_the_end();
+    for open in [open.clone(), open.in_group(&unique("group"))] {
+        let history = server.open(open).await.finish().await;
+        let advice = history
+            .notices("PATTERN_LOOKS_LIKE_GLOB")
+            .remove(0)
+            .problem
+            .unwrap();
+        assert!(advice.message.contains(&format!("would match {topic}")));
+        assert_eq!(history.notices("TOPIC_NOT_FOUND")[0].topic, "absent");
+    }
+}
+
+#[tokio::test]
+async fn sessions_beyond_the_limit_are_refused_until_one_ends() {
+    let kafka = Kafka::shared().await;
+    let server = Server::with(kafka, &["--max-sessions", "1"]).await;
+    let session = server.open(of_topic("absent")).await;
+    let status = server.refusal(of_topic("absent")).await;
+    assert_eq!(
+        (status.code(), &*reason(&status)),
+        (Code::ResourceExhausted, "TOO_MANY_SESSIONS")
+    );
+    assert!(status.get_details_retry_info().is_some());
+    session.close().await;
+    eventually("there is room", async || {
+        Session::start(server.channel(), of_topic("absent").to_the_end(), false)
+            .end()
+            .await
+            .is_ok()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn serve_explains_wrong_settings_and_a_busy_port() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (taken, nowhere) = (
+        taken.local_addr().unwrap(),
+        format!("127.0.0.1:{}", free_port()),
+    );
+    for (variable, value, words) in [
+        (
+            "TOPICWIRE_KAFKA_OPTION",
+            "enable.auto.commit=true\r\nno.such=1",
+            &["never acked", "no.such"][..],
+        ),
+        ("TOPICWIRE_BOOTSTRAP_SERVER", "kafka", &["HOST:PORT"]),
+        ("TOPICWIRE_MAX_SESSIONS", "0", &["--max-sessions"]),
+        (
+            "TOPICWIRE_LISTEN",
+            &taken.to_string(),
+            &["choose another with --listen"],
+        ),
+    ] {
+        let mut command = topicwire();
+        command
+            .arg("serve")
+            .env("TOPICWIRE_BOOTSTRAP_SERVER", &nowhere)
+            .env(variable, value);
+        let (succeeded, process) = Process::run(&mut command, b"").await;
+        assert!(
+            !succeeded && words.iter().all(|it| process.stderr().contains(it)),
+            "{variable}"
+        );
+    }
+}

@@ -1,0 +1,90 @@
+//! Whatever a client does, memory is bounded and others are served.
+
+use futures_util::{StreamExt, future::join_all, stream};
+use serde_json::json;
+use tonic::{Code, Streaming, transport::Channel};
+
+use crate::support::{v1::consumer_service_client::ConsumerServiceClient, *};
+
+/// Sends Open and then `commands`, and reads nothing.
+async fn deaf(
+    channel: Channel,
+    open: v1::Open,
+    commands: impl Iterator<Item = v1::SubscribeRequest> + Send + 'static,
+) -> Streaming<v1::SubscribeResponse> {
+    let open = v1::SubscribeRequest {
+        command: Some(Command::Open(open)),
+        ..Default::default()
+    };
+    let requests = stream::iter([open].into_iter().chain(commands)).chain(stream::pending());
+    ConsumerServiceClient::new(channel)
+        .subscribe(requests)
+        .await
+        .unwrap()
+        .into_inner()
+}
+
+#[tokio::test]
+async fn a_hundred_clients_that_stop_reading_a_gigabyte_cost_bounded_memory() {
+    let (kafka, server, topic) = stage(1).await;
+    kafka
+        .write(&topic, vec![json!({"size": 64 << 10}); 16 << 10], json!({}))
+        .await;
+    let groups = [(); 100].map(|()| unique("group"));
+    let widest = |index: usize| {
+        let open = of_topic(&topic).in_group(&groups[index]);
+        // Half of them ack automatically. No window holds any of them back.
+        let open = open.with(|it| it.ack_mode = 1 + index as i32 % 2);
+        open.windowed(|it| (it.max_records, it.max_bytes) = (1_000_000, 1 << 30))
+    };
+    let _clients =
+        join_all((0..100).map(|it| deaf(server.channel(), widest(it), [].into_iter()))).await;
+    eventually("every session has delivered", async || {
+        server
+            .sessions()
+            .await
+            .iter()
+            .filter(|it| it.delivered_records > 0)
+            .count()
+            == 100
+    })
+    .await;
+
+    // While this one reads 128 MiB, the others have every chance to fetch as much.
+    let healthy = server
+        .worker(of_topic(&topic).at_earliest().with(|it| it.limit = 2048))
+        .await;
+    assert_eq!(healthy.finish().await.records.len(), 2048);
+    let peak = server.process.peak_mebibytes();
+    assert!(peak < 100 * 12, "{peak} MiB");
+    for group in &groups {
+        assert_eq!(kafka.shares(group).await, [1]);
+    }
+    kafka.delete(&topic).await;
+}
+
+#[tokio::test]
+async fn a_client_that_asks_for_replies_and_reads_none_is_cut_off() {
+    let (_, server, topic) = stage(1).await;
+    let noisy = v1::SubscribeRequest {
+        command: Some(Command::Ack(Default::default())),
+        command_id: "x".repeat(1000),
+    };
+    let mut events = deaf(
+        server.channel(),
+        of_topic(&topic),
+        std::iter::repeat_n(noisy, 100_000),
+    )
+    .await;
+    server.process.prints("EVENTS_UNREAD").await;
+    assert!(server.process.peak_mebibytes() < 100);
+    let status = loop {
+        if let Err(status) = events.next().await.unwrap() {
+            break status;
+        }
+    };
+    assert_eq!(
+        (status.code(), &*reason(&status)),
+        (Code::ResourceExhausted, "EVENTS_UNREAD")
+    );
+}

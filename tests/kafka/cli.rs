@@ -1,0 +1,211 @@
+//! The client commands.
+
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+async fn output(server: &Server, words: &str, input: &[u8]) -> Vec<String> {
+    let (succeeded, process) = Process::run(&mut server.cli(words), input).await;
+    assert!(succeeded, "{words}");
+    process.stdout()
+}
+
+fn objects(lines: &[String]) -> Vec<Value> {
+    lines
+        .iter()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+fn offsets(lines: &[String]) -> Vec<i64> {
+    objects(lines)
+        .iter()
+        .map(|it| it["offset"].as_i64().unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn lines_go_in_and_come_out_as_json_and_as_a_safe_table() {
+    let (_, server, topic) = stage(1).await;
+    let produce = format!("produce --topic {topic} --key-separator : --header a=b=c");
+    output(&server, &produce, b"\xef\xbb\xbfk:v:w\r\n:\n\xff:\x1b[2J").await;
+
+    let consume = format!("consume --topic {topic} --from earliest --limit 3");
+    let mut records = objects(&output(&server, &format!("{consume} --format json"), b"").await);
+    assert!(records[0]["timestamp_ms"].take().is_i64());
+    let first = json!({"topic": topic, "partition": 0, "offset": 0, "timestamp_ms": null, "key": "k", "value": "v:w", "headers": [{"key": "a", "value": "b=c"}]});
+    assert_eq!(records[0], first);
+    assert_eq!([&records[1]["key"], &records[1]["value"]], ["", ""]);
+    assert_eq!(
+        [&records[2]["key_base64"], &records[2]["value"]],
+        ["/w==", "\x1b[2J"]
+    );
+
+    let table = output(&server, &consume, b"").await;
+    let cells = |line: usize| Vec::from_iter(table[line].split_whitespace());
+    assert_eq!(cells(0), ["TOPIC", "PARTITION", "OFFSET", "KEY", "VALUE"]);
+    assert_eq!(cells(3), [&*topic, "0", "2", r"\xff", r"\u{1b}[2J"]);
+    assert!(
+        output(&server, &format!("{consume} --format none"), b"")
+            .await
+            .is_empty()
+    );
+}
+
+#[tokio::test]
+async fn produce_says_which_line_it_stopped_at() {
+    let (kafka, server, topic) = stage(1).await;
+    let produce = format!("produce --topic {topic} --key-separator =");
+    for (input, words) in [
+        (&b"a=1\nb\nc=3\n"[..], "line 2: has no"),
+        (b"\xff\xfea\0", "UTF-16"),
+    ] {
+        let (succeeded, process) = Process::run(&mut server.cli(&produce), input).await;
+        assert!(!succeeded && process.stderr().contains(words));
+    }
+    assert_eq!(kafka.read(&topic).await.len(), 1);
+}
+
+#[tokio::test]
+async fn consume_begins_at_an_offset_or_a_time() {
+    let (kafka, server, topic) = stage(2).await;
+    kafka.fill(&topic, 0..2, 3).await;
+    for (flags, expected) in [
+        ("--partition 1 --from 1", &[1, 2][..]),
+        ("--from 2", &[2, 2]),
+        ("--partition 0 --from 1h --window 1", &[0, 1, 2]),
+        ("--from 2999-01-01T00:00Z", &[]),
+    ] {
+        let words = format!("consume --topic {topic} --stop-at-end --format json {flags}");
+        assert_eq!(
+            offsets(&output(&server, &words, b"").await),
+            expected,
+            "{flags}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn consume_acks_nothing_that_it_could_not_write() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 10).await;
+    let words = format!("consume --topic {topic} --group {group}");
+    output(&server, &format!("{words} --limit 4"), b"").await;
+    assert_eq!(kafka.offsets(&group).await, [4]);
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut child = server
+        .cli(&words)
+        .stdout(writer)
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("it gives up", async || child.try_wait().unwrap().is_some()).await;
+    assert!(child.wait().unwrap().success());
+    assert_eq!(kafka.offsets(&group).await, [4]);
+}
+
+#[tokio::test]
+async fn consume_goes_on_after_the_server_restarts_and_closes_on_ctrl_c() {
+    let (kafka, mut server, topic) = stage(1).await;
+    let group = unique("group");
+    let words = format!("consume --pattern {topic}.* --format json --from earliest");
+    let mut alone = Process::start(&mut server.cli(&format!("{words} --limit 7")));
+    let mut member = Process::start(&mut server.cli(&format!("{words} --group {group}")));
+    let both_have = async |count| {
+        eventually("both have printed", async || {
+            alone.stdout().len() >= count && member.stdout().len() >= count
+        })
+        .await;
+    };
+    kafka.fill(&topic, [0], 2).await;
+    both_have(2).await;
+    let new = format!("{topic}-new");
+    let meanwhile = async {
+        kafka.create(&new, 1).await;
+        kafka.fill(&new, [0], 3).await;
+    };
+    server.restart("TERM", meanwhile).await;
+    both_have(5).await;
+    eventually("all is committed", async || {
+        kafka.offsets(&group).await == [2, 3]
+    })
+    .await;
+    server.restart("KILL", kafka.fill(&topic, [0], 2)).await;
+    both_have(7).await;
+
+    member.signal("INT");
+    for process in [&mut alone, &mut member] {
+        assert!(process.exit().await.success());
+        assert_eq!(offsets(&process.stdout()), [0, 1, 0, 1, 2, 2, 3]);
+    }
+    assert_eq!(kafka.offsets(&group).await, [4, 3]);
+}
+
+#[tokio::test]
+async fn topics_and_sessions_print_as_tables_and_as_json() {
+    let (_, server, topic) = stage(2).await;
+    let listed = objects(
+        &output(
+            &server,
+            &format!("topics list --topic {topic} --format json"),
+            b"",
+        )
+        .await,
+    );
+    assert_eq!(
+        (&listed[0]["name"], &listed[0]["partition_count"]),
+        (&json!(topic), &json!(2))
+    );
+    let watch = Process::start(&mut server.cli(&format!("topics watch --pattern {topic}")));
+    watch.prints("synced").await;
+    assert!(
+        watch.stdout()[1]
+            .split_whitespace()
+            .take(3)
+            .eq(["existing", &topic, "2"])
+    );
+
+    let group = unique("g\x1b[31m\n");
+    let _member = server.open(of_topic(&topic).in_group(&group)).await;
+    let _other = server.open(of_topic(&topic)).await;
+    let words = format!("sessions --format json --group {group}");
+    let sessions = objects(&output(&server, &words, b"").await);
+    assert_eq!(
+        (sessions.len(), &sessions[0]["group_id"]),
+        (1, &json!(group))
+    );
+    let table = output(&server, "sessions", b"").await;
+    assert_eq!(table.len(), 3);
+    assert!(!(table.concat() + &server.process.stderr()).contains('\x1b'));
+}
+
+#[tokio::test]
+async fn mistakes_and_an_absent_server_are_explained() {
+    let server = Server::start(Kafka::shared().await).await;
+    let mut absent = topicwire();
+    absent.args([
+        "sessions",
+        "--server",
+        &format!("127.0.0.1:{}", free_port()),
+    ]);
+    for (mut command, words) in [
+        (
+            server.cli("consume --pattern *test"),
+            "Did you mean `.*test`?",
+        ),
+        (
+            server.cli("consume --topic a --group g --from 5"),
+            "cannot go with --group",
+        ),
+        (server.cli("consume --group g"), "--topic"),
+        (absent, "start it, or set --server"),
+    ] {
+        let (succeeded, process) = Process::run(&mut command, b"").await;
+        assert!(!succeeded && process.stderr().contains(words), "{words}");
+    }
+}

@@ -1,0 +1,207 @@
+//! Every way in which a session ends.
+
+use futures_util::future::join_all;
+use tonic::Code;
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn close_waits_for_acks_commits_them_and_leaves() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 5).await;
+    let session = server
+        .open(
+            of_topic(&topic)
+                .in_group(&group)
+                .windowed(|it| it.max_records = 3),
+        )
+        .await;
+    session.receives(3).await;
+    session.send(Command::Close(v1::Close {}), "bye").await;
+    session.revoking().await;
+    session.ack(1..=3).await;
+
+    let history = session.finish().await;
+    assert_eq!(history.records.len(), 3);
+    let last = &history.events[history.events.len() - 3..];
+    assert!(
+        matches!(
+            last,
+            [Event::Committed(_), Event::Revoked(_), Event::Reply(_)]
+        ),
+        "{last:?}"
+    );
+    assert_eq!(kafka.offsets(&group).await, [3]);
+    assert!(kafka.is_vacant(&group).await);
+}
+
+#[tokio::test]
+async fn a_manual_session_that_half_closes_is_told_and_closed() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 3).await;
+    let mut session = server.open(of_topic(&topic).in_group(&group)).await;
+    session.receives(3).await;
+    session.ack([1]).await;
+    session.half_close();
+    assert_eq!(session.finish().await.notices("HALF_CLOSED").len(), 1);
+    assert_eq!(kafka.offsets(&group).await, [1]);
+}
+
+#[tokio::test]
+async fn sigterm_drains_and_ends_every_stream_as_unavailable() {
+    let (kafka, mut server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 5).await;
+    let session = server.open(of_topic(&topic).in_group(&group)).await;
+    let mut watch = server
+        .topics()
+        .watch_topics(v1::WatchTopicsRequest::default())
+        .await
+        .unwrap();
+    session.receives(5).await;
+    session.ack([1, 5]).await;
+
+    server.process.signal("TERM");
+    session.revoking().await;
+    session.ack([2]).await;
+    let health = HealthClient::new(server.channel())
+        .check(HealthCheckRequest::default())
+        .await;
+    assert_eq!(
+        health.unwrap().into_inner().status(),
+        ServingStatus::NotServing
+    );
+    assert_eq!(
+        (
+            server.probe("/healthz").await,
+            server.probe("/readyz").await
+        ),
+        (200, 503)
+    );
+    let refused = server.refusal(of_topic(&topic)).await;
+    let watched = loop {
+        if let Err(status) = watch.get_mut().message().await.map(Option::unwrap) {
+            break status;
+        }
+    };
+    for status in [refused, watched, session.end().await.unwrap_err()] {
+        assert_eq!(
+            (status.code(), &*reason(&status)),
+            (Code::Unavailable, "SHUTTING_DOWN")
+        );
+    }
+    assert!(server.process.exit().await.success());
+    assert_eq!(kafka.offsets(&group).await, [2]);
+    assert!(kafka.is_vacant(&group).await);
+}
+
+#[tokio::test]
+async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
+    let (kafka, server, topic) = stage(5).await;
+    let groups = [(); 5].map(|()| unique("group"));
+    kafka.fill(&topic, 0..5, 10).await;
+    // The first session starts the handles that all of them share.
+    server
+        .worker(of_topic(&topic).in_group(&unique("group")))
+        .await
+        .close()
+        .await;
+    let baseline = server.process.threads_and_descriptors();
+
+    let consume = |index: usize| format!("consume --topic {topic} --group {}", groups[index % 5]);
+    let clients: Vec<_> = (0..50)
+        .map(|it| Process::start(&mut server.cli(&consume(it))))
+        .collect();
+    eventually("all are open", async || server.sessions().await.len() == 50).await;
+    assert!(server.process.threads_and_descriptors().0 > baseline.0 + 50);
+    drop(clients);
+
+    eventually("no member is left", async || {
+        join_all(groups.iter().map(|it| kafka.is_vacant(it))).await == [true; 5]
+    })
+    .await;
+    eventually("threads and sockets are back at the baseline", async || {
+        let now = server.process.threads_and_descriptors();
+        now.0 <= baseline.0 && now.1 <= baseline.1
+    })
+    .await;
+    assert_eq!(server.sessions().await, []);
+}
+
+/// A member that holds the topic's five records, the first two acked and committed.
+async fn busy_member(kafka: &Kafka, session: Session, topic: &str) -> Session {
+    kafka.fill(topic, [0], 5).await;
+    session.receives(5).await;
+    session.ack([1, 2]).await;
+    session.commit().await;
+    session
+}
+
+#[tokio::test]
+async fn a_silent_clients_partitions_move_on() {
+    let (kafka, server, topic) = stage(1).await;
+    let (open, proxy) = (
+        of_topic(&topic).in_group(&unique("group")),
+        Proxy::to(&[&server.address]).await,
+    );
+    let _silent = busy_member(
+        kafka,
+        Session::start(proxy.channel(), open.clone(), false),
+        &topic,
+    )
+    .await;
+    let heir = server.open(open).await;
+    proxy.freeze();
+    assert_eq!(heir.receives(3).await.offsets(), [2, 3, 4]);
+
+    // It has been quiet for longer than a heartbeat's 15 seconds.
+    assert!(
+        heir.history()
+            .has(|event| matches!(event, Event::Heartbeat(_)))
+    );
+}
+
+#[tokio::test]
+async fn a_killed_replicas_partitions_move_to_another() {
+    let (kafka, doomed, topic) = stage(1).await;
+    let open = of_topic(&topic).in_group(&unique("group"));
+    let _orphaned = busy_member(kafka, doomed.open(open.clone()).await, &topic).await;
+    let survivor = Server::start(kafka).await;
+    doomed.process.signal("KILL");
+    let heir = Session::start(survivor.channel(), open, false);
+    assert_eq!(heir.receives(3).await.offsets(), [2, 3, 4]);
+}
+
+#[tokio::test]
+async fn a_replica_that_was_frozen_reports_its_partitions_lost_and_commits_nothing_stale() {
+    let (kafka, frozen, topic) = stage(1).await;
+    let group = unique("group");
+    let open = of_topic(&topic).in_group(&group);
+    let stale = busy_member(kafka, frozen.open(open.clone()).await, &topic).await;
+    let other = Server::start(kafka).await;
+    frozen.process.signal("STOP");
+    stale
+        .send(
+            Command::Ack(v1::Ack {
+                ids: vec![3],
+                through: 0,
+            }),
+            "",
+        )
+        .await;
+    let heir = other.worker(open.to_the_end()).await;
+    assert_eq!(heir.finish().await.offsets(), [2, 3, 4]);
+
+    frozen.process.signal("CONT");
+    let history = stale
+        .until("it is assigned again", |it| it.assigned().len() == 2)
+        .await;
+    assert_eq!(history.revocations(), [true]);
+    assert_eq!(history.assigned()[1].offset, Some(5));
+    assert_eq!(kafka.offsets(&group).await, [5]);
+}

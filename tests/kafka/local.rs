@@ -1,0 +1,88 @@
+//! The script behind `make run`.
+
+use std::{net::TcpListener, process::Command};
+
+use tempfile::TempDir;
+
+use crate::support::{Process, free_port, repository, topicwire};
+
+const PORTS: [&str; 4] = [
+    "KAFKA_PORT",
+    "KAFKA_CONTROLLER_PORT",
+    "GRPC_PORT",
+    "HTTP_PORT",
+];
+
+fn run(ports: [u16; 4], data: &TempDir) -> Command {
+    let mut command = Command::new(repository().join("deploy/local/run.sh"));
+    command
+        .envs(PORTS.into_iter().zip(ports.map(|port| port.to_string())))
+        .env("KAFKA_DATA", data.path())
+        .env("TOPICWIRE_BINARY", topicwire().get_program());
+    command
+}
+
+#[tokio::test]
+async fn it_starts_both_says_what_to_try_and_stops_both() {
+    let (ports, data) = (PORTS.map(|_| free_port()), TempDir::new().unwrap());
+    let mut script = Process::start(&mut run(ports, &data));
+    script.prints("consume --pattern").await;
+    let mut create = Command::new(repository().join("deploy/local/kafka.sh"));
+    create
+        .args(["topics", "--create", "--topic", "test888"])
+        .env("KAFKA_PORT", ports[0].to_string());
+    let created = Process::run(&mut create, b"").await.0;
+    let mut produce = topicwire();
+    produce.args([
+        "produce",
+        "--topic",
+        "test888",
+        "--server",
+        &format!("127.0.0.1:{}", ports[2]),
+    ]);
+    let produced = Process::run(&mut produce, b"hello\n").await.0;
+
+    script.signal("TERM");
+    assert!(script.exit().await.success() && created && produced);
+    for port in ports {
+        TcpListener::bind(("127.0.0.1", port)).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_busy_port_or_a_missing_tool_gets_a_line_that_says_what_to_do() {
+    let (ports, data) = (PORTS.map(|_| free_port()), TempDir::new().unwrap());
+    let complaint = async |command: &mut Command| {
+        let (succeeded, process) = Process::run(command, b"").await;
+        assert!(!succeeded && process.stderr().lines().count() == 1);
+        process.stderr()
+    };
+    let taken = TcpListener::bind(("127.0.0.1", ports[2])).unwrap();
+    assert!(
+        complaint(&mut run(ports, &data))
+            .await
+            .contains("set GRPC_PORT")
+    );
+    drop(taken);
+
+    let bin = TempDir::new().unwrap();
+    for (present, missing) in [
+        ("bash dirname sed", "install a JDK"),
+        ("java", "apt install maven"),
+    ] {
+        let link = format!("for tool in {present}; do ln -s \"$(command -v $tool)\" .; done");
+        assert!(
+            Command::new("sh")
+                .args(["-c", &link])
+                .current_dir(&bin)
+                .status()
+                .unwrap()
+                .success()
+        );
+        let mut command = run(ports, &data);
+        command
+            .env("PATH", bin.path())
+            .env("KAFKA_VERSION", "never-fetched");
+        assert!(complaint(&mut command).await.contains(missing));
+    }
+}

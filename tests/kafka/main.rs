@@ -1,0 +1,19 @@
+//! Black-box tests of the binary against real Kafka, with Kafka's Java clients as witnesses.
+
+#![allow(clippy::unwrap_used)]
+
+mod acks;
+mod bad_input;
+mod bounds;
+mod cli;
+mod discovery;
+mod endings;
+mod grpcurl;
+mod local;
+mod outages;
+mod produce;
+mod rebalances;
+mod records;
+mod start;
+mod support;
+mod topics;

@@ -1,0 +1,169 @@
+//! Produce.
+
+use serde_json::json;
+use tonic::Code;
+
+use crate::support::{
+    v1::{
+        NewRecord, header,
+        new_record::{Key, Value},
+    },
+    *,
+};
+
+fn of_size(size: usize, partition: i32) -> NewRecord {
+    NewRecord {
+        value: Some(Value::ValueBytes(vec![0; size].into())),
+        partition: Some(partition),
+        ..Default::default()
+    }
+}
+
+#[tokio::test]
+async fn java_reads_what_was_produced_intact_and_in_order() {
+    let (kafka, server, topic) = stage(1).await;
+    let header = |value| v1::Header {
+        key: "h".into(),
+        value,
+    };
+    let now = jiff::Timestamp::now().as_millisecond();
+    let record = |key, value, headers| NewRecord {
+        key,
+        value,
+        headers,
+        partition: None,
+        timestamp_ms: Some(now),
+    };
+    let records = vec![
+        record(
+            None,
+            None,
+            vec![
+                header(None),
+                header(Some(header::Value::ValueText("".into()))),
+            ],
+        ),
+        record(
+            Some(Key::KeyText("".into())),
+            Some(Value::ValueBytes("".into())),
+            vec![],
+        ),
+        record(
+            Some(Key::KeyBytes(vec![0xff].into())),
+            Some(Value::ValueText("é".into())),
+            vec![],
+        ),
+    ];
+    let results = server.produce(&topic, records).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(results.iter().map(|it| it.offset)),
+        [Some(0), Some(1), Some(2)]
+    );
+    let read = |offset, key, value, headers| json!({"partition": 0, "offset": offset, "timestamp": now, "key": key, "value": value, "headers": headers});
+    let expected = [
+        read(0, None, None, json!([["h", null], ["h", ""]])),
+        read(1, Some(base64("")), Some(base64("")), json!([])),
+        read(2, Some(base64([0xff])), Some(base64("é")), json!([])),
+    ];
+    assert_eq!(kafka.read(&topic).await, expected);
+}
+
+#[tokio::test]
+async fn keys_land_where_javas_do_also_after_the_topic_grows() {
+    let (kafka, server, topic) = stage(7).await;
+    let keys = Vec::from_iter((0..100).map(|length| "ké".repeat(length)));
+    let agree = async || {
+        let keyed = |key: &String| NewRecord {
+            key: Some(Key::KeyText(key.clone())),
+            ..Default::default()
+        };
+        let ours = server
+            .produce(&topic, keys.iter().map(keyed).collect())
+            .await
+            .unwrap();
+        let javas = kafka
+            .write(
+                &topic,
+                keys.iter().map(|it| json!({"key": base64(it)})),
+                json!({}),
+            )
+            .await;
+        ours.iter().map(|it| it.partition()).eq(javas)
+    };
+    assert!(agree().await);
+    kafka.grow(&topic, 11).await;
+    server.produce(&topic, vec![of_size(1, 10)]).await.unwrap();
+    assert!(agree().await);
+}
+
+#[tokio::test]
+async fn a_record_fails_alone_and_the_call_fails_when_all_do() {
+    let (kafka, server, topic) = stage(1).await;
+    let records = vec![
+        of_size(1, 0),
+        of_size(2 << 20, 0),
+        of_size(1, 5),
+        of_size(1, 0),
+    ];
+    let results = server.produce(&topic, records).await.unwrap();
+    let outcomes = results.iter().map(|it| {
+        (
+            it.offset,
+            it.problem.as_ref().map(|it| &*it.reason),
+            it.maybe_written,
+        )
+    });
+    let expected = [
+        (Some(0), None, false),
+        (None, Some("RECORD_TOO_LARGE"), false),
+        (None, Some("PARTITION_NOT_FOUND"), false),
+        (Some(1), None, false),
+    ];
+    assert_eq!(Vec::from_iter(outcomes), expected);
+
+    for (topic, records, code, expected) in [
+        (
+            &*topic,
+            vec![of_size(2 << 20, 0)],
+            Code::InvalidArgument,
+            "RECORD_TOO_LARGE",
+        ),
+        (
+            &topic,
+            vec![of_size(1, 5)],
+            Code::NotFound,
+            "PARTITION_NOT_FOUND",
+        ),
+        (
+            &topic,
+            vec![of_size(1, 0), of_size(1, -1)],
+            Code::InvalidArgument,
+            "INVALID_ARGUMENT",
+        ),
+        (&topic, vec![], Code::InvalidArgument, "INVALID_ARGUMENT"),
+        (
+            "absent",
+            vec![of_size(1, 0)],
+            Code::NotFound,
+            "TOPIC_NOT_FOUND",
+        ),
+    ] {
+        let status = server.produce(topic, records).await.unwrap_err();
+        assert_eq!((status.code(), &*reason(&status)), (code, expected));
+    }
+    assert_eq!(kafka.read(&topic).await.len(), 2);
+}
+
+#[tokio::test]
+async fn a_topic_takes_records_as_soon_as_it_is_created_again() {
+    let (kafka, server, topic) = stage(1).await;
+    for _ in 0..3 {
+        let results = server
+            .produce(&topic, vec![of_size(1, 0); 2])
+            .await
+            .unwrap();
+        assert_eq!(results[1].offset, Some(1));
+        kafka.delete(&topic).await;
+        kafka.create(&topic, 1).await;
+    }
+}

@@ -1,0 +1,49 @@
+//! A real broker, Kafka's Java clients as witnesses, the server's binary, and a client of it.
+
+mod broker;
+mod opens;
+mod process;
+mod proxy;
+mod server;
+mod session;
+mod witness;
+
+use std::{
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+pub use broker::Kafka;
+pub use opens::*;
+pub use process::{Process, free_port, repository};
+pub use proxy::Proxy;
+pub use server::{Server, topicwire};
+pub use session::{History, Place, Session, reason};
+pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
+pub use witness::base64;
+
+/// Only a failing test ever waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A name that no other test on the shared broker uses, or has as a prefix.
+pub fn unique(stem: &str) -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(1000);
+    format!("{stem}{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let waited = tokio::time::timeout(PATIENCE, async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    });
+    assert!(waited.await.is_ok(), "gave up waiting until {what}");
+}
+
+/// The shared broker, a server of the test's own, and a new topic.
+pub async fn stage(partitions: i32) -> (&'static Kafka, Server, String) {
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
+    kafka.create(&topic, partitions).await;
+    (kafka, Server::start(kafka).await, topic)
+}

@@ -1,0 +1,86 @@
+//! Short ways to write requests.
+
+use std::time::Duration;
+
+use super::v1::{self, open::Membership, position::At};
+
+pub fn names(topics: &[&str]) -> v1::TopicFilter {
+    v1::TopicFilter {
+        names: topics.iter().map(|it| it.to_string()).collect(),
+        ..Default::default()
+    }
+}
+
+pub fn matching(pattern: &str) -> v1::TopicFilter {
+    v1::TopicFilter {
+        pattern: pattern.into(),
+        ..Default::default()
+    }
+}
+
+pub fn listed(topic: &str, partitions: &[i32]) -> Vec<v1::TopicPartition> {
+    let one = |&index| v1::TopicPartition {
+        topic: topic.into(),
+        partition: Some(index),
+    };
+    partitions.iter().map(one).collect()
+}
+
+pub fn of_topic(topic: &str) -> v1::Open {
+    v1::Open::default().with(|it| it.topics = Some(names(&[topic])))
+}
+
+/// Every topic whose name starts so.
+pub fn of_prefix(prefix: &str) -> v1::Open {
+    v1::Open::default().with(|it| it.topics = Some(matching(&format!("{prefix}.*"))))
+}
+
+pub fn of_partitions(topic: &str, partitions: &[i32]) -> v1::Open {
+    v1::Open::default().with(|it| it.partitions = listed(topic, partitions))
+}
+
+pub fn millis(millis: u64) -> Option<prost_types::Duration> {
+    Duration::from_millis(millis).try_into().ok()
+}
+
+pub trait OpenExt: Sized {
+    fn with(self, change: impl FnOnce(&mut v1::Open)) -> v1::Open;
+
+    fn in_group(self, id: &str) -> v1::Open {
+        self.in_group_by(id, v1::Assignor::Unspecified)
+    }
+
+    fn in_group_by(self, id: &str, assignor: v1::Assignor) -> v1::Open {
+        let (id, assignor) = (id.into(), assignor.into());
+        self.with(|it| {
+            it.membership = Some(Membership::Group(v1::GroupMembership { id, assignor }))
+        })
+    }
+
+    fn starting(self, at: At) -> v1::Open {
+        self.with(|it| it.start = Some(v1::Position { at: Some(at) }))
+    }
+
+    fn at_earliest(self) -> v1::Open {
+        self.starting(At::Earliest(true))
+    }
+
+    fn at_latest(self) -> v1::Open {
+        self.starting(At::Latest(true))
+    }
+
+    fn to_the_end(self) -> v1::Open {
+        self.with(|it| it.stop_at_end = true)
+    }
+
+    fn windowed(self, change: impl FnOnce(&mut v1::Window)) -> v1::Open {
+        self.with(|it| change(it.window.get_or_insert_default()))
+    }
+}
+
+impl OpenExt for v1::Open {
+    fn with(mut self, change: impl FnOnce(&mut v1::Open)) -> v1::Open {
+        change(&mut self);
+        self
+    }
+}

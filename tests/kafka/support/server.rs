@@ -1,0 +1,159 @@
+//! The real binary, on ports of its own.
+
+use std::process::Command;
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use tonic::{Status, transport::Channel};
+
+use super::{
+    Kafka, Process, Session, eventually, free_port,
+    v1::{
+        self, consumer_service_client::ConsumerServiceClient,
+        producer_service_client::ProducerServiceClient, topic_service_client::TopicServiceClient,
+    },
+};
+
+pub fn topicwire() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_topicwire"));
+    command.env_clear();
+    command
+}
+
+pub struct Server {
+    pub address: String,
+    http_address: String,
+    pub process: Process,
+    command: Command,
+}
+
+impl Server {
+    pub async fn start(kafka: &Kafka) -> Self {
+        Self::with(kafka, &[]).await
+    }
+
+    pub async fn with(kafka: &Kafka, flags: &[&str]) -> Self {
+        let server = Self::listening(kafka, flags).await;
+        server.ready().await;
+        server
+    }
+
+    /// Does not wait for Kafka.
+    pub async fn listening(kafka: &Kafka, flags: &[&str]) -> Self {
+        let [address, http_address] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+        let mut command = topicwire();
+        command
+            .args([
+                "serve",
+                "--bootstrap-server",
+                &kafka.address,
+                "--listen",
+                &address,
+            ])
+            .env("TOPICWIRE_METRICS_LISTEN", &http_address)
+            .env("TOKIO_WORKER_THREADS", "2")
+            .envs(std::env::var("TOPICWIRE_LOG").map(|filter| ("TOPICWIRE_LOG", filter)))
+            .args(flags);
+        let process = Process::start(&mut command);
+        process.prints("listening").await;
+        Self {
+            address,
+            http_address,
+            process,
+            command,
+        }
+    }
+
+    pub async fn ready(&self) {
+        eventually("the server is ready", async || {
+            self.probe("/readyz").await == 200
+        })
+        .await;
+    }
+
+    /// Stops it with this signal, and calls `meanwhile` before it starts on the same ports.
+    pub async fn restart(&mut self, signal: &str, meanwhile: impl Future<Output = ()>) {
+        self.process.signal(signal);
+        self.process.exit().await;
+        meanwhile.await;
+        self.process = Process::start(&mut self.command);
+        self.process.prints("listening").await;
+    }
+
+    pub async fn probe(&self, path: &str) -> u16 {
+        let mut socket = TcpStream::connect(&self.http_address).await.unwrap();
+        socket
+            .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+            .await
+            .unwrap();
+        let mut response = String::new();
+        socket.read_to_string(&mut response).await.unwrap();
+        response.split(' ').nth(1).unwrap().parse().unwrap()
+    }
+
+    /// A connection of its own.
+    pub fn channel(&self) -> Channel {
+        Channel::from_shared(format!("http://{}", self.address))
+            .unwrap()
+            .connect_lazy()
+    }
+
+    /// A session that acks only when told to, once it is ready.
+    pub async fn open(&self, open: v1::Open) -> Session {
+        Session::start(self.channel(), open, false).ready().await
+    }
+
+    /// A session that acks each batch as it arrives, once it is ready.
+    pub async fn worker(&self, open: v1::Open) -> Session {
+        Session::start(self.channel(), open, true).ready().await
+    }
+
+    /// How a session that cannot go on ends.
+    pub async fn refusal(&self, open: v1::Open) -> Status {
+        Session::start(self.channel(), open, false)
+            .end()
+            .await
+            .unwrap_err()
+    }
+
+    pub async fn sessions(&self) -> Vec<v1::Session> {
+        let mut client = ConsumerServiceClient::new(self.channel());
+        let request = v1::ListSessionsRequest::default();
+        client
+            .list_sessions(request)
+            .await
+            .unwrap()
+            .into_inner()
+            .sessions
+    }
+
+    pub fn topics(&self) -> TopicServiceClient<Channel> {
+        TopicServiceClient::new(self.channel())
+    }
+
+    pub async fn produce(
+        &self,
+        topic: &str,
+        records: Vec<v1::NewRecord>,
+    ) -> Result<Vec<v1::produce_response::Result>, Status> {
+        let request = v1::ProduceRequest {
+            topic: topic.into(),
+            records,
+        };
+        let response = ProducerServiceClient::new(self.channel())
+            .produce(request)
+            .await?;
+        Ok(response.into_inner().results)
+    }
+
+    /// A client command that is aimed at this server. Words are separated by spaces.
+    pub fn cli(&self, words: &str) -> Command {
+        let mut command = topicwire();
+        command
+            .args(words.split(' '))
+            .args(["--server", &self.address]);
+        command
+    }
+}

@@ -1,0 +1,187 @@
+//! What Kafka's own Java clients do and see.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::{Value, from_value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::{Kafka, PATIENCE, Place, eventually, unique};
+
+pub fn base64(bytes: impl AsRef<[u8]>) -> String {
+    STANDARD.encode(bytes)
+}
+
+impl Kafka {
+    pub async fn ask(&self, request: Value) -> Value {
+        let mut socket = TcpStream::connect(("127.0.0.1", self.witness_port))
+            .await
+            .unwrap();
+        socket
+            .write_all(format!("{request}\n").as_bytes())
+            .await
+            .unwrap();
+        let (mut reply, op) = (Vec::new(), &request["op"]);
+        let read = tokio::time::timeout(PATIENCE, socket.read_to_end(&mut reply)).await;
+        read.unwrap_or_else(|_| panic!("the witness did not finish {op}"))
+            .unwrap();
+        let mut reply: Value = serde_json::from_slice(&reply).unwrap();
+        assert!(reply["error"].is_null(), "{op}: {}", reply["error"]);
+        reply["ok"].take()
+    }
+
+    /// Returns the topic's id.
+    pub async fn create(&self, topic: &str, partitions: i32) -> String {
+        self.create_with(topic, partitions, json!({})).await
+    }
+
+    pub async fn create_with(&self, topic: &str, partitions: i32, settings: Value) -> String {
+        let request =
+            json!({"op": "create", "topic": topic, "partitions": partitions, "settings": settings});
+        from_value(self.ask(request).await).unwrap()
+    }
+
+    pub async fn delete(&self, topic: &str) {
+        self.ask(json!({"op": "delete", "topic": topic})).await;
+    }
+
+    pub async fn grow(&self, topic: &str, partitions: i32) {
+        self.ask(json!({"op": "grow", "topic": topic, "partitions": partitions}))
+            .await;
+    }
+
+    /// Deletes partition 0's records before `offset`, as retention does.
+    pub async fn trim(&self, topic: &str, offset: i64) {
+        self.ask(json!({"op": "trim", "topic": topic, "offset": offset}))
+            .await;
+    }
+
+    /// Writes `count` small records to each of these partitions.
+    pub async fn fill(&self, topic: &str, partitions: impl IntoIterator<Item = i32>, count: usize) {
+        let records = |partition| vec![json!({"partition": partition, "size": 8}); count];
+        self.write(topic, partitions.into_iter().flat_map(records), json!({}))
+            .await;
+    }
+
+    /// Returns each record's partition.
+    pub async fn write(
+        &self,
+        topic: &str,
+        records: impl IntoIterator<Item = Value>,
+        settings: Value,
+    ) -> Vec<i32> {
+        let records: Value = records.into_iter().collect();
+        let request =
+            json!({"op": "write", "topic": topic, "records": records, "settings": settings});
+        from_value(self.ask(request).await).unwrap()
+    }
+
+    /// Writes to partition 0 in a transaction, and leaves it open.
+    pub async fn begin(&self, topic: &str, count: usize) -> String {
+        let transaction = unique("transaction");
+        let records = vec![json!({"partition": 0, "size": 8}); count];
+        self.write(topic, records, json!({"transactional.id": transaction}))
+            .await;
+        transaction
+    }
+
+    pub async fn end(&self, transaction: String, commit: bool) {
+        self.ask(json!({"op": "end", "transaction": transaction, "commit": commit}))
+            .await;
+    }
+
+    pub async fn read(&self, topic: &str) -> Vec<Value> {
+        from_value(self.ask(json!({"op": "read", "topic": topic})).await).unwrap()
+    }
+
+    /// The names of all `topics` or all `groups`.
+    pub async fn names(&self, of: &str) -> BTreeSet<String> {
+        from_value(self.ask(json!({"op": of})).await).unwrap()
+    }
+
+    /// Offsets and their metadata, by topic and partition.
+    pub async fn commits(&self, group: &str) -> BTreeMap<(String, i32), (i64, String)> {
+        let rows = self.ask(json!({"op": "offsets", "group": group})).await;
+        let rows: Vec<(String, i32, i64, String)> = from_value(rows).unwrap();
+        rows.into_iter()
+            .map(|(t, p, offset, metadata)| ((t, p), (offset, metadata)))
+            .collect()
+    }
+
+    /// In the order of topic and partition.
+    pub async fn offsets(&self, group: &str) -> Vec<i64> {
+        self.commits(group)
+            .await
+            .values()
+            .map(|(offset, _)| *offset)
+            .collect()
+    }
+
+    /// For partition 0.
+    pub async fn commit(&self, group: &str, topic: &str, offset: i64, metadata: &str) {
+        self.ask(json!({"op": "commit", "group": group, "topic": topic, "offset": offset, "metadata": metadata})).await;
+    }
+
+    pub async fn describe(&self, group: &str) -> Value {
+        self.ask(json!({"op": "describe", "group": group})).await
+    }
+
+    /// How many partitions each member holds, most first. Empty unless the group is stable.
+    pub async fn shares(&self, group: &str) -> Vec<usize> {
+        let description = self.describe(group).await;
+        let members = description["members"].as_array().unwrap().iter();
+        let mut shares: Vec<_> = (members.filter(|_| description["state"] == "Stable"))
+            .map(|member| member["partitions"].as_array().unwrap().len())
+            .collect();
+        shares.sort_by(|a, b| b.cmp(a));
+        shares
+    }
+
+    pub async fn settles_at(&self, group: &str, shares: &[usize]) {
+        let what = format!("{group}'s members hold {shares:?} partitions");
+        eventually(&what, async || self.shares(group).await == shares).await;
+    }
+
+    pub async fn is_vacant(&self, group: &str) -> bool {
+        self.describe(group).await["members"] == json!([])
+    }
+
+    /// `subscription` has a `topic` or a `pattern`, and may have `settings`.
+    pub async fn join(&self, group: &str, mut subscription: Value) -> NativeMember<'_> {
+        let name = unique("native");
+        subscription["op"] = "join".into();
+        subscription["group"] = group.into();
+        subscription["name"] = name.as_str().into();
+        self.ask(subscription).await;
+        NativeMember { kafka: self, name }
+    }
+}
+
+pub struct NativeMember<'k> {
+    kafka: &'k Kafka,
+    name: String,
+}
+
+impl NativeMember<'_> {
+    pub async fn seen(&self) -> Vec<Place> {
+        from_value(
+            self.kafka
+                .ask(json!({"op": "seen", "name": self.name}))
+                .await,
+        )
+        .unwrap()
+    }
+
+    /// Returns all that it saw.
+    pub async fn leave(self) -> Vec<Place> {
+        from_value(
+            self.kafka
+                .ask(json!({"op": "leave", "name": self.name}))
+                .await,
+        )
+        .unwrap()
+    }
+}

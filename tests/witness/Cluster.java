@@ -1,0 +1,134 @@
+import com.fasterxml.jackson.databind.JsonNode;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ExecutionException;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.GroupListing;
+import org.apache.kafka.clients.admin.MemberDescription;
+import org.apache.kafka.clients.admin.NewPartitions;
+import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.admin.RecordsToDelete;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.errors.GroupIdNotFoundException;
+import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
+
+/** Topics and groups, through Kafka's admin client. A change returns once the broker shows it. */
+final class Cluster {
+  private final Admin admin;
+
+  Cluster(String bootstrap) {
+    admin = Admin.create(Map.of("bootstrap.servers", bootstrap, "retry.backoff.ms", "20"));
+  }
+
+  static Map<String, String> settings(JsonNode request) {
+    Map<String, String> settings = new HashMap<>();
+    for (var entry : request.path("settings").properties()) {
+      settings.put(entry.getKey(), entry.getValue().asText());
+    }
+    return settings;
+  }
+
+  /** Returns the topic's id. */
+  Object create(JsonNode request) throws Exception {
+    String name = request.path("topic").asText();
+    int partitions = request.path("partitions").asInt();
+    NewTopic topic = new NewTopic(name, partitions, (short) 1).configs(settings(request));
+    String id = admin.createTopics(List.of(topic)).topicId(name).get().toString();
+    awaitPartitions(name, partitions);
+    return id;
+  }
+
+  Object delete(JsonNode request) throws Exception {
+    String name = request.path("topic").asText();
+    admin.deleteTopics(List.of(name)).all().get();
+    return awaitPartitions(name, 0);
+  }
+
+  Object grow(JsonNode request) throws Exception {
+    String name = request.path("topic").asText();
+    int partitions = request.path("partitions").asInt();
+    admin.createPartitions(Map.of(name, NewPartitions.increaseTo(partitions))).all().get();
+    return awaitPartitions(name, partitions);
+  }
+
+  Object trim(JsonNode request) throws Exception {
+    var before = RecordsToDelete.beforeOffset(request.path("offset").asLong());
+    return admin.deleteRecords(Map.of(partition(request), before)).all().get();
+  }
+
+  Object topics() throws Exception {
+    return admin.listTopics().names().get();
+  }
+
+  Object groups() throws Exception {
+    return admin.listGroups().all().get().stream().map(GroupListing::groupId).toList();
+  }
+
+  Object describe(JsonNode request) throws Exception {
+    String id = request.path("group").asText();
+    try {
+      var group = admin.describeConsumerGroups(List.of(id)).all().get().get(id);
+      return Map.of(
+          "state", group.groupState().toString(),
+          "type", group.type().toString(),
+          "assignor", group.partitionAssignor(),
+          "members", group.members().stream().map(Cluster::member).toList());
+    } catch (ExecutionException error) {
+      if (error.getCause() instanceof GroupIdNotFoundException) {
+        return Map.of("state", "Dead", "type", "", "assignor", "", "members", List.of());
+      }
+      throw error;
+    }
+  }
+
+  private static Object member(MemberDescription member) {
+    var held = member.assignment().topicPartitions().stream();
+    return Map.of(
+        "client", member.clientId(),
+        "partitions", held.map(it -> List.of(it.topic(), it.partition())).toList());
+  }
+
+  Object offsets(JsonNode request) throws Exception {
+    var result = admin.listConsumerGroupOffsets(request.path("group").asText());
+    return result.partitionsToOffsetAndMetadata().get().entrySet().stream()
+        .map(
+            it ->
+                List.of(
+                    it.getKey().topic(),
+                    it.getKey().partition(),
+                    it.getValue().offset(),
+                    it.getValue().metadata()))
+        .toList();
+  }
+
+  Object commit(JsonNode request) throws Exception {
+    var offset =
+        new OffsetAndMetadata(request.path("offset").asLong(), request.path("metadata").asText());
+    String group = request.path("group").asText();
+    return admin.alterConsumerGroupOffsets(group, Map.of(partition(request), offset)).all().get();
+  }
+
+  private static TopicPartition partition(JsonNode request) {
+    return new TopicPartition(request.path("topic").asText(), request.path("partition").asInt());
+  }
+
+  private int awaitPartitions(String name, int count) throws Exception {
+    while (partitionCount(name) != count) {
+      Thread.sleep(2);
+    }
+    return count;
+  }
+
+  private int partitionCount(String name) throws Exception {
+    try {
+      return admin.describeTopics(List.of(name)).allTopicNames().get().get(name).partitions().size();
+    } catch (ExecutionException error) {
+      if (error.getCause() instanceof UnknownTopicOrPartitionException) {
+        return 0;
+      }
+      throw error;
+    }
+  }
+}

@@ -1,0 +1,159 @@
+import com.fasterxml.jackson.databind.JsonNode;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
+import java.net.Socket;
+import java.nio.ByteBuffer;
+import java.nio.charset.StandardCharsets;
+import java.time.Duration;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.Future;
+import java.util.zip.CRC32C;
+import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.clients.producer.RecordMetadata;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+import org.apache.kafka.common.serialization.ByteArraySerializer;
+
+/** Writes and reads records. Keys and values travel as base64. */
+final class Records {
+  private final String bootstrap;
+  private final Map<String, KafkaProducer<byte[], byte[]>> transactions = new ConcurrentHashMap<>();
+
+  Records(String bootstrap) {
+    this.bootstrap = bootstrap;
+  }
+
+  /** Returns each record's partition. A transaction stays open until it is ended. */
+  Object write(JsonNode request) throws Exception {
+    Map<String, Object> settings = new HashMap<>();
+    settings.put("bootstrap.servers", bootstrap);
+    settings.put("max.request.size", 20_000_000);
+    settings.put("batch.size", 200_000);
+    settings.put("retry.backoff.ms", 10);
+    // A partition that has just been created can refuse the first batch and take the second.
+    settings.put("max.in.flight.requests.per.connection", 1);
+    settings.putAll(Cluster.settings(request));
+    var bytes = new ByteArraySerializer();
+    var producer = new KafkaProducer<>(settings, bytes, bytes);
+    Object transaction = settings.get("transactional.id");
+    if (transaction != null) {
+      producer.initTransactions();
+      producer.beginTransaction();
+      transactions.put(transaction.toString(), producer);
+    }
+    List<Future<RecordMetadata>> sent = new ArrayList<>();
+    for (JsonNode record : request.path("records")) {
+      sent.add(producer.send(record(request.path("topic").asText(), record)));
+    }
+    producer.flush();
+    List<Integer> partitions = new ArrayList<>();
+    for (var result : sent) {
+      partitions.add(result.get().partition());
+    }
+    if (transaction == null) {
+      producer.close();
+    }
+    return partitions;
+  }
+
+  private static ProducerRecord<byte[], byte[]> record(String topic, JsonNode given)
+      throws IOException {
+    var record =
+        new ProducerRecord<>(
+            topic,
+            given.has("partition") ? Integer.valueOf(given.get("partition").asInt()) : null,
+            given.has("timestamp") ? Long.valueOf(given.get("timestamp").asLong()) : null,
+            given.path("key").binaryValue(),
+            given.has("size")
+                ? new byte[given.get("size").asInt()]
+                : given.path("value").binaryValue());
+    for (JsonNode header : given.path("headers")) {
+      record.headers().add(header.get(0).asText(), header.get(1).binaryValue());
+    }
+    return record;
+  }
+
+  Object endTransaction(JsonNode request) {
+    try (var producer = transactions.remove(request.path("transaction").asText())) {
+      if (request.path("commit").asBoolean()) {
+        producer.commitTransaction();
+      } else {
+        producer.abortTransaction();
+      }
+    }
+    return true;
+  }
+
+  /** Sends the bytes of one record to partition 0 as they are. Returns Kafka's error code. */
+  Object forge(JsonNode request) throws IOException {
+    byte[] record = request.path("record").binaryValue();
+    byte[] topic = request.path("topic").asText().getBytes(StandardCharsets.UTF_8);
+    long now = System.currentTimeMillis();
+
+    ByteBuffer checked = ByteBuffer.allocate(40 + record.length);
+    checked.putShort((short) 0).putInt(0).putLong(now).putLong(now);
+    checked.putLong(-1).putShort((short) -1).putInt(-1).putInt(1).put(record);
+    CRC32C crc = new CRC32C();
+    crc.update(checked.array());
+
+    // A Produce request of version 3, around a record batch of version 2.
+    ByteBuffer body = ByteBuffer.allocate(200 + topic.length + record.length);
+    body.putShort((short) 0).putShort((short) 3).putInt(1).putShort((short) 0);
+    body.putShort((short) -1).putShort((short) -1).putInt(30_000);
+    body.putInt(1).putShort((short) topic.length).put(topic).putInt(1).putInt(0);
+    body.putInt(21 + checked.capacity()).putLong(0).putInt(9 + checked.capacity());
+    body.putInt(-1).put((byte) 2).putInt((int) crc.getValue()).put(checked.array());
+
+    String[] address = bootstrap.split(":");
+    try (Socket socket = new Socket(address[0], Integer.parseInt(address[1]))) {
+      var out = new DataOutputStream(socket.getOutputStream());
+      out.writeInt(body.position());
+      out.write(body.array(), 0, body.position());
+      var in = new DataInputStream(socket.getInputStream());
+      in.skipNBytes(22 + topic.length);
+      return in.readShort();
+    }
+  }
+
+  /** Every committed record of a topic. */
+  Object read(JsonNode request) {
+    Map<String, Object> settings =
+        Map.of("bootstrap.servers", bootstrap, "isolation.level", "read_committed");
+    var bytes = new ByteArrayDeserializer();
+    try (var consumer = new KafkaConsumer<>(settings, bytes, bytes)) {
+      var partitions =
+          consumer.partitionsFor(request.path("topic").asText()).stream()
+              .map(it -> new TopicPartition(it.topic(), it.partition()))
+              .toList();
+      consumer.assign(partitions);
+      consumer.seekToBeginning(partitions);
+      var ends = consumer.endOffsets(partitions);
+      List<Object> read = new ArrayList<>();
+      while (partitions.stream().anyMatch(it -> consumer.position(it) < ends.get(it))) {
+        consumer.poll(Duration.ofMillis(50)).forEach(record -> read.add(describe(record)));
+      }
+      return read;
+    }
+  }
+
+  private static Object describe(ConsumerRecord<byte[], byte[]> record) {
+    var headers = Arrays.stream(record.headers().toArray());
+    Map<String, Object> fields = new HashMap<>();
+    fields.put("partition", record.partition());
+    fields.put("offset", record.offset());
+    fields.put("timestamp", record.timestamp());
+    fields.put("key", record.key());
+    fields.put("value", record.value());
+    fields.put("headers", headers.map(it -> Arrays.<Object>asList(it.key(), it.value())).toList());
+    return fields;
+  }
+}
