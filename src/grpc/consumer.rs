@@ -1,6 +1,6 @@
 //! ConsumerService.
 
-use std::time::Duration;
+use std::{error::Error, time::Duration};
 
 use async_stream::try_stream;
 use tokio::{sync::mpsc, time::timeout};
@@ -123,6 +123,8 @@ async fn forward(mut inbound: Inbound, session: mpsc::Sender<session::Request>) 
             match inbound.message().await {
                 Ok(Some(message)) => session.send(commands::request(message)).await?,
                 Ok(None) => break Command::HalfClose,
+                // An I/O error is the source when the connection broke. The outbox shows that.
+                Err(status) if status.source().is_some() => return Ok(()),
                 Err(status) => break Command::Garbled(status.message().to_owned()),
             }
         };

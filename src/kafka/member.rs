@@ -11,6 +11,12 @@ use super::{
 };
 use crate::model::{Assignor, Partition, StoredOffset, TopicName};
 
+const STEP: Duration = Duration::from_millis(10);
+const ID_PATIENCE: Duration = Duration::from_secs(3);
+/// Outlasts a rebalance that waits for a dead Java member.
+const REBALANCE_PATIENCE: Duration = Duration::from_secs(60);
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+
 #[derive(Debug)]
 pub enum MemberEvent {
     Assigned(Vec<Partition>),
@@ -154,26 +160,38 @@ impl Member {
         }
     }
 
-    /// Leaves the group, blocking for `patience` at most. Dropping the handle can take longer.
-    pub fn leave(&mut self, patience: Duration) {
-        const STEP: Duration = Duration::from_millis(10);
-        let deadline = Instant::now() + patience;
-        // Leaving in the middle of a first join strands a member that the group then waits for.
-        while self.joining && Instant::now() < deadline {
-            match self.poll() {
-                Ok(None) => std::thread::sleep(STEP),
-                Ok(Some(MemberEvent::Failed(_))) | Err(_) => break,
-                Ok(Some(_)) => {}
-            }
+    /// Leaves the group. It blocks while a rebalance is under way, since Kafka reads no other
+    /// request of a member until it has answered its join.
+    pub fn leave(mut self) {
+        self.next_topics = None;
+        // Without its id, a member cannot withdraw a join that Kafka has begun to count.
+        self.serve_until(ID_PATIENCE, |it| !it.joining || !it.id().is_empty());
+        // Closing alone tells Kafka nothing in a rebalance, or if the member holds no partition.
+        if self.assignor != Assignor::Broker && self.handle.unsubscribe().is_ok() {
+            self.serve_until(REBALANCE_PATIENCE, |it| it.id().is_empty());
         }
         if self.handle.begin_close().and(self.release()).is_err() {
             return;
         }
+        let deadline = Instant::now() + CLOSE_PATIENCE;
         while !self.handle.is_closed() && Instant::now() < deadline {
             let kind = self.handle.closing_event(STEP).map(|event| event.kind());
             if matches!(kind, Some(EventKind::Assign | EventKind::Revoke)) {
                 // While closing, any answer gives everything up.
                 self.answer(EventKind::Revoke).ok();
+            }
+        }
+    }
+
+    /// Gives up whatever the group asks for meanwhile.
+    fn serve_until(&mut self, patience: Duration, is_done: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + patience;
+        while !is_done(self) && Instant::now() < deadline {
+            match self.release().and_then(|()| self.poll()) {
+                Ok(None) => std::thread::sleep(STEP),
+                Ok(Some(MemberEvent::Failed(error))) if error.fault != Fault::Passing => return,
+                Ok(Some(_)) => {}
+                Err(_) => return,
             }
         }
     }

@@ -25,14 +25,16 @@ use super::{
 };
 use crate::{
     groups::assignor_conflict,
-    kafka::{self, Reader},
+    kafka::{self, Member, Reader},
     model::{Problem, Reason},
     topics::View,
 };
 
 /// A member that is not polled leaves its group, and librdkafka allows minutes.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
-const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
+/// Leaving goes on after this, but the client no longer waits for it.
+const LEAVE_PATIENCE: Duration = Duration::from_secs(3);
+const DROP_PATIENCE: Duration = Duration::from_millis(500);
 const COMMANDS_PER_STEP: usize = 256;
 
 /// The result of a call to Kafka that ran beside the loop.
@@ -122,17 +124,14 @@ impl<'a> Driver<'a> {
         };
         self.requests.close();
         let outcome = self.explain(outcome).await;
-        if let Some(membership) = &mut self.membership {
-            membership.member.leave(LEAVE_PATIENCE);
-        }
+        let (feed, member) = (self.feed, self.membership.map(|it| it.member));
+        let leaving = self
+            .seat
+            .dispose(move || member.into_iter().for_each(Member::leave));
+        let dropping = self.seat.dispose(move || drop(feed));
         // Waiting frees the session's place before its client hears of the end.
-        let handles = (self.feed, self.membership);
-        timeout(
-            Duration::from_millis(500),
-            self.seat.dispose(move || drop(handles)),
-        )
-        .await
-        .ok();
+        timeout(LEAVE_PATIENCE, leaving).await.ok();
+        timeout(DROP_PATIENCE, dropping).await.ok();
         outcome
     }
 
@@ -191,8 +190,8 @@ impl<'a> Driver<'a> {
         let Some(membership) = &mut self.membership else {
             return Ok(());
         };
-        if let Some(mut old) = membership.advance(now, &self.subscription, &mut self.machine)? {
-            self.seat.dispose(move || old.leave(LEAVE_PATIENCE));
+        if let Some(old) = membership.advance(now, &self.subscription, &mut self.machine)? {
+            self.seat.dispose(move || old.leave());
         }
         let admin = &self.seat.services.admin;
         if let Some(check) = membership.begin_check(now, admin, &mut self.machine) {

@@ -182,6 +182,12 @@ impl Handle {
         check(unsafe { c::rd_kafka_subscribe(self.ptr(), topics.ptr()) } as c_int)
     }
 
+    /// Leaves the group, once any rebalance is over.
+    pub fn unsubscribe(&self) -> Result<(), Error> {
+        // SAFETY: the handle is valid.
+        check(unsafe { c::rd_kafka_unsubscribe(self.ptr()) } as c_int)
+    }
+
     pub fn assignment_lost(&self) -> bool {
         // SAFETY: the handle is valid.
         unsafe { c::rd_kafka_assignment_lost(self.ptr()) != 0 }
@@ -261,18 +267,21 @@ pub(super) fn millis(duration: Duration) -> c_int {
 }
 
 unsafe extern "C" fn log(
-    _: *const c::rd_kafka_t,
+    handle: *const c::rd_kafka_t,
     level: c_int,
     facility: *const c_char,
     line: *const c_char,
 ) {
     const CRITICAL: c_int = 2;
-    // SAFETY: both are C strings for the length of this call.
-    let (facility, line) = unsafe { (text(facility), text(line)) };
+    // SAFETY: all three are valid for the length of this call, if not null.
+    let (handle, facility, line) = unsafe {
+        let name = handle.as_ref().map(|it| text(c::rd_kafka_name(it)));
+        (name.unwrap_or_default(), text(facility), text(line))
+    };
     // Every handle repeats each failed connection, so the topic watcher reports outages instead.
     if level <= CRITICAL {
-        tracing::error!(target: "librdkafka", %facility, ?line);
+        tracing::error!(target: "librdkafka", %handle, %facility, ?line);
     } else {
-        tracing::debug!(target: "librdkafka", %facility, ?line);
+        tracing::debug!(target: "librdkafka", %handle, %facility, ?line);
     }
 }
