@@ -89,14 +89,11 @@ impl Admin {
         Ok(offsets)
     }
 
-    /// Whether every client may see `topic`, because the cluster checks no rights. In doubt, no.
-    pub async fn is_open_to_all(&self, topic: &str, deadline: Instant) -> bool {
-        let answer = self.call(Request::DescribeAcls(topic.into()), deadline, |e| {
-            e.outcome()
-        });
-        answer
-            .await
-            .is_err_and(|error| error.fault == Fault::NoAuthorizer)
+    /// Whether the broker checks no rights. In doubt, no.
+    pub async fn is_open_to_all(&self, broker: i32, deadline: Instant) -> bool {
+        let read = |event: &Event| event.setting("authorizer.class.name");
+        let authorizer = self.call(Request::BrokerSettings(broker), deadline, read);
+        matches!(authorizer.await, Ok(Some(name)) if name.is_empty())
     }
 
     pub async fn describe_group(
@@ -110,6 +107,7 @@ impl Admin {
                 broker_assigns: false,
                 assignor: String::new(),
                 members: Vec::new(),
+                coordinator: None,
             }),
             other => other,
         };

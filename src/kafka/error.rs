@@ -32,8 +32,6 @@ pub enum Fault {
     Corrupt,
     TooLarge,
     QueueFull,
-    /// The cluster checks no access rights.
-    NoAuthorizer,
     /// The handle is of no more use.
     Fatal,
 }
@@ -88,7 +86,6 @@ impl Fault {
                 Self::TooLarge
             }
             RD_KAFKA_RESP_ERR__QUEUE_FULL => Self::QueueFull,
-            RD_KAFKA_RESP_ERR_SECURITY_DISABLED => Self::NoAuthorizer,
             RD_KAFKA_RESP_ERR__FATAL => Self::Fatal,
             _ => Self::Passing,
         }

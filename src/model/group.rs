@@ -34,6 +34,7 @@ pub struct GroupDescription {
     pub assignor: String,
     /// What each member holds, by member id.
     pub members: Vec<(String, BTreeSet<Partition>)>,
+    pub coordinator: Option<i32>,
 }
 
 /// A committed offset. Other clients may have put any bytes in its metadata.

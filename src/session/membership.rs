@@ -288,10 +288,15 @@ impl Membership {
         let may_widen = (self.unclaimed.as_ref()).is_some_and(|it| it.next == Nudge::Widen);
         let deadline = (now + CHECK_PATIENCE).into();
         Some(async move {
+            let description = admin.describe_group(&group, deadline).await.ok();
+            let cluster_is_open = match description.as_ref().and_then(|it| it.coordinator) {
+                Some(broker) if may_widen => admin.is_open_to_all(broker, deadline).await,
+                _ => false,
+            };
             Check {
                 revision,
-                cluster_is_open: may_widen && admin.is_open_to_all(OFFSETS_TOPIC, deadline).await,
-                description: admin.describe_group(&group, deadline).await.ok(),
+                description,
+                cluster_is_open,
             }
         })
     }

@@ -33,8 +33,7 @@ pub enum Request {
         position: Position,
         isolation: Isolation,
     },
-    /// Asks for the rules on one topic, to learn whether there can be any.
-    DescribeAcls(TopicName),
+    BrokerSettings(i32),
     DescribeGroup(String),
     /// `None` asks for every partition.
     GroupOffsets(String, Option<Vec<Partition>>),
@@ -108,20 +107,12 @@ impl Request {
                     let list = List::at(partitions.iter().map(|partition| (partition, spec)))?;
                     c::rd_kafka_ListOffsets(rk, list.ptr(), options, queue);
                 }
-                Self::DescribeAcls(topic) => {
-                    let filter = c::rd_kafka_AclBindingFilter_new(
-                        c::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC,
-                        c_string(topic)?.as_ptr(),
-                        c::rd_kafka_ResourcePatternType_t::RD_KAFKA_RESOURCE_PATTERN_LITERAL,
-                        ptr::null(),
-                        ptr::null(),
-                        c::rd_kafka_AclOperation_t::RD_KAFKA_ACL_OPERATION_ANY,
-                        c::rd_kafka_AclPermissionType_t::RD_KAFKA_ACL_PERMISSION_TYPE_ANY,
-                        ptr::null_mut(),
-                        0,
-                    );
-                    c::rd_kafka_DescribeAcls(rk, filter, options, queue);
-                    c::rd_kafka_AclBinding_destroy(filter);
+                Self::BrokerSettings(broker) => {
+                    let kind = c::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER;
+                    let name = c_string(&broker.to_string())?;
+                    let mut resource = c::rd_kafka_ConfigResource_new(kind, name.as_ptr());
+                    c::rd_kafka_DescribeConfigs(rk, &mut resource, 1, options, queue);
+                    c::rd_kafka_ConfigResource_destroy(resource);
                 }
                 Self::DescribeGroup(group) => {
                     let group = c_string(group)?;
@@ -212,6 +203,23 @@ impl Event<'_> {
         Ok(topics.iter().filter_map(read).collect())
     }
 
+    /// Empty for a setting that has no value. `None` if Kafka does not show it.
+    pub fn setting(&self, name: &str) -> Result<Option<String>, Error> {
+        let resource = only(self.results(
+            c::rd_kafka_event_DescribeConfigs_result,
+            c::rd_kafka_DescribeConfigs_result_resources,
+        )?)?;
+        let mut count = 0;
+        // SAFETY: the resource and its entries belong to the event.
+        unsafe {
+            let first = c::rd_kafka_ConfigResource_configs(resource, &mut count);
+            let mut entries = items(first.cast_const(), count).iter();
+            let entry = entries.find(|&&it| text(c::rd_kafka_ConfigEntry_name(it)) == name);
+            let shown = entry.filter(|&&it| c::rd_kafka_ConfigEntry_is_sensitive(it) == 0);
+            Ok(shown.map(|&it| text(c::rd_kafka_ConfigEntry_value(it)).into_owned()))
+        }
+    }
+
     pub fn listed_offsets(&self) -> Result<Vec<Entry>, Error> {
         let infos = self.results(
             c::rd_kafka_event_ListOffsets_result,
@@ -281,12 +289,14 @@ impl Event<'_> {
                 ))
                 .into_owned(),
                 members: members.collect(),
+                coordinator: (c::rd_kafka_ConsumerGroupDescription_coordinator(group).as_ref())
+                    .map(|node| c::rd_kafka_Node_id(node)),
             })
         }
     }
 }
 
-fn only<T>(groups: &[*const T]) -> Result<*const T, Error> {
-    let missing = || Fault::Passing.because("Kafka's answer left the group out");
-    groups.first().copied().ok_or_else(missing)
+fn only<T>(results: &[*const T]) -> Result<*const T, Error> {
+    let missing = || Fault::Passing.because("Kafka's answer was empty");
+    results.first().copied().ok_or_else(missing)
 }
