@@ -23,11 +23,13 @@ const CALLS_IN_FLIGHT: usize = 256;
 /// librdkafka merges the brokers' answers in quadratic time.
 const PARTITIONS_PER_REQUEST: usize = 1000;
 
+/// Reads the result for the caller, and says whether the call went well.
+type Finish = Box<dyn FnOnce(Result<&Event, Error>) -> bool + Send>;
+
 struct Call {
     request: Request,
     deadline: Instant,
-    /// Reads the result for the caller, and says whether the call went well.
-    finish: Box<dyn FnOnce(Result<&Event, Error>) -> bool + Send>,
+    finish: Finish,
 }
 
 /// Its thread ends when the last clone is dropped.

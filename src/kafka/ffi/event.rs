@@ -69,14 +69,13 @@ impl Event<'_> {
     }
 
     pub fn outcome(&self) -> Result<(), Error> {
-        match self.code() {
-            0 => Ok(()),
-            // SAFETY: the event is valid, and owns the text.
-            code => {
-                Err(Fault::of(code)
-                    .because(unsafe { text(c::rd_kafka_event_error_string(self.raw)) }))
-            }
+        let code = self.code();
+        if code == 0 {
+            return Ok(());
         }
+        // SAFETY: the event is valid, and owns the text.
+        let message = unsafe { text(c::rd_kafka_event_error_string(self.raw)) };
+        Err(Fault::of(code).because(message))
     }
 
     /// The partitions of a rebalance or a commit.
