@@ -20,9 +20,9 @@ lint: tools
 	javac -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
 	cargo clippy --locked --all-targets -- -D warnings
 
-## Measure the release build on a Kafka of its own.
+## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.
 bench:
-	cargo bench --locked --bench discovery
+	cargo bench --locked --bench speed -- $(ONLY)
 
 tools:
 	@deploy/local/kafka.sh libs >/dev/null
