@@ -2,6 +2,9 @@ export PATH := $(PATH):$(CURDIR)/.local/tools/bin
 
 SCRIPTS := .ci/run $(wildcard deploy/local/*.sh scripts/*.sh)
 
+# The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
+OLD_KAFKAS := 3.9.1 2.8.2
+
 .PHONY: run test lint bench tools
 
 ## Start a local Kafka and the server. Ctrl-C stops both.
@@ -10,6 +13,7 @@ run:
 
 ## Every check and test. Most tests wait on Kafka, so more run at once than there are cores.
 test: lint
+	@for version in $(OLD_KAFKAS); do KAFKA_VERSION=$$version deploy/local/kafka.sh libs >/dev/null || exit; done
 	cargo test --locked -- --test-threads=4
 
 lint: tools
@@ -17,7 +21,7 @@ lint: tools
 	env buf format --diff --exit-code
 	env buf lint
 	env shellcheck -x $(SCRIPTS)
-	javac -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
+	javac -encoding UTF-8 -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
 	cargo clippy --locked --all-targets -- -D warnings
 
 ## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.

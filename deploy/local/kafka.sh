@@ -7,17 +7,18 @@
 #   kafka.sh libs                   fetch the jars, and print their folder
 #
 # KAFKA_PORT, KAFKA_CONTROLLER_PORT, KAFKA_DATA and KAFKA_VERSION change the defaults below.
+# Versions before 3 run with ZooKeeper, on the controller's port. The tools are always the newest.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=deploy/local/common.sh
 source "$here/common.sh"
 
-version=${KAFKA_VERSION:-4.4.0}
+newest=4.4.0
+version=${KAFKA_VERSION:-$newest}
 port=${KAFKA_PORT:-9092}
 controller_port=${KAFKA_CONTROLLER_PORT:-$((port + 1))}
 data=${KAFKA_DATA:-$local_dir/kafka-data}
-libs=$local_dir/kafka-$version
 
 need_java() {
   local major
@@ -28,15 +29,17 @@ need_java() {
 
 fetch() {
   need_java
+  libs=$local_dir/kafka-$version
   [[ -d $libs ]] && return
   command -v mvn >/dev/null ||
     fail "Maven fetches Kafka: install it (on Debian, apt install maven)."
   echo "Fetching Kafka $version..." >&2
   mkdir -p "$local_dir"
   # Renamed when whole, so that an interrupted fetch is never taken for a finished one.
-  local partial
+  local partial profile=tools
+  [[ $version == "$newest" ]] || profile='!tools'
   partial=$(mktemp -d "$libs.partial.XXXXXX")
-  mvn -q -B -f "$here/pom.xml" -Dkafka.version="$version" \
+  mvn -q -B -f "$here/pom.xml" -Dkafka.version="$version" -P "$profile" \
     dependency:copy-dependencies -DoutputDirectory="$partial" >&2 ||
     fail "Maven could not fetch Kafka $version: see its message above."
   if [[ -d $libs ]]; then rm -r "$partial"; else mv "$partial" "$libs"; fi
@@ -46,14 +49,21 @@ start() {
   need_free_port "$port" KAFKA_PORT
   need_free_port "$controller_port" KAFKA_CONTROLLER_PORT
   mkdir -p "$data"
-  local properties=$data/server.properties
+  local properties=$data/server.properties listener=PLAINTEXT://127.0.0.1:$port quorum
+  if [[ $version == 2.* ]]; then
+    quorum=(broker.id=1 "zookeeper.connect=127.0.0.1:$controller_port" "listeners=$listener")
+  else
+    quorum=(
+      "process.roles=broker,controller"
+      node.id=1
+      "controller.quorum.voters=1@127.0.0.1:$controller_port"
+      "listeners=$listener,CONTROLLER://127.0.0.1:$controller_port"
+      controller.listener.names=CONTROLLER
+    )
+  fi
   printf '%s\n' \
-    process.roles=broker,controller \
-    node.id=1 \
-    "controller.quorum.voters=1@127.0.0.1:$controller_port" \
-    "listeners=PLAINTEXT://127.0.0.1:$port,CONTROLLER://127.0.0.1:$controller_port" \
-    "advertised.listeners=PLAINTEXT://127.0.0.1:$port" \
-    controller.listener.names=CONTROLLER \
+    "${quorum[@]}" \
+    "advertised.listeners=$listener" \
     "log.dirs=$data/logs" \
     offsets.topic.replication.factor=1 \
     transaction.state.log.replication.factor=1 \
@@ -63,9 +73,21 @@ start() {
     group.initial.rebalance.delay.ms=0 \
     auto.create.topics.enable=false \
     "$@" >"$properties"
-  [[ -f $data/logs/meta.properties ]] ||
+  if [[ $version == 2.* ]]; then
+    zookeeper &
+  elif [[ ! -f $data/logs/meta.properties ]]; then
     tool kafka.tools.StorageTool format -t dG9waWN3aXJlLWxvY2FsIQ -c "$properties"
+  fi
   exec java -Xmx1g -cp "$libs/*" kafka.Kafka "$properties"
+}
+
+# Lives as long as the broker, which this script's process becomes.
+zookeeper() {
+  printf '%s\n' "dataDir=$data/zookeeper" "clientPort=$controller_port" \
+    clientPortAddress=127.0.0.1 admin.enableServer=false >"$data/zookeeper.cfg"
+  java -Xmx256m -cp "$libs/*" org.apache.zookeeper.server.ZooKeeperServerMain "$data/zookeeper.cfg" &
+  while kill -0 $$ 2>/dev/null; do sleep 0.2; done
+  kill $!
 }
 
 tool() {
@@ -75,6 +97,7 @@ tool() {
 command=${1:-}
 [[ $command =~ ^(start|topics|groups|libs)$ ]] || fail "Usage: $0 start|topics|groups|libs [ARGS...]"
 shift
+[[ $command =~ ^(start|libs)$ ]] || version=$newest
 fetch
 broker=(--bootstrap-server "127.0.0.1:$port")
 case $command in
