@@ -11,6 +11,9 @@ use tonic_types::StatusExt;
 
 use super::output::remark;
 
+/// The largest message that a command takes.
+pub const RECEIVE_BYTES: u32 = 256 << 20;
+
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The channel connects again by itself if the server goes away later.

@@ -8,11 +8,11 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{Status, transport::Channel};
 
 use super::{
-    client::{Backoff, connect, failure},
+    client::{Backoff, RECEIVE_BYTES, connect, failure},
     interruption,
-    output::remark,
+    output::{explain, remark},
     records::{Format, Printer},
-    subscription::{self, RECEIVE_BYTES},
+    subscription::{self, is_in_group},
 };
 use crate::api::v1::{
     self, consumer_service_client::ConsumerServiceClient, position::At, subscribe_request::Command,
@@ -86,7 +86,7 @@ impl Consumer {
     fn next_open(&self) -> v1::Open {
         let mut open = self.open.clone();
         open.limit = open.limit.saturating_sub(self.written);
-        if let Some(places) = self.places.as_ref().filter(|_| open.membership.is_none()) {
+        if let Some(places) = self.places.as_ref().filter(|_| !is_in_group(&open)) {
             open.start_offsets = places.values().cloned().collect();
             // What is not listed was created while we were away.
             let at = Some(At::Earliest(true));
@@ -116,16 +116,21 @@ impl Consumer {
             .await?
             .into_inner();
         let (stop, mut stdout) = (self.stop.clone(), tokio::io::stdout());
-        let mut is_closing = false;
+        let (mut is_open, mut is_closing) = (false, false);
         loop {
             let response = tokio::select! {
                 response = events.message() => response?,
                 () = stop.cancelled(), if !is_closing => {
+                    // A session that is still opening has nothing to commit, and reads no Close.
+                    if !is_open {
+                        return Ok(());
+                    }
                     is_closing = true;
                     send(Command::Close(v1::Close {})).await;
                     continue;
                 }
             };
+            is_open = true;
             match response.map(|response| response.event) {
                 None => return Ok(()),
                 Some(Some(Event::Batch(batch))) => {
@@ -192,7 +197,7 @@ impl Consumer {
             | Event::Reply(v1::Reply {
                 problem: Some(problem),
                 ..
-            }) => remark(&format!("{} ({})", problem.message, problem.reason)),
+            }) => remark(&explain(&problem)),
             _ => {}
         }
     }

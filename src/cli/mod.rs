@@ -2,7 +2,9 @@
 
 mod client;
 mod consume;
+mod groups;
 mod output;
+mod place;
 mod produce;
 mod records;
 mod sessions;
@@ -45,6 +47,9 @@ enum Command {
     /// List or watch topics
     #[command(subcommand)]
     Topics(topics::Command),
+    /// Inspect, delete and reset consumer groups
+    #[command(subcommand)]
+    Groups(groups::Command),
     /// List the sessions of the replica that answers
     Sessions(sessions::Options),
 }
@@ -76,6 +81,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Consume(options) => consume::run(server, options).await,
         Command::Produce(options) => produce::run(server, options).await,
         Command::Topics(command) => topics::run(server, command).await,
+        Command::Groups(command) => groups::run(server, command).await,
         Command::Sessions(options) => sessions::run(server, options).await,
     }
 }
@@ -95,4 +101,14 @@ fn interruption() -> io::Result<impl Future<Output = ()>> {
 /// The reader of our output, such as `head`, has all that it wants.
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
     (error.downcast_ref::<io::Error>()).is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        super::Cli::command().debug_assert();
+    }
 }

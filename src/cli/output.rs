@@ -3,8 +3,14 @@
 use std::io::{self, Write};
 
 use itertools::Itertools;
-use serde_json::Value;
+use jiff::Timestamp;
+use serde_json::{Value, json};
 use tabwriter::TabWriter;
+
+use crate::{
+    api::v1,
+    model::text::{json_line, plain},
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -73,33 +79,6 @@ impl Columns {
     }
 }
 
-/// Characters that a terminal would obey, or that reorder the text around them.
-fn is_unsafe(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-fn escape(text: &str, escaped: impl Fn(char) -> String) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_unsafe(c) {
-            safe += &escaped(c);
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
-}
-
-/// Keeps users' text on one line, and out of the terminal's controls.
-pub fn plain(text: &str) -> String {
-    escape(text, |c| c.escape_default().to_string())
-}
-
-/// JSON allows some controls unescaped that a terminal would obey.
-pub fn json_line(value: &Value) -> String {
-    escape(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c)))
-}
-
 /// A line for the person, apart from the output.
 pub fn remark(text: &str) {
     writeln!(io::stderr(), "topicwire: {}", plain(text)).ok();
@@ -110,21 +89,22 @@ pub fn or_dash(text: &str) -> String {
     if text.is_empty() { "-" } else { text }.to_owned()
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+pub fn number(number: Option<impl ToString>) -> String {
+    number.map_or("-".to_owned(), |it| it.to_string())
+}
 
-    const HOSTILE: &str = "a\n\t\u{1b}[2J\u{9b}\u{202e}é";
+pub fn time(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
+    time.and_then(|it| Timestamp::new(it.seconds, it.nanos).ok())
+}
 
-    #[test]
-    fn controls_are_escaped_and_other_text_is_not() {
-        assert_eq!(plain(HOSTILE), r"a\n\t\u{1b}[2J\u{9b}\u{202e}é");
-    }
+pub fn time_json(at: Option<prost_types::Timestamp>) -> Value {
+    time(at).map(|it| it.to_string()).into()
+}
 
-    #[test]
-    fn a_json_line_has_no_controls_and_reads_back_the_same() {
-        let line = json_line(&HOSTILE.into());
-        assert!(!line.chars().any(is_unsafe));
-        assert_eq!(serde_json::from_str::<String>(&line).unwrap(), HOSTILE);
-    }
+pub fn explain(problem: &v1::Problem) -> String {
+    format!("{} ({})", problem.message, problem.reason)
+}
+
+pub fn problem_json(problem: &v1::Problem) -> Value {
+    json!({"reason": problem.reason, "message": problem.message})
 }

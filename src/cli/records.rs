@@ -3,11 +3,14 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Map, Value as Json};
 
-use super::output::{Columns, json_line};
-use crate::api::v1::{
-    self,
-    consumed_record::{Key, Value},
-    header,
+use super::output::Columns;
+use crate::{
+    api::v1::{
+        self,
+        consumed_record::{Key, Value},
+        header,
+    },
+    model::text::json_line,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -1,11 +1,10 @@
 //! `topicwire sessions`.
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
     client::{connect, failure},
-    output::{Format, Row, or_dash, print_all},
+    output::{Format, Row, or_dash, print_all, time_json},
 };
 use crate::api::v1::{self, consumer_service_client::ConsumerServiceClient};
 
@@ -80,9 +79,6 @@ impl Row for v1::Session {
     fn json(&self) -> Value {
         let partition =
             |it: &v1::TopicPartition| json!({"topic": it.topic, "partition": it.partition});
-        let open_time = self
-            .open_time
-            .and_then(|it| Timestamp::new(it.seconds, it.nanos).ok());
         let oldest = self.oldest_unacked.as_ref().map(|it| {
             let age = self.oldest_unacked_age.unwrap_or_default();
             json!({
@@ -97,7 +93,7 @@ impl Row for v1::Session {
             "client_id": self.client_id,
             "peer": self.peer,
             "group_id": self.group_id,
-            "open_time": open_time.map(|time| time.to_string()),
+            "open_time": time_json(self.open_time),
             "topics": self.topics,
             "partitions": self.partitions.iter().map(partition).collect::<Value>(),
             "delivered_records": self.delivered_records,

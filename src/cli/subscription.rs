@@ -1,15 +1,14 @@
 //! Turns the flags of `consume` into an Open.
 
 use anyhow::{bail, ensure};
-use itertools::iproduct;
-use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil::DateTime, tz::TimeZone};
 use tonic::transport::Channel;
 
-use super::topics::{self, FilterOptions};
-use crate::api::v1::{self, open::Membership, position::At};
-
-/// The largest message that `consume` takes.
-pub const RECEIVE_BYTES: u32 = 256 << 20;
+use super::{
+    client::RECEIVE_BYTES,
+    place::{Place, place},
+    topics::{self, FilterOptions},
+};
+use crate::api::v1::{self, open::Membership};
 
 #[derive(clap::Args)]
 #[group(id = "subscription")]
@@ -26,6 +25,10 @@ pub struct Options {
     /// Share the partitions with this consumer group, and commit for it
     #[arg(long, value_name = "ID")]
     group: Option<String>,
+
+    /// Read every partition under a group of its own, which shows in lag and is deleted at the end
+    #[arg(long, value_name = "PREFIX", conflicts_with = "group")]
+    broadcast: Option<String>,
 
     /// How the group shares partitions [default: as its members do, or cooperative-sticky]
     #[arg(long, value_enum, requires = "group")]
@@ -63,61 +66,27 @@ enum Assignor {
     Broker,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
-    At(At),
-    Offset(i64),
-}
-
-fn place(text: &str) -> Result<Place, &'static str> {
-    let time = |time: Timestamp| {
-        let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
-        Place::At(At::Time(prost_types::Timestamp { seconds, nanos }))
-    };
-    let local = || {
-        TimeZone::system()
-            .to_timestamp(text.parse::<DateTime>().ok()?)
-            .ok()
-    };
-    let ago = || {
-        let span = text.parse::<Span>().ok()?.abs();
-        let age: SignedDuration = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
-        Timestamp::now().checked_sub(age).ok()
-    };
-    match text.to_lowercase().as_str() {
-        "earliest" | "beginning" => Ok(Place::At(At::Earliest(true))),
-        "latest" | "end" => Ok(Place::At(At::Latest(true))),
-        _ => (text
-            .parse()
-            .ok()
-            .filter(|&offset| offset >= 0)
-            .map(Place::Offset))
-        .or_else(|| text.parse().ok().map(time))
-        .or_else(|| local().map(time))
-        .or_else(|| ago().map(time))
-        .ok_or("expected earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset"),
-    }
-}
-
 impl Options {
     pub async fn open(self, channel: &Channel) -> anyhow::Result<v1::Open> {
-        let listed = iproduct!(&self.filter.topic, &self.partition);
+        let broadcast = self
+            .broadcast
+            .map(|prefix| Membership::Broadcast(v1::Broadcast { prefix }));
         let mut open = v1::Open {
             topics: self.partition.is_empty().then(|| self.filter.filter()),
-            partitions: Vec::from_iter(listed.map(|(topic, &index)| v1::TopicPartition {
-                topic: topic.clone(),
-                partition: Some(index),
-            })),
-            membership: self.group.map(|id| {
-                let assignor = match self.assignor {
-                    None => v1::Assignor::Unspecified,
-                    Some(Assignor::CooperativeSticky) => v1::Assignor::CooperativeSticky,
-                    Some(Assignor::Range) => v1::Assignor::Range,
-                    Some(Assignor::RoundRobin) => v1::Assignor::RoundRobin,
-                    Some(Assignor::Broker) => v1::Assignor::Broker,
-                } as i32;
-                Membership::Group(v1::GroupMembership { id, assignor })
-            }),
+            partitions: self.filter.partitions(&self.partition),
+            membership: self
+                .group
+                .map(|id| {
+                    let assignor = match self.assignor {
+                        None => v1::Assignor::Unspecified,
+                        Some(Assignor::CooperativeSticky) => v1::Assignor::CooperativeSticky,
+                        Some(Assignor::Range) => v1::Assignor::Range,
+                        Some(Assignor::RoundRobin) => v1::Assignor::RoundRobin,
+                        Some(Assignor::Broker) => v1::Assignor::Broker,
+                    } as i32;
+                    Membership::Group(v1::GroupMembership { id, assignor })
+                })
+                .or(broadcast),
             ack_mode: v1::AckMode::Manual.into(),
             window: Some(v1::Window {
                 max_records: self.window,
@@ -133,7 +102,7 @@ impl Options {
         match self.from {
             None => {}
             Some(Place::At(at)) => open.start = Some(v1::Position { at: Some(at) }),
-            Some(Place::Offset(_)) if open.membership.is_some() => {
+            Some(Place::Offset(_)) if is_in_group(&open) => {
                 bail!("--from with an offset cannot go with --group, which keeps its own offsets")
             }
             Some(Place::Offset(offset)) => {
@@ -142,6 +111,11 @@ impl Options {
         }
         Ok(open)
     }
+}
+
+/// Such a session goes on from the group's commits.
+pub fn is_in_group(open: &v1::Open) -> bool {
+    matches!(open.membership, Some(Membership::Group(_)))
 }
 
 async fn everywhere_at(
@@ -171,29 +145,4 @@ async fn everywhere_at(
         .iter()
         .flat_map(|t| (0..t.partition_count).map(|i| at(&t.name, i)));
     Ok(partitions.collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn seconds(text: &str) -> i64 {
-        match place(text) {
-            Ok(Place::At(At::Time(time))) => time.seconds,
-            other => panic!("{text}: {other:?}"),
-        }
-    }
-
-    #[test]
-    fn from_takes_places_times_ages_and_offsets() {
-        assert_eq!(place("Earliest"), Ok(Place::At(At::Earliest(true))));
-        assert_eq!(place("20260301"), Ok(Place::Offset(20_260_301)));
-        assert_eq!(seconds("2001-09-09T03:46:40+02:00"), 1_000_000_000);
-        assert!((seconds("2001-09-09") - 1_000_000_000).abs() < 86_400);
-        for age in ["2d", "48h", "2 days ago"] {
-            let expected = Timestamp::now().as_second() - 2 * 86_400;
-            assert!((seconds(age) - expected).abs() < 3600, "{age}");
-        }
-        assert!(place("-1").is_err() && place("yesterday").is_err());
-    }
 }

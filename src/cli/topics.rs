@@ -2,15 +2,17 @@
 
 use std::io::{self, Write};
 
+use itertools::iproduct;
 use serde_json::{Value, json};
 use tonic::transport::Channel;
 
 use super::{
     client::{connect, failure},
-    output::{Columns, Format, Row, json_line, or_dash, print_all, remark},
+    output::{Columns, Format, Row, or_dash, print_all, remark},
 };
-use crate::api::v1::{
-    self, topic_service_client::TopicServiceClient, watch_topics_response::Event,
+use crate::{
+    api::v1::{self, topic_service_client::TopicServiceClient, watch_topics_response::Event},
+    model::text::json_line,
 };
 
 #[derive(clap::Subcommand)]
@@ -42,7 +44,7 @@ pub struct FilterOptions {
 
     /// Leave out these of the pattern's topics
     #[arg(long, value_name = "REGEX")]
-    exclude: Option<String>,
+    pub exclude: Option<String>,
 
     /// Let the pattern take names that start with two underscores
     #[arg(long)]
@@ -50,6 +52,19 @@ pub struct FilterOptions {
 }
 
 impl FilterOptions {
+    pub fn is_chosen(&self) -> bool {
+        !self.topic.is_empty() || self.pattern.is_some()
+    }
+
+    /// These partitions of each named topic.
+    pub fn partitions(&self, indexes: &[i32]) -> Vec<v1::TopicPartition> {
+        let partition = |(topic, &index): (&String, _)| v1::TopicPartition {
+            topic: topic.clone(),
+            partition: Some(index),
+        };
+        iproduct!(&self.topic, indexes).map(partition).collect()
+    }
+
     /// With neither names nor a pattern, it takes every topic.
     pub fn filter(&self) -> v1::TopicFilter {
         let everything = self.topic.is_empty().then(|| ".*".to_owned());

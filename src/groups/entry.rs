@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{CommitMetadata, offsets_at};
+use super::{CommitMetadata, examine::screen, offsets_at};
 use crate::{
     kafka::{Admin, Fault},
     model::{
-        Assignor, Cursor, GroupDescription, GroupState, Isolation, Partition, Position, Problem,
+        Assignor, Cursor, GroupDescription, Isolation, Partition, Position, Problem, Protocol,
         Reason,
     },
     topics::Catalog,
@@ -18,16 +18,22 @@ use crate::{
 const SEED_PATIENCE: Duration = Duration::from_secs(3);
 const CALL_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Refuses a group whose members do not speak the consumer protocol. Call it before the rest.
+pub async fn check_usable(admin: &Admin, group: &str) -> Result<(), Problem> {
+    let problem = match screen(admin, group, Instant::now() + CALL_PATIENCE).await {
+        Ok(examined) => examined.and_then(|mut it| it.problems.pop()),
+        Err(problem) => Some(problem),
+    };
+    problem.map_or(Ok(()), |it| Err(Reason::KafkaRefused.because(it.message)))
+}
+
 /// The assignor that the group's members use. Fails as unavailable while a rebalance hides it.
 pub async fn choose_assignor(admin: &Admin, group: &str) -> Result<Assignor, Problem> {
     let description = (admin.describe_group(group, Instant::now() + CALL_PATIENCE)).await?;
     match description {
+        GroupDescription { state, .. } if state.is_vacant() => Ok(Assignor::CooperativeSticky),
         GroupDescription {
-            state: GroupState::Vacant,
-            ..
-        } => Ok(Assignor::CooperativeSticky),
-        GroupDescription {
-            broker_assigns: true,
+            protocol: Protocol::Consumer,
             ..
         } => Ok(Assignor::Broker),
         GroupDescription { assignor, .. } if assignor.is_empty() => Err(Reason::KafkaUnavailable
@@ -88,7 +94,12 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
         }
     };
     let deadline = Instant::now() + SEED_PATIENCE;
-    if admin.describe_group(group, deadline).await?.state != GroupState::Vacant {
+    if !admin
+        .describe_group(group, deadline)
+        .await?
+        .state
+        .is_vacant()
+    {
         return occupied();
     }
     let committed = admin.committed(group, None, deadline).await?;
@@ -108,16 +119,20 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
             .catalog
             .get(&partition.topic)
             .and_then(|topic| topic.id);
-        let beat = None;
-        Ok((partition, CommitMetadata { topic_id, beat }.stamp(cursor)))
+        let metadata = CommitMetadata {
+            topic_id,
+            ..CommitMetadata::default()
+        };
+        Ok((partition, metadata.stamp(cursor)))
     };
     let offsets = lacking
         .into_iter()
         .map(stamp)
         .collect::<Result<_, Problem>>()?;
-    match admin.set_offsets(group, offsets, deadline).await {
+    let outcomes = admin.set_offsets(group, offsets, deadline).await;
+    match outcomes.and_then(|it| it.into_iter().try_for_each(|(_, outcome)| outcome)) {
         Ok(()) => Ok(is_new),
-        Err(error) if matches!(error.fault, Fault::NotMember | Fault::Rebalancing) => occupied(),
+        Err(error) if error.fault == Fault::HasMembers => occupied(),
         Err(error) if error.is_permanent() => Err(error.into()),
         Err(error) => Err(Reason::KafkaUnavailable.because(error.message)),
     }

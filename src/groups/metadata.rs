@@ -3,6 +3,7 @@
 use crate::model::{Cursor, StoredOffset, TopicId};
 
 const MARK: &str = "topicwire/1";
+const BROADCAST: &str = "broadcast";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CommitMetadata {
@@ -11,13 +12,20 @@ pub struct CommitMetadata {
     pub topic_id: Option<TopicId>,
     /// Counts the commits of a session that has not joined, to show that it is alive.
     pub beat: Option<u64>,
+    /// The group is a broadcast's, so the sweeper may delete it once `beat` stands still.
+    pub broadcast: bool,
 }
 
 impl CommitMetadata {
     pub fn stamp(self, cursor: Cursor) -> StoredOffset {
         let topic = self.topic_id.map(|id| format!(" topic={id}"));
         let beat = self.beat.map(|beat| format!(" beat={beat}"));
-        let fields = [MARK.to_owned()].into_iter().chain(topic).chain(beat);
+        let broadcast = self.broadcast.then(|| format!(" {BROADCAST}"));
+        let fields = [MARK.to_owned()]
+            .into_iter()
+            .chain(topic)
+            .chain(beat)
+            .chain(broadcast);
         StoredOffset {
             cursor,
             metadata: fields.collect::<String>().into_bytes(),
@@ -35,6 +43,7 @@ impl CommitMetadata {
         Self {
             topic_id: field("topic=").and_then(|id| id.parse().ok()),
             beat: field("beat=").and_then(|beat| beat.parse().ok()),
+            broadcast: words.any(|word| word == BROADCAST),
         }
     }
 }
@@ -43,12 +52,13 @@ impl CommitMetadata {
 mod tests {
     use super::*;
 
-    const STORED: &[u8] = b"topicwire/1 topic=AAAAAAAAAAAAAAAAAAAABw beat=12";
+    const STORED: &[u8] = b"topicwire/1 topic=AAAAAAAAAAAAAAAAAAAABw beat=12 broadcast";
 
     fn stored() -> CommitMetadata {
         CommitMetadata {
             topic_id: TopicId::new(7),
             beat: Some(12),
+            broadcast: true,
         }
     }
 
@@ -67,7 +77,12 @@ mod tests {
 
     #[test]
     fn other_clients_metadata_says_nothing() {
-        for foreign in [&b""[..], b"\xff\0", b"topic=AAAAAAAAAAAAAAAAAAAABw"] {
+        for foreign in [
+            &b""[..],
+            b"\xff\0",
+            b"topic=AAAAAAAAAAAAAAAAAAAABw",
+            b"broadcast",
+        ] {
             assert_eq!(CommitMetadata::read(foreign), CommitMetadata::default());
         }
     }

@@ -1,17 +1,16 @@
 //! Checks what a client sends on a Subscribe stream, and fills in the defaults.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use super::fields;
 use crate::{
     api::v1::{self, open::Membership, subscribe_request::Command as Sent},
-    model::{Assignor, Isolation, Partition, Position, Problem, Reason, limits, limits::MIB},
-    session::{Command, Group, MissingOffset, Request, Resume, Source, Spec, Window},
+    groups::broadcast,
+    model::{Assignor, Isolation, Position, Problem, Reason, limits, limits::MIB},
+    session::{Command, Group, MissingOffset, Request, Source, Spec, Window},
 };
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
-/// The ending of the ids that broadcasts get.
-const BROADCAST_SUFFIX: &str = ".broadcast";
 
 /// Any message but the first.
 pub fn request(message: v1::SubscribeRequest) -> Request {
@@ -48,10 +47,17 @@ fn unimplemented(what: &str) -> Problem {
 
 pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let source = source("open", open.topics.as_ref(), &open.partitions)?;
-    let group = match &open.membership {
-        Some(Membership::Group(membership)) => Some(group(membership)?),
-        Some(Membership::Broadcast(_)) => return Err(unimplemented("`broadcast`")),
-        None => None,
+    let (group, broadcast) = match &open.membership {
+        Some(Membership::Group(membership)) => (Some(group(membership)?), None),
+        Some(Membership::Broadcast(v1::Broadcast { prefix })) => {
+            fields::group_id(
+                "open.broadcast.prefix",
+                prefix,
+                limits::BROADCAST_PREFIX_BYTES,
+            )?;
+            (None, Some(broadcast::new_id(prefix)))
+        }
+        None => (None, None),
     };
     let auto_ack = match fields::enumeration("open.ack_mode", open.ack_mode)? {
         v1::AckMode::Unspecified => group.is_none(),
@@ -83,7 +89,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             v1::MissingOffset::Start => Some(MissingOffset::Start),
             v1::MissingOffset::Fail => Some(MissingOffset::Fail),
         },
-        start_offsets: start_offsets(&open.start_offsets)?,
+        start_offsets: fields::offsets("open.start_offsets", &open.start_offsets)?,
         window: window(open.window.unwrap_or_default())?,
         isolation: if open.read_uncommitted {
             Isolation::ReadUncommitted
@@ -102,6 +108,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         },
         source,
         group,
+        broadcast,
         auto_ack,
     })
 }
@@ -122,25 +129,17 @@ fn source(
             &topics_field,
             "set `topics` or `partitions`",
         )),
-        (None, _) => {
-            fields::list(&field, partitions, limits::LIST_ITEMS)?;
-            let listed = partitions
-                .iter()
-                .map(|p| fields::partition(&field, &p.topic, p.partition));
-            listed.collect::<Result<_, _>>().map(Source::Partitions)
-        }
+        (None, _) => fields::partitions(&field, partitions).map(Source::Partitions),
     }
 }
 
 fn group(membership: &v1::GroupMembership) -> Result<Group, Problem> {
     let (field, id) = ("open.group.id", &membership.id);
-    fields::id(field, id)?;
+    fields::group_id(field, id, limits::ID_BYTES)?;
     if id.trim().is_empty() {
         return Err(Problem::invalid(field, "required"));
-    } else if id.contains('\0') {
-        return Err(Problem::invalid(field, "cannot hold a NUL character"));
-    } else if id.ends_with(BROADCAST_SUFFIX) {
-        let fault = format!("the ending `{BROADCAST_SUFFIX}` is kept for broadcasts");
+    } else if id.ends_with(broadcast::SUFFIX) {
+        let fault = format!("the ending `{}` is kept for broadcasts", broadcast::SUFFIX);
         return Err(Problem::invalid(field, fault));
     }
     let field = "open.group.assignor";
@@ -153,31 +152,6 @@ fn group(membership: &v1::GroupMembership) -> Result<Group, Problem> {
     };
     let id = id.clone();
     Ok(Group { id, assignor })
-}
-
-fn start_offsets(given: &[v1::PartitionOffset]) -> Result<BTreeMap<Partition, Resume>, Problem> {
-    const FIELD: &str = "open.start_offsets";
-    fields::list(FIELD, given, limits::START_OFFSETS)?;
-    let mut offsets = BTreeMap::new();
-    for it in given {
-        let partition = fields::partition(FIELD, &it.topic, it.partition)?;
-        let topic_id = (!it.topic_id.is_empty())
-            .then(|| it.topic_id.parse())
-            .transpose();
-        let resume = Resume {
-            offset: fields::not_negative(&format!("{FIELD}.offset"), it.offset)?,
-            topic_id: topic_id.map_err(|()| {
-                Problem::invalid(&format!("{FIELD}.topic_id"), "not an id that Assigned gave")
-            })?,
-        };
-        if offsets.insert(partition.clone(), resume).is_some() {
-            return Err(Problem::invalid(
-                FIELD,
-                format!("{partition} is listed twice"),
-            ));
-        }
-    }
-    Ok(offsets)
 }
 
 fn window(window: v1::Window) -> Result<Window, Problem> {

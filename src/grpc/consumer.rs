@@ -73,10 +73,7 @@ impl ConsumerService for ConsumerApi {
     ) -> Result<Response<v1::ListSessionsResponse>, Status> {
         let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
-        let filter = request
-            .groups
-            .map(|it| fields::group_filter("groups", &it))
-            .transpose()?;
+        let filter = fields::groups_or_all(request.groups.as_ref())?;
         let wanted = self.sessions.list().into_iter().filter(|session| {
             let group = session.group_id.as_deref();
             (filter.as_ref()).is_none_or(|filter| group.is_some_and(|id| filter.matches(id)))

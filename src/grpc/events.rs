@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     api::v1::{self, consumed_record, header, subscribe_response::Event as Message},
-    model::{Assignor, Partition, TopicName},
+    model::{Assignor, Partition, TopicId, TopicName},
     session::{Delivery, Event, Start, Summary},
 };
 
@@ -131,28 +131,32 @@ fn names(names: &[TopicName]) -> Vec<String> {
     names.iter().map(ToString::to_string).collect()
 }
 
-fn partitions(partitions: &[Partition]) -> Vec<v1::TopicPartition> {
-    let convert = |partition: &Partition| v1::TopicPartition {
+pub fn partition(partition: &Partition) -> v1::TopicPartition {
+    v1::TopicPartition {
         topic: partition.topic.to_string(),
         partition: Some(partition.index),
-    };
-    partitions.iter().map(convert).collect()
+    }
 }
 
-fn offset(partition: &Partition, offset: i64) -> v1::PartitionOffset {
+fn partitions(partitions: &[Partition]) -> Vec<v1::TopicPartition> {
+    partitions.iter().map(partition).collect()
+}
+
+pub fn bookmark(partition: &Partition, offset: i64, id: Option<TopicId>) -> v1::PartitionOffset {
     v1::PartitionOffset {
         topic: partition.topic.to_string(),
         partition: Some(partition.index),
         offset: Some(offset),
-        topic_id: String::new(),
+        topic_id: id.map(|id| id.to_string()).unwrap_or_default(),
     }
 }
 
+fn offset(partition: &Partition, offset: i64) -> v1::PartitionOffset {
+    bookmark(partition, offset, None)
+}
+
 fn start(start: &Start) -> v1::PartitionOffset {
-    v1::PartitionOffset {
-        topic_id: start.topic_id.map(|id| id.to_string()).unwrap_or_default(),
-        ..offset(&start.partition, start.offset)
-    }
+    bookmark(&start.partition, start.offset, start.topic_id)
 }
 
 fn duration(duration: Duration) -> Option<prost_types::Duration> {

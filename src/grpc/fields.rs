@@ -1,12 +1,15 @@
 //! Checks and converts the fields that several requests share. `field` is a path in the request.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     api::v1::{self, position::At},
-    model::{Filter, Partition, Position, Problem, limits, topic_name},
+    model::{Filter, Partition, Position, Problem, Resume, limits, topic_name},
 };
 
 pub fn at_most<T: PartialOrd + std::fmt::Debug>(
@@ -31,14 +34,27 @@ pub fn list<T>(field: &str, items: &[T], most: usize) -> Result<(), Problem> {
     Ok(())
 }
 
-pub fn id(field: &str, id: &str) -> Result<(), Problem> {
-    if id.len() > limits::ID_BYTES {
+pub fn text(field: &str, text: &str, most_bytes: usize) -> Result<(), Problem> {
+    if text.len() > most_bytes {
         return Err(Problem::invalid(
             field,
-            format!("longer than {} bytes", limits::ID_BYTES),
+            format!("longer than {most_bytes} bytes"),
         ));
     }
     Ok(())
+}
+
+pub fn id(field: &str, id: &str) -> Result<(), Problem> {
+    text(field, id, limits::ID_BYTES)
+}
+
+pub fn group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem> {
+    if id.is_empty() {
+        return Err(Problem::invalid(field, "required"));
+    } else if id.contains('\0') {
+        return Err(Problem::invalid(field, "cannot hold a NUL character"));
+    }
+    text(field, id, most_bytes)
 }
 
 pub fn not_negative<T: PartialOrd + Default>(field: &str, value: Option<T>) -> Result<T, Problem> {
@@ -58,6 +74,43 @@ pub fn partition(field: &str, topic: &str, index: Option<i32>) -> Result<Partiti
         topic_name(&format!("{field}.topic"), topic)?,
         not_negative(&format!("{field}.partition"), index)?,
     ))
+}
+
+pub fn partitions(
+    field: &str,
+    listed: &[v1::TopicPartition],
+) -> Result<BTreeSet<Partition>, Problem> {
+    list(field, listed, limits::LIST_ITEMS)?;
+    listed
+        .iter()
+        .map(|it| partition(field, &it.topic, it.partition))
+        .collect()
+}
+
+pub fn offsets(
+    field: &str,
+    given: &[v1::PartitionOffset],
+) -> Result<BTreeMap<Partition, Resume>, Problem> {
+    list(field, given, limits::OFFSETS)?;
+    let mut offsets = BTreeMap::new();
+    for it in given {
+        let partition = partition(field, &it.topic, it.partition)?;
+        let topic_id = (!it.topic_id.is_empty())
+            .then(|| it.topic_id.parse())
+            .transpose();
+        let resume = Resume {
+            offset: not_negative(&format!("{field}.offset"), it.offset)?,
+            topic_id: topic_id
+                .map_err(|()| Problem::invalid(&format!("{field}.topic_id"), "not a topic's id"))?,
+        };
+        if offsets.insert(partition.clone(), resume).is_some() {
+            return Err(Problem::invalid(
+                field,
+                format!("{partition} is listed twice"),
+            ));
+        }
+    }
+    Ok(offsets)
 }
 
 pub fn topic_filter(field: &str, filter: &v1::TopicFilter) -> Result<Filter, Problem> {
@@ -89,6 +142,11 @@ pub fn group_filter(field: &str, filter: &v1::GroupFilter) -> Result<Filter, Pro
     list(&format!("{field}.ids"), &filter.ids, limits::LIST_ITEMS)?;
     let ids = filter.ids.iter().map(|id| id.as_str().into()).collect();
     Filter::new(field, ids, &filter.pattern, &filter.exclude_pattern, true)
+}
+
+/// `None` means every group.
+pub fn groups_or_all(filter: Option<&v1::GroupFilter>) -> Result<Option<Filter>, Problem> {
+    filter.map(|it| group_filter("groups", it)).transpose()
 }
 
 pub fn duration(field: &str, duration: prost_types::Duration) -> Result<Duration, Problem> {

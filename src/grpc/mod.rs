@@ -2,8 +2,10 @@
 
 mod commands;
 mod consumer;
+mod deadline;
 mod events;
 mod fields;
+mod group;
 mod paging;
 mod producer;
 mod status;
@@ -13,6 +15,7 @@ use std::{pin::Pin, time::Duration};
 
 pub use consumer::ConsumerApi;
 use futures_util::Stream;
+pub use group::GroupApi;
 pub use producer::ProducerApi;
 pub use topic::TopicApi;
 

@@ -20,20 +20,21 @@ fn code(reason: Reason) -> Option<Code> {
     use Reason::*;
     Some(match reason {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
-        TopicNotFound | PartitionNotFound => Code::NotFound,
-        AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused => {
+        TopicNotFound | PartitionNotFound | GroupNotFound => Code::NotFound,
+        AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups => {
             Code::FailedPrecondition
         }
         KafkaDenied => Code::PermissionDenied,
         KafkaUnavailable | ShuttingDown | CommitFailed => Code::Unavailable,
-        TooManySessions | ProducerFull | EventsUnread => Code::ResourceExhausted,
+        TooManySessions | TooManyWatches | ProducerFull | EventsUnread => Code::ResourceExhausted,
         AckTimeout => Code::Aborted,
         Unimplemented => Code::Unimplemented,
         Internal => Code::Internal,
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
-        | TopicRecreated | UnknownId => return None,
+        | TopicRecreated | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable
+        | TopicInUse => return None,
     })
 }
 

@@ -26,6 +26,11 @@ pub enum Fault {
     /// The group's generation moved on while the call was under way.
     Rebalancing,
     AssignorConflict,
+    HasMembers,
+    /// A member of the group reads the topic.
+    Subscribed,
+    /// The group has a commit in a transaction that is still open.
+    OpenTransaction,
     EndOfPartition,
     OutOfRange,
     /// The bytes of a batch make no sense. librdkafka may then skip it.
@@ -73,6 +78,9 @@ impl Fault {
             | RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION
             | RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH => Self::Rebalancing,
             RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => Self::AssignorConflict,
+            RD_KAFKA_RESP_ERR_NON_EMPTY_GROUP => Self::HasMembers,
+            RD_KAFKA_RESP_ERR_GROUP_SUBSCRIBED_TO_TOPIC => Self::Subscribed,
+            RD_KAFKA_RESP_ERR_UNSTABLE_OFFSET_COMMIT => Self::OpenTransaction,
             RD_KAFKA_RESP_ERR__PARTITION_EOF => Self::EndOfPartition,
             RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET
             | RD_KAFKA_RESP_ERR__LOG_TRUNCATION
@@ -118,7 +126,10 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let reason = match error.fault {
             Fault::Denied => Reason::KafkaDenied,
-            Fault::Refused | Fault::Corrupt | Fault::UnknownGroup => Reason::KafkaRefused,
+            Fault::Refused | Fault::Corrupt => Reason::KafkaRefused,
+            Fault::UnknownGroup => Reason::GroupNotFound,
+            Fault::HasMembers => Reason::GroupHasMembers,
+            Fault::Subscribed => Reason::TopicInUse,
             Fault::UnknownTopic => Reason::TopicNotFound,
             Fault::UnknownPartition => Reason::PartitionNotFound,
             Fault::AssignorConflict => Reason::AssignorConflict,

@@ -16,6 +16,7 @@ mod settings;
 pub use admin::Admin;
 pub use cluster::Cluster;
 pub use error::{Error, Fault};
+pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use reader::{Reader, ReaderEvent};

@@ -38,6 +38,12 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// For [`Reader::steer`]: whatever a partition's first offset is.
+    pub const BEGINNING: Cursor = Cursor {
+        offset: rdkafka::bindings::RD_KAFKA_OFFSET_BEGINNING as i64,
+        leader_epoch: None,
+    };
+
     /// `group` is never joined. It keeps librdkafka's coordinator lookups within the caller's ACLs.
     pub fn new(
         settings: &Settings,

@@ -52,6 +52,10 @@ impl Filter {
         &self.names
     }
 
+    pub fn has_pattern(&self) -> bool {
+        self.pattern.is_some()
+    }
+
     pub fn matches(&self, name: &str) -> bool {
         let takes = |pattern: &Option<Pattern>| pattern.as_ref().is_some_and(|p| p.matches(name));
         self.names.contains(name)

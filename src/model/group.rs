@@ -1,8 +1,11 @@
 //! Consumer groups as Kafka describes them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cursor, Partition};
+
+/// Where Kafka keeps every group's commits and members.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
 /// Printed under the names that Kafka's tools use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -19,27 +22,65 @@ pub enum Assignor {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupState {
-    /// No members, or unknown to Kafka.
-    Vacant,
-    Rebalancing,
     Stable,
+    Rebalancing,
+    Empty,
+    /// Being deleted, or not a consumer group that Kafka knows.
+    Dead,
+    Unknown,
+}
+
+impl GroupState {
+    pub fn is_vacant(self) -> bool {
+        matches!(self, Self::Empty | Self::Dead)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Classic,
+    /// KIP-848, under which the broker assigns.
+    Consumer,
+}
+
+#[derive(Clone, Debug)]
+pub struct ListedGroup {
+    pub id: String,
+    pub state: GroupState,
+    pub protocol: Protocol,
 }
 
 #[derive(Clone, Debug)]
 pub struct GroupDescription {
     pub state: GroupState,
-    /// Whether the broker assigns (KIP-848).
-    pub broker_assigns: bool,
+    pub protocol: Protocol,
     /// Empty while a classic group rebalances.
     pub assignor: String,
-    /// What each member holds, by member id.
-    pub members: Vec<(String, BTreeSet<Partition>)>,
+    pub members: Vec<GroupMember>,
     pub coordinator: Option<i32>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupMember {
+    pub id: String,
+    /// Empty unless the member is static.
+    pub instance_id: String,
+    pub client_id: String,
+    pub host: String,
+    pub partitions: BTreeSet<Partition>,
+}
+
 /// A committed offset. Other clients may have put any bytes in its metadata.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StoredOffset {
     pub cursor: Cursor,
     pub metadata: Vec<u8>,
+}
+
+pub type StoredOffsets = BTreeMap<Partition, StoredOffset>;
+
+#[derive(Clone, Debug)]
+pub struct Broker {
+    pub id: i32,
+    pub address: String,
 }

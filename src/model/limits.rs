@@ -6,11 +6,17 @@ pub const MIB: usize = 1 << 20;
 
 pub const LIST_ITEMS: usize = 10_000;
 /// A resumed session lists every partition that its pattern took.
-pub const START_OFFSETS: usize = 100_000;
+pub const OFFSETS: usize = 100_000;
 pub const PATTERN_BYTES: usize = 16 * 1024;
 pub const COMPILED_PATTERN_BYTES: usize = 4 * MIB;
 /// Group, client and command ids.
 pub const ID_BYTES: usize = 1024;
+/// Leaves room for the rest of a broadcast's id.
+pub const BROADCAST_PREFIX_BYTES: usize = 960;
+/// What Kafka's protocol can carry. GroupService works on any client's groups.
+pub const ANY_GROUP_ID_BYTES: usize = 32_767;
+pub const DELETE_WAIT: Duration = Duration::from_secs(1800);
+pub const LOG_WATCHES: usize = 32;
 pub const WINDOW_RECORDS: usize = 1_000_000;
 pub const WINDOW_BYTES: usize = 1024 * MIB;
 pub const SMALLEST_MESSAGE_BYTES: usize = 1024;

@@ -6,11 +6,17 @@ pub mod limits;
 mod position;
 mod problem;
 mod record;
+mod span;
+pub mod text;
 mod topic;
 
 pub use filter::Filter;
-pub use group::{Assignor, GroupDescription, GroupState, StoredOffset};
-pub use position::{Cursor, Isolation, Position};
+pub use group::{
+    Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
+    Protocol, StoredOffset, StoredOffsets,
+};
+pub use position::{Cursor, Isolation, Position, Resume};
 pub use problem::{Problem, Reason};
 pub use record::{Header, NewRecord, Record};
+pub use span::{parse_span, show_span};
 pub use topic::{Partition, Topic, TopicId, TopicName, topic_name};

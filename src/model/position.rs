@@ -1,5 +1,7 @@
 //! Places in a partition's log.
 
+use super::TopicId;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
     Earliest,
@@ -9,7 +11,7 @@ pub enum Position {
 }
 
 /// The next offset to read. With its leader epoch, a reader detects a truncated log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cursor {
     pub offset: i64,
     pub leader_epoch: Option<i32>,
@@ -22,6 +24,13 @@ impl Cursor {
             leader_epoch: None,
         }
     }
+}
+
+/// Where a reader left off, and in which life of the topic.
+#[derive(Clone, Copy, Debug)]
+pub struct Resume {
+    pub offset: i64,
+    pub topic_id: Option<TopicId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -19,10 +19,15 @@ use tracing_subscriber::EnvFilter;
 
 use crate::{
     api::v1::{
-        consumer_service_server::ConsumerServiceServer,
+        consumer_service_server::ConsumerServiceServer, group_service_server::GroupServiceServer,
         producer_service_server::ProducerServiceServer, topic_service_server::TopicServiceServer,
     },
-    grpc::{ConsumerApi, DESCRIPTORS, ProducerApi, TopicApi},
+    groups::{
+        Groups, Sweeper,
+        log::{Activity, Watches},
+        receipt,
+    },
+    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, ProducerApi, TopicApi},
     kafka::{Admin, Producer, Settings},
     model::limits,
     session::{Services, Sessions},
@@ -40,6 +45,7 @@ const FAREWELL_TIME: Duration = Duration::from_secs(2);
 /// Serves until `stop`, and then drains.
 pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let filter = EnvFilter::try_new(&options.log).context("--log")?;
+    let filter = filter.add_directive(format!("{}=info", receipt::TARGET).parse()?);
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr);
@@ -57,8 +63,21 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     let (shutdown, tasks) = (CancellationToken::new(), TaskTracker::new());
     let watcher = Watcher::start(settings.clone())?;
     let host = gethostname::gethostname();
+    let admin = Admin::start(settings.clone())?;
+    let groups = GroupApi {
+        groups: Groups {
+            activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
+            admin: admin.clone(),
+            watcher: watcher.clone(),
+            sweeping: options.sweeping().into(),
+        },
+        watches: Watches::new(settings.clone()),
+        shutdown: shutdown.clone(),
+    };
+    let sweeper = Sweeper::new(groups.groups.clone());
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(sweeper.run()));
     let services = Services {
-        admin: Admin::start(settings.clone())?,
+        admin,
         settings,
         watcher: watcher.clone(),
         replica: format!("{}-{}", host.to_string_lossy(), grpc_address.port()),
@@ -71,7 +90,7 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),
     };
-    let (health, routes) = routes(consumer, producer, &watcher)?;
+    let (health, routes) = routes(consumer, groups, producer, &watcher)?;
     report_health(&health, ServingStatus::Serving).await;
 
     // Both listeners stay open through the drain, so that probes see why it is not serving.
@@ -125,6 +144,7 @@ async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
 
 fn routes(
     consumer: ConsumerApi,
+    groups: GroupApi,
     producer: Producer,
     watcher: &Watcher,
 ) -> anyhow::Result<(HealthReporter, Routes)> {
@@ -151,12 +171,16 @@ fn routes(
             ConsumerServiceServer::new(consumer).max_decoding_message_size(limits::COMMAND_BYTES),
         )
         .add_service(producer.max_decoding_message_size(limits::PRODUCE_REQUEST_BYTES))
+        .add_service(
+            GroupServiceServer::new(groups).max_decoding_message_size(limits::COMMAND_BYTES),
+        )
         .add_service(TopicServiceServer::new(topics));
     Ok((reporter, routes))
 }
 
-const SERVICES: [&str; 3] = [
+const SERVICES: [&str; 4] = [
     ConsumerServiceServer::<ConsumerApi>::NAME,
+    GroupServiceServer::<GroupApi>::NAME,
     ProducerServiceServer::<ProducerApi>::NAME,
     TopicServiceServer::<TopicApi>::NAME,
 ];

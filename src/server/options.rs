@@ -5,7 +5,12 @@ use std::{
     time::Duration,
 };
 
-use jiff::SignedDuration;
+use clap::builder::BoolishValueParser;
+
+use crate::{
+    groups::{Rule, Sweeping},
+    model::parse_span,
+};
 
 /// A drain must end well within the five minutes that a group waits for a member.
 const LONGEST_DRAIN: Duration = Duration::from_secs(240);
@@ -37,6 +42,20 @@ pub struct Options {
     #[arg(default_value = "20s", value_parser = drain_timeout)]
     pub max_drain_timeout: Duration,
 
+    /// Delete other applications' memberless groups that match PATTERN and have been idle this
+    /// long, such as 'cfgs-broadcast-\d+=10m'; repeatable. In the variable, put one on each line
+    #[arg(long, env = "TOPICWIRE_SWEEP", value_name = "PATTERN=IDLE", value_parser = rules)]
+    sweep: Vec<Rules>,
+
+    /// Only log what the --sweep rules would delete
+    #[arg(long, env = "TOPICWIRE_SWEEP_DRY_RUN", value_parser = BoolishValueParser::new())]
+    sweep_dry_run: bool,
+
+    /// Where __consumer_offsets cannot be read, take offsets that stand still for idleness. A
+    /// consumer that commits the same offsets without joining then loses its group
+    #[arg(long, env = "TOPICWIRE_SWEEP_UNVERIFIED", value_parser = BoolishValueParser::new())]
+    sweep_unverified: bool,
+
     /// A librdkafka setting; repeatable. In the variable, put one on each line
     #[arg(
         short = 'X',
@@ -60,7 +79,18 @@ pub struct Options {
 #[derive(Clone, Debug)]
 struct Settings(Vec<(String, String)>);
 
+#[derive(Clone, Debug)]
+struct Rules(Vec<Rule>);
+
 impl Options {
+    pub fn sweeping(&self) -> Sweeping {
+        Sweeping {
+            rules: self.sweep.iter().flat_map(|it| it.0.clone()).collect(),
+            dry_run: self.sweep_dry_run,
+            unverified: self.sweep_unverified,
+        }
+    }
+
     pub fn overrides(&self) -> Vec<(String, String)> {
         self.kafka_option
             .iter()
@@ -74,8 +104,21 @@ fn settings(text: &str) -> Result<Settings, &'static str> {
         let (key, value) = line.split_once('=').ok_or("expected KEY=VALUE")?;
         Ok((key.trim().to_owned(), value.trim().to_owned()))
     };
-    let lines = text.lines().filter(|line| !line.trim().is_empty());
-    lines.map(pair).collect::<Result<_, _>>().map(Settings)
+    lines(text)
+        .map(pair)
+        .collect::<Result<_, _>>()
+        .map(Settings)
+}
+
+fn rules(text: &str) -> Result<Rules, String> {
+    lines(text)
+        .map(str::parse)
+        .collect::<Result<_, _>>()
+        .map(Rules)
+}
+
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().filter(|line| !line.trim().is_empty())
 }
 
 fn brokers(text: &str) -> Result<String, &'static str> {
@@ -104,10 +147,7 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 }
 
 fn drain_timeout(text: &str) -> Result<Duration, String> {
-    let timeout = text
-        .parse::<SignedDuration>()
-        .ok()
-        .and_then(|it| it.try_into().ok());
+    let timeout = parse_span(text).ok();
     (timeout.filter(|&timeout| timeout <= LONGEST_DRAIN))
         .ok_or_else(|| format!("expected a duration such as 30s, of at most {LONGEST_DRAIN:?}"))
 }

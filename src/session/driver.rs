@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{
     Command, Event, Notice, Request, Source, Spec,
+    broadcast::Broadcast,
     feed::Feed,
     machine::{Action, Machine, Placement, Role, Rules, Tenure, Wanted},
     membership::{Check, Identity, Membership},
@@ -42,6 +43,7 @@ enum Errand {
     Placed(Tenure, Wanted, Result<Vec<Placement>, Problem>),
     Relocated(Tenure, Option<i64>),
     Checked(Check),
+    Tidied,
 }
 
 pub struct Driver<'a> {
@@ -53,6 +55,7 @@ pub struct Driver<'a> {
     subscription: Subscription,
     feed: Feed,
     membership: Option<Membership>,
+    broadcast: Option<Broadcast<'a>>,
     placer: Rc<Placer>,
     errands: FuturesUnordered<LocalBoxFuture<'a, Errand>>,
     auto_ack: bool,
@@ -78,6 +81,7 @@ impl<'a> Driver<'a> {
             group: group.to_owned(),
             client_id,
             assignor: opening.assignor,
+            broadcast: spec.broadcast.is_some(),
             bell: bell.clone(),
         });
         let rules = Rules {
@@ -101,6 +105,9 @@ impl<'a> Driver<'a> {
             subscription: Subscription::new(spec.source),
             feed: Feed::new(reader),
             membership: identity.map(|it| Membership::new(it, now)).transpose()?,
+            broadcast: spec
+                .broadcast
+                .map(|id| Broadcast::new(id, &seat.services.admin)),
             placer: Rc::new(opening.placer),
             errands: FuturesUnordered::new(),
             auto_ack: spec.auto_ack,
@@ -130,7 +137,10 @@ impl<'a> Driver<'a> {
             .dispose(move || member.into_iter().for_each(Member::leave));
         let dropping = self.seat.dispose(move || drop(feed));
         // Waiting frees the session's place before its client hears of the end.
-        timeout(LEAVE_PATIENCE, leaving).await.ok();
+        let has_left = timeout(LEAVE_PATIENCE, leaving).await.is_ok();
+        if let Some(broadcast) = self.broadcast.filter(|_| has_left) {
+            broadcast.delete().await;
+        }
         timeout(DROP_PATIENCE, dropping).await.ok();
         outcome
     }
@@ -197,6 +207,14 @@ impl<'a> Driver<'a> {
         if let Some(check) = membership.begin_check(now, admin, &mut self.machine) {
             self.errands.push(check.map(Errand::Checked).boxed_local());
         }
+        if let Some(tidy) = self
+            .broadcast
+            .as_mut()
+            .and_then(|it| it.tidy(&self.machine))
+        {
+            self.errands
+                .push(tidy.map(|()| Errand::Tidied).boxed_local());
+        }
         Ok(())
     }
 
@@ -209,6 +227,10 @@ impl<'a> Driver<'a> {
                     starts
                         .iter()
                         .for_each(|s| self.subscription.placed(&s.partition));
+                }
+                if let (Event::Revoked { partitions, .. }, Some(it)) = (&event, &mut self.broadcast)
+                {
+                    it.revoked(partitions);
                 }
                 self.outbox.push(event);
             }
@@ -291,6 +313,7 @@ impl<'a> Driver<'a> {
                 self.told_of_delay = stalled.is_some();
             }
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
+            Errand::Tidied => {}
             Errand::Checked(check) => self.attempt(|it| match &mut it.membership {
                 Some(group) => group.checked(now, check, &it.subscription, &mut it.machine),
                 None => Ok(()),
@@ -371,7 +394,7 @@ impl<'a> Driver<'a> {
         if self
             .membership
             .as_ref()
-            .is_some_and(|m| m.joins() != by_topics)
+            .is_some_and(|m| m.joins() != by_topics && self.broadcast.is_none())
         {
             let fault = "a session with a group cannot switch between `topics` and `partitions`";
             return Err(Problem::invalid("resubscribe", fault));

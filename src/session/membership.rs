@@ -16,11 +16,12 @@ use super::{
 use crate::{
     groups::{CommitMetadata, has_members},
     kafka::{self, Admin, Bell, Fault, Member, MemberEvent, Settings},
-    model::{Assignor, GroupDescription, GroupState, Partition, Reason, TopicName},
+    model::{
+        Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Partition, Reason,
+        TopicName,
+    },
 };
 
-/// Exists wherever there are groups, and no member reads it.
-const OFFSETS_TOPIC: &str = "__consumer_offsets";
 const CHECK_PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_CHECK_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_CHECK_PAUSE: Duration = Duration::from_secs(2);
@@ -31,6 +32,7 @@ pub struct Identity {
     pub client_id: String,
     /// Unset for a session that commits without joining.
     pub assignor: Option<Assignor>,
+    pub broadcast: bool,
     pub bell: Bell,
 }
 
@@ -200,12 +202,20 @@ impl Membership {
 
     pub fn commit(&mut self, commits: Vec<Commit>) -> Result<(), CommitFailure> {
         self.commits += 1;
-        let beat = (!self.joins()).then_some(self.commits);
+        let (beat, broadcast) = (
+            (!self.joins()).then_some(self.commits),
+            self.identity.broadcast,
+        );
         let stamp = |commit: Commit| {
             let topic_id = commit.topic_id;
             (
                 commit.partition,
-                CommitMetadata { topic_id, beat }.stamp(commit.cursor),
+                CommitMetadata {
+                    topic_id,
+                    beat,
+                    broadcast,
+                }
+                .stamp(commit.cursor),
             )
         };
         let offsets: Vec<_> = commits.into_iter().map(stamp).collect();
@@ -311,10 +321,11 @@ impl Membership {
         self.check_at = Some(now + self.check_pause);
         self.check_pause = LONGEST_CHECK_PAUSE.min(self.check_pause * 2);
         let current = check.revision == self.revision && self.revoking.is_none();
-        let me = (self.member.id(), self.granted.clone());
+        let my_id = self.member.id();
+        let is_me = |it: &GroupMember| it.id == my_id && it.partitions == self.granted;
         let Some(group) = check
             .description
-            .filter(|it| current && it.members.contains(&me))
+            .filter(|it| current && it.members.iter().any(is_me))
         else {
             return Ok(());
         };
@@ -325,7 +336,7 @@ impl Membership {
         if group.state != GroupState::Stable {
             return Ok(());
         }
-        let assigned: BTreeSet<_> = group.members.iter().flat_map(|(_, held)| held).collect();
+        let assigned: BTreeSet<_> = group.members.iter().flat_map(|it| &it.partitions).collect();
         let mut orphans = subscription.partitions();
         orphans.retain(|partition, _| !assigned.contains(partition));
         if orphans.is_empty() && !self.widened {

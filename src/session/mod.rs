@@ -3,6 +3,7 @@
 //! [`machine`] decides what is sent and committed, and does no I/O. [`driver`] runs it on the
 //! session's own thread, between the client, the topic watcher and two Kafka handles.
 
+mod broadcast;
 mod driver;
 mod event;
 mod feed;
@@ -19,4 +20,4 @@ mod subscription;
 pub use event::{Command, Delivery, Event, Notice, Request, Start};
 pub use outbox::Events;
 pub use registry::{Services, Sessions, Summary, shutting_down};
-pub use spec::{Group, MissingOffset, Resume, Source, Spec, Window};
+pub use spec::{Group, MissingOffset, Source, Spec, Window};

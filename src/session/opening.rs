@@ -11,7 +11,7 @@ use super::{
     subscription::{Subscription, check_exists},
 };
 use crate::{
-    groups::{Seeding, choose_assignor, seed},
+    groups::{Seeding, check_usable, choose_assignor, seed},
     model::{Assignor, Position, Problem, Reason},
 };
 
@@ -32,7 +32,7 @@ pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Proble
     let mut opening = Opening {
         placer: Placer {
             admin: services.admin.clone(),
-            group: spec.group_id().map(str::to_owned),
+            group: spec.group.as_ref().map(|group| group.id.clone()),
             start: spec.start,
             missing_offset: MissingOffset::Start,
             start_offsets: spec.start_offsets.clone(),
@@ -68,6 +68,7 @@ async fn enter_group(
     let Some(group) = &spec.group else {
         return Ok(());
     };
+    check_usable(&services.admin, &group.id).await?;
     let (joins, catalog) = (spec.joins(), &opening.placer.at_open);
     opening.assignor = match group.assignor {
         _ if !joins => None,

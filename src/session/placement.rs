@@ -9,13 +9,13 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    MissingOffset, Notice, Resume,
+    MissingOffset, Notice,
     machine::{Placement, Wanted},
 };
 use crate::{
     groups::{CommitMetadata, offsets_at},
     kafka::{self, Admin},
-    model::{Cursor, Isolation, Partition, Position, Problem, Reason, TopicId},
+    model::{Cursor, Isolation, Partition, Position, Problem, Reason, Resume, TopicId},
     topics::Catalog,
 };
 
@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(4);
 
 pub struct Placer {
     pub admin: Admin,
+    /// The group whose commits say where to begin. A broadcast's do not.
     pub group: Option<String>,
     pub start: Position,
     pub missing_offset: MissingOffset,

@@ -5,12 +5,14 @@ use std::{
     time::Duration,
 };
 
-use crate::model::{Assignor, Filter, Isolation, Partition, Position, TopicId};
+use crate::model::{Assignor, Filter, Isolation, Partition, Position, Resume};
 
 #[derive(Clone, Debug)]
 pub struct Spec {
     pub source: Source,
     pub group: Option<Group>,
+    /// The id of its broadcast group. Never set with `group`.
+    pub broadcast: Option<String>,
     pub start: Position,
     pub missing_offset: Option<MissingOffset>,
     pub start_offsets: BTreeMap<Partition, Resume>,
@@ -24,8 +26,9 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// The group that it commits for.
     pub fn group_id(&self) -> Option<&str> {
-        self.group.as_ref().map(|group| group.id.as_str())
+        (self.group.as_ref().map(|group| group.id.as_str())).or(self.broadcast.as_deref())
     }
 
     pub fn joins(&self) -> bool {
@@ -50,13 +53,6 @@ pub enum MissingOffset {
     Earliest,
     Start,
     Fail,
-}
-
-/// Where an earlier session left off, and in which life of the topic.
-#[derive(Clone, Copy, Debug)]
-pub struct Resume {
-    pub offset: i64,
-    pub topic_id: Option<TopicId>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -38,13 +38,9 @@ pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
     let Source::Partitions(partitions) = source else {
         return Ok(());
     };
-    let Some(missing) = partitions.iter().find(|p| catalog.topic_of(p).is_none()) else {
-        return Ok(());
-    };
-    Err(match catalog.get(&missing.topic) {
-        Some(topic) => topic.lacks(missing.index),
-        None => Reason::TopicNotFound.because(format!("topic {} does not exist", missing.topic)),
-    })
+    partitions
+        .iter()
+        .try_for_each(|it| catalog.require(it).map(drop))
 }
 
 impl Subscription {

@@ -39,6 +39,8 @@ pub struct Queue {
 
 // SAFETY: librdkafka's queues are thread-safe.
 unsafe impl Send for Queue {}
+// SAFETY: as above.
+unsafe impl Sync for Queue {}
 
 impl Queue {
     /// # Safety

@@ -1,10 +1,12 @@
 //! Safe owners of librdkafka's C objects, for what the `rdkafka` crate lacks or gets wrong:
 //! commit results, leader epochs, topic ids, group admin, and bytes that are not UTF-8.
 
-mod admin;
+mod classic;
 mod event;
 mod handle;
 mod list;
+mod request;
+mod results;
 
 use std::{
     borrow::Cow,
@@ -12,11 +14,12 @@ use std::{
     slice,
 };
 
-pub use admin::Request;
+pub use classic::ClassicGroup;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};
 use rdkafka::bindings as c;
+pub use request::Request;
 
 use super::{Error, Fault};
 
@@ -27,6 +30,12 @@ unsafe extern "C" {
     fn rd_kafka_error_code(error: *const c::rd_kafka_error_t) -> c_int;
     fn rd_kafka_event_error(event: *mut c::rd_kafka_event_t) -> c_int;
     fn rd_kafka_fatal_error(handle: *mut c::rd_kafka_t, text: *mut c_char, size: usize) -> c_int;
+    fn rd_kafka_list_groups(
+        handle: *mut c::rd_kafka_t,
+        group: *const c_char,
+        list: *mut *const c::rd_kafka_group_list,
+        timeout_ms: c_int,
+    ) -> c_int;
     fn rd_kafka_metadata(
         handle: *mut c::rd_kafka_t,
         all_topics: c_int,

@@ -13,7 +13,8 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// An outsider commits this often even if nothing moved, so that it is seen to be alive.
+/// An outsider commits every partition this often even if nothing moved, so that it is seen to be
+/// alive. Kafka would otherwise let its quiet partitions' offsets expire.
 const BEAT: Duration = Duration::from_secs(10);
 /// How long a Commit command waits for the broker.
 const REPLY_PATIENCE: Duration = Duration::from_secs(30);
@@ -38,6 +39,7 @@ pub struct Commits {
     /// How many were begun.
     count: u64,
     last_begun: Instant,
+    last_beat: Instant,
     retry_at: Option<Instant>,
     /// A commit point may have moved. Spares a look at every lane on every step.
     pub may_be_dirty: bool,
@@ -60,6 +62,7 @@ impl Commits {
             in_flight: None,
             count: 0,
             last_begun: now,
+            last_beat: now,
             retry_at: None,
             may_be_dirty: false,
             urgent: false,
@@ -120,6 +123,10 @@ impl Machine {
         }
     }
 
+    pub fn is_committing(&self) -> bool {
+        self.commits.in_flight.is_some()
+    }
+
     pub(super) fn must_commit(&self, lane: &Lane) -> bool {
         self.rules.role != Role::Groupless && lane.is_dirty()
     }
@@ -160,7 +167,7 @@ impl Machine {
 
     fn next_beat(&self) -> Option<Instant> {
         let beats = self.rules.role == Role::Outsider && !self.lanes.is_empty();
-        beats.then(|| self.commits.last_begun + BEAT)
+        beats.then(|| self.commits.last_beat + BEAT)
     }
 
     pub(super) fn advance_commits(&mut self, now: Instant) {
@@ -194,6 +201,9 @@ impl Machine {
         self.commits.in_flight = Some(offsets);
         self.commits.count += 1;
         self.commits.last_begun = now;
+        if beat {
+            self.commits.last_beat = now;
+        }
         self.actions.push(Action::Commit(commits));
     }
 }

@@ -1,0 +1,298 @@
+//! Reads the files that `groups reset --from-file` restores offsets from.
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use itertools::Itertools;
+use serde::Deserialize;
+
+use crate::{
+    api::v1,
+    groups::receipt,
+    model::{limits::MIB, topic_name},
+};
+
+const FILE_BYTES: usize = 256 * MIB;
+
+/// Offsets by group.
+pub type Backup = BTreeMap<String, Vec<v1::PartitionOffset>>;
+
+struct Row {
+    line: usize,
+    /// Unset in the CSV of one group, which does not name it.
+    group: Option<String>,
+    offset: v1::PartitionOffset,
+}
+
+/// The offsets of `group`, or of every group in the file.
+pub fn read(path: &Path, group: Option<String>) -> anyhow::Result<Backup> {
+    let source: Box<dyn Read> = match path.to_str() {
+        Some("-") => Box::new(std::io::stdin()),
+        _ => Box::new(File::open(path)?),
+    };
+    let mut bytes = Vec::new();
+    source.take(FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() <= FILE_BYTES,
+        "larger than {} MiB; keep only the lines with offsets",
+        FILE_BYTES / MIB
+    );
+    parse(&encoding_rs::UTF_8.decode(&bytes).0, group)
+}
+
+fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
+    let rows = if text.contains(receipt::MARK) {
+        log_lines(text)?
+    } else if text.trim_start().starts_with(['{', '[']) {
+        descriptions(text)?
+    } else {
+        csv_rows(text)?
+    };
+    let mut groups = BTreeMap::<String, BTreeMap<_, Row>>::new();
+    for row in rows {
+        let group = row.group.clone().or_else(|| wanted.clone());
+        let group = group.context("its rows name no group, so name one on the command line")?;
+        let (topic, partition) = (row.offset.topic.clone(), row.offset.partition());
+        let is_wanted = wanted.as_ref().is_none_or(|it| *it == group);
+        let rows = groups.entry(group.clone()).or_default();
+        if let Some(earlier) = rows.get(&(topic.clone(), partition)).filter(|_| is_wanted) {
+            let (first, second) = (earlier.offset.offset(), row.offset.offset());
+            ensure!(
+                first == second,
+                "group {group:?} has {topic}:{partition} at {first} on line {} and at {second} on \
+                 line {}; keep only one",
+                earlier.line,
+                row.line
+            );
+        }
+        rows.insert((topic, partition), row);
+    }
+    ensure!(!groups.is_empty(), "it holds no offsets");
+    if let Some(wanted) = wanted {
+        let others = groups.keys().take(5).map(|it| format!("{it:?}")).join(", ");
+        groups.retain(|group, _| *group == wanted);
+        ensure!(
+            !groups.is_empty(),
+            "it has no offsets for {wanted:?}, but for {others}"
+        );
+    }
+    let offsets = |rows: BTreeMap<_, Row>| rows.into_values().map(|it| it.offset).collect();
+    Ok(groups
+        .into_iter()
+        .map(|(group, rows)| (group, offsets(rows)))
+        .collect())
+}
+
+/// As the log, `describe` and grpcurl write it.
+#[derive(Deserialize)]
+struct Description {
+    #[serde(alias = "groupId")]
+    group_id: Option<String>,
+    group: Option<Box<Description>>,
+    #[serde(default)]
+    committed: Vec<Committed>,
+}
+
+#[derive(Deserialize)]
+struct Committed {
+    topic: String,
+    partition: serde_json::Number,
+    /// Text in protobuf's JSON.
+    offset: serde_json::Value,
+    #[serde(alias = "topicId")]
+    topic_id: Option<String>,
+}
+
+impl Description {
+    fn rows(self, line: usize) -> anyhow::Result<Vec<Row>> {
+        let group = self.group_id.or(self.group.and_then(|it| it.group_id));
+        let row = |it: Committed| {
+            let offset = it
+                .offset
+                .as_str()
+                .map_or(it.offset.to_string(), str::to_owned);
+            let mut row = Row::new(
+                line,
+                group.clone(),
+                [&it.topic, &it.partition.to_string(), &offset],
+            )?;
+            row.offset.topic_id = it.topic_id.unwrap_or_default();
+            Ok(row)
+        };
+        self.committed.into_iter().map(row).collect()
+    }
+}
+
+impl Row {
+    fn new(
+        line: usize,
+        group: Option<String>,
+        [topic, partition, offset]: [&str; 3],
+    ) -> anyhow::Result<Self> {
+        let number = |name: &str, text: &str| {
+            let number = text.parse::<i64>().ok().filter(|&it| it >= 0);
+            number.with_context(|| format!("line {line}: the {name} {text:?} is not plain digits"))
+        };
+        let offset = v1::PartitionOffset {
+            topic: topic_name(&format!("line {line}"), topic)?.to_string(),
+            partition: Some(
+                (number("partition", partition)?.try_into())
+                    .with_context(|| format!("line {line}: the partition"))?,
+            ),
+            offset: Some(number("offset", offset)?),
+            topic_id: String::new(),
+        };
+        Ok(Self {
+            line,
+            group,
+            offset,
+        })
+    }
+}
+
+fn log_lines(text: &str) -> anyhow::Result<Vec<Row>> {
+    let receipts = (1..).zip(text.lines()).filter_map(|(line, text)| {
+        let (_, json) = text[text.find(receipt::MARK)?..].split_once('=')?;
+        // More of the line follows the JSON.
+        let description = Description::deserialize(&mut serde_json::Deserializer::from_str(json));
+        let description =
+            description.map_err(|_| anyhow!("line {line}: its offsets are cut off or damaged"));
+        Some(description.and_then(|it| it.rows(line)))
+    });
+    receipts.flatten_ok().collect()
+}
+
+/// One after another, or in an array.
+fn descriptions(text: &str) -> anyhow::Result<Vec<Row>> {
+    if text.trim_start().starts_with('[') {
+        let all: Vec<Description> = serde_json::from_str(text)?;
+        return all.into_iter().map(|it| it.rows(1)).flatten_ok().collect();
+    }
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Description>();
+    let (mut rows, mut line, mut counted) = (Vec::new(), 1, 0);
+    while let Some(description) = stream.next() {
+        line += text[counted..stream.byte_offset()].matches('\n').count();
+        counted = stream.byte_offset();
+        rows.extend(description?.rows(line)?);
+    }
+    Ok(rows)
+}
+
+/// Kafka's tool exports `topic,partition,offset`, after `group,` when there are several.
+fn csv_rows(text: &str) -> anyhow::Result<Vec<Row>> {
+    // A spreadsheet may have changed the commas. The last field is a number or a heading, so
+    // whatever comes before it is the separator.
+    let last_line = text.lines().rfind(|it| it.contains(char::is_alphanumeric));
+    let separator = last_line.and_then(|it| it.bytes().rfind(|byte| b",;\t|".contains(byte)));
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(separator.unwrap_or(b','))
+        .has_headers(false)
+        .flexible(true)
+        .trim(csv::Trim::All)
+        .from_reader(text.as_bytes());
+    let (mut rows, mut width) = (Vec::new(), None);
+    for record in reader.records() {
+        let record = record?;
+        let line = record.position().map_or(0, |it| it.line() as usize);
+        let mut fields: Vec<_> = record.iter().collect();
+        while fields.pop_if(|it| it.is_empty()).is_some() {}
+        let is_heading = |names: &[&str]| {
+            fields
+                .iter()
+                .map(|it| it.to_lowercase())
+                .eq(names.iter().copied())
+        };
+        let names = ["group", "topic", "partition", "offset"];
+        if fields.is_empty() || is_heading(&names) || is_heading(&names[1..]) {
+            continue;
+        }
+        let count = *width.get_or_insert(fields.len());
+        rows.push(match fields[..] {
+            [topic, partition, offset] if count == 3 => {
+                Row::new(line, None, [topic, partition, offset])?
+            }
+            [group, topic, partition, offset] if count == 4 => {
+                Row::new(line, Some(group.into()), [topic, partition, offset])?
+            }
+            _ => bail!(
+                "line {line}: expected topic,partition,offset on every line, or \
+                 group,topic,partition,offset; or else describe's JSON, or the server's log"
+            ),
+        });
+    }
+    Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn restored(text: &str, group: Option<&str>) -> Result<String, String> {
+        let backup = parse(text, group.map(Into::into)).map_err(|it| format!("{it:#}"))?;
+        let rows = backup.iter().flat_map(|(group, offsets)| {
+            (offsets.iter())
+                .map(move |it| format!("{group}/{}/{}/{}", it.topic, it.partition(), it.offset()))
+        });
+        Ok(rows.collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn every_form_gives_the_same_offsets() {
+        let json = r#"{"group_id":"g","committed":[{"topic":"t","partition":0,"offset":7},{"topic":"t","partition":1,"offset":9}]}"#;
+        for text in [
+            "\nt,1,9\nt,0,7\n\n",
+            "g,t,0,7\r\ng,t,1,9\r\nother,t,0,1",
+            "Topic;Partition;Offset\n\"t\"; 0; 7\n;;\nt;1;9;\n",
+            json,
+            &format!("[{json}]"),
+            &format!(
+                "INFO listening\nINFO deleting a group: offsets={json} cause=\"a, b\"\nINFO stopped"
+            ),
+            r#"{"group": {"groupId": "g"}, "committed": [
+                {"topic": "t", "partition": 0, "offset": "7"}, {"topic": "t", "partition": 1, "offset": "9"}]}"#,
+        ] {
+            assert_eq!(
+                restored(text, Some("g")).unwrap(),
+                "g/t/0/7 g/t/1/9",
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn without_a_group_every_group_in_the_file_is_restored() {
+        assert_eq!(
+            restored("\"a,b\",t,0,7\nc,t,0,1", None).unwrap(),
+            "a,b/t/0/7 c/t/0/1"
+        );
+    }
+
+    #[test]
+    fn a_doubtful_file_is_refused_with_its_line() {
+        for (text, group, complaint) in [
+            ("t,0,7", None, "name no group"),
+            ("", Some("g"), "no offsets"),
+            ("h,t,0,7", Some("g"), r#"but for "h""#),
+            (
+                "t,0,7\nt,0,8",
+                Some("g"),
+                "at 7 on line 1 and at 8 on line 2",
+            ),
+            (
+                "t,0,7\nt,1,1.2E+11",
+                Some("g"),
+                "line 2: the offset \"1.2E+11\"",
+            ),
+            ("t,0,7\nt,1,1,200", Some("g"), "line 2: expected"),
+            ("t,0,-1", Some("g"), "line 1: the offset"),
+            (
+                "x\noffsets={\"group_id\":\"g\",\"committed\":[{",
+                None,
+                "line 2: its offsets are cut off",
+            ),
+        ] {
+            let error = restored(text, group).unwrap_err();
+            assert!(error.contains(complaint), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! `topicwire groups reset`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+
+use super::{Client, Consent, Named, backup};
+use crate::{
+    api::v1::{self, position::At, reset_offsets_response::Change},
+    cli::{
+        client::failure,
+        output::{Format, Row, explain, number, print_all, problem_json, remark},
+        place::{Place, place},
+        topics::FilterOptions,
+    },
+};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("target").args(["to", "shift_by", "from_file"]).required(true))]
+pub struct Options {
+    #[command(flatten)]
+    group: Named,
+
+    /// Move to earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset
+    #[arg(long, value_name = "PLACE", value_parser = place)]
+    to: Option<Place>,
+
+    /// Move each offset forward, or with a negative number back
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    shift_by: Option<i64>,
+
+    /// Restore from the server's log, describe's JSON or Kafka's CSV; - is standard input.
+    /// Without a GROUP, every group in the file is restored
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["FilterOptions", "partition"])]
+    from_file: Option<PathBuf>,
+
+    /// Without these, every topic that the group has offsets for
+    #[command(flatten)]
+    topics: FilterOptions,
+
+    /// Only this partition of each --topic; repeatable
+    #[arg(long, value_name = "NUMBER", value_delimiter = ',', requires = "topic")]
+    #[arg(conflicts_with_all = ["pattern", "exclude"], value_parser = clap::value_parser!(i32).range(0..))]
+    partition: Vec<i32>,
+
+    #[command(flatten)]
+    consent: Consent,
+
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
+    let blank = v1::ResetOffsetsRequest {
+        dry_run: !options.consent.execute,
+        ..Default::default()
+    };
+    let requests = if let Some(path) = &options.from_file {
+        let backup = backup::read(path, options.group.optional());
+        let backup = backup.with_context(|| path.display().to_string())?;
+        let request = |(group_id, offsets)| v1::ResetOffsetsRequest {
+            group_id,
+            offsets,
+            ..blank.clone()
+        };
+        backup.into_iter().map(request).collect()
+    } else {
+        let (topics, listed) = (&options.topics, &options.partition);
+        let chosen = topics.is_chosen();
+        ensure!(
+            chosen || topics.exclude.is_none(),
+            "--exclude needs --pattern"
+        );
+        let request = v1::ResetOffsetsRequest {
+            group_id: options.group.required()?,
+            shift_by: options.shift_by,
+            topics: (chosen && listed.is_empty()).then(|| topics.filter()),
+            partitions: topics.partitions(listed),
+            ..blank
+        };
+        vec![aim(&mut client, request, options.to).await?]
+    };
+
+    let (mut rows, mut refused, is_alone) = (Vec::new(), 0, requests.len() == 1);
+    for request in requests {
+        let (group, count) = (request.group_id.clone(), request.offsets.len());
+        match client.reset_offsets(request).await.map_err(failure) {
+            Ok(response) => {
+                let changes = response.into_inner().changes.into_iter();
+                rows.extend(changes.map(|change| Moved(group.clone(), change)));
+            }
+            Err(error) if is_alone => return Err(error),
+            Err(error) => {
+                remark(&format!("{group}: {error}"));
+                refused += count;
+            }
+        }
+    }
+    print_all(options.format, &rows)?;
+    let failed = rows.iter().filter(|it| it.1.problem.is_some()).count();
+    options
+        .consent
+        .conclude(rows.len() - failed, failed + refused)
+}
+
+/// An offset goes with each partition by name, so a dry run first finds out which those are.
+async fn aim(
+    client: &mut Client,
+    mut request: v1::ResetOffsetsRequest,
+    to: Option<Place>,
+) -> anyhow::Result<v1::ResetOffsetsRequest> {
+    request.position = to.map(|to| match to {
+        Place::At(at) => v1::Position { at: Some(at) },
+        Place::Offset(_) => v1::Position {
+            at: Some(At::Earliest(true)),
+        },
+    });
+    let Some(Place::Offset(offset)) = to else {
+        return Ok(request);
+    };
+    let probe = v1::ResetOffsetsRequest {
+        dry_run: true,
+        ..request.clone()
+    };
+    let changes = client
+        .reset_offsets(probe)
+        .await
+        .map_err(failure)?
+        .into_inner()
+        .changes;
+    let at_offset = |change: Change| v1::PartitionOffset {
+        topic: change.topic,
+        partition: change.partition,
+        offset: Some(offset),
+        topic_id: String::new(),
+    };
+    Ok(v1::ResetOffsetsRequest {
+        group_id: request.group_id,
+        offsets: changes.into_iter().map(at_offset).collect(),
+        dry_run: request.dry_run,
+        ..Default::default()
+    })
+}
+
+struct Moved(String, Change);
+
+impl Row for Moved {
+    const HEADINGS: &[&str] = &["GROUP", "TOPIC", "PARTITION", "OLD", "NEW", "NOTE"];
+
+    fn cells(&self) -> Vec<String> {
+        let Self(group, change) = self;
+        let note = if change.clamped {
+            "clamped to the log"
+        } else {
+            "-"
+        };
+        vec![
+            group.clone(),
+            change.topic.clone(),
+            number(change.partition),
+            number(change.old_offset),
+            number(change.new_offset),
+            change.problem.as_ref().map_or(note.into(), explain),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let Self(group, change) = self;
+        json!({
+            "group_id": group,
+            "topic": change.topic,
+            "partition": change.partition,
+            "old_offset": change.old_offset,
+            "new_offset": change.new_offset,
+            "clamped": change.clamped,
+            "problem": change.problem.as_ref().map(problem_json),
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! A place in a log, as people write it.
+
+use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil::DateTime, tz::TimeZone};
+
+use crate::api::v1::position::At;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    At(At),
+    Offset(i64),
+}
+
+pub fn place(text: &str) -> Result<Place, &'static str> {
+    let time = |time: Timestamp| {
+        let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
+        Place::At(At::Time(prost_types::Timestamp { seconds, nanos }))
+    };
+    let local = || {
+        TimeZone::system()
+            .to_timestamp(text.parse::<DateTime>().ok()?)
+            .ok()
+    };
+    let ago = || {
+        let span = text.parse::<Span>().ok()?.abs();
+        let age: SignedDuration = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+        Timestamp::now().checked_sub(age).ok()
+    };
+    match text.to_lowercase().as_str() {
+        "earliest" | "beginning" => Ok(Place::At(At::Earliest(true))),
+        "latest" | "end" => Ok(Place::At(At::Latest(true))),
+        _ => (text
+            .parse()
+            .ok()
+            .filter(|&offset| offset >= 0)
+            .map(Place::Offset))
+        .or_else(|| text.parse().ok().map(time))
+        .or_else(|| local().map(time))
+        .or_else(|| ago().map(time))
+        .ok_or("expected earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seconds(text: &str) -> i64 {
+        match place(text) {
+            Ok(Place::At(At::Time(time))) => time.seconds,
+            other => panic!("{text}: {other:?}"),
+        }
+    }
+
+    #[test]
+    fn from_takes_places_times_ages_and_offsets() {
+        assert_eq!(place("Earliest"), Ok(Place::At(At::Earliest(true))));
+        assert_eq!(place("20260301"), Ok(Place::Offset(20_260_301)));
+        assert_eq!(seconds("2001-09-09T03:46:40+02:00"), 1_000_000_000);
+        assert!((seconds("2001-09-09") - 1_000_000_000).abs() < 86_400);
+        for age in ["2d", "48h", "2 days ago"] {
+            let expected = Timestamp::now().as_second() - 2 * 86_400;
+            assert!((seconds(age) - expected).abs() < 3600, "{age}");
+        }
+        assert!(place("-1").is_err() && place("yesterday").is_err());
+    }
+}

@@ -1,0 +1,269 @@
+//! Deletes groups, each only after a last look that shows it unused.
+
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use super::{Groups, PATIENCE, examine::not_found, patience::patiently, receipt};
+use crate::{
+    kafka::Fault,
+    model::{Filter, GroupState, Problem, Reason, StoredOffsets, show_span},
+};
+
+/// Leaves room for the sessions' own admin calls.
+pub(super) const AT_ONCE: usize = 128;
+const PATTERN_MIN_IDLE: Duration = Duration::from_secs(600);
+const WAIT_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Deletion {
+    pub groups: Filter,
+    pub dry_run: bool,
+    pub wait: Duration,
+    pub min_idle: Option<Duration>,
+    pub max_groups: Option<usize>,
+    /// For the log.
+    pub cause: String,
+}
+
+/// `Ok` for a group that was deleted, or in a dry run would be.
+pub type Verdict = Result<(), Problem>;
+
+/// What must hold at the last look, apart from having no members.
+#[derive(Clone, Copy)]
+pub(super) enum Proof {
+    /// The offsets log shows no activity for this long.
+    Idle(Duration),
+    /// Its offsets still have this [`fingerprint`].
+    Unchanged(u64),
+}
+
+pub(super) struct Candidate {
+    pub id: String,
+    /// Unset if no listing showed it.
+    pub state: Option<GroupState>,
+    pub proof: Proof,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Manner<'a> {
+    DryRun,
+    /// First log its offsets, with this cause.
+    Logged(&'a str),
+    /// For our own broadcasts, whose offsets nobody resumes from.
+    Quiet,
+}
+
+pub(super) fn fingerprint(offsets: &StoredOffsets) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    offsets.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Groups {
+    /// A verdict for each group, and the problems of a listing that may have missed some.
+    pub async fn delete(
+        &self,
+        deletion: &Deletion,
+        deadline: Instant,
+    ) -> Result<(BTreeMap<String, Verdict>, Vec<Problem>), Problem> {
+        let wait_until = deadline.min(Instant::now() + deletion.wait);
+        let list = || self.list(deadline.min(Instant::now() + PATIENCE));
+        let mut listing = list().await?;
+        let mut ids: Vec<_> = deletion
+            .groups
+            .names()
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        let listed = listing.groups.iter().map(|group| group.id.as_str());
+        ids.extend(
+            listed
+                .filter(|id| deletion.takes_by_pattern(id))
+                .map(str::to_owned),
+        );
+        if let Some(most) = deletion.max_groups.filter(|&most| ids.len() > most) {
+            let message = format!(
+                "{} groups match, above the limit of {most}; none was deleted",
+                ids.len()
+            );
+            return Err(Reason::TooManyGroups.because(message));
+        }
+        let mut problems = std::mem::take(&mut listing.problems);
+        problems.retain(|_| deletion.groups.has_pattern());
+        let manner = if deletion.dry_run {
+            Manner::DryRun
+        } else {
+            Manner::Logged(&deletion.cause)
+        };
+        let mut verdicts = BTreeMap::new();
+        loop {
+            let candidate = |id: String| {
+                let at = listing.groups.binary_search_by(|group| group.id.cmp(&id));
+                let state = at.ok().map(|at| listing.groups[at].state);
+                let proof = Proof::Idle(deletion.min_idle_for(&id));
+                Candidate { id, state, proof }
+            };
+            let candidates = ids.into_iter().map(candidate).collect();
+            verdicts.extend(self.delete_all(candidates, manner, deadline).await);
+            let occupied = verdicts
+                .iter()
+                .filter(|(_, it)| fails_as(it, Reason::GroupHasMembers));
+            ids = occupied.map(|(id, _)| id.clone()).collect();
+            if ids.is_empty() || deletion.dry_run || Instant::now() + WAIT_PAUSE >= wait_until {
+                break;
+            }
+            sleep(WAIT_PAUSE).await;
+            listing = list().await.unwrap_or(listing);
+        }
+        match verdicts.values().next() {
+            Some(Err(problem))
+                if verdicts
+                    .values()
+                    .all(|it| fails_as(it, Reason::KafkaUnavailable)) =>
+            {
+                Err(problem.clone())
+            }
+            _ => Ok((verdicts, problems)),
+        }
+    }
+
+    /// Gives up once Kafka has answered for none of them in [`PATIENCE`].
+    pub(super) async fn delete_all(
+        &self,
+        candidates: Vec<Candidate>,
+        manner: Manner<'_>,
+        deadline: Instant,
+    ) -> Vec<(String, Verdict)> {
+        let last_answer = &watch::Sender::new(Instant::now());
+        let judge = |candidate: Candidate| async move {
+            let deadline = deadline.min(*last_answer.borrow() + PATIENCE);
+            let was_sent = AtomicBool::new(false);
+            let attempt = |deadline| self.attempt(&candidate, manner, &was_sent, deadline);
+            let verdict = patiently(deadline, attempt).await;
+            if !fails_as(&verdict, Reason::KafkaUnavailable) {
+                last_answer.send_replace(Instant::now());
+            }
+            (candidate.id, verdict)
+        };
+        stream::iter(candidates)
+            .map(judge)
+            .buffer_unordered(AT_ONCE)
+            .collect()
+            .await
+    }
+
+    async fn attempt(
+        &self,
+        candidate: &Candidate,
+        manner: Manner<'_>,
+        was_sent: &AtomicBool,
+        deadline: Instant,
+    ) -> Verdict {
+        let (admin, id) = (&self.admin, candidate.id.as_str());
+        let occupied = || Reason::GroupHasMembers.because(format!("group {id:?} has members"));
+        // After a request whose answer was lost, the group may be gone by our own doing.
+        let is_repeat = was_sent.load(Relaxed);
+        match candidate
+            .state
+            .filter(|&state| state != GroupState::Unknown && !is_repeat)
+        {
+            Some(state) if state.is_vacant() => {}
+            Some(_) => return Err(occupied()),
+            None => match admin.describe_group(id, deadline).await?.state {
+                GroupState::Dead if is_repeat => return Ok(()),
+                GroupState::Dead => return Err(not_found(id)),
+                GroupState::Empty => {}
+                _ => return Err(occupied()),
+            },
+        }
+        let offsets = match admin.committed(id, None, deadline).await {
+            Err(error) if error.fault == Fault::OpenTransaction => {
+                return Err(not_idle(id, "has a commit in an open transaction"));
+            }
+            offsets => offsets?,
+        };
+        self.check(id, candidate.proof, &offsets, deadline).await?;
+        match manner {
+            Manner::DryRun => return Ok(()),
+            Manner::Logged(cause) => receipt::log("deleting a group", id, &offsets, cause),
+            Manner::Quiet => {}
+        }
+        was_sent.store(true, Relaxed);
+        admin
+            .delete_group(id, deadline)
+            .await
+            .map_err(|error| match error.fault {
+                Fault::HasMembers => occupied(),
+                Fault::UnknownGroup => not_found(id),
+                _ => error.into(),
+            })
+    }
+
+    async fn check(
+        &self,
+        id: &str,
+        proof: Proof,
+        offsets: &StoredOffsets,
+        deadline: Instant,
+    ) -> Verdict {
+        let unknown = |cause: &str| {
+            Reason::IdlenessUnknown
+                .because(format!("cannot tell whether group {id:?} is idle: {cause}"))
+        };
+        let least = match proof {
+            Proof::Idle(Duration::ZERO) => return Ok(()),
+            Proof::Idle(least) => least,
+            Proof::Unchanged(print) if print == fingerprint(offsets) => return Ok(()),
+            Proof::Unchanged(_) => return Err(not_idle(id, "has committed")),
+        };
+        match self.activity.catch_up(Some(id), deadline).await {
+            Err(problem) if problem.reason == Reason::KafkaUnavailable => return Err(problem),
+            caught_up => caught_up.map_err(|problem| unknown(&problem.message))?,
+        }
+        match self
+            .activity
+            .last_known(id)
+            .map_err(|problem| unknown(&problem.message))?
+        {
+            Some(last) if last.idle >= least => Ok(()),
+            Some(last) => {
+                let (idle, least) = (show_span(last.idle), show_span(least));
+                Err(not_idle(
+                    id,
+                    &format!("was active {idle} ago, which is less than {least}"),
+                ))
+            }
+            None => Err(unknown("the offsets log has no record of it")),
+        }
+    }
+}
+
+impl Deletion {
+    fn takes_by_pattern(&self, id: &str) -> bool {
+        !self.groups.names().contains(id) && self.groups.matches(id)
+    }
+
+    fn min_idle_for(&self, id: &str) -> Duration {
+        let by_default = self.takes_by_pattern(id).then_some(PATTERN_MIN_IDLE);
+        self.min_idle.or(by_default).unwrap_or_default()
+    }
+}
+
+fn not_idle(id: &str, why: &str) -> Problem {
+    Reason::GroupNotIdle.because(format!("group {id:?} {why}"))
+}
+
+fn fails_as(verdict: &Verdict, reason: Reason) -> bool {
+    verdict
+        .as_ref()
+        .is_err_and(|problem| problem.reason == reason)
+}

@@ -1,0 +1,95 @@
+//! Describes a group that any client may have made, without trusting its members' bytes.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{log::assignment, patience::patiently};
+use crate::{
+    kafka::{Admin, ClassicGroup},
+    model::{GroupDescription, GroupState, Problem, Protocol, Reason},
+};
+
+const SCREEN_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Examined {
+    pub description: GroupDescription,
+    /// One for each member whose partitions are unknown.
+    pub problems: Vec<Problem>,
+}
+
+pub fn not_found(group: &str) -> Problem {
+    Reason::GroupNotFound.because(format!("consumer group {group:?} does not exist"))
+}
+
+/// A group that Kafka does not know is dead.
+pub async fn examine(admin: &Admin, group: &str, deadline: Instant) -> Result<Examined, Problem> {
+    let attempt = |deadline| async move {
+        let description = match screen(admin, group, deadline).await? {
+            Some(examined) => return Ok(examined),
+            None => admin.describe_group(group, deadline).await?,
+        };
+        let problems = Vec::new();
+        Ok::<_, Problem>(Examined {
+            description,
+            problems,
+        })
+    };
+    patiently(deadline, attempt).await
+}
+
+/// Fails unless the group exists.
+pub async fn examine_known(
+    admin: &Admin,
+    group: &str,
+    deadline: Instant,
+) -> Result<Examined, Problem> {
+    let examined = examine(admin, group, deadline).await?;
+    let exists = examined.description.state != GroupState::Dead;
+    exists.then_some(examined).ok_or_else(|| not_found(group))
+}
+
+/// Describes a group that [`Admin::describe_group`] cannot, and gives `None` for any other.
+/// One broker that is away must not hide every group, so a look that fails finds nothing.
+pub async fn screen(
+    admin: &Admin,
+    group: &str,
+    deadline: Instant,
+) -> Result<Option<Examined>, Problem> {
+    let now = Instant::now();
+    let deadline = now + SCREEN_PATIENCE.min(deadline.duration_since(now) / 2);
+    let Ok(Some(classic)) = admin.classic_group(group, deadline).await else {
+        return Ok(None);
+    };
+    let kind = &classic.protocol_type;
+    if !matches!(kind.as_str(), "" | "consumer") {
+        let message = format!("group {group:?} is no consumer group: its protocol is {kind:?}");
+        return Err(Reason::GroupNotFound.because(message));
+    }
+    Ok(Some(decode(classic)).filter(|it| !it.problems.is_empty()))
+}
+
+fn decode(group: ClassicGroup) -> Examined {
+    let (mut members, mut problems) = (Vec::new(), Vec::new());
+    for (mut member, bytes) in group.members {
+        match assignment(&bytes) {
+            Some(partitions) => member.partitions = partitions,
+            None => problems.push(Reason::MemberUnreadable.because(format!(
+                "the assignment of member {:?} is not in the consumer protocol's format",
+                member.id
+            ))),
+        }
+        members.push(member);
+    }
+    let description = GroupDescription {
+        state: group.state,
+        protocol: Protocol::Classic,
+        assignor: group.assignor,
+        members,
+        coordinator: None,
+    };
+    Examined {
+        description,
+        problems,
+    }
+}

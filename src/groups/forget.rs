@@ -1,0 +1,72 @@
+//! Deletes a group's offsets for topics that it no longer reads.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use tokio::time::Instant;
+
+use super::{Groups, examine::examine_known, patience::patiently, receipt};
+use crate::{
+    kafka::Fault,
+    model::{Filter, Problem, Reason, StoredOffsets},
+};
+
+impl Groups {
+    /// Returns what was deleted, and why the rest was not. With no `cause` for the log, it is a
+    /// dry run.
+    pub async fn delete_offsets(
+        &self,
+        id: &str,
+        topics: &Filter,
+        cause: Option<&str>,
+        deadline: Instant,
+    ) -> Result<(StoredOffsets, Vec<Problem>), Problem> {
+        let members = examine_known(&self.admin, id, deadline)
+            .await?
+            .description
+            .members;
+        let mut offsets = self.committed(id, deadline).await?;
+        offsets.retain(|partition, _| topics.matches(&partition.topic));
+        let matched: BTreeSet<_> = offsets.keys().map(|it| it.topic.clone()).collect();
+        let lacks = |what: &str| {
+            Reason::NoCommittedOffset.because(format!("group {id:?} has no offsets for {what}"))
+        };
+        let mut problems: Vec<_> = topics
+            .names()
+            .difference(&matched)
+            .map(|it| lacks(it))
+            .collect();
+        if matched.is_empty() && problems.is_empty() {
+            problems.push(lacks("a topic that matches"));
+        }
+
+        let in_use =
+            |topic: &str| Reason::TopicInUse.because(format!("group {id:?} still reads {topic}"));
+        let held = members.iter().flat_map(|it| &it.partitions);
+        let held: BTreeSet<_> = held.map(|it| it.topic.clone()).collect();
+        problems.extend(matched.intersection(&held).map(|it| in_use(it)));
+        offsets.retain(|partition, _| !held.contains(&partition.topic));
+        let Some(cause) = cause.filter(|_| !offsets.is_empty()) else {
+            return Ok((offsets, problems));
+        };
+
+        receipt::log("deleting offsets", id, &offsets, cause);
+        let delete = |deadline| {
+            self.admin
+                .delete_offsets(id, offsets.keys().cloned().collect(), deadline)
+        };
+        let outcomes = patiently(deadline, delete).await?;
+        let refusals = outcomes.into_iter().filter_map(|(partition, outcome)| {
+            let error = outcome.err()?;
+            offsets.remove(&partition);
+            Some(match error.fault {
+                Fault::Subscribed => in_use(&partition.topic),
+                fault => fault
+                    .because(format!("{}: {error}", partition.topic))
+                    .into(),
+            })
+        });
+        problems.extend(refusals.dedup());
+        Ok((offsets, problems))
+    }
+}

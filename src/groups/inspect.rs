@@ -1,0 +1,139 @@
+//! Listing, describing and locating groups.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use tokio::time::Instant;
+
+use super::{
+    Groups, broadcast,
+    examine::{Examined, examine_known},
+    log,
+    patience::patiently,
+};
+use crate::model::{Broker, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets};
+
+/// A long offsets log is read in the background, and its times are unknown meanwhile.
+const TIMES_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Listing {
+    /// Sorted by id.
+    pub groups: Vec<ListedGroup>,
+    /// One for each broker whose groups are missing.
+    pub problems: Vec<Problem>,
+}
+
+pub struct Summary {
+    pub group: ListedGroup,
+    pub broadcast: bool,
+    pub last_active_ms: Option<i64>,
+    pub sweep_rule: Option<String>,
+}
+
+pub struct Details {
+    pub summary: Summary,
+    pub description: GroupDescription,
+    pub committed: StoredOffsets,
+    pub problems: Vec<Problem>,
+}
+
+pub struct Location {
+    pub partition: i32,
+    pub partition_count: i32,
+    pub coordinator: Option<Broker>,
+}
+
+impl Groups {
+    pub async fn list(&self, deadline: Instant) -> Result<Listing, Problem> {
+        let attempt = |deadline| async move {
+            let (mut groups, errors) = self.admin.list_groups(deadline).await?;
+            let problems = Vec::from_iter(errors.into_iter().map(|error| {
+                let message = format!("a broker did not list its groups: {error}");
+                Problem::from(error.fault.because(message))
+            }));
+            if let Some(problem) = problems.first().filter(|_| groups.is_empty()) {
+                return Err(problem.clone());
+            }
+            // Two brokers list a group while it moves. Believe the one that shows it in use.
+            groups.sort_by(|a, b| (&a.id, a.state.is_vacant()).cmp(&(&b.id, b.state.is_vacant())));
+            let groups = groups.into_iter().dedup_by(|a, b| a.id == b.id).collect();
+            Ok(Listing { groups, problems })
+        };
+        patiently(deadline, attempt).await
+    }
+
+    /// Brings the times in the next summaries up to date, if that is quick.
+    pub async fn refresh_times(&self, deadline: Instant) {
+        let deadline = deadline.min(Instant::now() + TIMES_PATIENCE);
+        self.activity.catch_up(None, deadline).await.ok();
+    }
+
+    pub fn summarize(&self, group: ListedGroup) -> Summary {
+        let last = self.activity.last_known(&group.id).ok().flatten();
+        Summary {
+            broadcast: broadcast::is_generated(&group.id),
+            last_active_ms: last.map(|it| it.time_ms),
+            sweep_rule: self.sweeping.rule_for(&group.id).map(ToString::to_string),
+            group,
+        }
+    }
+
+    pub async fn describe(&self, id: &str, deadline: Instant) -> Result<Details, Problem> {
+        let Examined {
+            description,
+            problems,
+        } = examine_known(&self.admin, id, deadline).await?;
+        let committed = self.committed(id, deadline).await?;
+        self.refresh_times(deadline).await;
+        let summary = self.summarize(ListedGroup {
+            id: id.to_owned(),
+            state: description.state,
+            protocol: description.protocol,
+        });
+        Ok(Details {
+            summary,
+            description,
+            committed,
+            problems,
+        })
+    }
+
+    pub(super) async fn committed(
+        &self,
+        id: &str,
+        deadline: Instant,
+    ) -> Result<StoredOffsets, Problem> {
+        patiently(deadline, |deadline| {
+            self.admin.committed_so_far(id, deadline)
+        })
+        .await
+    }
+
+    pub async fn locate(&self, id: &str, deadline: Instant) -> Result<Location, Problem> {
+        let mut leaders = self.log_leaders(deadline).await?;
+        let partition_count = leaders.len() as i32;
+        let partition = log::partition_of(id, partition_count);
+        let coordinator = leaders.swap_remove(partition as usize);
+        Ok(Location {
+            partition,
+            partition_count,
+            coordinator,
+        })
+    }
+
+    /// Kafka creates the log when it is first asked for a coordinator, which our handles do.
+    pub(super) async fn log_leaders(
+        &self,
+        deadline: Instant,
+    ) -> Result<Vec<Option<Broker>>, Problem> {
+        let attempt = |deadline| async move {
+            log::leaders(&self.admin, deadline)
+                .await
+                .map_err(|problem| match problem.reason {
+                    Reason::TopicNotFound => Reason::KafkaUnavailable.because(problem.message),
+                    _ => problem,
+                })
+        };
+        patiently(deadline, attempt).await
+    }
+}

@@ -1,0 +1,253 @@
+//! When each group last committed or changed its members, from one reader of the offsets log.
+//!
+//! Fetching a group's offsets cannot show a commit of the same offset, nor a member that came
+//! and went. The log is read only once somebody asks, since it can be long.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    convert::Infallible,
+    hash::{BuildHasher, RandomState},
+    io,
+    sync::Arc,
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::{
+    runtime,
+    sync::{Mutex, Notify, watch},
+    time::{Instant, sleep, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    decode, leaders, partition_of,
+    tail::{self, Stretch, Tail},
+    unreadable,
+};
+use crate::{
+    groups::{PATIENCE, offsets_at},
+    kafka::{Admin, Reader, Settings},
+    model::{Isolation, Position, Problem, Reason},
+};
+
+/// A commit in an open transaction is a sign of life, and must not hold the reader back.
+const ISOLATION: Isolation = Isolation::ReadUncommitted;
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const REFUSED_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug)]
+pub struct LastActive {
+    /// By the broker's clock.
+    pub time_ms: i64,
+    pub idle: Duration,
+}
+
+#[derive(Clone)]
+pub struct Activity(Arc<Shared>);
+
+struct Shared {
+    admin: Admin,
+    wanted: Notify,
+    table: watch::Sender<Table>,
+    /// The last look at the log's ends, and when it began. Callers who wait share the next one.
+    ends: Mutex<Option<(Instant, Arc<Ends>)>>,
+}
+
+/// One item for each partition, unset if its leader did not answer.
+type Ends = Vec<Option<i64>>;
+
+#[derive(Default)]
+struct Table {
+    groups: HashMap<String, Trace>,
+    partitions: BTreeMap<i32, Progress>,
+    partition_count: usize,
+    /// Why the reader has stopped.
+    problem: Option<Problem>,
+    hasher: RandomState,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    next: i64,
+    /// It has been read to its end, so later records arrive as they are written.
+    is_live: bool,
+}
+
+#[derive(Default)]
+struct Trace {
+    time_ms: i64,
+    /// When its last record arrived, if that was live. It guards against a slow broker clock.
+    heard: Option<Instant>,
+    /// Hashes of its keys that have no tombstone. Not every deleted group gets one of its own.
+    keys: HashSet<u64>,
+}
+
+impl Activity {
+    /// Its thread ends with `shutdown`.
+    pub fn start(
+        settings: Settings,
+        admin: Admin,
+        shutdown: CancellationToken,
+    ) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            admin,
+            wanted: Notify::new(),
+            table: watch::Sender::default(),
+            ends: Mutex::default(),
+        });
+        let (reader, runtime) = (shared.clone(), runtime::Handle::current());
+        std::thread::Builder::new()
+            .name("offsets-log".into())
+            .spawn(move || runtime.block_on(shutdown.run_until_cancelled(reader.run(&settings))))?;
+        Ok(Self(shared))
+    }
+
+    /// Waits until all that was written before this call has been read, for one group or for all.
+    pub async fn catch_up(&self, group: Option<&str>, deadline: Instant) -> Result<(), Problem> {
+        let behind =
+            || Reason::KafkaUnavailable.because("the offsets log is not yet read to its end");
+        self.0.wanted.notify_one();
+        let caught_up = async {
+            let ends = self.0.ends_from_now(deadline).await?;
+            let only = group.map(|id| partition_of(id, ends.len() as i32));
+            let needed = (0..)
+                .zip(ends.iter())
+                .filter(|(at, _)| only.is_none_or(|it| it == *at));
+            let (known, unknown): (Vec<_>, Vec<_>) = needed.partition(|(_, end)| end.is_some());
+            let mut table = self.0.table.subscribe();
+            let is_read = |table: &Table, (index, end): &(i32, &Option<i64>)| {
+                (table.partitions.get(index)).is_some_and(|it| it.is_live && Some(it.next) >= **end)
+            };
+            let is_over =
+                |it: &Table| it.problem.is_some() || known.iter().all(|end| is_read(it, end));
+            let table = table.wait_for(is_over).await.map_err(|_| behind())?;
+            table.problem.clone().map_or(Ok(()), Err)?;
+            let is_whole = unknown.is_empty() && table.partition_count == ends.len();
+            is_whole.then_some(()).ok_or_else(behind)
+        };
+        timeout_at(deadline, caught_up)
+            .await
+            .map_err(|_| behind())?
+    }
+
+    /// As far as the log has been read. `None` before its end was first reached, too.
+    pub fn last_known(&self, group: &str) -> Result<Option<LastActive>, Problem> {
+        let table = self.0.table.borrow();
+        table.problem.clone().map_or(Ok(()), Err)?;
+        let trace = table.groups.get(group).filter(|_| {
+            let index = partition_of(group, table.partition_count as i32);
+            table.partitions.get(&index).is_some_and(|it| it.is_live)
+        });
+        Ok(trace.map(|trace| {
+            let millis = Timestamp::now()
+                .as_millisecond()
+                .saturating_sub(trace.time_ms);
+            let idle = Duration::from_millis(millis.try_into().unwrap_or(0));
+            LastActive {
+                time_ms: trace.time_ms,
+                idle: trace.heard.map_or(idle, |heard| heard.elapsed()),
+            }
+        }))
+    }
+}
+
+impl Shared {
+    async fn ends_from_now(&self, deadline: Instant) -> Result<Arc<Ends>, Problem> {
+        let asked = Instant::now();
+        let mut last = self.ends.lock().await;
+        if let Some((_, ends)) = last.as_ref().filter(|(began, _)| *began > asked) {
+            return Ok(ends.clone());
+        }
+        let began = Instant::now();
+        let ends = Arc::new(self.look_at_ends(deadline).await?);
+        Ok(last.insert((began, ends)).1.clone())
+    }
+
+    async fn look_at_ends(&self, deadline: Instant) -> Result<Ends, Problem> {
+        let count = leaders(&self.admin, deadline).await?.len() as i32;
+        let partitions: Vec<_> = (0..count).map(tail::partition).collect();
+        // Half the time, so that a leader that is away leaves some for the other partitions.
+        let deadline = deadline - deadline.duration_since(Instant::now()) / 2;
+        let found = offsets_at(
+            &self.admin,
+            &partitions,
+            Position::Latest,
+            ISOLATION,
+            deadline,
+        );
+        let found = found.await.map_err(unreadable)?;
+        Ok(partitions.iter().map(|it| found.get(it).copied()).collect())
+    }
+
+    async fn run(&self, settings: &Settings) {
+        self.wanted.notified().await;
+        loop {
+            let Err(problem) = self.read(settings).await;
+            tracing::debug!(
+                cause = problem.message,
+                "the offsets log's reader starts over"
+            );
+            let passes = matches!(
+                problem.reason,
+                Reason::KafkaUnavailable | Reason::TopicNotFound
+            );
+            // Callers learn of a passing failure from their own look at the ends.
+            let problem = (!passes).then_some(problem);
+            self.table.send_replace(Table {
+                problem,
+                ..Table::default()
+            });
+            sleep(if passes { RETRY_PAUSE } else { REFUSED_PAUSE }).await;
+        }
+    }
+
+    async fn read(&self, settings: &Settings) -> Result<Infallible, Problem> {
+        let ends = self.look_at_ends(Instant::now() + PATIENCE).await?;
+        let count = ends.len();
+        let starts = (0..count as i32).map(|index| (index, Reader::BEGINNING));
+        let mut tail = Tail::open(settings, ISOLATION, &starts.collect())?;
+        loop {
+            let stretches = tail.next().await?;
+            self.table.send_modify(|table| {
+                (table.partition_count, table.problem) = (count, None);
+                stretches.into_iter().for_each(|it| table.take(it, &ends));
+            });
+            // So that a shutdown is noticed in the midst of a long log.
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Table {
+    /// A busy partition never reports its end, so the one that it had at first counts too.
+    fn take(&mut self, stretch: Stretch, first_ends: &Ends) {
+        let progress = self.partitions.entry(stretch.partition).or_default();
+        let heard = progress.is_live.then(Instant::now);
+        progress.next = stretch.next;
+        let end = first_ends
+            .get(stretch.partition as usize)
+            .copied()
+            .flatten();
+        progress.is_live |= stretch.records.is_empty() || end.is_some_and(|it| stretch.next >= it);
+        for record in stretch.records {
+            let key = record.key.unwrap_or_default();
+            let (Some(group), hash) = (decode::head(&key).1, self.hasher.hash_one(&key)) else {
+                continue;
+            };
+            if record.value.is_some() {
+                let trace = self.groups.entry(group).or_default();
+                let time_ms = record
+                    .timestamp_ms
+                    .unwrap_or_else(|| Timestamp::now().as_millisecond());
+                (trace.time_ms, trace.heard) = (time_ms.max(trace.time_ms), heard);
+                trace.keys.insert(hash);
+            } else if let Some(trace) = self.groups.get_mut(&group) {
+                trace.keys.remove(&hash);
+                if trace.keys.is_empty() {
+                    self.groups.remove(&group);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Decodes the records of the offsets log. Does no I/O.
+
+use std::collections::BTreeSet;
+
+use super::wire::Wire;
+use crate::model::{Cursor, GroupMember, Partition, Protocol, TopicId, TopicName, limits::MIB};
+
+/// What one record may grow to, as a message would carry it: a partition takes four bytes in the
+/// log, and repeats its topic's name in a message.
+const DECODED_BYTES: usize = 3 * MIB;
+const PARTITION_FRAMING: usize = 16;
+const MEMBER_FRAMING: usize = 128;
+const LONGEST_TOPIC: usize = 249;
+
+const LEGACY_COMMIT: i16 = 0;
+const COMMIT: i16 = 1;
+const CLASSIC_GROUP: i16 = 2;
+const CONSUMER_GROUP: i16 = 3;
+const MEMBER: i16 = 5;
+const MEMBER_ASSIGNMENT: i16 = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decoded {
+    Commit(Commit),
+    OffsetDeleted(Partition),
+    Generation(Generation),
+    GroupDeleted(Protocol),
+    /// Who a KIP-848 member is. It has no partitions here.
+    Member(GroupMember),
+    /// What the KIP-848 member of this id holds.
+    Holdings(String, Vec<(TopicId, i32)>),
+    MemberLeft(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub partition: Partition,
+    pub cursor: Cursor,
+    pub metadata: String,
+    pub commit_ms: i64,
+    pub expire_ms: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Generation {
+    pub protocol: Protocol,
+    pub protocol_type: String,
+    pub number: i32,
+    pub assignor: String,
+    pub leader: String,
+    pub members: Vec<GroupMember>,
+}
+
+/// Every key begins with its type and its group, even in a form that we do not know.
+pub fn head(key: &[u8]) -> (Option<i16>, Option<String>) {
+    let mut key = Wire::new(key);
+    (key.i16(), key.string().map(Into::into))
+}
+
+/// `None` for a form that this release does not know. A record without a value is a tombstone.
+pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
+    let mut key = Wire::new(key);
+    let (kind, _group) = (key.i16()?, key.string()?);
+    let decoded = match (kind, value) {
+        (LEGACY_COMMIT | COMMIT, _) => {
+            let partition = Partition::new(key.string()?, key.i32()?);
+            match value {
+                Some(value) => Decoded::Commit(commit(partition, value)?),
+                None => Decoded::OffsetDeleted(partition),
+            }
+        }
+        (CLASSIC_GROUP, Some(value)) => Decoded::Generation(classic_group(value)?),
+        (CLASSIC_GROUP, None) => Decoded::GroupDeleted(Protocol::Classic),
+        (CONSUMER_GROUP, Some(value)) => Decoded::Generation(consumer_group(value)?),
+        (CONSUMER_GROUP, None) => Decoded::GroupDeleted(Protocol::Consumer),
+        (MEMBER, Some(value)) => Decoded::Member(member(key.string()?.into(), value)?),
+        (MEMBER, None) => Decoded::MemberLeft(key.string()?.into()),
+        (MEMBER_ASSIGNMENT, Some(value)) => {
+            Decoded::Holdings(key.string()?.into(), holdings(value)?)
+        }
+        _ => return None,
+    };
+    key.finish().map(|()| decoded)
+}
+
+/// In every kind of value, only the newest version is flexible.
+fn open(value: &[u8], newest: i16) -> Option<(i16, Wire<'_>)> {
+    let mut wire = Wire::new(value);
+    let version = wire.i16().filter(|it| (0..=newest).contains(it))?;
+    wire.flexible = version == newest;
+    Some((version, wire))
+}
+
+fn commit(partition: Partition, value: &[u8]) -> Option<Commit> {
+    let (version, mut wire) = open(value, 4)?;
+    let offset = wire.i64()?;
+    let epoch = if version >= 3 { wire.i32()? } else { -1 };
+    let (metadata, commit_ms) = (wire.string()?.into(), wire.i64()?);
+    let expire_ms = if version == 1 { wire.i64()? } else { -1 };
+    wire.finish()?;
+    let leader_epoch = (epoch >= 0).then_some(epoch);
+    Some(Commit {
+        partition,
+        cursor: Cursor {
+            offset,
+            leader_epoch,
+        },
+        metadata,
+        commit_ms,
+        expire_ms: (expire_ms >= 0).then_some(expire_ms),
+    })
+}
+
+fn classic_group(value: &[u8]) -> Option<Generation> {
+    let (version, mut wire) = open(value, 4)?;
+    let mut group = Generation {
+        protocol: Protocol::Classic,
+        protocol_type: wire.string()?.into(),
+        number: wire.i32()?,
+        assignor: wire.string()?.into(),
+        leader: wire.string()?.into(),
+        members: Vec::new(),
+    };
+    if version >= 2 {
+        let _state_time = wire.i64()?;
+    }
+    let mut budget = Budget::default();
+    wire.each(|wire| {
+        let mut member = GroupMember {
+            id: wire.string()?.into(),
+            instance_id: if version >= 3 {
+                wire.string()?.into()
+            } else {
+                String::new()
+            },
+            client_id: wire.string()?.into(),
+            host: wire.string()?.into(),
+            partitions: BTreeSet::new(),
+        };
+        if version >= 1 {
+            let _rebalance_timeout = wire.i32()?;
+        }
+        let (_session_timeout, _subscription, assigned) =
+            (wire.i32()?, wire.bytes()?, wire.bytes()?);
+        // Clients write these bytes, so one that makes no sense spoils only its own member.
+        if group.protocol_type == "consumer" {
+            member.partitions = assignment_within(assigned, &mut budget).unwrap_or_default();
+        }
+        let texts = [
+            &member.id,
+            &member.instance_id,
+            &member.client_id,
+            &member.host,
+        ];
+        budget.spend(MEMBER_FRAMING + texts.iter().map(|it| it.len()).sum::<usize>())?;
+        group.members.push(member);
+        wire.tags()
+    })?;
+    wire.finish().map(|()| group)
+}
+
+/// The partitions in a classic member's assignment, which is empty during a rebalance.
+pub fn assignment(bytes: &[u8]) -> Option<BTreeSet<Partition>> {
+    assignment_within(bytes, &mut Budget::default())
+}
+
+fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<Partition>> {
+    let (mut wire, mut partitions) = (Wire::new(bytes), BTreeSet::new());
+    if !bytes.is_empty() {
+        // Every version begins alike, and later ones must, for Java's sake.
+        wire.i16().filter(|&version| version >= 0)?;
+        wire.each(|wire| {
+            let topic = TopicName::from(wire.string().filter(|it| it.len() <= LONGEST_TOPIC)?);
+            wire.each(|wire| {
+                budget.spend(PARTITION_FRAMING + topic.len())?;
+                partitions.insert(Partition::new(topic.clone(), wire.i32()?));
+                Some(())
+            })
+        })?;
+    }
+    Some(partitions)
+}
+
+fn consumer_group(value: &[u8]) -> Option<Generation> {
+    let (_, mut wire) = open(value, 0)?;
+    let number = wire.i32()?;
+    wire.finish().map(|()| Generation {
+        protocol: Protocol::Consumer,
+        protocol_type: "consumer".into(),
+        number,
+        assignor: String::new(),
+        leader: String::new(),
+        members: Vec::new(),
+    })
+}
+
+fn member(id: String, value: &[u8]) -> Option<GroupMember> {
+    let (_, mut wire) = open(value, 0)?;
+    let (instance_id, _rack) = (wire.string()?.into(), wire.string()?);
+    let (client_id, host) = (wire.string()?.into(), wire.string()?.into());
+    wire.each(|topics| topics.string().map(drop))?;
+    let (_regex, _rebalance_timeout, _assignor) = (wire.string()?, wire.i32()?, wire.string()?);
+    let partitions = BTreeSet::new();
+    wire.finish().map(|()| GroupMember {
+        id,
+        instance_id,
+        client_id,
+        host,
+        partitions,
+    })
+}
+
+fn holdings(value: &[u8]) -> Option<Vec<(TopicId, i32)>> {
+    let (_, mut wire) = open(value, 0)?;
+    let (_epoch, _previous_epoch, _state) = (wire.i32()?, wire.i32()?, wire.i8()?);
+    let (mut budget, mut lists) = (Budget::default(), [Vec::new(), Vec::new()]);
+    for list in &mut lists {
+        wire.each(|wire| {
+            let topic = TopicId::new(wire.uuid()?)?;
+            wire.each(|wire| {
+                budget.spend(PARTITION_FRAMING + LONGEST_TOPIC)?;
+                list.push((topic, wire.i32()?));
+                Some(())
+            })?;
+            wire.tags()
+        })?;
+    }
+    let [assigned, _being_revoked] = lists;
+    wire.finish().map(|()| assigned)
+}
+
+#[derive(Default)]
+struct Budget {
+    spent: usize,
+}
+
+impl Budget {
+    fn spend(&mut self, bytes: usize) -> Option<()> {
+        self.spent += bytes;
+        (self.spent <= DECODED_BYTES).then_some(())
+    }
+}

@@ -1,0 +1,45 @@
+//! Kafka's offsets log: where a group's records are, what they say, and when it was last active.
+
+mod activity;
+mod decode;
+mod tail;
+#[cfg(test)]
+mod tests;
+mod watch;
+mod wire;
+
+pub use activity::Activity;
+pub use decode::{Commit, Generation, assignment};
+use tokio::time::Instant;
+pub use watch::{Entry, Logged, Watch, Watches};
+
+use crate::{
+    kafka::{Admin, Error, Fault},
+    model::{Broker, OFFSETS_TOPIC, Problem},
+};
+
+/// Kafka's rule: the size of Java's `hashCode`, in which the least integer counts as zero.
+pub fn partition_of(group: &str, partition_count: i32) -> i32 {
+    let step = |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(i32::from(unit));
+    let hash = group.encode_utf16().fold(0, step);
+    hash.checked_abs().unwrap_or(0) % partition_count
+}
+
+/// One item for each partition of the log, of which there is at least one.
+pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Broker>>, Problem> {
+    let leaders = admin
+        .leaders(OFFSETS_TOPIC, deadline)
+        .await
+        .map_err(unreadable)?;
+    if leaders.is_empty() {
+        return Err(unreadable(
+            Fault::Passing.because("it has no partitions yet"),
+        ));
+    }
+    Ok(leaders)
+}
+
+fn unreadable(error: Error) -> Problem {
+    let message = format!("{OFFSETS_TOPIC} cannot be read: {error}");
+    error.fault.because(message).into()
+}

@@ -1,0 +1,240 @@
+//! Moves the offsets of a group that has no members.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::{
+    CommitMetadata, Groups,
+    examine::{examine, not_found},
+    offsets_at,
+    patience::{patiently, topics},
+    receipt,
+};
+use crate::{
+    kafka::Fault,
+    model::{
+        Cursor, Filter, GroupState, Isolation, Partition, Position, Problem, Reason, Resume,
+        StoredOffsets, TopicId,
+    },
+    topics::Catalog,
+};
+
+pub enum Target {
+    To(Position, Scope),
+    By(i64, Scope),
+    Offsets(BTreeMap<Partition, Resume>),
+}
+
+pub enum Scope {
+    /// Every topic that the group has offsets for.
+    Committed,
+    Topics(Filter),
+    Partitions(BTreeSet<Partition>),
+}
+
+pub struct Change {
+    pub partition: Partition,
+    pub old: Option<i64>,
+    pub new: Result<i64, Problem>,
+    /// The offset that was asked for is outside the log.
+    pub clamped: bool,
+}
+
+type Offsets = BTreeMap<Partition, i64>;
+
+/// What Kafka says of the partitions. One without a leader is left out.
+struct Bounds {
+    firsts: Offsets,
+    ends: Offsets,
+    /// Where [`Target::To`] is.
+    places: Offsets,
+}
+
+impl Groups {
+    /// With no `cause` for the log, it is a dry run.
+    pub async fn reset(
+        &self,
+        id: &str,
+        target: &Target,
+        cause: Option<&str>,
+        deadline: Instant,
+    ) -> Result<Vec<Change>, Problem> {
+        match examine(&self.admin, id, deadline).await?.description.state {
+            GroupState::Dead if target.needs_offsets() => return Err(not_found(id)),
+            state if state.is_vacant() => {}
+            _ => return Err(occupied(id)),
+        }
+        let old = self.committed(id, deadline).await?;
+        let catalog = topics(&self.watcher, deadline).await?;
+        let partitions = target.partitions(&old, &catalog)?;
+        let existing = partitions
+            .iter()
+            .filter(|it| catalog.topic_of(it).is_some());
+        let bounds = self
+            .bounds(&existing.cloned().collect::<Vec<_>>(), target, deadline)
+            .await?;
+        let plan = |partition| target.plan(partition, &old, &catalog, &bounds);
+        let mut changes: Vec<_> = partitions.into_iter().map(plan).collect();
+
+        let stamp = |change: &Change| {
+            let topic_id = catalog.get(&change.partition.topic)?.id;
+            let metadata = CommitMetadata {
+                topic_id,
+                ..CommitMetadata::default()
+            };
+            let cursor = Cursor::at(*change.new.as_ref().ok()?);
+            Some((change.partition.clone(), metadata.stamp(cursor)))
+        };
+        let new: Vec<_> = changes.iter().filter_map(stamp).collect();
+        let Some(cause) = cause.filter(|_| !new.is_empty()) else {
+            return Ok(changes);
+        };
+        let replaced = new.iter().filter_map(|(it, _)| old.get_key_value(it));
+        receipt::log("resetting offsets", id, replaced, cause);
+        // Only the write is repeated: a shift that was planned again could be applied twice.
+        let write = |deadline| {
+            let written = self.admin.set_offsets(id, new.clone(), deadline);
+            async {
+                written.await.map_err(|error| match error.fault {
+                    Fault::HasMembers => occupied(id),
+                    _ => error.into(),
+                })
+            }
+        };
+        let mut outcomes = BTreeMap::from_iter(patiently(deadline, write).await?);
+        for change in &mut changes {
+            if let Some(Err(error)) = outcomes.remove(&change.partition) {
+                change.new = Err(error.into());
+            }
+        }
+        Ok(changes)
+    }
+
+    async fn bounds(
+        &self,
+        partitions: &[Partition],
+        target: &Target,
+        deadline: Instant,
+    ) -> Result<Bounds, Problem> {
+        let attempt = |deadline| async move {
+            // As in Kafka's own tool, the end is the high watermark.
+            let at = |it| {
+                offsets_at(
+                    &self.admin,
+                    partitions,
+                    it,
+                    Isolation::ReadUncommitted,
+                    deadline,
+                )
+            };
+            let places = async {
+                match target {
+                    Target::To(position, _) => at(*position).await,
+                    _ => Ok(Offsets::new()),
+                }
+            };
+            let (firsts, ends, places) =
+                tokio::try_join!(at(Position::Earliest), at(Position::Latest), places)?;
+            if ends.is_empty() && !partitions.is_empty() {
+                return Err(Fault::Passing.because("no partition's leader answered"));
+            }
+            Ok(Bounds {
+                firsts,
+                ends,
+                places,
+            })
+        };
+        patiently(deadline, attempt).await
+    }
+}
+
+fn occupied(id: &str) -> Problem {
+    Reason::GroupHasMembers.because(format!("group {id:?} has members; stop them first"))
+}
+
+impl Target {
+    /// Otherwise it can make a new group, or restore a deleted one.
+    fn needs_offsets(&self) -> bool {
+        matches!(self, Self::By(..) | Self::To(_, Scope::Committed))
+    }
+
+    /// Only those of [`Target::Offsets`] may not exist, so that a backup outlives one of its topics.
+    fn partitions(
+        &self,
+        old: &StoredOffsets,
+        catalog: &Catalog,
+    ) -> Result<Vec<Partition>, Problem> {
+        let (topics, if_none) = match self {
+            Self::Offsets(offsets) => return Ok(offsets.keys().cloned().collect()),
+            Self::To(_, scope) | Self::By(_, scope) => match scope {
+                Scope::Partitions(listed) => {
+                    listed
+                        .iter()
+                        .try_for_each(|it| catalog.require(it).map(drop))?;
+                    return Ok(listed.iter().cloned().collect());
+                }
+                Scope::Topics(filter) => {
+                    let mut named = filter
+                        .names()
+                        .iter()
+                        .map(|it| Partition::new(it.clone(), 0));
+                    named.try_for_each(|it| catalog.require(&it).map(drop))?;
+                    let if_none = Reason::TopicNotFound.because("no topic matches the pattern");
+                    (catalog.select(|topic| filter.matches(&topic.name)), if_none)
+                }
+                Scope::Committed => {
+                    let names: BTreeSet<_> = old.keys().map(|it| &it.topic).collect();
+                    let message = "the group has no offsets; name the topics to reset";
+                    let if_none = Reason::NoCommittedOffset.because(message);
+                    (catalog.select(|topic| names.contains(&topic.name)), if_none)
+                }
+            },
+        };
+        let partitions: Vec<_> = topics.topics().flat_map(|it| it.partitions()).collect();
+        (!partitions.is_empty())
+            .then_some(partitions)
+            .ok_or(if_none)
+    }
+
+    fn plan(
+        &self,
+        partition: Partition,
+        old: &StoredOffsets,
+        catalog: &Catalog,
+        bounds: &Bounds,
+    ) -> Change {
+        let stored = old.get(&partition);
+        let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
+        let of = |offsets: &Offsets| offsets.get(&partition).copied().ok_or_else(leaderless);
+        let asked_and_new = || {
+            let topic = catalog.require(&partition)?;
+            let from = match (self, stored) {
+                (Self::To(..), _) => return of(&bounds.places).map(|it| (it, it)),
+                (Self::Offsets(offsets), _) => offsets[&partition],
+                (Self::By(shift, _), Some(stored)) => Resume {
+                    offset: stored.cursor.offset.saturating_add(*shift),
+                    topic_id: CommitMetadata::read(&stored.metadata).topic_id,
+                },
+                (Self::By(..), None) => {
+                    let message = format!("the group has no offset for {partition} to shift");
+                    return Err(Reason::NoCommittedOffset.because(message));
+                }
+            };
+            if TopicId::differ(from.topic_id, topic.id) {
+                return Err(Reason::TopicRecreated.because(format!(
+                    "the offset for {partition} is from an earlier topic of that name"
+                )));
+            }
+            let new = from.offset.min(of(&bounds.ends)?).max(of(&bounds.firsts)?);
+            Ok((from.offset, new))
+        };
+        let outcome = asked_and_new();
+        Change {
+            old: stored.map(|it| it.cursor.offset),
+            clamped: outcome.as_ref().is_ok_and(|(asked, new)| asked != new),
+            new: outcome.map(|(_, new)| new),
+            partition,
+        }
+    }
+}

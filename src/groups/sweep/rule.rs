@@ -1,0 +1,86 @@
+//! The operator's rules for other applications' leftover groups.
+
+use std::{collections::BTreeSet, fmt, str::FromStr, time::Duration};
+
+use crate::{
+    groups::broadcast,
+    model::{Filter, parse_span},
+};
+
+/// `PATTERN=IDLE`.
+#[derive(Clone, Debug)]
+pub struct Rule {
+    text: String,
+    groups: Filter,
+    pub idle: Duration,
+}
+
+impl FromStr for Rule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let form = r"expected PATTERN=IDLE, such as 'cfgs-broadcast-\d+=10m'";
+        let (pattern, idle) = text.rsplit_once('=').ok_or(form)?;
+        let (pattern, idle) = (pattern.trim(), parse_span(idle)?);
+        if pattern.is_empty() {
+            return Err(form.into());
+        } else if idle < Duration::from_secs(1) {
+            return Err("the idle time must be at least 1s".into());
+        }
+        let groups = Filter::new("PATTERN", BTreeSet::new(), pattern, "", true);
+        Ok(Self {
+            text: text.trim().to_owned(),
+            groups: groups.map_err(|problem| problem.message)?,
+            idle,
+        })
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Sweeping {
+    pub rules: Vec<Rule>,
+    /// The rules only log what they would delete.
+    pub dry_run: bool,
+    /// Where the offsets log cannot be read, offsets that stand still count as idleness.
+    pub unverified: bool,
+}
+
+impl Sweeping {
+    /// Of several that match, the most patient. Broadcasts have their own way to be swept.
+    pub fn rule_for(&self, group: &str) -> Option<&Rule> {
+        let matching = self.rules.iter().filter(|rule| rule.groups.matches(group));
+        (matching.max_by_key(|rule| rule.idle)).filter(|_| !broadcast::is_generated(group))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_patient_rule_that_matches_the_whole_id_applies() {
+        let rules = [r"a=b-\d+=10m", "a=.* = 2 days", "x.*=1s"];
+        let sweeping = Sweeping {
+            rules: rules.map(|it| it.parse().unwrap()).into(),
+            ..Sweeping::default()
+        };
+        let idle = |id: &str| sweeping.rule_for(id).map(|rule| rule.idle.as_secs());
+        assert_eq!(idle("a=b-17"), Some(2 * 86_400));
+        assert_eq!(idle("ya=b-17"), None);
+        assert_eq!(idle("x"), Some(1));
+        assert_eq!(idle(&broadcast::new_id("x")), None);
+    }
+
+    #[test]
+    fn a_rule_needs_a_pattern_and_a_real_idle_time() {
+        for wrong in ["", "a.*", "=10m", "a=", "a=10", "a=0s", "a=-5m", "*a=10m"] {
+            assert!(wrong.parse::<Rule>().is_err(), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Turns what is known of groups into messages.
+
+use jiff::Timestamp;
+
+use crate::{
+    api::v1::{
+        self,
+        delete_groups_response::{self as deleted, Outcome},
+        reset_offsets_response as reset,
+        watch_offsets_log_response::{self as log, Entry as Message},
+    },
+    groups::{
+        Change, CommitMetadata, Details, Summary, Verdict,
+        log::{Entry, Logged},
+    },
+    grpc::events,
+    model::{GroupMember, GroupState, Problem, Protocol, Reason, StoredOffsets},
+};
+
+pub fn problems(problems: Vec<Problem>) -> Vec<v1::Problem> {
+    problems.into_iter().map(Into::into).collect()
+}
+
+pub fn state(state: GroupState) -> v1::GroupState {
+    match state {
+        GroupState::Stable => v1::GroupState::Stable,
+        GroupState::Rebalancing => v1::GroupState::Rebalancing,
+        GroupState::Empty => v1::GroupState::Empty,
+        GroupState::Dead => v1::GroupState::Dead,
+        GroupState::Unknown => v1::GroupState::Unspecified,
+    }
+}
+
+fn protocol(protocol: Protocol) -> i32 {
+    match protocol {
+        Protocol::Classic => v1::GroupProtocol::Classic.into(),
+        Protocol::Consumer => v1::GroupProtocol::Consumer.into(),
+    }
+}
+
+/// Unset for a time that the message cannot carry: a client may commit with any.
+fn time(millis: i64) -> Option<prost_types::Timestamp> {
+    let time = Timestamp::from_millisecond(millis)
+        .ok()
+        .filter(|_| millis >= 0)?;
+    let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
+    Some(prost_types::Timestamp { seconds, nanos })
+}
+
+pub fn summary(summary: Summary) -> v1::GroupSummary {
+    v1::GroupSummary {
+        group_id: summary.group.id,
+        state: state(summary.group.state).into(),
+        protocol: protocol(summary.group.protocol),
+        broadcast: summary.broadcast,
+        last_active_time: summary.last_active_ms.and_then(time),
+        sweep_rule: summary.sweep_rule.unwrap_or_default(),
+    }
+}
+
+fn member(member: GroupMember) -> v1::Member {
+    v1::Member {
+        member_id: member.id,
+        instance_id: member.instance_id,
+        client_id: member.client_id,
+        host: member.host,
+        partitions: member.partitions.iter().map(events::partition).collect(),
+    }
+}
+
+pub fn offsets(offsets: &StoredOffsets) -> Vec<v1::PartitionOffset> {
+    let offsets = offsets.iter().map(|(partition, stored)| {
+        let topic_id = CommitMetadata::read(&stored.metadata).topic_id;
+        events::bookmark(partition, stored.cursor.offset, topic_id)
+    });
+    offsets.collect()
+}
+
+pub fn details(details: Details) -> v1::DescribeGroupResponse {
+    let mut members: Vec<_> = details
+        .description
+        .members
+        .into_iter()
+        .map(member)
+        .collect();
+    members.sort_by(|a, b| a.member_id.cmp(&b.member_id));
+    v1::DescribeGroupResponse {
+        group: Some(summary(details.summary)),
+        assignor: details.description.assignor,
+        members,
+        committed: offsets(&details.committed),
+        problems: problems(details.problems),
+    }
+}
+
+pub fn verdict(group_id: String, verdict: Verdict, dry_run: bool) -> deleted::Result {
+    let outcome = match verdict.as_ref().map_err(|problem| problem.reason) {
+        Ok(()) if dry_run => Outcome::WouldDelete,
+        Ok(()) => Outcome::Deleted,
+        Err(Reason::GroupNotFound) => Outcome::NotFound,
+        Err(Reason::GroupHasMembers | Reason::GroupNotIdle) => Outcome::InUse,
+        Err(_) => Outcome::Failed,
+    };
+    deleted::Result {
+        group_id,
+        outcome: outcome.into(),
+        problem: verdict.err().map(Into::into),
+    }
+}
+
+pub fn change(change: Change) -> reset::Change {
+    reset::Change {
+        topic: change.partition.topic.to_string(),
+        partition: Some(change.partition.index),
+        old_offset: change.old,
+        new_offset: change.new.as_ref().ok().copied(),
+        problem: change.new.err().map(Into::into),
+        clamped: change.clamped,
+    }
+}
+
+pub fn heartbeat() -> v1::WatchOffsetsLogResponse {
+    v1::WatchOffsetsLogResponse {
+        entry: Some(Message::Heartbeat(v1::Heartbeat {})),
+        ..Default::default()
+    }
+}
+
+pub fn logged(logged: Logged) -> v1::WatchOffsetsLogResponse {
+    v1::WatchOffsetsLogResponse {
+        group_id: logged.group,
+        log_partition: Some(logged.partition),
+        log_offset: Some(logged.offset),
+        log_time: logged.time_ms.and_then(time),
+        entry: Some(entry(logged.entry)),
+    }
+}
+
+fn entry(entry: Entry) -> Message {
+    match entry {
+        Entry::Commit(it) => Message::OffsetCommit(log::OffsetCommit {
+            topic: it.partition.topic.to_string(),
+            partition: Some(it.partition.index),
+            offset: Some(it.cursor.offset),
+            leader_epoch: it.cursor.leader_epoch,
+            metadata: it.metadata,
+            commit_time: time(it.commit_ms),
+            expire_time: it.expire_ms.and_then(time),
+        }),
+        Entry::OffsetDeleted(it) => Message::OffsetDeleted(events::partition(&it)),
+        Entry::Generation(it) => Message::GroupMetadata(log::GroupMetadata {
+            protocol: protocol(it.protocol),
+            protocol_type: it.protocol_type,
+            generation: it.number,
+            assignor: it.assignor,
+            leader_id: it.leader,
+            members: it.members.into_iter().map(member).collect(),
+        }),
+        Entry::GroupDeleted(it) => Message::MetadataDeleted(protocol(it)),
+        Entry::MemberChanged(it) => Message::MemberChanged(member(it)),
+        Entry::MemberLeft(id) => Message::MemberLeft(id),
+        Entry::Undecoded { kind, key, value } => Message::Undecoded(log::Undecoded {
+            record_type: kind.map_or(-1, Into::into),
+            key,
+            value,
+        }),
+    }
+}

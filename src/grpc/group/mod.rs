@@ -1,0 +1,173 @@
+//! GroupService.
+
+mod messages;
+mod requests;
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use super::{HEARTBEAT, Streamed, deadline::deadline, fields, paging::Paging};
+use crate::{
+    api::v1::{self, group_service_server::GroupService},
+    groups::{Groups, PATIENCE, log::Watches},
+    model::{Problem, Reason, limits},
+    session::shutting_down,
+};
+
+/// For a deletion of very many groups. It ends much sooner if Kafka stops answering.
+const DELETING_TIME: Duration = Duration::from_secs(600);
+
+pub struct GroupApi {
+    pub groups: Groups,
+    pub watches: Watches,
+    pub shutdown: CancellationToken,
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl GroupService for GroupApi {
+    type WatchOffsetsLogStream = Streamed<v1::WatchOffsetsLogResponse>;
+
+    async fn list_groups(
+        &self,
+        request: Request<v1::ListGroupsRequest>,
+    ) -> Answer<v1::ListGroupsResponse> {
+        let (deadline, request) = (deadline(&request, PATIENCE), request.into_inner());
+        let paging = Paging::new(request.page_size, &request.page_token)?;
+        let filter = fields::groups_or_all(request.groups.as_ref())?;
+        let states = requests::states(&request.states)?;
+        let listing = self.groups.list(deadline).await?;
+        self.groups.refresh_times(deadline).await;
+        let wanted = (listing.groups.into_iter())
+            .filter(|it| filter.as_ref().is_none_or(|filter| filter.matches(&it.id)))
+            .filter(|it| states.is_empty() || states.contains(&messages::state(it.state)))
+            .map(|it| messages::summary(self.groups.summarize(it)));
+        let (groups, next_page_token) = paging.cut(wanted, |it| &it.group_id);
+        let problems = messages::problems(listing.problems);
+        Ok(Response::new(v1::ListGroupsResponse {
+            groups,
+            next_page_token,
+            problems,
+        }))
+    }
+
+    async fn describe_group(
+        &self,
+        request: Request<v1::DescribeGroupRequest>,
+    ) -> Answer<v1::DescribeGroupResponse> {
+        let id = requests::group_id("group_id", &request.get_ref().group_id)?;
+        let details = self
+            .groups
+            .describe(id, deadline(&request, PATIENCE))
+            .await?;
+        Ok(Response::new(messages::details(details)))
+    }
+
+    async fn delete_groups(
+        &self,
+        request: Request<v1::DeleteGroupsRequest>,
+    ) -> Answer<v1::DeleteGroupsResponse> {
+        let deletion = requests::deletion(request.get_ref(), cause("DeleteGroups", &request))?;
+        let deadline = deadline(&request, deletion.wait + DELETING_TIME);
+        let deleted = self
+            .shutdown
+            .run_until_cancelled(self.groups.delete(&deletion, deadline));
+        let (verdicts, problems) = deleted.await.ok_or_else(shutting_down)??;
+        let result = |(id, verdict)| messages::verdict(id, verdict, deletion.dry_run);
+        Ok(Response::new(v1::DeleteGroupsResponse {
+            results: verdicts.into_iter().map(result).collect(),
+            problems: messages::problems(problems),
+        }))
+    }
+
+    async fn reset_offsets(
+        &self,
+        request: Request<v1::ResetOffsetsRequest>,
+    ) -> Answer<v1::ResetOffsetsResponse> {
+        let (asked, deadline) = (request.get_ref(), deadline(&request, PATIENCE));
+        let (id, target) = requests::reset(asked)?;
+        let cause = (!asked.dry_run).then(|| cause("ResetOffsets", &request));
+        let changes = self
+            .groups
+            .reset(id, &target, cause.as_deref(), deadline)
+            .await?;
+        let changes = changes.into_iter().map(messages::change).collect();
+        Ok(Response::new(v1::ResetOffsetsResponse { changes }))
+    }
+
+    async fn delete_offsets(
+        &self,
+        request: Request<v1::DeleteOffsetsRequest>,
+    ) -> Answer<v1::DeleteOffsetsResponse> {
+        let (asked, deadline) = (request.get_ref(), deadline(&request, PATIENCE));
+        let id = requests::group_id("group_id", &asked.group_id)?;
+        let topics =
+            (asked.topics.as_ref()).ok_or_else(|| Problem::invalid("topics", "required"))?;
+        let topics = fields::topic_filter("topics", topics)?;
+        let cause = (!asked.dry_run).then(|| cause("DeleteOffsets", &request));
+        let (deleted, problems) = self
+            .groups
+            .delete_offsets(id, &topics, cause.as_deref(), deadline)
+            .await?;
+        Ok(Response::new(v1::DeleteOffsetsResponse {
+            deleted: messages::offsets(&deleted),
+            problems: messages::problems(problems),
+        }))
+    }
+
+    async fn locate_group(
+        &self,
+        request: Request<v1::LocateGroupRequest>,
+    ) -> Answer<v1::LocateGroupResponse> {
+        // Old clients commit under the empty id, so that has a place too.
+        let id = &request.get_ref().group_id;
+        fields::text("group_id", id, limits::ANY_GROUP_ID_BYTES)?;
+        let location = self.groups.locate(id, deadline(&request, PATIENCE)).await?;
+        Ok(Response::new(v1::LocateGroupResponse {
+            offsets_partition: Some(location.partition),
+            offsets_partition_count: location.partition_count,
+            coordinator_id: location.coordinator.as_ref().map(|it| it.id),
+            coordinator_address: location
+                .coordinator
+                .map(|it| it.address)
+                .unwrap_or_default(),
+        }))
+    }
+
+    async fn watch_offsets_log(
+        &self,
+        request: Request<v1::WatchOffsetsLogRequest>,
+    ) -> Answer<Self::WatchOffsetsLogStream> {
+        let (watch, deadline) = (
+            requests::watch(request.get_ref())?,
+            deadline(&request, PATIENCE),
+        );
+        let mut entries = self.watches.open(&self.groups, watch, deadline).await?;
+        let shutdown = self.shutdown.clone();
+        let stopped = || Reason::Internal.because("the log's reader stopped unexpectedly");
+        let stream = try_stream! {
+            loop {
+                let next = shutdown.run_until_cancelled(timeout(HEARTBEAT, entries.recv()));
+                yield match next.await.ok_or_else(shutting_down)? {
+                    Ok(next) => match next.ok_or_else(stopped)?? {
+                        Some(logged) => messages::logged(logged),
+                        None => break,
+                    },
+                    Err(_) => messages::heartbeat(),
+                };
+            }
+        };
+        Ok(Response::new(Box::pin(stream)))
+    }
+}
+
+/// Who asked for a destructive call, for the log.
+fn cause<T>(method: &str, request: &Request<T>) -> String {
+    let peer = request.remote_addr().map(|peer| format!(" from {peer}"));
+    format!("{method}{}", peer.unwrap_or_default())
+}

@@ -1,0 +1,89 @@
+//! Checks GroupService's requests, and fills in the defaults.
+
+use crate::{
+    api::v1,
+    groups::{Deletion, Scope, Target, broadcast, log::Watch},
+    grpc::fields,
+    model::{Position, Problem, limits},
+};
+
+pub fn group_id<'a>(field: &str, id: &'a str) -> Result<&'a str, Problem> {
+    fields::group_id(field, id, limits::ANY_GROUP_ID_BYTES).map(|()| id)
+}
+
+pub fn states(states: &[i32]) -> Result<Vec<v1::GroupState>, Problem> {
+    fields::list("states", states, limits::LIST_ITEMS)?;
+    states
+        .iter()
+        .map(|&it| fields::enumeration("states", it))
+        .collect()
+}
+
+pub fn deletion(request: &v1::DeleteGroupsRequest, cause: String) -> Result<Deletion, Problem> {
+    let required = || Problem::invalid("groups", "required; give ids or a pattern");
+    let filter = request.groups.as_ref().ok_or_else(required)?;
+    (filter.ids.iter()).try_for_each(|id| group_id("groups.ids", id).map(drop))?;
+    let wait = fields::duration("wait", request.wait.unwrap_or_default())?;
+    Ok(Deletion {
+        groups: fields::group_filter("groups", filter)?,
+        dry_run: request.dry_run,
+        wait: fields::at_most("wait", wait, limits::DELETE_WAIT)?,
+        min_idle: request
+            .min_idle
+            .map(|it| fields::duration("min_idle", it))
+            .transpose()?,
+        max_groups: (request.max_groups > 0).then_some(request.max_groups as usize),
+        cause,
+    })
+}
+
+pub fn reset(request: &v1::ResetOffsetsRequest) -> Result<(&str, Target), Problem> {
+    let id = group_id("group_id", &request.group_id)?;
+    if broadcast::is_generated(id) {
+        let fault = "a broadcast keeps its place in memory; open it again with `start_offsets`";
+        return Err(Problem::invalid("group_id", fault));
+    }
+    let scope = match (&request.topics, &request.partitions[..]) {
+        (None, []) => Scope::Committed,
+        (Some(filter), []) => Scope::Topics(fields::topic_filter("topics", filter)?),
+        (None, listed) => Scope::Partitions(fields::partitions("partitions", listed)?),
+        _ => {
+            return Err(Problem::invalid(
+                "partitions",
+                "set `topics` or `partitions`, not both",
+            ));
+        }
+    };
+    let target = match (
+        request.position,
+        request.shift_by,
+        &request.offsets[..],
+        scope,
+    ) {
+        (Some(position), None, [], scope) => {
+            Target::To(fields::position("position", position)?, scope)
+        }
+        (None, Some(shift), [], scope) => Target::By(shift, scope),
+        (None, None, offsets @ [_, ..], Scope::Committed) => {
+            Target::Offsets(fields::offsets("offsets", offsets)?)
+        }
+        (None, None, [_, ..], _) => {
+            let fault = "they name their own partitions, so leave `topics` and `partitions` unset";
+            return Err(Problem::invalid("offsets", fault));
+        }
+        _ => {
+            let fault = "set exactly one of `position`, `shift_by` and `offsets`";
+            return Err(Problem::invalid("position", fault));
+        }
+    };
+    Ok((id, target))
+}
+
+pub fn watch(request: &v1::WatchOffsetsLogRequest) -> Result<Watch, Problem> {
+    let start = request.start.map(|it| fields::position("start", it));
+    Ok(Watch {
+        groups: fields::groups_or_all(request.groups.as_ref())?,
+        start: start.transpose()?.unwrap_or(Position::Latest),
+        stop_at_end: request.stop_at_end,
+    })
+}

@@ -1,0 +1,71 @@
+//! Offset and group calls, made on one thread for the whole server.
+
+mod cluster;
+mod desk;
+mod groups;
+
+use std::io;
+
+use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
+use tokio::{
+    runtime,
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    Error, Fault, Settings,
+    ffi::{Event, Request},
+};
+
+/// Its thread ends when the last clone is dropped.
+#[derive(Clone)]
+pub struct Admin {
+    calls: mpsc::Sender<Call>,
+}
+
+impl Admin {
+    pub fn start(settings: Settings) -> io::Result<Self> {
+        let (calls, inbox) = mpsc::channel(CALLS_IN_FLIGHT);
+        let runtime = runtime::Handle::current();
+        std::thread::Builder::new()
+            .name("kafka-admin".into())
+            .spawn(move || runtime.block_on(desk::serve(&settings, inbox)))?;
+        Ok(Self { calls })
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        request: Request,
+        deadline: Instant,
+        read: impl FnOnce(&Event) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        let finish = Box::new(move |event: Result<&Event, Error>| {
+            let result = event.and_then(read);
+            let went_well = !matches!(&result, Err(error) if error.fault == Fault::Passing);
+            // The caller may have stopped waiting.
+            reply.send(result).ok();
+            went_well
+        });
+        self.exchange(Work::Ask(request, finish), answer, deadline)
+            .await
+    }
+
+    async fn exchange<T>(
+        &self,
+        work: Work,
+        answer: oneshot::Receiver<Result<T, Error>>,
+        deadline: Instant,
+    ) -> Result<T, Error> {
+        let exchange = async {
+            self.calls.send(Call { work, deadline }).await.ok()?;
+            answer.await.ok()
+        };
+        match timeout_at(deadline, exchange).await {
+            Ok(Some(result)) => result,
+            Ok(None) => Err(Fault::Passing.because("the call to Kafka was interrupted")),
+            Err(_) => Err(too_late()),
+        }
+    }
+}

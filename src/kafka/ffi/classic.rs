@@ -1,0 +1,74 @@
+//! librdkafka's old way to describe a group, which leaves its members' assignments as bytes.
+
+use std::{ffi::c_int, ptr, time::Duration};
+
+use rdkafka::bindings as c;
+
+use super::{
+    Handle, c_string, check, handle::millis, items, rd_kafka_list_groups, results::state, text,
+};
+use crate::{
+    kafka::Error,
+    model::{GroupMember, GroupState, Protocol},
+};
+
+#[derive(Debug)]
+pub struct ClassicGroup {
+    pub state: GroupState,
+    /// `consumer`, or empty, for a consumer group.
+    pub protocol_type: String,
+    pub assignor: String,
+    /// Each with its assignment, and without partitions or an instance id.
+    pub members: Vec<(GroupMember, Vec<u8>)>,
+}
+
+impl Handle {
+    /// Blocks, and asks every broker for its list. `None` if no broker that answered has the group.
+    pub fn classic_group(
+        &self,
+        id: &str,
+        patience: Duration,
+    ) -> Result<Option<ClassicGroup>, Error> {
+        let (id, mut list) = (c_string(id)?, ptr::null());
+        // SAFETY: a list that is set, whole or partial, is ours, and its count describes its array.
+        unsafe {
+            let code = rd_kafka_list_groups(self.ptr(), id.as_ptr(), &mut list, millis(patience));
+            if list.is_null() {
+                return check(code).map(|()| None);
+            }
+            let group = ((*list).group_cnt > 0).then(|| read((*list).groups));
+            c::rd_kafka_group_list_destroy(list);
+            group.transpose()
+        }
+    }
+}
+
+/// # Safety
+/// `group` is valid.
+unsafe fn read(group: *const c::rd_kafka_group_info) -> Result<ClassicGroup, Error> {
+    // SAFETY: a valid group owns its texts and members, and each size describes its array.
+    unsafe {
+        check((&raw const (*group).err).cast::<c_int>().read())?;
+        let member = |it: &c::rd_kafka_group_member_info| {
+            let member = GroupMember {
+                id: text(it.member_id).into(),
+                client_id: text(it.client_id).into(),
+                host: text(it.client_host).into(),
+                ..GroupMember::default()
+            };
+            let size = it.member_assignment_size as usize;
+            (
+                member,
+                items(it.member_assignment.cast::<u8>(), size).to_vec(),
+            )
+        };
+        let members = items((*group).members, (*group).member_cnt as usize);
+        let code = c::rd_kafka_consumer_group_state_code((*group).state);
+        Ok(ClassicGroup {
+            state: state(code, Protocol::Classic),
+            protocol_type: text((*group).protocol_type).into(),
+            assignor: text((*group).protocol).into(),
+            members: members.iter().map(member).collect(),
+        })
+    }
+}

@@ -1,0 +1,21 @@
+//! Lengths of time as people write them.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Span, SpanRelativeTo};
+
+/// Takes `90s`, `1h 30m`, `7 days` and ISO 8601.
+pub fn parse_span(text: &str) -> Result<Duration, &'static str> {
+    let parse = || {
+        let span = text.trim().parse::<Span>().ok()?;
+        let length = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+        length.try_into().ok()
+    };
+    parse().ok_or("expected a duration such as 30s, 10m or 7d")
+}
+
+/// To the second.
+pub fn show_span(span: Duration) -> String {
+    let seconds = span.as_secs().try_into().unwrap_or(i64::MAX);
+    format!("{:#}", SignedDuration::from_secs(seconds))
+}
