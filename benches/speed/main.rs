@@ -6,6 +6,7 @@
 
 mod discovery;
 mod handover;
+mod leftovers;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/kafka/support/mod.rs"]
 mod support;
@@ -21,12 +22,15 @@ async fn main() {
         .filter(|it| it != "--bench")
         .collect();
     let runs = |name: &str| chosen.is_empty() || chosen.iter().any(|it| it == name);
-    let kafka = Kafka::start(&[]).await;
+    let kafka = Kafka::start(&["offsets.topic.num.partitions=50"]).await;
     if runs("discovery") {
         discovery::run(&kafka).await;
     }
     if runs("handover") {
         handover::run(&kafka).await;
+    }
+    if runs("leftovers") {
+        leftovers::run(&kafka).await;
     }
 }
 

@@ -3,10 +3,7 @@
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use crate::support::{
-    v1::{open::Membership, position::At},
-    *,
-};
+use crate::support::{v1::position::At, *};
 
 #[tokio::test]
 async fn a_wrong_open_is_refused_with_its_field() {
@@ -62,6 +59,7 @@ async fn a_wrong_open_is_refused_with_its_field() {
             "negative",
         ),
         (good().in_group(""), "group.id", "required"),
+        (good().broadcast(""), "broadcast.prefix", "required"),
         (
             good().in_group("orders.broadcast"),
             "group.id",
@@ -188,7 +186,6 @@ async fn a_refused_command_gets_a_reply_and_changes_nothing() {
 async fn what_is_not_built_is_refused_rather_than_ignored() {
     let (_, server, topic) = stage(1).await;
     for open in [
-        of_topic(&topic).with(|it| it.membership = Some(Membership::Broadcast(Default::default()))),
         of_topic(&topic).with(|it| it.retry = Some(Default::default())),
         of_topic(&topic).with(|it| it.one_per_key = true),
         of_topic(&topic).with(|it| it.start_paused = true),

@@ -133,12 +133,7 @@ async fn added_partitions_are_assigned_behind_a_java_leader() {
 
 #[tokio::test]
 async fn a_java_leader_is_left_alone_where_rights_are_checked() {
-    let kafka = Kafka::start(&[
-        "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-        "allow.everyone.if.no.acl.found=true",
-        "super.users=User:ANONYMOUS",
-    ])
-    .await;
+    let kafka = Kafka::start(&AUTHORIZER).await;
     let server = Server::start(&kafka).await;
     kafka.create("orders", 2).await;
     let _native = kafka.join("group", json!({"topic": "orders"})).await;

@@ -125,11 +125,16 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
         join_all(groups.iter().map(|it| kafka.is_vacant(it))).await == [true; 5]
     })
     .await;
-    eventually("threads and sockets are back at the baseline", async || {
-        let now = server.process.threads_and_descriptors();
-        now.0 <= baseline.0 && now.1 <= baseline.1
+    eventually("threads are back at the baseline", async || {
+        server.process.threads_and_descriptors().0 <= baseline.0
     })
     .await;
+    // The shared handles connect when they first need to. One leaked handle would hold eight more.
+    let descriptors = server.process.threads_and_descriptors().1;
+    assert!(
+        descriptors <= baseline.1 + 4,
+        "{descriptors} after {baseline:?}"
+    );
     assert_eq!(server.sessions().await, []);
 }
 

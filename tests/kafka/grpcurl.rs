@@ -25,6 +25,7 @@ async fn it_lists_watches_produces_and_subscribes() {
     let (_, services) = call(&server, "", "list").await;
     for service in [
         "v1.ConsumerService",
+        "v1.GroupService",
         "v1.ProducerService",
         "v1.TopicService",
         "v1.Health",

@@ -5,9 +5,11 @@
 mod acks;
 mod bad_input;
 mod bounds;
+mod broadcast;
 mod cli;
 mod discovery;
 mod endings;
+mod groups;
 mod grpcurl;
 mod local;
 mod outages;
@@ -17,3 +19,4 @@ mod records;
 mod start;
 mod support;
 mod topics;
+mod versions;

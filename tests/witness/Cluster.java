@@ -1,18 +1,32 @@
 import com.fasterxml.jackson.databind.JsonNode;
+import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.concurrent.ExecutionException;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.GroupListing;
 import org.apache.kafka.clients.admin.MemberDescription;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.RecordsToDelete;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
+import org.apache.kafka.common.ElectionType;
+import org.apache.kafka.common.KafkaFuture;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.acl.AccessControlEntry;
+import org.apache.kafka.common.acl.AclBinding;
+import org.apache.kafka.common.acl.AclOperation;
+import org.apache.kafka.common.acl.AclPermissionType;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.GroupIdNotFoundException;
 import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
+import org.apache.kafka.common.resource.PatternType;
+import org.apache.kafka.common.resource.ResourcePattern;
+import org.apache.kafka.common.resource.ResourceType;
 
 /** Topics and groups, through Kafka's admin client. A change returns once the broker shows it. */
 final class Cluster {
@@ -34,7 +48,8 @@ final class Cluster {
   Object create(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
     int partitions = request.path("partitions").asInt();
-    NewTopic topic = new NewTopic(name, partitions, (short) 1).configs(settings(request));
+    var topic = new NewTopic(name, Optional.of(partitions), Optional.empty());
+    topic.configs(settings(request));
     String id = admin.createTopics(List.of(topic)).topicId(name).get().toString();
     awaitPartitions(name, partitions);
     return id;
@@ -62,7 +77,7 @@ final class Cluster {
     return admin.listTopics().names().get();
   }
 
-  Object groups() throws Exception {
+  List<String> groups() throws Exception {
     return admin.listGroups().all().get().stream().map(GroupListing::groupId).toList();
   }
 
@@ -110,7 +125,57 @@ final class Cluster {
     return admin.alterConsumerGroupOffsets(group, Map.of(partition(request), offset)).all().get();
   }
 
-  private static TopicPartition partition(JsonNode request) {
+  /** Leaves `count` groups behind, each with one offset. */
+  Object litter(JsonNode request) throws Exception {
+    var offsets = Map.of(partition(request), new OffsetAndMetadata(0));
+    List<KafkaFuture<Void>> commits = new ArrayList<>();
+    for (int number = 0; number < request.path("count").asInt(); number++) {
+      String group = request.path("prefix").asText() + number;
+      commits.add(admin.alterConsumerGroupOffsets(group, offsets).all());
+      if (number >= 100) {
+        commits.get(number - 100).get();
+      }
+    }
+    return KafkaFuture.allOf(commits.toArray(KafkaFuture<?>[]::new)).get();
+  }
+
+  Object deleteGroups(JsonNode request) throws Exception {
+    String prefix = request.path("prefix").asText();
+    var ids = groups().stream().filter(it -> it.startsWith(prefix)).toList();
+    admin.deleteConsumerGroups(ids).all().get();
+    return ids.size();
+  }
+
+  /** Denies everybody one operation on a topic or a group, and leaves them the others. */
+  Object deny(JsonNode request) throws Exception {
+    var type = ResourceType.fromString(request.path("type").asText());
+    var resource = new ResourcePattern(type, request.path("name").asText(), PatternType.LITERAL);
+    var operation = AclOperation.fromString(request.path("operation").asText());
+    var allow = new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.ALLOW);
+    var deny = new AccessControlEntry("User:*", "*", operation, AclPermissionType.DENY);
+    var denial = new AclBinding(resource, deny);
+    admin.createAcls(List.of(new AclBinding(resource, allow), denial)).all().get();
+    while (admin.describeAcls(denial.toFilter()).values().get().isEmpty()) {
+      Thread.sleep(2);
+    }
+    return true;
+  }
+
+  Object electPreferredLeaders() throws Exception {
+    return admin.electLeaders(ElectionType.PREFERRED, null).partitions().get().size();
+  }
+
+  Object configure(JsonNode request) throws Exception {
+    var topic = new ConfigResource(ConfigResource.Type.TOPIC, request.path("topic").asText());
+    for (var setting : settings(request).entrySet()) {
+      var entry = new ConfigEntry(setting.getKey(), setting.getValue());
+      var change = new AlterConfigOp(entry, AlterConfigOp.OpType.SET);
+      admin.incrementalAlterConfigs(Map.of(topic, List.of(change))).all().get();
+    }
+    return true;
+  }
+
+  static TopicPartition partition(JsonNode request) {
     return new TopicPartition(request.path("topic").asText(), request.path("partition").asInt());
   }
 

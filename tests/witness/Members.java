@@ -45,6 +45,8 @@ final class Members {
     try (var consumer = new KafkaConsumer<>(settings, text, text)) {
       if (request.has("pattern")) {
         consumer.subscribe(new SubscriptionPattern(request.get("pattern").asText()));
+      } else if (request.has("partition")) {
+        consumer.assign(List.of(Cluster.partition(request)));
       } else {
         consumer.subscribe(List.of(request.path("topic").asText()));
       }

@@ -14,8 +14,10 @@ import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Future;
 import java.util.zip.CRC32C;
+import org.apache.kafka.clients.consumer.ConsumerGroupMetadata;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.clients.producer.RecordMetadata;
@@ -32,7 +34,10 @@ final class Records {
     this.bootstrap = bootstrap;
   }
 
-  /** Returns each record's partition. A transaction stays open until it is ended. */
+  /**
+   * Returns each record's partition. A transaction stays open until it is ended, and may commit an
+   * offset of partition 0 for a group.
+   */
   Object write(JsonNode request) throws Exception {
     Map<String, Object> settings = new HashMap<>();
     settings.put("bootstrap.servers", bootstrap);
@@ -54,6 +59,11 @@ final class Records {
     for (JsonNode record : request.path("records")) {
       sent.add(producer.send(record(request.path("topic").asText(), record)));
     }
+    if (request.has("group")) {
+      var partition = new TopicPartition(request.path("topic").asText(), 0);
+      var offset = new OffsetAndMetadata(request.path("offset").asLong());
+      producer.sendOffsetsToTransaction(Map.of(partition, offset), outsider(request));
+    }
     producer.flush();
     List<Integer> partitions = new ArrayList<>();
     for (var result : sent) {
@@ -63,6 +73,15 @@ final class Records {
       producer.close();
     }
     return partitions;
+  }
+
+  private ConsumerGroupMetadata outsider(JsonNode request) {
+    Map<String, Object> settings =
+        Map.of("bootstrap.servers", bootstrap, "group.id", request.path("group").asText());
+    var bytes = new ByteArrayDeserializer();
+    try (var consumer = new KafkaConsumer<>(settings, bytes, bytes)) {
+      return consumer.groupMetadata();
+    }
   }
 
   private static ProducerRecord<byte[], byte[]> record(String topic, JsonNode given)
@@ -126,20 +145,24 @@ final class Records {
 
   /** Every committed record of a topic. */
   Object read(JsonNode request) {
+    return readAll(request.path("topic").asText()).stream().map(Records::describe).toList();
+  }
+
+  List<ConsumerRecord<byte[], byte[]>> readAll(String topic) {
     Map<String, Object> settings =
         Map.of("bootstrap.servers", bootstrap, "isolation.level", "read_committed");
     var bytes = new ByteArrayDeserializer();
     try (var consumer = new KafkaConsumer<>(settings, bytes, bytes)) {
       var partitions =
-          consumer.partitionsFor(request.path("topic").asText()).stream()
+          consumer.partitionsFor(topic).stream()
               .map(it -> new TopicPartition(it.topic(), it.partition()))
               .toList();
       consumer.assign(partitions);
       consumer.seekToBeginning(partitions);
       var ends = consumer.endOffsets(partitions);
-      List<Object> read = new ArrayList<>();
+      List<ConsumerRecord<byte[], byte[]>> read = new ArrayList<>();
       while (partitions.stream().anyMatch(it -> consumer.position(it) < ends.get(it))) {
-        consumer.poll(Duration.ofMillis(50)).forEach(record -> read.add(describe(record)));
+        consumer.poll(Duration.ofMillis(50)).forEach(read::add);
       }
       return read;
     }

@@ -17,11 +17,13 @@ import java.util.Map;
 public final class Witness {
   private static final ObjectMapper JSON = new ObjectMapper();
 
+  private final String bootstrap;
   private final Cluster cluster;
   private final Records records;
   private final Members members;
 
   private Witness(String bootstrap) {
+    this.bootstrap = bootstrap;
     cluster = new Cluster(bootstrap);
     records = new Records(bootstrap);
     members = new Members(bootstrap);
@@ -74,6 +76,14 @@ public final class Witness {
       case "describe" -> cluster.describe(request);
       case "offsets" -> cluster.offsets(request);
       case "commit" -> cluster.commit(request);
+      case "litter" -> cluster.litter(request);
+      case "delete-groups" -> cluster.deleteGroups(request);
+      case "deny" -> cluster.deny(request);
+      case "elect" -> cluster.electPreferredLeaders();
+      case "configure" -> cluster.configure(request);
+      case "log" -> OffsetsLog.format(records.readAll("__consumer_offsets"));
+      case "versions" -> OffsetsLog.everyVersion(request);
+      case "impostor" -> Impostor.join(bootstrap, request);
       case "write" -> records.write(request);
       case "end" -> records.endTransaction(request);
       case "forge" -> records.forge(request);

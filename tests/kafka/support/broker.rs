@@ -1,7 +1,11 @@
 //! Real brokers, started by the script that `make run` uses.
 
-use std::process::Command;
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
+use futures_util::future::join_all;
 use tempfile::TempDir;
 use tokio::{net::TcpStream, sync::OnceCell};
 
@@ -15,13 +19,26 @@ const GUARDED: &str = r#"
     exec deploy/local/kafka.sh start "$@" 3<&-
 "#;
 
+pub const AUTHORIZER: [&str; 2] = [
+    "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    "allow.everyone.if.no.acl.found=true",
+];
+
 pub struct Kafka {
+    /// Of every node, separated by commas.
     pub address: String,
-    ports: (u16, u16),
-    settings: Vec<String>,
-    broker: Option<Process>,
+    /// Node 1 comes first.
+    pub nodes: Vec<Node>,
     pub(super) witness_port: u16,
     _witness: Process,
+}
+
+pub struct Node {
+    ports: (u16, u16),
+    /// Empty for the newest.
+    version: &'static str,
+    settings: Vec<String>,
+    process: Option<Process>,
     data: TempDir,
 }
 
@@ -38,64 +55,148 @@ impl Kafka {
     }
 
     pub async fn start(settings: &[&str]) -> Self {
-        let mut kafka = Self::stopped(settings).await;
+        Self::of_version("", settings).await
+    }
+
+    pub async fn of_version(version: &'static str, settings: &[&str]) -> Self {
+        let mut kafka = Self::around(vec![Node::new(version, settings)]).await;
         kafka.resume().await;
         kafka
     }
 
     /// Has an address, where nothing listens until [`Kafka::resume`].
     pub async fn stopped(settings: &[&str]) -> Self {
-        let ports = (free_port(), free_port());
-        let address = format!("127.0.0.1:{}", ports.0);
-        let data = TempDir::with_prefix_in("kafka-", env!("CARGO_TARGET_TMPDIR")).unwrap();
+        Self::around(vec![Node::new("", settings)]).await
+    }
+
+    /// Three nodes, of which any one may be away.
+    pub async fn cluster() -> Self {
+        let replicated = [
+            "offsets.topic.replication.factor=3",
+            "default.replication.factor=3",
+            "auto.leader.rebalance.enable=false",
+        ];
+        let mut nodes = Vec::from([(); 3].map(|()| Node::new("", &replicated)));
+        let voters = (1..)
+            .zip(&nodes)
+            .map(|(id, it)| format!("{id}@127.0.0.1:{}", it.ports.1));
+        let voters = format!(
+            "controller.quorum.voters={}",
+            Vec::from_iter(voters).join(",")
+        );
+        for (id, node) in (1..).zip(&mut nodes) {
+            node.settings
+                .extend([format!("node.id={id}"), voters.clone()]);
+        }
+        let mut kafka = Self::around(nodes).await;
+        kafka.resume().await;
+        kafka
+    }
+
+    async fn around(nodes: Vec<Node>) -> Self {
+        let address = Vec::from_iter(nodes.iter().map(Node::address)).join(",");
         let script = r#"
-            set -e
-            classes="$(deploy/local/kafka.sh libs)/*:$1"
-            javac -proc:none -cp "$classes" -d "$1" tests/witness/*.java
-            exec java -Xmx768m -XX:TieredStopAtLevel=1 -cp "$classes" \
+            exec java -Xmx768m -cp "$(deploy/local/kafka.sh libs)/*:$1" \
                 -Dorg.slf4j.simpleLogger.defaultLogLevel=error Witness "$2"
         "#;
-        let witness = Process::start(bash(script).arg(data.path().join("witness")).arg(&address));
+        let witness = Process::start(bash(script).arg(witness_classes().await).arg(&address));
         eventually("the witness listens", async || !witness.stdout().is_empty()).await;
+        Self {
+            address,
+            nodes,
+            witness_port: witness.stdout()[0].parse().unwrap(),
+            _witness: witness,
+        }
+    }
+
+    /// Starts every node that is not running.
+    pub async fn resume(&mut self) {
+        let stopped = self.nodes.iter_mut().filter(|it| it.process.is_none());
+        join_all(stopped.map(Node::start)).await;
+    }
+
+    pub async fn stop(&mut self, signal: &str) {
+        join_all(self.nodes.iter_mut().map(|it| it.stop(signal))).await;
+    }
+
+    /// The lines that Kafka's `kafka-consumer-groups` prints. Words are separated by spaces.
+    pub async fn groups_tool(&self, words: &str) -> Vec<String> {
+        let mut command = bash(r#"exec deploy/local/kafka.sh groups "$@""#);
+        command
+            .args(words.split(' '))
+            .env("KAFKA_PORT", self.nodes[0].ports.0.to_string());
+        let (succeeded, tool) = Process::run(&mut command, b"").await;
+        assert!(succeeded, "{words}");
+        tool.stdout()
+    }
+}
+
+impl Node {
+    fn new(version: &'static str, settings: &[&str]) -> Self {
         let few = [
             "offsets.topic.num.partitions=4",
             "transaction.state.log.num.partitions=2",
         ];
         Self {
-            address,
-            ports,
+            ports: (free_port(), free_port()),
+            version,
             settings: few
                 .iter()
                 .chain(settings)
                 .map(|it| it.to_string())
                 .collect(),
-            broker: None,
-            witness_port: witness.stdout()[0].parse().unwrap(),
-            _witness: witness,
-            data,
+            process: None,
+            data: TempDir::with_prefix_in("kafka-", env!("CARGO_TARGET_TMPDIR")).unwrap(),
         }
     }
 
-    pub async fn resume(&mut self) {
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.ports.0)
+    }
+
+    async fn start(&mut self) {
         let mut command = bash(GUARDED);
         command
             .args(&self.settings)
+            .env("KAFKA_VERSION", self.version)
             .env("KAFKA_PORT", self.ports.0.to_string())
             .env("KAFKA_CONTROLLER_PORT", self.ports.1.to_string())
             .env("KAFKA_DATA", self.data.path());
-        let broker = self.broker.insert(Process::start(&mut command));
+        let address = self.address();
+        let process = self.process.insert(Process::start(&mut command));
         eventually("Kafka listens", async || {
-            TcpStream::connect(&self.address).await.is_ok()
+            TcpStream::connect(&address).await.is_ok()
         })
         .await;
-        broker.prints("Kafka Server started").await;
+        let is_old = self.version.starts_with("2.");
+        process
+            .prints(if is_old {
+                "[KafkaServer id=1] started"
+            } else {
+                "Kafka Server started"
+            })
+            .await;
     }
 
     pub async fn stop(&mut self, signal: &str) {
-        let mut broker = self.broker.take().unwrap();
-        broker.signal(signal);
-        broker.exit().await;
+        let mut process = self.process.take().unwrap();
+        process.signal(signal);
+        process.exit().await;
     }
+}
+
+async fn witness_classes() -> &'static Path {
+    static CLASSES: OnceCell<PathBuf> = OnceCell::const_new();
+    let compile = async || {
+        let classes = Path::new(env!("CARGO_TARGET_TMPDIR")).join("witness");
+        let script = r#"
+            javac -encoding UTF-8 -proc:none -cp "$(deploy/local/kafka.sh libs)/*" -d "$1" tests/witness/*.java
+        "#;
+        let (succeeded, _javac) = Process::run(bash(script).arg(&classes), b"").await;
+        assert!(succeeded);
+        classes
+    };
+    CLASSES.get_or_init(compile).await
 }
 
 fn bash(script: &str) -> Command {
@@ -103,5 +204,12 @@ fn bash(script: &str) -> Command {
     command
         .args(["-c", script, "bash"])
         .current_dir(repository());
+    // Tests start many short-lived JVMs at once. The benchmark's keep their optimizing compiler.
+    if cfg!(debug_assertions) {
+        command.env(
+            "JAVA_TOOL_OPTIONS",
+            "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+        );
+    }
     command
 }

@@ -1,6 +1,7 @@
 //! A real broker, Kafka's Java clients as witnesses, the server's binary, and a client of it.
 
 mod broker;
+mod groups;
 mod opens;
 mod process;
 mod proxy;
@@ -13,7 +14,8 @@ use std::{
     time::Duration,
 };
 
-pub use broker::Kafka;
+pub use broker::{AUTHORIZER, Kafka};
+pub use groups::*;
 pub use opens::*;
 pub use process::{Process, free_port, repository};
 pub use proxy::Proxy;

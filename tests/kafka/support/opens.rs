@@ -57,6 +57,11 @@ pub trait OpenExt: Sized {
         })
     }
 
+    fn broadcast(self, prefix: &str) -> v1::Open {
+        let prefix = prefix.into();
+        self.with(|it| it.membership = Some(Membership::Broadcast(v1::Broadcast { prefix })))
+    }
+
     fn starting(self, at: At) -> v1::Open {
         self.with(|it| it.start = Some(v1::Position { at: Some(at) }))
     }

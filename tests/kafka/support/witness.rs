@@ -125,6 +125,51 @@ impl Kafka {
         self.ask(json!({"op": "commit", "group": group, "topic": topic, "offset": offset, "metadata": metadata})).await;
     }
 
+    /// Commits for partition 0 in a transaction, and leaves it open.
+    pub async fn begin_commit(&self, group: &str, topic: &str, offset: i64) -> String {
+        let transaction = unique("transaction");
+        let settings = json!({"transactional.id": transaction});
+        self.ask(json!({"op": "write", "topic": topic, "group": group, "offset": offset, "settings": settings})).await;
+        transaction
+    }
+
+    /// Leaves `count` groups behind, numbered from 0, each with an offset for partition 0.
+    pub async fn litter(&self, prefix: &str, topic: &str, count: usize) {
+        self.ask(json!({"op": "litter", "prefix": prefix, "topic": topic, "count": count}))
+            .await;
+    }
+
+    /// The ids that start so.
+    pub async fn groups(&self, prefix: &str) -> Vec<String> {
+        let all = self.names("groups").await.into_iter();
+        all.filter(|it| it.starts_with(prefix)).collect()
+    }
+
+    pub async fn forgets(&self, prefix: &str) {
+        eventually(&format!("{prefix} is gone"), async || {
+            self.groups(prefix).await.is_empty()
+        })
+        .await;
+    }
+
+    /// A member that has these bytes as its assignment, and is dead from then on.
+    pub async fn impostor(&self, group: &str, protocol: &str, assignment: &[u8], session_ms: u32) {
+        let request = json!({
+            "op": "impostor", "group": group, "protocol": protocol,
+            "assignment": base64(assignment), "session_ms": session_ms,
+        });
+        eventually("it has joined", async || {
+            self.ask(request.clone()).await == "NONE"
+        })
+        .await;
+    }
+
+    /// `kind` is `topic` or `group`. It needs a broker with an authorizer.
+    pub async fn deny(&self, operation: &str, kind: &str, name: &str) {
+        self.ask(json!({"op": "deny", "operation": operation, "type": kind, "name": name}))
+            .await;
+    }
+
     pub async fn describe(&self, group: &str) -> Value {
         self.ask(json!({"op": "describe", "group": group})).await
     }
@@ -149,7 +194,8 @@ impl Kafka {
         self.describe(group).await["members"] == json!([])
     }
 
-    /// `subscription` has a `topic` or a `pattern`, and may have `settings`.
+    /// `subscription` has a `topic` or a `pattern`, and may have `settings`. With a `partition`, the
+    /// consumer commits without joining.
     pub async fn join(&self, group: &str, mut subscription: Value) -> NativeMember<'_> {
         let name = unique("native");
         subscription["op"] = "join".into();

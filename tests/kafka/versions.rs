@@ -1,0 +1,333 @@
+//! Each supported Kafka: the main job runs, and what we say of groups is what Kafka's tools say.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn kafka_4_4() {
+    works_on("", &["classic", "consumer"]).await;
+}
+
+#[tokio::test]
+async fn kafka_3_9() {
+    works_on("3.9.1", &["classic"]).await;
+}
+
+#[tokio::test]
+async fn kafka_2_8() {
+    works_on("2.8.2", &["classic"]).await;
+}
+
+async fn works_on(version: &'static str, protocols: &[&str]) {
+    let kafka = Kafka::of_version(version, &[]).await;
+    let server = Server::start(&kafka).await;
+    kafka.create("test1", 2).await;
+    does_the_main_job(&kafka, &server).await;
+
+    for protocol in protocols {
+        for instance in ["static", ""] {
+            let mut settings = json!({"group.protocol": protocol, "enable.auto.commit": false});
+            if !instance.is_empty() {
+                settings["group.instance.id"] = instance.into();
+                kafka.commit(protocol, "test1", 1, &"m".repeat(200)).await;
+            }
+            kafka
+                .join(protocol, json!({"topic": "test1", "settings": settings}))
+                .await;
+        }
+        kafka.settles_at(protocol, &[1, 1]).await;
+    }
+    kafka.litter("memberless", "test1", 2).await;
+    for commits in [true, false] {
+        kafka
+            .end(
+                kafka
+                    .begin_commit("memberless0", "test1", 1 + i64::from(commits))
+                    .await,
+                commits,
+            )
+            .await;
+    }
+    let doomed = v1::DeleteGroupsRequest {
+        min_idle: millis(1),
+        ..deleting(ids(&["memberless1"]))
+    };
+    assert_eq!(server.delete(doomed).await.unwrap()[0].0, Outcome::Deleted);
+    let rewind = v1::ResetOffsetsRequest {
+        shift_by: Some(-1),
+        ..resetting("sessions")
+    };
+    assert!(
+        server
+            .reset(rewind)
+            .await
+            .unwrap()
+            .iter()
+            .all(|it| it.problem.is_none())
+    );
+
+    assert_descriptions_agree(&kafka, &server, protocols.len() + 2).await;
+    assert!(assert_log_agrees(&kafka, &server).await > 10);
+}
+
+async fn does_the_main_job(kafka: &Kafka, server: &Server) {
+    let open = of_prefix("test").at_latest();
+    let sessions = [
+        server.worker(open.clone().in_group("sessions")).await,
+        server.worker(open.clone().broadcast("cast")).await,
+        server.worker(open).await,
+    ];
+    kafka.create("test888", 1).await;
+    let produced = server
+        .produce("test888", vec![v1::NewRecord::default(); 3])
+        .await
+        .unwrap();
+    assert_eq!(produced[2].offset, Some(2));
+    for session in &sessions {
+        assert_eq!(session.receives(3).await.offsets(), [0, 1, 2]);
+    }
+    kafka.grow("test888", 2).await;
+    kafka.fill("test888", [1], 1).await;
+    for session in &sessions {
+        assert_eq!(
+            session.receives(4).await.places()[3],
+            ("test888".into(), 1, 0)
+        );
+        session.close().await;
+    }
+    assert_eq!(kafka.offsets("sessions").await, [0, 0, 3, 1]);
+    assert_eq!(kafka.groups("").await, ["sessions"]);
+}
+
+/// These columns of the tool's tables.
+async fn table(kafka: &Kafka, words: &str, columns: &[&str]) -> BTreeSet<Vec<String>> {
+    let (mut rows, mut heading) = (BTreeSet::new(), String::new());
+    for line in kafka
+        .groups_tool(words)
+        .await
+        .into_iter()
+        .filter(|it| !it.trim().is_empty())
+    {
+        if line.starts_with("GROUP") {
+            heading = line;
+            continue;
+        }
+        let cell = |name: &&str| {
+            let start = heading
+                .find(name)
+                .unwrap_or_else(|| panic!("{name}: {heading}"));
+            let cell = line
+                .get(start..)
+                .unwrap_or_default()
+                .split(' ')
+                .next()
+                .unwrap();
+            cell.trim_start_matches('-').to_owned()
+        };
+        rows.insert(columns.iter().map(cell).collect());
+    }
+    rows
+}
+
+async fn assert_descriptions_agree(kafka: &Kafka, server: &Server, count: usize) {
+    let (mut states, mut members, mut offsets) =
+        (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    for listed in server.list_groups(None).await {
+        let (id, described) = (
+            &listed.group_id,
+            server.describe(&listed.group_id).await.unwrap(),
+        );
+        let summary = described.group.unwrap();
+        assert_eq!(
+            (summary.state, summary.protocol),
+            (listed.state, listed.protocol)
+        );
+        assert_eq!(
+            listed.protocol() == v1::GroupProtocol::Consumer,
+            id == "consumer"
+        );
+        states.insert(vec![
+            id.clone(),
+            format!("{:?}", listed.state()),
+            described.assignor,
+        ]);
+        members.extend(described.members.into_iter().map(|it| {
+            let held = it
+                .partitions
+                .iter()
+                .map(|it| format!("{}:{}", it.topic, it.partition()));
+            vec![
+                id.clone(),
+                it.member_id,
+                it.instance_id,
+                it.host,
+                it.client_id,
+                held.collect(),
+            ]
+        }));
+        offsets.extend(described.committed.into_iter().map(|it| {
+            vec![
+                id.clone(),
+                it.topic.clone(),
+                it.partition().to_string(),
+                it.offset().to_string(),
+            ]
+        }));
+    }
+    assert_eq!(states.len(), count);
+    let all = "--describe --all-groups";
+    let (of_states, of_members) = (
+        format!("{all} --state"),
+        format!("{all} --members --verbose"),
+    );
+    let (listed, their_states, their_members, mut their_offsets) = tokio::join!(
+        kafka.groups_tool("--list"),
+        table(
+            kafka,
+            &of_states,
+            &["GROUP", "STATE", "ASSIGNMENT-STRATEGY"]
+        ),
+        table(
+            kafka,
+            &of_members,
+            &[
+                "GROUP",
+                "CONSUMER-ID",
+                "GROUP-INSTANCE-ID",
+                "HOST",
+                "CLIENT-ID",
+                "CURRENT-ASSIGNMENT"
+            ]
+        ),
+        table(
+            kafka,
+            all,
+            &["GROUP", "TOPIC", "PARTITION", "CURRENT-OFFSET"]
+        ),
+    );
+    their_offsets.retain(|row| !row[3].is_empty());
+    assert_eq!(
+        BTreeSet::from_iter(&listed),
+        states.iter().map(|it| &it[0]).collect()
+    );
+    assert_eq!(
+        (states, members, offsets),
+        (their_states, their_members, their_offsets)
+    );
+}
+
+/// Returns how many records Kafka's formatters printed.
+pub async fn assert_log_agrees(kafka: &Kafka, server: &Server) -> usize {
+    let theirs = kafka.ask(json!({"op": "log"})).await;
+    let mut theirs: Vec<_> = theirs
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(as_formatted)
+        .collect();
+    let mut ours: Vec<_> = server
+        .log(None)
+        .await
+        .unwrap()
+        .into_iter()
+        .filter_map(as_decoded)
+        .collect();
+    for records in [&mut ours, &mut theirs] {
+        records.sort_by_key(|it| (it[0].as_i64(), it[1].as_i64()));
+    }
+    assert_eq!(ours, theirs);
+    theirs.len()
+}
+
+fn as_formatted(record: &Value) -> Value {
+    let (key, value) = (&record[2]["key"]["data"], &record[2]["value"]["data"]);
+    let text = |it: &Value| it.as_str().unwrap_or_default().to_owned();
+    let known = |it: &Value| it.as_i64().filter(|&it| it >= 0);
+    let member = |(it, held): (&Value, &Value)| {
+        json!([
+            it["memberId"],
+            text(&it["groupInstanceId"]),
+            it["clientId"],
+            it["clientHost"],
+            held
+        ])
+    };
+    let entry = match (key.get("topic"), value.get("members")) {
+        (Some(topic), _) if value.is_null() => json!([topic, key["partition"]]),
+        (Some(topic), _) => json!([
+            topic,
+            key["partition"],
+            value["offset"],
+            known(&value["leaderEpoch"]),
+            value["metadata"],
+            value["commitTimestamp"],
+            known(&value["expireTimestamp"]),
+        ]),
+        (None, None) => Value::Null,
+        (None, Some(members)) => {
+            let members = members
+                .as_array()
+                .unwrap()
+                .iter()
+                .zip(record[3].as_array().unwrap());
+            let members: Value = members.map(member).collect();
+            json!([
+                value["protocolType"],
+                value["generation"],
+                text(&value["protocol"]),
+                text(&value["leader"]),
+                members
+            ])
+        }
+    };
+    json!([record[0], record[1], key["group"], entry])
+}
+
+/// `None` for the records of KIP-848, for which Kafka has no formatter.
+fn as_decoded(logged: v1::WatchOffsetsLogResponse) -> Option<Value> {
+    let classic = i32::from(v1::GroupProtocol::Classic);
+    let millis = |it: Option<prost_types::Timestamp>| {
+        it.map(|it| it.seconds * 1000 + i64::from(it.nanos) / 1_000_000)
+    };
+    let member = |it: v1::Member| {
+        let held: Value = it
+            .partitions
+            .iter()
+            .map(|it| format!("{}:{}", it.topic, it.partition()))
+            .collect();
+        json!([it.member_id, it.instance_id, it.client_id, it.host, held])
+    };
+    let entry = match logged.entry? {
+        Entry::OffsetDeleted(it) => json!([it.topic, it.partition]),
+        Entry::OffsetCommit(it) => json!([
+            it.topic,
+            it.partition,
+            it.offset,
+            it.leader_epoch,
+            it.metadata,
+            millis(it.commit_time),
+            millis(it.expire_time),
+        ]),
+        Entry::MetadataDeleted(protocol) if protocol == classic => Value::Null,
+        Entry::GroupMetadata(it) if it.protocol == classic => {
+            let members: Value = it.members.into_iter().map(member).collect();
+            json!([
+                it.protocol_type,
+                it.generation,
+                it.assignor,
+                it.leader_id,
+                members
+            ])
+        }
+        _ => return None,
+    };
+    Some(json!([
+        logged.log_partition,
+        logged.log_offset,
+        logged.group_id,
+        entry
+    ]))
+}
