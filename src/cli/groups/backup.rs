@@ -129,6 +129,11 @@ impl Row {
         group: Option<String>,
         [topic, partition, offset]: [&str; 3],
     ) -> anyhow::Result<Self> {
+        ensure!(
+            group.as_deref() != Some(""),
+            "line {line}: the group is empty"
+        );
+        // A spreadsheet that writes 1.23E+11 has dropped digits, so no other form is taken.
         let number = |name: &str, text: &str| {
             let number = text.parse::<i64>().ok().filter(|&it| it >= 0);
             number.with_context(|| format!("line {line}: the {name} {text:?} is not plain digits"))
