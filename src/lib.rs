@@ -6,9 +6,11 @@ mod cli;
 mod groups;
 mod grpc;
 mod kafka;
+mod lag;
 mod model;
 mod server;
 mod session;
+mod telemetry;
 mod topics;
 
 /// The gRPC API: messages, clients and server traits.

@@ -41,6 +41,16 @@ fn describe(status: &Status) -> String {
     }
 }
 
+/// Whether to open the stream again.
+pub fn is_passing(status: &Status) -> bool {
+    // A connection that breaks mid-stream has an I/O error as its source, under any code.
+    std::error::Error::source(status).is_some()
+        || matches!(
+            status.code(),
+            Code::Unavailable | Code::ResourceExhausted | Code::Aborted
+        )
+}
+
 /// Waits between attempts to open a stream again.
 #[derive(Default)]
 pub struct Backoff {
@@ -54,15 +64,7 @@ impl Backoff {
 
     /// Fails if the status needs a person.
     pub async fn wait(&mut self, status: Status) -> anyhow::Result<()> {
-        // A connection that breaks mid-stream has an I/O error as its source, under any code.
-        let broke = std::error::Error::source(&status).is_some();
-        let code = status.code();
-        if !broke
-            && !matches!(
-                code,
-                Code::Unavailable | Code::ResourceExhausted | Code::Aborted
-            )
-        {
+        if !is_passing(&status) {
             return Err(failure(status));
         }
         remark(&format!("{}; trying again", describe(&status)));

@@ -3,6 +3,7 @@
 mod client;
 mod consume;
 mod groups;
+mod lag;
 mod output;
 mod place;
 mod produce;
@@ -50,6 +51,10 @@ enum Command {
     /// Inspect, delete and reset consumer groups
     #[command(subcommand)]
     Groups(groups::Command),
+    /// Print how far behind each group is, worst first
+    Lag(lag::Options),
+    /// Watch the groups' lag, live
+    Top(lag::top::Options),
     /// List the sessions of the replica that answers
     Sessions(sessions::Options),
 }
@@ -70,20 +75,23 @@ pub fn main() -> ExitCode {
             format!("{error:#}").lines().for_each(output::remark);
             ExitCode::FAILURE
         }
-        _ => ExitCode::SUCCESS,
+        outcome => outcome.unwrap_or(ExitCode::SUCCESS),
     }
 }
 
-async fn run(cli: Cli) -> anyhow::Result<()> {
+async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     let server = &cli.server;
-    match cli.command {
+    let outcome = match cli.command {
+        Command::Lag(options) => return lag::run(server, options).await,
+        Command::Top(options) => lag::top::run(server, options).await,
         Command::Serve(options) => server::serve(options, interruption()?).await,
         Command::Consume(options) => consume::run(server, options).await,
         Command::Produce(options) => produce::run(server, options).await,
         Command::Topics(command) => topics::run(server, command).await,
         Command::Groups(command) => groups::run(server, command).await,
         Command::Sessions(options) => sessions::run(server, options).await,
-    }
+    };
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
 /// Completes on the next Ctrl-C or SIGTERM.

@@ -108,3 +108,11 @@ pub fn explain(problem: &v1::Problem) -> String {
 pub fn problem_json(problem: &v1::Problem) -> Value {
     json!({"reason": problem.reason, "message": problem.message})
 }
+
+/// `GROUP_STATE_STABLE` is `stable`, and `OUTCOME_IN_USE` is `in-use`.
+pub fn word(name: &str, prefix: &str) -> String {
+    match name.trim_start_matches(prefix) {
+        "UNSPECIFIED" => "unknown".to_owned(),
+        name => name.to_lowercase().replace('_', "-"),
+    }
+}

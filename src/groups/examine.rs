@@ -58,7 +58,8 @@ pub async fn screen(
 ) -> Result<Option<Examined>, Problem> {
     let now = Instant::now();
     let deadline = now + SCREEN_PATIENCE.min(deadline.duration_since(now) / 2);
-    let Ok(Some(classic)) = admin.classic_group(group, deadline).await else {
+    let described = admin.classic_groups(Some(group), deadline).await;
+    let Some(classic) = described.unwrap_or_default().pop() else {
         return Ok(None);
     };
     let kind = &classic.protocol_type;
@@ -66,30 +67,32 @@ pub async fn screen(
         let message = format!("group {group:?} is no consumer group: its protocol is {kind:?}");
         return Err(Reason::GroupNotFound.because(message));
     }
-    Ok(Some(decode(classic)).filter(|it| !it.problems.is_empty()))
+    Ok(Some(Examined::from(classic)).filter(|it| !it.problems.is_empty()))
 }
 
-fn decode(group: ClassicGroup) -> Examined {
-    let (mut members, mut problems) = (Vec::new(), Vec::new());
-    for (mut member, bytes) in group.members {
-        match assignment(&bytes) {
-            Some(partitions) => member.partitions = partitions,
-            None => problems.push(Reason::MemberUnreadable.because(format!(
-                "the assignment of member {:?} is not in the consumer protocol's format",
-                member.id
-            ))),
+impl From<ClassicGroup> for Examined {
+    fn from(group: ClassicGroup) -> Self {
+        let (mut members, mut problems) = (Vec::new(), Vec::new());
+        for (mut member, bytes) in group.members {
+            match assignment(&bytes) {
+                Some(partitions) => member.partitions = partitions,
+                None => problems.push(Reason::MemberUnreadable.because(format!(
+                    "the assignment of member {:?} is not in the consumer protocol's format",
+                    member.id
+                ))),
+            }
+            members.push(member);
         }
-        members.push(member);
-    }
-    let description = GroupDescription {
-        state: group.state,
-        protocol: Protocol::Classic,
-        assignor: group.assignor,
-        members,
-        coordinator: None,
-    };
-    Examined {
-        description,
-        problems,
+        let description = GroupDescription {
+            state: group.state,
+            protocol: Protocol::Classic,
+            assignor: group.assignor,
+            members,
+            coordinator: None,
+        };
+        Examined {
+            description,
+            problems,
+        }
     }
 }

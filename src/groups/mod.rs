@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 pub use deletion::{Deletion, Verdict};
 pub use entry::{Seeding, assignor_conflict, check_usable, choose_assignor, has_members, seed};
+pub use examine::{Examined, not_found};
 pub use inspect::{Details, Summary};
 pub use metadata::CommitMetadata;
 pub use offsets::offsets_at;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use jiff::Timestamp;
 
 use crate::{
     api::v1::{self, consumed_record, header, subscribe_response::Event as Message},
@@ -159,6 +160,15 @@ fn start(start: &Start) -> v1::PartitionOffset {
     bookmark(&start.partition, start.offset, start.topic_id)
 }
 
-fn duration(duration: Duration) -> Option<prost_types::Duration> {
+pub fn duration(duration: Duration) -> Option<prost_types::Duration> {
     duration.try_into().ok()
+}
+
+/// Unset for a time that the message cannot carry: a client may commit with any.
+pub fn time(millis: i64) -> Option<prost_types::Timestamp> {
+    let time = Timestamp::from_millisecond(millis)
+        .ok()
+        .filter(|_| millis >= 0)?;
+    let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
+    Some(prost_types::Timestamp { seconds, nanos })
 }

@@ -6,6 +6,7 @@ mod deadline;
 mod events;
 mod fields;
 mod group;
+mod lag;
 mod paging;
 mod producer;
 mod status;
@@ -16,6 +17,7 @@ use std::{pin::Pin, time::Duration};
 pub use consumer::ConsumerApi;
 use futures_util::Stream;
 pub use group::GroupApi;
+pub use lag::LagApi;
 pub use producer::ProducerApi;
 pub use topic::TopicApi;
 

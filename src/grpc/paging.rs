@@ -7,7 +7,7 @@ use super::fields;
 use crate::model::{Problem, limits};
 
 /// Leaves room for the rest of the response within a client's default 4 MiB.
-const PAGE_BYTES: usize = 4 * limits::MIB - 4096;
+const PAGE_BYTES: usize = 4 * limits::MIB - 64 * 1024;
 const ITEM_FRAMING: usize = 6;
 /// Makes a mistyped token an error rather than a wrong page.
 const MARK: &str = "after:";
@@ -35,6 +35,19 @@ impl Paging {
         })
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Whether the key is on this page or a later one.
+    pub fn includes(&self, key: &str) -> bool {
+        self.after.as_deref() < Some(key)
+    }
+
+    pub fn token_after(key: &str) -> String {
+        URL_SAFE_NO_PAD.encode(format!("{MARK}{key}"))
+    }
+
     /// One page of `items`, and the token for the next or an empty one.
     pub fn cut<T: Message>(
         &self,
@@ -42,13 +55,13 @@ impl Paging {
         key: impl Fn(&T) -> &str,
     ) -> (Vec<T>, String) {
         let (mut page, mut bytes) = (Vec::<T>::new(), 0);
-        for item in items.filter(|item| self.after.as_deref() < Some(key(item))) {
+        for item in items.filter(|item| self.includes(key(item))) {
             bytes += item.encoded_len() + ITEM_FRAMING;
             if let Some(last) = page
                 .last()
                 .filter(|_| page.len() == self.size || bytes > PAGE_BYTES)
             {
-                let token = URL_SAFE_NO_PAD.encode(format!("{MARK}{}", key(last)));
+                let token = Self::token_after(key(last));
                 return (page, token);
             }
             page.push(item);

@@ -21,9 +21,8 @@ fn code(reason: Reason) -> Option<Code> {
     Some(match reason {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
         TopicNotFound | PartitionNotFound | GroupNotFound => Code::NotFound,
-        AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups => {
-            Code::FailedPrecondition
-        }
+        AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
+        | NotMonitored => Code::FailedPrecondition,
         KafkaDenied => Code::PermissionDenied,
         KafkaUnavailable | ShuttingDown | CommitFailed => Code::Unavailable,
         TooManySessions | TooManyWatches | ProducerFull | EventsUnread => Code::ResourceExhausted,

@@ -11,7 +11,7 @@ use crate::model::{Topic, TopicId, TopicName};
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// librdkafka takes quadratic time in the number of names in one request.
-const NAMES_PER_REQUEST: usize = 250;
+pub(super) const NAMES_PER_REQUEST: usize = 250;
 
 pub struct Cluster {
     handle: Handle,
@@ -49,7 +49,12 @@ impl Cluster {
             };
             request.send(&self.handle, &queue, PATIENCE)?;
             let silence = || Fault::Passing.because("Kafka did not describe its topics in time");
-            ids.extend(queue.wait(PATIENCE * 2).ok_or_else(silence)?.topic_ids()?);
+            let layouts = queue.wait(PATIENCE * 2).ok_or_else(silence)?.layouts()?;
+            ids.extend(
+                layouts
+                    .into_iter()
+                    .filter_map(|(name, it)| Some((name, it.ok()?.id))),
+            );
         }
         Ok(ids)
     }

@@ -13,14 +13,14 @@ mod producer;
 mod reader;
 mod settings;
 
-pub use admin::Admin;
+pub use admin::{Admin, Layout, Layouts};
 pub use cluster::Cluster;
 pub use error::{Error, Fault};
 pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use reader::{Reader, ReaderEvent};
-pub use settings::Settings;
+pub use settings::{PEEK_BYTES, Settings};
 
 /// Rung whenever a handle has something new to poll.
 pub type Bell = std::sync::Arc<tokio::sync::Notify>;

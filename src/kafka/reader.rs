@@ -55,6 +55,11 @@ impl Reader {
         Self::with(settings.reader(group, client_id, isolation), bell)
     }
 
+    /// For the first record at many places: it fetches little, and does not wait for more.
+    pub fn peeking(settings: &Settings, bell: Bell) -> Result<Self, Error> {
+        Self::with(settings.peeker(), bell)
+    }
+
     /// A reader with the same settings that reads nothing and remembers no topic.
     pub fn afresh(&self) -> Result<Self, Error> {
         Self::with(self.config.clone(), self.bell.clone())
@@ -72,9 +77,9 @@ impl Reader {
 
     /// Starts each partition at its cursor, or stops it. What was prefetched for it is dropped.
     pub fn steer(&mut self, changes: &HashMap<Partition, Option<Cursor>>) -> Result<(), Error> {
-        let stopping: Vec<_> = changes.keys().filter(|p| self.reading.remove(p)).collect();
+        let stopping: HashSet<_> = changes.keys().filter(|p| self.reading.remove(p)).collect();
         if !stopping.is_empty() {
-            self.handle.remove(&List::of(stopping)?)?;
+            self.handle.remove(&List::of(stopping.iter().copied())?)?;
         }
         let starting = || {
             changes
@@ -85,7 +90,8 @@ impl Reader {
             self.handle.add(&List::at(starting())?)?;
             self.reading.extend(starting().map(|(p, _)| p.clone()));
             // Left alone, librdkafka takes up to ten seconds to look for an added partition.
-            if let Some(refresh) = Request::refresh(starting().map(|(p, _)| &p.topic)) {
+            let new = starting().filter(|(p, _)| !stopping.contains(p));
+            if let Some(refresh) = Request::refresh(new.map(|(p, _)| &p.topic)) {
                 refresh.send(&self.handle, &self.handle.events, Duration::from_secs(2))?;
             }
         }

@@ -8,6 +8,9 @@ use crate::model::{Assignor, Isolation};
 /// A consumer handle needs a group id even if it never joins or commits.
 const UNUSED_GROUP: &str = "topicwire-unused";
 
+/// What one look at a partition fetches, unless its first batch is larger.
+pub const PEEK_BYTES: usize = 16 * 1024;
+
 /// Settings that a promise depends on, each with why it cannot be changed.
 const RESERVED: &[(&[&str], &str)] = &[
     (
@@ -120,6 +123,17 @@ impl Settings {
                 ("auto.offset.reset", "error"),
             ],
         )
+    }
+
+    pub(super) fn peeker(&self) -> ClientConfig {
+        let mut config = self.reader(None, "topicwire-time-lag", Isolation::ReadCommitted);
+        config
+            .remove("fetch.message.max.bytes")
+            .set("max.partition.fetch.bytes", PEEK_BYTES.to_string())
+            .set("fetch.wait.max.ms", "0")
+            .set("fetch.min.bytes", "1")
+            .set("queued.min.messages", "1");
+        config
     }
 
     pub(super) fn member(&self, group: &str, client_id: &str, assignor: Assignor) -> ClientConfig {

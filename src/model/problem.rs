@@ -24,6 +24,7 @@ pub enum Reason {
     MemberUnreadable,
     NoCommittedOffset,
     NoGroup,
+    NotMonitored,
     NotOpen,
     OffsetOutOfRange,
     PartitionNotFound,

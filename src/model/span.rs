@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Span, SpanRelativeTo};
 
-/// Takes `90s`, `1h 30m`, `7 days` and ISO 8601.
+/// Takes `90s`, `1h 30m`, `7 days` and ISO 8601. Only zero needs no unit.
 pub fn parse_span(text: &str) -> Result<Duration, &'static str> {
+    if text.trim() == "0" {
+        return Ok(Duration::ZERO);
+    }
     let parse = || {
         let span = text.trim().parse::<Span>().ok()?;
         let length = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;

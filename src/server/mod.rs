@@ -1,37 +1,24 @@
-//! `topicwire serve`: wiring, start-up and drain.
+//! `topicwire serve`: start-up and drain.
 
+mod metrics;
 mod options;
 mod probes;
+mod services;
 
 use std::{io::IsTerminal, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, anyhow};
 pub use options::Options;
+use services::report_health;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{
-    server::NamedService,
-    service::Routes,
-    transport::{Server, server::TcpIncoming},
-};
-use tonic_health::{ServingStatus, server::HealthReporter};
+use tonic::transport::{Server, server::TcpIncoming};
+use tonic_health::ServingStatus;
 use tracing_subscriber::EnvFilter;
 
 use crate::{
-    api::v1::{
-        consumer_service_server::ConsumerServiceServer, group_service_server::GroupServiceServer,
-        producer_service_server::ProducerServiceServer, topic_service_server::TopicServiceServer,
-    },
-    groups::{
-        Groups, Sweeper,
-        log::{Activity, Watches},
-        receipt,
-    },
-    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, ProducerApi, TopicApi},
-    kafka::{Admin, Producer, Settings},
-    model::limits,
-    session::{Services, Sessions},
-    topics::Watcher,
+    groups::receipt,
+    kafka::{Producer, Settings},
 };
 
 /// A silent client is dropped after one interval and one timeout.
@@ -54,43 +41,16 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         .init();
 
     let (bootstrap, overrides) = (options.bootstrap_server.clone(), options.overrides());
-    let (settings, producer) =
-        tokio::task::spawn_blocking(|| connect(bootstrap, overrides)).await??;
+    let kafka = tokio::task::spawn_blocking(|| connect(bootstrap, overrides)).await??;
     let grpc = bind(options.listen, "--listen").await?;
     let http = bind(options.metrics_listen, "--metrics-listen").await?;
     let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
 
     let (shutdown, tasks) = (CancellationToken::new(), TaskTracker::new());
-    let watcher = Watcher::start(settings.clone())?;
     let host = gethostname::gethostname();
-    let admin = Admin::start(settings.clone())?;
-    let groups = GroupApi {
-        groups: Groups {
-            activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
-            admin: admin.clone(),
-            watcher: watcher.clone(),
-            sweeping: options.sweeping().into(),
-        },
-        watches: Watches::new(settings.clone()),
-        shutdown: shutdown.clone(),
-    };
-    let sweeper = Sweeper::new(groups.groups.clone());
-    tasks.spawn(shutdown.clone().run_until_cancelled_owned(sweeper.run()));
-    let services = Services {
-        admin,
-        settings,
-        watcher: watcher.clone(),
-        replica: format!("{}-{}", host.to_string_lossy(), grpc_address.port()),
-        shutdown: shutdown.clone(),
-        tasks: tasks.clone(),
-    };
-    let consumer = ConsumerApi {
-        sessions: Sessions::new(services, options.max_sessions as usize),
-        longest_drain: options.max_drain_timeout,
-        shutdown: shutdown.clone(),
-        tasks: tasks.clone(),
-    };
-    let (health, routes) = routes(consumer, groups, producer, &watcher)?;
+    let replica = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
+    let services = services::start(&options, kafka, replica, &shutdown, &tasks)?;
+    let health = services.health;
     report_health(&health, ServingStatus::Serving).await;
 
     // Both listeners stay open through the drain, so that probes see why it is not serving.
@@ -100,14 +60,14 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .add_routes(routes)
+        .add_routes(services.grpc)
         .serve_with_incoming_shutdown(
             TcpIncoming::from(grpc).with_nodelay(Some(true)),
             drained.clone().cancelled_owned(),
         );
     servers.spawn(async { grpc.await.context("serving gRPC") });
-    let http = axum::serve(http, probes::router(watcher, shutdown.clone()))
-        .with_graceful_shutdown(drained.clone().cancelled_owned());
+    let http =
+        axum::serve(http, services.http).with_graceful_shutdown(drained.clone().cancelled_owned());
     servers.spawn(async { http.await.context("serving HTTP") });
     tracing::info!(grpc = %grpc_address, http = %http_address, "listening");
 
@@ -140,59 +100,4 @@ fn connect(
 async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let advice = || format!("cannot listen on {address}; free it, or choose another with {flag}");
     TcpListener::bind(address).await.with_context(advice)
-}
-
-fn routes(
-    consumer: ConsumerApi,
-    groups: GroupApi,
-    producer: Producer,
-    watcher: &Watcher,
-) -> anyhow::Result<(HealthReporter, Routes)> {
-    let (reporter, health) = tonic_health::server::health_reporter();
-    let reflection = || {
-        let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            // So that grpcurl can print the details of an error.
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET);
-        (SERVICES.iter().chain(&STANDARD_SERVICES))
-            .fold(builder, |it, &name| it.with_service_name(name))
-    };
-    let topics = TopicApi {
-        watcher: watcher.clone(),
-        shutdown: consumer.shutdown.clone(),
-    };
-    let watcher = watcher.clone();
-    let producer = ProducerServiceServer::new(ProducerApi { producer, watcher });
-    let routes = Routes::new(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(
-            ConsumerServiceServer::new(consumer).max_decoding_message_size(limits::COMMAND_BYTES),
-        )
-        .add_service(producer.max_decoding_message_size(limits::PRODUCE_REQUEST_BYTES))
-        .add_service(
-            GroupServiceServer::new(groups).max_decoding_message_size(limits::COMMAND_BYTES),
-        )
-        .add_service(TopicServiceServer::new(topics));
-    Ok((reporter, routes))
-}
-
-const SERVICES: [&str; 4] = [
-    ConsumerServiceServer::<ConsumerApi>::NAME,
-    GroupServiceServer::<GroupApi>::NAME,
-    ProducerServiceServer::<ProducerApi>::NAME,
-    TopicServiceServer::<TopicApi>::NAME,
-];
-
-const STANDARD_SERVICES: [&str; 2] = [
-    "grpc.health.v1.Health",
-    "grpc.reflection.v1.ServerReflection",
-];
-
-async fn report_health(health: &HealthReporter, status: ServingStatus) {
-    const WHOLE_SERVER: &str = "";
-    for service in SERVICES.into_iter().chain([WHOLE_SERVER]) {
-        health.set_service_status(service, status).await;
-    }
 }

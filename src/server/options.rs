@@ -5,11 +5,12 @@ use std::{
     time::Duration,
 };
 
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 use crate::{
     groups::{Rule, Sweeping},
-    model::parse_span,
+    lag::Monitoring,
+    model::{Filter, Problem, limits::MIB, parse_span},
 };
 
 /// A drain must end well within the five minutes that a group waits for a member.
@@ -27,7 +28,7 @@ pub struct Options {
     #[arg(default_value = "127.0.0.1:50051", value_parser = address)]
     pub listen: SocketAddr,
 
-    /// Where to serve /healthz and /readyz over HTTP
+    /// Where to serve /metrics, /healthz and /readyz over HTTP
     #[arg(long, env = "TOPICWIRE_METRICS_LISTEN", value_name = "ADDRESS")]
     #[arg(default_value = "127.0.0.1:9464", value_parser = address)]
     pub metrics_listen: SocketAddr,
@@ -56,6 +57,47 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_SWEEP_UNVERIFIED", value_parser = BoolishValueParser::new())]
     sweep_unverified: bool,
 
+    /// How often to sample every group's lag. 0 turns the monitor off; GetLag still works
+    #[arg(long, env = "TOPICWIRE_LAG_INTERVAL", value_name = "DURATION")]
+    #[arg(default_value = "10s", value_parser = lag_interval)]
+    lag_interval: Duration,
+
+    /// Monitor only groups whose whole id matches this regular expression
+    #[arg(
+        long,
+        env = "TOPICWIRE_LAG_GROUPS",
+        value_name = "REGEX",
+        default_value = "(?s).*"
+    )]
+    lag_groups: String,
+
+    /// Do not monitor groups whose whole id matches this regular expression
+    #[arg(long, env = "TOPICWIRE_LAG_EXCLUDE", value_name = "REGEX")]
+    lag_exclude: Option<String>,
+
+    /// How much to fetch for time lags at each sample. 0 reads no record
+    #[arg(long, env = "TOPICWIRE_LAG_FETCH_BYTES", value_name = "BYTES", default_value_t = 32 * MIB)]
+    lag_fetch_bytes: usize,
+
+    /// Past this many series of topics and partitions, /metrics keeps only each group's totals
+    #[arg(
+        long,
+        env = "TOPICWIRE_MAX_LAG_SERIES",
+        value_name = "COUNT",
+        default_value_t = 100_000
+    )]
+    pub max_lag_series: usize,
+
+    /// The cluster_name label of the lag metrics
+    #[arg(
+        long,
+        env = "TOPICWIRE_CLUSTER_NAME",
+        value_name = "NAME",
+        default_value = "default"
+    )]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub cluster_name: String,
+
     /// A librdkafka setting; repeatable. In the variable, put one on each line
     #[arg(
         short = 'X',
@@ -83,6 +125,17 @@ struct Settings(Vec<(String, String)>);
 struct Rules(Vec<Rule>);
 
 impl Options {
+    pub fn monitoring(&self) -> Result<Monitoring, Problem> {
+        let exclude = self.lag_exclude.as_deref().unwrap_or_default();
+        let filter = |flag, pattern, exclude| Filter::new(flag, [].into(), pattern, exclude, true);
+        filter("--lag-exclude", ".", exclude)?;
+        Ok(Monitoring {
+            interval: Some(self.lag_interval).filter(|it| !it.is_zero()),
+            groups: filter("--lag-groups", &self.lag_groups, exclude)?,
+            fetch_bytes: self.lag_fetch_bytes,
+        })
+    }
+
     pub fn sweeping(&self) -> Sweeping {
         Sweeping {
             rules: self.sweep.iter().flat_map(|it| it.0.clone()).collect(),
@@ -150,4 +203,12 @@ fn drain_timeout(text: &str) -> Result<Duration, String> {
     let timeout = parse_span(text).ok();
     (timeout.filter(|&timeout| timeout <= LONGEST_DRAIN))
         .ok_or_else(|| format!("expected a duration such as 30s, of at most {LONGEST_DRAIN:?}"))
+}
+
+fn lag_interval(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
+    let interval = parse_span(text)
+        .ok()
+        .filter(|it| it.is_zero() || allowed.contains(it));
+    interval.ok_or("expected 0, or a duration from 100ms to 1h")
 }

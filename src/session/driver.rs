@@ -28,6 +28,7 @@ use crate::{
     groups::assignor_conflict,
     kafka::{self, Member, Reader},
     model::{Problem, Reason},
+    telemetry,
     topics::View,
 };
 
@@ -231,6 +232,9 @@ impl<'a> Driver<'a> {
                 if let (Event::Revoked { partitions, .. }, Some(it)) = (&event, &mut self.broadcast)
                 {
                     it.revoked(partitions);
+                }
+                if let Event::Batch(_, deliveries) = &event {
+                    telemetry::DELIVERED.inc_by(deliveries.len() as u64);
                 }
                 self.outbox.push(event);
             }

@@ -20,6 +20,7 @@ use crate::{
         Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Partition, Reason,
         TopicName,
     },
+    telemetry::{COMMITS, REBALANCES},
 };
 
 const CHECK_PATIENCE: Duration = Duration::from_secs(5);
@@ -167,6 +168,7 @@ impl Membership {
         machine: &mut Machine,
     ) -> Result<(), kafka::Error> {
         while let Some(event) = self.member.poll()? {
+            count(&event);
             match event {
                 MemberEvent::Assigned(_) if self.standing == Standing::Quitting => {}
                 MemberEvent::Assigned(partitions) => {
@@ -382,4 +384,16 @@ impl Membership {
         }
         Ok(())
     }
+}
+
+fn count(event: &MemberEvent) {
+    let (counters, label) = match event {
+        MemberEvent::Assigned(_) => (&REBALANCES, "assigned"),
+        MemberEvent::Revoked { lost: false, .. } => (&REBALANCES, "revoked"),
+        MemberEvent::Revoked { lost: true, .. } => (&REBALANCES, "lost"),
+        MemberEvent::Committed(Ok(())) => (&COMMITS, "stored"),
+        MemberEvent::Committed(Err(_)) => (&COMMITS, "failed"),
+        MemberEvent::Failed(_) => return,
+    };
+    counters.with_label_values(&[label]).inc();
 }

@@ -83,6 +83,13 @@ impl Sessions {
         &self.services.replica
     }
 
+    /// How many sessions are open, and how many records they have out.
+    pub fn load(&self) -> (usize, usize) {
+        let listing = lock(&self.listing);
+        let unacked = listing.values().map(|it| lock(it).figures.unacked).sum();
+        (listing.len(), unacked)
+    }
+
     /// Sorted by id.
     pub fn list(&self) -> Vec<Summary> {
         (lock(&self.listing)

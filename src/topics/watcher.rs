@@ -95,6 +95,11 @@ impl Watcher {
         answer.await.map_err(stopped)?
     }
 
+    /// The topics at the last look, however long ago.
+    pub fn current(&self) -> Arc<Catalog> {
+        self.shared.view.borrow().catalog.clone()
+    }
+
     /// The topics, if they were seen in the last second.
     pub fn recent(&self) -> Option<Arc<Catalog>> {
         let age = self.shared.last_answer().as_ref()?.elapsed();

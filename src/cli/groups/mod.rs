@@ -13,7 +13,7 @@ use tonic::transport::Channel;
 
 use super::{
     client::{RECEIVE_BYTES, connect},
-    output::remark,
+    output::{remark, word},
 };
 use crate::api::v1::{self, group_service_client::GroupServiceClient};
 
@@ -74,7 +74,7 @@ impl Named {
 }
 
 #[derive(clap::Args)]
-struct Selection {
+pub struct Selection {
     /// Groups, by id
     #[arg(value_name = "GROUP")]
     ids: Vec<String>,
@@ -94,7 +94,7 @@ struct Selection {
 
 impl Selection {
     /// `None` if nothing was chosen.
-    fn filter(self) -> Option<v1::GroupFilter> {
+    pub fn filter(self) -> Option<v1::GroupFilter> {
         let ids = [self.ids, self.group].concat();
         (!ids.is_empty() || self.pattern.is_some()).then(|| v1::GroupFilter {
             ids,
@@ -126,14 +126,6 @@ impl Consent {
             (_, true) => bail!("{failures} of {} failed", changes + failures),
             (_, false) => bail!("{failures} of {} would fail", changes + failures),
         }
-    }
-}
-
-/// `GROUP_STATE_STABLE` is `stable`, and `OUTCOME_IN_USE` is `in-use`.
-fn word(name: &str, prefix: &str) -> String {
-    match name.trim_start_matches(prefix) {
-        "UNSPECIFIED" => "unknown".to_owned(),
-        name => name.to_lowercase().replace('_', "-"),
     }
 }
 

@@ -4,7 +4,7 @@
 //! and went. The log is read only once somebody asks, since it can be long.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     convert::Infallible,
     hash::{BuildHasher, RandomState},
     io,
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     groups::{PATIENCE, offsets_at},
     kafka::{Admin, Reader, Settings},
-    model::{Isolation, Position, Problem, Reason},
+    model::{Isolation, Partition, Position, Problem, Reason},
 };
 
 /// A commit in an open transaction is a sign of life, and must not hold the reader back.
@@ -79,8 +79,9 @@ struct Trace {
     time_ms: i64,
     /// When its last record arrived, if that was live. It guards against a slow broker clock.
     heard: Option<Instant>,
-    /// Hashes of its keys that have no tombstone. Not every deleted group gets one of its own.
-    keys: HashSet<u64>,
+    /// The time of each of its keys that has no tombstone, by hash. Not every deleted group gets a
+    /// tombstone of its own.
+    keys: HashMap<u64, i64>,
 }
 
 impl Activity {
@@ -131,15 +132,19 @@ impl Activity {
             .map_err(|_| behind())?
     }
 
+    pub fn commit_time(&self, group: &str, partition: &Partition) -> Option<i64> {
+        let table = self.0.table.borrow();
+        let hash = table
+            .hasher
+            .hash_one(&decode::commit_key(group, partition)[..]);
+        table.trace(group)?.keys.get(&hash).copied()
+    }
+
     /// As far as the log has been read. `None` before its end was first reached, too.
     pub fn last_known(&self, group: &str) -> Result<Option<LastActive>, Problem> {
         let table = self.0.table.borrow();
         table.problem.clone().map_or(Ok(()), Err)?;
-        let trace = table.groups.get(group).filter(|_| {
-            let index = partition_of(group, table.partition_count as i32);
-            table.partitions.get(&index).is_some_and(|it| it.is_live)
-        });
-        Ok(trace.map(|trace| {
+        Ok(table.trace(group).map(|trace| {
             let millis = Timestamp::now()
                 .as_millisecond()
                 .saturating_sub(trace.time_ms);
@@ -220,6 +225,14 @@ impl Shared {
 }
 
 impl Table {
+    fn trace(&self, group: &str) -> Option<&Trace> {
+        let trace = self.groups.get(group)?;
+        let progress = self
+            .partitions
+            .get(&partition_of(group, self.partition_count as i32))?;
+        progress.is_live.then_some(trace)
+    }
+
     /// A busy partition never reports its end, so the one that it had at first counts too.
     fn take(&mut self, stretch: Stretch, first_ends: &Ends) {
         let progress = self.partitions.entry(stretch.partition).or_default();
@@ -232,7 +245,7 @@ impl Table {
         progress.is_live |= stretch.records.is_empty() || end.is_some_and(|it| stretch.next >= it);
         for record in stretch.records {
             let key = record.key.unwrap_or_default();
-            let (Some(group), hash) = (decode::head(&key).1, self.hasher.hash_one(&key)) else {
+            let (Some(group), hash) = (decode::head(&key).1, self.hasher.hash_one(&key[..])) else {
                 continue;
             };
             if record.value.is_some() {
@@ -241,7 +254,7 @@ impl Table {
                     .timestamp_ms
                     .unwrap_or_else(|| Timestamp::now().as_millisecond());
                 (trace.time_ms, trace.heard) = (time_ms.max(trace.time_ms), heard);
-                trace.keys.insert(hash);
+                trace.keys.insert(hash, time_ms);
             } else if let Some(trace) = self.groups.get_mut(&group) {
                 trace.keys.remove(&hash);
                 if trace.keys.is_empty() {

@@ -57,6 +57,13 @@ pub fn head(key: &[u8]) -> (Option<i16>, Option<String>) {
     (key.i16(), key.string().map(Into::into))
 }
 
+/// The key under which Kafka writes this commit.
+pub fn commit_key(group: &str, partition: &Partition) -> Vec<u8> {
+    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let (kind, index) = (COMMIT.to_be_bytes(), partition.index.to_be_bytes());
+    [&kind[..], &text(group), &text(&partition.topic), &index].concat()
+}
+
 /// `None` for a form that this release does not know. A record without a value is a tombstone.
 pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
     let mut key = Wire::new(key);

@@ -27,16 +27,13 @@ pub fn partition_of(group: &str, partition_count: i32) -> i32 {
 
 /// One item for each partition of the log, of which there is at least one.
 pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Broker>>, Problem> {
-    let leaders = admin
-        .leaders(OFFSETS_TOPIC, deadline)
-        .await
+    let mut layouts = admin.layouts([OFFSETS_TOPIC.into()].into(), deadline).await;
+    let layout = layouts
+        .remove(OFFSETS_TOPIC)
+        .transpose()
         .map_err(unreadable)?;
-    if leaders.is_empty() {
-        return Err(unreadable(
-            Fault::Passing.because("it has no partitions yet"),
-        ));
-    }
-    Ok(leaders)
+    let leaders = layout.map(|it| it.leaders).filter(|it| !it.is_empty());
+    leaders.ok_or_else(|| unreadable(Fault::Passing.because("it has no partitions yet")))
 }
 
 fn unreadable(error: Error) -> Problem {

@@ -12,7 +12,10 @@ use super::{
     CommitMetadata, Groups, PATIENCE, broadcast,
     deletion::{AT_ONCE, Candidate, Manner, Proof, fingerprint},
 };
-use crate::model::{GroupState, Reason, StoredOffsets};
+use crate::{
+    model::{GroupState, Reason, StoredOffsets},
+    telemetry,
+};
 
 const PAUSE: Duration = Duration::from_secs(3);
 /// Two beats of a broadcast. It is looked at only this often, so a dead one goes within twice that.
@@ -207,7 +210,15 @@ impl Sweeper {
                     is_news();
                     tracing::info!(group, cause, "would sweep a group");
                 }
-                (Ok(()), _) => tracing::info!(group, cause, "swept a group"),
+                (Ok(()), _) => {
+                    let kind = if broadcast::is_generated(&group) {
+                        "broadcast"
+                    } else {
+                        "rule"
+                    };
+                    telemetry::SWEPT.with_label_values(&[kind]).inc();
+                    tracing::info!(group, cause, "swept a group");
+                }
                 (Err(it), Manner::Logged(_) | Manner::Quiet)
                     if matches!(it.reason, Reason::KafkaDenied | Reason::KafkaRefused)
                         && is_news() =>

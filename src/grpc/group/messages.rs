@@ -1,7 +1,5 @@
 //! Turns what is known of groups into messages.
 
-use jiff::Timestamp;
-
 use crate::{
     api::v1::{
         self,
@@ -13,7 +11,7 @@ use crate::{
         Change, CommitMetadata, Details, Summary, Verdict,
         log::{Entry, Logged},
     },
-    grpc::events,
+    grpc::events::{self, time},
     model::{GroupMember, GroupState, Problem, Protocol, Reason, StoredOffsets},
 };
 
@@ -36,15 +34,6 @@ fn protocol(protocol: Protocol) -> i32 {
         Protocol::Classic => v1::GroupProtocol::Classic.into(),
         Protocol::Consumer => v1::GroupProtocol::Consumer.into(),
     }
-}
-
-/// Unset for a time that the message cannot carry: a client may commit with any.
-fn time(millis: i64) -> Option<prost_types::Timestamp> {
-    let time = Timestamp::from_millisecond(millis)
-        .ok()
-        .filter(|_| millis >= 0)?;
-    let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
-    Some(prost_types::Timestamp { seconds, nanos })
 }
 
 pub fn summary(summary: Summary) -> v1::GroupSummary {

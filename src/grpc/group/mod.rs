@@ -6,6 +6,7 @@ mod requests;
 use std::time::Duration;
 
 use async_stream::try_stream;
+pub(super) use messages::state;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};

@@ -1,22 +1,63 @@
 //! Admin calls about partitions and brokers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::Admin;
 use crate::{
     kafka::{
         Error,
-        ffi::{Event, Request},
+        cluster::NAMES_PER_REQUEST,
+        ffi::{Entry, Event, Request},
     },
-    model::{Broker, Isolation, Partition, Position},
+    model::{Broker, Isolation, Partition, Position, TopicId, TopicName},
 };
 
 /// librdkafka merges the brokers' answers in quadratic time.
 const PARTITIONS_PER_REQUEST: usize = 1000;
 
+pub struct Layout {
+    pub id: Option<TopicId>,
+    /// One item for each partition.
+    pub leaders: Vec<Option<Broker>>,
+}
+
+pub type Layouts = HashMap<TopicName, Result<Layout, Error>>;
+
+impl Layout {
+    /// The partitions that have a leader.
+    pub fn led(&self, topic: &TopicName) -> impl Iterator<Item = Partition> {
+        let led = (0..).zip(&self.leaders).filter(|(_, it)| it.is_some());
+        led.map(|(index, _)| Partition::new(topic.clone(), index))
+    }
+}
+
 impl Admin {
+    pub async fn layouts(&self, topics: BTreeSet<TopicName>, deadline: Instant) -> Layouts {
+        let describe = |names: Vec<TopicName>| async move {
+            let request = Request::DescribeTopics {
+                names: names.clone(),
+                broker: None,
+            };
+            let failed = |error: Error| {
+                names
+                    .into_iter()
+                    .map(|it| (it, Err(error.clone())))
+                    .collect()
+            };
+            (self.call(request, deadline, |it| it.layouts()).await).unwrap_or_else(failed)
+        };
+        let topics = Vec::from_iter(topics);
+        let calls: Vec<_> = topics
+            .chunks(NAMES_PER_REQUEST)
+            .map(Vec::from)
+            .map(describe)
+            .collect();
+        join_all(calls).await.into_iter().flatten().collect()
+    }
+
     /// The offset at `position`, or `None` for a time after the last record. A partition whose
     /// leader did not answer is left out.
     pub async fn offsets(
@@ -26,38 +67,71 @@ impl Admin {
         isolation: Isolation,
         deadline: Instant,
     ) -> Result<BTreeMap<Partition, Option<i64>>, Error> {
+        let topics = partitions.iter().map(|it| it.topic.clone()).collect();
+        let layouts = self.layouts(topics, deadline).await;
+        let refuse = |partition: &Partition, error: &Error| match error.is_permanent() {
+            true => Err(error.fault.because(format!("{partition}: {error}"))),
+            false => Ok(()),
+        };
+        let (mut led, mut offsets) = (Vec::new(), BTreeMap::new());
+        for partition in partitions {
+            match layouts.get(&partition.topic) {
+                Some(Err(error)) => refuse(partition, error)?,
+                Some(Ok(it))
+                    if matches!(it.leaders.get(partition.index as usize), Some(Some(_))) =>
+                {
+                    led.push(partition.clone());
+                }
+                _ => {}
+            }
+        }
+        for (partition, found) in self
+            .offsets_of_led(&led, position, isolation, deadline)
+            .await
+        {
+            match found {
+                Ok(offset) => drop(offsets.insert(partition, offset)),
+                Err(error) => refuse(&partition, &error)?,
+            }
+        }
+        Ok(offsets)
+    }
+
+    /// One partition without a leader would fail them all, after the whole wait.
+    pub async fn offsets_of_led(
+        &self,
+        partitions: &[Partition],
+        position: Position,
+        isolation: Isolation,
+        deadline: Instant,
+    ) -> Vec<(Partition, Result<Option<i64>, Error>)> {
         const NO_SUCH_TIME: i64 = -1;
-        let mut offsets = BTreeMap::new();
-        for partitions in partitions.chunks(PARTITIONS_PER_REQUEST) {
+        let read = |entry: Entry| match (entry.outcome, entry.stored.cursor.offset, position) {
+            (Err(error), ..) => Some((entry.partition, Err(error))),
+            (_, offset @ 0.., _) => Some((entry.partition, Ok(Some(offset)))),
+            (_, NO_SUCH_TIME, Position::Time(_)) => Some((entry.partition, Ok(None))),
+            // librdkafka reports a broker that failed as a negative offset without an error.
+            _ => None,
+        };
+        let list = |partitions: Vec<Partition>| async move {
             let request = Request::ListOffsets {
-                partitions: partitions.to_vec(),
+                partitions: partitions.clone(),
                 position,
                 isolation,
             };
-            let entries = match self.call(request, deadline, |e| e.listed_offsets()).await {
-                Err(error) if error.is_permanent() => return Err(error),
-                answer => answer.unwrap_or_default(),
-            };
-            for entry in entries {
-                match (entry.outcome, entry.stored.cursor.offset, position) {
-                    (Err(error), ..) if error.is_permanent() => {
-                        let message = format!("{}: {error}", entry.partition);
-                        return Err(error.fault.because(message));
-                    }
-                    (Ok(()), offset @ 0.., _) => offsets.insert(entry.partition, Some(offset)),
-                    (Ok(()), NO_SUCH_TIME, Position::Time(_)) => {
-                        offsets.insert(entry.partition, None)
-                    }
-                    _ => None,
-                };
+            match self.call(request, deadline, |it| it.listed_offsets()).await {
+                Ok(entries) => entries.into_iter().filter_map(read).collect(),
+                Err(error) => {
+                    Vec::from_iter(partitions.into_iter().map(|it| (it, Err(error.clone()))))
+                }
             }
-        }
-        // The handle may not know yet of a new partition or leader. This tells it, for the retry.
-        let unanswered = partitions.iter().filter(|p| !offsets.contains_key(p));
-        if let Some(refresh) = Request::refresh(unanswered.map(|p| &p.topic)) {
-            self.call(refresh, deadline, |_| Ok(())).await.ok();
-        }
-        Ok(offsets)
+        };
+        let calls: Vec<_> = partitions
+            .chunks(PARTITIONS_PER_REQUEST)
+            .map(Vec::from)
+            .map(list)
+            .collect();
+        join_all(calls).await.concat()
     }
 
     /// Whether the broker checks no rights. In doubt, no.
@@ -65,16 +139,5 @@ impl Admin {
         let read = |event: &Event| event.setting("authorizer.class.name");
         let authorizer = self.call(Request::BrokerSettings(broker), deadline, read);
         matches!(authorizer.await, Ok(Some(name)) if name.is_empty())
-    }
-
-    /// One item for each of the topic's partitions.
-    pub async fn leaders(
-        &self,
-        topic: &str,
-        deadline: Instant,
-    ) -> Result<Vec<Option<Broker>>, Error> {
-        let (names, broker) = (vec![topic.into()], None);
-        let request = Request::DescribeTopics { names, broker };
-        self.call(request, deadline, |event| event.leaders()).await
     }
 }

@@ -20,6 +20,11 @@ use crate::kafka::{
 
 pub const CALLS_IN_FLIGHT: usize = 256;
 
+const CALLS_PER_DESK: usize = 16;
+const MOST_DESKS: usize = 6;
+/// Outlasts the pause between two samples of lag.
+const RUSH_MEMORY: Duration = Duration::from_secs(15);
+
 /// A run of failures makes no more than one new handle in this time.
 const SHORTEST_SERVICE: Duration = Duration::from_millis(500);
 
@@ -28,14 +33,17 @@ type Finish = Box<dyn FnOnce(Result<&Event, Error>) -> bool + Send>;
 
 pub enum Work {
     Ask(Request, Finish),
-    ClassicGroup(String, oneshot::Sender<Result<Option<ClassicGroup>, Error>>),
+    ClassicGroups(
+        Option<String>,
+        oneshot::Sender<Result<Vec<ClassicGroup>, Error>>,
+    ),
 }
 
 impl Work {
     fn fail(self, error: Error) {
         match self {
             Self::Ask(_, finish) => drop(finish(Err(error))),
-            Self::ClassicGroup(_, reply) => drop(reply.send(Err(error))),
+            Self::ClassicGroups(_, reply) => drop(reply.send(Err(error))),
         }
     }
 }
@@ -62,20 +70,38 @@ struct Desk {
 
 pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
     let (bell, mut running) = (Bell::default(), FuturesUnordered::new());
-    let mut desk: Option<Rc<Desk>> = None;
+    let (mut desks, mut last_rush) = (Vec::<Rc<Desk>>::new(), Instant::now());
     loop {
         tokio::select! {
-                   call = inbox.recv(), if running.len() < CALLS_IN_FLIGHT => {
-                       let Some(call) = call else { return };
-                       let sound = desk.take().filter(|it| !it.must_go());
-        match sound.map_or_else(|| Desk::open(settings, &bell), Ok) {
-                           Ok(open) => running.push(desk.insert(open).clone().run(call)),
-                           Err(error) => call.work.fail(error),
-                       }
-                   }
-                   Some(()) = running.next() => drop(desk.take_if(|it| it.must_go())),
-                   () = bell.notified() => desk.iter().for_each(|it| drop(it.handle.discard_events())),
-               }
+            call = inbox.recv(), if running.len() < CALLS_IN_FLIGHT => {
+                let Some(call) = call else { return };
+                if running.len() >= CALLS_PER_DESK {
+                    last_rush = Instant::now();
+                }
+                match choose(&mut desks, settings, &bell) {
+                    Ok(desk) => running.push(desk.run(call)),
+                    Err(error) => call.work.fail(error),
+                }
+            }
+            Some(()) = running.next() => {
+                desks.retain(|it| !it.must_go());
+                if last_rush.elapsed() > RUSH_MEMORY {
+                    desks.truncate(1);
+                }
+            }
+            () = bell.notified() => desks.iter().for_each(|it| drop(it.handle.discard_events())),
+        }
+    }
+}
+
+/// A broker answers one request of a connection at a time, so a rush is spread over a few handles.
+fn choose(desks: &mut Vec<Rc<Desk>>, settings: &Settings, bell: &Bell) -> Result<Rc<Desk>, Error> {
+    desks.retain(|it| !it.must_go());
+    let quietest = desks.iter().min_by_key(|it| Rc::strong_count(it));
+    match quietest.filter(|it| Rc::strong_count(it) <= CALLS_PER_DESK || desks.len() == MOST_DESKS)
+    {
+        Some(desk) => Ok(desk.clone()),
+        None => Desk::open(settings, bell).inspect(|desk| desks.push(desk.clone())),
     }
 }
 
@@ -104,9 +130,13 @@ impl Desk {
                 let asked = self.ask(&request, finish, patience, deadline);
                 self.condemned.run_until_cancelled(asked).await;
             }
-            Work::ClassicGroup(id, reply) => {
+            Work::ClassicGroups(only, reply) => {
                 let handle = self.handle.clone();
-                let look = move || reply.send(handle.classic_group(&id, patience)).is_ok();
+                let look = move || {
+                    reply
+                        .send(handle.classic_groups(only.as_deref(), patience))
+                        .is_ok()
+                };
                 spawn_blocking(look).await.ok();
             }
         }

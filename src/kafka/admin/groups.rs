@@ -26,7 +26,7 @@ impl Admin {
     }
 
     /// librdkafka aborts the process if a member's assignment is one byte long. For a group that
-    /// the caller is not in, look with [`Admin::classic_group`] first.
+    /// the caller is not in, look with [`Admin::classic_groups`] first.
     pub async fn describe_group(
         &self,
         group: &str,
@@ -45,14 +45,20 @@ impl Admin {
         (self.call(Request::DescribeGroup(group.into()), deadline, read)).await
     }
 
-    /// It costs a listing on every broker. A KIP-848 group comes out as dead.
-    pub async fn classic_group(
+    /// One group or all. It costs a listing on every broker, and one that does not answer is
+    /// left out. A KIP-848 group comes out as dead.
+    pub async fn classic_groups(
         &self,
-        group: &str,
+        only: Option<&str>,
         deadline: Instant,
-    ) -> Result<Option<ClassicGroup>, Error> {
+    ) -> Result<Vec<ClassicGroup>, Error> {
         let (reply, answer) = oneshot::channel();
-        (self.exchange(Work::ClassicGroup(group.into(), reply), answer, deadline)).await
+        (self.exchange(
+            Work::ClassicGroups(only.map(Into::into), reply),
+            answer,
+            deadline,
+        ))
+        .await
     }
 
     /// What the group has committed for `partitions`, or for any partition. Fails while it has a

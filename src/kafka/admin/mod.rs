@@ -6,6 +6,7 @@ mod groups;
 
 use std::io;
 
+pub use cluster::{Layout, Layouts};
 use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
 use tokio::{
     runtime,

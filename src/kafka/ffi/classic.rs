@@ -14,6 +14,7 @@ use crate::{
 
 #[derive(Debug)]
 pub struct ClassicGroup {
+    pub id: String,
     pub state: GroupState,
     /// `consumer`, or empty, for a consumer group.
     pub protocol_type: String,
@@ -23,22 +24,24 @@ pub struct ClassicGroup {
 }
 
 impl Handle {
-    /// Blocks, and asks every broker for its list. `None` if no broker that answered has the group.
-    pub fn classic_group(
+    /// Blocks, and asks every broker for its list. Leaves out groups that could not be described.
+    pub fn classic_groups(
         &self,
-        id: &str,
+        only: Option<&str>,
         patience: Duration,
-    ) -> Result<Option<ClassicGroup>, Error> {
-        let (id, mut list) = (c_string(id)?, ptr::null());
+    ) -> Result<Vec<ClassicGroup>, Error> {
+        let (only, mut list) = (only.map(c_string).transpose()?, ptr::null());
+        let only = only.as_ref().map_or(ptr::null(), |it| it.as_ptr());
         // SAFETY: a list that is set, whole or partial, is ours, and its count describes its array.
         unsafe {
-            let code = rd_kafka_list_groups(self.ptr(), id.as_ptr(), &mut list, millis(patience));
+            let code = rd_kafka_list_groups(self.ptr(), only, &mut list, millis(patience));
             if list.is_null() {
-                return check(code).map(|()| None);
+                return check(code).map(|()| Vec::new());
             }
-            let group = ((*list).group_cnt > 0).then(|| read((*list).groups));
+            let groups = (0..(*list).group_cnt as usize).map(|at| read((*list).groups.add(at)));
+            let groups = groups.flatten().collect();
             c::rd_kafka_group_list_destroy(list);
-            group.transpose()
+            Ok(groups)
         }
     }
 }
@@ -65,6 +68,7 @@ unsafe fn read(group: *const c::rd_kafka_group_info) -> Result<ClassicGroup, Err
         let members = items((*group).members, (*group).member_cnt as usize);
         let code = c::rd_kafka_consumer_group_state_code((*group).state);
         Ok(ClassicGroup {
+            id: text((*group).group).into(),
             state: state(code, Protocol::Classic),
             protocol_type: text((*group).protocol_type).into(),
             assignor: text((*group).protocol).into(),

@@ -6,11 +6,8 @@ use rdkafka::bindings::{
 
 use super::{Entry, Event, check_borrowed, items, text};
 use crate::{
-    kafka::{Error, Fault},
-    model::{
-        Broker, GroupDescription, GroupMember, GroupState, ListedGroup, Protocol, TopicId,
-        TopicName,
-    },
+    kafka::{Error, Fault, Layout, Layouts},
+    model::{Broker, GroupDescription, GroupMember, GroupState, ListedGroup, Protocol, TopicId},
 };
 
 type Cast = unsafe extern "C" fn(*mut c::rd_kafka_event_t) -> *const c::rd_kafka_event_t;
@@ -32,45 +29,19 @@ impl Event<'_> {
         }
     }
 
-    /// The id of each topic that could be described.
-    pub fn topic_ids(&self) -> Result<Vec<(TopicName, Option<TopicId>)>, Error> {
+    pub fn layouts(&self) -> Result<Layouts, Error> {
         let topics = self.results(
             c::rd_kafka_event_DescribeTopics_result,
             c::rd_kafka_DescribeTopics_result_topics,
         )?;
-        // SAFETY: each description belongs to the event, and holds an id.
+        // SAFETY: each description belongs to the event.
         let read = |&topic| unsafe {
-            check_borrowed(c::rd_kafka_TopicDescription_error(topic)).ok()?;
-            let id = c::rd_kafka_TopicDescription_topic_id(topic);
-            let high = u128::from(c::rd_kafka_Uuid_most_significant_bits(id).cast_unsigned());
-            let low = u128::from(c::rd_kafka_Uuid_least_significant_bits(id).cast_unsigned());
-            let name = text(c::rd_kafka_TopicDescription_name(topic));
-            Some((name.into(), TopicId::new(high << 64 | low)))
+            (
+                text(c::rd_kafka_TopicDescription_name(topic)).into(),
+                layout(topic),
+            )
         };
-        Ok(topics.iter().filter_map(read).collect())
-    }
-
-    /// The leader of each partition of the one topic that was described, in their order.
-    pub fn leaders(&self) -> Result<Vec<Option<Broker>>, Error> {
-        let topic = only(self.results(
-            c::rd_kafka_event_DescribeTopics_result,
-            c::rd_kafka_DescribeTopics_result_topics,
-        )?)?;
-        let mut count = 0;
-        // SAFETY: the description, its partitions and their leaders belong to the event.
-        unsafe {
-            check_borrowed(c::rd_kafka_TopicDescription_error(topic))?;
-            let first = c::rd_kafka_TopicDescription_partitions(topic, &mut count);
-            let mut partitions = items(first.cast_const(), count).to_vec();
-            partitions.sort_by_key(|&it| c::rd_kafka_TopicPartitionInfo_partition(it));
-            let leader = |partition| {
-                let node = c::rd_kafka_TopicPartitionInfo_leader(partition).as_ref()?;
-                let (id, host) = (c::rd_kafka_Node_id(node), text(c::rd_kafka_Node_host(node)));
-                let address = format!("{host}:{}", c::rd_kafka_Node_port(node));
-                (id >= 0 && !host.is_empty()).then_some(Broker { id, address })
-            };
-            Ok(partitions.into_iter().map(leader).collect())
-        }
+        Ok(topics.iter().map(read).collect())
     }
 
     /// Empty for a setting that has no value. `None` if Kafka does not show it.
@@ -183,6 +154,32 @@ impl Event<'_> {
                     .map(|node| c::rd_kafka_Node_id(node)),
             })
         }
+    }
+}
+
+/// # Safety
+/// `topic` is valid.
+unsafe fn layout(topic: *const c::rd_kafka_TopicDescription_t) -> Result<Layout, Error> {
+    let mut count = 0;
+    // SAFETY: a valid description owns its id, its partitions and their leaders.
+    unsafe {
+        check_borrowed(c::rd_kafka_TopicDescription_error(topic))?;
+        let id = c::rd_kafka_TopicDescription_topic_id(topic);
+        let high = u128::from(c::rd_kafka_Uuid_most_significant_bits(id).cast_unsigned());
+        let low = u128::from(c::rd_kafka_Uuid_least_significant_bits(id).cast_unsigned());
+        let first = c::rd_kafka_TopicDescription_partitions(topic, &mut count);
+        let mut partitions = items(first.cast_const(), count).to_vec();
+        partitions.sort_by_key(|&it| c::rd_kafka_TopicPartitionInfo_partition(it));
+        let leader = |partition| {
+            let node = c::rd_kafka_TopicPartitionInfo_leader(partition).as_ref()?;
+            let (id, host) = (c::rd_kafka_Node_id(node), text(c::rd_kafka_Node_host(node)));
+            let address = format!("{host}:{}", c::rd_kafka_Node_port(node));
+            (id >= 0 && !host.is_empty()).then_some(Broker { id, address })
+        };
+        Ok(Layout {
+            id: TopicId::new(high << 64 | low),
+            leaders: partitions.into_iter().map(leader).collect(),
+        })
     }
 }
 

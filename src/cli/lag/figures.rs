@@ -1,0 +1,73 @@
+//! How lag is ordered and written for people.
+
+use std::{cmp::Ordering, time::Duration};
+
+use crate::{
+    api::v1::{self, LagStatus},
+    cli::output::word,
+};
+
+pub fn status(status: LagStatus) -> String {
+    word(status.as_str_name(), "LAG_STATUS_")
+}
+
+pub fn urgency(status: LagStatus) -> u8 {
+    match status {
+        LagStatus::Abandoned => 0,
+        LagStatus::Ok => 1,
+        LagStatus::Unspecified | LagStatus::Unknown => 2,
+        LagStatus::FallingBehind => 3,
+        LagStatus::Rewound => 4,
+        LagStatus::Stopped => 5,
+        LagStatus::Stalled => 6,
+        LagStatus::DataLost => 7,
+    }
+}
+
+pub fn worst_first(a: &v1::GroupLag, b: &v1::GroupLag) -> Ordering {
+    let badness = |it: &v1::GroupLag| {
+        let seconds = span(it.max_time_lag).map(|it| it.as_secs());
+        (urgency(it.status()), seconds, it.total_lag)
+    };
+    badness(b)
+        .cmp(&badness(a))
+        .then_with(|| a.group_id.cmp(&b.group_id))
+}
+
+pub fn span(span: Option<prost_types::Duration>) -> Option<Duration> {
+    span?.try_into().ok()
+}
+
+/// In its two largest units, and as one word.
+pub fn age(age: Option<prost_types::Duration>) -> String {
+    let Some(age) = span(age) else {
+        return "-".into();
+    };
+    match age.as_secs() {
+        0..10 if !age.is_zero() => format!("{:.1}s", age.as_secs_f64()),
+        seconds @ 0..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ 3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
+pub fn rate(rate: Option<f64>) -> String {
+    match rate {
+        None => "-".into(),
+        Some(rate) if rate > 0.0 && rate < 10.0 => format!("{rate:.1}"),
+        Some(rate) => format!("{rate:.0}"),
+    }
+}
+
+/// With a plus if some partitions are missing from it.
+pub fn total(group: &v1::GroupLag) -> String {
+    let more = if group.unknown_partitions > 0 {
+        "+"
+    } else {
+        ""
+    };
+    group
+        .total_lag
+        .map_or("-".into(), |lag| format!("{lag}{more}"))
+}

@@ -1,0 +1,100 @@
+//! `topicwire lag` and `topicwire top`.
+
+mod figures;
+mod gate;
+mod table;
+pub mod top;
+
+use std::{process::ExitCode, time::Duration};
+
+use super::{
+    client::{RECEIVE_BYTES, connect, failure},
+    groups::Selection,
+    output::Format,
+};
+use crate::{
+    api::v1::{self, lag_service_client::LagServiceClient},
+    model::parse_span,
+};
+
+type Client = LagServiceClient<tonic::transport::Channel>;
+
+#[derive(clap::Args)]
+struct Scope {
+    #[command(flatten)]
+    groups: Selection,
+
+    /// Count only this topic; repeatable
+    #[arg(long, value_name = "NAME")]
+    topic: Vec<String>,
+
+    /// Count only topics whose whole name matches this regular expression
+    #[arg(long, value_name = "REGEX")]
+    topic_pattern: Option<String>,
+}
+
+impl Scope {
+    fn filters(self) -> (Option<v1::GroupFilter>, Option<v1::TopicFilter>) {
+        let is_narrowed = !self.topic.is_empty() || self.topic_pattern.is_some();
+        let topics = is_narrowed.then(|| v1::TopicFilter {
+            names: self.topic,
+            pattern: self.topic_pattern.unwrap_or_default(),
+            ..Default::default()
+        });
+        (self.groups.filter(), topics)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    scope: Scope,
+
+    /// One row for each group, with its status in a sentence
+    #[arg(long)]
+    totals: bool,
+
+    /// Exit with 3 if a group's lag is above this, or with 4 if it is unknown
+    #[arg(long, value_name = "OFFSETS", value_parser = clap::value_parser!(i64).range(0..))]
+    max_lag: Option<i64>,
+
+    /// Exit with 3 if a group's time lag is above this, or with 4 if it is unknown
+    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    max_time_lag: Option<Duration>,
+
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+async fn client(server: &str) -> anyhow::Result<Client> {
+    Ok(Client::new(connect(server).await?).max_decoding_message_size(RECEIVE_BYTES as usize))
+}
+
+pub async fn run(server: &str, options: Options) -> anyhow::Result<ExitCode> {
+    let (mut client, (groups, topics)) = (client(server).await?, options.scope.filters());
+    let mut request = v1::GetLagRequest {
+        groups,
+        topics,
+        ..Default::default()
+    };
+    let mut groups = Vec::new();
+    loop {
+        let page = client
+            .get_lag(request.clone())
+            .await
+            .map_err(failure)?
+            .into_inner();
+        groups.extend(page.groups);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            break;
+        }
+    }
+    groups.sort_by(figures::worst_first);
+    let printed = table::print(&groups, options.format, options.totals);
+    // The verdict must not depend on whether somebody read the table to its end.
+    match gate::judge(&groups, options.max_lag, options.max_time_lag) {
+        Some(code) => Ok(code),
+        None => Ok(printed.map(|()| ExitCode::SUCCESS)?),
+    }
+}

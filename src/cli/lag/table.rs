@@ -1,0 +1,145 @@
+//! What `topicwire lag` prints.
+
+use std::io;
+
+use serde_json::{Value, json};
+
+use super::figures::{age, rate, span, status, total};
+use crate::{
+    api::v1,
+    cli::output::{
+        Format, Row, explain, number, or_dash, print_all, problem_json, remark, time_json, word,
+    },
+};
+
+pub fn print(groups: &[v1::GroupLag], format: Format, totals: bool) -> io::Result<()> {
+    if totals || format == Format::Json {
+        let rows = groups.iter().map(|group| Whole { group, totals });
+        return print_all(format, &rows.collect::<Vec<_>>());
+    }
+    let rows = groups
+        .iter()
+        .flat_map(|group| group.partitions.iter().map(move |it| Part(group, it)));
+    print_all(format, &rows.collect::<Vec<_>>())?;
+    for group in groups {
+        match (&group.problem, group.status()) {
+            (Some(problem), _) => remark(&format!("{}: {}", group.group_id, explain(problem))),
+            (_, v1::LagStatus::Ok | v1::LagStatus::Abandoned) => {}
+            _ => remark(&format!("{}: {}", group.group_id, group.explanation)),
+        }
+    }
+    Ok(())
+}
+
+fn seconds(of: Option<prost_types::Duration>) -> Option<f64> {
+    span(of).map(|it| it.as_secs_f64())
+}
+
+struct Whole<'a> {
+    group: &'a v1::GroupLag,
+    totals: bool,
+}
+
+impl Row for Whole<'_> {
+    const HEADINGS: &'static [&'static str] = &[
+        "GROUP", "STATUS", "MEMBERS", "LAG", "TIME-LAG", "IN/S", "OUT/S", "CATCH-UP", "WHY",
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let group = self.group;
+        vec![
+            or_dash(&group.group_id),
+            status(group.status()),
+            number(group.member_count),
+            total(group),
+            age(group.max_time_lag),
+            rate(group.produce_rate),
+            rate(group.consume_rate),
+            age(group.time_to_catch_up),
+            group.explanation.clone(),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let group = self.group;
+        let partitions = group.partitions.iter().filter(|_| !self.totals);
+        json!({
+            "group_id": group.group_id,
+            "state": word(group.state().as_str_name(), "GROUP_STATE_"),
+            "status": status(group.status()),
+            "explanation": group.explanation,
+            "total_lag": group.total_lag,
+            "unknown_partitions": group.unknown_partitions,
+            "max_time_lag_seconds": seconds(group.max_time_lag),
+            "time_to_catch_up_seconds": seconds(group.time_to_catch_up),
+            "sample_time": time_json(group.sample_time),
+            "member_count": group.member_count,
+            "partition_count": group.partition_count,
+            "consume_rate": group.consume_rate,
+            "produce_rate": group.produce_rate,
+            "problem": group.problem.as_ref().map(problem_json),
+            "partitions": partitions.map(|it| Part(group, it).json()).collect::<Value>(),
+        })
+    }
+}
+
+struct Part<'a>(&'a v1::GroupLag, &'a v1::PartitionLag);
+
+impl Row for Part<'_> {
+    const HEADINGS: &'static [&'static str] = &[
+        "GROUP",
+        "TOPIC",
+        "PARTITION",
+        "CURRENT-OFFSET",
+        "LOG-END-OFFSET",
+        "LAG",
+        "TIME-LAG",
+        "STATUS",
+        "CONSUMER-ID",
+        "HOST",
+        "CLIENT-ID",
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let Self(group, row) = self;
+        vec![
+            or_dash(&group.group_id),
+            row.topic.clone(),
+            number(row.partition),
+            number(row.committed_offset),
+            number(row.log_end_offset),
+            number(row.lag),
+            age(row.time_lag),
+            if row.ignored {
+                "ignored".into()
+            } else {
+                status(row.status())
+            },
+            or_dash(&row.member_id),
+            or_dash(&row.host),
+            or_dash(&row.client_id),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let row = self.1;
+        json!({
+            "topic": row.topic,
+            "partition": row.partition,
+            "committed_offset": row.committed_offset,
+            "log_start_offset": row.log_start_offset,
+            "log_end_offset": row.log_end_offset,
+            "lag": row.lag,
+            "unread": row.unread,
+            "expired": row.expired,
+            "time_lag_seconds": seconds(row.time_lag),
+            "status": status(row.status()),
+            "ignored": row.ignored,
+            "member_id": row.member_id,
+            "client_id": row.client_id,
+            "host": row.host,
+            "commit_time": time_json(row.commit_time),
+            "problem": row.problem.as_ref().map(problem_json),
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! What `top` knows, and where its cursor is.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use itertools::Itertools;
+use tokio::time::Instant;
+
+use crate::{
+    api::v1::{self, watch_lag_response::Event},
+    cli::lag::figures::worst_first,
+};
+
+/// A watch sends only changes, so the sparklines keep their own time.
+pub const TREND_STEP: Duration = Duration::from_secs(5);
+pub const TREND_STEPS: usize = 24;
+
+pub struct Entry {
+    pub group: v1::GroupLag,
+    pub trend: VecDeque<Option<i64>>,
+    /// The stream that is open now has told of it.
+    is_current: bool,
+}
+
+pub struct Board {
+    groups: BTreeMap<String, Entry>,
+    /// Why the figures are missing or old.
+    pub trouble: Option<String>,
+    /// Follows its group as the order changes. Unset means the worst.
+    selected: Option<String>,
+    /// The cursor, while the selected group is open.
+    pub partition: Option<usize>,
+    next_step: Instant,
+}
+
+impl Board {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            groups: BTreeMap::new(),
+            trouble: Some("waiting for the first sample".into()),
+            selected: None,
+            partition: None,
+            next_step: now + TREND_STEP,
+        }
+    }
+
+    pub fn hear(&mut self, event: Event) {
+        match event {
+            Event::Group(group) => {
+                let old = self.groups.remove(&group.group_id);
+                let mut trend = old.map(|it| it.trend).unwrap_or_default();
+                trend.pop_back();
+                trend.push_back(group.total_lag);
+                let is_current = true;
+                self.groups.insert(
+                    group.group_id.clone(),
+                    Entry {
+                        group,
+                        trend,
+                        is_current,
+                    },
+                );
+            }
+            Event::GroupDeleted(id) => drop(self.groups.remove(&id)),
+            Event::Synced(_) => {
+                self.trouble = None;
+                self.groups.retain(|_, it| it.is_current);
+            }
+            Event::Stale(problem) => {
+                self.trouble = Some(format!("Kafka is away: {}", problem.message))
+            }
+            Event::Heartbeat(_) => {}
+        }
+        if self
+            .selected
+            .take_if(|id| !self.groups.contains_key(id))
+            .is_some()
+        {
+            self.partition = None;
+        }
+    }
+
+    pub fn lose_server(&mut self, cause: &str) {
+        self.trouble = Some(format!(
+            "these figures are old; the server is away: {cause}"
+        ));
+        self.groups
+            .values_mut()
+            .for_each(|it| it.is_current = false);
+    }
+
+    /// Says whether the sparklines moved.
+    pub fn tick(&mut self, now: Instant) -> bool {
+        if now < self.next_step {
+            return false;
+        }
+        self.next_step = now + TREND_STEP;
+        for entry in self.groups.values_mut() {
+            entry
+                .trend
+                .push_back(entry.group.total_lag.filter(|_| entry.is_current));
+            entry
+                .trend
+                .drain(..entry.trend.len().saturating_sub(TREND_STEPS));
+        }
+        true
+    }
+
+    /// Worst first, and the cursor's place among them.
+    pub fn ranking(&self) -> (Vec<&Entry>, usize) {
+        let ranked = self
+            .groups
+            .values()
+            .sorted_by(|a, b| worst_first(&a.group, &b.group));
+        let ranked: Vec<_> = ranked.collect();
+        let cursor = ranked
+            .iter()
+            .position(|it| Some(&it.group.group_id) == self.selected.as_ref());
+        (ranked, cursor.unwrap_or(0))
+    }
+
+    pub fn step(&mut self, by: isize) {
+        let moved =
+            |from: usize, count: usize| from.saturating_add_signed(by).min(count.saturating_sub(1));
+        let (ranked, cursor) = self.ranking();
+        if let Some((row, entry)) = self.partition.zip(ranked.get(cursor)) {
+            self.partition = Some(moved(row, entry.group.partitions.len()));
+        } else {
+            self.selected = ranked
+                .get(moved(cursor, ranked.len()))
+                .map(|it| it.group.group_id.clone());
+        }
+    }
+
+    pub fn open(&mut self) {
+        self.step(0);
+        self.partition = self.partition.or(self.selected.as_ref().map(|_| 0));
+    }
+}

@@ -1,0 +1,277 @@
+//! Draws `top`. A narrow terminal loses the least important columns first.
+
+use std::collections::VecDeque;
+
+use itertools::Itertools;
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout, Rect},
+    style::{Color, Style, Stylize},
+    symbols::bar,
+    text::{Line, Span},
+    widgets::{Paragraph, Row, Table, TableState, Wrap},
+};
+
+use super::board::{Board, Entry, TREND_STEP, TREND_STEPS};
+use crate::{
+    api::v1::{self, LagStatus},
+    cli::{
+        lag::figures::{age, rate, status, total, urgency},
+        output::{number, or_dash},
+    },
+    model::text::plain,
+};
+
+const GAP: u16 = 2;
+
+struct Column<T> {
+    heading: &'static str,
+    /// The first column has what the others leave, and at least this.
+    width: u16,
+    /// Columns of a higher rank are dropped first.
+    rank: u8,
+    is_number: bool,
+    cell: fn(&T) -> Span<'static>,
+}
+
+const fn text<T>(
+    heading: &'static str,
+    width: u16,
+    rank: u8,
+    cell: fn(&T) -> Span<'static>,
+) -> Column<T> {
+    Column {
+        heading,
+        width,
+        rank,
+        is_number: false,
+        cell,
+    }
+}
+
+const fn figure<T>(
+    heading: &'static str,
+    width: u16,
+    rank: u8,
+    cell: fn(&T) -> Span<'static>,
+) -> Column<T> {
+    Column {
+        heading,
+        width,
+        rank,
+        is_number: true,
+        cell,
+    }
+}
+
+const GROUPS: &[Column<Entry>] = &[
+    text("GROUP", 16, 0, |it| plain(&it.group.group_id).into()),
+    text("STATUS", 14, 0, |it| badge(it.group.status())),
+    figure("MEMBERS", 7, 6, |it| number(it.group.member_count).into()),
+    figure("LAG", 10, 1, |it| total(&it.group).into()),
+    text("TREND", TREND_STEPS as u16, 5, |it| {
+        sparkline(&it.trend).fg(colour(it.group.status()))
+    }),
+    figure("TIME LAG", 8, 2, |it| age(it.group.max_time_lag).into()),
+    figure("IN/S", 6, 4, |it| rate(it.group.produce_rate).into()),
+    figure("OUT/S", 6, 4, |it| rate(it.group.consume_rate).into()),
+    figure("CATCH UP", 8, 3, |it| age(it.group.time_to_catch_up).into()),
+];
+
+const PARTITIONS: &[Column<v1::PartitionLag>] = &[
+    text("PARTITION", 16, 0, |it| {
+        format!("{}:{}", plain(&it.topic), it.partition()).into()
+    }),
+    text("STATUS", 14, 0, |it| {
+        if it.ignored {
+            "ignored".dim()
+        } else {
+            badge(it.status())
+        }
+    }),
+    figure("COMMITTED", 12, 3, |it| number(it.committed_offset).into()),
+    figure("END", 12, 3, |it| number(it.log_end_offset).into()),
+    figure("LAG", 10, 1, |it| number(it.lag).into()),
+    figure("TIME LAG", 8, 2, |it| age(it.time_lag).into()),
+    text("CLIENT", 24, 4, |it| or_dash(&plain(&it.client_id)).into()),
+    text("HOST", 16, 5, |it| or_dash(&plain(&it.host)).into()),
+];
+
+pub fn draw(frame: &mut Frame, board: &Board) {
+    let heights = [
+        Constraint::Length(2),
+        Constraint::Fill(1),
+        Constraint::Length(3),
+        Constraint::Length(1),
+    ];
+    let [title, body, why, keys] = Layout::vertical(heights).areas(frame.area());
+    let (ranked, cursor) = board.ranking();
+    let selected = ranked.get(cursor).map(|it| &it.group);
+    let heading = match (selected, board.partition) {
+        (Some(group), Some(row)) => {
+            table(
+                frame,
+                body,
+                PARTITIONS,
+                &Vec::from_iter(&group.partitions),
+                row,
+            );
+            frame.render_widget("↑↓ move  ← back  q quit".dim(), keys);
+            Line::from(vec![
+                plain(&group.group_id).bold(),
+                "  ".into(),
+                badge(group.status()),
+            ])
+        }
+        _ => {
+            table(frame, body, GROUPS, &ranked, cursor);
+            let minutes = TREND_STEP.as_secs() * TREND_STEPS as u64 / 60;
+            let help = format!("↑↓ move  → partitions  q quit  trend: lag over {minutes} minutes");
+            frame.render_widget(help.dim(), keys);
+            let is_bad = |it: &&&Entry| urgency(it.group.status()) > urgency(LagStatus::Unknown);
+            let counts = format!(
+                "  groups: {}  in trouble: {}",
+                ranked.len(),
+                ranked.iter().filter(is_bad).count()
+            );
+            Line::from(vec!["topicwire".bold(), counts.into()])
+        }
+    };
+    let trouble = board.trouble.as_deref().map(plain).unwrap_or_default();
+    frame.render_widget(
+        Paragraph::new(vec![heading, trouble.yellow().into()]),
+        title,
+    );
+    let explanation = selected
+        .map(|it| plain(&it.explanation))
+        .unwrap_or_default();
+    frame.render_widget(Paragraph::new(explanation).wrap(Wrap { trim: true }), why);
+}
+
+fn table<T>(frame: &mut Frame, area: Rect, all: &[Column<T>], items: &[&T], cursor: usize) {
+    let up_to = |rank| all.iter().filter(move |it| it.rank <= rank);
+    let fits = |&rank: &u8| up_to(rank).map(|it| it.width + GAP).sum::<u16>() - GAP <= area.width;
+    let columns: Vec<_> = up_to((0..10).rfind(fits).unwrap_or(0)).collect();
+    let row = |cell: &dyn Fn(&Column<T>) -> Span<'static>| {
+        let line = |it: &&Column<T>| match it.is_number {
+            true => Line::from(cell(it)).right_aligned(),
+            false => Line::from(cell(it)),
+        };
+        Row::new(columns.iter().map(line))
+    };
+    let height = usize::from(area.height.saturating_sub(1)).max(1);
+    let cursor = cursor.min(items.len().saturating_sub(1));
+    let page = items.iter().skip(cursor / height * height).take(height);
+    let rows = page.map(|item| row(&|it| (it.cell)(item)));
+    let widths = columns
+        .iter()
+        .skip(1)
+        .map(|it| Constraint::Length(it.width));
+    let table = Table::new(rows, [Constraint::Fill(1)].into_iter().chain(widths))
+        .header(row(&|it| it.heading.bold()))
+        .column_spacing(GAP)
+        .row_highlight_style(Style::new().reversed());
+    frame.render_stateful_widget(
+        table,
+        area,
+        &mut TableState::new().with_selected(cursor % height),
+    );
+}
+
+fn colour(status: LagStatus) -> Color {
+    match status {
+        LagStatus::Ok => Color::Green,
+        LagStatus::FallingBehind | LagStatus::Rewound => Color::Yellow,
+        LagStatus::Stalled | LagStatus::Stopped | LagStatus::DataLost => Color::Red,
+        LagStatus::Unspecified | LagStatus::Unknown | LagStatus::Abandoned => Color::Reset,
+    }
+}
+
+fn badge(of: LagStatus) -> Span<'static> {
+    status(of).fg(colour(of))
+}
+
+/// The newest is at the right, and what is unknown is blank.
+fn sparkline(trend: &VecDeque<Option<i64>>) -> String {
+    use bar::*;
+    const BARS: [&str; 7] = [
+        ONE_EIGHTH,
+        ONE_QUARTER,
+        THREE_EIGHTHS,
+        HALF,
+        FIVE_EIGHTHS,
+        THREE_QUARTERS,
+        SEVEN_EIGHTHS,
+    ];
+    let highest = trend.iter().flatten().fold(1, |a, &b| b.max(a)) as f64;
+    let level = |lag: i64| (lag as f64 / highest * (BARS.len() - 1) as f64).round() as usize;
+    let bars = trend
+        .iter()
+        .map(|it| it.map_or(" ", |lag| BARS[level(lag)]))
+        .join("");
+    format!("{bars:>TREND_STEPS$}")
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::{Terminal, backend::TestBackend};
+    use v1::watch_lag_response::{Event, Synced};
+
+    use super::*;
+
+    fn board() -> Board {
+        let mut board = Board::new(tokio::time::Instant::now());
+        for (id, status) in [
+            ("calm", LagStatus::Ok),
+            ("stuck\u{1b}[2J", LagStatus::Stalled),
+        ] {
+            board.hear(Event::Group(v1::GroupLag {
+                group_id: id.into(),
+                status: status.into(),
+                total_lag: Some(1234),
+                partitions: vec![v1::PartitionLag {
+                    topic: format!("of-{}", &id[..4]),
+                    ..Default::default()
+                }],
+                ..Default::default()
+            }));
+        }
+        board.hear(Event::Synced(Synced {}));
+        board
+    }
+
+    fn screen(board: &Board, width: u16, height: u16) -> String {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        let frame = terminal.draw(|frame| draw(frame, board)).unwrap();
+        frame.buffer.content.iter().map(|it| it.symbol()).collect()
+    }
+
+    #[test]
+    fn the_worst_comes_first_as_text_and_a_narrow_screen_keeps_what_matters() {
+        let (wide, narrow) = (screen(&board(), 130, 12), screen(&board(), 46, 12));
+        for shown in [&wide, &narrow] {
+            let worst = shown.find(r"stuck\u{1b}[2J").unwrap();
+            assert!(
+                shown[worst..].contains("calm")
+                    && shown.contains("stalled")
+                    && shown.contains("1234")
+            );
+        }
+        assert!(wide.contains("CATCH UP") && !narrow.contains("CATCH UP"));
+        assert!(
+            (0..8).all(
+                |size| screen(&board(), size, size).chars().count() == usize::from(size * size)
+            )
+        );
+    }
+
+    #[test]
+    fn a_group_opens_into_its_partitions_and_closes_when_it_is_deleted() {
+        let mut board = board();
+        board.step(isize::MAX);
+        board.open();
+        assert!(screen(&board, 80, 12).contains("of-calm:0"));
+        board.hear(Event::GroupDeleted("calm".into()));
+        assert!(screen(&board, 80, 12).contains("groups: 1  in trouble: 1"));
+    }
+}

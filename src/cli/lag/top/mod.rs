@@ -1,0 +1,129 @@
+//! `topicwire top`: follows WatchLag, and the keyboard.
+
+mod board;
+mod draw;
+
+use std::{io::IsTerminal, pin::pin, time::Duration};
+
+use anyhow::ensure;
+use board::Board;
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers},
+};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Status;
+
+use super::{Client, Scope, client};
+use crate::{
+    api::v1::{self, watch_lag_response::Event},
+    cli::{
+        client::{failure, is_passing},
+        interruption,
+    },
+};
+
+const FRAME: Duration = Duration::from_millis(50);
+const PAGE: isize = 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    scope: Scope,
+}
+
+pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+    ensure!(
+        std::io::stdout().is_terminal(),
+        "top needs a terminal; `topicwire lag` prints a table"
+    );
+    let (groups, topics) = options.scope.filters();
+    let request = v1::WatchLagRequest {
+        groups,
+        topics,
+        ..Default::default()
+    };
+    let (sender, news) = mpsc::channel(4096);
+    let _watch =
+        AbortOnDropHandle::new(tokio::spawn(follow(client(server).await?, request, sender)));
+    let outcome = show(&mut ratatui::try_init()?, news).await;
+    ratatui::restore();
+    outcome
+}
+
+async fn follow(
+    mut client: Client,
+    request: v1::WatchLagRequest,
+    news: mpsc::Sender<Result<Event, Status>>,
+) {
+    loop {
+        let watch = async {
+            let mut stream = client.watch_lag(request.clone()).await?.into_inner();
+            while let Some(v1::WatchLagResponse { event }) = stream.message().await? {
+                if let Some(event) = event {
+                    news.send(Ok(event)).await.ok();
+                }
+            }
+            Ok(Status::unavailable("the server ended the stream"))
+        };
+        let status = watch.await.unwrap_or_else(|status: Status| status);
+        news.send(Err(status)).await.ok();
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn show(
+    terminal: &mut DefaultTerminal,
+    mut news: mpsc::Receiver<Result<Event, Status>>,
+) -> anyhow::Result<()> {
+    let (mut board, mut stop) = (Board::new(Instant::now()), pin!(interruption()?));
+    let mut is_dirty = true;
+    loop {
+        while let Ok(item) = news.try_recv() {
+            match item {
+                Ok(event) => board.hear(event),
+                Err(status) if is_passing(&status) => board.lose_server(status.message()),
+                Err(status) => return Err(failure(status)),
+            }
+            is_dirty = true;
+        }
+        while event::poll(Duration::ZERO)? {
+            if event::read()?
+                .as_key_press_event()
+                .is_some_and(|key| !press(&mut board, key))
+            {
+                return Ok(());
+            }
+            is_dirty = true;
+        }
+        if board.tick(Instant::now()) | std::mem::take(&mut is_dirty) {
+            terminal.draw(|frame| draw::draw(frame, &board))?;
+        }
+        tokio::select! {
+            () = sleep(FRAME) => {}
+            () = &mut stop => return Ok(()),
+        }
+    }
+}
+
+/// Says whether to go on.
+fn press(board: &mut Board, key: KeyEvent) -> bool {
+    match key.code {
+        KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+        KeyCode::Char('q') => return false,
+        KeyCode::Up | KeyCode::Char('k') => board.step(-1),
+        KeyCode::Down | KeyCode::Char('j') => board.step(1),
+        KeyCode::PageUp => board.step(-PAGE),
+        KeyCode::PageDown => board.step(PAGE),
+        KeyCode::Home => board.step(isize::MIN),
+        KeyCode::End => board.step(isize::MAX),
+        KeyCode::Enter | KeyCode::Right => board.open(),
+        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => board.partition = None,
+        _ => {}
+    }
+    true
+}

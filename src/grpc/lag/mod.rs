@@ -1,0 +1,162 @@
+//! LagService.
+
+mod view;
+mod watch;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use async_stream::try_stream;
+use itertools::Itertools;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+use view::View;
+use watch::Watch;
+
+use super::{HEARTBEAT, Streamed, deadline::deadline, fields, paging::Paging};
+use crate::{
+    api::v1::{self, lag_service_server::LagService, watch_lag_response::Event},
+    lag::{GroupReport, Lag},
+    model::{Filter, Problem, Reason},
+    session::shutting_down,
+};
+
+/// For very many groups. A call ends much sooner if Kafka stops answering.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// A page reads no more groups afresh than it is likely to hold.
+const READ_PER_PAGE: usize = 4000;
+
+pub struct LagApi {
+    pub lag: Arc<Lag>,
+    pub shutdown: CancellationToken,
+}
+
+#[tonic::async_trait]
+impl LagService for LagApi {
+    type WatchLagStream = Streamed<v1::WatchLagResponse>;
+
+    async fn get_lag(
+        &self,
+        request: Request<v1::GetLagRequest>,
+    ) -> Result<Response<v1::GetLagResponse>, Status> {
+        let (deadline, request) = (deadline(&request, PATIENCE), request.into_inner());
+        let paging = Paging::new(request.page_size, &request.page_token)?;
+        let view = View::new(request.topics.as_ref(), request.totals_only)?;
+        let filter = fields::groups_or_all(request.groups.as_ref())?;
+        let reading = self.reports(filter.as_ref(), &paging, !request.offsets_only, deadline);
+        let (reports, stopped_at) =
+            (self.shutdown.run_until_cancelled(reading).await).ok_or_else(shutting_down)??;
+        let shown = reports
+            .iter()
+            .filter_map(|it| view.show(it, is_named(filter.as_ref(), &it.id)));
+        let (groups, mut next_page_token) = paging.cut(shown, |it| &it.group_id);
+        if let Some(id) = stopped_at.filter(|_| next_page_token.is_empty()) {
+            next_page_token = Paging::token_after(&id);
+        }
+        Ok(Response::new(v1::GetLagResponse {
+            groups,
+            next_page_token,
+        }))
+    }
+
+    async fn watch_lag(
+        &self,
+        request: Request<v1::WatchLagRequest>,
+    ) -> Result<Response<Self::WatchLagStream>, Status> {
+        let mut watch = Watch::new(request.get_ref(), self.lag.clone())?;
+        if self.lag.monitoring.interval.is_none() {
+            let message = "this replica runs with --lag-interval 0; GetLag still works";
+            return Err(Reason::NotMonitored.because(message).into());
+        }
+        let (mut samples, shutdown) = (self.lag.follow(), self.shutdown.clone());
+        let stream = try_stream! {
+            let mut quiet_until = Instant::now() + HEARTBEAT;
+            loop {
+                samples.mark_unchanged();
+                while let Some(event) = watch.next().filter(|_| !shutdown.is_cancelled()) {
+                    yield v1::WatchLagResponse { event: Some(event) };
+                    quiet_until = Instant::now() + HEARTBEAT;
+                }
+                let changed = shutdown.run_until_cancelled(timeout_at(quiet_until, samples.changed()));
+                changed.await.ok_or_else(shutting_down)?.ok();
+                if Instant::now() >= quiet_until {
+                    yield v1::WatchLagResponse { event: Some(Event::Heartbeat(v1::Heartbeat {})) };
+                    quiet_until = Instant::now() + HEARTBEAT;
+                }
+            }
+        };
+        Ok(Response::new(Box::pin(stream)))
+    }
+}
+
+impl LagApi {
+    /// The reports from the page's start on, sorted, and the last id if more were left unread.
+    async fn reports(
+        &self,
+        filter: Option<&Filter>,
+        paging: &Paging,
+        with_times: bool,
+        deadline: Instant,
+    ) -> Result<(Vec<Arc<GroupReport>>, Option<String>), Problem> {
+        let snapshot = self.lag.snapshot();
+        let has_pattern = filter.is_none_or(Filter::has_pattern);
+        let by_pattern = |id: &str| !is_named(filter, id) && filter.is_none_or(|it| it.matches(id));
+        let uses_sample = snapshot.sampled.is_some();
+        let named = filter.into_iter().flat_map(Filter::names);
+        let mut ids: BTreeSet<_> = named.map(ToString::to_string).collect();
+        let roster = match !ids.is_empty() || !uses_sample {
+            true => Some(self.lag.roster(deadline).await),
+            false => None,
+        };
+        match &roster {
+            Some(Err(problem)) if has_pattern && !uses_sample => return Err(problem.clone()),
+            // A list that silently lacked a broker's groups would pass a deploy gate.
+            Some(Ok(roster)) if has_pattern && !uses_sample => {
+                roster.gap.clone().map_or(Ok(()), Err)?;
+                let listed = roster.groups.iter().map(|it| &it.id);
+                let wanted =
+                    listed.filter(|id| by_pattern(id) && self.lag.monitoring.groups.matches(id));
+                ids.extend(wanted.cloned());
+            }
+            _ => {}
+        }
+        let mut ids: Vec<_> = ids.into_iter().filter(|id| paging.includes(id)).collect();
+        let most = READ_PER_PAGE.min(paging.size());
+        let stopped_at = (ids.len() > most).then(|| ids[most - 1].clone());
+        ids.truncate(most);
+        let fresh = match roster {
+            Some(Ok(roster)) => self.lag.afresh(&roster, ids, with_times, deadline).await,
+            Some(Err(problem)) => ids
+                .into_iter()
+                .map(|id| GroupReport::failed(id, problem.clone()))
+                .collect(),
+            None => Vec::new(),
+        };
+        let is_gone = |it: &GroupReport| {
+            by_pattern(&it.id)
+                && it
+                    .outcome
+                    .as_ref()
+                    .is_err_and(|it| it.reason == Reason::GroupNotFound)
+        };
+        let fresh = fresh.into_iter().filter(|it| !is_gone(it)).map(Arc::new);
+        let sampled = snapshot.groups.values().filter(|it| {
+            by_pattern(&it.id)
+                && paging.includes(&it.id)
+                && stopped_at.as_ref().is_none_or(|last| it.id <= *last)
+        });
+        let reports: Vec<_> = fresh
+            .merge_by(sampled.cloned(), |a, b| a.id < b.id)
+            .collect();
+        match &snapshot.outage {
+            Some(problem) if reports.is_empty() && uses_sample && has_pattern => {
+                Err(problem.clone())
+            }
+            _ => Ok((reports, stopped_at)),
+        }
+    }
+}
+
+fn is_named(filter: Option<&Filter>, id: &str) -> bool {
+    filter.is_some_and(|it| it.names().contains(id))
+}

@@ -1,0 +1,118 @@
+//! Turns a group's report into the message that a caller asked for.
+
+use std::time::Duration;
+
+use crate::{
+    api::v1,
+    grpc::{
+        events::{duration, time},
+        fields,
+        group::state,
+    },
+    lag::{GroupReport, Row, Status, Totals},
+    model::{Filter, Problem},
+};
+
+pub struct View {
+    topics: Option<Filter>,
+    totals_only: bool,
+}
+
+impl View {
+    pub fn new(topics: Option<&v1::TopicFilter>, totals_only: bool) -> Result<Self, Problem> {
+        let topics = topics
+            .map(|it| fields::topic_filter("topics", it))
+            .transpose()?;
+        Ok(Self {
+            topics,
+            totals_only,
+        })
+    }
+
+    /// `None` for a group that has none of the topics, unless the caller named it.
+    pub fn show(&self, report: &GroupReport, is_named: bool) -> Option<v1::GroupLag> {
+        let bare = v1::GroupLag {
+            group_id: report.id.clone(),
+            sample_time: Some(report.time.into()),
+            status: v1::LagStatus::Unknown.into(),
+            ..Default::default()
+        };
+        let group = match &report.outcome {
+            Ok(group) => group,
+            Err(problem) => {
+                let explanation = format!("Its lag is unknown: {problem}.");
+                return Some(v1::GroupLag {
+                    explanation,
+                    problem: Some(problem.clone().into()),
+                    ..bare
+                });
+            }
+        };
+        let totals = Totals::of(group, self.topics.as_ref());
+        if totals.rows.is_empty() && self.topics.is_some() && !is_named {
+            return None;
+        }
+        Some(v1::GroupLag {
+            state: state(group.state).into(),
+            status: status(totals.status),
+            explanation: totals.explanation(),
+            total_lag: totals.lag,
+            unknown_partitions: totals.unknown_partitions as i32,
+            max_time_lag: span(totals.max_time_lag),
+            time_to_catch_up: span(totals.time_to_catch_up()),
+            member_count: group.member_count.map(|it| it as i32),
+            partition_count: totals.rows.len() as i32,
+            consume_rate: totals.rates.map(|it| it.0),
+            produce_rate: totals.rates.map(|it| it.1),
+            partitions: totals
+                .rows
+                .into_iter()
+                .filter(|_| !self.totals_only)
+                .map(partition)
+                .collect(),
+            ..bare
+        })
+    }
+}
+
+fn partition(row: &Row) -> v1::PartitionLag {
+    let (reading, log) = (&row.reading, row.reading.span.as_ref());
+    let owner = reading.owner.as_deref().cloned().unwrap_or_default();
+    v1::PartitionLag {
+        topic: reading.partition.topic.to_string(),
+        partition: Some(reading.partition.index),
+        committed_offset: reading.committed,
+        log_start_offset: log.ok().map(|it| it.first),
+        log_end_offset: log.ok().map(|it| it.end),
+        lag: row.lag(),
+        unread: row.unread(),
+        expired: row.expired(),
+        time_lag: span(row.time_lag),
+        status: status(row.status),
+        member_id: owner.id,
+        client_id: owner.client_id,
+        host: owner.host,
+        problem: log.err().cloned().map(Into::into),
+        commit_time: row.commit_ms.and_then(time),
+        ignored: row.is_ignored,
+    }
+}
+
+/// Unset beyond protobuf's 10,000 years.
+fn span(span: Option<Duration>) -> Option<prost_types::Duration> {
+    span.filter(|it| it.as_secs() <= 315_576_000_000)
+        .and_then(duration)
+}
+
+fn status(status: Status) -> i32 {
+    i32::from(match status {
+        Status::Ok => v1::LagStatus::Ok,
+        Status::Unknown => v1::LagStatus::Unknown,
+        Status::Abandoned => v1::LagStatus::Abandoned,
+        Status::FallingBehind => v1::LagStatus::FallingBehind,
+        Status::Rewound => v1::LagStatus::Rewound,
+        Status::Stopped => v1::LagStatus::Stopped,
+        Status::Stalled => v1::LagStatus::Stalled,
+        Status::DataLost => v1::LagStatus::DataLost,
+    })
+}

@@ -1,0 +1,136 @@
+//! What one WatchLag client has been told, and what to tell it next.
+//!
+//! It walks the newest sample one group at a time, so a slow client holds no queue and no old
+//! sample: only a hash for each group.
+
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+    ops::Bound::{Excluded, Unbounded},
+    sync::Arc,
+};
+
+use prost::Message;
+
+use super::{View, is_named};
+use crate::{
+    api::v1::{
+        self,
+        watch_lag_response::{Event, Synced},
+    },
+    groups::not_found,
+    grpc::fields,
+    lag::{GroupReport, Lag, Snapshot},
+    model::{Filter, Problem, Reason},
+};
+
+pub struct Watch {
+    lag: Arc<Lag>,
+    groups: Option<Filter>,
+    view: View,
+    status_changes_only: bool,
+    told: BTreeMap<String, u64>,
+    hasher: RandomState,
+    /// The last group of the pass that is under way.
+    after: Option<String>,
+    is_first_pass: bool,
+    is_stale: bool,
+    owes_synced: bool,
+}
+
+impl Watch {
+    pub fn new(request: &v1::WatchLagRequest, lag: Arc<Lag>) -> Result<Self, Problem> {
+        Ok(Self {
+            lag,
+            groups: fields::groups_or_all(request.groups.as_ref())?,
+            view: View::new(request.topics.as_ref(), request.totals_only)?,
+            status_changes_only: request.status_changes_only,
+            told: BTreeMap::new(),
+            hasher: RandomState::new(),
+            after: None,
+            is_first_pass: true,
+            is_stale: false,
+            owes_synced: true,
+        })
+    }
+
+    /// `None` ends a pass.
+    pub fn next(&mut self) -> Option<Event> {
+        let snapshot = Some(self.lag.snapshot()).filter(|it| it.has_news())?;
+        if self.is_stale != snapshot.outage.is_some() {
+            (self.is_stale, self.owes_synced, self.after) = (!self.is_stale, true, None);
+            if let Some(problem) = &snapshot.outage {
+                return Some(Event::Stale(problem.clone().into()));
+            }
+        }
+        while let Some(id) = self.next_id(&snapshot) {
+            let event = self.news_of(&id, &snapshot);
+            self.after = Some(id);
+            if event.is_some() {
+                return event;
+            }
+        }
+        self.after = None;
+        if self.is_stale || !std::mem::take(&mut self.owes_synced) {
+            return None;
+        }
+        self.is_first_pass = false;
+        Some(Event::Synced(Synced {}))
+    }
+
+    fn next_id(&self, snapshot: &Snapshot) -> Option<String> {
+        let rest = (self.after.as_deref().map_or(Unbounded, Excluded), Unbounded);
+        let named = self
+            .groups
+            .as_ref()
+            .filter(|_| self.is_first_pass && !self.is_stale);
+        let firsts = [
+            snapshot
+                .groups
+                .range::<str, _>(rest)
+                .next()
+                .map(|(id, _)| id.as_str()),
+            self.told
+                .range::<str, _>(rest)
+                .next()
+                .map(|(id, _)| id.as_str()),
+            named
+                .and_then(|it| it.names().range::<str, _>(rest).next())
+                .map(|id| &**id),
+        ];
+        firsts.into_iter().flatten().min().map(str::to_owned)
+    }
+
+    fn news_of(&mut self, id: &str, snapshot: &Snapshot) -> Option<Event> {
+        let is_named = is_named(self.groups.as_ref(), id);
+        let report = snapshot.groups.get(id);
+        let report = report.filter(|_| self.groups.as_ref().is_none_or(|it| it.matches(id)));
+        let Some(mut group) = report.and_then(|it| self.view.show(it, is_named)) else {
+            return match self.told.remove(id) {
+                Some(_) => Some(Event::GroupDeleted(id.to_owned())),
+                None => self
+                    .view
+                    .show(&self.absence(id), true)
+                    .filter(|_| is_named)
+                    .map(Event::Group),
+            };
+        };
+        let sample_time = group.sample_time.take();
+        let hash = match self.status_changes_only {
+            true => self.hasher.hash_one(group.status),
+            false => self.hasher.hash_one(group.encode_to_vec()),
+        };
+        let is_news = self.told.insert(id.to_owned(), hash) != Some(hash);
+        group.sample_time = sample_time;
+        is_news.then_some(Event::Group(group))
+    }
+
+    fn absence(&self, id: &str) -> GroupReport {
+        let problem = match self.lag.monitoring.groups.matches(id) {
+            true => not_found(id),
+            false => Reason::NotMonitored
+                .because("this replica's monitor leaves it out; GetLag can read it"),
+        };
+        GroupReport::failed(id.to_owned(), problem)
+    }
+}

@@ -1,0 +1,74 @@
+//! A group as it was judged at one moment.
+
+use std::time::{Duration, SystemTime};
+
+use super::{Status, survey::RowReading};
+use crate::model::{GroupState, Problem};
+
+pub struct GroupReport {
+    pub id: String,
+    pub time: SystemTime,
+    pub outcome: Result<Judged, Problem>,
+}
+
+impl GroupReport {
+    pub fn failed(id: String, problem: Problem) -> Self {
+        let (time, outcome) = (SystemTime::now(), Err(problem));
+        Self { id, time, outcome }
+    }
+}
+
+pub struct Judged {
+    pub state: GroupState,
+    pub member_count: Option<usize>,
+    /// Sorted by partition.
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    pub reading: RowReading,
+    pub status: Status,
+    pub time_lag: Option<Duration>,
+    /// The group does not read it, as far as can be told, so it does not count for the group.
+    pub is_ignored: bool,
+    pub last_known: Outlook,
+    /// Offsets a second, consumed and produced.
+    pub rates: Option<(f64, f64)>,
+    pub commit_ms: Option<i64>,
+}
+
+/// What alerts go by. It stands while a partition cannot be read, so that they stay open.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outlook {
+    /// Unknown only while the history is too short.
+    pub status: Option<Status>,
+    pub time_lag: Option<Duration>,
+}
+
+impl Row {
+    pub(super) fn unknown(reading: RowReading, is_ignored: bool, last_known: Outlook) -> Self {
+        Self {
+            reading,
+            status: Status::Unknown,
+            time_lag: None,
+            is_ignored,
+            last_known,
+            rates: None,
+            commit_ms: None,
+        }
+    }
+
+    /// What Kafka's tool prints, but never negative.
+    pub fn lag(&self) -> Option<i64> {
+        Some((self.reading.span.as_ref().ok()?.end - self.reading.committed?).max(0))
+    }
+
+    pub fn unread(&self) -> Option<i64> {
+        let span = self.reading.span.as_ref().ok()?;
+        Some((span.end - self.reading.next(span)).max(0))
+    }
+
+    pub fn expired(&self) -> Option<i64> {
+        Some((self.reading.span.as_ref().ok()?.first - self.reading.resumes_at?).max(0))
+    }
+}

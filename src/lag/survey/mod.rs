@@ -1,0 +1,160 @@
+//! Reads groups' offsets from Kafka: commits first and then ends, so that lag is never negative.
+
+mod groups;
+mod logs;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+pub use groups::Roster;
+pub use logs::Span;
+use tokio::time::Instant;
+
+use crate::{
+    groups::{CommitMetadata, Groups},
+    model::{GroupMember, GroupState, Partition, Problem, Reason, StoredOffsets, TopicId},
+};
+
+pub struct Reading {
+    pub id: String,
+    pub outcome: Result<GroupReading, Problem>,
+}
+
+pub struct GroupReading {
+    pub state: GroupState,
+    pub member_count: Option<usize>,
+    /// Its members' assignments are known and settled, so a topic outside them is not read.
+    pub is_settled: bool,
+    /// The highest counter in its commits, if a topicwire session makes them without joining.
+    pub beat: Option<u64>,
+    pub rows: Vec<RowReading>,
+}
+
+#[derive(Clone)]
+pub struct RowReading {
+    pub partition: Partition,
+    pub committed: Option<i64>,
+    /// Where a new owner would begin, if the group has an offset from this life of the topic.
+    pub resumes_at: Option<i64>,
+    pub owner: Option<Arc<GroupMember>>,
+    pub span: Result<Span, Problem>,
+}
+
+impl RowReading {
+    /// The first offset that is still there to be read.
+    pub fn next(&self, span: &Span) -> i64 {
+        self.resumes_at.unwrap_or(0).max(span.first)
+    }
+}
+
+/// A group before the ends are known.
+struct Commits {
+    state: GroupState,
+    members: Option<Vec<GroupMember>>,
+    is_settled: bool,
+    offsets: StoredOffsets,
+}
+
+/// One reading for each of `ids`, in their order.
+pub async fn survey(
+    groups: &Groups,
+    roster: &Roster,
+    ids: Vec<String>,
+    deadline: Instant,
+) -> Vec<Reading> {
+    let mut readings = survey_once(groups, roster, ids, deadline).await;
+    // An application that deletes what it has read, as Kafka Streams does, can move its log's start
+    // past a commit that we read a moment before.
+    let may_have_moved = |it: &&mut Reading| {
+        let is_behind = |row: &RowReading| {
+            (row.span.as_ref().ok().zip(row.resumes_at)).is_some_and(|(span, at)| at < span.first)
+        };
+        (it.outcome.as_ref()).is_ok_and(|it| !it.state.is_vacant() && it.rows.iter().any(is_behind))
+    };
+    let doubted: Vec<_> = readings.iter_mut().filter(may_have_moved).collect();
+    if !doubted.is_empty() {
+        let ids = doubted.iter().map(|it| it.id.clone()).collect();
+        let again = survey_once(groups, roster, ids, deadline).await;
+        doubted
+            .into_iter()
+            .zip(again)
+            .for_each(|(old, new)| *old = new);
+    }
+    readings
+}
+
+async fn survey_once(
+    groups: &Groups,
+    roster: &Roster,
+    ids: Vec<String>,
+    deadline: Instant,
+) -> Vec<Reading> {
+    let before = groups.watcher.current();
+    let commits = groups::read(&groups.admin, roster, ids, deadline).await;
+    let known = commits.iter().filter_map(|(_, it)| it.as_ref().ok());
+    let topics = known.flat_map(Commits::partitions).map(|it| &it.topic);
+    let topics: BTreeSet<_> = topics.cloned().collect();
+    let logs = logs::read(&groups.admin, topics, deadline).await;
+    let reading = |(id, commits): (_, Result<Commits, _>)| Reading {
+        id,
+        outcome: commits.map(|it| it.against(&logs)),
+    };
+    let mut readings: Vec<_> = commits.into_iter().map(reading).collect();
+    let groups = readings
+        .iter_mut()
+        .filter_map(|it| it.outcome.as_mut().ok());
+    for row in groups.flat_map(|it| &mut it.rows) {
+        let old_id = before.get(&row.partition.topic).and_then(|it| it.id);
+        let is_beyond =
+            |span: &Span| TopicId::differ(old_id, span.topic_id) && row.committed > Some(span.end);
+        if row.span.as_ref().is_ok_and(is_beyond) {
+            row.span = Err(Reason::TopicRecreated.because("the topic was created again just now"));
+        }
+    }
+    readings
+}
+
+impl Commits {
+    fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        (self.offsets.keys()).chain(self.members.iter().flatten().flat_map(|it| &it.partitions))
+    }
+
+    /// A row for every partition of each topic that it has a part of.
+    fn against(self, logs: &logs::Logs) -> GroupReading {
+        let mut partitions: BTreeSet<_> = self.partitions().cloned().collect();
+        let topics: BTreeSet<_> = partitions.iter().map(|it| it.topic.clone()).collect();
+        partitions.extend(topics.iter().flat_map(|topic| logs.partitions(topic)));
+        let (member_count, mut owners) = (self.members.as_ref().map(Vec::len), HashMap::new());
+        for mut member in self.members.into_iter().flatten() {
+            let (held, member) = (std::mem::take(&mut member.partitions), Arc::new(member));
+            owners.extend(held.into_iter().map(|it| (it, member.clone())));
+        }
+        let stored = self.offsets.into_iter();
+        let stored: BTreeMap<_, _> = stored
+            .map(|(at, it)| (at, (it.cursor.offset, CommitMetadata::read(&it.metadata))))
+            .collect();
+        let row = |partition: Partition| {
+            let (span, commit) = (logs.span(&partition), stored.get(&partition));
+            let topic_id = span.as_ref().ok().and_then(|it| it.topic_id);
+            let of_this_life = commit.filter(|(_, it)| !TopicId::differ(it.topic_id, topic_id));
+            RowReading {
+                committed: commit.map(|it| it.0),
+                resumes_at: of_this_life.map(|it| it.0),
+                owner: owners.remove(&partition),
+                partition,
+                span,
+            }
+        };
+        // A member may still hold a partition of a topic that was deleted.
+        let exists = |row: &RowReading| !matches!(&row.span, Err(it) if it.reason == Reason::TopicNotFound && row.committed.is_none());
+        GroupReading {
+            state: self.state,
+            member_count,
+            is_settled: self.is_settled,
+            beat: stored.values().filter_map(|(_, it)| it.beat).max(),
+            rows: partitions.into_iter().map(row).filter(exists).collect(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Sums up some or all of a group's partitions, and says in a sentence how it is doing.
+
+use std::time::Duration;
+
+use super::{
+    Row, Status,
+    report::{Judged, Outlook},
+};
+use crate::model::{Filter, show_span};
+
+pub struct Totals<'a> {
+    pub rows: Vec<&'a Row>,
+    pub status: Status,
+    pub last_known: Outlook,
+    pub lag: Option<i64>,
+    pub unknown_partitions: usize,
+    pub max_time_lag: Option<Duration>,
+    /// Offsets a second, consumed and produced.
+    pub rates: Option<(f64, f64)>,
+}
+
+impl<'a> Totals<'a> {
+    pub fn of(group: &'a Judged, topics: Option<&Filter>) -> Self {
+        let is_wanted =
+            |row: &&Row| topics.is_none_or(|it| it.matches(&row.reading.partition.topic));
+        let rows: Vec<_> = group.rows.iter().filter(is_wanted).collect();
+        let counted = || rows.iter().filter(|it| !it.is_ignored);
+        let if_none_counts = rows
+            .iter()
+            .map(|it| it.status)
+            .min()
+            .unwrap_or(Status::Unknown);
+        let all_rates: Option<Vec<_>> = counted().map(|it| it.rates).collect();
+        Self {
+            status: counted()
+                .map(|it| it.status)
+                .max()
+                .unwrap_or(if_none_counts),
+            last_known: Outlook {
+                status: counted().filter_map(|it| it.last_known.status).max(),
+                time_lag: counted().filter_map(|it| it.last_known.time_lag).max(),
+            },
+            lag: rows
+                .iter()
+                .filter_map(|it| it.lag())
+                .reduce(i64::saturating_add),
+            unknown_partitions: rows.iter().filter(|it| it.lag().is_none()).count(),
+            // Zero for the partitions that are known would pass for "caught up".
+            max_time_lag: (counted().filter_map(|it| it.time_lag).max())
+                .filter(|it| !it.is_zero() || counted().all(|it| it.time_lag.is_some())),
+            rates: all_rates.and_then(|it| it.into_iter().reduce(|a, b| (a.0 + b.0, a.1 + b.1))),
+            rows,
+        }
+    }
+
+    fn counted(&self) -> impl Iterator<Item = &'a Row> {
+        self.rows.iter().copied().filter(|it| !it.is_ignored)
+    }
+
+    /// Unset unless it is behind and gaining.
+    pub fn time_to_catch_up(&self) -> Option<Duration> {
+        let (consumed, produced) = self.rates?;
+        let behind = self
+            .counted()
+            .filter(|it| it.time_lag != Some(Duration::ZERO));
+        let unread: i64 = behind.filter_map(Row::unread).sum();
+        let seconds = unread as f64 / (consumed - produced);
+        Duration::try_from_secs_f64(seconds)
+            .ok()
+            .filter(|_| unread > 0)
+    }
+
+    pub fn explanation(&self) -> String {
+        let culprits: Vec<_> = self
+            .counted()
+            .filter(|it| it.status == self.status)
+            .collect();
+        let Some(worst) = culprits
+            .iter()
+            .max_by_key(|it| (it.reading.span.is_err(), it.unread()))
+        else {
+            return "It has no offsets for a topic that it reads.".into();
+        };
+        let place = match (&worst.reading.partition, culprits.len() - 1) {
+            (partition, 0) => partition.to_string(),
+            (partition, more) => format!("{partition} and {more} more"),
+        };
+        let sum =
+            |of: fn(&Row) -> Option<i64>| culprits.iter().filter_map(|it| of(it)).sum::<i64>();
+        let oldest = culprits.iter().filter_map(|it| it.time_lag).max();
+        let age = oldest
+            .map(|it| format!(", the oldest for {}", show_span(it)))
+            .unwrap_or_default();
+        let waiting = format!("{} unread{age}", sum(Row::unread));
+        match self.status {
+            Status::Ok if oldest == Some(Duration::ZERO) => "It is caught up.".into(),
+            Status::Ok => format!("It is keeping pace, with {waiting}."),
+            Status::Unknown => match &worst.reading.span {
+                Err(problem) => format!("Its lag on {place} is unknown: {problem}."),
+                Ok(_) if worst.last_known.status.is_none() => {
+                    format!("One offset of {place} cannot be read, and may be only a marker.")
+                }
+                Ok(_) => format!("It has {waiting}, and has not been watched for long enough."),
+            },
+            Status::Abandoned => "It was left behind, and is due to be swept.".into(),
+            Status::FallingBehind => {
+                format!("It reads {place} more slowly than records arrive: {waiting}.")
+            }
+            Status::Rewound => format!("Its offsets for {place} were moved back: {waiting}."),
+            Status::Stopped => {
+                format!("It has no members, and is not moving on {place}: {waiting}.")
+            }
+            Status::Stalled => format!("It is running, but not moving on {place}: {waiting}."),
+            Status::DataLost => match sum(Row::expired) {
+                0 => format!(
+                    "Retention removed records of {place} before it read them, and it has moved on."
+                ),
+                count => {
+                    format!("Retention removed {count} offsets of {place} before it read them.")
+                }
+            },
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The monitor's last sample as series, under kafka-lag-exporter's names where it has them.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::gauges::{Gauges, Labels, Name};
+use crate::lag::{GroupReport, Lag, Row, Snapshot, Status, Totals};
+
+const OFFSET: Name = ("kafka_consumergroup_group_offset", "The committed offset.");
+const LAG: Name = (
+    "kafka_consumergroup_group_lag",
+    "Offsets from the commit to the end.",
+);
+const LAG_SECONDS: Name = (
+    "kafka_consumergroup_group_lag_seconds",
+    "Age of the first unread record.",
+);
+const TOPIC_SUM: Name = (
+    "kafka_consumergroup_group_topic_sum_lag",
+    "Lag over a topic's partitions.",
+);
+const SUM: Name = (
+    "kafka_consumergroup_group_sum_lag",
+    "Lag over the group's partitions.",
+);
+const MAX: Name = (
+    "kafka_consumergroup_group_max_lag",
+    "The largest lag of a partition.",
+);
+const MAX_SECONDS: Name = (
+    "kafka_consumergroup_group_max_lag_seconds",
+    "The largest time lag.",
+);
+const LATEST: Name = ("kafka_partition_latest_offset", "The high watermark.");
+const EARLIEST: Name = (
+    "kafka_partition_earliest_offset",
+    "The first offset in the log.",
+);
+const OWNER: Name = (
+    "topicwire_partition_owner_info",
+    "The member that holds the partition.",
+);
+const STATUS: Name = (
+    "topicwire_group_status",
+    "1 for the status that the group has.",
+);
+const KNOWN_STATUS: Name = (
+    "topicwire_group_last_known_status",
+    "The status that alerts go by.",
+);
+const KNOWN_SECONDS: Name = (
+    "topicwire_group_last_known_lag_seconds",
+    "The time lag that alerts go by.",
+);
+const MEMBERS: Name = ("topicwire_group_members", "Members of the group.");
+const EXPIRED: Name = (
+    "topicwire_group_expired_offsets",
+    "Offsets that retention removed unread.",
+);
+const UNKNOWN: Name = (
+    "topicwire_group_unknown_partitions",
+    "Partitions whose lag is unknown.",
+);
+const AGE: Name = (
+    "topicwire_lag_sample_age_seconds",
+    "Time since a sample that Kafka answered.",
+);
+const TOOK: Name = (
+    "topicwire_lag_sample_duration_seconds",
+    "How long that sample took.",
+);
+const INTERVAL: Name = (
+    "topicwire_lag_interval_seconds",
+    "The time between samples.",
+);
+const DROPPED: Name = (
+    "topicwire_lag_dropped_series",
+    "Series left out for --max-lag-series.",
+);
+
+/// Returns how many series were left out.
+pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
+    let (Some(interval), snapshot) = (lag.monitoring.interval, lag.snapshot()) else {
+        return 0;
+    };
+    gauges.set(INTERVAL, &[], interval.as_secs_f64());
+    gauges.set(
+        AGE,
+        &[],
+        seconds(snapshot.sampled.map(|(at, _)| at.elapsed())),
+    );
+    gauges.set(TOOK, &[], seconds(snapshot.sampled.map(|(_, took)| took)));
+    snapshot.groups.values().for_each(|it| group(gauges, it));
+
+    let mut count = 0;
+    details(&snapshot, |_, _, value| {
+        count += usize::from(value.is_some())
+    });
+    let dropped = if count > most_series { count } else { 0 };
+    if dropped == 0 {
+        details(&snapshot, |name, labels, value| {
+            gauges.set(name, labels, value)
+        });
+    }
+    gauges.set(DROPPED, &[], dropped as f64);
+    dropped
+}
+
+fn group(gauges: &mut Gauges, report: &GroupReport) {
+    let labels = [("group", report.id.as_str())];
+    let with = |status: Status| [labels[0], ("status", status.into())];
+    let Ok(group) = &report.outcome else {
+        return gauges.set(STATUS, &with(Status::Unknown), 1.0);
+    };
+    let totals = Totals::of(group, None);
+    let of_rows = |of: fn(&Row) -> Option<i64>| totals.rows.iter().filter_map(move |it| of(it));
+    gauges.set(STATUS, &with(totals.status), 1.0);
+    gauges.set(MEMBERS, &labels, group.member_count.map(|it| it as f64));
+    gauges.set(UNKNOWN, &labels, totals.unknown_partitions as f64);
+    gauges.set(SUM, &labels, offsets(totals.lag));
+    gauges.set(MAX, &labels, offsets(of_rows(Row::lag).max()));
+    gauges.set(MAX_SECONDS, &labels, seconds(totals.max_time_lag));
+    gauges.set(
+        EXPIRED,
+        &labels,
+        offsets(of_rows(Row::expired).reduce(i64::saturating_add)),
+    );
+    if let Some(status) = totals.last_known.status.filter(|&it| it != Status::Unknown) {
+        gauges.set(KNOWN_STATUS, &with(status), 1.0);
+        let time_lag = totals
+            .last_known
+            .time_lag
+            .filter(|_| status != Status::Abandoned);
+        gauges.set(KNOWN_SECONDS, &labels, seconds(time_lag));
+    }
+}
+
+/// The series of topics and partitions.
+fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) {
+    let mut logs = BTreeMap::new();
+    for report in snapshot.groups.values() {
+        let judged = report.outcome.as_ref().ok();
+        let Some(judged) = judged.filter(|it| Totals::of(it, None).status != Status::Abandoned)
+        else {
+            continue;
+        };
+        let group = ("group", report.id.as_str());
+        for rows in judged
+            .rows
+            .chunk_by(|a, b| a.reading.partition.topic == b.reading.partition.topic)
+        {
+            let topic = ("topic", &*rows[0].reading.partition.topic);
+            let sum = rows.iter().filter_map(Row::lag).reduce(i64::saturating_add);
+            set(TOPIC_SUM, &[group, topic], offsets(sum));
+            for row @ Row { reading, .. } in rows {
+                let index = reading.partition.index.to_string();
+                let labels = [group, topic, ("partition", &index)];
+                set(OFFSET, &labels, offsets(reading.committed));
+                set(LAG, &labels, offsets(row.lag()));
+                set(
+                    LAG_SECONDS,
+                    &labels,
+                    seconds(row.time_lag.filter(|_| !row.is_ignored)),
+                );
+                if let Some(it) = &reading.owner {
+                    let who = [
+                        ("member_host", &*it.host),
+                        ("consumer_id", &it.id),
+                        ("client_id", &it.client_id),
+                    ];
+                    set(OWNER, &[labels, who].concat(), Some(1.0));
+                }
+                logs.extend(
+                    reading
+                        .span
+                        .as_ref()
+                        .ok()
+                        .map(|span| (&reading.partition, span)),
+                );
+            }
+        }
+    }
+    for (partition, span) in logs {
+        let labels = [
+            ("topic", &*partition.topic),
+            ("partition", &partition.index.to_string()),
+        ];
+        set(EARLIEST, &labels, Some(span.first as f64));
+        set(LATEST, &labels, Some(span.end as f64));
+    }
+}
+
+fn offsets(count: Option<i64>) -> Option<f64> {
+    count.map(|it| it as f64)
+}
+
+fn seconds(span: Option<Duration>) -> Option<f64> {
+    span.map(|it| it.as_secs_f64())
+}

@@ -1,0 +1,155 @@
+//! Builds the gRPC services and the work that runs beside them.
+
+use std::sync::Arc;
+
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::{server::NamedService, service::Routes};
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use super::{
+    Options,
+    metrics::{self, Metrics},
+    probes,
+};
+use crate::{
+    api::v1::{
+        consumer_service_server::ConsumerServiceServer, group_service_server::GroupServiceServer,
+        lag_service_server::LagServiceServer, producer_service_server::ProducerServiceServer,
+        topic_service_server::TopicServiceServer,
+    },
+    groups::{
+        Groups, Sweeper,
+        log::{Activity, Watches},
+    },
+    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi},
+    kafka::{Admin, Producer, Settings},
+    lag::Lag,
+    model::limits::{COMMAND_BYTES, PRODUCE_REQUEST_BYTES},
+    session::{self, Sessions},
+    topics::Watcher,
+};
+
+const SERVICES: [&str; 5] = [
+    ConsumerServiceServer::<ConsumerApi>::NAME,
+    GroupServiceServer::<GroupApi>::NAME,
+    LagServiceServer::<LagApi>::NAME,
+    ProducerServiceServer::<ProducerApi>::NAME,
+    TopicServiceServer::<TopicApi>::NAME,
+];
+
+const STANDARD_SERVICES: [&str; 2] = [
+    "grpc.health.v1.Health",
+    "grpc.reflection.v1.ServerReflection",
+];
+
+pub struct Services {
+    pub grpc: Routes,
+    pub http: axum::Router,
+    pub health: HealthReporter,
+}
+
+/// All that it starts is in `tasks`, or ends with `shutdown` or when the result is dropped.
+pub fn start(
+    options: &Options,
+    (settings, producer): (Settings, Producer),
+    replica: String,
+    shutdown: &CancellationToken,
+    tasks: &TaskTracker,
+) -> anyhow::Result<Services> {
+    let monitoring = options.monitoring()?;
+    let (watcher, admin) = (
+        Watcher::start(settings.clone())?,
+        Admin::start(settings.clone())?,
+    );
+    let groups = Groups {
+        activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
+        admin: admin.clone(),
+        watcher: watcher.clone(),
+        sweeping: options.sweeping().into(),
+    };
+    let lag = Arc::new(Lag::new(settings.clone(), groups.clone(), monitoring)?);
+    tasks.spawn(
+        shutdown
+            .clone()
+            .run_until_cancelled_owned(Sweeper::new(groups.clone()).run()),
+    );
+    tasks.spawn(
+        shutdown
+            .clone()
+            .run_until_cancelled_owned(lag.clone().monitor()),
+    );
+
+    let watches = Watches::new(settings.clone());
+    let shared = session::Services {
+        admin,
+        settings,
+        watcher: watcher.clone(),
+        replica,
+        shutdown: shutdown.clone(),
+        tasks: tasks.clone(),
+    };
+    let sessions = Sessions::new(shared, options.max_sessions as usize);
+    let metrics = Metrics {
+        lag: lag.clone(),
+        sessions: sessions.clone(),
+        cluster_name: options.cluster_name.clone(),
+        most_series: options.max_lag_series,
+        is_cut: false.into(),
+    };
+    let consumer = ConsumerServiceServer::new(ConsumerApi {
+        sessions,
+        longest_drain: options.max_drain_timeout,
+        shutdown: shutdown.clone(),
+        tasks: tasks.clone(),
+    });
+    let groups = GroupServiceServer::new(GroupApi {
+        groups,
+        watches,
+        shutdown: shutdown.clone(),
+    });
+    let producer = ProducerServiceServer::new(ProducerApi {
+        producer,
+        watcher: watcher.clone(),
+    });
+    let topics = TopicApi {
+        watcher: watcher.clone(),
+        shutdown: shutdown.clone(),
+    };
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let grpc = Routes::new(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(consumer.max_decoding_message_size(COMMAND_BYTES))
+        .add_service(groups.max_decoding_message_size(COMMAND_BYTES))
+        .add_service(LagServiceServer::new(LagApi {
+            lag,
+            shutdown: shutdown.clone(),
+        }))
+        .add_service(producer.max_decoding_message_size(PRODUCE_REQUEST_BYTES))
+        .add_service(TopicServiceServer::new(topics));
+    Ok(Services {
+        grpc: grpc
+            .into_axum_router()
+            .layer(axum::middleware::from_fn(metrics::timed))
+            .into(),
+        http: probes::router(watcher, shutdown.clone()).merge(metrics.router()),
+        health,
+    })
+}
+
+fn reflection() -> tonic_reflection::server::Builder<'static> {
+    let builder = tonic_reflection::server::Builder::configure()
+        .register_encoded_file_descriptor_set(DESCRIPTORS)
+        .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        // So that grpcurl can print the details of an error.
+        .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET);
+    (SERVICES.iter().chain(&STANDARD_SERVICES))
+        .fold(builder, |it, &name| it.with_service_name(name))
+}
+
+pub async fn report_health(health: &HealthReporter, status: ServingStatus) {
+    const WHOLE_SERVER: &str = "";
+    for service in SERVICES.into_iter().chain([WHOLE_SERVER]) {
+        health.set_service_status(service, status).await;
+    }
+}
