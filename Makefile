@@ -1,4 +1,4 @@
-export PATH := $(PATH):$(CURDIR)/.local/tools/bin
+export PATH := $(PATH):$(CURDIR)/.local/tools/bin:$(CURDIR)/.local/prometheus/usr/bin
 
 SCRIPTS := .ci/run $(wildcard deploy/local/*.sh scripts/*.sh)
 
@@ -22,6 +22,8 @@ lint: tools
 	env buf lint
 	env shellcheck -x $(SCRIPTS)
 	javac -encoding UTF-8 -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
+	env promtool check rules deploy/prometheus/alerts.yml
+	env promtool test rules deploy/prometheus/alerts_test.yml
 	cargo clippy --locked --all-targets -- -D warnings
 
 ## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.

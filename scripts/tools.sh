@@ -1,16 +1,33 @@
 #!/usr/bin/env bash
-# Puts each tool that the checks need, and that is not on PATH, into .local/tools/bin.
+# Puts each tool that the checks need, and that is not on PATH, under .local.
 set -euo pipefail
 
 # shellcheck source=deploy/local/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../deploy/local/common.sh"
 
 prefix=$local_dir/tools
-PATH=$PATH:$prefix/bin
+PATH=$PATH:$prefix/bin:$local_dir/prometheus/usr/bin
 
 command -v cargo >/dev/null || fail "topicwire is built with Rust: install it with rustup."
 if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
   rustup component add rustfmt clippy
+fi
+
+# Unpacked and not installed, since Debian's package would start a server of its own.
+if ! { command -v prometheus && command -v promtool; } >/dev/null; then
+  command -v apt-get >/dev/null || fail "The tests need prometheus and promtool: install them."
+  echo "Fetching Prometheus..." >&2
+  mkdir -p "$local_dir/prometheus"
+  (
+    cd "$local_dir/prometheus"
+    apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
+    # Later releases of Debian have promtool in a package of its own.
+    apt-get download -qq promtool 2>/dev/null || true
+    apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; } ||
+      fail "apt-get could not fetch Prometheus: put prometheus and promtool on PATH."
+    for package in ./*.deb; do dpkg -x "$package" .; done
+    rm ./*.deb
+  )
 fi
 
 missing=()

@@ -6,6 +6,7 @@
 
 mod discovery;
 mod handover;
+mod lag;
 mod leftovers;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/kafka/support/mod.rs"]
@@ -31,6 +32,9 @@ async fn main() {
     }
     if runs("leftovers") {
         leftovers::run(&kafka).await;
+    }
+    if runs("lag") {
+        lag::run(&kafka).await;
     }
 }
 

@@ -102,7 +102,9 @@ async fn sigterm_drains_and_ends_every_stream_as_unavailable() {
 
 #[tokio::test]
 async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
-    let (kafka, server, topic) = stage(5).await;
+    let (kafka, _, topic) = stage(5).await;
+    // The monitor starts readers of its own when it first needs them.
+    let server = Server::with(kafka, &["--lag-interval", "0"]).await;
     let groups = [(); 5].map(|()| unique("group"));
     kafka.fill(&topic, 0..5, 10).await;
     // The first session starts the handles that all of them share.

@@ -3,12 +3,7 @@
 use crate::support::*;
 
 fn grpcurl(server: &Server, data: &str, method: &str) -> std::process::Command {
-    let tools = repository().join(".local/tools/bin");
-    let mut command = std::process::Command::new("grpcurl");
-    command.env(
-        "PATH",
-        format!("{}:{}", std::env::var("PATH").unwrap(), tools.display()),
-    );
+    let mut command = tool("grpcurl");
     command.args(["-plaintext", "-d", data, &server.address, method]);
     command
 }
@@ -26,6 +21,7 @@ async fn it_lists_watches_produces_and_subscribes() {
     for service in [
         "v1.ConsumerService",
         "v1.GroupService",
+        "v1.LagService",
         "v1.ProducerService",
         "v1.TopicService",
         "v1.Health",

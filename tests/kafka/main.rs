@@ -11,6 +11,7 @@ mod discovery;
 mod endings;
 mod groups;
 mod grpcurl;
+mod lag;
 mod local;
 mod outages;
 mod produce;

@@ -70,6 +70,7 @@ async fn works_on(version: &'static str, protocols: &[&str]) {
     );
 
     assert_descriptions_agree(&kafka, &server, protocols.len() + 2).await;
+    assert_lag_agrees(&kafka, &server).await;
     assert!(assert_log_agrees(&kafka, &server).await > 10);
 }
 
@@ -217,6 +218,62 @@ async fn assert_descriptions_agree(kafka: &Kafka, server: &Server, count: usize)
         (states, members, offsets),
         (their_states, their_members, their_offsets)
     );
+}
+
+async fn assert_lag_agrees(kafka: &Kafka, server: &Server) {
+    kafka.fill("test1", 0..2, 3).await;
+    let groups = kafka.groups("").await;
+    let lags = server
+        .lags(ids(&Vec::from_iter(groups.iter().map(String::as_str))))
+        .await;
+    let number = |it: Option<i64>| it.map(|it| it.to_string()).unwrap_or_default();
+    let mut ours = BTreeSet::new();
+    for (group, row) in lags
+        .iter()
+        .flat_map(|group| group.partitions.iter().map(move |it| (group, it)))
+    {
+        // The tool has no row for a partition that is neither committed nor assigned.
+        if row.committed_offset.is_some() || !row.member_id.is_empty() {
+            let numbers = [
+                Some(row.partition().into()),
+                row.committed_offset,
+                row.log_end_offset,
+                row.lag,
+            ];
+            let texts = [
+                &group.group_id,
+                &row.topic,
+                &row.member_id,
+                &row.host,
+                &row.client_id,
+            ];
+            ours.insert(
+                [
+                    Vec::from(texts.map(String::clone)),
+                    numbers.map(number).into(),
+                ]
+                .concat(),
+            );
+        }
+    }
+    let columns = [
+        "GROUP",
+        "TOPIC",
+        "CONSUMER-ID",
+        "HOST",
+        "CLIENT-ID",
+        "PARTITION",
+        "CURRENT-OFFSET",
+        "LOG-END-OFFSET",
+        "LAG",
+    ];
+    assert_eq!(
+        ours,
+        table(kafka, "--describe --all-groups", &columns).await
+    );
+    server
+        .lag_when("classic", |it| seconds(it.max_time_lag) > Some(0.0))
+        .await;
 }
 
 /// Returns how many records Kafka's formatters printed.

@@ -48,7 +48,8 @@ final class Cluster {
   Object create(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
     int partitions = request.path("partitions").asInt();
-    var topic = new NewTopic(name, Optional.of(partitions), Optional.empty());
+    var replicas = Optional.ofNullable(request.get("replicas")).map(JsonNode::shortValue);
+    var topic = new NewTopic(name, Optional.of(partitions), replicas);
     topic.configs(settings(request));
     String id = admin.createTopics(List.of(topic)).topicId(name).get().toString();
     awaitPartitions(name, partitions);
@@ -125,12 +126,16 @@ final class Cluster {
     return admin.alterConsumerGroupOffsets(group, Map.of(partition(request), offset)).all().get();
   }
 
-  /** Leaves `count` groups behind, each with one offset. */
+  /** Leaves `count` groups behind, with offsets below `spread` for the first `partitions`. */
   Object litter(JsonNode request) throws Exception {
-    var offsets = Map.of(partition(request), new OffsetAndMetadata(0));
     List<KafkaFuture<Void>> commits = new ArrayList<>();
     for (int number = 0; number < request.path("count").asInt(); number++) {
       String group = request.path("prefix").asText() + number;
+      Map<TopicPartition, OffsetAndMetadata> offsets = new HashMap<>();
+      for (int index = 0; index < request.path("partitions").asInt(1); index++) {
+        var offset = new OffsetAndMetadata(number % request.path("spread").asInt(1));
+        offsets.put(new TopicPartition(request.path("topic").asText(), index), offset);
+      }
       commits.add(admin.alterConsumerGroupOffsets(group, offsets).all());
       if (number >= 100) {
         commits.get(number - 100).get();

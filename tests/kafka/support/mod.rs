@@ -2,6 +2,7 @@
 
 mod broker;
 mod groups;
+mod lag;
 mod opens;
 mod process;
 mod proxy;
@@ -16,8 +17,9 @@ use std::{
 
 pub use broker::{AUTHORIZER, Kafka};
 pub use groups::*;
+pub use lag::*;
 pub use opens::*;
-pub use process::{Process, free_port, repository};
+pub use process::{Process, free_port, repository, tool};
 pub use proxy::Proxy;
 pub use server::{Server, topicwire};
 pub use session::{History, Place, Session, reason};

@@ -18,6 +18,19 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
+/// A program that is on the path, or that `scripts/tools.sh` has fetched.
+pub fn tool(name: &str) -> Command {
+    let fetched =
+        ["tools/bin", "prometheus/usr/bin"].map(|it| repository().join(".local").join(it));
+    let path = std::env::var_os("PATH").unwrap();
+    let mut command = Command::new(name);
+    command.env(
+        "PATH",
+        std::env::join_paths(std::env::split_paths(&path).chain(fetched)).unwrap(),
+    );
+    command
+}
+
 /// From below the range that the kernel hands out, so that nothing else takes it meanwhile.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(12_000..30_000).into());

@@ -24,7 +24,7 @@ pub fn topicwire() -> Command {
 
 pub struct Server {
     pub address: String,
-    http_address: String,
+    pub http_address: String,
     pub process: Process,
     command: Command,
 }
@@ -83,6 +83,25 @@ impl Server {
     }
 
     pub async fn probe(&self, path: &str) -> u16 {
+        self.get(path)
+            .await
+            .split(' ')
+            .nth(1)
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
+    pub async fn metrics(&self) -> String {
+        self.get("/metrics")
+            .await
+            .split_once("\r\n\r\n")
+            .unwrap()
+            .1
+            .into()
+    }
+
+    async fn get(&self, path: &str) -> String {
         let mut socket = TcpStream::connect(&self.http_address).await.unwrap();
         socket
             .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
@@ -90,7 +109,7 @@ impl Server {
             .unwrap();
         let mut response = String::new();
         socket.read_to_string(&mut response).await.unwrap();
-        response.split(' ').nth(1).unwrap().parse().unwrap()
+        response
     }
 
     /// A connection of its own.

@@ -1,0 +1,211 @@
+//! `/metrics`, as a real Prometheus reads it with our rules and our dashboard's queries.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+struct Prometheus {
+    url: String,
+    _process: Process,
+    _data: tempfile::TempDir,
+}
+
+impl Prometheus {
+    async fn scraping(servers: &[&Server]) -> Self {
+        let (data, address) = (
+            tempfile::tempdir().unwrap(),
+            format!("127.0.0.1:{}", free_port()),
+        );
+        let targets: Vec<_> = servers.iter().map(|it| &it.http_address).collect();
+        let config = json!({
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "rule_files": [repository().join("deploy/prometheus/alerts.yml")],
+            "scrape_configs": [{"job_name": "topicwire", "static_configs": [{"targets": targets}]}],
+        });
+        std::fs::write(data.path().join("prometheus.yml"), config.to_string()).unwrap();
+        let flags = [
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            "--web.listen-address",
+            &address,
+        ];
+        let process = Process::start(tool("prometheus").args(flags).current_dir(data.path()));
+        process.prints("ready to receive").await;
+        Self {
+            url: format!("http://{address}"),
+            _process: process,
+            _data: data,
+        }
+    }
+
+    /// The labels of each series.
+    async fn query(&self, query: &str) -> Vec<Value> {
+        let mut command = tool("promtool");
+        command.args(["query", "instant", "-o", "json", &self.url, query]);
+        let (succeeded, answer) = Process::run(&mut command, b"").await;
+        assert!(succeeded, "{query}: {}", answer.stderr());
+        let series: Vec<Value> = serde_json::from_str(&answer.stdout().concat()).unwrap();
+        series
+            .into_iter()
+            .map(|mut it| it["metric"].take())
+            .collect()
+    }
+
+    async fn fires(&self, expected: Value) {
+        let firing = async || {
+            let alerts = self.query(r#"ALERTS{alertstate="firing"}"#).await;
+            Value::from_iter(
+                alerts
+                    .iter()
+                    .map(|it| json!([it["alertname"], it["group"]])),
+            ) == expected
+        };
+        eventually(&format!("{expected} fire"), firing).await;
+    }
+}
+
+#[tokio::test]
+async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_clears() {
+    let (kafka, mut server, topic, prefix) = monitored(1, &["--cluster-name", "test"]).await;
+    let group = format!("{prefix} \"quoted\\\" {{x}}\n\u{1b}[2J");
+    let flags = [
+        "--lag-interval",
+        "200ms",
+        "--cluster-name",
+        "test",
+        "--lag-groups",
+        &format!("(?s){prefix}.*"),
+    ];
+    let (mut second, host) = (
+        Server::with(kafka, &flags).await,
+        Server::start(kafka).await,
+    );
+    let prometheus = Prometheus::scraping(&[&server, &second]).await;
+    kafka.fill(&topic, [0], 5).await;
+    let hung = host.open(of_topic(&topic).in_group(&group)).await;
+    let stalled = json!([["KafkaGroupStalled", group]]);
+    prometheus.fires(stalled.clone()).await;
+
+    server.lag(&group).await;
+    let dashboard = std::fs::read(repository().join("deploy/grafana/topicwire.json")).unwrap();
+    let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap();
+    for target in panels
+        .iter()
+        .flat_map(|it| it["targets"].as_array().unwrap())
+    {
+        let query = target["expr"]
+            .as_str()
+            .unwrap()
+            .replace("$__rate_interval", "1m");
+        let query = query
+            .replace("$cluster", "test")
+            .replace("$group", "(?s).*");
+        eventually(&query, async || !prometheus.query(&query).await.is_empty()).await;
+    }
+    let page = server.metrics().await;
+    let (passed, promtool) =
+        Process::run(tool("promtool").args(["check", "metrics"]), page.as_bytes()).await;
+    assert!(passed, "{}", promtool.stderr());
+
+    second.process.signal("KILL");
+    second.process.exit().await;
+    let meanwhile = async {
+        eventually("no replica is up", async || {
+            prometheus.query("up == 0").await.len() == 2
+        })
+        .await;
+        let is_held = async || {
+            prometheus
+                .query("count_over_time(topicwire:group_undecided[1m]) > 2")
+                .await
+                .len()
+                == 1
+        };
+        eventually("the alert is held", is_held).await;
+        assert_eq!(
+            prometheus
+                .query(r#"ALERTS{alertstate="firing"}"#)
+                .await
+                .len(),
+            1
+        );
+    };
+    server.restart("KILL", meanwhile).await;
+    hung.ack(1..=5).await;
+    prometheus.fires(json!([])).await;
+}
+
+#[tokio::test]
+async fn the_servers_own_figures_count_what_it_did() {
+    let (kafka, server, topic, group) = monitored(1, &["--sweep", "GROUP-old=1s"]).await;
+    kafka.fill(&topic, [0], 5).await;
+    kafka.commit(&format!("{group}-old"), &topic, 0, "").await;
+    let session = server.open(of_topic(&topic).in_group(&group)).await;
+    session.receives(5).await;
+    session.ack([1, 2]).await;
+    session.commit().await;
+    server.describe("no-such-group").await.unwrap_err();
+    server.refusal(of_prefix("(")).await;
+    for line in [
+        "topicwire_sessions 1",
+        "topicwire_unacked_records 3",
+        "topicwire_delivered_records_total 5",
+        r#"topicwire_commits_total{outcome="stored"} 1"#,
+        r#"topicwire_rebalances_total{step="assigned"} 1"#,
+        r#"topicwire_swept_groups_total{kind="rule"} 1"#,
+        r#"_count{rpc_method="topicwire.v1.GroupService/DescribeGroup",rpc_response_status_code="NOT_FOUND"} 1"#,
+        r#"_count{rpc_method="topicwire.v1.ConsumerService/Subscribe",rpc_response_status_code="INVALID_ARGUMENT"} 1"#,
+        &format!(
+            r#"kafka_consumergroup_group_lag{{cluster_name="default",group="{group}",topic="{topic}",partition="0"}} 3"#
+        ),
+    ] {
+        eventually(line, async || {
+            server.metrics().await.lines().any(|it| it.ends_with(line))
+        })
+        .await;
+    }
+    let manual = std::fs::read_to_string(repository().join("docs/metrics.md")).unwrap();
+    for line in server
+        .metrics()
+        .await
+        .lines()
+        .filter_map(|it| it.strip_prefix("# TYPE "))
+    {
+        let name = line.split(' ').next().unwrap();
+        assert!(
+            manual.contains(&format!("`{name}`")),
+            "docs/metrics.md lacks {name}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn past_the_limit_only_totals_stay_and_series_go_with_their_groups() {
+    let (kafka, server, topic, group) = monitored(1, &["--max-lag-series", "100"]).await;
+    kafka.commit(&group, &topic, 0, "").await;
+    server
+        .has_series(&["kafka_consumergroup_group_lag{"], 1)
+        .await;
+    let baseline = server.series(&["cluster_name"]).await.len();
+
+    let many = format!("{group}-");
+    kafka.litter(&many, &topic, 500).await;
+    server
+        .has_series(&["kafka_consumergroup_group_sum_lag"], 501)
+        .await;
+    assert_eq!(server.series(&["partition="]).await, [""; 0]);
+    assert_eq!(
+        server
+            .series(&["topicwire_lag_dropped_series", "} 2006"])
+            .await
+            .len(),
+        1
+    );
+    server.process.prints("--max-lag-series").await;
+
+    kafka
+        .ask(json!({"op": "delete-groups", "prefix": many}))
+        .await;
+    server.has_series(&["cluster_name"], baseline).await;
+}

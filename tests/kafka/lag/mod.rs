@@ -1,0 +1,7 @@
+//! LagService, its metrics and its commands.
+
+mod cli;
+mod figures;
+mod metrics;
+mod outages;
+mod statuses;
