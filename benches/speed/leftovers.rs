@@ -1,8 +1,10 @@
-//! Deleting thousands of leftover groups in one call.
+//! Deleting leftover groups: thousands in one call, and by the sweeper.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use serde_json::json;
+use tokio::time::sleep;
 
 use crate::{heading, report, support::*};
 
@@ -39,4 +41,37 @@ pub async fn run(kafka: &Kafka) {
     }
     report("topicwire, checking idleness and logging offsets", ours);
     report("baseline: Java's admin client, which does neither", javas);
+    sweeps(kafka, &topic).await;
+}
+
+async fn sweeps(kafka: &Kafka, topic: &str) {
+    const IDLE: Duration = Duration::from_secs(5);
+    heading("Until the sweeper has deleted a group");
+    let _sweeper = Server::with(kafka, &["--sweep", "ruled.*=5s"]).await;
+    let ruled = async |round: u64| {
+        sleep(Duration::from_millis(1300 * round)).await;
+        let (group, began) = (unique("ruled"), Instant::now());
+        kafka.commit(&group, topic, 0, "").await;
+        kafka.forgets(&group).await;
+        began.elapsed() - IDLE
+    };
+    let orphaned = async |round: u64| {
+        let (doomed, prefix) = (Server::start(kafka).await, unique("cast"));
+        let session = doomed.open(of_topic(topic).broadcast(&prefix)).await;
+        session.commit().await;
+        // Each dies at another point between two looks of the sweeper.
+        sleep(Duration::from_secs(6 * round)).await;
+        doomed.process.signal("KILL");
+        let began = Instant::now();
+        kafka.forgets(&prefix).await;
+        began.elapsed()
+    };
+    report(
+        "by a rule, from falling due",
+        join_all((0..5).map(ruled)).await,
+    );
+    report(
+        "a broadcast, from kill -9 of its replica",
+        join_all((0..5).map(orphaned)).await,
+    );
 }

@@ -136,14 +136,17 @@ fn is_falling_behind(points: &VecDeque<Point>) -> bool {
     grows(early, middle) && grows(middle, late)
 }
 
-/// Offsets a second that were consumed and produced, over all the points.
+/// Offsets a second that were consumed and produced, over the span of a stall.
 pub fn rates(points: &VecDeque<Point>) -> Option<(f64, f64)> {
-    let (first, last) = (points.front()?, points.back()?);
+    let recent = points.range(points.len().saturating_sub(STILL_SAMPLES)..);
+    let (first, last) = (recent.clone().next()?, points.back()?);
     let seconds = f64::from(last.at_ms.wrapping_sub(first.at_ms)) / 1000.0;
-    let steps = points.iter().tuple_windows();
-    let consumed: i64 = steps.map(|(a, b)| (b.position - a.position).max(0)).sum();
+    let steps = recent.tuple_windows();
+    let consumed: f64 = steps
+        .map(|(a, b)| (b.position - a.position).max(0) as f64)
+        .sum();
     let produced = (last.stable_end - first.stable_end).max(0);
-    (seconds > 0.0).then(|| (consumed as f64 / seconds, produced as f64 / seconds))
+    (seconds > 0.0).then(|| (consumed / seconds, produced as f64 / seconds))
 }
 
 #[cfg(test)]

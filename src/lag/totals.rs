@@ -57,9 +57,9 @@ impl<'a> Totals<'a> {
         self.rows.iter().copied().filter(|it| !it.is_ignored)
     }
 
-    /// Unset unless it is behind and gaining.
+    /// Unset unless it is behind, and gains by more than the noise of a steady pace.
     pub fn time_to_catch_up(&self) -> Option<Duration> {
-        let (consumed, produced) = self.rates?;
+        let (consumed, produced) = self.rates.filter(|(out, into)| *out > into * 1.05)?;
         let behind = self
             .counted()
             .filter(|it| it.time_lag != Some(Duration::ZERO));
@@ -94,6 +94,9 @@ impl<'a> Totals<'a> {
         let waiting = format!("{} unread{age}", sum(Row::unread));
         match self.status {
             Status::Ok if oldest == Some(Duration::ZERO) => "It is caught up.".into(),
+            Status::Ok if self.time_to_catch_up().is_some() => {
+                format!("It is catching up, with {waiting}.")
+            }
             Status::Ok => format!("It is keeping pace, with {waiting}."),
             Status::Unknown => match &worst.reading.span {
                 Err(problem) => format!("Its lag on {place} is unknown: {problem}."),
@@ -104,7 +107,7 @@ impl<'a> Totals<'a> {
             },
             Status::Abandoned => "It was left behind, and is due to be swept.".into(),
             Status::FallingBehind => {
-                format!("It reads {place} more slowly than records arrive: {waiting}.")
+                format!("Records arrive faster than it reads them on {place}: {waiting}.")
             }
             Status::Rewound => format!("Its offsets for {place} were moved back: {waiting}."),
             Status::Stopped => {

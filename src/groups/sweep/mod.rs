@@ -73,7 +73,7 @@ impl Sweeper {
     }
 
     async fn find_suspects(&mut self) {
-        let listing = self.groups.list(Instant::now() + PAUSE).await;
+        let listing = self.groups.list(Instant::now() + PATIENCE).await;
         let is_blind = !listing.as_ref().is_ok_and(|it| it.problems.is_empty());
         let reappeared = std::mem::replace(&mut self.was_blind, is_blind).then(Instant::now);
         let mut before = std::mem::take(&mut self.suspects);

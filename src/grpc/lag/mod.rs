@@ -73,7 +73,7 @@ impl LagService for LagApi {
             let mut quiet_until = Instant::now() + HEARTBEAT;
             loop {
                 samples.mark_unchanged();
-                while let Some(event) = watch.next().filter(|_| !shutdown.is_cancelled()) {
+                while let Some(event) = watch.next().await.filter(|_| !shutdown.is_cancelled()) {
                     yield v1::WatchLagResponse { event: Some(event) };
                     quiet_until = Instant::now() + HEARTBEAT;
                 }

@@ -55,7 +55,7 @@ impl Watch {
     }
 
     /// `None` ends a pass.
-    pub fn next(&mut self) -> Option<Event> {
+    pub async fn next(&mut self) -> Option<Event> {
         let snapshot = Some(self.lag.snapshot()).filter(|it| it.has_news())?;
         if self.is_stale != snapshot.outage.is_some() {
             (self.is_stale, self.owes_synced, self.after) = (!self.is_stale, true, None);
@@ -69,6 +69,7 @@ impl Watch {
             if event.is_some() {
                 return event;
             }
+            tokio::task::consume_budget().await;
         }
         self.after = None;
         if self.is_stale || !std::mem::take(&mut self.owes_synced) {

@@ -50,12 +50,14 @@ impl Fetcher {
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
         loop {
             tokio::select! {
-                job = inbox.recv() => match job {
-                    Some(job) => self.work(&job.questions).await,
-                    None => return,
-                },
-                () = self.bell.notified() => self.reader.iter_mut().for_each(|it| drop(it.poll(usize::MAX))),
-            }
+                           job = inbox.recv() => match job {
+                               // Nobody waits for it, and a later job asks what is still open.
+            Some(job) if job.done.is_closed() && !inbox.is_empty() => {}
+            Some(job) => self.work(&job.questions).await,
+                               None => return,
+                           },
+                           () = self.bell.notified() => self.reader.iter_mut().for_each(|it| drop(it.poll(usize::MAX))),
+                       }
         }
     }
 

@@ -56,7 +56,8 @@ struct Cache {
 struct Job {
     /// The most urgent first.
     questions: Vec<Question>,
-    _done: oneshot::Sender<()>,
+    /// Dropped when the job is over.
+    done: oneshot::Sender<()>,
 }
 
 /// Its thread ends when it is dropped.
@@ -85,9 +86,9 @@ impl Ages {
     /// Fetches what is not known. Work that is unfinished at `deadline` goes on, for the next time.
     pub async fn look_up(&self, questions: Vec<Question>, deadline: Instant) {
         let questions = lock(&self.cache).open_among(questions, self.memory);
-        let (_done, done) = oneshot::channel();
-        if !questions.is_empty() && self.jobs.try_send(Job { questions, _done }).is_ok() {
-            timeout_at(deadline, done).await.ok();
+        let (done, is_done) = oneshot::channel();
+        if !questions.is_empty() && self.jobs.try_send(Job { questions, done }).is_ok() {
+            timeout_at(deadline, is_done).await.ok();
         }
     }
 

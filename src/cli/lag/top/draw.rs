@@ -9,7 +9,7 @@ use ratatui::{
     style::{Color, Style, Stylize},
     symbols::bar,
     text::{Line, Span},
-    widgets::{Paragraph, Row, Table, TableState, Wrap},
+    widgets::{HighlightSpacing, Paragraph, Row, Table, TableState, Wrap},
 };
 
 use super::board::{Board, Entry, TREND_STEP, TREND_STEPS};
@@ -23,6 +23,8 @@ use crate::{
 };
 
 const GAP: u16 = 2;
+/// As wide as a gap.
+const CURSOR: &str = "▶ ";
 
 struct Column<T> {
     heading: &'static str,
@@ -150,7 +152,7 @@ pub fn draw(frame: &mut Frame, board: &Board) {
 
 fn table<T>(frame: &mut Frame, area: Rect, all: &[Column<T>], items: &[&T], cursor: usize) {
     let up_to = |rank| all.iter().filter(move |it| it.rank <= rank);
-    let fits = |&rank: &u8| up_to(rank).map(|it| it.width + GAP).sum::<u16>() - GAP <= area.width;
+    let fits = |&rank: &u8| up_to(rank).map(|it| it.width + GAP).sum::<u16>() <= area.width;
     let columns: Vec<_> = up_to((0..10).rfind(fits).unwrap_or(0)).collect();
     let row = |cell: &dyn Fn(&Column<T>) -> Span<'static>| {
         let line = |it: &&Column<T>| match it.is_number {
@@ -170,7 +172,10 @@ fn table<T>(frame: &mut Frame, area: Rect, all: &[Column<T>], items: &[&T], curs
     let table = Table::new(rows, [Constraint::Fill(1)].into_iter().chain(widths))
         .header(row(&|it| it.heading.bold()))
         .column_spacing(GAP)
-        .row_highlight_style(Style::new().reversed());
+        // Reversed colours would turn a sparkline upside down.
+        .highlight_symbol(CURSOR)
+        .highlight_spacing(HighlightSpacing::Always)
+        .row_highlight_style(Style::new().bold());
     frame.render_stateful_widget(
         table,
         area,
