@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{Groups, PATIENCE, examine::not_found, patience::patiently, receipt};
 use crate::{
-    kafka::Fault,
+    kafka::{Admin, Fault},
     model::{Filter, GroupState, Problem, Reason, StoredOffsets, show_span},
 };
 
@@ -143,11 +143,13 @@ impl Groups {
         manner: Manner<'_>,
         deadline: Instant,
     ) -> Vec<(String, Verdict)> {
+        let soon = deadline.min(Instant::now() + PATIENCE / 10);
+        let admin = &self.admin.routed(candidates.len(), soon).await;
         let last_answer = &watch::Sender::new(Instant::now());
         let judge = |candidate: Candidate| async move {
             let deadline = deadline.min(*last_answer.borrow() + PATIENCE);
             let was_sent = AtomicBool::new(false);
-            let attempt = |deadline| self.attempt(&candidate, manner, &was_sent, deadline);
+            let attempt = |deadline| self.attempt(admin, &candidate, manner, &was_sent, deadline);
             let verdict = patiently(deadline, attempt).await;
             if !fails_as(&verdict, Reason::KafkaUnavailable) {
                 last_answer.send_replace(Instant::now());
@@ -163,12 +165,13 @@ impl Groups {
 
     async fn attempt(
         &self,
+        admin: &Admin,
         candidate: &Candidate,
         manner: Manner<'_>,
         was_sent: &AtomicBool,
         deadline: Instant,
     ) -> Verdict {
-        let (admin, id) = (&self.admin, candidate.id.as_str());
+        let id = candidate.id.as_str();
         let occupied = || Reason::GroupHasMembers.because(format!("group {id:?} has members"));
         // After a request whose answer was lost, the group may be gone by our own doing.
         let is_repeat = was_sent.load(Relaxed);

@@ -11,7 +11,9 @@ use super::{
     log,
     patience::patiently,
 };
-use crate::model::{Broker, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets};
+use crate::model::{
+    Broker, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets, offsets_partition,
+};
 
 /// A long offsets log is read in the background, and its times are unknown meanwhile.
 const TIMES_PATIENCE: Duration = Duration::from_secs(2);
@@ -112,7 +114,7 @@ impl Groups {
     pub async fn locate(&self, id: &str, deadline: Instant) -> Result<Location, Problem> {
         let mut leaders = self.log_leaders(deadline).await?;
         let partition_count = leaders.len() as i32;
-        let partition = log::partition_of(id, partition_count);
+        let partition = offsets_partition(id, partition_count);
         let coordinator = leaders.swap_remove(partition as usize);
         Ok(Location {
             partition,

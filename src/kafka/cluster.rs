@@ -43,11 +43,8 @@ impl Cluster {
         let mut ids = HashMap::with_capacity(names.len());
         let queue = self.handle.new_queue(&Bell::default());
         for names in names.chunks(NAMES_PER_REQUEST) {
-            let request = Request::DescribeTopics {
-                names: names.to_vec(),
-                broker: self.broker,
-            };
-            request.send(&self.handle, &queue, PATIENCE)?;
+            let request = Request::DescribeTopics(names.to_vec());
+            request.send_to(self.broker, &self.handle, &queue, PATIENCE)?;
             let silence = || Fault::Passing.because("Kafka did not describe its topics in time");
             let layouts = queue.wait(PATIENCE * 2).ok_or_else(silence)?.layouts()?;
             ids.extend(

@@ -7,6 +7,14 @@ use super::{Cursor, Partition};
 /// Where Kafka keeps every group's commits and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
+/// The partition of that topic, by Kafka's rule: the size of Java's `hashCode`,
+/// in which the least integer counts as zero.
+pub fn offsets_partition(group: &str, partition_count: i32) -> i32 {
+    let step = |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(i32::from(unit));
+    let hash = group.encode_utf16().fold(0, step);
+    hash.checked_abs().unwrap_or(0) % partition_count
+}
+
 /// Printed under the names that Kafka's tools use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 pub enum Assignor {

@@ -13,7 +13,7 @@ mod topic;
 pub use filter::Filter;
 pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
-    Protocol, StoredOffset, StoredOffsets,
+    Protocol, StoredOffset, StoredOffsets, offsets_partition,
 };
 pub use position::{Cursor, Isolation, Position, Resume};
 pub use problem::{Problem, Reason};

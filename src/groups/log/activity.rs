@@ -21,14 +21,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    decode, leaders, partition_of,
+    decode, leaders,
     tail::{self, Stretch, Tail},
     unreadable,
 };
 use crate::{
     groups::{PATIENCE, offsets_at},
     kafka::{Admin, Reader, Settings},
-    model::{Isolation, Partition, Position, Problem, Reason},
+    model::{Isolation, Partition, Position, Problem, Reason, offsets_partition},
 };
 
 /// A commit in an open transaction is a sign of life, and must not hold the reader back.
@@ -111,7 +111,7 @@ impl Activity {
         self.0.wanted.notify_one();
         let caught_up = async {
             let ends = self.0.ends_from_now(deadline).await?;
-            let only = group.map(|id| partition_of(id, ends.len() as i32));
+            let only = group.map(|id| offsets_partition(id, ends.len() as i32));
             let needed = (0..)
                 .zip(ends.iter())
                 .filter(|(at, _)| only.is_none_or(|it| it == *at));
@@ -229,7 +229,7 @@ impl Table {
         let trace = self.groups.get(group)?;
         let progress = self
             .partitions
-            .get(&partition_of(group, self.partition_count as i32))?;
+            .get(&offsets_partition(group, self.partition_count as i32))?;
         progress.is_live.then_some(trace)
     }
 

@@ -18,13 +18,6 @@ use crate::{
     model::{Broker, OFFSETS_TOPIC, Problem},
 };
 
-/// Kafka's rule: the size of Java's `hashCode`, in which the least integer counts as zero.
-pub fn partition_of(group: &str, partition_count: i32) -> i32 {
-    let step = |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(i32::from(unit));
-    let hash = group.encode_utf16().fold(0, step);
-    hash.checked_abs().unwrap_or(0) % partition_count
-}
-
 /// One item for each partition of the log, of which there is at least one.
 pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Broker>>, Problem> {
     let mut layouts = admin.layouts([OFFSETS_TOPIC.into()].into(), deadline).await;

@@ -1,10 +1,7 @@
 //! The decoder on cut-off and garbled records. Kafka's own classes check it in `tests/kafka`.
 
-use super::{
-    decode::{Decoded, assignment, decode, head},
-    partition_of,
-};
-use crate::model::{Partition, limits::MIB};
+use super::decode::{Decoded, assignment, decode, head};
+use crate::model::{Partition, limits::MIB, offsets_partition};
 
 fn text(text: &str) -> Vec<u8> {
     [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat()
@@ -181,7 +178,7 @@ fn groups_hash_as_in_java() {
         ("polygenelubricants", 0, 0),
     ] {
         assert_eq!(
-            [50, 3].map(|count| partition_of(group, count)),
+            [50, 3].map(|count| offsets_partition(group, count)),
             [of_50, of_3],
             "{group}"
         );

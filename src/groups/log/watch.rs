@@ -16,7 +16,6 @@ use tokio::{
 use super::{
     Commit, Generation,
     decode::{Decoded, decode, head},
-    partition_of,
     tail::{self, Tail},
     unreadable,
 };
@@ -25,7 +24,7 @@ use crate::{
     kafka::{Fault, Settings},
     model::{
         Cursor, Filter, GroupMember, Isolation, Partition, Position, Problem, Protocol, Reason,
-        Record, TopicId, TopicName, limits,
+        Record, TopicId, TopicName, limits, offsets_partition,
     },
     topics::Watcher,
 };
@@ -125,7 +124,7 @@ impl Watch {
             Some(ids) => ids
                 .names()
                 .iter()
-                .map(|id| partition_of(id, count))
+                .map(|id| offsets_partition(id, count))
                 .collect(),
             None => (0..count).collect(),
         };

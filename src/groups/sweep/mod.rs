@@ -93,7 +93,8 @@ impl Sweeper {
 
     /// Looks at these suspects' offsets. Any change, or a look that fails, starts the count anew.
     async fn observe(&mut self, ids: Vec<String>, counts: impl Fn(&StoredOffsets) -> bool) {
-        let (admin, deadline) = (&self.groups.admin, Instant::now() + PATIENCE);
+        let deadline = Instant::now() + PATIENCE;
+        let admin = &self.groups.admin.routed(ids.len(), deadline).await;
         let look = |id: String| async move { (admin.committed(&id, None, deadline).await, id) };
         let mut looks = stream::iter(ids).map(look).buffer_unordered(AT_ONCE);
         while let Some((offsets, id)) = looks.next().await {

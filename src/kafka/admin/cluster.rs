@@ -37,10 +37,7 @@ impl Layout {
 impl Admin {
     pub async fn layouts(&self, topics: BTreeSet<TopicName>, deadline: Instant) -> Layouts {
         let describe = |names: Vec<TopicName>| async move {
-            let request = Request::DescribeTopics {
-                names: names.clone(),
-                broker: None,
-            };
+            let request = Request::DescribeTopics(names.clone());
             let failed = |error: Error| {
                 names
                     .into_iter()

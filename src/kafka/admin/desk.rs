@@ -32,7 +32,8 @@ const SHORTEST_SERVICE: Duration = Duration::from_millis(500);
 type Finish = Box<dyn FnOnce(Result<&Event, Error>) -> bool + Send>;
 
 pub enum Work {
-    Ask(Request, Finish),
+    /// Of this broker, or else of whichever librdkafka finds right.
+    Ask(Request, Option<i32>, Finish),
     ClassicGroups(
         Option<String>,
         oneshot::Sender<Result<Vec<ClassicGroup>, Error>>,
@@ -42,7 +43,7 @@ pub enum Work {
 impl Work {
     fn fail(self, error: Error) {
         match self {
-            Self::Ask(_, finish) => drop(finish(Err(error))),
+            Self::Ask(.., finish) => drop(finish(Err(error))),
             Self::ClassicGroups(_, reply) => drop(reply.send(Err(error))),
         }
     }
@@ -126,8 +127,8 @@ impl Desk {
         let patience = left - Duration::from_millis(200).min(left / 4);
         match work {
             _ if patience < Duration::from_millis(5) => work.fail(too_late()),
-            Work::Ask(request, finish) => {
-                let asked = self.ask(&request, finish, patience, deadline);
+            Work::Ask(request, broker, finish) => {
+                let asked = self.ask(&request, broker, finish, patience, deadline);
                 self.condemned.run_until_cancelled(asked).await;
             }
             Work::ClassicGroups(only, reply) => {
@@ -142,11 +143,18 @@ impl Desk {
         }
     }
 
-    async fn ask(&self, request: &Request, finish: Finish, patience: Duration, deadline: Instant) {
+    async fn ask(
+        &self,
+        request: &Request,
+        broker: Option<i32>,
+        finish: Finish,
+        patience: Duration,
+        deadline: Instant,
+    ) {
         let bell = Bell::default();
         let queue = self.handle.new_queue(&bell);
         let answer = async {
-            request.send(&self.handle, &queue, patience)?;
+            request.send_to(broker, &self.handle, &queue, patience)?;
             loop {
                 match queue.poll() {
                     Some(event) => return Ok(event),
@@ -160,7 +168,7 @@ impl Desk {
         }
         let answer = answer.unwrap_or_else(|_| Err(too_late()));
         let went_well = finish(answer.as_ref().map_err(Error::clone));
-        if !went_well && request.goes_to_coordinator() {
+        if !went_well && request.group().is_some() {
             self.is_suspect.set(true);
         }
     }

@@ -3,11 +3,13 @@
 mod cluster;
 mod desk;
 mod groups;
+mod routes;
 
-use std::io;
+use std::{io, sync::Arc};
 
 pub use cluster::{Layout, Layouts};
 use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
+use routes::Routes;
 use tokio::{
     runtime,
     sync::{mpsc, oneshot},
@@ -23,6 +25,7 @@ use super::{
 #[derive(Clone)]
 pub struct Admin {
     calls: mpsc::Sender<Call>,
+    routes: Option<Arc<Routes>>,
 }
 
 impl Admin {
@@ -32,7 +35,10 @@ impl Admin {
         std::thread::Builder::new()
             .name("kafka-admin".into())
             .spawn(move || runtime.block_on(desk::serve(&settings, inbox)))?;
-        Ok(Self { calls })
+        Ok(Self {
+            calls,
+            routes: None,
+        })
     }
 
     async fn call<T: Send + 'static>(
@@ -49,8 +55,15 @@ impl Admin {
             reply.send(result).ok();
             went_well
         });
-        self.exchange(Work::Ask(request, finish), answer, deadline)
-            .await
+        let route = self.routes.as_ref().zip(request.group());
+        let broker = route.and_then(|(routes, group)| routes.coordinator(group));
+        let result = self
+            .exchange(Work::Ask(request, broker, finish), answer, deadline)
+            .await;
+        if broker.is_some() && result.as_ref().is_err_and(|it| it.fault == Fault::Passing) {
+            self.routes.iter().for_each(|it| it.doubt());
+        }
+        result
     }
 
     async fn exchange<T>(

@@ -13,11 +13,8 @@ use crate::{
 
 #[derive(Debug)]
 pub enum Request {
-    DescribeTopics {
-        /// No name may repeat.
-        names: Vec<TopicName>,
-        broker: Option<i32>,
-    },
+    /// No name may repeat.
+    DescribeTopics(Vec<TopicName>),
     ListOffsets {
         /// No partition may repeat.
         partitions: Vec<Partition>,
@@ -43,14 +40,19 @@ impl Request {
     /// Brings what a handle knows of these topics up to date, if there are any.
     pub fn refresh<'a>(topics: impl IntoIterator<Item = &'a TopicName>) -> Option<Self> {
         let names: Vec<_> = topics.into_iter().unique().cloned().collect();
-        let broker = None;
-        (!names.is_empty()).then_some(Self::DescribeTopics { names, broker })
+        (!names.is_empty()).then_some(Self::DescribeTopics(names))
     }
 
-    /// librdkafka aborts the process if such a request times out while its coordinator is away.
-    /// So these get its longest timeout, and the caller drops the handle when it stops waiting.
-    pub fn goes_to_coordinator(&self) -> bool {
-        self.writes() || matches!(self, Self::DescribeGroup(_) | Self::GroupOffsets { .. })
+    /// The group to whose coordinator it goes.
+    pub fn group(&self) -> Option<&str> {
+        match self {
+            Self::DescribeGroup(group)
+            | Self::GroupOffsets { group, .. }
+            | Self::SetGroupOffsets(group, _)
+            | Self::DeleteGroupOffsets(group, _)
+            | Self::DeleteGroup(group) => Some(group),
+            _ => None,
+        }
     }
 
     pub fn writes(&self) -> bool {
@@ -63,24 +65,30 @@ impl Request {
 
     /// The result arrives in `queue`.
     pub fn send(&self, handle: &Handle, queue: &Queue, patience: Duration) -> Result<(), Error> {
+        self.send_to(None, handle, queue, patience)
+    }
+
+    pub fn send_to(
+        &self,
+        broker: Option<i32>,
+        handle: &Handle,
+        queue: &Queue,
+        patience: Duration,
+    ) -> Result<(), Error> {
         const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
-        let timeout = if self.goes_to_coordinator() {
-            LONGEST_TIMEOUT
-        } else {
-            patience
-        };
+        // librdkafka aborts the process if a group's request times out while its coordinator is
+        // away. So these get its longest timeout, and the caller drops the handle when it gives up.
+        let timeout = self.group().map_or(patience, |_| LONGEST_TIMEOUT);
         let options = Options::new(handle, timeout)?;
         let (rk, options, queue) = (handle.ptr(), options.0, queue.ptr());
         // SAFETY: every argument is valid for the call, which copies what it keeps.
         unsafe {
+            if let Some(broker) = broker.filter(|&id| id >= 0) {
+                let none = ptr::null_mut();
+                check(c::rd_kafka_AdminOptions_set_broker(options, broker, none, 0) as i32)?;
+            }
             match self {
-                Self::DescribeTopics { names, broker } => {
-                    if let Some(broker) = broker.filter(|&id| id >= 0) {
-                        let none = ptr::null_mut();
-                        check(
-                            c::rd_kafka_AdminOptions_set_broker(options, broker, none, 0) as i32,
-                        )?;
-                    }
+                Self::DescribeTopics(names) => {
                     let names = names.iter().map(|name| c_string(name));
                     let names = names.collect::<Result<Vec<_>, _>>()?;
                     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();

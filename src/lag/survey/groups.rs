@@ -55,6 +55,9 @@ pub(super) async fn read(
     deadline: Instant,
 ) -> Vec<(String, Result<Commits, Problem>)> {
     let mut classic = classic_groups(admin, roster, &ids, deadline).await;
+    let admin = &admin
+        .routed(ids.len(), deadline.min(Instant::now() + PATIENCE))
+        .await;
     let last_answer = &watch::Sender::new(Instant::now());
     let read_one = |(at, id): (usize, String)| {
         let described = classic.remove(&id);

@@ -17,7 +17,9 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
     kafka
         .ask(json!({"op": "litter", "prefix": "g", "topic": "orders", "count": 1, "partitions": 3}))
         .await;
-    let mut watch = server.watch_lag(None, false).await;
+    // Enough groups for calls to go straight to their coordinators, some of which then move.
+    kafka.litter("many", "orders", 20).await;
+    let mut watch = server.watch_lag(ids(&["g0"]), false).await;
     watch.status(Stopped).await;
 
     kafka.nodes[2].stop("TERM").await;
@@ -30,10 +32,13 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
     );
     assert!(row.problem.is_some());
     server
-        .has_series(&["kafka_consumergroup_group_lag{"], 2)
+        .has_series(&["kafka_consumergroup_group_lag{", "g0"], 2)
         .await;
     server
-        .has_series(&["last_known_status", "stopped"], 1)
+        .has_series(&["last_known_status", "g0", "stopped"], 1)
+        .await;
+    server
+        .has_series(&["kafka_consumergroup_group_offset{", "many"], 20)
         .await;
     // A session is not held up by that partition either.
     assert_eq!(
