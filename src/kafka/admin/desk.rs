@@ -62,8 +62,8 @@ pub fn too_late() -> Error {
 struct Desk {
     handle: Arc<Handle>,
     since: Instant,
-    /// A group call failed, so it may hold a pending request, or a stale coordinator, which
-    /// librdkafka never forgets by itself.
+    /// A call failed, so it may hold a pending request. Or it takes a dead broker for a coordinator,
+    /// or for the controller that describes topics, which librdkafka does not correct by itself.
     is_suspect: Cell<bool>,
     /// A write is overdue. Only destroying the handle keeps it from reaching Kafka later.
     condemned: CancellationToken,
@@ -168,7 +168,7 @@ impl Desk {
         }
         let answer = answer.unwrap_or_else(|_| Err(too_late()));
         let went_well = finish(answer.as_ref().map_err(Error::clone));
-        if !went_well && request.group().is_some() {
+        if !went_well {
             self.is_suspect.set(true);
         }
     }
