@@ -16,7 +16,7 @@ fn within<T>(seconds: u64, message: T) -> Request<T> {
     request
 }
 
-/// Makes each call once, for a group of its own, and fails on any error but UNAVAILABLE.
+/// Makes each call once, for a group of its own, and fails on an error that no outage explains.
 /// Returns how many of the seven were answered.
 async fn every_call(server: &Server, number: usize, seconds: u64) -> usize {
     let (group_id, mut client) = (format!("group{number}"), server.groups());
@@ -72,10 +72,10 @@ async fn every_call(server: &Server, number: usize, seconds: u64) -> usize {
             .await
             .map(drop),
     ];
-    let was_created = answers[0].is_ok();
     for status in answers.iter().filter_map(|it| it.as_ref().err()) {
-        let is_fair =
-            status.code() == Code::Unavailable || !was_created && status.code() == Code::NotFound;
+        // The reset may not have made the group. And a new coordinator answers as of its high
+        // watermark, which for a moment can be from before that reset.
+        let is_fair = matches!(status.code(), Code::Unavailable | Code::NotFound);
         assert!(is_fair, "{status:?}");
     }
     answers.iter().flatten().count()
@@ -123,6 +123,10 @@ async fn every_call_is_unavailable_in_time_while_the_broker_is_dead_and_then_wor
         kafka.stop("KILL").await;
         // A late answer would be CANCELLED, which `every_call` does not accept.
         assert_eq!(every_call(&server, GROUPS, 2).await, 0);
+        assert_eq!(
+            refused(server.describe("group0").await).0,
+            Code::Unavailable
+        );
         kafka.resume().await;
         recovered().await;
     })
