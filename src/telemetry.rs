@@ -16,6 +16,23 @@ pub static DELIVERED: LazyLock<IntCounter> = LazyLock::new(|| {
     ))
 });
 
+pub static NACKED: LazyLock<IntCounter> = LazyLock::new(|| {
+    register(IntCounter::new(
+        "topicwire_nacked_records_total",
+        "Deliveries that clients nacked.",
+    ))
+});
+
+pub static DEAD_LETTERS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Writes to dead-letter topics, by Kafka's answer.";
+    counters(
+        "topicwire_dead_letters_total",
+        help,
+        "outcome",
+        &["stored", "failed"],
+    )
+});
+
 pub static COMMITS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Commits of sessions, by Kafka's answer.";
     counters(
@@ -61,7 +78,8 @@ pub static CALLS: LazyLock<HistogramVec> = LazyLock::new(|| {
 /// Counters show from the start, so that a rate sees their first step.
 pub fn gather() -> Vec<MetricFamily> {
     LazyLock::force(&DELIVERED);
-    for counters in [&COMMITS, &REBALANCES, &SWEPT] {
+    LazyLock::force(&NACKED);
+    for counters in [&COMMITS, &DEAD_LETTERS, &REBALANCES, &SWEPT] {
         LazyLock::force(counters);
     }
     REGISTRY.gather()

@@ -53,6 +53,7 @@ impl Row for v1::Session {
         "DELIVERED",
         "UNACKED",
         "OLDEST UNACKED",
+        "LAST NACK",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -73,6 +74,16 @@ impl Row for v1::Session {
             self.delivered_records.to_string(),
             self.unacked_records.to_string(),
             or_dash(&oldest.unwrap_or_default()),
+            or_dash(
+                &self
+                    .last_nack_reason
+                    .lines()
+                    .next()
+                    .unwrap_or_default()
+                    .chars()
+                    .take(60)
+                    .collect::<String>(),
+            ),
         ]
     }
 
@@ -99,6 +110,7 @@ impl Row for v1::Session {
             "delivered_records": self.delivered_records,
             "unacked_records": self.unacked_records,
             "oldest_unacked": oldest,
+            "last_nack_reason": self.last_nack_reason,
         })
     }
 }

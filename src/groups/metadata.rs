@@ -1,11 +1,13 @@
 //! The text that goes with each of our commits. It is a stored format: see `docs/offsets.md`.
 
-use crate::model::{Cursor, StoredOffset, TopicId};
+use itertools::Itertools;
+
+use crate::model::{Cursor, Marks, Offsets, StoredOffset, TopicId};
 
 const MARK: &str = "topicwire/1";
 const BROADCAST: &str = "broadcast";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CommitMetadata {
     /// The topic that the offset was read from. Kafka accepts a late commit onto a re-created
     /// topic, and without this the next reader would skip records.
@@ -14,6 +16,7 @@ pub struct CommitMetadata {
     pub beat: Option<u64>,
     /// The group is a broadcast's, so the sweeper may delete it once `beat` stands still.
     pub broadcast: bool,
+    pub marks: Marks,
 }
 
 impl CommitMetadata {
@@ -21,11 +24,16 @@ impl CommitMetadata {
         let topic = self.topic_id.map(|id| format!(" topic={id}"));
         let beat = self.beat.map(|beat| format!(" beat={beat}"));
         let broadcast = self.broadcast.then(|| format!(" {BROADCAST}"));
+        let suspects = list("suspect", self.marks.suspects.iter().map(show_span));
+        let counted = |(span, count): &(_, u32)| format!("{}:{count}", show_span(span));
+        let attempts = list("attempts", self.marks.attempts.iter().map(counted));
         let fields = [MARK.to_owned()]
             .into_iter()
             .chain(topic)
             .chain(beat)
-            .chain(broadcast);
+            .chain(broadcast)
+            .chain(suspects)
+            .chain(attempts);
         StoredOffset {
             cursor,
             metadata: fields.collect::<String>().into_bytes(),
@@ -40,12 +48,34 @@ impl CommitMetadata {
             return Self::default();
         }
         let field = |name| words.clone().find_map(|word| word.strip_prefix(name));
+        let items = |name| field(name).into_iter().flat_map(|it: &str| it.split(','));
+        let counted = |item: &str| {
+            let (span, count) = item.split_once(':')?;
+            Some((read_span(span)?, count.parse().ok()?))
+        };
         Self {
+            marks: Marks {
+                suspects: items("suspect=").filter_map(read_span).collect(),
+                attempts: items("attempts=").filter_map(counted).collect(),
+            },
             topic_id: field("topic=").and_then(|id| id.parse().ok()),
             beat: field("beat=").and_then(|beat| beat.parse().ok()),
             broadcast: words.any(|word| word == BROADCAST),
         }
     }
+}
+
+fn list(name: &str, mut items: impl ExactSizeIterator<Item = String>) -> Option<String> {
+    (items.len() > 0).then(|| format!(" {name}={}", items.join(",")))
+}
+
+fn show_span(span: &Offsets) -> String {
+    [span.start(), span.end()].iter().dedup().join("-")
+}
+
+fn read_span(text: &str) -> Option<Offsets> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Some(first.parse().ok()?..=last.parse().ok()?)
 }
 
 #[cfg(test)]
@@ -59,7 +89,43 @@ mod tests {
             topic_id: TopicId::new(7),
             beat: Some(12),
             broadcast: true,
+            marks: Marks::default(),
         }
+    }
+
+    #[test]
+    fn suspects_and_attempts_are_written_and_read_as_documented() {
+        let text = b"topicwire/1 suspect=5-9,12 attempts=5:2,7-8:1";
+        let marks = Marks {
+            suspects: vec![5..=9, 12..=12],
+            attempts: vec![(5..=5, 2), (7..=8, 1)],
+        };
+        let metadata = CommitMetadata {
+            marks,
+            ..CommitMetadata::default()
+        };
+        assert_eq!(CommitMetadata::read(text), metadata);
+        assert_eq!(metadata.stamp(Cursor::at(5)).metadata, text);
+        let garbled = b"topicwire/1 suspect=-,x,1-2-3 attempts=5,:,5:-1";
+        assert!(CommitMetadata::read(garbled).marks.is_empty());
+    }
+
+    #[test]
+    fn the_longest_metadata_fits_a_brokers_default_limit() {
+        let spans = || {
+            (0..1000)
+                .map(|it| i64::MAX - 9000 + it * 9)
+                .map(|it| it..=it + 1)
+        };
+        let marks = Marks {
+            suspects: spans().collect(),
+            attempts: spans().map(|it| (it, u32::MAX)).collect(),
+        };
+        let metadata = CommitMetadata {
+            marks: marks.bounded(),
+            ..stored()
+        };
+        assert!(metadata.stamp(Cursor::at(0)).metadata.len() < 4096);
     }
 
     #[test]

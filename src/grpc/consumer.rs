@@ -7,7 +7,7 @@ use tokio::{sync::mpsc, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{HEARTBEAT, Streamed, commands, events, fields, paging::Paging};
+use super::{HEARTBEAT, Streamed, commands, events, fields, open, paging::Paging};
 use crate::{
     api::v1::{
         self, consumer_service_server::ConsumerService, subscribe_request::Command as Sent,
@@ -45,7 +45,7 @@ impl ConsumerService for ConsumerApi {
         let (api, mut inbound) = (self.clone(), request.into_inner());
         let stream = try_stream! {
             let (open, command_id) = api.first_message(&mut inbound).await?;
-            let spec = commands::spec(&open, api.longest_drain)?;
+            let spec = open::spec(&open, api.longest_drain)?;
             let (requests, mut events) = api.sessions.open(spec, command_id, peer)?;
             // On its own task, so that acks are heard while the client is slow to read.
             api.tasks.spawn(forward(inbound, requests));

@@ -89,11 +89,23 @@ pub fn session(summary: Summary) -> v1::Session {
         unacked_records: summary.figures.unacked as u64,
         oldest_unacked_age: oldest.and_then(|(_, _, sent)| duration(sent.elapsed())),
         oldest_unacked: oldest.map(|(partition, at, _)| offset(partition, *at)),
-        last_nack_reason: String::new(),
+        last_nack_reason: summary
+            .figures
+            .last_nack_reason
+            .as_deref()
+            .unwrap_or_default()
+            .to_owned(),
     }
 }
 
-fn record(Delivery { id, record }: Delivery, text: bool) -> v1::ConsumedRecord {
+fn record(
+    Delivery {
+        id,
+        retries,
+        record,
+    }: Delivery,
+    text: bool,
+) -> v1::ConsumedRecord {
     use consumed_record::{Key, Value};
     let header = |it: crate::model::Header| v1::Header {
         key: it.key,
@@ -111,7 +123,7 @@ fn record(Delivery { id, record }: Delivery, text: bool) -> v1::ConsumedRecord {
         key: payload(record.key, text, Key::KeyBytes, Key::KeyText),
         value: payload(record.value, text, Value::ValueBytes, Value::ValueText),
         headers: record.headers.into_iter().map(header).collect(),
-        retries: 0,
+        retries,
     }
 }
 

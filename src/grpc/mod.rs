@@ -7,6 +7,7 @@ mod events;
 mod fields;
 mod group;
 mod lag;
+mod open;
 mod paging;
 mod producer;
 mod status;

@@ -27,13 +27,12 @@ fn code(reason: Reason) -> Option<Code> {
         KafkaUnavailable | ShuttingDown | CommitFailed => Code::Unavailable,
         TooManySessions | TooManyWatches | ProducerFull | EventsUnread => Code::ResourceExhausted,
         AckTimeout => Code::Aborted,
-        Unimplemented => Code::Unimplemented,
         Internal => Code::Internal,
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
         | TopicRecreated | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable
-        | TopicInUse => return None,
+        | TopicInUse | DeadLetterFailed | PartitionNotOwned | WindowFullOfNacks => return None,
     })
 }
 

@@ -21,6 +21,9 @@ pub const WINDOW_RECORDS: usize = 1_000_000;
 pub const WINDOW_BYTES: usize = 1024 * MIB;
 pub const SMALLEST_MESSAGE_BYTES: usize = 1024;
 pub const ACK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+pub const NACK_DELAY: Duration = Duration::from_secs(24 * 3600);
+/// A longer reason is cut, since a stack trace should not cost a client its nack.
+pub const NACK_REASON_BYTES: usize = 2048;
 pub const WAITING_COMMITS: usize = 10_000;
 pub const PRODUCE_RECORDS: usize = 100_000;
 pub const PRODUCE_REQUEST_BYTES: usize = 32 * MIB;

@@ -3,6 +3,7 @@
 mod filter;
 mod group;
 pub mod limits;
+mod marks;
 mod position;
 mod problem;
 mod record;
@@ -15,6 +16,7 @@ pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
     Protocol, StoredOffset, StoredOffsets, offsets_partition,
 };
+pub use marks::{Marks, Offsets};
 pub use position::{Cursor, Isolation, Position, Resume};
 pub use problem::{Problem, Reason};
 pub use record::{Header, NewRecord, Record};

@@ -1,13 +1,14 @@
 //! What went wrong, in the words of the API.
 
 /// The names are part of the API: add, never rename. `docs/errors.md` explains each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumIter)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::EnumIter)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Reason {
     AckTimeout,
     AlreadyOpen,
     AssignorConflict,
     CommitFailed,
+    DeadLetterFailed,
     EventsUnread,
     FetchFailed,
     GroupHasMembers,
@@ -28,6 +29,7 @@ pub enum Reason {
     NotOpen,
     OffsetOutOfRange,
     PartitionNotFound,
+    PartitionNotOwned,
     PartitionsLost,
     PartitionsUnassigned,
     PatternLooksLikeGlob,
@@ -46,8 +48,8 @@ pub enum Reason {
     TopicInUse,
     TopicNotFound,
     TopicRecreated,
-    Unimplemented,
     UnknownId,
+    WindowFullOfNacks,
 }
 
 impl Reason {

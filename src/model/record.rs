@@ -30,6 +30,21 @@ impl Record {
         RECORD_FRAMING + len(&self.key) + len(&self.value) + headers
     }
 
+    /// A copy that shares no buffer with other records.
+    pub fn detached(&self) -> Self {
+        let copy = |bytes: &Option<Bytes>| bytes.as_deref().map(Bytes::copy_from_slice);
+        let header = |it: &Header| Header {
+            key: it.key.clone(),
+            value: copy(&it.value),
+        };
+        Self {
+            key: copy(&self.key),
+            value: copy(&self.value),
+            headers: self.headers.iter().map(header).collect(),
+            ..*self
+        }
+    }
+
     /// The place just after this record.
     pub fn next(&self) -> Cursor {
         Cursor {

@@ -84,6 +84,7 @@ pub fn start(
         admin,
         settings,
         watcher: watcher.clone(),
+        producer: producer.clone(),
         replica,
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),

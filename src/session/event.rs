@@ -1,9 +1,15 @@
 //! What a session hears from its client, and what it tells it.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::Source;
-use crate::model::{Assignor, Partition, Problem, Reason, Record, TopicId, TopicName};
+use crate::model::{
+    Assignor, Partition, Position, Problem, Reason, Record, Resume, TopicId, TopicName,
+};
 
 #[derive(Debug)]
 pub struct Request {
@@ -19,13 +25,39 @@ pub enum Command {
         ids: Vec<u64>,
         through: u64,
     },
+    Nack(Nack),
     Commit,
     Resubscribe(Source),
+    Seek(Seek),
+    Pause(Scope),
+    Resume(Scope),
     Close,
     /// The client will send nothing more.
     HalfClose,
     /// The request stream broke, for this cause, and nothing more can be read from it.
     Garbled(String),
+}
+
+#[derive(Debug)]
+pub struct Nack {
+    pub ids: Vec<u64>,
+    /// Unset: back off.
+    pub delay: Option<Duration>,
+    pub reason: Arc<str>,
+    pub dead_letter: bool,
+}
+
+#[derive(Debug)]
+pub enum Seek {
+    Offsets(BTreeMap<Partition, Resume>),
+    Position(Position, Scope),
+}
+
+/// The partitions that a command is for.
+#[derive(Debug)]
+pub enum Scope {
+    All,
+    Listed(BTreeSet<Partition>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +98,8 @@ pub struct Start {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Delivery {
     pub id: u64,
+    /// Failed attempts before this one.
+    pub retries: u32,
     pub record: Record,
 }
 

@@ -209,16 +209,13 @@ impl Membership {
             self.identity.broadcast,
         );
         let stamp = |commit: Commit| {
-            let topic_id = commit.topic_id;
-            (
-                commit.partition,
-                CommitMetadata {
-                    topic_id,
-                    beat,
-                    broadcast,
-                }
-                .stamp(commit.cursor),
-            )
+            let metadata = CommitMetadata {
+                topic_id: commit.topic_id,
+                beat,
+                broadcast,
+                marks: commit.marks,
+            };
+            (commit.partition, metadata.stamp(commit.cursor))
         };
         let offsets: Vec<_> = commits.into_iter().map(stamp).collect();
         self.member

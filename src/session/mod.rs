@@ -4,6 +4,7 @@
 //! session's own thread, between the client, the topic watcher and two Kafka handles.
 
 mod broadcast;
+mod dead_letters;
 mod driver;
 mod event;
 mod feed;
@@ -14,10 +15,11 @@ mod opening;
 mod outbox;
 mod placement;
 mod registry;
+mod seek;
 mod spec;
 mod subscription;
 
-pub use event::{Command, Delivery, Event, Notice, Request, Start};
+pub use event::{Command, Delivery, Event, Nack, Notice, Request, Scope, Seek, Start};
 pub use outbox::Events;
 pub use registry::{Services, Sessions, Summary, shutting_down};
-pub use spec::{Group, MissingOffset, Source, Spec, Window};
+pub use spec::{DeadLetterPolicy, Group, MissingOffset, RetryPolicy, Source, Spec, Window};

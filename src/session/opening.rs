@@ -6,6 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     MissingOffset, Notice, Spec,
+    dead_letters::warn_of_missing_topic,
     placement::Placer,
     registry::Services,
     subscription::{Subscription, check_exists},
@@ -22,13 +23,14 @@ pub struct Opening {
     pub placer: Placer,
     /// Set if the session joins a group.
     pub assignor: Option<Assignor>,
-    pub notice: Option<Notice>,
+    pub notices: Vec<Notice>,
 }
 
 pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Problem> {
     let deadline = Instant::now() + PATIENCE;
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, &at_open)?;
+    let notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
     let mut opening = Opening {
         placer: Placer {
             admin: services.admin.clone(),
@@ -40,7 +42,7 @@ pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Proble
             at_open,
         },
         assignor: None,
-        notice: None,
+        notices,
     };
     let mut pause = Duration::from_millis(50);
     loop {
@@ -80,7 +82,7 @@ async fn enter_group(
     } else {
         MissingOffset::Start
     });
-    let mut subscription = Subscription::new(spec.source.clone());
+    let mut subscription = Subscription::new(spec);
     subscription.update(catalog);
     let partitions: Vec<_> = subscription.partitions().into_keys().collect();
     let seeding = Seeding {
@@ -96,7 +98,9 @@ async fn enter_group(
     if !is_new || !partitions.is_empty() {
         opening.placer.missing_offset = missing;
     } else if spec.start != Position::Earliest {
-        opening.notice = Some(Notice::general(Reason::StartNotStored.because(
+        opening
+            .notices
+            .push(Notice::general(Reason::StartNotStored.because(
             "no topic matches yet, so Kafka does not know the group; if this session ends before \
              one does, the next Open applies `start` afresh",
         )));

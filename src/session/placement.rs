@@ -15,7 +15,7 @@ use super::{
 use crate::{
     groups::{CommitMetadata, offsets_at},
     kafka::{self, Admin},
-    model::{Cursor, Isolation, Partition, Position, Problem, Reason, Resume, TopicId},
+    model::{Cursor, Isolation, Marks, Partition, Position, Problem, Reason, Resume, TopicId},
     topics::Catalog,
 };
 
@@ -44,6 +44,7 @@ struct Facts {
     existed_at_open: bool,
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(Cursor, Option<TopicId>)>,
+    marks: Marks,
     first: i64,
     readable_end: i64,
     high_watermark: i64,
@@ -115,13 +116,16 @@ impl Placer {
             Position::Time(_) => &timed,
         };
         let facts = |(partition, &topic_id): (&Partition, _)| {
-            let at_open = self.at_open.topic_of(partition);
+            let (at_open, resume) = (self.at_open.topic_of(partition), resumes.get(partition));
             Some(Facts {
                 partition: partition.clone(),
                 topic_id,
                 reborn: reborn.contains(partition),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
-                resume: resumes.get(partition).copied(),
+                resume: resume.map(|(cursor, said)| (*cursor, said.topic_id)),
+                marks: resume
+                    .map(|(_, said)| said.marks.clone())
+                    .unwrap_or_default(),
                 first: *firsts.get(partition)?,
                 readable_end: *ends.get(partition)?,
                 high_watermark: *watermarks.get(partition)?,
@@ -135,14 +139,15 @@ impl Placer {
         &self,
         partitions: &[Partition],
         deadline: Instant,
-    ) -> Result<BTreeMap<Partition, (Cursor, Option<TopicId>)>, kafka::Error> {
+    ) -> Result<BTreeMap<Partition, (Cursor, CommitMetadata)>, kafka::Error> {
         let Some(group) = &self.group else {
             let given = |partition: &Partition| {
                 let resume = self.start_offsets.get(partition)?;
-                Some((
-                    partition.clone(),
-                    (Cursor::at(resume.offset), resume.topic_id),
-                ))
+                let said = CommitMetadata {
+                    topic_id: resume.topic_id,
+                    ..CommitMetadata::default()
+                };
+                Some((partition.clone(), (Cursor::at(resume.offset), said)))
             };
             return Ok(partitions.iter().filter_map(given).collect());
         };
@@ -151,8 +156,10 @@ impl Placer {
             .committed(group, Some(partitions.into()), deadline))
         .await?;
         let resumes = committed.into_iter().map(|(partition, stored)| {
-            let topic_id = CommitMetadata::read(&stored.metadata).topic_id;
-            (partition, (stored.cursor, topic_id))
+            (
+                partition,
+                (stored.cursor, CommitMetadata::read(&stored.metadata)),
+            )
         });
         Ok(resumes.collect())
     }
@@ -199,6 +206,12 @@ fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placem
         start,
         end: facts.readable_end,
         is_committed,
+        // They name records by offset, so they count only where the offset does.
+        marks: if is_committed {
+            facts.marks
+        } else {
+            Marks::default()
+        },
         notice,
     })
 }
@@ -215,6 +228,7 @@ mod tests {
             reborn: false,
             existed_at_open: true,
             resume: resume.map(|(offset, id)| (Cursor::at(offset), TopicId::new(id))),
+            marks: Marks::default(),
             first: 10,
             readable_end: 90,
             high_watermark: 100,

@@ -22,7 +22,7 @@ use super::{
     subscription::Subscription,
 };
 use crate::{
-    kafka::{Admin, Bell, Settings},
+    kafka::{Admin, Bell, Producer, Settings},
     model::{Partition, Problem, Reason, TopicName},
     topics::Watcher,
 };
@@ -35,6 +35,8 @@ pub struct Services {
     pub settings: Settings,
     pub admin: Admin,
     pub watcher: Watcher,
+    /// For dead letters.
+    pub producer: Producer,
     pub replica: String,
     /// Cancelled when the server starts to drain.
     pub shutdown: CancellationToken,
@@ -194,12 +196,12 @@ impl Seat {
             replica: self.services.replica.clone(),
             assignor: opening.assignor,
         };
-        let notice = opening.notice.take();
+        let notices = std::mem::take(&mut opening.notices);
         let driver = Driver::new(self, outbox, requests, spec, opening)?;
         lock(&self.listing).insert(self.id.clone(), self.summary.clone());
         tracing::info!("opened");
         outbox.push(opened);
-        driver.run(command_id, notice).await
+        driver.run(command_id, notices).await
     }
 
     /// How the session shows in Kafka's description of its group.

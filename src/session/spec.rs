@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::model::{Assignor, Filter, Isolation, Partition, Position, Resume};
+use crate::model::{Assignor, Filter, Isolation, Partition, Position, Problem, Resume, TopicName};
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -18,6 +18,9 @@ pub struct Spec {
     pub start_offsets: BTreeMap<Partition, Resume>,
     pub auto_ack: bool,
     pub window: Window,
+    pub retry: Option<RetryPolicy>,
+    pub one_per_key: bool,
+    pub start_paused: bool,
     pub isolation: Isolation,
     pub client_id: String,
     pub stop_at_end: bool,
@@ -31,6 +34,10 @@ impl Spec {
         (self.group.as_ref().map(|group| group.id.as_str())).or(self.broadcast.as_deref())
     }
 
+    pub fn dead_letter_topic(&self) -> Option<&TopicName> {
+        Some(&self.retry.as_ref()?.dead_letters.as_ref()?.topic)
+    }
+
     pub fn joins(&self) -> bool {
         self.group.is_some() && matches!(self.source, Source::Topics(_))
     }
@@ -40,6 +47,36 @@ impl Spec {
 pub enum Source {
     Topics(Filter),
     Partitions(BTreeSet<Partition>),
+}
+
+impl Source {
+    /// A session that read its own dead letters would write them again for ever.
+    pub fn check_spares(
+        &self,
+        field: &str,
+        dead_letters: Option<&TopicName>,
+    ) -> Result<(), Problem> {
+        let is_named = |topic: &&TopicName| match self {
+            Self::Topics(filter) => filter.names().contains(*topic),
+            Self::Partitions(listed) => listed.iter().any(|it| it.topic == **topic),
+        };
+        dead_letters.filter(is_named).map_or(Ok(()), |topic| {
+            let fault = format!("a session cannot read {topic} and send its dead letters there");
+            Err(Problem::invalid(field, fault))
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct RetryPolicy {
+    /// Unset: a record is retried for ever.
+    pub dead_letters: Option<DeadLetterPolicy>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DeadLetterPolicy {
+    pub topic: TopicName,
+    pub max_attempts: u32,
 }
 
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::{Event, Notice, Source, machine::Wanted};
+use super::{Event, Notice, Source, Spec, machine::Wanted};
 use crate::{
     model::{Filter, Partition, Problem, Reason, TopicName, limits},
     topics::{Catalog, Change},
@@ -11,6 +11,8 @@ use crate::{
 pub struct Subscription {
     source: Source,
     filter: Filter,
+    /// No pattern takes it.
+    dead_letter_topic: Option<TopicName>,
     matched: Catalog,
     announced: bool,
     reported_missing: HashSet<TopicName>,
@@ -44,10 +46,11 @@ pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
 }
 
 impl Subscription {
-    pub fn new(source: Source) -> Self {
+    pub fn new(spec: &Spec) -> Self {
         Self {
-            filter: filter_of(&source),
-            source,
+            filter: filter_of(&spec.source),
+            source: spec.source.clone(),
+            dead_letter_topic: spec.dead_letter_topic().cloned(),
             matched: Catalog::default(),
             announced: false,
             reported_missing: HashSet::new(),
@@ -94,7 +97,11 @@ impl Subscription {
     }
 
     pub fn update(&mut self, catalog: &Catalog) -> Update {
-        let matched = catalog.select(|topic| self.filter.matches(&topic.name));
+        let is_spared = |name| self.dead_letter_topic.as_ref() == Some(name);
+        let topics = catalog
+            .topics()
+            .filter(|it| self.filter.matches(&it.name) && !is_spared(&it.name));
+        let matched: Catalog = topics.cloned().collect();
         let (mut update, mut notices) = (Update::default(), Vec::new());
         let (mut added, mut removed) = (Vec::new(), Vec::new());
         for change in self.matched.changes_to(&matched) {

@@ -2,14 +2,35 @@
 
 use std::time::Instant;
 
-use super::Driver;
+use futures_util::FutureExt;
+
+use super::{Driver, Errand};
 use crate::{
     model::{Problem, Reason},
-    session::{Command, Notice, Request, Source, subscription::check_exists},
+    session::{Command, Notice, Request, Seek, Source, seek::locate, subscription::check_exists},
+    telemetry::NACKED,
 };
 
 impl Driver<'_> {
-    pub(super) async fn obey(&mut self, request: Request) {
+    /// Commands take effect in their order, so a Resume cannot pass the Seek before it.
+    pub(super) fn can_obey(&self) -> bool {
+        match self.backlog.front().map(|next| &next.command) {
+            _ if self.is_locating => false,
+            Some(Ok(Command::Seek(_))) => !self.machine.is_seeking(),
+            Some(_) => true,
+            None => !self.requests.is_empty(),
+        }
+    }
+
+    pub(super) async fn obey_backlog(&mut self) {
+        while self.can_obey()
+            && let Some(request) = self.backlog.pop_front()
+        {
+            self.obey(request).await;
+        }
+    }
+
+    async fn obey(&mut self, request: Request) {
         let (now, machine, command_id) = (Instant::now(), &mut self.machine, request.command_id);
         match request.command {
             Err(problem) => machine.reply(command_id, Err(problem)),
@@ -17,10 +38,21 @@ impl Driver<'_> {
                 let outcome = machine.ack(&ids, through);
                 machine.reply(command_id, outcome);
             }
+            Ok(Command::Nack(nack)) => {
+                let outcome = machine.nack(now, &nack).map(|count| NACKED.inc_by(count));
+                machine.reply(command_id, outcome);
+            }
+            Ok(Command::Pause(scope)) => {
+                let outcome = machine.set_paused(&scope, true);
+                machine.reply(command_id, outcome);
+            }
+            Ok(Command::Resume(scope)) => {
+                let outcome = machine.set_paused(&scope, false);
+                machine.reply(command_id, outcome);
+            }
+            Ok(Command::Seek(seek)) => self.begin_seek(command_id, seek),
             Ok(Command::Commit) => {
-                if self.auto_ack {
-                    machine.ack(&[], self.outbox.progress().taken_id).ok();
-                }
+                machine.taken(self.outbox.progress().taken_id);
                 machine.commit(now, command_id);
             }
             Ok(Command::Close) => machine.close_command(now, command_id),
@@ -32,11 +64,13 @@ impl Driver<'_> {
                          closes; keep it open, or set `ack_mode` to ACK_MODE_AUTO",
                     )));
                 }
-                machine.abort(now, Ok(()));
+                machine.taken(self.outbox.progress().taken_id);
+                machine.broke(now, Ok(()));
             }
             Ok(Command::Garbled(cause)) => {
                 let message = format!("the request stream broke: {cause}");
-                machine.abort(now, Err(Reason::InvalidArgument.because(message)));
+                machine.taken(self.outbox.progress().taken_id);
+                machine.broke(now, Err(Reason::InvalidArgument.because(message)));
             }
             Ok(Command::Resubscribe(source)) => {
                 let outcome = self.check_source(&source).await;
@@ -50,10 +84,29 @@ impl Driver<'_> {
         }
     }
 
+    fn begin_seek(&mut self, command_id: String, seek: Seek) {
+        let sought = match self.machine.sought(&seek) {
+            Ok(sought) => sought,
+            Err(problem) => return self.machine.reply(command_id, Err(problem)),
+        };
+        let placer = self.placer.clone();
+        let errand = async move {
+            let partitions = Vec::from_iter(sought.keys().cloned());
+            let offsets = locate(&placer.admin, &seek, &partitions, placer.isolation).await;
+            Errand::Located(command_id, sought, offsets)
+        };
+        self.is_locating = true;
+        self.errands.push(errand.boxed_local());
+    }
+
     async fn check_source(&self, source: &Source) -> Result<(), Problem> {
         if self.machine.is_closing() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
+        source.check_spares(
+            "resubscribe",
+            self.dead_letters.as_ref().map(|it| &it.topic),
+        )?;
         let by_topics = matches!(source, Source::Topics(_));
         if self
             .membership

@@ -3,7 +3,7 @@
 mod commands;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet, VecDeque},
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -17,8 +17,9 @@ use tokio::{
 use super::{
     Event, Notice, Request, Spec,
     broadcast::Broadcast,
+    dead_letters::Destination,
     feed::Feed,
-    machine::{Action, Machine, Placement, Role, Rules, Tenure, Wanted},
+    machine::{Action, Machine, Placement, Retry, Role, Rules, Sought, Tenure, Wanted},
     membership::{Check, Identity, Membership},
     opening::Opening,
     outbox::{self, Outbox},
@@ -29,7 +30,7 @@ use super::{
 use crate::{
     groups::assignor_conflict,
     kafka::{self, Member, Reader},
-    model::{Problem, Reason},
+    model::{Partition, Problem, Reason},
     telemetry,
     topics::View,
 };
@@ -47,18 +48,25 @@ enum Errand {
     Relocated(Tenure, Option<i64>),
     Checked(Check),
     Tidied,
+    Buried(Vec<Result<(), String>>),
+    Located(String, Sought, Result<BTreeMap<Partition, i64>, Problem>),
 }
 
 pub struct Driver<'a> {
     seat: &'a Seat,
     outbox: &'a Outbox,
     requests: mpsc::Receiver<Request>,
+    /// Received, and not yet obeyed.
+    backlog: VecDeque<Request>,
+    /// A Seek's offsets are being looked up, and later commands wait.
+    is_locating: bool,
     view: watch::Receiver<View>,
     machine: Machine,
     subscription: Subscription,
     feed: Feed,
     membership: Option<Membership>,
     broadcast: Option<Broadcast<'a>>,
+    dead_letters: Option<Destination>,
     placer: Rc<Placer>,
     errands: FuturesUnordered<LocalBoxFuture<'a, Errand>>,
     auto_ack: bool,
@@ -98,14 +106,22 @@ impl<'a> Driver<'a> {
             stop_at_end: spec.stop_at_end,
             limit: spec.limit,
             drain_timeout: spec.drain_timeout,
+            retry: spec.retry.as_ref().map(|it| Retry {
+                max_attempts: it.dead_letters.as_ref().map(|it| it.max_attempts),
+            }),
+            one_per_key: spec.one_per_key,
+            start_paused: spec.start_paused,
         };
         Ok(Self {
             seat,
             outbox,
             requests,
+            backlog: VecDeque::new(),
+            is_locating: false,
             view: seat.services.watcher.follow(),
             machine: Machine::new(rules, now),
-            subscription: Subscription::new(spec.source),
+            subscription: Subscription::new(&spec),
+            dead_letters: Destination::of(&spec),
             feed: Feed::new(reader),
             membership: identity.map(|it| Membership::new(it, now)).transpose()?,
             broadcast: spec
@@ -120,11 +136,12 @@ impl<'a> Driver<'a> {
     }
 
     /// Runs the session to its end, leaves the group, and says how the stream ends.
-    pub async fn run(mut self, open_id: String, notice: Option<Notice>) -> Result<(), Problem> {
+    pub async fn run(mut self, open_id: String, notices: Vec<Notice>) -> Result<(), Problem> {
         self.machine.reply(open_id, Ok(()));
         self.attempt(Self::follow_cluster);
-        notice.into_iter().for_each(|it| self.machine.notify(it));
+        notices.into_iter().for_each(|it| self.machine.notify(it));
         let outcome = loop {
+            self.obey_backlog().await;
             self.attempt(|it| it.feed.pour(Instant::now(), &mut it.machine));
             self.attempt(Self::poll_group);
             if let Some(outcome) = self.carry_out() {
@@ -176,13 +193,11 @@ impl<'a> Driver<'a> {
     fn carry_out(&mut self) -> Option<Result<(), Problem>> {
         loop {
             let (now, progress) = (Instant::now(), self.outbox.progress());
-            if self.auto_ack {
-                self.machine.ack(&[], progress.taken_id).ok();
-            }
-            if progress.abandoned {
-                self.machine.abort(now, Ok(()));
+            self.machine.taken(progress.taken_id);
+            if progress.abandoned && !self.can_obey() {
+                self.machine.broke(now, Ok(()));
             } else if progress.overflowing {
-                self.machine.abort(now, Err(outbox::unread()));
+                self.machine.broke(now, Err(outbox::unread()));
             }
             self.attempt(|it| it.tend_group(now));
             let actions = self.machine.step(now, progress.room);
@@ -267,6 +282,11 @@ impl<'a> Driver<'a> {
                     self.machine.committed(now, Err(failure));
                 }
             }
+            Action::Bury(letters) => {
+                let services = &*self.seat.services;
+                let errand = self.dead_letters.clone()?.write(services, letters);
+                self.errands.push(errand.map(Errand::Buried).boxed_local());
+            }
             Action::End(outcome) => return Some(outcome),
         }
         None
@@ -274,7 +294,7 @@ impl<'a> Driver<'a> {
 
     /// Waits for one thing to happen, and tells the machine of it.
     async fn wait(&mut self) {
-        let busy = self.machine.appetite() > 0 && self.feed.has_more();
+        let busy = self.can_obey() || self.machine.appetite() > 0 && self.feed.has_more();
         let check = self
             .membership
             .as_ref()
@@ -283,11 +303,8 @@ impl<'a> Driver<'a> {
         let deadline = deadlines.fold(Instant::now() + LONGEST_SLEEP, Instant::min);
         let (shutdown, mut requests) = (&self.seat.services.shutdown, Vec::new());
         tokio::select! {
-            1.. = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP) => {
-                for request in requests {
-                    self.obey(request).await;
-                }
-            }
+            1.. = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP),
+                if self.backlog.is_empty() => self.backlog.extend(requests),
             Some(errand) = self.errands.next() => self.finish(errand),
             Ok(()) = self.view.changed() => self.attempt(Self::follow_cluster),
             () = shutdown.cancelled(), if !self.machine.is_closing() => {
@@ -320,6 +337,14 @@ impl<'a> Driver<'a> {
             }
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
             Errand::Tidied => {}
+            Errand::Buried(outcomes) => machine.buried(now, outcomes),
+            Errand::Located(command_id, sought, offsets) => {
+                self.is_locating = false;
+                match offsets {
+                    Ok(offsets) => machine.seek(now, command_id, &sought, &offsets),
+                    Err(problem) => machine.reply(command_id, Err(problem)),
+                }
+            }
             Errand::Checked(check) => self.attempt(|it| match &mut it.membership {
                 Some(group) => group.checked(now, check, &it.subscription, &mut it.machine),
                 None => Ok(()),

@@ -1,13 +1,16 @@
 //! When to commit, and what follows from the broker's answer.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
-use super::{Action, Machine, Role, Tenure, lane::Lane};
+use super::{
+    Action, Machine, Role, Tenure,
+    lane::{Lane, Progress},
+};
 use crate::{
-    model::{Cursor, Partition, Problem, Reason, TopicId, limits},
+    model::{Cursor, Marks, Partition, Problem, Reason, TopicId, limits},
     session::Event,
 };
 
@@ -16,14 +19,15 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// An outsider commits every partition this often even if nothing moved, so that it is seen to be
 /// alive. Kafka would otherwise let its quiet partitions' offsets expire.
 const BEAT: Duration = Duration::from_secs(10);
-/// How long a Commit command waits for the broker.
-const REPLY_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a Commit or a Seek waits for the broker.
+pub const REPLY_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit {
     pub partition: Partition,
     pub topic_id: Option<TopicId>,
     pub cursor: Cursor,
+    pub marks: Marks,
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +39,7 @@ pub enum CommitFailure {
 
 pub struct Commits {
     /// At most one, since retries could reorder them.
-    in_flight: Option<Vec<(Tenure, i64)>>,
+    in_flight: Option<Vec<(Tenure, Progress)>>,
     /// How many were begun.
     count: u64,
     last_begun: Instant,
@@ -45,6 +49,8 @@ pub struct Commits {
     pub may_be_dirty: bool,
     /// Do not wait for the interval.
     pub urgent: bool,
+    /// A commit has outlived its lane, so it may land after a new lane has looked up its place.
+    pub has_strayed: bool,
     waiting: VecDeque<Waiting>,
     pub last_failure: Option<String>,
 }
@@ -66,9 +72,14 @@ impl Commits {
             retry_at: None,
             may_be_dirty: false,
             urgent: false,
+            has_strayed: false,
             waiting: VecDeque::new(),
             last_failure: None,
         }
+    }
+
+    pub fn outlive(&mut self, gone: &BTreeSet<Tenure>) {
+        self.has_strayed |= (self.in_flight.iter().flatten()).any(|(it, _)| gone.contains(it));
     }
 }
 
@@ -97,9 +108,12 @@ impl Machine {
         };
         match outcome {
             Ok(()) => {
-                let stored = |(tenure, offset)| {
+                let stored = |(tenure, progress @ (offset, _))| {
                     let lane = self.lanes.get_mut(&tenure)?;
-                    let is_news = lane.committed.replace(offset) != Some(offset);
+                    let is_news = lane
+                        .committed
+                        .replace(progress)
+                        .is_none_or(|(was, _)| was != offset);
                     is_news.then(|| (lane.partition.clone(), offset))
                 };
                 let offsets: Vec<_> = offsets.into_iter().filter_map(stored).collect();
@@ -107,6 +121,7 @@ impl Machine {
                     self.emit(Event::Committed(offsets));
                 }
                 self.commits.last_failure = None;
+                self.advance_seek(now);
                 let count = self.commits.count;
                 self.answer_commits(|waiting| waiting.count_before < count, &Ok(()));
             }
@@ -186,11 +201,12 @@ impl Machine {
                 .iter()
                 .filter(|(_, lane)| beat || lane.is_dirty())
         };
-        let offsets: Vec<_> = (lanes().map(|(&t, l)| (t, l.commit_point().offset))).collect();
+        let offsets: Vec<_> = (lanes().map(|(&t, l)| (t, l.progress()))).collect();
         let commits = lanes().map(|(_, lane)| Commit {
             partition: lane.partition.clone(),
             topic_id: lane.topic_id,
             cursor: lane.commit_point(),
+            marks: lane.marks(),
         });
         let commits = commits.collect();
         (self.commits.urgent, self.commits.may_be_dirty) = (false, false);

@@ -1,19 +1,18 @@
-//! Records in, batches out, acks back.
+//! Batches out: which record goes next, and what makes a partition wait.
 
 use std::time::Instant;
 
 use super::{
-    Action, Machine, Tenure,
+    Machine, Rules, Tenure,
     lane::{Flow, Lane},
-    ledger::Sent,
+    ledger::Ledger,
+    unsettled::Pending,
 };
 use crate::{
-    model::{Cursor, Partition, Problem, Reason, Record},
+    model::{Reason, Record},
     session::{Delivery, Event, Notice},
 };
 
-/// Fetched and unsent records are asked for only up to this size.
-const QUEUE_BYTES: usize = 512 * 1024;
 const BATCH_BYTES: usize = 256 * 1024;
 /// A batch's encoding, apart from its records and its topic's name.
 const BATCH_FRAMING: usize = 24;
@@ -23,128 +22,66 @@ enum Stop {
     Drained,
     BatchFull,
     WindowFull,
+    /// The next record is a suspect, and others are out.
+    NotAlone,
     TooFarAhead,
-    TooLarge(usize),
+    Crowded,
+    TooLarge,
+    /// The next record has no attempt left.
+    Spent,
+}
+
+struct Batch {
+    tenure: Tenure,
+    deliveries: Vec<Delivery>,
+    bytes: usize,
+    /// The most that the client can take in one message.
+    fits: usize,
+}
+
+impl Batch {
+    fn new(tenure: Tenure, lane: &Lane, rules: &Rules) -> Self {
+        Self {
+            tenure,
+            deliveries: Vec::new(),
+            bytes: 0,
+            fits: rules.window.max_message_bytes.saturating_sub(framing(lane)),
+        }
+    }
+
+    fn has_room_for(&self, size: usize) -> bool {
+        self.bytes == 0 || self.bytes + size <= self.fits.min(BATCH_BYTES)
+    }
+
+    fn add(&mut self, now: Instant, ledger: &mut Ledger, pending: &Pending) {
+        let (record, retries) = (pending.record.clone(), pending.attempts);
+        let size = record.size();
+        let id = ledger.enter(now, self.tenure, record.cursor.offset, size);
+        self.bytes += size;
+        (self.deliveries).push(Delivery {
+            id,
+            retries,
+            record,
+        });
+    }
+}
+
+fn framing(lane: &Lane) -> usize {
+    BATCH_FRAMING + lane.partition.topic.len()
 }
 
 impl Machine {
-    /// How many more bytes of records it would take now.
-    pub fn appetite(&self) -> usize {
-        QUEUE_BYTES.saturating_sub(self.queued_bytes)
-    }
-
-    pub fn fetched(&mut self, partition: &Partition, records: Vec<Record>) {
-        let Some((tenure, lane)) = self.fetching(partition) else {
-            return;
-        };
-        let had_turn = !lane.queue.is_empty();
-        let mut bytes = 0;
-        for record in records {
-            if record.cursor.offset >= lane.fetched.offset {
-                lane.fetched = record.next();
-                bytes += record.size();
-                lane.queue.push_back(record);
-            }
-        }
-        if !had_turn && !lane.queue.is_empty() {
-            self.turns.push_back(tenure);
-        }
-        self.queued_bytes += bytes;
-        self.moved(tenure);
-    }
-
-    /// No record is left to fetch before `offset`: the rest were markers, or were compacted away.
-    pub fn reached(&mut self, partition: &Partition, offset: i64) {
-        if let Some((tenure, lane)) = self.fetching(partition)
-            && offset > lane.fetched.offset
-        {
-            // The last record's epoch may have ended before here, which would look like truncation.
-            lane.fetched = Cursor::at(offset);
-            self.moved(tenure);
-        }
-    }
-
-    /// The next record cannot be decoded. The partition stops rather than pass it.
-    pub fn unreadable(&mut self, partition: &Partition, cause: &str) {
-        if let Some((_, lane)) = self.fetching(partition) {
-            lane.flow = Flow::Stuck;
-            let offset = lane.fetched.offset;
-            self.actions.push(Action::Fetch(partition.clone(), None));
-            let message = format!("{partition} waits at offset {offset}: {cause}");
-            let problem = Reason::RecordUnreadable.because(message);
-            self.notify(Notice::on_partition(partition, Some(offset), problem));
-        }
-    }
-
-    /// A fetch failed, and is being retried.
-    pub fn fetch_failed(&mut self, now: Instant, partition: &Partition, cause: &str) {
-        if (self.fetching(partition)).is_some_and(|(_, lane)| lane.may_complain(now)) {
-            let problem = Reason::FetchFailed.because(format!("{partition}: {cause}"));
-            self.notify(Notice::on_partition(partition, None, problem));
-        }
-    }
-
-    /// The source of records was replaced, and must be told again what to read.
-    pub fn fetch_again(&mut self) {
-        let lanes = self.lanes.values().filter(|l| l.flow == Flow::Fetching);
-        let fetch = |lane: &Lane| Action::Fetch(lane.partition.clone(), Some(lane.fetched));
-        self.actions.extend(lanes.map(fetch));
-    }
-
-    /// Settles `ids`, and all up to `through`. One id that was never sent refuses them all.
-    pub fn ack(&mut self, ids: &[u64], through: u64) -> Result<(), Problem> {
-        let last = self.ledger.last_id();
-        let never_sent = ids.iter().copied().find(|&id| id == 0 || id > last);
-        if let Some(id) = never_sent.or((through > last).then_some(through)) {
-            return Err(Reason::UnknownId.because(format!(
-                "id {id} was never sent, so nothing in this Ack counts; ids count up from 1, are \
-                 not offsets, and have reached {last}"
-            )));
-        }
-        for &id in ids {
-            if let Some(sent) = self.ledger.take(id) {
-                self.settle(&sent);
-            }
-        }
-        while let Some(sent) = self.ledger.take_through(through) {
-            self.settle(&sent);
-        }
-        Ok(())
-    }
-
-    fn settle(&mut self, sent: &Sent) {
-        let Some(lane) = self.lanes.get_mut(&sent.tenure) else {
-            return;
-        };
-        lane.settle(sent.offset);
-        self.commits.may_be_dirty = true;
-        if lane.flow == Flow::Ahead && lane.ahead() < self.rules.window.max_ahead {
-            lane.flow = Flow::Fetching;
-            (self.actions).push(Action::Fetch(lane.partition.clone(), Some(lane.fetched)));
-        }
-    }
-
     pub(super) fn deliver(&mut self, now: Instant, mut room: usize) {
-        while room > 0
-            && let Some(tenure) = self.turns.pop_front()
-        {
-            let Some((bytes, stop)) = self.send_batch(now, tenure) else {
-                continue;
-            };
-            room = room.saturating_sub(bytes);
-            self.moved(tenure);
-            match stop {
-                Stop::Drained => {}
-                // It keeps its turn, so that small records cannot starve a large one.
-                Stop::WindowFull if bytes == 0 => {
-                    self.turns.push_front(tenure);
-                    break;
-                }
-                Stop::BatchFull | Stop::WindowFull => self.turns.push_back(tenure),
-                Stop::TooFarAhead => self.wait_for_oldest(now, tenure),
-                Stop::TooLarge(size) => self.refuse_too_large(tenure, size),
-            }
+        // Retries go first, unless they would keep a suspect from ever being alone.
+        if !self.suspect_waits {
+            self.send_retries(now, &mut room);
         }
+        let is_blocked = self.send_new(now, &mut room);
+        if !self.suspect_waits {
+            self.send_retries(now, &mut room);
+        }
+        self.report_clog(now, is_blocked);
+        self.detach_stragglers();
         if self.is_at_limit() {
             self.close(now, Ok(()));
         }
@@ -154,115 +91,202 @@ impl Machine {
         self.rules.limit == Some(self.ledger.last_id())
     }
 
-    fn send_batch(&mut self, now: Instant, tenure: Tenure) -> Option<(usize, Stop)> {
-        let (window, limit) = (self.rules.window, self.rules.limit);
+    fn may_deliver(&self, room: usize) -> bool {
+        room > 0 && !self.ledger.is_trying() && !self.is_at_limit()
+    }
+
+    /// They have their places in the window already.
+    fn send_retries(&mut self, now: Instant, room: &mut usize) {
+        while self.may_deliver(*room)
+            && let Some(tenure) = self.retries.turns.pop_first()
+        {
+            let Some(lane) = self.lanes.get_mut(&tenure).filter(|it| it.may_send()) else {
+                continue;
+            };
+            let mut batch = Batch::new(tenure, lane, &self.rules);
+            while let Some(pending) = lane.due.first().and_then(|&it| lane.unsettled.get(it))
+                && batch.has_room_for(pending.record.size())
+                && self.rules.limit != Some(self.ledger.last_id())
+            {
+                batch.add(now, &mut self.ledger, pending);
+                lane.due.pop_first();
+            }
+            if !lane.due.is_empty() {
+                self.retries.turns.insert(tenure);
+            }
+            self.send(batch, room);
+        }
+    }
+
+    /// Returns whether a record waits for room in the window.
+    fn send_new(&mut self, now: Instant, room: &mut usize) -> bool {
+        while self.may_deliver(*room) {
+            self.suspect_waits = false;
+            let Some(tenure) = self.turns.pop_front() else {
+                break;
+            };
+            let Some((batch, stop)) = self.fill_batch(now, tenure) else {
+                continue;
+            };
+            let was_empty = batch.deliveries.is_empty();
+            self.send(batch, room);
+            match stop {
+                // It keeps its turn, so that other records cannot starve a large one or a suspect.
+                Stop::WindowFull | Stop::NotAlone if was_empty => {
+                    self.suspect_waits = matches!(stop, Stop::NotAlone);
+                    self.lanes.entry(tenure).and_modify(|it| it.has_turn = true);
+                    self.turns.push_front(tenure);
+                    return !self.suspect_waits;
+                }
+                Stop::Drained | Stop::BatchFull | Stop::WindowFull | Stop::NotAlone => {}
+                Stop::TooFarAhead => self.wait_for_oldest(now, tenure),
+                Stop::Crowded => drop(self.halt(tenure, |lane| lane.flow = Flow::Crowded)),
+                Stop::TooLarge => self.refuse_too_large(now, tenure),
+                Stop::Spent => self.give_up_on_next(now, tenure, None),
+            }
+            self.moved(tenure);
+        }
+        false
+    }
+
+    fn send(&mut self, batch: Batch, room: &mut usize) {
+        if let Some(lane) = self
+            .lanes
+            .get_mut(&batch.tenure)
+            .filter(|_| batch.bytes > 0)
+        {
+            *room = room.saturating_sub(batch.bytes);
+            lane.out += batch.deliveries.len();
+            let event = Event::Batch(lane.partition.clone(), batch.deliveries);
+            self.emit(event);
+        }
+    }
+
+    /// Takes the lane's turn.
+    fn fill_batch(&mut self, now: Instant, tenure: Tenure) -> Option<(Batch, Stop)> {
+        let (rules, window, held_bound) = (self.rules, self.rules.window, self.held_bound());
         let (lane, ledger) = (self.lanes.get_mut(&tenure)?, &mut self.ledger);
-        let framing = BATCH_FRAMING + lane.partition.topic.len();
-        let fits = window.max_message_bytes.saturating_sub(framing);
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        lane.has_turn = false;
+        let mut batch = lane.may_send().then(|| Batch::new(tenure, lane, &rules))?;
         let stop = loop {
-            let Some(size) = lane.queue.front().map(Record::size) else {
+            let freed = lane.unsettled.first_freed();
+            let Some(record) = freed.map(|it| &it.record).or(lane.queue.front()) else {
                 break Stop::Drained;
             };
-            if ledger.len() >= window.max_records || limit == Some(ledger.last_id()) {
+            let (size, is_freed) = (record.size(), freed.is_some());
+            if ledger.window_records >= window.max_records || rules.limit == Some(ledger.last_id())
+            {
                 break Stop::WindowFull;
-            } else if size > fits {
-                break Stop::TooLarge(size + framing);
-            } else if ledger.len() > 0 && ledger.bytes() + size > window.max_bytes {
+            }
+            let is_crowded = lane.unsettled.held_bytes() >= held_bound;
+            match (!is_freed)
+                .then(|| obstacle(lane, record, &batch, &rules))
+                .flatten()
+            {
+                None => {}
+                Some(_) if is_crowded => break Stop::Crowded,
+                Some(Obstacle::TooLarge) => break Stop::TooLarge,
+                Some(Obstacle::Spent) => break Stop::Spent,
+                Some(Obstacle::KeyTaken) => {
+                    lane.unsettled.hold_for_key(now, lane.queue.pop_front()?);
+                    self.queued_bytes -= size;
+                    continue;
+                }
+            }
+            let is_suspect = rules.retry.is_some()
+                && lane.unsettled.inherited().is_suspect(record.cursor.offset);
+            if ledger.window_records > 0 && ledger.window_bytes + size > window.max_bytes {
                 break Stop::WindowFull;
-            } else if lane.ahead() >= window.max_ahead {
+            } else if !is_freed && lane.unsettled.ahead() >= window.max_ahead {
                 break Stop::TooFarAhead;
-            } else if bytes > 0 && bytes + size > fits.min(BATCH_BYTES) {
+            } else if is_suspect && ledger.oldest().is_some() {
+                break Stop::NotAlone;
+            } else if !batch.has_room_for(size) {
                 break Stop::BatchFull;
             }
-            let record = lane.queue.pop_front()?;
-            lane.sent(record.cursor);
-            bytes += size;
-            let id = ledger.enter(Sent {
-                tenure,
-                offset: record.cursor.offset,
-                bytes: size,
-                at: now,
-            });
-            batch.push(Delivery { id, record });
+            let pending = if is_freed {
+                lane.unsettled.admit_freed(now)?
+            } else {
+                self.queued_bytes -= size;
+                (lane.unsettled).admit(now, lane.queue.pop_front()?, rules.one_per_key)
+            };
+            ledger.occupy(size);
+            batch.add(now, ledger, pending);
+            if is_suspect {
+                ledger.on_trial = ledger.last_id();
+                break Stop::BatchFull;
+            }
         };
-        self.queued_bytes -= bytes;
-        if !batch.is_empty() {
-            let batch = Event::Batch(lane.partition.clone(), batch);
-            self.emit(batch);
-        }
-        Some((bytes, stop))
+        Some((batch, stop))
     }
 
     fn wait_for_oldest(&mut self, now: Instant, tenure: Tenure) {
-        if let Some(lane) = self.halt(tenure, Flow::Ahead)
-            && lane.may_complain(now)
+        if let Some(lane) = self.halt(tenure, |lane| lane.flow = Flow::Ahead)
+            && lane.complaints.allow(now, Reason::MaxAheadReached)
         {
             let (partition, oldest) = (&lane.partition, lane.commit_point().offset);
             let problem = Reason::MaxAheadReached.because(format!(
                 "{partition} is {} records past offset {oldest}, and waits for its ack",
-                lane.ahead()
+                lane.unsettled.ahead()
             ));
             let notice = Notice::on_partition(partition, Some(oldest), problem);
             self.notify(notice);
         }
     }
 
-    fn refuse_too_large(&mut self, tenure: Tenure, size: usize) {
-        let most = self.rules.window.max_message_bytes;
-        if let Some(lane) = self.halt(tenure, Flow::Stuck) {
-            let (partition, offset) = (&lane.partition, lane.fetched.offset);
-            let problem = Reason::RecordTooLarge.because(format!(
-                "{partition} waits at offset {offset}, whose record needs {size} bytes where \
-                 window.max_message_bytes is {most}; raise that and the client's receive limit"
-            ));
-            let notice = Notice::on_partition(partition, Some(offset), problem);
-            self.notify(notice);
-        }
+    fn refuse_too_large(&mut self, now: Instant, tenure: Tenure) {
+        let Some((lane, record)) =
+            (self.lanes.get(&tenure)).and_then(|it| Some((it, it.queue.front()?)))
+        else {
+            return;
+        };
+        let (partition, offset) = (lane.partition.clone(), record.cursor.offset);
+        let cause = format!(
+            "needs {} bytes where window.max_message_bytes is {}",
+            record.size() + framing(lane),
+            self.rules.window.max_message_bytes
+        );
+        let message = if self.rules.max_attempts().is_some() {
+            self.give_up_on_next(now, tenure, Some(format!("the record {cause}")));
+            format!(
+                "offset {offset} of {partition} goes to the dead-letter topic, since it {cause}"
+            )
+        } else {
+            self.halt(tenure, |lane| lane.flow = Flow::Stuck);
+            format!(
+                "{partition} waits at offset {offset}, whose record {cause}; raise that and the \
+                 client's receive limit, or Seek past it"
+            )
+        };
+        let problem = Reason::RecordTooLarge.because(message);
+        self.notify(Notice::on_partition(&partition, Some(offset), problem));
     }
 
-    /// Stops fetching and sending. The unsent records still hold the commit point.
-    pub(super) fn halt(&mut self, tenure: Tenure, flow: Flow) -> Option<&mut Lane> {
-        let lane = self.lanes.get_mut(&tenure)?;
-        if lane.flow == Flow::Fetching {
-            self.actions
-                .push(Action::Fetch(lane.partition.clone(), None));
-        }
-        lane.flow = flow;
-        if !lane.queue.is_empty() {
-            self.queued_bytes -= lane.rewind();
-            self.turns.retain(|&turn| turn != tenure);
-        }
-        Some(lane)
-    }
-
-    /// Takes note that the lane's next unsent record may be a later one.
-    pub(super) fn moved(&mut self, tenure: Tenure) {
-        self.commits.may_be_dirty = true;
-        if (self.lanes.get(&tenure)).is_some_and(|lane| lane.next_unsent().offset >= lane.end) {
-            self.behind.remove(&tenure);
+    /// Small records share buffers, so one that stays out would keep its neighbours in memory.
+    fn detach_stragglers(&mut self) {
+        while let Some(sent) = self.ledger.next_straggler(self.rules.window.max_bytes) {
+            let lane = self.lanes.get_mut(&sent.tenure);
+            if let Some(pending) = lane.and_then(|it| it.unsettled.get_mut(sent.offset)) {
+                pending.record = pending.record.detached();
+            }
         }
     }
+}
 
-    pub(super) fn fetching(&mut self, partition: &Partition) -> Option<(Tenure, &mut Lane)> {
-        let tenure = *self.owned.get(partition)?;
-        let lane = self.lanes.get_mut(&tenure)?;
-        (lane.flow == Flow::Fetching).then_some((tenure, lane))
-    }
+/// What keeps the next record of a queue from being sent, however much room there is.
+enum Obstacle {
+    TooLarge,
+    Spent,
+    KeyTaken,
+}
 
-    pub(super) fn ack_deadline(&self) -> Option<Instant> {
-        let watched = !self.rules.auto_ack && self.closing.is_none();
-        let oldest = self.ledger.oldest().filter(|_| watched)?;
-        Some(oldest.at + self.rules.window.ack_timeout)
-    }
-
-    pub(super) fn check_ack_timeout(&mut self, now: Instant) {
-        if self.ack_deadline().is_some_and(|deadline| now >= deadline)
-            && let Some((partition, offset, _)) = self.figures().oldest_unacked
-        {
-            let patience = self.rules.window.ack_timeout;
-            let message = format!("offset {offset} of {partition} was not acked in {patience:?}");
-            self.abort(now, Err(Reason::AckTimeout.because(message)));
-        }
+fn obstacle(lane: &Lane, record: &Record, batch: &Batch, rules: &Rules) -> Option<Obstacle> {
+    let attempts = lane.unsettled.inherited().attempts_of(record.cursor.offset);
+    if record.size() > batch.fits {
+        Some(Obstacle::TooLarge)
+    } else if rules.max_attempts().is_some_and(|most| attempts >= most) {
+        Some(Obstacle::Spent)
+    } else {
+        (rules.one_per_key && lane.unsettled.is_key_taken(record)).then_some(Obstacle::KeyTaken)
     }
 }

@@ -15,6 +15,8 @@ use crate::{
 
 /// How long the last commit may take before the partitions are given up as lost.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(4);
+/// How long an end that waits for no ack waits for dead letters, which would be written twice.
+const BURIAL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Drain {
     tenures: BTreeSet<Tenure>,
@@ -25,6 +27,8 @@ pub struct Drain {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Acks,
+    /// No ack can come.
+    Burials,
     Commit,
 }
 
@@ -67,10 +71,12 @@ impl Machine {
     }
 
     /// Closes without waiting for acks. What is acked already is still committed.
-    pub fn abort(&mut self, now: Instant, outcome: Result<(), Problem>) {
+    pub(super) fn abort(&mut self, now: Instant, outcome: Result<(), Problem>) {
         self.close_within(now, Duration::ZERO, outcome);
+        self.ledger.forget(|_| true);
+        self.lanes.values_mut().for_each(|lane| lane.out = 0);
         for drain in self.drains.iter_mut().filter(|d| d.phase == Phase::Acks) {
-            drain.deadline = now;
+            (drain.phase, drain.deadline) = (Phase::Burials, now + BURIAL_PATIENCE);
         }
     }
 
@@ -110,7 +116,7 @@ impl Machine {
             return;
         }
         for &tenure in &tenures {
-            self.halt(tenure, Flow::Leaving);
+            self.halt(tenure, |lane| lane.flow = Flow::Leaving);
         }
         self.emit(Event::Revoking(partitions, grace));
         self.drains.push(Drain {
@@ -121,14 +127,18 @@ impl Machine {
     }
 
     pub(super) fn advance_drains(&mut self, now: Instant) {
-        for drain in self.drains.iter_mut().filter(|d| d.phase == Phase::Acks) {
+        let mut answered = BTreeSet::new();
+        for drain in self.drains.iter_mut().filter(|d| d.phase != Phase::Commit) {
             let mut lanes = drain.tenures.iter().filter_map(|t| self.lanes.get(t));
-            if now >= drain.deadline || lanes.all(|lane| lane.is_settled()) {
-                // From here the commit points stand still, so that the drain can end.
-                self.ledger.forget(|tenure| drain.tenures.contains(&tenure));
+            if now >= drain.deadline || lanes.all(|lane| lane.is_answered()) {
+                answered.extend(&drain.tenures);
                 (drain.phase, drain.deadline) = (Phase::Commit, now + COMMIT_PATIENCE);
-                self.commits.urgent = true;
             }
+        }
+        if !answered.is_empty() {
+            // From here the commit points stand still, so that the drain can end.
+            self.freeze(&answered);
+            self.commits.urgent = true;
         }
         while let Some((tenures, stored)) = self.finished_drain(now) {
             if stored {

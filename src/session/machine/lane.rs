@@ -1,13 +1,14 @@
 //! One owned partition.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     time::Instant,
 };
 
-use crate::model::{Cursor, Partition, Record, TopicId};
+use super::unsettled::Unsettled;
+use crate::model::{Cursor, Marks, Partition, Reason, Record, TopicId};
 
-/// Names one spell of owning a partition, or one request to begin some. A late answer that
+/// Names one spell of reading a partition, or one request to begin some. A late answer that
 /// carries an old tenure matches nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tenure(u64);
@@ -21,9 +22,11 @@ impl Tenure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
-    Fetching,
+    Open,
     /// Too far past its oldest unsettled record.
     Ahead,
+    /// It holds all that it may outside the window.
+    Crowded,
     /// Its place is not in the log, and the first offset is being looked up.
     Relocating,
     /// At a record that cannot be sent.
@@ -31,23 +34,35 @@ pub enum Flow {
     Leaving,
 }
 
+/// What a commit stores: the offset, and the revision of its marks.
+pub type Progress = (i64, u64);
+
 pub struct Lane {
     pub partition: Partition,
     pub topic_id: Option<TopicId>,
     pub flow: Flow,
+    pub is_paused: bool,
+    /// A Seek has moved it, and has yet to be answered.
+    pub is_seeking: bool,
     /// Every record before this was put in `queue`, or does not exist.
     pub fetched: Cursor,
-    /// Fetched and not yet sent.
+    /// The step in which its source was last told what to read.
+    pub steered_in: u64,
+    /// Fetched and not yet looked at.
     pub queue: VecDeque<Record>,
-    /// Sent and not settled: the leader epoch and the place in `sent_count`, by offset.
-    unsettled: BTreeMap<i64, (Option<i32>, u64)>,
-    sent_count: u64,
+    pub has_turn: bool,
+    pub unsettled: Unsettled,
+    /// Nacked records whose delay is over.
+    pub due: BTreeSet<i64>,
+    /// How many records wait for the client's answer.
+    pub out: usize,
+    /// How many dead letters are being written, or wait for their first try.
+    pub burying: usize,
     /// The readable end when it was assigned.
     pub end: i64,
     /// What the broker is known to hold.
-    pub committed: Option<i64>,
-    /// When a notice that could repeat was last sent.
-    last_complaint: Option<Instant>,
+    pub committed: Option<Progress>,
+    pub complaints: Complaints,
 }
 
 impl Lane {
@@ -55,69 +70,82 @@ impl Lane {
         Self {
             partition,
             topic_id,
-            flow: Flow::Fetching,
+            flow: Flow::Open,
+            is_paused: false,
+            is_seeking: false,
             fetched: start,
+            steered_in: 0,
             queue: VecDeque::new(),
-            unsettled: BTreeMap::new(),
-            sent_count: 0,
+            has_turn: false,
+            unsettled: Unsettled::default(),
+            due: BTreeSet::new(),
+            out: 0,
+            burying: 0,
             end,
             committed: None,
-            last_complaint: None,
+            complaints: Complaints::default(),
         }
     }
 
-    pub fn next_unsent(&self) -> Cursor {
+    pub fn may_send(&self) -> bool {
+        self.flow != Flow::Leaving && !self.is_paused && !self.is_seeking
+    }
+
+    pub fn is_fetching(&self) -> bool {
+        self.flow == Flow::Open && self.may_send()
+    }
+
+    fn next_untaken(&self) -> Cursor {
         self.queue.front().map_or(self.fetched, |next| next.cursor)
+    }
+
+    pub fn is_behind(&self) -> bool {
+        let untaken = self.next_untaken().offset;
+        self.unsettled.first_unsent().unwrap_or(untaken) < self.end
     }
 
     /// No record before this is unsettled or unsent.
     pub fn commit_point(&self) -> Cursor {
-        match self.unsettled.first_key_value() {
-            Some((&offset, &(leader_epoch, _))) => Cursor {
-                offset,
-                leader_epoch,
-            },
-            None => self.next_unsent(),
-        }
+        let oldest = self.unsettled.oldest().map(|it| it.record.cursor);
+        oldest.unwrap_or_else(|| self.next_untaken())
+    }
+
+    pub fn marks(&self) -> Marks {
+        self.unsettled.marks(self.next_untaken().offset)
+    }
+
+    pub fn progress(&self) -> Progress {
+        (self.commit_point().offset, self.unsettled.revision())
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.committed != Some(self.commit_point().offset)
+        self.committed != Some(self.progress())
     }
 
-    pub fn is_settled(&self) -> bool {
-        self.unsettled.is_empty()
+    /// Whether a drain has nothing left to wait for.
+    pub fn is_answered(&self) -> bool {
+        self.out == 0 && self.burying == 0
     }
 
-    /// How many records a restart would repeat.
-    pub fn ahead(&self) -> u64 {
-        let oldest = self.unsettled.first_key_value();
-        oldest.map_or(0, |(_, &(_, place))| self.sent_count - place)
-    }
-
-    pub fn sent(&mut self, cursor: Cursor) {
-        (self.unsettled).insert(cursor.offset, (cursor.leader_epoch, self.sent_count));
-        self.sent_count += 1;
-    }
-
-    pub fn settle(&mut self, offset: i64) {
-        self.unsettled.remove(&offset);
-    }
-
-    /// Forgets the unsent records, which are to be fetched again, and returns their size.
+    /// Forgets the queued records, which are to be fetched again, and returns their size.
     pub fn rewind(&mut self) -> usize {
-        self.fetched = self.next_unsent();
+        self.fetched = self.next_untaken();
         std::mem::take(&mut self.queue)
             .iter()
             .map(Record::size)
             .sum()
     }
+}
 
-    /// Whether a notice that could repeat may be sent now.
-    pub fn may_complain(&mut self, now: Instant) -> bool {
-        let quiet = (self.last_complaint).is_none_or(|last| (now - last).as_secs() >= 60);
+/// Keeps each notice that could repeat to one a minute.
+#[derive(Default)]
+pub struct Complaints(HashMap<Reason, Instant>);
+
+impl Complaints {
+    pub fn allow(&mut self, now: Instant, reason: Reason) -> bool {
+        let quiet = (self.0.get(&reason)).is_none_or(|&last| (now - last).as_secs() >= 60);
         if quiet {
-            self.last_complaint = Some(now);
+            self.0.insert(reason, now);
         }
         quiet
     }

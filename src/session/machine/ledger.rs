@@ -1,34 +1,37 @@
-//! The records that are out with the client, by id.
+//! The records that are out with the client, by id, and how full the window is.
 
 use std::{collections::BTreeMap, time::Instant};
 
 use super::Tenure;
+use crate::model::{Problem, Reason};
 
+#[derive(Clone, Copy)]
 pub struct Sent {
     pub tenure: Tenure,
     pub offset: i64,
-    pub bytes: usize,
     pub at: Instant,
+    /// How many bytes the session had sent before it.
+    sent_before: u64,
 }
 
 #[derive(Default)]
 pub struct Ledger {
-    /// Holds only what an ack can still settle, so the window bounds it.
+    /// Holds only what the client can still answer, so the window bounds it.
     out: BTreeMap<u64, Sent>,
-    /// The sum over `out`.
-    bytes: usize,
     last_id: u64,
+    sent_bytes: u64,
+    /// Records that are out, nacked, or on their way from a nack to the dead-letter topic.
+    pub window_records: usize,
+    pub window_bytes: usize,
+    /// The last id of a suspect.
+    pub on_trial: u64,
+    /// An unanswered record was forgotten, and the client may still be at work on it.
+    has_strays: bool,
+    /// Ids up to here have been given by [`Ledger::next_straggler`].
+    straggled: u64,
 }
 
 impl Ledger {
-    pub fn len(&self) -> usize {
-        self.out.len()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
     pub fn last_id(&self) -> u64 {
         self.last_id
     }
@@ -37,29 +40,82 @@ impl Ledger {
         self.out.values().next()
     }
 
-    /// Returns the record's id.
-    pub fn enter(&mut self, sent: Sent) -> u64 {
+    /// Whether a suspect is out, which nothing may join.
+    pub fn is_trying(&self) -> bool {
+        self.out.contains_key(&self.on_trial)
+    }
+
+    pub fn has_strays(&self) -> bool {
+        self.has_strays
+    }
+
+    pub fn out_through(&self, id: u64) -> impl Iterator<Item = &Sent> {
+        self.out.range(..=id).map(|(_, sent)| sent)
+    }
+
+    pub fn occupy(&mut self, bytes: usize) {
+        self.window_records += 1;
+        self.window_bytes += bytes;
+    }
+
+    pub fn vacate(&mut self, bytes: usize) {
+        self.window_records -= 1;
+        self.window_bytes -= bytes;
+    }
+
+    /// Returns the delivery's id.
+    pub fn enter(&mut self, at: Instant, tenure: Tenure, offset: i64, bytes: usize) -> u64 {
+        let sent_before = self.sent_bytes;
+        self.sent_bytes += bytes as u64;
         self.last_id += 1;
-        self.bytes += sent.bytes;
+        let sent = Sent {
+            tenure,
+            offset,
+            at,
+            sent_before,
+        };
         self.out.insert(self.last_id, sent);
         self.last_id
     }
 
+    /// One id that was never sent refuses its whole `command`.
+    pub fn check_sent(
+        &self,
+        command: &str,
+        mut ids: impl Iterator<Item = u64>,
+    ) -> Result<(), Problem> {
+        let last = self.last_id;
+        ids.find(|&id| id == 0 || id > last).map_or(Ok(()), |id| {
+            Err(Reason::UnknownId.because(format!(
+                "id {id} was never sent, so nothing in this {command} counts; ids count up from \
+                 1, are not offsets, and have reached {last}"
+            )))
+        })
+    }
+
     pub fn take(&mut self, id: u64) -> Option<Sent> {
-        self.out
-            .remove(&id)
-            .inspect(|sent| self.bytes -= sent.bytes)
+        self.out.remove(&id)
     }
 
     /// Takes the oldest record, if its id is at most `id`.
     pub fn take_through(&mut self, id: u64) -> Option<Sent> {
         let oldest = self.out.first_entry().filter(|entry| *entry.key() <= id)?;
-        Some(oldest.remove()).inspect(|sent| self.bytes -= sent.bytes)
+        Some(oldest.remove())
     }
 
-    /// After this, acks of these partitions move nothing.
+    /// Gives, once, each record that is still out when `bytes` more have been sent.
+    pub fn next_straggler(&mut self, bytes: usize) -> Option<Sent> {
+        let next = self.out.range(self.straggled + 1..).next();
+        let (&id, &sent) =
+            next.filter(|(_, it)| self.sent_bytes - it.sent_before > bytes as u64)?;
+        self.straggled = id;
+        Some(sent)
+    }
+
+    /// After this, answers for these partitions move nothing.
     pub fn forget(&mut self, is_gone: impl Fn(Tenure) -> bool) {
+        let before = self.out.len();
         self.out.retain(|_, sent| !is_gone(sent.tenure));
-        self.bytes = self.out.values().map(|sent| sent.bytes).sum();
+        self.has_strays |= self.out.len() < before;
     }
 }

@@ -3,27 +3,39 @@
 //! It does no I/O and reads no clock. Tell it what happened, call [`Machine::step`], and carry out
 //! the actions. It never learns where records come from.
 
+mod answers;
+mod burials;
 mod commits;
+mod controls;
 mod delivery;
 mod drain;
+mod intake;
 mod lane;
 mod ledger;
 mod ownership;
+mod retries;
 #[cfg(test)]
 mod tests;
+mod unsettled;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use burials::Burials;
+pub use burials::DeadLetter;
 use commits::Commits;
 pub use commits::{Commit, CommitFailure};
+use controls::Seeking;
+pub use controls::Sought;
 use drain::{Closing, Drain};
-use lane::Lane;
 pub use lane::Tenure;
+use lane::{Complaints, Lane};
 use ledger::Ledger;
 pub use ownership::{Placement, Wanted};
+use retries::Retries;
 
 use super::{Event, Notice, Window};
 use crate::model::{Cursor, Partition, Problem};
@@ -36,6 +48,21 @@ pub struct Rules {
     pub stop_at_end: bool,
     pub limit: Option<u64>,
     pub drain_timeout: Duration,
+    pub retry: Option<Retry>,
+    pub one_per_key: bool,
+    pub start_paused: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Retry {
+    /// Set if there is a dead-letter topic.
+    pub max_attempts: Option<u32>,
+}
+
+impl Rules {
+    fn max_attempts(&self) -> Option<u32> {
+        self.retry?.max_attempts
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +84,8 @@ pub enum Action {
     Relocate(Tenure, Partition),
     /// Answer with [`Machine::committed`].
     Commit(Vec<Commit>),
+    /// Write these to the dead-letter topic, and answer with [`Machine::buried`].
+    Bury(Vec<DeadLetter>),
     /// The last action.
     End(Result<(), Problem>),
 }
@@ -67,6 +96,8 @@ pub struct Figures {
     pub delivered: u64,
     pub unacked: usize,
     pub oldest_unacked: Option<(Partition, i64, Instant)>,
+    /// Why that record last failed.
+    pub last_nack_reason: Option<Arc<str>>,
 }
 
 pub struct Machine {
@@ -80,16 +111,28 @@ pub struct Machine {
     last_tenure: Tenure,
     /// Lanes that have records to send, in the order of their turns.
     turns: VecDeque<Tenure>,
+    /// The first of `turns` has a suspect, which waits until no record is out.
+    suspect_waits: bool,
     queued_bytes: usize,
     /// Lanes not yet delivered up to the end that they had when assigned.
     behind: BTreeSet<Tenure>,
     ledger: Ledger,
+    /// The last record that the client can have seen.
+    taken_id: u64,
+    retries: Retries,
+    burials: Burials,
+    /// Partitions that are assigned from now on begin paused.
+    is_paused: bool,
+    seeking: Option<Seeking>,
     commits: Commits,
     drains: Vec<Drain>,
     closing: Option<Closing>,
     /// The first Assigned has been sent.
     ready: bool,
     caught_up: bool,
+    complaints: Complaints,
+    /// Counts calls of [`Machine::step`].
+    steps: u64,
     actions: Vec<Action>,
 }
 
@@ -103,14 +146,22 @@ impl Machine {
             lanes: BTreeMap::new(),
             last_tenure: Tenure::default(),
             turns: VecDeque::new(),
+            suspect_waits: false,
             queued_bytes: 0,
             behind: BTreeSet::new(),
             ledger: Ledger::default(),
+            taken_id: 0,
+            retries: Retries::default(),
+            burials: Burials::default(),
+            is_paused: false,
+            seeking: None,
             commits: Commits::new(now),
             drains: Vec::new(),
             closing: None,
             ready: false,
             caught_up: false,
+            complaints: Complaints::default(),
+            steps: 0,
             actions: Vec::new(),
         }
     }
@@ -118,13 +169,17 @@ impl Machine {
     /// Does all that is due. It starts no batch once `room` bytes of them are made.
     pub fn step(&mut self, now: Instant, room: usize) -> Vec<Action> {
         self.check_ack_timeout(now);
+        self.end_delays(now);
         self.deliver(now, room);
+        self.advance_burials(now);
         if self.rules.role != Role::Member {
             self.group_settled(now);
         }
+        self.advance_seek(now);
         self.advance_drains(now);
         self.advance_commits(now);
         self.end_if_closed();
+        self.steps += 1;
         std::mem::take(&mut self.actions)
     }
 
@@ -133,6 +188,9 @@ impl Machine {
         let drains = self.drains.iter().map(Drain::deadline);
         (drains
             .chain(self.ack_deadline())
+            .chain(self.retries.deadline())
+            .chain(self.burials.deadline())
+            .chain(self.seeking.as_ref().map(|it| it.deadline))
             .chain(self.commit_deadline()))
         .min()
     }
@@ -159,14 +217,23 @@ impl Machine {
     }
 
     pub fn figures(&self) -> Figures {
-        let oldest = self.ledger.oldest().and_then(|sent| {
-            let lane = self.lanes.get(&sent.tenure)?;
-            Some((lane.partition.clone(), sent.offset, sent.at))
+        let out = self.ledger.oldest().map(|it| (it.at, it.tenure, it.offset));
+        let oldest = out
+            .into_iter()
+            .chain(self.retries.failed.first().copied())
+            .min();
+        let oldest = oldest.and_then(|(since, tenure, offset)| {
+            let lane = self.lanes.get(&tenure)?;
+            Some((
+                (lane.partition.clone(), offset, since),
+                lane.unsettled.get(offset)?,
+            ))
         });
         Figures {
             delivered: self.ledger.last_id(),
-            unacked: self.ledger.len(),
-            oldest_unacked: oldest,
+            unacked: self.ledger.window_records,
+            last_nack_reason: oldest.as_ref().and_then(|(_, it)| it.reason.clone()),
+            oldest_unacked: oldest.map(|(place, _)| place),
         }
     }
 

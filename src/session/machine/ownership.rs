@@ -8,9 +8,10 @@ use std::{
 use super::{
     Action, Machine, Tenure,
     lane::{Flow, Lane},
+    unsettled::Unsettled,
 };
 use crate::{
-    model::{Cursor, Partition, Reason, TopicId},
+    model::{Cursor, Marks, Partition, Reason, TopicId},
     session::{Event, Notice, Start},
 };
 
@@ -26,6 +27,8 @@ pub struct Placement {
     pub end: i64,
     /// Whether the group has `start` stored already.
     pub is_committed: bool,
+    /// What was stored with it.
+    pub marks: Marks,
     pub notice: Option<Notice>,
 }
 
@@ -72,16 +75,11 @@ impl Machine {
             self.placing.remove(&partition);
             let topic_id = self.wanted.as_ref().and_then(|w| *w.get(&partition)?);
             let mut lane = Lane::new(partition.clone(), topic_id, start, placement.end);
-            lane.committed = placement.is_committed.then_some(start.offset);
-            // Stored at once, so that the next owner does not work out a later place.
-            self.commits.urgent |= lane.is_dirty();
-            let tenure = self.last_tenure.advance();
-            if start.offset < lane.end {
-                self.behind.insert(tenure);
-            }
-            self.lanes.insert(tenure, lane);
-            self.owned.insert(partition.clone(), tenure);
-            (self.actions).push(Action::Fetch(partition.clone(), Some(start)));
+            let is_committed = placement.is_committed && !self.commits.has_strayed;
+            lane.committed = is_committed.then_some(lane.progress());
+            lane.unsettled = Unsettled::inheriting(placement.marks);
+            lane.is_paused = self.is_paused || self.rules.start_paused;
+            self.add_lane(lane);
             notices.extend(placement.notice);
             starts.push(Start {
                 partition,
@@ -100,9 +98,8 @@ impl Machine {
 
     /// The place that was being fetched is not in the log.
     pub fn out_of_range(&mut self, partition: &Partition) {
-        if let Some((tenure, lane)) = self.fetching(partition) {
-            lane.flow = Flow::Relocating;
-            self.actions.push(Action::Fetch(partition.clone(), None));
+        if let Some((tenure, _)) = self.fetching(partition) {
+            self.steer(tenure, |lane| lane.flow = Flow::Relocating);
             self.actions
                 .push(Action::Relocate(tenure, partition.clone()));
         }
@@ -120,9 +117,8 @@ impl Machine {
         };
         let notice = Notice::jump(&partition, was, first);
         if first > was {
-            (lane.flow, lane.fetched) = (Flow::Fetching, Cursor::at(first));
-            self.actions
-                .push(Action::Fetch(partition, Some(lane.fetched)));
+            lane.fetched = Cursor::at(first);
+            self.steer(tenure, |lane| lane.flow = Flow::Open);
             self.moved(tenure);
             return self.notify(notice);
         }
@@ -135,6 +131,7 @@ impl Machine {
             start: Cursor::at(first),
             end,
             is_committed: false,
+            marks: Marks::default(),
             notice: Some(notice),
         };
         self.placed(tenure, vec![placement]);
@@ -161,6 +158,7 @@ impl Machine {
 
     /// Lets go of lanes whose progress may not have been stored.
     pub(super) fn lose(&mut self, tenures: &BTreeSet<Tenure>) {
+        self.fail_seek_of(tenures);
         let mut lanes = tenures.iter().filter_map(|tenure| self.lanes.get(tenure));
         if let Some(lane) = lanes.find(|lane| self.must_commit(lane)) {
             let what = format!(
@@ -177,18 +175,53 @@ impl Machine {
         if tenures.is_empty() {
             return;
         }
+        let partitions = self.remove_lanes(tenures);
+        self.drains
+            .retain_mut(|drain| drain.remains_without(tenures));
+        self.emit(Event::Revoked { partitions, lost });
+    }
+
+    pub(super) fn add_lane(&mut self, mut lane: Lane) -> Tenure {
+        let tenure = self.last_tenure.advance();
+        // Stored at once, so that the next owner does not work out a later place.
+        self.commits.urgent |= lane.is_dirty();
+        if lane.is_behind() {
+            self.behind.insert(tenure);
+        }
+        if lane.is_fetching() {
+            lane.steered_in = self.steps;
+            (self.actions).push(Action::Fetch(lane.partition.clone(), Some(lane.fetched)));
+        }
+        self.owned.insert(lane.partition.clone(), tenure);
+        self.lanes.insert(tenure, lane);
+        tenure
+    }
+
+    pub(super) fn remove_lanes(&mut self, tenures: &BTreeSet<Tenure>) -> Vec<Partition> {
+        self.freeze(tenures);
+        self.commits.outlive(tenures);
+        self.turns.retain(|tenure| !tenures.contains(tenure));
         let mut partitions = Vec::new();
         for &tenure in tenures {
-            self.halt(tenure, Flow::Leaving);
+            self.halt(tenure, |lane| lane.flow = Flow::Leaving);
             self.behind.remove(&tenure);
             if let Some(lane) = self.lanes.remove(&tenure) {
                 self.owned.remove(&lane.partition);
                 partitions.push(lane.partition);
             }
         }
+        partitions
+    }
+
+    /// From here on no answer settles a record of these lanes, and they take no room in the window.
+    pub(super) fn freeze(&mut self, tenures: &BTreeSet<Tenure>) {
         self.ledger.forget(|tenure| tenures.contains(&tenure));
-        self.drains
-            .retain_mut(|drain| drain.remains_without(tenures));
-        self.emit(Event::Revoked { partitions, lost });
+        self.retries.forget(tenures);
+        self.burials.forget(tenures);
+        for tenure in tenures {
+            let sizes =
+                (self.lanes.get_mut(tenure).into_iter()).flat_map(|it| it.unsettled.leave_window());
+            sizes.for_each(|size| self.ledger.vacate(size));
+        }
     }
 }

@@ -1,16 +1,19 @@
 //! Seeded schedules of a client, a group and a broker, judged by an obvious model.
 
+mod client;
+mod log;
 mod model;
+mod spell;
 mod world;
 
 use std::{collections::BTreeSet, time::Duration};
 
-use world::World;
+use world::{World, partitions};
 
-use super::{Role, Rules};
-use crate::session::Window;
+use super::{Retry, Role, Rules};
+use crate::{model::Partition, session::Window};
 
-const SEEDS: u64 = 600;
+const SEEDS: u64 = 1000;
 const STEPS: usize = 250;
 
 fn rules(dice: &mut fastrand::Rng) -> Rules {
@@ -19,7 +22,7 @@ fn rules(dice: &mut fastrand::Rng) -> Rules {
         window: Window {
             max_records: dice.usize(1..20),
             max_bytes: dice.usize(100..4000),
-            max_message_bytes: 1024,
+            max_message_bytes: spell::MESSAGE_BYTES,
             ack_timeout: Duration::from_secs(86_400),
             max_ahead: dice.u64(1..30),
         },
@@ -27,6 +30,10 @@ fn rules(dice: &mut fastrand::Rng) -> Rules {
         stop_at_end: false,
         limit: None,
         drain_timeout: Duration::from_secs(2),
+        retry: [None, Some(None), Some(Some(dice.u32(1..4)))][dice.usize(..4).min(2)]
+            .map(|max_attempts| Retry { max_attempts }),
+        one_per_key: dice.bool(),
+        start_paused: dice.u8(..8) == 0,
     }
 }
 
@@ -44,7 +51,7 @@ impl Drop for Seed {
 /// Returns what happened in any schedule, so that a test can require that its faults fired.
 fn for_each_seed(
     adjust: impl Fn(&mut Rules, &mut fastrand::Rng),
-    finish: impl Fn(&mut World),
+    play: impl Fn(&mut World),
 ) -> BTreeSet<&'static str> {
     let mut happened = BTreeSet::new();
     for seed in (0..SEEDS).map(Seed) {
@@ -52,43 +59,104 @@ fn for_each_seed(
         let mut rules = rules(&mut dice);
         adjust(&mut rules, &mut dice);
         let mut world = World::new(rules, dice);
-        (0..STEPS).for_each(|_| world.stumble());
-        finish(&mut world);
+        play(&mut world);
         happened.extend(world.model.happened);
     }
     happened
 }
 
-#[test]
-fn once_faults_stop_every_record_is_acked_and_committed() {
-    let happened = for_each_seed(
-        |_, _| {},
-        |world| {
-            world.recover();
-            world.model.assert_complete();
-            world.close();
-            assert_eq!(world.model.end, Some(Ok(())));
-        },
-    );
-    for fault in [
-        "a drain",
-        "a drain that ran out of time",
-        "a loss",
-        "a stale ack",
-        "an invented ack",
-        "a refused commit",
-        "a commit whose answer was lost",
-        "MAX_AHEAD_REACHED",
-        "RECORDS_EXPIRED",
-    ] {
+fn stumble(world: &mut World) {
+    (0..STEPS).for_each(|_| world.stumble());
+}
+
+fn stumble_and_recover(world: &mut World) {
+    stumble(world);
+    world.recover(|_, _| false);
+    assert!(world.model.is_complete());
+    world.close();
+    assert_eq!(world.model.end, Some(Ok(())));
+}
+
+fn assert_fired(happened: &BTreeSet<&str>, faults: &[&str]) {
+    for fault in faults {
         assert!(happened.contains(fault), "no schedule had {fault}");
     }
 }
 
 #[test]
+fn once_faults_stop_every_record_is_settled_and_committed() {
+    let faults = [
+        "a drain",
+        "a drain that ran out of time",
+        "a loss",
+        "a stale answer",
+        "an invented answer",
+        "a refused commit",
+        "a commit whose answer was lost",
+        "a retry",
+        "a dead letter",
+        "a record held for its key",
+        "a seek",
+        "DEAD_LETTER_FAILED",
+        "MAX_AHEAD_REACHED",
+        "RECORD_TOO_LARGE",
+        "RECORDS_EXPIRED",
+        "WINDOW_FULL_OF_NACKS",
+    ];
+    assert_fired(&for_each_seed(|_, _| {}, stumble_and_recover), &faults);
+}
+
+#[test]
+fn sessions_that_break_hand_on_their_suspects_and_attempts() {
+    let happened = for_each_seed(
+        |rules, _| rules.role = Role::Member,
+        |world| {
+            world.is_fragile = true;
+            stumble_and_recover(world);
+        },
+    );
+    assert_fired(
+        &happened,
+        &["a trial", "a break that is charged to a record"],
+    );
+}
+
+#[test]
+fn records_that_kill_their_workers_are_the_only_dead_letters() {
+    let is_poison = |partition: &Partition, offset| (offset + i64::from(partition.index)) % 11 == 5;
+    let happened = for_each_seed(
+        |rules, dice| {
+            let max_attempts = Some(dice.u32(1..4));
+            (rules.role, rules.retry) = (Role::Member, Some(Retry { max_attempts }));
+        },
+        |world| {
+            world.is_fragile = true;
+            (0..3)
+                .flat_map(|_| partitions())
+                .for_each(|it| world.produce(&it));
+            world.recover(is_poison);
+            for (partition, log) in &world.model.logs {
+                let is_bad = |it: &&crate::model::Record| {
+                    is_poison(partition, it.cursor.offset) || it.size() > spell::MESSAGE_BYTES
+                };
+                let bad = log.records.iter().filter(is_bad).map(|it| it.cursor.offset);
+                assert_eq!(log.dead_letters, bad.collect());
+            }
+        },
+    );
+    assert_fired(&happened, &["a trial", "a dead letter"]);
+}
+
+#[test]
 fn a_close_in_the_midst_of_faults_ends_and_is_ok_only_if_all_acks_are_stored() {
-    let happened = for_each_seed(|_, _| {}, World::close_among_faults);
-    assert!(happened.contains("a clean end") && happened.contains("a failed end"));
+    let happened = for_each_seed(
+        |_, _| {},
+        |world| {
+            stumble(world);
+            world.close_among_faults();
+        },
+    );
+    assert_fired(&happened, &["a clean end", "a failed end"]);
 }
 
 #[test]
@@ -96,10 +164,11 @@ fn a_limit_is_met_exactly() {
     let happened = for_each_seed(
         |rules, dice| rules.limit = Some(dice.u64(1..20)),
         |world| {
-            world.recover();
+            stumble(world);
+            world.recover(|_, _| false);
             let reached = Some(world.model.last_id) == world.model.rules.limit;
             assert_eq!(world.model.end.is_some(), reached);
         },
     );
-    assert!(happened.contains("a clean end"));
+    assert_fired(&happened, &["a clean end"]);
 }

@@ -1,16 +1,22 @@
-//! Plays the machine's client, group and broker, each as late and as faulty as the dice say.
+//! Plays the machine's group and broker, each as late and as faulty as the dice say.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
-use super::model::Model;
+use super::{
+    log::Log,
+    model::Model,
+    spell::{MESSAGE_BYTES, Spell},
+};
 use crate::{
     model::{Cursor, Partition, Record},
     session::{
         Notice,
-        machine::{Action, Commit, CommitFailure, Machine, Placement, Rules, Tenure, Wanted},
+        machine::{
+            Action, Commit, CommitFailure, DeadLetter, Machine, Placement, Rules, Tenure, Wanted,
+        },
     },
 };
 
@@ -23,50 +29,99 @@ enum Errand {
 
 pub struct World {
     pub model: Model,
-    machine: Machine,
-    dice: fastrand::Rng,
-    now: Instant,
+    pub machine: Machine,
+    pub dice: fastrand::Rng,
+    pub now: Instant,
+    pub commands: u64,
+    /// Whether streams break. A session that has ended is then followed by another.
+    pub is_fragile: bool,
+    pub broken_at: Option<Instant>,
     fetching: BTreeMap<Partition, i64>,
     errands: Vec<Errand>,
     commit: Option<Vec<Commit>>,
-    commands: u64,
+    letters: Option<Vec<DeadLetter>>,
 }
 
-fn partitions() -> impl Iterator<Item = Partition> {
+pub fn partitions() -> impl Iterator<Item = Partition> {
     (0..PARTITIONS).map(|index| Partition::new("topic", index))
 }
 
 impl World {
     pub fn new(rules: Rules, dice: fastrand::Rng) -> Self {
-        let now = Instant::now();
+        let logs = partitions().map(|it| (it, Log::default())).collect();
+        Self::around(
+            Model::new(rules, logs, BTreeSet::new()),
+            dice,
+            Instant::now(),
+        )
+    }
+
+    fn around(model: Model, dice: fastrand::Rng, now: Instant) -> Self {
         Self {
-            model: Model::new(rules, partitions()),
-            machine: Machine::new(rules, now),
+            machine: Machine::new(model.rules, now),
+            model,
             dice,
             now,
+            commands: 0,
+            is_fragile: false,
+            broken_at: None,
             fetching: BTreeMap::new(),
             errands: Vec::new(),
             commit: None,
-            commands: 0,
+            letters: None,
         }
+    }
+
+    /// Returns whether a session is running. Only what Kafka stores outlives one.
+    fn reopen_if_ended(&mut self) -> bool {
+        if self.model.end.is_some() && self.is_fragile {
+            let Model {
+                rules,
+                logs,
+                happened,
+                ..
+            } = &mut self.model;
+            let model = Model::new(*rules, std::mem::take(logs), std::mem::take(happened));
+            *self = Self::around(model, self.dice.fork(), self.now);
+            self.is_fragile = true;
+            self.own_everything();
+        }
+        self.model.end.is_none()
     }
 
     /// One thing happens, good or bad.
     pub fn stumble(&mut self) {
-        if self.model.end.is_some() {
+        if !self.reopen_if_ended() {
             return;
         }
         let partition = Partition::new("topic", self.dice.i32(0..PARTITIONS));
-        match self.dice.u8(..100) {
-            0..12 => self.produce(&partition),
-            12..35 => self.fetch(&partition),
-            35..55 => self.ack_some(),
-            55..67 => self.answer_commit(true),
-            67..78 => self.finish_errand(true),
-            78..88 => self.now += Duration::from_millis(self.dice.u64(..1500)),
-            88..94 => self.rebalance(),
-            94..98 => self.ask_commit(),
-            98 => self.machine.fetch_again(),
+        let some = self.dice.bool().then_some(&partition);
+        match self.dice.u8(..140) {
+            0..10 => self.produce(&partition),
+            10..38 => self.fetch(&partition),
+            38..55 => self.ack_some(),
+            55..65 => self.nack_some(),
+            65..80 => self.answer_commit(true),
+            80..87 => self.answer_burial(true),
+            87..100 => self.finish_errand(true),
+            100..112 => self.now += Duration::from_millis(self.dice.u64(..1500)),
+            112..118 => self.rebalance(),
+            118..121 => self.ask_commit(),
+            121 => self.machine.fetch_again(),
+            122..124 => self.seek(&partition),
+            124 => self.set_paused(some, true),
+            125..133 => self.set_paused(some, false),
+            133..136 => {
+                // Records from before the pause arrive, since the source has not heard of it yet.
+                self.set_paused(some, true);
+                self.set_paused(some, false);
+                self.fetch(&partition);
+            }
+            136..139 if self.is_fragile => {
+                let unseen = self.dice.u64(..2);
+                self.vanish(unseen);
+            }
+            136..139 => {}
             _ => {
                 let log = self.model.logs.get_mut(&partition).unwrap();
                 log.first = self.dice.i64(log.first..=log.end);
@@ -76,19 +131,33 @@ impl World {
         self.carry_out(room);
     }
 
+    fn own_everything(&mut self) {
+        let all = partitions().map(|it| (it, None)).collect();
+        self.machine.own(self.now, all, |_| false);
+        self.carry_out(usize::MAX);
+    }
+
     /// The session owns everything, and everybody does their part until nothing is left to do.
-    pub fn recover(&mut self) {
+    pub fn recover(&mut self, is_poison: impl Fn(&Partition, i64) -> bool) {
         if self.model.end.is_none() {
-            let all = partitions().map(|it| (it, None)).collect();
-            self.machine.own(self.now, all, |_| false);
+            self.own_everything();
         }
         let records: usize = self.model.logs.values().map(|it| it.records.len()).sum();
-        (0..records + 30).for_each(|_| self.behave());
+        for _ in 0..records * 10 + 200 {
+            self.behave(&is_poison);
+            let is_quiet = self.model.spells.len() == 3 && self.model.out(self.now).is_empty();
+            if !self.reopen_if_ended()
+                || is_quiet && !self.model.closing && self.model.is_complete()
+            {
+                return;
+            }
+        }
+        panic!("it stalls");
     }
 
     pub fn close(&mut self) {
         self.begin_close();
-        (0..10).for_each(|_| self.behave());
+        (0..10).for_each(|_| self.behave(|_, _| false));
     }
 
     pub fn close_among_faults(&mut self) {
@@ -110,17 +179,18 @@ impl World {
         self.carry_out(usize::MAX);
     }
 
-    fn behave(&mut self) {
-        let turns: [fn(&mut Self); 5] = [
-            |it| it.finish_errand(false),
-            |it| partitions().for_each(|p| it.fetch(&p)),
-            |it| it.ack(&[], it.model.last_id),
-            |it| it.answer_commit(false),
-            |it| it.now += Duration::from_millis(500),
+    fn behave(&mut self, is_poison: impl Fn(&Partition, i64) -> bool) {
+        let turns: [&dyn Fn(&mut Self); 7] = [
+            &|it| it.finish_errand(false),
+            &|it| it.set_paused(None, false),
+            &|it| partitions().for_each(|p| it.fetch(&p)),
+            &|it| it.work(&is_poison),
+            &|it| it.answer_burial(false),
+            &|it| it.answer_commit(false),
+            &|it| it.now += Duration::from_millis(500),
         ];
         for turn in turns {
             if self.model.end.is_none() {
-                self.carry_out(usize::MAX);
                 turn(self);
                 self.carry_out(usize::MAX);
             }
@@ -155,18 +225,31 @@ impl World {
                 commits.iter().for_each(|it| self.model.check_commit(it));
                 assert!(self.commit.replace(commits).is_none(), "two in flight");
             }
+            Action::Bury(letters) => {
+                self.model.check_burial(&letters);
+                assert!(self.letters.replace(letters).is_none(), "two in flight");
+            }
             Action::End(outcome) => self.model.ended(outcome),
         }
     }
 
-    fn produce(&mut self, partition: &Partition) {
+    pub fn produce(&mut self, partition: &Partition) {
+        let has_dead_letters = self.model.rules.max_attempts().is_some();
         let log = self.model.log(partition);
         for _ in 0..self.dice.usize(1..6) {
+            let is_huge = has_dead_letters && self.dice.u8(..40) == 0;
+            let size = if is_huge {
+                MESSAGE_BYTES
+            } else {
+                self.dice.usize(..400)
+            };
             log.records.push(Record {
                 cursor: Cursor::at(log.end),
                 timestamp_ms: None,
-                key: None,
-                value: Some(vec![0; self.dice.usize(..400)].into()),
+                key: Some(self.dice.u8(..5))
+                    .filter(|&it| it > 0)
+                    .map(|it| vec![it].into()),
+                value: Some(vec![0; size].into()),
                 headers: Vec::new(),
             });
             // Markers and compaction leave gaps.
@@ -192,37 +275,29 @@ impl World {
         }
     }
 
-    fn ack_some(&mut self) {
-        let (out, last) = (self.model.ids_out(self.now), self.model.last_id);
-        let mut ids: Vec<_> = out.iter().copied().filter(|_| self.dice.bool()).collect();
-        self.dice.shuffle(&mut ids);
-        let any = self.dice.u64(1..=last + 2);
-        match self.dice.u8(..4) {
-            0 => self.ack(&[], any),
-            1 => {
-                if any <= last && !out.contains(&any) {
-                    self.model.happened.insert("a stale ack");
-                }
-                self.ack(&[ids, vec![any]].concat(), 0);
+    fn answer_burial(&mut self, faulty: bool) {
+        let Some(letters) = self.letters.take() else {
+            return;
+        };
+        // After a break, a drain waits two seconds more for dead letters.
+        let (now, broken_at) = (self.now, self.broken_at);
+        let is_in_time =
+            |spell: &Spell| match broken_at.filter(|&at| spell.answers_until >= Some(at)) {
+                Some(at) => now < at + Duration::from_secs(2),
+                None => spell.is_open(now),
+            };
+        let mut outcomes = Vec::new();
+        for (index, letter) in letters.iter().enumerate() {
+            let is_stored = !faulty || self.dice.u8(..3) > 0;
+            if is_stored {
+                self.model.happened.insert("a dead letter");
+                (self.model.log(&letter.partition).dead_letters)
+                    .insert(letter.record.cursor.offset);
+                self.model.buried(index, is_in_time);
             }
-            _ => self.ack(&ids, 0),
+            outcomes.push(is_stored.then_some(()).ok_or_else(|| "refused".to_owned()));
         }
-    }
-
-    fn ack(&mut self, ids: &[u64], through: u64) {
-        let all_sent = (ids.iter().chain([&through])).all(|&id| id <= self.model.last_id);
-        assert_eq!(self.machine.ack(ids, through).is_ok(), all_sent);
-        if all_sent {
-            (self.model).ack(self.now, |id| id <= through || ids.contains(&id));
-        } else {
-            self.model.happened.insert("an invented ack");
-        }
-    }
-
-    fn ask_commit(&mut self) {
-        self.commands += 1;
-        self.model.ask_commit(&self.commands.to_string());
-        self.machine.commit(self.now, self.commands.to_string());
+        self.machine.buried(now, outcomes);
     }
 
     fn answer_commit(&mut self, faulty: bool) {
@@ -236,7 +311,8 @@ impl World {
         };
         self.model.happened.extend(fault);
         for commit in commits.iter().filter(|_| fault != Some("a refused commit")) {
-            self.model.log(&commit.partition).stored = commit.cursor.offset;
+            let log = self.model.log(&commit.partition);
+            (log.stored, log.marks) = (commit.cursor.offset, commit.marks.clone());
         }
         let outcome = fault.map_or(Ok(()), |it| Err(CommitFailure::Passing(it.into())));
         self.machine.committed(self.now, outcome);
@@ -268,6 +344,11 @@ impl World {
                         start: Cursor::at(log.stored.max(log.first)),
                         end: log.end,
                         is_committed: !expired,
+                        marks: if expired {
+                            Default::default()
+                        } else {
+                            log.marks.clone()
+                        },
                         notice: expired.then(|| Notice::jump(&partition, log.stored, log.first)),
                         partition,
                     }

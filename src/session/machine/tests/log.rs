@@ -1,0 +1,32 @@
+//! One partition as Kafka has it, and what has truly become of its records in any session.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::{Marks, Record};
+
+#[derive(Default)]
+pub struct Log {
+    /// Offsets have gaps. Records stay here after they have expired.
+    pub records: Vec<Record>,
+    pub first: i64,
+    pub end: i64,
+    /// The group's offset.
+    pub stored: i64,
+    pub marks: Marks,
+    /// Acked in time, dead-lettered, or passed by a Seek or with a notice.
+    pub done: BTreeSet<i64>,
+    /// Nacks that counted, and breaks with that record alone out.
+    pub failures: BTreeMap<i64, u32>,
+    pub dead_letters: BTreeSet<i64>,
+}
+
+impl Log {
+    pub fn between(&self, from: i64, to: i64) -> impl Iterator<Item = &Record> {
+        let start = self.records.partition_point(|it| it.cursor.offset < from);
+        (self.records[start..].iter()).take_while(move |it| it.cursor.offset < to)
+    }
+
+    pub fn offsets(&self, from: i64, to: i64) -> impl Iterator<Item = i64> {
+        self.between(from, to).map(|it| it.cursor.offset)
+    }
+}

@@ -1,0 +1,136 @@
+//! One spell of reading a partition, as its client sees it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use super::log::Log;
+use crate::{
+    model::{Marks, Record},
+    session::{Delivery, machine::Rules},
+};
+
+/// A record above this cannot be sent. None is near it.
+pub const MESSAGE_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Out(u64),
+    /// It may come again from this time on.
+    Nacked(Instant),
+    /// Bound for the dead-letter topic.
+    Doomed,
+    Settled,
+}
+
+pub struct Seen {
+    pub stage: Stage,
+    pub size: usize,
+    pub attempts: u32,
+    /// It was out when the stream broke.
+    pub is_suspect: bool,
+}
+
+#[derive(Default)]
+pub struct Spell {
+    pub start: i64,
+    pub inherited: Marks,
+    pub seen: BTreeMap<i64, Seen>,
+    /// Offsets that need not come: retention passed them, or they were dead-lettered unsent.
+    pub skipped: BTreeSet<i64>,
+    /// Set once it is being revoked. Later answers do not count.
+    pub answers_until: Option<Instant>,
+    pub is_paused: bool,
+    pub is_seeking: bool,
+}
+
+impl Spell {
+    pub fn is_open(&self, now: Instant) -> bool {
+        self.answers_until.is_none_or(|until| now < until)
+    }
+
+    pub fn is_settled(&self, offset: i64) -> bool {
+        match self.seen.get(&offset) {
+            Some(seen) => seen.stage == Stage::Settled,
+            None => self.skipped.contains(&offset),
+        }
+    }
+
+    /// The least that a commit of all its acks must store.
+    pub fn owed(&self, log: &Log) -> i64 {
+        let is_acked = |it: &i64| self.seen.contains_key(it) && self.is_settled(*it);
+        let acked = log.offsets(self.start, log.end).take_while(is_acked);
+        acked.last().map_or(0, |it| it + 1)
+    }
+
+    /// Whether the record goes to the dead-letter topic without being sent.
+    pub fn is_set_aside(&self, rules: &Rules, record: &Record) -> bool {
+        let attempts = self.inherited.attempts_of(record.cursor.offset);
+        (rules.max_attempts()).is_some_and(|most| attempts >= most || record.size() > MESSAGE_BYTES)
+    }
+
+    /// Returns whether the record is a suspect on trial.
+    pub fn receive(&mut self, now: Instant, rules: &Rules, log: &Log, delivery: &Delivery) -> bool {
+        let Delivery {
+            id,
+            retries,
+            record,
+        } = delivery;
+        let offset = record.cursor.offset;
+        assert!(self.answers_until.is_none() && !self.is_paused && !self.is_seeking);
+        assert!(offset >= self.start && !self.is_set_aside(rules, record));
+        assert_eq!(log.between(offset, log.end).next(), Some(record));
+        assert!(*retries <= log.failures.get(&offset).map_or(0, |it| *it));
+        if let Some(seen) = self.seen.get_mut(&offset) {
+            assert!(matches!(seen.stage, Stage::Nacked(due) if now >= due));
+            assert_eq!(*retries, seen.attempts);
+            seen.stage = Stage::Out(*id);
+            return false;
+        }
+        assert_eq!(*retries, self.inherited.attempts_of(offset));
+        for earlier in (log.between(self.start, offset)).filter(|it| !self.is_set_aside(rules, it))
+        {
+            let at = earlier.cursor.offset;
+            if rules.one_per_key && earlier.key.is_some() {
+                assert!(
+                    earlier.key != record.key || self.is_settled(at),
+                    "{offset} passed {at}"
+                );
+            } else {
+                assert!(self.seen.contains_key(&at) || self.skipped.contains(&at));
+            }
+        }
+        let seen = Seen {
+            stage: Stage::Out(*id),
+            size: record.size(),
+            attempts: *retries,
+            is_suspect: false,
+        };
+        self.seen.insert(offset, seen);
+        // A record that was held for its key is sent however far ahead the others are.
+        let ahead = self
+            .seen
+            .values()
+            .skip_while(|it| it.stage == Stage::Settled);
+        assert!(rules.one_per_key || ahead.count() as u64 <= rules.window.max_ahead);
+        rules.retry.is_some() && self.inherited.is_suspect(offset)
+    }
+
+    /// The last commit tells the next owner all that this one knew.
+    pub fn check_handed_on(&self, log: &Log) {
+        for offset in log.offsets(log.stored, log.end) {
+            let (attempts, is_suspect) = match self.seen.get(&offset) {
+                Some(seen) if seen.stage == Stage::Settled => continue,
+                Some(seen) => (seen.attempts, seen.is_suspect),
+                None if self.skipped.contains(&offset) => continue,
+                None => (
+                    self.inherited.attempts_of(offset),
+                    self.inherited.is_suspect(offset),
+                ),
+            };
+            assert_eq!(log.marks.attempts_of(offset), attempts, "at {offset}");
+            assert!(!is_suspect || log.marks.is_suspect(offset), "at {offset}");
+        }
+    }
+}
