@@ -5,7 +5,7 @@ SCRIPTS := .ci/run $(wildcard deploy/local/*.sh scripts/*.sh)
 # The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
 OLD_KAFKAS := 3.9.1 2.8.2
 
-.PHONY: run test lint bench tools
+.PHONY: run test lint bench chaos tools
 
 ## Start a local Kafka and the server. Ctrl-C stops both.
 run:
@@ -29,6 +29,14 @@ lint: tools
 ## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.
 bench:
 	cargo bench --locked --bench speed -- $(ONLY)
+
+## Run SEEDS seeds of faults from SEED on, for about DURATION seconds each, and judge what happened.
+SEED ?= 1
+SEEDS ?= 10
+DURATION ?= 60
+chaos:
+	CHAOS_SEED=$(SEED) CHAOS_SEEDS=$(SEEDS) CHAOS_SECONDS=$(DURATION) \
+		cargo test --locked --test kafka every_promise_holds_under_faults -- --nocapture
 
 tools:
 	@deploy/local/kafka.sh libs >/dev/null

@@ -136,6 +136,20 @@ impl Notice {
         }
     }
 
+    /// A client may be gone before it hears of records that it will never get.
+    pub(super) fn log(&self) {
+        use Reason::*;
+        let Problem {
+            reason, message, ..
+        } = &self.problem;
+        if matches!(
+            reason,
+            RecordsExpired | OffsetOutOfRange | TopicRecreated | RecordTooLarge | DeadLetterFailed
+        ) {
+            tracing::warn!(reason = reason.name(), cause = message, "notice");
+        }
+    }
+
     pub fn recreated(topic: &TopicName) -> Self {
         let message = format!("topic {topic} was created again, and is read from its first record");
         Self::on_topic(topic, Reason::TopicRecreated.because(message))

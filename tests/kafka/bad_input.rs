@@ -154,10 +154,9 @@ async fn a_refused_command_gets_a_reply_and_changes_nothing() {
         (ack(&[1], u64::MAX), "UNKNOWN_ID"),
         (Command::Open(of_topic(&topic)), "ALREADY_OPEN"),
         (Command::Resubscribe(Default::default()), "INVALID_ARGUMENT"),
-        (Command::Nack(Default::default()), "UNIMPLEMENTED"),
-        (Command::Seek(Default::default()), "UNIMPLEMENTED"),
-        (Command::Pause(Default::default()), "UNIMPLEMENTED"),
-        (Command::Resume(Default::default()), "UNIMPLEMENTED"),
+        (Command::Seek(Default::default()), "INVALID_ARGUMENT"),
+        (Command::Pause(Default::default()), "INVALID_ARGUMENT"),
+        (Command::Resume(Default::default()), "INVALID_ARGUMENT"),
     ] {
         assert_eq!(session.ask(command).await, Err(expected.into()));
     }
@@ -180,18 +179,6 @@ async fn a_refused_command_gets_a_reply_and_changes_nothing() {
     );
     kafka.fill(&topic, [0], 1).await;
     assert_eq!(manual.receives(1).await.offsets(), [3]);
-}
-
-#[tokio::test]
-async fn what_is_not_built_is_refused_rather_than_ignored() {
-    let (_, server, topic) = stage(1).await;
-    for open in [
-        of_topic(&topic).with(|it| it.retry = Some(Default::default())),
-        of_topic(&topic).with(|it| it.one_per_key = true),
-        of_topic(&topic).with(|it| it.start_paused = true),
-    ] {
-        assert_eq!(server.refusal(open).await.code(), Code::Unimplemented);
-    }
 }
 
 #[tokio::test]

@@ -88,7 +88,9 @@ async fn keys_land_where_javas_do_also_after_the_topic_grows() {
                 json!({}),
             )
             .await;
-        ours.iter().map(|it| it.partition()).eq(javas)
+        ours.iter()
+            .map(|it| it.partition())
+            .eq(javas.iter().map(|it| it.0))
     };
     assert!(agree().await);
     kafka.grow(&topic, 11).await;

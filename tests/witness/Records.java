@@ -35,8 +35,8 @@ final class Records {
   }
 
   /**
-   * Returns each record's partition. A transaction stays open until it is ended, and may commit an
-   * offset of partition 0 for a group.
+   * Returns each record's partition and offset. A transaction stays open until it is ended, and may
+   * commit an offset of partition 0 for a group.
    */
   Object write(JsonNode request) throws Exception {
     Map<String, Object> settings = new HashMap<>();
@@ -65,14 +65,14 @@ final class Records {
       producer.sendOffsetsToTransaction(Map.of(partition, offset), outsider(request));
     }
     producer.flush();
-    List<Integer> partitions = new ArrayList<>();
+    List<Object> places = new ArrayList<>();
     for (var result : sent) {
-      partitions.add(result.get().partition());
+      places.add(List.of(result.get().partition(), result.get().offset()));
     }
     if (transaction == null) {
       producer.close();
     }
-    return partitions;
+    return places;
   }
 
   private ConsumerGroupMetadata outsider(JsonNode request) {

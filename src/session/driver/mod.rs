@@ -253,6 +253,9 @@ impl<'a> Driver<'a> {
                 if let Event::Batch(_, deliveries) = &event {
                     telemetry::DELIVERED.inc_by(deliveries.len() as u64);
                 }
+                if let Event::Notice(notice) = &event {
+                    notice.log();
+                }
                 self.outbox.push(event);
             }
             Action::Fetch(partition, cursor) => self.feed.steer(partition, cursor),

@@ -6,6 +6,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use itertools::Itertools;
 use tempfile::TempDir;
 use tokio::{net::TcpStream, sync::OnceCell};
 
@@ -38,8 +39,17 @@ pub struct Node {
     /// Empty for the newest.
     version: &'static str,
     settings: Vec<String>,
+    listeners: Vec<Listener>,
     process: Option<Process>,
     data: TempDir,
+}
+
+/// Beside the plain one, which the witness and the other nodes use.
+struct Listener {
+    name: String,
+    protocol: &'static str,
+    address: String,
+    advertised: String,
 }
 
 impl Kafka {
@@ -71,12 +81,19 @@ impl Kafka {
 
     /// Three nodes, of which any one may be away.
     pub async fn cluster() -> Self {
+        let mut kafka = Self::stopped_cluster(&[]).await;
+        kafka.resume().await;
+        kafka
+    }
+
+    pub async fn stopped_cluster(settings: &[&str]) -> Self {
         let replicated = [
             "offsets.topic.replication.factor=3",
             "default.replication.factor=3",
             "auto.leader.rebalance.enable=false",
         ];
-        let mut nodes = Vec::from([(); 3].map(|()| Node::new("", &replicated)));
+        let mut nodes =
+            Vec::from([(); 3].map(|()| Node::new("", &[&replicated, settings].concat())));
         let voters = (1..)
             .zip(&nodes)
             .map(|(id, it)| format!("{id}@127.0.0.1:{}", it.ports.1));
@@ -88,9 +105,7 @@ impl Kafka {
             node.settings
                 .extend([format!("node.id={id}"), voters.clone()]);
         }
-        let mut kafka = Self::around(nodes).await;
-        kafka.resume().await;
-        kafka
+        Self::around(nodes).await
     }
 
     async fn around(nodes: Vec<Node>) -> Self {
@@ -145,6 +160,7 @@ impl Node {
                 .chain(settings)
                 .map(|it| it.to_string())
                 .collect(),
+            listeners: Vec::new(),
             process: None,
             data: TempDir::with_prefix_in("kafka-", env!("CARGO_TARGET_TMPDIR")).unwrap(),
         }
@@ -154,10 +170,35 @@ impl Node {
         format!("127.0.0.1:{}", self.ports.0)
     }
 
-    async fn start(&mut self) {
+    /// Takes effect at its next start.
+    pub fn listen(&mut self, name: &str, protocol: &'static str, address: &str, advertised: &str) {
+        self.listeners.push(Listener {
+            name: name.into(),
+            protocol,
+            address: address.into(),
+            advertised: advertised.into(),
+        });
+    }
+
+    fn listener_settings(&self) -> Option<[String; 3]> {
+        let list = |show: fn(&Listener) -> String| self.listeners.iter().map(show).join(",");
+        let (plain, controller) = (self.address(), self.ports.1);
+        let bound = list(|it| format!("{}://{}", it.name, it.address));
+        let advertised = list(|it| format!("{}://{}", it.name, it.advertised));
+        let protocols = list(|it| format!("{}:{}", it.name, it.protocol));
+        let protocols = format!("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,{protocols}");
+        (!self.listeners.is_empty()).then_some([
+            format!("listeners=PLAINTEXT://{plain},CONTROLLER://127.0.0.1:{controller},{bound}"),
+            format!("advertised.listeners=PLAINTEXT://{plain},{advertised}"),
+            format!("listener.security.protocol.map={protocols}"),
+        ])
+    }
+
+    pub async fn start(&mut self) {
         let mut command = bash(GUARDED);
         command
             .args(&self.settings)
+            .args(self.listener_settings().into_iter().flatten())
             .env("KAFKA_VERSION", self.version)
             .env("KAFKA_PORT", self.ports.0.to_string())
             .env("KAFKA_CONTROLLER_PORT", self.ports.1.to_string())

@@ -2,6 +2,7 @@
 
 mod broker;
 mod groups;
+mod history;
 mod lag;
 mod opens;
 mod process;
@@ -15,16 +16,17 @@ use std::{
     time::Duration,
 };
 
-pub use broker::{AUTHORIZER, Kafka};
+pub use broker::{AUTHORIZER, Kafka, Node};
 pub use groups::*;
+pub use history::{History, Place};
 pub use lag::*;
 pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
-pub use proxy::Proxy;
+pub use proxy::{Proxy, Weather};
 pub use server::{Server, topicwire};
-pub use session::{History, Place, Session, reason};
+pub use session::{Answer, Session, reason, request};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
-pub use witness::base64;
+pub use witness::{base64, origin, unbase64};
 
 /// Only a failing test ever waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -35,13 +37,17 @@ pub fn unique(stem: &str) -> String {
     format!("{stem}{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+pub async fn comes_true(mut holds: impl AsyncFnMut() -> bool) -> bool {
     let waited = tokio::time::timeout(PATIENCE, async {
         while !holds().await {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     });
-    assert!(waited.await.is_ok(), "gave up waiting until {what}");
+    waited.await.is_ok()
+}
+
+pub async fn eventually(what: &str, holds: impl AsyncFnMut() -> bool) {
+    assert!(comes_true(holds).await, "gave up waiting until {what}");
 }
 
 /// The shared broker, a server of the test's own, and a new topic.

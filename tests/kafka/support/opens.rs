@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::v1::{self, open::Membership, position::At};
+use super::{
+    Command,
+    v1::{self, open::Membership, position::At},
+};
 
 pub fn names(topics: &[&str]) -> v1::TopicFilter {
     v1::TopicFilter {
@@ -43,6 +46,17 @@ pub fn millis(millis: u64) -> Option<prost_types::Duration> {
     Duration::from_millis(millis).try_into().ok()
 }
 
+/// With no partitions, all.
+pub fn pause(partitions: Vec<v1::TopicPartition>) -> Command {
+    let all = partitions.is_empty();
+    Command::Pause(v1::Pause { partitions, all })
+}
+
+pub fn resume(partitions: Vec<v1::TopicPartition>) -> Command {
+    let all = partitions.is_empty();
+    Command::Resume(v1::Resume { partitions, all })
+}
+
 pub trait OpenExt: Sized {
     fn with(self, change: impl FnOnce(&mut v1::Open)) -> v1::Open;
 
@@ -60,6 +74,16 @@ pub trait OpenExt: Sized {
     fn broadcast(self, prefix: &str) -> v1::Open {
         let prefix = prefix.into();
         self.with(|it| it.membership = Some(Membership::Broadcast(v1::Broadcast { prefix })))
+    }
+
+    fn burying(self, max_attempts: u32, topic: &str) -> v1::Open {
+        let dead_letter_topic = topic.into();
+        self.with(|it| {
+            it.retry = Some(v1::RetryPolicy {
+                max_attempts,
+                dead_letter_topic,
+            })
+        })
     }
 
     fn starting(self, at: At) -> v1::Open {

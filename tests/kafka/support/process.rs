@@ -130,6 +130,16 @@ impl Process {
             / 1024
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub fn threads_named(&self, name: &str) -> usize {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let names = threads.flat_map(|it| std::fs::read_to_string(it?.path().join("comm")));
+        names.filter(|it| it.trim_end() == name).count()
+    }
+
     pub fn threads_and_descriptors(&self) -> (usize, usize) {
         let count = |what| {
             std::fs::read_dir(format!("/proc/{}/{what}", self.id()))

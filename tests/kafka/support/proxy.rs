@@ -1,16 +1,50 @@
-//! A TCP proxy on loopback that can go silent.
+//! A TCP proxy on loopback that can delay, fall silent and reset.
+
+use std::{
+    io,
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use tokio::{
-    io::copy_bidirectional,
-    net::{TcpListener, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    sync::watch,
     task::JoinSet,
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::transport::Channel;
 
+/// What happens to bytes on their way. Those that are held arrive when it clears.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weather {
+    pub delay: Duration,
+    pub holds_requests: bool,
+    pub holds_replies: bool,
+}
+
+#[derive(Default)]
+struct Connection {
+    first_bytes: OnceLock<Vec<u8>>,
+    reset: CancellationToken,
+}
+
+#[derive(Default)]
+struct Shared {
+    weather: watch::Sender<Weather>,
+    hindered: AtomicUsize,
+    connections: Mutex<Vec<Weak<Connection>>>,
+}
+
 pub struct Proxy {
-    address: String,
-    frozen: CancellationToken,
+    pub address: String,
+    shared: Arc<Shared>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -20,25 +54,19 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let targets: Vec<_> = targets.iter().map(|it| it.to_string()).collect();
-        let frozen = CancellationToken::new();
-        let freeze = frozen.clone();
+        let shared = Arc::<Shared>::default();
+        let ours = shared.clone();
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             for target in targets.iter().cycle() {
-                let (mut near, _) = listener.accept().await.unwrap();
-                let (mut far, freeze) = (TcpStream::connect(target).await.unwrap(), freeze.clone());
-                connections.spawn(async move {
-                    let copied =
-                        freeze.run_until_cancelled(copy_bidirectional(&mut near, &mut far));
-                    if copied.await.is_none() {
-                        std::future::pending::<()>().await;
-                    }
-                });
+                let (near, _) = listener.accept().await.unwrap();
+                while connections.try_join_next().is_some() {}
+                connections.spawn(ours.clone().carry(near, target.clone()));
             }
         });
         Self {
             address,
-            frozen,
+            shared,
             _task: AbortOnDropHandle::new(task),
         }
     }
@@ -49,8 +77,84 @@ impl Proxy {
             .connect_lazy()
     }
 
+    pub fn set(&self, weather: Weather) {
+        self.shared.weather.send_replace(weather);
+    }
+
     /// The connections stay open, and carry nothing more.
     pub fn freeze(&self) {
-        self.frozen.cancel();
+        self.set(Weather {
+            holds_requests: true,
+            holds_replies: true,
+            ..Weather::default()
+        });
+    }
+
+    /// How often bytes have been delayed or held, or a connection reset.
+    pub fn hindered(&self) -> usize {
+        self.shared.hindered.load(Ordering::Relaxed)
+    }
+
+    /// Breaks every connection, and drops what is held.
+    pub fn reset(&self) {
+        for connection in self.shared.open() {
+            self.shared.hindered.fetch_add(1, Ordering::Relaxed);
+            connection.reset.cancel();
+        }
+    }
+
+    /// How many open connections began with this text, as a Kafka client's do with its id.
+    pub fn connections_of(&self, client: &str) -> usize {
+        let is_its = |it: &&Arc<Connection>| {
+            (it.first_bytes.get()).is_some_and(|it| String::from_utf8_lossy(it).contains(client))
+        };
+        self.shared.open().iter().filter(is_its).count()
+    }
+}
+
+impl Shared {
+    fn open(&self) -> Vec<Arc<Connection>> {
+        let mut all = self.connections.lock().unwrap();
+        all.retain(|it| it.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    async fn carry(self: Arc<Self>, mut near: TcpStream, target: String) -> io::Result<()> {
+        let mut far = TcpStream::connect(target).await?;
+        near.set_nodelay(true)?;
+        far.set_nodelay(true)?;
+        let connection = Arc::<Connection>::default();
+        (self.connections.lock().unwrap()).push(Arc::downgrade(&connection));
+        let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
+        tokio::select! {
+            ended = self.pump(&connection, from_near, to_far, |it| it.holds_requests) => ended,
+            ended = self.pump(&connection, from_far, to_near, |it| it.holds_replies) => ended,
+            () = connection.reset.cancelled() => near.set_zero_linger().and(far.set_zero_linger()),
+        }
+    }
+
+    async fn pump(
+        &self,
+        connection: &Connection,
+        mut from: ReadHalf<'_>,
+        mut to: WriteHalf<'_>,
+        is_held: fn(&Weather) -> bool,
+    ) -> io::Result<()> {
+        let (mut buffer, mut weather) = (vec![0; 64 << 10], self.weather.subscribe());
+        loop {
+            let read = from.read(&mut buffer).await;
+            let now = *weather.borrow();
+            if is_held(&now) || !now.delay.is_zero() {
+                self.hindered.fetch_add(1, Ordering::Relaxed);
+                tokio::time::sleep(now.delay).await;
+                drop(weather.wait_for(|it| !is_held(it)).await);
+            }
+            let bytes = &buffer[..read?];
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            connection.first_bytes.get_or_init(|| bytes.into());
+            to.write_all(bytes).await?;
+        }
     }
 }

@@ -42,16 +42,14 @@ impl Server {
 
     /// Does not wait for Kafka.
     pub async fn listening(kafka: &Kafka, flags: &[&str]) -> Self {
+        Self::serving(&[&["--bootstrap-server", &kafka.address], flags].concat()).await
+    }
+
+    pub async fn serving(flags: &[&str]) -> Self {
         let [address, http_address] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
         let mut command = topicwire();
         command
-            .args([
-                "serve",
-                "--bootstrap-server",
-                &kafka.address,
-                "--listen",
-                &address,
-            ])
+            .args(["serve", "--listen", &address])
             .env("TOPICWIRE_METRICS_LISTEN", &http_address)
             .env("TOKIO_WORKER_THREADS", "2")
             .envs(std::env::var("TOPICWIRE_LOG").map(|filter| ("TOPICWIRE_LOG", filter)))
@@ -73,13 +71,15 @@ impl Server {
         .await;
     }
 
-    /// Stops it with this signal, and calls `meanwhile` before it starts on the same ports.
-    pub async fn restart(&mut self, signal: &str, meanwhile: impl Future<Output = ()>) {
+    /// Stops it with this signal, and calls `meanwhile` before it starts on the same ports. Returns
+    /// the process that has ended.
+    pub async fn restart(&mut self, signal: &str, meanwhile: impl Future<Output = ()>) -> Process {
         self.process.signal(signal);
         self.process.exit().await;
         meanwhile.await;
-        self.process = Process::start(&mut self.command);
+        let ended = std::mem::replace(&mut self.process, Process::start(&mut self.command));
         self.process.prints("listening").await;
+        ended
     }
 
     pub async fn probe(&self, path: &str) -> u16 {

@@ -1,20 +1,18 @@
-//! A client that writes down all that its session says, and checks the contract's order of events.
+//! A client that writes down all that its session says.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use tokio::sync::{mpsc, watch};
+use futures_util::StreamExt;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, transport::Channel};
 use tonic_types::StatusExt;
 
 use super::{
-    Command, Event, PATIENCE, unique,
+    Command, Event, History, PATIENCE,
+    history::SEEK,
+    millis, unique,
     v1::{self, consumer_service_client::ConsumerServiceClient},
 };
-
-/// A topic, a partition and an offset.
-pub type Place = (String, i32, i64);
 
 pub fn reason(status: &Status) -> String {
     status
@@ -23,140 +21,37 @@ pub fn reason(status: &Status) -> String {
         .reason
 }
 
-#[derive(Clone, Default)]
-pub struct History {
-    /// All but batches.
-    pub events: Vec<Event>,
-    pub records: Vec<(Place, v1::ConsumedRecord)>,
-    /// The least offset that may come next, or `None` once the partition is being revoked.
-    owned: BTreeMap<(String, i32), Option<i64>>,
-    pub end: Option<Result<(), Status>>,
-    breach: Option<String>,
+/// What a client does with a record as it arrives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Ack,
+    /// Without a delay.
+    Nack,
+    Withhold,
+    /// Cancels the call, and answers nothing in the batch.
+    Die,
 }
 
-impl History {
-    pub fn places(&self) -> Vec<Place> {
-        self.records
-            .iter()
-            .map(|(place, _)| place.clone())
-            .collect()
-    }
+type Policy = fn(&v1::ConsumedRecord) -> Answer;
 
-    pub fn offsets(&self) -> Vec<i64> {
-        self.records
-            .iter()
-            .map(|((_, _, offset), _)| *offset)
-            .collect()
+/// The commands that answer a batch.
+fn answers(batch: &v1::Batch, policy: Policy) -> Result<Vec<Command>, Status> {
+    let ids = |answer| {
+        let chosen = batch.records.iter().filter(|it| policy(it) == answer);
+        Some(Vec::from_iter(chosen.map(|it| it.id))).filter(|it| !it.is_empty())
+    };
+    if ids(Answer::Die).is_some() {
+        return Err(Status::cancelled("the worker died"));
     }
-
-    pub fn owned(&self) -> BTreeSet<(String, i32)> {
-        self.owned.keys().cloned().collect()
-    }
-
-    pub fn opened(&self) -> &v1::Opened {
-        match &self.events[0] {
-            Event::Opened(opened) => opened,
-            other => panic!("{other:?} came before Opened"),
-        }
-    }
-
-    pub fn pick<T>(&self, pick: impl Fn(&Event) -> Option<T>) -> Vec<T> {
-        self.events.iter().filter_map(pick).collect()
-    }
-
-    pub fn has(&self, is_it: impl Fn(&Event) -> bool) -> bool {
-        self.events.iter().any(is_it)
-    }
-
-    pub fn notices(&self, reason: &str) -> Vec<v1::Notice> {
-        self.pick(|event| match event {
-            Event::Notice(it) if it.problem.as_ref()?.reason == reason => Some(it.clone()),
-            _ => None,
+    let ack = ids(Answer::Ack).map(|ids| Command::Ack(v1::Ack { ids, through: 0 }));
+    let nack = ids(Answer::Nack).map(|ids| {
+        Command::Nack(v1::Nack {
+            ids,
+            delay: millis(0),
+            ..Default::default()
         })
-    }
-
-    pub fn assigned(&self) -> Vec<v1::PartitionOffset> {
-        let lists = self.pick(|event| match event {
-            Event::Assigned(it) => Some(it.partitions.clone()),
-            _ => None,
-        });
-        lists.concat()
-    }
-
-    /// For each Revoked, whether it says `lost`.
-    pub fn revocations(&self) -> Vec<bool> {
-        self.pick(|event| match event {
-            Event::Revoked(it) => Some(it.lost),
-            _ => None,
-        })
-    }
-
-    fn write_down(&mut self, event: Event) {
-        if let Err(breach) = self.follow(&event) {
-            self.breach
-                .get_or_insert(format!("{breach}: {event:.300?}"));
-        }
-        match event {
-            Event::Batch(batch) => {
-                let place = |offset| (batch.topic.clone(), batch.partition.unwrap(), offset);
-                (self.records).extend(
-                    batch
-                        .records
-                        .iter()
-                        .map(|it| (place(it.offset()), it.clone())),
-                );
-            }
-            other => self.events.push(other),
-        }
-    }
-
-    fn follow(&mut self, event: &Event) -> Result<(), &'static str> {
-        let require = |holds: bool, breach| if holds { Ok(()) } else { Err(breach) };
-        let key = |topic: &String, partition: Option<i32>| (topic.clone(), partition.unwrap());
-        require(
-            self.events.is_empty() == matches!(event, Event::Opened(_)),
-            "Opened is not first",
-        )?;
-        match event {
-            Event::Assigned(assigned) => assigned.partitions.iter().try_for_each(|it| {
-                let before = self.owned.insert(key(&it.topic, it.partition), it.offset);
-                require(before.is_none(), "assigned twice")
-            }),
-            Event::Batch(batch) => {
-                let next = self.owned.get_mut(&key(&batch.topic, batch.partition));
-                let next = next
-                    .and_then(Option::as_mut)
-                    .ok_or("not owned, or being revoked")?;
-                (self.records.len() as u64 + 1..)
-                    .zip(&batch.records)
-                    .try_for_each(|(id, it)| {
-                        let least = std::mem::replace(next, it.offset() + 1);
-                        require(
-                            it.id == id && it.offset() >= least,
-                            "ids or offsets out of order",
-                        )
-                    })
-            }
-            Event::Committed(committed) => committed.offsets.iter().try_for_each(|it| {
-                require(
-                    self.owned.contains_key(&key(&it.topic, it.partition)),
-                    "not owned",
-                )
-            }),
-            Event::Revoking(revoking) => revoking.partitions.iter().try_for_each(|it| {
-                let before = self.owned.insert(key(&it.topic, it.partition), None);
-                require(before.flatten().is_some(), "not owned, or revoking twice")
-            }),
-            Event::Revoked(revoked) => revoked.partitions.iter().try_for_each(|it| {
-                let before = self
-                    .owned
-                    .remove(&key(&it.topic, it.partition))
-                    .ok_or("not owned")?;
-                require(revoked.lost || before.is_none(), "revoked without Revoking")
-            }),
-            _ => Ok(()),
-        }
-    }
+    });
+    Ok(ack.into_iter().chain(nack).collect())
 }
 
 /// Dropping it cancels the call.
@@ -166,7 +61,7 @@ pub struct Session {
     _reader: AbortOnDropHandle<()>,
 }
 
-fn request(command: Command, command_id: &str) -> v1::SubscribeRequest {
+pub fn request(command: Command, command_id: &str) -> v1::SubscribeRequest {
     v1::SubscribeRequest {
         command: Some(command),
         command_id: command_id.into(),
@@ -178,36 +73,58 @@ impl Session {
         Self::begin_with(channel, Command::Open(open), acks)
     }
 
+    pub fn answering(channel: Channel, open: v1::Open, policy: Policy) -> Self {
+        Self::run(channel, Command::Open(open), policy)
+    }
+
     pub fn begin_with(channel: Channel, first: Command, acks: bool) -> Self {
-        let most = match &first {
-            Command::Open(open) => open.window.unwrap_or_default().max_message_bytes,
-            _ => 0,
+        Self::run(
+            channel,
+            first,
+            if acks {
+                |_| Answer::Ack
+            } else {
+                |_| Answer::Withhold
+            },
+        )
+    }
+
+    fn run(channel: Channel, first: Command, policy: Policy) -> Self {
+        let (most, is_keyed) = match &first {
+            Command::Open(open) => (
+                open.window.unwrap_or_default().max_message_bytes,
+                open.one_per_key,
+            ),
+            _ => (0, false),
         };
         let most = if most == 0 { 4 << 20 } else { most as usize };
         let (requests, outbound) = mpsc::channel(1024);
         requests.try_send(request(first, "")).unwrap();
-        let (writer, history) = watch::channel(History::default());
+        let (writer, history) = watch::channel(History::new(is_keyed));
         let acker = requests.downgrade();
         let reader = tokio::spawn(async move {
             let read = async {
+                // tonic cancels a call only once both of its streams are gone.
+                let (_is_reading, stopped) = oneshot::channel::<()>();
                 let mut client =
                     ConsumerServiceClient::new(channel).max_decoding_message_size(most);
                 let mut stream = client
-                    .subscribe(ReceiverStream::new(outbound))
+                    .subscribe(ReceiverStream::new(outbound).take_until(stopped))
                     .await?
                     .into_inner();
                 while let Some(response) = stream.message().await? {
                     let event = response.event.unwrap();
-                    if let (Event::Batch(batch), Some(acker), true) =
-                        (&event, acker.upgrade(), acks)
-                    {
-                        let ids = batch.records.iter().map(|it| it.id).collect();
-                        acker
-                            .send(request(Command::Ack(v1::Ack { ids, through: 0 }), ""))
-                            .await
-                            .ok();
+                    let commands = match &event {
+                        Event::Batch(batch) => answers(batch, policy),
+                        _ => Ok(Vec::new()),
+                    };
+                    for command in commands.iter().flatten() {
+                        if let Some(acker) = acker.upgrade() {
+                            acker.send(request(command.clone(), "")).await.ok();
+                        }
                     }
                     writer.send_modify(|history| history.write_down(event));
+                    commands?;
                 }
                 Ok(())
             };
@@ -302,7 +219,11 @@ impl Session {
 
     /// Waits for the Reply. An error is its reason.
     pub async fn ask(&self, command: Command) -> Result<(), String> {
-        let id = unique("command");
+        let id = unique(if matches!(command, Command::Seek(_)) {
+            SEEK
+        } else {
+            "command"
+        });
         self.send(command, &id).await;
         let reply = |event: &Event| match event {
             Event::Reply(reply) if reply.command_id == id => Some(reply.problem.clone()),
@@ -320,6 +241,19 @@ impl Session {
         self.ask(Command::Ack(v1::Ack { ids, through: 0 }))
             .await
             .unwrap();
+    }
+
+    pub async fn nack(
+        &self,
+        ids: impl IntoIterator<Item = u64>,
+        change: impl FnOnce(&mut v1::Nack),
+    ) {
+        let mut nack = v1::Nack {
+            ids: ids.into_iter().collect(),
+            ..Default::default()
+        };
+        change(&mut nack);
+        self.ask(Command::Nack(nack)).await.unwrap();
     }
 
     pub async fn commit(&self) {

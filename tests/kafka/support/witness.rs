@@ -15,6 +15,19 @@ pub fn base64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
 }
 
+pub fn unbase64(text: &Value) -> Option<Vec<u8>> {
+    Some(STANDARD.decode(text.as_str()?).unwrap())
+}
+
+/// One of the headers that a dead letter has gained.
+pub fn origin(letter: &Value, name: &str) -> String {
+    let mut headers = letter["headers"].as_array().unwrap().iter();
+    let header = headers
+        .rfind(|it| it[0] == format!("topicwire.dlq.{name}"))
+        .unwrap();
+    String::from_utf8(unbase64(&header[1]).unwrap()).unwrap()
+}
+
 impl Kafka {
     pub async fn ask(&self, request: Value) -> Value {
         let mut socket = TcpStream::connect(("127.0.0.1", self.witness_port))
@@ -66,13 +79,13 @@ impl Kafka {
             .await;
     }
 
-    /// Returns each record's partition.
+    /// Returns each record's partition and offset.
     pub async fn write(
         &self,
         topic: &str,
         records: impl IntoIterator<Item = Value>,
         settings: Value,
-    ) -> Vec<i32> {
+    ) -> Vec<(i32, i64)> {
         let records: Value = records.into_iter().collect();
         let request =
             json!({"op": "write", "topic": topic, "records": records, "settings": settings});

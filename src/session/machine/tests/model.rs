@@ -238,9 +238,11 @@ impl Model {
                     let log = &self.logs[&start.partition];
                     let spell = Spell {
                         start: start.offset,
-                        inherited: (log.stored == start.offset)
-                            .then(|| log.marks.clone())
-                            .unwrap_or_default(),
+                        inherited: if log.stored == start.offset {
+                            log.marks.clone()
+                        } else {
+                            Default::default()
+                        },
                         is_paused: self.is_paused || self.rules.start_paused,
                         ..Spell::default()
                     };

@@ -1,0 +1,110 @@
+//! A client that opens sessions until it is dismissed, and misbehaves when it is told to.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use tokio_util::task::AbortOnDropHandle;
+use tonic::transport::Channel;
+
+use super::{
+    journal::{Millis, Role, SharedJournal},
+    visit::Visit,
+};
+use crate::support::{OpenExt, Proxy, millis, v1};
+
+pub const WINDOW: u32 = 500;
+pub const DRAIN_MS: Millis = 6000;
+pub const ACK_TIMEOUT_MS: u64 = 8000;
+/// In the Kafka client id of each session's handles.
+pub const CLIENT_ID: &str = "chaos-client";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mood {
+    #[default]
+    Willing,
+    Deaf,
+    Withholding,
+    Nacking,
+    /// Adds repeated, stale and invented ids to its acks.
+    Confusing,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Exit {
+    Close,
+    Cancel,
+    HalfClose,
+}
+
+/// Where a client finds its orders, and shows how it fares.
+#[derive(Default)]
+pub struct Desk {
+    pub mood: Mood,
+    /// Taken when it is carried out.
+    pub exit: Option<Exit>,
+    pub wants_pause: bool,
+    pub is_dismissed: bool,
+    /// Its session has had an Assigned, and is not ending.
+    pub is_ready: bool,
+    pub is_paused: bool,
+    pub owns: usize,
+    pub received: usize,
+    /// How often its mood has made a difference.
+    pub misdeeds: usize,
+}
+
+pub struct Client {
+    pub proxy: Proxy,
+    desk: Arc<Mutex<Desk>>,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Client {
+    pub fn start(
+        proxy: Proxy,
+        role: Role,
+        open: v1::Open,
+        seed: u64,
+        journal: SharedJournal,
+    ) -> Self {
+        let open =
+            open.windowed(|it| (it.max_records, it.ack_timeout) = (WINDOW, millis(ACK_TIMEOUT_MS)));
+        let open = open.with(|it| {
+            it.ack_mode = v1::AckMode::Manual.into();
+            it.one_per_key = role == Role::KeyedWorker;
+            it.drain_timeout = millis(DRAIN_MS as u64);
+            it.client_id = CLIENT_ID.into();
+        });
+        let (desk, address) = (Arc::<Mutex<Desk>>::default(), proxy.address.clone());
+        let ours = desk.clone();
+        let task = tokio::spawn(async move {
+            let mut random = fastrand::Rng::with_seed(seed);
+            while !ours.lock().unwrap().is_dismissed {
+                let channel = Channel::from_shared(format!("http://{address}")).unwrap();
+                let visit = Visit::new(role, &ours, &journal, random.fork());
+                visit.run(channel.connect_lazy(), open.clone()).await;
+                tokio::time::sleep(Duration::from_millis(random.u64(20..200))).await;
+            }
+        });
+        Self {
+            proxy,
+            desk,
+            task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    pub fn desk(&self) -> MutexGuard<'_, Desk> {
+        self.desk.lock().unwrap()
+    }
+
+    pub fn dismiss(&self) {
+        let mut desk = self.desk();
+        (desk.is_dismissed, desk.exit) = (true, Some(Exit::Close));
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.task.is_finished()
+    }
+}

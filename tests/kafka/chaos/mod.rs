@@ -1,0 +1,63 @@
+//! Three brokers, two replicas and six clients under faults. `make chaos` runs it for longer.
+//!
+//! A seed fixes the order of the faults, though not the timing of the processes.
+
+mod bad_histories;
+mod checks;
+mod client;
+mod data_faults;
+mod evidence;
+mod faults;
+mod journal;
+mod repeats;
+mod report;
+mod rig;
+mod run;
+mod strikes;
+mod traffic;
+mod visit;
+
+use std::time::Duration;
+
+use report::Report;
+use rig::Rig;
+use run::{Run, assignor, log_file};
+
+fn setting(name: &str, default: u64) -> u64 {
+    let parse = |it: String| {
+        it.parse()
+            .unwrap_or_else(|_| panic!("{name} must be a number"))
+    };
+    std::env::var(name).map_or(default, parse)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn every_promise_holds_under_faults() {
+    let (first, count) = (setting("CHAOS_SEED", 1), setting("CHAOS_SEEDS", 1));
+    let duration = Duration::from_secs(setting("CHAOS_SECONDS", 10));
+    let (rig, mut total, mut failed) = (Rig::start().await, Report::default(), Vec::new());
+    for seed in first..first + count {
+        println!("\nSeed {seed}, with the {:?} assignor", assignor(seed));
+        let journal = Run::start(&rig, seed).await.live(seed, duration).await;
+        let mut report = Report::default();
+        report.add(&journal);
+        total.add(&journal);
+        println!("{report}");
+        for (promise, check) in checks::CHECKS {
+            let breaches = check(&journal);
+            if !breaches.is_empty() {
+                let (count, some) = (breaches.len(), &breaches[..breaches.len().min(8)]);
+                println!("BROKEN, {count} times: {promise}: {some:#?}");
+                println!("The replicas' logs are in {}", log_file(seed).display());
+                failed.push((seed, promise));
+            }
+        }
+        if report.records < 5000 || report.faults.len() < 5 {
+            failed.push((seed, "enough happened to tell"));
+        }
+    }
+    if count > 1 {
+        println!("\nAll {count} seeds\n{total}");
+    }
+    assert_eq!(failed, []);
+}

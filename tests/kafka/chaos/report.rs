@@ -1,0 +1,88 @@
+//! The figures of one run, or of several.
+
+use std::{collections::BTreeMap, fmt};
+
+use super::{
+    checks::{early_commits, losses},
+    faults::Fault,
+    journal::{Journal, Kind, Millis},
+    repeats::{Cause, repeats},
+};
+
+#[derive(Default)]
+pub struct Report {
+    pub records: usize,
+    pub faults: BTreeMap<Fault, usize>,
+    commits: usize,
+    early_commits: usize,
+    losses: usize,
+    letters: usize,
+    crashes: usize,
+    duplicates: BTreeMap<Cause, usize>,
+    /// The longest that a record waited for its first delivery.
+    longest_stall: Millis,
+    peak_mebibytes: u64,
+}
+
+impl Report {
+    pub fn add(&mut self, journal: &Journal) {
+        let deliveries = journal.deliveries();
+        for (log, offset, record) in journal.records().filter(|it| it.2.kind != Kind::Aborted) {
+            self.records += 1;
+            if let Some(all) = deliveries.get(&(log, offset)) {
+                self.longest_stall = self.longest_stall.max(all[0].1.at - record.at);
+            }
+        }
+        for fired in &journal.fired {
+            *self.faults.entry(fired.fault).or_default() += 1;
+        }
+        for (.., cause) in repeats(journal) {
+            *self.duplicates.entry(cause).or_default() += 1;
+        }
+        self.commits += journal.stored.len();
+        self.early_commits += early_commits(journal).len();
+        self.losses += losses(journal).len();
+        self.letters += journal.letters.len();
+        self.crashes += journal.crashes.len();
+        self.peak_mebibytes = self.peak_mebibytes.max(journal.peak_mebibytes);
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(
+            out,
+            "{:>9} records, {} of them dead letters",
+            self.records, self.letters
+        )?;
+        writeln!(
+            out,
+            "{:>9} faults fired",
+            self.faults.values().sum::<usize>()
+        )?;
+        for (fault, count) in &self.faults {
+            writeln!(out, "{count:>14} {fault:?}")?;
+        }
+        writeln!(out, "{:>9} losses", self.losses)?;
+        writeln!(
+            out,
+            "{:>9} early commits, of {}",
+            self.early_commits, self.commits
+        )?;
+        writeln!(out, "{:>9} crashes", self.crashes)?;
+        writeln!(
+            out,
+            "{:>9} duplicates",
+            self.duplicates.values().sum::<usize>()
+        )?;
+        for (cause, count) in &self.duplicates {
+            writeln!(out, "{count:>14} {cause}")?;
+        }
+        writeln!(out, "{:>9} ms, the longest stall", self.longest_stall)?;
+        write!(
+            out,
+            "{:>9} MiB, a replica's peak memory",
+            self.peak_mebibytes
+        )
+    }
+}

@@ -1,0 +1,59 @@
+//! Three brokers, and a proxy between each of them and each replica.
+
+use tokio::sync::Mutex;
+
+use crate::support::{Kafka, Node, Proxy, Server, free_port};
+
+pub const REPLICAS: usize = 2;
+
+pub struct Rig {
+    pub kafka: Kafka,
+    pub nodes: Vec<Mutex<Node>>,
+    /// For each replica, its proxies.
+    pub links: [Vec<Proxy>; REPLICAS],
+}
+
+impl Rig {
+    pub async fn start() -> Self {
+        let mut kafka = Kafka::stopped_cluster(&[
+            "min.insync.replicas=2",
+            "transaction.state.log.replication.factor=3",
+            "broker.heartbeat.interval.ms=500",
+            "broker.session.timeout.ms=6000",
+            "log.cleaner.backoff.ms=200",
+            "group.consumer.heartbeat.interval.ms=500",
+            "group.consumer.min.heartbeat.interval.ms=500",
+            "group.consumer.session.timeout.ms=10000",
+            "group.consumer.min.session.timeout.ms=10000",
+        ])
+        .await;
+        let mut links = [(); REPLICAS].map(|()| Vec::new());
+        for (replica, proxies) in links.iter_mut().enumerate() {
+            for node in &mut kafka.nodes {
+                let address = format!("127.0.0.1:{}", free_port());
+                let proxy = Proxy::to(&[&address]).await;
+                node.listen(
+                    &format!("REPLICA{replica}"),
+                    "PLAINTEXT",
+                    &address,
+                    &proxy.address,
+                );
+                proxies.push(proxy);
+            }
+        }
+        kafka.resume().await;
+        let nodes = kafka.nodes.drain(..).map(Mutex::new).collect();
+        Self {
+            kafka,
+            nodes,
+            links,
+        }
+    }
+
+    pub async fn start_replica(&self, replica: usize) -> Server {
+        let brokers = Vec::from_iter(self.links[replica].iter().map(|it| it.address.as_str()));
+        let server = Server::serving(&["--bootstrap-server", &brokers.join(",")]).await;
+        server.ready().await;
+        server
+    }
+}

@@ -1,0 +1,256 @@
+//! One seed's run: replicas, clients and topics of its own, and the evidence gathered at its end.
+
+use std::{
+    cell::{Cell, RefCell},
+    io::Write,
+    path::PathBuf,
+    time::Duration,
+};
+
+use serde_json::json;
+use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    client::{CLIENT_ID, Client},
+    evidence::{letters, stored_commits, watch_topics},
+    faults::fire_all,
+    journal::{Journal, Kind, Log, Role, SharedJournal},
+    rig::{REPLICAS, Rig},
+    traffic::Traffic,
+};
+use crate::support::{v1::Assignor, *};
+
+const MAX_ATTEMPTS: u32 = 5;
+
+pub fn assignor(seed: u64) -> Assignor {
+    use Assignor::*;
+    [Broker, CooperativeSticky, Range, RoundRobin][seed as usize % 4]
+}
+
+/// Where the replicas' logs go.
+pub fn log_file(seed: u64) -> PathBuf {
+    PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("chaos-{seed}.log"))
+}
+
+pub struct TopicNames {
+    /// Has the steady flow of records.
+    pub steady: String,
+    /// Is cut short and created again.
+    pub brief: String,
+    pub compacted: String,
+}
+
+pub struct Run<'a> {
+    pub rig: &'a Rig,
+    pub journal: SharedJournal,
+    pub traffic: Traffic<'a>,
+    pub topics: TopicNames,
+    pub replicas: Vec<Mutex<Server>>,
+    pub workers: Vec<Client>,
+    pub listeners: Vec<Client>,
+    /// The group's id, and how its topics' and broadcasts' names begin.
+    name: String,
+    dead_letters: String,
+    random: RefCell<fastrand::Rng>,
+    log: std::fs::File,
+    _watches: Vec<AbortOnDropHandle<()>>,
+}
+
+impl<'a> Run<'a> {
+    pub async fn start(rig: &'a Rig, seed: u64) -> Self {
+        let (name, dead_letters) = (unique("chaos"), unique("dead"));
+        let (journal, mut random) = (SharedJournal::default(), fastrand::Rng::with_seed(seed));
+        let traffic = Traffic::new(&rig.kafka, journal.clone(), random.fork());
+        let [steady, brief, compacted] =
+            ["steady", "brief", "compacted"].map(|it| format!("{name}-{it}"));
+        let compacting =
+            json!({"cleanup.policy": "compact", "segment.ms": 100, "min.cleanable.dirty.ratio": 0});
+        traffic.create(&steady, 8, json!({})).await;
+        traffic.create(&brief, 1, json!({})).await;
+        traffic.create(&compacted, 1, compacting).await;
+        let stamping = json!({"message.timestamp.type": "LogAppendTime"});
+        rig.kafka.create_with(&dead_letters, 1, stamping).await;
+
+        let mut replicas = Vec::new();
+        for replica in 0..REPLICAS {
+            replicas.push(rig.start_replica(replica).await);
+        }
+        let (one, other) = (replicas[0].address.as_str(), replicas[1].address.as_str());
+        let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
+            .burying(MAX_ATTEMPTS, &dead_letters)
+            .windowed(|it| it.max_message_bytes = 64 << 10);
+        let mut workers = Vec::new();
+        for (role, open, targets) in [
+            (Role::Worker, working.clone(), [one, other]),
+            (Role::Worker, working.clone(), [other, one]),
+            (Role::KeyedWorker, working.clone(), [one, other]),
+            (Role::KeyedWorker, working, [other, one]),
+            (
+                Role::Listener,
+                of_prefix(&name).broadcast(&format!("{name}-cast")),
+                [one; 2],
+            ),
+            (Role::Listener, of_prefix(&name), [other; 2]),
+        ] {
+            let proxy = Proxy::to(&targets).await;
+            workers.push(Client::start(
+                proxy,
+                role,
+                open,
+                random.u64(..),
+                journal.clone(),
+            ));
+        }
+        let watch = |(index, it): (usize, &Server)| {
+            let watch = watch_topics(index, it.topics(), name.clone(), journal.clone());
+            AbortOnDropHandle::new(tokio::spawn(watch))
+        };
+        Self {
+            _watches: replicas.iter().enumerate().map(watch).collect(),
+            rig,
+            journal,
+            traffic,
+            topics: TopicNames {
+                steady,
+                brief,
+                compacted,
+            },
+            replicas: replicas.into_iter().map(Mutex::new).collect(),
+            listeners: workers.split_off(4),
+            workers,
+            name,
+            dead_letters,
+            random: random.into(),
+            log: std::fs::File::create(log_file(seed)).unwrap(),
+        }
+    }
+
+    pub fn pick(&self, below: usize) -> usize {
+        self.random.borrow_mut().usize(..below)
+    }
+
+    fn clients(&self) -> impl Iterator<Item = &Client> {
+        self.workers.iter().chain(&self.listeners)
+    }
+
+    pub async fn live(self, seed: u64, duration: Duration) -> Journal {
+        let is_over = Cell::new(false);
+        tokio::join!(self.traffic.flow(&self.topics.steady, &is_over), async {
+            if self.settles().await {
+                fire_all(&self, seed, duration).await;
+            }
+            is_over.set(true);
+        });
+        for log in self.traffic.logs() {
+            let last = vec![(log.partition, Kind::Healthy, Some(unique("last")))];
+            self.traffic.write(&log.topic, last, json!({})).await;
+        }
+        self.settles().await;
+        self.clients().for_each(Client::dismiss);
+        comes_true(async || self.leftovers().await.is_empty()).await;
+        comes_true(async || {
+            let journal = self.journal.lock();
+            (0..REPLICAS).all(|it| journal.watches.get(&it) == Some(&journal.topics))
+        })
+        .await;
+        for replica in &self.replicas {
+            let process = &mut replica.lock().await.process;
+            self.examine(process);
+            self.keep_log(process);
+        }
+        let kafka = &self.rig.kafka;
+        let leftovers = self.leftovers().await;
+        let stored = stored_commits(kafka, &self.name).await;
+        let letters = letters(kafka, &self.dead_letters).await;
+        Journal {
+            leftovers,
+            stored,
+            letters,
+            ..std::mem::take(&mut self.journal.lock())
+        }
+    }
+
+    /// Waits until every client is at work, and the commits have passed all that is written now.
+    pub async fn settles(&self) -> bool {
+        let end = |log: Log| {
+            let last = self
+                .journal
+                .lock()
+                .written
+                .get(&log)
+                .and_then(|it| it.keys().last().copied());
+            (log, last.map_or(0, |it| it + 1))
+        };
+        let mut behind = Vec::from_iter(self.traffic.logs().into_iter().map(end));
+        if !self.journal.lock().stuck.is_empty() {
+            return false;
+        }
+        let has_settled = comes_true(async || {
+            let commits = self.rig.kafka.commits(&self.name).await;
+            behind.retain(|(log, end)| {
+                let commit = commits.get(&(log.topic.to_string(), log.partition));
+                commit.is_none_or(|(offset, said)| offset < end || !said.contains(&*log.topic_id))
+            });
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            behind.is_empty() && self.clients().all(|it| it.desk().is_ready)
+        });
+        let has_settled = has_settled.await;
+        assert!(
+            has_settled || !behind.is_empty(),
+            "a client cannot open a session"
+        );
+        self.journal.lock().stuck = behind.into_iter().map(|(log, _)| log).collect();
+        has_settled
+    }
+
+    /// Notes a replica's memory, and says whether it is running.
+    pub fn examine(&self, replica: &mut Process) -> bool {
+        let (is_running, mut journal) = (replica.is_running(), self.journal.lock());
+        if is_running {
+            journal.peak_mebibytes = journal.peak_mebibytes.max(replica.peak_mebibytes());
+        } else {
+            journal
+                .crashes
+                .push(format!("a replica ended: {}", replica.stderr()));
+        }
+        is_running
+    }
+
+    pub fn keep_log(&self, replica: &Process) {
+        let log = replica.stderr();
+        writeln!(&self.log, "{log}").unwrap();
+        let panics = log.lines().filter(|it| it.contains("panicked"));
+        self.journal.lock().crashes.extend(panics.map(String::from));
+    }
+
+    async fn leftovers(&self) -> Vec<String> {
+        let (kafka, mut threads) = (&self.rig.kafka, 0);
+        for replica in &self.replicas {
+            threads += replica.lock().await.process.threads_named("session");
+        }
+        let links = self.rig.links.iter().flatten();
+        let counts = [
+            (
+                "open streams",
+                self.clients().filter(|it| !it.is_gone()).count(),
+            ),
+            ("threads", threads),
+            (
+                "sockets",
+                links.map(|it| it.connections_of(CLIENT_ID)).sum(),
+            ),
+            (
+                "groups with members",
+                usize::from(!kafka.is_vacant(&self.name).await),
+            ),
+            (
+                "broadcast groups",
+                kafka.groups(&format!("{}-cast", self.name)).await.len(),
+            ),
+        ];
+        let left = counts.into_iter().filter(|(_, count)| *count > 0);
+        left.map(|(what, count)| format!("{count} {what}"))
+            .collect()
+    }
+}

@@ -1,0 +1,164 @@
+//! Topics, and the records that Kafka's Java producer writes to them.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+
+use super::journal::{Content, Kind, Log, SharedJournal, Written, now};
+use crate::support::{Kafka, base64};
+
+const RECORDS_PER_SECOND: u128 = 2000;
+
+pub struct Traffic<'a> {
+    kafka: &'a Kafka,
+    journal: SharedJournal,
+    random: RefCell<fastrand::Rng>,
+    serial: Cell<u64>,
+    /// Each topic's id and partition count.
+    topics: RefCell<BTreeMap<String, (Arc<str>, i32)>>,
+}
+
+impl<'a> Traffic<'a> {
+    pub fn new(kafka: &'a Kafka, journal: SharedJournal, random: fastrand::Rng) -> Self {
+        Self {
+            kafka,
+            journal,
+            random: random.into(),
+            serial: 0.into(),
+            topics: RefCell::default(),
+        }
+    }
+
+    pub async fn create(&self, topic: &str, partitions: i32, settings: Value) {
+        let id = self.kafka.create_with(topic, partitions, settings).await;
+        self.journal.lock().topics.insert(id.clone(), partitions);
+        (self.topics.borrow_mut()).insert(topic.into(), (id.into(), partitions));
+    }
+
+    pub async fn delete(&self, topic: &str) {
+        let (id, _) = self.topics.borrow_mut().remove(topic).unwrap();
+        self.journal.lock().topics.remove(&*id);
+        self.journal.lock().deleted.insert(id.to_string(), now());
+        self.kafka.delete(topic).await;
+    }
+
+    pub async fn add_partition(&self, topic: &str) {
+        let (id, count) = self.topics.borrow()[topic].clone();
+        self.kafka.grow(topic, count + 1).await;
+        self.journal.lock().topics.insert(id.to_string(), count + 1);
+        self.topics
+            .borrow_mut()
+            .insert(topic.into(), (id, count + 1));
+    }
+
+    /// The partitions that exist now.
+    pub fn logs(&self) -> Vec<Log> {
+        let of_topic = |(topic, (id, count)): (&String, &(Arc<str>, i32))| {
+            let log = |partition| Log {
+                topic: topic.as_str().into(),
+                topic_id: id.clone(),
+                partition,
+            };
+            Vec::from_iter((0..*count).map(log))
+        };
+        self.topics.borrow().iter().flat_map(of_topic).collect()
+    }
+
+    /// Writes at a steady rate until `is_over`.
+    pub async fn flow(&self, topic: &str, is_over: &Cell<bool>) {
+        let (began, mut count) = (Instant::now(), 0);
+        while !is_over.get() {
+            tokio::time::sleep(Duration::from_millis(150)).await;
+            let due = (began.elapsed().as_millis() * RECORDS_PER_SECOND / 1000 - count).min(3000);
+            count += due;
+            let partitions = self.topics.borrow()[topic].1;
+            let record = |_| {
+                let mut random = self.random.borrow_mut();
+                let kind = match random.u32(..2000) {
+                    0 => Kind::Poison,
+                    1..=10 => Kind::Flaky,
+                    _ => Kind::Healthy,
+                };
+                let key = (random.u8(..10) > 0).then(|| format!("key{}", random.u32(..300)));
+                (random.i32(0..partitions), kind, key)
+            };
+            self.write(topic, (0..due).map(record).collect(), json!({}))
+                .await;
+        }
+    }
+
+    /// Takes partitions, kinds and keys. Returns the last record's offset.
+    pub async fn write(
+        &self,
+        topic: &str,
+        records: Vec<(i32, Kind, Option<String>)>,
+        settings: Value,
+    ) -> i64 {
+        let contents = Vec::from_iter(
+            records
+                .iter()
+                .map(|(_, kind, key)| self.content(*kind, key)),
+        );
+        let as_json = |((partition, ..), it): (&(i32, _, _), &Content)| {
+            let headers =
+                (it.headers.iter()).map(|(key, value)| json!([key, value.as_ref().map(base64)]));
+            json!({
+                "partition": partition, "timestamp": it.timestamp, "headers": Vec::from_iter(headers),
+                "key": it.key.as_ref().map(base64), "value": it.value.as_ref().map(base64),
+            })
+        };
+        let (at, topic_id) = (now(), self.topics.borrow()[topic].0.clone());
+        let places = self
+            .kafka
+            .write(topic, records.iter().zip(&contents).map(as_json), settings)
+            .await;
+        let (mut journal, topic) = (self.journal.lock(), Arc::<str>::from(topic));
+        for ((&(partition, offset), &(_, kind, _)), content) in
+            places.iter().zip(&records).zip(contents)
+        {
+            let log = Log {
+                topic: topic.clone(),
+                topic_id: topic_id.clone(),
+                partition,
+            };
+            let written = Written {
+                kind,
+                digest: content.digest(),
+                at,
+            };
+            let before = journal
+                .written
+                .entry(log)
+                .or_default()
+                .insert(offset, written);
+            assert!(before.is_none(), "Kafka gave out an offset twice");
+        }
+        places.last().map_or(0, |it| it.1)
+    }
+
+    /// No two are alike.
+    fn content(&self, kind: Kind, key: &Option<String>) -> Content {
+        let mut random = self.random.borrow_mut();
+        let serial = self.serial.replace(self.serial.get() + 1);
+        let size = match random.u8(..50) {
+            _ if kind == Kind::Oversize => Some(100_000),
+            0 => None,
+            _ => Some(random.usize(..60)),
+        };
+        Content {
+            key: key.clone().map(String::into_bytes),
+            value: size.map(|size| {
+                std::iter::repeat_with(|| random.u8(..))
+                    .take(size)
+                    .collect()
+            }),
+            headers: vec![(kind.to_string(), Some(serial.to_be_bytes().into()))],
+            timestamp: now(),
+        }
+    }
+}

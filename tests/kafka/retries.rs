@@ -1,0 +1,474 @@
+//! Nacks and dead letters.
+
+use serde_json::{Value, json};
+use tonic::Code;
+
+use crate::support::*;
+
+fn attempts(history: &History) -> Vec<(i64, u32)> {
+    let records = history.records.iter();
+    records.map(|(_, it)| (it.offset(), it.retries)).collect()
+}
+
+async fn dead_letter_topic(kafka: &Kafka) -> String {
+    let topic = unique("dead");
+    kafka.create(&topic, 1).await;
+    topic
+}
+
+async fn metadata(kafka: &Kafka, group: &str) -> String {
+    kafka.commits(group).await.into_values().next().unwrap().1
+}
+
+/// Each letter's offset and attempts.
+async fn letters(kafka: &Kafka, topic: &str) -> Vec<(String, String)> {
+    let told = |it: &Value| (origin(it, "offset"), origin(it, "attempts"));
+    kafka.read(topic).await.iter().map(told).collect()
+}
+
+#[tokio::test]
+async fn an_ack_through_does_not_pass_a_nacked_record() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 11).await;
+    let session = server.open(of_topic(&topic).in_group(&group)).await;
+    session.receives(11).await;
+    let reason = "the database is away\n\u{1b}[2J";
+    session
+        .nack([6], |it| {
+            (it.delay, it.reason) = (millis(3_600_000), reason.into())
+        })
+        .await;
+    let (ids, through) = (vec![6], 11);
+    session
+        .ask(Command::Ack(v1::Ack { ids, through }))
+        .await
+        .unwrap();
+    session.commit().await;
+    assert_eq!(kafka.offsets(&group).await, [5]);
+    assert!(metadata(kafka, &group).await.ends_with(" attempts=5:1"));
+
+    let listed = server.sessions().await.remove(0);
+    assert_eq!(
+        (
+            listed.unacked_records,
+            listed.oldest_unacked.unwrap().offset()
+        ),
+        (1, 5)
+    );
+    assert_eq!(listed.last_nack_reason, reason);
+    let (_, table) = Process::run(&mut server.cli("sessions"), b"").await;
+    assert!(table.stdout()[1].ends_with("the database is away"));
+    assert_eq!(session.close().await.records.len(), 11);
+}
+
+#[tokio::test]
+async fn a_nacked_record_comes_again_no_sooner_than_its_delay_or_backoff() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 1).await;
+    let session = server.open(of_topic(&topic).in_group(&group)).await;
+    session.receives(1).await;
+    for (id, delay, least) in [(1, None, 100), (2, None, 200), (3, millis(700), 700)] {
+        let began = std::time::Instant::now();
+        session.nack([id], |it| it.delay = delay).await;
+        session.receives(id as usize + 1).await;
+        assert!(began.elapsed().as_millis() >= least);
+    }
+    session.ack([4]).await;
+    assert_eq!(
+        attempts(&session.close().await),
+        [(0, 0), (0, 1), (0, 2), (0, 3)]
+    );
+    assert_eq!(kafka.offsets(&group).await, [1]);
+    assert!(!metadata(kafka, &group).await.contains("attempts"));
+    assert!(
+        server
+            .metrics()
+            .await
+            .contains("topicwire_nacked_records_total 3\n")
+    );
+}
+
+#[tokio::test]
+async fn a_record_that_all_members_nack_holds_the_commit_and_stays_with_its_owner() {
+    let (kafka, server, topic) = stage(2).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0, 1], 10).await;
+    let open = of_topic(&topic).in_group_by(&group, v1::Assignor::Range);
+    let picky = |record: &v1::ConsumedRecord| match record.offset() {
+        5 => Answer::Nack,
+        _ => Answer::Ack,
+    };
+    let first = Session::answering(server.channel(), open.clone(), picky);
+    first
+        .until("many retries", |it| attempts(it).contains(&(5, 5)))
+        .await;
+    let second = Session::answering(server.channel(), open, picky);
+    kafka.settles_at(&group, &[1, 1]).await;
+
+    let inherited = second.receives(1).await.records[0].1.retries;
+    assert!(inherited > 0, "the count began again");
+    let settled = [&first, &second].map(|it| it.history().revocations().len());
+    second
+        .until("many retries", |it| {
+            attempts(it).contains(&(5, inherited + 30))
+        })
+        .await;
+    assert_eq!(
+        [&first, &second].map(|it| it.history().revocations().len()),
+        settled
+    );
+    assert_eq!(kafka.shares(&group).await, [1, 1]);
+    tokio::join!(first.close(), second.close());
+    assert_eq!(kafka.offsets(&group).await, [5, 5]);
+}
+
+#[tokio::test]
+async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
+    let kafka = Kafka::shared().await;
+    let (topic, group, dead) = (
+        unique("topic"),
+        unique("group"),
+        dead_letter_topic(kafka).await,
+    );
+    let (topic_id, server) = (kafka.create(&topic, 2).await, Server::start(kafka).await);
+    let headers = json!([["trace", base64([0xff, 0])], ["trace", null]]);
+    let bad = json!({"partition": 1, "key": base64("k"), "value": base64([0xfe]), "headers": headers, "timestamp": 1234});
+    kafka
+        .write(&topic, [bad, json!({"partition": 1})], json!({}))
+        .await;
+    let session = server
+        .open(of_topic(&topic).in_group(&group).burying(2, &dead))
+        .await;
+    session.receives(2).await;
+    session.nack([1], |it| it.reason = "first".into()).await;
+    session.receives(3).await;
+    session
+        .nack([3], |it| it.reason = "no such café\r\n".into())
+        .await;
+    session
+        .nack([2], |it| {
+            (it.dead_letter, it.reason) = (true, "é".repeat(5000))
+        })
+        .await;
+    assert_eq!(session.close().await.records.len(), 3);
+    assert_eq!(kafka.offsets(&group).await, [0, 2]);
+
+    let letters = kafka.read(&dead).await;
+    let added = [
+        ("format", "1"),
+        ("topic", &topic),
+        ("topic_id", &topic_id),
+        ("partition", "1"),
+        ("offset", "0"),
+        ("timestamp_ms", "1234"),
+        ("group", &group),
+        ("attempts", "2"),
+        ("reason", "no such café\r\n"),
+    ];
+    let added = added.map(|(name, value)| json!([format!("topicwire.dlq.{name}"), base64(value)]));
+    assert_eq!(
+        letters[0]["headers"],
+        json!([headers.as_array().unwrap(), &added[..]].concat())
+    );
+    assert_eq!(
+        (&letters[0]["key"], &letters[0]["value"]),
+        (&json!(base64("k")), &json!(base64([0xfe])))
+    );
+    assert!(
+        letters[0]["timestamp"].as_i64() > Some(1234),
+        "retention would take it at once"
+    );
+    assert!(letters[1]["key"].is_null() && letters[1]["value"].is_null());
+    assert_eq!(
+        (
+            origin(&letters[1], "attempts"),
+            origin(&letters[1], "reason")
+        ),
+        ("1".into(), "é".repeat(1024))
+    );
+    assert_eq!(letters.len(), 2);
+}
+
+#[tokio::test]
+async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
+    let (kafka, server, topic) = stage(2).await;
+    let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
+    kafka.fill(&topic, [0], 20).await;
+    kafka.fill(&topic, [1], 5).await;
+    let open = of_topic(&topic)
+        .in_group(&group)
+        .burying(2, &dead)
+        .to_the_end();
+    let mortal = |record: &v1::ConsumedRecord| match record.offset() {
+        7 => Answer::Die,
+        _ => Answer::Ack,
+    };
+    let mut lives = Vec::new();
+    loop {
+        let worker = Session::answering(server.channel(), open.clone(), mortal);
+        let survived = worker.end().await.is_ok();
+        lives.push(attempts(&worker.history()));
+        if survived {
+            break;
+        }
+        assert!(lives.len() < 4, "{lives:?}");
+        eventually("the session has ended", async || {
+            server.sessions().await.is_empty()
+        })
+        .await;
+        assert!(metadata(kafka, &group).await.contains(" suspect="));
+    }
+    // Among its neighbours it is only suspected. Then it fails twice alone.
+    let tries = lives.concat().into_iter().filter(|it| it.0 == 7);
+    assert_eq!(Vec::from_iter(tries), [(7, 0), (7, 0), (7, 1)]);
+    assert!(lives.concat().iter().all(|it| it.0 == 7 || it.1 == 0));
+    assert_eq!(letters(kafka, &dead).await, [("7".into(), "2".into())]);
+    assert_eq!(kafka.offsets(&group).await, [20, 5]);
+}
+
+#[tokio::test]
+async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
+    let (kafka, server, topic) = stage(1).await;
+    let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
+    kafka.fill(&topic, [0], 1).await;
+    let open = of_topic(&topic).in_group(&group).burying(1, &dead);
+    let hung = server
+        .refusal(open.clone().windowed(|it| it.ack_timeout = millis(500)))
+        .await;
+    assert_eq!(hung.code(), Code::Aborted);
+    assert!(
+        metadata(kafka, &group)
+            .await
+            .ends_with(" suspect=0 attempts=0:1")
+    );
+    kafka.fill(&topic, [0], 2).await;
+    assert_eq!(
+        server
+            .worker(open.to_the_end())
+            .await
+            .finish()
+            .await
+            .offsets(),
+        [1, 2]
+    );
+    assert!(origin(&kafka.read(&dead).await[0], "reason").contains("broke or timed out"));
+    assert_eq!(kafka.offsets(&group).await, [3]);
+}
+
+#[tokio::test]
+async fn suspects_come_one_at_a_time_only_with_a_retry_policy() {
+    let (kafka, server, topic) = stage(1).await;
+    let open = of_topic(&topic).in_group(&unique("group"));
+    kafka.fill(&topic, [0], 3).await;
+    for _ in 0..2 {
+        let mut careless = server.open(open.clone()).await;
+        careless.receives(3).await;
+        careless.half_close();
+        careless.finish().await;
+    }
+    kafka.fill(&topic, [0], 2).await;
+    let careful = server
+        .open(open.with(|it| it.retry = Some(Default::default())))
+        .await;
+    for id in 1..=3 {
+        careful.receives(id).await;
+        careful.commit().await;
+        assert_eq!(careful.history().records.len(), id);
+        careful.ack([id as u64]).await;
+    }
+    assert_eq!(
+        attempts(&careful.receives(5).await),
+        [0, 1, 2, 3, 4].map(|it| (it, 0))
+    );
+}
+
+#[tokio::test]
+async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
+    let (kafka, server, topic) = stage(1).await;
+    let (group, dead) = (unique("group"), format!("{topic}-dead"));
+    kafka.fill(&topic, [0], 2).await;
+    let session = server
+        .open(of_prefix(&topic).in_group(&group).burying(1, &dead))
+        .await;
+    assert_eq!(session.notice("DEAD_LETTER_FAILED").await.topic, dead);
+    session.receives(2).await;
+    session.nack([1], |_| {}).await;
+    session.ack([2]).await;
+    let failed = session
+        .until("a failure", |it| {
+            it.notices("DEAD_LETTER_FAILED").len() == 2
+        })
+        .await;
+    assert_eq!(failed.notices("DEAD_LETTER_FAILED")[1].offset, Some(0));
+    session.commit().await;
+    assert_eq!(kafka.offsets(&group).await, [0]);
+
+    kafka.create(&dead, 1).await;
+    eventually("the commit passes it", async || {
+        kafka.offsets(&group).await == [2]
+    })
+    .await;
+    assert_eq!(letters(kafka, &dead).await, [("0".into(), "1".into())]);
+    // The pattern takes a later topic, and never the dead letters.
+    kafka.create(&format!("{topic}-later"), 1).await;
+    assert!(
+        session
+            .owns(2)
+            .await
+            .assigned()
+            .iter()
+            .all(|it| it.topic != dead)
+    );
+    assert_eq!(
+        session.resubscribe(of_topic(&dead)).await,
+        Err("INVALID_ARGUMENT".into())
+    );
+}
+
+#[tokio::test]
+async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
+    let (kafka, server, topic) = stage(1).await;
+    let (group, dead) = (unique("group"), unique("dead"));
+    kafka
+        .create_with(&dead, 1, json!({"max.message.bytes": 2000}))
+        .await;
+    kafka
+        .write(
+            &topic,
+            [8, 5000, 8].map(|size| json!({"size": size})),
+            json!({}),
+        )
+        .await;
+    let session = server
+        .open(of_topic(&topic).in_group(&group).burying(1, &dead))
+        .await;
+    session.receives(3).await;
+    session.nack([1, 2, 3], |_| {}).await;
+    let notice = session.notice("DEAD_LETTER_FAILED").await;
+    assert!(notice.problem.unwrap().message.contains("too large"));
+    eventually("the others are stored", async || {
+        server.sessions().await[0].unacked_records == 1
+    })
+    .await;
+    session.close().await;
+    assert_eq!(
+        letters(kafka, &dead).await,
+        ["0", "2"].map(|it| (it.into(), "1".into()))
+    );
+    assert_eq!(kafka.offsets(&group).await, [1]);
+}
+
+#[tokio::test]
+async fn a_record_too_large_for_the_client_is_dead_lettered_with_a_notice() {
+    let (kafka, server, topic) = stage(1).await;
+    let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
+    kafka
+        .write(
+            &topic,
+            [8, 5000, 8].map(|size| json!({"size": size})),
+            json!({}),
+        )
+        .await;
+    let open = of_topic(&topic)
+        .in_group(&group)
+        .burying(3, &dead)
+        .to_the_end();
+    let history = server
+        .worker(open.windowed(|it| it.max_message_bytes = 2000))
+        .await
+        .finish()
+        .await;
+    assert_eq!(history.offsets(), [0, 2]);
+    assert_eq!(history.notices("RECORD_TOO_LARGE")[0].offset, Some(1));
+    assert_eq!(letters(kafka, &dead).await, [("1".into(), "0".into())]);
+    assert_eq!(kafka.offsets(&group).await, [3]);
+}
+
+#[tokio::test]
+async fn a_storm_of_nacks_stays_inside_the_window_and_is_paced() {
+    let (kafka, server, topic) = stage(1).await;
+    kafka.fill(&topic, [0], 1000).await;
+    let open = of_topic(&topic)
+        .in_group(&unique("group"))
+        .windowed(|it| it.max_records = 200);
+    let began = std::time::Instant::now();
+    let session = Session::answering(server.channel(), open, |_| Answer::Nack);
+    let history = session.receives(200 * 100).await;
+    assert!(
+        began.elapsed().as_millis() >= 99 * 10,
+        "a delay of zero was taken at its word"
+    );
+    assert!(history.offsets().iter().all(|&it| it < 200));
+    assert_eq!(history.notices("WINDOW_FULL_OF_NACKS").len(), 1);
+    assert!(server.process.peak_mebibytes() < 100);
+}
+
+#[tokio::test]
+async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
+    let (kafka, server, topic) = stage(1).await;
+    let grouped = || of_topic(&topic).in_group(&unique("group"));
+    for (open, field) in [
+        (grouped().burying(3, ""), "open.retry.dead_letter_topic"),
+        (grouped().burying(0, "dead"), "open.retry.max_attempts"),
+        (
+            grouped().burying(3, "no spaces"),
+            "open.retry.dead_letter_topic",
+        ),
+        (grouped().burying(3, &topic), "open.retry.dead_letter_topic"),
+        (
+            of_partitions(&topic, &[0]).in_group("g").burying(3, &topic),
+            "open.retry.dead_letter_topic",
+        ),
+        (of_topic(&topic).burying(3, "dead"), "open.retry"),
+        (
+            of_topic(&topic).with(|it| it.one_per_key = true),
+            "open.one_per_key",
+        ),
+    ] {
+        let status = server.refusal(open).await;
+        assert_eq!(status.code(), Code::InvalidArgument);
+        assert!(
+            status.message().starts_with(&format!("{field}:")),
+            "{status}"
+        );
+    }
+
+    kafka.fill(&topic, [0], 1).await;
+    let (manual, auto) = (
+        server.open(grouped()).await,
+        server.open(of_topic(&topic).at_earliest()).await,
+    );
+    tokio::join!(manual.receives(1), auto.receives(1));
+    let nack = |ids: &[u64], delay, dead_letter| {
+        Command::Nack(v1::Nack {
+            ids: ids.into(),
+            delay,
+            dead_letter,
+            reason: String::new(),
+        })
+    };
+    for (session, command, expected) in [
+        (&manual, nack(&[1, 2], None, false), "UNKNOWN_ID"),
+        (&manual, nack(&[1], None, true), "INVALID_ARGUMENT"),
+        (
+            &manual,
+            nack(&[1], millis(90_000_000), false),
+            "INVALID_ARGUMENT",
+        ),
+        (&auto, nack(&[1], None, false), "INVALID_ARGUMENT"),
+    ] {
+        assert_eq!(session.ask(command).await, Err(expected.into()));
+    }
+    manual.ack([1]).await;
+    assert_eq!(
+        server
+            .sessions()
+            .await
+            .iter()
+            .map(|it| it.unacked_records)
+            .sum::<u64>(),
+        0
+    );
+}

@@ -1,0 +1,161 @@
+//! All that a session has said, checked against the contract's order of events.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tonic::Status;
+
+use super::{Event, v1};
+
+/// A topic, a partition and an offset.
+pub type Place = (String, i32, i64);
+
+/// How the id of a Seek begins. Offsets may go back after its Reply.
+pub(super) const SEEK: &str = "seek";
+
+#[derive(Clone, Default)]
+pub struct History {
+    /// All but batches.
+    pub events: Vec<Event>,
+    pub records: Vec<(Place, v1::ConsumedRecord)>,
+    /// The least offset that may come next, or `None` once the partition is being revoked.
+    pub(super) owned: BTreeMap<(String, i32), Option<i64>>,
+    pub end: Option<Result<(), Status>>,
+    pub(super) breach: Option<String>,
+    is_keyed: bool,
+}
+
+impl History {
+    pub(super) fn new(is_keyed: bool) -> Self {
+        Self {
+            is_keyed,
+            ..Self::default()
+        }
+    }
+
+    pub fn places(&self) -> Vec<Place> {
+        self.records
+            .iter()
+            .map(|(place, _)| place.clone())
+            .collect()
+    }
+
+    pub fn offsets(&self) -> Vec<i64> {
+        self.records
+            .iter()
+            .map(|((_, _, offset), _)| *offset)
+            .collect()
+    }
+
+    pub fn owned(&self) -> BTreeSet<(String, i32)> {
+        self.owned.keys().cloned().collect()
+    }
+
+    pub fn opened(&self) -> &v1::Opened {
+        match &self.events[0] {
+            Event::Opened(opened) => opened,
+            other => panic!("{other:?} came before Opened"),
+        }
+    }
+
+    pub fn pick<T>(&self, pick: impl Fn(&Event) -> Option<T>) -> Vec<T> {
+        self.events.iter().filter_map(pick).collect()
+    }
+
+    pub fn has(&self, is_it: impl Fn(&Event) -> bool) -> bool {
+        self.events.iter().any(is_it)
+    }
+
+    pub fn notices(&self, reason: &str) -> Vec<v1::Notice> {
+        self.pick(|event| match event {
+            Event::Notice(it) if it.problem.as_ref()?.reason == reason => Some(it.clone()),
+            _ => None,
+        })
+    }
+
+    pub fn assigned(&self) -> Vec<v1::PartitionOffset> {
+        let lists = self.pick(|event| match event {
+            Event::Assigned(it) => Some(it.partitions.clone()),
+            _ => None,
+        });
+        lists.concat()
+    }
+
+    /// For each Revoked, whether it says `lost`.
+    pub fn revocations(&self) -> Vec<bool> {
+        self.pick(|event| match event {
+            Event::Revoked(it) => Some(it.lost),
+            _ => None,
+        })
+    }
+
+    pub(super) fn write_down(&mut self, event: Event) {
+        if let Err(breach) = self.follow(&event) {
+            self.breach
+                .get_or_insert(format!("{breach}: {event:.300?}"));
+        }
+        match event {
+            Event::Batch(batch) => {
+                let place = |offset| (batch.topic.clone(), batch.partition.unwrap(), offset);
+                (self.records).extend(
+                    batch
+                        .records
+                        .iter()
+                        .map(|it| (place(it.offset()), it.clone())),
+                );
+            }
+            other => self.events.push(other),
+        }
+    }
+
+    fn follow(&mut self, event: &Event) -> Result<(), &'static str> {
+        let require = |holds: bool, breach| if holds { Ok(()) } else { Err(breach) };
+        let key = |topic: &String, partition: Option<i32>| (topic.clone(), partition.unwrap());
+        require(
+            self.events.is_empty() == matches!(event, Event::Opened(_)),
+            "Opened is not first",
+        )?;
+        match event {
+            Event::Assigned(assigned) => assigned.partitions.iter().try_for_each(|it| {
+                let before = self.owned.insert(key(&it.topic, it.partition), it.offset);
+                require(before.is_none(), "assigned twice")
+            }),
+            Event::Batch(batch) => {
+                let next = self.owned.get_mut(&key(&batch.topic, batch.partition));
+                let next = next
+                    .and_then(Option::as_mut)
+                    .ok_or("not owned, or being revoked")?;
+                (self.records.len() as u64 + 1..)
+                    .zip(&batch.records)
+                    .try_for_each(|(id, it)| {
+                        let ascends = it.offset() >= *next || it.retries > 0 || self.is_keyed;
+                        *next = (*next).max(it.offset() + 1);
+                        require(it.id == id && ascends, "ids or offsets out of order")
+                    })
+            }
+            Event::Committed(committed) => committed.offsets.iter().try_for_each(|it| {
+                require(
+                    self.owned.contains_key(&key(&it.topic, it.partition)),
+                    "not owned",
+                )
+            }),
+            Event::Revoking(revoking) => revoking.partitions.iter().try_for_each(|it| {
+                let before = self.owned.insert(key(&it.topic, it.partition), None);
+                require(before.flatten().is_some(), "not owned, or revoking twice")
+            }),
+            Event::Revoked(revoked) => revoked.partitions.iter().try_for_each(|it| {
+                let before = self
+                    .owned
+                    .remove(&key(&it.topic, it.partition))
+                    .ok_or("not owned")?;
+                require(revoked.lost || before.is_none(), "revoked without Revoking")
+            }),
+            Event::Reply(reply)
+                if reply.command_id.starts_with(SEEK) && reply.problem.is_none() =>
+            {
+                self.owned.values_mut().flatten().for_each(|next| *next = 0);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}
