@@ -8,6 +8,7 @@ mod discovery;
 mod handover;
 mod lag;
 mod leftovers;
+mod pool;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/kafka/support/mod.rs"]
 mod support;
@@ -30,6 +31,9 @@ async fn main() {
     if runs("handover") {
         handover::run(&kafka).await;
     }
+    if runs("pool") {
+        pool::run(&kafka).await;
+    }
     if runs("leftovers") {
         leftovers::run(&kafka).await;
     }
@@ -45,9 +49,11 @@ fn heading(title: &str) {
     );
 }
 
-fn report(what: &str, mut times: Vec<Duration>) {
+/// Returns the median.
+fn report(what: &str, mut times: Vec<Duration>) -> Duration {
     times.sort();
     let rounds = times.len();
     let [median, least, most] = [rounds / 2, 0, rounds - 1].map(|at| times[at].as_secs_f64());
-    println!("  {what:<58} {median:>7.2}s {least:>7.2}s {most:>7.2}s  {rounds}");
+    println!("  {what:<58} {median:>7.3}s {least:>7.3}s {most:>7.3}s  {rounds}");
+    times[rounds / 2]
 }

@@ -98,6 +98,12 @@ impl Reader {
         Ok(())
     }
 
+    /// Whether it has gone on into a re-created topic, at its place in the old one. Ask after a
+    /// poll, and if so discard what that gave.
+    pub fn has_strayed(&self) -> bool {
+        self.handle.has_seen_rebirth()
+    }
+
     /// If not, the bell will not ring for what is left.
     pub fn is_drained(&self) -> bool {
         self.handle.events.is_empty()

@@ -1,5 +1,6 @@
 //! librdkafka's settings for each kind of handle: our defaults, then the operator's, then ours.
 
+use itertools::Itertools;
 use rdkafka::{ClientConfig, error::KafkaError};
 
 use super::{Bell, Error, Fault, ffi::Handle};
@@ -81,7 +82,10 @@ impl Settings {
         let member = settings.member(UNUSED_GROUP, "topicwire", Assignor::CooperativeSticky);
         let reader = settings.reader(None, "topicwire", Isolation::ReadCommitted);
         for mut config in [member, reader] {
-            config.remove("bootstrap.servers").set("log_level", "0");
+            config
+                .remove("bootstrap.servers")
+                .remove("debug")
+                .set("log_level", "0");
             Handle::consumer(&config, &Bell::default()).map_err(|e| vec![format!("-X: {e}")])?;
         }
         Ok(settings)
@@ -105,7 +109,7 @@ impl Settings {
             Isolation::ReadCommitted => "read_committed",
             Isolation::ReadUncommitted => "read_uncommitted",
         };
-        self.consumer(
+        let mut config = self.consumer(
             group.unwrap_or(UNUSED_GROUP),
             &[
                 // A new partition waits for the fetch that is under way.
@@ -122,7 +126,11 @@ impl Settings {
                 ("enable.partition.eof", "true"),
                 ("auto.offset.reset", "error"),
             ],
-        )
+        );
+        // Only this log shows that a topic was created again under the reader.
+        let debug = ["topic"].into_iter().chain(config.get("debug")).join(",");
+        config.set("debug", debug).set("log_level", "7");
+        config
     }
 
     pub(super) fn peeker(&self) -> ClientConfig {

@@ -14,6 +14,16 @@ pub struct Feed {
     /// Every topic that this reader has read, as librdkafka remembers it.
     known: HashMap<TopicName, Option<TopicId>>,
     changes: HashMap<Partition, Option<Cursor>>,
+    trust: Trust,
+}
+
+/// Whether what the reader gives is from the topics that the machine has in mind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trust {
+    Whole,
+    Lost,
+    /// The cluster is being looked at, after which the reader is replaced.
+    Looking,
 }
 
 impl Feed {
@@ -22,6 +32,7 @@ impl Feed {
             reader,
             known: HashMap::new(),
             changes: HashMap::new(),
+            trust: Trust::Whole,
         }
     }
 
@@ -50,22 +61,50 @@ impl Feed {
     ) -> Result<Option<Reader>, kafka::Error> {
         let before = self.known.len();
         self.known.retain(|name, id| catalog.has(name, *id));
-        if self.known.len() == before {
-            return Ok(None);
+        (self.known.len() < before)
+            .then(|| self.renew(machine))
+            .transpose()
+    }
+
+    /// Says once that the reader has met a re-created topic. Nothing flows from then on: take a
+    /// fresh look at the cluster, and call [`Feed::looked`].
+    pub fn needs_look(&mut self) -> bool {
+        let needs_look = self.trust == Trust::Lost;
+        if needs_look {
+            self.trust = Trust::Looking;
         }
+        needs_look
+    }
+
+    /// Returns the old reader, unless the look has replaced it already.
+    pub fn looked(&mut self, machine: &mut Machine) -> Result<Option<Reader>, kafka::Error> {
+        (self.trust == Trust::Looking)
+            .then(|| self.renew(machine))
+            .transpose()
+    }
+
+    fn renew(&mut self, machine: &mut Machine) -> Result<Reader, kafka::Error> {
         let fresh = self.reader.afresh()?;
         machine.fetch_again();
-        Ok(Some(std::mem::replace(&mut self.reader, fresh)))
+        self.trust = Trust::Whole;
+        Ok(std::mem::replace(&mut self.reader, fresh))
     }
 
     pub fn has_more(&self) -> bool {
-        !self.reader.is_drained()
+        self.trust == Trust::Whole && !self.reader.is_drained()
     }
 
     /// Hands over what the machine has room for.
     pub fn pour(&mut self, now: Instant, machine: &mut Machine) -> Result<(), kafka::Error> {
-        let mut outcome = Ok(());
-        for event in self.reader.poll(machine.appetite()) {
+        if self.trust != Trust::Whole {
+            return Ok(());
+        }
+        let (events, mut outcome) = (self.reader.poll(machine.appetite()), Ok(()));
+        if self.reader.has_strayed() {
+            self.trust = Trust::Lost;
+            return outcome;
+        }
+        for event in events {
             match event {
                 ReaderEvent::Records(partition, records) => machine.fetched(&partition, records),
                 ReaderEvent::Reached(partition, offset) => machine.reached(&partition, offset),

@@ -341,3 +341,17 @@ async fn production_defaults_create_no_topic_and_miss_no_record() {
     brief.close().await;
     assert!(kafka.is_vacant("brief").await);
 }
+
+/// librdkafka goes on in the new topic from its place in the old, often before the watcher looks.
+#[tokio::test]
+async fn a_topic_that_is_quickly_created_again_and_longer_gives_nothing_before_its_first_record() {
+    let (kafka, server, topic) = stage(1).await;
+    let (session, mut expected) = (server.worker(of_topic(&topic)).await, Vec::new());
+    for length in 1..=12 {
+        kafka.fill(&topic, [0], length).await;
+        expected.extend(0..length as i64);
+        assert_eq!(session.receives(expected.len()).await.offsets(), expected);
+        kafka.delete(&topic).await;
+        kafka.create(&topic, 1).await;
+    }
+}

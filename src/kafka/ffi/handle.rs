@@ -1,23 +1,30 @@
 //! A consumer handle and its queues.
 
 use std::{
-    ffi::{c_char, c_int, c_void},
+    ffi::{c_int, c_void},
     mem, ptr,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
 use rdkafka::{ClientConfig, bindings as c};
 use tokio::sync::Notify;
 
-use super::{Event, List, check, check_owned, rd_kafka_fatal_error, rd_kafka_metadata, text};
+use super::{
+    Event, List, check, check_owned,
+    log::{Overheard, log},
+    rd_kafka_fatal_error, rd_kafka_metadata, text,
+};
 use crate::{
     kafka::{Bell, Error, Fault, settings::without_value},
     model::{Topic, TopicName},
 };
 
 /// Destroyed after the last of its queues.
-struct Native(*mut c::rd_kafka_t);
+struct Native {
+    raw: *mut c::rd_kafka_t,
+    overheard: Arc<Overheard>,
+}
 
 // SAFETY: librdkafka's handles are thread-safe.
 unsafe impl Send for Native {}
@@ -27,7 +34,7 @@ unsafe impl Sync for Native {}
 impl Drop for Native {
     fn drop(&mut self) {
         // SAFETY: each queue holds an `Arc` of this, and each event borrows a queue.
-        unsafe { c::rd_kafka_destroy_flags(self.0, c::RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE) }
+        unsafe { c::rd_kafka_destroy_flags(self.raw, c::RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE) }
     }
 }
 
@@ -104,9 +111,11 @@ impl Handle {
         let conf = config.create_native_config().map_err(without_value)?;
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
-        let mut why = [0; 512];
-        // SAFETY: the configuration is valid, and belongs to the handle once there is one.
+        let (mut why, overheard) = ([0; 512], Arc::<Overheard>::default());
+        // SAFETY: the configuration is valid, and belongs to the handle once there is one. The
+        // opaque value is dropped after the handle.
         unsafe {
+            c::rd_kafka_conf_set_opaque(conf.ptr(), Arc::as_ptr(&overheard).cast_mut().cast());
             c::rd_kafka_conf_set_events(conf.ptr(), wanted);
             c::rd_kafka_conf_set_log_cb(conf.ptr(), Some(log));
             let kind = c::rd_kafka_type_t::RD_KAFKA_CONSUMER;
@@ -115,7 +124,7 @@ impl Handle {
                 return Err(Fault::Passing.because(text(why.as_ptr())));
             }
             mem::forget(conf);
-            let native = Arc::new(Native(raw));
+            let native = Arc::new(Native { raw, overheard });
             let events = c::rd_kafka_queue_get_consumer(raw);
             if events.is_null() {
                 return Err(Fault::Refused.because("a consumer needs a group id"));
@@ -129,7 +138,12 @@ impl Handle {
     }
 
     pub(super) fn ptr(&self) -> *mut c::rd_kafka_t {
-        self.native.0
+        self.native.raw
+    }
+
+    /// Whether a topic that it knew has been replaced by another of the same name.
+    pub fn has_seen_rebirth(&self) -> bool {
+        self.native.overheard.rebirth.load(SeqCst)
     }
 
     pub fn new_queue(&self, bell: &Bell) -> Queue {
@@ -266,24 +280,4 @@ impl Handle {
 
 pub(super) fn millis(duration: Duration) -> c_int {
     duration.as_millis().try_into().unwrap_or(c_int::MAX)
-}
-
-unsafe extern "C" fn log(
-    handle: *const c::rd_kafka_t,
-    level: c_int,
-    facility: *const c_char,
-    line: *const c_char,
-) {
-    const CRITICAL: c_int = 2;
-    // SAFETY: all three are valid for the length of this call, if not null.
-    let (handle, facility, line) = unsafe {
-        let name = handle.as_ref().map(|it| text(c::rd_kafka_name(it)));
-        (name.unwrap_or_default(), text(facility), text(line))
-    };
-    // Every handle repeats each failed connection, so the topic watcher reports outages instead.
-    if level <= CRITICAL {
-        tracing::error!(target: "librdkafka", %handle, %facility, ?line);
-    } else {
-        tracing::debug!(target: "librdkafka", %handle, %facility, ?line);
-    }
 }

@@ -5,6 +5,7 @@ mod classic;
 mod event;
 mod handle;
 mod list;
+mod log;
 mod request;
 mod results;
 

@@ -40,6 +40,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 /// Leaving goes on after this, but the client no longer waits for it.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(3);
 const DROP_PATIENCE: Duration = Duration::from_millis(500);
+const LOOK_PAUSE: Duration = Duration::from_millis(500);
 const COMMANDS_PER_STEP: usize = 256;
 
 /// The result of a call to Kafka that ran beside the loop.
@@ -48,6 +49,7 @@ enum Errand {
     Relocated(Tenure, Option<i64>),
     Checked(Check),
     Tidied,
+    Looked,
     Buried(Vec<Result<(), String>>),
     Located(String, Sought, Result<BTreeMap<Partition, i64>, Problem>),
 }
@@ -142,7 +144,7 @@ impl<'a> Driver<'a> {
         notices.into_iter().for_each(|it| self.machine.notify(it));
         let outcome = loop {
             self.obey_backlog().await;
-            self.attempt(|it| it.feed.pour(Instant::now(), &mut it.machine));
+            self.attempt(Self::pour);
             self.attempt(Self::poll_group);
             if let Some(outcome) = self.carry_out() {
                 break outcome;
@@ -180,6 +182,27 @@ impl<'a> Driver<'a> {
             return Err(assignor_conflict(&self.placer.admin, &identity.group, ours).await);
         }
         outcome
+    }
+
+    fn pour(&mut self) -> Result<(), kafka::Error> {
+        self.feed.pour(Instant::now(), &mut self.machine)?;
+        if self.feed.needs_look() {
+            let watcher = &self.seat.services.watcher;
+            let look = async move {
+                while watcher.fresh().await.is_err() {
+                    sleep(LOOK_PAUSE).await;
+                }
+                Errand::Looked
+            };
+            self.errands.push(look.boxed_local());
+        }
+        Ok(())
+    }
+
+    fn discard(&self, reader: Option<Reader>) {
+        if let Some(reader) = reader {
+            self.seat.dispose(move || drop(reader));
+        }
     }
 
     fn poll_group(&mut self) -> Result<(), kafka::Error> {
@@ -274,7 +297,7 @@ impl<'a> Driver<'a> {
                     watcher.fresh().await.ok();
                     let first = placer.first_offset(partition).await;
                     if first.is_none() {
-                        sleep(Duration::from_millis(500)).await;
+                        sleep(LOOK_PAUSE).await;
                     }
                     Errand::Relocated(tenure, first)
                 };
@@ -340,6 +363,9 @@ impl<'a> Driver<'a> {
             }
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
             Errand::Tidied => {}
+            Errand::Looked => {
+                self.attempt(|it| it.feed.looked(&mut it.machine).map(|old| it.discard(old)))
+            }
             Errand::Buried(outcomes) => machine.buried(now, outcomes),
             Errand::Located(command_id, sought, offsets) => {
                 self.is_locating = false;
@@ -373,9 +399,8 @@ impl<'a> Driver<'a> {
                 update.deleted.contains(&partition.topic)
             }),
         }
-        if let Some(old) = self.feed.renew_if_stale(&view.catalog, machine)? {
-            self.seat.dispose(move || drop(old));
-        }
+        let old = self.feed.renew_if_stale(&view.catalog, machine)?;
+        self.discard(old);
         Ok(())
     }
 }
