@@ -24,6 +24,7 @@ lint: tools
 	javac -encoding UTF-8 -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
 	env promtool check rules deploy/prometheus/alerts.yml
 	env promtool test rules deploy/prometheus/alerts_test.yml
+	cargo deny --locked check --hide-inclusion-graph licenses sources
 	cargo clippy --locked --all-targets -- -D warnings
 
 ## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.

@@ -13,6 +13,11 @@ if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
   rustup component add rustfmt clippy
 fi
 
+if ! pkg-config --exists openssl 2>/dev/null; then
+  { ((EUID == 0)) && apt-get update -qq && apt-get install -qq -y libssl-dev pkg-config; } >&2 ||
+    fail "The build needs OpenSSL's headers: install them (on Debian, apt install libssl-dev pkg-config)."
+fi
+
 # Unpacked and not installed, since Debian's package would start a server of its own.
 if ! { command -v prometheus && command -v promtool; } >/dev/null; then
   command -v apt-get >/dev/null || fail "The tests need prometheus and promtool: install them."
@@ -31,7 +36,7 @@ if ! { command -v prometheus && command -v promtool; } >/dev/null; then
 fi
 
 missing=()
-for package in buf=1.66.0 grpcurl=1.9.3 shellcheck=0.11.0; do
+for package in buf=1.66.0 cargo-deny=0.19.0 grpcurl=1.9.3 shellcheck=0.11.0; do
   command -v "${package%=*}" >/dev/null || missing+=("$package")
 done
 ((${#missing[@]})) || exit 0

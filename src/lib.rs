@@ -2,7 +2,10 @@
 //!
 //! The library is the generated [`api`] and the binary's entry point. The rest is private.
 
+mod access;
 mod cli;
+mod crypto;
+mod files;
 mod groups;
 mod grpc;
 mod kafka;
@@ -10,8 +13,10 @@ mod lag;
 mod model;
 mod server;
 mod session;
+mod sync;
 mod telemetry;
 mod topics;
+mod web;
 
 /// The gRPC API: messages, clients and server traits.
 pub mod api {

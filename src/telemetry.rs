@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, core::Collector,
-    proto::MetricFamily,
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
+    core::Collector, proto::MetricFamily,
 };
 
 static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::new);
@@ -63,6 +63,27 @@ pub static SWEPT: LazyLock<IntCounterVec> = LazyLock::new(|| {
     )
 });
 
+pub static DENIALS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Calls and commands that were refused for who sent them.";
+    let reasons = [
+        "ACCESS_DENIED",
+        "CREDENTIALS_EXPIRED",
+        "NOT_AUTHENTICATED",
+        "READ_ONLY",
+        "TOO_MANY_SESSIONS",
+    ];
+    counters("topicwire_denials_total", help, "reason", &reasons)
+});
+
+pub static STALE_SETTINGS: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    let help =
+        "1 while the newest version of these settings is broken, and an older one is in force.";
+    register(IntGaugeVec::new(
+        Opts::new("topicwire_settings_stale", help),
+        &["settings"],
+    ))
+});
+
 /// Named as OpenTelemetry's `rpc.server.call.duration` is in Prometheus.
 pub static CALLS: LazyLock<HistogramVec> = LazyLock::new(|| {
     let options = HistogramOpts::new(
@@ -79,7 +100,7 @@ pub static CALLS: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub fn gather() -> Vec<MetricFamily> {
     LazyLock::force(&DELIVERED);
     LazyLock::force(&NACKED);
-    for counters in [&COMMITS, &DEAD_LETTERS, &REBALANCES, &SWEPT] {
+    for counters in [&COMMITS, &DEAD_LETTERS, &DENIALS, &REBALANCES, &SWEPT] {
         LazyLock::force(counters);
     }
     REGISTRY.gather()

@@ -1,33 +1,30 @@
-//! Reaching the server, and what to make of its errors.
+//! What to make of the server's answers and errors.
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use tonic::{
-    Code, Status,
-    transport::{Channel, Endpoint},
-};
+use anyhow::anyhow;
+use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use super::output::remark;
+use crate::model::Reason;
 
 /// The largest message that a command takes.
 pub const RECEIVE_BYTES: u32 = 256 << 20;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-
-/// The channel connects again by itself if the server goes away later.
-pub async fn connect(server: &str) -> anyhow::Result<Channel> {
-    let address = format!("http://{}", server.trim_start_matches("http://"));
-    let endpoint = Endpoint::from_shared(address)
-        .map_err(|_| anyhow!("--server {server:?} is not HOST:PORT"))?
-        .connect_timeout(PATIENCE)
-        .http2_keep_alive_interval(PATIENCE)
-        .keep_alive_timeout(PATIENCE);
-    let connected = endpoint.connect().await;
-    connected
-        .map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()))
-        .with_context(|| format!("cannot reach topicwire at {server}; start it, or set --server"))
+/// Every item of a list. `page` takes a token, and gives items and the next token.
+pub async fn all_pages<T>(
+    mut page: impl AsyncFnMut(String) -> Result<(Vec<T>, String), Status>,
+) -> anyhow::Result<Vec<T>> {
+    let (mut all, mut token) = (Vec::new(), String::new());
+    loop {
+        let (items, next) = page(token).await.map_err(failure)?;
+        all.extend(items);
+        if next.is_empty() {
+            return Ok(all);
+        }
+        token = next;
+    }
 }
 
 pub fn failure(status: Status) -> anyhow::Error {
@@ -37,6 +34,13 @@ pub fn failure(status: Status) -> anyhow::Error {
 fn describe(status: &Status) -> String {
     match status.get_details_error_info() {
         Some(info) => format!("{} ({})", status.message(), info.reason),
+        None if std::error::Error::source(status).is_some() => {
+            let cause = anyhow::Error::from(status.clone());
+            format!(
+                "the connection failed, or the server wants other TLS settings: {}",
+                cause.root_cause()
+            )
+        }
         None => format!("{} ({:?})", status.message(), status.code()),
     }
 }
@@ -64,7 +68,11 @@ impl Backoff {
 
     /// Fails if the status needs a person.
     pub async fn wait(&mut self, status: Status) -> anyhow::Result<()> {
-        if !is_passing(&status) {
+        // The token's file may hold a newer one by now.
+        let is_expired = status
+            .get_details_error_info()
+            .is_some_and(|it| it.reason == Reason::CredentialsExpired.name());
+        if !(is_passing(&status) || is_expired && self.failures == 0) {
             return Err(failure(status));
         }
         remark(&format!("{}; trying again", describe(&status)));

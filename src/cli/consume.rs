@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tonic::{Status, transport::Channel};
+use tonic::Status;
 
 use super::{
-    client::{Backoff, RECEIVE_BYTES, connect, failure},
+    client::{Backoff, RECEIVE_BYTES, failure},
+    connection::{Channel, Server, connect},
     interruption,
     output::{explain, remark},
     records::{Format, Printer},
@@ -28,7 +29,7 @@ pub struct Options {
     format: Format,
 }
 
-pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let channel = connect(server).await?;
     let mut open = options.subscription.open(&channel).await?;
     open.text = options.format != Format::None;

@@ -1,6 +1,8 @@
 //! The command line. Every subcommand but `serve` is a client of the API like any other.
 
+mod check;
 mod client;
+mod connection;
 mod consume;
 mod groups;
 mod lag;
@@ -10,11 +12,13 @@ mod produce;
 mod records;
 mod sessions;
 mod subscription;
+mod token;
 mod topics;
 
 use std::{io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
+use connection::{Credentials, Server};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::server;
@@ -41,33 +45,51 @@ struct Cli {
 enum Command {
     /// Run the server
     Serve(server::Options),
+    /// Check the server's settings, and which rights Kafka denies it
+    Check(check::Options),
+    /// Make a bearer token, and store its hash
+    Token(token::Options),
     /// Print records, and ack each once it is written out
-    Consume(consume::Options),
+    Consume(Call<consume::Options>),
     /// Send each line of standard input as a record
-    Produce(produce::Options),
+    Produce(Call<produce::Options>),
     /// List or watch topics
-    #[command(subcommand)]
-    Topics(topics::Command),
+    Topics(Call<Nested<topics::Command>>),
     /// Inspect, delete and reset consumer groups
-    #[command(subcommand)]
-    Groups(groups::Command),
+    Groups(Call<Nested<groups::Command>>),
     /// Print how far behind each group is, worst first
-    Lag(lag::Options),
+    Lag(Call<lag::Options>),
     /// Watch the groups' lag, live
-    Top(lag::top::Options),
+    Top(Call<lag::top::Options>),
     /// List the sessions of the replica that answers
-    Sessions(sessions::Options),
+    Sessions(Call<sessions::Options>),
+}
+
+#[derive(Args)]
+struct Call<T: Args> {
+    #[command(flatten)]
+    options: T,
+    #[command(flatten)]
+    credentials: Credentials,
+}
+
+#[derive(Args)]
+struct Nested<T: Subcommand> {
+    #[command(subcommand)]
+    command: T,
 }
 
 /// Runs the `topicwire` binary with this process's arguments.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    crate::crypto::init();
     let outcome = tokio::runtime::Runtime::new()
         .map_err(Into::into)
         .and_then(|runtime| {
             let outcome = runtime.block_on(run(cli));
-            // A read of standard input, or a Kafka handle that will not close, must not hold the exit.
-            runtime.shutdown_background();
+            // A read of standard input, or a Kafka handle that will not close, must not hold the
+            // exit. Nor may a thread that still runs find the timers gone.
+            std::mem::forget(runtime);
             outcome
         });
     match outcome {
@@ -80,16 +102,21 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
-    let server = &cli.server;
+    let at = |credentials| Server {
+        address: cli.server,
+        credentials,
+    };
     let outcome = match cli.command {
-        Command::Lag(options) => return lag::run(server, options).await,
-        Command::Top(options) => lag::top::run(server, options).await,
         Command::Serve(options) => server::serve(options, interruption()?).await,
-        Command::Consume(options) => consume::run(server, options).await,
-        Command::Produce(options) => produce::run(server, options).await,
-        Command::Topics(command) => topics::run(server, command).await,
-        Command::Groups(command) => groups::run(server, command).await,
-        Command::Sessions(options) => sessions::run(server, options).await,
+        Command::Check(options) => return check::run(options).await,
+        Command::Token(options) => token::run(options),
+        Command::Consume(it) => consume::run(&at(it.credentials), it.options).await,
+        Command::Produce(it) => produce::run(&at(it.credentials), it.options).await,
+        Command::Topics(it) => topics::run(&at(it.credentials), it.options.command).await,
+        Command::Groups(it) => groups::run(&at(it.credentials), it.options.command).await,
+        Command::Lag(it) => return lag::run(&at(it.credentials), it.options).await,
+        Command::Top(it) => lag::top::run(&at(it.credentials), it.options).await,
+        Command::Sessions(it) => sessions::run(&at(it.credentials), it.options).await,
     };
     outcome.map(|()| ExitCode::SUCCESS)
 }

@@ -8,10 +8,10 @@ use futures_util::StreamExt;
 use prost::Message;
 use serde_json::json;
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
-use tonic::transport::Channel;
 
 use super::{
-    client::{connect, failure},
+    client::failure,
+    connection::{Channel, Server, connect},
     output::{Format, remark},
 };
 use crate::{
@@ -63,7 +63,7 @@ fn header(text: &str) -> Result<v1::Header, &'static str> {
     })
 }
 
-pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let mut sender = Sender {
         client: ProducerServiceClient::new(connect(server).await?),
         options: &options,

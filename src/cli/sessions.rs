@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    client::{connect, failure},
+    client::all_pages,
+    connection::{Server, connect},
     output::{Format, Row, or_dash, print_all, time_json},
 };
 use crate::api::v1::{self, consumer_service_client::ConsumerServiceClient};
@@ -18,7 +19,7 @@ pub struct Options {
     format: Format,
 }
 
-pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let mut client = ConsumerServiceClient::new(connect(server).await?);
     let mut request = v1::ListSessionsRequest {
         groups: (!options.group.is_empty()).then(|| v1::GroupFilter {
@@ -27,19 +28,12 @@ pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
         }),
         ..Default::default()
     };
-    let mut sessions = Vec::new();
-    loop {
-        let page = client
-            .list_sessions(request.clone())
-            .await
-            .map_err(failure)?
-            .into_inner();
-        sessions.extend(page.sessions);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            return Ok(print_all(options.format, &sessions)?);
-        }
-    }
+    let sessions = all_pages(async |token| {
+        request.page_token = token;
+        let page = client.list_sessions(request.clone()).await?.into_inner();
+        Ok((page.sessions, page.next_page_token))
+    });
+    Ok(print_all(options.format, &sessions.await?)?)
 }
 
 impl Row for v1::Session {

@@ -1,10 +1,10 @@
 //! Turns the flags of `consume` into an Open.
 
 use anyhow::{bail, ensure};
-use tonic::transport::Channel;
 
 use super::{
     client::RECEIVE_BYTES,
+    connection::Channel,
     place::{Place, place},
     topics::{self, FilterOptions},
 };

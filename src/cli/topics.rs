@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use itertools::iproduct;
 use serde_json::{Value, json};
-use tonic::transport::Channel;
 
 use super::{
-    client::{connect, failure},
+    client::{all_pages, failure},
+    connection::{Channel, Server, connect},
     output::{Columns, Format, Row, or_dash, print_all, remark},
 };
 use crate::{
@@ -77,7 +77,7 @@ impl FilterOptions {
     }
 }
 
-pub async fn run(server: &str, command: Command) -> anyhow::Result<()> {
+pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
     let channel = connect(server).await?;
     match command {
         Command::List(it) => Ok(print_all(
@@ -89,23 +89,17 @@ pub async fn run(server: &str, command: Command) -> anyhow::Result<()> {
 }
 
 pub async fn list(channel: Channel, filter: v1::TopicFilter) -> anyhow::Result<Vec<v1::Topic>> {
-    let (mut client, mut topics) = (TopicServiceClient::new(channel), Vec::new());
-    let mut request = v1::ListTopicsRequest {
-        topics: Some(filter),
-        ..Default::default()
-    };
-    loop {
-        let page = client
-            .list_topics(request.clone())
-            .await
-            .map_err(failure)?
-            .into_inner();
-        topics.extend(page.topics);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            return Ok(topics);
-        }
-    }
+    let mut client = TopicServiceClient::new(channel);
+    all_pages(async |page_token| {
+        let request = v1::ListTopicsRequest {
+            topics: Some(filter.clone()),
+            page_token,
+            page_size: 0,
+        };
+        let page = client.list_topics(request).await?.into_inner();
+        Ok((page.topics, page.next_page_token))
+    })
+    .await
 }
 
 async fn watch(channel: Channel, options: Options) -> anyhow::Result<()> {

@@ -12,12 +12,20 @@ pub fn new_id(prefix: &str) -> String {
 
 /// Whether the whole id has the form that [`new_id`] gives.
 pub fn is_generated(id: &str) -> bool {
+    prefix_of(id).is_some()
+}
+
+/// Unset for an id that is not generated.
+pub fn prefix_of(id: &str) -> Option<&str> {
     let is_hex = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
-    let stem = id.strip_suffix(SUFFIX).unwrap_or_default();
-    matches!(stem.rsplitn(3, '-').collect::<Vec<_>>()[..], [random, millis, prefix]
-        if !prefix.is_empty()
-            && millis.len() == 13 && millis.bytes().all(|byte| byte.is_ascii_digit())
-            && random.len() == 16 && random.bytes().all(is_hex))
+    let (stem, random) = id.strip_suffix(SUFFIX)?.rsplit_once('-')?;
+    let (prefix, millis) = stem.rsplit_once('-')?;
+    let is_sound = !prefix.is_empty()
+        && millis.len() == 13
+        && millis.bytes().all(|byte| byte.is_ascii_digit())
+        && random.len() == 16
+        && random.bytes().all(is_hex);
+    is_sound.then_some(prefix)
 }
 
 #[cfg(test)]

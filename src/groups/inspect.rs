@@ -12,7 +12,7 @@ use super::{
     patience::patiently,
 };
 use crate::model::{
-    Broker, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets, offsets_partition,
+    Broker, Fence, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets, offsets_partition,
 };
 
 /// A long offsets log is read in the background, and its times are unknown meanwhile.
@@ -37,6 +37,16 @@ pub struct Details {
     pub description: GroupDescription,
     pub committed: StoredOffsets,
     pub problems: Vec<Problem>,
+}
+
+impl Details {
+    pub fn confine(&mut self, topics: &Fence) {
+        self.committed.retain(|it, _| topics.admits(&it.topic));
+        self.description
+            .members
+            .iter_mut()
+            .for_each(|it| it.confine(topics));
+    }
 }
 
 pub struct Location {

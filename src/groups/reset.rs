@@ -14,7 +14,7 @@ use super::{
 use crate::{
     kafka::Fault,
     model::{
-        Cursor, Filter, GroupState, Isolation, Partition, Position, Problem, Reason, Resume,
+        Cursor, Fence, Filter, GroupState, Isolation, Partition, Position, Problem, Reason, Resume,
         StoredOffsets, TopicId,
     },
     topics::Catalog,
@@ -27,8 +27,8 @@ pub enum Target {
 }
 
 pub enum Scope {
-    /// Every topic that the group has offsets for.
-    Committed,
+    /// Every topic within this that the group has offsets for.
+    Committed(Fence),
     Topics(Filter),
     Partitions(BTreeSet<Partition>),
 }
@@ -156,7 +156,7 @@ fn occupied(id: &str) -> Problem {
 impl Target {
     /// Otherwise it can make a new group, or restore a deleted one.
     fn needs_offsets(&self) -> bool {
-        matches!(self, Self::By(..) | Self::To(_, Scope::Committed))
+        matches!(self, Self::By(..) | Self::To(_, Scope::Committed(_)))
     }
 
     /// Only those of [`Target::Offsets`] may not exist, so that a backup outlives one of its topics.
@@ -183,8 +183,12 @@ impl Target {
                     let if_none = Reason::TopicNotFound.because("no topic matches the pattern");
                     (catalog.select(|topic| filter.matches(&topic.name)), if_none)
                 }
-                Scope::Committed => {
-                    let names: BTreeSet<_> = old.keys().map(|it| &it.topic).collect();
+                Scope::Committed(fence) => {
+                    let names: BTreeSet<_> = old
+                        .keys()
+                        .map(|it| &it.topic)
+                        .filter(|it| fence.admits(it))
+                        .collect();
                     let message = "the group has no offsets; name the topics to reset";
                     let if_none = Reason::NoCommittedOffset.because(message);
                     (catalog.select(|topic| names.contains(&topic.name)), if_none)

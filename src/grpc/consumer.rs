@@ -3,18 +3,20 @@
 use std::{error::Error, time::Duration};
 
 use async_stream::try_stream;
+use futures_util::FutureExt;
 use tokio::{sync::mpsc, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{HEARTBEAT, Streamed, commands, events, fields, open, paging::Paging};
+use super::{HEARTBEAT, Streamed, commands, events, fields, guard::caller, open, paging::Paging};
 use crate::{
+    access::{Action, Kind},
     api::v1::{
         self, consumer_service_server::ConsumerService, subscribe_request::Command as Sent,
         subscribe_response::Event as Message,
     },
     model::Reason,
-    session::{self, Command, Sessions, shutting_down},
+    session::{self, Command, Sessions, Summary, shutting_down},
 };
 
 const OPEN_PATIENCE: Duration = Duration::from_secs(30);
@@ -38,15 +40,14 @@ impl ConsumerService for ConsumerApi {
         &self,
         request: Request<Inbound>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
-        let peer = request
-            .remote_addr()
-            .map(|it| it.to_string())
-            .unwrap_or_default();
+        let caller = caller(&request)?;
         let (api, mut inbound) = (self.clone(), request.into_inner());
         let stream = try_stream! {
             let (open, command_id) = api.first_message(&mut inbound).await?;
+            // The rules may have changed while Open was awaited.
+            let caller = caller.clone().changed().now_or_never().unwrap_or(Ok(caller))?;
             let spec = open::spec(&open, api.longest_drain)?;
-            let (requests, mut events) = api.sessions.open(spec, command_id, peer)?;
+            let (requests, mut events) = api.sessions.open(spec, command_id, caller)?;
             // On its own task, so that acks are heard while the client is slow to read.
             api.tasks.spawn(forward(inbound, requests));
             let mut is_open = false;
@@ -71,13 +72,17 @@ impl ConsumerService for ConsumerApi {
         &self,
         request: Request<v1::ListSessionsRequest>,
     ) -> Result<Response<v1::ListSessionsResponse>, Status> {
-        let request = request.into_inner();
+        let (caller, request) = (caller(&request)?, request.into_inner());
         let paging = Paging::new(request.page_size, &request.page_token)?;
-        let filter = fields::groups_or_all(request.groups.as_ref())?;
-        let wanted = self.sessions.list().into_iter().filter(|session| {
-            let group = session.group_id.as_deref();
-            (filter.as_ref()).is_none_or(|filter| group.is_some_and(|id| filter.matches(id)))
-        });
+        let groups = fields::visible_groups(&caller, request.groups.as_ref())?;
+        let topics = caller.fence(Action::Describe, Kind::Topic);
+        let is_wanted = |session: &Summary| match &session.group_id {
+            Some(id) => groups.matches(id),
+            None if request.groups.is_some() => false,
+            None => session.caller == caller.name() || session.is_within(&topics),
+        };
+        let wanted = self.sessions.list().into_iter().filter(is_wanted);
+        let wanted = wanted.map(|it| it.confined(&topics));
         let (sessions, next_page_token) =
             paging.cut(wanted.map(events::session), |session| &session.session_id);
         Ok(Response::new(v1::ListSessionsResponse {

@@ -79,7 +79,7 @@ pub fn session(summary: Summary) -> v1::Session {
     v1::Session {
         session_id: summary.id,
         client_id: summary.client_id,
-        principal: String::new(),
+        principal: summary.caller,
         peer: summary.peer,
         group_id: summary.group_id.unwrap_or_default(),
         open_time: Some(summary.open_time.into()),

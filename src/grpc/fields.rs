@@ -8,6 +8,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
+    access::{Action, Caller, Kind},
     api::v1::{self, position::At},
     model::{Filter, Partition, Position, Problem, Resume, limits, topic_name},
 };
@@ -130,12 +131,13 @@ pub fn topic_filter(field: &str, filter: &v1::TopicFilter) -> Result<Filter, Pro
     )
 }
 
-/// Unset means every topic that is not internal.
-pub fn topics_or_all(filter: Option<&v1::TopicFilter>) -> Result<Filter, Problem> {
-    match filter {
-        Some(filter) => topic_filter("topics", filter),
-        None => Filter::new("topics", BTreeSet::new(), ".*", "", false),
-    }
+/// What the caller may see of these topics. Unset means every one that is not internal.
+pub fn visible_topics(
+    caller: &Caller,
+    filter: Option<&v1::TopicFilter>,
+) -> Result<Filter, Problem> {
+    let filter = filter.map_or(Ok(Filter::all(false)), |it| topic_filter("topics", it))?;
+    caller.confine(Action::Describe, Kind::Topic, filter)
 }
 
 pub fn group_filter(field: &str, filter: &v1::GroupFilter) -> Result<Filter, Problem> {
@@ -144,9 +146,13 @@ pub fn group_filter(field: &str, filter: &v1::GroupFilter) -> Result<Filter, Pro
     Filter::new(field, ids, &filter.pattern, &filter.exclude_pattern, true)
 }
 
-/// `None` means every group.
-pub fn groups_or_all(filter: Option<&v1::GroupFilter>) -> Result<Option<Filter>, Problem> {
-    filter.map(|it| group_filter("groups", it)).transpose()
+/// What the caller may see of these groups. Unset means all.
+pub fn visible_groups(
+    caller: &Caller,
+    filter: Option<&v1::GroupFilter>,
+) -> Result<Filter, Problem> {
+    let filter = filter.map_or(Ok(Filter::all(true)), |it| group_filter("groups", it))?;
+    caller.confine(Action::Describe, Kind::Group, filter)
 }
 
 pub fn duration(field: &str, duration: prost_types::Duration) -> Result<Duration, Problem> {

@@ -2,8 +2,9 @@
 
 use tonic::{Request, Response, Status};
 
-use super::fields;
+use super::{fields, guard::caller};
 use crate::{
+    access::{Action, Kind},
     api::v1::{
         self, header,
         new_record::{Key, Value},
@@ -26,8 +27,10 @@ impl ProducerService for ProducerApi {
         &self,
         request: Request<v1::ProduceRequest>,
     ) -> Result<Response<v1::ProduceResponse>, Status> {
-        let request = request.into_inner();
+        let (caller, request) = (caller(&request)?, request.into_inner());
         let name = topic_name("topic", &request.topic)?;
+        caller.require(Action::Produce, Kind::Topic, &name)?;
+        caller.require_writable("Produce")?;
         fields::list("records", &request.records, limits::PRODUCE_RECORDS)?;
         if request.records.is_empty() {
             return Err(Problem::invalid("records", "at least one is required").into());

@@ -22,9 +22,10 @@ fn code(reason: Reason) -> Option<Code> {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
         TopicNotFound | PartitionNotFound | GroupNotFound => Code::NotFound,
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
-        | NotMonitored => Code::FailedPrecondition,
-        KafkaDenied => Code::PermissionDenied,
-        KafkaUnavailable | ShuttingDown | CommitFailed => Code::Unavailable,
+        | NotMonitored | ReadOnly => Code::FailedPrecondition,
+        AccessDenied | KafkaDenied => Code::PermissionDenied,
+        NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
+        KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged => Code::Unavailable,
         TooManySessions | TooManyWatches | ProducerFull | EventsUnread => Code::ResourceExhausted,
         AckTimeout => Code::Aborted,
         Internal => Code::Internal,

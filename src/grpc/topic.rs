@@ -5,7 +5,11 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
-use super::{HEARTBEAT, Streamed, fields, paging::Paging};
+use super::{
+    HEARTBEAT, Streamed, fields,
+    guard::{caller, while_entitled},
+    paging::Paging,
+};
 use crate::{
     api::v1::{
         self,
@@ -30,8 +34,8 @@ impl TopicService for TopicApi {
         &self,
         request: Request<v1::ListTopicsRequest>,
     ) -> Result<Response<v1::ListTopicsResponse>, Status> {
-        let request = request.into_inner();
-        let filter = fields::topics_or_all(request.topics.as_ref())?;
+        let (caller, request) = (caller(&request)?, request.into_inner());
+        let filter = fields::visible_topics(&caller, request.topics.as_ref())?;
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let catalog = self.watcher.fresh().await?;
         let matched = catalog.topics().filter(|topic| filter.matches(&topic.name));
@@ -46,7 +50,8 @@ impl TopicService for TopicApi {
         &self,
         request: Request<v1::WatchTopicsRequest>,
     ) -> Result<Response<Self::WatchTopicsStream>, Status> {
-        let mut watch = Watch::new(fields::topics_or_all(request.get_ref().topics.as_ref())?);
+        let (caller, request) = (caller(&request)?, request.into_inner());
+        let mut watch = Watch::new(fields::visible_topics(&caller, request.topics.as_ref())?);
         let (watcher, shutdown) = (self.watcher.clone(), self.shutdown.clone());
         let stream = try_stream! {
             let mut view = watcher.follow();
@@ -67,7 +72,7 @@ impl TopicService for TopicApi {
                 shutdown.run_until_cancelled(changed).await.ok_or_else(shutting_down)?.ok();
             }
         };
-        Ok(Response::new(Box::pin(stream)))
+        Ok(Response::new(while_entitled(caller, stream)))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::{
-    Bell, Error, Fault, Settings,
+    Account, Bell, Error, Fault, Settings,
     ffi::{Handle, Request},
 };
 use crate::model::{Topic, TopicId, TopicName};
@@ -14,26 +14,50 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub(super) const NAMES_PER_REQUEST: usize = 250;
 
 pub struct Cluster {
+    settings: Settings,
     handle: Handle,
     /// The broker that gave the last list. Another might lag behind it, or be away.
     broker: Option<i32>,
+    /// Why connections fail. librdkafka does not repeat an error for half a minute.
+    obstacle: Option<Error>,
 }
 
 impl Cluster {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         Ok(Self {
-            handle: Handle::consumer(&settings.admin(), &Bell::default())?,
+            settings: settings.clone(),
+            handle: Handle::consumer(settings, Account::admin, &Bell::default())?,
             broker: None,
+            obstacle: None,
         })
     }
 
     /// Every topic, without its id. One that Kafka cannot describe now has no partitions.
+    ///
+    /// An error's message is the kind of obstacle, a colon, and the details.
     pub fn topics(&mut self) -> Result<Vec<Topic>, Error> {
+        if self.handle.is_outdated() {
+            *self = Self::new(&self.settings)?;
+        }
         let listing = self.handle.list_topics(PATIENCE);
         // The call itself says only that it timed out, and the last error only that all is down.
-        let cause = (self.handle.discard_events().into_iter())
-            .find(|error| error.message.contains("://") || error.message.contains("/bootstrap"));
-        let (topics, broker) = listing.map_err(|error| cause.unwrap_or(error))?;
+        let of_broker =
+            |it: &Error| it.message.contains("://") || it.message.contains("/bootstrap");
+        let errors = self.handle.discard_events().into_iter().filter(of_broker);
+        let cause = errors.max_by_key(|it| obstacle(&it.message));
+        self.obstacle = cause.or(self.obstacle.take()).filter(|_| listing.is_err());
+        let (topics, broker) = listing.map_err(|error| {
+            let failure = self.settings.account().token_failure();
+            error.fault.because(match (failure, &self.obstacle) {
+                (Some(failure), _) => format!("there is no OAuth token: {failure}"),
+                (_, Some(cause)) => format!("{}: {cause}", obstacle(&cause.message)),
+                // A TLS port hangs up on plain text, which librdkafka does not report.
+                _ => format!(
+                    "{}: if one is up, check security.protocol",
+                    Obstacle::Silence
+                ),
+            })
+        })?;
         self.broker = Some(broker);
         Ok(topics)
     }
@@ -54,5 +78,40 @@ impl Cluster {
             );
         }
         Ok(ids)
+    }
+}
+
+/// The most telling comes last.
+#[derive(PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+enum Obstacle {
+    #[strum(to_string = "no broker answers")]
+    Silence,
+    #[strum(to_string = "the broker hangs up, so check security.protocol")]
+    Protocol,
+    #[strum(to_string = "TLS failed, so check security.protocol and the client's certificate")]
+    Tls,
+    #[strum(to_string = "the broker's certificate is not trusted")]
+    Certificate,
+    #[strum(to_string = "the broker refuses the credentials")]
+    Credentials,
+}
+
+/// librdkafka has one error code for most of these, and tells them apart only in words.
+fn obstacle(message: &str) -> Obstacle {
+    let says = |words: &[&str]| words.iter().any(|it| message.contains(it));
+    if says(&["SASL authentication error", "mechanism handshake failed"]) {
+        Obstacle::Credentials
+    } else if says(&["certificate verify failed"]) {
+        Obstacle::Certificate
+    } else if says(&["SSL handshake failed", "SSL routines"]) {
+        Obstacle::Tls
+    } else if says(&[
+        "security.protocol",
+        "SASL authentication",
+        "Invalid response size",
+    ]) {
+        Obstacle::Protocol
+    } else {
+        Obstacle::Silence
     }
 }

@@ -48,8 +48,9 @@ impl Member {
         assignor: Assignor,
         bell: &Bell,
     ) -> Result<Self, Error> {
+        settings.check_writable()?;
         Ok(Self {
-            handle: Handle::consumer(&settings.member(group, client_id, assignor), bell)?,
+            handle: Handle::consumer(settings, |it| it.member(group, client_id, assignor), bell)?,
             assignor,
             next_topics: None,
             refreshes: 0,
@@ -119,7 +120,12 @@ impl Member {
 
     /// Must be called every so often, or librdkafka leaves the group.
     pub fn poll(&mut self) -> Result<Option<MemberEvent>, Error> {
+        let was_locked_out = self.handle.is_locked_out();
         self.handle.take_errors();
+        // Said once, so that the drain's commit can still be heard of.
+        if self.handle.is_locked_out() && !was_locked_out {
+            return Err(Fault::Fatal.because("the settings for Kafka have changed; open again"));
+        }
         self.handle.health().map_err(|error| match error.fault {
             Fault::Passing => Fault::Fatal.because(error.message),
             _ => error,

@@ -9,18 +9,19 @@ mod error;
 #[allow(unsafe_code)]
 mod ffi;
 mod member;
+mod oauth;
 mod producer;
 mod reader;
 mod settings;
 
-pub use admin::{Admin, Layout, Layouts};
+pub use admin::{Admin, Layout, Layouts, Operation, Operations};
 pub use cluster::Cluster;
 pub use error::{Error, Fault};
 pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use reader::{Reader, ReaderEvent};
-pub use settings::{PEEK_BYTES, Settings};
+pub use settings::{Account, PEEK_BYTES, Settings, Sources, brokers};
 
 /// Rung whenever a handle has something new to poll.
 pub type Bell = std::sync::Arc<tokio::sync::Notify>;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use rdkafka::{
@@ -14,8 +14,11 @@ use rdkafka::{
 };
 use tokio::{sync::oneshot, task::spawn_blocking};
 
-use super::{Error, Fault, Settings, settings::without_value};
-use crate::model::{NewRecord, Topic, TopicId, TopicName};
+use super::{Account, Error, Fault, Settings, ffi::Enrolled, settings::without_value};
+use crate::{
+    model::{NewRecord, Topic, TopicId, TopicName},
+    sync::lock,
+};
 
 #[derive(Debug)]
 pub enum Produced {
@@ -62,7 +65,7 @@ impl ProducerContext for Reports {
 }
 
 /// A handle that is destroyed off the runtime's workers, whoever lets go of it last.
-struct Handle(Option<ThreadedProducer<Reports>>);
+struct Handle(Option<Enrolled<Reports>>);
 
 impl Drop for Handle {
     fn drop(&mut self) {
@@ -75,6 +78,7 @@ impl Drop for Handle {
 
 struct Current {
     handle: Arc<Handle>,
+    account: Arc<Account>,
     /// Each topic as it was when this handle first wrote to it.
     seen: HashMap<TopicName, (Option<TopicId>, i32)>,
 }
@@ -86,10 +90,10 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Checks the settings by making a first handle. Blocks.
-    pub fn new(settings: Settings) -> Result<Self, Error> {
-        let current = Arc::new(Mutex::new(Some(connect(&settings)?)));
-        Ok(Self { settings, current })
+    /// It connects with the first record.
+    pub fn new(settings: Settings) -> Self {
+        let current = Arc::default();
+        Self { settings, current }
     }
 
     /// One outcome for each record, in order.
@@ -122,13 +126,14 @@ impl Producer {
         // Bounds what librdkafka remembers where topics come and go.
         const TOPICS_PER_HANDLE: usize = 10_000;
         let shape = (topic.id, topic.partition_count);
-        let mut slot = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.current);
         let sound = slot.take().filter(|current| {
-            let broken = |p: &ThreadedProducer<_>| p.client().fatal_error().is_some();
+            let broken = |p: &Enrolled<_>| p.client().fatal_error().is_some();
             current
                 .seen
                 .get(&topic.name)
                 .is_none_or(|&seen| seen == shape)
+                && !current.account.is_replaced()
                 && current.seen.len() < TOPICS_PER_HANDLE
                 && !current.handle.0.iter().any(broken)
         });
@@ -139,9 +144,13 @@ impl Producer {
 }
 
 fn connect(settings: &Settings) -> Result<Current, Error> {
-    let producer = settings.producer().create_with_context(Reports);
+    settings.check_writable()?;
+    let account = settings.account();
+    let producer = account.producer().create_with_context(Reports);
+    let producer = Enrolled::new(producer.map_err(without_value)?, account.bearers()?);
     Ok(Current {
-        handle: Arc::new(Handle(Some(producer.map_err(without_value)?))),
+        handle: Arc::new(Handle(Some(producer))),
+        account,
         seen: HashMap::new(),
     })
 }

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -12,7 +13,7 @@ use bytes::BytesMut;
 use rdkafka::ClientConfig;
 
 use super::{
-    Bell, Error, Fault, Settings,
+    Account, Bell, Error, Fault, Settings,
     ffi::{Event, EventKind, Handle, List, Request},
 };
 use crate::model::{Cursor, Isolation, Partition, Record};
@@ -29,9 +30,12 @@ pub enum ReaderEvent {
     Failed(Partition, Error),
 }
 
+type Profile = Arc<dyn Fn(&Account) -> ClientConfig + Send + Sync>;
+
 pub struct Reader {
     handle: Handle,
-    config: ClientConfig,
+    settings: Settings,
+    profile: Profile,
     bell: Bell,
     reading: HashSet<Partition>,
     arena: BytesMut,
@@ -52,23 +56,26 @@ impl Reader {
         isolation: Isolation,
         bell: Bell,
     ) -> Result<Self, Error> {
-        Self::with(settings.reader(group, client_id, isolation), bell)
+        let (group, client_id) = (group.map(str::to_owned), client_id.to_owned());
+        let profile = move |it: &Account| it.reader(group.as_deref(), &client_id, isolation);
+        Self::with(settings, Arc::new(profile), bell)
     }
 
     /// For the first record at many places: it fetches little, and does not wait for more.
     pub fn peeking(settings: &Settings, bell: Bell) -> Result<Self, Error> {
-        Self::with(settings.peeker(), bell)
+        Self::with(settings, Arc::new(Account::peeker), bell)
     }
 
     /// A reader with the same settings that reads nothing and remembers no topic.
     pub fn afresh(&self) -> Result<Self, Error> {
-        Self::with(self.config.clone(), self.bell.clone())
+        Self::with(&self.settings, self.profile.clone(), self.bell.clone())
     }
 
-    fn with(config: ClientConfig, bell: Bell) -> Result<Self, Error> {
+    fn with(settings: &Settings, profile: Profile, bell: Bell) -> Result<Self, Error> {
         Ok(Self {
-            handle: Handle::consumer(&config, &bell)?,
-            config,
+            handle: Handle::consumer(settings, &*profile, &bell)?,
+            settings: settings.clone(),
+            profile,
             bell,
             reading: HashSet::new(),
             arena: BytesMut::new(),
@@ -98,10 +105,10 @@ impl Reader {
         Ok(())
     }
 
-    /// Whether it has gone on into a re-created topic, at its place in the old one. Ask after a
-    /// poll, and if so discard what that gave.
-    pub fn has_strayed(&self) -> bool {
-        self.handle.has_seen_rebirth()
+    /// Whether it has gone on into a re-created topic at its place in the old one, or needs the
+    /// newer settings to connect. Ask after a poll, and if so discard what that gave.
+    pub fn is_spent(&self) -> bool {
+        self.handle.has_seen_rebirth() || self.handle.is_locked_out()
     }
 
     /// If not, the bell will not ring for what is left.

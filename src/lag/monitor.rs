@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, SystemTime},
 };
 
@@ -24,6 +24,7 @@ use crate::{
     groups::{Groups, broadcast},
     kafka::Settings,
     model::{Filter, Problem, Reason},
+    sync::lock,
 };
 
 const LISTING_PATIENCE: Duration = Duration::from_secs(5);
@@ -230,9 +231,7 @@ impl Lag {
     }
 
     fn histories(&self) -> MutexGuard<'_, HashMap<String, History>> {
-        self.histories
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        lock(&self.histories)
     }
 }
 

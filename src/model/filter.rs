@@ -1,10 +1,34 @@
 //! Picks topics or groups by name and by pattern.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
-use regex::{Regex, RegexBuilder};
+use super::{Pattern, Problem, glob_as_regex};
 
-use super::{Problem, limits};
+type Admits = dyn Fn(&str) -> bool + Send + Sync;
+
+/// The names that a caller may touch. The default admits all.
+#[derive(Clone, Default)]
+pub struct Fence(Option<Arc<Admits>>);
+
+impl Fence {
+    pub fn new(admits: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(admits)))
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn admits(&self, name: &str) -> bool {
+        self.0.as_ref().is_none_or(|admits| admits(name))
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("Fence")
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Filter {
@@ -12,6 +36,8 @@ pub struct Filter {
     pattern: Option<Pattern>,
     exclude: Option<Pattern>,
     include_internal: bool,
+    takes_all: bool,
+    fence: Fence,
 }
 
 impl Filter {
@@ -36,6 +62,8 @@ impl Filter {
             pattern: Pattern::new(&format!("{field}.pattern"), pattern)?,
             exclude: Pattern::new(&format!("{field}.exclude_pattern"), exclude)?,
             include_internal,
+            takes_all: false,
+            fence: Fence::default(),
         })
     }
 
@@ -45,7 +73,22 @@ impl Filter {
             pattern: None,
             exclude: None,
             include_internal: false,
+            takes_all: false,
+            fence: Fence::default(),
         }
+    }
+
+    pub fn all(include_internal: bool) -> Self {
+        Self {
+            include_internal,
+            takes_all: true,
+            ..Self::of_names(BTreeSet::new())
+        }
+    }
+
+    /// Nothing outside `fence` matches, even by name. It replaces any earlier fence.
+    pub fn within(self, fence: Fence) -> Self {
+        Self { fence, ..self }
     }
 
     pub fn names(&self) -> &BTreeSet<Arc<str>> {
@@ -53,13 +96,15 @@ impl Filter {
     }
 
     pub fn has_pattern(&self) -> bool {
-        self.pattern.is_some()
+        self.takes_all || self.pattern.is_some()
     }
 
     pub fn matches(&self, name: &str) -> bool {
         let takes = |pattern: &Option<Pattern>| pattern.as_ref().is_some_and(|p| p.matches(name));
-        self.names.contains(name)
-            || (self.may_take(name) && takes(&self.pattern) && !takes(&self.exclude))
+        if self.names.contains(name) {
+            return self.fence.admits(name);
+        }
+        (self.takes_all || takes(&self.pattern) && !takes(&self.exclude)) && self.may_take(name)
     }
 
     /// Advice for a pattern that matches none of `names`, though as a shell glob it would.
@@ -80,73 +125,14 @@ impl Filter {
     }
 
     fn may_take(&self, name: &str) -> bool {
-        self.include_internal || !name.starts_with("__")
+        (self.include_internal || !name.starts_with("__")) && self.fence.admits(name)
     }
-}
-
-/// A regular expression that must match a whole name.
-#[derive(Clone, Debug)]
-struct Pattern {
-    source: String,
-    whole: Regex,
-}
-
-impl Pattern {
-    fn new(field: &str, source: &str) -> Result<Option<Self>, Problem> {
-        if source.is_empty() {
-            return Ok(None);
-        }
-        if source.len() > limits::PATTERN_BYTES {
-            let fault = format!("a pattern has at most {} bytes", limits::PATTERN_BYTES);
-            return Err(Problem::invalid(field, fault));
-        }
-        // Alone first: `a)|(b` is an error, but would parse inside the anchoring group.
-        compile(source)
-            .and_then(|_| compile(&format!("^(?:{source})$")))
-            .map(|whole| {
-                let source = source.to_owned();
-                Some(Self { source, whole })
-            })
-            .map_err(|error| Problem::invalid(field, explain(source, &error)))
-    }
-
-    fn matches(&self, name: &str) -> bool {
-        self.whole.is_match(name)
-    }
-}
-
-fn compile(source: &str) -> Result<Regex, regex::Error> {
-    RegexBuilder::new(source)
-        .size_limit(limits::COMPILED_PATTERN_BYTES)
-        .build()
-}
-
-fn explain(source: &str, error: &regex::Error) -> String {
-    // The message ends up in a gRPC trailer, where clients allow little room.
-    const QUOTED_BYTES: usize = 200;
-    let error = error.to_string();
-    let cause = error.lines().last().unwrap_or_default();
-    let cause = cause.trim_start_matches("error: ");
-    if source.len() > QUOTED_BYTES {
-        return format!("not a regular expression: {cause}");
-    }
-    let mut fault = format!("`{source}` is not a regular expression: {cause}");
-    let suggestion = glob_as_regex(source);
-    if source.starts_with(['*', '?']) && compile(&suggestion).is_ok() {
-        fault += &format!(". Did you mean `{suggestion}`?");
-    }
-    fault
-}
-
-fn glob_as_regex(glob: &str) -> String {
-    glob.replace('.', r"\.")
-        .replace('*', ".*")
-        .replace('?', ".")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::limits;
 
     fn pattern(source: &str) -> Result<Filter, Problem> {
         Filter::new("topics", BTreeSet::new(), source, "", false)
@@ -165,6 +151,16 @@ mod tests {
         let filter = Filter::new("topics", names, ".*", ".*-dlq", false).unwrap();
         assert!(filter.matches("a-dlq") && filter.matches("__named") && filter.matches("b"));
         assert!(!filter.matches("b-dlq") && !filter.matches("__consumer_offsets"));
+    }
+
+    #[test]
+    fn a_fence_hides_names_from_matches_and_from_advice() {
+        let filter = pattern("test*")
+            .unwrap()
+            .within(Fence::new(|it| it != "test888"));
+        assert_eq!(filter.glob_advice(["test888"].into_iter()), None);
+        let filter = Filter::all(false).within(Fence::new(|it| it == "a"));
+        assert!(filter.matches("a") && !filter.matches("b"));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cursor, Partition};
+use super::{Cursor, Fence, Partition};
 
 /// Where Kafka keeps every group's commits and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
@@ -76,6 +76,12 @@ pub struct GroupMember {
     pub client_id: String,
     pub host: String,
     pub partitions: BTreeSet<Partition>,
+}
+
+impl GroupMember {
+    pub fn confine(&mut self, topics: &Fence) {
+        self.partitions.retain(|it| topics.admits(&it.topic));
+    }
 }
 
 /// A committed offset. Other clients may have put any bytes in its metadata.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 pub const MIB: usize = 1 << 20;
 
+/// Settings, policies, certificates and keys.
+pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 pub const LIST_ITEMS: usize = 10_000;
 /// A resumed session lists every partition that its pattern took.
 pub const OFFSETS: usize = 100_000;

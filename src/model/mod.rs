@@ -4,6 +4,7 @@ mod filter;
 mod group;
 pub mod limits;
 mod marks;
+mod pattern;
 mod position;
 mod problem;
 mod record;
@@ -11,12 +12,13 @@ mod span;
 pub mod text;
 mod topic;
 
-pub use filter::Filter;
+pub use filter::{Fence, Filter};
 pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
     Protocol, StoredOffset, StoredOffsets, offsets_partition,
 };
 pub use marks::{Marks, Offsets};
+pub use pattern::{Pattern, glob_as_regex};
 pub use position::{Cursor, Isolation, Position, Resume};
 pub use problem::{Problem, Reason};
 pub use record::{Header, NewRecord, Record};

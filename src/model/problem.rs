@@ -4,10 +4,12 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::EnumIter)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Reason {
+    AccessDenied,
     AckTimeout,
     AlreadyOpen,
     AssignorConflict,
     CommitFailed,
+    CredentialsExpired,
     DeadLetterFailed,
     EventsUnread,
     FetchFailed,
@@ -25,6 +27,7 @@ pub enum Reason {
     MemberUnreadable,
     NoCommittedOffset,
     NoGroup,
+    NotAuthenticated,
     NotMonitored,
     NotOpen,
     OffsetOutOfRange,
@@ -34,9 +37,11 @@ pub enum Reason {
     PartitionsUnassigned,
     PatternLooksLikeGlob,
     ProducerFull,
+    ReadOnly,
     RecordTooLarge,
     RecordUnreadable,
     RecordsExpired,
+    RightsChanged,
     SessionClosing,
     ShuttingDown,
     StartIgnored,

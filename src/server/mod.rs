@@ -1,29 +1,28 @@
 //! `topicwire serve`: start-up and drain.
 
+mod check;
+mod listener;
 mod metrics;
 mod options;
 mod probes;
+mod reload;
+mod security;
 mod services;
+mod setup;
 
 use std::{io::IsTerminal, net::SocketAddr, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
+pub use check::{Finding, Probe, check};
 pub use options::Options;
 use services::report_health;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::transport::{Server, server::TcpIncoming};
 use tonic_health::ServingStatus;
 use tracing_subscriber::EnvFilter;
 
-use crate::{
-    groups::receipt,
-    kafka::{Producer, Settings},
-};
+use crate::{access::AUDIT, groups::receipt, model::text::plain};
 
-/// A silent client is dropped after one interval and one timeout.
-const KEEPALIVE: Duration = Duration::from_secs(10);
-const STREAMS_PER_CONNECTION: u32 = 10_000;
 /// After the longest drain: the last commits, and leaving the groups.
 const LEAVING_TIME: Duration = Duration::from_secs(8);
 /// After the last session: for clients to take their statuses, and for Produce calls to end.
@@ -31,8 +30,18 @@ const FAREWELL_TIME: Duration = Duration::from_secs(2);
 
 /// Serves until `stop`, and then drains.
 pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let filter = EnvFilter::try_new(&options.log).context("--log")?;
-    let filter = filter.add_directive(format!("{}=info", receipt::TARGET).parse()?);
+    let setup = tokio::task::block_in_place(|| setup::load(&options))?;
+    let mut filter = EnvFilter::try_new(&options.log)?;
+    // The first two are always wanted. The others would print credentials.
+    for directive in [
+        &format!("{}=info", receipt::TARGET),
+        &format!("{AUDIT}=info"),
+        "ureq=warn",
+        "ureq_proto=warn",
+        "h2=warn",
+    ] {
+        filter = filter.add_directive(directive.parse()?);
+    }
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr);
@@ -40,8 +49,10 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         .with_target(false)
         .init();
 
-    let (bootstrap, overrides) = (options.bootstrap_server.clone(), options.overrides());
-    let kafka = tokio::task::spawn_blocking(|| connect(bootstrap, overrides)).await??;
+    setup
+        .ignored
+        .iter()
+        .for_each(|it| tracing::warn!("{}", plain(it)));
     let grpc = bind(options.listen, "--listen").await?;
     let http = bind(options.metrics_listen, "--metrics-listen").await?;
     let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
@@ -49,22 +60,15 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     let (shutdown, tasks) = (CancellationToken::new(), TaskTracker::new());
     let host = gethostname::gethostname();
     let replica = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
-    let services = services::start(&options, kafka, replica, &shutdown, &tasks)?;
+    let gate = setup.gate.clone();
+    let services = services::start(&options, setup, replica, &shutdown, &tasks)?;
     let health = services.health;
     report_health(&health, ServingStatus::Serving).await;
 
     // Both listeners stay open through the drain, so that probes see why it is not serving.
     let drained = CancellationToken::new();
     let mut servers = JoinSet::new();
-    let grpc = Server::builder()
-        .http2_keepalive_interval(Some(KEEPALIVE))
-        .http2_keepalive_timeout(Some(KEEPALIVE))
-        .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .add_routes(services.grpc)
-        .serve_with_incoming_shutdown(
-            TcpIncoming::from(grpc).with_nodelay(Some(true)),
-            drained.clone().cancelled_owned(),
-        );
+    let grpc = listener::serve(grpc, services.grpc, gate, drained.clone().cancelled_owned());
     servers.spawn(async { grpc.await.context("serving gRPC") });
     let http =
         axum::serve(http, services.http).with_graceful_shutdown(drained.clone().cancelled_owned());
@@ -87,14 +91,6 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     timeout(FAREWELL_TIME, servers.join_all()).await.ok();
     tracing::info!("stopped");
     outcome
-}
-
-fn connect(
-    bootstrap: String,
-    overrides: Vec<(String, String)>,
-) -> anyhow::Result<(Settings, Producer)> {
-    let settings = Settings::new(bootstrap, overrides).map_err(|it| anyhow!(it.join("\n")))?;
-    Ok((settings.clone(), Producer::new(settings).context("-X")?))
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {

@@ -2,13 +2,16 @@
 
 use std::{
     net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
     time::Duration,
 };
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
+use super::security::Security;
 use crate::{
     groups::{Rule, Sweeping},
+    kafka::{Sources, brokers},
     lag::Monitoring,
     model::{Filter, Problem, limits::MIB, parse_span},
 };
@@ -16,12 +19,31 @@ use crate::{
 /// A drain must end well within the five minutes that a group waits for a member.
 const LONGEST_DRAIN: Duration = Duration::from_secs(240);
 
-#[derive(Debug, clap::Args)]
+#[derive(clap::Args)]
 pub struct Options {
-    /// Kafka brokers to start from, separated by commas
-    #[arg(long, env = "TOPICWIRE_BOOTSTRAP_SERVER", value_name = "HOST:PORT")]
-    #[arg(default_value = "127.0.0.1:9092", value_parser = brokers)]
-    pub bootstrap_server: String,
+    /// Kafka brokers to start from, separated by commas [default: those of --kafka-config, or
+    /// 127.0.0.1:9092]
+    #[arg(long, env = "TOPICWIRE_BOOTSTRAP_SERVER", value_name = "HOST:PORT", value_parser = brokers)]
+    bootstrap_server: Option<String>,
+
+    /// The client.properties of Kafka's Java tools, or a file of librdkafka's settings
+    #[arg(long, env = "TOPICWIRE_KAFKA_CONFIG", value_name = "FILE")]
+    kafka_config: Option<PathBuf>,
+
+    /// A setting as in --kafka-config, which it overrides; repeatable. In the variable, put one on
+    /// each line
+    #[arg(
+        short = 'X',
+        long,
+        env = "TOPICWIRE_KAFKA_OPTION",
+        value_name = "KEY=VALUE"
+    )]
+    #[arg(hide_env_values = true)]
+    kafka_option: Vec<String>,
+
+    /// Write nothing to Kafka: no commit, record, reset, deletion or sweep
+    #[arg(long, env = "TOPICWIRE_READ_ONLY", value_parser = BoolishValueParser::new())]
+    pub read_only: bool,
 
     /// Where to serve gRPC
     #[arg(long, env = "TOPICWIRE_LISTEN", value_name = "ADDRESS")]
@@ -98,16 +120,6 @@ pub struct Options {
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub cluster_name: String,
 
-    /// A librdkafka setting; repeatable. In the variable, put one on each line
-    #[arg(
-        short = 'X',
-        long,
-        env = "TOPICWIRE_KAFKA_OPTION",
-        value_name = "KEY=VALUE"
-    )]
-    #[arg(hide_env_values = true, value_parser = settings)]
-    kafka_option: Vec<Settings>,
-
     /// What to log: a level, or a filter such as info,librdkafka=debug
     #[arg(
         long,
@@ -116,10 +128,10 @@ pub struct Options {
         default_value = "info"
     )]
     pub log: String,
-}
 
-#[derive(Clone, Debug)]
-struct Settings(Vec<(String, String)>);
+    #[command(flatten)]
+    pub security: Security,
+}
 
 #[derive(Clone, Debug)]
 struct Rules(Vec<Rule>);
@@ -139,55 +151,27 @@ impl Options {
     pub fn sweeping(&self) -> Sweeping {
         Sweeping {
             rules: self.sweep.iter().flat_map(|it| it.0.clone()).collect(),
-            dry_run: self.sweep_dry_run,
+            dry_run: self.sweep_dry_run || self.read_only,
+            read_only: self.read_only,
             unverified: self.sweep_unverified,
         }
     }
 
-    pub fn overrides(&self) -> Vec<(String, String)> {
-        self.kafka_option
-            .iter()
-            .flat_map(|it| it.0.clone())
-            .collect()
+    pub fn kafka(&self) -> Sources {
+        Sources {
+            bootstrap: self.bootstrap_server.clone(),
+            file: self.kafka_config.clone(),
+            flags: self.kafka_option.clone(),
+        }
     }
-}
-
-fn settings(text: &str) -> Result<Settings, &'static str> {
-    let pair = |line: &str| {
-        let (key, value) = line.split_once('=').ok_or("expected KEY=VALUE")?;
-        Ok((key.trim().to_owned(), value.trim().to_owned()))
-    };
-    lines(text)
-        .map(pair)
-        .collect::<Result<_, _>>()
-        .map(Settings)
 }
 
 fn rules(text: &str) -> Result<Rules, String> {
-    lines(text)
+    text.lines()
+        .filter(|line| !line.trim().is_empty())
         .map(str::parse)
         .collect::<Result<_, _>>()
         .map(Rules)
-}
-
-fn lines(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().filter(|line| !line.trim().is_empty())
-}
-
-fn brokers(text: &str) -> Result<String, &'static str> {
-    let brokers: Vec<_> = text
-        .split(',')
-        .map(str::trim)
-        .filter(|it| !it.is_empty())
-        .collect();
-    let has_port = |broker: &&str| {
-        let parts = broker.rsplit_once(':');
-        parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
-    };
-    if brokers.is_empty() || !brokers.iter().all(has_port) {
-        return Err("expected HOST:PORT, or several separated by commas");
-    }
-    Ok(brokers.join(","))
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use axum::middleware::{from_fn, from_fn_with_state};
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{server::NamedService, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
@@ -10,6 +12,8 @@ use super::{
     Options,
     metrics::{self, Metrics},
     probes,
+    reload::follow_files,
+    setup::Setup,
 };
 use crate::{
     api::v1::{
@@ -21,8 +25,8 @@ use crate::{
         Groups, Sweeper,
         log::{Activity, Watches},
     },
-    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi},
-    kafka::{Admin, Producer, Settings},
+    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, guard},
+    kafka::{Admin, Producer},
     lag::Lag,
     model::limits::{COMMAND_BYTES, PRODUCE_REQUEST_BYTES},
     session::{self, Sessions},
@@ -51,12 +55,26 @@ pub struct Services {
 /// All that it starts is in `tasks`, or ends with `shutdown` or when the result is dropped.
 pub fn start(
     options: &Options,
-    (settings, producer): (Settings, Producer),
+    setup: Setup,
     replica: String,
     shutdown: &CancellationToken,
     tasks: &TaskTracker,
 ) -> anyhow::Result<Services> {
-    let monitoring = options.monitoring()?;
+    let Setup {
+        kafka: settings,
+        gate,
+        monitoring,
+        watched,
+        keys,
+        ..
+    } = setup;
+    let until_shutdown = |work: BoxFuture<'static, ()>| {
+        tasks.spawn(shutdown.clone().run_until_cancelled_owned(work));
+    };
+    until_shutdown(follow_files(watched).boxed());
+    keys.into_iter()
+        .for_each(|it| until_shutdown(it.follow(gate.clone()).boxed()));
+    let producer = Producer::new(settings.clone());
     let (watcher, admin) = (
         Watcher::start(settings.clone())?,
         Admin::start(settings.clone())?,
@@ -68,16 +86,8 @@ pub fn start(
         sweeping: options.sweeping().into(),
     };
     let lag = Arc::new(Lag::new(settings.clone(), groups.clone(), monitoring)?);
-    tasks.spawn(
-        shutdown
-            .clone()
-            .run_until_cancelled_owned(Sweeper::new(groups.clone()).run()),
-    );
-    tasks.spawn(
-        shutdown
-            .clone()
-            .run_until_cancelled_owned(lag.clone().monitor()),
-    );
+    until_shutdown(Sweeper::new(groups.clone()).run().boxed());
+    until_shutdown(lag.clone().monitor().boxed());
 
     let watches = Watches::new(settings.clone());
     let shared = session::Services {
@@ -131,7 +141,8 @@ pub fn start(
     Ok(Services {
         grpc: grpc
             .into_axum_router()
-            .layer(axum::middleware::from_fn(metrics::timed))
+            .layer(from_fn_with_state(gate, guard))
+            .layer(from_fn(metrics::timed))
             .into(),
         http: probes::router(watcher, shutdown.clone()).merge(metrics.router()),
         health,

@@ -66,7 +66,7 @@ impl Feed {
             .transpose()
     }
 
-    /// Says once that the reader has met a re-created topic. Nothing flows from then on: take a
+    /// Says once that the reader is spent. Nothing flows from then on: take a
     /// fresh look at the cluster, and call [`Feed::looked`].
     pub fn needs_look(&mut self) -> bool {
         let needs_look = self.trust == Trust::Lost;
@@ -100,7 +100,7 @@ impl Feed {
             return Ok(());
         }
         let (events, mut outcome) = (self.reader.poll(machine.appetite()), Ok(()));
-        if self.reader.has_strayed() {
+        if self.reader.is_spent() {
             self.trust = Trust::Lost;
             return outcome;
         }

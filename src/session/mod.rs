@@ -16,10 +16,14 @@ mod outbox;
 mod placement;
 mod registry;
 mod seek;
+mod slots;
 mod spec;
 mod subscription;
+mod summary;
+mod warrant;
 
 pub use event::{Command, Delivery, Event, Nack, Notice, Request, Scope, Seek, Start};
 pub use outbox::Events;
-pub use registry::{Services, Sessions, Summary, shutting_down};
+pub use registry::{Services, Sessions, shutting_down};
 pub use spec::{DeadLetterPolicy, Group, MissingOffset, RetryPolicy, Source, Spec, Window};
+pub use summary::Summary;

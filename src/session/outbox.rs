@@ -2,15 +2,16 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::Notify;
 
-use super::Event;
+use super::{Event, slots::Slot};
 use crate::{
     kafka::Bell,
     model::{Problem, Reason, limits},
+    sync::lock,
 };
 
 /// No new batch is made while this much waits.
@@ -41,12 +42,12 @@ struct Shared {
     filled: Notify,
     session: Bell,
     /// Unread events are memory too, so they keep the session's place.
-    _slot: Arc<OwnedSemaphorePermit>,
+    _slot: Arc<Slot>,
 }
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 
@@ -65,7 +66,7 @@ pub struct Progress {
     pub overflowing: bool,
 }
 
-pub fn outbox(session: Bell, slot: Arc<OwnedSemaphorePermit>) -> (Outbox, Events) {
+pub fn outbox(session: Bell, slot: Arc<Slot>) -> (Outbox, Events) {
     let shared = Arc::new(Shared {
         state: Mutex::default(),
         filled: Notify::new(),

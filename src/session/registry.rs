@@ -2,28 +2,28 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::SystemTime,
 };
 
-use tokio::{
-    runtime,
-    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
-    task::JoinHandle,
-};
+use tokio::{runtime, sync::mpsc, task::JoinHandle};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Event, Events, Request, Spec,
+    Event, Events, Request, Spec, Summary,
     driver::Driver,
     machine::{Action, Figures, Machine},
     opening::prepare,
     outbox::{Outbox, outbox},
+    slots::{Slot, Slots},
     subscription::Subscription,
+    warrant::Warrant,
 };
 use crate::{
+    access::Caller,
     kafka::{Admin, Bell, Producer, Settings},
-    model::{Partition, Problem, Reason, TopicName},
+    model::{Problem, Reason},
+    sync::lock,
     topics::Watcher,
 };
 
@@ -44,26 +44,12 @@ pub struct Services {
     pub tasks: TaskTracker,
 }
 
-/// A session as ListSessions shows it.
-#[derive(Clone, Debug)]
-pub struct Summary {
-    pub id: String,
-    pub client_id: String,
-    pub peer: String,
-    pub group_id: Option<String>,
-    pub open_time: SystemTime,
-    pub topics: Vec<TopicName>,
-    pub partitions: Vec<Partition>,
-    pub figures: Figures,
-}
-
 type Listing = Arc<Mutex<BTreeMap<String, Arc<Mutex<Summary>>>>>;
 
 #[derive(Clone)]
 pub struct Sessions {
     services: Arc<Services>,
-    most: usize,
-    slots: Arc<Semaphore>,
+    slots: Slots,
     listing: Listing,
 }
 
@@ -75,8 +61,7 @@ impl Sessions {
     pub fn new(services: Services, most: usize) -> Self {
         Self {
             services: Arc::new(services),
-            most,
-            slots: Arc::new(Semaphore::new(most)),
+            slots: Slots::new(most),
             listing: Listing::default(),
         }
     }
@@ -103,17 +88,18 @@ impl Sessions {
     /// Starts a session's thread. What Kafka refuses arrives as the end of its events.
     pub fn open(
         &self,
-        spec: Spec,
+        mut spec: Spec,
         command_id: String,
-        peer: String,
+        caller: Caller,
     ) -> Result<(mpsc::Sender<Request>, Events), Problem> {
         let running = self.services.tasks.token();
         if self.services.shutdown.is_cancelled() {
             return Err(shutting_down());
         }
         let full = |cause| Reason::TooManySessions.because(format!("this replica {cause}"));
-        let slot = (self.slots.clone().try_acquire_owned())
-            .map_err(|_| full(format!("has its limit of {} sessions", self.most)))?;
+        let warrant = Warrant::new(caller.clone(), &spec);
+        spec.source = warrant.confine(spec.source)?;
+        let slot = self.slots.take(&caller)?;
         let id = format!("{:016x}", fastrand::u64(..));
         let seat = Seat {
             services: self.services.clone(),
@@ -123,7 +109,8 @@ impl Sessions {
             summary: Arc::new(Mutex::new(Summary {
                 id: id.clone(),
                 client_id: spec.client_id.clone(),
-                peer,
+                caller: caller.name().to_owned(),
+                peer: caller.peer().to_owned(),
                 group_id: spec.group_id().map(str::to_owned),
                 open_time: SystemTime::now(),
                 topics: Vec::new(),
@@ -137,8 +124,9 @@ impl Sessions {
         let runtime = runtime::Handle::current();
         let session = move || {
             let (id, client, group) = (&seat.id, &spec.client_id, spec.group_id());
-            let span = tracing::info_span!("session", id, client, group).entered();
-            let outcome = runtime.block_on(seat.serve(&outbox, inbox, spec, command_id));
+            let span =
+                tracing::info_span!("session", id, client, group, caller = caller.name()).entered();
+            let outcome = runtime.block_on(seat.serve(&outbox, inbox, spec, warrant, command_id));
             match &outcome {
                 Ok(()) => tracing::info!("closed"),
                 Err(problem) => {
@@ -166,7 +154,7 @@ pub struct Seat {
     pub services: Arc<Services>,
     pub bell: Bell,
     id: String,
-    slot: Arc<OwnedSemaphorePermit>,
+    slot: Arc<Slot>,
     listing: Listing,
     summary: Arc<Mutex<Summary>>,
 }
@@ -177,6 +165,7 @@ impl Seat {
         outbox: &Outbox,
         requests: mpsc::Receiver<Request>,
         spec: Spec,
+        warrant: Warrant,
         command_id: String,
     ) -> Result<(), Problem> {
         let _polls_fast = self.services.watcher.follow();
@@ -197,7 +186,7 @@ impl Seat {
             assignor: opening.assignor,
         };
         let notices = std::mem::take(&mut opening.notices);
-        let driver = Driver::new(self, outbox, requests, spec, opening)?;
+        let driver = Driver::new(self, outbox, requests, spec, warrant, opening)?;
         lock(&self.listing).insert(self.id.clone(), self.summary.clone());
         tracing::info!("opened");
         outbox.push(opened);
@@ -248,8 +237,4 @@ impl Drop for Seat {
     fn drop(&mut self) {
         lock(&self.listing).remove(&self.id);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -68,6 +68,10 @@ impl Subscription {
         self.gave_glob_advice = false;
     }
 
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
     pub fn topics(&self) -> Vec<TopicName> {
         self.matched.topics().map(|t| t.name.clone()).collect()
     }

@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     io,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -18,6 +18,7 @@ use super::{Catalog, tracker::Tracker};
 use crate::{
     kafka::{self, Cluster, Settings},
     model::{Problem, Reason},
+    sync::lock,
 };
 
 const FOLLOWED_PAUSE: Duration = Duration::from_millis(100);
@@ -53,7 +54,7 @@ struct Shared {
 
 impl Shared {
     fn last_answer(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
-        (self.last_answer.lock()).unwrap_or_else(PoisonError::into_inner)
+        lock(&self.last_answer)
     }
 }
 
@@ -206,11 +207,15 @@ impl Poller {
                 tracing::info!(bootstrap, "Kafka answers");
                 changed = true;
             }
-            Err(error) if view.outage.is_none() => {
-                tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");
-                let message = format!("Kafka cannot be reached at {bootstrap}: {error}");
-                view.outage = Some(Reason::KafkaUnavailable.because(message));
-                changed = true;
+            Err(error) => {
+                // A broker that was away may come back to refuse the password.
+                let kind = error.message.split(':').next().unwrap_or_default();
+                if (view.outage.as_ref()).is_none_or(|it| !it.message.contains(kind)) {
+                    tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");
+                    let message = format!("Kafka cannot be reached at {bootstrap}: {error}");
+                    view.outage = Some(Reason::KafkaUnavailable.because(message));
+                    changed = true;
+                }
             }
             _ => {}
         }

@@ -212,3 +212,14 @@ async fn a_replica_that_was_frozen_reports_its_partitions_lost_and_commits_nothi
     assert_eq!(history.assigned()[1].offset, Some(5));
     assert_eq!(kafka.offsets(&group).await, [5]);
 }
+
+/// OpenSSL's exit handler once freed what librdkafka's threads were using, in one stop of 200.
+#[tokio::test]
+async fn a_server_that_is_stopped_while_it_starts_exits_cleanly() {
+    let kafka = Kafka::shared().await;
+    for _ in 0..40 {
+        let mut process = Server::start(kafka).await.process;
+        process.signal("TERM");
+        assert!(process.exit().await.success() && !process.stderr().contains("panicked"));
+    }
+}

@@ -21,6 +21,7 @@ mod produce;
 mod rebalances;
 mod records;
 mod retries;
+mod security;
 mod start;
 mod support;
 mod topics;

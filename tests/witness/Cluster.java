@@ -13,6 +13,9 @@ import org.apache.kafka.clients.admin.MemberDescription;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.RecordsToDelete;
+import org.apache.kafka.clients.admin.ScramCredentialInfo;
+import org.apache.kafka.clients.admin.ScramMechanism;
+import org.apache.kafka.clients.admin.UserScramCredentialUpsertion;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.ElectionType;
 import org.apache.kafka.common.KafkaFuture;
@@ -152,15 +155,39 @@ final class Cluster {
   }
 
   /** Denies everybody one operation on a topic or a group, and leaves them the others. */
+  /** A name that ends with a star is a prefix. */
+  Object allow(JsonNode request) throws Exception {
+    var type = ResourceType.fromString(request.path("type").asText());
+    String name = request.path("name").asText();
+    var pattern = name.endsWith("*") ? PatternType.PREFIXED : PatternType.LITERAL;
+    var operation = AclOperation.fromString(request.path("operation").asText());
+    String user = "User:" + request.path("user").asText();
+    return bind(
+        new ResourcePattern(type, name.replace("*", ""), pattern),
+        new AccessControlEntry(user, "*", operation, AclPermissionType.ALLOW));
+  }
+
+  Object scram(JsonNode request) throws Exception {
+    String user = request.path("user").asText();
+    var mechanism = ScramMechanism.fromMechanismName(request.path("mechanism").asText());
+    var info = new ScramCredentialInfo(mechanism, 4096);
+    var change = new UserScramCredentialUpsertion(user, info, request.path("password").asText());
+    admin.alterUserScramCredentials(List.of(change)).all().get();
+    return true;
+  }
+
   Object deny(JsonNode request) throws Exception {
     var type = ResourceType.fromString(request.path("type").asText());
     var resource = new ResourcePattern(type, request.path("name").asText(), PatternType.LITERAL);
     var operation = AclOperation.fromString(request.path("operation").asText());
-    var allow = new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.ALLOW);
-    var deny = new AccessControlEntry("User:*", "*", operation, AclPermissionType.DENY);
-    var denial = new AclBinding(resource, deny);
-    admin.createAcls(List.of(new AclBinding(resource, allow), denial)).all().get();
-    while (admin.describeAcls(denial.toFilter()).values().get().isEmpty()) {
+    bind(resource, new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.ALLOW));
+    return bind(resource, new AccessControlEntry("User:*", "*", operation, AclPermissionType.DENY));
+  }
+
+  private boolean bind(ResourcePattern resource, AccessControlEntry entry) throws Exception {
+    var binding = new AclBinding(resource, entry);
+    admin.createAcls(List.of(binding)).all().get();
+    while (admin.describeAcls(binding.toFilter()).values().get().isEmpty()) {
       Thread.sleep(2);
     }
     return true;

@@ -79,6 +79,8 @@ public final class Witness {
       case "litter" -> cluster.litter(request);
       case "delete-groups" -> cluster.deleteGroups(request);
       case "deny" -> cluster.deny(request);
+      case "allow" -> cluster.allow(request);
+      case "scram" -> cluster.scram(request);
       case "elect" -> cluster.electPreferredLeaders();
       case "configure" -> cluster.configure(request);
       case "log" -> OffsetsLog.format(records.readAll("__consumer_offsets"));

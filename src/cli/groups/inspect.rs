@@ -9,7 +9,7 @@ use super::{Client, Named, Selection, holdings, member_json, protocol, word};
 use crate::{
     api::v1,
     cli::{
-        client::failure,
+        client::{all_pages, failure},
         output::{
             Format, Row, explain, number, or_dash, print_all, problem_json, remark, time, time_json,
         },
@@ -53,17 +53,14 @@ pub async fn list(mut client: Client, options: List) -> anyhow::Result<()> {
         states: options.state.iter().map(|&it| it as i32).collect(),
         ..Default::default()
     };
-    let (mut groups, mut problems) = (Vec::new(), Vec::new());
-    loop {
-        let page = client.list_groups(request.clone()).await;
-        let page = page.map_err(failure)?.into_inner();
-        groups.extend(page.groups);
+    let mut problems = Vec::new();
+    let groups = all_pages(async |token| {
+        request.page_token = token;
+        let page = client.list_groups(request.clone()).await?.into_inner();
         problems.extend(page.problems);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            break;
-        }
-    }
+        Ok((page.groups, page.next_page_token))
+    })
+    .await?;
     print_all(options.format, &groups)?;
     problems.iter().for_each(|it| remark(&explain(it)));
     ensure!(problems.is_empty(), "the list is incomplete");

@@ -9,10 +9,10 @@ mod reset;
 use anyhow::{Context, bail};
 use itertools::Itertools;
 use serde_json::{Value, json};
-use tonic::transport::Channel;
 
 use super::{
-    client::{RECEIVE_BYTES, connect},
+    client::RECEIVE_BYTES,
+    connection::{Channel, Server, connect},
     output::{remark, word},
 };
 use crate::api::v1::{self, group_service_client::GroupServiceClient};
@@ -37,7 +37,7 @@ pub enum Command {
     Log(log::Options),
 }
 
-pub async fn run(server: &str, command: Command) -> anyhow::Result<()> {
+pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
     let client = Client::new(connect(server).await?);
     let client = client.max_decoding_message_size(RECEIVE_BYTES as usize);
     match command {

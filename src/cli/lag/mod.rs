@@ -8,7 +8,8 @@ pub mod top;
 use std::{process::ExitCode, time::Duration};
 
 use super::{
-    client::{RECEIVE_BYTES, connect, failure},
+    client::{RECEIVE_BYTES, all_pages},
+    connection::{Channel, Server, connect},
     groups::Selection,
     output::Format,
 };
@@ -17,7 +18,7 @@ use crate::{
     model::parse_span,
 };
 
-type Client = LagServiceClient<tonic::transport::Channel>;
+type Client = LagServiceClient<Channel>;
 
 #[derive(clap::Args)]
 struct Scope {
@@ -66,30 +67,23 @@ pub struct Options {
     format: Format,
 }
 
-async fn client(server: &str) -> anyhow::Result<Client> {
+async fn client(server: &Server) -> anyhow::Result<Client> {
     Ok(Client::new(connect(server).await?).max_decoding_message_size(RECEIVE_BYTES as usize))
 }
 
-pub async fn run(server: &str, options: Options) -> anyhow::Result<ExitCode> {
+pub async fn run(server: &Server, options: Options) -> anyhow::Result<ExitCode> {
     let (mut client, (groups, topics)) = (client(server).await?, options.scope.filters());
     let mut request = v1::GetLagRequest {
         groups,
         topics,
         ..Default::default()
     };
-    let mut groups = Vec::new();
-    loop {
-        let page = client
-            .get_lag(request.clone())
-            .await
-            .map_err(failure)?
-            .into_inner();
-        groups.extend(page.groups);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            break;
-        }
-    }
+    let mut groups = all_pages(async |token| {
+        request.page_token = token;
+        let page = client.get_lag(request.clone()).await?.into_inner();
+        Ok((page.groups, page.next_page_token))
+    })
+    .await?;
     groups.sort_by(figures::worst_first);
     let printed = table::print(&groups, options.format, options.totals);
     // The verdict must not depend on whether somebody read the table to its end.

@@ -55,6 +55,10 @@ impl Tail {
             let stretches: Vec<_> = events.filter_map(stretch).collect::<Result<_, _>>()?;
             if !stretches.is_empty() {
                 return Ok(stretches);
+            } else if self.reader.is_spent() {
+                return Err(unreadable(
+                    Fault::Passing.because("the settings for Kafka have changed"),
+                ));
             } else if self.reader.is_drained() {
                 self.bell.notified().await;
             }

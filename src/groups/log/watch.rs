@@ -23,8 +23,8 @@ use crate::{
     groups::{Groups, PATIENCE, offsets_at, patience::patiently},
     kafka::{Fault, Settings},
     model::{
-        Cursor, Filter, GroupMember, Isolation, Partition, Position, Problem, Protocol, Reason,
-        Record, TopicId, TopicName, limits, offsets_partition,
+        Cursor, Fence, Filter, GroupMember, Isolation, Partition, Position, Problem, Protocol,
+        Reason, Record, TopicId, TopicName, limits, offsets_partition,
     },
     topics::Watcher,
 };
@@ -34,8 +34,10 @@ const ISOLATION: Isolation = Isolation::ReadCommitted;
 const WAITING_ENTRIES: usize = 16;
 
 pub struct Watch {
-    /// Unset: every group.
-    pub groups: Option<Filter>,
+    pub groups: Filter,
+    pub topics: Fence,
+    /// Raw records may name any topic.
+    pub shows_undecoded: bool,
     pub start: Position,
     pub stop_at_end: bool,
 }
@@ -96,7 +98,7 @@ impl Watches {
         };
         let (sender, receiver) = mpsc::channel(WAITING_ENTRIES);
         let mut narrator = Narrator {
-            groups: watch.groups,
+            watch,
             watcher: groups.watcher.clone(),
             members: HashMap::new(),
             names: HashMap::new(),
@@ -119,8 +121,24 @@ impl Watches {
 }
 
 impl Watch {
+    fn confine(&self, mut entry: Entry) -> Option<Entry> {
+        match &mut entry {
+            Entry::Commit(Commit { partition, .. }) | Entry::OffsetDeleted(partition) => {
+                return self.topics.admits(&partition.topic).then_some(entry);
+            }
+            Entry::Undecoded { .. } => return self.shows_undecoded.then_some(entry),
+            Entry::Generation(it) => it
+                .members
+                .iter_mut()
+                .for_each(|it| it.confine(&self.topics)),
+            Entry::MemberChanged(it) => it.confine(&self.topics),
+            Entry::GroupDeleted(_) | Entry::MemberLeft(_) => {}
+        }
+        Some(entry)
+    }
+
     fn partitions(&self, count: i32) -> Vec<Partition> {
-        let indexes: BTreeSet<_> = match self.groups.as_ref().filter(|it| !it.has_pattern()) {
+        let indexes: BTreeSet<_> = match Some(&self.groups).filter(|it| !it.has_pattern()) {
             Some(ids) => ids
                 .names()
                 .iter()
@@ -152,7 +170,7 @@ async fn find(
 
 /// Turns records into entries.
 struct Narrator {
-    groups: Option<Filter>,
+    watch: Watch,
     watcher: Watcher,
     /// KIP-848 members, by group and id. Who each is and what it holds come in separate records.
     members: HashMap<(String, String), GroupMember>,
@@ -208,7 +226,7 @@ impl Narrator {
         let (key, value) = (record.key.unwrap_or_default(), record.value);
         let (kind, group) = head(&key);
         let group = group.unwrap_or_default();
-        if self.groups.as_ref().is_some_and(|it| !it.matches(&group)) {
+        if !self.watch.groups.matches(&group) {
             return None;
         }
         let entry = match decode(&key, value.as_deref()) {
@@ -240,7 +258,7 @@ impl Narrator {
             partition,
             offset,
             time_ms,
-            entry,
+            entry: self.watch.confine(entry)?,
         })
     }
 

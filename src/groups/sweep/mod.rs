@@ -66,7 +66,9 @@ impl Sweeper {
     pub async fn run(mut self) {
         loop {
             self.find_suspects().await;
-            self.sweep_broadcasts().await;
+            if !self.groups.sweeping.read_only {
+                self.sweep_broadcasts().await;
+            }
             self.apply_rules().await;
             sleep(PAUSE).await;
         }

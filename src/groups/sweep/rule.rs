@@ -49,6 +49,8 @@ pub struct Sweeping {
     pub dry_run: bool,
     /// Where the offsets log cannot be read, offsets that stand still count as idleness.
     pub unverified: bool,
+    /// Dead broadcasts stay too. It comes with `dry_run`.
+    pub read_only: bool,
 }
 
 impl Sweeping {

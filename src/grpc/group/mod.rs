@@ -3,7 +3,7 @@
 mod messages;
 mod requests;
 
-use std::time::Duration;
+use std::{fmt::Debug, time::Duration};
 
 use async_stream::try_stream;
 pub(super) use messages::state;
@@ -11,8 +11,19 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
-use super::{HEARTBEAT, Streamed, deadline::deadline, fields, paging::Paging};
+use super::{
+    HEARTBEAT, Streamed,
+    deadline::deadline,
+    fields,
+    guard::{caller, while_entitled},
+    paging::Paging,
+};
 use crate::{
+    access::{
+        Action::{Administer, Describe},
+        Caller,
+        Kind::{Group, Topic},
+    },
     api::v1::{self, group_service_server::GroupService},
     groups::{Groups, PATIENCE, log::Watches},
     model::{Problem, Reason, limits},
@@ -38,14 +49,15 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::ListGroupsRequest>,
     ) -> Answer<v1::ListGroupsResponse> {
-        let (deadline, request) = (deadline(&request, PATIENCE), request.into_inner());
+        let (caller, deadline) = (caller(&request)?, deadline(&request, PATIENCE));
+        let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
-        let filter = fields::groups_or_all(request.groups.as_ref())?;
+        let filter = fields::visible_groups(&caller, request.groups.as_ref())?;
         let states = requests::states(&request.states)?;
         let listing = self.groups.list(deadline).await?;
         self.groups.refresh_times(deadline).await;
         let wanted = (listing.groups.into_iter())
-            .filter(|it| filter.as_ref().is_none_or(|filter| filter.matches(&it.id)))
+            .filter(|it| filter.matches(&it.id))
             .filter(|it| states.is_empty() || states.contains(&messages::state(it.state)))
             .map(|it| messages::summary(self.groups.summarize(it)));
         let (groups, next_page_token) = paging.cut(wanted, |it| &it.group_id);
@@ -62,10 +74,13 @@ impl GroupService for GroupApi {
         request: Request<v1::DescribeGroupRequest>,
     ) -> Answer<v1::DescribeGroupResponse> {
         let id = requests::group_id("group_id", &request.get_ref().group_id)?;
-        let details = self
+        let caller = caller(&request)?;
+        caller.require(Describe, Group, id)?;
+        let mut details = self
             .groups
             .describe(id, deadline(&request, PATIENCE))
             .await?;
+        details.confine(&caller.fence(Describe, Topic));
         Ok(Response::new(messages::details(details)))
     }
 
@@ -73,7 +88,9 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::DeleteGroupsRequest>,
     ) -> Answer<v1::DeleteGroupsResponse> {
-        let deletion = requests::deletion(request.get_ref(), cause("DeleteGroups", &request))?;
+        let (caller, asked) = (caller(&request)?, request.get_ref());
+        let mut deletion = requests::deletion(&caller, asked)?;
+        deletion.cause = destructive(&caller, asked, asked.dry_run)?.unwrap_or_default();
         let deadline = deadline(&request, deletion.wait + DELETING_TIME);
         let deleted = self
             .shutdown
@@ -91,8 +108,9 @@ impl GroupService for GroupApi {
         request: Request<v1::ResetOffsetsRequest>,
     ) -> Answer<v1::ResetOffsetsResponse> {
         let (asked, deadline) = (request.get_ref(), deadline(&request, PATIENCE));
-        let (id, target) = requests::reset(asked)?;
-        let cause = (!asked.dry_run).then(|| cause("ResetOffsets", &request));
+        let caller = caller(&request)?;
+        let (id, target) = requests::reset(&caller, asked)?;
+        let cause = destructive(&caller, asked, asked.dry_run)?;
         let changes = self
             .groups
             .reset(id, &target, cause.as_deref(), deadline)
@@ -109,8 +127,10 @@ impl GroupService for GroupApi {
         let id = requests::group_id("group_id", &asked.group_id)?;
         let topics =
             (asked.topics.as_ref()).ok_or_else(|| Problem::invalid("topics", "required"))?;
-        let topics = fields::topic_filter("topics", topics)?;
-        let cause = (!asked.dry_run).then(|| cause("DeleteOffsets", &request));
+        let (caller, topics) = (caller(&request)?, fields::topic_filter("topics", topics)?);
+        caller.require(Administer, Group, id)?;
+        let topics = caller.confine(Administer, Topic, topics)?;
+        let cause = destructive(&caller, asked, asked.dry_run)?;
         let (deleted, problems) = self
             .groups
             .delete_offsets(id, &topics, cause.as_deref(), deadline)
@@ -128,6 +148,7 @@ impl GroupService for GroupApi {
         // Old clients commit under the empty id, so that has a place too.
         let id = &request.get_ref().group_id;
         fields::text("group_id", id, limits::ANY_GROUP_ID_BYTES)?;
+        caller(&request)?.require(Describe, Group, id)?;
         let location = self.groups.locate(id, deadline(&request, PATIENCE)).await?;
         Ok(Response::new(v1::LocateGroupResponse {
             offsets_partition: Some(location.partition),
@@ -144,10 +165,8 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::WatchOffsetsLogRequest>,
     ) -> Answer<Self::WatchOffsetsLogStream> {
-        let (watch, deadline) = (
-            requests::watch(request.get_ref())?,
-            deadline(&request, PATIENCE),
-        );
+        let (caller, deadline) = (caller(&request)?, deadline(&request, PATIENCE));
+        let watch = requests::watch(&caller, request.get_ref())?;
         let mut entries = self.watches.open(&self.groups, watch, deadline).await?;
         let shutdown = self.shutdown.clone();
         let stopped = || Reason::Internal.because("the log's reader stopped unexpectedly");
@@ -163,12 +182,19 @@ impl GroupService for GroupApi {
                 };
             }
         };
-        Ok(Response::new(Box::pin(stream)))
+        Ok(Response::new(while_entitled(caller, stream)))
     }
 }
 
-/// Who asked for a destructive call, for the log.
-fn cause<T>(method: &str, request: &Request<T>) -> String {
-    let peer = request.remote_addr().map(|peer| format!(" from {peer}"));
-    format!("{method}{}", peer.unwrap_or_default())
+/// Logs the call, and returns its cause for the receipts. A dry run has none.
+fn destructive(
+    caller: &Caller,
+    request: &impl Debug,
+    dry_run: bool,
+) -> Result<Option<String>, Problem> {
+    if dry_run {
+        return Ok(None);
+    }
+    caller.require_writable("anything but a dry run")?;
+    Ok(Some(caller.audit(request)))
 }

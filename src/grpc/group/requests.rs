@@ -1,10 +1,15 @@
 //! Checks GroupService's requests, and fills in the defaults.
 
 use crate::{
+    access::{
+        Action::{Administer, Consume, Describe},
+        Caller,
+        Kind::{Group, Topic},
+    },
     api::v1,
     groups::{Deletion, Scope, Target, broadcast, log::Watch},
     grpc::fields,
-    model::{Position, Problem, limits},
+    model::{OFFSETS_TOPIC, Partition, Position, Problem, limits},
 };
 
 pub fn group_id<'a>(field: &str, id: &'a str) -> Result<&'a str, Problem> {
@@ -19,13 +24,13 @@ pub fn states(states: &[i32]) -> Result<Vec<v1::GroupState>, Problem> {
         .collect()
 }
 
-pub fn deletion(request: &v1::DeleteGroupsRequest, cause: String) -> Result<Deletion, Problem> {
+pub fn deletion(caller: &Caller, request: &v1::DeleteGroupsRequest) -> Result<Deletion, Problem> {
     let required = || Problem::invalid("groups", "required; give ids or a pattern");
     let filter = request.groups.as_ref().ok_or_else(required)?;
     (filter.ids.iter()).try_for_each(|id| group_id("groups.ids", id).map(drop))?;
     let wait = fields::duration("wait", request.wait.unwrap_or_default())?;
     Ok(Deletion {
-        groups: fields::group_filter("groups", filter)?,
+        groups: caller.confine(Administer, Group, fields::group_filter("groups", filter)?)?,
         dry_run: request.dry_run,
         wait: fields::at_most("wait", wait, limits::DELETE_WAIT)?,
         min_idle: request
@@ -33,20 +38,33 @@ pub fn deletion(request: &v1::DeleteGroupsRequest, cause: String) -> Result<Dele
             .map(|it| fields::duration("min_idle", it))
             .transpose()?,
         max_groups: (request.max_groups > 0).then_some(request.max_groups as usize),
-        cause,
+        cause: String::new(),
     })
 }
 
-pub fn reset(request: &v1::ResetOffsetsRequest) -> Result<(&str, Target), Problem> {
+pub fn reset<'a>(
+    caller: &Caller,
+    request: &'a v1::ResetOffsetsRequest,
+) -> Result<(&'a str, Target), Problem> {
     let id = group_id("group_id", &request.group_id)?;
+    caller.require(Administer, Group, id)?;
+    let require = |it: &Partition| caller.require(Administer, Topic, &it.topic);
     if broadcast::is_generated(id) {
         let fault = "a broadcast keeps its place in memory; open it again with `start_offsets`";
         return Err(Problem::invalid("group_id", fault));
     }
     let scope = match (&request.topics, &request.partitions[..]) {
-        (None, []) => Scope::Committed,
-        (Some(filter), []) => Scope::Topics(fields::topic_filter("topics", filter)?),
-        (None, listed) => Scope::Partitions(fields::partitions("partitions", listed)?),
+        (None, []) => Scope::Committed(caller.fence(Administer, Topic)),
+        (Some(filter), []) => Scope::Topics(caller.confine(
+            Administer,
+            Topic,
+            fields::topic_filter("topics", filter)?,
+        )?),
+        (None, listed) => {
+            let listed = fields::partitions("partitions", listed)?;
+            listed.iter().try_for_each(require)?;
+            Scope::Partitions(listed)
+        }
         _ => {
             return Err(Problem::invalid(
                 "partitions",
@@ -64,8 +82,10 @@ pub fn reset(request: &v1::ResetOffsetsRequest) -> Result<(&str, Target), Proble
             Target::To(fields::position("position", position)?, scope)
         }
         (None, Some(shift), [], scope) => Target::By(shift, scope),
-        (None, None, offsets @ [_, ..], Scope::Committed) => {
-            Target::Offsets(fields::offsets("offsets", offsets)?)
+        (None, None, offsets @ [_, ..], Scope::Committed(_)) => {
+            let offsets = fields::offsets("offsets", offsets)?;
+            offsets.keys().try_for_each(require)?;
+            Target::Offsets(offsets)
         }
         (None, None, [_, ..], _) => {
             let fault = "they name their own partitions, so leave `topics` and `partitions` unset";
@@ -79,10 +99,12 @@ pub fn reset(request: &v1::ResetOffsetsRequest) -> Result<(&str, Target), Proble
     Ok((id, target))
 }
 
-pub fn watch(request: &v1::WatchOffsetsLogRequest) -> Result<Watch, Problem> {
+pub fn watch(caller: &Caller, request: &v1::WatchOffsetsLogRequest) -> Result<Watch, Problem> {
     let start = request.start.map(|it| fields::position("start", it));
     Ok(Watch {
-        groups: fields::groups_or_all(request.groups.as_ref())?,
+        groups: fields::visible_groups(caller, request.groups.as_ref())?,
+        topics: caller.fence(Describe, Topic),
+        shows_undecoded: caller.may(Consume, Topic, OFFSETS_TOPIC),
         start: start.transpose()?.unwrap_or(Position::Latest),
         stop_at_end: request.stop_at_end,
     })

@@ -13,7 +13,13 @@ use tonic::{Request, Response, Status};
 use view::View;
 use watch::Watch;
 
-use super::{HEARTBEAT, Streamed, deadline::deadline, fields, paging::Paging};
+use super::{
+    HEARTBEAT, Streamed,
+    deadline::deadline,
+    fields,
+    guard::{caller, while_entitled},
+    paging::Paging,
+};
 use crate::{
     api::v1::{self, lag_service_server::LagService, watch_lag_response::Event},
     lag::{GroupReport, Lag},
@@ -39,16 +45,17 @@ impl LagService for LagApi {
         &self,
         request: Request<v1::GetLagRequest>,
     ) -> Result<Response<v1::GetLagResponse>, Status> {
-        let (deadline, request) = (deadline(&request, PATIENCE), request.into_inner());
+        let (caller, deadline) = (caller(&request)?, deadline(&request, PATIENCE));
+        let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
-        let view = View::new(request.topics.as_ref(), request.totals_only)?;
-        let filter = fields::groups_or_all(request.groups.as_ref())?;
-        let reading = self.reports(filter.as_ref(), &paging, !request.offsets_only, deadline);
+        let view = View::new(&caller, request.topics.as_ref(), request.totals_only)?;
+        let filter = fields::visible_groups(&caller, request.groups.as_ref())?;
+        let reading = self.reports(&filter, &paging, !request.offsets_only, deadline);
         let (reports, stopped_at) =
             (self.shutdown.run_until_cancelled(reading).await).ok_or_else(shutting_down)??;
         let shown = reports
             .iter()
-            .filter_map(|it| view.show(it, is_named(filter.as_ref(), &it.id)));
+            .filter_map(|it| view.show(it, is_named(&filter, &it.id)));
         let (groups, mut next_page_token) = paging.cut(shown, |it| &it.group_id);
         if let Some(id) = stopped_at.filter(|_| next_page_token.is_empty()) {
             next_page_token = Paging::token_after(&id);
@@ -63,7 +70,8 @@ impl LagService for LagApi {
         &self,
         request: Request<v1::WatchLagRequest>,
     ) -> Result<Response<Self::WatchLagStream>, Status> {
-        let mut watch = Watch::new(request.get_ref(), self.lag.clone())?;
+        let caller = caller(&request)?;
+        let mut watch = Watch::new(&caller, request.get_ref(), self.lag.clone())?;
         if self.lag.monitoring.interval.is_none() {
             let message = "this replica runs with --lag-interval 0; GetLag still works";
             return Err(Reason::NotMonitored.because(message).into());
@@ -85,7 +93,7 @@ impl LagService for LagApi {
                 }
             }
         };
-        Ok(Response::new(Box::pin(stream)))
+        Ok(Response::new(while_entitled(caller, stream)))
     }
 }
 
@@ -93,16 +101,16 @@ impl LagApi {
     /// The reports from the page's start on, sorted, and the last id if more were left unread.
     async fn reports(
         &self,
-        filter: Option<&Filter>,
+        filter: &Filter,
         paging: &Paging,
         with_times: bool,
         deadline: Instant,
     ) -> Result<(Vec<Arc<GroupReport>>, Option<String>), Problem> {
         let snapshot = self.lag.snapshot();
-        let has_pattern = filter.is_none_or(Filter::has_pattern);
-        let by_pattern = |id: &str| !is_named(filter, id) && filter.is_none_or(|it| it.matches(id));
+        let has_pattern = filter.has_pattern();
+        let by_pattern = |id: &str| !is_named(filter, id) && filter.matches(id);
         let uses_sample = snapshot.sampled.is_some();
-        let named = filter.into_iter().flat_map(Filter::names);
+        let named = filter.names().iter();
         let mut ids: BTreeSet<_> = named.map(ToString::to_string).collect();
         let roster = match !ids.is_empty() || !uses_sample {
             true => Some(self.lag.roster(deadline).await),
@@ -157,6 +165,6 @@ impl LagApi {
     }
 }
 
-fn is_named(filter: Option<&Filter>, id: &str) -> bool {
-    filter.is_some_and(|it| it.names().contains(id))
+fn is_named(filter: &Filter, id: &str) -> bool {
+    filter.names().contains(id)
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::{
+    access::{Action, Caller, Kind},
     api::v1,
     grpc::{
         events::{duration, time},
@@ -14,17 +15,24 @@ use crate::{
 };
 
 pub struct View {
-    topics: Option<Filter>,
+    topics: Filter,
+    /// The request has a filter of topics.
+    is_narrowed: bool,
     totals_only: bool,
 }
 
 impl View {
-    pub fn new(topics: Option<&v1::TopicFilter>, totals_only: bool) -> Result<Self, Problem> {
-        let topics = topics
-            .map(|it| fields::topic_filter("topics", it))
-            .transpose()?;
+    pub fn new(
+        caller: &Caller,
+        topics: Option<&v1::TopicFilter>,
+        totals_only: bool,
+    ) -> Result<Self, Problem> {
         Ok(Self {
-            topics,
+            is_narrowed: topics.is_some(),
+            topics: match topics {
+                Some(_) => fields::visible_topics(caller, topics)?,
+                None => Filter::all(true).within(caller.fence(Action::Describe, Kind::Topic)),
+            },
             totals_only,
         })
     }
@@ -48,8 +56,8 @@ impl View {
                 });
             }
         };
-        let totals = Totals::of(group, self.topics.as_ref());
-        if totals.rows.is_empty() && self.topics.is_some() && !is_named {
+        let totals = Totals::of(group, Some(&self.topics));
+        if totals.rows.is_empty() && self.is_narrowed && !is_named {
             return None;
         }
         Some(v1::GroupLag {

@@ -14,6 +14,7 @@ use prost::Message;
 
 use super::{View, is_named};
 use crate::{
+    access::Caller,
     api::v1::{
         self,
         watch_lag_response::{Event, Synced},
@@ -26,7 +27,7 @@ use crate::{
 
 pub struct Watch {
     lag: Arc<Lag>,
-    groups: Option<Filter>,
+    groups: Filter,
     view: View,
     status_changes_only: bool,
     told: BTreeMap<String, u64>,
@@ -39,11 +40,15 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(request: &v1::WatchLagRequest, lag: Arc<Lag>) -> Result<Self, Problem> {
+    pub fn new(
+        caller: &Caller,
+        request: &v1::WatchLagRequest,
+        lag: Arc<Lag>,
+    ) -> Result<Self, Problem> {
         Ok(Self {
             lag,
-            groups: fields::groups_or_all(request.groups.as_ref())?,
-            view: View::new(request.topics.as_ref(), request.totals_only)?,
+            groups: fields::visible_groups(caller, request.groups.as_ref())?,
+            view: View::new(caller, request.topics.as_ref(), request.totals_only)?,
             status_changes_only: request.status_changes_only,
             told: BTreeMap::new(),
             hasher: RandomState::new(),
@@ -81,10 +86,7 @@ impl Watch {
 
     fn next_id(&self, snapshot: &Snapshot) -> Option<String> {
         let rest = (self.after.as_deref().map_or(Unbounded, Excluded), Unbounded);
-        let named = self
-            .groups
-            .as_ref()
-            .filter(|_| self.is_first_pass && !self.is_stale);
+        let named = Some(&self.groups).filter(|_| self.is_first_pass && !self.is_stale);
         let firsts = [
             snapshot
                 .groups
@@ -103,9 +105,9 @@ impl Watch {
     }
 
     fn news_of(&mut self, id: &str, snapshot: &Snapshot) -> Option<Event> {
-        let is_named = is_named(self.groups.as_ref(), id);
+        let is_named = is_named(&self.groups, id);
         let report = snapshot.groups.get(id);
-        let report = report.filter(|_| self.groups.as_ref().is_none_or(|it| it.matches(id)));
+        let report = report.filter(|_| self.groups.matches(id));
         let Some(mut group) = report.and_then(|it| self.view.show(it, is_named)) else {
             return match self.told.remove(id) {
                 Some(_) => Some(Event::GroupDeleted(id.to_owned())),

@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::kafka::{
-    Bell, Error, Fault, Settings,
+    Account, Bell, Error, Fault, Settings,
     ffi::{ClassicGroup, Event, Handle, Request},
 };
 
@@ -79,7 +79,11 @@ pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
                 if running.len() >= CALLS_PER_DESK {
                     last_rush = Instant::now();
                 }
-                match choose(&mut desks, settings, &bell) {
+                let allowed = match &call.work {
+                    Work::Ask(request, ..) if request.writes() => settings.check_writable(),
+                    _ => Ok(()),
+                };
+                match allowed.and_then(|()| choose(&mut desks, settings, &bell)) {
                     Ok(desk) => running.push(desk.run(call)),
                     Err(error) => call.work.fail(error),
                 }
@@ -109,7 +113,7 @@ fn choose(desks: &mut Vec<Rc<Desk>>, settings: &Settings, bell: &Bell) -> Result
 impl Desk {
     fn open(settings: &Settings, bell: &Bell) -> Result<Rc<Self>, Error> {
         Ok(Rc::new(Self {
-            handle: Arc::new(Handle::consumer(&settings.admin(), bell)?),
+            handle: Arc::new(Handle::consumer(settings, Account::admin, bell)?),
             since: Instant::now(),
             is_suspect: Cell::new(false),
             condemned: CancellationToken::new(),
@@ -118,6 +122,7 @@ impl Desk {
 
     fn must_go(&self) -> bool {
         self.condemned.is_cancelled()
+            || self.handle.is_outdated()
             || self.is_suspect.get() && self.since.elapsed() > SHORTEST_SERVICE
     }
 

@@ -3,12 +3,14 @@
 mod cluster;
 mod desk;
 mod groups;
+mod rights;
 mod routes;
 
 use std::{io, sync::Arc};
 
 pub use cluster::{Layout, Layouts};
 use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
+pub use rights::{Operation, Operations};
 use routes::Routes;
 use tokio::{
     runtime,

@@ -3,7 +3,10 @@
 use std::{
     ffi::{c_int, c_void},
     mem, ptr,
-    sync::{Arc, atomic::Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -11,12 +14,14 @@ use rdkafka::{ClientConfig, bindings as c};
 use tokio::sync::Notify;
 
 use super::{
-    Event, List, check, check_owned,
+    Event, List,
+    bearer::Enrolment,
+    check, check_owned,
     log::{Overheard, log},
     rd_kafka_fatal_error, rd_kafka_metadata, text,
 };
 use crate::{
-    kafka::{Bell, Error, Fault, settings::without_value},
+    kafka::{Account, Bell, Error, Fault, Settings, settings::without_value},
     model::{Topic, TopicName},
 };
 
@@ -99,6 +104,10 @@ impl Drop for Queue {
 
 /// Dropping it does not leave a group: see [`Handle::begin_close`].
 pub struct Handle {
+    // Declared first, so that it is dropped first.
+    enrolment: Option<Enrolment>,
+    account: Option<Arc<Account>>,
+    is_locked_out: AtomicBool,
     /// Errors of the client as a whole.
     main: Queue,
     /// Records, rebalances, commit results, and errors of partitions and the group.
@@ -107,7 +116,22 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub fn consumer(config: &ClientConfig, bell: &Bell) -> Result<Self, Error> {
+    pub fn consumer(
+        settings: &Settings,
+        profile: impl FnOnce(&Account) -> ClientConfig,
+        bell: &Bell,
+    ) -> Result<Self, Error> {
+        let account = settings.account();
+        let mut handle = Self::unsigned(&profile(&account), bell)?;
+        // SAFETY: the enrolment is dropped before the native handle.
+        let enrol = |bearers| unsafe { Enrolment::new(bearers, handle.ptr()) };
+        handle.enrolment = account.bearers()?.map(enrol);
+        handle.account = Some(account);
+        Ok(handle)
+    }
+
+    /// One that is given no tokens.
+    pub fn unsigned(config: &ClientConfig, bell: &Bell) -> Result<Self, Error> {
         let conf = config.create_native_config().map_err(without_value)?;
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
@@ -130,6 +154,9 @@ impl Handle {
                 return Err(Fault::Refused.because("a consumer needs a group id"));
             }
             Ok(Self {
+                enrolment: None,
+                account: None,
+                is_locked_out: false.into(),
                 main: Queue::adopt(c::rd_kafka_queue_get_main(raw), &native, bell),
                 events: Queue::adopt(events, &native, bell),
                 native,
@@ -154,9 +181,22 @@ impl Handle {
     /// Empties the main queue, and returns the errors that were in it. librdkafka recovers from
     /// these by itself.
     pub fn take_errors(&self) -> Vec<Error> {
-        std::iter::from_fn(|| self.main.poll())
-            .filter_map(|event| event.outcome().err())
-            .collect()
+        let events = std::iter::from_fn(|| self.main.poll());
+        let errors = Vec::from_iter(events.filter_map(|event| event.outcome().err()));
+        if !errors.is_empty() && self.is_outdated() {
+            self.is_locked_out.store(true, SeqCst);
+        }
+        errors
+    }
+
+    /// Whether newer settings are in force than those that it was made with.
+    pub fn is_outdated(&self) -> bool {
+        self.account.as_ref().is_some_and(|it| it.is_replaced())
+    }
+
+    /// Whether a connection has failed since then. Its credentials may never work again.
+    pub fn is_locked_out(&self) -> bool {
+        self.is_locked_out.load(SeqCst)
     }
 
     /// Empties both queues of a handle that neither reads nor joins.

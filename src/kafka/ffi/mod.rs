@@ -1,6 +1,7 @@
 //! Safe owners of librdkafka's C objects, for what the `rdkafka` crate lacks or gets wrong:
 //! commit results, leader epochs, topic ids, group admin, and bytes that are not UTF-8.
 
+mod bearer;
 mod classic;
 mod event;
 mod handle;
@@ -8,6 +9,7 @@ mod list;
 mod log;
 mod request;
 mod results;
+mod rights;
 
 use std::{
     borrow::Cow,
@@ -15,6 +17,7 @@ use std::{
     slice,
 };
 
+pub use bearer::{Bearers, Enrolled, Token};
 pub use classic::ClassicGroup;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};

@@ -22,6 +22,9 @@ pub enum Request {
         isolation: Isolation,
     },
     BrokerSettings(i32),
+    DescribeCluster,
+    /// A description, with what the account may do to the thing described.
+    WithRights(Box<Self>),
     ListGroups,
     DescribeGroup(String),
     GroupOffsets {
@@ -51,6 +54,7 @@ impl Request {
             | Self::SetGroupOffsets(group, _)
             | Self::DeleteGroupOffsets(group, _)
             | Self::DeleteGroup(group) => Some(group),
+            Self::WithRights(description) => description.group(),
             _ => None,
         }
     }
@@ -87,7 +91,16 @@ impl Request {
                 let none = ptr::null_mut();
                 check(c::rd_kafka_AdminOptions_set_broker(options, broker, none, 0) as i32)?;
             }
-            match self {
+            let mut request = self;
+            while let Self::WithRights(description) = request {
+                check_owned(c::rd_kafka_AdminOptions_set_include_authorized_operations(
+                    options, 1,
+                ))?;
+                request = description;
+            }
+            match request {
+                Self::WithRights(_) => {}
+                Self::DescribeCluster => c::rd_kafka_DescribeCluster(rk, options, queue),
                 Self::DescribeTopics(names) => {
                     let names = names.iter().map(|name| c_string(name));
                     let names = names.collect::<Result<Vec<_>, _>>()?;

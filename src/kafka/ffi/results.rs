@@ -15,7 +15,7 @@ type Results<T> = unsafe extern "C" fn(*const c::rd_kafka_event_t, *mut usize) -
 
 impl Event<'_> {
     /// The items of an admin result, through librdkafka's pair of functions for its kind.
-    fn results<T>(&self, cast: Cast, results: Results<T>) -> Result<&[*const T], Error> {
+    pub(super) fn results<T>(&self, cast: Cast, results: Results<T>) -> Result<&[*const T], Error> {
         self.outcome()?;
         let mut count = 0;
         // SAFETY: the cast gives null for another kind of event, and the event owns the items.
@@ -221,7 +221,7 @@ pub(super) fn state(state: State, protocol: Protocol) -> GroupState {
     }
 }
 
-fn only<T>(results: &[*const T]) -> Result<*const T, Error> {
+pub(super) fn only<T>(results: &[*const T]) -> Result<*const T, Error> {
     let missing = || Fault::Passing.because("Kafka's answer was empty");
     results.first().copied().ok_or_else(missing)
 }

@@ -11,10 +11,11 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Answer, Cache, Job, Place, Question, lock};
+use super::{Answer, Cache, Job, Place, Question};
 use crate::{
     kafka::{self, Bell, Fault, PEEK_BYTES, Reader, ReaderEvent, Settings},
     model::{Cursor, Partition, Record, TopicId, TopicName},
+    sync::lock,
 };
 
 /// A leader that is away holds a job up this long.
@@ -50,14 +51,14 @@ impl Fetcher {
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
         loop {
             tokio::select! {
-                           job = inbox.recv() => match job {
-                               // Nobody waits for it, and a later job asks what is still open.
-            Some(job) if job.done.is_closed() && !inbox.is_empty() => {}
-            Some(job) => self.work(&job.questions).await,
-                               None => return,
-                           },
-                           () = self.bell.notified() => self.reader.iter_mut().for_each(|it| drop(it.poll(usize::MAX))),
-                       }
+                job = inbox.recv() => match job {
+                    // Nobody waits for it, and a later job asks what is still open.
+                    Some(job) if job.done.is_closed() && !inbox.is_empty() => {}
+                    Some(job) => self.work(&job.questions).await,
+                    None => return,
+                },
+                () = self.bell.notified() => drop(self.reader.as_mut().map(|it| it.poll(usize::MAX))),
+            }
         }
     }
 

@@ -5,7 +5,7 @@ mod fetch;
 use std::{
     collections::{HashMap, HashSet},
     io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -19,6 +19,7 @@ use tokio::{
 use crate::{
     kafka::Settings,
     model::{Partition, TopicId, TopicName},
+    sync::lock,
 };
 
 /// A topic that Kafka would not let us read is left alone this long.
@@ -132,8 +133,4 @@ impl Cache {
         open.sort_by_key(|(is_new, it)| (*is_new, it.place.offset - it.stable_end));
         open.into_iter().map(|(_, question)| question).collect()
     }
-}
-
-fn lock(cache: &Mutex<Cache>) -> MutexGuard<'_, Cache> {
-    cache.lock().unwrap_or_else(PoisonError::into_inner)
 }

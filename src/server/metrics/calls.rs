@@ -1,13 +1,11 @@
 //! Times every gRPC call, from its request to the end of its response.
 
-use std::{collections::HashSet, sync::LazyLock, time::Instant};
+use std::time::Instant;
 
 use axum::{body::Body, extract::Request, http::HeaderMap, middleware::Next, response::Response};
 use http_body_util::BodyExt;
-use prost::Message;
-use prost_types::FileDescriptorSet;
 
-use crate::{grpc::DESCRIPTORS, telemetry};
+use crate::{grpc::known_method, telemetry};
 
 /// In the order of their numbers.
 const CODES: [&str; 17] = [
@@ -29,19 +27,6 @@ const CODES: [&str; 17] = [
     "DATA_LOSS",
     "UNAUTHENTICATED",
 ];
-
-/// Only these become labels, so that no caller can add series.
-static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
-    let sets = [DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET].map(FileDescriptorSet::decode);
-    let mut methods = HashSet::new();
-    for file in sets.into_iter().flatten().flat_map(|it| it.file) {
-        for service in &file.service {
-            let name = |method: &str| format!("{}.{}/{method}", file.package(), service.name());
-            methods.extend(service.method.iter().map(|it| name(it.name())));
-        }
-    }
-    methods
-});
 
 /// Recorded when it is dropped. A call that ends without a status was cancelled.
 struct Call {
@@ -66,9 +51,9 @@ impl Drop for Call {
 }
 
 pub async fn timed(request: Request, next: Next) -> Response {
-    let method = METHODS.get(request.uri().path().trim_start_matches('/'));
     let mut call = Call {
-        method: method.map_or("_OTHER", String::as_str),
+        // Only known methods become labels, so that no caller can add series.
+        method: known_method(request.uri().path()).unwrap_or("_OTHER"),
         code: "CANCELLED",
         began: Instant::now(),
     };

@@ -73,10 +73,9 @@ impl Driver<'_> {
                 machine.broke(now, Err(Reason::InvalidArgument.because(message)));
             }
             Ok(Command::Resubscribe(source)) => {
-                let outcome = self.check_source(&source).await;
-                let accepted = outcome.is_ok();
-                self.machine.reply(command_id, outcome);
-                if accepted {
+                let outcome = self.check_source(source).await;
+                self.machine.reply(command_id, outcome.clone().map(drop));
+                if let Ok(source) = outcome {
                     self.subscription.replace(source);
                     self.attempt(Self::follow_cluster);
                 }
@@ -89,6 +88,9 @@ impl Driver<'_> {
             Ok(sought) => sought,
             Err(problem) => return self.machine.reply(command_id, Err(problem)),
         };
+        if self.warrant.commits() {
+            self.warrant.caller.audit(&seek);
+        }
         let placer = self.placer.clone();
         let errand = async move {
             let partitions = Vec::from_iter(sought.keys().cloned());
@@ -99,10 +101,11 @@ impl Driver<'_> {
         self.errands.push(errand.boxed_local());
     }
 
-    async fn check_source(&self, source: &Source) -> Result<(), Problem> {
+    async fn check_source(&self, source: Source) -> Result<Source, Problem> {
         if self.machine.is_closing() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
+        let source = self.warrant.confine(source)?;
         source.check_spares(
             "resubscribe",
             self.dead_letters.as_ref().map(|it| &it.topic),
@@ -117,10 +120,10 @@ impl Driver<'_> {
             return Err(Problem::invalid("resubscribe", fault));
         }
         let catalog = self.view.borrow().catalog.clone();
-        match check_exists(source, &catalog) {
-            Ok(()) => Ok(()),
+        if check_exists(&source, &catalog).is_err() {
             // It may have been created a moment ago.
-            Err(_) => check_exists(source, &*self.seat.services.watcher.fresh().await?),
+            check_exists(&source, &*self.seat.services.watcher.fresh().await?)?;
         }
+        Ok(source)
     }
 }

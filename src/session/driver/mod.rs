@@ -1,6 +1,7 @@
 //! The loop on a session's thread: it wakes on events, steps the machine and does what it says.
 
 mod commands;
+mod rights;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -26,8 +27,10 @@ use super::{
     placement::Placer,
     registry::{Seat, shutting_down},
     subscription::Subscription,
+    warrant::Warrant,
 };
 use crate::{
+    access::Caller,
     groups::assignor_conflict,
     kafka::{self, Member, Reader},
     model::{Partition, Problem, Reason},
@@ -50,6 +53,7 @@ enum Errand {
     Checked(Check),
     Tidied,
     Looked,
+    Judged(Result<Caller, Problem>),
     Buried(Vec<Result<(), String>>),
     Located(String, Sought, Result<BTreeMap<Partition, i64>, Problem>),
 }
@@ -65,6 +69,7 @@ pub struct Driver<'a> {
     view: watch::Receiver<View>,
     machine: Machine,
     subscription: Subscription,
+    warrant: Warrant,
     feed: Feed,
     membership: Option<Membership>,
     broadcast: Option<Broadcast<'a>>,
@@ -83,6 +88,7 @@ impl<'a> Driver<'a> {
         outbox: &'a Outbox,
         requests: mpsc::Receiver<Request>,
         spec: Spec,
+        warrant: Warrant,
         opening: Opening,
     ) -> Result<Self, kafka::Error> {
         let (now, settings, bell) = (Instant::now(), &seat.services.settings, &seat.bell);
@@ -123,6 +129,7 @@ impl<'a> Driver<'a> {
             view: seat.services.watcher.follow(),
             machine: Machine::new(rules, now),
             subscription: Subscription::new(&spec),
+            warrant,
             dead_letters: Destination::of(&spec),
             feed: Feed::new(reader),
             membership: identity.map(|it| Membership::new(it, now)).transpose()?,
@@ -142,6 +149,7 @@ impl<'a> Driver<'a> {
         self.machine.reply(open_id, Ok(()));
         self.attempt(Self::follow_cluster);
         notices.into_iter().for_each(|it| self.machine.notify(it));
+        self.watch_rights();
         let outcome = loop {
             self.obey_backlog().await;
             self.attempt(Self::pour);
@@ -363,6 +371,7 @@ impl<'a> Driver<'a> {
             }
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
             Errand::Tidied => {}
+            Errand::Judged(caller) => self.judged(caller),
             Errand::Looked => {
                 self.attempt(|it| it.feed.looked(&mut it.machine).map(|old| it.discard(old)))
             }

@@ -40,6 +40,7 @@ pub struct Node {
     version: &'static str,
     settings: Vec<String>,
     listeners: Vec<Listener>,
+    pub java_options: String,
     process: Option<Process>,
     data: TempDir,
 }
@@ -161,6 +162,7 @@ impl Node {
                 .map(|it| it.to_string())
                 .collect(),
             listeners: Vec::new(),
+            java_options: String::new(),
             process: None,
             data: TempDir::with_prefix_in("kafka-", env!("CARGO_TARGET_TMPDIR")).unwrap(),
         }
@@ -199,6 +201,7 @@ impl Node {
         command
             .args(&self.settings)
             .args(self.listener_settings().into_iter().flatten())
+            .env("JDK_JAVA_OPTIONS", &self.java_options)
             .env("KAFKA_VERSION", self.version)
             .env("KAFKA_PORT", self.ports.0.to_string())
             .env("KAFKA_CONTROLLER_PORT", self.ports.1.to_string())
@@ -206,6 +209,7 @@ impl Node {
         let address = self.address();
         let process = self.process.insert(Process::start(&mut command));
         eventually("Kafka listens", async || {
+            assert!(process.is_running(), "Kafka has ended");
             TcpStream::connect(&address).await.is_ok()
         })
         .await;

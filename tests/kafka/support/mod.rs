@@ -24,7 +24,7 @@ pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
 pub use proxy::{Proxy, Weather};
 pub use server::{Server, topicwire};
-pub use session::{Answer, Session, reason, request};
+pub use session::{Answer, Session, bearing, reason, request};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
 pub use witness::{base64, origin, unbase64};
 

@@ -46,6 +46,10 @@ impl Server {
     }
 
     pub async fn serving(flags: &[&str]) -> Self {
+        Self::serving_in(&[], flags).await
+    }
+
+    pub async fn serving_in(variables: &[(&str, &str)], flags: &[&str]) -> Self {
         let [address, http_address] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
         let mut command = topicwire();
         command
@@ -53,6 +57,7 @@ impl Server {
             .env("TOPICWIRE_METRICS_LISTEN", &http_address)
             .env("TOKIO_WORKER_THREADS", "2")
             .envs(std::env::var("TOPICWIRE_LOG").map(|filter| ("TOPICWIRE_LOG", filter)))
+            .envs(variables.iter().copied())
             .args(flags);
         let process = Process::start(&mut command);
         process.prints("listening").await;

@@ -21,6 +21,16 @@ pub fn reason(status: &Status) -> String {
         .reason
 }
 
+pub fn bearing<T>(token: Option<&str>, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    if let Some(token) = token {
+        request
+            .metadata_mut()
+            .insert("authorization", format!("Bearer {token}").parse().unwrap());
+    }
+    request
+}
+
 /// What a client does with a record as it arrives.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Answer {
@@ -74,12 +84,20 @@ impl Session {
     }
 
     pub fn answering(channel: Channel, open: v1::Open, policy: Policy) -> Self {
-        Self::run(channel, Command::Open(open), policy)
+        Self::run(channel, None, Command::Open(open), policy)
+    }
+
+    /// It acks only when told to.
+    pub fn bearing(channel: Channel, token: &str, open: v1::Open) -> Self {
+        Self::run(channel, Some(token.into()), Command::Open(open), |_| {
+            Answer::Withhold
+        })
     }
 
     pub fn begin_with(channel: Channel, first: Command, acks: bool) -> Self {
         Self::run(
             channel,
+            None,
             first,
             if acks {
                 |_| Answer::Ack
@@ -89,7 +107,7 @@ impl Session {
         )
     }
 
-    fn run(channel: Channel, first: Command, policy: Policy) -> Self {
+    fn run(channel: Channel, token: Option<String>, first: Command, policy: Policy) -> Self {
         let (most, is_keyed) = match &first {
             Command::Open(open) => (
                 open.window.unwrap_or_default().max_message_bytes,
@@ -109,7 +127,10 @@ impl Session {
                 let mut client =
                     ConsumerServiceClient::new(channel).max_decoding_message_size(most);
                 let mut stream = client
-                    .subscribe(ReceiverStream::new(outbound).take_until(stopped))
+                    .subscribe(bearing(
+                        token.as_deref(),
+                        ReceiverStream::new(outbound).take_until(stopped),
+                    ))
                     .await?
                     .into_inner();
                 while let Some(response) = stream.message().await? {

@@ -21,6 +21,7 @@ use tonic::Status;
 use super::{Client, Scope, client};
 use crate::{
     api::v1::{self, watch_lag_response::Event},
+    cli::connection::Server,
     cli::{
         client::{failure, is_passing},
         interruption,
@@ -36,7 +37,7 @@ pub struct Options {
     scope: Scope,
 }
 
-pub async fn run(server: &str, options: Options) -> anyhow::Result<()> {
+pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     ensure!(
         std::io::stdout().is_terminal(),
         "top needs a terminal; `topicwire lag` prints a table"

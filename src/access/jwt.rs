@@ -1,0 +1,124 @@
+//! Checks JWTs against an issuer's published keys.
+
+use jsonwebtoken::{
+    AlgorithmFamily, DecodingKey, Validation, decode, decode_header,
+    errors::ErrorKind,
+    jwk::{Jwk, PublicKeyUse},
+};
+use serde_json::Value;
+
+use super::Identity;
+
+#[derive(Clone)]
+pub struct Expected {
+    pub issuer: String,
+    pub audience: String,
+    pub name_claim: String,
+    pub roles_claim: Option<String>,
+}
+
+pub struct Issuer {
+    expected: Expected,
+    /// Each with its id.
+    keys: Vec<(Option<String>, DecodingKey)>,
+}
+
+pub(super) enum Refusal {
+    /// The issuer may have a key that is newer than ours.
+    UnknownKey,
+    Expired,
+    Invalid(String),
+}
+
+impl Issuer {
+    /// Passes over keys that are secret, for encryption, or of a kind that it does not know.
+    pub fn new(expected: Expected, jwks: &str) -> Result<Self, String> {
+        let mut set: Value =
+            serde_json::from_str(jwks).map_err(|error| format!("not JSON: {error}"))?;
+        let listed = set.get_mut("keys").and_then(Value::as_array_mut);
+        let listed = listed.ok_or("not a JWKS: it has no list of `keys`")?;
+        let usable = |key: Value| {
+            let jwk: Jwk = serde_json::from_value(key).ok()?;
+            let key = DecodingKey::from_jwk(&jwk).ok()?;
+            let signs = jwk
+                .common
+                .public_key_use
+                .is_none_or(|it| it == PublicKeyUse::Signature);
+            (signs && key.family() != AlgorithmFamily::Hmac).then_some((jwk.common.key_id, key))
+        };
+        let keys = Vec::from_iter(listed.drain(..).filter_map(usable));
+        if keys.is_empty() {
+            return Err("it has no RSA, EC or Ed25519 key for signatures".into());
+        }
+        Ok(Self { expected, keys })
+    }
+
+    pub(super) fn identify(&self, token: &str) -> Result<Identity, Refusal> {
+        let header = decode_header(token)
+            .map_err(|_| Refusal::Invalid("the token is neither known nor a signed JWT".into()))?;
+        let mut validation = Validation::new(header.alg);
+        validation.set_issuer(&[&self.expected.issuer]);
+        validation.set_audience(&[&self.expected.audience]);
+        validation.set_required_spec_claims(&["exp", "iss", "aud"]);
+        validation.validate_nbf = true;
+        let mut refusal = Refusal::UnknownKey;
+        for (id, key) in &self.keys {
+            let may_be_meant = header.kid.is_none() || id.is_none() || *id == header.kid;
+            if may_be_meant && key.family() == header.alg.family() {
+                match decode::<Value>(token, key, &validation) {
+                    Ok(token) => return self.identity(&token.claims),
+                    Err(error) => match explain(error.kind()) {
+                        Some(final_word) => return Err(final_word),
+                        None => refusal = Refusal::Invalid("the JWT's signature is wrong".into()),
+                    },
+                }
+            }
+        }
+        Err(refusal)
+    }
+
+    fn identity(&self, claims: &Value) -> Result<Identity, Refusal> {
+        let Expected {
+            name_claim,
+            roles_claim,
+            ..
+        } = &self.expected;
+        let lacks = |name: &str| Refusal::Invalid(format!("the JWT has no `{name}` claim"));
+        let name = claim(claims, name_claim)
+            .and_then(Value::as_str)
+            .filter(|it| !it.is_empty());
+        let name = name.ok_or_else(|| lacks(name_claim))?;
+        let roles = match roles_claim.as_ref().and_then(|it| claim(claims, it)) {
+            Some(Value::Array(roles)) => roles.iter().filter_map(Value::as_str).collect(),
+            // As in OAuth's `scope`.
+            Some(Value::String(roles)) => roles.split_whitespace().collect(),
+            _ => Vec::new(),
+        };
+        let roles = roles.iter().map(|role| format!("role:{role}"));
+        Ok(Identity {
+            principals: [format!("jwt:{name}")].into_iter().chain(roles).collect(),
+            expires: Some(claims["exp"].as_f64().ok_or_else(|| lacks("exp"))? as i64),
+        })
+    }
+}
+
+/// By its whole name, or by a path such as `realm_access.roles`.
+fn claim<'a>(claims: &'a Value, name: &str) -> Option<&'a Value> {
+    claims
+        .get(name)
+        .or_else(|| name.split('.').try_fold(claims, |it, part| it.get(part)))
+}
+
+/// Unset if the signature failed, so that another key may do.
+fn explain(error: &ErrorKind) -> Option<Refusal> {
+    Some(Refusal::Invalid(match error {
+        ErrorKind::ExpiredSignature => return Some(Refusal::Expired),
+        ErrorKind::InvalidIssuer => "the JWT is from another issuer".into(),
+        ErrorKind::InvalidAudience => "the JWT is for another audience".into(),
+        ErrorKind::ImmatureSignature => "the JWT is not valid yet".into(),
+        ErrorKind::MissingRequiredClaim(name) | ErrorKind::InvalidClaimFormat(name) => {
+            format!("the JWT has no sound `{name}` claim")
+        }
+        _ => return None,
+    }))
+}

@@ -1,0 +1,32 @@
+//! Who is calling, and what they may touch. See `docs/access.md`.
+
+mod caller;
+mod gate;
+mod jwt;
+mod policy;
+mod rights;
+mod table;
+mod tls;
+pub mod tokens;
+
+pub use caller::{Caller, rights_changed};
+pub use gate::{Credentials, Gate, Rules};
+pub use jwt::{Expected, Issuer};
+pub use policy::Policy;
+pub use rights::{Action, Kind};
+pub use tls::{Tls, TlsFiles};
+pub use tokens::Tokens;
+
+/// The log target of denials and destructive calls. It is logged whatever the filter says.
+pub const AUDIT: &str = "audit";
+
+const ANONYMOUS: &str = "anonymous";
+
+/// What credentials have proved.
+#[derive(Debug)]
+pub struct Identity {
+    /// As a policy names it. The first is the one that logs show.
+    principals: Vec<String>,
+    /// In seconds since 1970.
+    expires: Option<i64>,
+}

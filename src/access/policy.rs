@@ -1,0 +1,239 @@
+//! The policy file. It is a stored format: see `docs/access.md`.
+
+use std::{path::Path, sync::Arc};
+
+use itertools::Itertools;
+
+use super::{
+    ANONYMOUS, Identity,
+    rights::{Action, Grant, Kind, Names, Rights},
+    table::{self, Table},
+};
+use crate::{
+    files::{Files, Mistakes},
+    model::{Pattern, glob_as_regex, topic_name},
+};
+
+const PRINCIPAL_KINDS: [&str; 4] = ["cert:", "jwt:", "role:", "token:"];
+
+pub struct Policy(Vec<Entry>);
+
+struct Entry {
+    callers: Names,
+    grant: Arc<Grant>,
+    max_sessions: Option<usize>,
+}
+
+impl Policy {
+    pub fn load(files: &mut Files, path: &Path) -> Result<Self, Mistakes> {
+        table::read(files, path, "grant", entry).map(Self)
+    }
+
+    /// Its rights, and the highest cap on sessions that its grants state.
+    pub(super) fn judge(&self, identity: &Identity) -> (Rights, Option<usize>) {
+        let names_it = |entry: &&Entry| {
+            (identity.principals.iter()).any(|it| entry.callers.has(it, it != ANONYMOUS))
+        };
+        let entries = Vec::from_iter(self.0.iter().filter(names_it));
+        (
+            Rights::Granted(entries.iter().map(|it| it.grant.clone()).collect()),
+            entries.iter().filter_map(|it| it.max_sessions).max(),
+        )
+    }
+
+    /// The topics or groups that it lists by name.
+    pub fn listed(&self, kind: Kind) -> impl Iterator<Item = &String> {
+        self.0.iter().flat_map(move |it| match kind {
+            Kind::Topic => &it.grant.topics.listed,
+            Kind::Group => &it.grant.groups.listed,
+        })
+    }
+}
+
+fn entry(table: &mut Table) -> Entry {
+    let callers = names(table, "callers", "caller_pattern");
+    let words = table.texts("allow");
+    let actions: Vec<Action> = words.iter().filter_map(|it| it.parse().ok()).collect();
+    let topics = names(table, "topics", "topic_pattern");
+    let groups = names(table, "groups", "group_pattern");
+    if words.is_empty() || actions.len() < words.len() {
+        table.refuse(
+            "allow",
+            "expected some of consume, produce, describe and administer",
+        );
+    }
+    if !table.has("callers") && !table.has("caller_pattern") {
+        table.refuse("callers", "a grant needs `callers` or `caller_pattern`");
+    }
+    if !["topics", "topic_pattern", "groups", "group_pattern"]
+        .iter()
+        .any(|it| table.has(it))
+    {
+        table.refuse(
+            "topics",
+            "a grant needs topics or groups, by name or by pattern",
+        );
+    }
+    let is_known =
+        |it: &&String| *it == ANONYMOUS || PRINCIPAL_KINDS.iter().any(|kind| it.starts_with(kind));
+    for caller in callers.listed.iter().filter(|it| !is_known(it)) {
+        let kinds = PRINCIPAL_KINDS.join(" ");
+        table.refuse(
+            "callers",
+            format!("{caller:?} must be {ANONYMOUS}, or begin with one of {kinds}"),
+        );
+    }
+    for topic in topics.listed.iter().filter(|it| !it.contains('*')) {
+        if let Err(problem) = topic_name("", topic) {
+            table.refuse("topics", problem.message.trim_start_matches(": "));
+        }
+    }
+    Entry {
+        callers,
+        max_sessions: table.count("max_sessions"),
+        grant: Arc::new(Grant {
+            actions,
+            topics,
+            groups,
+        }),
+    }
+}
+
+fn names(table: &mut Table, list_key: &'static str, pattern_key: &'static str) -> Names {
+    let listed = table.texts(list_key);
+    // A certificate's own name may begin with a star.
+    for name in listed
+        .iter()
+        .filter(|it| it.contains('*') && !it.starts_with("cert:*."))
+    {
+        table.refuse(
+            list_key,
+            format!("the star in {name:?} is no wildcard; use `{pattern_key}`"),
+        );
+    }
+    let source = table.text(pattern_key).unwrap_or_default();
+    let pattern = Pattern::new("", source)
+        .map_err(|problem| table.refuse(pattern_key, problem.message.trim_start_matches(": ")));
+    let is_glob = |(before, c): (char, char)| {
+        c == '*' && (before.is_alphanumeric() || "-_:/".contains(before))
+    };
+    let without_classes = [r"\d", r"\w", r"\s", r"\S"]
+        .iter()
+        .fold(source.to_owned(), |it, class| it.replace(class, "."));
+    if without_classes.chars().tuple_windows().any(is_glob) {
+        let meant = glob_as_regex(source);
+        table.refuse(pattern_key, format!("it is a regular expression, where a star repeats one character. Did you mean `{meant}`?"));
+    }
+    Names {
+        listed: listed.into_iter().map(str::to_owned).collect(),
+        pattern: pattern.ok().flatten(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Action::*;
+    use Kind::*;
+
+    /// Format version 1, which every later release must read alike.
+    const VERSION_1: &str = r#"version = 1
+
+[[grant]]
+callers = ["token:orders", "role:shop"]
+allow = ["consume"]
+topic_pattern = '.*'
+groups = ["orders", "cache"]
+max_sessions = 5
+
+[[grant]]
+caller_pattern = '.*'
+allow = "produce"
+topics = ["audit", "__log"]
+"#;
+
+    fn load(bytes: impl AsRef<[u8]>) -> Result<Policy, Mistakes> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Policy::load(&mut Files::default(), file.path())
+    }
+
+    fn judge(policy: &Policy, principals: &[&str]) -> (Rights, Option<usize>) {
+        let principals = principals.iter().map(ToString::to_string).collect();
+        policy.judge(&Identity {
+            principals,
+            expires: None,
+        })
+    }
+
+    #[test]
+    fn version_1_grants_what_it_says_and_nothing_else() {
+        let policy = load(VERSION_1).unwrap();
+        let (rights, most) = judge(&policy, &["jwt:x", "role:shop"]);
+        assert_eq!(most, Some(5));
+        for (action, kind, name, is_allowed) in [
+            (Consume, Topic, "any", true),
+            (Describe, Topic, "any", true),
+            (Produce, Topic, "any", false),
+            (Produce, Topic, "__log", true),
+            (Consume, Topic, "__consumer_offsets", false),
+            (Consume, Group, "orders", true),
+            (Consume, Group, "orders2", false),
+            (Administer, Group, "orders", false),
+            (Describe, Group, &broadcast_of("cache"), true),
+            (Describe, Group, &broadcast_of("cache-x"), false),
+        ] {
+            assert_eq!(
+                rights.allow(action, kind, name),
+                is_allowed,
+                "{action} {name}"
+            );
+        }
+        assert!(
+            !judge(&policy, &["token:other"])
+                .0
+                .allow_some(Consume, Topic)
+        );
+        assert!(!judge(&policy, &[ANONYMOUS]).0.allow_some(Describe, Topic));
+    }
+
+    fn broadcast_of(prefix: &str) -> String {
+        crate::groups::broadcast::new_id(prefix)
+    }
+
+    #[test]
+    fn a_file_from_windows_means_the_same() {
+        let windows = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
+        let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
+        let [clean, rest @ ..] = [VERSION_1.as_bytes(), windows.as_bytes(), &utf16]
+            .map(|it| judge(&load(it).unwrap(), &["token:orders"]));
+        assert_eq!(rest, [clean.clone(), clean]);
+    }
+
+    #[test]
+    fn every_mistake_is_named_with_its_line_and_key() {
+        let file = "[[grant]]\ncallers = ['orders']\nallow = ['read']\ntopics = ['a*', 'b c']\n\
+                    group_pattern = 'orders-*'\nmax_sessions = '5'\ntopic = 'x'\n[[grant]]\nallow = 'produce'\n";
+        let mistakes = load(file).err().unwrap();
+        let expected = [
+            ":1: version",
+            ":2: callers",
+            ":3: allow",
+            ":4: topics: the star",
+            ":4: topics: \"b c",
+            "`orders-.*`",
+            ":6: max_sessions",
+            ":7: topic: unknown key",
+            ":8: callers",
+            ":8: topics",
+        ];
+        for words in expected {
+            assert!(
+                mistakes.iter().any(|it| it.contains(words)),
+                "{words}: {mistakes:#?}"
+            );
+        }
+        assert_eq!(mistakes.len(), expected.len(), "{mistakes:#?}");
+        assert!(load("").is_err() && load("version = 2").is_err());
+    }
+}

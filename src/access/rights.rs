@@ -1,0 +1,88 @@
+//! What one caller may do: the sum of the grants that name it.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use crate::{groups::broadcast, model::Pattern};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum Action {
+    Consume,
+    Produce,
+    /// Each of the others implies it.
+    Describe,
+    Administer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Kind {
+    Topic,
+    Group,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Names {
+    pub listed: BTreeSet<String>,
+    pub pattern: Option<Pattern>,
+}
+
+impl Names {
+    pub fn is_empty(&self) -> bool {
+        self.listed.is_empty() && self.pattern.is_none()
+    }
+
+    pub fn has(&self, name: &str, by_pattern: bool) -> bool {
+        self.listed.contains(name)
+            || by_pattern && self.pattern.as_ref().is_some_and(|it| it.matches(name))
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Grant {
+    pub actions: Vec<Action>,
+    pub topics: Names,
+    pub groups: Names,
+}
+
+impl Grant {
+    fn names(&self, action: Action, kind: Kind) -> Option<&Names> {
+        let is_allowed = action == Action::Describe || self.actions.contains(&action);
+        is_allowed.then_some(match kind {
+            Kind::Topic => &self.topics,
+            Kind::Group => &self.groups,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rights {
+    /// There is no policy.
+    All,
+    Granted(Arc<[Arc<Grant>]>),
+}
+
+impl Rights {
+    pub fn allow(&self, action: Action, kind: Kind, name: &str) -> bool {
+        // `.*` should not open every group's offsets to a reader of topics.
+        let by_pattern = kind == Kind::Group || !name.starts_with("__");
+        let prefix = broadcast::prefix_of(name).filter(|_| kind == Kind::Group);
+        self.any(action, kind, |names| {
+            names.has(name, by_pattern) || prefix.is_some_and(|it| names.has(it, true))
+        })
+    }
+
+    pub fn allow_some(&self, action: Action, kind: Kind) -> bool {
+        self.any(action, kind, |names| !names.is_empty())
+    }
+
+    fn any(&self, action: Action, kind: Kind, holds: impl Fn(&Names) -> bool) -> bool {
+        match self {
+            Self::All => true,
+            Self::Granted(grants) => grants
+                .iter()
+                .filter_map(|it| it.names(action, kind))
+                .any(holds),
+        }
+    }
+}

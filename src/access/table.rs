@@ -1,0 +1,150 @@
+//! Reads a TOML file of one kind of table, and goes on after a mistake so as to report them all.
+
+use std::{collections::BTreeMap, fmt::Display, path::Path};
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use crate::files::{Files, Mistakes};
+
+const VERSION: &str = "1";
+
+struct Source<'a> {
+    path: &'a Path,
+    /// Where each line break is.
+    breaks: Vec<usize>,
+}
+
+impl Source<'_> {
+    /// Never quotes the line, which may hold a secret that was pasted by mistake.
+    fn mistake(&self, at: usize, fault: impl Display) -> String {
+        let line = self.breaks.partition_point(|&it| it < at) + 1;
+        format!("{}:{line}: {fault}", self.path.display())
+    }
+}
+
+/// Keys are taken from it as they are read, and any that is left is a mistake.
+pub struct Table<'a> {
+    source: &'a Source<'a>,
+    at: usize,
+    keys: BTreeMap<&'a str, &'a Spanned<DeValue<'a>>>,
+    known: Vec<&'static str>,
+    mistakes: Mistakes,
+}
+
+/// The file has `version = 1`, and any number of `[[name]]` tables.
+pub fn read<T>(
+    files: &mut Files,
+    path: &Path,
+    name: &'static str,
+    mut convert: impl FnMut(&mut Table) -> T,
+) -> Result<Vec<T>, Mistakes> {
+    let text = files.text(path).map_err(|it| vec![it])?;
+    let breaks = text.match_indices('\n').map(|it| it.0).collect();
+    let source = Source { path, breaks };
+    let root = DeTable::parse(&text).map_err(|error| {
+        vec![source.mistake(error.span().map_or(0, |it| it.start), error.message())]
+    })?;
+    let mut root = Table::new(&source, 0, root.get_ref());
+    let version = root
+        .take("version")
+        .and_then(|it| it.get_ref().as_integer());
+    if version.is_none_or(|it| it.as_str() != VERSION) {
+        root.refuse(
+            "version",
+            format!("the file must begin with `version = {VERSION}`"),
+        );
+    }
+    let mut items = Vec::new();
+    for value in root.take(name).map_or(&[][..], one_or_many) {
+        let Some(keys) = value.get_ref().as_table() else {
+            root.refuse(name, format!("expected tables, each under [[{name}]]"));
+            continue;
+        };
+        let mut table = Table::new(&source, value.span().start, keys);
+        items.push(convert(&mut table));
+        root.mistakes.extend(table.finish());
+    }
+    let mistakes = root.finish();
+    if mistakes.is_empty() {
+        Ok(items)
+    } else {
+        Err(mistakes)
+    }
+}
+
+fn one_or_many<'a>(value: &'a Spanned<DeValue<'a>>) -> &'a [Spanned<DeValue<'a>>] {
+    value
+        .get_ref()
+        .as_array()
+        .map_or(std::slice::from_ref(value), |it| it)
+}
+
+impl<'a> Table<'a> {
+    fn new(source: &'a Source<'a>, at: usize, keys: &'a DeTable<'a>) -> Self {
+        let keys = keys.iter().map(|(key, value)| (&**key.get_ref(), value));
+        let (known, mistakes) = Default::default();
+        Self {
+            source,
+            at,
+            keys: keys.collect(),
+            known,
+            mistakes,
+        }
+    }
+
+    fn take(&mut self, key: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
+        self.known.push(key);
+        self.keys.get(key).copied()
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
+    pub fn refuse(&mut self, key: &str, why: impl Display) {
+        let at = self.keys.get(key).map_or(self.at, |it| it.span().start);
+        self.mistakes
+            .push(self.source.mistake(at, format!("{key}: {why}")));
+    }
+
+    pub fn text(&mut self, key: &'static str) -> Option<&'a str> {
+        let text = self.take(key)?.get_ref().as_str();
+        text.or_else(|| {
+            self.refuse(key, "expected text in quotes");
+            None
+        })
+    }
+
+    /// One text counts as a list of one.
+    pub fn texts(&mut self, key: &'static str) -> Vec<&'a str> {
+        let values = self.take(key).map_or(&[][..], one_or_many);
+        let texts = Vec::from_iter(values.iter().filter_map(|it| it.get_ref().as_str()));
+        if texts.len() < values.len() {
+            self.refuse(key, r#"expected a list such as ["a", "b"]"#);
+        }
+        texts
+    }
+
+    pub fn count(&mut self, key: &'static str) -> Option<usize> {
+        let integer = self.take(key)?.get_ref().as_integer();
+        let count = integer.and_then(|it| usize::from_str_radix(it.as_str(), it.radix()).ok());
+        count.filter(|&it| it > 0).or_else(|| {
+            self.refuse(key, "expected a whole number above zero, without quotes");
+            None
+        })
+    }
+
+    fn finish(mut self) -> Mistakes {
+        let unknown = self.keys.keys().filter(|it| !self.known.contains(it));
+        for key in Vec::from_iter(unknown.copied()) {
+            self.refuse(
+                key,
+                format!("unknown key; expected {}", self.known.join(", ")),
+            );
+        }
+        self.mistakes
+    }
+}

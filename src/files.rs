@@ -1,0 +1,62 @@
+//! Reads the operator's files, and remembers what they held so that a change can be noticed.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    hash::{DefaultHasher, Hash, Hasher},
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use crate::model::limits::{MIB, SETTINGS_FILE_BYTES};
+
+/// Each names its file and key, and never holds a secret.
+pub type Mistakes = Vec<String>;
+
+/// A hash for each file that was asked for; none if it could not be read.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Files(BTreeMap<PathBuf, Option<u64>>);
+
+impl Files {
+    pub fn bytes(&mut self, path: &Path) -> Result<Vec<u8>, String> {
+        let bytes = read(path);
+        let hash = bytes.as_ref().ok().map(|bytes| {
+            let mut hasher = DefaultHasher::new();
+            bytes.hash(&mut hasher);
+            hasher.finish()
+        });
+        self.0.insert(path.to_owned(), hash);
+        bytes.map_err(|error| format!("{}: {error}", path.display()))
+    }
+
+    pub fn text(&mut self, path: &Path) -> Result<String, String> {
+        self.bytes(path).map(|bytes| decode(&bytes))
+    }
+
+    /// The same files, as they are now.
+    pub fn again(&self) -> Self {
+        let mut now = Self::default();
+        self.0.keys().for_each(|path| drop(now.bytes(path)));
+        now
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// UTF-8, or what a byte order mark says.
+pub fn decode(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let most = SETTINGS_FILE_BYTES as u64 + 1;
+    File::open(path)?.take(most).read_to_end(&mut bytes)?;
+    if bytes.len() > SETTINGS_FILE_BYTES {
+        let limit = SETTINGS_FILE_BYTES / MIB;
+        return Err(io::Error::other(format!("larger than {limit} MiB")));
+    }
+    Ok(bytes)
+}

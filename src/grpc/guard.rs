@@ -1,0 +1,218 @@
+//! The layer that every call passes: it learns who calls, and holds each RPC to its rule.
+
+use async_stream::try_stream;
+use axum::{
+    extract::{Request, State},
+    http::header::AUTHORIZATION,
+    middleware::Next,
+    response::Response,
+};
+use futures_util::{Stream, StreamExt};
+use tonic::{
+    Status,
+    transport::server::{TcpConnectInfo, TlsConnectInfo},
+};
+
+use super::Streamed;
+use crate::{
+    access::{Action, Caller, Credentials, Gate, Kind, rights_changed},
+    model::{Problem, Reason},
+};
+
+#[derive(Clone, Copy)]
+enum Rule {
+    /// Probes have no credentials.
+    Public,
+    /// Any caller that is let in.
+    Known,
+    /// The caller needs this right to something. The handler checks which.
+    Needs(Action, Kind),
+}
+
+/// An RPC that is not here is refused.
+const RULES: &[(&str, Rule)] = {
+    use Action::*;
+    use Kind::*;
+    use Rule::*;
+    &[
+        ("grpc.health.v1.Health/Check", Public),
+        ("grpc.health.v1.Health/Watch", Public),
+        (
+            "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+            Known,
+        ),
+        (
+            "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+            Known,
+        ),
+        (
+            "topicwire.v1.ConsumerService/ListSessions",
+            Needs(Describe, Topic),
+        ),
+        (
+            "topicwire.v1.ConsumerService/Subscribe",
+            Needs(Consume, Topic),
+        ),
+        (
+            "topicwire.v1.GroupService/DeleteGroups",
+            Needs(Administer, Group),
+        ),
+        (
+            "topicwire.v1.GroupService/DeleteOffsets",
+            Needs(Administer, Group),
+        ),
+        (
+            "topicwire.v1.GroupService/DescribeGroup",
+            Needs(Describe, Group),
+        ),
+        (
+            "topicwire.v1.GroupService/ListGroups",
+            Needs(Describe, Group),
+        ),
+        (
+            "topicwire.v1.GroupService/LocateGroup",
+            Needs(Describe, Group),
+        ),
+        (
+            "topicwire.v1.GroupService/ResetOffsets",
+            Needs(Administer, Group),
+        ),
+        (
+            "topicwire.v1.GroupService/WatchOffsetsLog",
+            Needs(Describe, Group),
+        ),
+        ("topicwire.v1.LagService/GetLag", Needs(Describe, Group)),
+        ("topicwire.v1.LagService/WatchLag", Needs(Describe, Group)),
+        (
+            "topicwire.v1.ProducerService/Produce",
+            Needs(Produce, Topic),
+        ),
+        (
+            "topicwire.v1.TopicService/ListTopics",
+            Needs(Describe, Topic),
+        ),
+        (
+            "topicwire.v1.TopicService/WatchTopics",
+            Needs(Describe, Topic),
+        ),
+    ]
+};
+
+fn rule_for(path: &str) -> Option<(&'static str, Rule)> {
+    RULES
+        .iter()
+        .copied()
+        .find(|(method, _)| path.strip_prefix('/') == Some(method))
+}
+
+/// The whole name of a method that is served.
+pub fn known_method(path: &str) -> Option<&'static str> {
+    rule_for(path).map(|(method, _)| method)
+}
+
+pub async fn guard(State(gate): State<Gate>, mut request: Request, next: Next) -> Response {
+    let (method, rule) = match rule_for(request.uri().path()) {
+        None => return Status::unimplemented("there is no such method").into_http(),
+        Some((_, Rule::Public)) => return next.run(request).await,
+        Some(found) => found,
+    };
+    let admitted = gate
+        .admit(credentials(&request, method))
+        .await
+        .and_then(|caller| {
+            if let Rule::Needs(action, kind) = rule {
+                caller.require_some(action, kind)?;
+            }
+            Ok(caller)
+        });
+    match admitted {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err(problem) => Status::from(problem).into_http(),
+    }
+}
+
+fn credentials(request: &Request, method: &'static str) -> Credentials {
+    let tls = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
+    let tcp = tls
+        .map(TlsConnectInfo::get_ref)
+        .or(request.extensions().get());
+    // A header of another scheme counts as a wrong token, and not as none.
+    let bearer = request.headers().get(AUTHORIZATION).map(|header| {
+        let parts = header.to_str().ok().and_then(|it| it.split_once(' '));
+        let parts = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        parts.map_or("", |(_, token)| token.trim()).to_owned()
+    });
+    Credentials {
+        bearer,
+        chain: tls.and_then(TlsConnectInfo::peer_certs),
+        peer: tcp
+            .and_then(TcpConnectInfo::remote_addr)
+            .map(|it| it.to_string())
+            .unwrap_or_default(),
+        method: method.rsplit('/').next().unwrap_or(method),
+    }
+}
+
+pub fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Problem> {
+    let unguarded = || Reason::Internal.because("the call has not passed the guard");
+    request.extensions().get().cloned().ok_or_else(unguarded)
+}
+
+/// Ends a watch when its caller's rights change, so that the next one begins with what it may see.
+pub fn while_entitled<T: Send + 'static>(
+    caller: Caller,
+    stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
+) -> Streamed<T> {
+    Box::pin(try_stream! {
+        let (mut stream, mut changed) = (Box::pin(stream), Box::pin(caller.changed()));
+        loop {
+            let next = tokio::select! {
+                biased;
+                changed = &mut changed => Some(Err(changed.err().unwrap_or_else(rights_changed).into())),
+                next = stream.next() => next,
+            };
+            match next {
+                Some(item) => yield item?,
+                None => break,
+            }
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+    use prost_types::FileDescriptorSet;
+
+    use super::*;
+
+    #[test]
+    fn every_rpc_has_a_rule_that_asks_for_a_right() {
+        let mut count = 0;
+        for file in FileDescriptorSet::decode(crate::grpc::DESCRIPTORS)
+            .unwrap()
+            .file
+        {
+            for service in &file.service {
+                for method in &service.method {
+                    let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
+                    assert!(
+                        matches!(rule_for(&path), Some((_, Rule::Needs(..)))),
+                        "{path}"
+                    );
+                    count += 1;
+                }
+            }
+        }
+        assert_eq!(
+            count,
+            RULES
+                .iter()
+                .filter(|it| it.0.starts_with("topicwire"))
+                .count()
+        );
+    }
+}

@@ -1,0 +1,135 @@
+//! Hands an OAuth token to every live handle. librdkafka would ask each for its own, and only
+//! while it is polled.
+
+use std::{
+    collections::HashSet,
+    ffi::c_int,
+    ops::Deref,
+    ptr,
+    sync::{Arc, Mutex},
+};
+
+use jiff::Timestamp;
+use rdkafka::{
+    bindings as c,
+    producer::{Producer, ProducerContext, ThreadedProducer},
+};
+
+use super::{c_string, check};
+use crate::{
+    kafka::{Error, Fault},
+    sync::lock,
+};
+
+pub struct Token {
+    pub value: String,
+    pub expires_ms: i64,
+    pub principal: String,
+    /// Keys and values, in turn.
+    pub extensions: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Bearers(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    token: Option<Token>,
+    /// The addresses of handles, each valid while its [`Enrolment`] lives.
+    handles: HashSet<usize>,
+}
+
+impl Bearers {
+    pub fn hand_out(&self, token: Token) -> Result<(), Error> {
+        let mut state = lock(&self.0);
+        for &handle in &state.handles {
+            // SAFETY: an enrolment takes this lock before its handle is destroyed.
+            unsafe { give(&token, ptr::with_exposed_provenance_mut(handle)) }?;
+        }
+        state.token = Some(token);
+        Ok(())
+    }
+
+    pub fn have_token(&self) -> bool {
+        let now = Timestamp::now().as_millisecond();
+        lock(&self.0)
+            .token
+            .as_ref()
+            .is_some_and(|it| it.expires_ms > now)
+    }
+}
+
+pub(super) struct Enrolment(Arc<Bearers>, usize);
+
+impl Enrolment {
+    /// # Safety
+    /// `handle` is valid until the result is dropped.
+    pub(super) unsafe fn new(bearers: Arc<Bearers>, handle: *mut c::rd_kafka_t) -> Self {
+        let mut state = lock(&bearers.0);
+        if let Some(token) = &state.token {
+            // SAFETY: as required of the caller. If the token has expired, the next one reaches it.
+            unsafe { give(token, handle) }.ok();
+        }
+        state.handles.insert(handle.expose_provenance());
+        drop(state);
+        Self(bearers, handle.addr())
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        lock(&self.0.0).handles.remove(&self.1);
+    }
+}
+
+/// A producer that is given tokens.
+pub struct Enrolled<C: ProducerContext + 'static> {
+    // Declared first, so that it is dropped first.
+    _enrolment: Option<Enrolment>,
+    producer: ThreadedProducer<C>,
+}
+
+impl<C: ProducerContext + 'static> Enrolled<C> {
+    pub fn new(producer: ThreadedProducer<C>, bearers: Option<Arc<Bearers>>) -> Self {
+        let handle = producer.client().native_ptr();
+        Self {
+            // SAFETY: the producer is dropped after the enrolment.
+            _enrolment: bearers.map(|it| unsafe { Enrolment::new(it, handle) }),
+            producer,
+        }
+    }
+}
+
+impl<C: ProducerContext + 'static> Deref for Enrolled<C> {
+    type Target = ThreadedProducer<C>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.producer
+    }
+}
+
+/// # Safety
+/// `handle` is valid.
+unsafe fn give(token: &Token, handle: *mut c::rd_kafka_t) -> Result<(), Error> {
+    let (value, principal) = (c_string(&token.value)?, c_string(&token.principal)?);
+    let extensions = token.extensions.iter().map(|it| c_string(it));
+    let extensions = extensions.collect::<Result<Vec<_>, _>>()?;
+    let mut pointers = Vec::from_iter(extensions.iter().map(|it| it.as_ptr()));
+    let mut why = [0; 512];
+    // SAFETY: every argument is valid for the call, which copies what it keeps.
+    let code = unsafe {
+        c::rd_kafka_oauthbearer_set_token(
+            handle,
+            value.as_ptr(),
+            token.expires_ms,
+            principal.as_ptr(),
+            pointers.as_mut_ptr(),
+            pointers.len(),
+            why.as_mut_ptr(),
+            why.len(),
+        )
+    };
+    // Its own words may quote the token.
+    let refused = |_| Fault::Refused.because("the token, or a SASL extension, is malformed");
+    check(code as c_int).map_err(refused)
+}

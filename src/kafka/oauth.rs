@@ -1,0 +1,154 @@
+//! Fetches OAuth tokens with client credentials: one at a time, for every handle.
+
+use std::{
+    io,
+    sync::{
+        Arc, Mutex,
+        mpsc::{RecvTimeoutError, SyncSender, sync_channel},
+    },
+    time::Duration,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
+use serde_json::Value;
+use ureq::Agent;
+
+use super::ffi::{Bearers, Token};
+use crate::{sync::lock, web};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// For a token that does not say how long it lasts.
+const ASSUMED_SECONDS: i64 = 300;
+const LONGEST_SECONDS: i64 = 30 * 24 * 3600;
+
+#[derive(Clone)]
+pub struct Client {
+    pub url: String,
+    pub id: String,
+    pub secret: String,
+    pub scope: Option<String>,
+    pub audience: Option<String>,
+    /// Keys and values, in turn.
+    pub extensions: Vec<String>,
+    /// PEM.
+    pub authorities: String,
+}
+
+/// Its thread ends when it is dropped.
+pub struct Tokens {
+    pub bearers: Arc<Bearers>,
+    failure: Arc<Mutex<Option<String>>>,
+    _keep_going: SyncSender<()>,
+}
+
+impl Tokens {
+    pub fn start(client: Client) -> io::Result<Self> {
+        let (keep_going, stop) = sync_channel(0);
+        let tokens = Self {
+            bearers: Arc::default(),
+            failure: Arc::default(),
+            _keep_going: keep_going,
+        };
+        let (bearers, failure) = (tokens.bearers.clone(), tokens.failure.clone());
+        let refresh = move || {
+            let (agent, mut backoff) = (web::client(&client.authorities), FIRST_PAUSE);
+            loop {
+                let outcome = client.fetch(&agent).and_then(|(token, life)| {
+                    bearers
+                        .hand_out(token)
+                        .map(|()| life)
+                        .map_err(|it| it.message)
+                });
+                let before = std::mem::replace(&mut *lock(&failure), outcome.clone().err());
+                let pause = match outcome {
+                    // librdkafka signs in again at nine tenths of a token's life.
+                    Ok(life) => {
+                        backoff = FIRST_PAUSE;
+                        life * 2 / 3
+                    }
+                    Err(cause) => {
+                        if before.as_ref() != Some(&cause) {
+                            tracing::warn!(cause, "no new OAuth token for Kafka");
+                        }
+                        backoff = LONGEST_PAUSE.min(backoff * 2);
+                        backoff
+                    }
+                };
+                if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        };
+        std::thread::Builder::new()
+            .name("kafka-oauth".into())
+            .spawn(refresh)?;
+        Ok(tokens)
+    }
+
+    /// Why there is no valid token, if there is none.
+    pub fn failure(&self) -> Option<String> {
+        lock(&self.failure)
+            .clone()
+            .filter(|_| !self.bearers.have_token())
+    }
+}
+
+impl Client {
+    fn fetch(&self, agent: &Agent) -> Result<(Token, Duration), String> {
+        let form = [
+            ("grant_type", Some("client_credentials")),
+            ("scope", self.scope.as_deref()),
+            ("audience", self.audience.as_deref()),
+        ];
+        let basic = STANDARD.encode(format!("{}:{}", self.id, self.secret));
+        let unreachable = |error| format!("the token endpoint: {}", web::explain(error));
+        let mut response = (agent.post(&self.url))
+            .header("authorization", format!("Basic {basic}"))
+            .header("accept", "application/json")
+            .send_form(
+                form.into_iter()
+                    .filter_map(|(key, value)| Some((key, value?))),
+            )
+            .map_err(unreachable)?;
+        // The body of a refusal is left out, since some endpoints repeat the request in it.
+        match response.status().as_u16() {
+            200 => {}
+            status @ (400 | 401 | 403) => {
+                return Err(format!(
+                    "the token endpoint refused the client id, secret or scope (HTTP {status})"
+                ));
+            }
+            status => return Err(format!("the token endpoint answered HTTP {status}")),
+        }
+        let body = response.body_mut().read_to_vec().map_err(unreachable)?;
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let value =
+            (body["access_token"].as_str()).ok_or("the token endpoint sent no access_token")?;
+        let now = Timestamp::now();
+        let stated = &body["expires_in"];
+        let stated = stated.as_i64().or_else(|| stated.as_str()?.parse().ok());
+        let claims =
+            jsonwebtoken::dangerous::insecure_decode_claims::<Value>(value).unwrap_or_default();
+        let claimed = claims["exp"]
+            .as_i64()
+            .map(|it| it.saturating_sub(now.as_second()));
+        let seconds = stated
+            .into_iter()
+            .chain(claimed)
+            .min()
+            .unwrap_or(ASSUMED_SECONDS);
+        if seconds <= 0 {
+            return Err("the token endpoint sent an expired token; compare the clocks".into());
+        }
+        let seconds = seconds.min(LONGEST_SECONDS);
+        let token = Token {
+            value: value.to_owned(),
+            expires_ms: now.as_millisecond() + seconds * 1000,
+            principal: self.id.clone(),
+            extensions: self.extensions.clone(),
+        };
+        Ok((token, Duration::from_secs(seconds.unsigned_abs())))
+    }
+}

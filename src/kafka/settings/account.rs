@@ -1,0 +1,109 @@
+//! The operator's settings in librdkafka's words, and the tokens that go with them.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use super::{
+    plain, sasl,
+    sheet::{Sheet, Sources},
+    stores,
+};
+use crate::{
+    files::{Files, Mistakes},
+    kafka::{
+        Error, Fault,
+        ffi::Bearers,
+        oauth::{Client, Tokens},
+    },
+    sync::lock,
+};
+
+const LOCAL_BROKER: &str = "127.0.0.1:9092";
+
+pub struct Account {
+    pub(super) bootstrap: String,
+    pub(super) overrides: BTreeMap<String, String>,
+    /// A sentence for each setting that has no effect.
+    pub ignored: Vec<String>,
+    oauth: Option<Client>,
+    tokens: Mutex<Option<Tokens>>,
+    pub(super) is_replaced: AtomicBool,
+}
+
+impl Account {
+    /// Reports every mistake.
+    pub fn load(sources: &Sources, files: &mut Files) -> Result<Arc<Self>, Mistakes> {
+        let mut sheet = Sheet::read(sources, files);
+        let mut bootstrap = sources.bootstrap.clone();
+        match sheet.take("bootstrap.servers") {
+            Some(entry) if entry.is_flag() => {
+                sheet.refuse(&entry, "cannot be set: use --bootstrap-server")
+            }
+            Some(entry) if bootstrap.is_some() => sheet.ignore(&entry, "--bootstrap-server is set"),
+            Some(entry) => match brokers(&entry.value) {
+                Ok(brokers) => bootstrap = Some(brokers),
+                Err(why) => sheet.refuse(&entry, why),
+            },
+            None => {}
+        }
+        stores::translate(&mut sheet, files);
+        let oauth = sasl::translate(&mut sheet, files);
+        plain::translate(&mut sheet);
+        if !sheet.mistakes.is_empty() {
+            return Err(sheet.mistakes);
+        }
+        let account = Arc::new(Self {
+            bootstrap: bootstrap.unwrap_or(LOCAL_BROKER.into()),
+            overrides: sheet.translated,
+            ignored: sheet.ignored,
+            oauth,
+            tokens: Mutex::default(),
+            is_replaced: false.into(),
+        });
+        let origin = sources
+            .file
+            .as_ref()
+            .map_or("-X".into(), |it| it.display().to_string());
+        account
+            .rehearse()
+            .map_err(|error| vec![format!("{origin}: {error}")])?;
+        Ok(account)
+    }
+
+    /// Whether newer settings are in force.
+    pub fn is_replaced(&self) -> bool {
+        self.is_replaced.load(Relaxed)
+    }
+
+    /// Unset without OAuth. The first call starts to fetch tokens.
+    pub(in crate::kafka) fn bearers(&self) -> Result<Option<Arc<Bearers>>, Error> {
+        let mut tokens = lock(&self.tokens);
+        if let Some(client) = self.oauth.as_ref().filter(|_| tokens.is_none()) {
+            let started = Tokens::start(client.clone());
+            *tokens = Some(started.map_err(|error| Fault::Passing.because(error.to_string()))?);
+        }
+        Ok(tokens.as_ref().map(|it| it.bearers.clone()))
+    }
+
+    pub(in crate::kafka) fn token_failure(&self) -> Option<String> {
+        lock(&self.tokens).as_ref()?.failure()
+    }
+}
+
+/// Checks a list of brokers, and tidies it.
+pub fn brokers(text: &str) -> Result<String, &'static str> {
+    let brokers = Vec::from_iter(text.split(',').map(str::trim).filter(|it| !it.is_empty()));
+    let has_port = |broker: &&str| {
+        let parts = broker.rsplit_once(':');
+        parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+    };
+    if brokers.is_empty() || !brokers.iter().all(has_port) {
+        return Err("expected HOST:PORT, or several separated by commas");
+    }
+    Ok(brokers.join(","))
+}

@@ -1,0 +1,172 @@
+//! The operator's Kafka settings as written, from a properties file and from `-X`.
+
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf};
+
+use java_properties::{LineContent, PropertiesIter};
+
+use crate::files::{Files, Mistakes};
+
+/// Only librdkafka has these, and its files know no escapes.
+const VERBATIM: [&str; 3] = [
+    "sasl.username",
+    "sasl.password",
+    "sasl.oauthbearer.client.secret",
+];
+
+/// Where the settings come from.
+#[derive(Clone, Default)]
+pub struct Sources {
+    /// It wins over the file's.
+    pub bootstrap: Option<String>,
+    pub file: Option<PathBuf>,
+    /// Lines of `KEY=VALUE`, which win over the file.
+    pub flags: Vec<String>,
+}
+
+pub struct Entry {
+    pub key: String,
+    pub value: String,
+    /// `FILE:LINE`. Unset for `-X`.
+    place: Option<String>,
+}
+
+impl Entry {
+    pub fn is_flag(&self) -> bool {
+        self.place.is_none()
+    }
+
+    fn name(&self) -> String {
+        // A stray line of a secret parses as a key.
+        let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '_');
+        let looks_like_key = self.key.contains('.') && self.key.chars().all(is_plain);
+        match &self.place {
+            None => format!("-X {}", self.key),
+            Some(place) if looks_like_key || matches!(&*self.key, "acks" | "retries") => {
+                format!("{place}: {}", self.key)
+            }
+            Some(place) => format!("{place}: this line"),
+        }
+    }
+}
+
+/// Entries are taken from it as they are translated.
+#[derive(Default)]
+pub struct Sheet {
+    entries: BTreeMap<String, Entry>,
+    /// In librdkafka's words.
+    pub translated: BTreeMap<String, String>,
+    pub mistakes: Mistakes,
+    pub ignored: Vec<String>,
+}
+
+impl Sheet {
+    pub fn read(sources: &Sources, files: &mut Files) -> Self {
+        let mut sheet = Self::default();
+        if let Some(path) = &sources.file {
+            match files.text(path) {
+                Ok(text) => sheet.parse(&path.display().to_string(), &text),
+                Err(mistake) => sheet.mistakes.push(mistake),
+            }
+        }
+        let lines = sources.flags.iter().flat_map(|it| it.lines());
+        for (number, line) in (1..).zip(lines.filter(|it| !it.trim().is_empty())) {
+            match line.split_once('=') {
+                Some((key, value)) => sheet.add(key, value, None),
+                None => sheet
+                    .mistakes
+                    .push(format!("-X number {number}: expected KEY=VALUE")),
+            }
+        }
+        sheet
+    }
+
+    fn parse(&mut self, file: &str, text: &str) {
+        let lines = Vec::from_iter(text.lines());
+        for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
+            let (number, content) = match line {
+                Ok(line) => (line.line_number(), line.consume_content()),
+                Err(error) => {
+                    let number = error.line_number().unwrap_or(1);
+                    let fault = r"a \u escape is malformed; write a backslash as \\";
+                    self.mistakes.push(format!("{file}:{number}: {fault}"));
+                    continue;
+                }
+            };
+            let LineContent::KVPair(key, value) = content else {
+                continue;
+            };
+            let place = format!("{file}:{number}");
+            let written = lines.get(number - 1).and_then(|it| it.split_once('='));
+            let verbatim = written.filter(|it| VERBATIM.contains(&it.0.trim()));
+            if verbatim.is_some_and(|it| it.1.ends_with('\\')) {
+                let fault =
+                    "it ends with a backslash, which may continue the line; give it with -X";
+                self.mistakes.push(format!("{place}: {key}: {fault}"));
+            }
+            self.add(&key, verbatim.map_or(&value, |it| it.1), Some(place));
+        }
+    }
+
+    fn add(&mut self, key: &str, value: &str, place: Option<String>) {
+        let entry = Entry {
+            key: key.trim().to_owned(),
+            value: value.trim().to_owned(),
+            place,
+        };
+        if [key, value]
+            .iter()
+            .any(|it| it.contains(['\u{fffd}', '\0']))
+        {
+            self.refuse(&entry, "it is not UTF-8 text; save the file as UTF-8");
+        } else {
+            self.entries.insert(main_name(&entry.key).to_owned(), entry);
+        }
+    }
+
+    pub fn value(&self, key: &str) -> Option<&str> {
+        self.entries.get(key).map(|it| it.value.as_str())
+    }
+
+    pub fn take(&mut self, key: &str) -> Option<Entry> {
+        self.entries.remove(key)
+    }
+
+    /// Java takes an empty value for none.
+    pub fn take_set(&mut self, key: &str) -> Option<Entry> {
+        self.take(key).filter(|it| !it.value.is_empty())
+    }
+
+    pub fn take_rest(&mut self) -> BTreeMap<String, Entry> {
+        std::mem::take(&mut self.entries)
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<String>) {
+        self.translated.insert(key.to_owned(), value.into());
+    }
+
+    pub fn refuse(&mut self, entry: &Entry, why: impl Display) {
+        self.mistakes.push(format!("{}: {why}", entry.name()));
+    }
+
+    pub fn ignore(&mut self, entry: &Entry, why: &str) {
+        self.ignored
+            .push(format!("{} is ignored: {why}", entry.name()));
+    }
+}
+
+/// Java's names, and librdkafka's aliases: settings reach it in no fixed order, so an alias could
+/// lose to our default.
+fn main_name(key: &str) -> &str {
+    match key {
+        "delivery.timeout.ms" => "message.timeout.ms",
+        "fetch.max.wait.ms" => "fetch.wait.max.ms",
+        "metadata.broker.list" => "bootstrap.servers",
+        "queue.buffering.max.ms" => "linger.ms",
+        "receive.buffer.bytes" => "socket.receive.buffer.bytes",
+        "sasl.mechanisms" => "sasl.mechanism",
+        "sasl.oauthbearer.client.credentials.client.id" => "sasl.oauthbearer.client.id",
+        "sasl.oauthbearer.client.credentials.client.secret" => "sasl.oauthbearer.client.secret",
+        "send.buffer.bytes" => "socket.send.buffer.bytes",
+        _ => key,
+    }
+}

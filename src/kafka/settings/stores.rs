@@ -1,0 +1,144 @@
+//! Turns Java's trust and key stores into the PEM that librdkafka takes.
+
+use std::path::Path;
+
+use openssl::{pkcs12::Pkcs12, x509::X509};
+
+use super::sheet::{Entry, Sheet};
+use crate::files::{Files, decode};
+
+const JAVA_MAGIC: [&[u8]; 2] = [b"\xfe\xed\xfe\xed", b"\xce\xce\xce\xce"];
+
+#[derive(Default)]
+struct Store {
+    certificates: String,
+    key: String,
+}
+
+pub fn translate(sheet: &mut Sheet, files: &mut Files) {
+    if let Some((entry, store)) = open(sheet, files, "ssl.truststore") {
+        give(sheet, &entry, "ssl.ca.pem", store.certificates);
+    }
+    if let Some((entry, store)) = open(sheet, files, "ssl.keystore") {
+        give(sheet, &entry, "ssl.certificate.pem", store.certificates);
+        give(sheet, &entry, "ssl.key.pem", store.key);
+    }
+    for (inline, in_file, ours) in [
+        (
+            "ssl.truststore.certificates",
+            "ssl.ca.location",
+            "ssl.ca.pem",
+        ),
+        (
+            "ssl.keystore.certificate.chain",
+            "ssl.certificate.location",
+            "ssl.certificate.pem",
+        ),
+        ("ssl.keystore.key", "ssl.key.location", "ssl.key.pem"),
+    ] {
+        let part = |store: Store| {
+            if ours == "ssl.key.pem" {
+                store.key
+            } else {
+                store.certificates
+            }
+        };
+        // librdkafka also takes a folder of authorities, or looks for the system's.
+        let is_elsewhere = |it: &str| it == "probe" || Path::new(it).is_dir();
+        if !sheet.value(in_file).is_some_and(is_elsewhere)
+            && let Some(entry) = sheet.take_set(in_file)
+        {
+            match files.text(Path::new(&entry.value)) {
+                Ok(text) => give(sheet, &entry, ours, part(from_pem(&text))),
+                Err(why) => sheet.refuse(&entry, why),
+            }
+        }
+        if let Some(entry) = sheet.take_set(inline) {
+            give(sheet, &entry, ours, part(from_pem(&entry.value)));
+        }
+    }
+}
+
+fn give(sheet: &mut Sheet, entry: &Entry, key: &str, pem: String) {
+    match (pem.is_empty(), key) {
+        (false, _) => sheet.set(key, pem),
+        (true, "ssl.key.pem") => sheet.refuse(entry, "it holds no private key"),
+        (true, _) => sheet.refuse(entry, "it holds no certificate"),
+    }
+}
+
+/// Goes by what the file holds, as Java does: its `.type` is often left at JKS.
+fn open(sheet: &mut Sheet, files: &mut Files, prefix: &str) -> Option<(Entry, Store)> {
+    sheet.take(&format!("{prefix}.type"));
+    let password = sheet.take(&format!("{prefix}.password"));
+    let entry = sheet.take_set(&format!("{prefix}.location"))?;
+    let store = files.bytes(Path::new(&entry.value)).and_then(|bytes| {
+        if JAVA_MAGIC.iter().any(|magic| bytes.starts_with(magic)) {
+            return Err(format!(
+                "it is a JKS store; convert it with: {}",
+                conversion(&entry.value)
+            ));
+        }
+        match Pkcs12::from_der(&bytes) {
+            Ok(sealed) => from_pkcs12(&sealed, password.as_ref().map_or("", |it| &it.value))
+                .map_err(|error| explain(&error, prefix, &entry.value)),
+            Err(_) => Ok(from_pem(&decode(&bytes))),
+        }
+    });
+    let store = store.map_err(|why| sheet.refuse(&entry, why)).ok()?;
+    Some((entry, store))
+}
+
+fn from_pkcs12(sealed: &Pkcs12, password: &str) -> Result<Store, openssl::error::ErrorStack> {
+    let opened = sealed.parse2(password)?;
+    let chain = opened
+        .cert
+        .into_iter()
+        .chain(opened.ca.into_iter().flatten());
+    let chain = chain
+        .map(|it: X509| it.to_pem())
+        .collect::<Result<Vec<_>, _>>()?;
+    let key = opened
+        .pkey
+        .map(|it| it.private_key_to_pem_pkcs8())
+        .transpose()?;
+    Ok(Store {
+        certificates: decode(&chain.concat()),
+        key: decode(&key.unwrap_or_default()),
+    })
+}
+
+fn explain(error: &openssl::error::ErrorStack, prefix: &str, path: &str) -> String {
+    if error
+        .errors()
+        .iter()
+        .any(|it| it.reason() == Some("unsupported"))
+    {
+        format!(
+            "its encryption is too old for OpenSSL; convert it with: {}",
+            conversion(path)
+        )
+    } else {
+        format!("{prefix}.password does not open it")
+    }
+}
+
+/// Wraps the blocks again, since a continued line of a properties file loses its line breaks.
+fn from_pem(text: &str) -> Store {
+    let mut store = Store::default();
+    for block in pem::parse_many(text).unwrap_or_default() {
+        let wrapped = pem::encode(&block).replace('\r', "");
+        match block.tag() {
+            tag if tag.ends_with("CERTIFICATE") => store.certificates += &wrapped,
+            tag if tag.ends_with("PRIVATE KEY") => store.key += &wrapped,
+            _ => {}
+        }
+    }
+    store
+}
+
+fn conversion(path: &str) -> String {
+    let quoted = |path: &str| format!("'{}'", path.replace('\'', r"'\''"));
+    let (from, to) = (quoted(path), quoted(&format!("{path}.p12")));
+    format!("keytool -importkeystore -srckeystore {from} -destkeystore {to} -deststoretype PKCS12")
+}

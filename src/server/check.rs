@@ -1,0 +1,221 @@
+//! `topicwire check`: which rights Kafka's ACLs leave out, and which feature needs each.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use tokio::time::Instant;
+
+use super::{Options, setup};
+use crate::{
+    access::Kind,
+    groups::{PATIENCE, broadcast, check_usable, patiently},
+    kafka::{Admin, Operation, Operations},
+    model::{OFFSETS_TOPIC, Problem, Reason, TopicName},
+    topics::Watcher,
+};
+
+/// Each costs a listing on every broker.
+const SAMPLED_GROUPS: usize = 20;
+
+/// What to check, beside what the policy lists. With nothing, what the account can see.
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to check")]
+pub struct Probe {
+    /// A topic; repeatable [default: those that the policy lists, or else all that are visible]
+    #[arg(long, value_name = "NAME")]
+    topic: Vec<String>,
+
+    /// A group; repeatable [default: those that the policy lists, or else 20 that are visible]
+    #[arg(long, value_name = "ID")]
+    group: Vec<String>,
+
+    /// A broadcast's prefix; repeatable
+    #[arg(long, value_name = "PREFIX")]
+    broadcast: Vec<String>,
+}
+
+pub struct Finding {
+    pub feature: &'static str,
+    pub right: String,
+    pub checked: usize,
+    /// The names on which the right is missing.
+    pub missing: Vec<String>,
+}
+
+type Holdings = Vec<(String, Operations)>;
+
+/// `remark` hears what is not a finding.
+pub async fn check(
+    options: Options,
+    probe: Probe,
+    remark: impl Fn(&str),
+) -> anyhow::Result<Vec<Finding>> {
+    let setup = tokio::task::block_in_place(|| setup::load(&options))?;
+    setup.ignored.iter().for_each(|it| remark(it));
+    remark("the settings are valid");
+    let catalog = Watcher::start(setup.kafka.clone())?.fresh().await?;
+    remark(&format!("Kafka answers at {}", setup.kafka.bootstrap()));
+    let admin = &Admin::start(setup.kafka)?;
+    let soon = || Instant::now() + PATIENCE;
+
+    let policy = setup.gate.rules().policy;
+    let chosen = |given: &[String], kind| -> BTreeSet<String> {
+        let listed = policy
+            .iter()
+            .flat_map(|it| it.listed(kind))
+            .filter(|_| given.is_empty());
+        given.iter().chain(listed).cloned().collect()
+    };
+    let (mut topics, mut groups) = (
+        chosen(&probe.topic, Kind::Topic),
+        chosen(&probe.group, Kind::Group),
+    );
+    if topics.is_empty() {
+        topics.extend(
+            catalog
+                .topics()
+                .filter(|it| !it.is_internal())
+                .map(|it| it.name.to_string()),
+        );
+    }
+    if groups.is_empty() {
+        let (listed, _) = patiently(soon(), |deadline| admin.list_groups(deadline)).await?;
+        groups.extend(
+            listed
+                .into_iter()
+                .map(|it| it.id)
+                .sorted()
+                .take(SAMPLED_GROUPS),
+        );
+    }
+
+    let cluster = patiently(soon(), |deadline| admin.cluster_rights(deadline)).await?;
+    let cluster = vec![("the cluster".to_owned(), cluster)];
+    let mut of_groups = Holdings::new();
+    for id in groups {
+        of_groups.push((id.clone(), group_rights(admin, &id).await?));
+    }
+    let mut of_broadcasts = Holdings::new();
+    for prefix in probe.broadcast {
+        let rights = group_rights(admin, &broadcast::new_id(&prefix)).await?;
+        of_broadcasts.push((prefix, rights));
+    }
+    let of_topics = topic_rights(admin, topics, &remark).await?;
+    let of_log = topic_rights(admin, [OFFSETS_TOPIC.to_owned()].into(), &remark).await?;
+
+    use Operation::*;
+    let (reads, writes) = (true, !options.read_only);
+    let needs = [
+        (
+            "listing topics, and lag",
+            Describe,
+            "topics",
+            &of_topics,
+            reads,
+        ),
+        ("consuming, and time lag", Read, "topics", &of_topics, reads),
+        (
+            "Produce, and dead letters",
+            Write,
+            "topics",
+            &of_topics,
+            writes,
+        ),
+        (
+            "listing every group",
+            Describe,
+            "the cluster",
+            &cluster,
+            reads,
+        ),
+        (
+            "describing groups, and lag",
+            Describe,
+            "groups",
+            &of_groups,
+            reads,
+        ),
+        (
+            "consuming in a group, and resets",
+            Read,
+            "groups",
+            &of_groups,
+            writes,
+        ),
+        (
+            "deleting and sweeping groups",
+            Delete,
+            "groups",
+            &of_groups,
+            writes,
+        ),
+        (
+            "broadcasts",
+            Read,
+            "groups by prefix",
+            &of_broadcasts,
+            writes,
+        ),
+        (
+            "clearing up after broadcasts",
+            Delete,
+            "groups by prefix",
+            &of_broadcasts,
+            writes,
+        ),
+        (
+            "the offsets log, min_idle and sweep rules",
+            Read,
+            OFFSETS_TOPIC,
+            &of_log,
+            reads,
+        ),
+    ];
+    let finding =
+        |(feature, operation, resource, holdings, is_used): (_, _, _, &Holdings, bool)| {
+            let lacking = holdings
+                .iter()
+                .filter(|(_, held)| !held.contains(&operation));
+            is_used.then(|| Finding {
+                feature,
+                right: format!("{operation:?} on {resource}"),
+                checked: holdings.len(),
+                missing: lacking.map(|(name, _)| name.clone()).collect(),
+            })
+        };
+    Ok(needs.into_iter().filter_map(finding).collect())
+}
+
+async fn group_rights(admin: &Admin, id: &str) -> Result<Operations, Problem> {
+    let attempt = |deadline| async move {
+        match check_usable(admin, id).await {
+            Err(problem) if problem.reason == Reason::KafkaRefused => Err(problem),
+            _ => Ok(admin.group_rights(id, deadline).await?),
+        }
+    };
+    patiently(Instant::now() + PATIENCE, attempt).await
+}
+
+async fn topic_rights(
+    admin: &Admin,
+    names: BTreeSet<String>,
+    remark: impl Fn(&str),
+) -> Result<Holdings, Problem> {
+    let asked = Vec::from_iter(names.iter().map(|it| TopicName::from(&**it)));
+    let found = patiently(Instant::now() + PATIENCE, |deadline| {
+        admin.topic_rights(&asked, deadline)
+    })
+    .await?;
+    let found = Holdings::from_iter(
+        found
+            .into_iter()
+            .map(|(name, rights)| (name.to_string(), rights)),
+    );
+    let known = BTreeSet::from_iter(found.iter().map(|it| it.0.clone()));
+    for name in names.difference(&known) {
+        remark(&format!(
+            "topic {name} does not exist, so Kafka does not tell its rights"
+        ));
+    }
+    Ok(found)
+}

@@ -1,0 +1,152 @@
+//! Puts changed files in force. A broken one is reported, and the old one stays.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    access::{Expected, Gate, Issuer},
+    files::{Files, Mistakes, decode},
+    telemetry::STALE_SETTINGS,
+    web,
+};
+
+/// Files are polled, which also sees the swapped links of a Kubernetes secret.
+const POLL: Duration = Duration::from_millis(500);
+const KEYS_LIFE: Duration = Duration::from_secs(300);
+/// However many tokens name unknown keys.
+const KEYS_PAUSE: Duration = Duration::from_secs(2);
+
+type Apply = Box<dyn FnMut(&mut Files) -> Result<(), Mistakes> + Send>;
+
+/// Settings that come from one set of files.
+pub struct Watched {
+    name: &'static str,
+    apply: Apply,
+    /// As at the last attempt.
+    tried: Files,
+    /// As at the last poll.
+    seen: Files,
+}
+
+impl Watched {
+    /// `files` is what is in force.
+    pub fn new(
+        name: &'static str,
+        files: Files,
+        apply: impl FnMut(&mut Files) -> Result<(), Mistakes> + Send + 'static,
+    ) -> Self {
+        Self {
+            name,
+            apply: Box::new(apply),
+            seen: files.clone(),
+            tried: files,
+        }
+    }
+
+    fn poll(&mut self) {
+        let before = std::mem::replace(&mut self.seen, self.tried.again());
+        // Half a policy can be a valid one, so a change must first stand still.
+        if self.seen != self.tried && self.seen == before {
+            self.tried = Files::default();
+            report(self.name, (self.apply)(&mut self.tried));
+        }
+    }
+}
+
+/// Runs until it is dropped.
+pub async fn follow_files(mut all: Vec<Watched>) {
+    all.retain(|it| !it.tried.is_empty());
+    all.iter()
+        .for_each(|it| STALE_SETTINGS.with_label_values(&[it.name]).set(0));
+    while !all.is_empty() {
+        sleep(POLL).await;
+        let poll = move || {
+            all.iter_mut().for_each(Watched::poll);
+            all
+        };
+        all = spawn_blocking(poll).await.unwrap_or_default();
+    }
+}
+
+/// An issuer's keys, at a URL.
+#[derive(Clone)]
+pub struct KeySource {
+    agent: ureq::Agent,
+    url: String,
+    expected: Expected,
+    in_force: Option<String>,
+}
+
+impl KeySource {
+    pub fn new(url: &str, expected: Expected) -> Self {
+        Self {
+            agent: web::client(""),
+            url: url.to_owned(),
+            expected,
+            in_force: None,
+        }
+    }
+
+    /// Unset if nothing has changed. Blocks.
+    pub fn fetch(&mut self) -> Result<Option<Issuer>, Mistakes> {
+        let mistake = |cause: String| vec![format!("--jwks: {cause}")];
+        let before = self.in_force.take();
+        let mut response = self
+            .agent
+            .get(&self.url)
+            .call()
+            .map_err(|it| mistake(web::explain(it)))?;
+        if !response.status().is_success() {
+            return Err(mistake(format!(
+                "the server answered HTTP {}",
+                response.status()
+            )));
+        }
+        let jwks = decode(
+            &response
+                .body_mut()
+                .read_to_vec()
+                .map_err(|it| mistake(web::explain(it)))?,
+        );
+        let issuer = Issuer::new(self.expected.clone(), &jwks).map_err(mistake)?;
+        self.in_force = Some(jwks);
+        Ok((before != self.in_force).then_some(issuer))
+    }
+
+    /// Runs until it is dropped.
+    pub async fn follow(mut self, gate: Gate) {
+        STALE_SETTINGS.with_label_values(&["jwks"]).set(0);
+        loop {
+            timeout(KEYS_LIFE, gate.wants_keys.notified()).await.ok();
+            let Ok((outcome, source)) = spawn_blocking(move || (self.fetch(), self)).await else {
+                return;
+            };
+            self = source;
+            if let Some(outcome) = outcome.transpose() {
+                report(
+                    "jwks",
+                    outcome.map(|it| gate.amend(|rules| rules.issuer = Some(Arc::new(it)))),
+                );
+            }
+            sleep(KEYS_PAUSE).await;
+        }
+    }
+}
+
+fn report(settings: &str, outcome: Result<(), Mistakes>) {
+    STALE_SETTINGS
+        .with_label_values(&[settings])
+        .set(outcome.is_err().into());
+    match outcome {
+        Ok(()) => tracing::info!(settings, "reloaded"),
+        Err(mistakes) => tracing::error!(
+            settings,
+            ?mistakes,
+            "not reloaded; the old settings stay in force"
+        ),
+    }
+}

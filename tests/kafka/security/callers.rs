@@ -1,0 +1,297 @@
+//! Every RPC against every kind of caller.
+
+use futures_util::{StreamExt, stream};
+use prost::Message;
+use serde_json::json;
+use tonic::{Code, Status, client::Grpc, transport::Channel};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tonic_prost::ProstCodec;
+
+use super::{
+    guarded::{EVERYTHING, Guarded, grant},
+    issuer::{SigningKey, claims, part},
+    pki::Holder,
+};
+use crate::support::{v1::position::At, *};
+
+/// Sends one message, and waits for the first that comes back.
+async fn call(
+    channel: &Channel,
+    token: Option<&str>,
+    path: &str,
+    message: impl Message + 'static,
+) -> Result<(), Status> {
+    let mut client = Grpc::new(channel.clone());
+    client
+        .ready()
+        .await
+        .map_err(|it| Status::from_error(it.into()))?;
+    let path = format!("/topicwire.v1.{path}").parse().unwrap();
+    let request = bearing(token, stream::iter([message]));
+    let answers = client
+        .streaming(request, path, ProstCodec::<_, ()>::default())
+        .await?;
+    answers.into_inner().next().await.unwrap()
+}
+
+/// Each RPC on one topic and one group, with how it ended.
+async fn call_all(
+    channel: &Channel,
+    token: Option<&str>,
+    topic: &str,
+    group: &str,
+) -> Vec<(&'static str, Result<(), Status>)> {
+    let (topics, groups, group_id) = (Some(names(&[topic])), ids(&[group]), group.to_owned());
+    macro_rules! calls {
+        ($($path:literal: $message:ident { $($field:ident: $value:expr),* }),* $(,)?) => {
+            vec![$({
+                let mut message = v1::$message::default();
+                $(message.$field = $value.clone();)*
+                ($path, call(channel, token, $path, message).await)
+            }),*]
+        };
+    }
+    let (open, earliest) = (Some(Command::Open(of_topic(topic))), at(At::Earliest(true)));
+    calls![
+        "ConsumerService/Subscribe": SubscribeRequest { command: open },
+        "ConsumerService/ListSessions": ListSessionsRequest { groups: groups },
+        "ProducerService/Produce": ProduceRequest { topic: topic.to_owned(), records: vec![v1::NewRecord::default()] },
+        "TopicService/ListTopics": ListTopicsRequest { topics: topics },
+        "TopicService/WatchTopics": WatchTopicsRequest { topics: topics },
+        "LagService/GetLag": GetLagRequest { groups: groups },
+        "LagService/WatchLag": WatchLagRequest { groups: groups },
+        "GroupService/ListGroups": ListGroupsRequest { groups: groups },
+        "GroupService/DescribeGroup": DescribeGroupRequest { group_id: group_id },
+        "GroupService/LocateGroup": LocateGroupRequest { group_id: group_id },
+        "GroupService/WatchOffsetsLog": WatchOffsetsLogRequest { groups: groups, start: earliest },
+        "GroupService/ResetOffsets": ResetOffsetsRequest { group_id: group_id, position: earliest },
+        "GroupService/DeleteOffsets": DeleteOffsetsRequest { group_id: group_id, topics: topics },
+        "GroupService/DeleteGroups": DeleteGroupsRequest { groups: groups },
+    ]
+}
+
+async fn lists(channel: &Channel, token: Option<&str>) -> Result<(), Status> {
+    call(
+        channel,
+        token,
+        "TopicService/ListTopics",
+        v1::ListTopicsRequest::default(),
+    )
+    .await
+}
+
+#[tokio::test]
+async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
+    let (kafka, name) = (Kafka::shared().await, unique("owned"));
+    let (topic, group) = (format!("{name}-topic"), format!("{name}-group"));
+    kafka.create(&topic, 1).await;
+    kafka.commit(&group, &topic, 0, "").await;
+    let grants = [
+        grant("token:ops", EVERYTHING, &name),
+        grant("cert:elsewhere", EVERYTHING, "other"),
+        grant("cert:viewer", "describe", &name),
+    ];
+    let it = Guarded::start(kafka, &grants.concat()).await;
+
+    let unknown = (Code::Unauthenticated, "NOT_AUTHENTICATED".to_owned());
+    let denied = (Code::PermissionDenied, "ACCESS_DENIED".to_owned());
+    let changes = |path: &str| {
+        ["Subscribe", "Produce", "Reset", "Delete"]
+            .iter()
+            .any(|it| path.contains(&format!("/{it}")))
+    };
+    let mut denials = 0;
+    for (who, channel, token, refusal) in [
+        ("nobody", it.nameless(), None, &unknown),
+        ("a wrong token", it.nameless(), Some("tw_guess"), &unknown),
+        (
+            "a wrong token beside a certificate",
+            it.named("viewer"),
+            Some("tw_guess"),
+            &unknown,
+        ),
+        ("no grant", it.named("stranger"), None, &denied),
+        ("other names", it.named("elsewhere"), None, &denied),
+        ("viewer", it.named("viewer"), None, &denied),
+    ] {
+        let outcomes = call_all(&channel, token, &topic, &group).await;
+        let (no_topic, no_group) = (format!("{topic}-absent"), format!("{group}-absent"));
+        let absent = call_all(&channel, token, &no_topic, &no_group);
+        let absent = if who == "viewer" {
+            outcomes.clone()
+        } else {
+            absent.await
+        };
+        for ((path, outcome), (_, absent)) in outcomes.into_iter().zip(absent) {
+            if who == "viewer" && !changes(path) {
+                outcome.unwrap_or_else(|status| panic!("{path}: {status}"));
+                continue;
+            }
+            let words =
+                |it: &Result<(), Status>| it.as_ref().unwrap_err().message().replace("-absent", "");
+            assert_eq!(words(&outcome), words(&absent), "{who}: {path}");
+            assert_eq!(&refused(outcome), refusal, "{who}: {path}");
+            denials += if who == "viewer" { 1 } else { 2 };
+        }
+    }
+    assert!(kafka.read(&topic).await.is_empty());
+    assert_eq!(kafka.offsets(&group).await, [0]);
+
+    let outcomes = call_all(&it.nameless(), Some(&it.token), &topic, &group).await;
+    let protos = std::fs::read_dir(repository().join("proto/topicwire/v1")).unwrap();
+    let protos = protos.map(|it| std::fs::read_to_string(it.unwrap().path()).unwrap());
+    assert_eq!(
+        outcomes.len(),
+        protos
+            .map(|it| it.matches("\n  rpc ").count())
+            .sum::<usize>()
+    );
+    for (path, outcome) in outcomes {
+        outcome.unwrap_or_else(|status| panic!("{path}: {status}"));
+    }
+    kafka.forgets(&group).await;
+
+    it.server
+        .process
+        .prints("method=\"DeleteGroups\" request=")
+        .await;
+    let log = it.server.process.stderr();
+    let count = |parts: &[&str]| {
+        log.lines()
+            .filter(|line| parts.iter().all(|it| line.contains(it)))
+            .count()
+    };
+    assert_eq!(count(&[" denied ", "peer=\"127.0.0.1:"]), denials);
+    assert_eq!(
+        count(&[" denied ", "caller=\"cert:viewer\"", "may not produce"]),
+        1
+    );
+    assert_eq!(
+        count(&["destructive call", "caller=\"token:ops\"", &group]),
+        3
+    );
+    assert!(!log.contains(&it.token) && !log.contains("tw_guess"));
+    HealthClient::new(it.nameless())
+        .check(HealthCheckRequest::default())
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn only_a_sound_jwt_or_certificate_is_believed() {
+    let grants = grant("jwt:app", "describe", "x")
+        + &grant("role:staff", "describe", "x")
+        + &grant("cert:app", "describe", "x");
+    let it = Guarded::start(Kafka::shared().await, &grants).await;
+    let (channel, good) = (it.nameless(), claims("app", 600));
+    let with = |name: &str, value| {
+        let mut claims = good.clone();
+        claims[name] = value;
+        claims
+            .as_object_mut()
+            .unwrap()
+            .retain(|_, it| !it.is_null());
+        it.key.sign(&claims)
+    };
+    let mut of_staff = claims("someone", 600);
+    of_staff["realm"] = json!({"roles": ["guest", "staff"]});
+    for token in [
+        it.key.sign(&good),
+        it.key.sign(&of_staff),
+        with("aud", json!(["other", "topicwire"])),
+    ] {
+        lists(&channel, Some(&token)).await.unwrap();
+    }
+    let swapped = with("sub", json!("guest"))
+        .split('.')
+        .enumerate()
+        .map(|(at, it)| if at == 1 { part(&good) } else { it.into() })
+        .collect::<Vec<_>>();
+    for (token, words) in [
+        (it.key.sign(&claims("app", -1)), "expired"),
+        (it.key.sign(&claims("app", -3600)), "expired"),
+        (with("exp", json!(null)), "`exp`"),
+        (with("nbf", json!(u32::MAX)), "not valid yet"),
+        (with("aud", json!("other")), "another audience"),
+        (with("aud", json!(null)), "`aud`"),
+        (with("iss", json!("https://other.test")), "another issuer"),
+        (with("sub", json!(null)), "`sub`"),
+        (
+            format!("{}.{}.", part(&json!({"alg": "none"})), part(&good)),
+            "signed JWT",
+        ),
+        (swapped.join("."), "signature is wrong"),
+        (it.key.forge(&good), "not signed by a key of the issuer"),
+        (
+            SigningKey::new().sign(&good),
+            "not signed by a key of the issuer",
+        ),
+    ] {
+        let status = lists(&channel, Some(&token)).await.unwrap_err();
+        assert!(
+            status.code() == Code::Unauthenticated && status.message().contains(words),
+            "{words}: {status}"
+        );
+    }
+    lists(&it.named("app"), None).await.unwrap();
+    lists(
+        &it.channel(&it.authority, Some(&Holder::authority().issue("app"))),
+        None,
+    )
+    .await
+    .unwrap_err();
+    it.server.process.prints("TLS handshake failed").await;
+
+    let rotated = SigningKey::new();
+    it.provider.state.lock().unwrap().key = rotated.clone();
+    eventually("the new key is fetched", async || {
+        lists(&channel, Some(&rotated.sign(&good))).await.is_ok()
+    })
+    .await;
+    lists(&channel, Some(&it.key.sign(&good)))
+        .await
+        .unwrap_err();
+}
+
+#[tokio::test]
+async fn the_cli_speaks_all_three() {
+    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    kafka.create(&topic, 1).await;
+    let grants = grant("token:ops", "produce", &topic)
+        + &grant("jwt:app", "consume", &topic)
+        + &grant("cert:app", "describe", &topic);
+    let it = Guarded::start(kafka, &grants).await;
+    let run = async |words: String| {
+        let mut command = it.server.cli(&words);
+        command
+            .env("TOPICWIRE_TLS_CA", it.files.path("ca.pem"))
+            .env("TOPICWIRE_TOKEN", &it.token);
+        if words.contains("--client-cert") {
+            command.env_remove("TOPICWIRE_TOKEN");
+        }
+        let (succeeded, process) = Process::run(&mut command, b"hello\n").await;
+        (succeeded, process.stdout().concat() + &process.stderr())
+    };
+    assert!(run(format!("produce --topic {topic}")).await.0);
+    let consume = format!("consume --topic {topic} --from earliest --limit 1");
+    let (succeeded, printed) = run(consume.clone()).await;
+    assert!(
+        !succeeded && printed.contains("token:ops may not consume"),
+        "{printed}"
+    );
+    let jwt = it
+        .files
+        .write("jwt", it.key.sign(&claims("app", 600)) + "\r\n");
+    let (succeeded, printed) = run(format!("{consume} --token-file {jwt}")).await;
+    assert!(succeeded && printed.contains("hello"), "{printed}");
+    let bundle = it
+        .files
+        .write("app.pem", it.authority.issue("app").bundle());
+    assert!(
+        run(format!("topics list --client-cert {bundle}"))
+            .await
+            .1
+            .contains(&topic)
+    );
+    assert!(!run("lag --help".into()).await.1.contains(&it.token));
+}

@@ -1,0 +1,184 @@
+//! One broker with every mechanism, and an authorizer that allows nothing unasked.
+
+use serde_json::json;
+use tokio::sync::OnceCell;
+
+use super::{
+    issuer::{AUDIENCE, ISSUER, SigningKey},
+    pki::{Folder, Holder},
+};
+use crate::support::*;
+
+/// With what a JAAS entry has to escape.
+pub const PASSWORD: &str = r#"pa ss="w0rd;"#;
+pub const PLAIN_PASSWORD: &str = "plain-s3cret";
+
+pub struct Secured {
+    pub kafka: Kafka,
+    pub authority: Holder,
+    pub key: SigningKey,
+    /// Where a client certificate is required.
+    pub mtls: String,
+    pub sasl: String,
+    pub ca_file: String,
+    _files: Folder,
+}
+
+impl Secured {
+    pub async fn shared() -> &'static Self {
+        static SHARED: OnceCell<Secured> = OnceCell::const_new();
+        SHARED.get_or_init(Self::start).await
+    }
+
+    async fn start() -> Self {
+        let (files, authority, key) = (Folder::new(), Holder::authority(), SigningKey::new());
+        let ca_file = files.write("ca.pem", authority.pem());
+        let jwks = format!("file://{}", files.write("jwks.json", key.jwks()));
+        let security = "org.apache.kafka.common.security";
+        let scram = format!("sasl.jaas.config={security}.scram.ScramLoginModule required;");
+        let settings = [
+            AUTHORIZER[0],
+            "super.users=User:ANONYMOUS",
+            "ssl.keystore.type=PEM",
+            &format!(
+                "ssl.keystore.location={}",
+                files.write("broker.pem", authority.issue("broker").bundle())
+            ),
+            "ssl.truststore.type=PEM",
+            &format!("ssl.truststore.location={ca_file}"),
+            "ssl.principal.mapping.rules=RULE:^CN=(.*)$/$1/",
+            "listener.name.mtls.ssl.client.auth=required",
+            "sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
+            // So that a connection lasts no longer than its token.
+            "listener.name.sasl.oauthbearer.connections.max.reauth.ms=600000",
+            &format!(
+                "listener.name.sasl.plain.sasl.jaas.config={security}.plain.PlainLoginModule required user_plain=\"{PLAIN_PASSWORD}\";"
+            ),
+            &format!("listener.name.sasl.scram-sha-256.{scram}"),
+            &format!("listener.name.sasl.scram-sha-512.{scram}"),
+            &format!(
+                "listener.name.sasl.oauthbearer.sasl.jaas.config={security}.oauthbearer.OAuthBearerLoginModule required;"
+            ),
+            &format!(
+                "listener.name.sasl.oauthbearer.sasl.server.callback.handler.class={security}.oauthbearer.OAuthBearerValidatorCallbackHandler"
+            ),
+            &format!("sasl.oauthbearer.jwks.endpoint.url={jwks}"),
+            &format!("sasl.oauthbearer.expected.audience={AUDIENCE}"),
+            &format!("sasl.oauthbearer.expected.issuer={ISSUER}"),
+            "sasl.oauthbearer.clock.skew.seconds=1",
+        ];
+        let mut kafka = Kafka::stopped(&settings).await;
+        let [mtls, sasl] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+        let node = &mut kafka.nodes[0];
+        node.listen("MTLS", "SSL", &mtls, &mtls);
+        node.listen("SASL", "SASL_SSL", &sasl, &sasl);
+        node.java_options = format!("-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={jwks}");
+        kafka.resume().await;
+        Self {
+            kafka,
+            authority,
+            key,
+            mtls,
+            sasl,
+            ca_file,
+            _files: files,
+        }
+    }
+
+    /// A name that ends with a star is a prefix.
+    pub async fn allow(&self, user: &str, operation: &str, kind: &str, name: &str) {
+        let request = json!({"op": "allow", "user": user, "operation": operation, "type": kind, "name": name});
+        self.kafka.ask(request).await;
+    }
+
+    /// The ACLs that the manual lists, on the names that begin with the user's.
+    pub async fn allow_as_documented(&self, user: &str) {
+        let manual = include_str!("../../../docs/kafka.md");
+        let rows = manual
+            .split_once("## ACLs")
+            .unwrap()
+            .1
+            .lines()
+            .filter(|it| it.starts_with("| "));
+        let mut count = 0;
+        for row in rows.skip(1) {
+            let [_, _, operation, resource, _] = Vec::from_iter(row.split('|').map(str::trim))[..]
+            else {
+                panic!("{row}");
+            };
+            let (kind, name) = match resource {
+                "the cluster" => ("cluster", "kafka-cluster".to_owned()),
+                "`__consumer_offsets`" => ("topic", "__consumer_offsets".to_owned()),
+                "topics" => ("topic", format!("{user}*")),
+                "groups" | "groups, by prefix" => ("group", format!("{user}*")),
+                _ => panic!("{row}"),
+            };
+            self.allow(user, operation, kind, &name).await;
+            count += 1;
+        }
+        assert!(count > 5);
+    }
+
+    pub async fn set_password(&self, user: &str, mechanism: &str, password: &str) {
+        let request =
+            json!({"op": "scram", "user": user, "mechanism": mechanism, "password": password});
+        self.kafka.ask(request).await;
+    }
+
+    /// A Java file, up to its mechanism.
+    pub fn sasl_file(&self, mechanism: &str) -> String {
+        let Self { sasl, ca_file, .. } = self;
+        format!(
+            "bootstrap.servers={sasl}\nsecurity.protocol=SASL_SSL\nssl.truststore.type=PEM\n\
+             ssl.truststore.location={ca_file}\nsasl.mechanism={mechanism}\n"
+        )
+    }
+
+    /// A Java file for mTLS, with the keys inside it on continued lines.
+    pub fn mtls_file(&self, client: &Holder) -> String {
+        let inline = |pem: String| pem.trim().replace('\n', " \\\n  ");
+        let [ca, chain, key] = [self.authority.pem(), client.pem(), client.key_pem()].map(inline);
+        format!(
+            "bootstrap.servers={}\nsecurity.protocol=SSL\nssl.truststore.certificates={ca}\n\
+             ssl.keystore.type=PEM\nssl.keystore.certificate.chain={chain}\nssl.keystore.key={key}\n",
+            self.mtls
+        )
+    }
+}
+
+pub fn jaas(module: &str, user: &str, password: &str) -> String {
+    let password = password.replace('"', r#"\\""#);
+    format!(
+        "sasl.jaas.config=org.apache.kafka.common.security.{module} required \\\n  username=\"{user}\" \\\n  password=\"{password}\";\n"
+    )
+}
+
+/// It logs all that it can, so that a test can look for secrets.
+pub async fn serve_from(files: &Folder, properties: &str) -> Server {
+    let file = files.write("client.properties", properties);
+    Server::serving(&[
+        "--kafka-config",
+        &file,
+        "--log",
+        "debug,ureq=trace",
+        "-X",
+        "debug=security,conf",
+    ])
+    .await
+}
+
+/// `topicwire check`: its exit code, and all that it prints.
+pub async fn check(properties: &str, flags: &[&str]) -> (i32, String) {
+    let files = Folder::new();
+    let file = files.write("client.properties", properties);
+    let mut process = Process::start(
+        topicwire()
+            .args(["check", "--kafka-config", &file])
+            .args(flags),
+    );
+    let code = process.exit().await.code().unwrap();
+    (
+        code,
+        format!("{}\n{}", process.stderr(), process.stdout().join("\n")),
+    )
+}

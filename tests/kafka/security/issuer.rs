@@ -1,0 +1,183 @@
+//! An identity provider: it signs JWTs, publishes its keys, and has a token endpoint.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+};
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use jiff::Timestamp;
+use openssl::{
+    hash::MessageDigest,
+    pkey::{PKey, Private},
+    rsa::Rsa,
+    sign::Signer,
+    ssl::{SslAcceptor, SslMethod},
+};
+use serde_json::{Value, json};
+
+use super::pki::Holder;
+use crate::support::{base64, unique};
+
+pub const ISSUER: &str = "https://issuer.test";
+pub const AUDIENCE: &str = "topicwire";
+pub const CLIENT_SECRET: &str = "client-s3cret";
+
+#[derive(Clone)]
+pub struct SigningKey {
+    id: String,
+    key: PKey<Private>,
+}
+
+pub fn part(json: &Value) -> String {
+    URL_SAFE_NO_PAD.encode(json.to_string())
+}
+
+pub fn claims(subject: &str, seconds: i64) -> Value {
+    let now = Timestamp::now().as_second();
+    json!({"iss": ISSUER, "aud": AUDIENCE, "sub": subject, "iat": now, "exp": now + seconds})
+}
+
+impl SigningKey {
+    pub fn new() -> Self {
+        Self {
+            id: unique("key"),
+            key: PKey::from_rsa(Rsa::generate(2048).unwrap()).unwrap(),
+        }
+    }
+
+    pub fn jwks(&self) -> String {
+        let rsa = self.key.rsa().unwrap();
+        let [n, e] = [rsa.n(), rsa.e()].map(|it| URL_SAFE_NO_PAD.encode(it.to_vec()));
+        json!({"keys": [{"kty": "RSA", "use": "sig", "alg": "RS256", "kid": self.id, "n": n, "e": e}]}).to_string()
+    }
+
+    pub fn sign(&self, claims: &Value) -> String {
+        self.sign_with("RS256", &self.key, claims)
+    }
+
+    /// Signed by anyone who has read the published keys.
+    pub fn forge(&self, claims: &Value) -> String {
+        let public = self.key.public_key_to_pem().unwrap();
+        self.sign_with("HS256", &PKey::hmac(&public).unwrap(), claims)
+    }
+
+    fn sign_with(&self, algorithm: &str, key: &PKey<Private>, claims: &Value) -> String {
+        let signed = format!(
+            "{}.{}",
+            part(&json!({"alg": algorithm, "kid": self.id})),
+            part(claims)
+        );
+        let signature = Signer::new(MessageDigest::sha256(), key)
+            .unwrap()
+            .sign_oneshot_to_vec(signed.as_bytes());
+        format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature.unwrap()))
+    }
+}
+
+pub struct State {
+    pub key: SigningKey,
+    pub issued: Vec<String>,
+    is_closed: bool,
+}
+
+/// Serves `/jwks` and `/token` over TLS, until it is dropped.
+pub struct Provider {
+    address: String,
+    pub state: Arc<Mutex<State>>,
+}
+
+impl Provider {
+    /// It knows one client, whose tokens last `seconds`.
+    pub fn start(authority: &Holder, key: SigningKey, client: &str, seconds: i64) -> Self {
+        let (holder, mut tls) = (
+            authority.issue("provider"),
+            SslAcceptor::mozilla_intermediate_v5(SslMethod::tls()).unwrap(),
+        );
+        tls.set_private_key(&holder.key).unwrap();
+        tls.set_certificate(&holder.certificate).unwrap();
+        let (tls, listener) = (tls.build(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let provider = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            state: Arc::new(Mutex::new(State {
+                key,
+                issued: Vec::new(),
+                is_closed: false,
+            })),
+        };
+        let (state, client) = (provider.state.clone(), client.to_owned());
+        std::thread::spawn(move || {
+            for socket in listener
+                .incoming()
+                .take_while(|_| !state.lock().unwrap().is_closed)
+            {
+                let Ok(mut socket) = tls.accept(socket.unwrap()) else {
+                    continue;
+                };
+                let (status, body) =
+                    state
+                        .lock()
+                        .unwrap()
+                        .answer(&read(&mut socket), &client, seconds);
+                let length = body.len();
+                write!(socket, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}").ok();
+            }
+        });
+        provider
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("https://{}/{path}", self.address)
+    }
+
+    pub fn issued(&self) -> Vec<String> {
+        self.state.lock().unwrap().issued.clone()
+    }
+}
+
+impl State {
+    fn answer(&mut self, request: &str, client: &str, seconds: i64) -> (&'static str, String) {
+        let expected = [
+            &format!("Basic {}", base64(format!("{client}:{CLIENT_SECRET}"))),
+            "grant_type=client_credentials",
+        ];
+        if request.starts_with("GET /jwks ") {
+            ("200 OK", self.key.jwks())
+        } else if expected.iter().all(|it| request.contains(it)) {
+            self.issued.push(self.key.sign(&claims(client, seconds)));
+            (
+                "200 OK",
+                json!({"access_token": self.issued.last(), "expires_in": seconds}).to_string(),
+            )
+        } else {
+            (
+                "401 Unauthorized",
+                json!({"error": "invalid_client"}).to_string(),
+            )
+        }
+    }
+}
+
+impl Drop for Provider {
+    fn drop(&mut self) {
+        self.state.lock().unwrap().is_closed = true;
+        TcpStream::connect(&self.address).ok();
+    }
+}
+
+fn read(socket: impl Read) -> String {
+    let (mut socket, mut request) = (BufReader::new(socket), String::new());
+    while socket
+        .read_line(&mut request)
+        .is_ok_and(|length| length > 2)
+    {}
+    let length = request
+        .lines()
+        .find_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
+    socket
+        .take(length.unwrap_or(0))
+        .read_to_string(&mut request)
+        .ok();
+    request
+}

@@ -1,0 +1,240 @@
+//! Signing in to Kafka in each way, with only the ACLs that the manual lists.
+
+use super::{
+    cluster::{PASSWORD, PLAIN_PASSWORD, Secured, check, jaas, serve_from},
+    issuer::{CLIENT_SECRET, Provider},
+    pki::{Folder, Holder, STORE_PASSWORD},
+};
+use crate::support::*;
+
+/// Uses every kind of handle, and returns what the server then shows to the world.
+async fn does_everything(secured: &Secured, server: &Server, user: &str) -> String {
+    let (kafka, topic, group) = (&secured.kafka, unique(user), unique(user));
+    secured.allow_as_documented(user).await;
+    kafka.create(&topic, 1).await;
+    server.ready().await;
+    let written = server
+        .produce(&topic, vec![v1::NewRecord::default(); 3])
+        .await
+        .unwrap();
+    assert_eq!(written[2].offset, Some(2));
+    let worker = server
+        .worker(of_topic(&topic).in_group(&group).with(|it| it.limit = 2))
+        .await;
+    assert_eq!(worker.finish().await.offsets(), [0, 1]);
+    assert_eq!(kafka.offsets(&group).await, [2]);
+    let lag = server
+        .lag_when(&group, |it| it.max_time_lag.is_some())
+        .await;
+    assert_eq!(lag.total_lag, Some(1));
+
+    let listener = server
+        .worker(of_topic(&topic).broadcast(user).at_earliest())
+        .await;
+    listener.receives(3).await;
+    let id = listener.close().await.opened().group_id.clone();
+    kafka.forgets(&id).await;
+    let mut reset = resetting(&group);
+    reset.shift_by = Some(-1);
+    server.reset(reset).await.unwrap();
+    assert_eq!(kafka.offsets(&group).await, [1]);
+    let outcomes = server.delete(deleting(ids(&[&group]))).await.unwrap();
+    assert_eq!(outcomes[0].0, Outcome::Deleted);
+    assert!(server.was_ever_deleted(&group).await);
+    server.process.stderr() + &server.metrics().await
+}
+
+fn oauth_file(secured: &Secured, provider: &Provider, client: &str, secret: &str) -> String {
+    let package = "org.apache.kafka.common.security.oauthbearer";
+    secured.sasl_file("OAUTHBEARER")
+        + &format!(
+            "sasl.login.callback.handler.class={package}.OAuthBearerLoginCallbackHandler\n\
+             sasl.oauthbearer.token.endpoint.url={}\n\
+             sasl.jaas.config={package}.OAuthBearerLoginModule required clientId='{client}' \
+             clientSecret='{secret}' extension_cluster='one';\n",
+            provider.url("token")
+        )
+}
+
+#[tokio::test]
+async fn mtls_works_from_pkcs12_stores_and_from_inline_pem() {
+    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("mtls"));
+    let client = secured.authority.issue(&user);
+    let stores = format!(
+        "bootstrap.servers={}\nsecurity.protocol=SSL\nssl.truststore.location={}\n\
+         ssl.truststore.password={STORE_PASSWORD}\nssl.keystore.location={}\n\
+         ssl.keystore.password={STORE_PASSWORD}\nssl.key.password={STORE_PASSWORD}\n",
+        secured.mtls,
+        files.keytool("PKCS12", &secured.authority),
+        files.write("client.p12", client.pkcs12()),
+    );
+    for properties in [stores, secured.mtls_file(&client)] {
+        let shown = does_everything(secured, &serve_from(&files, &properties).await, &user).await;
+        assert!(
+            !shown.contains(STORE_PASSWORD)
+                && !shown.contains(client.key_pem().lines().nth(2).unwrap())
+        );
+    }
+}
+
+#[tokio::test]
+async fn plain_works_from_a_file_saved_on_windows() {
+    let (secured, files) = (Secured::shared().await, Folder::new());
+    let file = secured.sasl_file("PLAIN")
+        + &jaas("plain.PlainLoginModule", "plain", PLAIN_PASSWORD)
+        + "ssl.protocol=TLSv1.3";
+    let server = serve_from(&files, &format!("\u{feff}{}", file.replace('\n', "\r\n"))).await;
+    let shown = does_everything(secured, &server, "plain").await;
+    assert!(
+        shown.contains("client.properties:9: ssl.protocol is ignored")
+            && !shown.contains(PLAIN_PASSWORD)
+    );
+}
+
+#[tokio::test]
+async fn scram_works_from_javas_file_and_from_librdkafkas() {
+    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("scram"));
+    let Secured { sasl, ca_file, .. } = secured;
+    let java =
+        secured.sasl_file("SCRAM-SHA-512") + &jaas("scram.ScramLoginModule", &user, PASSWORD);
+    let native = format!(
+        "metadata.broker.list={sasl}\nsecurity.protocol=sasl_ssl\nssl.ca.location={ca_file}\n\
+         sasl.mechanisms=SCRAM-SHA-256\nsasl.username={user}\nsasl.password={PASSWORD}\n"
+    );
+    for (mechanism, properties) in [("SCRAM-SHA-512", java), ("SCRAM-SHA-256", native)] {
+        secured.set_password(&user, mechanism, PASSWORD).await;
+        let shown = does_everything(secured, &serve_from(&files, &properties).await, &user).await;
+        assert!(!shown.contains("w0rd"));
+    }
+}
+
+#[tokio::test]
+async fn oauth_tokens_are_refreshed_for_every_handle() {
+    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("oauth"));
+    let provider = Provider::start(&secured.authority, secured.key.clone(), &user, 5);
+    let server = serve_from(
+        &files,
+        &oauth_file(secured, &provider, &user, CLIENT_SECRET),
+    )
+    .await;
+    does_everything(secured, &server, &user).await;
+
+    let (topic, group) = (unique(&user), unique(&user));
+    secured.kafka.create(&topic, 1).await;
+    let worker = server.worker(of_topic(&topic).in_group(&group)).await;
+    let count = provider.issued().len();
+    eventually("every token so far has expired", async || {
+        provider.issued().len() >= count + 2
+    })
+    .await;
+    server
+        .produce(&topic, vec![v1::NewRecord::default()])
+        .await
+        .unwrap();
+    worker.receives(1).await;
+    assert_eq!(worker.close().await.revocations(), [false]);
+    assert_eq!(secured.kafka.offsets(&group).await, [1]);
+
+    let shown = server.process.stderr();
+    assert!(
+        !shown.contains(CLIENT_SECRET)
+            && !shown.contains(&base64(format!("{user}:{CLIENT_SECRET}")))
+    );
+    assert!(
+        !provider
+            .issued()
+            .iter()
+            .any(|it| shown.contains(it.rsplit('.').next().unwrap()))
+    );
+}
+
+#[tokio::test]
+async fn each_obstacle_says_what_it_is() {
+    let (secured, files) = (Secured::shared().await, Folder::new());
+    let (stranger, provider) = (
+        Holder::authority(),
+        Provider::start(&secured.authority, secured.key.clone(), "app", 60),
+    );
+    let plain =
+        |password| secured.sasl_file("PLAIN") + &jaas("plain.PlainLoginModule", "plain", password);
+    let with = |line: String| plain(PLAIN_PASSWORD) + &line;
+    let store = |path: String| {
+        with(format!(
+            "ssl.truststore.location={path}\nssl.truststore.password=wrong-s3cret"
+        ))
+    };
+    let cases = [
+        (plain("wrong-s3cret"), "the broker refuses the credentials"),
+        (
+            store(files.write("other.pem", stranger.pem())),
+            "the broker's certificate is not trusted",
+        ),
+        (
+            with(format!("bootstrap.servers=127.0.0.1:{}", free_port())),
+            "no broker answers",
+        ),
+        (
+            with("security.protocol=PLAINTEXT".into()),
+            "check security.protocol",
+        ),
+        (
+            secured.mtls_file(&stranger.issue("app")),
+            "the client's certificate",
+        ),
+        (
+            oauth_file(secured, &provider, "app", "wrong-s3cret"),
+            "refused the client id, secret or scope",
+        ),
+        (
+            store(files.write("sealed.p12", stranger.pkcs12())),
+            "ssl.truststore.password does not open it",
+        ),
+    ];
+    let checks = cases.iter().map(async |(properties, words)| {
+        let (code, printed) = check(properties, &[]).await;
+        assert!(
+            code == 1 && printed.contains(words) && !printed.contains("s3cret"),
+            "{words}: {printed}"
+        );
+    });
+    futures_util::future::join_all(checks).await;
+}
+
+#[tokio::test]
+async fn the_command_printed_for_a_jks_store_makes_one_that_works() {
+    let (secured, files) = (Secured::shared().await, Folder::new());
+    let jks = files.keytool("JKS", &secured.authority);
+    let with = |store: &str| {
+        let sign_in =
+            secured.sasl_file("PLAIN") + &jaas("plain.PlainLoginModule", "plain", PLAIN_PASSWORD);
+        format!(
+            "{sign_in}ssl.truststore.location={store}\nssl.truststore.password={STORE_PASSWORD}"
+        )
+    };
+    let (_, printed) = check(&with(&jks), &[]).await;
+    let command = printed.split_once("convert it with: ").unwrap().1.trim();
+    let answers = format!("{STORE_PASSWORD}\n").repeat(3);
+    assert!(
+        Process::run(tool("sh").args(["-c", command]), answers.as_bytes())
+            .await
+            .0
+    );
+    let (_, printed) = check(&with(&format!("{jks}.p12")), &[]).await;
+    assert!(printed.contains("Kafka answers"), "{printed}");
+}
+
+#[tokio::test]
+async fn new_kafka_credentials_take_effect_without_a_restart() {
+    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("rotated"));
+    secured.set_password(&user, "SCRAM-SHA-256", PASSWORD).await;
+    let with = |password| {
+        secured.sasl_file("SCRAM-SHA-256") + &jaas("scram.ScramLoginModule", &user, password)
+    };
+    let server = serve_from(&files, &with("outdated")).await;
+    server
+        .process
+        .prints("the broker refuses the credentials")
+        .await;
+    files.write("client.properties", with(PASSWORD));
+    does_everything(secured, &server, &user).await;
+}

@@ -1,0 +1,12 @@
+//! Secured clusters, and known callers.
+
+mod callers;
+mod cluster;
+mod confinement;
+mod defaults;
+mod guarded;
+mod issuer;
+mod mechanisms;
+mod pki;
+mod reloads;
+mod rights;

@@ -1,0 +1,160 @@
+//! Files that change under a running server, and credentials that run out.
+
+use tonic::Code;
+
+use super::{
+    guarded::{Guarded, grant},
+    issuer::claims,
+    pki::Holder,
+};
+use crate::support::{v1::topic_service_client::TopicServiceClient, *};
+
+/// Acks what it has, once the drain has begun, and says how the stream ends.
+async fn drains(session: &Session) -> (Code, String) {
+    let through = session.revoking().await.records.len() as u64;
+    session
+        .send(
+            Command::Ack(v1::Ack {
+                ids: Vec::new(),
+                through,
+            }),
+            "",
+        )
+        .await;
+    refused(session.end().await)
+}
+
+#[tokio::test]
+async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
+    let (kafka, stem) = (Kafka::shared().await, unique("stem"));
+    let [a, b] = ["a", "b"].map(|it| format!("{stem}-{it}"));
+    for topic in [&a, &b] {
+        kafka.create(topic, 1).await;
+        kafka.fill(topic, [0], 2).await;
+    }
+    let [on_a, on_b] = [&a, &b].map(|it| grant("cert:me", "consume", it));
+    let it = Guarded::start(kafka, &on_a).await;
+    let open = async |open| Session::start(it.named("me"), open, false).ready().await;
+    let wide = open(of_prefix(&stem).in_group(&a)).await;
+    wide.receives(2).await;
+    let mut topics = TopicServiceClient::new(it.named("me"));
+    let mut watch = topics
+        .watch_topics(v1::WatchTopicsRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
+
+    it.regrant(&format!("{on_a}{on_b}")).await;
+    wide.receives(4).await;
+    let end = loop {
+        if let Err(status) = watch.message().await.map(Option::unwrap) {
+            break status;
+        }
+    };
+    assert_eq!(
+        (end.code(), &*reason(&end)),
+        (Code::Unavailable, "RIGHTS_CHANGED")
+    );
+
+    it.regrant("[[grant]]\nallow = ").await;
+    it.server.process.prints("policy.toml:3").await;
+    assert!(
+        it.server
+            .metrics()
+            .await
+            .contains("topicwire_settings_stale{settings=\"policy\"} 1")
+    );
+    let named = open(of_topic(&b).in_group(&b)).await;
+    named.receives(2).await;
+    let spared = open(of_topic(&a)).await;
+
+    it.regrant(&on_a).await;
+    assert_eq!(
+        drains(&named).await,
+        (Code::PermissionDenied, "ACCESS_DENIED".into())
+    );
+    assert_eq!(
+        drains(&wide).await,
+        (Code::Unavailable, "RIGHTS_CHANGED".into())
+    );
+    assert_eq!(
+        (kafka.offsets(&a).await, kafka.offsets(&b).await),
+        (vec![2, 2], vec![2])
+    );
+    spared.close().await;
+    assert!(
+        it.server
+            .metrics()
+            .await
+            .contains("topicwire_settings_stale{settings=\"policy\"} 0")
+    );
+}
+
+#[tokio::test]
+async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
+    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    kafka.create(&topic, 1).await;
+    kafka.fill(&topic, [0], 2).await;
+    let grants = ["jwt:app", "token:ops", "cert:app"].map(|it| grant(it, "consume", &topic));
+    let it = Guarded::start(kafka, &grants.concat()).await;
+    let groups = ["jwt", "token", "cert"].map(|it| format!("{topic}-{it}"));
+    let open = |group: &str| of_topic(&topic).in_group(group);
+    let of_token = Session::bearing(it.nameless(), &it.token, open(&groups[1]));
+    let of_cert = Session::start(it.named("app"), open(&groups[2]), false);
+    of_token.receives(2).await;
+    of_cert.receives(2).await;
+    let of_jwt = Session::bearing(
+        it.nameless(),
+        &it.key.sign(&claims("app", 10)),
+        open(&groups[0]),
+    );
+
+    it.rewrite("tokens.toml", "version = 1").await;
+    assert_eq!(
+        drains(&of_token).await,
+        (Code::Unauthenticated, "NOT_AUTHENTICATED".into())
+    );
+    it.rewrite("ca.pem", &Holder::authority().pem()).await;
+    assert_eq!(
+        drains(&of_cert).await,
+        (Code::Unauthenticated, "NOT_AUTHENTICATED".into())
+    );
+    assert_eq!(
+        drains(&of_jwt).await,
+        (Code::Unauthenticated, "CREDENTIALS_EXPIRED".into())
+    );
+    for group in groups {
+        assert_eq!(kafka.offsets(&group).await, [2]);
+    }
+}
+
+#[tokio::test]
+async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
+    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    kafka.create(&topic, 1).await;
+    let it = Guarded::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let session = Session::start(it.named("me"), of_topic(&topic), true)
+        .ready()
+        .await;
+    let (newer, me) = (Holder::authority(), it.authority.issue("me"));
+    let is_from = async |authority| {
+        let mut client = TopicServiceClient::new(it.channel(authority, Some(&me)));
+        client
+            .list_topics(v1::ListTopicsRequest::default())
+            .await
+            .is_ok()
+    };
+    let server = newer.issue("server");
+    it.rewrite("server.pem", &(me.key_pem() + &server.pem()))
+        .await;
+    it.server.process.prints("it is not the key of").await;
+    assert!(is_from(&it.authority).await && !is_from(&newer).await);
+    it.rewrite(
+        "server.pem",
+        &format!("\u{feff}{}", server.bundle().replace('\n', "\r\n")),
+    )
+    .await;
+    assert!(is_from(&newer).await && !is_from(&it.authority).await);
+    kafka.fill(&topic, [0], 1).await;
+    session.receives(1).await;
+}

@@ -1,0 +1,59 @@
+//! An account that Kafka's ACLs hold short.
+
+use super::{
+    cluster::{Secured, check, serve_from},
+    pki::Folder,
+};
+use crate::support::*;
+
+#[tokio::test]
+async fn lag_offsets_need_only_describe_and_check_names_what_else_is_missing() {
+    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("watcher"));
+    let (kafka, topic, group) = (&secured.kafka, unique(&user), unique(&user));
+    kafka.create(&topic, 1).await;
+    kafka.fill(&topic, [0], 5).await;
+    kafka.commit(&group, &topic, 2, "").await;
+    secured.allow(&user, "describe", "topic", &topic).await;
+    secured.allow(&user, "describe", "group", &group).await;
+    let properties = secured.mtls_file(&secured.authority.issue(&user));
+    let server = serve_from(&files, &properties).await;
+    let lag = server.lag(&group).await;
+    assert_eq!((lag.total_lag, lag.max_time_lag), (Some(3), None));
+    assert_eq!(
+        reason(&server.refusal(of_topic(&topic)).await),
+        "KAFKA_DENIED"
+    );
+
+    let (code, printed) = check(&properties, &["--broadcast", &user]).await;
+    let result = |feature: &str| {
+        printed
+            .lines()
+            .find(|it| it.starts_with(feature))
+            .unwrap()
+            .rsplit("  ")
+            .next()
+            .unwrap()
+    };
+    assert_eq!(code, 3, "{printed}");
+    for (feature, expected) in [
+        ("listing topics, and lag", "ok on 1"),
+        ("describing groups, and lag", "ok on 1"),
+        ("consuming, and time lag", &format!("MISSING on {topic}")),
+        ("Produce", &format!("MISSING on {topic}")),
+        ("deleting and sweeping", &format!("MISSING on {group}")),
+        ("broadcasts", &format!("MISSING on {user}")),
+        ("the offsets log", "MISSING on __consumer_offsets"),
+    ] {
+        assert_eq!(result(feature), expected, "{printed}");
+    }
+    assert!(
+        !check(&properties, &["--read-only"])
+            .await
+            .1
+            .contains("Produce")
+    );
+
+    secured.allow_as_documented(&user).await;
+    let (code, printed) = check(&properties, &["--broadcast", &user, "--group", &group]).await;
+    assert!(code == 0 && !printed.contains("none checked"), "{printed}");
+}
