@@ -63,6 +63,11 @@ pub static SWEPT: LazyLock<IntCounterVec> = LazyLock::new(|| {
     )
 });
 
+pub static HANDOVERS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Partitions that moved between the shared reader and a listener's own.";
+    counters("topicwire_handovers_total", help, "to", &["own", "shared"])
+});
+
 pub static DENIALS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Calls and commands that were refused for who sent them.";
     let reasons = [
@@ -100,7 +105,14 @@ pub static CALLS: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub fn gather() -> Vec<MetricFamily> {
     LazyLock::force(&DELIVERED);
     LazyLock::force(&NACKED);
-    for counters in [&COMMITS, &DEAD_LETTERS, &DENIALS, &REBALANCES, &SWEPT] {
+    for counters in [
+        &COMMITS,
+        &DEAD_LETTERS,
+        &DENIALS,
+        &HANDOVERS,
+        &REBALANCES,
+        &SWEPT,
+    ] {
         LazyLock::force(counters);
     }
     REGISTRY.gather()

@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::{heading, report, support::*};
+use crate::{
+    figures::{figure, heading, load, report, verdict},
+    support::*,
+};
 
 const ROUNDS: usize = 21;
 /// Java's rounds take seconds each.
@@ -41,6 +44,49 @@ pub async fn run(kafka: &Kafka) {
     let times = rounds(kafka, &prefix, SLOW_ROUNDS, async || java.seen().await).await;
     report("baseline: Java with the broker's regex (KIP-848)", times);
     java.leave().await;
+}
+
+pub async fn classic(kafka: &Kafka) {
+    heading("New topic to first record");
+    let prefix = with_one_topic(kafka).await;
+    let java = kafka
+        .join(&unique("group"), json!({"pattern": format!("{prefix}.*")}))
+        .await;
+    kafka.fill(&prefix, [0], 1).await;
+    eventually("it has joined", async || !java.seen().await.is_empty()).await;
+    let (topic, began) = (format!("{prefix}-new"), Instant::now());
+    kafka.create(&topic, 1).await;
+    kafka.fill(&topic, [0], 1).await;
+    while java.seen().await.len() < 2 {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    report(
+        "baseline: Java with a classic pattern",
+        vec![began.elapsed()],
+    );
+}
+
+/// On a broker of its own, which it leaves full.
+pub async fn among_many() {
+    heading("New topic to first record, as the cluster grows");
+    let kafka = &Kafka::start(&[]).await;
+    for (what, count) in [("baseline: 50 topics", 50), ("5,000 topics", 4950)] {
+        kafka.ask(json!({"op": "create-many", "prefix": format!("{}-", unique("other")), "count": count})).await;
+        let (server, prefix) = (Server::start(kafka).await, with_one_topic(kafka).await);
+        let session = server.worker(of_prefix(&prefix)).await;
+        let time = report(
+            what,
+            rounds(kafka, &prefix, 11, async || session.history().places()).await,
+        );
+        let busy = figure(
+            "  the server between new topics, % of a core",
+            vec![load(&server.process, Duration::from_secs(15)).await],
+        );
+        if count > 50 {
+            verdict("seconds (2)", time.as_secs_f64(), |it| it <= 2.0);
+            verdict("% of a core (10)", busy, |it| it < 10.0);
+        }
+    }
 }
 
 async fn with_one_topic(kafka: &Kafka) -> String {

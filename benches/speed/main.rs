@@ -1,59 +1,60 @@
 //! Times the release build on a real Kafka with default settings, each figure beside a baseline.
 //!
-//! Arguments choose sections by name.
+//! Arguments choose sections by name. `classic` takes five minutes, and runs only when it is chosen.
 
 #![allow(clippy::unwrap_used)]
 
+mod backlog;
 mod discovery;
+mod drain;
+mod figures;
 mod handover;
 mod lag;
 mod leftovers;
+mod listeners;
 mod pool;
+mod produce;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/kafka/support/mod.rs"]
 mod support;
 
-use std::time::Duration;
-
+use figures::{heading, report};
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use support::Kafka;
 
 #[tokio::main]
 async fn main() {
-    let chosen: Vec<_> = std::env::args()
-        .skip(1)
-        .filter(|it| it != "--bench")
-        .collect();
-    let runs = |name: &str| chosen.is_empty() || chosen.iter().any(|it| it == name);
-    let kafka = Kafka::start(&["offsets.topic.num.partitions=50"]).await;
-    if runs("discovery") {
-        discovery::run(&kafka).await;
-    }
-    if runs("handover") {
-        handover::run(&kafka).await;
-    }
-    if runs("pool") {
-        pool::run(&kafka).await;
-    }
-    if runs("leftovers") {
-        leftovers::run(&kafka).await;
-    }
-    if runs("lag") {
-        lag::run(&kafka).await;
-    }
-}
-
-fn heading(title: &str) {
-    println!(
-        "\n{title:<60} {:>8} {:>8} {:>8}  rounds",
-        "median", "least", "most"
+    let chosen = Vec::from_iter(std::env::args().skip(1).filter(|it| it != "--bench"));
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let kafka = &Kafka::start(&["offsets.topic.num.partitions=50"]).await;
+    // The last two leave the most behind.
+    let sections: [(&str, LocalBoxFuture<()>); _] = [
+        ("drain", drain::beside_native(kafka).boxed_local()),
+        ("latency", produce::to_receive(kafka).boxed_local()),
+        ("produce", produce::in_batches(kafka).boxed_local()),
+        (
+            "broadcasts",
+            listeners::idle_broadcasts(kafka).boxed_local(),
+        ),
+        ("listeners", listeners::ten_thousand(kafka).boxed_local()),
+        ("stalled", drain::beside_stalled(kafka).boxed_local()),
+        ("growth", drain::as_it_grows(kafka).boxed_local()),
+        ("pool", pool::run(kafka).boxed_local()),
+        ("discovery", discovery::run(kafka).boxed_local()),
+        ("classic", discovery::classic(kafka).boxed_local()),
+        ("handover", handover::run(kafka).boxed_local()),
+        ("topics", discovery::among_many().boxed_local()),
+        ("leftovers", leftovers::run(kafka).boxed_local()),
+        ("lag", lag::run(kafka).boxed_local()),
+    ];
+    let names = Vec::from_iter(sections.iter().map(|it| it.0));
+    assert!(
+        chosen.iter().all(|it| names.contains(&it.as_str())),
+        "choose from {names:?}"
     );
-}
-
-/// Returns the median.
-fn report(what: &str, mut times: Vec<Duration>) -> Duration {
-    times.sort();
-    let rounds = times.len();
-    let [median, least, most] = [rounds / 2, 0, rounds - 1].map(|at| times[at].as_secs_f64());
-    println!("  {what:<58} {median:>7.3}s {least:>7.3}s {most:>7.3}s  {rounds}");
-    times[rounds / 2]
+    for (name, section) in sections {
+        if chosen.iter().any(|it| it == name) || chosen.is_empty() && name != "classic" {
+            section.await;
+        }
+    }
 }

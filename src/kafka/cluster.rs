@@ -1,6 +1,6 @@
 //! Blocking looks at the cluster's topics.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Account, Bell, Error, Fault, Settings,
@@ -46,7 +46,7 @@ impl Cluster {
         let errors = self.handle.discard_events().into_iter().filter(of_broker);
         let cause = errors.max_by_key(|it| obstacle(&it.message));
         self.obstacle = cause.or(self.obstacle.take()).filter(|_| listing.is_err());
-        let (topics, broker) = listing.map_err(|error| {
+        let (topics, broker, broker_count) = listing.map_err(|error| {
             let failure = self.settings.account().token_failure();
             error.fault.because(match (failure, &self.obstacle) {
                 (Some(failure), _) => format!("there is no OAuth token: {failure}"),
@@ -59,6 +59,7 @@ impl Cluster {
             })
         })?;
         self.broker = Some(broker);
+        self.settings.broker_count.store(broker_count, Relaxed);
         Ok(topics)
     }
 

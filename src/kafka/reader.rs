@@ -5,7 +5,6 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
     time::Duration,
 };
 
@@ -30,13 +29,17 @@ pub enum ReaderEvent {
     Failed(Partition, Error),
 }
 
-type Profile = Arc<dyn Fn(&Account) -> ClientConfig + Send + Sync>;
+impl ReaderEvent {
+    pub fn partition(&self) -> &Partition {
+        use ReaderEvent::*;
+        let (Records(it, _) | Reached(it, _) | OutOfRange(it) | Unreadable(it, _) | Failed(it, _)) =
+            self;
+        it
+    }
+}
 
 pub struct Reader {
     handle: Handle,
-    settings: Settings,
-    profile: Profile,
-    bell: Bell,
     reading: HashSet<Partition>,
     arena: BytesMut,
 }
@@ -56,27 +59,21 @@ impl Reader {
         isolation: Isolation,
         bell: Bell,
     ) -> Result<Self, Error> {
-        let (group, client_id) = (group.map(str::to_owned), client_id.to_owned());
-        let profile = move |it: &Account| it.reader(group.as_deref(), &client_id, isolation);
-        Self::with(settings, Arc::new(profile), bell)
+        Self::with(settings, |it| it.reader(group, client_id, isolation), &bell)
     }
 
     /// For the first record at many places: it fetches little, and does not wait for more.
     pub fn peeking(settings: &Settings, bell: Bell) -> Result<Self, Error> {
-        Self::with(settings, Arc::new(Account::peeker), bell)
+        Self::with(settings, Account::peeker, &bell)
     }
 
-    /// A reader with the same settings that reads nothing and remembers no topic.
-    pub fn afresh(&self) -> Result<Self, Error> {
-        Self::with(&self.settings, self.profile.clone(), self.bell.clone())
-    }
-
-    fn with(settings: &Settings, profile: Profile, bell: Bell) -> Result<Self, Error> {
+    fn with(
+        settings: &Settings,
+        profile: impl FnOnce(&Account) -> ClientConfig,
+        bell: &Bell,
+    ) -> Result<Self, Error> {
         Ok(Self {
-            handle: Handle::consumer(settings, &*profile, &bell)?,
-            settings: settings.clone(),
-            profile,
-            bell,
+            handle: Handle::consumer(settings, profile, bell)?,
             reading: HashSet::new(),
             arena: BytesMut::new(),
         })

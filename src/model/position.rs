@@ -2,7 +2,7 @@
 
 use super::TopicId;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Position {
     Earliest,
     Latest,
@@ -33,7 +33,7 @@ pub struct Resume {
     pub topic_id: Option<TopicId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isolation {
     ReadCommitted,
     ReadUncommitted,

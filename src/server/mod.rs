@@ -1,5 +1,6 @@
 //! `topicwire serve`: start-up and drain.
 
+mod capacity;
 mod check;
 mod listener;
 mod metrics;

@@ -55,10 +55,14 @@ pub struct Options {
     #[arg(default_value = "127.0.0.1:9464", value_parser = address)]
     pub metrics_listen: SocketAddr,
 
-    /// Refuse sessions beyond this many
+    /// Refuse sessions beyond this many [default: 20000, of which 1000 with a group]
     #[arg(long, env = "TOPICWIRE_MAX_SESSIONS", value_name = "COUNT")]
-    #[arg(default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
-    pub max_sessions: u32,
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_sessions: Option<u32>,
+
+    /// How far a listener may trail the shared reader before it needs a reader of its own
+    #[arg(long, env = "TOPICWIRE_SHARED_BUFFER_BYTES", value_name = "BYTES", default_value_t = 64 * MIB)]
+    pub shared_buffer_bytes: usize,
 
     /// The longest drain_timeout that a session may ask for. Shutdown takes at most 10s more
     #[arg(long, env = "TOPICWIRE_MAX_DRAIN_TIMEOUT", value_name = "DURATION")]

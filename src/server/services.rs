@@ -10,6 +10,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
     Options,
+    capacity::capacity,
     metrics::{self, Metrics},
     probes,
     reload::follow_files,
@@ -29,7 +30,7 @@ use crate::{
     kafka::{Admin, Producer},
     lag::Lag,
     model::limits::{COMMAND_BYTES, PRODUCE_REQUEST_BYTES},
-    session::{self, Sessions},
+    session::{self, Hubs, Sessions, Slots},
     topics::Watcher,
 };
 
@@ -90,8 +91,18 @@ pub fn start(
     until_shutdown(lag.clone().monitor().boxed());
 
     let watches = Watches::new(settings.clone());
+    let capacity = capacity(options.max_sessions);
+    tracing::info!(
+        capacity.sessions,
+        capacity.threads,
+        capacity.descriptors,
+        "limits"
+    );
     let shared = session::Services {
         admin,
+        committer: Admin::start(settings.clone())?,
+        hubs: Hubs::start(&settings, &watcher, options.shared_buffer_bytes, shutdown)?,
+        slots: Slots::new(capacity, settings.clone()),
         settings,
         watcher: watcher.clone(),
         producer: producer.clone(),
@@ -99,7 +110,7 @@ pub fn start(
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),
     };
-    let sessions = Sessions::new(shared, options.max_sessions as usize);
+    let sessions = Sessions::new(shared);
     let metrics = Metrics {
         lag: lag.clone(),
         sessions: sessions.clone(),

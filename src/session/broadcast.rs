@@ -1,29 +1,75 @@
-//! Keeps a broadcast's group down to what its session reads, and deletes it at the end.
+//! Commits for a broadcast's group, keeps it down to what its session reads, and deletes it.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::machine::Machine;
+use super::machine::{Commit, CommitFailure, Machine};
 use crate::{
-    groups::patiently,
-    kafka::Admin,
+    groups::{has_members, patiently},
+    kafka::{Admin, Fault},
     model::{Partition, Reason},
+    telemetry::COMMITS,
 };
 
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Thousands of broadcasts may be refused at once.
+const FAILURE_PAUSE: Duration = Duration::from_millis(400);
 
 pub struct Broadcast<'a> {
     id: String,
     admin: &'a Admin,
     /// No longer read. Their offsets would show as lag for as long as the session lives.
     dropped: BTreeSet<Partition>,
+    commits: u64,
 }
 
 impl<'a> Broadcast<'a> {
     pub fn new(id: String, admin: &'a Admin) -> Self {
         let dropped = BTreeSet::new();
-        Self { id, admin, dropped }
+        Self {
+            id,
+            admin,
+            dropped,
+            commits: 0,
+        }
+    }
+
+    /// The work of one commit. It needs no handle of the session's own, and cannot land once it ends.
+    pub fn commit(
+        &mut self,
+        commits: Vec<Commit>,
+    ) -> impl Future<Output = Result<(), CommitFailure>> + use<'a> {
+        self.commits += 1;
+        let offsets = commits
+            .into_iter()
+            .map(|it| it.stamp(Some(self.commits), true))
+            .collect();
+        let (admin, id) = (self.admin, self.id.clone());
+        async move {
+            let error = match admin
+                .set_offsets(&id, offsets, Instant::now() + PATIENCE)
+                .await
+            {
+                Ok(outcomes) => (outcomes.into_iter().filter_map(|(_, it)| it.err()))
+                    .max_by_key(|it| it.is_permanent()),
+                Err(error) => Some(error),
+            };
+            COMMITS
+                .with_label_values(&[if error.is_none() { "stored" } else { "failed" }])
+                .inc();
+            match error {
+                None => Ok(()),
+                Some(it) if it.fault == Fault::HasMembers => {
+                    Err(CommitFailure::Permanent(has_members(&id)))
+                }
+                Some(it) if it.is_permanent() => Err(CommitFailure::Permanent(it.into())),
+                Some(it) => {
+                    sleep(FAILURE_PAUSE).await;
+                    Err(CommitFailure::Passing(it.message))
+                }
+            }
+        }
     }
 
     pub fn revoked(&mut self, partitions: &[Partition]) {

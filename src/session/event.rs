@@ -93,6 +93,8 @@ pub struct Start {
     pub partition: Partition,
     pub topic_id: Option<TopicId>,
     pub offset: i64,
+    /// The readable end now.
+    pub end: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

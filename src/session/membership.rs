@@ -14,7 +14,7 @@ use super::{
     subscription::{Subscription, Update},
 };
 use crate::{
-    groups::{CommitMetadata, has_members},
+    groups::has_members,
     kafka::{self, Admin, Bell, Fault, Member, MemberEvent, Settings},
     model::{
         Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Partition, Reason,
@@ -33,7 +33,6 @@ pub struct Identity {
     pub client_id: String,
     /// Unset for a session that commits without joining.
     pub assignor: Option<Assignor>,
-    pub broadcast: bool,
     pub bell: Bell,
 }
 
@@ -204,20 +203,8 @@ impl Membership {
 
     pub fn commit(&mut self, commits: Vec<Commit>) -> Result<(), CommitFailure> {
         self.commits += 1;
-        let (beat, broadcast) = (
-            (!self.joins()).then_some(self.commits),
-            self.identity.broadcast,
-        );
-        let stamp = |commit: Commit| {
-            let metadata = CommitMetadata {
-                topic_id: commit.topic_id,
-                beat,
-                broadcast,
-                marks: commit.marks,
-            };
-            (commit.partition, metadata.stamp(commit.cursor))
-        };
-        let offsets: Vec<_> = commits.into_iter().map(stamp).collect();
+        let beat = (!self.joins()).then_some(self.commits);
+        let offsets = Vec::from_iter(commits.into_iter().map(|it| it.stamp(beat, false)));
         self.member
             .commit(&offsets)
             .map_err(|error| self.judge(error))

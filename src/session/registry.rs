@@ -8,9 +8,10 @@ use std::{
 
 use tokio::{runtime, sync::mpsc, task::JoinHandle};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Instrument;
 
 use super::{
-    Event, Events, Request, Spec, Summary,
+    Event, Events, Hubs, Request, Spec, Summary,
     driver::Driver,
     machine::{Action, Figures, Machine},
     opening::prepare,
@@ -34,13 +35,17 @@ const WAITING_REQUESTS: usize = 16;
 pub struct Services {
     pub settings: Settings,
     pub admin: Admin,
+    /// For the commits of broadcasts, which should not queue behind other calls.
+    pub committer: Admin,
+    pub hubs: Hubs,
+    pub slots: Slots,
     pub watcher: Watcher,
     /// For dead letters.
     pub producer: Producer,
     pub replica: String,
     /// Cancelled when the server starts to drain.
     pub shutdown: CancellationToken,
-    /// Has a token for each session's thread, and for each handle that is being destroyed.
+    /// Has a token for each session, and for each handle that is being destroyed.
     pub tasks: TaskTracker,
 }
 
@@ -49,7 +54,6 @@ type Listing = Arc<Mutex<BTreeMap<String, Arc<Mutex<Summary>>>>>;
 #[derive(Clone)]
 pub struct Sessions {
     services: Arc<Services>,
-    slots: Slots,
     listing: Listing,
 }
 
@@ -58,10 +62,9 @@ pub fn shutting_down() -> Problem {
 }
 
 impl Sessions {
-    pub fn new(services: Services, most: usize) -> Self {
+    pub fn new(services: Services) -> Self {
         Self {
             services: Arc::new(services),
-            slots: Slots::new(most),
             listing: Listing::default(),
         }
     }
@@ -77,6 +80,10 @@ impl Sessions {
         (listing.len(), unacked)
     }
 
+    pub fn own_readers(&self) -> usize {
+        self.services.slots.leases()
+    }
+
     /// Sorted by id.
     pub fn list(&self) -> Vec<Summary> {
         (lock(&self.listing)
@@ -85,7 +92,7 @@ impl Sessions {
         .collect()
     }
 
-    /// Starts a session's thread. What Kafka refuses arrives as the end of its events.
+    /// Starts a session. What Kafka refuses arrives as the end of its events.
     pub fn open(
         &self,
         mut spec: Spec,
@@ -96,10 +103,9 @@ impl Sessions {
         if self.services.shutdown.is_cancelled() {
             return Err(shutting_down());
         }
-        let full = |cause| Reason::TooManySessions.because(format!("this replica {cause}"));
         let warrant = Warrant::new(caller.clone(), &spec);
         spec.source = warrant.confine(spec.source)?;
-        let slot = self.slots.take(&caller)?;
+        let slot = self.services.slots.take(&caller, spec.group.is_some())?;
         let id = format!("{:016x}", fastrand::u64(..));
         let seat = Seat {
             services: self.services.clone(),
@@ -121,30 +127,34 @@ impl Sessions {
         };
         let (outbox, events) = outbox(seat.bell.clone(), seat.slot.clone());
         let (requests, inbox) = mpsc::channel(WAITING_REQUESTS);
-        let runtime = runtime::Handle::current();
-        let session = move || {
-            let (id, client, group) = (&seat.id, &spec.client_id, spec.group_id());
-            let span =
-                tracing::info_span!("session", id, client, group, caller = caller.name()).entered();
-            let outcome = runtime.block_on(seat.serve(&outbox, inbox, spec, warrant, command_id));
+        let (id, client, group) = (&seat.id, &spec.client_id, spec.group_id());
+        let span = tracing::info_span!("session", id, client, group, caller = caller.name());
+        let needs_thread = spec.group.is_some();
+        let session = async move {
+            let outcome = seat.serve(&outbox, inbox, spec, warrant, command_id).await;
             match &outcome {
                 Ok(()) => tracing::info!("closed"),
-                Err(problem) => {
-                    tracing::info!(
-                        reason = problem.reason.name(),
-                        cause = problem.message,
-                        "ended"
-                    );
-                }
+                Err(problem) => tracing::info!(
+                    reason = problem.reason.name(),
+                    cause = problem.message,
+                    "ended"
+                ),
             }
-            drop((seat, span));
+            drop(seat);
             outbox.end(outcome);
             drop(running);
         };
-        (std::thread::Builder::new()
-            .name("session".into())
-            .spawn(session))
-        .map_err(|error| full(format!("cannot start another thread: {error}")))?;
+        let (session, runtime) = (session.instrument(span), runtime::Handle::current());
+        if needs_thread {
+            // A member's calls to librdkafka block.
+            let thread = std::thread::Builder::new().name("session".into());
+            (thread.spawn(move || runtime.block_on(session))).map_err(|error| {
+                Reason::TooManySessions
+                    .because(format!("this replica cannot start another thread: {error}"))
+            })?;
+        } else {
+            runtime.spawn(session);
+        }
         Ok((requests, events))
     }
 }
@@ -175,7 +185,7 @@ impl Seat {
             }
         };
         let mut opening = tokio::select! {
-            opening = prepare(&self.services, &spec) => opening?,
+            opening = Box::pin(prepare(&self.services, &spec)) => opening?,
             () = self.services.shutdown.cancelled() => return Err(shutting_down()),
             () = abandoned => return Ok(()),
         };

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::{Event, Notice, Source, Spec, machine::Wanted};
 use crate::{
-    model::{Filter, Partition, Problem, Reason, TopicName, limits},
+    model::{Filter, Partition, Problem, Reason, Topic, TopicName, limits},
     topics::{Catalog, Change},
 };
 
@@ -101,11 +101,17 @@ impl Subscription {
     }
 
     pub fn update(&mut self, catalog: &Catalog) -> Update {
-        let is_spared = |name| self.dead_letter_topic.as_ref() == Some(name);
-        let topics = catalog
-            .topics()
-            .filter(|it| self.filter.matches(&it.name) && !is_spared(&it.name));
-        let matched: Catalog = topics.cloned().collect();
+        let is_spared = |name: &TopicName| self.dead_letter_topic.as_ref() == Some(name);
+        let is_wanted = |it: &&Topic| self.filter.matches(&it.name) && !is_spared(&it.name);
+        let matched: Catalog = match self.filter.has_pattern() {
+            true => catalog.topics().filter(is_wanted).cloned().collect(),
+            // Thousands of sessions do this at each change, on a cluster of thousands of topics.
+            false => (self.filter.names().iter())
+                .filter_map(|it| catalog.get(it))
+                .filter(is_wanted)
+                .cloned()
+                .collect(),
+        };
         let (mut update, mut notices) = (Update::default(), Vec::new());
         let (mut added, mut removed) = (Vec::new(), Vec::new());
         for change in self.matched.changes_to(&matched) {

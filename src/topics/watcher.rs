@@ -22,6 +22,7 @@ use crate::{
 };
 
 const FOLLOWED_PAUSE: Duration = Duration::from_millis(100);
+const OUTAGE_PAUSE: Duration = Duration::from_millis(500);
 const IDLE_PAUSE: Duration = Duration::from_secs(5);
 /// Ids cost a second request, and change only when a name is reused.
 const IDS_PAUSE: Duration = Duration::from_millis(500);
@@ -94,6 +95,13 @@ impl Watcher {
         self.askers.send(asker).await.ok();
         let stopped = |_| Reason::Internal.because("the topic watcher has stopped");
         answer.await.map_err(stopped)?
+    }
+
+    /// Waits out an outage, until a look that began after this call has succeeded.
+    pub async fn eventually_fresh(&self) {
+        while self.fresh().await.is_err() {
+            sleep(OUTAGE_PAUSE).await;
+        }
     }
 
     /// The topics at the last look, however long ago.

@@ -22,6 +22,7 @@ mod rebalances;
 mod records;
 mod retries;
 mod security;
+mod sharing;
 mod start;
 mod support;
 mod topics;

@@ -59,6 +59,15 @@ final class Cluster {
     return id;
   }
 
+  Object createMany(JsonNode request) throws Exception {
+    List<NewTopic> topics = new ArrayList<>();
+    for (int number = 0; number < request.path("count").asInt(); number++) {
+      topics.add(new NewTopic(request.path("prefix").asText() + number, 1, (short) 1));
+    }
+    admin.createTopics(topics).all().get();
+    return awaitPartitions(topics.get(topics.size() - 1).name(), 1);
+  }
+
   Object delete(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
     admin.deleteTopics(List.of(name)).all().get();

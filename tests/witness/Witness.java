@@ -68,6 +68,7 @@ public final class Witness {
   private Object run(JsonNode request) throws Exception {
     return switch (request.path("op").asText()) {
       case "create" -> cluster.create(request);
+      case "create-many" -> cluster.createMany(request);
       case "delete" -> cluster.delete(request);
       case "grow" -> cluster.grow(request);
       case "trim" -> cluster.trim(request);
@@ -81,6 +82,7 @@ public final class Witness {
       case "deny" -> cluster.deny(request);
       case "allow" -> cluster.allow(request);
       case "scram" -> cluster.scram(request);
+      case "bytes-out" -> Meters.bytesOut(request);
       case "elect" -> cluster.electPreferredLeaders();
       case "configure" -> cluster.configure(request);
       case "log" -> OffsetsLog.format(records.readAll("__consumer_offsets"));

@@ -1,11 +1,14 @@
 //! Admin calls about partitions and brokers.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
 
 use futures_util::future::join_all;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
-use super::Admin;
+use super::{Admin, desk::too_late, rounds::Rounds};
 use crate::{
     kafka::{
         Error,
@@ -25,6 +28,9 @@ pub struct Layout {
 }
 
 pub type Layouts = HashMap<TopicName, Result<Layout, Error>>;
+
+type Found = Result<BTreeMap<Partition, Option<i64>>, Error>;
+pub(super) type OffsetRounds = Rounds<(Vec<Partition>, Position, Isolation), Found>;
 
 impl Layout {
     /// The partitions that have a leader.
@@ -63,7 +69,24 @@ impl Admin {
         position: Position,
         isolation: Isolation,
         deadline: Instant,
-    ) -> Result<BTreeMap<Partition, Option<i64>>, Error> {
+    ) -> Found {
+        let call = self.find_offsets(partitions, position, isolation, deadline);
+        let shared = self
+            .offset_rounds
+            .share((partitions.into(), position, isolation), call);
+        // A call ends by its own deadline, with what it has. This one is for the wait before it.
+        timeout_at(deadline + Duration::from_millis(50), shared)
+            .await
+            .unwrap_or_else(|_| Err(too_late()))
+    }
+
+    async fn find_offsets(
+        &self,
+        partitions: &[Partition],
+        position: Position,
+        isolation: Isolation,
+        deadline: Instant,
+    ) -> Found {
         let topics = partitions.iter().map(|it| it.topic.clone()).collect();
         let layouts = self.layouts(topics, deadline).await;
         let refuse = |partition: &Partition, error: &Error| match error.is_permanent() {

@@ -4,10 +4,12 @@ mod cluster;
 mod desk;
 mod groups;
 mod rights;
+mod rounds;
 mod routes;
 
 use std::{io, sync::Arc};
 
+use cluster::OffsetRounds;
 pub use cluster::{Layout, Layouts};
 use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
 pub use rights::{Operation, Operations};
@@ -28,6 +30,7 @@ use super::{
 pub struct Admin {
     calls: mpsc::Sender<Call>,
     routes: Option<Arc<Routes>>,
+    offset_rounds: Arc<OffsetRounds>,
 }
 
 impl Admin {
@@ -40,6 +43,7 @@ impl Admin {
         Ok(Self {
             calls,
             routes: None,
+            offset_rounds: Arc::default(),
         })
     }
 

@@ -51,8 +51,8 @@ impl Admin {
             is_doubted: AtomicBool::new(false),
         });
         Self {
-            calls: self.calls.clone(),
             routes: routes.map(Arc::new),
+            ..self.clone()
         }
     }
 }

@@ -285,8 +285,8 @@ impl Handle {
         unsafe { c::rd_kafka_consumer_closed(self.ptr()) != 0 }
     }
 
-    /// Every topic, without its id, and the broker that answered. Blocks.
-    pub fn list_topics(&self, patience: Duration) -> Result<(Vec<Topic>, i32), Error> {
+    /// Every topic, without its id; the broker that answered; and how many there are. Blocks.
+    pub fn list_topics(&self, patience: Duration) -> Result<(Vec<Topic>, i32, usize), Error> {
         let mut raw = ptr::null();
         // SAFETY: on success the metadata is ours, and its counts describe its arrays.
         unsafe {
@@ -311,7 +311,11 @@ impl Handle {
                     },
                 }
             });
-            let listing = (topics.collect(), (*raw).orig_broker_id);
+            let listing = (
+                topics.collect(),
+                (*raw).orig_broker_id,
+                (*raw).broker_cnt as usize,
+            );
             c::rd_kafka_metadata_destroy(raw);
             Ok(listing)
         }

@@ -9,7 +9,10 @@ mod stores;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 pub use account::{Account, brokers};
 pub use profiles::PEEK_BYTES;
@@ -23,12 +26,18 @@ use crate::sync::lock;
 pub struct Settings {
     account: Arc<Mutex<Arc<Account>>>,
     read_only: bool,
+    /// As at the last look at the cluster.
+    pub(super) broker_count: Arc<AtomicUsize>,
 }
 
 impl Settings {
     pub fn new(account: Arc<Account>, read_only: bool) -> Self {
         let account = Arc::new(Mutex::new(account));
-        Self { account, read_only }
+        Self {
+            account,
+            read_only,
+            broker_count: Arc::new(1.into()),
+        }
     }
 
     /// New handles use it at once. Those that are connected go on until a connection fails.
@@ -46,6 +55,15 @@ impl Settings {
 
     pub fn bootstrap(&self) -> String {
         self.account().bootstrap.clone()
+    }
+
+    /// The most threads and descriptors that one handle takes.
+    pub fn cost_of_handle(&self) -> (usize, usize) {
+        // Beside the brokers, it has a thread for the coordinator and one for partitions without a
+        // leader. Each has a pipe and a socket.
+        let bootstrap = self.account().bootstrap.split(',').count();
+        let connections = self.broker_count.load(Relaxed) + bootstrap + 2;
+        (connections + 1, connections * 3)
     }
 
     pub(super) fn account(&self) -> Arc<Account> {

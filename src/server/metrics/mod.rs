@@ -56,6 +56,15 @@ impl Metrics {
         let mut own = Gauges::new(&[]);
         let (count, unacked) = self.sessions.load();
         own.set(("topicwire_sessions", "Open sessions."), &[], count as f64);
+        let readers = self.sessions.own_readers() as f64;
+        own.set(
+            (
+                "topicwire_own_readers",
+                "Listeners that are behind, and have a reader of their own.",
+            ),
+            &[],
+            readers,
+        );
         let unacked_help = "Records that are sent and not acked.";
         own.set(
             ("topicwire_unacked_records", unacked_help),

@@ -98,10 +98,10 @@ impl Driver<'_> {
             Errand::Located(command_id, sought, offsets)
         };
         self.is_locating = true;
-        self.errands.push(errand.boxed_local());
+        self.errands.push(errand.boxed());
     }
 
-    async fn check_source(&self, source: Source) -> Result<Source, Problem> {
+    async fn check_source(&mut self, source: Source) -> Result<Source, Problem> {
         if self.machine.is_closing() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
@@ -114,7 +114,7 @@ impl Driver<'_> {
         if self
             .membership
             .as_ref()
-            .is_some_and(|m| m.joins() != by_topics && self.broadcast.is_none())
+            .is_some_and(|m| m.joins() != by_topics)
         {
             let fault = "a session with a group cannot switch between `topics` and `partitions`";
             return Err(Problem::invalid("resubscribe", fault));

@@ -1,15 +1,19 @@
-//! The loop on a session's thread: it wakes on events, steps the machine and does what it says.
+//! A session's loop: it wakes on events, steps the machine and does what it says.
 
 mod commands;
 mod rights;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    rc::Rc,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, OptionFuture},
+    stream::FuturesUnordered,
+};
 use tokio::{
     sync::{mpsc, watch},
     time::{sleep, sleep_until, timeout},
@@ -20,19 +24,22 @@ use super::{
     broadcast::Broadcast,
     dead_letters::Destination,
     feed::Feed,
-    machine::{Action, Machine, Placement, Retry, Role, Rules, Sought, Tenure, Wanted},
+    machine::{
+        Action, CommitFailure, Machine, Placement, Retry, Role, Rules, Sought, Tenure, Wanted,
+    },
     membership::{Check, Identity, Membership},
     opening::Opening,
     outbox::{self, Outbox},
     placement::Placer,
     registry::{Seat, shutting_down},
+    slots::Lease,
     subscription::Subscription,
     warrant::Warrant,
 };
 use crate::{
     access::Caller,
     groups::assignor_conflict,
-    kafka::{self, Member, Reader},
+    kafka,
     model::{Partition, Problem, Reason},
     telemetry,
     topics::View,
@@ -52,7 +59,8 @@ enum Errand {
     Relocated(Tenure, Option<i64>),
     Checked(Check),
     Tidied,
-    Looked,
+    Prepared(Option<Lease>),
+    Committed(Result<(), CommitFailure>),
     Judged(Result<Caller, Problem>),
     Buried(Vec<Result<(), String>>),
     Located(String, Sought, Result<BTreeMap<Partition, i64>, Problem>),
@@ -70,12 +78,12 @@ pub struct Driver<'a> {
     machine: Machine,
     subscription: Subscription,
     warrant: Warrant,
-    feed: Feed,
+    feed: Feed<'a>,
     membership: Option<Membership>,
     broadcast: Option<Broadcast<'a>>,
     dead_letters: Option<Destination>,
-    placer: Rc<Placer>,
-    errands: FuturesUnordered<LocalBoxFuture<'a, Errand>>,
+    placer: Arc<Placer>,
+    errands: FuturesUnordered<BoxFuture<'a, Errand>>,
     auto_ack: bool,
     /// The client has been told that Kafka is away.
     in_outage: bool,
@@ -94,13 +102,12 @@ impl<'a> Driver<'a> {
         let (now, settings, bell) = (Instant::now(), &seat.services.settings, &seat.bell);
         let client_id = seat.kafka_client_id(&spec.client_id);
         let group = spec.group_id();
-        let reader = Reader::new(settings, group, &client_id, spec.isolation, bell.clone())?;
-        let identity = group.map(|group| Identity {
+        let feed = Feed::new(seat, &spec, client_id.clone())?;
+        let identity = spec.group.as_ref().map(|group| Identity {
             settings: settings.clone(),
-            group: group.to_owned(),
+            group: group.id.clone(),
             client_id,
             assignor: opening.assignor,
-            broadcast: spec.broadcast.is_some(),
             bell: bell.clone(),
         });
         let rules = Rules {
@@ -131,12 +138,12 @@ impl<'a> Driver<'a> {
             subscription: Subscription::new(&spec),
             warrant,
             dead_letters: Destination::of(&spec),
-            feed: Feed::new(reader),
+            feed,
             membership: identity.map(|it| Membership::new(it, now)).transpose()?,
             broadcast: spec
                 .broadcast
-                .map(|id| Broadcast::new(id, &seat.services.admin)),
-            placer: Rc::new(opening.placer),
+                .map(|id| Broadcast::new(id, &seat.services.committer)),
+            placer: Arc::new(opening.placer),
             errands: FuturesUnordered::new(),
             auto_ack: spec.auto_ack,
             in_outage: false,
@@ -152,27 +159,43 @@ impl<'a> Driver<'a> {
         self.watch_rights();
         let outcome = loop {
             self.obey_backlog().await;
-            self.attempt(Self::pour);
+            self.attempt(|it| it.feed.pour(Instant::now(), &mut it.machine));
             self.attempt(Self::poll_group);
             if let Some(outcome) = self.carry_out() {
                 break outcome;
             }
+            if let Some(work) = self.feed.prepare(&self.machine) {
+                self.errands.push(work.map(Errand::Prepared).boxed());
+            }
             self.wait().await;
         };
         self.requests.close();
-        let outcome = self.explain(outcome).await;
-        let (feed, member) = (self.feed, self.membership.map(|it| it.member));
-        let leaving = self
-            .seat
-            .dispose(move || member.into_iter().for_each(Member::leave));
-        let dropping = self.seat.dispose(move || drop(feed));
-        // Waiting frees the session's place before its client hears of the end.
-        let has_left = timeout(LEAVE_PATIENCE, leaving).await.is_ok();
-        if let Some(broadcast) = self.broadcast.filter(|_| has_left) {
-            broadcast.delete().await;
-        }
-        timeout(DROP_PATIENCE, dropping).await.ok();
+        let outcome = Box::pin(self.explain(outcome)).await;
+        Box::pin(self.leave()).await;
         outcome
+    }
+
+    /// Waiting frees the session's place before its client hears of the end.
+    async fn leave(mut self) {
+        let dropping = self.feed.detach();
+        drop(self.feed);
+        if let Some(Membership { member, .. }) = self.membership {
+            timeout(LEAVE_PATIENCE, self.seat.dispose(|| member.leave()))
+                .await
+                .ok();
+        } else if let Some(broadcast) = self.broadcast {
+            let is_answer = |it| std::future::ready(matches!(it, Errand::Committed(_)));
+            if !self.machine.is_committing()
+                || timeout(LEAVE_PATIENCE, self.errands.any(is_answer))
+                    .await
+                    .is_ok()
+            {
+                broadcast.delete().await;
+            }
+        }
+        if let Some(dropping) = dropping {
+            timeout(DROP_PATIENCE, dropping).await.ok();
+        }
     }
 
     /// Any error that reaches here closes the session, after the usual drain.
@@ -182,7 +205,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    async fn explain(&self, outcome: Result<(), Problem>) -> Result<(), Problem> {
+    async fn explain(&mut self, outcome: Result<(), Problem>) -> Result<(), Problem> {
         if (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AssignorConflict)
             && let Some(Membership { identity, .. }) = &self.membership
             && let Some(ours) = identity.assignor
@@ -190,27 +213,6 @@ impl<'a> Driver<'a> {
             return Err(assignor_conflict(&self.placer.admin, &identity.group, ours).await);
         }
         outcome
-    }
-
-    fn pour(&mut self) -> Result<(), kafka::Error> {
-        self.feed.pour(Instant::now(), &mut self.machine)?;
-        if self.feed.needs_look() {
-            let watcher = &self.seat.services.watcher;
-            let look = async move {
-                while watcher.fresh().await.is_err() {
-                    sleep(LOOK_PAUSE).await;
-                }
-                Errand::Looked
-            };
-            self.errands.push(look.boxed_local());
-        }
-        Ok(())
-    }
-
-    fn discard(&self, reader: Option<Reader>) {
-        if let Some(reader) = reader {
-            self.seat.dispose(move || drop(reader));
-        }
     }
 
     fn poll_group(&mut self) -> Result<(), kafka::Error> {
@@ -246,6 +248,13 @@ impl<'a> Driver<'a> {
     }
 
     fn tend_group(&mut self, now: Instant) -> Result<(), kafka::Error> {
+        if let Some(tidy) = self
+            .broadcast
+            .as_mut()
+            .and_then(|it| it.tidy(&self.machine))
+        {
+            self.errands.push(tidy.map(|()| Errand::Tidied).boxed());
+        }
         let Some(membership) = &mut self.membership else {
             return Ok(());
         };
@@ -254,15 +263,7 @@ impl<'a> Driver<'a> {
         }
         let admin = &self.seat.services.admin;
         if let Some(check) = membership.begin_check(now, admin, &mut self.machine) {
-            self.errands.push(check.map(Errand::Checked).boxed_local());
-        }
-        if let Some(tidy) = self
-            .broadcast
-            .as_mut()
-            .and_then(|it| it.tidy(&self.machine))
-        {
-            self.errands
-                .push(tidy.map(|()| Errand::Tidied).boxed_local());
+            self.errands.push(check.map(Errand::Checked).boxed());
         }
         Ok(())
     }
@@ -297,7 +298,7 @@ impl<'a> Driver<'a> {
                     let placements = placer.place(&wanted, &reborn).await;
                     Errand::Placed(request, wanted, placements)
                 };
-                self.errands.push(errand.boxed_local());
+                self.errands.push(errand.boxed());
             }
             Action::Relocate(tenure, partition) => {
                 let errand = async move {
@@ -309,17 +310,22 @@ impl<'a> Driver<'a> {
                     }
                     Errand::Relocated(tenure, first)
                 };
-                self.errands.push(errand.boxed_local());
+                self.errands.push(errand.boxed());
             }
             Action::Commit(commits) => {
-                if let Some(Err(failure)) = self.membership.as_mut().map(|m| m.commit(commits)) {
+                if let Some(broadcast) = &mut self.broadcast {
+                    self.errands
+                        .push(broadcast.commit(commits).map(Errand::Committed).boxed());
+                } else if let Some(Err(failure)) =
+                    self.membership.as_mut().map(|m| m.commit(commits))
+                {
                     self.machine.committed(now, Err(failure));
                 }
             }
             Action::Bury(letters) => {
                 let services = &*self.seat.services;
                 let errand = self.dead_letters.clone()?.write(services, letters);
-                self.errands.push(errand.map(Errand::Buried).boxed_local());
+                self.errands.push(errand.map(Errand::Buried).boxed());
             }
             Action::End(outcome) => return Some(outcome),
         }
@@ -329,12 +335,23 @@ impl<'a> Driver<'a> {
     /// Waits for one thing to happen, and tells the machine of it.
     async fn wait(&mut self) {
         let busy = self.can_obey() || self.machine.appetite() > 0 && self.feed.has_more();
-        let check = self
-            .membership
-            .as_ref()
-            .and_then(|m| m.next_check(&self.machine));
-        let deadlines = self.machine.next_deadline().into_iter().chain(check);
-        let deadline = deadlines.fold(Instant::now() + LONGEST_SLEEP, Instant::min);
+        let of_group = (self.membership.as_ref()).map(|it| {
+            it.next_check(&self.machine)
+                .into_iter()
+                .fold(Instant::now() + LONGEST_SLEEP, Instant::min)
+        });
+        let deadlines = [
+            of_group,
+            self.machine.next_deadline(),
+            self.feed.next_deadline(),
+        ];
+        let alarm = OptionFuture::from(
+            deadlines
+                .into_iter()
+                .flatten()
+                .min()
+                .map(|it| sleep_until(it.into())),
+        );
         let (shutdown, mut requests) = (&self.seat.services.shutdown, Vec::new());
         tokio::select! {
             1.. = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP),
@@ -345,8 +362,8 @@ impl<'a> Driver<'a> {
                 self.machine.close(Instant::now(), Err(shutting_down()));
             }
             () = self.seat.bell.notified() => {}
-            () = sleep_until(deadline.into()), if !busy => {}
-            () = std::future::ready(()), if busy => {}
+            Some(()) = alarm, if !busy => {}
+            () = tokio::task::yield_now(), if busy => {}
         }
     }
 
@@ -372,9 +389,8 @@ impl<'a> Driver<'a> {
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
             Errand::Tidied => {}
             Errand::Judged(caller) => self.judged(caller),
-            Errand::Looked => {
-                self.attempt(|it| it.feed.looked(&mut it.machine).map(|old| it.discard(old)))
-            }
+            Errand::Prepared(lease) => self.attempt(|it| it.feed.prepared(lease)),
+            Errand::Committed(outcome) => machine.committed(now, outcome),
             Errand::Buried(outcomes) => machine.buried(now, outcomes),
             Errand::Located(command_id, sought, offsets) => {
                 self.is_locating = false;
@@ -408,8 +424,7 @@ impl<'a> Driver<'a> {
                 update.deleted.contains(&partition.topic)
             }),
         }
-        let old = self.feed.renew_if_stale(&view.catalog, machine)?;
-        self.discard(old);
+        self.feed.follow(&view.catalog);
         Ok(())
     }
 }

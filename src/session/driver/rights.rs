@@ -13,7 +13,7 @@ use crate::{
 impl Driver<'_> {
     pub(super) fn watch_rights(&mut self) {
         let changed = self.warrant.caller.clone().changed();
-        self.errands.push(changed.map(Errand::Judged).boxed_local());
+        self.errands.push(changed.map(Errand::Judged).boxed());
     }
 
     /// A pattern takes up what is newly granted. Anything withdrawn drains the session.

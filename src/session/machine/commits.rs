@@ -10,7 +10,8 @@ use super::{
     lane::{Lane, Progress},
 };
 use crate::{
-    model::{Cursor, Marks, Partition, Problem, Reason, TopicId, limits},
+    groups::CommitMetadata,
+    model::{Cursor, Marks, Partition, Problem, Reason, StoredOffset, TopicId, limits},
     session::Event,
 };
 
@@ -28,6 +29,22 @@ pub struct Commit {
     pub topic_id: Option<TopicId>,
     pub cursor: Cursor,
     pub marks: Marks,
+}
+
+impl Commit {
+    /// As Kafka stores it. A session that has not joined its group counts its commits in `beat`.
+    pub fn stamp(self, beat: Option<u64>, broadcast: bool) -> (Partition, StoredOffset) {
+        let Self {
+            topic_id, marks, ..
+        } = self;
+        let metadata = CommitMetadata {
+            topic_id,
+            beat,
+            broadcast,
+            marks,
+        };
+        (self.partition, metadata.stamp(self.cursor))
+    }
 }
 
 #[derive(Clone, Debug)]

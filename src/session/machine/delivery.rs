@@ -171,6 +171,8 @@ impl Machine {
         let stop = loop {
             let freed = lane.unsettled.first_freed();
             let Some(record) = freed.map(|it| &it.record).or(lane.queue.front()) else {
+                // Each of very many lanes would otherwise keep the room that it once needed.
+                lane.queue.shrink_to_fit();
                 break Stop::Drained;
             };
             let (size, is_freed) = (record.size(), freed.is_some());

@@ -22,17 +22,22 @@ impl Machine {
         QUEUE_BYTES.saturating_sub(self.queued_bytes)
     }
 
-    pub fn fetched(&mut self, partition: &Partition, records: Vec<Record>) {
+    pub fn fetched(&mut self, partition: &Partition, mut records: Vec<Record>) {
         let Some((tenure, lane)) = self.fetching(partition) else {
             return;
         };
         let mut bytes = 0;
-        for record in records {
-            if record.cursor.offset >= lane.fetched.offset {
+        records.retain(|record| {
+            let is_new = record.cursor.offset >= lane.fetched.offset;
+            if is_new {
                 lane.fetched = record.next();
                 bytes += record.size();
-                lane.queue.push_back(record);
             }
+            is_new
+        });
+        match lane.queue.is_empty() {
+            true => lane.queue = records.into(),
+            false => lane.queue.extend(records),
         }
         self.queued_bytes += bytes;
         self.moved(tenure);
@@ -67,13 +72,6 @@ impl Machine {
             let problem = reason.because(format!("{partition}: {cause}"));
             self.notify(Notice::on_partition(partition, None, problem));
         }
-    }
-
-    /// The source of records was replaced, and must be told again what to read.
-    pub fn fetch_again(&mut self) {
-        let lanes = self.lanes.values().filter(|lane| lane.is_fetching());
-        let fetch = |lane: &Lane| Action::Fetch(lane.partition.clone(), Some(lane.fetched));
-        self.actions.extend(lanes.map(fetch));
     }
 
     /// The lane, if what arrives for the partition now follows on from what it has.

@@ -1,8 +1,8 @@
 //! The records that are out with the client, by id, and how full the window is.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::time::Instant;
 
-use super::Tenure;
+use super::{Tenure, ascending::Ascending};
 use crate::model::{Problem, Reason};
 
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ pub struct Sent {
 #[derive(Default)]
 pub struct Ledger {
     /// Holds only what the client can still answer, so the window bounds it.
-    out: BTreeMap<u64, Sent>,
+    out: Ascending<Sent>,
     last_id: u64,
     sent_bytes: u64,
     /// Records that are out, nacked, or on their way from a nack to the dead-letter topic.
@@ -28,7 +28,7 @@ pub struct Ledger {
     /// An unanswered record was forgotten, and the client may still be at work on it.
     has_strays: bool,
     /// Ids up to here have been given by [`Ledger::next_straggler`].
-    straggled: u64,
+    straggled: i64,
 }
 
 impl Ledger {
@@ -37,12 +37,12 @@ impl Ledger {
     }
 
     pub fn oldest(&self) -> Option<&Sent> {
-        self.out.values().next()
+        self.out.first().map(|(_, sent)| sent)
     }
 
     /// Whether a suspect is out, which nothing may join.
     pub fn is_trying(&self) -> bool {
-        self.out.contains_key(&self.on_trial)
+        self.out.get(self.on_trial as i64).is_some()
     }
 
     pub fn has_strays(&self) -> bool {
@@ -50,7 +50,10 @@ impl Ledger {
     }
 
     pub fn out_through(&self, id: u64) -> impl Iterator<Item = &Sent> {
-        self.out.range(..=id).map(|(_, sent)| sent)
+        self.out
+            .iter_from(0)
+            .take_while(move |it| it.0 as u64 <= id)
+            .map(|(_, sent)| sent)
     }
 
     pub fn occupy(&mut self, bytes: usize) {
@@ -74,7 +77,7 @@ impl Ledger {
             at,
             sent_before,
         };
-        self.out.insert(self.last_id, sent);
+        self.out.push(self.last_id as i64, sent);
         self.last_id
     }
 
@@ -94,20 +97,19 @@ impl Ledger {
     }
 
     pub fn take(&mut self, id: u64) -> Option<Sent> {
-        self.out.remove(&id)
+        self.out.remove(id as i64)
     }
 
     /// Takes the oldest record, if its id is at most `id`.
     pub fn take_through(&mut self, id: u64) -> Option<Sent> {
-        let oldest = self.out.first_entry().filter(|entry| *entry.key() <= id)?;
-        Some(oldest.remove())
+        let (oldest, _) = self.out.first().filter(|it| it.0 as u64 <= id)?;
+        self.out.remove(oldest)
     }
 
     /// Gives, once, each record that is still out when `bytes` more have been sent.
     pub fn next_straggler(&mut self, bytes: usize) -> Option<Sent> {
-        let next = self.out.range(self.straggled + 1..).next();
-        let (&id, &sent) =
-            next.filter(|(_, it)| self.sent_bytes - it.sent_before > bytes as u64)?;
+        let next = self.out.iter_from(self.straggled + 1).next();
+        let (id, &sent) = next.filter(|(_, it)| self.sent_bytes - it.sent_before > bytes as u64)?;
         self.straggled = id;
         Some(sent)
     }
@@ -115,7 +117,7 @@ impl Ledger {
     /// After this, answers for these partitions move nothing.
     pub fn forget(&mut self, is_gone: impl Fn(Tenure) -> bool) {
         let before = self.out.len();
-        self.out.retain(|_, sent| !is_gone(sent.tenure));
+        self.out.retain(|sent| !is_gone(sent.tenure));
         self.has_strays |= self.out.len() < before;
     }
 }

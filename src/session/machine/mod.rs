@@ -4,6 +4,7 @@
 //! the actions. It never learns where records come from.
 
 mod answers;
+mod ascending;
 mod burials;
 mod commits;
 mod controls;

@@ -85,6 +85,7 @@ impl Machine {
                 partition,
                 topic_id,
                 offset: start.offset,
+                end: placement.end,
             });
         }
         if !starts.is_empty() {

@@ -1,11 +1,12 @@
 //! A partition's records from when they leave its queue until they are acked or dead-lettered.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     sync::Arc,
     time::Instant,
 };
 
+use super::ascending::Ascending;
 use crate::model::{Marks, Record};
 
 pub struct Pending {
@@ -48,7 +49,7 @@ impl Pending {
 
 #[derive(Default)]
 pub struct Unsettled {
-    records: BTreeMap<i64, Pending>,
+    records: Ascending<Pending>,
     taken: u64,
     /// Each key that a record has, with the offsets that wait for it, in order.
     keys: HashMap<Box<[u8]>, VecDeque<i64>>,
@@ -85,7 +86,7 @@ impl Unsettled {
     }
 
     pub fn oldest(&self) -> Option<&Pending> {
-        self.records.values().next()
+        self.records.first().map(|(_, pending)| pending)
     }
 
     pub fn first_unsent(&self) -> Option<i64> {
@@ -93,22 +94,22 @@ impl Unsettled {
     }
 
     pub fn first_freed(&self) -> Option<&Pending> {
-        self.records.get(self.freed.first()?)
+        self.records.get(*self.freed.first()?)
     }
 
     pub fn get(&self, offset: i64) -> Option<&Pending> {
-        self.records.get(&offset)
+        self.records.get(offset)
     }
 
     /// Not for a change to its attempts or to whether it is a suspect.
     pub fn get_mut(&mut self, offset: i64) -> Option<&mut Pending> {
-        self.records.get_mut(&offset)
+        self.records.get_mut(offset)
     }
 
     /// For a change that the next commit must carry.
     pub fn mark(&mut self, offset: i64) -> Option<&mut Pending> {
         self.revision += 1;
-        self.records.get_mut(&offset)
+        self.records.get_mut(offset)
     }
 
     /// How many records a restart would repeat.
@@ -133,7 +134,7 @@ impl Unsettled {
     pub fn admit_freed(&mut self, now: Instant) -> Option<&Pending> {
         let offset = self.freed.pop_first()?;
         self.unsent.remove(&offset);
-        let pending = self.records.get_mut(&offset)?;
+        let pending = self.records.get_mut(offset)?;
         self.held_bytes -= pending.weight();
         (pending.room, pending.since) = (Room::Window, now);
         Some(pending)
@@ -171,12 +172,13 @@ impl Unsettled {
         if room == Room::Held {
             self.held_bytes += pending.weight();
         }
-        self.records.entry(offset).insert_entry(pending).into_mut()
+        self.records.push(offset, pending)
     }
 
     /// Its key goes to the next record that waits for it.
     pub fn settle(&mut self, offset: i64) -> Option<Pending> {
-        let pending = self.records.remove(&offset)?;
+        let pending = self.records.remove(offset)?;
+        self.records.shrink();
         self.revision += u64::from(pending.is_suspect || pending.attempts > 0);
         if pending.room == Room::Held {
             self.held_bytes -= pending.weight();
@@ -206,7 +208,7 @@ impl Unsettled {
             return marks;
         }
         let mut last: Option<&Pending> = None;
-        for (&offset, pending) in &self.records {
+        for (offset, pending) in self.records.iter_from(0) {
             let neighbour = last
                 .replace(pending)
                 .filter(|it| it.place + 1 == pending.place);

@@ -18,6 +18,8 @@ pub enum Fault {
     ClientLink(LinkFault),
     KafkaLink(LinkFault),
     Data(DataFault),
+    /// A listener goes from the shared reader to one of its own, and back.
+    Handover,
 }
 
 /// These may repeat nothing but what promise 3 allows.
@@ -105,6 +107,7 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         }
         fire(run, gentle()).await;
     }
+    fire(run, Fault::Handover).await;
     if !run.settles().await {
         return;
     }
@@ -126,7 +129,7 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         if round % 2 == 0 && run.settles().await {
             fire(run, of_data()).await;
         }
-        tokio::join!(fire(run, of_servers()), async {
+        tokio::join!(fire(run, of_servers()), fire(run, Fault::Handover), async {
             fire(run, of_clients()).await;
             fire(run, of_clients()).await;
         });
@@ -144,6 +147,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::ClientLink(it) => run.strike_client_link(it).await,
         Fault::KafkaLink(it) => run.strike_kafka_link(it).await,
         Fault::Data(it) => run.strike_data(it).await,
+        Fault::Handover => run.force_handover().await,
     };
     let to = now();
     let outcome = if has_struck { "" } else { ", and missed" };

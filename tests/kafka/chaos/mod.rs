@@ -1,4 +1,4 @@
-//! Three brokers, two replicas and six clients under faults. `make chaos` runs it for longer.
+//! Three brokers, two replicas and eight clients under faults. `make chaos` runs it for longer.
 //!
 //! A seed fixes the order of the faults, though not the timing of the processes.
 

@@ -52,7 +52,14 @@ impl Rig {
 
     pub async fn start_replica(&self, replica: usize) -> Server {
         let brokers = Vec::from_iter(self.links[replica].iter().map(|it| it.address.as_str()));
-        let server = Server::serving(&["--bootstrap-server", &brokers.join(",")]).await;
+        // A buffer of half a second, so that listeners fall out of it.
+        let server = Server::serving(&[
+            "--bootstrap-server",
+            &brokers.join(","),
+            "--shared-buffer-bytes",
+            "200000",
+        ])
+        .await;
         server.ready().await;
         server
     }

@@ -80,6 +80,7 @@ impl<'a> Run<'a> {
         let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
             .burying(MAX_ATTEMPTS, &dead_letters)
             .windowed(|it| it.max_message_bytes = 64 << 10);
+        let late = of_prefix(&name).starting(v1::position::At::Ago(millis(3000).unwrap()));
         let mut workers = Vec::new();
         for (role, open, targets) in [
             (Role::Worker, working.clone(), [one, other]),
@@ -92,6 +93,12 @@ impl<'a> Run<'a> {
                 [one; 2],
             ),
             (Role::Listener, of_prefix(&name), [other; 2]),
+            (Role::Listener, late.clone(), [one; 2]),
+            (
+                Role::Listener,
+                late.broadcast(&format!("{name}-cast")),
+                [other; 2],
+            ),
         ] {
             let proxy = Proxy::to(&targets).await;
             workers.push(Client::start(
@@ -238,7 +245,9 @@ impl<'a> Run<'a> {
             ("threads", threads),
             (
                 "sockets",
-                links.map(|it| it.connections_of(CLIENT_ID)).sum(),
+                links
+                    .map(|it| it.connections_of(CLIENT_ID) + it.connections_of("topicwire-shared"))
+                    .sum(),
             ),
             (
                 "groups with members",

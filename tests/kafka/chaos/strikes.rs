@@ -69,6 +69,22 @@ impl Run<'_> {
         }
     }
 
+    /// A pause takes a listener out of the buffer, while its neighbour keeps the shared reader going.
+    pub async fn force_handover(&self) -> bool {
+        let replica = self.pick(REPLICAS);
+        let listener = &self.listeners[replica + REPLICAS * self.pick(2)];
+        listener.desk().wants_pause = true;
+        sleep(Duration::from_millis(1500)).await;
+        let returns = async || self.replicas[replica].lock().await.handovers().await.1;
+        let before = returns().await;
+        listener.desk().wants_pause = false;
+        // A replica that restarts meanwhile counts from zero again.
+        let has_returned = comes_true(async || returns().await > before);
+        tokio::time::timeout(Duration::from_secs(5), has_returned)
+            .await
+            .is_ok()
+    }
+
     pub async fn strike_client(&self, fault: ClientFault) -> bool {
         match fault {
             ClientFault::Cancels => self.leave(Exit::Cancel).await,

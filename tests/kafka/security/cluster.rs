@@ -72,7 +72,7 @@ impl Secured {
         let node = &mut kafka.nodes[0];
         node.listen("MTLS", "SSL", &mtls, &mtls);
         node.listen("SASL", "SASL_SSL", &sasl, &sasl);
-        node.java_options = format!("-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={jwks}");
+        node.java_options += &format!(" -Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={jwks}");
         kafka.resume().await;
         Self {
             kafka,

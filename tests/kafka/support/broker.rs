@@ -135,6 +135,13 @@ impl Kafka {
         join_all(self.nodes.iter_mut().map(|it| it.stop(signal))).await;
     }
 
+    /// The bytes of the topic that node 1 has sent to consumers, by its own count.
+    pub async fn bytes_out(&self, topic: &str) -> u64 {
+        let process = self.nodes[0].process.as_ref().unwrap().id();
+        let request = serde_json::json!({"op": "bytes-out", "process": process, "topic": topic});
+        self.ask(request).await.as_u64().unwrap()
+    }
+
     /// The lines that Kafka's `kafka-consumer-groups` prints. Words are separated by spaces.
     pub async fn groups_tool(&self, words: &str) -> Vec<String> {
         let mut command = bash(r#"exec deploy/local/kafka.sh groups "$@""#);
@@ -162,7 +169,10 @@ impl Node {
                 .map(|it| it.to_string())
                 .collect(),
             listeners: Vec::new(),
-            java_options: String::new(),
+            // The witness reads its counters through a port that it opens on request.
+            java_options:
+                "-Djava.rmi.server.hostname=127.0.0.1 -Dcom.sun.management.jmxremote.host=127.0.0.1"
+                    .into(),
             process: None,
             data: TempDir::with_prefix_in("kafka-", env!("CARGO_TARGET_TMPDIR")).unwrap(),
         }
@@ -244,7 +254,7 @@ async fn witness_classes() -> &'static Path {
     CLASSES.get_or_init(compile).await
 }
 
-fn bash(script: &str) -> Command {
+pub fn bash(script: &str) -> Command {
     let mut command = Command::new("bash");
     command
         .args(["-c", script, "bash"])

@@ -16,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-pub use broker::{AUTHORIZER, Kafka, Node};
+pub use broker::{AUTHORIZER, Kafka, Node, bash};
 pub use groups::*;
 pub use history::{History, Place};
 pub use lag::*;

@@ -9,7 +9,7 @@ use tokio::{
 use tonic::{Status, transport::Channel};
 
 use super::{
-    Kafka, Process, Session, eventually, free_port,
+    Kafka, Process, Session, bash, eventually, free_port,
     v1::{
         self, consumer_service_client::ConsumerServiceClient,
         producer_service_client::ProducerServiceClient, topic_service_client::TopicServiceClient,
@@ -50,14 +50,25 @@ impl Server {
     }
 
     pub async fn serving_in(variables: &[(&str, &str)], flags: &[&str]) -> Self {
-        let [address, http_address] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
         let mut command = topicwire();
+        command.envs(variables.iter().copied());
+        Self::launch(command, flags).await
+    }
+
+    /// After these shell commands.
+    pub async fn under(limits: &str, flags: &[&str]) -> Self {
+        let mut command = bash(&format!(r#"{limits} && exec "$@""#));
+        command.env_clear().arg(topicwire().get_program());
+        Self::launch(command, flags).await
+    }
+
+    async fn launch(mut command: Command, flags: &[&str]) -> Self {
+        let [address, http_address] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
         command
             .args(["serve", "--listen", &address])
             .env("TOPICWIRE_METRICS_LISTEN", &http_address)
             .env("TOKIO_WORKER_THREADS", "2")
             .envs(std::env::var("TOPICWIRE_LOG").map(|filter| ("TOPICWIRE_LOG", filter)))
-            .envs(variables.iter().copied())
             .args(flags);
         let process = Process::start(&mut command);
         process.prints("listening").await;
@@ -104,6 +115,23 @@ impl Server {
             .unwrap()
             .1
             .into()
+    }
+
+    /// The value of one series, which is named with its labels.
+    pub async fn metric(&self, series: &str) -> u64 {
+        let page = self.metrics().await;
+        page.lines()
+            .find_map(|it| it.strip_prefix(series)?.trim().parse().ok())
+            .unwrap()
+    }
+
+    /// How many partitions have gone to a listener's own reader, and how many to the shared one.
+    pub async fn handovers(&self) -> (u64, u64) {
+        let to = async |reader| {
+            self.metric(&format!("topicwire_handovers_total{{to=\"{reader}\"}}"))
+                .await
+        };
+        (to("own").await, to("shared").await)
     }
 
     async fn get(&self, path: &str) -> String {

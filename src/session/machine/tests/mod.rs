@@ -3,6 +3,7 @@
 mod client;
 mod log;
 mod model;
+mod sources;
 mod spell;
 mod world;
 
@@ -86,6 +87,8 @@ fn assert_fired(happened: &BTreeSet<&str>, faults: &[&str]) {
 #[test]
 fn once_faults_stop_every_record_is_settled_and_committed() {
     let faults = [
+        "a fall behind the shared reader",
+        "a return to the shared reader",
         "a drain",
         "a drain that ran out of time",
         "a loss",

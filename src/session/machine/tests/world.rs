@@ -1,21 +1,24 @@
 //! Plays the machine's group and broker, each as late and as faulty as the dice say.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     time::{Duration, Instant},
 };
 
 use super::{
     log::Log,
     model::Model,
+    sources::Sources,
     spell::{MESSAGE_BYTES, Spell},
 };
 use crate::{
     model::{Cursor, Partition, Record},
     session::{
-        Notice,
+        Event, Notice,
+        feed::tell,
         machine::{
-            Action, Commit, CommitFailure, DeadLetter, Machine, Placement, Rules, Tenure, Wanted,
+            Action, Commit, CommitFailure, DeadLetter, Machine, Placement, Role, Rules, Tenure,
+            Wanted,
         },
     },
 };
@@ -36,7 +39,7 @@ pub struct World {
     /// Whether streams break. A session that has ended is then followed by another.
     pub is_fragile: bool,
     pub broken_at: Option<Instant>,
-    fetching: BTreeMap<Partition, i64>,
+    sources: Sources,
     errands: Vec<Errand>,
     commit: Option<Vec<Commit>>,
     letters: Option<Vec<DeadLetter>>,
@@ -59,13 +62,13 @@ impl World {
     fn around(model: Model, dice: fastrand::Rng, now: Instant) -> Self {
         Self {
             machine: Machine::new(model.rules, now),
+            sources: Sources::new(model.rules.role != Role::Member),
             model,
             dice,
             now,
             commands: 0,
             is_fragile: false,
             broken_at: None,
-            fetching: BTreeMap::new(),
             errands: Vec::new(),
             commit: None,
             letters: None,
@@ -96,7 +99,7 @@ impl World {
         }
         let partition = Partition::new("topic", self.dice.i32(0..PARTITIONS));
         let some = self.dice.bool().then_some(&partition);
-        match self.dice.u8(..140) {
+        match self.dice.u8(..160) {
             0..10 => self.produce(&partition),
             10..38 => self.fetch(&partition),
             38..55 => self.ack_some(),
@@ -107,7 +110,7 @@ impl World {
             100..112 => self.now += Duration::from_millis(self.dice.u64(..1500)),
             112..118 => self.rebalance(),
             118..121 => self.ask_commit(),
-            121 => self.machine.fetch_again(),
+            121 => self.sources.lose_own_reader(),
             122..124 => self.seek(&partition),
             124 => self.set_paused(some, true),
             125..133 => self.set_paused(some, false),
@@ -122,6 +125,10 @@ impl World {
                 self.vanish(unseen);
             }
             136..139 => {}
+            139..159 => {
+                self.sources
+                    .churn(&partition, &self.model.logs[&partition], &mut self.dice)
+            }
             _ => {
                 let log = self.model.logs.get_mut(&partition).unwrap();
                 log.first = self.dice.i64(log.first..=log.end);
@@ -208,6 +215,7 @@ impl World {
             for action in actions {
                 self.perform(action);
             }
+            self.sources.flush();
             if self.model.end.is_some() {
                 return;
             }
@@ -216,11 +224,15 @@ impl World {
 
     fn perform(&mut self, action: Action) {
         match action {
-            Action::Emit(event) => self.model.hear(self.now, event),
+            Action::Emit(event) => {
+                if let Event::Assigned(starts) = &event {
+                    self.sources.routes.assigned(starts);
+                }
+                self.model.hear(self.now, event);
+            }
             Action::Place(request, wanted) => self.errands.push(Errand::Place(request, wanted)),
             Action::Relocate(tenure, p) => self.errands.push(Errand::Relocate(tenure, p)),
-            Action::Fetch(p, Some(cursor)) => drop(self.fetching.insert(p, cursor.offset)),
-            Action::Fetch(p, None) => drop(self.fetching.remove(&p)),
+            Action::Fetch(p, cursor) => self.sources.routes.steer(p, cursor),
             Action::Commit(commits) => {
                 commits.iter().for_each(|it| self.model.check_commit(it));
                 assert!(self.commit.replace(commits).is_none(), "two in flight");
@@ -258,21 +270,13 @@ impl World {
     }
 
     fn fetch(&mut self, partition: &Partition) {
-        let Some(next) = self.fetching.get_mut(partition) else {
-            return;
-        };
-        let log = &self.model.logs[partition];
-        if *next < log.first {
-            return self.machine.out_of_range(partition);
+        for event in self
+            .sources
+            .fetch(partition, &self.model.logs[partition], &mut self.dice)
+        {
+            tell(&mut self.machine, self.now, event).unwrap();
         }
-        let some = log.between(*next, log.end).take(self.dice.usize(1..12));
-        let records: Vec<_> = some.cloned().collect();
-        *next = records.last().map_or(log.end, |it| it.next().offset);
-        if records.is_empty() {
-            self.machine.reached(partition, log.end);
-        } else {
-            self.machine.fetched(partition, records);
-        }
+        self.model.happened.append(&mut self.sources.happened);
     }
 
     fn answer_burial(&mut self, faulty: bool) {

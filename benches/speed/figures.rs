@@ -1,0 +1,50 @@
+//! Prints the median and range of rounds.
+
+use std::time::{Duration, Instant};
+
+use crate::support::Process;
+
+pub fn heading(title: &str) {
+    println!(
+        "\n{title:<62} {:>9} {:>9} {:>9}  rounds",
+        "median", "least", "most"
+    );
+}
+
+/// Returns the median.
+pub fn figure(what: &str, mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let rounds = values.len();
+    let [median, least, most] = [rounds / 2, 0, rounds - 1].map(|at| values[at]);
+    println!("  {what:<60} {median:>9.3} {least:>9.3} {most:>9.3}  {rounds}");
+    median
+}
+
+/// Returns the median.
+pub fn report(what: &str, times: Vec<Duration>) -> Duration {
+    let seconds = times.iter().map(Duration::as_secs_f64).collect();
+    Duration::from_secs_f64(figure(&format!("{what}, s"), seconds))
+}
+
+pub fn verdict(what: &str, value: f64, is_met: impl Fn(f64) -> bool) {
+    println!(
+        "  => {what}: {value:.2}, {}",
+        if is_met(value) { "met" } else { "MISSED" }
+    );
+}
+
+/// The percentage of one core that the process takes over `span`.
+pub async fn load(process: &Process, span: Duration) -> f64 {
+    const TICKS_PER_SECOND: f64 = 100.0;
+    let ticks = || {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+        stat.split(' ')
+            .skip(13)
+            .take(2)
+            .map(|it| it.parse::<f64>().unwrap())
+            .sum::<f64>()
+    };
+    let (before, began) = (ticks(), Instant::now());
+    tokio::time::sleep(span).await;
+    (ticks() - before) / TICKS_PER_SECOND / began.elapsed().as_secs_f64() * 100.0
+}

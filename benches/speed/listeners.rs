@@ -1,0 +1,152 @@
+//! What very many listeners cost. Each has a connection of its own.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    backlog::{next_batch, subscribe},
+    figures::{figure, heading, load, report, verdict},
+    support::*,
+};
+
+const ROUNDS: usize = 7;
+/// One beat of a broadcast and one sample of lag.
+const SPAN: Duration = Duration::from_secs(10);
+
+struct Listener {
+    _task: AbortOnDropHandle<()>,
+}
+
+struct Crowd {
+    /// Has a permit for each record that has arrived.
+    arrivals: Arc<Semaphore>,
+    listeners: Vec<Listener>,
+}
+
+impl Crowd {
+    async fn gather(server: &Server, open: v1::Open, count: usize) -> Self {
+        let arrivals = Arc::new(Semaphore::new(0));
+        let listen = async |_| {
+            let ((commands, mut events), arrivals) =
+                (subscribe(server, open.clone()).await, arrivals.clone());
+            let mut next = loop {
+                if let Some(Event::Assigned(it)) = events.message().await.unwrap().unwrap().event {
+                    break it.partitions[0].offset();
+                }
+            };
+            Listener {
+                _task: AbortOnDropHandle::new(tokio::spawn(async move {
+                    let _stays_open = commands;
+                    loop {
+                        for record in next_batch(&mut events).await.records {
+                            assert_eq!(record.offset(), next);
+                            next += 1;
+                            arrivals.add_permits(1);
+                        }
+                    }
+                })),
+            }
+        };
+        let listeners = stream::iter(0..count)
+            .map(listen)
+            .buffer_unordered(100)
+            .collect()
+            .await;
+        Self {
+            arrivals,
+            listeners,
+        }
+    }
+
+    /// How long a record takes to reach all, and the bytes that the broker sends for it.
+    async fn reach(&self, kafka: &Kafka, topic: &str) -> (Vec<Duration>, Vec<f64>) {
+        let (mut times, mut bytes) = (Vec::new(), Vec::new());
+        for _ in 0..ROUNDS {
+            let (before, began) = (kafka.bytes_out(topic).await, Instant::now());
+            kafka
+                .write(topic, [json!({"partition": 0, "size": 100})], json!({}))
+                .await;
+            let arrived = self.arrivals.acquire_many(self.listeners.len() as u32);
+            tokio::time::timeout(PATIENCE, arrived)
+                .await
+                .unwrap()
+                .unwrap()
+                .forget();
+            times.push(began.elapsed());
+            bytes.push((kafka.bytes_out(topic).await - before) as f64);
+        }
+        (times, bytes)
+    }
+}
+
+async fn idle_load(server: &Server) -> Vec<f64> {
+    let mut loads = Vec::new();
+    for _ in 0..3 {
+        loads.push(load(&server.process, SPAN).await);
+    }
+    loads
+}
+
+pub async fn idle_broadcasts(kafka: &Kafka) {
+    heading("1,000 idle broadcasts");
+    let (server, topic) = (Server::start(kafka).await, unique("settings"));
+    kafka.create(&topic, 1).await;
+    let open = of_topic(&topic).broadcast(&topic);
+    let one = Crowd::gather(&server, open.clone(), 1).await;
+    figure(
+        "baseline: one, % of a core",
+        vec![load(&server.process, SPAN).await],
+    );
+    figure(
+        "  peak memory, MiB",
+        vec![server.process.peak_mebibytes() as f64],
+    );
+    let rest = Crowd::gather(&server, open, 999).await;
+    let busy = figure("1,000, % of a core", idle_load(&server).await);
+    let memory = figure(
+        "  peak memory, MiB",
+        vec![server.process.peak_mebibytes() as f64],
+    );
+    report("  a record reaches all", rest.reach(kafka, &topic).await.0);
+    verdict("MiB (200)", memory, |it| it <= 200.0);
+    verdict("% of a core (10)", busy, |it| it <= 10.0);
+    drop((one, rest));
+    kafka.forgets(&topic).await;
+}
+
+pub async fn ten_thousand(kafka: &Kafka) {
+    heading("10,000 groupless sessions on one topic");
+    let (server, topic) = (Server::start(kafka).await, unique("news"));
+    kafka.create(&topic, 1).await;
+    let (times, bytes) = Crowd::gather(&server, of_topic(&topic), 1)
+        .await
+        .reach(kafka, &topic)
+        .await;
+    report("baseline: a record reaches one", times);
+    let for_one = figure("  the broker's bytes out", bytes);
+    let began = Instant::now();
+    let crowd = Crowd::gather(&server, of_topic(&topic), 10_000).await;
+    report("opening 10,000", vec![began.elapsed()]);
+    let (times, bytes) = crowd.reach(kafka, &topic).await;
+    let time = report("a record reaches all", times);
+    let for_all = figure("  the broker's bytes out", bytes);
+    figure("idle, % of a core", idle_load(&server).await);
+    let memory = figure(
+        "peak memory, MiB",
+        vec![server.process.peak_mebibytes() as f64],
+    );
+    verdict("MiB (1,000)", memory, |it| it <= 1000.0);
+    verdict("seconds to reach all (0.5)", time.as_secs_f64(), |it| {
+        it <= 0.5
+    });
+    verdict("times the bytes for one (1)", for_all / for_one, |it| {
+        it <= 1.0
+    });
+}

@@ -1,0 +1,173 @@
+//! Produce: its rate in batches, and how soon a record is at a consumer.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use rdkafka::{
+    Message,
+    producer::{BaseRecord, Producer},
+};
+use tokio::task::block_in_place;
+
+use crate::{
+    backlog::{ack, native_consumer, native_producer, next_batch, send, subscribe, value},
+    figures::{figure, heading, verdict},
+    support::{v1::producer_service_client::ProducerServiceClient, *},
+};
+
+const ROUNDS: usize = 5;
+const RECORDS: usize = 2_000_000;
+const BATCH: usize = 1000;
+const CALLS_AT_ONCE: usize = 16;
+const PACED_RECORDS: usize = 4000;
+/// Left out, while the consumer finds its place.
+const WARM_UP: usize = 1000;
+
+pub async fn in_batches(kafka: &Kafka) {
+    heading("Producing 100 B to 6 partitions, in millions a second");
+    let (server, value) = (Server::start(kafka).await, Bytes::from(vec![b'x'; 100]));
+    let rate = |began: Instant| RECORDS as f64 / began.elapsed().as_secs_f64() / 1e6;
+    let (mut native, mut ours) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let (topic, producer) = (unique("produced"), native_producer(kafka));
+        kafka.create(&topic, 6).await;
+        producer
+            .client()
+            .fetch_metadata(Some(&topic), PATIENCE)
+            .unwrap();
+        let began = Instant::now();
+        block_in_place(|| {
+            (0..RECORDS).for_each(|_| send(&producer, BaseRecord::to(&topic).payload(&value[..])));
+            while producer.in_flight_count() > 0 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
+        native.push(rate(began));
+
+        let record = v1::NewRecord {
+            value: Some(v1::new_record::Value::ValueBytes(value.clone())),
+            ..Default::default()
+        };
+        let request = v1::ProduceRequest {
+            topic: topic.clone(),
+            records: vec![record; BATCH],
+        };
+        let (client, began) = (ProducerServiceClient::new(server.channel()), Instant::now());
+        let calls =
+            stream::iter(0..RECORDS / BATCH).for_each_concurrent(CALLS_AT_ONCE, async |_| {
+                let results = client
+                    .clone()
+                    .produce(request.clone())
+                    .await
+                    .unwrap()
+                    .into_inner()
+                    .results;
+                assert!(results.len() == BATCH && results.iter().all(|it| it.problem.is_none()));
+            });
+        calls.await;
+        ours.push(rate(began));
+        let end = |partition| {
+            producer
+                .client()
+                .fetch_watermarks(&topic, partition, PATIENCE)
+                .unwrap()
+                .1
+        };
+        assert_eq!((0..6).map(end).sum::<i64>(), 2 * RECORDS as i64);
+        kafka.delete(&topic).await;
+    }
+    let native = figure("baseline: rdkafka, idempotent with acks=all", native);
+    let ours = figure(
+        &format!("{CALLS_AT_ONCE} calls at once, of {BATCH} records"),
+        ours,
+    );
+    verdict("of rdkafka's rate (0.6)", ours / native, |it| it >= 0.6);
+}
+
+/// A native producer writes 1,000 records a second, each with the time at which it was sent.
+pub async fn to_receive(kafka: &Kafka) {
+    heading("Produce to receive at 1,000 a second, in ms");
+    let server = Server::start(kafka).await;
+    let mut rounds = [(); 3].map(|()| (Vec::new(), Vec::new()));
+    for _ in 0..ROUNDS {
+        for (way, (medians, tails)) in rounds.iter_mut().enumerate() {
+            let mut delays = paced(kafka, &server, way).await.split_off(WARM_UP);
+            delays.sort_by(f64::total_cmp);
+            medians.push(delays[delays.len() / 2]);
+            tails.push(delays[delays.len() * 99 / 100]);
+        }
+    }
+    let names = ["baseline: rdkafka", "a session in a group", "a listener"];
+    let figures = names.iter().zip(rounds).map(|(name, (medians, tails))| {
+        (
+            figure(&format!("{name}, median"), medians),
+            figure("  p99", tails),
+        )
+    });
+    let figures = Vec::from_iter(figures);
+    for (name, ours) in names.iter().zip(&figures).skip(1) {
+        verdict(
+            &format!("{name}, more at the median (0.5)"),
+            ours.0 - figures[0].0,
+            |it| it <= 0.5,
+        );
+        verdict(
+            &format!("{name}, more at p99 (2)"),
+            ours.1 - figures[0].1,
+            |it| it <= 2.0,
+        );
+    }
+}
+
+async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
+    let (topic, began) = (unique("paced"), Instant::now());
+    kafka.create(&topic, 1).await;
+    let mut config = rdkafka::ClientConfig::new();
+    config
+        .set("bootstrap.servers", &kafka.address)
+        .set("linger.ms", "0");
+    let (producer, name) = (
+        config.set("socket.nagle.disable", "true").create().unwrap(),
+        topic.clone(),
+    );
+    let writer = std::thread::spawn(move || {
+        let start = Instant::now();
+        for index in 0..PACED_RECORDS as u64 {
+            std::thread::sleep(Duration::from_millis(index).saturating_sub(start.elapsed()));
+            let sent = began.elapsed().as_secs_f64().to_be_bytes();
+            send(&producer, BaseRecord::to(&name).payload(&sent[..]));
+        }
+        producer.flush(PATIENCE).unwrap();
+    });
+    let delay = move |sent: &[u8]| {
+        (began.elapsed().as_secs_f64() - f64::from_be_bytes(sent.try_into().unwrap())) * 1000.0
+    };
+    let delays = if way == 0 {
+        let consumer = native_consumer(kafka, &topic);
+        let next = |_| delay(consumer.poll(PATIENCE).unwrap().unwrap().payload().unwrap());
+        block_in_place(|| (0..PACED_RECORDS).map(next).collect())
+    } else {
+        let open = of_topic(&topic).at_earliest();
+        let open = if way == 1 {
+            open.in_group(&unique("group"))
+        } else {
+            open
+        };
+        let (commands, mut events) = subscribe(server, open).await;
+        let receive = async move {
+            let mut delays = Vec::new();
+            while delays.len() < PACED_RECORDS {
+                let batch = next_batch(&mut events).await;
+                delays.extend(batch.records.iter().map(|it| delay(value(it))));
+                if way == 1 {
+                    ack(&commands, &batch).await;
+                }
+            }
+            delays
+        };
+        tokio::spawn(receive).await.unwrap()
+    };
+    writer.join().unwrap();
+    delays
+}

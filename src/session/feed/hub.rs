@@ -1,0 +1,181 @@
+//! The shared reader: one thread and one fetch, for every listener that is at a partition's end.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Mutex},
+};
+
+use tokio::{runtime, sync::watch, task::spawn_blocking};
+use tokio_util::sync::CancellationToken;
+
+use super::tails::Tails;
+use crate::{
+    kafka::{self, Bell, Reader, Settings},
+    model::{Isolation, TopicId, TopicName},
+    sync::lock,
+    topics::{View, Watcher},
+};
+
+const BYTES_PER_POLL: usize = 512 * 1024;
+
+#[derive(Clone)]
+pub struct Hub {
+    tails: Arc<Mutex<Tails>>,
+    /// The reader's.
+    bell: Bell,
+}
+
+/// One for each isolation level.
+pub struct Hubs([Hub; 2]);
+
+impl Hubs {
+    /// Their threads end with `shutdown`.
+    pub fn start(
+        settings: &Settings,
+        watcher: &Watcher,
+        buffer_bytes: usize,
+        shutdown: &CancellationToken,
+    ) -> io::Result<Self> {
+        let start = |isolation| {
+            let hub = Hub {
+                tails: Arc::new(Mutex::new(Tails::new(buffer_bytes))),
+                bell: Bell::default(),
+            };
+            let pump = Pump {
+                hub: hub.clone(),
+                settings: settings.clone(),
+                watcher: watcher.clone(),
+                isolation,
+                reader: None,
+                known: HashMap::new(),
+                view: None,
+            };
+            let (runtime, work) = (
+                runtime::Handle::current(),
+                shutdown.clone().run_until_cancelled_owned(pump.run()),
+            );
+            std::thread::Builder::new()
+                .name("shared-reader".into())
+                .spawn(move || runtime.block_on(work))?;
+            io::Result::Ok(hub)
+        };
+        Ok(Self([
+            start(Isolation::ReadCommitted)?,
+            start(Isolation::ReadUncommitted)?,
+        ]))
+    }
+
+    pub fn of(&self, isolation: Isolation) -> Hub {
+        self.0[usize::from(isolation == Isolation::ReadUncommitted)].clone()
+    }
+}
+
+impl Hub {
+    /// Afterwards it wakes whoever the work concerns.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Tails) -> T) -> T {
+        let mut tails = lock(&self.tails);
+        let outcome = work(&mut tails);
+        let (bells, has_changes) = (tails.take_bells(), tails.has_changes());
+        drop(tails);
+        bells
+            .iter()
+            .chain(has_changes.then_some(&self.bell))
+            .for_each(|it| it.notify_one());
+        outcome
+    }
+}
+
+struct Pump {
+    hub: Hub,
+    settings: Settings,
+    watcher: Watcher,
+    isolation: Isolation,
+    /// Only while somebody listens.
+    reader: Option<Reader>,
+    /// Every topic that the reader has read, as librdkafka remembers it.
+    known: HashMap<TopicName, Option<TopicId>>,
+    view: Option<watch::Receiver<View>>,
+}
+
+impl Pump {
+    async fn run(mut self) {
+        loop {
+            let changed = async { self.view.as_mut()?.changed().await.ok() };
+            let is_busy = self.reader.as_ref().is_some_and(|it| !it.is_drained());
+            tokio::select! {
+                biased;
+                Some(()) = changed => self.follow_cluster(),
+                () = tokio::task::yield_now(), if is_busy => {}
+                () = self.hub.bell.notified() => {}
+            }
+            if let Err(error) = self.steer() {
+                tracing::warn!(cause = error.message, "the shared reader failed");
+                self.hub.with(|tails| tails.close_unless(|_, _| false));
+                self.discard_reader();
+            }
+            let Some(reader) = &mut self.reader else {
+                continue;
+            };
+            let events = reader.poll(BYTES_PER_POLL);
+            if reader.is_spent() {
+                self.watcher.eventually_fresh().await;
+                self.follow_cluster();
+                self.discard_reader();
+            } else if !events.is_empty() {
+                self.hub
+                    .with(|tails| events.into_iter().for_each(|it| tails.hear(it)));
+            }
+        }
+    }
+
+    /// Old leader epochs could stall a new topic of the same name, so that takes a new reader.
+    fn follow_cluster(&mut self) {
+        let catalog = self.watcher.current();
+        self.hub
+            .with(|tails| tails.close_unless(|it, id| catalog.has(&it.topic, id)));
+        if !self.known.iter().all(|(name, id)| catalog.has(name, *id)) {
+            self.discard_reader();
+        }
+    }
+
+    fn discard_reader(&mut self) {
+        self.known.clear();
+        if let Some(reader) = self.reader.take() {
+            spawn_blocking(move || drop(reader));
+        }
+        self.hub.with(Tails::fetch_again);
+    }
+
+    fn steer(&mut self) -> Result<(), kafka::Error> {
+        if !lock(&self.hub.tails).has_changes() {
+            return Ok(());
+        }
+        self.view.get_or_insert_with(|| self.watcher.follow());
+        self.follow_cluster();
+        let (changes, is_idle) = self.hub.with(|tails| {
+            let changes = tails.take_changes();
+            let started = changes.iter().filter(|(_, cursor)| cursor.is_some());
+            self.known
+                .extend(started.map(|(it, _)| (it.topic.clone(), tails.topic_id(it))));
+            (changes, tails.is_empty())
+        });
+        if is_idle {
+            self.view = None;
+            self.discard_reader();
+            return Ok(());
+        }
+        let (settings, bell) = (&self.settings, self.hub.bell.clone());
+        let reader = match &mut self.reader {
+            Some(reader) => reader,
+            none => none.insert(Reader::new(
+                settings,
+                None,
+                "topicwire-shared",
+                self.isolation,
+                bell,
+            )?),
+        };
+        reader.steer(&changes)
+    }
+}

@@ -1,0 +1,199 @@
+//! Which reader each of a session's partitions comes from, and the hand-overs. Does no I/O.
+//!
+//! A partition has one cursor, which moves with it, so no record is missed or given twice.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::tails::{ListenerId, News, Tails};
+use crate::{
+    kafka::ReaderEvent,
+    model::{Cursor, Partition, TopicId, TopicName},
+    session::Start,
+};
+
+/// A session that begins this close to the end may start the shared reader, as when all listeners
+/// find a new topic with its first records.
+const NEAR_END: i64 = 256;
+
+/// The shared buffer, and this session's name in it.
+pub type Sharing<'a> = Option<(&'a mut Tails, ListenerId)>;
+
+#[derive(Default)]
+pub struct Routes {
+    shared: HashSet<Partition>,
+    own: HashMap<Partition, Cursor>,
+    /// For a reader of the session's own.
+    waiting: BTreeMap<Partition, Cursor>,
+    /// Whether there is such a reader, and what it has yet to be told.
+    changes: Option<HashMap<Partition, Option<Cursor>>>,
+    /// The machine's wishes, until [`Routes::settle`].
+    wishes: BTreeMap<Partition, Option<Cursor>>,
+    /// The ends of partitions that were placed a moment ago.
+    fresh_ends: HashMap<Partition, i64>,
+    topic_ids: HashMap<TopicName, Option<TopicId>>,
+}
+
+impl Routes {
+    pub fn assigned(&mut self, starts: &[Start]) {
+        for start in starts {
+            self.topic_ids
+                .insert(start.partition.topic.clone(), start.topic_id);
+            self.fresh_ends.insert(start.partition.clone(), start.end);
+        }
+    }
+
+    pub fn steer(&mut self, partition: Partition, cursor: Option<Cursor>) {
+        self.wishes.insert(partition, cursor);
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.wishes.is_empty() && self.fresh_ends.is_empty()
+    }
+
+    /// Gives each partition that was steered its route.
+    pub fn settle(&mut self, mut sharing: Sharing) {
+        let fresh_ends = std::mem::take(&mut self.fresh_ends);
+        for (partition, cursor) in std::mem::take(&mut self.wishes) {
+            self.waiting.remove(&partition);
+            self.stop_own(&partition);
+            // Leaving first would close a tail that has no other listener.
+            let was_shared = self.shared.remove(&partition);
+            let is_near_end = |cursor: Cursor| {
+                (fresh_ends.get(&partition)).is_some_and(|end| end - cursor.offset <= NEAR_END)
+            };
+            if cursor.is_some_and(|it| self.share(&mut sharing, &partition, it, is_near_end(it))) {
+                continue;
+            } else if let Some((tails, id)) = sharing.as_mut().filter(|_| was_shared) {
+                tails.leave(*id, &partition);
+            }
+            match (cursor, &mut self.changes) {
+                (None, _) => {}
+                (Some(cursor), None) => drop(self.waiting.insert(partition, cursor)),
+                (Some(cursor), Some(changes)) => {
+                    changes.insert(partition.clone(), Some(cursor));
+                    self.own.insert(partition, cursor);
+                }
+            }
+        }
+    }
+
+    /// Returns the events for the machine, and how many partitions were ousted.
+    pub fn read_shared(
+        &mut self,
+        tails: &mut Tails,
+        id: ListenerId,
+        budget: usize,
+    ) -> (Vec<ReaderEvent>, u64) {
+        let (mut events, mut ousted) = (Vec::new(), 0);
+        for news in tails.read(id, budget) {
+            match news {
+                News::Read(event) => events.push(event),
+                News::Ousted(partition, cursor) => {
+                    self.shared.remove(&partition);
+                    self.waiting.insert(partition, cursor);
+                    ousted += 1;
+                }
+            }
+        }
+        (events, ousted)
+    }
+
+    /// Takes note of what the session's own reader gave. Returns the partitions at their ends.
+    pub fn passed(&mut self, events: &[ReaderEvent]) -> Vec<Partition> {
+        let mut at_end = HashSet::new();
+        for event in events {
+            let partition = event.partition();
+            let Some(cursor) = self.own.get_mut(partition) else {
+                continue;
+            };
+            let next = match event {
+                ReaderEvent::Records(_, records) => records.last().map(|it| it.next()),
+                ReaderEvent::Reached(_, end) => Some(Cursor::at(*end)),
+                _ => None,
+            };
+            *cursor = next
+                .filter(|it| it.offset > cursor.offset)
+                .unwrap_or(*cursor);
+            match event {
+                ReaderEvent::Reached(..) => at_end.insert(partition),
+                _ => at_end.remove(partition),
+            };
+        }
+        at_end.into_iter().cloned().collect()
+    }
+
+    /// Hands these to the shared reader, where it can take them. Returns how many it took.
+    pub fn rejoin(&mut self, mut sharing: Sharing, at_end: &[Partition]) -> u64 {
+        let mut count = 0;
+        for partition in at_end {
+            if let Some(&cursor) = self.own.get(partition)
+                && self.share(&mut sharing, partition, cursor, true)
+            {
+                self.stop_own(partition);
+                count += 1;
+            }
+        }
+        count
+    }
+
+    pub fn leave_all(&mut self, tails: &mut Tails, id: ListenerId) {
+        self.shared.drain().for_each(|it| tails.leave(id, &it));
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub fn uses_own(&self) -> bool {
+        !self.own.is_empty()
+    }
+
+    /// The session has a reader of its own, which takes all that waits.
+    pub fn attach(&mut self) {
+        let changes = self.changes.get_or_insert_default();
+        changes.extend(self.waiting.iter().map(|(it, &at)| (it.clone(), Some(at))));
+        self.own.extend(std::mem::take(&mut self.waiting));
+    }
+
+    /// That reader is gone, with all that it had fetched and not given.
+    pub fn detach(&mut self) {
+        self.changes = None;
+        self.waiting.extend(self.own.drain());
+    }
+
+    /// For that reader.
+    pub fn take_changes(&mut self) -> HashMap<Partition, Option<Cursor>> {
+        self.changes
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
+    /// Forgets topics that are gone, and says whether there were any.
+    pub fn forget_topics_unless(&mut self, exists: impl Fn(&str, Option<TopicId>) -> bool) -> bool {
+        let before = self.topic_ids.len();
+        self.topic_ids.retain(|name, id| exists(name, *id));
+        self.topic_ids.len() < before
+    }
+
+    fn share(
+        &mut self,
+        sharing: &mut Sharing,
+        partition: &Partition,
+        cursor: Cursor,
+        is_near_end: bool,
+    ) -> bool {
+        let (Some((tails, id)), Some(&topic_id)) = (sharing, self.topic_ids.get(&partition.topic))
+        else {
+            return false;
+        };
+        tails.join(*id, (partition, topic_id), cursor, is_near_end)
+            && self.shared.insert(partition.clone())
+    }
+
+    fn stop_own(&mut self, partition: &Partition) {
+        if let (Some(_), Some(changes)) = (self.own.remove(partition), &mut self.changes) {
+            changes.insert(partition.clone(), None);
+        }
+    }
+}
