@@ -1,11 +1,11 @@
 export PATH := $(PATH):$(CURDIR)/.local/tools/bin:$(CURDIR)/.local/prometheus/usr/bin
 
-SCRIPTS := .ci/run $(wildcard deploy/local/*.sh scripts/*.sh)
+SCRIPTS := .ci/run $(wildcard deploy/local/*.sh examples/*.sh scripts/*.sh)
 
 # The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
 OLD_KAFKAS := 3.9.1 2.8.2
 
-.PHONY: run test lint bench chaos tools
+.PHONY: run test lint bench chaos reference tools
 
 ## Start a local Kafka and the server. Ctrl-C stops both.
 run:
@@ -24,6 +24,9 @@ lint: tools
 	javac -encoding UTF-8 -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
 	env promtool check rules deploy/prometheus/alerts.yml
 	env promtool test rules deploy/prometheus/alerts_test.yml
+	env promtool check config deploy/prometheus/prometheus.yml
+	env helm lint --quiet --strict deploy/helm -f deploy/helm/ci/secured-values.yaml
+	$(MAKE) -j2 -C examples lint
 	cargo deny --locked check --hide-inclusion-graph licenses sources
 	cargo clippy --locked --all-targets -- -D warnings
 
@@ -38,6 +41,10 @@ DURATION ?= 60
 chaos:
 	CHAOS_SEED=$(SEED) CHAOS_SEEDS=$(SEEDS) CHAOS_SECONDS=$(DURATION) \
 		cargo test --locked --test kafka every_promise_holds_under_faults -- --nocapture
+
+## Write docs/api.md from proto/.
+reference:
+	WRITE_REFERENCE=1 cargo test --locked --test kafka the_api_reference
 
 tools:
 	@deploy/local/kafka.sh libs >/dev/null

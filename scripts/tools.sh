@@ -36,8 +36,10 @@ if ! { command -v prometheus && command -v promtool; } >/dev/null; then
 fi
 
 missing=()
-for package in buf=1.66.0 cargo-deny=0.19.0 grpcurl=1.9.3 shellcheck=0.11.0; do
-  command -v "${package%=*}" >/dev/null || missing+=("$package")
+for package in buf=1.66.0 cargo-deny=0.19.0 docker-compose=5.5.1 grpcurl=1.9.3 kubernetes-helm=4.2.0 \
+  shellcheck=0.11.0; do
+  program=${package%=*}
+  command -v "${program#kubernetes-}" >/dev/null || missing+=("$package")
 done
 ((${#missing[@]})) || exit 0
 

@@ -1,21 +1,36 @@
 //! A gRPC control plane for Kafka consumers.
 //!
-//! The library is the generated [`api`] and the binary's entry point. The rest is private.
+//! The library is the generated [`api`]. With `default-features = false`, nothing else is built.
 
+#[cfg(feature = "server")]
 mod access;
+#[cfg(feature = "server")]
 mod cli;
+#[cfg(feature = "server")]
 mod crypto;
+#[cfg(feature = "server")]
 mod files;
+#[cfg(feature = "server")]
 mod groups;
+#[cfg(feature = "server")]
 mod grpc;
+#[cfg(feature = "server")]
 mod kafka;
+#[cfg(feature = "server")]
 mod lag;
+#[cfg(feature = "server")]
 mod model;
+#[cfg(feature = "server")]
 mod server;
+#[cfg(feature = "server")]
 mod session;
+#[cfg(feature = "server")]
 mod sync;
+#[cfg(feature = "server")]
 mod telemetry;
+#[cfg(feature = "server")]
 mod topics;
+#[cfg(feature = "server")]
 mod web;
 
 /// The gRPC API: messages, clients and server traits.
@@ -27,4 +42,6 @@ pub mod api {
     }
 }
 
+#[cfg(feature = "server")]
+#[doc(hidden)]
 pub use cli::main;

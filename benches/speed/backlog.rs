@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use rdkafka::{
     ClientConfig, Message,
     consumer::{BaseConsumer, Consumer},
+    message::BorrowedMessage,
     producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer},
 };
 use tokio::{sync::mpsc, task::block_in_place};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Streaming, transport::Channel};
 
 use crate::support::{
     v1::{consumed_record::Value, consumer_service_client::ConsumerServiceClient},
@@ -49,6 +50,14 @@ pub fn native_consumer(kafka: &Kafka, topic: &str) -> BaseConsumer {
     consumer
 }
 
+/// A poll also returns nothing after a rebalance.
+pub fn receive(consumer: &BaseConsumer) -> BorrowedMessage<'_> {
+    (0..10)
+        .find_map(|_| consumer.poll(PATIENCE))
+        .unwrap()
+        .unwrap()
+}
+
 /// Waits for room in the producer's queue.
 pub fn send(producer: &ThreadedProducer<DefaultProducerContext>, mut record: BaseRecord<(), [u8]>) {
     while let Err((_, refused)) = producer.send(record) {
@@ -65,11 +74,15 @@ pub async fn subscribe(
     open: v1::Open,
 ) -> (Commands, Streaming<v1::SubscribeResponse>) {
     let (commands, outbound) = mpsc::channel(64);
+    // A client that asks for a large window asks for large HTTP/2 frames too, as the manual says.
+    let frame_bytes = open.window.filter(|it| it.max_records > 0).map(|_| 1 << 20);
+    let endpoint = Channel::from_shared(format!("http://{}", server.address)).unwrap();
     commands
         .send(request(Command::Open(open), ""))
         .await
         .unwrap();
-    let mut client = ConsumerServiceClient::new(server.channel());
+    let mut client =
+        ConsumerServiceClient::new(endpoint.max_frame_size(frame_bytes).connect_lazy());
     (
         commands,
         client
@@ -163,7 +176,7 @@ impl<'a> Backlog<'a> {
         let (consumer, mut tally) = (native_consumer(self.kafka, &self.topic), self.tally());
         block_in_place(|| {
             while tally.left > 0 {
-                let message = consumer.poll(PATIENCE).unwrap().unwrap();
+                let message = receive(&consumer);
                 assert_eq!(message.payload_len(), self.size);
                 tally.take(message.partition(), message.offset());
             }

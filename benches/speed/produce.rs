@@ -11,7 +11,7 @@ use rdkafka::{
 use tokio::task::block_in_place;
 
 use crate::{
-    backlog::{ack, native_consumer, native_producer, next_batch, send, subscribe, value},
+    backlog::{ack, native_consumer, native_producer, next_batch, receive, send, subscribe, value},
     figures::{figure, heading, verdict},
     support::{v1::producer_service_client::ProducerServiceClient, *},
 };
@@ -145,7 +145,7 @@ async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
     };
     let delays = if way == 0 {
         let consumer = native_consumer(kafka, &topic);
-        let next = |_| delay(consumer.poll(PATIENCE).unwrap().unwrap().payload().unwrap());
+        let next = |_| delay(receive(&consumer).payload().unwrap());
         block_in_place(|| (0..PACED_RECORDS).map(next).collect())
     } else {
         let open = of_topic(&topic).at_earliest();

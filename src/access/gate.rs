@@ -114,7 +114,7 @@ impl Credentials {
     pub(super) fn refuse(&self, caller: Option<&str>, problem: Problem) -> Problem {
         let (reason, cause) = (problem.reason.name(), &problem.message);
         tracing::warn!(target: AUDIT, caller, peer = self.peer, method = self.method, reason, cause, "denied");
-        telemetry::DENIALS.with_label_values(&[reason]).inc();
+        telemetry::DENIALS.add_to(reason, 1);
         problem
     }
 }

@@ -16,6 +16,8 @@ use tonic::{
 use crate::files::Files;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// With HTTP/2's default, a batch costs a system call for each 16 KiB.
+const FRAME_BYTES: u32 = 1 << 20;
 
 pub type Channel = InterceptedService<transport::Channel, Bearer>;
 
@@ -98,6 +100,7 @@ pub async fn connect(
         if tls.is_some() { "https" } else { "http" }
     ))
     .map_err(|_| malformed())?
+    .max_frame_size(FRAME_BYTES)
     .connect_timeout(PATIENCE)
     .http2_keep_alive_interval(PATIENCE)
     .keep_alive_timeout(PATIENCE);

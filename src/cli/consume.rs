@@ -137,6 +137,9 @@ impl Consumer {
                 Some(Some(Event::Batch(batch))) => {
                     let text = self.printer.render(&batch);
                     let written = async {
+                        if text.is_empty() {
+                            return Ok(());
+                        }
                         stdout.write_all(text.as_bytes()).await?;
                         stdout.flush().await
                     };

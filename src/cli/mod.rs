@@ -15,9 +15,12 @@ mod subscription;
 mod token;
 mod topics;
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use connection::{Credentials, Server};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -49,6 +52,8 @@ enum Command {
     Check(check::Options),
     /// Make a bearer token, and store its hash
     Token(token::Options),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Print records, and ack each once it is written out
     Consume(Call<consume::Options>),
     /// Send each line of standard input as a record
@@ -109,6 +114,11 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     let outcome = match cli.command {
         Command::Serve(options) => server::serve(options, interruption()?).await,
         Command::Check(options) => return check::run(options).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "topicwire", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
         Command::Token(options) => token::run(options),
         Command::Consume(it) => consume::run(&at(it.credentials), it.options).await,
         Command::Produce(it) => produce::run(&at(it.credentials), it.options).await,

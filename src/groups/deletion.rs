@@ -7,20 +7,19 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 
-use super::{Groups, PATIENCE, examine::not_found, patience::patiently, receipt};
+use super::{
+    Groups, PATIENCE,
+    examine::{examine, not_found},
+    patience::{for_many, patiently},
+    receipt,
+};
 use crate::{
     kafka::{Admin, Fault},
     model::{Filter, GroupState, Problem, Reason, StoredOffsets, show_span},
 };
 
-/// Leaves room for the sessions' own admin calls.
-pub(super) const AT_ONCE: usize = 128;
 const PATTERN_MIN_IDLE: Duration = Duration::from_secs(600);
 const WAIT_PAUSE: Duration = Duration::from_millis(500);
 
@@ -107,8 +106,7 @@ impl Groups {
         let mut verdicts = BTreeMap::new();
         loop {
             let candidate = |id: String| {
-                let at = listing.groups.binary_search_by(|group| group.id.cmp(&id));
-                let state = at.ok().map(|at| listing.groups[at].state);
+                let state = listing.find(&id).map(|it| it.state);
                 let proof = Proof::Idle(deletion.min_idle_for(&id));
                 Candidate { id, state, proof }
             };
@@ -145,22 +143,14 @@ impl Groups {
     ) -> Vec<(String, Verdict)> {
         let soon = deadline.min(Instant::now() + PATIENCE / 10);
         let admin = &self.admin.routed(candidates.len(), soon).await;
-        let last_answer = &watch::Sender::new(Instant::now());
-        let judge = |candidate: Candidate| async move {
-            let deadline = deadline.min(*last_answer.borrow() + PATIENCE);
+        let ids = Vec::from_iter(candidates.iter().map(|it| it.id.clone()));
+        let judge = |candidate: Candidate, deadline| async move {
             let was_sent = AtomicBool::new(false);
             let attempt = |deadline| self.attempt(admin, &candidate, manner, &was_sent, deadline);
-            let verdict = patiently(deadline, attempt).await;
-            if !fails_as(&verdict, Reason::KafkaUnavailable) {
-                last_answer.send_replace(Instant::now());
-            }
-            (candidate.id, verdict)
+            patiently(deadline, attempt).await
         };
-        stream::iter(candidates)
-            .map(judge)
-            .buffer_unordered(AT_ONCE)
-            .collect()
-            .await
+        let verdicts = for_many(candidates, (PATIENCE, deadline), judge).await;
+        ids.into_iter().zip(verdicts).collect()
     }
 
     async fn attempt(
@@ -175,18 +165,23 @@ impl Groups {
         let occupied = || Reason::GroupHasMembers.because(format!("group {id:?} has members"));
         // After a request whose answer was lost, the group may be gone by our own doing.
         let is_repeat = was_sent.load(Relaxed);
-        match candidate
-            .state
-            .filter(|&state| state != GroupState::Unknown && !is_repeat)
-        {
-            Some(state) if state.is_vacant() => {}
-            Some(_) => return Err(occupied()),
-            None => match admin.describe_group(id, deadline).await?.state {
-                GroupState::Dead if is_repeat => return Ok(()),
-                GroupState::Dead => return Err(not_found(id)),
-                GroupState::Empty => {}
-                _ => return Err(occupied()),
-            },
+        let state = match candidate.state {
+            Some(state) if state != GroupState::Unknown && !is_repeat => state,
+            listed => {
+                let description = match listed {
+                    Some(_) => examine(admin, id, deadline).await?.description,
+                    // It is no consumer group, so librdkafka reads no member's bytes.
+                    None => admin.describe_group(id, deadline).await?,
+                };
+                match description.state {
+                    GroupState::Dead if is_repeat => return Ok(()),
+                    GroupState::Dead => return Err(not_found(id)),
+                    state => state,
+                }
+            }
+        };
+        if !state.is_vacant() {
+            return Err(occupied());
         }
         let offsets = match admin.committed(id, None, deadline).await {
             Err(error) if error.fault == Fault::OpenTransaction => {

@@ -25,6 +25,18 @@ pub struct Listing {
     pub problems: Vec<Problem>,
 }
 
+impl Listing {
+    pub fn find(&self, id: &str) -> Option<&ListedGroup> {
+        let at = self.groups.binary_search_by(|it| it.id.as_str().cmp(id));
+        self.groups.get(at.ok()?)
+    }
+
+    /// Set if a broker's groups are missing.
+    pub fn gap(&self) -> Option<&Problem> {
+        self.problems.last()
+    }
+}
+
 pub struct Summary {
     pub group: ListedGroup,
     pub broadcast: bool,

@@ -19,10 +19,10 @@ use std::sync::Arc;
 pub use deletion::{Deletion, Verdict};
 pub use entry::{Seeding, assignor_conflict, check_usable, choose_assignor, has_members, seed};
 pub use examine::{Examined, not_found};
-pub use inspect::{Details, Summary};
+pub use inspect::{Details, Listing, Summary};
 pub use metadata::CommitMetadata;
 pub use offsets::offsets_at;
-pub use patience::{PATIENCE, patiently};
+pub use patience::{PATIENCE, for_many, patiently};
 pub use reset::{Change, Scope, Target};
 pub use sweep::{Rule, Sweeper, Sweeping};
 

@@ -2,7 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout_at};
+use futures_util::{StreamExt, stream};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout_at},
+};
 
 use crate::{
     model::{Problem, Reason},
@@ -11,6 +15,9 @@ use crate::{
 
 /// How long a call waits for an answer from Kafka, unless its caller allows less.
 pub const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Leaves room for the sessions' own admin calls.
+pub(super) const AT_ONCE: usize = 128;
 
 /// Gives each attempt a deadline of its own, since one that hangs may do well on a new handle.
 pub async fn patiently<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
@@ -32,6 +39,30 @@ pub async fn patiently<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
             allowance *= 2;
         }
     }
+}
+
+/// Works on many groups at once, and gives their outcomes in order. It gives up on the rest once
+/// Kafka has answered for none of them in `patience`.
+pub async fn for_many<I, T, F: Future<Output = Result<T, Problem>>>(
+    groups: impl IntoIterator<Item = I>,
+    (patience, deadline): (Duration, Instant),
+    mut work: impl FnMut(I, Instant) -> F,
+) -> Vec<Result<T, Problem>> {
+    let last_answer = &watch::Sender::new(Instant::now());
+    let begin = |(at, group)| {
+        let outcome = work(group, deadline.min(*last_answer.borrow() + patience));
+        async move {
+            let outcome = outcome.await;
+            if !(outcome.as_ref()).is_err_and(|it| it.reason == Reason::KafkaUnavailable) {
+                last_answer.send_replace(Instant::now());
+            }
+            (at, outcome)
+        }
+    };
+    let all = stream::iter(groups.into_iter().enumerate()).map(begin);
+    let mut all: Vec<(usize, _)> = all.buffer_unordered(AT_ONCE).collect().await;
+    all.sort_unstable_by_key(|(at, _)| *at);
+    all.into_iter().map(|(_, outcome)| outcome).collect()
 }
 
 pub async fn topics(watcher: &Watcher, deadline: Instant) -> Result<Arc<Catalog>, Problem> {

@@ -13,6 +13,7 @@ use crate::{
     },
     kafka::{Produced, Producer},
     model::{Header, NewRecord, Problem, Reason, Topic, limits, topic_name},
+    telemetry::spans::Sending,
     topics::{Catalog, Watcher},
 };
 
@@ -27,6 +28,7 @@ impl ProducerService for ProducerApi {
         &self,
         request: Request<v1::ProduceRequest>,
     ) -> Result<Response<v1::ProduceResponse>, Status> {
+        let trace = request.extensions().get().cloned().unwrap_or_default();
         let (caller, request) = (caller(&request)?, request.into_inner());
         let name = topic_name("topic", &request.topic)?;
         caller.require(Action::Produce, Kind::Topic, &name)?;
@@ -36,9 +38,15 @@ impl ProducerService for ProducerApi {
             return Err(Problem::invalid("records", "at least one is required").into());
         }
         let records = request.records.into_iter().enumerate().map(record);
-        let records = records.collect::<Result<Vec<_>, _>>()?;
+        let mut records = records.collect::<Result<Vec<_>, _>>()?;
         let topic = self.find(&name, &records).await?;
-        let outcomes = (self.producer.produce(topic, records).await).map_err(Problem::from)?;
+        let sending = Sending::begin(&trace, &name, &mut records);
+        let outcomes = self.producer.produce(topic, records).await;
+        let failure = outcomes
+            .as_ref()
+            .map_or_else(Some, |all| all.iter().find_map(Produced::error));
+        sending.end(failure.map(|it| Problem::from(it.clone()).reason.name()));
+        let outcomes = outcomes.map_err(Problem::from)?;
         if let Some(problem) = total_failure(&outcomes) {
             return Err(problem.into());
         }

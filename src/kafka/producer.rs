@@ -33,6 +33,38 @@ pub enum Produced {
     },
 }
 
+impl Produced {
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Written { .. } => None,
+            Self::Failed { error, .. } => Some(error),
+        }
+    }
+}
+
+/// The outcomes of one call. They are sent when the last of its records lets go of it.
+struct Call {
+    outcomes: Mutex<Vec<Option<Produced>>>,
+    reply: Option<oneshot::Sender<Vec<Option<Produced>>>>,
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let outcomes = std::mem::take(&mut *lock(&self.outcomes));
+        // The caller may have stopped waiting.
+        self.reply.take().map(|reply| reply.send(outcomes));
+    }
+}
+
+/// A call, and one record's place in it.
+struct Ticket(Arc<Call>, usize);
+
+impl Ticket {
+    fn settle(self, outcome: Produced) {
+        lock(&self.0.outcomes)[self.1] = Some(outcome);
+    }
+}
+
 struct Reports;
 
 impl ClientContext for Reports {
@@ -46,9 +78,9 @@ impl ClientContext for Reports {
 }
 
 impl ProducerContext for Reports {
-    type DeliveryOpaque = Box<oneshot::Sender<Produced>>;
+    type DeliveryOpaque = Box<Ticket>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, reply: Self::DeliveryOpaque) {
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Self::DeliveryOpaque) {
         let produced = match result {
             Ok(message) => Produced::Written {
                 partition: message.partition(),
@@ -59,8 +91,7 @@ impl ProducerContext for Reports {
                 maybe_written: super::ffi::may_be_stored(message),
             },
         };
-        // The caller may have stopped waiting.
-        reply.send(produced).ok();
+        ticket.settle(produced);
     }
 }
 
@@ -102,22 +133,31 @@ impl Producer {
         topic: Topic,
         records: Vec<NewRecord>,
     ) -> Result<Vec<Produced>, Error> {
-        let producer = self.clone();
+        let (producer, (reply, answer)) = (self.clone(), oneshot::channel());
+        let outcomes = Mutex::new(records.iter().map(|_| None).collect());
+        let call = Arc::new(Call {
+            outcomes,
+            reply: Some(reply),
+        });
         let queued = spawn_blocking(move || {
             let handle = producer.handle_for(&topic)?;
-            let reports = handle.0.iter().flat_map(|p| enqueue(p, &topic, &records));
-            Ok::<_, Error>((reports.collect::<Vec<_>>(), handle))
+            handle
+                .0
+                .iter()
+                .for_each(|it| enqueue(it, &topic, &records, &call));
+            Ok::<_, Error>(handle)
         });
         let interrupted = || Fault::Passing.because("the producer was interrupted");
-        let (reports, _keep_alive) = queued.await.map_err(|_| interrupted())??;
-        let mut outcomes = Vec::with_capacity(reports.len());
-        for report in reports {
-            outcomes.push(report.await.unwrap_or_else(|_| Produced::Failed {
-                error: interrupted(),
-                maybe_written: true,
-            }));
-        }
-        Ok(outcomes)
+        let _keep_alive = queued.await.map_err(|_| interrupted())??;
+        let unknown = || Produced::Failed {
+            error: interrupted(),
+            maybe_written: true,
+        };
+        let outcomes = answer.await.map_err(|_| interrupted())?;
+        Ok(outcomes
+            .into_iter()
+            .map(|it| it.unwrap_or_else(unknown))
+            .collect())
     }
 
     /// librdkafka would go on for minutes with a topic's old partitions and leader epochs, so a
@@ -159,12 +199,14 @@ fn enqueue(
     producer: &ThreadedProducer<Reports>,
     topic: &Topic,
     records: &[NewRecord],
-) -> Vec<oneshot::Receiver<Produced>> {
+    call: &Arc<Call>,
+) {
     // Once the queue is full the rest fail too, or a later record could pass an earlier one.
     let mut full: Option<Error> = None;
-    let send = |record: &NewRecord| {
-        let (reply, report) = oneshot::channel();
-        let mut message = BaseRecord::<[u8], [u8], _>::with_opaque_to(&topic.name, Box::new(reply));
+    for (index, record) in records.iter().enumerate() {
+        let ticket = Ticket(call.clone(), index);
+        let mut message =
+            BaseRecord::<[u8], [u8], _>::with_opaque_to(&topic.name, Box::new(ticket));
         message.key = record.key.as_deref();
         message.payload = record.value.as_deref();
         message.partition = record.partition;
@@ -188,9 +230,7 @@ fn enqueue(
                 error,
                 maybe_written,
             };
-            message.delivery_opaque.send(failed).ok();
+            message.delivery_opaque.settle(failed);
         }
-        report
-    };
-    records.iter().map(send).collect()
+    }
 }

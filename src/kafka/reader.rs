@@ -127,7 +127,7 @@ impl Reader {
             let Some(fetched) = event.fetched(&mut self.arena) else {
                 continue;
             };
-            let partition = || Partition::new(&*fetched.topic, fetched.partition);
+            let partition = || Partition::new(fetched.topic.to_string_lossy(), fetched.partition);
             let record = match fetched.record {
                 Ok(record) => record,
                 Err(error) => {
@@ -138,7 +138,8 @@ impl Reader {
             budget = budget.saturating_sub(record.size());
             match events.last_mut() {
                 Some(ReaderEvent::Records(last, records))
-                    if last.index == fetched.partition && *last.topic == *fetched.topic =>
+                    if last.index == fetched.partition
+                        && last.topic.as_bytes() == fetched.topic.to_bytes() =>
                 {
                     records.push(record);
                 }

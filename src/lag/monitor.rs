@@ -18,10 +18,10 @@ use super::{
     ages::{Ages, Place, Question},
     history::{History, Moment},
     report::Judged,
-    survey::{Reading, Roster, RowReading, survey},
+    survey::{Reading, RowReading, survey},
 };
 use crate::{
-    groups::{Groups, broadcast},
+    groups::{Groups, Listing, broadcast},
     kafka::Settings,
     model::{Filter, Problem, Reason},
     sync::lock,
@@ -86,23 +86,22 @@ impl Lag {
         self.snapshot.subscribe()
     }
 
-    pub async fn roster(&self, deadline: Instant) -> Result<Roster, Problem> {
-        Roster::read(
-            &self.groups,
-            deadline.min(Instant::now() + LISTING_PATIENCE),
-        )
+    pub async fn listing(&self, deadline: Instant) -> Result<Listing, Problem> {
+        (self
+            .groups
+            .list(deadline.min(Instant::now() + LISTING_PATIENCE)))
         .await
     }
 
     /// Reads these groups now. They are judged by their histories, which only the clock adds to.
     pub async fn afresh(
         &self,
-        roster: &Roster,
+        listing: &Listing,
         ids: Vec<String>,
         with_times: bool,
         deadline: Instant,
     ) -> Vec<GroupReport> {
-        let readings = self.read(roster, ids, with_times, deadline).await;
+        let readings = self.read(listing, ids, with_times, deadline).await;
         let judge = |reading: Reading| {
             let mut history = self
                 .histories()
@@ -131,8 +130,8 @@ impl Lag {
     async fn sample(&self) -> Snapshot {
         let (began, before) = (Instant::now(), self.snapshot());
         let deadline = began + SAMPLE_PATIENCE;
-        let roster = match self.roster(deadline).await {
-            Ok(roster) => roster,
+        let listing = match self.listing(deadline).await {
+            Ok(listing) => listing,
             Err(problem) => {
                 let unknown = |id: &String| {
                     (
@@ -148,17 +147,17 @@ impl Lag {
                 };
             }
         };
-        let listed = roster.groups.iter().map(|it| &it.id);
+        let listed = listing.groups.iter().map(|it| &it.id);
         let listed = listed.filter(|id| self.monitoring.groups.matches(id));
         let ids: BTreeSet<_> = listed.chain(before.groups.keys()).collect();
         let ids = ids.into_iter().cloned().collect();
         let mut groups = BTreeMap::new();
-        for reading in self.read(&roster, ids, true, deadline).await {
+        for reading in self.read(&listing, ids, true, deadline).await {
             let is_gone = |it: &Problem| match it.reason {
                 Reason::GroupNotFound => true,
                 Reason::KafkaUnavailable => false,
                 // It may be hidden from us now, or have changed its protocol.
-                _ => !roster.lists(&reading.id),
+                _ => listing.find(&reading.id).is_none(),
             };
             if reading.outcome.as_ref().is_err_and(is_gone) {
                 self.histories().remove(&reading.id);
@@ -181,12 +180,12 @@ impl Lag {
 
     async fn read(
         &self,
-        roster: &Roster,
+        listing: &Listing,
         ids: Vec<String>,
         with_times: bool,
         deadline: Instant,
     ) -> Vec<Reading> {
-        let readings = survey(&self.groups, roster, ids, deadline).await;
+        let readings = survey(&self.groups, listing, ids, deadline).await;
         if with_times {
             let deadline = deadline.min(Instant::now() + TIMES_PATIENCE);
             let known = readings.iter().filter_map(|it| it.outcome.as_ref().ok());

@@ -3,6 +3,7 @@
 mod capacity;
 mod check;
 mod listener;
+mod logs;
 mod metrics;
 mod options;
 mod probes;
@@ -11,7 +12,7 @@ mod security;
 mod services;
 mod setup;
 
-use std::{io::IsTerminal, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 pub use check::{Finding, Probe, check};
@@ -20,9 +21,8 @@ use services::report_health;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic_health::ServingStatus;
-use tracing_subscriber::EnvFilter;
 
-use crate::{access::AUDIT, groups::receipt, model::text::plain};
+use crate::{model::text::plain, telemetry::Telemetry};
 
 /// After the longest drain: the last commits, and leaving the groups.
 const LEAVING_TIME: Duration = Duration::from_secs(8);
@@ -32,24 +32,7 @@ const FAREWELL_TIME: Duration = Duration::from_secs(2);
 /// Serves until `stop`, and then drains.
 pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let setup = tokio::task::block_in_place(|| setup::load(&options))?;
-    let mut filter = EnvFilter::try_new(&options.log)?;
-    // The first two are always wanted. The others would print credentials.
-    for directive in [
-        &format!("{}=info", receipt::TARGET),
-        &format!("{AUDIT}=info"),
-        "ureq=warn",
-        "ureq_proto=warn",
-        "h2=warn",
-    ] {
-        filter = filter.add_directive(directive.parse()?);
-    }
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
-
+    logs::start(&options.log, options.log_format)?;
     setup
         .ignored
         .iter()
@@ -61,8 +44,9 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     let (shutdown, tasks) = (CancellationToken::new(), TaskTracker::new());
     let host = gethostname::gethostname();
     let replica = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
+    let telemetry = Telemetry::start(&setup.otlp, &replica).context("the OTEL_ variables")?;
     let gate = setup.gate.clone();
-    let services = services::start(&options, setup, replica, &shutdown, &tasks)?;
+    let services = services::start(&options, setup, &telemetry, replica, &shutdown, &tasks)?;
     let health = services.health;
     report_health(&health, ServingStatus::Serving).await;
 
@@ -89,7 +73,12 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         tracing::warn!("some sessions did not finish leaving their groups");
     }
     drained.cancel();
-    timeout(FAREWELL_TIME, servers.join_all()).await.ok();
+    timeout(FAREWELL_TIME, async {
+        servers.join_all().await;
+        telemetry.stop().await
+    })
+    .await
+    .ok();
     tracing::info!("stopped");
     outcome
 }

@@ -8,7 +8,7 @@ use std::{
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
-use super::security::Security;
+use super::{logs::LogFormat, security::Security};
 use crate::{
     groups::{Rule, Sweeping},
     kafka::{Sources, brokers},
@@ -132,6 +132,9 @@ pub struct Options {
         default_value = "info"
     )]
     pub log: String,
+
+    #[arg(long, env = "TOPICWIRE_LOG_FORMAT", value_enum, default_value = "text")]
+    pub log_format: LogFormat,
 
     #[command(flatten)]
     pub security: Security,

@@ -10,7 +10,7 @@ use tokio::{
 use crate::{
     access::{Expected, Gate, Issuer},
     files::{Files, Mistakes, decode},
-    telemetry::STALE_SETTINGS,
+    telemetry::settings_are_stale,
     web,
 };
 
@@ -60,8 +60,7 @@ impl Watched {
 /// Runs until it is dropped.
 pub async fn follow_files(mut all: Vec<Watched>) {
     all.retain(|it| !it.tried.is_empty());
-    all.iter()
-        .for_each(|it| STALE_SETTINGS.with_label_values(&[it.name]).set(0));
+    all.iter().for_each(|it| settings_are_stale(it.name, false));
     while !all.is_empty() {
         sleep(POLL).await;
         let poll = move || {
@@ -119,7 +118,7 @@ impl KeySource {
 
     /// Runs until it is dropped.
     pub async fn follow(mut self, gate: Gate) {
-        STALE_SETTINGS.with_label_values(&["jwks"]).set(0);
+        settings_are_stale("jwks", false);
         loop {
             timeout(KEYS_LIFE, gate.wants_keys.notified()).await.ok();
             let Ok((outcome, source)) = spawn_blocking(move || (self.fetch(), self)).await else {
@@ -137,10 +136,8 @@ impl KeySource {
     }
 }
 
-fn report(settings: &str, outcome: Result<(), Mistakes>) {
-    STALE_SETTINGS
-        .with_label_values(&[settings])
-        .set(outcome.is_err().into());
+fn report(settings: &'static str, outcome: Result<(), Mistakes>) {
+    settings_are_stale(settings, outcome.is_err());
     match outcome {
         Ok(()) => tracing::info!(settings, "reloaded"),
         Err(mistakes) => tracing::error!(

@@ -31,6 +31,7 @@ use crate::{
     lag::Lag,
     model::limits::{COMMAND_BYTES, PRODUCE_REQUEST_BYTES},
     session::{self, Hubs, Sessions, Slots},
+    telemetry::Telemetry,
     topics::Watcher,
 };
 
@@ -57,6 +58,7 @@ pub struct Services {
 pub fn start(
     options: &Options,
     setup: Setup,
+    telemetry: &Telemetry,
     replica: String,
     shutdown: &CancellationToken,
     tasks: &TaskTracker,
@@ -112,6 +114,7 @@ pub fn start(
     };
     let sessions = Sessions::new(shared);
     let metrics = Metrics {
+        registry: telemetry.registry.clone(),
         lag: lag.clone(),
         sessions: sessions.clone(),
         cluster_name: options.cluster_name.clone(),
@@ -155,7 +158,8 @@ pub fn start(
             .layer(from_fn_with_state(gate, guard))
             .layer(from_fn(metrics::timed))
             .into(),
-        http: probes::router(watcher, shutdown.clone()).merge(metrics.router()),
+        http: probes::router(watcher, shutdown.clone())
+            .merge(metrics.router(telemetry.meter_for_gauges())),
         health,
     })
 }

@@ -15,6 +15,7 @@ use crate::{
     kafka::{Account, Settings},
     lag::Monitoring,
     model::text::plain,
+    telemetry::Otlp,
 };
 
 pub struct Setup {
@@ -22,6 +23,7 @@ pub struct Setup {
     /// A sentence for each setting of Kafka's that has no effect.
     pub ignored: Vec<String>,
     pub gate: Gate,
+    pub otlp: Otlp,
     pub monitoring: Monitoring,
     pub watched: Vec<Watched>,
     pub keys: Option<KeySource>,
@@ -86,7 +88,9 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
     if let Err(error) = tracing_subscriber::EnvFilter::try_new(&options.log) {
         mistakes.push(format!("--log: {error}"));
     }
-    let (Ok(account), Ok(monitoring), []) = (account, monitoring, &mistakes[..]) else {
+    let otlp = Otlp::from_variables().map_err(|it| mistakes.extend(it));
+    let (Ok(account), Ok(monitoring), Ok(otlp), []) = (account, monitoring, otlp, &mistakes[..])
+    else {
         bail!(mistakes.iter().map(|it| plain(it)).join("\n"));
     };
 
@@ -102,6 +106,7 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         kafka,
         ignored,
         gate,
+        otlp,
         monitoring,
         watched,
         keys,

@@ -55,9 +55,7 @@ impl<'a> Broadcast<'a> {
                     .max_by_key(|it| it.is_permanent()),
                 Err(error) => Some(error),
             };
-            COMMITS
-                .with_label_values(&[if error.is_none() { "stored" } else { "failed" }])
-                .inc();
+            COMMITS.add_to(if error.is_none() { "stored" } else { "failed" }, 1);
             match error {
                 None => Ok(()),
                 Some(it) if it.fault == Fault::HasMembers => {

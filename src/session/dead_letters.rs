@@ -50,7 +50,7 @@ impl Destination {
         };
         let report = |outcome: Result<(), String>| {
             let label = if outcome.is_ok() { "stored" } else { "failed" };
-            DEAD_LETTERS.with_label_values(&[label]).inc();
+            DEAD_LETTERS.add_to(label, 1);
             outcome.map_err(|cause| format!("topic {name}: {cause}"))
         };
         outcomes.into_iter().map(report).collect()

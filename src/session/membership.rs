@@ -379,5 +379,5 @@ fn count(event: &MemberEvent) {
         MemberEvent::Committed(Err(_)) => (&COMMITS, "failed"),
         MemberEvent::Failed(_) => return,
     };
-    counters.with_label_values(&[label]).inc();
+    counters.add_to(label, 1);
 }

@@ -1,10 +1,10 @@
-//! The script behind `make run`.
+//! The script behind `make run`, and the README's commands.
 
 use std::{net::TcpListener, process::Command};
 
 use tempfile::TempDir;
 
-use crate::support::{Process, free_port, repository, topicwire};
+use crate::support::{Process, free_port, repository, tool, topicwire};
 
 const PORTS: [&str; 4] = [
     "KAFKA_PORT",
@@ -23,27 +23,45 @@ fn run(ports: [u16; 4], data: &TempDir) -> Command {
 }
 
 #[tokio::test]
-async fn it_starts_both_says_what_to_try_and_stops_both() {
+async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
     let (ports, data) = (PORTS.map(|_| free_port()), TempDir::new().unwrap());
     let mut script = Process::start(&mut run(ports, &data));
     script.prints("consume --pattern").await;
-    let mut create = Command::new(repository().join("deploy/local/kafka.sh"));
-    create
-        .args(["topics", "--create", "--topic", "test888"])
-        .env("KAFKA_PORT", ports[0].to_string());
-    let created = Process::run(&mut create, b"").await.0;
-    let mut produce = topicwire();
-    produce.args([
-        "produce",
-        "--topic",
-        "test888",
-        "--server",
-        &format!("127.0.0.1:{}", ports[2]),
-    ]);
-    let produced = Process::run(&mut produce, b"hello\n").await.0;
+    let readme = include_str!("../../README.md");
+    let tour = readme
+        .split("\n## ")
+        .find(|it| it.starts_with("See a new topic"))
+        .unwrap();
+    let blocks =
+        |kind: &str| Vec::from_iter(tour.split("```").filter_map(|it| it.strip_prefix(kind)));
+    let [cli, grpcurl, write] = blocks("sh\n")[..] else {
+        panic!("the README's tour has changed")
+    };
+    let server = format!("127.0.0.1:{}", ports[2]);
+    let terminal = |commands: &str| {
+        let commands = commands.replace("target/debug/topicwire", env!("CARGO_BIN_EXE_topicwire"));
+        let mut shell = tool("bash");
+        shell
+            .args(["-ec", &commands.replace("127.0.0.1:50051", &server)])
+            .current_dir(repository());
+        Process::start(
+            shell
+                .env("KAFKA_PORT", ports[0].to_string())
+                .env("TOPICWIRE_SERVER", &server),
+        )
+    };
+    let (cli, grpcurl) = (
+        terminal(&format!("exec 2>&1 {cli}")),
+        terminal(&format!("exec {grpcurl}")),
+    );
+    cli.prints("no topic matches yet").await;
+    grpcurl.prints("assigned").await;
+    assert!(terminal(write).exit().await.success());
+    cli.prints(blocks("text\n")[0].trim()).await;
+    grpcurl.prints("hello").await;
 
     script.signal("TERM");
-    assert!(script.exit().await.success() && created && produced);
+    assert!(script.exit().await.success());
     for port in ports {
         TcpListener::bind(("127.0.0.1", port)).unwrap();
     }

@@ -189,7 +189,8 @@ final class Cluster {
     var type = ResourceType.fromString(request.path("type").asText());
     var resource = new ResourcePattern(type, request.path("name").asText(), PatternType.LITERAL);
     var operation = AclOperation.fromString(request.path("operation").asText());
-    bind(resource, new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.ALLOW));
+    bind(
+        resource, new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.ALLOW));
     return bind(resource, new AccessControlEntry("User:*", "*", operation, AclPermissionType.DENY));
   }
 
@@ -229,7 +230,13 @@ final class Cluster {
 
   private int partitionCount(String name) throws Exception {
     try {
-      return admin.describeTopics(List.of(name)).allTopicNames().get().get(name).partitions().size();
+      return admin
+          .describeTopics(List.of(name))
+          .allTopicNames()
+          .get()
+          .get(name)
+          .partitions()
+          .size();
     } catch (ExecutionException error) {
       if (error.getCause() instanceof UnknownTopicOrPartitionException) {
         return 0;

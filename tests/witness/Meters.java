@@ -14,7 +14,8 @@ final class Meters {
     var address = new JMXServiceURL(broker.startLocalManagementAgent());
     broker.detach();
     String topic = request.path("topic").asText();
-    var name = new ObjectName("kafka.server:type=BrokerTopicMetrics,name=BytesOutPerSec,topic=" + topic);
+    var name =
+        new ObjectName("kafka.server:type=BrokerTopicMetrics,name=BytesOutPerSec,topic=" + topic);
     try (var connector = JMXConnectorFactory.connect(address)) {
       var meters = connector.getMBeanServerConnection();
       return meters.isRegistered(name) ? meters.getAttribute(name, "Count") : 0;

@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     CommitMetadata, Groups, PATIENCE, broadcast,
-    deletion::{AT_ONCE, Candidate, Manner, Proof, fingerprint},
+    deletion::{Candidate, Manner, Proof, fingerprint},
+    patience::AT_ONCE,
 };
 use crate::{
     model::{GroupState, Reason, StoredOffsets},
@@ -219,7 +220,7 @@ impl Sweeper {
                     } else {
                         "rule"
                     };
-                    telemetry::SWEPT.with_label_values(&[kind]).inc();
+                    telemetry::SWEPT.add_to(kind, 1);
                     tracing::info!(group, cause, "swept a group");
                 }
                 (Err(it), Manner::Logged(_) | Manner::Quiet)

@@ -112,16 +112,16 @@ impl LagApi {
         let uses_sample = snapshot.sampled.is_some();
         let named = filter.names().iter();
         let mut ids: BTreeSet<_> = named.map(ToString::to_string).collect();
-        let roster = match !ids.is_empty() || !uses_sample {
-            true => Some(self.lag.roster(deadline).await),
+        let listing = match !ids.is_empty() || !uses_sample {
+            true => Some(self.lag.listing(deadline).await),
             false => None,
         };
-        match &roster {
+        match &listing {
             Some(Err(problem)) if has_pattern && !uses_sample => return Err(problem.clone()),
             // A list that silently lacked a broker's groups would pass a deploy gate.
-            Some(Ok(roster)) if has_pattern && !uses_sample => {
-                roster.gap.clone().map_or(Ok(()), Err)?;
-                let listed = roster.groups.iter().map(|it| &it.id);
+            Some(Ok(listing)) if has_pattern && !uses_sample => {
+                listing.gap().cloned().map_or(Ok(()), Err)?;
+                let listed = listing.groups.iter().map(|it| &it.id);
                 let wanted =
                     listed.filter(|id| by_pattern(id) && self.lag.monitoring.groups.matches(id));
                 ids.extend(wanted.cloned());
@@ -132,8 +132,8 @@ impl LagApi {
         let most = READ_PER_PAGE.min(paging.size());
         let stopped_at = (ids.len() > most).then(|| ids[most - 1].clone());
         ids.truncate(most);
-        let fresh = match roster {
-            Some(Ok(roster)) => self.lag.afresh(&roster, ids, with_times, deadline).await,
+        let fresh = match listing {
+            Some(Ok(listing)) => self.lag.afresh(&listing, ids, with_times, deadline).await,
             Some(Err(problem)) => ids
                 .into_iter()
                 .map(|id| GroupReport::failed(id, problem.clone()))

@@ -1,6 +1,6 @@
 //! What a queue yields.
 
-use std::{borrow::Cow, marker::PhantomData, ptr};
+use std::{ffi::CStr, marker::PhantomData, ptr};
 
 use bytes::{Bytes, BytesMut};
 use rdkafka::bindings::{self as c, rd_kafka_resp_err_t as Code};
@@ -29,7 +29,7 @@ pub enum EventKind {
 
 /// A record, or why it cannot be read, and where it is.
 pub struct Fetched<'e> {
-    pub topic: Cow<'e, str>,
+    pub topic: &'e CStr,
     pub partition: i32,
     pub record: Result<Record, Error>,
 }
@@ -119,7 +119,7 @@ impl Event<'_> {
                 headers,
             });
             Some(Fetched {
-                topic: text(c::rd_kafka_topic_name((*message).rkt)),
+                topic: CStr::from_ptr(c::rd_kafka_topic_name((*message).rkt)),
                 partition: (*message).partition,
                 record,
             })

@@ -56,7 +56,7 @@ impl Account {
                 // A new partition waits for the fetch that is under way.
                 ("fetch.wait.max.ms", "100"),
                 ("fetch.error.backoff.ms", "100"),
-                ("fetch.queue.backoff.ms", "10"),
+                ("fetch.queue.backoff.ms", "5"),
                 ("queued.max.messages.kbytes", "4096"),
                 ("queued.min.messages", "20000"),
                 ("check.crcs", "true"),

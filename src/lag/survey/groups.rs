@@ -2,93 +2,48 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use futures_util::{StreamExt, stream};
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
 use super::Commits;
 use crate::{
-    groups::{Examined, Groups, not_found, patiently},
+    groups::{Examined, Listing, for_many, not_found, patiently},
     kafka::Admin,
-    model::{GroupState, ListedGroup, Problem, Protocol, Reason},
+    model::{GroupState, Problem, Protocol},
 };
 
-/// Leaves room for the sessions' own admin calls.
-const AT_ONCE: usize = 128;
 /// One broker that is away must not hold up the others' groups for longer.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// The groups that the brokers list.
-pub struct Roster {
-    pub groups: Vec<ListedGroup>,
-    /// Set if a broker's groups are missing.
-    pub gap: Option<Problem>,
-}
-
-impl Roster {
-    pub async fn read(groups: &Groups, deadline: Instant) -> Result<Self, Problem> {
-        let mut listing = groups.list(deadline).await?;
-        Ok(Self {
-            groups: listing.groups,
-            gap: listing.problems.pop(),
-        })
-    }
-
-    pub fn lists(&self, id: &str) -> bool {
-        self.find(id).is_some()
-    }
-
-    fn is_active_classic(&self, id: &str) -> bool {
-        self.find(id)
-            .is_some_and(|it| it.protocol == Protocol::Classic && !it.state.is_vacant())
-    }
-
-    fn find(&self, id: &str) -> Option<&ListedGroup> {
-        let at = self.groups.binary_search_by(|it| it.id.as_str().cmp(id));
-        self.groups.get(at.ok()?)
-    }
+fn is_active_classic(listing: &Listing, id: &str) -> bool {
+    (listing.find(id)).is_some_and(|it| it.protocol == Protocol::Classic && !it.state.is_vacant())
 }
 
 pub(super) async fn read(
     admin: &Admin,
-    roster: &Roster,
+    listing: &Listing,
     ids: Vec<String>,
     deadline: Instant,
 ) -> Vec<(String, Result<Commits, Problem>)> {
-    let mut classic = classic_groups(admin, roster, &ids, deadline).await;
+    let mut classic = classic_groups(admin, listing, &ids, deadline).await;
     let admin = &admin
         .routed(ids.len(), deadline.min(Instant::now() + PATIENCE))
         .await;
-    let last_answer = &watch::Sender::new(Instant::now());
-    let read_one = |(at, id): (usize, String)| {
+    let read_one = |id: String, deadline| {
         let described = classic.remove(&id);
-        async move {
-            let deadline = deadline.min(*last_answer.borrow() + PATIENCE);
-            let commits = read_one(admin, roster, &id, described, deadline).await;
-            if !commits
-                .as_ref()
-                .is_err_and(|it| it.reason == Reason::KafkaUnavailable)
-            {
-                last_answer.send_replace(Instant::now());
-            }
-            (at, id, commits)
-        }
+        async move { read_one(admin, listing, &id, described, deadline).await }
     };
-    let all = stream::iter(ids.into_iter().enumerate()).map(read_one);
-    let mut all: Vec<_> = all.buffer_unordered(AT_ONCE).collect().await;
-    all.sort_unstable_by_key(|(at, ..)| *at);
-    all.into_iter()
-        .map(|(_, id, commits)| (id, commits))
-        .collect()
+    let all = for_many(ids.clone(), (PATIENCE, deadline), read_one).await;
+    ids.into_iter().zip(all).collect()
 }
 
 /// One request to each broker describes them all, and is safe whatever their members wrote.
 async fn classic_groups(
     admin: &Admin,
-    roster: &Roster,
+    listing: &Listing,
     ids: &[String],
     deadline: Instant,
 ) -> HashMap<String, Examined> {
-    let mut active = ids.iter().filter(|id| roster.is_active_classic(id));
+    let mut active = ids.iter().filter(|id| is_active_classic(listing, id));
     let only = match (active.next(), active.next()) {
         (None, _) => return HashMap::new(),
         (Some(id), None) => Some(id.as_str()),
@@ -99,7 +54,7 @@ async fn classic_groups(
         .await;
     let described = described.unwrap_or_default().into_iter();
     let active =
-        described.filter(|it| it.state != GroupState::Dead && roster.is_active_classic(&it.id));
+        described.filter(|it| it.state != GroupState::Dead && is_active_classic(listing, &it.id));
     active
         .map(|it| (it.id.clone(), Examined::from(it)))
         .collect()
@@ -107,12 +62,12 @@ async fn classic_groups(
 
 async fn read_one(
     admin: &Admin,
-    roster: &Roster,
+    listing: &Listing,
     id: &str,
     described: Option<Examined>,
     deadline: Instant,
 ) -> Result<Commits, Problem> {
-    let (state, members, all_readable) = match (described, roster.find(id), &roster.gap) {
+    let (state, members, all_readable) = match (described, listing.find(id), listing.gap()) {
         (Some(it), ..) => (
             it.description.state,
             Some(it.description.members),

@@ -8,12 +8,11 @@ use std::{
     sync::Arc,
 };
 
-pub use groups::Roster;
 pub use logs::Span;
 use tokio::time::Instant;
 
 use crate::{
-    groups::{CommitMetadata, Groups},
+    groups::{CommitMetadata, Groups, Listing},
     model::{GroupMember, GroupState, Partition, Problem, Reason, StoredOffsets, TopicId},
 };
 
@@ -60,11 +59,11 @@ struct Commits {
 /// One reading for each of `ids`, in their order.
 pub async fn survey(
     groups: &Groups,
-    roster: &Roster,
+    listing: &Listing,
     ids: Vec<String>,
     deadline: Instant,
 ) -> Vec<Reading> {
-    let mut readings = survey_once(groups, roster, ids, deadline).await;
+    let mut readings = survey_once(groups, listing, ids, deadline).await;
     // An application that deletes what it has read, as Kafka Streams does, can move its log's start
     // past a commit that we read a moment before.
     let may_have_moved = |it: &&mut Reading| {
@@ -76,7 +75,7 @@ pub async fn survey(
     let doubted: Vec<_> = readings.iter_mut().filter(may_have_moved).collect();
     if !doubted.is_empty() {
         let ids = doubted.iter().map(|it| it.id.clone()).collect();
-        let again = survey_once(groups, roster, ids, deadline).await;
+        let again = survey_once(groups, listing, ids, deadline).await;
         doubted
             .into_iter()
             .zip(again)
@@ -87,12 +86,12 @@ pub async fn survey(
 
 async fn survey_once(
     groups: &Groups,
-    roster: &Roster,
+    listing: &Listing,
     ids: Vec<String>,
     deadline: Instant,
 ) -> Vec<Reading> {
     let before = groups.watcher.current();
-    let commits = groups::read(&groups.admin, roster, ids, deadline).await;
+    let commits = groups::read(&groups.admin, listing, ids, deadline).await;
     let known = commits.iter().filter_map(|(_, it)| it.as_ref().ok());
     let topics = known.flat_map(Commits::partitions).map(|it| &it.topic);
     let topics: BTreeSet<_> = topics.cloned().collect();

@@ -1,11 +1,11 @@
-//! Times every gRPC call, from its request to the end of its response.
-
-use std::time::Instant;
+//! Times and traces every gRPC call, from its request to the end of its response.
 
 use axum::{body::Body, extract::Request, http::HeaderMap, middleware::Next, response::Response};
 use http_body_util::BodyExt;
+use opentelemetry_http::HeaderExtractor;
+use prometheus::proto::MetricFamily;
 
-use crate::{grpc::known_method, telemetry};
+use crate::{grpc::known_method, telemetry::spans::Call};
 
 /// In the order of their numbers.
 const CODES: [&str; 17] = [
@@ -28,36 +28,28 @@ const CODES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
-/// Recorded when it is dropped. A call that ends without a status was cancelled.
-struct Call {
-    method: &'static str,
-    code: &'static str,
-    began: Instant,
+fn see(call: &mut Call, headers: Option<&HeaderMap>) {
+    let number = headers.and_then(|it| it.get("grpc-status")?.to_str().ok()?.parse::<usize>().ok());
+    call.status = number.and_then(|it| CODES.get(it)).unwrap_or(&call.status);
 }
 
-impl Call {
-    fn see(&mut self, headers: Option<&HeaderMap>) {
-        let number =
-            headers.and_then(|it| it.get("grpc-status")?.to_str().ok()?.parse::<usize>().ok());
-        self.code = number.and_then(|it| CODES.get(it)).unwrap_or(&self.code);
-    }
-}
-
-impl Drop for Call {
-    fn drop(&mut self) {
-        let histogram = telemetry::CALLS.with_label_values(&[self.method, self.code]);
-        histogram.observe(self.began.elapsed().as_secs_f64());
-    }
-}
-
-pub async fn timed(request: Request, next: Next) -> Response {
-    let mut call = Call {
-        // Only known methods become labels, so that no caller can add series.
-        method: known_method(request.uri().path()).unwrap_or("_OTHER"),
-        code: "CANCELLED",
-        began: Instant::now(),
-    };
+pub async fn timed(mut request: Request, next: Next) -> Response {
+    // Only known methods become labels, so that no caller can add series.
+    let method = known_method(request.uri().path()).unwrap_or("_OTHER");
+    let mut call = Call::begin(method, &HeaderExtractor(request.headers()));
+    request.extensions_mut().insert(call.context.clone());
     let response = next.run(request).await;
-    call.see(Some(response.headers()));
-    response.map(|body| Body::new(body.inspect_frame(move |it| call.see(it.trailers_ref()))))
+    see(&mut call, Some(response.headers()));
+    response.map(|body| Body::new(body.inspect_frame(move |it| see(&mut call, it.trailers_ref()))))
+}
+
+/// OTLP's conventions ask for these two. They follow from the others, so `/metrics` has neither.
+pub fn drop_implied_labels(family: &mut MetricFamily) {
+    if family.name() == "rpc_server_call_duration_seconds" {
+        for series in family.mut_metric() {
+            let mut labels = series.take_label();
+            labels.retain(|it| !matches!(it.name(), "rpc_system_name" | "error_type"));
+            series.set_label(labels);
+        }
+    }
 }

@@ -77,6 +77,29 @@ const DROPPED: Name = (
     "Series left out for --max-lag-series.",
 );
 
+pub const NAMES: &[Name] = &[
+    OFFSET,
+    LAG,
+    LAG_SECONDS,
+    TOPIC_SUM,
+    SUM,
+    MAX,
+    MAX_SECONDS,
+    LATEST,
+    EARLIEST,
+    OWNER,
+    STATUS,
+    KNOWN_STATUS,
+    KNOWN_SECONDS,
+    MEMBERS,
+    EXPIRED,
+    UNKNOWN,
+    AGE,
+    TOOK,
+    INTERVAL,
+    DROPPED,
+];
+
 /// Returns how many series were left out.
 pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
     let (Some(interval), snapshot) = (lag.monitoring.interval, lag.snapshot()) else {

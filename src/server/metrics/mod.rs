@@ -3,6 +3,7 @@
 mod calls;
 mod gauges;
 mod lag;
+mod pushed;
 
 use std::sync::{
     Arc,
@@ -15,13 +16,25 @@ use axum::{
     routing::get,
 };
 pub use calls::timed;
-use gauges::Gauges;
-use prometheus::TextEncoder;
+use gauges::{Gauges, Name};
+use opentelemetry::metrics::Meter;
+use prometheus::{Registry, TextEncoder, proto::MetricFamily};
 use tokio::sync::Semaphore;
 
-use crate::{lag::Lag, session::Sessions, telemetry};
+use crate::{lag::Lag, session::Sessions};
+
+const SESSIONS: Name = ("topicwire_sessions", "Open sessions.");
+const OWN_READERS: Name = (
+    "topicwire_own_readers",
+    "Listeners that are behind, and have a reader of their own.",
+);
+const UNACKED: Name = (
+    "topicwire_unacked_records",
+    "Records that are sent and not acked.",
+);
 
 pub struct Metrics {
+    pub registry: Registry,
     pub lag: Arc<Lag>,
     pub sessions: Sessions,
     pub cluster_name: String,
@@ -31,9 +44,19 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn router(self) -> Router {
+    /// With a meter, the gauges go to it too.
+    pub fn router(self, meter: Option<Meter>) -> Router {
         // A page can be tens of megabytes, so only one is made at a time.
         let (metrics, turn) = (Arc::new(self), Arc::new(Semaphore::new(1)));
+        if let Some(meter) = meter {
+            let (names, metrics) = (
+                [lag::NAMES, &[SESSIONS, OWN_READERS, UNACKED]].concat(),
+                Arc::downgrade(&metrics),
+            );
+            pushed::observe(&meter, &names, move || {
+                metrics.upgrade().map(|it| it.gauges()).unwrap_or_default()
+            });
+        }
         let scrape = move || async move {
             let turn = turn.acquire_owned().await;
             let render = move || {
@@ -53,24 +76,18 @@ impl Metrics {
     }
 
     fn page(&self) -> prometheus::Result<String> {
+        let mut families = self.registry.gather();
+        families.iter_mut().for_each(calls::drop_implied_labels);
+        families.extend(self.gauges());
+        TextEncoder.encode_to_string(&families)
+    }
+
+    fn gauges(&self) -> Vec<MetricFamily> {
         let mut own = Gauges::new(&[]);
         let (count, unacked) = self.sessions.load();
-        own.set(("topicwire_sessions", "Open sessions."), &[], count as f64);
-        let readers = self.sessions.own_readers() as f64;
-        own.set(
-            (
-                "topicwire_own_readers",
-                "Listeners that are behind, and have a reader of their own.",
-            ),
-            &[],
-            readers,
-        );
-        let unacked_help = "Records that are sent and not acked.";
-        own.set(
-            ("topicwire_unacked_records", unacked_help),
-            &[],
-            unacked as f64,
-        );
+        own.set(SESSIONS, &[], count as f64);
+        own.set(OWN_READERS, &[], self.sessions.own_readers() as f64);
+        own.set(UNACKED, &[], unacked as f64);
 
         let mut of_lag = Gauges::new(&[("cluster_name", &self.cluster_name)]);
         let dropped = lag::write(&mut of_lag, &self.lag, self.most_series);
@@ -80,10 +97,6 @@ impl Metrics {
                 "past --max-lag-series, /metrics has only each group's totals"
             );
         }
-        let families = telemetry::gather()
-            .into_iter()
-            .chain(own.finish())
-            .chain(of_lag.finish());
-        TextEncoder.encode_to_string(&families.collect::<Vec<_>>())
+        own.finish().chain(of_lag.finish()).collect()
     }
 }

@@ -39,7 +39,7 @@ impl Driver<'_> {
                 machine.reply(command_id, outcome);
             }
             Ok(Command::Nack(nack)) => {
-                let outcome = machine.nack(now, &nack).map(|count| NACKED.inc_by(count));
+                let outcome = machine.nack(now, &nack).map(|count| NACKED.add(count));
                 machine.reply(command_id, outcome);
             }
             Ok(Command::Pause(scope)) => {

@@ -282,8 +282,9 @@ impl<'a> Driver<'a> {
                 {
                     it.revoked(partitions);
                 }
-                if let Event::Batch(_, deliveries) = &event {
-                    telemetry::DELIVERED.inc_by(deliveries.len() as u64);
+                if let Event::Batch(partition, deliveries) = &event {
+                    let records = deliveries.iter().map(|it| &it.record);
+                    telemetry::spans::delivered(partition, self.feed.names(), records);
                 }
                 if let Event::Notice(notice) = &event {
                     notice.log();

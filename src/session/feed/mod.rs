@@ -70,6 +70,11 @@ impl<'a> Feed<'a> {
         Ok(feed)
     }
 
+    /// The session's group, and its client id in Kafka.
+    pub fn names(&self) -> (Option<&str>, &str) {
+        (self.group.as_deref(), &self.client_id)
+    }
+
     pub fn assigned(&mut self, starts: &[Start]) {
         self.routes.assigned(starts);
     }
@@ -272,8 +277,8 @@ pub fn tell(machine: &mut Machine, now: Instant, event: ReaderEvent) -> Result<(
     Ok(())
 }
 
-fn count(to: &str, partitions: u64) {
+fn count(to: &'static str, partitions: u64) {
     if partitions > 0 {
-        HANDOVERS.with_label_values(&[to]).inc_by(partitions);
+        HANDOVERS.add_to(to, partitions);
     }
 }

@@ -7,6 +7,6 @@ mod defaults;
 mod guarded;
 mod issuer;
 mod mechanisms;
-mod pki;
+pub mod pki;
 mod reloads;
 mod rights;

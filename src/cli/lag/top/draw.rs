@@ -58,11 +58,8 @@ const fn figure<T>(
     cell: fn(&T) -> Span<'static>,
 ) -> Column<T> {
     Column {
-        heading,
-        width,
-        rank,
         is_number: true,
-        cell,
+        ..text(heading, width, rank, cell)
     }
 }
 

@@ -1,0 +1,20 @@
+image:
+  repository: registry.example/topicwire
+kafka:
+  configSecret: kafka-client
+tls:
+  secret: topicwire-tls
+  clientCaSecret: callers-ca
+auth:
+  tokensSecret: topicwire-tokens
+  policy: |
+    version = 1
+
+    [[grant]]
+    callers = ["token:ops"]
+    allow = ["describe"]
+    topic_pattern = '.*'
+maxDrainSeconds: 45
+extraArgs: ['--sweep=abandoned-\d+=7d']
+serviceMonitor:
+  enabled: true

@@ -1,0 +1,61 @@
+{{- define "topicwire.name" -}}
+{{- ternary .Release.Name (printf "%s-topicwire" .Release.Name) (contains "topicwire" .Release.Name) | trunc 55 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "topicwire.selector" -}}
+app.kubernetes.io/name: topicwire
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "topicwire.labels" -}}
+{{ include "topicwire.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{/* Each Secret that is set, by the folder in /etc/topicwire where it is mounted. */}}
+{{- define "topicwire.secrets" -}}
+{{- $all := dict "kafka" .Values.kafka.configSecret "tls" .Values.tls.secret "client-ca" .Values.tls.clientCaSecret "tokens" .Values.auth.tokensSecret -}}
+{{- range $folder, $secret := $all }}{{ if $secret }}
+{{ $folder }}: {{ $secret | quote }}
+{{- end }}{{ end }}
+{{- end -}}
+
+{{- define "topicwire.args" -}}
+{{- $v := .Values -}}
+{{- if not (or $v.kafka.bootstrapServer $v.kafka.configSecret) }}
+{{- fail "set kafka.bootstrapServer or kafka.configSecret" }}
+{{- end }}
+{{- if not (or $v.tls.clientCaSecret $v.auth.tokensSecret $v.auth.jwt.jwksUrl $v.auth.allowAnonymous) }}
+{{- fail "callers must be known: set tls.clientCaSecret, auth.tokensSecret or auth.jwt, or else auth.allowAnonymous" }}
+{{- end }}
+{{- $flags := dict
+  "bootstrap-server" $v.kafka.bootstrapServer
+  "kafka-config" (and $v.kafka.configSecret "/etc/topicwire/kafka/client.properties")
+  "tls-cert" (and $v.tls.secret "/etc/topicwire/tls/tls.crt")
+  "tls-key" (and $v.tls.secret "/etc/topicwire/tls/tls.key")
+  "tls-client-ca" (and $v.tls.clientCaSecret "/etc/topicwire/client-ca/ca.crt")
+  "tokens" (and $v.auth.tokensSecret "/etc/topicwire/tokens/tokens.toml")
+  "access-policy" (and $v.auth.policy "/etc/topicwire/policy/policy.toml")
+  "jwks" $v.auth.jwt.jwksUrl
+  "jwt-issuer" $v.auth.jwt.issuer
+  "jwt-audience" $v.auth.jwt.audience
+  "jwt-roles-claim" $v.auth.jwt.rolesClaim
+  "cluster-name" $v.clusterName
+  "log-format" $v.logFormat
+  "max-drain-timeout" (printf "%ds" (int $v.maxDrainSeconds))
+-}}
+{{- $switches := dict "behind-tls-proxy" $v.tls.behindProxy "allow-anonymous" $v.auth.allowAnonymous "read-only" $v.readOnly -}}
+- serve
+- --listen=0.0.0.0:50051
+- --metrics-listen=0.0.0.0:9464
+{{- range $flag, $value := $flags }}{{ if $value }}
+- {{ printf "--%s=%s" $flag $value | quote }}
+{{- end }}{{ end }}
+{{- range $flag, $isOn := $switches }}{{ if $isOn }}
+- --{{ $flag }}
+{{- end }}{{ end }}
+{{- range $v.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end -}}

@@ -1,0 +1,36 @@
+//! The server's log, on standard error.
+
+use std::io::{IsTerminal, stderr};
+
+use tracing_subscriber::EnvFilter;
+
+use crate::{access::AUDIT, groups::receipt};
+
+/// Below this level they would print credentials.
+const DISCREET: [&str; 3] = ["h2=warn", "ureq=warn", "ureq_proto=warn"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    /// One object on each line
+    Json,
+}
+
+pub fn start(filter: &str, format: LogFormat) -> anyhow::Result<()> {
+    let mut filter = EnvFilter::try_new(filter)?;
+    let always = [receipt::TARGET, AUDIT].map(|target| format!("{target}=info"));
+    for directive in always.iter().map(String::as_str).chain(DISCREET) {
+        filter = filter.add_directive(directive.parse()?);
+    }
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(stderr);
+    match format {
+        LogFormat::Text => logs
+            .with_ansi(stderr().is_terminal())
+            .with_target(false)
+            .init(),
+        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
+    }
+    Ok(())
+}

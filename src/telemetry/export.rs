@@ -1,0 +1,212 @@
+//! Sets up `/metrics` and OTLP, from the standard `OTEL_*` variables.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use opentelemetry::{
+    global,
+    metrics::{Meter, MeterProvider},
+    propagation::{TextMapCompositePropagator, TextMapPropagator},
+    trace::TracerProvider,
+};
+use opentelemetry_http::{HttpClient, HttpError, Request, Response};
+use opentelemetry_otlp::{MetricExporter, SpanExporter, WithHttpConfig, WithTonicConfig};
+use opentelemetry_sdk::{
+    Resource,
+    metrics::{Instrument, SdkMeterProvider, Stream},
+    propagation::{BaggagePropagator, TraceContextPropagator},
+    trace::SdkTracerProvider,
+};
+use prometheus::Registry;
+use tonic::transport::ClientTlsConfig;
+
+use super::{instruments, spans::TRACER};
+use crate::{files::Mistakes, web};
+
+/// A collector that is down must not hold up the exit.
+const LAST_EXPORT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+enum Transport {
+    Grpc,
+    Http,
+}
+
+/// What the variables ask for.
+pub struct Otlp {
+    traces: Option<Transport>,
+    metrics: Option<Transport>,
+}
+
+pub struct Telemetry {
+    pub registry: Registry,
+    traces: Option<SdkTracerProvider>,
+    metrics: SdkMeterProvider,
+    /// For gauges that `/metrics` writes by itself.
+    gauges: Option<SdkMeterProvider>,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name)
+        .ok()
+        .map(|it| it.trim().to_lowercase())
+        .filter(|it| !it.is_empty())
+}
+
+impl Otlp {
+    /// A signal is on if it has an endpoint, or if its exporter is `otlp`.
+    pub fn from_variables() -> Result<Self, Mistakes> {
+        let signal = |signal: &str| {
+            let setting = |name| {
+                variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
+                    .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+            };
+            let is_on = match variable(&format!("OTEL_{signal}_EXPORTER")).as_deref() {
+                _ if variable("OTEL_SDK_DISABLED").as_deref() == Some("true") => false,
+                None => setting("ENDPOINT").is_some(),
+                Some("otlp") => true,
+                Some("none" | "prometheus") => false,
+                Some(_) => return Err(format!("OTEL_{signal}_EXPORTER: expected otlp or none")),
+            };
+            match setting("PROTOCOL").as_deref() {
+                _ if !is_on => Ok(None),
+                None | Some("http/protobuf") => Ok(Some(Transport::Http)),
+                Some("grpc") => Ok(Some(Transport::Grpc)),
+                Some(_) => Err(format!(
+                    "OTEL_EXPORTER_OTLP_PROTOCOL, for {signal}: expected grpc or http/protobuf"
+                )),
+            }
+        };
+        match (signal("TRACES"), signal("METRICS")) {
+            (Ok(traces), Ok(metrics)) => Ok(Self { traces, metrics }),
+            (traces, metrics) => Err(traces.err().into_iter().chain(metrics.err()).collect()),
+        }
+    }
+}
+
+/// The two exporters' builders have the same methods, and no trait in common.
+macro_rules! exporter {
+    ($kind:ty, $transport:expr) => {
+        match $transport {
+            Transport::Grpc => <$kind>::builder()
+                .with_tonic()
+                .with_tls_config(ClientTlsConfig::new().with_enabled_roots())
+                .build(),
+            Transport::Http => <$kind>::builder()
+                .with_http()
+                .with_http_client(Blocking(web::client("")))
+                .build(),
+        }
+    };
+}
+
+impl Telemetry {
+    /// Call it before any instrument is used. Exports run on threads of their own.
+    pub fn start(otlp: &Otlp, replica: &str) -> anyhow::Result<Self> {
+        let (registry, resource) = (Registry::new(), resource(replica));
+        let scraped = opentelemetry_prometheus::exporter().with_registry(registry.clone());
+        let scraped = scraped
+            .without_target_info()
+            .scope_info_enabled(false)
+            .build()?;
+        let provider = || SdkMeterProvider::builder().with_resource(resource.clone());
+        let (mut metrics, mut gauges, mut traces) = (provider().with_reader(scraped), None, None);
+        if let Some(transport) = otlp.metrics {
+            metrics = metrics.with_periodic_exporter(exporter!(MetricExporter, transport)?);
+            // `--max-lag-series` bounds them.
+            let uncapped = |_: &Instrument| {
+                Stream::builder()
+                    .with_cardinality_limit(1 << 20)
+                    .build()
+                    .ok()
+            };
+            gauges = Some(
+                provider()
+                    .with_view(uncapped)
+                    .with_periodic_exporter(exporter!(MetricExporter, transport)?)
+                    .build(),
+            );
+        }
+        if let Some(transport) = otlp.traces {
+            let provider = SdkTracerProvider::builder().with_resource(resource.clone());
+            let provider = traces.insert(
+                provider
+                    .with_batch_exporter(exporter!(SpanExporter, transport)?)
+                    .build(),
+            );
+            TRACER.get_or_init(|| provider.tracer_with_scope(instruments::scope()));
+            global::set_text_map_propagator(propagators());
+        }
+        let metrics = metrics.build();
+        global::set_meter_provider(metrics.clone());
+        instruments::start_at_zero();
+        Ok(Self {
+            registry,
+            traces,
+            metrics,
+            gauges,
+        })
+    }
+
+    /// Unset unless metrics go over OTLP.
+    pub fn meter_for_gauges(&self) -> Option<Meter> {
+        Some(self.gauges.as_ref()?.meter_with_scope(instruments::scope()))
+    }
+
+    pub async fn stop(self) {
+        let flush = tokio::task::spawn_blocking(move || {
+            self.traces.map(|it| it.shutdown());
+            self.metrics.shutdown().ok();
+        });
+        tokio::time::timeout(LAST_EXPORT, flush).await.ok();
+    }
+}
+
+fn resource(replica: &str) -> Resource {
+    let given = Resource::builder().build();
+    let defaults = [
+        ("service.name", "topicwire"),
+        ("service.version", env!("CARGO_PKG_VERSION")),
+        ("service.instance.id", replica),
+    ];
+    let is_unset = |key: &'static str| {
+        given
+            .get(&key.into())
+            .is_none_or(|it| it.as_str().starts_with("unknown_service"))
+    };
+    let defaults = defaults.into_iter().filter(|(key, _)| is_unset(key));
+    Resource::builder()
+        .with_attributes(
+            defaults.map(|(key, value)| opentelemetry::KeyValue::new(key, value.to_owned())),
+        )
+        .build()
+}
+
+fn propagators() -> TextMapCompositePropagator {
+    let chosen = variable("OTEL_PROPAGATORS").unwrap_or("tracecontext,baggage".into());
+    let propagator = |name: &str| -> Option<Box<dyn TextMapPropagator + Send + Sync>> {
+        match name.trim() {
+            "tracecontext" => return Some(Box::new(TraceContextPropagator::new())),
+            "baggage" => return Some(Box::new(BaggagePropagator::new())),
+            "none" => {}
+            name => tracing::warn!(
+                name,
+                "OTEL_PROPAGATORS: only tracecontext and baggage are known"
+            ),
+        }
+        None
+    };
+    TextMapCompositePropagator::new(chosen.split(',').filter_map(propagator).collect())
+}
+
+/// It runs on an exporter's own thread.
+#[derive(Debug)]
+struct Blocking(ureq::Agent);
+
+#[tonic::async_trait]
+impl HttpClient for Blocking {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let (head, mut body) = self.0.run(request.map(Vec::from))?.into_parts();
+        Ok(Response::from_parts(head, body.read_to_vec()?.into()))
+    }
+}

@@ -1,0 +1,202 @@
+//! The three kinds of operation that are traced and measured: a call, a send and a delivery.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
+
+use opentelemetry::{
+    Context, KeyValue, global,
+    propagation::Extractor,
+    trace::{Link, Span, SpanKind, Status, TraceContextExt, Tracer},
+};
+use opentelemetry_sdk::trace::SdkTracer;
+
+use super::{
+    instruments::{CALLS, CONSUMED, DELIVERED, OPERATIONS, SENT},
+    names::*,
+};
+use crate::model::{Header, NewRecord, Partition, Record};
+
+/// Unset while traces are off.
+pub(super) static TRACER: OnceLock<SdkTracer> = OnceLock::new();
+
+const TRACE_HEADER: &str = "traceparent";
+/// As many as the SDK keeps by default.
+const LINKS: usize = 128;
+const SERVER_ERRORS: [&str; 6] = [
+    "UNKNOWN",
+    "DEADLINE_EXCEEDED",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+];
+
+/// A gRPC call, which is recorded when it is dropped.
+pub struct Call {
+    pub context: Context,
+    /// A call that ends without a status was cancelled.
+    pub status: &'static str,
+    method: &'static str,
+    began: Instant,
+}
+
+impl Call {
+    pub fn begin(method: &'static str, metadata: &dyn Extractor) -> Self {
+        let context = TRACER.get().map_or_else(Context::new, |tracer| {
+            let parent = global::get_text_map_propagator(|it| it.extract(metadata));
+            let span = tracer.span_builder(method).with_kind(SpanKind::Server);
+            parent.with_span(span.start_with_context(tracer, &parent))
+        });
+        Self {
+            context,
+            status: "CANCELLED",
+            method,
+            began: Instant::now(),
+        }
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let attributes = [
+            (RPC_SYSTEM, "grpc"),
+            (RPC_METHOD, self.method),
+            (RPC_STATUS, self.status),
+        ];
+        let attributes = attributes.map(|(key, value)| KeyValue::new(key, value));
+        let error = Some(self.status).filter(|it| SERVER_ERRORS.contains(it));
+        let attributes = finish(&self.context, attributes.into(), error);
+        CALLS.record(self.began.elapsed().as_secs_f64(), &attributes);
+    }
+}
+
+/// One write of records to Kafka.
+pub struct Sending {
+    context: Context,
+    topic: Arc<str>,
+    count: u64,
+    began: Instant,
+}
+
+impl Sending {
+    /// Puts the trace into each record that has none of its own.
+    pub fn begin(call: &Context, topic: &Arc<str>, records: &mut [NewRecord]) -> Self {
+        let count = records.len() as u64;
+        let context = TRACER.get().map_or_else(Context::new, |tracer| {
+            let span = tracer
+                .span_builder(format!("send {topic}"))
+                .with_kind(SpanKind::Producer);
+            let span = span.with_attributes([KeyValue::new(BATCH_COUNT, count as i64)]);
+            let (context, mut fields) = (
+                call.with_span(span.start_with_context(tracer, call)),
+                HashMap::<String, String>::new(),
+            );
+            global::get_text_map_propagator(|it| it.inject_context(&context, &mut fields));
+            fields.retain(|_, value| !value.is_empty());
+            let has = |record: &NewRecord, key: &str| record.headers.iter().any(|it| it.key == key);
+            for record in records.iter_mut().filter(|it| !has(it, TRACE_HEADER)) {
+                let new = fields.iter().filter(|(key, _)| !has(record, key));
+                let new = Vec::from_iter(new.map(|(key, value)| Header {
+                    key: key.clone(),
+                    value: Some(value.clone().into()),
+                }));
+                record.headers.extend(new);
+            }
+            context
+        });
+        Self {
+            context,
+            topic: topic.clone(),
+            count,
+            began: Instant::now(),
+        }
+    }
+
+    /// `error` is the reason of the first failure.
+    pub fn end(self, error: Option<&'static str>) {
+        let attributes = finish(&self.context, messaging("send", &self.topic), error);
+        SENT.add(self.count, &attributes);
+        OPERATIONS.record(self.began.elapsed().as_secs_f64(), &attributes);
+    }
+}
+
+/// Counts a batch for a client. Its span begins a trace, and links to those of its producers.
+pub fn delivered<'a>(
+    partition: &Partition,
+    (group, client_id): (Option<&str>, &str),
+    records: impl ExactSizeIterator<Item = &'a Record>,
+) {
+    let (mut attributes, count) = (messaging("receive", &partition.topic), records.len());
+    DELIVERED.add(count as u64);
+    CONSUMED.add(count as u64, &attributes);
+    let Some(tracer) = TRACER.get() else { return };
+    let link = |record: &Record| {
+        let context = global::get_text_map_propagator(|it| {
+            it.extract_with_context(&Context::new(), &Headers(&record.headers))
+        });
+        let producer = Some(context.span().span_context().clone()).filter(|it| it.is_valid())?;
+        Some(Link::new(
+            producer,
+            vec![KeyValue::new(OFFSET, record.cursor.offset)],
+            0,
+        ))
+    };
+    let links = records
+        .filter(|it| !it.headers.is_empty())
+        .filter_map(link)
+        .take(LINKS)
+        .collect();
+    attributes.extend([
+        KeyValue::new(PARTITION, partition.index.to_string()),
+        KeyValue::new(BATCH_COUNT, count as i64),
+    ]);
+    attributes.extend(group.map(|it| KeyValue::new(GROUP, it.to_owned())));
+    attributes.push(KeyValue::new(CLIENT_ID, client_id.to_owned()));
+    let span = tracer
+        .span_builder(format!("receive {}", partition.topic))
+        .with_kind(SpanKind::Client);
+    span.with_attributes(attributes)
+        .with_links(links)
+        .start_with_context(tracer, &Context::new())
+        .end();
+}
+
+fn messaging(operation: &'static str, topic: &Arc<str>) -> Vec<KeyValue> {
+    vec![
+        KeyValue::new(MESSAGING_SYSTEM, "kafka"),
+        KeyValue::new(OPERATION_NAME, operation),
+        KeyValue::new(OPERATION_TYPE, operation),
+        KeyValue::new(DESTINATION, topic.clone()),
+    ]
+}
+
+/// Ends the span, and returns the attributes that its metrics have too.
+fn finish(
+    context: &Context,
+    mut attributes: Vec<KeyValue>,
+    error: Option<&'static str>,
+) -> Vec<KeyValue> {
+    let span = context.span();
+    if let Some(error) = error {
+        attributes.push(KeyValue::new(ERROR_TYPE, error));
+        span.set_status(Status::error(error));
+    }
+    span.set_attributes(attributes.iter().cloned());
+    span.end();
+    attributes
+}
+
+struct Headers<'a>(&'a [Header]);
+
+impl Extractor for Headers<'_> {
+    fn get(&self, key: &str) -> Option<&str> {
+        str::from_utf8(self.0.iter().rfind(|it| it.key == key)?.value.as_ref()?).ok()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.0.iter().map(|it| it.key.as_str()).collect()
+    }
+}

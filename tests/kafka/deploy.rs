@@ -1,0 +1,164 @@
+//! The chart and the compose file, rendered, and the real binary started with what they say.
+
+use yaml_rust2::{Yaml, YamlLoader};
+
+use crate::{
+    security::pki::{Folder, Holder},
+    support::*,
+};
+
+async fn render(program: &str, words: &str) -> Result<Vec<Yaml>, String> {
+    let (succeeded, process) = Process::run(
+        tool(program)
+            .args(words.split(' '))
+            .current_dir(repository()),
+        b"",
+    )
+    .await;
+    match succeeded {
+        true => Ok(YamlLoader::load_from_str(&process.stdout().join("\n")).unwrap()),
+        false => Err(process.stderr()),
+    }
+}
+
+fn texts(list: &Yaml) -> Vec<String> {
+    list.as_vec()
+        .unwrap()
+        .iter()
+        .map(|it| it.as_str().unwrap().to_owned())
+        .collect()
+}
+
+/// Checks the arguments as they are, and then serves with them on loopback.
+async fn start(arguments: &[String]) -> Server {
+    assert_eq!(arguments[0], "serve");
+    assert!(
+        Process::run(
+            topicwire()
+                .args(["check", "--group", "any", "--topic", "any"])
+                .args(&arguments[1..]),
+            b""
+        )
+        .await
+        .0
+    );
+    let flags = arguments[1..]
+        .iter()
+        .map(String::as_str)
+        .filter(|it| !it.contains("listen=0.0.0.0:"));
+    let server = Server::serving(&Vec::from_iter(flags)).await;
+    server.ready().await;
+    server
+}
+
+#[tokio::test]
+async fn the_chart_starts_a_guarded_server_from_its_secrets() {
+    let objects = render(
+        "helm",
+        "template one deploy/helm -f deploy/helm/ci/secured-values.yaml",
+    )
+    .await
+    .unwrap();
+    let object = |kind| {
+        objects
+            .iter()
+            .find(|it| it["kind"].as_str() == Some(kind))
+            .unwrap()
+    };
+    let pod = &object("Deployment")["spec"]["template"]["spec"];
+    let container = &pod["containers"][0];
+    assert!(pod["terminationGracePeriodSeconds"].as_i64() >= Some(5 + 45 + 10));
+    assert_eq!(
+        object("PodDisruptionBudget")["spec"]["selector"],
+        object("Deployment")["spec"]["selector"]
+    );
+    assert_eq!(
+        object("ServiceMonitor")["spec"]["endpoints"][0]["port"],
+        object("Service")["spec"]["ports"][1]["name"]
+    );
+
+    let (kafka, files, authority) = (Kafka::shared().await, Folder::new(), Holder::authority());
+    for mount in container["volumeMounts"].as_vec().unwrap() {
+        std::fs::create_dir(
+            files.path(
+                mount["mountPath"]
+                    .as_str()
+                    .unwrap()
+                    .strip_prefix("/etc/topicwire/")
+                    .unwrap(),
+            ),
+        )
+        .unwrap();
+    }
+    let holder = authority.issue("server");
+    files.write(
+        "kafka/client.properties",
+        format!("bootstrap.servers={}", kafka.address),
+    );
+    files.write("tls/tls.crt", holder.pem());
+    files.write("tls/tls.key", holder.key_pem());
+    files.write(
+        "policy/policy.toml",
+        object("ConfigMap")["data"]["policy.toml"].as_str().unwrap(),
+    );
+    let ca = files.write("client-ca/ca.crt", authority.pem());
+    let (_, minted) = Process::run(
+        topicwire().args([
+            "token",
+            "ops",
+            "--add-to",
+            &files.path("tokens/tokens.toml"),
+        ]),
+        b"",
+    )
+    .await;
+    let arguments = texts(&container["args"])
+        .into_iter()
+        .map(|it| it.replace("/etc/topicwire/", &files.path("")));
+    let server = start(&Vec::from_iter(arguments)).await;
+    for probe in ["livenessProbe", "readinessProbe"] {
+        assert_eq!(
+            server
+                .probe(container[probe]["httpGet"]["path"].as_str().unwrap())
+                .await,
+            200
+        );
+    }
+    let mut list = server.cli(&format!("topics list --tls-ca {ca}"));
+    assert!(!Process::run(&mut list, b"").await.0);
+    assert!(
+        Process::run(list.env("TOPICWIRE_TOKEN", &minted.stdout()[0]), b"")
+            .await
+            .0
+    );
+
+    let unguarded = render(
+        "helm",
+        "template one deploy/helm --set image.repository=a,kafka.bootstrapServer=k:1",
+    );
+    assert!(
+        unguarded
+            .await
+            .unwrap_err()
+            .contains("callers must be known")
+    );
+}
+
+#[tokio::test]
+async fn the_compose_file_starts_a_server_and_mounts_what_exists() {
+    let services = &render("docker-compose", "-f deploy/compose.yaml config")
+        .await
+        .unwrap()[0]["services"];
+    let kafka = Kafka::shared().await;
+    start(&Vec::from_iter(
+        texts(&services["topicwire"]["command"])
+            .iter()
+            .map(|it| it.replace("kafka:19092", &kafka.address)),
+    ))
+    .await;
+    for service in services.as_hash().unwrap().values() {
+        let each = |key: &str| service[key].as_vec().into_iter().flatten();
+        assert!(each("volumes").all(|it| std::fs::exists(it["source"].as_str().unwrap()).unwrap()));
+        assert!(each("ports").all(|it| it["host_ip"].as_str() == Some("127.0.0.1")));
+    }
+}

@@ -1,0 +1,296 @@
+//! OTLP, against a receiver built from OpenTelemetry's own protocol files; and JSON logs.
+
+use std::sync::{Arc, Mutex};
+
+use axum::{Router, body::Bytes, extract::State, routing::post};
+use opentelemetry_proto::tonic::{
+    collector::{
+        metrics::v1::{
+            ExportMetricsServiceRequest as Metrics, ExportMetricsServiceResponse,
+            metrics_service_server::{MetricsService, MetricsServiceServer},
+        },
+        trace::v1::{
+            ExportTraceServiceRequest as Traces, ExportTraceServiceResponse,
+            trace_service_server::{TraceService, TraceServiceServer},
+        },
+    },
+    metrics::v1::Metric,
+    trace::v1::Span,
+};
+use prost::Message;
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Request, Response, Status, service::Routes, transport::server::TcpIncoming};
+
+use crate::support::{v1::producer_service_client::ProducerServiceClient, *};
+
+const CALLERS: &str = "00-11111111111111111111111111111111-2222222222222222-01";
+const RECORDS: &str = "00-33333333333333333333333333333333-4444444444444444-01";
+
+#[derive(Clone, Default)]
+struct Receiver(Arc<Mutex<(Vec<Span>, Vec<Metric>)>>);
+
+#[tonic::async_trait]
+impl TraceService for Receiver {
+    async fn export(
+        &self,
+        request: Request<Traces>,
+    ) -> Result<Response<ExportTraceServiceResponse>, Status> {
+        let scopes = request
+            .into_inner()
+            .resource_spans
+            .into_iter()
+            .flat_map(|it| it.scope_spans);
+        self.0
+            .lock()
+            .unwrap()
+            .0
+            .extend(scopes.flat_map(|it| it.spans));
+        Ok(Response::new(Default::default()))
+    }
+}
+
+#[tonic::async_trait]
+impl MetricsService for Receiver {
+    async fn export(
+        &self,
+        request: Request<Metrics>,
+    ) -> Result<Response<ExportMetricsServiceResponse>, Status> {
+        let scopes = request
+            .into_inner()
+            .resource_metrics
+            .into_iter()
+            .flat_map(|it| it.scope_metrics);
+        self.0
+            .lock()
+            .unwrap()
+            .1
+            .extend(scopes.flat_map(|it| it.metrics));
+        Ok(Response::new(Default::default()))
+    }
+}
+
+impl Receiver {
+    /// Speaks both protocols on one port, and returns its URL.
+    async fn serve(&self) -> (String, AbortOnDropHandle<()>) {
+        let traces = async |State(it): State<Self>, body: Bytes| {
+            TraceService::export(&it, Request::new(Traces::decode(body).unwrap()))
+                .await
+                .unwrap();
+        };
+        let metrics = async |State(it): State<Self>, body: Bytes| {
+            MetricsService::export(&it, Request::new(Metrics::decode(body).unwrap()))
+                .await
+                .unwrap();
+        };
+        let http = Router::new()
+            .route("/v1/traces", post(traces))
+            .route("/v1/metrics", post(metrics));
+        let routes = Routes::from(http.with_state(self.clone()))
+            .add_service(TraceServiceServer::new(self.clone()))
+            .add_service(MetricsServiceServer::new(self.clone()));
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", socket.local_addr().unwrap());
+        let server = tonic::transport::Server::builder()
+            .accept_http1(true)
+            .add_routes(routes);
+        let serve = async {
+            server
+                .serve_with_incoming(TcpIncoming::from(socket))
+                .await
+                .unwrap()
+        };
+        (url, AbortOnDropHandle::new(tokio::spawn(serve)))
+    }
+
+    async fn span(&self, name: &str) -> Span {
+        let find = || {
+            self.0
+                .lock()
+                .unwrap()
+                .0
+                .iter()
+                .find(|it| it.name == name)
+                .cloned()
+        };
+        eventually(name, async || find().is_some()).await;
+        find().unwrap()
+    }
+
+    /// Whether the newest export of the metric has all these words.
+    async fn reports(&self, name: &str, words: &[&str]) {
+        eventually(name, async || {
+            let newest = format!(
+                "{:?}",
+                self.0.lock().unwrap().1.iter().rfind(|it| it.name == name)
+            );
+            words.iter().all(|it| newest.contains(it))
+        })
+        .await;
+    }
+}
+
+async fn exporting(kafka: &Kafka, url: &str, protocol: &str) -> Server {
+    let variables = [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", url),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
+        ("OTEL_BSP_SCHEDULE_DELAY", "100"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "300"),
+    ];
+    Server::serving_in(
+        &variables,
+        &["--bootstrap-server", &kafka.address, "--lag-interval", "1s"],
+    )
+    .await
+}
+
+/// Sends a record without a trace and one with its own. Returns the trace headers that Kafka has.
+async fn produce_traced(kafka: &Kafka, server: &Server, topic: &str) -> Vec<Vec<String>> {
+    let own = v1::Header {
+        key: "traceparent".into(),
+        value: Some(v1::header::Value::ValueText(RECORDS.into())),
+    };
+    let records = [vec![], vec![own]].map(|headers| v1::NewRecord {
+        headers,
+        ..Default::default()
+    });
+    let mut request = Request::new(v1::ProduceRequest {
+        topic: topic.into(),
+        records: records.into(),
+    });
+    request
+        .metadata_mut()
+        .insert("traceparent", CALLERS.parse().unwrap());
+    ProducerServiceClient::new(server.channel())
+        .produce(request)
+        .await
+        .unwrap();
+    let text = |it: &serde_json::Value| String::from_utf8(unbase64(&it[1]).unwrap()).unwrap();
+    kafka
+        .read(topic)
+        .await
+        .iter()
+        .map(|it| it["headers"].as_array().unwrap().iter().map(text).collect())
+        .collect()
+}
+
+#[tokio::test]
+async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
+    for protocol in ["grpc", "http/protobuf"] {
+        let ((kafka, _, topic), receiver) = (stage(1).await, Receiver::default());
+        let (url, _receiving) = receiver.serve().await;
+        let server = exporting(kafka, &url, protocol).await;
+        let headers = produce_traced(kafka, &server, &topic).await;
+        server
+            .worker(of_topic(&topic).in_group(&topic).to_the_end())
+            .await
+            .finish()
+            .await;
+
+        let call = receiver.span("topicwire.v1.ProducerService/Produce").await;
+        let send = receiver.span(&format!("send {topic}")).await;
+        assert_eq!(
+            (&call.trace_id, &call.parent_span_id),
+            (&vec![0x11; 16], &vec![0x22; 8])
+        );
+        assert_eq!(send.parent_span_id, call.span_id);
+        let id = String::from_iter(send.span_id.iter().map(|it| format!("{it:02x}")));
+        assert_eq!(
+            headers,
+            [[CALLERS.replace("2222222222222222", &id)], [RECORDS.into()]]
+        );
+        let links = receiver.span(&format!("receive {topic}")).await.links;
+        assert_eq!(
+            Vec::from_iter(links.into_iter().map(|it| it.span_id)),
+            [send.span_id, vec![0x44; 8]]
+        );
+
+        receiver
+            .reports("topicwire.delivered_records", &["AsInt(2)"])
+            .await;
+        assert_eq!(server.metric("topicwire_delivered_records_total").await, 2);
+        receiver
+            .reports("messaging.client.consumed.messages", &[&topic, "AsInt(2)"])
+            .await;
+        receiver
+            .reports("messaging.client.sent.messages", &[&topic, "AsInt(2)"])
+            .await;
+        receiver
+            .reports(
+                "rpc.server.call.duration",
+                &["rpc.response.status_code", "ProducerService/Produce"],
+            )
+            .await;
+        receiver
+            .reports("kafka_consumergroup_group_sum_lag", &[&topic])
+            .await;
+        server.delete(deleting(ids(&[&topic]))).await.unwrap();
+        eventually("the deleted group's series is gone", async || {
+            let metrics = &receiver.0.lock().unwrap().1;
+            let newest = metrics
+                .iter()
+                .rev()
+                .take(40)
+                .filter(|it| it.name.starts_with("kafka_consumergroup"));
+            !format!("{:?}", Vec::from_iter(newest)).contains(&topic)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn it_is_off_by_default_and_a_silent_collector_costs_only_the_telemetry() {
+    let (kafka, server, topic) = stage(1).await;
+    assert_eq!(
+        produce_traced(kafka, &server, &topic).await,
+        [vec![], vec![RECORDS.to_owned()]]
+    );
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    for protocol in ["grpc", "http/protobuf"] {
+        let mut server = exporting(
+            kafka,
+            &format!("http://{}", silent.local_addr().unwrap()),
+            protocol,
+        )
+        .await;
+        let count = produce_traced(kafka, &server, &topic).await.len();
+        server
+            .worker(of_topic(&topic).at_earliest())
+            .await
+            .receives(count)
+            .await;
+        assert_eq!(
+            server.metric("topicwire_delivered_records_total").await,
+            count as u64
+        );
+        server.process.signal("TERM");
+        assert!(server.process.exit().await.success());
+    }
+}
+
+#[tokio::test]
+async fn a_json_log_has_one_object_a_line_and_restores_a_deleted_group() {
+    let (kafka, _, topic) = stage(1).await;
+    let (server, group) = (
+        Server::with(kafka, &["--log-format", "json"]).await,
+        format!("{topic}\"\n"),
+    );
+    kafka.fill(&topic, [0], 5).await;
+    kafka.commit(&group, &topic, 3, "").await;
+    server.delete(deleting(ids(&[&group]))).await.unwrap();
+    server.process.prints("deleting a group").await;
+    let log = server.process.stderr();
+    assert!(
+        log.lines()
+            .all(|it| serde_json::from_str::<serde_json::Value>(it).unwrap()["level"].is_string())
+    );
+    assert!(
+        Process::run(
+            &mut server.cli("groups reset --from-file - --execute"),
+            log.as_bytes()
+        )
+        .await
+        .0
+    );
+    assert_eq!(kafka.offsets(&group).await, [3]);
+}

@@ -1,0 +1,251 @@
+//! The shape of the repository: imports, the client-only build, and the generated reference.
+
+use std::{collections::HashMap, fmt::Write, fs::read_to_string};
+
+use itertools::Itertools;
+use prost::Message;
+use prost_types::{
+    DescriptorProto, EnumDescriptorProto, FileDescriptorSet,
+    field_descriptor_proto::{Label, Type},
+};
+use regex::Regex;
+
+use crate::support::*;
+
+/// A module may import those in later rows only. `docs/architecture.md` has the same table.
+const LAYERS: &[&[&str]] = &[
+    &["cli"],
+    &["server"],
+    &["grpc"],
+    &["session", "lag"],
+    &["access"],
+    &["groups"],
+    &["topics"],
+    &["kafka", "telemetry"],
+    &["crypto", "files", "sync", "web"],
+    &["model"],
+];
+
+#[test]
+fn imports_run_one_way_and_each_library_stays_in_its_module() {
+    let layer = |module: &str| LAYERS.iter().position(|it| it.contains(&module));
+    let groups = Regex::new(r"(?s)use crate::(.*?);|crate::(\w+)").unwrap();
+    let nested = Regex::new(r"::\{[^{}]*\}|::\w+").unwrap();
+    let source = repository().join("src");
+    for path in glob::glob(&format!("{}/**/*.rs", source.display()))
+        .unwrap()
+        .map(Result::unwrap)
+    {
+        let (text, top) = (
+            read_to_string(&path).unwrap(),
+            path.strip_prefix(&source).unwrap().iter().next().unwrap(),
+        );
+        let module = top.to_str().unwrap().trim_end_matches(".rs");
+        let Some(own) = layer(module) else {
+            assert!(matches!(module, "lib" | "main"), "{module} has no layer");
+            continue;
+        };
+        for found in groups.captures_iter(&text) {
+            let mut names = found.get(1).or(found.get(2)).unwrap().as_str().to_owned();
+            while nested.is_match(&names) {
+                names = nested.replace_all(&names, "").into_owned();
+            }
+            for name in names
+                .split([',', '{', '}'])
+                .map(str::trim)
+                .filter(|it| !it.is_empty())
+            {
+                let is_allowed = match name {
+                    "api" => own <= layer("grpc").unwrap(),
+                    _ => name == module || layer(name) > Some(own),
+                };
+                assert!(is_allowed, "{} imports {name}", path.display());
+            }
+        }
+        for (library, homes) in [
+            ("rdkafka::", &["kafka"][..]),
+            ("prost", &["cli", "grpc"]),
+            ("tonic::", &["cli", "server", "grpc", "telemetry"]),
+        ] {
+            assert!(
+                !text.contains(library) || homes.contains(&module),
+                "{} uses {library}",
+                path.display()
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_client_needs_no_c_library_and_a_package_has_the_protos() {
+    let cargo = async |words: &str| {
+        let (succeeded, process) = Process::run(&mut bash(&format!("cargo {words}")), b"").await;
+        assert!(succeeded);
+        process.stdout().join("\n")
+    };
+    let needed = cargo("tree --locked --no-default-features -e normal,build --prefix none").await;
+    assert!(
+        needed.contains("tonic ") && !needed.contains("rdkafka") && !needed.contains("openssl")
+    );
+    assert!(
+        cargo("package --list --allow-dirty")
+            .await
+            .contains("proto/topicwire/v1/consumer.proto")
+    );
+    let (_, completions) = Process::run(topicwire().args(["completions", "bash"]), b"").await;
+    assert!(completions.stdout().concat().contains("--access-policy"));
+}
+
+/// One file's comments, by their paths in its descriptor.
+struct Reference<'a> {
+    page: &'a mut String,
+    comments: HashMap<Vec<i32>, String>,
+}
+
+impl Reference<'_> {
+    fn comment(&self, path: &[i32], more: &[i32]) -> String {
+        self.comments
+            .get(&[path, more].concat())
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    fn section(&mut self, name: &str, path: &[i32], columns: &str, rows: Vec<String>) {
+        let comment = self.comment(path, &[]);
+        let rule = "|---".repeat(columns.matches('|').count() + 1);
+        let table = if rows.is_empty() {
+            String::new()
+        } else {
+            format!("| {columns} |\n{rule}|\n{}", rows.join("\n"))
+        };
+        let parts = [format!("### {name}"), comment, table];
+        writeln!(
+            self.page,
+            "\n{}",
+            parts.iter().filter(|it| !it.is_empty()).join("\n\n")
+        )
+        .unwrap();
+    }
+
+    fn message(&mut self, outer: &str, message: &DescriptorProto, path: &[i32]) {
+        let name = format!("{outer}{}", message.name());
+        let rows = (0..).zip(&message.field).map(|(at, field)| {
+            let kind = match field.r#type() {
+                Type::Message | Type::Enum => link(field.type_name()),
+                plain => plain.as_str_name()["TYPE_".len()..].to_lowercase(),
+            };
+            let manner = match field.oneof_index {
+                _ if field.proto3_optional() => "optional ".into(),
+                Some(index) => format!("one of `{}`: ", message.oneof_decl[index as usize].name()),
+                None if field.label() == Label::Repeated => "repeated ".into(),
+                None => String::new(),
+            };
+            let of_choice = field
+                .oneof_index
+                .map(|it| self.comment(path, &[8, it]))
+                .filter(|_| {
+                    at == 0 || message.field[at as usize - 1].oneof_index != field.oneof_index
+                });
+            let comment = format!(
+                "{} {}",
+                of_choice.unwrap_or_default(),
+                self.comment(path, &[2, at])
+            );
+            format!(
+                "| `{}` | {manner}{kind} | {} |",
+                field.name(),
+                comment.trim()
+            )
+        });
+        self.section(&name, path, "Field | Type | Meaning", rows.collect());
+        for (at, inner) in (0..).zip(&message.nested_type) {
+            self.message(&format!("{name}."), inner, &[path, &[3, at]].concat());
+        }
+        for (at, inner) in (0..).zip(&message.enum_type) {
+            self.enumeration(&format!("{name}."), inner, &[path, &[4, at]].concat());
+        }
+    }
+
+    fn enumeration(&mut self, outer: &str, values: &EnumDescriptorProto, path: &[i32]) {
+        let rows = (0..)
+            .zip(&values.value)
+            .map(|(at, it)| format!("| `{}` | {} |", it.name(), self.comment(path, &[2, at])));
+        self.section(
+            &format!("{outer}{}", values.name()),
+            path,
+            "Value | Meaning",
+            rows.collect(),
+        );
+    }
+}
+
+fn link(name: &str) -> String {
+    match name.strip_prefix(".topicwire.v1.") {
+        Some(ours) => format!("[{ours}](#{})", ours.replace('.', "").to_lowercase()),
+        None => name[1..].to_owned(),
+    }
+}
+
+#[test]
+fn the_api_reference_is_what_the_protos_say() {
+    let mut page = "# API reference\n\nThe package `topicwire.v1`. `make reference` writes this page from [proto/](../proto).\n".to_owned();
+    let files = FileDescriptorSet::decode(
+        &include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..],
+    )
+    .unwrap()
+    .file;
+    for file in files
+        .into_iter()
+        .filter(|it| it.package() == "topicwire.v1")
+    {
+        writeln!(page, "\n## {}", file.name().rsplit('/').next().unwrap()).unwrap();
+        let comments = file.source_code_info.iter().flat_map(|it| &it.location);
+        let comments = comments.map(|it| {
+            (
+                it.path.clone(),
+                it.leading_comments().split_whitespace().join(" "),
+            )
+        });
+        let mut reference = Reference {
+            page: &mut page,
+            comments: comments.filter(|it| !it.1.is_empty()).collect(),
+        };
+        for (at, service) in (0..).zip(&file.service) {
+            let side = |is_stream, name| {
+                format!(
+                    "{}{}",
+                    if is_stream { "a stream of " } else { "" },
+                    link(name)
+                )
+            };
+            let rows = (0..).zip(&service.method).map(|(index, it)| {
+                let (takes, gives) = (
+                    side(it.client_streaming(), it.input_type()),
+                    side(it.server_streaming(), it.output_type()),
+                );
+                format!(
+                    "| {} | {takes} | {gives} | {} |",
+                    it.name(),
+                    reference.comment(&[6, at, 2, index], &[])
+                )
+            });
+            reference.section(
+                service.name(),
+                &[6, at],
+                "Method | Takes | Gives | Meaning",
+                rows.collect(),
+            );
+        }
+        (0..)
+            .zip(&file.message_type)
+            .for_each(|(at, it)| reference.message("", it, &[4, at]));
+        (0..)
+            .zip(&file.enum_type)
+            .for_each(|(at, it)| reference.enumeration("", it, &[5, at]));
+    }
+    let path = repository().join("docs/api.md");
+    if std::env::var_os("WRITE_REFERENCE").is_some() {
+        std::fs::write(&path, &page).unwrap();
+    }
+    assert!(read_to_string(path).unwrap() == page, "run make reference");
+}
