@@ -79,7 +79,8 @@ pub async fn beside_stalled(kafka: &Kafka) {
             server.sessions().await.iter().filter(has_begun).count() == 100
         })
         .await;
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        // Their readers calm down after 2 seconds.
+        tokio::time::sleep(Duration::from_secs(6)).await;
         busy.push(load(&server.process, Duration::from_secs(2)).await);
         beside.push(backlog.by_topicwire(&server, large()).await);
         memory.push((server.process.peak_mebibytes() - before) as f64 / 100.0);

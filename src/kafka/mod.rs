@@ -20,7 +20,7 @@ pub use error::{Error, Fault};
 pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
-pub use reader::{Reader, ReaderEvent};
+pub use reader::{Pace, Reader, ReaderEvent};
 pub use settings::{Account, PEEK_BYTES, Settings, Sources, brokers};
 
 /// Rung whenever a handle has something new to poll.

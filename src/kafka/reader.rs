@@ -13,7 +13,7 @@ use rdkafka::ClientConfig;
 
 use super::{
     Account, Bell, Error, Fault, Settings,
-    ffi::{Event, EventKind, Handle, List, Request},
+    ffi::{Handle, List, News, Prefetch, Queue, Request},
 };
 use crate::model::{Cursor, Isolation, Partition, Record};
 
@@ -36,9 +36,27 @@ impl ReaderEvent {
             self;
         it
     }
+
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Records(_, records) => records.iter().map(Record::size).sum(),
+            _ => 0,
+        }
+    }
+}
+
+/// How soon a full prefetch is topped up. librdkafka wakes that often for as long as it is full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pace {
+    #[default]
+    Brisk,
+    Calm,
 }
 
 pub struct Reader {
+    prefetch: Prefetch,
+    /// Answers to refreshes, which nobody reads.
+    replies: Queue,
     handle: Handle,
     reading: HashSet<Partition>,
     arena: BytesMut,
@@ -57,9 +75,14 @@ impl Reader {
         group: Option<&str>,
         client_id: &str,
         isolation: Isolation,
+        pace: Pace,
         bell: Bell,
     ) -> Result<Self, Error> {
-        Self::with(settings, |it| it.reader(group, client_id, isolation), &bell)
+        Self::with(
+            settings,
+            |it| it.reader(group, client_id, isolation, pace),
+            &bell,
+        )
     }
 
     /// For the first record at many places: it fetches little, and does not wait for more.
@@ -72,8 +95,11 @@ impl Reader {
         profile: impl FnOnce(&Account) -> ClientConfig,
         bell: &Bell,
     ) -> Result<Self, Error> {
+        let handle = Handle::consumer(settings, profile, bell)?;
         Ok(Self {
-            handle: Handle::consumer(settings, profile, bell)?,
+            prefetch: handle.prefetch(bell),
+            replies: handle.new_queue(&Bell::default()),
+            handle,
             reading: HashSet::new(),
             arena: BytesMut::new(),
         })
@@ -83,6 +109,7 @@ impl Reader {
     pub fn steer(&mut self, changes: &HashMap<Partition, Option<Cursor>>) -> Result<(), Error> {
         let stopping: HashSet<_> = changes.keys().filter(|p| self.reading.remove(p)).collect();
         if !stopping.is_empty() {
+            self.prefetch.forget(|it| stopping.contains(it));
             self.handle.remove(&List::of(stopping.iter().copied())?)?;
         }
         let starting = || {
@@ -96,7 +123,8 @@ impl Reader {
             // Left alone, librdkafka takes up to ten seconds to look for an added partition.
             let new = starting().filter(|(p, _)| !stopping.contains(p));
             if let Some(refresh) = Request::refresh(new.map(|(p, _)| &p.topic)) {
-                refresh.send(&self.handle, &self.handle.events, Duration::from_secs(2))?;
+                while self.replies.poll().is_some() {}
+                refresh.send(&self.handle, &self.replies, Duration::from_secs(2))?;
             }
         }
         Ok(())
@@ -110,7 +138,7 @@ impl Reader {
 
     /// If not, the bell will not ring for what is left.
     pub fn is_drained(&self) -> bool {
-        self.handle.events.is_empty()
+        self.prefetch.is_empty()
     }
 
     /// Takes what has been fetched, stopping soon after `budget` bytes.
@@ -118,49 +146,40 @@ impl Reader {
         self.handle.take_errors();
         let mut events = Vec::new();
         while budget > 0
-            && let Some(event) = self.handle.events.poll()
+            && let Some(size) = self.prefetch.next(|message| {
+                let news = message.news(&mut self.arena);
+                let size = match &news {
+                    News::Record(record) => record.size(),
+                    _ => 0,
+                };
+                match (news, events.last_mut()) {
+                    (News::Record(record), Some(ReaderEvent::Records(last, records)))
+                        if message.is_of(last) =>
+                    {
+                        records.push(record);
+                    }
+                    (news, _) => events.extend(event(message.partition(), news)),
+                }
+                size
+            })
         {
-            if event.kind() == EventKind::Error {
-                events.extend(trouble(&event));
-                continue;
-            }
-            let Some(fetched) = event.fetched(&mut self.arena) else {
-                continue;
-            };
-            let partition = || Partition::new(fetched.topic.to_string_lossy(), fetched.partition);
-            let record = match fetched.record {
-                Ok(record) => record,
-                Err(error) => {
-                    events.push(ReaderEvent::Unreadable(partition(), error));
-                    continue;
-                }
-            };
-            budget = budget.saturating_sub(record.size());
-            match events.last_mut() {
-                Some(ReaderEvent::Records(last, records))
-                    if last.index == fetched.partition
-                        && last.topic.as_bytes() == fetched.topic.to_bytes() =>
-                {
-                    records.push(record);
-                }
-                _ => events.push(ReaderEvent::Records(partition(), vec![record])),
-            }
+            budget = budget.saturating_sub(size);
         }
         events
     }
 }
 
-fn trouble(event: &Event) -> Option<ReaderEvent> {
-    let error = event.outcome().err()?;
-    // An error without a partition is about the group, which a reader does not use.
-    let place = event.place()?;
-    let (partition, offset) = (place.partition, place.stored.cursor.offset);
-    Some(match error.fault {
-        Fault::EndOfPartition => ReaderEvent::Reached(partition, offset),
-        Fault::OutOfRange => ReaderEvent::OutOfRange(partition),
-        Fault::Corrupt => ReaderEvent::Unreadable(partition, error),
-        // The topic watcher reports these, once it is sure.
-        Fault::UnknownTopic | Fault::UnknownPartition => return None,
-        _ => ReaderEvent::Failed(partition, error),
+fn event(partition: Partition, news: News) -> Option<ReaderEvent> {
+    Some(match news {
+        News::Record(record) => ReaderEvent::Records(partition, vec![record]),
+        News::Unreadable(error) => ReaderEvent::Unreadable(partition, error),
+        News::Trouble(error, offset) => match error.fault {
+            Fault::EndOfPartition => ReaderEvent::Reached(partition, offset),
+            Fault::OutOfRange => ReaderEvent::OutOfRange(partition),
+            Fault::Corrupt => ReaderEvent::Unreadable(partition, error),
+            // The topic watcher reports these, once it is sure.
+            Fault::UnknownTopic | Fault::UnknownPartition => return None,
+            _ => ReaderEvent::Failed(partition, error),
+        },
     })
 }

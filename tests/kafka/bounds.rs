@@ -88,3 +88,23 @@ async fn a_client_that_asks_for_replies_and_reads_none_is_cut_off() {
         (Code::ResourceExhausted, "EVENTS_UNREAD")
     );
 }
+
+#[tokio::test]
+async fn a_stalled_client_gives_up_its_reader_and_then_gets_every_record_once() {
+    let (kafka, _, topic) = stage(2).await;
+    let records = (0..2000).map(|it| json!({"partition": it % 2, "size": 10_000}));
+    kafka.write(&topic, records, json!({})).await;
+    let server = Server::with(kafka, &["--log", "info,topicwire::session::feed=debug"]).await;
+    let open = of_topic(&topic).in_group(&unique("group"));
+    let session = server.open(open.windowed(|it| it.max_records = 100)).await;
+    server.process.prints("pace=Calm").await;
+    for count in (100..=2000).step_by(100) {
+        session.receives(count).await;
+        session.ack(count as u64 - 99..=count as u64).await;
+    }
+    let places = session.history().places();
+    for partition in [0, 1] {
+        let offsets = places.iter().filter(|it| it.1 == partition).map(|it| it.2);
+        assert!(offsets.eq(0..1000));
+    }
+}

@@ -17,8 +17,10 @@ async fn all_share(server: &Server) {
 
 #[tokio::test]
 async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
-    let (kafka, _, topic) = stage(2).await;
-    let server = Server::with(kafka, &QUIET).await;
+    // On the shared broker, other tests' lag monitors would fetch these broadcasts' unread records.
+    let (kafka, topic) = (Kafka::start(&[]).await, unique("topic"));
+    kafka.create(&topic, 2).await;
+    let server = Server::with(&kafka, &QUIET).await;
     let open = |index: usize| match index % 2 {
         0 => of_topic(&topic),
         _ => of_prefix(&topic).broadcast(&topic),
@@ -29,7 +31,8 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
     for listener in &listeners {
         assert_eq!(listener.receives(20).await.records.len(), 20);
     }
-    assert!((200_000..250_000).contains(&kafka.bytes_out(&topic).await));
+    let fetched = kafka.bytes_out(&topic).await;
+    assert!((200_000..250_000).contains(&fetched), "{fetched} bytes");
     // The admin calls may have a dozen handles.
     assert!(server.process.threads_and_descriptors().0 < 120);
 

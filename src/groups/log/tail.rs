@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::unreadable;
 use crate::{
-    kafka::{Bell, Fault, Reader, ReaderEvent, Settings},
+    kafka::{Bell, Fault, Pace, Reader, ReaderEvent, Settings},
     model::{Cursor, Isolation, OFFSETS_TOPIC, Partition, Problem, Record},
 };
 
@@ -38,6 +38,7 @@ impl Tail {
             None,
             "topicwire-offsets-log",
             isolation,
+            Pace::Brisk,
             bell.clone(),
         )?;
         let starts = starts

@@ -14,7 +14,7 @@ use rdkafka::{ClientConfig, bindings as c};
 use tokio::sync::Notify;
 
 use super::{
-    Event, List,
+    Event, List, Prefetch,
     bearer::Enrolment,
     check, check_owned,
     log::{Overheard, log},
@@ -176,6 +176,18 @@ impl Handle {
     pub fn new_queue(&self, bell: &Bell) -> Queue {
         // SAFETY: the handle is valid, and the new queue is ours.
         unsafe { Queue::adopt(c::rd_kafka_queue_new(self.ptr()), &self.native, bell) }
+    }
+
+    /// For a handle that reads. Use it in place of `events`, and drop it before the handle.
+    pub fn prefetch(&self, bell: &Bell) -> Prefetch {
+        // SAFETY: the handle is valid and has a group id, and the new reference is ours.
+        Prefetch::new(unsafe {
+            Queue::adopt(
+                c::rd_kafka_queue_get_consumer(self.ptr()),
+                &self.native,
+                bell,
+            )
+        })
     }
 
     /// Empties the main queue, and returns the errors that were in it. librdkafka recovers from

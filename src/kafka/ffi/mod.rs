@@ -7,6 +7,7 @@ mod event;
 mod handle;
 mod list;
 mod log;
+mod prefetch;
 mod request;
 mod results;
 mod rights;
@@ -22,6 +23,7 @@ pub use classic::ClassicGroup;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};
+pub use prefetch::{News, Prefetch};
 use rdkafka::bindings as c;
 pub use request::Request;
 

@@ -5,7 +5,7 @@ use rdkafka::{ClientConfig, producer::BaseProducer};
 
 use super::{Account, without_value};
 use crate::{
-    kafka::{Bell, Error, ffi::Handle},
+    kafka::{Bell, Error, Pace, ffi::Handle},
     model::{Assignor, Isolation},
 };
 
@@ -28,7 +28,7 @@ impl Account {
             config
         };
         let member = self.member(UNUSED_GROUP, "topicwire", Assignor::CooperativeSticky);
-        let reader = self.reader(None, "topicwire", Isolation::ReadCommitted);
+        let reader = self.reader(None, "topicwire", Isolation::ReadCommitted, Pace::Brisk);
         for config in [member, reader] {
             Handle::unsigned(&offline(config), &Bell::default())?;
         }
@@ -45,7 +45,12 @@ impl Account {
         group: Option<&str>,
         client_id: &str,
         isolation: Isolation,
+        pace: Pace,
     ) -> ClientConfig {
+        let backoff = match pace {
+            Pace::Brisk => "5",
+            Pace::Calm => "100",
+        };
         let isolation = match isolation {
             Isolation::ReadCommitted => "read_committed",
             Isolation::ReadUncommitted => "read_uncommitted",
@@ -56,7 +61,7 @@ impl Account {
                 // A new partition waits for the fetch that is under way.
                 ("fetch.wait.max.ms", "100"),
                 ("fetch.error.backoff.ms", "100"),
-                ("fetch.queue.backoff.ms", "5"),
+                ("fetch.queue.backoff.ms", backoff),
                 ("queued.max.messages.kbytes", "4096"),
                 ("queued.min.messages", "20000"),
                 ("check.crcs", "true"),
@@ -75,7 +80,12 @@ impl Account {
     }
 
     pub(in crate::kafka) fn peeker(&self) -> ClientConfig {
-        let mut config = self.reader(None, "topicwire-time-lag", Isolation::ReadCommitted);
+        let mut config = self.reader(
+            None,
+            "topicwire-time-lag",
+            Isolation::ReadCommitted,
+            Pace::Brisk,
+        );
         config
             .remove("fetch.message.max.bytes")
             .remove("debug")

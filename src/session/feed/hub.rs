@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::tails::Tails;
 use crate::{
-    kafka::{self, Bell, Reader, Settings},
+    kafka::{self, Bell, Pace, Reader, Settings},
     model::{Isolation, TopicId, TopicName},
     sync::lock,
     topics::{View, Watcher},
@@ -173,6 +173,7 @@ impl Pump {
                 None,
                 "topicwire-shared",
                 self.isolation,
+                Pace::Brisk,
                 bell,
             )?),
         };

@@ -2,6 +2,7 @@
 //! reader of the session's own.
 
 mod hub;
+mod pacer;
 mod routes;
 mod tails;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use hub::Hub;
 pub use hub::Hubs;
+use pacer::Pacer;
 pub use routes::Routes;
 use routes::Sharing;
 pub use tails::{ListenerId, Tails};
@@ -24,7 +26,7 @@ use crate::{
 
 /// While others wait for a reader, a listener keeps its own for this long.
 const TURN: Duration = Duration::from_secs(5);
-/// A listener asks for a reader only once its client has made room for this much.
+/// A session asks for a new reader only once its client has made room for this much.
 const HUNGER_BYTES: usize = 256 * 1024;
 
 pub struct Feed<'a> {
@@ -36,6 +38,7 @@ pub struct Feed<'a> {
     /// Unset for a session with a group.
     hub: Option<(Hub, ListenerId)>,
     own: Option<OwnReader>,
+    pacer: Pacer,
     is_preparing: bool,
     /// The two readers take turns at going first.
     shared_is_first: bool,
@@ -61,6 +64,7 @@ impl<'a> Feed<'a> {
             routes: Routes::default(),
             hub: hub.map(|hub| (hub.clone(), hub.with(|it| it.enrol(seat.bell.clone())))),
             own: None,
+            pacer: Pacer::default(),
             is_preparing: false,
             shared_is_first: false,
         };
@@ -116,10 +120,8 @@ impl<'a> Feed<'a> {
         machine: &Machine,
     ) -> Option<impl Future<Output = Option<Lease>> + use<'a>> {
         let is_listener = self.hub.is_some();
-        if self.is_preparing
-            || !self.routes.is_waiting()
-            || is_listener && machine.appetite() < HUNGER_BYTES
-        {
+        let is_sated = (is_listener || self.own.is_none()) && machine.appetite() < HUNGER_BYTES;
+        if self.is_preparing || !self.routes.is_waiting() || is_sated {
             return None;
         }
         self.is_preparing = true;
@@ -154,10 +156,9 @@ impl<'a> Feed<'a> {
 
     /// When to call [`Feed::pour`] if nothing happens before.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.own
-            .as_ref()
-            .filter(|it| it.lease.is_some())
-            .map(|it| it.review_at)
+        let own = self.own.as_ref()?;
+        let review = own.lease.as_ref().map(|_| own.review_at);
+        review.into_iter().chain(self.pacer.next_deadline()).min()
     }
 
     /// Hands over what the machine has room for.
@@ -192,7 +193,13 @@ impl<'a> Feed<'a> {
             return Vec::new();
         };
         let events = own.reader.poll(budget);
+        let bytes = events.iter().map(ReaderEvent::size).sum();
+        let is_held_up = bytes >= budget && !own.reader.is_drained();
         let mut must_go = own.reader.is_spent();
+        if self.pacer.took(now, bytes, is_held_up) {
+            tracing::debug!(pace = ?self.pacer.pace(), "changing the reader");
+            must_go = true;
+        }
         if own.lease.is_some() && now >= own.review_at {
             own.review_at = now + TURN;
             must_go |= self.seat.services.slots.are_readers_short();
@@ -229,6 +236,7 @@ impl<'a> Feed<'a> {
                     self.group.as_deref(),
                     &self.client_id,
                     self.isolation,
+                    self.pacer.pace(),
                     bell,
                 )
             };
