@@ -32,6 +32,7 @@ async fn main() {
         ("drain", drain::beside_native(kafka).boxed_local()),
         ("latency", produce::to_receive(kafka).boxed_local()),
         ("produce", produce::in_batches(kafka).boxed_local()),
+        ("destinations", produce::among_many().boxed_local()),
         (
             "broadcasts",
             listeners::idle_broadcasts(kafka).boxed_local(),

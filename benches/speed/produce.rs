@@ -8,6 +8,7 @@ use rdkafka::{
     Message,
     producer::{BaseRecord, Producer},
 };
+use serde_json::json;
 use tokio::task::block_in_place;
 
 use crate::{
@@ -18,6 +19,7 @@ use crate::{
 
 const ROUNDS: usize = 5;
 const RECORDS: usize = 2_000_000;
+const VALUE: &[u8] = &[b'x'; 100];
 const BATCH: usize = 1000;
 const CALLS_AT_ONCE: usize = 16;
 const PACED_RECORDS: usize = 4000;
@@ -26,8 +28,7 @@ const WARM_UP: usize = 1000;
 
 pub async fn in_batches(kafka: &Kafka) {
     heading("Producing 100 B to 6 partitions, in millions a second");
-    let (server, value) = (Server::start(kafka).await, Bytes::from(vec![b'x'; 100]));
-    let rate = |began: Instant| RECORDS as f64 / began.elapsed().as_secs_f64() / 1e6;
+    let server = Server::start(kafka).await;
     let (mut native, mut ours) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         let (topic, producer) = (unique("produced"), native_producer(kafka));
@@ -38,35 +39,14 @@ pub async fn in_batches(kafka: &Kafka) {
             .unwrap();
         let began = Instant::now();
         block_in_place(|| {
-            (0..RECORDS).for_each(|_| send(&producer, BaseRecord::to(&topic).payload(&value[..])));
+            (0..RECORDS).for_each(|_| send(&producer, BaseRecord::to(&topic).payload(VALUE)));
             while producer.in_flight_count() > 0 {
                 std::thread::sleep(Duration::from_millis(1));
             }
         });
-        native.push(rate(began));
+        native.push(rate(RECORDS, began));
 
-        let record = v1::NewRecord {
-            value: Some(v1::new_record::Value::ValueBytes(value.clone())),
-            ..Default::default()
-        };
-        let request = v1::ProduceRequest {
-            topic: topic.clone(),
-            records: vec![record; BATCH],
-        };
-        let (client, began) = (ProducerServiceClient::new(server.channel()), Instant::now());
-        let calls =
-            stream::iter(0..RECORDS / BATCH).for_each_concurrent(CALLS_AT_ONCE, async |_| {
-                let results = client
-                    .clone()
-                    .produce(request.clone())
-                    .await
-                    .unwrap()
-                    .into_inner()
-                    .results;
-                assert!(results.len() == BATCH && results.iter().all(|it| it.problem.is_none()));
-            });
-        calls.await;
-        ours.push(rate(began));
+        ours.push(by_calls(&server, &topic, RECORDS).await);
         let end = |partition| {
             producer
                 .client()
@@ -83,6 +63,60 @@ pub async fn in_batches(kafka: &Kafka) {
         ours,
     );
     verdict("of rdkafka's rate (0.6)", ours / native, |it| it >= 0.6);
+}
+
+/// On a broker of its own, which it leaves full.
+pub async fn among_many() {
+    const TOPICS: usize = 2000;
+    heading("Producing to one topic after many, in millions a second");
+    let (kafka, prefix) = (&Kafka::start(&[]).await, unique("other"));
+    let many = json!({"op": "create-many", "prefix": prefix, "count": TOPICS});
+    kafka.ask(many).await;
+    let (fresh, used) = (Server::start(kafka).await, Server::start(kafka).await);
+    let write = async |index| {
+        let (topic, records) = (format!("{prefix}{index}"), vec![record()]);
+        used.produce(&topic, records).await.unwrap();
+    };
+    stream::iter(0..TOPICS)
+        .for_each_concurrent(200, write)
+        .await;
+    let topic = unique("produced");
+    kafka.create(&topic, 6).await;
+    let (mut alone, mut among) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        alone.push(by_calls(&fresh, &topic, RECORDS / 4).await);
+        among.push(by_calls(&used, &topic, RECORDS / 4).await);
+    }
+    figure("baseline: a replica that writes to no other", alone);
+    figure(&format!("one that has written to {TOPICS}"), among);
+}
+
+fn record() -> v1::NewRecord {
+    v1::NewRecord {
+        value: Some(v1::new_record::Value::ValueBytes(Bytes::from_static(VALUE))),
+        ..Default::default()
+    }
+}
+
+/// Millions of records a second.
+fn rate(count: usize, began: Instant) -> f64 {
+    count as f64 / began.elapsed().as_secs_f64() / 1e6
+}
+
+async fn by_calls(server: &Server, topic: &str, count: usize) -> f64 {
+    let request = v1::ProduceRequest {
+        topic: topic.to_owned(),
+        records: vec![record(); BATCH],
+    };
+    let (client, began) = (ProducerServiceClient::new(server.channel()), Instant::now());
+    let call = async |_| {
+        let response = client.clone().produce(request.clone()).await.unwrap();
+        let results = response.into_inner().results;
+        assert!(results.len() == BATCH && results.iter().all(|it| it.problem.is_none()));
+    };
+    let calls = stream::iter(0..count / BATCH);
+    calls.for_each_concurrent(CALLS_AT_ONCE, call).await;
+    rate(count, began)
 }
 
 /// A native producer writes 1,000 records a second, each with the time at which it was sent.

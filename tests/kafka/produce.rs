@@ -157,6 +157,34 @@ async fn a_record_fails_alone_and_the_call_fails_when_all_do() {
 }
 
 #[tokio::test]
+async fn calls_that_overlap_each_get_their_own_results() {
+    let (kafka, server, topic) = stage(3).await;
+    let call = async |caller: usize| {
+        let record = |index| NewRecord {
+            key: Some(Key::KeyText(format!("{caller}-{index}"))),
+            // The last has no such partition.
+            ..of_size(1, if index == caller { 3 } else { index as i32 % 3 })
+        };
+        let records = (0..=caller).map(record).collect();
+        (caller, server.produce(&topic, records).await.unwrap())
+    };
+    let calls = futures_util::future::join_all((1..40).map(call)).await;
+    let stored = kafka.read(&topic).await;
+    assert_eq!(stored.len(), (1..40).sum::<usize>());
+    for (caller, mut results) in calls {
+        let refusal = results.pop().unwrap().problem.unwrap();
+        assert_eq!(refusal.reason, "PARTITION_NOT_FOUND");
+        assert_eq!(results.len(), caller);
+        for (index, result) in results.iter().enumerate() {
+            let key = base64(format!("{caller}-{index}"));
+            let record = stored.iter().find(|it| it["key"] == key).unwrap();
+            let place = json!([record["partition"], record["offset"]]);
+            assert_eq!(place, json!([result.partition, result.offset]));
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_topic_takes_records_as_soon_as_it_is_created_again() {
     let (kafka, server, topic) = stage(1).await;
     for _ in 0..3 {

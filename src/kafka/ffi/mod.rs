@@ -3,6 +3,7 @@
 
 mod bearer;
 mod classic;
+mod destination;
 mod event;
 mod handle;
 mod list;
@@ -20,6 +21,7 @@ use std::{
 
 pub use bearer::{Bearers, Enrolled, Token};
 pub use classic::ClassicGroup;
+pub use destination::Destination;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};

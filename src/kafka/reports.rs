@@ -1,0 +1,116 @@
+//! Gathers a producer's delivery reports into one answer for each call.
+
+use std::{collections::BTreeMap, sync::Mutex};
+
+use rdkafka::{
+    ClientContext,
+    config::RDKafkaLogLevel,
+    error::KafkaError,
+    message::{DeliveryResult, Message},
+    producer::ProducerContext,
+};
+use tokio::sync::oneshot;
+
+use super::{Error, Fault};
+use crate::sync::lock;
+
+#[derive(Debug)]
+pub enum Produced {
+    /// An idempotent retry of a record that was stored already learns no offset.
+    Written {
+        partition: i32,
+        offset: Option<i64>,
+    },
+    Failed {
+        error: Error,
+        maybe_written: bool,
+    },
+}
+
+impl Produced {
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Written { .. } => None,
+            Self::Failed { error, .. } => Some(error),
+        }
+    }
+}
+
+/// Each record has a ticket, and a call's tickets are consecutive.
+#[derive(Default)]
+pub struct Reports(Mutex<Calls>);
+
+#[derive(Default)]
+struct Calls {
+    next_ticket: usize,
+    by_first_ticket: BTreeMap<usize, Call>,
+}
+
+struct Call {
+    outcomes: Vec<Produced>,
+    awaited: usize,
+    reply: oneshot::Sender<Vec<Produced>>,
+}
+
+impl Reports {
+    /// Returns the first of `count` tickets. `reply` is sent when each has been settled once.
+    pub fn expect(&self, count: usize, reply: oneshot::Sender<Vec<Produced>>) -> usize {
+        let unsettled = || Produced::Failed {
+            error: Fault::Passing.because(""),
+            maybe_written: true,
+        };
+        let call = Call {
+            outcomes: std::iter::repeat_with(unsettled).take(count).collect(),
+            awaited: count,
+            reply,
+        };
+        let mut calls = lock(&self.0);
+        let first = calls.next_ticket;
+        calls.next_ticket += count;
+        calls.by_first_ticket.insert(first, call);
+        first
+    }
+
+    pub fn settle(&self, ticket: usize, outcome: Produced) {
+        let calls = &mut lock(&self.0).by_first_ticket;
+        let Some((&first, call)) = calls.range_mut(..=ticket).next_back() else {
+            return;
+        };
+        call.outcomes[ticket - first] = outcome;
+        call.awaited -= 1;
+        if call.awaited == 0
+            && let Some(call) = calls.remove(&first)
+        {
+            // The caller may have stopped waiting.
+            call.reply.send(call.outcomes).ok();
+        }
+    }
+}
+
+impl ClientContext for Reports {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, line: &str) {
+        tracing::debug!(target: "librdkafka", facility, line);
+    }
+
+    fn error(&self, error: KafkaError, line: &str) {
+        tracing::debug!(target: "librdkafka", %error, line);
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Self::DeliveryOpaque) {
+        let produced = match result {
+            Ok(message) => Produced::Written {
+                partition: message.partition(),
+                offset: Some(message.offset()).filter(|&offset| offset >= 0),
+            },
+            Err((error, message)) => Produced::Failed {
+                error: error.clone().into(),
+                maybe_written: super::ffi::may_be_stored(message),
+            },
+        };
+        self.settle(ticket, produced);
+    }
+}
