@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::{
-    heading, report,
+    figures::{heading, report, verdict},
     support::{
         v1::{consumed_record::Key, consumer_service_client::ConsumerServiceClient},
         *,
@@ -34,7 +34,8 @@ pub async fn run(kafka: &Kafka) {
     }
     let pooled = report("64 workers", pooled);
     let alone = report("baseline: one worker", alone);
-    println!("  {:.1} times as fast", alone.div_duration_f64(pooled));
+    let times = alone.div_duration_f64(pooled);
+    verdict("times as fast (40)", times, |it| it >= 40.0);
 }
 
 /// From the first record to the last ack, for each 1,000 records.
