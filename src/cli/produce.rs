@@ -68,6 +68,7 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         client: ProducerServiceClient::new(connect(server).await?),
         options: &options,
         records: Vec::new(),
+        lines: Vec::new(),
         bytes: 0,
         written: 0,
     };
@@ -79,7 +80,8 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         while let Some(lines) = chunks.next().await {
             for (index, line) in lines {
                 match options.record(index == 0, line) {
-                    Ok(record) => sender.push(record).await?,
+                    Ok(Some(record)) => sender.push(index + 1, record).await?,
+                    Ok(None) => {}
                     Err(error) => {
                         sender.flush().await?;
                         return Err(error.context(format!("line {}", index + 1)));
@@ -100,11 +102,12 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
 }
 
 impl Options {
+    /// Where each record needs a separator, a blank line cannot be meant as one.
     fn record(
         &self,
         is_first: bool,
         line: Result<Bytes, AnyDelimiterCodecError>,
-    ) -> anyhow::Result<v1::NewRecord> {
+    ) -> anyhow::Result<Option<v1::NewRecord>> {
         let line = line.map_err(|error| match error {
             AnyDelimiterCodecError::Io(error) => anyhow!(error),
             _ => anyhow!("longer than {} MiB", LINE_BYTES / MIB),
@@ -119,21 +122,22 @@ impl Options {
         let (key, value) = match self.key_separator.as_deref() {
             None => (self.key.clone().map(Key::KeyText), text),
             Some(separator) => {
-                let at = (text
-                    .windows(separator.len())
-                    .position(|it| it == separator.as_bytes()))
-                .with_context(|| format!("has no {separator:?} to end its key"))?;
+                let at = (text.windows(separator.len())).position(|it| it == separator.as_bytes());
+                if at.is_none() && text.trim_ascii().is_empty() {
+                    return Ok(None);
+                }
+                let at = at.with_context(|| format!("has no {separator:?} to end its key"))?;
                 let key = Key::KeyBytes(line.slice_ref(&text[..at]));
                 (Some(key), &text[at + separator.len()..])
             }
         };
-        Ok(v1::NewRecord {
+        Ok(Some(v1::NewRecord {
             key,
             value: Some(Value::ValueBytes(line.slice_ref(value))),
             headers: self.header.clone(),
             partition: self.partition,
             timestamp_ms: None,
-        })
+        }))
     }
 }
 
@@ -142,14 +146,17 @@ struct Sender<'a> {
     client: ProducerServiceClient<Channel>,
     options: &'a Options,
     records: Vec<v1::NewRecord>,
+    /// The line of each record.
+    lines: Vec<usize>,
     bytes: usize,
     written: usize,
 }
 
 impl Sender<'_> {
-    async fn push(&mut self, record: v1::NewRecord) -> anyhow::Result<()> {
+    async fn push(&mut self, line: usize, record: v1::NewRecord) -> anyhow::Result<()> {
         self.bytes += record.encoded_len();
         self.records.push(record);
+        self.lines.push(line);
         if self.bytes >= REQUEST_BYTES {
             self.flush().await?;
         }
@@ -157,22 +164,22 @@ impl Sender<'_> {
     }
 
     async fn flush(&mut self) -> anyhow::Result<()> {
-        if self.records.is_empty() {
+        let lines = std::mem::take(&mut self.lines);
+        let (Some(&first_line), Some(&last_line)) = (lines.first(), lines.last()) else {
             return Ok(());
-        }
+        };
         self.bytes = 0;
         let request = v1::ProduceRequest {
             topic: self.options.topic.clone(),
             records: std::mem::take(&mut self.records),
         };
-        let first_line = self.written + 1;
         let response = self.client.produce(request).await.map_err(failure);
         let results = response
             .with_context(|| format!("line {first_line}"))?
             .into_inner()
             .results;
-        let last_line = self.written + results.len();
-        for (line, result) in (first_line..).zip(results) {
+        let expected = self.written + lines.len();
+        for (line, result) in lines.into_iter().zip(results) {
             if let Some(problem) = result.problem {
                 let doubt = if result.maybe_written {
                     ", but may be in the log"
@@ -193,7 +200,7 @@ impl Sender<'_> {
                 writeln!(io::stdout(), "{place}").map_err(|it| anyhow!("standard output: {it}"))?;
             }
         }
-        if self.written < last_line {
+        if self.written < expected {
             bail!("stopped after line {last_line}");
         }
         Ok(())

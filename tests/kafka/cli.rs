@@ -55,6 +55,23 @@ async fn lines_go_in_and_come_out_as_json_and_as_a_safe_table() {
 }
 
 #[tokio::test]
+async fn a_blank_line_is_a_record_unless_it_lacks_a_separator() {
+    let (kafka, server, topic) = stage(1).await;
+    for (flags, lines) in [
+        ("--key-separator =", &[2, 4][..]),
+        ("--key same", &[1, 2, 3, 4, 5]),
+    ] {
+        let produce = format!("produce --topic {topic} --format json {flags}");
+        let places = objects(&output(&server, &produce, b"\na=1\n \t\r\nb=2\n\n").await);
+        assert_eq!(
+            Vec::from_iter(places.iter().map(|it| it["line"].clone())),
+            lines
+        );
+    }
+    assert_eq!(kafka.read(&topic).await.len(), 7);
+}
+
+#[tokio::test]
 async fn produce_says_which_line_it_stopped_at() {
     let (kafka, server, topic) = stage(1).await;
     let produce = format!("produce --topic {topic} --key-separator =");
