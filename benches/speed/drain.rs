@@ -12,7 +12,7 @@ use crate::{
 
 const ROUNDS: usize = 5;
 /// What `docs/limits.md` allows a stalled session, with the default window and one broker.
-const STALLED_MEBIBYTES: f64 = 24.0;
+const STALLED_MEBIBYTES: f64 = 20.0;
 
 fn large() -> v1::Window {
     v1::Window {

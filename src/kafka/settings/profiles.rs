@@ -48,7 +48,7 @@ impl Account {
         pace: Pace,
     ) -> ClientConfig {
         let backoff = match pace {
-            Pace::Brisk => "5",
+            Pace::Brisk => "2",
             Pace::Calm => "100",
         };
         let isolation = match isolation {
@@ -62,6 +62,7 @@ impl Account {
                 ("fetch.wait.max.ms", "100"),
                 ("fetch.error.backoff.ms", "100"),
                 ("fetch.queue.backoff.ms", backoff),
+                // librdkafka holds each fetch response to this size too.
                 ("queued.max.messages.kbytes", "4096"),
                 ("queued.min.messages", "20000"),
                 ("check.crcs", "true"),

@@ -1,6 +1,6 @@
 //! Chooses the pace of a session's own reader. Does no I/O.
 //!
-//! A brisk reader whose client is slow wakes 200 times a second for nothing, and a calm one cannot
+//! A brisk reader whose client is slow wakes 500 times a second for nothing, and a calm one cannot
 //! feed a fast client. A change takes a new reader, so it is made seldom.
 
 use std::time::{Duration, Instant};
