@@ -17,7 +17,8 @@ use crate::{
     support::{v1::producer_service_client::ProducerServiceClient, *},
 };
 
-const ROUNDS: usize = 5;
+/// Tails and short runs are noisy.
+const ROUNDS: usize = 11;
 const RECORDS: usize = 2_000_000;
 const VALUE: &[u8] = &[b'x'; 100];
 const BATCH: usize = 1000;
