@@ -49,9 +49,8 @@ pub async fn run(kafka: &Kafka) {
 pub async fn classic(kafka: &Kafka) {
     heading("New topic to first record");
     let prefix = with_one_topic(kafka).await;
-    let java = kafka
-        .join(&unique("group"), json!({"pattern": format!("{prefix}.*")}))
-        .await;
+    let subscription = json!({"classic-pattern": format!("{prefix}.*")});
+    let java = kafka.join(&unique("group"), subscription).await;
     kafka.fill(&prefix, [0], 1).await;
     eventually("it has joined", async || !java.seen().await.is_empty()).await;
     let (topic, began) = (format!("{prefix}-new"), Instant::now());

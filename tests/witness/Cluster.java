@@ -163,7 +163,6 @@ final class Cluster {
     return ids.size();
   }
 
-  /** Denies everybody one operation on a topic or a group, and leaves them the others. */
   /** A name that ends with a star is a prefix. */
   Object allow(JsonNode request) throws Exception {
     var type = ResourceType.fromString(request.path("type").asText());
@@ -185,6 +184,7 @@ final class Cluster {
     return true;
   }
 
+  /** Denies everybody one operation on a topic or a group, and leaves them the others. */
   Object deny(JsonNode request) throws Exception {
     var type = ResourceType.fromString(request.path("type").asText());
     var resource = new ResourcePattern(type, request.path("name").asText(), PatternType.LITERAL);

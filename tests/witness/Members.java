@@ -6,6 +6,7 @@ import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.FutureTask;
+import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.common.serialization.StringDeserializer;
@@ -43,7 +44,9 @@ final class Members {
   private static Object consume(Member member, Map<String, Object> settings, JsonNode request) {
     var text = new StringDeserializer();
     try (var consumer = new KafkaConsumer<>(settings, text, text)) {
-      if (request.has("pattern")) {
+      if (request.has("classic-pattern")) {
+        consumer.subscribe(Pattern.compile(request.get("classic-pattern").asText()));
+      } else if (request.has("pattern")) {
         consumer.subscribe(new SubscriptionPattern(request.get("pattern").asText()));
       } else if (request.has("partition")) {
         consumer.assign(List.of(Cluster.partition(request)));
