@@ -5,6 +5,8 @@
 #[cfg(feature = "server")]
 mod access;
 #[cfg(feature = "server")]
+mod background;
+#[cfg(feature = "server")]
 mod cli;
 #[cfg(feature = "server")]
 mod crypto;
@@ -18,6 +20,8 @@ mod grpc;
 mod kafka;
 #[cfg(feature = "server")]
 mod lag;
+#[cfg(feature = "server")]
+mod memory;
 #[cfg(feature = "server")]
 mod model;
 #[cfg(feature = "server")]

@@ -44,8 +44,8 @@ impl Caller {
             .map_or("", String::as_str)
     }
 
-    pub fn peer(&self) -> &str {
-        &self.credentials.peer
+    pub fn peer(&self) -> String {
+        self.credentials.peer.address.to_string()
     }
 
     pub fn most_sessions(&self) -> Option<usize> {
@@ -84,6 +84,16 @@ impl Caller {
             Rights::All => Fence::default(),
             rights => Fence::new(move |name| rights.allow(action, kind, name)),
         }
+    }
+
+    /// Like [`Caller::fence`], but by the rules in force at each use, for a call that takes long.
+    pub fn live_fence(&self, action: Action, kind: Kind) -> Fence {
+        let (credentials, eras) = (self.credentials.clone(), self.eras.clone());
+        Fence::new(move |name| {
+            let era = eras.borrow().clone();
+            let standing = era.judge(&credentials);
+            standing.is_ok_and(|standing| standing.rights.allow(action, kind, name))
+        })
     }
 
     /// Refuses a filter that names what is not granted. Its pattern takes only what is.

@@ -12,10 +12,12 @@ use tokio::{
     sync::{Notify, watch},
     time::timeout,
 };
+
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
 use super::{
-    ANONYMOUS, AUDIT, Caller, Identity, Issuer, Policy, Tls, Tokens, jwt::Refusal, rights::Rights,
+    ANONYMOUS, AUDIT, Caller, Identity, Issuer, Peer, Policy, Tls, Tokens, jwt::Refusal,
+    rights::Rights, tls::ClientAuthority,
 };
 use crate::{
     model::{Problem, Reason},
@@ -43,8 +45,7 @@ pub struct Rules {
 /// What a call came with. It has no `Debug`, so that it cannot reach a log.
 pub struct Credentials {
     pub bearer: Option<String>,
-    pub chain: Option<Arc<Vec<CertificateDer<'static>>>>,
-    pub peer: String,
+    pub peer: Peer,
     pub method: &'static str,
 }
 
@@ -113,7 +114,7 @@ impl Credentials {
     /// Every denial goes through here.
     pub(super) fn refuse(&self, caller: Option<&str>, problem: Problem) -> Problem {
         let (reason, cause) = (problem.reason.name(), &problem.message);
-        tracing::warn!(target: AUDIT, caller, peer = self.peer, method = self.method, reason, cause, "denied");
+        tracing::warn!(target: AUDIT, caller, peer = self.peer.address.to_string(), method = self.method, reason, cause, "denied");
         telemetry::DENIALS.add_to(reason, 1);
         problem
     }
@@ -129,20 +130,23 @@ impl Era {
 
     /// A token wins over a certificate, which may be a proxy's.
     pub(super) fn judge(&self, credentials: &Credentials) -> Result<Arc<Standing>, Refusal> {
-        let Rules {
-            tls,
-            tokens,
-            issuer,
-            ..
-        } = &self.rules;
-        let bearer = credentials
-            .bearer
-            .as_ref()
-            .filter(|_| tokens.is_some() || issuer.is_some());
-        let certified = tls
-            .as_ref()
-            .and_then(|it| it.clients.as_ref())
-            .zip(credentials.chain.as_ref());
+        let takes_bearers = self.rules.tokens.is_some() || self.rules.issuer.is_some();
+        let bearer = credentials.bearer.as_ref().filter(|_| takes_bearers);
+        let authority = self.rules.tls.as_ref().and_then(|it| it.clients.as_ref());
+        let chain = credentials.peer.certificate.as_ref().map(|it| &it.chain);
+        let standing = self.identify(bearer, authority.zip(chain));
+        if standing.is_err() && bearer.is_none() && authority.is_some() {
+            // The client may have a good certificate by now, which only a handshake can show.
+            credentials.peer.reconnect.cancel();
+        }
+        standing
+    }
+
+    fn identify(
+        &self,
+        bearer: Option<&String>,
+        certified: Option<(&ClientAuthority, &Vec<CertificateDer>)>,
+    ) -> Result<Arc<Standing>, Refusal> {
         let proof = match (bearer, certified) {
             (Some(token), _) => token.as_bytes().to_vec(),
             (_, Some((_, chain))) => chain.iter().flat_map(|it| it.iter().copied()).collect(),

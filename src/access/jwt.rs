@@ -90,8 +90,10 @@ impl Issuer {
         let name = name.ok_or_else(|| lacks(name_claim))?;
         let roles = match roles_claim.as_ref().and_then(|it| claim(claims, it)) {
             Some(Value::Array(roles)) => roles.iter().filter_map(Value::as_str).collect(),
-            // As in OAuth's `scope`.
-            Some(Value::String(roles)) => roles.split_whitespace().collect(),
+            Some(Value::String(scopes)) if roles_claim.as_deref().is_some_and(is_scope) => {
+                scopes.split_whitespace().collect()
+            }
+            Some(Value::String(role)) => vec![role.as_str()],
             _ => Vec::new(),
         };
         let roles = roles.iter().map(|role| format!("role:{role}"));
@@ -100,6 +102,11 @@ impl Issuer {
             expires: Some(claims["exp"].as_f64().ok_or_else(|| lacks("exp"))? as i64),
         })
     }
+}
+
+/// Only OAuth's scopes are a list in one string. Any other role may have spaces in its name.
+fn is_scope(claim: &str) -> bool {
+    matches!(claim, "scope" | "scp")
 }
 
 /// By its whole name, or by a path such as `realm_access.roles`.

@@ -3,6 +3,7 @@
 mod caller;
 mod gate;
 mod jwt;
+mod peer;
 mod policy;
 mod rights;
 mod table;
@@ -12,6 +13,7 @@ pub mod tokens;
 pub use caller::{Caller, rights_changed};
 pub use gate::{Credentials, Gate, Rules};
 pub use jwt::{Expected, Issuer};
+pub use peer::{ClientCertificate, Peer};
 pub use policy::Policy;
 pub use rights::{Action, Kind};
 pub use tls::{Tls, TlsFiles};

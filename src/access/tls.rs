@@ -5,14 +5,14 @@ use std::{
     sync::Arc,
 };
 
-use openssl::{asn1::Asn1Time, nid::Nid, x509::X509};
+use openssl::{nid::Nid, x509::X509};
 use tokio_rustls::rustls::{
     Error, RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
-    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    server::{NoServerSessionStorage, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use super::Identity;
+use super::{Identity, peer::expiry};
 use crate::{
     crypto::provider,
     files::{Files, Mistakes},
@@ -71,6 +71,11 @@ impl Tls {
             }]
         })?;
         config.alpn_protocols = vec![b"h2".into()];
+        if clients.is_some() {
+            // A resumed TLS session would keep the certificate that the client has since renewed.
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+            config.send_tls13_tickets = 0;
+        }
         Ok(Self {
             config: config.into(),
             clients,
@@ -117,8 +122,7 @@ fn identity(leaf: &CertificateDer) -> Option<Identity> {
         .chain(common)
         .chain(others.iter().filter_map(|it| it.dnsname()));
     let principals = Vec::from_iter(names.map(|name| format!("cert:{name}")));
-    let life = Asn1Time::from_unix(0).ok()?.diff(leaf.not_after()).ok()?;
-    let expires = Some(i64::from(life.days) * 86_400 + i64::from(life.secs));
+    let expires = Some(expiry(&leaf)?);
     (!principals.is_empty()).then_some(Identity {
         principals,
         expires,

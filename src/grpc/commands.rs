@@ -1,20 +1,141 @@
-//! Checks the commands that follow Open on a Subscribe stream.
+//! Reads the commands of a Subscribe stream, and checks those that follow Open.
+//!
+//! Invariant: commands that are decoded and not yet handled are bounded in bytes.
 
-use super::{fields, open::source};
+use std::{error::Error, sync::Arc};
+
+use prost::Message as _;
+use tokio::sync::{Semaphore, mpsc};
+use tonic::{Code, Status};
+
+use super::{
+    fields,
+    inbound::{Inbound, Message},
+    open::source,
+    schema::Schema,
+};
 use crate::{
     api::v1::{self, subscribe_request::Command as Sent},
+    memory::Reservation,
     model::{Problem, Reason, limits},
     session::{Command, Nack, Request, Scope, Seek},
 };
 
-pub fn request(message: v1::SubscribeRequest) -> Request {
-    if let Err(problem) = fields::id("command_id", &message.command_id) {
-        return Request {
-            command_id: String::new(),
-            command: Err(problem),
-        };
+pub struct CommandStream {
+    inbound: Inbound,
+    schema: &'static Schema,
+}
+
+/// Reads only the id of a command that is too large to decode.
+#[derive(prost::Message)]
+struct CommandId {
+    #[prost(string, tag = "15")]
+    command_id: String,
+}
+
+/// A command as it was sent.
+pub struct Received {
+    pub command_id: String,
+    pub command: Result<Option<Sent>, Problem>,
+    memory: Reservation,
+}
+
+impl CommandStream {
+    pub fn new((inbound, schema): (Inbound, &'static Schema)) -> Self {
+        Self { inbound, schema }
     }
-    let command = match message.command {
+
+    /// `None` is a half-close.
+    pub async fn next(&mut self) -> Result<Option<Received>, Status> {
+        let Some(Message { bytes, mut memory }) = self.inbound.next().await? else {
+            return Ok(None);
+        };
+        let malformed = |error: prost::DecodeError| Status::internal(error.to_string());
+        let (command_id, command) = match self.schema.decoded_bytes(&bytes) {
+            Ok(decoded_bytes) => {
+                memory.grow(decoded_bytes).await?;
+                let request = v1::SubscribeRequest::decode(bytes).map_err(malformed)?;
+                (request.command_id, Ok(request.command))
+            }
+            Err(problem) => (
+                CommandId::decode(bytes).map_err(malformed)?.command_id,
+                Err(problem),
+            ),
+        };
+        Ok(Some(Received {
+            command_id,
+            command,
+            memory: memory.reservation,
+        }))
+    }
+
+    /// Passes every command to the session. Ends with the request stream or with the session.
+    pub async fn forward(mut self, session: mpsc::Sender<Request>) {
+        let queue = Arc::new(Semaphore::new(limits::QUEUED_COMMAND_BYTES));
+        let pass_on = async {
+            let last = loop {
+                let received = match self.next().await {
+                    Ok(Some(received)) => received,
+                    Ok(None) => break Command::HalfClose,
+                    // A cancel, or a broken connection. The session sees that from its outbox.
+                    Err(status) if status.source().is_some() => return None,
+                    Err(status) => break Command::Garbled(broken(&status)),
+                };
+                let weight = received.memory.bytes().min(limits::QUEUED_COMMAND_BYTES) as u32;
+                let enqueue = async {
+                    let place = queue.clone().acquire_many_owned(weight).await.ok()?;
+                    let (command_id, command) = check(received.command_id, received.command);
+                    let held = Some((place, received.memory));
+                    session
+                        .send(Request {
+                            command_id,
+                            command,
+                            held,
+                        })
+                        .await
+                        .ok()
+                };
+                tokio::select! {
+                    biased;
+                    sent = enqueue => sent?,
+                    never = self.inbound.read_ahead() => never,
+                }
+            };
+            let last = Request {
+                command_id: String::new(),
+                command: Ok(last),
+                held: None,
+            };
+            session.send(last).await.ok()
+        };
+        tokio::select! {
+            _ = pass_on => {}
+            () = session.closed() => {}
+        }
+    }
+}
+
+/// Why a session ends whose request stream cannot be read any further.
+fn broken(status: &Status) -> Problem {
+    let reason = match status.code() {
+        Code::ResourceExhausted => Reason::MemoryBudgetFull,
+        _ => Reason::InvalidArgument,
+    };
+    reason.because(format!("the request stream broke: {}", status.message()))
+}
+
+fn check(
+    command_id: String,
+    sent: Result<Option<Sent>, Problem>,
+) -> (String, Result<Command, Problem>) {
+    match fields::id("command_id", &command_id) {
+        Ok(()) => (command_id, sent.and_then(command)),
+        Err(problem) => (String::new(), Err(problem)),
+    }
+}
+
+fn command(sent: Option<Sent>) -> Result<Command, Problem> {
+    match sent {
         Some(Sent::Ack(v1::Ack { ids, through })) => Ok(Command::Ack { ids, through }),
         Some(Sent::Commit(_)) => Ok(Command::Commit),
         Some(Sent::Close(_)) => Ok(Command::Close),
@@ -28,10 +149,6 @@ pub fn request(message: v1::SubscribeRequest) -> Request {
         Some(Sent::Pause(it)) => scope("pause", &it.partitions, it.all).map(Command::Pause),
         Some(Sent::Resume(it)) => scope("resume", &it.partitions, it.all).map(Command::Resume),
         None => Err(Problem::invalid("command", "none is set")),
-    };
-    Request {
-        command_id: message.command_id,
-        command,
     }
 }
 

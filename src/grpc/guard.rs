@@ -1,5 +1,7 @@
 //! The layer that every call passes: it learns who calls, and holds each RPC to its rule.
 
+use std::time::Duration;
+
 use async_stream::try_stream;
 use axum::{
     extract::{Request, State},
@@ -8,14 +10,12 @@ use axum::{
     response::Response,
 };
 use futures_util::{Stream, StreamExt};
-use tonic::{
-    Status,
-    transport::server::{TcpConnectInfo, TlsConnectInfo},
-};
+use tokio::time::timeout;
+use tonic::{Status, TimeoutExpired};
 
-use super::Streamed;
+use super::{Streamed, deadline::requested_timeout};
 use crate::{
-    access::{Action, Caller, Credentials, Gate, Kind, rights_changed},
+    access::{Action, Caller, Credentials, Gate, Kind, Peer, rights_changed},
     model::{Problem, Reason},
 };
 
@@ -116,8 +116,11 @@ pub async fn guard(State(gate): State<Gate>, mut request: Request, next: Next) -
         Some((_, Rule::Public)) => return next.run(request).await,
         Some(found) => found,
     };
+    let Some(peer) = request.extensions_mut().remove::<Peer>() else {
+        return Status::internal("the call has no connection").into_http();
+    };
     let admitted = gate
-        .admit(credentials(&request, method))
+        .admit(credentials(&request, peer, method))
         .await
         .and_then(|caller| {
             if let Rule::Needs(action, kind) = rule {
@@ -126,19 +129,15 @@ pub async fn guard(State(gate): State<Gate>, mut request: Request, next: Next) -
             Ok(caller)
         });
     match admitted {
-        Ok(caller) => {
-            request.extensions_mut().insert(caller);
-            next.run(request).await
-        }
-        Err(problem) => Status::from(problem).into_http(),
-    }
+        Ok(caller) => request.extensions_mut().insert(caller),
+        Err(problem) => return Status::from(problem).into_http(),
+    };
+    let allowed = requested_timeout(request.headers()).unwrap_or(Duration::MAX);
+    let response = timeout(allowed, next.run(request)).await;
+    response.unwrap_or_else(|_| Status::from_error(TimeoutExpired(()).into()).into_http())
 }
 
-fn credentials(request: &Request, method: &'static str) -> Credentials {
-    let tls = request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>();
-    let tcp = tls
-        .map(TlsConnectInfo::get_ref)
-        .or(request.extensions().get());
+fn credentials(request: &Request, peer: Peer, method: &'static str) -> Credentials {
     // A header of another scheme counts as a wrong token, and not as none.
     let bearer = request.headers().get(AUTHORIZATION).map(|header| {
         let parts = header.to_str().ok().and_then(|it| it.split_once(' '));
@@ -147,11 +146,7 @@ fn credentials(request: &Request, method: &'static str) -> Credentials {
     });
     Credentials {
         bearer,
-        chain: tls.and_then(TlsConnectInfo::peer_certs),
-        peer: tcp
-            .and_then(TcpConnectInfo::remote_addr)
-            .map(|it| it.to_string())
-            .unwrap_or_default(),
+        peer,
         method: method.rsplit('/').next().unwrap_or(method),
     }
 }

@@ -1,5 +1,6 @@
 //! The gRPC services. Each handler validates, calls the domain, and converts.
 
+mod admission;
 mod commands;
 mod consumer;
 mod deadline;
@@ -7,15 +8,18 @@ mod events;
 mod fields;
 mod group;
 mod guard;
+mod inbound;
 mod lag;
 mod open;
 mod paging;
 mod producer;
+mod schema;
 mod status;
 mod topic;
 
 use std::{pin::Pin, time::Duration};
 
+pub use admission::admit;
 pub use consumer::ConsumerApi;
 use futures_util::Stream;
 pub use group::GroupApi;

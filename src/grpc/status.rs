@@ -26,14 +26,17 @@ fn code(reason: Reason) -> Option<Code> {
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged => Code::Unavailable,
-        TooManySessions | TooManyWatches | ProducerFull | EventsUnread => Code::ResourceExhausted,
+        TooManySessions | TooManyWatches | ProducerFull | EventsUnread | MemoryBudgetFull => {
+            Code::ResourceExhausted
+        }
         AckTimeout => Code::Aborted,
         Internal => Code::Internal,
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
         | TopicRecreated | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable
-        | TopicInUse | DeadLetterFailed | PartitionNotOwned | WindowFullOfNacks => return None,
+        | TopicInUse | DeadLetterFailed | PartitionNotOwned | WindowFullOfNacks
+        | AlreadyDeadLettered | TransactionOpen => return None,
     })
 }
 

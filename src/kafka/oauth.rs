@@ -52,7 +52,7 @@ impl Tokens {
             _keep_going: keep_going,
         };
         let (bearers, failure) = (tokens.bearers.clone(), tokens.failure.clone());
-        let refresh = move || {
+        let refresh = async move || {
             let (agent, mut backoff) = (web::client(&client.authorities), FIRST_PAUSE);
             loop {
                 let outcome = client.fetch(&agent).and_then(|(token, life)| {
@@ -81,9 +81,7 @@ impl Tokens {
                 }
             }
         };
-        std::thread::Builder::new()
-            .name("kafka-oauth".into())
-            .spawn(refresh)?;
+        crate::background::spawn_thread("kafka-oauth", refresh)?;
         Ok(tokens)
     }
 

@@ -9,6 +9,11 @@ pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 pub const LIST_ITEMS: usize = 10_000;
 /// A resumed session lists every partition that its pattern took.
 pub const OFFSETS: usize = 100_000;
+/// The items of all the lists of one message, checked before it is decoded. No request that is
+/// within the limits of its own lists has more.
+pub const MESSAGE_ITEMS: usize = OFFSETS + LIST_ITEMS;
+/// The same for a whole request, where most are the headers of its records.
+pub const REQUEST_ITEMS: usize = 2_000_000;
 pub const PATTERN_BYTES: usize = 16 * 1024;
 pub const COMPILED_PATTERN_BYTES: usize = 4 * MIB;
 /// Group, client and command ids.
@@ -31,5 +36,11 @@ pub const PRODUCE_RECORDS: usize = 100_000;
 pub const PRODUCE_REQUEST_BYTES: usize = 32 * MIB;
 /// Room for one Ack that names every id of the largest window.
 pub const COMMAND_BYTES: usize = 8 * MIB;
+/// Any other request.
+pub const REQUEST_BYTES: usize = 4 * MIB;
+/// A request for health or reflection.
+pub const STANDARD_REQUEST_BYTES: usize = 64 * 1024;
+/// Commands that are decoded and wait for their session. One larger command waits alone.
+pub const QUEUED_COMMAND_BYTES: usize = MIB;
 /// Replies and other events that a client has not read.
 pub const UNREAD_EVENT_BYTES: usize = 16 * MIB;

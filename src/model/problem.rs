@@ -6,6 +6,7 @@
 pub enum Reason {
     AccessDenied,
     AckTimeout,
+    AlreadyDeadLettered,
     AlreadyOpen,
     AssignorConflict,
     CommitFailed,
@@ -25,6 +26,7 @@ pub enum Reason {
     KafkaUnavailable,
     MaxAheadReached,
     MemberUnreadable,
+    MemoryBudgetFull,
     NoCommittedOffset,
     NoGroup,
     NotAuthenticated,
@@ -53,6 +55,7 @@ pub enum Reason {
     TopicInUse,
     TopicNotFound,
     TopicRecreated,
+    TransactionOpen,
     UnknownId,
     WindowFullOfNacks,
 }

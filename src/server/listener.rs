@@ -1,80 +1,133 @@
-//! Serves gRPC on a socket, with TLS if it is set.
+//! Serves one connection: gRPC over HTTP/2, with TLS if it is set, or the probes over HTTP/1.
 
-use std::{future::ready, io, time::Duration};
+use std::{future::pending, io, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::{Stream, StreamExt};
+use axum::Router;
+use hyper::{
+    Request,
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
 use tokio::{
-    net::{TcpListener, TcpStream},
-    time::timeout,
+    io::{AsyncRead, AsyncWrite},
+    time::{sleep, timeout},
 };
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tonic::{
-    service::Routes,
-    transport::{Error, Server, server::TcpIncoming},
-};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{io::InspectReader, sync::CancellationToken};
 
-use crate::access::{AUDIT, Gate};
+use super::accept::Connection;
+use crate::access::{AUDIT, ClientCertificate, Gate, Peer};
 
 /// A silent client is dropped after one interval and one timeout.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 const STREAMS_PER_CONNECTION: u32 = 10_000;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
-const HANDSHAKES: usize = 4096;
+/// h2 ends a connection whose unread small DATA frames, at 256 bytes each, pass half of this. A
+/// client that acks each record sends one for each. Each stream's own window stays at 1 MiB, so
+/// one stream that waits does not hold up the others.
+const CONNECTION_WINDOW_BYTES: u32 = 256 << 20;
+/// h2 ends a connection on which more calls than this are cancelled before they are accepted. Its
+/// default of 20 is within reach of one client that cancels a batch of calls.
+const CANCELLED_BEFORE_ACCEPT: usize = 1024;
+/// hyper starts its keepalive pings only after the client's preface.
+const PREFACE_BYTES: usize = 24;
+/// For one request and its response, on the HTTP port.
+const HTTP_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn serve(
-    socket: TcpListener,
-    routes: Routes,
+/// At `shutdown` it sends GOAWAY, and lets the open streams finish.
+pub async fn serve_grpc(
+    connection: Connection,
+    routes: Router,
     gate: Gate,
-    stop: impl Future<Output = ()>,
-) -> Result<(), Error> {
-    let router = Server::builder()
-        .http2_keepalive_interval(Some(KEEPALIVE))
-        .http2_keepalive_timeout(Some(KEEPALIVE))
-        .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .add_routes(routes);
-    let incoming = TcpIncoming::from(socket).with_nodelay(Some(true));
-    match gate.rules().tls {
-        Some(_) => {
-            router
-                .serve_with_incoming_shutdown(secured(incoming, gate), stop)
-                .await
+    shutdown: CancellationToken,
+) {
+    let Connection {
+        socket, handshake, ..
+    } = connection;
+    let mut peer = Peer {
+        address: connection.peer,
+        certificate: None,
+        reconnect: shutdown.child_token(),
+    };
+    let Some(tls) = gate.rules().tls else {
+        return serve_http2(socket, peer, handshake, routes).await;
+    };
+    // tonic's own TLS cannot take a new certificate.
+    match TlsAcceptor::from(tls.config.clone()).accept(socket).await {
+        Ok(stream) => {
+            let chain = stream.get_ref().1.peer_certificates();
+            peer.certificate = chain.map(|chain| Arc::new(ClientCertificate::new(chain)));
+            serve_http2(stream, peer, handshake, routes).await;
         }
-        None => router.serve_with_incoming_shutdown(incoming, stop).await,
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            let cause = error.to_string();
+            tracing::warn!(target: AUDIT, peer = %peer.address, cause, "TLS handshake failed");
+        }
+        // A port probe just hangs up, which is no news.
+        Err(_) => {}
     }
 }
 
-/// tonic's own TLS cannot take a new certificate.
-fn secured(
-    incoming: TcpIncoming,
-    gate: Gate,
-) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
-    let handshake = move |accepted: io::Result<TcpStream>| {
-        let tls = gate.rules().tls;
-        async move {
-            let socket = match accepted {
-                Ok(socket) => socket,
-                Err(error) => return Some(Err(error)),
-            };
-            let (peer, acceptor) = (
-                socket.peer_addr().ok()?,
-                TlsAcceptor::from(tls?.config.clone()),
-            );
-            let secured = timeout(HANDSHAKE_PATIENCE, acceptor.accept(socket))
-                .await
-                .ok()?;
-            // A port probe just hangs up, which is no news.
-            if let Some(error) = secured
-                .as_ref()
-                .err()
-                .filter(|it| it.kind() == io::ErrorKind::InvalidData)
-            {
-                tracing::warn!(target: AUDIT, %peer, cause = error.to_string(), "TLS handshake failed");
-            }
-            secured.ok().map(Ok)
+async fn serve_http2(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: Peer,
+    handshake: CancellationToken,
+    routes: Router,
+) {
+    let mut awaited = PREFACE_BYTES;
+    let stream = InspectReader::new(stream, move |bytes| {
+        if awaited > 0 && bytes.len() >= awaited {
+            handshake.cancel();
+        }
+        awaited = awaited.saturating_sub(bytes.len());
+    });
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer.clone());
+        routes.call(request)
+    });
+    let mut connection = pin!(
+        http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(KEEPALIVE)
+            .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_pending_accept_reset_streams(CANCELLED_BEFORE_ACCEPT)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    // Only a new connection can show the client's next certificate.
+    let certificate_expires = async {
+        match peer.certificate.as_ref().and_then(|it| it.time_left()) {
+            Some(time_left) => sleep(time_left).await,
+            None => pending().await,
         }
     };
-    incoming
-        .map(handshake)
-        .buffer_unordered(HANDSHAKES)
-        .filter_map(ready)
+    let outcome = tokio::select! {
+        outcome = &mut connection => outcome,
+        _ = peer.reconnect.run_until_cancelled(certificate_expires) => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(error) = outcome {
+        tracing::debug!(peer = %peer.address, ?error, "the connection failed");
+    }
+}
+
+/// One request on each connection, so that none is left idle.
+pub async fn serve_http(connection: Connection, routes: Router) {
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|request: Request<Incoming>| {
+        connection.handshake.cancel();
+        routes.call(request)
+    });
+    let served = http1::Builder::new()
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(connection.socket), service);
+    timeout(HTTP_TIMEOUT, served).await.ok();
 }

@@ -1,5 +1,6 @@
 //! `topicwire serve`: start-up and drain.
 
+mod accept;
 mod capacity;
 mod check;
 mod listener;
@@ -14,7 +15,8 @@ mod setup;
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::Context;
+use accept::Acceptor;
+use anyhow::{Context, bail};
 pub use check::{Finding, Probe, check};
 pub use options::Options;
 use services::report_health;
@@ -22,7 +24,7 @@ use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic_health::ServingStatus;
 
-use crate::{model::text::plain, telemetry::Telemetry};
+use crate::{background, model::text::plain, telemetry::Telemetry};
 
 /// After the longest drain: the last commits, and leaving the groups.
 const LEAVING_TIME: Duration = Duration::from_secs(8);
@@ -46,27 +48,39 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     let replica = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
     let telemetry = Telemetry::start(&setup.otlp, &replica).context("the OTEL_ variables")?;
     let gate = setup.gate.clone();
-    let services = services::start(&options, setup, &telemetry, replica, &shutdown, &tasks)?;
+    let capacity = capacity::capacity(options.max_sessions);
+    let services = services::start(
+        &options, setup, &telemetry, replica, capacity, &shutdown, &tasks,
+    )?;
     let health = services.health;
     report_health(&health, ServingStatus::Serving).await;
 
-    // Both listeners stay open through the drain, so that probes see why it is not serving.
-    let drained = CancellationToken::new();
+    // The gRPC port closes when the drain begins, so that clients connect to another instance. The
+    // HTTP port stays open, so that probes see why it is not serving.
+    let (draining, drained) = (CancellationToken::new(), CancellationToken::new());
     let mut servers = JoinSet::new();
-    let grpc = listener::serve(grpc, services.grpc, gate, drained.clone().cancelled_owned());
-    servers.spawn(async { grpc.await.context("serving gRPC") });
-    let http =
-        axum::serve(http, services.http).with_graceful_shutdown(drained.clone().cancelled_owned());
-    servers.spawn(async { http.await.context("serving HTTP") });
+    let stop_grpc = draining.clone();
+    let grpc = Acceptor::new(grpc, "grpc", capacity.descriptors).run(draining.clone(), move |it| {
+        listener::serve_grpc(it, services.grpc.clone(), gate.clone(), stop_grpc.clone())
+    });
+    let http = Acceptor::new(http, "http", capacity.descriptors).run(drained.clone(), move |it| {
+        listener::serve_http(it, services.http.clone())
+    });
+    servers.spawn(background::supervised("grpc-port", grpc));
+    servers.spawn(background::supervised("http-port", http));
     tracing::info!(grpc = %grpc_address, http = %http_address, "listening");
 
-    let outcome = tokio::select! {
-        () = stop => Ok(()),
-        Some(ended) = servers.join_next() => ended?,
-    };
+    tokio::select! {
+        () = stop => {}
+        () = background::failure() => {
+            tracing::error!(worker = background::failed(), "a worker has panicked");
+        }
+    }
     let patience = options.max_drain_timeout + LEAVING_TIME;
     tracing::info!(at_most = ?(patience + FAREWELL_TIME), "draining");
     report_health(&health, ServingStatus::NotServing).await;
+    // GOAWAY goes first, or a client would open its next session on the same connection.
+    draining.cancel();
     shutdown.cancel();
     tasks.close();
     if timeout(patience, tasks.wait()).await.is_err() {
@@ -74,13 +88,16 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     }
     drained.cancel();
     timeout(FAREWELL_TIME, async {
-        servers.join_all().await;
+        while servers.join_next().await.is_some() {}
         telemetry.stop().await
     })
     .await
     .ok();
     tracing::info!("stopped");
-    outcome
+    match background::failed() {
+        Some(worker) => bail!("stopped because the worker {worker} panicked"),
+        None => Ok(()),
+    }
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 use super::{logs::LogFormat, security::Security};
@@ -18,6 +19,8 @@ use crate::{
 
 /// A drain must end well within the five minutes that a group waits for a member.
 const LONGEST_DRAIN: Duration = Duration::from_secs(240);
+/// Any less is more likely a size whose unit was left out.
+const MIN_MEMORY_BUDGET: usize = 16 * MIB;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -59,6 +62,11 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_MAX_SESSIONS", value_name = "COUNT")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub max_sessions: Option<u32>,
+
+    /// The memory for records, requests and sessions, such as 512MiB. The process may take up to
+    /// twice that [default: half of the cgroup's limit, or of the machine's memory]
+    #[arg(long, env = "TOPICWIRE_MEMORY_BUDGET", value_name = "SIZE", value_parser = memory_budget)]
+    pub memory_budget: Option<usize>,
 
     /// How far a listener may trail the shared reader before it needs a reader of its own
     #[arg(long, env = "TOPICWIRE_SHARED_BUFFER_BYTES", value_name = "BYTES", default_value_t = 64 * MIB)]
@@ -188,6 +196,16 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     found?
         .next()
         .ok_or_else(|| "the host has no address".to_owned())
+}
+
+fn memory_budget(text: &str) -> Result<usize, String> {
+    let bytes = text.trim().parse::<ByteSize>().ok();
+    (bytes.and_then(|size| usize::try_from(size.as_u64()).ok()))
+        .filter(|&bytes| bytes >= MIN_MEMORY_BUDGET)
+        .ok_or_else(|| {
+            let least = MIN_MEMORY_BUDGET / MIB;
+            format!("expected a size such as 512MiB or 2GB, of at least {least}MiB")
+        })
 }
 
 fn drain_timeout(text: &str) -> Result<Duration, String> {

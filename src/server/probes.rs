@@ -3,7 +3,7 @@
 use axum::{Router, http::StatusCode, routing::get};
 use tokio_util::sync::CancellationToken;
 
-use crate::topics::Watcher;
+use crate::{background, topics::Watcher};
 
 /// A replica stays ready through a later outage: all would fail together, and clients would lose
 /// the errors that say why.
@@ -17,7 +17,11 @@ pub fn router(watcher: Watcher, shutdown: CancellationToken) -> Router {
             (StatusCode::SERVICE_UNAVAILABLE, "waiting for Kafka\n")
         }
     };
+    let alive = async || match background::failed() {
+        None => (StatusCode::OK, "alive\n"),
+        Some(_) => (StatusCode::INTERNAL_SERVER_ERROR, "a worker has panicked\n"),
+    };
     Router::new()
-        .route("/healthz", get(async || "alive\n"))
+        .route("/healthz", get(alive))
         .route("/readyz", get(ready))
 }

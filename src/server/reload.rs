@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    task::spawn_blocking,
+    task::{JoinError, spawn_blocking},
     time::{sleep, timeout},
 };
 
@@ -67,7 +67,7 @@ pub async fn follow_files(mut all: Vec<Watched>) {
             all.iter_mut().for_each(Watched::poll);
             all
         };
-        all = spawn_blocking(poll).await.unwrap_or_default();
+        all = blocking(poll).await;
     }
 }
 
@@ -121,9 +121,7 @@ impl KeySource {
         settings_are_stale("jwks", false);
         loop {
             timeout(KEYS_LIFE, gate.wants_keys.notified()).await.ok();
-            let Ok((outcome, source)) = spawn_blocking(move || (self.fetch(), self)).await else {
-                return;
-            };
+            let (outcome, source) = blocking(move || (self.fetch(), self)).await;
             self = source;
             if let Some(outcome) = outcome.transpose() {
                 report(
@@ -133,6 +131,19 @@ impl KeySource {
             }
             sleep(KEYS_PAUSE).await;
         }
+    }
+}
+
+/// Passes a panic on, since reloads must not stop unnoticed.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match spawn_blocking(work)
+        .await
+        .map_err(JoinError::try_into_panic)
+    {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down.
+        Err(Err(_)) => std::future::pending().await,
     }
 }
 

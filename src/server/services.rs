@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::middleware::{from_fn, from_fn_with_state};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{server::NamedService, service::Routes};
+use tonic::{codec::CompressionEncoding, server::NamedService, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
     Options,
-    capacity::capacity,
+    capacity::default_memory_budget,
     metrics::{self, Metrics},
     probes,
     reload::follow_files,
@@ -22,15 +22,17 @@ use crate::{
         lag_service_server::LagServiceServer, producer_service_server::ProducerServiceServer,
         topic_service_server::TopicServiceServer,
     },
+    background,
     groups::{
         Groups, Sweeper,
         log::{Activity, Watches},
     },
-    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, guard},
+    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, admit, guard},
     kafka::{Admin, Producer},
     lag::Lag,
-    model::limits::{COMMAND_BYTES, PRODUCE_REQUEST_BYTES},
-    session::{self, Hubs, Sessions, Slots},
+    memory::MemoryBudget,
+    model::limits::{PRODUCE_REQUEST_BYTES, STANDARD_REQUEST_BYTES},
+    session::{self, Capacity, Hubs, Sessions, Slots},
     telemetry::Telemetry,
     topics::Watcher,
 };
@@ -49,7 +51,7 @@ const STANDARD_SERVICES: [&str; 2] = [
 ];
 
 pub struct Services {
-    pub grpc: Routes,
+    pub grpc: axum::Router,
     pub http: axum::Router,
     pub health: HealthReporter,
 }
@@ -60,6 +62,7 @@ pub fn start(
     setup: Setup,
     telemetry: &Telemetry,
     replica: String,
+    capacity: Capacity,
     shutdown: &CancellationToken,
     tasks: &TaskTracker,
 ) -> anyhow::Result<Services> {
@@ -71,17 +74,19 @@ pub fn start(
         keys,
         ..
     } = setup;
-    let until_shutdown = |work: BoxFuture<'static, ()>| {
-        tasks.spawn(shutdown.clone().run_until_cancelled_owned(work));
+    let until_shutdown = |name, work: BoxFuture<'static, ()>| {
+        let work = shutdown.clone().run_until_cancelled_owned(work);
+        tasks.spawn(background::supervised(name, work));
     };
-    until_shutdown(follow_files(watched).boxed());
+    until_shutdown("file-reload", follow_files(watched).boxed());
     keys.into_iter()
-        .for_each(|it| until_shutdown(it.follow(gate.clone()).boxed()));
-    let producer = Producer::new(settings.clone());
+        .for_each(|it| until_shutdown("jwks-reload", it.follow(gate.clone()).boxed()));
+    let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
     let (watcher, admin) = (
         Watcher::start(settings.clone())?,
         Admin::start(settings.clone())?,
     );
+    let producer = Producer::new(settings.clone());
     let groups = Groups {
         activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
         admin: admin.clone(),
@@ -89,22 +94,29 @@ pub fn start(
         sweeping: options.sweeping().into(),
     };
     let lag = Arc::new(Lag::new(settings.clone(), groups.clone(), monitoring)?);
-    until_shutdown(Sweeper::new(groups.clone()).run().boxed());
-    until_shutdown(lag.clone().monitor().boxed());
+    until_shutdown("sweeper", Sweeper::new(groups.clone()).run().boxed());
+    until_shutdown("lag-monitor", lag.clone().monitor().boxed());
 
     let watches = Watches::new(settings.clone());
-    let capacity = capacity(options.max_sessions);
     tracing::info!(
         capacity.sessions,
         capacity.threads,
         capacity.descriptors,
+        memory_budget = budget.total(),
         "limits"
     );
     let shared = session::Services {
         admin,
         committer: Admin::start(settings.clone())?,
-        hubs: Hubs::start(&settings, &watcher, options.shared_buffer_bytes, shutdown)?,
-        slots: Slots::new(capacity, settings.clone()),
+        hubs: Hubs::start(
+            &settings,
+            &watcher,
+            options.shared_buffer_bytes,
+            &budget,
+            shutdown,
+        )?,
+        slots: Slots::new(capacity, settings.clone(), budget.clone()),
+        budget: budget.clone(),
         settings,
         watcher: watcher.clone(),
         producer: producer.clone(),
@@ -117,6 +129,7 @@ pub fn start(
         registry: telemetry.registry.clone(),
         lag: lag.clone(),
         sessions: sessions.clone(),
+        budget: budget.clone(),
         cluster_name: options.cluster_name.clone(),
         most_series: options.max_lag_series,
         is_cut: false.into(),
@@ -141,23 +154,38 @@ pub fn start(
         shutdown: shutdown.clone(),
     };
     let (health, health_service) = tonic_health::server::health_reporter();
-    let grpc = Routes::new(health_service)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(consumer.max_decoding_message_size(COMMAND_BYTES))
-        .add_service(groups.max_decoding_message_size(COMMAND_BYTES))
-        .add_service(LagServiceServer::new(LagApi {
-            lag,
-            shutdown: shutdown.clone(),
-        }))
-        .add_service(producer.max_decoding_message_size(PRODUCE_REQUEST_BYTES))
-        .add_service(TopicServiceServer::new(topics));
+    let lag = LagServiceServer::new(LagApi {
+        lag,
+        shutdown: shutdown.clone(),
+    });
+    // tonic's servers have these methods in common, but no trait.
+    macro_rules! accepting {
+        ($server:expr, $max_bytes:expr) => {
+            $server
+                .accept_compressed(CompressionEncoding::Gzip)
+                .accept_compressed(CompressionEncoding::Deflate)
+                .max_decoding_message_size($max_bytes)
+        };
+    }
+    // Admission has applied each method's own limit by then.
+    let admitted = PRODUCE_REQUEST_BYTES;
+    let grpc = Routes::new(accepting!(health_service, STANDARD_REQUEST_BYTES))
+        .add_service(accepting!(reflection().build_v1()?, STANDARD_REQUEST_BYTES))
+        .add_service(accepting!(
+            reflection().build_v1alpha()?,
+            STANDARD_REQUEST_BYTES
+        ))
+        .add_service(accepting!(consumer, admitted))
+        .add_service(accepting!(groups, admitted))
+        .add_service(accepting!(lag, admitted))
+        .add_service(accepting!(producer, admitted))
+        .add_service(accepting!(TopicServiceServer::new(topics), admitted));
     Ok(Services {
         grpc: grpc
             .into_axum_router()
+            .layer(from_fn_with_state(budget, admit))
             .layer(from_fn_with_state(gate, guard))
-            .layer(from_fn(metrics::timed))
-            .into(),
+            .layer(from_fn(metrics::timed)),
         http: probes::router(watcher, shutdown.clone())
             .merge(metrics.router(telemetry.meter_for_gauges())),
         health,

@@ -6,9 +6,12 @@ use std::{
     time::Duration,
 };
 
+use tokio::sync::OwnedSemaphorePermit;
+
 use super::Source;
-use crate::model::{
-    Assignor, Partition, Position, Problem, Reason, Record, Resume, TopicId, TopicName,
+use crate::{
+    memory::Reservation,
+    model::{Assignor, Partition, Position, Problem, Reason, Record, Resume, TopicId, TopicName},
 };
 
 #[derive(Debug)]
@@ -17,6 +20,8 @@ pub struct Request {
     pub command_id: String,
     /// A malformed command takes its turn too, so that replies keep their order.
     pub command: Result<Command, Problem>,
+    /// Its place in the session's queue and in the memory budget, until it is handled.
+    pub held: Option<(OwnedSemaphorePermit, Reservation)>,
 }
 
 #[derive(Debug)]
@@ -35,7 +40,7 @@ pub enum Command {
     /// The client will send nothing more.
     HalfClose,
     /// The request stream broke, for this cause, and nothing more can be read from it.
-    Garbled(String),
+    Garbled(Problem),
 }
 
 #[derive(Debug)]

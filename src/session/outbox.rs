@@ -60,6 +60,8 @@ pub struct Events(Arc<Shared>);
 /// How far the stream has got.
 pub struct Progress {
     pub room: usize,
+    /// Of events other than batches.
+    pub unread_bytes: usize,
     pub taken_id: u64,
     pub abandoned: bool,
     /// The client causes events, such as replies, and does not read them.
@@ -80,9 +82,13 @@ impl Outbox {
     pub fn push(&self, event: Event) {
         let weight = weight(&event);
         let mut state = self.0.state();
-        if state.abandoned || state.other_bytes > limits::UNREAD_EVENT_BYTES {
+        if state.abandoned {
+            return;
+        } else if state.other_bytes > limits::UNREAD_EVENT_BYTES {
             // No later event may follow one that was dropped.
-            state.ending.get_or_insert_with(|| Err(unread()));
+            state
+                .ending
+                .get_or_insert_with(|| Err(unread(limits::UNREAD_EVENT_BYTES)));
         }
         if state.ending.is_none() {
             *state.bytes_like(&event) += weight;
@@ -94,7 +100,11 @@ impl Outbox {
     pub fn progress(&self) -> Progress {
         let state = self.0.state();
         Progress {
-            room: BATCH_BYTES.saturating_sub(state.batch_bytes),
+            room: match state.abandoned {
+                true => 0,
+                false => BATCH_BYTES.saturating_sub(state.batch_bytes),
+            },
+            unread_bytes: state.other_bytes,
             taken_id: state.taken_id,
             abandoned: state.abandoned,
             overflowing: state.ending.is_some(),
@@ -116,10 +126,10 @@ impl Drop for Outbox {
     }
 }
 
-pub fn unread() -> Problem {
+pub fn unread(limit: usize) -> Problem {
     Reason::EventsUnread.because(format!(
         "over {} MiB of replies and other events went unread; read the stream while sending",
-        limits::UNREAD_EVENT_BYTES / limits::MIB
+        limit / limits::MIB
     ))
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use tokio::{runtime, sync::mpsc, task::JoinHandle};
+use tokio::{runtime, sync::mpsc};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
@@ -22,14 +22,16 @@ use super::{
 };
 use crate::{
     access::Caller,
+    background,
     kafka::{Admin, Bell, Producer, Settings},
+    memory::MemoryBudget,
     model::{Problem, Reason},
     sync::lock,
     topics::Watcher,
 };
 
-/// Commands wait here while the session is busy. Beyond this, gRPC's flow control holds them.
-const WAITING_REQUESTS: usize = 16;
+/// Commands wait here while the session is busy. Their sender bounds their size.
+const WAITING_REQUESTS: usize = 256;
 
 /// What all sessions share.
 pub struct Services {
@@ -39,6 +41,7 @@ pub struct Services {
     pub committer: Admin,
     pub hubs: Hubs,
     pub slots: Slots,
+    pub budget: MemoryBudget,
     pub watcher: Watcher,
     /// For dead letters.
     pub producer: Producer,
@@ -116,7 +119,7 @@ impl Sessions {
                 id: id.clone(),
                 client_id: spec.client_id.clone(),
                 caller: caller.name().to_owned(),
-                peer: caller.peer().to_owned(),
+                peer: caller.peer(),
                 group_id: spec.group_id().map(str::to_owned),
                 open_time: SystemTime::now(),
                 topics: Vec::new(),
@@ -234,11 +237,14 @@ impl Seat {
 
     /// Gets rid of Kafka handles beside the session, since that can block for a long time. They
     /// count against the limit on sessions until they are gone.
-    pub fn dispose(&self, work: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
-        let slot = self.slot.clone();
-        self.services.tasks.spawn_blocking(move || {
+    pub fn dispose<W: FnOnce() + Send + 'static>(
+        &self,
+        work: W,
+    ) -> impl Future<Output = ()> + use<W> {
+        let held = (self.slot.clone(), self.services.tasks.token());
+        background::run_detached(move || {
             work();
-            drop(slot);
+            drop(held);
         })
     }
 }

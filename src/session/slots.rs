@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use crate::{
     access::Caller,
     kafka::Settings,
+    memory::{MemoryBudget, Reservation},
     model::{Problem, Reason},
     sync::lock,
 };
@@ -19,6 +20,10 @@ const COMMON_HANDLES: usize = 16;
 const SPARE_THREADS: usize = 128;
 const SPARE_DESCRIPTORS: usize = 64;
 const MOST_LEASES: usize = 1000;
+/// What an idle session takes.
+const GROUPLESS_SESSION_BYTES: usize = 64 * 1024;
+/// The same with a thread and two librdkafka clients.
+const GROUP_SESSION_BYTES: usize = 768 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -40,6 +45,7 @@ struct Tally {
 struct Shared {
     capacity: Capacity,
     kafka: Settings,
+    budget: MemoryBudget,
     tally: Mutex<Tally>,
     /// Held by the first of those who wait for a lease.
     queue: tokio::sync::Mutex<()>,
@@ -54,17 +60,19 @@ pub struct Slot {
     slots: Slots,
     caller: String,
     is_member: bool,
+    _memory: Reservation,
 }
 
 /// A listener's right to a reader of its own, until it is dropped.
 pub struct Lease(Slots);
 
 impl Slots {
-    pub fn new(capacity: Capacity, kafka: Settings) -> Self {
+    pub fn new(capacity: Capacity, kafka: Settings, budget: MemoryBudget) -> Self {
         let (tally, queue, freed) = Default::default();
         Self(Arc::new(Shared {
             capacity,
             kafka,
+            budget,
             tally,
             queue,
             freed,
@@ -85,12 +93,17 @@ impl Slots {
         if let Some(shortage) = self.shortage(members, listeners) {
             return Err(full(format!("this replica {shortage}")));
         }
+        let memory = self.0.budget.reserve(match is_member {
+            true => GROUP_SESSION_BYTES,
+            false => GROUPLESS_SESSION_BYTES,
+        })?;
         (tally.members, tally.listeners) = (members, listeners);
         tally.by_caller.insert(name.to_owned(), held + 1);
         Ok(Slot {
             slots: self.clone(),
             caller: name.to_owned(),
             is_member,
+            _memory: memory,
         })
     }
 

@@ -9,13 +9,13 @@ use std::{
 
 use itertools::Itertools;
 use tokio::{
-    runtime,
     sync::{mpsc, oneshot, watch},
     time::{Instant, sleep, timeout},
 };
 
 use super::{Catalog, tracker::Tracker};
 use crate::{
+    background,
     kafka::{self, Cluster, Settings},
     model::{Problem, Reason},
     sync::lock,
@@ -73,10 +73,7 @@ impl Watcher {
             ids_cost: Cost::default(),
             ids_due: Instant::now(),
         };
-        let runtime = runtime::Handle::current();
-        std::thread::Builder::new()
-            .name("topic-watcher".into())
-            .spawn(move || runtime.block_on(poller.run(inbox)))?;
+        background::spawn_thread("topic-watcher", || poller.run(inbox))?;
         Ok(Self { askers, shared })
     }
 

@@ -22,7 +22,7 @@ const LAYERS: &[&[&str]] = &[
     &["groups"],
     &["topics"],
     &["kafka", "telemetry"],
-    &["crypto", "files", "sync", "web"],
+    &["background", "crypto", "files", "memory", "sync", "web"],
     &["model"],
 ];
 

@@ -14,7 +14,6 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::{
-    runtime,
     sync::{Mutex, Notify, watch},
     time::{Instant, sleep, timeout_at},
 };
@@ -26,6 +25,7 @@ use super::{
     unreadable,
 };
 use crate::{
+    background,
     groups::{PATIENCE, offsets_at},
     kafka::{Admin, Reader, Settings},
     model::{Isolation, Partition, Position, Problem, Reason, offsets_partition},
@@ -97,10 +97,9 @@ impl Activity {
             table: watch::Sender::default(),
             ends: Mutex::default(),
         });
-        let (reader, runtime) = (shared.clone(), runtime::Handle::current());
-        std::thread::Builder::new()
-            .name("offsets-log".into())
-            .spawn(move || runtime.block_on(shutdown.run_until_cancelled(reader.run(&settings))))?;
+        let reader = shared.clone();
+        let read = async move || shutdown.run_until_cancelled(reader.run(&settings)).await;
+        background::spawn_thread("offsets-log", read)?;
         Ok(Self(shared))
     }
 

@@ -15,7 +15,6 @@ use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
 pub use rights::{Operation, Operations};
 use routes::Routes;
 use tokio::{
-    runtime,
     sync::{mpsc, oneshot},
     time::{Instant, timeout_at},
 };
@@ -24,6 +23,7 @@ use super::{
     Error, Fault, Settings,
     ffi::{Event, Request},
 };
+use crate::background;
 
 /// Its thread ends when the last clone is dropped.
 #[derive(Clone)]
@@ -36,10 +36,8 @@ pub struct Admin {
 impl Admin {
     pub fn start(settings: Settings) -> io::Result<Self> {
         let (calls, inbox) = mpsc::channel(CALLS_IN_FLIGHT);
-        let runtime = runtime::Handle::current();
-        std::thread::Builder::new()
-            .name("kafka-admin".into())
-            .spawn(move || runtime.block_on(desk::serve(&settings, inbox)))?;
+        let serve = async move || desk::serve(&settings, inbox).await;
+        background::spawn_thread("kafka-admin", serve)?;
         Ok(Self {
             calls,
             routes: None,

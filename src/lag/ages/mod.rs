@@ -11,12 +11,12 @@ use std::{
 
 use fetch::Fetcher;
 use tokio::{
-    runtime,
     sync::{mpsc, oneshot},
     time::{Instant, timeout_at},
 };
 
 use crate::{
+    background,
     kafka::Settings,
     model::{Partition, TopicId, TopicName},
     sync::lock,
@@ -71,12 +71,10 @@ pub struct Ages {
 
 impl Ages {
     pub fn start(settings: Settings, budget: usize, memory: Duration) -> io::Result<Self> {
-        let (cache, runtime) = (Arc::<Mutex<Cache>>::default(), runtime::Handle::current());
+        let cache = Arc::<Mutex<Cache>>::default();
         let (jobs, inbox) = mpsc::channel(16);
         let fetcher = Fetcher::new(settings, budget, cache.clone());
-        std::thread::Builder::new()
-            .name("time-lag".into())
-            .spawn(move || runtime.block_on(fetcher.run(inbox)))?;
+        background::spawn_thread("time-lag", || fetcher.run(inbox))?;
         Ok(Self {
             cache,
             jobs,

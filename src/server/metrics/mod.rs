@@ -21,7 +21,7 @@ use opentelemetry::metrics::Meter;
 use prometheus::{Registry, TextEncoder, proto::MetricFamily};
 use tokio::sync::Semaphore;
 
-use crate::{lag::Lag, session::Sessions};
+use crate::{lag::Lag, memory::MemoryBudget, session::Sessions};
 
 const SESSIONS: Name = ("topicwire_sessions", "Open sessions.");
 const OWN_READERS: Name = (
@@ -32,11 +32,17 @@ const UNACKED: Name = (
     "topicwire_unacked_records",
     "Records that are sent and not acked.",
 );
+const MEMORY_BUDGET: Name = ("topicwire_memory_budget_bytes", "The memory budget.");
+const MEMORY_USED: Name = (
+    "topicwire_memory_used_bytes",
+    "What records, requests and sessions take of the memory budget.",
+);
 
 pub struct Metrics {
     pub registry: Registry,
     pub lag: Arc<Lag>,
     pub sessions: Sessions,
+    pub budget: MemoryBudget,
     pub cluster_name: String,
     pub most_series: usize,
     /// The last scrape left series out, which has been logged.
@@ -50,7 +56,11 @@ impl Metrics {
         let (metrics, turn) = (Arc::new(self), Arc::new(Semaphore::new(1)));
         if let Some(meter) = meter {
             let (names, metrics) = (
-                [lag::NAMES, &[SESSIONS, OWN_READERS, UNACKED]].concat(),
+                [
+                    lag::NAMES,
+                    &[SESSIONS, OWN_READERS, UNACKED, MEMORY_BUDGET, MEMORY_USED],
+                ]
+                .concat(),
                 Arc::downgrade(&metrics),
             );
             pushed::observe(&meter, &names, move || {
@@ -88,6 +98,8 @@ impl Metrics {
         own.set(SESSIONS, &[], count as f64);
         own.set(OWN_READERS, &[], self.sessions.own_readers() as f64);
         own.set(UNACKED, &[], unacked as f64);
+        own.set(MEMORY_BUDGET, &[], self.budget.total() as f64);
+        own.set(MEMORY_USED, &[], self.budget.used() as f64);
 
         let mut of_lag = Gauges::new(&[("cluster_name", &self.cluster_name)]);
         let dropped = lag::write(&mut of_lag, &self.lag, self.most_series);

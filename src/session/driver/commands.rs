@@ -26,13 +26,24 @@ impl Driver<'_> {
         while self.can_obey()
             && let Some(request) = self.backlog.pop_front()
         {
-            self.obey(request).await;
+            let Request {
+                command_id,
+                command,
+                held,
+            } = request;
+            self.obey(command_id, command).await;
+            drop(held);
         }
     }
 
-    async fn obey(&mut self, request: Request) {
-        let (now, machine, command_id) = (Instant::now(), &mut self.machine, request.command_id);
-        match request.command {
+    /// Whether every command that the client will ever send has been handled.
+    pub(super) fn has_handled_all_commands(&self) -> bool {
+        self.requests_have_ended && self.backlog.is_empty()
+    }
+
+    async fn obey(&mut self, command_id: String, command: Result<Command, Problem>) {
+        let (now, machine) = (Instant::now(), &mut self.machine);
+        match command {
             Err(problem) => machine.reply(command_id, Err(problem)),
             Ok(Command::Ack { ids, through }) => {
                 let outcome = machine.ack(&ids, through);
@@ -67,10 +78,9 @@ impl Driver<'_> {
                 machine.taken(self.outbox.progress().taken_id);
                 machine.broke(now, Ok(()));
             }
-            Ok(Command::Garbled(cause)) => {
-                let message = format!("the request stream broke: {cause}");
+            Ok(Command::Garbled(problem)) => {
                 machine.taken(self.outbox.progress().taken_id);
-                machine.broke(now, Err(Reason::InvalidArgument.because(message)));
+                machine.broke(now, Err(problem));
             }
             Ok(Command::Resubscribe(source)) => {
                 let outcome = self.check_source(source).await;

@@ -1,6 +1,7 @@
 //! A session's loop: it wakes on events, steps the machine and does what it says.
 
 mod commands;
+mod memory;
 mod rights;
 
 use std::{
@@ -14,6 +15,7 @@ use futures_util::{
     future::{BoxFuture, OptionFuture},
     stream::FuturesUnordered,
 };
+use memory::{SessionMemory, THROTTLED_POLL_INTERVAL};
 use tokio::{
     sync::{mpsc, watch},
     time::{sleep, sleep_until, timeout},
@@ -40,7 +42,7 @@ use crate::{
     access::Caller,
     groups::assignor_conflict,
     kafka,
-    model::{Partition, Problem, Reason},
+    model::{Partition, Problem, Reason, limits},
     telemetry,
     topics::View,
 };
@@ -72,10 +74,12 @@ pub struct Driver<'a> {
     requests: mpsc::Receiver<Request>,
     /// Received, and not yet obeyed.
     backlog: VecDeque<Request>,
+    requests_have_ended: bool,
     /// A Seek's offsets are being looked up, and later commands wait.
     is_locating: bool,
     view: watch::Receiver<View>,
     machine: Machine,
+    memory: SessionMemory,
     subscription: Subscription,
     warrant: Warrant,
     feed: Feed<'a>,
@@ -132,9 +136,11 @@ impl<'a> Driver<'a> {
             outbox,
             requests,
             backlog: VecDeque::new(),
+            requests_have_ended: false,
             is_locating: false,
             view: seat.services.watcher.follow(),
             machine: Machine::new(rules, now),
+            memory: SessionMemory::new(&seat.services.budget),
             subscription: Subscription::new(&spec),
             warrant,
             dead_letters: Destination::of(&spec),
@@ -227,11 +233,14 @@ impl<'a> Driver<'a> {
         loop {
             let (now, progress) = (Instant::now(), self.outbox.progress());
             self.machine.taken(progress.taken_id);
-            if progress.abandoned && !self.can_obey() {
+            // Acks that were sent before a cancel may still be on their way here.
+            if progress.abandoned && self.has_handled_all_commands() {
                 self.machine.broke(now, Ok(()));
             } else if progress.overflowing {
-                self.machine.broke(now, Err(outbox::unread()));
+                self.machine
+                    .broke(now, Err(outbox::unread(limits::UNREAD_EVENT_BYTES)));
             }
+            self.account_for_memory(now, progress.unread_bytes);
             self.attempt(|it| it.tend_group(now));
             let actions = self.machine.step(now, progress.room);
             // Before the events, so that ListSessions never lags behind what a client has seen.
@@ -259,7 +268,7 @@ impl<'a> Driver<'a> {
             return Ok(());
         };
         if let Some(old) = membership.advance(now, &self.subscription, &mut self.machine)? {
-            self.seat.dispose(move || old.leave());
+            drop(self.seat.dispose(move || old.leave()));
         }
         let admin = &self.seat.services.admin;
         if let Some(check) = membership.begin_check(now, admin, &mut self.machine) {
@@ -343,6 +352,7 @@ impl<'a> Driver<'a> {
         });
         let deadlines = [
             of_group,
+            (self.machine.is_throttled()).then(|| Instant::now() + THROTTLED_POLL_INTERVAL),
             self.machine.next_deadline(),
             self.feed.next_deadline(),
         ];
@@ -355,8 +365,11 @@ impl<'a> Driver<'a> {
         );
         let (shutdown, mut requests) = (&self.seat.services.shutdown, Vec::new());
         tokio::select! {
-            1.. = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP),
-                if self.backlog.is_empty() => self.backlog.extend(requests),
+            count = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP),
+                if self.backlog.is_empty() && !self.requests_have_ended => {
+                self.requests_have_ended = count == 0;
+                self.backlog.extend(requests);
+            }
             Some(errand) = self.errands.next() => self.finish(errand),
             Ok(()) = self.view.changed() => self.attempt(Self::follow_cluster),
             () = shutdown.cancelled(), if !self.machine.is_closing() => {

@@ -6,12 +6,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use tokio::{runtime, sync::watch, task::spawn_blocking};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::tails::Tails;
 use crate::{
+    background,
     kafka::{self, Bell, Pace, Reader, Settings},
+    memory::{MemoryBudget, Reservation},
     model::{Isolation, TopicId, TopicName},
     sync::lock,
     topics::{View, Watcher},
@@ -35,8 +37,10 @@ impl Hubs {
         settings: &Settings,
         watcher: &Watcher,
         buffer_bytes: usize,
+        budget: &MemoryBudget,
         shutdown: &CancellationToken,
     ) -> io::Result<Self> {
+        let buffer_bytes = buffer_bytes.min(budget.total() / 8);
         let start = |isolation| {
             let hub = Hub {
                 tails: Arc::new(Mutex::new(Tails::new(buffer_bytes))),
@@ -50,14 +54,12 @@ impl Hubs {
                 reader: None,
                 known: HashMap::new(),
                 view: None,
+                memory: budget.empty_reservation(),
             };
-            let (runtime, work) = (
-                runtime::Handle::current(),
-                shutdown.clone().run_until_cancelled_owned(pump.run()),
-            );
-            std::thread::Builder::new()
-                .name("shared-reader".into())
-                .spawn(move || runtime.block_on(work))?;
+            let shutdown = shutdown.clone();
+            background::spawn_thread("shared-reader", || {
+                shutdown.run_until_cancelled_owned(pump.run())
+            })?;
             io::Result::Ok(hub)
         };
         Ok(Self([
@@ -96,11 +98,14 @@ struct Pump {
     /// Every topic that the reader has read, as librdkafka remembers it.
     known: HashMap<TopicName, Option<TopicId>>,
     view: Option<watch::Receiver<View>>,
+    /// What the buffer holds.
+    memory: Reservation,
 }
 
 impl Pump {
     async fn run(mut self) {
         loop {
+            self.memory.set(lock(&self.hub.tails).bytes());
             let changed = async { self.view.as_mut()?.changed().await.ok() };
             let is_busy = self.reader.as_ref().is_some_and(|it| !it.is_drained());
             tokio::select! {
@@ -142,7 +147,7 @@ impl Pump {
     fn discard_reader(&mut self) {
         self.known.clear();
         if let Some(reader) = self.reader.take() {
-            spawn_blocking(move || drop(reader));
+            drop(background::run_detached(move || drop(reader)));
         }
         self.hub.with(Tails::fetch_again);
     }

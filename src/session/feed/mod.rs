@@ -14,7 +14,7 @@ use pacer::Pacer;
 pub use routes::Routes;
 use routes::Sharing;
 pub use tails::{ListenerId, Tails};
-use tokio::task::{JoinHandle, block_in_place};
+use tokio::task::block_in_place;
 
 use super::{Spec, Start, machine::Machine, registry::Seat, slots::Lease};
 use crate::{
@@ -28,6 +28,8 @@ use crate::{
 const TURN: Duration = Duration::from_secs(5);
 /// A session asks for a new reader only once its client has made room for this much.
 const HUNGER_BYTES: usize = 256 * 1024;
+/// librdkafka does not say how much it holds. This is a full prefetch and one fetch response.
+const PREFETCH_BYTES: usize = 8 << 20;
 
 pub struct Feed<'a> {
     seat: &'a Seat,
@@ -120,7 +122,8 @@ impl<'a> Feed<'a> {
         machine: &Machine,
     ) -> Option<impl Future<Output = Option<Lease>> + use<'a>> {
         let is_listener = self.hub.is_some();
-        let is_sated = (is_listener || self.own.is_none()) && machine.appetite() < HUNGER_BYTES;
+        let is_full = machine.queue_room() < HUNGER_BYTES || machine.is_throttled();
+        let is_sated = (is_listener || self.own.is_none()) && is_full;
         if self.is_preparing || !self.routes.is_waiting() || is_sated {
             return None;
         }
@@ -144,6 +147,13 @@ impl<'a> Feed<'a> {
             self.attach(lease)?;
         }
         self.flush()
+    }
+
+    pub fn prefetch_bytes(&self) -> usize {
+        match self.own.as_ref().is_some_and(|it| !it.reader.is_drained()) {
+            true => PREFETCH_BYTES,
+            false => 0,
+        }
     }
 
     pub fn has_more(&self) -> bool {
@@ -251,7 +261,7 @@ impl<'a> Feed<'a> {
     }
 
     /// Returns the work of destroying the session's reader, which goes on even if it is dropped.
-    pub fn detach(&mut self) -> Option<JoinHandle<()>> {
+    pub fn detach(&mut self) -> Option<impl Future<Output = ()> + use<>> {
         let own = self.own.take()?;
         self.routes.detach();
         Some(self.seat.dispose(move || drop(own)))

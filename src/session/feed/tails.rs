@@ -250,6 +250,10 @@ impl Tails {
         self.tails.is_empty()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn has_changes(&self) -> bool {
         !self.changes.is_empty()
     }

@@ -266,7 +266,8 @@ impl Machine {
 
     /// Small records share buffers, so one that stays out would keep its neighbours in memory.
     fn detach_stragglers(&mut self) {
-        while let Some(sent) = self.ledger.next_straggler(self.rules.window.max_bytes) {
+        let bytes = self.rules.window.max_bytes.min(self.memory_limit);
+        while let Some(sent) = self.ledger.next_straggler(bytes) {
             let lane = self.lanes.get_mut(&sent.tenure);
             if let Some(pending) = lane.and_then(|it| it.unsettled.get_mut(sent.offset)) {
                 pending.record = pending.record.detached();

@@ -15,11 +15,45 @@ use crate::{
 const QUEUE_BYTES: usize = 512 * 1024;
 /// However many partitions share `max_bytes`, each may hold this much outside the window.
 const LEAST_HELD_BYTES: usize = 256 * 1024;
+/// The entries that track one record of the window, with their collections' spare capacity.
+const RECORD_OVERHEAD_BYTES: usize = 400;
 
 impl Machine {
     /// How many more bytes of records it would take now.
     pub fn appetite(&self) -> usize {
+        (self.queue_room()).min(self.memory_limit.saturating_sub(self.memory()))
+    }
+
+    pub fn queue_room(&self) -> usize {
         QUEUE_BYTES.saturating_sub(self.queued_bytes)
+    }
+
+    /// What its records take, in whatever state they are.
+    pub fn memory(&self) -> usize {
+        let window = self.ledger.window_bytes + self.ledger.window_records * RECORD_OVERHEAD_BYTES;
+        self.queued_bytes + window + self.held_bytes
+    }
+
+    /// It takes no new records while [`Machine::memory`] is at `limit`. Those that it has go on.
+    pub fn limit_memory(&mut self, limit: usize) {
+        self.memory_limit = limit;
+    }
+
+    /// Whether only the memory limit keeps it from taking records.
+    pub fn is_throttled(&self) -> bool {
+        self.queue_room() > 0 && self.memory() >= self.memory_limit
+    }
+
+    /// A client that waits to fill its window must learn that it will not fill.
+    pub fn report_throttling(&mut self, now: Instant) {
+        let is_holding = self.queued_bytes == 0 && !self.rules.auto_ack;
+        if is_holding && self.complaints.allow(now, Reason::MemoryBudgetFull) {
+            self.notify(Notice::general(Reason::MemoryBudgetFull.because(format!(
+                "the session has its share of the instance's --memory-budget, with {} records in \
+                 its window; more are sent as those are acked",
+                self.ledger.window_records
+            ))));
+        }
     }
 
     pub fn fetched(&mut self, partition: &Partition, mut records: Vec<Record>) {
@@ -122,6 +156,9 @@ impl Machine {
         let Some(lane) = self.lanes.get_mut(&tenure) else {
             return;
         };
+        self.held_bytes -=
+            std::mem::replace(&mut lane.counted_held_bytes, lane.unsettled.held_bytes());
+        self.held_bytes += lane.counted_held_bytes;
         if !self.behind.is_empty() && !lane.is_behind() {
             self.behind.remove(&tenure);
         }

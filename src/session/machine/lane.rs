@@ -52,6 +52,8 @@ pub struct Lane {
     pub queue: VecDeque<Record>,
     pub has_turn: bool,
     pub unsettled: Unsettled,
+    /// Its part of the machine's `held_bytes`.
+    pub counted_held_bytes: usize,
     /// Nacked records whose delay is over.
     pub due: BTreeSet<i64>,
     /// How many records wait for the client's answer.
@@ -78,6 +80,7 @@ impl Lane {
             queue: VecDeque::new(),
             has_turn: false,
             unsettled: Unsettled::default(),
+            counted_held_bytes: 0,
             due: BTreeSet::new(),
             out: 0,
             burying: 0,

@@ -115,6 +115,9 @@ pub struct Machine {
     /// The first of `turns` has a suspect, which waits until no record is out.
     suspect_waits: bool,
     queued_bytes: usize,
+    /// What all lanes hold outside the window.
+    held_bytes: usize,
+    memory_limit: usize,
     /// Lanes not yet delivered up to the end that they had when assigned.
     behind: BTreeSet<Tenure>,
     ledger: Ledger,
@@ -149,6 +152,8 @@ impl Machine {
             turns: VecDeque::new(),
             suspect_waits: false,
             queued_bytes: 0,
+            held_bytes: 0,
+            memory_limit: usize::MAX,
             behind: BTreeSet::new(),
             ledger: Ledger::default(),
             taken_id: 0,

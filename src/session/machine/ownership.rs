@@ -207,6 +207,7 @@ impl Machine {
             self.halt(tenure, |lane| lane.flow = Flow::Leaving);
             self.behind.remove(&tenure);
             if let Some(lane) = self.lanes.remove(&tenure) {
+                self.held_bytes -= lane.counted_held_bytes;
                 self.owned.remove(&lane.partition);
                 partitions.push(lane.partition);
             }

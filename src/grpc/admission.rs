@@ -1,0 +1,116 @@
+//! The layer that admits a call only if the memory budget has room for it, and for its request.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use axum::{
+    body::Body,
+    extract::{Request, State},
+    middleware::Next,
+    response::Response,
+};
+use futures_util::stream;
+use http_body_util::BodyExt;
+use tonic::Status;
+
+use super::{
+    inbound::{Inbound, Message, MessageLimits},
+    schema::Schema,
+};
+use crate::{
+    memory::{MemoryBudget, Reservation},
+    model::{
+        Problem, Reason,
+        limits::{COMMAND_BYTES, MIB, PRODUCE_REQUEST_BYTES, REQUEST_BYTES},
+    },
+    sync::lock,
+};
+
+/// Refusing a command ends its session, so it waits for memory first.
+const COMMAND_MEMORY_TIMEOUT: Duration = Duration::from_secs(10);
+const PRODUCE_CALL_BYTES: usize = 32 * 1024;
+/// What gRPC buffers for a client that does not read.
+const WATCH_BYTES: usize = 512 * 1024;
+/// With the prefetch of its reader.
+const LOG_WATCH_BYTES: usize = 8 * MIB;
+
+/// Subscribe's request stream, which its handler reads without tonic.
+#[derive(Clone)]
+struct Commands(Arc<Mutex<Option<(Inbound, &'static Schema)>>>);
+
+pub async fn admit(State(budget): State<MemoryBudget>, request: Request, next: Next) -> Response {
+    // tonic refuses an encoding that it does not know, and lists those that it does.
+    let schema = Schema::of_request(request.uri().path());
+    let Some(schema) = schema.filter(|_| Inbound::can_decode(request.headers())) else {
+        return next.run(request).await;
+    };
+    match prepare(request, schema, budget).await {
+        Ok((request, memory)) => {
+            let response = next.run(request).await;
+            let keep_memory = move |_: &_| {
+                let _until_the_call_ends = &memory;
+            };
+            response.map(|body| Body::new(body.inspect_frame(keep_memory)))
+        }
+        Err(status) => status.into_http(),
+    }
+}
+
+/// Gives tonic the request's one message, uncompressed and known to fit.
+async fn prepare(
+    request: Request,
+    schema: &'static Schema,
+    budget: MemoryBudget,
+) -> Result<(Request, Vec<Reservation>), Status> {
+    let (mut head, body) = request.into_parts();
+    let (service, method) = head.uri.path().rsplit_once('/').unwrap_or_default();
+    let mut limits = MessageLimits {
+        max_bytes: match service.ends_with("GroupService") {
+            true => COMMAND_BYTES,
+            false => REQUEST_BYTES,
+        },
+        // Here, in tonic, and decoded or in librdkafka.
+        copies: 3,
+        memory_timeout: Duration::ZERO,
+    };
+    let call_bytes = match method {
+        "Subscribe" => {
+            (limits.max_bytes, limits.copies) = (COMMAND_BYTES, 2);
+            limits.memory_timeout = COMMAND_MEMORY_TIMEOUT;
+            let inbound = Inbound::new(&head.headers, body, limits, budget);
+            let commands = Commands(Arc::new(Mutex::new(Some((inbound, schema)))));
+            head.extensions.insert(commands);
+            return Ok((Request::from_parts(head, Body::empty()), Vec::new()));
+        }
+        "Produce" => {
+            limits.max_bytes = PRODUCE_REQUEST_BYTES;
+            Some(PRODUCE_CALL_BYTES)
+        }
+        "WatchOffsetsLog" => Some(LOG_WATCH_BYTES),
+        _ if method.starts_with("Watch") => Some(WATCH_BYTES),
+        // An operator needs these most when the instance is in trouble.
+        _ => None,
+    };
+    let mut reservations = Vec::from_iter(call_bytes.map(|it| budget.reserve(it)).transpose()?);
+    let mut inbound = Inbound::new(&head.headers, body, limits, budget);
+    let mut frame = Vec::new();
+    // tonic answers a request that has no message.
+    if let Some(Message { bytes, mut memory }) = inbound.next().await? {
+        memory.grow(schema.decoded_bytes(&bytes)?).await?;
+        reservations.push(memory.reservation);
+        frame.extend(Message::frame(bytes).map(Ok::<_, Infallible>));
+        inbound.finish().await?;
+    }
+    let body = Body::from_stream(stream::iter(frame));
+    Ok((Request::from_parts(head, body), reservations))
+}
+
+/// The request stream of a Subscribe call, and the schema of its messages.
+pub fn commands<T>(request: &tonic::Request<T>) -> Result<(Inbound, &'static Schema), Problem> {
+    let commands = request.extensions().get::<Commands>();
+    let taken = commands.and_then(|commands| lock(&commands.0).take());
+    taken.ok_or_else(|| Reason::Internal.because("the call has not passed admission"))
+}
