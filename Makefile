@@ -5,11 +5,17 @@ SCRIPTS := .ci/run $(wildcard deploy/local/*.sh examples/*.sh scripts/*.sh)
 # The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
 OLD_KAFKAS := 3.9.1 2.8.2
 
-.PHONY: run test lint bench chaos reference tools
+.PHONY: run check test lint bench chaos reference tools
 
 ## Start a local Kafka and the server. Ctrl-C stops both.
 run:
 	@deploy/local/run.sh
+
+## Formatting, clippy and the unit tests, for use while working. It needs no Kafka.
+check:
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo test --locked --lib
 
 ## Every check and test. Most tests wait on Kafka, so more run at once than there are cores.
 test: lint
@@ -20,6 +26,7 @@ lint: tools
 	cargo fmt --check
 	env buf format --diff --exit-code
 	env buf lint
+	env buf breaking --against tests/released/api
 	env shellcheck -x $(SCRIPTS)
 	javac -encoding UTF-8 -Xlint:all,-path -Werror -proc:none -cp "$$(deploy/local/kafka.sh libs)/*" -d .local/lint tests/witness/*.java
 	env promtool check rules deploy/prometheus/alerts.yml
@@ -27,6 +34,7 @@ lint: tools
 	env promtool check config deploy/prometheus/prometheus.yml
 	env helm lint --quiet --strict deploy/helm -f deploy/helm/ci/secured-values.yaml
 	$(MAKE) -j2 -C examples lint
+	$(MAKE) -C tests/go lint
 	cargo deny --locked check --hide-inclusion-graph licenses sources
 	cargo clippy --locked --all-targets -- -D warnings
 

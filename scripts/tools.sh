@@ -6,7 +6,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../deploy/local/common.sh"
 
 prefix=$local_dir/tools
-PATH=$PATH:$prefix/bin:$local_dir/prometheus/usr/bin
+PATH=$PATH:$prefix/bin:$local_dir/prometheus/usr/bin:$local_dir/nginx/usr/sbin
 
 command -v cargo >/dev/null || fail "topicwire is built with Rust: install it with rustup."
 if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
@@ -18,22 +18,26 @@ if ! pkg-config --exists openssl 2>/dev/null; then
     fail "The build needs OpenSSL's headers: install them (on Debian, apt install libssl-dev pkg-config)."
 fi
 
-# Unpacked and not installed, since Debian's package would start a server of its own.
-if ! { command -v prometheus && command -v promtool; } >/dev/null; then
-  command -v apt-get >/dev/null || fail "The tests need prometheus and promtool: install them."
-  echo "Fetching Prometheus..." >&2
-  mkdir -p "$local_dir/prometheus"
+# Unpacks a package under .local. Installing it would start a server of its own.
+unpack() {
+  local package=$1 optional=${2:-}
+  command -v apt-get >/dev/null || fail "The tests need $package: install it."
+  echo "Fetching $package..." >&2
+  mkdir -p "$local_dir/$package"
   (
-    cd "$local_dir/prometheus"
-    apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
-    # Later releases of Debian have promtool in a package of its own.
-    apt-get download -qq promtool 2>/dev/null || true
-    apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; } ||
-      fail "apt-get could not fetch Prometheus: put prometheus and promtool on PATH."
-    for package in ./*.deb; do dpkg -x "$package" .; done
+    cd "$local_dir/$package"
+    apt-cache show "$package" >/dev/null 2>&1 || apt-get update -qq
+    [[ -z $optional ]] || apt-get download -qq "$optional" 2>/dev/null || true
+    apt-get download -qq "$package" || { apt-get update -qq && apt-get download -qq "$package"; } ||
+      fail "apt-get could not fetch $package: put it on PATH."
+    for file in ./*.deb; do dpkg -x "$file" .; done
     rm ./*.deb
   )
-fi
+}
+
+# Later releases of Debian have promtool in a package of its own.
+{ command -v prometheus && command -v promtool; } >/dev/null || unpack prometheus promtool
+command -v nginx >/dev/null || unpack nginx
 
 missing=()
 for package in buf=1.66.0 cargo-deny=0.19.0 docker-compose=5.5.1 grpcurl=1.9.3 kubernetes-helm=4.2.0 \

@@ -14,10 +14,11 @@ use super::{
     examine::{examine, not_found},
     patience::{for_many, patiently},
     receipt,
+    usage::{TransactionCheck, refuse_live_session},
 };
 use crate::{
     kafka::{Admin, Fault},
-    model::{Filter, GroupState, Problem, Reason, StoredOffsets, show_span},
+    model::{Fence, Filter, GroupState, Problem, Reason, StoredOffsets, show_span},
 };
 
 const PATTERN_MIN_IDLE: Duration = Duration::from_secs(600);
@@ -25,6 +26,8 @@ const WAIT_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Deletion {
     pub groups: Filter,
+    /// The groups that the caller may delete, which can change during the call.
+    pub allowed: Fence,
     pub dry_run: bool,
     pub wait: Duration,
     pub min_idle: Option<Duration>,
@@ -59,6 +62,14 @@ pub(super) enum Manner<'a> {
     Logged(&'a str),
     /// For our own broadcasts, whose offsets nobody resumes from.
     Quiet,
+}
+
+/// What the deletions of one call have in common.
+struct Round<'a> {
+    admin: Admin,
+    manner: Manner<'a>,
+    allowed: &'a Fence,
+    transactions: TransactionCheck<'a>,
 }
 
 pub(super) fn fingerprint(offsets: &StoredOffsets) -> u64 {
@@ -111,7 +122,10 @@ impl Groups {
                 Candidate { id, state, proof }
             };
             let candidates = ids.into_iter().map(candidate).collect();
-            verdicts.extend(self.delete_all(candidates, manner, deadline).await);
+            verdicts.extend(
+                self.delete_all(candidates, manner, &deletion.allowed, deadline)
+                    .await,
+            );
             let occupied = verdicts
                 .iter()
                 .filter(|(_, it)| fails_as(it, Reason::GroupHasMembers));
@@ -139,14 +153,20 @@ impl Groups {
         &self,
         candidates: Vec<Candidate>,
         manner: Manner<'_>,
+        allowed: &Fence,
         deadline: Instant,
     ) -> Vec<(String, Verdict)> {
         let soon = deadline.min(Instant::now() + PATIENCE / 10);
-        let admin = &self.admin.routed(candidates.len(), soon).await;
+        let round = &Round {
+            admin: self.admin.routed(candidates.len(), soon).await,
+            manner,
+            allowed,
+            transactions: TransactionCheck::new(self),
+        };
         let ids = Vec::from_iter(candidates.iter().map(|it| it.id.clone()));
         let judge = |candidate: Candidate, deadline| async move {
             let was_sent = AtomicBool::new(false);
-            let attempt = |deadline| self.attempt(admin, &candidate, manner, &was_sent, deadline);
+            let attempt = |deadline| self.attempt(round, &candidate, &was_sent, deadline);
             patiently(deadline, attempt).await
         };
         let verdicts = for_many(candidates, (PATIENCE, deadline), judge).await;
@@ -155,13 +175,20 @@ impl Groups {
 
     async fn attempt(
         &self,
-        admin: &Admin,
+        round: &Round<'_>,
         candidate: &Candidate,
-        manner: Manner<'_>,
         was_sent: &AtomicBool,
         deadline: Instant,
     ) -> Verdict {
-        let id = candidate.id.as_str();
+        let (id, admin, manner) = (candidate.id.as_str(), &round.admin, round.manner);
+        let check_rights = || match round.allowed.admits(id) {
+            true => Ok(()),
+            false => Err(Reason::AccessDenied.because(format!(
+                "the caller's credentials or rights no longer cover group {id:?}"
+            ))),
+        };
+        check_rights()?;
+        let in_transaction = || not_idle(id, "has a commit in an open transaction");
         let occupied = || Reason::GroupHasMembers.because(format!("group {id:?} has members"));
         // After a request whose answer was lost, the group may be gone by our own doing.
         let is_repeat = was_sent.load(Relaxed);
@@ -184,12 +211,16 @@ impl Groups {
             return Err(occupied());
         }
         let offsets = match admin.committed(id, None, deadline).await {
-            Err(error) if error.fault == Fault::OpenTransaction => {
-                return Err(not_idle(id, "has a commit in an open transaction"));
-            }
+            Err(error) if error.fault == Fault::OpenTransaction => return Err(in_transaction()),
             offsets => offsets?,
         };
         self.check(id, candidate.proof, &offsets, deadline).await?;
+        refuse_live_session(id, &offsets)?;
+        let is_broadcast = matches!(manner, Manner::Quiet);
+        if !is_broadcast && (round.transactions.has_open_commit(admin, id, deadline)).await? {
+            return Err(in_transaction());
+        }
+        check_rights()?;
         match manner {
             Manner::DryRun => return Ok(()),
             Manner::Logged(cause) => receipt::log("deleting a group", id, &offsets, cause),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{CommitMetadata, examine::screen, offsets_at};
+use super::{CommitMetadata, examine::screen, offsets_at, usage::has_open_commit};
 use crate::{
     kafka::{Admin, Fault},
     model::{
@@ -28,7 +28,12 @@ pub async fn check_usable(admin: &Admin, group: &str) -> Result<(), Problem> {
 }
 
 /// The assignor that the group's members use. Fails as unavailable while a rebalance hides it.
-pub async fn choose_assignor(admin: &Admin, group: &str) -> Result<Assignor, Problem> {
+/// `of_own_member` gives the assignor of one of this instance's sessions, by its client id.
+pub async fn choose_assignor(
+    admin: &Admin,
+    group: &str,
+    of_own_member: impl Fn(&str) -> Option<Assignor>,
+) -> Result<Assignor, Problem> {
     let description = (admin.describe_group(group, Instant::now() + CALL_PATIENCE)).await?;
     match description {
         GroupDescription { state, .. } if state.is_vacant() => Ok(Assignor::CooperativeSticky),
@@ -36,10 +41,19 @@ pub async fn choose_assignor(admin: &Admin, group: &str) -> Result<Assignor, Pro
             protocol: Protocol::Consumer,
             ..
         } => Ok(Assignor::Broker),
-        GroupDescription { assignor, .. } if assignor.is_empty() => Err(Reason::KafkaUnavailable
-            .because(format!(
-                "group {group:?} is rebalancing, which hides its assignor"
-            ))),
+        // A session offers one assignor, so a group that has it as a member can use no other.
+        GroupDescription {
+            assignor, members, ..
+        } if assignor.is_empty() => {
+            let known = members
+                .iter()
+                .find_map(|member| of_own_member(&member.client_id));
+            known.ok_or_else(|| {
+                Reason::KafkaUnavailable.because(format!(
+                    "group {group:?} is rebalancing, which hides its assignor"
+                ))
+            })
+        }
         GroupDescription { assignor, .. } => assignor.parse().map_err(|_| {
             Reason::AssignorConflict.because(format!(
                 "the members of group {group:?} use the assignor {assignor:?}; topicwire has \
@@ -102,7 +116,11 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
     {
         return occupied();
     }
-    let committed = admin.committed(group, None, deadline).await?;
+    // A commit in an open transaction shows a group in use. Its partitions wait once assigned.
+    let committed = match admin.committed(group, None, deadline).await {
+        Err(error) if error.fault == Fault::OpenTransaction => return Ok(false),
+        committed => committed?,
+    };
     let is_new = committed.is_empty();
     let lacking: Vec<_> = (seeding.partitions.iter())
         .filter(|partition| (is_new || seeding.fill_gaps) && !committed.contains_key(partition))
@@ -110,6 +128,8 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
         .collect();
     if lacking.is_empty() {
         return Ok(is_new);
+    } else if has_open_commit(admin, group, &lacking, deadline).await? {
+        return Ok(false);
     }
     let starts = offsets_at(admin, &lacking, seeding.start, seeding.isolation, deadline).await?;
     let stamp = |partition: Partition| {

@@ -5,7 +5,13 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use tokio::time::Instant;
 
-use super::{Groups, examine::examine_known, patience::patiently, receipt};
+use super::{
+    Groups,
+    examine::examine_known,
+    patience::patiently,
+    receipt,
+    usage::{has_live_session, has_open_commit},
+};
 use crate::{
     kafka::Fault,
     model::{Filter, Problem, Reason, StoredOffsets},
@@ -43,18 +49,26 @@ impl Groups {
         let in_use =
             |topic: &str| Reason::TopicInUse.because(format!("group {id:?} still reads {topic}"));
         let held = members.iter().flat_map(|it| &it.partitions);
+        let live = offsets
+            .iter()
+            .filter(|(_, offset)| has_live_session(offset));
+        let held = held.chain(live.map(|(partition, _)| partition));
         let held: BTreeSet<_> = held.map(|it| it.topic.clone()).collect();
         problems.extend(matched.intersection(&held).map(|it| in_use(it)));
         offsets.retain(|partition, _| !held.contains(&partition.topic));
+        let partitions = Vec::from_iter(offsets.keys().cloned());
+        let check = |deadline| has_open_commit(&self.admin, id, &partitions, deadline);
+        if patiently(deadline, check).await? {
+            let message = format!("group {id:?} has a commit in an open transaction");
+            problems.push(Reason::GroupNotIdle.because(message));
+            offsets.clear();
+        }
         let Some(cause) = cause.filter(|_| !offsets.is_empty()) else {
             return Ok((offsets, problems));
         };
 
         receipt::log("deleting offsets", id, &offsets, cause);
-        let delete = |deadline| {
-            self.admin
-                .delete_offsets(id, offsets.keys().cloned().collect(), deadline)
-        };
+        let delete = |deadline| self.admin.delete_offsets(id, partitions.clone(), deadline);
         let outcomes = patiently(deadline, delete).await?;
         let refusals = outcomes.into_iter().filter_map(|(partition, outcome)| {
             let error = outcome.err()?;

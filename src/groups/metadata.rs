@@ -14,6 +14,9 @@ pub struct CommitMetadata {
     pub topic_id: Option<TopicId>,
     /// Counts the commits of a session that has not joined, to show that it is alive.
     pub beat: Option<u64>,
+    /// When a session that has not joined last showed that it reads the partition, in milliseconds
+    /// since 1970. Its final commit has none.
+    pub alive_ms: Option<i64>,
     /// The group is a broadcast's, so the sweeper may delete it once `beat` stands still.
     pub broadcast: bool,
     pub marks: Marks,
@@ -23,6 +26,7 @@ impl CommitMetadata {
     pub fn stamp(self, cursor: Cursor) -> StoredOffset {
         let topic = self.topic_id.map(|id| format!(" topic={id}"));
         let beat = self.beat.map(|beat| format!(" beat={beat}"));
+        let alive = self.alive_ms.map(|millis| format!(" alive={millis}"));
         let broadcast = self.broadcast.then(|| format!(" {BROADCAST}"));
         let suspects = list("suspect", self.marks.suspects.iter().map(show_span));
         let counted = |(span, count): &(_, u32)| format!("{}:{count}", show_span(span));
@@ -31,6 +35,7 @@ impl CommitMetadata {
             .into_iter()
             .chain(topic)
             .chain(beat)
+            .chain(alive)
             .chain(broadcast)
             .chain(suspects)
             .chain(attempts);
@@ -60,6 +65,7 @@ impl CommitMetadata {
             },
             topic_id: field("topic=").and_then(|id| id.parse().ok()),
             beat: field("beat=").and_then(|beat| beat.parse().ok()),
+            alive_ms: field("alive=").and_then(|millis| millis.parse().ok()),
             broadcast: words.any(|word| word == BROADCAST),
         }
     }
@@ -88,6 +94,7 @@ mod tests {
         CommitMetadata {
             topic_id: TopicId::new(7),
             beat: Some(12),
+            alive_ms: None,
             broadcast: true,
             marks: Marks::default(),
         }
@@ -123,6 +130,7 @@ mod tests {
         };
         let metadata = CommitMetadata {
             marks: marks.bounded(),
+            alive_ms: Some(i64::MAX),
             ..stored()
         };
         assert!(metadata.stamp(Cursor::at(0)).metadata.len() < 4096);
@@ -132,6 +140,14 @@ mod tests {
     fn version_1_is_written_and_read_as_documented() {
         assert_eq!(stored().stamp(Cursor::at(0)).metadata, STORED);
         assert_eq!(CommitMetadata::read(STORED), stored());
+    }
+
+    #[test]
+    fn the_time_of_a_live_session_is_written_and_read_as_documented() {
+        let text = b"topicwire/1 beat=3 alive=1800000000000";
+        let metadata = CommitMetadata::read(text);
+        assert_eq!(metadata.alive_ms, Some(1_800_000_000_000));
+        assert_eq!(metadata.stamp(Cursor::at(0)).metadata, text);
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod patience;
 pub mod receipt;
 mod reset;
 mod sweep;
+mod usage;
 
 use std::sync::Arc;
 

@@ -10,6 +10,7 @@ use super::{
     offsets_at,
     patience::{patiently, topics},
     receipt,
+    usage::refuse_live_session,
 };
 use crate::{
     kafka::Fault,
@@ -68,6 +69,7 @@ impl Groups {
         let old = self.committed(id, deadline).await?;
         let catalog = topics(&self.watcher, deadline).await?;
         let partitions = target.partitions(&old, &catalog)?;
+        refuse_live_session(id, partitions.iter().filter_map(|it| old.get_key_value(it)))?;
         let existing = partitions
             .iter()
             .filter(|it| catalog.topic_of(it).is_some());

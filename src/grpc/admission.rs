@@ -41,6 +41,12 @@ const LOG_WATCH_BYTES: usize = 8 * MIB;
 #[derive(Clone)]
 struct Commands(Arc<Mutex<Option<(Inbound, &'static Schema)>>>);
 
+/// What a call has reserved, until its last clone is dropped.
+#[derive(Clone)]
+pub struct CallMemory {
+    _reservations: Arc<[Reservation]>,
+}
+
 pub async fn admit(State(budget): State<MemoryBudget>, request: Request, next: Next) -> Response {
     // tonic refuses an encoding that it does not know, and lists those that it does.
     let schema = Schema::of_request(request.uri().path());
@@ -48,7 +54,8 @@ pub async fn admit(State(budget): State<MemoryBudget>, request: Request, next: N
         return next.run(request).await;
     };
     match prepare(request, schema, budget).await {
-        Ok((request, memory)) => {
+        Ok(request) => {
+            let memory = request.extensions().get::<CallMemory>().cloned();
             let response = next.run(request).await;
             let keep_memory = move |_: &_| {
                 let _until_the_call_ends = &memory;
@@ -64,7 +71,7 @@ async fn prepare(
     request: Request,
     schema: &'static Schema,
     budget: MemoryBudget,
-) -> Result<(Request, Vec<Reservation>), Status> {
+) -> Result<Request, Status> {
     let (mut head, body) = request.into_parts();
     let (service, method) = head.uri.path().rsplit_once('/').unwrap_or_default();
     let mut limits = MessageLimits {
@@ -83,7 +90,7 @@ async fn prepare(
             let inbound = Inbound::new(&head.headers, body, limits, budget);
             let commands = Commands(Arc::new(Mutex::new(Some((inbound, schema)))));
             head.extensions.insert(commands);
-            return Ok((Request::from_parts(head, Body::empty()), Vec::new()));
+            return Ok(Request::from_parts(head, Body::empty()));
         }
         "Produce" => {
             limits.max_bytes = PRODUCE_REQUEST_BYTES;
@@ -105,7 +112,10 @@ async fn prepare(
         inbound.finish().await?;
     }
     let body = Body::from_stream(stream::iter(frame));
-    Ok((Request::from_parts(head, body), reservations))
+    head.extensions.insert(CallMemory {
+        _reservations: reservations.into(),
+    });
+    Ok(Request::from_parts(head, body))
 }
 
 /// The request stream of a Subscribe call, and the schema of its messages.

@@ -49,13 +49,30 @@ pub fn id(field: &str, id: &str) -> Result<(), Problem> {
     text(field, id, limits::ID_BYTES)
 }
 
+/// What Kafka's protocol and librdkafka's C strings can carry. Old clients use the empty id.
+pub fn any_group_id(field: &str, id: &str) -> Result<(), Problem> {
+    if id.contains('\0') {
+        return Err(Problem::invalid(field, "cannot hold a NUL character"));
+    }
+    text(field, id, limits::ANY_GROUP_ID_BYTES)
+}
+
 pub fn group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem> {
     if id.is_empty() {
         return Err(Problem::invalid(field, "required"));
-    } else if id.contains('\0') {
-        return Err(Problem::invalid(field, "cannot hold a NUL character"));
     }
-    text(field, id, most_bytes)
+    text(field, id, most_bytes)?;
+    any_group_id(field, id)
+}
+
+/// An id that goes into librdkafka's `group.id`, which drops white space at its start. The session
+/// would join another group than the one that it is granted, and reads its offsets from.
+pub fn session_group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem> {
+    group_id(field, id, most_bytes)?;
+    if id.starts_with([' ', '\t', '\n', '\x0b', '\x0c', '\r']) {
+        return Err(Problem::invalid(field, "cannot begin with white space"));
+    }
+    Ok(())
 }
 
 pub fn not_negative<T: PartialOrd + Default>(field: &str, value: Option<T>) -> Result<T, Problem> {
@@ -141,7 +158,9 @@ pub fn visible_topics(
 }
 
 pub fn group_filter(field: &str, filter: &v1::GroupFilter) -> Result<Filter, Problem> {
-    list(&format!("{field}.ids"), &filter.ids, limits::LIST_ITEMS)?;
+    let ids_field = format!("{field}.ids");
+    list(&ids_field, &filter.ids, limits::LIST_ITEMS)?;
+    (filter.ids.iter()).try_for_each(|id| any_group_id(&ids_field, id))?;
     let ids = filter.ids.iter().map(|id| id.as_str().into()).collect();
     Filter::new(field, ids, &filter.pattern, &filter.exclude_pattern, true)
 }

@@ -17,7 +17,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let (group, broadcast) = match &open.membership {
         Some(Membership::Group(membership)) => (Some(group(membership)?), None),
         Some(Membership::Broadcast(v1::Broadcast { prefix })) => {
-            fields::group_id(
+            fields::session_group_id(
                 "open.broadcast.prefix",
                 prefix,
                 limits::BROADCAST_PREFIX_BYTES,
@@ -134,7 +134,7 @@ pub fn source(
 
 fn group(membership: &v1::GroupMembership) -> Result<Group, Problem> {
     let (field, id) = ("open.group.id", &membership.id);
-    fields::group_id(field, id, limits::ID_BYTES)?;
+    fields::session_group_id(field, id, limits::ID_BYTES)?;
     if id.trim().is_empty() {
         return Err(Problem::invalid(field, "required"));
     } else if id.ends_with(broadcast::SUFFIX) {

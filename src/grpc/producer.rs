@@ -1,8 +1,9 @@
 //! ProducerService.
 
+use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 
-use super::{fields, guard::caller};
+use super::{admission::CallMemory, fields, guard::caller};
 use crate::{
     access::{Action, Kind},
     api::v1::{
@@ -20,6 +21,7 @@ use crate::{
 pub struct ProducerApi {
     pub producer: Producer,
     pub watcher: Watcher,
+    pub tasks: TaskTracker,
 }
 
 #[tonic::async_trait]
@@ -29,6 +31,7 @@ impl ProducerService for ProducerApi {
         request: Request<v1::ProduceRequest>,
     ) -> Result<Response<v1::ProduceResponse>, Status> {
         let trace = request.extensions().get().cloned().unwrap_or_default();
+        let memory = request.extensions().get::<CallMemory>().cloned();
         let (caller, request) = (caller(&request)?, request.into_inner());
         let name = topic_name("topic", &request.topic)?;
         caller.require(Action::Produce, Kind::Topic, &name)?;
@@ -41,7 +44,15 @@ impl ProducerService for ProducerApi {
         let mut records = records.collect::<Result<Vec<_>, _>>()?;
         let topic = self.find(&name, &records).await?;
         let sending = Sending::begin(&trace, &name, &mut records);
-        let outcomes = self.producer.produce(topic, records).await;
+        // librdkafka keeps the records of a call that is cancelled, so their memory stays reserved.
+        let producer = self.producer.clone();
+        let writing = self.tasks.spawn(async move {
+            let outcomes = producer.produce(topic, records).await;
+            drop(memory);
+            outcomes
+        });
+        let stopped = |_| Reason::Internal.because("the producer stopped unexpectedly");
+        let outcomes = writing.await.map_err(stopped)?;
         let failure = outcomes
             .as_ref()
             .map_or_else(Some, |all| all.iter().find_map(Produced::error));
@@ -116,6 +127,7 @@ fn total_failure(outcomes: &[Produced]) -> Option<Problem> {
         let Produced::Failed {
             error,
             maybe_written,
+            ..
         } = outcome
         else {
             return None;
@@ -142,6 +154,7 @@ fn result(produced: Produced) -> produce_response::Result {
         Produced::Failed {
             error,
             maybe_written,
+            ..
         } => produce_response::Result {
             problem: Some(Problem::from(error).into()),
             maybe_written,

@@ -72,6 +72,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn every_released_reason_keeps_its_name_and_its_code() {
+        let line = |reason: Reason| match code(reason) {
+            Some(code) => format!("{} {code:?}", reason.name()),
+            None => reason.name().to_owned(),
+        };
+        let present = Vec::from_iter(Reason::iter().map(line));
+        for released in include_str!("../../tests/released/reasons.txt").lines() {
+            let is_kept =
+                |line: &String| line == released || line.starts_with(&format!("{released} "));
+            assert!(present.iter().any(is_kept), "{released} is gone");
+        }
+    }
+
+    #[test]
     fn the_manual_has_every_reason_with_its_code() {
         let manual = include_str!("../../docs/errors.md").replace('_', "");
         for reason in Reason::iter() {

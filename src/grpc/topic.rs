@@ -18,7 +18,7 @@ use crate::{
     },
     model::{Filter, Topic},
     session::shutting_down,
-    topics::{Catalog, Change, View, Watcher},
+    topics::{Change, Selection, View, Watcher},
 };
 
 pub struct TopicApi {
@@ -78,16 +78,16 @@ impl TopicService for TopicApi {
 
 /// What one client has been told.
 struct Watch {
-    filter: Filter,
-    told: Option<Catalog>,
+    told: Selection,
+    has_synced: bool,
     stale: bool,
 }
 
 impl Watch {
     fn new(filter: Filter) -> Self {
         Self {
-            filter,
-            told: None,
+            told: Selection::new(filter, None),
+            has_synced: false,
             stale: false,
         }
     }
@@ -98,14 +98,19 @@ impl Watch {
             let stale = (!was_stale).then(|| Event::Stale(problem.clone().into()));
             return stale.into_iter().collect();
         }
-        let now = view
-            .catalog
-            .select(|topic| self.filter.matches(&topic.name));
-        let mut events: Vec<_> = match &self.told {
-            None => now.topics().map(message).map(Event::Existing).collect(),
-            Some(told) => told.changes_to(&now).iter().map(change).collect(),
+        let is_first = !std::mem::replace(&mut self.has_synced, true);
+        let changes = self.told.update(view);
+        let mut events: Vec<_> = match is_first {
+            true => self
+                .told
+                .matched()
+                .topics()
+                .map(message)
+                .map(Event::Existing)
+                .collect(),
+            false => changes.iter().map(change).collect(),
         };
-        if self.told.replace(now).is_none() || was_stale {
+        if is_first || was_stale {
             events.push(Event::Synced(Synced {}));
         }
         events

@@ -12,7 +12,6 @@ mod member;
 mod oauth;
 mod producer;
 mod reader;
-mod reports;
 mod settings;
 
 pub use admin::{Admin, Layout, Layouts, Operation, Operations};
@@ -20,9 +19,8 @@ pub use cluster::Cluster;
 pub use error::{Error, Fault};
 pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
-pub use producer::Producer;
+pub use producer::{Produced, Producer};
 pub use reader::{Pace, Reader, ReaderEvent};
-pub use reports::Produced;
 pub use settings::{Account, PEEK_BYTES, Settings, Sources, brokers};
 
 /// Rung whenever a handle has something new to poll.

@@ -62,3 +62,15 @@ pub struct NewRecord {
     pub partition: Option<i32>,
     pub timestamp_ms: Option<i64>,
 }
+
+impl NewRecord {
+    /// Its key, value and headers, without framing.
+    pub fn payload_bytes(&self) -> usize {
+        let len = |bytes: &Option<Bytes>| bytes.as_ref().map_or(0, Bytes::len);
+        let headers = self
+            .headers
+            .iter()
+            .map(|header| header.key.len() + len(&header.value));
+        len(&self.key) + len(&self.value) + headers.sum::<usize>()
+    }
+}

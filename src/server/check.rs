@@ -105,6 +105,16 @@ pub async fn check(
 
     use Operation::*;
     let (reads, writes) = (true, !options.read_only);
+    let is_written_blind =
+        |held: &Operations| held.contains(&Write) && !held.contains(&DescribeConfigs);
+    if let Some((topic, _)) = of_topics
+        .iter()
+        .find(|(_, held)| writes && is_written_blind(held))
+    {
+        remark(&format!(
+            "without DescribeConfigs on topics such as {topic}, Produce writes them in small batches"
+        ));
+    }
     let needs = [
         (
             "listing topics, and lag",

@@ -86,7 +86,8 @@ pub fn start(
         Watcher::start(settings.clone())?,
         Admin::start(settings.clone())?,
     );
-    let producer = Producer::new(settings.clone());
+    let committer = Admin::start(settings.clone())?;
+    let producer = Producer::new(settings.clone(), committer.clone());
     let groups = Groups {
         activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
         admin: admin.clone(),
@@ -107,7 +108,7 @@ pub fn start(
     );
     let shared = session::Services {
         admin,
-        committer: Admin::start(settings.clone())?,
+        committer,
         hubs: Hubs::start(
             &settings,
             &watcher,
@@ -148,6 +149,7 @@ pub fn start(
     let producer = ProducerServiceServer::new(ProducerApi {
         producer,
         watcher: watcher.clone(),
+        tasks: tasks.clone(),
     });
     let topics = TopicApi {
         watcher: watcher.clone(),

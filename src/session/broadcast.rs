@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::machine::{Commit, CommitFailure, Machine};
 use crate::{
-    groups::{has_members, patiently},
+    groups::{CommitMetadata, has_members, patiently},
     kafka::{Admin, Fault},
     model::{Partition, Reason},
     telemetry::COMMITS,
@@ -41,10 +41,12 @@ impl<'a> Broadcast<'a> {
         commits: Vec<Commit>,
     ) -> impl Future<Output = Result<(), CommitFailure>> + use<'a> {
         self.commits += 1;
-        let offsets = commits
-            .into_iter()
-            .map(|it| it.stamp(Some(self.commits), true))
-            .collect();
+        let metadata = CommitMetadata {
+            beat: Some(self.commits),
+            broadcast: true,
+            ..CommitMetadata::default()
+        };
+        let offsets = commits.into_iter().map(|it| it.stamp(&metadata)).collect();
         let (admin, id) = (self.admin, self.id.clone());
         async move {
             let error = match admin

@@ -1,8 +1,12 @@
 //! Writes dead letters. Their headers are a stored format: see `docs/retries.md`.
 
-use super::{Notice, Spec, machine::DeadLetter, registry::Services};
+use super::{
+    Notice, Spec,
+    machine::{DeadLetter, DeadLetterOutcome},
+    registry::Services,
+};
 use crate::{
-    kafka::Produced,
+    kafka::Fault,
     model::{Header, NewRecord, Reason, TopicName},
     telemetry::DEAD_LETTERS,
     topics::Catalog,
@@ -26,34 +30,36 @@ impl Destination {
         })
     }
 
-    /// One outcome for each letter, in order. A letter that is not known to be stored has failed.
+    /// One outcome for each letter, in order. `None` stands for one that is stored already.
     pub async fn write(
         self,
         services: &Services,
-        letters: Vec<DeadLetter>,
-    ) -> Vec<Result<(), String>> {
-        let (name, count) = (&self.topic, letters.len());
-        let records = letters.into_iter().map(|it| self.record(it)).collect();
-        let produced = match services.watcher.current().get(name).cloned() {
-            Some(topic) => {
-                (services.producer.produce(topic, records).await).map_err(|it| it.message)
+        letters: Vec<Option<DeadLetter>>,
+    ) -> Vec<DeadLetterOutcome> {
+        let is_new = Vec::from_iter(letters.iter().map(Option::is_some));
+        let records = Vec::from_iter(letters.into_iter().flatten().map(|it| self.record(it)));
+        let count = records.len();
+        let produced = match services.watcher.current().get(&self.topic).cloned() {
+            Some(topic) => services.producer.produce_compressing(topic, records).await,
+            None => Err(Fault::UnknownTopic.because("it does not exist")),
+        };
+        let mut errors = match produced {
+            Ok(produced) => produced.iter().map(|it| it.error().cloned()).collect(),
+            Err(error) => vec![Some(error); count],
+        }
+        .into_iter();
+        let outcome = |is_new: bool| match is_new.then(|| errors.next()).flatten() {
+            None => DeadLetterOutcome::AlreadyStored,
+            Some(None) => {
+                DEAD_LETTERS.add_to("stored", 1);
+                DeadLetterOutcome::Stored
             }
-            None => Err("it does not exist".to_owned()),
+            Some(Some(error)) => {
+                DEAD_LETTERS.add_to("failed", 1);
+                DeadLetterOutcome::Failed(format!("topic {}: {error}", self.topic))
+            }
         };
-        let outcome = |produced| match produced {
-            Produced::Written { .. } => Ok(()),
-            Produced::Failed { error, .. } => Err(error.message),
-        };
-        let outcomes = match produced {
-            Ok(produced) => produced.into_iter().map(outcome).collect(),
-            Err(cause) => vec![Err(cause); count],
-        };
-        let report = |outcome: Result<(), String>| {
-            let label = if outcome.is_ok() { "stored" } else { "failed" };
-            DEAD_LETTERS.add_to(label, 1);
-            outcome.map_err(|cause| format!("topic {name}: {cause}"))
-        };
-        outcomes.into_iter().map(report).collect()
+        is_new.into_iter().map(outcome).collect()
     }
 
     fn record(&self, letter: DeadLetter) -> NewRecord {
@@ -70,6 +76,7 @@ impl Destination {
             ("group", self.group.clone()),
             ("attempts", Some(letter.attempts.to_string())),
             ("reason", Some(letter.reason.to_string())),
+            ("destination", Some(self.topic.to_string())),
         ];
         let header = |(name, value): (&str, Option<String>)| {
             let (key, value) = (format!("{PREFIX}{name}"), Some(value?.into()));
@@ -85,6 +92,18 @@ impl Destination {
             timestamp_ms: None,
         }
     }
+}
+
+/// Whether the record is a dead letter that was read from the topic that it was written to. Two
+/// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
+pub fn is_in_own_topic(letter: &DeadLetter) -> bool {
+    let key = format!("{PREFIX}destination");
+    let newest = letter
+        .record
+        .headers
+        .iter()
+        .rfind(|header| header.key == key);
+    newest.and_then(|header| header.value.as_deref()) == Some(letter.partition.topic.as_bytes())
 }
 
 pub fn warn_of_missing_topic(spec: &Spec, catalog: &Catalog) -> Option<Notice> {

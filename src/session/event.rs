@@ -151,7 +151,12 @@ impl Notice {
         } = &self.problem;
         if matches!(
             reason,
-            RecordsExpired | OffsetOutOfRange | TopicRecreated | RecordTooLarge | DeadLetterFailed
+            RecordsExpired
+                | OffsetOutOfRange
+                | TopicRecreated
+                | RecordTooLarge
+                | DeadLetterFailed
+                | AlreadyDeadLettered
         ) {
             tracing::warn!(reason = reason.name(), cause = message, "notice");
         }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use itertools::Itertools;
+use jiff::Timestamp;
 
 use super::{
     Notice,
@@ -14,7 +15,7 @@ use super::{
     subscription::{Subscription, Update},
 };
 use crate::{
-    groups::has_members,
+    groups::{CommitMetadata, has_members},
     kafka::{self, Admin, Bell, Fault, Member, MemberEvent, Settings},
     model::{
         Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Partition, Reason,
@@ -185,7 +186,12 @@ impl Membership {
                     let fenced = outcome.as_ref().is_err_and(|e| e.fault == Fault::NotMember);
                     machine.committed(now, outcome.map_err(|error| self.judge(error)));
                     // librdkafka can miss that the partitions are lost, so do not wait to hear it.
-                    if fenced && self.joins() {
+                    if fenced && self.identity.assignor == Some(Assignor::Broker) {
+                        // It joins again by itself, under the same member id. Were it replaced, its
+                        // one attempt to leave could fail, and that id would keep the partitions.
+                        let granted = self.granted.clone();
+                        self.hand_over(now, subscription, machine, |p| !granted.contains(p));
+                    } else if fenced && self.joins() {
                         self.quit();
                         self.hand_over(now, subscription, machine, |_| true);
                     }
@@ -203,8 +209,12 @@ impl Membership {
 
     pub fn commit(&mut self, commits: Vec<Commit>) -> Result<(), CommitFailure> {
         self.commits += 1;
-        let beat = (!self.joins()).then_some(self.commits);
-        let offsets = Vec::from_iter(commits.into_iter().map(|it| it.stamp(beat, false)));
+        let mut metadata = CommitMetadata::default();
+        if !self.joins() {
+            metadata.beat = Some(self.commits);
+            metadata.alive_ms = Some(Timestamp::now().as_millisecond());
+        }
+        let offsets = Vec::from_iter(commits.into_iter().map(|it| it.stamp(&metadata)));
         self.member
             .commit(&offsets)
             .map_err(|error| self.judge(error))

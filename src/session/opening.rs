@@ -8,12 +8,13 @@ use super::{
     MissingOffset, Notice, Spec,
     dead_letters::warn_of_missing_topic,
     placement::Placer,
-    registry::Services,
+    registry::Seat,
     subscription::{Subscription, check_exists},
 };
 use crate::{
     groups::{Seeding, check_usable, choose_assignor, seed},
     model::{Assignor, Position, Problem, Reason},
+    topics::View,
 };
 
 /// Long enough to wait out a rebalance that has a dead member in it.
@@ -26,8 +27,8 @@ pub struct Opening {
     pub notices: Vec<Notice>,
 }
 
-pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Problem> {
-    let deadline = Instant::now() + PATIENCE;
+pub async fn prepare(seat: &Seat, spec: &Spec) -> Result<Opening, Problem> {
+    let (services, deadline) = (&*seat.services, Instant::now() + PATIENCE);
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, &at_open)?;
     let notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
@@ -46,7 +47,7 @@ pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Proble
     };
     let mut pause = Duration::from_millis(50);
     loop {
-        match enter_group(services, spec, &mut opening).await {
+        match enter_group(seat, spec, &mut opening).await {
             Err(problem)
                 if problem.reason == Reason::KafkaUnavailable && Instant::now() < deadline =>
             {
@@ -62,20 +63,20 @@ pub async fn prepare(services: &Services, spec: &Spec) -> Result<Opening, Proble
     }
 }
 
-async fn enter_group(
-    services: &Services,
-    spec: &Spec,
-    opening: &mut Opening,
-) -> Result<(), Problem> {
+async fn enter_group(seat: &Seat, spec: &Spec, opening: &mut Opening) -> Result<(), Problem> {
     let Some(group) = &spec.group else {
         return Ok(());
     };
+    let services = &*seat.services;
     check_usable(&services.admin, &group.id).await?;
     let (joins, catalog) = (spec.joins(), &opening.placer.at_open);
     opening.assignor = match group.assignor {
         _ if !joins => None,
         Some(assignor) => Some(assignor),
-        None => Some(choose_assignor(&services.admin, &group.id).await?),
+        None => {
+            let of_own_member = |client_id: &str| seat.assignor_of(client_id);
+            Some(choose_assignor(&services.admin, &group.id, of_own_member).await?)
+        }
     };
     let missing = spec.missing_offset.unwrap_or(if joins {
         MissingOffset::Earliest
@@ -83,7 +84,7 @@ async fn enter_group(
         MissingOffset::Start
     });
     let mut subscription = Subscription::new(spec);
-    subscription.update(catalog);
+    subscription.update(&View::of(catalog.clone()));
     let partitions: Vec<_> = subscription.partitions().into_keys().collect();
     let seeding = Seeding {
         group: &group.id,

@@ -1,26 +1,31 @@
 //! Works out where a newly owned partition begins.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
 use super::{
     MissingOffset, Notice,
     machine::{Placement, Wanted},
+    subscription::Return,
 };
 use crate::{
     groups::{CommitMetadata, offsets_at},
-    kafka::{self, Admin},
+    kafka::{self, Admin, Fault},
     model::{Cursor, Isolation, Marks, Partition, Position, Problem, Reason, Resume, TopicId},
     topics::Catalog,
 };
 
 /// After this long, the partitions that could be placed go ahead without the others.
 const PATIENCE: Duration = Duration::from_secs(4);
+/// Most transactions end sooner. The client hears of one that does not.
+const TRANSACTION_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Placements {
+    pub placed: Vec<Placement>,
+    /// The others wait because the group has a commit in an open transaction.
+    pub waits_for_transaction: bool,
+}
 
 pub struct Placer {
     pub admin: Admin,
@@ -39,8 +44,8 @@ pub struct Placer {
 struct Facts {
     partition: Partition,
     topic_id: Option<TopicId>,
-    /// Its topic was created again under this session.
-    reborn: bool,
+    /// Its topic was missing under this session.
+    returned: Option<Return>,
     existed_at_open: bool,
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(Cursor, Option<TopicId>)>,
@@ -57,22 +62,32 @@ impl Placer {
     pub async fn place(
         &self,
         wanted: &Wanted,
-        reborn: &BTreeSet<Partition>,
-    ) -> Result<Vec<Placement>, Problem> {
-        let deadline = Instant::now() + PATIENCE;
+        returned: &BTreeMap<Partition, Return>,
+    ) -> Result<Placements, Problem> {
+        let began = Instant::now();
         let mut pause = Duration::from_millis(20);
-        let (mut open, mut placements) = (wanted.clone(), Vec::new());
+        let (mut open, mut placed) = (wanted.clone(), Vec::new());
         loop {
-            let facts = match self.gather(&open, reborn, deadline).await {
-                Err(error) if error.is_permanent() => return Err(error.into()),
-                facts => facts.unwrap_or_default(),
-            };
+            let (facts, waits_for_transaction) =
+                match self.gather(&open, returned, began + PATIENCE).await {
+                    Err(error) if error.is_permanent() => return Err(error.into()),
+                    Err(error) => (Vec::new(), error.fault == Fault::OpenTransaction),
+                    Ok(facts) => (facts, false),
+                };
             for facts in facts {
                 open.remove(&facts.partition);
-                placements.push(decide(facts, self.missing_offset, self.group.is_some())?);
+                placed.push(decide(facts, self.missing_offset, self.group.is_some())?);
             }
-            if open.is_empty() || Instant::now() + pause >= deadline {
-                return Ok(placements);
+            let patience = if waits_for_transaction {
+                TRANSACTION_PATIENCE
+            } else {
+                PATIENCE
+            };
+            if open.is_empty() || began.elapsed() + pause >= patience {
+                return Ok(Placements {
+                    placed,
+                    waits_for_transaction,
+                });
             }
             sleep(pause).await;
             pause *= 2;
@@ -89,7 +104,7 @@ impl Placer {
     async fn gather(
         &self,
         wanted: &Wanted,
-        reborn: &BTreeSet<Partition>,
+        returned: &BTreeMap<Partition, Return>,
         deadline: Instant,
     ) -> Result<Vec<Facts>, kafka::Error> {
         let partitions: Vec<_> = wanted.keys().cloned().collect();
@@ -120,7 +135,7 @@ impl Placer {
             Some(Facts {
                 partition: partition.clone(),
                 topic_id,
-                reborn: reborn.contains(partition),
+                returned: returned.get(partition).copied(),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
                 resume: resume.map(|(cursor, said)| (*cursor, said.topic_id)),
                 marks: resume
@@ -165,12 +180,35 @@ impl Placer {
     }
 }
 
+pub fn delay_notice(partition: &Partition, waits_for_transaction: bool) -> Notice {
+    if waits_for_transaction {
+        return Notice::general(Reason::TransactionOpen.because(
+            "the group has a commit in a transaction that is still open; its new partitions \
+             begin once the producer commits or aborts it, or it times out",
+        ));
+    }
+    let message = format!("still waiting to learn where {partition} begins");
+    Notice::on_partition(partition, None, Reason::KafkaUnavailable.because(message))
+}
+
 fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placement, Problem> {
     let (partition, first) = (&facts.partition, Cursor::at(facts.first));
     let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
     let mut is_committed = false;
-    let (start, notice) = match facts.resume {
-        Some((_, None)) if facts.reborn => (first, None),
+    let is_recreated = matches!(facts.returned, Some(Return::Recreated));
+    let committed = facts
+        .resume
+        .map(|(cursor, _)| cursor.offset)
+        .filter(|_| in_group);
+    let resume = match facts.returned {
+        // Unless somebody else has committed for the group meanwhile.
+        Some(Return::Same(last)) if !in_group || last.committed == committed => {
+            Some((last.cursor, facts.topic_id))
+        }
+        _ => facts.resume,
+    };
+    let (start, notice) = match resume {
+        Some((_, None)) if is_recreated => (first, None),
         Some((_, read_from)) if TopicId::differ(read_from, facts.topic_id) => {
             (first, notice(Notice::recreated(&partition.topic).problem))
         }
@@ -179,10 +217,10 @@ fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placem
             Some(Notice::jump(partition, cursor.offset, first.offset)),
         ),
         Some((cursor, _)) => {
-            is_committed = in_group;
+            is_committed = committed == Some(cursor.offset);
             (cursor, None)
         }
-        None if facts.reborn || !facts.existed_at_open => (first, None),
+        None if is_recreated || !facts.existed_at_open => (first, None),
         None => match missing {
             MissingOffset::Start => (Cursor::at(facts.start), None),
             MissingOffset::Earliest if facts.start <= first.offset => (first, None),
@@ -225,7 +263,7 @@ mod tests {
         Facts {
             partition: Partition::new("t", 0),
             topic_id: TopicId::new(1),
-            reborn: false,
+            returned: None,
             existed_at_open: true,
             resume: resume.map(|(offset, id)| (Cursor::at(offset), TopicId::new(id))),
             marks: Marks::default(),
@@ -258,12 +296,33 @@ mod tests {
     #[test]
     fn a_topic_seen_to_be_reborn_trusts_only_its_own_id() {
         let reborn = |resume| Facts {
-            reborn: true,
+            returned: Some(Return::Recreated),
             ..facts(resume)
         };
         assert_eq!(begins(reborn(Some((70, 0))), MissingOffset::Start).0, 10);
         assert_eq!(begins(reborn(Some((70, 1))), MissingOffset::Start).0, 70);
         assert_eq!(begins(reborn(None), MissingOffset::Start).0, 10);
+    }
+
+    #[test]
+    fn a_topic_that_was_only_hidden_goes_on_from_its_position_unless_the_group_has_moved() {
+        let hidden = |resume| Facts {
+            returned: Some(Return::Same(crate::session::machine::LastPosition {
+                cursor: Cursor::at(75),
+                committed: Some(70),
+            })),
+            ..facts(resume)
+        };
+        assert_eq!(
+            begins(hidden(Some((70, 1))), MissingOffset::Fail),
+            (75, None)
+        );
+        assert_eq!(
+            begins(hidden(Some((20, 1))), MissingOffset::Fail),
+            (20, None)
+        );
+        let groupless = decide(hidden(Some((20, 1))), MissingOffset::Start, false);
+        assert_eq!(groupless.unwrap().start.offset, 75);
     }
 
     #[test]

@@ -25,7 +25,7 @@ use crate::{
     background,
     kafka::{Admin, Bell, Producer, Settings},
     memory::MemoryBudget,
-    model::{Problem, Reason},
+    model::{Assignor, Problem, Reason},
     sync::lock,
     topics::Watcher,
 };
@@ -37,7 +37,7 @@ const WAITING_REQUESTS: usize = 256;
 pub struct Services {
     pub settings: Settings,
     pub admin: Admin,
-    /// For the commits of broadcasts, which should not queue behind other calls.
+    /// For the commits of broadcasts and the producer's lookups, which should not queue behind other calls.
     pub committer: Admin,
     pub hubs: Hubs,
     pub slots: Slots,
@@ -121,6 +121,7 @@ impl Sessions {
                 caller: caller.name().to_owned(),
                 peer: caller.peer(),
                 group_id: spec.group_id().map(str::to_owned),
+                assignor: None,
                 open_time: SystemTime::now(),
                 topics: Vec::new(),
                 partitions: Vec::new(),
@@ -188,7 +189,7 @@ impl Seat {
             }
         };
         let mut opening = tokio::select! {
-            opening = Box::pin(prepare(&self.services, &spec)) => opening?,
+            opening = Box::pin(prepare(self, &spec)) => opening?,
             () = self.services.shutdown.cancelled() => return Err(shutting_down()),
             () = abandoned => return Ok(()),
         };
@@ -198,6 +199,7 @@ impl Seat {
             replica: self.services.replica.clone(),
             assignor: opening.assignor,
         };
+        lock(&self.summary).assignor = opening.assignor;
         let notices = std::mem::take(&mut opening.notices);
         let driver = Driver::new(self, outbox, requests, spec, warrant, opening)?;
         lock(&self.listing).insert(self.id.clone(), self.summary.clone());
@@ -216,6 +218,12 @@ impl Seat {
         // Kafka's tools print it as it is, in columns.
         let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
         format!("{client}.{}.{}", self.services.replica, self.id).replace(|c| !plain(c), "_")
+    }
+
+    /// The assignor of the session that has this [`Seat::kafka_client_id`], if it is open here.
+    pub fn assignor_of(&self, kafka_client_id: &str) -> Option<Assignor> {
+        let (_, session_id) = kafka_client_id.rsplit_once('.')?;
+        lock(lock(&self.listing).get(session_id)?).assignor
     }
 
     /// Brings the summary up to date. `actions` show whether its lists have changed.

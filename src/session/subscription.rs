@@ -1,26 +1,43 @@
 //! Which topics and partitions a session's source matches, as the cluster changes. Does no I/O.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::{Event, Notice, Source, Spec, machine::Wanted};
+use super::{
+    Event, Notice, Source, Spec,
+    machine::{LastPosition, Wanted},
+};
 use crate::{
-    model::{Filter, Partition, Problem, Reason, Topic, TopicName, limits},
-    topics::{Catalog, Change},
+    model::{Filter, Partition, Problem, Reason, Topic, TopicId, TopicName, limits},
+    topics::{Catalog, Change, Selection, View},
 };
 
 pub struct Subscription {
     source: Source,
-    filter: Filter,
-    /// No pattern takes it.
-    dead_letter_topic: Option<TopicName>,
-    matched: Catalog,
+    /// No pattern takes the session's own dead-letter topic.
+    selection: Selection,
+    /// The source is new, and has not been matched against the cluster.
+    is_new_source: bool,
     announced: bool,
     reported_missing: HashSet<TopicName>,
     gave_glob_advice: bool,
-    /// Matched topics that were deleted, and have not come back.
-    deleted: HashSet<TopicName>,
+    /// Matched topics that Kafka no longer lists: they were deleted, or an ACL hides them.
+    missing: HashMap<TopicName, MissingTopic>,
     /// Partitions of topics that came back, until each is placed.
-    reborn: BTreeSet<Partition>,
+    returned: BTreeMap<Partition, Return>,
+}
+
+struct MissingTopic {
+    id: Option<TopicId>,
+    positions: Vec<(Partition, LastPosition)>,
+}
+
+/// What a topic that was missing has come back as.
+#[derive(Clone, Copy, Debug)]
+pub enum Return {
+    /// Another topic, or one whose id is unknown.
+    Recreated,
+    /// The same topic, in which the session had got this far.
+    Same(LastPosition),
 }
 
 /// What one look at the cluster changed.
@@ -29,6 +46,8 @@ pub struct Update {
     pub events: Vec<Event>,
     /// Whether anything below is set, or a topic is no longer matched.
     pub changed: bool,
+    /// Whether the source itself is new.
+    pub is_new_source: bool,
     /// Topics that are new or have more partitions.
     pub grown: Vec<TopicName>,
     /// Topics that were deleted, even if their names are in use again.
@@ -48,22 +67,22 @@ pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
 impl Subscription {
     pub fn new(spec: &Spec) -> Self {
         Self {
-            filter: filter_of(&spec.source),
+            selection: Selection::new(filter_of(&spec.source), spec.dead_letter_topic().cloned()),
             source: spec.source.clone(),
-            dead_letter_topic: spec.dead_letter_topic().cloned(),
-            matched: Catalog::default(),
+            is_new_source: true,
             announced: false,
             reported_missing: HashSet::new(),
             gave_glob_advice: false,
-            deleted: HashSet::new(),
-            reborn: BTreeSet::new(),
+            missing: HashMap::new(),
+            returned: BTreeMap::new(),
         }
     }
 
     /// Takes effect at the next [`Subscription::update`].
     pub fn replace(&mut self, source: Source) {
-        self.filter = filter_of(&source);
+        self.selection.set_filter(filter_of(&source));
         self.source = source;
+        self.is_new_source = true;
         self.reported_missing.clear();
         self.gave_glob_advice = false;
     }
@@ -73,13 +92,17 @@ impl Subscription {
     }
 
     pub fn topics(&self) -> Vec<TopicName> {
-        self.matched.topics().map(|t| t.name.clone()).collect()
+        self.selection
+            .matched()
+            .topics()
+            .map(|t| t.name.clone())
+            .collect()
     }
 
     pub fn partitions(&self) -> Wanted {
         match &self.source {
             Source::Partitions(listed) => self.among(listed),
-            Source::Topics(_) => (self.matched.topics())
+            Source::Topics(_) => (self.selection.matched().topics())
                 .flat_map(|topic| topic.partitions().map(|partition| (partition, topic.id)))
                 .collect(),
         }
@@ -88,92 +111,150 @@ impl Subscription {
     /// Those of `partitions` that exist in a matched topic.
     pub fn among(&self, partitions: &BTreeSet<Partition>) -> Wanted {
         (partitions.iter())
-            .filter_map(|partition| Some((partition.clone(), self.matched.topic_of(partition)?.id)))
+            .filter_map(|partition| {
+                Some((
+                    partition.clone(),
+                    self.selection.matched().topic_of(partition)?.id,
+                ))
+            })
             .collect()
     }
 
-    pub fn is_reborn(&self, partition: &Partition) -> bool {
-        self.reborn.contains(partition)
+    pub fn return_of(&self, partition: &Partition) -> Option<Return> {
+        self.returned.get(partition).copied()
+    }
+
+    /// Whether the source names the topic, so that it was not just found by a pattern.
+    pub fn names(&self, topic: &str) -> bool {
+        self.selection.filter().names().contains(topic)
     }
 
     pub fn placed(&mut self, partition: &Partition) {
-        self.reborn.remove(partition);
+        self.returned.remove(partition);
     }
 
-    pub fn update(&mut self, catalog: &Catalog) -> Update {
-        let is_spared = |name: &TopicName| self.dead_letter_topic.as_ref() == Some(name);
-        let is_wanted = |it: &&Topic| self.filter.matches(&it.name) && !is_spared(&it.name);
-        let matched: Catalog = match self.filter.has_pattern() {
-            true => catalog.topics().filter(is_wanted).cloned().collect(),
-            // Thousands of sessions do this at each change, on a cluster of thousands of topics.
-            false => (self.filter.names().iter())
-                .filter_map(|it| catalog.get(it))
-                .filter(is_wanted)
-                .cloned()
-                .collect(),
+    /// Keeps the session's positions in missing topics, in case the same topics come back.
+    pub fn remember_positions<'a>(
+        &mut self,
+        deleted: &HashSet<TopicName>,
+        positions: impl Iterator<Item = (&'a Partition, LastPosition)>,
+    ) {
+        for (partition, position) in positions.filter(|(it, _)| deleted.contains(&it.topic)) {
+            if let Some(missing) = self.missing.get_mut(&partition.topic) {
+                missing.positions.push((partition.clone(), position));
+            }
+        }
+    }
+
+    pub fn update(&mut self, view: &View) -> Update {
+        let glob_advice = self.glob_advice(view);
+        let mut update = Update {
+            is_new_source: std::mem::take(&mut self.is_new_source),
+            ..Update::default()
         };
-        let (mut update, mut notices) = (Update::default(), Vec::new());
-        let (mut added, mut removed) = (Vec::new(), Vec::new());
-        for change in self.matched.changes_to(&matched) {
+        let (mut added, mut removed, mut notices) = (Vec::new(), Vec::new(), Vec::new());
+        // Topic ids still place a re-created topic correctly after this.
+        if self.missing.len() >= limits::LIST_ITEMS {
+            self.missing
+                .retain(|name, _| view.catalog.get(name).is_some());
+        }
+        for change in self.selection.update(view) {
             update.changed = true;
             match change {
                 Change::Deleted(topic) => {
-                    if !catalog.has(&topic.name, topic.id) {
-                        self.remember_deleted(&topic.name);
+                    if !view.catalog.has(&topic.name, topic.id) {
+                        self.went_missing(&topic);
                         update.deleted.insert(topic.name.clone());
                     }
                     removed.push(topic.name);
                 }
                 Change::Created(topic) => {
-                    if self.deleted.remove(&topic.name) {
-                        self.reborn.extend(topic.partitions());
-                        notices.push(Notice::recreated(&topic.name));
-                    }
+                    notices.extend(self.appeared(&topic));
                     update.grown.push(topic.name.clone());
                     added.push(topic.name);
                 }
                 Change::Changed(topic) => update.grown.push(topic.name),
             }
         }
-        self.matched = matched;
-        self.reborn.retain(|p| self.matched.topic_of(p).is_some());
+        if update.changed || update.is_new_source {
+            let matched = self.selection.matched();
+            self.returned
+                .retain(|partition, _| matched.topic_of(partition).is_some());
+            notices.extend(self.report_missing_names(&view.catalog));
+        }
         let is_first = !std::mem::replace(&mut self.announced, true);
         if is_first || !added.is_empty() || !removed.is_empty() {
             update.events.push(Event::TopicsMatched { added, removed });
         }
-        notices.extend(self.advice(catalog));
+        notices.extend(glob_advice);
         update.events.extend(notices.into_iter().map(Event::Notice));
         update
     }
 
-    fn remember_deleted(&mut self, name: &TopicName) {
-        // Forgetting costs a notice at most: topic ids still place a new life correctly.
-        if self.deleted.len() >= limits::LIST_ITEMS {
-            self.deleted.clear();
-        }
-        self.deleted.insert(name.clone());
+    fn went_missing(&mut self, topic: &Topic) {
+        // It may go again before the session has taken it up.
+        let unplaced =
+            topic
+                .partitions()
+                .filter_map(|partition| match self.return_of(&partition)? {
+                    Return::Same(position) => Some((partition, position)),
+                    Return::Recreated => None,
+                });
+        let missing = MissingTopic {
+            id: topic.id,
+            positions: unplaced.collect(),
+        };
+        self.missing.insert(topic.name.clone(), missing);
     }
 
-    fn advice(&mut self, catalog: &Catalog) -> Vec<Notice> {
+    fn appeared(&mut self, topic: &Topic) -> Option<Notice> {
+        let missing = self.missing.remove(&topic.name)?;
+        if missing.id.is_some() && missing.id == topic.id {
+            let positions = missing.positions.into_iter();
+            self.returned
+                .extend(positions.map(|(partition, last)| (partition, Return::Same(last))));
+            return None;
+        }
+        self.returned.extend(
+            topic
+                .partitions()
+                .map(|partition| (partition, Return::Recreated)),
+        );
+        Some(Notice::recreated(&topic.name))
+    }
+
+    fn report_missing_names(&mut self, catalog: &Catalog) -> Vec<Notice> {
         self.reported_missing
             .retain(|name| catalog.get(name).is_none());
-        let missing = (self.filter.names().iter())
+        let missing = (self.selection.filter().names().iter())
             .filter(|&name| catalog.get(name).is_none())
             .filter(|&name| self.reported_missing.insert(name.clone()));
         let not_found = |name: &TopicName| {
             let message = format!("topic {name} does not exist; it is read once it is created");
             Notice::on_topic(name, Reason::TopicNotFound.because(message))
         };
-        let mut notices: Vec<_> = missing.map(not_found).collect();
-        if !self.gave_glob_advice
-            && let Some(advice) = self.filter.glob_advice(catalog.topics().map(|t| &*t.name))
-        {
-            self.gave_glob_advice = true;
-            notices.push(Notice::general(
-                Reason::PatternLooksLikeGlob.because(advice),
-            ));
+        missing.map(not_found).collect()
+    }
+
+    /// Call it before the selection is updated.
+    fn glob_advice(&mut self, view: &View) -> Option<Notice> {
+        if self.gave_glob_advice {
+            return None;
         }
-        notices
+        let candidates = self.selection.candidates(view);
+        let topics = self
+            .selection
+            .matched()
+            .topics()
+            .chain(candidates.iter().copied());
+        let advice = self
+            .selection
+            .filter()
+            .glob_advice(topics.map(|topic| &*topic.name))?;
+        self.gave_glob_advice = true;
+        Some(Notice::general(
+            Reason::PatternLooksLikeGlob.because(advice),
+        ))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::machine::Figures;
-use crate::model::{Fence, Partition, TopicName};
+use crate::model::{Assignor, Fence, Partition, TopicName};
 
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -12,6 +12,7 @@ pub struct Summary {
     pub caller: String,
     pub peer: String,
     pub group_id: Option<String>,
+    pub assignor: Option<Assignor>,
     pub open_time: SystemTime,
     pub topics: Vec<TopicName>,
     pub partitions: Vec<Partition>,

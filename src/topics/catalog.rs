@@ -41,6 +41,10 @@ impl Catalog {
         (self.get(name)).is_some_and(|topic| !TopicId::differ(topic.id, id))
     }
 
+    pub(super) fn remove(&mut self, name: &str) -> Option<Topic> {
+        self.0.remove(name)
+    }
+
     /// Sorted by name.
     pub fn topics(&self) -> impl Iterator<Item = &Topic> + Clone {
         self.0.values()
@@ -73,6 +77,13 @@ impl Catalog {
 impl FromIterator<Topic> for Catalog {
     fn from_iter<I: IntoIterator<Item = Topic>>(topics: I) -> Self {
         Self(topics.into_iter().map(|t| (t.name.clone(), t)).collect())
+    }
+}
+
+impl Extend<Topic> for Catalog {
+    fn extend<I: IntoIterator<Item = Topic>>(&mut self, topics: I) {
+        self.0
+            .extend(topics.into_iter().map(|topic| (topic.name.clone(), topic)));
     }
 }
 

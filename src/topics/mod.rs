@@ -1,10 +1,14 @@
 //! The replica's one view of the cluster's topics.
 
 mod catalog;
+mod selection;
 mod tracker;
+mod view;
 mod watcher;
 
 #[cfg(test)]
 pub(crate) use catalog::topic;
 pub use catalog::{Catalog, Change};
-pub use watcher::{View, Watcher};
+pub use selection::Selection;
+pub use view::View;
+pub use watcher::Watcher;

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Catalog, tracker::Tracker};
+use super::{Catalog, View, tracker::Tracker};
 use crate::{
     background,
     kafka::{self, Cluster, Settings},
@@ -30,13 +30,6 @@ const IDS_PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_PER_COST: u32 = 40;
 /// One failure may be a single broker's.
 const FAILURES_IN_AN_OUTAGE: u32 = 2;
-
-#[derive(Clone, Debug, Default)]
-pub struct View {
-    pub catalog: Arc<Catalog>,
-    /// Set while Kafka cannot be reached. The catalog is then the last one seen.
-    pub outage: Option<Problem>,
-}
 
 type Asker = oneshot::Sender<Result<Arc<Catalog>, Problem>>;
 
@@ -204,7 +197,7 @@ impl Poller {
         let mut view = self.shared.view.borrow().clone();
         let mut changed = *view.catalog != *self.tracker.catalog();
         if changed {
-            view.catalog = Arc::new(self.tracker.catalog().clone());
+            view.set_catalog(self.tracker.catalog().clone());
         }
         let first_answer = outcome.is_ok() && self.shared.last_answer().is_none();
         match &outcome {

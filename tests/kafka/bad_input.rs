@@ -258,3 +258,41 @@ async fn serve_explains_wrong_settings_and_a_busy_port() {
         );
     }
 }
+
+#[tokio::test]
+async fn an_id_that_kafka_would_get_as_another_string_is_refused() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("group");
+    for space in [" ", "\t", "\n", "\u{b}", "\u{c}", "\r"] {
+        let id = format!("{space}{group}");
+        for open in [
+            of_topic(&topic).in_group(&id),
+            of_topic(&topic).broadcast(&id),
+        ] {
+            assert_eq!(reason(&server.refusal(open).await), "INVALID_ARGUMENT");
+        }
+    }
+    for id in [format!("{group}\0x"), "x".repeat(40_000)] {
+        let request = v1::GetLagRequest {
+            groups: ids(&[&id]),
+            ..Default::default()
+        };
+        let mut lag = v1::lag_service_client::LagServiceClient::new(server.channel());
+        assert_eq!(refused(lag.get_lag(request).await).1, "INVALID_ARGUMENT");
+    }
+    // Any other id is the same for the member, its commits and the admin calls.
+    kafka.fill(&topic, [0], 1).await;
+    for id in [
+        format!("{group} "),
+        format!("\u{a0}{group}"),
+        format!("{group}%s,=\n\"é"),
+    ] {
+        server
+            .worker(of_topic(&topic).in_group(&id).to_the_end())
+            .await
+            .finish()
+            .await;
+        assert_eq!(kafka.offsets(&id).await, [1]);
+    }
+    assert!(!kafka.names("groups").await.contains(&group));
+}

@@ -355,3 +355,39 @@ async fn a_topic_that_is_quickly_created_again_and_longer_gives_nothing_before_i
         kafka.create(&topic, 1).await;
     }
 }
+
+#[tokio::test]
+async fn a_topic_that_an_acl_hides_for_a_while_goes_on_from_its_position() {
+    let kafka = Kafka::start(&AUTHORIZER).await;
+    kafka.create("orders", 1).await;
+    kafka.fill("orders", [0], 5).await;
+    let server = Server::start(&kafka).await;
+    let open = of_prefix("ord").at_earliest();
+    let opens = [
+        open.clone(),
+        open.clone().broadcast("cache"),
+        open.in_group("billing"),
+    ];
+    let sessions = futures_util::future::join_all(opens.map(|it| server.worker(it))).await;
+    for session in &sessions {
+        session.receives(5).await;
+    }
+    kafka.deny("describe", "topic", "orders").await;
+    for session in &sessions {
+        session.owns(0).await;
+    }
+    kafka
+        .ask(json!({"op": "forget-acls", "type": "topic", "name": "orders"}))
+        .await;
+    for session in &sessions {
+        session.owns(1).await;
+    }
+    kafka.fill("orders", [0], 2).await;
+    for session in &sessions {
+        let history = session
+            .until("offset 6", |it| it.offsets().contains(&6))
+            .await;
+        assert_eq!(history.offsets(), Vec::from_iter(0..7));
+        assert_eq!(history.notices("TOPIC_RECREATED"), []);
+    }
+}

@@ -65,17 +65,19 @@ async fn sigterm_drains_and_ends_every_stream_as_unavailable() {
         .unwrap();
     session.receives(5).await;
     session.ack([1, 5]).await;
+    let mut health = HealthClient::new(server.channel());
+    let mut health = health
+        .watch(HealthCheckRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
+    let mut next_health = async || health.message().await.unwrap().unwrap().status();
+    assert_eq!(next_health().await, ServingStatus::Serving);
 
     server.process.signal("TERM");
     session.revoking().await;
     session.ack([2]).await;
-    let health = HealthClient::new(server.channel())
-        .check(HealthCheckRequest::default())
-        .await;
-    assert_eq!(
-        health.unwrap().into_inner().status(),
-        ServingStatus::NotServing
-    );
+    assert_eq!(next_health().await, ServingStatus::NotServing);
     assert_eq!(
         (
             server.probe("/healthz").await,
@@ -83,13 +85,17 @@ async fn sigterm_drains_and_ends_every_stream_as_unavailable() {
         ),
         (200, 503)
     );
-    let refused = server.refusal(of_topic(&topic)).await;
+    // The port is closed, so that a client's channel goes on to another instance.
+    assert_eq!(
+        server.refusal(of_topic(&topic)).await.code(),
+        Code::Unavailable
+    );
     let watched = loop {
         if let Err(status) = watch.get_mut().message().await.map(Option::unwrap) {
             break status;
         }
     };
-    for status in [refused, watched, session.end().await.unwrap_err()] {
+    for status in [watched, session.end().await.unwrap_err()] {
         assert_eq!(
             (status.code(), &*reason(&status)),
             (Code::Unavailable, "SHUTTING_DOWN")

@@ -197,3 +197,69 @@ async fn a_topic_takes_records_as_soon_as_it_is_created_again() {
         kafka.create(&topic, 1).await;
     }
 }
+
+fn keyed(key: Option<String>, size: usize) -> NewRecord {
+    NewRecord {
+        key: key.map(Key::KeyText),
+        ..of_size(size, 0)
+    }
+}
+
+/// One cluster where the account may read topics' settings, and one topic where it may not.
+async fn topics_with(settings: serde_json::Value) -> (Kafka, Server, [&'static str; 2]) {
+    let kafka = Kafka::start(&AUTHORIZER).await;
+    for topic in ["described", "hidden"] {
+        kafka.create_with(topic, 1, settings.clone()).await;
+    }
+    kafka.deny("describe_configs", "topic", "hidden").await;
+    let server = Server::start(&kafka).await;
+    (kafka, server, ["described", "hidden"])
+}
+
+#[tokio::test]
+async fn small_records_fit_a_small_topic_limit_in_order() {
+    let (kafka, server, topics) = topics_with(json!({"max.message.bytes": 65_536})).await;
+    let keys = Vec::from_iter((0..500).map(|index| index.to_string()));
+    let write_all = async |topic: &str| {
+        let records = keys.iter().map(|key| keyed(Some(key.clone()), 1000));
+        let results = server.produce(topic, records.collect()).await.unwrap();
+        assert!(
+            results.iter().all(|result| result.problem.is_none()),
+            "{topic}"
+        );
+        let stored = kafka.read(topic).await;
+        let last = stored[stored.len() - keys.len()..]
+            .iter()
+            .map(|it| it["key"].clone());
+        assert!(last.eq(keys.iter().map(base64)), "{topic}");
+    };
+    for topic in topics {
+        write_all(topic).await;
+    }
+    kafka
+        .create_with("tiny", 1, json!({"max.message.bytes": 2000}))
+        .await;
+    write_all("tiny").await;
+}
+
+#[tokio::test]
+async fn one_callers_refused_records_fail_no_other_call() {
+    let settings = json!({"cleanup.policy": "compact", "message.timestamp.after.max.ms": 60_000});
+    let (kafka, server, topics) = topics_with(settings).await;
+    for topic in topics {
+        let call = async |index: usize| {
+            let mut record = keyed((index % 4 != 1).then(|| index.to_string()), 10);
+            record.timestamp_ms = (index % 4 == 2).then_some(i64::MAX / 2);
+            server.produce(topic, vec![record]).await
+        };
+        let outcomes = futures_util::future::join_all((0..120).map(call)).await;
+        for (index, outcome) in outcomes.into_iter().enumerate() {
+            match index % 4 {
+                1 => assert!(outcome.unwrap_err().message().contains("has no key")),
+                2 => assert!(outcome.unwrap_err().message().contains("timestamp")),
+                _ => assert_eq!(outcome.unwrap()[0].problem, None),
+            }
+        }
+        assert_eq!(kafka.read(topic).await.len(), 60);
+    }
+}

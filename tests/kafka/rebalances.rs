@@ -286,3 +286,25 @@ async fn sessions_replace_cooperative_java_members_under_load_and_back() {
 async fn sessions_replace_kip_848_java_members_under_load_and_back() {
     replace_native_members_and_back(json!({"group.protocol": "consumer"})).await;
 }
+
+#[tokio::test]
+async fn a_session_without_an_assignor_opens_during_a_rebalance_of_its_neighbours() {
+    let (kafka, server, topic) = stage(2).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0, 1], 1).await;
+    let open = of_topic(&topic).in_group_by(&group, v1::Assignor::Range);
+    let open = open.with(|it| it.drain_timeout = millis(20_000));
+    // It holds the rebalance up until it acks.
+    let slow = server.open(open.clone()).await;
+    slow.receives(2).await;
+    let _second = Session::start(server.channel(), open, true);
+    slow.revoking().await;
+
+    let unset = Session::start(server.channel(), of_topic(&topic).in_group(&group), true);
+    let history = unset.until("Opened", |it| !it.events.is_empty()).await;
+    assert_eq!(history.opened().assignor(), v1::Assignor::Range);
+    assert!(
+        slow.history().revocations().is_empty(),
+        "the rebalance is over"
+    );
+}

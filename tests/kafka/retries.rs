@@ -166,6 +166,7 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
         ("group", &group),
         ("attempts", "2"),
         ("reason", "no such café\r\n"),
+        ("destination", &dead),
     ];
     let added = added.map(|(name, value)| json!([format!("topicwire.dlq.{name}"), base64(value)]));
     assert_eq!(
@@ -471,4 +472,77 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
             .sum::<u64>(),
         0
     );
+}
+
+#[tokio::test]
+async fn a_record_that_fits_its_topic_only_when_compressed_is_dead_lettered() {
+    let (kafka, server, topic) = stage(1).await;
+    let dead = unique("dead");
+    kafka
+        .create_with(&dead, 1, json!({"max.message.bytes": 1_048_588 + 4096}))
+        .await;
+    let value = base64(String::from_iter(
+        (0..120_000).map(|number| order(number).1),
+    ));
+    for codec in &CODECS[1..] {
+        let small_enough =
+            json!({"value": if *codec == "zstd" { &value } else { &value[..3 << 20] }});
+        kafka
+            .write(&topic, [small_enough], json!({"compression.type": codec}))
+            .await;
+    }
+    let open = of_topic(&topic).in_group(&topic).burying(1, &dead);
+    let _session = Session::answering(server.channel(), open, |_| Answer::Nack);
+    eventually("the commit passes them", async || {
+        kafka.offsets(&topic).await == [4]
+    })
+    .await;
+    let values = async |topic| {
+        let records = kafka.read(topic).await.into_iter();
+        std::collections::BTreeSet::from_iter(records.map(|it| it["value"].to_string()))
+    };
+    assert!(values(&dead).await == values(&topic).await);
+}
+
+#[tokio::test]
+async fn groups_whose_patterns_take_each_others_dead_letters_write_one_each() {
+    let (kafka, server, topic) = stage(1).await;
+    let [first, second] = ["first", "second"].map(|name| format!("{topic}-{name}"));
+    let mut sessions = Vec::new();
+    for dead in [&first, &second] {
+        kafka.create(dead, 1).await;
+    }
+    for dead in [&first, &second] {
+        let open = of_prefix(&topic).in_group(dead).burying(1, dead);
+        sessions.push(Session::answering(server.channel(), open, |_| Answer::Nack));
+    }
+    kafka.fill(&topic, [0], 1).await;
+    for (session, group) in sessions.iter().zip([&first, &second]) {
+        assert_eq!(
+            session.notice("ALREADY_DEAD_LETTERED").await.offset,
+            Some(0)
+        );
+        eventually("both are committed", async || {
+            kafka.offsets(group).await == [1, 1]
+        })
+        .await;
+    }
+    assert_eq!(
+        (
+            kafka.read(&first).await.len(),
+            kafka.read(&second).await.len()
+        ),
+        (1, 1)
+    );
+
+    // A dead letter that is replayed, or read by name, is dead-lettered like any record.
+    let replayed = json!({"headers": kafka.read(&first).await[0]["headers"]});
+    kafka.write(&topic, [replayed], json!({})).await;
+    let last = dead_letter_topic(kafka).await;
+    let by_name = of_topic(&first).in_group(&last).burying(1, &last);
+    let _session = Session::answering(server.channel(), by_name, |_| Answer::Nack);
+    eventually("both reach the last topic", async || {
+        kafka.read(&last).await.len() == 2
+    })
+    .await;
 }

@@ -21,7 +21,9 @@ import org.apache.kafka.common.ElectionType;
 import org.apache.kafka.common.KafkaFuture;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.acl.AccessControlEntry;
+import org.apache.kafka.common.acl.AccessControlEntryFilter;
 import org.apache.kafka.common.acl.AclBinding;
+import org.apache.kafka.common.acl.AclBindingFilter;
 import org.apache.kafka.common.acl.AclOperation;
 import org.apache.kafka.common.acl.AclPermissionType;
 import org.apache.kafka.common.config.ConfigResource;
@@ -192,6 +194,14 @@ final class Cluster {
     bind(
         resource, new AccessControlEntry("User:*", "*", AclOperation.ALL, AclPermissionType.ALLOW));
     return bind(resource, new AccessControlEntry("User:*", "*", operation, AclPermissionType.DENY));
+  }
+
+  /** Removes every ACL of a topic or a group. */
+  Object forgetAcls(JsonNode request) throws Exception {
+    var type = ResourceType.fromString(request.path("type").asText());
+    var resource = new ResourcePattern(type, request.path("name").asText(), PatternType.LITERAL);
+    var filter = new AclBindingFilter(resource.toFilter(), AccessControlEntryFilter.ANY);
+    return admin.deleteAcls(List.of(filter)).all().get().size();
   }
 
   private boolean bind(ResourcePattern resource, AccessControlEntry entry) throws Exception {

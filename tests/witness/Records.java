@@ -36,20 +36,11 @@ final class Records {
 
   /**
    * Returns each record's partition and offset. A transaction stays open until it is ended, and may
-   * commit an offset of partition 0 for a group.
+   * commit one offset for a group.
    */
   Object write(JsonNode request) throws Exception {
-    Map<String, Object> settings = new HashMap<>();
-    settings.put("bootstrap.servers", bootstrap);
-    settings.put("max.request.size", 20_000_000);
-    settings.put("batch.size", 200_000);
-    settings.put("retry.backoff.ms", 10);
-    // A partition that has just been created can refuse the first batch and take the second.
-    settings.put("max.in.flight.requests.per.connection", 1);
-    settings.putAll(Cluster.settings(request));
-    var bytes = new ByteArraySerializer();
-    var producer = new KafkaProducer<>(settings, bytes, bytes);
-    Object transaction = settings.get("transactional.id");
+    var producer = producer(request);
+    Object transaction = Cluster.settings(request).get("transactional.id");
     if (transaction != null) {
       producer.initTransactions();
       producer.beginTransaction();
@@ -60,7 +51,7 @@ final class Records {
       sent.add(producer.send(record(request.path("topic").asText(), record)));
     }
     if (request.has("group")) {
-      var partition = new TopicPartition(request.path("topic").asText(), 0);
+      var partition = Cluster.partition(request);
       var offset = new OffsetAndMetadata(request.path("offset").asLong());
       producer.sendOffsetsToTransaction(Map.of(partition, offset), outsider(request));
     }
@@ -73,6 +64,43 @@ final class Records {
       producer.close();
     }
     return places;
+  }
+
+  /** Writes JSON orders, numbered from `first`, with a key for each customer and two headers. */
+  Object writeOrders(JsonNode request) throws Exception {
+    int first = request.path("first").asInt();
+    List<Future<RecordMetadata>> sent = new ArrayList<>();
+    try (var producer = producer(request)) {
+      for (int number = first; number < first + request.path("count").asInt(); number++) {
+        String customer = "customer-" + number % 997;
+        String value = "{\"order\":" + number + ",\"customer\":\"" + customer + "\"}";
+        var record = new ProducerRecord<>(request.path("topic").asText(), utf8(customer), utf8(value));
+        record.headers().add("content-type", utf8("application/json"));
+        record.headers().add("order", utf8(Integer.toString(number)));
+        sent.add(producer.send(record));
+      }
+    }
+    for (var result : sent) {
+      result.get();
+    }
+    return sent.size();
+  }
+
+  private static byte[] utf8(String text) {
+    return text.getBytes(StandardCharsets.UTF_8);
+  }
+
+  private KafkaProducer<byte[], byte[]> producer(JsonNode request) {
+    Map<String, Object> settings = new HashMap<>();
+    settings.put("bootstrap.servers", bootstrap);
+    settings.put("max.request.size", 20_000_000);
+    settings.put("batch.size", 200_000);
+    settings.put("retry.backoff.ms", 10);
+    // A partition that has just been created can refuse the first batch and take the second.
+    settings.put("max.in.flight.requests.per.connection", 1);
+    settings.putAll(Cluster.settings(request));
+    var bytes = new ByteArraySerializer();
+    return new KafkaProducer<>(settings, bytes, bytes);
   }
 
   private ConsumerGroupMetadata outsider(JsonNode request) {

@@ -80,6 +80,7 @@ public final class Witness {
       case "litter" -> cluster.litter(request);
       case "delete-groups" -> cluster.deleteGroups(request);
       case "deny" -> cluster.deny(request);
+      case "forget-acls" -> cluster.forgetAcls(request);
       case "allow" -> cluster.allow(request);
       case "scram" -> cluster.scram(request);
       case "bytes-out" -> Meters.bytesOut(request);
@@ -89,6 +90,7 @@ public final class Witness {
       case "versions" -> OffsetsLog.everyVersion(request);
       case "impostor" -> Impostor.join(bootstrap, request);
       case "write" -> records.write(request);
+      case "orders" -> records.writeOrders(request);
       case "end" -> records.endTransaction(request);
       case "forge" -> records.forge(request);
       case "read" -> records.read(request);

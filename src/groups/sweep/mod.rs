@@ -14,7 +14,7 @@ use super::{
     patience::AT_ONCE,
 };
 use crate::{
-    model::{GroupState, Reason, StoredOffsets},
+    model::{Fence, GroupState, Reason, StoredOffsets},
     telemetry,
 };
 
@@ -202,7 +202,7 @@ impl Sweeper {
         let deadline = Instant::now() + ROUND_PATIENCE;
         for (group, verdict) in self
             .groups
-            .delete_all(candidates.collect(), manner, deadline)
+            .delete_all(candidates.collect(), manner, &Fence::default(), deadline)
             .await
         {
             let mut is_news = || {

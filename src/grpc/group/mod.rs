@@ -96,6 +96,12 @@ impl GroupService for GroupApi {
             .shutdown
             .run_until_cancelled(self.groups.delete(&deletion, deadline));
         let (verdicts, problems) = deleted.await.ok_or_else(shutting_down)??;
+        let mut refusals = verdicts
+            .values()
+            .filter_map(|verdict| verdict.as_ref().err());
+        if let Some(denial) = refusals.find(|problem| problem.reason == Reason::AccessDenied) {
+            caller.refuse(denial.clone());
+        }
         let result = |(id, verdict)| messages::verdict(id, verdict, deletion.dry_run);
         Ok(Response::new(v1::DeleteGroupsResponse {
             results: verdicts.into_iter().map(result).collect(),

@@ -31,6 +31,7 @@ pub fn deletion(caller: &Caller, request: &v1::DeleteGroupsRequest) -> Result<De
     let wait = fields::duration("wait", request.wait.unwrap_or_default())?;
     Ok(Deletion {
         groups: caller.confine(Administer, Group, fields::group_filter("groups", filter)?)?,
+        allowed: caller.live_fence(Administer, Group),
         dry_run: request.dry_run,
         wait: fields::at_most("wait", wait, limits::DELETE_WAIT)?,
         min_idle: request

@@ -154,9 +154,18 @@ impl Admin {
         join_all(calls).await.concat()
     }
 
+    pub async fn topic_settings(
+        &self,
+        topic: &TopicName,
+        deadline: Instant,
+    ) -> Result<HashMap<String, String>, Error> {
+        let request = Request::TopicSettings(topic.clone());
+        self.call(request, deadline, |event| event.settings()).await
+    }
+
     /// Whether the broker checks no rights. In doubt, no.
     pub async fn is_open_to_all(&self, broker: i32, deadline: Instant) -> bool {
-        let read = |event: &Event| event.setting("authorizer.class.name");
+        let read = |event: &Event| Ok(event.settings()?.remove("authorizer.class.name"));
         let authorizer = self.call(Request::BrokerSettings(broker), deadline, read);
         matches!(authorizer.await, Ok(Some(name)) if name.is_empty())
     }

@@ -16,6 +16,7 @@ pub enum Operation {
     Read,
     Write,
     Delete,
+    DescribeConfigs,
 }
 
 pub type Operations = BTreeSet<Operation>;

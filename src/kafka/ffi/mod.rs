@@ -35,6 +35,7 @@ use super::{Error, Fault};
 // undefined behaviour. These declarations keep them as integers.
 unsafe extern "C" {
     safe fn rd_kafka_err2str(code: c_int) -> *const c_char;
+    fn rd_kafka_ConfigResource_error(resource: *const c::rd_kafka_ConfigResource_t) -> c_int;
     fn rd_kafka_error_code(error: *const c::rd_kafka_error_t) -> c_int;
     fn rd_kafka_event_error(event: *mut c::rd_kafka_event_t) -> c_int;
     fn rd_kafka_fatal_error(handle: *mut c::rd_kafka_t, text: *mut c_char, size: usize) -> c_int;

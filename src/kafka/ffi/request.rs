@@ -3,7 +3,10 @@
 use std::{ptr, time::Duration};
 
 use itertools::Itertools;
-use rdkafka::bindings::{self as c, rd_kafka_IsolationLevel_t as Level, rd_kafka_admin_op_t as Op};
+use rdkafka::bindings::{
+    self as c, rd_kafka_IsolationLevel_t as Level, rd_kafka_ResourceType_t as Resource,
+    rd_kafka_admin_op_t as Op,
+};
 
 use super::{Handle, List, Queue, c_string, check, check_owned, handle::millis};
 use crate::{
@@ -22,6 +25,7 @@ pub enum Request {
         isolation: Isolation,
     },
     BrokerSettings(i32),
+    TopicSettings(TopicName),
     DescribeCluster,
     /// A description, with what the account may do to the thing described.
     WithRights(Box<Self>),
@@ -91,6 +95,12 @@ impl Request {
                 let none = ptr::null_mut();
                 check(c::rd_kafka_AdminOptions_set_broker(options, broker, none, 0) as i32)?;
             }
+            let describe_configs = |kind, name: &str| {
+                let mut resource = c::rd_kafka_ConfigResource_new(kind, c_string(name)?.as_ptr());
+                c::rd_kafka_DescribeConfigs(rk, &mut resource, 1, options, queue);
+                c::rd_kafka_ConfigResource_destroy(resource);
+                Ok::<(), Error>(())
+            };
             let mut request = self;
             while let Self::WithRights(description) = request {
                 check_owned(c::rd_kafka_AdminOptions_set_include_authorized_operations(
@@ -133,11 +143,10 @@ impl Request {
                     c::rd_kafka_ListOffsets(rk, list.ptr(), options, queue);
                 }
                 Self::BrokerSettings(broker) => {
-                    let kind = c::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER;
-                    let name = c_string(&broker.to_string())?;
-                    let mut resource = c::rd_kafka_ConfigResource_new(kind, name.as_ptr());
-                    c::rd_kafka_DescribeConfigs(rk, &mut resource, 1, options, queue);
-                    c::rd_kafka_ConfigResource_destroy(resource);
+                    describe_configs(Resource::RD_KAFKA_RESOURCE_BROKER, &broker.to_string())?;
+                }
+                Self::TopicSettings(topic) => {
+                    describe_configs(Resource::RD_KAFKA_RESOURCE_TOPIC, topic)?;
                 }
                 Self::ListGroups => c::rd_kafka_ListConsumerGroups(rk, options, queue),
                 Self::DescribeGroup(group) => {

@@ -1,10 +1,12 @@
 //! Readers of admin results.
 
+use std::collections::HashMap;
+
 use rdkafka::bindings::{
     self as c, rd_kafka_consumer_group_state_t as State, rd_kafka_consumer_group_type_t as Type,
 };
 
-use super::{Entry, Event, check_borrowed, items, text};
+use super::{Entry, Event, check, check_borrowed, items, rd_kafka_ConfigResource_error, text};
 use crate::{
     kafka::{Error, Fault, Layout, Layouts},
     model::{Broker, GroupDescription, GroupMember, GroupState, ListedGroup, Protocol, TopicId},
@@ -44,8 +46,8 @@ impl Event<'_> {
         Ok(topics.iter().map(read).collect())
     }
 
-    /// Empty for a setting that has no value. `None` if Kafka does not show it.
-    pub fn setting(&self, name: &str) -> Result<Option<String>, Error> {
+    /// A setting that has no value is empty. Those that Kafka keeps secret are left out.
+    pub fn settings(&self) -> Result<HashMap<String, String>, Error> {
         let resource = only(self.results(
             c::rd_kafka_event_DescribeConfigs_result,
             c::rd_kafka_DescribeConfigs_result_resources,
@@ -53,11 +55,18 @@ impl Event<'_> {
         let mut count = 0;
         // SAFETY: the resource and its entries belong to the event.
         unsafe {
+            check(rd_kafka_ConfigResource_error(resource))?;
             let first = c::rd_kafka_ConfigResource_configs(resource, &mut count);
-            let mut entries = items(first.cast_const(), count).iter();
-            let entry = entries.find(|&&it| text(c::rd_kafka_ConfigEntry_name(it)) == name);
-            let shown = entry.filter(|&&it| c::rd_kafka_ConfigEntry_is_sensitive(it) == 0);
-            Ok(shown.map(|&it| text(c::rd_kafka_ConfigEntry_value(it)).into_owned()))
+            let entries = items(first.cast_const(), count).iter();
+            let shown = entries.filter(|&&entry| c::rd_kafka_ConfigEntry_is_sensitive(entry) == 0);
+            let read = |&entry| {
+                let name = text(c::rd_kafka_ConfigEntry_name(entry));
+                (
+                    name.into(),
+                    text(c::rd_kafka_ConfigEntry_value(entry)).into(),
+                )
+            };
+            Ok(shown.map(read).collect())
         }
     }
 

@@ -76,6 +76,10 @@ unsafe fn operations<T>(description: *const T, get: Getter<T>) -> Operations {
         (Acl::RD_KAFKA_ACL_OPERATION_READ, Operation::Read),
         (Acl::RD_KAFKA_ACL_OPERATION_WRITE, Operation::Write),
         (Acl::RD_KAFKA_ACL_OPERATION_DELETE, Operation::Delete),
+        (
+            Acl::RD_KAFKA_ACL_OPERATION_DESCRIBE_CONFIGS,
+            Operation::DescribeConfigs,
+        ),
     ];
     let granted = known
         .into_iter()

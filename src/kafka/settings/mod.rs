@@ -15,7 +15,7 @@ use std::sync::{
 };
 
 pub use account::{Account, brokers};
-pub use profiles::PEEK_BYTES;
+pub use profiles::{Batching, PEEK_BYTES};
 use rdkafka::error::KafkaError;
 pub use sheet::Sources;
 

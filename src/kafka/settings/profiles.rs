@@ -17,6 +17,25 @@ pub const PEEK_BYTES: usize = 16 * 1024;
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
+/// How a producer forms record batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Batching {
+    /// Of at most this many bytes. A larger record has a batch of its own.
+    UpTo(usize),
+    Single,
+    /// With the strongest compression that librdkafka has.
+    SingleCompressed,
+}
+
+impl Batching {
+    pub fn max_bytes(self) -> usize {
+        match self {
+            Self::UpTo(bytes) => bytes,
+            Self::Single | Self::SingleCompressed => 0,
+        }
+    }
+}
+
 impl Account {
     /// Some values are wrong only beside others, which shows when a handle is made.
     pub(super) fn rehearse(&self) -> Result<(), Error> {
@@ -32,7 +51,7 @@ impl Account {
         for config in [member, reader] {
             Handle::unsigned(&offline(config), &Bell::default())?;
         }
-        let producer = offline(self.producer()).create::<BaseProducer>();
+        let producer = offline(self.producer(Batching::Single)).create::<BaseProducer>();
         producer.map(drop).map_err(without_value)
     }
 
@@ -122,8 +141,16 @@ impl Account {
         config
     }
 
-    pub(in crate::kafka) fn producer(&self) -> ClientConfig {
-        self.layered(
+    /// Whether the operator has chosen a codec for produced records.
+    pub(in crate::kafka) fn compresses(&self) -> bool {
+        let mut codecs = (self.overrides.iter()).filter(|(key, _)| {
+            key.ends_with("compression.type") || key.ends_with("compression.codec")
+        });
+        codecs.any(|(_, codec)| codec != "none")
+    }
+
+    pub(in crate::kafka) fn producer(&self, batching: Batching) -> ClientConfig {
+        let mut config = self.layered(
             &[
                 ("linger.ms", "1"),
                 ("message.timeout.ms", "30000"),
@@ -136,7 +163,23 @@ impl Account {
                 ("enable.idempotence", "true"),
                 ("partitioner", "murmur2_random"),
             ],
-        )
+        );
+        let operators = config.get("batch.size").and_then(|size| size.parse().ok());
+        let bytes = batching.max_bytes().min(operators.unwrap_or(usize::MAX));
+        config.set("batch.size", bytes.max(1).to_string());
+        if batching == Batching::SingleCompressed {
+            for key in self
+                .overrides
+                .keys()
+                .filter(|key| key.contains("compression."))
+            {
+                config.remove(key);
+            }
+            config
+                .set("compression.type", "zstd")
+                .set("compression.level", "12");
+        }
+        config
     }
 
     fn consumer(&self, group: &str, defaults: Pairs, fixed: Pairs) -> ClientConfig {

@@ -97,7 +97,10 @@ fn flags_win_over_the_file_under_any_name() {
     let account = load(SCRAM, &flags).unwrap();
     assert_eq!(account.overrides["sasl.password"], "other");
     assert_eq!(account.overrides["fetch.wait.max.ms"], "9");
-    assert_eq!(account.producer().get("linger.ms"), Some("3"));
+    assert_eq!(
+        account.producer(super::Batching::Single).get("linger.ms"),
+        Some("3")
+    );
 }
 
 #[test]

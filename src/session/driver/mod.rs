@@ -5,7 +5,7 @@ mod memory;
 mod rights;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,15 +24,16 @@ use tokio::{
 use super::{
     Event, Notice, Request, Spec,
     broadcast::Broadcast,
-    dead_letters::Destination,
+    dead_letters::{Destination, is_in_own_topic},
     feed::Feed,
     machine::{
-        Action, CommitFailure, Machine, Placement, Retry, Role, Rules, Sought, Tenure, Wanted,
+        Action, CommitFailure, DeadLetter, DeadLetterOutcome, Machine, Retry, Role, Rules, Sought,
+        Tenure, Wanted,
     },
     membership::{Check, Identity, Membership},
     opening::Opening,
     outbox::{self, Outbox},
-    placement::Placer,
+    placement::{Placements, Placer, delay_notice},
     registry::{Seat, shutting_down},
     slots::Lease,
     subscription::Subscription,
@@ -57,14 +58,14 @@ const COMMANDS_PER_STEP: usize = 256;
 
 /// The result of a call to Kafka that ran beside the loop.
 enum Errand {
-    Placed(Tenure, Wanted, Result<Vec<Placement>, Problem>),
+    Placed(Tenure, Wanted, Result<Placements, Problem>),
     Relocated(Tenure, Option<i64>),
     Checked(Check),
     Tidied,
     Prepared(Option<Lease>),
     Committed(Result<(), CommitFailure>),
     Judged(Result<Caller, Problem>),
-    Buried(Vec<Result<(), String>>),
+    Buried(Vec<DeadLetterOutcome>),
     Located(String, Sought, Result<BTreeMap<Partition, i64>, Problem>),
 }
 
@@ -91,7 +92,8 @@ pub struct Driver<'a> {
     auto_ack: bool,
     /// The client has been told that Kafka is away.
     in_outage: bool,
-    told_of_delay: bool,
+    /// Why partitions wait to be assigned, as the client was last told.
+    told_of_delay: Option<Reason>,
 }
 
 impl<'a> Driver<'a> {
@@ -118,6 +120,7 @@ impl<'a> Driver<'a> {
             role: match group {
                 None => Role::Groupless,
                 Some(_) if spec.joins() => Role::Member,
+                Some(_) if spec.broadcast.is_some() => Role::Broadcast,
                 Some(_) => Role::Outsider,
             },
             window: spec.window,
@@ -153,7 +156,7 @@ impl<'a> Driver<'a> {
             errands: FuturesUnordered::new(),
             auto_ack: spec.auto_ack,
             in_outage: false,
-            told_of_delay: false,
+            told_of_delay: None,
         })
     }
 
@@ -302,10 +305,11 @@ impl<'a> Driver<'a> {
             }
             Action::Fetch(partition, cursor) => self.feed.steer(partition, cursor),
             Action::Place(request, wanted) => {
-                let reborn = wanted.keys().filter(|p| self.subscription.is_reborn(p));
-                let reborn: BTreeSet<_> = reborn.cloned().collect();
+                let returned =
+                    |it: &Partition| Some((it.clone(), self.subscription.return_of(it)?));
+                let returned: BTreeMap<_, _> = wanted.keys().filter_map(returned).collect();
                 let errand = async move {
-                    let placements = placer.place(&wanted, &reborn).await;
+                    let placements = placer.place(&wanted, &returned).await;
                     Errand::Placed(request, wanted, placements)
                 };
                 self.errands.push(errand.boxed());
@@ -334,6 +338,14 @@ impl<'a> Driver<'a> {
             }
             Action::Bury(letters) => {
                 let services = &*self.seat.services;
+                let is_stored = |letter: &DeadLetter| {
+                    !self.subscription.names(&letter.partition.topic) && is_in_own_topic(letter)
+                };
+                let letters = Vec::from_iter(
+                    letters
+                        .into_iter()
+                        .map(|it| (!is_stored(&it)).then_some(it)),
+                );
                 let errand = self.dead_letters.clone()?.write(services, letters);
                 self.errands.push(errand.map(Errand::Buried).boxed());
             }
@@ -390,15 +402,14 @@ impl<'a> Driver<'a> {
         match errand {
             Errand::Placed(_, _, Err(problem)) => machine.close(now, Err(problem)),
             Errand::Placed(request, wanted, Ok(placements)) => {
-                let delayed = placements.len() < wanted.len();
-                machine.placed(request, placements);
+                let delayed = placements.placed.len() < wanted.len();
+                machine.placed(request, placements.placed);
                 let stalled = wanted.keys().find(|p| delayed && machine.is_placing(p));
-                if let Some(partition) = stalled.filter(|_| !self.told_of_delay) {
-                    let message = format!("still waiting to learn where {partition} begins");
-                    let problem = Reason::KafkaUnavailable.because(message);
-                    machine.notify(Notice::on_partition(partition, None, problem));
+                let notice = stalled.map(|it| delay_notice(it, placements.waits_for_transaction));
+                let told = notice.as_ref().map(|notice| notice.problem.reason);
+                if std::mem::replace(&mut self.told_of_delay, told) != told {
+                    notice.into_iter().for_each(|notice| machine.notify(notice));
                 }
-                self.told_of_delay = stalled.is_some();
             }
             Errand::Relocated(tenure, first) => machine.relocated(tenure, first),
             Errand::Tidied => {}
@@ -423,7 +434,11 @@ impl<'a> Driver<'a> {
     fn follow_cluster(&mut self) -> Result<(), kafka::Error> {
         let (now, view) = (Instant::now(), self.view.borrow_and_update().clone());
         let machine = &mut self.machine;
-        let mut update = self.subscription.update(&view.catalog);
+        let mut update = self.subscription.update(&view);
+        if !update.deleted.is_empty() {
+            self.subscription
+                .remember_positions(&update.deleted, machine.positions());
+        }
         update
             .events
             .drain(..)
@@ -431,6 +446,9 @@ impl<'a> Driver<'a> {
         let was_away = std::mem::replace(&mut self.in_outage, view.outage.is_some());
         if let Some(problem) = view.outage.filter(|_| !was_away) {
             machine.notify(Notice::general(problem));
+        }
+        if !update.changed && !update.is_new_source {
+            return Ok(());
         }
         match self.membership.as_mut().filter(|m| m.joins()) {
             Some(membership) => membership.follow(now, &update, &self.subscription, machine)?,

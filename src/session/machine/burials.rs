@@ -25,6 +25,15 @@ pub struct DeadLetter {
     pub reason: Arc<str>,
 }
 
+#[derive(Clone, Debug)]
+pub enum DeadLetterOutcome {
+    Stored,
+    /// The record is a dead letter, and was read from its own dead-letter topic.
+    AlreadyStored,
+    /// With the cause. It may be stored all the same.
+    Failed(String),
+}
+
 #[derive(Default)]
 pub struct Burials {
     /// By how often each has failed, so that letters that never go cannot hold up new ones.
@@ -117,7 +126,7 @@ impl Machine {
     }
 
     /// Answers [`Action::Bury`], with each letter's outcome in order.
-    pub fn buried(&mut self, now: Instant, outcomes: Vec<Result<(), String>>) {
+    pub fn buried(&mut self, now: Instant, outcomes: Vec<DeadLetterOutcome>) {
         let places = self.burials.in_flight.take().unwrap_or_default();
         for (place, outcome) in places.into_iter().zip(outcomes) {
             if let Some((tenure, offset)) = place {
@@ -131,12 +140,21 @@ impl Machine {
         now: Instant,
         tenure: Tenure,
         offset: i64,
-        outcome: Result<(), String>,
+        outcome: DeadLetterOutcome,
     ) -> Option<()> {
         let lane = self.lanes.get_mut(&tenure)?;
         let failures = lane.unsettled.get_mut(offset)?.failed_burials.as_mut()?;
         lane.burying -= 1;
-        let Err(cause) = outcome else {
+        let DeadLetterOutcome::Failed(cause) = outcome else {
+            if matches!(outcome, DeadLetterOutcome::AlreadyStored) {
+                let partition = &lane.partition;
+                let problem = Reason::AlreadyDeadLettered.because(format!(
+                    "offset {offset} of {partition} has failed, and is not copied again, since it \
+                     is in its dead-letter topic already; `exclude_pattern` keeps that topic out"
+                ));
+                let notice = Notice::on_partition(partition, Some(offset), problem);
+                self.notify(notice);
+            }
             self.settle(tenure, offset);
             return Some(());
         };

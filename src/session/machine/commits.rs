@@ -17,8 +17,9 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// An outsider commits every partition this often even if nothing moved, so that it is seen to be
-/// alive. Kafka would otherwise let its quiet partitions' offsets expire.
+/// Every partition is committed this often even if nothing moved. Kafka expires an offset by the
+/// age of its commit, unless a classic group's members read it; and a session that has not joined
+/// its group has no other way to show that it is alive.
 const BEAT: Duration = Duration::from_secs(10);
 /// How long a Commit or a Seek waits for the broker.
 pub const REPLY_PATIENCE: Duration = Duration::from_secs(30);
@@ -29,19 +30,18 @@ pub struct Commit {
     pub topic_id: Option<TopicId>,
     pub cursor: Cursor,
     pub marks: Marks,
+    /// The session is giving the partition up.
+    pub is_final: bool,
 }
 
 impl Commit {
-    /// As Kafka stores it. A session that has not joined its group counts its commits in `beat`.
-    pub fn stamp(self, beat: Option<u64>, broadcast: bool) -> (Partition, StoredOffset) {
-        let Self {
-            topic_id, marks, ..
-        } = self;
+    /// As Kafka stores it. `session` has the words that are the same for all partitions.
+    pub fn stamp(self, session: &CommitMetadata) -> (Partition, StoredOffset) {
         let metadata = CommitMetadata {
-            topic_id,
-            beat,
-            broadcast,
-            marks,
+            topic_id: self.topic_id,
+            marks: self.marks,
+            alive_ms: session.alive_ms.filter(|_| !self.is_final),
+            ..*session
         };
         (self.partition, metadata.stamp(self.cursor))
     }
@@ -58,9 +58,10 @@ pub struct Commits {
     /// At most one, since retries could reorder them.
     in_flight: Option<Vec<(Tenure, Progress)>>,
     /// How many were begun.
-    count: u64,
+    pub count: u64,
     last_begun: Instant,
-    last_beat: Instant,
+    next_beat: Instant,
+    is_beat_in_flight: bool,
     retry_at: Option<Instant>,
     /// A commit point may have moved. Spares a look at every lane on every step.
     pub may_be_dirty: bool,
@@ -85,7 +86,8 @@ impl Commits {
             in_flight: None,
             count: 0,
             last_begun: now,
-            last_beat: now,
+            next_beat: now + BEAT,
+            is_beat_in_flight: false,
             retry_at: None,
             may_be_dirty: false,
             urgent: false,
@@ -93,6 +95,11 @@ impl Commits {
             waiting: VecDeque::new(),
             last_failure: None,
         }
+    }
+
+    /// Whether a commit has been answered that began after the first `count`.
+    pub fn has_answer_after(&self, count: u64) -> bool {
+        self.count - u64::from(self.in_flight.is_some()) > count
     }
 
     pub fn outlive(&mut self, gone: &BTreeSet<Tenure>) {
@@ -145,6 +152,9 @@ impl Machine {
             Err(CommitFailure::Passing(cause)) => {
                 self.commits.last_failure = Some(cause);
                 self.commits.retry_at = Some(now + RETRY_PAUSE);
+                if self.commits.is_beat_in_flight {
+                    self.commits.next_beat = now + INTERVAL;
+                }
             }
             Err(CommitFailure::Permanent(problem)) => {
                 self.fail_waiting_commits(&problem);
@@ -198,8 +208,7 @@ impl Machine {
     }
 
     fn next_beat(&self) -> Option<Instant> {
-        let beats = self.rules.role == Role::Outsider && !self.lanes.is_empty();
-        beats.then(|| self.commits.last_beat + BEAT)
+        (!self.lanes.is_empty()).then_some(self.commits.next_beat)
     }
 
     pub(super) fn advance_commits(&mut self, now: Instant) {
@@ -216,7 +225,7 @@ impl Machine {
         let lanes = || {
             self.lanes
                 .iter()
-                .filter(|(_, lane)| beat || lane.is_dirty())
+                .filter(|(_, lane)| beat || lane.wants_recommit || lane.is_dirty())
         };
         let offsets: Vec<_> = (lanes().map(|(&t, l)| (t, l.progress()))).collect();
         let commits = lanes().map(|(_, lane)| Commit {
@@ -224,8 +233,12 @@ impl Machine {
             topic_id: lane.topic_id,
             cursor: lane.commit_point(),
             marks: lane.marks(),
+            is_final: lane.is_final,
         });
         let commits = commits.collect();
+        for lane in self.lanes.values_mut() {
+            lane.wants_recommit = false;
+        }
         (self.commits.urgent, self.commits.may_be_dirty) = (false, false);
         self.commits.retry_at = None;
         if offsets.is_empty() {
@@ -234,8 +247,9 @@ impl Machine {
         self.commits.in_flight = Some(offsets);
         self.commits.count += 1;
         self.commits.last_begun = now;
+        self.commits.is_beat_in_flight = beat;
         if beat {
-            self.commits.last_beat = now;
+            self.commits.next_beat = now + BEAT;
         }
         self.actions.push(Action::Commit(commits));
     }

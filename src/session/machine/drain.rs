@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Action, Machine, Tenure, lane::Flow};
+use super::{Action, Machine, Role, Tenure, lane::Flow};
 use crate::{
     model::{Partition, Problem, Reason},
     session::Event,
@@ -22,6 +22,9 @@ pub struct Drain {
     tenures: BTreeSet<Tenure>,
     phase: Phase,
     deadline: Instant,
+    /// Set if it waits for one attempt at a commit even though nothing has moved: how many commits
+    /// began before that.
+    recommit_after: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -123,21 +126,31 @@ impl Machine {
             tenures,
             phase: Phase::Acks,
             deadline: now + grace,
+            recommit_after: None,
         });
     }
 
     pub(super) fn advance_drains(&mut self, now: Instant) {
         let mut answered = BTreeSet::new();
+        // Kafka's retention of an offset then counts from the drain.
+        let recommits = matches!(self.rules.role, Role::Member | Role::Outsider);
         for drain in self.drains.iter_mut().filter(|d| d.phase != Phase::Commit) {
             let mut lanes = drain.tenures.iter().filter_map(|t| self.lanes.get(t));
             if now >= drain.deadline || lanes.all(|lane| lane.is_answered()) {
                 answered.extend(&drain.tenures);
                 (drain.phase, drain.deadline) = (Phase::Commit, now + COMMIT_PATIENCE);
+                drain.recommit_after = recommits.then_some(self.commits.count);
             }
         }
         if !answered.is_empty() {
             // From here the commit points stand still, so that the drain can end.
             self.freeze(&answered);
+            for tenure in answered {
+                self.lanes.entry(tenure).and_modify(|lane| {
+                    lane.is_final = true;
+                    lane.wants_recommit = recommits;
+                });
+            }
             self.commits.urgent = true;
         }
         while let Some((tenures, stored)) = self.finished_drain(now) {
@@ -159,7 +172,9 @@ impl Machine {
         committing.find_map(|drain| {
             let mut lanes = drain.tenures.iter().filter_map(|t| self.lanes.get(t));
             let stored = !lanes.any(|lane| self.must_commit(lane));
-            (stored || now >= drain.deadline).then(|| (drain.tenures.clone(), stored))
+            let has_tried =
+                (drain.recommit_after).is_none_or(|count| self.commits.has_answer_after(count));
+            (stored && has_tried || now >= drain.deadline).then(|| (drain.tenures.clone(), stored))
         })
     }
 

@@ -64,6 +64,10 @@ pub struct Lane {
     pub end: i64,
     /// What the broker is known to hold.
     pub committed: Option<Progress>,
+    /// The next commit takes it even if nothing has moved.
+    pub wants_recommit: bool,
+    /// Its drain takes no more answers, so its commit point stands still.
+    pub is_final: bool,
     pub complaints: Complaints,
 }
 
@@ -86,6 +90,8 @@ impl Lane {
             burying: 0,
             end,
             committed: None,
+            wants_recommit: false,
+            is_final: false,
             complaints: Complaints::default(),
         }
     }

@@ -26,7 +26,7 @@ use std::{
 };
 
 use burials::Burials;
-pub use burials::DeadLetter;
+pub use burials::{DeadLetter, DeadLetterOutcome};
 use commits::Commits;
 pub use commits::{Commit, CommitFailure};
 use controls::Seeking;
@@ -35,7 +35,7 @@ use drain::{Closing, Drain};
 pub use lane::Tenure;
 use lane::{Complaints, Lane};
 use ledger::Ledger;
-pub use ownership::{Placement, Wanted};
+pub use ownership::{LastPosition, Placement, Wanted};
 use retries::Retries;
 
 use super::{Event, Notice, Window};
@@ -69,6 +69,8 @@ impl Rules {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Groupless,
+    /// Commits for a group of its own, which is deleted at its end.
+    Broadcast,
     /// Commits for a group without joining it.
     Outsider,
     Member,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Action, Machine, Tenure,
+    Action, Machine, Role, Tenure,
     lane::{Flow, Lane},
     unsettled::Unsettled,
 };
@@ -32,7 +32,26 @@ pub struct Placement {
     pub notice: Option<Notice>,
 }
 
+/// How far a session had got in a partition.
+#[derive(Clone, Copy, Debug)]
+pub struct LastPosition {
+    /// Every record before it is settled.
+    pub cursor: Cursor,
+    /// The group's offset at that time.
+    pub committed: Option<i64>,
+}
+
 impl Machine {
+    pub fn positions(&self) -> impl Iterator<Item = (&Partition, LastPosition)> {
+        self.lanes.values().map(|lane| {
+            let position = LastPosition {
+                cursor: lane.commit_point(),
+                committed: lane.committed.map(|(offset, _)| offset),
+            };
+            (&lane.partition, position)
+        })
+    }
+
     /// Says what the session should own from now on. Other partitions are drained, except the
     /// `lost` ones, which go at once and are never committed. One that is lost and still wanted
     /// begins again.
@@ -185,7 +204,9 @@ impl Machine {
     pub(super) fn add_lane(&mut self, mut lane: Lane) -> Tenure {
         let tenure = self.last_tenure.advance();
         // Stored at once, so that the next owner does not work out a later place.
-        self.commits.urgent |= lane.is_dirty();
+        // Nothing else shows that an outsider has the partition.
+        lane.wants_recommit = self.rules.role == Role::Outsider;
+        self.commits.urgent |= lane.is_dirty() || lane.wants_recommit;
         if lane.is_behind() {
             self.behind.insert(tenure);
         }

@@ -1,11 +1,15 @@
 //! Each check passes a good journal, and rejects the bad ones that are its own.
 
 use super::{
+    causes::Cut,
     checks::CHECKS,
-    faults::{ClientFault, Fault},
+    faults::{BrokerFault, ClientFault, Fault, LinkFault, ReplicaFault},
     journal::*,
     repeats::{Cause, repeats},
 };
+
+/// When the second worker takes over, long after the first has ended.
+const LATER: Millis = 50_000;
 
 fn log() -> Log {
     Log {
@@ -15,22 +19,29 @@ fn log() -> Log {
     }
 }
 
-/// It acks each offset as it comes, at `began` plus the offset.
+/// It acks each offset as it comes, at `began` plus the offset. Client 0 is on instance 0, and any
+/// that begins later is client 1 on instance 1.
 fn spell(role: Role, began: Millis, offsets: &[i64]) -> Spell {
     let delivery = |&offset: &i64| Delivery {
         offset,
         digest: offset as u64,
         at: began + offset,
         acked: Some(began + offset),
+        is_ack_confirmed: true,
         is_nacked: false,
     };
     Spell {
         role,
+        client: usize::from(began > 100),
+        instance: u16::from(began > 100),
         log: log(),
         start: offsets[0],
         began,
+        began_with_seek: false,
         deliveries: offsets.iter().map(delivery).collect(),
         committed: Vec::new(),
+        commit_commands: Vec::new(),
+        revoking: None,
         end: (Ending::Clean, began + 50),
     }
 }
@@ -45,17 +56,20 @@ fn stored(offset: i64, at: Millis) -> Stored {
 }
 
 /// One worker takes 0 to 2 and hands over. The next takes 3, and passes 4 to 7 for good reasons.
+/// Offsets 0 and 2 have one key.
 fn good() -> Journal {
     use Kind::*;
     let kinds = [
         Healthy, Healthy, Healthy, Healthy, Expired, Oversize, Aborted, Deleted,
     ];
-    let written = |(at, kind): (i64, _)| {
+    let written = |(offset, kind): (i64, _)| {
+        let key = [0, 2].contains(&offset).then(|| "key".into());
         (
-            at,
+            offset,
             Written {
                 kind,
-                digest: at as u64,
+                key,
+                digest: offset as u64,
                 at: 0,
             },
         )
@@ -65,28 +79,37 @@ fn good() -> Journal {
         topic: "orders".into(),
         partition: Some(0),
         offset,
-        at: 210,
+        at: LATER + 10,
     };
-    let mut first = spell(Role::Worker, 100, &[0, 1, 2]);
-    first.committed = vec![(3, 121)];
+    let mut first = spell(Role::KeyedWorker, 100, &[0, 1, 2]);
+    (first.committed, first.commit_commands) = (vec![(3, 121)], vec![(110, 121)]);
     Journal {
         written: [(log(), (0..).zip(kinds).map(written).collect())].into(),
         spells: vec![
             first,
-            spell(Role::Worker, 200, &[3]),
+            spell(Role::Worker, LATER, &[3]),
             spell(Role::Listener, 100, &[1, 2, 3, 5]),
+            spell(Role::AutoWorker, 100, &[0, 1]),
+            spell(Role::AutoWorker, 200, &[2, 3]),
         ],
-        stored: vec![stored(3, 120), stored(8, 230)],
-        letters: [((log(), 5), Letter { digest: 5, at: 220 })].into(),
+        stored: vec![stored(3, 120), stored(8, LATER + 30)],
+        letters: [(
+            (log(), 5),
+            Letter {
+                digest: 5,
+                times: vec![LATER + 20],
+            },
+        )]
+        .into(),
         notices: vec![
             notice("RECORDS_EXPIRED", Some(5)),
             notice("RECORD_TOO_LARGE", Some(5)),
             notice("TOPIC_RECREATED", None),
         ],
         topics: [("new".into(), 1)].into(),
-        deleted: [("id".into(), 300)].into(),
+        deleted: [("id".into(), 2 * LATER)].into(),
         watches: [(0, [("new".into(), 1)].into())].into(),
-        reported_deleted: [("id".into(), 301)].into(),
+        reported_deleted: [("id".into(), 2 * LATER + 1)].into(),
         ..Journal::default()
     }
 }
@@ -98,103 +121,255 @@ fn failed(journal: &Journal) -> Vec<&'static str> {
     failed.map(|(name, _)| *name).collect()
 }
 
+/// The first worker's commit stays at 1, and the second begins there.
 fn repeating(journal: &mut Journal) {
-    journal.spells[1] = spell(Role::Worker, 200, &[1, 2, 3]);
+    journal.stored[0].offset = 1;
+    (
+        journal.spells[0].committed,
+        journal.spells[0].commit_commands,
+    ) = (vec![(1, 121)], Vec::new());
+    journal.spells[1] = spell(Role::Worker, LATER, &[1, 2, 3]);
 }
+
+/// The same, where the first worker ended so, and its last two acks were never confirmed.
+fn repeating_after(journal: &mut Journal, ending: Ending) {
+    repeating(journal);
+    journal.spells[0].end.0 = ending;
+    journal.spells[0].deliveries[1..]
+        .iter_mut()
+        .for_each(|it| it.is_ack_confirmed = false);
+}
+
+/// While the first worker was at work.
+fn fire(journal: &mut Journal, fault: Fault, target: Target) {
+    journal.fired.push(Fired {
+        fault,
+        target,
+        from: 0,
+        to: 140,
+        has_struck: true,
+    });
+}
+
+fn seek(journal: &mut Journal, offset: i64) {
+    journal.seeks.push(Seek {
+        log: log(),
+        offset,
+        sent: 125,
+        ended: 135,
+    });
+}
+
+const WITHHOLDS: Fault = Fault::Client(ClientFault::WithholdsAcks);
+const RESET: Fault = Fault::ClientLink(LinkFault::Reset);
+const KILLED: Fault = Fault::Replica(ReplicaFault::Killed);
 
 type Change = fn(&mut Journal);
 
+/// Each case names the beginnings of the checks that must reject it.
 #[test]
-fn each_bad_history_is_rejected_by_its_own_check() {
+fn each_bad_history_is_rejected_by_its_own_checks() {
     assert_eq!(failed(&good()), [""; 0]);
-    let cases: [(&str, Change); 28] = [
-        ("1", |it| it.spells[0].deliveries[1].acked = None),
-        ("1", |it| it.spells[0].deliveries[0].acked = Some(121)),
-        ("1", |it| it.stored[1].at = 219),
-        ("2", |it| {
+    let cases: &[(&[&str], Change)] = &[
+        (&["1"], |it| {
+            (
+                it.spells[0].deliveries[1].acked,
+                it.spells[0].deliveries[1].is_nacked,
+            ) = (None, true)
+        }),
+        (&["1"], |it| it.spells[0].deliveries[2].acked = Some(121)),
+        (&["1"], |it| it.stored[1].at = LATER + 19),
+        (&["2"], |it| {
             // A duplicate must not hide a loss.
-            it.spells[0].end.0 = Ending::Broken;
-            it.spells[1] = spell(Role::Worker, 200, &[2]);
+            repeating_after(it, Ending::Cancelled);
+            it.spells[1].deliveries.pop();
             it.stored.pop();
         }),
-        ("2", |it| it.spells[0].deliveries[0].digest = 9),
-        ("2", |it| it.spells[1] = spell(Role::Worker, 200, &[3, 6])),
-        ("2", |it| it.spells[1] = spell(Role::Worker, 200, &[3, 9])),
-        ("2", |it| {
+        (&["2"], |it| it.spells[0].deliveries[0].digest = 9),
+        (&["2"], |it| {
+            it.spells[1] = spell(Role::Worker, LATER, &[3, 6])
+        }),
+        (&["2"], |it| {
+            it.spells[1] = spell(Role::Worker, LATER, &[3, 9])
+        }),
+        (&["3"], repeating),
+        // The next owner's end excuses nothing that went before.
+        (&["3"], |it| {
+            repeating(it);
+            it.spells[1].end.0 = Ending::Cancelled;
+        }),
+        // A cancel does not excuse acks that the server confirmed.
+        (&["3"], |it| {
+            repeating(it);
+            it.spells[0].end.0 = Ending::Cancelled;
+        }),
+        // One client's fault does not excuse another.
+        (&["3"], |it| {
+            repeating_after(it, Ending::Clean);
+            fire(it, WITHHOLDS, Target::Client(1));
+        }),
+        // A kill does not excuse what was heard to be committed.
+        (&["3", "a new owner"], |it| {
+            it.spells[0].end.0 = Ending::Broken;
+            fire(it, KILLED, Target::Instance(0));
+            it.spells[1] = spell(Role::Worker, LATER, &[2, 3]);
+        }),
+        // A Seek does not excuse what is below its target.
+        (&["3"], |it| {
+            repeating(it);
+            seek(it, 2);
+        }),
+        (&["3", "records come"], |it| {
+            it.spells[1] = spell(Role::Worker, LATER, &[3, 3])
+        }),
+        (&["each unclean"], |it| it.spells[0].end.0 = Ending::Lost),
+        (&["each unclean"], |it| {
+            it.spells[0].end.0 = Ending::Broken;
+            fire(it, KILLED, Target::Instance(1));
+            fire(it, RESET, Target::Client(1));
+        }),
+        (&["each unclean"], |it| {
+            it.spells[0].end.0 = Ending::Lost;
+            fire(it, RESET, Target::Client(0));
+        }),
+        (&["commits ascend"], |it| {
+            it.stored
+                .splice(1..1, [stored(2, 130), stored(3, 131)])
+                .for_each(drop)
+        }),
+        (&["commits ascend"], |it| {
+            it.stored
+                .splice(1..1, [stored(1, 130), stored(3, 131)])
+                .for_each(drop);
+            seek(it, 2);
+        }),
+        (&["a new owner"], |it| {
+            repeating(it);
+            it.spells[1] = spell(Role::Worker, LATER, &[3]);
+        }),
+        (&["auto acks"], |it| {
+            it.spells[4] = spell(Role::AutoWorker, 200, &[1, 2])
+        }),
+        (&["auto acks"], |it| {
+            it.spells[4] = spell(Role::AutoWorker, 200, &[3])
+        }),
+        (&["records come"], |it| {
             it.spells[2].deliveries.retain(|it| it.offset != 2)
         }),
-        ("3", repeating),
-        ("3", |it| {
-            repeating(it);
-            it.spells[1].end.0 = Ending::Broken;
-        }),
-        ("3", |it| it.spells[1] = spell(Role::Worker, 200, &[3, 3])),
-        ("3", |it| {
+        (&["records come"], |it| {
             it.spells[2] = spell(Role::Listener, 100, &[1, 2, 2])
         }),
-        ("3", |it| {
-            (it.gentle_until, it.spells[0].end.0) = (1000, Ending::Lost)
-        }),
-        ("4", |it| it.spells[0].committed[0].0 = 2),
-        ("4", |it| it.spells[0].committed[0].1 = 119),
-        ("5", |it| it.notices[0].offset = Some(4)),
-        ("5", |it| it.notices[1].partition = Some(1)),
-        ("5", |it| drop(it.notices.pop())),
-        ("6", |it| it.most_out = 501),
-        ("6", |it| it.peak_mebibytes = 1000),
-        ("6", |it| it.stalls_of_others = 1),
-        ("7", |it| it.leftovers.push("a member".into())),
-        ("8", |it| {
+        (&["keys"], |it| it.spells[0].deliveries.swap(0, 2)),
+        (&["keys"], |it| it.spells[0].deliveries[0].acked = Some(105)),
+        (&["4"], |it| it.spells[0].committed[0].0 = 2),
+        (&["4"], |it| it.spells[0].committed[0].1 = 119),
+        (&["4"], |it| it.spells[0].commit_commands[0].1 = 119),
+        (&["5"], |it| it.notices[0].offset = Some(4)),
+        (&["5"], |it| it.notices[1].partition = Some(1)),
+        (&["5"], |it| drop(it.notices.pop())),
+        (&["6"], |it| it.most_out = 501),
+        (&["6"], |it| it.peak_mebibytes = 1000),
+        (&["6"], |it| it.stalls_of_others = 1),
+        (&["7"], |it| it.leftovers.push("a member".into())),
+        (&["8"], |it| {
             drop(it.watches.insert(1, [("new".into(), 2)].into()))
         }),
-        ("8", |it| it.reported_deleted = [("new".into(), 301)].into()),
-        ("only bad", |it| {
-            it.letters.insert((log(), 3), Letter { digest: 3, at: 220 });
+        (&["8"], |it| {
+            it.reported_deleted = [("new".into(), 301)].into()
         }),
-        ("only bad", |it| {
+        (&["only bad"], |it| {
+            it.letters.insert(
+                (log(), 3),
+                Letter {
+                    digest: 3,
+                    times: vec![LATER + 20],
+                },
+            );
+        }),
+        (&["only bad"], |it| {
             it.letters.values_mut().for_each(|letter| letter.digest = 9)
         }),
-        ("no crash", |it| it.crashes.push("panicked".into())),
-        ("all flows", |it| it.stuck.push(log())),
+        (&["no crash"], |it| it.crashes.push("panicked".into())),
+        (&["all flows"], |it| it.stuck.push(log())),
     ];
-    for (index, (check, spoil)) in cases.into_iter().enumerate() {
+    for (index, (expected, spoil)) in cases.iter().enumerate() {
         let mut journal = good();
         spoil(&mut journal);
         let failed = failed(&journal);
+        let matches = |(name, start): (&&str, &&str)| name.starts_with(start);
+        let is_right = failed.len() == expected.len() && failed.iter().zip(*expected).all(matches);
+        assert!(is_right, "case {index}: {failed:?}");
+    }
+    for (name, _) in CHECKS {
+        let mut named = cases.iter().flat_map(|(expected, _)| *expected);
         assert!(
-            matches!(failed[..], [only] if only.starts_with(check)),
-            "case {index}: {failed:?}"
+            named.any(|start| name.starts_with(start)),
+            "{name} has no bad history"
         );
     }
 }
 
 #[test]
 fn a_repeat_is_put_down_to_its_cause() {
-    let cases: [(&[Cause], Change); 4] = [
-        (&[Cause::Unclean(Ending::Broken); 2], |it| {
-            it.spells[0].end.0 = Ending::Broken
+    let uncommitted = |cut| vec![Cause::Uncommitted(cut); 2];
+    let cases: [(Vec<Cause>, Change); 9] = [
+        (uncommitted(Cut::Abandoned), |it| {
+            repeating_after(it, Ending::Cancelled)
         }),
-        (&[Cause::Unclean(Ending::Late); 2], |it| {
-            let fault = Fault::Client(ClientFault::WithholdsAcks);
-            it.fired.push(Fired {
-                fault,
-                from: 0,
-                to: 140,
-            });
+        (uncommitted(Cut::LateAcks), |it| {
+            repeating_after(it, Ending::Clean);
+            fire(it, WITHHOLDS, Target::Client(0));
         }),
-        (&[Cause::AboveUnsettled], |it| {
+        (uncommitted(Cut::Disconnected), |it| {
+            repeating_after(it, Ending::Broken);
+            fire(it, RESET, Target::Client(0));
+        }),
+        (uncommitted(Cut::NoCommit), |it| {
+            repeating(it);
+            it.spells[0].end.0 = Ending::Lost;
+            fire(it, Fault::Broker(BrokerFault::Killed), Target::Brokers);
+        }),
+        (vec![Cause::AboveUnsettled], |it| {
+            repeating(it);
             let nacked = &mut it.spells[0].deliveries[1];
             (nacked.acked, nacked.is_nacked) = (None, true);
         }),
-        (&[Cause::AboveUnsettled], |it| {
-            it.spells[0] = spell(Role::KeyedWorker, 100, &[0, 2])
+        (vec![Cause::AboveUnsettled], |it| {
+            repeating(it);
+            it.spells[0].deliveries.remove(1);
+        }),
+        (vec![Cause::Unanswered, Cause::AboveUnsettled], |it| {
+            repeating_after(it, Ending::Killed);
+            it.spells[0].deliveries[1].acked = None;
+        }),
+        (vec![Cause::Seek; 2], |it| {
+            repeating(it);
+            seek(it, 1);
+        }),
+        (vec![Cause::FormerOwner], |it| {
+            let late = Delivery {
+                at: LATER + 40,
+                acked: None,
+                ..it.spells[1].deliveries[0].clone()
+            };
+            it.spells[0].deliveries.push(late);
+            it.spells[0].end = (Ending::Lost, LATER + 45);
+            fire(
+                it,
+                Fault::KafkaLink(LinkFault::RequestsHeld),
+                Target::Instance(0),
+            );
+            it.fired[0].to = LATER;
         }),
     ];
-    for (expected, change) in cases {
+    for (index, (expected, change)) in cases.into_iter().enumerate() {
         let mut journal = good();
-        repeating(&mut journal);
         change(&mut journal);
         let causes = Vec::from_iter(repeats(&journal).into_iter().map(|it| it.2));
-        assert_eq!(causes, expected);
+        assert_eq!(
+            (causes, failed(&journal)),
+            (expected, Vec::new()),
+            "case {index}"
+        );
     }
 }

@@ -1,21 +1,30 @@
 //! One check for each promise. Each returns the breaches that it finds in a journal.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use super::{
+    causes::unexplained_endings,
     client::WINDOW,
-    journal::{Ending, Journal, Kind, Log, Millis, Role},
-    repeats::{Cause, ending, repeats},
+    commits::{
+        descending_commits, early_commits, false_commits, wrong_auto_handovers, wrong_starts,
+    },
+    journal::{Journal, Kind, Log, Millis, name},
+    order::{keys_out_of_order, out_of_order},
+    repeats::needless_repeats,
 };
 
 const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 11] = [
+pub const CHECKS: [(&str, Check); 17] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
-    ("3: a clean end repeats nothing", needless_repeats),
+    ("3: each repeat has its cause", needless_repeats),
+    ("each unclean end has its cause", unexplained_endings),
+    ("commits ascend", descending_commits),
+    ("a new owner begins at the last commit", wrong_starts),
+    ("auto acks hand over exactly", wrong_auto_handovers),
+    ("records come in order", out_of_order),
+    ("keys stay in order", keys_out_of_order),
     ("4: Committed is true", false_commits),
     ("5: no silent jump", silent_jumps),
     ("6: bounds hold", broken_bounds),
@@ -31,45 +40,14 @@ pub const CHECKS: [(&str, Check); 11] = [
     }),
 ];
 
-fn name(log: &Log, offset: i64) -> String {
-    format!("offset {offset} of {}-{}", log.topic, log.partition)
-}
-
-pub fn early_commits(journal: &Journal) -> Vec<String> {
-    let (deliveries, mut breaches) = (journal.deliveries(), Vec::new());
-    for (log, records) in &journal.written {
-        let settled_at = |offset: i64| {
-            let deliveries = deliveries.get(&(log, offset)).into_iter().flatten();
-            let letter = journal.letter(log, offset).map(|it| it.at);
-            let times = deliveries.filter_map(|(_, it)| it.acked).chain(letter);
-            times.min().unwrap_or(Millis::MAX)
-        };
-        // For each offset, the last to be settled of the records up to it.
-        let readable = records.iter().filter(|(_, it)| it.kind.stays_readable());
-        let slowest = readable.scan((Millis::MIN, 0), |slowest, (&offset, _)| {
-            *slowest = (*slowest).max((settled_at(offset), offset));
-            Some((offset, *slowest))
-        });
-        let slowest = BTreeMap::from_iter(slowest);
-        let commits = journal.stored.iter();
-        for commit in
-            commits.filter(|it| *it.topic_id == *log.topic_id && it.partition == log.partition)
-        {
-            if let Some((_, &(at, offset))) = slowest.range(..commit.offset).next_back()
-                && at > commit.at
-            {
-                breaches.push(format!("{commit:?} passed {}", name(log, offset)));
-            }
-        }
-    }
-    breaches
-}
-
 pub fn losses(journal: &Journal) -> Vec<String> {
     let (deliveries, mut breaches) = (journal.deliveries(), Vec::new());
     for (log, offset, record) in journal.records() {
         let is_buried = record.kind == Kind::Oversize && journal.letter(log, offset).is_some();
-        if record.kind.stays_readable() && !is_buried && !deliveries.contains_key(&(log, offset)) {
+        if record.kind.is_owed_to_the_group()
+            && !is_buried
+            && !deliveries.contains_key(&(log, offset))
+        {
             breaches.push(format!("{} was lost", name(log, offset)));
         }
     }
@@ -79,59 +57,6 @@ pub fn losses(journal: &Journal) -> Vec<String> {
             if record.is_none_or(|it| it.digest != delivery.digest || it.kind == Kind::Aborted) {
                 let name = name(&spell.log, delivery.offset);
                 breaches.push(format!("{name} is not what was written: {record:?}"));
-            }
-        }
-    }
-    // Nobody else makes up for what a listener misses.
-    for spell in journal.spells.iter().filter(|it| it.role == Role::Listener) {
-        let heard = BTreeSet::from_iter(spell.deliveries.iter().map(|it| it.offset));
-        let span = spell.start..heard.last().map_or(spell.start, |&it| it.max(spell.start));
-        let records = journal.written.get(&spell.log).into_iter();
-        for (&offset, record) in records.flat_map(|it| it.range(span.clone())) {
-            if record.kind.stays_readable() && !heard.contains(&offset) {
-                breaches.push(format!("a listener missed {}", name(&spell.log, offset)));
-            }
-        }
-    }
-    breaches
-}
-
-fn needless_repeats(journal: &Journal) -> Vec<String> {
-    let mut breaches = Vec::new();
-    for spell in &journal.spells {
-        let (log, ending) = (&spell.log, ending(journal, spell));
-        if spell.end.1 < journal.gentle_until && ending != Ending::Clean {
-            breaches.push(format!(
-                "with no fault, at {} of {log:?}, {ending}",
-                spell.end.1
-            ));
-        }
-        let ascends = (spell.deliveries).is_sorted_by(|one, next| one.offset < next.offset);
-        if spell.role == Role::Listener && !ascends {
-            breaches.push(format!("a listener went back in {log:?}"));
-        }
-    }
-    for (log, offset, cause) in repeats(journal) {
-        if cause == Cause::Unexplained {
-            breaches.push(format!("{} came again", name(&log, offset)));
-        }
-    }
-    breaches
-}
-
-fn false_commits(journal: &Journal) -> Vec<String> {
-    let mut first_stored = BTreeMap::new();
-    for it in &journal.stored {
-        let at = first_stored.entry((&*it.topic_id, it.partition, it.offset));
-        let at = at.or_insert(it.at);
-        *at = it.at.min(*at);
-    }
-    let mut breaches = Vec::new();
-    for spell in journal.group_spells() {
-        for &(offset, heard) in &spell.committed {
-            let stored = first_stored.get(&(&*spell.log.topic_id, spell.log.partition, offset));
-            if stored.is_none_or(|&at| at > heard) {
-                breaches.push(format!("{} was not stored", name(&spell.log, offset)));
             }
         }
     }

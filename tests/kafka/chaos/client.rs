@@ -29,6 +29,10 @@ pub enum Mood {
     Nacking,
     /// Adds repeated, stale and invented ids to its acks.
     Confusing,
+    /// Takes a partition back by some hundred records, now and then.
+    Seeking,
+    /// Subscribes to fewer topics.
+    Narrowed,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,11 +48,11 @@ pub struct Desk {
     pub mood: Mood,
     /// Taken when it is carried out.
     pub exit: Option<Exit>,
-    pub wants_pause: bool,
+    /// The topic whose partitions it keeps paused.
+    pub pauses: Option<String>,
     pub is_dismissed: bool,
     /// Its session has had an Assigned, and is not ending.
     pub is_ready: bool,
-    pub is_paused: bool,
     pub owns: usize,
     pub received: usize,
     /// How often its mood has made a difference.
@@ -63,6 +67,7 @@ pub struct Client {
 
 impl Client {
     pub fn start(
+        index: usize,
         proxy: Proxy,
         role: Role,
         open: v1::Open,
@@ -72,7 +77,6 @@ impl Client {
         let open =
             open.windowed(|it| (it.max_records, it.ack_timeout) = (WINDOW, millis(ACK_TIMEOUT_MS)));
         let open = open.with(|it| {
-            it.ack_mode = v1::AckMode::Manual.into();
             it.one_per_key = role == Role::KeyedWorker;
             it.drain_timeout = millis(DRAIN_MS as u64);
             it.client_id = CLIENT_ID.into();
@@ -83,8 +87,8 @@ impl Client {
             let mut random = fastrand::Rng::with_seed(seed);
             while !ours.lock().unwrap().is_dismissed {
                 let channel = Channel::from_shared(format!("http://{address}")).unwrap();
-                let visit = Visit::new(role, &ours, &journal, random.fork());
-                visit.run(channel.connect_lazy(), open.clone()).await;
+                let visit = Visit::new((index, role), &open, &ours, &journal, random.fork());
+                visit.run(channel.connect_lazy()).await;
                 tokio::time::sleep(Duration::from_millis(random.u64(20..200))).await;
             }
         });

@@ -22,40 +22,40 @@ impl Run<'_> {
             }
             DataFault::Retention => {
                 let expire = async {
-                    let last = write(&topics.brief, Kind::Expired, 50).await;
-                    write(&topics.brief, Kind::Healthy, 5).await;
+                    let last = write(&topics.brief, Kind::Healthy, 1500).await;
+                    traffic.doom(&topics.brief, last + 1, Kind::Expired);
                     kafka.trim(&topics.brief, last + 1).await;
+                    write(&topics.brief, Kind::Healthy, 5).await;
                 };
-                return self.while_paused(expire).await;
+                self.behind_or_beside_workers(&topics.brief, expire).await;
             }
             DataFault::RecreatedTopic => {
                 let recreate = async {
-                    write(&topics.brief, Kind::Deleted, 50).await;
+                    write(&topics.brief, Kind::Healthy, 1500).await;
+                    traffic.doom(&topics.brief, i64::MAX, Kind::Deleted);
                     traffic.delete(&topics.brief).await;
                     traffic.create(&topics.brief, 1, json!({})).await;
-                    write(&topics.brief, Kind::Healthy, 100).await;
+                    write(&topics.brief, Kind::Healthy, 2000).await;
                 };
-                return self.while_paused(recreate).await;
+                self.behind_or_beside_workers(&topics.brief, recreate).await;
             }
-            DataFault::Compaction => return self.while_paused(self.compact()).await,
+            DataFault::Compaction => {
+                self.behind_or_beside_workers(&topics.compacted, self.compact())
+                    .await;
+            }
         }
         true
     }
 
-    /// Does it behind the workers' backs, and lets them take it in before anything else goes wrong.
-    async fn while_paused(&self, deed: impl Future<Output = ()>) -> bool {
+    /// Half of the time the workers pause that one topic, so that the fault finds records unread.
+    /// They go on with the other topics, and nothing waits for them.
+    async fn behind_or_beside_workers(&self, topic: &str, fault: impl Future<Output = ()>) {
+        let paused = (self.pick(2) == 0).then(|| topic.to_owned());
         self.workers
             .iter()
-            .for_each(|it| it.desk().wants_pause = true);
-        let is_paused =
-            comes_true(async || self.workers.iter().all(|it| it.desk().is_paused)).await;
-        if is_paused {
-            deed.await;
-        }
-        self.workers
-            .iter()
-            .for_each(|it| it.desk().wants_pause = false);
-        is_paused && self.settles().await
+            .for_each(|it| it.desk().pauses = paused.clone());
+        fault.await;
+        self.workers.iter().for_each(|it| it.desk().pauses = None);
     }
 
     async fn compact(&self) {

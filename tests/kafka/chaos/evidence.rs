@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use regex::{Captures, Regex};
 use serde_json::{Value, from_value, json};
 use tonic::{Status, transport::Channel};
 
-use super::journal::{Content, Letter, Log, SharedJournal, Stored, Topics, now};
+use super::journal::{Content, Letter, Log, Notice, SharedJournal, Stored, Topics, now};
 use crate::support::{
     Kafka, matching, origin, unbase64,
     v1::{self, topic_service_client::TopicServiceClient, watch_topics_response::Event},
@@ -30,7 +31,6 @@ pub async fn stored_commits(kafka: &Kafka, group: &str) -> Vec<Stored> {
     rows.iter().filter_map(commit).collect()
 }
 
-/// The first letter of each record.
 pub async fn letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), Letter> {
     let letter = |it: &Value| {
         let headers = it["headers"].as_array().unwrap().iter();
@@ -48,13 +48,46 @@ pub async fn letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), Letter>
             topic_id: origin(it, "topic_id").into(),
             partition: origin(it, "partition").parse().unwrap(),
         };
-        let (digest, at) = (content.digest(), it["timestamp"].as_i64().unwrap());
-        (
-            (log, origin(it, "offset").parse().unwrap()),
-            Letter { digest, at },
-        )
+        let place = (log, origin(it, "offset").parse().unwrap());
+        (place, content.digest(), it["timestamp"].as_i64().unwrap())
     };
-    kafka.read(topic).await.iter().rev().map(letter).collect()
+    let mut letters = BTreeMap::new();
+    for (place, digest, at) in kafka.read(topic).await.iter().map(letter) {
+        let times = Vec::new();
+        let letter = letters.entry(place).or_insert(Letter { digest, times });
+        assert_eq!(
+            letter.digest, digest,
+            "two dead letters of one record differ"
+        );
+        letter.times.push(at);
+    }
+    letters
+}
+
+/// The notices that an instance logged for workers' sessions, each with its session's id.
+pub fn logged_notices(log: &str, group: &str) -> Vec<(String, Notice)> {
+    let line = Regex::new(&format!(
+        r#"(?m)^(\S+) .*session\{{id="(\w+)".* group="{group}".*notice reason="(\w+)" cause="(.*)""#
+    ));
+    let place =
+        Regex::new(r"^(?:topic (\S+) was|offsets? (?:\d+ to )?(\d+) of (\S+):(\d+) )").unwrap();
+    let notice = |line: Captures| {
+        let place = place.captures(line.get(4)?.as_str())?;
+        let offset = place.get(2).map(|it| it.as_str().parse::<i64>().unwrap());
+        let notice = Notice {
+            reason: line[3].into(),
+            topic: place.get(1).or(place.get(3))?.as_str().into(),
+            partition: place.get(4).map(|it| it.as_str().parse().unwrap()),
+            // The notice names the offset after those that expired.
+            offset: offset.map(|it| it + i64::from(&line[3] == "RECORDS_EXPIRED")),
+            at: line[1].parse::<jiff::Timestamp>().unwrap().as_millisecond(),
+        };
+        Some((line[2].into(), notice))
+    };
+    line.unwrap()
+        .captures_iter(log)
+        .filter_map(notice)
+        .collect()
 }
 
 pub async fn watch_topics(

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use strum::{EnumIter, IntoEnumIterator};
 
 use super::{
-    journal::{Fired, now},
+    journal::{Fired, Target, now},
     run::Run,
 };
 
@@ -29,6 +29,8 @@ pub enum GentleFault {
     RollingRestart,
     NackStorm,
     ConfusingAcks,
+    SeekBack,
+    Resubscribe,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
@@ -76,18 +78,6 @@ pub enum DataFault {
     OversizeRecord,
 }
 
-impl Fault {
-    pub fn holds_up_acks(self) -> bool {
-        use ClientFault::*;
-        matches!(
-            self,
-            Self::Client(StopsReading | WithholdsAcks | Vanishes)
-                | Self::ClientLink(_)
-                | Self::Replica(ReplicaFault::StoppedPastTimeout)
-        )
-    }
-}
-
 /// Neighbouring seeds begin at different places, so that a few of them cover every kind.
 fn deck(seed: u64, stride: u64, faults: impl Iterator<Item = Fault>) -> impl FnMut() -> Fault {
     let mut faults = Vec::from_iter(faults);
@@ -97,7 +87,7 @@ fn deck(seed: u64, stride: u64, faults: impl Iterator<Item = Fault>) -> impl FnM
     move || dealt.next().unwrap()
 }
 
-/// A quarter of the time is gentle. Then faults of the servers and of the clients overlap.
+/// A quarter of the time is gentle. Then faults of the servers, the clients and the data overlap.
 pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let began = Instant::now();
     let mut gentle = deck(seed, 1, GentleFault::iter().map(Fault::Gentle));
@@ -111,14 +101,14 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     if !run.settles().await {
         return;
     }
-    run.journal.lock().gentle_until = now();
 
+    use GentleFault::{CloseAndRejoin, Resubscribe, SeekBack};
     let of_servers = (ReplicaFault::iter().map(Fault::Replica))
         .chain(BrokerFault::iter().map(Fault::Broker))
         .chain(LinkFault::iter().map(Fault::KafkaLink));
     let of_clients = (ClientFault::iter().map(Fault::Client))
         .chain(LinkFault::iter().map(Fault::ClientLink))
-        .chain([Fault::Gentle(GentleFault::CloseAndRejoin)]);
+        .chain([CloseAndRejoin, SeekBack, Resubscribe].map(Fault::Gentle));
     let (mut of_servers, mut of_clients) = (deck(seed, 3, of_servers), deck(seed, 5, of_clients));
     let mut of_data = deck(seed, 1, DataFault::iter().map(Fault::Data));
     let began = Instant::now();
@@ -126,33 +116,64 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         if round > 0 && began.elapsed() > duration * 3 / 4 {
             break;
         }
-        if round % 2 == 0 && run.settles().await {
-            fire(run, of_data()).await;
+        // So that a stall shows, and that later faults do not hide the effects of earlier ones.
+        if round % 2 == 0 && !run.settles().await {
+            return;
         }
-        tokio::join!(fire(run, of_servers()), fire(run, Fault::Handover), async {
-            fire(run, of_clients()).await;
-            fire(run, of_clients()).await;
-        });
+        tokio::join!(
+            fire(run, of_servers()),
+            fire(run, of_data()),
+            fire(run, Fault::Handover),
+            async {
+                fire(run, of_clients()).await;
+                fire(run, of_clients()).await;
+            }
+        );
     }
 }
 
-/// A fault counts only if it is seen to have struck.
 async fn fire(run: &Run<'_>, fault: Fault) {
-    let from = now();
+    let replica = run.pick(super::rig::REPLICAS);
+    let worker = match fault {
+        Fault::Gentle(_) | Fault::Client(_) | Fault::ClientLink(_) => run.busy_worker().await,
+        _ => 0,
+    };
+    // What a client does by its own choice shows in its spells, and excuses nothing more.
+    let target = match fault {
+        Fault::Client(
+            ClientFault::StopsReading | ClientFault::WithholdsAcks | ClientFault::Vanishes,
+        )
+        | Fault::ClientLink(_) => Target::Client(worker),
+        Fault::Replica(ReplicaFault::Killed | ReplicaFault::StoppedPastTimeout)
+        | Fault::KafkaLink(_) => Target::Instance(run.ports[replica]),
+        Fault::Broker(_) => Target::Brokers,
+        _ => Target::Nobody,
+    };
+    let (from, client) = (now(), &run.workers[worker]);
     let has_struck = match fault {
-        Fault::Gentle(it) => run.disturb(it).await,
-        Fault::Client(it) => run.strike_client(it).await,
-        Fault::Replica(it) => run.strike_replica(it, run.pick(super::rig::REPLICAS)).await,
+        Fault::Gentle(it) => run.disturb(it, client).await,
+        Fault::Client(it) => run.strike_client(it, client).await,
+        Fault::Replica(it) => run.strike_replica(it, replica).await,
         Fault::Broker(it) => run.strike_broker(it).await,
-        Fault::ClientLink(it) => run.strike_client_link(it).await,
-        Fault::KafkaLink(it) => run.strike_kafka_link(it).await,
+        Fault::ClientLink(it) => {
+            run.strike_link(it, std::slice::from_ref(&client.proxy))
+                .await
+        }
+        Fault::KafkaLink(it) => run.strike_link(it, &run.rig.links[replica]).await,
         Fault::Data(it) => run.strike_data(it).await,
         Fault::Handover => run.force_handover().await,
     };
     let to = now();
     let outcome = if has_struck { "" } else { ", and missed" };
-    println!("  {from} {fault:?}, for {} ms{outcome}", to - from);
-    if has_struck {
-        run.journal.lock().fired.push(Fired { fault, from, to });
-    }
+    println!(
+        "  {from} {fault:?} of {target:?}, for {} ms{outcome}",
+        to - from
+    );
+    run.journal.lock().fired.push(Fired {
+        fault,
+        target,
+        from,
+        to,
+        has_struck,
+    });
 }

@@ -16,7 +16,7 @@ pub fn now() -> Millis {
 }
 
 /// One partition of one life of a topic.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Log {
     pub topic: Arc<str>,
     pub topic_id: Arc<str>,
@@ -53,22 +53,30 @@ pub enum Kind {
     Aborted,
     /// Compaction may remove it.
     Superseded,
-    /// Removed by retention while the workers are paused.
+    /// Removed by retention before the group's commit had passed it.
     Expired,
-    /// Deleted with its topic while the workers are paused.
+    /// Deleted with its topic before the group's commit had passed it.
     Deleted,
+    /// Removed in either way after the commit had passed it. A listener may still miss it.
+    Consumed,
 }
 
 impl Kind {
     pub fn stays_readable(self) -> bool {
         use Kind::*;
-        !matches!(self, Aborted | Superseded | Expired | Deleted)
+        !matches!(self, Aborted | Superseded | Expired | Deleted | Consumed)
+    }
+
+    /// Whether the group must have settled it.
+    pub fn is_owed_to_the_group(self) -> bool {
+        self.stays_readable() || self == Self::Consumed
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Written {
     pub kind: Kind,
+    pub key: Option<String>,
     pub digest: u64,
     pub at: Millis,
 }
@@ -77,20 +85,38 @@ pub struct Written {
 pub enum Role {
     Worker,
     KeyedWorker,
+    /// The only member of a second group, with auto acks. It misbehaves in no way.
+    AutoWorker,
     /// A broadcast or groupless session, which misbehaves in no way.
     Listener,
 }
 
-/// From a partition's Assigned to its Revoked, or to the end of the stream.
+impl Role {
+    /// Whether it is in the group that shares the work.
+    pub fn is_worker(self) -> bool {
+        matches!(self, Self::Worker | Self::KeyedWorker)
+    }
+}
+
+/// From a partition's Assigned to its Revoked, or to the end of the stream. A Seek ends one and
+/// begins the next.
 #[derive(Clone, Debug)]
 pub struct Spell {
     pub role: Role,
+    pub client: usize,
+    /// The port of the instance that served it.
+    pub instance: u16,
     pub log: Log,
     pub start: i64,
     pub began: Millis,
+    pub began_with_seek: bool,
     pub deliveries: Vec<Delivery>,
     /// The offsets of its Committed events.
     pub committed: Vec<(i64, Millis)>,
+    /// When each Commit command was sent, and when it succeeded.
+    pub commit_commands: Vec<(Millis, Millis)>,
+    /// When the client heard Revoking.
+    pub revoking: Option<Millis>,
     pub end: (Ending, Millis),
 }
 
@@ -100,22 +126,35 @@ pub struct Delivery {
     pub digest: u64,
     pub at: Millis,
     pub acked: Option<Millis>,
+    /// The ack's Reply came before any Revoking, so the server is sure to have counted it.
+    pub is_ack_confirmed: bool,
     pub is_nacked: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+/// As the client saw it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
+    /// Revoked, without `lost`.
     Clean,
-    #[strum(to_string = "the client's acks were late")]
-    Late,
-    #[strum(to_string = "the client cancelled or half-closed")]
-    Abandoned,
-    #[strum(to_string = "a record killed the worker")]
+    /// The same, after the client half-closed.
+    HalfClosed,
+    Sought,
+    Cancelled,
+    /// A record killed the worker.
     Killed,
-    #[strum(to_string = "the connection broke, or the replica died")]
+    /// The stream ended with an error, and without Revoked.
     Broken,
-    #[strum(to_string = "the partition was lost before its commit")]
     Lost,
+}
+
+/// A Seek that was sent, whatever came of it.
+#[derive(Clone, Debug)]
+pub struct Seek {
+    pub log: Log,
+    pub offset: i64,
+    pub sent: Millis,
+    /// When its Reply came, or its stream ended.
+    pub ended: Millis,
 }
 
 /// A commit that Kafka's offsets log holds.
@@ -130,10 +169,11 @@ pub struct Stored {
 #[derive(Clone, Debug)]
 pub struct Letter {
     pub digest: u64,
-    pub at: Millis,
+    /// Of each copy, in order.
+    pub times: Vec<Millis>,
 }
 
-/// One that a worker heard.
+/// One that a worker heard, or that an instance logged for a session whose stream broke.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Notice {
     pub reason: String,
@@ -146,8 +186,21 @@ pub struct Notice {
 #[derive(Clone, Debug)]
 pub struct Fired {
     pub fault: Fault,
+    pub target: Target,
     pub from: Millis,
     pub to: Millis,
+    /// It was seen to have an effect.
+    pub has_struck: bool,
+}
+
+/// Whose sessions a fault can disturb.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Nobody,
+    Client(usize),
+    /// By its port.
+    Instance(u16),
+    Brokers,
 }
 
 /// Partition counts, by topic id.
@@ -157,12 +210,14 @@ pub type Topics = BTreeMap<String, i32>;
 pub struct Journal {
     pub written: BTreeMap<Log, BTreeMap<i64, Written>>,
     pub spells: Vec<Spell>,
+    /// In the order of the offsets log.
     pub stored: Vec<Stored>,
     pub letters: BTreeMap<(Log, i64), Letter>,
     pub notices: Vec<Notice>,
     pub fired: Vec<Fired>,
-    /// Until then there were only closes, restarts and rebalances of clients that ack in time.
-    pub gentle_until: Millis,
+    pub seeks: Vec<Seek>,
+    /// The ids of sessions whose clients heard every event.
+    pub sessions_heard_out: BTreeSet<String>,
     /// The most records that any session had out.
     pub most_out: usize,
     pub peak_mebibytes: u64,
@@ -192,7 +247,7 @@ impl Journal {
     }
 
     pub fn group_spells(&self) -> impl Iterator<Item = &Spell> {
-        self.spells.iter().filter(|it| it.role != Role::Listener)
+        self.spells.iter().filter(|it| it.role.is_worker())
     }
 
     /// Each record's deliveries to the group, in the order of time.
@@ -208,9 +263,18 @@ impl Journal {
         all
     }
 
+    pub fn commits_of<'a>(&'a self, log: &'a Log) -> impl Iterator<Item = &'a Stored> {
+        let is_its = |it: &&Stored| *it.topic_id == *log.topic_id && it.partition == log.partition;
+        self.stored.iter().filter(is_its)
+    }
+
     pub fn letter(&self, log: &Log, offset: i64) -> Option<&Letter> {
         self.letters.get(&(log.clone(), offset))
     }
+}
+
+pub fn name(log: &Log, offset: i64) -> String {
+    format!("offset {offset} of {}-{}", log.topic, log.partition)
 }
 
 #[derive(Clone, Default)]

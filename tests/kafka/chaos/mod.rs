@@ -1,14 +1,17 @@
-//! Three brokers, two replicas and eight clients under faults. `make chaos` runs it for longer.
+//! Three brokers, two replicas and nine clients under faults. `make chaos` runs it for longer.
 //!
 //! A seed fixes the order of the faults, though not the timing of the processes.
 
 mod bad_histories;
+mod causes;
 mod checks;
 mod client;
+mod commits;
 mod data_faults;
 mod evidence;
 mod faults;
 mod journal;
+mod order;
 mod repeats;
 mod report;
 mod rig;
@@ -49,6 +52,9 @@ async fn every_promise_holds_under_faults() {
                 let (count, some) = (breaches.len(), &breaches[..breaches.len().min(8)]);
                 println!("BROKEN, {count} times: {promise}: {some:#?}");
                 println!("The replicas' logs are in {}", log_file(seed).display());
+                let path = log_file(seed).with_extension("journal");
+                std::fs::write(&path, report::outline(&journal)).unwrap();
+                println!("What each client saw is in {}", path.display());
                 failed.push((seed, promise));
             }
         }

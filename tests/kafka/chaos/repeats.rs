@@ -1,81 +1,110 @@
-//! Finds the records that were delivered again without a nack, and why.
+//! Finds the records that were delivered again without a nack, and ties each to its own cause.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 
 use super::{
-    client::DRAIN_MS,
-    journal::{Ending, Journal, Log, Role, Spell},
+    causes::{Cut, cut, least_commit, server_faults, settled_prefix, stream_faults},
+    journal::{Delivery, Journal, Log, Spell, name},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Cause {
     /// The exception in promise 3.
+    #[strum(to_string = "acked above a record that was nacked, held or unanswered")]
     AboveUnsettled,
-    Unclean(Ending),
+    #[strum(to_string = "not answered before the end")]
+    Unanswered,
+    /// Acked, and yet not committed. Never below [`least_commit`].
+    #[strum(to_string = "{0}")]
+    Uncommitted(Cut),
+    #[strum(to_string = "a Seek went back")]
+    Seek,
+    #[strum(to_string = "a former owner had yet to learn of its loss")]
+    FormerOwner,
+    #[strum(to_string = "unexplained")]
     Unexplained,
 }
 
-impl std::fmt::Display for Cause {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::AboveUnsettled => out.write_str("acked above a record that was nacked or held"),
-            Self::Unclean(ending) => ending.fmt(out),
-            Self::Unexplained => out.write_str("unexplained"),
-        }
-    }
+type Delivered<'a> = (&'a Spell, &'a Delivery);
+
+/// How far a spell's commit got.
+struct Bounds {
+    cut: Option<Cut>,
+    /// At the least.
+    least: i64,
+    /// If every ack had counted.
+    best: i64,
 }
 
 pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
-    let (mut found, mut holders) = (Vec::new(), BTreeMap::new());
+    let (mut found, mut bounds) = (Vec::new(), HashMap::new());
     for ((log, offset), deliveries) in journal.deliveries() {
-        for pair in deliveries.windows(2).filter(|it| !it[0].1.is_nacked) {
-            let (before, after) = (pair[0].0, pair[1].0);
-            let holder = *(holders.entry(std::ptr::from_ref(before)))
-                .or_insert_with(|| lowest_nacked_or_held(journal, before));
-            let cause = match (ending(journal, before), ending(journal, after)) {
-                _ if std::ptr::eq(before, after) => Cause::Unexplained,
-                (Ending::Clean, _) if holder.is_some_and(|it| it < offset) => Cause::AboveUnsettled,
-                // An owner that has yet to hear of its loss goes on beside its heir.
-                (Ending::Clean, late) if late != Ending::Clean && after.began < before.end.1 => {
-                    Cause::Unclean(late)
-                }
-                (Ending::Clean, _) => Cause::Unexplained,
-                (unclean, _) => Cause::Unclean(unclean),
-            };
-            found.push((log.clone(), offset, cause));
+        for pair in deliveries.windows(2) {
+            let (first, again) = (pair[0], pair[1]);
+            if first.1.is_nacked {
+                continue;
+            }
+            let bounds = bounds
+                .entry(std::ptr::from_ref(first.0))
+                .or_insert_with(|| {
+                    // An end that nothing explains excuses nothing.
+                    let cut = cut(journal, first.0).ok().flatten();
+                    Bounds {
+                        cut,
+                        least: least_commit(journal, first.0, cut),
+                        best: settled_prefix(
+                            journal,
+                            first.0,
+                            |it| it.acked.is_some(),
+                            first.0.end.1,
+                        ),
+                    }
+                });
+            found.push((log.clone(), offset, cause(journal, bounds, first, again)));
         }
     }
     found
 }
 
-/// A client cannot see whether its acks arrived in time, so any fault that holds them up counts.
-pub fn ending(journal: &Journal, spell: &Spell) -> Ending {
-    let (ending, at) = spell.end;
-    let mut faults = journal.fired.iter().filter(|it| it.fault.holds_up_acks());
-    let was_held_up = faults.any(|it| it.from <= at && at - DRAIN_MS <= it.to);
-    let is_unanswered = (spell.deliveries.iter()).any(|it| it.acked.is_none() && !it.is_nacked);
-    match ending {
-        Ending::Clean if was_held_up || is_unanswered => Ending::Late,
-        other => other,
+fn cause(journal: &Journal, bounds: &Bounds, first: Delivered, again: Delivered) -> Cause {
+    let offset = first.1.offset;
+    let is_sought = journal.seeks.iter().any(|seek| {
+        let is_between = first.1.at <= seek.ended && seek.sent <= again.1.at;
+        seek.log == first.0.log && seek.offset <= offset && is_between
+    });
+    if std::ptr::eq(first.0, again.0) {
+        Cause::Unexplained
+    } else if is_former_owner(journal, first, again) {
+        Cause::FormerOwner
+    } else if is_sought {
+        Cause::Seek
+    } else if offset < bounds.least {
+        Cause::Unexplained
+    } else if first.1.acked.is_none() {
+        Cause::Unanswered
+    } else if offset >= bounds.best {
+        Cause::AboveUnsettled
+    } else {
+        bounds.cut.map_or(Cause::Unexplained, Cause::Uncommitted)
     }
 }
 
-/// Where a clean spell may leave its commit, if that is below something that it acked.
-fn lowest_nacked_or_held(journal: &Journal, spell: &Spell) -> Option<i64> {
-    let offsets = |acked: bool| {
-        let deliveries = spell.deliveries.iter();
-        BTreeSet::from_iter(
-            deliveries.filter_map(|it| (it.acked.is_some() == acked).then_some(it.offset)),
-        )
-    };
-    let (acked, nacked) = (offsets(true), offsets(false));
-    let is_settled = |offset: i64| {
-        let letter = journal.letter(&spell.log, offset);
-        acked.contains(&offset)
-            || letter.is_some_and(|it| (spell.began..=spell.end.1).contains(&it.at))
-    };
-    let records = journal.written.get(&spell.log)?.range(spell.start..);
-    let mut unsettled = records.filter(|&(&at, it)| it.kind.stays_readable() && !is_settled(at));
-    let (&lowest, _) = unsettled.next()?;
-    (nacked.contains(&lowest) || spell.role == Role::KeyedWorker).then_some(lowest)
+/// Whether the second delivery went to an earlier owner, which a fault had kept in the dark since
+/// before the partition moved.
+fn is_former_owner(journal: &Journal, (heir, _): Delivered, (former, late): Delivered) -> bool {
+    let (since_move, at_delivery) = ((heir.began, heir.began), (late.at, late.at));
+    let is_held_up = stream_faults(journal, former, at_delivery).any(|it| it.from <= heir.began);
+    let is_cut_off = former.began < heir.began
+        && server_faults(journal, former, since_move).count() > 0
+        && server_faults(journal, former, at_delivery).count() > 0;
+    (is_held_up || is_cut_off) && cut(journal, former).is_ok_and(|cut| cut.is_some())
+}
+
+pub fn needless_repeats(journal: &Journal) -> Vec<String> {
+    let unexplained = repeats(journal)
+        .into_iter()
+        .filter(|it| it.2 == Cause::Unexplained);
+    unexplained
+        .map(|(log, offset, _)| format!("{} came again", name(&log, offset)))
+        .collect()
 }

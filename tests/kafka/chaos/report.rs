@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, fmt};
 
 use super::{
-    checks::{early_commits, losses},
+    checks::losses,
+    commits::early_commits,
     faults::Fault,
-    journal::{Journal, Kind, Millis},
+    journal::{Journal, Kind, Millis, Spell},
     repeats::{Cause, repeats},
 };
 
@@ -33,7 +34,7 @@ impl Report {
                 self.longest_stall = self.longest_stall.max(all[0].1.at - record.at);
             }
         }
-        for fired in &journal.fired {
+        for fired in journal.fired.iter().filter(|it| it.has_struck) {
             *self.faults.entry(fired.fault).or_default() += 1;
         }
         for (.., cause) in repeats(journal) {
@@ -46,6 +47,48 @@ impl Report {
         self.crashes += journal.crashes.len();
         self.peak_mebibytes = self.peak_mebibytes.max(journal.peak_mebibytes);
     }
+}
+
+/// The journal without its records, one event on each line and in the order of time.
+pub fn outline(journal: &Journal) -> String {
+    let mut lines = Vec::new();
+    lines.extend(
+        journal
+            .fired
+            .iter()
+            .map(|it| format!("{} {it:?}\n", it.from)),
+    );
+    lines.extend(
+        journal
+            .seeks
+            .iter()
+            .map(|it| format!("{} {it:?}\n", it.sent)),
+    );
+    lines.extend(
+        journal
+            .stored
+            .iter()
+            .map(|it| format!("{} {it:?}\n", it.at)),
+    );
+    lines.extend(
+        journal
+            .notices
+            .iter()
+            .map(|it| format!("{} {it:?}\n", it.at)),
+    );
+    for spell in &journal.spells {
+        let last = spell.deliveries.iter().map(|it| it.offset).max();
+        let brief = Spell {
+            deliveries: Vec::new(),
+            ..spell.clone()
+        };
+        lines.push(format!(
+            "{} {brief:?}, delivered up to {last:?}\n",
+            spell.began
+        ));
+    }
+    lines.sort();
+    lines.concat()
 }
 
 impl fmt::Display for Report {

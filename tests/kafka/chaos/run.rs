@@ -13,9 +13,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     client::{CLIENT_ID, Client},
-    evidence::{letters, stored_commits, watch_topics},
+    evidence::{letters, logged_notices, stored_commits, watch_topics},
     faults::fire_all,
-    journal::{Journal, Kind, Log, Role, SharedJournal},
+    journal::{Journal, Kind, Log, Notice, Role, SharedJournal},
     rig::{REPLICAS, Rig},
     traffic::Traffic,
 };
@@ -33,6 +33,11 @@ pub fn log_file(seed: u64) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("chaos-{seed}.log"))
 }
 
+/// The number at the end of an address, or of an instance's name.
+pub fn port_of(text: &str, separator: char) -> u16 {
+    text.rsplit(separator).next().unwrap().parse().unwrap()
+}
+
 pub struct TopicNames {
     /// Has the steady flow of records.
     pub steady: String,
@@ -47,6 +52,7 @@ pub struct Run<'a> {
     pub traffic: Traffic<'a>,
     pub topics: TopicNames,
     pub replicas: Vec<Mutex<Server>>,
+    pub ports: Vec<u16>,
     pub workers: Vec<Client>,
     pub listeners: Vec<Client>,
     /// The group's id, and how its topics' and broadcasts' names begin.
@@ -54,6 +60,8 @@ pub struct Run<'a> {
     dead_letters: String,
     random: RefCell<fastrand::Rng>,
     log: std::fs::File,
+    /// From the replicas' logs, each with its session's id.
+    logged_notices: RefCell<Vec<(String, Notice)>>,
     _watches: Vec<AbortOnDropHandle<()>>,
 }
 
@@ -81,6 +89,9 @@ impl<'a> Run<'a> {
             .burying(MAX_ATTEMPTS, &dead_letters)
             .windowed(|it| it.max_message_bytes = 64 << 10);
         let late = of_prefix(&name).starting(v1::position::At::Ago(millis(3000).unwrap()));
+        let manual = |open: v1::Open| open.with(|it| it.ack_mode = v1::AckMode::Manual.into());
+        let automatic = of_prefix(&name).in_group_by(&format!("{name}-auto"), assignor(seed));
+        let automatic = automatic.with(|it| it.ack_mode = v1::AckMode::Auto.into());
         let mut workers = Vec::new();
         for (role, open, targets) in [
             (Role::Worker, working.clone(), [one, other]),
@@ -89,19 +100,21 @@ impl<'a> Run<'a> {
             (Role::KeyedWorker, working, [other, one]),
             (
                 Role::Listener,
-                of_prefix(&name).broadcast(&format!("{name}-cast")),
+                manual(of_prefix(&name).broadcast(&format!("{name}-cast"))),
                 [one; 2],
             ),
-            (Role::Listener, of_prefix(&name), [other; 2]),
+            (Role::Listener, manual(of_prefix(&name)), [other; 2]),
             (Role::Listener, late.clone(), [one; 2]),
             (
                 Role::Listener,
                 late.broadcast(&format!("{name}-cast")),
                 [other; 2],
             ),
+            (Role::AutoWorker, automatic, [one, other]),
         ] {
             let proxy = Proxy::to(&targets).await;
             workers.push(Client::start(
+                workers.len(),
                 proxy,
                 role,
                 open,
@@ -123,12 +136,17 @@ impl<'a> Run<'a> {
                 brief,
                 compacted,
             },
+            ports: replicas
+                .iter()
+                .map(|it| port_of(&it.address, ':'))
+                .collect(),
             replicas: replicas.into_iter().map(Mutex::new).collect(),
             listeners: workers.split_off(4),
             workers,
             name,
             dead_letters,
             random: random.into(),
+            logged_notices: RefCell::default(),
             log: std::fs::File::create(log_file(seed)).unwrap(),
         }
     }
@@ -170,11 +188,17 @@ impl<'a> Run<'a> {
         let leftovers = self.leftovers().await;
         let stored = stored_commits(kafka, &self.name).await;
         let letters = letters(kafka, &self.dead_letters).await;
+        let mut journal = std::mem::take(&mut *self.journal.lock());
+        let mut logged = self.logged_notices.take();
+        logged.retain(|(session, _)| !journal.sessions_heard_out.contains(session));
+        journal
+            .notices
+            .extend(logged.into_iter().map(|(_, notice)| notice));
         Journal {
             leftovers,
             stored,
             letters,
-            ..std::mem::take(&mut self.journal.lock())
+            ..journal
         }
     }
 
@@ -227,6 +251,9 @@ impl<'a> Run<'a> {
     pub fn keep_log(&self, replica: &Process) {
         let log = replica.stderr();
         writeln!(&self.log, "{log}").unwrap();
+        self.logged_notices
+            .borrow_mut()
+            .extend(logged_notices(&log, &self.name));
         let panics = log.lines().filter(|it| it.contains("panicked"));
         self.journal.lock().crashes.extend(panics.map(String::from));
     }
@@ -251,7 +278,8 @@ impl<'a> Run<'a> {
             ),
             (
                 "groups with members",
-                usize::from(!kafka.is_vacant(&self.name).await),
+                usize::from(!kafka.is_vacant(&self.name).await)
+                    + usize::from(!kafka.is_vacant(&format!("{}-auto", self.name)).await),
             ),
             (
                 "broadcast groups",

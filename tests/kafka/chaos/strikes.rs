@@ -29,23 +29,27 @@ impl Run<'_> {
     }
 
     /// One that has partitions, once any has.
-    async fn victim(&self) -> &Client {
-        let is_busy = |it: &&Client| Some(it.desk()).is_some_and(|it| it.is_ready && it.owns > 1);
-        comes_true(async || self.workers.iter().any(|it| is_busy(&it))).await;
-        let first = self.pick(self.workers.len());
-        let mut round = self.workers[first..].iter().chain(&self.workers);
-        round.find(is_busy).unwrap_or(&self.workers[first])
+    pub async fn busy_worker(&self) -> usize {
+        let is_busy = |&index: &usize| {
+            let desk = self.workers[index].desk();
+            desk.is_ready && desk.owns > 1
+        };
+        let count = self.workers.len();
+        comes_true(async || (0..count).any(|index| is_busy(&index))).await;
+        let first = self.pick(count);
+        (first..count)
+            .chain(0..first)
+            .find(is_busy)
+            .unwrap_or(first)
     }
 
-    async fn leave(&self, exit: Exit) -> bool {
-        let victim = self.victim().await;
+    async fn leave(&self, victim: &Client, exit: Exit) -> bool {
         victim.desk().exit = Some(exit);
         let has_left = comes_true(async || victim.desk().exit.is_none()).await;
         has_left && comes_true(async || victim.desk().is_ready).await
     }
 
-    async fn sulk(&self, mood: Mood, meanwhile: impl Future<Output = ()>) -> bool {
-        let victim = self.victim().await;
+    async fn sulk(&self, victim: &Client, mood: Mood, meanwhile: impl Future<Output = ()>) -> bool {
         let before = victim.desk().misdeeds;
         victim.desk().mood = mood;
         meanwhile.await;
@@ -54,12 +58,14 @@ impl Run<'_> {
         desk.misdeeds > before
     }
 
-    pub async fn disturb(&self, fault: GentleFault) -> bool {
+    pub async fn disturb(&self, fault: GentleFault, victim: &Client) -> bool {
         let a_while = sleep(Duration::from_secs(1));
         match fault {
-            GentleFault::CloseAndRejoin => self.leave(Exit::Close).await,
-            GentleFault::NackStorm => self.sulk(Mood::Nacking, a_while).await,
-            GentleFault::ConfusingAcks => self.sulk(Mood::Confusing, a_while).await,
+            GentleFault::CloseAndRejoin => self.leave(victim, Exit::Close).await,
+            GentleFault::NackStorm => self.sulk(victim, Mood::Nacking, a_while).await,
+            GentleFault::ConfusingAcks => self.sulk(victim, Mood::Confusing, a_while).await,
+            GentleFault::SeekBack => self.sulk(victim, Mood::Seeking, a_while).await,
+            GentleFault::Resubscribe => self.sulk(victim, Mood::Narrowed, a_while).await,
             GentleFault::RollingRestart => {
                 for replica in 0..REPLICAS {
                     self.strike_replica(ReplicaFault::Terminated, replica).await;
@@ -73,11 +79,11 @@ impl Run<'_> {
     pub async fn force_handover(&self) -> bool {
         let replica = self.pick(REPLICAS);
         let listener = &self.listeners[replica + REPLICAS * self.pick(2)];
-        listener.desk().wants_pause = true;
+        listener.desk().pauses = Some(self.topics.steady.clone());
         sleep(Duration::from_millis(1500)).await;
         let returns = async || self.replicas[replica].lock().await.handovers().await.1;
         let before = returns().await;
-        listener.desk().wants_pause = false;
+        listener.desk().pauses = None;
         // A replica that restarts meanwhile counts from zero again.
         let has_returned = comes_true(async || returns().await > before);
         tokio::time::timeout(Duration::from_secs(5), has_returned)
@@ -85,11 +91,11 @@ impl Run<'_> {
             .is_ok()
     }
 
-    pub async fn strike_client(&self, fault: ClientFault) -> bool {
+    pub async fn strike_client(&self, fault: ClientFault, victim: &Client) -> bool {
         match fault {
-            ClientFault::Cancels => self.leave(Exit::Cancel).await,
-            ClientFault::HalfCloses => self.leave(Exit::HalfClose).await,
-            ClientFault::WithholdsAcks => self.sulk(Mood::Withholding, self.endure()).await,
+            ClientFault::Cancels => self.leave(victim, Exit::Cancel).await,
+            ClientFault::HalfCloses => self.leave(victim, Exit::HalfClose).await,
+            ClientFault::WithholdsAcks => self.sulk(victim, Mood::Withholding, self.endure()).await,
             ClientFault::StopsReading => {
                 let others_go_on = async {
                     self.endure().await;
@@ -99,10 +105,10 @@ impl Run<'_> {
                         self.journal.lock().stalls_of_others += usize::from(!flows);
                     }
                 };
-                self.sulk(Mood::Deaf, others_go_on).await
+                self.sulk(victim, Mood::Deaf, others_go_on).await
             }
             ClientFault::Vanishes => {
-                let proxy = &self.victim().await.proxy;
+                let proxy = &victim.proxy;
                 let before = proxy.hindered();
                 proxy.freeze();
                 sleep(Duration::from_millis(ACK_TIMEOUT_MS + 1000)).await;
@@ -174,17 +180,7 @@ impl Run<'_> {
         true
     }
 
-    pub async fn strike_client_link(&self, fault: LinkFault) -> bool {
-        let proxy = &self.victim().await.proxy;
-        self.strike_link(fault, std::slice::from_ref(proxy)).await
-    }
-
-    pub async fn strike_kafka_link(&self, fault: LinkFault) -> bool {
-        self.strike_link(fault, &self.rig.links[self.pick(REPLICAS)])
-            .await
-    }
-
-    async fn strike_link(&self, fault: LinkFault, proxies: &[Proxy]) -> bool {
+    pub async fn strike_link(&self, fault: LinkFault, proxies: &[Proxy]) -> bool {
         let hindered = || proxies.iter().map(Proxy::hindered).sum::<usize>();
         let before = hindered();
         let weather = Weather {

@@ -10,7 +10,7 @@ use std::{
 use serde_json::{Value, json};
 
 use super::journal::{Content, Kind, Log, SharedJournal, Written, now};
-use crate::support::{Kafka, base64};
+use crate::support::{CODECS, Kafka, base64};
 
 const RECORDS_PER_SECOND: u128 = 2000;
 
@@ -45,6 +45,27 @@ impl<'a> Traffic<'a> {
         self.journal.lock().topics.remove(&*id);
         self.journal.lock().deleted.insert(id.to_string(), now());
         self.kafka.delete(topic).await;
+    }
+
+    /// Notes that the topic's records below `end` may be gone before the group has read them.
+    pub fn doom(&self, topic: &str, end: i64, kind: Kind) {
+        let journal = &mut *self.journal.lock();
+        for log in self.logs().iter().filter(|log| &*log.topic == topic) {
+            let spells = journal.group_spells().filter(|spell| spell.log == *log);
+            let committed = spells
+                .flat_map(|spell| &spell.committed)
+                .map(|it| it.0)
+                .max();
+            let records = journal.written.get_mut(log).into_iter().flatten();
+            for (&offset, record) in records.filter(|it| it.1.kind.stays_readable() && *it.0 < end)
+            {
+                record.kind = if Some(offset) < committed {
+                    Kind::Consumed
+                } else {
+                    kind
+                };
+            }
+        }
     }
 
     pub async fn add_partition(&self, topic: &str) {
@@ -87,8 +108,13 @@ impl<'a> Traffic<'a> {
                 let key = (random.u8(..10) > 0).then(|| format!("key{}", random.u32(..300)));
                 (random.i32(0..partitions), kind, key)
             };
-            self.write(topic, (0..due).map(record).collect(), json!({}))
-                .await;
+            let codec = CODECS[self.random.borrow_mut().usize(..CODECS.len())];
+            self.write(
+                topic,
+                (0..due).map(record).collect(),
+                json!({"compression.type": codec}),
+            )
+            .await;
         }
     }
 
@@ -118,7 +144,7 @@ impl<'a> Traffic<'a> {
             .write(topic, records.iter().zip(&contents).map(as_json), settings)
             .await;
         let (mut journal, topic) = (self.journal.lock(), Arc::<str>::from(topic));
-        for ((&(partition, offset), &(_, kind, _)), content) in
+        for ((&(partition, offset), (_, kind, key)), content) in
             places.iter().zip(&records).zip(contents)
         {
             let log = Log {
@@ -127,7 +153,8 @@ impl<'a> Traffic<'a> {
                 partition,
             };
             let written = Written {
-                kind,
+                kind: *kind,
+                key: key.clone(),
                 digest: content.digest(),
                 at,
             };

@@ -3,6 +3,7 @@
 mod cli;
 mod deletion;
 mod inspection;
+mod live_sessions;
 mod offsets_log;
 mod outages;
 mod reset;

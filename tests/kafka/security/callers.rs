@@ -9,8 +9,8 @@ use tonic_prost::ProstCodec;
 
 use super::{
     guarded::{EVERYTHING, Guarded, grant},
-    issuer::{SigningKey, claims, part},
-    pki::Holder,
+    issuer::{AUDIENCE, ISSUER, SigningKey, claims, part},
+    pki::{Folder, Holder},
 };
 use crate::support::{v1::position::At, *};
 
@@ -175,6 +175,30 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
         .check(HealthCheckRequest::default())
         .await
         .unwrap();
+}
+
+#[tokio::test]
+async fn only_a_scope_is_split_into_roles() {
+    let (kafka, files, key) = (Kafka::shared().await, Folder::new(), SigningKey::new());
+    let policy = format!("version = 1\n{}", grant("role:admin", "describe", "x"));
+    for (claim, is_admin) in [("role", false), ("scope", true), ("scp", true)] {
+        let flags = [
+            ["--jwks", &files.write("jwks.json", key.jwks())],
+            ["--jwt-issuer", ISSUER],
+            ["--jwt-audience", AUDIENCE],
+            ["--jwt-roles-claim", claim],
+            ["--access-policy", &files.write("policy.toml", &policy)],
+        ];
+        let server = Server::with(
+            kafka,
+            &[flags.as_flattened(), &["--behind-tls-proxy"]].concat(),
+        )
+        .await;
+        let mut claims = claims("someone", 600);
+        claims[claim] = "wiki admin".into();
+        let listed = lists(&server.channel(), Some(&key.sign(&claims))).await;
+        assert_eq!(listed.is_ok(), is_admin, "{claim}");
+    }
 }
 
 #[tokio::test]

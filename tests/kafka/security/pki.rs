@@ -19,6 +19,8 @@ use tempfile::TempDir;
 
 pub const STORE_PASSWORD: &str = "store-s3cret";
 
+const TWO_DAYS: i64 = 2 * 86_400;
+
 pub struct Folder(TempDir);
 
 impl Folder {
@@ -72,15 +74,19 @@ pub struct Holder {
 
 impl Holder {
     pub fn authority() -> Self {
-        Self::make(&crate::support::unique("authority"), None)
+        Self::make(&crate::support::unique("authority"), None, TWO_DAYS)
     }
 
     /// It is good for 127.0.0.1 too.
     pub fn issue(&self, name: &str) -> Self {
-        Self::make(name, Some(self))
+        self.issue_for(name, TWO_DAYS)
     }
 
-    fn make(name: &str, issuer: Option<&Self>) -> Self {
+    pub fn issue_for(&self, name: &str, seconds: i64) -> Self {
+        Self::make(name, Some(self), seconds)
+    }
+
+    fn make(name: &str, issuer: Option<&Self>, seconds: i64) -> Self {
         let curve = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1).unwrap();
         let key = PKey::from_ec_key(EcKey::generate(&curve).unwrap()).unwrap();
         let mut subject = X509Name::builder().unwrap();
@@ -101,7 +107,9 @@ impl Holder {
             .set_not_before(&Asn1Time::from_unix(1_700_000_000).unwrap())
             .unwrap();
         draft
-            .set_not_after(&Asn1Time::days_from_now(2).unwrap())
+            .set_not_after(
+                &Asn1Time::from_unix(jiff::Timestamp::now().as_second() + seconds).unwrap(),
+            )
             .unwrap();
         let extension = match issuer {
             None => BasicConstraints::new().critical().ca().build(),

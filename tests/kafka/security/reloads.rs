@@ -1,5 +1,7 @@
 //! Files that change under a running server, and credentials that run out.
 
+use std::time::Duration;
+
 use tonic::Code;
 
 use super::{
@@ -157,4 +159,76 @@ async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
     assert!(is_from(&newer).await && !is_from(&it.authority).await);
     kafka.fill(&topic, [0], 1).await;
     session.receives(1).await;
+}
+
+#[tokio::test]
+async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing() {
+    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    kafka.create(&topic, 2).await;
+    let it = Guarded::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let identity = it.files.path("me.pem");
+    let renew = || {
+        let next = it
+            .files
+            .write("next.pem", it.authority.issue_for("me", 12).bundle());
+        std::fs::rename(next, &identity).unwrap();
+    };
+    renew();
+    let flags = format!(
+        "-ca {} -identity {identity} -work 1ms",
+        it.files.path("ca.pem")
+    );
+    let mut worker = GoWorker::start(&it.server.address, &topic, &flags).await;
+    let (mut seconds, mut written) = (tokio::time::interval(Duration::from_secs(1)), 0);
+    for second in 0..60 {
+        seconds.tick().await;
+        if second % 10 == 0 {
+            renew();
+        }
+        kafka.write_orders(&topic, written..written + 250).await;
+        written += 250;
+    }
+    worker.works(written).await;
+    assert!(worker.stop().await.into_iter().eq(0..written));
+    assert!(worker.logged("has expired") >= 4);
+}
+
+#[tokio::test]
+async fn a_client_gets_in_again_with_a_certificate_from_the_new_authority() {
+    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    kafka.create(&topic, 1).await;
+    let it = Guarded::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let trusted = it.files.write("trusted.pem", it.authority.pem());
+    let identity = it.files.write("me.pem", it.authority.issue("me").bundle());
+    let flags = format!("-ca {trusted} -identity {identity}");
+    let mut worker = GoWorker::start(&it.server.address, &topic, &flags).await;
+    worker.0.prints("opened").await;
+
+    let next = Holder::authority();
+    it.files.write("me.pem", next.issue("me").bundle());
+    it.rewrite("ca.pem", &next.pem()).await;
+    eventually("it opens again", async || worker.logged("opened") == 2).await;
+    kafka.write_orders(&topic, 0..5).await;
+    worker.works(5).await;
+    assert!(worker.stop().await.into_iter().eq(0..5));
+}
+
+#[tokio::test]
+async fn a_deletion_stops_when_its_callers_rights_are_withdrawn() {
+    let (kafka, open_server, topic) = stage(1).await;
+    let session = open_server.open(of_topic(&topic).in_group(&topic)).await;
+    let it = Guarded::start(kafka, &grant("cert:me", "administer", &topic)).await;
+    let request = v1::DeleteGroupsRequest {
+        wait: millis(80_000),
+        ..deleting(ids(&[&topic]))
+    };
+    let mut groups = v1::group_service_client::GroupServiceClient::new(it.named("me"));
+    let (deleted, ()) = tokio::join!(groups.delete_groups(request), async {
+        it.server.process.prints("destructive call").await;
+        it.regrant(&grant("cert:me", "describe", &topic)).await;
+        session.close().await;
+    });
+    let result = deleted.unwrap().into_inner().results.remove(0);
+    assert_eq!(result.problem.unwrap().reason, "ACCESS_DENIED");
+    assert_eq!(kafka.offsets(&topic).await, [0]);
 }

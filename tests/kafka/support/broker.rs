@@ -233,6 +233,10 @@ impl Node {
             .await;
     }
 
+    pub fn signal(&self, signal: &str) {
+        self.process.as_ref().unwrap().signal(signal);
+    }
+
     pub async fn stop(&mut self, signal: &str) {
         let mut process = self.process.take().unwrap();
         process.signal(signal);

@@ -1,14 +1,17 @@
 //! A real broker, Kafka's Java clients as witnesses, the server's binary, and a client of it.
 
 mod broker;
+mod go_worker;
 mod groups;
 mod history;
 mod lag;
+mod nginx;
 mod opens;
 mod process;
 mod proxy;
 mod server;
 mod session;
+mod traffic;
 mod witness;
 
 use std::{
@@ -17,15 +20,18 @@ use std::{
 };
 
 pub use broker::{AUTHORIZER, Kafka, Node, bash};
+pub use go_worker::GoWorker;
 pub use groups::*;
 pub use history::{History, Place};
 pub use lag::*;
+pub use nginx::Nginx;
 pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
 pub use proxy::{Proxy, Weather};
 pub use server::{Server, topicwire};
 pub use session::{Answer, Session, bearing, reason, request};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
+pub use traffic::{CODECS, order};
 pub use witness::{base64, origin, unbase64};
 
 /// Only a failing test ever waits this long.

@@ -20,8 +20,8 @@ pub fn repository() -> &'static Path {
 
 /// A program that is on the path, or that `scripts/tools.sh` has fetched.
 pub fn tool(name: &str) -> Command {
-    let fetched =
-        ["tools/bin", "prometheus/usr/bin"].map(|it| repository().join(".local").join(it));
+    let fetched = ["tools/bin", "prometheus/usr/bin", "nginx/usr/sbin"]
+        .map(|it| repository().join(".local").join(it));
     let path = std::env::var_os("PATH").unwrap();
     let mut command = Command::new(name);
     command.env(
@@ -84,6 +84,10 @@ impl Process {
 
     pub fn stdout(&self) -> Vec<String> {
         self.stdout.lock().unwrap().clone()
+    }
+
+    pub fn line_count(&self) -> usize {
+        self.stdout.lock().unwrap().len()
     }
 
     pub fn stderr(&self) -> String {

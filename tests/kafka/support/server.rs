@@ -16,8 +16,10 @@ use super::{
     },
 };
 
+/// `TOPICWIRE_BINARY` names another build, to see a test fail on it.
 pub fn topicwire() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_topicwire"));
+    let binary = std::env::var("TOPICWIRE_BINARY");
+    let mut command = Command::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_topicwire")));
     command.env_clear();
     command
 }

@@ -238,6 +238,12 @@ impl Session {
             .ok();
     }
 
+    /// Waits until gRPC has taken every command that was sent.
+    pub async fn flushed(&self) {
+        let requests = self.requests.as_ref().unwrap();
+        requests.reserve_many(requests.max_capacity()).await.ok();
+    }
+
     /// Waits for the Reply. An error is its reason.
     pub async fn ask(&self, command: Command) -> Result<(), String> {
         let id = unique(if matches!(command, Command::Seek(_)) {

@@ -140,9 +140,21 @@ impl Kafka {
 
     /// Commits for partition 0 in a transaction, and leaves it open.
     pub async fn begin_commit(&self, group: &str, topic: &str, offset: i64) -> String {
+        self.begin_commit_of(group, (topic, 0), offset).await
+    }
+
+    pub async fn begin_commit_of(
+        &self,
+        group: &str,
+        (topic, partition): (&str, i32),
+        offset: i64,
+    ) -> String {
         let transaction = unique("transaction");
-        let settings = json!({"transactional.id": transaction});
-        self.ask(json!({"op": "write", "topic": topic, "group": group, "offset": offset, "settings": settings})).await;
+        self.ask(json!({
+            "op": "write", "topic": topic, "partition": partition, "group": group, "offset": offset,
+            "settings": {"transactional.id": transaction},
+        }))
+        .await;
         transaction
     }
 

@@ -19,7 +19,13 @@ const STEPS: usize = 250;
 
 fn rules(dice: &mut fastrand::Rng) -> Rules {
     Rules {
-        role: [Role::Member, Role::Member, Role::Outsider, Role::Groupless][dice.usize(..4)],
+        role: [
+            Role::Member,
+            Role::Member,
+            Role::Outsider,
+            Role::Broadcast,
+            Role::Groupless,
+        ][dice.usize(..5)],
         window: Window {
             max_records: dice.usize(1..20),
             max_bytes: dice.usize(100..4000),

@@ -17,8 +17,8 @@ use crate::{
         Event, Notice,
         feed::tell,
         machine::{
-            Action, Commit, CommitFailure, DeadLetter, Machine, Placement, Role, Rules, Tenure,
-            Wanted,
+            Action, Commit, CommitFailure, DeadLetter, DeadLetterOutcome, Machine, Placement, Role,
+            Rules, Tenure, Wanted,
         },
     },
 };
@@ -299,7 +299,10 @@ impl World {
                     .insert(letter.record.cursor.offset);
                 self.model.buried(index, is_in_time);
             }
-            outcomes.push(is_stored.then_some(()).ok_or_else(|| "refused".to_owned()));
+            outcomes.push(match is_stored {
+                true => DeadLetterOutcome::Stored,
+                false => DeadLetterOutcome::Failed("refused".to_owned()),
+            });
         }
         self.machine.buried(now, outcomes);
     }

@@ -11,23 +11,40 @@ use rdkafka::{
 };
 use tokio::sync::oneshot;
 
-use super::{Error, Fault};
-use crate::sync::lock;
+use crate::{
+    kafka::{Error, Fault, ffi::may_be_stored},
+    sync::lock,
+};
 
 #[derive(Debug)]
 pub enum Produced {
     /// An idempotent retry of a record that was stored already learns no offset.
-    Written {
-        partition: i32,
-        offset: Option<i64>,
-    },
+    Written { partition: i32, offset: Option<i64> },
     Failed {
         error: Error,
         maybe_written: bool,
+        /// Set if the record got as far as having one.
+        partition: Option<i32>,
     },
 }
 
 impl Produced {
+    /// For a record that was never sent.
+    pub(super) fn refused(error: Error) -> Self {
+        Self::Failed {
+            error,
+            maybe_written: false,
+            partition: None,
+        }
+    }
+
+    pub(super) fn partition(&self) -> Option<i32> {
+        match self {
+            Self::Written { partition, .. } => Some(*partition),
+            Self::Failed { partition, .. } => *partition,
+        }
+    }
+
     pub fn error(&self) -> Option<&Error> {
         match self {
             Self::Written { .. } => None,
@@ -58,6 +75,7 @@ impl Reports {
         let unsettled = || Produced::Failed {
             error: Fault::Passing.because(""),
             maybe_written: true,
+            partition: None,
         };
         let call = Call {
             outcomes: std::iter::repeat_with(unsettled).take(count).collect(),
@@ -108,7 +126,8 @@ impl ProducerContext for Reports {
             },
             Err((error, message)) => Produced::Failed {
                 error: error.clone().into(),
-                maybe_written: super::ffi::may_be_stored(message),
+                maybe_written: may_be_stored(message),
+                partition: Some(message.partition()).filter(|&index| index >= 0),
             },
         };
         self.settle(ticket, produced);

@@ -1,0 +1,139 @@
+//! Signs that a group without members is in use: a live session, or an open transaction.
+//!
+//! Kafka itself refuses to change a group only while it has members.
+
+use std::{sync::Arc, time::Duration};
+
+use itertools::Itertools;
+use jiff::Timestamp;
+use tokio::{
+    sync::{Mutex, OnceCell},
+    time::Instant,
+};
+
+use super::{CommitMetadata, Groups, log, patience::topics};
+use crate::{
+    kafka::{Admin, Fault},
+    model::{
+        Isolation, OFFSETS_TOPIC, Partition, Position, Problem, Reason, StoredOffset,
+        offsets_partition,
+    },
+    topics::Catalog,
+};
+
+/// Three of a session's periodic commits.
+const SESSION_TIMEOUT_MS: i64 = 30_000;
+const PARTITIONS_PER_FETCH: usize = 1000;
+/// One look at the offsets log serves all the groups that are checked in this time.
+const LOG_CHECK_LIFETIME: Duration = Duration::from_millis(250);
+const LOG_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Whether a session that has not joined the group is committing this offset.
+pub(super) fn has_live_session(offset: &StoredOffset) -> bool {
+    let now = Timestamp::now().as_millisecond();
+    let alive_ms = CommitMetadata::read(&offset.metadata).alive_ms;
+    alive_ms.is_some_and(|then| now.saturating_sub(then) < SESSION_TIMEOUT_MS)
+}
+
+pub(super) fn refuse_live_session<'a>(
+    group: &str,
+    offsets: impl IntoIterator<Item = (&'a Partition, &'a StoredOffset)>,
+) -> Result<(), Problem> {
+    match offsets
+        .into_iter()
+        .find(|(_, offset)| has_live_session(offset))
+    {
+        None => Ok(()),
+        Some((partition, _)) => Err(Reason::GroupHasMembers.because(format!(
+            "a session commits {partition} for group {group:?} without joining it; close it \
+             first, or if its instance died, wait {} seconds",
+            SESSION_TIMEOUT_MS / 1000
+        ))),
+    }
+}
+
+/// Finds commits in open transactions, for many groups.
+///
+/// An OffsetFetch for all of a group's partitions leaves out those that have no offset yet, even
+/// if a transaction is committing one. Only a request that names the partition shows that.
+pub(super) struct TransactionCheck<'a> {
+    groups: &'a Groups,
+    catalog: OnceCell<Arc<Catalog>>,
+    /// For each partition of the offsets log, whether it is known to have no open transaction.
+    log: Mutex<Option<(Instant, Vec<bool>)>>,
+}
+
+impl<'a> TransactionCheck<'a> {
+    pub fn new(groups: &'a Groups) -> Self {
+        Self {
+            groups,
+            catalog: OnceCell::new(),
+            log: Mutex::default(),
+        }
+    }
+
+    pub async fn has_open_commit(
+        &self,
+        admin: &Admin,
+        group: &str,
+        deadline: Instant,
+    ) -> Result<bool, Problem> {
+        if self.is_log_stable(group).await {
+            return Ok(false);
+        }
+        let catalog = self
+            .catalog
+            .get_or_try_init(|| topics(&self.groups.watcher, deadline));
+        let partitions = catalog.await?.topics().flat_map(|topic| topic.partitions());
+        has_open_commit(admin, group, &partitions.collect_vec(), deadline).await
+    }
+
+    /// The usual case, which spares a request that names every partition of the cluster.
+    async fn is_log_stable(&self, group: &str) -> bool {
+        let mut log = self.log.lock().await;
+        log.take_if(|(checked, _)| checked.elapsed() > LOG_CHECK_LIFETIME);
+        let (_, stable) = match &mut *log {
+            Some(checked) => checked,
+            none => {
+                let stable = self.stable_log_partitions().await.unwrap_or_default();
+                none.insert((Instant::now(), stable))
+            }
+        };
+        !stable.is_empty() && stable[offsets_partition(group, stable.len() as i32) as usize]
+    }
+
+    async fn stable_log_partitions(&self) -> Option<Vec<bool>> {
+        let (admin, deadline) = (&self.groups.admin, Instant::now() + LOG_CHECK_TIMEOUT);
+        let count = log::leaders(admin, deadline).await.ok()?.len() as i32;
+        let partitions = (0..count).map(|index| Partition::new(OFFSETS_TOPIC, index));
+        let partitions = partitions.collect_vec();
+        let ends = |isolation| admin.offsets(&partitions, Position::Latest, isolation, deadline);
+        let high_watermarks = ends(Isolation::ReadUncommitted).await.ok()?;
+        let last_stable = ends(Isolation::ReadCommitted).await.ok()?;
+        let is_stable = |partition| {
+            Some((*last_stable.get(partition)?)? >= (*high_watermarks.get(partition)?)?)
+        };
+        Some(
+            partitions
+                .iter()
+                .map(|partition| is_stable(partition) == Some(true))
+                .collect(),
+        )
+    }
+}
+
+/// Whether the group has a commit for one of `partitions` in an open transaction.
+pub(super) async fn has_open_commit(
+    admin: &Admin,
+    group: &str,
+    partitions: &[Partition],
+    deadline: Instant,
+) -> Result<bool, Problem> {
+    for chunk in partitions.chunks(PARTITIONS_PER_FETCH) {
+        match admin.committed(group, Some(chunk.into()), deadline).await {
+            Err(error) if error.fault == Fault::OpenTransaction => return Ok(true),
+            offsets => drop(offsets?),
+        }
+    }
+    Ok(false)
+}

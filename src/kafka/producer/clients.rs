@@ -1,0 +1,155 @@
+//! The librdkafka producers that all calls share: one for each way of batching.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use rdkafka::{client::Client, producer::Producer as _};
+use tokio::{sync::oneshot, task::spawn_blocking};
+
+use super::{Produced, reports::Reports};
+use crate::{
+    background,
+    kafka::{
+        Account, Error, Fault, Settings,
+        ffi::{Destination, Enrolled},
+        settings::{Batching, without_value},
+    },
+    model::{NewRecord, Topic, TopicId, TopicName},
+    sync::lock,
+};
+
+/// Bounds what librdkafka remembers where topics come and go.
+const TOPICS_PER_HANDLE: usize = 10_000;
+/// Each refused batch costs a producer epoch. Those have 15 bits, and a broker fences a producer
+/// whose epoch wraps.
+const FAILURES_PER_HANDLE: usize = 10_000;
+
+/// A handle that is destroyed off the runtime's workers, whoever lets go of it last.
+struct Handle {
+    producer: Option<Enrolled<Reports>>,
+    failures: AtomicUsize,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let producer = self.producer.take();
+        drop(background::run_detached(move || drop(producer)));
+    }
+}
+
+struct Current {
+    handle: Arc<Handle>,
+    account: Arc<Account>,
+    /// Each topic as it was when this handle first wrote to it.
+    seen: HashMap<TopicName, (Option<TopicId>, i32)>,
+}
+
+#[derive(Clone)]
+pub struct Clients {
+    settings: Settings,
+    current: Arc<Mutex<HashMap<Batching, Current>>>,
+}
+
+impl Clients {
+    /// Each connects with its first record.
+    pub fn new(settings: Settings) -> Self {
+        let current = Arc::default();
+        Self { settings, current }
+    }
+
+    /// Sends the records at `indexes`, and gives one outcome for each, in order.
+    pub async fn send(
+        &self,
+        batching: Batching,
+        topic: &Topic,
+        records: &Arc<[NewRecord]>,
+        indexes: &[usize],
+    ) -> Result<Vec<Produced>, Error> {
+        if indexes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (reply, answer) = oneshot::channel();
+        let (clients, topic) = (self.clone(), topic.clone());
+        let (records, indexes) = (records.clone(), indexes.to_vec());
+        let queued = spawn_blocking(move || {
+            let handle = clients.handle_for(batching, &topic)?;
+            if let Some(producer) = &handle.producer {
+                let chosen = indexes.iter().map(|&index| &records[index]);
+                enqueue(producer.client(), &topic, chosen, reply)?;
+            }
+            Ok::<_, Error>(handle)
+        });
+        let interrupted = || Fault::Passing.because("the producer was interrupted");
+        let handle = queued.await.map_err(|_| interrupted())??;
+        let outcomes = answer.await.map_err(|_| interrupted())?;
+        let failures = outcomes.iter().filter_map(Produced::error).count();
+        handle.failures.fetch_add(failures, Relaxed);
+        Ok(outcomes)
+    }
+
+    /// librdkafka would go on for minutes with a topic's old partitions and leader epochs, so a
+    /// change takes a new handle. Calls under way finish on the old one.
+    fn handle_for(&self, batching: Batching, topic: &Topic) -> Result<Arc<Handle>, Error> {
+        let shape = (topic.id, topic.partition_count);
+        let mut all = lock(&self.current);
+        let sound = all.remove(&batching).filter(|current| {
+            let broken = |p: &Enrolled<_>| p.client().fatal_error().is_some();
+            current
+                .seen
+                .get(&topic.name)
+                .is_none_or(|&seen| seen == shape)
+                && !current.account.is_replaced()
+                && current.seen.len() < TOPICS_PER_HANDLE
+                && current.handle.failures.load(Relaxed) < FAILURES_PER_HANDLE
+                && !current.handle.producer.iter().any(broken)
+        });
+        let mut current = sound.map_or_else(|| connect(&self.settings, batching), Ok)?;
+        current.seen.insert(topic.name.clone(), shape);
+        let handle = current.handle.clone();
+        all.insert(batching, current);
+        Ok(handle)
+    }
+}
+
+fn connect(settings: &Settings, batching: Batching) -> Result<Current, Error> {
+    settings.check_writable()?;
+    let account = settings.account();
+    let producer = account
+        .producer(batching)
+        .create_with_context(Reports::default());
+    let producer = Enrolled::new(producer.map_err(without_value)?, account.bearers()?);
+    Ok(Current {
+        handle: Arc::new(Handle {
+            producer: Some(producer),
+            failures: 0.into(),
+        }),
+        account,
+        seen: HashMap::new(),
+    })
+}
+
+fn enqueue<'a>(
+    producer: &Client<Reports>,
+    topic: &Topic,
+    records: impl ExactSizeIterator<Item = &'a NewRecord>,
+    reply: oneshot::Sender<Vec<Produced>>,
+) -> Result<(), Error> {
+    let (destination, reports) = (Destination::new(producer, &topic.name)?, producer.context());
+    // Once the queue is full the rest fail too, or a later record could pass an earlier one.
+    let mut full: Option<Error> = None;
+    for (ticket, record) in (reports.expect(records.len(), reply)..).zip(records) {
+        let sent = (full.clone()).map_or_else(|| destination.send(record, ticket), Err);
+        if let Err(error) = sent {
+            if error.fault == Fault::QueueFull {
+                full = Some(error.clone());
+            }
+            reports.settle(ticket, Produced::refused(error));
+        }
+    }
+    Ok(())
+}

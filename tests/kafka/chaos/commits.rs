@@ -1,0 +1,146 @@
+//! Checks of the group's commits, against Kafka's offsets log. Each returns its breaches.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use super::{
+    causes::{cut, server_faults, settled_prefix, stream_faults},
+    journal::{Ending, Journal, Kind, Millis, Role, Spell, Stored, name},
+};
+
+/// From an instance's OffsetFetch to its client's reading of Assigned, without a fault.
+const ASSIGNMENT_DELAY_MS: Millis = 1000;
+/// How long a session goes on trying to commit a Seek.
+const SEEK_COMMIT_MS: Millis = 30_000;
+
+pub fn early_commits(journal: &Journal) -> Vec<String> {
+    let (deliveries, mut breaches) = (journal.deliveries(), Vec::new());
+    for (log, records) in &journal.written {
+        let settled_at = |offset: i64| {
+            let deliveries = deliveries.get(&(log, offset)).into_iter().flatten();
+            let letter = journal.letter(log, offset).map(|it| it.times[0]);
+            let times = deliveries.filter_map(|(_, it)| it.acked).chain(letter);
+            times.min().unwrap_or(Millis::MAX)
+        };
+        // For each offset, the last to be settled of the records up to it.
+        let readable = records
+            .iter()
+            .filter(|(_, it)| it.kind.is_owed_to_the_group());
+        let slowest = readable.scan((Millis::MIN, 0), |slowest, (&offset, _)| {
+            *slowest = (*slowest).max((settled_at(offset), offset));
+            Some((offset, *slowest))
+        });
+        let slowest = BTreeMap::from_iter(slowest);
+        for commit in journal.commits_of(log) {
+            if let Some((_, &(at, offset))) = slowest.range(..commit.offset).next_back()
+                && at > commit.at
+            {
+                breaches.push(format!("{commit:?} passed {}", name(log, offset)));
+            }
+        }
+    }
+    breaches
+}
+
+/// Committed events, and the Replies to Commit commands.
+pub fn false_commits(journal: &Journal) -> Vec<String> {
+    let mut breaches = Vec::new();
+    for spell in journal.group_spells() {
+        let log = &spell.log;
+        for &(offset, heard) in &spell.committed {
+            if !(journal.commits_of(log)).any(|it| it.offset == offset && it.at <= heard) {
+                breaches.push(format!("{} was not stored", name(log, offset)));
+            }
+        }
+        for &(sent, answered) in &spell.commit_commands {
+            let is_before = |acked: Option<Millis>| acked.is_some_and(|at| at < sent);
+            let due = settled_prefix(journal, spell, |it| is_before(it.acked), Millis::MIN);
+            let is_stored =
+                |it: &Stored| it.offset >= due && (spell.began..=answered).contains(&it.at);
+            if due > spell.start && !journal.commits_of(log).any(is_stored) {
+                breaches.push(format!("a Commit succeeded without {}", name(log, due)));
+            }
+        }
+    }
+    breaches
+}
+
+/// Only a Seek may take the group's offset back, and only to its own target.
+pub fn descending_commits(journal: &Journal) -> Vec<String> {
+    let mut breaches = Vec::new();
+    for log in journal.written.keys() {
+        for (before, after) in journal.commits_of(log).tuple_windows() {
+            let is_sought = journal.seeks.iter().any(|seek| {
+                let is_in_time = (seek.sent..=seek.ended + SEEK_COMMIT_MS).contains(&after.at);
+                seek.log == *log && seek.offset == after.offset && is_in_time
+            });
+            if after.offset < before.offset && !is_sought {
+                breaches.push(format!("{after:?} followed {before:?}"));
+            }
+        }
+    }
+    breaches
+}
+
+/// A new owner begins at the last commit, or where retention has moved the log's start.
+pub fn wrong_starts(journal: &Journal) -> Vec<String> {
+    let is_wrong = |spell: &&Spell| {
+        let at = (spell.began, spell.began);
+        let faults = stream_faults(journal, spell, at).chain(server_faults(journal, spell, at));
+        let asked = faults.map(|it| it.from).fold(spell.began, Millis::min) - ASSIGNMENT_DELAY_MS;
+        let commits = Vec::from_iter(journal.commits_of(&spell.log));
+        let before = commits
+            .iter()
+            .rfind(|it| it.at < asked)
+            .map_or(0, |it| it.offset);
+        let meanwhile = commits
+            .iter()
+            .filter(|it| (asked..=spell.began).contains(&it.at));
+        let is_reached_from = |commit: i64| {
+            let records = journal.written.get(&spell.log).into_iter();
+            let mut passed = records.flat_map(|all| all.range(commit..spell.start.max(commit)));
+            commit <= spell.start
+                && passed.all(|(_, it)| matches!(it.kind, Kind::Expired | Kind::Consumed))
+        };
+        !meanwhile
+            .map(|it| it.offset)
+            .chain([before])
+            .any(is_reached_from)
+    };
+    let assigned = journal
+        .group_spells()
+        .filter(|spell| !spell.began_with_seek);
+    let describe = |spell: &Spell| {
+        let start = name(&spell.log, spell.start);
+        format!(
+            "client {} began at {start} at {}",
+            spell.client, spell.began
+        )
+    };
+    assigned.filter(is_wrong).map(describe).collect()
+}
+
+/// With auto acks, a clean end commits exactly what was sent.
+pub fn wrong_auto_handovers(journal: &Journal) -> Vec<String> {
+    let spells = journal
+        .spells
+        .iter()
+        .filter(|spell| spell.role == Role::AutoWorker);
+    let mut breaches = Vec::new();
+    for (log, spells) in spells.into_group_map_by(|spell| &spell.log) {
+        for (before, after) in spells.into_iter().tuple_windows() {
+            let next = before
+                .deliveries
+                .last()
+                .map_or(before.start, |it| it.offset + 1);
+            let records = journal.written.get(log).into_iter();
+            let mut passed = records.flat_map(|all| all.range(next..after.start.max(next)));
+            let is_exact = after.start >= next && !passed.any(|(_, it)| it.kind.stays_readable());
+            if before.end.0 == Ending::Clean && cut(journal, before) == Ok(None) && !is_exact {
+                breaches.push(format!("{} followed {next}", name(log, after.start)));
+            }
+        }
+    }
+    breaches
+}

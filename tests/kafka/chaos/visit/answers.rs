@@ -1,0 +1,71 @@
+//! How a client answers its records.
+
+use super::{Asked, Visit};
+use crate::{
+    chaos::{
+        client::Mood,
+        journal::{Kind, now},
+    },
+    support::{Command, millis, v1},
+};
+
+impl Visit<'_> {
+    /// Most of its jobs, in any order, as a pool of workers finishes them.
+    pub(super) fn answer(&mut self, mood: Mood) {
+        self.random.shuffle(&mut self.jobs);
+        let mut done = self.jobs.split_off(self.jobs.len() / 3);
+        self.jobs
+            .extend(done.extract_if(.., |job| Some(job.spell) == self.seeking));
+        let (mut acked, mut nacks, mut journal) = (Vec::new(), Vec::new(), self.journal.lock());
+        for job in done {
+            let fails = match job.kind {
+                _ if !self.role.is_worker() => false,
+                Kind::Poison => true,
+                _ if mood == Mood::Nacking => job.retries < 2,
+                kind => kind == Kind::Flaky && job.retries == 0,
+            };
+            let delivery = &mut journal.spells[job.spell].deliveries[job.delivery];
+            (delivery.acked, delivery.is_nacked) = ((!fails).then(now), fails);
+            match fails {
+                true => nacks.push(job.id),
+                false => acked.push(job),
+            }
+        }
+        drop(journal);
+        let mut ids = Vec::from_iter(acked.iter().map(|job| job.id));
+        self.stale.drain(..self.stale.len().saturating_sub(200));
+        self.stale.extend(ids.iter().chain(&nacks));
+        let delay = millis(0).filter(|_| mood == Mood::Nacking);
+        let nack = |ids| {
+            Command::Nack(v1::Nack {
+                ids,
+                delay,
+                ..Default::default()
+            })
+        };
+        // The nacks go first, so `through` passes over them.
+        self.send(nack(nacks), "");
+        let answered_up_to = self.jobs.iter().map(|job| job.id - 1).min();
+        let through = match self.random.bool() {
+            true => answered_up_to.unwrap_or(self.last_id),
+            false => 0,
+        };
+        ids.retain(|&id| id > through);
+        self.ask(Command::Ack(v1::Ack { ids, through }), Asked::Ack(acked));
+        if self.role.is_worker() && self.random.u8(..50) == 0 {
+            let (spells, sent) = (self.spells.values().copied().collect(), now());
+            self.ask(
+                Command::Commit(v1::Commit {}),
+                Asked::Commit { spells, sent },
+            );
+        }
+        if mood == Mood::Confusing {
+            let ack = |ids| Command::Ack(v1::Ack { ids, through: 0 });
+            self.send(ack(self.stale.clone()), "");
+            self.send(nack(self.stale.clone()), "");
+            // One invented id voids the whole Ack, so the jobs beside it stay unanswered.
+            let unanswered = self.jobs.iter().map(|it| it.id);
+            self.send(ack(unanswered.chain([u64::MAX]).collect()), "");
+        }
+    }
+}

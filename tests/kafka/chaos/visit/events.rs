@@ -1,0 +1,207 @@
+//! Writes a session's events into the journal.
+
+use super::{Asked, Job, Visit};
+use crate::{
+    chaos::{
+        journal::{Content, Delivery, Ending, Journal, Kind, Log, Notice, Spell, now},
+        run::port_of,
+    },
+    support::{
+        Event,
+        v1::{
+            self,
+            consumed_record::{Key, Value},
+        },
+    },
+};
+
+impl Visit<'_> {
+    pub(super) fn hear(&mut self, event: Event) -> Option<Ending> {
+        let (mut desk, mut journal) = (self.desk.lock().unwrap(), self.journal.lock());
+        match event {
+            Event::Opened(opened) => self.opened = opened,
+            Event::Assigned(assigned) => {
+                desk.is_ready = !self.is_closing;
+                for it in assigned.partitions {
+                    let log = Log {
+                        topic: it.topic.as_str().into(),
+                        topic_id: it.topic_id.as_str().into(),
+                        partition: it.partition(),
+                    };
+                    assert_eq!(
+                        self.begin_spell(&mut journal, log, it.offset(), false),
+                        None
+                    );
+                }
+            }
+            Event::Batch(batch) => {
+                desk.received += batch.records.len();
+                self.receive(&mut journal, batch);
+                let is_fatal = self.jobs.iter().any(|it| it.kind == Kind::Killer);
+                return (is_fatal && self.role.is_worker()).then_some(Ending::Killed);
+            }
+            Event::Committed(committed) => {
+                for it in committed.offsets {
+                    let heard = (it.offset(), now());
+                    journal.spells[self.spells[&(it.topic, it.partition)]]
+                        .committed
+                        .push(heard);
+                }
+            }
+            Event::Revoking(revoking) => {
+                for it in revoking.partitions {
+                    journal.spells[self.spells[&(it.topic, it.partition)]].revoking = Some(now());
+                }
+            }
+            Event::Revoked(revoked) => {
+                let ending = match (revoked.lost, &self.requests) {
+                    (true, _) => Ending::Lost,
+                    (false, None) => Ending::HalfClosed,
+                    (false, Some(_)) => Ending::Clean,
+                };
+                for it in revoked.partitions {
+                    let partition = (it.topic, it.partition);
+                    self.paused.remove(&partition);
+                    let spell = self.spells.remove(&partition).unwrap();
+                    self.end_spell(&mut journal, spell, ending);
+                }
+            }
+            Event::Notice(it) if self.role.is_worker() => journal.notices.push(Notice {
+                reason: it.problem.unwrap().reason,
+                topic: it.topic,
+                partition: it.partition,
+                offset: it.offset,
+                at: now(),
+            }),
+            Event::Reply(reply) => self.replied(&mut journal, reply),
+            _ => {}
+        }
+        desk.owns = self.spells.len();
+        None
+    }
+
+    /// Returns the spell that the partition had.
+    fn begin_spell(
+        &mut self,
+        journal: &mut Journal,
+        log: Log,
+        start: i64,
+        began_with_seek: bool,
+    ) -> Option<usize> {
+        let partition = (log.topic.to_string(), Some(log.partition));
+        journal.spells.push(Spell {
+            role: self.role,
+            client: self.client,
+            instance: port_of(&self.opened.replica, '-'),
+            log,
+            start,
+            began: now(),
+            began_with_seek,
+            deliveries: Vec::new(),
+            committed: Vec::new(),
+            commit_commands: Vec::new(),
+            revoking: None,
+            end: (Ending::Broken, i64::MAX),
+        });
+        self.spells.insert(partition, journal.spells.len() - 1)
+    }
+
+    fn end_spell(&mut self, journal: &mut Journal, spell: usize, ending: Ending) {
+        journal.spells[spell].end = (ending, now());
+        // Their answers must move nothing, so the journal has none.
+        let void = self.jobs.extract_if(.., |job| job.spell == spell);
+        self.stale.extend(void.map(|job| job.id));
+    }
+
+    fn receive(&mut self, journal: &mut Journal, batch: v1::Batch) {
+        let spell = self.spells[&(batch.topic, batch.partition)];
+        let is_manual = self.role.is_worker() || self.open.ack_mode() == v1::AckMode::Manual;
+        for record in batch.records {
+            let (id, offset, retries) = (record.id, record.offset(), record.retries);
+            let (content, deliveries) = (content(record), &mut journal.spells[spell].deliveries);
+            let kind = content.headers[0].0.parse().unwrap();
+            let delivery = deliveries.len();
+            self.last_id = id;
+            self.jobs.extend(is_manual.then_some(Job {
+                id,
+                kind,
+                retries,
+                spell,
+                delivery,
+            }));
+            deliveries.push(Delivery {
+                offset,
+                digest: content.digest(),
+                at: now(),
+                acked: None,
+                is_ack_confirmed: false,
+                is_nacked: false,
+            });
+        }
+        // A Seek frees its partition's part of the window before its Reply.
+        let in_window = self
+            .jobs
+            .iter()
+            .filter(|job| Some(job.spell) != self.seeking);
+        journal.most_out = journal.most_out.max(in_window.count());
+    }
+
+    fn replied(&mut self, journal: &mut Journal, reply: v1::Reply) {
+        let refusal = reply.problem.map(|problem| problem.reason);
+        let is_flowing = |spell: &Spell| spell.revoking.is_none() && spell.end.1 == i64::MAX;
+        match self.asked.remove(&reply.command_id) {
+            None => {}
+            Some(Asked::Ack(jobs)) => {
+                assert_eq!(refusal, None);
+                for job in jobs {
+                    let spell = &mut journal.spells[job.spell];
+                    spell.deliveries[job.delivery].is_ack_confirmed = is_flowing(spell);
+                }
+            }
+            Some(Asked::Commit { spells, sent }) => {
+                for spell in spells
+                    .into_iter()
+                    .filter(|&it| refusal.is_none() && self.seeking != Some(it))
+                {
+                    let spell = &mut journal.spells[spell];
+                    let command = is_flowing(spell).then(|| (sent, now()));
+                    spell.commit_commands.extend(command);
+                }
+            }
+            Some(Asked::Seek { spell, seek }) => {
+                self.seeking = None;
+                let seek = &mut journal.seeks[seek];
+                seek.ended = now();
+                let (log, offset) = (seek.log.clone(), seek.offset);
+                let has_moved =
+                    refusal.is_none_or(|it| ["COMMIT_FAILED", "PARTITIONS_LOST"].contains(&&*it));
+                let old = &mut journal.spells[spell];
+                if has_moved && old.end.1 == i64::MAX {
+                    let revoking = old.revoking;
+                    self.end_spell(journal, spell, Ending::Sought);
+                    self.begin_spell(journal, log, offset, true);
+                    journal.spells.last_mut().unwrap().revoking = revoking;
+                }
+            }
+        }
+    }
+}
+
+fn content(record: v1::ConsumedRecord) -> Content {
+    let header = |it: v1::Header| match it.value {
+        Some(v1::header::Value::ValueBytes(bytes)) => (it.key, Some(bytes.into())),
+        _ => (it.key, None),
+    };
+    Content {
+        timestamp: record.timestamp_ms(),
+        key: match record.key {
+            Some(Key::KeyBytes(bytes)) => Some(bytes.into()),
+            _ => None,
+        },
+        value: match record.value {
+            Some(Value::ValueBytes(bytes)) => Some(bytes.into()),
+            _ => None,
+        },
+        headers: record.headers.into_iter().map(header).collect(),
+    }
+}

@@ -1,0 +1,270 @@
+//! One session of a client, written into the journal as it goes.
+
+mod answers;
+mod events;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Mutex,
+    time::Duration,
+};
+
+use tokio::{
+    sync::mpsc::{self, error::TrySendError},
+    time::MissedTickBehavior,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, transport::Channel};
+use tonic_types::StatusExt;
+
+use super::{
+    client::{Desk, Exit, Mood},
+    journal::{Ending, Kind, Millis, Role, Seek, SharedJournal, now},
+};
+use crate::support::{
+    Command, listed, pause, request, resume,
+    v1::{self, consumer_service_client::ConsumerServiceClient},
+};
+
+/// A record that waits for its answer.
+struct Job {
+    id: u64,
+    kind: Kind,
+    retries: u32,
+    spell: usize,
+    delivery: usize,
+}
+
+/// A command that waits for its Reply. Numbers are places in the journal.
+enum Asked {
+    Ack(Vec<Job>),
+    Commit { spells: Vec<usize>, sent: Millis },
+    Seek { spell: usize, seek: usize },
+}
+
+type Partition = (String, Option<i32>);
+
+pub struct Visit<'a> {
+    client: usize,
+    role: Role,
+    open: &'a v1::Open,
+    desk: &'a Mutex<Desk>,
+    journal: &'a SharedJournal,
+    random: fastrand::Rng,
+    requests: Option<mpsc::Sender<v1::SubscribeRequest>>,
+    opened: v1::Opened,
+    /// Their places in the journal.
+    spells: BTreeMap<Partition, usize>,
+    jobs: Vec<Job>,
+    last_id: u64,
+    /// Ids that are answered already.
+    stale: Vec<u64>,
+    asked: BTreeMap<String, Asked>,
+    commands: u64,
+    paused: BTreeSet<Partition>,
+    /// Its records wait for the Seek's Reply, which says whether their acks would count.
+    seeking: Option<usize>,
+    is_narrowed: bool,
+    is_closing: bool,
+}
+
+impl<'a> Visit<'a> {
+    pub fn new(
+        (client, role): (usize, Role),
+        open: &'a v1::Open,
+        desk: &'a Mutex<Desk>,
+        journal: &'a SharedJournal,
+        random: fastrand::Rng,
+    ) -> Self {
+        Self {
+            client,
+            role,
+            open,
+            desk,
+            journal,
+            random,
+            requests: None,
+            opened: v1::Opened::default(),
+            spells: BTreeMap::new(),
+            jobs: Vec::new(),
+            last_id: 0,
+            stale: Vec::new(),
+            asked: BTreeMap::new(),
+            commands: 0,
+            paused: BTreeSet::new(),
+            seeking: None,
+            is_narrowed: false,
+            is_closing: false,
+        }
+    }
+
+    pub async fn run(mut self, channel: Channel) {
+        let outcome = self.converse(channel).await;
+        let mut journal = self.journal.lock();
+        let reason = outcome
+            .as_ref()
+            .err()
+            .and_then(StatusExt::get_details_error_info);
+        if reason
+            .as_ref()
+            .is_some_and(|info| info.reason == "INTERNAL")
+        {
+            journal.crashes.push(format!("{outcome:?}"));
+        }
+        if reason.is_some() || matches!(outcome, Ok(None)) {
+            journal.sessions_heard_out.insert(self.opened.session_id);
+        }
+        let ending = outcome.ok().flatten().unwrap_or(Ending::Broken);
+        for &spell in self.spells.values() {
+            journal.spells[spell].end = (ending, now());
+        }
+        for asked in self.asked.values() {
+            if let Asked::Seek { seek, .. } = asked {
+                journal.seeks[*seek].ended = now();
+            }
+        }
+        drop(journal);
+        let mut desk = self.desk.lock().unwrap();
+        (desk.is_ready, desk.owns) = (false, 0);
+    }
+
+    /// Says how the client ended the stream, unless the server did.
+    async fn converse(&mut self, channel: Channel) -> Result<Option<Ending>, Status> {
+        let (requests, outbound) = mpsc::channel(100_000);
+        self.requests = Some(requests);
+        self.send(Command::Open(self.open.clone()), "");
+        let mut client = ConsumerServiceClient::new(channel);
+        let call = client.subscribe(ReceiverStream::new(outbound));
+        let mut stream = call.await?.into_inner();
+        let mut ticks = tokio::time::interval(Duration::from_millis(10));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let reads = self.desk.lock().unwrap().mood != Mood::Deaf;
+            let ending = tokio::select! {
+                response = stream.message(), if reads => match response? {
+                    Some(response) => self.hear(response.event.unwrap()),
+                    None => return Ok(None),
+                },
+                _ = ticks.tick() => self.work(),
+            };
+            if ending.is_some() {
+                return Ok(ending);
+            }
+        }
+    }
+
+    fn send(&self, command: Command, id: &str) {
+        if let Some(requests) = &self.requests {
+            let sent = requests.try_send(request(command, id));
+            assert!(!matches!(sent, Err(TrySendError::Full(_))));
+        }
+    }
+
+    fn ask(&mut self, command: Command, asked: Asked) {
+        self.commands += 1;
+        self.send(command, &self.commands.to_string());
+        self.asked.insert(self.commands.to_string(), asked);
+    }
+
+    fn work(&mut self) -> Option<Ending> {
+        let mut desk = self.desk.lock().unwrap();
+        let may_exit = desk.is_ready || desk.is_dismissed;
+        if let Some(exit) = desk.exit.take_if(|_| may_exit) {
+            (self.is_closing, desk.is_ready) = (true, false);
+            match exit {
+                Exit::Close => self.send(Command::Close(v1::Close {}), ""),
+                Exit::HalfClose => self.requests = None,
+                Exit::Cancel => return Some(Ending::Cancelled),
+            }
+        }
+        self.pause_only(desk.pauses.as_ref());
+        let is_busy = !self.jobs.is_empty();
+        desk.misdeeds += usize::from(match desk.mood {
+            Mood::Willing => false,
+            Mood::Deaf => true,
+            Mood::Seeking => self.random.u8(..20) == 0 && self.seek_back(),
+            Mood::Narrowed => self.is_narrowed,
+            _ => is_busy,
+        });
+        if desk.is_ready {
+            self.narrow(desk.mood == Mood::Narrowed);
+        }
+        if is_busy
+            && self.requests.is_some()
+            && !matches!(desk.mood, Mood::Deaf | Mood::Withholding)
+        {
+            self.answer(desk.mood);
+        }
+        None
+    }
+
+    fn pause_only(&mut self, topic: Option<&String>) {
+        let wanted = self.spells.keys().filter(|(name, _)| Some(name) == topic);
+        let wanted = BTreeSet::from_iter(wanted.cloned());
+        let alone = |(topic, index): &Partition| listed(topic, index.as_slice());
+        wanted
+            .difference(&self.paused)
+            .for_each(|it| self.send(pause(alone(it)), ""));
+        self.paused
+            .difference(&wanted)
+            .for_each(|it| self.send(resume(alone(it)), ""));
+        self.paused = wanted;
+    }
+
+    /// The other members go on with the topics that it leaves out.
+    fn narrow(&mut self, is_narrowed: bool) {
+        if std::mem::replace(&mut self.is_narrowed, is_narrowed) != is_narrowed {
+            let mut topics = self.open.topics.clone().unwrap();
+            topics.exclude_pattern = if is_narrowed { ".*-steady" } else { "" }.into();
+            let (topics, partitions) = (Some(topics), Vec::new());
+            self.send(
+                Command::Resubscribe(v1::Resubscribe { topics, partitions }),
+                "",
+            );
+        }
+    }
+
+    /// Returns whether it sent a Seek. It goes below the commit, so that no record is passed.
+    fn seek_back(&mut self) -> bool {
+        let mut journal = self.journal.lock();
+        let steady = self
+            .spells
+            .iter()
+            .filter(|((topic, _), _)| topic.ends_with("-steady"));
+        let chosen = self
+            .random
+            .choice(Vec::from_iter(steady.map(|(_, &spell)| spell)));
+        let Some(spell) = chosen.filter(|_| self.seeking.is_none() && !self.is_closing) else {
+            return false;
+        };
+        let current = &journal.spells[spell];
+        let committed = current.committed.last().map_or(current.start, |it| it.0);
+        let (log, offset) = (
+            current.log.clone(),
+            (committed - self.random.i64(0..300)).max(0),
+        );
+        let offsets = vec![v1::PartitionOffset {
+            topic: log.topic.to_string(),
+            partition: Some(log.partition),
+            offset: Some(offset),
+            topic_id: log.topic_id.to_string(),
+        }];
+        let seek = journal.seeks.len();
+        journal.seeks.push(Seek {
+            log,
+            offset,
+            sent: now(),
+            ended: Millis::MAX,
+        });
+        drop(journal);
+        self.seeking = Some(spell);
+        self.ask(
+            Command::Seek(v1::Seek {
+                offsets,
+                ..Default::default()
+            }),
+            Asked::Seek { spell, seek },
+        );
+        true
+    }
+}

@@ -1,0 +1,28 @@
+//! Records like a real service's: JSON, with keys and headers, in every codec.
+
+use std::ops::Range;
+
+use serde_json::json;
+
+use super::Kafka;
+
+pub const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
+
+/// The key and the value of the order with this number.
+pub fn order(number: usize) -> (String, String) {
+    let customer = format!("customer-{}", number % 997);
+    let value = json!({"order": number, "customer": customer}).to_string();
+    (customer, value)
+}
+
+impl Kafka {
+    /// Writes these orders with Java's producer, an equal share in each codec.
+    pub async fn write_orders(&self, topic: &str, numbers: Range<usize>) {
+        let share = numbers.len().div_ceil(CODECS.len());
+        for (first, codec) in numbers.clone().step_by(share).zip(CODECS) {
+            let count = share.min(numbers.end - first);
+            let settings = json!({"compression.type": codec, "batch.size": 16_384});
+            self.ask(json!({"op": "orders", "topic": topic, "first": first, "count": count, "settings": settings})).await;
+        }
+    }
+}
