@@ -135,7 +135,7 @@ impl Era {
         let authority = self.rules.tls.as_ref().and_then(|it| it.clients.as_ref());
         let chain = credentials.peer.certificate.as_ref().map(|it| &it.chain);
         let standing = self.identify(bearer, authority.zip(chain));
-        if standing.is_err() && bearer.is_none() && authority.is_some() {
+        if standing.is_err() && bearer.is_none() && chain.is_some() {
             // The client may have a good certificate by now, which only a handshake can show.
             credentials.peer.reconnect.cancel();
         }

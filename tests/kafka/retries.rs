@@ -335,10 +335,12 @@ async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
     kafka
         .create_with(&dead, 1, json!({"max.message.bytes": 2000}))
         .await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut incompressible = |size| base64(Vec::from_iter((0..size).map(|_| random.u8(..))));
     kafka
         .write(
             &topic,
-            [8, 5000, 8].map(|size| json!({"size": size})),
+            [8, 5000, 8].map(|size| json!({"value": incompressible(size)})),
             json!({}),
         )
         .await;

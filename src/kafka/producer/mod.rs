@@ -190,7 +190,7 @@ fn explain(record: &NewRecord, outcome: &mut Produced) {
         partition: Some(_),
         ..
     } = outcome
-        && error.fault == Fault::Refused
+        && error.message.starts_with("InvalidRecord")
         && record.key.is_none()
     {
         error.message += "; the record has no key, which a compacted topic needs";
