@@ -52,7 +52,7 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         output_error: None,
     };
     tokio::select! {
-        outcome = consumer.run(channel) => outcome,
+        outcome = consumer.run(server, channel) => outcome,
         outcome = signals => outcome?,
     }
 }
@@ -69,7 +69,7 @@ struct Consumer {
 }
 
 impl Consumer {
-    async fn run(mut self, channel: Channel) -> anyhow::Result<()> {
+    async fn run(mut self, server: &Server, mut channel: Channel) -> anyhow::Result<()> {
         let stop = self.stop.clone();
         while let Err(status) = self.session(channel.clone()).await {
             if stop.is_cancelled() || self.open.limit > 0 && self.written >= self.open.limit {
@@ -78,6 +78,10 @@ impl Consumer {
             match stop.run_until_cancelled(self.backoff.wait(status)).await {
                 Some(waited) => waited?,
                 None => break,
+            }
+            // A channel keeps the certificate that it was made with, and the file may be newer.
+            if let Some(Ok(renewed)) = stop.run_until_cancelled(connect(server)).await {
+                channel = renewed;
             }
         }
         self.output_error.map_or(Ok(()), |error| Err(error.into()))

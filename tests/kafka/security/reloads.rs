@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use tonic::Code;
 
 use super::{
@@ -179,6 +180,11 @@ async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing
         it.files.path("ca.pem")
     );
     let mut worker = GoWorker::start(&it.server.address, &topic, &flags).await;
+    let words = format!(
+        "consume --topic {topic} --from earliest --format json --tls-ca {} --client-cert {identity}",
+        it.files.path("ca.pem")
+    );
+    let cli = Process::start(&mut it.server.cli(&words));
     let (mut seconds, mut written) = (tokio::time::interval(Duration::from_secs(1)), 0);
     for second in 0..60 {
         seconds.tick().await;
@@ -191,6 +197,15 @@ async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing
     worker.works(written).await;
     assert!(worker.stop().await.into_iter().eq(0..written));
     assert!(worker.logged("has expired") >= 4);
+    eventually("the CLI has every record", async || {
+        cli.line_count() >= written
+    })
+    .await;
+    let printed = cli.stdout();
+    assert_eq!(
+        (printed.len(), printed.iter().unique().count()),
+        (written, written)
+    );
 }
 
 #[tokio::test]

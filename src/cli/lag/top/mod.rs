@@ -15,7 +15,6 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
 };
-use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::{Client, Scope, client};
@@ -49,21 +48,25 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         ..Default::default()
     };
     let (sender, news) = mpsc::channel(4096);
-    let _watch =
-        AbortOnDropHandle::new(tokio::spawn(follow(client(server).await?, request, sender)));
-    let outcome = show(&mut ratatui::try_init()?, news).await;
+    let watch = follow(server, client(server).await?, request, sender);
+    let mut terminal = ratatui::try_init()?;
+    let outcome = tokio::select! {
+        outcome = show(&mut terminal, news) => outcome,
+        never = watch => never,
+    };
     ratatui::restore();
     outcome
 }
 
-async fn follow(
-    mut client: Client,
+async fn follow<T>(
+    server: &Server,
+    mut lag: Client,
     request: v1::WatchLagRequest,
     news: mpsc::Sender<Result<Event, Status>>,
-) {
+) -> T {
     loop {
         let watch = async {
-            let mut stream = client.watch_lag(request.clone()).await?.into_inner();
+            let mut stream = lag.watch_lag(request.clone()).await?.into_inner();
             while let Some(v1::WatchLagResponse { event }) = stream.message().await? {
                 if let Some(event) = event {
                     news.send(Ok(event)).await.ok();
@@ -74,6 +77,8 @@ async fn follow(
         let status = watch.await.unwrap_or_else(|status: Status| status);
         news.send(Err(status)).await.ok();
         sleep(Duration::from_secs(1)).await;
+        // It reads the certificate's file again.
+        lag = client(server).await.unwrap_or(lag);
     }
 }
 
