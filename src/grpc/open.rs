@@ -80,6 +80,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             }
             None => DRAIN_TIMEOUT.min(longest_drain),
         },
+        max_drain_timeout: longest_drain,
         source,
         group,
         broadcast,

@@ -26,6 +26,7 @@ pub struct Spec {
     pub stop_at_end: bool,
     pub limit: Option<u64>,
     pub drain_timeout: Duration,
+    pub max_drain_timeout: Duration,
 }
 
 impl Spec {

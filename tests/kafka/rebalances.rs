@@ -308,3 +308,35 @@ async fn a_session_without_an_assignor_opens_during_a_rebalance_of_its_neighbour
         "the rebalance is over"
     );
 }
+
+/// Kafka answers no commit of a member whose join is waiting for a slow one.
+#[tokio::test]
+async fn a_close_commits_although_another_members_drain_holds_up_the_rebalance() {
+    let (kafka, server, topic) = stage(4).await;
+    let group = unique("group");
+    let open = of_topic(&topic).in_group_by(&group, v1::Assignor::CooperativeSticky);
+    let open = open.with(|it| it.drain_timeout = millis(12_000));
+    let closing = server.open(open.clone()).await;
+    closing.owns(4).await;
+    let other = unique("other");
+    kafka.create(&other, 2).await;
+    let of_other = open.with(|it| it.topics = Some(names(&[&other])));
+    let slow = server.open(of_other.clone()).await;
+    kafka.fill(&topic, [0], 3).await;
+    kafka.fill(&other, [0, 1], 1).await;
+    closing.receives(3).await;
+    slow.receives(2).await;
+
+    let _taker = Session::start(server.channel(), of_other.clone(), true);
+    slow.revoking().await;
+    let _late = Session::start(server.channel(), of_other, true);
+    eventually("the others wait in their joins", async || {
+        kafka.describe(&group).await["state"] == "PreparingRebalance"
+    })
+    .await;
+    // Its next heartbeat, within half a second, makes it join too.
+    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
+    closing.ack(1..=3).await;
+    assert_eq!(closing.close().await.revocations(), [false]);
+    assert_eq!(kafka.commits(&group).await[&(topic, 0)].0, 3);
+}

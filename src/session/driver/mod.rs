@@ -128,6 +128,7 @@ impl<'a> Driver<'a> {
             stop_at_end: spec.stop_at_end,
             limit: spec.limit,
             drain_timeout: spec.drain_timeout,
+            max_drain_timeout: spec.max_drain_timeout,
             retry: spec.retry.as_ref().map(|it| Retry {
                 max_attempts: it.dead_letters.as_ref().map(|it| it.max_attempts),
             }),

@@ -13,7 +13,8 @@ use crate::{
     session::Event,
 };
 
-/// How long the last commit may take before the partitions are given up as lost.
+/// How long the last commit may take. One that has acks to store also gets as long as the longest
+/// drain, since Kafka answers no commit of a member whose join waits for another member's drain.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(4);
 /// How long an end that waits for no ack waits for dead letters, which would be written twice.
 const BURIAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -22,6 +23,8 @@ pub struct Drain {
     tenures: BTreeSet<Tenure>,
     phase: Phase,
     deadline: Instant,
+    /// When partitions whose acks are not stored are given up as lost.
+    commit_deadline: Instant,
     /// Set if it waits for one attempt at a commit even though nothing has moved: how many commits
     /// began before that.
     recommit_after: Option<u64>,
@@ -126,6 +129,7 @@ impl Machine {
             tenures,
             phase: Phase::Acks,
             deadline: now + grace,
+            commit_deadline: now + self.rules.max_drain_timeout + COMMIT_PATIENCE,
             recommit_after: None,
         });
     }
@@ -152,6 +156,12 @@ impl Machine {
                 });
             }
             self.commits.urgent = true;
+        }
+        for drain in self.drains.iter_mut().filter(|d| d.phase == Phase::Commit) {
+            if now >= drain.deadline {
+                drain.deadline = drain.deadline.max(drain.commit_deadline);
+                drain.recommit_after = None;
+            }
         }
         while let Some((tenures, stored)) = self.finished_drain(now) {
             if stored {

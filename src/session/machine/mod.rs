@@ -49,6 +49,8 @@ pub struct Rules {
     pub stop_at_end: bool,
     pub limit: Option<u64>,
     pub drain_timeout: Duration,
+    /// Of any session.
+    pub max_drain_timeout: Duration,
     pub retry: Option<Retry>,
     pub one_per_key: bool,
     pub start_paused: bool,

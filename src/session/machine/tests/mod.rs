@@ -37,6 +37,7 @@ fn rules(dice: &mut fastrand::Rng) -> Rules {
         stop_at_end: false,
         limit: None,
         drain_timeout: Duration::from_secs(2),
+        max_drain_timeout: Duration::from_secs(2),
         retry: [None, Some(None), Some(Some(dice.u32(1..4)))][dice.usize(..4).min(2)]
             .map(|max_attempts| Retry { max_attempts }),
         one_per_key: dice.bool(),
