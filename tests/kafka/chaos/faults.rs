@@ -87,12 +87,13 @@ fn deck(seed: u64, stride: u64, faults: impl Iterator<Item = Fault>) -> impl FnM
     move || dealt.next().unwrap()
 }
 
-/// A quarter of the time is gentle. Then faults of the servers, the clients and the data overlap.
+/// A fifth of the time is gentle. In the next fifth only clients and data have faults, so that no
+/// fault of a server can explain a repeat. Then all three kinds overlap.
 pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let began = Instant::now();
     let mut gentle = deck(seed, 1, GentleFault::iter().map(Fault::Gentle));
     for round in 0.. {
-        if round >= GentleFault::iter().len() && began.elapsed() > duration / 4 {
+        if round >= GentleFault::iter().len() && began.elapsed() > duration / 5 {
             break;
         }
         fire(run, gentle()).await;
@@ -112,8 +113,12 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let (mut of_servers, mut of_clients) = (deck(seed, 3, of_servers), deck(seed, 5, of_clients));
     let mut of_data = deck(seed, 1, DataFault::iter().map(Fault::Data));
     let began = Instant::now();
+    while began.elapsed() < duration / 5 {
+        tokio::join!(fire(run, of_data()), fire(run, of_clients()));
+    }
+    let began = Instant::now();
     for round in 0.. {
-        if round > 0 && began.elapsed() > duration * 3 / 4 {
+        if round > 0 && began.elapsed() > duration * 3 / 5 {
             break;
         }
         // So that a stall shows, and that later faults do not hide the effects of earlier ones.
