@@ -74,7 +74,8 @@ final class Records {
       for (int number = first; number < first + request.path("count").asInt(); number++) {
         String customer = "customer-" + number % 997;
         String value = "{\"order\":" + number + ",\"customer\":\"" + customer + "\"}";
-        var record = new ProducerRecord<>(request.path("topic").asText(), utf8(customer), utf8(value));
+        var record =
+            new ProducerRecord<>(request.path("topic").asText(), utf8(customer), utf8(value));
         record.headers().add("content-type", utf8("application/json"));
         record.headers().add("order", utf8(Integer.toString(number)));
         sent.add(producer.send(record));
