@@ -11,7 +11,7 @@ use std::{
 use crate::model::limits::{MIB, SETTINGS_FILE_BYTES};
 
 /// Each names its file and key, and never holds a secret.
-pub type Mistakes = Vec<String>;
+pub type ConfigErrors = Vec<String>;
 
 /// A hash for each file that was asked for; none if it could not be read.
 #[derive(Clone, Default, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use ureq::{
     tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem},
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Trusts the system's authorities, and those in `more_pem`. It follows no redirect, which could
 /// lead a secret or a key off TLS.
@@ -21,7 +21,7 @@ pub fn client(more_pem: &str) -> Agent {
     let roots = RootCerts::Specific(Vec::from_iter(system.chain(more)).into());
     let config = Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(roots).build())
-        .timeout_global(Some(PATIENCE))
+        .timeout_global(Some(REQUEST_TIMEOUT))
         .http_status_as_error(false)
         .max_redirects(0);
     config.build().new_agent()

@@ -53,7 +53,7 @@ pub fn native_consumer(kafka: &Kafka, topic: &str) -> BaseConsumer {
 /// A poll also returns nothing after a rebalance.
 pub fn receive(consumer: &BaseConsumer) -> BorrowedMessage<'_> {
     (0..10)
-        .find_map(|_| consumer.poll(PATIENCE))
+        .find_map(|_| consumer.poll(WAIT_TIMEOUT))
         .unwrap()
         .unwrap()
 }
@@ -148,7 +148,7 @@ impl<'a> Backlog<'a> {
                         .payload(&value[..]),
                 );
             }
-            producer.flush(PATIENCE).unwrap();
+            producer.flush(WAIT_TIMEOUT).unwrap();
         });
         Self {
             kafka,

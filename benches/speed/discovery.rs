@@ -31,7 +31,7 @@ pub async fn run(kafka: &Kafka) {
         let seen = async || {
             sessions
                 .iter()
-                .flat_map(|it| it.history().places())
+                .flat_map(|it| it.history().record_ids())
                 .collect()
         };
         report(what, rounds(kafka, &prefix, ROUNDS, seen).await);
@@ -75,7 +75,7 @@ pub async fn among_many() {
         let session = server.worker(of_prefix(&prefix)).await;
         let time = report(
             what,
-            rounds(kafka, &prefix, 11, async || session.history().places()).await,
+            rounds(kafka, &prefix, 11, async || session.history().record_ids()).await,
         );
         let busy = figure(
             "  the server between new topics, % of a core",
@@ -98,7 +98,7 @@ async fn rounds(
     kafka: &Kafka,
     prefix: &str,
     count: usize,
-    seen: impl AsyncFn() -> Vec<Place>,
+    seen: impl AsyncFn() -> Vec<RecordId>,
 ) -> Vec<Duration> {
     let arrives = async |topic: &str| {
         kafka.fill(topic, [0], 1).await;

@@ -8,7 +8,7 @@ const ROUNDS: usize = 3;
 
 #[derive(Clone, Copy)]
 enum Ending {
-    ReplicaKilled,
+    InstanceKilled,
     ClientSilent,
     ClientGone,
 }
@@ -17,7 +17,7 @@ pub async fn run(kafka: &Kafka) {
     heading("A partition moves to another member");
     let survivor = Server::start(kafka).await;
     for (what, ending) in [
-        ("after kill -9 of its replica", Ending::ReplicaKilled),
+        ("after kill -9 of its replica", Ending::InstanceKilled),
         ("after its client falls silent", Ending::ClientSilent),
         ("baseline: after its client cancels", Ending::ClientGone),
     ] {
@@ -39,12 +39,12 @@ async fn round(kafka: &Kafka, survivor: &Server, ending: Ending) -> Duration {
     let owner = Session::start(proxy.channel(), open.clone(), false);
     owner.receives(1).await;
     let heir = survivor.open(open).await;
-    kafka.settles_at(&group, &[1, 0]).await;
+    kafka.stabilizes_at(&group, &[1, 0]).await;
     assert_eq!(heir.history().records, []);
 
     let began = Instant::now();
     match ending {
-        Ending::ReplicaKilled => doomed.process.signal("KILL"),
+        Ending::InstanceKilled => doomed.process.signal("KILL"),
         Ending::ClientSilent => proxy.freeze(),
         Ending::ClientGone => drop(owner),
     }

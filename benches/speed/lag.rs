@@ -17,10 +17,10 @@ pub async fn run(kafka: &Kafka) {
         kafka.write(&topic, records, json!({})).await;
     }
     for groups in [2000, 20_000] {
-        let litter = json!({
+        let create_idle_groups = json!({
             "op": "litter", "prefix": prefix, "topic": topic, "count": groups, "partitions": 6, "spread": RECORDS,
         });
-        kafka.ask(litter).await;
+        kafka.ask(create_idle_groups).await;
         heading(&format!(
             "Lag of {groups} groups of 6 partitions, read afresh"
         ));

@@ -19,7 +19,7 @@ pub async fn run(kafka: &Kafka) {
     for _ in 0..ROUNDS {
         for (times, is_ours) in [(&mut ours, true), (&mut javas, false)] {
             let prefix = unique("leftover");
-            kafka.litter(&prefix, &topic, GROUPS).await;
+            kafka.create_idle_groups(&prefix, &topic, GROUPS).await;
             let began = Instant::now();
             if is_ours {
                 let request = v1::DeleteGroupsRequest {

@@ -7,11 +7,11 @@
 mod backlog;
 mod discovery;
 mod drain;
+mod fanout;
 mod figures;
 mod handover;
 mod lag;
 mod leftovers;
-mod listeners;
 mod pool;
 mod produce;
 #[allow(dead_code, unused_imports)]
@@ -33,11 +33,8 @@ async fn main() {
         ("latency", produce::to_receive(kafka).boxed_local()),
         ("produce", produce::in_batches(kafka).boxed_local()),
         ("destinations", produce::among_many().boxed_local()),
-        (
-            "broadcasts",
-            listeners::idle_broadcasts(kafka).boxed_local(),
-        ),
-        ("listeners", listeners::ten_thousand(kafka).boxed_local()),
+        ("broadcasts", fanout::idle_broadcasts(kafka).boxed_local()),
+        ("listeners", fanout::ten_thousand(kafka).boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),

@@ -36,7 +36,7 @@ pub async fn in_batches(kafka: &Kafka) {
         kafka.create(&topic, 6).await;
         producer
             .client()
-            .fetch_metadata(Some(&topic), PATIENCE)
+            .fetch_metadata(Some(&topic), WAIT_TIMEOUT)
             .unwrap();
         let began = Instant::now();
         block_in_place(|| {
@@ -51,7 +51,7 @@ pub async fn in_batches(kafka: &Kafka) {
         let end = |partition| {
             producer
                 .client()
-                .fetch_watermarks(&topic, partition, PATIENCE)
+                .fetch_watermarks(&topic, partition, WAIT_TIMEOUT)
                 .unwrap()
                 .1
         };
@@ -88,7 +88,7 @@ pub async fn among_many() {
         alone.push(by_calls(&fresh, &topic, RECORDS / 4).await);
         among.push(by_calls(&used, &topic, RECORDS / 4).await);
     }
-    figure("baseline: a replica that writes to no other", alone);
+    figure("baseline: a instance that writes to no other", alone);
     figure(&format!("one that has written to {TOPICS}"), among);
 }
 
@@ -173,7 +173,7 @@ async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
             let sent = began.elapsed().as_secs_f64().to_be_bytes();
             send(&producer, BaseRecord::to(&name).payload(&sent[..]));
         }
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(WAIT_TIMEOUT).unwrap();
     });
     let delay = move |sent: &[u8]| {
         (began.elapsed().as_secs_f64() - f64::from_be_bytes(sent.try_into().unwrap())) * 1000.0

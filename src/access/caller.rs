@@ -7,10 +7,10 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{
     AUDIT, Action, Credentials, Kind,
-    gate::{Era, Standing},
+    authenticator::{ActiveConfig, AuthContext},
     rights::Rights,
 };
-use crate::model::{Fence, Filter, Problem, Reason};
+use crate::model::{AclFilter, Filter, Problem, Reason};
 
 /// The wall clock may jump, so a long wait for an expiry is cut into these.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -19,25 +19,25 @@ const LOGGED_BYTES: usize = 2048;
 #[derive(Clone)]
 pub struct Caller {
     credentials: Arc<Credentials>,
-    standing: Arc<Standing>,
-    eras: watch::Receiver<Arc<Era>>,
+    context: Arc<AuthContext>,
+    configs: watch::Receiver<Arc<ActiveConfig>>,
 }
 
 impl Caller {
     pub(super) fn new(
         credentials: Credentials,
-        standing: Arc<Standing>,
-        eras: watch::Receiver<Arc<Era>>,
+        context: Arc<AuthContext>,
+        configs: watch::Receiver<Arc<ActiveConfig>>,
     ) -> Self {
         Self {
             credentials: credentials.into(),
-            standing,
-            eras,
+            context,
+            configs,
         }
     }
 
     pub fn name(&self) -> &str {
-        self.standing
+        self.context
             .identity
             .principals
             .first()
@@ -48,12 +48,12 @@ impl Caller {
         self.credentials.peer.address.to_string()
     }
 
-    pub fn most_sessions(&self) -> Option<usize> {
-        self.standing.most_sessions
+    pub fn max_sessions(&self) -> Option<usize> {
+        self.context.max_sessions
     }
 
     pub fn may(&self, action: Action, kind: Kind, name: &str) -> bool {
-        self.standing.rights.allow(action, kind, name)
+        self.context.rights.allow(action, kind, name)
     }
 
     /// It asks Kafka nothing, so a denial is the same whether or not the thing exists.
@@ -65,44 +65,44 @@ impl Caller {
     }
 
     pub fn require_some(&self, action: Action, kind: Kind) -> Result<(), Problem> {
-        match self.standing.rights.allow_some(action, kind) {
+        match self.context.rights.allow_some(action, kind) {
             true => Ok(()),
             false => Err(self.deny(format!("{action} any {kind}"))),
         }
     }
 
     pub fn require_writable(&self, what: &str) -> Result<(), Problem> {
-        if !self.standing.read_only {
+        if !self.context.read_only {
             return Ok(());
         }
         let message = format!("{what} writes to Kafka, and this replica runs with --read-only");
         Err(self.refuse(Reason::ReadOnly.because(message)))
     }
 
-    pub fn fence(&self, action: Action, kind: Kind) -> Fence {
-        match self.standing.rights.clone() {
-            Rights::All => Fence::default(),
-            rights => Fence::new(move |name| rights.allow(action, kind, name)),
+    pub fn acl_filter(&self, action: Action, kind: Kind) -> AclFilter {
+        match self.context.rights.clone() {
+            Rights::All => AclFilter::default(),
+            rights => AclFilter::new(move |name| rights.allow(action, kind, name)),
         }
     }
 
-    /// Like [`Caller::fence`], but by the rules in force at each use, for a call that takes long.
-    pub fn live_fence(&self, action: Action, kind: Kind) -> Fence {
-        let (credentials, eras) = (self.credentials.clone(), self.eras.clone());
-        Fence::new(move |name| {
-            let era = eras.borrow().clone();
-            let standing = era.judge(&credentials);
-            standing.is_ok_and(|standing| standing.rights.allow(action, kind, name))
+    /// Like [`Caller::acl_filter`], but by the rules in force at each use, for a call that takes long.
+    pub fn live_acl_filter(&self, action: Action, kind: Kind) -> AclFilter {
+        let (credentials, configs) = (self.credentials.clone(), self.configs.clone());
+        AclFilter::new(move |name| {
+            let active = configs.borrow().clone();
+            let context = active.authenticate(&credentials);
+            context.is_ok_and(|context| context.rights.allow(action, kind, name))
         })
     }
 
     /// Refuses a filter that names what is not granted. Its pattern takes only what is.
-    pub fn confine(&self, action: Action, kind: Kind, filter: Filter) -> Result<Filter, Problem> {
+    pub fn restrict(&self, action: Action, kind: Kind, filter: Filter) -> Result<Filter, Problem> {
         filter
             .names()
             .iter()
             .try_for_each(|name| self.require(action, kind, name))?;
-        Ok(filter.within(self.fence(action, kind)))
+        Ok(filter.within(self.acl_filter(action, kind)))
     }
 
     /// Logs a destructive call, and returns its cause for the lines that follow from it.
@@ -119,23 +119,23 @@ impl Caller {
         loop {
             let now = Timestamp::now().as_millisecond();
             let left = self
-                .standing
+                .context
                 .identity
                 .expires
                 .map(|at| at.saturating_mul(1000).saturating_sub(now));
             let wait = left.map_or(Duration::MAX, |ms| {
                 LONGEST_WAIT.min(Duration::from_millis(ms.max(0) as u64))
             });
-            if let Ok(Err(_)) = timeout(wait, self.eras.changed()).await {
+            if let Ok(Err(_)) = timeout(wait, self.configs.changed()).await {
                 // The server is stopping, and ends its streams itself.
                 std::future::pending::<()>().await;
             }
-            let era = self.eras.borrow_and_update().clone();
-            let standing = era
-                .judge(&self.credentials)
+            let active = self.configs.borrow_and_update().clone();
+            let context = active
+                .authenticate(&self.credentials)
                 .map_err(|it| self.refuse(it.into()))?;
-            let before = std::mem::replace(&mut self.standing, standing);
-            if before.rights != self.standing.rights {
+            let before = std::mem::replace(&mut self.context, context);
+            if before.rights != self.context.rights {
                 return Ok(self);
             }
         }

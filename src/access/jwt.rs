@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::Identity;
 
 #[derive(Clone)]
-pub struct Expected {
+pub struct JwtConfig {
     pub issuer: String,
     pub audience: String,
     pub name_claim: String,
@@ -18,7 +18,7 @@ pub struct Expected {
 }
 
 pub struct Issuer {
-    expected: Expected,
+    jwt_config: JwtConfig,
     /// Each with its id.
     keys: Vec<(Option<String>, DecodingKey)>,
 }
@@ -32,7 +32,7 @@ pub(super) enum Refusal {
 
 impl Issuer {
     /// Passes over keys that are secret, for encryption, or of a kind that it does not know.
-    pub fn new(expected: Expected, jwks: &str) -> Result<Self, String> {
+    pub fn new(jwt_config: JwtConfig, jwks: &str) -> Result<Self, String> {
         let mut set: Value =
             serde_json::from_str(jwks).map_err(|error| format!("not JSON: {error}"))?;
         let listed = set.get_mut("keys").and_then(Value::as_array_mut);
@@ -50,15 +50,15 @@ impl Issuer {
         if keys.is_empty() {
             return Err("it has no RSA, EC or Ed25519 key for signatures".into());
         }
-        Ok(Self { expected, keys })
+        Ok(Self { jwt_config, keys })
     }
 
     pub(super) fn identify(&self, token: &str) -> Result<Identity, Refusal> {
         let header = decode_header(token)
             .map_err(|_| Refusal::Invalid("the token is neither known nor a signed JWT".into()))?;
         let mut validation = Validation::new(header.alg);
-        validation.set_issuer(&[&self.expected.issuer]);
-        validation.set_audience(&[&self.expected.audience]);
+        validation.set_issuer(&[&self.jwt_config.issuer]);
+        validation.set_audience(&[&self.jwt_config.audience]);
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.validate_nbf = true;
         let mut refusal = Refusal::UnknownKey;
@@ -78,11 +78,11 @@ impl Issuer {
     }
 
     fn identity(&self, claims: &Value) -> Result<Identity, Refusal> {
-        let Expected {
+        let JwtConfig {
             name_claim,
             roles_claim,
             ..
-        } = &self.expected;
+        } = &self.jwt_config;
         let lacks = |name: &str| Refusal::Invalid(format!("the JWT has no `{name}` claim"));
         let name = claim(claims, name_claim)
             .and_then(Value::as_str)

@@ -1,7 +1,7 @@
 //! Who is calling, and what they may touch. See `docs/access.md`.
 
+mod authenticator;
 mod caller;
-mod gate;
 mod jwt;
 mod peer;
 mod policy;
@@ -10,9 +10,9 @@ mod table;
 mod tls;
 pub mod tokens;
 
+pub use authenticator::{AuthConfig, Authenticator, Credentials};
 pub use caller::{Caller, rights_changed};
-pub use gate::{Credentials, Gate, Rules};
-pub use jwt::{Expected, Issuer};
+pub use jwt::{Issuer, JwtConfig};
 pub use peer::{ClientCertificate, Peer};
 pub use policy::Policy;
 pub use rights::{Action, Kind};

@@ -10,28 +10,28 @@ use super::{
     table::{self, Table},
 };
 use crate::{
-    files::{Files, Mistakes},
+    files::{ConfigErrors, Files},
     model::{Pattern, glob_as_regex, topic_name},
 };
 
 const PRINCIPAL_KINDS: [&str; 4] = ["cert:", "jwt:", "role:", "token:"];
 
-pub struct Policy(Vec<Entry>);
+pub struct Policy(Vec<CallerGrant>);
 
-struct Entry {
+struct CallerGrant {
     callers: Names,
     grant: Arc<Grant>,
     max_sessions: Option<usize>,
 }
 
 impl Policy {
-    pub fn load(files: &mut Files, path: &Path) -> Result<Self, Mistakes> {
+    pub fn load(files: &mut Files, path: &Path) -> Result<Self, ConfigErrors> {
         table::read(files, path, "grant", entry).map(Self)
     }
 
     /// Its rights, and the highest cap on sessions that its grants state.
-    pub(super) fn judge(&self, identity: &Identity) -> (Rights, Option<usize>) {
-        let names_it = |entry: &&Entry| {
+    pub(super) fn rights_of(&self, identity: &Identity) -> (Rights, Option<usize>) {
+        let names_it = |entry: &&CallerGrant| {
             (identity.principals.iter()).any(|it| entry.callers.has(it, it != ANONYMOUS))
         };
         let entries = Vec::from_iter(self.0.iter().filter(names_it));
@@ -50,7 +50,7 @@ impl Policy {
     }
 }
 
-fn entry(table: &mut Table) -> Entry {
+fn entry(table: &mut Table) -> CallerGrant {
     let callers = names(table, "callers", "caller_pattern");
     let words = table.texts("allow");
     let actions: Vec<Action> = words.iter().filter_map(|it| it.parse().ok()).collect();
@@ -88,7 +88,7 @@ fn entry(table: &mut Table) -> Entry {
             table.refuse("topics", problem.message.trim_start_matches(": "));
         }
     }
-    Entry {
+    CallerGrant {
         callers,
         max_sessions: table.count("max_sessions"),
         grant: Arc::new(Grant {
@@ -152,15 +152,15 @@ allow = "produce"
 topics = ["audit", "__log"]
 "#;
 
-    fn load(bytes: impl AsRef<[u8]>) -> Result<Policy, Mistakes> {
+    fn load(bytes: impl AsRef<[u8]>) -> Result<Policy, ConfigErrors> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         Policy::load(&mut Files::default(), file.path())
     }
 
-    fn judge(policy: &Policy, principals: &[&str]) -> (Rights, Option<usize>) {
+    fn rights_of(policy: &Policy, principals: &[&str]) -> (Rights, Option<usize>) {
         let principals = principals.iter().map(ToString::to_string).collect();
-        policy.judge(&Identity {
+        policy.rights_of(&Identity {
             principals,
             expires: None,
         })
@@ -169,7 +169,7 @@ topics = ["audit", "__log"]
     #[test]
     fn version_1_grants_what_it_says_and_nothing_else() {
         let policy = load(VERSION_1).unwrap();
-        let (rights, most) = judge(&policy, &["jwt:x", "role:shop"]);
+        let (rights, most) = rights_of(&policy, &["jwt:x", "role:shop"]);
         assert_eq!(most, Some(5));
         for (action, kind, name, is_allowed) in [
             (Consume, Topic, "any", true),
@@ -190,11 +190,15 @@ topics = ["audit", "__log"]
             );
         }
         assert!(
-            !judge(&policy, &["token:other"])
+            !rights_of(&policy, &["token:other"])
                 .0
                 .allow_some(Consume, Topic)
         );
-        assert!(!judge(&policy, &[ANONYMOUS]).0.allow_some(Describe, Topic));
+        assert!(
+            !rights_of(&policy, &[ANONYMOUS])
+                .0
+                .allow_some(Describe, Topic)
+        );
     }
 
     fn broadcast_of(prefix: &str) -> String {
@@ -206,7 +210,7 @@ topics = ["audit", "__log"]
         let windows = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
         let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
         let [clean, rest @ ..] = [VERSION_1.as_bytes(), windows.as_bytes(), &utf16]
-            .map(|it| judge(&load(it).unwrap(), &["token:orders"]));
+            .map(|it| rights_of(&load(it).unwrap(), &["token:orders"]));
         assert_eq!(rest, [clean.clone(), clean]);
     }
 
@@ -214,8 +218,8 @@ topics = ["audit", "__log"]
     fn every_mistake_is_named_with_its_line_and_key() {
         let file = "[[grant]]\ncallers = ['orders']\nallow = ['read']\ntopics = ['a*', 'b c']\n\
                     group_pattern = 'orders-*'\nmax_sessions = '5'\ntopic = 'x'\n[[grant]]\nallow = 'produce'\n";
-        let mistakes = load(file).err().unwrap();
-        let expected = [
+        let errors = load(file).err().unwrap();
+        let jwt_config = [
             ":1: version",
             ":2: callers",
             ":3: allow",
@@ -227,13 +231,13 @@ topics = ["audit", "__log"]
             ":8: callers",
             ":8: topics",
         ];
-        for words in expected {
+        for words in jwt_config {
             assert!(
-                mistakes.iter().any(|it| it.contains(words)),
-                "{words}: {mistakes:#?}"
+                errors.iter().any(|it| it.contains(words)),
+                "{words}: {errors:#?}"
             );
         }
-        assert_eq!(mistakes.len(), expected.len(), "{mistakes:#?}");
+        assert_eq!(errors.len(), jwt_config.len(), "{errors:#?}");
         assert!(load("").is_err() && load("version = 2").is_err());
     }
 }

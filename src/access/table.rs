@@ -7,7 +7,7 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use crate::files::{Files, Mistakes};
+use crate::files::{ConfigErrors, Files};
 
 const VERSION: &str = "1";
 
@@ -19,7 +19,7 @@ struct Source<'a> {
 
 impl Source<'_> {
     /// Never quotes the line, which may hold a secret that was pasted by mistake.
-    fn mistake(&self, at: usize, fault: impl Display) -> String {
+    fn config_error(&self, at: usize, fault: impl Display) -> String {
         let line = self.breaks.partition_point(|&it| it < at) + 1;
         format!("{}:{line}: {fault}", self.path.display())
     }
@@ -31,7 +31,7 @@ pub struct Table<'a> {
     at: usize,
     keys: BTreeMap<&'a str, &'a Spanned<DeValue<'a>>>,
     known: Vec<&'static str>,
-    mistakes: Mistakes,
+    errors: ConfigErrors,
 }
 
 /// The file has `version = 1`, and any number of `[[name]]` tables.
@@ -40,12 +40,12 @@ pub fn read<T>(
     path: &Path,
     name: &'static str,
     mut convert: impl FnMut(&mut Table) -> T,
-) -> Result<Vec<T>, Mistakes> {
+) -> Result<Vec<T>, ConfigErrors> {
     let text = files.text(path).map_err(|it| vec![it])?;
     let breaks = text.match_indices('\n').map(|it| it.0).collect();
     let source = Source { path, breaks };
     let root = DeTable::parse(&text).map_err(|error| {
-        vec![source.mistake(error.span().map_or(0, |it| it.start), error.message())]
+        vec![source.config_error(error.span().map_or(0, |it| it.start), error.message())]
     })?;
     let mut root = Table::new(&source, 0, root.get_ref());
     let version = root
@@ -65,13 +65,13 @@ pub fn read<T>(
         };
         let mut table = Table::new(&source, value.span().start, keys);
         items.push(convert(&mut table));
-        root.mistakes.extend(table.finish());
+        root.errors.extend(table.finish());
     }
-    let mistakes = root.finish();
-    if mistakes.is_empty() {
+    let errors = root.finish();
+    if errors.is_empty() {
         Ok(items)
     } else {
-        Err(mistakes)
+        Err(errors)
     }
 }
 
@@ -85,13 +85,13 @@ fn one_or_many<'a>(value: &'a Spanned<DeValue<'a>>) -> &'a [Spanned<DeValue<'a>>
 impl<'a> Table<'a> {
     fn new(source: &'a Source<'a>, at: usize, keys: &'a DeTable<'a>) -> Self {
         let keys = keys.iter().map(|(key, value)| (&**key.get_ref(), value));
-        let (known, mistakes) = Default::default();
+        let (known, errors) = Default::default();
         Self {
             source,
             at,
             keys: keys.collect(),
             known,
-            mistakes,
+            errors,
         }
     }
 
@@ -106,8 +106,8 @@ impl<'a> Table<'a> {
 
     pub fn refuse(&mut self, key: &str, why: impl Display) {
         let at = self.keys.get(key).map_or(self.at, |it| it.span().start);
-        self.mistakes
-            .push(self.source.mistake(at, format!("{key}: {why}")));
+        self.errors
+            .push(self.source.config_error(at, format!("{key}: {why}")));
     }
 
     pub fn text(&mut self, key: &'static str) -> Option<&'a str> {
@@ -137,7 +137,7 @@ impl<'a> Table<'a> {
         })
     }
 
-    fn finish(mut self) -> Mistakes {
+    fn finish(mut self) -> ConfigErrors {
         let unknown = self.keys.keys().filter(|it| !self.known.contains(it));
         for key in Vec::from_iter(unknown.copied()) {
             self.refuse(
@@ -145,6 +145,6 @@ impl<'a> Table<'a> {
                 format!("unknown key; expected {}", self.known.join(", ")),
             );
         }
-        self.mistakes
+        self.errors
     }
 }

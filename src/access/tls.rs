@@ -15,7 +15,7 @@ use tokio_rustls::rustls::{
 use super::{Identity, peer::expiry};
 use crate::{
     crypto::provider,
-    files::{Files, Mistakes},
+    files::{ConfigErrors, Files},
 };
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub struct Tls {
 pub struct ClientAuthority(Arc<dyn ClientCertVerifier>);
 
 impl Tls {
-    pub fn load(files: &mut Files, paths: &TlsFiles) -> Result<Self, Mistakes> {
+    pub fn load(files: &mut Files, paths: &TlsFiles) -> Result<Self, ConfigErrors> {
         let chain = certificates(files, &paths.cert).map_err(|it| format!("--tls-cert {it}"));
         let key = key(files, &paths.key).map_err(|it| format!("--tls-key {it}"));
         let clients = paths

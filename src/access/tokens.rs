@@ -6,13 +6,13 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use openssl::{error::ErrorStack, rand::rand_bytes, sha::sha256};
 
 use super::{Identity, table};
-use crate::files::{Files, Mistakes};
+use crate::files::{ConfigErrors, Files};
 
 /// Names by hash.
 pub struct Tokens(HashMap<String, String>);
 
 impl Tokens {
-    pub fn load(files: &mut Files, path: &Path) -> Result<Self, Mistakes> {
+    pub fn load(files: &mut Files, path: &Path) -> Result<Self, ConfigErrors> {
         let mut names = HashMap::new();
         table::read(files, path, "token", |table| {
             let name = table.text("name").unwrap_or_default();

@@ -46,7 +46,7 @@ fn describe(status: &Status) -> String {
 }
 
 /// Whether to open the stream again.
-pub fn is_passing(status: &Status) -> bool {
+pub fn is_retriable(status: &Status) -> bool {
     // A connection that breaks mid-stream has an I/O error as its source, under any code.
     std::error::Error::source(status).is_some()
         || matches!(
@@ -72,7 +72,7 @@ impl Backoff {
         let is_expired = status
             .get_details_error_info()
             .is_some_and(|it| it.reason == Reason::CredentialsExpired.name());
-        if !(is_passing(&status) || is_expired && self.failures == 0) {
+        if !(is_retriable(&status) || is_expired && self.failures == 0) {
             return Err(failure(status));
         }
         remark(&format!("{}; trying again", describe(&status)));

@@ -15,7 +15,7 @@ use tonic::{
 
 use crate::files::Files;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// With HTTP/2's default, a batch costs a system call for each 16 KiB.
 const FRAME_BYTES: u32 = 1 << 20;
 
@@ -92,18 +92,18 @@ pub async fn connect(
         credentials,
     }: &Server,
 ) -> anyhow::Result<Channel> {
-    let (scheme, place) = address.split_once("://").unwrap_or(("", address));
+    let (scheme, host_and_port) = address.split_once("://").unwrap_or(("", address));
     let tls = credentials.tls(scheme == "https")?;
     let malformed = || anyhow!("--server {address:?} is not HOST:PORT");
     let mut endpoint = Endpoint::from_shared(format!(
-        "{}://{place}",
+        "{}://{host_and_port}",
         if tls.is_some() { "https" } else { "http" }
     ))
     .map_err(|_| malformed())?
     .max_frame_size(FRAME_BYTES)
-    .connect_timeout(PATIENCE)
-    .http2_keep_alive_interval(PATIENCE)
-    .keep_alive_timeout(PATIENCE);
+    .connect_timeout(CONNECTION_TIMEOUT)
+    .http2_keep_alive_interval(CONNECTION_TIMEOUT)
+    .keep_alive_timeout(CONNECTION_TIMEOUT);
     let bearer = Bearer {
         token: credentials.token.clone(),
         file: credentials.token_file.clone(),
@@ -125,7 +125,7 @@ pub async fn connect(
             && scheme.is_empty() =>
         {
             bail!(
-                "the token would travel without TLS; set --tls or --tls-ca, or else --server http://{place}"
+                "the token would travel without TLS; set --tls or --tls-ca, or else --server http://{host_and_port}"
             );
         }
         None => {}
@@ -151,6 +151,6 @@ impl Credentials {
             let key = self.client_key.as_ref().unwrap_or(cert);
             tls = tls.identity(Identity::from_pem(read(cert)?, read(key)?));
         }
-        Ok(Some(tls.timeout(PATIENCE)))
+        Ok(Some(tls.timeout(CONNECTION_TIMEOUT)))
     }
 }

@@ -46,7 +46,7 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         open,
         stop,
         printer: Printer::new(options.format),
-        places: None,
+        positions: None,
         written: 0,
         backoff: Backoff::default(),
         output_error: None,
@@ -62,7 +62,7 @@ struct Consumer {
     stop: CancellationToken,
     printer: Printer,
     /// The next record to write, by partition. Unset until the first Assigned.
-    places: Option<BTreeMap<(String, i32), v1::PartitionOffset>>,
+    positions: Option<BTreeMap<(String, i32), v1::PartitionOffset>>,
     written: u64,
     backoff: Backoff,
     output_error: Option<std::io::Error>,
@@ -91,8 +91,8 @@ impl Consumer {
     fn next_open(&self) -> v1::Open {
         let mut open = self.open.clone();
         open.limit = open.limit.saturating_sub(self.written);
-        if let Some(places) = self.places.as_ref().filter(|_| !is_in_group(&open)) {
-            open.start_offsets = places.values().cloned().collect();
+        if let Some(positions) = self.positions.as_ref().filter(|_| !is_in_group(&open)) {
+            open.start_offsets = positions.values().cloned().collect();
             // What is not listed was created while we were away.
             let at = Some(At::Earliest(true));
             open.start = Some(v1::Position { at });
@@ -171,8 +171,12 @@ impl Consumer {
             return 0;
         };
         let partition = (batch.topic.clone(), batch.partition());
-        if let Some(place) = self.places.as_mut().and_then(|it| it.get_mut(&partition)) {
-            place.offset = Some(last.offset() + 1);
+        if let Some(position) = self
+            .positions
+            .as_mut()
+            .and_then(|it| it.get_mut(&partition))
+        {
+            position.offset = Some(last.offset() + 1);
         }
         last.id
     }
@@ -182,12 +186,12 @@ impl Consumer {
             Event::Assigned(assigned) => {
                 self.backoff.reset();
                 let keyed = |it: v1::PartitionOffset| ((it.topic.clone(), it.partition()), it);
-                let places = self.places.get_or_insert_default();
-                places.extend(assigned.partitions.into_iter().map(keyed));
+                let positions = self.positions.get_or_insert_default();
+                positions.extend(assigned.partitions.into_iter().map(keyed));
             }
             Event::TopicsMatched(matched) => {
-                if let Some(places) = &mut self.places {
-                    places.retain(|(topic, _), _| !matched.removed.contains(topic));
+                if let Some(positions) = &mut self.positions {
+                    positions.retain(|(topic, _), _| !matched.removed.contains(topic));
                 }
                 if !matched.removed.is_empty() {
                     remark(&format!("no longer reading {}", matched.removed.join(", ")));

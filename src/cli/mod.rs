@@ -7,7 +7,7 @@ mod consume;
 mod groups;
 mod lag;
 mod output;
-mod place;
+mod position;
 mod produce;
 mod records;
 mod sessions;

@@ -194,10 +194,11 @@ impl Sender<'_> {
             }
             self.written += 1;
             if self.options.format == Format::Json {
-                let place =
+                let location =
                     json!({"line": line, "partition": result.partition, "offset": result.offset});
                 // Not an I/O error, which would pass for a clean end with input left unsent.
-                writeln!(io::stdout(), "{place}").map_err(|it| anyhow!("standard output: {it}"))?;
+                writeln!(io::stdout(), "{location}")
+                    .map_err(|it| anyhow!("standard output: {it}"))?;
             }
         }
         if self.written < expected {

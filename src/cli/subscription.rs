@@ -5,7 +5,7 @@ use anyhow::{bail, ensure};
 use super::{
     client::RECEIVE_BYTES,
     connection::Channel,
-    place::{Place, place},
+    position::{PositionArg, parse_position},
     topics::{self, FilterOptions},
 };
 use crate::api::v1::{self, open::Membership};
@@ -36,8 +36,8 @@ pub struct Options {
 
     /// Where to begin: earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset.
     /// A group that has offsets goes on from them [default: earliest with --group, else latest]
-    #[arg(long, value_name = "PLACE", value_parser = place)]
-    from: Option<Place>,
+    #[arg(long, value_name = "POSITION", value_parser = parse_position)]
+    from: Option<PositionArg>,
 
     /// Stop after this many records
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
@@ -101,11 +101,11 @@ impl Options {
         };
         match self.from {
             None => {}
-            Some(Place::At(at)) => open.start = Some(v1::Position { at: Some(at) }),
-            Some(Place::Offset(_)) if is_in_group(&open) => {
+            Some(PositionArg::At(at)) => open.start = Some(v1::Position { at: Some(at) }),
+            Some(PositionArg::Offset(_)) if is_in_group(&open) => {
                 bail!("--from with an offset cannot go with --group, which keeps its own offsets")
             }
-            Some(Place::Offset(offset)) => {
+            Some(PositionArg::Offset(offset)) => {
                 open.start_offsets = everywhere_at(offset, &open, channel).await?;
             }
         }

@@ -10,15 +10,15 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Groups, PATIENCE,
-    examine::{examine, not_found},
-    patience::{for_many, patiently},
-    receipt,
+    ADMIN_TIMEOUT, Groups,
+    description::{describe_checked, not_found},
+    offset_backup,
+    retry::{for_many, retry_until},
     usage::{TransactionCheck, refuse_live_session},
 };
 use crate::{
     kafka::{Admin, Fault},
-    model::{Fence, Filter, GroupState, Problem, Reason, StoredOffsets, show_span},
+    model::{AclFilter, Filter, GroupState, Problem, Reason, StoredOffsets, format_duration},
 };
 
 const PATTERN_MIN_IDLE: Duration = Duration::from_secs(600);
@@ -27,7 +27,7 @@ const WAIT_PAUSE: Duration = Duration::from_millis(500);
 pub struct Deletion {
     pub groups: Filter,
     /// The groups that the caller may delete, which can change during the call.
-    pub allowed: Fence,
+    pub allowed: AclFilter,
     pub dry_run: bool,
     pub wait: Duration,
     pub min_idle: Option<Duration>,
@@ -37,11 +37,11 @@ pub struct Deletion {
 }
 
 /// `Ok` for a group that was deleted, or in a dry run would be.
-pub type Verdict = Result<(), Problem>;
+pub type DeletionResult = Result<(), Problem>;
 
 /// What must hold at the last look, apart from having no members.
 #[derive(Clone, Copy)]
-pub(super) enum Proof {
+pub(super) enum IdleCheck {
     /// The offsets log shows no activity for this long.
     Idle(Duration),
     /// Its offsets still have this [`fingerprint`].
@@ -52,11 +52,11 @@ pub(super) struct Candidate {
     pub id: String,
     /// Unset if no listing showed it.
     pub state: Option<GroupState>,
-    pub proof: Proof,
+    pub idle_check: IdleCheck,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Manner<'a> {
+pub(super) enum DeletionMode<'a> {
     DryRun,
     /// First log its offsets, with this cause.
     Logged(&'a str),
@@ -65,10 +65,10 @@ pub(super) enum Manner<'a> {
 }
 
 /// What the deletions of one call have in common.
-struct Round<'a> {
+struct DeletionContext<'a> {
     admin: Admin,
-    manner: Manner<'a>,
-    allowed: &'a Fence,
+    mode: DeletionMode<'a>,
+    allowed: &'a AclFilter,
     transactions: TransactionCheck<'a>,
 }
 
@@ -84,9 +84,9 @@ impl Groups {
         &self,
         deletion: &Deletion,
         deadline: Instant,
-    ) -> Result<(BTreeMap<String, Verdict>, Vec<Problem>), Problem> {
+    ) -> Result<(BTreeMap<String, DeletionResult>, Vec<Problem>), Problem> {
         let wait_until = deadline.min(Instant::now() + deletion.wait);
-        let list = || self.list(deadline.min(Instant::now() + PATIENCE));
+        let list = || self.list(deadline.min(Instant::now() + ADMIN_TIMEOUT));
         let mut listing = list().await?;
         let mut ids: Vec<_> = deletion
             .groups
@@ -109,24 +109,28 @@ impl Groups {
         }
         let mut problems = std::mem::take(&mut listing.problems);
         problems.retain(|_| deletion.groups.has_pattern());
-        let manner = if deletion.dry_run {
-            Manner::DryRun
+        let mode = if deletion.dry_run {
+            DeletionMode::DryRun
         } else {
-            Manner::Logged(&deletion.cause)
+            DeletionMode::Logged(&deletion.cause)
         };
-        let mut verdicts = BTreeMap::new();
+        let mut results = BTreeMap::new();
         loop {
             let candidate = |id: String| {
                 let state = listing.find(&id).map(|it| it.state);
-                let proof = Proof::Idle(deletion.min_idle_for(&id));
-                Candidate { id, state, proof }
+                let idle_check = IdleCheck::Idle(deletion.min_idle_for(&id));
+                Candidate {
+                    id,
+                    state,
+                    idle_check,
+                }
             };
             let candidates = ids.into_iter().map(candidate).collect();
-            verdicts.extend(
-                self.delete_all(candidates, manner, &deletion.allowed, deadline)
+            results.extend(
+                self.delete_all(candidates, mode, &deletion.allowed, deadline)
                     .await,
             );
-            let occupied = verdicts
+            let occupied = results
                 .iter()
                 .filter(|(_, it)| fails_as(it, Reason::GroupHasMembers));
             ids = occupied.map(|(id, _)| id.clone()).collect();
@@ -136,52 +140,52 @@ impl Groups {
             sleep(WAIT_PAUSE).await;
             listing = list().await.unwrap_or(listing);
         }
-        match verdicts.values().next() {
+        match results.values().next() {
             Some(Err(problem))
-                if verdicts
+                if results
                     .values()
                     .all(|it| fails_as(it, Reason::KafkaUnavailable)) =>
             {
                 Err(problem.clone())
             }
-            _ => Ok((verdicts, problems)),
+            _ => Ok((results, problems)),
         }
     }
 
-    /// Gives up once Kafka has answered for none of them in [`PATIENCE`].
+    /// Gives up once Kafka has answered for none of them in [`ADMIN_TIMEOUT`].
     pub(super) async fn delete_all(
         &self,
         candidates: Vec<Candidate>,
-        manner: Manner<'_>,
-        allowed: &Fence,
+        mode: DeletionMode<'_>,
+        allowed: &AclFilter,
         deadline: Instant,
-    ) -> Vec<(String, Verdict)> {
-        let soon = deadline.min(Instant::now() + PATIENCE / 10);
-        let round = &Round {
+    ) -> Vec<(String, DeletionResult)> {
+        let soon = deadline.min(Instant::now() + ADMIN_TIMEOUT / 10);
+        let context = &DeletionContext {
             admin: self.admin.routed(candidates.len(), soon).await,
-            manner,
+            mode,
             allowed,
             transactions: TransactionCheck::new(self),
         };
         let ids = Vec::from_iter(candidates.iter().map(|it| it.id.clone()));
         let judge = |candidate: Candidate, deadline| async move {
             let was_sent = AtomicBool::new(false);
-            let attempt = |deadline| self.attempt(round, &candidate, &was_sent, deadline);
-            patiently(deadline, attempt).await
+            let attempt = |deadline| self.attempt(context, &candidate, &was_sent, deadline);
+            retry_until(deadline, attempt).await
         };
-        let verdicts = for_many(candidates, (PATIENCE, deadline), judge).await;
-        ids.into_iter().zip(verdicts).collect()
+        let results = for_many(candidates, (ADMIN_TIMEOUT, deadline), judge).await;
+        ids.into_iter().zip(results).collect()
     }
 
     async fn attempt(
         &self,
-        round: &Round<'_>,
+        context: &DeletionContext<'_>,
         candidate: &Candidate,
         was_sent: &AtomicBool,
         deadline: Instant,
-    ) -> Verdict {
-        let (id, admin, manner) = (candidate.id.as_str(), &round.admin, round.manner);
-        let check_rights = || match round.allowed.admits(id) {
+    ) -> DeletionResult {
+        let (id, admin, mode) = (candidate.id.as_str(), &context.admin, context.mode);
+        let check_rights = || match context.allowed.admits(id) {
             true => Ok(()),
             false => Err(Reason::AccessDenied.because(format!(
                 "the caller's credentials or rights no longer cover group {id:?}"
@@ -196,7 +200,7 @@ impl Groups {
             Some(state) if state != GroupState::Unknown && !is_repeat => state,
             listed => {
                 let description = match listed {
-                    Some(_) => examine(admin, id, deadline).await?.description,
+                    Some(_) => describe_checked(admin, id, deadline).await?.description,
                     // It is no consumer group, so librdkafka reads no member's bytes.
                     None => admin.describe_group(id, deadline).await?,
                 };
@@ -207,24 +211,27 @@ impl Groups {
                 }
             }
         };
-        if !state.is_vacant() {
+        if !state.has_no_members() {
             return Err(occupied());
         }
         let offsets = match admin.committed(id, None, deadline).await {
             Err(error) if error.fault == Fault::OpenTransaction => return Err(in_transaction()),
             offsets => offsets?,
         };
-        self.check(id, candidate.proof, &offsets, deadline).await?;
+        self.check(id, candidate.idle_check, &offsets, deadline)
+            .await?;
         refuse_live_session(id, &offsets)?;
-        let is_broadcast = matches!(manner, Manner::Quiet);
-        if !is_broadcast && (round.transactions.has_open_commit(admin, id, deadline)).await? {
+        let is_broadcast = matches!(mode, DeletionMode::Quiet);
+        if !is_broadcast && (context.transactions.has_open_commit(admin, id, deadline)).await? {
             return Err(in_transaction());
         }
         check_rights()?;
-        match manner {
-            Manner::DryRun => return Ok(()),
-            Manner::Logged(cause) => receipt::log("deleting a group", id, &offsets, cause),
-            Manner::Quiet => {}
+        match mode {
+            DeletionMode::DryRun => return Ok(()),
+            DeletionMode::Logged(cause) => {
+                offset_backup::log("deleting a group", id, &offsets, cause)
+            }
+            DeletionMode::Quiet => {}
         }
         was_sent.store(true, Relaxed);
         admin
@@ -240,19 +247,19 @@ impl Groups {
     async fn check(
         &self,
         id: &str,
-        proof: Proof,
+        idle_check: IdleCheck,
         offsets: &StoredOffsets,
         deadline: Instant,
-    ) -> Verdict {
+    ) -> DeletionResult {
         let unknown = |cause: &str| {
             Reason::IdlenessUnknown
                 .because(format!("cannot tell whether group {id:?} is idle: {cause}"))
         };
-        let least = match proof {
-            Proof::Idle(Duration::ZERO) => return Ok(()),
-            Proof::Idle(least) => least,
-            Proof::Unchanged(print) if print == fingerprint(offsets) => return Ok(()),
-            Proof::Unchanged(_) => return Err(not_idle(id, "has committed")),
+        let least = match idle_check {
+            IdleCheck::Idle(Duration::ZERO) => return Ok(()),
+            IdleCheck::Idle(least) => least,
+            IdleCheck::Unchanged(hash) if hash == fingerprint(offsets) => return Ok(()),
+            IdleCheck::Unchanged(_) => return Err(not_idle(id, "has committed")),
         };
         match self.activity.catch_up(Some(id), deadline).await {
             Err(problem) if problem.reason == Reason::KafkaUnavailable => return Err(problem),
@@ -265,7 +272,7 @@ impl Groups {
         {
             Some(last) if last.idle >= least => Ok(()),
             Some(last) => {
-                let (idle, least) = (show_span(last.idle), show_span(least));
+                let (idle, least) = (format_duration(last.idle), format_duration(least));
                 Err(not_idle(
                     id,
                     &format!("was active {idle} ago, which is less than {least}"),
@@ -291,8 +298,8 @@ fn not_idle(id: &str, why: &str) -> Problem {
     Reason::GroupNotIdle.because(format!("group {id:?} {why}"))
 }
 
-fn fails_as(verdict: &Verdict, reason: Reason) -> bool {
-    verdict
+fn fails_as(result: &DeletionResult, reason: Reason) -> bool {
+    result
         .as_ref()
         .is_err_and(|problem| problem.reason == reason)
 }

@@ -7,16 +7,17 @@ use tokio::time::Instant;
 
 use super::{
     Groups, broadcast,
-    examine::{Examined, examine_known},
+    description::{CheckedDescription, describe_existing},
     log,
-    patience::patiently,
+    retry::retry_until,
 };
 use crate::model::{
-    Broker, Fence, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets, offsets_partition,
+    AclFilter, Broker, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets,
+    offsets_partition,
 };
 
 /// A long offsets log is read in the background, and its times are unknown meanwhile.
-const TIMES_PATIENCE: Duration = Duration::from_secs(2);
+const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Listing {
     /// Sorted by id.
@@ -52,12 +53,12 @@ pub struct Details {
 }
 
 impl Details {
-    pub fn confine(&mut self, topics: &Fence) {
+    pub fn restrict(&mut self, topics: &AclFilter) {
         self.committed.retain(|it, _| topics.admits(&it.topic));
         self.description
             .members
             .iter_mut()
-            .for_each(|it| it.confine(topics));
+            .for_each(|it| it.restrict(topics));
     }
 }
 
@@ -79,16 +80,18 @@ impl Groups {
                 return Err(problem.clone());
             }
             // Two brokers list a group while it moves. Believe the one that shows it in use.
-            groups.sort_by(|a, b| (&a.id, a.state.is_vacant()).cmp(&(&b.id, b.state.is_vacant())));
+            groups.sort_by(|a, b| {
+                (&a.id, a.state.has_no_members()).cmp(&(&b.id, b.state.has_no_members()))
+            });
             let groups = groups.into_iter().dedup_by(|a, b| a.id == b.id).collect();
             Ok(Listing { groups, problems })
         };
-        patiently(deadline, attempt).await
+        retry_until(deadline, attempt).await
     }
 
     /// Brings the times in the next summaries up to date, if that is quick.
     pub async fn refresh_times(&self, deadline: Instant) {
-        let deadline = deadline.min(Instant::now() + TIMES_PATIENCE);
+        let deadline = deadline.min(Instant::now() + ACTIVITY_TIMEOUT);
         self.activity.catch_up(None, deadline).await.ok();
     }
 
@@ -97,16 +100,19 @@ impl Groups {
         Summary {
             broadcast: broadcast::is_generated(&group.id),
             last_active_ms: last.map(|it| it.time_ms),
-            sweep_rule: self.sweeping.rule_for(&group.id).map(ToString::to_string),
+            sweep_rule: self
+                .sweep_config
+                .rule_for(&group.id)
+                .map(ToString::to_string),
             group,
         }
     }
 
     pub async fn describe(&self, id: &str, deadline: Instant) -> Result<Details, Problem> {
-        let Examined {
+        let CheckedDescription {
             description,
             problems,
-        } = examine_known(&self.admin, id, deadline).await?;
+        } = describe_existing(&self.admin, id, deadline).await?;
         let committed = self.committed(id, deadline).await?;
         self.refresh_times(deadline).await;
         let summary = self.summarize(ListedGroup {
@@ -127,7 +133,7 @@ impl Groups {
         id: &str,
         deadline: Instant,
     ) -> Result<StoredOffsets, Problem> {
-        patiently(deadline, |deadline| {
+        retry_until(deadline, |deadline| {
             self.admin.committed_so_far(id, deadline)
         })
         .await
@@ -158,6 +164,6 @@ impl Groups {
                     _ => problem,
                 })
         };
-        patiently(deadline, attempt).await
+        retry_until(deadline, attempt).await
     }
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::model::{Cursor, Marks, Offsets, StoredOffset, TopicId};
+use crate::model::{FetchPosition, OffsetRange, RetryState, StoredOffset, TopicId};
 
 const MARK: &str = "topicwire/1";
 const BROADCAST: &str = "broadcast";
@@ -13,34 +13,42 @@ pub struct CommitMetadata {
     /// topic, and without this the next reader would skip records.
     pub topic_id: Option<TopicId>,
     /// Counts the commits of a session that has not joined, to show that it is alive.
-    pub beat: Option<u64>,
+    pub liveness_sequence: Option<u64>,
     /// When a session that has not joined last showed that it reads the partition, in milliseconds
     /// since 1970. Its final commit has none.
     pub alive_ms: Option<i64>,
-    /// The group is a broadcast's, so the sweeper may delete it once `beat` stands still.
+    /// The group is a broadcast's, so the sweeper may delete it once `liveness_sequence` stands still.
     pub broadcast: bool,
-    pub marks: Marks,
+    pub retry_state: RetryState,
 }
 
 impl CommitMetadata {
-    pub fn stamp(self, cursor: Cursor) -> StoredOffset {
+    pub fn to_stored_offset(self, position: FetchPosition) -> StoredOffset {
         let topic = self.topic_id.map(|id| format!(" topic={id}"));
-        let beat = self.beat.map(|beat| format!(" beat={beat}"));
+        let liveness_sequence = self
+            .liveness_sequence
+            .map(|liveness_sequence| format!(" beat={liveness_sequence}"));
         let alive = self.alive_ms.map(|millis| format!(" alive={millis}"));
         let broadcast = self.broadcast.then(|| format!(" {BROADCAST}"));
-        let suspects = list("suspect", self.marks.suspects.iter().map(show_span));
-        let counted = |(span, count): &(_, u32)| format!("{}:{count}", show_span(span));
-        let attempts = list("attempts", self.marks.attempts.iter().map(counted));
+        let in_flight_at_disconnect = list(
+            "suspect",
+            self.retry_state
+                .in_flight_at_disconnect
+                .iter()
+                .map(format_range),
+        );
+        let counted = |(range, count): &(_, u32)| format!("{}:{count}", format_range(range));
+        let attempts = list("attempts", self.retry_state.attempts.iter().map(counted));
         let fields = [MARK.to_owned()]
             .into_iter()
             .chain(topic)
-            .chain(beat)
+            .chain(liveness_sequence)
             .chain(alive)
             .chain(broadcast)
-            .chain(suspects)
+            .chain(in_flight_at_disconnect)
             .chain(attempts);
         StoredOffset {
-            cursor,
+            position,
             metadata: fields.collect::<String>().into_bytes(),
         }
     }
@@ -55,16 +63,17 @@ impl CommitMetadata {
         let field = |name| words.clone().find_map(|word| word.strip_prefix(name));
         let items = |name| field(name).into_iter().flat_map(|it: &str| it.split(','));
         let counted = |item: &str| {
-            let (span, count) = item.split_once(':')?;
-            Some((read_span(span)?, count.parse().ok()?))
+            let (range, count) = item.split_once(':')?;
+            Some((parse_range(range)?, count.parse().ok()?))
         };
         Self {
-            marks: Marks {
-                suspects: items("suspect=").filter_map(read_span).collect(),
+            retry_state: RetryState {
+                in_flight_at_disconnect: items("suspect=").filter_map(parse_range).collect(),
                 attempts: items("attempts=").filter_map(counted).collect(),
             },
             topic_id: field("topic=").and_then(|id| id.parse().ok()),
-            beat: field("beat=").and_then(|beat| beat.parse().ok()),
+            liveness_sequence: field("beat=")
+                .and_then(|liveness_sequence| liveness_sequence.parse().ok()),
             alive_ms: field("alive=").and_then(|millis| millis.parse().ok()),
             broadcast: words.any(|word| word == BROADCAST),
         }
@@ -75,11 +84,11 @@ fn list(name: &str, mut items: impl ExactSizeIterator<Item = String>) -> Option<
     (items.len() > 0).then(|| format!(" {name}={}", items.join(",")))
 }
 
-fn show_span(span: &Offsets) -> String {
-    [span.start(), span.end()].iter().dedup().join("-")
+fn format_range(range: &OffsetRange) -> String {
+    [range.start(), range.end()].iter().dedup().join("-")
 }
 
-fn read_span(text: &str) -> Option<Offsets> {
+fn parse_range(text: &str) -> Option<OffsetRange> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     Some(first.parse().ok()?..=last.parse().ok()?)
 }
@@ -93,28 +102,31 @@ mod tests {
     fn stored() -> CommitMetadata {
         CommitMetadata {
             topic_id: TopicId::new(7),
-            beat: Some(12),
+            liveness_sequence: Some(12),
             alive_ms: None,
             broadcast: true,
-            marks: Marks::default(),
+            retry_state: RetryState::default(),
         }
     }
 
     #[test]
     fn suspects_and_attempts_are_written_and_read_as_documented() {
         let text = b"topicwire/1 suspect=5-9,12 attempts=5:2,7-8:1";
-        let marks = Marks {
-            suspects: vec![5..=9, 12..=12],
+        let retry_state = RetryState {
+            in_flight_at_disconnect: vec![5..=9, 12..=12],
             attempts: vec![(5..=5, 2), (7..=8, 1)],
         };
         let metadata = CommitMetadata {
-            marks,
+            retry_state,
             ..CommitMetadata::default()
         };
         assert_eq!(CommitMetadata::read(text), metadata);
-        assert_eq!(metadata.stamp(Cursor::at(5)).metadata, text);
+        assert_eq!(
+            metadata.to_stored_offset(FetchPosition::at(5)).metadata,
+            text
+        );
         let garbled = b"topicwire/1 suspect=-,x,1-2-3 attempts=5,:,5:-1";
-        assert!(CommitMetadata::read(garbled).marks.is_empty());
+        assert!(CommitMetadata::read(garbled).retry_state.is_empty());
     }
 
     #[test]
@@ -124,21 +136,30 @@ mod tests {
                 .map(|it| i64::MAX - 9000 + it * 9)
                 .map(|it| it..=it + 1)
         };
-        let marks = Marks {
-            suspects: spans().collect(),
+        let retry_state = RetryState {
+            in_flight_at_disconnect: spans().collect(),
             attempts: spans().map(|it| (it, u32::MAX)).collect(),
         };
         let metadata = CommitMetadata {
-            marks: marks.bounded(),
+            retry_state: retry_state.bounded(),
             alive_ms: Some(i64::MAX),
             ..stored()
         };
-        assert!(metadata.stamp(Cursor::at(0)).metadata.len() < 4096);
+        assert!(
+            metadata
+                .to_stored_offset(FetchPosition::at(0))
+                .metadata
+                .len()
+                < 4096
+        );
     }
 
     #[test]
     fn version_1_is_written_and_read_as_documented() {
-        assert_eq!(stored().stamp(Cursor::at(0)).metadata, STORED);
+        assert_eq!(
+            stored().to_stored_offset(FetchPosition::at(0)).metadata,
+            STORED
+        );
         assert_eq!(CommitMetadata::read(STORED), stored());
     }
 
@@ -147,7 +168,10 @@ mod tests {
         let text = b"topicwire/1 beat=3 alive=1800000000000";
         let metadata = CommitMetadata::read(text);
         assert_eq!(metadata.alive_ms, Some(1_800_000_000_000));
-        assert_eq!(metadata.stamp(Cursor::at(0)).metadata, text);
+        assert_eq!(
+            metadata.to_stored_offset(FetchPosition::at(0)).metadata,
+            text
+        );
     }
 
     #[test]

@@ -2,30 +2,33 @@
 
 pub mod broadcast;
 mod deletion;
-mod entry;
-mod examine;
-mod forget;
+mod description;
 mod inspect;
+mod joining;
 pub mod log;
 mod metadata;
+pub mod offset_backup;
+mod offset_deletion;
 mod offsets;
-mod patience;
-pub mod receipt;
 mod reset;
+mod retry;
 mod sweep;
 mod usage;
 
 use std::sync::Arc;
 
-pub use deletion::{Deletion, Verdict};
-pub use entry::{Seeding, assignor_conflict, check_usable, choose_assignor, has_members, seed};
-pub use examine::{Examined, not_found};
+pub use deletion::{Deletion, DeletionResult};
+pub use description::{CheckedDescription, not_found};
 pub use inspect::{Details, Listing, Summary};
+pub use joining::{
+    InitialOffsets, assignor_conflict, check_usable, choose_assignor, commit_initial_offsets,
+    has_members,
+};
 pub use metadata::CommitMetadata;
 pub use offsets::offsets_at;
-pub use patience::{PATIENCE, for_many, patiently};
-pub use reset::{Change, Scope, Target};
-pub use sweep::{Rule, Sweeper, Sweeping};
+pub use reset::{Change, ResetScope, Target};
+pub use retry::{ADMIN_TIMEOUT, for_many, retry_until};
+pub use sweep::{Rule, SweepConfig, Sweeper};
 
 use crate::{kafka::Admin, topics::Watcher};
 
@@ -35,5 +38,5 @@ pub struct Groups {
     pub admin: Admin,
     pub watcher: Watcher,
     pub activity: log::Activity,
-    pub sweeping: Arc<Sweeping>,
+    pub sweep_config: Arc<SweepConfig>,
 }

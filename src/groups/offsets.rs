@@ -6,26 +6,26 @@ use tokio::time::Instant;
 
 use crate::{
     kafka::{Admin, Error},
-    model::{Isolation, Partition, Position},
+    model::{Isolation, OffsetSpec, TopicPartition},
 };
 
 /// A time after the last record means the end. A partition whose leader did not answer is left out.
 pub async fn offsets_at(
     admin: &Admin,
-    partitions: &[Partition],
-    position: Position,
+    partitions: &[TopicPartition],
+    offset_spec: OffsetSpec,
     isolation: Isolation,
     deadline: Instant,
-) -> Result<BTreeMap<Partition, i64>, Error> {
+) -> Result<BTreeMap<TopicPartition, i64>, Error> {
     // The ends come first: a record that arrives between the two calls must not be skipped.
-    let ends = match position {
-        Position::Time(_) => {
-            (admin.offsets(partitions, Position::Latest, isolation, deadline)).await?
+    let ends = match offset_spec {
+        OffsetSpec::Time(_) => {
+            (admin.offsets(partitions, OffsetSpec::Latest, isolation, deadline)).await?
         }
         _ => BTreeMap::new(),
     };
-    let found = (admin.offsets(partitions, position, isolation, deadline)).await?;
-    let or_end = |(partition, offset): (Partition, Option<i64>)| {
+    let found = (admin.offsets(partitions, offset_spec, isolation, deadline)).await?;
+    let or_end = |(partition, offset): (TopicPartition, Option<i64>)| {
         let offset = offset.or_else(|| *ends.get(&partition)?)?;
         Some((partition, offset))
     };

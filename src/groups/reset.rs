@@ -6,50 +6,49 @@ use tokio::time::Instant;
 
 use super::{
     CommitMetadata, Groups,
-    examine::{examine, not_found},
-    offsets_at,
-    patience::{patiently, topics},
-    receipt,
+    description::{describe_checked, not_found},
+    offset_backup, offsets_at,
+    retry::{retry_until, topics},
     usage::refuse_live_session,
 };
 use crate::{
     kafka::Fault,
     model::{
-        Cursor, Fence, Filter, GroupState, Isolation, Partition, Position, Problem, Reason, Resume,
-        StoredOffsets, TopicId,
+        AclFilter, FetchPosition, Filter, GroupState, Isolation, OffsetSpec, Problem, Reason,
+        ResumeOffset, StoredOffsets, TopicId, TopicPartition,
     },
     topics::Catalog,
 };
 
 pub enum Target {
-    To(Position, Scope),
-    By(i64, Scope),
-    Offsets(BTreeMap<Partition, Resume>),
+    To(OffsetSpec, ResetScope),
+    By(i64, ResetScope),
+    Offsets(BTreeMap<TopicPartition, ResumeOffset>),
 }
 
-pub enum Scope {
+pub enum ResetScope {
     /// Every topic within this that the group has offsets for.
-    Committed(Fence),
+    Committed(AclFilter),
     Topics(Filter),
-    Partitions(BTreeSet<Partition>),
+    Partitions(BTreeSet<TopicPartition>),
 }
 
 pub struct Change {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub old: Option<i64>,
     pub new: Result<i64, Problem>,
     /// The offset that was asked for is outside the log.
     pub clamped: bool,
 }
 
-type Offsets = BTreeMap<Partition, i64>;
+type Offsets = BTreeMap<TopicPartition, i64>;
 
 /// What Kafka says of the partitions. One without a leader is left out.
 struct Bounds {
     firsts: Offsets,
     ends: Offsets,
     /// Where [`Target::To`] is.
-    places: Offsets,
+    targets: Offsets,
 }
 
 impl Groups {
@@ -61,9 +60,13 @@ impl Groups {
         cause: Option<&str>,
         deadline: Instant,
     ) -> Result<Vec<Change>, Problem> {
-        match examine(&self.admin, id, deadline).await?.description.state {
+        match describe_checked(&self.admin, id, deadline)
+            .await?
+            .description
+            .state
+        {
             GroupState::Dead if target.needs_offsets() => return Err(not_found(id)),
-            state if state.is_vacant() => {}
+            state if state.has_no_members() => {}
             _ => return Err(occupied(id)),
         }
         let old = self.committed(id, deadline).await?;
@@ -79,21 +82,24 @@ impl Groups {
         let plan = |partition| target.plan(partition, &old, &catalog, &bounds);
         let mut changes: Vec<_> = partitions.into_iter().map(plan).collect();
 
-        let stamp = |change: &Change| {
+        let to_stored_offset = |change: &Change| {
             let topic_id = catalog.get(&change.partition.topic)?.id;
             let metadata = CommitMetadata {
                 topic_id,
                 ..CommitMetadata::default()
             };
-            let cursor = Cursor::at(*change.new.as_ref().ok()?);
-            Some((change.partition.clone(), metadata.stamp(cursor)))
+            let position = FetchPosition::at(*change.new.as_ref().ok()?);
+            Some((
+                change.partition.clone(),
+                metadata.to_stored_offset(position),
+            ))
         };
-        let new: Vec<_> = changes.iter().filter_map(stamp).collect();
+        let new: Vec<_> = changes.iter().filter_map(to_stored_offset).collect();
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
             return Ok(changes);
         };
         let replaced = new.iter().filter_map(|(it, _)| old.get_key_value(it));
-        receipt::log("resetting offsets", id, replaced, cause);
+        offset_backup::log("resetting offsets", id, replaced, cause);
         // Only the write is repeated: a shift that was planned again could be applied twice.
         let write = |deadline| {
             let written = self.admin.set_offsets(id, new.clone(), deadline);
@@ -104,7 +110,7 @@ impl Groups {
                 })
             }
         };
-        let mut outcomes = BTreeMap::from_iter(patiently(deadline, write).await?);
+        let mut outcomes = BTreeMap::from_iter(retry_until(deadline, write).await?);
         for change in &mut changes {
             if let Some(Err(error)) = outcomes.remove(&change.partition) {
                 change.new = Err(error.into());
@@ -115,7 +121,7 @@ impl Groups {
 
     async fn bounds(
         &self,
-        partitions: &[Partition],
+        partitions: &[TopicPartition],
         target: &Target,
         deadline: Instant,
     ) -> Result<Bounds, Problem> {
@@ -130,24 +136,24 @@ impl Groups {
                     deadline,
                 )
             };
-            let places = async {
+            let targets = async {
                 match target {
-                    Target::To(position, _) => at(*position).await,
+                    Target::To(offset_spec, _) => at(*offset_spec).await,
                     _ => Ok(Offsets::new()),
                 }
             };
-            let (firsts, ends, places) =
-                tokio::try_join!(at(Position::Earliest), at(Position::Latest), places)?;
+            let (firsts, ends, targets) =
+                tokio::try_join!(at(OffsetSpec::Earliest), at(OffsetSpec::Latest), targets)?;
             if ends.is_empty() && !partitions.is_empty() {
-                return Err(Fault::Passing.because("no partition's leader answered"));
+                return Err(Fault::Retriable.because("no partition's leader answered"));
             }
             Ok(Bounds {
                 firsts,
                 ends,
-                places,
+                targets,
             })
         };
-        patiently(deadline, attempt).await
+        retry_until(deadline, attempt).await
     }
 }
 
@@ -158,7 +164,7 @@ fn occupied(id: &str) -> Problem {
 impl Target {
     /// Otherwise it can make a new group, or restore a deleted one.
     fn needs_offsets(&self) -> bool {
-        matches!(self, Self::By(..) | Self::To(_, Scope::Committed(_)))
+        matches!(self, Self::By(..) | Self::To(_, ResetScope::Committed(_)))
     }
 
     /// Only those of [`Target::Offsets`] may not exist, so that a backup outlives one of its topics.
@@ -166,30 +172,30 @@ impl Target {
         &self,
         old: &StoredOffsets,
         catalog: &Catalog,
-    ) -> Result<Vec<Partition>, Problem> {
+    ) -> Result<Vec<TopicPartition>, Problem> {
         let (topics, if_none) = match self {
             Self::Offsets(offsets) => return Ok(offsets.keys().cloned().collect()),
             Self::To(_, scope) | Self::By(_, scope) => match scope {
-                Scope::Partitions(listed) => {
+                ResetScope::Partitions(listed) => {
                     listed
                         .iter()
                         .try_for_each(|it| catalog.require(it).map(drop))?;
                     return Ok(listed.iter().cloned().collect());
                 }
-                Scope::Topics(filter) => {
+                ResetScope::Topics(filter) => {
                     let mut named = filter
                         .names()
                         .iter()
-                        .map(|it| Partition::new(it.clone(), 0));
+                        .map(|it| TopicPartition::new(it.clone(), 0));
                     named.try_for_each(|it| catalog.require(&it).map(drop))?;
                     let if_none = Reason::TopicNotFound.because("no topic matches the pattern");
                     (catalog.select(|topic| filter.matches(&topic.name)), if_none)
                 }
-                Scope::Committed(fence) => {
+                ResetScope::Committed(acl_filter) => {
                     let names: BTreeSet<_> = old
                         .keys()
                         .map(|it| &it.topic)
-                        .filter(|it| fence.admits(it))
+                        .filter(|it| acl_filter.admits(it))
                         .collect();
                     let message = "the group has no offsets; name the topics to reset";
                     let if_none = Reason::NoCommittedOffset.because(message);
@@ -205,7 +211,7 @@ impl Target {
 
     fn plan(
         &self,
-        partition: Partition,
+        partition: TopicPartition,
         old: &StoredOffsets,
         catalog: &Catalog,
         bounds: &Bounds,
@@ -216,10 +222,10 @@ impl Target {
         let asked_and_new = || {
             let topic = catalog.require(&partition)?;
             let from = match (self, stored) {
-                (Self::To(..), _) => return of(&bounds.places).map(|it| (it, it)),
+                (Self::To(..), _) => return of(&bounds.targets).map(|it| (it, it)),
                 (Self::Offsets(offsets), _) => offsets[&partition],
-                (Self::By(shift, _), Some(stored)) => Resume {
-                    offset: stored.cursor.offset.saturating_add(*shift),
+                (Self::By(shift, _), Some(stored)) => ResumeOffset {
+                    offset: stored.position.offset.saturating_add(*shift),
                     topic_id: CommitMetadata::read(&stored.metadata).topic_id,
                 },
                 (Self::By(..), None) => {
@@ -237,7 +243,7 @@ impl Target {
         };
         let outcome = asked_and_new();
         Change {
-            old: stored.map(|it| it.cursor.offset),
+            old: stored.map(|it| it.position.offset),
             clamped: outcome.as_ref().is_ok_and(|(asked, new)| asked != new),
             new: outcome.map(|(_, new)| new),
             partition,

@@ -11,11 +11,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::{CommitMetadata, Groups, log, patience::topics};
+use super::{CommitMetadata, Groups, log, retry::topics};
 use crate::{
     kafka::{Admin, Fault},
     model::{
-        Isolation, OFFSETS_TOPIC, Partition, Position, Problem, Reason, StoredOffset,
+        Isolation, OFFSETS_TOPIC, OffsetSpec, Problem, Reason, StoredOffset, TopicPartition,
         offsets_partition,
     },
     topics::Catalog,
@@ -37,7 +37,7 @@ pub(super) fn has_live_session(offset: &StoredOffset) -> bool {
 
 pub(super) fn refuse_live_session<'a>(
     group: &str,
-    offsets: impl IntoIterator<Item = (&'a Partition, &'a StoredOffset)>,
+    offsets: impl IntoIterator<Item = (&'a TopicPartition, &'a StoredOffset)>,
 ) -> Result<(), Problem> {
     match offsets
         .into_iter()
@@ -105,9 +105,9 @@ impl<'a> TransactionCheck<'a> {
     async fn stable_log_partitions(&self) -> Option<Vec<bool>> {
         let (admin, deadline) = (&self.groups.admin, Instant::now() + LOG_CHECK_TIMEOUT);
         let count = log::leaders(admin, deadline).await.ok()?.len() as i32;
-        let partitions = (0..count).map(|index| Partition::new(OFFSETS_TOPIC, index));
+        let partitions = (0..count).map(|index| TopicPartition::new(OFFSETS_TOPIC, index));
         let partitions = partitions.collect_vec();
-        let ends = |isolation| admin.offsets(&partitions, Position::Latest, isolation, deadline);
+        let ends = |isolation| admin.offsets(&partitions, OffsetSpec::Latest, isolation, deadline);
         let high_watermarks = ends(Isolation::ReadUncommitted).await.ok()?;
         let last_stable = ends(Isolation::ReadCommitted).await.ok()?;
         let is_stable = |partition| {
@@ -126,7 +126,7 @@ impl<'a> TransactionCheck<'a> {
 pub(super) async fn has_open_commit(
     admin: &Admin,
     group: &str,
-    partitions: &[Partition],
+    partitions: &[TopicPartition],
     deadline: Instant,
 ) -> Result<bool, Problem> {
     for chunk in partitions.chunks(PARTITIONS_PER_FETCH) {

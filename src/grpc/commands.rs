@@ -79,7 +79,7 @@ impl CommandStream {
                     Ok(None) => break Command::HalfClose,
                     // A cancel, or a broken connection. The session sees that from its outbox.
                     Err(status) if status.source().is_some() => return None,
-                    Err(status) => break Command::Garbled(broken(&status)),
+                    Err(status) => break Command::Malformed(broken(&status)),
                 };
                 let weight = received.memory.bytes().min(limits::QUEUED_COMMAND_BYTES) as u32;
                 let enqueue = async {
@@ -165,7 +165,7 @@ fn nack(nack: v1::Nack) -> Result<Nack, Problem> {
 
 fn seek(seek: &v1::Seek) -> Result<Seek, Problem> {
     match (seek.position, &seek.offsets[..]) {
-        (Some(position), []) => Ok(Seek::Position(
+        (Some(position), []) => Ok(Seek::OffsetSpec(
             fields::position("seek.position", position)?,
             scope("seek", &seek.partitions, seek.all)?,
         )),

@@ -9,7 +9,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{
-    HEARTBEAT, Streamed, admission, commands::CommandStream, events, fields, guard::caller, open,
+    HEARTBEAT, Streamed, admission, auth::caller, commands::CommandStream, events, fields, open,
     paging::Paging,
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
     session::{Sessions, Summary, shutting_down},
 };
 
-const OPEN_PATIENCE: Duration = Duration::from_secs(30);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct ConsumerApi {
@@ -81,20 +81,20 @@ impl ConsumerService for ConsumerApi {
         let (caller, request) = (caller(&request)?, request.into_inner());
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let groups = fields::visible_groups(&caller, request.groups.as_ref())?;
-        let topics = caller.fence(Action::Describe, Kind::Topic);
+        let topics = caller.acl_filter(Action::Describe, Kind::Topic);
         let is_wanted = |session: &Summary| match &session.group_id {
             Some(id) => groups.matches(id),
             None if request.groups.is_some() => false,
             None => session.caller == caller.name() || session.is_within(&topics),
         };
         let wanted = self.sessions.list().into_iter().filter(is_wanted);
-        let wanted = wanted.map(|it| it.confined(&topics));
+        let wanted = wanted.map(|it| it.restricted(&topics));
         let (sessions, next_page_token) =
             paging.cut(wanted.map(events::session), |session| &session.session_id);
         Ok(Response::new(v1::ListSessionsResponse {
             sessions,
             next_page_token,
-            replica: self.sessions.replica().to_owned(),
+            replica: self.sessions.instance().to_owned(),
         }))
     }
 }
@@ -105,7 +105,7 @@ impl ConsumerApi {
         inbound: &mut CommandStream,
     ) -> Result<(v1::Open, String), Status> {
         let not_open = |cause: &str| Reason::NotOpen.because(format!("send Open first: {cause}"));
-        let first = timeout(OPEN_PATIENCE, inbound.next());
+        let first = timeout(OPEN_TIMEOUT, inbound.next());
         let first = (self.shutdown.run_until_cancelled(first).await).ok_or_else(shutting_down)?;
         let first = first.map_err(|_| not_open("nothing came in 30 seconds"))?;
         let first = first.map_err(|status| match status.code() {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::{
     api::v1::{self, consumed_record, header, subscribe_response::Event as Message},
-    model::{Assignor, Partition, TopicId, TopicName},
+    model::{Assignor, TopicId, TopicName, TopicPartition},
     session::{Delivery, Event, Start, Summary},
 };
 
@@ -17,12 +17,12 @@ pub fn message(event: Event, text: bool) -> Message {
         Event::Opened {
             session_id,
             group_id,
-            replica,
+            instance,
             assignor,
         } => Message::Opened(v1::Opened {
             session_id,
             group_id: group_id.unwrap_or_default(),
-            replica,
+            replica: instance,
             assignor: match assignor {
                 None => v1::Assignor::Unspecified,
                 Some(Assignor::CooperativeSticky) => v1::Assignor::CooperativeSticky,
@@ -118,7 +118,7 @@ fn record(
     };
     v1::ConsumedRecord {
         id,
-        offset: Some(record.cursor.offset),
+        offset: Some(record.position.offset),
         timestamp_ms: record.timestamp_ms,
         key: payload(record.key, text, Key::KeyBytes, Key::KeyText),
         value: payload(record.value, text, Value::ValueBytes, Value::ValueText),
@@ -144,18 +144,22 @@ fn names(names: &[TopicName]) -> Vec<String> {
     names.iter().map(ToString::to_string).collect()
 }
 
-pub fn partition(partition: &Partition) -> v1::TopicPartition {
+pub fn partition(partition: &TopicPartition) -> v1::TopicPartition {
     v1::TopicPartition {
         topic: partition.topic.to_string(),
         partition: Some(partition.index),
     }
 }
 
-fn partitions(partitions: &[Partition]) -> Vec<v1::TopicPartition> {
+fn partitions(partitions: &[TopicPartition]) -> Vec<v1::TopicPartition> {
     partitions.iter().map(partition).collect()
 }
 
-pub fn bookmark(partition: &Partition, offset: i64, id: Option<TopicId>) -> v1::PartitionOffset {
+pub fn offset_with_topic_id(
+    partition: &TopicPartition,
+    offset: i64,
+    id: Option<TopicId>,
+) -> v1::PartitionOffset {
     v1::PartitionOffset {
         topic: partition.topic.to_string(),
         partition: Some(partition.index),
@@ -164,12 +168,12 @@ pub fn bookmark(partition: &Partition, offset: i64, id: Option<TopicId>) -> v1::
     }
 }
 
-fn offset(partition: &Partition, offset: i64) -> v1::PartitionOffset {
-    bookmark(partition, offset, None)
+fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
+    offset_with_topic_id(partition, offset, None)
 }
 
 fn start(start: &Start) -> v1::PartitionOffset {
-    bookmark(&start.partition, start.offset, start.topic_id)
+    offset_with_topic_id(&start.partition, start.offset, start.topic_id)
 }
 
 pub fn duration(duration: Duration) -> Option<prost_types::Duration> {

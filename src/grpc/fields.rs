@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     access::{Action, Caller, Kind},
     api::v1::{self, position::At},
-    model::{Filter, Partition, Position, Problem, Resume, limits, topic_name},
+    model::{Filter, OffsetSpec, Problem, ResumeOffset, TopicPartition, limits, topic_name},
 };
 
 pub fn at_most<T: PartialOrd + std::fmt::Debug>(
@@ -87,8 +87,8 @@ pub fn enumeration<T: TryFrom<i32>>(field: &str, number: i32) -> Result<T, Probl
     T::try_from(number).map_err(|_| Problem::invalid(field, format!("unknown value {number}")))
 }
 
-pub fn partition(field: &str, topic: &str, index: Option<i32>) -> Result<Partition, Problem> {
-    Ok(Partition::new(
+pub fn partition(field: &str, topic: &str, index: Option<i32>) -> Result<TopicPartition, Problem> {
+    Ok(TopicPartition::new(
         topic_name(&format!("{field}.topic"), topic)?,
         not_negative(&format!("{field}.partition"), index)?,
     ))
@@ -97,7 +97,7 @@ pub fn partition(field: &str, topic: &str, index: Option<i32>) -> Result<Partiti
 pub fn partitions(
     field: &str,
     listed: &[v1::TopicPartition],
-) -> Result<BTreeSet<Partition>, Problem> {
+) -> Result<BTreeSet<TopicPartition>, Problem> {
     list(field, listed, limits::LIST_ITEMS)?;
     listed
         .iter()
@@ -108,7 +108,7 @@ pub fn partitions(
 pub fn offsets(
     field: &str,
     given: &[v1::PartitionOffset],
-) -> Result<BTreeMap<Partition, Resume>, Problem> {
+) -> Result<BTreeMap<TopicPartition, ResumeOffset>, Problem> {
     list(field, given, limits::OFFSETS)?;
     let mut offsets = BTreeMap::new();
     for it in given {
@@ -116,7 +116,7 @@ pub fn offsets(
         let topic_id = (!it.topic_id.is_empty())
             .then(|| it.topic_id.parse())
             .transpose();
-        let resume = Resume {
+        let resume = ResumeOffset {
             offset: not_negative(&format!("{field}.offset"), it.offset)?,
             topic_id: topic_id
                 .map_err(|()| Problem::invalid(&format!("{field}.topic_id"), "not a topic's id"))?,
@@ -154,7 +154,7 @@ pub fn visible_topics(
     filter: Option<&v1::TopicFilter>,
 ) -> Result<Filter, Problem> {
     let filter = filter.map_or(Ok(Filter::all(false)), |it| topic_filter("topics", it))?;
-    caller.confine(Action::Describe, Kind::Topic, filter)
+    caller.restrict(Action::Describe, Kind::Topic, filter)
 }
 
 pub fn group_filter(field: &str, filter: &v1::GroupFilter) -> Result<Filter, Problem> {
@@ -171,17 +171,17 @@ pub fn visible_groups(
     filter: Option<&v1::GroupFilter>,
 ) -> Result<Filter, Problem> {
     let filter = filter.map_or(Ok(Filter::all(true)), |it| group_filter("groups", it))?;
-    caller.confine(Action::Describe, Kind::Group, filter)
+    caller.restrict(Action::Describe, Kind::Group, filter)
 }
 
 pub fn duration(field: &str, duration: prost_types::Duration) -> Result<Duration, Problem> {
     Duration::try_from(duration).map_err(|_| Problem::invalid(field, "cannot be negative"))
 }
 
-pub fn position(field: &str, position: v1::Position) -> Result<Position, Problem> {
+pub fn position(field: &str, position: v1::Position) -> Result<OffsetSpec, Problem> {
     let time = match position.at {
-        Some(At::Earliest(true)) => return Ok(Position::Earliest),
-        Some(At::Latest(true)) => return Ok(Position::Latest),
+        Some(At::Earliest(true)) => return Ok(OffsetSpec::Earliest),
+        Some(At::Latest(true)) => return Ok(OffsetSpec::Latest),
         None | Some(At::Earliest(false) | At::Latest(false)) => {
             let fault = "set `earliest` or `latest` to true, or give `time` or `ago`";
             return Err(Problem::invalid(field, fault));
@@ -191,5 +191,5 @@ pub fn position(field: &str, position: v1::Position) -> Result<Position, Problem
             .and_then(|ago| Timestamp::now().checked_sub(ago)),
     };
     let time = time.map_err(|_| Problem::invalid(field, "the time is out of range"))?;
-    Ok(Position::Time(time.as_millisecond()))
+    Ok(OffsetSpec::Time(time.as_millisecond()))
 }

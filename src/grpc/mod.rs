@@ -1,13 +1,13 @@
 //! The gRPC services. Each handler validates, calls the domain, and converts.
 
 mod admission;
+mod auth;
 mod commands;
 mod consumer;
 mod deadline;
 mod events;
 mod fields;
 mod group;
-mod guard;
 mod inbound;
 mod lag;
 mod open;
@@ -20,10 +20,10 @@ mod topic;
 use std::{pin::Pin, time::Duration};
 
 pub use admission::admit;
+pub use auth::{authorize, known_method};
 pub use consumer::ConsumerApi;
 use futures_util::Stream;
 pub use group::GroupApi;
-pub use guard::{guard, known_method};
 pub use lag::LagApi;
 pub use producer::ProducerApi;
 pub use topic::TopicApi;

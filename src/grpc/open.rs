@@ -6,7 +6,7 @@ use super::fields;
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
-    model::{Assignor, Isolation, Position, Problem, limits, limits::MIB, topic_name},
+    model::{Assignor, Isolation, OffsetSpec, Problem, limits, limits::MIB, topic_name},
     session::{DeadLetterPolicy, Group, MissingOffset, RetryPolicy, Source, Spec, Window},
 };
 
@@ -47,8 +47,8 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     Ok(Spec {
         start: match open.start {
             Some(start) => fields::position("open.start", start)?,
-            None if group.is_some() || !open.start_offsets.is_empty() => Position::Earliest,
-            None => Position::Latest,
+            None if group.is_some() || !open.start_offsets.is_empty() => OffsetSpec::Earliest,
+            None => OffsetSpec::Latest,
         },
         missing_offset: match fields::enumeration("open.missing_offset", open.missing_offset)? {
             v1::MissingOffset::Unspecified => None,

@@ -3,7 +3,7 @@
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 
-use super::{admission::CallMemory, fields, guard::caller};
+use super::{admission::CallMemory, auth::caller, fields};
 use crate::{
     access::{Action, Kind},
     api::v1::{

@@ -6,8 +6,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::{
-    HEARTBEAT, Streamed, fields,
-    guard::{caller, while_entitled},
+    HEARTBEAT, Streamed,
+    auth::{caller, while_authorized},
+    fields,
     paging::Paging,
 };
 use crate::{
@@ -51,7 +52,7 @@ impl TopicService for TopicApi {
         request: Request<v1::WatchTopicsRequest>,
     ) -> Result<Response<Self::WatchTopicsStream>, Status> {
         let (caller, request) = (caller(&request)?, request.into_inner());
-        let mut watch = Watch::new(fields::visible_topics(&caller, request.topics.as_ref())?);
+        let mut watch = TopicWatch::new(fields::visible_topics(&caller, request.topics.as_ref())?);
         let (watcher, shutdown) = (self.watcher.clone(), self.shutdown.clone());
         let stream = try_stream! {
             let mut view = watcher.follow();
@@ -72,21 +73,21 @@ impl TopicService for TopicApi {
                 shutdown.run_until_cancelled(changed).await.ok_or_else(shutting_down)?.ok();
             }
         };
-        Ok(Response::new(while_entitled(caller, stream)))
+        Ok(Response::new(while_authorized(caller, stream)))
     }
 }
 
 /// What one client has been told.
-struct Watch {
-    told: Selection,
+struct TopicWatch {
+    sent: Selection,
     has_synced: bool,
     stale: bool,
 }
 
-impl Watch {
+impl TopicWatch {
     fn new(filter: Filter) -> Self {
         Self {
-            told: Selection::new(filter, None),
+            sent: Selection::new(filter, None),
             has_synced: false,
             stale: false,
         }
@@ -99,10 +100,10 @@ impl Watch {
             return stale.into_iter().collect();
         }
         let is_first = !std::mem::replace(&mut self.has_synced, true);
-        let changes = self.told.update(view);
+        let changes = self.sent.update(view);
         let mut events: Vec<_> = match is_first {
             true => self
-                .told
+                .sent
                 .matched()
                 .topics()
                 .map(message)

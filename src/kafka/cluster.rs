@@ -3,12 +3,12 @@
 use std::{collections::HashMap, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
-    Account, Bell, Error, Fault, Settings,
+    Error, Fault, KafkaConfig, Settings, SharedNotify,
     ffi::{Handle, Request},
 };
 use crate::model::{Topic, TopicId, TopicName};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// librdkafka takes quadratic time in the number of names in one request.
 pub(super) const NAMES_PER_REQUEST: usize = 250;
@@ -19,16 +19,16 @@ pub struct Cluster {
     /// The broker that gave the last list. Another might lag behind it, or be away.
     broker: Option<i32>,
     /// Why connections fail. librdkafka does not repeat an error for half a minute.
-    obstacle: Option<Error>,
+    connect_error: Option<Error>,
 }
 
 impl Cluster {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         Ok(Self {
             settings: settings.clone(),
-            handle: Handle::consumer(settings, Account::admin, &Bell::default())?,
+            handle: Handle::consumer(settings, KafkaConfig::admin, &SharedNotify::default())?,
             broker: None,
-            obstacle: None,
+            connect_error: None,
         })
     }
 
@@ -39,22 +39,24 @@ impl Cluster {
         if self.handle.is_outdated() {
             *self = Self::new(&self.settings)?;
         }
-        let listing = self.handle.list_topics(PATIENCE);
+        let listing = self.handle.list_topics(METADATA_TIMEOUT);
         // The call itself says only that it timed out, and the last error only that all is down.
         let of_broker =
             |it: &Error| it.message.contains("://") || it.message.contains("/bootstrap");
         let errors = self.handle.discard_events().into_iter().filter(of_broker);
-        let cause = errors.max_by_key(|it| obstacle(&it.message));
-        self.obstacle = cause.or(self.obstacle.take()).filter(|_| listing.is_err());
+        let cause = errors.max_by_key(|it| classify(&it.message));
+        self.connect_error = cause
+            .or(self.connect_error.take())
+            .filter(|_| listing.is_err());
         let (topics, broker, broker_count) = listing.map_err(|error| {
-            let failure = self.settings.account().token_failure();
-            error.fault.because(match (failure, &self.obstacle) {
+            let failure = self.settings.kafka_config().token_failure();
+            error.fault.because(match (failure, &self.connect_error) {
                 (Some(failure), _) => format!("there is no OAuth token: {failure}"),
-                (_, Some(cause)) => format!("{}: {cause}", obstacle(&cause.message)),
+                (_, Some(cause)) => format!("{}: {cause}", classify(&cause.message)),
                 // A TLS port hangs up on plain text, which librdkafka does not report.
                 _ => format!(
                     "{}: if one is up, check security.protocol",
-                    Obstacle::Silence
+                    ConnectFailure::NoResponse
                 ),
             })
         })?;
@@ -66,14 +68,17 @@ impl Cluster {
     /// Leaves out topics that Kafka cannot describe now.
     pub fn ids(&self, names: &[TopicName]) -> Result<HashMap<TopicName, Option<TopicId>>, Error> {
         let mut ids = HashMap::with_capacity(names.len());
-        let queue = self.handle.new_queue(&Bell::default());
+        let queue = self.handle.new_queue(&SharedNotify::default());
         for names in names.chunks(NAMES_PER_REQUEST) {
             let request = Request::DescribeTopics(names.to_vec());
-            request.send_to(self.broker, &self.handle, &queue, PATIENCE)?;
-            let silence = || Fault::Passing.because("Kafka did not describe its topics in time");
-            let layouts = queue.wait(PATIENCE * 2).ok_or_else(silence)?.layouts()?;
+            request.send_to(self.broker, &self.handle, &queue, METADATA_TIMEOUT)?;
+            let silence = || Fault::Retriable.because("Kafka did not describe its topics in time");
+            let topic_metadata = queue
+                .wait(METADATA_TIMEOUT * 2)
+                .ok_or_else(silence)?
+                .topic_metadata()?;
             ids.extend(
-                layouts
+                topic_metadata
                     .into_iter()
                     .filter_map(|(name, it)| Some((name, it.ok()?.id))),
             );
@@ -84,9 +89,9 @@ impl Cluster {
 
 /// The most telling comes last.
 #[derive(PartialEq, Eq, PartialOrd, Ord, strum::Display)]
-enum Obstacle {
+enum ConnectFailure {
     #[strum(to_string = "no broker answers")]
-    Silence,
+    NoResponse,
     #[strum(to_string = "the broker hangs up, so check security.protocol")]
     Protocol,
     #[strum(to_string = "TLS failed, so check security.protocol and the client's certificate")]
@@ -98,21 +103,21 @@ enum Obstacle {
 }
 
 /// librdkafka has one error code for most of these, and tells them apart only in words.
-fn obstacle(message: &str) -> Obstacle {
+fn classify(message: &str) -> ConnectFailure {
     let says = |words: &[&str]| words.iter().any(|it| message.contains(it));
     if says(&["SASL authentication error", "mechanism handshake failed"]) {
-        Obstacle::Credentials
+        ConnectFailure::Credentials
     } else if says(&["certificate verify failed"]) {
-        Obstacle::Certificate
+        ConnectFailure::Certificate
     } else if says(&["SSL handshake failed", "SSL routines"]) {
-        Obstacle::Tls
+        ConnectFailure::Tls
     } else if says(&[
         "security.protocol",
         "SASL authentication",
         "Invalid response size",
     ]) {
-        Obstacle::Protocol
+        ConnectFailure::Protocol
     } else {
-        Obstacle::Silence
+        ConnectFailure::NoResponse
     }
 }

@@ -14,7 +14,7 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// Worth another try. Codes that we do not know count as this.
-    Passing,
+    Retriable,
     Denied,
     /// No retry can help.
     Refused,
@@ -45,7 +45,7 @@ impl Fault {
     pub(super) fn of(code: i32) -> Self {
         use Code::*;
         let Ok(code) = Code::try_from(code) else {
-            return Self::Passing;
+            return Self::Retriable;
         };
         match code {
             RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED
@@ -96,7 +96,7 @@ impl Fault {
             }
             RD_KAFKA_RESP_ERR__QUEUE_FULL => Self::QueueFull,
             RD_KAFKA_RESP_ERR__FATAL => Self::Fatal,
-            _ => Self::Passing,
+            _ => Self::Retriable,
         }
     }
 

@@ -6,23 +6,23 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Bell, Error, Fault, Settings,
+    Error, Fault, Settings, SharedNotify,
     ffi::{EventKind, Handle, List, Request},
 };
-use crate::model::{Assignor, Partition, StoredOffset, TopicName};
+use crate::model::{Assignor, StoredOffset, TopicName, TopicPartition};
 
-const STEP: Duration = Duration::from_millis(10);
-const ID_PATIENCE: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MEMBER_ID_TIMEOUT: Duration = Duration::from_secs(3);
 /// Outlasts a rebalance that waits for a dead Java member.
-const REBALANCE_PATIENCE: Duration = Duration::from_secs(60);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub enum MemberEvent {
-    Assigned(Vec<Partition>),
+    Assigned(Vec<TopicPartition>),
     /// The group waits until [`Member::release`] is called.
     Revoked {
-        partitions: Vec<Partition>,
+        partitions: Vec<TopicPartition>,
         lost: bool,
     },
     Committed(Result<(), Error>),
@@ -46,11 +46,11 @@ impl Member {
         group: &str,
         client_id: &str,
         assignor: Assignor,
-        bell: &Bell,
+        notify: &SharedNotify,
     ) -> Result<Self, Error> {
         settings.check_writable()?;
         Ok(Self {
-            handle: Handle::consumer(settings, |it| it.member(group, client_id, assignor), bell)?,
+            handle: Handle::consumer(settings, |it| it.member(group, client_id, assignor), notify)?,
             assignor,
             next_topics: None,
             refreshes: 0,
@@ -71,10 +71,10 @@ impl Member {
     /// Subscribes again, after refreshing what this handle knows of `changed`. Either step alone
     /// misses added partitions.
     pub fn rejoin(&mut self, topics: Vec<TopicName>, changed: &[TopicName]) -> Result<(), Error> {
-        const PATIENCE: Duration = Duration::from_secs(2);
+        const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
         self.next_topics = Some(topics);
         if let Some(refresh) = Request::refresh(changed) {
-            refresh.send(&self.handle, &self.handle.events, PATIENCE)?;
+            refresh.send(&self.handle, &self.handle.events, REFRESH_TIMEOUT)?;
             self.refreshes += 1;
         }
         self.subscribe_if_refreshed()
@@ -87,13 +87,13 @@ impl Member {
 
     fn subscribe(&self, topics: &[TopicName]) -> Result<(), Error> {
         const ANY_PARTITION: i32 = -1;
-        let whole = |topic: &TopicName| Partition::new(topic.clone(), ANY_PARTITION);
+        let whole = |topic: &TopicName| TopicPartition::new(topic.clone(), ANY_PARTITION);
         let topics: Vec<_> = topics.iter().map(whole).collect();
         self.handle.subscribe(&List::of(&topics)?)
     }
 
     /// Keep one in flight, since retries could reorder them.
-    pub fn commit(&self, offsets: &[(Partition, StoredOffset)]) -> Result<(), Error> {
+    pub fn commit(&self, offsets: &[(TopicPartition, StoredOffset)]) -> Result<(), Error> {
         self.handle.commit(&List::to_commit(offsets)?)
     }
 
@@ -127,7 +127,7 @@ impl Member {
             return Err(Fault::Fatal.because("the settings for Kafka have changed; open again"));
         }
         self.handle.health().map_err(|error| match error.fault {
-            Fault::Passing => Fault::Fatal.because(error.message),
+            Fault::Retriable => Fault::Fatal.because(error.message),
             _ => error,
         })?;
         loop {
@@ -171,17 +171,20 @@ impl Member {
     pub fn leave(mut self) {
         self.next_topics = None;
         // Without its id, a member cannot withdraw a join that Kafka has begun to count.
-        self.serve_until(ID_PATIENCE, |it| !it.joining || !it.id().is_empty());
+        self.poll_until(MEMBER_ID_TIMEOUT, |it| !it.joining || !it.id().is_empty());
         // Closing alone tells Kafka nothing in a rebalance, or if the member holds no partition.
         if self.assignor != Assignor::Broker && self.handle.unsubscribe().is_ok() {
-            self.serve_until(REBALANCE_PATIENCE, |it| it.id().is_empty());
+            self.poll_until(REBALANCE_TIMEOUT, |it| it.id().is_empty());
         }
         if self.handle.begin_close().and(self.release()).is_err() {
             return;
         }
-        let deadline = Instant::now() + CLOSE_PATIENCE;
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
         while !self.handle.is_closed() && Instant::now() < deadline {
-            let kind = self.handle.closing_event(STEP).map(|event| event.kind());
+            let kind = self
+                .handle
+                .closing_event(POLL_INTERVAL)
+                .map(|event| event.kind());
             if matches!(kind, Some(EventKind::Assign | EventKind::Revoke)) {
                 // While closing, any answer gives everything up.
                 self.answer(EventKind::Revoke).ok();
@@ -190,12 +193,12 @@ impl Member {
     }
 
     /// Gives up whatever the group asks for meanwhile.
-    fn serve_until(&mut self, patience: Duration, is_done: impl Fn(&Self) -> bool) {
-        let deadline = Instant::now() + patience;
+    fn poll_until(&mut self, time_limit: Duration, is_done: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + time_limit;
         while !is_done(self) && Instant::now() < deadline {
             match self.release().and_then(|()| self.poll()) {
-                Ok(None) => std::thread::sleep(STEP),
-                Ok(Some(MemberEvent::Failed(error))) if error.fault != Fault::Passing => return,
+                Ok(None) => std::thread::sleep(POLL_INTERVAL),
+                Ok(Some(MemberEvent::Failed(error))) if error.fault != Fault::Retriable => return,
                 Ok(Some(_)) => {}
                 Err(_) => return,
             }

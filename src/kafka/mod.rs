@@ -14,14 +14,14 @@ mod producer;
 mod reader;
 mod settings;
 
-pub use admin::{Admin, Layout, Layouts, Operation, Operations};
+pub use admin::{Admin, MetadataByTopic, Operation, Operations, TopicMetadata};
 pub use cluster::Cluster;
 pub use error::{Error, Fault};
 pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use reader::{Pace, Reader, ReaderEvent};
-pub use settings::{Account, PEEK_BYTES, Settings, Sources, brokers};
+pub use settings::{KafkaConfig, PEEK_BYTES, Settings, Sources, brokers};
 
 /// Rung whenever a handle has something new to poll.
-pub type Bell = std::sync::Arc<tokio::sync::Notify>;
+pub type SharedNotify = std::sync::Arc<tokio::sync::Notify>;

@@ -12,25 +12,25 @@ use bytes::BytesMut;
 use rdkafka::ClientConfig;
 
 use super::{
-    Account, Bell, Error, Fault, Settings,
+    Error, Fault, KafkaConfig, Settings, SharedNotify,
     ffi::{Handle, List, News, Prefetch, Queue, Request},
 };
-use crate::model::{Cursor, Isolation, Partition, Record};
+use crate::model::{FetchPosition, Isolation, Record, TopicPartition};
 
 #[derive(Debug)]
 pub enum ReaderEvent {
-    Records(Partition, Vec<Record>),
+    Records(TopicPartition, Vec<Record>),
     /// Nothing before this offset is left to read.
-    Reached(Partition, i64),
+    Reached(TopicPartition, i64),
     /// The reader's place is not in the log.
-    OutOfRange(Partition),
+    OutOfRange(TopicPartition),
     /// The next record cannot be decoded. Later ones may follow all the same.
-    Unreadable(Partition, Error),
-    Failed(Partition, Error),
+    Unreadable(TopicPartition, Error),
+    Failed(TopicPartition, Error),
 }
 
 impl ReaderEvent {
-    pub fn partition(&self) -> &Partition {
+    pub fn partition(&self) -> &TopicPartition {
         use ReaderEvent::*;
         let (Records(it, _) | Reached(it, _) | OutOfRange(it) | Unreadable(it, _) | Failed(it, _)) =
             self;
@@ -58,13 +58,13 @@ pub struct Reader {
     /// Answers to refreshes, which nobody reads.
     replies: Queue,
     handle: Handle,
-    reading: HashSet<Partition>,
+    reading: HashSet<TopicPartition>,
     arena: BytesMut,
 }
 
 impl Reader {
-    /// For [`Reader::steer`]: whatever a partition's first offset is.
-    pub const BEGINNING: Cursor = Cursor {
+    /// For [`Reader::set_positions`]: whatever a partition's first offset is.
+    pub const BEGINNING: FetchPosition = FetchPosition {
         offset: rdkafka::bindings::RD_KAFKA_OFFSET_BEGINNING as i64,
         leader_epoch: None,
     };
@@ -76,29 +76,29 @@ impl Reader {
         client_id: &str,
         isolation: Isolation,
         pace: Pace,
-        bell: Bell,
+        notify: SharedNotify,
     ) -> Result<Self, Error> {
         Self::with(
             settings,
             |it| it.reader(group, client_id, isolation, pace),
-            &bell,
+            &notify,
         )
     }
 
     /// For the first record at many places: it fetches little, and does not wait for more.
-    pub fn peeking(settings: &Settings, bell: Bell) -> Result<Self, Error> {
-        Self::with(settings, Account::peeker, &bell)
+    pub fn peeking(settings: &Settings, notify: SharedNotify) -> Result<Self, Error> {
+        Self::with(settings, KafkaConfig::peeker, &notify)
     }
 
     fn with(
         settings: &Settings,
-        profile: impl FnOnce(&Account) -> ClientConfig,
-        bell: &Bell,
+        profile: impl FnOnce(&KafkaConfig) -> ClientConfig,
+        notify: &SharedNotify,
     ) -> Result<Self, Error> {
-        let handle = Handle::consumer(settings, profile, bell)?;
+        let handle = Handle::consumer(settings, profile, notify)?;
         Ok(Self {
-            prefetch: handle.prefetch(bell),
-            replies: handle.new_queue(&Bell::default()),
+            prefetch: handle.prefetch(notify),
+            replies: handle.new_queue(&SharedNotify::default()),
             handle,
             reading: HashSet::new(),
             arena: BytesMut::new(),
@@ -106,7 +106,10 @@ impl Reader {
     }
 
     /// Starts each partition at its cursor, or stops it. What was prefetched for it is dropped.
-    pub fn steer(&mut self, changes: &HashMap<Partition, Option<Cursor>>) -> Result<(), Error> {
+    pub fn set_positions(
+        &mut self,
+        changes: &HashMap<TopicPartition, Option<FetchPosition>>,
+    ) -> Result<(), Error> {
         let stopping: HashSet<_> = changes.keys().filter(|p| self.reading.remove(p)).collect();
         if !stopping.is_empty() {
             self.prefetch.forget(|it| stopping.contains(it));
@@ -115,7 +118,7 @@ impl Reader {
         let starting = || {
             changes
                 .iter()
-                .filter_map(|(p, cursor)| Some((p, (*cursor)?)))
+                .filter_map(|(p, position)| Some((p, (*position)?)))
         };
         if starting().next().is_some() {
             self.handle.add(&List::at(starting())?)?;
@@ -132,8 +135,8 @@ impl Reader {
 
     /// Whether it has gone on into a re-created topic at its place in the old one, or needs the
     /// newer settings to connect. Ask after a poll, and if so discard what that gave.
-    pub fn is_spent(&self) -> bool {
-        self.handle.has_seen_rebirth() || self.handle.is_locked_out()
+    pub fn needs_replacement(&self) -> bool {
+        self.handle.has_seen_recreation() || self.handle.is_locked_out()
     }
 
     /// If not, the bell will not ring for what is left.
@@ -169,7 +172,7 @@ impl Reader {
     }
 }
 
-fn event(partition: Partition, news: News) -> Option<ReaderEvent> {
+fn event(partition: TopicPartition, news: News) -> Option<ReaderEvent> {
     Some(match news {
         News::Record(record) => ReaderEvent::Records(partition, vec![record]),
         News::Unreadable(error) => ReaderEvent::Unreadable(partition, error),

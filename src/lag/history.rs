@@ -6,44 +6,44 @@ use std::{
 };
 
 use super::{
-    ages::Answer,
-    report::{Outlook, Row},
-    status::{Fact, Finding, KEPT_SAMPLES, Point, Status, judge, rates},
-    survey::{GroupReading, RowReading, Span},
+    collect::{GroupReading, RowReading, Watermarks},
+    report::{LastKnown, Row},
+    status::{Certainty, Finding, KEPT_SAMPLES, Sample, Status, evaluate, rates},
+    timestamps::FirstUnread,
 };
-use crate::model::{Partition, TopicId};
+use crate::model::{TopicId, TopicPartition};
 
 /// A session that commits without joining does so every 10 seconds.
-const BEAT_MS: u32 = 12_000;
+const LIVENESS_TIMEOUT_MS: u32 = 12_000;
 
 #[derive(Clone, Default)]
 pub struct History {
-    tracks: BTreeMap<Partition, Track>,
-    pulse: Option<Pulse>,
+    partitions: BTreeMap<TopicPartition, PartitionHistory>,
+    liveness: Option<Liveness>,
 }
 
 #[derive(Clone, Copy)]
-struct Pulse {
-    beat: u64,
+struct Liveness {
+    liveness_sequence: u64,
     since_ms: u32,
     has_changed: bool,
 }
 
 #[derive(Clone)]
-struct Track {
+struct PartitionHistory {
     /// The log when this life of the topic was first seen.
-    origin: Span,
-    points: VecDeque<Point>,
+    origin: Watermarks,
+    samples: VecDeque<Sample>,
     /// The group's members did not read its topic, the last time that showed.
     is_dropped: bool,
     has_had_owner: bool,
     /// From the first offset to the second, the log held no record.
-    blank: Option<(i64, i64)>,
-    last_known: Outlook,
+    empty_range: Option<(i64, i64)>,
+    last_known: LastKnown,
 }
 
 /// What a reading is judged with.
-pub struct Moment {
+pub struct SampleContext {
     pub at_ms: u32,
     pub wall_ms: i64,
     pub is_broadcast: bool,
@@ -54,80 +54,85 @@ pub struct Moment {
 struct Context {
     has_commits: bool,
     /// What standing still means.
-    still: Status,
+    status_if_not_moving: Status,
     is_abandoned: bool,
 }
 
 impl History {
-    /// Takes the reading in. `answers` has what is known of each row's first unread record.
+    /// Takes the reading in. `first_unread_by_row` has what is known of each row's first unread record.
     pub fn advance(
         &mut self,
-        moment: &Moment,
+        sample: &SampleContext,
         reading: GroupReading,
-        answers: Vec<Option<Answer>>,
+        first_unread_by_row: Vec<Option<FirstUnread>>,
     ) -> Vec<Row> {
-        let context = self.context(moment, &reading);
+        let context = self.context(sample, &reading);
         let owned = reading.rows.iter().filter(|it| it.owner.is_some());
         let read_topics: BTreeSet<_> = owned.map(|it| it.partition.topic.clone()).collect();
-        let mut before = std::mem::take(&mut self.tracks);
-        let judge_row = |(row, answer): (RowReading, _)| {
+        let mut before = std::mem::take(&mut self.partitions);
+        let evaluate_row = |(row, first_unread): (RowReading, _)| {
             let old = before.remove(&row.partition);
-            let mut track = match (old, &row.span) {
-                (Some(old), Ok(span)) if !TopicId::differ(old.origin.topic_id, span.topic_id) => {
+            let mut history = match (old, &row.watermarks) {
+                (Some(old), Ok(watermarks))
+                    if !TopicId::differ(old.origin.topic_id, watermarks.topic_id) =>
+                {
                     old
                 }
-                (_, Ok(span)) => Track::new(*span),
+                (_, Ok(watermarks)) => PartitionHistory::new(*watermarks),
                 (Some(old), Err(_)) => old,
-                (None, Err(_)) => return Row::unknown(row, false, Outlook::default()),
+                (None, Err(_)) => return Row::unknown(row, false, LastKnown::default()),
             };
-            if reading.is_settled {
-                track.is_dropped = !read_topics.contains(&row.partition.topic);
+            if reading.is_stable {
+                history.is_dropped = !read_topics.contains(&row.partition.topic);
             }
-            track.has_had_owner |= row.owner.is_some();
-            let row = track.advance(moment, &context, row, answer);
-            self.tracks.insert(row.reading.partition.clone(), track);
+            history.has_had_owner |= row.owner.is_some();
+            let row = history.advance(sample, &context, row, first_unread);
+            self.partitions
+                .insert(row.reading.partition.clone(), history);
             row
         };
         let rows = reading
             .rows
             .into_iter()
-            .zip(answers)
-            .map(judge_row)
+            .zip(first_unread_by_row)
+            .map(evaluate_row)
             .collect();
         // A rebalance hides the partitions that are assigned and not committed.
-        if !reading.is_settled && !reading.state.is_vacant() {
-            self.tracks.append(&mut before);
+        if !reading.is_stable && !reading.state.has_no_members() {
+            self.partitions.append(&mut before);
         }
         rows
     }
 
-    fn context(&mut self, moment: &Moment, reading: &GroupReading) -> Context {
-        self.pulse = reading.beat.map(|beat| match self.pulse {
-            Some(pulse) if pulse.beat == beat => pulse,
-            before => Pulse {
-                beat,
-                since_ms: moment.at_ms,
-                has_changed: before.is_some(),
-            },
-        });
-        let is_alive = match self.pulse {
-            _ if !reading.state.is_vacant() => Some(true),
-            Some(it) if moment.at_ms.wrapping_sub(it.since_ms) < BEAT_MS => {
+    fn context(&mut self, sample: &SampleContext, reading: &GroupReading) -> Context {
+        self.liveness = reading
+            .liveness_sequence
+            .map(|liveness_sequence| match self.liveness {
+                Some(liveness) if liveness.liveness_sequence == liveness_sequence => liveness,
+                before => Liveness {
+                    liveness_sequence,
+                    since_ms: sample.at_ms,
+                    has_changed: before.is_some(),
+                },
+            });
+        let is_alive = match self.liveness {
+            _ if !reading.state.has_no_members() => Some(true),
+            Some(it) if sample.at_ms.wrapping_sub(it.since_ms) < LIVENESS_TIMEOUT_MS => {
                 it.has_changed.then_some(true)
             }
             _ => Some(false),
         };
         let is_abandoned = match is_alive {
             Some(true) => false,
-            Some(false) => moment.is_broadcast || moment.has_sweep_rule,
-            None => moment.has_sweep_rule,
+            Some(false) => sample.is_broadcast || sample.has_sweep_rule,
+            None => sample.has_sweep_rule,
         };
         Context {
             has_commits: reading.rows.iter().any(|it| it.committed.is_some()),
-            still: match is_alive {
+            status_if_not_moving: match is_alive {
                 Some(true) => Status::Stalled,
                 _ if is_abandoned => Status::Abandoned,
-                None if moment.is_broadcast => Status::Unknown,
+                None if sample.is_broadcast => Status::Unknown,
                 _ => Status::Stopped,
             },
             is_abandoned,
@@ -135,35 +140,35 @@ impl History {
     }
 }
 
-impl Track {
-    fn new(origin: Span) -> Self {
+impl PartitionHistory {
+    fn new(origin: Watermarks) -> Self {
         Self {
             origin,
-            points: VecDeque::new(),
+            samples: VecDeque::new(),
             is_dropped: false,
             has_had_owner: false,
-            blank: None,
-            last_known: Outlook::default(),
+            empty_range: None,
+            last_known: LastKnown::default(),
         }
     }
 
     fn advance(
         &mut self,
-        moment: &Moment,
+        sample: &SampleContext,
         context: &Context,
         reading: RowReading,
-        answer: Option<Answer>,
+        first_unread: Option<FirstUnread>,
     ) -> Row {
-        let Ok(span) = reading.span.clone() else {
+        let Ok(watermarks) = reading.watermarks.clone() else {
             return Row::unknown(reading, self.is_dropped, self.last_known);
         };
-        self.remember(moment, &reading, &span, answer);
+        self.remember(sample, &reading, &watermarks, first_unread);
         // Most clients commit only partitions that gave them records, so a group that began at
         // the end has none for a quiet one.
-        let owes_a_commit =
-            self.has_had_owner && (!context.has_commits || span.end > self.origin.end);
+        let owes_a_commit = self.has_had_owner
+            && (!context.has_commits || watermarks.high_watermark > self.origin.high_watermark);
         let is_ignored = self.is_dropped || reading.committed.is_none() && !owes_a_commit;
-        let finding = judge(&self.points);
+        let finding = evaluate(&self.samples);
         let status = match finding {
             _ if self.is_dropped => Status::Ok,
             Finding::Fine => Status::Ok,
@@ -171,20 +176,20 @@ impl Track {
             Finding::TooEarly | Finding::Doubtful => Status::Unknown,
             Finding::FallingBehind => Status::FallingBehind,
             Finding::Rewound => Status::Rewound,
-            Finding::Still => context.still,
+            Finding::NotMoving => context.status_if_not_moving,
             Finding::DataLost if context.is_abandoned => Status::Abandoned,
             Finding::DataLost => Status::DataLost,
         };
-        let time_lag = answer.and_then(|answer| match answer {
-            Answer::NoneBefore(_) => Some(Duration::ZERO),
-            Answer::Record(written) => {
-                let age = moment.wall_ms.saturating_sub(written?);
+        let time_lag = first_unread.and_then(|first_unread| match first_unread {
+            FirstUnread::NoneBefore(_) => Some(Duration::ZERO),
+            FirstUnread::Record(written) => {
+                let age = sample.wall_ms.saturating_sub(written?);
                 Some(Duration::from_millis(age.try_into().unwrap_or(0)))
             }
         });
-        let has_moved = self.points.iter().rev().nth(1).map(|it| it.position)
-            != self.points.back().map(|it| it.position);
-        self.last_known = Outlook {
+        let has_moved = self.samples.iter().rev().nth(1).map(|it| it.position)
+            != self.samples.back().map(|it| it.position);
+        self.last_known = LastKnown {
             status: (finding != Finding::Doubtful).then_some(status),
             time_lag: time_lag.or(self
                 .last_known
@@ -196,7 +201,7 @@ impl Track {
             time_lag,
             is_ignored,
             last_known: self.last_known,
-            rates: rates(&self.points),
+            rates: rates(&self.samples),
             commit_ms: None,
             reading,
         }
@@ -204,45 +209,50 @@ impl Track {
 
     fn remember(
         &mut self,
-        moment: &Moment,
+        sample: &SampleContext,
         reading: &RowReading,
-        span: &Span,
-        answer: Option<Answer>,
+        watermarks: &Watermarks,
+        first_unread: Option<FirstUnread>,
     ) {
         let (position, next) = (
-            reading.resumes_at.unwrap_or(self.origin.first),
-            reading.next(span),
+            reading.resumes_at.unwrap_or(self.origin.log_start_offset),
+            reading.next(watermarks),
         );
-        let previous = self.points.back().filter(|it| it.position == position);
-        let is_blank = self
-            .blank
-            .is_some_and(|(from, to)| from <= position && span.first <= to);
-        let lost = match reading.resumes_at.map_or(0, |at| span.first - at) {
-            ..=0 => Fact::No,
-            _ if is_blank => Fact::No,
-            1 if !previous.is_some_and(|it| it.waiting == Fact::Yes || it.lost == Fact::Yes) => {
-                Fact::Perhaps
+        let previous = self.samples.back().filter(|it| it.position == position);
+        let was_empty = self
+            .empty_range
+            .is_some_and(|(from, to)| from <= position && watermarks.log_start_offset <= to);
+        let lost = match reading
+            .resumes_at
+            .map_or(0, |at| watermarks.log_start_offset - at)
+        {
+            ..=0 => Certainty::No,
+            _ if was_empty => Certainty::No,
+            1 if !previous
+                .is_some_and(|it| it.waiting == Certainty::Yes || it.lost == Certainty::Yes) =>
+            {
+                Certainty::Perhaps
             }
-            _ => Fact::Yes,
+            _ => Certainty::Yes,
         };
-        let waiting = match answer {
-            Some(Answer::NoneBefore(_)) => Fact::No,
-            None if span.stable_end - next == 1 => Fact::Perhaps,
-            _ => Fact::Yes,
+        let waiting = match first_unread {
+            Some(FirstUnread::NoneBefore(_)) => Certainty::No,
+            None if watermarks.last_stable_offset - next == 1 => Certainty::Perhaps,
+            _ => Certainty::Yes,
         };
-        if waiting == Fact::No && lost == Fact::No {
-            self.blank = Some((position, span.stable_end));
+        if waiting == Certainty::No && lost == Certainty::No {
+            self.empty_range = Some((position, watermarks.last_stable_offset));
         }
-        if self.points.len() == KEPT_SAMPLES {
-            self.points.pop_front();
+        if self.samples.len() == KEPT_SAMPLES {
+            self.samples.pop_front();
         } else {
-            self.points.reserve_exact(1);
+            self.samples.reserve_exact(1);
         }
-        let (at_ms, stable_end) = (moment.at_ms, span.stable_end);
-        self.points.push_back(Point {
+        let (at_ms, last_stable_offset) = (sample.at_ms, watermarks.last_stable_offset);
+        self.samples.push_back(Sample {
             at_ms,
             position,
-            stable_end,
+            last_stable_offset,
             waiting,
             lost,
         });

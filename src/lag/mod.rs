@@ -1,17 +1,17 @@
 //! How far behind each group is, and whether that is trouble.
 //!
-//! [`survey`] reads offsets, [`ages`] finds the oldest unread records, [`status`] judges a
+//! [`collect`] reads offsets, [`timestamps`] finds the oldest unread records, [`status`] judges a
 //! partition's history, and [`monitor`] does all that on a clock.
 
-mod ages;
+mod collect;
 mod history;
 mod monitor;
 mod report;
 mod status;
-mod survey;
+mod timestamps;
 mod totals;
 
-pub use monitor::{Lag, Monitoring, Snapshot};
+pub use monitor::{Lag, MonitorConfig, Snapshot};
 pub use report::{GroupReport, Row};
 pub use status::Status;
 pub use totals::Totals;

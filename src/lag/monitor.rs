@@ -15,10 +15,10 @@ use tokio::{
 
 use super::{
     GroupReport,
-    ages::{Ages, Place, Question},
-    history::{History, Moment},
-    report::Judged,
-    survey::{Reading, RowReading, survey},
+    collect::{Reading, RowReading, collect},
+    history::{History, SampleContext},
+    report::GroupLag,
+    timestamps::{LogOffset, TimestampLookup, TimestampQuery},
 };
 use crate::{
     groups::{Groups, Listing, broadcast},
@@ -27,13 +27,13 @@ use crate::{
     sync::lock,
 };
 
-const LISTING_PATIENCE: Duration = Duration::from_secs(5);
+const LIST_GROUPS_TIMEOUT: Duration = Duration::from_secs(5);
 /// A sample ends much sooner if Kafka stops answering.
-const SAMPLE_PATIENCE: Duration = Duration::from_secs(300);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long offsets that are ready wait for time lags and commit times.
-const TIMES_PATIENCE: Duration = Duration::from_secs(1);
+const TIMESTAMP_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Monitoring {
+pub struct MonitorConfig {
     /// Unset if the monitor is off.
     pub interval: Option<Duration>,
     pub groups: Filter,
@@ -57,20 +57,29 @@ impl Snapshot {
 }
 
 pub struct Lag {
-    pub monitoring: Monitoring,
+    pub monitor_config: MonitorConfig,
     groups: Groups,
-    ages: Ages,
+    timestamps: TimestampLookup,
     began: Instant,
     histories: Mutex<HashMap<String, History>>,
     snapshot: watch::Sender<Arc<Snapshot>>,
 }
 
 impl Lag {
-    pub fn new(settings: Settings, groups: Groups, monitoring: Monitoring) -> io::Result<Self> {
-        let memory = (monitoring.interval.unwrap_or_default() * 3).max(Duration::from_secs(30));
+    pub fn new(
+        settings: Settings,
+        groups: Groups,
+        monitor_config: MonitorConfig,
+    ) -> io::Result<Self> {
+        let cache_lifetime =
+            (monitor_config.interval.unwrap_or_default() * 3).max(Duration::from_secs(30));
         Ok(Self {
-            ages: Ages::start(settings, monitoring.fetch_bytes, memory)?,
-            monitoring,
+            timestamps: TimestampLookup::start(
+                settings,
+                monitor_config.fetch_bytes,
+                cache_lifetime,
+            )?,
+            monitor_config,
             groups,
             began: Instant::now(),
             histories: Mutex::default(),
@@ -89,12 +98,12 @@ impl Lag {
     pub async fn listing(&self, deadline: Instant) -> Result<Listing, Problem> {
         (self
             .groups
-            .list(deadline.min(Instant::now() + LISTING_PATIENCE)))
+            .list(deadline.min(Instant::now() + LIST_GROUPS_TIMEOUT)))
         .await
     }
 
     /// Reads these groups now. They are judged by their histories, which only the clock adds to.
-    pub async fn afresh(
+    pub async fn read_now(
         &self,
         listing: &Listing,
         ids: Vec<String>,
@@ -102,20 +111,20 @@ impl Lag {
         deadline: Instant,
     ) -> Vec<GroupReport> {
         let readings = self.read(listing, ids, with_times, deadline).await;
-        let judge = |reading: Reading| {
+        let evaluate = |reading: Reading| {
             let mut history = self
                 .histories()
                 .get(&reading.id)
                 .cloned()
                 .unwrap_or_default();
-            self.judge(&mut history, reading)
+            self.evaluate(&mut history, reading)
         };
-        readings.into_iter().map(judge).collect()
+        readings.into_iter().map(evaluate).collect()
     }
 
     /// Runs until it is dropped.
     pub async fn monitor(self: Arc<Self>) {
-        let Some(period) = self.monitoring.interval else {
+        let Some(period) = self.monitor_config.interval else {
             return;
         };
         let mut clock = interval(period);
@@ -129,7 +138,7 @@ impl Lag {
 
     async fn sample(&self) -> Snapshot {
         let (began, before) = (Instant::now(), self.snapshot());
-        let deadline = began + SAMPLE_PATIENCE;
+        let deadline = began + SAMPLE_TIMEOUT;
         let listing = match self.listing(deadline).await {
             Ok(listing) => listing,
             Err(problem) => {
@@ -148,7 +157,7 @@ impl Lag {
             }
         };
         let listed = listing.groups.iter().map(|it| &it.id);
-        let listed = listed.filter(|id| self.monitoring.groups.matches(id));
+        let listed = listed.filter(|id| self.monitor_config.groups.matches(id));
         let ids: BTreeSet<_> = listed.chain(before.groups.keys()).collect();
         let ids = ids.into_iter().cloned().collect();
         let mut groups = BTreeMap::new();
@@ -162,7 +171,7 @@ impl Lag {
             if reading.outcome.as_ref().is_err_and(is_gone) {
                 self.histories().remove(&reading.id);
             } else {
-                let report = self.judge(
+                let report = self.evaluate(
                     self.histories().entry(reading.id.clone()).or_default(),
                     reading,
                 );
@@ -185,38 +194,38 @@ impl Lag {
         with_times: bool,
         deadline: Instant,
     ) -> Vec<Reading> {
-        let readings = survey(&self.groups, listing, ids, deadline).await;
+        let readings = collect(&self.groups, listing, ids, deadline).await;
         if with_times {
-            let deadline = deadline.min(Instant::now() + TIMES_PATIENCE);
+            let deadline = deadline.min(Instant::now() + TIMESTAMP_TIMEOUT);
             let known = readings.iter().filter_map(|it| it.outcome.as_ref().ok());
-            let questions = known.flat_map(|it| &it.rows).filter_map(question).collect();
+            let queries = known.flat_map(|it| &it.rows).filter_map(query).collect();
             let (_, ()) = tokio::join!(
                 self.groups.activity.catch_up(None, deadline),
-                self.ages.look_up(questions, deadline),
+                self.timestamps.look_up(queries, deadline),
             );
         }
         readings
     }
 
-    fn judge(&self, history: &mut History, Reading { id, outcome }: Reading) -> GroupReport {
-        let moment = Moment {
+    fn evaluate(&self, history: &mut History, Reading { id, outcome }: Reading) -> GroupReport {
+        let sample = SampleContext {
             at_ms: self.began.elapsed().as_millis() as u32,
             wall_ms: Timestamp::now().as_millisecond(),
             is_broadcast: broadcast::is_generated(&id),
-            has_sweep_rule: self.groups.sweeping.rule_for(&id).is_some(),
+            has_sweep_rule: self.groups.sweep_config.rule_for(&id).is_some(),
         };
         let outcome = outcome.map(|reading| {
-            let answer = |row| self.ages.answer(&question(row)?);
-            let answers = reading.rows.iter().map(answer).collect();
+            let first_unread = |row| self.timestamps.first_unread(&query(row)?);
+            let first_unread_by_row = reading.rows.iter().map(first_unread).collect();
             let (state, member_count) = (reading.state, reading.member_count);
-            let mut rows = history.advance(&moment, reading, answers);
+            let mut rows = history.advance(&sample, reading, first_unread_by_row);
             for row in rows.iter_mut().filter(|it| it.reading.committed.is_some()) {
                 row.commit_ms = self
                     .groups
                     .activity
                     .commit_time(&id, &row.reading.partition);
             }
-            Judged {
+            GroupLag {
                 state,
                 member_count,
                 rows,
@@ -234,15 +243,15 @@ impl Lag {
     }
 }
 
-fn question(row: &RowReading) -> Option<Question> {
-    let span = row.span.as_ref().ok()?;
-    let place = Place {
+fn query(row: &RowReading) -> Option<TimestampQuery> {
+    let watermarks = row.watermarks.as_ref().ok()?;
+    let location = LogOffset {
         partition: row.partition.clone(),
-        topic_id: span.topic_id,
-        offset: row.next(span),
+        topic_id: watermarks.topic_id,
+        offset: row.next(watermarks),
     };
-    Some(Question {
-        place,
-        stable_end: span.stable_end,
+    Some(TimestampQuery {
+        location,
+        last_stable_offset: watermarks.last_stable_offset,
     })
 }

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{Status, survey::RowReading};
+use super::{Status, collect::RowReading};
 use crate::model::{GroupState, Problem};
 
 pub struct GroupReport {
     pub id: String,
     pub time: SystemTime,
-    pub outcome: Result<Judged, Problem>,
+    pub outcome: Result<GroupLag, Problem>,
 }
 
 impl GroupReport {
@@ -18,7 +18,7 @@ impl GroupReport {
     }
 }
 
-pub struct Judged {
+pub struct GroupLag {
     pub state: GroupState,
     pub member_count: Option<usize>,
     /// Sorted by partition.
@@ -31,7 +31,7 @@ pub struct Row {
     pub time_lag: Option<Duration>,
     /// The group does not read it, as far as can be told, so it does not count for the group.
     pub is_ignored: bool,
-    pub last_known: Outlook,
+    pub last_known: LastKnown,
     /// Offsets a second, consumed and produced.
     pub rates: Option<(f64, f64)>,
     pub commit_ms: Option<i64>,
@@ -39,14 +39,14 @@ pub struct Row {
 
 /// What alerts go by. It stands while a partition cannot be read, so that they stay open.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outlook {
+pub struct LastKnown {
     /// Unknown only while the history is too short.
     pub status: Option<Status>,
     pub time_lag: Option<Duration>,
 }
 
 impl Row {
-    pub(super) fn unknown(reading: RowReading, is_ignored: bool, last_known: Outlook) -> Self {
+    pub(super) fn unknown(reading: RowReading, is_ignored: bool, last_known: LastKnown) -> Self {
         Self {
             reading,
             status: Status::Unknown,
@@ -60,15 +60,21 @@ impl Row {
 
     /// What Kafka's tool prints, but never negative.
     pub fn lag(&self) -> Option<i64> {
-        Some((self.reading.span.as_ref().ok()?.end - self.reading.committed?).max(0))
+        Some(
+            (self.reading.watermarks.as_ref().ok()?.high_watermark - self.reading.committed?)
+                .max(0),
+        )
     }
 
     pub fn unread(&self) -> Option<i64> {
-        let span = self.reading.span.as_ref().ok()?;
-        Some((span.end - self.reading.next(span)).max(0))
+        let watermarks = self.reading.watermarks.as_ref().ok()?;
+        Some((watermarks.high_watermark - self.reading.next(watermarks)).max(0))
     }
 
     pub fn expired(&self) -> Option<i64> {
-        Some((self.reading.span.as_ref().ok()?.first - self.reading.resumes_at?).max(0))
+        Some(
+            (self.reading.watermarks.as_ref().ok()?.log_start_offset - self.reading.resumes_at?)
+                .max(0),
+        )
     }
 }

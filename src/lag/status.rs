@@ -7,7 +7,7 @@ use itertools::Itertools;
 /// Enough for a trend of a consumer that commits only every few samples.
 pub const KEPT_SAMPLES: usize = 24;
 /// Ten intervals. Less history than this shows neither a stall nor its absence.
-pub const STILL_SAMPLES: usize = 11;
+pub const STALL_SAMPLES: usize = 11;
 /// How long a loss or a rewind shows after it was seen.
 const EVENT_SAMPLES: usize = 12;
 /// Growth below this many offsets, or below a tenth of what was produced, is keeping pace.
@@ -28,7 +28,7 @@ pub enum Status {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fact {
+pub enum Certainty {
     Yes,
     No,
     /// One offset is in question, and it may be a transaction's marker.
@@ -37,24 +37,24 @@ pub enum Fact {
 
 /// A partition at one sample. Samples that Kafka did not answer are left out.
 #[derive(Clone, Copy, Debug)]
-pub struct Point {
+pub struct Sample {
     /// Wraps, and only differences count.
     pub at_ms: u32,
     /// The commit, or without one the first offset that the log had when we first looked.
     pub position: i64,
     /// The end, before any open transaction.
-    pub stable_end: i64,
+    pub last_stable_offset: i64,
     /// A record is there to be read.
-    pub waiting: Fact,
+    pub waiting: Certainty,
     /// Retention has passed unread records.
-    pub lost: Fact,
+    pub lost: Certainty,
 }
 
-impl Point {
+impl Sample {
     fn backlog(&self) -> i64 {
         match self.waiting {
-            Fact::No => 0,
-            _ => self.stable_end - self.position,
+            Certainty::No => 0,
+            _ => self.last_stable_offset - self.position,
         }
     }
 }
@@ -69,43 +69,43 @@ pub enum Finding {
     FallingBehind,
     Rewound,
     /// Stalled or stopped, which depends on its group.
-    Still,
+    NotMoving,
     DataLost,
 }
 
 /// The newest point is last.
-pub fn judge(points: &VecDeque<Point>) -> Finding {
-    let Some(now) = points.back() else {
+pub fn evaluate(samples: &VecDeque<Sample>) -> Finding {
+    let Some(now) = samples.back() else {
         return Finding::TooEarly;
     };
-    let recent = || points.iter().rev().take(EVENT_SAMPLES);
-    let is_stuck = |it: &&Point| it.position == now.position && it.waiting != Fact::No;
-    if recent().any(|it| it.lost == Fact::Yes) {
+    let recent = || samples.iter().rev().take(EVENT_SAMPLES);
+    let is_stuck = |it: &&Sample| it.position == now.position && it.waiting != Certainty::No;
+    if recent().any(|it| it.lost == Certainty::Yes) {
         Finding::DataLost
-    } else if points.iter().rev().take_while(is_stuck).count() >= STILL_SAMPLES {
+    } else if samples.iter().rev().take_while(is_stuck).count() >= STALL_SAMPLES {
         // A marker that a record followed later must not count as that record's wait.
-        let since = &points[points.len() - STILL_SAMPLES];
-        if since.waiting == Fact::Yes {
-            Finding::Still
+        let since = &samples[samples.len() - STALL_SAMPLES];
+        if since.waiting == Certainty::Yes {
+            Finding::NotMoving
         } else {
             Finding::Doubtful
         }
-    } else if now.waiting == Fact::No {
-        if now.lost == Fact::Perhaps {
+    } else if now.waiting == Certainty::No {
+        if now.lost == Certainty::Perhaps {
             Finding::Doubtful
         } else {
             Finding::Fine
         }
     } else if recent().any(|it| it.position > now.position) {
         Finding::Rewound
-    } else if points.len() < STILL_SAMPLES {
-        let was_caught_up = points.iter().any(|it| it.waiting == Fact::No);
+    } else if samples.len() < STALL_SAMPLES {
+        let was_caught_up = samples.iter().any(|it| it.waiting == Certainty::No);
         if was_caught_up {
             Finding::Fine
         } else {
             Finding::TooEarly
         }
-    } else if is_falling_behind(points) {
+    } else if is_falling_behind(samples) {
         Finding::FallingBehind
     } else {
         Finding::Fine
@@ -113,8 +113,8 @@ pub fn judge(points: &VecDeque<Point>) -> Finding {
 }
 
 /// Looks only just after commits, since the backlog between two commits always grows.
-fn is_falling_behind(points: &VecDeque<Point>) -> bool {
-    let pairs = points.iter().tuple_windows();
+fn is_falling_behind(samples: &VecDeque<Sample>) -> bool {
+    let pairs = samples.iter().tuple_windows();
     let moves: Vec<_> = pairs
         .filter(|(a, b)| b.position > a.position)
         .map(|(_, b)| b)
@@ -129,23 +129,23 @@ fn is_falling_behind(points: &VecDeque<Point>) -> bool {
         return false;
     };
     // Each step must do its share, or one burst that is being worked off would count.
-    let grows = |from: &Point, to: &Point| {
-        let produced = to.stable_end - from.stable_end;
+    let grows = |from: &Sample, to: &Sample| {
+        let produced = to.last_stable_offset - from.last_stable_offset;
         to.backlog() - from.backlog() >= (produced / 10).max(LEAST_GROWTH / 2)
     };
     grows(early, middle) && grows(middle, late)
 }
 
 /// Offsets a second that were consumed and produced, over the span of a stall.
-pub fn rates(points: &VecDeque<Point>) -> Option<(f64, f64)> {
-    let recent = points.range(points.len().saturating_sub(STILL_SAMPLES)..);
-    let (first, last) = (recent.clone().next()?, points.back()?);
+pub fn rates(samples: &VecDeque<Sample>) -> Option<(f64, f64)> {
+    let recent = samples.range(samples.len().saturating_sub(STALL_SAMPLES)..);
+    let (first, last) = (recent.clone().next()?, samples.back()?);
     let seconds = f64::from(last.at_ms.wrapping_sub(first.at_ms)) / 1000.0;
     let steps = recent.tuple_windows();
     let consumed: f64 = steps
         .map(|(a, b)| (b.position - a.position).max(0) as f64)
         .sum();
-    let produced = (last.stable_end - first.stable_end).max(0);
+    let produced = (last.last_stable_offset - first.last_stable_offset).max(0);
     (seconds > 0.0).then(|| (consumed / seconds, produced as f64 / seconds))
 }
 
@@ -153,27 +153,27 @@ pub fn rates(points: &VecDeque<Point>) -> Option<(f64, f64)> {
 mod tests {
     use super::{Finding::*, *};
 
-    fn point(sample: i64, (position, stable_end): (i64, i64)) -> Point {
-        Point {
+    fn point(sample: i64, (position, last_stable_offset): (i64, i64)) -> Sample {
+        Sample {
             at_ms: (sample as u32 * 10_000).wrapping_sub(25_000),
             position,
-            stable_end,
-            waiting: if position < stable_end {
-                Fact::Yes
+            last_stable_offset,
+            waiting: if position < last_stable_offset {
+                Certainty::Yes
             } else {
-                Fact::No
+                Certainty::No
             },
-            lost: Fact::No,
+            lost: Certainty::No,
         }
     }
 
     /// Each finding in turn with the sample at which it began, over 80 samples.
-    fn story_with(script: impl Fn(i64) -> Point) -> Vec<(i64, Finding)> {
-        let mut points = VecDeque::new();
+    fn story_with(script: impl Fn(i64) -> Sample) -> Vec<(i64, Finding)> {
+        let mut samples = VecDeque::new();
         let findings = (0..80).map(|sample| {
-            points.push_back(script(sample));
-            points.drain(..points.len().saturating_sub(KEPT_SAMPLES));
-            (sample, judge(&points))
+            samples.push_back(script(sample));
+            samples.drain(..samples.len().saturating_sub(KEPT_SAMPLES));
+            (sample, evaluate(&samples))
         });
         findings.dedup_by(|a, b| a.1 == b.1).collect()
     }
@@ -186,7 +186,7 @@ mod tests {
     #[test]
     fn a_stop_shows_within_twelve_samples_and_clears_at_the_first_commit() {
         let hangs = |t| (if (20..50).contains(&t) { 1900 } else { t * 100 }, t * 100);
-        assert_eq!(story(hangs), [(0, Fine), (30, Still), (50, Fine)]);
+        assert_eq!(story(hangs), [(0, Fine), (30, NotMoving), (50, Fine)]);
     }
 
     #[test]
@@ -205,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_new_group_that_starts_behind_is_unknown_at_first() {
-        assert_eq!(story(|_| (0, 500)), [(0, TooEarly), (10, Still)]);
+        assert_eq!(story(|_| (0, 500)), [(0, TooEarly), (10, NotMoving)]);
         assert_eq!(story(|t| (t * 100, 100_000)), [(0, TooEarly), (10, Fine)]);
     }
 
@@ -261,8 +261,14 @@ mod tests {
 
     #[test]
     fn a_loss_shows_at_once_and_outlasts_the_jump_past_it() {
-        let lost = |t| if t == 5 { Fact::Yes } else { Fact::No };
-        let script = |t| Point {
+        let lost = |t| {
+            if t == 5 {
+                Certainty::Yes
+            } else {
+                Certainty::No
+            }
+        };
+        let script = |t| Sample {
             lost: lost(t),
             ..point(t, (t, t))
         };
@@ -272,7 +278,7 @@ mod tests {
     #[test]
     fn one_last_offset_counts_only_if_it_is_a_record() {
         let last = |waiting| {
-            story_with(|t| Point {
+            story_with(|t| Sample {
                 waiting,
                 ..point(t, (10, 11))
             })
@@ -281,15 +287,15 @@ mod tests {
             .1
         };
         assert_eq!(
-            [Fact::No, Fact::Yes, Fact::Perhaps].map(last),
-            [Fine, Still, Doubtful]
+            [Certainty::No, Certainty::Yes, Certainty::Perhaps].map(last),
+            [Fine, NotMoving, Doubtful]
         );
     }
 
     #[test]
     fn rates_span_the_history_and_ignore_a_rewind() {
-        let points = [(0, 0), (100, 300), (0, 600), (200, 900)];
-        let points = (0..).zip(points).map(|(t, it)| point(t, it)).collect();
-        assert_eq!(rates(&points), Some((10.0, 30.0)));
+        let samples = [(0, 0), (100, 300), (0, 600), (200, 900)];
+        let samples = (0..).zip(samples).map(|(t, it)| point(t, it)).collect();
+        assert_eq!(rates(&samples), Some((10.0, 30.0)));
     }
 }

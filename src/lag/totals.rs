@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use super::{
     Row, Status,
-    report::{Judged, Outlook},
+    report::{GroupLag, LastKnown},
 };
-use crate::model::{Filter, show_span};
+use crate::model::{Filter, format_duration};
 
 pub struct Totals<'a> {
     pub rows: Vec<&'a Row>,
     pub status: Status,
-    pub last_known: Outlook,
+    pub last_known: LastKnown,
     pub lag: Option<i64>,
     pub unknown_partitions: usize,
     pub max_time_lag: Option<Duration>,
@@ -20,7 +20,7 @@ pub struct Totals<'a> {
 }
 
 impl<'a> Totals<'a> {
-    pub fn of(group: &'a Judged, topics: Option<&Filter>) -> Self {
+    pub fn of(group: &'a GroupLag, topics: Option<&Filter>) -> Self {
         let is_wanted =
             |row: &&Row| topics.is_none_or(|it| it.matches(&row.reading.partition.topic));
         let rows: Vec<_> = group.rows.iter().filter(is_wanted).collect();
@@ -36,7 +36,7 @@ impl<'a> Totals<'a> {
                 .map(|it| it.status)
                 .max()
                 .unwrap_or(if_none_counts),
-            last_known: Outlook {
+            last_known: LastKnown {
                 status: counted().filter_map(|it| it.last_known.status).max(),
                 time_lag: counted().filter_map(|it| it.last_known.time_lag).max(),
             },
@@ -71,25 +71,25 @@ impl<'a> Totals<'a> {
     }
 
     pub fn explanation(&self) -> String {
-        let culprits: Vec<_> = self
+        let affected: Vec<_> = self
             .counted()
             .filter(|it| it.status == self.status)
             .collect();
-        let Some(worst) = culprits
+        let Some(worst) = affected
             .iter()
-            .max_by_key(|it| (it.reading.span.is_err(), it.unread()))
+            .max_by_key(|it| (it.reading.watermarks.is_err(), it.unread()))
         else {
             return "It has no offsets for a topic that it reads.".into();
         };
-        let place = match (&worst.reading.partition, culprits.len() - 1) {
+        let location = match (&worst.reading.partition, affected.len() - 1) {
             (partition, 0) => partition.to_string(),
             (partition, more) => format!("{partition} and {more} more"),
         };
         let sum =
-            |of: fn(&Row) -> Option<i64>| culprits.iter().filter_map(|it| of(it)).sum::<i64>();
-        let oldest = culprits.iter().filter_map(|it| it.time_lag).max();
+            |of: fn(&Row) -> Option<i64>| affected.iter().filter_map(|it| of(it)).sum::<i64>();
+        let oldest = affected.iter().filter_map(|it| it.time_lag).max();
         let age = oldest
-            .map(|it| format!(", the oldest for {}", show_span(it)))
+            .map(|it| format!(", the oldest for {}", format_duration(it)))
             .unwrap_or_default();
         let waiting = format!("{} unread{age}", sum(Row::unread));
         match self.status {
@@ -98,28 +98,28 @@ impl<'a> Totals<'a> {
                 format!("It is catching up, with {waiting}.")
             }
             Status::Ok => format!("It is keeping pace, with {waiting}."),
-            Status::Unknown => match &worst.reading.span {
-                Err(problem) => format!("Its lag on {place} is unknown: {problem}."),
+            Status::Unknown => match &worst.reading.watermarks {
+                Err(problem) => format!("Its lag on {location} is unknown: {problem}."),
                 Ok(_) if worst.last_known.status.is_none() => {
-                    format!("One offset of {place} cannot be read, and may be only a marker.")
+                    format!("One offset of {location} cannot be read, and may be only a marker.")
                 }
                 Ok(_) => format!("It has {waiting}, and has not been watched for long enough."),
             },
             Status::Abandoned => "It was left behind, and is due to be swept.".into(),
             Status::FallingBehind => {
-                format!("Records arrive faster than it reads them on {place}: {waiting}.")
+                format!("Records arrive faster than it reads them on {location}: {waiting}.")
             }
-            Status::Rewound => format!("Its offsets for {place} were moved back: {waiting}."),
+            Status::Rewound => format!("Its offsets for {location} were moved back: {waiting}."),
             Status::Stopped => {
-                format!("It has no members, and is not moving on {place}: {waiting}.")
+                format!("It has no members, and is not moving on {location}: {waiting}.")
             }
-            Status::Stalled => format!("It is running, but not moving on {place}: {waiting}."),
+            Status::Stalled => format!("It is running, but not moving on {location}: {waiting}."),
             Status::DataLost => match sum(Row::expired) {
                 0 => format!(
-                    "Retention removed records of {place} before it read them, and it has moved on."
+                    "Retention removed records of {location} before it read them, and it has moved on."
                 ),
                 count => {
-                    format!("Retention removed {count} offsets of {place} before it read them.")
+                    format!("Retention removed {count} offsets of {location} before it read them.")
                 }
             },
         }

@@ -8,9 +8,9 @@ type Admits = dyn Fn(&str) -> bool + Send + Sync;
 
 /// The names that a caller may touch. The default admits all.
 #[derive(Clone, Default)]
-pub struct Fence(Option<Arc<Admits>>);
+pub struct AclFilter(Option<Arc<Admits>>);
 
-impl Fence {
+impl AclFilter {
     pub fn new(admits: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self(Some(Arc::new(admits)))
     }
@@ -24,7 +24,7 @@ impl Fence {
     }
 }
 
-impl fmt::Debug for Fence {
+impl fmt::Debug for AclFilter {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str("Fence")
     }
@@ -37,7 +37,7 @@ pub struct Filter {
     exclude: Option<Pattern>,
     include_internal: bool,
     takes_all: bool,
-    fence: Fence,
+    acl_filter: AclFilter,
 }
 
 impl Filter {
@@ -63,7 +63,7 @@ impl Filter {
             exclude: Pattern::new(&format!("{field}.exclude_pattern"), exclude)?,
             include_internal,
             takes_all: false,
-            fence: Fence::default(),
+            acl_filter: AclFilter::default(),
         })
     }
 
@@ -74,7 +74,7 @@ impl Filter {
             exclude: None,
             include_internal: false,
             takes_all: false,
-            fence: Fence::default(),
+            acl_filter: AclFilter::default(),
         }
     }
 
@@ -86,9 +86,9 @@ impl Filter {
         }
     }
 
-    /// Nothing outside `fence` matches, even by name. It replaces any earlier fence.
-    pub fn within(self, fence: Fence) -> Self {
-        Self { fence, ..self }
+    /// Nothing outside `acl_filter` matches, even by name. It replaces any earlier fence.
+    pub fn within(self, acl_filter: AclFilter) -> Self {
+        Self { acl_filter, ..self }
     }
 
     pub fn names(&self) -> &BTreeSet<Arc<str>> {
@@ -102,7 +102,7 @@ impl Filter {
     pub fn matches(&self, name: &str) -> bool {
         let takes = |pattern: &Option<Pattern>| pattern.as_ref().is_some_and(|p| p.matches(name));
         if self.names.contains(name) {
-            return self.fence.admits(name);
+            return self.acl_filter.admits(name);
         }
         (self.takes_all || takes(&self.pattern) && !takes(&self.exclude)) && self.may_take(name)
     }
@@ -125,7 +125,7 @@ impl Filter {
     }
 
     fn may_take(&self, name: &str) -> bool {
-        (self.include_internal || !name.starts_with("__")) && self.fence.admits(name)
+        (self.include_internal || !name.starts_with("__")) && self.acl_filter.admits(name)
     }
 }
 
@@ -157,9 +157,9 @@ mod tests {
     fn a_fence_hides_names_from_matches_and_from_advice() {
         let filter = pattern("test*")
             .unwrap()
-            .within(Fence::new(|it| it != "test888"));
+            .within(AclFilter::new(|it| it != "test888"));
         assert_eq!(filter.glob_advice(["test888"].into_iter()), None);
-        let filter = Filter::all(false).within(Fence::new(|it| it == "a"));
+        let filter = Filter::all(false).within(AclFilter::new(|it| it == "a"));
         assert!(filter.matches("a") && !filter.matches("b"));
     }
 

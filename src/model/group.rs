@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cursor, Fence, Partition};
+use super::{AclFilter, FetchPosition, TopicPartition};
 
 /// Where Kafka keeps every group's commits and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
@@ -39,7 +39,7 @@ pub enum GroupState {
 }
 
 impl GroupState {
-    pub fn is_vacant(self) -> bool {
+    pub fn has_no_members(self) -> bool {
         matches!(self, Self::Empty | Self::Dead)
     }
 }
@@ -75,11 +75,11 @@ pub struct GroupMember {
     pub instance_id: String,
     pub client_id: String,
     pub host: String,
-    pub partitions: BTreeSet<Partition>,
+    pub partitions: BTreeSet<TopicPartition>,
 }
 
 impl GroupMember {
-    pub fn confine(&mut self, topics: &Fence) {
+    pub fn restrict(&mut self, topics: &AclFilter) {
         self.partitions.retain(|it| topics.admits(&it.topic));
     }
 }
@@ -87,11 +87,11 @@ impl GroupMember {
 /// A committed offset. Other clients may have put any bytes in its metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StoredOffset {
-    pub cursor: Cursor,
+    pub position: FetchPosition,
     pub metadata: Vec<u8>,
 }
 
-pub type StoredOffsets = BTreeMap<Partition, StoredOffset>;
+pub type StoredOffsets = BTreeMap<TopicPartition, StoredOffset>;
 
 #[derive(Clone, Debug)]
 pub struct Broker {

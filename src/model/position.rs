@@ -3,7 +3,7 @@
 use super::TopicId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Position {
+pub enum OffsetSpec {
     Earliest,
     Latest,
     /// Milliseconds since the epoch.
@@ -12,12 +12,12 @@ pub enum Position {
 
 /// The next offset to read. With its leader epoch, a reader detects a truncated log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cursor {
+pub struct FetchPosition {
     pub offset: i64,
     pub leader_epoch: Option<i32>,
 }
 
-impl Cursor {
+impl FetchPosition {
     pub fn at(offset: i64) -> Self {
         Self {
             offset,
@@ -28,7 +28,7 @@ impl Cursor {
 
 /// Where a reader left off, and in which life of the topic.
 #[derive(Clone, Copy, Debug)]
-pub struct Resume {
+pub struct ResumeOffset {
     pub offset: i64,
     pub topic_id: Option<TopicId>,
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::Cursor;
+use super::FetchPosition;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -12,7 +12,7 @@ pub struct Header {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
-    pub cursor: Cursor,
+    pub position: FetchPosition,
     pub timestamp_ms: Option<i64>,
     pub key: Option<Bytes>,
     pub value: Option<Bytes>,
@@ -46,10 +46,10 @@ impl Record {
     }
 
     /// The place just after this record.
-    pub fn next(&self) -> Cursor {
-        Cursor {
-            offset: self.cursor.offset + 1,
-            ..self.cursor
+    pub fn next(&self) -> FetchPosition {
+        FetchPosition {
+            offset: self.position.offset + 1,
+            ..self.position
         }
     }
 }

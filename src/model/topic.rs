@@ -66,8 +66,8 @@ pub struct Topic {
 }
 
 impl Topic {
-    pub fn partitions(&self) -> impl Iterator<Item = Partition> + '_ {
-        (0..self.partition_count).map(|index| Partition::new(self.name.clone(), index))
+    pub fn partitions(&self) -> impl Iterator<Item = TopicPartition> + '_ {
+        (0..self.partition_count).map(|index| TopicPartition::new(self.name.clone(), index))
     }
 
     /// The answer to a caller who names a partition that this topic does not have.
@@ -84,12 +84,12 @@ impl Topic {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Partition {
+pub struct TopicPartition {
     pub topic: TopicName,
     pub index: i32,
 }
 
-impl Partition {
+impl TopicPartition {
     pub fn new(topic: impl Into<TopicName>, index: i32) -> Self {
         Self {
             topic: topic.into(),
@@ -98,7 +98,7 @@ impl Partition {
     }
 }
 
-impl fmt::Display for Partition {
+impl fmt::Display for TopicPartition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.topic, self.index)
     }

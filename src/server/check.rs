@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{Options, setup};
 use crate::{
     access::Kind,
-    groups::{PATIENCE, broadcast, check_usable, patiently},
+    groups::{ADMIN_TIMEOUT, broadcast, check_usable, retry_until},
     kafka::{Admin, Operation, Operations},
     model::{OFFSETS_TOPIC, Problem, Reason, TopicName},
     topics::Watcher,
@@ -42,7 +42,7 @@ pub struct Finding {
     pub missing: Vec<String>,
 }
 
-type Holdings = Vec<(String, Operations)>;
+type RightsByName = Vec<(String, Operations)>;
 
 /// `remark` hears what is not a finding.
 pub async fn check(
@@ -56,9 +56,9 @@ pub async fn check(
     let catalog = Watcher::start(setup.kafka.clone())?.fresh().await?;
     remark(&format!("Kafka answers at {}", setup.kafka.bootstrap()));
     let admin = &Admin::start(setup.kafka)?;
-    let soon = || Instant::now() + PATIENCE;
+    let soon = || Instant::now() + ADMIN_TIMEOUT;
 
-    let policy = setup.gate.rules().policy;
+    let policy = setup.authenticator.config().policy;
     let chosen = |given: &[String], kind| -> BTreeSet<String> {
         let listed = policy
             .iter()
@@ -79,7 +79,7 @@ pub async fn check(
         );
     }
     if groups.is_empty() {
-        let (listed, _) = patiently(soon(), |deadline| admin.list_groups(deadline)).await?;
+        let (listed, _) = retry_until(soon(), |deadline| admin.list_groups(deadline)).await?;
         groups.extend(
             listed
                 .into_iter()
@@ -89,13 +89,13 @@ pub async fn check(
         );
     }
 
-    let cluster = patiently(soon(), |deadline| admin.cluster_rights(deadline)).await?;
+    let cluster = retry_until(soon(), |deadline| admin.cluster_rights(deadline)).await?;
     let cluster = vec![("the cluster".to_owned(), cluster)];
-    let mut of_groups = Holdings::new();
+    let mut of_groups = RightsByName::new();
     for id in groups {
         of_groups.push((id.clone(), group_rights(admin, &id).await?));
     }
-    let mut of_broadcasts = Holdings::new();
+    let mut of_broadcasts = RightsByName::new();
     for prefix in probe.broadcast {
         let rights = group_rights(admin, &broadcast::new_id(&prefix)).await?;
         of_broadcasts.push((prefix, rights));
@@ -182,14 +182,12 @@ pub async fn check(
         ),
     ];
     let finding =
-        |(feature, operation, resource, holdings, is_used): (_, _, _, &Holdings, bool)| {
-            let lacking = holdings
-                .iter()
-                .filter(|(_, held)| !held.contains(&operation));
+        |(feature, operation, resource, rights, is_used): (_, _, _, &RightsByName, bool)| {
+            let lacking = rights.iter().filter(|(_, held)| !held.contains(&operation));
             is_used.then(|| Finding {
                 feature,
                 right: format!("{operation:?} on {resource}"),
-                checked: holdings.len(),
+                checked: rights.len(),
                 missing: lacking.map(|(name, _)| name.clone()).collect(),
             })
         };
@@ -203,20 +201,20 @@ async fn group_rights(admin: &Admin, id: &str) -> Result<Operations, Problem> {
             _ => Ok(admin.group_rights(id, deadline).await?),
         }
     };
-    patiently(Instant::now() + PATIENCE, attempt).await
+    retry_until(Instant::now() + ADMIN_TIMEOUT, attempt).await
 }
 
 async fn topic_rights(
     admin: &Admin,
     names: BTreeSet<String>,
     remark: impl Fn(&str),
-) -> Result<Holdings, Problem> {
+) -> Result<RightsByName, Problem> {
     let asked = Vec::from_iter(names.iter().map(|it| TopicName::from(&**it)));
-    let found = patiently(Instant::now() + PATIENCE, |deadline| {
+    let found = retry_until(Instant::now() + ADMIN_TIMEOUT, |deadline| {
         admin.topic_rights(&asked, deadline)
     })
     .await?;
-    let found = Holdings::from_iter(
+    let found = RightsByName::from_iter(
         found
             .into_iter()
             .map(|(name, rights)| (name.to_string(), rights)),

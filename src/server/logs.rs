@@ -4,10 +4,10 @@ use std::io::{IsTerminal, stderr};
 
 use tracing_subscriber::EnvFilter;
 
-use crate::{access::AUDIT, groups::receipt};
+use crate::{access::AUDIT, groups::offset_backup};
 
 /// Below this level they would print credentials.
-const DISCREET: [&str; 3] = ["h2=warn", "ureq=warn", "ureq_proto=warn"];
+const SENSITIVE_TARGETS: [&str; 3] = ["h2=warn", "ureq=warn", "ureq_proto=warn"];
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
@@ -18,8 +18,8 @@ pub enum LogFormat {
 
 pub fn start(filter: &str, format: LogFormat) -> anyhow::Result<()> {
     let mut filter = EnvFilter::try_new(filter)?;
-    let always = [receipt::TARGET, AUDIT].map(|target| format!("{target}=info"));
-    for directive in always.iter().map(String::as_str).chain(DISCREET) {
+    let always = [offset_backup::TARGET, AUDIT].map(|target| format!("{target}=info"));
+    for directive in always.iter().map(String::as_str).chain(SENSITIVE_TARGETS) {
         filter = filter.add_directive(directive.parse()?);
     }
     let logs = tracing_subscriber::fmt()

@@ -3,7 +3,7 @@
 mod accept;
 mod capacity;
 mod check;
-mod listener;
+mod connection;
 mod logs;
 mod metrics;
 mod options;
@@ -27,9 +27,9 @@ use tonic_health::ServingStatus;
 use crate::{background, model::text::plain, telemetry::Telemetry};
 
 /// After the longest drain: the last commits, and leaving the groups.
-const LEAVING_TIME: Duration = Duration::from_secs(8);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(8);
 /// After the last session: for clients to take their statuses, and for Produce calls to end.
-const FAREWELL_TIME: Duration = Duration::from_secs(2);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Serves until `stop`, and then drains.
 pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
@@ -45,12 +45,12 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
 
     let (shutdown, tasks) = (CancellationToken::new(), TaskTracker::new());
     let host = gethostname::gethostname();
-    let replica = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
-    let telemetry = Telemetry::start(&setup.otlp, &replica).context("the OTEL_ variables")?;
-    let gate = setup.gate.clone();
+    let instance = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
+    let telemetry = Telemetry::start(&setup.otlp, &instance).context("the OTEL_ variables")?;
+    let authenticator = setup.authenticator.clone();
     let capacity = capacity::capacity(options.max_sessions);
     let services = services::start(
-        &options, setup, &telemetry, replica, capacity, &shutdown, &tasks,
+        &options, setup, &telemetry, instance, capacity, &shutdown, &tasks,
     )?;
     let health = services.health;
     report_health(&health, ServingStatus::Serving).await;
@@ -61,10 +61,15 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     let mut servers = JoinSet::new();
     let stop_grpc = draining.clone();
     let grpc = Acceptor::new(grpc, "grpc", capacity.descriptors).run(draining.clone(), move |it| {
-        listener::serve_grpc(it, services.grpc.clone(), gate.clone(), stop_grpc.clone())
+        connection::serve_grpc(
+            it,
+            services.grpc.clone(),
+            authenticator.clone(),
+            stop_grpc.clone(),
+        )
     });
     let http = Acceptor::new(http, "http", capacity.descriptors).run(drained.clone(), move |it| {
-        listener::serve_http(it, services.http.clone())
+        connection::serve_http(it, services.http.clone())
     });
     servers.spawn(background::supervised("grpc-port", grpc));
     servers.spawn(background::supervised("http-port", http));
@@ -76,18 +81,18 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
             tracing::error!(worker = background::failed(), "a worker has panicked");
         }
     }
-    let patience = options.max_drain_timeout + LEAVING_TIME;
-    tracing::info!(at_most = ?(patience + FAREWELL_TIME), "draining");
+    let time_limit = options.max_drain_timeout + LEAVE_TIMEOUT;
+    tracing::info!(at_most = ?(time_limit + DISCONNECT_TIMEOUT), "draining");
     report_health(&health, ServingStatus::NotServing).await;
     // GOAWAY goes first, or a client would open its next session on the same connection.
     draining.cancel();
     shutdown.cancel();
     tasks.close();
-    if timeout(patience, tasks.wait()).await.is_err() {
+    if timeout(time_limit, tasks.wait()).await.is_err() {
         tracing::warn!("some sessions did not finish leaving their groups");
     }
     drained.cancel();
-    timeout(FAREWELL_TIME, async {
+    timeout(DISCONNECT_TIMEOUT, async {
         while servers.join_next().await.is_some() {}
         telemetry.stop().await
     })

@@ -11,10 +11,10 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 use super::{logs::LogFormat, security::Security};
 use crate::{
-    groups::{Rule, Sweeping},
+    groups::{Rule, SweepConfig},
     kafka::{Sources, brokers},
-    lag::Monitoring,
-    model::{Filter, Problem, limits::MIB, parse_span},
+    lag::MonitorConfig,
+    model::{Filter, Problem, limits::MIB, parse_duration},
 };
 
 /// A drain must end well within the five minutes that a group waits for a member.
@@ -80,7 +80,7 @@ pub struct Options {
     /// Delete other applications' memberless groups that match PATTERN and have been idle this
     /// long, such as 'cfgs-broadcast-\d+=10m'; repeatable. In the variable, put one on each line
     #[arg(long, env = "TOPICWIRE_SWEEP", value_name = "PATTERN=IDLE", value_parser = rules)]
-    sweep: Vec<Rules>,
+    sweep: Vec<SweepRules>,
 
     /// Only log what the --sweep rules would delete
     #[arg(long, env = "TOPICWIRE_SWEEP_DRY_RUN", value_parser = BoolishValueParser::new())]
@@ -149,22 +149,22 @@ pub struct Options {
 }
 
 #[derive(Clone, Debug)]
-struct Rules(Vec<Rule>);
+struct SweepRules(Vec<Rule>);
 
 impl Options {
-    pub fn monitoring(&self) -> Result<Monitoring, Problem> {
+    pub fn monitor_config(&self) -> Result<MonitorConfig, Problem> {
         let exclude = self.lag_exclude.as_deref().unwrap_or_default();
         let filter = |flag, pattern, exclude| Filter::new(flag, [].into(), pattern, exclude, true);
         filter("--lag-exclude", ".", exclude)?;
-        Ok(Monitoring {
+        Ok(MonitorConfig {
             interval: Some(self.lag_interval).filter(|it| !it.is_zero()),
             groups: filter("--lag-groups", &self.lag_groups, exclude)?,
             fetch_bytes: self.lag_fetch_bytes,
         })
     }
 
-    pub fn sweeping(&self) -> Sweeping {
-        Sweeping {
+    pub fn sweep_config(&self) -> SweepConfig {
+        SweepConfig {
             rules: self.sweep.iter().flat_map(|it| it.0.clone()).collect(),
             dry_run: self.sweep_dry_run || self.read_only,
             read_only: self.read_only,
@@ -181,12 +181,12 @@ impl Options {
     }
 }
 
-fn rules(text: &str) -> Result<Rules, String> {
+fn rules(text: &str) -> Result<SweepRules, String> {
     text.lines()
         .filter(|line| !line.trim().is_empty())
         .map(str::parse)
         .collect::<Result<_, _>>()
-        .map(Rules)
+        .map(SweepRules)
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
@@ -209,14 +209,14 @@ fn memory_budget(text: &str) -> Result<usize, String> {
 }
 
 fn drain_timeout(text: &str) -> Result<Duration, String> {
-    let timeout = parse_span(text).ok();
+    let timeout = parse_duration(text).ok();
     (timeout.filter(|&timeout| timeout <= LONGEST_DRAIN))
         .ok_or_else(|| format!("expected a duration such as 30s, of at most {LONGEST_DRAIN:?}"))
 }
 
 fn lag_interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    let interval = parse_span(text)
+    let interval = parse_duration(text)
         .ok()
         .filter(|it| it.is_zero() || allowed.contains(it));
     interval.ok_or("expected 0, or a duration from 100ms to 1h")

@@ -8,8 +8,8 @@ use tokio::{
 };
 
 use crate::{
-    access::{Expected, Gate, Issuer},
-    files::{Files, Mistakes, decode},
+    access::{Authenticator, Issuer, JwtConfig},
+    files::{ConfigErrors, Files, decode},
     telemetry::settings_are_stale,
     web,
 };
@@ -20,7 +20,7 @@ const KEYS_LIFE: Duration = Duration::from_secs(300);
 /// However many tokens name unknown keys.
 const KEYS_PAUSE: Duration = Duration::from_secs(2);
 
-type Apply = Box<dyn FnMut(&mut Files) -> Result<(), Mistakes> + Send>;
+type Apply = Box<dyn FnMut(&mut Files) -> Result<(), ConfigErrors> + Send>;
 
 /// Settings that come from one set of files.
 pub struct Watched {
@@ -37,7 +37,7 @@ impl Watched {
     pub fn new(
         name: &'static str,
         files: Files,
-        apply: impl FnMut(&mut Files) -> Result<(), Mistakes> + Send + 'static,
+        apply: impl FnMut(&mut Files) -> Result<(), ConfigErrors> + Send + 'static,
     ) -> Self {
         Self {
             name,
@@ -76,31 +76,31 @@ pub async fn follow_files(mut all: Vec<Watched>) {
 pub struct KeySource {
     agent: ureq::Agent,
     url: String,
-    expected: Expected,
+    jwt_config: JwtConfig,
     in_force: Option<String>,
 }
 
 impl KeySource {
-    pub fn new(url: &str, expected: Expected) -> Self {
+    pub fn new(url: &str, jwt_config: JwtConfig) -> Self {
         Self {
             agent: web::client(""),
             url: url.to_owned(),
-            expected,
+            jwt_config,
             in_force: None,
         }
     }
 
     /// Unset if nothing has changed. Blocks.
-    pub fn fetch(&mut self) -> Result<Option<Issuer>, Mistakes> {
-        let mistake = |cause: String| vec![format!("--jwks: {cause}")];
+    pub fn fetch(&mut self) -> Result<Option<Issuer>, ConfigErrors> {
+        let config_error = |cause: String| vec![format!("--jwks: {cause}")];
         let before = self.in_force.take();
         let mut response = self
             .agent
             .get(&self.url)
             .call()
-            .map_err(|it| mistake(web::explain(it)))?;
+            .map_err(|it| config_error(web::explain(it)))?;
         if !response.status().is_success() {
-            return Err(mistake(format!(
+            return Err(config_error(format!(
                 "the server answered HTTP {}",
                 response.status()
             )));
@@ -109,24 +109,28 @@ impl KeySource {
             &response
                 .body_mut()
                 .read_to_vec()
-                .map_err(|it| mistake(web::explain(it)))?,
+                .map_err(|it| config_error(web::explain(it)))?,
         );
-        let issuer = Issuer::new(self.expected.clone(), &jwks).map_err(mistake)?;
+        let issuer = Issuer::new(self.jwt_config.clone(), &jwks).map_err(config_error)?;
         self.in_force = Some(jwks);
         Ok((before != self.in_force).then_some(issuer))
     }
 
     /// Runs until it is dropped.
-    pub async fn follow(mut self, gate: Gate) {
+    pub async fn follow(mut self, authenticator: Authenticator) {
         settings_are_stale("jwks", false);
         loop {
-            timeout(KEYS_LIFE, gate.wants_keys.notified()).await.ok();
+            timeout(KEYS_LIFE, authenticator.wants_keys.notified())
+                .await
+                .ok();
             let (outcome, source) = blocking(move || (self.fetch(), self)).await;
             self = source;
             if let Some(outcome) = outcome.transpose() {
                 report(
                     "jwks",
-                    outcome.map(|it| gate.amend(|rules| rules.issuer = Some(Arc::new(it)))),
+                    outcome.map(|it| {
+                        authenticator.reconfigure(|rules| rules.issuer = Some(Arc::new(it)))
+                    }),
                 );
             }
             sleep(KEYS_PAUSE).await;
@@ -147,14 +151,14 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
     }
 }
 
-fn report(settings: &'static str, outcome: Result<(), Mistakes>) {
+fn report(settings: &'static str, outcome: Result<(), ConfigErrors>) {
     settings_are_stale(settings, outcome.is_err());
     match outcome {
         Ok(()) => tracing::info!(settings, "reloaded"),
-        Err(mistakes) => tracing::error!(
-            settings,
-            ?mistakes,
-            "not reloaded; the old settings stay in force"
-        ),
+        Err(errors) => tracing::error!(
+                    settings,
+        mistakes = ?errors,
+                    "not reloaded; the old settings stay in force"
+                ),
     }
 }

@@ -5,8 +5,8 @@ use std::{net::SocketAddr, path::PathBuf};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
 use crate::{
-    access::{Expected, TlsFiles},
-    files::Mistakes,
+    access::{JwtConfig, TlsFiles},
+    files::ConfigErrors,
 };
 
 #[derive(clap::Args)]
@@ -85,8 +85,8 @@ impl Security {
         })
     }
 
-    pub fn expected(&self) -> Expected {
-        Expected {
+    pub fn jwt_config(&self) -> JwtConfig {
+        JwtConfig {
             issuer: self.jwt_issuer.clone().unwrap_or_default(),
             audience: self.jwt_audience.clone().unwrap_or_default(),
             name_claim: self.jwt_name_claim.clone(),
@@ -108,7 +108,7 @@ impl Security {
         self.tokens.is_some() || self.jwks.is_some()
     }
 
-    pub fn mistakes(&self, listen: SocketAddr) -> Mistakes {
+    pub fn errors(&self, listen: SocketAddr) -> ConfigErrors {
         let has_tls = self.tls_cert.is_some() || self.tls_key.is_some();
         let claims = [&self.jwt_issuer, &self.jwt_audience]
             .map(|it| it.as_ref().is_some_and(|it| !it.is_empty()));

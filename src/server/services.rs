@@ -25,9 +25,9 @@ use crate::{
     background,
     groups::{
         Groups, Sweeper,
-        log::{Activity, Watches},
+        log::{Activity, LogWatches},
     },
-    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, admit, guard},
+    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, admit, authorize},
     kafka::{Admin, Producer},
     lag::Lag,
     memory::MemoryBudget,
@@ -61,15 +61,15 @@ pub fn start(
     options: &Options,
     setup: Setup,
     telemetry: &Telemetry,
-    replica: String,
+    instance: String,
     capacity: Capacity,
     shutdown: &CancellationToken,
     tasks: &TaskTracker,
 ) -> anyhow::Result<Services> {
     let Setup {
         kafka: settings,
-        gate,
-        monitoring,
+        authenticator,
+        monitor_config,
         watched,
         keys,
         ..
@@ -80,7 +80,7 @@ pub fn start(
     };
     until_shutdown("file-reload", follow_files(watched).boxed());
     keys.into_iter()
-        .for_each(|it| until_shutdown("jwks-reload", it.follow(gate.clone()).boxed()));
+        .for_each(|it| until_shutdown("jwks-reload", it.follow(authenticator.clone()).boxed()));
     let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
     let (watcher, admin) = (
         Watcher::start(settings.clone())?,
@@ -92,13 +92,13 @@ pub fn start(
         activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
         admin: admin.clone(),
         watcher: watcher.clone(),
-        sweeping: options.sweeping().into(),
+        sweep_config: options.sweep_config().into(),
     };
-    let lag = Arc::new(Lag::new(settings.clone(), groups.clone(), monitoring)?);
+    let lag = Arc::new(Lag::new(settings.clone(), groups.clone(), monitor_config)?);
     until_shutdown("sweeper", Sweeper::new(groups.clone()).run().boxed());
     until_shutdown("lag-monitor", lag.clone().monitor().boxed());
 
-    let watches = Watches::new(settings.clone());
+    let watches = LogWatches::new(settings.clone());
     tracing::info!(
         capacity.sessions,
         capacity.threads,
@@ -121,7 +121,7 @@ pub fn start(
         settings,
         watcher: watcher.clone(),
         producer: producer.clone(),
-        replica,
+        instance,
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),
     };
@@ -186,7 +186,7 @@ pub fn start(
         grpc: grpc
             .into_axum_router()
             .layer(from_fn_with_state(budget, admit))
-            .layer(from_fn_with_state(gate, guard))
+            .layer(from_fn_with_state(authenticator, authorize))
             .layer(from_fn(metrics::timed)),
         http: probes::router(watcher, shutdown.clone())
             .merge(metrics.router(telemetry.meter_for_gauges())),

@@ -10,10 +10,10 @@ use super::{
     reload::{KeySource, Watched},
 };
 use crate::{
-    access::{Gate, Issuer, Policy, Rules, Tls, Tokens},
-    files::{Files, Mistakes},
-    kafka::{Account, Settings},
-    lag::Monitoring,
+    access::{AuthConfig, Authenticator, Issuer, Policy, Tls, Tokens},
+    files::{ConfigErrors, Files},
+    kafka::{KafkaConfig, Settings},
+    lag::MonitorConfig,
     model::text::plain,
     telemetry::Otlp,
 };
@@ -22,9 +22,9 @@ pub struct Setup {
     pub kafka: Settings,
     /// A sentence for each setting of Kafka's that has no effect.
     pub ignored: Vec<String>,
-    pub gate: Gate,
+    pub authenticator: Authenticator,
     pub otlp: Otlp,
-    pub monitoring: Monitoring,
+    pub monitor_config: MonitorConfig,
     pub watched: Vec<Watched>,
     pub keys: Option<KeySource>,
 }
@@ -32,15 +32,15 @@ pub struct Setup {
 pub fn load(options: &Options) -> anyhow::Result<Setup> {
     let security = &options.security;
     let mut access = Access {
-        gate: Gate::new(Rules {
+        authenticator: Authenticator::new(AuthConfig {
             fetches_keys: security.jwks_url().is_some(),
             allows_anonymous: security.allows_anonymous(),
             sessions_per_caller: security.max_sessions_per_caller,
             read_only: options.read_only,
-            ..Rules::default()
+            ..AuthConfig::default()
         }),
         watched: Vec::new(),
-        mistakes: security.mistakes(options.listen),
+        errors: security.errors(options.listen),
     };
     access.add("tls", security.tls(), Tls::load, |it| &mut it.tls);
     access.add(
@@ -59,64 +59,67 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         .jwks
         .as_ref()
         .filter(|_| security.jwks_url().is_none());
-    let key_file = key_file.map(|it| (PathBuf::from(it), security.expected()));
-    let load_keys = |files: &mut Files, (path, expected): &(PathBuf, _)| {
+    let key_file = key_file.map(|it| (PathBuf::from(it), security.jwt_config()));
+    let load_keys = |files: &mut Files, (path, jwt_config): &(PathBuf, _)| {
         let jwks = files
             .text(path)
             .map_err(|it| vec![format!("--jwks {it}")])?;
-        Issuer::new(Clone::clone(expected), &jwks)
+        Issuer::new(Clone::clone(jwt_config), &jwks)
             .map_err(|it| vec![format!("--jwks {}: {it}", path.display())])
     };
     access.add("jwks", key_file, load_keys, |it| &mut it.issuer);
     let Access {
-        gate,
+        authenticator,
         mut watched,
-        mut mistakes,
+        mut errors,
     } = access;
 
     let mut keys = security
         .jwks_url()
-        .map(|url| KeySource::new(url, security.expected()));
+        .map(|url| KeySource::new(url, security.jwt_config()));
     match keys.as_mut().map(KeySource::fetch) {
-        Some(Ok(issuer)) => gate.amend(|it| it.issuer = issuer.map(Arc::new)),
-        Some(Err(more)) => mistakes.extend(more),
+        Some(Ok(issuer)) => authenticator.reconfigure(|it| it.issuer = issuer.map(Arc::new)),
+        Some(Err(more)) => errors.extend(more),
         None => {}
     }
     let (sources, mut files) = (options.kafka(), Files::default());
-    let account = Account::load(&sources, &mut files).map_err(|it| mistakes.extend(it));
-    let monitoring = options.monitoring().map_err(|it| mistakes.push(it.message));
+    let kafka_config = KafkaConfig::load(&sources, &mut files).map_err(|it| errors.extend(it));
+    let monitor_config = options
+        .monitor_config()
+        .map_err(|it| errors.push(it.message));
     if let Err(error) = tracing_subscriber::EnvFilter::try_new(&options.log) {
-        mistakes.push(format!("--log: {error}"));
+        errors.push(format!("--log: {error}"));
     }
-    let otlp = Otlp::from_variables().map_err(|it| mistakes.extend(it));
-    let (Ok(account), Ok(monitoring), Ok(otlp), []) = (account, monitoring, otlp, &mistakes[..])
+    let otlp = Otlp::from_variables().map_err(|it| errors.extend(it));
+    let (Ok(kafka_config), Ok(monitor_config), Ok(otlp), []) =
+        (kafka_config, monitor_config, otlp, &errors[..])
     else {
-        bail!(mistakes.iter().map(|it| plain(it)).join("\n"));
+        bail!(errors.iter().map(|it| plain(it)).join("\n"));
     };
 
-    let ignored = account.ignored.clone();
-    let kafka = Settings::new(account, options.read_only);
+    let ignored = kafka_config.ignored.clone();
+    let kafka = Settings::new(kafka_config, options.read_only);
     let settings = kafka.clone();
     watched.push(Watched::new("kafka", files, move |files| {
         settings
-            .replace(Account::load(&sources, files)?)
+            .replace(KafkaConfig::load(&sources, files)?)
             .map_err(|it| vec![it])
     }));
     Ok(Setup {
         kafka,
         ignored,
-        gate,
+        authenticator,
         otlp,
-        monitoring,
+        monitor_config,
         watched,
         keys,
     })
 }
 
 struct Access {
-    gate: Gate,
+    authenticator: Authenticator,
     watched: Vec<Watched>,
-    mistakes: Mistakes,
+    errors: ConfigErrors,
 }
 
 impl Access {
@@ -125,17 +128,17 @@ impl Access {
         &mut self,
         name: &'static str,
         source: Option<S>,
-        load: fn(&mut Files, &S) -> Result<T, Mistakes>,
-        place: fn(&mut Rules) -> &mut Option<Arc<T>>,
+        load: fn(&mut Files, &S) -> Result<T, ConfigErrors>,
+        place: fn(&mut AuthConfig) -> &mut Option<Arc<T>>,
     ) {
         let Some(source) = source else { return };
-        let (gate, mut files) = (self.gate.clone(), Files::default());
+        let (authenticator, mut files) = (self.authenticator.clone(), Files::default());
         let apply = move |files: &mut Files| {
             let part = Arc::new(load(files, &source)?);
-            gate.amend(|rules| *place(rules) = Some(part));
+            authenticator.reconfigure(|rules| *place(rules) = Some(part));
             Ok(())
         };
-        self.mistakes
+        self.errors
             .append(&mut apply(&mut files).err().unwrap_or_default());
         self.watched.push(Watched::new(name, files, apply));
     }

@@ -6,9 +6,9 @@ use tokio::time::{Instant, sleep};
 
 use super::machine::{Commit, CommitFailure, Machine};
 use crate::{
-    groups::{CommitMetadata, has_members, patiently},
+    groups::{CommitMetadata, has_members, retry_until},
     kafka::{Admin, Fault},
-    model::{Partition, Reason},
+    model::{Reason, TopicPartition},
     telemetry::COMMITS,
 };
 
@@ -20,7 +20,7 @@ pub struct Broadcast<'a> {
     id: String,
     admin: &'a Admin,
     /// No longer read. Their offsets would show as lag for as long as the session lives.
-    dropped: BTreeSet<Partition>,
+    dropped: BTreeSet<TopicPartition>,
     commits: u64,
 }
 
@@ -42,11 +42,14 @@ impl<'a> Broadcast<'a> {
     ) -> impl Future<Output = Result<(), CommitFailure>> + use<'a> {
         self.commits += 1;
         let metadata = CommitMetadata {
-            beat: Some(self.commits),
+            liveness_sequence: Some(self.commits),
             broadcast: true,
             ..CommitMetadata::default()
         };
-        let offsets = commits.into_iter().map(|it| it.stamp(&metadata)).collect();
+        let offsets = commits
+            .into_iter()
+            .map(|it| it.to_stored_offset(&metadata))
+            .collect();
         let (admin, id) = (self.admin, self.id.clone());
         async move {
             let error = match admin
@@ -66,13 +69,13 @@ impl<'a> Broadcast<'a> {
                 Some(it) if it.is_permanent() => Err(CommitFailure::Permanent(it.into())),
                 Some(it) => {
                     sleep(FAILURE_PAUSE).await;
-                    Err(CommitFailure::Passing(it.message))
+                    Err(CommitFailure::Retriable(it.message))
                 }
             }
         }
     }
 
-    pub fn revoked(&mut self, partitions: &[Partition]) {
+    pub fn revoked(&mut self, partitions: &[TopicPartition]) {
         self.dropped.extend(partitions.iter().cloned());
     }
 
@@ -87,14 +90,16 @@ impl<'a> Broadcast<'a> {
         let (admin, id) = (self.admin, self.id.clone());
         Some(async move {
             let delete = |deadline| admin.delete_offsets(&id, stale.clone(), deadline);
-            patiently(Instant::now() + PATIENCE * 10, delete).await.ok();
+            retry_until(Instant::now() + PATIENCE * 10, delete)
+                .await
+                .ok();
         })
     }
 
     /// Call it when no commit can be in flight, or that would make the group again.
     pub async fn delete(self) {
         let delete = |deadline| self.admin.delete_group(&self.id, deadline);
-        if let Err(problem) = patiently(Instant::now() + PATIENCE, delete).await
+        if let Err(problem) = retry_until(Instant::now() + PATIENCE, delete).await
             && problem.reason != Reason::GroupNotFound
         {
             tracing::warn!(cause = problem.message, "the group is left to the sweeper");

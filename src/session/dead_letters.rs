@@ -71,7 +71,7 @@ impl Destination {
             ("topic", Some(partition.topic.to_string())),
             ("topic_id", letter.topic_id.map(|it| it.to_string())),
             ("partition", Some(partition.index.to_string())),
-            ("offset", Some(record.cursor.offset.to_string())),
+            ("offset", Some(record.position.offset.to_string())),
             ("timestamp_ms", record.timestamp_ms.map(|it| it.to_string())),
             ("group", self.group.clone()),
             ("attempts", Some(letter.attempts.to_string())),

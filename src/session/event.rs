@@ -11,7 +11,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::Source;
 use crate::{
     memory::Reservation,
-    model::{Assignor, Partition, Position, Problem, Reason, Record, Resume, TopicId, TopicName},
+    model::{
+        Assignor, OffsetSpec, Problem, Reason, Record, ResumeOffset, TopicId, TopicName,
+        TopicPartition,
+    },
 };
 
 #[derive(Debug)]
@@ -40,7 +43,7 @@ pub enum Command {
     /// The client will send nothing more.
     HalfClose,
     /// The request stream broke, for this cause, and nothing more can be read from it.
-    Garbled(Problem),
+    Malformed(Problem),
 }
 
 #[derive(Debug)]
@@ -54,15 +57,15 @@ pub struct Nack {
 
 #[derive(Debug)]
 pub enum Seek {
-    Offsets(BTreeMap<Partition, Resume>),
-    Position(Position, Scope),
+    Offsets(BTreeMap<TopicPartition, ResumeOffset>),
+    OffsetSpec(OffsetSpec, Scope),
 }
 
 /// The partitions that a command is for.
 #[derive(Debug)]
 pub enum Scope {
     All,
-    Listed(BTreeSet<Partition>),
+    Listed(BTreeSet<TopicPartition>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,7 +73,7 @@ pub enum Event {
     Opened {
         session_id: String,
         group_id: Option<String>,
-        replica: String,
+        instance: String,
         assignor: Option<Assignor>,
     },
     TopicsMatched {
@@ -78,13 +81,13 @@ pub enum Event {
         removed: Vec<TopicName>,
     },
     Assigned(Vec<Start>),
-    Batch(Partition, Vec<Delivery>),
-    Revoking(Vec<Partition>, Duration),
+    Batch(TopicPartition, Vec<Delivery>),
+    Revoking(Vec<TopicPartition>, Duration),
     Revoked {
-        partitions: Vec<Partition>,
+        partitions: Vec<TopicPartition>,
         lost: bool,
     },
-    Committed(Vec<(Partition, i64)>),
+    Committed(Vec<(TopicPartition, i64)>),
     Reply {
         command_id: String,
         problem: Option<Problem>,
@@ -95,7 +98,7 @@ pub enum Event {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Start {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub topic_id: Option<TopicId>,
     pub offset: i64,
     /// The readable end now.
@@ -135,7 +138,7 @@ impl Notice {
         }
     }
 
-    pub fn on_partition(partition: &Partition, offset: Option<i64>, problem: Problem) -> Self {
+    pub fn on_partition(partition: &TopicPartition, offset: Option<i64>, problem: Problem) -> Self {
         Self {
             partition: Some(partition.index),
             offset,
@@ -168,7 +171,7 @@ impl Notice {
     }
 
     /// The offset `was` is not in the log, so reading goes on at its `first` record.
-    pub fn jump(partition: &Partition, was: i64, first: i64) -> Self {
+    pub fn jump(partition: &TopicPartition, was: i64, first: i64) -> Self {
         let problem = if was < first {
             Reason::RecordsExpired.because(format!(
                 "offsets {was} to {} of {partition} were deleted before they were read; reading \

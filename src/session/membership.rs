@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{
     groups::{CommitMetadata, has_members},
-    kafka::{self, Admin, Bell, Fault, Member, MemberEvent, Settings},
+    kafka::{self, Admin, Fault, Member, MemberEvent, Settings, SharedNotify},
     model::{
-        Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Partition, Reason,
-        TopicName,
+        Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Reason, TopicName,
+        TopicPartition,
     },
     telemetry::{COMMITS, REBALANCES},
 };
@@ -34,7 +34,7 @@ pub struct Identity {
     pub client_id: String,
     /// Unset for a session that commits without joining.
     pub assignor: Option<Assignor>,
-    pub bell: Bell,
+    pub notify: SharedNotify,
 }
 
 impl Identity {
@@ -45,7 +45,7 @@ impl Identity {
             &self.group,
             &self.client_id,
             assignor,
-            &self.bell,
+            &self.notify,
         )
     }
 }
@@ -70,9 +70,9 @@ pub struct Membership {
     pub identity: Identity,
     pub member: Member,
     standing: Standing,
-    granted: BTreeSet<Partition>,
+    granted: BTreeSet<TopicPartition>,
     /// The group waits for these to be drained.
-    revoking: Option<Vec<Partition>>,
+    revoking: Option<Vec<TopicPartition>>,
     unclaimed: Option<Unclaimed>,
     /// The subscription has the extra topic of [`Nudge::Widen`].
     widened: bool,
@@ -151,7 +151,7 @@ impl Membership {
         now: Instant,
         subscription: &Subscription,
         machine: &mut Machine,
-        lost: impl Fn(&Partition) -> bool,
+        lost: impl Fn(&TopicPartition) -> bool,
     ) {
         self.revision += 1;
         self.check_pause = FIRST_CHECK_PAUSE;
@@ -211,10 +211,10 @@ impl Membership {
         self.commits += 1;
         let mut metadata = CommitMetadata::default();
         if !self.joins() {
-            metadata.beat = Some(self.commits);
+            metadata.liveness_sequence = Some(self.commits);
             metadata.alive_ms = Some(Timestamp::now().as_millisecond());
         }
-        let offsets = Vec::from_iter(commits.into_iter().map(|it| it.stamp(&metadata)));
+        let offsets = Vec::from_iter(commits.into_iter().map(|it| it.to_stored_offset(&metadata)));
         self.member
             .commit(&offsets)
             .map_err(|error| self.judge(error))
@@ -226,7 +226,7 @@ impl Membership {
                 CommitFailure::Permanent(has_members(&self.identity.group))
             }
             _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
-            _ => CommitFailure::Passing(error.message),
+            _ => CommitFailure::Retriable(error.message),
         }
     }
 
@@ -244,7 +244,7 @@ impl Membership {
         if self.standing == Standing::Quitting && machine.partitions().next().is_none() {
             let old = std::mem::replace(&mut self.member, self.identity.member()?);
             (self.standing, self.revoking) = (Standing::Outside, None);
-            machine.committed(now, Err(CommitFailure::Passing("the member left".into())));
+            machine.committed(now, Err(CommitFailure::Retriable("the member left".into())));
             self.join(&subscription.topics())?;
             return Ok(Some(old));
         }
@@ -339,7 +339,7 @@ impl Membership {
             machine.group_settled(now);
         }
         let is_new =
-            |p: &&Partition| (self.unclaimed.iter()).any(|it| it.topics.contains(&p.topic));
+            |p: &&TopicPartition| (self.unclaimed.iter()).any(|it| it.topics.contains(&p.topic));
         let Some(orphan) = orphans.keys().find(is_new) else {
             return self.stop_nudging(subscription);
         };

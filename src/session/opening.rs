@@ -12,8 +12,8 @@ use super::{
     subscription::{Subscription, check_exists},
 };
 use crate::{
-    groups::{Seeding, check_usable, choose_assignor, seed},
-    model::{Assignor, Position, Problem, Reason},
+    groups::{InitialOffsets, check_usable, choose_assignor, commit_initial_offsets},
+    model::{Assignor, OffsetSpec, Problem, Reason},
     topics::View,
 };
 
@@ -86,7 +86,7 @@ async fn enter_group(seat: &Seat, spec: &Spec, opening: &mut Opening) -> Result<
     let mut subscription = Subscription::new(spec);
     subscription.update(&View::of(catalog.clone()));
     let partitions: Vec<_> = subscription.partitions().into_keys().collect();
-    let seeding = Seeding {
+    let initial = InitialOffsets {
         group: &group.id,
         partitions: &partitions,
         catalog,
@@ -95,10 +95,10 @@ async fn enter_group(seat: &Seat, spec: &Spec, opening: &mut Opening) -> Result<
         joins,
         fill_gaps: missing == MissingOffset::Start,
     };
-    let is_new = seed(&services.admin, seeding).await?;
+    let is_new = commit_initial_offsets(&services.admin, initial).await?;
     if !is_new || !partitions.is_empty() {
         opening.placer.missing_offset = missing;
-    } else if spec.start != Position::Earliest {
+    } else if spec.start != OffsetSpec::Earliest {
         opening
             .notices
             .push(Notice::general(Reason::StartNotStored.because(

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::{Event, slots::Slot};
 use crate::{
-    kafka::Bell,
+    kafka::SharedNotify,
     model::{Problem, Reason, limits},
     sync::lock,
 };
@@ -40,7 +40,7 @@ impl State {
 struct Shared {
     state: Mutex<State>,
     filled: Notify,
-    session: Bell,
+    session: SharedNotify,
     /// Unread events are memory too, so they keep the session's place.
     _slot: Arc<Slot>,
 }
@@ -68,7 +68,7 @@ pub struct Progress {
     pub overflowing: bool,
 }
 
-pub fn outbox(session: Bell, slot: Arc<Slot>) -> (Outbox, Events) {
+pub fn outbox(session: SharedNotify, slot: Arc<Slot>) -> (Outbox, Events) {
     let shared = Arc::new(Shared {
         state: Mutex::default(),
         filled: Notify::new(),

@@ -12,7 +12,10 @@ use super::{
 use crate::{
     groups::{CommitMetadata, offsets_at},
     kafka::{self, Admin, Fault},
-    model::{Cursor, Isolation, Marks, Partition, Position, Problem, Reason, Resume, TopicId},
+    model::{
+        FetchPosition, Isolation, OffsetSpec, Problem, Reason, ResumeOffset, RetryState, TopicId,
+        TopicPartition,
+    },
     topics::Catalog,
 };
 
@@ -31,9 +34,9 @@ pub struct Placer {
     pub admin: Admin,
     /// The group whose commits say where to begin. A broadcast's do not.
     pub group: Option<String>,
-    pub start: Position,
+    pub start: OffsetSpec,
     pub missing_offset: MissingOffset,
-    pub start_offsets: BTreeMap<Partition, Resume>,
+    pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
     pub isolation: Isolation,
     /// The cluster when the session opened. Other partitions begin at their first record.
     pub at_open: Arc<Catalog>,
@@ -42,14 +45,14 @@ pub struct Placer {
 /// What is known of one partition.
 #[derive(Clone, Debug)]
 struct Facts {
-    partition: Partition,
+    partition: TopicPartition,
     topic_id: Option<TopicId>,
     /// Its topic was missing under this session.
     returned: Option<Return>,
     existed_at_open: bool,
     /// The group's commit or the client's own offset, and the topic that it was read from.
-    resume: Option<(Cursor, Option<TopicId>)>,
-    marks: Marks,
+    resume: Option<(FetchPosition, Option<TopicId>)>,
+    retry_state: RetryState,
     first: i64,
     readable_end: i64,
     high_watermark: i64,
@@ -62,7 +65,7 @@ impl Placer {
     pub async fn place(
         &self,
         wanted: &Wanted,
-        returned: &BTreeMap<Partition, Return>,
+        returned: &BTreeMap<TopicPartition, Return>,
     ) -> Result<Placements, Problem> {
         let began = Instant::now();
         let mut pause = Duration::from_millis(20);
@@ -78,12 +81,12 @@ impl Placer {
                 open.remove(&facts.partition);
                 placed.push(decide(facts, self.missing_offset, self.group.is_some())?);
             }
-            let patience = if waits_for_transaction {
+            let time_limit = if waits_for_transaction {
                 TRANSACTION_PATIENCE
             } else {
                 PATIENCE
             };
-            if open.is_empty() || began.elapsed() + pause >= patience {
+            if open.is_empty() || began.elapsed() + pause >= time_limit {
                 return Ok(Placements {
                     placed,
                     waits_for_transaction,
@@ -94,52 +97,59 @@ impl Placer {
         }
     }
 
-    pub async fn first_offset(&self, partition: Partition) -> Option<i64> {
+    pub async fn first_offset(&self, partition: TopicPartition) -> Option<i64> {
         let (partitions, deadline) = ([partition], Instant::now() + PATIENCE);
         let (admin, isolation) = (&self.admin, self.isolation);
-        let found = offsets_at(admin, &partitions, Position::Earliest, isolation, deadline).await;
+        let found = offsets_at(
+            admin,
+            &partitions,
+            OffsetSpec::Earliest,
+            isolation,
+            deadline,
+        )
+        .await;
         found.ok()?.into_values().next()
     }
 
     async fn gather(
         &self,
         wanted: &Wanted,
-        returned: &BTreeMap<Partition, Return>,
+        returned: &BTreeMap<TopicPartition, Return>,
         deadline: Instant,
     ) -> Result<Vec<Facts>, kafka::Error> {
         let partitions: Vec<_> = wanted.keys().cloned().collect();
         // Before the ends, so that a commit is beyond them only if the log was cut back.
         let resumes = self.resumes(&partitions, deadline).await?;
-        let at = |position, isolation| {
-            offsets_at(&self.admin, &partitions, position, isolation, deadline)
+        let at = |offset_spec, isolation| {
+            offsets_at(&self.admin, &partitions, offset_spec, isolation, deadline)
         };
         let timed = async {
             match self.start {
-                Position::Time(_) => at(self.start, self.isolation).await,
+                OffsetSpec::Time(_) => at(self.start, self.isolation).await,
                 _ => Ok(BTreeMap::new()),
             }
         };
         let (firsts, ends, watermarks, timed) = tokio::try_join!(
-            at(Position::Earliest, self.isolation),
-            at(Position::Latest, self.isolation),
-            at(Position::Latest, Isolation::ReadUncommitted),
+            at(OffsetSpec::Earliest, self.isolation),
+            at(OffsetSpec::Latest, self.isolation),
+            at(OffsetSpec::Latest, Isolation::ReadUncommitted),
             timed,
         )?;
         let starts = match self.start {
-            Position::Earliest => &firsts,
-            Position::Latest => &ends,
-            Position::Time(_) => &timed,
+            OffsetSpec::Earliest => &firsts,
+            OffsetSpec::Latest => &ends,
+            OffsetSpec::Time(_) => &timed,
         };
-        let facts = |(partition, &topic_id): (&Partition, _)| {
+        let facts = |(partition, &topic_id): (&TopicPartition, _)| {
             let (at_open, resume) = (self.at_open.topic_of(partition), resumes.get(partition));
             Some(Facts {
                 partition: partition.clone(),
                 topic_id,
                 returned: returned.get(partition).copied(),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
-                resume: resume.map(|(cursor, said)| (*cursor, said.topic_id)),
-                marks: resume
-                    .map(|(_, said)| said.marks.clone())
+                resume: resume.map(|(position, said)| (*position, said.topic_id)),
+                retry_state: resume
+                    .map(|(_, said)| said.retry_state.clone())
                     .unwrap_or_default(),
                 first: *firsts.get(partition)?,
                 readable_end: *ends.get(partition)?,
@@ -152,17 +162,17 @@ impl Placer {
 
     async fn resumes(
         &self,
-        partitions: &[Partition],
+        partitions: &[TopicPartition],
         deadline: Instant,
-    ) -> Result<BTreeMap<Partition, (Cursor, CommitMetadata)>, kafka::Error> {
+    ) -> Result<BTreeMap<TopicPartition, (FetchPosition, CommitMetadata)>, kafka::Error> {
         let Some(group) = &self.group else {
-            let given = |partition: &Partition| {
+            let given = |partition: &TopicPartition| {
                 let resume = self.start_offsets.get(partition)?;
                 let said = CommitMetadata {
                     topic_id: resume.topic_id,
                     ..CommitMetadata::default()
                 };
-                Some((partition.clone(), (Cursor::at(resume.offset), said)))
+                Some((partition.clone(), (FetchPosition::at(resume.offset), said)))
             };
             return Ok(partitions.iter().filter_map(given).collect());
         };
@@ -173,14 +183,14 @@ impl Placer {
         let resumes = committed.into_iter().map(|(partition, stored)| {
             (
                 partition,
-                (stored.cursor, CommitMetadata::read(&stored.metadata)),
+                (stored.position, CommitMetadata::read(&stored.metadata)),
             )
         });
         Ok(resumes.collect())
     }
 }
 
-pub fn delay_notice(partition: &Partition, waits_for_transaction: bool) -> Notice {
+pub fn delay_notice(partition: &TopicPartition, waits_for_transaction: bool) -> Notice {
     if waits_for_transaction {
         return Notice::general(Reason::TransactionOpen.because(
             "the group has a commit in a transaction that is still open; its new partitions \
@@ -192,18 +202,18 @@ pub fn delay_notice(partition: &Partition, waits_for_transaction: bool) -> Notic
 }
 
 fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placement, Problem> {
-    let (partition, first) = (&facts.partition, Cursor::at(facts.first));
+    let (partition, first) = (&facts.partition, FetchPosition::at(facts.first));
     let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
     let mut is_committed = false;
     let is_recreated = matches!(facts.returned, Some(Return::Recreated));
     let committed = facts
         .resume
-        .map(|(cursor, _)| cursor.offset)
+        .map(|(position, _)| position.offset)
         .filter(|_| in_group);
     let resume = match facts.returned {
         // Unless somebody else has committed for the group meanwhile.
         Some(Return::Same(last)) if !in_group || last.committed == committed => {
-            Some((last.cursor, facts.topic_id))
+            Some((last.position, facts.topic_id))
         }
         _ => facts.resume,
     };
@@ -212,17 +222,21 @@ fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placem
         Some((_, read_from)) if TopicId::differ(read_from, facts.topic_id) => {
             (first, notice(Notice::recreated(&partition.topic).problem))
         }
-        Some((cursor, _)) if !(first.offset..=facts.high_watermark).contains(&cursor.offset) => (
-            first,
-            Some(Notice::jump(partition, cursor.offset, first.offset)),
-        ),
-        Some((cursor, _)) => {
-            is_committed = committed == Some(cursor.offset);
-            (cursor, None)
+        Some((position, _))
+            if !(first.offset..=facts.high_watermark).contains(&position.offset) =>
+        {
+            (
+                first,
+                Some(Notice::jump(partition, position.offset, first.offset)),
+            )
+        }
+        Some((position, _)) => {
+            is_committed = committed == Some(position.offset);
+            (position, None)
         }
         None if is_recreated || !facts.existed_at_open => (first, None),
         None => match missing {
-            MissingOffset::Start => (Cursor::at(facts.start), None),
+            MissingOffset::Start => (FetchPosition::at(facts.start), None),
             MissingOffset::Earliest if facts.start <= first.offset => (first, None),
             MissingOffset::Earliest => {
                 let problem = Reason::StartIgnored.because(format!(
@@ -245,10 +259,10 @@ fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placem
         end: facts.readable_end,
         is_committed,
         // They name records by offset, so they count only where the offset does.
-        marks: if is_committed {
-            facts.marks
+        retry_state: if is_committed {
+            facts.retry_state
         } else {
-            Marks::default()
+            RetryState::default()
         },
         notice,
     })
@@ -261,12 +275,12 @@ mod tests {
     /// A log of 10 to 100, whose last ten offsets are in an open transaction, with `start` at 50.
     fn facts(resume: Option<(i64, u128)>) -> Facts {
         Facts {
-            partition: Partition::new("t", 0),
+            partition: TopicPartition::new("t", 0),
             topic_id: TopicId::new(1),
             returned: None,
             existed_at_open: true,
-            resume: resume.map(|(offset, id)| (Cursor::at(offset), TopicId::new(id))),
-            marks: Marks::default(),
+            resume: resume.map(|(offset, id)| (FetchPosition::at(offset), TopicId::new(id))),
+            retry_state: RetryState::default(),
             first: 10,
             readable_end: 90,
             high_watermark: 100,
@@ -307,8 +321,8 @@ mod tests {
     #[test]
     fn a_topic_that_was_only_hidden_goes_on_from_its_position_unless_the_group_has_moved() {
         let hidden = |resume| Facts {
-            returned: Some(Return::Same(crate::session::machine::LastPosition {
-                cursor: Cursor::at(75),
+            returned: Some(Return::Same(crate::session::machine::LastProgress {
+                position: FetchPosition::at(75),
                 committed: Some(70),
             })),
             ..facts(resume)

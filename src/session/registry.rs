@@ -23,7 +23,7 @@ use super::{
 use crate::{
     access::Caller,
     background,
-    kafka::{Admin, Bell, Producer, Settings},
+    kafka::{Admin, Producer, Settings, SharedNotify},
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
     sync::lock,
@@ -45,7 +45,7 @@ pub struct Services {
     pub watcher: Watcher,
     /// For dead letters.
     pub producer: Producer,
-    pub replica: String,
+    pub instance: String,
     /// Cancelled when the server starts to drain.
     pub shutdown: CancellationToken,
     /// Has a token for each session, and for each handle that is being destroyed.
@@ -72,8 +72,8 @@ impl Sessions {
         }
     }
 
-    pub fn replica(&self) -> &str {
-        &self.services.replica
+    pub fn instance(&self) -> &str {
+        &self.services.instance
     }
 
     /// How many sessions are open, and how many records they have out.
@@ -107,12 +107,12 @@ impl Sessions {
             return Err(shutting_down());
         }
         let warrant = Warrant::new(caller.clone(), &spec);
-        spec.source = warrant.confine(spec.source)?;
+        spec.source = warrant.restrict(spec.source)?;
         let slot = self.services.slots.take(&caller, spec.group.is_some())?;
         let id = format!("{:016x}", fastrand::u64(..));
         let seat = Seat {
             services: self.services.clone(),
-            bell: Bell::default(),
+            notify: SharedNotify::default(),
             slot: Arc::new(slot),
             listing: self.listing.clone(),
             summary: Arc::new(Mutex::new(Summary {
@@ -129,7 +129,7 @@ impl Sessions {
             })),
             id,
         };
-        let (outbox, events) = outbox(seat.bell.clone(), seat.slot.clone());
+        let (outbox, events) = outbox(seat.notify.clone(), seat.slot.clone());
         let (requests, inbox) = mpsc::channel(WAITING_REQUESTS);
         let (id, client, group) = (&seat.id, &spec.client_id, spec.group_id());
         let span = tracing::info_span!("session", id, client, group, caller = caller.name());
@@ -166,7 +166,7 @@ impl Sessions {
 /// One session's place in the replica.
 pub struct Seat {
     pub services: Arc<Services>,
-    pub bell: Bell,
+    pub notify: SharedNotify,
     id: String,
     slot: Arc<Slot>,
     listing: Listing,
@@ -185,7 +185,7 @@ impl Seat {
         let _polls_fast = self.services.watcher.follow();
         let abandoned = async {
             while !outbox.progress().abandoned {
-                self.bell.notified().await;
+                self.notify.notified().await;
             }
         };
         let mut opening = tokio::select! {
@@ -196,7 +196,7 @@ impl Seat {
         let opened = Event::Opened {
             session_id: self.id.clone(),
             group_id: spec.group_id().map(str::to_owned),
-            replica: self.services.replica.clone(),
+            instance: self.services.instance.clone(),
             assignor: opening.assignor,
         };
         lock(&self.summary).assignor = opening.assignor;
@@ -217,7 +217,7 @@ impl Seat {
         };
         // Kafka's tools print it as it is, in columns.
         let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
-        format!("{client}.{}.{}", self.services.replica, self.id).replace(|c| !plain(c), "_")
+        format!("{client}.{}.{}", self.services.instance, self.id).replace(|c| !plain(c), "_")
     }
 
     /// The assignor of the session that has this [`Seat::kafka_client_id`], if it is open here.

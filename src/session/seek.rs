@@ -6,9 +6,9 @@ use tokio::time::Instant;
 
 use super::Seek;
 use crate::{
-    groups::{offsets_at, patiently},
+    groups::{offsets_at, retry_until},
     kafka::{Admin, Fault},
-    model::{Isolation, Partition, Position, Problem, Reason},
+    model::{Isolation, OffsetSpec, Problem, Reason, TopicPartition},
 };
 
 /// The client's later commands wait meanwhile.
@@ -18,15 +18,15 @@ const PATIENCE: Duration = Duration::from_secs(4);
 pub async fn locate(
     admin: &Admin,
     seek: &Seek,
-    partitions: &[Partition],
+    partitions: &[TopicPartition],
     isolation: Isolation,
-) -> Result<BTreeMap<Partition, i64>, Problem> {
-    let at = |position, isolation| {
-        patiently(Instant::now() + PATIENCE, move |deadline| async move {
-            let found = offsets_at(admin, partitions, position, isolation, deadline).await?;
+) -> Result<BTreeMap<TopicPartition, i64>, Problem> {
+    let at = |offset_spec, isolation| {
+        retry_until(Instant::now() + PATIENCE, move |deadline| async move {
+            let found = offsets_at(admin, partitions, offset_spec, isolation, deadline).await?;
             match partitions.iter().find(|it| !found.contains_key(it)) {
                 Some(silent) => {
-                    Err(Fault::Passing.because(format!("no leader answers for {silent}")))
+                    Err(Fault::Retriable.because(format!("no leader answers for {silent}")))
                 }
                 None => Ok(found),
             }
@@ -34,12 +34,12 @@ pub async fn locate(
     };
     let offsets = match seek {
         _ if partitions.is_empty() => return Ok(BTreeMap::new()),
-        Seek::Position(position, _) => return at(*position, isolation).await,
+        Seek::OffsetSpec(offset_spec, _) => return at(*offset_spec, isolation).await,
         Seek::Offsets(offsets) => offsets,
     };
     let (firsts, ends) = tokio::try_join!(
-        at(Position::Earliest, isolation),
-        at(Position::Latest, Isolation::ReadUncommitted)
+        at(OffsetSpec::Earliest, isolation),
+        at(OffsetSpec::Latest, Isolation::ReadUncommitted)
     )?;
     let bounds = firsts.into_values().zip(ends.into_values());
     (offsets.iter().zip(bounds))

@@ -83,7 +83,7 @@ impl Slots {
         let full = |cause: String| Reason::TooManySessions.because(cause);
         let (mut tally, name) = (lock(&self.0.tally), caller.name());
         let held = tally.by_caller.get(name).copied().unwrap_or_default();
-        if let Some(most) = caller.most_sessions().filter(|&most| held >= most) {
+        if let Some(most) = caller.max_sessions().filter(|&most| held >= most) {
             return Err(caller.refuse(full(format!("{name} has its limit of {most} sessions"))));
         }
         let (members, listeners) = (

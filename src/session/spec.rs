@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use crate::model::{Assignor, Filter, Isolation, Partition, Position, Problem, Resume, TopicName};
+use crate::model::{
+    Assignor, Filter, Isolation, OffsetSpec, Problem, ResumeOffset, TopicName, TopicPartition,
+};
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -13,9 +15,9 @@ pub struct Spec {
     pub group: Option<Group>,
     /// The id of its broadcast group. Never set with `group`.
     pub broadcast: Option<String>,
-    pub start: Position,
+    pub start: OffsetSpec,
     pub missing_offset: Option<MissingOffset>,
-    pub start_offsets: BTreeMap<Partition, Resume>,
+    pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
     pub auto_ack: bool,
     pub window: Window,
     pub retry: Option<RetryPolicy>,
@@ -47,7 +49,7 @@ impl Spec {
 #[derive(Clone, Debug)]
 pub enum Source {
     Topics(Filter),
-    Partitions(BTreeSet<Partition>),
+    Partitions(BTreeSet<TopicPartition>),
 }
 
 impl Source {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{
     Event, Notice, Source, Spec,
-    machine::{LastPosition, Wanted},
+    machine::{LastProgress, Wanted},
 };
 use crate::{
-    model::{Filter, Partition, Problem, Reason, Topic, TopicId, TopicName, limits},
+    model::{Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits},
     topics::{Catalog, Change, Selection, View},
 };
 
@@ -23,12 +23,12 @@ pub struct Subscription {
     /// Matched topics that Kafka no longer lists: they were deleted, or an ACL hides them.
     missing: HashMap<TopicName, MissingTopic>,
     /// Partitions of topics that came back, until each is placed.
-    returned: BTreeMap<Partition, Return>,
+    returned: BTreeMap<TopicPartition, Return>,
 }
 
 struct MissingTopic {
     id: Option<TopicId>,
-    positions: Vec<(Partition, LastPosition)>,
+    progress_by_partition: Vec<(TopicPartition, LastProgress)>,
 }
 
 /// What a topic that was missing has come back as.
@@ -37,7 +37,7 @@ pub enum Return {
     /// Another topic, or one whose id is unknown.
     Recreated,
     /// The same topic, in which the session had got this far.
-    Same(LastPosition),
+    Same(LastProgress),
 }
 
 /// What one look at the cluster changed.
@@ -109,7 +109,7 @@ impl Subscription {
     }
 
     /// Those of `partitions` that exist in a matched topic.
-    pub fn among(&self, partitions: &BTreeSet<Partition>) -> Wanted {
+    pub fn among(&self, partitions: &BTreeSet<TopicPartition>) -> Wanted {
         (partitions.iter())
             .filter_map(|partition| {
                 Some((
@@ -120,7 +120,7 @@ impl Subscription {
             .collect()
     }
 
-    pub fn return_of(&self, partition: &Partition) -> Option<Return> {
+    pub fn return_of(&self, partition: &TopicPartition) -> Option<Return> {
         self.returned.get(partition).copied()
     }
 
@@ -129,19 +129,23 @@ impl Subscription {
         self.selection.filter().names().contains(topic)
     }
 
-    pub fn placed(&mut self, partition: &Partition) {
+    pub fn placed(&mut self, partition: &TopicPartition) {
         self.returned.remove(partition);
     }
 
     /// Keeps the session's positions in missing topics, in case the same topics come back.
-    pub fn remember_positions<'a>(
+    pub fn remember_progress<'a>(
         &mut self,
         deleted: &HashSet<TopicName>,
-        positions: impl Iterator<Item = (&'a Partition, LastPosition)>,
+        progress_by_partition: impl Iterator<Item = (&'a TopicPartition, LastProgress)>,
     ) {
-        for (partition, position) in positions.filter(|(it, _)| deleted.contains(&it.topic)) {
+        for (partition, progress) in
+            progress_by_partition.filter(|(it, _)| deleted.contains(&it.topic))
+        {
             if let Some(missing) = self.missing.get_mut(&partition.topic) {
-                missing.positions.push((partition.clone(), position));
+                missing
+                    .progress_by_partition
+                    .push((partition.clone(), progress));
             }
         }
     }
@@ -197,12 +201,12 @@ impl Subscription {
             topic
                 .partitions()
                 .filter_map(|partition| match self.return_of(&partition)? {
-                    Return::Same(position) => Some((partition, position)),
+                    Return::Same(progress) => Some((partition, progress)),
                     Return::Recreated => None,
                 });
         let missing = MissingTopic {
             id: topic.id,
-            positions: unplaced.collect(),
+            progress_by_partition: unplaced.collect(),
         };
         self.missing.insert(topic.name.clone(), missing);
     }
@@ -210,9 +214,10 @@ impl Subscription {
     fn appeared(&mut self, topic: &Topic) -> Option<Notice> {
         let missing = self.missing.remove(&topic.name)?;
         if missing.id.is_some() && missing.id == topic.id {
-            let positions = missing.positions.into_iter();
-            self.returned
-                .extend(positions.map(|(partition, last)| (partition, Return::Same(last))));
+            let progress_by_partition = missing.progress_by_partition.into_iter();
+            self.returned.extend(
+                progress_by_partition.map(|(partition, last)| (partition, Return::Same(last))),
+            );
             return None;
         }
         self.returned.extend(

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::machine::Figures;
-use crate::model::{Assignor, Fence, Partition, TopicName};
+use crate::model::{AclFilter, Assignor, TopicName, TopicPartition};
 
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -15,17 +15,17 @@ pub struct Summary {
     pub assignor: Option<Assignor>,
     pub open_time: SystemTime,
     pub topics: Vec<TopicName>,
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<TopicPartition>,
     pub figures: Figures,
 }
 
 impl Summary {
     /// Whether someone who sees only `topics` has a reason to know of it.
-    pub fn is_within(&self, topics: &Fence) -> bool {
+    pub fn is_within(&self, topics: &AclFilter) -> bool {
         topics.is_open() || self.topics.iter().any(|it| topics.admits(it))
     }
 
-    pub fn confined(mut self, topics: &Fence) -> Self {
+    pub fn restricted(mut self, topics: &AclFilter) -> Self {
         let count = self.topics.len();
         self.topics.retain(|it| topics.admits(it));
         self.partitions.retain(|it| topics.admits(&it.topic));

@@ -30,7 +30,7 @@ impl Warrant {
     }
 
     /// Checks every right, and keeps the source's pattern to what the caller may read.
-    pub fn confine(&self, source: Source) -> Result<Source, Problem> {
+    pub fn restrict(&self, source: Source) -> Result<Source, Problem> {
         let caller = &self.caller;
         caller.require_some(Consume, Topic)?;
         if let Some(group) = &self.group {
@@ -42,7 +42,7 @@ impl Warrant {
             caller.require_writable("a dead-letter topic")?;
         }
         match source {
-            Source::Topics(filter) => caller.confine(Consume, Topic, filter).map(Source::Topics),
+            Source::Topics(filter) => caller.restrict(Consume, Topic, filter).map(Source::Topics),
             Source::Partitions(listed) => {
                 listed
                     .iter()

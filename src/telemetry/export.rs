@@ -21,7 +21,7 @@ use prometheus::Registry;
 use tonic::transport::ClientTlsConfig;
 
 use super::{instruments, spans::TRACER};
-use crate::{files::Mistakes, web};
+use crate::{files::ConfigErrors, web};
 
 /// A collector that is down must not hold up the exit.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ fn variable(name: &str) -> Option<String> {
 
 impl Otlp {
     /// A signal is on if it has an endpoint, or if its exporter is `otlp`.
-    pub fn from_variables() -> Result<Self, Mistakes> {
+    pub fn from_variables() -> Result<Self, ConfigErrors> {
         let signal = |signal: &str| {
             let setting = |name| {
                 variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
@@ -102,8 +102,8 @@ macro_rules! exporter {
 
 impl Telemetry {
     /// Call it before any instrument is used. Exports run on threads of their own.
-    pub fn start(otlp: &Otlp, replica: &str) -> anyhow::Result<Self> {
-        let (registry, resource) = (Registry::new(), resource(replica));
+    pub fn start(otlp: &Otlp, instance: &str) -> anyhow::Result<Self> {
+        let (registry, resource) = (Registry::new(), resource(instance));
         let scraped = opentelemetry_prometheus::exporter().with_registry(registry.clone());
         let scraped = scraped
             .without_target_info()
@@ -162,12 +162,12 @@ impl Telemetry {
     }
 }
 
-fn resource(replica: &str) -> Resource {
+fn resource(instance: &str) -> Resource {
     let given = Resource::builder().build();
     let defaults = [
         ("service.name", "topicwire"),
         ("service.version", env!("CARGO_PKG_VERSION")),
-        ("service.instance.id", replica),
+        ("service.instance.id", instance),
     ];
     let is_unset = |key: &'static str| {
         given

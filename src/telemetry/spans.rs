@@ -17,7 +17,7 @@ use super::{
     instruments::{CALLS, CONSUMED, DELIVERED, OPERATIONS, SENT},
     names::*,
 };
-use crate::model::{Header, NewRecord, Partition, Record};
+use crate::model::{Header, NewRecord, Record, TopicPartition};
 
 /// Unset while traces are off.
 pub(super) static TRACER: OnceLock<SdkTracer> = OnceLock::new();
@@ -125,7 +125,7 @@ impl Sending {
 
 /// Counts a batch for a client. Its span begins a trace, and links to those of its producers.
 pub fn delivered<'a>(
-    partition: &Partition,
+    partition: &TopicPartition,
     (group, client_id): (Option<&str>, &str),
     records: impl ExactSizeIterator<Item = &'a Record>,
 ) {
@@ -140,7 +140,7 @@ pub fn delivered<'a>(
         let producer = Some(context.span().span_context().clone()).filter(|it| it.is_valid())?;
         Some(Link::new(
             producer,
-            vec![KeyValue::new(OFFSET, record.cursor.offset)],
+            vec![KeyValue::new(OFFSET, record.position.offset)],
             0,
         ))
     };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::{EitherOrBoth, Itertools};
 
-use crate::model::{Partition, Problem, Reason, Topic, TopicId, TopicName};
+use crate::model::{Problem, Reason, Topic, TopicId, TopicName, TopicPartition};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Catalog(BTreeMap<TopicName, Topic>);
@@ -22,13 +22,13 @@ impl Catalog {
     }
 
     /// The topic, if it has this partition.
-    pub fn topic_of(&self, partition: &Partition) -> Option<&Topic> {
+    pub fn topic_of(&self, partition: &TopicPartition) -> Option<&Topic> {
         (self.get(&partition.topic)).filter(|topic| partition.index < topic.partition_count)
     }
 
     /// The topic, or what to tell a caller who names a partition that does not exist.
-    pub fn require(&self, partition: &Partition) -> Result<&Topic, Problem> {
-        let Partition { topic: name, index } = partition;
+    pub fn require(&self, partition: &TopicPartition) -> Result<&Topic, Problem> {
+        let TopicPartition { topic: name, index } = partition;
         match self.get(name) {
             Some(topic) if *index < topic.partition_count => Ok(topic),
             Some(topic) => Err(topic.lacks(*index)),

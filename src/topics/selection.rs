@@ -85,7 +85,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::{model::Fence, topics::topic};
+    use crate::{model::AclFilter, topics::topic};
 
     fn pattern(source: &str) -> Filter {
         Filter::new("topics", [].into(), source, "", false).unwrap()
@@ -95,7 +95,7 @@ mod tests {
     fn a_new_topic_is_the_only_one_that_is_matched_again() {
         let matches = Arc::new(AtomicUsize::new(0));
         let counter = matches.clone();
-        let counting = Fence::new(move |_| counter.fetch_add(1, Relaxed) < usize::MAX);
+        let counting = AclFilter::new(move |_| counter.fetch_add(1, Relaxed) < usize::MAX);
         let mut selection = Selection::new(pattern("t.*").within(counting), None);
         let topics = |count| {
             (1..=count)

@@ -21,7 +21,7 @@ impl Tracker {
         &self.catalog
     }
 
-    pub fn has_doubts(&self) -> bool {
+    pub fn has_unconfirmed_deletions(&self) -> bool {
         !self.missed.is_empty()
     }
 
@@ -39,9 +39,10 @@ impl Tracker {
             .filter_map(|topic| self.merge(topic, ids))
             .collect();
         let absent = self.catalog.topics().filter(|t| !listed.contains(&t.name));
-        let spared: Vec<_> = (absent.filter(|t| !self.missed.contains(&t.name)).cloned()).collect();
-        self.missed = spared.iter().map(|topic| topic.name.clone()).collect();
-        topics.extend(spared);
+        let unconfirmed: Vec<_> =
+            (absent.filter(|t| !self.missed.contains(&t.name)).cloned()).collect();
+        self.missed = unconfirmed.iter().map(|topic| topic.name.clone()).collect();
+        topics.extend(unconfirmed);
         self.catalog = topics.into_iter().collect();
         self.former
             .retain(|name, _| self.catalog.get(name).is_some());
@@ -79,7 +80,7 @@ mod tests {
     use super::*;
     use crate::topics::topic;
 
-    fn look(tracker: &mut Tracker, topics: &[Topic]) -> Vec<Topic> {
+    fn refresh(tracker: &mut Tracker, topics: &[Topic]) -> Vec<Topic> {
         let ids = topics.iter().map(|t| (t.name.clone(), t.id)).collect();
         let listing = topics.iter().map(|t| Topic {
             id: None,
@@ -92,21 +93,21 @@ mod tests {
     #[test]
     fn only_two_misses_in_a_row_are_a_deletion() {
         let (mut tracker, there) = (Tracker::default(), [topic("a", 1, 1)]);
-        look(&mut tracker, &there);
-        assert_eq!(look(&mut tracker, &[]), there);
-        look(&mut tracker, &there);
-        assert_eq!(look(&mut tracker, &[]), there);
-        assert_eq!(look(&mut tracker, &[]), []);
+        refresh(&mut tracker, &there);
+        assert_eq!(refresh(&mut tracker, &[]), there);
+        refresh(&mut tracker, &there);
+        assert_eq!(refresh(&mut tracker, &[]), there);
+        assert_eq!(refresh(&mut tracker, &[]), []);
     }
 
     #[test]
     fn a_lagging_broker_undoes_neither_growth_nor_a_new_id() {
         let mut tracker = Tracker::default();
-        look(&mut tracker, &[topic("a", 1, 1), topic("b", 2, 3)]);
+        refresh(&mut tracker, &[topic("a", 1, 1), topic("b", 2, 3)]);
         let now = [topic("a", 1, 4), topic("b", 3, 1)];
-        assert_eq!(look(&mut tracker, &now), now);
+        assert_eq!(refresh(&mut tracker, &now), now);
         assert_eq!(
-            look(&mut tracker, &[topic("a", 1, 1), topic("b", 2, 3)]),
+            refresh(&mut tracker, &[topic("a", 1, 1), topic("b", 2, 3)]),
             now
         );
     }
@@ -114,7 +115,7 @@ mod tests {
     #[test]
     fn a_topic_that_cannot_be_described_stays_as_it_was() {
         let (mut tracker, there) = (Tracker::default(), [topic("a", 1, 2)]);
-        look(&mut tracker, &there);
+        refresh(&mut tracker, &there);
         for _ in 0..3 {
             tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 1)], &HashMap::new());
         }
@@ -124,7 +125,10 @@ mod tests {
     #[test]
     fn without_ids_topics_go_by_name() {
         let mut tracker = Tracker::default();
-        look(&mut tracker, &[topic("a", 0, 3)]);
-        assert_eq!(look(&mut tracker, &[topic("a", 0, 1)]), [topic("a", 0, 1)]);
+        refresh(&mut tracker, &[topic("a", 0, 3)]);
+        assert_eq!(
+            refresh(&mut tracker, &[topic("a", 0, 1)]),
+            [topic("a", 0, 1)]
+        );
     }
 }

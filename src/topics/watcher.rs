@@ -21,22 +21,22 @@ use crate::{
     sync::lock,
 };
 
-const FOLLOWED_PAUSE: Duration = Duration::from_millis(100);
-const OUTAGE_PAUSE: Duration = Duration::from_millis(500);
-const IDLE_PAUSE: Duration = Duration::from_secs(5);
+const ACTIVE_INTERVAL: Duration = Duration::from_millis(100);
+const OUTAGE_INTERVAL: Duration = Duration::from_millis(500);
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 /// Ids cost a second request, and change only when a name is reused.
-const IDS_PAUSE: Duration = Duration::from_millis(500);
+const IDS_INTERVAL: Duration = Duration::from_millis(500);
 /// Lists and ids each take a fortieth of the time at most: 5% together.
-const PAUSE_PER_COST: u32 = 40;
+const INTERVAL_PER_COST: u32 = 40;
 /// One failure may be a single broker's.
 const FAILURES_IN_AN_OUTAGE: u32 = 2;
 
-type Asker = oneshot::Sender<Result<Arc<Catalog>, Problem>>;
+type RefreshRequest = oneshot::Sender<Result<Arc<Catalog>, Problem>>;
 
 /// Its thread ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Watcher {
-    askers: mpsc::Sender<Asker>,
+    requests: mpsc::Sender<RefreshRequest>,
     shared: Arc<Shared>,
 }
 
@@ -54,7 +54,7 @@ impl Shared {
 
 impl Watcher {
     pub fn start(settings: Settings) -> io::Result<Self> {
-        let (askers, inbox) = mpsc::channel(1024);
+        let (requests, inbox) = mpsc::channel(1024);
         let shared = Arc::<Shared>::default();
         let poller = Poller {
             settings,
@@ -67,7 +67,7 @@ impl Watcher {
             ids_due: Instant::now(),
         };
         background::spawn_thread("topic-watcher", || poller.run(inbox))?;
-        Ok(Self { askers, shared })
+        Ok(Self { requests, shared })
     }
 
     /// Polling is fast while one of these lives. Call [`Watcher::fresh`] next, to wake it.
@@ -81,8 +81,8 @@ impl Watcher {
 
     /// The topics, from a look that began after this call.
     pub async fn fresh(&self) -> Result<Arc<Catalog>, Problem> {
-        let (asker, answer) = oneshot::channel();
-        self.askers.send(asker).await.ok();
+        let (request, answer) = oneshot::channel();
+        self.requests.send(request).await.ok();
         let stopped = |_| Reason::Internal.because("the topic watcher has stopped");
         answer.await.map_err(stopped)?
     }
@@ -90,7 +90,7 @@ impl Watcher {
     /// Waits out an outage, until a look that began after this call has succeeded.
     pub async fn eventually_fresh(&self) {
         while self.fresh().await.is_err() {
-            sleep(OUTAGE_PAUSE).await;
+            sleep(OUTAGE_INTERVAL).await;
         }
     }
 
@@ -138,24 +138,24 @@ struct Poller {
 }
 
 impl Poller {
-    async fn run(mut self, mut inbox: mpsc::Receiver<Asker>) {
-        let mut askers: Vec<Asker> = Vec::new();
+    async fn run(mut self, mut inbox: mpsc::Receiver<RefreshRequest>) {
+        let mut requests: Vec<RefreshRequest> = Vec::new();
         loop {
-            let mut outcome = self.look(!askers.is_empty());
+            let mut outcome = self.refresh(!requests.is_empty());
             if outcome.is_err() && self.failures < FAILURES_IN_AN_OUTAGE
-                || outcome.is_ok() && self.tracker.has_doubts()
+                || outcome.is_ok() && self.tracker.has_unconfirmed_deletions()
             {
-                sleep(FOLLOWED_PAUSE).await;
-                outcome = self.look(!askers.is_empty());
+                sleep(ACTIVE_INTERVAL).await;
+                outcome = self.refresh(!requests.is_empty());
             }
             let view = self.publish(outcome);
-            for asker in askers.drain(..) {
+            for request in requests.drain(..) {
                 let answer = view.outage.clone().map_or(Ok(view.catalog.clone()), Err);
-                asker.send(answer).ok();
+                request.send(answer).ok();
             }
             // However many ask, the watcher rests as long as it works.
             sleep(self.list_cost.typical() + self.ids_cost.typical()).await;
-            let asked = inbox.recv_many(&mut askers, usize::MAX);
+            let asked = inbox.recv_many(&mut requests, usize::MAX);
             if timeout(self.pause(), asked).await == Ok(0) {
                 return;
             }
@@ -164,11 +164,15 @@ impl Poller {
 
     fn pause(&self) -> Duration {
         let followed = self.shared.view.receiver_count() > 0 || self.failures > 0;
-        let shortest = if followed { FOLLOWED_PAUSE } else { IDLE_PAUSE };
-        shortest.max(self.list_cost.typical() * PAUSE_PER_COST)
+        let shortest = if followed {
+            ACTIVE_INTERVAL
+        } else {
+            IDLE_INTERVAL
+        };
+        shortest.max(self.list_cost.typical() * INTERVAL_PER_COST)
     }
 
-    fn look(&mut self, with_all_ids: bool) -> Result<(), kafka::Error> {
+    fn refresh(&mut self, with_all_ids: bool) -> Result<(), kafka::Error> {
         self.failures = self.failures.saturating_add(1);
         let cluster = match &mut self.cluster {
             Some(cluster) => cluster,
@@ -182,7 +186,8 @@ impl Poller {
             .collect();
         let ids = if all {
             let ids = self.ids_cost.time(|| cluster.ids(&names))?;
-            self.ids_due = Instant::now() + IDS_PAUSE.max(self.ids_cost.typical() * PAUSE_PER_COST);
+            self.ids_due =
+                Instant::now() + IDS_INTERVAL.max(self.ids_cost.typical() * INTERVAL_PER_COST);
             ids
         } else {
             cluster.ids(&names)?

@@ -122,7 +122,7 @@ async fn one_withheld_ack_holds_the_commit_and_in_the_end_the_partition() {
 
     kafka.fill(&topic, [1], 1).await;
     assert_eq!(
-        session.receives(103).await.places()[102..],
+        session.receives(103).await.record_ids()[102..],
         [(topic.clone(), 1, 0)]
     );
     session.ack([103]).await;
@@ -160,7 +160,7 @@ async fn an_ack_that_times_out_aborts_the_session_and_keeps_what_was_acked() {
         (Code::Aborted, "ACK_TIMEOUT")
     );
     assert_eq!(kafka.offsets(&group).await, [1]);
-    assert!(kafka.is_vacant(&group).await);
+    assert!(kafka.has_no_members(&group).await);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use tonic::{Code, Streaming, transport::Channel};
 use crate::support::{v1::consumer_service_client::ConsumerServiceClient, *};
 
 /// Sends Open and then `commands`, and reads nothing.
-async fn deaf(
+async fn never_reading(
     channel: Channel,
     open: v1::Open,
     commands: impl Iterator<Item = v1::SubscribeRequest> + Send + 'static,
@@ -38,7 +38,8 @@ async fn a_hundred_clients_that_stop_reading_a_gigabyte_cost_bounded_memory() {
         open.windowed(|it| (it.max_records, it.max_bytes) = (1_000_000, 1 << 30))
     };
     let _clients =
-        join_all((0..100).map(|it| deaf(server.channel(), widest(it), [].into_iter()))).await;
+        join_all((0..100).map(|it| never_reading(server.channel(), widest(it), [].into_iter())))
+            .await;
     eventually("every session has delivered", async || {
         server
             .sessions()
@@ -70,7 +71,7 @@ async fn a_client_that_asks_for_replies_and_reads_none_is_cut_off() {
         command: Some(Command::Ack(Default::default())),
         command_id: "x".repeat(1000),
     };
-    let mut events = deaf(
+    let mut events = never_reading(
         server.channel(),
         of_topic(&topic),
         std::iter::repeat_n(noisy, 100_000),
@@ -102,9 +103,12 @@ async fn a_stalled_client_gives_up_its_reader_and_then_gets_every_record_once() 
         session.receives(count).await;
         session.ack(count as u64 - 99..=count as u64).await;
     }
-    let places = session.history().places();
+    let record_ids = session.history().record_ids();
     for partition in [0, 1] {
-        let offsets = places.iter().filter(|it| it.1 == partition).map(|it| it.2);
+        let offsets = record_ids
+            .iter()
+            .filter(|it| it.1 == partition)
+            .map(|it| it.2);
         assert!(offsets.eq(0..1000));
     }
 }

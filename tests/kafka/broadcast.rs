@@ -28,9 +28,9 @@ async fn a_hundred_clients_get_every_record_and_leave_no_group_however_they_end(
         .into_iter()
         .flatten()
     {
-        let mut places = session.receives(100).await.places();
-        places.sort();
-        assert_eq!(places, all);
+        let mut record_ids = session.receives(100).await.record_ids();
+        record_ids.sort();
+        assert_eq!(record_ids, all);
     }
     eventually("each has a group", async || {
         kafka.groups(&prefix).await.len() == 100
@@ -128,9 +128,9 @@ async fn start_offsets_resume_a_broadcast_and_miss_nothing() {
     let second = server
         .open(open.to_the_end().with(|it| it.start_offsets = resume))
         .await;
-    let mut places = second.finish().await.places();
-    places.sort();
-    assert_eq!(places, [(topic, 0, 4), (later, 0, 0)]);
+    let mut record_ids = second.finish().await.record_ids();
+    record_ids.sort();
+    assert_eq!(record_ids, [(topic, 0, 4), (later, 0, 0)]);
 }
 
 #[tokio::test]

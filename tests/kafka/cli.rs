@@ -62,9 +62,9 @@ async fn a_blank_line_is_a_record_unless_it_lacks_a_separator() {
         ("--key same", &[1, 2, 3, 4, 5]),
     ] {
         let produce = format!("produce --topic {topic} --format json {flags}");
-        let places = objects(&output(&server, &produce, b"\na=1\n \t\r\nb=2\n\n").await);
+        let record_ids = objects(&output(&server, &produce, b"\na=1\n \t\r\nb=2\n\n").await);
         assert_eq!(
-            Vec::from_iter(places.iter().map(|it| it["line"].clone())),
+            Vec::from_iter(record_ids.iter().map(|it| it["line"].clone())),
             lines
         );
     }

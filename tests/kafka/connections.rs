@@ -19,7 +19,7 @@ use crate::support::{
 };
 
 async fn is_closed_by_the_server(mut socket: TcpStream) -> bool {
-    timeout(PATIENCE, socket.read_to_end(&mut Vec::new()))
+    timeout(WAIT_TIMEOUT, socket.read_to_end(&mut Vec::new()))
         .await
         .is_ok()
 }
@@ -100,7 +100,7 @@ async fn acks_that_arrive_just_before_a_cancel_are_committed() {
         let session = Session::start(proxy.channel(), open, false);
         session.receives(2000).await;
         proxy.freeze();
-        let before = proxy.hindered();
+        let before = proxy.affected_count();
         for id in 1..=1000 {
             let ack = v1::Ack {
                 ids: vec![id],
@@ -109,14 +109,17 @@ async fn acks_that_arrive_just_before_a_cancel_are_committed() {
             session.send(Command::Ack(ack), "").await;
         }
         session.flushed().await;
-        eventually("the acks are held", async || proxy.hindered() > before).await;
+        eventually("the acks are held", async || {
+            proxy.affected_count() > before
+        })
+        .await;
         // tonic drops what it has not yet written when a call is cancelled.
         tokio::time::sleep(Duration::from_millis(100)).await;
         drop(session);
         tokio::task::yield_now().await;
-        proxy.set(Weather::default());
+        proxy.set(LinkState::default());
         eventually("the session has left", async || {
-            kafka.is_vacant(&group).await
+            kafka.has_no_members(&group).await
         })
         .await;
         assert_eq!(kafka.offsets(&group).await, [1000]);
@@ -141,7 +144,7 @@ async fn cancelling_many_calls_at_once_does_not_end_the_connection() {
     };
     join_all((0..200).map(cancelled)).await;
     let answered = session.ask(pause(Vec::new()));
-    proxy.set(Weather::default());
+    proxy.set(LinkState::default());
     answered.await.unwrap();
     session.ask(resume(Vec::new())).await.unwrap();
     kafka.fill(&topic, [0], 1).await;

@@ -196,7 +196,7 @@ async fn a_paused_partition_sends_neither_records_nor_retries_while_others_flow(
     // This delay ends after the first.
     session.nack([2], |it| it.delay = millis(200)).await;
     assert!(
-        session.receives(3).await.places()[1..]
+        session.receives(3).await.record_ids()[1..]
             .iter()
             .all(|it| it.1 == 1)
     );
@@ -213,12 +213,12 @@ async fn a_pause_of_all_covers_later_partitions_and_keeps_the_member() {
     kafka.create(&later, 1).await;
     kafka.fill(&later, [0], 1).await;
     session.owns(2).await;
-    kafka.settles_at(&group, &[2]).await;
+    kafka.stabilizes_at(&group, &[2]).await;
     session.ask(resume(listed(&topic, &[0]))).await.unwrap();
     kafka.fill(&topic, [0], 1).await;
-    assert_eq!(session.receives(1).await.places(), [(topic, 0, 0)]);
+    assert_eq!(session.receives(1).await.record_ids(), [(topic, 0, 0)]);
     session.ask(resume(Vec::new())).await.unwrap();
-    assert_eq!(session.receives(2).await.places()[1], (later, 0, 0));
+    assert_eq!(session.receives(2).await.record_ids()[1], (later, 0, 0));
 }
 
 #[tokio::test]

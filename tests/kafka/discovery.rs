@@ -55,7 +55,7 @@ async fn a_new_topic_revokes_nothing_from_a_lone_cooperative_member() {
         kafka.fill(&new, [0], 1).await;
 
         let history = session.receives(1).await;
-        assert_eq!(history.places(), [(new, 0, 0)]);
+        assert_eq!(history.record_ids(), [(new, 0, 0)]);
         assert!(!history.has(|event| matches!(event, Event::Revoking(_) | Event::Revoked(_))));
     }
 }
@@ -94,9 +94,9 @@ async fn added_partitions_are_read_from_offset_0_under_every_assignor() {
     kafka.grow(&topic, 3).await;
     kafka.fill(&topic, 1..3, 1).await;
     for session in sessions {
-        let mut places = session.receives(2).await.places();
-        places.sort();
-        assert_eq!(places, [(topic.clone(), 1, 0), (topic.clone(), 2, 0)]);
+        let mut record_ids = session.receives(2).await.record_ids();
+        record_ids.sort();
+        assert_eq!(record_ids, [(topic.clone(), 1, 0), (topic.clone(), 2, 0)]);
     }
     assert!(
         !server.process.stderr().contains("joining again"),
@@ -106,7 +106,7 @@ async fn added_partitions_are_read_from_offset_0_under_every_assignor() {
 
 /// Grows a topic from 2 to 4 partitions under a range group that a Java consumer leads.
 async fn grow_behind_java(kafka: &Kafka, server: &Server, topic: &str, group: &str) -> Session {
-    kafka.settles_at(group, &[2]).await;
+    kafka.stabilizes_at(group, &[2]).await;
     let session = server.worker(of_topic(topic).in_group(group)).await;
     assert_eq!(session.history().opened().assignor(), Assignor::Range);
     kafka.grow(topic, 4).await;
@@ -119,7 +119,7 @@ async fn added_partitions_are_assigned_behind_a_java_leader() {
     let group = unique("group");
     let native = kafka.join(&group, json!({"topic": topic})).await;
     let session = grow_behind_java(kafka, &server, &topic, &group).await;
-    kafka.settles_at(&group, &[2, 2]).await;
+    kafka.stabilizes_at(&group, &[2, 2]).await;
     assert!(
         session
             .owns(2)
@@ -156,18 +156,18 @@ async fn added_partitions_are_assigned_behind_a_librdkafka_leader() {
         .create()
         .unwrap();
     leader.subscribe(&[&topic]).unwrap();
-    let settles_at = async |shares: &[usize]| {
+    let stabilizes_at = async |shares: &[usize]| {
         eventually("the group settles", async || {
             leader.poll(Duration::ZERO);
             kafka.shares(&group).await == shares
         })
         .await;
     };
-    settles_at(&[2]).await;
+    stabilizes_at(&[2]).await;
     let session = Session::start(server.channel(), of_topic(&topic).in_group(&group), true);
-    settles_at(&[1, 1]).await;
+    stabilizes_at(&[1, 1]).await;
     kafka.grow(&topic, 4).await;
-    settles_at(&[2, 2]).await;
+    stabilizes_at(&[2, 2]).await;
     session.owns(2).await;
 }
 
@@ -285,7 +285,7 @@ async fn resubscribe_keeps_the_place_of_partitions_in_both() {
         session.resubscribe(both(&added)).await.unwrap();
 
         let history = session.receives(3).await;
-        assert_eq!(history.places()[2..], [(added.clone(), 0, 0)]);
+        assert_eq!(history.record_ids()[2..], [(added.clone(), 0, 0)]);
         assert_eq!(
             history.owned(),
             [(kept.clone(), 0), (added.clone(), 0)].into()
@@ -307,7 +307,7 @@ async fn a_member_whose_filter_matches_nothing_leaves_and_comes_back() {
         .resubscribe(of_prefix(&unique("nothing")))
         .await
         .unwrap();
-    eventually("it has left", async || kafka.is_vacant(&group).await).await;
+    eventually("it has left", async || kafka.has_no_members(&group).await).await;
 
     kafka.fill(&topic, [0], 2).await;
     session.resubscribe(of_topic(&topic)).await.unwrap();
@@ -337,9 +337,12 @@ async fn production_defaults_create_no_topic_and_miss_no_record() {
 
     // A close in the middle of the first join must leave no member behind.
     let brief = Session::start(server.channel(), of_topic("late1").in_group("brief"), false);
-    eventually("it is joining", async || !kafka.is_vacant("brief").await).await;
+    eventually("it is joining", async || {
+        !kafka.has_no_members("brief").await
+    })
+    .await;
     brief.close().await;
-    assert!(kafka.is_vacant("brief").await);
+    assert!(kafka.has_no_members("brief").await);
 }
 
 /// librdkafka goes on in the new topic from its place in the old, often before the watcher looks.

@@ -36,7 +36,7 @@ async fn close_waits_for_acks_commits_them_and_leaves() {
         "{last:?}"
     );
     assert_eq!(kafka.offsets(&group).await, [3]);
-    assert!(kafka.is_vacant(&group).await);
+    assert!(kafka.has_no_members(&group).await);
 }
 
 #[tokio::test]
@@ -103,7 +103,7 @@ async fn sigterm_drains_and_ends_every_stream_as_unavailable() {
     }
     assert!(server.process.exit().await.success());
     assert_eq!(kafka.offsets(&group).await, [2]);
-    assert!(kafka.is_vacant(&group).await);
+    assert!(kafka.has_no_members(&group).await);
 }
 
 #[tokio::test]
@@ -130,7 +130,7 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
     drop(clients);
 
     eventually("no member is left", async || {
-        join_all(groups.iter().map(|it| kafka.is_vacant(it))).await == [true; 5]
+        join_all(groups.iter().map(|it| kafka.has_no_members(it))).await == [true; 5]
     })
     .await;
     eventually("threads are back at the baseline", async || {

@@ -32,8 +32,8 @@ async fn start(example: &str, server: &Server, name: &str) -> Process {
     )
 }
 
-fn lines(topic: &str, places: Vec<(i32, i64)>) -> Vec<String> {
-    places
+fn lines(topic: &str, record_ids: Vec<(i32, i64)>) -> Vec<String> {
+    record_ids
         .iter()
         .map(|(partition, offset)| format!("{topic} {partition} {offset}"))
         .collect()
@@ -55,7 +55,7 @@ async fn four_workers_share_a_group_through_restarts_and_lose_nothing() {
         written.clone()
     };
     for signal in ["TERM", "KILL"] {
-        kafka.settles_at(&topic, &[2; 4]).await;
+        kafka.stabilizes_at(&topic, &[2; 4]).await;
         let before = Vec::from_iter(workers.iter().map(|it| it.stdout().len()));
         write(3200).await;
         let all_work = async || {
@@ -68,7 +68,7 @@ async fn four_workers_share_a_group_through_restarts_and_lose_nothing() {
         assert!(server.metric("topicwire_nacked_records_total").await > 0);
         server.restart(signal, async {}).await;
     }
-    kafka.settles_at(&topic, &[2; 4]).await;
+    kafka.stabilizes_at(&topic, &[2; 4]).await;
     let written = write(800).await;
     let done = async || {
         workers
@@ -86,7 +86,7 @@ async fn four_workers_share_a_group_through_restarts_and_lose_nothing() {
         assert_eq!(worker.exit().await.code(), Some(expected), "{language}");
     }
     assert_eq!(kafka.offsets(&topic).await, [900; 8]);
-    assert!(kafka.is_vacant(&topic).await);
+    assert!(kafka.has_no_members(&topic).await);
 }
 
 #[tokio::test]

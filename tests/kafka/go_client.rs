@@ -32,7 +32,7 @@ async fn a_rolling_restart_behind_nginx_loses_and_repeats_nothing() {
     let mut second = Server::start(kafka).await;
     let nginx = Nginx::start([&first, &second]).await;
     let mut worker = GoWorker::start(&nginx.address, &topic, "-sessions 4 -work 1ms -gzip").await;
-    kafka.settles_at(&topic, &[2, 2, 1, 1]).await;
+    kafka.stabilizes_at(&topic, &[2, 2, 1, 1]).await;
     let mut written = 0;
     for server in [&mut first, &mut second] {
         assert!(!server.sessions().await.is_empty());
@@ -41,7 +41,7 @@ async fn a_rolling_restart_behind_nginx_loses_and_repeats_nothing() {
         let mut ended = server.restart("TERM", async {}).await;
         assert!(ended.exit().await.success());
         server.ready().await;
-        kafka.settles_at(&topic, &[2, 2, 1, 1]).await;
+        kafka.stabilizes_at(&topic, &[2, 2, 1, 1]).await;
     }
     worker.works(written).await;
     assert!(worker.stop().await.into_iter().eq(0..written));

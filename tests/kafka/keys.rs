@@ -29,7 +29,11 @@ async fn a_key_waits_for_its_earlier_record_through_retries_and_dead_letters() {
     let (a, empty) = (Some("a"), Some(""));
     write(kafka, &topic, [a, a, None, None, empty, empty, a], 8).await;
     let session = server
-        .open(keyed(&topic, &group).burying(2, &dead).to_the_end())
+        .open(
+            keyed(&topic, &group)
+                .with_dead_letters(2, &dead)
+                .to_the_end(),
+        )
         .await;
     assert_eq!(session.receives(4).await.offsets(), [0, 2, 3, 4]);
     session.ack([2, 3, 4]).await;
@@ -96,7 +100,7 @@ async fn held_records_are_bounded_and_hold_up_only_their_own_partition() {
     session.receives(1).await;
     kafka.fill(&topic, [1], 20_000).await;
     assert!(
-        session.receives(20_001).await.places()[1..]
+        session.receives(20_001).await.record_ids()[1..]
             .iter()
             .all(|it| it.1 == 1)
     );

@@ -34,7 +34,7 @@ async fn an_idle_kip_848_group_keeps_its_offsets_past_their_retention() {
     closing.close().await;
     killed.process.signal("KILL");
     eventually("the member has timed out", async || {
-        kafka.is_vacant("killed").await
+        kafka.has_no_members("killed").await
     })
     .await;
     kafka.fill("orders", [0], 3).await;

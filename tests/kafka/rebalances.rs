@@ -15,15 +15,16 @@ const ASSIGNORS: [Assignor; 4] = [
     Assignor::Broker,
 ];
 
-fn every_place(topic: &str, partitions: i32, count: i64) -> Vec<Place> {
-    let places = |partition| (0..count).map(move |offset| (topic.to_owned(), partition, offset));
-    (0..partitions).flat_map(places).collect()
+fn every_record_id(topic: &str, partitions: i32, count: i64) -> Vec<RecordId> {
+    let record_ids =
+        |partition| (0..count).map(move |offset| (topic.to_owned(), partition, offset));
+    (0..partitions).flat_map(record_ids).collect()
 }
 
-fn together(histories: &[History]) -> Vec<Place> {
-    let mut places: Vec<_> = histories.iter().flat_map(History::places).collect();
-    places.sort();
-    places
+fn together(histories: &[History]) -> Vec<RecordId> {
+    let mut record_ids: Vec<_> = histories.iter().flat_map(History::record_ids).collect();
+    record_ids.sort();
+    record_ids
 }
 
 #[tokio::test]
@@ -40,7 +41,7 @@ async fn range_and_round_robin_share_as_kafkas_do() {
             .await;
         let second = server.worker(of_prefix(&topic).in_group(&group)).await;
         assert_eq!(second.history().opened().assignor(), assignor);
-        kafka.settles_at(&group, &shares).await;
+        kafka.stabilizes_at(&group, &shares).await;
         assert_eq!(kafka.describe(&group).await["assignor"], name);
         eventually("the sessions agree with Kafka", async || {
             let held = [&first, &second].map(|it| it.history().owned().len());
@@ -56,7 +57,7 @@ async fn sticky_survivors_keep_their_partitions() {
     let group = unique("group");
     let sessions =
         join_all([(); 3].map(|()| server.worker(of_topic(&topic).in_group(&group)))).await;
-    kafka.settles_at(&group, &[2, 2, 2]).await;
+    kafka.stabilizes_at(&group, &[2, 2, 2]).await;
     let before = join_all(sessions.iter().map(|it| it.owns(2))).await;
     sessions[2].close().await;
     for (session, before) in sessions[..2].iter().zip(before) {
@@ -88,7 +89,7 @@ async fn a_rebalance_waits_for_acks_and_repeats_nothing() {
         let histories = [first.receives(1001).await, second.receives(1).await];
         assert_eq!(
             together(&histories),
-            every_place(&topic, 2, 501),
+            every_record_id(&topic, 2, 501),
             "{assignor:?}"
         );
         assert_eq!(histories[0].revocations(), [false]);
@@ -141,10 +142,10 @@ async fn more_members_than_workers_are_all_served_on_two_replicas() {
         .in_group(&group)
         .with(|it| it.client_id = "till\n7".into());
     let sessions = [(); 8].map(|()| Session::start(balancer.channel(), open.clone(), true));
-    kafka.settles_at(&group, &[1; 8]).await;
+    kafka.stabilizes_at(&group, &[1; 8]).await;
     kafka.fill(&topic, 0..8, 3).await;
     let histories = join_all(sessions.iter().map(|it| it.receives(3))).await;
-    assert_eq!(together(&histories), every_place(&topic, 8, 3));
+    assert_eq!(together(&histories), every_record_id(&topic, 8, 3));
 
     let description = kafka.describe(&group).await["members"].to_string();
     for opened in histories.iter().map(History::opened) {
@@ -166,7 +167,7 @@ async fn three_sessions_that_stop_at_the_end_read_everything_between_them() {
         let sessions = [(); 3].map(|()| Session::start(server.channel(), open.clone(), true));
         let histories = join_all(sessions.iter().map(Session::finish)).await;
         assert!(
-            together(&histories) == every_place(&topic, 6, 3000),
+            together(&histories) == every_record_id(&topic, 6, 3000),
             "{assignor:?}"
         );
         assert_eq!(kafka.offsets(&group).await, [3000; 6]);
@@ -200,7 +201,7 @@ async fn an_assignor_that_the_group_cannot_share_is_named_with_the_groups() {
     let native = kafka
         .join(&sticky, json!({"topic": topic, "settings": settings}))
         .await;
-    kafka.settles_at(&sticky, &[1]).await;
+    kafka.stabilizes_at(&sticky, &[1]).await;
     for (open, names) in [
         (
             of_topic(&topic).in_group_by(&ranged, Assignor::RoundRobin),
@@ -242,7 +243,7 @@ async fn replace_native_members_and_back(settings: serde_json::Value) {
     let swaps = async {
         let (mut seen, mut sessions) = (BTreeSet::new(), Vec::new());
         let natives = [native().await, native().await];
-        kafka.settles_at(&group, &[2, 2]).await;
+        kafka.stabilizes_at(&group, &[2, 2]).await;
         for member in natives {
             eventually("it has worked", async || !member.seen().await.is_empty()).await;
             sessions.push(server.worker(of_topic(&topic).in_group(&group)).await);
@@ -252,7 +253,7 @@ async fn replace_native_members_and_back(settings: serde_json::Value) {
         let mut natives = Vec::new();
         for session in sessions {
             natives.push(native().await);
-            seen.extend(session.close().await.places());
+            seen.extend(session.close().await.record_ids());
             let last = natives.last().unwrap();
             eventually("it has worked", async || !last.seen().await.is_empty()).await;
         }
@@ -267,7 +268,7 @@ async fn replace_native_members_and_back(settings: serde_json::Value) {
     for member in natives {
         seen.extend(member.leave().await);
     }
-    assert!(Vec::from_iter(seen) == every_place(&topic, 4, written.get()));
+    assert!(Vec::from_iter(seen) == every_record_id(&topic, 4, written.get()));
 }
 
 #[tokio::test]

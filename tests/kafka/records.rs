@@ -17,7 +17,7 @@ fn as_native(history: &History) -> Vec<Json> {
         Some(header::Value::ValueBytes(bytes)) => json!([it.key, base64(bytes)]),
         Some(header::Value::ValueText(text)) => json!([it.key, base64(text)]),
     };
-    let record = |((_, partition, offset), it): &(Place, v1::ConsumedRecord)| {
+    let record = |((_, partition, offset), it): &(RecordId, v1::ConsumedRecord)| {
         let key = it.key.as_ref().map(|key| match key {
             Key::KeyBytes(bytes) => base64(bytes),
             Key::KeyText(text) => base64(text),

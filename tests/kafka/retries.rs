@@ -21,7 +21,7 @@ async fn metadata(kafka: &Kafka, group: &str) -> String {
 }
 
 /// Each letter's offset and attempts.
-async fn letters(kafka: &Kafka, topic: &str) -> Vec<(String, String)> {
+async fn dead_letters(kafka: &Kafka, topic: &str) -> Vec<(String, String)> {
     let told = |it: &Value| (origin(it, "offset"), origin(it, "attempts"));
     kafka.read(topic).await.iter().map(told).collect()
 }
@@ -105,7 +105,7 @@ async fn a_record_that_all_members_nack_holds_the_commit_and_stays_with_its_owne
         .until("many retries", |it| attempts(it).contains(&(5, 5)))
         .await;
     let second = Session::answering(server.channel(), open, picky);
-    kafka.settles_at(&group, &[1, 1]).await;
+    kafka.stabilizes_at(&group, &[1, 1]).await;
 
     let inherited = second.receives(1).await.records[0].1.retries;
     assert!(inherited > 0, "the count began again");
@@ -139,7 +139,11 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
         .write(&topic, [bad, json!({"partition": 1})], json!({}))
         .await;
     let session = server
-        .open(of_topic(&topic).in_group(&group).burying(2, &dead))
+        .open(
+            of_topic(&topic)
+                .in_group(&group)
+                .with_dead_letters(2, &dead),
+        )
         .await;
     session.receives(2).await;
     session.nack([1], |it| it.reason = "first".into()).await;
@@ -155,7 +159,7 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
     assert_eq!(session.close().await.records.len(), 3);
     assert_eq!(kafka.offsets(&group).await, [0, 2]);
 
-    let letters = kafka.read(&dead).await;
+    let dead_letters = kafka.read(&dead).await;
     let added = [
         ("format", "1"),
         ("topic", &topic),
@@ -170,26 +174,26 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
     ];
     let added = added.map(|(name, value)| json!([format!("topicwire.dlq.{name}"), base64(value)]));
     assert_eq!(
-        letters[0]["headers"],
+        dead_letters[0]["headers"],
         json!([headers.as_array().unwrap(), &added[..]].concat())
     );
     assert_eq!(
-        (&letters[0]["key"], &letters[0]["value"]),
+        (&dead_letters[0]["key"], &dead_letters[0]["value"]),
         (&json!(base64("k")), &json!(base64([0xfe])))
     );
     assert!(
-        letters[0]["timestamp"].as_i64() > Some(1234),
+        dead_letters[0]["timestamp"].as_i64() > Some(1234),
         "retention would take it at once"
     );
-    assert!(letters[1]["key"].is_null() && letters[1]["value"].is_null());
+    assert!(dead_letters[1]["key"].is_null() && dead_letters[1]["value"].is_null());
     assert_eq!(
         (
-            origin(&letters[1], "attempts"),
-            origin(&letters[1], "reason")
+            origin(&dead_letters[1], "attempts"),
+            origin(&dead_letters[1], "reason")
         ),
         ("1".into(), "é".repeat(1024))
     );
-    assert_eq!(letters.len(), 2);
+    assert_eq!(dead_letters.len(), 2);
 }
 
 #[tokio::test]
@@ -200,7 +204,7 @@ async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
     kafka.fill(&topic, [1], 5).await;
     let open = of_topic(&topic)
         .in_group(&group)
-        .burying(2, &dead)
+        .with_dead_letters(2, &dead)
         .to_the_end();
     let mortal = |record: &v1::ConsumedRecord| match record.offset() {
         7 => Answer::Die,
@@ -225,7 +229,7 @@ async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
     let tries = lives.concat().into_iter().filter(|it| it.0 == 7);
     assert_eq!(Vec::from_iter(tries), [(7, 0), (7, 0), (7, 1)]);
     assert!(lives.concat().iter().all(|it| it.0 == 7 || it.1 == 0));
-    assert_eq!(letters(kafka, &dead).await, [("7".into(), "2".into())]);
+    assert_eq!(dead_letters(kafka, &dead).await, [("7".into(), "2".into())]);
     assert_eq!(kafka.offsets(&group).await, [20, 5]);
 }
 
@@ -234,7 +238,9 @@ async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
     let (kafka, server, topic) = stage(1).await;
     let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
     kafka.fill(&topic, [0], 1).await;
-    let open = of_topic(&topic).in_group(&group).burying(1, &dead);
+    let open = of_topic(&topic)
+        .in_group(&group)
+        .with_dead_letters(1, &dead);
     let hung = server
         .refusal(open.clone().windowed(|it| it.ack_timeout = millis(500)))
         .await;
@@ -291,7 +297,11 @@ async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
     let (group, dead) = (unique("group"), format!("{topic}-dead"));
     kafka.fill(&topic, [0], 2).await;
     let session = server
-        .open(of_prefix(&topic).in_group(&group).burying(1, &dead))
+        .open(
+            of_prefix(&topic)
+                .in_group(&group)
+                .with_dead_letters(1, &dead),
+        )
         .await;
     assert_eq!(session.notice("DEAD_LETTER_FAILED").await.topic, dead);
     session.receives(2).await;
@@ -311,7 +321,7 @@ async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
         kafka.offsets(&group).await == [2]
     })
     .await;
-    assert_eq!(letters(kafka, &dead).await, [("0".into(), "1".into())]);
+    assert_eq!(dead_letters(kafka, &dead).await, [("0".into(), "1".into())]);
     // The pattern takes a later topic, and never the dead letters.
     kafka.create(&format!("{topic}-later"), 1).await;
     assert!(
@@ -345,7 +355,11 @@ async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
         )
         .await;
     let session = server
-        .open(of_topic(&topic).in_group(&group).burying(1, &dead))
+        .open(
+            of_topic(&topic)
+                .in_group(&group)
+                .with_dead_letters(1, &dead),
+        )
         .await;
     session.receives(3).await;
     session.nack([1, 2, 3], |_| {}).await;
@@ -357,7 +371,7 @@ async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
     .await;
     session.close().await;
     assert_eq!(
-        letters(kafka, &dead).await,
+        dead_letters(kafka, &dead).await,
         ["0", "2"].map(|it| (it.into(), "1".into()))
     );
     assert_eq!(kafka.offsets(&group).await, [1]);
@@ -376,7 +390,7 @@ async fn a_record_too_large_for_the_client_is_dead_lettered_with_a_notice() {
         .await;
     let open = of_topic(&topic)
         .in_group(&group)
-        .burying(3, &dead)
+        .with_dead_letters(3, &dead)
         .to_the_end();
     let history = server
         .worker(open.windowed(|it| it.max_message_bytes = 2000))
@@ -385,7 +399,7 @@ async fn a_record_too_large_for_the_client_is_dead_lettered_with_a_notice() {
         .await;
     assert_eq!(history.offsets(), [0, 2]);
     assert_eq!(history.notices("RECORD_TOO_LARGE")[0].offset, Some(1));
-    assert_eq!(letters(kafka, &dead).await, [("1".into(), "0".into())]);
+    assert_eq!(dead_letters(kafka, &dead).await, [("1".into(), "0".into())]);
     assert_eq!(kafka.offsets(&group).await, [3]);
 }
 
@@ -413,18 +427,29 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
     let (kafka, server, topic) = stage(1).await;
     let grouped = || of_topic(&topic).in_group(&unique("group"));
     for (open, field) in [
-        (grouped().burying(3, ""), "open.retry.dead_letter_topic"),
-        (grouped().burying(0, "dead"), "open.retry.max_attempts"),
         (
-            grouped().burying(3, "no spaces"),
+            grouped().with_dead_letters(3, ""),
             "open.retry.dead_letter_topic",
         ),
-        (grouped().burying(3, &topic), "open.retry.dead_letter_topic"),
         (
-            of_partitions(&topic, &[0]).in_group("g").burying(3, &topic),
+            grouped().with_dead_letters(0, "dead"),
+            "open.retry.max_attempts",
+        ),
+        (
+            grouped().with_dead_letters(3, "no spaces"),
             "open.retry.dead_letter_topic",
         ),
-        (of_topic(&topic).burying(3, "dead"), "open.retry"),
+        (
+            grouped().with_dead_letters(3, &topic),
+            "open.retry.dead_letter_topic",
+        ),
+        (
+            of_partitions(&topic, &[0])
+                .in_group("g")
+                .with_dead_letters(3, &topic),
+            "open.retry.dead_letter_topic",
+        ),
+        (of_topic(&topic).with_dead_letters(3, "dead"), "open.retry"),
         (
             of_topic(&topic).with(|it| it.one_per_key = true),
             "open.one_per_key",
@@ -493,7 +518,9 @@ async fn a_record_that_fits_its_topic_only_when_compressed_is_dead_lettered() {
             .write(&topic, [small_enough], json!({"compression.type": codec}))
             .await;
     }
-    let open = of_topic(&topic).in_group(&topic).burying(1, &dead);
+    let open = of_topic(&topic)
+        .in_group(&topic)
+        .with_dead_letters(1, &dead);
     let _session = Session::answering(server.channel(), open, |_| Answer::Nack);
     eventually("the commit passes them", async || {
         kafka.offsets(&topic).await == [4]
@@ -515,7 +542,7 @@ async fn groups_whose_patterns_take_each_others_dead_letters_write_one_each() {
         kafka.create(dead, 1).await;
     }
     for dead in [&first, &second] {
-        let open = of_prefix(&topic).in_group(dead).burying(1, dead);
+        let open = of_prefix(&topic).in_group(dead).with_dead_letters(1, dead);
         sessions.push(Session::answering(server.channel(), open, |_| Answer::Nack));
     }
     kafka.fill(&topic, [0], 1).await;
@@ -541,7 +568,7 @@ async fn groups_whose_patterns_take_each_others_dead_letters_write_one_each() {
     let replayed = json!({"headers": kafka.read(&first).await[0]["headers"]});
     kafka.write(&topic, [replayed], json!({})).await;
     let last = dead_letter_topic(kafka).await;
-    let by_name = of_topic(&first).in_group(&last).burying(1, &last);
+    let by_name = of_topic(&first).in_group(&last).with_dead_letters(1, &last);
     let _session = Session::answering(server.channel(), by_name, |_| Answer::Nack);
     eventually("both reach the last topic", async || {
         kafka.read(&last).await.len() == 2

@@ -130,7 +130,7 @@ async fn listeners_at_each_isolation_level_see_their_own_log() {
 }
 
 /// With 400 open files there is room for 8 readers of listeners' own, or 6 members.
-async fn cramped(kafka: &Kafka) -> Server {
+async fn small_buffer_server(kafka: &Kafka) -> Server {
     let server = Server::under(
         "ulimit -Sn 100 && ulimit -Hn 400",
         &["--bootstrap-server", &kafka.address],
@@ -143,7 +143,7 @@ async fn cramped(kafka: &Kafka) -> Server {
 #[tokio::test]
 async fn sessions_are_refused_before_open_files_run_out() {
     let (kafka, _, topic) = stage(1).await;
-    let (server, mut members) = (cramped(kafka).await, Vec::new());
+    let (server, mut members) = (small_buffer_server(kafka).await, Vec::new());
     let refusal = loop {
         let session = Session::start(
             server.channel(),
@@ -176,7 +176,7 @@ async fn stalled_listeners_give_up_their_readers_to_one_that_reads() {
     kafka
         .write(&topic, vec![json!({"size": 1000}); 3000], json!({}))
         .await;
-    let server = cramped(kafka).await;
+    let server = small_buffer_server(kafka).await;
     let stalling = of_topic(&topic)
         .at_earliest()
         .with(|it| it.set_ack_mode(v1::AckMode::Manual));

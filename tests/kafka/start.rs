@@ -204,7 +204,7 @@ async fn manual_partitions_commit_without_joining_and_show_that_they_live() {
         Vec::from_iter(commits.iter().map(|((_, p), (at, _))| (*p, *at))),
         [(0, 2), (2, 2)]
     );
-    assert!(kafka.is_vacant(&group).await);
+    assert!(kafka.has_no_members(&group).await);
     eventually("it commits again", async || {
         kafka.commits(&group).await != commits
     })

@@ -13,7 +13,7 @@ pub async fn next_change(watch: &mut Streaming<v1::WatchTopicsResponse>) -> Watc
             }
         }
     };
-    tokio::time::timeout(PATIENCE, next).await.unwrap()
+    tokio::time::timeout(WAIT_TIMEOUT, next).await.unwrap()
 }
 
 fn topic(name: &str, id: &str, partition_count: i32) -> v1::Topic {

@@ -38,9 +38,9 @@ async fn works_on(version: &'static str, protocols: &[&str]) {
                 .join(protocol, json!({"topic": "test1", "settings": settings}))
                 .await;
         }
-        kafka.settles_at(protocol, &[1, 1]).await;
+        kafka.stabilizes_at(protocol, &[1, 1]).await;
     }
-    kafka.litter("memberless", "test1", 2).await;
+    kafka.create_idle_groups("memberless", "test1", 2).await;
     for commits in [true, false] {
         kafka
             .end(
@@ -94,7 +94,7 @@ async fn does_the_main_job(kafka: &Kafka, server: &Server) {
     kafka.fill("test888", [1], 1).await;
     for session in &sessions {
         assert_eq!(
-            session.receives(4).await.places()[3],
+            session.receives(4).await.record_ids()[3],
             ("test888".into(), 1, 0)
         );
         session.close().await;

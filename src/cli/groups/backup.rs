@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::{
     api::v1,
-    groups::receipt,
+    groups::offset_backup,
     model::{limits::MIB, topic_name},
 };
 
@@ -41,7 +41,8 @@ pub fn read(path: &Path, group: Option<String>) -> anyhow::Result<Backup> {
 }
 
 fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
-    let rows = if text.contains(receipt::MARK) || text.contains(&receipt::MARK.replace('"', "\\\""))
+    let rows = if text.contains(offset_backup::MARK)
+        || text.contains(&offset_backup::MARK.replace('"', "\\\""))
     {
         log_lines(text)?
     } else if text.trim_start().starts_with(['{', '[']) {
@@ -157,27 +158,27 @@ impl Row {
 }
 
 fn log_lines(text: &str) -> anyhow::Result<Vec<Row>> {
-    let receipts = (1..).zip(text.lines()).filter_map(|(line, text)| {
-        let unwrapped = receipt_in_json(text);
+    let backups = (1..).zip(text.lines()).filter_map(|(line, text)| {
+        let unwrapped = backup_in_json(text);
         let text = unwrapped.as_deref().unwrap_or(text);
-        let (_, json) = text[text.find(receipt::MARK)?..].split_once('=')?;
+        let (_, json) = text[text.find(offset_backup::MARK)?..].split_once('=')?;
         // More of the line follows the JSON.
         let description = Description::deserialize(&mut serde_json::Deserializer::from_str(json));
         let description =
             description.map_err(|_| anyhow!("line {line}: its offsets are cut off or damaged"));
         Some(description.and_then(|it| it.rows(line)))
     });
-    receipts.flatten_ok().collect()
+    backups.flatten_ok().collect()
 }
 
 /// The message of a receipt that was logged with `--log-format json`.
-fn receipt_in_json(line: &str) -> Option<String> {
+fn backup_in_json(line: &str) -> Option<String> {
     let mut objects = serde_json::Deserializer::from_str(&line[line.find('{')?..])
         .into_iter::<serde_json::Value>();
     let entry = objects
         .next()?
         .ok()
-        .filter(|it| it["target"] == receipt::TARGET)?;
+        .filter(|it| it["target"] == offset_backup::TARGET)?;
     entry["message"].as_str().map(str::to_owned)
 }
 

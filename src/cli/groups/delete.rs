@@ -5,7 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use super::{Client, Consent, Named, Selection, word};
+use super::{Client, Execution, Named, Selection, word};
 use crate::{
     api::v1::{
         self,
@@ -16,7 +16,7 @@ use crate::{
         output::{Format, Row, explain, print_all, problem_json, remark},
         topics::FilterOptions,
     },
-    model::parse_span,
+    model::parse_duration,
 };
 
 #[derive(clap::Args)]
@@ -25,11 +25,11 @@ pub struct Groups {
     groups: Selection,
 
     /// Spare a group that was active within this time [default: 0s for ids, 10m for a pattern]
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     min_idle: Option<Duration>,
 
     /// Keep trying this long for groups whose members are still leaving
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     wait: Option<Duration>,
 
     /// Delete nothing if more groups than this match
@@ -37,7 +37,7 @@ pub struct Groups {
     max_groups: Option<u32>,
 
     #[command(flatten)]
-    consent: Consent,
+    execution: Execution,
 
     #[arg(long, value_enum, default_value_t)]
     format: Format,
@@ -53,7 +53,7 @@ pub struct Offsets {
     topics: FilterOptions,
 
     #[command(flatten)]
-    consent: Consent,
+    execution: Execution,
 
     #[arg(long, value_enum, default_value_t)]
     format: Format,
@@ -67,7 +67,7 @@ pub async fn groups(mut client: Client, options: Groups) -> anyhow::Result<()> {
     let named: HashSet<_> = filter.ids.iter().cloned().collect();
     let request = v1::DeleteGroupsRequest {
         groups: Some(filter),
-        dry_run: !options.consent.execute,
+        dry_run: !options.execution.execute,
         wait: options.wait.map(TryInto::try_into).transpose()?,
         min_idle: options.min_idle.map(TryInto::try_into).transpose()?,
         max_groups: options.max_groups.unwrap_or(0),
@@ -90,7 +90,7 @@ pub async fn groups(mut client: Client, options: Groups) -> anyhow::Result<()> {
         .iter()
         .filter(|it| it.outcome() == Outcome::Failed || named.contains(&it.group_id));
     options
-        .consent
+        .execution
         .conclude(done.len(), failed.count() + response.problems.len())
 }
 
@@ -98,7 +98,7 @@ pub async fn offsets(mut client: Client, options: Offsets) -> anyhow::Result<()>
     let request = v1::DeleteOffsetsRequest {
         group_id: options.group.required()?,
         topics: Some(options.topics.filter()),
-        dry_run: !options.consent.execute,
+        dry_run: !options.execution.execute,
     };
     let response = client
         .delete_offsets(request)
@@ -110,7 +110,7 @@ pub async fn offsets(mut client: Client, options: Offsets) -> anyhow::Result<()>
     }
     response.problems.iter().for_each(|it| remark(&explain(it)));
     options
-        .consent
+        .execution
         .conclude(response.deleted.len(), response.problems.len())
 }
 

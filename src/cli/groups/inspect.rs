@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::{Client, Named, Selection, holdings, member_json, protocol, word};
+use super::{Client, Named, Selection, assignment, member_json, protocol, word};
 use crate::{
     api::v1,
     cli::{
@@ -146,7 +146,7 @@ impl Row for v1::Member {
             &self.instance_id,
             &self.client_id,
             &self.host,
-            &holdings(self),
+            &assignment(self),
         ];
         texts.map(|it| or_dash(it)).into()
     }
@@ -183,24 +183,24 @@ impl Row for Located {
     const HEADINGS: &[&str] = &["GROUP", "PARTITION", "OF", "COORDINATOR", "ADDRESS"];
 
     fn cells(&self) -> Vec<String> {
-        let Self(group, place) = self;
+        let Self(group, location) = self;
         vec![
             or_dash(group),
-            number(place.offsets_partition),
-            place.offsets_partition_count.to_string(),
-            number(place.coordinator_id),
-            or_dash(&place.coordinator_address),
+            number(location.offsets_partition),
+            location.offsets_partition_count.to_string(),
+            number(location.coordinator_id),
+            or_dash(&location.coordinator_address),
         ]
     }
 
     fn json(&self) -> Value {
-        let Self(group, place) = self;
+        let Self(group, location) = self;
         json!({
             "group_id": group,
-            "offsets_partition": place.offsets_partition,
-            "offsets_partition_count": place.offsets_partition_count,
-            "coordinator_id": place.coordinator_id,
-            "coordinator_address": place.coordinator_address,
+            "offsets_partition": location.offsets_partition,
+            "offsets_partition_count": location.offsets_partition_count,
+            "coordinator_id": location.coordinator_id,
+            "coordinator_address": location.coordinator_address,
         })
     }
 }

@@ -7,13 +7,13 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::{Client, Selection, holdings, member_json, protocol};
+use super::{Client, Selection, assignment, member_json, protocol};
 use crate::{
     api::v1::{self, position::At, watch_offsets_log_response::Entry},
     cli::{
         client::failure,
         output::{Columns, Format, or_dash, time, time_json},
-        place::{Place, place},
+        position::{PositionArg, parse_position},
     },
     model::text::json_line,
 };
@@ -25,8 +25,8 @@ pub struct Options {
 
     /// Where to begin: earliest, latest, a time (2026-03-01T12:00Z) or an age (15m)
     /// [default: earliest with --stop-at-end, else latest]
-    #[arg(long, value_name = "PLACE", value_parser = place)]
-    from: Option<Place>,
+    #[arg(long, value_name = "POSITION", value_parser = parse_position)]
+    from: Option<PositionArg>,
 
     /// Stop at the end that the log has now
     #[arg(long)]
@@ -38,8 +38,10 @@ pub struct Options {
 
 pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
     let at = match options.from {
-        Some(Place::Offset(_)) => bail!("--from takes no offset here: each partition has its own"),
-        Some(Place::At(at)) => at,
+        Some(PositionArg::Offset(_)) => {
+            bail!("--from takes no offset here: each partition has its own")
+        }
+        Some(PositionArg::At(at)) => at,
         None if options.stop_at_end => At::Earliest(true),
         None => At::Latest(true),
     };
@@ -59,7 +61,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         writeln!(io::stdout(), "{}", columns.line(&headings))?;
     }
     while let Some(logged) = stream.message().await.map_err(failure)? {
-        let Some((event, details, fields)) = logged.entry.as_ref().and_then(tell) else {
+        let Some((event, details, fields)) = logged.entry.as_ref().and_then(describe_entry) else {
             continue;
         };
         let line = match options.format {
@@ -85,7 +87,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
 }
 
 /// The entry's name, and the entry for people and for programs.
-fn tell(entry: &Entry) -> Option<(&'static str, String, Value)> {
+fn describe_entry(entry: &Entry) -> Option<(&'static str, String, Value)> {
     Some(match entry {
         Entry::OffsetCommit(it) => {
             let details = format!(
@@ -160,5 +162,5 @@ fn member(member: &v1::Member) -> String {
         .into_iter()
         .flatten()
         .join(" ");
-    format!("{name} [{}]", holdings(member))
+    format!("{name} [{}]", assignment(member))
 }

@@ -105,7 +105,7 @@ impl Selection {
 }
 
 #[derive(clap::Args)]
-struct Consent {
+struct Execution {
     /// Do it. Without this, only show what would be done
     #[arg(long)]
     execute: bool,
@@ -115,7 +115,7 @@ struct Consent {
     dry_run: bool,
 }
 
-impl Consent {
+impl Execution {
     /// Ends a command that has printed its plan or its results.
     fn conclude(&self, changes: usize, failures: usize) -> anyhow::Result<()> {
         if !self.execute && changes > 0 {
@@ -145,7 +145,7 @@ fn member_json(member: &v1::Member) -> Value {
 }
 
 /// `orders:0,1 payments:2`.
-fn holdings(member: &v1::Member) -> String {
+fn assignment(member: &v1::Member) -> String {
     let topics = member.partitions.chunk_by(|a, b| a.topic == b.topic);
     let topic = |all: &[v1::TopicPartition]| {
         format!(

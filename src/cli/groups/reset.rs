@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use super::{Client, Consent, Named, backup};
+use super::{Client, Execution, Named, backup};
 use crate::{
     api::v1::{self, position::At, reset_offsets_response::Change},
     cli::{
         client::failure,
         output::{Format, Row, explain, number, print_all, problem_json, remark},
-        place::{Place, place},
+        position::{PositionArg, parse_position},
         topics::FilterOptions,
     },
 };
@@ -23,8 +23,8 @@ pub struct Options {
     group: Named,
 
     /// Move to earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset
-    #[arg(long, value_name = "PLACE", value_parser = place)]
-    to: Option<Place>,
+    #[arg(long, value_name = "POSITION", value_parser = parse_position)]
+    to: Option<PositionArg>,
 
     /// Move each offset forward, or with a negative number back
     #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
@@ -45,7 +45,7 @@ pub struct Options {
     partition: Vec<i32>,
 
     #[command(flatten)]
-    consent: Consent,
+    execution: Execution,
 
     #[arg(long, value_enum, default_value_t)]
     format: Format,
@@ -53,7 +53,7 @@ pub struct Options {
 
 pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
     let blank = v1::ResetOffsetsRequest {
-        dry_run: !options.consent.execute,
+        dry_run: !options.execution.execute,
         ..Default::default()
     };
     let requests = if let Some(path) = &options.from_file {
@@ -79,7 +79,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
             partitions: topics.partitions(listed),
             ..blank
         };
-        vec![aim(&mut client, request, options.to).await?]
+        vec![with_target(&mut client, request, options.to).await?]
     };
 
     let (mut rows, mut refused, is_alone) = (Vec::new(), 0, requests.len() == 1);
@@ -100,23 +100,23 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
     print_all(options.format, &rows)?;
     let failed = rows.iter().filter(|it| it.1.problem.is_some()).count();
     options
-        .consent
+        .execution
         .conclude(rows.len() - failed, failed + refused)
 }
 
 /// An offset goes with each partition by name, so a dry run first finds out which those are.
-async fn aim(
+async fn with_target(
     client: &mut Client,
     mut request: v1::ResetOffsetsRequest,
-    to: Option<Place>,
+    to: Option<PositionArg>,
 ) -> anyhow::Result<v1::ResetOffsetsRequest> {
     request.position = to.map(|to| match to {
-        Place::At(at) => v1::Position { at: Some(at) },
-        Place::Offset(_) => v1::Position {
+        PositionArg::At(at) => v1::Position { at: Some(at) },
+        PositionArg::Offset(_) => v1::Position {
             at: Some(At::Earliest(true)),
         },
     });
-    let Some(Place::Offset(offset)) = to else {
+    let Some(PositionArg::Offset(offset)) = to else {
         return Ok(request);
     };
     let probe = v1::ResetOffsetsRequest {

@@ -1,8 +1,8 @@
 //! `topicwire lag` and `topicwire top`.
 
-mod figures;
-mod gate;
+mod format;
 mod table;
+mod thresholds;
 pub mod top;
 
 use std::{process::ExitCode, time::Duration};
@@ -15,13 +15,13 @@ use super::{
 };
 use crate::{
     api::v1::{self, lag_service_client::LagServiceClient},
-    model::parse_span,
+    model::parse_duration,
 };
 
 type Client = LagServiceClient<Channel>;
 
 #[derive(clap::Args)]
-struct Scope {
+struct LagFilter {
     #[command(flatten)]
     groups: Selection,
 
@@ -34,7 +34,7 @@ struct Scope {
     topic_pattern: Option<String>,
 }
 
-impl Scope {
+impl LagFilter {
     fn filters(self) -> (Option<v1::GroupFilter>, Option<v1::TopicFilter>) {
         let is_narrowed = !self.topic.is_empty() || self.topic_pattern.is_some();
         let topics = is_narrowed.then(|| v1::TopicFilter {
@@ -49,7 +49,7 @@ impl Scope {
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    scope: Scope,
+    scope: LagFilter,
 
     /// One row for each group, with its status in a sentence
     #[arg(long)]
@@ -60,7 +60,7 @@ pub struct Options {
     max_lag: Option<i64>,
 
     /// Exit with 3 if a group's time lag is above this, or with 4 if it is unknown
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_time_lag: Option<Duration>,
 
     #[arg(long, value_enum, default_value_t)]
@@ -84,10 +84,10 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<ExitCode> 
         Ok((page.groups, page.next_page_token))
     })
     .await?;
-    groups.sort_by(figures::worst_first);
+    groups.sort_by(format::worst_first);
     let printed = table::print(&groups, options.format, options.totals);
     // The verdict must not depend on whether somebody read the table to its end.
-    match gate::judge(&groups, options.max_lag, options.max_time_lag) {
+    match thresholds::exit_code(&groups, options.max_lag, options.max_time_lag) {
         Some(code) => Ok(code),
         None => Ok(printed.map(|()| ExitCode::SUCCESS)?),
     }

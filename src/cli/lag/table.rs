@@ -4,7 +4,7 @@ use std::io;
 
 use serde_json::{Value, json};
 
-use super::figures::{age, rate, span, status, total};
+use super::format::{age, rate, span, status, total};
 use crate::{
     api::v1,
     cli::output::{

@@ -21,14 +21,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     decode, leaders,
-    tail::{self, Stretch, Tail},
+    reader::{self, LogBatch, LogReader},
     unreadable,
 };
 use crate::{
     background,
-    groups::{PATIENCE, offsets_at},
+    groups::{ADMIN_TIMEOUT, offsets_at},
     kafka::{Admin, Reader, Settings},
-    model::{Isolation, Partition, Position, Problem, Reason, offsets_partition},
+    model::{Isolation, OffsetSpec, Problem, Reason, TopicPartition, offsets_partition},
 };
 
 /// A commit in an open transaction is a sign of life, and must not hold the reader back.
@@ -51,16 +51,16 @@ struct Shared {
     wanted: Notify,
     table: watch::Sender<Table>,
     /// The last look at the log's ends, and when it began. Callers who wait share the next one.
-    ends: Mutex<Option<(Instant, Arc<Ends>)>>,
+    ends: Mutex<Option<(Instant, Arc<EndOffsets>)>>,
 }
 
 /// One item for each partition, unset if its leader did not answer.
-type Ends = Vec<Option<i64>>;
+type EndOffsets = Vec<Option<i64>>;
 
 #[derive(Default)]
 struct Table {
-    groups: HashMap<String, Trace>,
-    partitions: BTreeMap<i32, Progress>,
+    groups: HashMap<String, GroupActivity>,
+    partitions: BTreeMap<i32, ReadProgress>,
     partition_count: usize,
     /// Why the reader has stopped.
     problem: Option<Problem>,
@@ -68,17 +68,17 @@ struct Table {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Progress {
+struct ReadProgress {
     next: i64,
     /// It has been read to its end, so later records arrive as they are written.
     is_live: bool,
 }
 
 #[derive(Default)]
-struct Trace {
+struct GroupActivity {
     time_ms: i64,
     /// When its last record arrived, if that was live. It guards against a slow broker clock.
-    heard: Option<Instant>,
+    last_seen_live: Option<Instant>,
     /// The time of each of its keys that has no tombstone, by hash. Not every deleted group gets a
     /// tombstone of its own.
     keys: HashMap<u64, i64>,
@@ -131,52 +131,54 @@ impl Activity {
             .map_err(|_| behind())?
     }
 
-    pub fn commit_time(&self, group: &str, partition: &Partition) -> Option<i64> {
+    pub fn commit_time(&self, group: &str, partition: &TopicPartition) -> Option<i64> {
         let table = self.0.table.borrow();
         let hash = table
             .hasher
             .hash_one(&decode::commit_key(group, partition)[..]);
-        table.trace(group)?.keys.get(&hash).copied()
+        table.activity(group)?.keys.get(&hash).copied()
     }
 
     /// As far as the log has been read. `None` before its end was first reached, too.
     pub fn last_known(&self, group: &str) -> Result<Option<LastActive>, Problem> {
         let table = self.0.table.borrow();
         table.problem.clone().map_or(Ok(()), Err)?;
-        Ok(table.trace(group).map(|trace| {
+        Ok(table.activity(group).map(|activity| {
             let millis = Timestamp::now()
                 .as_millisecond()
-                .saturating_sub(trace.time_ms);
+                .saturating_sub(activity.time_ms);
             let idle = Duration::from_millis(millis.try_into().unwrap_or(0));
             LastActive {
-                time_ms: trace.time_ms,
-                idle: trace.heard.map_or(idle, |heard| heard.elapsed()),
+                time_ms: activity.time_ms,
+                idle: activity
+                    .last_seen_live
+                    .map_or(idle, |last_seen_live| last_seen_live.elapsed()),
             }
         }))
     }
 }
 
 impl Shared {
-    async fn ends_from_now(&self, deadline: Instant) -> Result<Arc<Ends>, Problem> {
+    async fn ends_from_now(&self, deadline: Instant) -> Result<Arc<EndOffsets>, Problem> {
         let asked = Instant::now();
         let mut last = self.ends.lock().await;
         if let Some((_, ends)) = last.as_ref().filter(|(began, _)| *began > asked) {
             return Ok(ends.clone());
         }
         let began = Instant::now();
-        let ends = Arc::new(self.look_at_ends(deadline).await?);
+        let ends = Arc::new(self.fetch_end_offsets(deadline).await?);
         Ok(last.insert((began, ends)).1.clone())
     }
 
-    async fn look_at_ends(&self, deadline: Instant) -> Result<Ends, Problem> {
+    async fn fetch_end_offsets(&self, deadline: Instant) -> Result<EndOffsets, Problem> {
         let count = leaders(&self.admin, deadline).await?.len() as i32;
-        let partitions: Vec<_> = (0..count).map(tail::partition).collect();
+        let partitions: Vec<_> = (0..count).map(reader::partition).collect();
         // Half the time, so that a leader that is away leaves some for the other partitions.
         let deadline = deadline - deadline.duration_since(Instant::now()) / 2;
         let found = offsets_at(
             &self.admin,
             &partitions,
-            Position::Latest,
+            OffsetSpec::Latest,
             ISOLATION,
             deadline,
         );
@@ -192,30 +194,37 @@ impl Shared {
                 cause = problem.message,
                 "the offsets log's reader starts over"
             );
-            let passes = matches!(
+            let is_retriable = matches!(
                 problem.reason,
                 Reason::KafkaUnavailable | Reason::TopicNotFound
             );
             // Callers learn of a passing failure from their own look at the ends.
-            let problem = (!passes).then_some(problem);
+            let problem = (!is_retriable).then_some(problem);
             self.table.send_replace(Table {
                 problem,
                 ..Table::default()
             });
-            sleep(if passes { RETRY_PAUSE } else { REFUSED_PAUSE }).await;
+            sleep(if is_retriable {
+                RETRY_PAUSE
+            } else {
+                REFUSED_PAUSE
+            })
+            .await;
         }
     }
 
     async fn read(&self, settings: &Settings) -> Result<Infallible, Problem> {
-        let ends = self.look_at_ends(Instant::now() + PATIENCE).await?;
+        let ends = self
+            .fetch_end_offsets(Instant::now() + ADMIN_TIMEOUT)
+            .await?;
         let count = ends.len();
         let starts = (0..count as i32).map(|index| (index, Reader::BEGINNING));
-        let mut tail = Tail::open(settings, ISOLATION, &starts.collect())?;
+        let mut log = LogReader::open(settings, ISOLATION, &starts.collect())?;
         loop {
-            let stretches = tail.next().await?;
+            let batches = log.next().await?;
             self.table.send_modify(|table| {
                 (table.partition_count, table.problem) = (count, None);
-                stretches.into_iter().for_each(|it| table.take(it, &ends));
+                batches.into_iter().for_each(|it| table.take(it, &ends));
             });
             // So that a shutdown is noticed in the midst of a long log.
             tokio::task::yield_now().await;
@@ -224,39 +233,37 @@ impl Shared {
 }
 
 impl Table {
-    fn trace(&self, group: &str) -> Option<&Trace> {
-        let trace = self.groups.get(group)?;
+    fn activity(&self, group: &str) -> Option<&GroupActivity> {
+        let activity = self.groups.get(group)?;
         let progress = self
             .partitions
             .get(&offsets_partition(group, self.partition_count as i32))?;
-        progress.is_live.then_some(trace)
+        progress.is_live.then_some(activity)
     }
 
     /// A busy partition never reports its end, so the one that it had at first counts too.
-    fn take(&mut self, stretch: Stretch, first_ends: &Ends) {
-        let progress = self.partitions.entry(stretch.partition).or_default();
-        let heard = progress.is_live.then(Instant::now);
-        progress.next = stretch.next;
-        let end = first_ends
-            .get(stretch.partition as usize)
-            .copied()
-            .flatten();
-        progress.is_live |= stretch.records.is_empty() || end.is_some_and(|it| stretch.next >= it);
-        for record in stretch.records {
+    fn take(&mut self, batch: LogBatch, first_ends: &EndOffsets) {
+        let progress = self.partitions.entry(batch.partition).or_default();
+        let last_seen_live = progress.is_live.then(Instant::now);
+        progress.next = batch.next;
+        let end = first_ends.get(batch.partition as usize).copied().flatten();
+        progress.is_live |= batch.records.is_empty() || end.is_some_and(|it| batch.next >= it);
+        for record in batch.records {
             let key = record.key.unwrap_or_default();
             let (Some(group), hash) = (decode::head(&key).1, self.hasher.hash_one(&key[..])) else {
                 continue;
             };
             if record.value.is_some() {
-                let trace = self.groups.entry(group).or_default();
+                let activity = self.groups.entry(group).or_default();
                 let time_ms = record
                     .timestamp_ms
                     .unwrap_or_else(|| Timestamp::now().as_millisecond());
-                (trace.time_ms, trace.heard) = (time_ms.max(trace.time_ms), heard);
-                trace.keys.insert(hash, time_ms);
-            } else if let Some(trace) = self.groups.get_mut(&group) {
-                trace.keys.remove(&hash);
-                if trace.keys.is_empty() {
+                (activity.time_ms, activity.last_seen_live) =
+                    (time_ms.max(activity.time_ms), last_seen_live);
+                activity.keys.insert(hash, time_ms);
+            } else if let Some(activity) = self.groups.get_mut(&group) {
+                activity.keys.remove(&hash);
+                if activity.keys.is_empty() {
                     self.groups.remove(&group);
                 }
             }

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::wire::Wire;
-use crate::model::{Cursor, GroupMember, Partition, Protocol, TopicId, TopicName, limits::MIB};
+use crate::model::{
+    FetchPosition, GroupMember, Protocol, TopicId, TopicName, TopicPartition, limits::MIB,
+};
 
 /// What one record may grow to, as a message would carry it: a partition takes four bytes in the
 /// log, and repeats its topic's name in a message.
@@ -22,20 +24,20 @@ const MEMBER_ASSIGNMENT: i16 = 8;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Decoded {
     Commit(Commit),
-    OffsetDeleted(Partition),
+    OffsetDeleted(TopicPartition),
     Generation(Generation),
     GroupDeleted(Protocol),
     /// Who a KIP-848 member is. It has no partitions here.
     Member(GroupMember),
     /// What the KIP-848 member of this id holds.
-    Holdings(String, Vec<(TopicId, i32)>),
+    MemberAssignment(String, Vec<(TopicId, i32)>),
     MemberLeft(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit {
-    pub partition: Partition,
-    pub cursor: Cursor,
+    pub partition: TopicPartition,
+    pub position: FetchPosition,
     pub metadata: String,
     pub commit_ms: i64,
     pub expire_ms: Option<i64>,
@@ -58,7 +60,7 @@ pub fn head(key: &[u8]) -> (Option<i16>, Option<String>) {
 }
 
 /// The key under which Kafka writes this commit.
-pub fn commit_key(group: &str, partition: &Partition) -> Vec<u8> {
+pub fn commit_key(group: &str, partition: &TopicPartition) -> Vec<u8> {
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
     let (kind, index) = (COMMIT.to_be_bytes(), partition.index.to_be_bytes());
     [&kind[..], &text(group), &text(&partition.topic), &index].concat()
@@ -70,7 +72,7 @@ pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
     let (kind, _group) = (key.i16()?, key.string()?);
     let decoded = match (kind, value) {
         (LEGACY_COMMIT | COMMIT, _) => {
-            let partition = Partition::new(key.string()?, key.i32()?);
+            let partition = TopicPartition::new(key.string()?, key.i32()?);
             match value {
                 Some(value) => Decoded::Commit(commit(partition, value)?),
                 None => Decoded::OffsetDeleted(partition),
@@ -83,7 +85,7 @@ pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
         (MEMBER, Some(value)) => Decoded::Member(member(key.string()?.into(), value)?),
         (MEMBER, None) => Decoded::MemberLeft(key.string()?.into()),
         (MEMBER_ASSIGNMENT, Some(value)) => {
-            Decoded::Holdings(key.string()?.into(), holdings(value)?)
+            Decoded::MemberAssignment(key.string()?.into(), member_assignment(value)?)
         }
         _ => return None,
     };
@@ -98,7 +100,7 @@ fn open(value: &[u8], newest: i16) -> Option<(i16, Wire<'_>)> {
     Some((version, wire))
 }
 
-fn commit(partition: Partition, value: &[u8]) -> Option<Commit> {
+fn commit(partition: TopicPartition, value: &[u8]) -> Option<Commit> {
     let (version, mut wire) = open(value, 4)?;
     let offset = wire.i64()?;
     let epoch = if version >= 3 { wire.i32()? } else { -1 };
@@ -108,7 +110,7 @@ fn commit(partition: Partition, value: &[u8]) -> Option<Commit> {
     let leader_epoch = (epoch >= 0).then_some(epoch);
     Some(Commit {
         partition,
-        cursor: Cursor {
+        position: FetchPosition {
             offset,
             leader_epoch,
         },
@@ -167,11 +169,11 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
 }
 
 /// The partitions in a classic member's assignment, which is empty during a rebalance.
-pub fn assignment(bytes: &[u8]) -> Option<BTreeSet<Partition>> {
+pub fn assignment(bytes: &[u8]) -> Option<BTreeSet<TopicPartition>> {
     assignment_within(bytes, &mut Budget::default())
 }
 
-fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<Partition>> {
+fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<TopicPartition>> {
     let (mut wire, mut partitions) = (Wire::new(bytes), BTreeSet::new());
     if !bytes.is_empty() {
         // Every version begins alike, and later ones must, for Java's sake.
@@ -180,7 +182,7 @@ fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<Parti
             let topic = TopicName::from(wire.string().filter(|it| it.len() <= LONGEST_TOPIC)?);
             wire.each(|wire| {
                 budget.spend(PARTITION_FRAMING + topic.len())?;
-                partitions.insert(Partition::new(topic.clone(), wire.i32()?));
+                partitions.insert(TopicPartition::new(topic.clone(), wire.i32()?));
                 Some(())
             })
         })?;
@@ -217,7 +219,7 @@ fn member(id: String, value: &[u8]) -> Option<GroupMember> {
     })
 }
 
-fn holdings(value: &[u8]) -> Option<Vec<(TopicId, i32)>> {
+fn member_assignment(value: &[u8]) -> Option<Vec<(TopicId, i32)>> {
     let (_, mut wire) = open(value, 0)?;
     let (_epoch, _previous_epoch, _state) = (wire.i32()?, wire.i32()?, wire.i8()?);
     let (mut budget, mut lists) = (Budget::default(), [Vec::new(), Vec::new()]);

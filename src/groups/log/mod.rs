@@ -2,7 +2,7 @@
 
 mod activity;
 mod decode;
-mod tail;
+mod reader;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -11,7 +11,7 @@ mod wire;
 pub use activity::Activity;
 pub use decode::{Commit, Generation, assignment};
 use tokio::time::Instant;
-pub use watch::{Entry, Logged, Watch, Watches};
+pub use watch::{LogEntry, LogRecord, LogWatch, LogWatches};
 
 use crate::{
     kafka::{Admin, Error, Fault},
@@ -20,13 +20,15 @@ use crate::{
 
 /// One item for each partition of the log, of which there is at least one.
 pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Broker>>, Problem> {
-    let mut layouts = admin.layouts([OFFSETS_TOPIC.into()].into(), deadline).await;
-    let layout = layouts
+    let mut topic_metadata = admin
+        .topic_metadata([OFFSETS_TOPIC.into()].into(), deadline)
+        .await;
+    let metadata = topic_metadata
         .remove(OFFSETS_TOPIC)
         .transpose()
         .map_err(unreadable)?;
-    let leaders = layout.map(|it| it.leaders).filter(|it| !it.is_empty());
-    leaders.ok_or_else(|| unreadable(Fault::Passing.because("it has no partitions yet")))
+    let leaders = metadata.map(|it| it.leaders).filter(|it| !it.is_empty());
+    leaders.ok_or_else(|| unreadable(Fault::Retriable.because("it has no partitions yet")))
 }
 
 fn unreadable(error: Error) -> Problem {

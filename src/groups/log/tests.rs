@@ -1,7 +1,7 @@
 //! The decoder on cut-off and garbled records. Kafka's own classes check it in `tests/kafka`.
 
 use super::decode::{Decoded, assignment, decode, head};
-use crate::model::{Partition, limits::MIB, offsets_partition};
+use crate::model::{TopicPartition, limits::MIB, offsets_partition};
 
 fn text(text: &str) -> Vec<u8> {
     [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat()
@@ -70,7 +70,7 @@ fn samples() -> [(Vec<u8>, Vec<u8>); 6] {
         vec![2],
         compact("topic"),
     ];
-    let holdings = [
+    let member_assignment = [
         vec![0; 11],
         vec![2],
         vec![7; 16],
@@ -101,7 +101,7 @@ fn samples() -> [(Vec<u8>, Vec<u8>); 6] {
             key(5, &[text("m")]),
             [member.concat(), vec![0], int(1), vec![0, 0]].concat(),
         ),
-        (key(8, &[text("m")]), holdings.concat()),
+        (key(8, &[text("m")]), member_assignment.concat()),
     ]
 }
 
@@ -164,7 +164,7 @@ fn a_members_bad_assignment_spoils_only_its_partitions() {
         Some(Decoded::Generation(mut group)) => Vec::from_iter(group.members.remove(0).partitions),
         other => panic!("{other:?}"),
     };
-    assert_eq!(partitions(&whole), [Partition::new("topic", 0)]);
+    assert_eq!(partitions(&whole), [TopicPartition::new("topic", 0)]);
     assert!((0..whole.len() - 4).all(|end| partitions(&whole[..end]).is_empty()));
 }
 

@@ -16,15 +16,15 @@ use tokio::{
 use super::{
     Commit, Generation,
     decode::{Decoded, decode, head},
-    tail::{self, Tail},
+    reader::{self, LogReader},
     unreadable,
 };
 use crate::{
-    groups::{Groups, PATIENCE, offsets_at, patience::patiently},
+    groups::{ADMIN_TIMEOUT, Groups, offsets_at, retry::retry_until},
     kafka::{Fault, Settings},
     model::{
-        Cursor, Fence, Filter, GroupMember, Isolation, Partition, Position, Problem, Protocol,
-        Reason, Record, TopicId, TopicName, limits, offsets_partition,
+        AclFilter, FetchPosition, Filter, GroupMember, Isolation, OffsetSpec, Problem, Protocol,
+        Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
     },
     topics::Watcher,
 };
@@ -33,26 +33,26 @@ use crate::{
 const ISOLATION: Isolation = Isolation::ReadCommitted;
 const WAITING_ENTRIES: usize = 16;
 
-pub struct Watch {
+pub struct LogWatch {
     pub groups: Filter,
-    pub topics: Fence,
+    pub topics: AclFilter,
     /// Raw records may name any topic.
     pub shows_undecoded: bool,
-    pub start: Position,
+    pub start: OffsetSpec,
     pub stop_at_end: bool,
 }
 
-pub struct Logged {
+pub struct LogRecord {
     pub group: String,
     pub partition: i32,
     pub offset: i64,
     pub time_ms: Option<i64>,
-    pub entry: Entry,
+    pub entry: LogEntry,
 }
 
-pub enum Entry {
+pub enum LogEntry {
     Commit(Commit),
-    OffsetDeleted(Partition),
+    OffsetDeleted(TopicPartition),
     Generation(Generation),
     GroupDeleted(Protocol),
     /// All that this watch has seen of a KIP-848 member.
@@ -66,15 +66,15 @@ pub enum Entry {
 }
 
 /// `None` is a clean end.
-type Next = Result<Option<Logged>, Problem>;
+type Next = Result<Option<LogRecord>, Problem>;
 
 /// Opens watches, and bounds their number.
-pub struct Watches {
+pub struct LogWatches {
     settings: Settings,
     slots: Arc<Semaphore>,
 }
 
-impl Watches {
+impl LogWatches {
     pub fn new(settings: Settings) -> Self {
         let slots = Arc::new(Semaphore::new(limits::LOG_WATCHES));
         Self { settings, slots }
@@ -84,7 +84,7 @@ impl Watches {
     pub async fn open(
         &self,
         groups: &Groups,
-        watch: Watch,
+        watch: LogWatch,
         deadline: Instant,
     ) -> Result<mpsc::Receiver<Next>, Problem> {
         let full = |cause| Reason::TooManyWatches.because(format!("this replica {cause}"));
@@ -93,11 +93,11 @@ impl Watches {
         let partitions = watch.partitions(groups.log_leaders(deadline).await?.len() as i32);
         let starts = find(groups, &partitions, watch.start, deadline).await?;
         let ends = match watch.stop_at_end {
-            true => Some(find(groups, &partitions, Position::Latest, deadline).await?),
+            true => Some(find(groups, &partitions, OffsetSpec::Latest, deadline).await?),
             false => None,
         };
         let (sender, receiver) = mpsc::channel(WAITING_ENTRIES);
-        let mut narrator = Narrator {
+        let mut decoder = EntryDecoder {
             watch,
             watcher: groups.watcher.clone(),
             members: HashMap::new(),
@@ -107,7 +107,7 @@ impl Watches {
         let (settings, runtime) = (self.settings.clone(), runtime::Handle::current());
         let work = async move {
             let end = tokio::select! {
-                end = narrator.run(&settings, starts, ends, &sender) => end,
+                end = decoder.run(&settings, starts, ends, &sender) => end,
                 () = sender.closed() => return,
             };
             drop(slot);
@@ -120,24 +120,24 @@ impl Watches {
     }
 }
 
-impl Watch {
-    fn confine(&self, mut entry: Entry) -> Option<Entry> {
+impl LogWatch {
+    fn restrict(&self, mut entry: LogEntry) -> Option<LogEntry> {
         match &mut entry {
-            Entry::Commit(Commit { partition, .. }) | Entry::OffsetDeleted(partition) => {
+            LogEntry::Commit(Commit { partition, .. }) | LogEntry::OffsetDeleted(partition) => {
                 return self.topics.admits(&partition.topic).then_some(entry);
             }
-            Entry::Undecoded { .. } => return self.shows_undecoded.then_some(entry),
-            Entry::Generation(it) => it
+            LogEntry::Undecoded { .. } => return self.shows_undecoded.then_some(entry),
+            LogEntry::Generation(it) => it
                 .members
                 .iter_mut()
-                .for_each(|it| it.confine(&self.topics)),
-            Entry::MemberChanged(it) => it.confine(&self.topics),
-            Entry::GroupDeleted(_) | Entry::MemberLeft(_) => {}
+                .for_each(|it| it.restrict(&self.topics)),
+            LogEntry::MemberChanged(it) => it.restrict(&self.topics),
+            LogEntry::GroupDeleted(_) | LogEntry::MemberLeft(_) => {}
         }
         Some(entry)
     }
 
-    fn partitions(&self, count: i32) -> Vec<Partition> {
+    fn partitions(&self, count: i32) -> Vec<TopicPartition> {
         let indexes: BTreeSet<_> = match Some(&self.groups).filter(|it| !it.has_pattern()) {
             Some(ids) => ids
                 .names()
@@ -146,31 +146,31 @@ impl Watch {
                 .collect(),
             None => (0..count).collect(),
         };
-        indexes.into_iter().map(tail::partition).collect()
+        indexes.into_iter().map(reader::partition).collect()
     }
 }
 
 async fn find(
     groups: &Groups,
-    partitions: &[Partition],
-    position: Position,
+    partitions: &[TopicPartition],
+    offset_spec: OffsetSpec,
     deadline: Instant,
 ) -> Result<BTreeMap<i32, i64>, Problem> {
     let attempt = |deadline| async move {
-        let found = offsets_at(&groups.admin, partitions, position, ISOLATION, deadline).await;
+        let found = offsets_at(&groups.admin, partitions, offset_spec, ISOLATION, deadline).await;
         let found = found.map_err(unreadable)?;
         if let Some(it) = partitions.iter().find(|it| !found.contains_key(it)) {
             let leaderless = format!("partition {} has no leader", it.index);
-            return Err(unreadable(Fault::Passing.because(leaderless)));
+            return Err(unreadable(Fault::Retriable.because(leaderless)));
         }
         Ok(found.into_iter().map(|(it, at)| (it.index, at)).collect())
     };
-    patiently(deadline, attempt).await
+    retry_until(deadline, attempt).await
 }
 
 /// Turns records into entries.
-struct Narrator {
-    watch: Watch,
+struct EntryDecoder {
+    watch: LogWatch,
     watcher: Watcher,
     /// KIP-848 members, by group and id. Who each is and what it holds come in separate records.
     members: HashMap<(String, String), GroupMember>,
@@ -179,7 +179,7 @@ struct Narrator {
     names_ms: Option<i64>,
 }
 
-impl Narrator {
+impl EntryDecoder {
     async fn run(
         &mut self,
         settings: &Settings,
@@ -192,28 +192,32 @@ impl Narrator {
         }
         let starts = starts
             .into_iter()
-            .map(|(index, at)| (index, Cursor::at(at)));
-        let mut tail = Tail::open(settings, ISOLATION, &starts.collect())?;
+            .map(|(index, at)| (index, FetchPosition::at(at)));
+        let mut log = LogReader::open(settings, ISOLATION, &starts.collect())?;
         while ends.as_ref().is_none_or(|ends| !ends.is_empty()) {
-            let stretches = match timeout(PATIENCE, tail.next()).await {
-                Ok(stretches) => stretches?,
+            let batches = match timeout(ADMIN_TIMEOUT, log.next()).await {
+                Ok(batches) => batches?,
                 Err(_) if ends.is_none() => continue,
-                Err(_) => return Err(unreadable(Fault::Passing.because("Kafka has gone silent"))),
+                Err(_) => {
+                    return Err(unreadable(
+                        Fault::Retriable.because("Kafka has gone silent"),
+                    ));
+                }
             };
-            for stretch in stretches {
-                let end = (ends.as_ref())
-                    .map_or(Some(i64::MAX), |it| it.get(&stretch.partition).copied());
-                for record in stretch
+            for batch in batches {
+                let end =
+                    (ends.as_ref()).map_or(Some(i64::MAX), |it| it.get(&batch.partition).copied());
+                for record in batch
                     .records
                     .into_iter()
-                    .filter(|it| Some(it.cursor.offset) < end)
+                    .filter(|it| Some(it.position.offset) < end)
                 {
-                    if let Some(logged) = self.tell(stretch.partition, record).await {
+                    if let Some(logged) = self.decode_record(batch.partition, record).await {
                         sender.send(Ok(Some(logged))).await.ok();
                     }
                 }
-                if let Some(ends) = ends.as_mut().filter(|_| Some(stretch.next) >= end) {
-                    ends.remove(&stretch.partition);
+                if let Some(ends) = ends.as_mut().filter(|_| Some(batch.next) >= end) {
+                    ends.remove(&batch.partition);
                 }
             }
             // So that a caller who has gone is noticed in the midst of a long log.
@@ -222,7 +226,7 @@ impl Narrator {
         Ok(())
     }
 
-    async fn tell(&mut self, partition: i32, record: Record) -> Option<Logged> {
+    async fn decode_record(&mut self, partition: i32, record: Record) -> Option<LogRecord> {
         let (key, value) = (record.key.unwrap_or_default(), record.value);
         let (kind, group) = head(&key);
         let group = group.unwrap_or_default();
@@ -230,35 +234,35 @@ impl Narrator {
             return None;
         }
         let entry = match decode(&key, value.as_deref()) {
-            None => Entry::Undecoded { kind, key, value },
-            Some(Decoded::Commit(it)) => Entry::Commit(it),
-            Some(Decoded::OffsetDeleted(it)) => Entry::OffsetDeleted(it),
-            Some(Decoded::Generation(it)) => Entry::Generation(it),
-            Some(Decoded::GroupDeleted(it)) => Entry::GroupDeleted(it),
+            None => LogEntry::Undecoded { kind, key, value },
+            Some(Decoded::Commit(it)) => LogEntry::Commit(it),
+            Some(Decoded::OffsetDeleted(it)) => LogEntry::OffsetDeleted(it),
+            Some(Decoded::Generation(it)) => LogEntry::Generation(it),
+            Some(Decoded::GroupDeleted(it)) => LogEntry::GroupDeleted(it),
             Some(Decoded::Member(mut member)) => {
                 let known = self.member(&group, &member.id);
                 member.partitions = std::mem::take(&mut known.partitions);
                 known.clone_from(&member);
-                Entry::MemberChanged(member)
+                LogEntry::MemberChanged(member)
             }
-            Some(Decoded::Holdings(id, held)) => {
+            Some(Decoded::MemberAssignment(id, held)) => {
                 let partitions = self.name(held, record.timestamp_ms).await;
                 let known = self.member(&group, &id);
                 known.partitions = partitions;
-                Entry::MemberChanged(known.clone())
+                LogEntry::MemberChanged(known.clone())
             }
             Some(Decoded::MemberLeft(id)) => {
                 self.members.remove(&(group.clone(), id.clone()));
-                Entry::MemberLeft(id)
+                LogEntry::MemberLeft(id)
             }
         };
-        let (offset, time_ms) = (record.cursor.offset, record.timestamp_ms);
-        Some(Logged {
+        let (offset, time_ms) = (record.position.offset, record.timestamp_ms);
+        Some(LogRecord {
             group,
             partition,
             offset,
             time_ms,
-            entry: self.watch.confine(entry)?,
+            entry: self.watch.restrict(entry)?,
         })
     }
 
@@ -277,7 +281,7 @@ impl Narrator {
         &mut self,
         held: Vec<(TopicId, i32)>,
         time_ms: Option<i64>,
-    ) -> BTreeSet<Partition> {
+    ) -> BTreeSet<TopicPartition> {
         const CLOCK_SLACK_MS: i64 = 60_000;
         let may_be_new = self
             .names_ms
@@ -299,7 +303,7 @@ impl Narrator {
                 .unwrap_or_else(|| id.to_string().into())
         };
         held.into_iter()
-            .map(|(id, index)| Partition::new(name(id), index))
+            .map(|(id, index)| TopicPartition::new(name(id), index))
             .collect()
     }
 }

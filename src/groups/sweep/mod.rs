@@ -5,51 +5,51 @@ mod rule;
 use std::{collections::HashMap, time::Duration};
 
 use futures_util::{StreamExt, stream};
-pub use rule::{Rule, Sweeping};
+pub use rule::{Rule, SweepConfig};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    CommitMetadata, Groups, PATIENCE, broadcast,
-    deletion::{Candidate, Manner, Proof, fingerprint},
-    patience::AT_ONCE,
+    ADMIN_TIMEOUT, CommitMetadata, Groups, broadcast,
+    deletion::{Candidate, DeletionMode, IdleCheck, fingerprint},
+    retry::MAX_CONCURRENT_GROUPS,
 };
 use crate::{
-    model::{Fence, GroupState, Reason, StoredOffsets},
+    model::{AclFilter, GroupState, Reason, StoredOffsets},
     telemetry,
 };
 
-const PAUSE: Duration = Duration::from_secs(3);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3);
 /// Two beats of a broadcast. It is looked at only this often, so a dead one goes within twice that.
-const BROADCAST_STILLNESS: Duration = Duration::from_secs(20);
+const BROADCAST_IDLE_TIME: Duration = Duration::from_secs(20);
 /// After an outage, consumers that could not commit get this long to show that they are alive.
-const LONGEST_RESPITE: Duration = Duration::from_secs(60);
-const ROUND_PATIENCE: Duration = Duration::from_secs(60);
+const MAX_GRACE_PERIOD: Duration = Duration::from_secs(60);
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Sweeper {
     groups: Groups,
     /// The groups that we might sweep, and that the last listing showed without members.
-    suspects: HashMap<String, Suspect>,
+    empty_groups: HashMap<String, EmptyGroup>,
     /// The last listing failed, or missed a broker.
-    was_blind: bool,
+    listing_was_incomplete: bool,
     /// The offsets log cannot be read, and that has been logged.
-    log_is_closed: bool,
+    log_is_unreadable: bool,
 }
 
 #[derive(Default)]
-struct Suspect {
+struct EmptyGroup {
     /// When an outage stopped hiding it.
     reappeared: Option<Instant>,
     /// The fingerprint of its offsets, and when they were first seen so.
-    still: Option<(u64, Instant)>,
+    unchanged_since: Option<(u64, Instant)>,
     /// A dry run or a failure has been logged for it.
     reported: bool,
 }
 
-impl Suspect {
+impl EmptyGroup {
     /// The proof, once its offsets have stood still for `least`.
-    fn stillness(&self, least: Duration) -> Option<Proof> {
-        let (print, since) = self.still?;
-        (since.elapsed() >= least).then_some(Proof::Unchanged(print))
+    fn idle_check_after(&self, least: Duration) -> Option<IdleCheck> {
+        let (hash, since) = self.unchanged_since?;
+        (since.elapsed() >= least).then_some(IdleCheck::Unchanged(hash))
     }
 }
 
@@ -57,119 +57,128 @@ impl Sweeper {
     pub fn new(groups: Groups) -> Self {
         Self {
             groups,
-            suspects: HashMap::new(),
-            was_blind: false,
-            log_is_closed: false,
+            empty_groups: HashMap::new(),
+            listing_was_incomplete: false,
+            log_is_unreadable: false,
         }
     }
 
     /// Runs until it is dropped.
     pub async fn run(mut self) {
         loop {
-            self.find_suspects().await;
-            if !self.groups.sweeping.read_only {
+            self.find_empty_groups().await;
+            if !self.groups.sweep_config.read_only {
                 self.sweep_broadcasts().await;
             }
             self.apply_rules().await;
-            sleep(PAUSE).await;
+            sleep(SWEEP_INTERVAL).await;
         }
     }
 
-    async fn find_suspects(&mut self) {
-        let listing = self.groups.list(Instant::now() + PATIENCE).await;
-        let is_blind = !listing.as_ref().is_ok_and(|it| it.problems.is_empty());
-        let reappeared = std::mem::replace(&mut self.was_blind, is_blind).then(Instant::now);
-        let mut before = std::mem::take(&mut self.suspects);
+    async fn find_empty_groups(&mut self) {
+        let listing = self.groups.list(Instant::now() + ADMIN_TIMEOUT).await;
+        let is_incomplete = !listing.as_ref().is_ok_and(|it| it.problems.is_empty());
+        let reappeared =
+            std::mem::replace(&mut self.listing_was_incomplete, is_incomplete).then(Instant::now);
+        let mut before = std::mem::take(&mut self.empty_groups);
         for group in listing.into_iter().flat_map(|it| it.groups) {
             let is_ours = broadcast::is_generated(&group.id)
-                || self.groups.sweeping.rule_for(&group.id).is_some();
+                || self.groups.sweep_config.rule_for(&group.id).is_some();
             if is_ours && group.state == GroupState::Empty {
-                let new = Suspect {
+                let new = EmptyGroup {
                     reappeared,
-                    ..Suspect::default()
+                    ..EmptyGroup::default()
                 };
-                let suspect = before.remove(&group.id).unwrap_or(new);
-                self.suspects.insert(group.id, suspect);
+                let empty_group = before.remove(&group.id).unwrap_or(new);
+                self.empty_groups.insert(group.id, empty_group);
             }
         }
     }
 
     /// Looks at these suspects' offsets. Any change, or a look that fails, starts the count anew.
     async fn observe(&mut self, ids: Vec<String>, counts: impl Fn(&StoredOffsets) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + ADMIN_TIMEOUT;
         let admin = &self.groups.admin.routed(ids.len(), deadline).await;
         let look = |id: String| async move { (admin.committed(&id, None, deadline).await, id) };
-        let mut looks = stream::iter(ids).map(look).buffer_unordered(AT_ONCE);
+        let mut looks = stream::iter(ids)
+            .map(look)
+            .buffer_unordered(MAX_CONCURRENT_GROUPS);
         while let Some((offsets, id)) = looks.next().await {
-            let print = offsets.ok().filter(&counts).map(|it| fingerprint(&it));
-            if let Some(suspect) = self.suspects.get_mut(&id)
-                && suspect.still.map(|(before, _)| before) != print
+            let hash = offsets.ok().filter(&counts).map(|it| fingerprint(&it));
+            if let Some(empty_group) = self.empty_groups.get_mut(&id)
+                && empty_group.unchanged_since.map(|(before, _)| before) != hash
             {
-                suspect.still = print.map(|print| (print, Instant::now()));
+                empty_group.unchanged_since = hash.map(|hash| (hash, Instant::now()));
             }
         }
     }
 
     async fn sweep_broadcasts(&mut self) {
-        let is_due =
-            |it: &Suspect| it.still.is_none() || it.stillness(BROADCAST_STILLNESS).is_some();
+        let is_due = |it: &EmptyGroup| {
+            it.unchanged_since.is_none() || it.idle_check_after(BROADCAST_IDLE_TIME).is_some()
+        };
         let due =
-            (self.suspects.iter()).filter(|(id, it)| broadcast::is_generated(id) && is_due(it));
+            (self.empty_groups.iter()).filter(|(id, it)| broadcast::is_generated(id) && is_due(it));
         let due: Vec<_> = due.map(|(id, _)| id.clone()).collect();
         let all_are_ours = |offsets: &StoredOffsets| {
             (offsets.values()).all(|it| CommitMetadata::read(&it.metadata).broadcast)
         };
         self.observe(due.clone(), all_are_ours).await;
         let dead = due.into_iter().filter_map(|id| {
-            let proof = self.suspects.get(&id)?.stillness(BROADCAST_STILLNESS)?;
-            Some((id, proof))
+            let idle_check = self
+                .empty_groups
+                .get(&id)?
+                .idle_check_after(BROADCAST_IDLE_TIME)?;
+            Some((id, idle_check))
         });
-        self.delete(dead.collect(), Manner::Quiet, "a dead broadcast")
+        self.delete(dead.collect(), DeletionMode::Quiet, "a dead broadcast")
             .await;
     }
 
     async fn apply_rules(&mut self) {
-        let sweeping = self.groups.sweeping.clone();
-        if sweeping.rules.is_empty() {
+        let sweep_config = self.groups.sweep_config.clone();
+        if sweep_config.rules.is_empty() {
             return;
         }
         self.check_log().await;
-        let watches_offsets = self.log_is_closed && sweeping.unverified;
-        let ruled = |id: &&String| sweeping.rule_for(id).is_some();
+        let watches_offsets = self.log_is_unreadable && sweep_config.unverified;
+        let ruled = |id: &&String| sweep_config.rule_for(id).is_some();
         let watched = self
-            .suspects
+            .empty_groups
             .keys()
             .filter(ruled)
             .filter(|_| watches_offsets);
         self.observe(watched.cloned().collect(), |_| true).await;
 
         let mut due = HashMap::<_, Vec<_>>::new();
-        for (id, suspect) in &self.suspects {
-            let Some(rule) = sweeping.rule_for(id) else {
+        for (id, empty_group) in &self.empty_groups {
+            let Some(rule) = sweep_config.rule_for(id) else {
                 continue;
             };
-            let proof = if watches_offsets {
-                suspect.stillness(rule.idle)
+            let idle_check = if watches_offsets {
+                empty_group.idle_check_after(rule.idle)
             } else {
                 let last = self.groups.activity.last_known(id).ok().flatten();
                 last.filter(|it| it.idle >= rule.idle)
-                    .map(|_| Proof::Idle(rule.idle))
+                    .map(|_| IdleCheck::Idle(rule.idle))
             };
-            let respite = rule.idle.min(LONGEST_RESPITE);
-            let is_spared = suspect.reappeared.is_some_and(|at| at.elapsed() < respite)
-                || sweeping.dry_run && suspect.reported;
-            if let Some(proof) = proof.filter(|_| !is_spared) {
+            let grace_period = rule.idle.min(MAX_GRACE_PERIOD);
+            let is_exempt = empty_group
+                .reappeared
+                .is_some_and(|at| at.elapsed() < grace_period)
+                || sweep_config.dry_run && empty_group.reported;
+            if let Some(idle_check) = idle_check.filter(|_| !is_exempt) {
                 let cause = format!("the rule {rule}");
-                due.entry(cause).or_default().push((id.clone(), proof));
+                due.entry(cause).or_default().push((id.clone(), idle_check));
             }
         }
         for (cause, groups) in due {
-            let manner = if sweeping.dry_run {
-                Manner::DryRun
+            let mode = if sweep_config.dry_run {
+                DeletionMode::DryRun
             } else {
-                Manner::Logged(&cause)
+                DeletionMode::Logged(&cause)
             };
-            self.delete(groups, manner, &cause).await;
+            self.delete(groups, mode, &cause).await;
         }
     }
 
@@ -177,15 +186,16 @@ impl Sweeper {
         match self
             .groups
             .activity
-            .catch_up(None, Instant::now() + PAUSE)
+            .catch_up(None, Instant::now() + SWEEP_INTERVAL)
             .await
         {
-            Ok(()) => self.log_is_closed = false,
-            Err(problem) if problem.reason == Reason::KafkaUnavailable || self.log_is_closed => {}
+            Ok(()) => self.log_is_unreadable = false,
+            Err(problem)
+                if problem.reason == Reason::KafkaUnavailable || self.log_is_unreadable => {}
             Err(problem) => {
-                self.log_is_closed = true;
+                self.log_is_unreadable = true;
                 let cause = problem.message;
-                if self.groups.sweeping.unverified {
+                if self.groups.sweep_config.unverified {
                     tracing::warn!(cause, "the sweep rules go by offsets that stand still");
                 } else {
                     tracing::warn!(cause, "the sweep rules do nothing; see --sweep-unverified");
@@ -194,23 +204,25 @@ impl Sweeper {
         }
     }
 
-    async fn delete(&mut self, due: Vec<(String, Proof)>, manner: Manner<'_>, cause: &str) {
+    async fn delete(&mut self, due: Vec<(String, IdleCheck)>, mode: DeletionMode<'_>, cause: &str) {
         let state = Some(GroupState::Empty);
-        let candidates = due
-            .into_iter()
-            .map(|(id, proof)| Candidate { id, state, proof });
-        let deadline = Instant::now() + ROUND_PATIENCE;
-        for (group, verdict) in self
+        let candidates = due.into_iter().map(|(id, idle_check)| Candidate {
+            id,
+            state,
+            idle_check,
+        });
+        let deadline = Instant::now() + SWEEP_TIMEOUT;
+        for (group, result) in self
             .groups
-            .delete_all(candidates.collect(), manner, &Fence::default(), deadline)
+            .delete_all(candidates.collect(), mode, &AclFilter::default(), deadline)
             .await
         {
             let mut is_news = || {
-                let suspect = self.suspects.get_mut(&group);
-                suspect.is_some_and(|it| !std::mem::replace(&mut it.reported, true))
+                let empty_group = self.empty_groups.get_mut(&group);
+                empty_group.is_some_and(|it| !std::mem::replace(&mut it.reported, true))
             };
-            match (verdict, manner) {
-                (Ok(()), Manner::DryRun) => {
+            match (result, mode) {
+                (Ok(()), DeletionMode::DryRun) => {
                     is_news();
                     tracing::info!(group, cause, "would sweep a group");
                 }
@@ -223,7 +235,7 @@ impl Sweeper {
                     telemetry::SWEPT.add_to(kind, 1);
                     tracing::info!(group, cause, "swept a group");
                 }
-                (Err(it), Manner::Logged(_) | Manner::Quiet)
+                (Err(it), DeletionMode::Logged(_) | DeletionMode::Quiet)
                     if matches!(it.reason, Reason::KafkaDenied | Reason::KafkaRefused)
                         && is_news() =>
                 {

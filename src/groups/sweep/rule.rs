@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr, time::Duration};
 
 use crate::{
     groups::broadcast,
-    model::{Filter, parse_span},
+    model::{Filter, parse_duration},
 };
 
 /// `PATTERN=IDLE`.
@@ -21,7 +21,7 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, String> {
         let form = r"expected PATTERN=IDLE, such as 'cfgs-broadcast-\d+=10m'";
         let (pattern, idle) = text.rsplit_once('=').ok_or(form)?;
-        let (pattern, idle) = (pattern.trim(), parse_span(idle)?);
+        let (pattern, idle) = (pattern.trim(), parse_duration(idle)?);
         if pattern.is_empty() {
             return Err(form.into());
         } else if idle < Duration::from_secs(1) {
@@ -43,7 +43,7 @@ impl fmt::Display for Rule {
 }
 
 #[derive(Debug, Default)]
-pub struct Sweeping {
+pub struct SweepConfig {
     pub rules: Vec<Rule>,
     /// The rules only log what they would delete.
     pub dry_run: bool,
@@ -53,7 +53,7 @@ pub struct Sweeping {
     pub read_only: bool,
 }
 
-impl Sweeping {
+impl SweepConfig {
     /// Of several that match, the most patient. Broadcasts have their own way to be swept.
     pub fn rule_for(&self, group: &str) -> Option<&Rule> {
         let matching = self.rules.iter().filter(|rule| rule.groups.matches(group));
@@ -68,11 +68,11 @@ mod tests {
     #[test]
     fn the_most_patient_rule_that_matches_the_whole_id_applies() {
         let rules = [r"a=b-\d+=10m", "a=.* = 2 days", "x.*=1s"];
-        let sweeping = Sweeping {
+        let sweep_config = SweepConfig {
             rules: rules.map(|it| it.parse().unwrap()).into(),
-            ..Sweeping::default()
+            ..SweepConfig::default()
         };
-        let idle = |id: &str| sweeping.rule_for(id).map(|rule| rule.idle.as_secs());
+        let idle = |id: &str| sweep_config.rule_for(id).map(|rule| rule.idle.as_secs());
         assert_eq!(idle("a=b-17"), Some(2 * 86_400));
         assert_eq!(idle("ya=b-17"), None);
         assert_eq!(idle("x"), Some(1));

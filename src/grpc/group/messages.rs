@@ -8,8 +8,8 @@ use crate::{
         watch_offsets_log_response::{self as log, Entry as Message},
     },
     groups::{
-        Change, CommitMetadata, Details, Summary, Verdict,
-        log::{Entry, Logged},
+        Change, CommitMetadata, DeletionResult, Details, Summary,
+        log::{LogEntry, LogRecord},
     },
     grpc::events::{self, time},
     model::{GroupMember, GroupState, Problem, Protocol, Reason, StoredOffsets},
@@ -60,7 +60,7 @@ fn member(member: GroupMember) -> v1::Member {
 pub fn offsets(offsets: &StoredOffsets) -> Vec<v1::PartitionOffset> {
     let offsets = offsets.iter().map(|(partition, stored)| {
         let topic_id = CommitMetadata::read(&stored.metadata).topic_id;
-        events::bookmark(partition, stored.cursor.offset, topic_id)
+        events::offset_with_topic_id(partition, stored.position.offset, topic_id)
     });
     offsets.collect()
 }
@@ -82,8 +82,12 @@ pub fn details(details: Details) -> v1::DescribeGroupResponse {
     }
 }
 
-pub fn verdict(group_id: String, verdict: Verdict, dry_run: bool) -> deleted::Result {
-    let outcome = match verdict.as_ref().map_err(|problem| problem.reason) {
+pub fn deletion_result(
+    group_id: String,
+    deletion_result: DeletionResult,
+    dry_run: bool,
+) -> deleted::Result {
+    let outcome = match deletion_result.as_ref().map_err(|problem| problem.reason) {
         Ok(()) if dry_run => Outcome::WouldDelete,
         Ok(()) => Outcome::Deleted,
         Err(Reason::GroupNotFound) => Outcome::NotFound,
@@ -93,7 +97,7 @@ pub fn verdict(group_id: String, verdict: Verdict, dry_run: bool) -> deleted::Re
     deleted::Result {
         group_id,
         outcome: outcome.into(),
-        problem: verdict.err().map(Into::into),
+        problem: deletion_result.err().map(Into::into),
     }
 }
 
@@ -115,7 +119,7 @@ pub fn heartbeat() -> v1::WatchOffsetsLogResponse {
     }
 }
 
-pub fn logged(logged: Logged) -> v1::WatchOffsetsLogResponse {
+pub fn logged(logged: LogRecord) -> v1::WatchOffsetsLogResponse {
     v1::WatchOffsetsLogResponse {
         group_id: logged.group,
         log_partition: Some(logged.partition),
@@ -125,19 +129,19 @@ pub fn logged(logged: Logged) -> v1::WatchOffsetsLogResponse {
     }
 }
 
-fn entry(entry: Entry) -> Message {
+fn entry(entry: LogEntry) -> Message {
     match entry {
-        Entry::Commit(it) => Message::OffsetCommit(log::OffsetCommit {
+        LogEntry::Commit(it) => Message::OffsetCommit(log::OffsetCommit {
             topic: it.partition.topic.to_string(),
             partition: Some(it.partition.index),
-            offset: Some(it.cursor.offset),
-            leader_epoch: it.cursor.leader_epoch,
+            offset: Some(it.position.offset),
+            leader_epoch: it.position.leader_epoch,
             metadata: it.metadata,
             commit_time: time(it.commit_ms),
             expire_time: it.expire_ms.and_then(time),
         }),
-        Entry::OffsetDeleted(it) => Message::OffsetDeleted(events::partition(&it)),
-        Entry::Generation(it) => Message::GroupMetadata(log::GroupMetadata {
+        LogEntry::OffsetDeleted(it) => Message::OffsetDeleted(events::partition(&it)),
+        LogEntry::Generation(it) => Message::GroupMetadata(log::GroupMetadata {
             protocol: protocol(it.protocol),
             protocol_type: it.protocol_type,
             generation: it.number,
@@ -145,10 +149,10 @@ fn entry(entry: Entry) -> Message {
             leader_id: it.leader,
             members: it.members.into_iter().map(member).collect(),
         }),
-        Entry::GroupDeleted(it) => Message::MetadataDeleted(protocol(it)),
-        Entry::MemberChanged(it) => Message::MemberChanged(member(it)),
-        Entry::MemberLeft(id) => Message::MemberLeft(id),
-        Entry::Undecoded { kind, key, value } => Message::Undecoded(log::Undecoded {
+        LogEntry::GroupDeleted(it) => Message::MetadataDeleted(protocol(it)),
+        LogEntry::MemberChanged(it) => Message::MemberChanged(member(it)),
+        LogEntry::MemberLeft(id) => Message::MemberLeft(id),
+        LogEntry::Undecoded { kind, key, value } => Message::Undecoded(log::Undecoded {
             record_type: kind.map_or(-1, Into::into),
             key,
             value,

@@ -13,9 +13,9 @@ use tonic::{Request, Response, Status};
 
 use super::{
     HEARTBEAT, Streamed,
+    auth::{caller, while_authorized},
     deadline::deadline,
     fields,
-    guard::{caller, while_entitled},
     paging::Paging,
 };
 use crate::{
@@ -25,21 +25,21 @@ use crate::{
         Kind::{Group, Topic},
     },
     api::v1::{self, group_service_server::GroupService},
-    groups::{Groups, PATIENCE, log::Watches},
+    groups::{ADMIN_TIMEOUT, Groups, log::LogWatches},
     model::{Problem, Reason, limits},
     session::shutting_down,
 };
 
 /// For a deletion of very many groups. It ends much sooner if Kafka stops answering.
-const DELETING_TIME: Duration = Duration::from_secs(600);
+const DELETE_GROUPS_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct GroupApi {
     pub groups: Groups,
-    pub watches: Watches,
+    pub watches: LogWatches,
     pub shutdown: CancellationToken,
 }
 
-type Answer<T> = Result<Response<T>, Status>;
+type RpcResult<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl GroupService for GroupApi {
@@ -48,8 +48,8 @@ impl GroupService for GroupApi {
     async fn list_groups(
         &self,
         request: Request<v1::ListGroupsRequest>,
-    ) -> Answer<v1::ListGroupsResponse> {
-        let (caller, deadline) = (caller(&request)?, deadline(&request, PATIENCE));
+    ) -> RpcResult<v1::ListGroupsResponse> {
+        let (caller, deadline) = (caller(&request)?, deadline(&request, ADMIN_TIMEOUT));
         let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let filter = fields::visible_groups(&caller, request.groups.as_ref())?;
@@ -72,39 +72,41 @@ impl GroupService for GroupApi {
     async fn describe_group(
         &self,
         request: Request<v1::DescribeGroupRequest>,
-    ) -> Answer<v1::DescribeGroupResponse> {
+    ) -> RpcResult<v1::DescribeGroupResponse> {
         let id = requests::group_id("group_id", &request.get_ref().group_id)?;
         let caller = caller(&request)?;
         caller.require(Describe, Group, id)?;
         let mut details = self
             .groups
-            .describe(id, deadline(&request, PATIENCE))
+            .describe(id, deadline(&request, ADMIN_TIMEOUT))
             .await?;
-        details.confine(&caller.fence(Describe, Topic));
+        details.restrict(&caller.acl_filter(Describe, Topic));
         Ok(Response::new(messages::details(details)))
     }
 
     async fn delete_groups(
         &self,
         request: Request<v1::DeleteGroupsRequest>,
-    ) -> Answer<v1::DeleteGroupsResponse> {
+    ) -> RpcResult<v1::DeleteGroupsResponse> {
         let (caller, asked) = (caller(&request)?, request.get_ref());
         let mut deletion = requests::deletion(&caller, asked)?;
         deletion.cause = destructive(&caller, asked, asked.dry_run)?.unwrap_or_default();
-        let deadline = deadline(&request, deletion.wait + DELETING_TIME);
+        let deadline = deadline(&request, deletion.wait + DELETE_GROUPS_TIMEOUT);
         let deleted = self
             .shutdown
             .run_until_cancelled(self.groups.delete(&deletion, deadline));
-        let (verdicts, problems) = deleted.await.ok_or_else(shutting_down)??;
-        let mut refusals = verdicts
+        let (results, problems) = deleted.await.ok_or_else(shutting_down)??;
+        let mut refusals = results
             .values()
-            .filter_map(|verdict| verdict.as_ref().err());
+            .filter_map(|deletion_result| deletion_result.as_ref().err());
         if let Some(denial) = refusals.find(|problem| problem.reason == Reason::AccessDenied) {
             caller.refuse(denial.clone());
         }
-        let result = |(id, verdict)| messages::verdict(id, verdict, deletion.dry_run);
+        let result = |(id, deletion_result)| {
+            messages::deletion_result(id, deletion_result, deletion.dry_run)
+        };
         Ok(Response::new(v1::DeleteGroupsResponse {
-            results: verdicts.into_iter().map(result).collect(),
+            results: results.into_iter().map(result).collect(),
             problems: messages::problems(problems),
         }))
     }
@@ -112,8 +114,8 @@ impl GroupService for GroupApi {
     async fn reset_offsets(
         &self,
         request: Request<v1::ResetOffsetsRequest>,
-    ) -> Answer<v1::ResetOffsetsResponse> {
-        let (asked, deadline) = (request.get_ref(), deadline(&request, PATIENCE));
+    ) -> RpcResult<v1::ResetOffsetsResponse> {
+        let (asked, deadline) = (request.get_ref(), deadline(&request, ADMIN_TIMEOUT));
         let caller = caller(&request)?;
         let (id, target) = requests::reset(&caller, asked)?;
         let cause = destructive(&caller, asked, asked.dry_run)?;
@@ -128,14 +130,14 @@ impl GroupService for GroupApi {
     async fn delete_offsets(
         &self,
         request: Request<v1::DeleteOffsetsRequest>,
-    ) -> Answer<v1::DeleteOffsetsResponse> {
-        let (asked, deadline) = (request.get_ref(), deadline(&request, PATIENCE));
+    ) -> RpcResult<v1::DeleteOffsetsResponse> {
+        let (asked, deadline) = (request.get_ref(), deadline(&request, ADMIN_TIMEOUT));
         let id = requests::group_id("group_id", &asked.group_id)?;
         let topics =
             (asked.topics.as_ref()).ok_or_else(|| Problem::invalid("topics", "required"))?;
         let (caller, topics) = (caller(&request)?, fields::topic_filter("topics", topics)?);
         caller.require(Administer, Group, id)?;
-        let topics = caller.confine(Administer, Topic, topics)?;
+        let topics = caller.restrict(Administer, Topic, topics)?;
         let cause = destructive(&caller, asked, asked.dry_run)?;
         let (deleted, problems) = self
             .groups
@@ -150,12 +152,15 @@ impl GroupService for GroupApi {
     async fn locate_group(
         &self,
         request: Request<v1::LocateGroupRequest>,
-    ) -> Answer<v1::LocateGroupResponse> {
+    ) -> RpcResult<v1::LocateGroupResponse> {
         // Old clients commit under the empty id, so that has a place too.
         let id = &request.get_ref().group_id;
         fields::text("group_id", id, limits::ANY_GROUP_ID_BYTES)?;
         caller(&request)?.require(Describe, Group, id)?;
-        let location = self.groups.locate(id, deadline(&request, PATIENCE)).await?;
+        let location = self
+            .groups
+            .locate(id, deadline(&request, ADMIN_TIMEOUT))
+            .await?;
         Ok(Response::new(v1::LocateGroupResponse {
             offsets_partition: Some(location.partition),
             offsets_partition_count: location.partition_count,
@@ -170,8 +175,8 @@ impl GroupService for GroupApi {
     async fn watch_offsets_log(
         &self,
         request: Request<v1::WatchOffsetsLogRequest>,
-    ) -> Answer<Self::WatchOffsetsLogStream> {
-        let (caller, deadline) = (caller(&request)?, deadline(&request, PATIENCE));
+    ) -> RpcResult<Self::WatchOffsetsLogStream> {
+        let (caller, deadline) = (caller(&request)?, deadline(&request, ADMIN_TIMEOUT));
         let watch = requests::watch(&caller, request.get_ref())?;
         let mut entries = self.watches.open(&self.groups, watch, deadline).await?;
         let shutdown = self.shutdown.clone();
@@ -188,7 +193,7 @@ impl GroupService for GroupApi {
                 };
             }
         };
-        Ok(Response::new(while_entitled(caller, stream)))
+        Ok(Response::new(while_authorized(caller, stream)))
     }
 }
 

@@ -7,9 +7,9 @@ use crate::{
         Kind::{Group, Topic},
     },
     api::v1,
-    groups::{Deletion, Scope, Target, broadcast, log::Watch},
+    groups::{Deletion, ResetScope, Target, broadcast, log::LogWatch},
     grpc::fields,
-    model::{OFFSETS_TOPIC, Partition, Position, Problem, limits},
+    model::{OFFSETS_TOPIC, OffsetSpec, Problem, TopicPartition, limits},
 };
 
 pub fn group_id<'a>(field: &str, id: &'a str) -> Result<&'a str, Problem> {
@@ -30,8 +30,8 @@ pub fn deletion(caller: &Caller, request: &v1::DeleteGroupsRequest) -> Result<De
     (filter.ids.iter()).try_for_each(|id| group_id("groups.ids", id).map(drop))?;
     let wait = fields::duration("wait", request.wait.unwrap_or_default())?;
     Ok(Deletion {
-        groups: caller.confine(Administer, Group, fields::group_filter("groups", filter)?)?,
-        allowed: caller.live_fence(Administer, Group),
+        groups: caller.restrict(Administer, Group, fields::group_filter("groups", filter)?)?,
+        allowed: caller.live_acl_filter(Administer, Group),
         dry_run: request.dry_run,
         wait: fields::at_most("wait", wait, limits::DELETE_WAIT)?,
         min_idle: request
@@ -49,14 +49,14 @@ pub fn reset<'a>(
 ) -> Result<(&'a str, Target), Problem> {
     let id = group_id("group_id", &request.group_id)?;
     caller.require(Administer, Group, id)?;
-    let require = |it: &Partition| caller.require(Administer, Topic, &it.topic);
+    let require = |it: &TopicPartition| caller.require(Administer, Topic, &it.topic);
     if broadcast::is_generated(id) {
         let fault = "a broadcast keeps its place in memory; open it again with `start_offsets`";
         return Err(Problem::invalid("group_id", fault));
     }
     let scope = match (&request.topics, &request.partitions[..]) {
-        (None, []) => Scope::Committed(caller.fence(Administer, Topic)),
-        (Some(filter), []) => Scope::Topics(caller.confine(
+        (None, []) => ResetScope::Committed(caller.acl_filter(Administer, Topic)),
+        (Some(filter), []) => ResetScope::Topics(caller.restrict(
             Administer,
             Topic,
             fields::topic_filter("topics", filter)?,
@@ -64,7 +64,7 @@ pub fn reset<'a>(
         (None, listed) => {
             let listed = fields::partitions("partitions", listed)?;
             listed.iter().try_for_each(require)?;
-            Scope::Partitions(listed)
+            ResetScope::Partitions(listed)
         }
         _ => {
             return Err(Problem::invalid(
@@ -83,7 +83,7 @@ pub fn reset<'a>(
             Target::To(fields::position("position", position)?, scope)
         }
         (None, Some(shift), [], scope) => Target::By(shift, scope),
-        (None, None, offsets @ [_, ..], Scope::Committed(_)) => {
+        (None, None, offsets @ [_, ..], ResetScope::Committed(_)) => {
             let offsets = fields::offsets("offsets", offsets)?;
             offsets.keys().try_for_each(require)?;
             Target::Offsets(offsets)
@@ -100,13 +100,13 @@ pub fn reset<'a>(
     Ok((id, target))
 }
 
-pub fn watch(caller: &Caller, request: &v1::WatchOffsetsLogRequest) -> Result<Watch, Problem> {
+pub fn watch(caller: &Caller, request: &v1::WatchOffsetsLogRequest) -> Result<LogWatch, Problem> {
     let start = request.start.map(|it| fields::position("start", it));
-    Ok(Watch {
+    Ok(LogWatch {
         groups: fields::visible_groups(caller, request.groups.as_ref())?,
-        topics: caller.fence(Describe, Topic),
+        topics: caller.acl_filter(Describe, Topic),
         shows_undecoded: caller.may(Consume, Topic, OFFSETS_TOPIC),
-        start: start.transpose()?.unwrap_or(Position::Latest),
+        start: start.transpose()?.unwrap_or(OffsetSpec::Latest),
         stop_at_end: request.stop_at_end,
     })
 }

@@ -11,13 +11,13 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use view::View;
-use watch::Watch;
+use watch::LagWatch;
 
 use super::{
     HEARTBEAT, Streamed,
+    auth::{caller, while_authorized},
     deadline::deadline,
     fields,
-    guard::{caller, while_entitled},
     paging::Paging,
 };
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// For very many groups. A call ends much sooner if Kafka stops answering.
-const PATIENCE: Duration = Duration::from_secs(120);
+const GET_LAG_TIMEOUT: Duration = Duration::from_secs(120);
 /// A page reads no more groups afresh than it is likely to hold.
 const READ_PER_PAGE: usize = 4000;
 
@@ -45,7 +45,7 @@ impl LagService for LagApi {
         &self,
         request: Request<v1::GetLagRequest>,
     ) -> Result<Response<v1::GetLagResponse>, Status> {
-        let (caller, deadline) = (caller(&request)?, deadline(&request, PATIENCE));
+        let (caller, deadline) = (caller(&request)?, deadline(&request, GET_LAG_TIMEOUT));
         let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let view = View::new(&caller, request.topics.as_ref(), request.totals_only)?;
@@ -71,8 +71,8 @@ impl LagService for LagApi {
         request: Request<v1::WatchLagRequest>,
     ) -> Result<Response<Self::WatchLagStream>, Status> {
         let caller = caller(&request)?;
-        let mut watch = Watch::new(&caller, request.get_ref(), self.lag.clone())?;
-        if self.lag.monitoring.interval.is_none() {
+        let mut watch = LagWatch::new(&caller, request.get_ref(), self.lag.clone())?;
+        if self.lag.monitor_config.interval.is_none() {
             let message = "this replica runs with --lag-interval 0; GetLag still works";
             return Err(Reason::NotMonitored.because(message).into());
         }
@@ -93,7 +93,7 @@ impl LagService for LagApi {
                 }
             }
         };
-        Ok(Response::new(while_entitled(caller, stream)))
+        Ok(Response::new(while_authorized(caller, stream)))
     }
 }
 
@@ -122,8 +122,8 @@ impl LagApi {
             Some(Ok(listing)) if has_pattern && !uses_sample => {
                 listing.gap().cloned().map_or(Ok(()), Err)?;
                 let listed = listing.groups.iter().map(|it| &it.id);
-                let wanted =
-                    listed.filter(|id| by_pattern(id) && self.lag.monitoring.groups.matches(id));
+                let wanted = listed
+                    .filter(|id| by_pattern(id) && self.lag.monitor_config.groups.matches(id));
                 ids.extend(wanted.cloned());
             }
             _ => {}
@@ -133,7 +133,7 @@ impl LagApi {
         let stopped_at = (ids.len() > most).then(|| ids[most - 1].clone());
         ids.truncate(most);
         let fresh = match listing {
-            Some(Ok(listing)) => self.lag.afresh(&listing, ids, with_times, deadline).await,
+            Some(Ok(listing)) => self.lag.read_now(&listing, ids, with_times, deadline).await,
             Some(Err(problem)) => ids
                 .into_iter()
                 .map(|id| GroupReport::failed(id, problem.clone()))

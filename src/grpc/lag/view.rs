@@ -31,7 +31,7 @@ impl View {
             is_narrowed: topics.is_some(),
             topics: match topics {
                 Some(_) => fields::visible_topics(caller, topics)?,
-                None => Filter::all(true).within(caller.fence(Action::Describe, Kind::Topic)),
+                None => Filter::all(true).within(caller.acl_filter(Action::Describe, Kind::Topic)),
             },
             totals_only,
         })
@@ -84,14 +84,14 @@ impl View {
 }
 
 fn partition(row: &Row) -> v1::PartitionLag {
-    let (reading, log) = (&row.reading, row.reading.span.as_ref());
+    let (reading, log) = (&row.reading, row.reading.watermarks.as_ref());
     let owner = reading.owner.as_deref().cloned().unwrap_or_default();
     v1::PartitionLag {
         topic: reading.partition.topic.to_string(),
         partition: Some(reading.partition.index),
         committed_offset: reading.committed,
-        log_start_offset: log.ok().map(|it| it.first),
-        log_end_offset: log.ok().map(|it| it.end),
+        log_start_offset: log.ok().map(|it| it.log_start_offset),
+        log_end_offset: log.ok().map(|it| it.high_watermark),
         lag: row.lag(),
         unread: row.unread(),
         expired: row.expired(),

@@ -25,12 +25,12 @@ use crate::{
     model::{Filter, Problem, Reason},
 };
 
-pub struct Watch {
+pub struct LagWatch {
     lag: Arc<Lag>,
     groups: Filter,
     view: View,
     status_changes_only: bool,
-    told: BTreeMap<String, u64>,
+    sent: BTreeMap<String, u64>,
     hasher: RandomState,
     /// The last group of the pass that is under way.
     after: Option<String>,
@@ -39,7 +39,7 @@ pub struct Watch {
     owes_synced: bool,
 }
 
-impl Watch {
+impl LagWatch {
     pub fn new(
         caller: &Caller,
         request: &v1::WatchLagRequest,
@@ -50,7 +50,7 @@ impl Watch {
             groups: fields::visible_groups(caller, request.groups.as_ref())?,
             view: View::new(caller, request.topics.as_ref(), request.totals_only)?,
             status_changes_only: request.status_changes_only,
-            told: BTreeMap::new(),
+            sent: BTreeMap::new(),
             hasher: RandomState::new(),
             after: None,
             is_first_pass: true,
@@ -69,7 +69,7 @@ impl Watch {
             }
         }
         while let Some(id) = self.next_id(&snapshot) {
-            let event = self.news_of(&id, &snapshot);
+            let event = self.event_for(&id, &snapshot);
             self.after = Some(id);
             if event.is_some() {
                 return event;
@@ -93,7 +93,7 @@ impl Watch {
                 .range::<str, _>(rest)
                 .next()
                 .map(|(id, _)| id.as_str()),
-            self.told
+            self.sent
                 .range::<str, _>(rest)
                 .next()
                 .map(|(id, _)| id.as_str()),
@@ -104,12 +104,12 @@ impl Watch {
         firsts.into_iter().flatten().min().map(str::to_owned)
     }
 
-    fn news_of(&mut self, id: &str, snapshot: &Snapshot) -> Option<Event> {
+    fn event_for(&mut self, id: &str, snapshot: &Snapshot) -> Option<Event> {
         let is_named = is_named(&self.groups, id);
         let report = snapshot.groups.get(id);
         let report = report.filter(|_| self.groups.matches(id));
         let Some(mut group) = report.and_then(|it| self.view.show(it, is_named)) else {
-            return match self.told.remove(id) {
+            return match self.sent.remove(id) {
                 Some(_) => Some(Event::GroupDeleted(id.to_owned())),
                 None => self
                     .view
@@ -123,13 +123,13 @@ impl Watch {
             true => self.hasher.hash_one(group.status),
             false => self.hasher.hash_one(group.encode_to_vec()),
         };
-        let is_news = self.told.insert(id.to_owned(), hash) != Some(hash);
+        let is_news = self.sent.insert(id.to_owned(), hash) != Some(hash);
         group.sample_time = sample_time;
         is_news.then_some(Event::Group(group))
     }
 
     fn absence(&self, id: &str) -> GroupReport {
-        let problem = match self.lag.monitoring.groups.matches(id) {
+        let problem = match self.lag.monitor_config.groups.matches(id) {
             true => not_found(id),
             false => Reason::NotMonitored
                 .because("this replica's monitor leaves it out; GetLag can read it"),

@@ -15,33 +15,37 @@ use crate::{
         cluster::NAMES_PER_REQUEST,
         ffi::{Entry, Event, Request},
     },
-    model::{Broker, Isolation, Partition, Position, TopicId, TopicName},
+    model::{Broker, Isolation, OffsetSpec, TopicId, TopicName, TopicPartition},
 };
 
 /// librdkafka merges the brokers' answers in quadratic time.
 const PARTITIONS_PER_REQUEST: usize = 1000;
 
-pub struct Layout {
+pub struct TopicMetadata {
     pub id: Option<TopicId>,
     /// One item for each partition.
     pub leaders: Vec<Option<Broker>>,
 }
 
-pub type Layouts = HashMap<TopicName, Result<Layout, Error>>;
+pub type MetadataByTopic = HashMap<TopicName, Result<TopicMetadata, Error>>;
 
-type Found = Result<BTreeMap<Partition, Option<i64>>, Error>;
-pub(super) type OffsetRounds = Rounds<(Vec<Partition>, Position, Isolation), Found>;
+type Found = Result<BTreeMap<TopicPartition, Option<i64>>, Error>;
+pub(super) type OffsetRounds = Rounds<(Vec<TopicPartition>, OffsetSpec, Isolation), Found>;
 
-impl Layout {
+impl TopicMetadata {
     /// The partitions that have a leader.
-    pub fn led(&self, topic: &TopicName) -> impl Iterator<Item = Partition> {
+    pub fn led(&self, topic: &TopicName) -> impl Iterator<Item = TopicPartition> {
         let led = (0..).zip(&self.leaders).filter(|(_, it)| it.is_some());
-        led.map(|(index, _)| Partition::new(topic.clone(), index))
+        led.map(|(index, _)| TopicPartition::new(topic.clone(), index))
     }
 }
 
 impl Admin {
-    pub async fn layouts(&self, topics: BTreeSet<TopicName>, deadline: Instant) -> Layouts {
+    pub async fn topic_metadata(
+        &self,
+        topics: BTreeSet<TopicName>,
+        deadline: Instant,
+    ) -> MetadataByTopic {
         let describe = |names: Vec<TopicName>| async move {
             let request = Request::DescribeTopics(names.clone());
             let failed = |error: Error| {
@@ -50,7 +54,7 @@ impl Admin {
                     .map(|it| (it, Err(error.clone())))
                     .collect()
             };
-            (self.call(request, deadline, |it| it.layouts()).await).unwrap_or_else(failed)
+            (self.call(request, deadline, |it| it.topic_metadata()).await).unwrap_or_else(failed)
         };
         let topics = Vec::from_iter(topics);
         let calls: Vec<_> = topics
@@ -61,19 +65,19 @@ impl Admin {
         join_all(calls).await.into_iter().flatten().collect()
     }
 
-    /// The offset at `position`, or `None` for a time after the last record. A partition whose
+    /// The offset at `offset_spec`, or `None` for a time after the last record. A partition whose
     /// leader did not answer is left out.
     pub async fn offsets(
         &self,
-        partitions: &[Partition],
-        position: Position,
+        partitions: &[TopicPartition],
+        offset_spec: OffsetSpec,
         isolation: Isolation,
         deadline: Instant,
     ) -> Found {
-        let call = self.find_offsets(partitions, position, isolation, deadline);
+        let call = self.find_offsets(partitions, offset_spec, isolation, deadline);
         let shared = self
             .offset_rounds
-            .share((partitions.into(), position, isolation), call);
+            .share((partitions.into(), offset_spec, isolation), call);
         // A call ends by its own deadline, with what it has. This one is for the wait before it.
         timeout_at(deadline + Duration::from_millis(50), shared)
             .await
@@ -82,20 +86,20 @@ impl Admin {
 
     async fn find_offsets(
         &self,
-        partitions: &[Partition],
-        position: Position,
+        partitions: &[TopicPartition],
+        offset_spec: OffsetSpec,
         isolation: Isolation,
         deadline: Instant,
     ) -> Found {
         let topics = partitions.iter().map(|it| it.topic.clone()).collect();
-        let layouts = self.layouts(topics, deadline).await;
-        let refuse = |partition: &Partition, error: &Error| match error.is_permanent() {
+        let topic_metadata = self.topic_metadata(topics, deadline).await;
+        let refuse = |partition: &TopicPartition, error: &Error| match error.is_permanent() {
             true => Err(error.fault.because(format!("{partition}: {error}"))),
             false => Ok(()),
         };
         let (mut led, mut offsets) = (Vec::new(), BTreeMap::new());
         for partition in partitions {
-            match layouts.get(&partition.topic) {
+            match topic_metadata.get(&partition.topic) {
                 Some(Err(error)) => refuse(partition, error)?,
                 Some(Ok(it))
                     if matches!(it.leaders.get(partition.index as usize), Some(Some(_))) =>
@@ -106,7 +110,7 @@ impl Admin {
             }
         }
         for (partition, found) in self
-            .offsets_of_led(&led, position, isolation, deadline)
+            .offsets_of_led(&led, offset_spec, isolation, deadline)
             .await
         {
             match found {
@@ -120,23 +124,23 @@ impl Admin {
     /// One partition without a leader would fail them all, after the whole wait.
     pub async fn offsets_of_led(
         &self,
-        partitions: &[Partition],
-        position: Position,
+        partitions: &[TopicPartition],
+        offset_spec: OffsetSpec,
         isolation: Isolation,
         deadline: Instant,
-    ) -> Vec<(Partition, Result<Option<i64>, Error>)> {
+    ) -> Vec<(TopicPartition, Result<Option<i64>, Error>)> {
         const NO_SUCH_TIME: i64 = -1;
-        let read = |entry: Entry| match (entry.outcome, entry.stored.cursor.offset, position) {
+        let read = |entry: Entry| match (entry.outcome, entry.stored.position.offset, offset_spec) {
             (Err(error), ..) => Some((entry.partition, Err(error))),
             (_, offset @ 0.., _) => Some((entry.partition, Ok(Some(offset)))),
-            (_, NO_SUCH_TIME, Position::Time(_)) => Some((entry.partition, Ok(None))),
+            (_, NO_SUCH_TIME, OffsetSpec::Time(_)) => Some((entry.partition, Ok(None))),
             // librdkafka reports a broker that failed as a negative offset without an error.
             _ => None,
         };
-        let list = |partitions: Vec<Partition>| async move {
+        let list = |partitions: Vec<TopicPartition>| async move {
             let request = Request::ListOffsets {
                 partitions: partitions.clone(),
-                position,
+                offset_spec,
                 isolation,
             };
             match self.call(request, deadline, |it| it.listed_offsets()).await {

@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::kafka::{
-    Account, Bell, Error, Fault, Settings,
+    Error, Fault, KafkaConfig, Settings, SharedNotify,
     ffi::{ClassicGroup, Event, Handle, Request},
 };
 
@@ -55,7 +55,7 @@ pub struct Call {
 }
 
 pub fn too_late() -> Error {
-    Fault::Passing.because("Kafka did not answer in time")
+    Fault::Retriable.because("Kafka did not answer in time")
 }
 
 /// One handle. It is destroyed once it takes no new calls, and those on it have ended.
@@ -70,7 +70,7 @@ struct Desk {
 }
 
 pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
-    let (bell, mut running) = (Bell::default(), FuturesUnordered::new());
+    let (notify, mut running) = (SharedNotify::default(), FuturesUnordered::new());
     let (mut desks, mut last_rush) = (Vec::<Rc<Desk>>::new(), Instant::now());
     loop {
         tokio::select! {
@@ -83,7 +83,7 @@ pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
                     Work::Ask(request, ..) if request.writes() => settings.check_writable(),
                     _ => Ok(()),
                 };
-                match allowed.and_then(|()| choose(&mut desks, settings, &bell)) {
+                match allowed.and_then(|()| choose(&mut desks, settings, &notify)) {
                     Ok(desk) => running.push(desk.run(call)),
                     Err(error) => call.work.fail(error),
                 }
@@ -94,26 +94,30 @@ pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
                     desks.truncate(1);
                 }
             }
-            () = bell.notified() => desks.iter().for_each(|it| drop(it.handle.discard_events())),
+            () = notify.notified() => desks.iter().for_each(|it| drop(it.handle.discard_events())),
         }
     }
 }
 
 /// A broker answers one request of a connection at a time, so a rush is spread over a few handles.
-fn choose(desks: &mut Vec<Rc<Desk>>, settings: &Settings, bell: &Bell) -> Result<Rc<Desk>, Error> {
+fn choose(
+    desks: &mut Vec<Rc<Desk>>,
+    settings: &Settings,
+    notify: &SharedNotify,
+) -> Result<Rc<Desk>, Error> {
     desks.retain(|it| !it.must_go());
     let quietest = desks.iter().min_by_key(|it| Rc::strong_count(it));
     match quietest.filter(|it| Rc::strong_count(it) <= CALLS_PER_DESK || desks.len() == MOST_DESKS)
     {
         Some(desk) => Ok(desk.clone()),
-        None => Desk::open(settings, bell).inspect(|desk| desks.push(desk.clone())),
+        None => Desk::open(settings, notify).inspect(|desk| desks.push(desk.clone())),
     }
 }
 
 impl Desk {
-    fn open(settings: &Settings, bell: &Bell) -> Result<Rc<Self>, Error> {
+    fn open(settings: &Settings, notify: &SharedNotify) -> Result<Rc<Self>, Error> {
         Ok(Rc::new(Self {
-            handle: Arc::new(Handle::consumer(settings, Account::admin, bell)?),
+            handle: Arc::new(Handle::consumer(settings, KafkaConfig::admin, notify)?),
             since: Instant::now(),
             is_suspect: Cell::new(false),
             condemned: CancellationToken::new(),
@@ -129,18 +133,18 @@ impl Desk {
     async fn run(self: Rc<Self>, Call { work, deadline }: Call) {
         // Ends before the caller's wait does, so that the answers of healthy brokers still reach it.
         let left = deadline.duration_since(Instant::now());
-        let patience = left - Duration::from_millis(200).min(left / 4);
+        let time_limit = left - Duration::from_millis(200).min(left / 4);
         match work {
-            _ if patience < Duration::from_millis(5) => work.fail(too_late()),
+            _ if time_limit < Duration::from_millis(5) => work.fail(too_late()),
             Work::Ask(request, broker, finish) => {
-                let asked = self.ask(&request, broker, finish, patience, deadline);
+                let asked = self.ask(&request, broker, finish, time_limit, deadline);
                 self.condemned.run_until_cancelled(asked).await;
             }
             Work::ClassicGroups(only, reply) => {
                 let handle = self.handle.clone();
                 let look = move || {
                     reply
-                        .send(handle.classic_groups(only.as_deref(), patience))
+                        .send(handle.classic_groups(only.as_deref(), time_limit))
                         .is_ok()
                 };
                 spawn_blocking(look).await.ok();
@@ -153,17 +157,17 @@ impl Desk {
         request: &Request,
         broker: Option<i32>,
         finish: Finish,
-        patience: Duration,
+        time_limit: Duration,
         deadline: Instant,
     ) {
-        let bell = Bell::default();
-        let queue = self.handle.new_queue(&bell);
+        let notify = SharedNotify::default();
+        let queue = self.handle.new_queue(&notify);
         let answer = async {
-            request.send_to(broker, &self.handle, &queue, patience)?;
+            request.send_to(broker, &self.handle, &queue, time_limit)?;
             loop {
                 match queue.poll() {
                     Some(event) => return Ok(event),
-                    None => bell.notified().await,
+                    None => notify.notified().await,
                 }
             }
         };

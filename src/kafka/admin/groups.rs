@@ -9,12 +9,13 @@ use crate::{
         ffi::{ClassicGroup, Entry, Event, Request},
     },
     model::{
-        GroupDescription, GroupState, ListedGroup, Partition, Protocol, StoredOffset, StoredOffsets,
+        GroupDescription, GroupState, ListedGroup, Protocol, StoredOffset, StoredOffsets,
+        TopicPartition,
     },
 };
 
 /// What became of each partition of a write.
-type Outcomes = Vec<(Partition, Result<(), Error>)>;
+type Outcomes = Vec<(TopicPartition, Result<(), Error>)>;
 
 impl Admin {
     /// The consumer groups, and an error for each broker that did not list its own.
@@ -66,7 +67,7 @@ impl Admin {
     pub async fn committed(
         &self,
         group: &str,
-        partitions: Option<Vec<Partition>>,
+        partitions: Option<Vec<TopicPartition>>,
         deadline: Instant,
     ) -> Result<StoredOffsets, Error> {
         self.group_offsets(group, partitions, true, deadline).await
@@ -84,7 +85,7 @@ impl Admin {
     async fn group_offsets(
         &self,
         group: &str,
-        partitions: Option<Vec<Partition>>,
+        partitions: Option<Vec<TopicPartition>>,
         stable: bool,
         deadline: Instant,
     ) -> Result<StoredOffsets, Error> {
@@ -94,7 +95,9 @@ impl Admin {
                 other => other?,
             };
             entries.iter().try_for_each(|entry| entry.outcome.clone())?;
-            let stored = entries.into_iter().filter(|e| e.stored.cursor.offset >= 0);
+            let stored = entries
+                .into_iter()
+                .filter(|e| e.stored.position.offset >= 0);
             Ok(stored.map(|e| (e.partition, e.stored)).collect())
         };
         let group = group.into();
@@ -114,7 +117,7 @@ impl Admin {
     pub async fn set_offsets(
         &self,
         group: &str,
-        offsets: Vec<(Partition, StoredOffset)>,
+        offsets: Vec<(TopicPartition, StoredOffset)>,
         deadline: Instant,
     ) -> Result<Outcomes, Error> {
         let request = Request::SetGroupOffsets(group.into(), offsets);
@@ -124,7 +127,7 @@ impl Admin {
     pub async fn delete_offsets(
         &self,
         group: &str,
-        partitions: Vec<Partition>,
+        partitions: Vec<TopicPartition>,
         deadline: Instant,
     ) -> Result<Outcomes, Error> {
         let request = Request::DeleteGroupOffsets(group.into(), partitions);
@@ -146,7 +149,7 @@ fn outcomes(entries: Vec<Entry>) -> Result<Outcomes, Error> {
         Err(error) if matches!(error.fault, Fault::NotMember | Fault::Rebalancing) => {
             Err(Fault::HasMembers.because(error.message))
         }
-        Err(error) if error.fault == Fault::Passing => Err(error),
+        Err(error) if error.fault == Fault::Retriable => Err(error),
         outcome => Ok((entry.partition, outcome)),
     };
     entries.into_iter().map(outcome).collect()

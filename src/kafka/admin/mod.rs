@@ -10,7 +10,7 @@ mod routes;
 use std::{io, sync::Arc};
 
 use cluster::OffsetRounds;
-pub use cluster::{Layout, Layouts};
+pub use cluster::{MetadataByTopic, TopicMetadata};
 use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
 pub use rights::{Operation, Operations};
 use routes::Routes;
@@ -54,7 +54,7 @@ impl Admin {
         let (reply, answer) = oneshot::channel();
         let finish = Box::new(move |event: Result<&Event, Error>| {
             let result = event.and_then(read);
-            let went_well = !matches!(&result, Err(error) if error.fault == Fault::Passing);
+            let went_well = !matches!(&result, Err(error) if error.fault == Fault::Retriable);
             // The caller may have stopped waiting.
             reply.send(result).ok();
             went_well
@@ -64,7 +64,11 @@ impl Admin {
         let result = self
             .exchange(Work::Ask(request, broker, finish), answer, deadline)
             .await;
-        if broker.is_some() && result.as_ref().is_err_and(|it| it.fault == Fault::Passing) {
+        if broker.is_some()
+            && result
+                .as_ref()
+                .is_err_and(|it| it.fault == Fault::Retriable)
+        {
             self.routes.iter().for_each(|it| it.doubt());
         }
         result
@@ -82,7 +86,7 @@ impl Admin {
         };
         match timeout_at(deadline, exchange).await {
             Ok(Some(result)) => result,
-            Ok(None) => Err(Fault::Passing.because("the call to Kafka was interrupted")),
+            Ok(None) => Err(Fault::Retriable.because("the call to Kafka was interrupted")),
             Err(_) => Err(too_late()),
         }
     }

@@ -44,12 +44,16 @@ impl Admin {
         if groups < LEAST_GROUPS {
             return self.clone();
         }
-        let mut layouts = self.layouts([OFFSETS_TOPIC.into()].into(), deadline).await;
-        let layout = layouts.remove(OFFSETS_TOPIC).and_then(Result::ok);
-        let routes = layout.filter(|it| !it.leaders.is_empty()).map(|it| Routes {
-            leaders: it.leaders,
-            is_doubted: AtomicBool::new(false),
-        });
+        let mut topic_metadata = self
+            .topic_metadata([OFFSETS_TOPIC.into()].into(), deadline)
+            .await;
+        let metadata = topic_metadata.remove(OFFSETS_TOPIC).and_then(Result::ok);
+        let routes = metadata
+            .filter(|it| !it.leaders.is_empty())
+            .map(|it| Routes {
+                leaders: it.leaders,
+                is_doubted: AtomicBool::new(false),
+            });
         Self {
             routes: routes.map(Arc::new),
             ..self.clone()

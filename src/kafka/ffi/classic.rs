@@ -28,13 +28,13 @@ impl Handle {
     pub fn classic_groups(
         &self,
         only: Option<&str>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Vec<ClassicGroup>, Error> {
         let (only, mut list) = (only.map(c_string).transpose()?, ptr::null());
         let only = only.as_ref().map_or(ptr::null(), |it| it.as_ptr());
         // SAFETY: a list that is set, whole or partial, is ours, and its count describes its array.
         unsafe {
-            let code = rd_kafka_list_groups(self.ptr(), only, &mut list, millis(patience));
+            let code = rd_kafka_list_groups(self.ptr(), only, &mut list, millis(time_limit));
             if list.is_null() {
                 return check(code).map(|()| Vec::new());
             }

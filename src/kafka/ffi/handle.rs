@@ -21,7 +21,7 @@ use super::{
     rd_kafka_fatal_error, rd_kafka_metadata, text,
 };
 use crate::{
-    kafka::{Account, Bell, Error, Fault, Settings, settings::without_value},
+    kafka::{Error, Fault, KafkaConfig, Settings, SharedNotify, settings::without_value},
     model::{Topic, TopicName},
 };
 
@@ -45,7 +45,7 @@ impl Drop for Native {
 
 pub struct Queue {
     raw: *mut c::rd_kafka_queue_t,
-    _bell: Bell,
+    _notify: SharedNotify,
     _native: Arc<Native>,
 }
 
@@ -57,17 +57,21 @@ unsafe impl Sync for Queue {}
 impl Queue {
     /// # Safety
     /// `raw` is a queue of `native` that is ours to destroy.
-    unsafe fn adopt(raw: *mut c::rd_kafka_queue_t, native: &Arc<Native>, bell: &Bell) -> Self {
-        unsafe extern "C" fn ring(_: *mut c::rd_kafka_t, bell: *mut c_void) {
+    unsafe fn adopt(
+        raw: *mut c::rd_kafka_queue_t,
+        native: &Arc<Native>,
+        notify: &SharedNotify,
+    ) -> Self {
+        unsafe extern "C" fn ring(_: *mut c::rd_kafka_t, notify: *mut c_void) {
             // SAFETY: the queue keeps the bell until this callback is removed.
-            unsafe { &*bell.cast::<Notify>() }.notify_one();
+            unsafe { &*notify.cast::<Notify>() }.notify_one();
         }
-        let opaque = Arc::as_ptr(bell).cast_mut().cast();
+        let opaque = Arc::as_ptr(notify).cast_mut().cast();
         // SAFETY: as required of the caller.
         unsafe { c::rd_kafka_queue_cb_event_enable(raw, Some(ring), opaque) };
         Self {
             raw,
-            _bell: bell.clone(),
+            _notify: notify.clone(),
             _native: native.clone(),
         }
     }
@@ -82,9 +86,9 @@ impl Queue {
         unsafe { c::rd_kafka_queue_length(self.raw) == 0 }
     }
 
-    pub fn wait(&self, patience: Duration) -> Option<Event<'_>> {
+    pub fn wait(&self, time_limit: Duration) -> Option<Event<'_>> {
         // SAFETY: the queue is valid, and the event is ours.
-        unsafe { Event::adopt(c::rd_kafka_queue_poll(self.raw, millis(patience))) }
+        unsafe { Event::adopt(c::rd_kafka_queue_poll(self.raw, millis(time_limit))) }
     }
 
     pub(super) fn ptr(&self) -> *mut c::rd_kafka_queue_t {
@@ -106,7 +110,7 @@ impl Drop for Queue {
 pub struct Handle {
     // Declared first, so that it is dropped first.
     enrolment: Option<Enrolment>,
-    account: Option<Arc<Account>>,
+    kafka_config: Option<Arc<KafkaConfig>>,
     is_locked_out: AtomicBool,
     /// Errors of the client as a whole.
     main: Queue,
@@ -118,20 +122,20 @@ pub struct Handle {
 impl Handle {
     pub fn consumer(
         settings: &Settings,
-        profile: impl FnOnce(&Account) -> ClientConfig,
-        bell: &Bell,
+        profile: impl FnOnce(&KafkaConfig) -> ClientConfig,
+        notify: &SharedNotify,
     ) -> Result<Self, Error> {
-        let account = settings.account();
-        let mut handle = Self::unsigned(&profile(&account), bell)?;
+        let kafka_config = settings.kafka_config();
+        let mut handle = Self::unsigned(&profile(&kafka_config), notify)?;
         // SAFETY: the enrolment is dropped before the native handle.
         let enrol = |bearers| unsafe { Enrolment::new(bearers, handle.ptr()) };
-        handle.enrolment = account.bearers()?.map(enrol);
-        handle.account = Some(account);
+        handle.enrolment = kafka_config.bearers()?.map(enrol);
+        handle.kafka_config = Some(kafka_config);
         Ok(handle)
     }
 
     /// One that is given no tokens.
-    pub fn unsigned(config: &ClientConfig, bell: &Bell) -> Result<Self, Error> {
+    pub fn unsigned(config: &ClientConfig, notify: &SharedNotify) -> Result<Self, Error> {
         let conf = config.create_native_config().map_err(without_value)?;
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
@@ -145,7 +149,7 @@ impl Handle {
             let kind = c::rd_kafka_type_t::RD_KAFKA_CONSUMER;
             let raw = c::rd_kafka_new(kind, conf.ptr(), why.as_mut_ptr(), why.len());
             if raw.is_null() {
-                return Err(Fault::Passing.because(text(why.as_ptr())));
+                return Err(Fault::Retriable.because(text(why.as_ptr())));
             }
             mem::forget(conf);
             let native = Arc::new(Native { raw, overheard });
@@ -155,10 +159,10 @@ impl Handle {
             }
             Ok(Self {
                 enrolment: None,
-                account: None,
+                kafka_config: None,
                 is_locked_out: false.into(),
-                main: Queue::adopt(c::rd_kafka_queue_get_main(raw), &native, bell),
-                events: Queue::adopt(events, &native, bell),
+                main: Queue::adopt(c::rd_kafka_queue_get_main(raw), &native, notify),
+                events: Queue::adopt(events, &native, notify),
                 native,
             })
         }
@@ -169,23 +173,23 @@ impl Handle {
     }
 
     /// Whether a topic that it knew has been replaced by another of the same name.
-    pub fn has_seen_rebirth(&self) -> bool {
+    pub fn has_seen_recreation(&self) -> bool {
         self.native.overheard.rebirth.load(SeqCst)
     }
 
-    pub fn new_queue(&self, bell: &Bell) -> Queue {
+    pub fn new_queue(&self, notify: &SharedNotify) -> Queue {
         // SAFETY: the handle is valid, and the new queue is ours.
-        unsafe { Queue::adopt(c::rd_kafka_queue_new(self.ptr()), &self.native, bell) }
+        unsafe { Queue::adopt(c::rd_kafka_queue_new(self.ptr()), &self.native, notify) }
     }
 
     /// For a handle that reads. Use it in place of `events`, and drop it before the handle.
-    pub fn prefetch(&self, bell: &Bell) -> Prefetch {
+    pub fn prefetch(&self, notify: &SharedNotify) -> Prefetch {
         // SAFETY: the handle is valid and has a group id, and the new reference is ours.
         Prefetch::new(unsafe {
             Queue::adopt(
                 c::rd_kafka_queue_get_consumer(self.ptr()),
                 &self.native,
-                bell,
+                notify,
             )
         })
     }
@@ -203,7 +207,9 @@ impl Handle {
 
     /// Whether newer settings are in force than those that it was made with.
     pub fn is_outdated(&self) -> bool {
-        self.account.as_ref().is_some_and(|it| it.is_replaced())
+        self.kafka_config
+            .as_ref()
+            .is_some_and(|it| it.is_replaced())
     }
 
     /// Whether a connection has failed since then. Its credentials may never work again.
@@ -288,8 +294,8 @@ impl Handle {
     }
 
     /// Waits for an event of a handle that is closing.
-    pub fn closing_event(&self, patience: Duration) -> Option<Event<'_>> {
-        self.main.wait(patience)
+    pub fn closing_event(&self, time_limit: Duration) -> Option<Event<'_>> {
+        self.main.wait(time_limit)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -298,7 +304,7 @@ impl Handle {
     }
 
     /// Every topic, without its id; the broker that answered; and how many there are. Blocks.
-    pub fn list_topics(&self, patience: Duration) -> Result<(Vec<Topic>, i32, usize), Error> {
+    pub fn list_topics(&self, time_limit: Duration) -> Result<(Vec<Topic>, i32, usize), Error> {
         let mut raw = ptr::null();
         // SAFETY: on success the metadata is ours, and its counts describe its arrays.
         unsafe {
@@ -308,7 +314,7 @@ impl Handle {
                 1,
                 only,
                 &mut raw,
-                millis(patience),
+                millis(time_limit),
             ))?;
             let topics = (0..(*raw).topic_cnt as usize).map(|index| {
                 let topic = (*raw).topics.add(index);

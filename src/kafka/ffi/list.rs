@@ -7,7 +7,7 @@ use rdkafka::bindings as c;
 use super::{c_string, check, items, text};
 use crate::{
     kafka::Error,
-    model::{Cursor, Partition, StoredOffset},
+    model::{FetchPosition, StoredOffset, TopicPartition},
 };
 
 pub struct List(*mut c::rd_kafka_topic_partition_list_t);
@@ -15,19 +15,19 @@ pub struct List(*mut c::rd_kafka_topic_partition_list_t);
 impl List {
     /// Builds a list of partitions, each with an offset and commit metadata.
     pub fn new<'a>(
-        entries: impl IntoIterator<Item = (&'a Partition, Cursor, &'a [u8])>,
+        entries: impl IntoIterator<Item = (&'a TopicPartition, FetchPosition, &'a [u8])>,
     ) -> Result<Self, Error> {
         // SAFETY: a plain constructor, which aborts rather than return null.
         let list = Self(unsafe { c::rd_kafka_topic_partition_list_new(0) });
-        for (partition, cursor, metadata) in entries {
+        for (partition, position, metadata) in entries {
             let topic = c_string(&partition.topic)?;
             // SAFETY: the list copies the name, and frees metadata from its own allocator. The
             // entry is valid until the next is added.
             unsafe {
                 let entry =
                     c::rd_kafka_topic_partition_list_add(list.0, topic.as_ptr(), partition.index);
-                (*entry).offset = cursor.offset;
-                if let Some(epoch) = cursor.leader_epoch {
+                (*entry).offset = position.offset;
+                if let Some(epoch) = position.leader_epoch {
                     c::rd_kafka_topic_partition_set_leader_epoch(entry, epoch);
                 }
                 if !metadata.is_empty() {
@@ -42,18 +42,26 @@ impl List {
     }
 
     pub fn at<'a>(
-        cursors: impl IntoIterator<Item = (&'a Partition, Cursor)>,
+        cursors: impl IntoIterator<Item = (&'a TopicPartition, FetchPosition)>,
     ) -> Result<Self, Error> {
-        Self::new(cursors.into_iter().map(|(p, cursor)| (p, cursor, &[][..])))
+        Self::new(
+            cursors
+                .into_iter()
+                .map(|(p, position)| (p, position, &[][..])),
+        )
     }
 
-    pub fn of<'a>(partitions: impl IntoIterator<Item = &'a Partition>) -> Result<Self, Error> {
-        let none = Cursor::at(c::RD_KAFKA_OFFSET_INVALID.into());
+    pub fn of<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<Self, Error> {
+        let none = FetchPosition::at(c::RD_KAFKA_OFFSET_INVALID.into());
         Self::at(partitions.into_iter().map(|partition| (partition, none)))
     }
 
-    pub fn to_commit(offsets: &[(Partition, StoredOffset)]) -> Result<Self, Error> {
-        Self::new(offsets.iter().map(|(p, o)| (p, o.cursor, &o.metadata[..])))
+    pub fn to_commit(offsets: &[(TopicPartition, StoredOffset)]) -> Result<Self, Error> {
+        Self::new(
+            offsets
+                .iter()
+                .map(|(p, o)| (p, o.position, &o.metadata[..])),
+        )
     }
 
     pub(super) fn ptr(&self) -> *mut c::rd_kafka_topic_partition_list_t {
@@ -71,7 +79,7 @@ impl Drop for List {
 /// A copy of one element of a list.
 #[derive(Debug)]
 pub struct Entry {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub stored: StoredOffset,
     pub outcome: Result<(), Error>,
 }
@@ -84,9 +92,9 @@ impl Entry {
         unsafe {
             let epoch = c::rd_kafka_topic_partition_get_leader_epoch(entry);
             Self {
-                partition: Partition::new(text((*entry).topic), (*entry).partition),
+                partition: TopicPartition::new(text((*entry).topic), (*entry).partition),
                 stored: StoredOffset {
-                    cursor: Cursor {
+                    position: FetchPosition {
                         offset: (*entry).offset,
                         leader_epoch: (epoch >= 0).then_some(epoch),
                     },

@@ -8,7 +8,7 @@ use rdkafka::bindings::{self as c, rd_kafka_resp_err_t as Code};
 use super::{Queue, check, items, text};
 use crate::{
     kafka::{Error, Fault},
-    model::{Cursor, Header, Partition, Record},
+    model::{FetchPosition, Header, Record, TopicPartition},
 };
 
 const BATCH: usize = 64;
@@ -46,7 +46,7 @@ impl Prefetch {
     }
 
     /// Call it for partitions that are stopped or moved.
-    pub fn forget(&mut self, is_stale: impl Fn(&Partition) -> bool) {
+    pub fn forget(&mut self, is_stale: impl Fn(&TopicPartition) -> bool) {
         self.taken.retain(|it| !is_stale(&it.partition()));
     }
 
@@ -77,12 +77,12 @@ impl Message {
         }
     }
 
-    pub fn partition(&self) -> Partition {
+    pub fn partition(&self) -> TopicPartition {
         let (topic, index) = self.place();
-        Partition::new(topic.to_string_lossy(), index)
+        TopicPartition::new(topic.to_string_lossy(), index)
     }
 
-    pub fn is_of(&self, partition: &Partition) -> bool {
+    pub fn is_of(&self, partition: &TopicPartition) -> bool {
         let (topic, index) = self.place();
         index == partition.index && topic.to_bytes() == partition.topic.as_bytes()
     }
@@ -102,7 +102,7 @@ impl Message {
             let timestamp = c::rd_kafka_message_timestamp(message, ptr::null_mut());
             match headers(message, arena) {
                 Ok(headers) => News::Record(Record {
-                    cursor: Cursor {
+                    position: FetchPosition {
                         offset,
                         leader_epoch: (epoch >= 0).then_some(epoch),
                     },

@@ -11,7 +11,7 @@ use rdkafka::bindings::{
 use super::{Handle, List, Queue, c_string, check, check_owned, handle::millis};
 use crate::{
     kafka::Error,
-    model::{Cursor, Isolation, Partition, Position, StoredOffset, TopicName},
+    model::{FetchPosition, Isolation, OffsetSpec, StoredOffset, TopicName, TopicPartition},
 };
 
 #[derive(Debug)]
@@ -20,8 +20,8 @@ pub enum Request {
     DescribeTopics(Vec<TopicName>),
     ListOffsets {
         /// No partition may repeat.
-        partitions: Vec<Partition>,
-        position: Position,
+        partitions: Vec<TopicPartition>,
+        offset_spec: OffsetSpec,
         isolation: Isolation,
     },
     BrokerSettings(i32),
@@ -34,12 +34,12 @@ pub enum Request {
     GroupOffsets {
         group: String,
         /// `None` asks for every partition.
-        partitions: Option<Vec<Partition>>,
+        partitions: Option<Vec<TopicPartition>>,
         /// Fail rather than pass over a commit in an open transaction.
         stable: bool,
     },
-    SetGroupOffsets(String, Vec<(Partition, StoredOffset)>),
-    DeleteGroupOffsets(String, Vec<Partition>),
+    SetGroupOffsets(String, Vec<(TopicPartition, StoredOffset)>),
+    DeleteGroupOffsets(String, Vec<TopicPartition>),
     DeleteGroup(String),
 }
 
@@ -72,8 +72,8 @@ impl Request {
     }
 
     /// The result arrives in `queue`.
-    pub fn send(&self, handle: &Handle, queue: &Queue, patience: Duration) -> Result<(), Error> {
-        self.send_to(None, handle, queue, patience)
+    pub fn send(&self, handle: &Handle, queue: &Queue, time_limit: Duration) -> Result<(), Error> {
+        self.send_to(None, handle, queue, time_limit)
     }
 
     pub fn send_to(
@@ -81,12 +81,12 @@ impl Request {
         broker: Option<i32>,
         handle: &Handle,
         queue: &Queue,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<(), Error> {
         const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
         // librdkafka aborts the process if a group's request times out while its coordinator is
         // away. So these get its longest timeout, and the caller drops the handle when it gives up.
-        let timeout = self.group().map_or(patience, |_| LONGEST_TIMEOUT);
+        let timeout = self.group().map_or(time_limit, |_| LONGEST_TIMEOUT);
         let options = Options::new(handle, timeout)?;
         let (rk, options, queue) = (handle.ptr(), options.0, queue.ptr());
         // SAFETY: every argument is valid for the call, which copies what it keeps.
@@ -124,7 +124,7 @@ impl Request {
                 }
                 Self::ListOffsets {
                     partitions,
-                    position,
+                    offset_spec,
                     isolation,
                 } => {
                     let level = match isolation {
@@ -134,10 +134,10 @@ impl Request {
                         }
                     };
                     check_owned(c::rd_kafka_AdminOptions_set_isolation_level(options, level))?;
-                    let spec = Cursor::at(match position {
-                        Position::Earliest => c::RD_KAFKA_OFFSET_BEGINNING.into(),
-                        Position::Latest => c::RD_KAFKA_OFFSET_END.into(),
-                        Position::Time(millis) => (*millis).max(0),
+                    let spec = FetchPosition::at(match offset_spec {
+                        OffsetSpec::Earliest => c::RD_KAFKA_OFFSET_BEGINNING.into(),
+                        OffsetSpec::Latest => c::RD_KAFKA_OFFSET_END.into(),
+                        OffsetSpec::Time(millis) => (*millis).max(0),
                     });
                     let list = List::at(partitions.iter().map(|partition| (partition, spec)))?;
                     c::rd_kafka_ListOffsets(rk, list.ptr(), options, queue);

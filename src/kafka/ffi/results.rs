@@ -8,7 +8,7 @@ use rdkafka::bindings::{
 
 use super::{Entry, Event, check, check_borrowed, items, rd_kafka_ConfigResource_error, text};
 use crate::{
-    kafka::{Error, Fault, Layout, Layouts},
+    kafka::{Error, Fault, MetadataByTopic, TopicMetadata},
     model::{Broker, GroupDescription, GroupMember, GroupState, ListedGroup, Protocol, TopicId},
 };
 
@@ -24,14 +24,14 @@ impl Event<'_> {
         unsafe {
             let result = cast(self.ptr());
             if result.is_null() {
-                return Err(Fault::Passing.because("Kafka answered another request"));
+                return Err(Fault::Retriable.because("Kafka answered another request"));
             }
             let first = results(result, &mut count);
             Ok(items(first.cast_const(), count))
         }
     }
 
-    pub fn layouts(&self) -> Result<Layouts, Error> {
+    pub fn topic_metadata(&self) -> Result<MetadataByTopic, Error> {
         let topics = self.results(
             c::rd_kafka_event_DescribeTopics_result,
             c::rd_kafka_DescribeTopics_result_topics,
@@ -40,7 +40,7 @@ impl Event<'_> {
         let read = |&topic| unsafe {
             (
                 text(c::rd_kafka_TopicDescription_name(topic)).into(),
-                layout(topic),
+                metadata(topic),
             )
         };
         Ok(topics.iter().map(read).collect())
@@ -168,7 +168,7 @@ impl Event<'_> {
 
 /// # Safety
 /// `topic` is valid.
-unsafe fn layout(topic: *const c::rd_kafka_TopicDescription_t) -> Result<Layout, Error> {
+unsafe fn metadata(topic: *const c::rd_kafka_TopicDescription_t) -> Result<TopicMetadata, Error> {
     let mut count = 0;
     // SAFETY: a valid description owns its id, its partitions and their leaders.
     unsafe {
@@ -185,7 +185,7 @@ unsafe fn layout(topic: *const c::rd_kafka_TopicDescription_t) -> Result<Layout,
             let address = format!("{host}:{}", c::rd_kafka_Node_port(node));
             (id >= 0 && !host.is_empty()).then_some(Broker { id, address })
         };
-        Ok(Layout {
+        Ok(TopicMetadata {
             id: TopicId::new(high << 64 | low),
             leaders: partitions.into_iter().map(leader).collect(),
         })
@@ -231,6 +231,6 @@ pub(super) fn state(state: State, protocol: Protocol) -> GroupState {
 }
 
 pub(super) fn only<T>(results: &[*const T]) -> Result<*const T, Error> {
-    let missing = || Fault::Passing.because("Kafka's answer was empty");
+    let missing = || Fault::Retriable.because("Kafka's answer was empty");
     results.first().copied().ok_or_else(missing)
 }

@@ -20,7 +20,7 @@ impl Event<'_> {
         unsafe {
             let result = c::rd_kafka_event_DescribeCluster_result(self.ptr());
             if result.is_null() {
-                return Err(Fault::Passing.because("Kafka answered another request"));
+                return Err(Fault::Retriable.because("Kafka answered another request"));
             }
             Ok(operations(
                 result,

@@ -15,7 +15,7 @@ use super::{Produced, reports::Reports};
 use crate::{
     background,
     kafka::{
-        Account, Error, Fault, Settings,
+        Error, Fault, KafkaConfig, Settings,
         ffi::{Destination, Enrolled},
         settings::{Batching, without_value},
     },
@@ -44,7 +44,7 @@ impl Drop for Handle {
 
 struct Current {
     handle: Arc<Handle>,
-    account: Arc<Account>,
+    kafka_config: Arc<KafkaConfig>,
     /// Each topic as it was when this handle first wrote to it.
     seen: HashMap<TopicName, (Option<TopicId>, i32)>,
 }
@@ -84,7 +84,7 @@ impl Clients {
             }
             Ok::<_, Error>(handle)
         });
-        let interrupted = || Fault::Passing.because("the producer was interrupted");
+        let interrupted = || Fault::Retriable.because("the producer was interrupted");
         let handle = queued.await.map_err(|_| interrupted())??;
         let outcomes = answer.await.map_err(|_| interrupted())?;
         let failures = outcomes.iter().filter_map(Produced::error).count();
@@ -97,18 +97,18 @@ impl Clients {
     fn handle_for(&self, batching: Batching, topic: &Topic) -> Result<Arc<Handle>, Error> {
         let shape = (topic.id, topic.partition_count);
         let mut all = lock(&self.current);
-        let sound = all.remove(&batching).filter(|current| {
+        let usable = all.remove(&batching).filter(|current| {
             let broken = |p: &Enrolled<_>| p.client().fatal_error().is_some();
             current
                 .seen
                 .get(&topic.name)
                 .is_none_or(|&seen| seen == shape)
-                && !current.account.is_replaced()
+                && !current.kafka_config.is_replaced()
                 && current.seen.len() < TOPICS_PER_HANDLE
                 && current.handle.failures.load(Relaxed) < FAILURES_PER_HANDLE
                 && !current.handle.producer.iter().any(broken)
         });
-        let mut current = sound.map_or_else(|| connect(&self.settings, batching), Ok)?;
+        let mut current = usable.map_or_else(|| connect(&self.settings, batching), Ok)?;
         current.seen.insert(topic.name.clone(), shape);
         let handle = current.handle.clone();
         all.insert(batching, current);
@@ -118,17 +118,17 @@ impl Clients {
 
 fn connect(settings: &Settings, batching: Batching) -> Result<Current, Error> {
     settings.check_writable()?;
-    let account = settings.account();
-    let producer = account
+    let kafka_config = settings.kafka_config();
+    let producer = kafka_config
         .producer(batching)
         .create_with_context(Reports::default());
-    let producer = Enrolled::new(producer.map_err(without_value)?, account.bearers()?);
+    let producer = Enrolled::new(producer.map_err(without_value)?, kafka_config.bearers()?);
     Ok(Current {
         handle: Arc::new(Handle {
             producer: Some(producer),
             failures: 0.into(),
         }),
-        account,
+        kafka_config,
         seen: HashMap::new(),
     })
 }

@@ -83,10 +83,10 @@ impl Producer {
             |refusal: Option<Error>| refusal.map(Produced::refused).or_else(|| sent.next());
         let mut outcomes = Vec::from_iter(refusals.into_iter().filter_map(outcome));
 
-        let suspects = batch_refusals(batching, records, &outcomes);
-        if !suspects.is_empty() {
+        let refused = batch_refusals(batching, records, &outcomes);
+        if !refused.is_empty() {
             self.configs.note_refused_batch(topic).await;
-            let retriable = not_overtaken(&suspects, &outcomes);
+            let retriable = not_overtaken(&refused, &outcomes);
             self.retry(Batching::Single, topic, records, &retriable, &mut outcomes)
                 .await;
         }
@@ -102,7 +102,7 @@ impl Producer {
         topic: &Topic,
         records: &[NewRecord],
     ) -> (TopicConfig, Vec<Option<Error>>) {
-        let compresses = self.settings.account().compresses();
+        let compresses = self.settings.kafka_config().compresses();
         let check = |config: TopicConfig| {
             let now_ms = Timestamp::now().as_millisecond();
             let refusal = |record| config.check(&topic.name, record, compresses, now_ms).err();
@@ -147,7 +147,7 @@ impl Producer {
 
 /// The records that a broker refused, and that may have shared their batch with the culprit.
 fn batch_refusals(batching: Batching, records: &[NewRecord], outcomes: &[Produced]) -> Vec<usize> {
-    let is_suspect = |&index: &usize| match &outcomes[index] {
+    let may_share_batch = |&index: &usize| match &outcomes[index] {
         Produced::Failed {
             error,
             maybe_written: false,
@@ -160,7 +160,7 @@ fn batch_refusals(batching: Batching, records: &[NewRecord], outcomes: &[Produce
         }
         _ => false,
     };
-    (0..records.len()).filter(is_suspect).collect()
+    (0..records.len()).filter(may_share_batch).collect()
 }
 
 /// Those of `indexes` that no later record of their partition may have been written ahead of.

@@ -73,7 +73,7 @@ impl Reports {
     /// Returns the first of `count` tickets. `reply` is sent when each has been settled once.
     pub fn expect(&self, count: usize, reply: oneshot::Sender<Vec<Produced>>) -> usize {
         let unsettled = || Produced::Failed {
-            error: Fault::Passing.because(""),
+            error: Fault::Retriable.because(""),
             maybe_written: true,
             partition: None,
         };

@@ -1,10 +1,10 @@
 //! How every handle reaches Kafka: the operator's settings, translated, checked and kept current.
 
-mod account;
+mod config;
 mod plain;
 mod profiles;
+mod properties;
 mod sasl;
-mod sheet;
 mod stores;
 #[cfg(test)]
 mod tests;
@@ -14,60 +14,60 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-pub use account::{Account, brokers};
+pub use config::{KafkaConfig, brokers};
 pub use profiles::{Batching, PEEK_BYTES};
+pub use properties::Sources;
 use rdkafka::error::KafkaError;
-pub use sheet::Sources;
 
 use super::{Error, Fault};
 use crate::sync::lock;
 
 #[derive(Clone)]
 pub struct Settings {
-    account: Arc<Mutex<Arc<Account>>>,
+    kafka_config: Arc<Mutex<Arc<KafkaConfig>>>,
     read_only: bool,
     /// As at the last look at the cluster.
     pub(super) broker_count: Arc<AtomicUsize>,
 }
 
 impl Settings {
-    pub fn new(account: Arc<Account>, read_only: bool) -> Self {
-        let account = Arc::new(Mutex::new(account));
+    pub fn new(kafka_config: Arc<KafkaConfig>, read_only: bool) -> Self {
+        let kafka_config = Arc::new(Mutex::new(kafka_config));
         Self {
-            account,
+            kafka_config,
             read_only,
             broker_count: Arc::new(1.into()),
         }
     }
 
     /// New handles use it at once. Those that are connected go on until a connection fails.
-    pub fn replace(&self, account: Arc<Account>) -> Result<(), String> {
-        let mut current = lock(&self.account);
+    pub fn replace(&self, kafka_config: Arc<KafkaConfig>) -> Result<(), String> {
+        let mut current = lock(&self.kafka_config);
         // Sessions would commit one cluster's offsets to another.
-        if current.bootstrap != account.bootstrap {
+        if current.bootstrap != kafka_config.bootstrap {
             return Err("bootstrap.servers changes only with a restart".into());
         }
-        std::mem::replace(&mut *current, account)
+        std::mem::replace(&mut *current, kafka_config)
             .is_replaced
             .store(true, Relaxed);
         Ok(())
     }
 
     pub fn bootstrap(&self) -> String {
-        self.account().bootstrap.clone()
+        self.kafka_config().bootstrap.clone()
     }
 
     /// The most threads and descriptors that one handle takes.
     pub fn cost_of_handle(&self) -> (usize, usize) {
         // Beside the brokers, it has a thread for the coordinator and one for partitions without a
         // leader. Each has a pipe and a socket.
-        let bootstrap = self.account().bootstrap.split(',').count();
+        let bootstrap = self.kafka_config().bootstrap.split(',').count();
         let connections = self.broker_count.load(Relaxed) + bootstrap + 2;
         (connections + 1, connections * 3)
     }
 
-    pub(super) fn account(&self) -> Arc<Account> {
-        lock(&self.account).clone()
+    pub(super) fn kafka_config(&self) -> Arc<KafkaConfig> {
+        lock(&self.kafka_config).clone()
     }
 
     /// The last line of defence: whatever writes to Kafka asks this first.

@@ -2,7 +2,7 @@
 
 use rdkafka::{ClientConfig, error::KafkaError, types::RDKafkaConfRes};
 
-use super::{sheet::Sheet, without_value};
+use super::{properties::RawProperties, without_value};
 
 /// Settings that a promise depends on, each with why it cannot be changed.
 const RESERVED: &[(&[&str], &str)] = &[
@@ -59,23 +59,23 @@ const OURS: &[(&str, &str)] = &[
     ("enable.idempotence", "true"),
 ];
 
-pub fn translate(sheet: &mut Sheet) {
-    for (key, entry) in sheet.take_rest() {
+pub fn translate(properties: &mut RawProperties) {
+    for (key, property) in properties.take_rest() {
         // librdkafka also takes topic settings under this prefix.
         let bare = key.strip_prefix("topic.").unwrap_or(&key);
-        if OURS.contains(&(bare, &entry.value.to_lowercase())) {
+        if OURS.contains(&(bare, &property.value.to_lowercase())) {
             continue;
         } else if let Some((_, why)) = RESERVED.iter().find(|(keys, _)| keys.contains(&bare)) {
-            sheet.refuse(&entry, format!("cannot be set: {why}"));
+            properties.refuse(&property, format!("cannot be set: {why}"));
             continue;
         }
-        let value = match (bare, entry.value.as_str()) {
+        let value = match (bare, property.value.as_str()) {
             ("max.poll.records", _) => {
-                sheet.ignore(&entry, "each session has a window instead");
+                properties.ignore(&property, "each session has a window instead");
                 continue;
             }
             ("ssl.cipher.suites", suites) if suites.starts_with("TLS_") => {
-                sheet.ignore(&entry, "OpenSSL has other names for ciphers");
+                properties.ignore(&property, "OpenSSL has other names for ciphers");
                 continue;
             }
             ("ssl.endpoint.identification.algorithm", "") => "none",
@@ -83,13 +83,13 @@ pub fn translate(sheet: &mut Sheet) {
             (_, value) => value,
         };
         match ClientConfig::new().set(&key, value).create_native_config() {
-            Ok(_) => sheet.set(&key, value),
+            Ok(_) => properties.set(&key, value),
             Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..))
-                if !entry.is_flag() =>
+                if !property.is_flag() =>
             {
-                sheet.ignore(&entry, "librdkafka has no such setting");
+                properties.ignore(&property, "librdkafka has no such setting");
             }
-            Err(error) => sheet.refuse(&entry, without_value(error)),
+            Err(error) => properties.refuse(&property, without_value(error)),
         }
     }
 }

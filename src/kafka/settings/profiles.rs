@@ -3,9 +3,9 @@
 use itertools::Itertools;
 use rdkafka::{ClientConfig, producer::BaseProducer};
 
-use super::{Account, without_value};
+use super::{KafkaConfig, without_value};
 use crate::{
-    kafka::{Bell, Error, Pace, ffi::Handle},
+    kafka::{Error, Pace, SharedNotify, ffi::Handle},
     model::{Assignor, Isolation},
 };
 
@@ -36,9 +36,9 @@ impl Batching {
     }
 }
 
-impl Account {
+impl KafkaConfig {
     /// Some values are wrong only beside others, which shows when a handle is made.
-    pub(super) fn rehearse(&self) -> Result<(), Error> {
+    pub(super) fn validate(&self) -> Result<(), Error> {
         let offline = |mut config: ClientConfig| {
             config
                 .remove("bootstrap.servers")
@@ -49,7 +49,7 @@ impl Account {
         let member = self.member(UNUSED_GROUP, "topicwire", Assignor::CooperativeSticky);
         let reader = self.reader(None, "topicwire", Isolation::ReadCommitted, Pace::Brisk);
         for config in [member, reader] {
-            Handle::unsigned(&offline(config), &Bell::default())?;
+            Handle::unsigned(&offline(config), &SharedNotify::default())?;
         }
         let producer = offline(self.producer(Batching::Single)).create::<BaseProducer>();
         producer.map(drop).map_err(without_value)

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use regex::Regex;
 
-use super::sheet::{Entry, Sheet};
+use super::properties::{Property, RawProperties};
 use crate::{files::Files, kafka::oauth::Client};
 
 const UNSUPPORTED: &str = "topicwire signs in with mTLS, PLAIN, SCRAM or OAUTHBEARER";
@@ -17,17 +17,17 @@ struct Jaas {
 }
 
 /// Returns the OAuth client, if tokens are to be fetched.
-pub fn translate(sheet: &mut Sheet, files: &mut Files) -> Option<Client> {
-    let protocol = sheet.take_set("security.protocol");
-    let (mechanism, entry) = (
-        sheet.take_set("sasl.mechanism"),
-        sheet.take_set("sasl.jaas.config"),
+pub fn translate(properties: &mut RawProperties, files: &mut Files) -> Option<Client> {
+    let protocol = properties.take_set("security.protocol");
+    let (mechanism, property) = (
+        properties.take_set("sasl.mechanism"),
+        properties.take_set("sasl.jaas.config"),
     );
     let mut jaas = Jaas::default();
-    if let Some(entry) = &entry {
-        match parse(&entry.value) {
+    if let Some(property) = &property {
+        match parse(&property.value) {
             Some(parsed) => jaas = parsed,
-            None => sheet.refuse(entry, r#"expected: MODULE required NAME="VALUE" ...;"#),
+            None => properties.refuse(property, r#"expected: MODULE required NAME="VALUE" ...;"#),
         }
     }
     let name = protocol
@@ -36,9 +36,9 @@ pub fn translate(sheet: &mut Sheet, files: &mut Files) -> Option<Client> {
     let protocol = match (protocol, name.as_str()) {
         (Some(protocol), "SASL_SSL" | "SASL_PLAINTEXT") => protocol,
         (_, "PLAINTEXT" | "SSL") | (None, _) => {
-            sheet.set("security.protocol", &name);
-            for unused in mechanism.iter().chain(&entry) {
-                sheet.ignore(
+            properties.set("security.protocol", &name);
+            for unused in mechanism.iter().chain(&property) {
+                properties.ignore(
                     unused,
                     "security.protocol is not SASL_SSL or SASL_PLAINTEXT",
                 );
@@ -46,31 +46,33 @@ pub fn translate(sheet: &mut Sheet, files: &mut Files) -> Option<Client> {
             return None;
         }
         (Some(protocol), _) => {
-            sheet.refuse(
+            properties.refuse(
                 &protocol,
                 "expected PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL",
             );
             return None;
         }
     };
-    sheet.set("security.protocol", name);
+    properties.set("security.protocol", name);
     let Some(mechanism) = mechanism else {
         let why = "without sasl.mechanism it means Kerberos, which is not supported";
-        sheet.refuse(&protocol, format!("{why}; {UNSUPPORTED}"));
+        properties.refuse(&protocol, format!("{why}; {UNSUPPORTED}"));
         return None;
     };
     let name = mechanism.value.to_uppercase();
-    sheet.set("sasl.mechanism", &name);
-    let handler = sheet.value("sasl.client.callback.handler.class");
+    properties.set("sasl.mechanism", &name);
+    let handler = properties.value("sasl.client.callback.handler.class");
     let is_iam = name == "AWS_MSK_IAM" || handler.is_some_and(|it| it.contains(".msk.auth.iam."));
     let outcome = match name.as_str() {
         _ if is_iam => Err(format!("MSK IAM is not supported; {UNSUPPORTED}")),
         "GSSAPI" => Err(format!("Kerberos is not supported; {UNSUPPORTED}")),
-        "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" => password(sheet, jaas).map(|()| None),
-        "OAUTHBEARER" => oauth(sheet, files, jaas),
+        "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" => password(properties, jaas).map(|()| None),
+        "OAUTHBEARER" => oauth(properties, files, jaas),
         _ => Err(format!("it is not supported; {UNSUPPORTED}")),
     };
-    outcome.map_err(|why| sheet.refuse(&mechanism, why)).ok()?
+    outcome
+        .map_err(|why| properties.refuse(&mechanism, why))
+        .ok()?
 }
 
 fn parse(text: &str) -> Option<Jaas> {
@@ -95,7 +97,7 @@ fn parse(text: &str) -> Option<Jaas> {
     })
 }
 
-fn password(sheet: &mut Sheet, mut jaas: Jaas) -> Result<(), String> {
+fn password(properties: &mut RawProperties, mut jaas: Jaas) -> Result<(), String> {
     if !matches!(&*jaas.module, "" | "PlainLoginModule" | "ScramLoginModule") {
         return Err(format!("it cannot use the login module {}", jaas.module));
     } else if jaas.options.contains_key("tokenauth") {
@@ -105,23 +107,27 @@ fn password(sheet: &mut Sheet, mut jaas: Jaas) -> Result<(), String> {
     }
     for option in ["username", "password"] {
         let key = format!("sasl.{option}");
-        let given = sheet.take_set(&key).map(|it| it.value);
+        let given = properties.take_set(&key).map(|it| it.value);
         let missing = || format!("it needs a {option}, in sasl.jaas.config or {key}");
         let value = given.or(jaas.options.remove(option)).ok_or_else(missing)?;
-        sheet.set(&key, value);
+        properties.set(&key, value);
     }
     Ok(())
 }
 
-fn oauth(sheet: &mut Sheet, files: &mut Files, mut jaas: Jaas) -> Result<Option<Client>, String> {
-    if sheet.value("enable.sasl.oauthbearer.unsecure.jwt") == Some("true") {
+fn oauth(
+    properties: &mut RawProperties,
+    files: &mut Files,
+    mut jaas: Jaas,
+) -> Result<Option<Client>, String> {
+    if properties.value("enable.sasl.oauthbearer.unsecure.jwt") == Some("true") {
         return Ok(None);
     }
-    sheet.take("sasl.login.callback.handler.class");
-    sheet.take("sasl.oauthbearer.method");
+    properties.take("sasl.login.callback.handler.class");
+    properties.take("sasl.oauthbearer.method");
     // Each has a setting of its own, and a JAAS option in Kafka's client and in Strimzi's.
     let mut setting = |key: &str, options: &[&str]| {
-        let given = sheet.take_set(&format!("sasl.oauthbearer.{key}"));
+        let given = properties.take_set(&format!("sasl.oauthbearer.{key}"));
         let option = options.iter().find_map(|it| jaas.options.remove(*it));
         let missing =
             || format!("it needs sasl.oauthbearer.{key}, or the same in sasl.jaas.config");
@@ -147,7 +153,7 @@ fn oauth(sheet: &mut Sheet, files: &mut Files, mut jaas: Jaas) -> Result<Option<
     let extensions = listed.chain(options).flat_map(|(key, value)| [key, value]);
     Ok(Some(Client {
         extensions: extensions.map(|it| it.trim().to_owned()).collect(),
-        authorities: authorities(sheet, files),
+        authorities: authorities(properties, files),
         url,
         id,
         secret,
@@ -157,14 +163,14 @@ fn oauth(sheet: &mut Sheet, files: &mut Files, mut jaas: Jaas) -> Result<Option<
 }
 
 /// Beside the system's, the token endpoint may have the brokers' authorities, or its own.
-fn authorities(sheet: &mut Sheet, files: &mut Files) -> String {
-    let mut all = Vec::from_iter(sheet.translated.get("ssl.ca.pem").cloned());
-    all.extend(sheet.take("https.ca.pem").map(|it| it.value));
-    let is_file = |it: &Entry| it.value != "probe";
-    if let Some(entry) = sheet.take_set("https.ca.location").filter(is_file) {
-        match files.text(Path::new(&entry.value)) {
+fn authorities(properties: &mut RawProperties, files: &mut Files) -> String {
+    let mut all = Vec::from_iter(properties.translated.get("ssl.ca.pem").cloned());
+    all.extend(properties.take("https.ca.pem").map(|it| it.value));
+    let is_file = |it: &Property| it.value != "probe";
+    if let Some(property) = properties.take_set("https.ca.location").filter(is_file) {
+        match files.text(Path::new(&property.value)) {
             Ok(text) => all.push(text),
-            Err(why) => sheet.refuse(&entry, why),
+            Err(why) => properties.refuse(&property, why),
         }
     }
     all.join("\n")

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use openssl::{pkcs12::Pkcs12, x509::X509};
 
-use super::sheet::{Entry, Sheet};
+use super::properties::{Property, RawProperties};
 use crate::files::{Files, decode};
 
 const JAVA_MAGIC: [&[u8]; 2] = [b"\xfe\xed\xfe\xed", b"\xce\xce\xce\xce"];
@@ -15,13 +15,18 @@ struct Store {
     key: String,
 }
 
-pub fn translate(sheet: &mut Sheet, files: &mut Files) {
-    if let Some((entry, store)) = open(sheet, files, "ssl.truststore") {
-        give(sheet, &entry, "ssl.ca.pem", store.certificates);
+pub fn translate(properties: &mut RawProperties, files: &mut Files) {
+    if let Some((property, store)) = open(properties, files, "ssl.truststore") {
+        give(properties, &property, "ssl.ca.pem", store.certificates);
     }
-    if let Some((entry, store)) = open(sheet, files, "ssl.keystore") {
-        give(sheet, &entry, "ssl.certificate.pem", store.certificates);
-        give(sheet, &entry, "ssl.key.pem", store.key);
+    if let Some((property, store)) = open(properties, files, "ssl.keystore") {
+        give(
+            properties,
+            &property,
+            "ssl.certificate.pem",
+            store.certificates,
+        );
+        give(properties, &property, "ssl.key.pem", store.key);
     }
     for (inline, in_file, ours) in [
         (
@@ -45,48 +50,54 @@ pub fn translate(sheet: &mut Sheet, files: &mut Files) {
         };
         // librdkafka also takes a folder of authorities, or looks for the system's.
         let is_elsewhere = |it: &str| it == "probe" || Path::new(it).is_dir();
-        if !sheet.value(in_file).is_some_and(is_elsewhere)
-            && let Some(entry) = sheet.take_set(in_file)
+        if !properties.value(in_file).is_some_and(is_elsewhere)
+            && let Some(property) = properties.take_set(in_file)
         {
-            match files.text(Path::new(&entry.value)) {
-                Ok(text) => give(sheet, &entry, ours, part(from_pem(&text))),
-                Err(why) => sheet.refuse(&entry, why),
+            match files.text(Path::new(&property.value)) {
+                Ok(text) => give(properties, &property, ours, part(from_pem(&text))),
+                Err(why) => properties.refuse(&property, why),
             }
         }
-        if let Some(entry) = sheet.take_set(inline) {
-            give(sheet, &entry, ours, part(from_pem(&entry.value)));
+        if let Some(property) = properties.take_set(inline) {
+            give(properties, &property, ours, part(from_pem(&property.value)));
         }
     }
 }
 
-fn give(sheet: &mut Sheet, entry: &Entry, key: &str, pem: String) {
+fn give(properties: &mut RawProperties, property: &Property, key: &str, pem: String) {
     match (pem.is_empty(), key) {
-        (false, _) => sheet.set(key, pem),
-        (true, "ssl.key.pem") => sheet.refuse(entry, "it holds no private key"),
-        (true, _) => sheet.refuse(entry, "it holds no certificate"),
+        (false, _) => properties.set(key, pem),
+        (true, "ssl.key.pem") => properties.refuse(property, "it holds no private key"),
+        (true, _) => properties.refuse(property, "it holds no certificate"),
     }
 }
 
 /// Goes by what the file holds, as Java does: its `.type` is often left at JKS.
-fn open(sheet: &mut Sheet, files: &mut Files, prefix: &str) -> Option<(Entry, Store)> {
-    sheet.take(&format!("{prefix}.type"));
-    let password = sheet.take(&format!("{prefix}.password"));
-    let entry = sheet.take_set(&format!("{prefix}.location"))?;
-    let store = files.bytes(Path::new(&entry.value)).and_then(|bytes| {
+fn open(
+    properties: &mut RawProperties,
+    files: &mut Files,
+    prefix: &str,
+) -> Option<(Property, Store)> {
+    properties.take(&format!("{prefix}.type"));
+    let password = properties.take(&format!("{prefix}.password"));
+    let property = properties.take_set(&format!("{prefix}.location"))?;
+    let store = files.bytes(Path::new(&property.value)).and_then(|bytes| {
         if JAVA_MAGIC.iter().any(|magic| bytes.starts_with(magic)) {
             return Err(format!(
                 "it is a JKS store; convert it with: {}",
-                conversion(&entry.value)
+                conversion(&property.value)
             ));
         }
         match Pkcs12::from_der(&bytes) {
             Ok(sealed) => from_pkcs12(&sealed, password.as_ref().map_or("", |it| &it.value))
-                .map_err(|error| explain(&error, prefix, &entry.value)),
+                .map_err(|error| explain(&error, prefix, &property.value)),
             Err(_) => Ok(from_pem(&decode(&bytes))),
         }
     });
-    let store = store.map_err(|why| sheet.refuse(&entry, why)).ok()?;
-    Some((entry, store))
+    let store = store
+        .map_err(|why| properties.refuse(&property, why))
+        .ok()?;
+    Some((property, store))
 }
 
 fn from_pkcs12(sealed: &Pkcs12, password: &str) -> Result<Store, openssl::error::ErrorStack> {

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, io::Write};
 use rdkafka::ClientConfig;
 
 use super::*;
-use crate::files::{Files, Mistakes};
+use crate::files::{ConfigErrors, Files};
 
 const SCRAM: &str = r#"# A file for Java's tools
 bootstrap.servers = a:1, b:2
@@ -19,7 +19,7 @@ acks=all
 key.serializer=org.apache.kafka.common.serialization.StringSerializer
 "#;
 
-fn load(file: impl AsRef<[u8]>, flags: &[&str]) -> Result<Arc<Account>, Mistakes> {
+fn load(file: impl AsRef<[u8]>, flags: &[&str]) -> Result<Arc<KafkaConfig>, ConfigErrors> {
     let mut saved = tempfile::NamedTempFile::new().unwrap();
     saved.write_all(file.as_ref()).unwrap();
     let sources = Sources {
@@ -27,10 +27,10 @@ fn load(file: impl AsRef<[u8]>, flags: &[&str]) -> Result<Arc<Account>, Mistakes
         file: Some(saved.path().into()),
         flags: flags.iter().map(ToString::to_string).collect(),
     };
-    Account::load(&sources, &mut Files::default())
+    KafkaConfig::load(&sources, &mut Files::default())
 }
 
-fn mistakes(file: &str, flags: &[&str]) -> Mistakes {
+fn errors(file: &str, flags: &[&str]) -> ConfigErrors {
     load(file, flags).err().unwrap()
 }
 
@@ -66,13 +66,13 @@ fn a_java_file_translates_alike_however_it_was_saved() {
     let windows = format!("\u{feff}{}", SCRAM.replace('\n', "\r\n"));
     let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
     for file in [SCRAM.as_bytes(), windows.as_bytes(), &utf16] {
-        let account = load(file, &[]).unwrap();
+        let kafka_config = load(file, &[]).unwrap();
         assert_eq!(
-            (&*account.bootstrap, &account.overrides),
+            (&*kafka_config.bootstrap, &kafka_config.overrides),
             ("a:1,b:2", &expected)
         );
-        let [ignored] = &account.ignored[..] else {
-            panic!("{:?}", account.ignored);
+        let [ignored] = &kafka_config.ignored[..] else {
+            panic!("{:?}", kafka_config.ignored);
         };
         assert!(
             ignored.contains(":12: key.serializer is ignored"),
@@ -85,7 +85,7 @@ fn a_java_file_translates_alike_however_it_was_saved() {
 fn librdkafkas_passwords_keep_their_backslashes() {
     let file = "security.protocol=SASL_PLAINTEXT\nsasl.mechanisms=PLAIN\nsasl.username=a\nsasl.password=x\\ty";
     assert_eq!(load(file, &[]).unwrap().overrides["sasl.password"], r"x\ty");
-    assert!(mistakes(&format!("{file}\\\n"), &[])[0].contains("ends with a backslash"));
+    assert!(errors(&format!("{file}\\\n"), &[])[0].contains("ends with a backslash"));
 }
 
 #[test]
@@ -94,11 +94,13 @@ fn flags_win_over_the_file_under_any_name() {
         "sasl.password=other",
         "fetch.wait.max.ms=9\nqueue.buffering.max.ms=3",
     ];
-    let account = load(SCRAM, &flags).unwrap();
-    assert_eq!(account.overrides["sasl.password"], "other");
-    assert_eq!(account.overrides["fetch.wait.max.ms"], "9");
+    let kafka_config = load(SCRAM, &flags).unwrap();
+    assert_eq!(kafka_config.overrides["sasl.password"], "other");
+    assert_eq!(kafka_config.overrides["fetch.wait.max.ms"], "9");
     assert_eq!(
-        account.producer(super::Batching::Single).get("linger.ms"),
+        kafka_config
+            .producer(super::Batching::Single)
+            .get("linger.ms"),
         Some("3")
     );
 }
@@ -112,8 +114,8 @@ fn all_mistakes_are_reported_together_and_hold_no_secret() {
         "no.such.key=hunter2",
         "hunter2",
     ];
-    let all = mistakes(file, &flags);
-    for place in [
+    let all = errors(file, &flags);
+    for location in [
         ":1: enable.auto.commit: cannot be set",
         ":2: linger.ms: ",
         ":3: ssl.truststore.location: /missing",
@@ -122,7 +124,10 @@ fn all_mistakes_are_reported_together_and_hold_no_secret() {
         "-X no.such.key: ",
         "-X number 3: expected KEY=VALUE",
     ] {
-        assert!(all.iter().any(|it| it.contains(place)), "{place}: {all:?}");
+        assert!(
+            all.iter().any(|it| it.contains(location)),
+            "{location}: {all:?}"
+        );
     }
     assert!(!all.concat().contains("hunter2"), "{all:?}");
     assert!(!load("hunter2\n", &[]).unwrap().ignored[0].contains("hunter2"));
@@ -145,7 +150,7 @@ fn what_is_not_supported_is_named() {
         ),
         ("sasl.mechanism=PLAIN", "needs a username"),
     ] {
-        let all = mistakes(&format!("security.protocol=SASL_SSL\n{more}"), &[]);
+        let all = errors(&format!("security.protocol=SASL_SSL\n{more}"), &[]);
         assert!(all.len() == 1 && all[0].contains(words), "{more}: {all:?}");
     }
 }
@@ -156,7 +161,7 @@ fn values_that_clash_are_found_at_the_start() {
         ("max.poll.interval.ms=1000", "session.timeout.ms"),
         ("retries=0", "enable.idempotence"),
     ] {
-        let all = mistakes(line, &[]);
+        let all = errors(line, &[]);
         assert!(all[0].contains(other), "{all:?}");
     }
 }

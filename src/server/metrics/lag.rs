@@ -102,7 +102,7 @@ pub const NAMES: &[Name] = &[
 
 /// Returns how many series were left out.
 pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
-    let (Some(interval), snapshot) = (lag.monitoring.interval, lag.snapshot()) else {
+    let (Some(interval), snapshot) = (lag.monitor_config.interval, lag.snapshot()) else {
         return 0;
     };
     gauges.set(INTERVAL, &[], interval.as_secs_f64());
@@ -161,13 +161,14 @@ fn group(gauges: &mut Gauges, report: &GroupReport) {
 fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) {
     let mut logs = BTreeMap::new();
     for report in snapshot.groups.values() {
-        let judged = report.outcome.as_ref().ok();
-        let Some(judged) = judged.filter(|it| Totals::of(it, None).status != Status::Abandoned)
+        let group_lag = report.outcome.as_ref().ok();
+        let Some(group_lag) =
+            group_lag.filter(|it| Totals::of(it, None).status != Status::Abandoned)
         else {
             continue;
         };
         let group = ("group", report.id.as_str());
-        for rows in judged
+        for rows in group_lag
             .rows
             .chunk_by(|a, b| a.reading.partition.topic == b.reading.partition.topic)
         {
@@ -194,7 +195,7 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
                 }
                 logs.extend(
                     reading
-                        .span
+                        .watermarks
                         .as_ref()
                         .ok()
                         .map(|span| (&reading.partition, span)),
@@ -207,8 +208,8 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
             ("topic", &*partition.topic),
             ("partition", &partition.index.to_string()),
         ];
-        set(EARLIEST, &labels, Some(span.first as f64));
-        set(LATEST, &labels, Some(span.end as f64));
+        set(EARLIEST, &labels, Some(span.log_start_offset as f64));
+        set(LATEST, &labels, Some(span.high_watermark as f64));
     }
 }
 

@@ -78,7 +78,7 @@ impl Driver<'_> {
                 machine.taken(self.outbox.progress().taken_id);
                 machine.broke(now, Ok(()));
             }
-            Ok(Command::Garbled(problem)) => {
+            Ok(Command::Malformed(problem)) => {
                 machine.taken(self.outbox.progress().taken_id);
                 machine.broke(now, Err(problem));
             }
@@ -115,7 +115,7 @@ impl Driver<'_> {
         if self.machine.is_closing() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
-        let source = self.warrant.confine(source)?;
+        let source = self.warrant.restrict(source)?;
         source.check_spares(
             "resubscribe",
             self.dead_letters.as_ref().map(|it| &it.topic),

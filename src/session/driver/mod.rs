@@ -43,7 +43,7 @@ use crate::{
     access::Caller,
     groups::assignor_conflict,
     kafka,
-    model::{Partition, Problem, Reason, limits},
+    model::{Problem, Reason, TopicPartition, limits},
     telemetry,
     topics::View,
 };
@@ -66,7 +66,11 @@ enum Errand {
     Committed(Result<(), CommitFailure>),
     Judged(Result<Caller, Problem>),
     Buried(Vec<DeadLetterOutcome>),
-    Located(String, Sought, Result<BTreeMap<Partition, i64>, Problem>),
+    Located(
+        String,
+        Sought,
+        Result<BTreeMap<TopicPartition, i64>, Problem>,
+    ),
 }
 
 pub struct Driver<'a> {
@@ -105,7 +109,7 @@ impl<'a> Driver<'a> {
         warrant: Warrant,
         opening: Opening,
     ) -> Result<Self, kafka::Error> {
-        let (now, settings, bell) = (Instant::now(), &seat.services.settings, &seat.bell);
+        let (now, settings, notify) = (Instant::now(), &seat.services.settings, &seat.notify);
         let client_id = seat.kafka_client_id(&spec.client_id);
         let group = spec.group_id();
         let feed = Feed::new(seat, &spec, client_id.clone())?;
@@ -114,7 +118,7 @@ impl<'a> Driver<'a> {
             group: group.id.clone(),
             client_id,
             assignor: opening.assignor,
-            bell: bell.clone(),
+            notify: notify.clone(),
         });
         let rules = Rules {
             role: match group {
@@ -304,10 +308,10 @@ impl<'a> Driver<'a> {
                 }
                 self.outbox.push(event);
             }
-            Action::Fetch(partition, cursor) => self.feed.steer(partition, cursor),
+            Action::Fetch(partition, position) => self.feed.steer(partition, position),
             Action::Place(request, wanted) => {
                 let returned =
-                    |it: &Partition| Some((it.clone(), self.subscription.return_of(it)?));
+                    |it: &TopicPartition| Some((it.clone(), self.subscription.return_of(it)?));
                 let returned: BTreeMap<_, _> = wanted.keys().filter_map(returned).collect();
                 let errand = async move {
                     let placements = placer.place(&wanted, &returned).await;
@@ -388,7 +392,7 @@ impl<'a> Driver<'a> {
             () = shutdown.cancelled(), if !self.machine.is_closing() => {
                 self.machine.close(Instant::now(), Err(shutting_down()));
             }
-            () = self.seat.bell.notified() => {}
+            () = self.seat.notify.notified() => {}
             Some(()) = alarm, if !busy => {}
             () = tokio::task::yield_now(), if busy => {}
         }
@@ -438,7 +442,7 @@ impl<'a> Driver<'a> {
         let mut update = self.subscription.update(&view);
         if !update.deleted.is_empty() {
             self.subscription
-                .remember_positions(&update.deleted, machine.positions());
+                .remember_progress(&update.deleted, machine.progress_by_partition());
         }
         update
             .events

@@ -20,7 +20,7 @@ impl Driver<'_> {
     pub(super) fn judged(&mut self, caller: Result<Caller, Problem>) {
         let source = caller.and_then(|caller| {
             self.warrant.caller = caller;
-            let source = self.warrant.confine(self.subscription.source().clone())?;
+            let source = self.warrant.restrict(self.subscription.source().clone())?;
             let keeps_all = self
                 .subscription
                 .topics()

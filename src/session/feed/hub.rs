@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::tails::Tails;
 use crate::{
     background,
-    kafka::{self, Bell, Pace, Reader, Settings},
+    kafka::{self, Pace, Reader, Settings, SharedNotify},
     memory::{MemoryBudget, Reservation},
     model::{Isolation, TopicId, TopicName},
     sync::lock,
@@ -25,7 +25,7 @@ const BYTES_PER_POLL: usize = 512 * 1024;
 pub struct Hub {
     tails: Arc<Mutex<Tails>>,
     /// The reader's.
-    bell: Bell,
+    notify: SharedNotify,
 }
 
 /// One for each isolation level.
@@ -44,7 +44,7 @@ impl Hubs {
         let start = |isolation| {
             let hub = Hub {
                 tails: Arc::new(Mutex::new(Tails::new(buffer_bytes))),
-                bell: Bell::default(),
+                notify: SharedNotify::default(),
             };
             let pump = Pump {
                 hub: hub.clone(),
@@ -78,11 +78,11 @@ impl Hub {
     pub fn with<T>(&self, work: impl FnOnce(&mut Tails) -> T) -> T {
         let mut tails = lock(&self.tails);
         let outcome = work(&mut tails);
-        let (bells, has_changes) = (tails.take_bells(), tails.has_changes());
+        let (to_notify, has_changes) = (tails.take_notifications(), tails.has_changes());
         drop(tails);
-        bells
+        to_notify
             .iter()
-            .chain(has_changes.then_some(&self.bell))
+            .chain(has_changes.then_some(&self.notify))
             .for_each(|it| it.notify_one());
         outcome
     }
@@ -112,7 +112,7 @@ impl Pump {
                 biased;
                 Some(()) = changed => self.follow_cluster(),
                 () = tokio::task::yield_now(), if is_busy => {}
-                () = self.hub.bell.notified() => {}
+                () = self.hub.notify.notified() => {}
             }
             if let Err(error) = self.steer() {
                 tracing::warn!(cause = error.message, "the shared reader failed");
@@ -123,7 +123,7 @@ impl Pump {
                 continue;
             };
             let events = reader.poll(BYTES_PER_POLL);
-            if reader.is_spent() {
+            if reader.needs_replacement() {
                 self.watcher.eventually_fresh().await;
                 self.follow_cluster();
                 self.discard_reader();
@@ -160,7 +160,7 @@ impl Pump {
         self.follow_cluster();
         let (changes, is_idle) = self.hub.with(|tails| {
             let changes = tails.take_changes();
-            let started = changes.iter().filter(|(_, cursor)| cursor.is_some());
+            let started = changes.iter().filter(|(_, position)| position.is_some());
             self.known
                 .extend(started.map(|(it, _)| (it.topic.clone(), tails.topic_id(it))));
             (changes, tails.is_empty())
@@ -170,7 +170,7 @@ impl Pump {
             self.discard_reader();
             return Ok(());
         }
-        let (settings, bell) = (&self.settings, self.hub.bell.clone());
+        let (settings, notify) = (&self.settings, self.hub.notify.clone());
         let reader = match &mut self.reader {
             Some(reader) => reader,
             none => none.insert(Reader::new(
@@ -179,9 +179,9 @@ impl Pump {
                 "topicwire-shared",
                 self.isolation,
                 Pace::Brisk,
-                bell,
+                notify,
             )?),
         };
-        reader.steer(&changes)
+        reader.set_positions(&changes)
     }
 }

@@ -19,7 +19,7 @@ use tokio::task::block_in_place;
 use super::{Spec, Start, machine::Machine, registry::Seat, slots::Lease};
 use crate::{
     kafka::{self, Reader, ReaderEvent},
-    model::{Cursor, Isolation, Partition},
+    model::{FetchPosition, Isolation, TopicPartition},
     telemetry::HANDOVERS,
     topics::Catalog,
 };
@@ -64,7 +64,7 @@ impl<'a> Feed<'a> {
             client_id,
             isolation: spec.isolation,
             routes: Routes::default(),
-            hub: hub.map(|hub| (hub.clone(), hub.with(|it| it.enrol(seat.bell.clone())))),
+            hub: hub.map(|hub| (hub.clone(), hub.with(|it| it.enrol(seat.notify.clone())))),
             own: None,
             pacer: Pacer::default(),
             is_preparing: false,
@@ -86,8 +86,8 @@ impl<'a> Feed<'a> {
     }
 
     /// Takes effect at [`Feed::flush`].
-    pub fn steer(&mut self, partition: Partition, cursor: Option<Cursor>) {
-        self.routes.steer(partition, cursor);
+    pub fn steer(&mut self, partition: TopicPartition, position: Option<FetchPosition>) {
+        self.routes.steer(partition, position);
     }
 
     pub fn flush(&mut self) -> Result<(), kafka::Error> {
@@ -99,7 +99,7 @@ impl<'a> Feed<'a> {
         }
         let changes = self.routes.take_changes();
         match self.own.as_mut().filter(|_| !changes.is_empty()) {
-            Some(own) => block_in_place(|| own.reader.steer(&changes)),
+            Some(own) => block_in_place(|| own.reader.set_positions(&changes)),
             None => Ok(()),
         }
     }
@@ -205,7 +205,7 @@ impl<'a> Feed<'a> {
         let events = own.reader.poll(budget);
         let bytes = events.iter().map(ReaderEvent::size).sum();
         let is_held_up = bytes >= budget && !own.reader.is_drained();
-        let mut must_go = own.reader.is_spent();
+        let mut must_go = own.reader.needs_replacement();
         if self.pacer.took(now, bytes, is_held_up) {
             tracing::debug!(pace = ?self.pacer.pace(), "changing the reader");
             must_go = true;
@@ -239,7 +239,7 @@ impl<'a> Feed<'a> {
 
     fn attach(&mut self, lease: Option<Lease>) -> Result<(), kafka::Error> {
         if self.own.is_none() {
-            let (settings, bell) = (&self.seat.services.settings, self.seat.bell.clone());
+            let (settings, notify) = (&self.seat.services.settings, self.seat.notify.clone());
             let open = || {
                 Reader::new(
                     settings,
@@ -247,7 +247,7 @@ impl<'a> Feed<'a> {
                     &self.client_id,
                     self.isolation,
                     self.pacer.pace(),
-                    bell,
+                    notify,
                 )
             };
             self.own = Some(OwnReader {

@@ -19,7 +19,7 @@ pub struct Pacer {
     /// When the present count began, and the bytes taken since.
     count: Option<(Instant, usize)>,
     /// Doubles with each change, for a client that works in bursts.
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Default for Pacer {
@@ -27,7 +27,7 @@ impl Default for Pacer {
         Self {
             pace: Pace::Brisk,
             count: None,
-            patience: 2 * SECOND,
+            time_limit: 2 * SECOND,
         }
     }
 }
@@ -39,7 +39,7 @@ impl Pacer {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         let (since, _) = self.count.filter(|_| self.pace == Pace::Brisk)?;
-        Some(since + self.patience)
+        Some(since + self.time_limit)
     }
 
     /// Hears of one poll, which left records behind if `is_held_up`. Returns whether the pace changed.
@@ -49,9 +49,9 @@ impl Pacer {
         match self.pace {
             Pace::Brisk if !is_held_up => {}
             Pace::Brisk if taken >= SLOW_BYTES => self.count = Some((now, 0)),
-            Pace::Brisk if passed >= self.patience => {
+            Pace::Brisk if passed >= self.time_limit => {
                 self.pace = Pace::Calm;
-                self.patience = LONGEST_PATIENCE.min(self.patience * 2);
+                self.time_limit = LONGEST_PATIENCE.min(self.time_limit * 2);
                 return true;
             }
             Pace::Calm if passed >= SECOND => self.count = Some((now, bytes)),

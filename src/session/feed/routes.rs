@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::tails::{ListenerId, News, Tails};
 use crate::{
     kafka::ReaderEvent,
-    model::{Cursor, Partition, TopicId, TopicName},
+    model::{FetchPosition, TopicId, TopicName, TopicPartition},
     session::Start,
 };
 
@@ -20,16 +20,16 @@ pub type Sharing<'a> = Option<(&'a mut Tails, ListenerId)>;
 
 #[derive(Default)]
 pub struct Routes {
-    shared: HashSet<Partition>,
-    own: HashMap<Partition, Cursor>,
+    shared: HashSet<TopicPartition>,
+    own: HashMap<TopicPartition, FetchPosition>,
     /// For a reader of the session's own.
-    waiting: BTreeMap<Partition, Cursor>,
+    waiting: BTreeMap<TopicPartition, FetchPosition>,
     /// Whether there is such a reader, and what it has yet to be told.
-    changes: Option<HashMap<Partition, Option<Cursor>>>,
+    changes: Option<HashMap<TopicPartition, Option<FetchPosition>>>,
     /// The machine's wishes, until [`Routes::settle`].
-    wishes: BTreeMap<Partition, Option<Cursor>>,
+    wishes: BTreeMap<TopicPartition, Option<FetchPosition>>,
     /// The ends of partitions that were placed a moment ago.
-    fresh_ends: HashMap<Partition, i64>,
+    fresh_ends: HashMap<TopicPartition, i64>,
     topic_ids: HashMap<TopicName, Option<TopicId>>,
 }
 
@@ -42,8 +42,8 @@ impl Routes {
         }
     }
 
-    pub fn steer(&mut self, partition: Partition, cursor: Option<Cursor>) {
-        self.wishes.insert(partition, cursor);
+    pub fn steer(&mut self, partition: TopicPartition, position: Option<FetchPosition>) {
+        self.wishes.insert(partition, position);
     }
 
     pub fn is_settled(&self) -> bool {
@@ -53,25 +53,26 @@ impl Routes {
     /// Gives each partition that was steered its route.
     pub fn settle(&mut self, mut sharing: Sharing) {
         let fresh_ends = std::mem::take(&mut self.fresh_ends);
-        for (partition, cursor) in std::mem::take(&mut self.wishes) {
+        for (partition, position) in std::mem::take(&mut self.wishes) {
             self.waiting.remove(&partition);
             self.stop_own(&partition);
             // Leaving first would close a tail that has no other listener.
             let was_shared = self.shared.remove(&partition);
-            let is_near_end = |cursor: Cursor| {
-                (fresh_ends.get(&partition)).is_some_and(|end| end - cursor.offset <= NEAR_END)
+            let is_near_end = |position: FetchPosition| {
+                (fresh_ends.get(&partition)).is_some_and(|end| end - position.offset <= NEAR_END)
             };
-            if cursor.is_some_and(|it| self.share(&mut sharing, &partition, it, is_near_end(it))) {
+            if position.is_some_and(|it| self.share(&mut sharing, &partition, it, is_near_end(it)))
+            {
                 continue;
             } else if let Some((tails, id)) = sharing.as_mut().filter(|_| was_shared) {
                 tails.leave(*id, &partition);
             }
-            match (cursor, &mut self.changes) {
+            match (position, &mut self.changes) {
                 (None, _) => {}
-                (Some(cursor), None) => drop(self.waiting.insert(partition, cursor)),
-                (Some(cursor), Some(changes)) => {
-                    changes.insert(partition.clone(), Some(cursor));
-                    self.own.insert(partition, cursor);
+                (Some(position), None) => drop(self.waiting.insert(partition, position)),
+                (Some(position), Some(changes)) => {
+                    changes.insert(partition.clone(), Some(position));
+                    self.own.insert(partition, position);
                 }
             }
         }
@@ -88,9 +89,9 @@ impl Routes {
         for news in tails.read(id, budget) {
             match news {
                 News::Read(event) => events.push(event),
-                News::Ousted(partition, cursor) => {
+                News::Ousted(partition, position) => {
                     self.shared.remove(&partition);
-                    self.waiting.insert(partition, cursor);
+                    self.waiting.insert(partition, position);
                     ousted += 1;
                 }
             }
@@ -99,21 +100,21 @@ impl Routes {
     }
 
     /// Takes note of what the session's own reader gave. Returns the partitions at their ends.
-    pub fn passed(&mut self, events: &[ReaderEvent]) -> Vec<Partition> {
+    pub fn passed(&mut self, events: &[ReaderEvent]) -> Vec<TopicPartition> {
         let mut at_end = HashSet::new();
         for event in events {
             let partition = event.partition();
-            let Some(cursor) = self.own.get_mut(partition) else {
+            let Some(position) = self.own.get_mut(partition) else {
                 continue;
             };
             let next = match event {
                 ReaderEvent::Records(_, records) => records.last().map(|it| it.next()),
-                ReaderEvent::Reached(_, end) => Some(Cursor::at(*end)),
+                ReaderEvent::Reached(_, end) => Some(FetchPosition::at(*end)),
                 _ => None,
             };
-            *cursor = next
-                .filter(|it| it.offset > cursor.offset)
-                .unwrap_or(*cursor);
+            *position = next
+                .filter(|it| it.offset > position.offset)
+                .unwrap_or(*position);
             match event {
                 ReaderEvent::Reached(..) => at_end.insert(partition),
                 _ => at_end.remove(partition),
@@ -123,11 +124,11 @@ impl Routes {
     }
 
     /// Hands these to the shared reader, where it can take them. Returns how many it took.
-    pub fn rejoin(&mut self, mut sharing: Sharing, at_end: &[Partition]) -> u64 {
+    pub fn rejoin(&mut self, mut sharing: Sharing, at_end: &[TopicPartition]) -> u64 {
         let mut count = 0;
         for partition in at_end {
-            if let Some(&cursor) = self.own.get(partition)
-                && self.share(&mut sharing, partition, cursor, true)
+            if let Some(&position) = self.own.get(partition)
+                && self.share(&mut sharing, partition, position, true)
             {
                 self.stop_own(partition);
                 count += 1;
@@ -162,7 +163,7 @@ impl Routes {
     }
 
     /// For that reader.
-    pub fn take_changes(&mut self) -> HashMap<Partition, Option<Cursor>> {
+    pub fn take_changes(&mut self) -> HashMap<TopicPartition, Option<FetchPosition>> {
         self.changes
             .as_mut()
             .map(std::mem::take)
@@ -179,19 +180,19 @@ impl Routes {
     fn share(
         &mut self,
         sharing: &mut Sharing,
-        partition: &Partition,
-        cursor: Cursor,
+        partition: &TopicPartition,
+        position: FetchPosition,
         is_near_end: bool,
     ) -> bool {
         let (Some((tails, id)), Some(&topic_id)) = (sharing, self.topic_ids.get(&partition.topic))
         else {
             return false;
         };
-        tails.join(*id, (partition, topic_id), cursor, is_near_end)
+        tails.join(*id, (partition, topic_id), position, is_near_end)
             && self.shared.insert(partition.clone())
     }
 
-    fn stop_own(&mut self, partition: &Partition) {
+    fn stop_own(&mut self, partition: &TopicPartition) {
         if let (Some(_), Some(changes)) = (self.own.remove(partition), &mut self.changes) {
             changes.insert(partition.clone(), None);
         }

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::{
-    kafka::{Bell, Error, ReaderEvent},
-    model::{Cursor, Partition, Record, TopicId},
+    kafka::{Error, ReaderEvent, SharedNotify},
+    model::{FetchPosition, Record, TopicId, TopicPartition},
 };
 
 /// A tail that reads this much before it meets the end did not begin at the end.
@@ -20,14 +20,14 @@ pub type ListenerId = u64;
 pub enum News {
     Read(ReaderEvent),
     /// The listener needs a reader of its own, from here.
-    Ousted(Partition, Cursor),
+    Ousted(TopicPartition, FetchPosition),
 }
 
 struct Tail {
     topic_id: Option<TopicId>,
     /// `records` has every record from this offset up to `next`.
     start: i64,
-    next: Cursor,
+    next: FetchPosition,
     records: VecDeque<Record>,
     /// The keys of its entries in [`Tails::runs`].
     runs: VecDeque<u64>,
@@ -37,21 +37,21 @@ struct Tail {
 }
 
 struct Place {
-    cursor: Cursor,
+    position: FetchPosition,
     /// Its key in [`Listener::turns`], while it has news.
     turn: Option<u64>,
     trouble: Option<Error>,
 }
 
 struct Listener {
-    bell: Bell,
-    turns: BTreeMap<u64, Partition>,
-    ousted: BTreeMap<Partition, Cursor>,
+    notify: SharedNotify,
+    turns: BTreeMap<u64, TopicPartition>,
+    ousted: BTreeMap<TopicPartition, FetchPosition>,
 }
 
 /// What one fetch added to a tail.
 struct Run {
-    partition: Partition,
+    partition: TopicPartition,
     count: usize,
     bytes: usize,
 }
@@ -61,27 +61,27 @@ struct Listeners {
     all: HashMap<ListenerId, Listener>,
     last_turn: u64,
     /// Rung by whoever holds the lock, once it has let go.
-    to_ring: Vec<Bell>,
+    to_notify: Vec<SharedNotify>,
 }
 
 #[derive(Default)]
 pub struct Tails {
     budget: usize,
     bytes: usize,
-    tails: HashMap<Partition, Tail>,
+    tails: HashMap<TopicPartition, Tail>,
     /// Oldest first.
     runs: BTreeMap<u64, Run>,
     last_key: u64,
     listeners: Listeners,
     /// What the reader has yet to be told.
-    changes: HashMap<Partition, Option<Cursor>>,
+    changes: HashMap<TopicPartition, Option<FetchPosition>>,
 }
 
 impl Listeners {
-    fn give_turn(&mut self, id: ListenerId, partition: &Partition, place: &mut Place) {
+    fn give_turn(&mut self, id: ListenerId, partition: &TopicPartition, place: &mut Place) {
         if let Some(listener) = self.all.get_mut(&id).filter(|_| place.turn.is_none()) {
             if listener.turns.is_empty() {
-                self.to_ring.push(listener.bell.clone());
+                self.to_notify.push(listener.notify.clone());
             }
             self.last_turn += 1;
             listener
@@ -90,11 +90,11 @@ impl Listeners {
         }
     }
 
-    fn oust(&mut self, id: ListenerId, partition: &Partition, place: &Place) {
+    fn oust(&mut self, id: ListenerId, partition: &TopicPartition, place: &Place) {
         if let Some(listener) = self.all.get_mut(&id) {
             place.turn.map(|turn| listener.turns.remove(&turn));
-            listener.ousted.insert(partition.clone(), place.cursor);
-            self.to_ring.push(listener.bell.clone());
+            listener.ousted.insert(partition.clone(), place.position);
+            self.to_notify.push(listener.notify.clone());
         }
     }
 }
@@ -108,13 +108,13 @@ impl Tails {
         }
     }
 
-    pub fn enrol(&mut self, bell: Bell) -> ListenerId {
+    pub fn enrol(&mut self, notify: SharedNotify) -> ListenerId {
         self.last_key += 1;
         let (turns, ousted) = Default::default();
         self.listeners.all.insert(
             self.last_key,
             Listener {
-                bell,
+                notify,
                 turns,
                 ousted,
             },
@@ -127,32 +127,32 @@ impl Tails {
         self.listeners.all.remove(&id);
     }
 
-    /// Says whether the listener can go on from `cursor` here. A place beyond the buffer needs
+    /// Says whether the listener can go on from `position` here. A place beyond the buffer needs
     /// `is_near_end`: the caller has just seen the log's end at it, or soon after it.
     pub fn join(
         &mut self,
         id: ListenerId,
-        (partition, topic_id): (&Partition, Option<TopicId>),
-        cursor: Cursor,
+        (partition, topic_id): (&TopicPartition, Option<TopicId>),
+        position: FetchPosition,
         is_near_end: bool,
     ) -> bool {
         if is_near_end && !self.tails.contains_key(partition) {
             let tail = Tail {
                 topic_id,
-                start: cursor.offset,
-                next: cursor,
+                start: position.offset,
+                next: position,
                 records: VecDeque::new(),
                 runs: VecDeque::new(),
                 probation: Some(0),
                 places: HashMap::new(),
             };
             self.tails.insert(partition.clone(), tail);
-            self.changes.insert(partition.clone(), Some(cursor));
+            self.changes.insert(partition.clone(), Some(position));
         }
         let fits = |tail: &&mut Tail| {
             tail.topic_id == topic_id
-                && tail.start <= cursor.offset
-                && (is_near_end || cursor.offset <= tail.next.offset)
+                && tail.start <= position.offset
+                && (is_near_end || position.offset <= tail.next.offset)
         };
         let Some(tail) = self.tails.get_mut(partition).filter(fits) else {
             return false;
@@ -160,21 +160,21 @@ impl Tails {
         // It may be here already, at another place.
         let turn = tail.places.get(&id).and_then(|it| it.turn);
         let mut place = Place {
-            cursor,
+            position,
             turn,
             trouble: None,
         };
         if let Some(listener) = self.listeners.all.get_mut(&id) {
             listener.ousted.remove(partition);
         }
-        if cursor.offset < tail.next.offset {
+        if position.offset < tail.next.offset {
             self.listeners.give_turn(id, partition, &mut place);
         }
         tail.places.insert(id, place);
         true
     }
 
-    pub fn leave(&mut self, id: ListenerId, partition: &Partition) {
+    pub fn leave(&mut self, id: ListenerId, partition: &TopicPartition) {
         let place = self
             .tails
             .get_mut(partition)
@@ -198,20 +198,21 @@ impl Tails {
             return Vec::new();
         };
         let ousted = std::mem::take(&mut listener.ousted).into_iter();
-        let mut news = Vec::from_iter(ousted.map(|(it, cursor)| News::Ousted(it, cursor)));
+        let mut news = Vec::from_iter(ousted.map(|(it, position)| News::Ousted(it, position)));
         let mut deserted = Vec::new();
         while budget > 0
             && let Some((_, partition)) = listener.turns.pop_first()
             && let Some(tail) = self.tails.get_mut(&partition)
             && let Some(place) = tail.places.get_mut(&id)
         {
-            if place.cursor.offset < tail.start {
-                news.push(News::Ousted(partition.clone(), place.cursor));
+            if place.position.offset < tail.start {
+                news.push(News::Ousted(partition.clone(), place.position));
                 tail.places.remove(&id);
                 deserted.push(partition);
                 continue;
             }
-            let first = (tail.records).partition_point(|it| it.cursor.offset < place.cursor.offset);
+            let first =
+                (tail.records).partition_point(|it| it.position.offset < place.position.offset);
             let fits = |record: &&Record| {
                 let fits = budget > 0;
                 budget = budget.saturating_sub(record.size());
@@ -220,7 +221,7 @@ impl Tails {
             let records = Vec::from_iter(tail.records.range(first..).take_while(fits).cloned());
             let has_more = first + records.len() < tail.records.len();
             if let Some(last) = records.last() {
-                place.cursor = last.next();
+                place.position = last.next();
                 news.push(News::Read(ReaderEvent::Records(partition.clone(), records)));
             }
             let trouble = place.trouble.take();
@@ -231,8 +232,8 @@ impl Tails {
                 listener
                     .turns
                     .insert(*place.turn.insert(*last_turn), partition);
-            } else if place.cursor.offset < tail.next.offset {
-                place.cursor = tail.next;
+            } else if place.position.offset < tail.next.offset {
+                place.position = tail.next;
                 news.push(News::Read(ReaderEvent::Reached(
                     partition,
                     tail.next.offset,
@@ -258,15 +259,15 @@ impl Tails {
         !self.changes.is_empty()
     }
 
-    pub fn take_changes(&mut self) -> HashMap<Partition, Option<Cursor>> {
+    pub fn take_changes(&mut self) -> HashMap<TopicPartition, Option<FetchPosition>> {
         std::mem::take(&mut self.changes)
     }
 
-    pub fn take_bells(&mut self) -> Vec<Bell> {
-        std::mem::take(&mut self.listeners.to_ring)
+    pub fn take_notifications(&mut self) -> Vec<SharedNotify> {
+        std::mem::take(&mut self.listeners.to_notify)
     }
 
-    pub fn topic_id(&self, partition: &Partition) -> Option<TopicId> {
+    pub fn topic_id(&self, partition: &TopicPartition) -> Option<TopicId> {
         self.tails.get(partition)?.topic_id
     }
 
@@ -279,7 +280,7 @@ impl Tails {
         self.changes = places.collect();
     }
 
-    pub fn close_unless(&mut self, is_sound: impl Fn(&Partition, Option<TopicId>) -> bool) {
+    pub fn close_unless(&mut self, is_sound: impl Fn(&TopicPartition, Option<TopicId>) -> bool) {
         let unsound = self
             .tails
             .iter()
@@ -298,7 +299,7 @@ impl Tails {
         };
         match event {
             ReaderEvent::Records(_, mut records) => {
-                records.retain(|it| it.cursor.offset >= tail.next.offset);
+                records.retain(|it| it.position.offset >= tail.next.offset);
                 let Some(last) = records.last() else { return };
                 let bytes = records
                     .iter()
@@ -330,7 +331,7 @@ impl Tails {
                 if end <= tail.next.offset {
                     return;
                 }
-                tail.next = Cursor::at(end);
+                tail.next = FetchPosition::at(end);
             }
             ReaderEvent::Failed(_, error) if !error.is_permanent() => {
                 tail.places
@@ -341,7 +342,7 @@ impl Tails {
             _ => return self.close(partition),
         }
         tail.places.retain(|&id, place| {
-            let is_within = place.cursor.offset >= tail.start;
+            let is_within = place.position.offset >= tail.start;
             match is_within {
                 true => self.listeners.give_turn(id, partition, place),
                 false => self.listeners.oust(id, partition, place),
@@ -367,7 +368,7 @@ impl Tails {
         }
     }
 
-    fn close_if_deserted(&mut self, partition: &Partition) {
+    fn close_if_deserted(&mut self, partition: &TopicPartition) {
         if self
             .tails
             .get(partition)
@@ -377,7 +378,7 @@ impl Tails {
         }
     }
 
-    fn close(&mut self, partition: &Partition) {
+    fn close(&mut self, partition: &TopicPartition) {
         let Some(tail) = self.tails.remove(partition) else {
             return;
         };

@@ -78,8 +78,8 @@ impl Machine {
             && let Some(&Sent { tenure, offset, .. }) = self.ledger.oldest()
             && let Some(lane) = self.lanes.get(&tenure)
         {
-            let (partition, patience) = (&lane.partition, self.rules.window.ack_timeout);
-            let message = format!("offset {offset} of {partition} was not acked in {patience:?}");
+            let (partition, time_limit) = (&lane.partition, self.rules.window.ack_timeout);
+            let message = format!("offset {offset} of {partition} was not acked in {time_limit:?}");
             self.broke(now, Err(Reason::AckTimeout.because(message)));
         }
     }

@@ -8,7 +8,7 @@ use std::{
 
 use super::{Action, Machine, Tenure, retries::backoff};
 use crate::{
-    model::{Partition, Reason, Record, TopicId},
+    model::{Reason, Record, TopicId, TopicPartition},
     session::Notice,
 };
 
@@ -18,7 +18,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub struct DeadLetter {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub topic_id: Option<TopicId>,
     pub record: Record,
     pub attempts: u32,
@@ -78,10 +78,14 @@ impl Machine {
         let Some(record) = lane.queue.pop_front() else {
             return;
         };
-        let offset = record.cursor.offset;
+        let offset = record.position.offset;
         let reason = match cause.as_deref() {
             Some(cause) => cause,
-            None if lane.unsettled.inherited().is_suspect(offset) => {
+            None if lane
+                .unsettled
+                .inherited()
+                .was_in_flight_at_disconnect(offset) =>
+            {
                 "its worker's stream broke or timed out while it had this record"
             }
             None => "it was nacked in an earlier session",

@@ -11,7 +11,9 @@ use super::{
 };
 use crate::{
     groups::CommitMetadata,
-    model::{Cursor, Marks, Partition, Problem, Reason, StoredOffset, TopicId, limits},
+    model::{
+        FetchPosition, Problem, Reason, RetryState, StoredOffset, TopicId, TopicPartition, limits,
+    },
     session::Event,
 };
 
@@ -26,30 +28,30 @@ pub const REPLY_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub topic_id: Option<TopicId>,
-    pub cursor: Cursor,
-    pub marks: Marks,
+    pub position: FetchPosition,
+    pub retry_state: RetryState,
     /// The session is giving the partition up.
     pub is_final: bool,
 }
 
 impl Commit {
     /// As Kafka stores it. `session` has the words that are the same for all partitions.
-    pub fn stamp(self, session: &CommitMetadata) -> (Partition, StoredOffset) {
+    pub fn to_stored_offset(self, session: &CommitMetadata) -> (TopicPartition, StoredOffset) {
         let metadata = CommitMetadata {
             topic_id: self.topic_id,
-            marks: self.marks,
+            retry_state: self.retry_state,
             alive_ms: session.alive_ms.filter(|_| !self.is_final),
             ..*session
         };
-        (self.partition, metadata.stamp(self.cursor))
+        (self.partition, metadata.to_stored_offset(self.position))
     }
 }
 
 #[derive(Clone, Debug)]
 pub enum CommitFailure {
-    Passing(String),
+    Retriable(String),
     /// No retry can cure it.
     Permanent(Problem),
 }
@@ -149,7 +151,7 @@ impl Machine {
                 let count = self.commits.count;
                 self.answer_commits(|waiting| waiting.count_before < count, &Ok(()));
             }
-            Err(CommitFailure::Passing(cause)) => {
+            Err(CommitFailure::Retriable(cause)) => {
                 self.commits.last_failure = Some(cause);
                 self.commits.retry_at = Some(now + RETRY_PAUSE);
                 if self.commits.is_beat_in_flight {
@@ -188,8 +190,8 @@ impl Machine {
     }
 
     pub(super) fn commit_deadline(&self) -> Option<Instant> {
-        let patience = self.commits.waiting.front().map(|next| next.deadline);
-        patience.into_iter().chain(self.next_commit()).min()
+        let time_limit = self.commits.waiting.front().map(|next| next.deadline);
+        time_limit.into_iter().chain(self.next_commit()).min()
     }
 
     fn next_commit(&self) -> Option<Instant> {
@@ -221,18 +223,18 @@ impl Machine {
         if self.next_commit().is_none_or(|due| now < due) {
             return;
         }
-        let beat = self.next_beat().is_some_and(|due| now >= due);
+        let liveness_sequence = self.next_beat().is_some_and(|due| now >= due);
         let lanes = || {
             self.lanes
                 .iter()
-                .filter(|(_, lane)| beat || lane.wants_recommit || lane.is_dirty())
+                .filter(|(_, lane)| liveness_sequence || lane.wants_recommit || lane.is_dirty())
         };
         let offsets: Vec<_> = (lanes().map(|(&t, l)| (t, l.progress()))).collect();
         let commits = lanes().map(|(_, lane)| Commit {
             partition: lane.partition.clone(),
             topic_id: lane.topic_id,
-            cursor: lane.commit_point(),
-            marks: lane.marks(),
+            position: lane.commit_point(),
+            retry_state: lane.retry_state(),
             is_final: lane.is_final,
         });
         let commits = commits.collect();
@@ -247,8 +249,8 @@ impl Machine {
         self.commits.in_flight = Some(offsets);
         self.commits.count += 1;
         self.commits.last_begun = now;
-        self.commits.is_beat_in_flight = beat;
-        if beat {
+        self.commits.is_beat_in_flight = liveness_sequence;
+        if liveness_sequence {
             self.commits.next_beat = now + BEAT;
         }
         self.actions.push(Action::Commit(commits));

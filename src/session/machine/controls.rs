@@ -11,12 +11,12 @@ use super::{
     lane::{Flow, Lane},
 };
 use crate::{
-    model::{Cursor, Partition, Problem, Reason, TopicId},
+    model::{FetchPosition, Problem, Reason, TopicId, TopicPartition},
     session::{Scope, Seek},
 };
 
 /// The lanes that a Seek is about to move.
-pub type Sought = BTreeMap<Partition, Tenure>;
+pub type Sought = BTreeMap<TopicPartition, Tenure>;
 
 /// A Seek that has moved its lanes, which send nothing until their new places are committed.
 pub struct Seeking {
@@ -25,7 +25,7 @@ pub struct Seeking {
     pub deadline: Instant,
 }
 
-fn not_owned(partition: &Partition) -> Problem {
+fn not_owned(partition: &TopicPartition) -> Problem {
     let message = format!("{partition} is not assigned to this session, or is being revoked");
     Reason::PartitionNotOwned.because(message)
 }
@@ -69,7 +69,7 @@ impl Machine {
         if self.is_closing() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
-        let staying = |partition: &Partition, id: Option<TopicId>| {
+        let staying = |partition: &TopicPartition, id: Option<TopicId>| {
             let tenure = *self
                 .owned
                 .get(partition)
@@ -86,14 +86,16 @@ impl Machine {
                 .iter()
                 .map(|(p, it)| staying(p, it.topic_id))
                 .collect(),
-            Seek::Position(_, Scope::Listed(all)) => all.iter().map(|p| staying(p, None)).collect(),
-            Seek::Position(_, Scope::All) => {
+            Seek::OffsetSpec(_, Scope::Listed(all)) => {
+                all.iter().map(|p| staying(p, None)).collect()
+            }
+            Seek::OffsetSpec(_, Scope::All) => {
                 Ok(self.owned.keys().flat_map(|p| staying(p, None)).collect())
             }
         }
     }
 
-    fn staying(&self, partition: &Partition, tenure: Tenure) -> Result<&Lane, Problem> {
+    fn staying(&self, partition: &TopicPartition, tenure: Tenure) -> Result<&Lane, Problem> {
         let lane = self
             .lanes
             .get(&tenure)
@@ -107,11 +109,12 @@ impl Machine {
         now: Instant,
         command_id: String,
         sought: &Sought,
-        offsets: &BTreeMap<Partition, i64>,
+        offsets: &BTreeMap<TopicPartition, i64>,
     ) {
-        let moved = |(partition, &tenure): (&Partition, &Tenure)| {
+        let moved = |(partition, &tenure): (&TopicPartition, &Tenure)| {
             let old = self.staying(partition, tenure)?;
-            let start = Cursor::at(*offsets.get(partition).ok_or_else(|| not_owned(partition))?);
+            let start =
+                FetchPosition::at(*offsets.get(partition).ok_or_else(|| not_owned(partition))?);
             let mut lane = Lane::new(partition.clone(), old.topic_id, start, old.end);
             (lane.is_paused, lane.is_seeking) = (old.is_paused, true);
             Ok(lane)

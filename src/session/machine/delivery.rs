@@ -56,7 +56,7 @@ impl Batch {
     fn add(&mut self, now: Instant, ledger: &mut Ledger, pending: &Pending) {
         let (record, retries) = (pending.record.clone(), pending.attempts);
         let size = record.size();
-        let id = ledger.enter(now, self.tenure, record.cursor.offset, size);
+        let id = ledger.enter(now, self.tenure, record.position.offset, size);
         self.bytes += size;
         (self.deliveries).push(Delivery {
             id,
@@ -196,7 +196,10 @@ impl Machine {
                 }
             }
             let is_suspect = rules.retry.is_some()
-                && lane.unsettled.inherited().is_suspect(record.cursor.offset);
+                && lane
+                    .unsettled
+                    .inherited()
+                    .was_in_flight_at_disconnect(record.position.offset);
             if ledger.window_records > 0 && ledger.window_bytes + size > window.max_bytes {
                 break Stop::WindowFull;
             } else if !is_freed && lane.unsettled.ahead() >= window.max_ahead {
@@ -242,7 +245,7 @@ impl Machine {
         else {
             return;
         };
-        let (partition, offset) = (lane.partition.clone(), record.cursor.offset);
+        let (partition, offset) = (lane.partition.clone(), record.position.offset);
         let cause = format!(
             "needs {} bytes where window.max_message_bytes is {}",
             record.size() + framing(lane),
@@ -284,7 +287,10 @@ enum Obstacle {
 }
 
 fn obstacle(lane: &Lane, record: &Record, batch: &Batch, rules: &Rules) -> Option<Obstacle> {
-    let attempts = lane.unsettled.inherited().attempts_of(record.cursor.offset);
+    let attempts = lane
+        .unsettled
+        .inherited()
+        .attempts_of(record.position.offset);
     if record.size() > batch.fits {
         Some(Obstacle::TooLarge)
     } else if rules.max_attempts().is_some_and(|most| attempts >= most) {

@@ -9,7 +9,7 @@ use std::{
 
 use super::{Action, Machine, Role, Tenure, lane::Flow};
 use crate::{
-    model::{Partition, Problem, Reason},
+    model::{Problem, Reason, TopicPartition},
     session::Event,
 };
 
@@ -112,7 +112,7 @@ impl Machine {
         &mut self,
         now: Instant,
         grace: Duration,
-        goes: impl Fn(&Partition) -> bool,
+        goes: impl Fn(&TopicPartition) -> bool,
     ) {
         let (tenures, partitions): (BTreeSet<_>, Vec<_>) = (self.lanes.iter())
             .filter(|(_, lane)| lane.flow != Flow::Leaving && goes(&lane.partition))

@@ -7,7 +7,7 @@ use super::{
     lane::{Flow, Lane},
 };
 use crate::{
-    model::{Cursor, Partition, Reason, Record},
+    model::{FetchPosition, Reason, Record, TopicPartition},
     session::Notice,
 };
 
@@ -56,13 +56,13 @@ impl Machine {
         }
     }
 
-    pub fn fetched(&mut self, partition: &Partition, mut records: Vec<Record>) {
+    pub fn fetched(&mut self, partition: &TopicPartition, mut records: Vec<Record>) {
         let Some((tenure, lane)) = self.fetching(partition) else {
             return;
         };
         let mut bytes = 0;
         records.retain(|record| {
-            let is_new = record.cursor.offset >= lane.fetched.offset;
+            let is_new = record.position.offset >= lane.fetched.offset;
             if is_new {
                 lane.fetched = record.next();
                 bytes += record.size();
@@ -78,18 +78,18 @@ impl Machine {
     }
 
     /// No record is left to fetch before `offset`: the rest were markers, or were compacted away.
-    pub fn reached(&mut self, partition: &Partition, offset: i64) {
+    pub fn reached(&mut self, partition: &TopicPartition, offset: i64) {
         if let Some((tenure, lane)) = self.fetching(partition)
             && offset > lane.fetched.offset
         {
             // The last record's epoch may have ended before here, which would look like truncation.
-            lane.fetched = Cursor::at(offset);
+            lane.fetched = FetchPosition::at(offset);
             self.moved(tenure);
         }
     }
 
     /// The next record cannot be decoded. The partition stops rather than pass it.
-    pub fn unreadable(&mut self, partition: &Partition, cause: &str) {
+    pub fn unreadable(&mut self, partition: &TopicPartition, cause: &str) {
         if let Some((tenure, lane)) = self.fetching(partition) {
             let offset = lane.fetched.offset;
             self.steer(tenure, |lane| lane.flow = Flow::Stuck);
@@ -100,7 +100,7 @@ impl Machine {
     }
 
     /// A fetch failed, and is being retried.
-    pub fn fetch_failed(&mut self, now: Instant, partition: &Partition, cause: &str) {
+    pub fn fetch_failed(&mut self, now: Instant, partition: &TopicPartition, cause: &str) {
         let reason = Reason::FetchFailed;
         if (self.fetching(partition)).is_some_and(|(_, lane)| lane.complaints.allow(now, reason)) {
             let problem = reason.because(format!("{partition}: {cause}"));
@@ -109,7 +109,7 @@ impl Machine {
     }
 
     /// The lane, if what arrives for the partition now follows on from what it has.
-    pub(super) fn fetching(&mut self, partition: &Partition) -> Option<(Tenure, &mut Lane)> {
+    pub(super) fn fetching(&mut self, partition: &TopicPartition) -> Option<(Tenure, &mut Lane)> {
         let tenure = *self.owned.get(partition)?;
         let lane = self.lanes.get_mut(&tenure)?;
         // Until the step's actions are carried out, the source is still at its old place.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::unsettled::Unsettled;
-use crate::model::{Cursor, Marks, Partition, Reason, Record, TopicId};
+use crate::model::{FetchPosition, Reason, Record, RetryState, TopicId, TopicPartition};
 
 /// Names one spell of reading a partition, or one request to begin some. A late answer that
 /// carries an old tenure matches nothing.
@@ -38,14 +38,14 @@ pub enum Flow {
 pub type Progress = (i64, u64);
 
 pub struct Lane {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub topic_id: Option<TopicId>,
     pub flow: Flow,
     pub is_paused: bool,
     /// A Seek has moved it, and has yet to be answered.
     pub is_seeking: bool,
     /// Every record before this was put in `queue`, or does not exist.
-    pub fetched: Cursor,
+    pub fetched: FetchPosition,
     /// The step in which its source was last told what to read.
     pub steered_in: u64,
     /// Fetched and not yet looked at.
@@ -72,7 +72,12 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(partition: Partition, topic_id: Option<TopicId>, start: Cursor, end: i64) -> Self {
+    pub fn new(
+        partition: TopicPartition,
+        topic_id: Option<TopicId>,
+        start: FetchPosition,
+        end: i64,
+    ) -> Self {
         Self {
             partition,
             topic_id,
@@ -104,8 +109,10 @@ impl Lane {
         self.flow == Flow::Open && self.may_send()
     }
 
-    fn next_untaken(&self) -> Cursor {
-        self.queue.front().map_or(self.fetched, |next| next.cursor)
+    fn next_untaken(&self) -> FetchPosition {
+        self.queue
+            .front()
+            .map_or(self.fetched, |next| next.position)
     }
 
     pub fn is_behind(&self) -> bool {
@@ -114,13 +121,13 @@ impl Lane {
     }
 
     /// No record before this is unsettled or unsent.
-    pub fn commit_point(&self) -> Cursor {
-        let oldest = self.unsettled.oldest().map(|it| it.record.cursor);
+    pub fn commit_point(&self) -> FetchPosition {
+        let oldest = self.unsettled.oldest().map(|it| it.record.position);
         oldest.unwrap_or_else(|| self.next_untaken())
     }
 
-    pub fn marks(&self) -> Marks {
-        self.unsettled.marks(self.next_untaken().offset)
+    pub fn retry_state(&self) -> RetryState {
+        self.unsettled.retry_state(self.next_untaken().offset)
     }
 
     pub fn progress(&self) -> Progress {

@@ -35,11 +35,11 @@ use drain::{Closing, Drain};
 pub use lane::Tenure;
 use lane::{Complaints, Lane};
 use ledger::Ledger;
-pub use ownership::{LastPosition, Placement, Wanted};
+pub use ownership::{LastProgress, Placement, Wanted};
 use retries::Retries;
 
 use super::{Event, Notice, Window};
-use crate::model::{Cursor, Partition, Problem};
+use crate::model::{FetchPosition, Problem, TopicPartition};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
@@ -84,9 +84,9 @@ pub enum Action {
     /// Find where each begins, and answer with [`Machine::placed`].
     Place(Tenure, Wanted),
     /// Read from here, or stop. Records that were on their way must not arrive afterwards.
-    Fetch(Partition, Option<Cursor>),
+    Fetch(TopicPartition, Option<FetchPosition>),
     /// Find the partition's first offset, and answer with [`Machine::relocated`].
-    Relocate(Tenure, Partition),
+    Relocate(Tenure, TopicPartition),
     /// Answer with [`Machine::committed`].
     Commit(Vec<Commit>),
     /// Write these to the dead-letter topic, and answer with [`Machine::buried`].
@@ -100,7 +100,7 @@ pub enum Action {
 pub struct Figures {
     pub delivered: u64,
     pub unacked: usize,
-    pub oldest_unacked: Option<(Partition, i64, Instant)>,
+    pub oldest_unacked: Option<(TopicPartition, i64, Instant)>,
     /// Why that record last failed.
     pub last_nack_reason: Option<Arc<str>>,
 }
@@ -110,8 +110,8 @@ pub struct Machine {
     /// What the session should own. Unset until the first assignment.
     wanted: Option<Wanted>,
     /// Wanted, and waiting to learn where they begin, each under the request that asked.
-    placing: BTreeMap<Partition, Tenure>,
-    owned: BTreeMap<Partition, Tenure>,
+    placing: BTreeMap<TopicPartition, Tenure>,
+    owned: BTreeMap<TopicPartition, Tenure>,
     lanes: BTreeMap<Tenure, Lane>,
     last_tenure: Tenure,
     /// Lanes that have records to send, in the order of their turns.
@@ -222,7 +222,7 @@ impl Machine {
         }
     }
 
-    pub fn partitions(&self) -> impl Iterator<Item = &Partition> {
+    pub fn partitions(&self) -> impl Iterator<Item = &TopicPartition> {
         self.owned.keys()
     }
 

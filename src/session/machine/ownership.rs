@@ -11,52 +11,52 @@ use super::{
     unsettled::Unsettled,
 };
 use crate::{
-    model::{Cursor, Marks, Partition, Reason, TopicId},
+    model::{FetchPosition, Reason, RetryState, TopicId, TopicPartition},
     session::{Event, Notice, Start},
 };
 
 /// Partitions, each with the id of its topic.
-pub type Wanted = BTreeMap<Partition, Option<TopicId>>;
+pub type Wanted = BTreeMap<TopicPartition, Option<TopicId>>;
 
 /// Where a partition begins.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
-    pub partition: Partition,
-    pub start: Cursor,
+    pub partition: TopicPartition,
+    pub start: FetchPosition,
     /// The readable end now.
     pub end: i64,
     /// Whether the group has `start` stored already.
     pub is_committed: bool,
     /// What was stored with it.
-    pub marks: Marks,
+    pub retry_state: RetryState,
     pub notice: Option<Notice>,
 }
 
 /// How far a session had got in a partition.
 #[derive(Clone, Copy, Debug)]
-pub struct LastPosition {
+pub struct LastProgress {
     /// Every record before it is settled.
-    pub cursor: Cursor,
+    pub position: FetchPosition,
     /// The group's offset at that time.
     pub committed: Option<i64>,
 }
 
 impl Machine {
-    pub fn positions(&self) -> impl Iterator<Item = (&Partition, LastPosition)> {
+    pub fn progress_by_partition(&self) -> impl Iterator<Item = (&TopicPartition, LastProgress)> {
         self.lanes.values().map(|lane| {
-            let position = LastPosition {
-                cursor: lane.commit_point(),
+            let progress = LastProgress {
+                position: lane.commit_point(),
                 committed: lane.committed.map(|(offset, _)| offset),
             };
-            (&lane.partition, position)
+            (&lane.partition, progress)
         })
     }
 
     /// Says what the session should own from now on. Other partitions are drained, except the
     /// `lost` ones, which go at once and are never committed. One that is lost and still wanted
     /// begins again.
-    pub fn own(&mut self, now: Instant, wanted: Wanted, lost: impl Fn(&Partition) -> bool) {
-        let reborn = |partition: &Partition, id| {
+    pub fn own(&mut self, now: Instant, wanted: Wanted, lost: impl Fn(&TopicPartition) -> bool) {
+        let reborn = |partition: &TopicPartition, id| {
             (wanted.get(partition)).is_some_and(|&wanted| TopicId::differ(wanted, id))
         };
         let before = self.wanted.take().unwrap_or_default();
@@ -73,11 +73,11 @@ impl Machine {
         self.request_placements();
     }
 
-    pub fn owns(&self, partition: &Partition) -> bool {
+    pub fn owns(&self, partition: &TopicPartition) -> bool {
         self.owned.contains_key(partition)
     }
 
-    pub fn is_placing(&self, partition: &Partition) -> bool {
+    pub fn is_placing(&self, partition: &TopicPartition) -> bool {
         self.placing.contains_key(partition)
     }
 
@@ -96,7 +96,7 @@ impl Machine {
             let mut lane = Lane::new(partition.clone(), topic_id, start, placement.end);
             let is_committed = placement.is_committed && !self.commits.has_strayed;
             lane.committed = is_committed.then_some(lane.progress());
-            lane.unsettled = Unsettled::inheriting(placement.marks);
+            lane.unsettled = Unsettled::inheriting(placement.retry_state);
             lane.is_paused = self.is_paused || self.rules.start_paused;
             self.add_lane(lane);
             notices.extend(placement.notice);
@@ -117,7 +117,7 @@ impl Machine {
     }
 
     /// The place that was being fetched is not in the log.
-    pub fn out_of_range(&mut self, partition: &Partition) {
+    pub fn out_of_range(&mut self, partition: &TopicPartition) {
         if let Some((tenure, _)) = self.fetching(partition) {
             self.steer(tenure, |lane| lane.flow = Flow::Relocating);
             self.actions
@@ -137,7 +137,7 @@ impl Machine {
         };
         let notice = Notice::jump(&partition, was, first);
         if first > was {
-            lane.fetched = Cursor::at(first);
+            lane.fetched = FetchPosition::at(first);
             self.steer(tenure, |lane| lane.flow = Flow::Open);
             self.moved(tenure);
             return self.notify(notice);
@@ -148,10 +148,10 @@ impl Machine {
         self.placing.insert(partition.clone(), tenure);
         let placement = Placement {
             partition,
-            start: Cursor::at(first),
+            start: FetchPosition::at(first),
             end,
             is_committed: false,
-            marks: Marks::default(),
+            retry_state: RetryState::default(),
             notice: Some(notice),
         };
         self.placed(tenure, vec![placement]);
@@ -219,7 +219,7 @@ impl Machine {
         tenure
     }
 
-    pub(super) fn remove_lanes(&mut self, tenures: &BTreeSet<Tenure>) -> Vec<Partition> {
+    pub(super) fn remove_lanes(&mut self, tenures: &BTreeSet<Tenure>) -> Vec<TopicPartition> {
         self.freeze(tenures);
         self.commits.outlive(tenures);
         self.turns.retain(|tenure| !tenures.contains(tenure));

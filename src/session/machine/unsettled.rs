@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::ascending::Ascending;
-use crate::model::{Marks, Record};
+use crate::model::{Record, RetryState};
 
 pub struct Pending {
     /// Kept, since a nack may ask for it again.
@@ -60,20 +60,20 @@ pub struct Unsettled {
     /// The weight of the records that are outside the window.
     held_bytes: usize,
     /// What the last owner left.
-    inherited: Marks,
-    /// Counts changes to what [`Unsettled::marks`] says.
+    inherited: RetryState,
+    /// Counts changes to what [`Unsettled::retry_state`] says.
     revision: u64,
 }
 
 impl Unsettled {
-    pub fn inheriting(inherited: Marks) -> Self {
+    pub fn inheriting(inherited: RetryState) -> Self {
         Self {
             inherited,
             ..Self::default()
         }
     }
 
-    pub fn inherited(&self) -> &Marks {
+    pub fn inherited(&self) -> &RetryState {
         &self.inherited
     }
 
@@ -142,7 +142,7 @@ impl Unsettled {
 
     /// Takes a record whose key is taken.
     pub fn hold_for_key(&mut self, now: Instant, record: Record) {
-        let offset = record.cursor.offset;
+        let offset = record.position.offset;
         if let Some(waiting) = (record.key.as_deref()).and_then(|key| self.keys.get_mut(key)) {
             waiting.push_back(offset);
         }
@@ -156,12 +156,12 @@ impl Unsettled {
     }
 
     fn take(&mut self, now: Instant, record: Record, room: Room, keeps_key: bool) -> &Pending {
-        let offset = record.cursor.offset;
+        let offset = record.position.offset;
         let pending = Pending {
             record,
             since: now,
             attempts: self.inherited.attempts_of(offset),
-            is_suspect: self.inherited.is_suspect(offset),
+            is_suspect: self.inherited.was_in_flight_at_disconnect(offset),
             reason: None,
             failed_burials: None,
             place: self.taken,
@@ -202,32 +202,34 @@ impl Unsettled {
     }
 
     /// What the next owner should know. Nothing from `untaken` on has been taken.
-    pub fn marks(&self, untaken: i64) -> Marks {
-        let mut marks = Marks::default();
+    pub fn retry_state(&self, untaken: i64) -> RetryState {
+        let mut retry_state = RetryState::default();
         if self.revision == 0 && self.inherited.is_empty() {
-            return marks;
+            return retry_state;
         }
         let mut last: Option<&Pending> = None;
         for (offset, pending) in self.records.iter_from(0) {
             let neighbour = last
                 .replace(pending)
                 .filter(|it| it.place + 1 == pending.place);
-            match marks.suspects.last_mut() {
+            match retry_state.in_flight_at_disconnect.last_mut() {
                 _ if !pending.is_suspect => {}
                 Some(span) if neighbour.is_some_and(|it| it.is_suspect) => {
                     *span = *span.start()..=offset;
                 }
-                _ => marks.suspects.push(offset..=offset),
+                _ => retry_state.in_flight_at_disconnect.push(offset..=offset),
             }
-            match marks.attempts.last_mut() {
+            match retry_state.attempts.last_mut() {
                 _ if pending.attempts == 0 => {}
                 Some((span, _)) if neighbour.is_some_and(|it| it.attempts == pending.attempts) => {
                     *span = *span.start()..=offset;
                 }
-                _ => marks.attempts.push((offset..=offset, pending.attempts)),
+                _ => retry_state
+                    .attempts
+                    .push((offset..=offset, pending.attempts)),
             }
         }
-        marks.carry_on(&self.inherited, untaken);
-        marks.bounded()
+        retry_state.extend_from(&self.inherited, untaken);
+        retry_state.bounded()
     }
 }

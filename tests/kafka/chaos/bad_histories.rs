@@ -1,9 +1,9 @@
 //! Each check passes a good journal, and rejects the bad ones that are its own.
 
 use super::{
-    causes::Cut,
+    causes::Interruption,
     checks::CHECKS,
-    faults::{BrokerFault, ClientFault, Fault, LinkFault, ReplicaFault},
+    faults::{BrokerFault, ClientFault, Fault, InstanceFault, LinkFault},
     journal::*,
     repeats::{Cause, repeats},
 };
@@ -21,7 +21,7 @@ fn log() -> Log {
 
 /// It acks each offset as it comes, at `began` plus the offset. Client 0 is on instance 0, and any
 /// that begins later is client 1 on instance 1.
-fn spell(role: Role, began: Millis, offsets: &[i64]) -> Spell {
+fn assignment(role: Role, began: Millis, offsets: &[i64]) -> Assignment {
     let delivery = |&offset: &i64| Delivery {
         offset,
         digest: offset as u64,
@@ -30,7 +30,7 @@ fn spell(role: Role, began: Millis, offsets: &[i64]) -> Spell {
         is_ack_confirmed: true,
         is_nacked: false,
     };
-    Spell {
+    Assignment {
         role,
         client: usize::from(began > 100),
         instance: u16::from(began > 100),
@@ -81,21 +81,21 @@ fn good() -> Journal {
         offset,
         at: LATER + 10,
     };
-    let mut first = spell(Role::KeyedWorker, 100, &[0, 1, 2]);
+    let mut first = assignment(Role::KeyedWorker, 100, &[0, 1, 2]);
     (first.committed, first.commit_commands) = (vec![(3, 121)], vec![(110, 121)]);
     Journal {
         written: [(log(), (0..).zip(kinds).map(written).collect())].into(),
-        spells: vec![
+        assignments: vec![
             first,
-            spell(Role::Worker, LATER, &[3]),
-            spell(Role::Listener, 100, &[1, 2, 3, 5]),
-            spell(Role::AutoWorker, 100, &[0, 1]),
-            spell(Role::AutoWorker, 200, &[2, 3]),
+            assignment(Role::Worker, LATER, &[3]),
+            assignment(Role::Broadcast, 100, &[1, 2, 3, 5]),
+            assignment(Role::AutoWorker, 100, &[0, 1]),
+            assignment(Role::AutoWorker, 200, &[2, 3]),
         ],
         stored: vec![stored(3, 120), stored(8, LATER + 30)],
-        letters: [(
+        dead_letters: [(
             (log(), 5),
-            Letter {
+            DeadLetter {
                 digest: 5,
                 times: vec![LATER + 20],
             },
@@ -125,17 +125,17 @@ fn failed(journal: &Journal) -> Vec<&'static str> {
 fn repeating(journal: &mut Journal) {
     journal.stored[0].offset = 1;
     (
-        journal.spells[0].committed,
-        journal.spells[0].commit_commands,
+        journal.assignments[0].committed,
+        journal.assignments[0].commit_commands,
     ) = (vec![(1, 121)], Vec::new());
-    journal.spells[1] = spell(Role::Worker, LATER, &[1, 2, 3]);
+    journal.assignments[1] = assignment(Role::Worker, LATER, &[1, 2, 3]);
 }
 
 /// The same, where the first worker ended so, and its last two acks were never confirmed.
 fn repeating_after(journal: &mut Journal, ending: Ending) {
     repeating(journal);
-    journal.spells[0].end.0 = ending;
-    journal.spells[0].deliveries[1..]
+    journal.assignments[0].end.0 = ending;
+    journal.assignments[0].deliveries[1..]
         .iter_mut()
         .for_each(|it| it.is_ack_confirmed = false);
 }
@@ -162,7 +162,7 @@ fn seek(journal: &mut Journal, offset: i64) {
 
 const WITHHOLDS: Fault = Fault::Client(ClientFault::WithholdsAcks);
 const RESET: Fault = Fault::ClientLink(LinkFault::Reset);
-const KILLED: Fault = Fault::Replica(ReplicaFault::Killed);
+const KILLED: Fault = Fault::Instance(InstanceFault::Killed);
 
 type Change = fn(&mut Journal);
 
@@ -173,35 +173,37 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
     let cases: &[(&[&str], Change)] = &[
         (&["1"], |it| {
             (
-                it.spells[0].deliveries[1].acked,
-                it.spells[0].deliveries[1].is_nacked,
+                it.assignments[0].deliveries[1].acked,
+                it.assignments[0].deliveries[1].is_nacked,
             ) = (None, true)
         }),
-        (&["1"], |it| it.spells[0].deliveries[2].acked = Some(121)),
+        (&["1"], |it| {
+            it.assignments[0].deliveries[2].acked = Some(121)
+        }),
         (&["1"], |it| it.stored[1].at = LATER + 19),
         (&["2"], |it| {
             // A duplicate must not hide a loss.
             repeating_after(it, Ending::Cancelled);
-            it.spells[1].deliveries.pop();
+            it.assignments[1].deliveries.pop();
             it.stored.pop();
         }),
-        (&["2"], |it| it.spells[0].deliveries[0].digest = 9),
+        (&["2"], |it| it.assignments[0].deliveries[0].digest = 9),
         (&["2"], |it| {
-            it.spells[1] = spell(Role::Worker, LATER, &[3, 6])
+            it.assignments[1] = assignment(Role::Worker, LATER, &[3, 6])
         }),
         (&["2"], |it| {
-            it.spells[1] = spell(Role::Worker, LATER, &[3, 9])
+            it.assignments[1] = assignment(Role::Worker, LATER, &[3, 9])
         }),
         (&["3"], repeating),
         // The next owner's end excuses nothing that went before.
         (&["3"], |it| {
             repeating(it);
-            it.spells[1].end.0 = Ending::Cancelled;
+            it.assignments[1].end.0 = Ending::Cancelled;
         }),
         // A cancel does not excuse acks that the server confirmed.
         (&["3"], |it| {
             repeating(it);
-            it.spells[0].end.0 = Ending::Cancelled;
+            it.assignments[0].end.0 = Ending::Cancelled;
         }),
         // One client's fault does not excuse another.
         (&["3"], |it| {
@@ -210,9 +212,9 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
         }),
         // A kill does not excuse what was heard to be committed.
         (&["3", "a new owner"], |it| {
-            it.spells[0].end.0 = Ending::Broken;
+            it.assignments[0].end.0 = Ending::Broken;
             fire(it, KILLED, Target::Instance(0));
-            it.spells[1] = spell(Role::Worker, LATER, &[2, 3]);
+            it.assignments[1] = assignment(Role::Worker, LATER, &[2, 3]);
         }),
         // A Seek does not excuse what is below its target.
         (&["3"], |it| {
@@ -220,16 +222,18 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
             seek(it, 2);
         }),
         (&["3", "records come"], |it| {
-            it.spells[1] = spell(Role::Worker, LATER, &[3, 3])
+            it.assignments[1] = assignment(Role::Worker, LATER, &[3, 3])
         }),
-        (&["each unclean"], |it| it.spells[0].end.0 = Ending::Lost),
         (&["each unclean"], |it| {
-            it.spells[0].end.0 = Ending::Broken;
+            it.assignments[0].end.0 = Ending::Lost
+        }),
+        (&["each unclean"], |it| {
+            it.assignments[0].end.0 = Ending::Broken;
             fire(it, KILLED, Target::Instance(1));
             fire(it, RESET, Target::Client(1));
         }),
         (&["each unclean"], |it| {
-            it.spells[0].end.0 = Ending::Lost;
+            it.assignments[0].end.0 = Ending::Lost;
             fire(it, RESET, Target::Client(0));
         }),
         (&["commits ascend"], |it| {
@@ -245,25 +249,27 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
         }),
         (&["a new owner"], |it| {
             repeating(it);
-            it.spells[1] = spell(Role::Worker, LATER, &[3]);
+            it.assignments[1] = assignment(Role::Worker, LATER, &[3]);
         }),
         (&["auto acks"], |it| {
-            it.spells[4] = spell(Role::AutoWorker, 200, &[1, 2])
+            it.assignments[4] = assignment(Role::AutoWorker, 200, &[1, 2])
         }),
         (&["auto acks"], |it| {
-            it.spells[4] = spell(Role::AutoWorker, 200, &[3])
+            it.assignments[4] = assignment(Role::AutoWorker, 200, &[3])
         }),
         (&["records come"], |it| {
-            it.spells[2].deliveries.retain(|it| it.offset != 2)
+            it.assignments[2].deliveries.retain(|it| it.offset != 2)
         }),
         (&["records come"], |it| {
-            it.spells[2] = spell(Role::Listener, 100, &[1, 2, 2])
+            it.assignments[2] = assignment(Role::Broadcast, 100, &[1, 2, 2])
         }),
-        (&["keys"], |it| it.spells[0].deliveries.swap(0, 2)),
-        (&["keys"], |it| it.spells[0].deliveries[0].acked = Some(105)),
-        (&["4"], |it| it.spells[0].committed[0].0 = 2),
-        (&["4"], |it| it.spells[0].committed[0].1 = 119),
-        (&["4"], |it| it.spells[0].commit_commands[0].1 = 119),
+        (&["keys"], |it| it.assignments[0].deliveries.swap(0, 2)),
+        (&["keys"], |it| {
+            it.assignments[0].deliveries[0].acked = Some(105)
+        }),
+        (&["4"], |it| it.assignments[0].committed[0].0 = 2),
+        (&["4"], |it| it.assignments[0].committed[0].1 = 119),
+        (&["4"], |it| it.assignments[0].commit_commands[0].1 = 119),
         (&["5"], |it| it.notices[0].offset = Some(4)),
         (&["5"], |it| it.notices[1].partition = Some(1)),
         (&["5"], |it| drop(it.notices.pop())),
@@ -278,16 +284,18 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
             it.reported_deleted = [("new".into(), 301)].into()
         }),
         (&["only bad"], |it| {
-            it.letters.insert(
+            it.dead_letters.insert(
                 (log(), 3),
-                Letter {
+                DeadLetter {
                     digest: 3,
                     times: vec![LATER + 20],
                 },
             );
         }),
         (&["only bad"], |it| {
-            it.letters.values_mut().for_each(|letter| letter.digest = 9)
+            it.dead_letters
+                .values_mut()
+                .for_each(|dead_letter| dead_letter.digest = 9)
         }),
         (&["no crash"], |it| it.crashes.push("panicked".into())),
         (&["all flows"], |it| it.stuck.push(log())),
@@ -311,36 +319,36 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
 
 #[test]
 fn a_repeat_is_put_down_to_its_cause() {
-    let uncommitted = |cut| vec![Cause::Uncommitted(cut); 2];
+    let uncommitted = |interruption| vec![Cause::Uncommitted(interruption); 2];
     let cases: [(Vec<Cause>, Change); 9] = [
-        (uncommitted(Cut::Abandoned), |it| {
+        (uncommitted(Interruption::Abandoned), |it| {
             repeating_after(it, Ending::Cancelled)
         }),
-        (uncommitted(Cut::LateAcks), |it| {
+        (uncommitted(Interruption::LateAcks), |it| {
             repeating_after(it, Ending::Clean);
             fire(it, WITHHOLDS, Target::Client(0));
         }),
-        (uncommitted(Cut::Disconnected), |it| {
+        (uncommitted(Interruption::Disconnected), |it| {
             repeating_after(it, Ending::Broken);
             fire(it, RESET, Target::Client(0));
         }),
-        (uncommitted(Cut::NoCommit), |it| {
+        (uncommitted(Interruption::NoCommit), |it| {
             repeating(it);
-            it.spells[0].end.0 = Ending::Lost;
+            it.assignments[0].end.0 = Ending::Lost;
             fire(it, Fault::Broker(BrokerFault::Killed), Target::Brokers);
         }),
         (vec![Cause::AboveUnsettled], |it| {
             repeating(it);
-            let nacked = &mut it.spells[0].deliveries[1];
+            let nacked = &mut it.assignments[0].deliveries[1];
             (nacked.acked, nacked.is_nacked) = (None, true);
         }),
         (vec![Cause::AboveUnsettled], |it| {
             repeating(it);
-            it.spells[0].deliveries.remove(1);
+            it.assignments[0].deliveries.remove(1);
         }),
         (vec![Cause::Unanswered, Cause::AboveUnsettled], |it| {
             repeating_after(it, Ending::Killed);
-            it.spells[0].deliveries[1].acked = None;
+            it.assignments[0].deliveries[1].acked = None;
         }),
         (vec![Cause::Seek; 2], |it| {
             repeating(it);
@@ -350,10 +358,10 @@ fn a_repeat_is_put_down_to_its_cause() {
             let late = Delivery {
                 at: LATER + 40,
                 acked: None,
-                ..it.spells[1].deliveries[0].clone()
+                ..it.assignments[1].deliveries[0].clone()
             };
-            it.spells[0].deliveries.push(late);
-            it.spells[0].end = (Ending::Lost, LATER + 45);
+            it.assignments[0].deliveries.push(late);
+            it.assignments[0].end = (Ending::Lost, LATER + 45);
             fire(
                 it,
                 Fault::KafkaLink(LinkFault::RequestsHeld),

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    faults::{Fault, ReplicaFault},
-    journal::{Delivery, Ending, Fired, Journal, Millis, Spell, Target},
+    faults::{Fault, InstanceFault},
+    journal::{Assignment, Delivery, Ending, Fired, Journal, Millis, Target},
 };
 
 /// A member learns within the group's session timeout that a fault has cost it its partitions.
@@ -17,13 +17,13 @@ const CLIENT_RECOVERY_MS: Millis = 2000;
 /// The faults that could delay or cut the spell's stream between these times.
 pub fn stream_faults<'a>(
     journal: &'a Journal,
-    spell: &'a Spell,
+    assignment: &'a Assignment,
     (from, to): (Millis, Millis),
 ) -> impl Iterator<Item = &'a Fired> {
-    let is_stopped = Fault::Replica(ReplicaFault::StoppedPastTimeout);
+    let is_stopped = Fault::Instance(InstanceFault::StoppedPastTimeout);
     journal.fired.iter().filter(move |fired| {
-        let is_its = fired.target == Target::Client(spell.client)
-            || fired.target == Target::Instance(spell.instance) && fired.fault == is_stopped;
+        let is_its = fired.target == Target::Client(assignment.client)
+            || fired.target == Target::Instance(assignment.instance) && fired.fault == is_stopped;
         is_its && fired.from <= to && from <= fired.to + CLIENT_RECOVERY_MS
     })
 }
@@ -31,11 +31,11 @@ pub fn stream_faults<'a>(
 /// The faults that could keep the spell's instance from Kafka between these times.
 pub fn server_faults<'a>(
     journal: &'a Journal,
-    spell: &'a Spell,
+    assignment: &'a Assignment,
     (from, to): (Millis, Millis),
 ) -> impl Iterator<Item = &'a Fired> {
     journal.fired.iter().filter(move |fired| {
-        [Target::Brokers, Target::Instance(spell.instance)].contains(&fired.target)
+        [Target::Brokers, Target::Instance(assignment.instance)].contains(&fired.target)
             && fired.from <= to
             && from <= fired.to + SERVER_RECOVERY_MS
     })
@@ -43,7 +43,7 @@ pub fn server_faults<'a>(
 
 /// Why acks of a spell may be missing from its last commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
-pub enum Cut {
+pub enum Interruption {
     #[strum(to_string = "the client's acks were late")]
     LateAcks,
     #[strum(to_string = "the client cancelled or half-closed")]
@@ -59,32 +59,38 @@ pub enum Cut {
 }
 
 /// `Ok(None)` is an end in good order, and an error is an end that nothing explains.
-pub fn cut(journal: &Journal, spell: &Spell) -> Result<Option<Cut>, String> {
-    let (ending, at) = spell.end;
-    let is_delayed = stream_faults(journal, spell, (spell.revoking.unwrap_or(at), at)).count() > 0;
+pub fn interruption(
+    journal: &Journal,
+    assignment: &Assignment,
+) -> Result<Option<Interruption>, String> {
+    let (ending, at) = assignment.end;
+    let is_delayed =
+        stream_faults(journal, assignment, (assignment.revoking.unwrap_or(at), at)).count() > 0;
     // After a cancel, the last commit comes when the client has stopped listening.
     let is_unheard = matches!(ending, Ending::Cancelled | Ending::Killed | Ending::Broken);
     let until = at + if is_unheard { CLIENT_RECOVERY_MS } else { 0 };
     // A client that is held up hears of its end late.
-    let since = stream_faults(journal, spell, (at, at))
+    let since = stream_faults(journal, assignment, (at, at))
         .map(|it| it.from)
         .fold(at, Millis::min);
-    let is_cut_off = server_faults(journal, spell, (since, until)).count() > 0;
-    let is_deleted = (journal.deleted.get(&*spell.log.topic_id)).is_some_and(|&when| when <= until);
-    let is_unanswered = (spell.deliveries.iter()).any(|it| it.acked.is_none() && !it.is_nacked);
+    let is_cut_off = server_faults(journal, assignment, (since, until)).count() > 0;
+    let is_deleted =
+        (journal.deleted.get(&*assignment.log.topic_id)).is_some_and(|&when| when <= until);
+    let is_unanswered =
+        (assignment.deliveries.iter()).any(|it| it.acked.is_none() && !it.is_nacked);
     Ok(Some(match ending {
         Ending::Sought => return Ok(None),
-        Ending::Clean | Ending::HalfClosed if is_delayed => Cut::LateAcks,
+        Ending::Clean | Ending::HalfClosed if is_delayed => Interruption::LateAcks,
         Ending::HalfClosed => return Ok(None),
-        Ending::Clean if !is_unanswered || !spell.role.is_worker() => return Ok(None),
+        Ending::Clean if !is_unanswered || !assignment.role.is_worker() => return Ok(None),
         // Kafka's refusal of a commit ends a session without waiting for acks.
-        _ if is_cut_off => Cut::NoCommit,
-        _ if is_deleted => Cut::TopicDeleted,
-        Ending::Cancelled => Cut::Abandoned,
-        Ending::Killed => Cut::Killed,
-        Ending::Broken if is_delayed => Cut::Disconnected,
+        _ if is_cut_off => Interruption::NoCommit,
+        _ if is_deleted => Interruption::TopicDeleted,
+        Ending::Cancelled => Interruption::Abandoned,
+        Ending::Killed => Interruption::Killed,
+        Ending::Broken if is_delayed => Interruption::Disconnected,
         Ending::Clean | Ending::Broken | Ending::Lost => {
-            let (client, log) = (spell.client, &spell.log);
+            let (client, log) = (assignment.client, &assignment.log);
             return Err(format!(
                 "client {client} ended {log:?} as {ending:?} at {at}, with no fault"
             ));
@@ -93,12 +99,21 @@ pub fn cut(journal: &Journal, spell: &Spell) -> Result<Option<Cut>, String> {
 }
 
 /// The least offset that the group can have once the spell is over.
-pub fn least_commit(journal: &Journal, spell: &Spell, cut: Option<Cut>) -> i64 {
-    let heard = spell.committed.iter().map(|&(offset, _)| offset).max();
-    let settled = match cut {
-        Some(Cut::NoCommit | Cut::TopicDeleted) => spell.start,
-        Some(_) => settled_prefix(journal, spell, |it| it.is_ack_confirmed, Millis::MIN),
-        None => settled_prefix(journal, spell, |it| it.acked.is_some(), spell.end.1),
+pub fn least_commit(
+    journal: &Journal,
+    assignment: &Assignment,
+    interruption: Option<Interruption>,
+) -> i64 {
+    let heard = assignment.committed.iter().map(|&(offset, _)| offset).max();
+    let settled = match interruption {
+        Some(Interruption::NoCommit | Interruption::TopicDeleted) => assignment.start,
+        Some(_) => settled_prefix(journal, assignment, |it| it.is_ack_confirmed, Millis::MIN),
+        None => settled_prefix(
+            journal,
+            assignment,
+            |it| it.acked.is_some(),
+            assignment.end.1,
+        ),
     };
     settled.max(heard.unwrap_or(settled))
 }
@@ -107,25 +122,25 @@ pub fn least_commit(journal: &Journal, spell: &Spell, cut: Option<Cut>) -> i64 {
 /// that `counts`, or by a dead letter from before `letters_until`.
 pub fn settled_prefix(
     journal: &Journal,
-    spell: &Spell,
+    assignment: &Assignment,
     counts: impl Fn(&Delivery) -> bool,
     letters_until: Millis,
 ) -> i64 {
     let mut delivered = BTreeMap::<_, bool>::new();
-    for delivery in &spell.deliveries {
+    for delivery in &assignment.deliveries {
         *delivered.entry(delivery.offset).or_default() |= counts(delivery);
     }
     // An instance that is cut off from Kafka may not learn that its dead letter is stored.
     let is_letter_known = |&at: &Millis| {
-        (spell.began..=letters_until).contains(&at)
-            && server_faults(journal, spell, (at, letters_until)).count() == 0
+        (assignment.began..=letters_until).contains(&at)
+            && server_faults(journal, assignment, (at, letters_until)).count() == 0
     };
-    let mut next = spell.start;
-    let records = journal.written.get(&spell.log).into_iter();
-    for (&offset, record) in records.flat_map(|all| all.range(spell.start..)) {
+    let mut next = assignment.start;
+    let records = journal.written.get(&assignment.log).into_iter();
+    for (&offset, record) in records.flat_map(|all| all.range(assignment.start..)) {
         let is_dead_letter = || {
-            let letter = journal.letter(&spell.log, offset);
-            letter.is_some_and(|letter| letter.times.iter().any(is_letter_known))
+            let dead_letter = journal.dead_letter(&assignment.log, offset);
+            dead_letter.is_some_and(|dead_letter| dead_letter.times.iter().any(is_letter_known))
         };
         match delivered.get(&offset) {
             None if !record.kind.stays_readable() => {}
@@ -139,8 +154,8 @@ pub fn settled_prefix(
 
 pub fn unexplained_endings(journal: &Journal) -> Vec<String> {
     let breaches = journal
-        .spells
+        .assignments
         .iter()
-        .filter_map(|spell| cut(journal, spell).err());
+        .filter_map(|assignment| interruption(journal, assignment).err());
     BTreeSet::from_iter(breaches).into_iter().collect()
 }

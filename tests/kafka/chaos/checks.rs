@@ -30,7 +30,7 @@ pub const CHECKS: [(&str, Check); 17] = [
     ("6: bounds hold", broken_bounds),
     ("7: nothing is left behind", |it| it.leftovers.clone()),
     ("8: watches converge", wrong_watches),
-    ("only bad records are dead letters", wrong_letters),
+    ("only bad records are dead letters", wrong_dead_letters),
     ("no crash", |it| it.crashes.clone()),
     ("all flows again", |it| {
         it.stuck
@@ -43,7 +43,7 @@ pub const CHECKS: [(&str, Check); 17] = [
 pub fn losses(journal: &Journal) -> Vec<String> {
     let (deliveries, mut breaches) = (journal.deliveries(), Vec::new());
     for (log, offset, record) in journal.records() {
-        let is_buried = record.kind == Kind::Oversize && journal.letter(log, offset).is_some();
+        let is_buried = record.kind == Kind::Oversize && journal.dead_letter(log, offset).is_some();
         if record.kind.is_owed_to_the_group()
             && !is_buried
             && !deliveries.contains_key(&(log, offset))
@@ -51,11 +51,11 @@ pub fn losses(journal: &Journal) -> Vec<String> {
             breaches.push(format!("{} was lost", name(log, offset)));
         }
     }
-    for spell in &journal.spells {
-        for delivery in &spell.deliveries {
-            let record = journal.record(&spell.log, delivery.offset);
+    for assignment in &journal.assignments {
+        for delivery in &assignment.deliveries {
+            let record = journal.record(&assignment.log, delivery.offset);
             if record.is_none_or(|it| it.digest != delivery.digest || it.kind == Kind::Aborted) {
-                let name = name(&spell.log, delivery.offset);
+                let name = name(&assignment.log, delivery.offset);
                 breaches.push(format!("{name} is not what was written: {record:?}"));
             }
         }
@@ -107,12 +107,12 @@ fn wrong_watches(journal: &Journal) -> Vec<String> {
         .collect()
 }
 
-fn wrong_letters(journal: &Journal) -> Vec<String> {
+fn wrong_dead_letters(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
-    for ((log, offset), letter) in &journal.letters {
+    for ((log, offset), dead_letter) in &journal.dead_letters {
         let record = journal.record(log, *offset);
         let is_bad = |kind| matches!(kind, Kind::Poison | Kind::Killer | Kind::Oversize);
-        if record.is_none_or(|it| !is_bad(it.kind) || it.digest != letter.digest) {
+        if record.is_none_or(|it| !is_bad(it.kind) || it.digest != dead_letter.digest) {
             breaches.push(format!("the letter of {}: {record:?}", name(log, *offset)));
         }
     }

@@ -10,7 +10,7 @@ use tonic::transport::Channel;
 
 use super::{
     journal::{Millis, Role, SharedJournal},
-    visit::Visit,
+    session::ClientSession,
 };
 use crate::support::{OpenExt, Proxy, millis, v1};
 
@@ -21,7 +21,7 @@ pub const ACK_TIMEOUT_MS: u64 = 8000;
 pub const CLIENT_ID: &str = "chaos-client";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mood {
+pub enum Behavior {
     #[default]
     Willing,
     Deaf,
@@ -44,8 +44,8 @@ pub enum Exit {
 
 /// Where a client finds its orders, and shows how it fares.
 #[derive(Default)]
-pub struct Desk {
-    pub mood: Mood,
+pub struct ClientState {
+    pub behavior: Behavior,
     /// Taken when it is carried out.
     pub exit: Option<Exit>,
     /// The topic whose partitions it keeps paused.
@@ -61,7 +61,7 @@ pub struct Desk {
 
 pub struct Client {
     pub proxy: Proxy,
-    desk: Arc<Mutex<Desk>>,
+    state: Arc<Mutex<ClientState>>,
     task: AbortOnDropHandle<()>,
 }
 
@@ -81,31 +81,32 @@ impl Client {
             it.drain_timeout = millis(DRAIN_MS as u64);
             it.client_id = CLIENT_ID.into();
         });
-        let (desk, address) = (Arc::<Mutex<Desk>>::default(), proxy.address.clone());
-        let ours = desk.clone();
+        let (state, address) = (Arc::<Mutex<ClientState>>::default(), proxy.address.clone());
+        let ours = state.clone();
         let task = tokio::spawn(async move {
             let mut random = fastrand::Rng::with_seed(seed);
             while !ours.lock().unwrap().is_dismissed {
                 let channel = Channel::from_shared(format!("http://{address}")).unwrap();
-                let visit = Visit::new((index, role), &open, &ours, &journal, random.fork());
-                visit.run(channel.connect_lazy()).await;
+                let session =
+                    ClientSession::new((index, role), &open, &ours, &journal, random.fork());
+                session.run(channel.connect_lazy()).await;
                 tokio::time::sleep(Duration::from_millis(random.u64(20..200))).await;
             }
         });
         Self {
             proxy,
-            desk,
+            state,
             task: AbortOnDropHandle::new(task),
         }
     }
 
-    pub fn desk(&self) -> MutexGuard<'_, Desk> {
-        self.desk.lock().unwrap()
+    pub fn state(&self) -> MutexGuard<'_, ClientState> {
+        self.state.lock().unwrap()
     }
 
-    pub fn dismiss(&self) {
-        let mut desk = self.desk();
-        (desk.is_dismissed, desk.exit) = (true, Some(Exit::Close));
+    pub fn stop(&self) {
+        let mut state = self.state();
+        (state.is_dismissed, state.exit) = (true, Some(Exit::Close));
     }
 
     pub fn is_gone(&self) -> bool {

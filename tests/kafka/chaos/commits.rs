@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::{
-    causes::{cut, server_faults, settled_prefix, stream_faults},
-    journal::{Ending, Journal, Kind, Millis, Role, Spell, Stored, name},
+    causes::{interruption, server_faults, settled_prefix, stream_faults},
+    journal::{Assignment, Ending, Journal, Kind, Millis, Role, Stored, name},
 };
 
 /// From an instance's OffsetFetch to its client's reading of Assigned, without a fault.
@@ -19,8 +19,8 @@ pub fn early_commits(journal: &Journal) -> Vec<String> {
     for (log, records) in &journal.written {
         let settled_at = |offset: i64| {
             let deliveries = deliveries.get(&(log, offset)).into_iter().flatten();
-            let letter = journal.letter(log, offset).map(|it| it.times[0]);
-            let times = deliveries.filter_map(|(_, it)| it.acked).chain(letter);
+            let dead_letter = journal.dead_letter(log, offset).map(|it| it.times[0]);
+            let times = deliveries.filter_map(|(_, it)| it.acked).chain(dead_letter);
             times.min().unwrap_or(Millis::MAX)
         };
         // For each offset, the last to be settled of the records up to it.
@@ -46,19 +46,19 @@ pub fn early_commits(journal: &Journal) -> Vec<String> {
 /// Committed events, and the Replies to Commit commands.
 pub fn false_commits(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
-    for spell in journal.group_spells() {
-        let log = &spell.log;
-        for &(offset, heard) in &spell.committed {
+    for assignment in journal.group_assignments() {
+        let log = &assignment.log;
+        for &(offset, heard) in &assignment.committed {
             if !(journal.commits_of(log)).any(|it| it.offset == offset && it.at <= heard) {
                 breaches.push(format!("{} was not stored", name(log, offset)));
             }
         }
-        for &(sent, answered) in &spell.commit_commands {
+        for &(sent, answered) in &assignment.commit_commands {
             let is_before = |acked: Option<Millis>| acked.is_some_and(|at| at < sent);
-            let due = settled_prefix(journal, spell, |it| is_before(it.acked), Millis::MIN);
+            let due = settled_prefix(journal, assignment, |it| is_before(it.acked), Millis::MIN);
             let is_stored =
-                |it: &Stored| it.offset >= due && (spell.began..=answered).contains(&it.at);
-            if due > spell.start && !journal.commits_of(log).any(is_stored) {
+                |it: &Stored| it.offset >= due && (assignment.began..=answered).contains(&it.at);
+            if due > assignment.start && !journal.commits_of(log).any(is_stored) {
                 breaches.push(format!("a Commit succeeded without {}", name(log, due)));
             }
         }
@@ -85,22 +85,25 @@ pub fn descending_commits(journal: &Journal) -> Vec<String> {
 
 /// A new owner begins at the last commit, or where retention has moved the log's start.
 pub fn wrong_starts(journal: &Journal) -> Vec<String> {
-    let is_wrong = |spell: &&Spell| {
-        let at = (spell.began, spell.began);
-        let faults = stream_faults(journal, spell, at).chain(server_faults(journal, spell, at));
-        let asked = faults.map(|it| it.from).fold(spell.began, Millis::min) - ASSIGNMENT_DELAY_MS;
-        let commits = Vec::from_iter(journal.commits_of(&spell.log));
+    let is_wrong = |assignment: &&Assignment| {
+        let at = (assignment.began, assignment.began);
+        let faults =
+            stream_faults(journal, assignment, at).chain(server_faults(journal, assignment, at));
+        let asked =
+            faults.map(|it| it.from).fold(assignment.began, Millis::min) - ASSIGNMENT_DELAY_MS;
+        let commits = Vec::from_iter(journal.commits_of(&assignment.log));
         let before = commits
             .iter()
             .rfind(|it| it.at < asked)
             .map_or(0, |it| it.offset);
         let meanwhile = commits
             .iter()
-            .filter(|it| (asked..=spell.began).contains(&it.at));
+            .filter(|it| (asked..=assignment.began).contains(&it.at));
         let is_reached_from = |commit: i64| {
-            let records = journal.written.get(&spell.log).into_iter();
-            let mut passed = records.flat_map(|all| all.range(commit..spell.start.max(commit)));
-            commit <= spell.start
+            let records = journal.written.get(&assignment.log).into_iter();
+            let mut passed =
+                records.flat_map(|all| all.range(commit..assignment.start.max(commit)));
+            commit <= assignment.start
                 && passed.all(|(_, it)| matches!(it.kind, Kind::Expired | Kind::Consumed))
         };
         !meanwhile
@@ -109,13 +112,13 @@ pub fn wrong_starts(journal: &Journal) -> Vec<String> {
             .any(is_reached_from)
     };
     let assigned = journal
-        .group_spells()
-        .filter(|spell| !spell.began_with_seek);
-    let describe = |spell: &Spell| {
-        let start = name(&spell.log, spell.start);
+        .group_assignments()
+        .filter(|assignment| !assignment.began_with_seek);
+    let describe = |assignment: &Assignment| {
+        let start = name(&assignment.log, assignment.start);
         format!(
             "client {} began at {start} at {}",
-            spell.client, spell.began
+            assignment.client, assignment.began
         )
     };
     assigned.filter(is_wrong).map(describe).collect()
@@ -123,13 +126,13 @@ pub fn wrong_starts(journal: &Journal) -> Vec<String> {
 
 /// With auto acks, a clean end commits exactly what was sent.
 pub fn wrong_auto_handovers(journal: &Journal) -> Vec<String> {
-    let spells = journal
-        .spells
+    let assignments = journal
+        .assignments
         .iter()
-        .filter(|spell| spell.role == Role::AutoWorker);
+        .filter(|assignment| assignment.role == Role::AutoWorker);
     let mut breaches = Vec::new();
-    for (log, spells) in spells.into_group_map_by(|spell| &spell.log) {
-        for (before, after) in spells.into_iter().tuple_windows() {
+    for (log, assignments) in assignments.into_group_map_by(|assignment| &assignment.log) {
+        for (before, after) in assignments.into_iter().tuple_windows() {
             let next = before
                 .deliveries
                 .last()
@@ -137,7 +140,10 @@ pub fn wrong_auto_handovers(journal: &Journal) -> Vec<String> {
             let records = journal.written.get(log).into_iter();
             let mut passed = records.flat_map(|all| all.range(next..after.start.max(next)));
             let is_exact = after.start >= next && !passed.any(|(_, it)| it.kind.stays_readable());
-            if before.end.0 == Ending::Clean && cut(journal, before) == Ok(None) && !is_exact {
+            if before.end.0 == Ending::Clean
+                && interruption(journal, before) == Ok(None)
+                && !is_exact
+            {
                 breaches.push(format!("{} followed {next}", name(log, after.start)));
             }
         }

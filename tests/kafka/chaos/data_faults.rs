@@ -6,8 +6,8 @@ use super::{faults::DataFault, journal::Kind, run::Run};
 use crate::support::{comes_true, unique};
 
 impl Run<'_> {
-    pub async fn strike_data(&self, fault: DataFault) -> bool {
-        let (kafka, traffic, topics) = (&self.rig.kafka, &self.traffic, &self.topics);
+    pub async fn inject_data_fault(&self, fault: DataFault) -> bool {
+        let (kafka, traffic, topics) = (&self.cluster.kafka, &self.traffic, &self.topics);
         let write =
             |topic, kind, count| traffic.write(topic, vec![(0, kind, None); count], json!({}));
         match fault {
@@ -23,7 +23,7 @@ impl Run<'_> {
             DataFault::Retention => {
                 let expire = async {
                     let last = write(&topics.brief, Kind::Healthy, 1500).await;
-                    traffic.doom(&topics.brief, last + 1, Kind::Expired);
+                    traffic.mark_for_deletion(&topics.brief, last + 1, Kind::Expired);
                     kafka.trim(&topics.brief, last + 1).await;
                     write(&topics.brief, Kind::Healthy, 5).await;
                 };
@@ -32,7 +32,7 @@ impl Run<'_> {
             DataFault::RecreatedTopic => {
                 let recreate = async {
                     write(&topics.brief, Kind::Healthy, 1500).await;
-                    traffic.doom(&topics.brief, i64::MAX, Kind::Deleted);
+                    traffic.mark_for_deletion(&topics.brief, i64::MAX, Kind::Deleted);
                     traffic.delete(&topics.brief).await;
                     traffic.create(&topics.brief, 1, json!({})).await;
                     write(&topics.brief, Kind::Healthy, 2000).await;
@@ -53,13 +53,13 @@ impl Run<'_> {
         let paused = (self.pick(2) == 0).then(|| topic.to_owned());
         self.workers
             .iter()
-            .for_each(|it| it.desk().pauses = paused.clone());
+            .for_each(|it| it.state().pauses = paused.clone());
         fault.await;
-        self.workers.iter().for_each(|it| it.desk().pauses = None);
+        self.workers.iter().for_each(|it| it.state().pauses = None);
     }
 
     async fn compact(&self) {
-        let (kafka, topic, key) = (&self.rig.kafka, &self.topics.compacted, unique("key"));
+        let (kafka, topic, key) = (&self.cluster.kafka, &self.topics.compacted, unique("key"));
         let write = |kind, key: String, count| {
             self.traffic
                 .write(topic, vec![(0, kind, Some(key)); count], json!({}))

@@ -6,7 +6,7 @@ use regex::{Captures, Regex};
 use serde_json::{Value, from_value, json};
 use tonic::{Status, transport::Channel};
 
-use super::journal::{Content, Letter, Log, Notice, SharedJournal, Stored, Topics, now};
+use super::journal::{Content, DeadLetter, Log, Notice, SharedJournal, Stored, Topics, now};
 use crate::support::{
     Kafka, matching, origin, unbase64,
     v1::{self, topic_service_client::TopicServiceClient, watch_topics_response::Event},
@@ -31,8 +31,8 @@ pub async fn stored_commits(kafka: &Kafka, group: &str) -> Vec<Stored> {
     rows.iter().filter_map(commit).collect()
 }
 
-pub async fn letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), Letter> {
-    let letter = |it: &Value| {
+pub async fn dead_letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), DeadLetter> {
+    let dead_letter = |it: &Value| {
         let headers = it["headers"].as_array().unwrap().iter();
         let headers = headers.map(|it| (it[0].as_str().unwrap().to_owned(), unbase64(&it[1])));
         let content = Content {
@@ -51,17 +51,19 @@ pub async fn letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), Letter>
         let place = (log, origin(it, "offset").parse().unwrap());
         (place, content.digest(), it["timestamp"].as_i64().unwrap())
     };
-    let mut letters = BTreeMap::new();
-    for (place, digest, at) in kafka.read(topic).await.iter().map(letter) {
+    let mut dead_letters = BTreeMap::new();
+    for (place, digest, at) in kafka.read(topic).await.iter().map(dead_letter) {
         let times = Vec::new();
-        let letter = letters.entry(place).or_insert(Letter { digest, times });
+        let dead_letter = dead_letters
+            .entry(place)
+            .or_insert(DeadLetter { digest, times });
         assert_eq!(
-            letter.digest, digest,
+            dead_letter.digest, digest,
             "two dead letters of one record differ"
         );
-        letter.times.push(at);
+        dead_letter.times.push(at);
     }
-    letters
+    dead_letters
 }
 
 /// The notices that an instance logged for workers' sessions, each with its session's id.

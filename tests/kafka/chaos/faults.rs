@@ -13,7 +13,7 @@ use super::{
 pub enum Fault {
     Gentle(GentleFault),
     Client(ClientFault),
-    Replica(ReplicaFault),
+    Instance(InstanceFault),
     Broker(BrokerFault),
     ClientLink(LinkFault),
     KafkaLink(LinkFault),
@@ -44,7 +44,7 @@ pub enum ClientFault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
-pub enum ReplicaFault {
+pub enum InstanceFault {
     Terminated,
     Killed,
     StoppedPastTimeout,
@@ -79,7 +79,11 @@ pub enum DataFault {
 }
 
 /// Neighbouring seeds begin at different places, so that a few of them cover every kind.
-fn deck(seed: u64, stride: u64, faults: impl Iterator<Item = Fault>) -> impl FnMut() -> Fault {
+fn fault_sequence(
+    seed: u64,
+    stride: u64,
+    faults: impl Iterator<Item = Fault>,
+) -> impl FnMut() -> Fault {
     let mut faults = Vec::from_iter(faults);
     fastrand::Rng::with_seed(seed / 10).shuffle(&mut faults);
     let first = seed.wrapping_mul(stride) % faults.len() as u64;
@@ -91,7 +95,7 @@ fn deck(seed: u64, stride: u64, faults: impl Iterator<Item = Fault>) -> impl FnM
 /// fault of a server can explain a repeat. Then all three kinds overlap.
 pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let began = Instant::now();
-    let mut gentle = deck(seed, 1, GentleFault::iter().map(Fault::Gentle));
+    let mut gentle = fault_sequence(seed, 1, GentleFault::iter().map(Fault::Gentle));
     for round in 0.. {
         if round >= GentleFault::iter().len() && began.elapsed() > duration / 5 {
             break;
@@ -99,19 +103,22 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         fire(run, gentle()).await;
     }
     fire(run, Fault::Handover).await;
-    if !run.settles().await {
+    if !run.recovers().await {
         return;
     }
 
     use GentleFault::{CloseAndRejoin, Resubscribe, SeekBack};
-    let of_servers = (ReplicaFault::iter().map(Fault::Replica))
+    let of_servers = (InstanceFault::iter().map(Fault::Instance))
         .chain(BrokerFault::iter().map(Fault::Broker))
         .chain(LinkFault::iter().map(Fault::KafkaLink));
     let of_clients = (ClientFault::iter().map(Fault::Client))
         .chain(LinkFault::iter().map(Fault::ClientLink))
         .chain([CloseAndRejoin, SeekBack, Resubscribe].map(Fault::Gentle));
-    let (mut of_servers, mut of_clients) = (deck(seed, 3, of_servers), deck(seed, 5, of_clients));
-    let mut of_data = deck(seed, 1, DataFault::iter().map(Fault::Data));
+    let (mut of_servers, mut of_clients) = (
+        fault_sequence(seed, 3, of_servers),
+        fault_sequence(seed, 5, of_clients),
+    );
+    let mut of_data = fault_sequence(seed, 1, DataFault::iter().map(Fault::Data));
     let began = Instant::now();
     while began.elapsed() < duration / 5 {
         tokio::join!(fire(run, of_data()), fire(run, of_clients()));
@@ -122,7 +129,7 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
             break;
         }
         // So that a stall shows, and that later faults do not hide the effects of earlier ones.
-        if round % 2 == 0 && !run.settles().await {
+        if round % 2 == 0 && !run.recovers().await {
             return;
         }
         tokio::join!(
@@ -138,7 +145,7 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
 }
 
 async fn fire(run: &Run<'_>, fault: Fault) {
-    let replica = run.pick(super::rig::REPLICAS);
+    let instance = run.pick(super::cluster::INSTANCES);
     let worker = match fault {
         Fault::Gentle(_) | Fault::Client(_) | Fault::ClientLink(_) => run.busy_worker().await,
         _ => 0,
@@ -149,23 +156,26 @@ async fn fire(run: &Run<'_>, fault: Fault) {
             ClientFault::StopsReading | ClientFault::WithholdsAcks | ClientFault::Vanishes,
         )
         | Fault::ClientLink(_) => Target::Client(worker),
-        Fault::Replica(ReplicaFault::Killed | ReplicaFault::StoppedPastTimeout)
-        | Fault::KafkaLink(_) => Target::Instance(run.ports[replica]),
+        Fault::Instance(InstanceFault::Killed | InstanceFault::StoppedPastTimeout)
+        | Fault::KafkaLink(_) => Target::Instance(run.ports[instance]),
         Fault::Broker(_) => Target::Brokers,
         _ => Target::Nobody,
     };
     let (from, client) = (now(), &run.workers[worker]);
     let has_struck = match fault {
         Fault::Gentle(it) => run.disturb(it, client).await,
-        Fault::Client(it) => run.strike_client(it, client).await,
-        Fault::Replica(it) => run.strike_replica(it, replica).await,
-        Fault::Broker(it) => run.strike_broker(it).await,
+        Fault::Client(it) => run.inject_client_fault(it, client).await,
+        Fault::Instance(it) => run.inject_instance_fault(it, instance).await,
+        Fault::Broker(it) => run.inject_broker_fault(it).await,
         Fault::ClientLink(it) => {
-            run.strike_link(it, std::slice::from_ref(&client.proxy))
+            run.inject_link_fault(it, std::slice::from_ref(&client.proxy))
                 .await
         }
-        Fault::KafkaLink(it) => run.strike_link(it, &run.rig.links[replica]).await,
-        Fault::Data(it) => run.strike_data(it).await,
+        Fault::KafkaLink(it) => {
+            run.inject_link_fault(it, &run.cluster.links[instance])
+                .await
+        }
+        Fault::Data(it) => run.inject_data_fault(it).await,
         Fault::Handover => run.force_handover().await,
     };
     let to = now();

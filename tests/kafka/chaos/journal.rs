@@ -88,7 +88,7 @@ pub enum Role {
     /// The only member of a second group, with auto acks. It misbehaves in no way.
     AutoWorker,
     /// A broadcast or groupless session, which misbehaves in no way.
-    Listener,
+    Broadcast,
 }
 
 impl Role {
@@ -101,7 +101,7 @@ impl Role {
 /// From a partition's Assigned to its Revoked, or to the end of the stream. A Seek ends one and
 /// begins the next.
 #[derive(Clone, Debug)]
-pub struct Spell {
+pub struct Assignment {
     pub role: Role,
     pub client: usize,
     /// The port of the instance that served it.
@@ -167,7 +167,7 @@ pub struct Stored {
 }
 
 #[derive(Clone, Debug)]
-pub struct Letter {
+pub struct DeadLetter {
     pub digest: u64,
     /// Of each copy, in order.
     pub times: Vec<Millis>,
@@ -209,10 +209,10 @@ pub type Topics = BTreeMap<String, i32>;
 #[derive(Clone, Debug, Default)]
 pub struct Journal {
     pub written: BTreeMap<Log, BTreeMap<i64, Written>>,
-    pub spells: Vec<Spell>,
+    pub assignments: Vec<Assignment>,
     /// In the order of the offsets log.
     pub stored: Vec<Stored>,
-    pub letters: BTreeMap<(Log, i64), Letter>,
+    pub dead_letters: BTreeMap<(Log, i64), DeadLetter>,
     pub notices: Vec<Notice>,
     pub fired: Vec<Fired>,
     pub seeks: Vec<Seek>,
@@ -246,17 +246,17 @@ impl Journal {
         self.written.get(log)?.get(&offset)
     }
 
-    pub fn group_spells(&self) -> impl Iterator<Item = &Spell> {
-        self.spells.iter().filter(|it| it.role.is_worker())
+    pub fn group_assignments(&self) -> impl Iterator<Item = &Assignment> {
+        self.assignments.iter().filter(|it| it.role.is_worker())
     }
 
     /// Each record's deliveries to the group, in the order of time.
-    pub fn deliveries(&self) -> BTreeMap<(&Log, i64), Vec<(&Spell, &Delivery)>> {
+    pub fn deliveries(&self) -> BTreeMap<(&Log, i64), Vec<(&Assignment, &Delivery)>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
-        for spell in self.group_spells() {
-            for it in &spell.deliveries {
-                let place = (&spell.log, it.offset);
-                all.entry(place).or_default().push((spell, it));
+        for assignment in self.group_assignments() {
+            for it in &assignment.deliveries {
+                let place = (&assignment.log, it.offset);
+                all.entry(place).or_default().push((assignment, it));
             }
         }
         (all.values_mut()).for_each(|it| it.sort_by_key(|(_, delivery)| delivery.at));
@@ -268,8 +268,8 @@ impl Journal {
         self.stored.iter().filter(is_its)
     }
 
-    pub fn letter(&self, log: &Log, offset: i64) -> Option<&Letter> {
-        self.letters.get(&(log.clone(), offset))
+    pub fn dead_letter(&self, log: &Log, offset: i64) -> Option<&DeadLetter> {
+        self.dead_letters.get(&(log.clone(), offset))
     }
 }
 

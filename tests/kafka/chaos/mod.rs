@@ -1,4 +1,4 @@
-//! Three brokers, two replicas and nine clients under faults. `make chaos` runs it for longer.
+//! Three brokers, two instances and nine clients under faults. `make chaos` runs it for longer.
 //!
 //! A seed fixes the order of the faults, though not the timing of the processes.
 
@@ -6,24 +6,24 @@ mod bad_histories;
 mod causes;
 mod checks;
 mod client;
+mod cluster;
 mod commits;
 mod data_faults;
 mod evidence;
 mod faults;
+mod injection;
 mod journal;
 mod order;
 mod repeats;
 mod report;
-mod rig;
 mod run;
-mod strikes;
+mod session;
 mod traffic;
-mod visit;
 
 use std::time::Duration;
 
+use cluster::TestCluster;
 use report::Report;
-use rig::Rig;
 use run::{Run, assignor, log_file};
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -38,10 +38,11 @@ fn setting(name: &str, default: u64) -> u64 {
 async fn every_promise_holds_under_faults() {
     let (first, count) = (setting("CHAOS_SEED", 1), setting("CHAOS_SEEDS", 1));
     let duration = Duration::from_secs(setting("CHAOS_SECONDS", 10));
-    let (rig, mut total, mut failed) = (Rig::start().await, Report::default(), Vec::new());
+    let (cluster, mut total, mut failed) =
+        (TestCluster::start().await, Report::default(), Vec::new());
     for seed in first..first + count {
         println!("\nSeed {seed}, with the {:?} assignor", assignor(seed));
-        let journal = Run::start(&rig, seed).await.live(seed, duration).await;
+        let journal = Run::start(&cluster, seed).await.live(seed, duration).await;
         let mut report = Report::default();
         report.add(&journal);
         total.add(&journal);
@@ -51,7 +52,7 @@ async fn every_promise_holds_under_faults() {
             if !breaches.is_empty() {
                 let (count, some) = (breaches.len(), &breaches[..breaches.len().min(8)]);
                 println!("BROKEN, {count} times: {promise}: {some:#?}");
-                println!("The replicas' logs are in {}", log_file(seed).display());
+                println!("The instances' logs are in {}", log_file(seed).display());
                 let path = log_file(seed).with_extension("journal");
                 std::fs::write(&path, report::outline(&journal)).unwrap();
                 println!("What each client saw is in {}", path.display());

@@ -2,28 +2,29 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::journal::{Delivery, Journal, Millis, Role, Spell, name};
+use super::journal::{Assignment, Delivery, Journal, Millis, Role, name};
 
 /// Without `one_per_key`, first deliveries ascend and leave no record out.
 pub fn out_of_order(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
-    for spell in journal
-        .spells
+    for assignment in journal
+        .assignments
         .iter()
         .filter(|it| it.role != Role::KeyedWorker)
     {
-        let (mut next, mut nacked) = (spell.start, HashSet::new());
-        for delivery in &spell.deliveries {
+        let (mut next, mut nacked) = (assignment.start, HashSet::new());
+        for delivery in &assignment.deliveries {
             let offset = delivery.offset;
             if offset >= next {
-                let skipped = due_between(journal, spell, next, offset).next();
-                breaches.extend(skipped.map(|it| format!("{} was skipped", name(&spell.log, it))));
+                let skipped = due_between(journal, assignment, next, offset).next();
+                breaches
+                    .extend(skipped.map(|it| format!("{} was skipped", name(&assignment.log, it))));
                 next = offset + 1;
             } else if !nacked.remove(&offset) {
                 breaches.push(format!(
                     "client {} went back to {}",
-                    spell.client,
-                    name(&spell.log, offset)
+                    assignment.client,
+                    name(&assignment.log, offset)
                 ));
             }
             nacked.extend(delivery.is_nacked.then_some(offset));
@@ -35,24 +36,24 @@ pub fn out_of_order(journal: &Journal) -> Vec<String> {
 /// With `one_per_key`, a record comes only when every earlier one of its key is settled.
 pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
-    for spell in journal
-        .spells
+    for assignment in journal
+        .assignments
         .iter()
         .filter(|it| it.role == Role::KeyedWorker)
     {
-        let key_of = |offset| journal.record(&spell.log, offset)?.key.as_deref();
-        let end = spell
+        let key_of = |offset| journal.record(&assignment.log, offset)?.key.as_deref();
+        let end = assignment
             .deliveries
             .iter()
             .map(|it| it.offset)
             .max()
-            .unwrap_or(spell.start);
+            .unwrap_or(assignment.start);
         let mut unsent = HashMap::<_, VecDeque<_>>::new();
-        for offset in due_between(journal, spell, spell.start, end) {
+        for offset in due_between(journal, assignment, assignment.start, end) {
             unsent.entry(key_of(offset)).or_default().push_back(offset);
         }
         let mut last = HashMap::<_, &Delivery>::new();
-        for delivery in &spell.deliveries {
+        for delivery in &assignment.deliveries {
             let Some(key) = key_of(delivery.offset) else {
                 continue;
             };
@@ -62,14 +63,14 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
             let is_too_soon = last.insert(key, delivery).is_some_and(|before| {
                 let is_settled = before.acked.is_some_and(|at| at <= delivery.at)
                     || before.is_nacked
-                        && is_dead_letter(journal, spell, before.offset, delivery.at);
+                        && is_dead_letter(journal, assignment, before.offset, delivery.at);
                 let is_retry = before.is_nacked && before.offset == delivery.offset;
                 !(is_retry || is_settled && before.offset < delivery.offset)
             });
             if has_passed || is_too_soon {
                 breaches.push(format!(
                     "{} passed another of {key}",
-                    name(&spell.log, delivery.offset)
+                    name(&assignment.log, delivery.offset)
                 ));
             }
         }
@@ -80,23 +81,24 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
 /// The records in this range that the spell had to deliver before any later one.
 fn due_between<'a>(
     journal: &'a Journal,
-    spell: &'a Spell,
+    assignment: &'a Assignment,
     from: i64,
     to: i64,
 ) -> impl Iterator<Item = i64> {
-    let records = journal.written.get(&spell.log).into_iter();
+    let records = journal.written.get(&assignment.log).into_iter();
     let readable = records
         .flat_map(move |all| all.range(from..to.max(from)))
         .filter(|(_, record)| record.kind.stays_readable());
     // A worker is spared a record that is too large, or whose attempts earlier owners used up.
     let is_spared = move |&offset: &i64| {
-        spell.role.is_worker() && is_dead_letter(journal, spell, offset, Millis::MAX)
+        assignment.role.is_worker() && is_dead_letter(journal, assignment, offset, Millis::MAX)
     };
     readable
         .map(|(&offset, _)| offset)
         .filter(move |offset| !is_spared(offset))
 }
 
-fn is_dead_letter(journal: &Journal, spell: &Spell, offset: i64, by: Millis) -> bool {
-    (journal.letter(&spell.log, offset)).is_some_and(|letter| letter.times[0] <= by)
+fn is_dead_letter(journal: &Journal, assignment: &Assignment, offset: i64, by: Millis) -> bool {
+    (journal.dead_letter(&assignment.log, offset))
+        .is_some_and(|dead_letter| dead_letter.times[0] <= by)
 }

@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 
 use super::{
-    causes::{Cut, cut, least_commit, server_faults, settled_prefix, stream_faults},
-    journal::{Delivery, Journal, Log, Spell, name},
+    causes::{
+        Interruption, interruption, least_commit, server_faults, settled_prefix, stream_faults,
+    },
+    journal::{Assignment, Delivery, Journal, Log, name},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
@@ -16,7 +18,7 @@ pub enum Cause {
     Unanswered,
     /// Acked, and yet not committed. Never below [`least_commit`].
     #[strum(to_string = "{0}")]
-    Uncommitted(Cut),
+    Uncommitted(Interruption),
     #[strum(to_string = "a Seek went back")]
     Seek,
     #[strum(to_string = "a former owner had yet to learn of its loss")]
@@ -25,11 +27,11 @@ pub enum Cause {
     Unexplained,
 }
 
-type Delivered<'a> = (&'a Spell, &'a Delivery);
+type Delivered<'a> = (&'a Assignment, &'a Delivery);
 
 /// How far a spell's commit got.
 struct Bounds {
-    cut: Option<Cut>,
+    interruption: Option<Interruption>,
     /// At the least.
     least: i64,
     /// If every ack had counted.
@@ -48,10 +50,10 @@ pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
                 .entry(std::ptr::from_ref(first.0))
                 .or_insert_with(|| {
                     // An end that nothing explains excuses nothing.
-                    let cut = cut(journal, first.0).ok().flatten();
+                    let interruption = interruption(journal, first.0).ok().flatten();
                     Bounds {
-                        cut,
-                        least: least_commit(journal, first.0, cut),
+                        interruption,
+                        least: least_commit(journal, first.0, interruption),
                         best: settled_prefix(
                             journal,
                             first.0,
@@ -85,7 +87,9 @@ fn cause(journal: &Journal, bounds: &Bounds, first: Delivered, again: Delivered)
     } else if offset >= bounds.best {
         Cause::AboveUnsettled
     } else {
-        bounds.cut.map_or(Cause::Unexplained, Cause::Uncommitted)
+        bounds
+            .interruption
+            .map_or(Cause::Unexplained, Cause::Uncommitted)
     }
 }
 
@@ -97,7 +101,8 @@ fn is_former_owner(journal: &Journal, (heir, _): Delivered, (former, late): Deli
     let is_cut_off = former.began < heir.began
         && server_faults(journal, former, since_move).count() > 0
         && server_faults(journal, former, at_delivery).count() > 0;
-    (is_held_up || is_cut_off) && cut(journal, former).is_ok_and(|cut| cut.is_some())
+    (is_held_up || is_cut_off)
+        && interruption(journal, former).is_ok_and(|interruption| interruption.is_some())
 }
 
 pub fn needless_repeats(journal: &Journal) -> Vec<String> {

@@ -6,7 +6,7 @@ use super::{
     checks::losses,
     commits::early_commits,
     faults::Fault,
-    journal::{Journal, Kind, Millis, Spell},
+    journal::{Assignment, Journal, Kind, Millis},
     repeats::{Cause, repeats},
 };
 
@@ -17,7 +17,7 @@ pub struct Report {
     commits: usize,
     early_commits: usize,
     losses: usize,
-    letters: usize,
+    dead_letters: usize,
     crashes: usize,
     duplicates: BTreeMap<Cause, usize>,
     /// The longest that a record waited for its first delivery.
@@ -43,7 +43,7 @@ impl Report {
         self.commits += journal.stored.len();
         self.early_commits += early_commits(journal).len();
         self.losses += losses(journal).len();
-        self.letters += journal.letters.len();
+        self.dead_letters += journal.dead_letters.len();
         self.crashes += journal.crashes.len();
         self.peak_mebibytes = self.peak_mebibytes.max(journal.peak_mebibytes);
     }
@@ -76,15 +76,15 @@ pub fn outline(journal: &Journal) -> String {
             .iter()
             .map(|it| format!("{} {it:?}\n", it.at)),
     );
-    for spell in &journal.spells {
-        let last = spell.deliveries.iter().map(|it| it.offset).max();
-        let brief = Spell {
+    for assignment in &journal.assignments {
+        let last = assignment.deliveries.iter().map(|it| it.offset).max();
+        let brief = Assignment {
             deliveries: Vec::new(),
-            ..spell.clone()
+            ..assignment.clone()
         };
         lines.push(format!(
             "{} {brief:?}, delivered up to {last:?}\n",
-            spell.began
+            assignment.began
         ));
     }
     lines.sort();
@@ -96,7 +96,7 @@ impl fmt::Display for Report {
         writeln!(
             out,
             "{:>9} records, {} of them dead letters",
-            self.records, self.letters
+            self.records, self.dead_letters
         )?;
         writeln!(
             out,
@@ -124,7 +124,7 @@ impl fmt::Display for Report {
         writeln!(out, "{:>9} ms, the longest stall", self.longest_stall)?;
         write!(
             out,
-            "{:>9} MiB, a replica's peak memory",
+            "{:>9} MiB, a instance's peak memory",
             self.peak_mebibytes
         )
     }

@@ -1,4 +1,4 @@
-//! One seed's run: replicas, clients and topics of its own, and the evidence gathered at its end.
+//! One seed's run: instances, clients and topics of its own, and the evidence gathered at its end.
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,10 +13,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     client::{CLIENT_ID, Client},
-    evidence::{letters, logged_notices, stored_commits, watch_topics},
+    cluster::{INSTANCES, TestCluster},
+    evidence::{dead_letters, logged_notices, stored_commits, watch_topics},
     faults::fire_all,
     journal::{Journal, Kind, Log, Notice, Role, SharedJournal},
-    rig::{REPLICAS, Rig},
     traffic::Traffic,
 };
 use crate::support::{v1::Assignor, *};
@@ -28,7 +28,7 @@ pub fn assignor(seed: u64) -> Assignor {
     [Broker, CooperativeSticky, Range, RoundRobin][seed as usize % 4]
 }
 
-/// Where the replicas' logs go.
+/// Where the instances' logs go.
 pub fn log_file(seed: u64) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("chaos-{seed}.log"))
 }
@@ -47,29 +47,29 @@ pub struct TopicNames {
 }
 
 pub struct Run<'a> {
-    pub rig: &'a Rig,
+    pub cluster: &'a TestCluster,
     pub journal: SharedJournal,
     pub traffic: Traffic<'a>,
     pub topics: TopicNames,
-    pub replicas: Vec<Mutex<Server>>,
+    pub instances: Vec<Mutex<Server>>,
     pub ports: Vec<u16>,
     pub workers: Vec<Client>,
-    pub listeners: Vec<Client>,
+    pub broadcast_clients: Vec<Client>,
     /// The group's id, and how its topics' and broadcasts' names begin.
     name: String,
     dead_letters: String,
     random: RefCell<fastrand::Rng>,
     log: std::fs::File,
-    /// From the replicas' logs, each with its session's id.
+    /// From the instances' logs, each with its session's id.
     logged_notices: RefCell<Vec<(String, Notice)>>,
     _watches: Vec<AbortOnDropHandle<()>>,
 }
 
 impl<'a> Run<'a> {
-    pub async fn start(rig: &'a Rig, seed: u64) -> Self {
+    pub async fn start(cluster: &'a TestCluster, seed: u64) -> Self {
         let (name, dead_letters) = (unique("chaos"), unique("dead"));
         let (journal, mut random) = (SharedJournal::default(), fastrand::Rng::with_seed(seed));
-        let traffic = Traffic::new(&rig.kafka, journal.clone(), random.fork());
+        let traffic = Traffic::new(&cluster.kafka, journal.clone(), random.fork());
         let [steady, brief, compacted] =
             ["steady", "brief", "compacted"].map(|it| format!("{name}-{it}"));
         let compacting =
@@ -78,15 +78,15 @@ impl<'a> Run<'a> {
         traffic.create(&brief, 1, json!({})).await;
         traffic.create(&compacted, 1, compacting).await;
         let stamping = json!({"message.timestamp.type": "LogAppendTime"});
-        rig.kafka.create_with(&dead_letters, 1, stamping).await;
+        cluster.kafka.create_with(&dead_letters, 1, stamping).await;
 
-        let mut replicas = Vec::new();
-        for replica in 0..REPLICAS {
-            replicas.push(rig.start_replica(replica).await);
+        let mut instances = Vec::new();
+        for instance in 0..INSTANCES {
+            instances.push(cluster.start_instance(instance).await);
         }
-        let (one, other) = (replicas[0].address.as_str(), replicas[1].address.as_str());
+        let (one, other) = (instances[0].address.as_str(), instances[1].address.as_str());
         let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
-            .burying(MAX_ATTEMPTS, &dead_letters)
+            .with_dead_letters(MAX_ATTEMPTS, &dead_letters)
             .windowed(|it| it.max_message_bytes = 64 << 10);
         let late = of_prefix(&name).starting(v1::position::At::Ago(millis(3000).unwrap()));
         let manual = |open: v1::Open| open.with(|it| it.ack_mode = v1::AckMode::Manual.into());
@@ -99,14 +99,14 @@ impl<'a> Run<'a> {
             (Role::KeyedWorker, working.clone(), [one, other]),
             (Role::KeyedWorker, working, [other, one]),
             (
-                Role::Listener,
+                Role::Broadcast,
                 manual(of_prefix(&name).broadcast(&format!("{name}-cast"))),
                 [one; 2],
             ),
-            (Role::Listener, manual(of_prefix(&name)), [other; 2]),
-            (Role::Listener, late.clone(), [one; 2]),
+            (Role::Broadcast, manual(of_prefix(&name)), [other; 2]),
+            (Role::Broadcast, late.clone(), [one; 2]),
             (
-                Role::Listener,
+                Role::Broadcast,
                 late.broadcast(&format!("{name}-cast")),
                 [other; 2],
             ),
@@ -127,8 +127,8 @@ impl<'a> Run<'a> {
             AbortOnDropHandle::new(tokio::spawn(watch))
         };
         Self {
-            _watches: replicas.iter().enumerate().map(watch).collect(),
-            rig,
+            _watches: instances.iter().enumerate().map(watch).collect(),
+            cluster,
             journal,
             traffic,
             topics: TopicNames {
@@ -136,12 +136,12 @@ impl<'a> Run<'a> {
                 brief,
                 compacted,
             },
-            ports: replicas
+            ports: instances
                 .iter()
                 .map(|it| port_of(&it.address, ':'))
                 .collect(),
-            replicas: replicas.into_iter().map(Mutex::new).collect(),
-            listeners: workers.split_off(4),
+            instances: instances.into_iter().map(Mutex::new).collect(),
+            broadcast_clients: workers.split_off(4),
             workers,
             name,
             dead_letters,
@@ -156,13 +156,13 @@ impl<'a> Run<'a> {
     }
 
     fn clients(&self) -> impl Iterator<Item = &Client> {
-        self.workers.iter().chain(&self.listeners)
+        self.workers.iter().chain(&self.broadcast_clients)
     }
 
     pub async fn live(self, seed: u64, duration: Duration) -> Journal {
         let is_over = Cell::new(false);
         tokio::join!(self.traffic.flow(&self.topics.steady, &is_over), async {
-            if self.settles().await {
+            if self.recovers().await {
                 fire_all(&self, seed, duration).await;
             }
             is_over.set(true);
@@ -171,23 +171,23 @@ impl<'a> Run<'a> {
             let last = vec![(log.partition, Kind::Healthy, Some(unique("last")))];
             self.traffic.write(&log.topic, last, json!({})).await;
         }
-        self.settles().await;
-        self.clients().for_each(Client::dismiss);
+        self.recovers().await;
+        self.clients().for_each(Client::stop);
         comes_true(async || self.leftovers().await.is_empty()).await;
         comes_true(async || {
             let journal = self.journal.lock();
-            (0..REPLICAS).all(|it| journal.watches.get(&it) == Some(&journal.topics))
+            (0..INSTANCES).all(|it| journal.watches.get(&it) == Some(&journal.topics))
         })
         .await;
-        for replica in &self.replicas {
-            let process = &mut replica.lock().await.process;
+        for instance in &self.instances {
+            let process = &mut instance.lock().await.process;
             self.examine(process);
             self.keep_log(process);
         }
-        let kafka = &self.rig.kafka;
+        let kafka = &self.cluster.kafka;
         let leftovers = self.leftovers().await;
         let stored = stored_commits(kafka, &self.name).await;
-        let letters = letters(kafka, &self.dead_letters).await;
+        let dead_letters = dead_letters(kafka, &self.dead_letters).await;
         let mut journal = std::mem::take(&mut *self.journal.lock());
         let mut logged = self.logged_notices.take();
         logged.retain(|(session, _)| !journal.sessions_heard_out.contains(session));
@@ -197,13 +197,13 @@ impl<'a> Run<'a> {
         Journal {
             leftovers,
             stored,
-            letters,
+            dead_letters,
             ..journal
         }
     }
 
     /// Waits until every client is at work, and the commits have passed all that is written now.
-    pub async fn settles(&self) -> bool {
+    pub async fn recovers(&self) -> bool {
         let end = |log: Log| {
             let last = self
                 .journal
@@ -218,13 +218,13 @@ impl<'a> Run<'a> {
             return false;
         }
         let has_settled = comes_true(async || {
-            let commits = self.rig.kafka.commits(&self.name).await;
+            let commits = self.cluster.kafka.commits(&self.name).await;
             behind.retain(|(log, end)| {
                 let commit = commits.get(&(log.topic.to_string(), log.partition));
                 commit.is_none_or(|(offset, said)| offset < end || !said.contains(&*log.topic_id))
             });
             tokio::time::sleep(Duration::from_millis(100)).await;
-            behind.is_empty() && self.clients().all(|it| it.desk().is_ready)
+            behind.is_empty() && self.clients().all(|it| it.state().is_ready)
         });
         let has_settled = has_settled.await;
         assert!(
@@ -235,21 +235,21 @@ impl<'a> Run<'a> {
         has_settled
     }
 
-    /// Notes a replica's memory, and says whether it is running.
-    pub fn examine(&self, replica: &mut Process) -> bool {
-        let (is_running, mut journal) = (replica.is_running(), self.journal.lock());
+    /// Notes a instance's memory, and says whether it is running.
+    pub fn examine(&self, instance: &mut Process) -> bool {
+        let (is_running, mut journal) = (instance.is_running(), self.journal.lock());
         if is_running {
-            journal.peak_mebibytes = journal.peak_mebibytes.max(replica.peak_mebibytes());
+            journal.peak_mebibytes = journal.peak_mebibytes.max(instance.peak_mebibytes());
         } else {
             journal
                 .crashes
-                .push(format!("a replica ended: {}", replica.stderr()));
+                .push(format!("a instance ended: {}", instance.stderr()));
         }
         is_running
     }
 
-    pub fn keep_log(&self, replica: &Process) {
-        let log = replica.stderr();
+    pub fn keep_log(&self, instance: &Process) {
+        let log = instance.stderr();
         writeln!(&self.log, "{log}").unwrap();
         self.logged_notices
             .borrow_mut()
@@ -259,11 +259,11 @@ impl<'a> Run<'a> {
     }
 
     async fn leftovers(&self) -> Vec<String> {
-        let (kafka, mut threads) = (&self.rig.kafka, 0);
-        for replica in &self.replicas {
-            threads += replica.lock().await.process.threads_named("session");
+        let (kafka, mut threads) = (&self.cluster.kafka, 0);
+        for instance in &self.instances {
+            threads += instance.lock().await.process.threads_named("session");
         }
-        let links = self.rig.links.iter().flatten();
+        let links = self.cluster.links.iter().flatten();
         let counts = [
             (
                 "open streams",
@@ -278,8 +278,8 @@ impl<'a> Run<'a> {
             ),
             (
                 "groups with members",
-                usize::from(!kafka.is_vacant(&self.name).await)
-                    + usize::from(!kafka.is_vacant(&format!("{}-auto", self.name)).await),
+                usize::from(!kafka.has_no_members(&self.name).await)
+                    + usize::from(!kafka.has_no_members(&format!("{}-auto", self.name)).await),
             ),
             (
                 "broadcast groups",

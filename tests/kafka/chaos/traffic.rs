@@ -48,12 +48,14 @@ impl<'a> Traffic<'a> {
     }
 
     /// Notes that the topic's records below `end` may be gone before the group has read them.
-    pub fn doom(&self, topic: &str, end: i64, kind: Kind) {
+    pub fn mark_for_deletion(&self, topic: &str, end: i64, kind: Kind) {
         let journal = &mut *self.journal.lock();
         for log in self.logs().iter().filter(|log| &*log.topic == topic) {
-            let spells = journal.group_spells().filter(|spell| spell.log == *log);
-            let committed = spells
-                .flat_map(|spell| &spell.committed)
+            let assignments = journal
+                .group_assignments()
+                .filter(|assignment| assignment.log == *log);
+            let committed = assignments
+                .flat_map(|assignment| &assignment.committed)
                 .map(|it| it.0)
                 .max();
             let records = journal.written.get_mut(log).into_iter().flatten();
@@ -139,13 +141,13 @@ impl<'a> Traffic<'a> {
             })
         };
         let (at, topic_id) = (now(), self.topics.borrow()[topic].0.clone());
-        let places = self
+        let record_ids = self
             .kafka
             .write(topic, records.iter().zip(&contents).map(as_json), settings)
             .await;
         let (mut journal, topic) = (self.journal.lock(), Arc::<str>::from(topic));
         for ((&(partition, offset), (_, kind, key)), content) in
-            places.iter().zip(&records).zip(contents)
+            record_ids.iter().zip(&records).zip(contents)
         {
             let log = Log {
                 topic: topic.clone(),
@@ -165,7 +167,7 @@ impl<'a> Traffic<'a> {
                 .insert(offset, written);
             assert!(before.is_none(), "Kafka gave out an offset twice");
         }
-        places.last().map_or(0, |it| it.1)
+        record_ids.last().map_or(0, |it| it.1)
     }
 
     /// No two are alike.

@@ -34,7 +34,7 @@ async fn finished_group() -> (&'static Kafka, Server, String, String) {
         .await
         .finish()
         .await;
-    eventually("it has left", async || kafka.is_vacant(&group).await).await;
+    eventually("it has left", async || kafka.has_no_members(&group).await).await;
     (kafka, server, topic, group)
 }
 

@@ -46,7 +46,7 @@ async fn each_named_group_gets_its_own_outcome_and_its_offsets_are_logged_first(
 async fn a_pattern_spares_recent_groups_unless_told_otherwise() {
     let (kafka, server, topic) = stage(1).await;
     let prefix = unique("group");
-    kafka.litter(&prefix, &topic, 300).await;
+    kafka.create_idle_groups(&prefix, &topic, 300).await;
     let request = deleting(prefixed(&prefix));
     let recent = server.delete(request.clone()).await.unwrap();
     assert_eq!(recent, told([(InUse, "GROUP_NOT_IDLE"); 300]));

@@ -9,7 +9,7 @@ use crate::support::*;
 async fn a_list_is_sorted_filtered_and_paged_and_has_times() {
     let (kafka, server, topic) = stage(1).await;
     let (prefix, before) = (unique("group"), jiff::Timestamp::now().as_second());
-    kafka.litter(&prefix, &topic, 5).await;
+    kafka.create_idle_groups(&prefix, &topic, 5).await;
     let _member = server
         .open(of_topic(&topic).in_group(&format!("{prefix}2")))
         .await;
@@ -21,8 +21,8 @@ async fn a_list_is_sorted_filtered_and_paged_and_has_times() {
         ..Default::default()
     };
     let mut pages = Vec::new();
-    for replica in [&server, &Server::start(kafka).await] {
-        let page = replica
+    for instance in [&server, &Server::start(kafka).await] {
+        let page = instance
             .groups()
             .list_groups(request.clone())
             .await
@@ -60,12 +60,14 @@ async fn groups_of_other_protocols_and_garbled_members_harm_nothing() {
     let id = |name: &str| format!("{prefix}-{name}");
     kafka.commit(&id("sound"), &topic, 0, "").await;
     kafka
-        .impostor(&id("connect"), "connect", b"\0\x01anything", 600_000)
+        .join_with_raw_assignment(&id("connect"), "connect", b"\0\x01anything", 600_000)
         .await;
     kafka
-        .impostor(&id("registry"), "sr", br#"{"version":1}"#, 600_000)
+        .join_with_raw_assignment(&id("registry"), "sr", br#"{"version":1}"#, 600_000)
         .await;
-    kafka.impostor(&id("blank"), "consumer", b"", 600_000).await;
+    kafka
+        .join_with_raw_assignment(&id("blank"), "consumer", b"", 600_000)
+        .await;
     let garbled = [
         &b"\0"[..],
         b"\0\0\0",
@@ -74,7 +76,9 @@ async fn groups_of_other_protocols_and_garbled_members_harm_nothing() {
     ];
     for (number, bytes) in garbled.iter().enumerate() {
         let group = id(&format!("garbled{number}"));
-        kafka.impostor(&group, "consumer", bytes, 600_000).await;
+        kafka
+            .join_with_raw_assignment(&group, "consumer", bytes, 600_000)
+            .await;
         let described = server.describe(&group).await.unwrap();
         assert_eq!(described.group.unwrap().state(), v1::GroupState::Stable);
         assert_eq!(described.members[0].client_id, "impostor");

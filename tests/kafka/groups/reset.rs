@@ -108,7 +108,7 @@ async fn a_group_is_reset_only_once_its_members_have_left() {
             );
         }
         member.leave().await;
-        eventually("it has left", async || kafka.is_vacant(&group).await).await;
+        eventually("it has left", async || kafka.has_no_members(&group).await).await;
         server.reset(request).await.unwrap();
         assert_eq!(kafka.offsets(&group).await, [3, 0]);
     }

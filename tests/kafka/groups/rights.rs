@@ -8,7 +8,7 @@ use crate::support::*;
 async fn without_the_offsets_log_nothing_is_taken_for_idle_unless_the_operator_says_so() {
     let kafka = Kafka::start(&AUTHORIZER).await;
     kafka.create("orders", 1).await;
-    kafka.litter("left", "orders", 2).await;
+    kafka.create_idle_groups("left", "orders", 2).await;
     kafka.deny("read", "topic", "__consumer_offsets").await;
     kafka.deny("delete", "group", "left1").await;
     kafka.commit("spare", "orders", 0, "").await;

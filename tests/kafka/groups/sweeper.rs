@@ -29,7 +29,7 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
         .commit(&format!("not-{prefix}-x"), &topic, 0, "")
         .await;
     for group in [id("classic"), id("kip848")] {
-        kafka.settles_at(&group, &[1]).await;
+        kafka.stabilizes_at(&group, &[1]).await;
     }
     eventually("it commits", async || {
         kafka.offsets(&id("manual")).await == [0]
@@ -38,13 +38,13 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
 
     let (rule, exception) = (format!("{prefix}-.*=6s"), format!("{prefix}-excepted=7d"));
     let flags = ["--sweep", &rule, "--sweep", &exception];
-    let replicas = [
+    let instances = [
         Server::with(kafka, &flags).await,
         Server::with(kafka, &flags).await,
     ];
     canary(kafka, &topic, &id("dead")).await;
 
-    let groups = replicas[0].list_groups(prefixed(&prefix)).await;
+    let groups = instances[0].list_groups(prefixed(&prefix)).await;
     let told: Vec<_> = groups
         .iter()
         .map(|it| (it.group_id.clone(), it.state(), &it.sweep_rule))
@@ -58,7 +58,7 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
     ];
     assert_eq!(told, expected);
     assert_eq!(kafka.groups(&format!("not-{prefix}")).await.len(), 1);
-    let logs = replicas.each_ref().map(|it| it.process.stderr()).concat();
+    let logs = instances.each_ref().map(|it| it.process.stderr()).concat();
     let receipt = json!({"group_id": id("dead"), "committed": [{"topic": topic, "partition": 0, "offset": 3}]});
     assert!(logs.contains(&format!("offsets={receipt}")), "{logs}");
     assert!(
@@ -95,7 +95,7 @@ async fn a_dry_run_only_says_what_it_would_sweep() {
 async fn a_member_that_came_and_went_counts_as_activity() {
     let (kafka, server, topic) = stage(1).await;
     let prefix = unique("group");
-    kafka.litter(&prefix, &topic, 2).await;
+    kafka.create_idle_groups(&prefix, &topic, 2).await;
     let idle_for_a_while = async || {
         let request = v1::DeleteGroupsRequest {
             min_idle: millis(3000),
@@ -114,10 +114,10 @@ async fn a_member_that_came_and_went_counts_as_activity() {
     let visited = format!("{prefix}1");
     let subscription = json!({"topic": topic, "settings": {"enable.auto.commit": false}});
     let visitor = kafka.join(&visited, subscription).await;
-    kafka.settles_at(&visited, &[1]).await;
+    kafka.stabilizes_at(&visited, &[1]).await;
     let still_there = std::time::SystemTime::now();
     visitor.leave().await;
-    eventually("it has left", async || kafka.is_vacant(&visited).await).await;
+    eventually("it has left", async || kafka.has_no_members(&visited).await).await;
     let times = async || {
         let groups = server.list_groups(prefixed(&prefix)).await.into_iter();
         Vec::from_iter(groups.map(|it| it.last_active_time.map(|time| time.seconds)))

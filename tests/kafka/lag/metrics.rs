@@ -111,7 +111,7 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
     second.process.signal("KILL");
     second.process.exit().await;
     let meanwhile = async {
-        eventually("no replica is up", async || {
+        eventually("no instance is up", async || {
             prometheus.query("up == 0").await.len() == 2
         })
         .await;
@@ -190,7 +190,7 @@ async fn past_the_limit_only_totals_stay_and_series_go_with_their_groups() {
     let baseline = server.series(&["cluster_name"]).await.len();
 
     let many = format!("{group}-");
-    kafka.litter(&many, &topic, 500).await;
+    kafka.create_idle_groups(&many, &topic, 500).await;
     server
         .has_series(&["kafka_consumergroup_group_sum_lag"], 501)
         .await;

@@ -18,7 +18,7 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
         .ask(json!({"op": "litter", "prefix": "g", "topic": "orders", "count": 1, "partitions": 3}))
         .await;
     // Enough groups for calls to go straight to their coordinators, some of which then move.
-    kafka.litter("many", "orders", 20).await;
+    kafka.create_idle_groups("many", "orders", 20).await;
     let mut watch = server.watch_lag(ids(&["g0"]), false).await;
     watch.status(Stopped).await;
 

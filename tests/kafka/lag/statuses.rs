@@ -24,7 +24,7 @@ async fn markers_and_open_transactions_are_no_stall_and_a_real_record_is() {
             json!({"topic": topic, "settings": {"enable.auto.commit": false}}),
         )
         .await;
-    kafka.settles_at(&group, &[1]).await;
+    kafka.stabilizes_at(&group, &[1]).await;
     let lag = server
         .lag_when(&group, |it| it.total_lag == Some(1) && it.status() == Ok)
         .await;
@@ -114,12 +114,12 @@ async fn a_group_stops_recovers_is_rewound_and_is_deleted_and_a_feed_tells_each_
     let mut feed = server.watch_lag(prefixed(&group), true).await;
     feed.status(Ok).await;
     drop(worker);
-    eventually("it has left", async || kafka.is_vacant(&group).await).await;
+    eventually("it has left", async || kafka.has_no_members(&group).await).await;
     kafka.fill(&topic, [0], 50).await;
     let mut events = feed.status(Stopped).await;
     server.worker(open.to_the_end()).await.finish().await;
     events.extend(feed.status(Ok).await);
-    eventually("it has left", async || kafka.is_vacant(&group).await).await;
+    eventually("it has left", async || kafka.has_no_members(&group).await).await;
     kafka.commit(&group, &topic, 5, "").await;
     events.extend(feed.status(Stopped).await);
 

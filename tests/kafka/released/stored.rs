@@ -83,7 +83,9 @@ async fn a_dead_letter_is_delivered_whole_and_new_ones_have_its_headers() {
     kafka
         .write(&topic, [json!({"headers": headers})], json!({}))
         .await;
-    let open = of_prefix(&topic).in_group(&topic).burying(1, &dead);
+    let open = of_prefix(&topic)
+        .in_group(&topic)
+        .with_dead_letters(1, &dead);
     let session = Session::answering(server.channel(), open.to_the_end(), |_| Answer::Nack);
     session.finish().await;
 
@@ -116,11 +118,15 @@ async fn a_policy_and_its_tokens_grant_what_they_did() {
     ];
     let server = Server::with(&kafka, &flags).await;
     let token = read("stored/token.txt");
-    let open = |open| Session::bearing(server.channel(), token.trim(), open);
+    let open = |open| Session::with_bearer(server.channel(), token.trim(), open);
 
-    let session = open(of_prefix("").in_group("billing").burying(3, "orders.dead"))
-        .ready()
-        .await;
+    let session = open(
+        of_prefix("")
+            .in_group("billing")
+            .with_dead_letters(3, "orders.dead"),
+    )
+    .ready()
+    .await;
     assert_eq!(
         session.owns(1).await.owned(),
         [("orders.eu".into(), 0)].into()
@@ -136,7 +142,7 @@ async fn a_policy_and_its_tokens_grant_what_they_did() {
         assert_eq!(open(refused_open).end().await.unwrap_err().code(), code);
     }
     // As in Kafka's ACLs, deleting a group takes no right to its topics.
-    let request = bearing(Some(token.trim()), deleting(ids(&["billing-old"])));
+    let request = with_bearer(Some(token.trim()), deleting(ids(&["billing-old"])));
     let results = server
         .groups()
         .delete_groups(request)

@@ -8,7 +8,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tonic_prost::ProstCodec;
 
 use super::{
-    guarded::{EVERYTHING, Guarded, grant},
+    guarded::{EVERYTHING, SecuredServer, grant},
     issuer::{AUDIENCE, ISSUER, SigningKey, claims, part},
     pki::{Folder, Holder},
 };
@@ -27,7 +27,7 @@ async fn call(
         .await
         .map_err(|it| Status::from_error(it.into()))?;
     let path = format!("/topicwire.v1.{path}").parse().unwrap();
-    let request = bearing(token, stream::iter([message]));
+    let request = with_bearer(token, stream::iter([message]));
     let answers = client
         .streaming(request, path, ProstCodec::<_, ()>::default())
         .await?;
@@ -91,7 +91,7 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
         grant("cert:elsewhere", EVERYTHING, "other"),
         grant("cert:viewer", "describe", &name),
     ];
-    let it = Guarded::start(kafka, &grants.concat()).await;
+    let it = SecuredServer::start(kafka, &grants.concat()).await;
 
     let unknown = (Code::Unauthenticated, "NOT_AUTHENTICATED".to_owned());
     let denied = (Code::PermissionDenied, "ACCESS_DENIED".to_owned());
@@ -206,7 +206,7 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
     let grants = grant("jwt:app", "describe", "x")
         + &grant("role:staff", "describe", "x")
         + &grant("cert:app", "describe", "x");
-    let it = Guarded::start(Kafka::shared().await, &grants).await;
+    let it = SecuredServer::start(Kafka::shared().await, &grants).await;
     let (channel, good) = (it.nameless(), claims("app", 600));
     let with = |name: &str, value| {
         let mut claims = good.clone();
@@ -284,7 +284,7 @@ async fn the_cli_speaks_all_three() {
     let grants = grant("token:ops", "produce", &topic)
         + &grant("jwt:app", "consume", &topic)
         + &grant("cert:app", "describe", &topic);
-    let it = Guarded::start(kafka, &grants).await;
+    let it = SecuredServer::start(kafka, &grants).await;
     let run = async |words: String| {
         let mut command = it.server.cli(&words);
         command

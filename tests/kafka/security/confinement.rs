@@ -2,7 +2,7 @@
 
 use tonic::Code;
 
-use super::guarded::{EVERYTHING, Guarded, grant};
+use super::guarded::{EVERYTHING, SecuredServer, grant};
 use crate::support::{
     v1::{
         consumer_service_client::ConsumerServiceClient, group_service_client::GroupServiceClient,
@@ -20,7 +20,7 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         kafka.fill(topic, [0], 2).await;
     }
     let grants = grant("cert:root", EVERYTHING, "") + &grant("cert:me", EVERYTHING, &mine);
-    let it = Guarded::start(kafka, &grants).await;
+    let it = SecuredServer::start(kafka, &grants).await;
     let both = v1::Open::default().with(|it| it.topics = Some(names(&[&mine, &secret])));
     let mut others = Vec::new();
     for open in [
@@ -162,7 +162,7 @@ async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
         ["mine", "mine-later", "secret", "secret-later"].map(|it| format!("{stem}-{it}"));
     kafka.create(&mine, 1).await;
     kafka.create(&secret, 1).await;
-    let it = Guarded::start(
+    let it = SecuredServer::start(
         kafka,
         &(grant("cert:me", "consume", &mine) + "max_sessions = 1"),
     )
@@ -173,7 +173,7 @@ async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
         of_topic(&mine).in_group(&secret),
         of_partitions(&mine, &[0]).in_group(&secret),
         of_topic(&mine).broadcast(&secret),
-        of_topic(&mine).in_group(&mine).burying(3, &later),
+        of_topic(&mine).in_group(&mine).with_dead_letters(3, &later),
     ] {
         assert_eq!(refusal(open).await.1, "ACCESS_DENIED");
     }
@@ -199,7 +199,7 @@ async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
     }
     session.receives(1).await;
     let history = session.close().await;
-    assert_eq!(history.places(), [(later, 0, 0)]);
+    assert_eq!(history.record_ids(), [(later, 0, 0)]);
     assert!(!format!("{:?}", history.events).contains(&hidden));
     assert!(history.notices("PATTERN_LOOKS_LIKE_GLOB").is_empty());
     Session::start(it.named("me"), of_topic(&mine), true)

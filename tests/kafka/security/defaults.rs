@@ -109,7 +109,7 @@ async fn read_only_writes_nothing_to_kafka() {
         of_topic(&topic).in_group(&group),
         of_partitions(&topic, &[0]).in_group(&group),
         of_topic(&topic).broadcast(&group),
-        manual.burying(1, "dead"),
+        manual.with_dead_letters(1, "dead"),
     ] {
         refusals.push(refused(Err::<(), _>(server.refusal(open).await)));
     }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::support::*;
 
-pub struct Guarded {
+pub struct SecuredServer {
     pub server: Server,
     pub files: Folder,
     pub authority: Holder,
@@ -28,7 +28,7 @@ pub fn grant(caller: &str, allow: &str, prefix: &str) -> String {
 
 pub const EVERYTHING: &str = "consume produce administer";
 
-impl Guarded {
+impl SecuredServer {
     pub async fn start(kafka: &Kafka, grants: &str) -> Self {
         let (files, authority, key) = (Folder::new(), Holder::authority(), SigningKey::new());
         let provider = Provider::start(&authority, key.clone(), "none", 0);

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use tonic::Code;
 
 use super::{
-    guarded::{Guarded, grant},
+    guarded::{SecuredServer, grant},
     issuer::claims,
     pki::Holder,
 };
@@ -36,7 +36,7 @@ async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
         kafka.fill(topic, [0], 2).await;
     }
     let [on_a, on_b] = [&a, &b].map(|it| grant("cert:me", "consume", it));
-    let it = Guarded::start(kafka, &on_a).await;
+    let it = SecuredServer::start(kafka, &on_a).await;
     let open = async |open| Session::start(it.named("me"), open, false).ready().await;
     let wide = open(of_prefix(&stem).in_group(&a)).await;
     wide.receives(2).await;
@@ -99,14 +99,14 @@ async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 2).await;
     let grants = ["jwt:app", "token:ops", "cert:app"].map(|it| grant(it, "consume", &topic));
-    let it = Guarded::start(kafka, &grants.concat()).await;
+    let it = SecuredServer::start(kafka, &grants.concat()).await;
     let groups = ["jwt", "token", "cert"].map(|it| format!("{topic}-{it}"));
     let open = |group: &str| of_topic(&topic).in_group(group);
-    let of_token = Session::bearing(it.nameless(), &it.token, open(&groups[1]));
+    let of_token = Session::with_bearer(it.nameless(), &it.token, open(&groups[1]));
     let of_cert = Session::start(it.named("app"), open(&groups[2]), false);
     of_token.receives(2).await;
     of_cert.receives(2).await;
-    let of_jwt = Session::bearing(
+    let of_jwt = Session::with_bearer(
         it.nameless(),
         &it.key.sign(&claims("app", 10)),
         open(&groups[0]),
@@ -135,7 +135,7 @@ async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
 async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 1).await;
-    let it = Guarded::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let it = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
     let session = Session::start(it.named("me"), of_topic(&topic), true)
         .ready()
         .await;
@@ -166,7 +166,7 @@ async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
 async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 2).await;
-    let it = Guarded::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let it = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
     let identity = it.files.path("me.pem");
     let renew = || {
         let next = it
@@ -212,7 +212,7 @@ async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing
 async fn a_client_gets_in_again_with_a_certificate_from_the_new_authority() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 1).await;
-    let it = Guarded::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let it = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
     let trusted = it.files.write("trusted.pem", it.authority.pem());
     let identity = it.files.write("me.pem", it.authority.issue("me").bundle());
     let flags = format!("-ca {trusted} -identity {identity}");
@@ -232,7 +232,7 @@ async fn a_client_gets_in_again_with_a_certificate_from_the_new_authority() {
 async fn a_deletion_stops_when_its_callers_rights_are_withdrawn() {
     let (kafka, open_server, topic) = stage(1).await;
     let session = open_server.open(of_topic(&topic).in_group(&topic)).await;
-    let it = Guarded::start(kafka, &grant("cert:me", "administer", &topic)).await;
+    let it = SecuredServer::start(kafka, &grant("cert:me", "administer", &topic)).await;
     let request = v1::DeleteGroupsRequest {
         wait: millis(80_000),
         ..deleting(ids(&[&topic]))

@@ -4,7 +4,7 @@ use tonic::{Code, Status, Streaming, transport::Channel};
 
 pub use super::v1::{delete_groups_response::Outcome, watch_offsets_log_response::Entry};
 use super::{
-    PATIENCE, Server, reason,
+    Server, WAIT_TIMEOUT, reason,
     v1::{self, group_service_client::GroupServiceClient, position::At},
 };
 
@@ -60,7 +60,7 @@ pub async fn next_logged(log: &mut Log) -> Result<Option<v1::WatchOffsetsLogResp
             }
         }
     };
-    tokio::time::timeout(PATIENCE, next).await.unwrap()
+    tokio::time::timeout(WAIT_TIMEOUT, next).await.unwrap()
 }
 
 impl Server {

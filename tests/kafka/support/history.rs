@@ -7,7 +7,7 @@ use tonic::Status;
 use super::{Event, v1};
 
 /// A topic, a partition and an offset.
-pub type Place = (String, i32, i64);
+pub type RecordId = (String, i32, i64);
 
 /// How the id of a Seek begins. Offsets may go back after its Reply.
 pub(super) const SEEK: &str = "seek";
@@ -16,7 +16,7 @@ pub(super) const SEEK: &str = "seek";
 pub struct History {
     /// All but batches.
     pub events: Vec<Event>,
-    pub records: Vec<(Place, v1::ConsumedRecord)>,
+    pub records: Vec<(RecordId, v1::ConsumedRecord)>,
     /// The least offset that may come next, or `None` once the partition is being revoked.
     pub(super) owned: BTreeMap<(String, i32), Option<i64>>,
     pub end: Option<Result<(), Status>>,
@@ -32,7 +32,7 @@ impl History {
         }
     }
 
-    pub fn places(&self) -> Vec<Place> {
+    pub fn record_ids(&self) -> Vec<RecordId> {
         self.records
             .iter()
             .map(|(place, _)| place.clone())
@@ -88,7 +88,7 @@ impl History {
         })
     }
 
-    pub(super) fn write_down(&mut self, event: Event) {
+    pub(super) fn record_event(&mut self, event: Event) {
         if let Err(breach) = self.follow(&event) {
             self.breach
                 .get_or_insert(format!("{breach}: {event:.300?}"));

@@ -6,7 +6,7 @@ use tonic::{Streaming, transport::Channel};
 
 pub use super::v1::{LagStatus, watch_lag_response::Event as LagEvent};
 use super::{
-    Kafka, PATIENCE, Server, eventually, ids, unique,
+    Kafka, Server, WAIT_TIMEOUT, eventually, ids, unique,
     v1::{self, lag_service_client::LagServiceClient},
 };
 
@@ -40,7 +40,7 @@ impl LagWatch {
                 events.extend(self.0.message().await.unwrap().unwrap().event);
             }
         };
-        let waited = tokio::time::timeout(PATIENCE, read).await;
+        let waited = tokio::time::timeout(WAIT_TIMEOUT, read).await;
         assert!(waited.is_ok(), "gave up after {:?}", events.last());
         events
     }
@@ -98,7 +98,7 @@ impl Server {
             }
         };
         assert!(
-            tokio::time::timeout(PATIENCE, wait).await.is_ok(),
+            tokio::time::timeout(WAIT_TIMEOUT, wait).await.is_ok(),
             "gave up at {last:?}"
         );
         last.take().unwrap()

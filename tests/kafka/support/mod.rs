@@ -22,20 +22,20 @@ use std::{
 pub use broker::{AUTHORIZER, Kafka, Node, bash};
 pub use go_worker::GoWorker;
 pub use groups::*;
-pub use history::{History, Place};
+pub use history::{History, RecordId};
 pub use lag::*;
 pub use nginx::Nginx;
 pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
-pub use proxy::{Proxy, Weather};
+pub use proxy::{LinkState, Proxy};
 pub use server::{Server, topicwire};
-pub use session::{Answer, Session, bearing, reason, request};
+pub use session::{Answer, Session, reason, request, with_bearer};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
 pub use traffic::{CODECS, order};
 pub use witness::{base64, origin, unbase64};
 
 /// Only a failing test ever waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A name that no other test on the shared broker uses, or has as a prefix.
 pub fn unique(stem: &str) -> String {
@@ -44,7 +44,7 @@ pub fn unique(stem: &str) -> String {
 }
 
 pub async fn comes_true(mut holds: impl AsyncFnMut() -> bool) -> bool {
-    let waited = tokio::time::timeout(PATIENCE, async {
+    let waited = tokio::time::timeout(WAIT_TIMEOUT, async {
         while !holds().await {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

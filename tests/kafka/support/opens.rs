@@ -76,7 +76,7 @@ pub trait OpenExt: Sized {
         self.with(|it| it.membership = Some(Membership::Broadcast(v1::Broadcast { prefix })))
     }
 
-    fn burying(self, max_attempts: u32, topic: &str) -> v1::Open {
+    fn with_dead_letters(self, max_attempts: u32, topic: &str) -> v1::Open {
         let dead_letter_topic = topic.into();
         self.with(|it| {
             it.retry = Some(v1::RetryPolicy {

@@ -23,7 +23,7 @@ use tonic::transport::Channel;
 
 /// What happens to bytes on their way. Those that are held arrive when it clears.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Weather {
+pub struct LinkState {
     pub delay: Duration,
     pub holds_requests: bool,
     pub holds_replies: bool,
@@ -37,8 +37,8 @@ struct Connection {
 
 #[derive(Default)]
 struct Shared {
-    weather: watch::Sender<Weather>,
-    hindered: AtomicUsize,
+    link_state: watch::Sender<LinkState>,
+    affected_count: AtomicUsize,
     connections: Mutex<Vec<Weak<Connection>>>,
 }
 
@@ -77,28 +77,28 @@ impl Proxy {
             .connect_lazy()
     }
 
-    pub fn set(&self, weather: Weather) {
-        self.shared.weather.send_replace(weather);
+    pub fn set(&self, link_state: LinkState) {
+        self.shared.link_state.send_replace(link_state);
     }
 
     /// The connections stay open, and carry nothing more.
     pub fn freeze(&self) {
-        self.set(Weather {
+        self.set(LinkState {
             holds_requests: true,
             holds_replies: true,
-            ..Weather::default()
+            ..LinkState::default()
         });
     }
 
     /// How often bytes have been delayed or held, or a connection reset.
-    pub fn hindered(&self) -> usize {
-        self.shared.hindered.load(Ordering::Relaxed)
+    pub fn affected_count(&self) -> usize {
+        self.shared.affected_count.load(Ordering::Relaxed)
     }
 
     /// Breaks every connection, and drops what is held.
     pub fn reset(&self) {
         for connection in self.shared.open() {
-            self.shared.hindered.fetch_add(1, Ordering::Relaxed);
+            self.shared.affected_count.fetch_add(1, Ordering::Relaxed);
             connection.reset.cancel();
         }
     }
@@ -138,16 +138,16 @@ impl Shared {
         connection: &Connection,
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
-        is_held: fn(&Weather) -> bool,
+        is_held: fn(&LinkState) -> bool,
     ) -> io::Result<()> {
-        let (mut buffer, mut weather) = (vec![0; 64 << 10], self.weather.subscribe());
+        let (mut buffer, mut link_state) = (vec![0; 64 << 10], self.link_state.subscribe());
         loop {
             let read = from.read(&mut buffer).await;
-            let now = *weather.borrow();
+            let now = *link_state.borrow();
             if is_held(&now) || !now.delay.is_zero() {
-                self.hindered.fetch_add(1, Ordering::Relaxed);
+                self.affected_count.fetch_add(1, Ordering::Relaxed);
                 tokio::time::sleep(now.delay).await;
-                drop(weather.wait_for(|it| !is_held(it)).await);
+                drop(link_state.wait_for(|it| !is_held(it)).await);
             }
             let bytes = &buffer[..read?];
             if bytes.is_empty() {

@@ -8,7 +8,7 @@ use tonic::{Status, transport::Channel};
 use tonic_types::StatusExt;
 
 use super::{
-    Command, Event, History, PATIENCE,
+    Command, Event, History, WAIT_TIMEOUT,
     history::SEEK,
     millis, unique,
     v1::{self, consumer_service_client::ConsumerServiceClient},
@@ -21,7 +21,7 @@ pub fn reason(status: &Status) -> String {
         .reason
 }
 
-pub fn bearing<T>(token: Option<&str>, message: T) -> tonic::Request<T> {
+pub fn with_bearer<T>(token: Option<&str>, message: T) -> tonic::Request<T> {
     let mut request = tonic::Request::new(message);
     if let Some(token) = token {
         request
@@ -88,7 +88,7 @@ impl Session {
     }
 
     /// It acks only when told to.
-    pub fn bearing(channel: Channel, token: &str, open: v1::Open) -> Self {
+    pub fn with_bearer(channel: Channel, token: &str, open: v1::Open) -> Self {
         Self::run(channel, Some(token.into()), Command::Open(open), |_| {
             Answer::Withhold
         })
@@ -127,7 +127,7 @@ impl Session {
                 let mut client =
                     ConsumerServiceClient::new(channel).max_decoding_message_size(most);
                 let mut stream = client
-                    .subscribe(bearing(
+                    .subscribe(with_bearer(
                         token.as_deref(),
                         ReceiverStream::new(outbound).take_until(stopped),
                     ))
@@ -144,7 +144,7 @@ impl Session {
                             acker.send(request(command.clone(), "")).await.ok();
                         }
                     }
-                    writer.send_modify(|history| history.write_down(event));
+                    writer.send_modify(|history| history.record_event(event));
                     commands?;
                 }
                 Ok(())
@@ -169,7 +169,7 @@ impl Session {
     pub async fn until(&self, what: &str, holds: impl Fn(&History) -> bool) -> History {
         let mut changes = self.history.clone();
         let settled = changes.wait_for(|it| holds(it) || it.end.is_some() || it.breach.is_some());
-        tokio::time::timeout(PATIENCE, settled).await.ok();
+        tokio::time::timeout(WAIT_TIMEOUT, settled).await.ok();
         let history = self.history();
         let last = &history.events[history.events.len().saturating_sub(25)..];
         let (count, end) = (history.records.len(), &history.end);

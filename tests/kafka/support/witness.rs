@@ -9,7 +9,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{Kafka, PATIENCE, Place, eventually, unique};
+use super::{Kafka, RecordId, WAIT_TIMEOUT, eventually, unique};
 
 pub fn base64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
@@ -38,7 +38,7 @@ impl Kafka {
             .await
             .unwrap();
         let (mut reply, op) = (Vec::new(), &request["op"]);
-        let read = tokio::time::timeout(PATIENCE, socket.read_to_end(&mut reply)).await;
+        let read = tokio::time::timeout(WAIT_TIMEOUT, socket.read_to_end(&mut reply)).await;
         read.unwrap_or_else(|_| panic!("the witness did not finish {op}"))
             .unwrap();
         let mut reply: Value = serde_json::from_slice(&reply).unwrap();
@@ -159,7 +159,7 @@ impl Kafka {
     }
 
     /// Leaves `count` groups behind, numbered from 0, each with an offset for partition 0.
-    pub async fn litter(&self, prefix: &str, topic: &str, count: usize) {
+    pub async fn create_idle_groups(&self, prefix: &str, topic: &str, count: usize) {
         self.ask(json!({"op": "litter", "prefix": prefix, "topic": topic, "count": count}))
             .await;
     }
@@ -178,7 +178,13 @@ impl Kafka {
     }
 
     /// A member that has these bytes as its assignment, and is dead from then on.
-    pub async fn impostor(&self, group: &str, protocol: &str, assignment: &[u8], session_ms: u32) {
+    pub async fn join_with_raw_assignment(
+        &self,
+        group: &str,
+        protocol: &str,
+        assignment: &[u8],
+        session_ms: u32,
+    ) {
         let request = json!({
             "op": "impostor", "group": group, "protocol": protocol,
             "assignment": base64(assignment), "session_ms": session_ms,
@@ -210,12 +216,12 @@ impl Kafka {
         shares
     }
 
-    pub async fn settles_at(&self, group: &str, shares: &[usize]) {
+    pub async fn stabilizes_at(&self, group: &str, shares: &[usize]) {
         let what = format!("{group}'s members hold {shares:?} partitions");
         eventually(&what, async || self.shares(group).await == shares).await;
     }
 
-    pub async fn is_vacant(&self, group: &str) -> bool {
+    pub async fn has_no_members(&self, group: &str) -> bool {
         self.describe(group).await["members"] == json!([])
     }
 
@@ -237,7 +243,7 @@ pub struct NativeMember<'k> {
 }
 
 impl NativeMember<'_> {
-    pub async fn seen(&self) -> Vec<Place> {
+    pub async fn seen(&self) -> Vec<RecordId> {
         from_value(
             self.kafka
                 .ask(json!({"op": "seen", "name": self.name}))
@@ -247,7 +253,7 @@ impl NativeMember<'_> {
     }
 
     /// Returns all that it saw.
-    pub async fn leave(self) -> Vec<Place> {
+    pub async fn leave(self) -> Vec<RecordId> {
         from_value(
             self.kafka
                 .ask(json!({"op": "leave", "name": self.name}))

@@ -12,11 +12,11 @@ use ratatui::{
     widgets::{HighlightSpacing, Paragraph, Row, Table, TableState, Wrap},
 };
 
-use super::board::{Board, Entry, TREND_STEP, TREND_STEPS};
+use super::state::{GroupRow, TREND_STEP, TREND_STEPS, TopState};
 use crate::{
     api::v1::{self, LagStatus},
     cli::{
-        lag::figures::{age, rate, status, total, urgency},
+        lag::format::{age, rate, status, total, urgency},
         output::{number, or_dash},
     },
     model::text::plain,
@@ -63,7 +63,7 @@ const fn figure<T>(
     }
 }
 
-const GROUPS: &[Column<Entry>] = &[
+const GROUPS: &[Column<GroupRow>] = &[
     text("GROUP", 16, 0, |it| plain(&it.group.group_id).into()),
     text("STATUS", 14, 0, |it| badge(it.group.status())),
     figure("MEMBERS", 7, 6, |it| number(it.group.member_count).into()),
@@ -96,7 +96,7 @@ const PARTITIONS: &[Column<v1::PartitionLag>] = &[
     text("HOST", 16, 5, |it| or_dash(&plain(&it.host)).into()),
 ];
 
-pub fn draw(frame: &mut Frame, board: &Board) {
+pub fn draw(frame: &mut Frame, top: &TopState) {
     let heights = [
         Constraint::Length(2),
         Constraint::Fill(1),
@@ -104,9 +104,9 @@ pub fn draw(frame: &mut Frame, board: &Board) {
         Constraint::Length(1),
     ];
     let [title, body, why, keys] = Layout::vertical(heights).areas(frame.area());
-    let (ranked, cursor) = board.ranking();
+    let (ranked, cursor) = top.ranking();
     let selected = ranked.get(cursor).map(|it| &it.group);
-    let heading = match (selected, board.partition) {
+    let heading = match (selected, top.partition) {
         (Some(group), Some(row)) => {
             table(
                 frame,
@@ -127,7 +127,7 @@ pub fn draw(frame: &mut Frame, board: &Board) {
             let minutes = TREND_STEP.as_secs() * TREND_STEPS as u64 / 60;
             let help = format!("↑↓ move  → partitions  q quit  trend: lag over {minutes} minutes");
             frame.render_widget(help.dim(), keys);
-            let is_bad = |it: &&&Entry| urgency(it.group.status()) > urgency(LagStatus::Unknown);
+            let is_bad = |it: &&&GroupRow| urgency(it.group.status()) > urgency(LagStatus::Unknown);
             let counts = format!(
                 "  groups: {}  in trouble: {}",
                 ranked.len(),
@@ -136,7 +136,7 @@ pub fn draw(frame: &mut Frame, board: &Board) {
             Line::from(vec!["topicwire".bold(), counts.into()])
         }
     };
-    let trouble = board.trouble.as_deref().map(plain).unwrap_or_default();
+    let trouble = top.trouble.as_deref().map(plain).unwrap_or_default();
     frame.render_widget(
         Paragraph::new(vec![heading, trouble.yellow().into()]),
         title,
@@ -221,13 +221,13 @@ mod tests {
 
     use super::*;
 
-    fn board() -> Board {
-        let mut board = Board::new(tokio::time::Instant::now());
+    fn top() -> TopState {
+        let mut top = TopState::new(tokio::time::Instant::now());
         for (id, status) in [
             ("calm", LagStatus::Ok),
             ("stuck\u{1b}[2J", LagStatus::Stalled),
         ] {
-            board.hear(Event::Group(v1::GroupLag {
+            top.on_event(Event::Group(v1::GroupLag {
                 group_id: id.into(),
                 status: status.into(),
                 total_lag: Some(1234),
@@ -238,19 +238,19 @@ mod tests {
                 ..Default::default()
             }));
         }
-        board.hear(Event::Synced(Synced {}));
-        board
+        top.on_event(Event::Synced(Synced {}));
+        top
     }
 
-    fn screen(board: &Board, width: u16, height: u16) -> String {
+    fn screen(top: &TopState, width: u16, height: u16) -> String {
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-        let frame = terminal.draw(|frame| draw(frame, board)).unwrap();
+        let frame = terminal.draw(|frame| draw(frame, top)).unwrap();
         frame.buffer.content.iter().map(|it| it.symbol()).collect()
     }
 
     #[test]
     fn the_worst_comes_first_as_text_and_a_narrow_screen_keeps_what_matters() {
-        let (wide, narrow) = (screen(&board(), 130, 12), screen(&board(), 46, 12));
+        let (wide, narrow) = (screen(&top(), 130, 12), screen(&top(), 46, 12));
         for shown in [&wide, &narrow] {
             let worst = shown.find(r"stuck\u{1b}[2J").unwrap();
             assert!(
@@ -261,19 +261,18 @@ mod tests {
         }
         assert!(wide.contains("CATCH UP") && !narrow.contains("CATCH UP"));
         assert!(
-            (0..8).all(
-                |size| screen(&board(), size, size).chars().count() == usize::from(size * size)
-            )
+            (0..8)
+                .all(|size| screen(&top(), size, size).chars().count() == usize::from(size * size))
         );
     }
 
     #[test]
     fn a_group_opens_into_its_partitions_and_closes_when_it_is_deleted() {
-        let mut board = board();
-        board.step(isize::MAX);
-        board.open();
-        assert!(screen(&board, 80, 12).contains("of-calm:0"));
-        board.hear(Event::GroupDeleted("calm".into()));
-        assert!(screen(&board, 80, 12).contains("groups: 1  in trouble: 1"));
+        let mut top = top();
+        top.step(isize::MAX);
+        top.open();
+        assert!(screen(&top, 80, 12).contains("of-calm:0"));
+        top.on_event(Event::GroupDeleted("calm".into()));
+        assert!(screen(&top, 80, 12).contains("groups: 1  in trouble: 1"));
     }
 }

@@ -1,28 +1,28 @@
 //! `topicwire top`: follows WatchLag, and the keyboard.
 
-mod board;
 mod draw;
+mod state;
 
 use std::{io::IsTerminal, pin::pin, time::Duration};
 
 use anyhow::ensure;
-use board::Board;
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers},
 };
+use state::TopState;
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
 };
 use tonic::Status;
 
-use super::{Client, Scope, client};
+use super::{Client, LagFilter, client};
 use crate::{
     api::v1::{self, watch_lag_response::Event},
     cli::connection::Server,
     cli::{
-        client::{failure, is_passing},
+        client::{failure, is_retriable},
         interruption,
     },
 };
@@ -33,7 +33,7 @@ const PAGE: isize = 20;
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    scope: Scope,
+    scope: LagFilter,
 }
 
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
@@ -86,13 +86,13 @@ async fn show(
     terminal: &mut DefaultTerminal,
     mut news: mpsc::Receiver<Result<Event, Status>>,
 ) -> anyhow::Result<()> {
-    let (mut board, mut stop) = (Board::new(Instant::now()), pin!(interruption()?));
+    let (mut top, mut stop) = (TopState::new(Instant::now()), pin!(interruption()?));
     let mut is_dirty = true;
     loop {
         while let Ok(item) = news.try_recv() {
             match item {
-                Ok(event) => board.hear(event),
-                Err(status) if is_passing(&status) => board.lose_server(status.message()),
+                Ok(event) => top.on_event(event),
+                Err(status) if is_retriable(&status) => top.lose_server(status.message()),
                 Err(status) => return Err(failure(status)),
             }
             is_dirty = true;
@@ -100,14 +100,14 @@ async fn show(
         while event::poll(Duration::ZERO)? {
             if event::read()?
                 .as_key_press_event()
-                .is_some_and(|key| !press(&mut board, key))
+                .is_some_and(|key| !press(&mut top, key))
             {
                 return Ok(());
             }
             is_dirty = true;
         }
-        if board.tick(Instant::now()) | std::mem::take(&mut is_dirty) {
-            terminal.draw(|frame| draw::draw(frame, &board))?;
+        if top.tick(Instant::now()) | std::mem::take(&mut is_dirty) {
+            terminal.draw(|frame| draw::draw(frame, &top))?;
         }
         tokio::select! {
             () = sleep(FRAME) => {}
@@ -117,18 +117,18 @@ async fn show(
 }
 
 /// Says whether to go on.
-fn press(board: &mut Board, key: KeyEvent) -> bool {
+fn press(top: &mut TopState, key: KeyEvent) -> bool {
     match key.code {
         KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
         KeyCode::Char('q') => return false,
-        KeyCode::Up | KeyCode::Char('k') => board.step(-1),
-        KeyCode::Down | KeyCode::Char('j') => board.step(1),
-        KeyCode::PageUp => board.step(-PAGE),
-        KeyCode::PageDown => board.step(PAGE),
-        KeyCode::Home => board.step(isize::MIN),
-        KeyCode::End => board.step(isize::MAX),
-        KeyCode::Enter | KeyCode::Right => board.open(),
-        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => board.partition = None,
+        KeyCode::Up | KeyCode::Char('k') => top.step(-1),
+        KeyCode::Down | KeyCode::Char('j') => top.step(1),
+        KeyCode::PageUp => top.step(-PAGE),
+        KeyCode::PageDown => top.step(PAGE),
+        KeyCode::Home => top.step(isize::MIN),
+        KeyCode::End => top.step(isize::MAX),
+        KeyCode::Enter | KeyCode::Right => top.open(),
+        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => top.partition = None,
         _ => {}
     }
     true

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::world::World;
 use crate::{
-    model::{Partition, Resume},
+    model::{ResumeOffset, TopicPartition},
     session::{Nack, Scope, Seek},
 };
 
@@ -72,10 +72,10 @@ impl World {
         self.machine.commit(self.now, command_id);
     }
 
-    pub fn seek(&mut self, partition: &Partition) {
+    pub fn seek(&mut self, partition: &TopicPartition) {
         let log = &self.model.logs[partition];
         let (offset, topic_id) = (self.dice.i64(log.first..=log.end), None);
-        let seek = Seek::Offsets([(partition.clone(), Resume { offset, topic_id })].into());
+        let seek = Seek::Offsets([(partition.clone(), ResumeOffset { offset, topic_id })].into());
         let stays = (self.model.spells.get(partition)).is_some_and(|it| it.answers_until.is_none());
         let sought = self.machine.sought(&seek);
         assert_eq!(sought.is_ok(), stays);
@@ -88,7 +88,7 @@ impl World {
     }
 
     /// With no partition, the whole session.
-    pub fn set_paused(&mut self, partition: Option<&Partition>, is_paused: bool) {
+    pub fn set_paused(&mut self, partition: Option<&TopicPartition>, is_paused: bool) {
         let scope = partition.map_or(Scope::All, |it| Scope::Listed([it.clone()].into()));
         let is_owned = partition.is_none_or(|it| self.model.spells.contains_key(it));
         assert_eq!(self.machine.set_paused(&scope, is_paused).is_ok(), is_owned);
@@ -112,7 +112,7 @@ impl World {
     }
 
     /// Works on what is out, in any order, and dies at a record that is poison.
-    pub fn work(&mut self, is_poison: impl Fn(&Partition, i64) -> bool) {
+    pub fn work(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
         let mut out = self.model.out(self.now);
         self.dice.shuffle(&mut out);
         for (id, partition, offset) in out {

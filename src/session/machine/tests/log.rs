@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{Marks, Record};
+use crate::model::{Record, RetryState};
 
 #[derive(Default)]
 pub struct Log {
@@ -12,7 +12,7 @@ pub struct Log {
     pub end: i64,
     /// The group's offset.
     pub stored: i64,
-    pub marks: Marks,
+    pub retry_state: RetryState,
     /// Acked in time, dead-lettered, or passed by a Seek or with a notice.
     pub done: BTreeSet<i64>,
     /// Nacks that counted, and breaks with that record alone out.
@@ -22,11 +22,11 @@ pub struct Log {
 
 impl Log {
     pub fn between(&self, from: i64, to: i64) -> impl Iterator<Item = &Record> {
-        let start = self.records.partition_point(|it| it.cursor.offset < from);
-        (self.records[start..].iter()).take_while(move |it| it.cursor.offset < to)
+        let start = self.records.partition_point(|it| it.position.offset < from);
+        (self.records[start..].iter()).take_while(move |it| it.position.offset < to)
     }
 
     pub fn offsets(&self, from: i64, to: i64) -> impl Iterator<Item = i64> {
-        self.between(from, to).map(|it| it.cursor.offset)
+        self.between(from, to).map(|it| it.position.offset)
     }
 }

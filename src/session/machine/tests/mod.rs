@@ -12,7 +12,7 @@ use std::{collections::BTreeSet, time::Duration};
 use world::{World, partitions};
 
 use super::{Retry, Role, Rules};
-use crate::{model::Partition, session::Window};
+use crate::{model::TopicPartition, session::Window};
 
 const SEEDS: u64 = 1000;
 const STEPS: usize = 250;
@@ -133,7 +133,8 @@ fn sessions_that_break_hand_on_their_suspects_and_attempts() {
 
 #[test]
 fn records_that_kill_their_workers_are_the_only_dead_letters() {
-    let is_poison = |partition: &Partition, offset| (offset + i64::from(partition.index)) % 11 == 5;
+    let is_poison =
+        |partition: &TopicPartition, offset| (offset + i64::from(partition.index)) % 11 == 5;
     let happened = for_each_seed(
         |rules, dice| {
             let max_attempts = Some(dice.u32(1..4));
@@ -147,9 +148,13 @@ fn records_that_kill_their_workers_are_the_only_dead_letters() {
             world.recover(is_poison);
             for (partition, log) in &world.model.logs {
                 let is_bad = |it: &&crate::model::Record| {
-                    is_poison(partition, it.cursor.offset) || it.size() > spell::MESSAGE_BYTES
+                    is_poison(partition, it.position.offset) || it.size() > spell::MESSAGE_BYTES
                 };
-                let bad = log.records.iter().filter(is_bad).map(|it| it.cursor.offset);
+                let bad = log
+                    .records
+                    .iter()
+                    .filter(is_bad)
+                    .map(|it| it.position.offset);
                 assert_eq!(log.dead_letters, bad.collect());
             }
         },

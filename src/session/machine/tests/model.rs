@@ -10,7 +10,7 @@ use super::{
     spell::{Seen, Spell, Stage},
 };
 use crate::{
-    model::{Partition, Problem, Reason},
+    model::{Problem, Reason, TopicPartition},
     session::{
         Delivery, Event, Nack,
         machine::{Commit, DeadLetter, Role, Rules},
@@ -19,14 +19,14 @@ use crate::{
 
 /// What a Reply of success says has been stored.
 enum Owed {
-    AtLeast(Vec<(Partition, i64)>),
-    Exactly(Partition, i64),
+    AtLeast(Vec<(TopicPartition, i64)>),
+    Exactly(TopicPartition, i64),
 }
 
 pub struct Model {
     pub rules: Rules,
-    pub logs: BTreeMap<Partition, Log>,
-    pub spells: BTreeMap<Partition, Spell>,
+    pub logs: BTreeMap<TopicPartition, Log>,
+    pub spells: BTreeMap<TopicPartition, Spell>,
     pub last_id: u64,
     on_trial: u64,
     /// A record was taken from the client unanswered.
@@ -34,7 +34,7 @@ pub struct Model {
     pub is_paused: bool,
     asked: BTreeMap<String, Owed>,
     /// The letters under way, each while its answer still counts.
-    burying: Vec<Option<(Partition, i64)>>,
+    burying: Vec<Option<(TopicPartition, i64)>>,
     /// A partition went, since the close began, with acks that were not stored.
     acks_dropped: bool,
     pub closing: bool,
@@ -46,7 +46,7 @@ pub struct Model {
 impl Model {
     pub fn new(
         rules: Rules,
-        logs: BTreeMap<Partition, Log>,
+        logs: BTreeMap<TopicPartition, Log>,
         happened: BTreeSet<&'static str>,
     ) -> Self {
         Self {
@@ -67,7 +67,7 @@ impl Model {
         }
     }
 
-    pub fn log(&mut self, partition: &Partition) -> &mut Log {
+    pub fn log(&mut self, partition: &TopicPartition) -> &mut Log {
         self.logs.get_mut(partition).unwrap()
     }
 
@@ -76,7 +76,7 @@ impl Model {
     }
 
     /// What the client can still answer: the id, the partition and the offset.
-    pub fn out(&self, now: Instant) -> Vec<(u64, Partition, i64)> {
+    pub fn out(&self, now: Instant) -> Vec<(u64, TopicPartition, i64)> {
         let open = self
             .spells
             .iter()
@@ -93,7 +93,7 @@ impl Model {
         out.collect()
     }
 
-    fn seen(&mut self, partition: &Partition, offset: i64) -> &mut Seen {
+    fn seen(&mut self, partition: &TopicPartition, offset: i64) -> &mut Seen {
         let spell = self.spells.get_mut(partition).unwrap();
         spell.seen.get_mut(&offset).unwrap()
     }
@@ -121,7 +121,7 @@ impl Model {
         }
     }
 
-    fn fail(&mut self, partition: &Partition, offset: i64) -> &mut Seen {
+    fn fail(&mut self, partition: &TopicPartition, offset: i64) -> &mut Seen {
         *self.log(partition).failures.entry(offset).or_default() += 1;
         let seen = self.seen(partition, offset);
         seen.attempts += 1;
@@ -148,7 +148,7 @@ impl Model {
         (self.asked).insert(command_id.to_owned(), Owed::AtLeast(owed.collect()));
     }
 
-    pub fn seek(&mut self, command_id: &str, partition: &Partition, start: i64) {
+    pub fn seek(&mut self, command_id: &str, partition: &TopicPartition, start: i64) {
         let old = self.drop_spell(partition);
         let spell = Spell {
             start,
@@ -169,7 +169,7 @@ impl Model {
         );
     }
 
-    fn drop_spell(&mut self, partition: &Partition) -> Spell {
+    fn drop_spell(&mut self, partition: &TopicPartition) -> Spell {
         for letter in &mut self.burying {
             letter.take_if(|(it, _)| it == partition);
         }
@@ -184,8 +184,8 @@ impl Model {
             &self.logs[&commit.partition],
             &self.spells[&commit.partition],
         );
-        assert!(self.commits() && (spell.start..=log.end).contains(&commit.cursor.offset));
-        for offset in log.offsets(0, commit.cursor.offset) {
+        assert!(self.commits() && (spell.start..=log.end).contains(&commit.position.offset));
+        for offset in log.offsets(0, commit.position.offset) {
             let is_settled = offset < spell.start || spell.is_settled(offset);
             assert!(
                 is_settled && log.done.contains(&offset),
@@ -203,7 +203,7 @@ impl Model {
             ..
         } in letters
         {
-            let (offset, spell) = (record.cursor.offset, &self.spells[partition]);
+            let (offset, spell) = (record.position.offset, &self.spells[partition]);
             let failures = self.logs[partition].failures.get(&offset);
             assert!(*attempts <= failures.map_or(0, |it| *it));
             match spell.seen.get(&offset) {
@@ -211,7 +211,7 @@ impl Model {
                 None => assert!(spell.is_set_aside(&self.rules, record)),
             }
         }
-        let place = |it: &DeadLetter| Some((it.partition.clone(), it.record.cursor.offset));
+        let place = |it: &DeadLetter| Some((it.partition.clone(), it.record.position.offset));
         self.burying = letters.iter().map(place).collect();
     }
 
@@ -239,7 +239,7 @@ impl Model {
                     let spell = Spell {
                         start: start.offset,
                         inherited: if log.stored == start.offset {
-                            log.marks.clone()
+                            log.retry_state.clone()
                         } else {
                             Default::default()
                         },
@@ -273,7 +273,7 @@ impl Model {
                 self.happened.insert(notice.problem.reason.name());
                 if notice.problem.reason == Reason::RecordsExpired {
                     let partition =
-                        Partition::new(notice.topic.unwrap(), notice.partition.unwrap());
+                        TopicPartition::new(notice.topic.unwrap(), notice.partition.unwrap());
                     self.skip_to(&partition, notice.offset.unwrap());
                 }
             }
@@ -296,7 +296,7 @@ impl Model {
     }
 
     /// Unsent records before `first` may now be passed.
-    fn skip_to(&mut self, partition: &Partition, first: i64) {
+    fn skip_to(&mut self, partition: &TopicPartition, first: i64) {
         let log = self.logs.get_mut(partition).unwrap();
         assert!(first <= log.first);
         log.done.extend(0..first);
@@ -304,7 +304,7 @@ impl Model {
         spell.skipped.extend(spell.start..first);
     }
 
-    fn receive(&mut self, now: Instant, partition: &Partition, deliveries: &[Delivery]) {
+    fn receive(&mut self, now: Instant, partition: &TopicPartition, deliveries: &[Delivery]) {
         let window = self.rules.window;
         let bytes: usize = deliveries.iter().map(|it| it.record.size()).sum();
         assert!((1..=window.max_message_bytes).contains(&bytes));
@@ -312,7 +312,7 @@ impl Model {
             self.last_id += 1;
             assert_eq!(delivery.id, self.last_id);
             let spell = self.spells.get_mut(partition).unwrap();
-            let offset = delivery.record.cursor.offset;
+            let offset = delivery.record.position.offset;
             if spell.seen.contains_key(&offset) {
                 self.happened.insert("a retry");
             } else if spell.seen.range(offset..).next().is_some() {
@@ -339,7 +339,7 @@ impl Model {
         self.closing |= self.rules.limit == Some(self.last_id);
     }
 
-    fn let_go(&mut self, now: Instant, partition: &Partition, lost: bool) {
+    fn let_go(&mut self, now: Instant, partition: &TopicPartition, lost: bool) {
         let spell = self.drop_spell(partition);
         let log = &self.logs[partition];
         let is_stored = !self.commits() || log.stored >= spell.owed(log);

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::log::Log;
 use crate::{
-    kafka::{Bell, ReaderEvent},
-    model::{Cursor, Partition},
+    kafka::{ReaderEvent, SharedNotify},
+    model::{FetchPosition, TopicPartition},
     session::feed::{ListenerId, Routes, Tails},
 };
 
@@ -14,7 +14,7 @@ const BUFFER_BYTES: usize = 4000;
 
 /// Where a reader is in each partition.
 #[derive(Default)]
-struct Reader(BTreeMap<Partition, i64>);
+struct Reader(BTreeMap<TopicPartition, i64>);
 
 pub struct Sources {
     pub routes: Routes,
@@ -29,16 +29,19 @@ pub struct Sources {
 }
 
 impl Reader {
-    fn steer(&mut self, changes: impl IntoIterator<Item = (Partition, Option<Cursor>)>) {
-        for (partition, cursor) in changes {
-            match cursor {
-                Some(cursor) => self.0.insert(partition, cursor.offset),
+    fn steer(
+        &mut self,
+        changes: impl IntoIterator<Item = (TopicPartition, Option<FetchPosition>)>,
+    ) {
+        for (partition, position) in changes {
+            match position {
+                Some(position) => self.0.insert(partition, position.offset),
                 None => self.0.remove(&partition),
             };
         }
     }
 
-    fn fetch(&mut self, partition: &Partition, log: &Log, most: usize) -> Option<ReaderEvent> {
+    fn fetch(&mut self, partition: &TopicPartition, log: &Log, most: usize) -> Option<ReaderEvent> {
         let (next, partition) = (self.0.get_mut(partition)?, partition.clone());
         if *next < log.first {
             return Some(ReaderEvent::OutOfRange(partition));
@@ -57,8 +60,8 @@ impl Sources {
         let mut tails = Tails::new(BUFFER_BYTES);
         Self {
             routes: Routes::default(),
-            id: is_listener.then(|| tails.enrol(Bell::default())),
-            neighbour: tails.enrol(Bell::default()),
+            id: is_listener.then(|| tails.enrol(SharedNotify::default())),
+            neighbour: tails.enrol(SharedNotify::default()),
             tails,
             own: Reader::default(),
             shared: Reader::default(),
@@ -77,12 +80,16 @@ impl Sources {
     }
 
     /// The shared reader fetches, or something befalls it, while the session does nothing.
-    pub fn churn(&mut self, partition: &Partition, log: &Log, dice: &mut fastrand::Rng) {
+    pub fn churn(&mut self, partition: &TopicPartition, log: &Log, dice: &mut fastrand::Rng) {
         match dice.u8(..12) {
             0 => self.tails.leave(self.neighbour, partition),
             1..3 => {
-                self.tails
-                    .join(self.neighbour, (partition, None), Cursor::at(log.end), true);
+                self.tails.join(
+                    self.neighbour,
+                    (partition, None),
+                    FetchPosition::at(log.end),
+                    true,
+                );
             }
             3 => {
                 self.shared = Reader::default();
@@ -99,7 +106,7 @@ impl Sources {
         self.tails.read(self.neighbour, usize::MAX);
     }
 
-    fn pump(&mut self, partition: &Partition, log: &Log, most: usize) {
+    fn pump(&mut self, partition: &TopicPartition, log: &Log, most: usize) {
         self.shared.steer(self.tails.take_changes());
         self.shared
             .fetch(partition, log, most)
@@ -110,7 +117,7 @@ impl Sources {
     /// What the session gets from both.
     pub fn fetch(
         &mut self,
-        partition: &Partition,
+        partition: &TopicPartition,
         log: &Log,
         dice: &mut fastrand::Rng,
     ) -> Vec<ReaderEvent> {

@@ -7,7 +7,7 @@ use std::{
 
 use super::log::Log;
 use crate::{
-    model::{Marks, Record},
+    model::{Record, RetryState},
     session::{Delivery, machine::Rules},
 };
 
@@ -35,7 +35,7 @@ pub struct Seen {
 #[derive(Default)]
 pub struct Spell {
     pub start: i64,
-    pub inherited: Marks,
+    pub inherited: RetryState,
     pub seen: BTreeMap<i64, Seen>,
     /// Offsets that need not come: retention passed them, or they were dead-lettered unsent.
     pub skipped: BTreeSet<i64>,
@@ -66,7 +66,7 @@ impl Spell {
 
     /// Whether the record goes to the dead-letter topic without being sent.
     pub fn is_set_aside(&self, rules: &Rules, record: &Record) -> bool {
-        let attempts = self.inherited.attempts_of(record.cursor.offset);
+        let attempts = self.inherited.attempts_of(record.position.offset);
         (rules.max_attempts()).is_some_and(|most| attempts >= most || record.size() > MESSAGE_BYTES)
     }
 
@@ -77,7 +77,7 @@ impl Spell {
             retries,
             record,
         } = delivery;
-        let offset = record.cursor.offset;
+        let offset = record.position.offset;
         assert!(self.answers_until.is_none() && !self.is_paused && !self.is_seeking);
         assert!(offset >= self.start && !self.is_set_aside(rules, record));
         assert_eq!(log.between(offset, log.end).next(), Some(record));
@@ -91,7 +91,7 @@ impl Spell {
         assert_eq!(*retries, self.inherited.attempts_of(offset));
         for earlier in (log.between(self.start, offset)).filter(|it| !self.is_set_aside(rules, it))
         {
-            let at = earlier.cursor.offset;
+            let at = earlier.position.offset;
             if rules.one_per_key && earlier.key.is_some() {
                 assert!(
                     earlier.key != record.key || self.is_settled(at),
@@ -114,7 +114,7 @@ impl Spell {
             .values()
             .skip_while(|it| it.stage == Stage::Settled);
         assert!(rules.one_per_key || ahead.count() as u64 <= rules.window.max_ahead);
-        rules.retry.is_some() && self.inherited.is_suspect(offset)
+        rules.retry.is_some() && self.inherited.was_in_flight_at_disconnect(offset)
     }
 
     /// The last commit tells the next owner all that this one knew.
@@ -126,11 +126,14 @@ impl Spell {
                 None if self.skipped.contains(&offset) => continue,
                 None => (
                     self.inherited.attempts_of(offset),
-                    self.inherited.is_suspect(offset),
+                    self.inherited.was_in_flight_at_disconnect(offset),
                 ),
             };
-            assert_eq!(log.marks.attempts_of(offset), attempts, "at {offset}");
-            assert!(!is_suspect || log.marks.is_suspect(offset), "at {offset}");
+            assert_eq!(log.retry_state.attempts_of(offset), attempts, "at {offset}");
+            assert!(
+                !is_suspect || log.retry_state.was_in_flight_at_disconnect(offset),
+                "at {offset}"
+            );
         }
     }
 }

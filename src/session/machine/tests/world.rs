@@ -12,7 +12,7 @@ use super::{
     spell::{MESSAGE_BYTES, Spell},
 };
 use crate::{
-    model::{Cursor, Partition, Record},
+    model::{FetchPosition, Record, TopicPartition},
     session::{
         Event, Notice,
         feed::tell,
@@ -27,7 +27,7 @@ const PARTITIONS: i32 = 3;
 
 enum Errand {
     Place(Tenure, Wanted),
-    Relocate(Tenure, Partition),
+    Relocate(Tenure, TopicPartition),
 }
 
 pub struct World {
@@ -45,8 +45,8 @@ pub struct World {
     letters: Option<Vec<DeadLetter>>,
 }
 
-pub fn partitions() -> impl Iterator<Item = Partition> {
-    (0..PARTITIONS).map(|index| Partition::new("topic", index))
+pub fn partitions() -> impl Iterator<Item = TopicPartition> {
+    (0..PARTITIONS).map(|index| TopicPartition::new("topic", index))
 }
 
 impl World {
@@ -97,7 +97,7 @@ impl World {
         if !self.reopen_if_ended() {
             return;
         }
-        let partition = Partition::new("topic", self.dice.i32(0..PARTITIONS));
+        let partition = TopicPartition::new("topic", self.dice.i32(0..PARTITIONS));
         let some = self.dice.bool().then_some(&partition);
         match self.dice.u8(..160) {
             0..10 => self.produce(&partition),
@@ -145,7 +145,7 @@ impl World {
     }
 
     /// The session owns everything, and everybody does their part until nothing is left to do.
-    pub fn recover(&mut self, is_poison: impl Fn(&Partition, i64) -> bool) {
+    pub fn recover(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
         if self.model.end.is_none() {
             self.own_everything();
         }
@@ -186,7 +186,7 @@ impl World {
         self.carry_out(usize::MAX);
     }
 
-    fn behave(&mut self, is_poison: impl Fn(&Partition, i64) -> bool) {
+    fn behave(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
         let turns: [&dyn Fn(&mut Self); 7] = [
             &|it| it.finish_errand(false),
             &|it| it.set_paused(None, false),
@@ -232,7 +232,7 @@ impl World {
             }
             Action::Place(request, wanted) => self.errands.push(Errand::Place(request, wanted)),
             Action::Relocate(tenure, p) => self.errands.push(Errand::Relocate(tenure, p)),
-            Action::Fetch(p, cursor) => self.sources.routes.steer(p, cursor),
+            Action::Fetch(p, position) => self.sources.routes.steer(p, position),
             Action::Commit(commits) => {
                 commits.iter().for_each(|it| self.model.check_commit(it));
                 assert!(self.commit.replace(commits).is_none(), "two in flight");
@@ -245,7 +245,7 @@ impl World {
         }
     }
 
-    pub fn produce(&mut self, partition: &Partition) {
+    pub fn produce(&mut self, partition: &TopicPartition) {
         let has_dead_letters = self.model.rules.max_attempts().is_some();
         let log = self.model.log(partition);
         for _ in 0..self.dice.usize(1..6) {
@@ -256,7 +256,7 @@ impl World {
                 self.dice.usize(..400)
             };
             log.records.push(Record {
-                cursor: Cursor::at(log.end),
+                position: FetchPosition::at(log.end),
                 timestamp_ms: None,
                 key: Some(self.dice.u8(..5))
                     .filter(|&it| it > 0)
@@ -269,7 +269,7 @@ impl World {
         }
     }
 
-    fn fetch(&mut self, partition: &Partition) {
+    fn fetch(&mut self, partition: &TopicPartition) {
         for event in self
             .sources
             .fetch(partition, &self.model.logs[partition], &mut self.dice)
@@ -296,7 +296,7 @@ impl World {
             if is_stored {
                 self.model.happened.insert("a dead letter");
                 (self.model.log(&letter.partition).dead_letters)
-                    .insert(letter.record.cursor.offset);
+                    .insert(letter.record.position.offset);
                 self.model.buried(index, is_in_time);
             }
             outcomes.push(match is_stored {
@@ -319,9 +319,9 @@ impl World {
         self.model.happened.extend(fault);
         for commit in commits.iter().filter(|_| fault != Some("a refused commit")) {
             let log = self.model.log(&commit.partition);
-            (log.stored, log.marks) = (commit.cursor.offset, commit.marks.clone());
+            (log.stored, log.retry_state) = (commit.position.offset, commit.retry_state.clone());
         }
-        let outcome = fault.map_or(Ok(()), |it| Err(CommitFailure::Passing(it.into())));
+        let outcome = fault.map_or(Ok(()), |it| Err(CommitFailure::Retriable(it.into())));
         self.machine.committed(self.now, outcome);
     }
 
@@ -344,17 +344,17 @@ impl World {
                 self.machine.relocated(tenure, first);
             }
             Errand::Place(request, wanted) => {
-                let place = |partition: Partition| {
+                let place = |partition: TopicPartition| {
                     let log = &self.model.logs[&partition];
                     let expired = log.stored < log.first;
                     Placement {
-                        start: Cursor::at(log.stored.max(log.first)),
+                        start: FetchPosition::at(log.stored.max(log.first)),
                         end: log.end,
                         is_committed: !expired,
-                        marks: if expired {
+                        retry_state: if expired {
                             Default::default()
                         } else {
-                            log.marks.clone()
+                            log.retry_state.clone()
                         },
                         notice: expired.then(|| Notice::jump(&partition, log.stored, log.first)),
                         partition,

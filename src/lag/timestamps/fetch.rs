@@ -1,4 +1,4 @@
-//! Reads the records that [`super::Ages`] asks for, on a thread and a reader of its own.
+//! Reads the records that [`super::TimestampLookup`] asks for, on a thread and a reader of its own.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,25 +11,25 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Answer, Cache, Job, Place, Question};
+use super::{Cache, FirstUnread, Job, LogOffset, TimestampQuery};
 use crate::{
-    kafka::{self, Bell, Fault, PEEK_BYTES, Reader, ReaderEvent, Settings},
-    model::{Cursor, Partition, Record, TopicId, TopicName},
+    kafka::{self, Fault, PEEK_BYTES, Reader, ReaderEvent, Settings, SharedNotify},
+    model::{FetchPosition, Record, TopicId, TopicName, TopicPartition},
     sync::lock,
 };
 
 /// A leader that is away holds a job up this long.
-const SILENCE: Duration = Duration::from_secs(2);
-const LONGEST_JOB: Duration = Duration::from_secs(10);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
+const JOB_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The places still open in each partition, by offset.
-type Open = HashMap<Partition, BTreeMap<i64, Place>>;
+type Open = HashMap<TopicPartition, BTreeMap<i64, LogOffset>>;
 
 pub struct Fetcher {
     settings: Settings,
     budget: usize,
     cache: Arc<Mutex<Cache>>,
-    bell: Bell,
+    notify: SharedNotify,
     reader: Option<Reader>,
     /// The topics that the reader remembers. Its leader epochs would stall a new one of that name.
     known: HashMap<TopicName, Option<TopicId>>,
@@ -37,12 +37,12 @@ pub struct Fetcher {
 
 impl Fetcher {
     pub fn new(settings: Settings, budget: usize, cache: Arc<Mutex<Cache>>) -> Self {
-        let (bell, known) = Default::default();
+        let (notify, known) = Default::default();
         Self {
             settings,
             budget,
             cache,
-            bell,
+            notify,
             reader: None,
             known,
         }
@@ -54,20 +54,18 @@ impl Fetcher {
                 job = inbox.recv() => match job {
                     // Nobody waits for it, and a later job asks what is still open.
                     Some(job) if job.done.is_closed() && !inbox.is_empty() => {}
-                    Some(job) => self.work(&job.questions).await,
+                    Some(job) => self.work(&job.queries).await,
                     None => return,
                 },
-                () = self.bell.notified() => drop(self.reader.as_mut().map(|it| it.poll(usize::MAX))),
+                () = self.notify.notified() => drop(self.reader.as_mut().map(|it| it.poll(usize::MAX))),
             }
         }
     }
 
-    async fn work(&mut self, mut questions: &[Question]) {
-        let (mut left, deadline) = (self.budget, Instant::now() + LONGEST_JOB);
+    async fn work(&mut self, mut queries: &[TimestampQuery]) {
+        let (mut left, deadline) = (self.budget, Instant::now() + JOB_TIMEOUT);
         // As many at a time as the budget is sure to cover. Places close together cost less.
-        while let Some(some @ [_, ..]) =
-            questions.split_off(..questions.len().min(left / PEEK_BYTES))
-        {
+        while let Some(some @ [_, ..]) = queries.split_off(..queries.len().min(left / PEEK_BYTES)) {
             if let Err(error) = self.fetch(some, &mut left, deadline).await {
                 tracing::debug!(cause = error.message, "time lag is unknown for now");
                 self.reader = None;
@@ -78,37 +76,37 @@ impl Fetcher {
 
     async fn fetch(
         &mut self,
-        questions: &[Question],
+        queries: &[TimestampQuery],
         left: &mut usize,
         deadline: Instant,
     ) -> Result<(), kafka::Error> {
         let mut open = Open::new();
-        for Question { place, .. } in questions
+        for TimestampQuery { location, .. } in queries
             .iter()
-            .filter(|it| lock(&self.cache).answer(it).is_none())
+            .filter(|it| lock(&self.cache).first_unread(it).is_none())
         {
             let before = self
                 .known
-                .insert(place.partition.topic.clone(), place.topic_id);
+                .insert(location.partition.topic.clone(), location.topic_id);
             self.reader
-                .take_if(|_| TopicId::differ(before.flatten(), place.topic_id));
-            open.entry(place.partition.clone())
+                .take_if(|_| TopicId::differ(before.flatten(), location.topic_id));
+            open.entry(location.partition.clone())
                 .or_default()
-                .insert(place.offset, place.clone());
+                .insert(location.offset, location.clone());
         }
         let reader = match &mut self.reader {
             Some(reader) => reader,
             none => {
-                self.known = questions
+                self.known = queries
                     .iter()
-                    .map(|it| (it.place.partition.topic.clone(), it.place.topic_id))
+                    .map(|it| (it.location.partition.topic.clone(), it.location.topic_id))
                     .collect();
-                none.insert(Reader::peeking(&self.settings, self.bell.clone())?)
+                none.insert(Reader::peeking(&self.settings, self.notify.clone())?)
             }
         };
         let mut moved: Vec<_> = open.keys().cloned().collect();
         loop {
-            let mut next = |partition: Partition| {
+            let mut next = |partition: TopicPartition| {
                 let offset = open
                     .get(&partition)
                     .and_then(|it| it.keys().next().copied());
@@ -117,18 +115,20 @@ impl Fetcher {
                     Some(_) => *left -= PEEK_BYTES,
                     None => drop(open.remove(&partition)),
                 }
-                (partition, offset.map(Cursor::at))
+                (partition, offset.map(FetchPosition::at))
             };
-            reader.steer(&moved.drain(..).map(&mut next).collect())?;
+            reader.set_positions(&moved.drain(..).map(&mut next).collect())?;
             if open.is_empty() {
                 return Ok(());
             }
-            let silent_at = deadline.min(Instant::now() + SILENCE);
+            let silent_at = deadline.min(Instant::now() + FETCH_TIMEOUT);
             while moved.is_empty() {
-                let waited = timeout_at(silent_at, self.bell.notified()).await;
-                waited.map_err(|_| Fault::Passing.because("a leader did not answer"))?;
+                let waited = timeout_at(silent_at, self.notify.notified()).await;
+                waited.map_err(|_| Fault::Retriable.because("a leader did not answer"))?;
                 let events = reader.poll(usize::MAX).into_iter();
-                moved.extend(events.filter_map(|it| settle(&self.cache, &mut open, left, it)));
+                moved.extend(
+                    events.filter_map(|it| on_reader_event(&self.cache, &mut open, left, it)),
+                );
             }
             moved.sort();
             moved.dedup();
@@ -137,20 +137,20 @@ impl Fetcher {
 }
 
 /// Returns the event's partition, if that should go on to its next place.
-fn settle(
+fn on_reader_event(
     cache: &Mutex<Cache>,
     open: &mut Open,
     left: &mut usize,
     event: ReaderEvent,
-) -> Option<Partition> {
+) -> Option<TopicPartition> {
     let mut cache = lock(cache);
-    let mut answer = |partition: &Partition, through: i64, answer| {
-        let places = open.get_mut(partition)?;
-        while let Some(entry) = places.first_entry().filter(|it| *it.key() <= through) {
+    let mut first_unread = |partition: &TopicPartition, through: i64, first_unread| {
+        let locations = open.get_mut(partition)?;
+        while let Some(entry) = locations.first_entry().filter(|it| *it.key() <= through) {
             cache
-                .places
+                .locations
                 .entry(entry.remove())
-                .and_modify(|it| it.0 = answer);
+                .and_modify(|it| it.0 = first_unread);
         }
         Some(())
     };
@@ -159,20 +159,20 @@ fn settle(
             let bytes: usize = records.iter().map(Record::size).sum();
             *left = left.saturating_sub(bytes.saturating_sub(PEEK_BYTES));
             for record in records {
-                answer(
+                first_unread(
                     &partition,
-                    record.cursor.offset,
-                    Some(Answer::Record(record.timestamp_ms)),
+                    record.position.offset,
+                    Some(FirstUnread::Record(record.timestamp_ms)),
                 )?;
             }
             Some(partition)
         }
         ReaderEvent::Reached(partition, end) => {
-            answer(&partition, i64::MAX, Some(Answer::NoneBefore(end)))?;
+            first_unread(&partition, i64::MAX, Some(FirstUnread::NoneBefore(end)))?;
             Some(partition)
         }
         ReaderEvent::Failed(partition, error) if error.is_permanent() => {
-            answer(&partition, i64::MAX, None);
+            first_unread(&partition, i64::MAX, None);
             cache.denied.insert(partition.topic.clone(), Instant::now());
             Some(partition)
         }

@@ -1,19 +1,19 @@
-//! Three brokers, and a proxy between each of them and each replica.
+//! Three brokers, and a proxy between each of them and each instance.
 
 use tokio::sync::Mutex;
 
 use crate::support::{Kafka, Node, Proxy, Server, free_port};
 
-pub const REPLICAS: usize = 2;
+pub const INSTANCES: usize = 2;
 
-pub struct Rig {
+pub struct TestCluster {
     pub kafka: Kafka,
     pub nodes: Vec<Mutex<Node>>,
-    /// For each replica, its proxies.
-    pub links: [Vec<Proxy>; REPLICAS],
+    /// For each instance, its proxies.
+    pub links: [Vec<Proxy>; INSTANCES],
 }
 
-impl Rig {
+impl TestCluster {
     pub async fn start() -> Self {
         let mut kafka = Kafka::stopped_cluster(&[
             "min.insync.replicas=2",
@@ -27,13 +27,13 @@ impl Rig {
             "group.consumer.min.session.timeout.ms=10000",
         ])
         .await;
-        let mut links = [(); REPLICAS].map(|()| Vec::new());
-        for (replica, proxies) in links.iter_mut().enumerate() {
+        let mut links = [(); INSTANCES].map(|()| Vec::new());
+        for (instance, proxies) in links.iter_mut().enumerate() {
             for node in &mut kafka.nodes {
                 let address = format!("127.0.0.1:{}", free_port());
                 let proxy = Proxy::to(&[&address]).await;
                 node.listen(
-                    &format!("REPLICA{replica}"),
+                    &format!("REPLICA{instance}"),
                     "PLAINTEXT",
                     &address,
                     &proxy.address,
@@ -50,8 +50,8 @@ impl Rig {
         }
     }
 
-    pub async fn start_replica(&self, replica: usize) -> Server {
-        let brokers = Vec::from_iter(self.links[replica].iter().map(|it| it.address.as_str()));
+    pub async fn start_instance(&self, instance: usize) -> Server {
+        let brokers = Vec::from_iter(self.links[instance].iter().map(|it| it.address.as_str()));
         // A buffer of half a second, so that listeners fall out of it.
         let server = Server::serving(&[
             "--bootstrap-server",

@@ -26,11 +26,11 @@ use crate::{
 };
 
 /// How long a JWT with an unknown key waits for the issuer's keys to be fetched again.
-const NEW_KEY_PATIENCE: Duration = Duration::from_secs(3);
-const REMEMBERED: usize = 10_000;
+const JWKS_REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
+const CACHED_CALLERS: usize = 10_000;
 
 #[derive(Clone, Default)]
-pub struct Rules {
+pub struct AuthConfig {
     pub tls: Option<Arc<Tls>>,
     pub tokens: Option<Arc<Tokens>>,
     pub issuer: Option<Arc<Issuer>>,
@@ -50,63 +50,63 @@ pub struct Credentials {
 }
 
 /// Who a caller is, and what that lets it do.
-pub(super) struct Standing {
+pub(super) struct AuthContext {
     pub identity: Identity,
     pub rights: Rights,
-    pub most_sessions: Option<usize>,
+    pub max_sessions: Option<usize>,
     pub read_only: bool,
 }
 
 /// Whether a credential is a token, and its hash.
-type Proof = (bool, [u8; 32]);
+type CredentialKey = (bool, [u8; 32]);
 
 /// The rules between two reloads.
-pub(super) struct Era {
-    rules: Rules,
+pub(super) struct ActiveConfig {
+    config: AuthConfig,
     /// Spares each call a signature check.
-    known: Mutex<HashMap<Proof, Arc<Standing>>>,
+    known: Mutex<HashMap<CredentialKey, Arc<AuthContext>>>,
 }
 
 #[derive(Clone)]
-pub struct Gate {
-    era: watch::Sender<Arc<Era>>,
+pub struct Authenticator {
+    active: watch::Sender<Arc<ActiveConfig>>,
     /// Rung when a JWT names a key that the issuer did not have.
     pub wants_keys: Arc<Notify>,
 }
 
-impl Gate {
-    pub fn new(rules: Rules) -> Self {
+impl Authenticator {
+    pub fn new(config: AuthConfig) -> Self {
         Self {
-            era: watch::Sender::new(Era::new(rules)),
+            active: watch::Sender::new(ActiveConfig::new(config)),
             wants_keys: Arc::default(),
         }
     }
 
-    pub fn rules(&self) -> Rules {
-        self.era.borrow().rules.clone()
+    pub fn config(&self) -> AuthConfig {
+        self.active.borrow().config.clone()
     }
 
     /// Open streams are judged again.
-    pub fn amend(&self, change: impl FnOnce(&mut Rules)) {
-        self.era.send_modify(|era| {
-            let mut rules = era.rules.clone();
-            change(&mut rules);
-            *era = Era::new(rules);
+    pub fn reconfigure(&self, change: impl FnOnce(&mut AuthConfig)) {
+        self.active.send_modify(|active| {
+            let mut config = active.config.clone();
+            change(&mut config);
+            *active = ActiveConfig::new(config);
         });
     }
 
     pub async fn admit(&self, credentials: Credentials) -> Result<Caller, Problem> {
-        let mut eras = self.era.subscribe();
-        let era = eras.borrow_and_update().clone();
-        let mut standing = era.judge(&credentials);
-        if era.rules.fetches_keys && matches!(standing, Err(Refusal::UnknownKey)) {
+        let mut configs = self.active.subscribe();
+        let active = configs.borrow_and_update().clone();
+        let mut context = active.authenticate(&credentials);
+        if active.config.fetches_keys && matches!(context, Err(Refusal::UnknownKey)) {
             self.wants_keys.notify_one();
-            timeout(NEW_KEY_PATIENCE, eras.changed()).await.ok();
-            let era = eras.borrow_and_update().clone();
-            standing = era.judge(&credentials);
+            timeout(JWKS_REFRESH_TIMEOUT, configs.changed()).await.ok();
+            let active = configs.borrow_and_update().clone();
+            context = active.authenticate(&credentials);
         }
-        let standing = standing.map_err(|refusal| credentials.refuse(None, refusal.into()))?;
-        Ok(Caller::new(credentials, standing, eras))
+        let context = context.map_err(|refusal| credentials.refuse(None, refusal.into()))?;
+        Ok(Caller::new(credentials, context, configs))
     }
 }
 
@@ -120,47 +120,50 @@ impl Credentials {
     }
 }
 
-impl Era {
-    fn new(rules: Rules) -> Arc<Self> {
+impl ActiveConfig {
+    fn new(config: AuthConfig) -> Arc<Self> {
         Arc::new(Self {
-            rules,
+            config,
             known: Mutex::default(),
         })
     }
 
     /// A token wins over a certificate, which may be a proxy's.
-    pub(super) fn judge(&self, credentials: &Credentials) -> Result<Arc<Standing>, Refusal> {
-        let takes_bearers = self.rules.tokens.is_some() || self.rules.issuer.is_some();
+    pub(super) fn authenticate(
+        &self,
+        credentials: &Credentials,
+    ) -> Result<Arc<AuthContext>, Refusal> {
+        let takes_bearers = self.config.tokens.is_some() || self.config.issuer.is_some();
         let bearer = credentials.bearer.as_ref().filter(|_| takes_bearers);
-        let authority = self.rules.tls.as_ref().and_then(|it| it.clients.as_ref());
+        let authority = self.config.tls.as_ref().and_then(|it| it.clients.as_ref());
         let chain = credentials.peer.certificate.as_ref().map(|it| &it.chain);
-        let standing = self.identify(bearer, authority.zip(chain));
-        if standing.is_err() && bearer.is_none() && chain.is_some() {
+        let context = self.identify(bearer, authority.zip(chain));
+        if context.is_err() && bearer.is_none() && chain.is_some() {
             // The client may have a good certificate by now, which only a handshake can show.
             credentials.peer.reconnect.cancel();
         }
-        standing
+        context
     }
 
     fn identify(
         &self,
         bearer: Option<&String>,
         certified: Option<(&ClientAuthority, &Vec<CertificateDer>)>,
-    ) -> Result<Arc<Standing>, Refusal> {
-        let proof = match (bearer, certified) {
+    ) -> Result<Arc<AuthContext>, Refusal> {
+        let credential = match (bearer, certified) {
             (Some(token), _) => token.as_bytes().to_vec(),
             (_, Some((_, chain))) => chain.iter().flat_map(|it| it.iter().copied()).collect(),
-            _ if self.rules.allows_anonymous => Vec::new(),
+            _ if self.config.allows_anonymous => Vec::new(),
             _ => {
                 return Err(Refusal::Invalid(
                     "send a bearer token or a client certificate".into(),
                 ));
             }
         };
-        let key = (bearer.is_some(), sha256(&proof));
+        let key = (bearer.is_some(), sha256(&credential));
         let known = lock(&self.known).get(&key).cloned();
-        let standing = match (known, bearer, certified) {
-            (Some(standing), ..) => standing,
+        let context = match (known, bearer, certified) {
+            (Some(context), ..) => context,
             (_, Some(token), _) => self.remember(key, self.bearer_of(token)?),
             (_, _, Some((authority, chain))) => {
                 self.remember(key, authority.identify(chain).map_err(Refusal::Invalid)?)
@@ -173,36 +176,40 @@ impl Era {
                 },
             ),
         };
-        match standing.identity.expires {
+        match context.identity.expires {
             Some(expires) if expires <= Timestamp::now().as_second() => Err(Refusal::Expired),
-            _ => Ok(standing),
+            _ => Ok(context),
         }
     }
 
     fn bearer_of(&self, token: &str) -> Result<Identity, Refusal> {
-        let known = self.rules.tokens.as_ref().and_then(|it| it.identify(token));
-        match (known, &self.rules.issuer) {
+        let known = self
+            .config
+            .tokens
+            .as_ref()
+            .and_then(|it| it.identify(token));
+        match (known, &self.config.issuer) {
             (Some(identity), _) => Ok(identity),
             (None, Some(issuer)) => issuer.identify(token),
             (None, None) => Err(Refusal::Invalid("the token is not known".into())),
         }
     }
 
-    fn remember(&self, key: Proof, identity: Identity) -> Arc<Standing> {
-        let policy = self.rules.policy.as_ref();
-        let (rights, most) = policy.map_or((Rights::All, None), |it| it.judge(&identity));
-        let standing = Arc::new(Standing {
+    fn remember(&self, key: CredentialKey, identity: Identity) -> Arc<AuthContext> {
+        let policy = self.config.policy.as_ref();
+        let (rights, most) = policy.map_or((Rights::All, None), |it| it.rights_of(&identity));
+        let context = Arc::new(AuthContext {
             identity,
             rights,
-            most_sessions: most.or(self.rules.sessions_per_caller),
-            read_only: self.rules.read_only,
+            max_sessions: most.or(self.config.sessions_per_caller),
+            read_only: self.config.read_only,
         });
         let mut known = lock(&self.known);
-        if known.len() >= REMEMBERED {
+        if known.len() >= CACHED_CALLERS {
             known.clear();
         }
-        known.insert(key, standing.clone());
-        standing
+        known.insert(key, context.clone());
+        context
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt::Display, path::PathBuf};
 
 use java_properties::{LineContent, PropertiesIter};
 
-use crate::files::{Files, Mistakes};
+use crate::files::{ConfigErrors, Files};
 
 /// Only librdkafka has these, and its files know no escapes.
 const VERBATIM: [&str; 3] = [
@@ -23,61 +23,61 @@ pub struct Sources {
     pub flags: Vec<String>,
 }
 
-pub struct Entry {
+pub struct Property {
     pub key: String,
     pub value: String,
     /// `FILE:LINE`. Unset for `-X`.
-    place: Option<String>,
+    location: Option<String>,
 }
 
-impl Entry {
+impl Property {
     pub fn is_flag(&self) -> bool {
-        self.place.is_none()
+        self.location.is_none()
     }
 
     fn name(&self) -> String {
         // A stray line of a secret parses as a key.
         let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '_');
         let looks_like_key = self.key.contains('.') && self.key.chars().all(is_plain);
-        match &self.place {
+        match &self.location {
             None => format!("-X {}", self.key),
-            Some(place) if looks_like_key || matches!(&*self.key, "acks" | "retries") => {
-                format!("{place}: {}", self.key)
+            Some(location) if looks_like_key || matches!(&*self.key, "acks" | "retries") => {
+                format!("{location}: {}", self.key)
             }
-            Some(place) => format!("{place}: this line"),
+            Some(location) => format!("{location}: this line"),
         }
     }
 }
 
 /// Entries are taken from it as they are translated.
 #[derive(Default)]
-pub struct Sheet {
-    entries: BTreeMap<String, Entry>,
+pub struct RawProperties {
+    entries: BTreeMap<String, Property>,
     /// In librdkafka's words.
     pub translated: BTreeMap<String, String>,
-    pub mistakes: Mistakes,
+    pub errors: ConfigErrors,
     pub ignored: Vec<String>,
 }
 
-impl Sheet {
+impl RawProperties {
     pub fn read(sources: &Sources, files: &mut Files) -> Self {
-        let mut sheet = Self::default();
+        let mut properties = Self::default();
         if let Some(path) = &sources.file {
             match files.text(path) {
-                Ok(text) => sheet.parse(&path.display().to_string(), &text),
-                Err(mistake) => sheet.mistakes.push(mistake),
+                Ok(text) => properties.parse(&path.display().to_string(), &text),
+                Err(config_error) => properties.errors.push(config_error),
             }
         }
         let lines = sources.flags.iter().flat_map(|it| it.lines());
         for (number, line) in (1..).zip(lines.filter(|it| !it.trim().is_empty())) {
             match line.split_once('=') {
-                Some((key, value)) => sheet.add(key, value, None),
-                None => sheet
-                    .mistakes
+                Some((key, value)) => properties.add(key, value, None),
+                None => properties
+                    .errors
                     .push(format!("-X number {number}: expected KEY=VALUE")),
             }
         }
-        sheet
+        properties
     }
 
     fn parse(&mut self, file: &str, text: &str) {
@@ -88,38 +88,39 @@ impl Sheet {
                 Err(error) => {
                     let number = error.line_number().unwrap_or(1);
                     let fault = r"a \u escape is malformed; write a backslash as \\";
-                    self.mistakes.push(format!("{file}:{number}: {fault}"));
+                    self.errors.push(format!("{file}:{number}: {fault}"));
                     continue;
                 }
             };
             let LineContent::KVPair(key, value) = content else {
                 continue;
             };
-            let place = format!("{file}:{number}");
+            let location = format!("{file}:{number}");
             let written = lines.get(number - 1).and_then(|it| it.split_once('='));
             let verbatim = written.filter(|it| VERBATIM.contains(&it.0.trim()));
             if verbatim.is_some_and(|it| it.1.ends_with('\\')) {
                 let fault =
                     "it ends with a backslash, which may continue the line; give it with -X";
-                self.mistakes.push(format!("{place}: {key}: {fault}"));
+                self.errors.push(format!("{location}: {key}: {fault}"));
             }
-            self.add(&key, verbatim.map_or(&value, |it| it.1), Some(place));
+            self.add(&key, verbatim.map_or(&value, |it| it.1), Some(location));
         }
     }
 
-    fn add(&mut self, key: &str, value: &str, place: Option<String>) {
-        let entry = Entry {
+    fn add(&mut self, key: &str, value: &str, location: Option<String>) {
+        let property = Property {
             key: key.trim().to_owned(),
             value: value.trim().to_owned(),
-            place,
+            location,
         };
         if [key, value]
             .iter()
             .any(|it| it.contains(['\u{fffd}', '\0']))
         {
-            self.refuse(&entry, "it is not UTF-8 text; save the file as UTF-8");
+            self.refuse(&property, "it is not UTF-8 text; save the file as UTF-8");
         } else {
-            self.entries.insert(main_name(&entry.key).to_owned(), entry);
+            self.entries
+                .insert(main_name(&property.key).to_owned(), property);
         }
     }
 
@@ -127,16 +128,16 @@ impl Sheet {
         self.entries.get(key).map(|it| it.value.as_str())
     }
 
-    pub fn take(&mut self, key: &str) -> Option<Entry> {
+    pub fn take(&mut self, key: &str) -> Option<Property> {
         self.entries.remove(key)
     }
 
     /// Java takes an empty value for none.
-    pub fn take_set(&mut self, key: &str) -> Option<Entry> {
+    pub fn take_set(&mut self, key: &str) -> Option<Property> {
         self.take(key).filter(|it| !it.value.is_empty())
     }
 
-    pub fn take_rest(&mut self) -> BTreeMap<String, Entry> {
+    pub fn take_rest(&mut self) -> BTreeMap<String, Property> {
         std::mem::take(&mut self.entries)
     }
 
@@ -144,13 +145,13 @@ impl Sheet {
         self.translated.insert(key.to_owned(), value.into());
     }
 
-    pub fn refuse(&mut self, entry: &Entry, why: impl Display) {
-        self.mistakes.push(format!("{}: {why}", entry.name()));
+    pub fn refuse(&mut self, property: &Property, why: impl Display) {
+        self.errors.push(format!("{}: {why}", property.name()));
     }
 
-    pub fn ignore(&mut self, entry: &Entry, why: &str) {
+    pub fn ignore(&mut self, property: &Property, why: &str) {
         self.ignored
-            .push(format!("{} is ignored: {why}", entry.name()));
+            .push(format!("{} is ignored: {why}", property.name()));
     }
 }
 

@@ -14,13 +14,13 @@ use crate::{
 };
 
 /// How long a call waits for an answer from Kafka, unless its caller allows less.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Leaves room for the sessions' own admin calls.
-pub(super) const AT_ONCE: usize = 128;
+pub(super) const MAX_CONCURRENT_GROUPS: usize = 128;
 
 /// Gives each attempt a deadline of its own, since one that hangs may do well on a new handle.
-pub async fn patiently<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
+pub async fn retry_until<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
     deadline: Instant,
     mut attempt: impl FnMut(Instant) -> F,
 ) -> Result<T, Problem> {
@@ -42,15 +42,15 @@ pub async fn patiently<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
 }
 
 /// Works on many groups at once, and gives their outcomes in order. It gives up on the rest once
-/// Kafka has answered for none of them in `patience`.
+/// Kafka has answered for none of them in `time_limit`.
 pub async fn for_many<I, T, F: Future<Output = Result<T, Problem>>>(
     groups: impl IntoIterator<Item = I>,
-    (patience, deadline): (Duration, Instant),
+    (time_limit, deadline): (Duration, Instant),
     mut work: impl FnMut(I, Instant) -> F,
 ) -> Vec<Result<T, Problem>> {
     let last_answer = &watch::Sender::new(Instant::now());
     let begin = |(at, group)| {
-        let outcome = work(group, deadline.min(*last_answer.borrow() + patience));
+        let outcome = work(group, deadline.min(*last_answer.borrow() + time_limit));
         async move {
             let outcome = outcome.await;
             if !(outcome.as_ref()).is_err_and(|it| it.reason == Reason::KafkaUnavailable) {
@@ -60,7 +60,7 @@ pub async fn for_many<I, T, F: Future<Output = Result<T, Problem>>>(
         }
     };
     let all = stream::iter(groups.into_iter().enumerate()).map(begin);
-    let mut all: Vec<(usize, _)> = all.buffer_unordered(AT_ONCE).collect().await;
+    let mut all: Vec<(usize, _)> = all.buffer_unordered(MAX_CONCURRENT_GROUPS).collect().await;
     all.sort_unstable_by_key(|(at, _)| *at);
     all.into_iter().map(|(_, outcome)| outcome).collect()
 }

@@ -18,7 +18,7 @@ use tokio::{
 use crate::{
     background,
     kafka::Settings,
-    model::{Partition, TopicId, TopicName},
+    model::{TopicId, TopicName, TopicPartition},
     sync::lock,
 };
 
@@ -27,20 +27,20 @@ const DENIED_PAUSE: Duration = Duration::from_secs(60);
 
 /// An offset in one life of a partition. When retention passes a commit, its place moves too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
-    pub partition: Partition,
+pub struct LogOffset {
+    pub partition: TopicPartition,
     pub topic_id: Option<TopicId>,
     pub offset: i64,
 }
 
 #[derive(Clone, Debug)]
-pub struct Question {
-    pub place: Place,
-    pub stable_end: i64,
+pub struct TimestampQuery {
+    pub location: LogOffset,
+    pub last_stable_offset: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum FirstUnread {
     /// A record waits, with this timestamp if it has one.
     Record(Option<i64>),
     /// Only markers and aborted records lie before this offset.
@@ -50,27 +50,27 @@ pub enum Answer {
 #[derive(Default)]
 struct Cache {
     /// With when each was last asked for. One that is asked for and not yet found is `None`.
-    places: HashMap<Place, (Option<Answer>, Instant)>,
+    locations: HashMap<LogOffset, (Option<FirstUnread>, Instant)>,
     denied: HashMap<TopicName, Instant>,
 }
 
 struct Job {
     /// The most urgent first.
-    questions: Vec<Question>,
+    queries: Vec<TimestampQuery>,
     /// Dropped when the job is over.
     done: oneshot::Sender<()>,
 }
 
 /// Its thread ends when it is dropped.
-pub struct Ages {
+pub struct TimestampLookup {
     cache: Arc<Mutex<Cache>>,
     jobs: mpsc::Sender<Job>,
     /// How long an answer that nobody asks for is kept.
-    memory: Duration,
+    cache_lifetime: Duration,
 }
 
-impl Ages {
-    pub fn start(settings: Settings, budget: usize, memory: Duration) -> io::Result<Self> {
+impl TimestampLookup {
+    pub fn start(settings: Settings, budget: usize, cache_lifetime: Duration) -> io::Result<Self> {
         let cache = Arc::<Mutex<Cache>>::default();
         let (jobs, inbox) = mpsc::channel(16);
         let fetcher = Fetcher::new(settings, budget, cache.clone());
@@ -78,57 +78,63 @@ impl Ages {
         Ok(Self {
             cache,
             jobs,
-            memory,
+            cache_lifetime,
         })
     }
 
     /// Fetches what is not known. Work that is unfinished at `deadline` goes on, for the next time.
-    pub async fn look_up(&self, questions: Vec<Question>, deadline: Instant) {
-        let questions = lock(&self.cache).open_among(questions, self.memory);
+    pub async fn look_up(&self, queries: Vec<TimestampQuery>, deadline: Instant) {
+        let queries = lock(&self.cache).open_among(queries, self.cache_lifetime);
         let (done, is_done) = oneshot::channel();
-        if !questions.is_empty() && self.jobs.try_send(Job { questions, done }).is_ok() {
+        if !queries.is_empty() && self.jobs.try_send(Job { queries, done }).is_ok() {
             timeout_at(deadline, is_done).await.ok();
         }
     }
 
-    pub fn answer(&self, question: &Question) -> Option<Answer> {
-        lock(&self.cache).answer(question)
+    pub fn first_unread(&self, query: &TimestampQuery) -> Option<FirstUnread> {
+        lock(&self.cache).first_unread(query)
     }
 }
 
 impl Cache {
-    fn answer(&self, question: &Question) -> Option<Answer> {
-        if question.place.offset >= question.stable_end {
-            return Some(Answer::NoneBefore(question.stable_end));
+    fn first_unread(&self, query: &TimestampQuery) -> Option<FirstUnread> {
+        if query.location.offset >= query.last_stable_offset {
+            return Some(FirstUnread::NoneBefore(query.last_stable_offset));
         }
-        let answer = self.places.get(&question.place)?.0?;
-        let is_outdated = matches!(answer, Answer::NoneBefore(end) if end < question.stable_end);
-        (!is_outdated).then_some(answer)
+        let first_unread = self.locations.get(&query.location)?.0?;
+        let is_outdated =
+            matches!(first_unread, FirstUnread::NoneBefore(end) if end < query.last_stable_offset);
+        (!is_outdated).then_some(first_unread)
     }
 
     /// Places that were asked for before come first: their groups stand still, so one answer lasts.
     /// Then the longest backlogs.
-    fn open_among(&mut self, questions: Vec<Question>, memory: Duration) -> Vec<Question> {
+    fn open_among(
+        &mut self,
+        queries: Vec<TimestampQuery>,
+        cache_lifetime: Duration,
+    ) -> Vec<TimestampQuery> {
         let now = Instant::now();
         self.denied.retain(|_, since| now - *since < DENIED_PAUSE);
         let (mut open, mut seen) = (Vec::new(), HashSet::new());
-        for question in questions
+        for query in queries
             .into_iter()
-            .filter(|it| it.place.offset < it.stable_end)
+            .filter(|it| it.location.offset < it.last_stable_offset)
         {
-            let is_answered = self.answer(&question).is_some();
+            let is_answered = self.first_unread(&query).is_some();
             let entry = self
-                .places
-                .entry(question.place.clone())
+                .locations
+                .entry(query.location.clone())
                 .or_insert((None, now));
             let is_new = std::mem::replace(&mut entry.1, now) == now;
-            let is_denied = self.denied.contains_key(&question.place.partition.topic);
-            if !is_answered && !is_denied && seen.insert(question.place.clone()) {
-                open.push((is_new, question));
+            let is_denied = self.denied.contains_key(&query.location.partition.topic);
+            if !is_answered && !is_denied && seen.insert(query.location.clone()) {
+                open.push((is_new, query));
             }
         }
-        self.places.retain(|_, (_, asked)| now - *asked <= memory);
-        open.sort_by_key(|(is_new, it)| (*is_new, it.place.offset - it.stable_end));
-        open.into_iter().map(|(_, question)| question).collect()
+        self.locations
+            .retain(|_, (_, asked)| now - *asked <= cache_lifetime);
+        open.sort_by_key(|(is_new, it)| (*is_new, it.location.offset - it.last_stable_offset));
+        open.into_iter().map(|(_, query)| query).collect()
     }
 }

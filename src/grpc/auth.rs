@@ -15,7 +15,7 @@ use tonic::{Status, TimeoutExpired};
 
 use super::{Streamed, deadline::requested_timeout};
 use crate::{
-    access::{Action, Caller, Credentials, Gate, Kind, Peer, rights_changed},
+    access::{Action, Authenticator, Caller, Credentials, Kind, Peer, rights_changed},
     model::{Problem, Reason},
 };
 
@@ -110,7 +110,11 @@ pub fn known_method(path: &str) -> Option<&'static str> {
     rule_for(path).map(|(method, _)| method)
 }
 
-pub async fn guard(State(gate): State<Gate>, mut request: Request, next: Next) -> Response {
+pub async fn authorize(
+    State(authenticator): State<Authenticator>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let (method, rule) = match rule_for(request.uri().path()) {
         None => return Status::unimplemented("there is no such method").into_http(),
         Some((_, Rule::Public)) => return next.run(request).await,
@@ -119,7 +123,7 @@ pub async fn guard(State(gate): State<Gate>, mut request: Request, next: Next) -
     let Some(peer) = request.extensions_mut().remove::<Peer>() else {
         return Status::internal("the call has no connection").into_http();
     };
-    let admitted = gate
+    let admitted = authenticator
         .admit(credentials(&request, peer, method))
         .await
         .and_then(|caller| {
@@ -157,7 +161,7 @@ pub fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Problem> {
 }
 
 /// Ends a watch when its caller's rights change, so that the next one begins with what it may see.
-pub fn while_entitled<T: Send + 'static>(
+pub fn while_authorized<T: Send + 'static>(
     caller: Caller,
     stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
 ) -> Streamed<T> {

@@ -4,70 +4,70 @@ use std::collections::BTreeMap;
 
 use super::unreadable;
 use crate::{
-    kafka::{Bell, Fault, Pace, Reader, ReaderEvent, Settings},
-    model::{Cursor, Isolation, OFFSETS_TOPIC, Partition, Problem, Record},
+    kafka::{Fault, Pace, Reader, ReaderEvent, Settings, SharedNotify},
+    model::{FetchPosition, Isolation, OFFSETS_TOPIC, Problem, Record, TopicPartition},
 };
 
 const BYTES_PER_READ: usize = 256 * 1024;
 
-pub struct Stretch {
+pub struct LogBatch {
     pub partition: i32,
     pub records: Vec<Record>,
     /// Everything before this offset has been read.
     pub next: i64,
 }
 
-pub struct Tail {
+pub struct LogReader {
     reader: Reader,
-    bell: Bell,
+    notify: SharedNotify,
 }
 
-pub fn partition(index: i32) -> Partition {
-    Partition::new(OFFSETS_TOPIC, index)
+pub fn partition(index: i32) -> TopicPartition {
+    TopicPartition::new(OFFSETS_TOPIC, index)
 }
 
-impl Tail {
+impl LogReader {
     pub fn open(
         settings: &Settings,
         isolation: Isolation,
-        starts: &BTreeMap<i32, Cursor>,
+        starts: &BTreeMap<i32, FetchPosition>,
     ) -> Result<Self, Problem> {
-        let bell = Bell::default();
+        let notify = SharedNotify::default();
         let mut reader = Reader::new(
             settings,
             None,
             "topicwire-offsets-log",
             isolation,
             Pace::Brisk,
-            bell.clone(),
+            notify.clone(),
         )?;
         let starts = starts
             .iter()
             .map(|(&index, &at)| (partition(index), Some(at)));
-        reader.steer(&starts.collect())?;
-        Ok(Self { reader, bell })
+        reader.set_positions(&starts.collect())?;
+        Ok(Self { reader, notify })
     }
 
     /// Waits for news. A stretch without records says that its partition is at its end.
     /// Safe to cancel.
-    pub async fn next(&mut self) -> Result<Vec<Stretch>, Problem> {
+    pub async fn next(&mut self) -> Result<Vec<LogBatch>, Problem> {
         loop {
             let events = self.reader.poll(BYTES_PER_READ).into_iter();
-            let stretches: Vec<_> = events.filter_map(stretch).collect::<Result<_, _>>()?;
-            if !stretches.is_empty() {
-                return Ok(stretches);
-            } else if self.reader.is_spent() {
+            let batches: Vec<_> = events.filter_map(batch).collect::<Result<_, _>>()?;
+            if !batches.is_empty() {
+                return Ok(batches);
+            } else if self.reader.needs_replacement() {
                 return Err(unreadable(
-                    Fault::Passing.because("the settings for Kafka have changed"),
+                    Fault::Retriable.because("the settings for Kafka have changed"),
                 ));
             } else if self.reader.is_drained() {
-                self.bell.notified().await;
+                self.notify.notified().await;
             }
         }
     }
 }
 
-fn stretch(event: ReaderEvent) -> Option<Result<Stretch, Problem>> {
+fn batch(event: ReaderEvent) -> Option<Result<LogBatch, Problem>> {
     let (partition, next, records) = match event {
         ReaderEvent::Records(it, records) => (it.index, records.last()?.next().offset, records),
         ReaderEvent::Reached(it, end) => (it.index, end, Vec::new()),
@@ -77,11 +77,11 @@ fn stretch(event: ReaderEvent) -> Option<Result<Stretch, Problem>> {
             return Some(Err(unreadable(error)));
         }
         ReaderEvent::OutOfRange(it) => {
-            let cut = Fault::Passing.because(format!("partition {} was cut back", it.index));
+            let cut = Fault::Retriable.because(format!("partition {} was cut back", it.index));
             return Some(Err(unreadable(cut)));
         }
     };
-    Some(Ok(Stretch {
+    Some(Ok(LogBatch {
         partition,
         records,
         next,

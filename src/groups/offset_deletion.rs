@@ -7,9 +7,9 @@ use tokio::time::Instant;
 
 use super::{
     Groups,
-    examine::examine_known,
-    patience::patiently,
-    receipt,
+    description::describe_existing,
+    offset_backup,
+    retry::retry_until,
     usage::{has_live_session, has_open_commit},
 };
 use crate::{
@@ -27,7 +27,7 @@ impl Groups {
         cause: Option<&str>,
         deadline: Instant,
     ) -> Result<(StoredOffsets, Vec<Problem>), Problem> {
-        let members = examine_known(&self.admin, id, deadline)
+        let members = describe_existing(&self.admin, id, deadline)
             .await?
             .description
             .members;
@@ -58,7 +58,7 @@ impl Groups {
         offsets.retain(|partition, _| !held.contains(&partition.topic));
         let partitions = Vec::from_iter(offsets.keys().cloned());
         let check = |deadline| has_open_commit(&self.admin, id, &partitions, deadline);
-        if patiently(deadline, check).await? {
+        if retry_until(deadline, check).await? {
             let message = format!("group {id:?} has a commit in an open transaction");
             problems.push(Reason::GroupNotIdle.because(message));
             offsets.clear();
@@ -67,9 +67,9 @@ impl Groups {
             return Ok((offsets, problems));
         };
 
-        receipt::log("deleting offsets", id, &offsets, cause);
+        offset_backup::log("deleting offsets", id, &offsets, cause);
         let delete = |deadline| self.admin.delete_offsets(id, partitions.clone(), deadline);
-        let outcomes = patiently(deadline, delete).await?;
+        let outcomes = retry_until(deadline, delete).await?;
         let refusals = outcomes.into_iter().filter_map(|(partition, outcome)| {
             let error = outcome.err()?;
             offsets.remove(&partition);

@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use super::figures::{age, span};
+use super::format::{age, span};
 use crate::{api::v1, cli::output::remark};
 
 /// In the order in which they prevail.
@@ -13,7 +13,7 @@ enum Failure {
 }
 
 /// `None` is a pass.
-pub fn judge(
+pub fn exit_code(
     groups: &[v1::GroupLag],
     max_lag: Option<i64>,
     max_time_lag: Option<Duration>,
@@ -67,10 +67,10 @@ fn unknown(
     what: &str,
     is_known: impl Fn(&v1::PartitionLag) -> bool,
 ) -> Option<(Failure, String)> {
-    let place = match group.partitions.iter().find(|it| !is_known(it)) {
+    let location = match group.partitions.iter().find(|it| !is_known(it)) {
         Some(it) => format!(" on {}:{}", it.topic, it.partition()),
         None if group.partitions.is_empty() => String::new(),
         None => return None,
     };
-    Some((Failure::Unknown, format!("an unknown {what}{place}")))
+    Some((Failure::Unknown, format!("an unknown {what}{location}")))
 }

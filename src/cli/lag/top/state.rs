@@ -10,22 +10,22 @@ use tokio::time::Instant;
 
 use crate::{
     api::v1::{self, watch_lag_response::Event},
-    cli::lag::figures::worst_first,
+    cli::lag::format::worst_first,
 };
 
 /// A watch sends only changes, so the sparklines keep their own time.
 pub const TREND_STEP: Duration = Duration::from_secs(5);
 pub const TREND_STEPS: usize = 24;
 
-pub struct Entry {
+pub struct GroupRow {
     pub group: v1::GroupLag,
     pub trend: VecDeque<Option<i64>>,
     /// The stream that is open now has told of it.
     is_current: bool,
 }
 
-pub struct Board {
-    groups: BTreeMap<String, Entry>,
+pub struct TopState {
+    groups: BTreeMap<String, GroupRow>,
     /// Why the figures are missing or old.
     pub trouble: Option<String>,
     /// Follows its group as the order changes. Unset means the worst.
@@ -35,7 +35,7 @@ pub struct Board {
     next_step: Instant,
 }
 
-impl Board {
+impl TopState {
     pub fn new(now: Instant) -> Self {
         Self {
             groups: BTreeMap::new(),
@@ -46,7 +46,7 @@ impl Board {
         }
     }
 
-    pub fn hear(&mut self, event: Event) {
+    pub fn on_event(&mut self, event: Event) {
         match event {
             Event::Group(group) => {
                 let old = self.groups.remove(&group.group_id);
@@ -56,7 +56,7 @@ impl Board {
                 let is_current = true;
                 self.groups.insert(
                     group.group_id.clone(),
-                    Entry {
+                    GroupRow {
                         group,
                         trend,
                         is_current,
@@ -109,7 +109,7 @@ impl Board {
     }
 
     /// Worst first, and the cursor's place among them.
-    pub fn ranking(&self) -> (Vec<&Entry>, usize) {
+    pub fn ranking(&self) -> (Vec<&GroupRow>, usize) {
         let ranked = self
             .groups
             .values()

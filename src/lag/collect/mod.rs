@@ -8,12 +8,12 @@ use std::{
     sync::Arc,
 };
 
-pub use logs::Span;
+pub use logs::Watermarks;
 use tokio::time::Instant;
 
 use crate::{
     groups::{CommitMetadata, Groups, Listing},
-    model::{GroupMember, GroupState, Partition, Problem, Reason, StoredOffsets, TopicId},
+    model::{GroupMember, GroupState, Problem, Reason, StoredOffsets, TopicId, TopicPartition},
 };
 
 pub struct Reading {
@@ -25,26 +25,28 @@ pub struct GroupReading {
     pub state: GroupState,
     pub member_count: Option<usize>,
     /// Its members' assignments are known and settled, so a topic outside them is not read.
-    pub is_settled: bool,
+    pub is_stable: bool,
     /// The highest counter in its commits, if a topicwire session makes them without joining.
-    pub beat: Option<u64>,
+    pub liveness_sequence: Option<u64>,
     pub rows: Vec<RowReading>,
 }
 
 #[derive(Clone)]
 pub struct RowReading {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     pub committed: Option<i64>,
     /// Where a new owner would begin, if the group has an offset from this life of the topic.
     pub resumes_at: Option<i64>,
     pub owner: Option<Arc<GroupMember>>,
-    pub span: Result<Span, Problem>,
+    pub watermarks: Result<Watermarks, Problem>,
 }
 
 impl RowReading {
     /// The first offset that is still there to be read.
-    pub fn next(&self, span: &Span) -> i64 {
-        self.resumes_at.unwrap_or(0).max(span.first)
+    pub fn next(&self, watermarks: &Watermarks) -> i64 {
+        self.resumes_at
+            .unwrap_or(0)
+            .max(watermarks.log_start_offset)
     }
 }
 
@@ -52,30 +54,32 @@ impl RowReading {
 struct Commits {
     state: GroupState,
     members: Option<Vec<GroupMember>>,
-    is_settled: bool,
+    is_stable: bool,
     offsets: StoredOffsets,
 }
 
 /// One reading for each of `ids`, in their order.
-pub async fn survey(
+pub async fn collect(
     groups: &Groups,
     listing: &Listing,
     ids: Vec<String>,
     deadline: Instant,
 ) -> Vec<Reading> {
-    let mut readings = survey_once(groups, listing, ids, deadline).await;
+    let mut readings = collect_once(groups, listing, ids, deadline).await;
     // An application that deletes what it has read, as Kafka Streams does, can move its log's start
     // past a commit that we read a moment before.
     let may_have_moved = |it: &&mut Reading| {
         let is_behind = |row: &RowReading| {
-            (row.span.as_ref().ok().zip(row.resumes_at)).is_some_and(|(span, at)| at < span.first)
+            (row.watermarks.as_ref().ok().zip(row.resumes_at))
+                .is_some_and(|(watermarks, at)| at < watermarks.log_start_offset)
         };
-        (it.outcome.as_ref()).is_ok_and(|it| !it.state.is_vacant() && it.rows.iter().any(is_behind))
+        (it.outcome.as_ref())
+            .is_ok_and(|it| !it.state.has_no_members() && it.rows.iter().any(is_behind))
     };
     let doubted: Vec<_> = readings.iter_mut().filter(may_have_moved).collect();
     if !doubted.is_empty() {
         let ids = doubted.iter().map(|it| it.id.clone()).collect();
-        let again = survey_once(groups, listing, ids, deadline).await;
+        let again = collect_once(groups, listing, ids, deadline).await;
         doubted
             .into_iter()
             .zip(again)
@@ -84,7 +88,7 @@ pub async fn survey(
     readings
 }
 
-async fn survey_once(
+async fn collect_once(
     groups: &Groups,
     listing: &Listing,
     ids: Vec<String>,
@@ -106,17 +110,20 @@ async fn survey_once(
         .filter_map(|it| it.outcome.as_mut().ok());
     for row in groups.flat_map(|it| &mut it.rows) {
         let old_id = before.get(&row.partition.topic).and_then(|it| it.id);
-        let is_beyond =
-            |span: &Span| TopicId::differ(old_id, span.topic_id) && row.committed > Some(span.end);
-        if row.span.as_ref().is_ok_and(is_beyond) {
-            row.span = Err(Reason::TopicRecreated.because("the topic was created again just now"));
+        let is_beyond = |watermarks: &Watermarks| {
+            TopicId::differ(old_id, watermarks.topic_id)
+                && row.committed > Some(watermarks.high_watermark)
+        };
+        if row.watermarks.as_ref().is_ok_and(is_beyond) {
+            row.watermarks =
+                Err(Reason::TopicRecreated.because("the topic was created again just now"));
         }
     }
     readings
 }
 
 impl Commits {
-    fn partitions(&self) -> impl Iterator<Item = &Partition> {
+    fn partitions(&self) -> impl Iterator<Item = &TopicPartition> {
         (self.offsets.keys()).chain(self.members.iter().flatten().flat_map(|it| &it.partitions))
     }
 
@@ -132,27 +139,30 @@ impl Commits {
         }
         let stored = self.offsets.into_iter();
         let stored: BTreeMap<_, _> = stored
-            .map(|(at, it)| (at, (it.cursor.offset, CommitMetadata::read(&it.metadata))))
+            .map(|(at, it)| (at, (it.position.offset, CommitMetadata::read(&it.metadata))))
             .collect();
-        let row = |partition: Partition| {
-            let (span, commit) = (logs.span(&partition), stored.get(&partition));
-            let topic_id = span.as_ref().ok().and_then(|it| it.topic_id);
-            let of_this_life = commit.filter(|(_, it)| !TopicId::differ(it.topic_id, topic_id));
+        let row = |partition: TopicPartition| {
+            let (watermarks, commit) = (logs.watermarks(&partition), stored.get(&partition));
+            let topic_id = watermarks.as_ref().ok().and_then(|it| it.topic_id);
+            let of_this_topic = commit.filter(|(_, it)| !TopicId::differ(it.topic_id, topic_id));
             RowReading {
                 committed: commit.map(|it| it.0),
-                resumes_at: of_this_life.map(|it| it.0),
+                resumes_at: of_this_topic.map(|it| it.0),
                 owner: owners.remove(&partition),
                 partition,
-                span,
+                watermarks,
             }
         };
         // A member may still hold a partition of a topic that was deleted.
-        let exists = |row: &RowReading| !matches!(&row.span, Err(it) if it.reason == Reason::TopicNotFound && row.committed.is_none());
+        let exists = |row: &RowReading| !matches!(&row.watermarks, Err(it) if it.reason == Reason::TopicNotFound && row.committed.is_none());
         GroupReading {
             state: self.state,
             member_count,
-            is_settled: self.is_settled,
-            beat: stored.values().filter_map(|(_, it)| it.beat).max(),
+            is_stable: self.is_stable,
+            liveness_sequence: stored
+                .values()
+                .filter_map(|(_, it)| it.liveness_sequence)
+                .max(),
             rows: partitions.into_iter().map(row).filter(exists).collect(),
         }
     }

@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{io::InspectReader, sync::CancellationToken};
 
 use super::accept::Connection;
-use crate::access::{AUDIT, ClientCertificate, Gate, Peer};
+use crate::access::{AUDIT, Authenticator, ClientCertificate, Peer};
 
 /// A silent client is dropped after one interval and one timeout.
 const KEEPALIVE: Duration = Duration::from_secs(10);
@@ -42,7 +42,7 @@ const HTTP_TIMEOUT: Duration = Duration::from_secs(120);
 pub async fn serve_grpc(
     connection: Connection,
     routes: Router,
-    gate: Gate,
+    authenticator: Authenticator,
     shutdown: CancellationToken,
 ) {
     let Connection {
@@ -53,7 +53,7 @@ pub async fn serve_grpc(
         certificate: None,
         reconnect: shutdown.child_token(),
     };
-    let Some(tls) = gate.rules().tls else {
+    let Some(tls) = authenticator.config().tls else {
         return serve_http2(socket, peer, handshake, routes).await;
     };
     // tonic's own TLS cannot take a new certificate.

@@ -20,17 +20,17 @@ const ROUNDS: usize = 7;
 /// One beat of a broadcast and one sample of lag.
 const SPAN: Duration = Duration::from_secs(10);
 
-struct Listener {
+struct GrouplessSession {
     _task: AbortOnDropHandle<()>,
 }
 
-struct Crowd {
+struct SessionSet {
     /// Has a permit for each record that has arrived.
     arrivals: Arc<Semaphore>,
-    listeners: Vec<Listener>,
+    listeners: Vec<GrouplessSession>,
 }
 
-impl Crowd {
+impl SessionSet {
     async fn gather(server: &Server, open: v1::Open, count: usize) -> Self {
         let arrivals = Arc::new(Semaphore::new(0));
         let listen = async |_| {
@@ -41,7 +41,7 @@ impl Crowd {
                     break it.partitions[0].offset();
                 }
             };
-            Listener {
+            GrouplessSession {
                 _task: AbortOnDropHandle::new(tokio::spawn(async move {
                     let _stays_open = commands;
                     loop {
@@ -74,7 +74,7 @@ impl Crowd {
                 .write(topic, [json!({"partition": 0, "size": 100})], json!({}))
                 .await;
             let arrived = self.arrivals.acquire_many(self.listeners.len() as u32);
-            tokio::time::timeout(PATIENCE, arrived)
+            tokio::time::timeout(WAIT_TIMEOUT, arrived)
                 .await
                 .unwrap()
                 .unwrap()
@@ -99,7 +99,7 @@ pub async fn idle_broadcasts(kafka: &Kafka) {
     let (server, topic) = (Server::start(kafka).await, unique("settings"));
     kafka.create(&topic, 1).await;
     let open = of_topic(&topic).broadcast(&topic);
-    let one = Crowd::gather(&server, open.clone(), 1).await;
+    let one = SessionSet::gather(&server, open.clone(), 1).await;
     figure(
         "baseline: one, % of a core",
         vec![load(&server.process, SPAN).await],
@@ -108,7 +108,7 @@ pub async fn idle_broadcasts(kafka: &Kafka) {
         "  peak memory, MiB",
         vec![server.process.peak_mebibytes() as f64],
     );
-    let rest = Crowd::gather(&server, open, 999).await;
+    let rest = SessionSet::gather(&server, open, 999).await;
     let busy = figure("1,000, % of a core", idle_load(&server).await);
     let memory = figure(
         "  peak memory, MiB",
@@ -125,16 +125,16 @@ pub async fn ten_thousand(kafka: &Kafka) {
     heading("10,000 groupless sessions on one topic");
     let (server, topic) = (Server::start(kafka).await, unique("news"));
     kafka.create(&topic, 1).await;
-    let (times, bytes) = Crowd::gather(&server, of_topic(&topic), 1)
+    let (times, bytes) = SessionSet::gather(&server, of_topic(&topic), 1)
         .await
         .reach(kafka, &topic)
         .await;
     report("baseline: a record reaches one", times);
     let for_one = figure("  the broker's bytes out", bytes);
     let began = Instant::now();
-    let crowd = Crowd::gather(&server, of_topic(&topic), 10_000).await;
+    let sessions_set = SessionSet::gather(&server, of_topic(&topic), 10_000).await;
     report("opening 10,000", vec![began.elapsed()]);
-    let (times, bytes) = crowd.reach(kafka, &topic).await;
+    let (times, bytes) = sessions_set.reach(kafka, &topic).await;
     let time = report("a record reaches all", times);
     let for_all = figure("  the broker's bytes out", bytes);
     figure("idle, % of a core", idle_load(&server).await);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::CommitMetadata;
-use crate::model::{Partition, StoredOffset, text::json_line};
+use crate::model::{StoredOffset, TopicPartition, text::json_line};
 
 /// Logged whatever the log's filter says.
 pub const TARGET: &str = "receipts";
@@ -14,14 +14,14 @@ pub const MARK: &str = r#"offsets={"group_id":"#;
 pub(super) fn log<'a>(
     action: &str,
     group: &str,
-    offsets: impl IntoIterator<Item = (&'a Partition, &'a StoredOffset)>,
+    offsets: impl IntoIterator<Item = (&'a TopicPartition, &'a StoredOffset)>,
     cause: &str,
 ) {
-    let row = |(partition, stored): (&Partition, &StoredOffset)| {
+    let row = |(partition, stored): (&TopicPartition, &StoredOffset)| {
         let mut row = json!({
             "topic": &*partition.topic,
             "partition": partition.index,
-            "offset": stored.cursor.offset,
+            "offset": stored.position.offset,
         });
         if let Some(id) = CommitMetadata::read(&stored.metadata).topic_id {
             row["topic_id"] = id.to_string().into();

@@ -4,26 +4,29 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{CommitMetadata, examine::screen, offsets_at, usage::has_open_commit};
+use super::{
+    CommitMetadata, description::describe_if_unreadable, offsets_at, usage::has_open_commit,
+};
 use crate::{
     kafka::{Admin, Fault},
     model::{
-        Assignor, Cursor, GroupDescription, Isolation, Partition, Position, Problem, Protocol,
-        Reason,
+        Assignor, FetchPosition, GroupDescription, Isolation, OffsetSpec, Problem, Protocol,
+        Reason, TopicPartition,
     },
     topics::Catalog,
 };
 
 /// A late seed could overwrite a real commit, so the check and the seed share this much time.
-const SEED_PATIENCE: Duration = Duration::from_secs(3);
-const CALL_PATIENCE: Duration = Duration::from_secs(5);
+const INITIAL_COMMIT_TIMEOUT: Duration = Duration::from_secs(3);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Refuses a group whose members do not speak the consumer protocol. Call it before the rest.
 pub async fn check_usable(admin: &Admin, group: &str) -> Result<(), Problem> {
-    let problem = match screen(admin, group, Instant::now() + CALL_PATIENCE).await {
-        Ok(examined) => examined.and_then(|mut it| it.problems.pop()),
-        Err(problem) => Some(problem),
-    };
+    let problem =
+        match describe_if_unreadable(admin, group, Instant::now() + DESCRIBE_TIMEOUT).await {
+            Ok(checked) => checked.and_then(|mut it| it.problems.pop()),
+            Err(problem) => Some(problem),
+        };
     problem.map_or(Ok(()), |it| Err(Reason::KafkaRefused.because(it.message)))
 }
 
@@ -34,9 +37,9 @@ pub async fn choose_assignor(
     group: &str,
     of_own_member: impl Fn(&str) -> Option<Assignor>,
 ) -> Result<Assignor, Problem> {
-    let description = (admin.describe_group(group, Instant::now() + CALL_PATIENCE)).await?;
+    let description = (admin.describe_group(group, Instant::now() + DESCRIBE_TIMEOUT)).await?;
     match description {
-        GroupDescription { state, .. } if state.is_vacant() => Ok(Assignor::CooperativeSticky),
+        GroupDescription { state, .. } if state.has_no_members() => Ok(Assignor::CooperativeSticky),
         GroupDescription {
             protocol: Protocol::Consumer,
             ..
@@ -65,7 +68,7 @@ pub async fn choose_assignor(
 
 /// Explains why the group would not take a member with this assignor.
 pub async fn assignor_conflict(admin: &Admin, group: &str, ours: Assignor) -> Problem {
-    let description = (admin.describe_group(group, Instant::now() + CALL_PATIENCE)).await;
+    let description = (admin.describe_group(group, Instant::now() + DESCRIBE_TIMEOUT)).await;
     let theirs = description
         .map(|d| d.assignor)
         .ok()
@@ -84,11 +87,11 @@ pub fn has_members(group: &str) -> Problem {
     ))
 }
 
-pub struct Seeding<'a> {
+pub struct InitialOffsets<'a> {
     pub group: &'a str,
-    pub partitions: &'a [Partition],
+    pub partitions: &'a [TopicPartition],
     pub catalog: &'a Catalog,
-    pub start: Position,
+    pub start: OffsetSpec,
     pub isolation: Isolation,
     /// Whether the session will join the group, or commit from outside.
     pub joins: bool,
@@ -98,8 +101,11 @@ pub struct Seeding<'a> {
 
 /// Commits `start` for a group that Kafka does not know, and says whether it was such a group.
 /// It checks first, so it is safe to call again after a failure.
-pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> {
-    let Seeding { group, joins, .. } = seeding;
+pub async fn commit_initial_offsets(
+    admin: &Admin,
+    initial: InitialOffsets<'_>,
+) -> Result<bool, Problem> {
+    let InitialOffsets { group, joins, .. } = initial;
     let occupied = || {
         if joins {
             Ok(false)
@@ -107,12 +113,12 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
             Err(has_members(group))
         }
     };
-    let deadline = Instant::now() + SEED_PATIENCE;
+    let deadline = Instant::now() + INITIAL_COMMIT_TIMEOUT;
     if !admin
         .describe_group(group, deadline)
         .await?
         .state
-        .is_vacant()
+        .has_no_members()
     {
         return occupied();
     }
@@ -122,8 +128,8 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
         committed => committed?,
     };
     let is_new = committed.is_empty();
-    let lacking: Vec<_> = (seeding.partitions.iter())
-        .filter(|partition| (is_new || seeding.fill_gaps) && !committed.contains_key(partition))
+    let lacking: Vec<_> = (initial.partitions.iter())
+        .filter(|partition| (is_new || initial.fill_gaps) && !committed.contains_key(partition))
         .cloned()
         .collect();
     if lacking.is_empty() {
@@ -131,11 +137,11 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
     } else if has_open_commit(admin, group, &lacking, deadline).await? {
         return Ok(false);
     }
-    let starts = offsets_at(admin, &lacking, seeding.start, seeding.isolation, deadline).await?;
-    let stamp = |partition: Partition| {
+    let starts = offsets_at(admin, &lacking, initial.start, initial.isolation, deadline).await?;
+    let to_stored_offset = |partition: TopicPartition| {
         let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
-        let cursor = Cursor::at(*starts.get(&partition).ok_or_else(leaderless)?);
-        let topic_id = seeding
+        let position = FetchPosition::at(*starts.get(&partition).ok_or_else(leaderless)?);
+        let topic_id = initial
             .catalog
             .get(&partition.topic)
             .and_then(|topic| topic.id);
@@ -143,11 +149,11 @@ pub async fn seed(admin: &Admin, seeding: Seeding<'_>) -> Result<bool, Problem> 
             topic_id,
             ..CommitMetadata::default()
         };
-        Ok((partition, metadata.stamp(cursor)))
+        Ok((partition, metadata.to_stored_offset(position)))
     };
     let offsets = lacking
         .into_iter()
-        .map(stamp)
+        .map(to_stored_offset)
         .collect::<Result<_, Problem>>()?;
     let outcomes = admin.set_offsets(group, offsets, deadline).await;
     match outcomes.and_then(|it| it.into_iter().try_for_each(|(_, outcome)| outcome)) {

@@ -1,4 +1,4 @@
-//! Faults of clients, replicas, brokers and links. Each says whether it struck.
+//! Faults of clients, instances, brokers and links. Each says whether it struck.
 
 use std::{os::unix::process::ExitStatusExt, time::Duration};
 
@@ -6,13 +6,13 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
-    client::{ACK_TIMEOUT_MS, Client, Exit, Mood},
-    faults::{BrokerFault, ClientFault, GentleFault, LinkFault, ReplicaFault},
+    client::{ACK_TIMEOUT_MS, Behavior, Client, Exit},
+    cluster::INSTANCES,
+    faults::{BrokerFault, ClientFault, GentleFault, InstanceFault, LinkFault},
     journal::Kind,
-    rig::REPLICAS,
     run::Run,
 };
-use crate::support::{Proxy, Weather, comes_true};
+use crate::support::{LinkState, Proxy, comes_true};
 
 /// Longer than a group waits for a silent member.
 const PAST_SESSION_TIMEOUT: Duration = Duration::from_secs(12);
@@ -20,7 +20,7 @@ const KILLED: i32 = 9;
 
 impl Run<'_> {
     /// Mostly short, and now and then past the timeouts.
-    async fn endure(&self) {
+    async fn wait_out(&self) {
         let most = if self.pick(4) == 0 { 12_000 } else { 2500 };
         sleep(Duration::from_millis(
             (most / 2 + self.pick(most / 2)) as u64,
@@ -31,8 +31,8 @@ impl Run<'_> {
     /// One that has partitions, once any has.
     pub async fn busy_worker(&self) -> usize {
         let is_busy = |&index: &usize| {
-            let desk = self.workers[index].desk();
-            desk.is_ready && desk.owns > 1
+            let state = self.workers[index].state();
+            state.is_ready && state.owns > 1
         };
         let count = self.workers.len();
         comes_true(async || (0..count).any(|index| is_busy(&index))).await;
@@ -44,31 +44,43 @@ impl Run<'_> {
     }
 
     async fn leave(&self, victim: &Client, exit: Exit) -> bool {
-        victim.desk().exit = Some(exit);
-        let has_left = comes_true(async || victim.desk().exit.is_none()).await;
-        has_left && comes_true(async || victim.desk().is_ready).await
+        victim.state().exit = Some(exit);
+        let has_left = comes_true(async || victim.state().exit.is_none()).await;
+        has_left && comes_true(async || victim.state().is_ready).await
     }
 
-    async fn sulk(&self, victim: &Client, mood: Mood, meanwhile: impl Future<Output = ()>) -> bool {
-        let before = victim.desk().misdeeds;
-        victim.desk().mood = mood;
+    async fn misbehave_for(
+        &self,
+        victim: &Client,
+        behavior: Behavior,
+        meanwhile: impl Future<Output = ()>,
+    ) -> bool {
+        let before = victim.state().misdeeds;
+        victim.state().behavior = behavior;
         meanwhile.await;
-        let mut desk = victim.desk();
-        desk.mood = Mood::Willing;
-        desk.misdeeds > before
+        let mut state = victim.state();
+        state.behavior = Behavior::Willing;
+        state.misdeeds > before
     }
 
     pub async fn disturb(&self, fault: GentleFault, victim: &Client) -> bool {
         let a_while = sleep(Duration::from_secs(1));
         match fault {
             GentleFault::CloseAndRejoin => self.leave(victim, Exit::Close).await,
-            GentleFault::NackStorm => self.sulk(victim, Mood::Nacking, a_while).await,
-            GentleFault::ConfusingAcks => self.sulk(victim, Mood::Confusing, a_while).await,
-            GentleFault::SeekBack => self.sulk(victim, Mood::Seeking, a_while).await,
-            GentleFault::Resubscribe => self.sulk(victim, Mood::Narrowed, a_while).await,
+            GentleFault::NackStorm => self.misbehave_for(victim, Behavior::Nacking, a_while).await,
+            GentleFault::ConfusingAcks => {
+                self.misbehave_for(victim, Behavior::Confusing, a_while)
+                    .await
+            }
+            GentleFault::SeekBack => self.misbehave_for(victim, Behavior::Seeking, a_while).await,
+            GentleFault::Resubscribe => {
+                self.misbehave_for(victim, Behavior::Narrowed, a_while)
+                    .await
+            }
             GentleFault::RollingRestart => {
-                for replica in 0..REPLICAS {
-                    self.strike_replica(ReplicaFault::Terminated, replica).await;
+                for instance in 0..INSTANCES {
+                    self.inject_instance_fault(InstanceFault::Terminated, instance)
+                        .await;
                 }
                 true
             }
@@ -77,44 +89,49 @@ impl Run<'_> {
 
     /// A pause takes a listener out of the buffer, while its neighbour keeps the shared reader going.
     pub async fn force_handover(&self) -> bool {
-        let replica = self.pick(REPLICAS);
-        let listener = &self.listeners[replica + REPLICAS * self.pick(2)];
-        listener.desk().pauses = Some(self.topics.steady.clone());
+        let instance = self.pick(INSTANCES);
+        let broadcast_client = &self.broadcast_clients[instance + INSTANCES * self.pick(2)];
+        broadcast_client.state().pauses = Some(self.topics.steady.clone());
         sleep(Duration::from_millis(1500)).await;
-        let returns = async || self.replicas[replica].lock().await.handovers().await.1;
+        let returns = async || self.instances[instance].lock().await.handovers().await.1;
         let before = returns().await;
-        listener.desk().pauses = None;
-        // A replica that restarts meanwhile counts from zero again.
+        broadcast_client.state().pauses = None;
+        // A instance that restarts meanwhile counts from zero again.
         let has_returned = comes_true(async || returns().await > before);
         tokio::time::timeout(Duration::from_secs(5), has_returned)
             .await
             .is_ok()
     }
 
-    pub async fn strike_client(&self, fault: ClientFault, victim: &Client) -> bool {
+    pub async fn inject_client_fault(&self, fault: ClientFault, victim: &Client) -> bool {
         match fault {
             ClientFault::Cancels => self.leave(victim, Exit::Cancel).await,
             ClientFault::HalfCloses => self.leave(victim, Exit::HalfClose).await,
-            ClientFault::WithholdsAcks => self.sulk(victim, Mood::Withholding, self.endure()).await,
+            ClientFault::WithholdsAcks => {
+                self.misbehave_for(victim, Behavior::Withholding, self.wait_out())
+                    .await
+            }
             ClientFault::StopsReading => {
                 let others_go_on = async {
-                    self.endure().await;
-                    for listener in &self.listeners {
-                        let before = listener.desk().received;
-                        let flows = comes_true(async || listener.desk().received > before).await;
+                    self.wait_out().await;
+                    for broadcast_client in &self.broadcast_clients {
+                        let before = broadcast_client.state().received;
+                        let flows =
+                            comes_true(async || broadcast_client.state().received > before).await;
                         self.journal.lock().stalls_of_others += usize::from(!flows);
                     }
                 };
-                self.sulk(victim, Mood::Deaf, others_go_on).await
+                self.misbehave_for(victim, Behavior::Deaf, others_go_on)
+                    .await
             }
             ClientFault::Vanishes => {
                 let proxy = &victim.proxy;
-                let before = proxy.hindered();
+                let before = proxy.affected_count();
                 proxy.freeze();
                 sleep(Duration::from_millis(ACK_TIMEOUT_MS + 1000)).await;
                 proxy.reset();
-                proxy.set(Weather::default());
-                proxy.hindered() > before
+                proxy.set(LinkState::default());
+                proxy.affected_count() > before
             }
             ClientFault::KilledByRecord => {
                 let killer = vec![(0, Kind::Killer, None)];
@@ -126,18 +143,18 @@ impl Run<'_> {
         }
     }
 
-    pub async fn strike_replica(&self, fault: ReplicaFault, replica: usize) -> bool {
-        let mut server = self.replicas[replica].lock().await;
+    pub async fn inject_instance_fault(&self, fault: InstanceFault, instance: usize) -> bool {
+        let mut server = self.instances[instance].lock().await;
         if !self.examine(&mut server.process) {
             return false;
         }
-        if fault == ReplicaFault::StoppedPastTimeout {
+        if fault == InstanceFault::StoppedPastTimeout {
             server.process.signal("STOP");
             sleep(PAST_SESSION_TIMEOUT).await;
             server.process.signal("CONT");
             return true;
         }
-        let is_killed = fault == ReplicaFault::Killed;
+        let is_killed = fault == InstanceFault::Killed;
         let mut ended = server
             .restart(if is_killed { "KILL" } else { "TERM" }, async {})
             .await;
@@ -153,8 +170,8 @@ impl Run<'_> {
         true
     }
 
-    pub async fn strike_broker(&self, fault: BrokerFault) -> bool {
-        let kafka = &self.rig.kafka;
+    pub async fn inject_broker_fault(&self, fault: BrokerFault) -> bool {
+        let kafka = &self.cluster.kafka;
         if fault == BrokerFault::RefusesCommits {
             let limit = |bytes: u32| {
                 let settings = json!({"max.message.bytes": bytes});
@@ -164,11 +181,13 @@ impl Run<'_> {
             };
             limit(70).await;
             let is_refused =
-                comes_true(async || self.workers.iter().any(|it| !it.desk().is_ready)).await;
+                comes_true(async || self.workers.iter().any(|it| !it.state().is_ready)).await;
             limit(1 << 20).await;
             return is_refused;
         }
-        let mut node = self.rig.nodes[self.pick(self.rig.nodes.len())].lock().await;
+        let mut node = self.cluster.nodes[self.pick(self.cluster.nodes.len())]
+            .lock()
+            .await;
         node.stop(if fault == BrokerFault::Killed {
             "KILL"
         } else {
@@ -180,22 +199,22 @@ impl Run<'_> {
         true
     }
 
-    pub async fn strike_link(&self, fault: LinkFault, proxies: &[Proxy]) -> bool {
-        let hindered = || proxies.iter().map(Proxy::hindered).sum::<usize>();
-        let before = hindered();
-        let weather = Weather {
+    pub async fn inject_link_fault(&self, fault: LinkFault, proxies: &[Proxy]) -> bool {
+        let affected_count = || proxies.iter().map(Proxy::affected_count).sum::<usize>();
+        let before = affected_count();
+        let link_state = LinkState {
             delay: Duration::from_millis(if fault == LinkFault::Delay { 150 } else { 0 }),
             holds_requests: fault == LinkFault::RequestsHeld,
             holds_replies: matches!(fault, LinkFault::RepliesHeld | LinkFault::RepliesLost),
         };
         if fault != LinkFault::Reset {
-            proxies.iter().for_each(|it| it.set(weather));
-            self.endure().await;
+            proxies.iter().for_each(|it| it.set(link_state));
+            self.wait_out().await;
         }
         if matches!(fault, LinkFault::Reset | LinkFault::RepliesLost) {
             proxies.iter().for_each(Proxy::reset);
         }
-        proxies.iter().for_each(|it| it.set(Weather::default()));
-        hindered() > before
+        proxies.iter().for_each(|it| it.set(LinkState::default()));
+        affected_count() > before
     }
 }

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{log::assignment, patience::patiently};
+use super::{log::assignment, retry::retry_until};
 use crate::{
     kafka::{Admin, ClassicGroup},
     model::{GroupDescription, GroupState, Problem, Protocol, Reason},
 };
 
-const SCREEN_PATIENCE: Duration = Duration::from_secs(2);
+const CLASSIC_DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Examined {
+pub struct CheckedDescription {
     pub description: GroupDescription,
     /// One for each member whose partitions are unknown.
     pub problems: Vec<Problem>,
@@ -23,41 +23,45 @@ pub fn not_found(group: &str) -> Problem {
 }
 
 /// A group that Kafka does not know is dead.
-pub async fn examine(admin: &Admin, group: &str, deadline: Instant) -> Result<Examined, Problem> {
+pub async fn describe_checked(
+    admin: &Admin,
+    group: &str,
+    deadline: Instant,
+) -> Result<CheckedDescription, Problem> {
     let attempt = |deadline| async move {
-        let description = match screen(admin, group, deadline).await? {
-            Some(examined) => return Ok(examined),
+        let description = match describe_if_unreadable(admin, group, deadline).await? {
+            Some(checked) => return Ok(checked),
             None => admin.describe_group(group, deadline).await?,
         };
         let problems = Vec::new();
-        Ok::<_, Problem>(Examined {
+        Ok::<_, Problem>(CheckedDescription {
             description,
             problems,
         })
     };
-    patiently(deadline, attempt).await
+    retry_until(deadline, attempt).await
 }
 
 /// Fails unless the group exists.
-pub async fn examine_known(
+pub async fn describe_existing(
     admin: &Admin,
     group: &str,
     deadline: Instant,
-) -> Result<Examined, Problem> {
-    let examined = examine(admin, group, deadline).await?;
-    let exists = examined.description.state != GroupState::Dead;
-    exists.then_some(examined).ok_or_else(|| not_found(group))
+) -> Result<CheckedDescription, Problem> {
+    let checked = describe_checked(admin, group, deadline).await?;
+    let exists = checked.description.state != GroupState::Dead;
+    exists.then_some(checked).ok_or_else(|| not_found(group))
 }
 
 /// Describes a group that [`Admin::describe_group`] cannot, and gives `None` for any other.
 /// One broker that is away must not hide every group, so a look that fails finds nothing.
-pub async fn screen(
+pub async fn describe_if_unreadable(
     admin: &Admin,
     group: &str,
     deadline: Instant,
-) -> Result<Option<Examined>, Problem> {
+) -> Result<Option<CheckedDescription>, Problem> {
     let now = Instant::now();
-    let deadline = now + SCREEN_PATIENCE.min(deadline.duration_since(now) / 2);
+    let deadline = now + CLASSIC_DESCRIBE_TIMEOUT.min(deadline.duration_since(now) / 2);
     let described = admin.classic_groups(Some(group), deadline).await;
     let Some(classic) = described.unwrap_or_default().pop() else {
         return Ok(None);
@@ -67,10 +71,10 @@ pub async fn screen(
         let message = format!("group {group:?} is no consumer group: its protocol is {kind:?}");
         return Err(Reason::GroupNotFound.because(message));
     }
-    Ok(Some(Examined::from(classic)).filter(|it| !it.problems.is_empty()))
+    Ok(Some(CheckedDescription::from(classic)).filter(|it| !it.problems.is_empty()))
 }
 
-impl From<ClassicGroup> for Examined {
+impl From<ClassicGroup> for CheckedDescription {
     fn from(group: ClassicGroup) -> Self {
         let (mut members, mut problems) = (Vec::new(), Vec::new());
         for (mut member, bytes) in group.members {
@@ -90,7 +94,7 @@ impl From<ClassicGroup> for Examined {
             members,
             coordinator: None,
         };
-        Examined {
+        CheckedDescription {
             description,
             problems,
         }

@@ -1,9 +1,9 @@
 //! Writes a session's events into the journal.
 
-use super::{Asked, Job, Visit};
+use super::{Asked, ClientSession, Job};
 use crate::{
     chaos::{
-        journal::{Content, Delivery, Ending, Journal, Kind, Log, Notice, Spell, now},
+        journal::{Assignment, Content, Delivery, Ending, Journal, Kind, Log, Notice, now},
         run::port_of,
     },
     support::{
@@ -15,13 +15,13 @@ use crate::{
     },
 };
 
-impl Visit<'_> {
-    pub(super) fn hear(&mut self, event: Event) -> Option<Ending> {
-        let (mut desk, mut journal) = (self.desk.lock().unwrap(), self.journal.lock());
+impl ClientSession<'_> {
+    pub(super) fn on_event(&mut self, event: Event) -> Option<Ending> {
+        let (mut state, mut journal) = (self.state.lock().unwrap(), self.journal.lock());
         match event {
             Event::Opened(opened) => self.opened = opened,
             Event::Assigned(assigned) => {
-                desk.is_ready = !self.is_closing;
+                state.is_ready = !self.is_closing;
                 for it in assigned.partitions {
                     let log = Log {
                         topic: it.topic.as_str().into(),
@@ -29,13 +29,13 @@ impl Visit<'_> {
                         partition: it.partition(),
                     };
                     assert_eq!(
-                        self.begin_spell(&mut journal, log, it.offset(), false),
+                        self.begin_assignment(&mut journal, log, it.offset(), false),
                         None
                     );
                 }
             }
             Event::Batch(batch) => {
-                desk.received += batch.records.len();
+                state.received += batch.records.len();
                 self.receive(&mut journal, batch);
                 let is_fatal = self.jobs.iter().any(|it| it.kind == Kind::Killer);
                 return (is_fatal && self.role.is_worker()).then_some(Ending::Killed);
@@ -43,14 +43,15 @@ impl Visit<'_> {
             Event::Committed(committed) => {
                 for it in committed.offsets {
                     let heard = (it.offset(), now());
-                    journal.spells[self.spells[&(it.topic, it.partition)]]
+                    journal.assignments[self.assignments[&(it.topic, it.partition)]]
                         .committed
                         .push(heard);
                 }
             }
             Event::Revoking(revoking) => {
                 for it in revoking.partitions {
-                    journal.spells[self.spells[&(it.topic, it.partition)]].revoking = Some(now());
+                    journal.assignments[self.assignments[&(it.topic, it.partition)]].revoking =
+                        Some(now());
                 }
             }
             Event::Revoked(revoked) => {
@@ -62,8 +63,8 @@ impl Visit<'_> {
                 for it in revoked.partitions {
                     let partition = (it.topic, it.partition);
                     self.paused.remove(&partition);
-                    let spell = self.spells.remove(&partition).unwrap();
-                    self.end_spell(&mut journal, spell, ending);
+                    let assignment = self.assignments.remove(&partition).unwrap();
+                    self.end_assignment(&mut journal, assignment, ending);
                 }
             }
             Event::Notice(it) if self.role.is_worker() => journal.notices.push(Notice {
@@ -76,12 +77,12 @@ impl Visit<'_> {
             Event::Reply(reply) => self.replied(&mut journal, reply),
             _ => {}
         }
-        desk.owns = self.spells.len();
+        state.owns = self.assignments.len();
         None
     }
 
     /// Returns the spell that the partition had.
-    fn begin_spell(
+    fn begin_assignment(
         &mut self,
         journal: &mut Journal,
         log: Log,
@@ -89,7 +90,7 @@ impl Visit<'_> {
         began_with_seek: bool,
     ) -> Option<usize> {
         let partition = (log.topic.to_string(), Some(log.partition));
-        journal.spells.push(Spell {
+        journal.assignments.push(Assignment {
             role: self.role,
             client: self.client,
             instance: port_of(&self.opened.replica, '-'),
@@ -103,22 +104,26 @@ impl Visit<'_> {
             revoking: None,
             end: (Ending::Broken, i64::MAX),
         });
-        self.spells.insert(partition, journal.spells.len() - 1)
+        self.assignments
+            .insert(partition, journal.assignments.len() - 1)
     }
 
-    fn end_spell(&mut self, journal: &mut Journal, spell: usize, ending: Ending) {
-        journal.spells[spell].end = (ending, now());
+    fn end_assignment(&mut self, journal: &mut Journal, assignment: usize, ending: Ending) {
+        journal.assignments[assignment].end = (ending, now());
         // Their answers must move nothing, so the journal has none.
-        let void = self.jobs.extract_if(.., |job| job.spell == spell);
+        let void = self.jobs.extract_if(.., |job| job.assignment == assignment);
         self.stale.extend(void.map(|job| job.id));
     }
 
     fn receive(&mut self, journal: &mut Journal, batch: v1::Batch) {
-        let spell = self.spells[&(batch.topic, batch.partition)];
+        let assignment = self.assignments[&(batch.topic, batch.partition)];
         let is_manual = self.role.is_worker() || self.open.ack_mode() == v1::AckMode::Manual;
         for record in batch.records {
             let (id, offset, retries) = (record.id, record.offset(), record.retries);
-            let (content, deliveries) = (content(record), &mut journal.spells[spell].deliveries);
+            let (content, deliveries) = (
+                content(record),
+                &mut journal.assignments[assignment].deliveries,
+            );
             let kind = content.headers[0].0.parse().unwrap();
             let delivery = deliveries.len();
             self.last_id = id;
@@ -126,7 +131,7 @@ impl Visit<'_> {
                 id,
                 kind,
                 retries,
-                spell,
+                assignment,
                 delivery,
             }));
             deliveries.push(Delivery {
@@ -142,45 +147,46 @@ impl Visit<'_> {
         let in_window = self
             .jobs
             .iter()
-            .filter(|job| Some(job.spell) != self.seeking);
+            .filter(|job| Some(job.assignment) != self.seeking);
         journal.most_out = journal.most_out.max(in_window.count());
     }
 
     fn replied(&mut self, journal: &mut Journal, reply: v1::Reply) {
         let refusal = reply.problem.map(|problem| problem.reason);
-        let is_flowing = |spell: &Spell| spell.revoking.is_none() && spell.end.1 == i64::MAX;
+        let is_flowing =
+            |assignment: &Assignment| assignment.revoking.is_none() && assignment.end.1 == i64::MAX;
         match self.asked.remove(&reply.command_id) {
             None => {}
             Some(Asked::Ack(jobs)) => {
                 assert_eq!(refusal, None);
                 for job in jobs {
-                    let spell = &mut journal.spells[job.spell];
-                    spell.deliveries[job.delivery].is_ack_confirmed = is_flowing(spell);
+                    let assignment = &mut journal.assignments[job.assignment];
+                    assignment.deliveries[job.delivery].is_ack_confirmed = is_flowing(assignment);
                 }
             }
-            Some(Asked::Commit { spells, sent }) => {
-                for spell in spells
+            Some(Asked::Commit { assignments, sent }) => {
+                for assignment in assignments
                     .into_iter()
                     .filter(|&it| refusal.is_none() && self.seeking != Some(it))
                 {
-                    let spell = &mut journal.spells[spell];
-                    let command = is_flowing(spell).then(|| (sent, now()));
-                    spell.commit_commands.extend(command);
+                    let assignment = &mut journal.assignments[assignment];
+                    let command = is_flowing(assignment).then(|| (sent, now()));
+                    assignment.commit_commands.extend(command);
                 }
             }
-            Some(Asked::Seek { spell, seek }) => {
+            Some(Asked::Seek { assignment, seek }) => {
                 self.seeking = None;
                 let seek = &mut journal.seeks[seek];
                 seek.ended = now();
                 let (log, offset) = (seek.log.clone(), seek.offset);
                 let has_moved =
                     refusal.is_none_or(|it| ["COMMIT_FAILED", "PARTITIONS_LOST"].contains(&&*it));
-                let old = &mut journal.spells[spell];
+                let old = &mut journal.assignments[assignment];
                 if has_moved && old.end.1 == i64::MAX {
                     let revoking = old.revoking;
-                    self.end_spell(journal, spell, Ending::Sought);
-                    self.begin_spell(journal, log, offset, true);
-                    journal.spells.last_mut().unwrap().revoking = revoking;
+                    self.end_assignment(journal, assignment, Ending::Sought);
+                    self.begin_assignment(journal, log, offset, true);
+                    journal.assignments.last_mut().unwrap().revoking = revoking;
                 }
             }
         }

@@ -18,7 +18,7 @@ use tonic::{Status, transport::Channel};
 use tonic_types::StatusExt;
 
 use super::{
-    client::{Desk, Exit, Mood},
+    client::{Behavior, ClientState, Exit},
     journal::{Ending, Kind, Millis, Role, Seek, SharedJournal, now},
 };
 use crate::support::{
@@ -31,30 +31,36 @@ struct Job {
     id: u64,
     kind: Kind,
     retries: u32,
-    spell: usize,
+    assignment: usize,
     delivery: usize,
 }
 
 /// A command that waits for its Reply. Numbers are places in the journal.
 enum Asked {
     Ack(Vec<Job>),
-    Commit { spells: Vec<usize>, sent: Millis },
-    Seek { spell: usize, seek: usize },
+    Commit {
+        assignments: Vec<usize>,
+        sent: Millis,
+    },
+    Seek {
+        assignment: usize,
+        seek: usize,
+    },
 }
 
 type Partition = (String, Option<i32>);
 
-pub struct Visit<'a> {
+pub struct ClientSession<'a> {
     client: usize,
     role: Role,
     open: &'a v1::Open,
-    desk: &'a Mutex<Desk>,
+    state: &'a Mutex<ClientState>,
     journal: &'a SharedJournal,
     random: fastrand::Rng,
     requests: Option<mpsc::Sender<v1::SubscribeRequest>>,
     opened: v1::Opened,
     /// Their places in the journal.
-    spells: BTreeMap<Partition, usize>,
+    assignments: BTreeMap<Partition, usize>,
     jobs: Vec<Job>,
     last_id: u64,
     /// Ids that are answered already.
@@ -68,11 +74,11 @@ pub struct Visit<'a> {
     is_closing: bool,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> ClientSession<'a> {
     pub fn new(
         (client, role): (usize, Role),
         open: &'a v1::Open,
-        desk: &'a Mutex<Desk>,
+        state: &'a Mutex<ClientState>,
         journal: &'a SharedJournal,
         random: fastrand::Rng,
     ) -> Self {
@@ -80,12 +86,12 @@ impl<'a> Visit<'a> {
             client,
             role,
             open,
-            desk,
+            state,
             journal,
             random,
             requests: None,
             opened: v1::Opened::default(),
-            spells: BTreeMap::new(),
+            assignments: BTreeMap::new(),
             jobs: Vec::new(),
             last_id: 0,
             stale: Vec::new(),
@@ -99,7 +105,7 @@ impl<'a> Visit<'a> {
     }
 
     pub async fn run(mut self, channel: Channel) {
-        let outcome = self.converse(channel).await;
+        let outcome = self.run_stream(channel).await;
         let mut journal = self.journal.lock();
         let reason = outcome
             .as_ref()
@@ -115,8 +121,8 @@ impl<'a> Visit<'a> {
             journal.sessions_heard_out.insert(self.opened.session_id);
         }
         let ending = outcome.ok().flatten().unwrap_or(Ending::Broken);
-        for &spell in self.spells.values() {
-            journal.spells[spell].end = (ending, now());
+        for &assignment in self.assignments.values() {
+            journal.assignments[assignment].end = (ending, now());
         }
         for asked in self.asked.values() {
             if let Asked::Seek { seek, .. } = asked {
@@ -124,12 +130,12 @@ impl<'a> Visit<'a> {
             }
         }
         drop(journal);
-        let mut desk = self.desk.lock().unwrap();
-        (desk.is_ready, desk.owns) = (false, 0);
+        let mut state = self.state.lock().unwrap();
+        (state.is_ready, state.owns) = (false, 0);
     }
 
     /// Says how the client ended the stream, unless the server did.
-    async fn converse(&mut self, channel: Channel) -> Result<Option<Ending>, Status> {
+    async fn run_stream(&mut self, channel: Channel) -> Result<Option<Ending>, Status> {
         let (requests, outbound) = mpsc::channel(100_000);
         self.requests = Some(requests);
         self.send(Command::Open(self.open.clone()), "");
@@ -139,10 +145,10 @@ impl<'a> Visit<'a> {
         let mut ticks = tokio::time::interval(Duration::from_millis(10));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let reads = self.desk.lock().unwrap().mood != Mood::Deaf;
+            let reads = self.state.lock().unwrap().behavior != Behavior::Deaf;
             let ending = tokio::select! {
                 response = stream.message(), if reads => match response? {
-                    Some(response) => self.hear(response.event.unwrap()),
+                    Some(response) => self.on_event(response.event.unwrap()),
                     None => return Ok(None),
                 },
                 _ = ticks.tick() => self.work(),
@@ -167,39 +173,42 @@ impl<'a> Visit<'a> {
     }
 
     fn work(&mut self) -> Option<Ending> {
-        let mut desk = self.desk.lock().unwrap();
-        let may_exit = desk.is_ready || desk.is_dismissed;
-        if let Some(exit) = desk.exit.take_if(|_| may_exit) {
-            (self.is_closing, desk.is_ready) = (true, false);
+        let mut state = self.state.lock().unwrap();
+        let may_exit = state.is_ready || state.is_dismissed;
+        if let Some(exit) = state.exit.take_if(|_| may_exit) {
+            (self.is_closing, state.is_ready) = (true, false);
             match exit {
                 Exit::Close => self.send(Command::Close(v1::Close {}), ""),
                 Exit::HalfClose => self.requests = None,
                 Exit::Cancel => return Some(Ending::Cancelled),
             }
         }
-        self.pause_only(desk.pauses.as_ref());
+        self.pause_only(state.pauses.as_ref());
         let is_busy = !self.jobs.is_empty();
-        desk.misdeeds += usize::from(match desk.mood {
-            Mood::Willing => false,
-            Mood::Deaf => true,
-            Mood::Seeking => self.random.u8(..20) == 0 && self.seek_back(),
-            Mood::Narrowed => self.is_narrowed,
+        state.misdeeds += usize::from(match state.behavior {
+            Behavior::Willing => false,
+            Behavior::Deaf => true,
+            Behavior::Seeking => self.random.u8(..20) == 0 && self.seek_back(),
+            Behavior::Narrowed => self.is_narrowed,
             _ => is_busy,
         });
-        if desk.is_ready {
-            self.narrow(desk.mood == Mood::Narrowed);
+        if state.is_ready {
+            self.narrow(state.behavior == Behavior::Narrowed);
         }
         if is_busy
             && self.requests.is_some()
-            && !matches!(desk.mood, Mood::Deaf | Mood::Withholding)
+            && !matches!(state.behavior, Behavior::Deaf | Behavior::Withholding)
         {
-            self.answer(desk.mood);
+            self.answer(state.behavior);
         }
         None
     }
 
     fn pause_only(&mut self, topic: Option<&String>) {
-        let wanted = self.spells.keys().filter(|(name, _)| Some(name) == topic);
+        let wanted = self
+            .assignments
+            .keys()
+            .filter(|(name, _)| Some(name) == topic);
         let wanted = BTreeSet::from_iter(wanted.cloned());
         let alone = |(topic, index): &Partition| listed(topic, index.as_slice());
         wanted
@@ -228,16 +237,16 @@ impl<'a> Visit<'a> {
     fn seek_back(&mut self) -> bool {
         let mut journal = self.journal.lock();
         let steady = self
-            .spells
+            .assignments
             .iter()
             .filter(|((topic, _), _)| topic.ends_with("-steady"));
         let chosen = self
             .random
-            .choice(Vec::from_iter(steady.map(|(_, &spell)| spell)));
-        let Some(spell) = chosen.filter(|_| self.seeking.is_none() && !self.is_closing) else {
+            .choice(Vec::from_iter(steady.map(|(_, &assignment)| assignment)));
+        let Some(assignment) = chosen.filter(|_| self.seeking.is_none() && !self.is_closing) else {
             return false;
         };
-        let current = &journal.spells[spell];
+        let current = &journal.assignments[assignment];
         let committed = current.committed.last().map_or(current.start, |it| it.0);
         let (log, offset) = (
             current.log.clone(),
@@ -257,13 +266,13 @@ impl<'a> Visit<'a> {
             ended: Millis::MAX,
         });
         drop(journal);
-        self.seeking = Some(spell);
+        self.seeking = Some(assignment);
         self.ask(
             Command::Seek(v1::Seek {
                 offsets,
                 ..Default::default()
             }),
-            Asked::Seek { spell, seek },
+            Asked::Seek { assignment, seek },
         );
         true
     }

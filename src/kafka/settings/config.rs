@@ -9,12 +9,12 @@ use std::{
 };
 
 use super::{
-    plain, sasl,
-    sheet::{Sheet, Sources},
-    stores,
+    plain,
+    properties::{RawProperties, Sources},
+    sasl, stores,
 };
 use crate::{
-    files::{Files, Mistakes},
+    files::{ConfigErrors, Files},
     kafka::{
         Error, Fault,
         ffi::Bearers,
@@ -25,7 +25,7 @@ use crate::{
 
 const LOCAL_BROKER: &str = "127.0.0.1:9092";
 
-pub struct Account {
+pub struct KafkaConfig {
     pub(super) bootstrap: String,
     pub(super) overrides: BTreeMap<String, String>,
     /// A sentence for each setting that has no effect.
@@ -35,32 +35,34 @@ pub struct Account {
     pub(super) is_replaced: AtomicBool,
 }
 
-impl Account {
+impl KafkaConfig {
     /// Reports every mistake.
-    pub fn load(sources: &Sources, files: &mut Files) -> Result<Arc<Self>, Mistakes> {
-        let mut sheet = Sheet::read(sources, files);
+    pub fn load(sources: &Sources, files: &mut Files) -> Result<Arc<Self>, ConfigErrors> {
+        let mut properties = RawProperties::read(sources, files);
         let mut bootstrap = sources.bootstrap.clone();
-        match sheet.take("bootstrap.servers") {
-            Some(entry) if entry.is_flag() => {
-                sheet.refuse(&entry, "cannot be set: use --bootstrap-server")
+        match properties.take("bootstrap.servers") {
+            Some(property) if property.is_flag() => {
+                properties.refuse(&property, "cannot be set: use --bootstrap-server")
             }
-            Some(entry) if bootstrap.is_some() => sheet.ignore(&entry, "--bootstrap-server is set"),
-            Some(entry) => match brokers(&entry.value) {
+            Some(property) if bootstrap.is_some() => {
+                properties.ignore(&property, "--bootstrap-server is set")
+            }
+            Some(property) => match brokers(&property.value) {
                 Ok(brokers) => bootstrap = Some(brokers),
-                Err(why) => sheet.refuse(&entry, why),
+                Err(why) => properties.refuse(&property, why),
             },
             None => {}
         }
-        stores::translate(&mut sheet, files);
-        let oauth = sasl::translate(&mut sheet, files);
-        plain::translate(&mut sheet);
-        if !sheet.mistakes.is_empty() {
-            return Err(sheet.mistakes);
+        stores::translate(&mut properties, files);
+        let oauth = sasl::translate(&mut properties, files);
+        plain::translate(&mut properties);
+        if !properties.errors.is_empty() {
+            return Err(properties.errors);
         }
-        let account = Arc::new(Self {
+        let kafka_config = Arc::new(Self {
             bootstrap: bootstrap.unwrap_or(LOCAL_BROKER.into()),
-            overrides: sheet.translated,
-            ignored: sheet.ignored,
+            overrides: properties.translated,
+            ignored: properties.ignored,
             oauth,
             tokens: Mutex::default(),
             is_replaced: false.into(),
@@ -69,10 +71,10 @@ impl Account {
             .file
             .as_ref()
             .map_or("-X".into(), |it| it.display().to_string());
-        account
-            .rehearse()
+        kafka_config
+            .validate()
             .map_err(|error| vec![format!("{origin}: {error}")])?;
-        Ok(account)
+        Ok(kafka_config)
     }
 
     /// Whether newer settings are in force.
@@ -85,7 +87,7 @@ impl Account {
         let mut tokens = lock(&self.tokens);
         if let Some(client) = self.oauth.as_ref().filter(|_| tokens.is_none()) {
             let started = Tokens::start(client.clone());
-            *tokens = Some(started.map_err(|error| Fault::Passing.because(error.to_string()))?);
+            *tokens = Some(started.map_err(|error| Fault::Retriable.because(error.to_string()))?);
         }
         Ok(tokens.as_ref().map(|it| it.bearers.clone()))
     }

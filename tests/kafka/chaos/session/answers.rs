@@ -1,30 +1,30 @@
 //! How a client answers its records.
 
-use super::{Asked, Visit};
+use super::{Asked, ClientSession};
 use crate::{
     chaos::{
-        client::Mood,
+        client::Behavior,
         journal::{Kind, now},
     },
     support::{Command, millis, v1},
 };
 
-impl Visit<'_> {
+impl ClientSession<'_> {
     /// Most of its jobs, in any order, as a pool of workers finishes them.
-    pub(super) fn answer(&mut self, mood: Mood) {
+    pub(super) fn answer(&mut self, behavior: Behavior) {
         self.random.shuffle(&mut self.jobs);
         let mut done = self.jobs.split_off(self.jobs.len() / 3);
         self.jobs
-            .extend(done.extract_if(.., |job| Some(job.spell) == self.seeking));
+            .extend(done.extract_if(.., |job| Some(job.assignment) == self.seeking));
         let (mut acked, mut nacks, mut journal) = (Vec::new(), Vec::new(), self.journal.lock());
         for job in done {
             let fails = match job.kind {
                 _ if !self.role.is_worker() => false,
                 Kind::Poison => true,
-                _ if mood == Mood::Nacking => job.retries < 2,
+                _ if behavior == Behavior::Nacking => job.retries < 2,
                 kind => kind == Kind::Flaky && job.retries == 0,
             };
-            let delivery = &mut journal.spells[job.spell].deliveries[job.delivery];
+            let delivery = &mut journal.assignments[job.assignment].deliveries[job.delivery];
             (delivery.acked, delivery.is_nacked) = ((!fails).then(now), fails);
             match fails {
                 true => nacks.push(job.id),
@@ -35,7 +35,7 @@ impl Visit<'_> {
         let mut ids = Vec::from_iter(acked.iter().map(|job| job.id));
         self.stale.drain(..self.stale.len().saturating_sub(200));
         self.stale.extend(ids.iter().chain(&nacks));
-        let delay = millis(0).filter(|_| mood == Mood::Nacking);
+        let delay = millis(0).filter(|_| behavior == Behavior::Nacking);
         let nack = |ids| {
             Command::Nack(v1::Nack {
                 ids,
@@ -53,13 +53,13 @@ impl Visit<'_> {
         ids.retain(|&id| id > through);
         self.ask(Command::Ack(v1::Ack { ids, through }), Asked::Ack(acked));
         if self.role.is_worker() && self.random.u8(..50) == 0 {
-            let (spells, sent) = (self.spells.values().copied().collect(), now());
+            let (assignments, sent) = (self.assignments.values().copied().collect(), now());
             self.ask(
                 Command::Commit(v1::Commit {}),
-                Asked::Commit { spells, sent },
+                Asked::Commit { assignments, sent },
             );
         }
-        if mood == Mood::Confusing {
+        if behavior == Behavior::Confusing {
             let ack = |ids| Command::Ack(v1::Ack { ids, through: 0 });
             self.send(ack(self.stale.clone()), "");
             self.send(nack(self.stale.clone()), "");

@@ -6,16 +6,17 @@ use tokio::time::Instant;
 
 use super::Commits;
 use crate::{
-    groups::{Examined, Listing, for_many, not_found, patiently},
+    groups::{CheckedDescription, Listing, for_many, not_found, retry_until},
     kafka::Admin,
     model::{GroupState, Problem, Protocol},
 };
 
 /// One broker that is away must not hold up the others' groups for longer.
-const PATIENCE: Duration = Duration::from_secs(3);
+const GROUP_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn is_active_classic(listing: &Listing, id: &str) -> bool {
-    (listing.find(id)).is_some_and(|it| it.protocol == Protocol::Classic && !it.state.is_vacant())
+    (listing.find(id))
+        .is_some_and(|it| it.protocol == Protocol::Classic && !it.state.has_no_members())
 }
 
 pub(super) async fn read(
@@ -26,13 +27,16 @@ pub(super) async fn read(
 ) -> Vec<(String, Result<Commits, Problem>)> {
     let mut classic = classic_groups(admin, listing, &ids, deadline).await;
     let admin = &admin
-        .routed(ids.len(), deadline.min(Instant::now() + PATIENCE))
+        .routed(
+            ids.len(),
+            deadline.min(Instant::now() + GROUP_REQUEST_TIMEOUT),
+        )
         .await;
     let read_one = |id: String, deadline| {
         let described = classic.remove(&id);
         async move { read_one(admin, listing, &id, described, deadline).await }
     };
-    let all = for_many(ids.clone(), (PATIENCE, deadline), read_one).await;
+    let all = for_many(ids.clone(), (GROUP_REQUEST_TIMEOUT, deadline), read_one).await;
     ids.into_iter().zip(all).collect()
 }
 
@@ -42,7 +46,7 @@ async fn classic_groups(
     listing: &Listing,
     ids: &[String],
     deadline: Instant,
-) -> HashMap<String, Examined> {
+) -> HashMap<String, CheckedDescription> {
     let mut active = ids.iter().filter(|id| is_active_classic(listing, id));
     let only = match (active.next(), active.next()) {
         (None, _) => return HashMap::new(),
@@ -50,13 +54,13 @@ async fn classic_groups(
         _ => None,
     };
     let described = admin
-        .classic_groups(only, deadline.min(Instant::now() + PATIENCE))
+        .classic_groups(only, deadline.min(Instant::now() + GROUP_REQUEST_TIMEOUT))
         .await;
     let described = described.unwrap_or_default().into_iter();
     let active =
         described.filter(|it| it.state != GroupState::Dead && is_active_classic(listing, &it.id));
     active
-        .map(|it| (it.id.clone(), Examined::from(it)))
+        .map(|it| (it.id.clone(), CheckedDescription::from(it)))
         .collect()
 }
 
@@ -64,7 +68,7 @@ async fn read_one(
     admin: &Admin,
     listing: &Listing,
     id: &str,
-    described: Option<Examined>,
+    described: Option<CheckedDescription>,
     deadline: Instant,
 ) -> Result<Commits, Problem> {
     let (state, members, all_readable) = match (described, listing.find(id), listing.gap()) {
@@ -73,19 +77,21 @@ async fn read_one(
             Some(it.description.members),
             it.problems.is_empty(),
         ),
-        (_, Some(listed), _) if listed.state.is_vacant() => (listed.state, Some(Vec::new()), true),
+        (_, Some(listed), _) if listed.state.has_no_members() => {
+            (listed.state, Some(Vec::new()), true)
+        }
         // Describing it unseen could crash librdkafka, and its offsets matter more than its members.
         (_, Some(listed), _) if listed.protocol == Protocol::Classic => (listed.state, None, false),
         (_, None, Some(gap)) => return Err(gap.clone()),
         // Only its coordinator can say that a group is gone: a listing can miss it without a word.
-        _ => match patiently(deadline, |deadline| admin.describe_group(id, deadline)).await? {
+        _ => match retry_until(deadline, |deadline| admin.describe_group(id, deadline)).await? {
             it if it.state == GroupState::Dead => return Err(not_found(id)),
             it => (it.state, Some(it.members), true),
         },
     };
     Ok(Commits {
-        offsets: patiently(deadline, |deadline| admin.committed_so_far(id, deadline)).await?,
-        is_settled: state == GroupState::Stable && all_readable,
+        offsets: retry_until(deadline, |deadline| admin.committed_so_far(id, deadline)).await?,
+        is_stable: state == GroupState::Stable && all_readable,
         state,
         members,
     })

@@ -5,15 +5,15 @@ use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil::DateTime, tz:
 use crate::api::v1::position::At;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
+pub enum PositionArg {
     At(At),
     Offset(i64),
 }
 
-pub fn place(text: &str) -> Result<Place, &'static str> {
+pub fn parse_position(text: &str) -> Result<PositionArg, &'static str> {
     let time = |time: Timestamp| {
         let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
-        Place::At(At::Time(prost_types::Timestamp { seconds, nanos }))
+        PositionArg::At(At::Time(prost_types::Timestamp { seconds, nanos }))
     };
     let local = || {
         TimeZone::system()
@@ -26,13 +26,13 @@ pub fn place(text: &str) -> Result<Place, &'static str> {
         Timestamp::now().checked_sub(age).ok()
     };
     match text.to_lowercase().as_str() {
-        "earliest" | "beginning" => Ok(Place::At(At::Earliest(true))),
-        "latest" | "end" => Ok(Place::At(At::Latest(true))),
+        "earliest" | "beginning" => Ok(PositionArg::At(At::Earliest(true))),
+        "latest" | "end" => Ok(PositionArg::At(At::Latest(true))),
         _ => (text
             .parse()
             .ok()
             .filter(|&offset| offset >= 0)
-            .map(Place::Offset))
+            .map(PositionArg::Offset))
         .or_else(|| text.parse().ok().map(time))
         .or_else(|| local().map(time))
         .or_else(|| ago().map(time))
@@ -45,22 +45,28 @@ mod tests {
     use super::*;
 
     fn seconds(text: &str) -> i64 {
-        match place(text) {
-            Ok(Place::At(At::Time(time))) => time.seconds,
+        match parse_position(text) {
+            Ok(PositionArg::At(At::Time(time))) => time.seconds,
             other => panic!("{text}: {other:?}"),
         }
     }
 
     #[test]
     fn from_takes_places_times_ages_and_offsets() {
-        assert_eq!(place("Earliest"), Ok(Place::At(At::Earliest(true))));
-        assert_eq!(place("20260301"), Ok(Place::Offset(20_260_301)));
+        assert_eq!(
+            parse_position("Earliest"),
+            Ok(PositionArg::At(At::Earliest(true)))
+        );
+        assert_eq!(
+            parse_position("20260301"),
+            Ok(PositionArg::Offset(20_260_301))
+        );
         assert_eq!(seconds("2001-09-09T03:46:40+02:00"), 1_000_000_000);
         assert!((seconds("2001-09-09") - 1_000_000_000).abs() < 86_400);
         for age in ["2d", "48h", "2 days ago"] {
             let expected = Timestamp::now().as_second() - 2 * 86_400;
             assert!((seconds(age) - expected).abs() < 3600, "{age}");
         }
-        assert!(place("-1").is_err() && place("yesterday").is_err());
+        assert!(parse_position("-1").is_err() && parse_position("yesterday").is_err());
     }
 }
