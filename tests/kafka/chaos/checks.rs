@@ -73,7 +73,10 @@ fn silent_jumps(journal: &Journal) -> Vec<String> {
             match (kind, &*it.reason) {
                 (Kind::Expired, "RECORDS_EXPIRED") => is_here && it.offset > Some(offset),
                 (Kind::Oversize, "RECORD_TOO_LARGE") => is_here && it.offset == Some(offset),
-                (Kind::Deleted, "TOPIC_RECREATED") => true,
+                // Records that expired may go with their topic before anybody looks for them.
+                (Kind::Deleted | Kind::Expired, "TOPIC_RECREATED") => {
+                    journal.deleted.contains_key(&*log.topic_id)
+                }
                 _ => false,
             }
         })

@@ -143,11 +143,11 @@ impl ClientSession<'_> {
                 is_nacked: false,
             });
         }
-        // A Seek frees its partition's part of the window before its Reply.
-        let in_window = self
-            .jobs
-            .iter()
-            .filter(|job| Some(job.assignment) != self.seeking);
+        // A Seek frees its partition's part of the window before its Reply, and a drain whose
+        // grace is over does so before its Revoked.
+        let in_window = (self.jobs.iter())
+            .filter(|job| Some(job.assignment) != self.seeking)
+            .filter(|job| journal.assignments[job.assignment].revoking.is_none());
         journal.most_out = journal.most_out.max(in_window.count());
     }
 
