@@ -7,6 +7,8 @@ mod access;
 #[cfg(feature = "server")]
 mod background;
 #[cfg(feature = "server")]
+mod backoff;
+#[cfg(feature = "server")]
 mod cli;
 #[cfg(feature = "server")]
 mod crypto;
@@ -29,7 +31,7 @@ mod server;
 #[cfg(feature = "server")]
 mod session;
 #[cfg(feature = "server")]
-mod sync;
+mod single_flight;
 #[cfg(feature = "server")]
 mod telemetry;
 #[cfg(feature = "server")]

@@ -1,13 +1,11 @@
 //! The rules in force, and who they say a caller is.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use lru::LruCache;
 use openssl::sha::sha256;
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::timeout,
@@ -21,13 +19,12 @@ use super::{
 };
 use crate::{
     model::{Problem, Reason},
-    sync::lock,
     telemetry,
 };
 
 /// How long a JWT with an unknown key waits for the issuer's keys to be fetched again.
 const JWKS_REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
-const CACHED_CALLERS: usize = 10_000;
+const CACHED_CALLERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 #[derive(Clone, Default)]
 pub struct AuthConfig {
@@ -64,7 +61,7 @@ type CredentialKey = (bool, [u8; 32]);
 pub(super) struct ActiveConfig {
     config: AuthConfig,
     /// Spares each call a signature check.
-    known: Mutex<HashMap<CredentialKey, Arc<AuthContext>>>,
+    known: Mutex<LruCache<CredentialKey, Arc<AuthContext>>>,
 }
 
 #[derive(Clone)]
@@ -124,7 +121,7 @@ impl ActiveConfig {
     fn new(config: AuthConfig) -> Arc<Self> {
         Arc::new(Self {
             config,
-            known: Mutex::default(),
+            known: Mutex::new(LruCache::sparse(CACHED_CALLERS)),
         })
     }
 
@@ -161,7 +158,7 @@ impl ActiveConfig {
             }
         };
         let key = (bearer.is_some(), sha256(&credential));
-        let known = lock(&self.known).get(&key).cloned();
+        let known = self.known.lock().get(&key).cloned();
         let context = match (known, bearer, certified) {
             (Some(context), ..) => context,
             (_, Some(token), _) => self.remember(key, self.bearer_of(token)?),
@@ -204,11 +201,7 @@ impl ActiveConfig {
             max_sessions: most.or(self.config.sessions_per_caller),
             read_only: self.config.read_only,
         });
-        let mut known = lock(&self.known);
-        if known.len() >= CACHED_CALLERS {
-            known.clear();
-        }
-        known.insert(key, context.clone());
+        self.known.lock().put(key, context.clone());
         context
     }
 }

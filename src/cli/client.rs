@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use super::output::remark;
-use crate::model::Reason;
+use crate::{backoff::Backoff, model::Reason};
 
 /// The largest message that a command takes.
 pub const RECEIVE_BYTES: u32 = 256 << 20;
@@ -56,14 +56,17 @@ pub fn is_retriable(status: &Status) -> bool {
 }
 
 /// Waits between attempts to open a stream again.
-#[derive(Default)]
-pub struct Backoff {
-    failures: u32,
+pub struct Reconnect {
+    backoff: Backoff,
+    has_failed: bool,
 }
 
-impl Backoff {
-    pub fn reset(&mut self) {
-        self.failures = 0;
+impl Reconnect {
+    pub fn new() -> Self {
+        Self {
+            backoff: Backoff::new(Duration::from_millis(200), Duration::from_millis(3200)),
+            has_failed: false,
+        }
     }
 
     /// Fails if the status needs a person.
@@ -72,13 +75,12 @@ impl Backoff {
         let is_expired = status
             .get_details_error_info()
             .is_some_and(|it| it.reason == Reason::CredentialsExpired.name());
-        if !(is_retriable(&status) || is_expired && self.failures == 0) {
+        if !(is_retriable(&status) || is_expired && !self.has_failed) {
             return Err(failure(status));
         }
         remark(&format!("{}; trying again", describe(&status)));
-        let longest = Duration::from_millis(200) * (1 << self.failures.min(4));
-        self.failures += 1;
-        tokio::time::sleep(longest.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+        self.has_failed = true;
+        tokio::time::sleep(self.backoff.next_delay()).await;
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
 
 use super::{
-    client::{Backoff, RECEIVE_BYTES, failure},
+    client::{RECEIVE_BYTES, Reconnect, failure},
     connection::{Channel, Server, connect},
     interruption,
     output::{explain, remark},
@@ -48,7 +48,7 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         printer: Printer::new(options.format),
         positions: None,
         written: 0,
-        backoff: Backoff::default(),
+        reconnect: Reconnect::new(),
         output_error: None,
     };
     tokio::select! {
@@ -64,7 +64,7 @@ struct Consumer {
     /// The next record to write, by partition. Unset until the first Assigned.
     positions: Option<BTreeMap<(String, i32), v1::PartitionOffset>>,
     written: u64,
-    backoff: Backoff,
+    reconnect: Reconnect,
     output_error: Option<std::io::Error>,
 }
 
@@ -75,7 +75,7 @@ impl Consumer {
             if stop.is_cancelled() || self.open.limit > 0 && self.written >= self.open.limit {
                 return Err(failure(status));
             }
-            match stop.run_until_cancelled(self.backoff.wait(status)).await {
+            match stop.run_until_cancelled(self.reconnect.wait(status)).await {
                 Some(waited) => waited?,
                 None => break,
             }
@@ -184,7 +184,7 @@ impl Consumer {
     fn note(&mut self, event: Event) {
         match event {
             Event::Assigned(assigned) => {
-                self.backoff.reset();
+                self.reconnect = Reconnect::new();
                 let keyed = |it: v1::PartitionOffset| ((it.topic.clone(), it.partition()), it);
                 let positions = self.positions.get_or_insert_default();
                 positions.extend(assigned.partitions.into_iter().map(keyed));

@@ -25,7 +25,7 @@ pub use joining::{
     has_members,
 };
 pub use metadata::CommitMetadata;
-pub use offsets::offsets_at;
+pub use offsets::{Watermarks, offsets_at, watermarks, watermarks_from};
 pub use reset::{Change, ResetScope, Target};
 pub use retry::{ADMIN_TIMEOUT, for_many, retry_until};
 pub use sweep::{Rule, SweepConfig, Sweeper};

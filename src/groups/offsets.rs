@@ -1,4 +1,4 @@
-//! Turns a position into offsets.
+//! Looks up offsets in partitions' logs, with ListOffsets.
 
 use std::collections::BTreeMap;
 
@@ -30,4 +30,60 @@ pub async fn offsets_at(
         Some((partition, offset))
     };
     Ok(found.into_iter().filter_map(or_end).collect())
+}
+
+/// The bounds of a partition's log.
+#[derive(Clone, Copy, Debug)]
+pub struct Watermarks {
+    pub log_start_offset: i64,
+    /// The end, before any open transaction.
+    pub last_stable_offset: i64,
+    pub high_watermark: i64,
+}
+
+impl Watermarks {
+    /// Where a consumer with this isolation level finds the end.
+    pub fn end(&self, isolation: Isolation) -> i64 {
+        match isolation {
+            Isolation::ReadCommitted => self.last_stable_offset,
+            Isolation::ReadUncommitted => self.high_watermark,
+        }
+    }
+}
+
+pub async fn watermarks(
+    admin: &Admin,
+    partitions: &[TopicPartition],
+    deadline: Instant,
+) -> Result<BTreeMap<TopicPartition, Watermarks>, Error> {
+    watermarks_from(|offset_spec, isolation| {
+        offsets_at(admin, partitions, offset_spec, isolation, deadline)
+    })
+    .await
+}
+
+/// Leaves out a partition that is missing from any answer of `list`.
+pub async fn watermarks_from<F: Future<Output = Result<BTreeMap<TopicPartition, i64>, Error>>>(
+    list: impl Fn(OffsetSpec, Isolation) -> F,
+) -> Result<BTreeMap<TopicPartition, Watermarks>, Error> {
+    let (starts, stable_ends, ends) = tokio::try_join!(
+        list(OffsetSpec::Earliest, Isolation::ReadUncommitted),
+        list(OffsetSpec::Latest, Isolation::ReadCommitted),
+        list(OffsetSpec::Latest, Isolation::ReadUncommitted),
+    )?;
+    let combine = |(partition, log_start_offset): (TopicPartition, i64)| {
+        // The three answers are from slightly different moments.
+        let high_watermark = log_start_offset.max(*ends.get(&partition)?);
+        let last_stable_offset =
+            (*stable_ends.get(&partition)?).clamp(log_start_offset, high_watermark);
+        Some((
+            partition,
+            Watermarks {
+                log_start_offset,
+                last_stable_offset,
+                high_watermark,
+            },
+        ))
+    };
+    Ok(starts.into_iter().filter_map(combine).collect())
 }

@@ -7,7 +7,9 @@ use tokio::time::Instant;
 use super::{
     CommitMetadata, Groups,
     description::{describe_checked, not_found},
-    offset_backup, offsets_at,
+    offset_backup,
+    offsets::{Watermarks, watermarks},
+    offsets_at,
     retry::{retry_until, topics},
     usage::refuse_live_session,
 };
@@ -45,8 +47,7 @@ type Offsets = BTreeMap<TopicPartition, i64>;
 
 /// What Kafka says of the partitions. One without a leader is left out.
 struct Bounds {
-    firsts: Offsets,
-    ends: Offsets,
+    logs: BTreeMap<TopicPartition, Watermarks>,
     /// Where [`Target::To`] is.
     targets: Offsets,
 }
@@ -126,32 +127,26 @@ impl Groups {
         deadline: Instant,
     ) -> Result<Bounds, Problem> {
         let attempt = |deadline| async move {
-            // As in Kafka's own tool, the end is the high watermark.
-            let at = |it| {
+            let targets = async {
+                let Target::To(offset_spec, _) = *target else {
+                    return Ok(Offsets::new());
+                };
+                // As in Kafka's own tool, the end is the high watermark.
                 offsets_at(
                     &self.admin,
                     partitions,
-                    it,
+                    offset_spec,
                     Isolation::ReadUncommitted,
                     deadline,
                 )
+                .await
             };
-            let targets = async {
-                match target {
-                    Target::To(offset_spec, _) => at(*offset_spec).await,
-                    _ => Ok(Offsets::new()),
-                }
-            };
-            let (firsts, ends, targets) =
-                tokio::try_join!(at(OffsetSpec::Earliest), at(OffsetSpec::Latest), targets)?;
-            if ends.is_empty() && !partitions.is_empty() {
+            let (logs, targets) =
+                tokio::try_join!(watermarks(&self.admin, partitions, deadline), targets)?;
+            if logs.is_empty() && !partitions.is_empty() {
                 return Err(Fault::Retriable.because("no partition's leader answered"));
             }
-            Ok(Bounds {
-                firsts,
-                ends,
-                targets,
-            })
+            Ok(Bounds { logs, targets })
         };
         retry_until(deadline, attempt).await
     }
@@ -238,7 +233,8 @@ impl Target {
                     "the offset for {partition} is from an earlier topic of that name"
                 )));
             }
-            let new = from.offset.min(of(&bounds.ends)?).max(of(&bounds.firsts)?);
+            let log = bounds.logs.get(&partition).ok_or_else(leaderless)?;
+            let new = from.offset.clamp(log.log_start_offset, log.high_watermark);
             Ok((from.offset, new))
         };
         let outcome = asked_and_new();

@@ -9,6 +9,7 @@ use tokio::{
 };
 
 use crate::{
+    backoff::Backoff,
     model::{Problem, Reason},
     topics::{Catalog, Watcher},
 };
@@ -24,9 +25,11 @@ pub async fn retry_until<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
     deadline: Instant,
     mut attempt: impl FnMut(Instant) -> F,
 ) -> Result<T, Problem> {
-    let (mut pause, mut allowance) = (Duration::from_millis(50), Duration::from_secs(3));
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+    let mut allowance = Duration::from_secs(3);
     loop {
         let attempt_deadline = deadline.min(Instant::now() + allowance);
+        let pause = backoff.next_delay();
         match attempt(attempt_deadline).await.map_err(Into::into) {
             Err(problem)
                 if problem.reason == Reason::KafkaUnavailable
@@ -34,7 +37,6 @@ pub async fn retry_until<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
             outcome => return outcome,
         }
         sleep(pause).await;
-        pause = Duration::from_millis(500).min(pause * 2);
         if Instant::now() >= attempt_deadline {
             allowance *= 2;
         }

@@ -6,18 +6,13 @@ use std::{sync::Arc, time::Duration};
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use tokio::{
-    sync::{Mutex, OnceCell},
-    time::Instant,
-};
+use tokio::{sync::OnceCell, time::Instant};
 
-use super::{CommitMetadata, Groups, log, retry::topics};
+use super::{CommitMetadata, Groups, log, offsets::watermarks, retry::topics};
 use crate::{
     kafka::{Admin, Fault},
-    model::{
-        Isolation, OFFSETS_TOPIC, OffsetSpec, Problem, Reason, StoredOffset, TopicPartition,
-        offsets_partition,
-    },
+    model::{OFFSETS_TOPIC, Problem, Reason, StoredOffset, TopicPartition, offsets_partition},
+    single_flight::SingleFlight,
     topics::Catalog,
 };
 
@@ -60,7 +55,7 @@ pub(super) struct TransactionCheck<'a> {
     groups: &'a Groups,
     catalog: OnceCell<Arc<Catalog>>,
     /// For each partition of the offsets log, whether it is known to have no open transaction.
-    log: Mutex<Option<(Instant, Vec<bool>)>>,
+    log: SingleFlight<Option<Vec<bool>>>,
 }
 
 impl<'a> TransactionCheck<'a> {
@@ -68,7 +63,7 @@ impl<'a> TransactionCheck<'a> {
         Self {
             groups,
             catalog: OnceCell::new(),
-            log: Mutex::default(),
+            log: SingleFlight::default(),
         }
     }
 
@@ -90,16 +85,11 @@ impl<'a> TransactionCheck<'a> {
 
     /// The usual case, which spares a request that names every partition of the cluster.
     async fn is_log_stable(&self, group: &str) -> bool {
-        let mut log = self.log.lock().await;
-        log.take_if(|(checked, _)| checked.elapsed() > LOG_CHECK_LIFETIME);
-        let (_, stable) = match &mut *log {
-            Some(checked) => checked,
-            none => {
-                let stable = self.stable_log_partitions().await.unwrap_or_default();
-                none.insert((Instant::now(), stable))
-            }
-        };
-        !stable.is_empty() && stable[offsets_partition(group, stable.len() as i32) as usize]
+        let stable = self
+            .log
+            .run(LOG_CHECK_LIFETIME, self.stable_log_partitions())
+            .await;
+        stable.is_some_and(|stable| stable[offsets_partition(group, stable.len() as i32) as usize])
     }
 
     async fn stable_log_partitions(&self) -> Option<Vec<bool>> {
@@ -107,18 +97,11 @@ impl<'a> TransactionCheck<'a> {
         let count = log::leaders(admin, deadline).await.ok()?.len() as i32;
         let partitions = (0..count).map(|index| TopicPartition::new(OFFSETS_TOPIC, index));
         let partitions = partitions.collect_vec();
-        let ends = |isolation| admin.offsets(&partitions, OffsetSpec::Latest, isolation, deadline);
-        let high_watermarks = ends(Isolation::ReadUncommitted).await.ok()?;
-        let last_stable = ends(Isolation::ReadCommitted).await.ok()?;
+        let logs = watermarks(admin, &partitions, deadline).await.ok()?;
         let is_stable = |partition| {
-            Some((*last_stable.get(partition)?)? >= (*high_watermarks.get(partition)?)?)
+            (logs.get(partition)).is_some_and(|log| log.last_stable_offset == log.high_watermark)
         };
-        Some(
-            partitions
-                .iter()
-                .map(|partition| is_stable(partition) == Some(true))
-                .collect(),
-        )
+        Some(partitions.iter().map(is_stable).collect())
     }
 }
 

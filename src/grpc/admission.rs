@@ -1,10 +1,6 @@
 //! The layer that admits a call only if the memory budget has room for it, and for its request.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
@@ -14,6 +10,7 @@ use axum::{
 };
 use futures_util::stream;
 use http_body_util::BodyExt;
+use parking_lot::Mutex;
 use tonic::Status;
 
 use super::{
@@ -26,7 +23,6 @@ use crate::{
         Problem, Reason,
         limits::{COMMAND_BYTES, MIB, PRODUCE_REQUEST_BYTES, REQUEST_BYTES},
     },
-    sync::lock,
 };
 
 /// Refusing a command ends its session, so it waits for memory first.
@@ -121,6 +117,6 @@ async fn prepare(
 /// The request stream of a Subscribe call, and the schema of its messages.
 pub fn commands<T>(request: &tonic::Request<T>) -> Result<(Inbound, &'static Schema), Problem> {
     let commands = request.extensions().get::<Commands>();
-    let taken = commands.and_then(|commands| lock(&commands.0).take());
+    let taken = commands.and_then(|commands| commands.0.lock().take());
     taken.ok_or_else(|| Reason::Internal.because("the call has not passed admission"))
 }

@@ -13,7 +13,7 @@ use futures_util::{Stream, StreamExt};
 use tokio::time::timeout;
 use tonic::{Status, TimeoutExpired};
 
-use super::{Streamed, deadline::requested_timeout};
+use super::{deadline::requested_timeout, streams::Streamed};
 use crate::{
     access::{Action, Authenticator, Caller, Credentials, Kind, Peer, rights_changed},
     model::{Problem, Reason},

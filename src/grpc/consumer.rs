@@ -5,12 +5,17 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures_util::FutureExt;
 use tokio::time::timeout;
+use tokio_stream::StreamExt;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{
-    HEARTBEAT, Streamed, admission, auth::caller, commands::CommandStream, events, fields, open,
+    admission,
+    auth::caller,
+    commands::CommandStream,
+    events, fields, open,
     paging::Paging,
+    streams::{Streamed, with_heartbeats},
 };
 use crate::{
     access::{Action, Kind},
@@ -56,21 +61,16 @@ impl ConsumerService for ConsumerApi {
             let (requests, mut events) = api.sessions.open(spec, command_id, caller)?;
             // On its own task, so that acks are heard while the client is slow to read.
             api.tasks.spawn(inbound.forward(requests));
-            let mut is_open = false;
-            loop {
-                let message = match timeout(HEARTBEAT, events.next()).await {
-                    Ok(next) => match next? {
-                        Some(event) => events::message(event, as_text),
-                        None => break,
-                    },
-                    // Opened is always the first event.
-                    Err(_) if !is_open => continue,
-                    Err(_) => Message::Heartbeat(v1::Heartbeat {}),
-                };
-                is_open = true;
-                yield v1::SubscribeResponse { event: Some(message) };
+            while let Some(event) = events.next().await? {
+                yield v1::SubscribeResponse { event: Some(events::message(event, as_text)) };
             }
         };
+        let heartbeat = v1::SubscribeResponse {
+            event: Some(Message::Heartbeat(v1::Heartbeat {})),
+        };
+        // Opened is always the first event.
+        let stream = with_heartbeats(stream, heartbeat.clone())
+            .skip_while(move |item| item.as_ref().ok() == Some(&heartbeat));
         Ok(Response::new(Box::pin(stream)))
     }
 

@@ -75,7 +75,7 @@ pub fn message(event: Event, text: bool) -> Message {
 }
 
 pub fn session(summary: Summary) -> v1::Session {
-    let oldest = summary.figures.oldest_unacked.as_ref();
+    let oldest = summary.stats.oldest_unacked.as_ref();
     v1::Session {
         session_id: summary.id,
         client_id: summary.client_id,
@@ -85,12 +85,12 @@ pub fn session(summary: Summary) -> v1::Session {
         open_time: Some(summary.open_time.into()),
         topics: names(&summary.topics),
         partitions: partitions(&summary.partitions),
-        delivered_records: summary.figures.delivered,
-        unacked_records: summary.figures.unacked as u64,
+        delivered_records: summary.stats.delivered,
+        unacked_records: summary.stats.unacked as u64,
         oldest_unacked_age: oldest.and_then(|(_, _, sent)| duration(sent.elapsed())),
         oldest_unacked: oldest.map(|(partition, at, _)| offset(partition, *at)),
         last_nack_reason: summary
-            .figures
+            .stats
             .last_nack_reason
             .as_deref()
             .unwrap_or_default()
@@ -173,7 +173,11 @@ fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
 }
 
 fn start(start: &Start) -> v1::PartitionOffset {
-    offset_with_topic_id(&start.partition, start.offset, start.topic_id)
+    offset_with_topic_id(
+        &start.partition.name,
+        start.offset,
+        start.partition.topic_id,
+    )
 }
 
 pub fn duration(duration: Duration) -> Option<prost_types::Duration> {

@@ -15,14 +15,12 @@ mod paging;
 mod producer;
 mod schema;
 mod status;
+mod streams;
 mod topic;
-
-use std::{pin::Pin, time::Duration};
 
 pub use admission::admit;
 pub use auth::{authorize, known_method};
 pub use consumer::ConsumerApi;
-use futures_util::Stream;
 pub use group::GroupApi;
 pub use lag::LagApi;
 pub use producer::ProducerApi;
@@ -30,7 +28,3 @@ pub use topic::TopicApi;
 
 /// Every `.proto` file, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-
-const HEARTBEAT: Duration = Duration::from_secs(15);
-
-type Streamed<T> = Pin<Box<dyn Stream<Item = Result<T, tonic::Status>> + Send>>;

@@ -6,28 +6,29 @@ use super::fields;
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
-    model::{Assignor, Isolation, OffsetSpec, Problem, limits, limits::MIB, topic_name},
-    session::{DeadLetterPolicy, Group, MissingOffset, RetryPolicy, Source, Spec, Window},
+    model::{Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB, topic_name},
+    session::{DeliveryConfig, MissingOffset, SessionKind, Source, Spec, Window},
 };
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let source = source("open", open.topics.as_ref(), &open.partitions)?;
-    let (group, broadcast) = match &open.membership {
-        Some(Membership::Group(membership)) => (Some(group(membership)?), None),
+    let kind = match &open.membership {
+        Some(Membership::Group(membership)) => group(membership, &source)?,
         Some(Membership::Broadcast(v1::Broadcast { prefix })) => {
             fields::session_group_id(
                 "open.broadcast.prefix",
                 prefix,
                 limits::BROADCAST_PREFIX_BYTES,
             )?;
-            (None, Some(broadcast::new_id(prefix)))
+            SessionKind::Broadcast(broadcast::new_id(prefix))
         }
-        None => (None, None),
+        None => SessionKind::Groupless,
     };
+    let in_group = kind.resumes_from_commits();
     let auto_ack = match fields::enumeration("open.ack_mode", open.ack_mode)? {
-        v1::AckMode::Unspecified => group.is_none(),
+        v1::AckMode::Unspecified => !in_group,
         mode => mode == v1::AckMode::Auto,
     };
     for (field, is_set) in [
@@ -39,7 +40,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             return Err(Problem::invalid(field, fault));
         }
     }
-    if group.is_some() && !open.start_offsets.is_empty() {
+    if in_group && !open.start_offsets.is_empty() {
         let fault = "a group begins at its committed offsets, so this is refused with `group`";
         return Err(Problem::invalid("open.start_offsets", fault));
     }
@@ -47,7 +48,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     Ok(Spec {
         start: match open.start {
             Some(start) => fields::position("open.start", start)?,
-            None if group.is_some() || !open.start_offsets.is_empty() => OffsetSpec::Earliest,
+            None if in_group || !open.start_offsets.is_empty() => OffsetSpec::Earliest,
             None => OffsetSpec::Latest,
         },
         missing_offset: match fields::enumeration("open.missing_offset", open.missing_offset)? {
@@ -57,60 +58,57 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             v1::MissingOffset::Fail => Some(MissingOffset::Fail),
         },
         start_offsets: fields::offsets("open.start_offsets", &open.start_offsets)?,
-        window: window(open.window.unwrap_or_default())?,
-        retry: open
-            .retry
-            .as_ref()
-            .map(|it| retry(it, &source))
-            .transpose()?,
-        one_per_key: open.one_per_key,
-        start_paused: open.start_paused,
-        isolation: if open.read_uncommitted {
-            Isolation::ReadUncommitted
-        } else {
-            Isolation::ReadCommitted
+        delivery: DeliveryConfig {
+            window: window(open.window.unwrap_or_default())?,
+            auto_ack,
+            one_per_key: open.one_per_key,
+            has_retry_policy: open.retry.is_some(),
+            max_attempts: (open.retry.as_ref())
+                .map(|retry| retry.max_attempts)
+                .filter(|&max| max > 0),
+            start_paused: open.start_paused,
+            stop_at_end: open.stop_at_end,
+            limit: (open.limit > 0).then_some(open.limit),
+            drain_timeout: match open.drain_timeout {
+                Some(timeout) => {
+                    let field = "open.drain_timeout";
+                    fields::at_most(field, fields::duration(field, timeout)?, longest_drain)?
+                }
+                None => DRAIN_TIMEOUT.min(longest_drain),
+            },
+            max_drain_timeout: longest_drain,
+        },
+        dead_letter_topic: (open.retry.as_ref())
+            .map_or(Ok(None), |retry| dead_letter_topic(retry, &source))?,
+        isolation: match open.read_uncommitted {
+            true => Isolation::ReadUncommitted,
+            false => Isolation::ReadCommitted,
         },
         client_id: open.client_id.clone(),
-        stop_at_end: open.stop_at_end,
-        limit: (open.limit > 0).then_some(open.limit),
-        drain_timeout: match open.drain_timeout {
-            Some(timeout) => {
-                let field = "open.drain_timeout";
-                fields::at_most(field, fields::duration(field, timeout)?, longest_drain)?
-            }
-            None => DRAIN_TIMEOUT.min(longest_drain),
-        },
-        max_drain_timeout: longest_drain,
         source,
-        group,
-        broadcast,
-        auto_ack,
+        kind,
     })
 }
 
-fn retry(policy: &v1::RetryPolicy, source: &Source) -> Result<RetryPolicy, Problem> {
+fn dead_letter_topic(
+    policy: &v1::RetryPolicy,
+    source: &Source,
+) -> Result<Option<TopicName>, Problem> {
     let field = "open.retry.dead_letter_topic";
-    let dead_letters = match (policy.max_attempts, policy.dead_letter_topic.as_str()) {
-        (0, "") => None,
-        (0, _) => {
-            return Err(Problem::invalid(
-                "open.retry.max_attempts",
-                "required with `dead_letter_topic`",
-            ));
-        }
-        (_, "") => {
-            return Err(Problem::invalid(
-                field,
-                "required with `max_attempts`, since no record is dropped",
-            ));
-        }
-        (max_attempts, topic) => Some(DeadLetterPolicy {
-            topic: topic_name(field, topic)?,
-            max_attempts,
-        }),
-    };
-    source.check_spares(field, dead_letters.as_ref().map(|it| &it.topic))?;
-    Ok(RetryPolicy { dead_letters })
+    let topic = match (policy.max_attempts, policy.dead_letter_topic.as_str()) {
+        (0, "") => return Ok(None),
+        (0, _) => Err(Problem::invalid(
+            "open.retry.max_attempts",
+            "required with `dead_letter_topic`",
+        )),
+        (_, "") => Err(Problem::invalid(
+            field,
+            "required with `max_attempts`, since no record is dropped",
+        )),
+        (_, topic) => topic_name(field, topic),
+    }?;
+    source.check_excludes(field, Some(&topic))?;
+    Ok(Some(topic))
 }
 
 pub fn source(
@@ -133,7 +131,7 @@ pub fn source(
     }
 }
 
-fn group(membership: &v1::GroupMembership) -> Result<Group, Problem> {
+fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKind, Problem> {
     let (field, id) = ("open.group.id", &membership.id);
     fields::session_group_id(field, id, limits::ID_BYTES)?;
     if id.trim().is_empty() {
@@ -150,8 +148,10 @@ fn group(membership: &v1::GroupMembership) -> Result<Group, Problem> {
         v1::Assignor::RoundRobin => Some(Assignor::RoundRobin),
         v1::Assignor::Broker => Some(Assignor::Broker),
     };
-    let id = id.clone();
-    Ok(Group { id, assignor })
+    Ok(match source {
+        Source::Topics(_) => SessionKind::Member(id.clone(), assignor),
+        Source::Partitions(_) => SessionKind::ManualAssignment(id.clone()),
+    })
 }
 
 fn window(window: v1::Window) -> Result<Window, Problem> {

@@ -1,15 +1,14 @@
 //! TopicService.
 
 use async_stream::try_stream;
-use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::{
-    HEARTBEAT, Streamed,
     auth::{caller, while_authorized},
     fields,
     paging::Paging,
+    streams::{Streamed, with_heartbeats},
 };
 use crate::{
     api::v1::{
@@ -58,21 +57,17 @@ impl TopicService for TopicApi {
             let mut view = watcher.follow();
             // If this fails, the view says so.
             shutdown.run_until_cancelled(watcher.fresh()).await.ok_or_else(shutting_down)?.ok();
-            let mut quiet_until = Instant::now();
             loop {
                 // A slow client skips the views in between, and so holds no queue.
-                let mut events = watch.catch_up(&view.borrow_and_update());
-                if events.is_empty() && Instant::now() >= quiet_until {
-                    events.push(Event::Heartbeat(v1::Heartbeat {}));
-                }
+                let events = watch.catch_up(&view.borrow_and_update());
                 for event in events {
                     yield v1::WatchTopicsResponse { event: Some(event) };
-                    quiet_until = Instant::now() + HEARTBEAT;
                 }
-                let changed = timeout_at(quiet_until, view.changed());
-                shutdown.run_until_cancelled(changed).await.ok_or_else(shutting_down)?.ok();
+                shutdown.run_until_cancelled(view.changed()).await.ok_or_else(shutting_down)?.ok();
             }
         };
+        let event = Some(Event::Heartbeat(v1::Heartbeat {}));
+        let stream = with_heartbeats(stream, v1::WatchTopicsResponse { event });
         Ok(Response::new(while_authorized(caller, stream)))
     }
 }

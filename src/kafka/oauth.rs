@@ -3,7 +3,7 @@
 use std::{
     io,
     sync::{
-        Arc, Mutex,
+        Arc,
         mpsc::{RecvTimeoutError, SyncSender, sync_channel},
     },
     time::Duration,
@@ -11,14 +11,15 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::Value;
 use ureq::Agent;
 
 use super::ffi::{Bearers, Token};
-use crate::{sync::lock, web};
+use crate::{backoff::Backoff, web};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
 /// For a token that does not say how long it lasts.
 const ASSUMED_SECONDS: i64 = 300;
 const LONGEST_SECONDS: i64 = 30 * 24 * 3600;
@@ -53,7 +54,8 @@ impl Tokens {
         };
         let (bearers, failure) = (tokens.bearers.clone(), tokens.failure.clone());
         let refresh = async move || {
-            let (agent, mut backoff) = (web::client(&client.authorities), FIRST_PAUSE);
+            let agent = web::client(&client.authorities);
+            let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
             loop {
                 let outcome = client.fetch(&agent).and_then(|(token, life)| {
                     bearers
@@ -61,19 +63,18 @@ impl Tokens {
                         .map(|()| life)
                         .map_err(|it| it.message)
                 });
-                let before = std::mem::replace(&mut *lock(&failure), outcome.clone().err());
+                let before = std::mem::replace(&mut *failure.lock(), outcome.clone().err());
                 let pause = match outcome {
                     // librdkafka signs in again at nine tenths of a token's life.
                     Ok(life) => {
-                        backoff = FIRST_PAUSE;
+                        backoff.reset();
                         life * 2 / 3
                     }
                     Err(cause) => {
                         if before.as_ref() != Some(&cause) {
                             tracing::warn!(cause, "no new OAuth token for Kafka");
                         }
-                        backoff = LONGEST_PAUSE.min(backoff * 2);
-                        backoff
+                        backoff.next_delay()
                     }
                 };
                 if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
@@ -87,7 +88,8 @@ impl Tokens {
 
     /// Why there is no valid token, if there is none.
     pub fn failure(&self) -> Option<String> {
-        lock(&self.failure)
+        self.failure
+            .lock()
             .clone()
             .filter(|_| !self.bearers.have_token())
     }

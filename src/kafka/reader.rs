@@ -15,7 +15,7 @@ use super::{
     Error, Fault, KafkaConfig, Settings, SharedNotify,
     ffi::{Handle, List, News, Prefetch, Queue, Request},
 };
-use crate::model::{FetchPosition, Isolation, Record, TopicPartition};
+use crate::model::{FetchPosition, Isolation, Record, TopicId, TopicPartition};
 
 #[derive(Debug)]
 pub enum ReaderEvent {
@@ -136,7 +136,12 @@ impl Reader {
     /// Whether it has gone on into a re-created topic at its place in the old one, or needs the
     /// newer settings to connect. Ask after a poll, and if so discard what that gave.
     pub fn needs_replacement(&self) -> bool {
-        self.handle.has_seen_recreation() || self.handle.is_locked_out()
+        !self.replaced_topics().is_empty() || self.handle.is_locked_out()
+    }
+
+    /// The old ids of the topics that it has seen recreated.
+    pub fn replaced_topics(&self) -> Vec<TopicId> {
+        self.handle.replaced_topics()
     }
 
     /// If not, the bell will not ring for what is left.

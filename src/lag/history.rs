@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    collect::{GroupReading, RowReading, Watermarks},
+    collect::{GroupReading, LogState, RowReading},
     report::{LastKnown, Row},
     status::{Certainty, Finding, KEPT_SAMPLES, Sample, Status, evaluate, rates},
     timestamps::FirstUnread,
@@ -32,7 +32,7 @@ struct Liveness {
 #[derive(Clone)]
 struct PartitionHistory {
     /// The log when this life of the topic was first seen.
-    origin: Watermarks,
+    origin: LogState,
     samples: VecDeque<Sample>,
     /// The group's members did not read its topic, the last time that showed.
     is_dropped: bool,
@@ -72,13 +72,9 @@ impl History {
         let mut before = std::mem::take(&mut self.partitions);
         let evaluate_row = |(row, first_unread): (RowReading, _)| {
             let old = before.remove(&row.partition);
-            let mut history = match (old, &row.watermarks) {
-                (Some(old), Ok(watermarks))
-                    if !TopicId::differ(old.origin.topic_id, watermarks.topic_id) =>
-                {
-                    old
-                }
-                (_, Ok(watermarks)) => PartitionHistory::new(*watermarks),
+            let mut history = match (old, &row.log) {
+                (Some(old), Ok(log)) if !TopicId::differ(old.origin.topic_id, log.topic_id) => old,
+                (_, Ok(log)) => PartitionHistory::new(*log),
                 (Some(old), Err(_)) => old,
                 (None, Err(_)) => return Row::unknown(row, false, LastKnown::default()),
             };
@@ -141,7 +137,7 @@ impl History {
 }
 
 impl PartitionHistory {
-    fn new(origin: Watermarks) -> Self {
+    fn new(origin: LogState) -> Self {
         Self {
             origin,
             samples: VecDeque::new(),
@@ -159,14 +155,14 @@ impl PartitionHistory {
         reading: RowReading,
         first_unread: Option<FirstUnread>,
     ) -> Row {
-        let Ok(watermarks) = reading.watermarks.clone() else {
+        let Ok(log) = reading.log.clone() else {
             return Row::unknown(reading, self.is_dropped, self.last_known);
         };
-        self.remember(sample, &reading, &watermarks, first_unread);
+        self.remember(sample, &reading, &log, first_unread);
         // Most clients commit only partitions that gave them records, so a group that began at
         // the end has none for a quiet one.
         let owes_a_commit = self.has_had_owner
-            && (!context.has_commits || watermarks.high_watermark > self.origin.high_watermark);
+            && (!context.has_commits || log.high_watermark > self.origin.high_watermark);
         let is_ignored = self.is_dropped || reading.committed.is_none() && !owes_a_commit;
         let finding = evaluate(&self.samples);
         let status = match finding {
@@ -211,21 +207,18 @@ impl PartitionHistory {
         &mut self,
         sample: &SampleContext,
         reading: &RowReading,
-        watermarks: &Watermarks,
+        log: &LogState,
         first_unread: Option<FirstUnread>,
     ) {
         let (position, next) = (
             reading.resumes_at.unwrap_or(self.origin.log_start_offset),
-            reading.next(watermarks),
+            reading.next(log),
         );
         let previous = self.samples.back().filter(|it| it.position == position);
         let was_empty = self
             .empty_range
-            .is_some_and(|(from, to)| from <= position && watermarks.log_start_offset <= to);
-        let lost = match reading
-            .resumes_at
-            .map_or(0, |at| watermarks.log_start_offset - at)
-        {
+            .is_some_and(|(from, to)| from <= position && log.log_start_offset <= to);
+        let lost = match reading.resumes_at.map_or(0, |at| log.log_start_offset - at) {
             ..=0 => Certainty::No,
             _ if was_empty => Certainty::No,
             1 if !previous
@@ -237,18 +230,18 @@ impl PartitionHistory {
         };
         let waiting = match first_unread {
             Some(FirstUnread::NoneBefore(_)) => Certainty::No,
-            None if watermarks.last_stable_offset - next == 1 => Certainty::Perhaps,
+            None if log.last_stable_offset - next == 1 => Certainty::Perhaps,
             _ => Certainty::Yes,
         };
         if waiting == Certainty::No && lost == Certainty::No {
-            self.empty_range = Some((position, watermarks.last_stable_offset));
+            self.empty_range = Some((position, log.last_stable_offset));
         }
         if self.samples.len() == KEPT_SAMPLES {
             self.samples.pop_front();
         } else {
             self.samples.reserve_exact(1);
         }
-        let (at_ms, last_stable_offset) = (sample.at_ms, watermarks.last_stable_offset);
+        let (at_ms, last_stable_offset) = (sample.at_ms, log.last_stable_offset);
         self.samples.push_back(Sample {
             at_ms,
             position,

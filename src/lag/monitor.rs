@@ -3,11 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     io,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     sync::watch,
     time::{Instant, MissedTickBehavior, interval},
@@ -24,7 +25,6 @@ use crate::{
     groups::{Groups, Listing, broadcast},
     kafka::Settings,
     model::{Filter, Problem, Reason},
-    sync::lock,
 };
 
 const LIST_GROUPS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -239,19 +239,19 @@ impl Lag {
     }
 
     fn histories(&self) -> MutexGuard<'_, HashMap<String, History>> {
-        lock(&self.histories)
+        self.histories.lock()
     }
 }
 
 fn query(row: &RowReading) -> Option<TimestampQuery> {
-    let watermarks = row.watermarks.as_ref().ok()?;
+    let log = row.log.as_ref().ok()?;
     let location = LogOffset {
         partition: row.partition.clone(),
-        topic_id: watermarks.topic_id,
-        offset: row.next(watermarks),
+        topic_id: log.topic_id,
+        offset: row.next(log),
     };
     Some(TimestampQuery {
         location,
-        last_stable_offset: watermarks.last_stable_offset,
+        last_stable_offset: log.last_stable_offset,
     })
 }

@@ -60,21 +60,15 @@ impl Row {
 
     /// What Kafka's tool prints, but never negative.
     pub fn lag(&self) -> Option<i64> {
-        Some(
-            (self.reading.watermarks.as_ref().ok()?.high_watermark - self.reading.committed?)
-                .max(0),
-        )
+        Some((self.reading.log.as_ref().ok()?.high_watermark - self.reading.committed?).max(0))
     }
 
     pub fn unread(&self) -> Option<i64> {
-        let watermarks = self.reading.watermarks.as_ref().ok()?;
-        Some((watermarks.high_watermark - self.reading.next(watermarks)).max(0))
+        let log = self.reading.log.as_ref().ok()?;
+        Some((log.high_watermark - self.reading.next(log)).max(0))
     }
 
     pub fn expired(&self) -> Option<i64> {
-        Some(
-            (self.reading.watermarks.as_ref().ok()?.log_start_offset - self.reading.resumes_at?)
-                .max(0),
-        )
+        Some((self.reading.log.as_ref().ok()?.log_start_offset - self.reading.resumes_at?).max(0))
     }
 }

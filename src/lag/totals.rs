@@ -77,7 +77,7 @@ impl<'a> Totals<'a> {
             .collect();
         let Some(worst) = affected
             .iter()
-            .max_by_key(|it| (it.reading.watermarks.is_err(), it.unread()))
+            .max_by_key(|it| (it.reading.log.is_err(), it.unread()))
         else {
             return "It has no offsets for a topic that it reads.".into();
         };
@@ -98,7 +98,7 @@ impl<'a> Totals<'a> {
                 format!("It is catching up, with {waiting}.")
             }
             Status::Ok => format!("It is keeping pace, with {waiting}."),
-            Status::Unknown => match &worst.reading.watermarks {
+            Status::Unknown => match &worst.reading.log {
                 Err(problem) => format!("Its lag on {location} is unknown: {problem}."),
                 Ok(_) if worst.last_known.status.is_none() => {
                     format!("One offset of {location} cannot be read, and may be only a marker.")

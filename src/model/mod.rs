@@ -23,4 +23,4 @@ pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
 pub use problem::{Problem, Reason};
 pub use record::{Header, NewRecord, Record};
 pub use retry_state::{OffsetRange, RetryState};
-pub use topic::{Topic, TopicId, TopicName, TopicPartition, topic_name};
+pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};

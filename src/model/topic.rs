@@ -27,7 +27,7 @@ pub fn topic_name(field: &str, name: &str) -> Result<TopicName, Problem> {
 }
 
 /// Kafka's id for one life of a topic name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(u128);
 
 impl TopicId {
@@ -96,12 +96,27 @@ impl TopicPartition {
             index,
         }
     }
+
+    pub fn with_id(&self, topic_id: Option<TopicId>) -> TopicIdPartition {
+        TopicIdPartition {
+            name: self.clone(),
+            topic_id,
+        }
+    }
 }
 
 impl fmt::Display for TopicPartition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.topic, self.index)
     }
+}
+
+/// A partition of one topic, and not of an earlier or later topic with the same name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TopicIdPartition {
+    pub name: TopicPartition,
+    /// Unset if the broker has no topic ids.
+    pub topic_id: Option<TopicId>,
 }
 
 #[cfg(test)]

@@ -32,7 +32,7 @@ use crate::{
     lag::Lag,
     memory::MemoryBudget,
     model::limits::{PRODUCE_REQUEST_BYTES, STANDARD_REQUEST_BYTES},
-    session::{self, Capacity, Hubs, Sessions, Slots},
+    session::{self, Capacity, Permits, Sessions, SharedFetchers},
     telemetry::Telemetry,
     topics::Watcher,
 };
@@ -106,17 +106,18 @@ pub fn start(
         memory_budget = budget.total(),
         "limits"
     );
+    let shared_fetchers = SharedFetchers::start(
+        &settings,
+        &watcher,
+        options.shared_buffer_bytes,
+        &budget,
+        shutdown,
+    )?;
     let shared = session::Services {
         admin,
         committer,
-        hubs: Hubs::start(
-            &settings,
-            &watcher,
-            options.shared_buffer_bytes,
-            &budget,
-            shutdown,
-        )?,
-        slots: Slots::new(capacity, settings.clone(), budget.clone()),
+        summaries: Default::default(),
+        permits: Permits::new(capacity, settings.clone(), budget.clone()),
         budget: budget.clone(),
         settings,
         watcher: watcher.clone(),
@@ -125,7 +126,7 @@ pub fn start(
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),
     };
-    let sessions = Sessions::new(shared);
+    let sessions = Sessions::new(shared, shared_fetchers);
     let metrics = Metrics {
         registry: telemetry.registry.clone(),
         lag: lag.clone(),

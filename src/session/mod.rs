@@ -1,32 +1,32 @@
 //! One consumer, run for one client.
 //!
-//! [`machine`] decides what is sent and committed, and does no I/O. [`driver`] runs it between the
-//! client, the topic watcher and Kafka: on a thread of its own if the session has a group, and else
-//! as a task. The latter kind is called a listener.
+//! | Part | Job |
+//! |---|---|
+//! | [`api`] | Settings, commands and events |
+//! | [`state`] | Decides what is sent and committed. No I/O |
+//! | [`subscription`] | Matches topics as the cluster changes. No I/O |
+//! | [`context`] | What a session holds of its instance |
+//! | [`group`] | Membership and commits |
+//! | [`offsets`] | Start offsets, and those of a Seek |
+//! | [`fetch`] | Gets records, from the shared fetcher or from one of the session's own |
+//! | [`driver`] | The loop that connects all these |
+//! | [`manager`] | Opens and lists sessions |
+//!
+//! A part imports only parts in earlier rows.
 
-mod broadcast;
-mod dead_letters;
+mod api;
+mod context;
 mod driver;
-mod event;
-mod feed;
-mod machine;
-mod membership;
-mod nudge;
-mod opening;
-mod outbox;
-mod placement;
-mod registry;
-mod seek;
-mod slots;
-mod spec;
+mod fetch;
+mod group;
+mod manager;
+mod offsets;
+#[cfg(test)]
+mod simulation;
+mod state;
 mod subscription;
-mod summary;
-mod warrant;
 
-pub use event::{Command, Delivery, Event, Nack, Notice, Request, Scope, Seek, Start};
-pub use feed::Hubs;
-pub use outbox::Events;
-pub use registry::{Services, Sessions, shutting_down};
-pub use slots::{Capacity, Slots};
-pub use spec::{DeadLetterPolicy, Group, MissingOffset, RetryPolicy, Source, Spec, Window};
-pub use summary::Summary;
+pub use api::*;
+pub use context::{Capacity, Permits, Services, Summary, shutting_down};
+pub use fetch::SharedFetchers;
+pub use manager::Sessions;

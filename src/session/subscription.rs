@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{
-    Event, Notice, Source, Spec,
-    machine::{LastProgress, Wanted},
+    api::{Event, Notice, Source},
+    state::{LastProgress, TargetAssignment},
 };
 use crate::{
     model::{Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits},
@@ -23,7 +23,7 @@ pub struct Subscription {
     /// Matched topics that Kafka no longer lists: they were deleted, or an ACL hides them.
     missing: HashMap<TopicName, MissingTopic>,
     /// Partitions of topics that came back, until each is placed.
-    returned: BTreeMap<TopicPartition, Return>,
+    reappeared: BTreeMap<TopicPartition, Reappeared>,
 }
 
 struct MissingTopic {
@@ -33,7 +33,7 @@ struct MissingTopic {
 
 /// What a topic that was missing has come back as.
 #[derive(Clone, Copy, Debug)]
-pub enum Return {
+pub enum Reappeared {
     /// Another topic, or one whose id is unknown.
     Recreated,
     /// The same topic, in which the session had got this far.
@@ -43,7 +43,8 @@ pub enum Return {
 /// What one look at the cluster changed.
 #[derive(Default)]
 pub struct Update {
-    pub events: Vec<Event>,
+    pub topics_matched: Option<Event>,
+    pub notices: Vec<Notice>,
     /// Whether anything below is set, or a topic is no longer matched.
     pub changed: bool,
     /// Whether the source itself is new.
@@ -65,16 +66,16 @@ pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
 }
 
 impl Subscription {
-    pub fn new(spec: &Spec) -> Self {
+    pub fn new(source: Source, dead_letter_topic: Option<TopicName>) -> Self {
         Self {
-            selection: Selection::new(filter_of(&spec.source), spec.dead_letter_topic().cloned()),
-            source: spec.source.clone(),
+            selection: Selection::new(filter_of(&source), dead_letter_topic),
+            source,
             is_new_source: true,
             announced: false,
             reported_missing: HashSet::new(),
             gave_glob_advice: false,
             missing: HashMap::new(),
-            returned: BTreeMap::new(),
+            reappeared: BTreeMap::new(),
         }
     }
 
@@ -99,29 +100,30 @@ impl Subscription {
             .collect()
     }
 
-    pub fn partitions(&self) -> Wanted {
+    pub fn partitions(&self) -> TargetAssignment {
         match &self.source {
             Source::Partitions(listed) => self.among(listed),
             Source::Topics(_) => (self.selection.matched().topics())
-                .flat_map(|topic| topic.partitions().map(|partition| (partition, topic.id)))
+                .flat_map(|topic| {
+                    topic
+                        .partitions()
+                        .map(|partition| partition.with_id(topic.id))
+                })
                 .collect(),
         }
     }
 
     /// Those of `partitions` that exist in a matched topic.
-    pub fn among(&self, partitions: &BTreeSet<TopicPartition>) -> Wanted {
+    pub fn among(&self, partitions: &BTreeSet<TopicPartition>) -> TargetAssignment {
         (partitions.iter())
             .filter_map(|partition| {
-                Some((
-                    partition.clone(),
-                    self.selection.matched().topic_of(partition)?.id,
-                ))
+                Some(partition.with_id(self.selection.matched().topic_of(partition)?.id))
             })
             .collect()
     }
 
-    pub fn return_of(&self, partition: &TopicPartition) -> Option<Return> {
-        self.returned.get(partition).copied()
+    pub fn reappeared(&self, partition: &TopicPartition) -> Option<Reappeared> {
+        self.reappeared.get(partition).copied()
     }
 
     /// Whether the source names the topic, so that it was not just found by a pattern.
@@ -129,8 +131,8 @@ impl Subscription {
         self.selection.filter().names().contains(topic)
     }
 
-    pub fn placed(&mut self, partition: &TopicPartition) {
-        self.returned.remove(partition);
+    pub fn on_assigned(&mut self, partition: &TopicPartition) {
+        self.reappeared.remove(partition);
     }
 
     /// Keeps the session's positions in missing topics, in case the same topics come back.
@@ -182,31 +184,31 @@ impl Subscription {
         }
         if update.changed || update.is_new_source {
             let matched = self.selection.matched();
-            self.returned
+            self.reappeared
                 .retain(|partition, _| matched.topic_of(partition).is_some());
             notices.extend(self.report_missing_names(&view.catalog));
         }
         let is_first = !std::mem::replace(&mut self.announced, true);
         if is_first || !added.is_empty() || !removed.is_empty() {
-            update.events.push(Event::TopicsMatched { added, removed });
+            update.topics_matched = Some(Event::TopicsMatched { added, removed });
         }
         notices.extend(glob_advice);
-        update.events.extend(notices.into_iter().map(Event::Notice));
+        update.notices = notices;
         update
     }
 
     fn went_missing(&mut self, topic: &Topic) {
         // It may go again before the session has taken it up.
-        let unplaced =
+        let unassigned =
             topic
                 .partitions()
-                .filter_map(|partition| match self.return_of(&partition)? {
-                    Return::Same(progress) => Some((partition, progress)),
-                    Return::Recreated => None,
+                .filter_map(|partition| match self.reappeared(&partition)? {
+                    Reappeared::Same(progress) => Some((partition, progress)),
+                    Reappeared::Recreated => None,
                 });
         let missing = MissingTopic {
             id: topic.id,
-            progress_by_partition: unplaced.collect(),
+            progress_by_partition: unassigned.collect(),
         };
         self.missing.insert(topic.name.clone(), missing);
     }
@@ -215,15 +217,15 @@ impl Subscription {
         let missing = self.missing.remove(&topic.name)?;
         if missing.id.is_some() && missing.id == topic.id {
             let progress_by_partition = missing.progress_by_partition.into_iter();
-            self.returned.extend(
-                progress_by_partition.map(|(partition, last)| (partition, Return::Same(last))),
+            self.reappeared.extend(
+                progress_by_partition.map(|(partition, last)| (partition, Reappeared::Same(last))),
             );
             return None;
         }
-        self.returned.extend(
+        self.reappeared.extend(
             topic
                 .partitions()
-                .map(|partition| (partition, Return::Recreated)),
+                .map(|partition| (partition, Reappeared::Recreated)),
         );
         Some(Notice::recreated(&topic.name))
     }

@@ -1,13 +1,9 @@
 //! Polls the cluster's metadata on one thread, for every session and watch.
 
-use std::{
-    collections::VecDeque,
-    io,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::{Instant, sleep, timeout},
@@ -17,8 +13,7 @@ use super::{Catalog, View, tracker::Tracker};
 use crate::{
     background,
     kafka::{self, Cluster, Settings},
-    model::{Problem, Reason},
-    sync::lock,
+    model::{Problem, Reason, Topic, TopicId},
 };
 
 const ACTIVE_INTERVAL: Duration = Duration::from_millis(100);
@@ -28,6 +23,8 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 const IDS_INTERVAL: Duration = Duration::from_millis(500);
 /// Lists and ids each take a fortieth of the time at most: 5% together.
 const INTERVAL_PER_COST: u32 = 40;
+/// The reader's broker may be the one that lags, so a wait for agreement must end.
+const METADATA_LAG_TIMEOUT: Duration = Duration::from_secs(10);
 /// One failure may be a single broker's.
 const FAILURES_IN_AN_OUTAGE: u32 = 2;
 
@@ -47,8 +44,8 @@ struct Shared {
 }
 
 impl Shared {
-    fn last_answer(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
-        lock(&self.last_answer)
+    fn last_answer(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.last_answer.lock()
     }
 }
 
@@ -87,10 +84,25 @@ impl Watcher {
         answer.await.map_err(stopped)?
     }
 
-    /// Waits out an outage, until a look that began after this call has succeeded.
-    pub async fn eventually_fresh(&self) {
-        while self.fresh().await.is_err() {
-            sleep(OUTAGE_INTERVAL).await;
+    /// Waits out an outage, until a refresh that began after this call has succeeded.
+    ///
+    /// A reader's broker may have said that the topics with the `replaced` ids are gone. The
+    /// watcher's broker can lag behind that one, so this also waits for it to agree.
+    pub async fn eventually_fresh(&self, replaced: &[TopicId]) {
+        let deadline = Instant::now() + METADATA_LAG_TIMEOUT;
+        let is_replaced = |topic: &Topic| topic.id.is_some_and(|id| replaced.contains(&id));
+        loop {
+            match self.fresh().await {
+                Err(_) => sleep(OUTAGE_INTERVAL).await,
+                Ok(catalog)
+                    if Instant::now() < deadline
+                        && !replaced.is_empty()
+                        && catalog.topics().any(is_replaced) =>
+                {
+                    sleep(ACTIVE_INTERVAL).await
+                }
+                Ok(_) => return,
+            }
         }
     }
 

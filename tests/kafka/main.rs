@@ -17,6 +17,7 @@ mod examples;
 mod go_client;
 mod groups;
 mod grpcurl;
+mod imports;
 mod keys;
 mod lag;
 mod local;

@@ -1,4 +1,4 @@
-//! The shape of the repository: imports, the client-only build, and the generated reference.
+//! The shape of the repository: the client-only build and the generated reference.
 
 use std::{collections::HashMap, fmt::Write, fs::read_to_string};
 
@@ -8,73 +8,8 @@ use prost_types::{
     DescriptorProto, EnumDescriptorProto, FileDescriptorSet,
     field_descriptor_proto::{Label, Type},
 };
-use regex::Regex;
 
 use crate::support::*;
-
-/// A module may import those in later rows only. `docs/architecture.md` has the same table.
-const LAYERS: &[&[&str]] = &[
-    &["cli"],
-    &["server"],
-    &["grpc"],
-    &["session", "lag"],
-    &["access"],
-    &["groups"],
-    &["topics"],
-    &["kafka", "telemetry"],
-    &["background", "crypto", "files", "memory", "sync", "web"],
-    &["model"],
-];
-
-#[test]
-fn imports_run_one_way_and_each_library_stays_in_its_module() {
-    let layer = |module: &str| LAYERS.iter().position(|it| it.contains(&module));
-    let groups = Regex::new(r"(?s)use crate::(.*?);|crate::(\w+)").unwrap();
-    let nested = Regex::new(r"::\{[^{}]*\}|::\w+").unwrap();
-    let source = repository().join("src");
-    for path in glob::glob(&format!("{}/**/*.rs", source.display()))
-        .unwrap()
-        .map(Result::unwrap)
-    {
-        let (text, top) = (
-            read_to_string(&path).unwrap(),
-            path.strip_prefix(&source).unwrap().iter().next().unwrap(),
-        );
-        let module = top.to_str().unwrap().trim_end_matches(".rs");
-        let Some(own) = layer(module) else {
-            assert!(matches!(module, "lib" | "main"), "{module} has no layer");
-            continue;
-        };
-        for found in groups.captures_iter(&text) {
-            let mut names = found.get(1).or(found.get(2)).unwrap().as_str().to_owned();
-            while nested.is_match(&names) {
-                names = nested.replace_all(&names, "").into_owned();
-            }
-            for name in names
-                .split([',', '{', '}'])
-                .map(str::trim)
-                .filter(|it| !it.is_empty())
-            {
-                let is_allowed = match name {
-                    "api" => own <= layer("grpc").unwrap(),
-                    _ => name == module || layer(name) > Some(own),
-                };
-                assert!(is_allowed, "{} imports {name}", path.display());
-            }
-        }
-        for (library, homes) in [
-            ("rdkafka::", &["kafka"][..]),
-            ("prost", &["cli", "grpc"]),
-            ("tonic::", &["cli", "server", "grpc", "telemetry"]),
-        ] {
-            assert!(
-                !text.contains(library) || homes.contains(&module),
-                "{} uses {library}",
-                path.display()
-            );
-        }
-    }
-}
 
 #[tokio::test]
 async fn the_client_needs_no_c_library_and_a_package_has_the_protos() {

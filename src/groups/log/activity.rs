@@ -14,7 +14,7 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::{
-    sync::{Mutex, Notify, watch},
+    sync::{Notify, watch},
     time::{Instant, sleep, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
@@ -29,6 +29,7 @@ use crate::{
     groups::{ADMIN_TIMEOUT, offsets_at},
     kafka::{Admin, Reader, Settings},
     model::{Isolation, OffsetSpec, Problem, Reason, TopicPartition, offsets_partition},
+    single_flight::SingleFlight,
 };
 
 /// A commit in an open transaction is a sign of life, and must not hold the reader back.
@@ -50,8 +51,7 @@ struct Shared {
     admin: Admin,
     wanted: Notify,
     table: watch::Sender<Table>,
-    /// The last look at the log's ends, and when it began. Callers who wait share the next one.
-    ends: Mutex<Option<(Instant, Arc<EndOffsets>)>>,
+    ends: SingleFlight<Result<EndOffsets, Problem>>,
 }
 
 /// One item for each partition, unset if its leader did not answer.
@@ -95,7 +95,7 @@ impl Activity {
             admin,
             wanted: Notify::new(),
             table: watch::Sender::default(),
-            ends: Mutex::default(),
+            ends: SingleFlight::default(),
         });
         let reader = shared.clone();
         let read = async move || shutdown.run_until_cancelled(reader.run(&settings)).await;
@@ -109,7 +109,11 @@ impl Activity {
             || Reason::KafkaUnavailable.because("the offsets log is not yet read to its end");
         self.0.wanted.notify_one();
         let caught_up = async {
-            let ends = self.0.ends_from_now(deadline).await?;
+            let ends = self
+                .0
+                .ends
+                .run(Duration::ZERO, self.0.fetch_end_offsets(deadline))
+                .await?;
             let only = group.map(|id| offsets_partition(id, ends.len() as i32));
             let needed = (0..)
                 .zip(ends.iter())
@@ -159,17 +163,6 @@ impl Activity {
 }
 
 impl Shared {
-    async fn ends_from_now(&self, deadline: Instant) -> Result<Arc<EndOffsets>, Problem> {
-        let asked = Instant::now();
-        let mut last = self.ends.lock().await;
-        if let Some((_, ends)) = last.as_ref().filter(|(began, _)| *began > asked) {
-            return Ok(ends.clone());
-        }
-        let began = Instant::now();
-        let ends = Arc::new(self.fetch_end_offsets(deadline).await?);
-        Ok(last.insert((began, ends)).1.clone())
-    }
-
     async fn fetch_end_offsets(&self, deadline: Instant) -> Result<EndOffsets, Problem> {
         let count = leaders(&self.admin, deadline).await?.len() as i32;
         let partitions: Vec<_> = (0..count).map(reader::partition).collect();

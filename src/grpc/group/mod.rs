@@ -7,16 +7,15 @@ use std::{fmt::Debug, time::Duration};
 
 use async_stream::try_stream;
 pub(super) use messages::state;
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::{
-    HEARTBEAT, Streamed,
     auth::{caller, while_authorized},
     deadline::deadline,
     fields,
     paging::Paging,
+    streams::{Streamed, with_heartbeats},
 };
 use crate::{
     access::{
@@ -183,16 +182,14 @@ impl GroupService for GroupApi {
         let stopped = || Reason::Internal.because("the log's reader stopped unexpectedly");
         let stream = try_stream! {
             loop {
-                let next = shutdown.run_until_cancelled(timeout(HEARTBEAT, entries.recv()));
-                yield match next.await.ok_or_else(shutting_down)? {
-                    Ok(next) => match next.ok_or_else(stopped)?? {
-                        Some(logged) => messages::logged(logged),
-                        None => break,
-                    },
-                    Err(_) => messages::heartbeat(),
-                };
+                let next = shutdown.run_until_cancelled(entries.recv()).await;
+                match next.ok_or_else(shutting_down)?.ok_or_else(stopped)?? {
+                    Some(logged) => yield messages::logged(logged),
+                    None => break,
+                }
             }
         };
+        let stream = with_heartbeats(stream, messages::heartbeat());
         Ok(Response::new(while_authorized(caller, stream)))
     }
 }

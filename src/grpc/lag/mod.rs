@@ -7,18 +7,18 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use itertools::Itertools;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use view::View;
 use watch::LagWatch;
 
 use super::{
-    HEARTBEAT, Streamed,
     auth::{caller, while_authorized},
     deadline::deadline,
     fields,
     paging::Paging,
+    streams::{Streamed, with_heartbeats},
 };
 use crate::{
     api::v1::{self, lag_service_server::LagService, watch_lag_response::Event},
@@ -78,21 +78,16 @@ impl LagService for LagApi {
         }
         let (mut samples, shutdown) = (self.lag.follow(), self.shutdown.clone());
         let stream = try_stream! {
-            let mut quiet_until = Instant::now() + HEARTBEAT;
             loop {
                 samples.mark_unchanged();
                 while let Some(event) = watch.next().await.filter(|_| !shutdown.is_cancelled()) {
                     yield v1::WatchLagResponse { event: Some(event) };
-                    quiet_until = Instant::now() + HEARTBEAT;
                 }
-                let changed = shutdown.run_until_cancelled(timeout_at(quiet_until, samples.changed()));
-                changed.await.ok_or_else(shutting_down)?.ok();
-                if Instant::now() >= quiet_until {
-                    yield v1::WatchLagResponse { event: Some(Event::Heartbeat(v1::Heartbeat {})) };
-                    quiet_until = Instant::now() + HEARTBEAT;
-                }
+                shutdown.run_until_cancelled(samples.changed()).await.ok_or_else(shutting_down)?.ok();
             }
         };
+        let event = Some(Event::Heartbeat(v1::Heartbeat {}));
+        let stream = with_heartbeats(stream, v1::WatchLagResponse { event });
         Ok(Response::new(while_authorized(caller, stream)))
     }
 }

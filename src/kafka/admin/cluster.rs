@@ -2,13 +2,15 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Admin, desk::too_late, rounds::Rounds};
+use super::{Admin, desk::too_late};
 use crate::{
     kafka::{
         Error,
@@ -16,6 +18,7 @@ use crate::{
         ffi::{Entry, Event, Request},
     },
     model::{Broker, Isolation, OffsetSpec, TopicId, TopicName, TopicPartition},
+    single_flight::SingleFlight,
 };
 
 /// librdkafka merges the brokers' answers in quadratic time.
@@ -30,7 +33,8 @@ pub struct TopicMetadata {
 pub type MetadataByTopic = HashMap<TopicName, Result<TopicMetadata, Error>>;
 
 type Found = Result<BTreeMap<TopicPartition, Option<i64>>, Error>;
-pub(super) type OffsetRounds = Rounds<(Vec<TopicPartition>, OffsetSpec, Isolation), Found>;
+pub(super) type OffsetLookups =
+    Mutex<HashMap<(Vec<TopicPartition>, OffsetSpec, Isolation), Weak<SingleFlight<Found>>>>;
 
 impl TopicMetadata {
     /// The partitions that have a leader.
@@ -75,9 +79,19 @@ impl Admin {
         deadline: Instant,
     ) -> Found {
         let call = self.find_offsets(partitions, offset_spec, isolation, deadline);
-        let shared = self
-            .offset_rounds
-            .share((partitions.into(), offset_spec, isolation), call);
+        let flight = {
+            let mut lookups = self.offset_lookups.lock();
+            if lookups.len() == lookups.capacity() {
+                lookups.retain(|_, flight| flight.strong_count() > 0);
+            }
+            let known = lookups
+                .entry((partitions.into(), offset_spec, isolation))
+                .or_default();
+            let flight = known.upgrade().unwrap_or_default();
+            *known = Arc::downgrade(&flight);
+            flight
+        };
+        let shared = flight.run(Duration::ZERO, call);
         // A call ends by its own deadline, with what it has. This one is for the wait before it.
         timeout_at(deadline + Duration::from_millis(50), shared)
             .await

@@ -4,12 +4,11 @@ mod cluster;
 mod desk;
 mod groups;
 mod rights;
-mod rounds;
 mod routes;
 
 use std::{io, sync::Arc};
 
-use cluster::OffsetRounds;
+use cluster::OffsetLookups;
 pub use cluster::{MetadataByTopic, TopicMetadata};
 use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
 pub use rights::{Operation, Operations};
@@ -30,7 +29,7 @@ use crate::background;
 pub struct Admin {
     calls: mpsc::Sender<Call>,
     routes: Option<Arc<Routes>>,
-    offset_rounds: Arc<OffsetRounds>,
+    offset_lookups: Arc<OffsetLookups>,
 }
 
 impl Admin {
@@ -41,7 +40,7 @@ impl Admin {
         Ok(Self {
             calls,
             routes: None,
-            offset_rounds: Arc::default(),
+            offset_lookups: Arc::default(),
         })
     }
 

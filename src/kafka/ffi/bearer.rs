@@ -1,25 +1,17 @@
 //! Hands an OAuth token to every live handle. librdkafka would ask each for its own, and only
 //! while it is polled.
 
-use std::{
-    collections::HashSet,
-    ffi::c_int,
-    ops::Deref,
-    ptr,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashSet, ffi::c_int, ops::Deref, ptr, sync::Arc};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rdkafka::{
     bindings as c,
     producer::{Producer, ProducerContext, ThreadedProducer},
 };
 
 use super::{c_string, check};
-use crate::{
-    kafka::{Error, Fault},
-    sync::lock,
-};
+use crate::kafka::{Error, Fault};
 
 pub struct Token {
     pub value: String,
@@ -41,7 +33,7 @@ struct State {
 
 impl Bearers {
     pub fn hand_out(&self, token: Token) -> Result<(), Error> {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         for &handle in &state.handles {
             // SAFETY: an enrolment takes this lock before its handle is destroyed.
             unsafe { give(&token, ptr::with_exposed_provenance_mut(handle)) }?;
@@ -52,7 +44,8 @@ impl Bearers {
 
     pub fn have_token(&self) -> bool {
         let now = Timestamp::now().as_millisecond();
-        lock(&self.0)
+        self.0
+            .lock()
             .token
             .as_ref()
             .is_some_and(|it| it.expires_ms > now)
@@ -65,7 +58,7 @@ impl Enrolment {
     /// # Safety
     /// `handle` is valid until the result is dropped.
     pub(super) unsafe fn new(bearers: Arc<Bearers>, handle: *mut c::rd_kafka_t) -> Self {
-        let mut state = lock(&bearers.0);
+        let mut state = bearers.0.lock();
         if let Some(token) = &state.token {
             // SAFETY: as required of the caller. If the token has expired, the next one reaches it.
             unsafe { give(token, handle) }.ok();
@@ -78,7 +71,7 @@ impl Enrolment {
 
 impl Drop for Enrolment {
     fn drop(&mut self) {
-        lock(&self.0.0).handles.remove(&self.1);
+        self.0.0.lock().handles.remove(&self.1);
     }
 }
 

@@ -17,18 +17,18 @@ use super::{
     Event, List, Prefetch,
     bearer::Enrolment,
     check, check_owned,
-    log::{Overheard, log},
+    log::{LogFacts, log},
     rd_kafka_fatal_error, rd_kafka_metadata, text,
 };
 use crate::{
     kafka::{Error, Fault, KafkaConfig, Settings, SharedNotify, settings::without_value},
-    model::{Topic, TopicName},
+    model::{Topic, TopicId, TopicName},
 };
 
 /// Destroyed after the last of its queues.
 struct Native {
     raw: *mut c::rd_kafka_t,
-    overheard: Arc<Overheard>,
+    log_facts: Arc<LogFacts>,
 }
 
 // SAFETY: librdkafka's handles are thread-safe.
@@ -139,11 +139,11 @@ impl Handle {
         let conf = config.create_native_config().map_err(without_value)?;
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
-        let (mut why, overheard) = ([0; 512], Arc::<Overheard>::default());
+        let (mut why, log_facts) = ([0; 512], Arc::<LogFacts>::default());
         // SAFETY: the configuration is valid, and belongs to the handle once there is one. The
         // opaque value is dropped after the handle.
         unsafe {
-            c::rd_kafka_conf_set_opaque(conf.ptr(), Arc::as_ptr(&overheard).cast_mut().cast());
+            c::rd_kafka_conf_set_opaque(conf.ptr(), Arc::as_ptr(&log_facts).cast_mut().cast());
             c::rd_kafka_conf_set_events(conf.ptr(), wanted);
             c::rd_kafka_conf_set_log_cb(conf.ptr(), Some(log));
             let kind = c::rd_kafka_type_t::RD_KAFKA_CONSUMER;
@@ -152,7 +152,7 @@ impl Handle {
                 return Err(Fault::Retriable.because(text(why.as_ptr())));
             }
             mem::forget(conf);
-            let native = Arc::new(Native { raw, overheard });
+            let native = Arc::new(Native { raw, log_facts });
             let events = c::rd_kafka_queue_get_consumer(raw);
             if events.is_null() {
                 return Err(Fault::Refused.because("a consumer needs a group id"));
@@ -173,8 +173,8 @@ impl Handle {
     }
 
     /// Whether a topic that it knew has been replaced by another of the same name.
-    pub fn has_seen_recreation(&self) -> bool {
-        self.native.overheard.rebirth.load(SeqCst)
+    pub fn replaced_topics(&self) -> Vec<TopicId> {
+        self.native.log_facts.replaced_topics.lock().clone()
     }
 
     pub fn new_queue(&self, notify: &SharedNotify) -> Queue {

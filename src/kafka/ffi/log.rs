@@ -1,29 +1,37 @@
 //! librdkafka's log, and the one fact that it tells nowhere else.
 
-use std::{
-    ffi::{c_char, c_int},
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-};
+use std::ffi::{c_char, c_int};
 
+use parking_lot::Mutex;
 use rdkafka::bindings as c;
 
 use super::text;
+use crate::model::TopicId;
 
 /// What a handle's log has shown. It is the handle's opaque value.
 #[derive(Default)]
-pub struct Overheard {
-    pub rebirth: AtomicBool,
+pub struct LogFacts {
+    /// The old ids of topics that were recreated under the handle.
+    pub replaced_topics: Mutex<Vec<TopicId>>,
 }
 
-/// With `debug=topic`, librdkafka says so before it reads a re-created topic from the old offset.
-fn tells_of_rebirth(line: &str) -> bool {
-    const NO_ID: &str = "AAAAAAAAAAAAAAAAAAAAAA";
-    let ids = line.split_once(" changed id from ");
-    ids.is_some_and(|(_, ids)| !ids.contains(NO_ID))
+/// With `debug=topic`, librdkafka says so before it reads a recreated topic from the old offset.
+fn replaced_topic(line: &str) -> Option<TopicId> {
+    let (_, ids) = line.split_once(" changed id from ")?;
+    // It prints them in the standard base64 alphabet, and a missing id as zero.
+    let parse = |id: &str| {
+        id.trim()
+            .replace('+', "-")
+            .replace('/', "_")
+            .parse::<TopicId>()
+            .ok()
+    };
+    let (old, new) = ids.split_once(" to ")?;
+    parse(new).and(parse(old))
 }
 
 /// # Safety
-/// All three are null or valid, and the handle's opaque value is an [`Overheard`].
+/// All three are null or valid, and the handle's opaque value is an [`LogFacts`].
 pub unsafe extern "C" fn log(
     handle: *const c::rd_kafka_t,
     level: c_int,
@@ -32,19 +40,19 @@ pub unsafe extern "C" fn log(
 ) {
     const CRITICAL: c_int = 2;
     // SAFETY: as required of the caller.
-    let (overheard, handle, facility, line) = unsafe {
-        let overheard =
-            (handle.as_ref()).and_then(|it| c::rd_kafka_opaque(it).cast::<Overheard>().as_ref());
+    let (log_facts, handle, facility, line) = unsafe {
+        let log_facts =
+            (handle.as_ref()).and_then(|it| c::rd_kafka_opaque(it).cast::<LogFacts>().as_ref());
         let name = handle.as_ref().map(|it| text(c::rd_kafka_name(it)));
         (
-            overheard,
+            log_facts,
             name.unwrap_or_default(),
             text(facility),
             text(line),
         )
     };
-    if let Some(overheard) = overheard.filter(|_| tells_of_rebirth(&line)) {
-        overheard.rebirth.store(true, SeqCst);
+    if let Some((log_facts, old_id)) = log_facts.zip(replaced_topic(&line)) {
+        log_facts.replaced_topics.lock().push(old_id);
     }
     // Every handle repeats each failed connection, so the topic watcher reports outages instead.
     if level <= CRITICAL {

@@ -3,11 +3,12 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
+use parking_lot::Mutex;
 use rdkafka::{client::Client, producer::Producer as _};
 use tokio::{sync::oneshot, task::spawn_blocking};
 
@@ -20,7 +21,6 @@ use crate::{
         settings::{Batching, without_value},
     },
     model::{NewRecord, Topic, TopicId, TopicName},
-    sync::lock,
 };
 
 /// Bounds what librdkafka remembers where topics come and go.
@@ -96,7 +96,7 @@ impl Clients {
     /// change takes a new handle. Calls under way finish on the old one.
     fn handle_for(&self, batching: Batching, topic: &Topic) -> Result<Arc<Handle>, Error> {
         let shape = (topic.id, topic.partition_count);
-        let mut all = lock(&self.current);
+        let mut all = self.current.lock();
         let usable = all.remove(&batching).filter(|current| {
             let broken = |p: &Enrolled<_>| p.client().fatal_error().is_some();
             current

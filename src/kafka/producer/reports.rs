@@ -1,7 +1,8 @@
 //! Gathers a producer's delivery reports into one answer for each call.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::collections::BTreeMap;
 
+use parking_lot::Mutex;
 use rdkafka::{
     ClientContext,
     config::RDKafkaLogLevel,
@@ -11,10 +12,7 @@ use rdkafka::{
 };
 use tokio::sync::oneshot;
 
-use crate::{
-    kafka::{Error, Fault, ffi::may_be_stored},
-    sync::lock,
-};
+use crate::kafka::{Error, Fault, ffi::may_be_stored};
 
 #[derive(Debug)]
 pub enum Produced {
@@ -82,7 +80,7 @@ impl Reports {
             awaited: count,
             reply,
         };
-        let mut calls = lock(&self.0);
+        let mut calls = self.0.lock();
         let first = calls.next_ticket;
         calls.next_ticket += count;
         calls.by_first_ticket.insert(first, call);
@@ -90,7 +88,7 @@ impl Reports {
     }
 
     pub fn settle(&self, ticket: usize, outcome: Produced) {
-        let calls = &mut lock(&self.0).by_first_ticket;
+        let calls = &mut self.0.lock().by_first_ticket;
         let Some((&first, call)) = calls.range_mut(..=ticket).next_back() else {
             return;
         };

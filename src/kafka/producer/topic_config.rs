@@ -1,17 +1,14 @@
 //! The settings by which a topic refuses records, and a cache of them.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, num::NonZeroUsize, sync::Arc, time::Duration};
 
+use lru::LruCache;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
     kafka::{Admin, Error, Fault, settings::Batching},
     model::{NewRecord, Topic, TopicId, TopicName},
-    sync::lock,
 };
 
 const MAX_AGE: Duration = Duration::from_secs(30);
@@ -20,7 +17,7 @@ const FRESH_AGE: Duration = Duration::from_millis(500);
 /// The broker logs each denial.
 const DENIED_AGE: Duration = Duration::from_secs(600);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_TOPICS: usize = 10_000;
+const MAX_TOPICS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 /// Timestamps are judged by the broker's clock, so those near a limit are left to it.
 const CLOCK_SKEW_MS: i64 = 5000;
 /// A batch's header, and the least that frames a record.
@@ -121,12 +118,12 @@ type Slot = Arc<tokio::sync::Mutex<Cached>>;
 
 pub struct TopicConfigs {
     admin: Admin,
-    topics: Mutex<HashMap<(TopicName, Option<TopicId>), Slot>>,
+    topics: Mutex<LruCache<(TopicName, Option<TopicId>), Slot>>,
 }
 
 impl TopicConfigs {
     pub fn new(admin: Admin) -> Self {
-        let topics = Mutex::default();
+        let topics = Mutex::new(LruCache::sparse(MAX_TOPICS));
         Self { admin, topics }
     }
 
@@ -168,14 +165,8 @@ impl TopicConfigs {
     }
 
     fn slot(&self, topic: &Topic) -> Slot {
-        let mut topics = lock(&self.topics);
-        if topics.len() > MAX_TOPICS {
-            topics.clear();
-        }
-        topics
-            .entry((topic.name.clone(), topic.id))
-            .or_default()
-            .clone()
+        let key = (topic.name.clone(), topic.id);
+        self.topics.lock().get_or_insert(key, Slot::default).clone()
     }
 }
 

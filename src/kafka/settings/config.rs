@@ -3,10 +3,12 @@
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
+
+use parking_lot::Mutex;
 
 use super::{
     plain,
@@ -20,7 +22,6 @@ use crate::{
         ffi::Bearers,
         oauth::{Client, Tokens},
     },
-    sync::lock,
 };
 
 const LOCAL_BROKER: &str = "127.0.0.1:9092";
@@ -84,7 +85,7 @@ impl KafkaConfig {
 
     /// Unset without OAuth. The first call starts to fetch tokens.
     pub(in crate::kafka) fn bearers(&self) -> Result<Option<Arc<Bearers>>, Error> {
-        let mut tokens = lock(&self.tokens);
+        let mut tokens = self.tokens.lock();
         if let Some(client) = self.oauth.as_ref().filter(|_| tokens.is_none()) {
             let started = Tokens::start(client.clone());
             *tokens = Some(started.map_err(|error| Fault::Retriable.because(error.to_string()))?);
@@ -93,7 +94,7 @@ impl KafkaConfig {
     }
 
     pub(in crate::kafka) fn token_failure(&self) -> Option<String> {
-        lock(&self.tokens).as_ref()?.failure()
+        self.tokens.lock().as_ref()?.failure()
     }
 }
 

@@ -10,17 +10,17 @@ mod stores;
 mod tests;
 
 use std::sync::{
-    Arc, Mutex,
+    Arc,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 pub use config::{KafkaConfig, brokers};
+use parking_lot::Mutex;
 pub use profiles::{Batching, PEEK_BYTES};
 pub use properties::Sources;
 use rdkafka::error::KafkaError;
 
 use super::{Error, Fault};
-use crate::sync::lock;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -42,7 +42,7 @@ impl Settings {
 
     /// New handles use it at once. Those that are connected go on until a connection fails.
     pub fn replace(&self, kafka_config: Arc<KafkaConfig>) -> Result<(), String> {
-        let mut current = lock(&self.kafka_config);
+        let mut current = self.kafka_config.lock();
         // Sessions would commit one cluster's offsets to another.
         if current.bootstrap != kafka_config.bootstrap {
             return Err("bootstrap.servers changes only with a restart".into());
@@ -67,7 +67,7 @@ impl Settings {
     }
 
     pub(super) fn kafka_config(&self) -> Arc<KafkaConfig> {
-        lock(&self.kafka_config).clone()
+        self.kafka_config.lock().clone()
     }
 
     /// The last line of defence: whatever writes to Kafka asks this first.

@@ -8,26 +8,32 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{
+    groups::{Watermarks, watermarks_from},
     kafka::{Admin, MetadataByTopic},
-    model::{Isolation, OffsetSpec, Problem, Reason, TopicId, TopicName, TopicPartition},
+    model::{Problem, Reason, TopicId, TopicName, TopicPartition},
 };
 
 /// A leader that is away must not hold up the other partitions for longer.
 const LIST_OFFSETS_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// A partition's log at one moment.
 #[derive(Clone, Copy, Debug)]
-pub struct Watermarks {
+pub struct LogState {
     pub topic_id: Option<TopicId>,
-    pub log_start_offset: i64,
-    /// Before any open transaction.
-    pub last_stable_offset: i64,
-    /// The high watermark.
-    pub high_watermark: i64,
+    bounds: Watermarks,
+}
+
+impl std::ops::Deref for LogState {
+    type Target = Watermarks;
+
+    fn deref(&self) -> &Watermarks {
+        &self.bounds
+    }
 }
 
 pub(super) struct Logs {
     topic_metadata: MetadataByTopic,
-    by_partition: HashMap<TopicPartition, Watermarks>,
+    by_partition: HashMap<TopicPartition, LogState>,
 }
 
 pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: Instant) -> Logs {
@@ -40,34 +46,22 @@ pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: I
         .flat_map(|(name, metadata)| metadata.led(name))
         .collect();
     let deadline = soon();
-    let at = async |offset_spec, isolation| {
+    let led = &led;
+    let list = |offset_spec, isolation| async move {
         let found = admin
-            .offsets_of_led(&led, offset_spec, isolation, deadline)
-            .await;
-        let found = found
-            .into_iter()
-            .filter_map(|(at, it)| Some((at, it.ok()??)));
-        found.collect::<HashMap<_, _>>()
+            .offsets_of_led(led, offset_spec, isolation, deadline)
+            .await
+            .into_iter();
+        Ok(found
+            .filter_map(|(partition, offset)| Some((partition, offset.ok()??)))
+            .collect())
     };
-    let (firsts, last_stable_offsets, ends) = tokio::join!(
-        at(OffsetSpec::Earliest, Isolation::ReadUncommitted),
-        at(OffsetSpec::Latest, Isolation::ReadCommitted),
-        at(OffsetSpec::Latest, Isolation::ReadUncommitted),
-    );
-    let watermarks = |partition: &TopicPartition| {
-        let (log_start_offset, high_watermark) = (*firsts.get(partition)?, *ends.get(partition)?);
-        // The three answers are from slightly different moments.
-        let high_watermark = high_watermark.max(log_start_offset);
-        let watermarks = Watermarks {
-            topic_id: topic_metadata.get(&partition.topic)?.as_ref().ok()?.id,
-            last_stable_offset: (*last_stable_offsets.get(partition)?)
-                .clamp(log_start_offset, high_watermark),
-            log_start_offset,
-            high_watermark,
-        };
-        Some((partition.clone(), watermarks))
+    let with_id = |(partition, bounds): (TopicPartition, _)| {
+        let topic_id = topic_metadata.get(&partition.topic)?.as_ref().ok()?.id;
+        Some((partition, LogState { topic_id, bounds }))
     };
-    let by_partition = led.iter().filter_map(watermarks).collect();
+    let found = watermarks_from(list).await.unwrap_or_default();
+    let by_partition = found.into_iter().filter_map(with_id).collect();
     Logs {
         topic_metadata,
         by_partition,
@@ -84,7 +78,7 @@ impl Logs {
         (0..count).map(|index| TopicPartition::new(topic.clone(), index))
     }
 
-    pub fn watermarks(&self, partition: &TopicPartition) -> Result<Watermarks, Problem> {
+    pub fn log(&self, partition: &TopicPartition) -> Result<LogState, Problem> {
         let problem = || match self.topic_metadata.get(&partition.topic) {
             Some(Err(error)) => error.fault.because(format!("{partition}: {error}")).into(),
             _ => Reason::KafkaUnavailable.because(format!("no leader answered for {partition}")),

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-pub use logs::Watermarks;
+pub use logs::LogState;
 use tokio::time::Instant;
 
 use crate::{
@@ -38,15 +38,13 @@ pub struct RowReading {
     /// Where a new owner would begin, if the group has an offset from this life of the topic.
     pub resumes_at: Option<i64>,
     pub owner: Option<Arc<GroupMember>>,
-    pub watermarks: Result<Watermarks, Problem>,
+    pub log: Result<LogState, Problem>,
 }
 
 impl RowReading {
     /// The first offset that is still there to be read.
-    pub fn next(&self, watermarks: &Watermarks) -> i64 {
-        self.resumes_at
-            .unwrap_or(0)
-            .max(watermarks.log_start_offset)
+    pub fn next(&self, log: &LogState) -> i64 {
+        self.resumes_at.unwrap_or(0).max(log.log_start_offset)
     }
 }
 
@@ -70,8 +68,8 @@ pub async fn collect(
     // past a commit that we read a moment before.
     let may_have_moved = |it: &&mut Reading| {
         let is_behind = |row: &RowReading| {
-            (row.watermarks.as_ref().ok().zip(row.resumes_at))
-                .is_some_and(|(watermarks, at)| at < watermarks.log_start_offset)
+            (row.log.as_ref().ok().zip(row.resumes_at))
+                .is_some_and(|(log, at)| at < log.log_start_offset)
         };
         (it.outcome.as_ref())
             .is_ok_and(|it| !it.state.has_no_members() && it.rows.iter().any(is_behind))
@@ -110,13 +108,11 @@ async fn collect_once(
         .filter_map(|it| it.outcome.as_mut().ok());
     for row in groups.flat_map(|it| &mut it.rows) {
         let old_id = before.get(&row.partition.topic).and_then(|it| it.id);
-        let is_beyond = |watermarks: &Watermarks| {
-            TopicId::differ(old_id, watermarks.topic_id)
-                && row.committed > Some(watermarks.high_watermark)
+        let is_beyond = |log: &LogState| {
+            TopicId::differ(old_id, log.topic_id) && row.committed > Some(log.high_watermark)
         };
-        if row.watermarks.as_ref().is_ok_and(is_beyond) {
-            row.watermarks =
-                Err(Reason::TopicRecreated.because("the topic was created again just now"));
+        if row.log.as_ref().is_ok_and(is_beyond) {
+            row.log = Err(Reason::TopicRecreated.because("the topic was created again just now"));
         }
     }
     readings
@@ -142,19 +138,19 @@ impl Commits {
             .map(|(at, it)| (at, (it.position.offset, CommitMetadata::read(&it.metadata))))
             .collect();
         let row = |partition: TopicPartition| {
-            let (watermarks, commit) = (logs.watermarks(&partition), stored.get(&partition));
-            let topic_id = watermarks.as_ref().ok().and_then(|it| it.topic_id);
+            let (log, commit) = (logs.log(&partition), stored.get(&partition));
+            let topic_id = log.as_ref().ok().and_then(|it| it.topic_id);
             let of_this_topic = commit.filter(|(_, it)| !TopicId::differ(it.topic_id, topic_id));
             RowReading {
                 committed: commit.map(|it| it.0),
                 resumes_at: of_this_topic.map(|it| it.0),
                 owner: owners.remove(&partition),
                 partition,
-                watermarks,
+                log,
             }
         };
         // A member may still hold a partition of a topic that was deleted.
-        let exists = |row: &RowReading| !matches!(&row.watermarks, Err(it) if it.reason == Reason::TopicNotFound && row.committed.is_none());
+        let exists = |row: &RowReading| !matches!(&row.log, Err(it) if it.reason == Reason::TopicNotFound && row.committed.is_none());
         GroupReading {
             state: self.state,
             member_count,

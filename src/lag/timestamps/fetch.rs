@@ -2,10 +2,11 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
     time::{Instant, timeout_at},
@@ -15,7 +16,6 @@ use super::{Cache, FirstUnread, Job, LogOffset, TimestampQuery};
 use crate::{
     kafka::{self, Fault, PEEK_BYTES, Reader, ReaderEvent, Settings, SharedNotify},
     model::{FetchPosition, Record, TopicId, TopicName, TopicPartition},
-    sync::lock,
 };
 
 /// A leader that is away holds a job up this long.
@@ -83,7 +83,7 @@ impl Fetcher {
         let mut open = Open::new();
         for TimestampQuery { location, .. } in queries
             .iter()
-            .filter(|it| lock(&self.cache).first_unread(it).is_none())
+            .filter(|it| self.cache.lock().first_unread(it).is_none())
         {
             let before = self
                 .known
@@ -143,7 +143,7 @@ fn on_reader_event(
     left: &mut usize,
     event: ReaderEvent,
 ) -> Option<TopicPartition> {
-    let mut cache = lock(cache);
+    let mut cache = cache.lock();
     let mut first_unread = |partition: &TopicPartition, through: i64, first_unread| {
         let locations = open.get_mut(partition)?;
         while let Some(entry) = locations.first_entry().filter(|it| *it.key() <= through) {

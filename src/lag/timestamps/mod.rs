@@ -5,11 +5,12 @@ mod fetch;
 use std::{
     collections::{HashMap, HashSet},
     io,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
 use fetch::Fetcher;
+use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, timeout_at},
@@ -19,7 +20,6 @@ use crate::{
     background,
     kafka::Settings,
     model::{TopicId, TopicName, TopicPartition},
-    sync::lock,
 };
 
 /// A topic that Kafka would not let us read is left alone this long.
@@ -84,7 +84,7 @@ impl TimestampLookup {
 
     /// Fetches what is not known. Work that is unfinished at `deadline` goes on, for the next time.
     pub async fn look_up(&self, queries: Vec<TimestampQuery>, deadline: Instant) {
-        let queries = lock(&self.cache).open_among(queries, self.cache_lifetime);
+        let queries = self.cache.lock().open_among(queries, self.cache_lifetime);
         let (done, is_done) = oneshot::channel();
         if !queries.is_empty() && self.jobs.try_send(Job { queries, done }).is_ok() {
             timeout_at(deadline, is_done).await.ok();
@@ -92,7 +92,7 @@ impl TimestampLookup {
     }
 
     pub fn first_unread(&self, query: &TimestampQuery) -> Option<FirstUnread> {
-        lock(&self.cache).first_unread(query)
+        self.cache.lock().first_unread(query)
     }
 }
 

@@ -195,7 +195,7 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
                 }
                 logs.extend(
                     reading
-                        .watermarks
+                        .log
                         .as_ref()
                         .ok()
                         .map(|span| (&reading.partition, span)),

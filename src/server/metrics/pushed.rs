@@ -1,15 +1,12 @@
 //! Gives the gauges of a scrape to OTLP, under the same names.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, sync::Arc};
 
 use opentelemetry::{KeyValue, metrics::Meter};
+use parking_lot::Mutex;
 use prometheus::proto::{LabelPair, MetricFamily};
 
 use super::gauges::Name;
-use crate::sync::lock;
 
 /// The SDK calls back in the order of `names`, so the first reads the gauges for all.
 pub fn observe(
@@ -22,7 +19,7 @@ pub fn observe(
         let (unsent, read) = (unsent.clone(), read.clone());
         let gauge = meter.f64_observable_gauge(name).with_description(help);
         let gauge = gauge.with_callback(move |observer| {
-            let mut unsent = lock(&unsent);
+            let mut unsent = unsent.lock();
             if index == 0 {
                 *unsent = read()
                     .into_iter()

@@ -1,72 +1,10 @@
-//! What a session hears from its client, and what it tells it.
+//! What a session tells its client.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
+use std::time::Duration;
+
+use crate::model::{
+    Assignor, Problem, Reason, Record, TopicIdPartition, TopicName, TopicPartition,
 };
-
-use tokio::sync::OwnedSemaphorePermit;
-
-use super::Source;
-use crate::{
-    memory::Reservation,
-    model::{
-        Assignor, OffsetSpec, Problem, Reason, Record, ResumeOffset, TopicId, TopicName,
-        TopicPartition,
-    },
-};
-
-#[derive(Debug)]
-pub struct Request {
-    /// Empty if the client wants to hear only of a refusal.
-    pub command_id: String,
-    /// A malformed command takes its turn too, so that replies keep their order.
-    pub command: Result<Command, Problem>,
-    /// Its place in the session's queue and in the memory budget, until it is handled.
-    pub held: Option<(OwnedSemaphorePermit, Reservation)>,
-}
-
-#[derive(Debug)]
-pub enum Command {
-    Ack {
-        ids: Vec<u64>,
-        through: u64,
-    },
-    Nack(Nack),
-    Commit,
-    Resubscribe(Source),
-    Seek(Seek),
-    Pause(Scope),
-    Resume(Scope),
-    Close,
-    /// The client will send nothing more.
-    HalfClose,
-    /// The request stream broke, for this cause, and nothing more can be read from it.
-    Malformed(Problem),
-}
-
-#[derive(Debug)]
-pub struct Nack {
-    pub ids: Vec<u64>,
-    /// Unset: back off.
-    pub delay: Option<Duration>,
-    pub reason: Arc<str>,
-    pub dead_letter: bool,
-}
-
-#[derive(Debug)]
-pub enum Seek {
-    Offsets(BTreeMap<TopicPartition, ResumeOffset>),
-    OffsetSpec(OffsetSpec, Scope),
-}
-
-/// The partitions that a command is for.
-#[derive(Debug)]
-pub enum Scope {
-    All,
-    Listed(BTreeSet<TopicPartition>),
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -98,11 +36,8 @@ pub enum Event {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Start {
-    pub partition: TopicPartition,
-    pub topic_id: Option<TopicId>,
+    pub partition: TopicIdPartition,
     pub offset: i64,
-    /// The readable end now.
-    pub end: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -147,7 +82,7 @@ impl Notice {
     }
 
     /// A client may be gone before it hears of records that it will never get.
-    pub(super) fn log(&self) {
+    pub fn log(&self) {
         use Reason::*;
         let Problem {
             reason, message, ..
@@ -171,7 +106,7 @@ impl Notice {
     }
 
     /// The offset `was` is not in the log, so reading goes on at its `first` record.
-    pub fn jump(partition: &TopicPartition, was: i64, first: i64) -> Self {
+    pub fn offset_reset(partition: &TopicPartition, was: i64, first: i64) -> Self {
         let problem = if was < first {
             Reason::RecordsExpired.because(format!(
                 "offsets {was} to {} of {partition} were deleted before they were read; reading \
@@ -180,7 +115,7 @@ impl Notice {
             ))
         } else {
             Reason::OffsetOutOfRange.because(format!(
-                "offset {was} of {partition} is not in the log, which may have been cut back; \
+                "offset {was} of {partition} is not in the log, which may have been truncated, or the offset mistyped; \
                  reading begins again at {first}"
             ))
         };

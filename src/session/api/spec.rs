@@ -11,38 +11,67 @@ use crate::model::{
 
 #[derive(Clone, Debug)]
 pub struct Spec {
+    pub kind: SessionKind,
     pub source: Source,
-    pub group: Option<Group>,
-    /// The id of its broadcast group. Never set with `group`.
-    pub broadcast: Option<String>,
     pub start: OffsetSpec,
     pub missing_offset: Option<MissingOffset>,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
-    pub auto_ack: bool,
-    pub window: Window,
-    pub retry: Option<RetryPolicy>,
-    pub one_per_key: bool,
-    pub start_paused: bool,
     pub isolation: Isolation,
+    pub delivery: DeliveryConfig,
+    pub dead_letter_topic: Option<TopicName>,
     pub client_id: String,
-    pub stop_at_end: bool,
-    pub limit: Option<u64>,
-    pub drain_timeout: Duration,
-    pub max_drain_timeout: Duration,
 }
 
-impl Spec {
-    /// The group that it commits for.
-    pub fn group_id(&self) -> Option<&str> {
-        (self.group.as_ref().map(|group| group.id.as_str())).or(self.broadcast.as_deref())
-    }
+/// How a session relates to a consumer group. Each kind with a group has its id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SessionKind {
+    /// Reads every partition, and commits nothing.
+    Groupless,
+    /// Reads every partition, and commits for a group of its own, which is deleted at its end.
+    Broadcast(String),
+    /// Reads the partitions that it lists, and commits for a group without joining it.
+    ManualAssignment(String),
+    /// Joins a group. Without an assignor, it uses that of the other members.
+    Member(String, Option<Assignor>),
+}
 
-    pub fn dead_letter_topic(&self) -> Option<&TopicName> {
-        Some(&self.retry.as_ref()?.dead_letters.as_ref()?.topic)
+impl SessionKind {
+    pub fn group_id(&self) -> Option<&str> {
+        match self {
+            Self::Groupless => None,
+            Self::Broadcast(id) | Self::ManualAssignment(id) | Self::Member(id, _) => Some(id),
+        }
     }
 
     pub fn joins(&self) -> bool {
-        self.group.is_some() && matches!(self.source, Source::Topics(_))
+        matches!(self, Self::Member(..))
+    }
+
+    /// Whether its partitions begin at the group's committed offsets.
+    pub fn resumes_from_commits(&self) -> bool {
+        matches!(self, Self::ManualAssignment(_) | Self::Member(..))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeliveryConfig {
+    pub window: Window,
+    pub auto_ack: bool,
+    pub one_per_key: bool,
+    pub has_retry_policy: bool,
+    /// Set if there is a dead-letter topic. Otherwise a record is retried for ever.
+    pub max_attempts: Option<u32>,
+    pub start_paused: bool,
+    pub stop_at_end: bool,
+    pub limit: Option<u64>,
+    pub drain_timeout: Duration,
+    /// The longest `drain_timeout` of any session.
+    pub max_drain_timeout: Duration,
+}
+
+impl DeliveryConfig {
+    pub fn is_out_of_attempts(&self, attempts: u32) -> bool {
+        self.max_attempts.is_some_and(|max| attempts >= max)
     }
 }
 
@@ -54,7 +83,7 @@ pub enum Source {
 
 impl Source {
     /// A session that read its own dead letters would write them again for ever.
-    pub fn check_spares(
+    pub fn check_excludes(
         &self,
         field: &str,
         dead_letters: Option<&TopicName>,
@@ -70,24 +99,6 @@ impl Source {
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct RetryPolicy {
-    /// Unset: a record is retried for ever.
-    pub dead_letters: Option<DeadLetterPolicy>,
-}
-
-#[derive(Clone, Debug)]
-pub struct DeadLetterPolicy {
-    pub topic: TopicName,
-    pub max_attempts: u32,
-}
-
-#[derive(Clone, Debug)]
-pub struct Group {
-    pub id: String,
-    pub assignor: Option<Assignor>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MissingOffset {
     Earliest,
@@ -95,7 +106,7 @@ pub enum MissingOffset {
     Fail,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Window {
     pub max_records: usize,
     pub max_bytes: usize,

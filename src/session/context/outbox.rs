@@ -1,17 +1,15 @@
 //! Events on their way from a session's thread to its stream, bounded in bytes.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard},
-};
+use std::{collections::VecDeque, sync::Arc};
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{Event, slots::Slot};
+use super::permits::SessionPermit;
 use crate::{
     kafka::SharedNotify,
     model::{Problem, Reason, limits},
-    sync::lock,
+    session::api::Event,
 };
 
 /// No new batch is made while this much waits.
@@ -23,7 +21,7 @@ struct State {
     batch_bytes: usize,
     other_bytes: usize,
     /// The last record that the stream has taken.
-    taken_id: u64,
+    written_id: u64,
     ending: Option<Result<(), Problem>>,
     abandoned: bool,
 }
@@ -42,12 +40,12 @@ struct Shared {
     filled: Notify,
     session: SharedNotify,
     /// Unread events are memory too, so they keep the session's place.
-    _slot: Arc<Slot>,
+    _permit: Arc<SessionPermit>,
 }
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 }
 
@@ -58,22 +56,22 @@ pub struct Outbox(Arc<Shared>);
 pub struct Events(Arc<Shared>);
 
 /// How far the stream has got.
-pub struct Progress {
+pub struct WriteProgress {
     pub room: usize,
     /// Of events other than batches.
     pub unread_bytes: usize,
-    pub taken_id: u64,
+    pub written_id: u64,
     pub abandoned: bool,
     /// The client causes events, such as replies, and does not read them.
     pub overflowing: bool,
 }
 
-pub fn outbox(session: SharedNotify, slot: Arc<Slot>) -> (Outbox, Events) {
+pub fn outbox(session: SharedNotify, permit: Arc<SessionPermit>) -> (Outbox, Events) {
     let shared = Arc::new(Shared {
         state: Mutex::default(),
         filled: Notify::new(),
         session,
-        _slot: slot,
+        _permit: permit,
     });
     (Outbox(shared.clone()), Events(shared))
 }
@@ -97,15 +95,15 @@ impl Outbox {
         }
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> WriteProgress {
         let state = self.0.state();
-        Progress {
+        WriteProgress {
             room: match state.abandoned {
                 true => 0,
                 false => BATCH_BYTES.saturating_sub(state.batch_bytes),
             },
             unread_bytes: state.other_bytes,
-            taken_id: state.taken_id,
+            written_id: state.written_id,
             abandoned: state.abandoned,
             overflowing: state.ending.is_some(),
         }
@@ -151,7 +149,7 @@ impl Events {
         };
         *state.bytes_like(&event) -= weight;
         if let Event::Batch(_, deliveries) = &event {
-            state.taken_id = deliveries.last().map_or(state.taken_id, |last| last.id);
+            state.written_id = deliveries.last().map_or(state.written_id, |last| last.id);
             self.0.session.notify_one();
         }
         Some(Ok(Some(event)))

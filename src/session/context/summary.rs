@@ -2,8 +2,8 @@
 
 use std::time::SystemTime;
 
-use super::machine::Figures;
 use crate::model::{AclFilter, Assignor, TopicName, TopicPartition};
+use crate::session::state::Stats;
 
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -16,7 +16,7 @@ pub struct Summary {
     pub open_time: SystemTime,
     pub topics: Vec<TopicName>,
     pub partitions: Vec<TopicPartition>,
-    pub figures: Figures,
+    pub stats: Stats,
 }
 
 impl Summary {
@@ -29,11 +29,11 @@ impl Summary {
         let count = self.topics.len();
         self.topics.retain(|it| topics.admits(it));
         self.partitions.retain(|it| topics.admits(&it.topic));
-        self.figures
+        self.stats
             .oldest_unacked
             .take_if(|(it, ..)| !topics.admits(&it.topic));
         if self.topics.len() < count {
-            self.figures.last_nack_reason = None;
+            self.stats.last_nack_reason = None;
         }
         self
     }

@@ -1,138 +1,116 @@
-//! Passes the client's commands to the machine.
+//! Passes the client's commands to the state machine.
+//!
+//! Invariant: commands take effect in their order, so a Resume cannot pass the Seek before it.
 
 use std::time::Instant;
 
-use futures_util::FutureExt;
-
-use super::{Driver, Errand};
+use super::{Completion, Driver};
 use crate::{
     model::{Problem, Reason},
-    session::{Command, Notice, Request, Seek, Source, seek::locate, subscription::check_exists},
+    session::{
+        api::{Command, Notice, Seek, Source},
+        offsets::resolve_seek,
+        subscription::check_exists,
+    },
     telemetry::NACKED,
 };
 
 impl Driver<'_> {
-    /// Commands take effect in their order, so a Resume cannot pass the Seek before it.
-    pub(super) fn can_obey(&self) -> bool {
+    pub(super) fn has_runnable_command(&self) -> bool {
         match self.backlog.front().map(|next| &next.command) {
-            _ if self.is_locating => false,
-            Some(Ok(Command::Seek(_))) => !self.machine.is_seeking(),
+            _ if self.is_resolving_seek => false,
+            Some(Ok(Command::Seek(_))) => !self.session.is_seeking(),
             Some(_) => true,
             None => !self.requests.is_empty(),
         }
     }
 
-    pub(super) async fn obey_backlog(&mut self) {
-        while self.can_obey()
+    pub(super) async fn handle_commands(&mut self) {
+        while self.has_runnable_command()
             && let Some(request) = self.backlog.pop_front()
         {
-            let Request {
-                command_id,
-                command,
-                held,
-            } = request;
-            self.obey(command_id, command).await;
-            drop(held);
+            self.handle_command(request.command_id, request.command)
+                .await;
+            drop(request.held);
         }
     }
 
-    /// Whether every command that the client will ever send has been handled.
-    pub(super) fn has_handled_all_commands(&self) -> bool {
-        self.requests_have_ended && self.backlog.is_empty()
-    }
-
-    async fn obey(&mut self, command_id: String, command: Result<Command, Problem>) {
-        let (now, machine) = (Instant::now(), &mut self.machine);
-        match command {
-            Err(problem) => machine.reply(command_id, Err(problem)),
-            Ok(Command::Ack { ids, through }) => {
-                let outcome = machine.ack(&ids, through);
-                machine.reply(command_id, outcome);
-            }
-            Ok(Command::Nack(nack)) => {
-                let outcome = machine.nack(now, &nack).map(|count| NACKED.add(count));
-                machine.reply(command_id, outcome);
-            }
-            Ok(Command::Pause(scope)) => {
-                let outcome = machine.set_paused(&scope, true);
-                machine.reply(command_id, outcome);
-            }
-            Ok(Command::Resume(scope)) => {
-                let outcome = machine.set_paused(&scope, false);
-                machine.reply(command_id, outcome);
-            }
-            Ok(Command::Seek(seek)) => self.begin_seek(command_id, seek),
-            Ok(Command::Commit) => {
-                machine.taken(self.outbox.progress().taken_id);
-                machine.commit(now, command_id);
-            }
-            Ok(Command::Close) => machine.close_command(now, command_id),
-            Ok(Command::HalfClose) if self.auto_ack => {}
+    async fn handle_command(&mut self, command_id: String, command: Result<Command, Problem>) {
+        let now = Instant::now();
+        let session = &mut self.session;
+        if matches!(
+            command,
+            Ok(Command::Commit | Command::HalfClose | Command::Malformed(_))
+        ) {
+            session.on_written(now, self.outbox.progress().written_id);
+        }
+        let outcome = match command {
+            Err(problem) => Err(problem),
+            Ok(Command::Ack { ids, through }) => session.ack(now, &ids, through),
+            Ok(Command::Nack(nack)) => session.nack(now, &nack).map(|count| NACKED.add(count)),
+            Ok(Command::Pause(scope)) => session.set_paused(&scope, true),
+            Ok(Command::Resume(scope)) => session.set_paused(&scope, false),
+            Ok(Command::Seek(seek)) => return self.begin_seek(command_id, seek),
+            Ok(Command::Commit) => return session.commit(now, command_id),
+            Ok(Command::Close) => return session.close_command(now, command_id),
+            Ok(Command::HalfClose) if self.spec.delivery.auto_ack => return,
             Ok(Command::HalfClose) => {
-                if !machine.is_closing() {
-                    machine.notify(Notice::general(Reason::HalfClosed.because(
-                        "the request stream has ended, so no ack can come and the session \
+                if !session.is_closing() {
+                    session
+                        .actions
+                        .notify(Notice::general(Reason::HalfClosed.because(
+                            "the request stream has ended, so no ack can come and the session \
                          closes; keep it open, or set `ack_mode` to ACK_MODE_AUTO",
-                    )));
+                        )));
                 }
-                machine.taken(self.outbox.progress().taken_id);
-                machine.broke(now, Ok(()));
+                return session.on_disconnect(now, Ok(()));
             }
-            Ok(Command::Malformed(problem)) => {
-                machine.taken(self.outbox.progress().taken_id);
-                machine.broke(now, Err(problem));
-            }
-            Ok(Command::Resubscribe(source)) => {
-                let outcome = self.check_source(source).await;
-                self.machine.reply(command_id, outcome.clone().map(drop));
-                if let Ok(source) = outcome {
+            Ok(Command::Malformed(problem)) => return session.on_disconnect(now, Err(problem)),
+            Ok(Command::Resubscribe(source)) => match self.check_source(source).await {
+                Ok(source) => {
+                    self.session.actions.reply(command_id, Ok(()));
                     self.subscription.replace(source);
-                    self.attempt(Self::follow_cluster);
+                    return self.on_cluster_changed();
                 }
-            }
-        }
+                Err(problem) => Err(problem),
+            },
+        };
+        self.session.actions.reply(command_id, outcome);
     }
 
     fn begin_seek(&mut self, command_id: String, seek: Seek) {
-        let sought = match self.machine.sought(&seek) {
-            Ok(sought) => sought,
-            Err(problem) => return self.machine.reply(command_id, Err(problem)),
+        let targets = match self.session.seek_targets(&seek) {
+            Ok(targets) => targets,
+            Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
         };
-        if self.warrant.commits() {
-            self.warrant.caller.audit(&seek);
+        if self.group.is_some() {
+            self.permissions.caller.audit(&seek);
         }
-        let placer = self.placer.clone();
-        let errand = async move {
-            let partitions = Vec::from_iter(sought.keys().cloned());
-            let offsets = locate(&placer.admin, &seek, &partitions, placer.isolation).await;
-            Errand::Located(command_id, sought, offsets)
-        };
-        self.is_locating = true;
-        self.errands.push(errand.boxed());
+        let admin = &self.context.services.admin;
+        let isolation = self.spec.isolation;
+        self.is_resolving_seek = true;
+        self.spawn(async move {
+            let partitions = Vec::from_iter(targets.keys().cloned());
+            let offsets = resolve_seek(admin, &seek, &partitions, isolation).await;
+            Completion::SeekOffsets(command_id, targets, offsets)
+        });
     }
 
     async fn check_source(&mut self, source: Source) -> Result<Source, Problem> {
-        if self.machine.is_closing() {
+        if self.session.is_closing() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
-        let source = self.warrant.restrict(source)?;
-        source.check_spares(
-            "resubscribe",
-            self.dead_letters.as_ref().map(|it| &it.topic),
-        )?;
-        let by_topics = matches!(source, Source::Topics(_));
-        if self
-            .membership
-            .as_ref()
-            .is_some_and(|m| m.joins() != by_topics)
-        {
+        let source = self.permissions.restrict(source)?;
+        source.check_excludes("resubscribe", self.spec.dead_letter_topic.as_ref())?;
+        let kind = &self.spec.kind;
+        if kind.resumes_from_commits() && kind.joins() != matches!(source, Source::Topics(_)) {
             let fault = "a session with a group cannot switch between `topics` and `partitions`";
             return Err(Problem::invalid("resubscribe", fault));
         }
         let catalog = self.view.borrow().catalog.clone();
         if check_exists(&source, &catalog).is_err() {
             // It may have been created a moment ago.
-            check_exists(&source, &*self.seat.services.watcher.fresh().await?)?;
+            check_exists(&source, &*self.context.services.watcher.fresh().await?)?;
         }
         Ok(source)
     }

@@ -1,13 +1,13 @@
 //! Writes dead letters. Their headers are a stored format: see `docs/retries.md`.
 
-use super::{
-    Notice, Spec,
-    machine::{DeadLetter, DeadLetterOutcome},
-    registry::Services,
-};
 use crate::{
     kafka::Fault,
     model::{Header, NewRecord, Reason, TopicName},
+    session::{
+        api::{Notice, Spec},
+        context::Services,
+        state::{DeadLetter, DeadLetterOutcome},
+    },
     telemetry::DEAD_LETTERS,
     topics::Catalog,
 };
@@ -25,8 +25,8 @@ pub struct Destination {
 impl Destination {
     pub fn of(spec: &Spec) -> Option<Self> {
         Some(Self {
-            topic: spec.dead_letter_topic()?.clone(),
-            group: spec.group_id().map(str::to_owned),
+            topic: spec.dead_letter_topic.clone()?,
+            group: spec.kind.group_id().map(str::to_owned),
         })
     }
 
@@ -34,10 +34,10 @@ impl Destination {
     pub async fn write(
         self,
         services: &Services,
-        letters: Vec<Option<DeadLetter>>,
+        dead_letters: Vec<Option<DeadLetter>>,
     ) -> Vec<DeadLetterOutcome> {
-        let is_new = Vec::from_iter(letters.iter().map(Option::is_some));
-        let records = Vec::from_iter(letters.into_iter().flatten().map(|it| self.record(it)));
+        let is_new = Vec::from_iter(dead_letters.iter().map(Option::is_some));
+        let records = Vec::from_iter(dead_letters.into_iter().flatten().map(|it| self.record(it)));
         let count = records.len();
         let produced = match services.watcher.current().get(&self.topic).cloned() {
             Some(topic) => services.producer.produce_compressing(topic, records).await,
@@ -62,20 +62,20 @@ impl Destination {
         is_new.into_iter().map(outcome).collect()
     }
 
-    fn record(&self, letter: DeadLetter) -> NewRecord {
+    fn record(&self, dead_letter: DeadLetter) -> NewRecord {
         let DeadLetter {
             partition, record, ..
-        } = letter;
+        } = dead_letter;
         let origin = [
             ("format", Some(FORMAT.to_owned())),
-            ("topic", Some(partition.topic.to_string())),
-            ("topic_id", letter.topic_id.map(|it| it.to_string())),
-            ("partition", Some(partition.index.to_string())),
+            ("topic", Some(partition.name.topic.to_string())),
+            ("topic_id", partition.topic_id.map(|it| it.to_string())),
+            ("partition", Some(partition.name.index.to_string())),
             ("offset", Some(record.position.offset.to_string())),
             ("timestamp_ms", record.timestamp_ms.map(|it| it.to_string())),
             ("group", self.group.clone()),
-            ("attempts", Some(letter.attempts.to_string())),
-            ("reason", Some(letter.reason.to_string())),
+            ("attempts", Some(dead_letter.attempts.to_string())),
+            ("reason", Some(dead_letter.reason.to_string())),
             ("destination", Some(self.topic.to_string())),
         ];
         let header = |(name, value): (&str, Option<String>)| {
@@ -96,19 +96,21 @@ impl Destination {
 
 /// Whether the record is a dead letter that was read from the topic that it was written to. Two
 /// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
-pub fn is_in_own_topic(letter: &DeadLetter) -> bool {
+pub fn is_in_own_topic(dead_letter: &DeadLetter) -> bool {
     let key = format!("{PREFIX}destination");
-    let newest = letter
+    let newest = dead_letter
         .record
         .headers
         .iter()
         .rfind(|header| header.key == key);
-    newest.and_then(|header| header.value.as_deref()) == Some(letter.partition.topic.as_bytes())
+    newest.and_then(|header| header.value.as_deref())
+        == Some(dead_letter.partition.name.topic.as_bytes())
 }
 
 pub fn warn_of_missing_topic(spec: &Spec, catalog: &Catalog) -> Option<Notice> {
     let topic = spec
-        .dead_letter_topic()
+        .dead_letter_topic
+        .as_ref()
         .filter(|it| catalog.get(it).is_none())?;
     let problem = Reason::DeadLetterFailed.because(format!(
         "the dead-letter topic {topic} does not exist; a record that is bound for it holds back \

@@ -1,41 +1,44 @@
-//! What must be settled with Kafka before a session sends Opened.
+//! The requests to Kafka that must succeed before a session sends Opened.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{
-    MissingOffset, Notice, Spec,
-    dead_letters::warn_of_missing_topic,
-    placement::Placer,
-    registry::Seat,
-    subscription::{Subscription, check_exists},
-};
+use super::dead_letters::warn_of_missing_topic;
 use crate::{
+    backoff::Backoff,
     groups::{InitialOffsets, check_usable, choose_assignor, commit_initial_offsets},
     model::{Assignor, OffsetSpec, Problem, Reason},
+    session::{
+        api::{MissingOffset, Notice, SessionKind, Spec},
+        context::SessionContext,
+        offsets::StartOffsetResolver,
+        subscription::{Subscription, check_exists},
+    },
     topics::View,
 };
 
 /// Long enough to wait out a rebalance that has a dead member in it.
-const PATIENCE: Duration = Duration::from_secs(20);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct Opening {
-    pub placer: Placer,
+pub struct Prepared {
+    pub resolver: StartOffsetResolver,
     /// Set if the session joins a group.
     pub assignor: Option<Assignor>,
     pub notices: Vec<Notice>,
 }
 
-pub async fn prepare(seat: &Seat, spec: &Spec) -> Result<Opening, Problem> {
-    let (services, deadline) = (&*seat.services, Instant::now() + PATIENCE);
+pub async fn prepare(context: &SessionContext, spec: &Spec) -> Result<Prepared, Problem> {
+    let (services, deadline) = (&*context.services, Instant::now() + OPEN_TIMEOUT);
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, &at_open)?;
     let notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
-    let mut opening = Opening {
-        placer: Placer {
+    let mut prepared = Prepared {
+        resolver: StartOffsetResolver {
             admin: services.admin.clone(),
-            group: spec.group.as_ref().map(|group| group.id.clone()),
+            group: (spec.kind.group_id())
+                .filter(|_| spec.kind.resumes_from_commits())
+                .map(str::to_owned),
             start: spec.start,
             missing_offset: MissingOffset::Start,
             start_offsets: spec.start_offsets.clone(),
@@ -45,49 +48,56 @@ pub async fn prepare(seat: &Seat, spec: &Spec) -> Result<Opening, Problem> {
         assignor: None,
         notices,
     };
-    let mut pause = Duration::from_millis(50);
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
     loop {
-        match enter_group(seat, spec, &mut opening).await {
+        match enter_group(context, spec, &mut prepared).await {
             Err(problem)
                 if problem.reason == Reason::KafkaUnavailable && Instant::now() < deadline =>
             {
-                sleep(pause).await;
-                pause = Duration::from_millis(500).min(pause * 2);
+                sleep(backoff.next_delay()).await;
                 // A topic may have been deleted meanwhile. One that was created stays new.
                 let now = services.watcher.fresh().await?;
-                let then = &mut opening.placer.at_open;
+                let then = &mut prepared.resolver.at_open;
                 *then = then.select(|topic| now.has(&topic.name, topic.id)).into();
             }
-            outcome => return outcome.map(|()| opening),
+            outcome => return outcome.map(|()| prepared),
         }
     }
 }
 
-async fn enter_group(seat: &Seat, spec: &Spec, opening: &mut Opening) -> Result<(), Problem> {
-    let Some(group) = &spec.group else {
+async fn enter_group(
+    context: &SessionContext,
+    spec: &Spec,
+    prepared: &mut Prepared,
+) -> Result<(), Problem> {
+    let Some(group) = &prepared.resolver.group else {
         return Ok(());
     };
-    let services = &*seat.services;
-    check_usable(&services.admin, &group.id).await?;
-    let (joins, catalog) = (spec.joins(), &opening.placer.at_open);
-    opening.assignor = match group.assignor {
-        _ if !joins => None,
-        Some(assignor) => Some(assignor),
-        None => {
-            let of_own_member = |client_id: &str| seat.assignor_of(client_id);
-            Some(choose_assignor(&services.admin, &group.id, of_own_member).await?)
+    let services = &*context.services;
+    check_usable(&services.admin, group).await?;
+    let (joins, catalog) = (spec.kind.joins(), &prepared.resolver.at_open);
+    prepared.assignor = match spec.kind {
+        SessionKind::Member(_, Some(assignor)) => Some(assignor),
+        SessionKind::Member(_, None) => {
+            let of_own_member = |client_id: &str| context.assignor_of(client_id);
+            Some(choose_assignor(&services.admin, group, of_own_member).await?)
         }
+        _ => None,
     };
     let missing = spec.missing_offset.unwrap_or(if joins {
         MissingOffset::Earliest
     } else {
         MissingOffset::Start
     });
-    let mut subscription = Subscription::new(spec);
+    let mut subscription = Subscription::new(spec.source.clone(), spec.dead_letter_topic.clone());
     subscription.update(&View::of(catalog.clone()));
-    let partitions: Vec<_> = subscription.partitions().into_keys().collect();
+    let partitions: Vec<_> = subscription
+        .partitions()
+        .into_iter()
+        .map(|id| id.name)
+        .collect();
     let initial = InitialOffsets {
-        group: &group.id,
+        group,
         partitions: &partitions,
         catalog,
         start: spec.start,
@@ -97,9 +107,9 @@ async fn enter_group(seat: &Seat, spec: &Spec, opening: &mut Opening) -> Result<
     };
     let is_new = commit_initial_offsets(&services.admin, initial).await?;
     if !is_new || !partitions.is_empty() {
-        opening.placer.missing_offset = missing;
+        prepared.resolver.missing_offset = missing;
     } else if spec.start != OffsetSpec::Earliest {
-        opening
+        prepared
             .notices
             .push(Notice::general(Reason::StartNotStored.because(
             "no topic matches yet, so Kafka does not know the group; if this session ends before \

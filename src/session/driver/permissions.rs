@@ -1,31 +1,38 @@
 //! The rights that a session needs.
 
-use super::{Source, Spec};
 use crate::{
     access::{
         Action::{Consume, Produce},
         Caller,
         Kind::{Group, Topic},
+        rights_changed,
     },
     groups::broadcast,
     model::{Problem, TopicName},
+    session::{
+        api::{SessionKind, Source, Spec},
+        subscription::Subscription,
+    },
 };
 
 /// What a session writes to, which no command changes.
-pub struct Warrant {
+pub struct SessionPermissions {
     pub caller: Caller,
     /// For a broadcast, its prefix.
     group: Option<String>,
     dead_letter_topic: Option<TopicName>,
 }
 
-impl Warrant {
+impl SessionPermissions {
     pub fn new(caller: Caller, spec: &Spec) -> Self {
-        let prefix = spec.broadcast.as_deref().and_then(broadcast::prefix_of);
+        let group = match &spec.kind {
+            SessionKind::Broadcast(id) => broadcast::prefix_of(id),
+            kind => kind.group_id(),
+        };
         Self {
             caller,
-            group: prefix.or(spec.group_id()).map(str::to_owned),
-            dead_letter_topic: spec.dead_letter_topic().cloned(),
+            group: group.map(str::to_owned),
+            dead_letter_topic: spec.dead_letter_topic.clone(),
         }
     }
 
@@ -52,11 +59,16 @@ impl Warrant {
         }
     }
 
-    pub fn may_read(&self, topic: &str) -> bool {
-        self.caller.may(Consume, Topic, topic)
-    }
-
-    pub fn commits(&self) -> bool {
-        self.group.is_some()
+    /// A pattern takes up what is newly granted. Fails if the session reads what no longer is.
+    pub fn update(
+        &mut self,
+        caller: Caller,
+        subscription: &Subscription,
+    ) -> Result<Source, Problem> {
+        self.caller = caller;
+        let source = self.restrict(subscription.source().clone())?;
+        let keeps_all =
+            (subscription.topics().iter()).all(|topic| self.caller.may(Consume, Topic, topic));
+        keeps_all.then_some(source).ok_or_else(rights_changed)
     }
 }

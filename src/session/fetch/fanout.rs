@@ -11,96 +11,103 @@ use crate::{
 };
 
 /// A tail that reads this much before it meets the end did not begin at the end.
-const PROBATION_BYTES: usize = 8 << 20;
+const MAX_CATCH_UP_BYTES: usize = 8 << 20;
 /// Shorter runs are copied, since they share their buffers with other partitions' records.
-const WHOLE_RUN_BYTES: usize = 64 << 10;
+const MIN_SHARED_CHUNK_BYTES: usize = 64 << 10;
 
-pub type ListenerId = u64;
+pub type SubscriberId = u64;
 
-pub enum News {
+pub enum FanoutEvent {
     Read(ReaderEvent),
     /// The listener needs a reader of its own, from here.
-    Ousted(TopicPartition, FetchPosition),
+    Evicted(TopicPartition, FetchPosition),
 }
 
-struct Tail {
+struct PartitionBuffer {
     topic_id: Option<TopicId>,
     /// `records` has every record from this offset up to `next`.
     start: i64,
     next: FetchPosition,
     records: VecDeque<Record>,
-    /// The keys of its entries in [`Tails::runs`].
-    runs: VecDeque<u64>,
+    /// The keys of its entries in [`FanoutBuffer::chunks`].
+    chunks: VecDeque<u64>,
     /// What it has read, until it first meets the end.
-    probation: Option<usize>,
-    places: HashMap<ListenerId, Place>,
+    catch_up_bytes: Option<usize>,
+    reads: HashMap<SubscriberId, ReadPosition>,
 }
 
-struct Place {
+struct ReadPosition {
     position: FetchPosition,
-    /// Its key in [`Listener::turns`], while it has news.
-    turn: Option<u64>,
-    trouble: Option<Error>,
+    /// Its key in [`Subscriber::ready`], while it has news.
+    ready_key: Option<u64>,
+    error: Option<Error>,
 }
 
-struct Listener {
+struct Subscriber {
     notify: SharedNotify,
-    turns: BTreeMap<u64, TopicPartition>,
-    ousted: BTreeMap<TopicPartition, FetchPosition>,
+    ready: BTreeMap<u64, TopicPartition>,
+    evicted: BTreeMap<TopicPartition, FetchPosition>,
 }
 
 /// What one fetch added to a tail.
-struct Run {
+struct Chunk {
     partition: TopicPartition,
     count: usize,
     bytes: usize,
 }
 
 #[derive(Default)]
-struct Listeners {
-    all: HashMap<ListenerId, Listener>,
-    last_turn: u64,
+struct Subscribers {
+    all: HashMap<SubscriberId, Subscriber>,
+    last_ready_key: u64,
     /// Rung by whoever holds the lock, once it has let go.
     to_notify: Vec<SharedNotify>,
 }
 
 #[derive(Default)]
-pub struct Tails {
+pub struct FanoutBuffer {
     budget: usize,
     bytes: usize,
-    tails: HashMap<TopicPartition, Tail>,
+    partitions: HashMap<TopicPartition, PartitionBuffer>,
     /// Oldest first.
-    runs: BTreeMap<u64, Run>,
+    chunks: BTreeMap<u64, Chunk>,
     last_key: u64,
-    listeners: Listeners,
+    subscribers: Subscribers,
     /// What the reader has yet to be told.
     changes: HashMap<TopicPartition, Option<FetchPosition>>,
 }
 
-impl Listeners {
-    fn give_turn(&mut self, id: ListenerId, partition: &TopicPartition, place: &mut Place) {
-        if let Some(listener) = self.all.get_mut(&id).filter(|_| place.turn.is_none()) {
-            if listener.turns.is_empty() {
-                self.to_notify.push(listener.notify.clone());
+impl Subscribers {
+    fn mark_ready(
+        &mut self,
+        id: SubscriberId,
+        partition: &TopicPartition,
+        read: &mut ReadPosition,
+    ) {
+        if let Some(subscriber) = self.all.get_mut(&id).filter(|_| read.ready_key.is_none()) {
+            if subscriber.ready.is_empty() {
+                self.to_notify.push(subscriber.notify.clone());
             }
-            self.last_turn += 1;
-            listener
-                .turns
-                .insert(*place.turn.insert(self.last_turn), partition.clone());
+            self.last_ready_key += 1;
+            subscriber.ready.insert(
+                *read.ready_key.insert(self.last_ready_key),
+                partition.clone(),
+            );
         }
     }
 
-    fn oust(&mut self, id: ListenerId, partition: &TopicPartition, place: &Place) {
-        if let Some(listener) = self.all.get_mut(&id) {
-            place.turn.map(|turn| listener.turns.remove(&turn));
-            listener.ousted.insert(partition.clone(), place.position);
-            self.to_notify.push(listener.notify.clone());
+    fn evict(&mut self, id: SubscriberId, partition: &TopicPartition, read: &ReadPosition) {
+        if let Some(subscriber) = self.all.get_mut(&id) {
+            read.ready_key
+                .map(|ready_key| subscriber.ready.remove(&ready_key));
+            subscriber.evicted.insert(partition.clone(), read.position);
+            self.to_notify.push(subscriber.notify.clone());
         }
     }
 }
 
 /// The listeners' side.
-impl Tails {
+impl FanoutBuffer {
     pub fn new(budget: usize) -> Self {
         Self {
             budget,
@@ -108,147 +115,157 @@ impl Tails {
         }
     }
 
-    pub fn enrol(&mut self, notify: SharedNotify) -> ListenerId {
+    pub fn add_subscriber(&mut self, notify: SharedNotify) -> SubscriberId {
         self.last_key += 1;
-        let (turns, ousted) = Default::default();
-        self.listeners.all.insert(
+        let (ready, evicted) = Default::default();
+        self.subscribers.all.insert(
             self.last_key,
-            Listener {
+            Subscriber {
                 notify,
-                turns,
-                ousted,
+                ready,
+                evicted,
             },
         );
         self.last_key
     }
 
     /// Call it after leaving every partition.
-    pub fn dismiss(&mut self, id: ListenerId) {
-        self.listeners.all.remove(&id);
+    pub fn remove_subscriber(&mut self, id: SubscriberId) {
+        self.subscribers.all.remove(&id);
     }
 
     /// Says whether the listener can go on from `position` here. A place beyond the buffer needs
     /// `is_near_end`: the caller has just seen the log's end at it, or soon after it.
     pub fn join(
         &mut self,
-        id: ListenerId,
+        id: SubscriberId,
         (partition, topic_id): (&TopicPartition, Option<TopicId>),
         position: FetchPosition,
         is_near_end: bool,
     ) -> bool {
-        if is_near_end && !self.tails.contains_key(partition) {
-            let tail = Tail {
+        if is_near_end && !self.partitions.contains_key(partition) {
+            let buffer = PartitionBuffer {
                 topic_id,
                 start: position.offset,
                 next: position,
                 records: VecDeque::new(),
-                runs: VecDeque::new(),
-                probation: Some(0),
-                places: HashMap::new(),
+                chunks: VecDeque::new(),
+                catch_up_bytes: Some(0),
+                reads: HashMap::new(),
             };
-            self.tails.insert(partition.clone(), tail);
+            self.partitions.insert(partition.clone(), buffer);
             self.changes.insert(partition.clone(), Some(position));
         }
-        let fits = |tail: &&mut Tail| {
-            tail.topic_id == topic_id
-                && tail.start <= position.offset
-                && (is_near_end || position.offset <= tail.next.offset)
+        let fits = |buffer: &&mut PartitionBuffer| {
+            buffer.topic_id == topic_id
+                && buffer.start <= position.offset
+                && (is_near_end || position.offset <= buffer.next.offset)
         };
-        let Some(tail) = self.tails.get_mut(partition).filter(fits) else {
+        let Some(buffer) = self.partitions.get_mut(partition).filter(fits) else {
             return false;
         };
         // It may be here already, at another place.
-        let turn = tail.places.get(&id).and_then(|it| it.turn);
-        let mut place = Place {
+        let ready_key = buffer.reads.get(&id).and_then(|it| it.ready_key);
+        let mut read = ReadPosition {
             position,
-            turn,
-            trouble: None,
+            ready_key,
+            error: None,
         };
-        if let Some(listener) = self.listeners.all.get_mut(&id) {
-            listener.ousted.remove(partition);
+        if let Some(subscriber) = self.subscribers.all.get_mut(&id) {
+            subscriber.evicted.remove(partition);
         }
-        if position.offset < tail.next.offset {
-            self.listeners.give_turn(id, partition, &mut place);
+        if position.offset < buffer.next.offset {
+            self.subscribers.mark_ready(id, partition, &mut read);
         }
-        tail.places.insert(id, place);
+        buffer.reads.insert(id, read);
         true
     }
 
-    pub fn leave(&mut self, id: ListenerId, partition: &TopicPartition) {
-        let place = self
-            .tails
+    pub fn leave(&mut self, id: SubscriberId, partition: &TopicPartition) {
+        let read = self
+            .partitions
             .get_mut(partition)
-            .and_then(|it| it.places.remove(&id));
-        if let Some(listener) = self.listeners.all.get_mut(&id) {
-            listener.ousted.remove(partition);
-            place.and_then(|it| listener.turns.remove(&it.turn?));
+            .and_then(|it| it.reads.remove(&id));
+        if let Some(subscriber) = self.subscribers.all.get_mut(&id) {
+            subscriber.evicted.remove(partition);
+            read.and_then(|it| subscriber.ready.remove(&it.ready_key?));
         }
-        self.close_if_deserted(partition);
+        self.close_if_unused(partition);
     }
 
-    pub fn has_news(&self, id: ListenerId) -> bool {
-        (self.listeners.all.get(&id))
-            .is_some_and(|it| !it.turns.is_empty() || !it.ousted.is_empty())
+    pub fn has_events(&self, id: SubscriberId) -> bool {
+        (self.subscribers.all.get(&id))
+            .is_some_and(|it| !it.ready.is_empty() || !it.evicted.is_empty())
     }
 
     /// Takes partitions in turn, and stops soon after `budget` bytes.
-    pub fn read(&mut self, id: ListenerId, mut budget: usize) -> Vec<News> {
-        let Listeners { all, last_turn, .. } = &mut self.listeners;
-        let Some(listener) = all.get_mut(&id) else {
+    pub fn read(&mut self, id: SubscriberId, mut budget: usize) -> Vec<FanoutEvent> {
+        let Subscribers {
+            all,
+            last_ready_key,
+            ..
+        } = &mut self.subscribers;
+        let Some(subscriber) = all.get_mut(&id) else {
             return Vec::new();
         };
-        let ousted = std::mem::take(&mut listener.ousted).into_iter();
-        let mut news = Vec::from_iter(ousted.map(|(it, position)| News::Ousted(it, position)));
-        let mut deserted = Vec::new();
+        let evicted = std::mem::take(&mut subscriber.evicted).into_iter();
+        let mut events =
+            Vec::from_iter(evicted.map(|(it, position)| FanoutEvent::Evicted(it, position)));
+        let mut unused = Vec::new();
         while budget > 0
-            && let Some((_, partition)) = listener.turns.pop_first()
-            && let Some(tail) = self.tails.get_mut(&partition)
-            && let Some(place) = tail.places.get_mut(&id)
+            && let Some((_, partition)) = subscriber.ready.pop_first()
+            && let Some(buffer) = self.partitions.get_mut(&partition)
+            && let Some(read) = buffer.reads.get_mut(&id)
         {
-            if place.position.offset < tail.start {
-                news.push(News::Ousted(partition.clone(), place.position));
-                tail.places.remove(&id);
-                deserted.push(partition);
+            if read.position.offset < buffer.start {
+                events.push(FanoutEvent::Evicted(partition.clone(), read.position));
+                buffer.reads.remove(&id);
+                unused.push(partition);
                 continue;
             }
             let first =
-                (tail.records).partition_point(|it| it.position.offset < place.position.offset);
+                (buffer.records).partition_point(|it| it.position.offset < read.position.offset);
             let fits = |record: &&Record| {
                 let fits = budget > 0;
                 budget = budget.saturating_sub(record.size());
                 fits
             };
-            let records = Vec::from_iter(tail.records.range(first..).take_while(fits).cloned());
-            let has_more = first + records.len() < tail.records.len();
+            let records = Vec::from_iter(buffer.records.range(first..).take_while(fits).cloned());
+            let has_more = first + records.len() < buffer.records.len();
             if let Some(last) = records.last() {
-                place.position = last.next();
-                news.push(News::Read(ReaderEvent::Records(partition.clone(), records)));
+                read.position = last.next();
+                events.push(FanoutEvent::Read(ReaderEvent::Records(
+                    partition.clone(),
+                    records,
+                )));
             }
-            let trouble = place.trouble.take();
-            news.extend(trouble.map(|it| News::Read(ReaderEvent::Failed(partition.clone(), it))));
-            place.turn = None;
+            let error = read.error.take();
+            events.extend(
+                error.map(|it| FanoutEvent::Read(ReaderEvent::Failed(partition.clone(), it))),
+            );
+            read.ready_key = None;
             if has_more {
-                *last_turn += 1;
-                listener
-                    .turns
-                    .insert(*place.turn.insert(*last_turn), partition);
-            } else if place.position.offset < tail.next.offset {
-                place.position = tail.next;
-                news.push(News::Read(ReaderEvent::Reached(
+                *last_ready_key += 1;
+                subscriber
+                    .ready
+                    .insert(*read.ready_key.insert(*last_ready_key), partition);
+            } else if read.position.offset < buffer.next.offset {
+                read.position = buffer.next;
+                events.push(FanoutEvent::Read(ReaderEvent::Reached(
                     partition,
-                    tail.next.offset,
+                    buffer.next.offset,
                 )));
             }
         }
-        deserted.iter().for_each(|it| self.close_if_deserted(it));
-        news
+        unused.iter().for_each(|it| self.close_if_unused(it));
+        events
     }
 }
 
 /// The reader's side.
-impl Tails {
+impl FanoutBuffer {
     pub fn is_empty(&self) -> bool {
-        self.tails.is_empty()
+        self.partitions.is_empty()
     }
 
     pub fn bytes(&self) -> usize {
@@ -264,129 +281,134 @@ impl Tails {
     }
 
     pub fn take_notifications(&mut self) -> Vec<SharedNotify> {
-        std::mem::take(&mut self.listeners.to_notify)
+        std::mem::take(&mut self.subscribers.to_notify)
     }
 
     pub fn topic_id(&self, partition: &TopicPartition) -> Option<TopicId> {
-        self.tails.get(partition)?.topic_id
+        self.partitions.get(partition)?.topic_id
     }
 
     /// The reader was replaced, and must be told again what to read.
     pub fn fetch_again(&mut self) {
-        let places = self
-            .tails
+        let reads = self
+            .partitions
             .iter()
-            .map(|(it, tail)| (it.clone(), Some(tail.next)));
-        self.changes = places.collect();
+            .map(|(it, buffer)| (it.clone(), Some(buffer.next)));
+        self.changes = reads.collect();
     }
 
-    pub fn close_unless(&mut self, is_sound: impl Fn(&TopicPartition, Option<TopicId>) -> bool) {
-        let unsound = self
-            .tails
+    pub fn close_unless(&mut self, is_current: impl Fn(&TopicPartition, Option<TopicId>) -> bool) {
+        let outdated = self
+            .partitions
             .iter()
-            .filter(|(it, tail)| !is_sound(it, tail.topic_id));
-        for partition in Vec::from_iter(unsound.map(|(it, _)| it.clone())) {
+            .filter(|(it, buffer)| !is_current(it, buffer.topic_id));
+        for partition in Vec::from_iter(outdated.map(|(it, _)| it.clone())) {
             self.close(&partition);
         }
     }
 
-    pub fn hear(&mut self, event: ReaderEvent) {
+    pub fn on_reader_event(&mut self, event: ReaderEvent) {
         let partition = &event.partition().clone();
         // Until it is told, the reader is still at the place of an earlier tail.
         let is_told = !self.changes.contains_key(partition);
-        let Some(tail) = self.tails.get_mut(partition).filter(|_| is_told) else {
+        let Some(buffer) = self.partitions.get_mut(partition).filter(|_| is_told) else {
             return;
         };
         match event {
             ReaderEvent::Records(_, mut records) => {
-                records.retain(|it| it.position.offset >= tail.next.offset);
+                records.retain(|it| it.position.offset >= buffer.next.offset);
                 let Some(last) = records.last() else { return };
                 let bytes = records
                     .iter()
                     .map(|it| it.size() + size_of::<Record>())
                     .sum();
-                tail.next = last.next();
-                tail.probation = tail.probation.map(|read| read + bytes);
-                if tail.probation > Some(PROBATION_BYTES) {
+                buffer.next = last.next();
+                buffer.catch_up_bytes = buffer.catch_up_bytes.map(|read| read + bytes);
+                if buffer.catch_up_bytes > Some(MAX_CATCH_UP_BYTES) {
                     return self.close(partition);
-                } else if bytes < WHOLE_RUN_BYTES {
+                } else if bytes < MIN_SHARED_CHUNK_BYTES {
                     records.iter_mut().for_each(|it| *it = it.detached());
                 }
                 let (partition, count) = (partition.clone(), records.len());
                 self.last_key += 1;
-                self.runs.insert(
+                self.chunks.insert(
                     self.last_key,
-                    Run {
+                    Chunk {
                         partition,
                         count,
                         bytes,
                     },
                 );
                 self.bytes += bytes;
-                tail.runs.push_back(self.last_key);
-                tail.records.extend(records);
+                buffer.chunks.push_back(self.last_key);
+                buffer.records.extend(records);
             }
             ReaderEvent::Reached(_, end) => {
-                tail.probation = None;
-                if end <= tail.next.offset {
+                buffer.catch_up_bytes = None;
+                if end <= buffer.next.offset {
                     return;
                 }
-                tail.next = FetchPosition::at(end);
+                buffer.next = FetchPosition::at(end);
             }
             ReaderEvent::Failed(_, error) if !error.is_permanent() => {
-                tail.places
+                buffer
+                    .reads
                     .values_mut()
-                    .for_each(|it| it.trouble = Some(error.clone()));
+                    .for_each(|it| it.error = Some(error.clone()));
             }
             // Each session's own reader meets the same, and the session deals with it as ever.
             _ => return self.close(partition),
         }
-        tail.places.retain(|&id, place| {
-            let is_within = place.position.offset >= tail.start;
+        buffer.reads.retain(|&id, read| {
+            let is_within = read.position.offset >= buffer.start;
             match is_within {
-                true => self.listeners.give_turn(id, partition, place),
-                false => self.listeners.oust(id, partition, place),
+                true => self.subscribers.mark_ready(id, partition, read),
+                false => self.subscribers.evict(id, partition, read),
             }
             is_within
         });
-        self.close_if_deserted(partition);
+        self.close_if_unused(partition);
         self.trim();
     }
 
     fn trim(&mut self) {
         while self.bytes > self.budget
-            && let Some((_, run)) = self.runs.pop_first()
-            && let Some(tail) = self.tails.get_mut(&run.partition)
+            && let Some((_, chunk)) = self.chunks.pop_first()
+            && let Some(buffer) = self.partitions.get_mut(&chunk.partition)
         {
-            self.bytes -= run.bytes;
-            tail.runs.pop_front();
-            let last = tail.records.drain(..run.count).next_back();
-            tail.start = last.map_or(tail.start, |it| it.next().offset);
-            if tail.records.len() < tail.records.capacity() / 4 {
-                tail.records.shrink_to(tail.records.len() * 2);
+            self.bytes -= chunk.bytes;
+            buffer.chunks.pop_front();
+            let last = buffer.records.drain(..chunk.count).next_back();
+            buffer.start = last.map_or(buffer.start, |it| it.next().offset);
+            if buffer.records.len() < buffer.records.capacity() / 4 {
+                buffer.records.shrink_to(buffer.records.len() * 2);
             }
         }
     }
 
-    fn close_if_deserted(&mut self, partition: &TopicPartition) {
+    fn close_if_unused(&mut self, partition: &TopicPartition) {
         if self
-            .tails
+            .partitions
             .get(partition)
-            .is_some_and(|it| it.places.is_empty())
+            .is_some_and(|it| it.reads.is_empty())
         {
             self.close(partition);
         }
     }
 
     fn close(&mut self, partition: &TopicPartition) {
-        let Some(tail) = self.tails.remove(partition) else {
+        let Some(buffer) = self.partitions.remove(partition) else {
             return;
         };
-        tail.places
+        buffer
+            .reads
             .iter()
-            .for_each(|(&id, place)| self.listeners.oust(id, partition, place));
-        let runs = tail.runs.iter().filter_map(|key| self.runs.remove(key));
-        self.bytes -= runs.map(|it| it.bytes).sum::<usize>();
+            .for_each(|(&id, read)| self.subscribers.evict(id, partition, read));
+        let chunks = buffer
+            .chunks
+            .iter()
+            .filter_map(|key| self.chunks.remove(key));
+        self.bytes -= chunks.map(|it| it.bytes).sum::<usize>();
         self.changes.insert(partition.clone(), None);
     }
 }

@@ -1,79 +1,91 @@
 //! Brings records to a session's machine: from the shared reader where it can, and else from a
 //! reader of the session's own.
 
-mod hub;
+mod fanout;
 mod pacer;
 mod routes;
-mod tails;
+mod shared;
 
 use std::time::{Duration, Instant};
 
-use hub::Hub;
-pub use hub::Hubs;
+pub use fanout::{FanoutBuffer, SubscriberId};
 use pacer::Pacer;
 pub use routes::Routes;
 use routes::Sharing;
-pub use tails::{ListenerId, Tails};
+pub use shared::{SharedFetcher, SharedFetchers};
 use tokio::task::block_in_place;
 
-use super::{Spec, Start, machine::Machine, registry::Seat, slots::Lease};
+use super::{
+    api::Spec,
+    context::{FetcherPermit, SessionContext},
+    state::{FetchStart, SessionState},
+};
 use crate::{
     kafka::{self, Reader, ReaderEvent},
-    model::{FetchPosition, Isolation, TopicPartition},
+    model::{Isolation, TopicId, TopicPartition},
     telemetry::HANDOVERS,
     topics::Catalog,
 };
 
 /// While others wait for a reader, a listener keeps its own for this long.
-const TURN: Duration = Duration::from_secs(5);
+const PERMIT_TIME: Duration = Duration::from_secs(5);
 /// A session asks for a new reader only once its client has made room for this much.
-const HUNGER_BYTES: usize = 256 * 1024;
+const MIN_FREE_BYTES: usize = 256 * 1024;
 /// librdkafka does not say how much it holds. This is a full prefetch and one fetch response.
 const PREFETCH_BYTES: usize = 8 << 20;
 
-pub struct Feed<'a> {
-    seat: &'a Seat,
+pub struct Fetcher<'a> {
+    context: &'a SessionContext,
     group: Option<String>,
     client_id: String,
     isolation: Isolation,
     routes: Routes,
     /// Unset for a session with a group.
-    hub: Option<(Hub, ListenerId)>,
+    shared: Option<(SharedFetcher, SubscriberId)>,
     own: Option<OwnReader>,
     pacer: Pacer,
     is_preparing: bool,
+    /// The old ids of topics that the last reader saw recreated.
+    replaced_topics: Vec<TopicId>,
     /// The two readers take turns at going first.
     shared_is_first: bool,
 }
 
 struct OwnReader {
     reader: Reader,
-    lease: Option<Lease>,
+    permit: Option<FetcherPermit>,
     review_at: Instant,
 }
 
-impl<'a> Feed<'a> {
-    pub fn new(seat: &'a Seat, spec: &Spec, client_id: String) -> Result<Self, kafka::Error> {
-        let hub = spec
-            .group
-            .is_none()
-            .then(|| seat.services.hubs.of(spec.isolation));
-        let mut feed = Self {
-            seat,
-            group: spec.group_id().map(str::to_owned),
+impl<'a> Fetcher<'a> {
+    pub fn new(
+        context: &'a SessionContext,
+        spec: &Spec,
+        client_id: String,
+        shared: Option<SharedFetcher>,
+    ) -> Result<Self, kafka::Error> {
+        let mut fetcher = Self {
+            context,
+            group: spec.kind.group_id().map(str::to_owned),
             client_id,
             isolation: spec.isolation,
             routes: Routes::default(),
-            hub: hub.map(|hub| (hub.clone(), hub.with(|it| it.enrol(seat.notify.clone())))),
+            shared: shared.map(|shared| {
+                (
+                    shared.clone(),
+                    shared.with(|it| it.add_subscriber(context.notify.clone())),
+                )
+            }),
             own: None,
             pacer: Pacer::default(),
             is_preparing: false,
+            replaced_topics: Vec::new(),
             shared_is_first: false,
         };
-        if feed.hub.is_none() {
-            feed.attach(None)?;
+        if fetcher.shared.is_none() {
+            fetcher.attach(None)?;
         }
-        Ok(feed)
+        Ok(fetcher)
     }
 
     /// The session's group, and its client id in Kafka.
@@ -81,20 +93,16 @@ impl<'a> Feed<'a> {
         (self.group.as_deref(), &self.client_id)
     }
 
-    pub fn assigned(&mut self, starts: &[Start]) {
-        self.routes.assigned(starts);
-    }
-
-    /// Takes effect at [`Feed::flush`].
-    pub fn steer(&mut self, partition: TopicPartition, position: Option<FetchPosition>) {
-        self.routes.steer(partition, position);
+    /// Takes effect at [`Fetcher::flush`].
+    pub fn request(&mut self, partition: TopicPartition, start: Option<FetchStart>) {
+        self.routes.request(partition, start);
     }
 
     pub fn flush(&mut self) -> Result<(), kafka::Error> {
-        if !self.routes.is_settled() {
-            self.with_sharing(Routes::settle);
+        if !self.routes.has_no_requests() {
+            self.with_sharing(Routes::apply_requests);
         }
-        if self.hub.is_some() && !self.routes.uses_own() {
+        if self.shared.is_some() && !self.routes.uses_own() {
             self.detach();
         }
         let changes = self.routes.take_changes();
@@ -115,36 +123,37 @@ impl<'a> Feed<'a> {
         }
     }
 
-    /// The work that must come before [`Feed::prepared`], if partitions wait for a reader. It looks
+    /// The work that must come before [`Fetcher::prepared`], if partitions wait for a reader. It looks
     /// at the cluster, since a new reader would take a re-created topic for the old one.
     pub fn prepare(
         &mut self,
-        machine: &Machine,
-    ) -> Option<impl Future<Output = Option<Lease>> + use<'a>> {
-        let is_listener = self.hub.is_some();
-        let is_full = machine.queue_room() < HUNGER_BYTES || machine.is_throttled();
-        let is_sated = (is_listener || self.own.is_none()) && is_full;
-        if self.is_preparing || !self.routes.is_waiting() || is_sated {
+        session: &SessionState,
+    ) -> Option<impl Future<Output = Option<FetcherPermit>> + use<'a>> {
+        let can_share = self.shared.is_some();
+        let is_full = session.queue_room() < MIN_FREE_BYTES || session.is_throttled();
+        let can_wait = (can_share || self.own.is_none()) && is_full;
+        if self.is_preparing || !self.routes.is_waiting() || can_wait {
             return None;
         }
         self.is_preparing = true;
-        let (services, needs_lease) = (&*self.seat.services, is_listener && self.own.is_none());
+        let replaced = std::mem::take(&mut self.replaced_topics);
+        let (services, needs_permit) = (&*self.context.services, can_share && self.own.is_none());
         Some(async move {
-            let lease = match needs_lease {
-                true => Some(services.slots.lease_reader().await),
+            let permit = match needs_permit {
+                true => Some(services.permits.acquire_fetcher().await),
                 false => None,
             };
-            services.watcher.eventually_fresh().await;
-            lease
+            services.watcher.eventually_fresh(&replaced).await;
+            permit
         })
     }
 
-    pub fn prepared(&mut self, lease: Option<Lease>) -> Result<(), kafka::Error> {
+    pub fn prepared(&mut self, permit: Option<FetcherPermit>) -> Result<(), kafka::Error> {
         self.is_preparing = false;
         self.flush()?;
-        let may_read = self.own.is_some() || self.hub.is_none() || lease.is_some();
+        let may_read = self.own.is_some() || self.shared.is_none() || permit.is_some();
         if self.routes.is_waiting() && may_read {
-            self.attach(lease)?;
+            self.attach(permit)?;
         }
         self.flush()
     }
@@ -159,42 +168,42 @@ impl<'a> Feed<'a> {
     pub fn has_more(&self) -> bool {
         self.own.as_ref().is_some_and(|it| !it.reader.is_drained())
             || self
-                .hub
+                .shared
                 .as_ref()
-                .is_some_and(|(hub, id)| hub.with(|it| it.has_news(*id)))
+                .is_some_and(|(shared, id)| shared.with(|it| it.has_events(*id)))
     }
 
-    /// When to call [`Feed::pour`] if nothing happens before.
+    /// When to call [`Fetcher::poll`] if nothing happens before.
     pub fn next_deadline(&self) -> Option<Instant> {
         let own = self.own.as_ref()?;
-        let review = own.lease.as_ref().map(|_| own.review_at);
+        let review = own.permit.as_ref().map(|_| own.review_at);
         review.into_iter().chain(self.pacer.next_deadline()).min()
     }
 
     /// Hands over what the machine has room for.
-    pub fn pour(&mut self, now: Instant, machine: &mut Machine) -> Result<(), kafka::Error> {
+    pub fn poll(&mut self, now: Instant, session: &mut SessionState) -> Result<(), kafka::Error> {
         self.shared_is_first ^= true;
         let mut outcome = Ok(());
         for is_shared in [self.shared_is_first, !self.shared_is_first] {
-            let budget = machine.appetite();
+            let budget = session.free_capacity();
             let events = if is_shared {
                 self.read_shared(budget)
             } else {
                 self.read_own(now, budget)
             };
             for event in events {
-                outcome = outcome.and(tell(machine, now, event));
+                outcome = outcome.and(session.on_fetched(now, event));
             }
         }
         outcome.and(self.flush())
     }
 
     fn read_shared(&mut self, budget: usize) -> Vec<ReaderEvent> {
-        let Some((hub, id)) = &self.hub else {
+        let Some((shared, id)) = &self.shared else {
             return Vec::new();
         };
-        let (events, ousted) = hub.with(|tails| self.routes.read_shared(tails, *id, budget));
-        count("own", ousted);
+        let (events, evicted) = shared.with(|buffer| self.routes.read_shared(buffer, *id, budget));
+        count("own", evicted);
         events
     }
 
@@ -205,20 +214,20 @@ impl<'a> Feed<'a> {
         let events = own.reader.poll(budget);
         let bytes = events.iter().map(ReaderEvent::size).sum();
         let is_held_up = bytes >= budget && !own.reader.is_drained();
-        let mut must_go = own.reader.needs_replacement();
+        let mut must_replace = own.reader.needs_replacement();
         if self.pacer.took(now, bytes, is_held_up) {
             tracing::debug!(pace = ?self.pacer.pace(), "changing the reader");
-            must_go = true;
+            must_replace = true;
         }
-        if own.lease.is_some() && now >= own.review_at {
-            own.review_at = now + TURN;
-            must_go |= self.seat.services.slots.are_readers_short();
+        if own.permit.is_some() && now >= own.review_at {
+            own.review_at = now + PERMIT_TIME;
+            must_replace |= self.context.services.permits.are_fetchers_short();
         }
-        if must_go {
+        if must_replace {
             self.detach();
             return Vec::new();
         }
-        let at_end = self.routes.passed(&events);
+        let at_end = self.routes.on_own_events(&events);
         if !at_end.is_empty() {
             count(
                 "shared",
@@ -229,17 +238,17 @@ impl<'a> Feed<'a> {
     }
 
     fn with_sharing<T>(&mut self, work: impl FnOnce(&mut Routes, Sharing) -> T) -> T {
-        match &self.hub {
-            Some((hub, id)) => {
-                hub.with(|tails: &mut Tails| work(&mut self.routes, Some((tails, *id))))
+        match &self.shared {
+            Some((shared, id)) => {
+                shared.with(|buffer: &mut FanoutBuffer| work(&mut self.routes, Some((buffer, *id))))
             }
             None => work(&mut self.routes, None),
         }
     }
 
-    fn attach(&mut self, lease: Option<Lease>) -> Result<(), kafka::Error> {
+    fn attach(&mut self, permit: Option<FetcherPermit>) -> Result<(), kafka::Error> {
         if self.own.is_none() {
-            let (settings, notify) = (&self.seat.services.settings, self.seat.notify.clone());
+            let (settings, notify) = (&self.context.services.settings, self.context.notify.clone());
             let open = || {
                 Reader::new(
                     settings,
@@ -252,8 +261,8 @@ impl<'a> Feed<'a> {
             };
             self.own = Some(OwnReader {
                 reader: block_in_place(open)?,
-                lease,
-                review_at: Instant::now() + TURN,
+                permit,
+                review_at: Instant::now() + PERMIT_TIME,
             });
         }
         self.routes.attach();
@@ -264,35 +273,21 @@ impl<'a> Feed<'a> {
     pub fn detach(&mut self) -> Option<impl Future<Output = ()> + use<>> {
         let own = self.own.take()?;
         self.routes.detach();
-        Some(self.seat.dispose(move || drop(own)))
+        self.replaced_topics = own.reader.replaced_topics();
+        Some(self.context.close_in_background(move || drop(own)))
     }
 }
 
-impl Drop for Feed<'_> {
+impl Drop for Fetcher<'_> {
     fn drop(&mut self) {
         self.detach();
-        if let Some((hub, id)) = &self.hub {
-            hub.with(|tails| {
-                self.routes.leave_all(tails, *id);
-                tails.dismiss(*id);
+        if let Some((shared, id)) = &self.shared {
+            shared.with(|buffer| {
+                self.routes.leave_all(buffer, *id);
+                buffer.remove_subscriber(*id);
             });
         }
     }
-}
-
-/// Fails if the session cannot go on.
-pub fn tell(machine: &mut Machine, now: Instant, event: ReaderEvent) -> Result<(), kafka::Error> {
-    match event {
-        ReaderEvent::Records(partition, records) => machine.fetched(&partition, records),
-        ReaderEvent::Reached(partition, offset) => machine.reached(&partition, offset),
-        ReaderEvent::OutOfRange(partition) => machine.out_of_range(&partition),
-        ReaderEvent::Unreadable(partition, error) => machine.unreadable(&partition, &error.message),
-        ReaderEvent::Failed(_, error) if error.is_permanent() => return Err(error),
-        ReaderEvent::Failed(partition, error) => {
-            machine.fetch_failed(now, &partition, &error.message)
-        }
-    }
-    Ok(())
 }
 
 fn count(to: &'static str, partitions: u64) {

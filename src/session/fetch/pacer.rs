@@ -45,16 +45,16 @@ impl Pacer {
     /// Hears of one poll, which left records behind if `is_held_up`. Returns whether the pace changed.
     pub fn took(&mut self, now: Instant, bytes: usize, is_held_up: bool) -> bool {
         let (since, before) = self.count.take().unwrap_or((now, 0));
-        let (passed, taken) = (now - since, before + bytes);
+        let (on_own_events, taken) = (now - since, before + bytes);
         match self.pace {
             Pace::Brisk if !is_held_up => {}
             Pace::Brisk if taken >= SLOW_BYTES => self.count = Some((now, 0)),
-            Pace::Brisk if passed >= self.time_limit => {
+            Pace::Brisk if on_own_events >= self.time_limit => {
                 self.pace = Pace::Calm;
                 self.time_limit = LONGEST_PATIENCE.min(self.time_limit * 2);
                 return true;
             }
-            Pace::Calm if passed >= SECOND => self.count = Some((now, bytes)),
+            Pace::Calm if on_own_events >= SECOND => self.count = Some((now, bytes)),
             Pace::Calm if taken >= FAST_BYTES => {
                 self.pace = Pace::Brisk;
                 return true;

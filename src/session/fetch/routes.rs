@@ -4,11 +4,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::tails::{ListenerId, News, Tails};
+use super::fanout::{FanoutBuffer, FanoutEvent, SubscriberId};
 use crate::{
     kafka::ReaderEvent,
     model::{FetchPosition, TopicId, TopicName, TopicPartition},
-    session::Start,
+    session::state::FetchStart,
 };
 
 /// A session that begins this close to the end may start the shared reader, as when all listeners
@@ -16,7 +16,7 @@ use crate::{
 const NEAR_END: i64 = 256;
 
 /// The shared buffer, and this session's name in it.
-pub type Sharing<'a> = Option<(&'a mut Tails, ListenerId)>;
+pub type Sharing<'a> = Option<(&'a mut FanoutBuffer, SubscriberId)>;
 
 #[derive(Default)]
 pub struct Routes {
@@ -26,46 +26,42 @@ pub struct Routes {
     waiting: BTreeMap<TopicPartition, FetchPosition>,
     /// Whether there is such a reader, and what it has yet to be told.
     changes: Option<HashMap<TopicPartition, Option<FetchPosition>>>,
-    /// The machine's wishes, until [`Routes::settle`].
-    wishes: BTreeMap<TopicPartition, Option<FetchPosition>>,
-    /// The ends of partitions that were placed a moment ago.
-    fresh_ends: HashMap<TopicPartition, i64>,
+    requested: BTreeMap<TopicPartition, Option<FetchStart>>,
     topic_ids: HashMap<TopicName, Option<TopicId>>,
 }
 
 impl Routes {
-    pub fn assigned(&mut self, starts: &[Start]) {
-        for start in starts {
+    /// Takes effect at [`Routes::apply_requests`].
+    pub fn request(&mut self, partition: TopicPartition, start: Option<FetchStart>) {
+        if let Some(start) = start {
             self.topic_ids
-                .insert(start.partition.topic.clone(), start.topic_id);
-            self.fresh_ends.insert(start.partition.clone(), start.end);
+                .insert(partition.topic.clone(), start.topic_id);
         }
+        self.requested.insert(partition, start);
     }
 
-    pub fn steer(&mut self, partition: TopicPartition, position: Option<FetchPosition>) {
-        self.wishes.insert(partition, position);
-    }
-
-    pub fn is_settled(&self) -> bool {
-        self.wishes.is_empty() && self.fresh_ends.is_empty()
+    pub fn has_no_requests(&self) -> bool {
+        self.requested.is_empty()
     }
 
     /// Gives each partition that was steered its route.
-    pub fn settle(&mut self, mut sharing: Sharing) {
-        let fresh_ends = std::mem::take(&mut self.fresh_ends);
-        for (partition, position) in std::mem::take(&mut self.wishes) {
+    pub fn apply_requests(&mut self, mut sharing: Sharing) {
+        for (partition, start) in std::mem::take(&mut self.requested) {
+            let position = start.map(|start| start.position);
             self.waiting.remove(&partition);
             self.stop_own(&partition);
             // Leaving first would close a tail that has no other listener.
             let was_shared = self.shared.remove(&partition);
             let is_near_end = |position: FetchPosition| {
-                (fresh_ends.get(&partition)).is_some_and(|end| end - position.offset <= NEAR_END)
+                start
+                    .and_then(|start| start.end_offset)
+                    .is_some_and(|end| end - position.offset <= NEAR_END)
             };
             if position.is_some_and(|it| self.share(&mut sharing, &partition, it, is_near_end(it)))
             {
                 continue;
-            } else if let Some((tails, id)) = sharing.as_mut().filter(|_| was_shared) {
-                tails.leave(*id, &partition);
+            } else if let Some((buffer, id)) = sharing.as_mut().filter(|_| was_shared) {
+                buffer.leave(*id, &partition);
             }
             match (position, &mut self.changes) {
                 (None, _) => {}
@@ -81,26 +77,26 @@ impl Routes {
     /// Returns the events for the machine, and how many partitions were ousted.
     pub fn read_shared(
         &mut self,
-        tails: &mut Tails,
-        id: ListenerId,
+        buffer: &mut FanoutBuffer,
+        id: SubscriberId,
         budget: usize,
     ) -> (Vec<ReaderEvent>, u64) {
-        let (mut events, mut ousted) = (Vec::new(), 0);
-        for news in tails.read(id, budget) {
-            match news {
-                News::Read(event) => events.push(event),
-                News::Ousted(partition, position) => {
+        let (mut events, mut evicted) = (Vec::new(), 0);
+        for event in buffer.read(id, budget) {
+            match event {
+                FanoutEvent::Read(event) => events.push(event),
+                FanoutEvent::Evicted(partition, position) => {
                     self.shared.remove(&partition);
                     self.waiting.insert(partition, position);
-                    ousted += 1;
+                    evicted += 1;
                 }
             }
         }
-        (events, ousted)
+        (events, evicted)
     }
 
     /// Takes note of what the session's own reader gave. Returns the partitions at their ends.
-    pub fn passed(&mut self, events: &[ReaderEvent]) -> Vec<TopicPartition> {
+    pub fn on_own_events(&mut self, events: &[ReaderEvent]) -> Vec<TopicPartition> {
         let mut at_end = HashSet::new();
         for event in events {
             let partition = event.partition();
@@ -137,8 +133,8 @@ impl Routes {
         count
     }
 
-    pub fn leave_all(&mut self, tails: &mut Tails, id: ListenerId) {
-        self.shared.drain().for_each(|it| tails.leave(id, &it));
+    pub fn leave_all(&mut self, buffer: &mut FanoutBuffer, id: SubscriberId) {
+        self.shared.drain().for_each(|it| buffer.leave(id, &it));
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -184,11 +180,11 @@ impl Routes {
         position: FetchPosition,
         is_near_end: bool,
     ) -> bool {
-        let (Some((tails, id)), Some(&topic_id)) = (sharing, self.topic_ids.get(&partition.topic))
+        let (Some((buffer, id)), Some(&topic_id)) = (sharing, self.topic_ids.get(&partition.topic))
         else {
             return false;
         };
-        tails.join(*id, (partition, topic_id), position, is_near_end)
+        buffer.join(*id, (partition, topic_id), position, is_near_end)
             && self.shared.insert(partition.clone())
     }
 

@@ -1,37 +1,34 @@
 //! The shared reader: one thread and one fetch, for every listener that is at a partition's end.
 
-use std::{
-    collections::HashMap,
-    io,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, io, sync::Arc};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::tails::Tails;
+use super::fanout::FanoutBuffer;
 use crate::{
     background,
     kafka::{self, Pace, Reader, Settings, SharedNotify},
     memory::{MemoryBudget, Reservation},
     model::{Isolation, TopicId, TopicName},
-    sync::lock,
     topics::{View, Watcher},
 };
 
 const BYTES_PER_POLL: usize = 512 * 1024;
 
 #[derive(Clone)]
-pub struct Hub {
-    tails: Arc<Mutex<Tails>>,
+pub struct SharedFetcher {
+    buffer: Arc<Mutex<FanoutBuffer>>,
     /// The reader's.
     notify: SharedNotify,
 }
 
 /// One for each isolation level.
-pub struct Hubs([Hub; 2]);
+#[derive(Clone)]
+pub struct SharedFetchers([SharedFetcher; 2]);
 
-impl Hubs {
+impl SharedFetchers {
     /// Their threads end with `shutdown`.
     pub fn start(
         settings: &Settings,
@@ -42,12 +39,12 @@ impl Hubs {
     ) -> io::Result<Self> {
         let buffer_bytes = buffer_bytes.min(budget.total() / 8);
         let start = |isolation| {
-            let hub = Hub {
-                tails: Arc::new(Mutex::new(Tails::new(buffer_bytes))),
+            let shared = SharedFetcher {
+                buffer: Arc::new(Mutex::new(FanoutBuffer::new(buffer_bytes))),
                 notify: SharedNotify::default(),
             };
-            let pump = Pump {
-                hub: hub.clone(),
+            let fetch_loop = FetchLoop {
+                shared: shared.clone(),
                 settings: settings.clone(),
                 watcher: watcher.clone(),
                 isolation,
@@ -58,9 +55,9 @@ impl Hubs {
             };
             let shutdown = shutdown.clone();
             background::spawn_thread("shared-reader", || {
-                shutdown.run_until_cancelled_owned(pump.run())
+                shutdown.run_until_cancelled_owned(fetch_loop.run())
             })?;
-            io::Result::Ok(hub)
+            io::Result::Ok(shared)
         };
         Ok(Self([
             start(Isolation::ReadCommitted)?,
@@ -68,18 +65,18 @@ impl Hubs {
         ]))
     }
 
-    pub fn of(&self, isolation: Isolation) -> Hub {
+    pub fn of(&self, isolation: Isolation) -> SharedFetcher {
         self.0[usize::from(isolation == Isolation::ReadUncommitted)].clone()
     }
 }
 
-impl Hub {
+impl SharedFetcher {
     /// Afterwards it wakes whoever the work concerns.
-    pub fn with<T>(&self, work: impl FnOnce(&mut Tails) -> T) -> T {
-        let mut tails = lock(&self.tails);
-        let outcome = work(&mut tails);
-        let (to_notify, has_changes) = (tails.take_notifications(), tails.has_changes());
-        drop(tails);
+    pub fn with<T>(&self, work: impl FnOnce(&mut FanoutBuffer) -> T) -> T {
+        let mut buffer = self.buffer.lock();
+        let outcome = work(&mut buffer);
+        let (to_notify, has_changes) = (buffer.take_notifications(), buffer.has_changes());
+        drop(buffer);
         to_notify
             .iter()
             .chain(has_changes.then_some(&self.notify))
@@ -88,8 +85,8 @@ impl Hub {
     }
 }
 
-struct Pump {
-    hub: Hub,
+struct FetchLoop {
+    shared: SharedFetcher,
     settings: Settings,
     watcher: Watcher,
     isolation: Isolation,
@@ -102,21 +99,21 @@ struct Pump {
     memory: Reservation,
 }
 
-impl Pump {
+impl FetchLoop {
     async fn run(mut self) {
         loop {
-            self.memory.set(lock(&self.hub.tails).bytes());
+            self.memory.set(self.shared.buffer.lock().bytes());
             let changed = async { self.view.as_mut()?.changed().await.ok() };
             let is_busy = self.reader.as_ref().is_some_and(|it| !it.is_drained());
             tokio::select! {
                 biased;
                 Some(()) = changed => self.follow_cluster(),
                 () = tokio::task::yield_now(), if is_busy => {}
-                () = self.hub.notify.notified() => {}
+                () = self.shared.notify.notified() => {}
             }
-            if let Err(error) = self.steer() {
+            if let Err(error) = self.apply_changes() {
                 tracing::warn!(cause = error.message, "the shared reader failed");
-                self.hub.with(|tails| tails.close_unless(|_, _| false));
+                self.shared.with(|buffer| buffer.close_unless(|_, _| false));
                 self.discard_reader();
             }
             let Some(reader) = &mut self.reader else {
@@ -124,12 +121,14 @@ impl Pump {
             };
             let events = reader.poll(BYTES_PER_POLL);
             if reader.needs_replacement() {
-                self.watcher.eventually_fresh().await;
+                self.watcher
+                    .eventually_fresh(&reader.replaced_topics())
+                    .await;
                 self.follow_cluster();
                 self.discard_reader();
             } else if !events.is_empty() {
-                self.hub
-                    .with(|tails| events.into_iter().for_each(|it| tails.hear(it)));
+                self.shared
+                    .with(|buffer| events.into_iter().for_each(|it| buffer.on_reader_event(it)));
             }
         }
     }
@@ -137,8 +136,8 @@ impl Pump {
     /// Old leader epochs could stall a new topic of the same name, so that takes a new reader.
     fn follow_cluster(&mut self) {
         let catalog = self.watcher.current();
-        self.hub
-            .with(|tails| tails.close_unless(|it, id| catalog.has(&it.topic, id)));
+        self.shared
+            .with(|buffer| buffer.close_unless(|it, id| catalog.has(&it.topic, id)));
         if !self.known.iter().all(|(name, id)| catalog.has(name, *id)) {
             self.discard_reader();
         }
@@ -149,28 +148,28 @@ impl Pump {
         if let Some(reader) = self.reader.take() {
             drop(background::run_detached(move || drop(reader)));
         }
-        self.hub.with(Tails::fetch_again);
+        self.shared.with(FanoutBuffer::fetch_again);
     }
 
-    fn steer(&mut self) -> Result<(), kafka::Error> {
-        if !lock(&self.hub.tails).has_changes() {
+    fn apply_changes(&mut self) -> Result<(), kafka::Error> {
+        if !self.shared.buffer.lock().has_changes() {
             return Ok(());
         }
         self.view.get_or_insert_with(|| self.watcher.follow());
         self.follow_cluster();
-        let (changes, is_idle) = self.hub.with(|tails| {
-            let changes = tails.take_changes();
+        let (changes, is_idle) = self.shared.with(|buffer| {
+            let changes = buffer.take_changes();
             let started = changes.iter().filter(|(_, position)| position.is_some());
             self.known
-                .extend(started.map(|(it, _)| (it.topic.clone(), tails.topic_id(it))));
-            (changes, tails.is_empty())
+                .extend(started.map(|(it, _)| (it.topic.clone(), buffer.topic_id(it))));
+            (changes, buffer.is_empty())
         });
         if is_idle {
             self.view = None;
             self.discard_reader();
             return Ok(());
         }
-        let (settings, notify) = (&self.settings, self.hub.notify.clone());
+        let (settings, notify) = (&self.settings, self.shared.notify.clone());
         let reader = match &mut self.reader {
             Some(reader) => reader,
             none => none.insert(Reader::new(

@@ -1,108 +1,348 @@
-//! Commits for a broadcast's group, keeps it down to what its session reads, and deletes it.
+//! Makes a session's requests to its group's coordinator.
+//!
+//! Every commit goes through [`GroupClient::commit`]. A member's must come from the client that
+//! joined. Any other is an admin call, which cannot land after its deadline.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use tokio::time::{Instant, sleep};
-
-use super::machine::{Commit, CommitFailure, Machine};
-use crate::{
-    groups::{CommitMetadata, has_members, retry_until},
-    kafka::{Admin, Fault},
-    model::{Reason, TopicPartition},
-    telemetry::COMMITS,
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
-/// Thousands of broadcasts may be refused at once.
-const FAILURE_PAUSE: Duration = Duration::from_millis(400);
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
 
-pub struct Broadcast<'a> {
-    id: String,
-    admin: &'a Admin,
-    /// No longer read. Their offsets would show as lag for as long as the session lives.
-    dropped: BTreeSet<TopicPartition>,
-    commits: u64,
+use super::membership::{GroupAction, GroupCheck, Membership};
+use crate::{
+    groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
+    kafka::{self, Fault, Member, MemberEvent},
+    model::{Assignor, Problem, Reason, TopicPartition},
+    session::{
+        api::SessionKind,
+        context::SessionContext,
+        state::{Commit, CommitFailure, SessionState},
+        subscription::Subscription,
+    },
+    telemetry::{COMMITS, REBALANCES},
+};
+
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
+const DELETE_OFFSETS_TIMEOUT: Duration = Duration::from_secs(30);
+/// Thousands of broadcasts may be refused at once.
+const DELAY_AFTER_FAILURE: Duration = Duration::from_millis(400);
+/// Leaving goes on after this, but the session's client no longer waits for it.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A member that is not polled leaves its group, and librdkafka allows minutes.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+pub enum GroupResult {
+    Committed(Result<(), kafka::Error>),
+    Checked(GroupCheck),
+    OffsetsDeleted,
 }
 
-impl<'a> Broadcast<'a> {
-    pub fn new(id: String, admin: &'a Admin) -> Self {
-        let dropped = BTreeSet::new();
-        Self {
-            id,
-            admin,
-            dropped,
-            commits: 0,
+pub struct GroupClient<'a> {
+    context: &'a SessionContext,
+    group_id: String,
+    client_id: String,
+    is_broadcast: bool,
+    /// Set if the session joins.
+    member: Option<(Membership, Member)>,
+    /// Counts commits. In their metadata, it shows that a session without a member is alive.
+    liveness_sequence: u64,
+    /// A broadcast no longer reads these. Their offsets would show as lag while it lives.
+    stale_offsets: BTreeSet<TopicPartition>,
+    pub requests: FuturesUnordered<BoxFuture<'a, GroupResult>>,
+}
+
+impl<'a> GroupClient<'a> {
+    /// Unset for a groupless session. `assignor` is set for a member.
+    pub fn new(
+        context: &'a SessionContext,
+        kind: &SessionKind,
+        client_id: &str,
+        assignor: Option<Assignor>,
+    ) -> Result<Option<Self>, kafka::Error> {
+        let Some(group_id) = kind.group_id() else {
+            return Ok(None);
+        };
+        let member = assignor.map(|assignor| {
+            let client = Member::new(
+                &context.services.settings,
+                group_id,
+                client_id,
+                assignor,
+                &context.notify,
+            );
+            client.map(|client| (Membership::new(assignor, Instant::now()), client))
+        });
+        Ok(Some(Self {
+            context,
+            group_id: group_id.to_owned(),
+            client_id: client_id.to_owned(),
+            is_broadcast: matches!(kind, SessionKind::Broadcast(_)),
+            member: member.transpose()?,
+            liveness_sequence: 0,
+            stale_offsets: BTreeSet::new(),
+            requests: FuturesUnordered::new(),
+        }))
+    }
+
+    pub fn commit(&mut self, now: Instant, commits: Vec<Commit>, session: &mut SessionState) {
+        self.liveness_sequence += 1;
+        let joins = self.member.is_some();
+        let alive_ms = (!joins && !self.is_broadcast).then(|| Timestamp::now().as_millisecond());
+        let offsets = Vec::from_iter(commits.into_iter().map(|commit| {
+            let metadata = CommitMetadata {
+                topic_id: commit.partition.topic_id,
+                liveness_sequence: (!joins).then_some(self.liveness_sequence),
+                alive_ms: alive_ms.filter(|_| !commit.is_final),
+                broadcast: self.is_broadcast,
+                retry_state: commit.retry_state,
+            };
+            (
+                commit.partition.name,
+                metadata.to_stored_offset(commit.position),
+            )
+        }));
+        if let Some((_, client)) = &self.member {
+            if let Err(error) = client.commit(&offsets) {
+                on_commit_result(now, Err(error), &self.group_id, session);
+            }
+            return;
+        }
+        let admin = &self.context.services.committer;
+        let group_id = self.group_id.clone();
+        self.requests.push(Box::pin(async move {
+            let written = admin
+                .set_offsets(&group_id, offsets, (now + WRITE_TIMEOUT).into())
+                .await;
+            let result = written.and_then(|outcomes| {
+                let errors = outcomes
+                    .into_iter()
+                    .filter_map(|(_, outcome)| outcome.err());
+                errors
+                    .max_by_key(kafka::Error::is_permanent)
+                    .map_or(Ok(()), Err)
+            });
+            if result
+                .as_ref()
+                .is_err_and(|error| !error.is_permanent() && error.fault != Fault::HasMembers)
+            {
+                sleep(DELAY_AFTER_FAILURE).await;
+            }
+            GroupResult::Committed(result)
+        }));
+    }
+
+    pub fn membership(&mut self) -> Option<&mut Membership> {
+        self.member.as_mut().map(|(membership, _)| membership)
+    }
+
+    pub fn on_revoked(&mut self, partitions: &[TopicPartition]) {
+        if self.is_broadcast {
+            self.stale_offsets.extend(partitions.iter().cloned());
         }
     }
 
-    /// The work of one commit. It needs no handle of the session's own, and cannot land once it ends.
-    pub fn commit(
+    pub fn on_result(
         &mut self,
-        commits: Vec<Commit>,
-    ) -> impl Future<Output = Result<(), CommitFailure>> + use<'a> {
-        self.commits += 1;
-        let metadata = CommitMetadata {
-            liveness_sequence: Some(self.commits),
-            broadcast: true,
-            ..CommitMetadata::default()
-        };
-        let offsets = commits
-            .into_iter()
-            .map(|it| it.to_stored_offset(&metadata))
-            .collect();
-        let (admin, id) = (self.admin, self.id.clone());
-        async move {
-            let error = match admin
-                .set_offsets(&id, offsets, Instant::now() + PATIENCE)
-                .await
-            {
-                Ok(outcomes) => (outcomes.into_iter().filter_map(|(_, it)| it.err()))
-                    .max_by_key(|it| it.is_permanent()),
-                Err(error) => Some(error),
-            };
-            COMMITS.add_to(if error.is_none() { "stored" } else { "failed" }, 1);
-            match error {
-                None => Ok(()),
-                Some(it) if it.fault == Fault::HasMembers => {
-                    Err(CommitFailure::Permanent(has_members(&id)))
+        now: Instant,
+        result: GroupResult,
+        subscription: &Subscription,
+        session: &mut SessionState,
+    ) {
+        match (result, &mut self.member) {
+            (GroupResult::Committed(result), _) => {
+                on_commit_result(now, result, &self.group_id, session)
+            }
+            (GroupResult::Checked(check), Some((membership, client))) => {
+                membership.on_check(now, check, &client.id(), subscription, session);
+            }
+            _ => {}
+        }
+    }
+
+    /// Passes on what librdkafka has heard from the coordinator.
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        subscription: &Subscription,
+        session: &mut SessionState,
+    ) -> Result<(), kafka::Error> {
+        while let Some((membership, client)) = &mut self.member
+            && let Some(event) = client.poll()?
+        {
+            match event {
+                MemberEvent::Assigned(partitions) => {
+                    REBALANCES.add_to("assigned", 1);
+                    membership.on_assigned(now, partitions, subscription, session);
                 }
-                Some(it) if it.is_permanent() => Err(CommitFailure::Permanent(it.into())),
-                Some(it) => {
-                    sleep(FAILURE_PAUSE).await;
-                    Err(CommitFailure::Retriable(it.message))
+                MemberEvent::Revoked { partitions, lost } => {
+                    REBALANCES.add_to(if lost { "lost" } else { "revoked" }, 1);
+                    membership.on_revoked(now, partitions, lost, subscription, session);
+                }
+                MemberEvent::Committed(result) => {
+                    let is_fenced =
+                        (result.as_ref()).is_err_and(|error| error.fault == Fault::NotMember);
+                    on_commit_result(now, result, &self.group_id, session);
+                    if is_fenced {
+                        membership.on_fenced(now, subscription, session);
+                    }
+                }
+                MemberEvent::Failed(error)
+                    if error.is_permanent() || error.fault == Fault::AssignorConflict =>
+                {
+                    return Err(error);
+                }
+                MemberEvent::Failed(error) => {
+                    tracing::debug!(cause = error.message, "a group request failed")
                 }
             }
         }
+        Ok(())
     }
 
-    pub fn revoked(&mut self, partitions: &[TopicPartition]) {
-        self.dropped.extend(partitions.iter().cloned());
+    /// When to call [`GroupClient::poll`] and [`GroupClient::step`] if nothing happens before.
+    pub fn next_deadline(&self, now: Instant, session: &SessionState) -> Option<Instant> {
+        let (membership, _) = self.member.as_ref()?;
+        (membership.next_deadline(session).into_iter())
+            .chain([now + MAX_POLL_INTERVAL])
+            .min()
     }
 
-    /// The work of deleting stale offsets, once no commit in flight could bring them back.
-    /// Deleting one too many is harmless, since the next beat restores it.
-    pub fn tidy(&mut self, machine: &Machine) -> Option<impl Future<Output = ()> + use<'a>> {
-        self.dropped.retain(|partition| !machine.owns(partition));
-        if self.dropped.is_empty() || machine.is_committing() || machine.is_closing() {
-            return None;
+    pub fn step(
+        &mut self,
+        now: Instant,
+        subscription: &Subscription,
+        session: &mut SessionState,
+    ) -> Result<(), kafka::Error> {
+        self.delete_stale_offsets(now, session);
+        let Some((membership, client)) = &mut self.member else {
+            return Ok(());
+        };
+        let context = self.context;
+        for action in membership.step(now, subscription, session) {
+            match action {
+                GroupAction::Join(topics) => client.join(&topics)?,
+                GroupAction::Resubscribe(topics, changed) => client.rejoin(topics, &changed)?,
+                GroupAction::CompleteRevocation => client.release()?,
+                GroupAction::ReplaceClient => {
+                    let settings = &context.services.settings;
+                    let new = Member::new(
+                        settings,
+                        &self.group_id,
+                        &self.client_id,
+                        membership.assignor,
+                        &context.notify,
+                    );
+                    let old = std::mem::replace(client, new?);
+                    drop(context.close_in_background(|| old.leave()));
+                }
+                GroupAction::DescribeGroup {
+                    revision,
+                    checks_authorizer,
+                } => {
+                    let admin = &context.services.admin;
+                    let group_id = self.group_id.clone();
+                    let deadline = (now + DESCRIBE_TIMEOUT).into();
+                    self.requests.push(Box::pin(async move {
+                        let description = admin.describe_group(&group_id, deadline).await.ok();
+                        let has_no_authorizer =
+                            match description.as_ref().and_then(|group| group.coordinator) {
+                                Some(broker) if checks_authorizer => {
+                                    admin.is_open_to_all(broker, deadline).await
+                                }
+                                _ => false,
+                            };
+                        GroupResult::Checked(GroupCheck {
+                            revision,
+                            description,
+                            has_no_authorizer,
+                        })
+                    }));
+                }
+            }
         }
-        let stale = Vec::from_iter(std::mem::take(&mut self.dropped));
-        let (admin, id) = (self.admin, self.id.clone());
-        Some(async move {
-            let delete = |deadline| admin.delete_offsets(&id, stale.clone(), deadline);
-            retry_until(Instant::now() + PATIENCE * 10, delete)
+        Ok(())
+    }
+
+    /// Waits until no commit in flight could bring them back. Deleting one too many is harmless,
+    /// since the next liveness commit restores it.
+    fn delete_stale_offsets(&mut self, now: Instant, session: &SessionState) {
+        self.stale_offsets
+            .retain(|partition| !session.owns(partition));
+        if self.stale_offsets.is_empty() || session.is_committing() || session.is_closing() {
+            return;
+        }
+        let stale = Vec::from_iter(std::mem::take(&mut self.stale_offsets));
+        let admin = &self.context.services.committer;
+        let group_id = self.group_id.clone();
+        let request = async move {
+            let delete = |deadline| admin.delete_offsets(&group_id, stale.clone(), deadline);
+            retry_until((now + DELETE_OFFSETS_TIMEOUT).into(), delete)
                 .await
                 .ok();
-        })
+            GroupResult::OffsetsDeleted
+        };
+        self.requests.push(request.boxed());
     }
 
-    /// Call it when no commit can be in flight, or that would make the group again.
-    pub async fn delete(self) {
-        let delete = |deadline| self.admin.delete_group(&self.id, deadline);
-        if let Err(problem) = retry_until(Instant::now() + PATIENCE, delete).await
-            && problem.reason != Reason::GroupNotFound
-        {
-            tracing::warn!(cause = problem.message, "the group is left to the sweeper");
+    /// Leaves the group, or deletes a broadcast's. Returns `outcome`, with the details of an
+    /// assignor conflict filled in.
+    pub async fn close(
+        self,
+        is_committing: bool,
+        mut outcome: Result<(), Problem>,
+    ) -> Result<(), Problem> {
+        let services = &self.context.services;
+        if let Some((membership, client)) = self.member {
+            if (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AssignorConflict) {
+                outcome =
+                    Err(
+                        assignor_conflict(&services.admin, &self.group_id, membership.assignor)
+                            .await,
+                    );
+            }
+            timeout(
+                LEAVE_TIMEOUT,
+                self.context.close_in_background(|| client.leave()),
+            )
+            .await
+            .ok();
+            return outcome;
         }
+        // A commit in flight would create the group again.
+        let is_commit = |result| std::future::ready(matches!(result, GroupResult::Committed(_)));
+        if self.is_broadcast
+            && (!is_committing
+                || timeout(LEAVE_TIMEOUT, self.requests.any(is_commit))
+                    .await
+                    .is_ok())
+        {
+            let delete = |deadline| services.committer.delete_group(&self.group_id, deadline);
+            if let Err(problem) = retry_until((Instant::now() + WRITE_TIMEOUT).into(), delete).await
+                && problem.reason != Reason::GroupNotFound
+            {
+                tracing::warn!(cause = problem.message, "the group is left to the sweeper");
+            }
+        }
+        outcome
     }
+}
+
+fn on_commit_result(
+    now: Instant,
+    result: Result<(), kafka::Error>,
+    group_id: &str,
+    session: &mut SessionState,
+) {
+    COMMITS.add_to(if result.is_ok() { "stored" } else { "failed" }, 1);
+    let result = result.map_err(|error| match error.fault {
+        Fault::HasMembers => CommitFailure::Permanent(has_members(group_id)),
+        _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
+        _ => CommitFailure::Retriable(error.message),
+    });
+    session.on_commit_result(now, result);
 }

@@ -7,48 +7,48 @@ use std::{
 
 use crate::model::TopicName;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const STEP_DELAY: Duration = Duration::from_secs(3);
 
 /// The steps, in the order in which they are tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Nudge {
+pub enum Step {
     /// Leave and join. Most leaders look at the cluster in every rebalance.
     Rejoin,
     /// Subscribe to one more topic for a moment. Java's leader looks only when a member names a
     /// topic that it does not read itself. If it may not see that topic it throws, so this is for
     /// clusters without an authorizer.
-    Widen,
+    AddTopic,
     /// Say so, and leave it to the leader's own refresh.
     GiveUp,
 }
 
 /// Topics with new partitions that the group has not been seen to assign.
-pub struct Unclaimed {
+pub struct RebalanceTrigger {
     pub topics: BTreeSet<TopicName>,
-    pub next: Nudge,
+    pub next: Step,
     pub due: Instant,
 }
 
-impl Unclaimed {
+impl RebalanceTrigger {
     pub fn new(now: Instant, topics: BTreeSet<TopicName>) -> Self {
         Self {
             topics,
-            next: Nudge::Rejoin,
-            // Spread out, so that one member's nudge can spare the others theirs.
-            due: now + PATIENCE.mul_f32(1.0 + fastrand::f32() / 2.0),
+            next: Step::Rejoin,
+            // Spread out, so that one member's rebalance can make the others' unnecessary.
+            due: now + STEP_DELAY.mul_f32(1.0 + fastrand::f32() / 2.0),
         }
     }
 
     /// The step that is due, if one is.
-    pub fn step(&mut self, now: Instant, cluster_is_open: bool) -> Option<Nudge> {
+    pub fn step(&mut self, now: Instant, has_no_authorizer: bool) -> Option<Step> {
         if now < self.due {
             return None;
         }
-        self.due = now + PATIENCE;
+        self.due = now + STEP_DELAY;
         let (step, next) = match self.next {
-            Nudge::Rejoin => (Nudge::Rejoin, Nudge::Widen),
-            Nudge::Widen if cluster_is_open => (Nudge::Widen, Nudge::GiveUp),
-            _ => (Nudge::GiveUp, Nudge::GiveUp),
+            Step::Rejoin => (Step::Rejoin, Step::AddTopic),
+            Step::AddTopic if has_no_authorizer => (Step::AddTopic, Step::GiveUp),
+            _ => (Step::GiveUp, Step::GiveUp),
         };
         self.next = next;
         Some(step)

@@ -4,50 +4,66 @@ use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
-use super::Seek;
 use crate::{
-    groups::{offsets_at, retry_until},
-    kafka::{Admin, Fault},
-    model::{Isolation, OffsetSpec, Problem, Reason, TopicPartition},
+    groups::{Watermarks, offsets_at, retry_until, watermarks},
+    kafka::{self, Admin, Fault},
+    model::{Isolation, Problem, Reason, TopicPartition},
+    session::api::Seek,
 };
 
 /// The client's later commands wait meanwhile.
-const PATIENCE: Duration = Duration::from_secs(4);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// An offset for each of `partitions`.
-pub async fn locate(
+pub async fn resolve_seek(
     admin: &Admin,
     seek: &Seek,
     partitions: &[TopicPartition],
     isolation: Isolation,
 ) -> Result<BTreeMap<TopicPartition, i64>, Problem> {
-    let at = |offset_spec, isolation| {
-        retry_until(Instant::now() + PATIENCE, move |deadline| async move {
-            let found = offsets_at(admin, partitions, offset_spec, isolation, deadline).await?;
-            match partitions.iter().find(|it| !found.contains_key(it)) {
-                Some(silent) => {
-                    Err(Fault::Retriable.because(format!("no leader answers for {silent}")))
-                }
-                None => Ok(found),
-            }
-        })
-    };
-    let offsets = match seek {
+    let deadline = Instant::now() + LOOKUP_TIMEOUT;
+    let offsets = match *seek {
         _ if partitions.is_empty() => return Ok(BTreeMap::new()),
-        Seek::OffsetSpec(offset_spec, _) => return at(*offset_spec, isolation).await,
-        Seek::Offsets(offsets) => offsets,
+        Seek::OffsetSpec(offset_spec, _) => {
+            let lookup = |deadline| async move {
+                require_all(
+                    partitions,
+                    offsets_at(admin, partitions, offset_spec, isolation, deadline).await?,
+                )
+            };
+            return retry_until(deadline, lookup).await;
+        }
+        Seek::Offsets(ref offsets) => offsets,
     };
-    let (firsts, ends) = tokio::try_join!(
-        at(OffsetSpec::Earliest, isolation),
-        at(OffsetSpec::Latest, Isolation::ReadUncommitted)
-    )?;
-    let bounds = firsts.into_values().zip(ends.into_values());
-    (offsets.iter().zip(bounds))
-        .map(|((partition, resume), (first, end))| match resume.offset {
-            offset if (first..=end).contains(&offset) => Ok((partition.clone(), offset)),
-            offset => Err(Reason::OffsetOutOfRange.because(format!(
-                "offset {offset} is outside {partition}, which runs from {first} to {end}"
-            ))),
-        })
+    let lookup = |deadline| async move {
+        require_all(partitions, watermarks(admin, partitions, deadline).await?)
+    };
+    let check = |(partition, log): (TopicPartition, Watermarks)| {
+        let offset = offsets[&partition].offset;
+        if !(log.log_start_offset..=log.high_watermark).contains(&offset) {
+            return Err(Reason::OffsetOutOfRange.because(format!(
+                "offset {offset} is outside {partition}, which runs from {} to {}",
+                log.log_start_offset, log.high_watermark
+            )));
+        }
+        Ok((partition, offset))
+    };
+    retry_until(deadline, lookup)
+        .await?
+        .into_iter()
+        .map(check)
         .collect()
+}
+
+fn require_all<T>(
+    partitions: &[TopicPartition],
+    found: BTreeMap<TopicPartition, T>,
+) -> Result<BTreeMap<TopicPartition, T>, kafka::Error> {
+    match partitions
+        .iter()
+        .find(|partition| !found.contains_key(partition))
+    {
+        Some(silent) => Err(Fault::Retriable.because(format!("no leader answers for {silent}"))),
+        None => Ok(found),
+    }
 }

@@ -4,33 +4,34 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::{
-    MissingOffset, Notice,
-    machine::{Placement, Wanted},
-    subscription::Return,
-};
 use crate::{
-    groups::{CommitMetadata, offsets_at},
+    backoff::Backoff,
+    groups::{CommitMetadata, offsets_at, watermarks},
     kafka::{self, Admin, Fault},
     model::{
         FetchPosition, Isolation, OffsetSpec, Problem, Reason, ResumeOffset, RetryState, TopicId,
-        TopicPartition,
+        TopicIdPartition, TopicPartition,
+    },
+    session::{
+        api::{MissingOffset, Notice},
+        state::{StartOffset, TargetAssignment},
+        subscription::Reappeared,
     },
     topics::Catalog,
 };
 
 /// After this long, the partitions that could be placed go ahead without the others.
-const PATIENCE: Duration = Duration::from_secs(4);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(4);
 /// Most transactions end sooner. The client hears of one that does not.
-const TRANSACTION_PATIENCE: Duration = Duration::from_secs(1);
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Placements {
-    pub placed: Vec<Placement>,
+pub struct Resolved {
+    pub starts: Vec<StartOffset>,
     /// The others wait because the group has a commit in an open transaction.
     pub waits_for_transaction: bool,
 }
 
-pub struct Placer {
+pub struct StartOffsetResolver {
     pub admin: Admin,
     /// The group whose commits say where to begin. A broadcast's do not.
     pub group: Option<String>,
@@ -44,11 +45,11 @@ pub struct Placer {
 
 /// What is known of one partition.
 #[derive(Clone, Debug)]
-struct Facts {
+struct Inputs {
     partition: TopicPartition,
     topic_id: Option<TopicId>,
     /// Its topic was missing under this session.
-    returned: Option<Return>,
+    reappeared: Option<Reappeared>,
     existed_at_open: bool,
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(FetchPosition, Option<TopicId>)>,
@@ -60,45 +61,47 @@ struct Facts {
     start: i64,
 }
 
-impl Placer {
+impl StartOffsetResolver {
     /// Leaves out partitions that Kafka did not answer for in time.
-    pub async fn place(
+    pub async fn resolve(
         &self,
-        wanted: &Wanted,
-        returned: &BTreeMap<TopicPartition, Return>,
-    ) -> Result<Placements, Problem> {
+        target: &TargetAssignment,
+        reappeared: &BTreeMap<TopicPartition, Reappeared>,
+    ) -> Result<Resolved, Problem> {
         let began = Instant::now();
-        let mut pause = Duration::from_millis(20);
-        let (mut open, mut placed) = (wanted.clone(), Vec::new());
+        let mut backoff = Backoff::new(Duration::from_millis(20), RESOLVE_TIMEOUT);
+        let (mut open, mut starts) = (target.clone(), Vec::new());
         loop {
-            let (facts, waits_for_transaction) =
-                match self.gather(&open, returned, began + PATIENCE).await {
-                    Err(error) if error.is_permanent() => return Err(error.into()),
-                    Err(error) => (Vec::new(), error.fault == Fault::OpenTransaction),
-                    Ok(facts) => (facts, false),
-                };
-            for facts in facts {
-                open.remove(&facts.partition);
-                placed.push(decide(facts, self.missing_offset, self.group.is_some())?);
+            let (inputs, waits_for_transaction) = match self
+                .fetch_inputs(&open, reappeared, began + RESOLVE_TIMEOUT)
+                .await
+            {
+                Err(error) if error.is_permanent() => return Err(error.into()),
+                Err(error) => (Vec::new(), error.fault == Fault::OpenTransaction),
+                Ok(inputs) => (inputs, false),
+            };
+            for inputs in inputs {
+                open.remove(&inputs.partition.with_id(inputs.topic_id));
+                starts.push(decide(inputs, self.missing_offset, self.group.is_some())?);
             }
             let time_limit = if waits_for_transaction {
-                TRANSACTION_PATIENCE
+                TRANSACTION_TIMEOUT
             } else {
-                PATIENCE
+                RESOLVE_TIMEOUT
             };
+            let pause = backoff.next_delay();
             if open.is_empty() || began.elapsed() + pause >= time_limit {
-                return Ok(Placements {
-                    placed,
+                return Ok(Resolved {
+                    starts,
                     waits_for_transaction,
                 });
             }
             sleep(pause).await;
-            pause *= 2;
         }
     }
 
-    pub async fn first_offset(&self, partition: TopicPartition) -> Option<i64> {
-        let (partitions, deadline) = ([partition], Instant::now() + PATIENCE);
+    pub async fn log_start_offset(&self, partition: TopicPartition) -> Option<i64> {
+        let (partitions, deadline) = ([partition], Instant::now() + RESOLVE_TIMEOUT);
         let (admin, isolation) = (&self.admin, self.isolation);
         let found = offsets_at(
             admin,
@@ -111,53 +114,58 @@ impl Placer {
         found.ok()?.into_values().next()
     }
 
-    async fn gather(
+    async fn fetch_inputs(
         &self,
-        wanted: &Wanted,
-        returned: &BTreeMap<TopicPartition, Return>,
+        target: &TargetAssignment,
+        reappeared: &BTreeMap<TopicPartition, Reappeared>,
         deadline: Instant,
-    ) -> Result<Vec<Facts>, kafka::Error> {
-        let partitions: Vec<_> = wanted.keys().cloned().collect();
+    ) -> Result<Vec<Inputs>, kafka::Error> {
+        let partitions: Vec<_> = target.iter().map(|id| id.name.clone()).collect();
         // Before the ends, so that a commit is beyond them only if the log was cut back.
         let resumes = self.resumes(&partitions, deadline).await?;
-        let at = |offset_spec, isolation| {
-            offsets_at(&self.admin, &partitions, offset_spec, isolation, deadline)
-        };
-        let timed = async {
+        let at_time = async {
             match self.start {
-                OffsetSpec::Time(_) => at(self.start, self.isolation).await,
+                OffsetSpec::Time(_) => {
+                    offsets_at(
+                        &self.admin,
+                        &partitions,
+                        self.start,
+                        self.isolation,
+                        deadline,
+                    )
+                    .await
+                }
                 _ => Ok(BTreeMap::new()),
             }
         };
-        let (firsts, ends, watermarks, timed) = tokio::try_join!(
-            at(OffsetSpec::Earliest, self.isolation),
-            at(OffsetSpec::Latest, self.isolation),
-            at(OffsetSpec::Latest, Isolation::ReadUncommitted),
-            timed,
-        )?;
-        let starts = match self.start {
-            OffsetSpec::Earliest => &firsts,
-            OffsetSpec::Latest => &ends,
-            OffsetSpec::Time(_) => &timed,
-        };
-        let facts = |(partition, &topic_id): (&TopicPartition, _)| {
+        let (logs, at_time) =
+            tokio::try_join!(watermarks(&self.admin, &partitions, deadline), at_time)?;
+        let inputs = |&TopicIdPartition {
+                          name: ref partition,
+                          topic_id,
+                      }| {
+            let log = logs.get(partition)?;
             let (at_open, resume) = (self.at_open.topic_of(partition), resumes.get(partition));
-            Some(Facts {
+            Some(Inputs {
                 partition: partition.clone(),
                 topic_id,
-                returned: returned.get(partition).copied(),
+                reappeared: reappeared.get(partition).copied(),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
-                resume: resume.map(|(position, said)| (*position, said.topic_id)),
+                resume: resume.map(|(position, metadata)| (*position, metadata.topic_id)),
                 retry_state: resume
-                    .map(|(_, said)| said.retry_state.clone())
+                    .map(|(_, metadata)| metadata.retry_state.clone())
                     .unwrap_or_default(),
-                first: *firsts.get(partition)?,
-                readable_end: *ends.get(partition)?,
-                high_watermark: *watermarks.get(partition)?,
-                start: *starts.get(partition)?,
+                first: log.log_start_offset,
+                readable_end: log.end(self.isolation),
+                high_watermark: log.high_watermark,
+                start: match self.start {
+                    OffsetSpec::Earliest => log.log_start_offset,
+                    OffsetSpec::Latest => log.end(self.isolation),
+                    OffsetSpec::Time(_) => *at_time.get(partition)?,
+                },
             })
         };
-        Ok(wanted.iter().filter_map(facts).collect())
+        Ok(target.iter().filter_map(inputs).collect())
     }
 
     async fn resumes(
@@ -168,11 +176,14 @@ impl Placer {
         let Some(group) = &self.group else {
             let given = |partition: &TopicPartition| {
                 let resume = self.start_offsets.get(partition)?;
-                let said = CommitMetadata {
+                let metadata = CommitMetadata {
                     topic_id: resume.topic_id,
                     ..CommitMetadata::default()
                 };
-                Some((partition.clone(), (FetchPosition::at(resume.offset), said)))
+                Some((
+                    partition.clone(),
+                    (FetchPosition::at(resume.offset), metadata),
+                ))
             };
             return Ok(partitions.iter().filter_map(given).collect());
         };
@@ -201,48 +212,52 @@ pub fn delay_notice(partition: &TopicPartition, waits_for_transaction: bool) -> 
     Notice::on_partition(partition, None, Reason::KafkaUnavailable.because(message))
 }
 
-fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placement, Problem> {
-    let (partition, first) = (&facts.partition, FetchPosition::at(facts.first));
+fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<StartOffset, Problem> {
+    let (partition, first) = (&inputs.partition, FetchPosition::at(inputs.first));
     let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
     let mut is_committed = false;
-    let is_recreated = matches!(facts.returned, Some(Return::Recreated));
-    let committed = facts
+    let is_recreated = matches!(inputs.reappeared, Some(Reappeared::Recreated));
+    let committed = inputs
         .resume
         .map(|(position, _)| position.offset)
         .filter(|_| in_group);
-    let resume = match facts.returned {
+    let resume = match inputs.reappeared {
         // Unless somebody else has committed for the group meanwhile.
-        Some(Return::Same(last)) if !in_group || last.committed == committed => {
-            Some((last.position, facts.topic_id))
+        Some(Reappeared::Same(last)) if !in_group || last.committed == committed => {
+            Some((last.position, inputs.topic_id))
         }
-        _ => facts.resume,
+        _ => inputs.resume,
     };
     let (start, notice) = match resume {
         Some((_, None)) if is_recreated => (first, None),
-        Some((_, read_from)) if TopicId::differ(read_from, facts.topic_id) => {
+        Some((_, read_from)) if TopicId::differ(read_from, inputs.topic_id) => {
             (first, notice(Notice::recreated(&partition.topic).problem))
         }
         Some((position, _))
-            if !(first.offset..=facts.high_watermark).contains(&position.offset) =>
+            if !(first.offset..=inputs.high_watermark).contains(&position.offset) =>
         {
             (
                 first,
-                Some(Notice::jump(partition, position.offset, first.offset)),
+                Some(Notice::offset_reset(
+                    partition,
+                    position.offset,
+                    first.offset,
+                )),
             )
         }
         Some((position, _)) => {
             is_committed = committed == Some(position.offset);
             (position, None)
         }
-        None if is_recreated || !facts.existed_at_open => (first, None),
+        None if is_recreated || !inputs.existed_at_open => (first, None),
         None => match missing {
-            MissingOffset::Start => (FetchPosition::at(facts.start), None),
-            MissingOffset::Earliest if facts.start <= first.offset => (first, None),
+            MissingOffset::Start => (FetchPosition::at(inputs.start), None),
+            MissingOffset::Earliest if inputs.start <= first.offset => (first, None),
             MissingOffset::Earliest => {
                 let problem = Reason::StartIgnored.because(format!(
                     "the group has no offset for {partition}, so it begins at its first record, \
                      with a backlog of {} before `start`; `missing_offset` changes that",
-                    facts.start - first.offset
+                    inputs.start - first.offset
                 ));
                 (first, notice(problem))
             }
@@ -253,14 +268,14 @@ fn decide(facts: Facts, missing: MissingOffset, in_group: bool) -> Result<Placem
             }
         },
     };
-    Ok(Placement {
-        partition: facts.partition,
-        start,
-        end: facts.readable_end,
+    Ok(StartOffset {
+        partition: inputs.partition.with_id(inputs.topic_id),
+        position: start,
+        end_offset: inputs.readable_end,
         is_committed,
         // They name records by offset, so they count only where the offset does.
         retry_state: if is_committed {
-            facts.retry_state
+            inputs.retry_state
         } else {
             RetryState::default()
         },
@@ -273,11 +288,11 @@ mod tests {
     use super::*;
 
     /// A log of 10 to 100, whose last ten offsets are in an open transaction, with `start` at 50.
-    fn facts(resume: Option<(i64, u128)>) -> Facts {
-        Facts {
+    fn inputs(resume: Option<(i64, u128)>) -> Inputs {
+        Inputs {
             partition: TopicPartition::new("t", 0),
             topic_id: TopicId::new(1),
-            returned: None,
+            reappeared: None,
             existed_at_open: true,
             resume: resume.map(|(offset, id)| (FetchPosition::at(offset), TopicId::new(id))),
             retry_state: RetryState::default(),
@@ -288,17 +303,17 @@ mod tests {
         }
     }
 
-    fn begins(facts: Facts, missing: MissingOffset) -> (i64, Option<Reason>) {
-        let placement = decide(facts, missing, true).unwrap();
+    fn start_of(inputs: Inputs, missing: MissingOffset) -> (i64, Option<Reason>) {
+        let resolved = decide(inputs, missing, true).unwrap();
         (
-            placement.start.offset,
-            placement.notice.map(|n| n.problem.reason),
+            resolved.position.offset,
+            resolved.notice.map(|n| n.problem.reason),
         )
     }
 
     #[test]
     fn an_offset_is_trusted_only_inside_its_own_topics_log() {
-        let from = |offset, id| begins(facts(Some((offset, id))), MissingOffset::Fail);
+        let from = |offset, id| start_of(inputs(Some((offset, id))), MissingOffset::Fail);
         assert_eq!(from(10, 1), (10, None));
         assert_eq!(from(100, 1), (100, None));
         assert_eq!(from(70, 0), (70, None));
@@ -308,49 +323,55 @@ mod tests {
     }
 
     #[test]
-    fn a_topic_seen_to_be_reborn_trusts_only_its_own_id() {
-        let reborn = |resume| Facts {
-            returned: Some(Return::Recreated),
-            ..facts(resume)
+    fn a_recreated_topic_trusts_only_its_own_id() {
+        let recreated = |resume| Inputs {
+            reappeared: Some(Reappeared::Recreated),
+            ..inputs(resume)
         };
-        assert_eq!(begins(reborn(Some((70, 0))), MissingOffset::Start).0, 10);
-        assert_eq!(begins(reborn(Some((70, 1))), MissingOffset::Start).0, 70);
-        assert_eq!(begins(reborn(None), MissingOffset::Start).0, 10);
+        assert_eq!(
+            start_of(recreated(Some((70, 0))), MissingOffset::Start).0,
+            10
+        );
+        assert_eq!(
+            start_of(recreated(Some((70, 1))), MissingOffset::Start).0,
+            70
+        );
+        assert_eq!(start_of(recreated(None), MissingOffset::Start).0, 10);
     }
 
     #[test]
     fn a_topic_that_was_only_hidden_goes_on_from_its_position_unless_the_group_has_moved() {
-        let hidden = |resume| Facts {
-            returned: Some(Return::Same(crate::session::machine::LastProgress {
+        let hidden = |resume| Inputs {
+            reappeared: Some(Reappeared::Same(crate::session::state::LastProgress {
                 position: FetchPosition::at(75),
                 committed: Some(70),
             })),
-            ..facts(resume)
+            ..inputs(resume)
         };
         assert_eq!(
-            begins(hidden(Some((70, 1))), MissingOffset::Fail),
+            start_of(hidden(Some((70, 1))), MissingOffset::Fail),
             (75, None)
         );
         assert_eq!(
-            begins(hidden(Some((20, 1))), MissingOffset::Fail),
+            start_of(hidden(Some((20, 1))), MissingOffset::Fail),
             (20, None)
         );
         let groupless = decide(hidden(Some((20, 1))), MissingOffset::Start, false);
-        assert_eq!(groupless.unwrap().start.offset, 75);
+        assert_eq!(groupless.unwrap().position.offset, 75);
     }
 
     #[test]
     fn missing_offset_decides_only_for_partitions_that_existed() {
         let ignored = (10, Some(Reason::StartIgnored));
-        assert_eq!(begins(facts(None), MissingOffset::Earliest), ignored);
-        assert_eq!(begins(facts(None), MissingOffset::Start), (50, None));
-        assert!(decide(facts(None), MissingOffset::Fail, true).is_err());
+        assert_eq!(start_of(inputs(None), MissingOffset::Earliest), ignored);
+        assert_eq!(start_of(inputs(None), MissingOffset::Start), (50, None));
+        assert!(decide(inputs(None), MissingOffset::Fail, true).is_err());
         for missing in [MissingOffset::Start, MissingOffset::Fail] {
-            let new = Facts {
+            let new = Inputs {
                 existed_at_open: false,
-                ..facts(None)
+                ..inputs(None)
             };
-            assert_eq!(begins(new, missing), (10, None));
+            assert_eq!(start_of(new, missing), (10, None));
         }
     }
 }

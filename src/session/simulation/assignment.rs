@@ -1,4 +1,4 @@
-//! One spell of reading a partition, as its client sees it.
+//! One assignment of a partition, as its client sees it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 use super::log::Log;
 use crate::{
     model::{Record, RetryState},
-    session::{Delivery, machine::Rules},
+    session::{Delivery, DeliveryConfig},
 };
 
 /// A record above this cannot be sent. None is near it.
@@ -16,25 +16,28 @@ pub const MESSAGE_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    Out(u64),
+    InFlight(u64),
     /// It may come again from this time on.
     Nacked(Instant),
     /// Bound for the dead-letter topic.
-    Doomed,
+    DeadLettering,
     Settled,
 }
 
 pub struct Seen {
     pub stage: Stage,
+    pub sent_at: Instant,
     pub size: usize,
     pub attempts: u32,
     /// It was out when the stream broke.
-    pub is_suspect: bool,
+    pub was_in_flight_at_disconnect: bool,
 }
 
 #[derive(Default)]
-pub struct Spell {
+pub struct ModelAssignment {
     pub start: i64,
+    /// The end of the log when it was looked up.
+    pub end: i64,
     pub inherited: RetryState,
     pub seen: BTreeMap<i64, Seen>,
     /// Offsets that need not come: retention passed them, or they were dead-lettered unsent.
@@ -45,7 +48,7 @@ pub struct Spell {
     pub is_seeking: bool,
 }
 
-impl Spell {
+impl ModelAssignment {
     pub fn is_open(&self, now: Instant) -> bool {
         self.answers_until.is_none_or(|until| now < until)
     }
@@ -65,13 +68,19 @@ impl Spell {
     }
 
     /// Whether the record goes to the dead-letter topic without being sent.
-    pub fn is_set_aside(&self, rules: &Rules, record: &Record) -> bool {
+    pub fn is_dead_lettered_unsent(&self, config: &DeliveryConfig, record: &Record) -> bool {
         let attempts = self.inherited.attempts_of(record.position.offset);
-        (rules.max_attempts()).is_some_and(|most| attempts >= most || record.size() > MESSAGE_BYTES)
+        (config.max_attempts).is_some_and(|most| attempts >= most || record.size() > MESSAGE_BYTES)
     }
 
-    /// Returns whether the record is a suspect on trial.
-    pub fn receive(&mut self, now: Instant, rules: &Rules, log: &Log, delivery: &Delivery) -> bool {
+    /// Returns whether the record is redelivered in isolation.
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        config: &DeliveryConfig,
+        log: &Log,
+        delivery: &Delivery,
+    ) -> bool {
         let Delivery {
             id,
             retries,
@@ -79,20 +88,22 @@ impl Spell {
         } = delivery;
         let offset = record.position.offset;
         assert!(self.answers_until.is_none() && !self.is_paused && !self.is_seeking);
-        assert!(offset >= self.start && !self.is_set_aside(rules, record));
+        assert!(offset >= self.start && !self.is_dead_lettered_unsent(config, record));
         assert_eq!(log.between(offset, log.end).next(), Some(record));
         assert!(*retries <= log.failures.get(&offset).map_or(0, |it| *it));
         if let Some(seen) = self.seen.get_mut(&offset) {
             assert!(matches!(seen.stage, Stage::Nacked(due) if now >= due));
             assert_eq!(*retries, seen.attempts);
-            seen.stage = Stage::Out(*id);
+            seen.stage = Stage::InFlight(*id);
+            seen.sent_at = now;
             return false;
         }
         assert_eq!(*retries, self.inherited.attempts_of(offset));
-        for earlier in (log.between(self.start, offset)).filter(|it| !self.is_set_aside(rules, it))
+        for earlier in
+            (log.between(self.start, offset)).filter(|it| !self.is_dead_lettered_unsent(config, it))
         {
             let at = earlier.position.offset;
-            if rules.one_per_key && earlier.key.is_some() {
+            if config.one_per_key && earlier.key.is_some() {
                 assert!(
                     earlier.key != record.key || self.is_settled(at),
                     "{offset} passed {at}"
@@ -102,10 +113,11 @@ impl Spell {
             }
         }
         let seen = Seen {
-            stage: Stage::Out(*id),
+            stage: Stage::InFlight(*id),
+            sent_at: now,
             size: record.size(),
             attempts: *retries,
-            is_suspect: false,
+            was_in_flight_at_disconnect: false,
         };
         self.seen.insert(offset, seen);
         // A record that was held for its key is sent however far ahead the others are.
@@ -113,16 +125,16 @@ impl Spell {
             .seen
             .values()
             .skip_while(|it| it.stage == Stage::Settled);
-        assert!(rules.one_per_key || ahead.count() as u64 <= rules.window.max_ahead);
-        rules.retry.is_some() && self.inherited.was_in_flight_at_disconnect(offset)
+        assert!(config.one_per_key || ahead.count() as u64 <= config.window.max_ahead);
+        config.has_retry_policy && self.inherited.was_in_flight_at_disconnect(offset)
     }
 
     /// The last commit tells the next owner all that this one knew.
-    pub fn check_handed_on(&self, log: &Log) {
+    pub fn check_final_commit(&self, log: &Log) {
         for offset in log.offsets(log.stored, log.end) {
-            let (attempts, is_suspect) = match self.seen.get(&offset) {
+            let (attempts, was_in_flight_at_disconnect) = match self.seen.get(&offset) {
                 Some(seen) if seen.stage == Stage::Settled => continue,
-                Some(seen) => (seen.attempts, seen.is_suspect),
+                Some(seen) => (seen.attempts, seen.was_in_flight_at_disconnect),
                 None if self.skipped.contains(&offset) => continue,
                 None => (
                     self.inherited.attempts_of(offset),
@@ -131,7 +143,7 @@ impl Spell {
             };
             assert_eq!(log.retry_state.attempts_of(offset), attempts, "at {offset}");
             assert!(
-                !is_suspect || log.retry_state.was_in_flight_at_disconnect(offset),
+                !was_in_flight_at_disconnect || log.retry_state.was_in_flight_at_disconnect(offset),
                 "at {offset}"
             );
         }

@@ -11,13 +11,13 @@ use crate::{
 impl World {
     /// Some of the ids that are out, and sometimes one that is stale or invented.
     fn some_ids(&mut self, one_in: u8) -> Vec<u64> {
-        let out = Vec::from_iter(self.model.out(self.now).into_iter().map(|it| it.0));
-        let mut ids = out.clone();
-        ids.retain(|_| self.dice.u8(..one_in) == 0);
-        self.dice.shuffle(&mut ids);
-        if self.dice.u8(..4) == 0 {
-            let any = self.dice.u64(1..=self.model.last_id + 2);
-            if any <= self.model.last_id && !out.contains(&any) {
+        let in_flight = Vec::from_iter(self.model.in_flight(self.now).into_iter().map(|it| it.0));
+        let mut ids = in_flight.clone();
+        ids.retain(|_| self.rng.u8(..one_in) == 0);
+        self.rng.shuffle(&mut ids);
+        if self.rng.u8(..4) == 0 {
+            let any = self.rng.u64(1..=self.model.last_id + 2);
+            if any <= self.model.last_id && !in_flight.contains(&any) {
                 self.model.happened.insert("a stale answer");
             }
             ids.push(any);
@@ -26,8 +26,12 @@ impl World {
     }
 
     pub fn ack_some(&mut self) {
-        if self.dice.u8(..4) == 0 {
-            let through = self.dice.u64(1..=self.model.last_id + 2);
+        if self.model.config.auto_ack {
+            let id = self.rng.u64(..=self.model.last_id);
+            return self.write_through(id);
+        }
+        if self.rng.u8(..4) == 0 {
+            let through = self.rng.u64(1..=self.model.last_id + 2);
             return self.ack(&[], through);
         }
         let ids = self.some_ids(2);
@@ -36,7 +40,7 @@ impl World {
 
     pub fn ack(&mut self, ids: &[u64], through: u64) {
         let all_sent = (ids.iter().chain([&through])).all(|&id| id <= self.model.last_id);
-        assert_eq!(self.machine.ack(ids, through).is_ok(), all_sent);
+        assert_eq!(self.session.ack(self.now, ids, through).is_ok(), all_sent);
         if all_sent {
             (self.model).ack(self.now, |id| id <= through || ids.contains(&id));
         } else {
@@ -44,18 +48,28 @@ impl World {
         }
     }
 
+    /// The stream takes the records up to this delivery id.
+    pub fn write_through(&mut self, id: u64) {
+        self.session.on_written(self.now, id);
+        if self.model.config.auto_ack {
+            self.model.happened.insert("an auto ack");
+            self.model.ack(self.now, |sent| sent <= id);
+        }
+    }
+
     pub fn nack_some(&mut self) {
-        let delay = Duration::from_millis(self.dice.u64(..3000));
-        let one_in = self.dice.u8(1..4);
+        let delay = Duration::from_millis(self.rng.u64(..3000));
+        let one_in = self.rng.u8(1..4);
         let nack = Nack {
             ids: self.some_ids(one_in),
-            delay: self.dice.bool().then_some(delay),
+            delay: self.rng.bool().then_some(delay),
             reason: "no".into(),
-            dead_letter: self.dice.u8(..8) == 0,
+            dead_letter: self.rng.u8(..8) == 0,
         };
-        let is_sound = nack.ids.iter().all(|&id| id <= self.model.last_id)
-            && (!nack.dead_letter || self.model.rules.max_attempts().is_some());
-        assert_eq!(self.machine.nack(self.now, &nack).is_ok(), is_sound);
+        let is_sound = !self.model.config.auto_ack
+            && nack.ids.iter().all(|&id| id <= self.model.last_id)
+            && (!nack.dead_letter || self.model.config.max_attempts.is_some());
+        assert_eq!(self.session.nack(self.now, &nack).is_ok(), is_sound);
         if is_sound {
             self.model.nack(self.now, &nack);
         }
@@ -69,33 +83,34 @@ impl World {
     pub fn ask_commit(&mut self) {
         let command_id = self.command_id();
         self.model.ask_commit(&command_id);
-        self.machine.commit(self.now, command_id);
+        self.session.commit(self.now, command_id);
     }
 
     pub fn seek(&mut self, partition: &TopicPartition) {
         let log = &self.model.logs[partition];
-        let (offset, topic_id) = (self.dice.i64(log.first..=log.end), None);
+        let (offset, topic_id) = (self.rng.i64(log.first..=log.end), None);
         let seek = Seek::Offsets([(partition.clone(), ResumeOffset { offset, topic_id })].into());
-        let stays = (self.model.spells.get(partition)).is_some_and(|it| it.answers_until.is_none());
-        let sought = self.machine.sought(&seek);
-        assert_eq!(sought.is_ok(), stays);
-        if let Some(sought) = sought.ok().filter(|_| !self.machine.is_seeking()) {
+        let stays =
+            (self.model.assignments.get(partition)).is_some_and(|it| it.answers_until.is_none());
+        let targets = self.session.seek_targets(&seek);
+        assert_eq!(targets.is_ok(), stays);
+        if let Some(targets) = targets.ok().filter(|_| !self.session.is_seeking()) {
             let command_id = self.command_id();
             self.model.seek(&command_id, partition, offset);
             let offsets = BTreeMap::from([(partition.clone(), offset)]);
-            self.machine.seek(self.now, command_id, &sought, &offsets);
+            self.session.seek(self.now, command_id, &targets, &offsets);
         }
     }
 
     /// With no partition, the whole session.
     pub fn set_paused(&mut self, partition: Option<&TopicPartition>, is_paused: bool) {
         let scope = partition.map_or(Scope::All, |it| Scope::Listed([it.clone()].into()));
-        let is_owned = partition.is_none_or(|it| self.model.spells.contains_key(it));
-        assert_eq!(self.machine.set_paused(&scope, is_paused).is_ok(), is_owned);
-        for (_, spell) in
-            (self.model.spells.iter_mut()).filter(|(it, _)| partition.is_none_or(|p| p == *it))
+        let is_owned = partition.is_none_or(|it| self.model.assignments.contains_key(it));
+        assert_eq!(self.session.set_paused(&scope, is_paused).is_ok(), is_owned);
+        for (_, assignment) in
+            (self.model.assignments.iter_mut()).filter(|(it, _)| partition.is_none_or(|p| p == *it))
         {
-            spell.is_paused = is_paused;
+            assignment.is_paused = is_paused;
         }
         if partition.is_none() {
             self.model.is_paused = is_paused;
@@ -103,23 +118,26 @@ impl World {
     }
 
     /// The stream breaks, with its last `unseen` records not yet taken.
-    pub fn vanish(&mut self, unseen: u64) {
+    pub fn disconnect(&mut self, unseen: u64) {
         let taken = self.model.last_id.saturating_sub(unseen);
-        self.model.broke(self.now, taken);
-        self.machine.taken(taken);
-        self.machine.broke(self.now, Ok(()));
+        self.write_through(taken);
+        self.model.on_disconnect(self.now, taken);
+        self.session.on_disconnect(self.now, Ok(()));
         self.broken_at.get_or_insert(self.now);
     }
 
     /// Works on what is out, in any order, and dies at a record that is poison.
     pub fn work(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
-        let mut out = self.model.out(self.now);
-        self.dice.shuffle(&mut out);
-        for (id, partition, offset) in out {
+        let mut in_flight = self.model.in_flight(self.now);
+        self.rng.shuffle(&mut in_flight);
+        for (id, partition, offset) in in_flight {
             if is_poison(&partition, offset) {
-                return self.vanish(0);
+                return self.disconnect(0);
             }
-            self.ack(&[id], 0);
+            match self.model.config.auto_ack {
+                true => self.write_through(id),
+                false => self.ack(&[id], 0),
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use super::log::Log;
 use crate::{
     kafka::{ReaderEvent, SharedNotify},
     model::{FetchPosition, TopicPartition},
-    session::feed::{ListenerId, Routes, Tails},
+    session::fetch::{FanoutBuffer, Routes, SubscriberId},
 };
 
 /// A dozen records or so, so that a listener soon falls out of it.
@@ -16,20 +16,20 @@ const BUFFER_BYTES: usize = 4000;
 #[derive(Default)]
 struct Reader(BTreeMap<TopicPartition, i64>);
 
-pub struct Sources {
+pub struct Fetchers {
     pub routes: Routes,
-    tails: Tails,
+    buffer: FanoutBuffer,
     /// Unset for a session with a group.
-    id: Option<ListenerId>,
+    id: Option<SubscriberId>,
     /// Another listener, which comes and goes.
-    neighbour: ListenerId,
+    neighbour: SubscriberId,
     own: Reader,
     shared: Reader,
     pub happened: BTreeSet<&'static str>,
 }
 
 impl Reader {
-    fn steer(
+    fn request(
         &mut self,
         changes: impl IntoIterator<Item = (TopicPartition, Option<FetchPosition>)>,
     ) {
@@ -55,14 +55,14 @@ impl Reader {
     }
 }
 
-impl Sources {
-    pub fn new(is_listener: bool) -> Self {
-        let mut tails = Tails::new(BUFFER_BYTES);
+impl Fetchers {
+    pub fn new(can_share: bool) -> Self {
+        let mut buffer = FanoutBuffer::new(BUFFER_BYTES);
         Self {
             routes: Routes::default(),
-            id: is_listener.then(|| tails.enrol(SharedNotify::default())),
-            neighbour: tails.enrol(SharedNotify::default()),
-            tails,
+            id: can_share.then(|| buffer.add_subscriber(SharedNotify::default())),
+            neighbour: buffer.add_subscriber(SharedNotify::default()),
+            buffer,
             own: Reader::default(),
             shared: Reader::default(),
             happened: BTreeSet::new(),
@@ -70,8 +70,9 @@ impl Sources {
     }
 
     pub fn flush(&mut self) {
-        self.routes.settle(self.id.map(|id| (&mut self.tails, id)));
-        self.own.steer(self.routes.take_changes());
+        self.routes
+            .apply_requests(self.id.map(|id| (&mut self.buffer, id)));
+        self.own.request(self.routes.take_changes());
     }
 
     pub fn lose_own_reader(&mut self) {
@@ -80,11 +81,11 @@ impl Sources {
     }
 
     /// The shared reader fetches, or something befalls it, while the session does nothing.
-    pub fn churn(&mut self, partition: &TopicPartition, log: &Log, dice: &mut fastrand::Rng) {
-        match dice.u8(..12) {
-            0 => self.tails.leave(self.neighbour, partition),
+    pub fn churn(&mut self, partition: &TopicPartition, log: &Log, rng: &mut fastrand::Rng) {
+        match rng.u8(..12) {
+            0 => self.buffer.leave(self.neighbour, partition),
             1..3 => {
-                self.tails.join(
+                self.buffer.join(
                     self.neighbour,
                     (partition, None),
                     FetchPosition::at(log.end),
@@ -93,25 +94,25 @@ impl Sources {
             }
             3 => {
                 self.shared = Reader::default();
-                self.tails.fetch_again();
+                self.buffer.fetch_again();
             }
             // It has yet to hear of the latest changes.
             4 => self
                 .shared
                 .fetch(partition, log, 3)
                 .into_iter()
-                .for_each(|it| self.tails.hear(it)),
-            _ => self.pump(partition, log, dice.usize(1..12)),
+                .for_each(|it| self.buffer.on_reader_event(it)),
+            _ => self.fetch_shared(partition, log, rng.usize(1..12)),
         }
-        self.tails.read(self.neighbour, usize::MAX);
+        self.buffer.read(self.neighbour, usize::MAX);
     }
 
-    fn pump(&mut self, partition: &TopicPartition, log: &Log, most: usize) {
-        self.shared.steer(self.tails.take_changes());
+    fn fetch_shared(&mut self, partition: &TopicPartition, log: &Log, most: usize) {
+        self.shared.request(self.buffer.take_changes());
         self.shared
             .fetch(partition, log, most)
             .into_iter()
-            .for_each(|it| self.tails.hear(it));
+            .for_each(|it| self.buffer.on_reader_event(it));
     }
 
     /// What the session gets from both.
@@ -119,24 +120,24 @@ impl Sources {
         &mut self,
         partition: &TopicPartition,
         log: &Log,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
     ) -> Vec<ReaderEvent> {
         if self.routes.is_waiting() {
             self.routes.attach();
-            self.own.steer(self.routes.take_changes());
+            self.own.request(self.routes.take_changes());
         }
-        let mut events = Vec::from_iter(self.own.fetch(partition, log, dice.usize(1..12)));
-        let at_end = self.routes.passed(&events);
+        let mut events = Vec::from_iter(self.own.fetch(partition, log, rng.usize(1..12)));
+        let at_end = self.routes.on_own_events(&events);
         let Some(id) = self.id else { return events };
-        if self.routes.rejoin(Some((&mut self.tails, id)), &at_end) > 0 {
+        if self.routes.rejoin(Some((&mut self.buffer, id)), &at_end) > 0 {
             self.happened.insert("a return to the shared reader");
         }
-        self.own.steer(self.routes.take_changes());
-        self.pump(partition, log, dice.usize(1..12));
-        let (shared, ousted) = self
+        self.own.request(self.routes.take_changes());
+        self.fetch_shared(partition, log, rng.usize(1..12));
+        let (shared, evicted) = self
             .routes
-            .read_shared(&mut self.tails, id, dice.usize(1..3000));
-        if ousted > 0 {
+            .read_shared(&mut self.buffer, id, rng.usize(1..3000));
+        if evicted > 0 {
             self.happened.insert("a fall behind the shared reader");
         }
         events.extend(shared);

@@ -1,47 +1,46 @@
 //! Seeded schedules of a client, a group and a broker, judged by an obvious model.
 
+mod assignment;
 mod client;
+mod coordinator;
+mod fetchers;
 mod log;
 mod model;
-mod sources;
-mod spell;
 mod world;
 
 use std::{collections::BTreeSet, time::Duration};
 
 use world::{World, partitions};
 
-use super::{Retry, Role, Rules};
-use crate::{model::TopicPartition, session::Window};
+use super::{DeliveryConfig, SessionKind, Window, group::GroupAction};
+use crate::model::{Assignor, OFFSETS_TOPIC, TopicPartition};
 
 const SEEDS: u64 = 1000;
 const STEPS: usize = 250;
 
-fn rules(dice: &mut fastrand::Rng) -> Rules {
-    Rules {
-        role: [
-            Role::Member,
-            Role::Member,
-            Role::Outsider,
-            Role::Broadcast,
-            Role::Groupless,
-        ][dice.usize(..5)],
+fn member() -> SessionKind {
+    SessionKind::Member("group".into(), None)
+}
+
+fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
+    let retry = [None, Some(None), Some(Some(rng.u32(1..4)))][rng.usize(..4).min(2)];
+    DeliveryConfig {
         window: Window {
-            max_records: dice.usize(1..20),
-            max_bytes: dice.usize(100..4000),
-            max_message_bytes: spell::MESSAGE_BYTES,
+            max_records: rng.usize(1..20),
+            max_bytes: rng.usize(100..4000),
+            max_message_bytes: assignment::MESSAGE_BYTES,
             ack_timeout: Duration::from_secs(86_400),
-            max_ahead: dice.u64(1..30),
+            max_ahead: rng.u64(1..30),
         },
         auto_ack: false,
         stop_at_end: false,
         limit: None,
         drain_timeout: Duration::from_secs(2),
         max_drain_timeout: Duration::from_secs(2),
-        retry: [None, Some(None), Some(Some(dice.u32(1..4)))][dice.usize(..4).min(2)]
-            .map(|max_attempts| Retry { max_attempts }),
-        one_per_key: dice.bool(),
-        start_paused: dice.u8(..8) == 0,
+        has_retry_policy: retry.is_some(),
+        max_attempts: retry.flatten(),
+        one_per_key: rng.bool(),
+        start_paused: rng.u8(..8) == 0,
     }
 }
 
@@ -58,27 +57,37 @@ impl Drop for Seed {
 
 /// Returns what happened in any schedule, so that a test can require that its faults fired.
 fn for_each_seed(
-    adjust: impl Fn(&mut Rules, &mut fastrand::Rng),
+    adjust: impl Fn(&mut SessionKind, &mut DeliveryConfig, &mut fastrand::Rng),
     play: impl Fn(&mut World),
 ) -> BTreeSet<&'static str> {
     let mut happened = BTreeSet::new();
     for seed in (0..SEEDS).map(Seed) {
-        let mut dice = fastrand::Rng::with_seed(seed.0);
-        let mut rules = rules(&mut dice);
-        adjust(&mut rules, &mut dice);
-        let mut world = World::new(rules, dice);
+        let mut rng = fastrand::Rng::with_seed(seed.0);
+        let mut config = config(&mut rng);
+        // For the jitter of delays.
+        fastrand::seed(seed.0);
+        let kinds = [
+            member(),
+            member(),
+            SessionKind::ManualAssignment("group".into()),
+            SessionKind::Broadcast("group".into()),
+            SessionKind::Groupless,
+        ];
+        let mut kind = kinds[rng.usize(..kinds.len())].clone();
+        adjust(&mut kind, &mut config, &mut rng);
+        let mut world = World::new(kind, config, rng);
         play(&mut world);
         happened.extend(world.model.happened);
     }
     happened
 }
 
-fn stumble(world: &mut World) {
-    (0..STEPS).for_each(|_| world.stumble());
+fn random_events(world: &mut World) {
+    (0..STEPS).for_each(|_| world.random_event());
 }
 
-fn stumble_and_recover(world: &mut World) {
-    stumble(world);
+fn fail_and_recover(world: &mut World) {
+    random_events(world);
     world.recover(|_, _| false);
     assert!(world.model.is_complete());
     world.close();
@@ -113,21 +122,24 @@ fn once_faults_stop_every_record_is_settled_and_committed() {
         "RECORDS_EXPIRED",
         "WINDOW_FULL_OF_NACKS",
     ];
-    assert_fired(&for_each_seed(|_, _| {}, stumble_and_recover), &faults);
+    assert_fired(&for_each_seed(|_, _, _| {}, fail_and_recover), &faults);
 }
 
 #[test]
-fn sessions_that_break_hand_on_their_suspects_and_attempts() {
+fn a_disconnect_commits_what_was_in_flight_and_the_attempts() {
     let happened = for_each_seed(
-        |rules, _| rules.role = Role::Member,
+        |kind, _, _| *kind = member(),
         |world| {
-            world.is_fragile = true;
-            stumble_and_recover(world);
+            world.disconnects = true;
+            fail_and_recover(world);
         },
     );
     assert_fired(
         &happened,
-        &["a trial", "a break that is charged to a record"],
+        &[
+            "an isolated redelivery",
+            "a disconnect that counts as an attempt",
+        ],
     );
 }
 
@@ -136,19 +148,21 @@ fn records_that_kill_their_workers_are_the_only_dead_letters() {
     let is_poison =
         |partition: &TopicPartition, offset| (offset + i64::from(partition.index)) % 11 == 5;
     let happened = for_each_seed(
-        |rules, dice| {
-            let max_attempts = Some(dice.u32(1..4));
-            (rules.role, rules.retry) = (Role::Member, Some(Retry { max_attempts }));
+        |kind, config, rng| {
+            *kind = member();
+            config.has_retry_policy = true;
+            config.max_attempts = Some(rng.u32(1..4));
         },
         |world| {
-            world.is_fragile = true;
+            world.disconnects = true;
             (0..3)
                 .flat_map(|_| partitions())
                 .for_each(|it| world.produce(&it));
             world.recover(is_poison);
             for (partition, log) in &world.model.logs {
                 let is_bad = |it: &&crate::model::Record| {
-                    is_poison(partition, it.position.offset) || it.size() > spell::MESSAGE_BYTES
+                    is_poison(partition, it.position.offset)
+                        || it.size() > assignment::MESSAGE_BYTES
                 };
                 let bad = log
                     .records
@@ -159,15 +173,15 @@ fn records_that_kill_their_workers_are_the_only_dead_letters() {
             }
         },
     );
-    assert_fired(&happened, &["a trial", "a dead letter"]);
+    assert_fired(&happened, &["an isolated redelivery", "a dead letter"]);
 }
 
 #[test]
 fn a_close_in_the_midst_of_faults_ends_and_is_ok_only_if_all_acks_are_stored() {
     let happened = for_each_seed(
-        |_, _| {},
+        |_, _, _| {},
         |world| {
-            stumble(world);
+            random_events(world);
             world.close_among_faults();
         },
     );
@@ -177,13 +191,148 @@ fn a_close_in_the_midst_of_faults_ends_and_is_ok_only_if_all_acks_are_stored() {
 #[test]
 fn a_limit_is_met_exactly() {
     let happened = for_each_seed(
-        |rules, dice| rules.limit = Some(dice.u64(1..20)),
+        |_, config, rng| config.limit = Some(rng.u64(1..20)),
         |world| {
-            stumble(world);
+            random_events(world);
             world.recover(|_, _| false);
-            let reached = Some(world.model.last_id) == world.model.rules.limit;
+            let reached = Some(world.model.last_id) == world.model.config.limit;
             assert_eq!(world.model.end.is_some(), reached);
         },
     );
     assert_fired(&happened, &["a clean end"]);
+}
+
+#[test]
+fn auto_acks_commit_only_what_the_stream_has_taken() {
+    let happened = for_each_seed(
+        |_, config, _| {
+            config.auto_ack = true;
+            config.one_per_key = false;
+            config.has_retry_policy = false;
+            config.max_attempts = None;
+        },
+        fail_and_recover,
+    );
+    assert_fired(&happened, &["an auto ack", "a drain", "a loss"]);
+}
+
+#[test]
+fn stop_at_end_ends_the_session_once_every_record_has_been_sent() {
+    let happened = for_each_seed(
+        |_, config, _| config.stop_at_end = true,
+        |world| {
+            partitions().for_each(|partition| world.produce(&partition));
+            if world.model.kind.joins() {
+                world.join(Assignor::CooperativeSticky);
+            }
+            world.own_everything();
+            random_events(world);
+            (0..STEPS).for_each(|_| world.healthy_round(|_, _| false));
+            assert!(world.model.end.is_some());
+        },
+    );
+    assert_fired(&happened, &["CaughtUp", "a clean end"]);
+}
+
+#[test]
+fn an_ack_timeout_ends_the_session_on_time_and_loses_nothing() {
+    let happened = for_each_seed(
+        |kind, config, rng| {
+            *kind = member();
+            // It never falls on the same instant as the end of a drain.
+            config.window.ack_timeout = Duration::from_micros(rng.u64(1000..4000) * 1000 + 1);
+        },
+        |world| {
+            world.disconnects = true;
+            fail_and_recover(world);
+        },
+    );
+    assert_fired(&happened, &["an ack timeout"]);
+}
+
+#[test]
+fn a_member_drains_before_it_releases_and_recovers_from_any_rebalance() {
+    let happened = for_each_seed(
+        |kind, _, _| *kind = member(),
+        |world| {
+            let assignors = [
+                Assignor::CooperativeSticky,
+                Assignor::Range,
+                Assignor::Broker,
+            ];
+            let assignor = assignors[world.rng.usize(..assignors.len())];
+            world.join(assignor);
+            fail_and_recover(world);
+        },
+    );
+    let faults = [
+        "a completed revocation",
+        "a fenced member",
+        "a replaced client",
+        "a drain",
+        "a loss",
+    ];
+    assert_fired(&happened, &faults);
+}
+
+/// A member whose coordinator gives it only the first partition, and the others to nobody.
+fn member_with_unassigned_partitions(assignor: Assignor) -> World {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let mut world = World::new(member(), config(&mut rng), rng);
+    world.join(assignor);
+    world.step(0);
+    world.set_partition_count(world::PARTITIONS + 1);
+    for _ in 0..100 {
+        let group = world.group.as_mut().unwrap();
+        group.leaves_rest_unassigned = true;
+        if group.assigned.is_empty() {
+            group.rebalance(partitions().take(1).collect());
+        }
+        world.deliver_group_event();
+        world.answer_describe();
+        world.now += Duration::from_millis(500);
+        world.step(0);
+    }
+    world
+}
+
+#[test]
+fn a_classic_member_prompts_a_leader_that_misses_new_partitions_and_then_says_so() {
+    use GroupAction::*;
+    let topics = || vec!["topic".into()];
+    let with_extra = vec!["topic".into(), OFFSETS_TOPIC.into()];
+    let world = member_with_unassigned_partitions(Assignor::Range);
+    assert_eq!(
+        world.group.unwrap().actions,
+        [
+            Join(topics()),
+            Resubscribe(topics(), topics()),
+            ReplaceClient,
+            Join(topics()),
+            Resubscribe(with_extra, vec![]),
+            Resubscribe(topics(), vec![])
+        ]
+    );
+    assert_fired(&world.model.happened, &["PARTITIONS_UNASSIGNED"]);
+
+    let world = member_with_unassigned_partitions(Assignor::Broker);
+    assert_eq!(
+        world.group.unwrap().actions,
+        [Join(topics()), Resubscribe(topics(), topics())]
+    );
+}
+
+#[test]
+fn a_member_leaves_while_no_topic_matches_and_joins_again_when_one_does() {
+    let mut world = member_with_unassigned_partitions(Assignor::Broker);
+    world.group.as_mut().unwrap().actions.clear();
+    for partition_count in [0, 1] {
+        world.set_partition_count(partition_count);
+        world.step(0);
+    }
+    let actions = [
+        GroupAction::ReplaceClient,
+        GroupAction::Join(vec!["topic".into()]),
+    ];
+    assert_eq!(world.group.unwrap().actions, actions);
 }

@@ -6,14 +6,14 @@ use std::{
 };
 
 use super::{
+    assignment::{ModelAssignment, Seen, Stage},
     log::Log,
-    spell::{Seen, Spell, Stage},
 };
 use crate::{
     model::{Problem, Reason, TopicPartition},
     session::{
-        Delivery, Event, Nack,
-        machine::{Commit, DeadLetter, Role, Rules},
+        Delivery, DeliveryConfig, Event, Nack, SessionKind,
+        state::{Commit, DeadLetter},
     },
 };
 
@@ -24,17 +24,22 @@ enum Owed {
 }
 
 pub struct Model {
-    pub rules: Rules,
+    pub kind: SessionKind,
+    pub config: DeliveryConfig,
+    /// The end offsets that the last lookups found.
+    pub ends: BTreeMap<TopicPartition, i64>,
+    /// The session closed because of an ack timeout.
+    timed_out: bool,
     pub logs: BTreeMap<TopicPartition, Log>,
-    pub spells: BTreeMap<TopicPartition, Spell>,
+    pub assignments: BTreeMap<TopicPartition, ModelAssignment>,
     pub last_id: u64,
-    on_trial: u64,
+    isolated_id: u64,
     /// A record was taken from the client unanswered.
-    has_strays: bool,
+    has_abandoned_deliveries: bool,
     pub is_paused: bool,
     asked: BTreeMap<String, Owed>,
     /// The letters under way, each while its answer still counts.
-    burying: Vec<Option<(TopicPartition, i64)>>,
+    writing: Vec<Option<(TopicPartition, i64)>>,
     /// A partition went, since the close began, with acks that were not stored.
     acks_dropped: bool,
     pub closing: bool,
@@ -45,20 +50,24 @@ pub struct Model {
 
 impl Model {
     pub fn new(
-        rules: Rules,
+        kind: SessionKind,
+        config: DeliveryConfig,
         logs: BTreeMap<TopicPartition, Log>,
         happened: BTreeSet<&'static str>,
     ) -> Self {
         Self {
-            rules,
+            kind,
+            ends: BTreeMap::new(),
+            timed_out: false,
+            config,
             logs,
-            spells: BTreeMap::new(),
+            assignments: BTreeMap::new(),
             last_id: 0,
-            on_trial: 0,
-            has_strays: false,
+            isolated_id: 0,
+            has_abandoned_deliveries: false,
             is_paused: false,
             asked: BTreeMap::new(),
-            burying: Vec::new(),
+            writing: Vec::new(),
             acks_dropped: false,
             closing: false,
             is_broken: false,
@@ -72,49 +81,49 @@ impl Model {
     }
 
     fn commits(&self) -> bool {
-        self.rules.role != Role::Groupless
+        self.kind != SessionKind::Groupless
     }
 
     /// What the client can still answer: the id, the partition and the offset.
-    pub fn out(&self, now: Instant) -> Vec<(u64, TopicPartition, i64)> {
+    pub fn in_flight(&self, now: Instant) -> Vec<(u64, TopicPartition, i64)> {
         let open = self
-            .spells
+            .assignments
             .iter()
             .filter(|(_, it)| it.is_open(now) && !self.is_broken);
-        let out = open.flat_map(|(partition, spell)| {
-            spell
+        let in_flight = open.flat_map(|(partition, assignment)| {
+            assignment
                 .seen
                 .iter()
                 .filter_map(|(&offset, seen)| match seen.stage {
-                    Stage::Out(id) => Some((id, partition.clone(), offset)),
+                    Stage::InFlight(id) => Some((id, partition.clone(), offset)),
                     _ => None,
                 })
         });
-        out.collect()
+        in_flight.collect()
     }
 
     fn seen(&mut self, partition: &TopicPartition, offset: i64) -> &mut Seen {
-        let spell = self.spells.get_mut(partition).unwrap();
-        spell.seen.get_mut(&offset).unwrap()
+        let assignment = self.assignments.get_mut(partition).unwrap();
+        assignment.seen.get_mut(&offset).unwrap()
     }
 
     pub fn ack(&mut self, now: Instant, is_acked: impl Fn(u64) -> bool) {
-        for (_, partition, offset) in self.out(now).into_iter().filter(|it| is_acked(it.0)) {
+        for (_, partition, offset) in self.in_flight(now).into_iter().filter(|it| is_acked(it.0)) {
             self.seen(&partition, offset).stage = Stage::Settled;
             self.log(&partition).done.insert(offset);
         }
     }
 
     pub fn nack(&mut self, now: Instant, nack: &Nack) {
-        let most = self.rules.max_attempts();
+        let most = self.config.max_attempts;
         for (_, partition, offset) in self
-            .out(now)
+            .in_flight(now)
             .into_iter()
             .filter(|it| nack.ids.contains(&it.0))
         {
             let seen = self.fail(&partition, offset);
             seen.stage = if nack.dead_letter || most.is_some_and(|most| seen.attempts >= most) {
-                Stage::Doomed
+                Stage::DeadLettering
             } else {
                 Stage::Nacked(now + nack.delay.unwrap_or_default())
             };
@@ -129,14 +138,18 @@ impl Model {
     }
 
     /// The client has seen no id above `taken`.
-    pub fn broke(&mut self, now: Instant, taken: u64) {
-        let out = Vec::from_iter(self.out(now).into_iter().filter(|it| it.0 <= taken));
-        let expired = self.spells.values().filter(|it| !it.is_open(now));
-        self.has_strays |= expired.into_iter().any(has_records_out);
-        for (_, partition, offset) in &out {
-            self.seen(partition, *offset).is_suspect = true;
-            if out.len() == 1 && self.rules.retry.is_some() && !self.has_strays {
-                self.happened.insert("a break that is charged to a record");
+    pub fn on_disconnect(&mut self, now: Instant, taken: u64) {
+        let in_flight = Vec::from_iter(self.in_flight(now).into_iter().filter(|it| it.0 <= taken));
+        let expired = self.assignments.values().filter(|it| !it.is_open(now));
+        self.has_abandoned_deliveries |= expired.into_iter().any(has_records_in_flight);
+        for (_, partition, offset) in &in_flight {
+            self.seen(partition, *offset).was_in_flight_at_disconnect = true;
+            if in_flight.len() == 1
+                && self.config.has_retry_policy
+                && !self.has_abandoned_deliveries
+            {
+                self.happened
+                    .insert("a disconnect that counts as an attempt");
                 self.fail(partition, *offset);
             }
         }
@@ -144,19 +157,20 @@ impl Model {
     }
 
     pub fn ask_commit(&mut self, command_id: &str) {
-        let owed = (self.spells.iter()).map(|(p, it)| (p.clone(), it.owed(&self.logs[p])));
+        let owed = (self.assignments.iter()).map(|(p, it)| (p.clone(), it.owed(&self.logs[p])));
         (self.asked).insert(command_id.to_owned(), Owed::AtLeast(owed.collect()));
     }
 
     pub fn seek(&mut self, command_id: &str, partition: &TopicPartition, start: i64) {
-        let old = self.drop_spell(partition);
-        let spell = Spell {
+        let old = self.drop_assignment(partition);
+        let assignment = ModelAssignment {
             start,
+            end: old.end,
             is_paused: old.is_paused,
             is_seeking: true,
-            ..Spell::default()
+            ..ModelAssignment::default()
         };
-        self.spells.insert(partition.clone(), spell);
+        self.assignments.insert(partition.clone(), assignment);
         self.log(partition).done.extend(0..start);
         for owed in self.asked.values_mut() {
             if let Owed::AtLeast(offsets) = owed {
@@ -169,24 +183,24 @@ impl Model {
         );
     }
 
-    fn drop_spell(&mut self, partition: &TopicPartition) -> Spell {
-        for letter in &mut self.burying {
-            letter.take_if(|(it, _)| it == partition);
+    fn drop_assignment(&mut self, partition: &TopicPartition) -> ModelAssignment {
+        for dead_letter in &mut self.writing {
+            dead_letter.take_if(|(it, _)| it == partition);
         }
-        let spell = self.spells.remove(partition).unwrap();
-        self.has_strays |= has_records_out(&spell);
-        spell
+        let assignment = self.assignments.remove(partition).unwrap();
+        self.has_abandoned_deliveries |= has_records_in_flight(&assignment);
+        assignment
     }
 
     /// No commit passes a record that was not acked or dead-lettered.
     pub fn check_commit(&self, commit: &Commit) {
-        let (log, spell) = (
-            &self.logs[&commit.partition],
-            &self.spells[&commit.partition],
+        let (log, assignment) = (
+            &self.logs[&commit.partition.name],
+            &self.assignments[&commit.partition.name],
         );
-        assert!(self.commits() && (spell.start..=log.end).contains(&commit.position.offset));
+        assert!(self.commits() && (assignment.start..=log.end).contains(&commit.position.offset));
         for offset in log.offsets(0, commit.position.offset) {
-            let is_settled = offset < spell.start || spell.is_settled(offset);
+            let is_settled = offset < assignment.start || assignment.is_settled(offset);
             assert!(
                 is_settled && log.done.contains(&offset),
                 "{commit:?} passes {offset}"
@@ -195,73 +209,88 @@ impl Model {
     }
 
     /// Only a record that has failed for itself is dead-lettered.
-    pub fn check_burial(&mut self, letters: &[DeadLetter]) {
+    pub fn check_dead_letters(&mut self, dead_letters: &[DeadLetter]) {
         for DeadLetter {
             partition,
             record,
             attempts,
             ..
-        } in letters
+        } in dead_letters
         {
-            let (offset, spell) = (record.position.offset, &self.spells[partition]);
+            let partition = &partition.name;
+            let (offset, assignment) = (record.position.offset, &self.assignments[partition]);
             let failures = self.logs[partition].failures.get(&offset);
             assert!(*attempts <= failures.map_or(0, |it| *it));
-            match spell.seen.get(&offset) {
-                Some(seen) => assert_eq!((seen.stage, seen.attempts), (Stage::Doomed, *attempts)),
-                None => assert!(spell.is_set_aside(&self.rules, record)),
+            match assignment.seen.get(&offset) {
+                Some(seen) => assert_eq!(
+                    (seen.stage, seen.attempts),
+                    (Stage::DeadLettering, *attempts)
+                ),
+                None => assert!(assignment.is_dead_lettered_unsent(&self.config, record)),
             }
         }
-        let place = |it: &DeadLetter| Some((it.partition.clone(), it.record.position.offset));
-        self.burying = letters.iter().map(place).collect();
+        let place = |it: &DeadLetter| Some((it.partition.name.clone(), it.record.position.offset));
+        self.writing = dead_letters.iter().map(place).collect();
     }
 
     /// The session has heard that Kafka stored the letter at `index`.
-    pub fn buried(&mut self, index: usize, is_in_time: impl Fn(&Spell) -> bool) {
-        let Some((partition, offset)) = self.burying[index].take() else {
+    pub fn on_dead_letter_stored(
+        &mut self,
+        index: usize,
+        is_in_time: impl Fn(&ModelAssignment) -> bool,
+    ) {
+        let Some((partition, offset)) = self.writing[index].take() else {
             return;
         };
-        let spell = self.spells.get_mut(&partition).unwrap();
-        if is_in_time(spell) {
-            match spell.seen.get_mut(&offset) {
+        let assignment = self.assignments.get_mut(&partition).unwrap();
+        if is_in_time(assignment) {
+            match assignment.seen.get_mut(&offset) {
                 Some(seen) => seen.stage = Stage::Settled,
-                None => drop(spell.skipped.insert(offset)),
+                None => drop(assignment.skipped.insert(offset)),
             }
             self.log(&partition).done.insert(offset);
         }
     }
 
-    pub fn hear(&mut self, now: Instant, event: Event) {
+    pub fn on_event(&mut self, now: Instant, event: Event) {
         assert!(self.end.is_none(), "{event:?} came after the end");
         match event {
             Event::Assigned(starts) => {
                 for start in starts {
-                    let log = &self.logs[&start.partition];
-                    let spell = Spell {
+                    let log = &self.logs[&start.partition.name];
+                    let assignment = ModelAssignment {
                         start: start.offset,
+                        end: self.ends[&start.partition.name],
                         inherited: if log.stored == start.offset {
                             log.retry_state.clone()
                         } else {
                             Default::default()
                         },
-                        is_paused: self.is_paused || self.rules.start_paused,
-                        ..Spell::default()
+                        is_paused: self.is_paused || self.config.start_paused,
+                        ..ModelAssignment::default()
                     };
-                    assert!(self.spells.insert(start.partition, spell).is_none());
+                    assert!(
+                        self.assignments
+                            .insert(start.partition.name, assignment)
+                            .is_none()
+                    );
                 }
             }
             Event::Batch(partition, deliveries) => self.receive(now, &partition, &deliveries),
             Event::Revoking(partitions, grace) => {
                 for partition in partitions {
-                    let spell = self.spells.get_mut(&partition).unwrap();
-                    assert!(spell.answers_until.replace(now + grace).is_none());
+                    let assignment = self.assignments.get_mut(&partition).unwrap();
+                    assert!(assignment.answers_until.replace(now + grace).is_none());
                 }
             }
             Event::Revoked { partitions, lost } => {
-                partitions.iter().for_each(|it| self.let_go(now, it, lost));
+                partitions
+                    .iter()
+                    .for_each(|it| self.on_revoked(now, it, lost));
             }
             Event::Committed(offsets) => {
                 for (partition, offset) in offsets {
-                    assert!(self.spells.contains_key(&partition));
+                    assert!(self.assignments.contains_key(&partition));
                     assert_eq!(self.logs[&partition].stored, offset);
                 }
             }
@@ -277,8 +306,46 @@ impl Model {
                     self.skip_to(&partition, notice.offset.unwrap());
                 }
             }
+            Event::CaughtUp => self.caught_up(),
             _ => {}
         }
+    }
+
+    /// Every record that was there when its partition was assigned has been sent.
+    fn caught_up(&mut self) {
+        for (partition, assignment) in &self.assignments {
+            for record in self.logs[partition].between(assignment.start, assignment.end) {
+                let offset = record.position.offset;
+                assert!(
+                    assignment.seen.contains_key(&offset)
+                        || assignment.skipped.contains(&offset)
+                        || assignment.is_dead_lettered_unsent(&self.config, record),
+                    "CaughtUp came before {offset}"
+                );
+            }
+        }
+        self.happened.insert("CaughtUp");
+        self.closing |= self.config.stop_at_end;
+    }
+
+    /// Returns whether a record has been in flight for the ack timeout.
+    pub fn check_ack_timeout(&mut self, now: Instant) -> bool {
+        let in_flight = self.in_flight(now).into_iter();
+        let sent = in_flight
+            .map(|(_, partition, offset)| self.assignments[&partition].seen[&offset].sent_at);
+        let deadline = sent.min().map(|sent| sent + self.config.window.ack_timeout);
+        if self.closing || self.config.auto_ack || deadline.is_none_or(|deadline| now < deadline) {
+            return false;
+        }
+        assert_eq!(
+            Some(now),
+            deadline,
+            "the session slept through its ack timeout"
+        );
+        self.happened.insert("an ack timeout");
+        self.timed_out = true;
+        self.on_disconnect(now, self.last_id);
+        true
     }
 
     fn replied(&mut self, command_id: &str, succeeded: bool) {
@@ -286,7 +353,7 @@ impl Model {
             Owed::AtLeast(owed) => owed.iter().all(|(p, owed)| self.logs[p].stored >= *owed),
             Owed::Exactly(partition, offset) => {
                 self.happened.insert("a seek");
-                self.spells
+                self.assignments
                     .values_mut()
                     .for_each(|it| it.is_seeking = false);
                 !self.commits() || self.logs[&partition].stored == offset
@@ -300,67 +367,68 @@ impl Model {
         let log = self.logs.get_mut(partition).unwrap();
         assert!(first <= log.first);
         log.done.extend(0..first);
-        let spell = self.spells.get_mut(partition).unwrap();
-        spell.skipped.extend(spell.start..first);
+        let assignment = self.assignments.get_mut(partition).unwrap();
+        assignment.skipped.extend(assignment.start..first);
     }
 
     fn receive(&mut self, now: Instant, partition: &TopicPartition, deliveries: &[Delivery]) {
-        let window = self.rules.window;
+        let window = self.config.window;
         let bytes: usize = deliveries.iter().map(|it| it.record.size()).sum();
         assert!((1..=window.max_message_bytes).contains(&bytes));
         for delivery in deliveries {
             self.last_id += 1;
             assert_eq!(delivery.id, self.last_id);
-            let spell = self.spells.get_mut(partition).unwrap();
+            let assignment = self.assignments.get_mut(partition).unwrap();
             let offset = delivery.record.position.offset;
-            if spell.seen.contains_key(&offset) {
+            if assignment.seen.contains_key(&offset) {
                 self.happened.insert("a retry");
-            } else if spell.seen.range(offset..).next().is_some() {
+            } else if assignment.seen.range(offset..).next().is_some() {
                 self.happened.insert("a record held for its key");
             }
-            if spell.receive(now, &self.rules, &self.logs[partition], delivery) {
-                self.happened.insert("a trial");
-                self.on_trial = delivery.id;
+            if assignment.receive(now, &self.config, &self.logs[partition], delivery) {
+                self.happened.insert("an isolated redelivery");
+                self.isolated_id = delivery.id;
             }
         }
-        let out = self.out(now);
-        assert!(out.len() == 1 || out.iter().all(|it| it.0 != self.on_trial));
-        let staying = self
-            .spells
-            .values()
-            .filter(|it| it.answers_until.is_none() || it.is_open(now) && has_records_out(it));
+        let in_flight = self.in_flight(now);
+        assert!(in_flight.len() == 1 || in_flight.iter().all(|it| it.0 != self.isolated_id));
+        let staying = self.assignments.values().filter(|it| {
+            it.answers_until.is_none() || it.is_open(now) && has_records_in_flight(it)
+        });
         let unsettled = staying
             .flat_map(|it| it.seen.values())
             .filter(|it| it.stage != Stage::Settled);
         let sizes: Vec<_> = unsettled.map(|it| it.size).collect();
         assert!(sizes.len() <= window.max_records);
         assert!(sizes.len() == 1 || sizes.iter().sum::<usize>() <= window.max_bytes);
-        assert!(self.rules.limit.is_none_or(|limit| self.last_id <= limit));
-        self.closing |= self.rules.limit == Some(self.last_id);
+        assert!(self.config.limit.is_none_or(|limit| self.last_id <= limit));
+        self.closing |= self.config.limit == Some(self.last_id);
     }
 
-    fn let_go(&mut self, now: Instant, partition: &TopicPartition, lost: bool) {
-        let spell = self.drop_spell(partition);
+    fn on_revoked(&mut self, now: Instant, partition: &TopicPartition, lost: bool) {
+        let assignment = self.drop_assignment(partition);
         let log = &self.logs[partition];
-        let is_stored = !self.commits() || log.stored >= spell.owed(log);
+        let is_stored = !self.commits() || log.stored >= assignment.owed(log);
         self.acks_dropped |= self.closing && !is_stored;
         if !lost && self.commits() {
-            spell.check_handed_on(log);
+            assignment.check_final_commit(log);
         }
         self.happened.insert(if lost {
             "a loss"
-        } else if has_records_out(&spell) && !self.is_broken {
-            assert!(!spell.is_open(now), "the grace was cut short");
+        } else if has_records_in_flight(&assignment) && !self.is_broken {
+            assert!(!assignment.is_open(now), "the grace was cut short");
             "a drain that ran out of time"
         } else {
             "a drain"
         });
-        assert!(lost || is_stored && spell.answers_until.is_some());
+        assert!(lost || is_stored && assignment.answers_until.is_some());
     }
 
     pub fn ended(&mut self, outcome: Result<(), Problem>) {
-        assert!(self.closing && self.spells.is_empty() && self.asked.is_empty());
+        assert!(self.closing && self.assignments.is_empty() && self.asked.is_empty());
         assert!(outcome.is_err() || !self.acks_dropped);
+        let reason = outcome.as_ref().err().map(|problem| problem.reason);
+        assert_eq!(reason == Some(Reason::AckTimeout), self.timed_out);
         let how = (outcome.as_ref()).map_or("a failed end", |()| "a clean end");
         self.happened.insert(how);
         assert!(self.end.replace(outcome).is_none());
@@ -374,6 +442,6 @@ impl Model {
     }
 }
 
-fn has_records_out(spell: &Spell) -> bool {
-    (spell.seen.values()).any(|it| matches!(it.stage, Stage::Out(_)))
+fn has_records_in_flight(assignment: &ModelAssignment) -> bool {
+    (assignment.seen.values()).any(|it| matches!(it.stage, Stage::InFlight(_)))
 }

@@ -6,43 +6,45 @@ use std::{
 };
 
 use super::{
+    assignment::{MESSAGE_BYTES, ModelAssignment},
+    coordinator::Group,
+    fetchers::Fetchers,
     log::Log,
     model::Model,
-    sources::Sources,
-    spell::{MESSAGE_BYTES, Spell},
 };
 use crate::{
-    model::{FetchPosition, Record, TopicPartition},
+    model::{FetchPosition, Record, TopicIdPartition, TopicPartition},
     session::{
-        Event, Notice,
-        feed::tell,
-        machine::{
-            Action, Commit, CommitFailure, DeadLetter, DeadLetterOutcome, Machine, Placement, Role,
-            Rules, Tenure, Wanted,
+        DeliveryConfig, Event, Notice, SessionKind,
+        state::{
+            Action, AssignmentEpoch, Commit, CommitFailure, DeadLetter, DeadLetterOutcome,
+            RequestId, SessionState, StartOffset, TargetAssignment,
         },
     },
 };
 
-const PARTITIONS: i32 = 3;
+pub const PARTITIONS: i32 = 3;
 
-enum Errand {
-    Place(Tenure, Wanted),
-    Relocate(Tenure, TopicPartition),
+enum Lookup {
+    StartOffsets(RequestId, TargetAssignment),
+    LogStartOffset(AssignmentEpoch, TopicPartition),
 }
 
 pub struct World {
     pub model: Model,
-    pub machine: Machine,
-    pub dice: fastrand::Rng,
+    pub session: SessionState,
+    pub rng: fastrand::Rng,
     pub now: Instant,
     pub commands: u64,
     /// Whether streams break. A session that has ended is then followed by another.
-    pub is_fragile: bool,
+    pub disconnects: bool,
     pub broken_at: Option<Instant>,
-    sources: Sources,
-    errands: Vec<Errand>,
-    commit: Option<Vec<Commit>>,
-    letters: Option<Vec<DeadLetter>>,
+    fetchers: Fetchers,
+    lookups: Vec<Lookup>,
+    pub commit: Option<Vec<Commit>>,
+    /// Set if partitions come through a membership, and not straight from the schedule.
+    pub group: Option<Group>,
+    dead_letters: Option<Vec<DeadLetter>>,
 }
 
 pub fn partitions() -> impl Iterator<Item = TopicPartition> {
@@ -50,67 +52,78 @@ pub fn partitions() -> impl Iterator<Item = TopicPartition> {
 }
 
 impl World {
-    pub fn new(rules: Rules, dice: fastrand::Rng) -> Self {
+    pub fn new(kind: SessionKind, config: DeliveryConfig, rng: fastrand::Rng) -> Self {
         let logs = partitions().map(|it| (it, Log::default())).collect();
         Self::around(
-            Model::new(rules, logs, BTreeSet::new()),
-            dice,
+            Model::new(kind, config, logs, BTreeSet::new()),
+            rng,
             Instant::now(),
         )
     }
 
-    fn around(model: Model, dice: fastrand::Rng, now: Instant) -> Self {
+    fn around(model: Model, rng: fastrand::Rng, now: Instant) -> Self {
         Self {
-            machine: Machine::new(model.rules, now),
-            sources: Sources::new(model.rules.role != Role::Member),
+            session: SessionState::new(model.kind.clone(), model.config, now),
+            fetchers: Fetchers::new(!model.kind.joins()),
             model,
-            dice,
+            rng,
             now,
             commands: 0,
-            is_fragile: false,
+            disconnects: false,
             broken_at: None,
-            errands: Vec::new(),
+            lookups: Vec::new(),
             commit: None,
-            letters: None,
+            group: None,
+            dead_letters: None,
         }
     }
 
     /// Returns whether a session is running. Only what Kafka stores outlives one.
     fn reopen_if_ended(&mut self) -> bool {
-        if self.model.end.is_some() && self.is_fragile {
+        if self.model.end.is_some() && self.disconnects {
             let Model {
-                rules,
+                kind,
+                config,
                 logs,
                 happened,
                 ..
             } = &mut self.model;
-            let model = Model::new(*rules, std::mem::take(logs), std::mem::take(happened));
-            *self = Self::around(model, self.dice.fork(), self.now);
-            self.is_fragile = true;
+            let model = Model::new(
+                kind.clone(),
+                *config,
+                std::mem::take(logs),
+                std::mem::take(happened),
+            );
+            *self = Self::around(model, self.rng.fork(), self.now);
+            self.disconnects = true;
             self.own_everything();
         }
         self.model.end.is_none()
     }
 
     /// One thing happens, good or bad.
-    pub fn stumble(&mut self) {
+    pub fn random_event(&mut self) {
         if !self.reopen_if_ended() {
             return;
         }
-        let partition = TopicPartition::new("topic", self.dice.i32(0..PARTITIONS));
-        let some = self.dice.bool().then_some(&partition);
-        match self.dice.u8(..160) {
+        let partition = TopicPartition::new("topic", self.rng.i32(0..PARTITIONS));
+        let some = self.rng.bool().then_some(&partition);
+        match self.rng.u8(..160) {
             0..10 => self.produce(&partition),
             10..38 => self.fetch(&partition),
             38..55 => self.ack_some(),
             55..65 => self.nack_some(),
             65..80 => self.answer_commit(true),
-            80..87 => self.answer_burial(true),
-            87..100 => self.finish_errand(true),
-            100..112 => self.now += Duration::from_millis(self.dice.u64(..1500)),
+            80..87 => self.answer_dead_letters(true),
+            87..100 => self.finish_lookup(true),
+            100..112 => {
+                let millis = self.rng.u64(..1500);
+                self.wait(Duration::from_millis(millis));
+            }
+            112..118 | 139..159 if self.group.is_some() => self.random_group_event(),
             112..118 => self.rebalance(),
             118..121 => self.ask_commit(),
-            121 => self.sources.lose_own_reader(),
+            121 => self.fetchers.lose_own_reader(),
             122..124 => self.seek(&partition),
             124 => self.set_paused(some, true),
             125..133 => self.set_paused(some, false),
@@ -120,28 +133,48 @@ impl World {
                 self.set_paused(some, false);
                 self.fetch(&partition);
             }
-            136..139 if self.is_fragile => {
-                let unseen = self.dice.u64(..2);
-                self.vanish(unseen);
+            136..139 if self.disconnects => {
+                let unseen = self.rng.u64(..2);
+                self.disconnect(unseen);
             }
             136..139 => {}
             139..159 => {
-                self.sources
-                    .churn(&partition, &self.model.logs[&partition], &mut self.dice)
+                self.fetchers
+                    .churn(&partition, &self.model.logs[&partition], &mut self.rng)
             }
             _ => {
                 let log = self.model.logs.get_mut(&partition).unwrap();
-                log.first = self.dice.i64(log.first..=log.end);
+                log.first = self.rng.i64(log.first..=log.end);
             }
         }
-        let room = [0, 1, usize::MAX][self.dice.usize(..3)];
-        self.carry_out(room);
+        let room = [0, 1, usize::MAX][self.rng.usize(..3)];
+        self.step(room);
     }
 
-    fn own_everything(&mut self) {
-        let all = partitions().map(|it| (it, None)).collect();
-        self.machine.own(self.now, all, |_| false);
-        self.carry_out(usize::MAX);
+    /// With a short ack timeout, the session wakes at each of its deadlines on the way.
+    fn wait(&mut self, duration: Duration) {
+        let until = self.now + duration;
+        while self.model.config.window.ack_timeout < Duration::from_secs(60)
+            && self.model.end.is_none()
+            && let Some(deadline) = self
+                .session
+                .next_deadline()
+                .filter(|&deadline| deadline <= until)
+        {
+            self.now = deadline.max(self.now);
+            self.step(0);
+        }
+        self.now = until;
+    }
+
+    pub fn own_everything(&mut self) {
+        if self.group.is_none() {
+            let all = partitions()
+                .map(|partition| partition.with_id(None))
+                .collect();
+            self.session.set_target(self.now, all, |_| false);
+        }
+        self.step(usize::MAX);
     }
 
     /// The session owns everything, and everybody does their part until nothing is left to do.
@@ -151,8 +184,9 @@ impl World {
         }
         let records: usize = self.model.logs.values().map(|it| it.records.len()).sum();
         for _ in 0..records * 10 + 200 {
-            self.behave(&is_poison);
-            let is_quiet = self.model.spells.len() == 3 && self.model.out(self.now).is_empty();
+            self.healthy_round(&is_poison);
+            let is_quiet =
+                self.model.assignments.len() == 3 && self.model.in_flight(self.now).is_empty();
             if !self.reopen_if_ended()
                 || is_quiet && !self.model.closing && self.model.is_complete()
             {
@@ -164,7 +198,7 @@ impl World {
 
     pub fn close(&mut self) {
         self.begin_close();
-        (0..10).for_each(|_| self.behave(|_, _| false));
+        (0..10).for_each(|_| self.healthy_round(|_, _| false));
     }
 
     pub fn close_among_faults(&mut self) {
@@ -176,192 +210,215 @@ impl World {
                 self.now < deadline + Duration::from_secs(2),
                 "it never ends"
             );
-            self.stumble();
+            self.random_event();
         }
     }
 
     fn begin_close(&mut self) {
         self.model.closing = true;
-        self.machine.close(self.now, Ok(()));
-        self.carry_out(usize::MAX);
+        self.session.close(self.now, Ok(()));
+        self.step(usize::MAX);
     }
 
-    fn behave(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
-        let turns: [&dyn Fn(&mut Self); 7] = [
-            &|it| it.finish_errand(false),
+    pub fn healthy_round(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
+        let steps: [&dyn Fn(&mut Self); 8] = [
+            &Self::assign_everything,
+            &|it| it.finish_lookup(false),
             &|it| it.set_paused(None, false),
             &|it| partitions().for_each(|p| it.fetch(&p)),
             &|it| it.work(&is_poison),
-            &|it| it.answer_burial(false),
+            &|it| it.answer_dead_letters(false),
             &|it| it.answer_commit(false),
-            &|it| it.now += Duration::from_millis(500),
+            &|it| it.wait(Duration::from_millis(500)),
         ];
-        for turn in turns {
+        for step in steps {
             if self.model.end.is_none() {
-                turn(self);
-                self.carry_out(usize::MAX);
+                step(self);
+                self.step(usize::MAX);
             }
         }
     }
 
-    fn carry_out(&mut self, room: usize) {
-        loop {
-            let actions = self.machine.step(self.now, room);
+    pub fn step(&mut self, room: usize) {
+        while self.model.end.is_none() {
+            if self.model.check_ack_timeout(self.now) {
+                self.session.on_written(self.now, self.model.last_id);
+                self.broken_at.get_or_insert(self.now);
+            }
+            self.step_group();
+            let actions = self.session.step(self.now, room);
             if actions.is_empty() {
-                let deadline = self.machine.next_deadline();
+                let deadline = self.session.next_deadline();
                 let rests = deadline.is_none_or(|it| it > self.now);
                 return assert!(rests || self.model.end.is_some(), "it would spin");
             }
             for action in actions {
                 self.perform(action);
             }
-            self.sources.flush();
-            if self.model.end.is_some() {
-                return;
-            }
+            self.fetchers.flush();
         }
     }
 
     fn perform(&mut self, action: Action) {
         match action {
-            Action::Emit(event) => {
-                if let Event::Assigned(starts) = &event {
-                    self.sources.routes.assigned(starts);
-                }
-                self.model.hear(self.now, event);
+            Action::Send(event) => self.model.on_event(self.now, event),
+            Action::Notify(notice) => self.model.on_event(self.now, Event::Notice(notice)),
+            Action::Deliver(partition, deliveries) => self
+                .model
+                .on_event(self.now, Event::Batch(partition, deliveries)),
+            Action::Assigned(starts) => {
+                self.check_assigned(&starts);
+                self.model.on_event(self.now, Event::Assigned(starts));
             }
-            Action::Place(request, wanted) => self.errands.push(Errand::Place(request, wanted)),
-            Action::Relocate(tenure, p) => self.errands.push(Errand::Relocate(tenure, p)),
-            Action::Fetch(p, position) => self.sources.routes.steer(p, position),
+            Action::Revoked { partitions, lost } => self
+                .model
+                .on_event(self.now, Event::Revoked { partitions, lost }),
+            Action::ResolveStartOffsets(request, target) => {
+                self.lookups.push(Lookup::StartOffsets(request, target))
+            }
+            Action::FindLogStartOffset(epoch, partition) => {
+                self.lookups.push(Lookup::LogStartOffset(epoch, partition))
+            }
+            Action::Fetch(partition, start) => self.fetchers.routes.request(partition, start),
             Action::Commit(commits) => {
                 commits.iter().for_each(|it| self.model.check_commit(it));
                 assert!(self.commit.replace(commits).is_none(), "two in flight");
             }
-            Action::Bury(letters) => {
-                self.model.check_burial(&letters);
-                assert!(self.letters.replace(letters).is_none(), "two in flight");
+            Action::WriteDeadLetters(dead_letters) => {
+                self.model.check_dead_letters(&dead_letters);
+                assert!(
+                    self.dead_letters.replace(dead_letters).is_none(),
+                    "two in flight"
+                );
             }
             Action::End(outcome) => self.model.ended(outcome),
         }
     }
 
     pub fn produce(&mut self, partition: &TopicPartition) {
-        let has_dead_letters = self.model.rules.max_attempts().is_some();
+        let has_dead_letters = self.model.config.max_attempts.is_some();
         let log = self.model.log(partition);
-        for _ in 0..self.dice.usize(1..6) {
-            let is_huge = has_dead_letters && self.dice.u8(..40) == 0;
+        for _ in 0..self.rng.usize(1..6) {
+            let is_huge = has_dead_letters && self.rng.u8(..40) == 0;
             let size = if is_huge {
                 MESSAGE_BYTES
             } else {
-                self.dice.usize(..400)
+                self.rng.usize(..400)
             };
             log.records.push(Record {
                 position: FetchPosition::at(log.end),
                 timestamp_ms: None,
-                key: Some(self.dice.u8(..5))
+                key: Some(self.rng.u8(..5))
                     .filter(|&it| it > 0)
                     .map(|it| vec![it].into()),
                 value: Some(vec![0; size].into()),
                 headers: Vec::new(),
             });
             // Markers and compaction leave gaps.
-            log.end += [1, 1, 1, 3][self.dice.usize(..4)];
+            log.end += [1, 1, 1, 3][self.rng.usize(..4)];
         }
     }
 
     fn fetch(&mut self, partition: &TopicPartition) {
         for event in self
-            .sources
-            .fetch(partition, &self.model.logs[partition], &mut self.dice)
+            .fetchers
+            .fetch(partition, &self.model.logs[partition], &mut self.rng)
         {
-            tell(&mut self.machine, self.now, event).unwrap();
+            self.session.on_fetched(self.now, event).unwrap();
         }
-        self.model.happened.append(&mut self.sources.happened);
+        self.model.happened.append(&mut self.fetchers.happened);
     }
 
-    fn answer_burial(&mut self, faulty: bool) {
-        let Some(letters) = self.letters.take() else {
+    fn answer_dead_letters(&mut self, faulty: bool) {
+        let Some(dead_letters) = self.dead_letters.take() else {
             return;
         };
         // After a break, a drain waits two seconds more for dead letters.
         let (now, broken_at) = (self.now, self.broken_at);
-        let is_in_time =
-            |spell: &Spell| match broken_at.filter(|&at| spell.answers_until >= Some(at)) {
-                Some(at) => now < at + Duration::from_secs(2),
-                None => spell.is_open(now),
-            };
+        let is_in_time = |assignment: &ModelAssignment| match broken_at
+            .filter(|&at| assignment.answers_until >= Some(at))
+        {
+            Some(at) => now < at + Duration::from_secs(2),
+            None => assignment.is_open(now),
+        };
         let mut outcomes = Vec::new();
-        for (index, letter) in letters.iter().enumerate() {
-            let is_stored = !faulty || self.dice.u8(..3) > 0;
+        for (index, dead_letter) in dead_letters.iter().enumerate() {
+            let is_stored = !faulty || self.rng.u8(..3) > 0;
             if is_stored {
                 self.model.happened.insert("a dead letter");
-                (self.model.log(&letter.partition).dead_letters)
-                    .insert(letter.record.position.offset);
-                self.model.buried(index, is_in_time);
+                (self.model.log(&dead_letter.partition.name).dead_letters)
+                    .insert(dead_letter.record.position.offset);
+                self.model.on_dead_letter_stored(index, is_in_time);
             }
             outcomes.push(match is_stored {
                 true => DeadLetterOutcome::Stored,
                 false => DeadLetterOutcome::Failed("refused".to_owned()),
             });
         }
-        self.machine.buried(now, outcomes);
+        self.session.on_dead_letter_results(now, outcomes);
     }
 
     fn answer_commit(&mut self, faulty: bool) {
         let Some(commits) = self.commit.take() else {
             return;
         };
-        let fault = match self.dice.u8(..6) {
+        let fault = match self.rng.u8(..6) {
             0 if faulty => Some("a refused commit"),
             1 if faulty => Some("a commit whose answer was lost"),
             _ => None,
         };
         self.model.happened.extend(fault);
         for commit in commits.iter().filter(|_| fault != Some("a refused commit")) {
-            let log = self.model.log(&commit.partition);
+            let log = self.model.log(&commit.partition.name);
             (log.stored, log.retry_state) = (commit.position.offset, commit.retry_state.clone());
         }
         let outcome = fault.map_or(Ok(()), |it| Err(CommitFailure::Retriable(it.into())));
-        self.machine.committed(self.now, outcome);
+        self.session.on_commit_result(self.now, outcome);
     }
 
     fn rebalance(&mut self) {
-        let wanted = partitions().filter(|_| self.dice.u8(..4) > 0);
-        let wanted = wanted.map(|it| (it, None)).collect();
-        let lost = self.dice.i32(0..PARTITIONS * 3);
-        self.machine.own(self.now, wanted, |it| it.index == lost);
+        let target = partitions().filter(|_| self.rng.u8(..4) > 0);
+        let target = target.map(|partition| partition.with_id(None)).collect();
+        let lost = self.rng.i32(0..PARTITIONS * 3);
+        self.session
+            .set_target(self.now, target, |it| it.index == lost);
     }
 
-    fn finish_errand(&mut self, faulty: bool) {
-        if self.errands.is_empty() {
+    fn finish_lookup(&mut self, faulty: bool) {
+        if self.lookups.is_empty() {
             return;
         }
-        let errand = self.errands.remove(self.dice.usize(..self.errands.len()));
-        let mut answers = || !faulty || self.dice.u8(..5) > 0;
-        match errand {
-            Errand::Relocate(tenure, partition) => {
+        let lookup = self.lookups.remove(self.rng.usize(..self.lookups.len()));
+        let mut answers = || !faulty || self.rng.u8(..5) > 0;
+        match lookup {
+            Lookup::LogStartOffset(epoch, partition) => {
                 let first = answers().then(|| self.model.logs[&partition].first);
-                self.machine.relocated(tenure, first);
+                self.session.on_log_start_offset(self.now, epoch, first);
             }
-            Errand::Place(request, wanted) => {
-                let place = |partition: TopicPartition| {
-                    let log = &self.model.logs[&partition];
+            Lookup::StartOffsets(request, target) => {
+                let resolve = |partition: TopicIdPartition| {
+                    let log = &self.model.logs[&partition.name];
                     let expired = log.stored < log.first;
-                    Placement {
-                        start: FetchPosition::at(log.stored.max(log.first)),
-                        end: log.end,
+                    StartOffset {
+                        position: FetchPosition::at(log.stored.max(log.first)),
+                        end_offset: log.end,
                         is_committed: !expired,
                         retry_state: if expired {
                             Default::default()
                         } else {
                             log.retry_state.clone()
                         },
-                        notice: expired.then(|| Notice::jump(&partition, log.stored, log.first)),
+                        notice: expired
+                            .then(|| Notice::offset_reset(&partition.name, log.stored, log.first)),
                         partition,
                     }
                 };
-                let placed = wanted.into_keys().filter(|_| answers()).map(place);
-                self.machine.placed(request, placed.collect());
+                let starts = Vec::from_iter(target.into_iter().filter(|_| answers()).map(resolve));
+                let ends = starts
+                    .iter()
+                    .map(|start| (start.partition.name.clone(), start.end_offset));
+                self.model.ends.extend(ends);
+                self.session.on_start_offsets(request, starts);
             }
         }
     }

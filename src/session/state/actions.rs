@@ -1,86 +1,127 @@
-//! Acks, and what follows when no answer comes.
+//! What the state machine asks its driver to do, and the answers that it expects.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Machine, Tenure, ledger::Sent};
-use crate::model::{Problem, Reason};
+use super::index::AssignmentEpoch;
+use crate::{
+    model::{
+        FetchPosition, Problem, Record, RetryState, TopicId, TopicIdPartition, TopicPartition,
+    },
+    session::api::{Delivery, Event, Notice, Start},
+};
 
-impl Machine {
-    /// The stream has taken every record up to this id.
-    pub fn taken(&mut self, id: u64) {
-        self.taken_id = id;
-        if self.rules.auto_ack {
-            self.ack(&[], id).ok();
+/// The partitions that a session should own.
+pub type TargetAssignment = BTreeSet<TopicIdPartition>;
+
+/// Matches an answer to its [`Action::ResolveStartOffsets`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RequestId(pub(super) u64);
+
+#[derive(Debug)]
+pub enum Action {
+    Deliver(TopicPartition, Vec<Delivery>),
+    Assigned(Vec<Start>),
+    Revoked {
+        partitions: Vec<TopicPartition>,
+        lost: bool,
+    },
+    Notify(Notice),
+    /// Any other event for the client.
+    Send(Event),
+    /// Fetch from here, or stop. Records that were fetched before must not arrive afterwards.
+    Fetch(TopicPartition, Option<FetchStart>),
+    /// Answer with `on_start_offsets`.
+    ResolveStartOffsets(RequestId, TargetAssignment),
+    /// Answer with `on_log_start_offset`.
+    FindLogStartOffset(AssignmentEpoch, TopicPartition),
+    /// Answer with `on_commit_result`.
+    Commit(Vec<Commit>),
+    /// Answer with `on_dead_letter_results`.
+    WriteDeadLetters(Vec<DeadLetter>),
+    /// The last action.
+    End(Result<(), Problem>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct FetchStart {
+    pub topic_id: Option<TopicId>,
+    pub position: FetchPosition,
+    /// Set if it was looked up a moment ago.
+    pub end_offset: Option<i64>,
+}
+
+/// Where a newly assigned partition begins.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StartOffset {
+    pub partition: TopicIdPartition,
+    pub position: FetchPosition,
+    pub end_offset: i64,
+    /// Whether `position` is the group's committed offset.
+    pub is_committed: bool,
+    pub retry_state: RetryState,
+    pub notice: Option<Notice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub partition: TopicIdPartition,
+    pub position: FetchPosition,
+    pub retry_state: RetryState,
+    /// The session is giving the partition up.
+    pub is_final: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum CommitFailure {
+    Retriable(String),
+    Permanent(Problem),
+}
+
+#[derive(Clone, Debug)]
+pub struct DeadLetter {
+    pub partition: TopicIdPartition,
+    pub record: Record,
+    pub attempts: u32,
+    pub reason: Arc<str>,
+}
+
+#[derive(Clone, Debug)]
+pub enum DeadLetterOutcome {
+    Stored,
+    /// The record is a dead letter, and was read from its own dead-letter topic.
+    AlreadyStored,
+    /// With the cause. It may be stored all the same.
+    Failed(String),
+}
+
+/// In the order in which they must be performed.
+#[derive(Default)]
+pub struct Actions(Vec<Action>);
+
+impl Actions {
+    pub fn push(&mut self, action: Action) {
+        self.0.push(action);
+    }
+
+    pub fn send(&mut self, event: Event) {
+        self.push(Action::Send(event));
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        self.push(Action::Notify(notice));
+    }
+
+    /// A success is answered only if the command has an id.
+    pub fn reply(&mut self, command_id: String, outcome: Result<(), Problem>) {
+        if !command_id.is_empty() || outcome.is_err() {
+            self.send(Event::Reply {
+                command_id,
+                problem: outcome.err(),
+            });
         }
     }
 
-    /// Settles `ids`, and all up to `through`.
-    pub fn ack(&mut self, ids: &[u64], through: u64) -> Result<(), Problem> {
-        let named = ids.iter().copied().chain((through > 0).then_some(through));
-        self.ledger.check_sent("Ack", named)?;
-        for &id in ids {
-            if let Some(sent) = self.ledger.take(id) {
-                self.acked(sent);
-            }
-        }
-        while let Some(sent) = self.ledger.take_through(through) {
-            self.acked(sent);
-        }
-        Ok(())
-    }
-
-    fn acked(&mut self, sent: Sent) {
-        self.lanes
-            .entry(sent.tenure)
-            .and_modify(|lane| lane.out -= 1);
-        self.settle(sent.tenure, sent.offset);
-    }
-
-    /// The commit may pass this record now.
-    pub(super) fn settle(&mut self, tenure: Tenure, offset: i64) {
-        let lane = self.lanes.get_mut(&tenure);
-        let Some(pending) = lane.and_then(|it| it.unsettled.settle(offset)) else {
-            return;
-        };
-        if pending.is_in_window() {
-            self.ledger.vacate(pending.record.size());
-        }
-        if pending.reason.is_some() {
-            self.retries.failed.remove(&(pending.since, tenure, offset));
-        }
-        self.moved(tenure);
-    }
-
-    /// No answer can come any more. Any record that the client had may be the cause, so the last
-    /// commit names them all. Only one that it had alone is charged with an attempt.
-    pub fn broke(&mut self, now: Instant, outcome: Result<(), Problem>) {
-        let seen = || self.ledger.out_through(self.taken_id);
-        let is_alone = seen().count() == 1 && !self.ledger.has_strays();
-        let is_charged = is_alone && self.rules.retry.is_some();
-        for sent in seen().filter(|_| !self.rules.auto_ack) {
-            let lane = self.lanes.get_mut(&sent.tenure);
-            if let Some(pending) = lane.and_then(|it| it.unsettled.mark(sent.offset)) {
-                pending.is_suspect = true;
-                pending.attempts = pending.attempts.saturating_add(is_charged.into());
-            }
-        }
-        self.abort(now, outcome);
-    }
-
-    pub(super) fn ack_deadline(&self) -> Option<Instant> {
-        let watched = !self.rules.auto_ack && self.closing.is_none();
-        let oldest = self.ledger.oldest().filter(|_| watched)?;
-        Some(oldest.at + self.rules.window.ack_timeout)
-    }
-
-    pub(super) fn check_ack_timeout(&mut self, now: Instant) {
-        if self.ack_deadline().is_some_and(|deadline| now >= deadline)
-            && let Some(&Sent { tenure, offset, .. }) = self.ledger.oldest()
-            && let Some(lane) = self.lanes.get(&tenure)
-        {
-            let (partition, time_limit) = (&lane.partition, self.rules.window.ack_timeout);
-            let message = format!("offset {offset} of {partition} was not acked in {time_limit:?}");
-            self.broke(now, Err(Reason::AckTimeout.because(message)));
-        }
+    pub(super) fn take(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.0)
     }
 }

@@ -1,6 +1,9 @@
 //! A sorted map whose keys arrive in order and mostly leave in order, at a fraction of a tree's cost.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    ops::{Index, IndexMut},
+};
 
 pub struct Ascending<V> {
     /// The first is never a hole, and holes are at most half.
@@ -36,11 +39,6 @@ impl<V> Ascending<V> {
         self.slots[self.find(key).ok()?].1.as_ref()
     }
 
-    pub fn get_mut(&mut self, key: i64) -> Option<&mut V> {
-        let at = self.find(key).ok()?;
-        self.slots[at].1.as_mut()
-    }
-
     pub fn remove(&mut self, key: i64) -> Option<V> {
         let at = self.find(key).ok()?;
         let value = self.slots[at].1.take()?;
@@ -49,14 +47,10 @@ impl<V> Ascending<V> {
             self.holes -= 1;
         }
         if self.holes > self.slots.len() / 2 {
-            self.retain(|_| true);
+            self.slots.retain(|(_, value)| value.is_some());
+            self.holes = 0;
         }
         Some(value)
-    }
-
-    pub fn retain(&mut self, keeps: impl Fn(&V) -> bool) {
-        self.slots.retain(|it| it.1.as_ref().is_some_and(&keeps));
-        self.holes = 0;
     }
 
     /// Gives back room that a burst took.
@@ -73,10 +67,6 @@ impl<V> Ascending<V> {
             .filter_map(|(key, value)| Some((*key, value.as_ref()?)))
     }
 
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
-        self.slots.iter_mut().filter_map(|it| it.1.as_mut())
-    }
-
     fn find(&self, key: i64) -> Result<usize, usize> {
         let first = self
             .slots
@@ -90,6 +80,23 @@ impl<V> Ascending<V> {
             Some(slot) if slot.0 == key => Ok(guess),
             _ => self.slots.binary_search_by_key(&key, |it| it.0),
         }
+    }
+}
+
+/// Panics for a missing key.
+impl<V> Index<i64> for Ascending<V> {
+    type Output = V;
+
+    fn index(&self, key: i64) -> &V {
+        (self.get(key)).unwrap_or_else(|| panic!("no entry for {key}"))
+    }
+}
+
+impl<V> IndexMut<i64> for Ascending<V> {
+    fn index_mut(&mut self, key: i64) -> &mut V {
+        let slot = self.find(key).ok();
+        (slot.and_then(|slot| self.slots[slot].1.as_mut()))
+            .unwrap_or_else(|| panic!("no entry for {key}"))
     }
 }
 
@@ -110,10 +117,6 @@ mod tests {
                     0..20 => {
                         last += dice.i64(1..=1 + seed as i64 % 3);
                         tree.insert(last, *ours.push(last, last * 7));
-                    }
-                    20 => {
-                        ours.retain(|it| it % 2 == 0);
-                        tree.retain(|_, it| *it % 2 == 0);
                     }
                     _ => assert_eq!(ours.remove(key), tree.remove(&key)),
                 }

@@ -1,250 +1,113 @@
-//! Gaining and losing partitions.
+//! The partitions that a session should own, and the lookups of their start offsets.
+//!
+//! Partitions are keyed by topic id, so a recreated topic's are simply other partitions: the old
+//! ones are lost, and the new ones are assigned.
+//!
+//! Invariant: a partition is owned only after its start offset has been resolved.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Instant,
-};
+use std::collections::BTreeMap;
 
 use super::{
-    Action, Machine, Role, Tenure,
-    lane::{Flow, Lane},
-    unsettled::Unsettled,
+    actions::{Action, Actions, RequestId, StartOffset, TargetAssignment},
+    partition::PartitionState,
+    partitions::{Epochs, Partitions},
 };
 use crate::{
-    model::{FetchPosition, Reason, RetryState, TopicId, TopicPartition},
-    session::{Event, Notice, Start},
+    model::{TopicId, TopicIdPartition, TopicPartition},
+    session::api::Start,
 };
 
-/// Partitions, each with the id of its topic.
-pub type Wanted = BTreeMap<TopicPartition, Option<TopicId>>;
-
-/// Where a partition begins.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
-    pub partition: TopicPartition,
-    pub start: FetchPosition,
-    /// The readable end now.
-    pub end: i64,
-    /// Whether the group has `start` stored already.
-    pub is_committed: bool,
-    /// What was stored with it.
-    pub retry_state: RetryState,
-    pub notice: Option<Notice>,
+#[derive(Default)]
+pub struct Assignment {
+    /// Unset until the first assignment, and again once the session is closing.
+    target: Option<TargetAssignment>,
+    /// In the target, and waiting for their start offsets.
+    resolving: BTreeMap<TopicIdPartition, RequestId>,
+    last_request: RequestId,
+    /// The first Assigned has been sent.
+    is_announced: bool,
+    /// Partitions that are assigned from now on begin paused.
+    pub starts_paused: bool,
 }
 
-/// How far a session had got in a partition.
-#[derive(Clone, Copy, Debug)]
-pub struct LastProgress {
-    /// Every record before it is settled.
-    pub position: FetchPosition,
-    /// The group's offset at that time.
-    pub committed: Option<i64>,
-}
-
-impl Machine {
-    pub fn progress_by_partition(&self) -> impl Iterator<Item = (&TopicPartition, LastProgress)> {
-        self.lanes.values().map(|lane| {
-            let progress = LastProgress {
-                position: lane.commit_point(),
-                committed: lane.committed.map(|(offset, _)| offset),
-            };
-            (&lane.partition, progress)
-        })
+impl Assignment {
+    /// Whether the session has been told of every partition that it should own.
+    pub fn is_complete(&self) -> bool {
+        self.is_announced && self.resolving.is_empty()
     }
 
-    /// Says what the session should own from now on. Other partitions are drained, except the
-    /// `lost` ones, which go at once and are never committed. One that is lost and still wanted
-    /// begins again.
-    pub fn own(&mut self, now: Instant, wanted: Wanted, lost: impl Fn(&TopicPartition) -> bool) {
-        let reborn = |partition: &TopicPartition, id| {
-            (wanted.get(partition)).is_some_and(|&wanted| TopicId::differ(wanted, id))
+    pub fn is_resolving(&self, partition: &TopicIdPartition) -> bool {
+        self.resolving.contains_key(partition)
+    }
+
+    pub fn clear(&mut self) {
+        self.target = None;
+        self.resolving.clear();
+    }
+
+    /// Returns the owned partitions that are lost, and those that must be drained.
+    pub fn compare(
+        partitions: &Partitions,
+        target: &TargetAssignment,
+        is_lost: impl Fn(&TopicPartition) -> bool,
+    ) -> (Epochs, Epochs) {
+        let by_name = BTreeMap::from_iter(target.iter().map(|id| (&id.name, id.topic_id)));
+        let is_gone = |state: &PartitionState| {
+            let topic_id = by_name.get(&state.id.name).copied().flatten();
+            is_lost(&state.id.name) || TopicId::differ(topic_id, state.id.topic_id)
         };
-        let before = self.wanted.take().unwrap_or_default();
-        self.placing.retain(|partition, _| {
-            wanted.get(partition) == before.get(partition) && !lost(partition)
-        });
-        let gone = (self.lanes.iter())
-            .filter(|(_, lane)| lost(&lane.partition) || reborn(&lane.partition, lane.topic_id))
-            .map(|(&tenure, _)| tenure)
-            .collect();
-        self.lose(&gone);
-        self.drain(now, self.rules.drain_timeout, |p| !wanted.contains_key(p));
-        self.wanted = Some(wanted);
-        self.request_placements();
+        let is_revoked =
+            |state: &PartitionState| !is_gone(state) && !by_name.contains_key(&state.id.name);
+        (partitions.select(is_gone), partitions.select(is_revoked))
     }
 
-    pub fn owns(&self, partition: &TopicPartition) -> bool {
-        self.owned.contains_key(partition)
+    pub fn set_target(
+        &mut self,
+        target: TargetAssignment,
+        is_lost: impl Fn(&TopicPartition) -> bool,
+    ) {
+        (self.resolving).retain(|id, _| target.contains(id) && !is_lost(&id.name));
+        self.target = Some(target);
     }
 
-    pub fn is_placing(&self, partition: &TopicPartition) -> bool {
-        self.placing.contains_key(partition)
-    }
-
-    /// Answers [`Action::Place`]. Partitions that are left out are asked for again.
-    pub fn placed(&mut self, request: Tenure, placements: Vec<Placement>) {
-        let (mut starts, mut notices) = (Vec::new(), Vec::new());
-        for placement in placements {
-            let Placement {
-                partition, start, ..
-            } = placement;
-            if self.placing.get(&partition) != Some(&request) {
-                continue;
-            }
-            self.placing.remove(&partition);
-            let topic_id = self.wanted.as_ref().and_then(|w| *w.get(&partition)?);
-            let mut lane = Lane::new(partition.clone(), topic_id, start, placement.end);
-            let is_committed = placement.is_committed && !self.commits.has_strayed;
-            lane.committed = is_committed.then_some(lane.progress());
-            lane.unsettled = Unsettled::inheriting(placement.retry_state);
-            lane.is_paused = self.is_paused || self.rules.start_paused;
-            self.add_lane(lane);
-            notices.extend(placement.notice);
-            starts.push(Start {
-                partition,
-                topic_id,
-                offset: start.offset,
-                end: placement.end,
-            });
+    /// Asks for the start offsets of the partitions that are neither owned nor being resolved.
+    pub fn resolve_missing(&mut self, partitions: &Partitions, actions: &mut Actions) {
+        let Some(target) = &self.target else {
+            return;
+        };
+        let is_missing = |id: &&TopicIdPartition| {
+            partitions.epoch_of(&id.name).is_none() && !self.is_resolving(id)
+        };
+        let missing: TargetAssignment = target.iter().filter(is_missing).cloned().collect();
+        if !missing.is_empty() {
+            self.last_request.0 += 1;
+            let request = self.last_request;
+            (self.resolving).extend(missing.iter().map(|id| (id.clone(), request)));
+            actions.push(Action::ResolveStartOffsets(request, missing));
+        } else if !self.is_announced && self.resolving.is_empty() {
+            self.is_announced = true;
+            actions.push(Action::Assigned(Vec::new()));
         }
+    }
+
+    /// Drops the answers that are no longer wanted, and ends the request.
+    pub fn finish_request(&mut self, request: RequestId, starts: &mut Vec<StartOffset>) {
+        starts.retain(|start| self.resolving.get(&start.partition) == Some(&request));
+        self.resolving.retain(|_, asked| *asked != request);
+    }
+
+    /// Tells the client of its new partitions.
+    pub fn announce(&mut self, starts: &[StartOffset], actions: &mut Actions) {
+        let event = |start: &StartOffset| Start {
+            partition: start.partition.clone(),
+            offset: start.position.offset,
+        };
         if !starts.is_empty() {
-            self.ready = true;
-            self.emit(Event::Assigned(starts));
+            self.is_announced = true;
+            actions.push(Action::Assigned(starts.iter().map(event).collect()));
         }
-        notices.into_iter().for_each(|notice| self.notify(notice));
-        self.placing.retain(|_, asked| *asked != request);
-        self.request_placements();
-    }
-
-    /// The place that was being fetched is not in the log.
-    pub fn out_of_range(&mut self, partition: &TopicPartition) {
-        if let Some((tenure, _)) = self.fetching(partition) {
-            self.steer(tenure, |lane| lane.flow = Flow::Relocating);
-            self.actions
-                .push(Action::Relocate(tenure, partition.clone()));
-        }
-    }
-
-    /// Answers [`Action::Relocate`], with `None` if Kafka did not say.
-    pub fn relocated(&mut self, tenure: Tenure, first: Option<i64>) {
-        let Some(lane) = (self.lanes.get_mut(&tenure)).filter(|l| l.flow == Flow::Relocating)
-        else {
-            return;
-        };
-        let (partition, was) = (lane.partition.clone(), lane.fetched.offset);
-        let Some(first) = first else {
-            return self.actions.push(Action::Relocate(tenure, partition));
-        };
-        let notice = Notice::jump(&partition, was, first);
-        if first > was {
-            lane.fetched = FetchPosition::at(first);
-            self.steer(tenure, |lane| lane.flow = Flow::Open);
-            self.moved(tenure);
-            return self.notify(notice);
-        }
-        // The log was cut back. Its offsets may now name other records, so none of them counts.
-        let end = lane.end.min(first);
-        self.lose(&BTreeSet::from([tenure]));
-        self.placing.insert(partition.clone(), tenure);
-        let placement = Placement {
-            partition,
-            start: FetchPosition::at(first),
-            end,
-            is_committed: false,
-            retry_state: RetryState::default(),
-            notice: Some(notice),
-        };
-        self.placed(tenure, vec![placement]);
-    }
-
-    pub(super) fn request_placements(&mut self) {
-        let Some(wanted) = self.wanted.as_ref().filter(|_| self.closing.is_none()) else {
-            return;
-        };
-        let new: Wanted = (wanted.iter())
-            .filter(|(p, _)| !self.owned.contains_key(p) && !self.placing.contains_key(p))
-            .map(|(partition, &id)| (partition.clone(), id))
-            .collect();
-        if !new.is_empty() {
-            let request = self.last_tenure.advance();
-            self.placing
-                .extend(new.keys().map(|p| (p.clone(), request)));
-            self.actions.push(Action::Place(request, new));
-        } else if !self.ready && self.placing.is_empty() {
-            self.ready = true;
-            self.emit(Event::Assigned(Vec::new()));
-        }
-    }
-
-    /// Lets go of lanes whose progress may not have been stored.
-    pub(super) fn lose(&mut self, tenures: &BTreeSet<Tenure>) {
-        self.fail_seek_of(tenures);
-        let mut lanes = tenures.iter().filter_map(|tenure| self.lanes.get(tenure));
-        if let Some(lane) = lanes.find(|lane| self.must_commit(lane)) {
-            let what = format!(
-                "{} was given up before its acks were committed",
-                lane.partition
-            );
-            self.fail_waiting_commits(&Reason::PartitionsLost.because(&what));
-            self.spoil_close(Reason::CommitFailed.because(what));
-        }
-        self.release(tenures, true);
-    }
-
-    pub(super) fn release(&mut self, tenures: &BTreeSet<Tenure>, lost: bool) {
-        if tenures.is_empty() {
-            return;
-        }
-        let partitions = self.remove_lanes(tenures);
-        self.drains
-            .retain_mut(|drain| drain.remains_without(tenures));
-        self.emit(Event::Revoked { partitions, lost });
-    }
-
-    pub(super) fn add_lane(&mut self, mut lane: Lane) -> Tenure {
-        let tenure = self.last_tenure.advance();
-        // Stored at once, so that the next owner does not work out a later place.
-        // Nothing else shows that an outsider has the partition.
-        lane.wants_recommit = self.rules.role == Role::Outsider;
-        self.commits.urgent |= lane.is_dirty() || lane.wants_recommit;
-        if lane.is_behind() {
-            self.behind.insert(tenure);
-        }
-        if lane.is_fetching() {
-            lane.steered_in = self.steps;
-            (self.actions).push(Action::Fetch(lane.partition.clone(), Some(lane.fetched)));
-        }
-        self.owned.insert(lane.partition.clone(), tenure);
-        self.lanes.insert(tenure, lane);
-        tenure
-    }
-
-    pub(super) fn remove_lanes(&mut self, tenures: &BTreeSet<Tenure>) -> Vec<TopicPartition> {
-        self.freeze(tenures);
-        self.commits.outlive(tenures);
-        self.turns.retain(|tenure| !tenures.contains(tenure));
-        let mut partitions = Vec::new();
-        for &tenure in tenures {
-            self.halt(tenure, |lane| lane.flow = Flow::Leaving);
-            self.behind.remove(&tenure);
-            if let Some(lane) = self.lanes.remove(&tenure) {
-                self.held_bytes -= lane.counted_held_bytes;
-                self.owned.remove(&lane.partition);
-                partitions.push(lane.partition);
-            }
-        }
-        partitions
-    }
-
-    /// From here on no answer settles a record of these lanes, and they take no room in the window.
-    pub(super) fn freeze(&mut self, tenures: &BTreeSet<Tenure>) {
-        self.ledger.forget(|tenure| tenures.contains(&tenure));
-        self.retries.forget(tenures);
-        self.burials.forget(tenures);
-        for tenure in tenures {
-            let sizes =
-                (self.lanes.get_mut(tenure).into_iter()).flat_map(|it| it.unsettled.leave_window());
-            sizes.for_each(|size| self.ledger.vacate(size));
+        for notice in starts.iter().filter_map(|start| start.notice.clone()) {
+            actions.notify(notice);
         }
     }
 }

@@ -1,258 +1,225 @@
-//! When to commit, and what follows from the broker's answer.
+//! Decides when to commit, and answers Commit commands.
+//!
+//! Invariants: one commit is in flight at most, since retries could reorder two. A Commit command
+//! is answered only by a commit that began after it.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::VecDeque,
     time::{Duration, Instant},
 };
 
 use super::{
-    Action, Machine, Role, Tenure,
-    lane::{Lane, Progress},
+    actions::{Action, Actions, Commit},
+    index::AssignmentEpoch,
+    partition::{CommitVersion, PartitionState},
+    partitions::{Epochs, Partitions},
 };
 use crate::{
-    groups::CommitMetadata,
-    model::{
-        FetchPosition, Problem, Reason, RetryState, StoredOffset, TopicId, TopicPartition, limits,
-    },
-    session::Event,
+    model::{Problem, Reason, limits},
+    session::api::Event,
 };
 
-const INTERVAL: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// Every partition is committed this often even if nothing moved. Kafka expires an offset by the
 /// age of its commit, unless a classic group's members read it; and a session that has not joined
 /// its group has no other way to show that it is alive.
-const BEAT: Duration = Duration::from_secs(10);
-/// How long a Commit or a Seek waits for the broker.
-pub const REPLY_PATIENCE: Duration = Duration::from_secs(30);
+const LIVENESS_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a Commit or a Seek command waits for the broker.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Commit {
-    pub partition: TopicPartition,
-    pub topic_id: Option<TopicId>,
-    pub position: FetchPosition,
-    pub retry_state: RetryState,
-    /// The session is giving the partition up.
-    pub is_final: bool,
-}
-
-impl Commit {
-    /// As Kafka stores it. `session` has the words that are the same for all partitions.
-    pub fn to_stored_offset(self, session: &CommitMetadata) -> (TopicPartition, StoredOffset) {
-        let metadata = CommitMetadata {
-            topic_id: self.topic_id,
-            retry_state: self.retry_state,
-            alive_ms: session.alive_ms.filter(|_| !self.is_final),
-            ..*session
-        };
-        (self.partition, metadata.to_stored_offset(self.position))
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum CommitFailure {
-    Retriable(String),
-    /// No retry can cure it.
-    Permanent(Problem),
-}
-
-pub struct Commits {
-    /// At most one, since retries could reorder them.
-    in_flight: Option<Vec<(Tenure, Progress)>>,
-    /// How many were begun.
+pub struct Committer {
+    has_group: bool,
+    in_flight: Option<CommitInFlight>,
+    /// How many commits were begun.
     pub count: u64,
     last_begun: Instant,
-    next_beat: Instant,
-    is_beat_in_flight: bool,
+    next_liveness_commit: Instant,
     retry_at: Option<Instant>,
-    /// A commit point may have moved. Spares a look at every lane on every step.
-    pub may_be_dirty: bool,
-    /// Do not wait for the interval.
-    pub urgent: bool,
-    /// A commit has outlived its lane, so it may land after a new lane has looked up its place.
-    pub has_strayed: bool,
-    waiting: VecDeque<Waiting>,
-    pub last_failure: Option<String>,
+    /// The next commit does not wait for the interval.
+    pub is_urgent: bool,
+    /// An OffsetCommit was in flight when its partition was revoked, so a later OffsetFetch may
+    /// be stale.
+    pub may_read_stale_offsets: bool,
+    waiting: VecDeque<CommitCommand>,
+    last_failure: Option<String>,
 }
 
-/// A Commit command, answered by a commit that began after it.
-struct Waiting {
+struct CommitInFlight {
+    versions: Vec<(AssignmentEpoch, CommitVersion)>,
+    is_for_liveness: bool,
+}
+
+struct CommitCommand {
     command_id: String,
     count_before: u64,
     deadline: Instant,
 }
 
-impl Commits {
-    pub fn new(now: Instant) -> Self {
+impl Committer {
+    pub fn new(now: Instant, has_group: bool) -> Self {
         Self {
+            has_group,
             in_flight: None,
             count: 0,
             last_begun: now,
-            next_beat: now + BEAT,
-            is_beat_in_flight: false,
+            next_liveness_commit: now + LIVENESS_INTERVAL,
             retry_at: None,
-            may_be_dirty: false,
-            urgent: false,
-            has_strayed: false,
+            is_urgent: false,
+            may_read_stale_offsets: false,
             waiting: VecDeque::new(),
             last_failure: None,
         }
     }
 
+    pub fn is_in_flight(&self) -> bool {
+        self.in_flight.is_some()
+    }
+
+    pub fn last_failure(&self) -> &str {
+        self.last_failure.as_deref().unwrap_or("no answer")
+    }
+
+    /// The first of these partitions whose progress the broker does not have yet.
+    pub fn uncommitted<'a>(
+        &self,
+        partitions: &'a Partitions,
+        epochs: &Epochs,
+    ) -> Option<&'a PartitionState> {
+        let mut states = epochs.iter().filter_map(|&epoch| partitions.get(epoch));
+        states.find(|state| self.has_group && state.is_uncommitted())
+    }
+
     /// Whether a commit has been answered that began after the first `count`.
-    pub fn has_answer_after(&self, count: u64) -> bool {
-        self.count - u64::from(self.in_flight.is_some()) > count
+    pub fn has_result_after(&self, count: u64) -> bool {
+        self.count - u64::from(self.is_in_flight()) > count
     }
 
-    pub fn outlive(&mut self, gone: &BTreeSet<Tenure>) {
-        self.has_strayed |= (self.in_flight.iter().flatten()).any(|(it, _)| gone.contains(it));
+    pub fn on_removed(&mut self, epochs: &Epochs) {
+        let mut versions = self.in_flight.iter().flat_map(|commit| &commit.versions);
+        self.may_read_stale_offsets |= versions.any(|(epoch, _)| epochs.contains(epoch));
     }
-}
 
-impl Machine {
-    /// The Commit command.
-    pub fn commit(&mut self, now: Instant, command_id: String) {
-        let refusal = if self.rules.role == Role::Groupless {
+    pub fn on_command(&mut self, now: Instant, command_id: String, actions: &mut Actions) {
+        let refusal = if !self.has_group {
             Reason::NoGroup.because("a session without a group has nowhere to commit")
-        } else if self.commits.waiting.len() >= limits::WAITING_COMMITS {
+        } else if self.waiting.len() >= limits::WAITING_COMMITS {
             Reason::TooManyCommits.because("too many Commit commands wait for the broker")
         } else {
-            self.commits.urgent = true;
-            return self.commits.waiting.push_back(Waiting {
+            self.is_urgent = true;
+            return self.waiting.push_back(CommitCommand {
                 command_id,
-                count_before: self.commits.count,
-                deadline: now + REPLY_PATIENCE,
+                count_before: self.count,
+                deadline: now + REPLY_TIMEOUT,
             });
         };
-        self.reply(command_id, Err(refusal));
+        actions.reply(command_id, Err(refusal));
     }
 
-    /// Answers [`Action::Commit`]. Does nothing if no commit is in flight.
-    pub fn committed(&mut self, now: Instant, outcome: Result<(), CommitFailure>) {
-        let Some(offsets) = self.commits.in_flight.take() else {
-            return;
-        };
-        match outcome {
-            Ok(()) => {
-                let stored = |(tenure, progress @ (offset, _))| {
-                    let lane = self.lanes.get_mut(&tenure)?;
-                    let is_news = lane
-                        .committed
-                        .replace(progress)
-                        .is_none_or(|(was, _)| was != offset);
-                    is_news.then(|| (lane.partition.clone(), offset))
-                };
-                let offsets: Vec<_> = offsets.into_iter().filter_map(stored).collect();
-                if !offsets.is_empty() {
-                    self.emit(Event::Committed(offsets));
-                }
-                self.commits.last_failure = None;
-                self.advance_seek(now);
-                let count = self.commits.count;
-                self.answer_commits(|waiting| waiting.count_before < count, &Ok(()));
-            }
-            Err(CommitFailure::Retriable(cause)) => {
-                self.commits.last_failure = Some(cause);
-                self.commits.retry_at = Some(now + RETRY_PAUSE);
-                if self.commits.is_beat_in_flight {
-                    self.commits.next_beat = now + INTERVAL;
-                }
-            }
-            Err(CommitFailure::Permanent(problem)) => {
-                self.fail_waiting_commits(&problem);
-                self.spoil_close(problem.clone());
-                self.abort(now, Err(problem));
-                self.lose(&self.lanes.keys().copied().collect());
-            }
-        }
-    }
-
-    pub fn is_committing(&self) -> bool {
-        self.commits.in_flight.is_some()
-    }
-
-    pub(super) fn must_commit(&self, lane: &Lane) -> bool {
-        self.rules.role != Role::Groupless && lane.is_dirty()
-    }
-
-    pub(super) fn fail_waiting_commits(&mut self, problem: &Problem) {
-        self.answer_commits(|_| true, &Err(problem.clone()));
-    }
-
-    pub(super) fn answer_commits_as_done(&mut self) {
-        self.answer_commits(|_| true, &Ok(()));
-    }
-
-    fn answer_commits(&mut self, is_due: impl Fn(&Waiting) -> bool, outcome: &Result<(), Problem>) {
-        while let Some(waiting) = self.commits.waiting.pop_front_if(|next| is_due(next)) {
-            self.reply(waiting.command_id, outcome.clone());
-        }
-    }
-
-    pub(super) fn commit_deadline(&self) -> Option<Instant> {
-        let time_limit = self.commits.waiting.front().map(|next| next.deadline);
-        time_limit.into_iter().chain(self.next_commit()).min()
-    }
-
-    fn next_commit(&self) -> Option<Instant> {
-        let commits = &self.commits;
-        if self.rules.role == Role::Groupless || commits.in_flight.is_some() {
-            None
-        } else if commits.retry_at.is_some() {
-            commits.retry_at
-        } else if commits.urgent {
-            Some(commits.last_begun)
-        } else if commits.may_be_dirty {
-            Some(commits.last_begun + INTERVAL)
-        } else {
-            self.next_beat()
-        }
-    }
-
-    fn next_beat(&self) -> Option<Instant> {
-        (!self.lanes.is_empty()).then_some(self.commits.next_beat)
-    }
-
-    pub(super) fn advance_commits(&mut self, now: Instant) {
-        if (self.commits.waiting.front()).is_some_and(|next| now >= next.deadline) {
-            let cause = self.commits.last_failure.as_deref().unwrap_or("no answer");
-            let message = format!("the commit is still being retried: {cause}");
-            let problem = Reason::CommitFailed.because(message);
-            self.answer_commits(|waiting| now >= waiting.deadline, &Err(problem));
-        }
-        if self.next_commit().is_none_or(|due| now < due) {
-            return;
-        }
-        let liveness_sequence = self.next_beat().is_some_and(|due| now >= due);
-        let lanes = || {
-            self.lanes
-                .iter()
-                .filter(|(_, lane)| liveness_sequence || lane.wants_recommit || lane.is_dirty())
-        };
-        let offsets: Vec<_> = (lanes().map(|(&t, l)| (t, l.progress()))).collect();
-        let commits = lanes().map(|(_, lane)| Commit {
-            partition: lane.partition.clone(),
-            topic_id: lane.topic_id,
-            position: lane.commit_point(),
-            retry_state: lane.retry_state(),
-            is_final: lane.is_final,
+    pub fn on_stored(&mut self, partitions: &mut Partitions, actions: &mut Actions) {
+        let versions = (self.in_flight.take().into_iter()).flat_map(|commit| commit.versions);
+        let moved = versions.filter_map(|(epoch, version @ (offset, _))| {
+            let state = partitions.commit_states().get_mut(&epoch)?;
+            let has_moved = (state.committed.replace(version)).is_none_or(|(old, _)| old != offset);
+            has_moved.then(|| (state.id.name.clone(), offset))
         });
-        let commits = commits.collect();
-        for lane in self.lanes.values_mut() {
-            lane.wants_recommit = false;
+        let moved: Vec<_> = moved.collect();
+        if !moved.is_empty() {
+            actions.send(Event::Committed(moved));
         }
-        (self.commits.urgent, self.commits.may_be_dirty) = (false, false);
-        self.commits.retry_at = None;
-        if offsets.is_empty() {
-            return self.answer_commits_as_done();
+        self.last_failure = None;
+    }
+
+    /// Answers the commands that the last commit covers.
+    pub fn confirm_commands(&mut self, actions: &mut Actions) {
+        let count = self.count;
+        self.reply_while(|command| command.count_before < count, Ok(()), actions);
+    }
+
+    pub fn on_failed(&mut self, now: Instant, cause: String) {
+        self.last_failure = Some(cause);
+        self.retry_at = Some(now + RETRY_DELAY);
+        if (self.in_flight.take()).is_some_and(|commit| commit.is_for_liveness) {
+            self.next_liveness_commit = now + COMMIT_INTERVAL;
         }
-        self.commits.in_flight = Some(offsets);
-        self.commits.count += 1;
-        self.commits.last_begun = now;
-        self.commits.is_beat_in_flight = liveness_sequence;
-        if liveness_sequence {
-            self.commits.next_beat = now + BEAT;
+    }
+
+    pub fn reply_to_all(&mut self, outcome: Result<(), Problem>, actions: &mut Actions) {
+        self.reply_while(|_| true, outcome, actions);
+    }
+
+    fn reply_while(
+        &mut self,
+        is_due: impl Fn(&CommitCommand) -> bool,
+        outcome: Result<(), Problem>,
+        actions: &mut Actions,
+    ) {
+        while let Some(command) = self.waiting.pop_front_if(|command| is_due(command)) {
+            actions.reply(command.command_id, outcome.clone());
         }
-        self.actions.push(Action::Commit(commits));
+    }
+
+    pub fn deadline(&self, partitions: &Partitions) -> Option<Instant> {
+        let reply = self.waiting.front().map(|command| command.deadline);
+        reply.into_iter().chain(self.next_commit(partitions)).min()
+    }
+
+    fn next_commit(&self, partitions: &Partitions) -> Option<Instant> {
+        if !self.has_group || self.is_in_flight() {
+            None
+        } else if self.retry_at.is_some() {
+            self.retry_at
+        } else if self.is_urgent {
+            Some(self.last_begun)
+        } else if partitions.has_changed {
+            Some(self.last_begun + COMMIT_INTERVAL)
+        } else {
+            (!partitions.is_empty()).then_some(self.next_liveness_commit)
+        }
+    }
+
+    pub fn advance(&mut self, now: Instant, partitions: &mut Partitions, actions: &mut Actions) {
+        let is_overdue = |command: &CommitCommand| now >= command.deadline;
+        if self.waiting.front().is_some_and(is_overdue) {
+            let message = format!("the commit is still being retried: {}", self.last_failure());
+            let problem = Reason::CommitFailed.because(message);
+            self.reply_while(is_overdue, Err(problem), actions);
+        }
+        if self.next_commit(partitions).is_none_or(|due| now < due) {
+            return;
+        }
+        self.is_urgent = false;
+        self.retry_at = None;
+        partitions.has_changed = false;
+        let is_for_liveness = now >= self.next_liveness_commit;
+        let mut versions = Vec::new();
+        let mut commits = Vec::new();
+        for (&epoch, state) in partitions.commit_states() {
+            if std::mem::take(&mut state.needs_recommit)
+                || is_for_liveness
+                || state.is_uncommitted()
+            {
+                versions.push((epoch, state.commit_version()));
+                commits.push(Commit {
+                    partition: state.id.clone(),
+                    position: state.commit_position(),
+                    retry_state: state.retry_state(),
+                    is_final: state.is_final,
+                });
+            }
+        }
+        if commits.is_empty() {
+            return self.reply_to_all(Ok(()), actions);
+        }
+        self.in_flight = Some(CommitInFlight {
+            versions,
+            is_for_liveness,
+        });
+        self.count += 1;
+        self.last_begun = now;
+        if is_for_liveness {
+            self.next_liveness_commit = now + LIVENESS_INTERVAL;
+        }
+        actions.push(Action::Commit(commits));
     }
 }

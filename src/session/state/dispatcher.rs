@@ -1,280 +1,322 @@
-//! Batches out: which record goes next, and what makes a partition wait.
+//! Chooses the records to send, and forms them into batches.
+//!
+//! Invariants:
+//! - The window is never exceeded, unless one record alone is larger than it.
+//! - With a retry policy, a record that was in flight at a disconnect is redelivered in isolation:
+//!   nothing else is in flight meanwhile. If the client fails again, that record is the cause.
 
 use std::time::Instant;
 
 use super::{
-    Machine, Rules, Tenure,
-    lane::{Flow, Lane},
-    ledger::Ledger,
-    unsettled::Pending,
+    actions::{Action, Actions},
+    index::{AssignmentEpoch, RecordIndex},
+    partition::{NoticeLimiter, PartitionState, Status},
+    partitions::Partitions,
+    record::{PendingRecord, Transition},
 };
 use crate::{
     model::{Reason, Record},
-    session::{Delivery, Event, Notice},
+    session::api::{Delivery, DeliveryConfig, Notice},
 };
 
 const BATCH_BYTES: usize = 256 * 1024;
 /// A batch's encoding, apart from its records and its topic's name.
 const BATCH_FRAMING: usize = 24;
 
+pub struct Dispatcher {
+    config: DeliveryConfig,
+    /// The delivery id of the last isolated redelivery.
+    isolated_id: u64,
+    /// The next record needs isolation, and waits until nothing is in flight.
+    awaits_isolation: bool,
+    /// Records in flight with lower delivery ids have been detached from their shared buffers.
+    next_to_detach: u64,
+    notices: NoticeLimiter,
+}
+
 /// Why a batch has no more records.
+#[derive(PartialEq, Eq)]
 enum Stop {
-    Drained,
-    BatchFull,
+    /// The batch is full, or the partition has nothing more to send.
+    Done,
     WindowFull,
-    /// The next record is a suspect, and others are out.
-    NotAlone,
-    TooFarAhead,
-    Crowded,
-    TooLarge,
-    /// The next record has no attempt left.
-    Spent,
+    NeedsIsolation,
 }
 
 struct Batch {
-    tenure: Tenure,
     deliveries: Vec<Delivery>,
     bytes: usize,
     /// The most that the client can take in one message.
-    fits: usize,
+    max_bytes: usize,
 }
 
 impl Batch {
-    fn new(tenure: Tenure, lane: &Lane, rules: &Rules) -> Self {
+    fn new(state: &PartitionState, config: &DeliveryConfig) -> Self {
         Self {
-            tenure,
             deliveries: Vec::new(),
             bytes: 0,
-            fits: rules.window.max_message_bytes.saturating_sub(framing(lane)),
+            max_bytes: (config.window.max_message_bytes).saturating_sub(framing(state)),
         }
     }
 
     fn has_room_for(&self, size: usize) -> bool {
-        self.bytes == 0 || self.bytes + size <= self.fits.min(BATCH_BYTES)
+        self.bytes == 0 || self.bytes + size <= self.max_bytes.min(BATCH_BYTES)
     }
 
-    fn add(&mut self, now: Instant, ledger: &mut Ledger, pending: &Pending) {
-        let (record, retries) = (pending.record.clone(), pending.attempts);
-        let size = record.size();
-        let id = ledger.enter(now, self.tenure, record.position.offset, size);
-        self.bytes += size;
-        (self.deliveries).push(Delivery {
+    fn add(&mut self, id: u64, pending: &PendingRecord) {
+        self.bytes += pending.record.size();
+        self.deliveries.push(Delivery {
             id,
-            retries,
-            record,
+            retries: pending.attempts,
+            record: pending.record.clone(),
         });
     }
+
+    fn send(self, state: &PartitionState, room: &mut usize, actions: &mut Actions) {
+        if !self.deliveries.is_empty() {
+            *room = room.saturating_sub(self.bytes);
+            actions.push(Action::Deliver(state.id.name.clone(), self.deliveries));
+        }
+    }
 }
 
-fn framing(lane: &Lane) -> usize {
-    BATCH_FRAMING + lane.partition.topic.len()
+fn framing(state: &PartitionState) -> usize {
+    BATCH_FRAMING + state.id.name.topic.len()
 }
 
-impl Machine {
-    pub(super) fn deliver(&mut self, now: Instant, mut room: usize) {
-        // Retries go first, unless they would keep a suspect from ever being alone.
-        if !self.suspect_waits {
-            self.send_retries(now, &mut room);
-        }
-        let is_blocked = self.send_new(now, &mut room);
-        if !self.suspect_waits {
-            self.send_retries(now, &mut room);
-        }
-        self.report_clog(now, is_blocked);
-        self.detach_stragglers();
-        if self.is_at_limit() {
-            self.close(now, Ok(()));
+impl Dispatcher {
+    pub fn new(config: DeliveryConfig) -> Self {
+        Self {
+            config,
+            isolated_id: 0,
+            awaits_isolation: false,
+            next_to_detach: 0,
+            notices: NoticeLimiter::default(),
         }
     }
 
-    fn is_at_limit(&self) -> bool {
-        self.rules.limit == Some(self.ledger.last_id())
-    }
+    /// Starts no batch once `room` bytes of them are made.
+    pub fn dispatch(
+        &mut self,
+        now: Instant,
+        mut room: usize,
+        partitions: &mut Partitions,
+        actions: &mut Actions,
+    ) {
+        self.send_retries(now, &mut room, partitions, actions);
+        let is_window_full = self.send_new(now, &mut room, partitions, actions);
+        self.send_retries(now, &mut room, partitions, actions);
 
-    fn may_deliver(&self, room: usize) -> bool {
-        room > 0 && !self.ledger.is_trying() && !self.is_at_limit()
-    }
-
-    /// They have their places in the window already.
-    fn send_retries(&mut self, now: Instant, room: &mut usize) {
-        while self.may_deliver(*room)
-            && let Some(tenure) = self.retries.turns.pop_first()
+        let index = &partitions.index;
+        let records = index.window_records;
+        if !index.timers.is_empty()
+            && index.in_flight_count() == 0
+            && (is_window_full || records >= self.config.window.max_records)
+            && self.notices.allow(now, Reason::WindowFullOfNacks)
         {
-            let Some(lane) = self.lanes.get_mut(&tenure).filter(|it| it.may_send()) else {
-                continue;
-            };
-            let mut batch = Batch::new(tenure, lane, &self.rules);
-            while let Some(pending) = lane.due.first().and_then(|&it| lane.unsettled.get(it))
-                && batch.has_room_for(pending.record.size())
-                && self.rules.limit != Some(self.ledger.last_id())
-            {
-                batch.add(now, &mut self.ledger, pending);
-                lane.due.pop_first();
-            }
-            if !lane.due.is_empty() {
-                self.retries.turns.insert(tenure);
-            }
-            self.send(batch, room);
+            actions.notify(Notice::general(Reason::WindowFullOfNacks.because(format!(
+                "{records} nacked records fill the window, so no new record is sent until one is \
+                 acked or dead-lettered"
+            ))));
+        }
+    }
+
+    pub fn is_at_limit(&self, index: &RecordIndex) -> bool {
+        self.config.limit == Some(index.last_id)
+    }
+
+    fn may_send(&self, room: usize, index: &RecordIndex) -> bool {
+        room > 0 && index.in_flight(self.isolated_id).is_none() && !self.is_at_limit(index)
+    }
+
+    /// Retries are in the window already. They wait only so as not to starve an isolated record.
+    fn send_retries(
+        &self,
+        now: Instant,
+        room: &mut usize,
+        partitions: &mut Partitions,
+        actions: &mut Actions,
+    ) {
+        while !self.awaits_isolation
+            && self.may_send(*room, &partitions.index)
+            && let Some(&epoch) = partitions.with_retries.first()
+        {
+            partitions.update(epoch, |state, index| {
+                let mut batch = Batch::new(state, &self.config);
+                while let Some(&offset) = state.pending.by_state.retry_due.first()
+                    && batch.has_room_for(state.pending[offset].record.size())
+                    && !self.is_at_limit(index)
+                {
+                    let id = index.last_id + 1;
+                    let sent = Transition::Sent(id);
+                    batch.add(id, state.pending.transition(now, index, offset, sent));
+                }
+                batch.send(state, room, actions);
+            });
         }
     }
 
     /// Returns whether a record waits for room in the window.
-    fn send_new(&mut self, now: Instant, room: &mut usize) -> bool {
-        while self.may_deliver(*room) {
-            self.suspect_waits = false;
-            let Some(tenure) = self.turns.pop_front() else {
+    fn send_new(
+        &mut self,
+        now: Instant,
+        room: &mut usize,
+        partitions: &mut Partitions,
+        actions: &mut Actions,
+    ) -> bool {
+        let max_held_bytes = partitions.max_held_bytes();
+        while self.may_send(*room, &partitions.index) {
+            self.awaits_isolation = false;
+            let Some(epoch) = partitions.send_order.front() else {
                 break;
             };
-            let Some((batch, stop)) = self.fill_batch(now, tenure) else {
-                continue;
-            };
-            let was_empty = batch.deliveries.is_empty();
-            self.send(batch, room);
-            match stop {
-                // It keeps its turn, so that other records cannot starve a large one or a suspect.
-                Stop::WindowFull | Stop::NotAlone if was_empty => {
-                    self.suspect_waits = matches!(stop, Stop::NotAlone);
-                    self.lanes.entry(tenure).and_modify(|it| it.has_turn = true);
-                    self.turns.push_front(tenure);
-                    return !self.suspect_waits;
-                }
-                Stop::Drained | Stop::BatchFull | Stop::WindowFull | Stop::NotAlone => {}
-                Stop::TooFarAhead => self.wait_for_oldest(now, tenure),
-                Stop::Crowded => drop(self.halt(tenure, |lane| lane.flow = Flow::Crowded)),
-                Stop::TooLarge => self.refuse_too_large(now, tenure),
-                Stop::Spent => self.give_up_on_next(now, tenure, None),
+            let (stop, is_empty) = partitions.update(epoch, |state, index| {
+                let mut batch = Batch::new(state, &self.config);
+                let (stop, notice) = self.fill(now, &mut batch, state, index, max_held_bytes);
+                let is_empty = batch.deliveries.is_empty();
+                batch.send(state, room, actions);
+                notice.into_iter().for_each(|notice| actions.notify(notice));
+                (stop, is_empty)
+            });
+            // It stays first, so that other records cannot starve a large or an isolated one.
+            if is_empty && stop != Stop::Done {
+                self.awaits_isolation = stop == Stop::NeedsIsolation;
+                return stop == Stop::WindowFull;
             }
-            self.moved(tenure);
+            requeue(partitions, epoch);
         }
         false
     }
 
-    fn send(&mut self, batch: Batch, room: &mut usize) {
-        if let Some(lane) = self
-            .lanes
-            .get_mut(&batch.tenure)
-            .filter(|_| batch.bytes > 0)
-        {
-            *room = room.saturating_sub(batch.bytes);
-            lane.out += batch.deliveries.len();
-            let event = Event::Batch(lane.partition.clone(), batch.deliveries);
-            self.emit(event);
-        }
-    }
-
-    /// Takes the lane's turn.
-    fn fill_batch(&mut self, now: Instant, tenure: Tenure) -> Option<(Batch, Stop)> {
-        let (rules, window, held_bound) = (self.rules, self.rules.window, self.held_bound());
-        let (lane, ledger) = (self.lanes.get_mut(&tenure)?, &mut self.ledger);
-        lane.has_turn = false;
-        let mut batch = lane.may_send().then(|| Batch::new(tenure, lane, &rules))?;
-        let stop = loop {
-            let freed = lane.unsettled.first_freed();
-            let Some(record) = freed.map(|it| &it.record).or(lane.queue.front()) else {
-                // Each of very many lanes would otherwise keep the room that it once needed.
-                lane.queue.shrink_to_fit();
-                break Stop::Drained;
+    fn fill(
+        &mut self,
+        now: Instant,
+        batch: &mut Batch,
+        state: &mut PartitionState,
+        index: &mut RecordIndex,
+        max_held_bytes: usize,
+    ) -> (Stop, Option<Notice>) {
+        let config = self.config;
+        while state.may_send() {
+            let due = state.pending.by_state.first_due.first().copied();
+            let due_record = due.map(|offset| &state.pending[offset].record);
+            let Some(record) = due_record.or(state.peek()) else {
+                break;
             };
-            let (size, is_freed) = (record.size(), freed.is_some());
-            if ledger.window_records >= window.max_records || rules.limit == Some(ledger.last_id())
-            {
-                break Stop::WindowFull;
+            let size = record.size();
+            let offset = record.position.offset;
+            if index.window_records >= config.window.max_records || self.is_at_limit(index) {
+                return (Stop::WindowFull, None);
             }
-            let is_crowded = lane.unsettled.held_bytes() >= held_bound;
-            match (!is_freed)
-                .then(|| obstacle(lane, record, &batch, &rules))
-                .flatten()
-            {
+            let obstacle = (due.is_none()).then(|| self.obstacle(state, record, batch));
+            match obstacle.flatten() {
                 None => {}
-                Some(_) if is_crowded => break Stop::Crowded,
-                Some(Obstacle::TooLarge) => break Stop::TooLarge,
-                Some(Obstacle::Spent) => break Stop::Spent,
+                Some(_) if state.pending.by_state.held_bytes >= max_held_bytes => {
+                    state.stop(Status::KeyBufferFull);
+                    break;
+                }
+                Some(Obstacle::TooLarge) => {
+                    return (
+                        Stop::Done,
+                        Some(self.refuse(now, state, index, offset, size)),
+                    );
+                }
+                Some(Obstacle::NoAttemptsLeft) => {
+                    let reason = match state.pending.inherited.was_in_flight_at_disconnect(offset) {
+                        true => "its worker's stream broke or timed out while it had this record",
+                        false => "it was nacked in an earlier session",
+                    };
+                    dead_letter_next(now, state, index, reason);
+                    break;
+                }
                 Some(Obstacle::KeyTaken) => {
-                    lane.unsettled.hold_for_key(now, lane.queue.pop_front()?);
-                    self.queued_bytes -= size;
+                    let record = state.dequeue();
+                    (state.pending).insert(now, index, record, Transition::KeyTaken, true);
                     continue;
                 }
             }
-            let is_suspect = rules.retry.is_some()
-                && lane
-                    .unsettled
-                    .inherited()
-                    .was_in_flight_at_disconnect(record.position.offset);
-            if ledger.window_records > 0 && ledger.window_bytes + size > window.max_bytes {
-                break Stop::WindowFull;
-            } else if !is_freed && lane.unsettled.ahead() >= window.max_ahead {
-                break Stop::TooFarAhead;
-            } else if is_suspect && ledger.oldest().is_some() {
-                break Stop::NotAlone;
+            let needs_isolation = config.has_retry_policy
+                && state.pending.inherited.was_in_flight_at_disconnect(offset);
+            if index.window_records > 0 && index.window_bytes + size > config.window.max_bytes {
+                return (Stop::WindowFull, None);
+            } else if due.is_none() && state.pending.ahead() >= config.window.max_ahead {
+                return (Stop::Done, stop_at_max_ahead(now, state));
+            } else if needs_isolation && index.in_flight_count() > 0 {
+                return (Stop::NeedsIsolation, None);
             } else if !batch.has_room_for(size) {
-                break Stop::BatchFull;
+                break;
             }
-            let pending = if is_freed {
-                lane.unsettled.admit_freed(now)?
+            let id = index.last_id + 1;
+            let sent = Transition::Sent(id);
+            let pending = if due.is_some() {
+                state.pending.transition(now, index, offset, sent)
             } else {
-                self.queued_bytes -= size;
-                (lane.unsettled).admit(now, lane.queue.pop_front()?, rules.one_per_key)
+                let record = state.dequeue();
+                (state.pending).insert(now, index, record, sent, config.one_per_key)
             };
-            ledger.occupy(size);
-            batch.add(now, ledger, pending);
-            if is_suspect {
-                ledger.on_trial = ledger.last_id();
-                break Stop::BatchFull;
+            batch.add(id, pending);
+            if needs_isolation {
+                self.isolated_id = id;
+                break;
             }
-        };
-        Some((batch, stop))
+        }
+        (Stop::Done, None)
     }
 
-    fn wait_for_oldest(&mut self, now: Instant, tenure: Tenure) {
-        if let Some(lane) = self.halt(tenure, |lane| lane.flow = Flow::Ahead)
-            && lane.complaints.allow(now, Reason::MaxAheadReached)
-        {
-            let (partition, oldest) = (&lane.partition, lane.commit_point().offset);
-            let problem = Reason::MaxAheadReached.because(format!(
-                "{partition} is {} records past offset {oldest}, and waits for its ack",
-                lane.unsettled.ahead()
-            ));
-            let notice = Notice::on_partition(partition, Some(oldest), problem);
-            self.notify(notice);
+    fn obstacle(&self, state: &PartitionState, record: &Record, batch: &Batch) -> Option<Obstacle> {
+        let attempts = state.pending.inherited.attempts_of(record.position.offset);
+        if record.size() > batch.max_bytes {
+            Some(Obstacle::TooLarge)
+        } else if self.config.is_out_of_attempts(attempts) {
+            Some(Obstacle::NoAttemptsLeft)
+        } else {
+            (state.pending.is_key_taken(record)).then_some(Obstacle::KeyTaken)
         }
     }
 
-    fn refuse_too_large(&mut self, now: Instant, tenure: Tenure) {
-        let Some((lane, record)) =
-            (self.lanes.get(&tenure)).and_then(|it| Some((it, it.queue.front()?)))
-        else {
-            return;
-        };
-        let (partition, offset) = (lane.partition.clone(), record.position.offset);
+    /// Dead-letters the next record, which is too large to send, or else stops at it.
+    fn refuse(
+        &self,
+        now: Instant,
+        state: &mut PartitionState,
+        index: &mut RecordIndex,
+        offset: i64,
+        size: usize,
+    ) -> Notice {
+        let partition = state.id.name.clone();
         let cause = format!(
             "needs {} bytes where window.max_message_bytes is {}",
-            record.size() + framing(lane),
-            self.rules.window.max_message_bytes
+            size + framing(state),
+            self.config.window.max_message_bytes
         );
-        let message = if self.rules.max_attempts().is_some() {
-            self.give_up_on_next(now, tenure, Some(format!("the record {cause}")));
+        let message = if self.config.max_attempts.is_some() {
+            dead_letter_next(now, state, index, &format!("the record {cause}"));
             format!(
                 "offset {offset} of {partition} goes to the dead-letter topic, since it {cause}"
             )
         } else {
-            self.halt(tenure, |lane| lane.flow = Flow::Stuck);
+            state.stop(Status::Blocked);
             format!(
                 "{partition} waits at offset {offset}, whose record {cause}; raise that and the \
                  client's receive limit, or Seek past it"
             )
         };
         let problem = Reason::RecordTooLarge.because(message);
-        self.notify(Notice::on_partition(&partition, Some(offset), problem));
+        Notice::on_partition(&partition, Some(offset), problem)
     }
 
-    /// Small records share buffers, so one that stays out would keep its neighbours in memory.
-    fn detach_stragglers(&mut self) {
-        let bytes = self.rules.window.max_bytes.min(self.memory_limit);
-        while let Some(sent) = self.ledger.next_straggler(bytes) {
-            let lane = self.lanes.get_mut(&sent.tenure);
-            if let Some(pending) = lane.and_then(|it| it.unsettled.get_mut(sent.offset)) {
-                pending.record = pending.record.detached();
-            }
+    /// Small records share buffers, so one that stays in flight would keep its neighbours in
+    /// memory. This copies each one that is still in flight `bytes` after it was sent.
+    pub fn detach_old_records(&mut self, partitions: &mut Partitions, bytes: usize) {
+        loop {
+            let index = &partitions.index;
+            let next = index.in_flight_from(self.next_to_detach).next();
+            let old = next.filter(|(_, record)| index.bytes_sent_since(record) > bytes as u64);
+            let Some((id, (epoch, offset))) = old.map(|(id, record)| (id, record.key)) else {
+                return;
+            };
+            self.next_to_detach = id + 1;
+            partitions.update(epoch, |state, _| state.pending.detach(offset));
         }
     }
 }
@@ -282,20 +324,36 @@ impl Machine {
 /// What keeps the next record of a queue from being sent, however much room there is.
 enum Obstacle {
     TooLarge,
-    Spent,
+    NoAttemptsLeft,
     KeyTaken,
 }
 
-fn obstacle(lane: &Lane, record: &Record, batch: &Batch, rules: &Rules) -> Option<Obstacle> {
-    let attempts = lane
-        .unsettled
-        .inherited()
-        .attempts_of(record.position.offset);
-    if record.size() > batch.fits {
-        Some(Obstacle::TooLarge)
-    } else if rules.max_attempts().is_some_and(|most| attempts >= most) {
-        Some(Obstacle::Spent)
-    } else {
-        (rules.one_per_key && lane.unsettled.is_key_taken(record)).then_some(Obstacle::KeyTaken)
-    }
+/// Moves the first partition to the back of the send order, if it has more to send.
+fn requeue(partitions: &mut Partitions, epoch: AssignmentEpoch) {
+    partitions.send_order.pop_front();
+    partitions.update(epoch, |_, _| {});
+}
+
+fn dead_letter_next(now: Instant, state: &mut PartitionState, index: &mut RecordIndex, why: &str) {
+    let record = state.dequeue();
+    (state.pending).insert(
+        now,
+        index,
+        record,
+        Transition::DeadLetter(why.into()),
+        false,
+    );
+}
+
+fn stop_at_max_ahead(now: Instant, state: &mut PartitionState) -> Option<Notice> {
+    state.stop(Status::MaxAhead);
+    let partition = &state.id.name;
+    let oldest = state.commit_position().offset;
+    state.notices.allow(now, Reason::MaxAheadReached).then(|| {
+        let problem = Reason::MaxAheadReached.because(format!(
+            "{partition} is {} records past offset {oldest}, and waits for its ack",
+            state.pending.ahead()
+        ));
+        Notice::on_partition(partition, Some(oldest), problem)
+    })
 }

@@ -1,84 +1,109 @@
-//! The records that are out with the client, by id, and how full the window is.
+//! Finds a session's pending records by state, across its partitions, and measures its window.
+//!
+//! Invariant: it follows from the records' states. Only [`RecordIndex::update`] changes the lists.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
-use super::{Tenure, ascending::Ascending};
+use super::{
+    ascending::Ascending,
+    record::{PendingRecord, RecordState, WriteStep},
+};
 use crate::model::{Problem, Reason};
 
+/// Identifies one assignment of a partition. Incremented on each assign or seek, so that results
+/// for an earlier one are ignored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AssignmentEpoch(pub(super) u64);
+
+/// A pending record's partition and offset.
+pub type RecordKey = (AssignmentEpoch, i64);
+
 #[derive(Clone, Copy)]
-pub struct Sent {
-    pub tenure: Tenure,
-    pub offset: i64,
-    pub at: Instant,
-    /// How many bytes the session had sent before it.
-    sent_before: u64,
+pub struct InFlight {
+    pub key: RecordKey,
+    pub sent_at: Instant,
+    /// How many bytes the session had sent before this record.
+    bytes_before: u64,
 }
 
 #[derive(Default)]
-pub struct Ledger {
-    /// Holds only what the client can still answer, so the window bounds it.
-    out: Ascending<Sent>,
-    last_id: u64,
-    sent_bytes: u64,
-    /// Records that are out, nacked, or on their way from a nack to the dead-letter topic.
+pub struct RecordIndex {
+    /// By delivery id.
+    in_flight: Ascending<InFlight>,
+    /// Records in a backoff, by its end.
+    pub timers: BTreeSet<(Instant, RecordKey)>,
+    /// By failed writes, so that dead letters that Kafka keeps refusing cannot hold up new ones.
+    pub dead_letter_queue: BTreeSet<(u32, RecordKey)>,
+    /// Records that have failed in this session, oldest first.
+    pub failed: BTreeSet<(Instant, RecordKey)>,
+    /// Pending records that have been sent.
     pub window_records: usize,
     pub window_bytes: usize,
-    /// The last id of a suspect.
-    pub on_trial: u64,
-    /// An unanswered record was forgotten, and the client may still be at work on it.
-    has_strays: bool,
-    /// Ids up to here have been given by [`Ledger::next_straggler`].
-    straggled: i64,
+    /// The last delivery id.
+    pub last_id: u64,
+    sent_bytes: u64,
 }
 
-impl Ledger {
-    pub fn last_id(&self) -> u64 {
-        self.last_id
+impl RecordIndex {
+    /// Adds the record to the lists of its state, or removes it from them.
+    pub fn update(
+        &mut self,
+        now: Instant,
+        key: RecordKey,
+        pending: &PendingRecord,
+        change: Change,
+    ) {
+        match pending.state() {
+            RecordState::WaitingForKey | RecordState::Due => {}
+            RecordState::InFlight(id) if change == Change::Remove => {
+                self.in_flight.remove(id as i64);
+            }
+            RecordState::InFlight(id) => {
+                let in_flight = InFlight {
+                    key,
+                    sent_at: now,
+                    bytes_before: self.sent_bytes,
+                };
+                self.in_flight.push(id as i64, in_flight);
+                self.sent_bytes += pending.record.size() as u64;
+                self.last_id = id;
+            }
+            RecordState::Backoff(end) | RecordState::DeadLettering(_, WriteStep::Backoff(end)) => {
+                change.list(&mut self.timers, (end, key));
+            }
+            RecordState::DeadLettering(failures, WriteStep::Queued) => {
+                change.list(&mut self.dead_letter_queue, (failures, key));
+            }
+            RecordState::DeadLettering(_, WriteStep::Writing) => {}
+        }
+        if pending.failure.is_some() {
+            change.list(&mut self.failed, (pending.since, key));
+        }
+        if pending.was_sent {
+            change.count(&mut self.window_records, 1);
+            change.count(&mut self.window_bytes, pending.record.size());
+        }
     }
 
-    pub fn oldest(&self) -> Option<&Sent> {
-        self.out.first().map(|(_, sent)| sent)
+    pub fn in_flight(&self, id: u64) -> Option<RecordKey> {
+        Some(self.in_flight.get(id as i64)?.key)
     }
 
-    /// Whether a suspect is out, which nothing may join.
-    pub fn is_trying(&self) -> bool {
-        self.out.get(self.on_trial as i64).is_some()
+    /// The records in flight whose delivery id is at least `id`, in order.
+    pub fn in_flight_from(&self, id: u64) -> impl Iterator<Item = (u64, &InFlight)> {
+        (self.in_flight.iter_from(id as i64)).map(|(id, in_flight)| (id as u64, in_flight))
     }
 
-    pub fn has_strays(&self) -> bool {
-        self.has_strays
+    pub fn in_flight_count(&self) -> usize {
+        self.in_flight.len()
     }
 
-    pub fn out_through(&self, id: u64) -> impl Iterator<Item = &Sent> {
-        self.out
-            .iter_from(0)
-            .take_while(move |it| it.0 as u64 <= id)
-            .map(|(_, sent)| sent)
+    pub fn oldest_in_flight(&self) -> Option<(u64, &InFlight)> {
+        self.in_flight_from(0).next()
     }
 
-    pub fn occupy(&mut self, bytes: usize) {
-        self.window_records += 1;
-        self.window_bytes += bytes;
-    }
-
-    pub fn vacate(&mut self, bytes: usize) {
-        self.window_records -= 1;
-        self.window_bytes -= bytes;
-    }
-
-    /// Returns the delivery's id.
-    pub fn enter(&mut self, at: Instant, tenure: Tenure, offset: i64, bytes: usize) -> u64 {
-        let sent_before = self.sent_bytes;
-        self.sent_bytes += bytes as u64;
-        self.last_id += 1;
-        let sent = Sent {
-            tenure,
-            offset,
-            at,
-            sent_before,
-        };
-        self.out.push(self.last_id as i64, sent);
-        self.last_id
+    pub fn bytes_sent_since(&self, in_flight: &InFlight) -> u64 {
+        self.sent_bytes - in_flight.bytes_before
     }
 
     /// One id that was never sent refuses its whole `command`.
@@ -95,29 +120,27 @@ impl Ledger {
             )))
         })
     }
+}
 
-    pub fn take(&mut self, id: u64) -> Option<Sent> {
-        self.out.remove(id as i64)
+/// Whether a record enters or leaves a state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    Add,
+    Remove,
+}
+
+impl Change {
+    pub fn list<T: Ord>(self, list: &mut BTreeSet<T>, item: T) {
+        match self {
+            Self::Add => list.insert(item),
+            Self::Remove => list.remove(&item),
+        };
     }
 
-    /// Takes the oldest record, if its id is at most `id`.
-    pub fn take_through(&mut self, id: u64) -> Option<Sent> {
-        let (oldest, _) = self.out.first().filter(|it| it.0 as u64 <= id)?;
-        self.out.remove(oldest)
-    }
-
-    /// Gives, once, each record that is still out when `bytes` more have been sent.
-    pub fn next_straggler(&mut self, bytes: usize) -> Option<Sent> {
-        let next = self.out.iter_from(self.straggled + 1).next();
-        let (id, &sent) = next.filter(|(_, it)| self.sent_bytes - it.sent_before > bytes as u64)?;
-        self.straggled = id;
-        Some(sent)
-    }
-
-    /// After this, answers for these partitions move nothing.
-    pub fn forget(&mut self, is_gone: impl Fn(Tenure) -> bool) {
-        let before = self.out.len();
-        self.out.retain(|sent| !is_gone(sent.tenure));
-        self.has_strays |= self.out.len() < before;
+    pub fn count(self, counter: &mut usize, amount: usize) {
+        match self {
+            Self::Add => *counter += amount,
+            Self::Remove => *counter -= amount,
+        }
     }
 }

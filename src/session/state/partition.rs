@@ -1,168 +1,168 @@
-//! One owned partition.
+//! One assigned partition: its fetch position, its queue and its pending records.
+//!
+//! Invariant: every record before [`PartitionState::commit_position`] is settled.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
-    time::Instant,
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
 };
 
-use super::unsettled::Unsettled;
-use crate::model::{FetchPosition, Reason, Record, RetryState, TopicId, TopicPartition};
+use super::pending::PendingRecords;
+use crate::model::{FetchPosition, Reason, Record, RetryState, TopicIdPartition};
 
-/// Names one spell of reading a partition, or one request to begin some. A late answer that
-/// carries an old tenure matches nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tenure(u64);
+const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 
-impl Tenure {
-    pub(super) fn advance(&mut self) -> Self {
-        self.0 += 1;
-        *self
-    }
-}
-
+/// Whether a partition is fetched, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    Open,
-    /// Too far past its oldest unsettled record.
-    Ahead,
-    /// It holds all that it may outside the window.
-    Crowded,
-    /// Its place is not in the log, and the first offset is being looked up.
-    Relocating,
-    /// At a record that cannot be sent.
-    Stuck,
-    Leaving,
+pub enum Status {
+    Fetching,
+    /// It is `max_ahead` records past its oldest pending record.
+    MaxAhead,
+    /// The records that wait outside the window have filled their buffer.
+    KeyBufferFull,
+    /// Its fetch position is not in the log, and the log start offset is being looked up.
+    ResettingOffset,
+    /// The next record is too large to send, or cannot be decoded.
+    Blocked,
+    Revoking,
 }
 
-/// What a commit stores: the offset, and the revision of its marks.
-pub type Progress = (i64, u64);
+/// What a commit stores: the offset, and the revision of the retry state.
+pub type CommitVersion = (i64, u64);
 
-pub struct Lane {
-    pub partition: TopicPartition,
-    pub topic_id: Option<TopicId>,
-    pub flow: Flow,
+pub struct PartitionState {
+    pub id: TopicIdPartition,
+    pub status: Status,
     pub is_paused: bool,
     /// A Seek has moved it, and has yet to be answered.
     pub is_seeking: bool,
-    /// Every record before this was put in `queue`, or does not exist.
-    pub fetched: FetchPosition,
-    /// The step in which its source was last told what to read.
-    pub steered_in: u64,
-    /// Fetched and not yet looked at.
-    pub queue: VecDeque<Record>,
-    pub has_turn: bool,
-    pub unsettled: Unsettled,
-    /// Its part of the machine's `held_bytes`.
-    pub counted_held_bytes: usize,
-    /// Nacked records whose delay is over.
-    pub due: BTreeSet<i64>,
-    /// How many records wait for the client's answer.
-    pub out: usize,
-    /// How many dead letters are being written, or wait for their first try.
-    pub burying: usize,
-    /// The readable end when it was assigned.
-    pub end: i64,
+    /// Every record before this was put in the queue, or does not exist.
+    pub fetch_position: FetchPosition,
+    /// Fetched, and not yet pending.
+    queue: VecDeque<Record>,
+    pub queued_bytes: usize,
+    pub pending: PendingRecords,
+    /// The last stable offset or the high watermark, when it was assigned.
+    pub end_offset: i64,
     /// What the broker is known to hold.
-    pub committed: Option<Progress>,
-    /// The next commit takes it even if nothing has moved.
-    pub wants_recommit: bool,
-    /// Its drain takes no more answers, so its commit point stands still.
+    pub committed: Option<CommitVersion>,
+    /// The next commit includes it even if nothing has changed.
+    pub needs_recommit: bool,
+    /// Its drain takes no more answers, so its commit position stands still.
     pub is_final: bool,
-    pub complaints: Complaints,
+    pub notices: NoticeLimiter,
 }
 
-impl Lane {
-    pub fn new(
-        partition: TopicPartition,
-        topic_id: Option<TopicId>,
-        start: FetchPosition,
-        end: i64,
-    ) -> Self {
+impl PartitionState {
+    pub fn new(id: TopicIdPartition, start: FetchPosition, end_offset: i64) -> Self {
         Self {
-            partition,
-            topic_id,
-            flow: Flow::Open,
+            id,
+            status: Status::Fetching,
             is_paused: false,
             is_seeking: false,
-            fetched: start,
-            steered_in: 0,
+            fetch_position: start,
             queue: VecDeque::new(),
-            has_turn: false,
-            unsettled: Unsettled::default(),
-            counted_held_bytes: 0,
-            due: BTreeSet::new(),
-            out: 0,
-            burying: 0,
-            end,
+            queued_bytes: 0,
+            pending: PendingRecords::default(),
+            end_offset,
             committed: None,
-            wants_recommit: false,
+            needs_recommit: false,
             is_final: false,
-            complaints: Complaints::default(),
+            notices: NoticeLimiter::default(),
         }
     }
 
     pub fn may_send(&self) -> bool {
-        self.flow != Flow::Leaving && !self.is_paused && !self.is_seeking
+        self.status != Status::Revoking && !self.is_paused && !self.is_seeking
     }
 
     pub fn is_fetching(&self) -> bool {
-        self.flow == Flow::Open && self.may_send()
+        self.status == Status::Fetching && self.may_send()
     }
 
-    fn next_untaken(&self) -> FetchPosition {
-        self.queue
-            .front()
-            .map_or(self.fetched, |next| next.position)
+    /// Skips records that were fetched before.
+    pub fn enqueue(&mut self, mut records: Vec<Record>) {
+        records.retain(|record| {
+            let is_new = record.position.offset >= self.fetch_position.offset;
+            if is_new {
+                self.fetch_position = record.next();
+                self.queued_bytes += record.size();
+            }
+            is_new
+        });
+        match self.queue.is_empty() {
+            true => self.queue = records.into(),
+            false => self.queue.extend(records),
+        }
     }
 
+    pub fn peek(&self) -> Option<&Record> {
+        self.queue.front()
+    }
+
+    /// Takes the record that [`PartitionState::peek`] gave.
+    pub fn dequeue(&mut self) -> Record {
+        let Some(record) = self.queue.pop_front() else {
+            unreachable!("the queue of {} is empty", self.id.name);
+        };
+        self.queued_bytes -= record.size();
+        if self.queue.is_empty() {
+            // Each of very many partitions would otherwise keep the room that it once needed.
+            self.queue = VecDeque::new();
+        }
+        record
+    }
+
+    /// Drops the queue, whose records are fetched again. They would take other partitions' room.
+    pub fn rewind(&mut self) {
+        self.fetch_position = self.next_queued();
+        self.queue = VecDeque::new();
+        self.queued_bytes = 0;
+    }
+
+    pub fn stop(&mut self, status: Status) {
+        self.status = status;
+        self.rewind();
+    }
+
+    fn next_queued(&self) -> FetchPosition {
+        (self.peek()).map_or(self.fetch_position, |record| record.position)
+    }
+
+    /// Whether a record before `end_offset` has yet to be sent.
     pub fn is_behind(&self) -> bool {
-        let untaken = self.next_untaken().offset;
-        self.unsettled.first_unsent().unwrap_or(untaken) < self.end
+        let unsent = self.pending.by_state.unsent.first().copied();
+        unsent.unwrap_or(self.next_queued().offset) < self.end_offset
     }
 
-    /// No record before this is unsettled or unsent.
-    pub fn commit_point(&self) -> FetchPosition {
-        let oldest = self.unsettled.oldest().map(|it| it.record.position);
-        oldest.unwrap_or_else(|| self.next_untaken())
+    pub fn commit_position(&self) -> FetchPosition {
+        let oldest = self.pending.oldest();
+        oldest.map_or_else(|| self.next_queued(), |pending| pending.record.position)
     }
 
     pub fn retry_state(&self) -> RetryState {
-        self.unsettled.retry_state(self.next_untaken().offset)
+        self.pending.retry_state(self.next_queued().offset)
     }
 
-    pub fn progress(&self) -> Progress {
-        (self.commit_point().offset, self.unsettled.revision())
+    pub fn commit_version(&self) -> CommitVersion {
+        (self.commit_position().offset, self.pending.revision)
     }
 
-    pub fn is_dirty(&self) -> bool {
-        self.committed != Some(self.progress())
-    }
-
-    /// Whether a drain has nothing left to wait for.
-    pub fn is_answered(&self) -> bool {
-        self.out == 0 && self.burying == 0
-    }
-
-    /// Forgets the queued records, which are to be fetched again, and returns their size.
-    pub fn rewind(&mut self) -> usize {
-        self.fetched = self.next_untaken();
-        std::mem::take(&mut self.queue)
-            .iter()
-            .map(Record::size)
-            .sum()
+    pub fn is_uncommitted(&self) -> bool {
+        self.committed != Some(self.commit_version())
     }
 }
 
-/// Keeps each notice that could repeat to one a minute.
+/// Allows one notice a minute for each reason.
 #[derive(Default)]
-pub struct Complaints(HashMap<Reason, Instant>);
+pub struct NoticeLimiter(HashMap<Reason, Instant>);
 
-impl Complaints {
+impl NoticeLimiter {
     pub fn allow(&mut self, now: Instant, reason: Reason) -> bool {
-        let quiet = (self.0.get(&reason)).is_none_or(|&last| (now - last).as_secs() >= 60);
-        if quiet {
+        let is_due = (self.0.get(&reason)).is_none_or(|&last| now - last >= NOTICE_INTERVAL);
+        if is_due {
             self.0.insert(reason, now);
         }
-        quiet
+        is_due
     }
 }

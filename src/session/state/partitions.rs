@@ -1,184 +1,254 @@
-//! Records in, and telling their source when to stop and go on.
+//! A session's assigned partitions, and everything that follows from their state.
+//!
+//! Invariant: a partition's queue, records and status change only in [`Partitions::update`], which
+//! then corrects the totals, the send order and what is fetched.
 
-use std::time::Instant;
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Instant,
+};
 
 use super::{
-    Action, Machine, Tenure,
-    lane::{Flow, Lane},
+    actions::{Action, Actions, FetchStart},
+    index::{AssignmentEpoch, RecordIndex, RecordKey},
+    partition::{PartitionState, Status},
+    pending::PendingRecords,
+    record::Transition,
 };
 use crate::{
-    model::{FetchPosition, Reason, Record, TopicPartition},
-    session::Notice,
+    model::{RetryState, TopicPartition},
+    session::api::Window,
 };
 
-/// Fetched and unsent records are asked for only up to this size.
-const QUEUE_BYTES: usize = 512 * 1024;
 /// However many partitions share `max_bytes`, each may hold this much outside the window.
-const LEAST_HELD_BYTES: usize = 256 * 1024;
-/// The entries that track one record of the window, with their collections' spare capacity.
-const RECORD_OVERHEAD_BYTES: usize = 400;
+const MIN_HELD_BYTES: usize = 256 * 1024;
 
-impl Machine {
-    /// How many more bytes of records it would take now.
-    pub fn appetite(&self) -> usize {
-        (self.queue_room()).min(self.memory_limit.saturating_sub(self.memory()))
-    }
+pub type Epochs = BTreeSet<AssignmentEpoch>;
 
-    pub fn queue_room(&self) -> usize {
-        QUEUE_BYTES.saturating_sub(self.queued_bytes)
-    }
+#[derive(Default)]
+pub struct Partitions {
+    window: Window,
+    states: BTreeMap<AssignmentEpoch, PartitionState>,
+    epochs: BTreeMap<TopicPartition, AssignmentEpoch>,
+    last_epoch: AssignmentEpoch,
+    pub index: RecordIndex,
+    pub queued_bytes: usize,
+    /// The memory of the pending records that are outside the window.
+    pub held_bytes: usize,
+    /// Partitions that have records to send for the first time.
+    pub send_order: RoundRobin,
+    /// Partitions that have retries to send.
+    pub with_retries: Epochs,
+    /// Partitions not yet sent up to the end offset that they had when assigned.
+    pub behind: Epochs,
+    /// Partitions that the fetcher must start or stop, each with its end offset if it is new.
+    fetch_changes: BTreeMap<TopicPartition, Option<i64>>,
+    /// A commit position may have moved. Saves a pass over all partitions in every step.
+    pub has_changed: bool,
+    /// A record was dropped while in flight, and the client may still be working on it.
+    pub has_abandoned_deliveries: bool,
+}
 
-    /// What its records take, in whatever state they are.
-    pub fn memory(&self) -> usize {
-        let window = self.ledger.window_bytes + self.ledger.window_records * RECORD_OVERHEAD_BYTES;
-        self.queued_bytes + window + self.held_bytes
-    }
-
-    /// It takes no new records while [`Machine::memory`] is at `limit`. Those that it has go on.
-    pub fn limit_memory(&mut self, limit: usize) {
-        self.memory_limit = limit;
-    }
-
-    /// Whether only the memory limit keeps it from taking records.
-    pub fn is_throttled(&self) -> bool {
-        self.queue_room() > 0 && self.memory() >= self.memory_limit
-    }
-
-    /// A client that waits to fill its window must learn that it will not fill.
-    pub fn report_throttling(&mut self, now: Instant) {
-        let is_holding = self.queued_bytes == 0 && !self.rules.auto_ack;
-        if is_holding && self.complaints.allow(now, Reason::MemoryBudgetFull) {
-            self.notify(Notice::general(Reason::MemoryBudgetFull.because(format!(
-                "the session has its share of the instance's --memory-budget, with {} records in \
-                 its window; more are sent as those are acked",
-                self.ledger.window_records
-            ))));
+impl Partitions {
+    pub fn new(window: Window) -> Self {
+        Self {
+            window,
+            ..Self::default()
         }
     }
 
-    pub fn fetched(&mut self, partition: &TopicPartition, mut records: Vec<Record>) {
-        let Some((tenure, lane)) = self.fetching(partition) else {
-            return;
-        };
-        let mut bytes = 0;
-        records.retain(|record| {
-            let is_new = record.position.offset >= lane.fetched.offset;
-            if is_new {
-                lane.fetched = record.next();
-                bytes += record.size();
-            }
-            is_new
-        });
-        match lane.queue.is_empty() {
-            true => lane.queue = records.into(),
-            false => lane.queue.extend(records),
-        }
-        self.queued_bytes += bytes;
-        self.moved(tenure);
+    pub fn iter(&self) -> impl Iterator<Item = (AssignmentEpoch, &PartitionState)> {
+        self.states.iter().map(|(&epoch, state)| (epoch, state))
     }
 
-    /// No record is left to fetch before `offset`: the rest were markers, or were compacted away.
-    pub fn reached(&mut self, partition: &TopicPartition, offset: i64) {
-        if let Some((tenure, lane)) = self.fetching(partition)
-            && offset > lane.fetched.offset
-        {
-            // The last record's epoch may have ended before here, which would look like truncation.
-            lane.fetched = FetchPosition::at(offset);
-            self.moved(tenure);
-        }
+    pub fn select(&self, is_wanted: impl Fn(&PartitionState) -> bool) -> Epochs {
+        let wanted = self.iter().filter(|(_, state)| is_wanted(state));
+        wanted.map(|(epoch, _)| epoch).collect()
     }
 
-    /// The next record cannot be decoded. The partition stops rather than pass it.
-    pub fn unreadable(&mut self, partition: &TopicPartition, cause: &str) {
-        if let Some((tenure, lane)) = self.fetching(partition) {
-            let offset = lane.fetched.offset;
-            self.steer(tenure, |lane| lane.flow = Flow::Stuck);
-            let message = format!("{partition} waits at offset {offset}: {cause}");
-            let problem = Reason::RecordUnreadable.because(message);
-            self.notify(Notice::on_partition(partition, Some(offset), problem));
-        }
+    /// Sorted.
+    pub fn names(&self) -> impl Iterator<Item = &TopicPartition> {
+        self.epochs.keys()
     }
 
-    /// A fetch failed, and is being retried.
-    pub fn fetch_failed(&mut self, now: Instant, partition: &TopicPartition, cause: &str) {
-        let reason = Reason::FetchFailed;
-        if (self.fetching(partition)).is_some_and(|(_, lane)| lane.complaints.allow(now, reason)) {
-            let problem = reason.because(format!("{partition}: {cause}"));
-            self.notify(Notice::on_partition(partition, None, problem));
-        }
+    pub fn is_empty(&self) -> bool {
+        self.states.is_empty()
     }
 
-    /// The lane, if what arrives for the partition now follows on from what it has.
-    pub(super) fn fetching(&mut self, partition: &TopicPartition) -> Option<(Tenure, &mut Lane)> {
-        let tenure = *self.owned.get(partition)?;
-        let lane = self.lanes.get_mut(&tenure)?;
-        // Until the step's actions are carried out, the source is still at its old place.
-        (lane.is_fetching() && lane.steered_in < self.steps).then_some((tenure, lane))
+    pub fn epoch_of(&self, name: &TopicPartition) -> Option<AssignmentEpoch> {
+        self.epochs.get(name).copied()
     }
 
-    /// Changes a lane, and starts or stops its source to match.
-    pub(super) fn steer(&mut self, tenure: Tenure, change: impl FnOnce(&mut Lane)) {
-        let Some(lane) = self.lanes.get_mut(&tenure) else {
-            return;
-        };
-        let was_fetching = lane.is_fetching();
-        change(lane);
-        if lane.is_fetching() != was_fetching {
-            lane.steered_in = self.steps;
-            let from = lane.is_fetching().then_some(lane.fetched);
-            (self.actions).push(Action::Fetch(lane.partition.clone(), from));
-        }
+    /// Unset if that assignment has ended.
+    pub fn get(&self, epoch: AssignmentEpoch) -> Option<&PartitionState> {
+        self.states.get(&epoch)
     }
 
-    /// Stops a lane and drops its queue, which would take the other lanes' room. The dropped
-    /// records still hold the commit point.
-    pub(super) fn halt(
-        &mut self,
-        tenure: Tenure,
-        stop: impl FnOnce(&mut Lane),
-    ) -> Option<&mut Lane> {
-        self.steer(tenure, stop);
-        let lane = self.lanes.get_mut(&tenure)?;
-        self.queued_bytes -= lane.rewind();
-        Some(lane)
+    /// Set if what the fetcher gives for the partition now follows on from what it has.
+    pub fn fetching(&self, name: &TopicPartition) -> Option<AssignmentEpoch> {
+        let epoch = self.epoch_of(name)?;
+        (self[epoch].is_fetching() && !self.fetch_changes.contains_key(name)).then_some(epoch)
     }
 
     /// How much one partition may hold outside the window.
-    pub(super) fn held_bound(&self) -> usize {
-        let all = self.rules.window.max_bytes;
-        (all / self.lanes.len().max(1)).max(all.min(LEAST_HELD_BYTES))
+    pub fn max_held_bytes(&self) -> usize {
+        let total = self.window.max_bytes;
+        (total / self.states.len().max(1)).max(total.min(MIN_HELD_BYTES))
     }
 
-    /// Takes note of a change in a lane: it may have more to send, to fetch or to commit.
-    pub(super) fn moved(&mut self, tenure: Tenure) {
-        self.commits.may_be_dirty = true;
-        let (max_ahead, held_bound) = (self.rules.window.max_ahead, self.held_bound());
-        let Some(lane) = self.lanes.get_mut(&tenure) else {
-            return;
+    pub fn insert(&mut self, mut state: PartitionState, inherited: RetryState) -> AssignmentEpoch {
+        self.last_epoch.0 += 1;
+        let epoch = self.last_epoch;
+        state.pending = PendingRecords::new(epoch, inherited);
+        if state.is_behind() {
+            self.behind.insert(epoch);
+        }
+        if state.is_fetching() {
+            (self.fetch_changes).insert(state.id.name.clone(), Some(state.end_offset));
+        }
+        self.epochs.insert(state.id.name.clone(), epoch);
+        self.states.insert(epoch, state);
+        epoch
+    }
+
+    /// Stops the partition for good, and drops its records without moving its commit position.
+    pub fn freeze(&mut self, now: Instant, epoch: AssignmentEpoch) {
+        self.has_abandoned_deliveries |= self.update(epoch, |state, index| {
+            state.stop(Status::Revoking);
+            let commit_position = state.commit_position();
+            let in_flight = index.in_flight_count();
+            (state.pending).abandon(now, index, state.fetch_position.offset);
+            state.fetch_position = commit_position;
+            state.is_final = true;
+            index.in_flight_count() < in_flight
+        });
+    }
+
+    pub fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
+        let mut names = Vec::new();
+        for epoch in epochs {
+            self.freeze(now, *epoch);
+            self.behind.remove(epoch);
+            names.extend(self.states.remove(epoch).map(|state| state.id.name));
+        }
+        self.epochs.retain(|_, epoch| !epochs.contains(epoch));
+        self.send_order.remove_all(epochs);
+        names
+    }
+
+    /// Panics if that assignment has ended.
+    pub fn update<T>(
+        &mut self,
+        epoch: AssignmentEpoch,
+        change: impl FnOnce(&mut PartitionState, &mut RecordIndex) -> T,
+    ) -> T {
+        let max_held_bytes = self.max_held_bytes();
+        let Some(state) = self.states.get_mut(&epoch) else {
+            unreachable!("{epoch:?} has ended");
         };
-        self.held_bytes -=
-            std::mem::replace(&mut lane.counted_held_bytes, lane.unsettled.held_bytes());
-        self.held_bytes += lane.counted_held_bytes;
-        if !self.behind.is_empty() && !lane.is_behind() {
-            self.behind.remove(&tenure);
-        }
-        let has_records = !lane.queue.is_empty() || lane.unsettled.first_freed().is_some();
-        if has_records && lane.may_send() && !std::mem::replace(&mut lane.has_turn, true) {
-            self.turns.push_back(tenure);
-        }
-        // Each start is a new fetch, so a lane behind a hot key waits for room for many records.
-        let (ahead, is_holding) = (
-            lane.unsettled.ahead(),
-            lane.unsettled.first_unsent().is_some(),
-        );
-        let has_room = match lane.flow {
-            Flow::Ahead if is_holding => ahead <= max_ahead / 2,
-            Flow::Ahead => ahead < max_ahead,
-            Flow::Crowded => lane.unsettled.held_bytes() <= held_bound / 2,
+        let was_fetching = state.is_fetching();
+        self.queued_bytes -= state.queued_bytes;
+        self.held_bytes -= state.pending.by_state.held_bytes;
+        let result = change(state, &mut self.index);
+        let by_state = &state.pending.by_state;
+        self.queued_bytes += state.queued_bytes;
+        self.held_bytes += by_state.held_bytes;
+        self.has_changed = true;
+
+        // Each start is a new fetch, so a partition with a hot key waits for room for many records.
+        let has_room = match state.status {
+            Status::MaxAhead if by_state.unsent.is_empty() => {
+                state.pending.ahead() < self.window.max_ahead
+            }
+            Status::MaxAhead => state.pending.ahead() <= self.window.max_ahead / 2,
+            Status::KeyBufferFull => by_state.held_bytes <= max_held_bytes / 2,
             _ => false,
         };
         if has_room {
-            self.steer(tenure, |lane| lane.flow = Flow::Open);
+            state.status = Status::Fetching;
         }
+        if state.is_fetching() != was_fetching {
+            self.fetch_changes.entry(state.id.name.clone()).or_default();
+        }
+        if state.may_send() && (state.peek().is_some() || !by_state.first_due.is_empty()) {
+            self.send_order.push(epoch);
+        }
+        match state.may_send() && !state.pending.by_state.retry_due.is_empty() {
+            true => self.with_retries.insert(epoch),
+            false => self.with_retries.remove(&epoch),
+        };
+        if !self.behind.is_empty() && !state.is_behind() {
+            self.behind.remove(&epoch);
+        }
+        result
+    }
+
+    /// For what the committer knows of each partition, on which nothing else depends.
+    pub fn commit_states(&mut self) -> &mut BTreeMap<AssignmentEpoch, PartitionState> {
+        &mut self.states
+    }
+
+    pub fn transition(&mut self, now: Instant, (epoch, offset): RecordKey, transition: Transition) {
+        self.update(epoch, |state, index| {
+            state.pending.transition(now, index, offset, transition);
+        });
+    }
+
+    /// Lets the commit pass a pending record, whatever its state.
+    pub fn settle(&mut self, now: Instant, (epoch, offset): RecordKey) {
+        self.update(epoch, |state, index| {
+            state.pending.settle(now, index, offset)
+        });
+    }
+
+    pub fn update_fetcher(&mut self, actions: &mut Actions) {
+        for (name, end_offset) in std::mem::take(&mut self.fetch_changes) {
+            let state = self.epoch_of(&name).map(|epoch| &self[epoch]);
+            let start = state.filter(|state| state.is_fetching());
+            let start = start.map(|state| FetchStart {
+                topic_id: state.id.topic_id,
+                position: state.fetch_position,
+                end_offset,
+            });
+            actions.push(Action::Fetch(name, start));
+        }
+    }
+}
+
+impl std::ops::Index<AssignmentEpoch> for Partitions {
+    type Output = PartitionState;
+
+    fn index(&self, epoch: AssignmentEpoch) -> &PartitionState {
+        &self.states[&epoch]
+    }
+}
+
+/// A queue in which each partition appears at most once.
+#[derive(Default)]
+pub struct RoundRobin {
+    order: VecDeque<AssignmentEpoch>,
+    members: Epochs,
+}
+
+impl RoundRobin {
+    pub fn front(&self) -> Option<AssignmentEpoch> {
+        self.order.front().copied()
+    }
+
+    pub fn pop_front(&mut self) {
+        self.order
+            .pop_front()
+            .map(|epoch| self.members.remove(&epoch));
+    }
+
+    fn push(&mut self, epoch: AssignmentEpoch) {
+        if self.members.insert(epoch) {
+            self.order.push_back(epoch);
+        }
+    }
+
+    fn remove_all(&mut self, epochs: &Epochs) {
+        self.order.retain(|epoch| !epochs.contains(epoch));
+        self.members.retain(|epoch| !epochs.contains(epoch));
     }
 }

@@ -1,235 +1,278 @@
-//! A partition's records from when they leave its queue until they are acked or dead-lettered.
+//! One partition's pending records, and the order of their keys.
+//!
+//! Invariants:
+//! - Every record is in the lists of its state, here and in the session's [`RecordIndex`].
+//! - With `one_per_key`, only the oldest pending record of a key may be sent.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
-    sync::Arc,
     time::Instant,
 };
 
-use super::ascending::Ascending;
+use super::{
+    ascending::Ascending,
+    index::{AssignmentEpoch, Change, RecordIndex},
+    record::{PendingRecord, RecordState, Transition, WriteStep},
+};
 use crate::model::{Record, RetryState};
 
-pub struct Pending {
-    /// Kept, since a nack may ask for it again.
-    pub record: Record,
-    /// When it was first sent, or else taken from the queue.
-    pub since: Instant,
-    pub attempts: u32,
-    /// It was out when a stream broke, and has had no answer since.
-    pub is_suspect: bool,
-    /// Why it last failed in this session.
-    pub reason: Option<Arc<str>>,
-    /// Set once it is bound for the dead-letter topic: how often that has failed.
-    pub failed_burials: Option<u32>,
-    /// How many records were taken before it.
-    place: u64,
-    room: Room,
-    keeps_key: bool,
-}
-
-/// Which bound a record counts against.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Room {
-    Window,
-    Held,
-    /// Its partition is going.
-    Neither,
-}
-
-impl Pending {
-    pub fn is_in_window(&self) -> bool {
-        self.room == Room::Window
-    }
-
-    /// Small records cost more to keep than to send.
-    fn weight(&self) -> usize {
-        self.record.size() + size_of::<Self>()
-    }
-}
-
 #[derive(Default)]
-pub struct Unsettled {
-    records: Ascending<Pending>,
-    taken: u64,
-    /// Each key that a record has, with the offsets that wait for it, in order.
+pub struct PendingRecords {
+    records: Ascending<PendingRecord>,
+    pub by_state: ByState,
+    next_sequence: u64,
+    /// For `one_per_key`: the offsets of each key's pending records, in order.
     keys: HashMap<Box<[u8]>, VecDeque<i64>>,
-    /// Held for their key, or in `freed`.
-    unsent: BTreeSet<i64>,
-    /// They have their key now, and wait for room in the window.
-    freed: BTreeSet<i64>,
-    /// The weight of the records that are outside the window.
-    held_bytes: usize,
-    /// What the last owner left.
-    inherited: RetryState,
-    /// Counts changes to what [`Unsettled::retry_state`] says.
-    revision: u64,
+    /// From the last owner's commit.
+    pub inherited: RetryState,
+    /// Counts changes to [`PendingRecords::retry_state`], each of which needs a commit.
+    pub revision: u64,
 }
 
-impl Unsettled {
-    pub fn inheriting(inherited: RetryState) -> Self {
-        Self {
-            inherited,
-            ..Self::default()
+/// The partition's records by state, as offsets and totals.
+#[derive(Default)]
+pub struct ByState {
+    epoch: AssignmentEpoch,
+    /// Waiting for their key, or due for the first time.
+    pub unsent: BTreeSet<i64>,
+    pub first_due: BTreeSet<i64>,
+    pub retry_due: BTreeSet<i64>,
+    /// The records that a drain waits for.
+    pub awaited: usize,
+    /// The memory of the records that are outside the window.
+    pub held_bytes: usize,
+}
+
+impl ByState {
+    fn update(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        pending: &PendingRecord,
+        change: Change,
+    ) {
+        let offset = pending.offset();
+        index.update(now, (self.epoch, offset), pending, change);
+        match pending.state() {
+            RecordState::WaitingForKey => change.list(&mut self.unsent, offset),
+            RecordState::Due if pending.was_sent => change.list(&mut self.retry_due, offset),
+            RecordState::Due => {
+                change.list(&mut self.unsent, offset);
+                change.list(&mut self.first_due, offset);
+            }
+            RecordState::InFlight(_)
+            | RecordState::DeadLettering(0, _)
+            | RecordState::DeadLettering(_, WriteStep::Writing) => {
+                change.count(&mut self.awaited, 1);
+            }
+            RecordState::Backoff(_) | RecordState::DeadLettering(..) => {}
+        }
+        if !pending.was_sent {
+            let bytes = pending.record.size() + size_of::<PendingRecord>();
+            change.count(&mut self.held_bytes, bytes);
         }
     }
+}
 
-    pub fn inherited(&self) -> &RetryState {
-        &self.inherited
+impl PendingRecords {
+    pub fn new(epoch: AssignmentEpoch, inherited: RetryState) -> Self {
+        let mut pending = Self {
+            inherited,
+            ..Self::default()
+        };
+        pending.by_state.epoch = epoch;
+        pending
     }
 
-    pub fn revision(&self) -> u64 {
-        self.revision
-    }
-
-    pub fn held_bytes(&self) -> usize {
-        self.held_bytes
-    }
-
-    pub fn oldest(&self) -> Option<&Pending> {
+    pub fn oldest(&self) -> Option<&PendingRecord> {
         self.records.first().map(|(_, pending)| pending)
     }
 
-    pub fn first_unsent(&self) -> Option<i64> {
-        self.unsent.first().copied()
-    }
-
-    pub fn first_freed(&self) -> Option<&Pending> {
-        self.records.get(*self.freed.first()?)
-    }
-
-    pub fn get(&self, offset: i64) -> Option<&Pending> {
+    pub fn get(&self, offset: i64) -> Option<&PendingRecord> {
         self.records.get(offset)
-    }
-
-    /// Not for a change to its attempts or to whether it is a suspect.
-    pub fn get_mut(&mut self, offset: i64) -> Option<&mut Pending> {
-        self.records.get_mut(offset)
-    }
-
-    /// For a change that the next commit must carry.
-    pub fn mark(&mut self, offset: i64) -> Option<&mut Pending> {
-        self.revision += 1;
-        self.records.get_mut(offset)
     }
 
     /// How many records a restart would repeat.
     pub fn ahead(&self) -> u64 {
-        let unsent = self.unsent.len() as u64;
-        self.oldest().map_or(0, |it| self.taken - it.place - unsent)
+        let unsent = self.by_state.unsent.len() as u64;
+        (self.oldest()).map_or(0, |oldest| self.next_sequence - oldest.sequence - unsent)
     }
 
     pub fn is_key_taken(&self, record: &Record) -> bool {
         (record.key.as_deref()).is_some_and(|key| self.keys.contains_key(key))
     }
 
-    /// Takes a record that is being sent. With `keeps_key`, its key must be free.
-    pub fn admit(&mut self, now: Instant, record: Record, keeps_key: bool) -> &Pending {
-        if let Some(key) = record.key.as_deref().filter(|_| keeps_key) {
-            self.keys.insert(key.into(), VecDeque::new());
-        }
-        self.take(now, record, Room::Window, keeps_key)
-    }
-
-    /// Moves [`Unsettled::first_freed`] into the window.
-    pub fn admit_freed(&mut self, now: Instant) -> Option<&Pending> {
-        let offset = self.freed.pop_first()?;
-        self.unsent.remove(&offset);
-        let pending = self.records.get_mut(offset)?;
-        self.held_bytes -= pending.weight();
-        (pending.room, pending.since) = (Room::Window, now);
-        Some(pending)
-    }
-
-    /// Takes a record whose key is taken.
-    pub fn hold_for_key(&mut self, now: Instant, record: Record) {
+    /// Adds a record that is due, and applies its `first` transition.
+    pub fn insert(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        record: Record,
+        first: Transition,
+        orders_key: bool,
+    ) -> &PendingRecord {
         let offset = record.position.offset;
-        if let Some(waiting) = (record.key.as_deref()).and_then(|key| self.keys.get_mut(key)) {
-            waiting.push_back(offset);
+        if let Some(key) = record.key.as_deref().filter(|_| orders_key) {
+            self.keys.entry(key.into()).or_default().push_back(offset);
         }
-        self.unsent.insert(offset);
-        self.take(now, record.detached(), Room::Held, true);
-    }
-
-    /// Takes a record that will never be sent.
-    pub fn set_aside(&mut self, now: Instant, record: Record) {
-        self.take(now, record, Room::Held, false);
-    }
-
-    fn take(&mut self, now: Instant, record: Record, room: Room, keeps_key: bool) -> &Pending {
-        let offset = record.position.offset;
-        let pending = Pending {
-            record,
-            since: now,
-            attempts: self.inherited.attempts_of(offset),
-            is_suspect: self.inherited.was_in_flight_at_disconnect(offset),
-            reason: None,
-            failed_burials: None,
-            place: self.taken,
-            room,
-            keeps_key,
-        };
-        self.taken += 1;
-        if room == Room::Held {
-            self.held_bytes += pending.weight();
-        }
+        let mut pending = PendingRecord::new(now, record, self.next_sequence, &self.inherited);
+        self.next_sequence += 1;
+        pending.apply(now, first);
+        self.by_state.update(now, index, &pending, Change::Add);
         self.records.push(offset, pending)
     }
 
-    /// Its key goes to the next record that waits for it.
-    pub fn settle(&mut self, offset: i64) -> Option<Pending> {
-        let pending = self.records.remove(offset)?;
+    pub fn transition(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        offset: i64,
+        transition: Transition,
+    ) -> &PendingRecord {
+        let pending = &mut self.records[offset];
+        let retry_state = pending.retry_state();
+        self.by_state.update(now, index, pending, Change::Remove);
+        pending.apply(now, transition);
+        self.by_state.update(now, index, pending, Change::Add);
+        self.revision += u64::from(pending.retry_state() != retry_state);
+        pending
+    }
+
+    /// Removes a record in whatever state it is, so that the commit may pass it. Does nothing for
+    /// an offset that is not pending.
+    pub fn settle(&mut self, now: Instant, index: &mut RecordIndex, offset: i64) {
+        let Some(pending) = self.records.remove(offset) else {
+            return;
+        };
         self.records.shrink();
-        self.revision += u64::from(pending.is_suspect || pending.attempts > 0);
-        if pending.room == Room::Held {
-            self.held_bytes -= pending.weight();
-        }
-        if let Some(key) = pending.record.key.as_deref().filter(|_| pending.keeps_key) {
-            match self.keys.get_mut(key).and_then(VecDeque::pop_front) {
-                Some(next) => drop(self.freed.insert(next)),
+        self.by_state.update(now, index, &pending, Change::Remove);
+        self.revision += u64::from(pending.retry_state() != Default::default());
+        if let Some(key) = pending.record.key.as_deref()
+            && let Some(offsets) = self.keys.get_mut(key)
+            && let Ok(rank) = offsets.binary_search(&offset)
+        {
+            offsets.remove(rank);
+            match offsets.front() {
                 None => drop(self.keys.remove(key)),
+                Some(&next) if self.records[next].state() == RecordState::WaitingForKey => {
+                    self.transition(now, index, next, Transition::KeyFreed);
+                }
+                Some(_) => {}
             }
         }
-        Some(pending)
     }
 
-    /// Takes every record out of the window, and gives their sizes. They stay unsettled.
-    pub fn leave_window(&mut self) -> impl Iterator<Item = usize> {
-        let inside = self.records.values_mut().filter(|it| it.is_in_window());
-        inside.map(|pending| {
-            pending.room = Room::Neither;
-            pending.record.size()
-        })
+    /// Drops every record unsettled. What was known of their retries stays as `inherited`.
+    pub fn abandon(&mut self, now: Instant, index: &mut RecordIndex, next_offset: i64) {
+        self.inherited = self.retry_state(next_offset);
+        self.keys = HashMap::new();
+        for (_, pending) in std::mem::take(&mut self.records).iter_from(0) {
+            self.by_state.update(now, index, pending, Change::Remove);
+        }
     }
 
-    /// What the next owner should know. Nothing from `untaken` on has been taken.
-    pub fn retry_state(&self, untaken: i64) -> RetryState {
-        let mut retry_state = RetryState::default();
+    /// Copies the record out of the buffer that it shares with its neighbours.
+    pub fn detach(&mut self, offset: i64) {
+        let pending = &mut self.records[offset];
+        pending.record = pending.record.detached();
+    }
+
+    /// For the commit's metadata. `next_offset` is the first that has not become pending.
+    pub fn retry_state(&self, next_offset: i64) -> RetryState {
+        let mut state = RetryState::default();
         if self.revision == 0 && self.inherited.is_empty() {
-            return retry_state;
+            return state;
         }
-        let mut last: Option<&Pending> = None;
+        let mut last: Option<&PendingRecord> = None;
         for (offset, pending) in self.records.iter_from(0) {
-            let neighbour = last
-                .replace(pending)
-                .filter(|it| it.place + 1 == pending.place);
-            match retry_state.in_flight_at_disconnect.last_mut() {
-                _ if !pending.is_suspect => {}
-                Some(span) if neighbour.is_some_and(|it| it.is_suspect) => {
-                    *span = *span.start()..=offset;
-                }
-                _ => retry_state.in_flight_at_disconnect.push(offset..=offset),
+            let previous = (last.replace(pending))
+                .filter(|previous| previous.sequence + 1 == pending.sequence)
+                .map_or((0, false), PendingRecord::retry_state);
+            match state.in_flight_at_disconnect.last_mut() {
+                _ if !pending.was_in_flight_at_disconnect => {}
+                Some(range) if previous.1 => *range = *range.start()..=offset,
+                _ => state.in_flight_at_disconnect.push(offset..=offset),
             }
-            match retry_state.attempts.last_mut() {
+            match state.attempts.last_mut() {
                 _ if pending.attempts == 0 => {}
-                Some((span, _)) if neighbour.is_some_and(|it| it.attempts == pending.attempts) => {
-                    *span = *span.start()..=offset;
+                Some((range, _)) if previous.0 == pending.attempts => {
+                    *range = *range.start()..=offset;
                 }
-                _ => retry_state
-                    .attempts
-                    .push((offset..=offset, pending.attempts)),
+                _ => state.attempts.push((offset..=offset, pending.attempts)),
             }
         }
-        retry_state.extend_from(&self.inherited, untaken);
-        retry_state.bounded()
+        state.extend_from(&self.inherited, next_offset);
+        state.bounded()
+    }
+}
+
+impl std::ops::Index<i64> for PendingRecords {
+    type Output = PendingRecord;
+
+    fn index(&self, offset: i64) -> &PendingRecord {
+        &self.records[offset]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::model::FetchPosition;
+
+    fn keyed(offset: i64) -> Record {
+        Record {
+            position: FetchPosition::at(offset),
+            timestamp_ms: None,
+            key: Some("key".into()),
+            value: None,
+            headers: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn a_record_can_be_settled_in_any_state_and_its_key_moves_on() {
+        use Transition::*;
+        let nacked = || Nacked("no".into(), Some(Duration::ZERO));
+        let dead_letter = || DeadLetter("no".into());
+        let paths = [
+            vec![],
+            vec![dead_letter()],
+            vec![KeyFreed],
+            vec![KeyFreed, Sent(2)],
+            vec![KeyFreed, Sent(2), nacked()],
+            vec![KeyFreed, Sent(2), nacked(), BackoffEnded],
+            vec![KeyFreed, Sent(2), dead_letter(), WriteStarted],
+            vec![KeyFreed, dead_letter(), WriteStarted, WriteFailed],
+        ];
+        for path in paths {
+            let now = Instant::now();
+            let index = &mut RecordIndex::default();
+            let mut pending = PendingRecords::default();
+            for (offset, first) in (0..).zip([Sent(1), KeyTaken, KeyTaken]) {
+                pending.insert(now, index, keyed(offset), first, true);
+            }
+            for transition in path {
+                match transition {
+                    KeyFreed => pending.settle(now, index, 0),
+                    other => drop(pending.transition(now, index, 1, other)),
+                }
+            }
+            pending.settle(now, index, 1);
+            let is_free = pending[2].state() == RecordState::Due;
+            assert_eq!(is_free, pending.get(0).is_none());
+
+            pending.settle(now, index, 0);
+            assert_eq!(pending[2].state(), RecordState::Due);
+            pending.settle(now, index, 2);
+            let by_state = &pending.by_state;
+            let totals = [by_state.awaited, by_state.held_bytes, index.window_bytes];
+            assert_eq!(totals, [0; 3]);
+            assert!(by_state.unsent.is_empty() && by_state.retry_due.is_empty());
+            assert!(index.timers.is_empty() && index.dead_letter_queue.is_empty());
+            assert!(index.failed.is_empty() && index.oldest_in_flight().is_none());
+            assert!(pending.keys.is_empty());
+        }
     }
 }

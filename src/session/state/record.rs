@@ -1,134 +1,171 @@
-//! Nacks, and the wait before a record is tried again.
+//! The states of one pending record. `docs/architecture.md` has the diagram.
+//!
+//! A record is pending from when it leaves its partition's queue until it is settled, which means
+//! acked or stored in the dead-letter topic.
+//!
+//! Invariant: its state changes only in [`PendingRecord::apply`].
 
 use std::{
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{Machine, Tenure};
-use crate::{
-    model::{Problem, Reason},
-    session::{Nack, Notice},
-};
+use crate::model::{Record, RetryState};
 
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 /// Keeps a client that nacks at once from spinning with the server.
-const SHORTEST_DELAY: Duration = Duration::from_millis(10);
-const FIRST_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(30);
+const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
 
-/// A time, and a record of a lane.
-type Dated = (Instant, Tenure, i64);
-
-#[derive(Default)]
-pub struct Retries {
-    /// When each waiting record is tried again, with the client or with the dead-letter topic.
-    pub timers: BTreeSet<Dated>,
-    /// Lanes that have records due.
-    pub turns: BTreeSet<Tenure>,
-    /// Every unsettled record that has failed, by its age.
-    pub failed: BTreeSet<Dated>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RecordState {
+    /// An earlier record with the same key is pending.
+    WaitingForKey,
+    /// It is sent as soon as the window allows.
+    Due,
+    /// The client has it under this delivery id, and has not answered.
+    InFlight(u64),
+    /// It was nacked, and is due again at this time.
+    Backoff(Instant),
+    /// With the number of writes to the dead-letter topic that have failed.
+    DeadLettering(u32, WriteStep),
 }
 
-impl Retries {
-    pub fn deadline(&self) -> Option<Instant> {
-        self.timers.first().map(|&(due, ..)| due)
-    }
-
-    pub fn forget(&mut self, gone: &BTreeSet<Tenure>) {
-        self.timers.retain(|(_, tenure, _)| !gone.contains(tenure));
-        self.failed.retain(|(_, tenure, _)| !gone.contains(tenure));
-        self.turns.retain(|tenure| !gone.contains(tenure));
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteStep {
+    Queued,
+    Writing,
+    Backoff(Instant),
 }
 
-/// The wait after this many failures.
-pub fn backoff(failures: u32) -> Duration {
-    let doubled = 2_u32.saturating_pow(failures.saturating_sub(1));
-    FIRST_DELAY.saturating_mul(doubled).min(LONGEST_DELAY)
+#[derive(Debug)]
+pub enum Transition {
+    KeyTaken,
+    KeyFreed,
+    Sent(u64),
+    /// With the reason, and the delay if the client chose one.
+    Nacked(Arc<str>, Option<Duration>),
+    /// No answer can come. The client may have received the record, and failed because of it.
+    Disconnected {
+        was_received: bool,
+        counts_as_attempt: bool,
+    },
+    BackoffEnded,
+    /// With the reason.
+    DeadLetter(Arc<str>),
+    WriteStarted,
+    WriteFailed,
 }
 
-impl Machine {
-    /// Returns how many of its ids counted.
-    pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<u64, Problem> {
-        if self.rules.auto_ack {
-            let fault = "with ACK_MODE_AUTO a record is acked once it is sent";
-            return Err(Problem::invalid("nack", fault));
-        } else if nack.dead_letter && self.rules.max_attempts().is_none() {
-            let fault = "the session has no `retry.dead_letter_topic`";
-            return Err(Problem::invalid("nack.dead_letter", fault));
+pub struct PendingRecord {
+    pub record: Record,
+    /// How many records of its partition became pending before it.
+    pub sequence: u64,
+    state: RecordState,
+    /// When it was first sent, or else when it became pending.
+    pub since: Instant,
+    /// From its first delivery on, a record takes room in the window.
+    pub was_sent: bool,
+    /// Failed attempts, in this session and earlier ones.
+    pub attempts: u32,
+    /// It was in flight at a disconnect, and has had no answer since.
+    pub was_in_flight_at_disconnect: bool,
+    /// Why it last failed in this session.
+    pub failure: Option<Arc<str>>,
+}
+
+impl PendingRecord {
+    pub fn new(now: Instant, record: Record, sequence: u64, inherited: &RetryState) -> Self {
+        let offset = record.position.offset;
+        Self {
+            record,
+            sequence,
+            state: RecordState::Due,
+            since: now,
+            was_sent: false,
+            attempts: inherited.attempts_of(offset),
+            was_in_flight_at_disconnect: inherited.was_in_flight_at_disconnect(offset),
+            failure: None,
         }
-        self.ledger.check_sent("Nack", nack.ids.iter().copied())?;
-        let mut counted = 0;
-        for &id in &nack.ids {
-            if let Some(sent) = self.ledger.take(id) {
-                self.nacked(now, sent.tenure, sent.offset, nack);
-                counted += 1;
+    }
+
+    pub fn state(&self) -> RecordState {
+        self.state
+    }
+
+    pub fn offset(&self) -> i64 {
+        self.record.position.offset
+    }
+
+    /// What a commit's metadata says about this record.
+    pub fn retry_state(&self) -> (u32, bool) {
+        (self.attempts, self.was_in_flight_at_disconnect)
+    }
+
+    /// Panics on a transition that the state does not have, which is a bug in the caller.
+    pub fn apply(&mut self, now: Instant, transition: Transition) {
+        use RecordState::*;
+        use Transition::*;
+        self.state = match (self.state, transition) {
+            (Due, KeyTaken) => {
+                self.record = self.record.detached();
+                WaitingForKey
             }
-        }
-        Ok(counted)
-    }
-
-    fn nacked(&mut self, now: Instant, tenure: Tenure, offset: i64, nack: &Nack) -> Option<()> {
-        let lane = self.lanes.get_mut(&tenure)?;
-        lane.out -= 1;
-        let pending = lane.unsettled.mark(offset)?;
-        let attempts = pending.attempts.saturating_add(1);
-        (pending.attempts, pending.is_suspect) = (attempts, false);
-        self.commits.may_be_dirty = true;
-        self.note_failure(tenure, offset, nack.reason.clone());
-        if nack.dead_letter
-            || self
-                .rules
-                .max_attempts()
-                .is_some_and(|most| attempts >= most)
-        {
-            return self.bury(tenure, offset);
-        }
-        let delay = nack.delay.unwrap_or(backoff(attempts)).max(SHORTEST_DELAY);
-        self.retries.timers.insert((now + delay, tenure, offset));
-        Some(())
-    }
-
-    pub(super) fn note_failure(&mut self, tenure: Tenure, offset: i64, reason: Arc<str>) {
-        let lane = self.lanes.get_mut(&tenure);
-        if let Some(pending) = lane.and_then(|it| it.unsettled.get_mut(offset))
-            && pending.reason.replace(reason).is_none()
-        {
-            pending.record = pending.record.detached();
-            self.retries.failed.insert((pending.since, tenure, offset));
-        }
-    }
-
-    pub(super) fn end_delays(&mut self, now: Instant) {
-        while self.retries.deadline().is_some_and(|due| now >= due)
-            && let Some((_, tenure, offset)) = self.retries.timers.pop_first()
-        {
-            let Some(lane) = self.lanes.get_mut(&tenure) else {
-                continue;
-            };
-            match lane.unsettled.get(offset).and_then(|it| it.failed_burials) {
-                Some(failures) => self.burials.enqueue(failures, tenure, offset),
-                None => {
-                    lane.due.insert(offset);
-                    self.retries.turns.insert(tenure);
+            (WaitingForKey, KeyFreed) | (Backoff(_), BackoffEnded) => Due,
+            (Due, Sent(id)) => {
+                if !std::mem::replace(&mut self.was_sent, true) {
+                    self.since = now;
                 }
+                InFlight(id)
             }
-        }
+            (InFlight(_), Nacked(reason, delay)) => {
+                self.attempts = self.attempts.saturating_add(1);
+                self.was_in_flight_at_disconnect = false;
+                self.fail(reason);
+                let delay = delay.unwrap_or(retry_delay(self.attempts));
+                Backoff(now + delay.max(MIN_NACK_DELAY))
+            }
+            (
+                InFlight(_),
+                Disconnected {
+                    was_received,
+                    counts_as_attempt,
+                },
+            ) => {
+                self.was_in_flight_at_disconnect |= was_received;
+                self.attempts = self.attempts.saturating_add(counts_as_attempt.into());
+                Due
+            }
+            (WaitingForKey | Due | InFlight(_) | Backoff(_), DeadLetter(reason)) => {
+                self.fail(reason);
+                DeadLettering(0, WriteStep::Queued)
+            }
+            (DeadLettering(failures, WriteStep::Queued), WriteStarted) => {
+                DeadLettering(failures, WriteStep::Writing)
+            }
+            (DeadLettering(failures, WriteStep::Writing), WriteFailed) => {
+                let failures = failures.saturating_add(1);
+                DeadLettering(failures, WriteStep::Backoff(now + retry_delay(failures)))
+            }
+            (DeadLettering(failures, WriteStep::Backoff(_)), BackoffEnded) => {
+                DeadLettering(failures, WriteStep::Queued)
+            }
+            (state, transition) => unreachable!("{transition:?} of a record that is {state:?}"),
+        };
     }
 
-    /// Says so if failed records are all that fills the window.
-    pub(super) fn report_clog(&mut self, now: Instant, is_blocked: bool) {
-        let records = self.ledger.window_records;
-        if !self.retries.timers.is_empty()
-            && self.ledger.oldest().is_none()
-            && (is_blocked || records >= self.rules.window.max_records)
-            && self.complaints.allow(now, Reason::WindowFullOfNacks)
-        {
-            self.notify(Notice::general(Reason::WindowFullOfNacks.because(format!(
-                "{records} nacked records fill the window, so no new record is sent until one is \
-                 acked or dead-lettered"
-            ))));
+    /// A record that has failed may stay long, so it stops sharing a buffer with others.
+    fn fail(&mut self, reason: Arc<str>) {
+        if self.failure.replace(reason).is_none() {
+            self.record = self.record.detached();
         }
     }
+}
+
+/// The documented retry schedule. It has no jitter, so records that fail together stay in order.
+fn retry_delay(failures: u32) -> Duration {
+    let factor = 2_u32.saturating_pow(failures.saturating_sub(1));
+    FIRST_RETRY_DELAY
+        .saturating_mul(factor)
+        .min(MAX_RETRY_DELAY)
 }

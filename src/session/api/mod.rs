@@ -1,0 +1,9 @@
+//! The types that cross a session's boundary: its settings, commands and events.
+
+mod command;
+mod event;
+mod spec;
+
+pub use command::*;
+pub use event::*;
+pub use spec::*;

@@ -1,0 +1,101 @@
+//! What a session holds of its instance: the shared services, a permit, its queue of events, and
+//! its entry in ListSessions.
+//!
+//! Invariant: the permit is held until the session's last event is read and its last Kafka client
+//! is closed, so neither can pile up outside the limits.
+
+pub mod outbox;
+mod permits;
+mod summary;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use outbox::Events;
+use parking_lot::Mutex;
+pub use permits::{Capacity, FetcherPermit, Permits, SessionPermit};
+pub use summary::Summary;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    background,
+    kafka::{Admin, Producer, Settings, SharedNotify},
+    memory::MemoryBudget,
+    model::{Assignor, Problem, Reason},
+    topics::Watcher,
+};
+
+/// What all sessions share.
+pub struct Services {
+    pub settings: Settings,
+    pub admin: Admin,
+    /// For the commits of sessions that join no group, which should not queue behind other calls.
+    pub committer: Admin,
+    pub permits: Permits,
+    pub budget: MemoryBudget,
+    pub watcher: Watcher,
+    /// For dead letters.
+    pub producer: Producer,
+    pub instance: String,
+    /// Cancelled when the server starts to drain.
+    pub shutdown: CancellationToken,
+    /// Has a token for each session, and for each Kafka client that is being closed.
+    pub tasks: TaskTracker,
+    /// The open sessions, by id.
+    pub summaries: Mutex<BTreeMap<String, Arc<Mutex<Summary>>>>,
+}
+
+pub struct SessionContext {
+    pub id: String,
+    pub services: Arc<Services>,
+    /// Wakes the session's loop.
+    pub notify: SharedNotify,
+    pub permit: Arc<SessionPermit>,
+    pub summary: Arc<Mutex<Summary>>,
+}
+
+pub fn shutting_down() -> Problem {
+    Reason::ShuttingDown.because("this instance is shutting down; open again")
+}
+
+impl SessionContext {
+    /// How the session shows in Kafka's description of its group.
+    pub fn kafka_client_id(&self, client_id: &str) -> String {
+        let client = if client_id.is_empty() {
+            "topicwire"
+        } else {
+            client_id
+        };
+        // Kafka's tools print it as it is, in columns.
+        let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+        format!("{client}.{}.{}", self.services.instance, self.id).replace(|c| !plain(c), "_")
+    }
+
+    /// The assignor of the session that has this Kafka client id, if it is open on this instance.
+    pub fn assignor_of(&self, kafka_client_id: &str) -> Option<Assignor> {
+        let (_, session_id) = kafka_client_id.rsplit_once('.')?;
+        self.services
+            .summaries
+            .lock()
+            .get(session_id)?
+            .lock()
+            .assignor
+    }
+
+    /// Closes Kafka clients on another thread, since that can block for a long time.
+    pub fn close_in_background<W: FnOnce() + Send + 'static>(
+        &self,
+        close: W,
+    ) -> impl Future<Output = ()> + use<W> {
+        let held = (self.permit.clone(), self.services.tasks.token());
+        background::run_detached(move || {
+            close();
+            drop(held);
+        })
+    }
+}
+
+impl Drop for SessionContext {
+    fn drop(&mut self) {
+        self.services.summaries.lock().remove(&self.id);
+    }
+}

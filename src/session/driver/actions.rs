@@ -1,0 +1,159 @@
+//! Performs the state machine's actions, and hands it the results of those that ask Kafka.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::{
+    Completion, Driver,
+    dead_letters::{Destination, is_in_own_topic},
+};
+use crate::{
+    model::{Problem, TopicIdPartition},
+    session::{
+        api::Event,
+        offsets::delay_notice,
+        state::{Action, DeadLetter},
+    },
+    telemetry,
+};
+
+const LOOKUP_RETRY_DELAY: Duration = Duration::from_millis(500);
+
+impl Driver<'_> {
+    /// Returns the session's outcome, once it has one.
+    pub(super) fn perform(&mut self, now: Instant, action: Action) -> Option<Result<(), Problem>> {
+        let services = &*self.context.services;
+        match action {
+            Action::Deliver(partition, deliveries) => {
+                let records = deliveries.iter().map(|delivery| &delivery.record);
+                telemetry::spans::delivered(&partition, self.fetcher.names(), records);
+                self.outbox.push(Event::Batch(partition, deliveries));
+            }
+            Action::Assigned(starts) => {
+                for start in &starts {
+                    self.subscription.on_assigned(&start.partition.name);
+                }
+                self.send_assignment_change(Event::Assigned(starts));
+            }
+            Action::Revoked { partitions, lost } => {
+                if let Some(group) = &mut self.group {
+                    group.on_revoked(&partitions);
+                }
+                self.send_assignment_change(Event::Revoked { partitions, lost });
+            }
+            Action::Notify(notice) => {
+                notice.log();
+                self.outbox.push(Event::Notice(notice));
+            }
+            Action::Send(event) => self.outbox.push(event),
+            Action::Fetch(partition, start) => self.fetcher.request(partition, start),
+            Action::ResolveStartOffsets(request, target) => {
+                let reappeared = |id: &TopicIdPartition| {
+                    Some((id.name.clone(), self.subscription.reappeared(&id.name)?))
+                };
+                let reappeared = target.iter().filter_map(reappeared).collect();
+                let resolver = self.resolver.clone();
+                let joins = self.spec.kind.joins();
+                self.spawn(async move {
+                    let resolved = resolver.resolve(&target, &reappeared).await;
+                    // A group's offsets go with their topic, which the watcher may not know yet.
+                    let mut starts = resolved.iter().flat_map(|resolved| &resolved.starts);
+                    if joins && starts.any(|start| !start.is_committed) {
+                        services.watcher.fresh().await.ok();
+                    }
+                    Completion::StartOffsets(request, target, resolved)
+                });
+            }
+            Action::FindLogStartOffset(epoch, partition) => {
+                let resolver = self.resolver.clone();
+                self.spawn(async move {
+                    // A recreated topic looks the same from here, and is handled as that.
+                    services.watcher.fresh().await.ok();
+                    let offset = resolver.log_start_offset(partition).await;
+                    if offset.is_none() {
+                        sleep(LOOKUP_RETRY_DELAY).await;
+                    }
+                    Completion::LogStartOffset(epoch, offset)
+                });
+            }
+            Action::Commit(commits) => self.group.as_mut()?.commit(now, commits, &mut self.session),
+            Action::WriteDeadLetters(dead_letters) => {
+                let needs_copy = |dead_letter: &DeadLetter| {
+                    self.subscription.names(&dead_letter.partition.name.topic)
+                        || !is_in_own_topic(dead_letter)
+                };
+                let copies = dead_letters
+                    .into_iter()
+                    .map(|dead_letter| Some(dead_letter).filter(needs_copy));
+                let write = Destination::of(&self.spec)?.write(services, copies.collect());
+                self.spawn(async { Completion::DeadLetters(write.await) });
+            }
+            Action::End(outcome) => return Some(outcome),
+        }
+        None
+    }
+
+    /// Updates ListSessions first, so that it never lags behind what a client has seen.
+    fn send_assignment_change(&self, event: Event) {
+        self.context.summary.lock().partitions = self.session.owned().cloned().collect();
+        self.outbox.push(event);
+    }
+
+    pub(super) fn on_completion(&mut self, completion: Completion) {
+        // The result may be for a topic that has since been replaced.
+        if self.view.has_changed().unwrap_or(false) {
+            self.on_cluster_changed();
+        }
+        let now = Instant::now();
+        let session = &mut self.session;
+        match completion {
+            Completion::StartOffsets(_, _, Err(problem)) => session.close(now, Err(problem)),
+            Completion::StartOffsets(request, target, Ok(resolved)) => {
+                let is_partial = resolved.starts.len() < target.len();
+                session.on_start_offsets(request, resolved.starts);
+                let delayed = target
+                    .iter()
+                    .find(|id| is_partial && session.is_resolving(id));
+                let notice =
+                    delayed.map(|id| delay_notice(&id.name, resolved.waits_for_transaction));
+                let reason = notice.as_ref().map(|notice| notice.problem.reason);
+                if std::mem::replace(&mut self.last_delay_reason, reason) != reason {
+                    notice
+                        .into_iter()
+                        .for_each(|notice| session.actions.notify(notice));
+                }
+            }
+            Completion::LogStartOffset(epoch, offset) => {
+                session.on_log_start_offset(now, epoch, offset)
+            }
+            Completion::DeadLetters(outcomes) => session.on_dead_letter_results(now, outcomes),
+            Completion::SeekOffsets(command_id, targets, offsets) => {
+                self.is_resolving_seek = false;
+                match offsets {
+                    Ok(offsets) => session.seek(now, command_id, &targets, &offsets),
+                    Err(problem) => session.actions.reply(command_id, Err(problem)),
+                }
+            }
+            Completion::Group(result) => {
+                if let Some(group) = &mut self.group {
+                    group.on_result(now, result, &self.subscription, session);
+                }
+            }
+            Completion::FetcherReady(permit) => {
+                self.close_on_error(|driver| driver.fetcher.prepared(permit))
+            }
+            Completion::RightsChanged(caller) => {
+                match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))
+                {
+                    Ok(source) => {
+                        self.subscription.replace(source);
+                        self.on_cluster_changed();
+                        self.watch_rights();
+                    }
+                    Err(problem) => session.close(now, Err(problem)),
+                }
+            }
+        }
+    }
+}

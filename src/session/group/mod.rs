@@ -1,0 +1,9 @@
+//! A session's consumer group: [`Membership`] decides without I/O, and [`GroupClient`] acts.
+
+mod client;
+mod membership;
+mod rebalance_trigger;
+
+pub use client::{GroupClient, GroupResult};
+#[cfg(test)]
+pub use membership::{GroupAction, GroupCheck, Membership};

@@ -1,0 +1,103 @@
+//! Takes in what the fetcher reports, and bounds how much it may hand over.
+//!
+//! Invariant: no record is skipped without a notice.
+
+use std::time::Instant;
+
+use super::{
+    actions::{Action, Actions},
+    partition::{NoticeLimiter, Status},
+    partitions::Partitions,
+};
+use crate::{
+    kafka::ReaderEvent,
+    model::{FetchPosition, Reason},
+    session::api::Notice,
+};
+
+/// Records that are fetched and not yet pending are asked for only up to this size.
+const QUEUE_BYTES: usize = 512 * 1024;
+/// The entries that track one record of the window, with their collections' spare capacity.
+const RECORD_OVERHEAD_BYTES: usize = 400;
+
+pub struct Intake {
+    /// No records are taken in while [`memory`] is at this limit.
+    pub memory_limit: usize,
+    notices: NoticeLimiter,
+}
+
+/// What the session's records take, in whatever state they are.
+pub fn memory(partitions: &Partitions) -> usize {
+    let index = &partitions.index;
+    let window = index.window_bytes + index.window_records * RECORD_OVERHEAD_BYTES;
+    partitions.queued_bytes + window + partitions.held_bytes
+}
+
+pub fn queue_room(partitions: &Partitions) -> usize {
+    QUEUE_BYTES.saturating_sub(partitions.queued_bytes)
+}
+
+impl Intake {
+    pub fn new() -> Self {
+        Self {
+            memory_limit: usize::MAX,
+            notices: NoticeLimiter::default(),
+        }
+    }
+
+    pub fn free_capacity(&self, partitions: &Partitions) -> usize {
+        queue_room(partitions).min(self.memory_limit.saturating_sub(memory(partitions)))
+    }
+
+    /// A client that waits to fill its window must learn that it will not fill.
+    pub fn report_throttling(
+        &mut self,
+        now: Instant,
+        partitions: &Partitions,
+        actions: &mut Actions,
+    ) {
+        if partitions.queued_bytes == 0 && self.notices.allow(now, Reason::MemoryBudgetFull) {
+            actions.notify(Notice::general(Reason::MemoryBudgetFull.because(format!(
+                "the session has its share of the instance's --memory-budget, with {} records in \
+                 its window; more are sent as those are acked",
+                partitions.index.window_records
+            ))));
+        }
+    }
+}
+
+/// Ignores an event from before the partition's last seek or stop.
+pub fn on_fetched(
+    now: Instant,
+    event: ReaderEvent,
+    partitions: &mut Partitions,
+    actions: &mut Actions,
+) {
+    let Some(epoch) = partitions.fetching(event.partition()) else {
+        return;
+    };
+    partitions.update(epoch, |state, _| match event {
+        ReaderEvent::Records(_, records) => state.enqueue(records),
+        // The offsets in between held transaction markers, or were compacted away. The last
+        // record's leader epoch may have ended before here, which would look like truncation.
+        ReaderEvent::Reached(_, offset) if offset > state.fetch_position.offset => {
+            state.fetch_position = FetchPosition::at(offset);
+        }
+        ReaderEvent::OutOfRange(partition) => {
+            state.status = Status::ResettingOffset;
+            actions.push(Action::FindLogStartOffset(epoch, partition));
+        }
+        ReaderEvent::Unreadable(partition, error) => {
+            state.status = Status::Blocked;
+            let offset = state.fetch_position.offset;
+            let message = format!("{partition} waits at offset {offset}: {error}");
+            let problem = Reason::RecordUnreadable.because(message);
+            actions.notify(Notice::on_partition(&partition, Some(offset), problem));
+        }
+        ReaderEvent::Failed(partition, error) if state.notices.allow(now, Reason::FetchFailed) => {
+            let problem = Reason::FetchFailed.because(format!("{partition}: {error}"));
+            actions.notify(Notice::on_partition(&partition, None, problem));
+        }
+        ReaderEvent::Reached(..) | ReaderEvent::Failed(..) => {}
+    });
+}
