@@ -13,7 +13,9 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// lead a secret or a key off TLS.
 pub fn client(more_pem: &str) -> Agent {
     let system = rustls_native_certs::load_native_certs().certs;
-    let system = system.iter().map(|it| Certificate::from_der(it).to_owned());
+    let system = system
+        .iter()
+        .map(|der| Certificate::from_der(der).to_owned());
     let more = parse_pem(more_pem.as_bytes()).filter_map(|item| match item {
         Ok(PemItem::Certificate(certificate)) => Some(certificate),
         _ => None,

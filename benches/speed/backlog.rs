@@ -75,7 +75,10 @@ pub async fn subscribe(
 ) -> (Commands, Streaming<v1::SubscribeResponse>) {
     let (commands, outbound) = mpsc::channel(64);
     // A client that asks for a large window asks for large HTTP/2 frames too, as the manual says.
-    let frame_bytes = open.window.filter(|it| it.max_records > 0).map(|_| 1 << 20);
+    let frame_bytes = open
+        .window
+        .filter(|window| window.max_records > 0)
+        .map(|_| 1 << 20);
     let endpoint = Channel::from_shared(format!("http://{}", server.address)).unwrap();
     commands
         .send(request(Command::Open(open), ""))
@@ -188,7 +191,7 @@ impl<'a> Backlog<'a> {
     pub async fn by_topicwire(&self, server: &Server, window: v1::Window) -> f64 {
         let open = of_topic(&self.topic)
             .in_group(&unique("group"))
-            .windowed(|it| *it = window);
+            .windowed(|window_field| *window_field = window);
         let ((commands, mut events), mut tally) = (subscribe(server, open).await, self.tally());
         let size = self.size;
         let drain = async move {

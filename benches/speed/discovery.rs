@@ -31,7 +31,7 @@ pub async fn run(kafka: &Kafka) {
         let seen = async || {
             sessions
                 .iter()
-                .flat_map(|it| it.history().record_ids())
+                .flat_map(|session| session.history().record_ids())
                 .collect()
         };
         report(what, rounds(kafka, &prefix, ROUNDS, seen).await);
@@ -82,8 +82,8 @@ pub async fn among_many() {
             vec![load(&server.process, Duration::from_secs(15)).await],
         );
         if count > 50 {
-            verdict("seconds (2)", time.as_secs_f64(), |it| it <= 2.0);
-            verdict("% of a core (10)", busy, |it| it < 10.0);
+            verdict("seconds (2)", time.as_secs_f64(), |seconds| seconds <= 2.0);
+            verdict("% of a core (10)", busy, |percent| percent < 10.0);
         }
     }
 }

@@ -50,12 +50,12 @@ pub async fn beside_native(kafka: &Kafka) {
         verdict(
             "large window, of rdkafka's rate (0.75)",
             wide / native,
-            |it| it >= 0.75,
+            |ratio| ratio >= 0.75,
         );
         verdict(
             "default window, of rdkafka's rate (0.5)",
             narrow / native,
-            |it| it >= 0.5,
+            |ratio| ratio >= 0.5,
         );
         backlog.delete().await;
     }
@@ -73,8 +73,8 @@ pub async fn beside_stalled(kafka: &Kafka) {
             _ => of_topic(&backlog.topic).at_earliest(),
         };
         let before = server.process.peak_mebibytes();
-        let _stalled = join_all((0..100).map(|it| subscribe(&server, open(it)))).await;
-        let has_begun = |it: &&v1::Session| it.delivered_records > 0;
+        let _stalled = join_all((0..100).map(|index| subscribe(&server, open(index)))).await;
+        let has_begun = |session: &&v1::Session| session.delivered_records > 0;
         eventually("all have stalled", async || {
             server.sessions().await.iter().filter(has_begun).count() == 100
         })
@@ -89,10 +89,12 @@ pub async fn beside_stalled(kafka: &Kafka) {
     let beside = figure("beside them", beside);
     figure("the server with only them, % of a core", busy);
     let memory = figure("memory for each, MiB", memory);
-    verdict("of its rate (0.8)", beside / alone, |it| it >= 0.8);
-    verdict(&format!("MiB each ({STALLED_MEBIBYTES})"), memory, |it| {
-        it <= STALLED_MEBIBYTES
-    });
+    verdict("of its rate (0.8)", beside / alone, |ratio| ratio >= 0.8);
+    verdict(
+        &format!("MiB each ({STALLED_MEBIBYTES})"),
+        memory,
+        |mebibytes| mebibytes <= STALLED_MEBIBYTES,
+    );
     backlog.delete().await;
 }
 

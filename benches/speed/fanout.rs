@@ -37,8 +37,10 @@ impl SessionSet {
             let ((commands, mut events), arrivals) =
                 (subscribe(server, open.clone()).await, arrivals.clone());
             let mut next = loop {
-                if let Some(Event::Assigned(it)) = events.message().await.unwrap().unwrap().event {
-                    break it.partitions[0].offset();
+                if let Some(Event::Assigned(assigned)) =
+                    events.message().await.unwrap().unwrap().event
+                {
+                    break assigned.partitions[0].offset();
                 }
             };
             GrouplessSession {
@@ -115,8 +117,8 @@ pub async fn idle_broadcasts(kafka: &Kafka) {
         vec![server.process.peak_mebibytes() as f64],
     );
     report("  a record reaches all", rest.reach(kafka, &topic).await.0);
-    verdict("MiB (200)", memory, |it| it <= 200.0);
-    verdict("% of a core (10)", busy, |it| it <= 10.0);
+    verdict("MiB (200)", memory, |mebibytes| mebibytes <= 200.0);
+    verdict("% of a core (10)", busy, |percent| percent <= 10.0);
     drop((one, rest));
     kafka.forgets(&topic).await;
 }
@@ -142,11 +144,13 @@ pub async fn ten_thousand(kafka: &Kafka) {
         "peak memory, MiB",
         vec![server.process.peak_mebibytes() as f64],
     );
-    verdict("MiB (1,000)", memory, |it| it <= 1000.0);
-    verdict("seconds to reach all (0.5)", time.as_secs_f64(), |it| {
-        it <= 0.5
-    });
-    verdict("times the bytes for one (1)", for_all / for_one, |it| {
-        it <= 1.0
+    verdict("MiB (1,000)", memory, |mebibytes| mebibytes <= 1000.0);
+    verdict(
+        "seconds to reach all (0.5)",
+        time.as_secs_f64(),
+        |seconds| seconds <= 0.5,
+    );
+    verdict("times the bytes for one (1)", for_all / for_one, |ratio| {
+        ratio <= 1.0
     });
 }

@@ -41,7 +41,7 @@ pub async fn load(process: &Process, span: Duration) -> f64 {
         stat.split(' ')
             .skip(13)
             .take(2)
-            .map(|it| it.parse::<f64>().unwrap())
+            .map(|ticks| ticks.parse::<f64>().unwrap())
             .sum::<f64>()
     };
     let (before, began) = (ticks(), Instant::now());

@@ -13,7 +13,7 @@ pub async fn run(kafka: &Kafka) {
     let (topic, prefix) = (unique("bench"), unique("lagging"));
     kafka.create(&topic, 6).await;
     for _ in 0..RECORDS / 100 {
-        let records = (0..600).map(|it| json!({"partition": it % 6, "size": 100}));
+        let records = (0..600).map(|index| json!({"partition": index % 6, "size": 100}));
         kafka.write(&topic, records, json!({})).await;
     }
     for groups in [2000, 20_000] {
@@ -58,13 +58,13 @@ async fn compare(kafka: &Kafka, prefix: &str, groups: usize) {
             times.push(began.elapsed());
             assert_eq!(
                 lags.iter()
-                    .filter(|it| it.unknown_partitions == 0 && it.total_lag > Some(0))
+                    .filter(|lag| lag.unknown_partitions == 0 && lag.total_lag > Some(0))
                     .count(),
                 groups
             );
             lags.iter()
-                .flat_map(|it| &it.partitions)
-                .filter(|it| it.time_lag.is_some())
+                .flat_map(|lag| &lag.partitions)
+                .filter(|partition| partition.time_lag.is_some())
                 .count()
         };
         read(true, &mut offsets).await;
@@ -83,7 +83,7 @@ async fn compare(kafka: &Kafka, prefix: &str, groups: usize) {
             let rows = kafka.groups_tool("--describe --all-groups").await;
             Vec::push(&mut tool, began.elapsed());
             assert_eq!(
-                rows.iter().filter(|it| it.starts_with(prefix)).count(),
+                rows.iter().filter(|row| row.starts_with(prefix)).count(),
                 groups * 6
             );
         }

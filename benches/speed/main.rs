@@ -24,7 +24,11 @@ use support::Kafka;
 
 #[tokio::main]
 async fn main() {
-    let chosen = Vec::from_iter(std::env::args().skip(1).filter(|it| it != "--bench"));
+    let chosen = Vec::from_iter(
+        std::env::args()
+            .skip(1)
+            .filter(|argument| argument != "--bench"),
+    );
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let kafka = &Kafka::start(&["offsets.topic.num.partitions=50"]).await;
     // The last two leave the most behind.
@@ -45,13 +49,16 @@ async fn main() {
         ("leftovers", leftovers::run(kafka).boxed_local()),
         ("lag", lag::run(kafka).boxed_local()),
     ];
-    let names = Vec::from_iter(sections.iter().map(|it| it.0));
+    let names = Vec::from_iter(sections.iter().map(|section| section.0));
     assert!(
-        chosen.iter().all(|it| names.contains(&it.as_str())),
+        chosen
+            .iter()
+            .all(|argument| names.contains(&argument.as_str())),
         "choose from {names:?}"
     );
     for (name, section) in sections {
-        if chosen.iter().any(|it| it == name) || chosen.is_empty() && name != "classic" {
+        if chosen.iter().any(|argument| argument == name) || chosen.is_empty() && name != "classic"
+        {
             section.await;
         }
     }

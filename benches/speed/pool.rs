@@ -35,7 +35,7 @@ pub async fn run(kafka: &Kafka) {
     let pooled = report("64 workers", pooled);
     let alone = report("baseline: one worker", alone);
     let times = alone.div_duration_f64(pooled);
-    verdict("times as fast (40)", times, |it| it >= 40.0);
+    verdict("times as fast (40)", times, |ratio| ratio >= 40.0);
 }
 
 /// From the first record to the last ack, for each 1,000 records.
@@ -64,7 +64,7 @@ async fn round(
     let due = RefCell::new(due);
 
     let open = of_topic(&topic).in_group(&group).to_the_end();
-    let open = open.with(|it| (it.one_per_key, it.text) = (true, true));
+    let open = open.with(|open| (open.one_per_key, open.text) = (true, true));
     let (requests, outbound) = mpsc::channel(1024);
     requests
         .send(request(Command::Open(open), ""))
@@ -78,7 +78,7 @@ async fn round(
     let mut began = None;
     let records = events
         .into_inner()
-        .flat_map(|it| match it.unwrap().event.unwrap() {
+        .flat_map(|response| match response.unwrap().event.unwrap() {
             Event::Batch(batch) => {
                 began.get_or_insert_with(Instant::now);
                 stream::iter(batch.records)

@@ -63,7 +63,9 @@ pub async fn in_batches(kafka: &Kafka) {
         &format!("{CALLS_AT_ONCE} calls at once, of {BATCH} records"),
         ours,
     );
-    verdict("of rdkafka's rate (0.6)", ours / native, |it| it >= 0.6);
+    verdict("of rdkafka's rate (0.6)", ours / native, |ratio| {
+        ratio >= 0.6
+    });
 }
 
 /// On a broker of its own, which it leaves full.
@@ -113,7 +115,7 @@ async fn by_calls(server: &Server, topic: &str, count: usize) -> f64 {
     let call = async |_| {
         let response = client.clone().produce(request.clone()).await.unwrap();
         let results = response.into_inner().results;
-        assert!(results.len() == BATCH && results.iter().all(|it| it.problem.is_none()));
+        assert!(results.len() == BATCH && results.iter().all(|result| result.problem.is_none()));
     };
     let calls = stream::iter(0..count / BATCH);
     calls.for_each_concurrent(CALLS_AT_ONCE, call).await;
@@ -145,12 +147,12 @@ pub async fn to_receive(kafka: &Kafka) {
         verdict(
             &format!("{name}, more at the median (0.5)"),
             ours.0 - figures[0].0,
-            |it| it <= 0.5,
+            |millis| millis <= 0.5,
         );
         verdict(
             &format!("{name}, more at p99 (2)"),
             ours.1 - figures[0].1,
-            |it| it <= 2.0,
+            |millis| millis <= 2.0,
         );
     }
 }
@@ -194,7 +196,7 @@ async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
             let mut delays = Vec::new();
             while delays.len() < PACED_RECORDS {
                 let batch = next_batch(&mut events).await;
-                delays.extend(batch.records.iter().map(|it| delay(value(it))));
+                delays.extend(batch.records.iter().map(|record| delay(value(record))));
                 if way == 1 {
                     ack(&commands, &batch).await;
                 }

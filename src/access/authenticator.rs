@@ -132,8 +132,16 @@ impl ActiveConfig {
     ) -> Result<Arc<AuthContext>, Refusal> {
         let takes_bearers = self.config.tokens.is_some() || self.config.issuer.is_some();
         let bearer = credentials.bearer.as_ref().filter(|_| takes_bearers);
-        let authority = self.config.tls.as_ref().and_then(|it| it.clients.as_ref());
-        let chain = credentials.peer.certificate.as_ref().map(|it| &it.chain);
+        let authority = self
+            .config
+            .tls
+            .as_ref()
+            .and_then(|tls| tls.clients.as_ref());
+        let chain = credentials
+            .peer
+            .certificate
+            .as_ref()
+            .map(|certificate| &certificate.chain);
         let context = self.identify(bearer, authority.zip(chain));
         if context.is_err() && bearer.is_none() && chain.is_some() {
             // The client may have a good certificate by now, which only a handshake can show.
@@ -149,7 +157,10 @@ impl ActiveConfig {
     ) -> Result<Arc<AuthContext>, Refusal> {
         let credential = match (bearer, certified) {
             (Some(token), _) => token.as_bytes().to_vec(),
-            (_, Some((_, chain))) => chain.iter().flat_map(|it| it.iter().copied()).collect(),
+            (_, Some((_, chain))) => chain
+                .iter()
+                .flat_map(|certificate| certificate.iter().copied())
+                .collect(),
             _ if self.config.allows_anonymous => Vec::new(),
             _ => {
                 return Err(Refusal::Invalid(
@@ -184,7 +195,7 @@ impl ActiveConfig {
             .config
             .tokens
             .as_ref()
-            .and_then(|it| it.identify(token));
+            .and_then(|tokens| tokens.identify(token));
         match (known, &self.config.issuer) {
             (Some(identity), _) => Ok(identity),
             (None, Some(issuer)) => issuer.identify(token),
@@ -194,7 +205,8 @@ impl ActiveConfig {
 
     fn remember(&self, key: CredentialKey, identity: Identity) -> Arc<AuthContext> {
         let policy = self.config.policy.as_ref();
-        let (rights, most) = policy.map_or((Rights::All, None), |it| it.rights_of(&identity));
+        let (rights, most) =
+            policy.map_or((Rights::All, None), |policy| policy.rights_of(&identity));
         let context = Arc::new(AuthContext {
             identity,
             rights,

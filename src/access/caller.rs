@@ -133,7 +133,7 @@ impl Caller {
             let active = self.configs.borrow_and_update().clone();
             let context = active
                 .authenticate(&self.credentials)
-                .map_err(|it| self.refuse(it.into()))?;
+                .map_err(|error| self.refuse(error.into()))?;
             let before = std::mem::replace(&mut self.context, context);
             if before.rights != self.context.rights {
                 return Ok(self);

@@ -43,7 +43,7 @@ impl Issuer {
             let signs = jwk
                 .common
                 .public_key_use
-                .is_none_or(|it| it == PublicKeyUse::Signature);
+                .is_none_or(|key_use| key_use == PublicKeyUse::Signature);
             (signs && key.family() != AlgorithmFamily::Hmac).then_some((jwk.common.key_id, key))
         };
         let keys = Vec::from_iter(listed.drain(..).filter_map(usable));
@@ -86,9 +86,12 @@ impl Issuer {
         let lacks = |name: &str| Refusal::Invalid(format!("the JWT has no `{name}` claim"));
         let name = claim(claims, name_claim)
             .and_then(Value::as_str)
-            .filter(|it| !it.is_empty());
+            .filter(|name| !name.is_empty());
         let name = name.ok_or_else(|| lacks(name_claim))?;
-        let roles = match roles_claim.as_ref().and_then(|it| claim(claims, it)) {
+        let roles = match roles_claim
+            .as_ref()
+            .and_then(|claim_name| claim(claims, claim_name))
+        {
             Some(Value::Array(roles)) => roles.iter().filter_map(Value::as_str).collect(),
             Some(Value::String(scopes)) if roles_claim.as_deref().is_some_and(is_scope) => {
                 scopes.split_whitespace().collect()
@@ -111,9 +114,10 @@ fn is_scope(claim: &str) -> bool {
 
 /// By its whole name, or by a path such as `realm_access.roles`.
 fn claim<'a>(claims: &'a Value, name: &str) -> Option<&'a Value> {
-    claims
-        .get(name)
-        .or_else(|| name.split('.').try_fold(claims, |it, part| it.get(part)))
+    claims.get(name).or_else(|| {
+        name.split('.')
+            .try_fold(claims, |parent, part| parent.get(part))
+    })
 }
 
 /// Unset if the signature failed, so that another key may do.

@@ -32,20 +32,21 @@ impl Policy {
     /// Its rights, and the highest cap on sessions that its grants state.
     pub(super) fn rights_of(&self, identity: &Identity) -> (Rights, Option<usize>) {
         let names_it = |entry: &&CallerGrant| {
-            (identity.principals.iter()).any(|it| entry.callers.has(it, it != ANONYMOUS))
+            (identity.principals.iter())
+                .any(|principal| entry.callers.has(principal, principal != ANONYMOUS))
         };
         let entries = Vec::from_iter(self.0.iter().filter(names_it));
         (
-            Rights::Granted(entries.iter().map(|it| it.grant.clone()).collect()),
-            entries.iter().filter_map(|it| it.max_sessions).max(),
+            Rights::Granted(entries.iter().map(|entry| entry.grant.clone()).collect()),
+            entries.iter().filter_map(|entry| entry.max_sessions).max(),
         )
     }
 
     /// The topics or groups that it lists by name.
     pub fn listed(&self, kind: Kind) -> impl Iterator<Item = &String> {
-        self.0.iter().flat_map(move |it| match kind {
-            Kind::Topic => &it.grant.topics.listed,
-            Kind::Group => &it.grant.groups.listed,
+        self.0.iter().flat_map(move |entry| match kind {
+            Kind::Topic => &entry.grant.topics.listed,
+            Kind::Group => &entry.grant.groups.listed,
         })
     }
 }
@@ -53,7 +54,7 @@ impl Policy {
 fn entry(table: &mut Table) -> CallerGrant {
     let callers = names(table, "callers", "caller_pattern");
     let words = table.texts("allow");
-    let actions: Vec<Action> = words.iter().filter_map(|it| it.parse().ok()).collect();
+    let actions: Vec<Action> = words.iter().filter_map(|word| word.parse().ok()).collect();
     let topics = names(table, "topics", "topic_pattern");
     let groups = names(table, "groups", "group_pattern");
     if words.is_empty() || actions.len() < words.len() {
@@ -67,23 +68,24 @@ fn entry(table: &mut Table) -> CallerGrant {
     }
     if !["topics", "topic_pattern", "groups", "group_pattern"]
         .iter()
-        .any(|it| table.has(it))
+        .any(|key| table.has(key))
     {
         table.refuse(
             "topics",
             "a grant needs topics or groups, by name or by pattern",
         );
     }
-    let is_known =
-        |it: &&String| *it == ANONYMOUS || PRINCIPAL_KINDS.iter().any(|kind| it.starts_with(kind));
-    for caller in callers.listed.iter().filter(|it| !is_known(it)) {
+    let is_known = |caller: &&String| {
+        *caller == ANONYMOUS || PRINCIPAL_KINDS.iter().any(|kind| caller.starts_with(kind))
+    };
+    for caller in callers.listed.iter().filter(|caller| !is_known(caller)) {
         let kinds = PRINCIPAL_KINDS.join(" ");
         table.refuse(
             "callers",
             format!("{caller:?} must be {ANONYMOUS}, or begin with one of {kinds}"),
         );
     }
-    for topic in topics.listed.iter().filter(|it| !it.contains('*')) {
+    for topic in topics.listed.iter().filter(|topic| !topic.contains('*')) {
         if let Err(problem) = topic_name("", topic) {
             table.refuse("topics", problem.message.trim_start_matches(": "));
         }
@@ -104,7 +106,7 @@ fn names(table: &mut Table, list_key: &'static str, pattern_key: &'static str) -
     // A certificate's own name may begin with a star.
     for name in listed
         .iter()
-        .filter(|it| it.contains('*') && !it.starts_with("cert:*."))
+        .filter(|name| name.contains('*') && !name.starts_with("cert:*."))
     {
         table.refuse(
             list_key,
@@ -119,7 +121,7 @@ fn names(table: &mut Table, list_key: &'static str, pattern_key: &'static str) -
     };
     let without_classes = [r"\d", r"\w", r"\s", r"\S"]
         .iter()
-        .fold(source.to_owned(), |it, class| it.replace(class, "."));
+        .fold(source.to_owned(), |text, class| text.replace(class, "."));
     if without_classes.chars().tuple_windows().any(is_glob) {
         let meant = glob_as_regex(source);
         table.refuse(pattern_key, format!("it is a regular expression, where a star repeats one character. Did you mean `{meant}`?"));
@@ -210,7 +212,7 @@ topics = ["audit", "__log"]
         let windows = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
         let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
         let [clean, rest @ ..] = [VERSION_1.as_bytes(), windows.as_bytes(), &utf16]
-            .map(|it| rights_of(&load(it).unwrap(), &["token:orders"]));
+            .map(|bytes| rights_of(&load(bytes).unwrap(), &["token:orders"]));
         assert_eq!(rest, [clean.clone(), clean]);
     }
 
@@ -233,7 +235,7 @@ topics = ["audit", "__log"]
         ];
         for words in jwt_config {
             assert!(
-                errors.iter().any(|it| it.contains(words)),
+                errors.iter().any(|error| error.contains(words)),
                 "{words}: {errors:#?}"
             );
         }

@@ -34,7 +34,11 @@ impl Names {
 
     pub fn has(&self, name: &str, by_pattern: bool) -> bool {
         self.listed.contains(name)
-            || by_pattern && self.pattern.as_ref().is_some_and(|it| it.matches(name))
+            || by_pattern
+                && self
+                    .pattern
+                    .as_ref()
+                    .is_some_and(|pattern| pattern.matches(name))
     }
 }
 
@@ -68,7 +72,7 @@ impl Rights {
         let by_pattern = kind == Kind::Group || !name.starts_with("__");
         let prefix = broadcast::prefix_of(name).filter(|_| kind == Kind::Group);
         self.any(action, kind, |names| {
-            names.has(name, by_pattern) || prefix.is_some_and(|it| names.has(it, true))
+            names.has(name, by_pattern) || prefix.is_some_and(|prefix| names.has(prefix, true))
         })
     }
 
@@ -81,7 +85,7 @@ impl Rights {
             Self::All => true,
             Self::Granted(grants) => grants
                 .iter()
-                .filter_map(|it| it.names(action, kind))
+                .filter_map(|grant| grant.names(action, kind))
                 .any(holds),
         }
     }

@@ -20,7 +20,7 @@ struct Source<'a> {
 impl Source<'_> {
     /// Never quotes the line, which may hold a secret that was pasted by mistake.
     fn config_error(&self, at: usize, fault: impl Display) -> String {
-        let line = self.breaks.partition_point(|&it| it < at) + 1;
+        let line = self.breaks.partition_point(|&line_break| line_break < at) + 1;
         format!("{}:{line}: {fault}", self.path.display())
     }
 }
@@ -41,17 +41,17 @@ pub fn read<T>(
     name: &'static str,
     mut convert: impl FnMut(&mut Table) -> T,
 ) -> Result<Vec<T>, ConfigErrors> {
-    let text = files.text(path).map_err(|it| vec![it])?;
-    let breaks = text.match_indices('\n').map(|it| it.0).collect();
+    let text = files.text(path).map_err(|error| vec![error])?;
+    let breaks = text.match_indices('\n').map(|found| found.0).collect();
     let source = Source { path, breaks };
     let root = DeTable::parse(&text).map_err(|error| {
-        vec![source.config_error(error.span().map_or(0, |it| it.start), error.message())]
+        vec![source.config_error(error.span().map_or(0, |span| span.start), error.message())]
     })?;
     let mut root = Table::new(&source, 0, root.get_ref());
     let version = root
         .take("version")
-        .and_then(|it| it.get_ref().as_integer());
-    if version.is_none_or(|it| it.as_str() != VERSION) {
+        .and_then(|value| value.get_ref().as_integer());
+    if version.is_none_or(|version| version.as_str() != VERSION) {
         root.refuse(
             "version",
             format!("the file must begin with `version = {VERSION}`"),
@@ -79,7 +79,7 @@ fn one_or_many<'a>(value: &'a Spanned<DeValue<'a>>) -> &'a [Spanned<DeValue<'a>>
     value
         .get_ref()
         .as_array()
-        .map_or(std::slice::from_ref(value), |it| it)
+        .map_or(std::slice::from_ref(value), |array| array)
 }
 
 impl<'a> Table<'a> {
@@ -105,7 +105,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn refuse(&mut self, key: &str, why: impl Display) {
-        let at = self.keys.get(key).map_or(self.at, |it| it.span().start);
+        let at = self.keys.get(key).map_or(self.at, |key| key.span().start);
         self.errors
             .push(self.source.config_error(at, format!("{key}: {why}")));
     }
@@ -121,7 +121,7 @@ impl<'a> Table<'a> {
     /// One text counts as a list of one.
     pub fn texts(&mut self, key: &'static str) -> Vec<&'a str> {
         let values = self.take(key).map_or(&[][..], one_or_many);
-        let texts = Vec::from_iter(values.iter().filter_map(|it| it.get_ref().as_str()));
+        let texts = Vec::from_iter(values.iter().filter_map(|value| value.get_ref().as_str()));
         if texts.len() < values.len() {
             self.refuse(key, r#"expected a list such as ["a", "b"]"#);
         }
@@ -130,15 +130,16 @@ impl<'a> Table<'a> {
 
     pub fn count(&mut self, key: &'static str) -> Option<usize> {
         let integer = self.take(key)?.get_ref().as_integer();
-        let count = integer.and_then(|it| usize::from_str_radix(it.as_str(), it.radix()).ok());
-        count.filter(|&it| it > 0).or_else(|| {
+        let count = integer
+            .and_then(|integer| usize::from_str_radix(integer.as_str(), integer.radix()).ok());
+        count.filter(|&count| count > 0).or_else(|| {
             self.refuse(key, "expected a whole number above zero, without quotes");
             None
         })
     }
 
     fn finish(mut self) -> ConfigErrors {
-        let unknown = self.keys.keys().filter(|it| !self.known.contains(it));
+        let unknown = self.keys.keys().filter(|key| !self.known.contains(key));
         for key in Vec::from_iter(unknown.copied()) {
             self.refuse(
                 key,

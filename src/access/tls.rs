@@ -34,15 +34,15 @@ pub struct ClientAuthority(Arc<dyn ClientCertVerifier>);
 
 impl Tls {
     pub fn load(files: &mut Files, paths: &TlsFiles) -> Result<Self, ConfigErrors> {
-        let chain = certificates(files, &paths.cert).map_err(|it| format!("--tls-cert {it}"));
-        let key = key(files, &paths.key).map_err(|it| format!("--tls-key {it}"));
+        let chain = certificates(files, &paths.cert).map_err(|error| format!("--tls-cert {error}"));
+        let key = key(files, &paths.key).map_err(|error| format!("--tls-key {error}"));
         let clients = paths
             .client_ca
             .as_ref()
-            .map(|it| ClientAuthority::load(files, it));
+            .map(|path| ClientAuthority::load(files, path));
         let clients = clients
             .transpose()
-            .map_err(|it| format!("--tls-client-ca {it}"));
+            .map_err(|error| format!("--tls-client-ca {error}"));
         let (chain, key, clients) = match (chain, key, clients) {
             (Ok(chain), Ok(key), Ok(clients)) => (chain, key, clients),
             (chain, key, clients) => {
@@ -54,11 +54,14 @@ impl Tls {
         };
         let verifier = clients
             .as_ref()
-            .map_or_else(WebPkiClientVerifier::no_client_auth, |it| it.0.clone());
+            .map_or_else(WebPkiClientVerifier::no_client_auth, |client| {
+                client.0.clone()
+            });
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .and_then(|it| {
-                it.with_client_cert_verifier(verifier)
+            .and_then(|builder| {
+                builder
+                    .with_client_cert_verifier(verifier)
                     .with_single_cert(chain, key)
             });
         let mut config = config.map_err(|error| {
@@ -117,10 +120,10 @@ fn identity(leaf: &CertificateDer) -> Option<Identity> {
     let others = Vec::from_iter(leaf.subject_alt_names().into_iter().flatten());
     let common = leaf.subject_name().entries_by_nid(Nid::COMMONNAME);
     // As bytes, since OpenSSL's text would end at a NUL inside the name.
-    let common = common.filter_map(|it| str::from_utf8(it.data().as_slice()).ok());
-    let names = (others.iter().filter_map(|it| it.uri()))
+    let common = common.filter_map(|entry| str::from_utf8(entry.data().as_slice()).ok());
+    let names = (others.iter().filter_map(|name| name.uri()))
         .chain(common)
-        .chain(others.iter().filter_map(|it| it.dnsname()));
+        .chain(others.iter().filter_map(|name| name.dnsname()));
     let principals = Vec::from_iter(names.map(|name| format!("cert:{name}")));
     let expires = Some(expiry(&leaf)?);
     (!principals.is_empty()).then_some(Identity {
@@ -132,7 +135,7 @@ fn identity(leaf: &CertificateDer) -> Option<Identity> {
 fn certificates(files: &mut Files, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let text = files.text(path)?;
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
-    (found.ok().filter(|it| !it.is_empty()))
+    (found.ok().filter(|chain| !chain.is_empty()))
         .ok_or_else(|| format!("{}: it holds no whole certificate in PEM", path.display()))
 }
 

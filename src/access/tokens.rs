@@ -24,11 +24,11 @@ impl Tokens {
             if name.is_empty() {
                 table.refuse("name", "required");
             }
-            if hash.len() != 64 || !hash.bytes().all(|it| it.is_ascii_hexdigit()) {
+            if hash.len() != 64 || !hash.bytes().all(|byte| byte.is_ascii_hexdigit()) {
                 table.refuse("sha256", "expected the token's hash, as 64 hex digits");
             } else if names
                 .insert(hash, name.to_owned())
-                .is_some_and(|it| it != name)
+                .is_some_and(|other_name| other_name != name)
             {
                 table.refuse("sha256", "another name has the same token");
             }

@@ -26,10 +26,12 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<ExitCode> {
     let findings = server::check(options.server, options.probe, remark).await?;
     print_all(options.format, &findings)?;
-    Ok(match findings.iter().all(|it| it.missing.is_empty()) {
-        true => ExitCode::SUCCESS,
-        false => RIGHTS_ARE_MISSING.into(),
-    })
+    Ok(
+        match findings.iter().all(|finding| finding.missing.is_empty()) {
+            true => ExitCode::SUCCESS,
+            false => RIGHTS_ARE_MISSING.into(),
+        },
+    )
 }
 
 impl Row for Finding {

@@ -74,7 +74,7 @@ impl Reconnect {
         // The token's file may hold a newer one by now.
         let is_expired = status
             .get_details_error_info()
-            .is_some_and(|it| it.reason == Reason::CredentialsExpired.name());
+            .is_some_and(|info| info.reason == Reason::CredentialsExpired.name());
         if !(is_retriable(&status) || is_expired && !self.has_failed) {
             return Err(failure(status));
         }

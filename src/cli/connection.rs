@@ -70,7 +70,7 @@ impl Interceptor for Bearer {
         let saved = self
             .file
             .as_ref()
-            .map(|it| Files::default().text(it))
+            .map(|file| Files::default().text(file))
             .transpose();
         if let Some(token) = saved
             .map_err(Status::unauthenticated)?
@@ -142,7 +142,7 @@ impl Credentials {
         if !(is_asked_for || self.tls || self.tls_ca.is_some() || self.client_cert.is_some()) {
             return Ok(None);
         }
-        let read = |path: &Path| Files::default().text(path).map_err(|it| anyhow!(it));
+        let read = |path: &Path| Files::default().text(path).map_err(|error| anyhow!(error));
         let mut tls = match &self.tls_ca {
             Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(path)?)),
             None => ClientTlsConfig::new().with_native_roots(),

@@ -174,7 +174,7 @@ impl Consumer {
         if let Some(position) = self
             .positions
             .as_mut()
-            .and_then(|it| it.get_mut(&partition))
+            .and_then(|positions| positions.get_mut(&partition))
         {
             position.offset = Some(last.offset() + 1);
         }
@@ -185,7 +185,9 @@ impl Consumer {
         match event {
             Event::Assigned(assigned) => {
                 self.reconnect = Reconnect::new();
-                let keyed = |it: v1::PartitionOffset| ((it.topic.clone(), it.partition()), it);
+                let keyed = |offset: v1::PartitionOffset| {
+                    ((offset.topic.clone(), offset.partition()), offset)
+                };
                 let positions = self.positions.get_or_insert_default();
                 positions.extend(assigned.partitions.into_iter().map(keyed));
             }

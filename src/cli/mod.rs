@@ -120,13 +120,13 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
             Ok(io::stdout().write_all(&script)?)
         }
         Command::Token(options) => token::run(options),
-        Command::Consume(it) => consume::run(&at(it.credentials), it.options).await,
-        Command::Produce(it) => produce::run(&at(it.credentials), it.options).await,
-        Command::Topics(it) => topics::run(&at(it.credentials), it.options.command).await,
-        Command::Groups(it) => groups::run(&at(it.credentials), it.options.command).await,
-        Command::Lag(it) => return lag::run(&at(it.credentials), it.options).await,
-        Command::Top(it) => lag::top::run(&at(it.credentials), it.options).await,
-        Command::Sessions(it) => sessions::run(&at(it.credentials), it.options).await,
+        Command::Consume(call) => consume::run(&at(call.credentials), call.options).await,
+        Command::Produce(call) => produce::run(&at(call.credentials), call.options).await,
+        Command::Topics(call) => topics::run(&at(call.credentials), call.options.command).await,
+        Command::Groups(call) => groups::run(&at(call.credentials), call.options.command).await,
+        Command::Lag(call) => return lag::run(&at(call.credentials), call.options).await,
+        Command::Top(call) => lag::top::run(&at(call.credentials), call.options).await,
+        Command::Sessions(call) => sessions::run(&at(call.credentials), call.options).await,
     };
     outcome.map(|()| ExitCode::SUCCESS)
 }
@@ -145,7 +145,8 @@ fn interruption() -> io::Result<impl Future<Output = ()>> {
 
 /// The reader of our output, such as `head`, has all that it wants.
 fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    (error.downcast_ref::<io::Error>()).is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+    (error.downcast_ref::<io::Error>())
+        .is_some_and(|io_error| io_error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 #[cfg(test)]

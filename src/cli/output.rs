@@ -90,15 +90,15 @@ pub fn or_dash(text: &str) -> String {
 }
 
 pub fn number(number: Option<impl ToString>) -> String {
-    number.map_or("-".to_owned(), |it| it.to_string())
+    number.map_or("-".to_owned(), |number| number.to_string())
 }
 
 pub fn time(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
-    time.and_then(|it| Timestamp::new(it.seconds, it.nanos).ok())
+    time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok())
 }
 
 pub fn time_json(at: Option<prost_types::Timestamp>) -> Value {
-    time(at).map(|it| it.to_string()).into()
+    time(at).map(|time| time.to_string()).into()
 }
 
 pub fn explain(problem: &v1::Problem) -> String {

@@ -122,7 +122,8 @@ impl Options {
         let (key, value) = match self.key_separator.as_deref() {
             None => (self.key.clone().map(Key::KeyText), text),
             Some(separator) => {
-                let at = (text.windows(separator.len())).position(|it| it == separator.as_bytes());
+                let at = (text.windows(separator.len()))
+                    .position(|window| window == separator.as_bytes());
                 if at.is_none() && text.trim_ascii().is_empty() {
                     return Ok(None);
                 }
@@ -198,7 +199,7 @@ impl Sender<'_> {
                     json!({"line": line, "partition": result.partition, "offset": result.offset});
                 // Not an I/O error, which would pass for a clean end with input left unsent.
                 writeln!(io::stdout(), "{location}")
-                    .map_err(|it| anyhow!("standard output: {it}"))?;
+                    .map_err(|error| anyhow!("standard output: {error}"))?;
             }
         }
         if self.written < expected {

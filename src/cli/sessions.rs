@@ -51,9 +51,14 @@ impl Row for v1::Session {
     ];
 
     fn cells(&self) -> Vec<String> {
-        let oldest = self.oldest_unacked.as_ref().map(|it| {
+        let oldest = self.oldest_unacked.as_ref().map(|oldest| {
             let age = self.oldest_unacked_age.unwrap_or_default().seconds;
-            format!("{}:{}@{} for {age}s", it.topic, it.partition(), it.offset())
+            format!(
+                "{}:{}@{} for {age}s",
+                oldest.topic,
+                oldest.partition(),
+                oldest.offset()
+            )
         });
         vec![
             self.session_id.clone(),
@@ -82,14 +87,13 @@ impl Row for v1::Session {
     }
 
     fn json(&self) -> Value {
-        let partition =
-            |it: &v1::TopicPartition| json!({"topic": it.topic, "partition": it.partition});
-        let oldest = self.oldest_unacked.as_ref().map(|it| {
+        let partition = |partition: &v1::TopicPartition| json!({"topic": partition.topic, "partition": partition.partition});
+        let oldest = self.oldest_unacked.as_ref().map(|oldest| {
             let age = self.oldest_unacked_age.unwrap_or_default();
             json!({
-                "topic": it.topic,
-                "partition": it.partition,
-                "offset": it.offset,
+                "topic": oldest.topic,
+                "partition": oldest.partition,
+                "offset": oldest.offset,
                 "age_ms": age.seconds * 1000 + i64::from(age.nanos) / 1_000_000,
             })
         });

@@ -34,7 +34,7 @@ pub fn run(Options { name, add_to }: Options) -> anyhow::Result<()> {
     if old.is_empty() {
         entry.insert_str(0, "version = 1\n");
     } else {
-        Tokens::load(&mut Files::default(), &add_to).map_err(|it| anyhow!(it.join("\n")))?;
+        Tokens::load(&mut Files::default(), &add_to).map_err(|error| anyhow!(error.join("\n")))?;
         ensure!(
             str::from_utf8(&old).is_ok(),
             "{shown}: save it as UTF-8 first"

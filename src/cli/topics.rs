@@ -80,9 +80,9 @@ impl FilterOptions {
 pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
     let channel = connect(server).await?;
     match command {
-        Command::List(it) => Ok(print_all(
-            it.format,
-            &list(channel, it.filter.filter()).await?,
+        Command::List(options) => Ok(print_all(
+            options.format,
+            &list(channel, options.filter.filter()).await?,
         )?),
         Command::Watch(options) => watch(channel, options).await,
     }
@@ -129,7 +129,9 @@ async fn watch(channel: Channel, options: Options) -> anyhow::Result<()> {
             Some(Event::Heartbeat(_)) | None => continue,
         };
         let line = match options.format {
-            Format::Json => json_line(&json!({"event": event, "topic": topic.map(|it| it.json())})),
+            Format::Json => {
+                json_line(&json!({"event": event, "topic": topic.map(|topic| topic.json())}))
+            }
             Format::Table => {
                 let cells = topic.map(|topic| topic.cells()).unwrap_or_default();
                 columns.line(&[vec![event.to_owned()], cells].concat())

@@ -117,7 +117,7 @@ impl Groups {
         let mut results = BTreeMap::new();
         loop {
             let candidate = |id: String| {
-                let state = listing.find(&id).map(|it| it.state);
+                let state = listing.find(&id).map(|listing| listing.state);
                 let idle_check = IdleCheck::Idle(deletion.min_idle_for(&id));
                 Candidate {
                     id,
@@ -132,7 +132,7 @@ impl Groups {
             );
             let occupied = results
                 .iter()
-                .filter(|(_, it)| fails_as(it, Reason::GroupHasMembers));
+                .filter(|(_, result)| fails_as(result, Reason::GroupHasMembers));
             ids = occupied.map(|(id, _)| id.clone()).collect();
             if ids.is_empty() || deletion.dry_run || Instant::now() + WAIT_PAUSE >= wait_until {
                 break;
@@ -144,7 +144,7 @@ impl Groups {
             Some(Err(problem))
                 if results
                     .values()
-                    .all(|it| fails_as(it, Reason::KafkaUnavailable)) =>
+                    .all(|result| fails_as(result, Reason::KafkaUnavailable)) =>
             {
                 Err(problem.clone())
             }
@@ -167,7 +167,7 @@ impl Groups {
             allowed,
             transactions: TransactionCheck::new(self),
         };
-        let ids = Vec::from_iter(candidates.iter().map(|it| it.id.clone()));
+        let ids = Vec::from_iter(candidates.iter().map(|candidate| candidate.id.clone()));
         let judge = |candidate: Candidate, deadline| async move {
             let was_sent = AtomicBool::new(false);
             let attempt = |deadline| self.attempt(context, &candidate, &was_sent, deadline);

@@ -71,7 +71,7 @@ pub async fn describe_if_unreadable(
         let message = format!("group {group:?} is no consumer group: its protocol is {kind:?}");
         return Err(Reason::GroupNotFound.because(message));
     }
-    Ok(Some(CheckedDescription::from(classic)).filter(|it| !it.problems.is_empty()))
+    Ok(Some(CheckedDescription::from(classic)).filter(|checked| !checked.problems.is_empty()))
 }
 
 impl From<ClassicGroup> for CheckedDescription {

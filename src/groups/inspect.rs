@@ -28,7 +28,9 @@ pub struct Listing {
 
 impl Listing {
     pub fn find(&self, id: &str) -> Option<&ListedGroup> {
-        let at = self.groups.binary_search_by(|it| it.id.as_str().cmp(id));
+        let at = self
+            .groups
+            .binary_search_by(|group| group.id.as_str().cmp(id));
         self.groups.get(at.ok()?)
     }
 
@@ -54,11 +56,12 @@ pub struct Details {
 
 impl Details {
     pub fn restrict(&mut self, topics: &AclFilter) {
-        self.committed.retain(|it, _| topics.admits(&it.topic));
+        self.committed
+            .retain(|partition, _| topics.admits(&partition.topic));
         self.description
             .members
             .iter_mut()
-            .for_each(|it| it.restrict(topics));
+            .for_each(|member| member.restrict(topics));
     }
 }
 
@@ -99,7 +102,7 @@ impl Groups {
         let last = self.activity.last_known(&group.id).ok().flatten();
         Summary {
             broadcast: broadcast::is_generated(&group.id),
-            last_active_ms: last.map(|it| it.time_ms),
+            last_active_ms: last.map(|last| last.time_ms),
             sweep_rule: self
                 .sweep_config
                 .rule_for(&group.id)

@@ -24,10 +24,12 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
 pub async fn check_usable(admin: &Admin, group: &str) -> Result<(), Problem> {
     let problem =
         match describe_if_unreadable(admin, group, Instant::now() + DESCRIBE_TIMEOUT).await {
-            Ok(checked) => checked.and_then(|mut it| it.problems.pop()),
+            Ok(checked) => checked.and_then(|mut checked| checked.problems.pop()),
             Err(problem) => Some(problem),
         };
-    problem.map_or(Ok(()), |it| Err(Reason::KafkaRefused.because(it.message)))
+    problem.map_or(Ok(()), |problem| {
+        Err(Reason::KafkaRefused.because(problem.message))
+    })
 }
 
 /// The assignor that the group's members use. Fails as unavailable while a rebalance hides it.
@@ -156,7 +158,7 @@ pub async fn commit_initial_offsets(
         .map(to_stored_offset)
         .collect::<Result<_, Problem>>()?;
     let outcomes = admin.set_offsets(group, offsets, deadline).await;
-    match outcomes.and_then(|it| it.into_iter().try_for_each(|(_, outcome)| outcome)) {
+    match outcomes.and_then(|outcomes| outcomes.into_iter().try_for_each(|(_, outcome)| outcome)) {
         Ok(()) => Ok(is_new),
         Err(error) if error.fault == Fault::HasMembers => occupied(),
         Err(error) if error.is_permanent() => Err(error.into()),

@@ -61,7 +61,11 @@ impl CommitMetadata {
             return Self::default();
         }
         let field = |name| words.clone().find_map(|word| word.strip_prefix(name));
-        let items = |name| field(name).into_iter().flat_map(|it: &str| it.split(','));
+        let items = |name| {
+            field(name)
+                .into_iter()
+                .flat_map(|list: &str| list.split(','))
+        };
         let counted = |item: &str| {
             let (range, count) = item.split_once(':')?;
             Some((parse_range(range)?, count.parse().ok()?))
@@ -133,12 +137,12 @@ mod tests {
     fn the_longest_metadata_fits_a_brokers_default_limit() {
         let spans = || {
             (0..1000)
-                .map(|it| i64::MAX - 9000 + it * 9)
-                .map(|it| it..=it + 1)
+                .map(|index| i64::MAX - 9000 + index * 9)
+                .map(|start| start..=start + 1)
         };
         let retry_state = RetryState {
             in_flight_at_disconnect: spans().collect(),
-            attempts: spans().map(|it| (it, u32::MAX)).collect(),
+            attempts: spans().map(|span| (span, u32::MAX)).collect(),
         };
         let metadata = CommitMetadata {
             retry_state: retry_state.bounded(),

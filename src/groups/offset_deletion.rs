@@ -33,14 +33,14 @@ impl Groups {
             .members;
         let mut offsets = self.committed(id, deadline).await?;
         offsets.retain(|partition, _| topics.matches(&partition.topic));
-        let matched: BTreeSet<_> = offsets.keys().map(|it| it.topic.clone()).collect();
+        let matched: BTreeSet<_> = offsets.keys().map(|key| key.topic.clone()).collect();
         let lacks = |what: &str| {
             Reason::NoCommittedOffset.because(format!("group {id:?} has no offsets for {what}"))
         };
         let mut problems: Vec<_> = topics
             .names()
             .difference(&matched)
-            .map(|it| lacks(it))
+            .map(|topic| lacks(topic))
             .collect();
         if matched.is_empty() && problems.is_empty() {
             problems.push(lacks("a topic that matches"));
@@ -48,13 +48,13 @@ impl Groups {
 
         let in_use =
             |topic: &str| Reason::TopicInUse.because(format!("group {id:?} still reads {topic}"));
-        let held = members.iter().flat_map(|it| &it.partitions);
+        let held = members.iter().flat_map(|member| &member.partitions);
         let live = offsets
             .iter()
             .filter(|(_, offset)| has_live_session(offset));
         let held = held.chain(live.map(|(partition, _)| partition));
-        let held: BTreeSet<_> = held.map(|it| it.topic.clone()).collect();
-        problems.extend(matched.intersection(&held).map(|it| in_use(it)));
+        let held: BTreeSet<_> = held.map(|partition| partition.topic.clone()).collect();
+        problems.extend(matched.intersection(&held).map(|topic| in_use(topic)));
         offsets.retain(|partition, _| !held.contains(&partition.topic));
         let partitions = Vec::from_iter(offsets.keys().cloned());
         let check = |deadline| has_open_commit(&self.admin, id, &partitions, deadline);

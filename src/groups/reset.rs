@@ -73,10 +73,15 @@ impl Groups {
         let old = self.committed(id, deadline).await?;
         let catalog = topics(&self.watcher, deadline).await?;
         let partitions = target.partitions(&old, &catalog)?;
-        refuse_live_session(id, partitions.iter().filter_map(|it| old.get_key_value(it)))?;
+        refuse_live_session(
+            id,
+            partitions
+                .iter()
+                .filter_map(|partition| old.get_key_value(partition)),
+        )?;
         let existing = partitions
             .iter()
-            .filter(|it| catalog.topic_of(it).is_some());
+            .filter(|partition| catalog.topic_of(partition).is_some());
         let bounds = self
             .bounds(&existing.cloned().collect::<Vec<_>>(), target, deadline)
             .await?;
@@ -99,7 +104,9 @@ impl Groups {
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
             return Ok(changes);
         };
-        let replaced = new.iter().filter_map(|(it, _)| old.get_key_value(it));
+        let replaced = new
+            .iter()
+            .filter_map(|(partition, _)| old.get_key_value(partition));
         offset_backup::log("resetting offsets", id, replaced, cause);
         // Only the write is repeated: a shift that was planned again could be applied twice.
         let write = |deadline| {
@@ -174,23 +181,23 @@ impl Target {
                 ResetScope::Partitions(listed) => {
                     listed
                         .iter()
-                        .try_for_each(|it| catalog.require(it).map(drop))?;
+                        .try_for_each(|partition| catalog.require(partition).map(drop))?;
                     return Ok(listed.iter().cloned().collect());
                 }
                 ResetScope::Topics(filter) => {
                     let mut named = filter
                         .names()
                         .iter()
-                        .map(|it| TopicPartition::new(it.clone(), 0));
-                    named.try_for_each(|it| catalog.require(&it).map(drop))?;
+                        .map(|name| TopicPartition::new(name.clone(), 0));
+                    named.try_for_each(|partition| catalog.require(&partition).map(drop))?;
                     let if_none = Reason::TopicNotFound.because("no topic matches the pattern");
                     (catalog.select(|topic| filter.matches(&topic.name)), if_none)
                 }
                 ResetScope::Committed(acl_filter) => {
                     let names: BTreeSet<_> = old
                         .keys()
-                        .map(|it| &it.topic)
-                        .filter(|it| acl_filter.admits(it))
+                        .map(|key| &key.topic)
+                        .filter(|topic| acl_filter.admits(topic))
                         .collect();
                     let message = "the group has no offsets; name the topics to reset";
                     let if_none = Reason::NoCommittedOffset.because(message);
@@ -198,7 +205,10 @@ impl Target {
                 }
             },
         };
-        let partitions: Vec<_> = topics.topics().flat_map(|it| it.partitions()).collect();
+        let partitions: Vec<_> = topics
+            .topics()
+            .flat_map(|topic| topic.partitions())
+            .collect();
         (!partitions.is_empty())
             .then_some(partitions)
             .ok_or(if_none)
@@ -217,7 +227,7 @@ impl Target {
         let asked_and_new = || {
             let topic = catalog.require(&partition)?;
             let from = match (self, stored) {
-                (Self::To(..), _) => return of(&bounds.targets).map(|it| (it, it)),
+                (Self::To(..), _) => return of(&bounds.targets).map(|offset| (offset, offset)),
                 (Self::Offsets(offsets), _) => offsets[&partition],
                 (Self::By(shift, _), Some(stored)) => ResumeOffset {
                     offset: stored.position.offset.saturating_add(*shift),
@@ -239,7 +249,7 @@ impl Target {
         };
         let outcome = asked_and_new();
         Change {
-            old: stored.map(|it| it.position.offset),
+            old: stored.map(|stored| stored.position.offset),
             clamped: outcome.as_ref().is_ok_and(|(asked, new)| asked != new),
             new: outcome.map(|(_, new)| new),
             partition,

@@ -55,7 +55,7 @@ pub async fn for_many<I, T, F: Future<Output = Result<T, Problem>>>(
         let outcome = work(group, deadline.min(*last_answer.borrow() + time_limit));
         async move {
             let outcome = outcome.await;
-            if !(outcome.as_ref()).is_err_and(|it| it.reason == Reason::KafkaUnavailable) {
+            if !(outcome.as_ref()).is_err_and(|error| error.reason == Reason::KafkaUnavailable) {
                 last_answer.send_replace(Instant::now());
             }
             (at, outcome)

@@ -144,7 +144,7 @@ pub async fn authorize(
 fn credentials(request: &Request, peer: Peer, method: &'static str) -> Credentials {
     // A header of another scheme counts as a wrong token, and not as none.
     let bearer = request.headers().get(AUTHORIZATION).map(|header| {
-        let parts = header.to_str().ok().and_then(|it| it.split_once(' '));
+        let parts = header.to_str().ok().and_then(|text| text.split_once(' '));
         let parts = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         parts.map_or("", |(_, token)| token.trim()).to_owned()
     });
@@ -210,7 +210,7 @@ mod tests {
             count,
             RULES
                 .iter()
-                .filter(|it| it.0.starts_with("topicwire"))
+                .filter(|rule| rule.0.starts_with("topicwire"))
                 .count()
         );
     }

@@ -139,22 +139,29 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
         Some(Sent::Ack(v1::Ack { ids, through })) => Ok(Command::Ack { ids, through }),
         Some(Sent::Commit(_)) => Ok(Command::Commit),
         Some(Sent::Close(_)) => Ok(Command::Close),
-        Some(Sent::Resubscribe(it)) => {
-            source("resubscribe", it.topics.as_ref(), &it.partitions).map(Command::Resubscribe)
-        }
+        Some(Sent::Resubscribe(resubscribe)) => source(
+            "resubscribe",
+            resubscribe.topics.as_ref(),
+            &resubscribe.partitions,
+        )
+        .map(Command::Resubscribe),
         Some(Sent::Open(_)) => Err(Reason::AlreadyOpen
             .because("this session is open already; Resubscribe changes its topics")),
-        Some(Sent::Nack(it)) => nack(it).map(Command::Nack),
-        Some(Sent::Seek(it)) => seek(&it).map(Command::Seek),
-        Some(Sent::Pause(it)) => scope("pause", &it.partitions, it.all).map(Command::Pause),
-        Some(Sent::Resume(it)) => scope("resume", &it.partitions, it.all).map(Command::Resume),
+        Some(Sent::Nack(sent_nack)) => nack(sent_nack).map(Command::Nack),
+        Some(Sent::Seek(sent_seek)) => seek(&sent_seek).map(Command::Seek),
+        Some(Sent::Pause(pause)) => {
+            scope("pause", &pause.partitions, pause.all).map(Command::Pause)
+        }
+        Some(Sent::Resume(resume)) => {
+            scope("resume", &resume.partitions, resume.all).map(Command::Resume)
+        }
         None => Err(Problem::invalid("command", "none is set")),
     }
 }
 
 fn nack(nack: v1::Nack) -> Result<Nack, Problem> {
     let field = "nack.delay";
-    let delay = |it| fields::at_most(field, fields::duration(field, it)?, limits::NACK_DELAY);
+    let delay = |delay| fields::at_most(field, fields::duration(field, delay)?, limits::NACK_DELAY);
     Ok(Nack {
         delay: nack.delay.map(delay).transpose()?,
         reason: nack.reason[..nack.reason.floor_char_boundary(limits::NACK_REASON_BYTES)].into(),

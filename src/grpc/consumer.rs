@@ -88,7 +88,7 @@ impl ConsumerService for ConsumerApi {
             None => session.caller == caller.name() || session.is_within(&topics),
         };
         let wanted = self.sessions.list().into_iter().filter(is_wanted);
-        let wanted = wanted.map(|it| it.restricted(&topics));
+        let wanted = wanted.map(|session| session.restricted(&topics));
         let (sessions, next_page_token) =
             paging.cut(wanted.map(events::session), |session| &session.session_id);
         Ok(Response::new(v1::ListSessionsResponse {

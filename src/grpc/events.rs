@@ -41,7 +41,10 @@ pub fn message(event: Event, text: bool) -> Message {
         Event::Batch(partition, deliveries) => Message::Batch(v1::Batch {
             topic: partition.topic.to_string(),
             partition: Some(partition.index),
-            records: deliveries.into_iter().map(|it| record(it, text)).collect(),
+            records: deliveries
+                .into_iter()
+                .map(|delivery| record(delivery, text))
+                .collect(),
         }),
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
             partitions: partitions(&list),
@@ -107,10 +110,10 @@ fn record(
     text: bool,
 ) -> v1::ConsumedRecord {
     use consumed_record::{Key, Value};
-    let header = |it: crate::model::Header| v1::Header {
-        key: it.key,
+    let header = |header: crate::model::Header| v1::Header {
+        key: header.key,
         value: payload(
-            it.value,
+            header.value,
             text,
             header::Value::ValueBytes,
             header::Value::ValueText,

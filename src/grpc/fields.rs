@@ -101,7 +101,7 @@ pub fn partitions(
     list(field, listed, limits::LIST_ITEMS)?;
     listed
         .iter()
-        .map(|it| partition(field, &it.topic, it.partition))
+        .map(|listed| partition(field, &listed.topic, listed.partition))
         .collect()
 }
 
@@ -111,13 +111,13 @@ pub fn offsets(
 ) -> Result<BTreeMap<TopicPartition, ResumeOffset>, Problem> {
     list(field, given, limits::OFFSETS)?;
     let mut offsets = BTreeMap::new();
-    for it in given {
-        let partition = partition(field, &it.topic, it.partition)?;
-        let topic_id = (!it.topic_id.is_empty())
-            .then(|| it.topic_id.parse())
+    for listed in given {
+        let partition = partition(field, &listed.topic, listed.partition)?;
+        let topic_id = (!listed.topic_id.is_empty())
+            .then(|| listed.topic_id.parse())
             .transpose();
         let resume = ResumeOffset {
-            offset: not_negative(&format!("{field}.offset"), it.offset)?,
+            offset: not_negative(&format!("{field}.offset"), listed.offset)?,
             topic_id: topic_id
                 .map_err(|()| Problem::invalid(&format!("{field}.topic_id"), "not a topic's id"))?,
         };
@@ -153,7 +153,9 @@ pub fn visible_topics(
     caller: &Caller,
     filter: Option<&v1::TopicFilter>,
 ) -> Result<Filter, Problem> {
-    let filter = filter.map_or(Ok(Filter::all(false)), |it| topic_filter("topics", it))?;
+    let filter = filter.map_or(Ok(Filter::all(false)), |filter| {
+        topic_filter("topics", filter)
+    })?;
     caller.restrict(Action::Describe, Kind::Topic, filter)
 }
 
@@ -170,7 +172,9 @@ pub fn visible_groups(
     caller: &Caller,
     filter: Option<&v1::GroupFilter>,
 ) -> Result<Filter, Problem> {
-    let filter = filter.map_or(Ok(Filter::all(true)), |it| group_filter("groups", it))?;
+    let filter = filter.map_or(Ok(Filter::all(true)), |filter| {
+        group_filter("groups", filter)
+    })?;
     caller.restrict(Action::Describe, Kind::Group, filter)
 }
 

@@ -178,7 +178,7 @@ fn window(window: v1::Window) -> Result<Window, Problem> {
     let field = "open.window.ack_timeout";
     let ack_timeout = match window
         .ack_timeout
-        .map(|it| fields::duration(field, it))
+        .map(|timeout| fields::duration(field, timeout))
         .transpose()?
     {
         None => Duration::from_secs(300),

@@ -56,7 +56,7 @@ impl ProducerService for ProducerApi {
         let failure = outcomes
             .as_ref()
             .map_or_else(Some, |all| all.iter().find_map(Produced::error));
-        sending.end(failure.map(|it| Problem::from(it.clone()).reason.name()));
+        sending.end(failure.map(|error| Problem::from(error.clone()).reason.name()));
         let outcomes = outcomes.map_err(Problem::from)?;
         if let Some(problem) = total_failure(&outcomes) {
             return Err(problem.into());

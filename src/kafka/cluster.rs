@@ -42,9 +42,9 @@ impl Cluster {
         let listing = self.handle.list_topics(METADATA_TIMEOUT);
         // The call itself says only that it timed out, and the last error only that all is down.
         let of_broker =
-            |it: &Error| it.message.contains("://") || it.message.contains("/bootstrap");
+            |error: &Error| error.message.contains("://") || error.message.contains("/bootstrap");
         let errors = self.handle.discard_events().into_iter().filter(of_broker);
-        let cause = errors.max_by_key(|it| classify(&it.message));
+        let cause = errors.max_by_key(|error| classify(&error.message));
         self.connect_error = cause
             .or(self.connect_error.take())
             .filter(|_| listing.is_err());
@@ -80,7 +80,7 @@ impl Cluster {
             ids.extend(
                 topic_metadata
                     .into_iter()
-                    .filter_map(|(name, it)| Some((name, it.ok()?.id))),
+                    .filter_map(|(name, metadata)| Some((name, metadata.ok()?.id))),
             );
         }
         Ok(ids)
@@ -104,7 +104,7 @@ enum ConnectFailure {
 
 /// librdkafka has one error code for most of these, and tells them apart only in words.
 fn classify(message: &str) -> ConnectFailure {
-    let says = |words: &[&str]| words.iter().any(|it| message.contains(it));
+    let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
     if says(&["SASL authentication error", "mechanism handshake failed"]) {
         ConnectFailure::Credentials
     } else if says(&["certificate verify failed"]) {

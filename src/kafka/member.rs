@@ -50,7 +50,11 @@ impl Member {
     ) -> Result<Self, Error> {
         settings.check_writable()?;
         Ok(Self {
-            handle: Handle::consumer(settings, |it| it.member(group, client_id, assignor), notify)?,
+            handle: Handle::consumer(
+                settings,
+                |config| config.member(group, client_id, assignor),
+                notify,
+            )?,
             assignor,
             next_topics: None,
             refreshes: 0,
@@ -171,10 +175,12 @@ impl Member {
     pub fn leave(mut self) {
         self.next_topics = None;
         // Without its id, a member cannot withdraw a join that Kafka has begun to count.
-        self.poll_until(MEMBER_ID_TIMEOUT, |it| !it.joining || !it.id().is_empty());
+        self.poll_until(MEMBER_ID_TIMEOUT, |member| {
+            !member.joining || !member.id().is_empty()
+        });
         // Closing alone tells Kafka nothing in a rebalance, or if the member holds no partition.
         if self.assignor != Assignor::Broker && self.handle.unsubscribe().is_ok() {
-            self.poll_until(REBALANCE_TIMEOUT, |it| it.id().is_empty());
+            self.poll_until(REBALANCE_TIMEOUT, |member| member.id().is_empty());
         }
         if self.handle.begin_close().and(self.release()).is_err() {
             return;

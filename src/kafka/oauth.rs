@@ -61,7 +61,7 @@ impl Tokens {
                     bearers
                         .hand_out(token)
                         .map(|()| life)
-                        .map_err(|it| it.message)
+                        .map_err(|error| error.message)
                 });
                 let before = std::mem::replace(&mut *failure.lock(), outcome.clone().err());
                 let pause = match outcome {
@@ -133,7 +133,7 @@ impl Client {
             jsonwebtoken::dangerous::insecure_decode_claims::<Value>(value).unwrap_or_default();
         let claimed = claims["exp"]
             .as_i64()
-            .map(|it| it.saturating_sub(now.as_second()));
+            .map(|expires| expires.saturating_sub(now.as_second()));
         let seconds = stated
             .into_iter()
             .chain(claimed)

@@ -32,9 +32,12 @@ pub enum ReaderEvent {
 impl ReaderEvent {
     pub fn partition(&self) -> &TopicPartition {
         use ReaderEvent::*;
-        let (Records(it, _) | Reached(it, _) | OutOfRange(it) | Unreadable(it, _) | Failed(it, _)) =
-            self;
-        it
+        let (Records(partition, _)
+        | Reached(partition, _)
+        | OutOfRange(partition)
+        | Unreadable(partition, _)
+        | Failed(partition, _)) = self;
+        partition
     }
 
     pub fn size(&self) -> usize {
@@ -80,7 +83,7 @@ impl Reader {
     ) -> Result<Self, Error> {
         Self::with(
             settings,
-            |it| it.reader(group, client_id, isolation, pace),
+            |config| config.reader(group, client_id, isolation, pace),
             &notify,
         )
     }
@@ -112,7 +115,8 @@ impl Reader {
     ) -> Result<(), Error> {
         let stopping: HashSet<_> = changes.keys().filter(|p| self.reading.remove(p)).collect();
         if !stopping.is_empty() {
-            self.prefetch.forget(|it| stopping.contains(it));
+            self.prefetch
+                .forget(|partition| stopping.contains(partition));
             self.handle.remove(&List::of(stopping.iter().copied())?)?;
         }
         let starting = || {

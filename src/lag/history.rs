@@ -67,8 +67,8 @@ impl History {
         first_unread_by_row: Vec<Option<FirstUnread>>,
     ) -> Vec<Row> {
         let context = self.context(sample, &reading);
-        let owned = reading.rows.iter().filter(|it| it.owner.is_some());
-        let read_topics: BTreeSet<_> = owned.map(|it| it.partition.topic.clone()).collect();
+        let owned = reading.rows.iter().filter(|row| row.owner.is_some());
+        let read_topics: BTreeSet<_> = owned.map(|row| row.partition.topic.clone()).collect();
         let mut before = std::mem::take(&mut self.partitions);
         let evaluate_row = |(row, first_unread): (RowReading, _)| {
             let old = before.remove(&row.partition);
@@ -113,8 +113,10 @@ impl History {
             });
         let is_alive = match self.liveness {
             _ if !reading.state.has_no_members() => Some(true),
-            Some(it) if sample.at_ms.wrapping_sub(it.since_ms) < LIVENESS_TIMEOUT_MS => {
-                it.has_changed.then_some(true)
+            Some(liveness)
+                if sample.at_ms.wrapping_sub(liveness.since_ms) < LIVENESS_TIMEOUT_MS =>
+            {
+                liveness.has_changed.then_some(true)
             }
             _ => Some(false),
         };
@@ -124,7 +126,7 @@ impl History {
             None => sample.has_sweep_rule,
         };
         Context {
-            has_commits: reading.rows.iter().any(|it| it.committed.is_some()),
+            has_commits: reading.rows.iter().any(|row| row.committed.is_some()),
             status_if_not_moving: match is_alive {
                 Some(true) => Status::Stalled,
                 _ if is_abandoned => Status::Abandoned,
@@ -183,8 +185,13 @@ impl PartitionHistory {
                 Some(Duration::from_millis(age.try_into().unwrap_or(0)))
             }
         });
-        let has_moved = self.samples.iter().rev().nth(1).map(|it| it.position)
-            != self.samples.back().map(|it| it.position);
+        let has_moved = self
+            .samples
+            .iter()
+            .rev()
+            .nth(1)
+            .map(|sample| sample.position)
+            != self.samples.back().map(|sample| sample.position);
         self.last_known = LastKnown {
             status: (finding != Finding::Doubtful).then_some(status),
             time_lag: time_lag.or(self
@@ -214,15 +221,19 @@ impl PartitionHistory {
             reading.resumes_at.unwrap_or(self.origin.log_start_offset),
             reading.next(log),
         );
-        let previous = self.samples.back().filter(|it| it.position == position);
+        let previous = self
+            .samples
+            .back()
+            .filter(|sample| sample.position == position);
         let was_empty = self
             .empty_range
             .is_some_and(|(from, to)| from <= position && log.log_start_offset <= to);
         let lost = match reading.resumes_at.map_or(0, |at| log.log_start_offset - at) {
             ..=0 => Certainty::No,
             _ if was_empty => Certainty::No,
-            1 if !previous
-                .is_some_and(|it| it.waiting == Certainty::Yes || it.lost == Certainty::Yes) =>
+            1 if !previous.is_some_and(|sample| {
+                sample.waiting == Certainty::Yes || sample.lost == Certainty::Yes
+            }) =>
             {
                 Certainty::Perhaps
             }

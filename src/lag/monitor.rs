@@ -156,13 +156,13 @@ impl Lag {
                 };
             }
         };
-        let listed = listing.groups.iter().map(|it| &it.id);
+        let listed = listing.groups.iter().map(|group| &group.id);
         let listed = listed.filter(|id| self.monitor_config.groups.matches(id));
         let ids: BTreeSet<_> = listed.chain(before.groups.keys()).collect();
         let ids = ids.into_iter().cloned().collect();
         let mut groups = BTreeMap::new();
         for reading in self.read(&listing, ids, true, deadline).await {
-            let is_gone = |it: &Problem| match it.reason {
+            let is_gone = |problem: &Problem| match problem.reason {
                 Reason::GroupNotFound => true,
                 Reason::KafkaUnavailable => false,
                 // It may be hidden from us now, or have changed its protocol.
@@ -197,8 +197,13 @@ impl Lag {
         let readings = collect(&self.groups, listing, ids, deadline).await;
         if with_times {
             let deadline = deadline.min(Instant::now() + TIMESTAMP_TIMEOUT);
-            let known = readings.iter().filter_map(|it| it.outcome.as_ref().ok());
-            let queries = known.flat_map(|it| &it.rows).filter_map(query).collect();
+            let known = readings
+                .iter()
+                .filter_map(|reading| reading.outcome.as_ref().ok());
+            let queries = known
+                .flat_map(|group| &group.rows)
+                .filter_map(query)
+                .collect();
             let (_, ()) = tokio::join!(
                 self.groups.activity.catch_up(None, deadline),
                 self.timestamps.look_up(queries, deadline),
@@ -219,7 +224,10 @@ impl Lag {
             let first_unread_by_row = reading.rows.iter().map(first_unread).collect();
             let (state, member_count) = (reading.state, reading.member_count);
             let mut rows = history.advance(&sample, reading, first_unread_by_row);
-            for row in rows.iter_mut().filter(|it| it.reading.committed.is_some()) {
+            for row in rows
+                .iter_mut()
+                .filter(|row| row.reading.committed.is_some())
+            {
                 row.commit_ms = self
                     .groups
                     .activity

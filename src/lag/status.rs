@@ -79,8 +79,9 @@ pub fn evaluate(samples: &VecDeque<Sample>) -> Finding {
         return Finding::TooEarly;
     };
     let recent = || samples.iter().rev().take(EVENT_SAMPLES);
-    let is_stuck = |it: &&Sample| it.position == now.position && it.waiting != Certainty::No;
-    if recent().any(|it| it.lost == Certainty::Yes) {
+    let is_stuck =
+        |sample: &&Sample| sample.position == now.position && sample.waiting != Certainty::No;
+    if recent().any(|sample| sample.lost == Certainty::Yes) {
         Finding::DataLost
     } else if samples.iter().rev().take_while(is_stuck).count() >= STALL_SAMPLES {
         // A marker that a record followed later must not count as that record's wait.
@@ -96,10 +97,10 @@ pub fn evaluate(samples: &VecDeque<Sample>) -> Finding {
         } else {
             Finding::Fine
         }
-    } else if recent().any(|it| it.position > now.position) {
+    } else if recent().any(|sample| sample.position > now.position) {
         Finding::Rewound
     } else if samples.len() < STALL_SAMPLES {
-        let was_caught_up = samples.iter().any(|it| it.waiting == Certainty::No);
+        let was_caught_up = samples.iter().any(|sample| sample.waiting == Certainty::No);
         if was_caught_up {
             Finding::Fine
         } else {
@@ -122,7 +123,7 @@ fn is_falling_behind(samples: &VecDeque<Sample>) -> bool {
     let typical = |third: usize| {
         let part = &moves[moves.len() * third / 3..moves.len() * (third + 1) / 3];
         part.iter()
-            .sorted_by_key(|it| it.backlog())
+            .sorted_by_key(|sample| sample.backlog())
             .nth(part.len() / 2)
     };
     let (Some(early), Some(middle), Some(late)) = (typical(0), typical(1), typical(2)) else {
@@ -295,7 +296,10 @@ mod tests {
     #[test]
     fn rates_span_the_history_and_ignore_a_rewind() {
         let samples = [(0, 0), (100, 300), (0, 600), (200, 900)];
-        let samples = (0..).zip(samples).map(|(t, it)| point(t, it)).collect();
+        let samples = (0..)
+            .zip(samples)
+            .map(|(t, other)| point(t, other))
+            .collect();
         assert_eq!(rates(&samples), Some((10.0, 30.0)));
     }
 }

@@ -22,39 +22,41 @@ pub struct Totals<'a> {
 impl<'a> Totals<'a> {
     pub fn of(group: &'a GroupLag, topics: Option<&Filter>) -> Self {
         let is_wanted =
-            |row: &&Row| topics.is_none_or(|it| it.matches(&row.reading.partition.topic));
+            |row: &&Row| topics.is_none_or(|topic| topic.matches(&row.reading.partition.topic));
         let rows: Vec<_> = group.rows.iter().filter(is_wanted).collect();
-        let counted = || rows.iter().filter(|it| !it.is_ignored);
+        let counted = || rows.iter().filter(|row| !row.is_ignored);
         let if_none_counts = rows
             .iter()
-            .map(|it| it.status)
+            .map(|row| row.status)
             .min()
             .unwrap_or(Status::Unknown);
-        let all_rates: Option<Vec<_>> = counted().map(|it| it.rates).collect();
+        let all_rates: Option<Vec<_>> = counted().map(|row| row.rates).collect();
         Self {
             status: counted()
-                .map(|it| it.status)
+                .map(|row| row.status)
                 .max()
                 .unwrap_or(if_none_counts),
             last_known: LastKnown {
-                status: counted().filter_map(|it| it.last_known.status).max(),
-                time_lag: counted().filter_map(|it| it.last_known.time_lag).max(),
+                status: counted().filter_map(|row| row.last_known.status).max(),
+                time_lag: counted().filter_map(|row| row.last_known.time_lag).max(),
             },
             lag: rows
                 .iter()
-                .filter_map(|it| it.lag())
+                .filter_map(|row| row.lag())
                 .reduce(i64::saturating_add),
-            unknown_partitions: rows.iter().filter(|it| it.lag().is_none()).count(),
+            unknown_partitions: rows.iter().filter(|row| row.lag().is_none()).count(),
             // Zero for the partitions that are known would pass for "caught up".
-            max_time_lag: (counted().filter_map(|it| it.time_lag).max())
-                .filter(|it| !it.is_zero() || counted().all(|it| it.time_lag.is_some())),
-            rates: all_rates.and_then(|it| it.into_iter().reduce(|a, b| (a.0 + b.0, a.1 + b.1))),
+            max_time_lag: (counted().filter_map(|row| row.time_lag).max()).filter(|time_lag| {
+                !time_lag.is_zero() || counted().all(|row| row.time_lag.is_some())
+            }),
+            rates: all_rates
+                .and_then(|rates| rates.into_iter().reduce(|a, b| (a.0 + b.0, a.1 + b.1))),
             rows,
         }
     }
 
     fn counted(&self) -> impl Iterator<Item = &'a Row> {
-        self.rows.iter().copied().filter(|it| !it.is_ignored)
+        self.rows.iter().copied().filter(|row| !row.is_ignored)
     }
 
     /// Unset unless it is behind, and gains by more than the noise of a steady pace.
@@ -62,7 +64,7 @@ impl<'a> Totals<'a> {
         let (consumed, produced) = self.rates.filter(|(out, into)| *out > into * 1.05)?;
         let behind = self
             .counted()
-            .filter(|it| it.time_lag != Some(Duration::ZERO));
+            .filter(|row| row.time_lag != Some(Duration::ZERO));
         let unread: i64 = behind.filter_map(Row::unread).sum();
         let seconds = unread as f64 / (consumed - produced);
         Duration::try_from_secs_f64(seconds)
@@ -73,11 +75,11 @@ impl<'a> Totals<'a> {
     pub fn explanation(&self) -> String {
         let affected: Vec<_> = self
             .counted()
-            .filter(|it| it.status == self.status)
+            .filter(|row| row.status == self.status)
             .collect();
         let Some(worst) = affected
             .iter()
-            .max_by_key(|it| (it.reading.log.is_err(), it.unread()))
+            .max_by_key(|row| (row.reading.log.is_err(), row.unread()))
         else {
             return "It has no offsets for a topic that it reads.".into();
         };
@@ -86,10 +88,10 @@ impl<'a> Totals<'a> {
             (partition, more) => format!("{partition} and {more} more"),
         };
         let sum =
-            |of: fn(&Row) -> Option<i64>| affected.iter().filter_map(|it| of(it)).sum::<i64>();
-        let oldest = affected.iter().filter_map(|it| it.time_lag).max();
+            |of: fn(&Row) -> Option<i64>| affected.iter().filter_map(|row| of(row)).sum::<i64>();
+        let oldest = affected.iter().filter_map(|row| row.time_lag).max();
         let age = oldest
-            .map(|it| format!(", the oldest for {}", format_duration(it)))
+            .map(|age| format!(", the oldest for {}", format_duration(age)))
             .unwrap_or_default();
         let waiting = format!("{} unread{age}", sum(Row::unread));
         match self.status {

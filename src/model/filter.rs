@@ -157,9 +157,9 @@ mod tests {
     fn a_fence_hides_names_from_matches_and_from_advice() {
         let filter = pattern("test*")
             .unwrap()
-            .within(AclFilter::new(|it| it != "test888"));
+            .within(AclFilter::new(|name| name != "test888"));
         assert_eq!(filter.glob_advice(["test888"].into_iter()), None);
-        let filter = Filter::all(false).within(AclFilter::new(|it| it == "a"));
+        let filter = Filter::all(false).within(AclFilter::new(|name| name == "a"));
         assert!(filter.matches("a") && !filter.matches("b"));
     }
 

@@ -80,7 +80,8 @@ pub struct GroupMember {
 
 impl GroupMember {
     pub fn restrict(&mut self, topics: &AclFilter) {
-        self.partitions.retain(|it| topics.admits(&it.topic));
+        self.partitions
+            .retain(|partition| topics.admits(&partition.topic));
     }
 }
 

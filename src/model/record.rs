@@ -33,9 +33,9 @@ impl Record {
     /// A copy that shares no buffer with other records.
     pub fn detached(&self) -> Self {
         let copy = |bytes: &Option<Bytes>| bytes.as_deref().map(Bytes::copy_from_slice);
-        let header = |it: &Header| Header {
-            key: it.key.clone(),
-            value: copy(&it.value),
+        let header = |header: &Header| Header {
+            key: header.key.clone(),
+            value: copy(&header.value),
         };
         Self {
             key: copy(&self.key),

@@ -78,22 +78,22 @@ mod tests {
 
     #[test]
     fn bounding_drops_no_suspect_and_raises_no_count() {
-        let offsets = || (0..100).map(|it| it * it * 2);
+        let offsets = || (0..100).map(|index| index * index * 2);
         let all = RetryState {
-            in_flight_at_disconnect: offsets().map(|it| it..=it).collect(),
-            attempts: offsets().map(|it| (it..=it, 3)).collect(),
+            in_flight_at_disconnect: offsets().map(|offset| offset..=offset).collect(),
+            attempts: offsets().map(|offset| (offset..=offset, 3)).collect(),
         };
         let few = all.clone().bounded();
         assert_eq!(
             (few.in_flight_at_disconnect.len(), few.attempts.len()),
             (16, 32)
         );
-        assert!(offsets().all(|it| few.was_in_flight_at_disconnect(it)));
+        assert!(offsets().all(|offset| few.was_in_flight_at_disconnect(offset)));
         assert!(
             !few.was_in_flight_at_disconnect(99 * 99 * 2 - 1),
             "the widest gap was closed"
         );
-        assert!((0..20_000).all(|it| few.attempts_of(it) <= all.attempts_of(it)));
+        assert!((0..20_000).all(|offset| few.attempts_of(offset) <= all.attempts_of(offset)));
         assert_eq!(few.attempts_of(0), 3);
         assert_eq!(RetryState::default().bounded(), RetryState::default());
     }

@@ -13,8 +13,9 @@ const MAPPINGS_PER_THREAD: usize = 4;
 
 /// Raises the limit on open files as far as it goes.
 pub fn capacity(max_sessions: Option<u32>) -> Capacity {
-    let stated = max_sessions.map(|it| it as usize);
-    let limit = |limit: std::io::Result<u64>| limit.ok().and_then(|it| usize::try_from(it).ok());
+    let stated = max_sessions.map(|session| session as usize);
+    let limit =
+        |limit: std::io::Result<u64>| limit.ok().and_then(|limit| usize::try_from(limit).ok());
     let setting = |path| {
         std::fs::read_to_string(path)
             .ok()?
@@ -25,7 +26,7 @@ pub fn capacity(max_sessions: Option<u32>) -> Capacity {
     let threads = [
         limit(Resource::NPROC.get_soft()),
         setting("/sys/fs/cgroup/pids.max"),
-        setting("/proc/sys/vm/max_map_count").map(|it| it / MAPPINGS_PER_THREAD),
+        setting("/proc/sys/vm/max_map_count").map(|mappings| mappings / MAPPINGS_PER_THREAD),
     ];
     Capacity {
         sessions: stated.unwrap_or(SESSIONS),

@@ -51,7 +51,10 @@ pub async fn check(
     remark: impl Fn(&str),
 ) -> anyhow::Result<Vec<Finding>> {
     let setup = tokio::task::block_in_place(|| setup::load(&options))?;
-    setup.ignored.iter().for_each(|it| remark(it));
+    setup
+        .ignored
+        .iter()
+        .for_each(|remark_text| remark(remark_text));
     remark("the settings are valid");
     let catalog = Watcher::start(setup.kafka.clone())?.fresh().await?;
     remark(&format!("Kafka answers at {}", setup.kafka.bootstrap()));
@@ -62,7 +65,7 @@ pub async fn check(
     let chosen = |given: &[String], kind| -> BTreeSet<String> {
         let listed = policy
             .iter()
-            .flat_map(|it| it.listed(kind))
+            .flat_map(|policy| policy.listed(kind))
             .filter(|_| given.is_empty());
         given.iter().chain(listed).cloned().collect()
     };
@@ -74,8 +77,8 @@ pub async fn check(
         topics.extend(
             catalog
                 .topics()
-                .filter(|it| !it.is_internal())
-                .map(|it| it.name.to_string()),
+                .filter(|topic| !topic.is_internal())
+                .map(|topic| topic.name.to_string()),
         );
     }
     if groups.is_empty() {
@@ -83,7 +86,7 @@ pub async fn check(
         groups.extend(
             listed
                 .into_iter()
-                .map(|it| it.id)
+                .map(|group| group.id)
                 .sorted()
                 .take(SAMPLED_GROUPS),
         );
@@ -209,7 +212,7 @@ async fn topic_rights(
     names: BTreeSet<String>,
     remark: impl Fn(&str),
 ) -> Result<RightsByName, Problem> {
-    let asked = Vec::from_iter(names.iter().map(|it| TopicName::from(&**it)));
+    let asked = Vec::from_iter(names.iter().map(|name| TopicName::from(&**name)));
     let found = retry_until(Instant::now() + ADMIN_TIMEOUT, |deadline| {
         admin.topic_rights(&asked, deadline)
     })
@@ -219,7 +222,7 @@ async fn topic_rights(
             .into_iter()
             .map(|(name, rights)| (name.to_string(), rights)),
     );
-    let known = BTreeSet::from_iter(found.iter().map(|it| it.0.clone()));
+    let known = BTreeSet::from_iter(found.iter().map(|rights| rights.0.clone()));
     for name in names.difference(&known) {
         remark(&format!(
             "topic {name} does not exist, so Kafka does not tell its rights"

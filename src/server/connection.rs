@@ -102,7 +102,11 @@ async fn serve_http2(
     );
     // Only a new connection can show the client's next certificate.
     let certificate_expires = async {
-        match peer.certificate.as_ref().and_then(|it| it.time_left()) {
+        match peer
+            .certificate
+            .as_ref()
+            .and_then(|certificate| certificate.time_left())
+        {
             Some(time_left) => sleep(time_left).await,
             None => pending().await,
         }

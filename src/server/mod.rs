@@ -38,7 +38,7 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     setup
         .ignored
         .iter()
-        .for_each(|it| tracing::warn!("{}", plain(it)));
+        .for_each(|sentence| tracing::warn!("{}", plain(sentence)));
     let grpc = bind(options.listen, "--listen").await?;
     let http = bind(options.metrics_listen, "--metrics-listen").await?;
     let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
@@ -60,17 +60,19 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     let (draining, drained) = (CancellationToken::new(), CancellationToken::new());
     let mut servers = JoinSet::new();
     let stop_grpc = draining.clone();
-    let grpc = Acceptor::new(grpc, "grpc", capacity.descriptors).run(draining.clone(), move |it| {
-        connection::serve_grpc(
-            it,
-            services.grpc.clone(),
-            authenticator.clone(),
-            stop_grpc.clone(),
-        )
-    });
-    let http = Acceptor::new(http, "http", capacity.descriptors).run(drained.clone(), move |it| {
-        connection::serve_http(it, services.http.clone())
-    });
+    let grpc =
+        Acceptor::new(grpc, "grpc", capacity.descriptors).run(draining.clone(), move |accepted| {
+            connection::serve_grpc(
+                accepted,
+                services.grpc.clone(),
+                authenticator.clone(),
+                stop_grpc.clone(),
+            )
+        });
+    let http = Acceptor::new(http, "http", capacity.descriptors)
+        .run(drained.clone(), move |accepted| {
+            connection::serve_http(accepted, services.http.clone())
+        });
     servers.spawn(background::supervised("grpc-port", grpc));
     servers.spawn(background::supervised("http-port", http));
     tracing::info!(grpc = %grpc_address, http = %http_address, "listening");

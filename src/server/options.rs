@@ -157,7 +157,7 @@ impl Options {
         let filter = |flag, pattern, exclude| Filter::new(flag, [].into(), pattern, exclude, true);
         filter("--lag-exclude", ".", exclude)?;
         Ok(MonitorConfig {
-            interval: Some(self.lag_interval).filter(|it| !it.is_zero()),
+            interval: Some(self.lag_interval).filter(|interval| !interval.is_zero()),
             groups: filter("--lag-groups", &self.lag_groups, exclude)?,
             fetch_bytes: self.lag_fetch_bytes,
         })
@@ -165,7 +165,11 @@ impl Options {
 
     pub fn sweep_config(&self) -> SweepConfig {
         SweepConfig {
-            rules: self.sweep.iter().flat_map(|it| it.0.clone()).collect(),
+            rules: self
+                .sweep
+                .iter()
+                .flat_map(|rules| rules.0.clone())
+                .collect(),
             dry_run: self.sweep_dry_run || self.read_only,
             read_only: self.read_only,
             unverified: self.sweep_unverified,
@@ -218,6 +222,6 @@ fn lag_interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
     let interval = parse_duration(text)
         .ok()
-        .filter(|it| it.is_zero() || allowed.contains(it));
+        .filter(|interval| interval.is_zero() || allowed.contains(interval));
     interval.ok_or("expected 0, or a duration from 100ms to 1h")
 }

@@ -59,8 +59,9 @@ impl Watched {
 
 /// Runs until it is dropped.
 pub async fn follow_files(mut all: Vec<Watched>) {
-    all.retain(|it| !it.tried.is_empty());
-    all.iter().for_each(|it| settings_are_stale(it.name, false));
+    all.retain(|watched| !watched.tried.is_empty());
+    all.iter()
+        .for_each(|watched| settings_are_stale(watched.name, false));
     while !all.is_empty() {
         sleep(POLL).await;
         let poll = move || {
@@ -98,7 +99,7 @@ impl KeySource {
             .agent
             .get(&self.url)
             .call()
-            .map_err(|it| config_error(web::explain(it)))?;
+            .map_err(|error| config_error(web::explain(error)))?;
         if !response.status().is_success() {
             return Err(config_error(format!(
                 "the server answered HTTP {}",
@@ -109,7 +110,7 @@ impl KeySource {
             &response
                 .body_mut()
                 .read_to_vec()
-                .map_err(|it| config_error(web::explain(it)))?,
+                .map_err(|error| config_error(web::explain(error)))?,
         );
         let issuer = Issuer::new(self.jwt_config.clone(), &jwks).map_err(config_error)?;
         self.in_force = Some(jwks);
@@ -128,8 +129,8 @@ impl KeySource {
             if let Some(outcome) = outcome.transpose() {
                 report(
                     "jwks",
-                    outcome.map(|it| {
-                        authenticator.reconfigure(|rules| rules.issuer = Some(Arc::new(it)))
+                    outcome.map(|outcome| {
+                        authenticator.reconfigure(|rules| rules.issuer = Some(Arc::new(outcome)))
                     }),
                 );
             }

@@ -97,7 +97,7 @@ impl Security {
     pub fn jwks_url(&self) -> Option<&str> {
         self.jwks
             .as_deref()
-            .filter(|it| it.starts_with("https://") || it.starts_with("http://"))
+            .filter(|source| source.starts_with("https://") || source.starts_with("http://"))
     }
 
     pub fn allows_anonymous(&self) -> bool {
@@ -111,7 +111,7 @@ impl Security {
     pub fn errors(&self, listen: SocketAddr) -> ConfigErrors {
         let has_tls = self.tls_cert.is_some() || self.tls_key.is_some();
         let claims = [&self.jwt_issuer, &self.jwt_audience]
-            .map(|it| it.as_ref().is_some_and(|it| !it.is_empty()));
+            .map(|claim| claim.as_ref().is_some_and(|claim| !claim.is_empty()));
         let is_exposed = !listen.ip().to_canonical().is_loopback();
         let rules = [
             (
@@ -141,7 +141,8 @@ impl Security {
                  --behind-tls-proxy",
             ),
             (
-                self.jwks_url().is_some_and(|it| it.starts_with("http://"))
+                self.jwks_url()
+                    .is_some_and(|url| url.starts_with("http://"))
                     && !self.behind_tls_proxy,
                 "--jwks over plain http could be forged: use https, or else --behind-tls-proxy",
             ),

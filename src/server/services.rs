@@ -80,7 +80,7 @@ pub fn start(
     };
     until_shutdown("file-reload", follow_files(watched).boxed());
     keys.into_iter()
-        .for_each(|it| until_shutdown("jwks-reload", it.follow(authenticator.clone()).boxed()));
+        .for_each(|key| until_shutdown("jwks-reload", key.follow(authenticator.clone()).boxed()));
     let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
     let (watcher, admin) = (
         Watcher::start(settings.clone())?,
@@ -202,7 +202,7 @@ fn reflection() -> tonic_reflection::server::Builder<'static> {
         // So that grpcurl can print the details of an error.
         .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET);
     (SERVICES.iter().chain(&STANDARD_SERVICES))
-        .fold(builder, |it, &name| it.with_service_name(name))
+        .fold(builder, |builder, &name| builder.with_service_name(name))
 }
 
 pub async fn report_health(health: &HealthReporter, status: ServingStatus) {

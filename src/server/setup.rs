@@ -42,32 +42,32 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         watched: Vec::new(),
         errors: security.errors(options.listen),
     };
-    access.add("tls", security.tls(), Tls::load, |it| &mut it.tls);
+    access.add("tls", security.tls(), Tls::load, |config| &mut config.tls);
     access.add(
         "tokens",
         security.tokens.clone(),
-        |files, it| Tokens::load(files, it),
-        |it| &mut it.tokens,
+        |files, path| Tokens::load(files, path),
+        |config| &mut config.tokens,
     );
     access.add(
         "policy",
         security.access_policy.clone(),
-        |files, it| Policy::load(files, it),
-        |it| &mut it.policy,
+        |files, path| Policy::load(files, path),
+        |config| &mut config.policy,
     );
     let key_file = security
         .jwks
         .as_ref()
         .filter(|_| security.jwks_url().is_none());
-    let key_file = key_file.map(|it| (PathBuf::from(it), security.jwt_config()));
+    let key_file = key_file.map(|file| (PathBuf::from(file), security.jwt_config()));
     let load_keys = |files: &mut Files, (path, jwt_config): &(PathBuf, _)| {
         let jwks = files
             .text(path)
-            .map_err(|it| vec![format!("--jwks {it}")])?;
+            .map_err(|error| vec![format!("--jwks {error}")])?;
         Issuer::new(Clone::clone(jwt_config), &jwks)
-            .map_err(|it| vec![format!("--jwks {}: {it}", path.display())])
+            .map_err(|error| vec![format!("--jwks {}: {error}", path.display())])
     };
-    access.add("jwks", key_file, load_keys, |it| &mut it.issuer);
+    access.add("jwks", key_file, load_keys, |config| &mut config.issuer);
     let Access {
         authenticator,
         mut watched,
@@ -78,23 +78,26 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         .jwks_url()
         .map(|url| KeySource::new(url, security.jwt_config()));
     match keys.as_mut().map(KeySource::fetch) {
-        Some(Ok(issuer)) => authenticator.reconfigure(|it| it.issuer = issuer.map(Arc::new)),
+        Some(Ok(issuer)) => {
+            authenticator.reconfigure(|config| config.issuer = issuer.map(Arc::new))
+        }
         Some(Err(more)) => errors.extend(more),
         None => {}
     }
     let (sources, mut files) = (options.kafka(), Files::default());
-    let kafka_config = KafkaConfig::load(&sources, &mut files).map_err(|it| errors.extend(it));
+    let kafka_config =
+        KafkaConfig::load(&sources, &mut files).map_err(|error| errors.extend(error));
     let monitor_config = options
         .monitor_config()
-        .map_err(|it| errors.push(it.message));
+        .map_err(|error| errors.push(error.message));
     if let Err(error) = tracing_subscriber::EnvFilter::try_new(&options.log) {
         errors.push(format!("--log: {error}"));
     }
-    let otlp = Otlp::from_variables().map_err(|it| errors.extend(it));
+    let otlp = Otlp::from_variables().map_err(|error| errors.extend(error));
     let (Ok(kafka_config), Ok(monitor_config), Ok(otlp), []) =
         (kafka_config, monitor_config, otlp, &errors[..])
     else {
-        bail!(errors.iter().map(|it| plain(it)).join("\n"));
+        bail!(errors.iter().map(|error| plain(error)).join("\n"));
     };
 
     let ignored = kafka_config.ignored.clone();
@@ -103,7 +106,7 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
     watched.push(Watched::new("kafka", files, move |files| {
         settings
             .replace(KafkaConfig::load(&sources, files)?)
-            .map_err(|it| vec![it])
+            .map_err(|error| vec![error])
     }));
     Ok(Setup {
         kafka,

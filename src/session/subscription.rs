@@ -62,7 +62,7 @@ pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
     };
     partitions
         .iter()
-        .try_for_each(|it| catalog.require(it).map(drop))
+        .try_for_each(|partition| catalog.require(partition).map(drop))
 }
 
 impl Subscription {
@@ -142,7 +142,7 @@ impl Subscription {
         progress_by_partition: impl Iterator<Item = (&'a TopicPartition, LastProgress)>,
     ) {
         for (partition, progress) in
-            progress_by_partition.filter(|(it, _)| deleted.contains(&it.topic))
+            progress_by_partition.filter(|(partition, _)| deleted.contains(&partition.topic))
         {
             if let Some(missing) = self.missing.get_mut(&partition.topic) {
                 missing

@@ -49,8 +49,8 @@ pub struct Telemetry {
 fn variable(name: &str) -> Option<String> {
     std::env::var(name)
         .ok()
-        .map(|it| it.trim().to_lowercase())
-        .filter(|it| !it.is_empty())
+        .map(|value| value.trim().to_lowercase())
+        .filter(|value| !value.is_empty())
 }
 
 impl Otlp {
@@ -155,7 +155,7 @@ impl Telemetry {
 
     pub async fn stop(self) {
         let flush = tokio::task::spawn_blocking(move || {
-            self.traces.map(|it| it.shutdown());
+            self.traces.map(|provider| provider.shutdown());
             self.metrics.shutdown().ok();
         });
         tokio::time::timeout(LAST_EXPORT, flush).await.ok();
@@ -172,7 +172,7 @@ fn resource(instance: &str) -> Resource {
     let is_unset = |key: &'static str| {
         given
             .get(&key.into())
-            .is_none_or(|it| it.as_str().starts_with("unknown_service"))
+            .is_none_or(|given| given.as_str().starts_with("unknown_service"))
     };
     let defaults = defaults.into_iter().filter(|(key, _)| is_unset(key));
     Resource::builder()

@@ -46,7 +46,7 @@ pub struct Call {
 impl Call {
     pub fn begin(method: &'static str, metadata: &dyn Extractor) -> Self {
         let context = TRACER.get().map_or_else(Context::new, |tracer| {
-            let parent = global::get_text_map_propagator(|it| it.extract(metadata));
+            let parent = global::get_text_map_propagator(|propagator| propagator.extract(metadata));
             let span = tracer.span_builder(method).with_kind(SpanKind::Server);
             parent.with_span(span.start_with_context(tracer, &parent))
         });
@@ -67,7 +67,7 @@ impl Drop for Call {
             (RPC_STATUS, self.status),
         ];
         let attributes = attributes.map(|(key, value)| KeyValue::new(key, value));
-        let error = Some(self.status).filter(|it| SERVER_ERRORS.contains(it));
+        let error = Some(self.status).filter(|status| SERVER_ERRORS.contains(status));
         let attributes = finish(&self.context, attributes.into(), error);
         CALLS.record(self.began.elapsed().as_secs_f64(), &attributes);
     }
@@ -94,10 +94,17 @@ impl Sending {
                 call.with_span(span.start_with_context(tracer, call)),
                 HashMap::<String, String>::new(),
             );
-            global::get_text_map_propagator(|it| it.inject_context(&context, &mut fields));
+            global::get_text_map_propagator(|propagator| {
+                propagator.inject_context(&context, &mut fields)
+            });
             fields.retain(|_, value| !value.is_empty());
-            let has = |record: &NewRecord, key: &str| record.headers.iter().any(|it| it.key == key);
-            for record in records.iter_mut().filter(|it| !has(it, TRACE_HEADER)) {
+            let has = |record: &NewRecord, key: &str| {
+                record.headers.iter().any(|header| header.key == key)
+            };
+            for record in records
+                .iter_mut()
+                .filter(|record| !has(record, TRACE_HEADER))
+            {
                 let new = fields.iter().filter(|(key, _)| !has(record, key));
                 let new = Vec::from_iter(new.map(|(key, value)| Header {
                     key: key.clone(),
@@ -134,10 +141,11 @@ pub fn delivered<'a>(
     CONSUMED.add(count as u64, &attributes);
     let Some(tracer) = TRACER.get() else { return };
     let link = |record: &Record| {
-        let context = global::get_text_map_propagator(|it| {
-            it.extract_with_context(&Context::new(), &Headers(&record.headers))
+        let context = global::get_text_map_propagator(|propagator| {
+            propagator.extract_with_context(&Context::new(), &Headers(&record.headers))
         });
-        let producer = Some(context.span().span_context().clone()).filter(|it| it.is_valid())?;
+        let producer =
+            Some(context.span().span_context().clone()).filter(|producer| producer.is_valid())?;
         Some(Link::new(
             producer,
             vec![KeyValue::new(OFFSET, record.position.offset)],
@@ -145,7 +153,7 @@ pub fn delivered<'a>(
         ))
     };
     let links = records
-        .filter(|it| !it.headers.is_empty())
+        .filter(|record| !record.headers.is_empty())
         .filter_map(link)
         .take(LINKS)
         .collect();
@@ -153,7 +161,7 @@ pub fn delivered<'a>(
         KeyValue::new(PARTITION, partition.index.to_string()),
         KeyValue::new(BATCH_COUNT, count as i64),
     ]);
-    attributes.extend(group.map(|it| KeyValue::new(GROUP, it.to_owned())));
+    attributes.extend(group.map(|group| KeyValue::new(GROUP, group.to_owned())));
     attributes.push(KeyValue::new(CLIENT_ID, client_id.to_owned()));
     let span = tracer
         .span_builder(format!("receive {}", partition.topic))
@@ -193,10 +201,17 @@ struct Headers<'a>(&'a [Header]);
 
 impl Extractor for Headers<'_> {
     fn get(&self, key: &str) -> Option<&str> {
-        str::from_utf8(self.0.iter().rfind(|it| it.key == key)?.value.as_ref()?).ok()
+        str::from_utf8(
+            self.0
+                .iter()
+                .rfind(|header| header.key == key)?
+                .value
+                .as_ref()?,
+        )
+        .ok()
     }
 
     fn keys(&self) -> Vec<&str> {
-        self.0.iter().map(|it| it.key.as_str()).collect()
+        self.0.iter().map(|header| header.key.as_str()).collect()
     }
 }

@@ -132,7 +132,7 @@ mod tests {
                 }
                 let expected = view
                     .catalog
-                    .select(|it| filter.matches(&it.name) && &*it.name != "t1");
+                    .select(|topic| filter.matches(&topic.name) && &*topic.name != "t1");
                 let changes = selection.matched().changes_to(&expected);
                 assert_eq!(selection.update(&view), changes, "seed {seed}");
                 assert_eq!(selection.matched(), &expected, "seed {seed}");

@@ -225,7 +225,7 @@ impl Poller {
             Err(error) => {
                 // A broker that was away may come back to refuse the password.
                 let kind = error.message.split(':').next().unwrap_or_default();
-                if (view.outage.as_ref()).is_none_or(|it| !it.message.contains(kind)) {
+                if (view.outage.as_ref()).is_none_or(|outage| !outage.message.contains(kind)) {
                     tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");
                     let message = format!("Kafka cannot be reached at {bootstrap}: {error}");
                     view.outage = Some(Reason::KafkaUnavailable.because(message));

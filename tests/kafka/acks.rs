@@ -28,9 +28,10 @@ async fn the_commit_follows_acks_in_any_order_and_never_passes_a_gap() {
             "",
         )
         .await;
-    let at_end =
-        |event: &Event| matches!(event, Event::Committed(it) if it.offsets[0].offset() == 10);
-    session.until("Committed at 10", |it| it.has(at_end)).await;
+    let at_end = |event: &Event| matches!(event, Event::Committed(committed) if committed.offsets[0].offset() == 10);
+    session
+        .until("Committed at 10", |history| history.has(at_end))
+        .await;
     let stored = kafka.commits(&group).await.pop_first().unwrap().1;
     assert_eq!(stored, (10, format!("topicwire/1 topic={id}")));
 }
@@ -43,9 +44,9 @@ async fn the_window_counts_records_and_bytes() {
         .await;
     let open = || of_topic(&topic).in_group(&unique("group"));
     for (open, room) in [
-        (open().windowed(|it| it.max_records = 5), 5),
-        (open().windowed(|it| it.max_bytes = 35_000), 3),
-        (open().windowed(|it| it.max_bytes = 1), 1),
+        (open().windowed(|window| window.max_records = 5), 5),
+        (open().windowed(|window| window.max_bytes = 35_000), 3),
+        (open().windowed(|window| window.max_bytes = 1), 1),
     ] {
         let session = server.open(open).await;
         for acked in 0..3 {
@@ -111,7 +112,7 @@ async fn one_withheld_ack_holds_the_commit_and_in_the_end_the_partition() {
         .open(
             of_topic(&topic)
                 .in_group(&group)
-                .windowed(|it| it.max_ahead = 100),
+                .windowed(|window| window.max_ahead = 100),
         )
         .await;
     session.receives(100).await;
@@ -149,7 +150,7 @@ async fn an_ack_that_times_out_aborts_the_session_and_keeps_what_was_acked() {
         .open(
             of_topic(&topic)
                 .in_group(&group)
-                .windowed(|it| it.ack_timeout = millis(4000)),
+                .windowed(|window| window.ack_timeout = millis(4000)),
         )
         .await;
     session.receives(3).await;
@@ -170,8 +171,8 @@ async fn records_that_wait_in_the_server_do_not_time_out() {
     let open = of_topic(&topic)
         .in_group(&unique("group"))
         .to_the_end()
-        .windowed(|it| {
-            (it.max_records, it.ack_timeout) = (4000, millis(5000));
+        .windowed(|window| {
+            (window.max_records, window.ack_timeout) = (4000, millis(5000));
         });
     let session = server.open(open).await;
     // A slow worker: together, its pauses are longer than the timeout.
@@ -196,9 +197,9 @@ async fn auto_acks_commit_what_was_sent_and_limit_stops_exactly() {
     let (kafka, server, topic) = stage(1).await;
     let group = unique("group");
     kafka.fill(&topic, [0], 2000).await;
-    let open = of_topic(&topic).in_group(&group).with(|it| {
-        it.set_ack_mode(AckMode::Auto);
-        it.limit = 1234;
+    let open = of_topic(&topic).in_group(&group).with(|open| {
+        open.set_ack_mode(AckMode::Auto);
+        open.limit = 1234;
     });
     let mut session = server.open(open).await;
     session.half_close();

@@ -10,7 +10,7 @@ async fn a_wrong_open_is_refused_with_its_field() {
     let (kafka, server, topic) = stage(1).await;
     let group = unique("group");
     let good = || of_topic(&topic).in_group(&group);
-    let filter = |filter| good().with(|it| it.topics = Some(filter));
+    let filter = |filter| good().with(|open| open.topics = Some(filter));
     let offset = v1::PartitionOffset {
         topic: topic.clone(),
         partition: Some(0),
@@ -44,12 +44,12 @@ async fn a_wrong_open_is_refused_with_its_field() {
             "limit of 10000",
         ),
         (
-            good().with(|it| it.topics = None),
+            good().with(|open| open.topics = None),
             "topics",
             "set `topics` or `partitions`",
         ),
         (
-            good().with(|it| it.partitions = listed(&topic, &[0])),
+            good().with(|open| open.partitions = listed(&topic, &[0])),
             "partitions",
             "not both",
         ),
@@ -67,37 +67,37 @@ async fn a_wrong_open_is_refused_with_its_field() {
         ),
         (good().starting(At::Latest(false)), "start", "to true"),
         (
-            good().with(|it| it.ack_mode = 9),
+            good().with(|open| open.ack_mode = 9),
             "ack_mode",
             "unknown value 9",
         ),
         (
-            good().with(|it| it.drain_timeout = millis(21_000)),
+            good().with(|open| open.drain_timeout = millis(21_000)),
             "drain_timeout",
             "limit of 20s",
         ),
         (
-            good().windowed(|it| it.max_records = u32::MAX),
+            good().windowed(|window| window.max_records = u32::MAX),
             "window.max_records",
             "limit of 1000000",
         ),
         (
-            good().windowed(|it| it.max_bytes = u64::MAX),
+            good().windowed(|window| window.max_bytes = u64::MAX),
             "window.max_bytes",
             "limit",
         ),
         (
-            good().windowed(|it| it.ack_timeout = millis(0)),
+            good().windowed(|window| window.ack_timeout = millis(0)),
             "window.ack_timeout",
             "above zero",
         ),
         (
-            good().with(|it| it.start_offsets = vec![offset.clone()]),
+            good().with(|open| open.start_offsets = vec![offset.clone()]),
             "start_offsets",
             "with `group`",
         ),
         (
-            of_topic(&topic).with(|it| it.start_offsets = vec![offset.clone()]),
+            of_topic(&topic).with(|open| open.start_offsets = vec![offset.clone()]),
             "start_offsets.offset",
             "required",
         ),
@@ -165,9 +165,10 @@ async fn a_refused_command_gets_a_reply_and_changes_nothing() {
         Err("INVALID_ARGUMENT".into())
     );
     session.send(ack(&[99], 0), "").await;
-    let unasked = |event: &Event| matches!(event, Event::Reply(it) if it.command_id.is_empty());
+    let unasked =
+        |event: &Event| matches!(event, Event::Reply(reply) if reply.command_id.is_empty());
     session
-        .until("a Reply without an id", |it| it.has(unasked))
+        .until("a Reply without an id", |history| history.has(unasked))
         .await;
     session.commit().await;
     assert_eq!(kafka.offsets(&group).await, [0]);
@@ -190,7 +191,7 @@ async fn a_glob_and_a_missing_name_each_get_a_notice() {
         ..Default::default()
     };
     let open = v1::Open::default()
-        .with(|it| it.topics = Some(filter))
+        .with(|open| open.topics = Some(filter))
         .to_the_end();
     for open in [open.clone(), open.in_group(&unique("group"))] {
         let history = server.open(open).await.finish().await;
@@ -253,7 +254,7 @@ async fn serve_explains_wrong_settings_and_a_busy_port() {
             .env(variable, value);
         let (succeeded, process) = Process::run(&mut command, b"").await;
         assert!(
-            !succeeded && words.iter().all(|it| process.stderr().contains(it)),
+            !succeeded && words.iter().all(|word| process.stderr().contains(word)),
             "{variable}"
         );
     }

@@ -34,18 +34,19 @@ async fn a_hundred_clients_that_stop_reading_a_gigabyte_cost_bounded_memory() {
     let widest = |index: usize| {
         let open = of_topic(&topic).in_group(&groups[index]);
         // Half of them ack automatically. No window holds any of them back.
-        let open = open.with(|it| it.ack_mode = 1 + index as i32 % 2);
-        open.windowed(|it| (it.max_records, it.max_bytes) = (1_000_000, 1 << 30))
+        let open = open.with(|open| open.ack_mode = 1 + index as i32 % 2);
+        open.windowed(|window| (window.max_records, window.max_bytes) = (1_000_000, 1 << 30))
     };
-    let _clients =
-        join_all((0..100).map(|it| never_reading(server.channel(), widest(it), [].into_iter())))
-            .await;
+    let _clients = join_all(
+        (0..100).map(|index| never_reading(server.channel(), widest(index), [].into_iter())),
+    )
+    .await;
     eventually("every session has delivered", async || {
         server
             .sessions()
             .await
             .iter()
-            .filter(|it| it.delivered_records > 0)
+            .filter(|session| session.delivered_records > 0)
             .count()
             == 100
     })
@@ -53,7 +54,11 @@ async fn a_hundred_clients_that_stop_reading_a_gigabyte_cost_bounded_memory() {
 
     // While this one reads 128 MiB, the others have every chance to fetch as much.
     let healthy = server
-        .worker(of_topic(&topic).at_earliest().with(|it| it.limit = 2048))
+        .worker(
+            of_topic(&topic)
+                .at_earliest()
+                .with(|open| open.limit = 2048),
+        )
         .await;
     assert_eq!(healthy.finish().await.records.len(), 2048);
     let peak = server.process.peak_mebibytes();
@@ -93,11 +98,13 @@ async fn a_client_that_asks_for_replies_and_reads_none_is_cut_off() {
 #[tokio::test]
 async fn a_stalled_client_gives_up_its_reader_and_then_gets_every_record_once() {
     let (kafka, _, topic) = stage(2).await;
-    let records = (0..2000).map(|it| json!({"partition": it % 2, "size": 10_000}));
+    let records = (0..2000).map(|index| json!({"partition": index % 2, "size": 10_000}));
     kafka.write(&topic, records, json!({})).await;
     let server = Server::with(kafka, &["--log", "info,topicwire::session::feed=debug"]).await;
     let open = of_topic(&topic).in_group(&unique("group"));
-    let session = server.open(open.windowed(|it| it.max_records = 100)).await;
+    let session = server
+        .open(open.windowed(|window| window.max_records = 100))
+        .await;
     server.process.prints("pace=Calm").await;
     for count in (100..=2000).step_by(100) {
         session.receives(count).await;
@@ -107,8 +114,8 @@ async fn a_stalled_client_gives_up_its_reader_and_then_gets_every_record_once() 
     for partition in [0, 1] {
         let offsets = record_ids
             .iter()
-            .filter(|it| it.1 == partition)
-            .map(|it| it.2);
+            .filter(|id| id.1 == partition)
+            .map(|id| id.2);
         assert!(offsets.eq(0..1000));
     }
 }

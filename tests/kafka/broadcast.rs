@@ -20,9 +20,9 @@ async fn a_hundred_clients_get_every_record_and_leave_no_group_however_they_end(
     let staying = start("stay", &|| server.channel()).await;
 
     kafka.fill(&topic, 0..2, 50).await;
-    let all = (0..2).flat_map(|it| (0..50).map(move |offset| (it, offset)));
+    let all = (0..2).flat_map(|partition| (0..50).map(move |offset| (partition, offset)));
     let all: Vec<_> = all
-        .map(|(it, offset)| (topic.clone(), it, offset))
+        .map(|(partition, offset)| (topic.clone(), partition, offset))
         .collect();
     for session in [&closing, &cancelling, &silent, &staying]
         .into_iter()
@@ -126,7 +126,7 @@ async fn start_offsets_resume_a_broadcast_and_miss_nothing() {
     kafka.fill(&later, [0], 1).await;
     kafka.fill(&topic, [0], 1).await;
     let second = server
-        .open(open.to_the_end().with(|it| it.start_offsets = resume))
+        .open(open.to_the_end().with(|open| open.start_offsets = resume))
         .await;
     let mut record_ids = second.finish().await.record_ids();
     record_ids.sort();
@@ -191,6 +191,6 @@ async fn consume_resumes_its_broadcast_after_the_server_is_killed() {
             .groups(&prefix)
             .await
             .iter()
-            .all(|it| orphan.contains(it))
+            .all(|group| orphan.contains(group))
     );
 }

@@ -22,7 +22,7 @@ fn objects(lines: &[String]) -> Vec<Value> {
 fn offsets(lines: &[String]) -> Vec<i64> {
     objects(lines)
         .iter()
-        .map(|it| it["offset"].as_i64().unwrap())
+        .map(|record| record["offset"].as_i64().unwrap())
         .collect()
 }
 
@@ -64,7 +64,7 @@ async fn a_blank_line_is_a_record_unless_it_lacks_a_separator() {
         let produce = format!("produce --topic {topic} --format json {flags}");
         let record_ids = objects(&output(&server, &produce, b"\na=1\n \t\r\nb=2\n\n").await);
         assert_eq!(
-            Vec::from_iter(record_ids.iter().map(|it| it["line"].clone())),
+            Vec::from_iter(record_ids.iter().map(|id| id["line"].clone())),
             lines
         );
     }

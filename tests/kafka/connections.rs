@@ -42,7 +42,7 @@ async fn silent_connections_are_closed_and_keep_nobody_out() {
         is_closed_by_the_server(socket).await
     };
     let flood = [&server.address, &server.http_address]
-        .map(|it| join_all((0..250).map(move |index| silent(it, index))));
+        .map(|address| join_all((0..250).map(move |index| silent(address, index))));
     let others = async {
         server
             .process
@@ -96,7 +96,7 @@ async fn acks_that_arrive_just_before_a_cancel_are_committed() {
         let proxy = Proxy::to(&[&server.address]).await;
         let open = of_topic(&topic)
             .in_group(&group)
-            .windowed(|it| it.max_records = 2000);
+            .windowed(|window| window.max_records = 2000);
         let session = Session::start(proxy.channel(), open, false);
         session.receives(2000).await;
         proxy.freeze();

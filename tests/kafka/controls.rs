@@ -40,7 +40,9 @@ async fn a_seek_is_committed_before_its_reply_and_voids_earlier_ids() {
     let session = server.open(of_topic(&topic).in_group(&group)).await;
     session.receives(10).await;
     session.ack(1..=6).await;
-    session.nack([7], |it| it.delay = millis(3_600_000)).await;
+    session
+        .nack([7], |nack| nack.delay = millis(3_600_000))
+        .await;
     session.commit().await;
 
     session
@@ -139,7 +141,7 @@ async fn a_client_with_its_own_offsets_seeks_and_resumes_without_waiting_for_rep
     let open = of_topic(&topic)
         .at_earliest()
         .to_the_end()
-        .with(|it| it.start_paused = true);
+        .with(|open| open.start_paused = true);
     for open in [open.clone(), open.in_group(&unique("group"))] {
         let session = server.worker(open).await;
         for place in [2, 7] {
@@ -165,7 +167,7 @@ async fn a_seek_passes_a_record_that_is_too_large() {
         .await;
     let open = of_topic(&topic).in_group(&group).to_the_end();
     let session = server
-        .worker(open.windowed(|it| it.max_message_bytes = 2000))
+        .worker(open.windowed(|window| window.max_message_bytes = 2000))
         .await;
     let next = session.notice("RECORD_TOO_LARGE").await.offset() + 1;
     session
@@ -189,16 +191,16 @@ async fn a_paused_partition_sends_neither_records_nor_retries_while_others_flow(
         session.ask(pause(listed(&topic, &[1, 2]))).await,
         Err("PARTITION_NOT_OWNED".into())
     );
-    session.nack([1], |it| it.delay = millis(0)).await;
+    session.nack([1], |nack| nack.delay = millis(0)).await;
     kafka.fill(&topic, [0], 2).await;
     kafka.fill(&topic, [1], 1).await;
     session.receives(2).await;
     // This delay ends after the first.
-    session.nack([2], |it| it.delay = millis(200)).await;
+    session.nack([2], |nack| nack.delay = millis(200)).await;
     assert!(
         session.receives(3).await.record_ids()[1..]
             .iter()
-            .all(|it| it.1 == 1)
+            .all(|record| record.1 == 1)
     );
     session.ask(resume(listed(&topic, &[0]))).await.unwrap();
     assert_eq!(session.receives(6).await.offsets()[3..], [0, 1, 2]);

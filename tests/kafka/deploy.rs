@@ -25,7 +25,7 @@ fn texts(list: &Yaml) -> Vec<String> {
     list.as_vec()
         .unwrap()
         .iter()
-        .map(|it| it.as_str().unwrap().to_owned())
+        .map(|item| item.as_str().unwrap().to_owned())
         .collect()
 }
 
@@ -45,7 +45,7 @@ async fn start(arguments: &[String]) -> Server {
     let flags = arguments[1..]
         .iter()
         .map(String::as_str)
-        .filter(|it| !it.contains("listen=0.0.0.0:"));
+        .filter(|argument| !argument.contains("listen=0.0.0.0:"));
     let server = Server::serving(&Vec::from_iter(flags)).await;
     server.ready().await;
     server
@@ -62,7 +62,7 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
     let object = |kind| {
         objects
             .iter()
-            .find(|it| it["kind"].as_str() == Some(kind))
+            .find(|object| object["kind"].as_str() == Some(kind))
             .unwrap()
     };
     let pod = &object("Deployment")["spec"]["template"]["spec"];
@@ -114,7 +114,7 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
     .await;
     let arguments = texts(&container["args"])
         .into_iter()
-        .map(|it| it.replace("/etc/topicwire/", &files.path("")));
+        .map(|argument| argument.replace("/etc/topicwire/", &files.path("")));
     let server = start(&Vec::from_iter(arguments)).await;
     for probe in ["livenessProbe", "readinessProbe"] {
         assert_eq!(
@@ -153,12 +153,15 @@ async fn the_compose_file_starts_a_server_and_mounts_what_exists() {
     start(&Vec::from_iter(
         texts(&services["topicwire"]["command"])
             .iter()
-            .map(|it| it.replace("kafka:19092", &kafka.address)),
+            .map(|argument| argument.replace("kafka:19092", &kafka.address)),
     ))
     .await;
     for service in services.as_hash().unwrap().values() {
         let each = |key: &str| service[key].as_vec().into_iter().flatten();
-        assert!(each("volumes").all(|it| std::fs::exists(it["source"].as_str().unwrap()).unwrap()));
-        assert!(each("ports").all(|it| it["host_ip"].as_str() == Some("127.0.0.1")));
+        assert!(
+            each("volumes")
+                .all(|volume| std::fs::exists(volume["source"].as_str().unwrap()).unwrap())
+        );
+        assert!(each("ports").all(|port| port["host_ip"].as_str() == Some("127.0.0.1")));
     }
 }

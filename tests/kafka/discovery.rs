@@ -12,7 +12,7 @@ use crate::support::{v1::Assignor, *};
 
 fn matches(history: &History) -> Vec<(Vec<String>, Vec<String>)> {
     history.pick(|event| match event {
-        Event::TopicsMatched(it) => Some((it.added.clone(), it.removed.clone())),
+        Event::TopicsMatched(matched) => Some((matched.added.clone(), matched.removed.clone())),
         _ => None,
     })
 }
@@ -126,7 +126,7 @@ async fn added_partitions_are_assigned_behind_a_java_leader() {
             .await
             .assigned()
             .iter()
-            .all(|it| it.topic == topic)
+            .all(|start| start.topic == topic)
     );
     native.leave().await;
 }
@@ -232,7 +232,7 @@ async fn a_name_reused_between_two_looks_is_in_both_lists() {
         // Until the change is noticed, the old position may be read in the new topic.
         let all = Vec::from_iter(0..8);
         let history = session
-            .until("all 8", |it| it.offsets()[5..].ends_with(&all))
+            .until("all 8", |history| history.offsets()[5..].ends_with(&all))
             .await;
         assert_eq!(
             matches(&history)[1],
@@ -275,7 +275,7 @@ async fn resubscribe_keeps_the_place_of_partitions_in_both() {
     kafka.fill(&kept, [0], 2).await;
     kafka.fill(&added, [0], 1).await;
     let both =
-        |other: &str| v1::Open::default().with(|it| it.topics = Some(names(&[&kept, other])));
+        |other: &str| v1::Open::default().with(|open| open.topics = Some(names(&[&kept, other])));
     for open in [
         both(&dropped).at_earliest(),
         both(&dropped).in_group(&unique("group")),
@@ -322,7 +322,8 @@ async fn production_defaults_create_no_topic_and_miss_no_record() {
     ];
     let kafka = Kafka::start(&defaults).await;
     let server = Server::start(&kafka).await;
-    let open = of_prefix("late").with(|it| it.topics.as_mut().unwrap().names.push("absent".into()));
+    let open =
+        of_prefix("late").with(|open| open.topics.as_mut().unwrap().names.push("absent".into()));
     let session = server.worker(open.in_group("group").at_latest()).await;
     let refused = server
         .produce("typo", vec![Default::default()])
@@ -371,7 +372,7 @@ async fn a_topic_that_an_acl_hides_for_a_while_goes_on_from_its_position() {
         open.clone().broadcast("cache"),
         open.in_group("billing"),
     ];
-    let sessions = futures_util::future::join_all(opens.map(|it| server.worker(it))).await;
+    let sessions = futures_util::future::join_all(opens.map(|open| server.worker(open))).await;
     for session in &sessions {
         session.receives(5).await;
     }
@@ -388,7 +389,7 @@ async fn a_topic_that_an_acl_hides_for_a_while_goes_on_from_its_position() {
     kafka.fill("orders", [0], 2).await;
     for session in &sessions {
         let history = session
-            .until("offset 6", |it| it.offsets().contains(&6))
+            .until("offset 6", |history| history.offsets().contains(&6))
             .await;
         assert_eq!(history.offsets(), Vec::from_iter(0..7));
         assert_eq!(history.notices("TOPIC_RECREATED"), []);

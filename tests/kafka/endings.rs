@@ -17,7 +17,7 @@ async fn close_waits_for_acks_commits_them_and_leaves() {
         .open(
             of_topic(&topic)
                 .in_group(&group)
-                .windowed(|it| it.max_records = 3),
+                .windowed(|window| window.max_records = 3),
         )
         .await;
     session.receives(3).await;
@@ -123,14 +123,14 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
 
     let consume = |index: usize| format!("consume --topic {topic} --group {}", groups[index % 5]);
     let clients: Vec<_> = (0..50)
-        .map(|it| Process::start(&mut server.cli(&consume(it))))
+        .map(|flags| Process::start(&mut server.cli(&consume(flags))))
         .collect();
     eventually("all are open", async || server.sessions().await.len() == 50).await;
     assert!(server.process.threads_and_descriptors().0 > baseline.0 + 50);
     drop(clients);
 
     eventually("no member is left", async || {
-        join_all(groups.iter().map(|it| kafka.has_no_members(it))).await == [true; 5]
+        join_all(groups.iter().map(|group| kafka.has_no_members(group))).await == [true; 5]
     })
     .await;
     eventually("threads are back at the baseline", async || {
@@ -212,7 +212,9 @@ async fn a_replica_that_was_frozen_reports_its_partitions_lost_and_commits_nothi
 
     frozen.process.signal("CONT");
     let history = stale
-        .until("it is assigned again", |it| it.assigned().len() == 2)
+        .until("it is assigned again", |history| {
+            history.assigned().len() == 2
+        })
         .await;
     assert_eq!(history.revocations(), [true]);
     assert_eq!(history.assigned()[1].offset, Some(5));

@@ -43,11 +43,11 @@ fn lines(topic: &str, record_ids: Vec<(i32, i64)>) -> Vec<String> {
 async fn four_workers_share_a_group_through_restarts_and_lose_nothing() {
     let (kafka, mut server, topic) = stage(8).await;
     let languages = ["python", "go", "java", "typescript"];
-    let mut workers = join_all(languages.map(|it| start(it, &server, &topic))).await;
+    let mut workers = join_all(languages.map(|language| start(language, &server, &topic))).await;
     let mut written = BTreeSet::new();
     let mut write = async |count: usize| {
         let value = |index| if index % 25 == 0 { "flaky" } else { "fine" };
-        let record = |it: usize| json!({"partition": it % 8, "key": base64((it % 40).to_string()), "value": base64(value(it))});
+        let record = |index: usize| json!({"partition": index % 8, "key": base64((index % 40).to_string()), "value": base64(value(index))});
         written.extend(lines(
             &topic,
             kafka.write(&topic, (0..count).map(record), json!({})).await,
@@ -56,13 +56,13 @@ async fn four_workers_share_a_group_through_restarts_and_lose_nothing() {
     };
     for signal in ["TERM", "KILL"] {
         kafka.stabilizes_at(&topic, &[2; 4]).await;
-        let before = Vec::from_iter(workers.iter().map(|it| it.stdout().len()));
+        let before = Vec::from_iter(workers.iter().map(|worker| worker.stdout().len()));
         write(3200).await;
         let all_work = async || {
             workers
                 .iter()
                 .zip(&before)
-                .all(|(it, &before)| it.stdout().len() > before + 20)
+                .all(|(worker, &before)| worker.stdout().len() > before + 20)
         };
         eventually("each is at work", all_work).await;
         assert!(server.metric("topicwire_nacked_records_total").await > 0);
@@ -79,7 +79,7 @@ async fn four_workers_share_a_group_through_restarts_and_lose_nothing() {
     };
     eventually("every record is worked", done).await;
 
-    workers.iter().for_each(|it| it.signal("TERM"));
+    workers.iter().for_each(|worker| worker.signal("TERM"));
     for (worker, language) in workers.iter_mut().zip(languages) {
         // The JVM reports the signal, even after its hooks have run.
         let expected = if language == "java" { 143 } else { 0 };

@@ -57,7 +57,7 @@ async fn an_idle_client_moves_while_another_session_is_still_draining() {
     kafka.fill(&busy, [0], 1).await;
     let open = of_topic(&busy).in_group(&busy);
     let draining = first
-        .open(open.with(|it| it.drain_timeout = millis(20_000)))
+        .open(open.with(|open| open.drain_timeout = millis(20_000)))
         .await;
     draining.receives(1).await;
     let both = format!("{},{}", first.address, second.address);

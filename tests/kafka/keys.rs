@@ -7,7 +7,7 @@ use crate::support::*;
 fn keyed(topic: &str, group: &str) -> v1::Open {
     of_topic(topic)
         .in_group(group)
-        .with(|it| it.one_per_key = true)
+        .with(|open| open.one_per_key = true)
 }
 
 async fn write(
@@ -44,8 +44,8 @@ async fn a_key_waits_for_its_earlier_record_through_retries_and_dead_letters() {
     // Until its dead letter is stored, the record keeps its key.
     session.nack([6], |_| {}).await;
     session
-        .until("a failure", |it| {
-            it.notices("DEAD_LETTER_FAILED").len() == 2
+        .until("a failure", |history| {
+            history.notices("DEAD_LETTER_FAILED").len() == 2
         })
         .await;
     session.commit().await;
@@ -74,7 +74,7 @@ async fn a_hot_key_does_not_starve_the_others_and_a_close_loses_none_of_it() {
     )
     .await;
     let session = server
-        .open(keyed(&topic, &group).windowed(|it| it.max_records = 2))
+        .open(keyed(&topic, &group).windowed(|window| window.max_records = 2))
         .await;
     assert_eq!(session.receives(2).await.offsets(), [0, 5000]);
     session.ack([2]).await;
@@ -92,7 +92,7 @@ async fn held_records_are_bounded_and_hold_up_only_their_own_partition() {
     kafka
         .write(&topic, vec![hot; 1200].into_iter().chain([cold]), json!({}))
         .await;
-    let open = keyed(&topic, &unique("group")).windowed(|it| it.max_bytes = 4 << 20);
+    let open = keyed(&topic, &unique("group")).windowed(|window| window.max_bytes = 4 << 20);
     let session = Session::answering(server.channel(), open, |record| match record.id {
         1 => Answer::Withhold,
         _ => Answer::Ack,
@@ -102,12 +102,12 @@ async fn held_records_are_bounded_and_hold_up_only_their_own_partition() {
     assert!(
         session.receives(20_001).await.record_ids()[1..]
             .iter()
-            .all(|it| it.1 == 1)
+            .all(|record| record.1 == 1)
     );
 
     session.ack([1]).await;
     let mut offsets = session.receives(21_201).await.offsets().split_off(20_001);
-    offsets.retain(|&it| it != 1200);
+    offsets.retain(|&offset| offset != 1200);
     assert_eq!(offsets, Vec::from_iter(1..1200));
     assert!(
         server.process.peak_mebibytes() < 100,

@@ -30,10 +30,14 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
     let readme = include_str!("../../README.md");
     let tour = readme
         .split("\n## ")
-        .find(|it| it.starts_with("See a new topic"))
+        .find(|open| open.starts_with("See a new topic"))
         .unwrap();
-    let blocks =
-        |kind: &str| Vec::from_iter(tour.split("```").filter_map(|it| it.strip_prefix(kind)));
+    let blocks = |kind: &str| {
+        Vec::from_iter(
+            tour.split("```")
+                .filter_map(|section| section.strip_prefix(kind)),
+        )
+    };
     let [cli, grpcurl, write] = blocks("sh\n")[..] else {
         panic!("the README's tour has changed")
     };

@@ -117,7 +117,10 @@ async fn millions_of_empty_items_are_refused_before_they_are_decoded() {
     )
     .await;
     let reply = async |response: Result<v1::SubscribeResponse, _>| match response.unwrap().event? {
-        Event::Reply(reply) => Some((reply.command_id, reply.problem.map(|it| it.reason))),
+        Event::Reply(reply) => Some((
+            reply.command_id,
+            reply.problem.map(|problem| problem.reason),
+        )),
         _ => None,
     };
     let replies: Vec<_> = events.unwrap().filter_map(reply).take(2).collect().await;
@@ -135,7 +138,7 @@ async fn large_acks_behind_a_slow_seek_wait_in_bounded_memory() {
     let server = Server::start(&kafka).await;
     let open = of_topic("orders").at_earliest();
     let session = server
-        .open(open.with(|it| it.ack_mode = v1::AckMode::Manual.into()))
+        .open(open.with(|block| block.ack_mode = v1::AckMode::Manual.into()))
         .await;
     session.receives(1).await;
     kafka.nodes[0].signal("STOP");
@@ -177,9 +180,9 @@ async fn a_flood_of_produce_calls_and_sessions_that_never_ack_stay_within_twice_
 
     let hold = async |_| {
         let open = of_topic(&backlog).in_group(&unique("group"));
-        let open = open.windowed(|it| (it.max_records, it.max_bytes) = (1_000_000, 1 << 30));
+        let open = open.windowed(|open| (open.max_records, open.max_bytes) = (1_000_000, 1 << 30));
         let session = server
-            .open(open.with(|it| it.retry = Some(Default::default())))
+            .open(open.with(|window| window.retry = Some(Default::default())))
             .await;
         session.notice("MEMORY_BUDGET_FULL").await;
         session

@@ -108,7 +108,7 @@ async fn sessions_and_watches_go_on_after_the_broker_is_killed() {
     kafka.fill("orders", [0], 3).await;
     for session in &sessions {
         let history = session
-            .until("the last record", |it| it.offsets().contains(&5))
+            .until("the last record", |open| open.offsets().contains(&5))
             .await;
         assert_eq!(
             BTreeSet::from_iter(history.offsets()),

@@ -56,7 +56,7 @@ async fn java_reads_what_was_produced_intact_and_in_order() {
     ];
     let results = server.produce(&topic, records).await.unwrap();
     assert_eq!(
-        Vec::from_iter(results.iter().map(|it| it.offset)),
+        Vec::from_iter(results.iter().map(|result| result.offset)),
         [Some(0), Some(1), Some(2)]
     );
     let read = |offset, key, value, headers| json!({"partition": 0, "offset": offset, "timestamp": now, "key": key, "value": value, "headers": headers});
@@ -84,13 +84,13 @@ async fn keys_land_where_javas_do_also_after_the_topic_grows() {
         let javas = kafka
             .write(
                 &topic,
-                keys.iter().map(|it| json!({"key": base64(it)})),
+                keys.iter().map(|key| json!({"key": base64(key)})),
                 json!({}),
             )
             .await;
         ours.iter()
-            .map(|it| it.partition())
-            .eq(javas.iter().map(|it| it.0))
+            .map(|history| history.partition())
+            .eq(javas.iter().map(|result| result.0))
     };
     assert!(agree().await);
     kafka.grow(&topic, 11).await;
@@ -108,11 +108,11 @@ async fn a_record_fails_alone_and_the_call_fails_when_all_do() {
         of_size(1, 0),
     ];
     let results = server.produce(&topic, records).await.unwrap();
-    let outcomes = results.iter().map(|it| {
+    let outcomes = results.iter().map(|result| {
         (
-            it.offset,
-            it.problem.as_ref().map(|it| &*it.reason),
-            it.maybe_written,
+            result.offset,
+            result.problem.as_ref().map(|problem| &*problem.reason),
+            result.maybe_written,
         )
     });
     let expected = [
@@ -177,7 +177,7 @@ async fn calls_that_overlap_each_get_their_own_results() {
         assert_eq!(results.len(), caller);
         for (index, result) in results.iter().enumerate() {
             let key = base64(format!("{caller}-{index}"));
-            let record = stored.iter().find(|it| it["key"] == key).unwrap();
+            let record = stored.iter().find(|written| written["key"] == key).unwrap();
             let place = json!([record["partition"], record["offset"]]);
             assert_eq!(place, json!([result.partition, result.offset]));
         }
@@ -230,7 +230,7 @@ async fn small_records_fit_a_small_topic_limit_in_order() {
         let stored = kafka.read(topic).await;
         let last = stored[stored.len() - keys.len()..]
             .iter()
-            .map(|it| it["key"].clone());
+            .map(|record| record["key"].clone());
         assert!(last.eq(keys.iter().map(base64)), "{topic}");
     };
     for topic in topics {

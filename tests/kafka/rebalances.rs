@@ -44,7 +44,7 @@ async fn range_and_round_robin_share_as_kafkas_do() {
         kafka.stabilizes_at(&group, &shares).await;
         assert_eq!(kafka.describe(&group).await["assignor"], name);
         eventually("the sessions agree with Kafka", async || {
-            let held = [&first, &second].map(|it| it.history().owned().len());
+            let held = [&first, &second].map(|record| record.history().owned().len());
             held == shares || held == [shares[1], shares[0]]
         })
         .await;
@@ -58,7 +58,7 @@ async fn sticky_survivors_keep_their_partitions() {
     let sessions =
         join_all([(); 3].map(|()| server.worker(of_topic(&topic).in_group(&group)))).await;
     kafka.stabilizes_at(&group, &[2, 2, 2]).await;
-    let before = join_all(sessions.iter().map(|it| it.owns(2))).await;
+    let before = join_all(sessions.iter().map(|session| session.owns(2))).await;
     sessions[2].close().await;
     for (session, before) in sessions[..2].iter().zip(before) {
         let after = session.owns(3).await;
@@ -75,7 +75,7 @@ async fn a_rebalance_waits_for_acks_and_repeats_nothing() {
         kafka.fill(&topic, 0..2, 500).await;
         let open = of_topic(&topic)
             .in_group_by(&group, assignor)
-            .windowed(|it| it.max_records = 1000);
+            .windowed(|session| session.max_records = 1000);
         let first = server.open(open.clone()).await;
         first.receives(1000).await;
         let second = Session::start(server.channel(), open, true);
@@ -84,7 +84,9 @@ async fn a_rebalance_waits_for_acks_and_repeats_nothing() {
 
         let moved = second.owns(1).await.assigned();
         assert_eq!(moved[0].offset, Some(500), "{assignor:?}");
-        first.until("it has one", |it| it.owned().len() == 1).await;
+        first
+            .until("it has one", |window| window.owned().len() == 1)
+            .await;
         kafka.fill(&topic, 0..2, 1).await;
         let histories = [first.receives(1001).await, second.receives(1).await];
         assert_eq!(
@@ -101,7 +103,7 @@ async fn the_partitions_that_stay_keep_flowing_while_others_drain() {
     let (kafka, server, topic) = stage(2).await;
     let open = of_topic(&topic)
         .in_group(&unique("group"))
-        .with(|it| it.drain_timeout = millis(20_000));
+        .with(|history| history.drain_timeout = millis(20_000));
     kafka.fill(&topic, 0..2, 1).await;
     let first = server.open(open.clone()).await;
     first.receives(2).await;
@@ -119,7 +121,7 @@ async fn acks_from_before_a_partition_was_regained_move_nothing() {
     kafka.fill(&topic, [0], 5).await;
     let open = |topic| of_topic(topic).in_group_by(&group, Assignor::Range);
     let session = server
-        .open(open(&topic).with(|it| it.drain_timeout = millis(0)))
+        .open(open(&topic).with(|open| open.drain_timeout = millis(0)))
         .await;
     session.receives(5).await;
     // Under range, any new member takes everything away for a moment.
@@ -140,11 +142,11 @@ async fn more_members_than_workers_are_all_served_on_two_replicas() {
     let balancer = Proxy::to(&[&one.address, &two.address]).await;
     let open = of_topic(&topic)
         .in_group(&group)
-        .with(|it| it.client_id = "till\n7".into());
+        .with(|open| open.client_id = "till\n7".into());
     let sessions = [(); 8].map(|()| Session::start(balancer.channel(), open.clone(), true));
     kafka.stabilizes_at(&group, &[1; 8]).await;
     kafka.fill(&topic, 0..8, 3).await;
-    let histories = join_all(sessions.iter().map(|it| it.receives(3))).await;
+    let histories = join_all(sessions.iter().map(|session| session.receives(3))).await;
     assert_eq!(together(&histories), every_record_id(&topic, 8, 3));
 
     let description = kafka.describe(&group).await["members"].to_string();
@@ -294,7 +296,7 @@ async fn a_session_without_an_assignor_opens_during_a_rebalance_of_its_neighbour
     let group = unique("group");
     kafka.fill(&topic, [0, 1], 1).await;
     let open = of_topic(&topic).in_group_by(&group, v1::Assignor::Range);
-    let open = open.with(|it| it.drain_timeout = millis(20_000));
+    let open = open.with(|open| open.drain_timeout = millis(20_000));
     // It holds the rebalance up until it acks.
     let slow = server.open(open.clone()).await;
     slow.receives(2).await;
@@ -302,7 +304,7 @@ async fn a_session_without_an_assignor_opens_during_a_rebalance_of_its_neighbour
     slow.revoking().await;
 
     let unset = Session::start(server.channel(), of_topic(&topic).in_group(&group), true);
-    let history = unset.until("Opened", |it| !it.events.is_empty()).await;
+    let history = unset.until("Opened", |open| !open.events.is_empty()).await;
     assert_eq!(history.opened().assignor(), v1::Assignor::Range);
     assert!(
         slow.history().revocations().is_empty(),
@@ -316,12 +318,12 @@ async fn a_close_commits_although_another_members_drain_holds_up_the_rebalance()
     let (kafka, server, topic) = stage(4).await;
     let group = unique("group");
     let open = of_topic(&topic).in_group_by(&group, v1::Assignor::CooperativeSticky);
-    let open = open.with(|it| it.drain_timeout = millis(12_000));
+    let open = open.with(|history| history.drain_timeout = millis(12_000));
     let closing = server.open(open.clone()).await;
     closing.owns(4).await;
     let other = unique("other");
     kafka.create(&other, 2).await;
-    let of_other = open.with(|it| it.topics = Some(names(&[&other])));
+    let of_other = open.with(|open| open.topics = Some(names(&[&other])));
     let slow = server.open(of_other.clone()).await;
     kafka.fill(&topic, [0], 3).await;
     kafka.fill(&other, [0, 1], 1).await;

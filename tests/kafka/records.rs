@@ -12,22 +12,22 @@ use crate::support::{
 
 /// In the witness's form.
 fn as_native(history: &History) -> Vec<Json> {
-    let header = |it: &v1::Header| match &it.value {
-        None => json!([it.key, null]),
-        Some(header::Value::ValueBytes(bytes)) => json!([it.key, base64(bytes)]),
-        Some(header::Value::ValueText(text)) => json!([it.key, base64(text)]),
+    let header = |header: &v1::Header| match &header.value {
+        None => json!([header.key, null]),
+        Some(header::Value::ValueBytes(bytes)) => json!([header.key, base64(bytes)]),
+        Some(header::Value::ValueText(text)) => json!([header.key, base64(text)]),
     };
-    let record = |((_, partition, offset), it): &(RecordId, v1::ConsumedRecord)| {
-        let key = it.key.as_ref().map(|key| match key {
+    let record = |((_, partition, offset), open): &(RecordId, v1::ConsumedRecord)| {
+        let key = open.key.as_ref().map(|key| match key {
             Key::KeyBytes(bytes) => base64(bytes),
             Key::KeyText(text) => base64(text),
         });
-        let value = it.value.as_ref().map(|value| match value {
+        let value = open.value.as_ref().map(|value| match value {
             Value::ValueBytes(bytes) => base64(bytes),
             Value::ValueText(text) => base64(text),
         });
-        let headers: Json = it.headers.iter().map(header).collect();
-        json!({"partition": partition, "offset": offset, "timestamp": it.timestamp_ms, "key": key, "value": value, "headers": headers})
+        let headers: Json = open.headers.iter().map(header).collect();
+        json!({"partition": partition, "offset": offset, "timestamp": open.timestamp_ms, "key": key, "value": value, "headers": headers})
     };
     history.records.iter().map(record).collect()
 }
@@ -67,7 +67,7 @@ async fn null_empty_and_binary_parts_arrive_intact_under_every_codec() {
         let open = of_topic(&topic)
             .at_earliest()
             .to_the_end()
-            .with(|it| it.text = as_text);
+            .with(|consumed| consumed.text = as_text);
         let history = server.open(open).await.finish().await;
         assert!(
             as_native(&history) == native,
@@ -103,7 +103,7 @@ async fn a_record_too_large_holds_only_its_partition_and_arrives_with_a_raised_l
 
     let raised = of_topic(&topic)
         .in_group(&group)
-        .windowed(|it| it.max_message_bytes = 6 << 20);
+        .windowed(|open| open.max_message_bytes = 6 << 20);
     assert_eq!(
         server
             .worker(raised.to_the_end())
@@ -122,7 +122,7 @@ async fn batches_fit_a_small_receive_limit() {
     kafka.write(&topic, (0..880).map(record), json!({})).await;
     let open = of_topic(&topic)
         .at_earliest()
-        .windowed(|it| it.max_message_bytes = 1024);
+        .windowed(|window| window.max_message_bytes = 1024);
     assert_eq!(
         server
             .open(open.to_the_end())
@@ -141,7 +141,7 @@ async fn open_and_aborted_transactions_show_only_with_read_uncommitted() {
     kafka.end(kafka.begin(&topic, 1).await, false).await;
     let pending = kafka.begin(&topic, 2).await;
     let all = of_topic(&topic).at_earliest().to_the_end();
-    let uncommitted = all.clone().with(|it| it.read_uncommitted = true);
+    let uncommitted = all.clone().with(|window| window.read_uncommitted = true);
     assert_eq!(
         server.open(uncommitted).await.finish().await.offsets(),
         [0, 2, 3]

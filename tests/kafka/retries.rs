@@ -7,7 +7,9 @@ use crate::support::*;
 
 fn attempts(history: &History) -> Vec<(i64, u32)> {
     let records = history.records.iter();
-    records.map(|(_, it)| (it.offset(), it.retries)).collect()
+    records
+        .map(|(_, path)| (path.offset(), path.retries))
+        .collect()
 }
 
 async fn dead_letter_topic(kafka: &Kafka) -> String {
@@ -22,7 +24,7 @@ async fn metadata(kafka: &Kafka, group: &str) -> String {
 
 /// Each letter's offset and attempts.
 async fn dead_letters(kafka: &Kafka, topic: &str) -> Vec<(String, String)> {
-    let told = |it: &Value| (origin(it, "offset"), origin(it, "attempts"));
+    let told = |value: &Value| (origin(value, "offset"), origin(value, "attempts"));
     kafka.read(topic).await.iter().map(told).collect()
 }
 
@@ -35,8 +37,8 @@ async fn an_ack_through_does_not_pass_a_nacked_record() {
     session.receives(11).await;
     let reason = "the database is away\n\u{1b}[2J";
     session
-        .nack([6], |it| {
-            (it.delay, it.reason) = (millis(3_600_000), reason.into())
+        .nack([6], |record| {
+            (record.delay, record.reason) = (millis(3_600_000), reason.into())
         })
         .await;
     let (ids, through) = (vec![6], 11);
@@ -71,7 +73,7 @@ async fn a_nacked_record_comes_again_no_sooner_than_its_delay_or_backoff() {
     session.receives(1).await;
     for (id, delay, least) in [(1, None, 100), (2, None, 200), (3, millis(700), 700)] {
         let began = std::time::Instant::now();
-        session.nack([id], |it| it.delay = delay).await;
+        session.nack([id], |nack| nack.delay = delay).await;
         session.receives(id as usize + 1).await;
         assert!(began.elapsed().as_millis() >= least);
     }
@@ -102,21 +104,21 @@ async fn a_record_that_all_members_nack_holds_the_commit_and_stays_with_its_owne
     };
     let first = Session::answering(server.channel(), open.clone(), picky);
     first
-        .until("many retries", |it| attempts(it).contains(&(5, 5)))
+        .until("many retries", |nack| attempts(nack).contains(&(5, 5)))
         .await;
     let second = Session::answering(server.channel(), open, picky);
     kafka.stabilizes_at(&group, &[1, 1]).await;
 
     let inherited = second.receives(1).await.records[0].1.retries;
     assert!(inherited > 0, "the count began again");
-    let settled = [&first, &second].map(|it| it.history().revocations().len());
+    let settled = [&first, &second].map(|history| history.history().revocations().len());
     second
-        .until("many retries", |it| {
-            attempts(it).contains(&(5, inherited + 30))
+        .until("many retries", |session| {
+            attempts(session).contains(&(5, inherited + 30))
         })
         .await;
     assert_eq!(
-        [&first, &second].map(|it| it.history().revocations().len()),
+        [&first, &second].map(|history| history.history().revocations().len()),
         settled
     );
     assert_eq!(kafka.shares(&group).await, [1, 1]);
@@ -146,14 +148,16 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
         )
         .await;
     session.receives(2).await;
-    session.nack([1], |it| it.reason = "first".into()).await;
+    session
+        .nack([1], |session| session.reason = "first".into())
+        .await;
     session.receives(3).await;
     session
-        .nack([3], |it| it.reason = "no such café\r\n".into())
+        .nack([3], |nack| nack.reason = "no such café\r\n".into())
         .await;
     session
-        .nack([2], |it| {
-            (it.dead_letter, it.reason) = (true, "é".repeat(5000))
+        .nack([2], |nack| {
+            (nack.dead_letter, nack.reason) = (true, "é".repeat(5000))
         })
         .await;
     assert_eq!(session.close().await.records.len(), 3);
@@ -226,9 +230,14 @@ async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
         assert!(metadata(kafka, &group).await.contains(" suspect="));
     }
     // Among its neighbours it is only suspected. Then it fails twice alone.
-    let tries = lives.concat().into_iter().filter(|it| it.0 == 7);
+    let tries = lives.concat().into_iter().filter(|nack| nack.0 == 7);
     assert_eq!(Vec::from_iter(tries), [(7, 0), (7, 0), (7, 1)]);
-    assert!(lives.concat().iter().all(|it| it.0 == 7 || it.1 == 0));
+    assert!(
+        lives
+            .concat()
+            .iter()
+            .all(|attempt| attempt.0 == 7 || attempt.1 == 0)
+    );
     assert_eq!(dead_letters(kafka, &dead).await, [("7".into(), "2".into())]);
     assert_eq!(kafka.offsets(&group).await, [20, 5]);
 }
@@ -242,7 +251,10 @@ async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
         .in_group(&group)
         .with_dead_letters(1, &dead);
     let hung = server
-        .refusal(open.clone().windowed(|it| it.ack_timeout = millis(500)))
+        .refusal(
+            open.clone()
+                .windowed(|attempt| attempt.ack_timeout = millis(500)),
+        )
         .await;
     assert_eq!(hung.code(), Code::Aborted);
     assert!(
@@ -277,7 +289,7 @@ async fn suspects_come_one_at_a_time_only_with_a_retry_policy() {
     }
     kafka.fill(&topic, [0], 2).await;
     let careful = server
-        .open(open.with(|it| it.retry = Some(Default::default())))
+        .open(open.with(|window| window.retry = Some(Default::default())))
         .await;
     for id in 1..=3 {
         careful.receives(id).await;
@@ -287,7 +299,7 @@ async fn suspects_come_one_at_a_time_only_with_a_retry_policy() {
     }
     assert_eq!(
         attempts(&careful.receives(5).await),
-        [0, 1, 2, 3, 4].map(|it| (it, 0))
+        [0, 1, 2, 3, 4].map(|open| (open, 0))
     );
 }
 
@@ -308,8 +320,8 @@ async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
     session.nack([1], |_| {}).await;
     session.ack([2]).await;
     let failed = session
-        .until("a failure", |it| {
-            it.notices("DEAD_LETTER_FAILED").len() == 2
+        .until("a failure", |offset| {
+            offset.notices("DEAD_LETTER_FAILED").len() == 2
         })
         .await;
     assert_eq!(failed.notices("DEAD_LETTER_FAILED")[1].offset, Some(0));
@@ -330,7 +342,7 @@ async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
             .await
             .assigned()
             .iter()
-            .all(|it| it.topic != dead)
+            .all(|history| history.topic != dead)
     );
     assert_eq!(
         session.resubscribe(of_topic(&dead)).await,
@@ -372,7 +384,7 @@ async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
     session.close().await;
     assert_eq!(
         dead_letters(kafka, &dead).await,
-        ["0", "2"].map(|it| (it.into(), "1".into()))
+        ["0", "2"].map(|start| (start.into(), "1".into()))
     );
     assert_eq!(kafka.offsets(&group).await, [1]);
 }
@@ -393,7 +405,7 @@ async fn a_record_too_large_for_the_client_is_dead_lettered_with_a_notice() {
         .with_dead_letters(3, &dead)
         .to_the_end();
     let history = server
-        .worker(open.windowed(|it| it.max_message_bytes = 2000))
+        .worker(open.windowed(|offset| offset.max_message_bytes = 2000))
         .await
         .finish()
         .await;
@@ -409,7 +421,7 @@ async fn a_storm_of_nacks_stays_inside_the_window_and_is_paced() {
     kafka.fill(&topic, [0], 1000).await;
     let open = of_topic(&topic)
         .in_group(&unique("group"))
-        .windowed(|it| it.max_records = 200);
+        .windowed(|window| window.max_records = 200);
     let began = std::time::Instant::now();
     let session = Session::answering(server.channel(), open, |_| Answer::Nack);
     let history = session.receives(200 * 100).await;
@@ -417,7 +429,7 @@ async fn a_storm_of_nacks_stays_inside_the_window_and_is_paced() {
         began.elapsed().as_millis() >= 99 * 10,
         "a delay of zero was taken at its word"
     );
-    assert!(history.offsets().iter().all(|&it| it < 200));
+    assert!(history.offsets().iter().all(|&offset| offset < 200));
     assert_eq!(history.notices("WINDOW_FULL_OF_NACKS").len(), 1);
     assert!(server.process.peak_mebibytes() < 100);
 }
@@ -451,7 +463,7 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
         ),
         (of_topic(&topic).with_dead_letters(3, "dead"), "open.retry"),
         (
-            of_topic(&topic).with(|it| it.one_per_key = true),
+            of_topic(&topic).with(|window| window.one_per_key = true),
             "open.one_per_key",
         ),
     ] {
@@ -495,7 +507,7 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
             .sessions()
             .await
             .iter()
-            .map(|it| it.unacked_records)
+            .map(|session| session.unacked_records)
             .sum::<u64>(),
         0
     );
@@ -528,7 +540,7 @@ async fn a_record_that_fits_its_topic_only_when_compressed_is_dead_lettered() {
     .await;
     let values = async |topic| {
         let records = kafka.read(topic).await.into_iter();
-        std::collections::BTreeSet::from_iter(records.map(|it| it["value"].to_string()))
+        std::collections::BTreeSet::from_iter(records.map(|record| record["value"].to_string()))
     };
     assert!(values(&dead).await == values(&topic).await);
 }

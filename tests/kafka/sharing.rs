@@ -25,8 +25,8 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
         0 => of_topic(&topic),
         _ => of_prefix(&topic).broadcast(&topic),
     };
-    let listeners = join_all((0..200).map(|it| server.worker(open(it)))).await;
-    let records = (0..20).map(|it| json!({"partition": it % 2, "size": 10_000}));
+    let listeners = join_all((0..200).map(|index| server.worker(open(index)))).await;
+    let records = (0..20).map(|index| json!({"partition": index % 2, "size": 10_000}));
     kafka.write(&topic, records, json!({})).await;
     for listener in &listeners {
         assert_eq!(listener.receives(20).await.records.len(), 20);
@@ -64,7 +64,7 @@ async fn a_listener_that_starts_early_falls_behind_or_seeks_misses_and_repeats_n
     };
     write(1000).await;
     let healthy = server.worker(of_topic(&topic)).await;
-    let manual = of_topic(&topic).with(|it| it.set_ack_mode(v1::AckMode::Manual));
+    let manual = of_topic(&topic).with(|open| open.set_ack_mode(v1::AckMode::Manual));
     let slow = server.open(manual).await;
     let early = server.worker(of_topic(&topic).at_earliest()).await;
     early.receives(1000).await;
@@ -117,7 +117,7 @@ async fn listeners_at_each_isolation_level_see_their_own_log() {
     let (kafka, server, topic) = stage(1).await;
     let strict = server.worker(of_topic(&topic)).await;
     let eager = server
-        .worker(of_topic(&topic).with(|it| it.read_uncommitted = true))
+        .worker(of_topic(&topic).with(|open| open.read_uncommitted = true))
         .await;
     let transaction = kafka.begin(&topic, 2).await;
     eager.receives(2).await;
@@ -151,8 +151,8 @@ async fn sessions_are_refused_before_open_files_run_out() {
             true,
         );
         match session
-            .until("it opens or ends", |it| {
-                !it.owned().is_empty() || it.end.is_some()
+            .until("it opens or ends", |history| {
+                !history.owned().is_empty() || history.end.is_some()
             })
             .await
             .end
@@ -167,7 +167,7 @@ async fn sessions_are_refused_before_open_files_run_out() {
     );
     assert!(members.len() > 2);
     kafka.fill(&topic, [0], 1).await;
-    join_all(members.iter().map(|it| it.receives(1))).await;
+    join_all(members.iter().map(|member| member.receives(1))).await;
 }
 
 #[tokio::test]
@@ -179,9 +179,9 @@ async fn stalled_listeners_give_up_their_readers_to_one_that_reads() {
     let server = small_buffer_server(kafka).await;
     let stalling = of_topic(&topic)
         .at_earliest()
-        .with(|it| it.set_ack_mode(v1::AckMode::Manual));
+        .with(|open| open.set_ack_mode(v1::AckMode::Manual));
     let stalled = join_all((0..8).map(|_| server.open(stalling.clone()))).await;
-    join_all(stalled.iter().map(|it| it.receives(500))).await;
+    join_all(stalled.iter().map(|session| session.receives(500))).await;
     assert_eq!(server.metric("topicwire_own_readers").await, 8);
     server
         .worker(of_topic(&topic).at_earliest())

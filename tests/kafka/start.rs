@@ -78,7 +78,7 @@ async fn missing_offset_decides_for_an_old_topic_in_a_known_group() {
         of_topic(&old)
             .in_group(&group)
             .at_latest()
-            .with(|it| it.set_missing_offset(missing))
+            .with(|open| open.set_missing_offset(missing))
     };
     for (missing, expected) in [(MissingOffset::Earliest, 0), (MissingOffset::Start, 4)] {
         let session = server.open(open(missing).await).await;
@@ -119,9 +119,9 @@ async fn start_offsets_resume_and_notice_a_topic_that_was_created_again() {
     resume.offset = Some(2);
     let open = of_topic(&topic)
         .to_the_end()
-        .with(|it| it.start_offsets = vec![resume]);
+        .with(|open| open.start_offsets = vec![resume]);
     let starts =
-        |history: &History| Vec::from_iter(history.assigned().iter().map(|it| it.offset()));
+        |history: &History| Vec::from_iter(history.assigned().iter().map(|start| start.offset()));
     assert_eq!(
         starts(&server.open(open.clone()).await.finish().await),
         [2, 0]
@@ -167,7 +167,7 @@ async fn retention_that_passes_a_live_session_gets_a_notice_and_the_first_surviv
         .await;
     let open = of_topic(&topic)
         .in_group(&group)
-        .windowed(|it| it.max_records = 1);
+        .windowed(|window| window.max_records = 1);
     let session = server.open(open).await;
     session.receives(1).await;
     kafka.trim(&topic, 78).await;

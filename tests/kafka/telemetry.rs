@@ -40,12 +40,12 @@ impl TraceService for Receiver {
             .into_inner()
             .resource_spans
             .into_iter()
-            .flat_map(|it| it.scope_spans);
+            .flat_map(|span| span.scope_spans);
         self.0
             .lock()
             .unwrap()
             .0
-            .extend(scopes.flat_map(|it| it.spans));
+            .extend(scopes.flat_map(|scope| scope.spans));
         Ok(Response::new(Default::default()))
     }
 }
@@ -60,12 +60,12 @@ impl MetricsService for Receiver {
             .into_inner()
             .resource_metrics
             .into_iter()
-            .flat_map(|it| it.scope_metrics);
+            .flat_map(|resource| resource.scope_metrics);
         self.0
             .lock()
             .unwrap()
             .1
-            .extend(scopes.flat_map(|it| it.metrics));
+            .extend(scopes.flat_map(|scope| scope.metrics));
         Ok(Response::new(Default::default()))
     }
 }
@@ -73,13 +73,13 @@ impl MetricsService for Receiver {
 impl Receiver {
     /// Speaks both protocols on one port, and returns its URL.
     async fn serve(&self) -> (String, AbortOnDropHandle<()>) {
-        let traces = async |State(it): State<Self>, body: Bytes| {
-            TraceService::export(&it, Request::new(Traces::decode(body).unwrap()))
+        let traces = async |State(receiver): State<Self>, body: Bytes| {
+            TraceService::export(&receiver, Request::new(Traces::decode(body).unwrap()))
                 .await
                 .unwrap();
         };
-        let metrics = async |State(it): State<Self>, body: Bytes| {
-            MetricsService::export(&it, Request::new(Metrics::decode(body).unwrap()))
+        let metrics = async |State(receiver): State<Self>, body: Bytes| {
+            MetricsService::export(&receiver, Request::new(Metrics::decode(body).unwrap()))
                 .await
                 .unwrap();
         };
@@ -110,7 +110,7 @@ impl Receiver {
                 .unwrap()
                 .0
                 .iter()
-                .find(|it| it.name == name)
+                .find(|span| span.name == name)
                 .cloned()
         };
         eventually(name, async || find().is_some()).await;
@@ -122,9 +122,14 @@ impl Receiver {
         eventually(name, async || {
             let newest = format!(
                 "{:?}",
-                self.0.lock().unwrap().1.iter().rfind(|it| it.name == name)
+                self.0
+                    .lock()
+                    .unwrap()
+                    .1
+                    .iter()
+                    .rfind(|metric| metric.name == name)
             );
-            words.iter().all(|it| newest.contains(it))
+            words.iter().all(|word| newest.contains(word))
         })
         .await;
     }
@@ -165,12 +170,19 @@ async fn produce_traced(kafka: &Kafka, server: &Server, topic: &str) -> Vec<Vec<
         .produce(request)
         .await
         .unwrap();
-    let text = |it: &serde_json::Value| String::from_utf8(unbase64(&it[1]).unwrap()).unwrap();
+    let text = |value: &serde_json::Value| String::from_utf8(unbase64(&value[1]).unwrap()).unwrap();
     kafka
         .read(topic)
         .await
         .iter()
-        .map(|it| it["headers"].as_array().unwrap().iter().map(text).collect())
+        .map(|read| {
+            read["headers"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(text)
+                .collect()
+        })
         .collect()
 }
 
@@ -194,14 +206,14 @@ async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
             (&vec![0x11; 16], &vec![0x22; 8])
         );
         assert_eq!(send.parent_span_id, call.span_id);
-        let id = String::from_iter(send.span_id.iter().map(|it| format!("{it:02x}")));
+        let id = String::from_iter(send.span_id.iter().map(|id| format!("{id:02x}")));
         assert_eq!(
             headers,
             [[CALLERS.replace("2222222222222222", &id)], [RECORDS.into()]]
         );
         let links = receiver.span(&format!("receive {topic}")).await.links;
         assert_eq!(
-            Vec::from_iter(links.into_iter().map(|it| it.span_id)),
+            Vec::from_iter(links.into_iter().map(|link| link.span_id)),
             [send.span_id, vec![0x44; 8]]
         );
 
@@ -231,7 +243,7 @@ async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
                 .iter()
                 .rev()
                 .take(40)
-                .filter(|it| it.name.starts_with("kafka_consumergroup"));
+                .filter(|metric| metric.name.starts_with("kafka_consumergroup"));
             !format!("{:?}", Vec::from_iter(newest)).contains(&topic)
         })
         .await;
@@ -281,8 +293,9 @@ async fn a_json_log_has_one_object_a_line_and_restores_a_deleted_group() {
     server.process.prints("deleting a group").await;
     let log = server.process.stderr();
     assert!(
-        log.lines()
-            .all(|it| serde_json::from_str::<serde_json::Value>(it).unwrap()["level"].is_string())
+        log.lines().all(
+            |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string()
+        )
     );
     assert!(
         Process::run(

@@ -76,10 +76,10 @@ async fn internal_topics_show_only_when_asked_for() {
             .unwrap()
             .into_inner()
             .topics;
-        assert!(topics.iter().any(|it| it.name == name));
+        assert!(topics.iter().any(|topic| topic.name == name));
         topics
             .iter()
-            .any(|it| it.internal && it.name == "__consumer_offsets")
+            .any(|topic| topic.internal && topic.name == "__consumer_offsets")
     };
     assert!(!internal(None).await && !internal(Some(matching(".*"))).await);
     let with_internal = v1::TopicFilter {

@@ -57,7 +57,7 @@ impl Reference<'_> {
         writeln!(
             self.page,
             "\n{}",
-            parts.iter().filter(|it| !it.is_empty()).join("\n\n")
+            parts.iter().filter(|part| !part.is_empty()).join("\n\n")
         )
         .unwrap();
     }
@@ -77,7 +77,7 @@ impl Reference<'_> {
             };
             let of_choice = field
                 .oneof_index
-                .map(|it| self.comment(path, &[8, it]))
+                .map(|index| self.comment(path, &[8, index]))
                 .filter(|_| {
                     at == 0 || message.field[at as usize - 1].oneof_index != field.oneof_index
                 });
@@ -102,9 +102,9 @@ impl Reference<'_> {
     }
 
     fn enumeration(&mut self, outer: &str, values: &EnumDescriptorProto, path: &[i32]) {
-        let rows = (0..)
-            .zip(&values.value)
-            .map(|(at, it)| format!("| `{}` | {} |", it.name(), self.comment(path, &[2, at])));
+        let rows = (0..).zip(&values.value).map(|(at, value)| {
+            format!("| `{}` | {} |", value.name(), self.comment(path, &[2, at]))
+        });
         self.section(
             &format!("{outer}{}", values.name()),
             path,
@@ -131,19 +131,19 @@ fn the_api_reference_is_what_the_protos_say() {
     .file;
     for file in files
         .into_iter()
-        .filter(|it| it.package() == "topicwire.v1")
+        .filter(|file| file.package() == "topicwire.v1")
     {
         writeln!(page, "\n## {}", file.name().rsplit('/').next().unwrap()).unwrap();
-        let comments = file.source_code_info.iter().flat_map(|it| &it.location);
-        let comments = comments.map(|it| {
+        let comments = file.source_code_info.iter().flat_map(|info| &info.location);
+        let comments = comments.map(|location| {
             (
-                it.path.clone(),
-                it.leading_comments().split_whitespace().join(" "),
+                location.path.clone(),
+                location.leading_comments().split_whitespace().join(" "),
             )
         });
         let mut reference = Reference {
             page: &mut page,
-            comments: comments.filter(|it| !it.1.is_empty()).collect(),
+            comments: comments.filter(|comment| !comment.1.is_empty()).collect(),
         };
         for (at, service) in (0..).zip(&file.service) {
             let side = |is_stream, name| {
@@ -153,14 +153,14 @@ fn the_api_reference_is_what_the_protos_say() {
                     link(name)
                 )
             };
-            let rows = (0..).zip(&service.method).map(|(index, it)| {
+            let rows = (0..).zip(&service.method).map(|(index, method)| {
                 let (takes, gives) = (
-                    side(it.client_streaming(), it.input_type()),
-                    side(it.server_streaming(), it.output_type()),
+                    side(method.client_streaming(), method.input_type()),
+                    side(method.server_streaming(), method.output_type()),
                 );
                 format!(
                     "| {} | {takes} | {gives} | {} |",
-                    it.name(),
+                    method.name(),
                     reference.comment(&[6, at, 2, index], &[])
                 )
             });
@@ -173,10 +173,10 @@ fn the_api_reference_is_what_the_protos_say() {
         }
         (0..)
             .zip(&file.message_type)
-            .for_each(|(at, it)| reference.message("", it, &[4, at]));
+            .for_each(|(at, message)| reference.message("", message, &[4, at]));
         (0..)
             .zip(&file.enum_type)
-            .for_each(|(at, it)| reference.enumeration("", it, &[5, at]));
+            .for_each(|(at, values)| reference.enumeration("", values, &[5, at]));
     }
     let path = repository().join("docs/api.md");
     if std::env::var_os("WRITE_REFERENCE").is_some() {

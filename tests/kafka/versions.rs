@@ -66,7 +66,7 @@ async fn works_on(version: &'static str, protocols: &[&str]) {
             .await
             .unwrap()
             .iter()
-            .all(|it| it.problem.is_none())
+            .all(|change| change.problem.is_none())
     );
 
     assert_descriptions_agree(&kafka, &server, protocols.len() + 2).await;
@@ -110,7 +110,7 @@ async fn table(kafka: &Kafka, words: &str, columns: &[&str]) -> BTreeSet<Vec<Str
         .groups_tool(words)
         .await
         .into_iter()
-        .filter(|it| !it.trim().is_empty())
+        .filter(|line| !line.trim().is_empty())
     {
         if line.starts_with("GROUP") {
             heading = line;
@@ -155,26 +155,26 @@ async fn assert_descriptions_agree(kafka: &Kafka, server: &Server, count: usize)
             format!("{:?}", listed.state()),
             described.assignor,
         ]);
-        members.extend(described.members.into_iter().map(|it| {
-            let held = it
+        members.extend(described.members.into_iter().map(|member| {
+            let held = member
                 .partitions
                 .iter()
-                .map(|it| format!("{}:{}", it.topic, it.partition()));
+                .map(|partition| format!("{}:{}", partition.topic, partition.partition()));
             vec![
                 id.clone(),
-                it.member_id,
-                it.instance_id,
-                it.host,
-                it.client_id,
+                member.member_id,
+                member.instance_id,
+                member.host,
+                member.client_id,
                 held.collect(),
             ]
         }));
-        offsets.extend(described.committed.into_iter().map(|it| {
+        offsets.extend(described.committed.into_iter().map(|offset| {
             vec![
                 id.clone(),
-                it.topic.clone(),
-                it.partition().to_string(),
-                it.offset().to_string(),
+                offset.topic.clone(),
+                offset.partition().to_string(),
+                offset.offset().to_string(),
             ]
         }));
     }
@@ -212,7 +212,7 @@ async fn assert_descriptions_agree(kafka: &Kafka, server: &Server, count: usize)
     their_offsets.retain(|row| !row[3].is_empty());
     assert_eq!(
         BTreeSet::from_iter(&listed),
-        states.iter().map(|it| &it[0]).collect()
+        states.iter().map(|row| &row[0]).collect()
     );
     assert_eq!(
         (states, members, offsets),
@@ -226,12 +226,14 @@ async fn assert_lag_agrees(kafka: &Kafka, server: &Server) {
     let lags = server
         .lags(ids(&Vec::from_iter(groups.iter().map(String::as_str))))
         .await;
-    let number = |it: Option<i64>| it.map(|it| it.to_string()).unwrap_or_default();
+    let number = |number: Option<i64>| number.map(|number| number.to_string()).unwrap_or_default();
     let mut ours = BTreeSet::new();
-    for (group, row) in lags
-        .iter()
-        .flat_map(|group| group.partitions.iter().map(move |it| (group, it)))
-    {
+    for (group, row) in lags.iter().flat_map(|group| {
+        group
+            .partitions
+            .iter()
+            .map(move |partition| (group, partition))
+    }) {
         // The tool has no row for a partition that is neither committed nor assigned.
         if row.committed_offset.is_some() || !row.member_id.is_empty() {
             let numbers = [
@@ -272,7 +274,7 @@ async fn assert_lag_agrees(kafka: &Kafka, server: &Server) {
         table(kafka, "--describe --all-groups", &columns).await
     );
     server
-        .lag_when("classic", |it| seconds(it.max_time_lag) > Some(0.0))
+        .lag_when("classic", |number| seconds(number.max_time_lag) > Some(0.0))
         .await;
 }
 
@@ -293,7 +295,7 @@ pub async fn assert_log_agrees(kafka: &Kafka, server: &Server) -> usize {
         .filter_map(as_decoded)
         .collect();
     for records in [&mut ours, &mut theirs] {
-        records.sort_by_key(|it| (it[0].as_i64(), it[1].as_i64()));
+        records.sort_by_key(|record| (record[0].as_i64(), record[1].as_i64()));
     }
     assert_eq!(ours, theirs);
     theirs.len()
@@ -301,14 +303,14 @@ pub async fn assert_log_agrees(kafka: &Kafka, server: &Server) -> usize {
 
 fn as_formatted(record: &Value) -> Value {
     let (key, value) = (&record[2]["key"]["data"], &record[2]["value"]["data"]);
-    let text = |it: &Value| it.as_str().unwrap_or_default().to_owned();
-    let known = |it: &Value| it.as_i64().filter(|&it| it >= 0);
-    let member = |(it, held): (&Value, &Value)| {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let known = |value: &Value| value.as_i64().filter(|&described| described >= 0);
+    let member = |(time, held): (&Value, &Value)| {
         json!([
-            it["memberId"],
-            text(&it["groupInstanceId"]),
-            it["clientId"],
-            it["clientHost"],
+            time["memberId"],
+            text(&time["groupInstanceId"]),
+            time["clientId"],
+            time["clientHost"],
             held
         ])
     };
@@ -346,36 +348,42 @@ fn as_formatted(record: &Value) -> Value {
 /// `None` for the records of KIP-848, for which Kafka has no formatter.
 fn as_decoded(logged: v1::WatchOffsetsLogResponse) -> Option<Value> {
     let classic = i32::from(v1::GroupProtocol::Classic);
-    let millis = |it: Option<prost_types::Timestamp>| {
-        it.map(|it| it.seconds * 1000 + i64::from(it.nanos) / 1_000_000)
+    let millis = |time: Option<prost_types::Timestamp>| {
+        time.map(|partition| partition.seconds * 1000 + i64::from(partition.nanos) / 1_000_000)
     };
-    let member = |it: v1::Member| {
-        let held: Value = it
+    let member = |member: v1::Member| {
+        let held: Value = member
             .partitions
             .iter()
-            .map(|it| format!("{}:{}", it.topic, it.partition()))
+            .map(|partition| format!("{}:{}", partition.topic, partition.partition()))
             .collect();
-        json!([it.member_id, it.instance_id, it.client_id, it.host, held])
+        json!([
+            member.member_id,
+            member.instance_id,
+            member.client_id,
+            member.host,
+            held
+        ])
     };
     let entry = match logged.entry? {
-        Entry::OffsetDeleted(it) => json!([it.topic, it.partition]),
-        Entry::OffsetCommit(it) => json!([
-            it.topic,
-            it.partition,
-            it.offset,
-            it.leader_epoch,
-            it.metadata,
-            millis(it.commit_time),
-            millis(it.expire_time),
+        Entry::OffsetDeleted(commit) => json!([commit.topic, commit.partition]),
+        Entry::OffsetCommit(group) => json!([
+            group.topic,
+            group.partition,
+            group.offset,
+            group.leader_epoch,
+            group.metadata,
+            millis(group.commit_time),
+            millis(group.expire_time),
         ]),
         Entry::MetadataDeleted(protocol) if protocol == classic => Value::Null,
-        Entry::GroupMetadata(it) if it.protocol == classic => {
-            let members: Value = it.members.into_iter().map(member).collect();
+        Entry::GroupMetadata(group) if group.protocol == classic => {
+            let members: Value = group.members.into_iter().map(member).collect();
             json!([
-                it.protocol_type,
-                it.generation,
-                it.assignor,
-                it.leader_id,
+                group.protocol_type,
+                group.generation,
+                group.assignor,
+                group.leader_id,
                 members
             ])
         }

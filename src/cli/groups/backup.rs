@@ -55,7 +55,7 @@ fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
         let group = row.group.clone().or_else(|| wanted.clone());
         let group = group.context("its rows name no group, so name one on the command line")?;
         let (topic, partition) = (row.offset.topic.clone(), row.offset.partition());
-        let is_wanted = wanted.as_ref().is_none_or(|it| *it == group);
+        let is_wanted = wanted.as_ref().is_none_or(|wanted| *wanted == group);
         let rows = groups.entry(group.clone()).or_default();
         if let Some(earlier) = rows.get(&(topic.clone(), partition)).filter(|_| is_wanted) {
             let (first, second) = (earlier.offset.offset(), row.offset.offset());
@@ -71,14 +71,18 @@ fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
     }
     ensure!(!groups.is_empty(), "it holds no offsets");
     if let Some(wanted) = wanted {
-        let others = groups.keys().take(5).map(|it| format!("{it:?}")).join(", ");
+        let others = groups
+            .keys()
+            .take(5)
+            .map(|key| format!("{key:?}"))
+            .join(", ");
         groups.retain(|group, _| *group == wanted);
         ensure!(
             !groups.is_empty(),
             "it has no offsets for {wanted:?}, but for {others}"
         );
     }
-    let offsets = |rows: BTreeMap<_, Row>| rows.into_values().map(|it| it.offset).collect();
+    let offsets = |rows: BTreeMap<_, Row>| rows.into_values().map(|row| row.offset).collect();
     Ok(groups
         .into_iter()
         .map(|(group, rows)| (group, offsets(rows)))
@@ -107,18 +111,20 @@ struct Committed {
 
 impl Description {
     fn rows(self, line: usize) -> anyhow::Result<Vec<Row>> {
-        let group = self.group_id.or(self.group.and_then(|it| it.group_id));
-        let row = |it: Committed| {
-            let offset = it
+        let group = self
+            .group_id
+            .or(self.group.and_then(|group| group.group_id));
+        let row = |committed: Committed| {
+            let offset = committed
                 .offset
                 .as_str()
-                .map_or(it.offset.to_string(), str::to_owned);
+                .map_or(committed.offset.to_string(), str::to_owned);
             let mut row = Row::new(
                 line,
                 group.clone(),
-                [&it.topic, &it.partition.to_string(), &offset],
+                [&committed.topic, &committed.partition.to_string(), &offset],
             )?;
-            row.offset.topic_id = it.topic_id.unwrap_or_default();
+            row.offset.topic_id = committed.topic_id.unwrap_or_default();
             Ok(row)
         };
         self.committed.into_iter().map(row).collect()
@@ -137,7 +143,7 @@ impl Row {
         );
         // A spreadsheet that writes 1.23E+11 has dropped digits, so no other form is taken.
         let number = |name: &str, text: &str| {
-            let number = text.parse::<i64>().ok().filter(|&it| it >= 0);
+            let number = text.parse::<i64>().ok().filter(|&number| number >= 0);
             number.with_context(|| format!("line {line}: the {name} {text:?} is not plain digits"))
         };
         let offset = v1::PartitionOffset {
@@ -166,7 +172,7 @@ fn log_lines(text: &str) -> anyhow::Result<Vec<Row>> {
         let description = Description::deserialize(&mut serde_json::Deserializer::from_str(json));
         let description =
             description.map_err(|_| anyhow!("line {line}: its offsets are cut off or damaged"));
-        Some(description.and_then(|it| it.rows(line)))
+        Some(description.and_then(|description| description.rows(line)))
     });
     backups.flatten_ok().collect()
 }
@@ -178,7 +184,7 @@ fn backup_in_json(line: &str) -> Option<String> {
     let entry = objects
         .next()?
         .ok()
-        .filter(|it| it["target"] == offset_backup::TARGET)?;
+        .filter(|entry| entry["target"] == offset_backup::TARGET)?;
     entry["message"].as_str().map(str::to_owned)
 }
 
@@ -186,7 +192,11 @@ fn backup_in_json(line: &str) -> Option<String> {
 fn descriptions(text: &str) -> anyhow::Result<Vec<Row>> {
     if text.trim_start().starts_with('[') {
         let all: Vec<Description> = serde_json::from_str(text)?;
-        return all.into_iter().map(|it| it.rows(1)).flatten_ok().collect();
+        return all
+            .into_iter()
+            .map(|description| description.rows(1))
+            .flatten_ok()
+            .collect();
     }
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Description>();
     let (mut rows, mut line, mut counted) = (Vec::new(), 1, 0);
@@ -202,8 +212,10 @@ fn descriptions(text: &str) -> anyhow::Result<Vec<Row>> {
 fn csv_rows(text: &str) -> anyhow::Result<Vec<Row>> {
     // A spreadsheet may have changed the commas. The last field is a number or a heading, so
     // whatever comes before it is the separator.
-    let last_line = text.lines().rfind(|it| it.contains(char::is_alphanumeric));
-    let separator = last_line.and_then(|it| it.bytes().rfind(|byte| b",;\t|".contains(byte)));
+    let last_line = text
+        .lines()
+        .rfind(|line| line.contains(char::is_alphanumeric));
+    let separator = last_line.and_then(|line| line.bytes().rfind(|byte| b",;\t|".contains(byte)));
     let mut reader = csv::ReaderBuilder::new()
         .delimiter(separator.unwrap_or(b','))
         .has_headers(false)
@@ -213,13 +225,15 @@ fn csv_rows(text: &str) -> anyhow::Result<Vec<Row>> {
     let (mut rows, mut width) = (Vec::new(), None);
     for record in reader.records() {
         let record = record?;
-        let line = record.position().map_or(0, |it| it.line() as usize);
+        let line = record
+            .position()
+            .map_or(0, |position| position.line() as usize);
         let mut fields: Vec<_> = record.iter().collect();
-        while fields.pop_if(|it| it.is_empty()).is_some() {}
+        while fields.pop_if(|field| field.is_empty()).is_some() {}
         let is_heading = |names: &[&str]| {
             fields
                 .iter()
-                .map(|it| it.to_lowercase())
+                .map(|field| field.to_lowercase())
                 .eq(names.iter().copied())
         };
         let names = ["group", "topic", "partition", "offset"];
@@ -248,10 +262,16 @@ mod tests {
     use super::*;
 
     fn restored(text: &str, group: Option<&str>) -> Result<String, String> {
-        let backup = parse(text, group.map(Into::into)).map_err(|it| format!("{it:#}"))?;
+        let backup = parse(text, group.map(Into::into)).map_err(|error| format!("{error:#}"))?;
         let rows = backup.iter().flat_map(|(group, offsets)| {
-            (offsets.iter())
-                .map(move |it| format!("{group}/{}/{}/{}", it.topic, it.partition(), it.offset()))
+            (offsets.iter()).map(move |offset| {
+                format!(
+                    "{group}/{}/{}/{}",
+                    offset.topic,
+                    offset.partition(),
+                    offset.offset()
+                )
+            })
         });
         Ok(rows.collect::<Vec<_>>().join(" "))
     }

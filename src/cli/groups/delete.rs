@@ -82,13 +82,18 @@ pub async fn groups(mut client: Client, options: Groups) -> anyhow::Result<()> {
     } else {
         print_all(options.format, &response.results)?;
     }
-    response.problems.iter().for_each(|it| remark(&explain(it)));
-    let (done, spared): (Vec<_>, Vec<_>) =
-        response.results.iter().partition(|it| it.problem.is_none());
+    response
+        .problems
+        .iter()
+        .for_each(|problem| remark(&explain(problem)));
+    let (done, spared): (Vec<_>, Vec<_>) = response
+        .results
+        .iter()
+        .partition(|result| result.problem.is_none());
     // A pattern is expected to meet groups that are in use.
     let failed = spared
         .iter()
-        .filter(|it| it.outcome() == Outcome::Failed || named.contains(&it.group_id));
+        .filter(|result| result.outcome() == Outcome::Failed || named.contains(&result.group_id));
     options
         .execution
         .conclude(done.len(), failed.count() + response.problems.len())
@@ -108,7 +113,10 @@ pub async fn offsets(mut client: Client, options: Offsets) -> anyhow::Result<()>
     if !response.deleted.is_empty() {
         print_all(options.format, &response.deleted)?;
     }
-    response.problems.iter().for_each(|it| remark(&explain(it)));
+    response
+        .problems
+        .iter()
+        .for_each(|problem| remark(&explain(problem)));
     options
         .execution
         .conclude(response.deleted.len(), response.problems.len())

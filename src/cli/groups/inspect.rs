@@ -50,7 +50,7 @@ pub struct One {
 pub async fn list(mut client: Client, options: List) -> anyhow::Result<()> {
     let mut request = v1::ListGroupsRequest {
         groups: options.groups.filter(),
-        states: options.state.iter().map(|&it| it as i32).collect(),
+        states: options.state.iter().map(|&state| state as i32).collect(),
         ..Default::default()
     };
     let mut problems = Vec::new();
@@ -62,7 +62,9 @@ pub async fn list(mut client: Client, options: List) -> anyhow::Result<()> {
     })
     .await?;
     print_all(options.format, &groups)?;
-    problems.iter().for_each(|it| remark(&explain(it)));
+    problems
+        .iter()
+        .for_each(|problem| remark(&explain(problem)));
     ensure!(problems.is_empty(), "the list is incomplete");
     Ok(())
 }
@@ -92,7 +94,10 @@ pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
         writeln!(io::stdout())?;
         print_all(Format::Table, &response.committed)?;
     }
-    response.problems.iter().for_each(|it| remark(&explain(it)));
+    response
+        .problems
+        .iter()
+        .for_each(|problem| remark(&explain(problem)));
     Ok(())
 }
 
@@ -116,7 +121,7 @@ impl Row for v1::GroupSummary {
             or_dash(&self.group_id),
             word(self.state().as_str_name(), "GROUP_STATE_"),
             protocol(self.protocol()),
-            time(self.last_active_time).map_or("unknown".into(), |it| format!("{it:.0}")),
+            time(self.last_active_time).map_or("unknown".into(), |time| format!("{time:.0}")),
             or_dash(if self.broadcast {
                 "broadcast"
             } else {
@@ -148,7 +153,7 @@ impl Row for v1::Member {
             &self.host,
             &assignment(self),
         ];
-        texts.map(|it| or_dash(it)).into()
+        texts.map(|text| or_dash(text)).into()
     }
 
     fn json(&self) -> Value {

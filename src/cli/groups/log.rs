@@ -74,7 +74,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
                 "entry": fields,
             })),
             Format::Table => columns.line(&[
-                time(logged.log_time).map_or("-".into(), |it| format!("{it:.3}")),
+                time(logged.log_time).map_or("-".into(), |time| format!("{time:.3}")),
                 format!("{}@{}", logged.log_partition(), logged.log_offset()),
                 or_dash(&logged.group_id),
                 event.to_owned(),
@@ -89,65 +89,71 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
 /// The entry's name, and the entry for people and for programs.
 fn describe_entry(entry: &Entry) -> Option<(&'static str, String, Value)> {
     Some(match entry {
-        Entry::OffsetCommit(it) => {
+        Entry::OffsetCommit(commit) => {
             let details = format!(
                 "{}:{} at {} {}",
-                it.topic,
-                it.partition(),
-                it.offset(),
-                it.metadata
+                commit.topic,
+                commit.partition(),
+                commit.offset(),
+                commit.metadata
             );
             let fields = json!({
-                "topic": it.topic,
-                "partition": it.partition,
-                "offset": it.offset,
-                "leader_epoch": it.leader_epoch,
-                "metadata": it.metadata,
-                "commit_time": time_json(it.commit_time),
-                "expire_time": time_json(it.expire_time),
+                "topic": commit.topic,
+                "partition": commit.partition,
+                "offset": commit.offset,
+                "leader_epoch": commit.leader_epoch,
+                "metadata": commit.metadata,
+                "commit_time": time_json(commit.commit_time),
+                "expire_time": time_json(commit.expire_time),
             });
             ("offset-commit", details.trim_end().to_owned(), fields)
         }
-        Entry::OffsetDeleted(it) => (
+        Entry::OffsetDeleted(partition) => (
             "offset-deleted",
-            format!("{}:{}", it.topic, it.partition()),
-            json!({"topic": it.topic, "partition": it.partition}),
+            format!("{}:{}", partition.topic, partition.partition()),
+            json!({"topic": partition.topic, "partition": partition.partition}),
         ),
-        Entry::GroupMetadata(it) => {
-            let members = it.members.iter().map(member).join(", ");
-            let details = match it.protocol() {
-                v1::GroupProtocol::Consumer => format!("epoch {}", it.generation),
-                _ if members.is_empty() => format!("generation {}, no members", it.generation),
-                _ => format!("generation {} by {}: {members}", it.generation, it.assignor),
+        Entry::GroupMetadata(group) => {
+            let members = group.members.iter().map(member).join(", ");
+            let details = match group.protocol() {
+                v1::GroupProtocol::Consumer => format!("epoch {}", group.generation),
+                _ if members.is_empty() => format!("generation {}, no members", group.generation),
+                _ => format!(
+                    "generation {} by {}: {members}",
+                    group.generation, group.assignor
+                ),
             };
             let fields = json!({
-                "protocol": protocol(it.protocol()),
-                "protocol_type": it.protocol_type,
-                "generation": it.generation,
-                "assignor": it.assignor,
-                "leader_id": it.leader_id,
-                "members": it.members.iter().map(member_json).collect::<Value>(),
+                "protocol": protocol(group.protocol()),
+                "protocol_type": group.protocol_type,
+                "generation": group.generation,
+                "assignor": group.assignor,
+                "leader_id": group.leader_id,
+                "members": group.members.iter().map(member_json).collect::<Value>(),
             });
             ("group-metadata", details, fields)
         }
-        Entry::MetadataDeleted(it) => {
-            let protocol = protocol((*it).try_into().unwrap_or_default());
+        Entry::MetadataDeleted(deleted_protocol) => {
+            let protocol = protocol((*deleted_protocol).try_into().unwrap_or_default());
             let fields = json!({"protocol": protocol});
             ("metadata-deleted", protocol, fields)
         }
-        Entry::MemberChanged(it) => ("member-changed", member(it), member_json(it)),
+        Entry::MemberChanged(changed) => ("member-changed", member(changed), member_json(changed)),
         Entry::MemberLeft(id) => ("member-left", id.clone(), json!({"member_id": id})),
-        Entry::Undecoded(it) => {
-            let size = it.value.as_ref().map(|it| format!("{} bytes", it.len()));
+        Entry::Undecoded(undecoded) => {
+            let size = undecoded
+                .value
+                .as_ref()
+                .map(|value| format!("{} bytes", value.len()));
             let details = format!(
                 "type {}, {}",
-                it.record_type,
+                undecoded.record_type,
                 size.as_deref().unwrap_or("tombstone")
             );
             let fields = json!({
-                "record_type": it.record_type,
-                "key_base64": STANDARD.encode(&it.key),
-                "value_base64": it.value.as_ref().map(|it| STANDARD.encode(it)),
+                "record_type": undecoded.record_type,
+                "key_base64": STANDARD.encode(&undecoded.key),
+                "value_base64": undecoded.value.as_ref().map(|undecoded| STANDARD.encode(undecoded)),
             });
             ("undecoded", details, fields)
         }

@@ -134,7 +134,7 @@ fn protocol(protocol: v1::GroupProtocol) -> String {
 }
 
 fn member_json(member: &v1::Member) -> Value {
-    let partition = |it: &v1::TopicPartition| json!({"topic": it.topic, "partition": it.partition});
+    let partition = |partition: &v1::TopicPartition| json!({"topic": partition.topic, "partition": partition.partition});
     json!({
         "member_id": member.member_id,
         "instance_id": member.instance_id,
@@ -151,7 +151,7 @@ fn assignment(member: &v1::Member) -> String {
         format!(
             "{}:{}",
             all[0].topic,
-            all.iter().map(|it| it.partition()).join(",")
+            all.iter().map(|partition| partition.partition()).join(",")
         )
     };
     topics.map(topic).join(" ")

@@ -98,7 +98,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         }
     }
     print_all(options.format, &rows)?;
-    let failed = rows.iter().filter(|it| it.1.problem.is_some()).count();
+    let failed = rows.iter().filter(|row| row.1.problem.is_some()).count();
     options
         .execution
         .conclude(rows.len() - failed, failed + refused)

@@ -25,9 +25,9 @@ pub fn urgency(status: LagStatus) -> u8 {
 }
 
 pub fn worst_first(a: &v1::GroupLag, b: &v1::GroupLag) -> Ordering {
-    let badness = |it: &v1::GroupLag| {
-        let seconds = span(it.max_time_lag).map(|it| it.as_secs());
-        (urgency(it.status()), seconds, it.total_lag)
+    let badness = |lag: &v1::GroupLag| {
+        let seconds = span(lag.max_time_lag).map(|span| span.as_secs());
+        (urgency(lag.status()), seconds, lag.total_lag)
     };
     badness(b)
         .cmp(&badness(a))

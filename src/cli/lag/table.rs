@@ -17,9 +17,12 @@ pub fn print(groups: &[v1::GroupLag], format: Format, totals: bool) -> io::Resul
         let rows = groups.iter().map(|group| Whole { group, totals });
         return print_all(format, &rows.collect::<Vec<_>>());
     }
-    let rows = groups
-        .iter()
-        .flat_map(|group| group.partitions.iter().map(move |it| Part(group, it)));
+    let rows = groups.iter().flat_map(|group| {
+        group
+            .partitions
+            .iter()
+            .map(move |partition| Part(group, partition))
+    });
     print_all(format, &rows.collect::<Vec<_>>())?;
     for group in groups {
         match (&group.problem, group.status()) {
@@ -32,7 +35,7 @@ pub fn print(groups: &[v1::GroupLag], format: Format, totals: bool) -> io::Resul
 }
 
 fn seconds(of: Option<prost_types::Duration>) -> Option<f64> {
-    span(of).map(|it| it.as_secs_f64())
+    span(of).map(|span| span.as_secs_f64())
 }
 
 struct Whole<'a> {
@@ -78,7 +81,7 @@ impl Row for Whole<'_> {
             "consume_rate": group.consume_rate,
             "produce_rate": group.produce_rate,
             "problem": group.problem.as_ref().map(problem_json),
-            "partitions": partitions.map(|it| Part(group, it).json()).collect::<Value>(),
+            "partitions": partitions.map(|partition| Part(group, partition).json()).collect::<Value>(),
         })
     }
 }

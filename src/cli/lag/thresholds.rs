@@ -21,7 +21,7 @@ pub fn exit_code(
     if max_lag.is_none() && max_time_lag.is_none() {
         return groups
             .iter()
-            .any(|it| it.problem.is_some())
+            .any(|group| group.problem.is_some())
             .then_some(ExitCode::FAILURE);
     }
     let mut failures = Vec::new();
@@ -42,10 +42,15 @@ pub fn exit_code(
 }
 
 fn check_lag(group: &v1::GroupLag, most: i64) -> Option<(Failure, String)> {
-    let counted = group.partitions.iter().filter(|it| !it.ignored);
-    let lag = counted.filter_map(|it| it.lag).fold(0, i64::saturating_add);
+    let counted = group
+        .partitions
+        .iter()
+        .filter(|partition| !partition.ignored);
+    let lag = counted
+        .filter_map(|partition| partition.lag)
+        .fold(0, i64::saturating_add);
     // An empty partition has no lag, with or without a commit.
-    let is_known = |it: &v1::PartitionLag| it.lag.is_some() || it.unread == Some(0);
+    let is_known = |lag: &v1::PartitionLag| lag.lag.is_some() || lag.unread == Some(0);
     if lag > most {
         Some((Failure::Above, format!("a lag of {lag}, above {most}")))
     } else {
@@ -58,7 +63,9 @@ fn check_time(group: &v1::GroupLag, most: Duration) -> Option<(Failure, String)>
         let what = format!("a time lag of {}, above {most:?}", age(group.max_time_lag));
         Some((Failure::Above, what))
     } else {
-        unknown(group, "time lag", |it| it.ignored || it.time_lag.is_some())
+        unknown(group, "time lag", |partition| {
+            partition.ignored || partition.time_lag.is_some()
+        })
     }
 }
 
@@ -67,8 +74,12 @@ fn unknown(
     what: &str,
     is_known: impl Fn(&v1::PartitionLag) -> bool,
 ) -> Option<(Failure, String)> {
-    let location = match group.partitions.iter().find(|it| !is_known(it)) {
-        Some(it) => format!(" on {}:{}", it.topic, it.partition()),
+    let location = match group
+        .partitions
+        .iter()
+        .find(|partition| !is_known(partition))
+    {
+        Some(partition) => format!(" on {}:{}", partition.topic, partition.partition()),
         None if group.partitions.is_empty() => String::new(),
         None => return None,
     };

@@ -117,14 +117,16 @@ impl Activity {
             let only = group.map(|id| offsets_partition(id, ends.len() as i32));
             let needed = (0..)
                 .zip(ends.iter())
-                .filter(|(at, _)| only.is_none_or(|it| it == *at));
+                .filter(|(at, _)| only.is_none_or(|only| only == *at));
             let (known, unknown): (Vec<_>, Vec<_>) = needed.partition(|(_, end)| end.is_some());
             let mut table = self.0.table.subscribe();
             let is_read = |table: &Table, (index, end): &(i32, &Option<i64>)| {
-                (table.partitions.get(index)).is_some_and(|it| it.is_live && Some(it.next) >= **end)
+                (table.partitions.get(index))
+                    .is_some_and(|partition| partition.is_live && Some(partition.next) >= **end)
             };
-            let is_over =
-                |it: &Table| it.problem.is_some() || known.iter().all(|end| is_read(it, end));
+            let is_over = |table: &Table| {
+                table.problem.is_some() || known.iter().all(|end| is_read(table, end))
+            };
             let table = table.wait_for(is_over).await.map_err(|_| behind())?;
             table.problem.clone().map_or(Ok(()), Err)?;
             let is_whole = unknown.is_empty() && table.partition_count == ends.len();
@@ -176,7 +178,10 @@ impl Shared {
             deadline,
         );
         let found = found.await.map_err(unreadable)?;
-        Ok(partitions.iter().map(|it| found.get(it).copied()).collect())
+        Ok(partitions
+            .iter()
+            .map(|partition| found.get(partition).copied())
+            .collect())
     }
 
     async fn run(&self, settings: &Settings) {
@@ -217,7 +222,9 @@ impl Shared {
             let batches = log.next().await?;
             self.table.send_modify(|table| {
                 (table.partition_count, table.problem) = (count, None);
-                batches.into_iter().for_each(|it| table.take(it, &ends));
+                batches
+                    .into_iter()
+                    .for_each(|batch| table.take(batch, &ends));
             });
             // So that a shutdown is noticed in the midst of a long log.
             tokio::task::yield_now().await;
@@ -240,7 +247,7 @@ impl Table {
         let last_seen_live = progress.is_live.then(Instant::now);
         progress.next = batch.next;
         let end = first_ends.get(batch.partition as usize).copied().flatten();
-        progress.is_live |= batch.records.is_empty() || end.is_some_and(|it| batch.next >= it);
+        progress.is_live |= batch.records.is_empty() || end.is_some_and(|end| batch.next >= end);
         for record in batch.records {
             let key = record.key.unwrap_or_default();
             let (Some(group), hash) = (decode::head(&key).1, self.hasher.hash_one(&key[..])) else {

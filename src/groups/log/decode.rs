@@ -95,7 +95,9 @@ pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
 /// In every kind of value, only the newest version is flexible.
 fn open(value: &[u8], newest: i16) -> Option<(i16, Wire<'_>)> {
     let mut wire = Wire::new(value);
-    let version = wire.i16().filter(|it| (0..=newest).contains(it))?;
+    let version = wire
+        .i16()
+        .filter(|version| (0..=newest).contains(version))?;
     wire.flexible = version == newest;
     Some((version, wire))
 }
@@ -161,7 +163,7 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
             &member.client_id,
             &member.host,
         ];
-        budget.spend(MEMBER_FRAMING + texts.iter().map(|it| it.len()).sum::<usize>())?;
+        budget.spend(MEMBER_FRAMING + texts.iter().map(|text| text.len()).sum::<usize>())?;
         group.members.push(member);
         wire.tags()
     })?;
@@ -179,7 +181,8 @@ fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<Topic
         // Every version begins alike, and later ones must, for Java's sake.
         wire.i16().filter(|&version| version >= 0)?;
         wire.each(|wire| {
-            let topic = TopicName::from(wire.string().filter(|it| it.len() <= LONGEST_TOPIC)?);
+            let topic =
+                TopicName::from(wire.string().filter(|topic| topic.len() <= LONGEST_TOPIC)?);
             wire.each(|wire| {
                 budget.spend(PARTITION_FRAMING + topic.len())?;
                 partitions.insert(TopicPartition::new(topic.clone(), wire.i32()?));

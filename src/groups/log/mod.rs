@@ -27,7 +27,9 @@ pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Brok
         .remove(OFFSETS_TOPIC)
         .transpose()
         .map_err(unreadable)?;
-    let leaders = metadata.map(|it| it.leaders).filter(|it| !it.is_empty());
+    let leaders = metadata
+        .map(|metadata| metadata.leaders)
+        .filter(|leaders| !leaders.is_empty());
     leaders.ok_or_else(|| unreadable(Fault::Retriable.because("it has no partitions yet")))
 }
 

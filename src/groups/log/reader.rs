@@ -69,15 +69,18 @@ impl LogReader {
 
 fn batch(event: ReaderEvent) -> Option<Result<LogBatch, Problem>> {
     let (partition, next, records) = match event {
-        ReaderEvent::Records(it, records) => (it.index, records.last()?.next().offset, records),
-        ReaderEvent::Reached(it, end) => (it.index, end, Vec::new()),
+        ReaderEvent::Records(partition, records) => {
+            (partition.index, records.last()?.next().offset, records)
+        }
+        ReaderEvent::Reached(partition, end) => (partition.index, end, Vec::new()),
         // librdkafka tries again by itself.
         ReaderEvent::Failed(_, error) if !error.is_permanent() => return None,
         ReaderEvent::Failed(_, error) | ReaderEvent::Unreadable(_, error) => {
             return Some(Err(unreadable(error)));
         }
-        ReaderEvent::OutOfRange(it) => {
-            let cut = Fault::Retriable.because(format!("partition {} was cut back", it.index));
+        ReaderEvent::OutOfRange(partition) => {
+            let cut =
+                Fault::Retriable.because(format!("partition {} was cut back", partition.index));
             return Some(Err(unreadable(cut)));
         }
     };

@@ -127,18 +127,18 @@ impl LogWatch {
                 return self.topics.admits(&partition.topic).then_some(entry);
             }
             LogEntry::Undecoded { .. } => return self.shows_undecoded.then_some(entry),
-            LogEntry::Generation(it) => it
+            LogEntry::Generation(generation) => generation
                 .members
                 .iter_mut()
-                .for_each(|it| it.restrict(&self.topics)),
-            LogEntry::MemberChanged(it) => it.restrict(&self.topics),
+                .for_each(|member| member.restrict(&self.topics)),
+            LogEntry::MemberChanged(member) => member.restrict(&self.topics),
             LogEntry::GroupDeleted(_) | LogEntry::MemberLeft(_) => {}
         }
         Some(entry)
     }
 
     fn partitions(&self, count: i32) -> Vec<TopicPartition> {
-        let indexes: BTreeSet<_> = match Some(&self.groups).filter(|it| !it.has_pattern()) {
+        let indexes: BTreeSet<_> = match Some(&self.groups).filter(|filter| !filter.has_pattern()) {
             Some(ids) => ids
                 .names()
                 .iter()
@@ -159,11 +159,17 @@ async fn find(
     let attempt = |deadline| async move {
         let found = offsets_at(&groups.admin, partitions, offset_spec, ISOLATION, deadline).await;
         let found = found.map_err(unreadable)?;
-        if let Some(it) = partitions.iter().find(|it| !found.contains_key(it)) {
-            let leaderless = format!("partition {} has no leader", it.index);
+        if let Some(partition) = partitions
+            .iter()
+            .find(|partition| !found.contains_key(partition))
+        {
+            let leaderless = format!("partition {} has no leader", partition.index);
             return Err(unreadable(Fault::Retriable.because(leaderless)));
         }
-        Ok(found.into_iter().map(|(it, at)| (it.index, at)).collect())
+        Ok(found
+            .into_iter()
+            .map(|(partition, at)| (partition.index, at))
+            .collect())
     };
     retry_until(deadline, attempt).await
 }
@@ -205,12 +211,12 @@ impl EntryDecoder {
                 }
             };
             for batch in batches {
-                let end =
-                    (ends.as_ref()).map_or(Some(i64::MAX), |it| it.get(&batch.partition).copied());
+                let end = (ends.as_ref())
+                    .map_or(Some(i64::MAX), |ends| ends.get(&batch.partition).copied());
                 for record in batch
                     .records
                     .into_iter()
-                    .filter(|it| Some(it.position.offset) < end)
+                    .filter(|record| Some(record.position.offset) < end)
                 {
                     if let Some(logged) = self.decode_record(batch.partition, record).await {
                         sender.send(Ok(Some(logged))).await.ok();
@@ -235,10 +241,10 @@ impl EntryDecoder {
         }
         let entry = match decode(&key, value.as_deref()) {
             None => LogEntry::Undecoded { kind, key, value },
-            Some(Decoded::Commit(it)) => LogEntry::Commit(it),
-            Some(Decoded::OffsetDeleted(it)) => LogEntry::OffsetDeleted(it),
-            Some(Decoded::Generation(it)) => LogEntry::Generation(it),
-            Some(Decoded::GroupDeleted(it)) => LogEntry::GroupDeleted(it),
+            Some(Decoded::Commit(commit)) => LogEntry::Commit(commit),
+            Some(Decoded::OffsetDeleted(partition)) => LogEntry::OffsetDeleted(partition),
+            Some(Decoded::Generation(generation)) => LogEntry::Generation(generation),
+            Some(Decoded::GroupDeleted(protocol)) => LogEntry::GroupDeleted(protocol),
             Some(Decoded::Member(mut member)) => {
                 let known = self.member(&group, &member.id);
                 member.partitions = std::mem::take(&mut known.partitions);
@@ -285,14 +291,14 @@ impl EntryDecoder {
         const CLOCK_SLACK_MS: i64 = 60_000;
         let may_be_new = self
             .names_ms
-            .is_none_or(|it| time_ms >= Some(it - CLOCK_SLACK_MS));
+            .is_none_or(|listed_ms| time_ms >= Some(listed_ms - CLOCK_SLACK_MS));
         if may_be_new
             && held.iter().any(|(id, _)| !self.names.contains_key(id))
             && let Ok(catalog) = self.watcher.fresh().await
         {
             self.names = (catalog
                 .topics()
-                .filter_map(|it| Some((it.id?, it.name.clone()))))
+                .filter_map(|topic| Some((topic.id?, topic.name.clone()))))
             .collect();
             self.names_ms = Some(Timestamp::now().as_millisecond());
         }

@@ -77,11 +77,13 @@ impl Sweeper {
 
     async fn find_empty_groups(&mut self) {
         let listing = self.groups.list(Instant::now() + ADMIN_TIMEOUT).await;
-        let is_incomplete = !listing.as_ref().is_ok_and(|it| it.problems.is_empty());
+        let is_incomplete = !listing
+            .as_ref()
+            .is_ok_and(|listing| listing.problems.is_empty());
         let reappeared =
             std::mem::replace(&mut self.listing_was_incomplete, is_incomplete).then(Instant::now);
         let mut before = std::mem::take(&mut self.empty_groups);
-        for group in listing.into_iter().flat_map(|it| it.groups) {
+        for group in listing.into_iter().flat_map(|listing| listing.groups) {
             let is_ours = broadcast::is_generated(&group.id)
                 || self.groups.sweep_config.rule_for(&group.id).is_some();
             if is_ours && group.state == GroupState::Empty {
@@ -104,7 +106,10 @@ impl Sweeper {
             .map(look)
             .buffer_unordered(MAX_CONCURRENT_GROUPS);
         while let Some((offsets, id)) = looks.next().await {
-            let hash = offsets.ok().filter(&counts).map(|it| fingerprint(&it));
+            let hash = offsets
+                .ok()
+                .filter(&counts)
+                .map(|offsets| fingerprint(&offsets));
             if let Some(empty_group) = self.empty_groups.get_mut(&id)
                 && empty_group.unchanged_since.map(|(before, _)| before) != hash
             {
@@ -114,14 +119,14 @@ impl Sweeper {
     }
 
     async fn sweep_broadcasts(&mut self) {
-        let is_due = |it: &EmptyGroup| {
-            it.unchanged_since.is_none() || it.idle_check_after(BROADCAST_IDLE_TIME).is_some()
+        let is_due = |group: &EmptyGroup| {
+            group.unchanged_since.is_none() || group.idle_check_after(BROADCAST_IDLE_TIME).is_some()
         };
-        let due =
-            (self.empty_groups.iter()).filter(|(id, it)| broadcast::is_generated(id) && is_due(it));
+        let due = (self.empty_groups.iter())
+            .filter(|(id, group)| broadcast::is_generated(id) && is_due(group));
         let due: Vec<_> = due.map(|(id, _)| id.clone()).collect();
         let all_are_ours = |offsets: &StoredOffsets| {
-            (offsets.values()).all(|it| CommitMetadata::read(&it.metadata).broadcast)
+            (offsets.values()).all(|offset| CommitMetadata::read(&offset.metadata).broadcast)
         };
         self.observe(due.clone(), all_are_ours).await;
         let dead = due.into_iter().filter_map(|id| {
@@ -159,7 +164,7 @@ impl Sweeper {
                 empty_group.idle_check_after(rule.idle)
             } else {
                 let last = self.groups.activity.last_known(id).ok().flatten();
-                last.filter(|it| it.idle >= rule.idle)
+                last.filter(|last| last.idle >= rule.idle)
                     .map(|_| IdleCheck::Idle(rule.idle))
             };
             let grace_period = rule.idle.min(MAX_GRACE_PERIOD);
@@ -219,7 +224,7 @@ impl Sweeper {
         {
             let mut is_news = || {
                 let empty_group = self.empty_groups.get_mut(&group);
-                empty_group.is_some_and(|it| !std::mem::replace(&mut it.reported, true))
+                empty_group.is_some_and(|group| !std::mem::replace(&mut group.reported, true))
             };
             match (result, mode) {
                 (Ok(()), DeletionMode::DryRun) => {
@@ -235,14 +240,16 @@ impl Sweeper {
                     telemetry::SWEPT.add_to(kind, 1);
                     tracing::info!(group, cause, "swept a group");
                 }
-                (Err(it), DeletionMode::Logged(_) | DeletionMode::Quiet)
-                    if matches!(it.reason, Reason::KafkaDenied | Reason::KafkaRefused)
+                (Err(problem), DeletionMode::Logged(_) | DeletionMode::Quiet)
+                    if matches!(problem.reason, Reason::KafkaDenied | Reason::KafkaRefused)
                         && is_news() =>
                 {
-                    tracing::warn!(group, cause = it.message, "cannot sweep a group");
+                    tracing::warn!(group, cause = problem.message, "cannot sweep a group");
                 }
                 // It came back to life, another replica was first, or the next round tries again.
-                (Err(it), _) => tracing::debug!(group, cause = it.message, "spared a group"),
+                (Err(problem), _) => {
+                    tracing::debug!(group, cause = problem.message, "spared a group")
+                }
             }
         }
     }

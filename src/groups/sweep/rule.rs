@@ -69,7 +69,7 @@ mod tests {
     fn the_most_patient_rule_that_matches_the_whole_id_applies() {
         let rules = [r"a=b-\d+=10m", "a=.* = 2 days", "x.*=1s"];
         let sweep_config = SweepConfig {
-            rules: rules.map(|it| it.parse().unwrap()).into(),
+            rules: rules.map(|rule| rule.parse().unwrap()).into(),
             ..SweepConfig::default()
         };
         let idle = |id: &str| sweep_config.rule_for(id).map(|rule| rule.idle.as_secs());

@@ -131,26 +131,28 @@ pub fn logged(logged: LogRecord) -> v1::WatchOffsetsLogResponse {
 
 fn entry(entry: LogEntry) -> Message {
     match entry {
-        LogEntry::Commit(it) => Message::OffsetCommit(log::OffsetCommit {
-            topic: it.partition.topic.to_string(),
-            partition: Some(it.partition.index),
-            offset: Some(it.position.offset),
-            leader_epoch: it.position.leader_epoch,
-            metadata: it.metadata,
-            commit_time: time(it.commit_ms),
-            expire_time: it.expire_ms.and_then(time),
+        LogEntry::Commit(commit) => Message::OffsetCommit(log::OffsetCommit {
+            topic: commit.partition.topic.to_string(),
+            partition: Some(commit.partition.index),
+            offset: Some(commit.position.offset),
+            leader_epoch: commit.position.leader_epoch,
+            metadata: commit.metadata,
+            commit_time: time(commit.commit_ms),
+            expire_time: commit.expire_ms.and_then(time),
         }),
-        LogEntry::OffsetDeleted(it) => Message::OffsetDeleted(events::partition(&it)),
-        LogEntry::Generation(it) => Message::GroupMetadata(log::GroupMetadata {
-            protocol: protocol(it.protocol),
-            protocol_type: it.protocol_type,
-            generation: it.number,
-            assignor: it.assignor,
-            leader_id: it.leader,
-            members: it.members.into_iter().map(member).collect(),
+        LogEntry::OffsetDeleted(partition) => Message::OffsetDeleted(events::partition(&partition)),
+        LogEntry::Generation(generation) => Message::GroupMetadata(log::GroupMetadata {
+            protocol: protocol(generation.protocol),
+            protocol_type: generation.protocol_type,
+            generation: generation.number,
+            assignor: generation.assignor,
+            leader_id: generation.leader,
+            members: generation.members.into_iter().map(member).collect(),
         }),
-        LogEntry::GroupDeleted(it) => Message::MetadataDeleted(protocol(it)),
-        LogEntry::MemberChanged(it) => Message::MemberChanged(member(it)),
+        LogEntry::GroupDeleted(deleted_protocol) => {
+            Message::MetadataDeleted(protocol(deleted_protocol))
+        }
+        LogEntry::MemberChanged(changed) => Message::MemberChanged(member(changed)),
         LogEntry::MemberLeft(id) => Message::MemberLeft(id),
         LogEntry::Undecoded { kind, key, value } => Message::Undecoded(log::Undecoded {
             record_type: kind.map_or(-1, Into::into),

@@ -56,10 +56,10 @@ impl GroupService for GroupApi {
         let listing = self.groups.list(deadline).await?;
         self.groups.refresh_times(deadline).await;
         let wanted = (listing.groups.into_iter())
-            .filter(|it| filter.matches(&it.id))
-            .filter(|it| states.is_empty() || states.contains(&messages::state(it.state)))
-            .map(|it| messages::summary(self.groups.summarize(it)));
-        let (groups, next_page_token) = paging.cut(wanted, |it| &it.group_id);
+            .filter(|group| filter.matches(&group.id))
+            .filter(|group| states.is_empty() || states.contains(&messages::state(group.state)))
+            .map(|group| messages::summary(self.groups.summarize(group)));
+        let (groups, next_page_token) = paging.cut(wanted, |group| &group.group_id);
         let problems = messages::problems(listing.problems);
         Ok(Response::new(v1::ListGroupsResponse {
             groups,
@@ -163,10 +163,10 @@ impl GroupService for GroupApi {
         Ok(Response::new(v1::LocateGroupResponse {
             offsets_partition: Some(location.partition),
             offsets_partition_count: location.partition_count,
-            coordinator_id: location.coordinator.as_ref().map(|it| it.id),
+            coordinator_id: location.coordinator.as_ref().map(|broker| broker.id),
             coordinator_address: location
                 .coordinator
-                .map(|it| it.address)
+                .map(|broker| broker.address)
                 .unwrap_or_default(),
         }))
     }

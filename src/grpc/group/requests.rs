@@ -20,7 +20,7 @@ pub fn states(states: &[i32]) -> Result<Vec<v1::GroupState>, Problem> {
     fields::list("states", states, limits::LIST_ITEMS)?;
     states
         .iter()
-        .map(|&it| fields::enumeration("states", it))
+        .map(|&state| fields::enumeration("states", state))
         .collect()
 }
 
@@ -36,7 +36,7 @@ pub fn deletion(caller: &Caller, request: &v1::DeleteGroupsRequest) -> Result<De
         wait: fields::at_most("wait", wait, limits::DELETE_WAIT)?,
         min_idle: request
             .min_idle
-            .map(|it| fields::duration("min_idle", it))
+            .map(|min_idle| fields::duration("min_idle", min_idle))
             .transpose()?,
         max_groups: (request.max_groups > 0).then_some(request.max_groups as usize),
         cause: String::new(),
@@ -49,7 +49,7 @@ pub fn reset<'a>(
 ) -> Result<(&'a str, Target), Problem> {
     let id = group_id("group_id", &request.group_id)?;
     caller.require(Administer, Group, id)?;
-    let require = |it: &TopicPartition| caller.require(Administer, Topic, &it.topic);
+    let require = |partition: &TopicPartition| caller.require(Administer, Topic, &partition.topic);
     if broadcast::is_generated(id) {
         let fault = "a broadcast keeps its place in memory; open it again with `start_offsets`";
         return Err(Problem::invalid("group_id", fault));
@@ -101,7 +101,7 @@ pub fn reset<'a>(
 }
 
 pub fn watch(caller: &Caller, request: &v1::WatchOffsetsLogRequest) -> Result<LogWatch, Problem> {
-    let start = request.start.map(|it| fields::position("start", it));
+    let start = request.start.map(|start| fields::position("start", start));
     Ok(LogWatch {
         groups: fields::visible_groups(caller, request.groups.as_ref())?,
         topics: caller.acl_filter(Describe, Topic),

@@ -55,8 +55,8 @@ impl LagService for LagApi {
             (self.shutdown.run_until_cancelled(reading).await).ok_or_else(shutting_down)??;
         let shown = reports
             .iter()
-            .filter_map(|it| view.show(it, is_named(&filter, &it.id)));
-        let (groups, mut next_page_token) = paging.cut(shown, |it| &it.group_id);
+            .filter_map(|report| view.show(report, is_named(&filter, &report.id)));
+        let (groups, mut next_page_token) = paging.cut(shown, |group| &group.group_id);
         if let Some(id) = stopped_at.filter(|_| next_page_token.is_empty()) {
             next_page_token = Paging::token_after(&id);
         }
@@ -116,7 +116,7 @@ impl LagApi {
             // A list that silently lacked a broker's groups would pass a deploy gate.
             Some(Ok(listing)) if has_pattern && !uses_sample => {
                 listing.gap().cloned().map_or(Ok(()), Err)?;
-                let listed = listing.groups.iter().map(|it| &it.id);
+                let listed = listing.groups.iter().map(|group| &group.id);
                 let wanted = listed
                     .filter(|id| by_pattern(id) && self.lag.monitor_config.groups.matches(id));
                 ids.extend(wanted.cloned());
@@ -135,18 +135,21 @@ impl LagApi {
                 .collect(),
             None => Vec::new(),
         };
-        let is_gone = |it: &GroupReport| {
-            by_pattern(&it.id)
-                && it
+        let is_gone = |report: &GroupReport| {
+            by_pattern(&report.id)
+                && report
                     .outcome
                     .as_ref()
-                    .is_err_and(|it| it.reason == Reason::GroupNotFound)
+                    .is_err_and(|error| error.reason == Reason::GroupNotFound)
         };
-        let fresh = fresh.into_iter().filter(|it| !is_gone(it)).map(Arc::new);
-        let sampled = snapshot.groups.values().filter(|it| {
-            by_pattern(&it.id)
-                && paging.includes(&it.id)
-                && stopped_at.as_ref().is_none_or(|last| it.id <= *last)
+        let fresh = fresh
+            .into_iter()
+            .filter(|report| !is_gone(report))
+            .map(Arc::new);
+        let sampled = snapshot.groups.values().filter(|group| {
+            by_pattern(&group.id)
+                && paging.includes(&group.id)
+                && stopped_at.as_ref().is_none_or(|last| group.id <= *last)
         });
         let reports: Vec<_> = fresh
             .merge_by(sampled.cloned(), |a, b| a.id < b.id)

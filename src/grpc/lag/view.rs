@@ -68,10 +68,10 @@ impl View {
             unknown_partitions: totals.unknown_partitions as i32,
             max_time_lag: span(totals.max_time_lag),
             time_to_catch_up: span(totals.time_to_catch_up()),
-            member_count: group.member_count.map(|it| it as i32),
+            member_count: group.member_count.map(|member_count| member_count as i32),
             partition_count: totals.rows.len() as i32,
-            consume_rate: totals.rates.map(|it| it.0),
-            produce_rate: totals.rates.map(|it| it.1),
+            consume_rate: totals.rates.map(|rates| rates.0),
+            produce_rate: totals.rates.map(|rates| rates.1),
             partitions: totals
                 .rows
                 .into_iter()
@@ -90,8 +90,8 @@ fn partition(row: &Row) -> v1::PartitionLag {
         topic: reading.partition.topic.to_string(),
         partition: Some(reading.partition.index),
         committed_offset: reading.committed,
-        log_start_offset: log.ok().map(|it| it.log_start_offset),
-        log_end_offset: log.ok().map(|it| it.high_watermark),
+        log_start_offset: log.ok().map(|log| log.log_start_offset),
+        log_end_offset: log.ok().map(|log| log.high_watermark),
         lag: row.lag(),
         unread: row.unread(),
         expired: row.expired(),
@@ -108,7 +108,7 @@ fn partition(row: &Row) -> v1::PartitionLag {
 
 /// Unset beyond protobuf's 10,000 years.
 fn span(span: Option<Duration>) -> Option<prost_types::Duration> {
-    span.filter(|it| it.as_secs() <= 315_576_000_000)
+    span.filter(|span| span.as_secs() <= 315_576_000_000)
         .and_then(duration)
 }
 

@@ -61,7 +61,7 @@ impl LagWatch {
 
     /// `None` ends a pass.
     pub async fn next(&mut self) -> Option<Event> {
-        let snapshot = Some(self.lag.snapshot()).filter(|it| it.has_news())?;
+        let snapshot = Some(self.lag.snapshot()).filter(|snapshot| snapshot.has_news())?;
         if self.is_stale != snapshot.outage.is_some() {
             (self.is_stale, self.owes_synced, self.after) = (!self.is_stale, true, None);
             if let Some(problem) = &snapshot.outage {
@@ -98,7 +98,7 @@ impl LagWatch {
                 .next()
                 .map(|(id, _)| id.as_str()),
             named
-                .and_then(|it| it.names().range::<str, _>(rest).next())
+                .and_then(|filter| filter.names().range::<str, _>(rest).next())
                 .map(|id| &**id),
         ];
         firsts.into_iter().flatten().min().map(str::to_owned)
@@ -108,7 +108,7 @@ impl LagWatch {
         let is_named = is_named(&self.groups, id);
         let report = snapshot.groups.get(id);
         let report = report.filter(|_| self.groups.matches(id));
-        let Some(mut group) = report.and_then(|it| self.view.show(it, is_named)) else {
+        let Some(mut group) = report.and_then(|report| self.view.show(report, is_named)) else {
             return match self.sent.remove(id) {
                 Some(_) => Some(Event::GroupDeleted(id.to_owned())),
                 None => self

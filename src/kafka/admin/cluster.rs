@@ -39,7 +39,9 @@ pub(super) type OffsetLookups =
 impl TopicMetadata {
     /// The partitions that have a leader.
     pub fn led(&self, topic: &TopicName) -> impl Iterator<Item = TopicPartition> {
-        let led = (0..).zip(&self.leaders).filter(|(_, it)| it.is_some());
+        let led = (0..)
+            .zip(&self.leaders)
+            .filter(|(_, leader)| leader.is_some());
         led.map(|(index, _)| TopicPartition::new(topic.clone(), index))
     }
 }
@@ -55,10 +57,13 @@ impl Admin {
             let failed = |error: Error| {
                 names
                     .into_iter()
-                    .map(|it| (it, Err(error.clone())))
+                    .map(|name| (name, Err(error.clone())))
                     .collect()
             };
-            (self.call(request, deadline, |it| it.topic_metadata()).await).unwrap_or_else(failed)
+            (self
+                .call(request, deadline, |event| event.topic_metadata())
+                .await)
+                .unwrap_or_else(failed)
         };
         let topics = Vec::from_iter(topics);
         let calls: Vec<_> = topics
@@ -105,7 +110,10 @@ impl Admin {
         isolation: Isolation,
         deadline: Instant,
     ) -> Found {
-        let topics = partitions.iter().map(|it| it.topic.clone()).collect();
+        let topics = partitions
+            .iter()
+            .map(|partition| partition.topic.clone())
+            .collect();
         let topic_metadata = self.topic_metadata(topics, deadline).await;
         let refuse = |partition: &TopicPartition, error: &Error| match error.is_permanent() {
             true => Err(error.fault.because(format!("{partition}: {error}"))),
@@ -115,8 +123,11 @@ impl Admin {
         for partition in partitions {
             match topic_metadata.get(&partition.topic) {
                 Some(Err(error)) => refuse(partition, error)?,
-                Some(Ok(it))
-                    if matches!(it.leaders.get(partition.index as usize), Some(Some(_))) =>
+                Some(Ok(metadata))
+                    if matches!(
+                        metadata.leaders.get(partition.index as usize),
+                        Some(Some(_))
+                    ) =>
                 {
                     led.push(partition.clone());
                 }
@@ -157,11 +168,16 @@ impl Admin {
                 offset_spec,
                 isolation,
             };
-            match self.call(request, deadline, |it| it.listed_offsets()).await {
+            match self
+                .call(request, deadline, |event| event.listed_offsets())
+                .await
+            {
                 Ok(entries) => entries.into_iter().filter_map(read).collect(),
-                Err(error) => {
-                    Vec::from_iter(partitions.into_iter().map(|it| (it, Err(error.clone()))))
-                }
+                Err(error) => Vec::from_iter(
+                    partitions
+                        .into_iter()
+                        .map(|partition| (partition, Err(error.clone()))),
+                ),
             }
         };
         let calls: Vec<_> = partitions

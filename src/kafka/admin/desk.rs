@@ -89,12 +89,12 @@ pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
                 }
             }
             Some(()) = running.next() => {
-                desks.retain(|it| !it.must_go());
+                desks.retain(|desk| !desk.must_go());
                 if last_rush.elapsed() > RUSH_MEMORY {
                     desks.truncate(1);
                 }
             }
-            () = notify.notified() => desks.iter().for_each(|it| drop(it.handle.discard_events())),
+            () = notify.notified() => desks.iter().for_each(|desk| drop(desk.handle.discard_events())),
         }
     }
 }
@@ -105,9 +105,10 @@ fn choose(
     settings: &Settings,
     notify: &SharedNotify,
 ) -> Result<Rc<Desk>, Error> {
-    desks.retain(|it| !it.must_go());
-    let quietest = desks.iter().min_by_key(|it| Rc::strong_count(it));
-    match quietest.filter(|it| Rc::strong_count(it) <= CALLS_PER_DESK || desks.len() == MOST_DESKS)
+    desks.retain(|desk| !desk.must_go());
+    let quietest = desks.iter().min_by_key(|desk| Rc::strong_count(desk));
+    match quietest
+        .filter(|desk| Rc::strong_count(desk) <= CALLS_PER_DESK || desks.len() == MOST_DESKS)
     {
         Some(desk) => Ok(desk.clone()),
         None => Desk::open(settings, notify).inspect(|desk| desks.push(desk.clone())),

@@ -23,7 +23,7 @@ impl Admin {
         &self,
         deadline: Instant,
     ) -> Result<(Vec<ListedGroup>, Vec<Error>), Error> {
-        (self.call(Request::ListGroups, deadline, |it| it.listed_groups())).await
+        (self.call(Request::ListGroups, deadline, |event| event.listed_groups())).await
     }
 
     /// librdkafka aborts the process if a member's assignment is one byte long. For a group that
@@ -121,7 +121,7 @@ impl Admin {
         deadline: Instant,
     ) -> Result<Outcomes, Error> {
         let request = Request::SetGroupOffsets(group.into(), offsets);
-        (self.call(request, deadline, |it| outcomes(it.offsets_set()?))).await
+        (self.call(request, deadline, |event| outcomes(event.offsets_set()?))).await
     }
 
     pub async fn delete_offsets(
@@ -131,13 +131,16 @@ impl Admin {
         deadline: Instant,
     ) -> Result<Outcomes, Error> {
         let request = Request::DeleteGroupOffsets(group.into(), partitions);
-        (self.call(request, deadline, |it| outcomes(it.offsets_deleted()?))).await
+        (self.call(request, deadline, |event| {
+            outcomes(event.offsets_deleted()?)
+        }))
+        .await
     }
 
     /// Kafka refuses while the group has members.
     pub async fn delete_group(&self, group: &str, deadline: Instant) -> Result<(), Error> {
-        (self.call(Request::DeleteGroup(group.into()), deadline, |it| {
-            it.group_deleted()
+        (self.call(Request::DeleteGroup(group.into()), deadline, |event| {
+            event.group_deleted()
         }))
         .await
     }

@@ -66,9 +66,9 @@ impl Admin {
         if broker.is_some()
             && result
                 .as_ref()
-                .is_err_and(|it| it.fault == Fault::Retriable)
+                .is_err_and(|error| error.fault == Fault::Retriable)
         {
-            self.routes.iter().for_each(|it| it.doubt());
+            self.routes.iter().for_each(|routes| routes.doubt());
         }
         result
     }

@@ -24,7 +24,10 @@ pub type Operations = BTreeSet<Operation>;
 impl Admin {
     pub async fn cluster_rights(&self, deadline: Instant) -> Result<Operations, Error> {
         let request = Request::WithRights(Request::DescribeCluster.into());
-        or_none(self.call(request, deadline, |it| it.cluster_rights()).await)
+        or_none(
+            self.call(request, deadline, |event| event.cluster_rights())
+                .await,
+        )
     }
 
     /// Leaves out topics that do not exist, for which Kafka does not say.
@@ -36,10 +39,13 @@ impl Admin {
         let mut all = Vec::new();
         for names in topics.chunks(NAMES_PER_REQUEST) {
             let request = Request::WithRights(Request::DescribeTopics(names.into()).into());
-            for (name, rights) in self.call(request, deadline, |it| it.topic_rights()).await? {
+            for (name, rights) in self
+                .call(request, deadline, |event| event.topic_rights())
+                .await?
+            {
                 if !rights
                     .as_ref()
-                    .is_err_and(|it| it.fault == Fault::UnknownTopic)
+                    .is_err_and(|error| error.fault == Fault::UnknownTopic)
                 {
                     all.push((name, or_none(rights)?));
                 }
@@ -51,7 +57,10 @@ impl Admin {
     /// The group need not exist. The warning on [`Admin::describe_group`] holds here too.
     pub async fn group_rights(&self, group: &str, deadline: Instant) -> Result<Operations, Error> {
         let request = Request::WithRights(Request::DescribeGroup(group.into()).into());
-        or_none(self.call(request, deadline, |it| it.group_rights()).await)
+        or_none(
+            self.call(request, deadline, |event| event.group_rights())
+                .await,
+        )
     }
 }
 

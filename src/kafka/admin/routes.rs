@@ -29,7 +29,7 @@ impl Routes {
             self.leaders[offsets_partition(group, self.leaders.len() as i32) as usize].as_ref();
         leader
             .filter(|_| !self.is_doubted.load(Relaxed))
-            .map(|it| it.id)
+            .map(|broker| broker.id)
     }
 
     pub fn doubt(&self) {
@@ -49,9 +49,9 @@ impl Admin {
             .await;
         let metadata = topic_metadata.remove(OFFSETS_TOPIC).and_then(Result::ok);
         let routes = metadata
-            .filter(|it| !it.leaders.is_empty())
-            .map(|it| Routes {
-                leaders: it.leaders,
+            .filter(|metadata| !metadata.leaders.is_empty())
+            .map(|metadata| Routes {
+                leaders: metadata.leaders,
                 is_doubted: AtomicBool::new(false),
             });
         Self {

@@ -48,7 +48,7 @@ impl Bearers {
             .lock()
             .token
             .as_ref()
-            .is_some_and(|it| it.expires_ms > now)
+            .is_some_and(|token| token.expires_ms > now)
     }
 }
 
@@ -87,7 +87,7 @@ impl<C: ProducerContext + 'static> Enrolled<C> {
         let handle = producer.client().native_ptr();
         Self {
             // SAFETY: the producer is dropped after the enrolment.
-            _enrolment: bearers.map(|it| unsafe { Enrolment::new(it, handle) }),
+            _enrolment: bearers.map(|bearers| unsafe { Enrolment::new(bearers, handle) }),
             producer,
         }
     }
@@ -105,9 +105,9 @@ impl<C: ProducerContext + 'static> Deref for Enrolled<C> {
 /// `handle` is valid.
 unsafe fn give(token: &Token, handle: *mut c::rd_kafka_t) -> Result<(), Error> {
     let (value, principal) = (c_string(&token.value)?, c_string(&token.principal)?);
-    let extensions = token.extensions.iter().map(|it| c_string(it));
+    let extensions = token.extensions.iter().map(|extension| c_string(extension));
     let extensions = extensions.collect::<Result<Vec<_>, _>>()?;
-    let mut pointers = Vec::from_iter(extensions.iter().map(|it| it.as_ptr()));
+    let mut pointers = Vec::from_iter(extensions.iter().map(|extension| extension.as_ptr()));
     let mut why = [0; 512];
     // SAFETY: every argument is valid for the call, which copies what it keeps.
     let code = unsafe {

@@ -31,7 +31,7 @@ impl Handle {
         time_limit: Duration,
     ) -> Result<Vec<ClassicGroup>, Error> {
         let (only, mut list) = (only.map(c_string).transpose()?, ptr::null());
-        let only = only.as_ref().map_or(ptr::null(), |it| it.as_ptr());
+        let only = only.as_ref().map_or(ptr::null(), |name| name.as_ptr());
         // SAFETY: a list that is set, whole or partial, is ours, and its count describes its array.
         unsafe {
             let code = rd_kafka_list_groups(self.ptr(), only, &mut list, millis(time_limit));
@@ -52,17 +52,17 @@ unsafe fn read(group: *const c::rd_kafka_group_info) -> Result<ClassicGroup, Err
     // SAFETY: a valid group owns its texts and members, and each size describes its array.
     unsafe {
         check((&raw const (*group).err).cast::<c_int>().read())?;
-        let member = |it: &c::rd_kafka_group_member_info| {
+        let member = |info: &c::rd_kafka_group_member_info| {
             let member = GroupMember {
-                id: text(it.member_id).into(),
-                client_id: text(it.client_id).into(),
-                host: text(it.client_host).into(),
+                id: text(info.member_id).into(),
+                client_id: text(info.client_id).into(),
+                host: text(info.client_host).into(),
                 ..GroupMember::default()
             };
-            let size = it.member_assignment_size as usize;
+            let size = info.member_assignment_size as usize;
             (
                 member,
-                items(it.member_assignment.cast::<u8>(), size).to_vec(),
+                items(info.member_assignment.cast::<u8>(), size).to_vec(),
             )
         };
         let members = items((*group).members, (*group).member_cnt as usize);

@@ -111,7 +111,7 @@ impl Drop for Headers {
 }
 
 fn memory(bytes: &Option<Bytes>) -> Memory {
-    let place = |it: &Bytes| (it.as_ptr().cast_mut().cast(), it.len());
+    let place = |bytes: &Bytes| (bytes.as_ptr().cast_mut().cast(), bytes.len());
     let (ptr, size) = bytes.as_ref().map_or((ptr::null_mut(), 0), place);
     Memory { ptr, size }
 }

@@ -209,7 +209,7 @@ impl Handle {
     pub fn is_outdated(&self) -> bool {
         self.kafka_config
             .as_ref()
-            .is_some_and(|it| it.is_replaced())
+            .is_some_and(|config| config.is_replaced())
     }
 
     /// Whether a connection has failed since then. Its credentials may never work again.

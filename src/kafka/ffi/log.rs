@@ -41,9 +41,9 @@ pub unsafe extern "C" fn log(
     const CRITICAL: c_int = 2;
     // SAFETY: as required of the caller.
     let (log_facts, handle, facility, line) = unsafe {
-        let log_facts =
-            (handle.as_ref()).and_then(|it| c::rd_kafka_opaque(it).cast::<LogFacts>().as_ref());
-        let name = handle.as_ref().map(|it| text(c::rd_kafka_name(it)));
+        let log_facts = (handle.as_ref())
+            .and_then(|handle| c::rd_kafka_opaque(handle).cast::<LogFacts>().as_ref());
+        let name = handle.as_ref().map(|handle| text(c::rd_kafka_name(handle)));
         (
             log_facts,
             name.unwrap_or_default(),

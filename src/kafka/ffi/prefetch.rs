@@ -47,7 +47,7 @@ impl Prefetch {
 
     /// Call it for partitions that are stopped or moved.
     pub fn forget(&mut self, is_stale: impl Fn(&TopicPartition) -> bool) {
-        self.taken.retain(|it| !is_stale(&it.partition()));
+        self.taken.retain(|message| !is_stale(&message.partition()));
     }
 
     /// Gives the next message to `read`, unless there is none.
@@ -58,11 +58,11 @@ impl Prefetch {
             let count = unsafe {
                 c::rd_kafka_consume_batch_queue(self.queue.ptr(), 0, batch.as_mut_ptr(), BATCH)
             };
-            let count = usize::try_from(count).ok().filter(|&it| it > 0)?;
-            let messages = batch[..count].iter().map(|&it| Message(it));
+            let count = usize::try_from(count).ok().filter(|&count| count > 0)?;
+            let messages = batch[..count].iter().map(|&raw| Message(raw));
             // An error without a topic is about the group, which a reader does not use.
             // SAFETY: each message is valid, and ours.
-            (self.taken).extend(messages.filter(|it| unsafe { !(*it.0).rkt.is_null() }));
+            (self.taken).extend(messages.filter(|message| unsafe { !(*message.0).rkt.is_null() }));
         }
         self.taken.pop_front().as_mut().map(read)
     }

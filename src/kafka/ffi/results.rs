@@ -178,7 +178,7 @@ unsafe fn metadata(topic: *const c::rd_kafka_TopicDescription_t) -> Result<Topic
         let low = u128::from(c::rd_kafka_Uuid_least_significant_bits(id).cast_unsigned());
         let first = c::rd_kafka_TopicDescription_partitions(topic, &mut count);
         let mut partitions = items(first.cast_const(), count).to_vec();
-        partitions.sort_by_key(|&it| c::rd_kafka_TopicPartitionInfo_partition(it));
+        partitions.sort_by_key(|&partition| c::rd_kafka_TopicPartitionInfo_partition(partition));
         let leader = |partition| {
             let node = c::rd_kafka_TopicPartitionInfo_leader(partition).as_ref()?;
             let (id, host) = (c::rd_kafka_Node_id(node), text(c::rd_kafka_Node_host(node)));

@@ -71,7 +71,7 @@ impl KafkaConfig {
         let origin = sources
             .file
             .as_ref()
-            .map_or("-X".into(), |it| it.display().to_string());
+            .map_or("-X".into(), |file| file.display().to_string());
         kafka_config
             .validate()
             .map_err(|error| vec![format!("{origin}: {error}")])?;
@@ -90,7 +90,7 @@ impl KafkaConfig {
             let started = Tokens::start(client.clone());
             *tokens = Some(started.map_err(|error| Fault::Retriable.because(error.to_string()))?);
         }
-        Ok(tokens.as_ref().map(|it| it.bearers.clone()))
+        Ok(tokens.as_ref().map(|tokens| tokens.bearers.clone()))
     }
 
     pub(in crate::kafka) fn token_failure(&self) -> Option<String> {
@@ -100,7 +100,11 @@ impl KafkaConfig {
 
 /// Checks a list of brokers, and tidies it.
 pub fn brokers(text: &str) -> Result<String, &'static str> {
-    let brokers = Vec::from_iter(text.split(',').map(str::trim).filter(|it| !it.is_empty()));
+    let brokers = Vec::from_iter(
+        text.split(',')
+            .map(str::trim)
+            .filter(|broker| !broker.is_empty()),
+    );
     let has_port = |broker: &&str| {
         let parts = broker.rsplit_once(':');
         parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())

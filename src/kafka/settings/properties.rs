@@ -68,8 +68,8 @@ impl RawProperties {
                 Err(config_error) => properties.errors.push(config_error),
             }
         }
-        let lines = sources.flags.iter().flat_map(|it| it.lines());
-        for (number, line) in (1..).zip(lines.filter(|it| !it.trim().is_empty())) {
+        let lines = sources.flags.iter().flat_map(|flag| flag.lines());
+        for (number, line) in (1..).zip(lines.filter(|line| !line.trim().is_empty())) {
             match line.split_once('=') {
                 Some((key, value)) => properties.add(key, value, None),
                 None => properties
@@ -96,14 +96,14 @@ impl RawProperties {
                 continue;
             };
             let location = format!("{file}:{number}");
-            let written = lines.get(number - 1).and_then(|it| it.split_once('='));
-            let verbatim = written.filter(|it| VERBATIM.contains(&it.0.trim()));
-            if verbatim.is_some_and(|it| it.1.ends_with('\\')) {
+            let written = lines.get(number - 1).and_then(|line| line.split_once('='));
+            let verbatim = written.filter(|pair| VERBATIM.contains(&pair.0.trim()));
+            if verbatim.is_some_and(|pair| pair.1.ends_with('\\')) {
                 let fault =
                     "it ends with a backslash, which may continue the line; give it with -X";
                 self.errors.push(format!("{location}: {key}: {fault}"));
             }
-            self.add(&key, verbatim.map_or(&value, |it| it.1), Some(location));
+            self.add(&key, verbatim.map_or(&value, |pair| pair.1), Some(location));
         }
     }
 
@@ -115,7 +115,7 @@ impl RawProperties {
         };
         if [key, value]
             .iter()
-            .any(|it| it.contains(['\u{fffd}', '\0']))
+            .any(|text| text.contains(['\u{fffd}', '\0']))
         {
             self.refuse(&property, "it is not UTF-8 text; save the file as UTF-8");
         } else {
@@ -125,7 +125,7 @@ impl RawProperties {
     }
 
     pub fn value(&self, key: &str) -> Option<&str> {
-        self.entries.get(key).map(|it| it.value.as_str())
+        self.entries.get(key).map(|entry| entry.value.as_str())
     }
 
     pub fn take(&mut self, key: &str) -> Option<Property> {
@@ -134,7 +134,7 @@ impl RawProperties {
 
     /// Java takes an empty value for none.
     pub fn take_set(&mut self, key: &str) -> Option<Property> {
-        self.take(key).filter(|it| !it.value.is_empty())
+        self.take(key).filter(|property| !property.value.is_empty())
     }
 
     pub fn take_rest(&mut self) -> BTreeMap<String, Property> {

@@ -32,7 +32,7 @@ pub fn translate(properties: &mut RawProperties, files: &mut Files) -> Option<Cl
     }
     let name = protocol
         .as_ref()
-        .map_or("PLAINTEXT".into(), |it| it.value.to_uppercase());
+        .map_or("PLAINTEXT".into(), |protocol| protocol.value.to_uppercase());
     let protocol = match (protocol, name.as_str()) {
         (Some(protocol), "SASL_SSL" | "SASL_PLAINTEXT") => protocol,
         (_, "PLAINTEXT" | "SSL") | (None, _) => {
@@ -62,7 +62,8 @@ pub fn translate(properties: &mut RawProperties, files: &mut Files) -> Option<Cl
     let name = mechanism.value.to_uppercase();
     properties.set("sasl.mechanism", &name);
     let handler = properties.value("sasl.client.callback.handler.class");
-    let is_iam = name == "AWS_MSK_IAM" || handler.is_some_and(|it| it.contains(".msk.auth.iam."));
+    let is_iam =
+        name == "AWS_MSK_IAM" || handler.is_some_and(|handler| handler.contains(".msk.auth.iam."));
     let outcome = match name.as_str() {
         _ if is_iam => Err(format!("MSK IAM is not supported; {UNSUPPORTED}")),
         "GSSAPI" => Err(format!("Kerberos is not supported; {UNSUPPORTED}")),
@@ -82,14 +83,14 @@ fn parse(text: &str) -> Option<Jaas> {
     let whole = format!(r"^(?:[\w$]+\.)*([\w$]+)\s+{flag}((?:\s*{option})*)\s*;?$");
     let whole = Regex::new(&whole).ok()?.captures(text)?;
     let (option, escape) = (Regex::new(&option).ok()?, Regex::new(r"\\(.)").ok()?);
-    let options = option.captures_iter(&whole[2]).map(|it| {
-        let value = match it[2].strip_prefix(['"', '\'']) {
+    let options = option.captures_iter(&whole[2]).map(|option| {
+        let value = match option[2].strip_prefix(['"', '\'']) {
             Some(quoted) => escape
                 .replace_all(&quoted[..quoted.len() - 1], "$1")
                 .into_owned(),
-            None => it[2].to_owned(),
+            None => option[2].to_owned(),
         };
-        (it[1].to_owned(), value)
+        (option[1].to_owned(), value)
     });
     Some(Jaas {
         module: whole[1].to_owned(),
@@ -107,7 +108,7 @@ fn password(properties: &mut RawProperties, mut jaas: Jaas) -> Result<(), String
     }
     for option in ["username", "password"] {
         let key = format!("sasl.{option}");
-        let given = properties.take_set(&key).map(|it| it.value);
+        let given = properties.take_set(&key).map(|property| property.value);
         let missing = || format!("it needs a {option}, in sasl.jaas.config or {key}");
         let value = given.or(jaas.options.remove(option)).ok_or_else(missing)?;
         properties.set(&key, value);
@@ -128,10 +129,13 @@ fn oauth(
     // Each has a setting of its own, and a JAAS option in Kafka's client and in Strimzi's.
     let mut setting = |key: &str, options: &[&str]| {
         let given = properties.take_set(&format!("sasl.oauthbearer.{key}"));
-        let option = options.iter().find_map(|it| jaas.options.remove(*it));
+        let option = options.iter().find_map(|name| jaas.options.remove(*name));
         let missing =
             || format!("it needs sasl.oauthbearer.{key}, or the same in sasl.jaas.config");
-        given.map(|it| it.value).or(option).ok_or_else(missing)
+        given
+            .map(|given| given.value)
+            .or(option)
+            .ok_or_else(missing)
     };
     let grant = setting("grant.type", &[]);
     let url = setting("token.endpoint.url", &["oauth.token.endpoint.uri"]);
@@ -141,18 +145,20 @@ fn oauth(
     let listed = setting("extensions", &[]).unwrap_or_default();
     let audience = jaas.options.remove("oauth.audience");
     let (url, id, secret) = (url?, id?, secret?);
-    if grant.is_ok_and(|it| it != "client_credentials") {
+    if grant.is_ok_and(|grant| grant != "client_credentials") {
         return Err("only the grant type client_credentials is supported".into());
     } else if !url.starts_with("https://") && !url.starts_with("http://") {
         return Err("the token endpoint must be an https or http URL".into());
     }
-    let listed = listed.split(',').filter_map(|it| it.split_once('='));
+    let listed = listed.split(',').filter_map(|pair| pair.split_once('='));
     let options = jaas.options.iter();
     let options =
         options.filter_map(|(key, value)| Some((key.strip_prefix("extension_")?, &**value)));
     let extensions = listed.chain(options).flat_map(|(key, value)| [key, value]);
     Ok(Some(Client {
-        extensions: extensions.map(|it| it.trim().to_owned()).collect(),
+        extensions: extensions
+            .map(|extension| extension.trim().to_owned())
+            .collect(),
         authorities: authorities(properties, files),
         url,
         id,
@@ -165,8 +171,12 @@ fn oauth(
 /// Beside the system's, the token endpoint may have the brokers' authorities, or its own.
 fn authorities(properties: &mut RawProperties, files: &mut Files) -> String {
     let mut all = Vec::from_iter(properties.translated.get("ssl.ca.pem").cloned());
-    all.extend(properties.take("https.ca.pem").map(|it| it.value));
-    let is_file = |it: &Property| it.value != "probe";
+    all.extend(
+        properties
+            .take("https.ca.pem")
+            .map(|property| property.value),
+    );
+    let is_file = |property: &Property| property.value != "probe";
     if let Some(property) = properties.take_set("https.ca.location").filter(is_file) {
         match files.text(Path::new(&property.value)) {
             Ok(text) => all.push(text),

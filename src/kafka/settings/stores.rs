@@ -49,7 +49,7 @@ pub fn translate(properties: &mut RawProperties, files: &mut Files) {
             }
         };
         // librdkafka also takes a folder of authorities, or looks for the system's.
-        let is_elsewhere = |it: &str| it == "probe" || Path::new(it).is_dir();
+        let is_elsewhere = |location: &str| location == "probe" || Path::new(location).is_dir();
         if !properties.value(in_file).is_some_and(is_elsewhere)
             && let Some(property) = properties.take_set(in_file)
         {
@@ -89,8 +89,11 @@ fn open(
             ));
         }
         match Pkcs12::from_der(&bytes) {
-            Ok(sealed) => from_pkcs12(&sealed, password.as_ref().map_or("", |it| &it.value))
-                .map_err(|error| explain(&error, prefix, &property.value)),
+            Ok(sealed) => from_pkcs12(
+                &sealed,
+                password.as_ref().map_or("", |password| &password.value),
+            )
+            .map_err(|error| explain(&error, prefix, &property.value)),
             Err(_) => Ok(from_pem(&decode(&bytes))),
         }
     });
@@ -107,11 +110,11 @@ fn from_pkcs12(sealed: &Pkcs12, password: &str) -> Result<Store, openssl::error:
         .into_iter()
         .chain(opened.ca.into_iter().flatten());
     let chain = chain
-        .map(|it: X509| it.to_pem())
+        .map(|certificate: X509| certificate.to_pem())
         .collect::<Result<Vec<_>, _>>()?;
     let key = opened
         .pkey
-        .map(|it| it.private_key_to_pem_pkcs8())
+        .map(|key| key.private_key_to_pem_pkcs8())
         .transpose()?;
     Ok(Store {
         certificates: decode(&chain.concat()),
@@ -123,7 +126,7 @@ fn explain(error: &openssl::error::ErrorStack, prefix: &str, path: &str) -> Stri
     if error
         .errors()
         .iter()
-        .any(|it| it.reason() == Some("unsupported"))
+        .any(|error| error.reason() == Some("unsupported"))
     {
         format!(
             "its encryption is too old for OpenSSL; convert it with: {}",

@@ -125,7 +125,7 @@ fn all_mistakes_are_reported_together_and_hold_no_secret() {
         "-X number 3: expected KEY=VALUE",
     ] {
         assert!(
-            all.iter().any(|it| it.contains(location)),
+            all.iter().any(|error| error.contains(location)),
             "{location}: {all:?}"
         );
     }

@@ -15,8 +15,9 @@ use crate::{
 const GROUP_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn is_active_classic(listing: &Listing, id: &str) -> bool {
-    (listing.find(id))
-        .is_some_and(|it| it.protocol == Protocol::Classic && !it.state.has_no_members())
+    (listing.find(id)).is_some_and(|listing| {
+        listing.protocol == Protocol::Classic && !listing.state.has_no_members()
+    })
 }
 
 pub(super) async fn read(
@@ -57,10 +58,10 @@ async fn classic_groups(
         .classic_groups(only, deadline.min(Instant::now() + GROUP_REQUEST_TIMEOUT))
         .await;
     let described = described.unwrap_or_default().into_iter();
-    let active =
-        described.filter(|it| it.state != GroupState::Dead && is_active_classic(listing, &it.id));
+    let active = described
+        .filter(|group| group.state != GroupState::Dead && is_active_classic(listing, &group.id));
     active
-        .map(|it| (it.id.clone(), CheckedDescription::from(it)))
+        .map(|group| (group.id.clone(), CheckedDescription::from(group)))
         .collect()
 }
 
@@ -72,10 +73,10 @@ async fn read_one(
     deadline: Instant,
 ) -> Result<Commits, Problem> {
     let (state, members, all_readable) = match (described, listing.find(id), listing.gap()) {
-        (Some(it), ..) => (
-            it.description.state,
-            Some(it.description.members),
-            it.problems.is_empty(),
+        (Some(checked), ..) => (
+            checked.description.state,
+            Some(checked.description.members),
+            checked.problems.is_empty(),
         ),
         (_, Some(listed), _) if listed.state.has_no_members() => {
             (listed.state, Some(Vec::new()), true)
@@ -85,8 +86,8 @@ async fn read_one(
         (_, None, Some(gap)) => return Err(gap.clone()),
         // Only its coordinator can say that a group is gone: a listing can miss it without a word.
         _ => match retry_until(deadline, |deadline| admin.describe_group(id, deadline)).await? {
-            it if it.state == GroupState::Dead => return Err(not_found(id)),
-            it => (it.state, Some(it.members), true),
+            group if group.state == GroupState::Dead => return Err(not_found(id)),
+            group => (group.state, Some(group.members), true),
         },
     };
     Ok(Commits {

@@ -41,7 +41,7 @@ pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: I
     let topic_metadata = admin.topic_metadata(topics, soon()).await;
     let led = topic_metadata
         .iter()
-        .filter_map(|(name, it)| Some((name, it.as_ref().ok()?)));
+        .filter_map(|(name, metadata)| Some((name, metadata.as_ref().ok()?)));
     let led: Vec<_> = led
         .flat_map(|(name, metadata)| metadata.led(name))
         .collect();
@@ -73,8 +73,8 @@ impl Logs {
         let metadata = self
             .topic_metadata
             .get(topic)
-            .and_then(|it| it.as_ref().ok());
-        let count = metadata.map_or(0, |it| it.leaders.len() as i32);
+            .and_then(|result| result.as_ref().ok());
+        let count = metadata.map_or(0, |metadata| metadata.leaders.len() as i32);
         (0..count).map(|index| TopicPartition::new(topic.clone(), index))
     }
 

@@ -66,17 +66,18 @@ pub async fn collect(
     let mut readings = collect_once(groups, listing, ids, deadline).await;
     // An application that deletes what it has read, as Kafka Streams does, can move its log's start
     // past a commit that we read a moment before.
-    let may_have_moved = |it: &&mut Reading| {
+    let may_have_moved = |reading: &&mut Reading| {
         let is_behind = |row: &RowReading| {
             (row.log.as_ref().ok().zip(row.resumes_at))
                 .is_some_and(|(log, at)| at < log.log_start_offset)
         };
-        (it.outcome.as_ref())
-            .is_ok_and(|it| !it.state.has_no_members() && it.rows.iter().any(is_behind))
+        (reading.outcome.as_ref()).is_ok_and(|outcome| {
+            !outcome.state.has_no_members() && outcome.rows.iter().any(is_behind)
+        })
     };
     let doubted: Vec<_> = readings.iter_mut().filter(may_have_moved).collect();
     if !doubted.is_empty() {
-        let ids = doubted.iter().map(|it| it.id.clone()).collect();
+        let ids = doubted.iter().map(|reading| reading.id.clone()).collect();
         let again = collect_once(groups, listing, ids, deadline).await;
         doubted
             .into_iter()
@@ -94,20 +95,22 @@ async fn collect_once(
 ) -> Vec<Reading> {
     let before = groups.watcher.current();
     let commits = groups::read(&groups.admin, listing, ids, deadline).await;
-    let known = commits.iter().filter_map(|(_, it)| it.as_ref().ok());
-    let topics = known.flat_map(Commits::partitions).map(|it| &it.topic);
+    let known = commits.iter().filter_map(|(_, group)| group.as_ref().ok());
+    let topics = known
+        .flat_map(Commits::partitions)
+        .map(|partition| &partition.topic);
     let topics: BTreeSet<_> = topics.cloned().collect();
     let logs = logs::read(&groups.admin, topics, deadline).await;
     let reading = |(id, commits): (_, Result<Commits, _>)| Reading {
         id,
-        outcome: commits.map(|it| it.against(&logs)),
+        outcome: commits.map(|commit| commit.against(&logs)),
     };
     let mut readings: Vec<_> = commits.into_iter().map(reading).collect();
     let groups = readings
         .iter_mut()
-        .filter_map(|it| it.outcome.as_mut().ok());
-    for row in groups.flat_map(|it| &mut it.rows) {
-        let old_id = before.get(&row.partition.topic).and_then(|it| it.id);
+        .filter_map(|reading| reading.outcome.as_mut().ok());
+    for row in groups.flat_map(|group| &mut group.rows) {
+        let old_id = before.get(&row.partition.topic).and_then(|topic| topic.id);
         let is_beyond = |log: &LogState| {
             TopicId::differ(old_id, log.topic_id) && row.committed > Some(log.high_watermark)
         };
@@ -120,44 +123,64 @@ async fn collect_once(
 
 impl Commits {
     fn partitions(&self) -> impl Iterator<Item = &TopicPartition> {
-        (self.offsets.keys()).chain(self.members.iter().flatten().flat_map(|it| &it.partitions))
+        (self.offsets.keys()).chain(
+            self.members
+                .iter()
+                .flatten()
+                .flat_map(|member| &member.partitions),
+        )
     }
 
     /// A row for every partition of each topic that it has a part of.
     fn against(self, logs: &logs::Logs) -> GroupReading {
         let mut partitions: BTreeSet<_> = self.partitions().cloned().collect();
-        let topics: BTreeSet<_> = partitions.iter().map(|it| it.topic.clone()).collect();
+        let topics: BTreeSet<_> = partitions
+            .iter()
+            .map(|partition| partition.topic.clone())
+            .collect();
         partitions.extend(topics.iter().flat_map(|topic| logs.partitions(topic)));
         let (member_count, mut owners) = (self.members.as_ref().map(Vec::len), HashMap::new());
         for mut member in self.members.into_iter().flatten() {
             let (held, member) = (std::mem::take(&mut member.partitions), Arc::new(member));
-            owners.extend(held.into_iter().map(|it| (it, member.clone())));
+            owners.extend(
+                held.into_iter()
+                    .map(|partition| (partition, member.clone())),
+            );
         }
         let stored = self.offsets.into_iter();
         let stored: BTreeMap<_, _> = stored
-            .map(|(at, it)| (at, (it.position.offset, CommitMetadata::read(&it.metadata))))
+            .map(|(at, stored)| {
+                (
+                    at,
+                    (
+                        stored.position.offset,
+                        CommitMetadata::read(&stored.metadata),
+                    ),
+                )
+            })
             .collect();
         let row = |partition: TopicPartition| {
             let (log, commit) = (logs.log(&partition), stored.get(&partition));
-            let topic_id = log.as_ref().ok().and_then(|it| it.topic_id);
-            let of_this_topic = commit.filter(|(_, it)| !TopicId::differ(it.topic_id, topic_id));
+            let topic_id = log.as_ref().ok().and_then(|log| log.topic_id);
+            let of_this_topic =
+                commit.filter(|(_, metadata)| !TopicId::differ(metadata.topic_id, topic_id));
             RowReading {
-                committed: commit.map(|it| it.0),
-                resumes_at: of_this_topic.map(|it| it.0),
+                committed: commit.map(|commit| commit.0),
+                resumes_at: of_this_topic.map(|topic| topic.0),
                 owner: owners.remove(&partition),
                 partition,
                 log,
             }
         };
         // A member may still hold a partition of a topic that was deleted.
-        let exists = |row: &RowReading| !matches!(&row.log, Err(it) if it.reason == Reason::TopicNotFound && row.committed.is_none());
+        let exists = |row: &RowReading| !matches!(&row.log, Err(problem) if problem.reason == Reason::TopicNotFound && row.committed.is_none());
         GroupReading {
             state: self.state,
             member_count,
             is_stable: self.is_stable,
             liveness_sequence: stored
                 .values()
-                .filter_map(|(_, it)| it.liveness_sequence)
+                .filter_map(|(_, metadata)| metadata.liveness_sequence)
                 .max(),
             rows: partitions.into_iter().map(row).filter(exists).collect(),
         }

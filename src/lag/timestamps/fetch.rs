@@ -57,7 +57,7 @@ impl Fetcher {
                     Some(job) => self.work(&job.queries).await,
                     None => return,
                 },
-                () = self.notify.notified() => drop(self.reader.as_mut().map(|it| it.poll(usize::MAX))),
+                () = self.notify.notified() => drop(self.reader.as_mut().map(|reader| reader.poll(usize::MAX))),
             }
         }
     }
@@ -83,7 +83,7 @@ impl Fetcher {
         let mut open = Open::new();
         for TimestampQuery { location, .. } in queries
             .iter()
-            .filter(|it| self.cache.lock().first_unread(it).is_none())
+            .filter(|query| self.cache.lock().first_unread(query).is_none())
         {
             let before = self
                 .known
@@ -99,7 +99,12 @@ impl Fetcher {
             none => {
                 self.known = queries
                     .iter()
-                    .map(|it| (it.location.partition.topic.clone(), it.location.topic_id))
+                    .map(|query| {
+                        (
+                            query.location.partition.topic.clone(),
+                            query.location.topic_id,
+                        )
+                    })
                     .collect();
                 none.insert(Reader::peeking(&self.settings, self.notify.clone())?)
             }
@@ -109,7 +114,7 @@ impl Fetcher {
             let mut next = |partition: TopicPartition| {
                 let offset = open
                     .get(&partition)
-                    .and_then(|it| it.keys().next().copied());
+                    .and_then(|offsets| offsets.keys().next().copied());
                 let offset = offset.filter(|_| *left >= PEEK_BYTES);
                 match offset {
                     Some(_) => *left -= PEEK_BYTES,
@@ -127,7 +132,7 @@ impl Fetcher {
                 waited.map_err(|_| Fault::Retriable.because("a leader did not answer"))?;
                 let events = reader.poll(usize::MAX).into_iter();
                 moved.extend(
-                    events.filter_map(|it| on_reader_event(&self.cache, &mut open, left, it)),
+                    events.filter_map(|event| on_reader_event(&self.cache, &mut open, left, event)),
                 );
             }
             moved.sort();
@@ -146,11 +151,14 @@ fn on_reader_event(
     let mut cache = cache.lock();
     let mut first_unread = |partition: &TopicPartition, through: i64, first_unread| {
         let locations = open.get_mut(partition)?;
-        while let Some(entry) = locations.first_entry().filter(|it| *it.key() <= through) {
+        while let Some(entry) = locations
+            .first_entry()
+            .filter(|entry| *entry.key() <= through)
+        {
             cache
                 .locations
                 .entry(entry.remove())
-                .and_modify(|it| it.0 = first_unread);
+                .and_modify(|entry| entry.0 = first_unread);
         }
         Some(())
     };

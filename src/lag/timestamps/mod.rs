@@ -119,7 +119,7 @@ impl Cache {
         let (mut open, mut seen) = (Vec::new(), HashSet::new());
         for query in queries
             .into_iter()
-            .filter(|it| it.location.offset < it.last_stable_offset)
+            .filter(|query| query.location.offset < query.last_stable_offset)
         {
             let is_answered = self.first_unread(&query).is_some();
             let entry = self
@@ -134,7 +134,9 @@ impl Cache {
         }
         self.locations
             .retain(|_, (_, asked)| now - *asked <= cache_lifetime);
-        open.sort_by_key(|(is_new, it)| (*is_new, it.location.offset - it.last_stable_offset));
+        open.sort_by_key(|(is_new, query)| {
+            (*is_new, query.location.offset - query.last_stable_offset)
+        });
         open.into_iter().map(|(_, query)| query).collect()
     }
 }

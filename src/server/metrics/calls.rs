@@ -29,8 +29,17 @@ const CODES: [&str; 17] = [
 ];
 
 fn see(call: &mut Call, headers: Option<&HeaderMap>) {
-    let number = headers.and_then(|it| it.get("grpc-status")?.to_str().ok()?.parse::<usize>().ok());
-    call.status = number.and_then(|it| CODES.get(it)).unwrap_or(&call.status);
+    let number = headers.and_then(|header| {
+        header
+            .get("grpc-status")?
+            .to_str()
+            .ok()?
+            .parse::<usize>()
+            .ok()
+    });
+    call.status = number
+        .and_then(|number| CODES.get(number))
+        .unwrap_or(&call.status);
 }
 
 pub async fn timed(mut request: Request, next: Next) -> Response {
@@ -40,7 +49,9 @@ pub async fn timed(mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(call.context.clone());
     let response = next.run(request).await;
     see(&mut call, Some(response.headers()));
-    response.map(|body| Body::new(body.inspect_frame(move |it| see(&mut call, it.trailers_ref()))))
+    response.map(|body| {
+        Body::new(body.inspect_frame(move |frame| see(&mut call, frame.trailers_ref())))
+    })
 }
 
 /// OTLP's conventions ask for these two. They follow from the others, so `/metrics` has neither.
@@ -48,7 +59,7 @@ pub fn drop_implied_labels(family: &mut MetricFamily) {
     if family.name() == "rpc_server_call_duration_seconds" {
         for series in family.mut_metric() {
             let mut labels = series.take_label();
-            labels.retain(|it| !matches!(it.name(), "rpc_system_name" | "error_type"));
+            labels.retain(|label| !matches!(label.name(), "rpc_system_name" | "error_type"));
             series.set_label(labels);
         }
     }

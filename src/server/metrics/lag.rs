@@ -112,7 +112,10 @@ pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
         seconds(snapshot.sampled.map(|(at, _)| at.elapsed())),
     );
     gauges.set(TOOK, &[], seconds(snapshot.sampled.map(|(_, took)| took)));
-    snapshot.groups.values().for_each(|it| group(gauges, it));
+    snapshot
+        .groups
+        .values()
+        .for_each(|report| group(gauges, report));
 
     let mut count = 0;
     details(&snapshot, |_, _, value| {
@@ -135,9 +138,13 @@ fn group(gauges: &mut Gauges, report: &GroupReport) {
         return gauges.set(STATUS, &with(Status::Unknown), 1.0);
     };
     let totals = Totals::of(group, None);
-    let of_rows = |of: fn(&Row) -> Option<i64>| totals.rows.iter().filter_map(move |it| of(it));
+    let of_rows = |of: fn(&Row) -> Option<i64>| totals.rows.iter().filter_map(move |row| of(row));
     gauges.set(STATUS, &with(totals.status), 1.0);
-    gauges.set(MEMBERS, &labels, group.member_count.map(|it| it as f64));
+    gauges.set(
+        MEMBERS,
+        &labels,
+        group.member_count.map(|member_count| member_count as f64),
+    );
     gauges.set(UNKNOWN, &labels, totals.unknown_partitions as f64);
     gauges.set(SUM, &labels, offsets(totals.lag));
     gauges.set(MAX, &labels, offsets(of_rows(Row::lag).max()));
@@ -147,7 +154,11 @@ fn group(gauges: &mut Gauges, report: &GroupReport) {
         &labels,
         offsets(of_rows(Row::expired).reduce(i64::saturating_add)),
     );
-    if let Some(status) = totals.last_known.status.filter(|&it| it != Status::Unknown) {
+    if let Some(status) = totals
+        .last_known
+        .status
+        .filter(|&status| status != Status::Unknown)
+    {
         gauges.set(KNOWN_STATUS, &with(status), 1.0);
         let time_lag = totals
             .last_known
@@ -163,7 +174,7 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
     for report in snapshot.groups.values() {
         let group_lag = report.outcome.as_ref().ok();
         let Some(group_lag) =
-            group_lag.filter(|it| Totals::of(it, None).status != Status::Abandoned)
+            group_lag.filter(|lag| Totals::of(lag, None).status != Status::Abandoned)
         else {
             continue;
         };
@@ -185,11 +196,11 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
                     &labels,
                     seconds(row.time_lag.filter(|_| !row.is_ignored)),
                 );
-                if let Some(it) = &reading.owner {
+                if let Some(owner) = &reading.owner {
                     let who = [
-                        ("member_host", &*it.host),
-                        ("consumer_id", &it.id),
-                        ("client_id", &it.client_id),
+                        ("member_host", &*owner.host),
+                        ("consumer_id", &owner.id),
+                        ("client_id", &owner.client_id),
                     ];
                     set(OWNER, &[labels, who].concat(), Some(1.0));
                 }
@@ -214,9 +225,9 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
 }
 
 fn offsets(count: Option<i64>) -> Option<f64> {
-    count.map(|it| it as f64)
+    count.map(|count| count as f64)
 }
 
 fn seconds(span: Option<Duration>) -> Option<f64> {
-    span.map(|it| it.as_secs_f64())
+    span.map(|span| span.as_secs_f64())
 }

@@ -64,7 +64,10 @@ impl Metrics {
                 Arc::downgrade(&metrics),
             );
             pushed::observe(&meter, &names, move || {
-                metrics.upgrade().map(|it| it.gauges()).unwrap_or_default()
+                metrics
+                    .upgrade()
+                    .map(|metrics| metrics.gauges())
+                    .unwrap_or_default()
             });
         }
         let scrape = move || async move {

@@ -23,11 +23,12 @@ pub fn observe(
             if index == 0 {
                 *unsent = read()
                     .into_iter()
-                    .map(|it| (it.name().to_owned(), it))
+                    .map(|read| (read.name().to_owned(), read))
                     .collect();
             }
-            let attribute =
-                |it: &LabelPair| KeyValue::new(it.name().to_owned(), it.value().to_owned());
+            let attribute = |label: &LabelPair| {
+                KeyValue::new(label.name().to_owned(), label.value().to_owned())
+            };
             for series in unsent
                 .remove(name)
                 .iter()

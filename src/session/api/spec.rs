@@ -90,7 +90,7 @@ impl Source {
     ) -> Result<(), Problem> {
         let is_named = |topic: &&TopicName| match self {
             Self::Topics(filter) => filter.names().contains(*topic),
-            Self::Partitions(listed) => listed.iter().any(|it| it.topic == **topic),
+            Self::Partitions(listed) => listed.iter().any(|partition| partition.topic == **topic),
         };
         dead_letters.filter(is_named).map_or(Ok(()), |topic| {
             let fault = format!("a session cannot read {topic} and send its dead letters there");

@@ -22,16 +22,17 @@ pub struct Summary {
 impl Summary {
     /// Whether someone who sees only `topics` has a reason to know of it.
     pub fn is_within(&self, topics: &AclFilter) -> bool {
-        topics.is_open() || self.topics.iter().any(|it| topics.admits(it))
+        topics.is_open() || self.topics.iter().any(|topic| topics.admits(topic))
     }
 
     pub fn restricted(mut self, topics: &AclFilter) -> Self {
         let count = self.topics.len();
-        self.topics.retain(|it| topics.admits(it));
-        self.partitions.retain(|it| topics.admits(&it.topic));
+        self.topics.retain(|topic| topics.admits(topic));
+        self.partitions
+            .retain(|partition| topics.admits(&partition.topic));
         self.stats
             .oldest_unacked
-            .take_if(|(it, ..)| !topics.admits(&it.topic));
+            .take_if(|(partition, ..)| !topics.admits(&partition.topic));
         if self.topics.len() < count {
             self.stats.last_nack_reason = None;
         }

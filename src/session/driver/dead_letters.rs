@@ -37,14 +37,22 @@ impl Destination {
         dead_letters: Vec<Option<DeadLetter>>,
     ) -> Vec<DeadLetterOutcome> {
         let is_new = Vec::from_iter(dead_letters.iter().map(Option::is_some));
-        let records = Vec::from_iter(dead_letters.into_iter().flatten().map(|it| self.record(it)));
+        let records = Vec::from_iter(
+            dead_letters
+                .into_iter()
+                .flatten()
+                .map(|dead_letter| self.record(dead_letter)),
+        );
         let count = records.len();
         let produced = match services.watcher.current().get(&self.topic).cloned() {
             Some(topic) => services.producer.produce_compressing(topic, records).await,
             None => Err(Fault::UnknownTopic.because("it does not exist")),
         };
         let mut errors = match produced {
-            Ok(produced) => produced.iter().map(|it| it.error().cloned()).collect(),
+            Ok(produced) => produced
+                .iter()
+                .map(|produced| produced.error().cloned())
+                .collect(),
             Err(error) => vec![Some(error); count],
         }
         .into_iter();
@@ -69,10 +77,16 @@ impl Destination {
         let origin = [
             ("format", Some(FORMAT.to_owned())),
             ("topic", Some(partition.name.topic.to_string())),
-            ("topic_id", partition.topic_id.map(|it| it.to_string())),
+            (
+                "topic_id",
+                partition.topic_id.map(|topic_id| topic_id.to_string()),
+            ),
             ("partition", Some(partition.name.index.to_string())),
             ("offset", Some(record.position.offset.to_string())),
-            ("timestamp_ms", record.timestamp_ms.map(|it| it.to_string())),
+            (
+                "timestamp_ms",
+                record.timestamp_ms.map(|millis| millis.to_string()),
+            ),
             ("group", self.group.clone()),
             ("attempts", Some(dead_letter.attempts.to_string())),
             ("reason", Some(dead_letter.reason.to_string())),
@@ -111,7 +125,7 @@ pub fn warn_of_missing_topic(spec: &Spec, catalog: &Catalog) -> Option<Notice> {
     let topic = spec
         .dead_letter_topic
         .as_ref()
-        .filter(|it| catalog.get(it).is_none())?;
+        .filter(|topic| catalog.get(topic).is_none())?;
     let problem = Reason::DeadLetterFailed.because(format!(
         "the dead-letter topic {topic} does not exist; a record that is bound for it holds back \
          its partition's commit until it is created"

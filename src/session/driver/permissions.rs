@@ -53,7 +53,7 @@ impl SessionPermissions {
             Source::Partitions(listed) => {
                 listed
                     .iter()
-                    .try_for_each(|it| caller.require(Consume, Topic, &it.topic))?;
+                    .try_for_each(|partition| caller.require(Consume, Topic, &partition.topic))?;
                 Ok(Source::Partitions(listed))
             }
         }

@@ -165,7 +165,7 @@ impl FanoutBuffer {
             return false;
         };
         // It may be here already, at another place.
-        let ready_key = buffer.reads.get(&id).and_then(|it| it.ready_key);
+        let ready_key = buffer.reads.get(&id).and_then(|read| read.ready_key);
         let mut read = ReadPosition {
             position,
             ready_key,
@@ -185,17 +185,18 @@ impl FanoutBuffer {
         let read = self
             .partitions
             .get_mut(partition)
-            .and_then(|it| it.reads.remove(&id));
+            .and_then(|partition| partition.reads.remove(&id));
         if let Some(subscriber) = self.subscribers.all.get_mut(&id) {
             subscriber.evicted.remove(partition);
-            read.and_then(|it| subscriber.ready.remove(&it.ready_key?));
+            read.and_then(|read| subscriber.ready.remove(&read.ready_key?));
         }
         self.close_if_unused(partition);
     }
 
     pub fn has_events(&self, id: SubscriberId) -> bool {
-        (self.subscribers.all.get(&id))
-            .is_some_and(|it| !it.ready.is_empty() || !it.evicted.is_empty())
+        (self.subscribers.all.get(&id)).is_some_and(|subscriber| {
+            !subscriber.ready.is_empty() || !subscriber.evicted.is_empty()
+        })
     }
 
     /// Takes partitions in turn, and stops soon after `budget` bytes.
@@ -209,8 +210,9 @@ impl FanoutBuffer {
             return Vec::new();
         };
         let evicted = std::mem::take(&mut subscriber.evicted).into_iter();
-        let mut events =
-            Vec::from_iter(evicted.map(|(it, position)| FanoutEvent::Evicted(it, position)));
+        let mut events = Vec::from_iter(
+            evicted.map(|(partition, position)| FanoutEvent::Evicted(partition, position)),
+        );
         let mut unused = Vec::new();
         while budget > 0
             && let Some((_, partition)) = subscriber.ready.pop_first()
@@ -223,8 +225,8 @@ impl FanoutBuffer {
                 unused.push(partition);
                 continue;
             }
-            let first =
-                (buffer.records).partition_point(|it| it.position.offset < read.position.offset);
+            let first = (buffer.records)
+                .partition_point(|record| record.position.offset < read.position.offset);
             let fits = |record: &&Record| {
                 let fits = budget > 0;
                 budget = budget.saturating_sub(record.size());
@@ -241,7 +243,7 @@ impl FanoutBuffer {
             }
             let error = read.error.take();
             events.extend(
-                error.map(|it| FanoutEvent::Read(ReaderEvent::Failed(partition.clone(), it))),
+                error.map(|error| FanoutEvent::Read(ReaderEvent::Failed(partition.clone(), error))),
             );
             read.ready_key = None;
             if has_more {
@@ -257,7 +259,9 @@ impl FanoutBuffer {
                 )));
             }
         }
-        unused.iter().for_each(|it| self.close_if_unused(it));
+        unused
+            .iter()
+            .for_each(|partition| self.close_if_unused(partition));
         events
     }
 }
@@ -293,7 +297,7 @@ impl FanoutBuffer {
         let reads = self
             .partitions
             .iter()
-            .map(|(it, buffer)| (it.clone(), Some(buffer.next)));
+            .map(|(partition, buffer)| (partition.clone(), Some(buffer.next)));
         self.changes = reads.collect();
     }
 
@@ -301,8 +305,8 @@ impl FanoutBuffer {
         let outdated = self
             .partitions
             .iter()
-            .filter(|(it, buffer)| !is_current(it, buffer.topic_id));
-        for partition in Vec::from_iter(outdated.map(|(it, _)| it.clone())) {
+            .filter(|(partition, buffer)| !is_current(partition, buffer.topic_id));
+        for partition in Vec::from_iter(outdated.map(|(partition, _)| partition.clone())) {
             self.close(&partition);
         }
     }
@@ -316,18 +320,20 @@ impl FanoutBuffer {
         };
         match event {
             ReaderEvent::Records(_, mut records) => {
-                records.retain(|it| it.position.offset >= buffer.next.offset);
+                records.retain(|record| record.position.offset >= buffer.next.offset);
                 let Some(last) = records.last() else { return };
                 let bytes = records
                     .iter()
-                    .map(|it| it.size() + size_of::<Record>())
+                    .map(|record| record.size() + size_of::<Record>())
                     .sum();
                 buffer.next = last.next();
                 buffer.catch_up_bytes = buffer.catch_up_bytes.map(|read| read + bytes);
                 if buffer.catch_up_bytes > Some(MAX_CATCH_UP_BYTES) {
                     return self.close(partition);
                 } else if bytes < MIN_SHARED_CHUNK_BYTES {
-                    records.iter_mut().for_each(|it| *it = it.detached());
+                    records
+                        .iter_mut()
+                        .for_each(|record| *record = record.detached());
                 }
                 let (partition, count) = (partition.clone(), records.len());
                 self.last_key += 1;
@@ -354,7 +360,7 @@ impl FanoutBuffer {
                 buffer
                     .reads
                     .values_mut()
-                    .for_each(|it| it.error = Some(error.clone()));
+                    .for_each(|read| read.error = Some(error.clone()));
             }
             // Each session's own reader meets the same, and the session deals with it as ever.
             _ => return self.close(partition),
@@ -379,7 +385,7 @@ impl FanoutBuffer {
             self.bytes -= chunk.bytes;
             buffer.chunks.pop_front();
             let last = buffer.records.drain(..chunk.count).next_back();
-            buffer.start = last.map_or(buffer.start, |it| it.next().offset);
+            buffer.start = last.map_or(buffer.start, |record| record.next().offset);
             if buffer.records.len() < buffer.records.capacity() / 4 {
                 buffer.records.shrink_to(buffer.records.len() * 2);
             }
@@ -390,7 +396,7 @@ impl FanoutBuffer {
         if self
             .partitions
             .get(partition)
-            .is_some_and(|it| it.reads.is_empty())
+            .is_some_and(|partition| partition.reads.is_empty())
         {
             self.close(partition);
         }
@@ -408,7 +414,7 @@ impl FanoutBuffer {
             .chunks
             .iter()
             .filter_map(|key| self.chunks.remove(key));
-        self.bytes -= chunks.map(|it| it.bytes).sum::<usize>();
+        self.bytes -= chunks.map(|chunk| chunk.bytes).sum::<usize>();
         self.changes.insert(partition.clone(), None);
     }
 }

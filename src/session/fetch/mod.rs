@@ -73,7 +73,7 @@ impl<'a> Fetcher<'a> {
             shared: shared.map(|shared| {
                 (
                     shared.clone(),
-                    shared.with(|it| it.add_subscriber(context.notify.clone())),
+                    shared.with(|buffer| buffer.add_subscriber(context.notify.clone())),
                 )
             }),
             own: None,
@@ -159,18 +159,24 @@ impl<'a> Fetcher<'a> {
     }
 
     pub fn prefetch_bytes(&self) -> usize {
-        match self.own.as_ref().is_some_and(|it| !it.reader.is_drained()) {
+        match self
+            .own
+            .as_ref()
+            .is_some_and(|own| !own.reader.is_drained())
+        {
             true => PREFETCH_BYTES,
             false => 0,
         }
     }
 
     pub fn has_more(&self) -> bool {
-        self.own.as_ref().is_some_and(|it| !it.reader.is_drained())
+        self.own
+            .as_ref()
+            .is_some_and(|own| !own.reader.is_drained())
             || self
                 .shared
                 .as_ref()
-                .is_some_and(|(shared, id)| shared.with(|it| it.has_events(*id)))
+                .is_some_and(|(shared, id)| shared.with(|buffer| buffer.has_events(*id)))
     }
 
     /// When to call [`Fetcher::poll`] if nothing happens before.

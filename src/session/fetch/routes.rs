@@ -57,8 +57,9 @@ impl Routes {
                     .and_then(|start| start.end_offset)
                     .is_some_and(|end| end - position.offset <= NEAR_END)
             };
-            if position.is_some_and(|it| self.share(&mut sharing, &partition, it, is_near_end(it)))
-            {
+            if position.is_some_and(|position| {
+                self.share(&mut sharing, &partition, position, is_near_end(position))
+            }) {
                 continue;
             } else if let Some((buffer, id)) = sharing.as_mut().filter(|_| was_shared) {
                 buffer.leave(*id, &partition);
@@ -104,12 +105,12 @@ impl Routes {
                 continue;
             };
             let next = match event {
-                ReaderEvent::Records(_, records) => records.last().map(|it| it.next()),
+                ReaderEvent::Records(_, records) => records.last().map(|record| record.next()),
                 ReaderEvent::Reached(_, end) => Some(FetchPosition::at(*end)),
                 _ => None,
             };
             *position = next
-                .filter(|it| it.offset > position.offset)
+                .filter(|next| next.offset > position.offset)
                 .unwrap_or(*position);
             match event {
                 ReaderEvent::Reached(..) => at_end.insert(partition),
@@ -134,7 +135,9 @@ impl Routes {
     }
 
     pub fn leave_all(&mut self, buffer: &mut FanoutBuffer, id: SubscriberId) {
-        self.shared.drain().for_each(|it| buffer.leave(id, &it));
+        self.shared
+            .drain()
+            .for_each(|partition| buffer.leave(id, &partition));
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -148,7 +151,11 @@ impl Routes {
     /// The session has a reader of its own, which takes all that waits.
     pub fn attach(&mut self) {
         let changes = self.changes.get_or_insert_default();
-        changes.extend(self.waiting.iter().map(|(it, &at)| (it.clone(), Some(at))));
+        changes.extend(
+            self.waiting
+                .iter()
+                .map(|(partition, &at)| (partition.clone(), Some(at))),
+        );
         self.own.extend(std::mem::take(&mut self.waiting));
     }
 

@@ -80,7 +80,7 @@ impl SharedFetcher {
         to_notify
             .iter()
             .chain(has_changes.then_some(&self.notify))
-            .for_each(|it| it.notify_one());
+            .for_each(|notify| notify.notify_one());
         outcome
     }
 }
@@ -104,7 +104,10 @@ impl FetchLoop {
         loop {
             self.memory.set(self.shared.buffer.lock().bytes());
             let changed = async { self.view.as_mut()?.changed().await.ok() };
-            let is_busy = self.reader.as_ref().is_some_and(|it| !it.is_drained());
+            let is_busy = self
+                .reader
+                .as_ref()
+                .is_some_and(|reader| !reader.is_drained());
             tokio::select! {
                 biased;
                 Some(()) = changed => self.follow_cluster(),
@@ -127,8 +130,11 @@ impl FetchLoop {
                 self.follow_cluster();
                 self.discard_reader();
             } else if !events.is_empty() {
-                self.shared
-                    .with(|buffer| events.into_iter().for_each(|it| buffer.on_reader_event(it)));
+                self.shared.with(|buffer| {
+                    events
+                        .into_iter()
+                        .for_each(|event| buffer.on_reader_event(event))
+                });
             }
         }
     }
@@ -137,7 +143,7 @@ impl FetchLoop {
     fn follow_cluster(&mut self) {
         let catalog = self.watcher.current();
         self.shared
-            .with(|buffer| buffer.close_unless(|it, id| catalog.has(&it.topic, id)));
+            .with(|buffer| buffer.close_unless(|partition, id| catalog.has(&partition.topic, id)));
         if !self.known.iter().all(|(name, id)| catalog.has(name, *id)) {
             self.discard_reader();
         }
@@ -160,8 +166,9 @@ impl FetchLoop {
         let (changes, is_idle) = self.shared.with(|buffer| {
             let changes = buffer.take_changes();
             let started = changes.iter().filter(|(_, position)| position.is_some());
-            self.known
-                .extend(started.map(|(it, _)| (it.topic.clone(), buffer.topic_id(it))));
+            self.known.extend(
+                started.map(|(partition, _)| (partition.topic.clone(), buffer.topic_id(partition))),
+            );
             (changes, buffer.is_empty())
         });
         if is_idle {

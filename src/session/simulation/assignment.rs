@@ -62,9 +62,9 @@ impl ModelAssignment {
 
     /// The least that a commit of all its acks must store.
     pub fn owed(&self, log: &Log) -> i64 {
-        let is_acked = |it: &i64| self.seen.contains_key(it) && self.is_settled(*it);
+        let is_acked = |offset: &i64| self.seen.contains_key(offset) && self.is_settled(*offset);
         let acked = log.offsets(self.start, log.end).take_while(is_acked);
-        acked.last().map_or(0, |it| it + 1)
+        acked.last().map_or(0, |offset| offset + 1)
     }
 
     /// Whether the record goes to the dead-letter topic without being sent.
@@ -90,7 +90,7 @@ impl ModelAssignment {
         assert!(self.answers_until.is_none() && !self.is_paused && !self.is_seeking);
         assert!(offset >= self.start && !self.is_dead_lettered_unsent(config, record));
         assert_eq!(log.between(offset, log.end).next(), Some(record));
-        assert!(*retries <= log.failures.get(&offset).map_or(0, |it| *it));
+        assert!(*retries <= log.failures.get(&offset).map_or(0, |failures| *failures));
         if let Some(seen) = self.seen.get_mut(&offset) {
             assert!(matches!(seen.stage, Stage::Nacked(due) if now >= due));
             assert_eq!(*retries, seen.attempts);
@@ -99,8 +99,8 @@ impl ModelAssignment {
             return false;
         }
         assert_eq!(*retries, self.inherited.attempts_of(offset));
-        for earlier in
-            (log.between(self.start, offset)).filter(|it| !self.is_dead_lettered_unsent(config, it))
+        for earlier in (log.between(self.start, offset))
+            .filter(|record| !self.is_dead_lettered_unsent(config, record))
         {
             let at = earlier.position.offset;
             if config.one_per_key && earlier.key.is_some() {
@@ -124,7 +124,7 @@ impl ModelAssignment {
         let ahead = self
             .seen
             .values()
-            .skip_while(|it| it.stage == Stage::Settled);
+            .skip_while(|seen| seen.stage == Stage::Settled);
         assert!(config.one_per_key || ahead.count() as u64 <= config.window.max_ahead);
         config.has_retry_policy && self.inherited.was_in_flight_at_disconnect(offset)
     }

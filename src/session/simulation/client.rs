@@ -11,7 +11,12 @@ use crate::{
 impl World {
     /// Some of the ids that are out, and sometimes one that is stale or invented.
     fn some_ids(&mut self, one_in: u8) -> Vec<u64> {
-        let in_flight = Vec::from_iter(self.model.in_flight(self.now).into_iter().map(|it| it.0));
+        let in_flight = Vec::from_iter(
+            self.model
+                .in_flight(self.now)
+                .into_iter()
+                .map(|delivery| delivery.0),
+        );
         let mut ids = in_flight.clone();
         ids.retain(|_| self.rng.u8(..one_in) == 0);
         self.rng.shuffle(&mut ids);
@@ -90,8 +95,8 @@ impl World {
         let log = &self.model.logs[partition];
         let (offset, topic_id) = (self.rng.i64(log.first..=log.end), None);
         let seek = Seek::Offsets([(partition.clone(), ResumeOffset { offset, topic_id })].into());
-        let stays =
-            (self.model.assignments.get(partition)).is_some_and(|it| it.answers_until.is_none());
+        let stays = (self.model.assignments.get(partition))
+            .is_some_and(|assignment| assignment.answers_until.is_none());
         let targets = self.session.seek_targets(&seek);
         assert_eq!(targets.is_ok(), stays);
         if let Some(targets) = targets.ok().filter(|_| !self.session.is_seeking()) {
@@ -104,11 +109,14 @@ impl World {
 
     /// With no partition, the whole session.
     pub fn set_paused(&mut self, partition: Option<&TopicPartition>, is_paused: bool) {
-        let scope = partition.map_or(Scope::All, |it| Scope::Listed([it.clone()].into()));
-        let is_owned = partition.is_none_or(|it| self.model.assignments.contains_key(it));
+        let scope = partition.map_or(Scope::All, |partition| {
+            Scope::Listed([partition.clone()].into())
+        });
+        let is_owned =
+            partition.is_none_or(|partition| self.model.assignments.contains_key(partition));
         assert_eq!(self.session.set_paused(&scope, is_paused).is_ok(), is_owned);
-        for (_, assignment) in
-            (self.model.assignments.iter_mut()).filter(|(it, _)| partition.is_none_or(|p| p == *it))
+        for (_, assignment) in (self.model.assignments.iter_mut())
+            .filter(|(name, _)| partition.is_none_or(|p| p == *name))
         {
             assignment.is_paused = is_paused;
         }

@@ -47,7 +47,9 @@ impl Reader {
             return Some(ReaderEvent::OutOfRange(partition));
         }
         let records = Vec::from_iter(log.between(*next, log.end).take(most).cloned());
-        *next = records.last().map_or(log.end, |it| it.next().offset);
+        *next = records
+            .last()
+            .map_or(log.end, |record| record.next().offset);
         Some(match records.is_empty() {
             true => ReaderEvent::Reached(partition, log.end),
             false => ReaderEvent::Records(partition, records),
@@ -101,7 +103,7 @@ impl Fetchers {
                 .shared
                 .fetch(partition, log, 3)
                 .into_iter()
-                .for_each(|it| self.buffer.on_reader_event(it)),
+                .for_each(|event| self.buffer.on_reader_event(event)),
             _ => self.fetch_shared(partition, log, rng.usize(1..12)),
         }
         self.buffer.read(self.neighbour, usize::MAX);
@@ -112,7 +114,7 @@ impl Fetchers {
         self.shared
             .fetch(partition, log, most)
             .into_iter()
-            .for_each(|it| self.buffer.on_reader_event(it));
+            .for_each(|event| self.buffer.on_reader_event(event));
     }
 
     /// What the session gets from both.

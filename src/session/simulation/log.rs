@@ -22,11 +22,13 @@ pub struct Log {
 
 impl Log {
     pub fn between(&self, from: i64, to: i64) -> impl Iterator<Item = &Record> {
-        let start = self.records.partition_point(|it| it.position.offset < from);
-        (self.records[start..].iter()).take_while(move |it| it.position.offset < to)
+        let start = self
+            .records
+            .partition_point(|record| record.position.offset < from);
+        (self.records[start..].iter()).take_while(move |record| record.position.offset < to)
     }
 
     pub fn offsets(&self, from: i64, to: i64) -> impl Iterator<Item = i64> {
-        self.between(from, to).map(|it| it.position.offset)
+        self.between(from, to).map(|record| record.position.offset)
     }
 }

@@ -157,18 +157,18 @@ fn records_that_kill_their_workers_are_the_only_dead_letters() {
             world.disconnects = true;
             (0..3)
                 .flat_map(|_| partitions())
-                .for_each(|it| world.produce(&it));
+                .for_each(|partition| world.produce(&partition));
             world.recover(is_poison);
             for (partition, log) in &world.model.logs {
-                let is_bad = |it: &&crate::model::Record| {
-                    is_poison(partition, it.position.offset)
-                        || it.size() > assignment::MESSAGE_BYTES
+                let is_bad = |record: &&crate::model::Record| {
+                    is_poison(partition, record.position.offset)
+                        || record.size() > assignment::MESSAGE_BYTES
                 };
                 let bad = log
                     .records
                     .iter()
                     .filter(is_bad)
-                    .map(|it| it.position.offset);
+                    .map(|record| record.position.offset);
                 assert_eq!(log.dead_letters, bad.collect());
             }
         },

@@ -89,7 +89,7 @@ impl Model {
         let open = self
             .assignments
             .iter()
-            .filter(|(_, it)| it.is_open(now) && !self.is_broken);
+            .filter(|(_, assignment)| assignment.is_open(now) && !self.is_broken);
         let in_flight = open.flat_map(|(partition, assignment)| {
             assignment
                 .seen
@@ -108,7 +108,11 @@ impl Model {
     }
 
     pub fn ack(&mut self, now: Instant, is_acked: impl Fn(u64) -> bool) {
-        for (_, partition, offset) in self.in_flight(now).into_iter().filter(|it| is_acked(it.0)) {
+        for (_, partition, offset) in self
+            .in_flight(now)
+            .into_iter()
+            .filter(|delivery| is_acked(delivery.0))
+        {
             self.seen(&partition, offset).stage = Stage::Settled;
             self.log(&partition).done.insert(offset);
         }
@@ -119,7 +123,7 @@ impl Model {
         for (_, partition, offset) in self
             .in_flight(now)
             .into_iter()
-            .filter(|it| nack.ids.contains(&it.0))
+            .filter(|delivery| nack.ids.contains(&delivery.0))
         {
             let seen = self.fail(&partition, offset);
             seen.stage = if nack.dead_letter || most.is_some_and(|most| seen.attempts >= most) {
@@ -139,8 +143,15 @@ impl Model {
 
     /// The client has seen no id above `taken`.
     pub fn on_disconnect(&mut self, now: Instant, taken: u64) {
-        let in_flight = Vec::from_iter(self.in_flight(now).into_iter().filter(|it| it.0 <= taken));
-        let expired = self.assignments.values().filter(|it| !it.is_open(now));
+        let in_flight = Vec::from_iter(
+            self.in_flight(now)
+                .into_iter()
+                .filter(|delivery| delivery.0 <= taken),
+        );
+        let expired = self
+            .assignments
+            .values()
+            .filter(|assignment| !assignment.is_open(now));
         self.has_abandoned_deliveries |= expired.into_iter().any(has_records_in_flight);
         for (_, partition, offset) in &in_flight {
             self.seen(partition, *offset).was_in_flight_at_disconnect = true;
@@ -157,7 +168,8 @@ impl Model {
     }
 
     pub fn ask_commit(&mut self, command_id: &str) {
-        let owed = (self.assignments.iter()).map(|(p, it)| (p.clone(), it.owed(&self.logs[p])));
+        let owed = (self.assignments.iter())
+            .map(|(p, assignment)| (p.clone(), assignment.owed(&self.logs[p])));
         (self.asked).insert(command_id.to_owned(), Owed::AtLeast(owed.collect()));
     }
 
@@ -174,7 +186,7 @@ impl Model {
         self.log(partition).done.extend(0..start);
         for owed in self.asked.values_mut() {
             if let Owed::AtLeast(offsets) = owed {
-                offsets.retain(|(it, _)| it != partition);
+                offsets.retain(|(name, _)| name != partition);
             }
         }
         (self.asked).insert(
@@ -185,7 +197,7 @@ impl Model {
 
     fn drop_assignment(&mut self, partition: &TopicPartition) -> ModelAssignment {
         for dead_letter in &mut self.writing {
-            dead_letter.take_if(|(it, _)| it == partition);
+            dead_letter.take_if(|(name, _)| name == partition);
         }
         let assignment = self.assignments.remove(partition).unwrap();
         self.has_abandoned_deliveries |= has_records_in_flight(&assignment);
@@ -220,7 +232,7 @@ impl Model {
             let partition = &partition.name;
             let (offset, assignment) = (record.position.offset, &self.assignments[partition]);
             let failures = self.logs[partition].failures.get(&offset);
-            assert!(*attempts <= failures.map_or(0, |it| *it));
+            assert!(*attempts <= failures.map_or(0, |count| *count));
             match assignment.seen.get(&offset) {
                 Some(seen) => assert_eq!(
                     (seen.stage, seen.attempts),
@@ -229,7 +241,12 @@ impl Model {
                 None => assert!(assignment.is_dead_lettered_unsent(&self.config, record)),
             }
         }
-        let place = |it: &DeadLetter| Some((it.partition.name.clone(), it.record.position.offset));
+        let place = |dead_letter: &DeadLetter| {
+            Some((
+                dead_letter.partition.name.clone(),
+                dead_letter.record.position.offset,
+            ))
+        };
         self.writing = dead_letters.iter().map(place).collect();
     }
 
@@ -286,7 +303,7 @@ impl Model {
             Event::Revoked { partitions, lost } => {
                 partitions
                     .iter()
-                    .for_each(|it| self.on_revoked(now, it, lost));
+                    .for_each(|partition| self.on_revoked(now, partition, lost));
             }
             Event::Committed(offsets) => {
                 for (partition, offset) in offsets {
@@ -355,7 +372,7 @@ impl Model {
                 self.happened.insert("a seek");
                 self.assignments
                     .values_mut()
-                    .for_each(|it| it.is_seeking = false);
+                    .for_each(|assignment| assignment.is_seeking = false);
                 !self.commits() || self.logs[&partition].stored == offset
             }
         };
@@ -373,7 +390,10 @@ impl Model {
 
     fn receive(&mut self, now: Instant, partition: &TopicPartition, deliveries: &[Delivery]) {
         let window = self.config.window;
-        let bytes: usize = deliveries.iter().map(|it| it.record.size()).sum();
+        let bytes: usize = deliveries
+            .iter()
+            .map(|delivery| delivery.record.size())
+            .sum();
         assert!((1..=window.max_message_bytes).contains(&bytes));
         for delivery in deliveries {
             self.last_id += 1;
@@ -391,14 +411,20 @@ impl Model {
             }
         }
         let in_flight = self.in_flight(now);
-        assert!(in_flight.len() == 1 || in_flight.iter().all(|it| it.0 != self.isolated_id));
-        let staying = self.assignments.values().filter(|it| {
-            it.answers_until.is_none() || it.is_open(now) && has_records_in_flight(it)
+        assert!(
+            in_flight.len() == 1
+                || in_flight
+                    .iter()
+                    .all(|delivery| delivery.0 != self.isolated_id)
+        );
+        let staying = self.assignments.values().filter(|assignment| {
+            assignment.answers_until.is_none()
+                || assignment.is_open(now) && has_records_in_flight(assignment)
         });
         let unsettled = staying
-            .flat_map(|it| it.seen.values())
-            .filter(|it| it.stage != Stage::Settled);
-        let sizes: Vec<_> = unsettled.map(|it| it.size).collect();
+            .flat_map(|assignment| assignment.seen.values())
+            .filter(|seen| seen.stage != Stage::Settled);
+        let sizes: Vec<_> = unsettled.map(|seen| seen.size).collect();
         assert!(sizes.len() <= window.max_records);
         assert!(sizes.len() == 1 || sizes.iter().sum::<usize>() <= window.max_bytes);
         assert!(self.config.limit.is_none_or(|limit| self.last_id <= limit));
@@ -436,12 +462,14 @@ impl Model {
 
     pub fn is_complete(&self) -> bool {
         self.logs.values().all(|log| {
-            let all_done = log.offsets(0, log.end).all(|it| log.done.contains(&it));
+            let all_done = log
+                .offsets(0, log.end)
+                .all(|offset| log.done.contains(&offset));
             all_done && (!self.commits() || log.stored == log.end)
         })
     }
 }
 
 fn has_records_in_flight(assignment: &ModelAssignment) -> bool {
-    (assignment.seen.values()).any(|it| matches!(it.stage, Stage::InFlight(_)))
+    (assignment.seen.values()).any(|seen| matches!(seen.stage, Stage::InFlight(_)))
 }

@@ -53,7 +53,9 @@ pub fn partitions() -> impl Iterator<Item = TopicPartition> {
 
 impl World {
     pub fn new(kind: SessionKind, config: DeliveryConfig, rng: fastrand::Rng) -> Self {
-        let logs = partitions().map(|it| (it, Log::default())).collect();
+        let logs = partitions()
+            .map(|partition| (partition, Log::default()))
+            .collect();
         Self::around(
             Model::new(kind, config, logs, BTreeSet::new()),
             rng,
@@ -182,7 +184,7 @@ impl World {
         if self.model.end.is_none() {
             self.own_everything();
         }
-        let records: usize = self.model.logs.values().map(|it| it.records.len()).sum();
+        let records: usize = self.model.logs.values().map(|log| log.records.len()).sum();
         for _ in 0..records * 10 + 200 {
             self.healthy_round(&is_poison);
             let is_quiet =
@@ -223,13 +225,13 @@ impl World {
     pub fn healthy_round(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
         let steps: [&dyn Fn(&mut Self); 8] = [
             &Self::assign_everything,
-            &|it| it.finish_lookup(false),
-            &|it| it.set_paused(None, false),
-            &|it| partitions().for_each(|p| it.fetch(&p)),
-            &|it| it.work(&is_poison),
-            &|it| it.answer_dead_letters(false),
-            &|it| it.answer_commit(false),
-            &|it| it.wait(Duration::from_millis(500)),
+            &|world| world.finish_lookup(false),
+            &|world| world.set_paused(None, false),
+            &|world| partitions().for_each(|p| world.fetch(&p)),
+            &|world| world.work(&is_poison),
+            &|world| world.answer_dead_letters(false),
+            &|world| world.answer_commit(false),
+            &|world| world.wait(Duration::from_millis(500)),
         ];
         for step in steps {
             if self.model.end.is_none() {
@@ -249,7 +251,7 @@ impl World {
             let actions = self.session.step(self.now, room);
             if actions.is_empty() {
                 let deadline = self.session.next_deadline();
-                let rests = deadline.is_none_or(|it| it > self.now);
+                let rests = deadline.is_none_or(|deadline| deadline > self.now);
                 return assert!(rests || self.model.end.is_some(), "it would spin");
             }
             for action in actions {
@@ -281,7 +283,9 @@ impl World {
             }
             Action::Fetch(partition, start) => self.fetchers.routes.request(partition, start),
             Action::Commit(commits) => {
-                commits.iter().for_each(|it| self.model.check_commit(it));
+                commits
+                    .iter()
+                    .for_each(|commit| self.model.check_commit(commit));
                 assert!(self.commit.replace(commits).is_none(), "two in flight");
             }
             Action::WriteDeadLetters(dead_letters) => {
@@ -309,8 +313,8 @@ impl World {
                 position: FetchPosition::at(log.end),
                 timestamp_ms: None,
                 key: Some(self.rng.u8(..5))
-                    .filter(|&it| it > 0)
-                    .map(|it| vec![it].into()),
+                    .filter(|&key| key > 0)
+                    .map(|key| vec![key].into()),
                 value: Some(vec![0; size].into()),
                 headers: Vec::new(),
             });
@@ -372,7 +376,7 @@ impl World {
             let log = self.model.log(&commit.partition.name);
             (log.stored, log.retry_state) = (commit.position.offset, commit.retry_state.clone());
         }
-        let outcome = fault.map_or(Ok(()), |it| Err(CommitFailure::Retriable(it.into())));
+        let outcome = fault.map_or(Ok(()), |fault| Err(CommitFailure::Retriable(fault.into())));
         self.session.on_commit_result(self.now, outcome);
     }
 
@@ -381,7 +385,7 @@ impl World {
         let target = target.map(|partition| partition.with_id(None)).collect();
         let lost = self.rng.i32(0..PARTITIONS * 3);
         self.session
-            .set_target(self.now, target, |it| it.index == lost);
+            .set_target(self.now, target, |partition| partition.index == lost);
     }
 
     fn finish_lookup(&mut self, faulty: bool) {

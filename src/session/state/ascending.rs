@@ -43,7 +43,7 @@ impl<V> Ascending<V> {
         let at = self.find(key).ok()?;
         let value = self.slots[at].1.take()?;
         self.holes += 1;
-        while self.slots.pop_front_if(|it| it.1.is_none()).is_some() {
+        while self.slots.pop_front_if(|slot| slot.1.is_none()).is_some() {
             self.holes -= 1;
         }
         if self.holes > self.slots.len() / 2 {
@@ -71,14 +71,14 @@ impl<V> Ascending<V> {
         let first = self
             .slots
             .front()
-            .map(|it| it.0)
+            .map(|slot| slot.0)
             .filter(|&first| first <= key)
             .ok_or(0usize)?;
         // Keys seldom have gaps.
         let guess = key.abs_diff(first) as usize;
         match self.slots.get(guess) {
             Some(slot) if slot.0 == key => Ok(guess),
-            _ => self.slots.binary_search_by_key(&key, |it| it.0),
+            _ => self.slots.binary_search_by_key(&key, |slot| slot.0),
         }
     }
 }
@@ -125,7 +125,10 @@ mod tests {
                     ours.iter_from(key)
                         .eq(tree.range(key..).map(|(k, v)| (*k, v)))
                 );
-                assert_eq!(ours.first().map(|it| it.0), tree.keys().next().copied());
+                assert_eq!(
+                    ours.first().map(|entry| entry.0),
+                    tree.keys().next().copied()
+                );
                 assert!(ours.len() == tree.len() && ours.slots.len() <= 2 * tree.len() + 1);
             }
         }

@@ -137,7 +137,7 @@ fn repeating_after(journal: &mut Journal, ending: Ending) {
     journal.assignments[0].end.0 = ending;
     journal.assignments[0].deliveries[1..]
         .iter_mut()
-        .for_each(|it| it.is_ack_confirmed = false);
+        .for_each(|delivery| delivery.is_ack_confirmed = false);
 }
 
 /// While the first worker was at work.
@@ -171,120 +171,132 @@ type Change = fn(&mut Journal);
 fn each_bad_history_is_rejected_by_its_own_checks() {
     assert_eq!(failed(&good()), [""; 0]);
     let cases: &[(&[&str], Change)] = &[
-        (&["1"], |it| {
+        (&["1"], |journal| {
             (
-                it.assignments[0].deliveries[1].acked,
-                it.assignments[0].deliveries[1].is_nacked,
+                journal.assignments[0].deliveries[1].acked,
+                journal.assignments[0].deliveries[1].is_nacked,
             ) = (None, true)
         }),
-        (&["1"], |it| {
-            it.assignments[0].deliveries[2].acked = Some(121)
+        (&["1"], |journal| {
+            journal.assignments[0].deliveries[2].acked = Some(121)
         }),
-        (&["1"], |it| it.stored[1].at = LATER + 19),
-        (&["2"], |it| {
+        (&["1"], |journal| journal.stored[1].at = LATER + 19),
+        (&["2"], |journal| {
             // A duplicate must not hide a loss.
-            repeating_after(it, Ending::Cancelled);
-            it.assignments[1].deliveries.pop();
-            it.stored.pop();
+            repeating_after(journal, Ending::Cancelled);
+            journal.assignments[1].deliveries.pop();
+            journal.stored.pop();
         }),
-        (&["2"], |it| it.assignments[0].deliveries[0].digest = 9),
-        (&["2"], |it| {
-            it.assignments[1] = assignment(Role::Worker, LATER, &[3, 6])
+        (&["2"], |journal| {
+            journal.assignments[0].deliveries[0].digest = 9
         }),
-        (&["2"], |it| {
-            it.assignments[1] = assignment(Role::Worker, LATER, &[3, 9])
+        (&["2"], |journal| {
+            journal.assignments[1] = assignment(Role::Worker, LATER, &[3, 6])
+        }),
+        (&["2"], |journal| {
+            journal.assignments[1] = assignment(Role::Worker, LATER, &[3, 9])
         }),
         (&["3"], repeating),
         // The next owner's end excuses nothing that went before.
-        (&["3"], |it| {
-            repeating(it);
-            it.assignments[1].end.0 = Ending::Cancelled;
+        (&["3"], |journal| {
+            repeating(journal);
+            journal.assignments[1].end.0 = Ending::Cancelled;
         }),
         // A cancel does not excuse acks that the server confirmed.
-        (&["3"], |it| {
-            repeating(it);
-            it.assignments[0].end.0 = Ending::Cancelled;
+        (&["3"], |journal| {
+            repeating(journal);
+            journal.assignments[0].end.0 = Ending::Cancelled;
         }),
         // One client's fault does not excuse another.
-        (&["3"], |it| {
-            repeating_after(it, Ending::Clean);
-            fire(it, WITHHOLDS, Target::Client(1));
+        (&["3"], |journal| {
+            repeating_after(journal, Ending::Clean);
+            fire(journal, WITHHOLDS, Target::Client(1));
         }),
         // A kill does not excuse what was heard to be committed.
-        (&["3", "a new owner"], |it| {
-            it.assignments[0].end.0 = Ending::Broken;
-            fire(it, KILLED, Target::Instance(0));
-            it.assignments[1] = assignment(Role::Worker, LATER, &[2, 3]);
+        (&["3", "a new owner"], |journal| {
+            journal.assignments[0].end.0 = Ending::Broken;
+            fire(journal, KILLED, Target::Instance(0));
+            journal.assignments[1] = assignment(Role::Worker, LATER, &[2, 3]);
         }),
         // A Seek does not excuse what is below its target.
-        (&["3"], |it| {
-            repeating(it);
-            seek(it, 2);
+        (&["3"], |journal| {
+            repeating(journal);
+            seek(journal, 2);
         }),
-        (&["3", "records come"], |it| {
-            it.assignments[1] = assignment(Role::Worker, LATER, &[3, 3])
+        (&["3", "records come"], |journal| {
+            journal.assignments[1] = assignment(Role::Worker, LATER, &[3, 3])
         }),
-        (&["each unclean"], |it| {
-            it.assignments[0].end.0 = Ending::Lost
+        (&["each unclean"], |journal| {
+            journal.assignments[0].end.0 = Ending::Lost
         }),
-        (&["each unclean"], |it| {
-            it.assignments[0].end.0 = Ending::Broken;
-            fire(it, KILLED, Target::Instance(1));
-            fire(it, RESET, Target::Client(1));
+        (&["each unclean"], |journal| {
+            journal.assignments[0].end.0 = Ending::Broken;
+            fire(journal, KILLED, Target::Instance(1));
+            fire(journal, RESET, Target::Client(1));
         }),
-        (&["each unclean"], |it| {
-            it.assignments[0].end.0 = Ending::Lost;
-            fire(it, RESET, Target::Client(0));
+        (&["each unclean"], |journal| {
+            journal.assignments[0].end.0 = Ending::Lost;
+            fire(journal, RESET, Target::Client(0));
         }),
-        (&["commits ascend"], |it| {
-            it.stored
+        (&["commits ascend"], |journal| {
+            journal
+                .stored
                 .splice(1..1, [stored(2, 130), stored(3, 131)])
                 .for_each(drop)
         }),
-        (&["commits ascend"], |it| {
-            it.stored
+        (&["commits ascend"], |journal| {
+            journal
+                .stored
                 .splice(1..1, [stored(1, 130), stored(3, 131)])
                 .for_each(drop);
-            seek(it, 2);
+            seek(journal, 2);
         }),
-        (&["a new owner"], |it| {
-            repeating(it);
-            it.assignments[1] = assignment(Role::Worker, LATER, &[3]);
+        (&["a new owner"], |journal| {
+            repeating(journal);
+            journal.assignments[1] = assignment(Role::Worker, LATER, &[3]);
         }),
-        (&["auto acks"], |it| {
-            it.assignments[4] = assignment(Role::AutoWorker, 200, &[1, 2])
+        (&["auto acks"], |journal| {
+            journal.assignments[4] = assignment(Role::AutoWorker, 200, &[1, 2])
         }),
-        (&["auto acks"], |it| {
-            it.assignments[4] = assignment(Role::AutoWorker, 200, &[3])
+        (&["auto acks"], |journal| {
+            journal.assignments[4] = assignment(Role::AutoWorker, 200, &[3])
         }),
-        (&["records come"], |it| {
-            it.assignments[2].deliveries.retain(|it| it.offset != 2)
+        (&["records come"], |journal| {
+            journal.assignments[2]
+                .deliveries
+                .retain(|delivery| delivery.offset != 2)
         }),
-        (&["records come"], |it| {
-            it.assignments[2] = assignment(Role::Broadcast, 100, &[1, 2, 2])
+        (&["records come"], |journal| {
+            journal.assignments[2] = assignment(Role::Broadcast, 100, &[1, 2, 2])
         }),
-        (&["keys"], |it| it.assignments[0].deliveries.swap(0, 2)),
-        (&["keys"], |it| {
-            it.assignments[0].deliveries[0].acked = Some(105)
+        (&["keys"], |journal| {
+            journal.assignments[0].deliveries.swap(0, 2)
         }),
-        (&["4"], |it| it.assignments[0].committed[0].0 = 2),
-        (&["4"], |it| it.assignments[0].committed[0].1 = 119),
-        (&["4"], |it| it.assignments[0].commit_commands[0].1 = 119),
-        (&["5"], |it| it.notices[0].offset = Some(4)),
-        (&["5"], |it| it.notices[1].partition = Some(1)),
-        (&["5"], |it| drop(it.notices.pop())),
-        (&["6"], |it| it.most_out = 501),
-        (&["6"], |it| it.peak_mebibytes = 1000),
-        (&["6"], |it| it.stalls_of_others = 1),
-        (&["7"], |it| it.leftovers.push("a member".into())),
-        (&["8"], |it| {
-            drop(it.watches.insert(1, [("new".into(), 2)].into()))
+        (&["keys"], |journal| {
+            journal.assignments[0].deliveries[0].acked = Some(105)
         }),
-        (&["8"], |it| {
-            it.reported_deleted = [("new".into(), 301)].into()
+        (&["4"], |journal| journal.assignments[0].committed[0].0 = 2),
+        (&["4"], |journal| {
+            journal.assignments[0].committed[0].1 = 119
         }),
-        (&["only bad"], |it| {
-            it.dead_letters.insert(
+        (&["4"], |journal| {
+            journal.assignments[0].commit_commands[0].1 = 119
+        }),
+        (&["5"], |journal| journal.notices[0].offset = Some(4)),
+        (&["5"], |journal| journal.notices[1].partition = Some(1)),
+        (&["5"], |journal| drop(journal.notices.pop())),
+        (&["6"], |journal| journal.most_out = 501),
+        (&["6"], |journal| journal.peak_mebibytes = 1000),
+        (&["6"], |journal| journal.stalls_of_others = 1),
+        (&["7"], |journal| journal.leftovers.push("a member".into())),
+        (&["8"], |journal| {
+            drop(journal.watches.insert(1, [("new".into(), 2)].into()))
+        }),
+        (&["8"], |journal| {
+            journal.reported_deleted = [("new".into(), 301)].into()
+        }),
+        (&["only bad"], |journal| {
+            journal.dead_letters.insert(
                 (log(), 3),
                 DeadLetter {
                     digest: 3,
@@ -292,13 +304,16 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
                 },
             );
         }),
-        (&["only bad"], |it| {
-            it.dead_letters
+        (&["only bad"], |journal| {
+            journal
+                .dead_letters
                 .values_mut()
                 .for_each(|dead_letter| dead_letter.digest = 9)
         }),
-        (&["no crash"], |it| it.crashes.push("panicked".into())),
-        (&["all flows"], |it| it.stuck.push(log())),
+        (&["no crash"], |journal| {
+            journal.crashes.push("panicked".into())
+        }),
+        (&["all flows"], |journal| journal.stuck.push(log())),
     ];
     for (index, (expected, spoil)) in cases.iter().enumerate() {
         let mut journal = good();
@@ -321,59 +336,59 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
 fn a_repeat_is_put_down_to_its_cause() {
     let uncommitted = |interruption| vec![Cause::Uncommitted(interruption); 2];
     let cases: [(Vec<Cause>, Change); 9] = [
-        (uncommitted(Interruption::Abandoned), |it| {
-            repeating_after(it, Ending::Cancelled)
+        (uncommitted(Interruption::Abandoned), |journal| {
+            repeating_after(journal, Ending::Cancelled)
         }),
-        (uncommitted(Interruption::LateAcks), |it| {
-            repeating_after(it, Ending::Clean);
-            fire(it, WITHHOLDS, Target::Client(0));
+        (uncommitted(Interruption::LateAcks), |journal| {
+            repeating_after(journal, Ending::Clean);
+            fire(journal, WITHHOLDS, Target::Client(0));
         }),
-        (uncommitted(Interruption::Disconnected), |it| {
-            repeating_after(it, Ending::Broken);
-            fire(it, RESET, Target::Client(0));
+        (uncommitted(Interruption::Disconnected), |journal| {
+            repeating_after(journal, Ending::Broken);
+            fire(journal, RESET, Target::Client(0));
         }),
-        (uncommitted(Interruption::NoCommit), |it| {
-            repeating(it);
-            it.assignments[0].end.0 = Ending::Lost;
-            fire(it, Fault::Broker(BrokerFault::Killed), Target::Brokers);
+        (uncommitted(Interruption::NoCommit), |journal| {
+            repeating(journal);
+            journal.assignments[0].end.0 = Ending::Lost;
+            fire(journal, Fault::Broker(BrokerFault::Killed), Target::Brokers);
         }),
-        (vec![Cause::AboveUnsettled], |it| {
-            repeating(it);
-            let nacked = &mut it.assignments[0].deliveries[1];
+        (vec![Cause::AboveUnsettled], |journal| {
+            repeating(journal);
+            let nacked = &mut journal.assignments[0].deliveries[1];
             (nacked.acked, nacked.is_nacked) = (None, true);
         }),
-        (vec![Cause::AboveUnsettled], |it| {
-            repeating(it);
-            it.assignments[0].deliveries.remove(1);
+        (vec![Cause::AboveUnsettled], |journal| {
+            repeating(journal);
+            journal.assignments[0].deliveries.remove(1);
         }),
-        (vec![Cause::Unanswered, Cause::AboveUnsettled], |it| {
-            repeating_after(it, Ending::Killed);
-            it.assignments[0].deliveries[1].acked = None;
+        (vec![Cause::Unanswered, Cause::AboveUnsettled], |journal| {
+            repeating_after(journal, Ending::Killed);
+            journal.assignments[0].deliveries[1].acked = None;
         }),
-        (vec![Cause::Seek; 2], |it| {
-            repeating(it);
-            seek(it, 1);
+        (vec![Cause::Seek; 2], |journal| {
+            repeating(journal);
+            seek(journal, 1);
         }),
-        (vec![Cause::FormerOwner], |it| {
+        (vec![Cause::FormerOwner], |journal| {
             let late = Delivery {
                 at: LATER + 40,
                 acked: None,
-                ..it.assignments[1].deliveries[0].clone()
+                ..journal.assignments[1].deliveries[0].clone()
             };
-            it.assignments[0].deliveries.push(late);
-            it.assignments[0].end = (Ending::Lost, LATER + 45);
+            journal.assignments[0].deliveries.push(late);
+            journal.assignments[0].end = (Ending::Lost, LATER + 45);
             fire(
-                it,
+                journal,
                 Fault::KafkaLink(LinkFault::RequestsHeld),
                 Target::Instance(0),
             );
-            it.fired[0].to = LATER;
+            journal.fired[0].to = LATER;
         }),
     ];
     for (index, (expected, change)) in cases.into_iter().enumerate() {
         let mut journal = good();
         change(&mut journal);
-        let causes = Vec::from_iter(repeats(&journal).into_iter().map(|it| it.2));
+        let causes = Vec::from_iter(repeats(&journal).into_iter().map(|repeat| repeat.2));
         assert_eq!(
             (causes, failed(&journal)),
             (expected, Vec::new()),

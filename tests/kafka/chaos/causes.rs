@@ -71,13 +71,13 @@ pub fn interruption(
     let until = at + if is_unheard { CLIENT_RECOVERY_MS } else { 0 };
     // A client that is held up hears of its end late.
     let since = stream_faults(journal, assignment, (at, at))
-        .map(|it| it.from)
+        .map(|fault| fault.from)
         .fold(at, Millis::min);
     let is_cut_off = server_faults(journal, assignment, (since, until)).count() > 0;
     let is_deleted =
         (journal.deleted.get(&*assignment.log.topic_id)).is_some_and(|&when| when <= until);
-    let is_unanswered =
-        (assignment.deliveries.iter()).any(|it| it.acked.is_none() && !it.is_nacked);
+    let is_unanswered = (assignment.deliveries.iter())
+        .any(|delivery| delivery.acked.is_none() && !delivery.is_nacked);
     Ok(Some(match ending {
         Ending::Sought => return Ok(None),
         Ending::Clean | Ending::HalfClosed if is_delayed => Interruption::LateAcks,
@@ -107,11 +107,16 @@ pub fn least_commit(
     let heard = assignment.committed.iter().map(|&(offset, _)| offset).max();
     let settled = match interruption {
         Some(Interruption::NoCommit | Interruption::TopicDeleted) => assignment.start,
-        Some(_) => settled_prefix(journal, assignment, |it| it.is_ack_confirmed, Millis::MIN),
+        Some(_) => settled_prefix(
+            journal,
+            assignment,
+            |delivery| delivery.is_ack_confirmed,
+            Millis::MIN,
+        ),
         None => settled_prefix(
             journal,
             assignment,
-            |it| it.acked.is_some(),
+            |delivery| delivery.acked.is_some(),
             assignment.end.1,
         ),
     };

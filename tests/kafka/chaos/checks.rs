@@ -28,12 +28,15 @@ pub const CHECKS: [(&str, Check); 17] = [
     ("4: Committed is true", false_commits),
     ("5: no silent jump", silent_jumps),
     ("6: bounds hold", broken_bounds),
-    ("7: nothing is left behind", |it| it.leftovers.clone()),
+    ("7: nothing is left behind", |journal| {
+        journal.leftovers.clone()
+    }),
     ("8: watches converge", wrong_watches),
     ("only bad records are dead letters", wrong_dead_letters),
-    ("no crash", |it| it.crashes.clone()),
-    ("all flows again", |it| {
-        it.stuck
+    ("no crash", |journal| journal.crashes.clone()),
+    ("all flows again", |journal| {
+        journal
+            .stuck
             .iter()
             .map(|log| format!("{log:?} is stuck"))
             .collect()
@@ -54,7 +57,9 @@ pub fn losses(journal: &Journal) -> Vec<String> {
     for assignment in &journal.assignments {
         for delivery in &assignment.deliveries {
             let record = journal.record(&assignment.log, delivery.offset);
-            if record.is_none_or(|it| it.digest != delivery.digest || it.kind == Kind::Aborted) {
+            if record.is_none_or(|record| {
+                record.digest != delivery.digest || record.kind == Kind::Aborted
+            }) {
                 let name = name(&assignment.log, delivery.offset);
                 breaches.push(format!("{name} is not what was written: {record:?}"));
             }
@@ -66,13 +71,13 @@ pub fn losses(journal: &Journal) -> Vec<String> {
 fn silent_jumps(journal: &Journal) -> Vec<String> {
     let deliveries = journal.deliveries();
     let is_silent = |log: &Log, offset: i64, kind: Kind, written_at: Millis| {
-        let mut notices =
-            (journal.notices.iter()).filter(|it| *it.topic == *log.topic && it.at >= written_at);
-        !notices.any(|it| {
-            let is_here = it.partition == Some(log.partition);
-            match (kind, &*it.reason) {
-                (Kind::Expired, "RECORDS_EXPIRED") => is_here && it.offset > Some(offset),
-                (Kind::Oversize, "RECORD_TOO_LARGE") => is_here && it.offset == Some(offset),
+        let mut notices = (journal.notices.iter())
+            .filter(|notice| *notice.topic == *log.topic && notice.at >= written_at);
+        !notices.any(|notice| {
+            let is_here = notice.partition == Some(log.partition);
+            match (kind, &*notice.reason) {
+                (Kind::Expired, "RECORDS_EXPIRED") => is_here && notice.offset > Some(offset),
+                (Kind::Oversize, "RECORD_TOO_LARGE") => is_here && notice.offset == Some(offset),
                 // Records that expired may go with their topic before anybody looks for them.
                 (Kind::Deleted | Kind::Expired, "TOPIC_RECREATED") => {
                     journal.deleted.contains_key(&*log.topic_id)
@@ -82,10 +87,12 @@ fn silent_jumps(journal: &Journal) -> Vec<String> {
         })
     };
     (journal.records())
-        .filter(|(_, _, it)| matches!(it.kind, Kind::Expired | Kind::Oversize | Kind::Deleted))
+        .filter(|(_, _, record)| {
+            matches!(record.kind, Kind::Expired | Kind::Oversize | Kind::Deleted)
+        })
         .filter(|&(log, offset, _)| !deliveries.contains_key(&(log, offset)))
-        .filter(|&(log, offset, it)| is_silent(log, offset, it.kind, it.at))
-        .map(|(log, offset, it)| format!("{} was passed: {}", name(log, offset), it.kind))
+        .filter(|&(log, offset, record)| is_silent(log, offset, record.kind, record.at))
+        .map(|(log, offset, record)| format!("{} was passed: {}", name(log, offset), record.kind))
         .collect()
 }
 
@@ -102,10 +109,13 @@ fn broken_bounds(journal: &Journal) -> Vec<String> {
 }
 
 fn wrong_watches(journal: &Journal) -> Vec<String> {
-    let astray = journal.watches.values().filter(|&it| *it != journal.topics);
+    let astray = journal
+        .watches
+        .values()
+        .filter(|&watch| *watch != journal.topics);
     let invented = (journal.reported_deleted.iter())
         .filter(|(id, heard)| journal.deleted.get(id).is_none_or(|at| at > heard));
-    (astray.map(|it| format!("a watch has {it:?}, not {:?}", journal.topics)))
+    (astray.map(|believed| format!("a watch has {believed:?}, not {:?}", journal.topics)))
         .chain(invented.map(|(id, _)| format!("topic {id} was not deleted")))
         .collect()
 }
@@ -115,7 +125,7 @@ fn wrong_dead_letters(journal: &Journal) -> Vec<String> {
     for ((log, offset), dead_letter) in &journal.dead_letters {
         let record = journal.record(log, *offset);
         let is_bad = |kind| matches!(kind, Kind::Poison | Kind::Killer | Kind::Oversize);
-        if record.is_none_or(|it| !is_bad(it.kind) || it.digest != dead_letter.digest) {
+        if record.is_none_or(|record| !is_bad(record.kind) || record.digest != dead_letter.digest) {
             breaches.push(format!("the letter of {}: {record:?}", name(log, *offset)));
         }
     }

@@ -74,12 +74,13 @@ impl Client {
         seed: u64,
         journal: SharedJournal,
     ) -> Self {
-        let open =
-            open.windowed(|it| (it.max_records, it.ack_timeout) = (WINDOW, millis(ACK_TIMEOUT_MS)));
-        let open = open.with(|it| {
-            it.one_per_key = role == Role::KeyedWorker;
-            it.drain_timeout = millis(DRAIN_MS as u64);
-            it.client_id = CLIENT_ID.into();
+        let open = open.windowed(|window| {
+            (window.max_records, window.ack_timeout) = (WINDOW, millis(ACK_TIMEOUT_MS))
+        });
+        let open = open.with(|open| {
+            open.one_per_key = role == Role::KeyedWorker;
+            open.drain_timeout = millis(DRAIN_MS as u64);
+            open.client_id = CLIENT_ID.into();
         });
         let (state, address) = (Arc::<Mutex<ClientState>>::default(), proxy.address.clone());
         let ours = state.clone();

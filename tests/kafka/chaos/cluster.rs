@@ -51,7 +51,11 @@ impl TestCluster {
     }
 
     pub async fn start_instance(&self, instance: usize) -> Server {
-        let brokers = Vec::from_iter(self.links[instance].iter().map(|it| it.address.as_str()));
+        let brokers = Vec::from_iter(
+            self.links[instance]
+                .iter()
+                .map(|proxy| proxy.address.as_str()),
+        );
         // A buffer of half a second, so that listeners fall out of it.
         let server = Server::serving(&[
             "--bootstrap-server",

@@ -19,14 +19,18 @@ pub fn early_commits(journal: &Journal) -> Vec<String> {
     for (log, records) in &journal.written {
         let settled_at = |offset: i64| {
             let deliveries = deliveries.get(&(log, offset)).into_iter().flatten();
-            let dead_letter = journal.dead_letter(log, offset).map(|it| it.times[0]);
-            let times = deliveries.filter_map(|(_, it)| it.acked).chain(dead_letter);
+            let dead_letter = journal
+                .dead_letter(log, offset)
+                .map(|dead_letter| dead_letter.times[0]);
+            let times = deliveries
+                .filter_map(|(_, delivery)| delivery.acked)
+                .chain(dead_letter);
             times.min().unwrap_or(Millis::MAX)
         };
         // For each offset, the last to be settled of the records up to it.
         let readable = records
             .iter()
-            .filter(|(_, it)| it.kind.is_owed_to_the_group());
+            .filter(|(_, record)| record.kind.is_owed_to_the_group());
         let slowest = readable.scan((Millis::MIN, 0), |slowest, (&offset, _)| {
             *slowest = (*slowest).max((settled_at(offset), offset));
             Some((offset, *slowest))
@@ -49,15 +53,23 @@ pub fn false_commits(journal: &Journal) -> Vec<String> {
     for assignment in journal.group_assignments() {
         let log = &assignment.log;
         for &(offset, heard) in &assignment.committed {
-            if !(journal.commits_of(log)).any(|it| it.offset == offset && it.at <= heard) {
+            if !(journal.commits_of(log))
+                .any(|commit| commit.offset == offset && commit.at <= heard)
+            {
                 breaches.push(format!("{} was not stored", name(log, offset)));
             }
         }
         for &(sent, answered) in &assignment.commit_commands {
             let is_before = |acked: Option<Millis>| acked.is_some_and(|at| at < sent);
-            let due = settled_prefix(journal, assignment, |it| is_before(it.acked), Millis::MIN);
-            let is_stored =
-                |it: &Stored| it.offset >= due && (assignment.began..=answered).contains(&it.at);
+            let due = settled_prefix(
+                journal,
+                assignment,
+                |delivery| is_before(delivery.acked),
+                Millis::MIN,
+            );
+            let is_stored = |commit: &Stored| {
+                commit.offset >= due && (assignment.began..=answered).contains(&commit.at)
+            };
             if due > assignment.start && !journal.commits_of(log).any(is_stored) {
                 breaches.push(format!("a Commit succeeded without {}", name(log, due)));
             }
@@ -89,25 +101,27 @@ pub fn wrong_starts(journal: &Journal) -> Vec<String> {
         let at = (assignment.began, assignment.began);
         let faults =
             stream_faults(journal, assignment, at).chain(server_faults(journal, assignment, at));
-        let asked =
-            faults.map(|it| it.from).fold(assignment.began, Millis::min) - ASSIGNMENT_DELAY_MS;
+        let asked = faults
+            .map(|fault| fault.from)
+            .fold(assignment.began, Millis::min)
+            - ASSIGNMENT_DELAY_MS;
         let commits = Vec::from_iter(journal.commits_of(&assignment.log));
         let before = commits
             .iter()
-            .rfind(|it| it.at < asked)
-            .map_or(0, |it| it.offset);
+            .rfind(|commit| commit.at < asked)
+            .map_or(0, |commit| commit.offset);
         let meanwhile = commits
             .iter()
-            .filter(|it| (asked..=assignment.began).contains(&it.at));
+            .filter(|commit| (asked..=assignment.began).contains(&commit.at));
         let is_reached_from = |commit: i64| {
             let records = journal.written.get(&assignment.log).into_iter();
             let mut passed =
                 records.flat_map(|all| all.range(commit..assignment.start.max(commit)));
             commit <= assignment.start
-                && passed.all(|(_, it)| matches!(it.kind, Kind::Expired | Kind::Consumed))
+                && passed.all(|(_, record)| matches!(record.kind, Kind::Expired | Kind::Consumed))
         };
         !meanwhile
-            .map(|it| it.offset)
+            .map(|commit| commit.offset)
             .chain([before])
             .any(is_reached_from)
     };
@@ -136,10 +150,11 @@ pub fn wrong_auto_handovers(journal: &Journal) -> Vec<String> {
             let next = before
                 .deliveries
                 .last()
-                .map_or(before.start, |it| it.offset + 1);
+                .map_or(before.start, |delivery| delivery.offset + 1);
             let records = journal.written.get(log).into_iter();
             let mut passed = records.flat_map(|all| all.range(next..after.start.max(next)));
-            let is_exact = after.start >= next && !passed.any(|(_, it)| it.kind.stays_readable());
+            let is_exact =
+                after.start >= next && !passed.any(|(_, record)| record.kind.stays_readable());
             if before.end.0 == Ending::Clean
                 && interruption(journal, before) == Ok(None)
                 && !is_exact

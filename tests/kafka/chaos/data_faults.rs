@@ -53,9 +53,11 @@ impl Run<'_> {
         let paused = (self.pick(2) == 0).then(|| topic.to_owned());
         self.workers
             .iter()
-            .for_each(|it| it.state().pauses = paused.clone());
+            .for_each(|worker| worker.state().pauses = paused.clone());
         fault.await;
-        self.workers.iter().for_each(|it| it.state().pauses = None);
+        self.workers
+            .iter()
+            .for_each(|worker| worker.state().pauses = None);
     }
 
     async fn compact(&self) {
@@ -73,7 +75,7 @@ impl Run<'_> {
                 .read(topic)
                 .await
                 .iter()
-                .all(|it| it["offset"] != gone)
+                .all(|read| read["offset"] != gone)
         });
         assert!(has_gaps.await, "Kafka did not compact {topic}");
     }

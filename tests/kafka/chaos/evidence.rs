@@ -20,7 +20,7 @@ pub async fn stored_commits(kafka: &Kafka, group: &str) -> Vec<Stored> {
         let mut words = value["metadata"].as_str()?.split(' ');
         (key["group"] == group).then(|| Stored {
             topic_id: words
-                .find_map(|it| it.strip_prefix("topic="))
+                .find_map(|word| word.strip_prefix("topic="))
                 .unwrap()
                 .into(),
             partition: key["partition"].as_i64().unwrap() as i32,
@@ -32,24 +32,29 @@ pub async fn stored_commits(kafka: &Kafka, group: &str) -> Vec<Stored> {
 }
 
 pub async fn dead_letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), DeadLetter> {
-    let dead_letter = |it: &Value| {
-        let headers = it["headers"].as_array().unwrap().iter();
-        let headers = headers.map(|it| (it[0].as_str().unwrap().to_owned(), unbase64(&it[1])));
+    let dead_letter = |value: &Value| {
+        let headers = value["headers"].as_array().unwrap().iter();
+        let headers =
+            headers.map(|header| (header[0].as_str().unwrap().to_owned(), unbase64(&header[1])));
         let content = Content {
-            key: unbase64(&it["key"]),
-            value: unbase64(&it["value"]),
+            key: unbase64(&value["key"]),
+            value: unbase64(&value["value"]),
             headers: headers
                 .filter(|(key, _)| !key.starts_with("topicwire.dlq."))
                 .collect(),
-            timestamp: origin(it, "timestamp_ms").parse().unwrap(),
+            timestamp: origin(value, "timestamp_ms").parse().unwrap(),
         };
         let log = Log {
-            topic: origin(it, "topic").into(),
-            topic_id: origin(it, "topic_id").into(),
-            partition: origin(it, "partition").parse().unwrap(),
+            topic: origin(value, "topic").into(),
+            topic_id: origin(value, "topic_id").into(),
+            partition: origin(value, "partition").parse().unwrap(),
         };
-        let place = (log, origin(it, "offset").parse().unwrap());
-        (place, content.digest(), it["timestamp"].as_i64().unwrap())
+        let place = (log, origin(value, "offset").parse().unwrap());
+        (
+            place,
+            content.digest(),
+            value["timestamp"].as_i64().unwrap(),
+        )
     };
     let mut dead_letters = BTreeMap::new();
     for (place, digest, at) in kafka.read(topic).await.iter().map(dead_letter) {
@@ -75,13 +80,15 @@ pub fn logged_notices(log: &str, group: &str) -> Vec<(String, Notice)> {
         Regex::new(r"^(?:topic (\S+) was|offsets? (?:\d+ to )?(\d+) of (\S+):(\d+) )").unwrap();
     let notice = |line: Captures| {
         let place = place.captures(line.get(4)?.as_str())?;
-        let offset = place.get(2).map(|it| it.as_str().parse::<i64>().unwrap());
+        let offset = place
+            .get(2)
+            .map(|digits| digits.as_str().parse::<i64>().unwrap());
         let notice = Notice {
             reason: line[3].into(),
             topic: place.get(1).or(place.get(3))?.as_str().into(),
-            partition: place.get(4).map(|it| it.as_str().parse().unwrap()),
+            partition: place.get(4).map(|digits| digits.as_str().parse().unwrap()),
             // The notice names the offset after those that expired.
-            offset: offset.map(|it| it + i64::from(&line[3] == "RECORDS_EXPIRED")),
+            offset: offset.map(|offset| offset + i64::from(&line[3] == "RECORDS_EXPIRED")),
             at: line[1].parse::<jiff::Timestamp>().unwrap().as_millisecond(),
         };
         Some((line[2].into(), notice))
@@ -110,12 +117,12 @@ pub async fn watch_topics(
                 let journal = &mut *journal.lock();
                 let believed = journal.watches.get_mut(&index).unwrap();
                 match response.event.unwrap() {
-                    Event::Existing(it) | Event::Created(it) | Event::Changed(it) => {
-                        believed.insert(it.id, it.partition_count);
+                    Event::Existing(topic) | Event::Created(topic) | Event::Changed(topic) => {
+                        believed.insert(topic.id, topic.partition_count);
                     }
-                    Event::Deleted(it) => {
-                        believed.remove(&it.id);
-                        journal.reported_deleted.insert((it.id, now()));
+                    Event::Deleted(topic) => {
+                        believed.remove(&topic.id);
+                        journal.reported_deleted.insert((topic.id, now()));
                     }
                     _ => {}
                 }

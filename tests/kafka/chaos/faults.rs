@@ -163,19 +163,19 @@ async fn fire(run: &Run<'_>, fault: Fault) {
     };
     let (from, client) = (now(), &run.workers[worker]);
     let has_struck = match fault {
-        Fault::Gentle(it) => run.disturb(it, client).await,
-        Fault::Client(it) => run.inject_client_fault(it, client).await,
-        Fault::Instance(it) => run.inject_instance_fault(it, instance).await,
-        Fault::Broker(it) => run.inject_broker_fault(it).await,
-        Fault::ClientLink(it) => {
-            run.inject_link_fault(it, std::slice::from_ref(&client.proxy))
+        Fault::Gentle(kind) => run.disturb(kind, client).await,
+        Fault::Client(kind) => run.inject_client_fault(kind, client).await,
+        Fault::Instance(kind) => run.inject_instance_fault(kind, instance).await,
+        Fault::Broker(kind) => run.inject_broker_fault(kind).await,
+        Fault::ClientLink(kind) => {
+            run.inject_link_fault(kind, std::slice::from_ref(&client.proxy))
                 .await
         }
-        Fault::KafkaLink(it) => {
-            run.inject_link_fault(it, &run.cluster.links[instance])
+        Fault::KafkaLink(kind) => {
+            run.inject_link_fault(kind, &run.cluster.links[instance])
                 .await
         }
-        Fault::Data(it) => run.inject_data_fault(it).await,
+        Fault::Data(kind) => run.inject_data_fault(kind).await,
         Fault::Handover => run.force_handover().await,
     };
     let to = now();

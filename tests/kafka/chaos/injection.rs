@@ -181,7 +181,8 @@ impl Run<'_> {
             };
             limit(70).await;
             let is_refused =
-                comes_true(async || self.workers.iter().any(|it| !it.state().is_ready)).await;
+                comes_true(async || self.workers.iter().any(|worker| !worker.state().is_ready))
+                    .await;
             limit(1 << 20).await;
             return is_refused;
         }
@@ -208,13 +209,15 @@ impl Run<'_> {
             holds_replies: matches!(fault, LinkFault::RepliesHeld | LinkFault::RepliesLost),
         };
         if fault != LinkFault::Reset {
-            proxies.iter().for_each(|it| it.set(link_state));
+            proxies.iter().for_each(|proxy| proxy.set(link_state));
             self.wait_out().await;
         }
         if matches!(fault, LinkFault::Reset | LinkFault::RepliesLost) {
             proxies.iter().for_each(Proxy::reset);
         }
-        proxies.iter().for_each(|it| it.set(LinkState::default()));
+        proxies
+            .iter()
+            .for_each(|proxy| proxy.set(LinkState::default()));
         affected_count() > before
     }
 }

@@ -239,7 +239,7 @@ pub struct Journal {
 impl Journal {
     pub fn records(&self) -> impl Iterator<Item = (&Log, i64, &Written)> {
         (self.written.iter())
-            .flat_map(|(log, records)| records.iter().map(move |(&at, it)| (log, at, it)))
+            .flat_map(|(log, records)| records.iter().map(move |(&at, record)| (log, at, record)))
     }
 
     pub fn record(&self, log: &Log, offset: i64) -> Option<&Written> {
@@ -247,24 +247,29 @@ impl Journal {
     }
 
     pub fn group_assignments(&self) -> impl Iterator<Item = &Assignment> {
-        self.assignments.iter().filter(|it| it.role.is_worker())
+        self.assignments
+            .iter()
+            .filter(|assignment| assignment.role.is_worker())
     }
 
     /// Each record's deliveries to the group, in the order of time.
     pub fn deliveries(&self) -> BTreeMap<(&Log, i64), Vec<(&Assignment, &Delivery)>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         for assignment in self.group_assignments() {
-            for it in &assignment.deliveries {
-                let place = (&assignment.log, it.offset);
-                all.entry(place).or_default().push((assignment, it));
+            for delivery in &assignment.deliveries {
+                let place = (&assignment.log, delivery.offset);
+                all.entry(place).or_default().push((assignment, delivery));
             }
         }
-        (all.values_mut()).for_each(|it| it.sort_by_key(|(_, delivery)| delivery.at));
+        (all.values_mut())
+            .for_each(|deliveries| deliveries.sort_by_key(|(_, delivery)| delivery.at));
         all
     }
 
     pub fn commits_of<'a>(&'a self, log: &'a Log) -> impl Iterator<Item = &'a Stored> {
-        let is_its = |it: &&Stored| *it.topic_id == *log.topic_id && it.partition == log.partition;
+        let is_its = |commit: &&Stored| {
+            *commit.topic_id == *log.topic_id && commit.partition == log.partition
+        };
         self.stored.iter().filter(is_its)
     }
 

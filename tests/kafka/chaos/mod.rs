@@ -27,8 +27,8 @@ use report::Report;
 use run::{Run, assignor, log_file};
 
 fn setting(name: &str, default: u64) -> u64 {
-    let parse = |it: String| {
-        it.parse()
+    let parse = |text: String| {
+        text.parse()
             .unwrap_or_else(|_| panic!("{name} must be a number"))
     };
     std::env::var(name).map_or(default, parse)

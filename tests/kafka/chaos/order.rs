@@ -10,15 +10,16 @@ pub fn out_of_order(journal: &Journal) -> Vec<String> {
     for assignment in journal
         .assignments
         .iter()
-        .filter(|it| it.role != Role::KeyedWorker)
+        .filter(|assignment| assignment.role != Role::KeyedWorker)
     {
         let (mut next, mut nacked) = (assignment.start, HashSet::new());
         for delivery in &assignment.deliveries {
             let offset = delivery.offset;
             if offset >= next {
                 let skipped = due_between(journal, assignment, next, offset).next();
-                breaches
-                    .extend(skipped.map(|it| format!("{} was skipped", name(&assignment.log, it))));
+                breaches.extend(
+                    skipped.map(|offset| format!("{} was skipped", name(&assignment.log, offset))),
+                );
                 next = offset + 1;
             } else if !nacked.remove(&offset) {
                 breaches.push(format!(
@@ -39,13 +40,13 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
     for assignment in journal
         .assignments
         .iter()
-        .filter(|it| it.role == Role::KeyedWorker)
+        .filter(|assignment| assignment.role == Role::KeyedWorker)
     {
         let key_of = |offset| journal.record(&assignment.log, offset)?.key.as_deref();
         let end = assignment
             .deliveries
             .iter()
-            .map(|it| it.offset)
+            .map(|delivery| delivery.offset)
             .max()
             .unwrap_or(assignment.start);
         let mut unsent = HashMap::<_, VecDeque<_>>::new();

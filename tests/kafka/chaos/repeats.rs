@@ -57,7 +57,7 @@ pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
                         best: settled_prefix(
                             journal,
                             first.0,
-                            |it| it.acked.is_some(),
+                            |delivery| delivery.acked.is_some(),
                             first.0.end.1,
                         ),
                     }
@@ -97,7 +97,8 @@ fn cause(journal: &Journal, bounds: &Bounds, first: Delivered, again: Delivered)
 /// before the partition moved.
 fn is_former_owner(journal: &Journal, (heir, _): Delivered, (former, late): Delivered) -> bool {
     let (since_move, at_delivery) = ((heir.began, heir.began), (late.at, late.at));
-    let is_held_up = stream_faults(journal, former, at_delivery).any(|it| it.from <= heir.began);
+    let is_held_up =
+        stream_faults(journal, former, at_delivery).any(|fault| fault.from <= heir.began);
     let is_cut_off = former.began < heir.began
         && server_faults(journal, former, since_move).count() > 0
         && server_faults(journal, former, at_delivery).count() > 0;
@@ -108,7 +109,7 @@ fn is_former_owner(journal: &Journal, (heir, _): Delivered, (former, late): Deli
 pub fn needless_repeats(journal: &Journal) -> Vec<String> {
     let unexplained = repeats(journal)
         .into_iter()
-        .filter(|it| it.2 == Cause::Unexplained);
+        .filter(|repeat| repeat.2 == Cause::Unexplained);
     unexplained
         .map(|(log, offset, _)| format!("{} came again", name(&log, offset)))
         .collect()

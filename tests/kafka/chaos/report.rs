@@ -28,13 +28,16 @@ pub struct Report {
 impl Report {
     pub fn add(&mut self, journal: &Journal) {
         let deliveries = journal.deliveries();
-        for (log, offset, record) in journal.records().filter(|it| it.2.kind != Kind::Aborted) {
+        for (log, offset, record) in journal
+            .records()
+            .filter(|record| record.2.kind != Kind::Aborted)
+        {
             self.records += 1;
             if let Some(all) = deliveries.get(&(log, offset)) {
                 self.longest_stall = self.longest_stall.max(all[0].1.at - record.at);
             }
         }
-        for fired in journal.fired.iter().filter(|it| it.has_struck) {
+        for fired in journal.fired.iter().filter(|fired| fired.has_struck) {
             *self.faults.entry(fired.fault).or_default() += 1;
         }
         for (.., cause) in repeats(journal) {
@@ -56,28 +59,32 @@ pub fn outline(journal: &Journal) -> String {
         journal
             .fired
             .iter()
-            .map(|it| format!("{} {it:?}\n", it.from)),
+            .map(|fired| format!("{} {fired:?}\n", fired.from)),
     );
     lines.extend(
         journal
             .seeks
             .iter()
-            .map(|it| format!("{} {it:?}\n", it.sent)),
+            .map(|seek| format!("{} {seek:?}\n", seek.sent)),
     );
     lines.extend(
         journal
             .stored
             .iter()
-            .map(|it| format!("{} {it:?}\n", it.at)),
+            .map(|commit| format!("{} {commit:?}\n", commit.at)),
     );
     lines.extend(
         journal
             .notices
             .iter()
-            .map(|it| format!("{} {it:?}\n", it.at)),
+            .map(|notice| format!("{} {notice:?}\n", notice.at)),
     );
     for assignment in &journal.assignments {
-        let last = assignment.deliveries.iter().map(|it| it.offset).max();
+        let last = assignment
+            .deliveries
+            .iter()
+            .map(|delivery| delivery.offset)
+            .max();
         let brief = Assignment {
             deliveries: Vec::new(),
             ..assignment.clone()

@@ -71,7 +71,7 @@ impl<'a> Run<'a> {
         let (journal, mut random) = (SharedJournal::default(), fastrand::Rng::with_seed(seed));
         let traffic = Traffic::new(&cluster.kafka, journal.clone(), random.fork());
         let [steady, brief, compacted] =
-            ["steady", "brief", "compacted"].map(|it| format!("{name}-{it}"));
+            ["steady", "brief", "compacted"].map(|suffix| format!("{name}-{suffix}"));
         let compacting =
             json!({"cleanup.policy": "compact", "segment.ms": 100, "min.cleanable.dirty.ratio": 0});
         traffic.create(&steady, 8, json!({})).await;
@@ -87,11 +87,11 @@ impl<'a> Run<'a> {
         let (one, other) = (instances[0].address.as_str(), instances[1].address.as_str());
         let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
             .with_dead_letters(MAX_ATTEMPTS, &dead_letters)
-            .windowed(|it| it.max_message_bytes = 64 << 10);
+            .windowed(|window| window.max_message_bytes = 64 << 10);
         let late = of_prefix(&name).starting(v1::position::At::Ago(millis(3000).unwrap()));
-        let manual = |open: v1::Open| open.with(|it| it.ack_mode = v1::AckMode::Manual.into());
+        let manual = |open: v1::Open| open.with(|open| open.ack_mode = v1::AckMode::Manual.into());
         let automatic = of_prefix(&name).in_group_by(&format!("{name}-auto"), assignor(seed));
-        let automatic = automatic.with(|it| it.ack_mode = v1::AckMode::Auto.into());
+        let automatic = automatic.with(|open| open.ack_mode = v1::AckMode::Auto.into());
         let mut workers = Vec::new();
         for (role, open, targets) in [
             (Role::Worker, working.clone(), [one, other]),
@@ -122,8 +122,8 @@ impl<'a> Run<'a> {
                 journal.clone(),
             ));
         }
-        let watch = |(index, it): (usize, &Server)| {
-            let watch = watch_topics(index, it.topics(), name.clone(), journal.clone());
+        let watch = |(index, server): (usize, &Server)| {
+            let watch = watch_topics(index, server.topics(), name.clone(), journal.clone());
             AbortOnDropHandle::new(tokio::spawn(watch))
         };
         Self {
@@ -138,7 +138,7 @@ impl<'a> Run<'a> {
             },
             ports: instances
                 .iter()
-                .map(|it| port_of(&it.address, ':'))
+                .map(|instance| port_of(&instance.address, ':'))
                 .collect(),
             instances: instances.into_iter().map(Mutex::new).collect(),
             broadcast_clients: workers.split_off(4),
@@ -176,7 +176,7 @@ impl<'a> Run<'a> {
         comes_true(async || self.leftovers().await.is_empty()).await;
         comes_true(async || {
             let journal = self.journal.lock();
-            (0..INSTANCES).all(|it| journal.watches.get(&it) == Some(&journal.topics))
+            (0..INSTANCES).all(|instance| journal.watches.get(&instance) == Some(&journal.topics))
         })
         .await;
         for instance in &self.instances {
@@ -210,8 +210,8 @@ impl<'a> Run<'a> {
                 .lock()
                 .written
                 .get(&log)
-                .and_then(|it| it.keys().last().copied());
-            (log, last.map_or(0, |it| it + 1))
+                .and_then(|records| records.keys().last().copied());
+            (log, last.map_or(0, |offset| offset + 1))
         };
         let mut behind = Vec::from_iter(self.traffic.logs().into_iter().map(end));
         if !self.journal.lock().stuck.is_empty() {
@@ -224,7 +224,7 @@ impl<'a> Run<'a> {
                 commit.is_none_or(|(offset, said)| offset < end || !said.contains(&*log.topic_id))
             });
             tokio::time::sleep(Duration::from_millis(100)).await;
-            behind.is_empty() && self.clients().all(|it| it.state().is_ready)
+            behind.is_empty() && self.clients().all(|client| client.state().is_ready)
         });
         let has_settled = has_settled.await;
         assert!(
@@ -254,7 +254,7 @@ impl<'a> Run<'a> {
         self.logged_notices
             .borrow_mut()
             .extend(logged_notices(&log, &self.name));
-        let panics = log.lines().filter(|it| it.contains("panicked"));
+        let panics = log.lines().filter(|line| line.contains("panicked"));
         self.journal.lock().crashes.extend(panics.map(String::from));
     }
 
@@ -267,13 +267,15 @@ impl<'a> Run<'a> {
         let counts = [
             (
                 "open streams",
-                self.clients().filter(|it| !it.is_gone()).count(),
+                self.clients().filter(|client| !client.is_gone()).count(),
             ),
             ("threads", threads),
             (
                 "sockets",
                 links
-                    .map(|it| it.connections_of(CLIENT_ID) + it.connections_of("topicwire-shared"))
+                    .map(|link| {
+                        link.connections_of(CLIENT_ID) + link.connections_of("topicwire-shared")
+                    })
                     .sum(),
             ),
             (

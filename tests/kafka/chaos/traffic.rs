@@ -56,10 +56,11 @@ impl<'a> Traffic<'a> {
                 .filter(|assignment| assignment.log == *log);
             let committed = assignments
                 .flat_map(|assignment| &assignment.committed)
-                .map(|it| it.0)
+                .map(|commit| commit.0)
                 .max();
             let records = journal.written.get_mut(log).into_iter().flatten();
-            for (&offset, record) in records.filter(|it| it.1.kind.stays_readable() && *it.0 < end)
+            for (&offset, record) in
+                records.filter(|record| record.1.kind.stays_readable() && *record.0 < end)
             {
                 record.kind = if Some(offset) < committed {
                     Kind::Consumed
@@ -132,12 +133,12 @@ impl<'a> Traffic<'a> {
                 .iter()
                 .map(|(_, kind, key)| self.content(*kind, key)),
         );
-        let as_json = |((partition, ..), it): (&(i32, _, _), &Content)| {
-            let headers =
-                (it.headers.iter()).map(|(key, value)| json!([key, value.as_ref().map(base64)]));
+        let as_json = |((partition, ..), content): (&(i32, _, _), &Content)| {
+            let headers = (content.headers.iter())
+                .map(|(key, value)| json!([key, value.as_ref().map(base64)]));
             json!({
-                "partition": partition, "timestamp": it.timestamp, "headers": Vec::from_iter(headers),
-                "key": it.key.as_ref().map(base64), "value": it.value.as_ref().map(base64),
+                "partition": partition, "timestamp": content.timestamp, "headers": Vec::from_iter(headers),
+                "key": content.key.as_ref().map(base64), "value": content.value.as_ref().map(base64),
             })
         };
         let (at, topic_id) = (now(), self.topics.borrow()[topic].0.clone());
@@ -167,7 +168,7 @@ impl<'a> Traffic<'a> {
                 .insert(offset, written);
             assert!(before.is_none(), "Kafka gave out an offset twice");
         }
-        record_ids.last().map_or(0, |it| it.1)
+        record_ids.last().map_or(0, |id| id.1)
     }
 
     /// No two are alike.

@@ -19,7 +19,7 @@ async fn objects(server: &Server, words: &str) -> Vec<Value> {
         process
             .stdout()
             .iter()
-            .map(|it| serde_json::from_str(it).unwrap()),
+            .map(|line| serde_json::from_str(line).unwrap()),
     )
 }
 

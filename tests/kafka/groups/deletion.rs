@@ -15,7 +15,7 @@ async fn each_named_group_gets_its_own_outcome_and_its_offsets_are_logged_first(
     let server = Server::with(kafka, &["--log", "error,topicwire::server=info"]).await;
     let prefix = unique("group");
     let [busy, idle, missing] =
-        ["busy", "idle\"\n\u{1b}", "missing"].map(|it| format!("{prefix}-{it}"));
+        ["busy", "idle\"\n\u{1b}", "missing"].map(|suffix| format!("{prefix}-{suffix}"));
     kafka.commit(&idle, &topic, 42, "").await;
     let _member = server.open(of_topic(&topic).in_group(&busy)).await;
 
@@ -124,10 +124,14 @@ async fn offsets_go_only_for_topics_that_the_group_no_longer_reads() {
             let deleted: Vec<_> = response
                 .deleted
                 .iter()
-                .map(|it| (&it.topic, it.offset()))
+                .map(|offset| (&offset.topic, offset.offset()))
                 .collect();
             assert_eq!(deleted, [(&old, 7)]);
-            let reasons: Vec<_> = response.problems.iter().map(|it| &it.reason).collect();
+            let reasons: Vec<_> = response
+                .problems
+                .iter()
+                .map(|problem| &problem.reason)
+                .collect();
             assert_eq!(reasons, ["NO_COMMITTED_OFFSET", "TOPIC_IN_USE"]);
             assert_eq!(kafka.offsets(&group).await.len(), left);
         }

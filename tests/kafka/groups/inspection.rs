@@ -32,7 +32,7 @@ async fn a_list_is_sorted_filtered_and_paged_and_has_times() {
             Vec::from_iter(
                 page.groups
                     .iter()
-                    .map(|it| it.group_id.replace(&prefix, "")),
+                    .map(|group| group.group_id.replace(&prefix, "")),
             )
             .concat(),
         );
@@ -45,8 +45,9 @@ async fn a_list_is_sorted_filtered_and_paged_and_has_times() {
 
     eventually("every group has its time", async || {
         let groups = server.list_groups(prefixed(&prefix)).await;
-        groups.iter().all(|it| {
-            it.last_active_time
+        groups.iter().all(|group| {
+            group
+                .last_active_time
                 .is_some_and(|time| time.seconds >= before)
         })
     })
@@ -95,18 +96,18 @@ async fn groups_of_other_protocols_and_garbled_members_harm_nothing() {
     assert!(connect.message().contains("\"connect\""), "{connect}");
 
     let log = server.log(prefixed(&prefix)).await.unwrap();
-    let with_a_member = log.iter().filter_map(|it| match &it.entry {
+    let with_a_member = log.iter().filter_map(|log| match &log.entry {
         Some(Entry::GroupMetadata(group)) => group.members.first(),
         _ => None,
     });
     assert_eq!(
-        Vec::from_iter(with_a_member.map(|it| it.partitions.len())),
+        Vec::from_iter(with_a_member.map(|member| member.partitions.len())),
         [0; 7]
     );
 
     let named = ids(&[&id("connect"), &id("garbled0"), &id("sound")]);
     let outcomes = server.delete(deleting(named)).await.unwrap();
-    let outcomes: Vec<_> = outcomes.iter().map(|it| it.0).collect();
+    let outcomes: Vec<_> = outcomes.iter().map(|outcome| outcome.0).collect();
     assert_eq!(
         outcomes,
         [Outcome::Failed, Outcome::InUse, Outcome::Deleted]
@@ -153,7 +154,7 @@ async fn locate_names_the_partition_where_a_groups_records_land() {
                 .await
                 .unwrap()
                 .iter()
-                .any(|it| it.group_id == group)
+                .any(|log| log.group_id == group)
         );
     }
 }

@@ -44,11 +44,15 @@ async fn every_version_decodes_and_unknown_forms_do_not_stop_the_stream() {
         .unwrap()
         .into_iter()
         .skip(10)
-        .map(|it| match it.entry.unwrap() {
+        .map(|log| match log.entry.unwrap() {
             Entry::Undecoded(odd) => {
-                json!([it.group_id, odd.record_type, odd.value.map(|it| it.len())])
+                json!([
+                    log.group_id,
+                    odd.record_type,
+                    odd.value.map(|log| log.len())
+                ])
             }
-            Entry::OffsetCommit(commit) => json!([it.group_id, commit.offset]),
+            Entry::OffsetCommit(commit) => json!([log.group_id, commit.offset]),
             other => panic!("{other:?}"),
         });
     assert_eq!(
@@ -62,7 +66,7 @@ async fn every_version_decodes_and_unknown_forms_do_not_stop_the_stream() {
         .ask(json!({"op": "configure", "topic": "__consumer_offsets", "settings": settings}))
         .await;
     eventually("it is empty", async || {
-        server.log(None).await.is_ok_and(|it| it.is_empty())
+        server.log(None).await.is_ok_and(|log| log.is_empty())
     })
     .await;
 }
@@ -93,9 +97,10 @@ async fn a_kip_848_groups_life_is_told_as_it_happens() {
     let member = kafka
         .join(&group, json!({"topic": topic, "settings": settings}))
         .await;
-    comes(&|it| matches!(it, Entry::GroupMetadata(it) if it.protocol() == v1::GroupProtocol::Consumer)).await;
+    comes(&|entry| matches!(entry, Entry::GroupMetadata(entry) if entry.protocol() == v1::GroupProtocol::Consumer)).await;
     let holding =
-        comes(&|it| matches!(it, Entry::MemberChanged(it) if it.partitions.len() == 2)).await;
+        comes(&|entry| matches!(entry, Entry::MemberChanged(entry) if entry.partitions.len() == 2))
+            .await;
     let described = server.describe(&group).await.unwrap().members.remove(0);
     assert_eq!(
         (&*described.client_id, &described.partitions),
@@ -106,11 +111,11 @@ async fn a_kip_848_groups_life_is_told_as_it_happens() {
     kafka.fill(&topic, [0], 1).await;
     eventually("it has read", async || member.seen().await.len() == 1).await;
     member.leave().await;
-    comes(&|it| matches!(it, Entry::OffsetCommit(it) if it.offset() == 1)).await;
-    comes(&|it| *it == Entry::MemberLeft(described.member_id.clone())).await;
+    comes(&|entry| matches!(entry, Entry::OffsetCommit(entry) if entry.offset() == 1)).await;
+    comes(&|entry| *entry == Entry::MemberLeft(described.member_id.clone())).await;
     server.delete(deleting(ids(&[&group]))).await.unwrap();
-    comes(&|it| *it == Entry::OffsetDeleted(listed(&topic, &[0]).remove(0))).await;
-    comes(&|it| *it == Entry::MetadataDeleted(v1::GroupProtocol::Consumer.into())).await;
+    comes(&|entry| *entry == Entry::OffsetDeleted(listed(&topic, &[0]).remove(0))).await;
+    comes(&|entry| *entry == Entry::MetadataDeleted(v1::GroupProtocol::Consumer.into())).await;
 }
 
 #[tokio::test]

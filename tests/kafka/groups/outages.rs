@@ -72,7 +72,7 @@ async fn every_call(server: &Server, number: usize, seconds: u64) -> usize {
             .await
             .map(drop),
     ];
-    for status in answers.iter().filter_map(|it| it.as_ref().err()) {
+    for status in answers.iter().filter_map(|answer| answer.as_ref().err()) {
         // The reset may not have made the group. And a new coordinator answers as of its high
         // watermark, which for a moment can be from before that reset.
         let is_fair = matches!(status.code(), Code::Unavailable | Code::NotFound);
@@ -86,7 +86,7 @@ async fn through(server: &Server, faults: impl AsyncFnOnce(&dyn Fn() -> Recovere
     let rounds = std::rc::Rc::new([const { Cell::new(0) }; GROUPS]);
     let call = async |number: usize| loop {
         let was_clean = every_call(server, number, 5).await == 7;
-        rounds[number].update(|it| it + usize::from(was_clean));
+        rounds[number].update(|count| count + usize::from(was_clean));
         tokio::time::sleep(Duration::from_millis(200)).await;
     };
     let recovered = || -> Recovered {
@@ -144,7 +144,7 @@ async fn every_call_follows_its_coordinator_round_a_cluster() {
         let first = coordinator().await.unwrap();
         kafka.nodes[first as usize - 1].stop("KILL").await;
         eventually("it has moved", async || {
-            coordinator().await.is_some_and(|it| it != first)
+            coordinator().await.is_some_and(|current| current != first)
         })
         .await;
         recovered().await;
@@ -157,8 +157,8 @@ async fn every_call_follows_its_coordinator_round_a_cluster() {
                 .groups()
                 .list_groups(v1::ListGroupsRequest::default())
                 .await;
-            let listed = ours.into_iter().flat_map(|it| it.into_inner().groups);
-            assert!(listed.filter(|it| it.group_id == "kept").count() <= 1);
+            let listed = ours.into_iter().flat_map(|page| page.into_inner().groups);
+            assert!(listed.filter(|group| group.group_id == "kept").count() <= 1);
             coordinator().await == Some(first)
         })
         .await;

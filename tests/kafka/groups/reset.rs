@@ -21,7 +21,8 @@ fn offset(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
 async fn every_kind_of_reset_lands_inside_the_log_and_says_where() {
     let (kafka, server, topic) = stage(1).await;
     let (group, now) = (unique("group"), jiff::Timestamp::now().as_second());
-    let stamped = (0..10).map(|it| json!({"size": 1, "timestamp": (now - 100 + it) * 1000}));
+    let stamped =
+        (0..10).map(|minutes| json!({"size": 1, "timestamp": (now - 100 + minutes) * 1000}));
     kafka.write(&topic, stamped, json!({})).await;
     kafka.trim(&topic, 2).await;
     kafka.commit(&group, &topic, 5, "").await;
@@ -35,8 +36,8 @@ async fn every_kind_of_reset_lands_inside_the_log_and_says_where() {
         shift_by: Some(shift),
         ..resetting(&group)
     };
-    let exactly = |it| Reset {
-        offsets: vec![offset(&topic, 0, it)],
+    let exactly = |exact| Reset {
+        offsets: vec![offset(&topic, 0, exact)],
         ..resetting(&group)
     };
     let mut old = 5;
@@ -62,7 +63,7 @@ async fn every_kind_of_reset_lands_inside_the_log_and_says_where() {
                 .unwrap();
             let told: Vec<_> = changes
                 .iter()
-                .map(|it| (it.old_offset, it.new_offset, it.clamped))
+                .map(|change| (change.old_offset, change.new_offset, change.clamped))
                 .collect();
             assert_eq!(told, [(Some(old), Some(new), clamped)], "{request:?}");
             assert_eq!(kafka.offsets(&group).await, [stored]);
@@ -131,7 +132,7 @@ async fn a_restore_passes_over_what_no_longer_exists_and_says_so() {
     ];
     let reasons = async |request| {
         let changes = server.reset(request).await.unwrap().into_iter();
-        Vec::from_iter(changes.map(|it| it.problem.unwrap_or_default().reason))
+        Vec::from_iter(changes.map(|change| change.problem.unwrap_or_default().reason))
     };
     let restored = reasons(Reset {
         offsets,

@@ -23,7 +23,7 @@ async fn without_the_offsets_log_nothing_is_taken_for_idle_unless_the_operator_s
     );
     let groups = strict.list_groups(None).await;
     assert_eq!(
-        Vec::from_iter(groups.iter().map(|it| it.last_active_time)),
+        Vec::from_iter(groups.iter().map(|group| group.last_active_time)),
         [None; 3]
     );
 

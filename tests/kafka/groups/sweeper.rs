@@ -47,7 +47,7 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
     let groups = instances[0].list_groups(prefixed(&prefix)).await;
     let told: Vec<_> = groups
         .iter()
-        .map(|it| (it.group_id.clone(), it.state(), &it.sweep_rule))
+        .map(|group| (group.group_id.clone(), group.state(), &group.sweep_rule))
         .collect();
     let (stable, empty) = (v1::GroupState::Stable, v1::GroupState::Empty);
     let expected = [
@@ -58,7 +58,10 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
     ];
     assert_eq!(told, expected);
     assert_eq!(kafka.groups(&format!("not-{prefix}")).await.len(), 1);
-    let logs = instances.each_ref().map(|it| it.process.stderr()).concat();
+    let logs = instances
+        .each_ref()
+        .map(|instance| instance.process.stderr())
+        .concat();
     let receipt = json!({"group_id": id("dead"), "committed": [{"topic": topic, "partition": 0, "offset": 3}]});
     assert!(logs.contains(&format!("offsets={receipt}")), "{logs}");
     assert!(
@@ -107,7 +110,7 @@ async fn a_member_that_came_and_went_counts_as_activity() {
             .await
             .unwrap()
             .iter()
-            .all(|it| it.0 == Outcome::WouldDelete)
+            .all(|result| result.0 == Outcome::WouldDelete)
     };
     eventually("both are idle", idle_for_a_while).await;
 
@@ -120,7 +123,7 @@ async fn a_member_that_came_and_went_counts_as_activity() {
     eventually("it has left", async || kafka.has_no_members(&visited).await).await;
     let times = async || {
         let groups = server.list_groups(prefixed(&prefix)).await.into_iter();
-        Vec::from_iter(groups.map(|it| it.last_active_time.map(|time| time.seconds)))
+        Vec::from_iter(groups.map(|group| group.last_active_time.map(|time| time.seconds)))
     };
     let since = prost_types::Timestamp::from(still_there).seconds;
     eventually("the visit shows", async || times().await[1] >= Some(since)).await;

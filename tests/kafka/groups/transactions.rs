@@ -20,7 +20,7 @@ async fn an_open_transaction_keeps_its_group_and_an_aborted_one_never_shows() {
     );
     let commits = async |group| {
         let log = server.log(ids(&[group])).await.unwrap().into_iter();
-        Vec::from_iter(log.filter_map(|it| match it.entry? {
+        Vec::from_iter(log.filter_map(|log| match log.entry? {
             Entry::OffsetCommit(commit) => commit.offset,
             _ => None,
         }))

@@ -22,7 +22,7 @@ async fn the_worst_comes_first_and_limits_set_the_exit_code() {
         .has_series(&["last_known_status", "stopped"], 1)
         .await;
     server
-        .lag_when(&behind, |it| it.max_time_lag.is_some())
+        .lag_when(&behind, |lag| lag.max_time_lag.is_some())
         .await;
     let run = async |words: &str| {
         let mut process = Process::start(&mut server.cli(words.trim()));

@@ -41,7 +41,7 @@ async fn time_lag_is_the_age_of_the_first_unread_record_and_needs_no_history() {
     }
     kafka.commit(&group, &topic, 4, "").await;
     let lag = server
-        .lag_when(&group, |it| it.partitions[0].commit_time.is_some())
+        .lag_when(&group, |lag| lag.partitions[0].commit_time.is_some())
         .await;
     assert_eq!(
         (seconds(lag.max_time_lag), lag.status()),
@@ -96,14 +96,14 @@ async fn the_budget_leaves_time_lags_for_later_and_never_offsets() {
         &["--lag-interval", "0", "--lag-fetch-bytes", "32768"],
     )
     .await;
-    let timed = |it: &v1::GroupLag| {
-        it.partitions
+    let timed = |lag: &v1::GroupLag| {
+        lag.partitions
             .iter()
-            .filter(|it| it.time_lag.is_some())
+            .filter(|partition| partition.time_lag.is_some())
             .count()
     };
     assert!(timed(&two_looks.lag(&group).await) <= 2);
-    two_looks.lag_when(&group, |it| timed(it) == 8).await;
+    two_looks.lag_when(&group, |lag| timed(lag) == 8).await;
 }
 
 #[tokio::test]
@@ -146,7 +146,7 @@ async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
     kafka.commit(&hidden, &other, 0, "").await;
 
     let lags = server.lags(ids(&[&first, &hidden, "no-such-group"])).await;
-    let totals = |it: &v1::GroupLag| (it.total_lag, it.unknown_partitions, it.partition_count);
+    let totals = |lag: &v1::GroupLag| (lag.total_lag, lag.unknown_partitions, lag.partition_count);
     assert_eq!(
         Vec::from_iter(lags.iter().map(totals)),
         [(Some(0), 0, 1), (Some(10), 1, 4), (None, 0, 0)]
@@ -184,9 +184,9 @@ async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
         ((Some(0), 0, 1), LagStatus::Ok, vec![])
     );
 
-    let groups = prefixed(&group).map(|it| v1::GroupFilter {
+    let groups = prefixed(&group).map(|filter| v1::GroupFilter {
         ids: vec![hidden.clone(), first],
-        ..it
+        ..filter
     });
     let (mut request, mut paged) = (
         v1::GetLagRequest {
@@ -201,7 +201,7 @@ async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
         paged.extend(
             page.groups
                 .into_iter()
-                .map(|it| it.group_id.replace(&group, "")),
+                .map(|other| other.group_id.replace(&group, "")),
         );
         request.page_token = page.next_page_token;
     }
@@ -214,11 +214,11 @@ async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
         .watch_lag(ids(&[&hidden, &format!("{group}-none")]), false)
         .await;
     let events = watch
-        .until(|it| matches!(it, LagEvent::Synced(_)))
+        .until(|event| matches!(event, LagEvent::Synced(_)))
         .await
         .into_iter();
-    let reasons = events.filter_map(|it| match it {
-        LagEvent::Group(it) => Some(it.problem?.reason),
+    let reasons = events.filter_map(|event| match event {
+        LagEvent::Group(group) => Some(group.problem?.reason),
         _ => None,
     });
     assert_eq!(
@@ -235,8 +235,8 @@ async fn a_topic_that_is_created_again_starts_afresh() {
         .await;
     kafka.commit(&group, &topic, 10, "").await;
     server
-        .lag_when(&group, |it| {
-            it.status() == LagStatus::Stopped && has_time_lag(it)
+        .lag_when(&group, |lag| {
+            lag.status() == LagStatus::Stopped && has_time_lag(lag)
         })
         .await;
     let mut watch = server.watch_lag(ids(&[&group]), false).await;
@@ -249,7 +249,8 @@ async fn a_topic_that_is_created_again_starts_afresh() {
         server.lag(&group).await.total_lag == Some(10)
     })
     .await;
-    let is_new = |it: &LagEvent| matches!(it, LagEvent::Group(it) if it.total_lag == Some(10));
+    let is_new =
+        |event: &LagEvent| matches!(event, LagEvent::Group(event) if event.total_lag == Some(10));
     let Some(LagEvent::Group(first)) = watch.until(is_new).await.pop() else {
         unreachable!()
     };

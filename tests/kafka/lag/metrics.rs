@@ -16,7 +16,7 @@ impl Prometheus {
             tempfile::tempdir().unwrap(),
             format!("127.0.0.1:{}", free_port()),
         );
-        let targets: Vec<_> = servers.iter().map(|it| &it.http_address).collect();
+        let targets: Vec<_> = servers.iter().map(|server| &server.http_address).collect();
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [repository().join("deploy/prometheus/alerts.yml")],
@@ -47,7 +47,7 @@ impl Prometheus {
         let series: Vec<Value> = serde_json::from_str(&answer.stdout().concat()).unwrap();
         series
             .into_iter()
-            .map(|mut it| it["metric"].take())
+            .map(|mut series| series["metric"].take())
             .collect()
     }
 
@@ -57,7 +57,7 @@ impl Prometheus {
             Value::from_iter(
                 alerts
                     .iter()
-                    .map(|it| json!([it["alertname"], it["group"]])),
+                    .map(|alert| json!([alert["alertname"], alert["group"]])),
             ) == expected
         };
         eventually(&format!("{expected} fire"), firing).await;
@@ -92,7 +92,7 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
     let panels = dashboard["panels"].as_array().unwrap();
     for target in panels
         .iter()
-        .flat_map(|it| it["targets"].as_array().unwrap())
+        .flat_map(|panel| panel["targets"].as_array().unwrap())
     {
         let query = target["expr"]
             .as_str()
@@ -161,7 +161,11 @@ async fn the_servers_own_figures_count_what_it_did() {
         ),
     ] {
         eventually(line, async || {
-            server.metrics().await.lines().any(|it| it.ends_with(line))
+            server
+                .metrics()
+                .await
+                .lines()
+                .any(|other| other.ends_with(line))
         })
         .await;
     }
@@ -170,7 +174,7 @@ async fn the_servers_own_figures_count_what_it_did() {
         .metrics()
         .await
         .lines()
-        .filter_map(|it| it.strip_prefix("# TYPE "))
+        .filter_map(|line| line.strip_prefix("# TYPE "))
     {
         let name = line.split(' ').next().unwrap();
         assert!(

@@ -23,9 +23,15 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
     watch.status(Stopped).await;
 
     kafka.nodes[2].stop("TERM").await;
-    let lag = server.lag_when("g0", |it| it.unknown_partitions == 1).await;
+    let lag = server
+        .lag_when("g0", |lag| lag.unknown_partitions == 1)
+        .await;
     assert_eq!((lag.total_lag, lag.status()), (Some(10), Stopped));
-    let row = lag.partitions.iter().find(|it| it.lag.is_none()).unwrap();
+    let row = lag
+        .partitions
+        .iter()
+        .find(|partition| partition.lag.is_none())
+        .unwrap();
     assert_eq!(
         (row.status(), row.committed_offset, row.unread, row.time_lag),
         (Unknown, Some(0), None, None)
@@ -55,7 +61,9 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
     for node in &mut kafka.nodes[..2] {
         node.stop("KILL").await;
     }
-    let mut events = watch.until(|it| matches!(it, LagEvent::Stale(_))).await;
+    let mut events = watch
+        .until(|event| matches!(event, LagEvent::Stale(_)))
+        .await;
     for lag in [server.lag("g0").await, server.lags(None).await.remove(0)] {
         assert_eq!((lag.status(), lag.total_lag), (Unknown, None));
     }
@@ -65,21 +73,28 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
     );
 
     kafka.resume().await;
-    events.extend(watch.until(|it| matches!(it, LagEvent::Synced(_))).await);
+    events.extend(
+        watch
+            .until(|event| matches!(event, LagEvent::Synced(_)))
+            .await,
+    );
     server
-        .lag_when("g0", |it| {
-            it.total_lag == Some(15) && it.status() == Stopped
+        .lag_when("g0", |lag| {
+            lag.total_lag == Some(15) && lag.status() == Stopped
         })
         .await;
     kafka.commit("g0", "orders", 1, "").await;
     events.extend(
         watch
-            .until(|it| matches!(it, LagEvent::Group(it) if it.total_lag == Some(14)))
+            .until(|event| matches!(event, LagEvent::Group(event) if event.total_lag == Some(14)))
             .await,
     );
     for event in events {
         match event {
-            LagEvent::Group(it) => assert!(it.status() != Ok && it.total_lag != Some(0), "{it:?}"),
+            LagEvent::Group(group) => assert!(
+                group.status() != Ok && group.total_lag != Some(0),
+                "{group:?}"
+            ),
             other => assert!(!matches!(other, LagEvent::GroupDeleted(_))),
         }
     }
@@ -101,14 +116,18 @@ async fn what_rights_deny_is_unknown_and_the_rest_works() {
 
     let server = Server::with(&kafka, &QUICK).await;
     let lag = server
-        .lag_when("mixed", |it| {
-            it.status() == Stopped && it.max_time_lag.is_some()
+        .lag_when("mixed", |lag| {
+            lag.status() == Stopped && lag.max_time_lag.is_some()
         })
         .await;
-    let rows = lag
-        .partitions
-        .iter()
-        .map(|it| (&*it.topic, it.lag, it.time_lag.is_some(), it.commit_time));
+    let rows = lag.partitions.iter().map(|partition| {
+        (
+            &*partition.topic,
+            partition.lag,
+            partition.time_lag.is_some(),
+            partition.commit_time,
+        )
+    });
     assert_eq!(
         Vec::from_iter(rows),
         [

@@ -26,7 +26,7 @@ async fn markers_and_open_transactions_are_no_stall_and_a_real_record_is() {
         .await;
     kafka.stabilizes_at(&group, &[1]).await;
     let lag = server
-        .lag_when(&group, |it| it.total_lag == Some(1) && it.status() == Ok)
+        .lag_when(&group, |lag| lag.total_lag == Some(1) && lag.status() == Ok)
         .await;
     assert_eq!(seconds(lag.max_time_lag), Some(0.0));
 
@@ -37,8 +37,8 @@ async fn markers_and_open_transactions_are_no_stall_and_a_real_record_is() {
 
     kafka.end(transaction, true).await;
     let stalled = server
-        .lag_when(&group, |it| {
-            it.status() == Stalled && it.max_time_lag.is_some()
+        .lag_when(&group, |lag| {
+            lag.status() == Stalled && lag.max_time_lag.is_some()
         })
         .await;
     assert!(
@@ -47,8 +47,8 @@ async fn markers_and_open_transactions_are_no_stall_and_a_real_record_is() {
     );
     assert!(stalled.partitions[0].client_id.starts_with("native"));
     server
-        .lag_when(&group, |it| {
-            seconds(it.max_time_lag) > seconds(stalled.max_time_lag)
+        .lag_when(&group, |lag| {
+            seconds(lag.max_time_lag) > seconds(stalled.max_time_lag)
         })
         .await;
     hung.leave().await;
@@ -64,7 +64,7 @@ async fn retention_that_passes_records_is_a_loss_and_one_that_passes_a_marker_is
     let mut watch = server.watch_lag(ids(&[&done]), false).await;
     watch
         .until(
-            |it| matches!(it, LagEvent::Group(it) if it.total_lag == Some(1) && it.status() == Ok),
+            |event| matches!(event, LagEvent::Group(event) if event.total_lag == Some(1) && event.status() == Ok),
         )
         .await;
 
@@ -91,7 +91,7 @@ async fn a_member_that_never_commits_is_judged_by_what_is_unread() {
         )
         .await;
     server
-        .lag_when(&group, |it| it.partition_count == 1 && it.status() == Ok)
+        .lag_when(&group, |lag| lag.partition_count == 1 && lag.status() == Ok)
         .await;
     kafka.fill(&topic, [0], 7).await;
     let lag = server.becomes(&group, Stalled).await;
@@ -128,17 +128,17 @@ async fn a_group_stops_recovers_is_rewound_and_is_deleted_and_a_feed_tells_each_
         .await;
     server.delete(deleting(ids(&[&group]))).await.unwrap();
     events.extend(
-        feed.until(|it| *it == LagEvent::GroupDeleted(group.clone()))
+        feed.until(|event| *event == LagEvent::GroupDeleted(group.clone()))
             .await,
     );
     assert_eq!(server.series(&[&group]).await, [""; 0]);
-    let statuses = events.iter().filter_map(|it| match it {
-        LagEvent::Group(it) => Some(it.status()),
+    let statuses = events.iter().filter_map(|event| match event {
+        LagEvent::Group(group) => Some(group.status()),
         _ => None,
     });
     // Between joining and its first commit it may be seen stalled.
     let statuses: Vec<_> = statuses
-        .filter(|it| !matches!(it, Stalled | Unknown))
+        .filter(|status| !matches!(status, Stalled | Unknown))
         .collect();
     assert_eq!(statuses, [Stopped, Ok, Rewound, Stopped]);
 }
@@ -161,7 +161,7 @@ async fn half_the_pace_is_falling_behind_and_twice_the_pace_catches_up() {
         lag.produce_rate > lag.consume_rate && lag.time_to_catch_up.is_none(),
         "{lag:?}"
     );
-    let gains = |it: &v1::GroupLag| it.status() == Ok && it.time_to_catch_up.is_some();
+    let gains = |lag: &v1::GroupLag| lag.status() == Ok && lag.time_to_catch_up.is_some();
     tokio::select! { _ = server.lag_when(&group, gains) => {}, () = pace(1, 2, &mut offset) => {} }
 }
 
@@ -178,7 +178,7 @@ async fn a_topic_that_the_members_no_longer_read_is_not_held_against_them() {
     outlast_a_stall(kafka, &server, &group).await;
     worker.close().await;
     let lag = server
-        .lag_when(&group, |it| it.member_count == Some(0))
+        .lag_when(&group, |lag| lag.member_count == Some(0))
         .await;
     assert_eq!(
         (lag.status(), lag.total_lag, seconds(lag.max_time_lag)),
@@ -201,7 +201,7 @@ async fn leftovers_are_abandoned_and_a_live_broadcast_that_hangs_is_stalled() {
         .broadcast(&format!("{group}-live"))
         .at_earliest();
     let hung = server
-        .open(open.with(|it| it.set_ack_mode(v1::AckMode::Manual)))
+        .open(open.with(|lag| lag.set_ack_mode(v1::AckMode::Manual)))
         .await;
     server
         .becomes(&hung.history().opened().group_id, Stalled)

@@ -30,7 +30,7 @@ async fn commit_metadata_keeps_its_topic_id_attempts_and_suspects() {
     let open = |group| {
         of_topic(&topic)
             .in_group(group)
-            .with(|it| it.retry = Some(Default::default()))
+            .with(|open| open.retry = Some(Default::default()))
     };
 
     // Offset 2 was nacked twice, and 3 to 4 were in flight when the stream broke.
@@ -95,7 +95,7 @@ async fn a_dead_letter_is_delivered_whole_and_new_ones_have_its_headers() {
         .unwrap()
         .split_at(released.len());
     assert_eq!(kept, headers.as_array().unwrap());
-    let names = |headers: &[Value]| Vec::from_iter(headers.iter().map(|it| it[0].clone()));
+    let names = |headers: &[Value]| Vec::from_iter(headers.iter().map(|header| header[0].clone()));
     assert!(names(added).starts_with(&names(kept)));
     assert_eq!(origin(&letter, "format"), "1");
 }
@@ -108,7 +108,7 @@ async fn a_policy_and_its_tokens_grant_what_they_did() {
     }
     kafka.commit("billing-old", "payments", 0, "").await;
     let [policy, tokens] = ["stored/policy.toml", "stored/tokens.toml"].map(path);
-    let [policy, tokens] = [&policy, &tokens].map(|it| it.to_str().unwrap());
+    let [policy, tokens] = [&policy, &tokens].map(|open| open.to_str().unwrap());
     let flags = [
         "--access-policy",
         policy,

@@ -25,7 +25,7 @@ async fn call(
     client
         .ready()
         .await
-        .map_err(|it| Status::from_error(it.into()))?;
+        .map_err(|error| Status::from_error(error.into()))?;
     let path = format!("/topicwire.v1.{path}").parse().unwrap();
     let request = with_bearer(token, stream::iter([message]));
     let answers = client
@@ -91,28 +91,33 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
         grant("cert:elsewhere", EVERYTHING, "other"),
         grant("cert:viewer", "describe", &name),
     ];
-    let it = SecuredServer::start(kafka, &grants.concat()).await;
+    let secured = SecuredServer::start(kafka, &grants.concat()).await;
 
     let unknown = (Code::Unauthenticated, "NOT_AUTHENTICATED".to_owned());
     let denied = (Code::PermissionDenied, "ACCESS_DENIED".to_owned());
     let changes = |path: &str| {
         ["Subscribe", "Produce", "Reset", "Delete"]
             .iter()
-            .any(|it| path.contains(&format!("/{it}")))
+            .any(|verb| path.contains(&format!("/{verb}")))
     };
     let mut denials = 0;
     for (who, channel, token, refusal) in [
-        ("nobody", it.nameless(), None, &unknown),
-        ("a wrong token", it.nameless(), Some("tw_guess"), &unknown),
+        ("nobody", secured.nameless(), None, &unknown),
         (
-            "a wrong token beside a certificate",
-            it.named("viewer"),
+            "a wrong token",
+            secured.nameless(),
             Some("tw_guess"),
             &unknown,
         ),
-        ("no grant", it.named("stranger"), None, &denied),
-        ("other names", it.named("elsewhere"), None, &denied),
-        ("viewer", it.named("viewer"), None, &denied),
+        (
+            "a wrong token beside a certificate",
+            secured.named("viewer"),
+            Some("tw_guess"),
+            &unknown,
+        ),
+        ("no grant", secured.named("stranger"), None, &denied),
+        ("other names", secured.named("elsewhere"), None, &denied),
+        ("viewer", secured.named("viewer"), None, &denied),
     ] {
         let outcomes = call_all(&channel, token, &topic, &group).await;
         let (no_topic, no_group) = (format!("{topic}-absent"), format!("{group}-absent"));
@@ -127,8 +132,13 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
                 outcome.unwrap_or_else(|status| panic!("{path}: {status}"));
                 continue;
             }
-            let words =
-                |it: &Result<(), Status>| it.as_ref().unwrap_err().message().replace("-absent", "");
+            let words = |outcome: &Result<(), Status>| {
+                outcome
+                    .as_ref()
+                    .unwrap_err()
+                    .message()
+                    .replace("-absent", "")
+            };
             assert_eq!(words(&outcome), words(&absent), "{who}: {path}");
             assert_eq!(&refused(outcome), refusal, "{who}: {path}");
             denials += if who == "viewer" { 1 } else { 2 };
@@ -137,13 +147,13 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
     assert!(kafka.read(&topic).await.is_empty());
     assert_eq!(kafka.offsets(&group).await, [0]);
 
-    let outcomes = call_all(&it.nameless(), Some(&it.token), &topic, &group).await;
+    let outcomes = call_all(&secured.nameless(), Some(&secured.token), &topic, &group).await;
     let protos = std::fs::read_dir(repository().join("proto/topicwire/v1")).unwrap();
-    let protos = protos.map(|it| std::fs::read_to_string(it.unwrap().path()).unwrap());
+    let protos = protos.map(|path| std::fs::read_to_string(path.unwrap().path()).unwrap());
     assert_eq!(
         outcomes.len(),
         protos
-            .map(|it| it.matches("\n  rpc ").count())
+            .map(|text| text.matches("\n  rpc ").count())
             .sum::<usize>()
     );
     for (path, outcome) in outcomes {
@@ -151,14 +161,15 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
     }
     kafka.forgets(&group).await;
 
-    it.server
+    secured
+        .server
         .process
         .prints("method=\"DeleteGroups\" request=")
         .await;
-    let log = it.server.process.stderr();
+    let log = secured.server.process.stderr();
     let count = |parts: &[&str]| {
         log.lines()
-            .filter(|line| parts.iter().all(|it| line.contains(it)))
+            .filter(|line| parts.iter().all(|needle| line.contains(needle)))
             .count()
     };
     assert_eq!(count(&[" denied ", "peer=\"127.0.0.1:"]), denials);
@@ -170,8 +181,8 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
         count(&["destructive call", "caller=\"token:ops\"", &group]),
         3
     );
-    assert!(!log.contains(&it.token) && !log.contains("tw_guess"));
-    HealthClient::new(it.nameless())
+    assert!(!log.contains(&secured.token) && !log.contains("tw_guess"));
+    HealthClient::new(secured.nameless())
         .check(HealthCheckRequest::default())
         .await
         .unwrap();
@@ -206,22 +217,22 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
     let grants = grant("jwt:app", "describe", "x")
         + &grant("role:staff", "describe", "x")
         + &grant("cert:app", "describe", "x");
-    let it = SecuredServer::start(Kafka::shared().await, &grants).await;
-    let (channel, good) = (it.nameless(), claims("app", 600));
+    let secured = SecuredServer::start(Kafka::shared().await, &grants).await;
+    let (channel, good) = (secured.nameless(), claims("app", 600));
     let with = |name: &str, value| {
         let mut claims = good.clone();
         claims[name] = value;
         claims
             .as_object_mut()
             .unwrap()
-            .retain(|_, it| !it.is_null());
-        it.key.sign(&claims)
+            .retain(|_, value| !value.is_null());
+        secured.key.sign(&claims)
     };
     let mut of_staff = claims("someone", 600);
     of_staff["realm"] = json!({"roles": ["guest", "staff"]});
     for token in [
-        it.key.sign(&good),
-        it.key.sign(&of_staff),
+        secured.key.sign(&good),
+        secured.key.sign(&of_staff),
         with("aud", json!(["other", "topicwire"])),
     ] {
         lists(&channel, Some(&token)).await.unwrap();
@@ -229,11 +240,11 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
     let swapped = with("sub", json!("guest"))
         .split('.')
         .enumerate()
-        .map(|(at, it)| if at == 1 { part(&good) } else { it.into() })
+        .map(|(at, piece)| if at == 1 { part(&good) } else { piece.into() })
         .collect::<Vec<_>>();
     for (token, words) in [
-        (it.key.sign(&claims("app", -1)), "expired"),
-        (it.key.sign(&claims("app", -3600)), "expired"),
+        (secured.key.sign(&claims("app", -1)), "expired"),
+        (secured.key.sign(&claims("app", -3600)), "expired"),
         (with("exp", json!(null)), "`exp`"),
         (with("nbf", json!(u32::MAX)), "not valid yet"),
         (with("aud", json!("other")), "another audience"),
@@ -245,7 +256,10 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
             "signed JWT",
         ),
         (swapped.join("."), "signature is wrong"),
-        (it.key.forge(&good), "not signed by a key of the issuer"),
+        (
+            secured.key.forge(&good),
+            "not signed by a key of the issuer",
+        ),
         (
             SigningKey::new().sign(&good),
             "not signed by a key of the issuer",
@@ -257,22 +271,22 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
             "{words}: {status}"
         );
     }
-    lists(&it.named("app"), None).await.unwrap();
+    lists(&secured.named("app"), None).await.unwrap();
     lists(
-        &it.channel(&it.authority, Some(&Holder::authority().issue("app"))),
+        &secured.channel(&secured.authority, Some(&Holder::authority().issue("app"))),
         None,
     )
     .await
     .unwrap_err();
-    it.server.process.prints("TLS handshake failed").await;
+    secured.server.process.prints("TLS handshake failed").await;
 
     let rotated = SigningKey::new();
-    it.provider.state.lock().unwrap().key = rotated.clone();
+    secured.provider.state.lock().unwrap().key = rotated.clone();
     eventually("the new key is fetched", async || {
         lists(&channel, Some(&rotated.sign(&good))).await.is_ok()
     })
     .await;
-    lists(&channel, Some(&it.key.sign(&good)))
+    lists(&channel, Some(&secured.key.sign(&good)))
         .await
         .unwrap_err();
 }
@@ -284,12 +298,12 @@ async fn the_cli_speaks_all_three() {
     let grants = grant("token:ops", "produce", &topic)
         + &grant("jwt:app", "consume", &topic)
         + &grant("cert:app", "describe", &topic);
-    let it = SecuredServer::start(kafka, &grants).await;
+    let secured = SecuredServer::start(kafka, &grants).await;
     let run = async |words: String| {
-        let mut command = it.server.cli(&words);
+        let mut command = secured.server.cli(&words);
         command
-            .env("TOPICWIRE_TLS_CA", it.files.path("ca.pem"))
-            .env("TOPICWIRE_TOKEN", &it.token);
+            .env("TOPICWIRE_TLS_CA", secured.files.path("ca.pem"))
+            .env("TOPICWIRE_TOKEN", &secured.token);
         if words.contains("--client-cert") {
             command.env_remove("TOPICWIRE_TOKEN");
         }
@@ -303,19 +317,19 @@ async fn the_cli_speaks_all_three() {
         !succeeded && printed.contains("token:ops may not consume"),
         "{printed}"
     );
-    let jwt = it
+    let jwt = secured
         .files
-        .write("jwt", it.key.sign(&claims("app", 600)) + "\r\n");
+        .write("jwt", secured.key.sign(&claims("app", 600)) + "\r\n");
     let (succeeded, printed) = run(format!("{consume} --token-file {jwt}")).await;
     assert!(succeeded && printed.contains("hello"), "{printed}");
-    let bundle = it
+    let bundle = secured
         .files
-        .write("app.pem", it.authority.issue("app").bundle());
+        .write("app.pem", secured.authority.issue("app").bundle());
     assert!(
         run(format!("topics list --client-cert {bundle}"))
             .await
             .1
             .contains(&topic)
     );
-    assert!(!run("lag --help".into()).await.1.contains(&it.token));
+    assert!(!run("lag --help".into()).await.1.contains(&secured.token));
 }

@@ -99,7 +99,7 @@ impl Secured {
             .unwrap()
             .1
             .lines()
-            .filter(|it| it.starts_with("| "));
+            .filter(|line| line.starts_with("| "));
         let mut count = 0;
         for row in rows.skip(1) {
             let [_, _, operation, resource, _] = Vec::from_iter(row.split('|').map(str::trim))[..]

@@ -20,8 +20,8 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         kafka.fill(topic, [0], 2).await;
     }
     let grants = grant("cert:root", EVERYTHING, "") + &grant("cert:me", EVERYTHING, &mine);
-    let it = SecuredServer::start(kafka, &grants).await;
-    let both = v1::Open::default().with(|it| it.topics = Some(names(&[&mine, &secret])));
+    let secured = SecuredServer::start(kafka, &grants).await;
+    let both = v1::Open::default().with(|open| open.topics = Some(names(&[&mine, &secret])));
     let mut others = Vec::new();
     for open in [
         both.clone().in_group(&mine),
@@ -30,14 +30,16 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         of_topic(&secret),
     ] {
         let is_grouped = open.membership.is_some();
-        let session = Session::start(it.named("root"), open, false).ready().await;
+        let session = Session::start(secured.named("root"), open, false)
+            .ready()
+            .await;
         if is_grouped {
             session.receives(4).await;
         }
         others.push(session);
     }
 
-    let me = it.named("me");
+    let me = secured.named("me");
     let (mut groups, mut lag) = (
         GroupServiceClient::new(me.clone()),
         LagServiceClient::new(me.clone()),
@@ -108,7 +110,7 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         .await;
     let sessions = listed.unwrap().into_inner().sessions;
     assert_eq!(
-        Vec::from_iter(sessions.iter().map(|it| &*it.principal)),
+        Vec::from_iter(sessions.iter().map(|session| &*session.principal)),
         ["cert:root"; 2]
     );
     see(&sessions);
@@ -159,15 +161,15 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
 async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
     let (kafka, stem) = (Kafka::shared().await, unique("stem"));
     let [mine, later, secret, hidden] =
-        ["mine", "mine-later", "secret", "secret-later"].map(|it| format!("{stem}-{it}"));
+        ["mine", "mine-later", "secret", "secret-later"].map(|suffix| format!("{stem}-{suffix}"));
     kafka.create(&mine, 1).await;
     kafka.create(&secret, 1).await;
-    let it = SecuredServer::start(
+    let secured = SecuredServer::start(
         kafka,
         &(grant("cert:me", "consume", &mine) + "max_sessions = 1"),
     )
     .await;
-    let refusal = async |open| refused(Session::start(it.named("me"), open, true).end().await);
+    let refusal = async |open| refused(Session::start(secured.named("me"), open, true).end().await);
     for open in [
         of_partitions(&secret, &[0]),
         of_topic(&mine).in_group(&secret),
@@ -179,7 +181,7 @@ async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
     }
     assert!(kafka.groups(&stem).await.is_empty());
 
-    let session = Session::start(it.named("me"), of_prefix("").broadcast(&mine), true)
+    let session = Session::start(secured.named("me"), of_prefix("").broadcast(&mine), true)
         .ready()
         .await;
     assert_eq!(
@@ -190,7 +192,8 @@ async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
         session.resubscribe(of_topic(&secret)).await.unwrap_err(),
         "ACCESS_DENIED"
     );
-    let as_glob = v1::Open::default().with(|it| it.topics = Some(matching(&format!("{stem}-s*"))));
+    let as_glob =
+        v1::Open::default().with(|open| open.topics = Some(matching(&format!("{stem}-s*"))));
     session.resubscribe(as_glob).await.unwrap();
     session.resubscribe(of_prefix(&stem)).await.unwrap();
     for topic in [&hidden, &later] {
@@ -202,7 +205,7 @@ async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
     assert_eq!(history.record_ids(), [(later, 0, 0)]);
     assert!(!format!("{:?}", history.events).contains(&hidden));
     assert!(history.notices("PATTERN_LOOKS_LIKE_GLOB").is_empty());
-    Session::start(it.named("me"), of_topic(&mine), true)
+    Session::start(secured.named("me"), of_topic(&mine), true)
         .ready()
         .await;
 }

@@ -104,7 +104,7 @@ async fn read_only_writes_nothing_to_kafka() {
         refused(server.delete(deletion.clone()).await),
         refused(server.groups().delete_offsets(forget).await),
     ];
-    let manual = of_topic(&topic).with(|it| it.set_ack_mode(v1::AckMode::Manual));
+    let manual = of_topic(&topic).with(|open| open.set_ack_mode(v1::AckMode::Manual));
     for open in [
         of_topic(&topic).in_group(&group),
         of_partitions(&topic, &[0]).in_group(&group),

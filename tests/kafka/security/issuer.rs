@@ -49,7 +49,7 @@ impl SigningKey {
 
     pub fn jwks(&self) -> String {
         let rsa = self.key.rsa().unwrap();
-        let [n, e] = [rsa.n(), rsa.e()].map(|it| URL_SAFE_NO_PAD.encode(it.to_vec()));
+        let [n, e] = [rsa.n(), rsa.e()].map(|number| URL_SAFE_NO_PAD.encode(number.to_vec()));
         json!({"keys": [{"kty": "RSA", "use": "sig", "alg": "RS256", "kid": self.id, "n": n, "e": e}]}).to_string()
     }
 
@@ -144,7 +144,7 @@ impl State {
         ];
         if request.starts_with("GET /jwks ") {
             ("200 OK", self.key.jwks())
-        } else if expected.iter().all(|it| request.contains(it)) {
+        } else if expected.iter().all(|needle| request.contains(needle)) {
             self.issued.push(self.key.sign(&claims(client, seconds)));
             (
                 "200 OK",
@@ -174,7 +174,7 @@ fn read(socket: impl Read) -> String {
     {}
     let length = request
         .lines()
-        .find_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     socket
         .take(length.unwrap_or(0))
         .read_to_string(&mut request)

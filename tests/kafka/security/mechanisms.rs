@@ -19,12 +19,16 @@ async fn does_everything(secured: &Secured, server: &Server, user: &str) -> Stri
         .unwrap();
     assert_eq!(written[2].offset, Some(2));
     let worker = server
-        .worker(of_topic(&topic).in_group(&group).with(|it| it.limit = 2))
+        .worker(
+            of_topic(&topic)
+                .in_group(&group)
+                .with(|open| open.limit = 2),
+        )
         .await;
     assert_eq!(worker.finish().await.offsets(), [0, 1]);
     assert_eq!(kafka.offsets(&group).await, [2]);
     let lag = server
-        .lag_when(&group, |it| it.max_time_lag.is_some())
+        .lag_when(&group, |lag| lag.max_time_lag.is_some())
         .await;
     assert_eq!(lag.total_lag, Some(1));
 
@@ -144,7 +148,7 @@ async fn oauth_tokens_are_refreshed_for_every_handle() {
         !provider
             .issued()
             .iter()
-            .any(|it| shown.contains(it.rsplit('.').next().unwrap()))
+            .any(|token| shown.contains(token.rsplit('.').next().unwrap()))
     );
 }
 

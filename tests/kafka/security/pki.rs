@@ -100,7 +100,7 @@ impl Holder {
             .unwrap();
         draft.set_subject_name(&subject).unwrap();
         draft
-            .set_issuer_name(issuer.map_or(&subject, |it| it.certificate.subject_name()))
+            .set_issuer_name(issuer.map_or(&subject, |issuer| issuer.certificate.subject_name()))
             .unwrap();
         draft.set_pubkey(&key).unwrap();
         draft
@@ -119,7 +119,10 @@ impl Holder {
         };
         draft.append_extension(extension.unwrap()).unwrap();
         draft
-            .sign(issuer.map_or(&key, |it| &it.key), MessageDigest::sha256())
+            .sign(
+                issuer.map_or(&key, |issuer| &issuer.key),
+                MessageDigest::sha256(),
+            )
             .unwrap();
         Self {
             certificate: draft.build(),

@@ -30,24 +30,28 @@ async fn drains(session: &Session) -> (Code, String) {
 #[tokio::test]
 async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
     let (kafka, stem) = (Kafka::shared().await, unique("stem"));
-    let [a, b] = ["a", "b"].map(|it| format!("{stem}-{it}"));
+    let [a, b] = ["a", "b"].map(|suffix| format!("{stem}-{suffix}"));
     for topic in [&a, &b] {
         kafka.create(topic, 1).await;
         kafka.fill(topic, [0], 2).await;
     }
-    let [on_a, on_b] = [&a, &b].map(|it| grant("cert:me", "consume", it));
-    let it = SecuredServer::start(kafka, &on_a).await;
-    let open = async |open| Session::start(it.named("me"), open, false).ready().await;
+    let [on_a, on_b] = [&a, &b].map(|topic| grant("cert:me", "consume", topic));
+    let secured = SecuredServer::start(kafka, &on_a).await;
+    let open = async |open| {
+        Session::start(secured.named("me"), open, false)
+            .ready()
+            .await
+    };
     let wide = open(of_prefix(&stem).in_group(&a)).await;
     wide.receives(2).await;
-    let mut topics = TopicServiceClient::new(it.named("me"));
+    let mut topics = TopicServiceClient::new(secured.named("me"));
     let mut watch = topics
         .watch_topics(v1::WatchTopicsRequest::default())
         .await
         .unwrap()
         .into_inner();
 
-    it.regrant(&format!("{on_a}{on_b}")).await;
+    secured.regrant(&format!("{on_a}{on_b}")).await;
     wide.receives(4).await;
     let end = loop {
         if let Err(status) = watch.message().await.map(Option::unwrap) {
@@ -59,10 +63,11 @@ async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
         (Code::Unavailable, "RIGHTS_CHANGED")
     );
 
-    it.regrant("[[grant]]\nallow = ").await;
-    it.server.process.prints("policy.toml:3").await;
+    secured.regrant("[[grant]]\nallow = ").await;
+    secured.server.process.prints("policy.toml:3").await;
     assert!(
-        it.server
+        secured
+            .server
             .metrics()
             .await
             .contains("topicwire_settings_stale{settings=\"policy\"} 1")
@@ -71,7 +76,7 @@ async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
     named.receives(2).await;
     let spared = open(of_topic(&a)).await;
 
-    it.regrant(&on_a).await;
+    secured.regrant(&on_a).await;
     assert_eq!(
         drains(&named).await,
         (Code::PermissionDenied, "ACCESS_DENIED".into())
@@ -86,7 +91,8 @@ async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
     );
     spared.close().await;
     assert!(
-        it.server
+        secured
+            .server
             .metrics()
             .await
             .contains("topicwire_settings_stale{settings=\"policy\"} 0")
@@ -98,26 +104,27 @@ async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 2).await;
-    let grants = ["jwt:app", "token:ops", "cert:app"].map(|it| grant(it, "consume", &topic));
-    let it = SecuredServer::start(kafka, &grants.concat()).await;
-    let groups = ["jwt", "token", "cert"].map(|it| format!("{topic}-{it}"));
+    let grants =
+        ["jwt:app", "token:ops", "cert:app"].map(|caller| grant(caller, "consume", &topic));
+    let secured = SecuredServer::start(kafka, &grants.concat()).await;
+    let groups = ["jwt", "token", "cert"].map(|suffix| format!("{topic}-{suffix}"));
     let open = |group: &str| of_topic(&topic).in_group(group);
-    let of_token = Session::with_bearer(it.nameless(), &it.token, open(&groups[1]));
-    let of_cert = Session::start(it.named("app"), open(&groups[2]), false);
+    let of_token = Session::with_bearer(secured.nameless(), &secured.token, open(&groups[1]));
+    let of_cert = Session::start(secured.named("app"), open(&groups[2]), false);
     of_token.receives(2).await;
     of_cert.receives(2).await;
     let of_jwt = Session::with_bearer(
-        it.nameless(),
-        &it.key.sign(&claims("app", 10)),
+        secured.nameless(),
+        &secured.key.sign(&claims("app", 10)),
         open(&groups[0]),
     );
 
-    it.rewrite("tokens.toml", "version = 1").await;
+    secured.rewrite("tokens.toml", "version = 1").await;
     assert_eq!(
         drains(&of_token).await,
         (Code::Unauthenticated, "NOT_AUTHENTICATED".into())
     );
-    it.rewrite("ca.pem", &Holder::authority().pem()).await;
+    secured.rewrite("ca.pem", &Holder::authority().pem()).await;
     assert_eq!(
         drains(&of_cert).await,
         (Code::Unauthenticated, "NOT_AUTHENTICATED".into())
@@ -135,29 +142,31 @@ async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
 async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 1).await;
-    let it = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
-    let session = Session::start(it.named("me"), of_topic(&topic), true)
+    let secured = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let session = Session::start(secured.named("me"), of_topic(&topic), true)
         .ready()
         .await;
-    let (newer, me) = (Holder::authority(), it.authority.issue("me"));
+    let (newer, me) = (Holder::authority(), secured.authority.issue("me"));
     let is_from = async |authority| {
-        let mut client = TopicServiceClient::new(it.channel(authority, Some(&me)));
+        let mut client = TopicServiceClient::new(secured.channel(authority, Some(&me)));
         client
             .list_topics(v1::ListTopicsRequest::default())
             .await
             .is_ok()
     };
     let server = newer.issue("server");
-    it.rewrite("server.pem", &(me.key_pem() + &server.pem()))
+    secured
+        .rewrite("server.pem", &(me.key_pem() + &server.pem()))
         .await;
-    it.server.process.prints("it is not the key of").await;
-    assert!(is_from(&it.authority).await && !is_from(&newer).await);
-    it.rewrite(
-        "server.pem",
-        &format!("\u{feff}{}", server.bundle().replace('\n', "\r\n")),
-    )
-    .await;
-    assert!(is_from(&newer).await && !is_from(&it.authority).await);
+    secured.server.process.prints("it is not the key of").await;
+    assert!(is_from(&secured.authority).await && !is_from(&newer).await);
+    secured
+        .rewrite(
+            "server.pem",
+            &format!("\u{feff}{}", server.bundle().replace('\n', "\r\n")),
+        )
+        .await;
+    assert!(is_from(&newer).await && !is_from(&secured.authority).await);
     kafka.fill(&topic, [0], 1).await;
     session.receives(1).await;
 }
@@ -166,25 +175,25 @@ async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
 async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 2).await;
-    let it = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
-    let identity = it.files.path("me.pem");
+    let secured = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let identity = secured.files.path("me.pem");
     let renew = || {
-        let next = it
+        let next = secured
             .files
-            .write("next.pem", it.authority.issue_for("me", 12).bundle());
+            .write("next.pem", secured.authority.issue_for("me", 12).bundle());
         std::fs::rename(next, &identity).unwrap();
     };
     renew();
     let flags = format!(
         "-ca {} -identity {identity} -work 1ms",
-        it.files.path("ca.pem")
+        secured.files.path("ca.pem")
     );
-    let mut worker = GoWorker::start(&it.server.address, &topic, &flags).await;
+    let mut worker = GoWorker::start(&secured.server.address, &topic, &flags).await;
     let words = format!(
         "consume --topic {topic} --from earliest --format json --tls-ca {} --client-cert {identity}",
-        it.files.path("ca.pem")
+        secured.files.path("ca.pem")
     );
-    let cli = Process::start(&mut it.server.cli(&words));
+    let cli = Process::start(&mut secured.server.cli(&words));
     let (mut seconds, mut written) = (tokio::time::interval(Duration::from_secs(1)), 0);
     for second in 0..60 {
         seconds.tick().await;
@@ -212,16 +221,18 @@ async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing
 async fn a_client_gets_in_again_with_a_certificate_from_the_new_authority() {
     let (kafka, topic) = (Kafka::shared().await, unique("topic"));
     kafka.create(&topic, 1).await;
-    let it = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
-    let trusted = it.files.write("trusted.pem", it.authority.pem());
-    let identity = it.files.write("me.pem", it.authority.issue("me").bundle());
+    let secured = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
+    let trusted = secured.files.write("trusted.pem", secured.authority.pem());
+    let identity = secured
+        .files
+        .write("me.pem", secured.authority.issue("me").bundle());
     let flags = format!("-ca {trusted} -identity {identity}");
-    let mut worker = GoWorker::start(&it.server.address, &topic, &flags).await;
+    let mut worker = GoWorker::start(&secured.server.address, &topic, &flags).await;
     worker.0.prints("opened").await;
 
     let next = Holder::authority();
-    it.files.write("me.pem", next.issue("me").bundle());
-    it.rewrite("ca.pem", &next.pem()).await;
+    secured.files.write("me.pem", next.issue("me").bundle());
+    secured.rewrite("ca.pem", &next.pem()).await;
     eventually("it opens again", async || worker.logged("opened") == 2).await;
     kafka.write_orders(&topic, 0..5).await;
     worker.works(5).await;
@@ -232,15 +243,15 @@ async fn a_client_gets_in_again_with_a_certificate_from_the_new_authority() {
 async fn a_deletion_stops_when_its_callers_rights_are_withdrawn() {
     let (kafka, open_server, topic) = stage(1).await;
     let session = open_server.open(of_topic(&topic).in_group(&topic)).await;
-    let it = SecuredServer::start(kafka, &grant("cert:me", "administer", &topic)).await;
+    let secured = SecuredServer::start(kafka, &grant("cert:me", "administer", &topic)).await;
     let request = v1::DeleteGroupsRequest {
         wait: millis(80_000),
         ..deleting(ids(&[&topic]))
     };
-    let mut groups = v1::group_service_client::GroupServiceClient::new(it.named("me"));
+    let mut groups = v1::group_service_client::GroupServiceClient::new(secured.named("me"));
     let (deleted, ()) = tokio::join!(groups.delete_groups(request), async {
-        it.server.process.prints("destructive call").await;
-        it.regrant(&grant("cert:me", "describe", &topic)).await;
+        secured.server.process.prints("destructive call").await;
+        secured.regrant(&grant("cert:me", "describe", &topic)).await;
         session.close().await;
     });
     let result = deleted.unwrap().into_inner().results.remove(0);

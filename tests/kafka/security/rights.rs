@@ -28,7 +28,7 @@ async fn lag_offsets_need_only_describe_and_check_names_what_else_is_missing() {
     let result = |feature: &str| {
         printed
             .lines()
-            .find(|it| it.starts_with(feature))
+            .find(|line| line.starts_with(feature))
             .unwrap()
             .rsplit("  ")
             .next()

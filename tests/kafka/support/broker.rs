@@ -97,7 +97,7 @@ impl Kafka {
             Vec::from([(); 3].map(|()| Node::new("", &[&replicated, settings].concat())));
         let voters = (1..)
             .zip(&nodes)
-            .map(|(id, it)| format!("{id}@127.0.0.1:{}", it.ports.1));
+            .map(|(id, node)| format!("{id}@127.0.0.1:{}", node.ports.1));
         let voters = format!(
             "controller.quorum.voters={}",
             Vec::from_iter(voters).join(",")
@@ -127,12 +127,12 @@ impl Kafka {
 
     /// Starts every node that is not running.
     pub async fn resume(&mut self) {
-        let stopped = self.nodes.iter_mut().filter(|it| it.process.is_none());
+        let stopped = self.nodes.iter_mut().filter(|node| node.process.is_none());
         join_all(stopped.map(Node::start)).await;
     }
 
     pub async fn stop(&mut self, signal: &str) {
-        join_all(self.nodes.iter_mut().map(|it| it.stop(signal))).await;
+        join_all(self.nodes.iter_mut().map(|node| node.stop(signal))).await;
     }
 
     /// The bytes of the topic that node 1 has sent to consumers, by its own count.
@@ -166,7 +166,7 @@ impl Node {
             settings: few
                 .iter()
                 .chain(settings)
-                .map(|it| it.to_string())
+                .map(|setting| setting.to_string())
                 .collect(),
             listeners: Vec::new(),
             // The witness reads its counters through a port that it opens on request.
@@ -195,9 +195,9 @@ impl Node {
     fn listener_settings(&self) -> Option<[String; 3]> {
         let list = |show: fn(&Listener) -> String| self.listeners.iter().map(show).join(",");
         let (plain, controller) = (self.address(), self.ports.1);
-        let bound = list(|it| format!("{}://{}", it.name, it.address));
-        let advertised = list(|it| format!("{}://{}", it.name, it.advertised));
-        let protocols = list(|it| format!("{}:{}", it.name, it.protocol));
+        let bound = list(|listener| format!("{}://{}", listener.name, listener.address));
+        let advertised = list(|listener| format!("{}://{}", listener.name, listener.advertised));
+        let protocols = list(|listener| format!("{}:{}", listener.name, listener.protocol));
         let protocols = format!("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,{protocols}");
         (!self.listeners.is_empty()).then_some([
             format!("listeners=PLAINTEXT://{plain},CONTROLLER://127.0.0.1:{controller},{bound}"),

@@ -9,7 +9,7 @@ use super::{
 };
 
 pub fn ids(ids: &[&str]) -> Option<v1::GroupFilter> {
-    let ids = ids.iter().map(|it| it.to_string()).collect();
+    let ids = ids.iter().map(|id| id.to_string()).collect();
     Some(v1::GroupFilter {
         ids,
         ..Default::default()
@@ -55,7 +55,7 @@ pub async fn next_logged(log: &mut Log) -> Result<Option<v1::WatchOffsetsLogResp
     let next = async {
         loop {
             match log.message().await? {
-                Some(it) if matches!(it.entry, Some(Entry::Heartbeat(_))) => {}
+                Some(logged) if matches!(logged.entry, Some(Entry::Heartbeat(_))) => {}
                 next => return Ok(next),
             }
         }
@@ -103,7 +103,7 @@ impl Server {
             .results;
         let told = results
             .into_iter()
-            .map(|it| (it.outcome(), it.problem.unwrap_or_default().reason));
+            .map(|result| (result.outcome(), result.problem.unwrap_or_default().reason));
         Ok(told.collect())
     }
 
@@ -152,6 +152,6 @@ impl Server {
         let log = self.log(ids(&[group])).await.unwrap();
         assert_ne!(log, []);
         log.iter()
-            .any(|it| matches!(it.entry, Some(Entry::OffsetDeleted(_))))
+            .any(|log| matches!(log.entry, Some(Entry::OffsetDeleted(_))))
     }
 }

@@ -67,14 +67,16 @@ impl History {
 
     pub fn notices(&self, reason: &str) -> Vec<v1::Notice> {
         self.pick(|event| match event {
-            Event::Notice(it) if it.problem.as_ref()?.reason == reason => Some(it.clone()),
+            Event::Notice(notice) if notice.problem.as_ref()?.reason == reason => {
+                Some(notice.clone())
+            }
             _ => None,
         })
     }
 
     pub fn assigned(&self) -> Vec<v1::PartitionOffset> {
         let lists = self.pick(|event| match event {
-            Event::Assigned(it) => Some(it.partitions.clone()),
+            Event::Assigned(assigned) => Some(assigned.partitions.clone()),
             _ => None,
         });
         lists.concat()
@@ -83,7 +85,7 @@ impl History {
     /// For each Revoked, whether it says `lost`.
     pub fn revocations(&self) -> Vec<bool> {
         self.pick(|event| match event {
-            Event::Revoked(it) => Some(it.lost),
+            Event::Revoked(revoked) => Some(revoked.lost),
             _ => None,
         })
     }
@@ -100,7 +102,7 @@ impl History {
                     batch
                         .records
                         .iter()
-                        .map(|it| (place(it.offset()), it.clone())),
+                        .map(|record| (place(record.offset()), record.clone())),
                 );
             }
             other => self.events.push(other),
@@ -115,8 +117,10 @@ impl History {
             "Opened is not first",
         )?;
         match event {
-            Event::Assigned(assigned) => assigned.partitions.iter().try_for_each(|it| {
-                let before = self.owned.insert(key(&it.topic, it.partition), it.offset);
+            Event::Assigned(assigned) => assigned.partitions.iter().try_for_each(|partition| {
+                let before = self
+                    .owned
+                    .insert(key(&partition.topic, partition.partition), partition.offset);
                 require(before.is_none(), "assigned twice")
             }),
             Event::Batch(batch) => {
@@ -126,26 +130,30 @@ impl History {
                     .ok_or("not owned, or being revoked")?;
                 (self.records.len() as u64 + 1..)
                     .zip(&batch.records)
-                    .try_for_each(|(id, it)| {
-                        let ascends = it.offset() >= *next || it.retries > 0 || self.is_keyed;
-                        *next = (*next).max(it.offset() + 1);
-                        require(it.id == id && ascends, "ids or offsets out of order")
+                    .try_for_each(|(id, record)| {
+                        let ascends =
+                            record.offset() >= *next || record.retries > 0 || self.is_keyed;
+                        *next = (*next).max(record.offset() + 1);
+                        require(record.id == id && ascends, "ids or offsets out of order")
                     })
             }
-            Event::Committed(committed) => committed.offsets.iter().try_for_each(|it| {
+            Event::Committed(committed) => committed.offsets.iter().try_for_each(|offset| {
                 require(
-                    self.owned.contains_key(&key(&it.topic, it.partition)),
+                    self.owned
+                        .contains_key(&key(&offset.topic, offset.partition)),
                     "not owned",
                 )
             }),
-            Event::Revoking(revoking) => revoking.partitions.iter().try_for_each(|it| {
-                let before = self.owned.insert(key(&it.topic, it.partition), None);
-                require(before.flatten().is_some(), "not owned, or revoking twice")
-            }),
-            Event::Revoked(revoked) => revoked.partitions.iter().try_for_each(|it| {
+            Event::Revoking(revoking) => revoking.partitions.iter().try_for_each(|partition| {
                 let before = self
                     .owned
-                    .remove(&key(&it.topic, it.partition))
+                    .insert(key(&partition.topic, partition.partition), None);
+                require(before.flatten().is_some(), "not owned, or revoking twice")
+            }),
+            Event::Revoked(revoked) => revoked.partitions.iter().try_for_each(|partition| {
+                let before = self
+                    .owned
+                    .remove(&key(&partition.topic, partition.partition))
                     .ok_or("not owned")?;
                 require(revoked.lost || before.is_none(), "revoked without Revoking")
             }),

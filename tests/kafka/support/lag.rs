@@ -19,14 +19,17 @@ pub async fn monitored(
     let (kafka, topic, group) = (Kafka::shared().await, unique("topic"), unique("group"));
     kafka.create(&topic, partitions).await;
     let pattern = format!("(?s){group}.*");
-    let flags: Vec<_> = flags.iter().map(|it| it.replace("GROUP", &group)).collect();
+    let flags: Vec<_> = flags
+        .iter()
+        .map(|flag| flag.replace("GROUP", &group))
+        .collect();
     let quick = ["--lag-interval", "200ms", "--lag-groups", &pattern].into_iter();
     let flags: Vec<_> = quick.chain(flags.iter().map(String::as_str)).collect();
     (kafka, Server::with(kafka, &flags).await, topic, group)
 }
 
 pub fn seconds(span: Option<prost_types::Duration>) -> Option<f64> {
-    span.map(|it| it.seconds as f64 + f64::from(it.nanos) / 1e9)
+    span.map(|span| span.seconds as f64 + f64::from(span.nanos) / 1e9)
 }
 
 pub struct LagWatch(Streaming<v1::WatchLagResponse>);
@@ -46,7 +49,7 @@ impl LagWatch {
     }
 
     pub async fn status(&mut self, status: LagStatus) -> Vec<LagEvent> {
-        self.until(|it| matches!(it, LagEvent::Group(it) if it.status() == status))
+        self.until(|event| matches!(event, LagEvent::Group(event) if event.status() == status))
             .await
     }
 }
@@ -105,7 +108,7 @@ impl Server {
     }
 
     pub async fn becomes(&self, group: &str, status: LagStatus) -> v1::GroupLag {
-        self.lag_when(group, |it| it.status() == status).await
+        self.lag_when(group, |lag| lag.status() == status).await
     }
 
     pub async fn watch_lag(
@@ -130,9 +133,9 @@ impl Server {
     /// The lines of `/metrics` that hold all of these.
     pub async fn series(&self, parts: &[&str]) -> Vec<String> {
         let page = self.metrics().await;
-        let lines = page.lines().filter(|it| !it.starts_with('#'));
+        let lines = page.lines().filter(|line| !line.starts_with('#'));
         lines
-            .filter(|line| parts.iter().all(|it| line.contains(it)))
+            .filter(|line| parts.iter().all(|needle| line.contains(needle)))
             .map(Into::into)
             .collect()
     }

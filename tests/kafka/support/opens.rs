@@ -9,7 +9,7 @@ use super::{
 
 pub fn names(topics: &[&str]) -> v1::TopicFilter {
     v1::TopicFilter {
-        names: topics.iter().map(|it| it.to_string()).collect(),
+        names: topics.iter().map(|topic| topic.to_string()).collect(),
         ..Default::default()
     }
 }
@@ -30,16 +30,16 @@ pub fn listed(topic: &str, partitions: &[i32]) -> Vec<v1::TopicPartition> {
 }
 
 pub fn of_topic(topic: &str) -> v1::Open {
-    v1::Open::default().with(|it| it.topics = Some(names(&[topic])))
+    v1::Open::default().with(|open| open.topics = Some(names(&[topic])))
 }
 
 /// Every topic whose name starts so.
 pub fn of_prefix(prefix: &str) -> v1::Open {
-    v1::Open::default().with(|it| it.topics = Some(matching(&format!("{prefix}.*"))))
+    v1::Open::default().with(|open| open.topics = Some(matching(&format!("{prefix}.*"))))
 }
 
 pub fn of_partitions(topic: &str, partitions: &[i32]) -> v1::Open {
-    v1::Open::default().with(|it| it.partitions = listed(topic, partitions))
+    v1::Open::default().with(|open| open.partitions = listed(topic, partitions))
 }
 
 pub fn millis(millis: u64) -> Option<prost_types::Duration> {
@@ -66,20 +66,20 @@ pub trait OpenExt: Sized {
 
     fn in_group_by(self, id: &str, assignor: v1::Assignor) -> v1::Open {
         let (id, assignor) = (id.into(), assignor.into());
-        self.with(|it| {
-            it.membership = Some(Membership::Group(v1::GroupMembership { id, assignor }))
+        self.with(|open| {
+            open.membership = Some(Membership::Group(v1::GroupMembership { id, assignor }))
         })
     }
 
     fn broadcast(self, prefix: &str) -> v1::Open {
         let prefix = prefix.into();
-        self.with(|it| it.membership = Some(Membership::Broadcast(v1::Broadcast { prefix })))
+        self.with(|open| open.membership = Some(Membership::Broadcast(v1::Broadcast { prefix })))
     }
 
     fn with_dead_letters(self, max_attempts: u32, topic: &str) -> v1::Open {
         let dead_letter_topic = topic.into();
-        self.with(|it| {
-            it.retry = Some(v1::RetryPolicy {
+        self.with(|open| {
+            open.retry = Some(v1::RetryPolicy {
                 max_attempts,
                 dead_letter_topic,
             })
@@ -87,7 +87,7 @@ pub trait OpenExt: Sized {
     }
 
     fn starting(self, at: At) -> v1::Open {
-        self.with(|it| it.start = Some(v1::Position { at: Some(at) }))
+        self.with(|open| open.start = Some(v1::Position { at: Some(at) }))
     }
 
     fn at_earliest(self) -> v1::Open {
@@ -99,11 +99,11 @@ pub trait OpenExt: Sized {
     }
 
     fn to_the_end(self) -> v1::Open {
-        self.with(|it| it.stop_at_end = true)
+        self.with(|open| open.stop_at_end = true)
     }
 
     fn windowed(self, change: impl FnOnce(&mut v1::Window)) -> v1::Open {
-        self.with(|it| change(it.window.get_or_insert_default()))
+        self.with(|open| change(open.window.get_or_insert_default()))
     }
 }
 

@@ -21,7 +21,7 @@ pub fn repository() -> &'static Path {
 /// A program that is on the path, or that `scripts/tools.sh` has fetched.
 pub fn tool(name: &str) -> Command {
     let fetched = ["tools/bin", "prometheus/usr/bin", "nginx/usr/sbin"]
-        .map(|it| repository().join(".local").join(it));
+        .map(|folder| repository().join(".local").join(folder));
     let path = std::env::var_os("PATH").unwrap();
     let mut command = Command::new(name);
     command.env(
@@ -114,7 +114,7 @@ impl Process {
     pub async fn exit(&mut self) -> ExitStatus {
         eventually("the process ends", async || {
             self.child.try_wait().unwrap().is_some()
-                && self.readers.iter().all(|it| it.is_finished())
+                && self.readers.iter().all(|reader| reader.is_finished())
         })
         .await;
         self.child.wait().unwrap()
@@ -140,8 +140,10 @@ impl Process {
 
     pub fn threads_named(&self, name: &str) -> usize {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let names = threads.flat_map(|it| std::fs::read_to_string(it?.path().join("comm")));
-        names.filter(|it| it.trim_end() == name).count()
+        let names = threads.flat_map(|thread| std::fs::read_to_string(thread?.path().join("comm")));
+        names
+            .filter(|thread_name| thread_name.trim_end() == name)
+            .count()
     }
 
     pub fn threads_and_descriptors(&self) -> (usize, usize) {

@@ -53,7 +53,7 @@ impl Proxy {
     pub async fn to(targets: &[&str]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let targets: Vec<_> = targets.iter().map(|it| it.to_string()).collect();
+        let targets: Vec<_> = targets.iter().map(|target| target.to_string()).collect();
         let shared = Arc::<Shared>::default();
         let ours = shared.clone();
         let task = tokio::spawn(async move {
@@ -105,8 +105,9 @@ impl Proxy {
 
     /// How many open connections began with this text, as a Kafka client's do with its id.
     pub fn connections_of(&self, client: &str) -> usize {
-        let is_its = |it: &&Arc<Connection>| {
-            (it.first_bytes.get()).is_some_and(|it| String::from_utf8_lossy(it).contains(client))
+        let is_its = |connection: &&Arc<Connection>| {
+            (connection.first_bytes.get())
+                .is_some_and(|byte| String::from_utf8_lossy(byte).contains(client))
         };
         self.shared.open().iter().filter(is_its).count()
     }
@@ -115,7 +116,7 @@ impl Proxy {
 impl Shared {
     fn open(&self) -> Vec<Arc<Connection>> {
         let mut all = self.connections.lock().unwrap();
-        all.retain(|it| it.strong_count() > 0);
+        all.retain(|connection| connection.strong_count() > 0);
         all.iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -127,8 +128,8 @@ impl Shared {
         (self.connections.lock().unwrap()).push(Arc::downgrade(&connection));
         let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
         tokio::select! {
-            ended = self.pump(&connection, from_near, to_far, |it| it.holds_requests) => ended,
-            ended = self.pump(&connection, from_far, to_near, |it| it.holds_replies) => ended,
+            ended = self.pump(&connection, from_near, to_far, |link| link.holds_requests) => ended,
+            ended = self.pump(&connection, from_far, to_near, |link| link.holds_replies) => ended,
             () = connection.reset.cancelled() => near.set_zero_linger().and(far.set_zero_linger()),
         }
     }
@@ -147,7 +148,7 @@ impl Shared {
             if is_held(&now) || !now.delay.is_zero() {
                 self.affected_count.fetch_add(1, Ordering::Relaxed);
                 tokio::time::sleep(now.delay).await;
-                drop(link_state.wait_for(|it| !is_held(it)).await);
+                drop(link_state.wait_for(|state| !is_held(state)).await);
             }
             let bytes = &buffer[..read?];
             if bytes.is_empty() {

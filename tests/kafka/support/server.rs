@@ -123,7 +123,7 @@ impl Server {
     pub async fn metric(&self, series: &str) -> u64 {
         let page = self.metrics().await;
         page.lines()
-            .find_map(|it| it.strip_prefix(series)?.trim().parse().ok())
+            .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
             .unwrap()
     }
 

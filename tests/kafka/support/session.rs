@@ -47,8 +47,11 @@ type Policy = fn(&v1::ConsumedRecord) -> Answer;
 /// The commands that answer a batch.
 fn answers(batch: &v1::Batch, policy: Policy) -> Result<Vec<Command>, Status> {
     let ids = |answer| {
-        let chosen = batch.records.iter().filter(|it| policy(it) == answer);
-        Some(Vec::from_iter(chosen.map(|it| it.id))).filter(|it| !it.is_empty())
+        let chosen = batch
+            .records
+            .iter()
+            .filter(|record| policy(record) == answer);
+        Some(Vec::from_iter(chosen.map(|record| record.id))).filter(|ids| !ids.is_empty())
     };
     if ids(Answer::Die).is_some() {
         return Err(Status::cancelled("the worker died"));
@@ -168,7 +171,9 @@ impl Session {
     /// Fails if the stream ends first.
     pub async fn until(&self, what: &str, holds: impl Fn(&History) -> bool) -> History {
         let mut changes = self.history.clone();
-        let settled = changes.wait_for(|it| holds(it) || it.end.is_some() || it.breach.is_some());
+        let settled = changes.wait_for(|history| {
+            holds(history) || history.end.is_some() || history.breach.is_some()
+        });
         tokio::time::timeout(WAIT_TIMEOUT, settled).await.ok();
         let history = self.history();
         let last = &history.events[history.events.len().saturating_sub(25)..];
@@ -181,42 +186,44 @@ impl Session {
     }
 
     pub async fn ready(self) -> Self {
-        self.until("Assigned", |it| {
-            it.has(|event| matches!(event, Event::Assigned(_)))
+        self.until("Assigned", |history| {
+            history.has(|event| matches!(event, Event::Assigned(_)))
         })
         .await;
         self
     }
 
     pub async fn receives(&self, count: usize) -> History {
-        self.until(&format!("{count} records"), |it| it.records.len() >= count)
-            .await
+        self.until(&format!("{count} records"), |history| {
+            history.records.len() >= count
+        })
+        .await
     }
 
     pub async fn owns(&self, count: usize) -> History {
-        let all_flow = |it: &History| it.owned.values().all(Option::is_some);
-        self.until(&format!("it owns {count}"), |it| {
-            it.owned.len() == count && all_flow(it)
+        let all_flow = |history: &History| history.owned.values().all(Option::is_some);
+        self.until(&format!("it owns {count}"), |history| {
+            history.owned.len() == count && all_flow(history)
         })
         .await
     }
 
     pub async fn notice(&self, reason: &str) -> v1::Notice {
-        self.until(reason, |it| !it.notices(reason).is_empty())
+        self.until(reason, |history| !history.notices(reason).is_empty())
             .await
             .notices(reason)
             .remove(0)
     }
 
     pub async fn revoking(&self) -> History {
-        self.until("Revoking", |it| {
-            it.has(|event| matches!(event, Event::Revoking(_)))
+        self.until("Revoking", |history| {
+            history.has(|event| matches!(event, Event::Revoking(_)))
         })
         .await
     }
 
     pub async fn end(&self) -> Result<(), Status> {
-        self.until("the end", |it| it.end.is_some())
+        self.until("the end", |history| history.end.is_some())
             .await
             .end
             .unwrap()
@@ -256,7 +263,9 @@ impl Session {
             Event::Reply(reply) if reply.command_id == id => Some(reply.problem.clone()),
             _ => None,
         };
-        let history = self.until("a Reply", |it| !it.pick(reply).is_empty()).await;
+        let history = self
+            .until("a Reply", |history| !history.pick(reply).is_empty())
+            .await;
         history
             .pick(reply)
             .remove(0)

@@ -23,7 +23,7 @@ pub fn unbase64(text: &Value) -> Option<Vec<u8>> {
 pub fn origin(letter: &Value, name: &str) -> String {
     let mut headers = letter["headers"].as_array().unwrap().iter();
     let header = headers
-        .rfind(|it| it[0] == format!("topicwire.dlq.{name}"))
+        .rfind(|header| header[0] == format!("topicwire.dlq.{name}"))
         .unwrap();
     String::from_utf8(unbase64(&header[1]).unwrap()).unwrap()
 }
@@ -167,7 +167,7 @@ impl Kafka {
     /// The ids that start so.
     pub async fn groups(&self, prefix: &str) -> Vec<String> {
         let all = self.names("groups").await.into_iter();
-        all.filter(|it| it.starts_with(prefix)).collect()
+        all.filter(|name| name.starts_with(prefix)).collect()
     }
 
     pub async fn forgets(&self, prefix: &str) {

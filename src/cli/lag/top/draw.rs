@@ -64,36 +64,46 @@ const fn figure<T>(
 }
 
 const GROUPS: &[Column<GroupRow>] = &[
-    text("GROUP", 16, 0, |it| plain(&it.group.group_id).into()),
-    text("STATUS", 14, 0, |it| badge(it.group.status())),
-    figure("MEMBERS", 7, 6, |it| number(it.group.member_count).into()),
-    figure("LAG", 10, 1, |it| total(&it.group).into()),
-    text("TREND", TREND_STEPS as u16, 5, |it| {
-        sparkline(&it.trend).fg(colour(it.group.status()))
+    text("GROUP", 16, 0, |row| plain(&row.group.group_id).into()),
+    text("STATUS", 14, 0, |row| badge(row.group.status())),
+    figure("MEMBERS", 7, 6, |row| number(row.group.member_count).into()),
+    figure("LAG", 10, 1, |row| total(&row.group).into()),
+    text("TREND", TREND_STEPS as u16, 5, |row| {
+        sparkline(&row.trend).fg(colour(row.group.status()))
     }),
-    figure("TIME LAG", 8, 2, |it| age(it.group.max_time_lag).into()),
-    figure("IN/S", 6, 4, |it| rate(it.group.produce_rate).into()),
-    figure("OUT/S", 6, 4, |it| rate(it.group.consume_rate).into()),
-    figure("CATCH UP", 8, 3, |it| age(it.group.time_to_catch_up).into()),
+    figure("TIME LAG", 8, 2, |row| age(row.group.max_time_lag).into()),
+    figure("IN/S", 6, 4, |row| rate(row.group.produce_rate).into()),
+    figure("OUT/S", 6, 4, |row| rate(row.group.consume_rate).into()),
+    figure("CATCH UP", 8, 3, |row| {
+        age(row.group.time_to_catch_up).into()
+    }),
 ];
 
 const PARTITIONS: &[Column<v1::PartitionLag>] = &[
-    text("PARTITION", 16, 0, |it| {
-        format!("{}:{}", plain(&it.topic), it.partition()).into()
+    text("PARTITION", 16, 0, |partition| {
+        format!("{}:{}", plain(&partition.topic), partition.partition()).into()
     }),
-    text("STATUS", 14, 0, |it| {
-        if it.ignored {
+    text("STATUS", 14, 0, |partition| {
+        if partition.ignored {
             "ignored".dim()
         } else {
-            badge(it.status())
+            badge(partition.status())
         }
     }),
-    figure("COMMITTED", 12, 3, |it| number(it.committed_offset).into()),
-    figure("END", 12, 3, |it| number(it.log_end_offset).into()),
-    figure("LAG", 10, 1, |it| number(it.lag).into()),
-    figure("TIME LAG", 8, 2, |it| age(it.time_lag).into()),
-    text("CLIENT", 24, 4, |it| or_dash(&plain(&it.client_id)).into()),
-    text("HOST", 16, 5, |it| or_dash(&plain(&it.host)).into()),
+    figure("COMMITTED", 12, 3, |partition| {
+        number(partition.committed_offset).into()
+    }),
+    figure("END", 12, 3, |partition| {
+        number(partition.log_end_offset).into()
+    }),
+    figure("LAG", 10, 1, |partition| number(partition.lag).into()),
+    figure("TIME LAG", 8, 2, |partition| age(partition.time_lag).into()),
+    text("CLIENT", 24, 4, |partition| {
+        or_dash(&plain(&partition.client_id)).into()
+    }),
+    text("HOST", 16, 5, |partition| {
+        or_dash(&plain(&partition.host)).into()
+    }),
 ];
 
 pub fn draw(frame: &mut Frame, top: &TopState) {
@@ -105,7 +115,7 @@ pub fn draw(frame: &mut Frame, top: &TopState) {
     ];
     let [title, body, why, keys] = Layout::vertical(heights).areas(frame.area());
     let (ranked, cursor) = top.ranking();
-    let selected = ranked.get(cursor).map(|it| &it.group);
+    let selected = ranked.get(cursor).map(|row| &row.group);
     let heading = match (selected, top.partition) {
         (Some(group), Some(row)) => {
             table(
@@ -127,7 +137,8 @@ pub fn draw(frame: &mut Frame, top: &TopState) {
             let minutes = TREND_STEP.as_secs() * TREND_STEPS as u64 / 60;
             let help = format!("↑↓ move  → partitions  q quit  trend: lag over {minutes} minutes");
             frame.render_widget(help.dim(), keys);
-            let is_bad = |it: &&&GroupRow| urgency(it.group.status()) > urgency(LagStatus::Unknown);
+            let is_bad =
+                |row: &&&GroupRow| urgency(row.group.status()) > urgency(LagStatus::Unknown);
             let counts = format!(
                 "  groups: {}  in trouble: {}",
                 ranked.len(),
@@ -142,32 +153,32 @@ pub fn draw(frame: &mut Frame, top: &TopState) {
         title,
     );
     let explanation = selected
-        .map(|it| plain(&it.explanation))
+        .map(|group| plain(&group.explanation))
         .unwrap_or_default();
     frame.render_widget(Paragraph::new(explanation).wrap(Wrap { trim: true }), why);
 }
 
 fn table<T>(frame: &mut Frame, area: Rect, all: &[Column<T>], items: &[&T], cursor: usize) {
-    let up_to = |rank| all.iter().filter(move |it| it.rank <= rank);
-    let fits = |&rank: &u8| up_to(rank).map(|it| it.width + GAP).sum::<u16>() <= area.width;
+    let up_to = |rank| all.iter().filter(move |column| column.rank <= rank);
+    let fits = |&rank: &u8| up_to(rank).map(|column| column.width + GAP).sum::<u16>() <= area.width;
     let columns: Vec<_> = up_to((0..10).rfind(fits).unwrap_or(0)).collect();
     let row = |cell: &dyn Fn(&Column<T>) -> Span<'static>| {
-        let line = |it: &&Column<T>| match it.is_number {
-            true => Line::from(cell(it)).right_aligned(),
-            false => Line::from(cell(it)),
+        let line = |column: &&Column<T>| match column.is_number {
+            true => Line::from(cell(column)).right_aligned(),
+            false => Line::from(cell(column)),
         };
         Row::new(columns.iter().map(line))
     };
     let height = usize::from(area.height.saturating_sub(1)).max(1);
     let cursor = cursor.min(items.len().saturating_sub(1));
     let page = items.iter().skip(cursor / height * height).take(height);
-    let rows = page.map(|item| row(&|it| (it.cell)(item)));
+    let rows = page.map(|item| row(&|column| (column.cell)(item)));
     let widths = columns
         .iter()
         .skip(1)
-        .map(|it| Constraint::Length(it.width));
+        .map(|column| Constraint::Length(column.width));
     let table = Table::new(rows, [Constraint::Fill(1)].into_iter().chain(widths))
-        .header(row(&|it| it.heading.bold()))
+        .header(row(&|column| column.heading.bold()))
         .column_spacing(GAP)
         // Reversed colours would turn a sparkline upside down.
         .highlight_symbol(CURSOR)
@@ -209,7 +220,7 @@ fn sparkline(trend: &VecDeque<Option<i64>>) -> String {
     let level = |lag: i64| (lag as f64 / highest * (BARS.len() - 1) as f64).round() as usize;
     let bars = trend
         .iter()
-        .map(|it| it.map_or(" ", |lag| BARS[level(lag)]))
+        .map(|other| other.map_or(" ", |lag| BARS[level(lag)]))
         .join("");
     format!("{bars:>TREND_STEPS$}")
 }
@@ -245,7 +256,12 @@ mod tests {
     fn screen(top: &TopState, width: u16, height: u16) -> String {
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
         let frame = terminal.draw(|frame| draw(frame, top)).unwrap();
-        frame.buffer.content.iter().map(|it| it.symbol()).collect()
+        frame
+            .buffer
+            .content
+            .iter()
+            .map(|cell| cell.symbol())
+            .collect()
     }
 
     #[test]

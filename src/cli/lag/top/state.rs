@@ -50,7 +50,7 @@ impl TopState {
         match event {
             Event::Group(group) => {
                 let old = self.groups.remove(&group.group_id);
-                let mut trend = old.map(|it| it.trend).unwrap_or_default();
+                let mut trend = old.map(|row| row.trend).unwrap_or_default();
                 trend.pop_back();
                 trend.push_back(group.total_lag);
                 let is_current = true;
@@ -66,7 +66,7 @@ impl TopState {
             Event::GroupDeleted(id) => drop(self.groups.remove(&id)),
             Event::Synced(_) => {
                 self.trouble = None;
-                self.groups.retain(|_, it| it.is_current);
+                self.groups.retain(|_, row| row.is_current);
             }
             Event::Stale(problem) => {
                 self.trouble = Some(format!("Kafka is away: {}", problem.message))
@@ -88,7 +88,7 @@ impl TopState {
         ));
         self.groups
             .values_mut()
-            .for_each(|it| it.is_current = false);
+            .for_each(|group| group.is_current = false);
     }
 
     /// Says whether the sparklines moved.
@@ -117,7 +117,7 @@ impl TopState {
         let ranked: Vec<_> = ranked.collect();
         let cursor = ranked
             .iter()
-            .position(|it| Some(&it.group.group_id) == self.selected.as_ref());
+            .position(|row| Some(&row.group.group_id) == self.selected.as_ref());
         (ranked, cursor.unwrap_or(0))
     }
 
@@ -130,7 +130,7 @@ impl TopState {
         } else {
             self.selected = ranked
                 .get(moved(cursor, ranked.len()))
-                .map(|it| it.group.group_id.clone());
+                .map(|row| row.group.group_id.clone());
         }
     }
 

@@ -64,7 +64,7 @@ impl ClientSession<'_> {
             self.send(ack(self.stale.clone()), "");
             self.send(nack(self.stale.clone()), "");
             // One invented id voids the whole Ack, so the jobs beside it stay unanswered.
-            let unanswered = self.jobs.iter().map(|it| it.id);
+            let unanswered = self.jobs.iter().map(|job| job.id);
             self.send(ack(unanswered.chain([u64::MAX]).collect()), "");
         }
     }

@@ -22,14 +22,14 @@ impl ClientSession<'_> {
             Event::Opened(opened) => self.opened = opened,
             Event::Assigned(assigned) => {
                 state.is_ready = !self.is_closing;
-                for it in assigned.partitions {
+                for start in assigned.partitions {
                     let log = Log {
-                        topic: it.topic.as_str().into(),
-                        topic_id: it.topic_id.as_str().into(),
-                        partition: it.partition(),
+                        topic: start.topic.as_str().into(),
+                        topic_id: start.topic_id.as_str().into(),
+                        partition: start.partition(),
                     };
                     assert_eq!(
-                        self.begin_assignment(&mut journal, log, it.offset(), false),
+                        self.begin_assignment(&mut journal, log, start.offset(), false),
                         None
                     );
                 }
@@ -37,21 +37,21 @@ impl ClientSession<'_> {
             Event::Batch(batch) => {
                 state.received += batch.records.len();
                 self.receive(&mut journal, batch);
-                let is_fatal = self.jobs.iter().any(|it| it.kind == Kind::Killer);
+                let is_fatal = self.jobs.iter().any(|job| job.kind == Kind::Killer);
                 return (is_fatal && self.role.is_worker()).then_some(Ending::Killed);
             }
             Event::Committed(committed) => {
-                for it in committed.offsets {
-                    let heard = (it.offset(), now());
-                    journal.assignments[self.assignments[&(it.topic, it.partition)]]
+                for offset in committed.offsets {
+                    let heard = (offset.offset(), now());
+                    journal.assignments[self.assignments[&(offset.topic, offset.partition)]]
                         .committed
                         .push(heard);
                 }
             }
             Event::Revoking(revoking) => {
-                for it in revoking.partitions {
-                    journal.assignments[self.assignments[&(it.topic, it.partition)]].revoking =
-                        Some(now());
+                for revoked in revoking.partitions {
+                    journal.assignments[self.assignments[&(revoked.topic, revoked.partition)]]
+                        .revoking = Some(now());
                 }
             }
             Event::Revoked(revoked) => {
@@ -60,18 +60,18 @@ impl ClientSession<'_> {
                     (false, None) => Ending::HalfClosed,
                     (false, Some(_)) => Ending::Clean,
                 };
-                for it in revoked.partitions {
-                    let partition = (it.topic, it.partition);
+                for revoked in revoked.partitions {
+                    let partition = (revoked.topic, revoked.partition);
                     self.paused.remove(&partition);
                     let assignment = self.assignments.remove(&partition).unwrap();
                     self.end_assignment(&mut journal, assignment, ending);
                 }
             }
-            Event::Notice(it) if self.role.is_worker() => journal.notices.push(Notice {
-                reason: it.problem.unwrap().reason,
-                topic: it.topic,
-                partition: it.partition,
-                offset: it.offset,
+            Event::Notice(notice) if self.role.is_worker() => journal.notices.push(Notice {
+                reason: notice.problem.unwrap().reason,
+                topic: notice.topic,
+                partition: notice.partition,
+                offset: notice.offset,
                 at: now(),
             }),
             Event::Reply(reply) => self.replied(&mut journal, reply),
@@ -167,7 +167,7 @@ impl ClientSession<'_> {
             Some(Asked::Commit { assignments, sent }) => {
                 for assignment in assignments
                     .into_iter()
-                    .filter(|&it| refusal.is_none() && self.seeking != Some(it))
+                    .filter(|&assignment| refusal.is_none() && self.seeking != Some(assignment))
                 {
                     let assignment = &mut journal.assignments[assignment];
                     let command = is_flowing(assignment).then(|| (sent, now()));
@@ -179,8 +179,8 @@ impl ClientSession<'_> {
                 let seek = &mut journal.seeks[seek];
                 seek.ended = now();
                 let (log, offset) = (seek.log.clone(), seek.offset);
-                let has_moved =
-                    refusal.is_none_or(|it| ["COMMIT_FAILED", "PARTITIONS_LOST"].contains(&&*it));
+                let has_moved = refusal
+                    .is_none_or(|reason| ["COMMIT_FAILED", "PARTITIONS_LOST"].contains(&&*reason));
                 let old = &mut journal.assignments[assignment];
                 if has_moved && old.end.1 == i64::MAX {
                     let revoking = old.revoking;
@@ -194,9 +194,9 @@ impl ClientSession<'_> {
 }
 
 fn content(record: v1::ConsumedRecord) -> Content {
-    let header = |it: v1::Header| match it.value {
-        Some(v1::header::Value::ValueBytes(bytes)) => (it.key, Some(bytes.into())),
-        _ => (it.key, None),
+    let header = |header: v1::Header| match header.value {
+        Some(v1::header::Value::ValueBytes(bytes)) => (header.key, Some(bytes.into())),
+        _ => (header.key, None),
     };
     Content {
         timestamp: record.timestamp_ms(),

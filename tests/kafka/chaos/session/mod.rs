@@ -213,10 +213,10 @@ impl<'a> ClientSession<'a> {
         let alone = |(topic, index): &Partition| listed(topic, index.as_slice());
         wanted
             .difference(&self.paused)
-            .for_each(|it| self.send(pause(alone(it)), ""));
+            .for_each(|partition| self.send(pause(alone(partition)), ""));
         self.paused
             .difference(&wanted)
-            .for_each(|it| self.send(resume(alone(it)), ""));
+            .for_each(|partition| self.send(resume(alone(partition)), ""));
         self.paused = wanted;
     }
 
@@ -247,7 +247,10 @@ impl<'a> ClientSession<'a> {
             return false;
         };
         let current = &journal.assignments[assignment];
-        let committed = current.committed.last().map_or(current.start, |it| it.0);
+        let committed = current
+            .committed
+            .last()
+            .map_or(current.start, |commit| commit.0);
         let (log, offset) = (
             current.log.clone(),
             (committed - self.random.i64(0..300)).max(0),
