@@ -105,7 +105,8 @@ pub async fn next_batch(events: &mut Streaming<v1::SubscribeResponse>) -> v1::Ba
 }
 
 pub async fn ack(commands: &Commands, batch: &v1::Batch) {
-    let (ids, through) = (Vec::new(), batch.records.last().unwrap().id);
+    let ids = Vec::new();
+    let through = batch.records.last().unwrap().id;
     commands
         .send(request(Command::Ack(v1::Ack { ids, through }), ""))
         .await
@@ -139,7 +140,8 @@ impl<'a> Backlog<'a> {
     pub async fn new(kafka: &'a Kafka, partitions: usize, count: usize, size: usize) -> Self {
         let topic = unique("backlog");
         kafka.create(&topic, partitions as i32).await;
-        let (producer, value) = (native_producer(kafka), vec![b'x'; size]);
+        let producer = native_producer(kafka);
+        let value = vec![b'x'; size];
         block_in_place(|| {
             for index in 0..count {
                 // In runs, as a sticky partitioner writes them.
@@ -176,7 +178,8 @@ impl<'a> Backlog<'a> {
     }
 
     pub fn by_rdkafka(&self) -> f64 {
-        let (consumer, mut tally) = (native_consumer(self.kafka, &self.topic), self.tally());
+        let consumer = native_consumer(self.kafka, &self.topic);
+        let mut tally = self.tally();
         block_in_place(|| {
             while tally.left > 0 {
                 let message = receive(&consumer);
@@ -192,7 +195,8 @@ impl<'a> Backlog<'a> {
         let open = of_topic(&self.topic)
             .in_group(&unique("group"))
             .windowed(|window_field| *window_field = window);
-        let ((commands, mut events), mut tally) = (subscribe(server, open).await, self.tally());
+        let (commands, mut events) = subscribe(server, open).await;
+        let mut tally = self.tally();
         let size = self.size;
         let drain = async move {
             while tally.left > 0 {
@@ -224,7 +228,9 @@ impl<'a> Backlog<'a> {
 
     /// From the start of the process to its end.
     pub async fn by_cli(&self, server: &Server) -> f64 {
-        let (topic, group, began) = (&self.topic, unique("group"), Instant::now());
+        let topic = &self.topic;
+        let group = unique("group");
+        let began = Instant::now();
         let words = format!(
             "consume --topic {topic} --group {group} --format none --limit {}",
             self.count

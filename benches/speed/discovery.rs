@@ -53,7 +53,8 @@ pub async fn classic(kafka: &Kafka) {
     let java = kafka.join(&unique("group"), subscription).await;
     kafka.fill(&prefix, [0], 1).await;
     eventually("it has joined", async || !java.seen().await.is_empty()).await;
-    let (topic, began) = (format!("{prefix}-new"), Instant::now());
+    let topic = format!("{prefix}-new");
+    let began = Instant::now();
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 1).await;
     while java.seen().await.len() < 2 {
@@ -71,7 +72,8 @@ pub async fn among_many() {
     let kafka = &Kafka::start(&[]).await;
     for (what, count) in [("baseline: 50 topics", 50), ("5,000 topics", 4950)] {
         kafka.ask(json!({"op": "create-many", "prefix": format!("{}-", unique("other")), "count": count})).await;
-        let (server, prefix) = (Server::start(kafka).await, with_one_topic(kafka).await);
+        let server = Server::start(kafka).await;
+        let prefix = with_one_topic(kafka).await;
         let session = server.worker(of_prefix(&prefix)).await;
         let time = report(
             what,
@@ -110,7 +112,8 @@ async fn rounds(
     for round in 0..count {
         // So that rounds do not fall in step with anybody's polling.
         tokio::time::sleep(Duration::from_millis(fastrand::u64(300..800))).await;
-        let (topic, began) = (format!("{prefix}-{round}"), Instant::now());
+        let topic = format!("{prefix}-{round}");
+        let began = Instant::now();
         kafka.create(&topic, 1).await;
         arrives(&topic).await;
         times.push(began.elapsed());

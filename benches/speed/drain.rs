@@ -42,10 +42,8 @@ pub async fn beside_native(kafka: &Kafka) {
         }
         let native = figure("baseline: rdkafka", native);
         figure("baseline: Java's ConsumerPerformance", java);
-        let (wide, narrow) = (
-            figure("a window of 50,000", wide),
-            figure("the default window", narrow),
-        );
+        let wide = figure("a window of 50,000", wide);
+        let narrow = figure("the default window", narrow);
         figure("consume --format none, with its start and close", cli);
         verdict(
             "large window, of rdkafka's rate (0.75)",
@@ -103,7 +101,8 @@ pub async fn as_it_grows(kafka: &Kafka) {
     let mut medians = Vec::new();
     for (partitions, millions) in [(6, 1), (6, 10), (60, 10)] {
         let backlog = Backlog::new(kafka, partitions, millions * 1_000_000, 100).await;
-        let (mut seconds, mut memory) = (Vec::new(), Vec::new());
+        let mut seconds = Vec::new();
+        let mut memory = Vec::new();
         for _ in 0..3 {
             let server = Server::start(kafka).await;
             seconds.push(millions as f64 / backlog.by_topicwire(&server, large()).await);

@@ -34,8 +34,8 @@ impl SessionSet {
     async fn gather(server: &Server, open: v1::Open, count: usize) -> Self {
         let arrivals = Arc::new(Semaphore::new(0));
         let listen = async |_| {
-            let ((commands, mut events), arrivals) =
-                (subscribe(server, open.clone()).await, arrivals.clone());
+            let (commands, mut events) = subscribe(server, open.clone()).await;
+            let arrivals = arrivals.clone();
             let mut next = loop {
                 if let Some(Event::Assigned(assigned)) =
                     events.message().await.unwrap().unwrap().event
@@ -69,9 +69,11 @@ impl SessionSet {
 
     /// How long a record takes to reach all, and the bytes that the broker sends for it.
     async fn reach(&self, kafka: &Kafka, topic: &str) -> (Vec<Duration>, Vec<f64>) {
-        let (mut times, mut bytes) = (Vec::new(), Vec::new());
+        let mut times = Vec::new();
+        let mut bytes = Vec::new();
         for _ in 0..ROUNDS {
-            let (before, began) = (kafka.bytes_out(topic).await, Instant::now());
+            let before = kafka.bytes_out(topic).await;
+            let began = Instant::now();
             kafka
                 .write(topic, [json!({"partition": 0, "size": 100})], json!({}))
                 .await;
@@ -98,7 +100,8 @@ async fn idle_load(server: &Server) -> Vec<f64> {
 
 pub async fn idle_broadcasts(kafka: &Kafka) {
     heading("1,000 idle broadcasts");
-    let (server, topic) = (Server::start(kafka).await, unique("settings"));
+    let server = Server::start(kafka).await;
+    let topic = unique("settings");
     kafka.create(&topic, 1).await;
     let open = of_topic(&topic).broadcast(&topic);
     let one = SessionSet::gather(&server, open.clone(), 1).await;
@@ -125,7 +128,8 @@ pub async fn idle_broadcasts(kafka: &Kafka) {
 
 pub async fn ten_thousand(kafka: &Kafka) {
     heading("10,000 groupless sessions on one topic");
-    let (server, topic) = (Server::start(kafka).await, unique("news"));
+    let server = Server::start(kafka).await;
+    let topic = unique("news");
     kafka.create(&topic, 1).await;
     let (times, bytes) = SessionSet::gather(&server, of_topic(&topic), 1)
         .await

@@ -44,7 +44,8 @@ pub async fn load(process: &Process, span: Duration) -> f64 {
             .map(|ticks| ticks.parse::<f64>().unwrap())
             .sum::<f64>()
     };
-    let (before, began) = (ticks(), Instant::now());
+    let before = ticks();
+    let began = Instant::now();
     tokio::time::sleep(span).await;
     (ticks() - before) / TICKS_PER_SECOND / began.elapsed().as_secs_f64() * 100.0
 }

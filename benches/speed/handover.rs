@@ -30,7 +30,8 @@ pub async fn run(kafka: &Kafka) {
 }
 
 async fn round(kafka: &Kafka, survivor: &Server, ending: Ending) -> Duration {
-    let (topic, group) = (unique("bench"), unique("group"));
+    let topic = unique("bench");
+    let group = unique("group");
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 1).await;
     let open = of_topic(&topic).in_group(&group);

@@ -10,7 +10,8 @@ const ROUNDS: usize = 3;
 const RECORDS: usize = 2000;
 
 pub async fn run(kafka: &Kafka) {
-    let (topic, prefix) = (unique("bench"), unique("lagging"));
+    let topic = unique("bench");
+    let prefix = unique("lagging");
     kafka.create(&topic, 6).await;
     for _ in 0..RECORDS / 100 {
         let records = (0..600).map(|index| json!({"partition": index % 6, "size": 100}));
@@ -26,7 +27,8 @@ pub async fn run(kafka: &Kafka) {
         ));
         compare(kafka, &prefix, groups).await;
         let monitor = Server::with(kafka, &["--lag-interval", "100ms"]).await;
-        let (before, began) = (monitor.process.peak_mebibytes(), Instant::now());
+        let before = monitor.process.peak_mebibytes();
+        let began = Instant::now();
         let is_full =
             async || monitor.lag(&format!("{prefix}0")).await.status() == LagStatus::Stopped;
         while !is_full().await {

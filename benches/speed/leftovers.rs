@@ -13,9 +13,11 @@ const ROUNDS: usize = 3;
 
 pub async fn run(kafka: &Kafka) {
     heading("Deleting 5,000 leftover groups");
-    let (server, topic) = (Server::start(kafka).await, unique("bench"));
+    let server = Server::start(kafka).await;
+    let topic = unique("bench");
     kafka.create(&topic, 1).await;
-    let (mut ours, mut javas) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut javas = Vec::new();
     for _ in 0..ROUNDS {
         for (times, is_ours) in [(&mut ours, true), (&mut javas, false)] {
             let prefix = unique("leftover");
@@ -50,13 +52,15 @@ async fn sweeps(kafka: &Kafka, topic: &str) {
     let _sweeper = Server::with(kafka, &["--sweep", "ruled.*=5s"]).await;
     let ruled = async |round: u64| {
         sleep(Duration::from_millis(1300 * round)).await;
-        let (group, began) = (unique("ruled"), Instant::now());
+        let group = unique("ruled");
+        let began = Instant::now();
         kafka.commit(&group, topic, 0, "").await;
         kafka.forgets(&group).await;
         began.elapsed() - IDLE
     };
     let orphaned = async |round: u64| {
-        let (doomed, prefix) = (Server::start(kafka).await, unique("cast"));
+        let doomed = Server::start(kafka).await;
+        let prefix = unique("cast");
         let session = doomed.open(of_topic(topic).broadcast(&prefix)).await;
         session.commit().await;
         // Each dies at another point between two looks of the sweeper.

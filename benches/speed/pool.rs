@@ -26,8 +26,10 @@ const RECORDS_PER_WORKER: usize = 500;
 
 pub async fn run(kafka: &Kafka) {
     heading("1,000 records of one partition, with 5 ms of work each");
-    let (server, mut random) = (Server::start(kafka).await, fastrand::Rng::with_seed(1));
-    let (mut alone, mut pooled) = (Vec::new(), Vec::new());
+    let server = Server::start(kafka).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut alone = Vec::new();
+    let mut pooled = Vec::new();
     for _ in 0..ROUNDS {
         alone.push(round(kafka, &server, 1, &mut random).await);
         pooled.push(round(kafka, &server, 64, &mut random).await);
@@ -45,11 +47,9 @@ async fn round(
     workers: usize,
     random: &mut fastrand::Rng,
 ) -> Duration {
-    let (topic, group, count) = (
-        unique("bench"),
-        unique("group"),
-        workers * RECORDS_PER_WORKER,
-    );
+    let topic = unique("bench");
+    let group = unique("group");
+    let count = workers * RECORDS_PER_WORKER;
     kafka.create(&topic, 1).await;
     let keys = Vec::from_iter((0..count).map(|_| random.u32(..KEYS).to_string()));
     let records = keys

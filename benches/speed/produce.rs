@@ -30,9 +30,11 @@ const WARM_UP: usize = 1000;
 pub async fn in_batches(kafka: &Kafka) {
     heading("Producing 100 B to 6 partitions, in millions a second");
     let server = Server::start(kafka).await;
-    let (mut native, mut ours) = (Vec::new(), Vec::new());
+    let mut native = Vec::new();
+    let mut ours = Vec::new();
     for _ in 0..ROUNDS {
-        let (topic, producer) = (unique("produced"), native_producer(kafka));
+        let topic = unique("produced");
+        let producer = native_producer(kafka);
         kafka.create(&topic, 6).await;
         producer
             .client()
@@ -72,12 +74,15 @@ pub async fn in_batches(kafka: &Kafka) {
 pub async fn among_many() {
     const TOPICS: usize = 2000;
     heading("Producing to one topic after many, in millions a second");
-    let (kafka, prefix) = (&Kafka::start(&[]).await, unique("other"));
+    let kafka = &Kafka::start(&[]).await;
+    let prefix = unique("other");
     let many = json!({"op": "create-many", "prefix": prefix, "count": TOPICS});
     kafka.ask(many).await;
-    let (fresh, used) = (Server::start(kafka).await, Server::start(kafka).await);
+    let fresh = Server::start(kafka).await;
+    let used = Server::start(kafka).await;
     let write = async |index| {
-        let (topic, records) = (format!("{prefix}{index}"), vec![record()]);
+        let topic = format!("{prefix}{index}");
+        let records = vec![record()];
         used.produce(&topic, records).await.unwrap();
     };
     stream::iter(0..TOPICS)
@@ -85,7 +90,8 @@ pub async fn among_many() {
         .await;
     let topic = unique("produced");
     kafka.create(&topic, 6).await;
-    let (mut alone, mut among) = (Vec::new(), Vec::new());
+    let mut alone = Vec::new();
+    let mut among = Vec::new();
     for _ in 0..ROUNDS {
         alone.push(by_calls(&fresh, &topic, RECORDS / 4).await);
         among.push(by_calls(&used, &topic, RECORDS / 4).await);
@@ -111,7 +117,8 @@ async fn by_calls(server: &Server, topic: &str, count: usize) -> f64 {
         topic: topic.to_owned(),
         records: vec![record(); BATCH],
     };
-    let (client, began) = (ProducerServiceClient::new(server.channel()), Instant::now());
+    let client = ProducerServiceClient::new(server.channel());
+    let began = Instant::now();
     let call = async |_| {
         let response = client.clone().produce(request.clone()).await.unwrap();
         let results = response.into_inner().results;
@@ -158,16 +165,15 @@ pub async fn to_receive(kafka: &Kafka) {
 }
 
 async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
-    let (topic, began) = (unique("paced"), Instant::now());
+    let topic = unique("paced");
+    let began = Instant::now();
     kafka.create(&topic, 1).await;
     let mut config = rdkafka::ClientConfig::new();
     config
         .set("bootstrap.servers", &kafka.address)
         .set("linger.ms", "0");
-    let (producer, name) = (
-        config.set("socket.nagle.disable", "true").create().unwrap(),
-        topic.clone(),
-    );
+    let producer = config.set("socket.nagle.disable", "true").create().unwrap();
+    let name = topic.clone();
     let writer = std::thread::spawn(move || {
         let start = Instant::now();
         for index in 0..PACED_RECORDS as u64 {

@@ -110,7 +110,8 @@ impl Authenticator {
 impl Credentials {
     /// Every denial goes through here.
     pub(super) fn refuse(&self, caller: Option<&str>, problem: Problem) -> Problem {
-        let (reason, cause) = (problem.reason.name(), &problem.message);
+        let reason = problem.reason.name();
+        let cause = &problem.message;
         tracing::warn!(target: AUDIT, caller, peer = self.peer.address.to_string(), method = self.method, reason, cause, "denied");
         telemetry::DENIALS.add_to(reason, 1);
         problem

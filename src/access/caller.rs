@@ -88,7 +88,8 @@ impl Caller {
 
     /// Like [`Caller::acl_filter`], but by the rules in force at each use, for a call that takes long.
     pub fn live_acl_filter(&self, action: Action, kind: Kind) -> AclFilter {
-        let (credentials, configs) = (self.credentials.clone(), self.configs.clone());
+        let credentials = self.credentials.clone();
+        let configs = self.configs.clone();
         AclFilter::new(move |name| {
             let active = configs.borrow().clone();
             let context = active.authenticate(&credentials);
@@ -107,7 +108,9 @@ impl Caller {
 
     /// Logs a destructive call, and returns its cause for the lines that follow from it.
     pub fn audit(&self, request: &impl std::fmt::Debug) -> String {
-        let (caller, peer, method) = (self.name(), self.peer(), self.credentials.method);
+        let caller = self.name();
+        let peer = self.peer();
+        let method = self.credentials.method;
         let request = format!("{request:?}");
         let request = &request[..request.floor_char_boundary(LOGGED_BYTES)];
         tracing::info!(target: AUDIT, caller, peer, method, request, "destructive call");

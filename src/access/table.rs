@@ -85,13 +85,12 @@ fn one_or_many<'a>(value: &'a Spanned<DeValue<'a>>) -> &'a [Spanned<DeValue<'a>>
 impl<'a> Table<'a> {
     fn new(source: &'a Source<'a>, at: usize, keys: &'a DeTable<'a>) -> Self {
         let keys = keys.iter().map(|(key, value)| (&**key.get_ref(), value));
-        let (known, errors) = Default::default();
         Self {
             source,
             at,
             keys: keys.collect(),
-            known,
-            errors,
+            known: Vec::new(),
+            errors: Vec::new(),
         }
     }
 

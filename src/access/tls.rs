@@ -65,7 +65,8 @@ impl Tls {
                     .with_single_cert(chain, key)
             });
         let mut config = config.map_err(|error| {
-            let (key, cert) = (paths.key.display(), paths.cert.display());
+            let key = paths.key.display();
+            let cert = paths.cert.display();
             vec![match error {
                 Error::InconsistentKeys(_) => {
                     format!("--tls-key {key}: it is not the key of {cert}")

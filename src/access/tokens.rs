@@ -50,7 +50,8 @@ pub fn mint(name: &str) -> Result<(String, String), ErrorStack> {
     let mut random = [0; 32];
     rand_bytes(&mut random)?;
     let token = format!("tw_{}", URL_SAFE_NO_PAD.encode(random));
-    let (name, hash) = (toml::Value::from(name), hash(&token));
+    let name = toml::Value::from(name);
+    let hash = hash(&token);
     Ok((
         token,
         format!("\n[[token]]\nname = {name}\nsha256 = \"{hash}\"\n"),

@@ -16,7 +16,8 @@ pub const RECEIVE_BYTES: u32 = 256 << 20;
 pub async fn all_pages<T>(
     mut page: impl AsyncFnMut(String) -> Result<(Vec<T>, String), Status>,
 ) -> anyhow::Result<Vec<T>> {
-    let (mut all, mut token) = (Vec::new(), String::new());
+    let mut all = Vec::new();
+    let mut token = String::new();
     loop {
         let (items, next) = page(token).await.map_err(failure)?;
         all.extend(items);

@@ -34,7 +34,8 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let mut open = options.subscription.open(&channel).await?;
     open.text = options.format != Format::None;
     let stop = CancellationToken::new();
-    let (first_signal, stopper) = (interruption()?, stop.clone());
+    let first_signal = interruption()?;
+    let stopper = stop.clone();
     // The first signal closes the session in good order. A second does not wait for that.
     let signals = AbortOnDropHandle::new(tokio::spawn(async move {
         first_signal.await;
@@ -103,7 +104,8 @@ impl Consumer {
     async fn session(&mut self, channel: Channel) -> Result<(), Status> {
         let (commands, requests) = mpsc::channel(16);
         let send = async |command| {
-            let (command, command_id) = (Some(command), String::new());
+            let command = Some(command);
+            let command_id = String::new();
             // If the stream has ended, reading it says why.
             commands
                 .send(v1::SubscribeRequest {
@@ -120,8 +122,10 @@ impl Consumer {
             .subscribe(ReceiverStream::new(requests))
             .await?
             .into_inner();
-        let (stop, mut stdout) = (self.stop.clone(), tokio::io::stdout());
-        let (mut is_open, mut is_closing) = (false, false);
+        let stop = self.stop.clone();
+        let mut stdout = tokio::io::stdout();
+        let mut is_open = false;
+        let mut is_closing = false;
         loop {
             let response = tokio::select! {
                 response = events.message() => response?,

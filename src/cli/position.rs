@@ -12,7 +12,8 @@ pub enum PositionArg {
 
 pub fn parse_position(text: &str) -> Result<PositionArg, &'static str> {
     let time = |time: Timestamp| {
-        let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
+        let seconds = time.as_second();
+        let nanos = time.subsec_nanosecond();
         PositionArg::At(At::Time(prost_types::Timestamp { seconds, nanos }))
     };
     let local = || {

@@ -93,7 +93,8 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         Ok(())
     };
     let outcome = send_all().await;
-    let (count, topic) = (sender.written, &options.topic);
+    let count = sender.written;
+    let topic = &options.topic;
     remark(&format!(
         "wrote {count} record{} to {topic}",
         if count == 1 { "" } else { "s" }

@@ -6,7 +6,8 @@ pub const SUFFIX: &str = ".broadcast";
 
 /// The prefix comes first, so that Kafka's prefix ACLs apply.
 pub fn new_id(prefix: &str) -> String {
-    let (millis, random) = (Timestamp::now().as_millisecond(), fastrand::u64(..));
+    let millis = Timestamp::now().as_millisecond();
+    let random = fastrand::u64(..);
     format!("{prefix}-{millis:013}-{random:016x}{SUFFIX}")
 }
 

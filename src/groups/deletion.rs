@@ -184,7 +184,9 @@ impl Groups {
         was_sent: &AtomicBool,
         deadline: Instant,
     ) -> DeletionResult {
-        let (id, admin, mode) = (candidate.id.as_str(), &context.admin, context.mode);
+        let id = candidate.id.as_str();
+        let admin = &context.admin;
+        let mode = context.mode;
         let check_rights = || match context.allowed.admits(id) {
             true => Ok(()),
             false => Err(Reason::AccessDenied.because(format!(
@@ -272,7 +274,8 @@ impl Groups {
         {
             Some(last) if last.idle >= least => Ok(()),
             Some(last) => {
-                let (idle, least) = (format_duration(last.idle), format_duration(least));
+                let idle = format_duration(last.idle);
+                let least = format_duration(least);
                 Err(not_idle(
                     id,
                     &format!("was active {idle} ago, which is less than {least}"),

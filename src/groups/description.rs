@@ -76,7 +76,8 @@ pub async fn describe_if_unreadable(
 
 impl From<ClassicGroup> for CheckedDescription {
     fn from(group: ClassicGroup) -> Self {
-        let (mut members, mut problems) = (Vec::new(), Vec::new());
+        let mut members = Vec::new();
+        let mut problems = Vec::new();
         for (mut member, bytes) in group.members {
             match assignment(&bytes) {
                 Some(partitions) => member.partitions = partitions,

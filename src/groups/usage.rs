@@ -93,7 +93,8 @@ impl<'a> TransactionCheck<'a> {
     }
 
     async fn stable_log_partitions(&self) -> Option<Vec<bool>> {
-        let (admin, deadline) = (&self.groups.admin, Instant::now() + LOG_CHECK_TIMEOUT);
+        let admin = &self.groups.admin;
+        let deadline = Instant::now() + LOG_CHECK_TIMEOUT;
         let count = log::leaders(admin, deadline).await.ok()?.len() as i32;
         let partitions = (0..count).map(|index| TopicPartition::new(OFFSETS_TOPIC, index));
         let partitions = partitions.collect_vec();

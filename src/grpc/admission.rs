@@ -81,7 +81,8 @@ async fn prepare(
     };
     let call_bytes = match method {
         "Subscribe" => {
-            (limits.max_bytes, limits.copies) = (COMMAND_BYTES, 2);
+            limits.max_bytes = COMMAND_BYTES;
+            limits.copies = 2;
             limits.memory_timeout = COMMAND_MEMORY_TIMEOUT;
             let inbound = Inbound::new(&head.headers, body, limits, budget);
             let commands = Commands(Arc::new(Mutex::new(Some((inbound, schema)))));

@@ -47,10 +47,8 @@ impl ConsumerService for ConsumerApi {
         request: Request<Streaming<v1::SubscribeRequest>>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let caller = caller(&request)?;
-        let (api, mut inbound) = (
-            self.clone(),
-            CommandStream::new(admission::commands(&request)?),
-        );
+        let api = self.clone();
+        let mut inbound = CommandStream::new(admission::commands(&request)?);
         let stream = try_stream! {
             let (open, command_id) = api.first_message(&mut inbound).await?;
             // The rules may have changed while Open was awaited.
@@ -78,7 +76,8 @@ impl ConsumerService for ConsumerApi {
         &self,
         request: Request<v1::ListSessionsRequest>,
     ) -> Result<Response<v1::ListSessionsResponse>, Status> {
-        let (caller, request) = (caller(&request)?, request.into_inner());
+        let caller = caller(&request)?;
+        let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let groups = fields::visible_groups(&caller, request.groups.as_ref())?;
         let topics = caller.acl_filter(Action::Describe, Kind::Topic);

@@ -192,6 +192,7 @@ pub fn time(millis: i64) -> Option<prost_types::Timestamp> {
     let time = Timestamp::from_millisecond(millis)
         .ok()
         .filter(|_| millis >= 0)?;
-    let (seconds, nanos) = (time.as_second(), time.subsec_nanosecond());
+    let seconds = time.as_second();
+    let nanos = time.subsec_nanosecond();
     Some(prost_types::Timestamp { seconds, nanos })
 }

@@ -116,7 +116,8 @@ pub fn source(
     topics: Option<&v1::TopicFilter>,
     partitions: &[v1::TopicPartition],
 ) -> Result<Source, Problem> {
-    let (topics_field, field) = (format!("{field}.topics"), format!("{field}.partitions"));
+    let topics_field = format!("{field}.topics");
+    let field = format!("{field}.partitions");
     match (topics, partitions) {
         (Some(filter), []) => fields::topic_filter(&topics_field, filter).map(Source::Topics),
         (Some(_), _) => Err(Problem::invalid(
@@ -132,7 +133,8 @@ pub fn source(
 }
 
 fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKind, Problem> {
-    let (field, id) = ("open.group.id", &membership.id);
+    let field = "open.group.id";
+    let id = &membership.id;
     fields::session_group_id(field, id, limits::ID_BYTES)?;
     if id.trim().is_empty() {
         return Err(Problem::invalid(field, "required"));

@@ -54,7 +54,8 @@ impl Paging {
         items: impl Iterator<Item = T>,
         key: impl Fn(&T) -> &str,
     ) -> (Vec<T>, String) {
-        let (mut page, mut bytes) = (Vec::<T>::new(), 0);
+        let mut page = Vec::<T>::new();
+        let mut bytes = 0;
         for item in items.filter(|item| self.includes(key(item))) {
             bytes += item.encoded_len() + ITEM_FRAMING;
             if let Some(last) = page
@@ -82,7 +83,8 @@ mod tests {
             ..Default::default()
         };
         let all: Vec<_> = (0..40_000).map(topic).collect();
-        let (mut seen, mut token) = (Vec::new(), String::new());
+        let mut seen = Vec::new();
+        let mut token = String::new();
         for _ in 0..3 {
             let paging = Paging::new(0, &token).unwrap();
             let (topics, next_page_token) = paging.cut(all.iter().cloned(), |t| &t.name);

@@ -32,7 +32,8 @@ impl ProducerService for ProducerApi {
     ) -> Result<Response<v1::ProduceResponse>, Status> {
         let trace = request.extensions().get().cloned().unwrap_or_default();
         let memory = request.extensions().get::<CallMemory>().cloned();
-        let (caller, request) = (caller(&request)?, request.into_inner());
+        let caller = caller(&request)?;
+        let request = request.into_inner();
         let name = topic_name("topic", &request.topic)?;
         caller.require(Action::Produce, Kind::Topic, &name)?;
         caller.require_writable("Produce")?;
@@ -122,7 +123,8 @@ fn record((index, record): (usize, v1::NewRecord)) -> Result<NewRecord, Problem>
 
 /// The call fails when no record is known to be written.
 fn total_failure(outcomes: &[Produced]) -> Option<Problem> {
-    let (mut first, mut in_doubt) = (None, false);
+    let mut first = None;
+    let mut in_doubt = false;
     for outcome in outcomes {
         let Produced::Failed {
             error,

@@ -34,7 +34,8 @@ impl TopicService for TopicApi {
         &self,
         request: Request<v1::ListTopicsRequest>,
     ) -> Result<Response<v1::ListTopicsResponse>, Status> {
-        let (caller, request) = (caller(&request)?, request.into_inner());
+        let caller = caller(&request)?;
+        let request = request.into_inner();
         let filter = fields::visible_topics(&caller, request.topics.as_ref())?;
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let catalog = self.watcher.fresh().await?;
@@ -50,9 +51,11 @@ impl TopicService for TopicApi {
         &self,
         request: Request<v1::WatchTopicsRequest>,
     ) -> Result<Response<Self::WatchTopicsStream>, Status> {
-        let (caller, request) = (caller(&request)?, request.into_inner());
+        let caller = caller(&request)?;
+        let request = request.into_inner();
         let mut watch = TopicWatch::new(fields::visible_topics(&caller, request.topics.as_ref())?);
-        let (watcher, shutdown) = (self.watcher.clone(), self.shutdown.clone());
+        let watcher = self.watcher.clone();
+        let shutdown = self.shutdown.clone();
         let stream = try_stream! {
             let mut view = watcher.follow();
             // If this fails, the view says so.

@@ -138,7 +138,9 @@ impl Member {
             let Some(event) = self.handle.events.poll() else {
                 return Ok(None);
             };
-            let (kind, outcome, entries) = (event.kind(), event.outcome(), event.entries());
+            let kind = event.kind();
+            let outcome = event.outcome();
+            let entries = event.entries();
             drop(event);
             let partitions = || entries.iter().map(|e| e.partition.clone()).collect();
             return Ok(Some(match (kind, outcome) {

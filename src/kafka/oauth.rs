@@ -52,7 +52,8 @@ impl Tokens {
             failure: Arc::default(),
             _keep_going: keep_going,
         };
-        let (bearers, failure) = (tokens.bearers.clone(), tokens.failure.clone());
+        let bearers = tokens.bearers.clone();
+        let failure = tokens.failure.clone();
         let refresh = async move || {
             let agent = web::client(&client.authorities);
             let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);

@@ -217,10 +217,8 @@ impl PartitionHistory {
         log: &LogState,
         first_unread: Option<FirstUnread>,
     ) {
-        let (position, next) = (
-            reading.resumes_at.unwrap_or(self.origin.log_start_offset),
-            reading.next(log),
-        );
+        let position = reading.resumes_at.unwrap_or(self.origin.log_start_offset);
+        let next = reading.next(log);
         let previous = self
             .samples
             .back()
@@ -252,7 +250,8 @@ impl PartitionHistory {
         } else {
             self.samples.reserve_exact(1);
         }
-        let (at_ms, last_stable_offset) = (sample.at_ms, log.last_stable_offset);
+        let at_ms = sample.at_ms;
+        let last_stable_offset = log.last_stable_offset;
         self.samples.push_back(Sample {
             at_ms,
             position,

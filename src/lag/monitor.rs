@@ -137,7 +137,8 @@ impl Lag {
     }
 
     async fn sample(&self) -> Snapshot {
-        let (began, before) = (Instant::now(), self.snapshot());
+        let began = Instant::now();
+        let before = self.snapshot();
         let deadline = began + SAMPLE_TIMEOUT;
         let listing = match self.listing(deadline).await {
             Ok(listing) => listing,
@@ -222,7 +223,8 @@ impl Lag {
         let outcome = outcome.map(|reading| {
             let first_unread = |row| self.timestamps.first_unread(&query(row)?);
             let first_unread_by_row = reading.rows.iter().map(first_unread).collect();
-            let (state, member_count) = (reading.state, reading.member_count);
+            let state = reading.state;
+            let member_count = reading.member_count;
             let mut rows = history.advance(&sample, reading, first_unread_by_row);
             for row in rows
                 .iter_mut()

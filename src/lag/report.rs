@@ -13,7 +13,8 @@ pub struct GroupReport {
 
 impl GroupReport {
     pub fn failed(id: String, problem: Problem) -> Self {
-        let (time, outcome) = (SystemTime::now(), Err(problem));
+        let time = SystemTime::now();
+        let outcome = Err(problem);
         Self { id, time, outcome }
     }
 }

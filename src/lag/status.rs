@@ -140,7 +140,8 @@ fn is_falling_behind(samples: &VecDeque<Sample>) -> bool {
 /// Offsets a second that were consumed and produced, over the span of a stall.
 pub fn rates(samples: &VecDeque<Sample>) -> Option<(f64, f64)> {
     let recent = samples.range(samples.len().saturating_sub(STALL_SAMPLES)..);
-    let (first, last) = (recent.clone().next()?, samples.back()?);
+    let first = recent.clone().next()?;
+    let last = samples.back()?;
     let seconds = f64::from(last.at_ms.wrapping_sub(first.at_ms)) / 1000.0;
     let steps = recent.tuple_windows();
     let consumed: f64 = steps

@@ -72,7 +72,8 @@ impl Topic {
 
     /// The answer to a caller who names a partition that this topic does not have.
     pub fn lacks(&self, index: i32) -> Problem {
-        let (name, last) = (&self.name, self.partition_count - 1);
+        let name = &self.name;
+        let last = self.partition_count - 1;
         Reason::PartitionNotFound.because(format!(
             "topic {name} has no partition {index}; it has 0 to {last}"
         ))

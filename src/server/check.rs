@@ -69,10 +69,8 @@ pub async fn check(
             .filter(|_| given.is_empty());
         given.iter().chain(listed).cloned().collect()
     };
-    let (mut topics, mut groups) = (
-        chosen(&probe.topic, Kind::Topic),
-        chosen(&probe.group, Kind::Group),
-    );
+    let mut topics = chosen(&probe.topic, Kind::Topic);
+    let mut groups = chosen(&probe.group, Kind::Group);
     if topics.is_empty() {
         topics.extend(
             catalog
@@ -107,7 +105,8 @@ pub async fn check(
     let of_log = topic_rights(admin, [OFFSETS_TOPIC.to_owned()].into(), &remark).await?;
 
     use Operation::*;
-    let (reads, writes) = (true, !options.read_only);
+    let reads = true;
+    let writes = !options.read_only;
     let is_written_blind =
         |held: &Operations| held.contains(&Write) && !held.contains(&DescribeConfigs);
     if let Some((topic, _)) = of_topics

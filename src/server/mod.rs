@@ -41,9 +41,11 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         .for_each(|sentence| tracing::warn!("{}", plain(sentence)));
     let grpc = bind(options.listen, "--listen").await?;
     let http = bind(options.metrics_listen, "--metrics-listen").await?;
-    let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
+    let grpc_address = grpc.local_addr()?;
+    let http_address = http.local_addr()?;
 
-    let (shutdown, tasks) = (CancellationToken::new(), TaskTracker::new());
+    let shutdown = CancellationToken::new();
+    let tasks = TaskTracker::new();
     let host = gethostname::gethostname();
     let instance = format!("{}-{}", host.to_string_lossy(), grpc_address.port());
     let telemetry = Telemetry::start(&setup.otlp, &instance).context("the OTEL_ variables")?;
@@ -57,7 +59,8 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
 
     // The gRPC port closes when the drain begins, so that clients connect to another instance. The
     // HTTP port stays open, so that probes see why it is not serving.
-    let (draining, drained) = (CancellationToken::new(), CancellationToken::new());
+    let draining = CancellationToken::new();
+    let drained = CancellationToken::new();
     let mut servers = JoinSet::new();
     let stop_grpc = draining.clone();
     let grpc =

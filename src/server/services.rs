@@ -82,10 +82,8 @@ pub fn start(
     keys.into_iter()
         .for_each(|key| until_shutdown("jwks-reload", key.follow(authenticator.clone()).boxed()));
     let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
-    let (watcher, admin) = (
-        Watcher::start(settings.clone())?,
-        Admin::start(settings.clone())?,
-    );
+    let watcher = Watcher::start(settings.clone())?;
+    let admin = Admin::start(settings.clone())?;
     let committer = Admin::start(settings.clone())?;
     let producer = Producer::new(settings.clone(), committer.clone());
     let groups = Groups {

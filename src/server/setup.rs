@@ -84,7 +84,8 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         Some(Err(more)) => errors.extend(more),
         None => {}
     }
-    let (sources, mut files) = (options.kafka(), Files::default());
+    let sources = options.kafka();
+    let mut files = Files::default();
     let kafka_config =
         KafkaConfig::load(&sources, &mut files).map_err(|error| errors.extend(error));
     let monitor_config = options
@@ -135,7 +136,8 @@ impl Access {
         place: fn(&mut AuthConfig) -> &mut Option<Arc<T>>,
     ) {
         let Some(source) = source else { return };
-        let (authenticator, mut files) = (self.authenticator.clone(), Files::default());
+        let authenticator = self.authenticator.clone();
+        let mut files = Files::default();
         let apply = move |files: &mut Files| {
             let part = Arc::new(load(files, &source)?);
             authenticator.reconfigure(|rules| *place(rules) = Some(part));

@@ -158,7 +158,9 @@ impl Subscription {
             is_new_source: std::mem::take(&mut self.is_new_source),
             ..Update::default()
         };
-        let (mut added, mut removed, mut notices) = (Vec::new(), Vec::new(), Vec::new());
+        let mut added = Vec::new();
+        let mut removed = Vec::new();
+        let mut notices = Vec::new();
         // Topic ids still place a re-created topic correctly after this.
         if self.missing.len() >= limits::LIST_ITEMS {
             self.missing

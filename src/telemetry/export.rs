@@ -103,14 +103,17 @@ macro_rules! exporter {
 impl Telemetry {
     /// Call it before any instrument is used. Exports run on threads of their own.
     pub fn start(otlp: &Otlp, instance: &str) -> anyhow::Result<Self> {
-        let (registry, resource) = (Registry::new(), resource(instance));
+        let registry = Registry::new();
+        let resource = resource(instance);
         let scraped = opentelemetry_prometheus::exporter().with_registry(registry.clone());
         let scraped = scraped
             .without_target_info()
             .scope_info_enabled(false)
             .build()?;
         let provider = || SdkMeterProvider::builder().with_resource(resource.clone());
-        let (mut metrics, mut gauges, mut traces) = (provider().with_reader(scraped), None, None);
+        let mut metrics = provider().with_reader(scraped);
+        let mut gauges = None;
+        let mut traces = None;
         if let Some(transport) = otlp.metrics {
             metrics = metrics.with_periodic_exporter(exporter!(MetricExporter, transport)?);
             // `--max-lag-series` bounds them.

@@ -90,10 +90,8 @@ impl Sending {
                 .span_builder(format!("send {topic}"))
                 .with_kind(SpanKind::Producer);
             let span = span.with_attributes([KeyValue::new(BATCH_COUNT, count as i64)]);
-            let (context, mut fields) = (
-                call.with_span(span.start_with_context(tracer, call)),
-                HashMap::<String, String>::new(),
-            );
+            let context = call.with_span(span.start_with_context(tracer, call));
+            let mut fields = HashMap::<String, String>::new();
             global::get_text_map_propagator(|propagator| {
                 propagator.inject_context(&context, &mut fields)
             });
@@ -136,7 +134,8 @@ pub fn delivered<'a>(
     (group, client_id): (Option<&str>, &str),
     records: impl ExactSizeIterator<Item = &'a Record>,
 ) {
-    let (mut attributes, count) = (messaging("receive", &partition.topic), records.len());
+    let mut attributes = messaging("receive", &partition.topic);
+    let count = records.len();
     DELIVERED.add(count as u64);
     CONSUMED.add(count as u64, &attributes);
     let Some(tracer) = TRACER.get() else { return };

@@ -92,7 +92,8 @@ mod tests {
 
     #[test]
     fn only_two_misses_in_a_row_are_a_deletion() {
-        let (mut tracker, there) = (Tracker::default(), [topic("a", 1, 1)]);
+        let mut tracker = Tracker::default();
+        let there = [topic("a", 1, 1)];
         refresh(&mut tracker, &there);
         assert_eq!(refresh(&mut tracker, &[]), there);
         refresh(&mut tracker, &there);
@@ -114,7 +115,8 @@ mod tests {
 
     #[test]
     fn a_topic_that_cannot_be_described_stays_as_it_was() {
-        let (mut tracker, there) = (Tracker::default(), [topic("a", 1, 2)]);
+        let mut tracker = Tracker::default();
+        let there = [topic("a", 1, 2)];
         refresh(&mut tracker, &there);
         for _ in 0..3 {
             tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 1)], &HashMap::new());

@@ -80,7 +80,9 @@ async fn the_commit_passes_transaction_markers_and_aborted_records() {
 #[tokio::test]
 async fn the_commit_passes_the_gaps_of_a_compacted_topic() {
     let kafka = Kafka::shared().await;
-    let (server, topic, group) = (Server::start(kafka).await, unique("topic"), unique("group"));
+    let server = Server::start(kafka).await;
+    let topic = unique("topic");
+    let group = unique("group");
     let eager =
         json!({"cleanup.policy": "compact", "segment.ms": 50, "min.cleanable.dirty.ratio": 0});
     kafka.create_with(&topic, 1, eager).await;
@@ -172,7 +174,8 @@ async fn records_that_wait_in_the_server_do_not_time_out() {
         .in_group(&unique("group"))
         .to_the_end()
         .windowed(|window| {
-            (window.max_records, window.ack_timeout) = (4000, millis(5000));
+            window.max_records = 4000;
+            window.ack_timeout = millis(5000);
         });
     let session = server.open(open).await;
     // A slow worker: together, its pauses are longer than the timeout.

@@ -229,10 +229,8 @@ async fn sessions_beyond_the_limit_are_refused_until_one_ends() {
 #[tokio::test]
 async fn serve_explains_wrong_settings_and_a_busy_port() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (taken, nowhere) = (
-        taken.local_addr().unwrap(),
-        format!("127.0.0.1:{}", free_port()),
-    );
+    let taken = taken.local_addr().unwrap();
+    let nowhere = format!("127.0.0.1:{}", free_port());
     for (variable, value, words) in [
         (
             "TOPICWIRE_KAFKA_OPTION",

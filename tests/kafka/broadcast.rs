@@ -9,7 +9,8 @@ use crate::support::*;
 #[tokio::test]
 async fn a_hundred_clients_get_every_record_and_leave_no_group_however_they_end() {
     let (kafka, mut server, topic) = stage(2).await;
-    let (prefix, proxy) = (unique("cast"), Proxy::to(&[&server.address]).await);
+    let prefix = unique("cast");
+    let proxy = Proxy::to(&[&server.address]).await;
     let start = async |how: &str, channel: &dyn Fn() -> _| {
         let open = of_topic(&topic).broadcast(&format!("{prefix}-{how}"));
         join_all((0..25).map(|_| Session::start(channel(), open.clone(), false).ready())).await
@@ -79,10 +80,8 @@ async fn under_load_a_dropped_client_and_a_killed_server_both_lose_their_groups(
         .await;
 
     let open = |how| of_topic(&topic).broadcast(&format!("{prefix}-dead-{how}"));
-    let (dropped, orphaned) = (
-        other.open(open("client")).await,
-        server.open(open("server")).await,
-    );
+    let dropped = other.open(open("client")).await;
+    let orphaned = server.open(open("server")).await;
     let faults = async {
         let dead = format!("{prefix}-dead");
         eventually("both have groups", async || {

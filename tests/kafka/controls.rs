@@ -91,7 +91,8 @@ async fn a_refused_seek_changes_nothing() {
         .open(of_partitions(&topic, &[0, 1]).in_group(&group))
         .await;
     session.receives(16).await;
-    let (good, mut reborn) = (offset(&topic, 1, 5), offset(&topic, 0, 5));
+    let good = offset(&topic, 1, 5);
+    let mut reborn = offset(&topic, 0, 5);
     reborn.topic_id = "AAAAAAAAAAAAAAAAAAAABw".into();
     let mixed = v1::Seek {
         all: true,
@@ -209,7 +210,8 @@ async fn a_paused_partition_sends_neither_records_nor_retries_while_others_flow(
 #[tokio::test]
 async fn a_pause_of_all_covers_later_partitions_and_keeps_the_member() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, later) = (unique("group"), format!("{topic}-later"));
+    let group = unique("group");
+    let later = format!("{topic}-later");
     let session = server.worker(of_prefix(&topic).in_group(&group)).await;
     session.ask(pause(Vec::new())).await.unwrap();
     kafka.create(&later, 1).await;

@@ -77,7 +77,9 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
         object("Service")["spec"]["ports"][1]["name"]
     );
 
-    let (kafka, files, authority) = (Kafka::shared().await, Folder::new(), Holder::authority());
+    let kafka = Kafka::shared().await;
+    let files = Folder::new();
+    let authority = Holder::authority();
     for mount in container["volumeMounts"].as_vec().unwrap() {
         std::fs::create_dir(
             files.path(

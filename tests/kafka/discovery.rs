@@ -20,14 +20,16 @@ fn matches(history: &History) -> Vec<(Vec<String>, Vec<String>)> {
 #[tokio::test]
 async fn a_pattern_that_matches_nothing_gets_a_new_topic_from_offset_0() {
     let kafka = Kafka::shared().await;
-    let (server, prefix) = (Server::start(kafka).await, unique("new"));
+    let server = Server::start(kafka).await;
+    let prefix = unique("new");
     let groupless = server.open(of_prefix(&prefix)).await;
     let member = server
         .open(of_prefix(&prefix).in_group(&unique("group")).at_latest())
         .await;
     member.notice("START_NOT_STORED").await;
 
-    let (topic, decoy) = (format!("{prefix}-888"), format!("yu-{prefix}"));
+    let topic = format!("{prefix}-888");
+    let decoy = format!("yu-{prefix}");
     for name in [&decoy, &topic] {
         kafka.create(name, 1).await;
         kafka.fill(name, [0], 10).await;
@@ -268,7 +270,8 @@ async fn a_late_commit_for_the_old_topic_does_not_skip_the_new_ones_records() {
 #[tokio::test]
 async fn resubscribe_keeps_the_place_of_partitions_in_both() {
     let (kafka, server, kept) = stage(1).await;
-    let (dropped, added) = (unique("topic"), unique("topic"));
+    let dropped = unique("topic");
+    let added = unique("topic");
     for topic in [&dropped, &added] {
         kafka.create(topic, 1).await;
     }
@@ -350,7 +353,8 @@ async fn production_defaults_create_no_topic_and_miss_no_record() {
 #[tokio::test]
 async fn a_topic_that_is_quickly_created_again_and_longer_gives_nothing_before_its_first_record() {
     let (kafka, server, topic) = stage(1).await;
-    let (session, mut expected) = (server.worker(of_topic(&topic)).await, Vec::new());
+    let session = server.worker(of_topic(&topic)).await;
+    let mut expected = Vec::new();
     for length in 1..=12 {
         kafka.fill(&topic, [0], length).await;
         expected.extend(0..length as i64);

@@ -158,10 +158,8 @@ async fn busy_member(kafka: &Kafka, session: Session, topic: &str) -> Session {
 #[tokio::test]
 async fn a_silent_clients_partitions_move_on() {
     let (kafka, server, topic) = stage(1).await;
-    let (open, proxy) = (
-        of_topic(&topic).in_group(&unique("group")),
-        Proxy::to(&[&server.address]).await,
-    );
+    let open = of_topic(&topic).in_group(&unique("group"));
+    let proxy = Proxy::to(&[&server.address]).await;
     let _silent = busy_member(
         kafka,
         Session::start(proxy.channel(), open.clone(), false),

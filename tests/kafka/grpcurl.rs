@@ -16,7 +16,8 @@ async fn call(server: &Server, data: &str, method: &str) -> (bool, String) {
 #[tokio::test]
 async fn it_lists_watches_produces_and_subscribes() {
     let kafka = Kafka::shared().await;
-    let (server, topic) = (Server::start(kafka).await, unique("curl"));
+    let server = Server::start(kafka).await;
+    let topic = unique("curl");
     let (_, services) = call(&server, "", "list").await;
     for service in [
         "v1.ConsumerService",

@@ -25,8 +25,10 @@ async fn write(
 #[tokio::test]
 async fn a_key_waits_for_its_earlier_record_through_retries_and_dead_letters() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, dead) = (unique("group"), unique("dead"));
-    let (a, empty) = (Some("a"), Some(""));
+    let group = unique("group");
+    let dead = unique("dead");
+    let a = Some("a");
+    let empty = Some("");
     write(kafka, &topic, [a, a, None, None, empty, empty, a], 8).await;
     let session = server
         .open(

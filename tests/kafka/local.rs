@@ -24,7 +24,8 @@ fn run(ports: [u16; 4], data: &TempDir) -> Command {
 
 #[tokio::test]
 async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
-    let (ports, data) = (PORTS.map(|_| free_port()), TempDir::new().unwrap());
+    let ports = PORTS.map(|_| free_port());
+    let data = TempDir::new().unwrap();
     let mut script = Process::start(&mut run(ports, &data));
     script.prints("consume --pattern").await;
     let readme = include_str!("../../README.md");
@@ -54,10 +55,8 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
                 .env("TOPICWIRE_SERVER", &server),
         )
     };
-    let (cli, grpcurl) = (
-        terminal(&format!("exec 2>&1 {cli}")),
-        terminal(&format!("exec {grpcurl}")),
-    );
+    let cli = terminal(&format!("exec 2>&1 {cli}"));
+    let grpcurl = terminal(&format!("exec {grpcurl}"));
     cli.prints("no topic matches yet").await;
     grpcurl.prints("assigned").await;
     assert!(terminal(write).exit().await.success());
@@ -73,7 +72,8 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
 
 #[tokio::test]
 async fn a_busy_port_or_a_missing_tool_gets_a_line_that_says_what_to_do() {
-    let (ports, data) = (PORTS.map(|_| free_port()), TempDir::new().unwrap());
+    let ports = PORTS.map(|_| free_port());
+    let data = TempDir::new().unwrap();
     let complaint = async |command: &mut Command| {
         let (succeeded, process) = Process::run(command, b"").await;
         assert!(!succeeded && process.stderr().lines().count() == 1);

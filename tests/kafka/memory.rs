@@ -244,7 +244,8 @@ async fn a_flood_of_produce_calls_and_sessions_that_never_ack_stay_within_twice_
 async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
     let (kafka, _, topic) = stage(1).await;
     let server = Server::with(kafka, &["--memory-budget", "16MiB"]).await;
-    let (mut client, mut watches) = (server.topics(), Vec::new());
+    let mut client = server.topics();
+    let mut watches = Vec::new();
     let status = loop {
         let topics = Some(names(&[&topic]));
         match client.watch_topics(v1::WatchTopicsRequest { topics }).await {

@@ -25,7 +25,8 @@ async fn the_server_waits_for_kafka_and_says_so() {
         ),
         (200, 503)
     );
-    let (mut topics, request) = (server.topics(), v1::ListTopicsRequest::default());
+    let mut topics = server.topics();
+    let request = v1::ListTopicsRequest::default();
     let (opened, listed, produced) = tokio::join!(
         server.refusal(of_topic("orders")),
         topics.list_topics(request),

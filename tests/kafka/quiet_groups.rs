@@ -20,7 +20,8 @@ async fn an_idle_kip_848_group_keeps_its_offsets_past_their_retention() {
     .await;
     kafka.create("orders", 1).await;
     kafka.fill("orders", [0], 2).await;
-    let (server, killed) = (Server::start(&kafka).await, Server::start(&kafka).await);
+    let server = Server::start(&kafka).await;
+    let killed = Server::start(&kafka).await;
     let open = |group| {
         of_topic("orders")
             .in_group_by(group, Assignor::Broker)

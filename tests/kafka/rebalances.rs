@@ -116,7 +116,8 @@ async fn the_partitions_that_stay_keep_flowing_while_others_drain() {
 #[tokio::test]
 async fn acks_from_before_a_partition_was_regained_move_nothing() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, other) = (unique("group"), unique("topic"));
+    let group = unique("group");
+    let other = unique("topic");
     kafka.create(&other, 1).await;
     kafka.fill(&topic, [0], 5).await;
     let open = |topic| of_topic(topic).in_group_by(&group, Assignor::Range);
@@ -138,7 +139,8 @@ async fn acks_from_before_a_partition_was_regained_move_nothing() {
 #[tokio::test]
 async fn more_members_than_workers_are_all_served_on_two_replicas() {
     let (kafka, one, topic) = stage(8).await;
-    let (two, group) = (Server::start(kafka).await, unique("group"));
+    let two = Server::start(kafka).await;
+    let group = unique("group");
     let balancer = Proxy::to(&[&one.address, &two.address]).await;
     let open = of_topic(&topic)
         .in_group(&group)
@@ -195,7 +197,8 @@ async fn a_member_with_no_partition_is_ready_and_catches_up() {
 #[tokio::test]
 async fn an_assignor_that_the_group_cannot_share_is_named_with_the_groups() {
     let (kafka, server, topic) = stage(1).await;
-    let (ranged, sticky) = (unique("group"), unique("group"));
+    let ranged = unique("group");
+    let sticky = unique("group");
     let _member = server
         .worker(of_topic(&topic).in_group_by(&ranged, Assignor::Range))
         .await;
@@ -229,7 +232,9 @@ async fn an_assignor_that_the_group_cannot_share_is_named_with_the_groups() {
 
 async fn replace_native_members_and_back(settings: serde_json::Value) {
     let (kafka, server, topic) = stage(4).await;
-    let (group, done, written) = (unique("group"), Cell::new(false), Cell::new(0));
+    let group = unique("group");
+    let done = Cell::new(false);
+    let written = Cell::new(0);
     let load = async {
         while !done.get() {
             kafka.fill(&topic, 0..4, 20).await;
@@ -243,7 +248,8 @@ async fn replace_native_members_and_back(settings: serde_json::Value) {
             .await
     };
     let swaps = async {
-        let (mut seen, mut sessions) = (BTreeSet::new(), Vec::new());
+        let mut seen = BTreeSet::new();
+        let mut sessions = Vec::new();
         let natives = [native().await, native().await];
         kafka.stabilizes_at(&group, &[2, 2]).await;
         for member in natives {

@@ -35,7 +35,8 @@ fn as_native(history: &History) -> Vec<Json> {
 #[tokio::test]
 async fn null_empty_and_binary_parts_arrive_intact_under_every_codec() {
     let (kafka, server, topic) = stage(1).await;
-    let (binary, text) = (base64(b"\xff\0\xfe"), base64("naïve\0"));
+    let binary = base64(b"\xff\0\xfe");
+    let text = base64("naïve\0");
     let headers = json!([["h", text], ["h", null], ["", ""], ["é", binary]]);
     let records = [
         json!({"key": null, "value": null}),
@@ -83,7 +84,9 @@ async fn null_empty_and_binary_parts_arrive_intact_under_every_codec() {
 #[tokio::test]
 async fn a_record_too_large_holds_only_its_partition_and_arrives_with_a_raised_limit() {
     let kafka = Kafka::shared().await;
-    let (server, topic, group) = (Server::start(kafka).await, unique("topic"), unique("group"));
+    let server = Server::start(kafka).await;
+    let topic = unique("topic");
+    let group = unique("group");
     kafka
         .create_with(&topic, 2, json!({"max.message.bytes": 8 << 20}))
         .await;

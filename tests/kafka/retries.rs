@@ -41,7 +41,8 @@ async fn an_ack_through_does_not_pass_a_nacked_record() {
             (record.delay, record.reason) = (millis(3_600_000), reason.into())
         })
         .await;
-    let (ids, through) = (vec![6], 11);
+    let ids = vec![6];
+    let through = 11;
     session
         .ask(Command::Ack(v1::Ack { ids, through }))
         .await
@@ -129,12 +130,11 @@ async fn a_record_that_all_members_nack_holds_the_commit_and_stays_with_its_owne
 #[tokio::test]
 async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
     let kafka = Kafka::shared().await;
-    let (topic, group, dead) = (
-        unique("topic"),
-        unique("group"),
-        dead_letter_topic(kafka).await,
-    );
-    let (topic_id, server) = (kafka.create(&topic, 2).await, Server::start(kafka).await);
+    let topic = unique("topic");
+    let group = unique("group");
+    let dead = dead_letter_topic(kafka).await;
+    let topic_id = kafka.create(&topic, 2).await;
+    let server = Server::start(kafka).await;
     let headers = json!([["trace", base64([0xff, 0])], ["trace", null]]);
     let bad = json!({"partition": 1, "key": base64("k"), "value": base64([0xfe]), "headers": headers, "timestamp": 1234});
     kafka
@@ -203,7 +203,8 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
 #[tokio::test]
 async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
     let (kafka, server, topic) = stage(2).await;
-    let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
+    let group = unique("group");
+    let dead = dead_letter_topic(kafka).await;
     kafka.fill(&topic, [0], 20).await;
     kafka.fill(&topic, [1], 5).await;
     let open = of_topic(&topic)
@@ -245,7 +246,8 @@ async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
 #[tokio::test]
 async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
+    let group = unique("group");
+    let dead = dead_letter_topic(kafka).await;
     kafka.fill(&topic, [0], 1).await;
     let open = of_topic(&topic)
         .in_group(&group)
@@ -306,7 +308,8 @@ async fn suspects_come_one_at_a_time_only_with_a_retry_policy() {
 #[tokio::test]
 async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, dead) = (unique("group"), format!("{topic}-dead"));
+    let group = unique("group");
+    let dead = format!("{topic}-dead");
     kafka.fill(&topic, [0], 2).await;
     let session = server
         .open(
@@ -353,7 +356,8 @@ async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
 #[tokio::test]
 async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, dead) = (unique("group"), unique("dead"));
+    let group = unique("group");
+    let dead = unique("dead");
     kafka
         .create_with(&dead, 1, json!({"max.message.bytes": 2000}))
         .await;
@@ -392,7 +396,8 @@ async fn a_letter_that_is_refused_stays_unsettled_and_holds_up_no_other() {
 #[tokio::test]
 async fn a_record_too_large_for_the_client_is_dead_lettered_with_a_notice() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, dead) = (unique("group"), dead_letter_topic(kafka).await);
+    let group = unique("group");
+    let dead = dead_letter_topic(kafka).await;
     kafka
         .write(
             &topic,
@@ -476,10 +481,8 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
     }
 
     kafka.fill(&topic, [0], 1).await;
-    let (manual, auto) = (
-        server.open(grouped()).await,
-        server.open(of_topic(&topic).at_earliest()).await,
-    );
+    let manual = server.open(grouped()).await;
+    let auto = server.open(of_topic(&topic).at_earliest()).await;
     tokio::join!(manual.receives(1), auto.receives(1));
     let nack = |ids: &[u64], delay, dead_letter| {
         Command::Nack(v1::Nack {

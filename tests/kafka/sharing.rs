@@ -18,7 +18,8 @@ async fn all_share(server: &Server) {
 #[tokio::test]
 async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
     // On the shared broker, other tests' lag monitors would fetch these broadcasts' unread records.
-    let (kafka, topic) = (Kafka::start(&[]).await, unique("topic"));
+    let kafka = Kafka::start(&[]).await;
+    let topic = unique("topic");
     kafka.create(&topic, 2).await;
     let server = Server::with(&kafka, &QUIET).await;
     let open = |index: usize| match index % 2 {
@@ -143,7 +144,8 @@ async fn small_buffer_server(kafka: &Kafka) -> Server {
 #[tokio::test]
 async fn sessions_are_refused_before_open_files_run_out() {
     let (kafka, _, topic) = stage(1).await;
-    let (server, mut members) = (small_buffer_server(kafka).await, Vec::new());
+    let server = small_buffer_server(kafka).await;
+    let mut members = Vec::new();
     let refusal = loop {
         let session = Session::start(
             server.channel(),

@@ -189,7 +189,8 @@ async fn produce_traced(kafka: &Kafka, server: &Server, topic: &str) -> Vec<Vec<
 #[tokio::test]
 async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
     for protocol in ["grpc", "http/protobuf"] {
-        let ((kafka, _, topic), receiver) = (stage(1).await, Receiver::default());
+        let (kafka, _, topic) = stage(1).await;
+        let receiver = Receiver::default();
         let (url, _receiving) = receiver.serve().await;
         let server = exporting(kafka, &url, protocol).await;
         let headers = produce_traced(kafka, &server, &topic).await;
@@ -283,10 +284,8 @@ async fn it_is_off_by_default_and_a_silent_collector_costs_only_the_telemetry() 
 #[tokio::test]
 async fn a_json_log_has_one_object_a_line_and_restores_a_deleted_group() {
     let (kafka, _, topic) = stage(1).await;
-    let (server, group) = (
-        Server::with(kafka, &["--log-format", "json"]).await,
-        format!("{topic}\"\n"),
-    );
+    let server = Server::with(kafka, &["--log-format", "json"]).await;
+    let group = format!("{topic}\"\n");
     kafka.fill(&topic, [0], 5).await;
     kafka.commit(&group, &topic, 3, "").await;
     server.delete(deleting(ids(&[&group]))).await.unwrap();

@@ -29,10 +29,8 @@ fn topic(name: &str, id: &str, partition_count: i32) -> v1::Topic {
 #[tokio::test]
 async fn pages_follow_on_across_replicas_with_the_ids_that_java_sees() {
     let kafka = Kafka::shared().await;
-    let (servers, prefix) = (
-        [Server::start(kafka).await, Server::start(kafka).await],
-        unique("list"),
-    );
+    let servers = [Server::start(kafka).await, Server::start(kafka).await];
+    let prefix = unique("list");
     let mut expected = Vec::new();
     for count in 1..=5 {
         let name = format!("{prefix}-{count}");
@@ -92,7 +90,8 @@ async fn internal_topics_show_only_when_asked_for() {
 #[tokio::test]
 async fn a_watch_gives_a_snapshot_and_then_each_change() {
     let kafka = Kafka::shared().await;
-    let (server, name) = (Server::start(kafka).await, unique("watched"));
+    let server = Server::start(kafka).await;
+    let name = unique("watched");
     let first = kafka.create(&name, 1).await;
     let request = v1::WatchTopicsRequest {
         topics: Some(names(&[&name])),

@@ -154,10 +154,8 @@ fn the_api_reference_is_what_the_protos_say() {
                 )
             };
             let rows = (0..).zip(&service.method).map(|(index, method)| {
-                let (takes, gives) = (
-                    side(method.client_streaming(), method.input_type()),
-                    side(method.server_streaming(), method.output_type()),
-                );
+                let takes = side(method.client_streaming(), method.input_type());
+                let gives = side(method.server_streaming(), method.output_type());
                 format!(
                     "| {} | {takes} | {gives} | {} |",
                     method.name(),

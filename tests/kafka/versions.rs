@@ -105,7 +105,8 @@ async fn does_the_main_job(kafka: &Kafka, server: &Server) {
 
 /// These columns of the tool's tables.
 async fn table(kafka: &Kafka, words: &str, columns: &[&str]) -> BTreeSet<Vec<String>> {
-    let (mut rows, mut heading) = (BTreeSet::new(), String::new());
+    let mut rows = BTreeSet::new();
+    let mut heading = String::new();
     for line in kafka
         .groups_tool(words)
         .await
@@ -134,13 +135,12 @@ async fn table(kafka: &Kafka, words: &str, columns: &[&str]) -> BTreeSet<Vec<Str
 }
 
 async fn assert_descriptions_agree(kafka: &Kafka, server: &Server, count: usize) {
-    let (mut states, mut members, mut offsets) =
-        (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    let mut states = BTreeSet::new();
+    let mut members = BTreeSet::new();
+    let mut offsets = BTreeSet::new();
     for listed in server.list_groups(None).await {
-        let (id, described) = (
-            &listed.group_id,
-            server.describe(&listed.group_id).await.unwrap(),
-        );
+        let id = &listed.group_id;
+        let described = server.describe(&listed.group_id).await.unwrap();
         let summary = described.group.unwrap();
         assert_eq!(
             (summary.state, summary.protocol),
@@ -180,10 +180,8 @@ async fn assert_descriptions_agree(kafka: &Kafka, server: &Server, count: usize)
     }
     assert_eq!(states.len(), count);
     let all = "--describe --all-groups";
-    let (of_states, of_members) = (
-        format!("{all} --state"),
-        format!("{all} --members --verbose"),
-    );
+    let of_states = format!("{all} --state");
+    let of_members = format!("{all} --members --verbose");
     let (listed, their_states, their_members, mut their_offsets) = tokio::join!(
         kafka.groups_tool("--list"),
         table(
@@ -302,7 +300,8 @@ pub async fn assert_log_agrees(kafka: &Kafka, server: &Server) -> usize {
 }
 
 fn as_formatted(record: &Value) -> Value {
-    let (key, value) = (&record[2]["key"]["data"], &record[2]["value"]["data"]);
+    let key = &record[2]["key"]["data"];
+    let value = &record[2]["value"]["data"];
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let known = |value: &Value| value.as_i64().filter(|&described| described >= 0);
     let member = |(time, held): (&Value, &Value)| {

@@ -54,11 +54,13 @@ fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
     for row in rows {
         let group = row.group.clone().or_else(|| wanted.clone());
         let group = group.context("its rows name no group, so name one on the command line")?;
-        let (topic, partition) = (row.offset.topic.clone(), row.offset.partition());
+        let topic = row.offset.topic.clone();
+        let partition = row.offset.partition();
         let is_wanted = wanted.as_ref().is_none_or(|wanted| *wanted == group);
         let rows = groups.entry(group.clone()).or_default();
         if let Some(earlier) = rows.get(&(topic.clone(), partition)).filter(|_| is_wanted) {
-            let (first, second) = (earlier.offset.offset(), row.offset.offset());
+            let first = earlier.offset.offset();
+            let second = row.offset.offset();
             ensure!(
                 first == second,
                 "group {group:?} has {topic}:{partition} at {first} on line {} and at {second} on \
@@ -199,7 +201,9 @@ fn descriptions(text: &str) -> anyhow::Result<Vec<Row>> {
             .collect();
     }
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Description>();
-    let (mut rows, mut line, mut counted) = (Vec::new(), 1, 0);
+    let mut rows = Vec::new();
+    let mut line = 1;
+    let mut counted = 0;
     while let Some(description) = stream.next() {
         line += text[counted..stream.byte_offset()].matches('\n').count();
         counted = stream.byte_offset();
@@ -222,7 +226,8 @@ fn csv_rows(text: &str) -> anyhow::Result<Vec<Row>> {
         .flexible(true)
         .trim(csv::Trim::All)
         .from_reader(text.as_bytes());
-    let (mut rows, mut width) = (Vec::new(), None);
+    let mut rows = Vec::new();
+    let mut width = None;
     for record in reader.records() {
         let record = record?;
         let line = record

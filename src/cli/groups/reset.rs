@@ -66,7 +66,8 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         };
         backup.into_iter().map(request).collect()
     } else {
-        let (topics, listed) = (&options.topics, &options.partition);
+        let topics = &options.topics;
+        let listed = &options.partition;
         let chosen = topics.is_chosen();
         ensure!(
             chosen || topics.exclude.is_none(),
@@ -82,9 +83,12 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         vec![with_target(&mut client, request, options.to).await?]
     };
 
-    let (mut rows, mut refused, is_alone) = (Vec::new(), 0, requests.len() == 1);
+    let mut rows = Vec::new();
+    let mut refused = 0;
+    let is_alone = requests.len() == 1;
     for request in requests {
-        let (group, count) = (request.group_id.clone(), request.offsets.len());
+        let group = request.group_id.clone();
+        let count = request.offsets.len();
         match client.reset_offsets(request).await.map_err(failure) {
             Ok(response) => {
                 let changes = response.into_inner().changes.into_iter();

@@ -72,7 +72,8 @@ async fn client(server: &Server) -> anyhow::Result<Client> {
 }
 
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<ExitCode> {
-    let (mut client, (groups, topics)) = (client(server).await?, options.scope.filters());
+    let mut client = client(server).await?;
+    let (groups, topics) = options.scope.filters();
     let mut request = v1::GetLagRequest {
         groups,
         topics,

@@ -221,7 +221,8 @@ impl Shared {
         loop {
             let batches = log.next().await?;
             self.table.send_modify(|table| {
-                (table.partition_count, table.problem) = (count, None);
+                table.partition_count = count;
+                table.problem = None;
                 batches
                     .into_iter()
                     .for_each(|batch| table.take(batch, &ends));
@@ -258,8 +259,8 @@ impl Table {
                 let time_ms = record
                     .timestamp_ms
                     .unwrap_or_else(|| Timestamp::now().as_millisecond());
-                (activity.time_ms, activity.last_seen_live) =
-                    (time_ms.max(activity.time_ms), last_seen_live);
+                activity.time_ms = time_ms.max(activity.time_ms);
+                activity.last_seen_live = last_seen_live;
                 activity.keys.insert(hash, time_ms);
             } else if let Some(activity) = self.groups.get_mut(&group) {
                 activity.keys.remove(&hash);

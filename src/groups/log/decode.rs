@@ -62,14 +62,16 @@ pub fn head(key: &[u8]) -> (Option<i16>, Option<String>) {
 /// The key under which Kafka writes this commit.
 pub fn commit_key(group: &str, partition: &TopicPartition) -> Vec<u8> {
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let (kind, index) = (COMMIT.to_be_bytes(), partition.index.to_be_bytes());
+    let kind = COMMIT.to_be_bytes();
+    let index = partition.index.to_be_bytes();
     [&kind[..], &text(group), &text(&partition.topic), &index].concat()
 }
 
 /// `None` for a form that this release does not know. A record without a value is a tombstone.
 pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
     let mut key = Wire::new(key);
-    let (kind, _group) = (key.i16()?, key.string()?);
+    let kind = key.i16()?;
+    let _group = key.string()?;
     let decoded = match (kind, value) {
         (LEGACY_COMMIT | COMMIT, _) => {
             let partition = TopicPartition::new(key.string()?, key.i32()?);
@@ -106,7 +108,8 @@ fn commit(partition: TopicPartition, value: &[u8]) -> Option<Commit> {
     let (version, mut wire) = open(value, 4)?;
     let offset = wire.i64()?;
     let epoch = if version >= 3 { wire.i32()? } else { -1 };
-    let (metadata, commit_ms) = (wire.string()?.into(), wire.i64()?);
+    let metadata = wire.string()?.into();
+    let commit_ms = wire.i64()?;
     let expire_ms = if version == 1 { wire.i64()? } else { -1 };
     wire.finish()?;
     let leader_epoch = (epoch >= 0).then_some(epoch);
@@ -151,8 +154,9 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
         if version >= 1 {
             let _rebalance_timeout = wire.i32()?;
         }
-        let (_session_timeout, _subscription, assigned) =
-            (wire.i32()?, wire.bytes()?, wire.bytes()?);
+        let _session_timeout = wire.i32()?;
+        let _subscription = wire.bytes()?;
+        let assigned = wire.bytes()?;
         // Clients write these bytes, so one that makes no sense spoils only its own member.
         if group.protocol_type == "consumer" {
             member.partitions = assignment_within(assigned, &mut budget).unwrap_or_default();
@@ -176,7 +180,8 @@ pub fn assignment(bytes: &[u8]) -> Option<BTreeSet<TopicPartition>> {
 }
 
 fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<TopicPartition>> {
-    let (mut wire, mut partitions) = (Wire::new(bytes), BTreeSet::new());
+    let mut wire = Wire::new(bytes);
+    let mut partitions = BTreeSet::new();
     if !bytes.is_empty() {
         // Every version begins alike, and later ones must, for Java's sake.
         wire.i16().filter(|&version| version >= 0)?;
@@ -208,10 +213,14 @@ fn consumer_group(value: &[u8]) -> Option<Generation> {
 
 fn member(id: String, value: &[u8]) -> Option<GroupMember> {
     let (_, mut wire) = open(value, 0)?;
-    let (instance_id, _rack) = (wire.string()?.into(), wire.string()?);
-    let (client_id, host) = (wire.string()?.into(), wire.string()?.into());
+    let instance_id = wire.string()?.into();
+    let _rack = wire.string()?;
+    let client_id = wire.string()?.into();
+    let host = wire.string()?.into();
     wire.each(|topics| topics.string().map(drop))?;
-    let (_regex, _rebalance_timeout, _assignor) = (wire.string()?, wire.i32()?, wire.string()?);
+    let _regex = wire.string()?;
+    let _rebalance_timeout = wire.i32()?;
+    let _assignor = wire.string()?;
     let partitions = BTreeSet::new();
     wire.finish().map(|()| GroupMember {
         id,
@@ -224,8 +233,11 @@ fn member(id: String, value: &[u8]) -> Option<GroupMember> {
 
 fn member_assignment(value: &[u8]) -> Option<Vec<(TopicId, i32)>> {
     let (_, mut wire) = open(value, 0)?;
-    let (_epoch, _previous_epoch, _state) = (wire.i32()?, wire.i32()?, wire.i8()?);
-    let (mut budget, mut lists) = (Budget::default(), [Vec::new(), Vec::new()]);
+    let _epoch = wire.i32()?;
+    let _previous_epoch = wire.i32()?;
+    let _state = wire.i8()?;
+    let mut budget = Budget::default();
+    let mut lists = [Vec::new(), Vec::new()];
     for list in &mut lists {
         wire.each(|wire| {
             let topic = TopicId::new(wire.uuid()?)?;

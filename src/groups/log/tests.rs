@@ -117,7 +117,8 @@ fn a_record_decodes_whole_and_never_when_cut_off_or_overlong() {
 
 #[test]
 fn garbled_records_cause_no_panic_and_no_large_allocation() {
-    let (mut dice, mut decoded) = (fastrand::Rng::with_seed(4), 0);
+    let mut dice = fastrand::Rng::with_seed(4);
+    let mut decoded = 0;
     let lengths: [&[u8]; 4] = [
         &[0x7f, 255, 255, 255],
         &[255; 4],

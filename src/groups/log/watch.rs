@@ -104,7 +104,8 @@ impl LogWatches {
             names: HashMap::new(),
             names_ms: None,
         };
-        let (settings, runtime) = (self.settings.clone(), runtime::Handle::current());
+        let settings = self.settings.clone();
+        let runtime = runtime::Handle::current();
         let work = async move {
             let end = tokio::select! {
                 end = decoder.run(&settings, starts, ends, &sender) => end,
@@ -233,7 +234,8 @@ impl EntryDecoder {
     }
 
     async fn decode_record(&mut self, partition: i32, record: Record) -> Option<LogRecord> {
-        let (key, value) = (record.key.unwrap_or_default(), record.value);
+        let key = record.key.unwrap_or_default();
+        let value = record.value;
         let (kind, group) = head(&key);
         let group = group.unwrap_or_default();
         if !self.watch.groups.matches(&group) {
@@ -262,7 +264,8 @@ impl EntryDecoder {
                 LogEntry::MemberLeft(id)
             }
         };
-        let (offset, time_ms) = (record.position.offset, record.timestamp_ms);
+        let offset = record.position.offset;
+        let time_ms = record.timestamp_ms;
         Some(LogRecord {
             group,
             partition,

@@ -88,7 +88,8 @@ impl<'a> Wire<'a> {
     pub fn tags(&mut self) -> Option<()> {
         let count = if self.flexible { self.varint()? } else { 0 };
         (0..count).try_for_each(|_| {
-            let (_tag, size) = (self.varint()?, self.varint()?);
+            let _tag = self.varint()?;
+            let size = self.varint()?;
             self.rest.split_off(..size.try_into().ok()?).map(drop)
         })
     }

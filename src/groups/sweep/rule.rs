@@ -21,7 +21,8 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, String> {
         let form = r"expected PATTERN=IDLE, such as 'cfgs-broadcast-\d+=10m'";
         let (pattern, idle) = text.rsplit_once('=').ok_or(form)?;
-        let (pattern, idle) = (pattern.trim(), parse_duration(idle)?);
+        let pattern = pattern.trim();
+        let idle = parse_duration(idle)?;
         if pattern.is_empty() {
             return Err(form.into());
         } else if idle < Duration::from_secs(1) {

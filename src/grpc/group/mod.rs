@@ -48,7 +48,8 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::ListGroupsRequest>,
     ) -> RpcResult<v1::ListGroupsResponse> {
-        let (caller, deadline) = (caller(&request)?, deadline(&request, ADMIN_TIMEOUT));
+        let caller = caller(&request)?;
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
         let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let filter = fields::visible_groups(&caller, request.groups.as_ref())?;
@@ -87,7 +88,8 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::DeleteGroupsRequest>,
     ) -> RpcResult<v1::DeleteGroupsResponse> {
-        let (caller, asked) = (caller(&request)?, request.get_ref());
+        let caller = caller(&request)?;
+        let asked = request.get_ref();
         let mut deletion = requests::deletion(&caller, asked)?;
         deletion.cause = destructive(&caller, asked, asked.dry_run)?.unwrap_or_default();
         let deadline = deadline(&request, deletion.wait + DELETE_GROUPS_TIMEOUT);
@@ -114,7 +116,8 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::ResetOffsetsRequest>,
     ) -> RpcResult<v1::ResetOffsetsResponse> {
-        let (asked, deadline) = (request.get_ref(), deadline(&request, ADMIN_TIMEOUT));
+        let asked = request.get_ref();
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
         let caller = caller(&request)?;
         let (id, target) = requests::reset(&caller, asked)?;
         let cause = destructive(&caller, asked, asked.dry_run)?;
@@ -130,11 +133,13 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::DeleteOffsetsRequest>,
     ) -> RpcResult<v1::DeleteOffsetsResponse> {
-        let (asked, deadline) = (request.get_ref(), deadline(&request, ADMIN_TIMEOUT));
+        let asked = request.get_ref();
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
         let id = requests::group_id("group_id", &asked.group_id)?;
         let topics =
             (asked.topics.as_ref()).ok_or_else(|| Problem::invalid("topics", "required"))?;
-        let (caller, topics) = (caller(&request)?, fields::topic_filter("topics", topics)?);
+        let caller = caller(&request)?;
+        let topics = fields::topic_filter("topics", topics)?;
         caller.require(Administer, Group, id)?;
         let topics = caller.restrict(Administer, Topic, topics)?;
         let cause = destructive(&caller, asked, asked.dry_run)?;
@@ -175,7 +180,8 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::WatchOffsetsLogRequest>,
     ) -> RpcResult<Self::WatchOffsetsLogStream> {
-        let (caller, deadline) = (caller(&request)?, deadline(&request, ADMIN_TIMEOUT));
+        let caller = caller(&request)?;
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
         let watch = requests::watch(&caller, request.get_ref())?;
         let mut entries = self.watches.open(&self.groups, watch, deadline).await?;
         let shutdown = self.shutdown.clone();

@@ -45,7 +45,8 @@ impl LagService for LagApi {
         &self,
         request: Request<v1::GetLagRequest>,
     ) -> Result<Response<v1::GetLagResponse>, Status> {
-        let (caller, deadline) = (caller(&request)?, deadline(&request, GET_LAG_TIMEOUT));
+        let caller = caller(&request)?;
+        let deadline = deadline(&request, GET_LAG_TIMEOUT);
         let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
         let view = View::new(&caller, request.topics.as_ref(), request.totals_only)?;
@@ -76,7 +77,8 @@ impl LagService for LagApi {
             let message = "this replica runs with --lag-interval 0; GetLag still works";
             return Err(Reason::NotMonitored.because(message).into());
         }
-        let (mut samples, shutdown) = (self.lag.follow(), self.shutdown.clone());
+        let mut samples = self.lag.follow();
+        let shutdown = self.shutdown.clone();
         let stream = try_stream! {
             loop {
                 samples.mark_unchanged();

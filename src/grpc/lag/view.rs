@@ -84,7 +84,8 @@ impl View {
 }
 
 fn partition(row: &Row) -> v1::PartitionLag {
-    let (reading, log) = (&row.reading, row.reading.log.as_ref());
+    let reading = &row.reading;
+    let log = row.reading.log.as_ref();
     let owner = reading.owner.as_deref().cloned().unwrap_or_default();
     v1::PartitionLag {
         topic: reading.partition.topic.to_string(),

@@ -63,7 +63,9 @@ impl LagWatch {
     pub async fn next(&mut self) -> Option<Event> {
         let snapshot = Some(self.lag.snapshot()).filter(|snapshot| snapshot.has_news())?;
         if self.is_stale != snapshot.outage.is_some() {
-            (self.is_stale, self.owes_synced, self.after) = (!self.is_stale, true, None);
+            self.is_stale = !self.is_stale;
+            self.owes_synced = true;
+            self.after = None;
             if let Some(problem) = &snapshot.outage {
                 return Some(Event::Stale(problem.clone().into()));
             }

@@ -119,7 +119,8 @@ impl Admin {
             true => Err(error.fault.because(format!("{partition}: {error}"))),
             false => Ok(()),
         };
-        let (mut led, mut offsets) = (Vec::new(), BTreeMap::new());
+        let mut led = Vec::new();
+        let mut offsets = BTreeMap::new();
         for partition in partitions {
             match topic_metadata.get(&partition.topic) {
                 Some(Err(error)) => refuse(partition, error)?,

@@ -70,8 +70,10 @@ struct Desk {
 }
 
 pub async fn serve(settings: &Settings, mut inbox: mpsc::Receiver<Call>) {
-    let (notify, mut running) = (SharedNotify::default(), FuturesUnordered::new());
-    let (mut desks, mut last_rush) = (Vec::<Rc<Desk>>::new(), Instant::now());
+    let notify = SharedNotify::default();
+    let mut running = FuturesUnordered::new();
+    let mut desks = Vec::<Rc<Desk>>::new();
+    let mut last_rush = Instant::now();
     loop {
         tokio::select! {
             call = inbox.recv(), if running.len() < CALLS_IN_FLIGHT => {

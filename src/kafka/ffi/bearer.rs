@@ -104,7 +104,8 @@ impl<C: ProducerContext + 'static> Deref for Enrolled<C> {
 /// # Safety
 /// `handle` is valid.
 unsafe fn give(token: &Token, handle: *mut c::rd_kafka_t) -> Result<(), Error> {
-    let (value, principal) = (c_string(&token.value)?, c_string(&token.principal)?);
+    let value = c_string(&token.value)?;
+    let principal = c_string(&token.principal)?;
     let extensions = token.extensions.iter().map(|extension| c_string(extension));
     let extensions = extensions.collect::<Result<Vec<_>, _>>()?;
     let mut pointers = Vec::from_iter(extensions.iter().map(|extension| extension.as_ptr()));

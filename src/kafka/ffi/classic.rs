@@ -30,7 +30,8 @@ impl Handle {
         only: Option<&str>,
         time_limit: Duration,
     ) -> Result<Vec<ClassicGroup>, Error> {
-        let (only, mut list) = (only.map(c_string).transpose()?, ptr::null());
+        let only = only.map(c_string).transpose()?;
+        let mut list = ptr::null();
         let only = only.as_ref().map_or(ptr::null(), |name| name.as_ptr());
         // SAFETY: a list that is set, whole or partial, is ours, and its count describes its array.
         unsafe {

@@ -32,7 +32,8 @@ impl<'a> Destination<'a> {
         producer: &'a Client<impl ProducerContext<DeliveryOpaque = usize>>,
         name: &str,
     ) -> Result<Self, Error> {
-        let (handle, text) = (producer.native_ptr(), c_string(name)?);
+        let handle = producer.native_ptr();
+        let text = c_string(name)?;
         // SAFETY: the handle is valid while it is borrowed, and the name is copied.
         let topic = unsafe { c::rd_kafka_topic_new(handle, text.as_ptr(), ptr::null_mut()) };
         if topic.is_null() {
@@ -48,9 +49,12 @@ impl<'a> Destination<'a> {
     /// Unless this fails, one delivery report with `ticket` follows.
     pub fn send(&self, record: &NewRecord, ticket: usize) -> Result<(), Error> {
         let headers = Headers::new(&record.headers)?;
-        let (flags, partition) = (c::RD_KAFKA_MSG_F_COPY, record.partition.unwrap_or(BY_KEY));
-        let (key, value) = (memory(&record.key), memory(&record.value));
-        let (time, ticket) = (record.timestamp_ms.unwrap_or(0), ticket as *mut c_void);
+        let flags = c::RD_KAFKA_MSG_F_COPY;
+        let partition = record.partition.unwrap_or(BY_KEY);
+        let key = memory(&record.key);
+        let value = memory(&record.value);
+        let time = record.timestamp_ms.unwrap_or(0);
+        let ticket = ticket as *mut c_void;
         let fields = [
             (RD_KAFKA_VTYPE_RKT, Value { rkt: self.topic }),
             (RD_KAFKA_VTYPE_MSGFLAGS, Value { i: flags }),
@@ -91,8 +95,10 @@ impl Headers {
         // SAFETY: it has no conditions.
         let list = Self(unsafe { c::rd_kafka_headers_new(headers.len()) });
         for header in headers {
-            let (name, value) = (header.key.as_ptr().cast(), memory(&header.value));
-            let (name_size, size) = (header.key.len() as isize, value.size as isize);
+            let name = header.key.as_ptr().cast();
+            let value = memory(&header.value);
+            let name_size = header.key.len() as isize;
+            let size = value.size as isize;
             // SAFETY: the list is valid, and copies the name and the value.
             let code = unsafe { c::rd_kafka_header_add(list.0, name, name_size, value.ptr, size) };
             check(code as i32)?;

@@ -139,7 +139,8 @@ impl Handle {
         let conf = config.create_native_config().map_err(without_value)?;
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
-        let (mut why, log_facts) = ([0; 512], Arc::<LogFacts>::default());
+        let mut why = [0; 512];
+        let log_facts = Arc::<LogFacts>::default();
         // SAFETY: the configuration is valid, and belongs to the handle once there is one. The
         // opaque value is dropped after the handle.
         unsafe {
@@ -279,7 +280,8 @@ impl Handle {
 
     /// The result arrives in `events`.
     pub fn commit(&self, offsets: &List) -> Result<(), Error> {
-        let (queue, opaque) = (self.events.raw, ptr::null_mut());
+        let queue = self.events.raw;
+        let opaque = ptr::null_mut();
         // SAFETY: all three are valid, and the list is copied.
         check(
             unsafe { c::rd_kafka_commit_queue(self.ptr(), offsets.ptr(), queue, None, opaque) }

@@ -93,7 +93,8 @@ impl Message {
         // SAFETY: the message is valid, and owns its bytes and its text. Its code is read as an
         // integer, since the bindings' enum may lack it.
         unsafe {
-            let (code, offset) = (*(&raw const (*message).err).cast(), (*message).offset);
+            let code = *(&raw const (*message).err).cast();
+            let offset = (*message).offset;
             if code != 0 {
                 let words = text(c::rd_kafka_message_errstr(message));
                 return News::Trouble(Fault::of(code).because(words), offset);
@@ -139,7 +140,9 @@ unsafe fn headers(
         }
         (0..c::rd_kafka_header_cnt(raw))
             .map(|index| {
-                let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+                let mut name = ptr::null();
+                let mut value = ptr::null();
+                let mut size = 0;
                 let code = c::rd_kafka_header_get_all(raw, index, &mut name, &mut value, &mut size);
                 check(code as i32)?;
                 Ok(Header {

@@ -88,7 +88,9 @@ impl Request {
         // away. So these get its longest timeout, and the caller drops the handle when it gives up.
         let timeout = self.group().map_or(time_limit, |_| LONGEST_TIMEOUT);
         let options = Options::new(handle, timeout)?;
-        let (rk, options, queue) = (handle.ptr(), options.0, queue.ptr());
+        let rk = handle.ptr();
+        let options = options.0;
+        let queue = queue.ptr();
         // SAFETY: every argument is valid for the call, which copies what it keeps.
         unsafe {
             if let Some(broker) = broker.filter(|&id| id >= 0) {
@@ -162,7 +164,8 @@ impl Request {
                     check_owned(c::rd_kafka_AdminOptions_set_require_stable_offsets(
                         options, stable,
                     ))?;
-                    let (group, list) = (c_string(group)?, partitions.as_ref().map(List::of));
+                    let group = c_string(group)?;
+                    let list = partitions.as_ref().map(List::of);
                     let list = list.transpose()?;
                     let list = list.as_ref().map_or(ptr::null_mut(), List::ptr);
                     let mut request =
@@ -171,14 +174,16 @@ impl Request {
                     c::rd_kafka_ListConsumerGroupOffsets_destroy(request);
                 }
                 Self::SetGroupOffsets(group, offsets) => {
-                    let (group, list) = (c_string(group)?, List::to_commit(offsets)?);
+                    let group = c_string(group)?;
+                    let list = List::to_commit(offsets)?;
                     let mut request =
                         c::rd_kafka_AlterConsumerGroupOffsets_new(group.as_ptr(), list.ptr());
                     c::rd_kafka_AlterConsumerGroupOffsets(rk, &mut request, 1, options, queue);
                     c::rd_kafka_AlterConsumerGroupOffsets_destroy(request);
                 }
                 Self::DeleteGroupOffsets(group, partitions) => {
-                    let (group, list) = (c_string(group)?, List::of(partitions)?);
+                    let group = c_string(group)?;
+                    let list = List::of(partitions)?;
                     let mut request =
                         c::rd_kafka_DeleteConsumerGroupOffsets_new(group.as_ptr(), list.ptr());
                     c::rd_kafka_DeleteConsumerGroupOffsets(rk, &mut request, 1, options, queue);
@@ -203,7 +208,8 @@ impl Options {
         unsafe {
             let any = Op::RD_KAFKA_ADMIN_OP_ANY;
             let options = Self(c::rd_kafka_AdminOptions_new(handle.ptr(), any));
-            let (timeout, none) = (millis(timeout), ptr::null_mut());
+            let timeout = millis(timeout);
+            let none = ptr::null_mut();
             check(
                 c::rd_kafka_AdminOptions_set_request_timeout(options.0, timeout, none, 0) as i32,
             )?;

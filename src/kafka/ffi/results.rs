@@ -181,7 +181,8 @@ unsafe fn metadata(topic: *const c::rd_kafka_TopicDescription_t) -> Result<Topic
         partitions.sort_by_key(|&partition| c::rd_kafka_TopicPartitionInfo_partition(partition));
         let leader = |partition| {
             let node = c::rd_kafka_TopicPartitionInfo_leader(partition).as_ref()?;
-            let (id, host) = (c::rd_kafka_Node_id(node), text(c::rd_kafka_Node_host(node)));
+            let id = c::rd_kafka_Node_id(node);
+            let host = text(c::rd_kafka_Node_host(node));
             let address = format!("{host}:{}", c::rd_kafka_Node_port(node));
             (id >= 0 && !host.is_empty()).then_some(Broker { id, address })
         };

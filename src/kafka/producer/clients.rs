@@ -74,8 +74,10 @@ impl Clients {
             return Ok(Vec::new());
         }
         let (reply, answer) = oneshot::channel();
-        let (clients, topic) = (self.clone(), topic.clone());
-        let (records, indexes) = (records.clone(), indexes.to_vec());
+        let clients = self.clone();
+        let topic = topic.clone();
+        let records = records.clone();
+        let indexes = indexes.to_vec();
         let queued = spawn_blocking(move || {
             let handle = clients.handle_for(batching, &topic)?;
             if let Some(producer) = &handle.producer {
@@ -139,7 +141,8 @@ fn enqueue<'a>(
     records: impl ExactSizeIterator<Item = &'a NewRecord>,
     reply: oneshot::Sender<Vec<Produced>>,
 ) -> Result<(), Error> {
-    let (destination, reports) = (Destination::new(producer, &topic.name)?, producer.context());
+    let destination = Destination::new(producer, &topic.name)?;
+    let reports = producer.context();
     // Once the queue is full the rest fail too, or a later record could pass an earlier one.
     let mut full: Option<Error> = None;
     for (ticket, record) in (reports.expect(records.len(), reply)..).zip(records) {

@@ -165,7 +165,8 @@ fn batch_refusals(batching: Batching, records: &[NewRecord], outcomes: &[Produce
 
 /// Those of `indexes` that no later record of their partition may have been written ahead of.
 fn not_overtaken(indexes: &[usize], outcomes: &[Produced]) -> Vec<usize> {
-    let (mut written, mut free) = (HashSet::new(), Vec::new());
+    let mut written = HashSet::new();
+    let mut free = Vec::new();
     for (index, outcome) in outcomes.iter().enumerate().rev() {
         if !matches!(
             outcome,

@@ -19,10 +19,8 @@ struct Jaas {
 /// Returns the OAuth client, if tokens are to be fetched.
 pub fn translate(properties: &mut RawProperties, files: &mut Files) -> Option<Client> {
     let protocol = properties.take_set("security.protocol");
-    let (mechanism, property) = (
-        properties.take_set("sasl.mechanism"),
-        properties.take_set("sasl.jaas.config"),
-    );
+    let mechanism = properties.take_set("sasl.mechanism");
+    let property = properties.take_set("sasl.jaas.config");
     let mut jaas = Jaas::default();
     if let Some(property) = &property {
         match parse(&property.value) {
@@ -82,7 +80,8 @@ fn parse(text: &str) -> Option<Jaas> {
     let flag = "(?i:required|requisite|sufficient|optional)";
     let whole = format!(r"^(?:[\w$]+\.)*([\w$]+)\s+{flag}((?:\s*{option})*)\s*;?$");
     let whole = Regex::new(&whole).ok()?.captures(text)?;
-    let (option, escape) = (Regex::new(&option).ok()?, Regex::new(r"\\(.)").ok()?);
+    let option = Regex::new(&option).ok()?;
+    let escape = Regex::new(r"\\(.)").ok()?;
     let options = option.captures_iter(&whole[2]).map(|option| {
         let value = match option[2].strip_prefix(['"', '\'']) {
             Some(quoted) => escape
@@ -144,7 +143,9 @@ fn oauth(
     let scope = setting("scope", &["scope", "oauth.scope"]).ok();
     let listed = setting("extensions", &[]).unwrap_or_default();
     let audience = jaas.options.remove("oauth.audience");
-    let (url, id, secret) = (url?, id?, secret?);
+    let url = url?;
+    let id = id?;
+    let secret = secret?;
     if grant.is_ok_and(|grant| grant != "client_credentials") {
         return Err("only the grant type client_credentials is supported".into());
     } else if !url.starts_with("https://") && !url.starts_with("http://") {

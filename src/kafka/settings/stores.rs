@@ -153,6 +153,7 @@ fn from_pem(text: &str) -> Store {
 
 fn conversion(path: &str) -> String {
     let quoted = |path: &str| format!("'{}'", path.replace('\'', r"'\''"));
-    let (from, to) = (quoted(path), quoted(&format!("{path}.p12")));
+    let from = quoted(path);
+    let to = quoted(&format!("{path}.p12"));
     format!("keytool -importkeystore -srckeystore {from} -destkeystore {to} -deststoretype PKCS12")
 }

@@ -139,9 +139,11 @@ impl Commits {
             .map(|partition| partition.topic.clone())
             .collect();
         partitions.extend(topics.iter().flat_map(|topic| logs.partitions(topic)));
-        let (member_count, mut owners) = (self.members.as_ref().map(Vec::len), HashMap::new());
+        let member_count = self.members.as_ref().map(Vec::len);
+        let mut owners = HashMap::new();
         for mut member in self.members.into_iter().flatten() {
-            let (held, member) = (std::mem::take(&mut member.partitions), Arc::new(member));
+            let held = std::mem::take(&mut member.partitions);
+            let member = Arc::new(member);
             owners.extend(
                 held.into_iter()
                     .map(|partition| (partition, member.clone())),
@@ -160,7 +162,8 @@ impl Commits {
             })
             .collect();
         let row = |partition: TopicPartition| {
-            let (log, commit) = (logs.log(&partition), stored.get(&partition));
+            let log = logs.log(&partition);
+            let commit = stored.get(&partition);
             let topic_id = log.as_ref().ok().and_then(|log| log.topic_id);
             let of_this_topic =
                 commit.filter(|(_, metadata)| !TopicId::differ(metadata.topic_id, topic_id));

@@ -37,14 +37,13 @@ pub struct Fetcher {
 
 impl Fetcher {
     pub fn new(settings: Settings, budget: usize, cache: Arc<Mutex<Cache>>) -> Self {
-        let (notify, known) = Default::default();
         Self {
             settings,
             budget,
             cache,
-            notify,
+            notify: SharedNotify::default(),
             reader: None,
-            known,
+            known: HashMap::new(),
         }
     }
 
@@ -63,7 +62,8 @@ impl Fetcher {
     }
 
     async fn work(&mut self, mut queries: &[TimestampQuery]) {
-        let (mut left, deadline) = (self.budget, Instant::now() + JOB_TIMEOUT);
+        let mut left = self.budget;
+        let deadline = Instant::now() + JOB_TIMEOUT;
         // As many at a time as the budget is sure to cover. Places close together cost less.
         while let Some(some @ [_, ..]) = queries.split_off(..queries.len().min(left / PEEK_BYTES)) {
             if let Err(error) = self.fetch(some, &mut left, deadline).await {

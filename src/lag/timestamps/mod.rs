@@ -116,7 +116,8 @@ impl Cache {
     ) -> Vec<TimestampQuery> {
         let now = Instant::now();
         self.denied.retain(|_, since| now - *since < DENIED_PAUSE);
-        let (mut open, mut seen) = (Vec::new(), HashSet::new());
+        let mut open = Vec::new();
+        let mut seen = HashSet::new();
         for query in queries
             .into_iter()
             .filter(|query| query.location.offset < query.last_stable_offset)

@@ -26,7 +26,8 @@ impl Gauges {
             return;
         };
         let labels = self.common.iter().cloned().chain(labels.iter().map(pair));
-        let (mut metric, mut gauge) = (Metric::from_label(labels.collect()), Gauge::default());
+        let mut metric = Metric::from_label(labels.collect());
+        let mut gauge = Gauge::default();
         gauge.set_value(value);
         metric.set_gauge(gauge);
         self.families.entry(name).or_default().push(metric);

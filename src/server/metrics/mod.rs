@@ -53,16 +53,15 @@ impl Metrics {
     /// With a meter, the gauges go to it too.
     pub fn router(self, meter: Option<Meter>) -> Router {
         // A page can be tens of megabytes, so only one is made at a time.
-        let (metrics, turn) = (Arc::new(self), Arc::new(Semaphore::new(1)));
+        let metrics = Arc::new(self);
+        let turn = Arc::new(Semaphore::new(1));
         if let Some(meter) = meter {
-            let (names, metrics) = (
-                [
-                    lag::NAMES,
-                    &[SESSIONS, OWN_READERS, UNACKED, MEMORY_BUDGET, MEMORY_USED],
-                ]
-                .concat(),
-                Arc::downgrade(&metrics),
-            );
+            let names = [
+                lag::NAMES,
+                &[SESSIONS, OWN_READERS, UNACKED, MEMORY_BUDGET, MEMORY_USED],
+            ]
+            .concat();
+            let metrics = Arc::downgrade(&metrics);
             pushed::observe(&meter, &names, move || {
                 metrics
                     .upgrade()

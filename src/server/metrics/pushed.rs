@@ -16,7 +16,8 @@ pub fn observe(
 ) {
     let unsent = Arc::new(Mutex::new(HashMap::new()));
     for (index, &(name, help)) in names.iter().enumerate() {
-        let (unsent, read) = (unsent.clone(), read.clone());
+        let unsent = unsent.clone();
+        let read = read.clone();
         let gauge = meter.f64_observable_gauge(name).with_description(help);
         let gauge = gauge.with_callback(move |observer| {
             let mut unsent = unsent.lock();

@@ -65,28 +65,26 @@ pub struct FetcherPermit(Permits);
 
 impl Permits {
     pub fn new(capacity: Capacity, kafka: Settings, budget: MemoryBudget) -> Self {
-        let (counts, queue, freed) = Default::default();
         Self(Arc::new(Shared {
             capacity,
             kafka,
             budget,
-            counts,
-            queue,
-            freed,
+            counts: Mutex::default(),
+            queue: Default::default(),
+            freed: Notify::new(),
         }))
     }
 
     pub fn acquire(&self, caller: &Caller, is_member: bool) -> Result<SessionPermit, Problem> {
         let full = |cause: String| Reason::TooManySessions.because(cause);
-        let (mut counts, name) = (self.0.counts.lock(), caller.name());
+        let mut counts = self.0.counts.lock();
+        let name = caller.name();
         let held = counts.by_caller.get(name).copied().unwrap_or_default();
         if let Some(most) = caller.max_sessions().filter(|&most| held >= most) {
             return Err(caller.refuse(full(format!("{name} has its limit of {most} sessions"))));
         }
-        let (members, groupless) = (
-            counts.members + usize::from(is_member),
-            counts.groupless + usize::from(!is_member),
-        );
+        let members = counts.members + usize::from(is_member);
+        let groupless = counts.groupless + usize::from(!is_member);
         if let Some(shortage) = self.shortage(members, groupless) {
             return Err(full(format!("this replica {shortage}")));
         }
@@ -94,7 +92,8 @@ impl Permits {
             true => GROUP_SESSION_BYTES,
             false => GROUPLESS_SESSION_BYTES,
         })?;
-        (counts.members, counts.groupless) = (members, groupless);
+        counts.members = members;
+        counts.groupless = groupless;
         counts.by_caller.insert(name.to_owned(), held + 1);
         Ok(SessionPermit {
             permits: self.clone(),
@@ -106,7 +105,8 @@ impl Permits {
 
     /// It counts a connection for each session, and keeps room for listeners that fall behind.
     fn shortage(&self, members: usize, groupless: usize) -> Option<String> {
-        let (capacity, (threads, descriptors)) = (self.0.capacity, self.0.kafka.cost_of_handle());
+        let capacity = self.0.capacity;
+        let (threads, descriptors) = self.0.kafka.cost_of_handle();
         let handles = COMMON_HANDLES + 2 * members + groupless.min(self.max_fetchers());
         if members + groupless > capacity.sessions {
             Some(format!("has its limit of {} sessions", capacity.sessions))
@@ -134,7 +134,8 @@ impl Permits {
 
     /// A quarter of what the process can hold.
     fn max_fetchers(&self) -> usize {
-        let (capacity, (threads, descriptors)) = (self.0.capacity, self.0.kafka.cost_of_handle());
+        let capacity = self.0.capacity;
+        let (threads, descriptors) = self.0.kafka.cost_of_handle();
         ((capacity.threads / threads).min(capacity.descriptors / descriptors) / 4)
             .clamp(1, MAX_FETCHERS)
     }

@@ -93,7 +93,8 @@ impl Destination {
             ("destination", Some(self.topic.to_string())),
         ];
         let header = |(name, value): (&str, Option<String>)| {
-            let (key, value) = (format!("{PREFIX}{name}"), Some(value?.into()));
+            let key = format!("{PREFIX}{name}");
+            let value = Some(value?.into());
             Some(Header { key, value })
         };
         let added = origin.into_iter().filter_map(header);

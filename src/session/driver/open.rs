@@ -29,7 +29,8 @@ pub struct Prepared {
 }
 
 pub async fn prepare(context: &SessionContext, spec: &Spec) -> Result<Prepared, Problem> {
-    let (services, deadline) = (&*context.services, Instant::now() + OPEN_TIMEOUT);
+    let services = &*context.services;
+    let deadline = Instant::now() + OPEN_TIMEOUT;
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, &at_open)?;
     let notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
@@ -75,7 +76,8 @@ async fn enter_group(
     };
     let services = &*context.services;
     check_usable(&services.admin, group).await?;
-    let (joins, catalog) = (spec.kind.joins(), &prepared.resolver.at_open);
+    let joins = spec.kind.joins();
+    let catalog = &prepared.resolver.at_open;
     prepared.assignor = match spec.kind {
         SessionKind::Member(_, Some(assignor)) => Some(assignor),
         SessionKind::Member(_, None) => {

@@ -117,13 +117,12 @@ impl FanoutBuffer {
 
     pub fn add_subscriber(&mut self, notify: SharedNotify) -> SubscriberId {
         self.last_key += 1;
-        let (ready, evicted) = Default::default();
         self.subscribers.all.insert(
             self.last_key,
             Subscriber {
                 notify,
-                ready,
-                evicted,
+                ready: BTreeMap::new(),
+                evicted: BTreeMap::new(),
             },
         );
         self.last_key
@@ -335,7 +334,8 @@ impl FanoutBuffer {
                         .iter_mut()
                         .for_each(|record| *record = record.detached());
                 }
-                let (partition, count) = (partition.clone(), records.len());
+                let partition = partition.clone();
+                let count = records.len();
                 self.last_key += 1;
                 self.chunks.insert(
                     self.last_key,

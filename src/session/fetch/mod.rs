@@ -137,7 +137,8 @@ impl<'a> Fetcher<'a> {
         }
         self.is_preparing = true;
         let replaced = std::mem::take(&mut self.replaced_topics);
-        let (services, needs_permit) = (&*self.context.services, can_share && self.own.is_none());
+        let services = &*self.context.services;
+        let needs_permit = can_share && self.own.is_none();
         Some(async move {
             let permit = match needs_permit {
                 true => Some(services.permits.acquire_fetcher().await),
@@ -254,7 +255,8 @@ impl<'a> Fetcher<'a> {
 
     fn attach(&mut self, permit: Option<FetcherPermit>) -> Result<(), kafka::Error> {
         if self.own.is_none() {
-            let (settings, notify) = (&self.context.services.settings, self.context.notify.clone());
+            let settings = &self.context.services.settings;
+            let notify = self.context.notify.clone();
             let open = || {
                 Reader::new(
                     settings,

@@ -45,7 +45,8 @@ impl Pacer {
     /// Hears of one poll, which left records behind if `is_held_up`. Returns whether the pace changed.
     pub fn took(&mut self, now: Instant, bytes: usize, is_held_up: bool) -> bool {
         let (since, before) = self.count.take().unwrap_or((now, 0));
-        let (on_own_events, taken) = (now - since, before + bytes);
+        let on_own_events = now - since;
+        let taken = before + bytes;
         match self.pace {
             Pace::Brisk if !is_held_up => {}
             Pace::Brisk if taken >= SLOW_BYTES => self.count = Some((now, 0)),
@@ -72,7 +73,8 @@ mod tests {
     /// Polls every 10 ms, at the rate that `client` gives for each second. Returns the seconds in
     /// which the pace changed.
     fn changes(seconds: u32, client: impl Fn(u32) -> (usize, bool)) -> Vec<u32> {
-        let (mut pacer, began) = (Pacer::default(), Instant::now());
+        let mut pacer = Pacer::default();
+        let began = Instant::now();
         let changes = (0..seconds * 100).filter(|tick| {
             let (rate, is_held_up) = client(tick / 100);
             pacer.took(began + SECOND / 100 * *tick, rate / 100, is_held_up)

@@ -82,7 +82,8 @@ impl Routes {
         id: SubscriberId,
         budget: usize,
     ) -> (Vec<ReaderEvent>, u64) {
-        let (mut events, mut evicted) = (Vec::new(), 0);
+        let mut events = Vec::new();
+        let mut evicted = 0;
         for event in buffer.read(id, budget) {
             match event {
                 FanoutEvent::Read(event) => events.push(event),

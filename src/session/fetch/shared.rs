@@ -75,7 +75,8 @@ impl SharedFetcher {
     pub fn with<T>(&self, work: impl FnOnce(&mut FanoutBuffer) -> T) -> T {
         let mut buffer = self.buffer.lock();
         let outcome = work(&mut buffer);
-        let (to_notify, has_changes) = (buffer.take_notifications(), buffer.has_changes());
+        let to_notify = buffer.take_notifications();
+        let has_changes = buffer.has_changes();
         drop(buffer);
         to_notify
             .iter()
@@ -176,7 +177,8 @@ impl FetchLoop {
             self.discard_reader();
             return Ok(());
         }
-        let (settings, notify) = (&self.settings, self.shared.notify.clone());
+        let settings = &self.settings;
+        let notify = self.shared.notify.clone();
         let reader = match &mut self.reader {
             Some(reader) => reader,
             none => none.insert(Reader::new(

@@ -70,7 +70,8 @@ impl StartOffsetResolver {
     ) -> Result<Resolved, Problem> {
         let began = Instant::now();
         let mut backoff = Backoff::new(Duration::from_millis(20), RESOLVE_TIMEOUT);
-        let (mut open, mut starts) = (target.clone(), Vec::new());
+        let mut open = target.clone();
+        let mut starts = Vec::new();
         loop {
             let (inputs, waits_for_transaction) = match self
                 .fetch_inputs(&open, reappeared, began + RESOLVE_TIMEOUT)
@@ -101,8 +102,10 @@ impl StartOffsetResolver {
     }
 
     pub async fn log_start_offset(&self, partition: TopicPartition) -> Option<i64> {
-        let (partitions, deadline) = ([partition], Instant::now() + RESOLVE_TIMEOUT);
-        let (admin, isolation) = (&self.admin, self.isolation);
+        let partitions = [partition];
+        let deadline = Instant::now() + RESOLVE_TIMEOUT;
+        let admin = &self.admin;
+        let isolation = self.isolation;
         let found = offsets_at(
             admin,
             &partitions,
@@ -145,7 +148,8 @@ impl StartOffsetResolver {
                           topic_id,
                       }| {
             let log = logs.get(partition)?;
-            let (at_open, resume) = (self.at_open.topic_of(partition), resumes.get(partition));
+            let at_open = self.at_open.topic_of(partition);
+            let resume = resumes.get(partition);
             Some(Inputs {
                 partition: partition.clone(),
                 topic_id,
@@ -213,7 +217,8 @@ pub fn delay_notice(partition: &TopicPartition, waits_for_transaction: bool) -> 
 }
 
 fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<StartOffset, Problem> {
-    let (partition, first) = (&inputs.partition, FetchPosition::at(inputs.first));
+    let partition = &inputs.partition;
+    let first = FetchPosition::at(inputs.first);
     let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
     let mut is_committed = false;
     let is_recreated = matches!(inputs.reappeared, Some(Reappeared::Recreated));

@@ -93,7 +93,8 @@ impl World {
 
     pub fn seek(&mut self, partition: &TopicPartition) {
         let log = &self.model.logs[partition];
-        let (offset, topic_id) = (self.rng.i64(log.first..=log.end), None);
+        let offset = self.rng.i64(log.first..=log.end);
+        let topic_id = None;
         let seek = Seek::Offsets([(partition.clone(), ResumeOffset { offset, topic_id })].into());
         let stays = (self.model.assignments.get(partition))
             .is_some_and(|assignment| assignment.answers_until.is_none());

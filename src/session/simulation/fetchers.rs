@@ -42,7 +42,8 @@ impl Reader {
     }
 
     fn fetch(&mut self, partition: &TopicPartition, log: &Log, most: usize) -> Option<ReaderEvent> {
-        let (next, partition) = (self.0.get_mut(partition)?, partition.clone());
+        let next = self.0.get_mut(partition)?;
+        let partition = partition.clone();
         if *next < log.first {
             return Some(ReaderEvent::OutOfRange(partition));
         }

@@ -164,7 +164,8 @@ impl Model {
                 self.fail(partition, *offset);
             }
         }
-        (self.closing, self.is_broken) = (true, true);
+        self.closing = true;
+        self.is_broken = true;
     }
 
     pub fn ask_commit(&mut self, command_id: &str) {
@@ -206,10 +207,8 @@ impl Model {
 
     /// No commit passes a record that was not acked or dead-lettered.
     pub fn check_commit(&self, commit: &Commit) {
-        let (log, assignment) = (
-            &self.logs[&commit.partition.name],
-            &self.assignments[&commit.partition.name],
-        );
+        let log = &self.logs[&commit.partition.name];
+        let assignment = &self.assignments[&commit.partition.name];
         assert!(self.commits() && (assignment.start..=log.end).contains(&commit.position.offset));
         for offset in log.offsets(0, commit.position.offset) {
             let is_settled = offset < assignment.start || assignment.is_settled(offset);
@@ -230,7 +229,8 @@ impl Model {
         } in dead_letters
         {
             let partition = &partition.name;
-            let (offset, assignment) = (record.position.offset, &self.assignments[partition]);
+            let offset = record.position.offset;
+            let assignment = &self.assignments[partition];
             let failures = self.logs[partition].failures.get(&offset);
             assert!(*attempts <= failures.map_or(0, |count| *count));
             match assignment.seen.get(&offset) {

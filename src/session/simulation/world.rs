@@ -338,7 +338,8 @@ impl World {
             return;
         };
         // After a break, a drain waits two seconds more for dead letters.
-        let (now, broken_at) = (self.now, self.broken_at);
+        let now = self.now;
+        let broken_at = self.broken_at;
         let is_in_time = |assignment: &ModelAssignment| match broken_at
             .filter(|&at| assignment.answers_until >= Some(at))
         {
@@ -374,7 +375,8 @@ impl World {
         self.model.happened.extend(fault);
         for commit in commits.iter().filter(|_| fault != Some("a refused commit")) {
             let log = self.model.log(&commit.partition.name);
-            (log.stored, log.retry_state) = (commit.position.offset, commit.retry_state.clone());
+            log.stored = commit.position.offset;
+            log.retry_state = commit.retry_state.clone();
         }
         let outcome = fault.map_or(Ok(()), |fault| Err(CommitFailure::Retriable(fault.into())));
         self.session.on_commit_result(self.now, outcome);

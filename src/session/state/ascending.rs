@@ -109,8 +109,10 @@ mod tests {
     #[test]
     fn it_agrees_with_a_tree_and_stays_as_small() {
         for seed in 0..200 {
-            let (mut dice, mut last) = (fastrand::Rng::with_seed(seed), 0);
-            let (mut ours, mut tree) = (Ascending::default(), BTreeMap::new());
+            let mut dice = fastrand::Rng::with_seed(seed);
+            let mut last = 0;
+            let mut ours = Ascending::default();
+            let mut tree = BTreeMap::new();
             for _ in 0..300 {
                 let key = dice.i64(last - 40..last + 2);
                 match dice.u8(..50) {

@@ -82,7 +82,8 @@ fn good() -> Journal {
         at: LATER + 10,
     };
     let mut first = assignment(Role::KeyedWorker, 100, &[0, 1, 2]);
-    (first.committed, first.commit_commands) = (vec![(3, 121)], vec![(110, 121)]);
+    first.committed = vec![(3, 121)];
+    first.commit_commands = vec![(110, 121)];
     Journal {
         written: [(log(), (0..).zip(kinds).map(written).collect())].into(),
         assignments: vec![
@@ -124,10 +125,8 @@ fn failed(journal: &Journal) -> Vec<&'static str> {
 /// The first worker's commit stays at 1, and the second begins there.
 fn repeating(journal: &mut Journal) {
     journal.stored[0].offset = 1;
-    (
-        journal.assignments[0].committed,
-        journal.assignments[0].commit_commands,
-    ) = (vec![(1, 121)], Vec::new());
+    journal.assignments[0].committed = vec![(1, 121)];
+    journal.assignments[0].commit_commands = Vec::new();
     journal.assignments[1] = assignment(Role::Worker, LATER, &[1, 2, 3]);
 }
 
@@ -355,7 +354,8 @@ fn a_repeat_is_put_down_to_its_cause() {
         (vec![Cause::AboveUnsettled], |journal| {
             repeating(journal);
             let nacked = &mut journal.assignments[0].deliveries[1];
-            (nacked.acked, nacked.is_nacked) = (None, true);
+            nacked.acked = None;
+            nacked.is_nacked = true;
         }),
         (vec![Cause::AboveUnsettled], |journal| {
             repeating(journal);

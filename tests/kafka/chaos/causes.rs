@@ -90,7 +90,8 @@ pub fn interruption(
         Ending::Killed => Interruption::Killed,
         Ending::Broken if is_delayed => Interruption::Disconnected,
         Ending::Clean | Ending::Broken | Ending::Lost => {
-            let (client, log) = (assignment.client, &assignment.log);
+            let client = assignment.client;
+            let log = &assignment.log;
             return Err(format!(
                 "client {client} ended {log:?} as {ending:?} at {at}, with no fault"
             ));

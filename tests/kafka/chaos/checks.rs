@@ -44,7 +44,8 @@ pub const CHECKS: [(&str, Check); 17] = [
 ];
 
 pub fn losses(journal: &Journal) -> Vec<String> {
-    let (deliveries, mut breaches) = (journal.deliveries(), Vec::new());
+    let deliveries = journal.deliveries();
+    let mut breaches = Vec::new();
     for (log, offset, record) in journal.records() {
         let is_buried = record.kind == Kind::Oversize && journal.dead_letter(log, offset).is_some();
         if record.kind.is_owed_to_the_group()

@@ -82,7 +82,8 @@ impl Client {
             open.drain_timeout = millis(DRAIN_MS as u64);
             open.client_id = CLIENT_ID.into();
         });
-        let (state, address) = (Arc::<Mutex<ClientState>>::default(), proxy.address.clone());
+        let state = Arc::<Mutex<ClientState>>::default();
+        let address = proxy.address.clone();
         let ours = state.clone();
         let task = tokio::spawn(async move {
             let mut random = fastrand::Rng::with_seed(seed);
@@ -107,7 +108,8 @@ impl Client {
 
     pub fn stop(&self) {
         let mut state = self.state();
-        (state.is_dismissed, state.exit) = (true, Some(Exit::Close));
+        state.is_dismissed = true;
+        state.exit = Some(Exit::Close);
     }
 
     pub fn is_gone(&self) -> bool {

@@ -15,7 +15,8 @@ const ASSIGNMENT_DELAY_MS: Millis = 1000;
 const SEEK_COMMIT_MS: Millis = 30_000;
 
 pub fn early_commits(journal: &Journal) -> Vec<String> {
-    let (deliveries, mut breaches) = (journal.deliveries(), Vec::new());
+    let deliveries = journal.deliveries();
+    let mut breaches = Vec::new();
     for (log, records) in &journal.written {
         let settled_at = |offset: i64| {
             let deliveries = deliveries.get(&(log, offset)).into_iter().flatten();

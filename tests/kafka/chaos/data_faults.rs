@@ -7,14 +7,17 @@ use crate::support::{comes_true, unique};
 
 impl Run<'_> {
     pub async fn inject_data_fault(&self, fault: DataFault) -> bool {
-        let (kafka, traffic, topics) = (&self.cluster.kafka, &self.traffic, &self.topics);
+        let kafka = &self.cluster.kafka;
+        let traffic = &self.traffic;
+        let topics = &self.topics;
         let write =
             |topic, kind, count| traffic.write(topic, vec![(0, kind, None); count], json!({}));
         match fault {
             DataFault::AddedPartition => traffic.add_partition(&topics.steady).await,
             DataFault::OversizeRecord => drop(write(&topics.steady, Kind::Oversize, 1).await),
             DataFault::AbortedTransaction => {
-                let (id, records) = (unique("transaction"), vec![(0, Kind::Aborted, None); 50]);
+                let id = unique("transaction");
+                let records = vec![(0, Kind::Aborted, None); 50];
                 traffic
                     .write(&topics.steady, records, json!({"transactional.id": id}))
                     .await;
@@ -61,7 +64,9 @@ impl Run<'_> {
     }
 
     async fn compact(&self) {
-        let (kafka, topic, key) = (&self.cluster.kafka, &self.topics.compacted, unique("key"));
+        let kafka = &self.cluster.kafka;
+        let topic = &self.topics.compacted;
+        let key = unique("key");
         let write = |kind, key: String, count| {
             self.traffic
                 .write(topic, vec![(0, kind, Some(key)); count], json!({}))

@@ -16,7 +16,8 @@ use crate::support::{
 pub async fn stored_commits(kafka: &Kafka, group: &str) -> Vec<Stored> {
     let rows: Vec<Value> = from_value(kafka.ask(json!({"op": "log"})).await).unwrap();
     let commit = |row: &Value| {
-        let (key, value) = (&row[2]["key"]["data"], &row[2]["value"]["data"]);
+        let key = &row[2]["key"]["data"];
+        let value = &row[2]["value"]["data"];
         let mut words = value["metadata"].as_str()?.split(' ');
         (key["group"] == group).then(|| Stored {
             topic_id: words

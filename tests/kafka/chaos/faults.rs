@@ -114,10 +114,8 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let of_clients = (ClientFault::iter().map(Fault::Client))
         .chain(LinkFault::iter().map(Fault::ClientLink))
         .chain([CloseAndRejoin, SeekBack, Resubscribe].map(Fault::Gentle));
-    let (mut of_servers, mut of_clients) = (
-        fault_sequence(seed, 3, of_servers),
-        fault_sequence(seed, 5, of_clients),
-    );
+    let mut of_servers = fault_sequence(seed, 3, of_servers);
+    let mut of_clients = fault_sequence(seed, 5, of_clients);
     let mut of_data = fault_sequence(seed, 1, DataFault::iter().map(Fault::Data));
     let began = Instant::now();
     while began.elapsed() < duration / 5 {
@@ -161,7 +159,8 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::Broker(_) => Target::Brokers,
         _ => Target::Nobody,
     };
-    let (from, client) = (now(), &run.workers[worker]);
+    let from = now();
+    let client = &run.workers[worker];
     let has_struck = match fault {
         Fault::Gentle(kind) => run.disturb(kind, client).await,
         Fault::Client(kind) => run.inject_client_fault(kind, client).await,

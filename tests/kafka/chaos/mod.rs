@@ -36,10 +36,12 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn every_promise_holds_under_faults() {
-    let (first, count) = (setting("CHAOS_SEED", 1), setting("CHAOS_SEEDS", 1));
+    let first = setting("CHAOS_SEED", 1);
+    let count = setting("CHAOS_SEEDS", 1);
     let duration = Duration::from_secs(setting("CHAOS_SECONDS", 10));
-    let (cluster, mut total, mut failed) =
-        (TestCluster::start().await, Report::default(), Vec::new());
+    let cluster = TestCluster::start().await;
+    let mut total = Report::default();
+    let mut failed = Vec::new();
     for seed in first..first + count {
         println!("\nSeed {seed}, with the {:?} assignor", assignor(seed));
         let journal = Run::start(&cluster, seed).await.live(seed, duration).await;
@@ -50,7 +52,8 @@ async fn every_promise_holds_under_faults() {
         for (promise, check) in checks::CHECKS {
             let breaches = check(&journal);
             if !breaches.is_empty() {
-                let (count, some) = (breaches.len(), &breaches[..breaches.len().min(8)]);
+                let count = breaches.len();
+                let some = &breaches[..breaches.len().min(8)];
                 println!("BROKEN, {count} times: {promise}: {some:#?}");
                 println!("The instances' logs are in {}", log_file(seed).display());
                 let path = log_file(seed).with_extension("journal");

@@ -12,7 +12,8 @@ pub fn out_of_order(journal: &Journal) -> Vec<String> {
         .iter()
         .filter(|assignment| assignment.role != Role::KeyedWorker)
     {
-        let (mut next, mut nacked) = (assignment.start, HashSet::new());
+        let mut next = assignment.start;
+        let mut nacked = HashSet::new();
         for delivery in &assignment.deliveries {
             let offset = delivery.offset;
             if offset >= next {

@@ -39,10 +39,12 @@ struct Bounds {
 }
 
 pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
-    let (mut found, mut bounds) = (Vec::new(), HashMap::new());
+    let mut found = Vec::new();
+    let mut bounds = HashMap::new();
     for ((log, offset), deliveries) in journal.deliveries() {
         for pair in deliveries.windows(2) {
-            let (first, again) = (pair[0], pair[1]);
+            let first = pair[0];
+            let again = pair[1];
             if first.1.is_nacked {
                 continue;
             }
@@ -96,7 +98,8 @@ fn cause(journal: &Journal, bounds: &Bounds, first: Delivered, again: Delivered)
 /// Whether the second delivery went to an earlier owner, which a fault had kept in the dark since
 /// before the partition moved.
 fn is_former_owner(journal: &Journal, (heir, _): Delivered, (former, late): Delivered) -> bool {
-    let (since_move, at_delivery) = ((heir.began, heir.began), (late.at, late.at));
+    let since_move = (heir.began, heir.began);
+    let at_delivery = (late.at, late.at);
     let is_held_up =
         stream_faults(journal, former, at_delivery).any(|fault| fault.from <= heir.began);
     let is_cut_off = former.began < heir.began

@@ -67,8 +67,10 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub async fn start(cluster: &'a TestCluster, seed: u64) -> Self {
-        let (name, dead_letters) = (unique("chaos"), unique("dead"));
-        let (journal, mut random) = (SharedJournal::default(), fastrand::Rng::with_seed(seed));
+        let name = unique("chaos");
+        let dead_letters = unique("dead");
+        let journal = SharedJournal::default();
+        let mut random = fastrand::Rng::with_seed(seed);
         let traffic = Traffic::new(&cluster.kafka, journal.clone(), random.fork());
         let [steady, brief, compacted] =
             ["steady", "brief", "compacted"].map(|suffix| format!("{name}-{suffix}"));
@@ -84,7 +86,8 @@ impl<'a> Run<'a> {
         for instance in 0..INSTANCES {
             instances.push(cluster.start_instance(instance).await);
         }
-        let (one, other) = (instances[0].address.as_str(), instances[1].address.as_str());
+        let one = instances[0].address.as_str();
+        let other = instances[1].address.as_str();
         let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
             .with_dead_letters(MAX_ATTEMPTS, &dead_letters)
             .windowed(|window| window.max_message_bytes = 64 << 10);
@@ -237,7 +240,8 @@ impl<'a> Run<'a> {
 
     /// Notes a instance's memory, and says whether it is running.
     pub fn examine(&self, instance: &mut Process) -> bool {
-        let (is_running, mut journal) = (instance.is_running(), self.journal.lock());
+        let is_running = instance.is_running();
+        let mut journal = self.journal.lock();
         if is_running {
             journal.peak_mebibytes = journal.peak_mebibytes.max(instance.peak_mebibytes());
         } else {
@@ -259,7 +263,8 @@ impl<'a> Run<'a> {
     }
 
     async fn leftovers(&self) -> Vec<String> {
-        let (kafka, mut threads) = (&self.cluster.kafka, 0);
+        let kafka = &self.cluster.kafka;
+        let mut threads = 0;
         for instance in &self.instances {
             threads += instance.lock().await.process.threads_named("session");
         }

@@ -95,7 +95,8 @@ impl<'a> Traffic<'a> {
 
     /// Writes at a steady rate until `is_over`.
     pub async fn flow(&self, topic: &str, is_over: &Cell<bool>) {
-        let (began, mut count) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut count = 0;
         while !is_over.get() {
             tokio::time::sleep(Duration::from_millis(150)).await;
             let due = (began.elapsed().as_millis() * RECORDS_PER_SECOND / 1000 - count).min(3000);
@@ -141,12 +142,14 @@ impl<'a> Traffic<'a> {
                 "key": content.key.as_ref().map(base64), "value": content.value.as_ref().map(base64),
             })
         };
-        let (at, topic_id) = (now(), self.topics.borrow()[topic].0.clone());
+        let at = now();
+        let topic_id = self.topics.borrow()[topic].0.clone();
         let record_ids = self
             .kafka
             .write(topic, records.iter().zip(&contents).map(as_json), settings)
             .await;
-        let (mut journal, topic) = (self.journal.lock(), Arc::<str>::from(topic));
+        let mut journal = self.journal.lock();
+        let topic = Arc::<str>::from(topic);
         for ((&(partition, offset), (_, kind, key)), content) in
             record_ids.iter().zip(&records).zip(contents)
         {

@@ -119,11 +119,10 @@ async fn list_locate_and_log_tell_of_a_group_and_keep_its_id_as_text() {
     let prefix = unique("group");
     let group = format!("{prefix}\u{1b}[2J\n\"");
     kafka.commit(&group, &topic, 4, "note\u{7}").await;
-    let (list, log) = (
-        format!("list --pattern (?s){prefix}.*"),
-        format!("log {group} --stop-at-end"),
-    );
-    let (locate, describe) = (format!("locate {group}"), format!("describe {group}"));
+    let list = format!("list --pattern (?s){prefix}.*");
+    let log = format!("log {group} --stop-at-end");
+    let locate = format!("locate {group}");
+    let describe = format!("describe {group}");
 
     let listed = objects(&server, &list).await.remove(0);
     assert_eq!(

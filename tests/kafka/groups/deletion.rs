@@ -79,7 +79,8 @@ async fn a_pattern_spares_recent_groups_unless_told_otherwise() {
 #[tokio::test]
 async fn wait_outlasts_the_session_of_a_killed_consumer() {
     let (kafka, mut doomed, topic) = stage(1).await;
-    let (server, group) = (Server::start(kafka).await, unique("group"));
+    let server = Server::start(kafka).await;
+    let group = unique("group");
     let _member = doomed.open(of_topic(&topic).in_group(&group)).await;
     let request = deleting(ids(&[&group]));
     assert_eq!(server.delete(request.clone()).await.unwrap()[0].0, InUse);
@@ -99,7 +100,8 @@ async fn wait_outlasts_the_session_of_a_killed_consumer() {
 async fn offsets_go_only_for_topics_that_the_group_no_longer_reads() {
     for assignor in [v1::Assignor::Range, v1::Assignor::Broker] {
         let (kafka, server, topic) = stage(1).await;
-        let (group, old) = (unique("group"), format!("{topic}-old"));
+        let group = unique("group");
+        let old = format!("{topic}-old");
         kafka.create(&old, 1).await;
         kafka.commit(&group, &old, 7, "").await;
         let member = server

@@ -8,7 +8,8 @@ use crate::support::*;
 #[tokio::test]
 async fn a_list_is_sorted_filtered_and_paged_and_has_times() {
     let (kafka, server, topic) = stage(1).await;
-    let (prefix, before) = (unique("group"), jiff::Timestamp::now().as_second());
+    let prefix = unique("group");
+    let before = jiff::Timestamp::now().as_second();
     kafka.create_idle_groups(&prefix, &topic, 5).await;
     let _member = server
         .open(of_topic(&topic).in_group(&format!("{prefix}2")))
@@ -162,7 +163,8 @@ async fn locate_names_the_partition_where_a_groups_records_land() {
 #[tokio::test]
 async fn a_missing_group_is_not_found_and_bad_requests_change_nothing() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, missing) = (unique("group"), unique("missing"));
+    let group = unique("group");
+    let missing = unique("missing");
     kafka.commit(&group, &topic, 0, "").await;
     let forget = async |group: &str, topics| {
         let request = v1::DeleteOffsetsRequest {

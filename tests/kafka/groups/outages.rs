@@ -19,7 +19,8 @@ fn within<T>(seconds: u64, message: T) -> Request<T> {
 /// Makes each call once, for a group of its own, and fails on an error that no outage explains.
 /// Returns how many of the seven were answered.
 async fn every_call(server: &Server, number: usize, seconds: u64) -> usize {
-    let (group_id, mut client) = (format!("group{number}"), server.groups());
+    let group_id = format!("group{number}");
+    let mut client = server.groups();
     let group = || group_id.clone();
     let reset = v1::ResetOffsetsRequest {
         position: at(At::Earliest(true)),
@@ -90,7 +91,8 @@ async fn through(server: &Server, faults: impl AsyncFnOnce(&dyn Fn() -> Recovere
         tokio::time::sleep(Duration::from_millis(200)).await;
     };
     let recovered = || -> Recovered {
-        let (rounds, before) = (rounds.clone(), rounds.each_ref().map(Cell::get));
+        let before = rounds.each_ref().map(Cell::get);
+        let rounds = rounds.clone();
         // The first round to end may have begun before the fault.
         let has_more = move || {
             rounds

@@ -20,7 +20,8 @@ fn offset(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
 #[tokio::test]
 async fn every_kind_of_reset_lands_inside_the_log_and_says_where() {
     let (kafka, server, topic) = stage(1).await;
-    let (group, now) = (unique("group"), jiff::Timestamp::now().as_second());
+    let group = unique("group");
+    let now = jiff::Timestamp::now().as_second();
     let stamped =
         (0..10).map(|minutes| json!({"size": 1, "timestamp": (now - 100 + minutes) * 1000}));
     kafka.write(&topic, stamped, json!({})).await;

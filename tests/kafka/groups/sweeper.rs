@@ -36,7 +36,8 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
     })
     .await;
 
-    let (rule, exception) = (format!("{prefix}-.*=6s"), format!("{prefix}-excepted=7d"));
+    let rule = format!("{prefix}-.*=6s");
+    let exception = format!("{prefix}-excepted=7d");
     let flags = ["--sweep", &rule, "--sweep", &exception];
     let instances = [
         Server::with(kafka, &flags).await,
@@ -49,7 +50,8 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
         .iter()
         .map(|group| (group.group_id.clone(), group.state(), &group.sweep_rule))
         .collect();
-    let (stable, empty) = (v1::GroupState::Stable, v1::GroupState::Empty);
+    let stable = v1::GroupState::Stable;
+    let empty = v1::GroupState::Empty;
     let expected = [
         (id("classic"), stable, &rule),
         (id("excepted"), empty, &exception),

@@ -15,7 +15,8 @@ async fn the_worst_comes_first_and_limits_set_the_exit_code() {
             json!({}),
         )
         .await;
-    let (fine, behind) = (format!("{prefix}-a"), format!("{prefix}-b\u{1b}[2J"));
+    let fine = format!("{prefix}-a");
+    let behind = format!("{prefix}-b\u{1b}[2J");
     kafka.commit(&fine, &topic, 10, "").await;
     kafka.commit(&behind, &topic, 2, "").await;
     server

@@ -16,10 +16,8 @@ fn has_time_lag(group: &v1::GroupLag) -> bool {
 #[tokio::test]
 async fn time_lag_is_the_age_of_the_first_unread_record_and_needs_no_history() {
     let (kafka, _, topic) = stage(1).await;
-    let (server, group) = (
-        Server::with(kafka, &["--lag-interval", "0"]).await,
-        unique("group"),
-    );
+    let server = Server::with(kafka, &["--lag-interval", "0"]).await;
+    let group = unique("group");
     kafka
         .write(
             &topic,
@@ -135,7 +133,8 @@ async fn lag_is_never_negative_under_fast_commits() {
 #[tokio::test]
 async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
     let (kafka, server, topic, group) = monitored(3, &["--lag-exclude", "GROUP-hidden"]).await;
-    let (other, hidden) = (unique("topic"), format!("{group}-hidden"));
+    let other = unique("topic");
+    let hidden = format!("{group}-hidden");
     kafka.create(&other, 1).await;
     kafka.fill(&topic, 0..3, 5).await;
     kafka
@@ -188,14 +187,12 @@ async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
         ids: vec![hidden.clone(), first],
         ..filter
     });
-    let (mut request, mut paged) = (
-        v1::GetLagRequest {
-            groups,
-            page_size: 1,
-            ..Default::default()
-        },
-        Vec::new(),
-    );
+    let mut request = v1::GetLagRequest {
+        groups,
+        page_size: 1,
+        ..Default::default()
+    };
+    let mut paged = Vec::new();
     for _ in 0..4 {
         let page = get(request.clone()).await;
         paged.extend(

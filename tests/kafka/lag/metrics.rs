@@ -12,10 +12,8 @@ struct Prometheus {
 
 impl Prometheus {
     async fn scraping(servers: &[&Server]) -> Self {
-        let (data, address) = (
-            tempfile::tempdir().unwrap(),
-            format!("127.0.0.1:{}", free_port()),
-        );
+        let data = tempfile::tempdir().unwrap();
+        let address = format!("127.0.0.1:{}", free_port());
         let targets: Vec<_> = servers.iter().map(|server| &server.http_address).collect();
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -76,10 +74,8 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
         "--lag-groups",
         &format!("(?s){prefix}.*"),
     ];
-    let (mut second, host) = (
-        Server::with(kafka, &flags).await,
-        Server::start(kafka).await,
-    );
+    let mut second = Server::with(kafka, &flags).await;
+    let host = Server::start(kafka).await;
     let prometheus = Prometheus::scraping(&[&server, &second]).await;
     kafka.fill(&topic, [0], 5).await;
     let hung = host.open(of_topic(&topic).in_group(&group)).await;

@@ -6,7 +6,8 @@ use crate::support::{LagStatus::*, *};
 
 /// Returns once the monitor has had time to find a stall, by finding one in a new group.
 async fn outlast_a_stall(kafka: &Kafka, server: &Server, group: &str) {
-    let (topic, canary) = (unique("topic"), unique(&format!("{group}-canary")));
+    let topic = unique("topic");
+    let canary = unique(&format!("{group}-canary"));
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 2).await;
     kafka.commit(&canary, &topic, 0, "").await;
@@ -191,10 +192,8 @@ async fn a_topic_that_the_members_no_longer_read_is_not_held_against_them() {
 async fn leftovers_are_abandoned_and_a_live_broadcast_that_hangs_is_stalled() {
     let (kafka, server, topic, group) = monitored(1, &["--sweep", "GROUP-ruled=7d"]).await;
     kafka.fill(&topic, [0], 5).await;
-    let (ruled, dead) = (
-        format!("{group}-ruled"),
-        format!("{group}-1696754926097-00c0ffee12345678.broadcast"),
-    );
+    let ruled = format!("{group}-ruled");
+    let dead = format!("{group}-1696754926097-00c0ffee12345678.broadcast");
     kafka.commit(&ruled, &topic, 0, "").await;
     kafka.commit(&dead, &topic, 0, "topicwire/1 beat=7").await;
     let open = of_topic(&topic)

@@ -19,7 +19,8 @@ async fn every_released_flag_variable_and_value_is_accepted() {
         r"^ +(?:(-\w), )?(--[\w-]+)|\[env: (\w+)|^ +- ([\w-]+):|\[possible values: (.*)\]",
     )
     .unwrap();
-    let (mut present, mut commands) = (BTreeSet::new(), vec![String::new()]);
+    let mut present = BTreeSet::new();
+    let mut commands = vec![String::new()];
     while let Some(command) = commands.pop() {
         let mut help = topicwire();
         help.env("COLUMNS", "1000")

@@ -156,7 +156,8 @@ async fn a_policy_and_its_tokens_grant_what_they_did() {
 #[tokio::test]
 async fn offsets_are_restored_from_a_log_and_from_json() {
     let kafka = Kafka::shared().await;
-    let (server, files) = (Server::start(kafka).await, Folder::new());
+    let server = Server::start(kafka).await;
+    let files = Folder::new();
     for sample in ["server.log", "server-json.log", "describe.json"] {
         let (topic, topic_id) = topic_of_ten_records(kafka).await;
         let text = localize(&read(&format!("stored/{sample}")), &topic, &topic_id);

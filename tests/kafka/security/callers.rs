@@ -41,7 +41,9 @@ async fn call_all(
     topic: &str,
     group: &str,
 ) -> Vec<(&'static str, Result<(), Status>)> {
-    let (topics, groups, group_id) = (Some(names(&[topic])), ids(&[group]), group.to_owned());
+    let topics = Some(names(&[topic]));
+    let groups = ids(&[group]);
+    let group_id = group.to_owned();
     macro_rules! calls {
         ($($path:literal: $message:ident { $($field:ident: $value:expr),* }),* $(,)?) => {
             vec![$({
@@ -51,7 +53,8 @@ async fn call_all(
             }),*]
         };
     }
-    let (open, earliest) = (Some(Command::Open(of_topic(topic))), at(At::Earliest(true)));
+    let open = Some(Command::Open(of_topic(topic)));
+    let earliest = at(At::Earliest(true));
     calls![
         "ConsumerService/Subscribe": SubscribeRequest { command: open },
         "ConsumerService/ListSessions": ListSessionsRequest { groups: groups },
@@ -82,8 +85,10 @@ async fn lists(channel: &Channel, token: Option<&str>) -> Result<(), Status> {
 
 #[tokio::test]
 async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
-    let (kafka, name) = (Kafka::shared().await, unique("owned"));
-    let (topic, group) = (format!("{name}-topic"), format!("{name}-group"));
+    let kafka = Kafka::shared().await;
+    let name = unique("owned");
+    let topic = format!("{name}-topic");
+    let group = format!("{name}-group");
     kafka.create(&topic, 1).await;
     kafka.commit(&group, &topic, 0, "").await;
     let grants = [
@@ -120,7 +125,8 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
         ("viewer", secured.named("viewer"), None, &denied),
     ] {
         let outcomes = call_all(&channel, token, &topic, &group).await;
-        let (no_topic, no_group) = (format!("{topic}-absent"), format!("{group}-absent"));
+        let no_topic = format!("{topic}-absent");
+        let no_group = format!("{group}-absent");
         let absent = call_all(&channel, token, &no_topic, &no_group);
         let absent = if who == "viewer" {
             outcomes.clone()
@@ -190,7 +196,9 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
 
 #[tokio::test]
 async fn only_a_scope_is_split_into_roles() {
-    let (kafka, files, key) = (Kafka::shared().await, Folder::new(), SigningKey::new());
+    let kafka = Kafka::shared().await;
+    let files = Folder::new();
+    let key = SigningKey::new();
     let policy = format!("version = 1\n{}", grant("role:admin", "describe", "x"));
     for (claim, is_admin) in [("role", false), ("scope", true), ("scp", true)] {
         let flags = [
@@ -218,7 +226,8 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
         + &grant("role:staff", "describe", "x")
         + &grant("cert:app", "describe", "x");
     let secured = SecuredServer::start(Kafka::shared().await, &grants).await;
-    let (channel, good) = (secured.nameless(), claims("app", 600));
+    let channel = secured.nameless();
+    let good = claims("app", 600);
     let with = |name: &str, value| {
         let mut claims = good.clone();
         claims[name] = value;
@@ -293,7 +302,8 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
 
 #[tokio::test]
 async fn the_cli_speaks_all_three() {
-    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
     kafka.create(&topic, 1).await;
     let grants = grant("token:ops", "produce", &topic)
         + &grant("jwt:app", "consume", &topic)

@@ -31,7 +31,9 @@ impl Secured {
     }
 
     async fn start() -> Self {
-        let (files, authority, key) = (Folder::new(), Holder::authority(), SigningKey::new());
+        let files = Folder::new();
+        let authority = Holder::authority();
+        let key = SigningKey::new();
         let ca_file = files.write("ca.pem", authority.pem());
         let jwks = format!("file://{}", files.write("jwks.json", key.jwks()));
         let security = "org.apache.kafka.common.security";

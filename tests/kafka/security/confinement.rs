@@ -14,7 +14,9 @@ use crate::support::{
 
 #[tokio::test]
 async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
-    let (kafka, mine, secret) = (Kafka::shared().await, unique("mine"), unique("secret"));
+    let kafka = Kafka::shared().await;
+    let mine = unique("mine");
+    let secret = unique("secret");
     for topic in [&mine, &secret] {
         kafka.create(topic, 1).await;
         kafka.fill(topic, [0], 2).await;
@@ -40,10 +42,8 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
     }
 
     let me = secured.named("me");
-    let (mut groups, mut lag) = (
-        GroupServiceClient::new(me.clone()),
-        LagServiceClient::new(me.clone()),
-    );
+    let mut groups = GroupServiceClient::new(me.clone());
+    let mut lag = LagServiceClient::new(me.clone());
     let mut topics = TopicServiceClient::new(me.clone());
     let mut seen = Vec::new();
     let mut see = |what: &dyn std::fmt::Debug| seen.push(format!("{what:?}"));
@@ -56,7 +56,8 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         .await
         .unwrap()
         .into_inner();
-    let (first, second) = (watch.message().await, watch.message().await);
+    let first = watch.message().await;
+    let second = watch.message().await;
     assert!(format!("{second:?}").contains("Synced"));
     see(&first);
     see(&groups
@@ -88,7 +89,8 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         .await
         .unwrap()
         .into_inner();
-    let (first, second) = (watch.message().await, watch.message().await);
+    let first = watch.message().await;
+    let second = watch.message().await;
     assert!(format!("{second:?}").contains("Synced"));
     see(&first);
     let whole = v1::WatchOffsetsLogRequest {
@@ -96,10 +98,8 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
         stop_at_end: true,
         groups: None,
     };
-    let (mut log, mut entries) = (
-        groups.watch_offsets_log(whole).await.unwrap().into_inner(),
-        Vec::new(),
-    );
+    let mut log = groups.watch_offsets_log(whole).await.unwrap().into_inner();
+    let mut entries = Vec::new();
     while let Some(entry) = next_logged(&mut log).await.unwrap() {
         assert_eq!(entry.group_id, mine);
         entries.push(entry);
@@ -159,7 +159,8 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
 
 #[tokio::test]
 async fn a_session_is_held_to_its_topics_group_dead_letters_and_cap() {
-    let (kafka, stem) = (Kafka::shared().await, unique("stem"));
+    let kafka = Kafka::shared().await;
+    let stem = unique("stem");
     let [mine, later, secret, hidden] =
         ["mine", "mine-later", "secret", "secret-later"].map(|suffix| format!("{stem}-{suffix}"));
     kafka.create(&mine, 1).await;

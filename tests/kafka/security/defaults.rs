@@ -86,12 +86,15 @@ async fn one_start_reports_the_mistakes_of_every_file() {
 
 #[tokio::test]
 async fn read_only_writes_nothing_to_kafka() {
-    let (kafka, topic, group) = (Kafka::shared().await, unique("topic"), unique("kept"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
+    let group = unique("kept");
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 3).await;
     kafka.commit(&group, &topic, 1, "").await;
     let server = Server::with(kafka, &["--read-only", "--sweep", &format!("{group}=1s")]).await;
-    let (mut reset, mut deletion) = (resetting(&group), deleting(ids(&[&group])));
+    let mut reset = resetting(&group);
+    let mut deletion = deleting(ids(&[&group]));
     reset.position = at(At::Latest(true));
     let forget = v1::DeleteOffsetsRequest {
         group_id: group.clone(),

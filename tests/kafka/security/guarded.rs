@@ -30,12 +30,12 @@ pub const EVERYTHING: &str = "consume produce administer";
 
 impl SecuredServer {
     pub async fn start(kafka: &Kafka, grants: &str) -> Self {
-        let (files, authority, key) = (Folder::new(), Holder::authority(), SigningKey::new());
+        let files = Folder::new();
+        let authority = Holder::authority();
+        let key = SigningKey::new();
         let provider = Provider::start(&authority, key.clone(), "none", 0);
-        let (ca, tokens) = (
-            files.write("ca.pem", authority.pem()),
-            files.path("tokens.toml"),
-        );
+        let ca = files.write("ca.pem", authority.pem());
+        let tokens = files.path("tokens.toml");
         let (_, minted) =
             Process::run(topicwire().args(["token", "ops", "--add-to", &tokens]), b"").await;
         let bundle = files.write("server.pem", authority.issue("server").bundle());

@@ -91,13 +91,12 @@ pub struct Provider {
 impl Provider {
     /// It knows one client, whose tokens last `seconds`.
     pub fn start(authority: &Holder, key: SigningKey, client: &str, seconds: i64) -> Self {
-        let (holder, mut tls) = (
-            authority.issue("provider"),
-            SslAcceptor::mozilla_intermediate_v5(SslMethod::tls()).unwrap(),
-        );
+        let holder = authority.issue("provider");
+        let mut tls = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls()).unwrap();
         tls.set_private_key(&holder.key).unwrap();
         tls.set_certificate(&holder.certificate).unwrap();
-        let (tls, listener) = (tls.build(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let tls = tls.build();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let provider = Self {
             address: listener.local_addr().unwrap().to_string(),
             state: Arc::new(Mutex::new(State {
@@ -106,7 +105,8 @@ impl Provider {
                 is_closed: false,
             })),
         };
-        let (state, client) = (provider.state.clone(), client.to_owned());
+        let state = provider.state.clone();
+        let client = client.to_owned();
         std::thread::spawn(move || {
             for socket in listener
                 .incoming()
@@ -167,7 +167,8 @@ impl Drop for Provider {
 }
 
 fn read(socket: impl Read) -> String {
-    let (mut socket, mut request) = (BufReader::new(socket), String::new());
+    let mut socket = BufReader::new(socket);
+    let mut request = String::new();
     while socket
         .read_line(&mut request)
         .is_ok_and(|length| length > 2)

@@ -9,7 +9,9 @@ use crate::support::*;
 
 /// Uses every kind of handle, and returns what the server then shows to the world.
 async fn does_everything(secured: &Secured, server: &Server, user: &str) -> String {
-    let (kafka, topic, group) = (&secured.kafka, unique(user), unique(user));
+    let kafka = &secured.kafka;
+    let topic = unique(user);
+    let group = unique(user);
     secured.allow_as_documented(user).await;
     kafka.create(&topic, 1).await;
     server.ready().await;
@@ -62,7 +64,9 @@ fn oauth_file(secured: &Secured, provider: &Provider, client: &str, secret: &str
 
 #[tokio::test]
 async fn mtls_works_from_pkcs12_stores_and_from_inline_pem() {
-    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("mtls"));
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let user = unique("mtls");
     let client = secured.authority.issue(&user);
     let stores = format!(
         "bootstrap.servers={}\nsecurity.protocol=SSL\nssl.truststore.location={}\n\
@@ -83,7 +87,8 @@ async fn mtls_works_from_pkcs12_stores_and_from_inline_pem() {
 
 #[tokio::test]
 async fn plain_works_from_a_file_saved_on_windows() {
-    let (secured, files) = (Secured::shared().await, Folder::new());
+    let secured = Secured::shared().await;
+    let files = Folder::new();
     let file = secured.sasl_file("PLAIN")
         + &jaas("plain.PlainLoginModule", "plain", PLAIN_PASSWORD)
         + "ssl.protocol=TLSv1.3";
@@ -97,7 +102,9 @@ async fn plain_works_from_a_file_saved_on_windows() {
 
 #[tokio::test]
 async fn scram_works_from_javas_file_and_from_librdkafkas() {
-    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("scram"));
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let user = unique("scram");
     let Secured { sasl, ca_file, .. } = secured;
     let java =
         secured.sasl_file("SCRAM-SHA-512") + &jaas("scram.ScramLoginModule", &user, PASSWORD);
@@ -114,7 +121,9 @@ async fn scram_works_from_javas_file_and_from_librdkafkas() {
 
 #[tokio::test]
 async fn oauth_tokens_are_refreshed_for_every_handle() {
-    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("oauth"));
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let user = unique("oauth");
     let provider = Provider::start(&secured.authority, secured.key.clone(), &user, 5);
     let server = serve_from(
         &files,
@@ -123,7 +132,8 @@ async fn oauth_tokens_are_refreshed_for_every_handle() {
     .await;
     does_everything(secured, &server, &user).await;
 
-    let (topic, group) = (unique(&user), unique(&user));
+    let topic = unique(&user);
+    let group = unique(&user);
     secured.kafka.create(&topic, 1).await;
     let worker = server.worker(of_topic(&topic).in_group(&group)).await;
     let count = provider.issued().len();
@@ -154,11 +164,10 @@ async fn oauth_tokens_are_refreshed_for_every_handle() {
 
 #[tokio::test]
 async fn each_obstacle_says_what_it_is() {
-    let (secured, files) = (Secured::shared().await, Folder::new());
-    let (stranger, provider) = (
-        Holder::authority(),
-        Provider::start(&secured.authority, secured.key.clone(), "app", 60),
-    );
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let stranger = Holder::authority();
+    let provider = Provider::start(&secured.authority, secured.key.clone(), "app", 60);
     let plain =
         |password| secured.sasl_file("PLAIN") + &jaas("plain.PlainLoginModule", "plain", password);
     let with = |line: String| plain(PLAIN_PASSWORD) + &line;
@@ -206,7 +215,8 @@ async fn each_obstacle_says_what_it_is() {
 
 #[tokio::test]
 async fn the_command_printed_for_a_jks_store_makes_one_that_works() {
-    let (secured, files) = (Secured::shared().await, Folder::new());
+    let secured = Secured::shared().await;
+    let files = Folder::new();
     let jks = files.keytool("JKS", &secured.authority);
     let with = |store: &str| {
         let sign_in =
@@ -229,7 +239,9 @@ async fn the_command_printed_for_a_jks_store_makes_one_that_works() {
 
 #[tokio::test]
 async fn new_kafka_credentials_take_effect_without_a_restart() {
-    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("rotated"));
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let user = unique("rotated");
     secured.set_password(&user, "SCRAM-SHA-256", PASSWORD).await;
     let with = |password| {
         secured.sasl_file("SCRAM-SHA-256") + &jaas("scram.ScramLoginModule", &user, password)

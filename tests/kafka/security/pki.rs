@@ -40,10 +40,8 @@ impl Folder {
 
     /// A trust store, as Java's own tool makes it.
     pub fn keytool(&self, kind: &str, authority: &Holder) -> String {
-        let (store, pem) = (
-            self.path(&format!("trust.{kind}")),
-            self.write("import.pem", authority.pem()),
-        );
+        let store = self.path(&format!("trust.{kind}"));
+        let pem = self.write("import.pem", authority.pem());
         let mut keytool = Command::new("keytool");
         keytool.args([
             "-importcert",

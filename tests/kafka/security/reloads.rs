@@ -29,7 +29,8 @@ async fn drains(session: &Session) -> (Code, String) {
 
 #[tokio::test]
 async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
-    let (kafka, stem) = (Kafka::shared().await, unique("stem"));
+    let kafka = Kafka::shared().await;
+    let stem = unique("stem");
     let [a, b] = ["a", "b"].map(|suffix| format!("{stem}-{suffix}"));
     for topic in [&a, &b] {
         kafka.create(topic, 1).await;
@@ -101,7 +102,8 @@ async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
 
 #[tokio::test]
 async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
-    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 2).await;
     let grants =
@@ -140,13 +142,15 @@ async fn a_stream_drains_when_its_token_expires_or_is_revoked() {
 
 #[tokio::test]
 async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
-    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
     kafka.create(&topic, 1).await;
     let secured = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
     let session = Session::start(secured.named("me"), of_topic(&topic), true)
         .ready()
         .await;
-    let (newer, me) = (Holder::authority(), secured.authority.issue("me"));
+    let newer = Holder::authority();
+    let me = secured.authority.issue("me");
     let is_from = async |authority| {
         let mut client = TopicServiceClient::new(secured.channel(authority, Some(&me)));
         client
@@ -173,7 +177,8 @@ async fn a_new_certificate_serves_new_connections_and_spares_old_ones() {
 
 #[tokio::test]
 async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing() {
-    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
     kafka.create(&topic, 2).await;
     let secured = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
     let identity = secured.files.path("me.pem");
@@ -194,7 +199,8 @@ async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing
         secured.files.path("ca.pem")
     );
     let cli = Process::start(&mut secured.server.cli(&words));
-    let (mut seconds, mut written) = (tokio::time::interval(Duration::from_secs(1)), 0);
+    let mut seconds = tokio::time::interval(Duration::from_secs(1));
+    let mut written = 0;
     for second in 0..60 {
         seconds.tick().await;
         if second % 10 == 0 {
@@ -219,7 +225,8 @@ async fn a_client_whose_certificate_is_renewed_every_ten_seconds_repeats_nothing
 
 #[tokio::test]
 async fn a_client_gets_in_again_with_a_certificate_from_the_new_authority() {
-    let (kafka, topic) = (Kafka::shared().await, unique("topic"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
     kafka.create(&topic, 1).await;
     let secured = SecuredServer::start(kafka, &grant("cert:me", "consume", &topic)).await;
     let trusted = secured.files.write("trusted.pem", secured.authority.pem());

@@ -8,8 +8,12 @@ use crate::support::*;
 
 #[tokio::test]
 async fn lag_offsets_need_only_describe_and_check_names_what_else_is_missing() {
-    let (secured, files, user) = (Secured::shared().await, Folder::new(), unique("watcher"));
-    let (kafka, topic, group) = (&secured.kafka, unique(&user), unique(&user));
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let user = unique("watcher");
+    let kafka = &secured.kafka;
+    let topic = unique(&user);
+    let group = unique(&user);
     kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 5).await;
     kafka.commit(&group, &topic, 2, "").await;

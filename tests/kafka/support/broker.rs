@@ -194,7 +194,8 @@ impl Node {
 
     fn listener_settings(&self) -> Option<[String; 3]> {
         let list = |show: fn(&Listener) -> String| self.listeners.iter().map(show).join(",");
-        let (plain, controller) = (self.address(), self.ports.1);
+        let plain = self.address();
+        let controller = self.ports.1;
         let bound = list(|listener| format!("{}://{}", listener.name, listener.address));
         let advertised = list(|listener| format!("{}://{}", listener.name, listener.advertised));
         let protocols = list(|listener| format!("{}:{}", listener.name, listener.protocol));

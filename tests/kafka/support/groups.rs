@@ -131,16 +131,15 @@ impl Server {
         &self,
         groups: Option<v1::GroupFilter>,
     ) -> Result<Vec<v1::WatchOffsetsLogResponse>, Status> {
-        let (start, stop_at_end) = (at(At::Earliest(true)), true);
+        let start = at(At::Earliest(true));
+        let stop_at_end = true;
         let request = v1::WatchOffsetsLogRequest {
             groups,
             start,
             stop_at_end,
         };
-        let (mut log, mut all) = (
-            self.groups().watch_offsets_log(request).await?.into_inner(),
-            Vec::new(),
-        );
+        let mut log = self.groups().watch_offsets_log(request).await?.into_inner();
+        let mut all = Vec::new();
         while let Some(logged) = next_logged(&mut log).await? {
             all.push(logged);
         }

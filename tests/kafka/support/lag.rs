@@ -16,7 +16,9 @@ pub async fn monitored(
     partitions: i32,
     flags: &[&str],
 ) -> (&'static Kafka, Server, String, String) {
-    let (kafka, topic, group) = (Kafka::shared().await, unique("topic"), unique("group"));
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
+    let group = unique("group");
     kafka.create(&topic, partitions).await;
     let pattern = format!("(?s){group}.*");
     let flags: Vec<_> = flags

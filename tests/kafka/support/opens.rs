@@ -65,7 +65,8 @@ pub trait OpenExt: Sized {
     }
 
     fn in_group_by(self, id: &str, assignor: v1::Assignor) -> v1::Open {
-        let (id, assignor) = (id.into(), assignor.into());
+        let id = id.into();
+        let assignor = assignor.into();
         self.with(|open| {
             open.membership = Some(Membership::Group(v1::GroupMembership { id, assignor }))
         })

@@ -57,7 +57,8 @@ impl Process {
         let mut child = piped
             .spawn()
             .unwrap_or_else(|error| panic!("{command:?}: {error}"));
-        let (stdout, stderr) = (Lines::default(), Lines::default());
+        let stdout = Lines::default();
+        let stderr = Lines::default();
         let readers = vec![
             collect(child.stdout.take().unwrap(), stdout.clone()),
             collect(child.stderr.take().unwrap(), stderr.clone()),

@@ -126,7 +126,8 @@ impl Shared {
         far.set_nodelay(true)?;
         let connection = Arc::<Connection>::default();
         (self.connections.lock().unwrap()).push(Arc::downgrade(&connection));
-        let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
+        let (from_near, to_near) = near.split();
+        let (from_far, to_far) = far.split();
         tokio::select! {
             ended = self.pump(&connection, from_near, to_far, |link| link.holds_requests) => ended,
             ended = self.pump(&connection, from_far, to_near, |link| link.holds_replies) => ended,
@@ -141,7 +142,8 @@ impl Shared {
         mut to: WriteHalf<'_>,
         is_held: fn(&LinkState) -> bool,
     ) -> io::Result<()> {
-        let (mut buffer, mut link_state) = (vec![0; 64 << 10], self.link_state.subscribe());
+        let mut buffer = vec![0; 64 << 10];
+        let mut link_state = self.link_state.subscribe();
         loop {
             let read = from.read(&mut buffer).await;
             let now = *link_state.borrow();

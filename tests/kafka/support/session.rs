@@ -177,7 +177,8 @@ impl Session {
         tokio::time::timeout(WAIT_TIMEOUT, settled).await.ok();
         let history = self.history();
         let last = &history.events[history.events.len().saturating_sub(25)..];
-        let (count, end) = (history.records.len(), &history.end);
+        let count = history.records.len();
+        let end = &history.end;
         assert!(
             holds(&history),
             "waited until {what}; {count} records, end {end:?}, after {last:?}"
@@ -297,7 +298,8 @@ impl Session {
     }
 
     pub async fn resubscribe(&self, to: v1::Open) -> Result<(), String> {
-        let (topics, partitions) = (to.topics, to.partitions);
+        let topics = to.topics;
+        let partitions = to.partitions;
         self.ask(Command::Resubscribe(v1::Resubscribe { topics, partitions }))
             .await
     }

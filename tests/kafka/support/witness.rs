@@ -37,7 +37,8 @@ impl Kafka {
             .write_all(format!("{request}\n").as_bytes())
             .await
             .unwrap();
-        let (mut reply, op) = (Vec::new(), &request["op"]);
+        let mut reply = Vec::new();
+        let op = &request["op"];
         let read = tokio::time::timeout(WAIT_TIMEOUT, socket.read_to_end(&mut reply)).await;
         read.unwrap_or_else(|_| panic!("the witness did not finish {op}"))
             .unwrap();

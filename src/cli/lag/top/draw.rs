@@ -266,7 +266,8 @@ mod tests {
 
     #[test]
     fn the_worst_comes_first_as_text_and_a_narrow_screen_keeps_what_matters() {
-        let (wide, narrow) = (screen(&top(), 130, 12), screen(&top(), 46, 12));
+        let wide = screen(&top(), 130, 12);
+        let narrow = screen(&top(), 46, 12);
         for shown in [&wide, &narrow] {
             let worst = shown.find(r"stuck\u{1b}[2J").unwrap();
             assert!(

@@ -86,7 +86,8 @@ async fn show(
     terminal: &mut DefaultTerminal,
     mut news: mpsc::Receiver<Result<Event, Status>>,
 ) -> anyhow::Result<()> {
-    let (mut top, mut stop) = (TopState::new(Instant::now()), pin!(interruption()?));
+    let mut top = TopState::new(Instant::now());
+    let mut stop = pin!(interruption()?);
     let mut is_dirty = true;
     loop {
         while let Ok(item) = news.try_recv() {

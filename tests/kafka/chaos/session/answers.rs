@@ -16,7 +16,9 @@ impl ClientSession<'_> {
         let mut done = self.jobs.split_off(self.jobs.len() / 3);
         self.jobs
             .extend(done.extract_if(.., |job| Some(job.assignment) == self.seeking));
-        let (mut acked, mut nacks, mut journal) = (Vec::new(), Vec::new(), self.journal.lock());
+        let mut acked = Vec::new();
+        let mut nacks = Vec::new();
+        let mut journal = self.journal.lock();
         for job in done {
             let fails = match job.kind {
                 _ if !self.role.is_worker() => false,
@@ -25,7 +27,8 @@ impl ClientSession<'_> {
                 kind => kind == Kind::Flaky && job.retries == 0,
             };
             let delivery = &mut journal.assignments[job.assignment].deliveries[job.delivery];
-            (delivery.acked, delivery.is_nacked) = ((!fails).then(now), fails);
+            delivery.acked = (!fails).then(now);
+            delivery.is_nacked = fails;
             match fails {
                 true => nacks.push(job.id),
                 false => acked.push(job),
@@ -53,7 +56,8 @@ impl ClientSession<'_> {
         ids.retain(|&id| id > through);
         self.ask(Command::Ack(v1::Ack { ids, through }), Asked::Ack(acked));
         if self.role.is_worker() && self.random.u8(..50) == 0 {
-            let (assignments, sent) = (self.assignments.values().copied().collect(), now());
+            let assignments = self.assignments.values().copied().collect();
+            let sent = now();
             self.ask(
                 Command::Commit(v1::Commit {}),
                 Asked::Commit { assignments, sent },

@@ -17,7 +17,8 @@ use crate::{
 
 impl ClientSession<'_> {
     pub(super) fn on_event(&mut self, event: Event) -> Option<Ending> {
-        let (mut state, mut journal) = (self.state.lock().unwrap(), self.journal.lock());
+        let mut state = self.state.lock().unwrap();
+        let mut journal = self.journal.lock();
         match event {
             Event::Opened(opened) => self.opened = opened,
             Event::Assigned(assigned) => {
@@ -119,11 +120,11 @@ impl ClientSession<'_> {
         let assignment = self.assignments[&(batch.topic, batch.partition)];
         let is_manual = self.role.is_worker() || self.open.ack_mode() == v1::AckMode::Manual;
         for record in batch.records {
-            let (id, offset, retries) = (record.id, record.offset(), record.retries);
-            let (content, deliveries) = (
-                content(record),
-                &mut journal.assignments[assignment].deliveries,
-            );
+            let id = record.id;
+            let offset = record.offset();
+            let retries = record.retries;
+            let content = content(record);
+            let deliveries = &mut journal.assignments[assignment].deliveries;
             let kind = content.headers[0].0.parse().unwrap();
             let delivery = deliveries.len();
             self.last_id = id;
@@ -178,7 +179,8 @@ impl ClientSession<'_> {
                 self.seeking = None;
                 let seek = &mut journal.seeks[seek];
                 seek.ended = now();
-                let (log, offset) = (seek.log.clone(), seek.offset);
+                let log = seek.log.clone();
+                let offset = seek.offset;
                 let has_moved = refusal
                     .is_none_or(|reason| ["COMMIT_FAILED", "PARTITIONS_LOST"].contains(&&*reason));
                 let old = &mut journal.assignments[assignment];

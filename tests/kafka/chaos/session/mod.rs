@@ -131,7 +131,8 @@ impl<'a> ClientSession<'a> {
         }
         drop(journal);
         let mut state = self.state.lock().unwrap();
-        (state.is_ready, state.owns) = (false, 0);
+        state.is_ready = false;
+        state.owns = 0;
     }
 
     /// Says how the client ended the stream, unless the server did.
@@ -176,7 +177,8 @@ impl<'a> ClientSession<'a> {
         let mut state = self.state.lock().unwrap();
         let may_exit = state.is_ready || state.is_dismissed;
         if let Some(exit) = state.exit.take_if(|_| may_exit) {
-            (self.is_closing, state.is_ready) = (true, false);
+            self.is_closing = true;
+            state.is_ready = false;
             match exit {
                 Exit::Close => self.send(Command::Close(v1::Close {}), ""),
                 Exit::HalfClose => self.requests = None,
@@ -225,7 +227,8 @@ impl<'a> ClientSession<'a> {
         if std::mem::replace(&mut self.is_narrowed, is_narrowed) != is_narrowed {
             let mut topics = self.open.topics.clone().unwrap();
             topics.exclude_pattern = if is_narrowed { ".*-steady" } else { "" }.into();
-            let (topics, partitions) = (Some(topics), Vec::new());
+            let topics = Some(topics);
+            let partitions = Vec::new();
             self.send(
                 Command::Resubscribe(v1::Resubscribe { topics, partitions }),
                 "",
@@ -251,10 +254,8 @@ impl<'a> ClientSession<'a> {
             .committed
             .last()
             .map_or(current.start, |commit| commit.0);
-        let (log, offset) = (
-            current.log.clone(),
-            (committed - self.random.i64(0..300)).max(0),
-        );
+        let log = current.log.clone();
+        let offset = (committed - self.random.i64(0..300)).max(0);
         let offsets = vec![v1::PartitionOffset {
             topic: log.topic.to_string(),
             partition: Some(log.partition),
