@@ -83,7 +83,7 @@ mod tests {
             let barrier = Arc::new(Barrier::new(CLOSING + 1));
             let wait = || {
                 let barrier = barrier.clone();
-                move || drop(barrier.wait())
+                move || _ = barrier.wait()
             };
             let closing = Vec::from_iter((0..CLOSING).map(|_| run_detached(wait())));
             tokio::task::spawn_blocking(wait()).await.unwrap();

@@ -9,7 +9,7 @@ use ureq::{
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Trusts the system's authorities, and those in `more_pem`. It follows no redirect, which could
+/// Trusts the system's CAs, and those in `more_pem`. It follows no redirect, which could
 /// lead a secret or a key off TLS.
 pub fn client(more_pem: &str) -> Agent {
     let system = rustls_native_certs::load_native_certs().certs;

@@ -1,4 +1,4 @@
-//! What very many listeners cost. Each has a connection of its own.
+//! What very many groupless sessions cost. Each has a connection of its own.
 
 use std::{
     sync::Arc,
@@ -17,7 +17,7 @@ use crate::{
 };
 
 const ROUNDS: usize = 7;
-/// One beat of a broadcast and one sample of lag.
+/// One liveness commit of a broadcast and one sample of lag.
 const SPAN: Duration = Duration::from_secs(10);
 
 struct GrouplessSession {

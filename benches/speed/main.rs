@@ -1,6 +1,7 @@
 //! Times the release build on a real Kafka with default settings, each figure beside a baseline.
 //!
-//! Arguments choose sections by name. `classic` takes five minutes, and runs only when it is chosen.
+//! Arguments choose sections by name. `classic` takes five minutes, and runs only when it is
+//! chosen.
 
 #![allow(clippy::unwrap_used)]
 
@@ -38,7 +39,7 @@ async fn main() {
         ("produce", produce::in_batches(kafka).boxed_local()),
         ("destinations", produce::among_many().boxed_local()),
         ("broadcasts", fanout::idle_broadcasts(kafka).boxed_local()),
-        ("listeners", fanout::ten_thousand(kafka).boxed_local()),
+        ("groupless", fanout::ten_thousand(kafka).boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),

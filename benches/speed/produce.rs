@@ -142,7 +142,11 @@ pub async fn to_receive(kafka: &Kafka) {
             tails.push(delays[delays.len() * 99 / 100]);
         }
     }
-    let names = ["baseline: rdkafka", "a session in a group", "a listener"];
+    let names = [
+        "baseline: rdkafka",
+        "a session in a group",
+        "a groupless session",
+    ];
     let figures = names.iter().zip(rounds).map(|(name, (medians, tails))| {
         (
             figure(&format!("{name}, median"), medians),

@@ -1,7 +1,7 @@
 # Alerts on topicwire's lag monitor. docs/metrics.md explains them.
 #
-# A group's alert opens when any replica with a fresh sample sees the trouble. It stays open while
-# no replica can tell, so that neither an outage nor a restart looks like a recovery.
+# A group's alert opens when any instance with a fresh sample sees the trouble. It stays open while
+# no instance can tell, so that neither an outage nor a restart looks like a recovery.
 groups:
   - name: topicwire
     rules:
@@ -19,7 +19,7 @@ groups:
       - record: topicwire:group_alerting
         expr: group by (cluster_name, group) (ALERTS{alertname=~"KafkaGroup.+", alertstate="firing"})
 
-      # Alerting, and neither judged by a fresh replica nor known to be deleted.
+      # Alerting, and neither judged by a fresh instance nor known to be deleted.
       - record: topicwire:group_undecided
         expr: |
           topicwire:group_alerting
@@ -112,9 +112,9 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'Replica {{ $labels.instance }} has no fresh sample of lag'
+          summary: 'Instance {{ $labels.instance }} has no fresh sample of lag'
           description: >-
-            It cannot reach Kafka, and its log says why. Open alerts stay open, and this replica
+            It cannot reach Kafka, and its log says why. Open alerts stay open, and this instance
             opens no new ones.
 
       - alert: TopicwireMonitorDown
@@ -126,7 +126,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: No replica is watching consumer lag
+          summary: No instance is watching consumer lag
           description: >-
             Check that topicwire runs, that it reaches Kafka, and that Prometheus scrapes its
             metrics port. Until then no lag alert can open or clear.

@@ -50,7 +50,7 @@ tests:
           - { labels: '{alertname="KafkaGroupDataLost", group="data_lost"}', value: 1 }
           - { labels: '{alertname="KafkaGroupTimeLag", group="ok"}', value: 1 }
 
-  - name: two replicas raise one alert, and a stale one cannot keep it open
+  - name: two instances raise one alert, and a stale one cannot keep it open
     interval: 1m
     input_series:
       - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'
@@ -125,7 +125,7 @@ tests:
         eval_time: 19m
         exp_samples: []
 
-  - name: an alert outlives every replica
+  - name: an alert outlives every instance
     interval: 1m
     input_series:
       - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'

@@ -28,7 +28,7 @@ def watch(channel: grpc.Channel, firing: set[str]) -> None:
             firing.remove(group)
             notify("RESOLVED", group, explanation)
 
-    # A group that is missing from the first pass was deleted while we were away.
+    # A group that is missing from the first pass was deleted while we were disconnected.
     unseen = set(firing)
     request = pb.WatchLagRequest(totals_only=True, status_changes_only=True)
     for event in lag_pb2_grpc.LagServiceStub(channel).WatchLag(request):
@@ -43,7 +43,7 @@ def watch(channel: grpc.Channel, firing: set[str]) -> None:
             if group.group_id not in firing:
                 firing.add(group.group_id)
                 notify("FIRING", group.group_id, group.explanation)
-        # Unknown is not recovery: Kafka may be away, or the replica may be new.
+        # Unknown is not recovery: Kafka may be unavailable, or the instance may be new.
         elif event.HasField("group") and group.status != pb.LAG_STATUS_UNKNOWN:
             resolve(group.group_id, group.explanation)
 

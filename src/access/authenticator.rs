@@ -1,73 +1,26 @@
-//! The rules in force, and who they say a caller is.
+//! Holds the current configuration, and turns each call's credentials into a caller.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
-use lru::LruCache;
-use openssl::sha::sha256;
-use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::timeout,
 };
 
-use tokio_rustls::rustls::pki_types::CertificateDer;
-
 use super::{
-    ANONYMOUS, AUDIT, Caller, Identity, Issuer, Peer, Policy, Tls, Tokens, jwt::Refusal,
-    rights::Rights, tls::ClientAuthority,
+    Caller,
+    credentials::{ActiveConfig, AuthConfig, Credentials},
+    jwt::Refusal,
 };
-use crate::{
-    model::{Problem, Reason},
-    telemetry,
-};
+use crate::model::Problem;
 
 /// How long a JWT with an unknown key waits for the issuer's keys to be fetched again.
 const JWKS_REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
-const CACHED_CALLERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
-
-#[derive(Clone, Default)]
-pub struct AuthConfig {
-    pub tls: Option<Arc<Tls>>,
-    pub tokens: Option<Arc<Tokens>>,
-    pub issuer: Option<Arc<Issuer>>,
-    pub policy: Option<Arc<Policy>>,
-    /// Whether the issuer's keys come from a URL.
-    pub fetches_keys: bool,
-    pub allows_anonymous: bool,
-    pub sessions_per_caller: Option<usize>,
-    pub read_only: bool,
-}
-
-/// What a call came with. It has no `Debug`, so that it cannot reach a log.
-pub struct Credentials {
-    pub bearer: Option<String>,
-    pub peer: Peer,
-    pub method: &'static str,
-}
-
-/// Who a caller is, and what that lets it do.
-pub(super) struct AuthContext {
-    pub identity: Identity,
-    pub rights: Rights,
-    pub max_sessions: Option<usize>,
-    pub read_only: bool,
-}
-
-/// Whether a credential is a token, and its hash.
-type CredentialKey = (bool, [u8; 32]);
-
-/// The rules between two reloads.
-pub(super) struct ActiveConfig {
-    config: AuthConfig,
-    /// Spares each call a signature check.
-    known: Mutex<LruCache<CredentialKey, Arc<AuthContext>>>,
-}
 
 #[derive(Clone)]
 pub struct Authenticator {
     active: watch::Sender<Arc<ActiveConfig>>,
-    /// Rung when a JWT names a key that the issuer did not have.
+    /// Notified when a JWT names a key that the issuer did not have.
     pub wants_keys: Arc<Notify>,
 }
 
@@ -83,7 +36,7 @@ impl Authenticator {
         self.active.borrow().config.clone()
     }
 
-    /// Open streams are judged again.
+    /// Open streams are authenticated again.
     pub fn reconfigure(&self, change: impl FnOnce(&mut AuthConfig)) {
         self.active.send_modify(|active| {
             let mut config = active.config.clone();
@@ -104,131 +57,5 @@ impl Authenticator {
         }
         let context = context.map_err(|refusal| credentials.refuse(None, refusal.into()))?;
         Ok(Caller::new(credentials, context, configs))
-    }
-}
-
-impl Credentials {
-    /// Every denial goes through here.
-    pub(super) fn refuse(&self, caller: Option<&str>, problem: Problem) -> Problem {
-        let reason = problem.reason.name();
-        let cause = &problem.message;
-        tracing::warn!(target: AUDIT, caller, peer = self.peer.address.to_string(), method = self.method, reason, cause, "denied");
-        telemetry::DENIALS.add_to(reason, 1);
-        problem
-    }
-}
-
-impl ActiveConfig {
-    fn new(config: AuthConfig) -> Arc<Self> {
-        Arc::new(Self {
-            config,
-            known: Mutex::new(LruCache::sparse(CACHED_CALLERS)),
-        })
-    }
-
-    /// A token wins over a certificate, which may be a proxy's.
-    pub(super) fn authenticate(
-        &self,
-        credentials: &Credentials,
-    ) -> Result<Arc<AuthContext>, Refusal> {
-        let takes_bearers = self.config.tokens.is_some() || self.config.issuer.is_some();
-        let bearer = credentials.bearer.as_ref().filter(|_| takes_bearers);
-        let authority = self
-            .config
-            .tls
-            .as_ref()
-            .and_then(|tls| tls.clients.as_ref());
-        let chain = credentials
-            .peer
-            .certificate
-            .as_ref()
-            .map(|certificate| &certificate.chain);
-        let context = self.identify(bearer, authority.zip(chain));
-        if context.is_err() && bearer.is_none() && chain.is_some() {
-            // The client may have a good certificate by now, which only a handshake can show.
-            credentials.peer.reconnect.cancel();
-        }
-        context
-    }
-
-    fn identify(
-        &self,
-        bearer: Option<&String>,
-        certified: Option<(&ClientAuthority, &Vec<CertificateDer>)>,
-    ) -> Result<Arc<AuthContext>, Refusal> {
-        let credential = match (bearer, certified) {
-            (Some(token), _) => token.as_bytes().to_vec(),
-            (_, Some((_, chain))) => chain
-                .iter()
-                .flat_map(|certificate| certificate.iter().copied())
-                .collect(),
-            _ if self.config.allows_anonymous => Vec::new(),
-            _ => {
-                return Err(Refusal::Invalid(
-                    "send a bearer token or a client certificate".into(),
-                ));
-            }
-        };
-        let key = (bearer.is_some(), sha256(&credential));
-        let known = self.known.lock().get(&key).cloned();
-        let context = match (known, bearer, certified) {
-            (Some(context), ..) => context,
-            (_, Some(token), _) => self.remember(key, self.bearer_of(token)?),
-            (_, _, Some((authority, chain))) => {
-                self.remember(key, authority.identify(chain).map_err(Refusal::Invalid)?)
-            }
-            _ => self.remember(
-                key,
-                Identity {
-                    principals: vec![ANONYMOUS.into()],
-                    expires: None,
-                },
-            ),
-        };
-        match context.identity.expires {
-            Some(expires) if expires <= Timestamp::now().as_second() => Err(Refusal::Expired),
-            _ => Ok(context),
-        }
-    }
-
-    fn bearer_of(&self, token: &str) -> Result<Identity, Refusal> {
-        let known = self
-            .config
-            .tokens
-            .as_ref()
-            .and_then(|tokens| tokens.identify(token));
-        match (known, &self.config.issuer) {
-            (Some(identity), _) => Ok(identity),
-            (None, Some(issuer)) => issuer.identify(token),
-            (None, None) => Err(Refusal::Invalid("the token is not known".into())),
-        }
-    }
-
-    fn remember(&self, key: CredentialKey, identity: Identity) -> Arc<AuthContext> {
-        let policy = self.config.policy.as_ref();
-        let (rights, most) =
-            policy.map_or((Rights::All, None), |policy| policy.rights_of(&identity));
-        let context = Arc::new(AuthContext {
-            identity,
-            rights,
-            max_sessions: most.or(self.config.sessions_per_caller),
-            read_only: self.config.read_only,
-        });
-        self.known.lock().put(key, context.clone());
-        context
-    }
-}
-
-impl From<Refusal> for Problem {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Expired => {
-                Reason::CredentialsExpired.because("the token or certificate has expired")
-            }
-            Refusal::UnknownKey => {
-                Reason::NotAuthenticated.because("the JWT is not signed by a key of the issuer")
-            }
-            Refusal::Invalid(cause) => Reason::NotAuthenticated.because(cause),
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! One admitted call: what it may do, and for how long.
+//! One authenticated call: what it may do, and for how long.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{
     AUDIT, Action, Credentials, Kind,
-    authenticator::{ActiveConfig, AuthContext},
+    credentials::{ActiveConfig, AuthContext},
     rights::Rights,
 };
 use crate::model::{AclFilter, Filter, Problem, Reason};
@@ -75,7 +75,7 @@ impl Caller {
         if !self.context.read_only {
             return Ok(());
         }
-        let message = format!("{what} writes to Kafka, and this replica runs with --read-only");
+        let message = format!("{what} writes to Kafka, and this instance runs with --read-only");
         Err(self.refuse(Reason::ReadOnly.because(message)))
     }
 
@@ -86,7 +86,8 @@ impl Caller {
         }
     }
 
-    /// Like [`Caller::acl_filter`], but by the rules in force at each use, for a call that takes long.
+    /// Like [`Caller::acl_filter`], but by the rules in force at each use, for a call that takes
+    /// long.
     pub fn live_acl_filter(&self, action: Action, kind: Kind) -> AclFilter {
         let credentials = self.credentials.clone();
         let configs = self.configs.clone();
@@ -117,7 +118,7 @@ impl Caller {
         format!("{method} from {peer} by {caller}")
     }
 
-    /// Waits until its rights are others, or its credentials are no longer good.
+    /// Waits until its rights have changed, or its credentials are no longer good.
     pub async fn changed(mut self) -> Result<Self, Problem> {
         loop {
             let now = Timestamp::now().as_millisecond();

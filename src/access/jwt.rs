@@ -128,7 +128,7 @@ fn explain(error: &ErrorKind) -> Option<Refusal> {
         ErrorKind::InvalidAudience => "the JWT is for another audience".into(),
         ErrorKind::ImmatureSignature => "the JWT is not valid yet".into(),
         ErrorKind::MissingRequiredClaim(name) | ErrorKind::InvalidClaimFormat(name) => {
-            format!("the JWT has no sound `{name}` claim")
+            format!("the JWT has no valid `{name}` claim")
         }
         _ => return None,
     }))

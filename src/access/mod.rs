@@ -2,6 +2,7 @@
 
 mod authenticator;
 mod caller;
+mod credentials;
 mod jwt;
 mod peer;
 mod policy;
@@ -10,8 +11,9 @@ mod table;
 mod tls;
 pub mod tokens;
 
-pub use authenticator::{AuthConfig, Authenticator, Credentials};
+pub use authenticator::Authenticator;
 pub use caller::{Caller, rights_changed};
+pub use credentials::{AuthConfig, Credentials};
 pub use jwt::{Issuer, JwtConfig};
 pub use peer::{ClientCertificate, Peer};
 pub use policy::Policy;

@@ -104,7 +104,7 @@ impl ClientAuthority {
             .map_err(|error| format!("{}: {error}", path.display()))
     }
 
-    /// The handshake proved the key. This checks the chain against the authorities of today.
+    /// The handshake proved the key. This checks the chain against the current CAs.
     pub(super) fn identify(&self, chain: &[CertificateDer]) -> Result<Identity, String> {
         let (leaf, rest) = chain
             .split_first()

@@ -1,4 +1,4 @@
-//! Reaching the server, and proving who calls.
+//! Reaching the server, and authenticating.
 
 use std::{
     path::{Path, PathBuf},
@@ -24,15 +24,15 @@ pub type Channel = InterceptedService<transport::Channel, Bearer>;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Credentials")]
 pub struct Credentials {
-    /// Use TLS, and trust the system's authorities. So does --server https://HOST:PORT
+    /// Use TLS, and trust the system's CAs. So does --server https://HOST:PORT
     #[arg(long, global = true, env = "TOPICWIRE_TLS", value_parser = BoolishValueParser::new())]
     tls: bool,
 
-    /// Use TLS, and trust these authorities, in PEM
+    /// Use TLS, and trust these CAs, in PEM
     #[arg(long, global = true, env = "TOPICWIRE_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
 
-    /// Use TLS, and show this certificate chain, in PEM
+    /// Use TLS, and present this certificate chain, in PEM
     #[arg(
         long,
         global = true,
@@ -85,7 +85,7 @@ impl Interceptor for Bearer {
     }
 }
 
-/// The channel connects again by itself if the server goes away later.
+/// The channel connects again by itself if the server stops later.
 pub async fn connect(
     Server {
         address,

@@ -94,7 +94,7 @@ impl Consumer {
         open.limit = open.limit.saturating_sub(self.written);
         if let Some(positions) = self.positions.as_ref().filter(|_| !is_in_group(&open)) {
             open.start_offsets = positions.values().cloned().collect();
-            // What is not listed was created while we were away.
+            // What is not listed was created while we were disconnected.
             let at = Some(At::Earliest(true));
             open.start = Some(v1::Position { at });
         }

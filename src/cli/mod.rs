@@ -66,7 +66,7 @@ enum Command {
     Lag(Call<lag::Options>),
     /// Watch the groups' lag, live
     Top(Call<lag::top::Options>),
-    /// List the sessions of the replica that answers
+    /// List the sessions of the instance that answers
     Sessions(Call<sessions::Options>),
 }
 

@@ -1,4 +1,4 @@
-//! A place in a log, as people write it.
+//! A position in a log, as people write it.
 
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil::DateTime, tz::TimeZone};
 

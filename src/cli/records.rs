@@ -20,7 +20,7 @@ pub enum Format {
     Table,
     /// One JSON object on each line, with headers and the timestamp
     Json,
-    /// Nothing, to measure or to skip records
+    /// Print nothing. Records are still acked, so this skips them or measures throughput
     None,
 }
 

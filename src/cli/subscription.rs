@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(long)]
     stop_at_end: bool,
 
-    /// How many records may be unacked at once
+    /// How many records may be in flight, unacked, at once
     #[arg(long, value_name = "COUNT", default_value_t = 500)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     window: u32,

@@ -42,11 +42,11 @@ pub struct FilterOptions {
     #[arg(long, value_name = "REGEX")]
     pub pattern: Option<String>,
 
-    /// Leave out these of the pattern's topics
+    /// Exclude topics that match this regular expression from --pattern
     #[arg(long, value_name = "REGEX")]
     pub exclude: Option<String>,
 
-    /// Let the pattern take names that start with two underscores
+    /// Let --pattern match internal topics, such as __consumer_offsets
     #[arg(long)]
     include_internal: bool,
 }

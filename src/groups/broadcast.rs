@@ -21,12 +21,12 @@ pub fn prefix_of(id: &str) -> Option<&str> {
     let is_hex = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
     let (stem, random) = id.strip_suffix(SUFFIX)?.rsplit_once('-')?;
     let (prefix, millis) = stem.rsplit_once('-')?;
-    let is_sound = !prefix.is_empty()
+    let is_valid = !prefix.is_empty()
         && millis.len() == 13
         && millis.bytes().all(|byte| byte.is_ascii_digit())
         && random.len() == 16
         && random.bytes().all(is_hex);
-    is_sound.then_some(prefix)
+    is_valid.then_some(prefix)
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! Deletes groups, each only after a last look that shows it unused.
+//! Deletes groups.
+//!
+//! Invariant: just before its DeleteGroups, each group is checked again and found unused.
 
 use std::{
     collections::BTreeMap,
@@ -39,7 +41,7 @@ pub struct Deletion {
 /// `Ok` for a group that was deleted, or in a dry run would be.
 pub type DeletionResult = Result<(), Problem>;
 
-/// What must hold at the last look, apart from having no members.
+/// What must hold at the last check, apart from having no members.
 #[derive(Clone, Copy)]
 pub(super) enum IdleCheck {
     /// The offsets log shows no activity for this long.
@@ -168,12 +170,12 @@ impl Groups {
             transactions: TransactionCheck::new(self),
         };
         let ids = Vec::from_iter(candidates.iter().map(|candidate| candidate.id.clone()));
-        let judge = |candidate: Candidate, deadline| async move {
+        let delete_one = |candidate: Candidate, deadline| async move {
             let was_sent = AtomicBool::new(false);
             let attempt = |deadline| self.attempt(context, &candidate, &was_sent, deadline);
             retry_until(deadline, attempt).await
         };
-        let results = for_many(candidates, (ADMIN_TIMEOUT, deadline), judge).await;
+        let results = for_many(candidates, (ADMIN_TIMEOUT, deadline), delete_one).await;
         ids.into_iter().zip(results).collect()
     }
 

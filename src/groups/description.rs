@@ -54,7 +54,7 @@ pub async fn describe_existing(
 }
 
 /// Describes a group that [`Admin::describe_group`] cannot, and gives `None` for any other.
-/// One broker that is away must not hide every group, so a look that fails finds nothing.
+/// One broker that is unavailable must not hide every group, so a request that fails finds nothing.
 pub async fn describe_if_unreadable(
     admin: &Admin,
     group: &str,

@@ -1,4 +1,4 @@
-//! What a session settles with a group before it reads: the assignor, and the first offsets.
+//! What a session needs from a group before it reads: the assignor, and the first offsets.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::{
     topics::Catalog,
 };
 
-/// A late seed could overwrite a real commit, so the check and the seed share this much time.
+/// A late commit of initial offsets could overwrite a real one, so it shares this with its check.
 const INITIAL_COMMIT_TIMEOUT: Duration = Duration::from_secs(3);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -97,7 +97,7 @@ pub struct InitialOffsets<'a> {
     pub isolation: Isolation,
     /// Whether the session will join the group, or commit from outside.
     pub joins: bool,
-    /// Also seed the partitions that a known group has no offset for.
+    /// Also commit for the partitions that a known group has no offset for.
     pub fill_gaps: bool,
 }
 
@@ -140,7 +140,7 @@ pub async fn commit_initial_offsets(
         return Ok(false);
     }
     let starts = offsets_at(admin, &lacking, initial.start, initial.isolation, deadline).await?;
-    let to_stored_offset = |partition: TopicPartition| {
+    let into_stored_offset = |partition: TopicPartition| {
         let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
         let position = FetchPosition::at(*starts.get(&partition).ok_or_else(leaderless)?);
         let topic_id = initial
@@ -151,11 +151,11 @@ pub async fn commit_initial_offsets(
             topic_id,
             ..CommitMetadata::default()
         };
-        Ok((partition, metadata.to_stored_offset(position)))
+        Ok((partition, metadata.into_stored_offset(position)))
     };
     let offsets = lacking
         .into_iter()
-        .map(to_stored_offset)
+        .map(into_stored_offset)
         .collect::<Result<_, Problem>>()?;
     let outcomes = admin.set_offsets(group, offsets, deadline).await;
     match outcomes.and_then(|outcomes| outcomes.into_iter().try_for_each(|(_, outcome)| outcome)) {

@@ -9,7 +9,7 @@ const BROADCAST: &str = "broadcast";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CommitMetadata {
-    /// The topic that the offset was read from. Kafka accepts a late commit onto a re-created
+    /// The topic that the offset was read from. Kafka accepts a late commit onto a recreated
     /// topic, and without this the next reader would skip records.
     pub topic_id: Option<TopicId>,
     /// Counts the commits of a session that has not joined, to show that it is alive.
@@ -17,13 +17,14 @@ pub struct CommitMetadata {
     /// When a session that has not joined last showed that it reads the partition, in milliseconds
     /// since 1970. Its final commit has none.
     pub alive_ms: Option<i64>,
-    /// The group is a broadcast's, so the sweeper may delete it once `liveness_sequence` stands still.
+    /// The group is a broadcast's, so the sweeper may delete it once `liveness_sequence` does not
+    /// change.
     pub broadcast: bool,
     pub retry_state: RetryState,
 }
 
 impl CommitMetadata {
-    pub fn to_stored_offset(self, position: FetchPosition) -> StoredOffset {
+    pub fn into_stored_offset(self, position: FetchPosition) -> StoredOffset {
         let topic = self.topic_id.map(|id| format!(" topic={id}"));
         let liveness_sequence = self
             .liveness_sequence
@@ -126,7 +127,7 @@ mod tests {
         };
         assert_eq!(CommitMetadata::read(text), metadata);
         assert_eq!(
-            metadata.to_stored_offset(FetchPosition::at(5)).metadata,
+            metadata.into_stored_offset(FetchPosition::at(5)).metadata,
             text
         );
         let garbled = b"topicwire/1 suspect=-,x,1-2-3 attempts=5,:,5:-1";
@@ -151,7 +152,7 @@ mod tests {
         };
         assert!(
             metadata
-                .to_stored_offset(FetchPosition::at(0))
+                .into_stored_offset(FetchPosition::at(0))
                 .metadata
                 .len()
                 < 4096
@@ -161,7 +162,7 @@ mod tests {
     #[test]
     fn version_1_is_written_and_read_as_documented() {
         assert_eq!(
-            stored().to_stored_offset(FetchPosition::at(0)).metadata,
+            stored().into_stored_offset(FetchPosition::at(0)).metadata,
             STORED
         );
         assert_eq!(CommitMetadata::read(STORED), stored());
@@ -173,7 +174,7 @@ mod tests {
         let metadata = CommitMetadata::read(text);
         assert_eq!(metadata.alive_ms, Some(1_800_000_000_000));
         assert_eq!(
-            metadata.to_stored_offset(FetchPosition::at(0)).metadata,
+            metadata.into_stored_offset(FetchPosition::at(0)).metadata,
             text
         );
     }

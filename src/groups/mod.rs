@@ -1,4 +1,6 @@
 //! What topicwire does to consumer groups, apart from belonging to them.
+//!
+//! Invariant: offsets are logged before they are deleted or reset, unless they are a broadcast's.
 
 pub mod broadcast;
 mod deletion;

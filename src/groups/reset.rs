@@ -88,7 +88,7 @@ impl Groups {
         let plan = |partition| target.plan(partition, &old, &catalog, &bounds);
         let mut changes: Vec<_> = partitions.into_iter().map(plan).collect();
 
-        let to_stored_offset = |change: &Change| {
+        let into_stored_offset = |change: &Change| {
             let topic_id = catalog.get(&change.partition.topic)?.id;
             let metadata = CommitMetadata {
                 topic_id,
@@ -97,10 +97,10 @@ impl Groups {
             let position = FetchPosition::at(*change.new.as_ref().ok()?);
             Some((
                 change.partition.clone(),
-                metadata.to_stored_offset(position),
+                metadata.into_stored_offset(position),
             ))
         };
-        let new: Vec<_> = changes.iter().filter_map(to_stored_offset).collect();
+        let new: Vec<_> = changes.iter().filter_map(into_stored_offset).collect();
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
             return Ok(changes);
         };
@@ -169,7 +169,8 @@ impl Target {
         matches!(self, Self::By(..) | Self::To(_, ResetScope::Committed(_)))
     }
 
-    /// Only those of [`Target::Offsets`] may not exist, so that a backup outlives one of its topics.
+    /// Only those of [`Target::Offsets`] may not exist, so that a backup outlives one of its
+    /// topics.
     fn partitions(
         &self,
         old: &StoredOffsets,

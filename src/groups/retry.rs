@@ -1,4 +1,4 @@
-//! Tries again while Kafka is away.
+//! Tries again while Kafka is unavailable.
 
 use std::{sync::Arc, time::Duration};
 

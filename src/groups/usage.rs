@@ -19,7 +19,7 @@ use crate::{
 /// Three of a session's periodic commits.
 const SESSION_TIMEOUT_MS: i64 = 30_000;
 const PARTITIONS_PER_FETCH: usize = 1000;
-/// One look at the offsets log serves all the groups that are checked in this time.
+/// One ListOffsets on `__consumer_offsets` serves all the groups that are checked in this time.
 const LOG_CHECK_LIFETIME: Duration = Duration::from_millis(250);
 const LOG_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 

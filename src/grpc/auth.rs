@@ -1,4 +1,7 @@
-//! The layer that every call passes: it learns who calls, and holds each RPC to its rule.
+//! The layer that every call passes: it authenticates the caller, and checks the right that the RPC
+//! needs.
+//!
+//! Invariant: an RPC without a rule is refused.
 
 use std::time::Duration;
 
@@ -23,7 +26,7 @@ use crate::{
 enum Rule {
     /// Probes have no credentials.
     Public,
-    /// Any caller that is let in.
+    /// Any caller that is authenticated.
     Known,
     /// The caller needs this right to something. The handler checks which.
     Needs(Action, Kind),
@@ -156,7 +159,7 @@ fn credentials(request: &Request, peer: Peer, method: &'static str) -> Credentia
 }
 
 pub fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Problem> {
-    let unguarded = || Reason::Internal.because("the call has not passed the guard");
+    let unguarded = || Reason::Internal.because("the call has not been authenticated");
     request.extensions().get().cloned().ok_or_else(unguarded)
 }
 

@@ -1,4 +1,4 @@
-//! Cuts a sorted list into pages. A token is the last key sent, so any replica can go on from it.
+//! Cuts a sorted list into pages. A token is the last key sent, so any instance can go on from it.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use prost::Message;

@@ -1,4 +1,4 @@
-//! Blocking looks at the cluster's topics.
+//! Blocking Metadata requests for the cluster's topics.
 
 use std::{collections::HashMap, sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -16,7 +16,7 @@ pub(super) const NAMES_PER_REQUEST: usize = 250;
 pub struct Cluster {
     settings: Settings,
     handle: Handle,
-    /// The broker that gave the last list. Another might lag behind it, or be away.
+    /// The broker that gave the last list. Another might lag behind it, or be unavailable.
     broker: Option<i32>,
     /// Why connections fail. librdkafka does not repeat an error for half a minute.
     connect_error: Option<Error>,
@@ -34,7 +34,7 @@ impl Cluster {
 
     /// Every topic, without its id. One that Kafka cannot describe now has no partitions.
     ///
-    /// An error's message is the kind of obstacle, a colon, and the details.
+    /// An error's message is the kind of failure, a colon, and the details.
     pub fn topics(&mut self) -> Result<Vec<Topic>, Error> {
         if self.handle.is_outdated() {
             *self = Self::new(&self.settings)?;

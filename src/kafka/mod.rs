@@ -1,4 +1,5 @@
-//! Everything that touches librdkafka. All `unsafe` code is in [`ffi`].
+//! Everything that touches librdkafka. All `unsafe` code is in [`ffi`]. A handle is one
+//! librdkafka client, with its own threads and connections.
 //!
 //! Calls on a [`Reader`], [`Member`] or [`Cluster`] may block, and so may dropping one: keep them
 //! off the runtime's workers. [`Admin`] and [`Producer`] see to that themselves.
@@ -20,8 +21,8 @@ pub use error::{Error, Fault};
 pub use ffi::ClassicGroup;
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
-pub use reader::{Pace, Reader, ReaderEvent};
-pub use settings::{KafkaConfig, PEEK_BYTES, Settings, Sources, brokers};
+pub use reader::{Reader, ReaderEvent};
+pub use settings::{KafkaConfig, PEEK_BYTES, Pace, Settings, Sources, brokers};
 
-/// Rung whenever a handle has something new to poll.
+/// Notified whenever a handle has something new to poll.
 pub type SharedNotify = std::sync::Arc<tokio::sync::Notify>;

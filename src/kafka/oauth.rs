@@ -66,7 +66,7 @@ impl Tokens {
                 });
                 let before = std::mem::replace(&mut *failure.lock(), outcome.clone().err());
                 let pause = match outcome {
-                    // librdkafka signs in again at nine tenths of a token's life.
+                    // librdkafka authenticates again at nine tenths of a token's life.
                     Ok(life) => {
                         backoff.reset();
                         life * 2 / 3

@@ -12,8 +12,8 @@ use bytes::BytesMut;
 use rdkafka::ClientConfig;
 
 use super::{
-    Error, Fault, KafkaConfig, Settings, SharedNotify,
-    ffi::{Handle, List, News, Prefetch, Queue, Request},
+    Error, Fault, KafkaConfig, Pace, Settings, SharedNotify,
+    ffi::{Fetched, Handle, List, Prefetch, Queue, Request},
 };
 use crate::model::{FetchPosition, Isolation, Record, TopicId, TopicPartition};
 
@@ -22,7 +22,7 @@ pub enum ReaderEvent {
     Records(TopicPartition, Vec<Record>),
     /// Nothing before this offset is left to read.
     Reached(TopicPartition, i64),
-    /// The reader's place is not in the log.
+    /// The fetch position is not in the log.
     OutOfRange(TopicPartition),
     /// The next record cannot be decoded. Later ones may follow all the same.
     Unreadable(TopicPartition, Error),
@@ -46,14 +46,6 @@ impl ReaderEvent {
             _ => 0,
         }
     }
-}
-
-/// How soon a full prefetch is topped up. librdkafka wakes that often for as long as it is full.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Pace {
-    #[default]
-    Brisk,
-    Calm,
 }
 
 pub struct Reader {
@@ -88,7 +80,7 @@ impl Reader {
         )
     }
 
-    /// For the first record at many places: it fetches little, and does not wait for more.
+    /// For the first record at many offsets: it fetches little, and does not wait for more.
     pub fn peeking(settings: &Settings, notify: SharedNotify) -> Result<Self, Error> {
         Self::with(settings, KafkaConfig::peeker, &notify)
     }
@@ -108,7 +100,7 @@ impl Reader {
         })
     }
 
-    /// Starts each partition at its cursor, or stops it. What was prefetched for it is dropped.
+    /// Starts each partition at its position, or stops it. What was prefetched for it is dropped.
     pub fn set_positions(
         &mut self,
         changes: &HashMap<TopicPartition, Option<FetchPosition>>,
@@ -137,7 +129,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Whether it has gone on into a re-created topic at its place in the old one, or needs the
+    /// Whether it has gone on into a recreated topic at its offset in the old one, or needs the
     /// newer settings to connect. Ask after a poll, and if so discard what that gave.
     pub fn needs_replacement(&self) -> bool {
         !self.replaced_topics().is_empty() || self.handle.is_locked_out()
@@ -148,7 +140,7 @@ impl Reader {
         self.handle.replaced_topics()
     }
 
-    /// If not, the bell will not ring for what is left.
+    /// If not, no notification comes for what is left.
     pub fn is_drained(&self) -> bool {
         self.prefetch.is_empty()
     }
@@ -159,18 +151,18 @@ impl Reader {
         let mut events = Vec::new();
         while budget > 0
             && let Some(size) = self.prefetch.next(|message| {
-                let news = message.news(&mut self.arena);
-                let size = match &news {
-                    News::Record(record) => record.size(),
+                let fetched = message.fetched(&mut self.arena);
+                let size = match &fetched {
+                    Fetched::Record(record) => record.size(),
                     _ => 0,
                 };
-                match (news, events.last_mut()) {
-                    (News::Record(record), Some(ReaderEvent::Records(last, records)))
+                match (fetched, events.last_mut()) {
+                    (Fetched::Record(record), Some(ReaderEvent::Records(last, records)))
                         if message.is_of(last) =>
                     {
                         records.push(record);
                     }
-                    (news, _) => events.extend(event(message.partition(), news)),
+                    (fetched, _) => events.extend(event(message.partition(), fetched)),
                 }
                 size
             })
@@ -181,11 +173,11 @@ impl Reader {
     }
 }
 
-fn event(partition: TopicPartition, news: News) -> Option<ReaderEvent> {
-    Some(match news {
-        News::Record(record) => ReaderEvent::Records(partition, vec![record]),
-        News::Unreadable(error) => ReaderEvent::Unreadable(partition, error),
-        News::Trouble(error, offset) => match error.fault {
+fn event(partition: TopicPartition, fetched: Fetched) -> Option<ReaderEvent> {
+    Some(match fetched {
+        Fetched::Record(record) => ReaderEvent::Records(partition, vec![record]),
+        Fetched::Unreadable(error) => ReaderEvent::Unreadable(partition, error),
+        Fetched::Error(error, offset) => match error.fault {
             Fault::EndOfPartition => ReaderEvent::Reached(partition, offset),
             Fault::OutOfRange => ReaderEvent::OutOfRange(partition),
             Fault::Corrupt => ReaderEvent::Unreadable(partition, error),

@@ -31,7 +31,7 @@ struct Liveness {
 
 #[derive(Clone)]
 struct PartitionHistory {
-    /// The log when this life of the topic was first seen.
+    /// The log when this topic id was first seen.
     origin: LogState,
     samples: VecDeque<Sample>,
     /// The group's members did not read its topic, the last time that showed.
@@ -53,13 +53,14 @@ pub struct SampleContext {
 /// What the rest of the group means for a row.
 struct Context {
     has_commits: bool,
-    /// What standing still means.
+    /// The status of a partition whose commit does not move.
     status_if_not_moving: Status,
     is_abandoned: bool,
 }
 
 impl History {
-    /// Takes the reading in. `first_unread_by_row` has what is known of each row's first unread record.
+    /// Takes the reading in. `first_unread_by_row` has what is known of each row's first unread
+    /// record.
     pub fn advance(
         &mut self,
         sample: &SampleContext,

@@ -1,7 +1,9 @@
-//! How far behind each group is, and whether that is trouble.
+//! How far behind each group is, and its status.
 //!
 //! [`collect`] reads offsets, [`timestamps`] finds the oldest unread records, [`status`] judges a
-//! partition's history, and [`monitor`] does all that on a clock.
+//! partition's history, and [`monitor`] does all that periodically.
+//!
+//! Invariant: what could not be read is reported as unknown, and never as zero.
 
 mod collect;
 mod history;

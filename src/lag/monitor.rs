@@ -51,7 +51,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn has_news(&self) -> bool {
+    pub fn has_sample(&self) -> bool {
         self.sampled.is_some() || self.outage.is_some()
     }
 }

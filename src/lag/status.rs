@@ -181,34 +181,37 @@ mod tests {
     }
 
     /// The script gives the commit and the end.
-    fn story(script: impl Fn(i64) -> (i64, i64)) -> Vec<(i64, Finding)> {
+    fn findings(script: impl Fn(i64) -> (i64, i64)) -> Vec<(i64, Finding)> {
         story_with(|sample| point(sample, script(sample)))
     }
 
     #[test]
     fn a_stop_shows_within_twelve_samples_and_clears_at_the_first_commit() {
         let hangs = |t| (if (20..50).contains(&t) { 1900 } else { t * 100 }, t * 100);
-        assert_eq!(story(hangs), [(0, Fine), (30, NotMoving), (50, Fine)]);
+        assert_eq!(findings(hangs), [(0, Fine), (30, NotMoving), (50, Fine)]);
     }
 
     #[test]
     fn a_pause_is_no_stop() {
         let pauses = |t| (if (20..29).contains(&t) { 1900 } else { t * 100 }, t * 100);
-        assert_eq!(story(pauses), [(0, Fine)]);
+        assert_eq!(findings(pauses), [(0, Fine)]);
     }
 
     #[test]
     fn a_record_after_a_long_quiet_is_no_stall() {
         assert_eq!(
-            story(|t| (i64::from(t > 45), i64::from(t > 40))),
+            findings(|t| (i64::from(t > 45), i64::from(t > 40))),
             [(0, Fine)]
         );
     }
 
     #[test]
     fn a_new_group_that_starts_behind_is_unknown_at_first() {
-        assert_eq!(story(|_| (0, 500)), [(0, TooEarly), (10, NotMoving)]);
-        assert_eq!(story(|t| (t * 100, 100_000)), [(0, TooEarly), (10, Fine)]);
+        assert_eq!(findings(|_| (0, 500)), [(0, TooEarly), (10, NotMoving)]);
+        assert_eq!(
+            findings(|t| (t * 100, 100_000)),
+            [(0, TooEarly), (10, Fine)]
+        );
     }
 
     #[test]
@@ -222,26 +225,26 @@ mod tests {
                     t * 1000 + 5000,
                 )
             };
-            assert_eq!(story(steady), [(0, TooEarly), (10, Fine)], "{seed}");
+            assert_eq!(findings(steady), [(0, TooEarly), (10, Fine)], "{seed}");
         }
     }
 
     #[test]
     fn half_the_pace_is_falling_behind_despite_a_dip_or_rare_commits() {
         assert_eq!(
-            story(|t| (t * 500, t * 1000 + 1)),
+            findings(|t| (t * 500, t * 1000 + 1)),
             [(0, TooEarly), (10, FallingBehind)]
         );
         let dips = |t: i64| (t * 500 + (t + 5) / 10 * 600, t * 1000 + 1000);
-        assert_eq!(story(dips), [(0, TooEarly), (10, FallingBehind)]);
+        assert_eq!(findings(dips), [(0, TooEarly), (10, FallingBehind)]);
         let rare = |t: i64| ((t - t % 6) * 500, t * 1000 + 1);
-        assert_eq!(story(rare).last(), Some(&(18, FallingBehind)));
+        assert_eq!(findings(rare).last(), Some(&(18, FallingBehind)));
     }
 
     #[test]
     fn falling_behind_ends_once_the_group_gains() {
         let recovers = |t: i64| (t.min(30) * 500 + (t - 30).max(0) * 1200, t * 1000 + 1);
-        let told = story(recovers);
+        let told = findings(recovers);
         assert!(
             matches!(told[1..], [(10, FallingBehind), (..=42, Fine)]),
             "{told:?}"
@@ -252,13 +255,13 @@ mod tests {
     fn a_burst_that_is_being_worked_off_is_fine() {
         let end = |t: i64| t * 100 + if t >= 20 { 50_000 } else { 0 };
         let burst = |t: i64| (end(t).min(t * 100 + (t - 20).max(0) * 1000), end(t));
-        assert_eq!(story(burst), [(0, Fine)]);
+        assert_eq!(findings(burst), [(0, Fine)]);
     }
 
     #[test]
     fn a_rewind_shows_for_a_while() {
         let replays = |t: i64| (if t < 20 { 9000 } else { (t - 20) * 100 }, 9000);
-        assert_eq!(story(replays), [(0, Fine), (20, Rewound), (31, Fine)]);
+        assert_eq!(findings(replays), [(0, Fine), (20, Rewound), (31, Fine)]);
     }
 
     #[test]

@@ -26,7 +26,7 @@ impl AclFilter {
 
 impl fmt::Debug for AclFilter {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("Fence")
+        out.write_str("AclFilter")
     }
 }
 
@@ -86,7 +86,7 @@ impl Filter {
         }
     }
 
-    /// Nothing outside `acl_filter` matches, even by name. It replaces any earlier fence.
+    /// Nothing outside `acl_filter` matches, even by name. It replaces any earlier one.
     pub fn within(self, acl_filter: AclFilter) -> Self {
         Self { acl_filter, ..self }
     }
@@ -154,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fence_hides_names_from_matches_and_from_advice() {
+    fn an_acl_filter_hides_names_from_matches_and_from_advice() {
         let filter = pattern("test*")
             .unwrap()
             .within(AclFilter::new(|name| name != "test888"));

@@ -1,4 +1,4 @@
-//! The words that every other module shares. Nothing here does I/O.
+//! The types that every other module shares. Nothing here does I/O.
 
 mod duration;
 mod filter;

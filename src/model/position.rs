@@ -1,7 +1,8 @@
-//! Places in a partition's log.
+//! Positions in a partition's log.
 
 use super::TopicId;
 
+/// An offset as ListOffsets is asked for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum OffsetSpec {
     Earliest,
@@ -26,7 +27,7 @@ impl FetchPosition {
     }
 }
 
-/// Where a reader left off, and in which life of the topic.
+/// Where a reader left off, and the id that the topic had.
 #[derive(Clone, Copy, Debug)]
 pub struct ResumeOffset {
     pub offset: i64,

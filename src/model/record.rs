@@ -45,7 +45,7 @@ impl Record {
         }
     }
 
-    /// The place just after this record.
+    /// The position just after this record.
     pub fn next(&self) -> FetchPosition {
         FetchPosition {
             offset: self.position.offset + 1,

@@ -1,4 +1,4 @@
-//! What a partition's owner tells the next one about records past the commit.
+//! What a commit's metadata tells the partition's next owner about records past the offset.
 
 use std::ops::RangeInclusive;
 
@@ -13,7 +13,7 @@ pub type OffsetRange = RangeInclusive<i64>;
 /// Both lists ascend.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RetryState {
-    /// Records that were out when a stream broke.
+    /// Records that were in flight when a stream broke.
     pub in_flight_at_disconnect: Vec<OffsetRange>,
     /// Failed attempts.
     pub attempts: Vec<(OffsetRange, u32)>,
@@ -46,7 +46,7 @@ impl RetryState {
         (self.attempts).extend(attempts.filter_map(|(range, count)| Some((rest(range)?, *count))));
     }
 
-    /// Shortens the lists, erring on the safe side: more suspects, and fewer attempts.
+    /// Shortens the lists, erring on the safe side: more records in flight, and fewer attempts.
     pub fn bounded(mut self) -> Self {
         self.attempts.truncate(MAX_ATTEMPT_RANGES);
         let gap = |&at: &usize| {

@@ -26,7 +26,7 @@ pub fn topic_name(field: &str, name: &str) -> Result<TopicName, Problem> {
     Err(Problem::invalid(field, fault))
 }
 
-/// Kafka's id for one life of a topic name.
+/// Kafka's id of a topic. One that is recreated under the same name gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(u128);
 

@@ -67,7 +67,7 @@ pub async fn serve_grpc(
             let cause = error.to_string();
             tracing::warn!(target: AUDIT, peer = %peer.address, cause, "TLS handshake failed");
         }
-        // A port probe just hangs up, which is no news.
+        // A port probe just hangs up, which is not worth a log line.
         Err(_) => {}
     }
 }

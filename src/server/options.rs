@@ -68,7 +68,7 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_MEMORY_BUDGET", value_name = "SIZE", value_parser = memory_budget)]
     pub memory_budget: Option<usize>,
 
-    /// How far a listener may trail the shared reader before it needs a reader of its own
+    /// How far a groupless session may trail the shared reader before it needs a reader of its own
     #[arg(long, env = "TOPICWIRE_SHARED_BUFFER_BYTES", value_name = "BYTES", default_value_t = 64 * MIB)]
     pub shared_buffer_bytes: usize,
 
@@ -86,8 +86,8 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_SWEEP_DRY_RUN", value_parser = BoolishValueParser::new())]
     sweep_dry_run: bool,
 
-    /// Where __consumer_offsets cannot be read, take offsets that stand still for idleness. A
-    /// consumer that commits the same offsets without joining then loses its group
+    /// Where __consumer_offsets cannot be read, count a group as idle if its offsets do not change.
+    /// A consumer that commits the same offsets without joining then loses its group
     #[arg(long, env = "TOPICWIRE_SWEEP_UNVERIFIED", value_parser = BoolishValueParser::new())]
     sweep_unverified: bool,
 

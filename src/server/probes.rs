@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{background, topics::Watcher};
 
-/// A replica stays ready through a later outage: all would fail together, and clients would lose
+/// An instance stays ready through a later outage: all would fail together, and clients would lose
 /// the errors that say why.
 pub fn router(watcher: Watcher, shutdown: CancellationToken) -> Router {
     let ready = move || async move {

@@ -49,7 +49,7 @@ impl Watched {
 
     fn poll(&mut self) {
         let before = std::mem::replace(&mut self.seen, self.tried.again());
-        // Half a policy can be a valid one, so a change must first stand still.
+        // Half a policy can be a valid one, so two polls must first see the same files.
         if self.seen != self.tried && self.seen == before {
             self.tried = Files::default();
             report(self.name, (self.apply)(&mut self.tried));

@@ -20,15 +20,15 @@ pub struct Security {
     #[arg(long, env = "TOPICWIRE_TLS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
 
-    /// Know callers by certificates from these authorities, in PEM
+    /// Authenticate callers by certificates from these CAs, in PEM
     #[arg(long, env = "TOPICWIRE_TLS_CLIENT_CA", value_name = "FILE")]
     tls_client_ca: Option<PathBuf>,
 
-    /// Know callers by the bearer tokens whose hashes are here; `topicwire token` adds one
+    /// Authenticate callers by the bearer tokens whose hashes are here; `topicwire token` adds one
     #[arg(long, env = "TOPICWIRE_TOKENS", value_name = "FILE")]
     pub tokens: Option<PathBuf>,
 
-    /// Know callers by JWTs that these keys signed
+    /// Authenticate callers by JWTs that these keys signed
     #[arg(
         long,
         env = "TOPICWIRE_JWKS",
@@ -58,7 +58,7 @@ pub struct Security {
     #[arg(long, env = "TOPICWIRE_JWT_ROLES_CLAIM", value_name = "CLAIM")]
     jwt_roles_claim: Option<String>,
 
-    /// Who may do what, in TOML. Without it, every caller that is let in may do everything
+    /// Who may do what, in TOML. Without it, every caller that is authenticated may do everything
     #[arg(long, env = "TOPICWIRE_ACCESS_POLICY", value_name = "FILE")]
     pub access_policy: Option<PathBuf>,
 
@@ -67,7 +67,7 @@ pub struct Security {
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     pub max_sessions_per_caller: Option<usize>,
 
-    /// Let in callers without credentials, even from beyond loopback
+    /// Accept callers without credentials, even from beyond loopback
     #[arg(long, env = "TOPICWIRE_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
     allow_anonymous: bool,
 

@@ -22,7 +22,7 @@ pub struct Subscription {
     gave_glob_advice: bool,
     /// Matched topics that Kafka no longer lists: they were deleted, or an ACL hides them.
     missing: HashMap<TopicName, MissingTopic>,
-    /// Partitions of topics that came back, until each is placed.
+    /// Partitions of topics that came back, until each is assigned.
     reappeared: BTreeMap<TopicPartition, Reappeared>,
 }
 
@@ -40,7 +40,7 @@ pub enum Reappeared {
     Same(LastProgress),
 }
 
-/// What one look at the cluster changed.
+/// What one view of the cluster changed.
 #[derive(Default)]
 pub struct Update {
     pub topics_matched: Option<Event>,
@@ -161,7 +161,7 @@ impl Subscription {
         let mut added = Vec::new();
         let mut removed = Vec::new();
         let mut notices = Vec::new();
-        // Topic ids still place a re-created topic correctly after this.
+        // Topic ids still tell a recreated topic apart after this.
         if self.missing.len() >= limits::LIST_ITEMS {
             self.missing
                 .retain(|name, _| view.catalog.get(name).is_some());

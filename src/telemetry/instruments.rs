@@ -63,7 +63,7 @@ pub static SWEPT: Count = Count::new(
 );
 pub static HANDOVERS: Count = Count::new(
     "topicwire.handovers",
-    "Partitions that moved between the shared reader and a listener's own.",
+    "Partitions that moved between the shared reader and a groupless session's own.",
     "to",
     &["own", "shared"],
 );

@@ -36,7 +36,7 @@ impl Catalog {
         }
     }
 
-    /// Whether this life of the topic is here, and not another under its name.
+    /// Whether the topic is here, and has not been recreated since it had `id`.
     pub fn has(&self, name: &str, id: Option<TopicId>) -> bool {
         (self.get(name)).is_some_and(|topic| !TopicId::differ(topic.id, id))
     }

@@ -1,4 +1,6 @@
-//! The replica's one view of the cluster's topics.
+//! The instance's one view of the cluster's topics.
+//!
+//! Invariant: an outage is never reported as a deletion.
 
 mod catalog;
 mod selection;

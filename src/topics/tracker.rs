@@ -1,6 +1,8 @@
-//! Turns looks at the cluster into a catalog that does not flicker.
+//! Turns Metadata responses into a catalog.
 //!
-//! Each look may come from another broker, and brokers lag behind each other.
+//! Each listing may come from another broker, and brokers lag behind each other.
+//!
+//! Invariant: one stale response never deletes a topic, or brings an old id back.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +12,7 @@ use crate::model::{Topic, TopicId, TopicName};
 #[derive(Default)]
 pub struct Tracker {
     catalog: Catalog,
-    /// Missing from the last look. A second miss is a deletion.
+    /// Missing from the last listing. A second miss is a deletion.
     missed: HashSet<TopicName>,
     /// The id that a reused name had before.
     former: HashMap<TopicName, TopicId>,
@@ -32,7 +34,7 @@ impl Tracker {
             || known.is_none_or(|known| known.partition_count != listed.partition_count)
     }
 
-    /// `ids` has the topics that were described in this look.
+    /// `ids` has the topics that were described in this listing.
     pub fn observe(&mut self, listing: Vec<Topic>, ids: &HashMap<TopicName, Option<TopicId>>) {
         let listed: HashSet<_> = listing.iter().map(|topic| topic.name.clone()).collect();
         let mut topics: Vec<_> = (listing.into_iter())
@@ -65,7 +67,7 @@ impl Tracker {
                 self.former
                     .extend(known.id.map(|id| (topic.name.clone(), id)));
             }
-            // One life of a topic never loses partitions.
+            // A topic that keeps its id never loses partitions.
             Some(known) if id.is_some() && known.partition_count > topic.partition_count => {
                 return Some(known.clone());
             }

@@ -76,7 +76,7 @@ impl Watcher {
         self.shared.last_answer().is_some()
     }
 
-    /// The topics, from a look that began after this call.
+    /// The topics, from a listing that began after this call.
     pub async fn fresh(&self) -> Result<Arc<Catalog>, Problem> {
         let (request, answer) = oneshot::channel();
         self.requests.send(request).await.ok();
@@ -106,7 +106,7 @@ impl Watcher {
         }
     }
 
-    /// The topics at the last look, however long ago.
+    /// The topics at the last listing, however long ago.
     pub fn current(&self) -> Arc<Catalog> {
         self.shared.view.borrow().catalog.clone()
     }
@@ -118,7 +118,7 @@ impl Watcher {
     }
 }
 
-/// The median of the last few timings, so that one slow answer does not delay the next look.
+/// The median of the last few timings, so that one slow answer does not delay the next listing.
 #[derive(Default)]
 struct Cost(VecDeque<Duration>);
 
@@ -132,7 +132,7 @@ impl Cost {
     }
 
     fn typical(&self) -> Duration {
-        // The first looks include connecting, so too few timings count as none.
+        // The first listings include connecting, so too few timings count as none.
         let median = self.0.iter().sorted().nth(2).filter(|_| self.0.len() == 5);
         median.copied().unwrap_or_default()
     }
@@ -223,7 +223,7 @@ impl Poller {
                 changed = true;
             }
             Err(error) => {
-                // A broker that was away may come back to refuse the password.
+                // A broker that was unavailable may come back to refuse the password.
                 let kind = error.message.split(':').next().unwrap_or_default();
                 if (view.outage.as_ref()).is_none_or(|outage| !outage.message.contains(kind)) {
                     tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");

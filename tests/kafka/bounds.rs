@@ -100,7 +100,7 @@ async fn a_stalled_client_gives_up_its_reader_and_then_gets_every_record_once() 
     let (kafka, _, topic) = stage(2).await;
     let records = (0..2000).map(|index| json!({"partition": index % 2, "size": 10_000}));
     kafka.write(&topic, records, json!({})).await;
-    let server = Server::with(kafka, &["--log", "info,topicwire::session::feed=debug"]).await;
+    let server = Server::with(kafka, &["--log", "info,topicwire::session::fetch=debug"]).await;
     let open = of_topic(&topic).in_group(&unique("group"));
     let session = server
         .open(open.windowed(|window| window.max_records = 100))

@@ -153,7 +153,7 @@ impl Modules {
     /// The imports that are left once all that cannot be in a cycle are removed.
     fn cycles(&self) -> Vec<String> {
         let mut edges = self.edges();
-        edges.retain(|(from, _)| *from != MAY_BE_IN_A_CYCLE);
+        edges.retain(|(from, _)| !from.iter().take(2).eq(MAY_BE_IN_A_CYCLE));
         loop {
             let (sources, targets): (BTreeSet<_>, BTreeSet<_>) = edges.iter().cloned().unzip();
             let count = edges.len();

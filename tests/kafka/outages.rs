@@ -1,4 +1,4 @@
-//! A broker that is late, or goes away. Each test has a broker of its own.
+//! A broker that is late, or stops. Each test has a broker of its own.
 
 use std::collections::BTreeSet;
 

@@ -22,7 +22,7 @@ async fn metadata(kafka: &Kafka, group: &str) -> String {
     kafka.commits(group).await.into_values().next().unwrap().1
 }
 
-/// Each letter's offset and attempts.
+/// Each dead letter's offset and attempts.
 async fn dead_letters(kafka: &Kafka, topic: &str) -> Vec<(String, String)> {
     let told = |value: &Value| (origin(value, "offset"), origin(value, "attempts"));
     kafka.read(topic).await.iter().map(told).collect()

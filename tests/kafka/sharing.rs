@@ -1,4 +1,4 @@
-//! Listeners share one fetch, and cannot tell.
+//! Groupless sessions share one fetch, and cannot tell.
 
 use futures_util::future::join_all;
 use serde_json::json;
@@ -26,10 +26,10 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
         0 => of_topic(&topic),
         _ => of_prefix(&topic).broadcast(&topic),
     };
-    let listeners = join_all((0..200).map(|index| server.worker(open(index)))).await;
+    let groupless = join_all((0..200).map(|index| server.worker(open(index)))).await;
     let records = (0..20).map(|index| json!({"partition": index % 2, "size": 10_000}));
     kafka.write(&topic, records, json!({})).await;
-    for listener in &listeners {
+    for listener in &groupless {
         assert_eq!(listener.receives(20).await.records.len(), 20);
     }
     let fetched = kafka.bytes_out(&topic).await;
@@ -42,11 +42,11 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
     kafka
         .write(&new, [json!({"size": 10_000})], json!({}))
         .await;
-    for listener in listeners.iter().skip(1).step_by(2) {
+    for listener in groupless.iter().skip(1).step_by(2) {
         listener.receives(21).await;
     }
     assert!(kafka.bytes_out(&new).await < 20_000);
-    join_all(listeners.iter().map(Session::close)).await;
+    join_all(groupless.iter().map(Session::close)).await;
     assert!(kafka.groups(&topic).await.is_empty());
 }
 
@@ -130,7 +130,7 @@ async fn listeners_at_each_isolation_level_see_their_own_log() {
     assert_eq!(eager.receives(3).await.offsets(), [0, 1, last]);
 }
 
-/// With 400 open files there is room for 8 readers of listeners' own, or 6 members.
+/// With 400 open files there is room for 8 readers of groupless sessions' own, or 6 members.
 async fn small_buffer_server(kafka: &Kafka) -> Server {
     let server = Server::under(
         "ulimit -Sn 100 && ulimit -Hn 400",

@@ -179,7 +179,7 @@ fn log_lines(text: &str) -> anyhow::Result<Vec<Row>> {
     backups.flatten_ok().collect()
 }
 
-/// The message of a receipt that was logged with `--log-format json`.
+/// The message of an offset backup that was logged with `--log-format json`.
 fn backup_in_json(line: &str) -> Option<String> {
     let mut objects = serde_json::Deserializer::from_str(&line[line.find('{')?..])
         .into_iter::<serde_json::Value>();

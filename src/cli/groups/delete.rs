@@ -24,7 +24,7 @@ pub struct Groups {
     #[command(flatten)]
     groups: Selection,
 
-    /// Spare a group that was active within this time [default: 0s for ids, 10m for a pattern]
+    /// Skip a group that was active within this time [default: 0s for ids, 10m for a pattern]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     min_idle: Option<Duration>,
 

@@ -87,7 +87,7 @@ pub struct Selection {
     #[arg(long, value_name = "REGEX")]
     pattern: Option<String>,
 
-    /// Leave out these of the pattern's groups
+    /// Exclude groups that match this regular expression from --pattern
     #[arg(long, value_name = "REGEX", requires = "pattern")]
     exclude: Option<String>,
 }
@@ -106,7 +106,7 @@ impl Selection {
 
 #[derive(clap::Args)]
 struct Execution {
-    /// Do it. Without this, only show what would be done
+    /// Apply the changes. Without this, the command is a dry run
     #[arg(long)]
     execute: bool,
 

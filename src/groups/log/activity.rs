@@ -168,7 +168,7 @@ impl Shared {
     async fn fetch_end_offsets(&self, deadline: Instant) -> Result<EndOffsets, Problem> {
         let count = leaders(&self.admin, deadline).await?.len() as i32;
         let partitions: Vec<_> = (0..count).map(reader::partition).collect();
-        // Half the time, so that a leader that is away leaves some for the other partitions.
+        // Half the time, so that a leader that is unavailable leaves some for the other partitions.
         let deadline = deadline - deadline.duration_since(Instant::now()) / 2;
         let found = offsets_at(
             &self.admin,
@@ -196,7 +196,7 @@ impl Shared {
                 problem.reason,
                 Reason::KafkaUnavailable | Reason::TopicNotFound
             );
-            // Callers learn of a passing failure from their own look at the ends.
+            // Callers learn of a retriable failure from their own ListOffsets.
             let problem = (!is_retriable).then_some(problem);
             self.table.send_replace(Table {
                 problem,

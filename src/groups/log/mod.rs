@@ -1,4 +1,5 @@
-//! Kafka's offsets log: where a group's records are, what they say, and when it was last active.
+//! The offsets log, `__consumer_offsets`: where a group's records are, what they say, and when it
+//! was last active.
 
 mod activity;
 mod decode;

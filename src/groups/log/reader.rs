@@ -48,7 +48,7 @@ impl LogReader {
         Ok(Self { reader, notify })
     }
 
-    /// Waits for news. A stretch without records says that its partition is at its end.
+    /// Waits for records. A batch without records says that its partition is at its end.
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<LogBatch>, Problem> {
         loop {
@@ -80,7 +80,7 @@ fn batch(event: ReaderEvent) -> Option<Result<LogBatch, Problem>> {
         }
         ReaderEvent::OutOfRange(partition) => {
             let cut =
-                Fault::Retriable.because(format!("partition {} was cut back", partition.index));
+                Fault::Retriable.because(format!("partition {} was truncated", partition.index));
             return Some(Err(unreadable(cut)));
         }
     };

@@ -117,7 +117,7 @@ fn a_record_decodes_whole_and_never_when_cut_off_or_overlong() {
 
 #[test]
 fn garbled_records_cause_no_panic_and_no_large_allocation() {
-    let mut dice = fastrand::Rng::with_seed(4);
+    let mut rng = fastrand::Rng::with_seed(4);
     let mut decoded = 0;
     let lengths: [&[u8]; 4] = [
         &[0x7f, 255, 255, 255],
@@ -127,19 +127,19 @@ fn garbled_records_cause_no_panic_and_no_large_allocation() {
     ];
     let samples = samples();
     for _ in 0..100_000 {
-        let (mut key, mut value) = samples[dice.usize(..samples.len())].clone();
-        for _ in 0..dice.u8(1..4) {
-            let bytes = if dice.u8(..5) == 0 {
+        let (mut key, mut value) = samples[rng.usize(..samples.len())].clone();
+        for _ in 0..rng.u8(1..4) {
+            let bytes = if rng.u8(..5) == 0 {
                 &mut key
             } else {
                 &mut value
             };
-            let at = dice.usize(..bytes.len());
-            let garbage = match dice.bool() {
-                true => lengths[dice.usize(..lengths.len())].to_vec(),
-                false => vec![dice.u8(..)],
+            let at = rng.usize(..bytes.len());
+            let garbage = match rng.bool() {
+                true => lengths[rng.usize(..lengths.len())].to_vec(),
+                false => vec![rng.u8(..)],
             };
-            let overwritten = if dice.bool() { garbage.len() } else { 0 };
+            let overwritten = if rng.bool() { garbage.len() } else { 0 };
             bytes.splice(at..bytes.len().min(at + overwritten), garbage);
         }
         let used = allocation_counter::measure(|| {

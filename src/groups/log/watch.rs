@@ -87,7 +87,7 @@ impl LogWatches {
         watch: LogWatch,
         deadline: Instant,
     ) -> Result<mpsc::Receiver<Next>, Problem> {
-        let full = |cause| Reason::TooManyWatches.because(format!("this replica {cause}"));
+        let full = |cause| Reason::TooManyWatches.because(format!("this instance {cause}"));
         let slot = (self.slots.clone().try_acquire_owned())
             .map_err(|_| full(format!("has its limit of {} watches", limits::LOG_WATCHES)))?;
         let partitions = watch.partitions(groups.log_leaders(deadline).await?.len() as i32);

@@ -1,4 +1,6 @@
-//! Deletes groups that were left behind. Whatever was not observed is not idle.
+//! Deletes groups that were left behind.
+//!
+//! Invariant: time in which a group could not be observed never counts as idle.
 
 mod rule;
 
@@ -19,7 +21,8 @@ use crate::{
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3);
-/// Two beats of a broadcast. It is looked at only this often, so a dead one goes within twice that.
+/// Two liveness commits of a broadcast. It is checked only this often, so a dead one goes within
+/// twice that.
 const BROADCAST_IDLE_TIME: Duration = Duration::from_secs(20);
 /// After an outage, consumers that could not commit get this long to show that they are alive.
 const MAX_GRACE_PERIOD: Duration = Duration::from_secs(60);
@@ -46,7 +49,7 @@ struct EmptyGroup {
 }
 
 impl EmptyGroup {
-    /// The proof, once its offsets have stood still for `least`.
+    /// The proof, once its offsets have not changed for `least`.
     fn idle_check_after(&self, least: Duration) -> Option<IdleCheck> {
         let (hash, since) = self.unchanged_since?;
         (since.elapsed() >= least).then_some(IdleCheck::Unchanged(hash))
@@ -97,7 +100,7 @@ impl Sweeper {
         }
     }
 
-    /// Looks at these suspects' offsets. Any change, or a look that fails, starts the count anew.
+    /// Fetches these groups' offsets. Any change, or a failed fetch, restarts the idle time.
     async fn observe(&mut self, ids: Vec<String>, counts: impl Fn(&StoredOffsets) -> bool) {
         let deadline = Instant::now() + ADMIN_TIMEOUT;
         let admin = &self.groups.admin.routed(ids.len(), deadline).await;
@@ -201,7 +204,7 @@ impl Sweeper {
                 self.log_is_unreadable = true;
                 let cause = problem.message;
                 if self.groups.sweep_config.unverified {
-                    tracing::warn!(cause, "the sweep rules go by offsets that stand still");
+                    tracing::warn!(cause, "the sweep rules go by offsets that do not change");
                 } else {
                     tracing::warn!(cause, "the sweep rules do nothing; see --sweep-unverified");
                 }
@@ -222,13 +225,13 @@ impl Sweeper {
             .delete_all(candidates.collect(), mode, &AclFilter::default(), deadline)
             .await
         {
-            let mut is_news = || {
+            let mut is_new = || {
                 let empty_group = self.empty_groups.get_mut(&group);
                 empty_group.is_some_and(|group| !std::mem::replace(&mut group.reported, true))
             };
             match (result, mode) {
                 (Ok(()), DeletionMode::DryRun) => {
-                    is_news();
+                    is_new();
                     tracing::info!(group, cause, "would sweep a group");
                 }
                 (Ok(()), _) => {
@@ -242,13 +245,13 @@ impl Sweeper {
                 }
                 (Err(problem), DeletionMode::Logged(_) | DeletionMode::Quiet)
                     if matches!(problem.reason, Reason::KafkaDenied | Reason::KafkaRefused)
-                        && is_news() =>
+                        && is_new() =>
                 {
                     tracing::warn!(group, cause = problem.message, "cannot sweep a group");
                 }
-                // It came back to life, another replica was first, or the next round tries again.
+                // It is in use again, another instance was first, or the next round tries again.
                 (Err(problem), _) => {
-                    tracing::debug!(group, cause = problem.message, "spared a group")
+                    tracing::debug!(group, cause = problem.message, "skipped a group")
                 }
             }
         }

@@ -48,14 +48,15 @@ pub struct SweepConfig {
     pub rules: Vec<Rule>,
     /// The rules only log what they would delete.
     pub dry_run: bool,
-    /// Where the offsets log cannot be read, offsets that stand still count as idleness.
+    /// Where the offsets log cannot be read, offsets that do not change count as idleness.
     pub unverified: bool,
     /// Dead broadcasts stay too. It comes with `dry_run`.
     pub read_only: bool,
 }
 
 impl SweepConfig {
-    /// Of several that match, the most patient. Broadcasts have their own way to be swept.
+    /// Of several that match, the one with the longest idle time. Broadcasts have their own way to
+    /// be swept.
     pub fn rule_for(&self, group: &str) -> Option<&Rule> {
         let matching = self.rules.iter().filter(|rule| rule.groups.matches(group));
         (matching.max_by_key(|rule| rule.idle)).filter(|_| !broadcast::is_generated(group))

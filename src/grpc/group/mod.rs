@@ -157,7 +157,7 @@ impl GroupService for GroupApi {
         &self,
         request: Request<v1::LocateGroupRequest>,
     ) -> RpcResult<v1::LocateGroupResponse> {
-        // Old clients commit under the empty id, so that has a place too.
+        // Old clients commit under the empty id, so that has a coordinator too.
         let id = &request.get_ref().group_id;
         fields::text("group_id", id, limits::ANY_GROUP_ID_BYTES)?;
         caller(&request)?.require(Describe, Group, id)?;
@@ -200,7 +200,7 @@ impl GroupService for GroupApi {
     }
 }
 
-/// Logs the call, and returns its cause for the receipts. A dry run has none.
+/// Logs the call, and returns its cause for the offset backups. A dry run has none.
 fn destructive(
     caller: &Caller,
     request: &impl Debug,

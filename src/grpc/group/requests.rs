@@ -51,7 +51,7 @@ pub fn reset<'a>(
     caller.require(Administer, Group, id)?;
     let require = |partition: &TopicPartition| caller.require(Administer, Topic, &partition.topic);
     if broadcast::is_generated(id) {
-        let fault = "a broadcast keeps its place in memory; open it again with `start_offsets`";
+        let fault = "a broadcast keeps its offsets in memory; open it again with `start_offsets`";
         return Err(Problem::invalid("group_id", fault));
     }
     let scope = match (&request.topics, &request.partitions[..]) {

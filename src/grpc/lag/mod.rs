@@ -74,7 +74,7 @@ impl LagService for LagApi {
         let caller = caller(&request)?;
         let mut watch = LagWatch::new(&caller, request.get_ref(), self.lag.clone())?;
         if self.lag.monitor_config.interval.is_none() {
-            let message = "this replica runs with --lag-interval 0; GetLag still works";
+            let message = "this instance runs with --lag-interval 0; GetLag still works";
             return Err(Reason::NotMonitored.because(message).into());
         }
         let mut samples = self.lag.follow();

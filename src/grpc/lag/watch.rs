@@ -61,7 +61,7 @@ impl LagWatch {
 
     /// `None` ends a pass.
     pub async fn next(&mut self) -> Option<Event> {
-        let snapshot = Some(self.lag.snapshot()).filter(|snapshot| snapshot.has_news())?;
+        let snapshot = Some(self.lag.snapshot()).filter(|snapshot| snapshot.has_sample())?;
         if self.is_stale != snapshot.outage.is_some() {
             self.is_stale = !self.is_stale;
             self.owes_synced = true;
@@ -125,16 +125,16 @@ impl LagWatch {
             true => self.hasher.hash_one(group.status),
             false => self.hasher.hash_one(group.encode_to_vec()),
         };
-        let is_news = self.sent.insert(id.to_owned(), hash) != Some(hash);
+        let is_new = self.sent.insert(id.to_owned(), hash) != Some(hash);
         group.sample_time = sample_time;
-        is_news.then_some(Event::Group(group))
+        is_new.then_some(Event::Group(group))
     }
 
     fn absence(&self, id: &str) -> GroupReport {
         let problem = match self.lag.monitor_config.groups.matches(id) {
             true => not_found(id),
             false => Reason::NotMonitored
-                .because("this replica's monitor leaves it out; GetLag can read it"),
+                .because("this instance's monitor leaves it out; GetLag can read it"),
         };
         GroupReport::failed(id.to_owned(), problem)
     }

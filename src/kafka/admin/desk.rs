@@ -62,8 +62,9 @@ pub fn too_late() -> Error {
 struct Desk {
     handle: Arc<Handle>,
     since: Instant,
-    /// A call failed, so it may hold a pending request. Or it takes a dead broker for a coordinator,
-    /// or for the controller that describes topics, which librdkafka does not correct by itself.
+    /// A call failed, so it may hold a pending request. Or it takes a dead broker for a
+    /// coordinator, or for the controller that describes topics, which librdkafka does not correct
+    /// by itself.
     is_suspect: Cell<bool>,
     /// A write is overdue. Only destroying the handle keeps it from reaching Kafka later.
     condemned: CancellationToken,
@@ -134,7 +135,8 @@ impl Desk {
     }
 
     async fn run(self: Rc<Self>, Call { work, deadline }: Call) {
-        // Ends before the caller's wait does, so that the answers of healthy brokers still reach it.
+        // Ends before the caller's wait does, so that the answers of healthy brokers still reach
+        // it.
         let left = deadline.duration_since(Instant::now());
         let time_limit = left - Duration::from_millis(200).min(left / 4);
         match work {

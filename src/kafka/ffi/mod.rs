@@ -25,7 +25,7 @@ pub use destination::Destination;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};
-pub use prefetch::{News, Prefetch};
+pub use prefetch::{Fetched, Prefetch};
 use rdkafka::bindings as c;
 pub use request::Request;
 

@@ -25,14 +25,14 @@ pub struct Message(*mut c::rd_kafka_message_t);
 
 // SAFETY: a message belongs to whoever took it, and its references are counted atomically.
 unsafe impl Send for Message {}
-// SAFETY: only `Message::news` writes to it, and that needs it alone.
+// SAFETY: only `Message::fetched` writes to it, and that needs it alone.
 unsafe impl Sync for Message {}
 
-pub enum News {
+pub enum Fetched {
     Record(Record),
     Unreadable(Error),
     /// With the offset that it concerns.
-    Trouble(Error, i64),
+    Error(Error, i64),
 }
 
 impl Prefetch {
@@ -88,7 +88,7 @@ impl Message {
     }
 
     /// Copies a record into `arena`, so that it does not pin a whole fetch response.
-    pub fn news(&mut self, arena: &mut BytesMut) -> News {
+    pub fn fetched(&mut self, arena: &mut BytesMut) -> Fetched {
         let message = self.0;
         // SAFETY: the message is valid, and owns its bytes and its text. Its code is read as an
         // integer, since the bindings' enum may lack it.
@@ -97,12 +97,12 @@ impl Message {
             let offset = (*message).offset;
             if code != 0 {
                 let words = text(c::rd_kafka_message_errstr(message));
-                return News::Trouble(Fault::of(code).because(words), offset);
+                return Fetched::Error(Fault::of(code).because(words), offset);
             }
             let epoch = c::rd_kafka_message_leader_epoch(message);
             let timestamp = c::rd_kafka_message_timestamp(message, ptr::null_mut());
             match headers(message, arena) {
-                Ok(headers) => News::Record(Record {
+                Ok(headers) => Fetched::Record(Record {
                     position: FetchPosition {
                         offset,
                         leader_epoch: (epoch >= 0).then_some(epoch),
@@ -112,7 +112,7 @@ impl Message {
                     value: copy(arena, (*message).payload.cast(), (*message).len),
                     headers,
                 }),
-                Err(error) => News::Unreadable(error),
+                Err(error) => Fetched::Unreadable(error),
             }
         }
     }

@@ -66,7 +66,8 @@ impl Event<'_> {
 /// `description` is valid.
 unsafe fn operations<T>(description: *const T, get: Getter<T>) -> Operations {
     let mut count = 0;
-    // SAFETY: the description owns the array. It is read as integers, as a newer broker may add some.
+    // SAFETY: the description owns the array. It is read as integers, as a newer broker may add
+    // some.
     let codes = unsafe {
         let first = get(description, &mut count);
         items(first.cast::<c_int>(), count)

@@ -16,7 +16,7 @@ use std::sync::{
 
 pub use config::{KafkaConfig, brokers};
 use parking_lot::Mutex;
-pub use profiles::{Batching, PEEK_BYTES};
+pub use profiles::{Batching, PEEK_BYTES, Pace};
 pub use properties::Sources;
 use rdkafka::error::KafkaError;
 
@@ -26,7 +26,7 @@ use super::{Error, Fault};
 pub struct Settings {
     kafka_config: Arc<Mutex<Arc<KafkaConfig>>>,
     read_only: bool,
-    /// As at the last look at the cluster.
+    /// From the last Metadata response.
     pub(super) broker_count: Arc<AtomicUsize>,
 }
 
@@ -73,7 +73,7 @@ impl Settings {
     /// The last line of defence: whatever writes to Kafka asks this first.
     pub(super) fn check_writable(&self) -> Result<(), Error> {
         match self.read_only {
-            true => Err(Fault::Refused.because("this replica runs with --read-only")),
+            true => Err(Fault::Refused.because("this instance runs with --read-only")),
             false => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use rdkafka::{ClientConfig, producer::BaseProducer};
 
 use super::{KafkaConfig, without_value};
 use crate::{
-    kafka::{Error, Pace, SharedNotify, ffi::Handle},
+    kafka::{Error, SharedNotify, ffi::Handle},
     model::{Assignor, Isolation},
 };
 
@@ -16,6 +16,14 @@ const UNUSED_GROUP: &str = "topicwire-unused";
 pub const PEEK_BYTES: usize = 16 * 1024;
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
+
+/// How soon a full prefetch is topped up. librdkafka wakes that often for as long as it is full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pace {
+    #[default]
+    Brisk,
+    Calm,
+}
 
 /// How a producer forms record batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

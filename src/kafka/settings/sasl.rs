@@ -1,4 +1,4 @@
-//! Turns JAAS entries and OAuth settings into a way to sign in.
+//! Turns JAAS entries and OAuth settings into a way to authenticate.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -7,7 +7,7 @@ use regex::Regex;
 use super::properties::{Property, RawProperties};
 use crate::{files::Files, kafka::oauth::Client};
 
-const UNSUPPORTED: &str = "topicwire signs in with mTLS, PLAIN, SCRAM or OAUTHBEARER";
+const UNSUPPORTED: &str = "topicwire authenticates with mTLS, PLAIN, SCRAM or OAUTHBEARER";
 
 /// One login module's name, without its package, and its options.
 #[derive(Default)]
@@ -169,7 +169,7 @@ fn oauth(
     }))
 }
 
-/// Beside the system's, the token endpoint may have the brokers' authorities, or its own.
+/// Beside the system's, the token endpoint may have the brokers' CAs, or its own.
 fn authorities(properties: &mut RawProperties, files: &mut Files) -> String {
     let mut all = Vec::from_iter(properties.translated.get("ssl.ca.pem").cloned());
     all.extend(

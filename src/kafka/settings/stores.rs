@@ -48,7 +48,7 @@ pub fn translate(properties: &mut RawProperties, files: &mut Files) {
                 store.certificates
             }
         };
-        // librdkafka also takes a folder of authorities, or looks for the system's.
+        // librdkafka also takes a folder of CAs, or looks for the system's.
         let is_elsewhere = |location: &str| location == "probe" || Path::new(location).is_dir();
         if !properties.value(in_file).is_some_and(is_elsewhere)
             && let Some(property) = properties.take_set(in_file)

@@ -11,7 +11,7 @@ use crate::{
     model::{GroupState, Problem, Protocol},
 };
 
-/// One broker that is away must not hold up the others' groups for longer.
+/// One broker that is unavailable must not hold up the others' groups for longer.
 const GROUP_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn is_active_classic(listing: &Listing, id: &str) -> bool {
@@ -81,7 +81,8 @@ async fn read_one(
         (_, Some(listed), _) if listed.state.has_no_members() => {
             (listed.state, Some(Vec::new()), true)
         }
-        // Describing it unseen could crash librdkafka, and its offsets matter more than its members.
+        // Describing it unseen could crash librdkafka, and its offsets matter more than its
+        // members.
         (_, Some(listed), _) if listed.protocol == Protocol::Classic => (listed.state, None, false),
         (_, None, Some(gap)) => return Err(gap.clone()),
         // Only its coordinator can say that a group is gone: a listing can miss it without a word.

@@ -13,7 +13,7 @@ use crate::{
     model::{Problem, Reason, TopicId, TopicName, TopicPartition},
 };
 
-/// A leader that is away must not hold up the other partitions for longer.
+/// A leader that is unavailable must not hold up the other partitions for longer.
 const LIST_OFFSETS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A partition's log at one moment.

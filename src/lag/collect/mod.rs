@@ -24,7 +24,7 @@ pub struct Reading {
 pub struct GroupReading {
     pub state: GroupState,
     pub member_count: Option<usize>,
-    /// Its members' assignments are known and settled, so a topic outside them is not read.
+    /// Its members' assignments are known and stable, so a topic outside them is not read.
     pub is_stable: bool,
     /// The highest counter in its commits, if a topicwire session makes them without joining.
     pub liveness_sequence: Option<u64>,
@@ -35,7 +35,8 @@ pub struct GroupReading {
 pub struct RowReading {
     pub partition: TopicPartition,
     pub committed: Option<i64>,
-    /// Where a new owner would begin, if the group has an offset from this life of the topic.
+    /// Where a new owner would begin, if the group has an offset from this topic, and not an
+    /// earlier one.
     pub resumes_at: Option<i64>,
     pub owner: Option<Arc<GroupMember>>,
     pub log: Result<LogState, Problem>,

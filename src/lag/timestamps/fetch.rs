@@ -18,11 +18,11 @@ use crate::{
     model::{FetchPosition, Record, TopicId, TopicName, TopicPartition},
 };
 
-/// A leader that is away holds a job up this long.
+/// A leader that is unavailable holds a job up this long.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 const JOB_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The places still open in each partition, by offset.
+/// The offsets still open in each partition, by offset.
 type Open = HashMap<TopicPartition, BTreeMap<i64, LogOffset>>;
 
 pub struct Fetcher {
@@ -64,7 +64,7 @@ impl Fetcher {
     async fn work(&mut self, mut queries: &[TimestampQuery]) {
         let mut left = self.budget;
         let deadline = Instant::now() + JOB_TIMEOUT;
-        // As many at a time as the budget is sure to cover. Places close together cost less.
+        // As many at a time as the budget is sure to cover. Offsets close together cost less.
         while let Some(some @ [_, ..]) = queries.split_off(..queries.len().min(left / PEEK_BYTES)) {
             if let Err(error) = self.fetch(some, &mut left, deadline).await {
                 tracing::debug!(cause = error.message, "time lag is unknown for now");
@@ -141,7 +141,7 @@ impl Fetcher {
     }
 }
 
-/// Returns the event's partition, if that should go on to its next place.
+/// Returns the event's partition, if that should go on to its next offset.
 fn on_reader_event(
     cache: &Mutex<Cache>,
     open: &mut Open,

@@ -1,4 +1,6 @@
-//! Finds the first unread record at many places, within a budget, and remembers what it found.
+//! Looks up the timestamp of the first unread record at many offsets, and caches it.
+//!
+//! Invariant: one lookup fetches no more than its budget, apart from one batch.
 
 mod fetch;
 
@@ -25,7 +27,7 @@ use crate::{
 /// A topic that Kafka would not let us read is left alone this long.
 const DENIED_PAUSE: Duration = Duration::from_secs(60);
 
-/// An offset in one life of a partition. When retention passes a commit, its place moves too.
+/// The next offset that a group can read, which retention may have moved past its commit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LogOffset {
     pub partition: TopicPartition,
@@ -107,8 +109,8 @@ impl Cache {
         (!is_outdated).then_some(first_unread)
     }
 
-    /// Places that were asked for before come first: their groups stand still, so one answer lasts.
-    /// Then the longest backlogs.
+    /// Offsets that were asked for before come first: their groups are not moving, so one result
+    /// lasts. Then the longest backlogs.
     fn open_among(
         &mut self,
         queries: Vec<TimestampQuery>,

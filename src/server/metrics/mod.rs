@@ -26,7 +26,7 @@ use crate::{lag::Lag, memory::MemoryBudget, session::Sessions};
 const SESSIONS: Name = ("topicwire_sessions", "Open sessions.");
 const OWN_READERS: Name = (
     "topicwire_own_readers",
-    "Listeners that are behind, and have a reader of their own.",
+    "Groupless sessions that are behind, and have a reader of their own.",
 );
 const UNACKED: Name = (
     "topicwire_unacked_records",

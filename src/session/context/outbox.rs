@@ -39,7 +39,7 @@ struct Shared {
     state: Mutex<State>,
     filled: Notify,
     session: SharedNotify,
-    /// Unread events are memory too, so they keep the session's place.
+    /// Unread events are memory too, so they keep the session's permit.
     _permit: Arc<SessionPermit>,
 }
 

@@ -52,7 +52,7 @@ struct Shared {
 #[derive(Clone)]
 pub struct Permits(Arc<Shared>);
 
-/// One session's place, until it is dropped.
+/// Counts one session against the limits, until it is dropped.
 pub struct SessionPermit {
     permits: Permits,
     caller: String,
@@ -60,7 +60,7 @@ pub struct SessionPermit {
     _memory: Reservation,
 }
 
-/// A listener's right to a reader of its own, until it is dropped.
+/// A groupless session's right to a reader of its own, until it is dropped.
 pub struct FetcherPermit(Permits);
 
 impl Permits {
@@ -86,7 +86,7 @@ impl Permits {
         let members = counts.members + usize::from(is_member);
         let groupless = counts.groupless + usize::from(!is_member);
         if let Some(shortage) = self.shortage(members, groupless) {
-            return Err(full(format!("this replica {shortage}")));
+            return Err(full(format!("this instance {shortage}")));
         }
         let memory = self.0.budget.reserve(match is_member {
             true => GROUP_SESSION_BYTES,
@@ -103,7 +103,8 @@ impl Permits {
         })
     }
 
-    /// It counts a connection for each session, and keeps room for listeners that fall behind.
+    /// It counts a connection for each session, and keeps room for groupless sessions that fall
+    /// behind.
     fn shortage(&self, members: usize, groupless: usize) -> Option<String> {
         let capacity = self.0.capacity;
         let (threads, descriptors) = self.0.kafka.cost_of_handle();

@@ -103,7 +103,7 @@ impl Destination {
             value: record.value,
             headers: record.headers.into_iter().chain(added).collect(),
             partition: None,
-            // With the record's own time, retention could delete the letter at once.
+            // With the record's own time, retention could delete the dead letter at once.
             timestamp_ms: None,
         }
     }

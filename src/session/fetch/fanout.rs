@@ -1,7 +1,9 @@
-//! The newest records of each partition that the shared reader reads, and how far each listener
-//! has got in them. Does no I/O.
+//! A subscriber is a groupless or broadcast session. This holds the newest records of each
+//! partition that the shared reader reads, and how far each subscriber has got in them. Does no
+//! I/O.
 //!
-//! The reader never waits for a listener. One whose place has left the buffer is ousted.
+//! Invariant: the reader never waits for a subscriber. One whose position has left the buffer is
+//! evicted.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -10,7 +12,7 @@ use crate::{
     model::{FetchPosition, Record, TopicId, TopicPartition},
 };
 
-/// A tail that reads this much before it meets the end did not begin at the end.
+/// A partition buffer that reads this much before it meets the end did not begin at the end.
 const MAX_CATCH_UP_BYTES: usize = 8 << 20;
 /// Shorter runs are copied, since they share their buffers with other partitions' records.
 const MIN_SHARED_CHUNK_BYTES: usize = 64 << 10;
@@ -19,7 +21,7 @@ pub type SubscriberId = u64;
 
 pub enum FanoutEvent {
     Read(ReaderEvent),
-    /// The listener needs a reader of its own, from here.
+    /// The subscriber needs a reader of its own, from here.
     Evicted(TopicPartition, FetchPosition),
 }
 
@@ -38,7 +40,7 @@ struct PartitionBuffer {
 
 struct ReadPosition {
     position: FetchPosition,
-    /// Its key in [`Subscriber::ready`], while it has news.
+    /// Its key in [`Subscriber::ready`], while it has events.
     ready_key: Option<u64>,
     error: Option<Error>,
 }
@@ -49,7 +51,7 @@ struct Subscriber {
     evicted: BTreeMap<TopicPartition, FetchPosition>,
 }
 
-/// What one fetch added to a tail.
+/// What one fetch added to a partition buffer.
 struct Chunk {
     partition: TopicPartition,
     count: usize,
@@ -60,7 +62,7 @@ struct Chunk {
 struct Subscribers {
     all: HashMap<SubscriberId, Subscriber>,
     last_ready_key: u64,
-    /// Rung by whoever holds the lock, once it has let go.
+    /// Notified by whoever holds the lock, once it has let go.
     to_notify: Vec<SharedNotify>,
 }
 
@@ -106,7 +108,7 @@ impl Subscribers {
     }
 }
 
-/// The listeners' side.
+/// The subscribers' side.
 impl FanoutBuffer {
     pub fn new(budget: usize) -> Self {
         Self {
@@ -133,8 +135,8 @@ impl FanoutBuffer {
         self.subscribers.all.remove(&id);
     }
 
-    /// Says whether the listener can go on from `position` here. A place beyond the buffer needs
-    /// `is_near_end`: the caller has just seen the log's end at it, or soon after it.
+    /// Says whether the subscriber can go on from `position` here. A position beyond the buffer
+    /// needs `is_near_end`: the caller has just seen the log's end at it, or soon after it.
     pub fn join(
         &mut self,
         id: SubscriberId,
@@ -163,7 +165,7 @@ impl FanoutBuffer {
         let Some(buffer) = self.partitions.get_mut(partition).filter(fits) else {
             return false;
         };
-        // It may be here already, at another place.
+        // It may be here already, at another position.
         let ready_key = buffer.reads.get(&id).and_then(|read| read.ready_key);
         let mut read = ReadPosition {
             position,
@@ -312,7 +314,7 @@ impl FanoutBuffer {
 
     pub fn on_reader_event(&mut self, event: ReaderEvent) {
         let partition = &event.partition().clone();
-        // Until it is told, the reader is still at the place of an earlier tail.
+        // Until it is told, the reader is still at the position of an earlier partition buffer.
         let is_told = !self.changes.contains_key(partition);
         let Some(buffer) = self.partitions.get_mut(partition).filter(|_| is_told) else {
             return;

@@ -1,5 +1,5 @@
-//! Brings records to a session's machine: from the shared reader where it can, and else from a
-//! reader of the session's own.
+//! Brings records to a session's state machine: from the shared reader where it can, and else from
+//! a reader of the session's own.
 
 mod fanout;
 mod pacer;
@@ -27,7 +27,7 @@ use crate::{
     topics::Catalog,
 };
 
-/// While others wait for a reader, a listener keeps its own for this long.
+/// While others wait for a reader, a groupless session keeps its own for this long.
 const PERMIT_TIME: Duration = Duration::from_secs(5);
 /// A session asks for a new reader only once its client has made room for this much.
 const MIN_FREE_BYTES: usize = 256 * 1024;
@@ -123,8 +123,8 @@ impl<'a> Fetcher<'a> {
         }
     }
 
-    /// The work that must come before [`Fetcher::prepared`], if partitions wait for a reader. It looks
-    /// at the cluster, since a new reader would take a re-created topic for the old one.
+    /// The work that must come before [`Fetcher::prepared`], if partitions wait for a reader. It
+    /// refreshes the topics, since a new reader would take a recreated topic for the old one.
     pub fn prepare(
         &mut self,
         session: &SessionState,
@@ -187,7 +187,7 @@ impl<'a> Fetcher<'a> {
         review.into_iter().chain(self.pacer.next_deadline()).min()
     }
 
-    /// Hands over what the machine has room for.
+    /// Passes on as many records as the state machine has room for.
     pub fn poll(&mut self, now: Instant, session: &mut SessionState) -> Result<(), kafka::Error> {
         self.shared_is_first ^= true;
         let mut outcome = Ok(());

@@ -42,7 +42,8 @@ impl Pacer {
         Some(since + self.time_limit)
     }
 
-    /// Hears of one poll, which left records behind if `is_held_up`. Returns whether the pace changed.
+    /// Hears of one poll, which left records behind if `is_held_up`. Returns whether the pace
+    /// changed.
     pub fn took(&mut self, now: Instant, bytes: usize, is_held_up: bool) -> bool {
         let (since, before) = self.count.take().unwrap_or((now, 0));
         let on_own_events = now - since;

@@ -1,6 +1,7 @@
 //! Which reader each of a session's partitions comes from, and the hand-overs. Does no I/O.
 //!
-//! A partition has one cursor, which moves with it, so no record is missed or given twice.
+//! Invariant: a partition has one fetch position, which moves with it, so no record is missed or
+//! given twice.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -11,7 +12,7 @@ use crate::{
     session::state::FetchStart,
 };
 
-/// A session that begins this close to the end may start the shared reader, as when all listeners
+/// A session that begins this close to the end may start the shared reader, as when all subscribers
 /// find a new topic with its first records.
 const NEAR_END: i64 = 256;
 
@@ -50,7 +51,7 @@ impl Routes {
             let position = start.map(|start| start.position);
             self.waiting.remove(&partition);
             self.stop_own(&partition);
-            // Leaving first would close a tail that has no other listener.
+            // Leaving first would close a partition buffer that has no other subscriber.
             let was_shared = self.shared.remove(&partition);
             let is_near_end = |position: FetchPosition| {
                 start
@@ -75,7 +76,7 @@ impl Routes {
         }
     }
 
-    /// Returns the events for the machine, and how many partitions were ousted.
+    /// Returns the events for the state machine, and how many partitions were evicted.
     pub fn read_shared(
         &mut self,
         buffer: &mut FanoutBuffer,

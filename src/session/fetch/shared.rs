@@ -1,4 +1,5 @@
-//! The shared reader: one thread and one fetch, for every listener that is at a partition's end.
+//! The shared reader: one thread and one fetch, for every groupless session that is at a
+//! partition's end.
 
 use std::{collections::HashMap, io, sync::Arc};
 

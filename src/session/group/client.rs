@@ -103,7 +103,7 @@ impl<'a> GroupClient<'a> {
             };
             (
                 commit.partition.name,
-                metadata.to_stored_offset(commit.position),
+                metadata.into_stored_offset(commit.position),
             )
         }));
         if let Some((_, client)) = &self.member {

@@ -1,4 +1,7 @@
-//! Works out where a newly owned partition begins.
+//! Resolves the start offset of a newly assigned partition.
+//!
+//! Invariant: a stored offset is used only inside the log of the topic that it was read from.
+//! Otherwise reading begins at the log start offset, with a notice.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -20,7 +23,7 @@ use crate::{
     topics::Catalog,
 };
 
-/// After this long, the partitions that could be placed go ahead without the others.
+/// After this long, the partitions that are resolved go ahead without the others.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(4);
 /// Most transactions end sooner. The client hears of one that does not.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -124,7 +127,7 @@ impl StartOffsetResolver {
         deadline: Instant,
     ) -> Result<Vec<Inputs>, kafka::Error> {
         let partitions: Vec<_> = target.iter().map(|id| id.name.clone()).collect();
-        // Before the ends, so that a commit is beyond them only if the log was cut back.
+        // Before the ends, so that a commit is beyond them only if the log was truncated.
         let resumes = self.resumes(&partitions, deadline).await?;
         let at_time = async {
             match self.start {

@@ -9,7 +9,7 @@ use crate::{
 };
 
 impl World {
-    /// Some of the ids that are out, and sometimes one that is stale or invented.
+    /// Some of the ids that are in flight, and sometimes one that is stale or invented.
     fn some_ids(&mut self, one_in: u8) -> Vec<u64> {
         let in_flight = Vec::from_iter(
             self.model
@@ -71,11 +71,11 @@ impl World {
             reason: "no".into(),
             dead_letter: self.rng.u8(..8) == 0,
         };
-        let is_sound = !self.model.config.auto_ack
+        let is_valid = !self.model.config.auto_ack
             && nack.ids.iter().all(|&id| id <= self.model.last_id)
             && (!nack.dead_letter || self.model.config.max_attempts.is_some());
-        assert_eq!(self.session.nack(self.now, &nack).is_ok(), is_sound);
-        if is_sound {
+        assert_eq!(self.session.nack(self.now, &nack).is_ok(), is_valid);
+        if is_valid {
             self.model.nack(self.now, &nack);
         }
     }

@@ -1,41 +1,33 @@
-//! Plays the group coordinator and librdkafka, around the real [`Membership`].
+//! Plays the group coordinator and librdkafka.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    sync::Arc,
-};
+use std::collections::{BTreeSet, VecDeque};
 
-use super::world::{PARTITIONS, World, partitions};
+use super::log::partitions;
 use crate::{
     kafka::MemberEvent,
-    model::{
-        Assignor, Filter, GroupDescription, GroupMember, GroupState, Protocol, TopicPartition,
-    },
+    model::{Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicPartition},
     session::{
-        Source, Start,
-        group::{GroupAction, GroupCheck, Membership},
-        state::CommitFailure,
+        group::{GroupAction, Membership},
         subscription::Subscription,
     },
-    topics::{View, topic},
 };
 
-const MEMBER_ID: &str = "ours";
+pub const MEMBER_ID: &str = "ours";
 
 pub struct Group {
-    membership: Membership,
-    subscription: Subscription,
-    is_subscribed: bool,
+    pub membership: Membership,
+    pub subscription: Subscription,
+    pub is_subscribed: bool,
     /// What the coordinator has given the member.
     pub assigned: BTreeSet<TopicPartition>,
     /// What the member has heard of that.
-    heard: BTreeSet<TopicPartition>,
+    pub heard: BTreeSet<TopicPartition>,
     /// The rebalance waits for the member to give these up.
-    revoking: Option<Vec<TopicPartition>>,
+    pub revoking: Option<Vec<TopicPartition>>,
     /// On their way to the member.
-    events: VecDeque<MemberEvent>,
+    pub events: VecDeque<MemberEvent>,
     /// The revision that a DescribeGroup asked with.
-    describing: Option<u64>,
+    pub describing: Option<u64>,
     /// The group's leader has not noticed the other partitions. Otherwise another member has them.
     pub leaves_rest_unassigned: bool,
     /// Every action so far, apart from descriptions.
@@ -43,7 +35,7 @@ pub struct Group {
 }
 
 impl Group {
-    fn revoke(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
+    pub fn revoke(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
         self.assigned
             .retain(|partition| !partitions.contains(partition));
         self.revoking = Some(partitions.clone());
@@ -68,7 +60,7 @@ impl Group {
         }
     }
 
-    fn describe(&self) -> GroupDescription {
+    pub fn describe(&self) -> GroupDescription {
         let member = |id: &str, partitions| GroupMember {
             id: id.into(),
             partitions,
@@ -88,162 +80,6 @@ impl Group {
                 member("theirs", rest.collect()),
             ],
             coordinator: None,
-        }
-    }
-}
-
-impl World {
-    pub fn join(&mut self, assignor: Assignor) {
-        self.group = Some(Group {
-            membership: Membership::new(assignor, self.now),
-            subscription: Subscription::new(Source::Topics(Filter::all(false)), None),
-            is_subscribed: false,
-            assigned: BTreeSet::new(),
-            heard: BTreeSet::new(),
-            revoking: None,
-            events: VecDeque::new(),
-            describing: None,
-            leaves_rest_unassigned: false,
-            actions: Vec::new(),
-        });
-        self.set_partition_count(PARTITIONS);
-    }
-
-    /// Zero deletes the topic.
-    pub fn set_partition_count(&mut self, count: i32) {
-        let group = self.group.as_mut().unwrap();
-        let catalog = (count > 0)
-            .then(|| topic("topic", 1, count))
-            .into_iter()
-            .collect();
-        group
-            .subscription
-            .replace(Source::Topics(Filter::all(false)));
-        let update = group.subscription.update(&View::of(Arc::new(catalog)));
-        (group.membership).on_topics_changed(
-            self.now,
-            &update,
-            &group.subscription,
-            &mut self.session,
-        );
-    }
-
-    pub fn random_group_event(&mut self) {
-        let group = self.group.as_mut().unwrap();
-        let all = Vec::from_iter(group.assigned.iter().cloned());
-        let is_stable = group.revoking.is_none() && !all.is_empty();
-        match self.rng.u8(..24) {
-            0..6 => group.rebalance(partitions().filter(|_| self.rng.u8(..4) > 0).collect()),
-            6 if is_stable => group.revoke(all, true),
-            7 if is_stable && self.commit.take().is_some() => {
-                self.model.happened.insert("a fenced member");
-                let failure = CommitFailure::Retriable("fenced".into());
-                self.session.on_commit_result(self.now, Err(failure));
-                (group.membership).on_fenced(self.now, &group.subscription, &mut self.session);
-                // librdkafka may never tell a classic member that it has lost its partitions.
-                if group.membership.assignor == Assignor::Broker {
-                    group.revoke(all, true);
-                }
-            }
-            8..12 => self.answer_describe(),
-            _ => self.deliver_group_event(),
-        }
-    }
-
-    /// A healthy coordinator, which gives the member every partition.
-    pub fn assign_everything(&mut self) {
-        if let Some(group) = &mut self.group {
-            if group.events.is_empty() && group.assigned.len() < partitions().count() {
-                group.rebalance(partitions().collect());
-            }
-            self.deliver_group_event();
-            self.answer_describe();
-        }
-    }
-
-    pub fn deliver_group_event(&mut self) {
-        let Group {
-            membership,
-            subscription,
-            heard,
-            events,
-            ..
-        } = self.group.as_mut().unwrap();
-        match events.pop_front() {
-            Some(MemberEvent::Assigned(partitions)) => {
-                heard.extend(partitions.clone());
-                membership.on_assigned(self.now, partitions, subscription, &mut self.session);
-            }
-            Some(MemberEvent::Revoked { partitions, lost }) => {
-                heard.retain(|partition| !partitions.contains(partition));
-                membership.on_revoked(self.now, partitions, lost, subscription, &mut self.session);
-            }
-            _ => {}
-        }
-    }
-
-    pub fn answer_describe(&mut self) {
-        let group = self.group.as_mut().unwrap();
-        if let Some(revision) = group.describing.take() {
-            let check = GroupCheck {
-                revision,
-                description: Some(group.describe()),
-                has_no_authorizer: true,
-            };
-            (group.membership).on_check(
-                self.now,
-                check,
-                MEMBER_ID,
-                &group.subscription,
-                &mut self.session,
-            );
-        }
-    }
-
-    /// A member never reads a partition that it has not been given.
-    pub fn check_assigned(&self, starts: &[Start]) {
-        if let Some(group) = &self.group {
-            assert!(
-                starts
-                    .iter()
-                    .all(|start| group.heard.contains(&start.partition.name))
-            );
-        }
-    }
-
-    pub fn step_group(&mut self) {
-        let Some(group) = &mut self.group else {
-            return;
-        };
-        for action in group
-            .membership
-            .step(self.now, &group.subscription, &mut self.session)
-        {
-            match action {
-                GroupAction::Join(_) => assert!(!std::mem::replace(&mut group.is_subscribed, true)),
-                GroupAction::Resubscribe(..) => assert!(group.is_subscribed),
-                GroupAction::CompleteRevocation => {
-                    self.model.happened.insert("a completed revocation");
-                    assert!(!self.session.is_closing());
-                    let revoked = group.revoking.take().unwrap();
-                    assert!(!revoked.iter().any(|partition| self.session.owns(partition)));
-                }
-                GroupAction::ReplaceClient => {
-                    self.model.happened.insert("a replaced client");
-                    assert_eq!(self.session.owned().count(), 0);
-                    self.commit = None;
-                    group.is_subscribed = false;
-                    group.revoking = None;
-                    group.assigned.clear();
-                    group.heard.clear();
-                    group.events.clear();
-                }
-                GroupAction::DescribeGroup { revision, .. } => {
-                    assert_eq!(group.describing.replace(revision), None, "two in flight");
-                    continue;
-                }
-            }
-            group.actions.push(action);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     session::fetch::{FanoutBuffer, Routes, SubscriberId},
 };
 
-/// A dozen records or so, so that a listener soon falls out of it.
+/// A dozen records or so, so that a subscriber soon falls out of it.
 const BUFFER_BYTES: usize = 4000;
 
 /// Where a reader is in each partition.
@@ -21,7 +21,7 @@ pub struct Fetchers {
     buffer: FanoutBuffer,
     /// Unset for a session with a group.
     id: Option<SubscriberId>,
-    /// Another listener, which comes and goes.
+    /// Another subscriber, which comes and goes.
     neighbour: SubscriberId,
     own: Reader,
     shared: Reader,

@@ -2,7 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{Record, RetryState};
+use crate::model::{Record, RetryState, TopicPartition};
+
+pub const PARTITIONS: i32 = 3;
+
+pub fn partitions() -> impl Iterator<Item = TopicPartition> {
+    (0..PARTITIONS).map(|index| TopicPartition::new("topic", index))
+}
 
 #[derive(Default)]
 pub struct Log {

@@ -5,12 +5,14 @@ mod client;
 mod coordinator;
 mod fetchers;
 mod log;
+mod membership;
 mod model;
 mod world;
 
 use std::{collections::BTreeSet, time::Duration};
 
-use world::{World, partitions};
+use log::{PARTITIONS, partitions};
+use world::World;
 
 use super::{DeliveryConfig, SessionKind, Window, group::GroupAction};
 use crate::model::{Assignor, OFFSETS_TOPIC, TopicPartition};
@@ -281,7 +283,7 @@ fn member_with_unassigned_partitions(assignor: Assignor) -> World {
     let mut world = World::new(member(), config(&mut rng), rng);
     world.join(assignor);
     world.step(0);
-    world.set_partition_count(world::PARTITIONS + 1);
+    world.set_partition_count(PARTITIONS + 1);
     for _ in 0..100 {
         let group = world.group.as_mut().unwrap();
         group.leaves_rest_unassigned = true;

@@ -38,7 +38,7 @@ pub struct Model {
     has_abandoned_deliveries: bool,
     pub is_paused: bool,
     asked: BTreeMap<String, Owed>,
-    /// The letters under way, each while its answer still counts.
+    /// The dead letters under way, each while its answer still counts.
     writing: Vec<Option<(TopicPartition, i64)>>,
     /// A partition went, since the close began, with acks that were not stored.
     acks_dropped: bool,
@@ -250,7 +250,7 @@ impl Model {
         self.writing = dead_letters.iter().map(place).collect();
     }
 
-    /// The session has heard that Kafka stored the letter at `index`.
+    /// The session has heard that Kafka stored the dead letter at `index`.
     pub fn on_dead_letter_stored(
         &mut self,
         index: usize,

@@ -9,7 +9,7 @@ use super::{
     assignment::{MESSAGE_BYTES, ModelAssignment},
     coordinator::Group,
     fetchers::Fetchers,
-    log::Log,
+    log::{Log, PARTITIONS, partitions},
     model::Model,
 };
 use crate::{
@@ -22,8 +22,6 @@ use crate::{
         },
     },
 };
-
-pub const PARTITIONS: i32 = 3;
 
 enum Lookup {
     StartOffsets(RequestId, TargetAssignment),
@@ -45,10 +43,6 @@ pub struct World {
     /// Set if partitions come through a membership, and not straight from the schedule.
     pub group: Option<Group>,
     dead_letters: Option<Vec<DeadLetter>>,
-}
-
-pub fn partitions() -> impl Iterator<Item = TopicPartition> {
-    (0..PARTITIONS).map(|index| TopicPartition::new("topic", index))
 }
 
 impl World {

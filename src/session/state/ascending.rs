@@ -1,4 +1,5 @@
-//! A sorted map whose keys arrive in order and mostly leave in order, at a fraction of a tree's cost.
+//! A sorted map whose keys arrive in order and mostly leave in order, at a fraction of a tree's
+//! cost.
 
 use std::{
     collections::VecDeque,
@@ -109,15 +110,15 @@ mod tests {
     #[test]
     fn it_agrees_with_a_tree_and_stays_as_small() {
         for seed in 0..200 {
-            let mut dice = fastrand::Rng::with_seed(seed);
+            let mut rng = fastrand::Rng::with_seed(seed);
             let mut last = 0;
             let mut ours = Ascending::default();
             let mut tree = BTreeMap::new();
             for _ in 0..300 {
-                let key = dice.i64(last - 40..last + 2);
-                match dice.u8(..50) {
+                let key = rng.i64(last - 40..last + 2);
+                match rng.u8(..50) {
                     0..20 => {
-                        last += dice.i64(1..=1 + seed as i64 % 3);
+                        last += rng.i64(1..=1 + seed as i64 % 3);
                         tree.insert(last, *ours.push(last, last * 7));
                     }
                     _ => assert_eq!(ours.remove(key), tree.remove(&key)),

@@ -1,6 +1,7 @@
 //! Groups dead letters into writes.
 //!
-//! Invariants: one write is under way at most, and a record is settled only once Kafka has stored it.
+//! Invariants: one write is under way at most, and a record is settled only once Kafka has stored
+//! it.
 
 use std::time::{Duration, Instant};
 

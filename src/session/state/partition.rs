@@ -48,7 +48,7 @@ pub struct PartitionState {
     pub committed: Option<CommitVersion>,
     /// The next commit includes it even if nothing has changed.
     pub needs_recommit: bool,
-    /// Its drain takes no more answers, so its commit position stands still.
+    /// Its drain takes no more answers, so its commit position does not change.
     pub is_final: bool,
     pub notices: NoticeLimiter,
 }

@@ -146,7 +146,7 @@ fn fire(journal: &mut Journal, fault: Fault, target: Target) {
         target,
         from: 0,
         to: 140,
-        has_struck: true,
+        took_effect: true,
     });
 }
 
@@ -284,7 +284,7 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
         (&["5"], |journal| journal.notices[0].offset = Some(4)),
         (&["5"], |journal| journal.notices[1].partition = Some(1)),
         (&["5"], |journal| drop(journal.notices.pop())),
-        (&["6"], |journal| journal.most_out = 501),
+        (&["6"], |journal| journal.max_in_flight = 501),
         (&["6"], |journal| journal.peak_mebibytes = 1000),
         (&["6"], |journal| journal.stalls_of_others = 1),
         (&["7"], |journal| journal.leftovers.push("a member".into())),

@@ -1,6 +1,7 @@
-//! Which faults could reach a spell, and how far its commit must have got despite them.
+//! Which faults could reach an assignment, and how far its commit must have got despite them.
 //!
-//! Only a fault of a spell's own client, of its own instance, or of the brokers counts for it.
+//! Only a fault of an assignment's own client, of its own instance, or of the brokers counts for
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,7 @@ const SERVER_RECOVERY_MS: Millis = 10_000;
 /// For a client to read what was held up.
 const CLIENT_RECOVERY_MS: Millis = 2000;
 
-/// The faults that could delay or cut the spell's stream between these times.
+/// The faults that could delay or cut the assignment's stream between these times.
 pub fn stream_faults<'a>(
     journal: &'a Journal,
     assignment: &'a Assignment,
@@ -28,7 +29,7 @@ pub fn stream_faults<'a>(
     })
 }
 
-/// The faults that could keep the spell's instance from Kafka between these times.
+/// The faults that could keep the assignment's instance from Kafka between these times.
 pub fn server_faults<'a>(
     journal: &'a Journal,
     assignment: &'a Assignment,
@@ -41,7 +42,7 @@ pub fn server_faults<'a>(
     })
 }
 
-/// Why acks of a spell may be missing from its last commit.
+/// Why acks of an assignment may be missing from its last commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Interruption {
     #[strum(to_string = "the client's acks were late")]
@@ -99,7 +100,7 @@ pub fn interruption(
     }))
 }
 
-/// The least offset that the group can have once the spell is over.
+/// The least offset that the group can have once the assignment is over.
 pub fn least_commit(
     journal: &Journal,
     assignment: &Assignment,
@@ -124,8 +125,8 @@ pub fn least_commit(
     settled.max(heard.unwrap_or(settled))
 }
 
-/// The offset after the records that are settled without a gap from the spell's start: by an ack
-/// that `counts`, or by a dead letter from before `letters_until`.
+/// The offset after the records that are settled without a gap from the assignment's start: by an
+/// ack that `counts`, or by a dead letter from before `letters_until`.
 pub fn settled_prefix(
     journal: &Journal,
     assignment: &Assignment,

@@ -47,9 +47,10 @@ pub fn losses(journal: &Journal) -> Vec<String> {
     let deliveries = journal.deliveries();
     let mut breaches = Vec::new();
     for (log, offset, record) in journal.records() {
-        let is_buried = record.kind == Kind::Oversize && journal.dead_letter(log, offset).is_some();
+        let is_dead_lettered =
+            record.kind == Kind::Oversize && journal.dead_letter(log, offset).is_some();
         if record.kind.is_owed_to_the_group()
-            && !is_buried
+            && !is_dead_lettered
             && !deliveries.contains_key(&(log, offset))
         {
             breaches.push(format!("{} was lost", name(log, offset)));
@@ -79,10 +80,9 @@ fn silent_jumps(journal: &Journal) -> Vec<String> {
             match (kind, &*notice.reason) {
                 (Kind::Expired, "RECORDS_EXPIRED") => is_here && notice.offset > Some(offset),
                 (Kind::Oversize, "RECORD_TOO_LARGE") => is_here && notice.offset == Some(offset),
+                (Kind::Deleted, "TOPIC_RECREATED") => true,
                 // Records that expired may go with their topic before anybody looks for them.
-                (Kind::Deleted | Kind::Expired, "TOPIC_RECREATED") => {
-                    journal.deleted.contains_key(&*log.topic_id)
-                }
+                (Kind::Expired, "TOPIC_RECREATED") => journal.deleted.contains_key(&*log.topic_id),
                 _ => false,
             }
         })
@@ -99,7 +99,11 @@ fn silent_jumps(journal: &Journal) -> Vec<String> {
 
 fn broken_bounds(journal: &Journal) -> Vec<String> {
     let bounds = [
-        ("records out", journal.most_out as u64, WINDOW.into()),
+        (
+            "records in flight",
+            journal.max_in_flight as u64,
+            WINDOW.into(),
+        ),
         ("MiB", journal.peak_mebibytes, MOST_MEBIBYTES),
         ("stalls of others", journal.stalls_of_others as u64, 0),
     ];
@@ -127,7 +131,10 @@ fn wrong_dead_letters(journal: &Journal) -> Vec<String> {
         let record = journal.record(log, *offset);
         let is_bad = |kind| matches!(kind, Kind::Poison | Kind::Killer | Kind::Oversize);
         if record.is_none_or(|record| !is_bad(record.kind) || record.digest != dead_letter.digest) {
-            breaches.push(format!("the letter of {}: {record:?}", name(log, *offset)));
+            breaches.push(format!(
+                "the dead letter of {}: {record:?}",
+                name(log, *offset)
+            ));
         }
     }
     breaches

@@ -55,7 +55,7 @@ pub struct ClientState {
     pub is_ready: bool,
     pub owns: usize,
     pub received: usize,
-    /// How often its mood has made a difference.
+    /// How often its behavior has made a difference.
     pub misdeeds: usize,
 }
 

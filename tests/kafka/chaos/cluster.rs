@@ -56,7 +56,7 @@ impl TestCluster {
                 .iter()
                 .map(|proxy| proxy.address.as_str()),
         );
-        // A buffer of half a second, so that listeners fall out of it.
+        // A buffer of half a second, so that broadcasts fall out of it.
         let server = Server::serving(&[
             "--bootstrap-server",
             &brokers.join(","),

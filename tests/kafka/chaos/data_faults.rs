@@ -1,4 +1,4 @@
-//! Faults of the data. Each says whether it struck.
+//! Faults of the data. Each says whether it took effect.
 
 use serde_json::json;
 

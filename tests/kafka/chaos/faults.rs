@@ -18,7 +18,7 @@ pub enum Fault {
     ClientLink(LinkFault),
     KafkaLink(LinkFault),
     Data(DataFault),
-    /// A listener goes from the shared reader to one of its own, and back.
+    /// A broadcast goes from the shared reader to one of its own, and back.
     Handover,
 }
 
@@ -148,7 +148,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::Gentle(_) | Fault::Client(_) | Fault::ClientLink(_) => run.busy_worker().await,
         _ => 0,
     };
-    // What a client does by its own choice shows in its spells, and excuses nothing more.
+    // What a client does by its own choice shows in its assignments, and excuses nothing more.
     let target = match fault {
         Fault::Client(
             ClientFault::StopsReading | ClientFault::WithholdsAcks | ClientFault::Vanishes,
@@ -161,7 +161,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
     };
     let from = now();
     let client = &run.workers[worker];
-    let has_struck = match fault {
+    let took_effect = match fault {
         Fault::Gentle(kind) => run.disturb(kind, client).await,
         Fault::Client(kind) => run.inject_client_fault(kind, client).await,
         Fault::Instance(kind) => run.inject_instance_fault(kind, instance).await,
@@ -178,7 +178,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::Handover => run.force_handover().await,
     };
     let to = now();
-    let outcome = if has_struck { "" } else { ", and missed" };
+    let outcome = if took_effect { "" } else { ", and missed" };
     println!(
         "  {from} {fault:?} of {target:?}, for {} ms{outcome}",
         to - from
@@ -188,6 +188,6 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         target,
         from,
         to,
-        has_struck,
+        took_effect,
     });
 }

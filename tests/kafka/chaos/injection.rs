@@ -1,4 +1,4 @@
-//! Faults of clients, instances, brokers and links. Each says whether it struck.
+//! Faults of clients, instances, brokers and links. Each says whether it took effect.
 
 use std::{os::unix::process::ExitStatusExt, time::Duration};
 
@@ -87,7 +87,8 @@ impl Run<'_> {
         }
     }
 
-    /// A pause takes a listener out of the buffer, while its neighbour keeps the shared reader going.
+    /// A pause takes a broadcast out of the buffer, while its neighbour keeps the shared reader
+    /// going.
     pub async fn force_handover(&self) -> bool {
         let instance = self.pick(INSTANCES);
         let broadcast_client = &self.broadcast_clients[instance + INSTANCES * self.pick(2)];

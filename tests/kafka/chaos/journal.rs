@@ -15,7 +15,7 @@ pub fn now() -> Millis {
     jiff::Timestamp::now().as_millisecond()
 }
 
-/// One partition of one life of a topic.
+/// One partition of one incarnation of a topic.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Log {
     pub topic: Arc<str>,
@@ -57,7 +57,7 @@ pub enum Kind {
     Expired,
     /// Deleted with its topic before the group's commit had passed it.
     Deleted,
-    /// Removed in either way after the commit had passed it. A listener may still miss it.
+    /// Removed in either way after the commit had passed it. A broadcast may still miss it.
     Consumed,
 }
 
@@ -190,7 +190,7 @@ pub struct Fired {
     pub from: Millis,
     pub to: Millis,
     /// It was seen to have an effect.
-    pub has_struck: bool,
+    pub took_effect: bool,
 }
 
 /// Whose sessions a fault can disturb.
@@ -219,9 +219,9 @@ pub struct Journal {
     /// The ids of sessions whose clients heard every event.
     pub sessions_heard_out: BTreeSet<String>,
     /// The most records that any session had out.
-    pub most_out: usize,
+    pub max_in_flight: usize,
     pub peak_mebibytes: u64,
-    /// How often the listeners received nothing while a worker did not read.
+    /// How often the broadcasts received nothing while a worker did not read.
     pub stalls_of_others: usize,
     /// What is still there after every session has ended.
     pub leftovers: Vec<String>,

@@ -80,7 +80,7 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
     breaches
 }
 
-/// The records in this range that the spell had to deliver before any later one.
+/// The records in this range that the assignment had to deliver before any later one.
 fn due_between<'a>(
     journal: &'a Journal,
     assignment: &'a Assignment,
@@ -91,7 +91,7 @@ fn due_between<'a>(
     let readable = records
         .flat_map(move |all| all.range(from..to.max(from)))
         .filter(|(_, record)| record.kind.stays_readable());
-    // A worker is spared a record that is too large, or whose attempts earlier owners used up.
+    // A worker is skipped a record that is too large, or whose attempts earlier owners used up.
     let is_spared = move |&offset: &i64| {
         assignment.role.is_worker() && is_dead_letter(journal, assignment, offset, Millis::MAX)
     };

@@ -29,7 +29,7 @@ pub enum Cause {
 
 type Delivered<'a> = (&'a Assignment, &'a Delivery);
 
-/// How far a spell's commit got.
+/// How far an assignment's commit got.
 struct Bounds {
     interruption: Option<Interruption>,
     /// At the least.

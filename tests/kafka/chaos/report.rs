@@ -37,7 +37,7 @@ impl Report {
                 self.longest_stall = self.longest_stall.max(all[0].1.at - record.at);
             }
         }
-        for fired in journal.fired.iter().filter(|fired| fired.has_struck) {
+        for fired in journal.fired.iter().filter(|fired| fired.took_effect) {
             *self.faults.entry(fired.fault).or_default() += 1;
         }
         for (.., cause) in repeats(journal) {

@@ -36,9 +36,9 @@ async fn each_named_group_gets_its_own_outcome_and_its_offsets_are_logged_first(
         assert_eq!(outcomes.unwrap(), told(expected));
     }
     assert_eq!(kafka.groups(&prefix).await, [busy]);
-    let receipt =
+    let backup =
         json!({"group_id": idle, "committed": [{"topic": topic, "partition": 0, "offset": 42}]});
-    server.process.prints(&format!("offsets={receipt}")).await;
+    server.process.prints(&format!("offsets={backup}")).await;
     assert_eq!(server.process.stderr().matches("offsets=").count(), 1);
 }
 

@@ -64,8 +64,8 @@ async fn replicas_sweep_idle_groups_and_never_one_that_is_in_use() {
         .each_ref()
         .map(|instance| instance.process.stderr())
         .concat();
-    let receipt = json!({"group_id": id("dead"), "committed": [{"topic": topic, "partition": 0, "offset": 3}]});
-    assert!(logs.contains(&format!("offsets={receipt}")), "{logs}");
+    let backup = json!({"group_id": id("dead"), "committed": [{"topic": topic, "partition": 0, "offset": 3}]});
+    assert!(logs.contains(&format!("offsets={backup}")), "{logs}");
     assert!(
         !logs.contains(&id("manual")) && !logs.contains("WARN"),
         "{logs}"

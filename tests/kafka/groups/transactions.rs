@@ -1,4 +1,5 @@
-//! Commits inside transactions. An open one holds the offsets log back, so the broker is not shared.
+//! Commits inside transactions. An open one holds the offsets log back, so the broker is not
+//! shared.
 
 use crate::support::*;
 

@@ -1,4 +1,4 @@
-//! Lag when Kafka is away, in part or whole, or denies us things.
+//! Lag when Kafka is unavailable, in part or whole, or denies us things.
 
 use serde_json::json;
 

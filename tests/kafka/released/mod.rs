@@ -1,6 +1,7 @@
 //! What the last release offered is still there, and what it stored still opens.
 //!
-//! `tests/released` has the lists and the samples. `make lint` checks the API against the copy there.
+//! `tests/released` has the lists and the samples. `make lint` checks the API against the copy
+//! there.
 
 mod names;
 mod stored;

@@ -48,7 +48,11 @@ async fn commit_metadata_keeps_its_topic_id_attempts_and_suspects() {
         let (_, record) = &history.records[id - 1];
         assert_eq!((record.offset(), record.retries), expected);
         session.commit().await;
-        assert_eq!(session.history().records.len(), id, "a suspect comes alone");
+        assert_eq!(
+            session.history().records.len(),
+            id,
+            "it is redelivered in isolation"
+        );
         session.ack([record.id]).await;
     }
 

@@ -80,7 +80,7 @@ impl Kafka {
         Self::around(vec![Node::new("", settings)]).await
     }
 
-    /// Three nodes, of which any one may be away.
+    /// Three nodes, of which any one may be unavailable.
     pub async fn cluster() -> Self {
         let mut kafka = Self::stopped_cluster(&[]).await;
         kafka.resume().await;

@@ -127,7 +127,8 @@ impl Server {
             .unwrap()
     }
 
-    /// How many partitions have gone to a listener's own reader, and how many to the shared one.
+    /// How many partitions have gone to a groupless session's own reader, and how many to the
+    /// shared one.
     pub async fn handovers(&self) -> (u64, u64) {
         let to = async |reader| {
             self.metric(&format!("topicwire_handovers_total{{to=\"{reader}\"}}"))

@@ -226,8 +226,8 @@ impl Kafka {
         self.describe(group).await["members"] == json!([])
     }
 
-    /// `subscription` has a `topic` or a `pattern`, and may have `settings`. With a `partition`, the
-    /// consumer commits without joining.
+    /// `subscription` has a `topic` or a `pattern`, and may have `settings`. With a `partition`,
+    /// the consumer commits without joining.
     pub async fn join(&self, group: &str, mut subscription: Value) -> NativeMember<'_> {
         let name = unique("native");
         subscription["op"] = "join".into();

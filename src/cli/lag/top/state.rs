@@ -69,7 +69,7 @@ impl TopState {
                 self.groups.retain(|_, row| row.is_current);
             }
             Event::Stale(problem) => {
-                self.trouble = Some(format!("Kafka is away: {}", problem.message))
+                self.trouble = Some(format!("Kafka is unavailable: {}", problem.message))
             }
             Event::Heartbeat(_) => {}
         }
@@ -84,7 +84,7 @@ impl TopState {
 
     pub fn lose_server(&mut self, cause: &str) {
         self.trouble = Some(format!(
-            "these figures are old; the server is away: {cause}"
+            "these figures are old; the server is unavailable: {cause}"
         ));
         self.groups
             .values_mut()
@@ -108,7 +108,7 @@ impl TopState {
         true
     }
 
-    /// Worst first, and the cursor's place among them.
+    /// Worst first, and the cursor's index among them.
     pub fn ranking(&self) -> (Vec<&GroupRow>, usize) {
         let ranked = self
             .groups

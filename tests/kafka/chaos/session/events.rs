@@ -82,7 +82,7 @@ impl ClientSession<'_> {
         None
     }
 
-    /// Returns the spell that the partition had.
+    /// Returns the assignment that the partition had.
     fn begin_assignment(
         &mut self,
         journal: &mut Journal,
@@ -149,7 +149,7 @@ impl ClientSession<'_> {
         let in_window = (self.jobs.iter())
             .filter(|job| Some(job.assignment) != self.seeking)
             .filter(|job| journal.assignments[job.assignment].revoking.is_none());
-        journal.most_out = journal.most_out.max(in_window.count());
+        journal.max_in_flight = journal.max_in_flight.max(in_window.count());
     }
 
     fn replied(&mut self, journal: &mut Journal, reply: v1::Reply) {
