@@ -59,11 +59,11 @@ pub struct Options {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Assignor {
-    CooperativeSticky,
-    Range,
+    CooperativeSticky = v1::Assignor::CooperativeSticky as isize,
+    Range = v1::Assignor::Range as isize,
     #[value(alias = "roundrobin")]
-    RoundRobin,
-    Broker,
+    RoundRobin = v1::Assignor::RoundRobin as isize,
+    Broker = v1::Assignor::Broker as isize,
 }
 
 impl Options {
@@ -77,13 +77,7 @@ impl Options {
             membership: self
                 .group
                 .map(|id| {
-                    let assignor = match self.assignor {
-                        None => v1::Assignor::Unspecified,
-                        Some(Assignor::CooperativeSticky) => v1::Assignor::CooperativeSticky,
-                        Some(Assignor::Range) => v1::Assignor::Range,
-                        Some(Assignor::RoundRobin) => v1::Assignor::RoundRobin,
-                        Some(Assignor::Broker) => v1::Assignor::Broker,
-                    } as i32;
+                    let assignor = self.assignor.map_or(0, |assignor| assignor as i32);
                     Membership::Group(v1::GroupMembership { id, assignor })
                 })
                 .or(broadcast),

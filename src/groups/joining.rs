@@ -147,10 +147,7 @@ pub async fn commit_initial_offsets(
             .catalog
             .get(&partition.topic)
             .and_then(|topic| topic.id);
-        let metadata = CommitMetadata {
-            topic_id,
-            ..CommitMetadata::default()
-        };
+        let metadata = CommitMetadata::of_topic(topic_id);
         Ok((partition, metadata.into_stored_offset(position)))
     };
     let offsets = lacking

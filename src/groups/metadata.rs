@@ -24,6 +24,13 @@ pub struct CommitMetadata {
 }
 
 impl CommitMetadata {
+    pub fn of_topic(topic_id: Option<TopicId>) -> Self {
+        Self {
+            topic_id,
+            ..Self::default()
+        }
+    }
+
     pub fn into_stored_offset(self, position: FetchPosition) -> StoredOffset {
         let topic = self.topic_id.map(|id| format!(" topic={id}"));
         let liveness_sequence = self

@@ -90,10 +90,7 @@ impl Groups {
 
         let into_stored_offset = |change: &Change| {
             let topic_id = catalog.get(&change.partition.topic)?.id;
-            let metadata = CommitMetadata {
-                topic_id,
-                ..CommitMetadata::default()
-            };
+            let metadata = CommitMetadata::of_topic(topic_id);
             let position = FetchPosition::at(*change.new.as_ref().ok()?);
             Some((
                 change.partition.clone(),

@@ -136,9 +136,7 @@ impl Driver<'_> {
                 }
             }
             Completion::Group(result) => {
-                if let Some(group) = &mut self.group {
-                    group.on_result(now, result, &self.subscription, session);
-                }
+                self.with_group(|group, input| group.on_result(input, result))
             }
             Completion::FetcherReady(permit) => {
                 self.close_on_error(|driver| driver.fetcher.prepared(permit))

@@ -33,7 +33,7 @@ use super::{
         shutting_down,
     },
     fetch::{Fetcher, SharedFetcher},
-    group::{GroupClient, GroupResult},
+    group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
     state::{
         AssignmentEpoch, DeadLetterOutcome, RequestId, SeekTargets, SessionState, TargetAssignment,
@@ -203,21 +203,15 @@ impl<'a> Driver<'a> {
 
     fn with_group(
         &mut self,
-        work: fn(
-            &mut GroupClient<'a>,
-            Instant,
-            &Subscription,
-            &mut SessionState,
-        ) -> Result<(), kafka::Error>,
+        work: impl FnOnce(&mut GroupClient<'a>, &mut Input) -> Result<(), kafka::Error>,
     ) {
-        self.close_on_error(|driver| match &mut driver.group {
-            Some(group) => work(
-                group,
-                Instant::now(),
-                &driver.subscription,
-                &mut driver.session,
-            ),
-            None => Ok(()),
+        self.close_on_error(|driver| {
+            let mut input = Input {
+                now: Instant::now(),
+                subscription: &driver.subscription,
+                session: &mut driver.session,
+            };
+            (driver.group.as_mut()).map_or(Ok(()), |group| work(group, &mut input))
         });
     }
 
@@ -318,13 +312,11 @@ impl<'a> Driver<'a> {
         if !update.changed && !update.is_new_source {
             return;
         }
-        match self.group.as_mut().and_then(GroupClient::membership) {
-            Some(membership) => {
-                membership.on_topics_changed(now, &update, &self.subscription, session)
-            }
-            None => session.set_target(now, self.subscription.partitions(), |partition| {
-                update.deleted.contains(&partition.topic)
-            }),
+        if self.spec.kind.joins() {
+            self.with_group(|group, input| group.on_topics_changed(input, &update));
+        } else {
+            let is_lost = |partition: &TopicPartition| update.deleted.contains(&partition.topic);
+            session.set_target(now, self.subscription.partitions(), is_lost);
         }
         self.fetcher.follow(&view.catalog);
     }

@@ -12,7 +12,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::membership::{GroupAction, GroupCheck, Membership};
+use super::membership::{GroupAction, GroupCheck, Input, Membership};
 use crate::{
     groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
     kafka::{self, Fault, Member, MemberEvent},
@@ -21,7 +21,7 @@ use crate::{
         api::SessionKind,
         context::SessionContext,
         state::{Commit, CommitFailure, SessionState},
-        subscription::Subscription,
+        subscription::Update,
     },
     telemetry::{COMMITS, REBALANCES},
 };
@@ -136,8 +136,15 @@ impl<'a> GroupClient<'a> {
         }));
     }
 
-    pub fn membership(&mut self) -> Option<&mut Membership> {
-        self.member.as_mut().map(|(membership, _)| membership)
+    pub fn on_topics_changed(
+        &mut self,
+        input: &mut Input,
+        update: &Update,
+    ) -> Result<(), kafka::Error> {
+        if let Some((membership, _)) = &mut self.member {
+            membership.on_topics_changed(input, update);
+        }
+        Ok(())
     }
 
     pub fn on_revoked(&mut self, partitions: &[TopicPartition]) {
@@ -148,47 +155,41 @@ impl<'a> GroupClient<'a> {
 
     pub fn on_result(
         &mut self,
-        now: Instant,
+        input: &mut Input,
         result: GroupResult,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) {
+    ) -> Result<(), kafka::Error> {
         match (result, &mut self.member) {
             (GroupResult::Committed(result), _) => {
-                on_commit_result(now, result, &self.group_id, session)
+                on_commit_result(input.now, result, &self.group_id, input.session)
             }
             (GroupResult::Checked(check), Some((membership, client))) => {
-                membership.on_check(now, check, &client.id(), subscription, session);
+                membership.on_check(input, check, &client.id());
             }
             _ => {}
         }
+        Ok(())
     }
 
     /// Passes on what librdkafka has heard from the coordinator.
-    pub fn poll(
-        &mut self,
-        now: Instant,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) -> Result<(), kafka::Error> {
+    pub fn poll(&mut self, input: &mut Input) -> Result<(), kafka::Error> {
         while let Some((membership, client)) = &mut self.member
             && let Some(event) = client.poll()?
         {
             match event {
                 MemberEvent::Assigned(partitions) => {
                     REBALANCES.add_to("assigned", 1);
-                    membership.on_assigned(now, partitions, subscription, session);
+                    membership.on_assigned(input, partitions);
                 }
                 MemberEvent::Revoked { partitions, lost } => {
                     REBALANCES.add_to(if lost { "lost" } else { "revoked" }, 1);
-                    membership.on_revoked(now, partitions, lost, subscription, session);
+                    membership.on_revoked(input, partitions, lost);
                 }
                 MemberEvent::Committed(result) => {
                     let is_fenced =
                         (result.as_ref()).is_err_and(|error| error.fault == Fault::NotMember);
-                    on_commit_result(now, result, &self.group_id, session);
+                    on_commit_result(input.now, result, &self.group_id, input.session);
                     if is_fenced {
-                        membership.on_fenced(now, subscription, session);
+                        membership.on_fenced(input);
                     }
                 }
                 MemberEvent::Failed(error)
@@ -212,18 +213,13 @@ impl<'a> GroupClient<'a> {
             .min()
     }
 
-    pub fn step(
-        &mut self,
-        now: Instant,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) -> Result<(), kafka::Error> {
-        self.delete_stale_offsets(now, session);
+    pub fn step(&mut self, input: &mut Input) -> Result<(), kafka::Error> {
+        self.delete_stale_offsets(input.now, input.session);
         let Some((membership, client)) = &mut self.member else {
             return Ok(());
         };
         let context = self.context;
-        for action in membership.step(now, subscription, session) {
+        for action in membership.step(input) {
             match action {
                 GroupAction::Join(topics) => client.join(&topics)?,
                 GroupAction::Resubscribe(topics, changed) => client.rejoin(topics, &changed)?,
@@ -246,7 +242,7 @@ impl<'a> GroupClient<'a> {
                 } => {
                     let admin = &context.services.admin;
                     let group_id = self.group_id.clone();
-                    let deadline = (now + DESCRIBE_TIMEOUT).into();
+                    let deadline = (input.now + DESCRIBE_TIMEOUT).into();
                     self.requests.push(Box::pin(async move {
                         let description = admin.describe_group(&group_id, deadline).await.ok();
                         let has_no_authorizer =

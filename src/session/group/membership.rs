@@ -52,6 +52,13 @@ pub struct GroupCheck {
     pub has_no_authorizer: bool,
 }
 
+/// What every event is handled with.
+pub struct Input<'a> {
+    pub now: Instant,
+    pub subscription: &'a Subscription,
+    pub session: &'a mut SessionState,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum MemberState {
     /// No topic matches, so there is nothing to join for.
@@ -100,16 +107,10 @@ impl Membership {
         self.assignor == Assignor::Broker
     }
 
-    pub fn on_topics_changed(
-        &mut self,
-        now: Instant,
-        update: &Update,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) {
-        let topics = subscription.topics();
+    pub fn on_topics_changed(&mut self, input: &mut Input, update: &Update) {
+        let topics = input.subscription.topics();
         match self.state {
-            _ if session.is_closing() || !update.changed => {}
+            _ if input.session.is_closing() || !update.changed => {}
             MemberState::Unsubscribed => self.join(topics),
             MemberState::Leaving => {}
             _ if topics.is_empty() => self.leave(),
@@ -125,85 +126,61 @@ impl Membership {
                         .into_iter()
                         .flat_map(|trigger| trigger.topics);
                     let topics = earlier.chain(update.grown.clone()).collect();
-                    self.trigger = Some(RebalanceTrigger::new(now, topics));
+                    self.trigger = Some(RebalanceTrigger::new(input.now, topics));
                 }
             }
         }
-        self.set_target(now, subscription, session, |partition| {
-            update.deleted.contains(&partition.topic)
-        });
+        self.set_target(input, |partition| update.deleted.contains(&partition.topic));
     }
 
-    pub fn on_assigned(
-        &mut self,
-        now: Instant,
-        partitions: Vec<TopicPartition>,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) {
+    pub fn on_assigned(&mut self, input: &mut Input, partitions: Vec<TopicPartition>) {
         if self.state != MemberState::Leaving {
             self.state = MemberState::Joined;
             self.assigned.extend(partitions);
-            self.set_target(now, subscription, session, |_| false);
+            self.set_target(input, |_| false);
         }
     }
 
-    pub fn on_revoked(
-        &mut self,
-        now: Instant,
-        partitions: Vec<TopicPartition>,
-        lost: bool,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) {
+    pub fn on_revoked(&mut self, input: &mut Input, partitions: Vec<TopicPartition>, lost: bool) {
         let revoked: BTreeSet<_> = partitions.iter().collect();
         self.assigned
             .retain(|partition| !revoked.contains(partition));
-        self.set_target(now, subscription, session, |partition| {
-            lost && revoked.contains(partition)
-        });
+        self.set_target(input, |partition| lost && revoked.contains(partition));
         self.revoking = Some(partitions);
     }
 
     /// The coordinator refused a commit because it does not know this member. librdkafka can miss
     /// that the partitions are lost, so this does not wait to hear it.
-    pub fn on_fenced(
-        &mut self,
-        now: Instant,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) {
+    pub fn on_fenced(&mut self, input: &mut Input) {
         if self.is_broker_assigned() {
             // The client joins again by itself, under the same member id. Were it replaced, its one
             // attempt to leave could fail, and that id would keep the partitions.
             let assigned = self.assigned.clone();
-            self.set_target(now, subscription, session, |partition| {
-                !assigned.contains(partition)
-            });
+            self.set_target(input, |partition| !assigned.contains(partition));
         } else {
             self.leave();
-            self.set_target(now, subscription, session, |_| true);
+            self.set_target(input, |_| true);
         }
     }
 
     /// Does all that is due, and returns the actions since the last call.
-    pub fn step(
-        &mut self,
-        now: Instant,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) -> Vec<GroupAction> {
-        let is_drained =
-            |partitions: &mut Vec<_>| !partitions.iter().any(|partition| session.owns(partition));
+    pub fn step(&mut self, input: &mut Input) -> Vec<GroupAction> {
+        let is_drained = |partitions: &mut Vec<_>| {
+            !partitions
+                .iter()
+                .any(|partition| input.session.owns(partition))
+        };
         match self.state {
-            _ if session.is_closing() => {}
-            MemberState::Leaving if session.owned().next().is_none() => {
+            _ if input.session.is_closing() => {}
+            MemberState::Leaving if input.session.owned().next().is_none() => {
                 self.state = MemberState::Unsubscribed;
                 self.revoking = None;
                 self.actions.push(GroupAction::ReplaceClient);
-                session
-                    .on_commit_result(now, Err(CommitFailure::Retriable("the member left".into())));
-                self.join(subscription.topics());
+                input.session.on_commit_result(
+                    input.now,
+                    Err(CommitFailure::Retriable("the member left".into())),
+                );
+                self.join(input.subscription.topics());
             }
             MemberState::Leaving => {}
             _ if self.revoking.take_if(is_drained).is_some() => {
@@ -212,9 +189,12 @@ impl Membership {
             _ => {}
         }
         if self.state == MemberState::Unsubscribed {
-            session.on_group_stable(now);
+            input.session.on_group_stable(input.now);
         }
-        if self.next_deadline(session).is_some_and(|due| now >= due) {
+        if self
+            .next_deadline(input.session)
+            .is_some_and(|due| input.now >= due)
+        {
             self.check_at = None;
             self.actions.push(GroupAction::DescribeGroup {
                 revision: self.revision,
@@ -239,15 +219,8 @@ impl Membership {
         }
     }
 
-    pub fn on_check(
-        &mut self,
-        now: Instant,
-        check: GroupCheck,
-        member_id: &str,
-        subscription: &Subscription,
-        session: &mut SessionState,
-    ) {
-        self.check_at = Some(now + self.check_backoff.next_delay());
+    pub fn on_check(&mut self, input: &mut Input, check: GroupCheck, member_id: &str) {
+        self.check_at = Some(input.now + self.check_backoff.next_delay());
         let is_current = check.revision == self.revision && self.revoking.is_none();
         let is_us =
             |member: &GroupMember| member.id == member_id && member.partitions == self.assigned;
@@ -257,7 +230,7 @@ impl Membership {
             return;
         };
         if self.state == MemberState::Joining {
-            self.on_assigned(now, Vec::new(), subscription, session);
+            self.on_assigned(input, Vec::new());
         }
         if group.state != GroupState::Stable {
             return;
@@ -267,29 +240,31 @@ impl Membership {
             .iter()
             .flat_map(|member| &member.partitions)
             .collect();
-        let mut unassigned = subscription.partitions();
+        let mut unassigned = input.subscription.partitions();
         unassigned.retain(|id| !assigned.contains(&id.name));
         if unassigned.is_empty() && !self.has_extra_topic {
-            session.on_group_stable(now);
+            input.session.on_group_stable(input.now);
         }
         let is_new = |partition: &TopicPartition| {
             (self.trigger.iter()).any(|trigger| trigger.topics.contains(&partition.topic))
         };
         let Some(partition) = unassigned.into_iter().map(|id| id.name).find(is_new) else {
-            return self.stop_trigger(subscription);
+            return self.stop_trigger(input.subscription);
         };
-        match (self.trigger.as_mut()).and_then(|trigger| trigger.step(now, check.has_no_authorizer))
+        match (self.trigger.as_mut())
+            .and_then(|trigger| trigger.step(input.now, check.has_no_authorizer))
         {
             None => {}
             Some(Step::Rejoin) => {
                 tracing::info!(%partition, "a new partition is unassigned; leaving and joining again");
                 self.leave();
-                self.set_target(now, subscription, session, |_| false);
+                self.set_target(input, |_| false);
             }
             Some(Step::AddTopic) => {
                 tracing::info!(%partition, "a new partition is unassigned; prompting the leader");
                 self.has_extra_topic = true;
-                let topics = subscription
+                let topics = input
+                    .subscription
                     .topics()
                     .into_iter()
                     .chain([OFFSETS_TOPIC.into()]);
@@ -303,10 +278,11 @@ impl Membership {
                     "the group's leader has not noticed {partition}; a Java leader does so within \
                      its metadata.max.age.ms"
                 ));
-                session
+                input
+                    .session
                     .actions
                     .notify(Notice::on_partition(&partition, None, problem));
-                self.stop_trigger(subscription);
+                self.stop_trigger(input.subscription);
             }
         }
     }
@@ -333,17 +309,13 @@ impl Membership {
     }
 
     /// While joining there is no target, so that the first Assigned is the group's assignment.
-    fn set_target(
-        &mut self,
-        now: Instant,
-        subscription: &Subscription,
-        session: &mut SessionState,
-        is_lost: impl Fn(&TopicPartition) -> bool,
-    ) {
+    fn set_target(&mut self, input: &mut Input, is_lost: impl Fn(&TopicPartition) -> bool) {
         self.revision += 1;
         self.check_backoff.reset();
         if self.state != MemberState::Joining {
-            session.set_target(now, subscription.among(&self.assigned), is_lost);
+            input
+                .session
+                .set_target(input.now, input.subscription.among(&self.assigned), is_lost);
         }
     }
 }

@@ -5,5 +5,6 @@ mod membership;
 mod rebalance_trigger;
 
 pub use client::{GroupClient, GroupResult};
+pub use membership::Input;
 #[cfg(test)]
 pub use membership::{GroupAction, GroupCheck, Membership};

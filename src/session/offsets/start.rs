@@ -183,10 +183,7 @@ impl StartOffsetResolver {
         let Some(group) = &self.group else {
             let given = |partition: &TopicPartition| {
                 let resume = self.start_offsets.get(partition)?;
-                let metadata = CommitMetadata {
-                    topic_id: resume.topic_id,
-                    ..CommitMetadata::default()
-                };
+                let metadata = CommitMetadata::of_topic(resume.topic_id);
                 Some((
                     partition.clone(),
                     (FetchPosition::at(resume.offset), metadata),

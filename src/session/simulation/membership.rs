@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     sync::Arc,
+    time::Instant,
 };
 
 use super::{
@@ -15,12 +16,24 @@ use crate::{
     model::{Assignor, Filter},
     session::{
         Source, Start,
-        group::{GroupAction, GroupCheck, Membership},
-        state::CommitFailure,
+        group::{GroupAction, GroupCheck, Input, Membership},
+        state::{CommitFailure, SessionState},
         subscription::Subscription,
     },
     topics::{View, topic},
 };
+
+fn input<'a>(
+    now: Instant,
+    subscription: &'a Subscription,
+    session: &'a mut SessionState,
+) -> Input<'a> {
+    Input {
+        now,
+        subscription,
+        session,
+    }
+}
 
 impl World {
     pub fn join(&mut self, assignor: Assignor) {
@@ -51,10 +64,8 @@ impl World {
             .replace(Source::Topics(Filter::all(false)));
         let update = group.subscription.update(&View::of(Arc::new(catalog)));
         (group.membership).on_topics_changed(
-            self.now,
+            &mut input(self.now, &group.subscription, &mut self.session),
             &update,
-            &group.subscription,
-            &mut self.session,
         );
     }
 
@@ -69,7 +80,11 @@ impl World {
                 self.model.happened.insert("a fenced member");
                 let failure = CommitFailure::Retriable("fenced".into());
                 self.session.on_commit_result(self.now, Err(failure));
-                (group.membership).on_fenced(self.now, &group.subscription, &mut self.session);
+                (group.membership).on_fenced(&mut input(
+                    self.now,
+                    &group.subscription,
+                    &mut self.session,
+                ));
                 // librdkafka may never tell a classic member that it has lost its partitions.
                 if group.membership.assignor == Assignor::Broker {
                     group.revoke(all, true);
@@ -102,11 +117,18 @@ impl World {
         match events.pop_front() {
             Some(MemberEvent::Assigned(partitions)) => {
                 heard.extend(partitions.clone());
-                membership.on_assigned(self.now, partitions, subscription, &mut self.session);
+                membership.on_assigned(
+                    &mut input(self.now, subscription, &mut self.session),
+                    partitions,
+                );
             }
             Some(MemberEvent::Revoked { partitions, lost }) => {
                 heard.retain(|partition| !partitions.contains(partition));
-                membership.on_revoked(self.now, partitions, lost, subscription, &mut self.session);
+                membership.on_revoked(
+                    &mut input(self.now, subscription, &mut self.session),
+                    partitions,
+                    lost,
+                );
             }
             _ => {}
         }
@@ -121,11 +143,9 @@ impl World {
                 has_no_authorizer: true,
             };
             (group.membership).on_check(
-                self.now,
+                &mut input(self.now, &group.subscription, &mut self.session),
                 check,
                 MEMBER_ID,
-                &group.subscription,
-                &mut self.session,
             );
         }
     }
@@ -145,9 +165,10 @@ impl World {
         let Some(group) = &mut self.group else {
             return;
         };
-        for action in group
-            .membership
-            .step(self.now, &group.subscription, &mut self.session)
+        for action in
+            group
+                .membership
+                .step(&mut input(self.now, &group.subscription, &mut self.session))
         {
             match action {
                 GroupAction::Join(_) => assert!(!std::mem::replace(&mut group.is_subscribed, true)),

@@ -115,7 +115,9 @@ impl Secured {
                 "groups" | "groups, by prefix" => ("group", format!("{user}*")),
                 _ => panic!("{row}"),
             };
-            self.allow(user, operation, kind, &name).await;
+            // The docs name operations as `kafka-acls` does, and the admin client as its enum does.
+            let operation = operation.replace("Configs", "_Configs");
+            self.allow(user, &operation, kind, &name).await;
             count += 1;
         }
         assert!(count > 5);
