@@ -96,7 +96,7 @@ pub async fn among_many() {
         alone.push(by_calls(&fresh, &topic, RECORDS / 4).await);
         among.push(by_calls(&used, &topic, RECORDS / 4).await);
     }
-    figure("baseline: a instance that writes to no other", alone);
+    figure("baseline: an instance that writes to no other", alone);
     figure(&format!("one that has written to {TOPICS}"), among);
 }
 

@@ -22,8 +22,8 @@ pub enum ReaderEvent {
     Records(TopicPartition, Vec<Record>),
     /// Nothing before this offset is left to read.
     Reached(TopicPartition, i64),
-    /// The fetch position is not in the log.
-    OutOfRange(TopicPartition),
+    /// This offset is not in the log. It is negative if librdkafka has detected a truncation.
+    OutOfRange(TopicPartition, i64),
     /// The next record cannot be decoded. Later ones may follow all the same.
     Unreadable(TopicPartition, Error),
     Failed(TopicPartition, Error),
@@ -34,7 +34,7 @@ impl ReaderEvent {
         use ReaderEvent::*;
         let (Records(partition, _)
         | Reached(partition, _)
-        | OutOfRange(partition)
+        | OutOfRange(partition, _)
         | Unreadable(partition, _)
         | Failed(partition, _)) = self;
         partition
@@ -179,7 +179,7 @@ fn event(partition: TopicPartition, fetched: Fetched) -> Option<ReaderEvent> {
         Fetched::Unreadable(error) => ReaderEvent::Unreadable(partition, error),
         Fetched::Error(error, offset) => match error.fault {
             Fault::EndOfPartition => ReaderEvent::Reached(partition, offset),
-            Fault::OutOfRange => ReaderEvent::OutOfRange(partition),
+            Fault::OutOfRange => ReaderEvent::OutOfRange(partition, offset),
             Fault::Corrupt => ReaderEvent::Unreadable(partition, error),
             // The topic watcher reports these, once it is sure.
             Fault::UnknownTopic | Fault::UnknownPartition => return None,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{Instant, MissedTickBehavior, interval},
@@ -113,7 +113,8 @@ impl Lag {
         let readings = self.read(listing, ids, with_times, deadline).await;
         let evaluate = |reading: Reading| {
             let mut history = self
-                .histories()
+                .histories
+                .lock()
                 .get(&reading.id)
                 .cloned()
                 .unwrap_or_default();
@@ -170,10 +171,10 @@ impl Lag {
                 _ => listing.find(&reading.id).is_none(),
             };
             if reading.outcome.as_ref().is_err_and(is_gone) {
-                self.histories().remove(&reading.id);
+                self.histories.lock().remove(&reading.id);
             } else {
                 let report = self.evaluate(
-                    self.histories().entry(reading.id.clone()).or_default(),
+                    self.histories.lock().entry(reading.id.clone()).or_default(),
                     reading,
                 );
                 groups.insert(report.id.clone(), Arc::new(report));
@@ -246,10 +247,6 @@ impl Lag {
             time: SystemTime::now(),
             outcome,
         }
-    }
-
-    fn histories(&self) -> MutexGuard<'_, HashMap<String, History>> {
-        self.histories.lock()
     }
 }
 

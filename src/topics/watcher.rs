@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use itertools::Itertools;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::{Instant, sleep, timeout},
@@ -43,12 +43,6 @@ struct Shared {
     last_answer: Mutex<Option<Instant>>,
 }
 
-impl Shared {
-    fn last_answer(&self) -> MutexGuard<'_, Option<Instant>> {
-        self.last_answer.lock()
-    }
-}
-
 impl Watcher {
     pub fn start(settings: Settings) -> io::Result<Self> {
         let (requests, inbox) = mpsc::channel(1024);
@@ -73,7 +67,7 @@ impl Watcher {
     }
 
     pub fn has_answered(&self) -> bool {
-        self.shared.last_answer().is_some()
+        self.shared.last_answer.lock().is_some()
     }
 
     /// The topics, from a listing that began after this call.
@@ -113,7 +107,7 @@ impl Watcher {
 
     /// The topics, if they were seen in the last second.
     pub fn recent(&self) -> Option<Arc<Catalog>> {
-        let age = self.shared.last_answer().as_ref()?.elapsed();
+        let age = self.shared.last_answer.lock().as_ref()?.elapsed();
         (age < Duration::from_secs(1)).then(|| self.shared.view.borrow().catalog.clone())
     }
 }
@@ -216,7 +210,7 @@ impl Poller {
         if changed {
             view.set_catalog(self.tracker.catalog().clone());
         }
-        let first_answer = outcome.is_ok() && self.shared.last_answer().is_none();
+        let first_answer = outcome.is_ok() && self.shared.last_answer.lock().is_none();
         match &outcome {
             Ok(()) if view.outage.take().is_some() || first_answer => {
                 tracing::info!(bootstrap, "Kafka answers");
@@ -238,7 +232,7 @@ impl Poller {
             self.shared.view.send_replace(view.clone());
         }
         if outcome.is_ok() {
-            *self.shared.last_answer() = Some(Instant::now());
+            *self.shared.last_answer.lock() = Some(Instant::now());
         }
         view
     }

@@ -102,7 +102,7 @@ async fn added_partitions_are_read_from_offset_0_under_every_assignor() {
     }
     assert!(
         !server.process.stderr().contains("joining again"),
-        "a lone member needs no nudge"
+        "a lone member needs no extra rebalance"
     );
 }
 

@@ -78,7 +78,7 @@ fn batch(event: ReaderEvent) -> Option<Result<LogBatch, Problem>> {
         ReaderEvent::Failed(_, error) | ReaderEvent::Unreadable(_, error) => {
             return Some(Err(unreadable(error)));
         }
-        ReaderEvent::OutOfRange(partition) => {
+        ReaderEvent::OutOfRange(partition, _) => {
             let cut =
                 Fault::Retriable.because(format!("partition {} was truncated", partition.index));
             return Some(Err(unreadable(cut)));

@@ -68,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_most_patient_rule_that_matches_the_whole_id_applies() {
+    fn the_longest_rule_that_matches_the_whole_id_applies() {
         let rules = [r"a=b-\d+=10m", "a=.* = 2 days", "x.*=1s"];
         let sweep_config = SweepConfig {
             rules: rules.map(|rule| rule.parse().unwrap()).into(),

@@ -61,3 +61,21 @@ pub unsafe extern "C" fn log(
         tracing::debug!(target: "librdkafka", %handle, %facility, ?line);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_change_between_two_ids_names_a_replaced_topic() {
+        let change = |old, new| replaced_topic(&format!("Topic t changed id from {old} to {new}"));
+        let [none, one, other] = [
+            "AAAAAAAAAAAAAAAAAAAAAA",
+            "+/8AAAAAAAAAAAAAAAAAAQ",
+            "AAAAAAAAAAAAAAAAAAAABw",
+        ];
+        assert_eq!(change(one, other), "-_8AAAAAAAAAAAAAAAAAAQ".parse().ok());
+        assert_eq!(change(other, one), TopicId::new(7));
+        assert_eq!([change(none, one), change(one, none)], [None, None]);
+    }
+}

@@ -186,7 +186,7 @@ fn on_reader_event(
         }
         // librdkafka tries again by itself.
         ReaderEvent::Failed(..) => None,
-        ReaderEvent::OutOfRange(partition) | ReaderEvent::Unreadable(partition, _) => {
+        ReaderEvent::OutOfRange(partition, _) | ReaderEvent::Unreadable(partition, _) => {
             open.get_mut(&partition)?.pop_first();
             Some(partition)
         }

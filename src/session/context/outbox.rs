@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::permits::SessionPermit;
@@ -43,12 +43,6 @@ struct Shared {
     _permit: Arc<SessionPermit>,
 }
 
-impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
-    }
-}
-
 /// The session's end. Dropping it ends the stream, with an internal error unless told otherwise.
 pub struct Outbox(Arc<Shared>);
 
@@ -79,7 +73,7 @@ pub fn outbox(session: SharedNotify, permit: Arc<SessionPermit>) -> (Outbox, Eve
 impl Outbox {
     pub fn push(&self, event: Event) {
         let weight = weight(&event);
-        let mut state = self.0.state();
+        let mut state = self.0.state.lock();
         if state.abandoned {
             return;
         } else if state.other_bytes > limits::UNREAD_EVENT_BYTES {
@@ -96,7 +90,7 @@ impl Outbox {
     }
 
     pub fn progress(&self) -> WriteProgress {
-        let state = self.0.state();
+        let state = self.0.state.lock();
         WriteProgress {
             room: match state.abandoned {
                 true => 0,
@@ -111,7 +105,7 @@ impl Outbox {
 
     /// The stream ends so, after the events that wait.
     pub fn end(&self, ending: Result<(), Problem>) {
-        self.0.state().ending.get_or_insert(ending);
+        self.0.state.lock().ending.get_or_insert(ending);
         self.0.filled.notify_one();
     }
 }
@@ -143,7 +137,7 @@ impl Events {
     }
 
     fn try_next(&self) -> Option<Result<Option<Event>, Problem>> {
-        let mut state = self.0.state();
+        let mut state = self.0.state.lock();
         let Some((event, weight)) = state.events.pop_front() else {
             return Some(state.ending.clone()?.map(|()| None));
         };
@@ -158,7 +152,7 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        self.0.state().abandoned = true;
+        self.0.state.lock().abandoned = true;
         self.0.session.notify_one();
     }
 }

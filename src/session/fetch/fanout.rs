@@ -14,7 +14,7 @@ use crate::{
 
 /// A partition buffer that reads this much before it meets the end did not begin at the end.
 const MAX_CATCH_UP_BYTES: usize = 8 << 20;
-/// Shorter runs are copied, since they share their buffers with other partitions' records.
+/// Smaller chunks are copied, since they share their buffers with other partitions' records.
 const MIN_SHARED_CHUNK_BYTES: usize = 64 << 10;
 
 pub type SubscriberId = u64;

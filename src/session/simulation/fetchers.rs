@@ -45,7 +45,7 @@ impl Reader {
         let next = self.0.get_mut(partition)?;
         let partition = partition.clone();
         if *next < log.first {
-            return Some(ReaderEvent::OutOfRange(partition));
+            return Some(ReaderEvent::OutOfRange(partition, *next));
         }
         let records = Vec::from_iter(log.between(*next, log.end).take(most).cloned());
         *next = records

@@ -317,6 +317,8 @@ impl Model {
             } => self.replied(&command_id, problem.is_none()),
             Event::Notice(notice) => {
                 self.happened.insert(notice.problem.reason.name());
+                // No log is ever truncated here.
+                assert_ne!(notice.problem.reason, Reason::OffsetOutOfRange);
                 if notice.problem.reason == Reason::RecordsExpired {
                     let partition =
                         TopicPartition::new(notice.topic.unwrap(), notice.partition.unwrap());

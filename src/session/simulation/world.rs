@@ -13,6 +13,7 @@ use super::{
     model::Model,
 };
 use crate::{
+    kafka::ReaderEvent,
     model::{FetchPosition, Record, TopicIdPartition, TopicPartition},
     session::{
         DeliveryConfig, Event, Notice, SessionKind,
@@ -119,7 +120,8 @@ impl World {
             112..118 | 139..159 if self.group.is_some() => self.random_group_event(),
             112..118 => self.rebalance(),
             118..121 => self.ask_commit(),
-            121 => self.fetchers.lose_own_reader(),
+            121 if self.rng.bool() => self.fetchers.lose_own_reader(),
+            121 => self.report_earlier_offset_out_of_range(partition),
             122..124 => self.seek(&partition),
             124 => self.set_paused(some, true),
             125..133 => self.set_paused(some, false),
@@ -325,6 +327,16 @@ impl World {
             self.session.on_fetched(self.now, event).unwrap();
         }
         self.model.happened.append(&mut self.fetchers.happened);
+    }
+
+    fn report_earlier_offset_out_of_range(&mut self, partition: TopicPartition) {
+        if let Some(assignment) = self.model.assignments.get(&partition)
+            && assignment.start > 0
+        {
+            self.model.happened.insert("a stale fetch error");
+            let event = ReaderEvent::OutOfRange(partition, assignment.start - 1);
+            self.session.on_fetched(self.now, event).unwrap();
+        }
     }
 
     fn answer_dead_letters(&mut self, faulty: bool) {

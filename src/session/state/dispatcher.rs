@@ -274,7 +274,7 @@ impl Dispatcher {
         }
     }
 
-    /// Dead-dead letters the next record, which is too large to send, or else stops at it.
+    /// Dead-letters the next record, which is too large to send, or else stops at it.
     fn refuse(
         &self,
         now: Instant,

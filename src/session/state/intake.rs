@@ -76,6 +76,12 @@ pub fn on_fetched(
     let Some(epoch) = partitions.fetching(event.partition()) else {
         return;
     };
+    // librdkafka keeps this error across a seek, so it may be about an earlier position.
+    if let ReaderEvent::OutOfRange(partition, offset) = &event
+        && (0..partitions[epoch].fetch_position.offset).contains(offset)
+    {
+        return partitions.restart_fetch(partition.clone());
+    }
     partitions.update(epoch, |state, _| match event {
         ReaderEvent::Records(_, records) => state.enqueue(records),
         // The offsets in between held transaction markers, or were compacted away. The last
@@ -83,7 +89,7 @@ pub fn on_fetched(
         ReaderEvent::Reached(_, offset) if offset > state.fetch_position.offset => {
             state.fetch_position = FetchPosition::at(offset);
         }
-        ReaderEvent::OutOfRange(partition) => {
+        ReaderEvent::OutOfRange(partition, _) => {
             state.status = Status::ResettingOffset;
             actions.push(Action::FindLogStartOffset(epoch, partition));
         }

@@ -97,7 +97,7 @@ impl Run<'_> {
         let returns = async || self.instances[instance].lock().await.handovers().await.1;
         let before = returns().await;
         broadcast_client.state().pauses = None;
-        // A instance that restarts meanwhile counts from zero again.
+        // An instance that restarts meanwhile counts from zero again.
         let has_returned = comes_true(async || returns().await > before);
         tokio::time::timeout(Duration::from_secs(5), has_returned)
             .await

@@ -131,7 +131,7 @@ impl fmt::Display for Report {
         writeln!(out, "{:>9} ms, the longest stall", self.longest_stall)?;
         write!(
             out,
-            "{:>9} MiB, a instance's peak memory",
+            "{:>9} MiB, an instance's peak memory",
             self.peak_mebibytes
         )
     }

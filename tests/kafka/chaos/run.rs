@@ -238,7 +238,7 @@ impl<'a> Run<'a> {
         has_settled
     }
 
-    /// Notes a instance's memory, and says whether it is running.
+    /// Notes an instance's memory, and says whether it is running.
     pub fn examine(&self, instance: &mut Process) -> bool {
         let is_running = instance.is_running();
         let mut journal = self.journal.lock();
@@ -247,7 +247,7 @@ impl<'a> Run<'a> {
         } else {
             journal
                 .crashes
-                .push(format!("a instance ended: {}", instance.stderr()));
+                .push(format!("an instance ended: {}", instance.stderr()));
         }
         is_running
     }
