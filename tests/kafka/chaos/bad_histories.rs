@@ -287,6 +287,7 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
         (&["6"], |journal| journal.max_in_flight = 501),
         (&["6"], |journal| journal.peak_mebibytes = 1000),
         (&["6"], |journal| journal.stalls_of_others = 1),
+        (&["6"], |journal| journal.window_reuses.push((0, 110))),
         (&["7"], |journal| journal.leftovers.push("a member".into())),
         (&["8"], |journal| {
             drop(journal.watches.insert(1, [("new".into(), 2)].into()))

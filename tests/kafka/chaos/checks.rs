@@ -1,8 +1,8 @@
 //! One check for each promise. Each returns the breaches that it finds in a journal.
 
 use super::{
-    causes::unexplained_endings,
-    client::WINDOW,
+    causes::{stream_faults, unexplained_endings},
+    client::{DRAIN_MS, WINDOW},
     commits::{
         descending_commits, early_commits, false_commits, wrong_auto_handovers, wrong_starts,
     },
@@ -81,8 +81,13 @@ fn silent_jumps(journal: &Journal) -> Vec<String> {
                 (Kind::Expired, "RECORDS_EXPIRED") => is_here && notice.offset > Some(offset),
                 (Kind::Oversize, "RECORD_TOO_LARGE") => is_here && notice.offset == Some(offset),
                 (Kind::Deleted, "TOPIC_RECREATED") => true,
-                // Records that expired may go with their topic before anybody looks for them.
-                (Kind::Expired, "TOPIC_RECREATED") => journal.deleted.contains_key(&*log.topic_id),
+                // Records that expired may go with their topic before the group has passed them.
+                (Kind::Expired, "TOPIC_RECREATED") => {
+                    journal.deleted.contains_key(&*log.topic_id)
+                        && journal
+                            .commits_of(log)
+                            .all(|commit| commit.offset <= offset)
+                }
                 _ => false,
             }
         })
@@ -107,9 +112,25 @@ fn broken_bounds(journal: &Journal) -> Vec<String> {
         ("MiB", journal.peak_mebibytes, MOST_MEBIBYTES),
         ("stalls of others", journal.stalls_of_others as u64, 0),
     ];
+    // Only the end of a drain's grace frees its room. A client that is held up hears of both at once.
+    let early_reuses = journal
+        .window_reuses
+        .iter()
+        .filter_map(|&(assignment, at)| {
+            let assignment = &journal.assignments[assignment];
+            let revoking = assignment.revoking.unwrap_or(at);
+            let is_held_up = stream_faults(journal, assignment, (revoking, at)).count() > 0;
+            (at - revoking < DRAIN_MS && !is_held_up).then(|| {
+                format!(
+                    "client {} got more than its window at {at}",
+                    assignment.client
+                )
+            })
+        });
     (bounds.into_iter())
         .filter(|(_, seen, bound)| seen > bound)
         .map(|(what, seen, bound)| format!("{seen} {what}, where {bound} is the bound"))
+        .chain(early_reuses)
         .collect()
 }
 

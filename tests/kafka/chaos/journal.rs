@@ -220,6 +220,8 @@ pub struct Journal {
     pub sessions_heard_out: BTreeSet<String>,
     /// The most records that any session had out.
     pub max_in_flight: usize,
+    /// When a draining assignment's room in the window was given to others, before its Revoked.
+    pub window_reuses: Vec<(usize, Millis)>,
     pub peak_mebibytes: u64,
     /// How often the broadcasts received nothing while a worker did not read.
     pub stalls_of_others: usize,

@@ -3,6 +3,7 @@
 use super::{Asked, ClientSession, Job};
 use crate::{
     chaos::{
+        client::WINDOW,
         journal::{Assignment, Content, Delivery, Ending, Journal, Kind, Log, Notice, now},
         run::port_of,
     },
@@ -144,12 +145,17 @@ impl ClientSession<'_> {
                 is_nacked: false,
             });
         }
-        // A Seek frees its partition's part of the window before its Reply, and a drain whose
-        // grace is over does so before its Revoked.
-        let in_window = (self.jobs.iter())
-            .filter(|job| Some(job.assignment) != self.seeking)
-            .filter(|job| journal.assignments[job.assignment].revoking.is_none());
-        journal.max_in_flight = journal.max_in_flight.max(in_window.count());
+        // A Seek frees its partition's part of the window before its Reply.
+        let in_window = (self.jobs.iter()).filter(|job| Some(job.assignment) != self.seeking);
+        let (revoking, staying): (Vec<_>, Vec<_>) = in_window
+            .map(|job| job.assignment)
+            .partition(|&assignment| journal.assignments[assignment].revoking.is_some());
+        journal.max_in_flight = journal.max_in_flight.max(staying.len());
+        if revoking.len() + staying.len() > WINDOW as usize {
+            journal
+                .window_reuses
+                .extend(revoking.first().map(|&assignment| (assignment, now())));
+        }
     }
 
     fn replied(&mut self, journal: &mut Journal, reply: v1::Reply) {
