@@ -60,6 +60,7 @@ fn header(text: &str) -> Result<v1::Header, &'static str> {
     Ok(v1::Header {
         key: key.to_owned(),
         value: Some(header::Value::ValueText(value.to_owned())),
+        ..v1::Header::default()
     })
 }
 

@@ -113,10 +113,16 @@ fn json(batch: &v1::Batch, record: &v1::ConsumedRecord) -> Json {
             Some(header::Value::ValueText(text)) => Payload::Text(text),
             Some(header::Value::ValueBytes(bytes)) => Payload::Bytes(bytes),
         };
-        Map::from_iter([
-            Payload::Text(&header.key).field("key"),
-            value.field("value"),
-        ])
+        let exact_key =
+            (!header.key_bytes.is_empty()).then(|| Payload::Bytes(&header.key_bytes).field("key"));
+        Map::from_iter(
+            [
+                Payload::Text(&header.key).field("key"),
+                value.field("value"),
+            ]
+            .into_iter()
+            .chain(exact_key),
+        )
     };
     Json::Object(Map::from_iter([
         Payload::Text(&batch.topic).field("topic"),

@@ -118,6 +118,7 @@ async fn everywhere_at(
     channel: &Channel,
 ) -> anyhow::Result<Vec<v1::PartitionOffset>> {
     let at = |topic: &str, index| v1::PartitionOffset {
+        leader_epoch: None,
         topic: topic.to_owned(),
         partition: Some(index),
         offset: Some(offset),

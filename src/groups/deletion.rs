@@ -13,14 +13,17 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     ADMIN_TIMEOUT, Groups,
-    description::{describe_checked, not_found},
+    description::{describe, not_found, refuse_share_group},
     offset_backup,
     retry::{for_many, retry_until},
     usage::{TransactionCheck, refuse_live_session},
 };
 use crate::{
-    kafka::{Admin, Fault},
-    model::{AclFilter, Filter, GroupState, Problem, Reason, StoredOffsets, format_duration},
+    kafka::Fault,
+    model::{
+        AclFilter, Filter, GroupState, ListedGroup, Problem, Protocol, Reason, StoredOffsets,
+        format_duration,
+    },
 };
 
 const PATTERN_MIN_IDLE: Duration = Duration::from_secs(600);
@@ -52,7 +55,7 @@ pub(super) enum IdleCheck {
 
 pub(super) struct Candidate {
     pub id: String,
-    /// Unset if no listing showed it.
+    /// Set if a listing showed it as a group that commits.
     pub state: Option<GroupState>,
     pub idle_check: IdleCheck,
 }
@@ -68,7 +71,6 @@ pub(super) enum DeletionMode<'a> {
 
 /// What the deletions of one call have in common.
 struct DeletionContext<'a> {
-    admin: Admin,
     mode: DeletionMode<'a>,
     allowed: &'a AclFilter,
     transactions: TransactionCheck<'a>,
@@ -96,7 +98,12 @@ impl Groups {
             .iter()
             .map(ToString::to_string)
             .collect();
-        let listed = listing.groups.iter().map(|group| group.id.as_str());
+        let commits = |group: &&ListedGroup| group.protocol != Protocol::Share;
+        let listed = listing
+            .groups
+            .iter()
+            .filter(commits)
+            .map(|group| group.id.as_str());
         ids.extend(
             listed
                 .filter(|id| deletion.takes_by_pattern(id))
@@ -119,7 +126,7 @@ impl Groups {
         let mut results = BTreeMap::new();
         loop {
             let candidate = |id: String| {
-                let state = listing.find(&id).map(|listing| listing.state);
+                let state = listing.find(&id).filter(commits).map(|listed| listed.state);
                 let idle_check = IdleCheck::Idle(deletion.min_idle_for(&id));
                 Candidate {
                     id,
@@ -162,9 +169,7 @@ impl Groups {
         allowed: &AclFilter,
         deadline: Instant,
     ) -> Vec<(String, DeletionResult)> {
-        let soon = deadline.min(Instant::now() + ADMIN_TIMEOUT / 10);
         let context = &DeletionContext {
-            admin: self.admin.routed(candidates.len(), soon).await,
             mode,
             allowed,
             transactions: TransactionCheck::new(self),
@@ -187,7 +192,7 @@ impl Groups {
         deadline: Instant,
     ) -> DeletionResult {
         let id = candidate.id.as_str();
-        let admin = &context.admin;
+        let admin = &self.admin;
         let mode = context.mode;
         let check_rights = || match context.allowed.admits(id) {
             true => Ok(()),
@@ -202,12 +207,9 @@ impl Groups {
         let is_repeat = was_sent.load(Relaxed);
         let state = match candidate.state {
             Some(state) if state != GroupState::Unknown && !is_repeat => state,
-            listed => {
-                let description = match listed {
-                    Some(_) => describe_checked(admin, id, deadline).await?.description,
-                    // It is no consumer group, so librdkafka reads no member's bytes.
-                    None => admin.describe_group(id, deadline).await?,
-                };
+            _ => {
+                let description = describe(admin, id, deadline).await?;
+                refuse_share_group(id, description.protocol)?;
                 match description.state {
                     GroupState::Dead if is_repeat => return Ok(()),
                     GroupState::Dead => return Err(not_found(id)),

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 
 use super::{
     Groups, broadcast,
-    description::{CheckedDescription, describe_existing},
+    description::{describe_existing, unreadable_members},
     log,
     retry::retry_until,
 };
 use crate::model::{
-    AclFilter, Broker, GroupDescription, ListedGroup, Problem, Reason, StoredOffsets,
+    AclFilter, Broker, GroupDescription, ListedGroup, Problem, Protocol, Reason, StoredOffsets,
     offsets_partition,
 };
 
@@ -112,11 +112,20 @@ impl Groups {
     }
 
     pub async fn describe(&self, id: &str, deadline: Instant) -> Result<Details, Problem> {
-        let CheckedDescription {
-            description,
-            problems,
-        } = describe_existing(&self.admin, id, deadline).await?;
-        let committed = self.committed(id, deadline).await?;
+        let description = describe_existing(&self.admin, id, deadline).await?;
+        let problems = unreadable_members(&description);
+        let committed = match description.protocol {
+            Protocol::Share => {
+                let offsets =
+                    retry_until(deadline, |deadline| self.admin.share_offsets(id, deadline));
+                offsets
+                    .await?
+                    .into_iter()
+                    .map(|(partition, offset)| (partition, offset.into()))
+                    .collect()
+            }
+            _ => self.committed(id, deadline).await?,
+        };
         self.refresh_times(deadline).await;
         let summary = self.summarize(ListedGroup {
             id: id.to_owned(),
@@ -154,18 +163,19 @@ impl Groups {
         })
     }
 
-    /// Kafka creates the log when it is first asked for a coordinator, which our handles do.
     pub(super) async fn log_leaders(
         &self,
         deadline: Instant,
     ) -> Result<Vec<Option<Broker>>, Problem> {
         let attempt = |deadline| async move {
-            log::leaders(&self.admin, deadline)
-                .await
-                .map_err(|problem| match problem.reason {
-                    Reason::TopicNotFound => Reason::KafkaUnavailable.because(problem.message),
-                    _ => problem,
-                })
+            match log::leaders(&self.admin, deadline).await {
+                Err(problem) if problem.reason == Reason::TopicNotFound => {
+                    // Kafka creates the log when it is first asked for any group's coordinator.
+                    self.admin.coordinator("topicwire", deadline).await?;
+                    Err(Reason::KafkaUnavailable.because(problem.message))
+                }
+                leaders => leaders,
+            }
         };
         retry_until(deadline, attempt).await
     }

@@ -5,13 +5,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    CommitMetadata, description::describe_if_unreadable, offsets_at, usage::has_open_commit,
+    CommitMetadata,
+    description::{require_consumers, unreadable_members},
+    offsets_at,
+    usage::has_open_commit,
 };
 use crate::{
     kafka::{Admin, Fault},
     model::{
-        Assignor, FetchPosition, GroupDescription, Isolation, OffsetSpec, Problem, Protocol,
-        Reason, TopicPartition,
+        Assignor, GroupDescription, Isolation, OffsetSpec, Problem, Protocol, Reason,
+        TopicPartition,
     },
     topics::Catalog,
 };
@@ -20,26 +23,35 @@ use crate::{
 const INITIAL_COMMIT_TIMEOUT: Duration = Duration::from_secs(3);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Refuses a group whose members do not speak the consumer protocol. Call it before the rest.
-pub async fn check_usable(admin: &Admin, group: &str) -> Result<(), Problem> {
-    let problem =
-        match describe_if_unreadable(admin, group, Instant::now() + DESCRIBE_TIMEOUT).await {
-            Ok(checked) => checked.and_then(|mut checked| checked.problems.pop()),
-            Err(problem) => Some(problem),
-        };
-    problem.map_or(Ok(()), |problem| {
-        Err(Reason::KafkaRefused.because(problem.message))
-    })
+/// Refuses a group that a consumer cannot join or commit for.
+pub async fn describe_usable(admin: &Admin, group: &str) -> Result<GroupDescription, Problem> {
+    let description = admin
+        .describe_group(group, Instant::now() + DESCRIBE_TIMEOUT)
+        .await?;
+    let kind = match description.protocol {
+        Protocol::Streams => "a Kafka Streams group",
+        Protocol::Share => "a share group",
+        Protocol::Classic | Protocol::Consumer => {
+            let problem = require_consumers(group, &description)
+                .err()
+                .or(unreadable_members(&description).pop());
+            return problem.map_or(Ok(description), |problem| {
+                Err(Reason::KafkaRefused.because(problem.message))
+            });
+        }
+    };
+    Err(Reason::WrongGroupType.because(format!(
+        "group {group:?} is {kind}, in which a consumer cannot take part; use another group id"
+    )))
 }
 
 /// The assignor that the group's members use. Fails as unavailable while a rebalance hides it.
 /// `of_own_member` gives the assignor of one of this instance's sessions, by its client id.
-pub async fn choose_assignor(
-    admin: &Admin,
+pub fn choose_assignor(
     group: &str,
+    description: GroupDescription,
     of_own_member: impl Fn(&str) -> Option<Assignor>,
 ) -> Result<Assignor, Problem> {
-    let description = (admin.describe_group(group, Instant::now() + DESCRIBE_TIMEOUT)).await?;
     match description {
         GroupDescription { state, .. } if state.has_no_members() => Ok(Assignor::CooperativeSticky),
         GroupDescription {
@@ -142,7 +154,7 @@ pub async fn commit_initial_offsets(
     let starts = offsets_at(admin, &lacking, initial.start, initial.isolation, deadline).await?;
     let into_stored_offset = |partition: TopicPartition| {
         let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
-        let position = FetchPosition::at(*starts.get(&partition).ok_or_else(leaderless)?);
+        let position = *starts.get(&partition).ok_or_else(leaderless)?;
         let topic_id = initial
             .catalog
             .get(&partition.topic)

@@ -20,10 +20,10 @@ mod usage;
 use std::sync::Arc;
 
 pub use deletion::{Deletion, DeletionResult};
-pub use description::{CheckedDescription, not_found};
+pub use description::{describe_existing, not_found};
 pub use inspect::{Details, Listing, Summary};
 pub use joining::{
-    InitialOffsets, assignor_conflict, check_usable, choose_assignor, commit_initial_offsets,
+    InitialOffsets, assignor_conflict, choose_assignor, commit_initial_offsets, describe_usable,
     has_members,
 };
 pub use metadata::CommitMetadata;

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     Groups,
-    description::describe_existing,
+    description::{describe_existing, refuse_share_group},
     offset_backup,
     retry::retry_until,
     usage::{has_live_session, has_open_commit},
@@ -27,10 +27,9 @@ impl Groups {
         cause: Option<&str>,
         deadline: Instant,
     ) -> Result<(StoredOffsets, Vec<Problem>), Problem> {
-        let members = describe_existing(&self.admin, id, deadline)
-            .await?
-            .description
-            .members;
+        let description = describe_existing(&self.admin, id, deadline).await?;
+        refuse_share_group(id, description.protocol)?;
+        let members = description.members;
         let mut offsets = self.committed(id, deadline).await?;
         offsets.retain(|partition, _| topics.matches(&partition.topic));
         let matched: BTreeSet<_> = offsets.keys().map(|key| key.topic.clone()).collect();

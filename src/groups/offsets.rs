@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::{
     kafka::{Admin, Error},
-    model::{Isolation, OffsetSpec, TopicPartition},
+    model::{FetchPosition, Isolation, OffsetSpec, TopicPartition},
 };
 
 /// A time after the last record means the end. A partition whose leader did not answer is left out.
@@ -16,7 +16,7 @@ pub async fn offsets_at(
     offset_spec: OffsetSpec,
     isolation: Isolation,
     deadline: Instant,
-) -> Result<BTreeMap<TopicPartition, i64>, Error> {
+) -> Result<BTreeMap<TopicPartition, FetchPosition>, Error> {
     // The ends come first: a record that arrives between the two calls must not be skipped.
     let ends = match offset_spec {
         OffsetSpec::Time(_) => {
@@ -25,7 +25,7 @@ pub async fn offsets_at(
         _ => BTreeMap::new(),
     };
     let found = (admin.offsets(partitions, offset_spec, isolation, deadline)).await?;
-    let or_end = |(partition, offset): (TopicPartition, Option<i64>)| {
+    let or_end = |(partition, offset): (TopicPartition, Option<FetchPosition>)| {
         let offset = offset.or_else(|| *ends.get(&partition)?)?;
         Some((partition, offset))
     };
@@ -39,9 +39,19 @@ pub struct Watermarks {
     /// The end, before any open transaction.
     pub last_stable_offset: i64,
     pub high_watermark: i64,
+    /// Of the leader that gave the high watermark.
+    pub leader_epoch: Option<i32>,
 }
 
 impl Watermarks {
+    /// For an offset within the log.
+    pub fn position(&self, offset: i64) -> FetchPosition {
+        FetchPosition {
+            offset,
+            leader_epoch: self.leader_epoch,
+        }
+    }
+
     /// Where a consumer with this isolation level finds the end.
     pub fn end(&self, isolation: Isolation) -> i64 {
         match isolation {
@@ -63,7 +73,9 @@ pub async fn watermarks(
 }
 
 /// Leaves out a partition that is missing from any answer of `list`.
-pub async fn watermarks_from<F: Future<Output = Result<BTreeMap<TopicPartition, i64>, Error>>>(
+pub async fn watermarks_from<
+    F: Future<Output = Result<BTreeMap<TopicPartition, FetchPosition>, Error>>,
+>(
     list: impl Fn(OffsetSpec, Isolation) -> F,
 ) -> Result<BTreeMap<TopicPartition, Watermarks>, Error> {
     let (starts, stable_ends, ends) = tokio::try_join!(
@@ -71,19 +83,20 @@ pub async fn watermarks_from<F: Future<Output = Result<BTreeMap<TopicPartition, 
         list(OffsetSpec::Latest, Isolation::ReadCommitted),
         list(OffsetSpec::Latest, Isolation::ReadUncommitted),
     )?;
-    let combine = |(partition, log_start_offset): (TopicPartition, i64)| {
+    let combine = |(partition, start): (TopicPartition, FetchPosition)| {
         // The three answers are from slightly different moments.
-        let high_watermark = log_start_offset.max(*ends.get(&partition)?);
-        let last_stable_offset =
-            (*stable_ends.get(&partition)?).clamp(log_start_offset, high_watermark);
-        Some((
-            partition,
-            Watermarks {
-                log_start_offset,
-                last_stable_offset,
-                high_watermark,
-            },
-        ))
+        let end = ends.get(&partition)?;
+        let high_watermark = start.offset.max(end.offset);
+        let watermarks = Watermarks {
+            log_start_offset: start.offset,
+            last_stable_offset: stable_ends
+                .get(&partition)?
+                .offset
+                .clamp(start.offset, high_watermark),
+            high_watermark,
+            leader_epoch: end.leader_epoch,
+        };
+        Some((partition, watermarks))
     };
     Ok(starts.into_iter().filter_map(combine).collect())
 }

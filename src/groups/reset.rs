@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     CommitMetadata, Groups,
-    description::{describe_checked, not_found},
+    description::{describe, not_found, refuse_share_group},
     offset_backup,
     offsets::{Watermarks, watermarks},
     offsets_at,
@@ -38,12 +38,12 @@ pub enum ResetScope {
 pub struct Change {
     pub partition: TopicPartition,
     pub old: Option<i64>,
-    pub new: Result<i64, Problem>,
+    pub new: Result<FetchPosition, Problem>,
     /// The offset that was asked for is outside the log.
     pub clamped: bool,
 }
 
-type Offsets = BTreeMap<TopicPartition, i64>;
+type Offsets = BTreeMap<TopicPartition, FetchPosition>;
 
 /// What Kafka says of the partitions. One without a leader is left out.
 struct Bounds {
@@ -61,11 +61,9 @@ impl Groups {
         cause: Option<&str>,
         deadline: Instant,
     ) -> Result<Vec<Change>, Problem> {
-        match describe_checked(&self.admin, id, deadline)
-            .await?
-            .description
-            .state
-        {
+        let description = describe(&self.admin, id, deadline).await?;
+        refuse_share_group(id, description.protocol)?;
+        match description.state {
             GroupState::Dead if target.needs_offsets() => return Err(not_found(id)),
             state if state.has_no_members() => {}
             _ => return Err(occupied(id)),
@@ -91,7 +89,7 @@ impl Groups {
         let into_stored_offset = |change: &Change| {
             let topic_id = catalog.get(&change.partition.topic)?.id;
             let metadata = CommitMetadata::of_topic(topic_id);
-            let position = FetchPosition::at(*change.new.as_ref().ok()?);
+            let position = *change.new.as_ref().ok()?;
             Some((
                 change.partition.clone(),
                 metadata.into_stored_offset(position),
@@ -225,10 +223,12 @@ impl Target {
         let asked_and_new = || {
             let topic = catalog.require(&partition)?;
             let from = match (self, stored) {
-                (Self::To(..), _) => return of(&bounds.targets).map(|offset| (offset, offset)),
+                (Self::To(..), _) => {
+                    return of(&bounds.targets).map(|position| (position.offset, position));
+                }
                 (Self::Offsets(offsets), _) => offsets[&partition],
                 (Self::By(shift, _), Some(stored)) => ResumeOffset {
-                    offset: stored.position.offset.saturating_add(*shift),
+                    position: FetchPosition::at(stored.position.offset.saturating_add(*shift)),
                     topic_id: CommitMetadata::read(&stored.metadata).topic_id,
                 },
                 (Self::By(..), None) => {
@@ -242,13 +242,20 @@ impl Target {
                 )));
             }
             let log = bounds.logs.get(&partition).ok_or_else(leaderless)?;
-            let new = from.offset.clamp(log.log_start_offset, log.high_watermark);
-            Ok((from.offset, new))
+            let asked = from.position.offset;
+            Ok(
+                match asked.clamp(log.log_start_offset, log.high_watermark) {
+                    offset if offset == asked => (asked, from.position.or_epoch(log.leader_epoch)),
+                    offset => (asked, log.position(offset)),
+                },
+            )
         };
         let outcome = asked_and_new();
         Change {
             old: stored.map(|stored| stored.position.offset),
-            clamped: outcome.as_ref().is_ok_and(|(asked, new)| asked != new),
+            clamped: outcome
+                .as_ref()
+                .is_ok_and(|(asked, new)| *asked != new.offset),
             new: outcome.map(|(_, new)| new),
             partition,
         }

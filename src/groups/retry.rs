@@ -17,10 +17,10 @@ use crate::{
 /// How long a call waits for an answer from Kafka, unless its caller allows less.
 pub const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Leaves room for the sessions' own admin calls.
-pub(super) const MAX_CONCURRENT_GROUPS: usize = 128;
+/// Enough to fill a few batched requests to each broker.
+pub(super) const MAX_CONCURRENT_GROUPS: usize = 1000;
 
-/// Gives each attempt a deadline of its own, since one that hangs may do well on a new handle.
+/// Gives each attempt a deadline of its own, since one that hangs may do well on a new connection.
 pub async fn retry_until<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
     deadline: Instant,
     mut attempt: impl FnMut(Instant) -> F,

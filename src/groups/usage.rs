@@ -114,7 +114,7 @@ pub(super) async fn has_open_commit(
     deadline: Instant,
 ) -> Result<bool, Problem> {
     for chunk in partitions.chunks(PARTITIONS_PER_FETCH) {
-        match admin.committed(group, Some(chunk.into()), deadline).await {
+        match admin.committed(group, Some(chunk), deadline).await {
             Err(error) if error.fault == Fault::OpenTransaction => return Ok(true),
             offsets => drop(offsets?),
         }

@@ -1,6 +1,6 @@
 //! Turns a session's events into messages.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -41,6 +41,10 @@ pub fn message(event: Event, text: bool) -> Message {
         Event::Batch(partition, deliveries) => Message::Batch(v1::Batch {
             topic: partition.topic.to_string(),
             partition: Some(partition.index),
+            leader_epoch: deliveries
+                .iter()
+                .filter_map(|delivery| delivery.record.position.leader_epoch)
+                .max(),
             records: deliveries
                 .into_iter()
                 .map(|delivery| record(delivery, text))
@@ -110,14 +114,22 @@ fn record(
     text: bool,
 ) -> v1::ConsumedRecord {
     use consumed_record::{Key, Value};
-    let header = |header: crate::model::Header| v1::Header {
-        key: header.key,
-        value: payload(
-            header.value,
-            text,
-            header::Value::ValueBytes,
-            header::Value::ValueText,
-        ),
+    let header = |header: crate::model::Header| {
+        let key = String::from_utf8_lossy(&header.key);
+        v1::Header {
+            key_bytes: if matches!(key, Cow::Owned(_)) {
+                header.key.clone()
+            } else {
+                Bytes::new()
+            },
+            key: key.into_owned(),
+            value: payload(
+                header.value,
+                text,
+                header::Value::ValueBytes,
+                header::Value::ValueText,
+            ),
+        }
     };
     v1::ConsumedRecord {
         id,
@@ -168,6 +180,7 @@ pub fn offset_with_topic_id(
         partition: Some(partition.index),
         offset: Some(offset),
         topic_id: id.map(|id| id.to_string()).unwrap_or_default(),
+        leader_epoch: None,
     }
 }
 
@@ -175,12 +188,16 @@ fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
     offset_with_topic_id(partition, offset, None)
 }
 
-fn start(start: &Start) -> v1::PartitionOffset {
-    offset_with_topic_id(
-        &start.partition.name,
-        start.offset,
-        start.partition.topic_id,
-    )
+fn start(
+    Start {
+        partition,
+        position,
+    }: &Start,
+) -> v1::PartitionOffset {
+    v1::PartitionOffset {
+        leader_epoch: position.leader_epoch,
+        ..offset_with_topic_id(&partition.name, position.offset, partition.topic_id)
+    }
 }
 
 pub fn duration(duration: Duration) -> Option<prost_types::Duration> {

@@ -10,7 +10,10 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     access::{Action, Caller, Kind},
     api::v1::{self, position::At},
-    model::{Filter, OffsetSpec, Problem, ResumeOffset, TopicPartition, limits, topic_name},
+    model::{
+        FetchPosition, Filter, OffsetSpec, Problem, ResumeOffset, TopicPartition, limits,
+        topic_name,
+    },
 };
 
 pub fn at_most<T: PartialOrd + std::fmt::Debug>(
@@ -117,7 +120,11 @@ pub fn offsets(
             .then(|| listed.topic_id.parse())
             .transpose();
         let resume = ResumeOffset {
-            offset: not_negative(&format!("{field}.offset"), listed.offset)?,
+            position: FetchPosition {
+                offset: not_negative(&format!("{field}.offset"), listed.offset)?,
+                // Kafka's own clients write -1 for none.
+                leader_epoch: listed.leader_epoch.filter(|&epoch| epoch >= 0),
+            },
             topic_id: topic_id
                 .map_err(|()| Problem::invalid(&format!("{field}.topic_id"), "not a topic's id"))?,
         };

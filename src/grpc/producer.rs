@@ -100,7 +100,11 @@ fn record((index, record): (usize, v1::NewRecord)) -> Result<NewRecord, Problem>
         return invalid("headers", "there are more than 10000");
     }
     let header = |header: v1::Header| Header {
-        key: header.key,
+        key: if header.key_bytes.is_empty() {
+            header.key.into()
+        } else {
+            header.key_bytes
+        },
         value: header.value.map(|value| match value {
             header::Value::ValueBytes(bytes) => bytes,
             header::Value::ValueText(text) => text.into(),

@@ -22,7 +22,7 @@ fn code(reason: Reason) -> Option<Code> {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
         TopicNotFound | PartitionNotFound | GroupNotFound => Code::NotFound,
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
-        | NotMonitored | ReadOnly => Code::FailedPrecondition,
+        | NotMonitored | ReadOnly | WrongGroupType => Code::FailedPrecondition,
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged => Code::Unavailable,

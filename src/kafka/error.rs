@@ -1,6 +1,9 @@
 //! The one table from Kafka's error codes to what they mean for us.
 
-use rdkafka::{bindings::rd_kafka_resp_err_t as Code, error::KafkaError};
+use rdkafka::{
+    bindings::rd_kafka_resp_err_t as Code,
+    error::{KafkaError, RDKafkaErrorCode},
+};
 
 use crate::model::{Problem, Reason};
 
@@ -18,6 +21,8 @@ pub enum Fault {
     Denied,
     /// No retry can help.
     Refused,
+    /// The broker is too old for the request, or has its feature turned off.
+    Unsupported,
     UnknownTopic,
     UnknownPartition,
     UnknownGroup,
@@ -31,10 +36,11 @@ pub enum Fault {
     Subscribed,
     /// The group has a commit in a transaction that is still open.
     OpenTransaction,
-    EndOfPartition,
     OutOfRange,
-    /// The bytes of a batch make no sense. librdkafka may then skip it.
+    /// The bytes of a batch make no sense.
     Corrupt,
+    /// The bytes of a response make no sense. The next one may be sound.
+    Malformed,
     TooLarge,
     QueueFull,
     /// The handle is of no more use.
@@ -57,7 +63,6 @@ impl Fault {
             | RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE
             | RD_KAFKA_RESP_ERR_INVALID_COMMIT_OFFSET_SIZE
             | RD_KAFKA_RESP_ERR_UNSUPPORTED_ASSIGNOR
-            | RD_KAFKA_RESP_ERR_UNSUPPORTED_VERSION
             | RD_KAFKA_RESP_ERR_UNSUPPORTED_FOR_MESSAGE_FORMAT
             | RD_KAFKA_RESP_ERR_INVALID_REQUEST
             | RD_KAFKA_RESP_ERR_INVALID_RECORD
@@ -82,15 +87,9 @@ impl Fault {
             RD_KAFKA_RESP_ERR_NON_EMPTY_GROUP => Self::HasMembers,
             RD_KAFKA_RESP_ERR_GROUP_SUBSCRIBED_TO_TOPIC => Self::Subscribed,
             RD_KAFKA_RESP_ERR_UNSTABLE_OFFSET_COMMIT => Self::OpenTransaction,
-            RD_KAFKA_RESP_ERR__PARTITION_EOF => Self::EndOfPartition,
-            RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET
-            | RD_KAFKA_RESP_ERR__LOG_TRUNCATION
-            | RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE => Self::OutOfRange,
-            RD_KAFKA_RESP_ERR__BAD_MSG
-            | RD_KAFKA_RESP_ERR__BAD_COMPRESSION
-            | RD_KAFKA_RESP_ERR__NOT_IMPLEMENTED
-            | RD_KAFKA_RESP_ERR__UNDERFLOW
-            | RD_KAFKA_RESP_ERR_INVALID_MSG => Self::Corrupt,
+            RD_KAFKA_RESP_ERR_UNSUPPORTED_VERSION => Self::Unsupported,
+            RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE => Self::OutOfRange,
+            RD_KAFKA_RESP_ERR__BAD_MSG | RD_KAFKA_RESP_ERR_INVALID_MSG => Self::Corrupt,
             RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE | RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE => {
                 Self::TooLarge
             }
@@ -109,8 +108,23 @@ impl Fault {
 }
 
 impl Error {
+    /// Fails unless a response's error code is zero.
+    pub(super) fn check(code: i16) -> Result<(), Self> {
+        if code == 0 {
+            return Ok(());
+        }
+        let message = match Code::try_from(i32::from(code)) {
+            Ok(known) => RDKafkaErrorCode::from(known).to_string(),
+            Err(_) => format!("Kafka's error code {code}"),
+        };
+        Err(Fault::of(code.into()).because(message))
+    }
+
     pub fn is_permanent(&self) -> bool {
-        matches!(self.fault, Fault::Denied | Fault::Refused)
+        matches!(
+            self.fault,
+            Fault::Denied | Fault::Refused | Fault::Unsupported
+        )
     }
 }
 
@@ -127,7 +141,7 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let reason = match error.fault {
             Fault::Denied => Reason::KafkaDenied,
-            Fault::Refused | Fault::Corrupt => Reason::KafkaRefused,
+            Fault::Refused | Fault::Unsupported | Fault::Corrupt => Reason::KafkaRefused,
             Fault::UnknownGroup => Reason::GroupNotFound,
             Fault::HasMembers => Reason::GroupHasMembers,
             Fault::Subscribed => Reason::TopicInUse,

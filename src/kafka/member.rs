@@ -1,13 +1,18 @@
 //! Belongs to a consumer group and commits for it, but fetches nothing.
 //!
-//! librdkafka pauses every partition of a handle during a rebalance. Reading on another handle
-//! keeps the partitions that stay flowing, and lets either handle be replaced alone.
+//! The session reads with a [`super::Reader`], so the partitions that it keeps flow on through a
+//! rebalance, and the handle can be replaced without touching them.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use tokio::task::spawn_blocking;
 
 use super::{
     Error, Fault, Settings, SharedNotify,
-    ffi::{EventKind, Handle, List, Request},
+    ffi::{EventKind, Handle, List},
 };
 use crate::model::{Assignor, StoredOffset, TopicName, TopicPartition};
 
@@ -32,9 +37,11 @@ pub enum MemberEvent {
 pub struct Member {
     handle: Handle,
     assignor: Assignor,
-    /// The subscription to make once `refreshes` is back at zero.
+    notify: SharedNotify,
+    /// The subscription to make once the last refresh of metadata has ended.
     next_topics: Option<Vec<TopicName>>,
-    refreshes: usize,
+    /// It lives while that runs.
+    refresh: Weak<()>,
     /// A classic join was asked for, and no assignment has come of it yet.
     joining: bool,
     unanswered_revoke: bool,
@@ -57,7 +64,8 @@ impl Member {
             )?,
             assignor,
             next_topics: None,
-            refreshes: 0,
+            notify: notify.clone(),
+            refresh: Weak::new(),
             joining: false,
             unanswered_revoke: false,
         })
@@ -77,15 +85,24 @@ impl Member {
     pub fn rejoin(&mut self, topics: Vec<TopicName>, changed: &[TopicName]) -> Result<(), Error> {
         const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
         self.next_topics = Some(topics);
-        if let Some(refresh) = Request::refresh(changed) {
-            refresh.send(&self.handle, &self.handle.events, REFRESH_TIMEOUT)?;
-            self.refreshes += 1;
+        if !changed.is_empty() {
+            let refresh = self.handle.metadata_refresh(REFRESH_TIMEOUT);
+            let running = Arc::new(());
+            self.refresh = Arc::downgrade(&running);
+            let notify = self.notify.clone();
+            spawn_blocking(move || {
+                refresh();
+                drop(running);
+                notify.notify_one();
+            });
         }
         self.subscribe_if_refreshed()
     }
 
     fn subscribe_if_refreshed(&mut self) -> Result<(), Error> {
-        let topics = self.next_topics.take_if(|_| self.refreshes == 0);
+        let topics = self
+            .next_topics
+            .take_if(|_| self.refresh.strong_count() == 0);
         topics.map_or(Ok(()), |topics| self.subscribe(&topics))
     }
 
@@ -134,6 +151,7 @@ impl Member {
             Fault::Retriable => Fault::Fatal.because(error.message),
             _ => error,
         })?;
+        self.subscribe_if_refreshed()?;
         loop {
             let Some(event) = self.handle.events.poll() else {
                 return Ok(None);
@@ -160,11 +178,6 @@ impl Member {
                     let errors = entries.into_iter().filter_map(|e| e.outcome.err());
                     let worst = (errors.chain(outcome.err())).max_by_key(Error::is_permanent);
                     MemberEvent::Committed(worst.map_or(Ok(()), Err))
-                }
-                (EventKind::TopicsDescribed, _) => {
-                    self.refreshes -= 1;
-                    self.subscribe_if_refreshed()?;
-                    continue;
                 }
                 (EventKind::Error, Err(error)) => MemberEvent::Failed(error),
                 _ => continue,

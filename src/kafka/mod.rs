@@ -1,28 +1,37 @@
-//! Everything that touches librdkafka. All `unsafe` code is in [`ffi`]. A handle is one
-//! librdkafka client, with its own threads and connections.
+//! Everything that talks to Kafka.
 //!
-//! Calls on a [`Reader`], [`Member`] or [`Cluster`] may block, and so may dropping one: keep them
-//! off the runtime's workers. [`Admin`] and [`Producer`] see to that themselves.
+//! | Part | Job |
+//! |---|---|
+//! | [`codec`] | Decodes responses and record batches. No I/O |
+//! | [`wire`] | Connections, TLS, SASL, routing and throttling |
+//! | [`admin`] | Offsets, groups, settings and rights |
+//! | [`fetch`] | Reads partitions |
+//! | [`member`], [`producer`] | Group membership and producing, through librdkafka |
+//! | [`ffi`] | All `unsafe` code. A handle is one librdkafka client, with its own threads |
+//! | [`settings`] | One configuration for all of these |
+//!
+//! Calls on a [`Member`] may block, and so may dropping one: keep them off the runtime's workers.
 
 mod admin;
-mod cluster;
+mod codec;
 mod error;
+mod fetch;
 #[allow(unsafe_code)]
 mod ffi;
 mod member;
 mod oauth;
 mod producer;
-mod reader;
 mod settings;
+mod wire;
 
-pub use admin::{Admin, MetadataByTopic, Operation, Operations, TopicMetadata};
-pub use cluster::Cluster;
+pub use admin::{Admin, Operation, Operations};
+pub use codec::{SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
-pub use ffi::ClassicGroup;
+pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers};
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
-pub use reader::{Reader, ReaderEvent};
-pub use settings::{KafkaConfig, PEEK_BYTES, Pace, Settings, Sources, brokers};
+pub use settings::{KafkaConfig, Settings, Sources, brokers};
+pub use wire::{Client, MetadataByTopic};
 
-/// Notified whenever a handle has something new to poll.
+/// Notified whenever a reader or a member has something new to poll.
 pub type SharedNotify = std::sync::Arc<tokio::sync::Notify>;

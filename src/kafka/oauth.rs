@@ -1,6 +1,7 @@
-//! Fetches OAuth tokens with client credentials: one at a time, for every handle.
+//! Fetches OAuth tokens with client credentials: one at a time, for every connection.
 
 use std::{
+    collections::HashMap,
     io,
     sync::{
         Arc,
@@ -9,10 +10,13 @@ use std::{
     time::Duration,
 };
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use ureq::Agent;
 
 use super::ffi::{Bearers, Token};
@@ -87,12 +91,38 @@ impl Tokens {
         Ok(tokens)
     }
 
-    /// Why there is no valid token, if there is none.
+    /// Why the last attempt gave no token, if it failed.
     pub fn failure(&self) -> Option<String> {
-        self.failure
-            .lock()
-            .clone()
-            .filter(|_| !self.bearers.have_token())
+        self.failure.lock().clone()
+    }
+}
+
+/// The unsigned token that a broker in development takes. `options` are those of librdkafka's
+/// `sasl.oauthbearer.config`.
+pub fn unsecured_token(options: &str) -> Token {
+    let options = HashMap::<_, _>::from_iter(
+        options
+            .split(' ')
+            .filter_map(|option| option.split_once('=')),
+    );
+    let option = |key, default| options.get(key).copied().unwrap_or(default);
+    let now = Timestamp::now().as_second();
+    let expires = now.saturating_add(option("lifeSeconds", "").parse().unwrap_or(3600));
+    let mut claims = json!({"iat": now, "exp": expires});
+    claims[option("principalClaimName", "sub")] = option("principal", "").into();
+    if let Some(scope) = options.get("scope") {
+        claims[option("scopeClaimName", "scope")] = scope.split(',').collect();
+    }
+    let [header, claims] =
+        [json!({"alg": "none"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
+    let extensions = options
+        .iter()
+        .filter_map(|(key, &value)| Some([key.strip_prefix("extension_")?, value]));
+    Token {
+        value: format!("{header}.{claims}."),
+        expires_ms: expires.saturating_mul(1000),
+        principal: option("principal", "").into(),
+        extensions: extensions.flatten().map(Into::into).collect(),
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    io,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -23,7 +22,7 @@ use super::{
 };
 use crate::{
     groups::{Groups, Listing, broadcast},
-    kafka::Settings,
+    kafka::Readers,
     model::{Filter, Problem, Reason},
 };
 
@@ -66,25 +65,17 @@ pub struct Lag {
 }
 
 impl Lag {
-    pub fn new(
-        settings: Settings,
-        groups: Groups,
-        monitor_config: MonitorConfig,
-    ) -> io::Result<Self> {
+    pub fn new(readers: Readers, groups: Groups, monitor_config: MonitorConfig) -> Self {
         let cache_lifetime =
             (monitor_config.interval.unwrap_or_default() * 3).max(Duration::from_secs(30));
-        Ok(Self {
-            timestamps: TimestampLookup::start(
-                settings,
-                monitor_config.fetch_bytes,
-                cache_lifetime,
-            )?,
+        Self {
+            timestamps: TimestampLookup::start(readers, monitor_config.fetch_bytes, cache_lifetime),
             monitor_config,
             groups,
             began: Instant::now(),
             histories: Mutex::default(),
             snapshot: watch::Sender::default(),
-        })
+        }
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {

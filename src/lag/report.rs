@@ -61,12 +61,21 @@ impl Row {
 
     /// What Kafka's tool prints, but never negative.
     pub fn lag(&self) -> Option<i64> {
+        if let Some(lag) = self.reading.share_lag {
+            return lag;
+        }
         Some((self.reading.log.as_ref().ok()?.high_watermark - self.reading.committed?).max(0))
     }
 
     pub fn unread(&self) -> Option<i64> {
         let log = self.reading.log.as_ref().ok()?;
-        Some((log.high_watermark - self.reading.next(log)).max(0))
+        let unread = (log.high_watermark - self.reading.next(log)).max(0);
+        Some(
+            self.reading
+                .share_lag
+                .flatten()
+                .map_or(unread, |lag| lag.min(unread)),
+        )
     }
 
     pub fn expired(&self) -> Option<i64> {

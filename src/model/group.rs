@@ -1,6 +1,9 @@
 //! Consumer groups as Kafka describes them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{AclFilter, FetchPosition, TopicPartition};
 
@@ -33,12 +36,23 @@ pub enum GroupState {
     Stable,
     Rebalancing,
     Empty,
-    /// Being deleted, or not a consumer group that Kafka knows.
+    /// Being deleted, or not known to Kafka.
     Dead,
     Unknown,
 }
 
 impl GroupState {
+    /// From Kafka's name for the state of any type of group.
+    pub fn named(name: &str) -> Self {
+        match name.to_ascii_lowercase().as_str() {
+            "stable" => Self::Stable,
+            "empty" => Self::Empty,
+            "dead" => Self::Dead,
+            "" | "unknown" => Self::Unknown,
+            _ => Self::Rebalancing,
+        }
+    }
+
     pub fn has_no_members(self) -> bool {
         matches!(self, Self::Empty | Self::Dead)
     }
@@ -49,6 +63,15 @@ pub enum Protocol {
     Classic,
     /// KIP-848, under which the broker assigns.
     Consumer,
+    /// KIP-1071, for Kafka Streams. It commits as a consumer group does.
+    Streams,
+    /// KIP-932. The broker tracks each record, so it has no commits.
+    Share,
+}
+
+/// Whether a classic group with this protocol type consumes. Kafka Connect's, for one, does not.
+pub fn is_consumer_protocol(protocol_type: &str) -> bool {
+    matches!(protocol_type, "" | "consumer")
 }
 
 #[derive(Clone, Debug)]
@@ -62,9 +85,13 @@ pub struct ListedGroup {
 pub struct GroupDescription {
     pub state: GroupState,
     pub protocol: Protocol,
+    /// Set only for a classic group.
+    pub protocol_type: String,
     /// Empty while a classic group rebalances.
     pub assignor: String,
     pub members: Vec<GroupMember>,
+    /// The ids of members whose partitions are unknown.
+    pub unreadable_members: Vec<String>,
     pub coordinator: Option<i32>,
 }
 
@@ -94,8 +121,39 @@ pub struct StoredOffset {
 
 pub type StoredOffsets = BTreeMap<TopicPartition, StoredOffset>;
 
-#[derive(Clone, Debug)]
+/// How far a share group has got in a partition.
+#[derive(Clone, Copy, Debug)]
+pub struct ShareOffset {
+    /// Every record before it is settled.
+    pub start_offset: i64,
+    /// Later records may be settled too, so only the broker knows it. Unset before Kafka 4.2.
+    pub lag: Option<i64>,
+}
+
+impl From<ShareOffset> for StoredOffset {
+    fn from(offset: ShareOffset) -> Self {
+        Self {
+            position: FetchPosition::at(offset.start_offset),
+            metadata: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Broker {
     pub id: i32,
-    pub address: String,
+    pub address: Arc<str>,
+}
+
+impl Broker {
+    pub fn new(id: i32, host: &str, port: i32) -> Self {
+        let address = match host.contains(':') && !host.starts_with('[') {
+            true => format!("[{host}]:{port}"),
+            false => format!("{host}:{port}"),
+        };
+        Self {
+            id,
+            address: address.into(),
+        }
+    }
 }

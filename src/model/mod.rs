@@ -16,7 +16,7 @@ pub use duration::{format_duration, parse_duration};
 pub use filter::{AclFilter, Filter};
 pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
-    Protocol, StoredOffset, StoredOffsets, offsets_partition,
+    Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol, offsets_partition,
 };
 pub use pattern::{Pattern, glob_as_regex};
 pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};

@@ -25,12 +25,20 @@ impl FetchPosition {
             leader_epoch: None,
         }
     }
+
+    /// An offset that is in the leader's log now can go by the leader's `epoch` from here on.
+    pub fn or_epoch(self, epoch: Option<i32>) -> Self {
+        Self {
+            leader_epoch: self.leader_epoch.or(epoch),
+            ..self
+        }
+    }
 }
 
 /// Where a reader left off, and the id that the topic had.
 #[derive(Clone, Copy, Debug)]
 pub struct ResumeOffset {
-    pub offset: i64,
+    pub position: FetchPosition,
     pub topic_id: Option<TopicId>,
 }
 

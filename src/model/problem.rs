@@ -58,6 +58,7 @@ pub enum Reason {
     TransactionOpen,
     UnknownId,
     WindowFullOfNacks,
+    WrongGroupType,
 }
 
 impl Reason {

@@ -6,7 +6,8 @@ use super::FetchPosition;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
-    pub key: String,
+    /// Kafka takes any bytes, though nearly all clients write UTF-8.
+    pub key: Bytes,
     pub value: Option<Bytes>,
 }
 
@@ -25,7 +26,12 @@ impl Record {
         const RECORD_FRAMING: usize = 60;
         const HEADER_FRAMING: usize = 18;
         let len = |bytes: &Option<Bytes>| bytes.as_ref().map_or(0, Bytes::len);
-        let header = |header: &Header| HEADER_FRAMING + header.key.len() + len(&header.value);
+        // A name that is not UTF-8 is sent twice, once with three bytes for each bad one.
+        let name = |key: &[u8]| match key.is_ascii() || str::from_utf8(key).is_ok() {
+            true => key.len(),
+            false => 4 * key.len() + 6,
+        };
+        let header = |header: &Header| HEADER_FRAMING + name(&header.key) + len(&header.value);
         let headers: usize = self.headers.iter().map(header).sum();
         RECORD_FRAMING + len(&self.key) + len(&self.value) + headers
     }
@@ -34,7 +40,7 @@ impl Record {
     pub fn detached(&self) -> Self {
         let copy = |bytes: &Option<Bytes>| bytes.as_deref().map(Bytes::copy_from_slice);
         let header = |header: &Header| Header {
-            key: header.key.clone(),
+            key: Bytes::copy_from_slice(&header.key),
             value: copy(&header.value),
         };
         Self {

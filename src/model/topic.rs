@@ -36,6 +36,10 @@ impl TopicId {
         (bits != 0).then_some(Self(bits))
     }
 
+    pub fn bits(self) -> u128 {
+        self.0
+    }
+
     /// Whether two ids prove that a name was reused. An unknown id proves nothing.
     pub fn differ(one: Option<Self>, other: Option<Self>) -> bool {
         one.zip(other).is_some_and(|(one, other)| one != other)

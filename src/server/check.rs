@@ -8,13 +8,12 @@ use tokio::time::Instant;
 use super::{Options, setup};
 use crate::{
     access::Kind,
-    groups::{ADMIN_TIMEOUT, broadcast, check_usable, retry_until},
-    kafka::{Admin, Operation, Operations},
-    model::{OFFSETS_TOPIC, Problem, Reason, TopicName},
+    groups::{ADMIN_TIMEOUT, broadcast, retry_until},
+    kafka::{Admin, Client, Operation, Operations},
+    model::{OFFSETS_TOPIC, Problem, TopicName},
     topics::Watcher,
 };
 
-/// Each costs a listing on every broker.
 const SAMPLED_GROUPS: usize = 20;
 
 /// What to check, beside what the policy lists. With nothing, what the account can see.
@@ -56,9 +55,10 @@ pub async fn check(
         .iter()
         .for_each(|remark_text| remark(remark_text));
     remark("the settings are valid");
-    let catalog = Watcher::start(setup.kafka.clone())?.fresh().await?;
+    let client = Client::new(setup.kafka.clone());
+    let catalog = Watcher::start(&client).fresh().await?;
     remark(&format!("Kafka answers at {}", setup.kafka.bootstrap()));
-    let admin = &Admin::start(setup.kafka)?;
+    let admin = &Admin::new(&client);
     let soon = || Instant::now() + ADMIN_TIMEOUT;
 
     let policy = setup.authenticator.config().policy;
@@ -197,12 +197,7 @@ pub async fn check(
 }
 
 async fn group_rights(admin: &Admin, id: &str) -> Result<Operations, Problem> {
-    let attempt = |deadline| async move {
-        match check_usable(admin, id).await {
-            Err(problem) if problem.reason == Reason::KafkaRefused => Err(problem),
-            _ => Ok(admin.group_rights(id, deadline).await?),
-        }
-    };
+    let attempt = |deadline| admin.group_rights(id, deadline);
     retry_until(Instant::now() + ADMIN_TIMEOUT, attempt).await
 }
 
@@ -211,7 +206,7 @@ async fn topic_rights(
     names: BTreeSet<String>,
     remark: impl Fn(&str),
 ) -> Result<RightsByName, Problem> {
-    let asked = Vec::from_iter(names.iter().map(|name| TopicName::from(&**name)));
+    let asked = BTreeSet::from_iter(names.iter().map(|name| TopicName::from(&**name)));
     let found = retry_until(Instant::now() + ADMIN_TIMEOUT, |deadline| {
         admin.topic_rights(&asked, deadline)
     })

@@ -28,10 +28,13 @@ use crate::{
         log::{Activity, LogWatches},
     },
     grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, admit, authorize},
-    kafka::{Admin, Producer},
+    kafka::{Admin, Client, Producer, Readers},
     lag::Lag,
     memory::MemoryBudget,
-    model::limits::{PRODUCE_REQUEST_BYTES, STANDARD_REQUEST_BYTES},
+    model::{
+        Isolation,
+        limits::{PRODUCE_REQUEST_BYTES, STANDARD_REQUEST_BYTES},
+    },
     session::{self, Capacity, Permits, Sessions, SharedFetchers},
     telemetry::Telemetry,
     topics::Watcher,
@@ -82,21 +85,27 @@ pub fn start(
     keys.into_iter()
         .for_each(|key| until_shutdown("jwks-reload", key.follow(authenticator.clone()).boxed()));
     let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
-    let watcher = Watcher::start(settings.clone())?;
-    let admin = Admin::start(settings.clone())?;
-    let committer = Admin::start(settings.clone())?;
+    let client = Client::new(settings.clone());
+    let watcher = Watcher::start(&client);
+    let admin = Admin::new(&client);
+    let committer = Admin::new(&client);
+    let readers = Readers::new(&client, &budget);
     let producer = Producer::new(settings.clone(), committer.clone());
     let groups = Groups {
-        activity: Activity::start(settings.clone(), admin.clone(), shutdown.clone())?,
+        activity: Activity::new(admin.clone()),
         admin: admin.clone(),
         watcher: watcher.clone(),
         sweep_config: options.sweep_config().into(),
     };
-    let lag = Arc::new(Lag::new(settings.clone(), groups.clone(), monitor_config)?);
+    let lag = Arc::new(Lag::new(readers.clone(), groups.clone(), monitor_config));
+    until_shutdown(
+        "offsets-log",
+        groups.activity.clone().run(readers.clone()).boxed(),
+    );
     until_shutdown("sweeper", Sweeper::new(groups.clone()).run().boxed());
     until_shutdown("lag-monitor", lag.clone().monitor().boxed());
 
-    let watches = LogWatches::new(settings.clone());
+    let watches = LogWatches::new(readers.clone());
     tracing::info!(
         capacity.sessions,
         capacity.threads,
@@ -104,16 +113,17 @@ pub fn start(
         memory_budget = budget.total(),
         "limits"
     );
-    let shared_fetchers = SharedFetchers::start(
-        &settings,
-        &watcher,
-        options.shared_buffer_bytes,
-        &budget,
-        shutdown,
-    )?;
+    let shared_fetchers = SharedFetchers::new(options.shared_buffer_bytes, &budget);
+    for isolation in [Isolation::ReadCommitted, Isolation::ReadUncommitted] {
+        let work = shared_fetchers
+            .of(isolation)
+            .run(readers.clone(), isolation, budget.clone());
+        until_shutdown("shared-reader", work.boxed());
+    }
     let shared = session::Services {
         admin,
         committer,
+        readers,
         summaries: Default::default(),
         permits: Permits::new(capacity, settings.clone(), budget.clone()),
         budget: budget.clone(),

@@ -49,7 +49,11 @@ impl Sessions {
     }
 
     pub fn own_readers(&self) -> usize {
-        self.services.permits.fetchers()
+        let summaries = self.services.summaries.lock();
+        summaries
+            .values()
+            .filter(|summary| summary.lock().has_own_reader)
+            .count()
     }
 
     /// Sorted by id.
@@ -74,9 +78,12 @@ impl Sessions {
         }
         let permissions = SessionPermissions::new(caller.clone(), &spec);
         spec.source = permissions.restrict(spec.source)?;
-        // Such a session has librdkafka clients of its own, whose calls block.
-        let needs_thread = spec.kind.resumes_from_commits();
-        let permit = self.services.permits.acquire(&caller, needs_thread)?;
+        // A member has a librdkafka client of its own, whose calls block.
+        let needs_thread = spec.kind.joins();
+        let permit = self
+            .services
+            .permits
+            .acquire(&caller, spec.kind.resumes_from_commits())?;
         let id = format!("{:016x}", fastrand::u64(..));
         let group = spec.kind.group_id();
         let span = tracing::info_span!(
@@ -97,6 +104,7 @@ impl Sessions {
             topics: Vec::new(),
             partitions: Vec::new(),
             stats: Stats::default(),
+            has_own_reader: false,
         };
         let context = SessionContext {
             id,
@@ -105,7 +113,7 @@ impl Sessions {
             permit: Arc::new(permit),
             summary: Arc::new(summary.into()),
         };
-        let shared = (!needs_thread).then(|| self.shared_fetchers.of(spec.isolation));
+        let shared = self.shared_fetchers.of(spec.isolation);
         let (outbox, events) = outbox(context.notify.clone(), context.permit.clone());
         let (sender, requests) = mpsc::channel(WAITING_REQUESTS);
         let session = async move {

@@ -105,7 +105,7 @@ impl Sending {
             {
                 let new = fields.iter().filter(|(key, _)| !has(record, key));
                 let new = Vec::from_iter(new.map(|(key, value)| Header {
-                    key: key.clone(),
+                    key: key.clone().into(),
                     value: Some(value.clone().into()),
                 }));
                 record.headers.extend(new);
@@ -211,6 +211,9 @@ impl Extractor for Headers<'_> {
     }
 
     fn keys(&self) -> Vec<&str> {
-        self.0.iter().map(|header| header.key.as_str()).collect()
+        self.0
+            .iter()
+            .filter_map(|header| str::from_utf8(&header.key).ok())
+            .collect()
     }
 }

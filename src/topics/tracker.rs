@@ -27,18 +27,10 @@ impl Tracker {
         !self.missed.is_empty()
     }
 
-    /// Whether the listed topic may be one whose id we do not know.
-    pub fn needs_id(&self, listed: &Topic) -> bool {
-        let known = self.catalog.get(&listed.name);
-        self.missed.contains(&listed.name)
-            || known.is_none_or(|known| known.partition_count != listed.partition_count)
-    }
-
-    /// `ids` has the topics that were described in this listing.
-    pub fn observe(&mut self, listing: Vec<Topic>, ids: &HashMap<TopicName, Option<TopicId>>) {
+    pub fn observe(&mut self, listing: Vec<Topic>) {
         let listed: HashSet<_> = listing.iter().map(|topic| topic.name.clone()).collect();
         let mut topics: Vec<_> = (listing.into_iter())
-            .filter_map(|topic| self.merge(topic, ids))
+            .filter_map(|topic| self.merge(topic))
             .collect();
         let absent = self.catalog.topics().filter(|t| !listed.contains(&t.name));
         let unconfirmed: Vec<_> =
@@ -50,18 +42,13 @@ impl Tracker {
             .retain(|name, _| self.catalog.get(name).is_some());
     }
 
-    fn merge(&mut self, listed: Topic, ids: &HashMap<TopicName, Option<TopicId>>) -> Option<Topic> {
-        let known = self.catalog.get(&listed.name);
-        let id = match ids.get(&listed.name) {
-            _ if listed.partition_count == 0 => return known.cloned(),
-            Some(&id) if id.is_some() && id == self.former.get(&listed.name).copied() => {
-                return known.cloned();
-            }
-            Some(&id) => id,
-            None if self.needs_id(&listed) => return known.cloned(),
-            None => known?.id,
-        };
-        let topic = Topic { id, ..listed };
+    fn merge(&mut self, topic: Topic) -> Option<Topic> {
+        let known = self.catalog.get(&topic.name);
+        let id = topic.id;
+        if topic.partition_count == 0 || id.is_some() && id == self.former.get(&topic.name).copied()
+        {
+            return known.cloned();
+        }
         match known {
             Some(known) if TopicId::differ(known.id, id) => {
                 self.former
@@ -83,12 +70,7 @@ mod tests {
     use crate::topics::topic;
 
     fn refresh(tracker: &mut Tracker, topics: &[Topic]) -> Vec<Topic> {
-        let ids = topics.iter().map(|t| (t.name.clone(), t.id)).collect();
-        let listing = topics.iter().map(|t| Topic {
-            id: None,
-            ..t.clone()
-        });
-        tracker.observe(listing.collect(), &ids);
+        tracker.observe(topics.into());
         tracker.catalog().topics().cloned().collect()
     }
 
@@ -121,7 +103,7 @@ mod tests {
         let there = [topic("a", 1, 2)];
         refresh(&mut tracker, &there);
         for _ in 0..3 {
-            tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 1)], &HashMap::new());
+            tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 1)]);
         }
         assert_eq!(tracker.catalog(), &there.into_iter().collect());
     }

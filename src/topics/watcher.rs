@@ -1,6 +1,6 @@
-//! Polls the cluster's metadata on one thread, for every session and watch.
+//! Polls the cluster's metadata in one task, for every session and watch.
 
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -12,25 +12,21 @@ use tokio::{
 use super::{Catalog, View, tracker::Tracker};
 use crate::{
     background,
-    kafka::{self, Cluster, Settings},
-    model::{Problem, Reason, Topic, TopicId},
+    kafka::{self, Client},
+    model::{Problem, Reason},
 };
 
 const ACTIVE_INTERVAL: Duration = Duration::from_millis(100);
-const OUTAGE_INTERVAL: Duration = Duration::from_millis(500);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
-/// Ids cost a second request, and change only when a name is reused.
-const IDS_INTERVAL: Duration = Duration::from_millis(500);
-/// Lists and ids each take a fortieth of the time at most: 5% together.
+/// Listings take a fortieth of the time at most.
 const INTERVAL_PER_COST: u32 = 40;
-/// The reader's broker may be the one that lags, so a wait for agreement must end.
-const METADATA_LAG_TIMEOUT: Duration = Duration::from_secs(10);
 /// One failure may be a single broker's.
 const FAILURES_IN_AN_OUTAGE: u32 = 2;
 
 type RefreshRequest = oneshot::Sender<Result<Arc<Catalog>, Problem>>;
 
-/// Its thread ends when the last clone is dropped.
+/// Its task ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Watcher {
     requests: mpsc::Sender<RefreshRequest>,
@@ -44,21 +40,18 @@ struct Shared {
 }
 
 impl Watcher {
-    pub fn start(settings: Settings) -> io::Result<Self> {
+    pub fn start(client: &Client) -> Self {
         let (requests, inbox) = mpsc::channel(1024);
         let shared = Arc::<Shared>::default();
         let poller = Poller {
-            settings,
+            client: client.with_own_connections(),
             shared: shared.clone(),
-            cluster: None,
             tracker: Tracker::default(),
             failures: 0,
             list_cost: Cost::default(),
-            ids_cost: Cost::default(),
-            ids_due: Instant::now(),
         };
-        background::spawn_thread("topic-watcher", || poller.run(inbox))?;
-        Ok(Self { requests, shared })
+        tokio::spawn(background::supervised("topic-watcher", poller.run(inbox)));
+        Self { requests, shared }
     }
 
     /// Polling is fast while one of these lives. Call [`Watcher::fresh`] next, to wake it.
@@ -78,28 +71,6 @@ impl Watcher {
         answer.await.map_err(stopped)?
     }
 
-    /// Waits out an outage, until a refresh that began after this call has succeeded.
-    ///
-    /// A reader's broker may have said that the topics with the `replaced` ids are gone. The
-    /// watcher's broker can lag behind that one, so this also waits for it to agree.
-    pub async fn eventually_fresh(&self, replaced: &[TopicId]) {
-        let deadline = Instant::now() + METADATA_LAG_TIMEOUT;
-        let is_replaced = |topic: &Topic| topic.id.is_some_and(|id| replaced.contains(&id));
-        loop {
-            match self.fresh().await {
-                Err(_) => sleep(OUTAGE_INTERVAL).await,
-                Ok(catalog)
-                    if Instant::now() < deadline
-                        && !replaced.is_empty()
-                        && catalog.topics().any(is_replaced) =>
-                {
-                    sleep(ACTIVE_INTERVAL).await
-                }
-                Ok(_) => return,
-            }
-        }
-    }
-
     /// The topics at the last listing, however long ago.
     pub fn current(&self) -> Arc<Catalog> {
         self.shared.view.borrow().catalog.clone()
@@ -117,12 +88,9 @@ impl Watcher {
 struct Cost(VecDeque<Duration>);
 
 impl Cost {
-    fn time<T, E>(&mut self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-        let began = Instant::now();
-        let result = work()?;
-        self.0.push_front(began.elapsed());
+    fn add(&mut self, timing: Duration) {
+        self.0.push_front(timing);
         self.0.truncate(5);
-        Ok(result)
     }
 
     fn typical(&self) -> Duration {
@@ -133,26 +101,23 @@ impl Cost {
 }
 
 struct Poller {
-    settings: Settings,
+    client: Client,
     shared: Arc<Shared>,
-    cluster: Option<Cluster>,
     tracker: Tracker,
     failures: u32,
     list_cost: Cost,
-    ids_cost: Cost,
-    ids_due: Instant,
 }
 
 impl Poller {
     async fn run(mut self, mut inbox: mpsc::Receiver<RefreshRequest>) {
         let mut requests: Vec<RefreshRequest> = Vec::new();
         loop {
-            let mut outcome = self.refresh(!requests.is_empty());
+            let mut outcome = self.refresh().await;
             if outcome.is_err() && self.failures < FAILURES_IN_AN_OUTAGE
                 || outcome.is_ok() && self.tracker.has_unconfirmed_deletions()
             {
                 sleep(ACTIVE_INTERVAL).await;
-                outcome = self.refresh(!requests.is_empty());
+                outcome = self.refresh().await;
             }
             let view = self.publish(outcome);
             for request in requests.drain(..) {
@@ -160,7 +125,7 @@ impl Poller {
                 request.send(answer).ok();
             }
             // However many ask, the watcher rests as long as it works.
-            sleep(self.list_cost.typical() + self.ids_cost.typical()).await;
+            sleep(self.list_cost.typical()).await;
             let asked = inbox.recv_many(&mut requests, usize::MAX);
             if timeout(self.pause(), asked).await == Ok(0) {
                 return;
@@ -178,33 +143,18 @@ impl Poller {
         shortest.max(self.list_cost.typical() * INTERVAL_PER_COST)
     }
 
-    fn refresh(&mut self, with_all_ids: bool) -> Result<(), kafka::Error> {
+    async fn refresh(&mut self) -> Result<(), kafka::Error> {
         self.failures = self.failures.saturating_add(1);
-        let cluster = match &mut self.cluster {
-            Some(cluster) => cluster,
-            none => none.insert(Cluster::new(&self.settings)?),
-        };
-        let listing = self.list_cost.time(|| cluster.topics())?;
-        let all = with_all_ids || Instant::now() >= self.ids_due;
-        let names: Vec<_> = (listing.iter())
-            .filter(|topic| all || self.tracker.needs_id(topic))
-            .map(|topic| topic.name.clone())
-            .collect();
-        let ids = if all {
-            let ids = self.ids_cost.time(|| cluster.ids(&names))?;
-            self.ids_due =
-                Instant::now() + IDS_INTERVAL.max(self.ids_cost.typical() * INTERVAL_PER_COST);
-            ids
-        } else {
-            cluster.ids(&names)?
-        };
-        self.tracker.observe(listing, &ids);
+        let began = Instant::now();
+        let listing = self.client.list_topics(began + METADATA_TIMEOUT).await?;
+        self.list_cost.add(began.elapsed());
+        self.tracker.observe(listing);
         self.failures = 0;
         Ok(())
     }
 
     fn publish(&self, outcome: Result<(), kafka::Error>) -> View {
-        let bootstrap = self.settings.bootstrap();
+        let bootstrap = self.client.settings().bootstrap();
         let mut view = self.shared.view.borrow().clone();
         let mut changed = *view.catalog != *self.tracker.catalog();
         if changed {

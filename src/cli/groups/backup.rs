@@ -149,6 +149,7 @@ impl Row {
             number.with_context(|| format!("line {line}: the {name} {text:?} is not plain digits"))
         };
         let offset = v1::PartitionOffset {
+            leader_epoch: None,
             topic: topic_name(&format!("line {line}"), topic)?.to_string(),
             partition: Some(
                 (number("partition", partition)?.try_into())

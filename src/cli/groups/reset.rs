@@ -134,6 +134,7 @@ async fn with_target(
         .into_inner()
         .changes;
     let at_offset = |change: Change| v1::PartitionOffset {
+        leader_epoch: None,
         topic: change.topic,
         partition: change.partition,
         offset: Some(offset),

@@ -7,7 +7,6 @@ use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
     hash::{BuildHasher, RandomState},
-    io,
     sync::Arc,
     time::Duration,
 };
@@ -17,7 +16,6 @@ use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, timeout_at},
 };
-use tokio_util::sync::CancellationToken;
 
 use super::{
     decode, leaders,
@@ -25,15 +23,17 @@ use super::{
     unreadable,
 };
 use crate::{
-    background,
     groups::{ADMIN_TIMEOUT, offsets_at},
-    kafka::{Admin, Reader, Settings},
-    model::{Isolation, OffsetSpec, Problem, Reason, TopicPartition, offsets_partition},
+    kafka::{Admin, Readers},
+    model::{
+        FetchPosition, Isolation, OffsetSpec, Problem, Reason, TopicPartition, offsets_partition,
+    },
     single_flight::SingleFlight,
 };
 
 /// A commit in an open transaction is a sign of life, and must not hold the reader back.
 const ISOLATION: Isolation = Isolation::ReadUncommitted;
+const LIST_STARTS_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const REFUSED_PAUSE: Duration = Duration::from_secs(10);
 
@@ -85,22 +85,18 @@ struct GroupActivity {
 }
 
 impl Activity {
-    /// Its thread ends with `shutdown`.
-    pub fn start(
-        settings: Settings,
-        admin: Admin,
-        shutdown: CancellationToken,
-    ) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
+    pub fn new(admin: Admin) -> Self {
+        Self(Arc::new(Shared {
             admin,
             wanted: Notify::new(),
             table: watch::Sender::default(),
             ends: SingleFlight::default(),
-        });
-        let reader = shared.clone();
-        let read = async move || shutdown.run_until_cancelled(reader.run(&settings)).await;
-        background::spawn_thread("offsets-log", read)?;
-        Ok(Self(shared))
+        }))
+    }
+
+    /// Runs until it is dropped.
+    pub async fn run(self, readers: Readers) {
+        self.0.run(&readers).await;
     }
 
     /// Waits until all that was written before this call has been read, for one group or for all.
@@ -180,14 +176,14 @@ impl Shared {
         let found = found.await.map_err(unreadable)?;
         Ok(partitions
             .iter()
-            .map(|partition| found.get(partition).copied())
+            .map(|partition| Some(found.get(partition)?.offset))
             .collect())
     }
 
-    async fn run(&self, settings: &Settings) {
+    async fn run(&self, readers: &Readers) {
         self.wanted.notified().await;
         loop {
-            let Err(problem) = self.read(settings).await;
+            let Err(problem) = self.read(readers).await;
             tracing::debug!(
                 cause = problem.message,
                 "the offsets log's reader starts over"
@@ -211,13 +207,32 @@ impl Shared {
         }
     }
 
-    async fn read(&self, settings: &Settings) -> Result<Infallible, Problem> {
+    async fn read(&self, readers: &Readers) -> Result<Infallible, Problem> {
         let ends = self
             .fetch_end_offsets(Instant::now() + ADMIN_TIMEOUT)
             .await?;
         let count = ends.len();
-        let starts = (0..count as i32).map(|index| (index, Reader::BEGINNING));
-        let mut log = LogReader::open(settings, ISOLATION, &starts.collect())?;
+        let partitions = Vec::from_iter((0..count as i32).map(reader::partition));
+        let deadline = Instant::now() + LIST_STARTS_TIMEOUT;
+        let starts = offsets_at(
+            &self.admin,
+            &partitions,
+            OffsetSpec::Earliest,
+            ISOLATION,
+            deadline,
+        );
+        let starts = starts.await.map_err(unreadable)?;
+        // A compacted log nearly always begins at zero. If not, its reader fails and starts over.
+        let start = |partition: &TopicPartition| {
+            (
+                partition.index,
+                starts
+                    .get(partition)
+                    .copied()
+                    .unwrap_or(FetchPosition::at(0)),
+            )
+        };
+        let mut log = LogReader::open(readers, ISOLATION, partitions.iter().map(start));
         loop {
             let batches = log.next().await?;
             self.table.send_modify(|table| {
@@ -227,8 +242,6 @@ impl Shared {
                     .into_iter()
                     .for_each(|batch| table.take(batch, &ends));
             });
-            // So that a shutdown is noticed in the midst of a long log.
-            tokio::task::yield_now().await;
         }
     }
 }

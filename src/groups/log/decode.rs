@@ -2,17 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::wire::Wire;
-use crate::model::{
-    FetchPosition, GroupMember, Protocol, TopicId, TopicName, TopicPartition, limits::MIB,
+use crate::{
+    kafka::{SizeLimit, Wire, consumer_assignment},
+    model::{FetchPosition, GroupMember, Protocol, TopicId, TopicPartition},
 };
 
-/// What one record may grow to, as a message would carry it: a partition takes four bytes in the
-/// log, and repeats its topic's name in a message.
-const DECODED_BYTES: usize = 3 * MIB;
-const PARTITION_FRAMING: usize = 16;
 const MEMBER_FRAMING: usize = 128;
-const LONGEST_TOPIC: usize = 249;
 
 const LEGACY_COMMIT: i16 = 0;
 const COMMIT: i16 = 1;
@@ -138,7 +133,7 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
     if version >= 2 {
         let _state_time = wire.i64()?;
     }
-    let mut budget = Budget::default();
+    let mut limit = SizeLimit::default();
     wire.each(|wire| {
         let mut member = GroupMember {
             id: wire.string()?.into(),
@@ -159,7 +154,7 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
         let assigned = wire.bytes()?;
         // Clients write these bytes, so one that makes no sense spoils only its own member.
         if group.protocol_type == "consumer" {
-            member.partitions = assignment_within(assigned, &mut budget).unwrap_or_default();
+            member.partitions = consumer_assignment(assigned, &mut limit).unwrap_or_default();
         }
         let texts = [
             &member.id,
@@ -167,35 +162,11 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
             &member.client_id,
             &member.host,
         ];
-        budget.spend(MEMBER_FRAMING + texts.iter().map(|text| text.len()).sum::<usize>())?;
+        limit.spend(MEMBER_FRAMING + texts.iter().map(|text| text.len()).sum::<usize>())?;
         group.members.push(member);
         wire.tags()
     })?;
     wire.finish().map(|()| group)
-}
-
-/// The partitions in a classic member's assignment, which is empty during a rebalance.
-pub fn assignment(bytes: &[u8]) -> Option<BTreeSet<TopicPartition>> {
-    assignment_within(bytes, &mut Budget::default())
-}
-
-fn assignment_within(bytes: &[u8], budget: &mut Budget) -> Option<BTreeSet<TopicPartition>> {
-    let mut wire = Wire::new(bytes);
-    let mut partitions = BTreeSet::new();
-    if !bytes.is_empty() {
-        // Every version begins alike, and later ones must, for Java's sake.
-        wire.i16().filter(|&version| version >= 0)?;
-        wire.each(|wire| {
-            let topic =
-                TopicName::from(wire.string().filter(|topic| topic.len() <= LONGEST_TOPIC)?);
-            wire.each(|wire| {
-                budget.spend(PARTITION_FRAMING + topic.len())?;
-                partitions.insert(TopicPartition::new(topic.clone(), wire.i32()?));
-                Some(())
-            })
-        })?;
-    }
-    Some(partitions)
 }
 
 fn consumer_group(value: &[u8]) -> Option<Generation> {
@@ -236,13 +207,13 @@ fn member_assignment(value: &[u8]) -> Option<Vec<(TopicId, i32)>> {
     let _epoch = wire.i32()?;
     let _previous_epoch = wire.i32()?;
     let _state = wire.i8()?;
-    let mut budget = Budget::default();
+    let mut limit = SizeLimit::default();
     let mut lists = [Vec::new(), Vec::new()];
     for list in &mut lists {
         wire.each(|wire| {
             let topic = TopicId::new(wire.uuid()?)?;
             wire.each(|wire| {
-                budget.spend(PARTITION_FRAMING + LONGEST_TOPIC)?;
+                limit.spend_on_partition(None)?;
                 list.push((topic, wire.i32()?));
                 Some(())
             })?;
@@ -251,16 +222,4 @@ fn member_assignment(value: &[u8]) -> Option<Vec<(TopicId, i32)>> {
     }
     let [assigned, _being_revoked] = lists;
     wire.finish().map(|()| assigned)
-}
-
-#[derive(Default)]
-struct Budget {
-    spent: usize,
-}
-
-impl Budget {
-    fn spend(&mut self, bytes: usize) -> Option<()> {
-        self.spent += bytes;
-        (self.spent <= DECODED_BYTES).then_some(())
-    }
 }

@@ -7,10 +7,9 @@ mod reader;
 #[cfg(test)]
 mod tests;
 mod watch;
-mod wire;
 
 pub use activity::Activity;
-pub use decode::{Commit, Generation, assignment};
+pub use decode::{Commit, Generation};
 use tokio::time::Instant;
 pub use watch::{LogEntry, LogRecord, LogWatch, LogWatches};
 
@@ -28,9 +27,11 @@ pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Brok
         .remove(OFFSETS_TOPIC)
         .transpose()
         .map_err(unreadable)?;
-    let leaders = metadata
-        .map(|metadata| metadata.leaders)
-        .filter(|leaders| !leaders.is_empty());
+    let brokers = metadata
+        .iter()
+        .flat_map(|metadata| &metadata.leaders)
+        .map(|leader| Some(leader.as_ref()?.broker.clone()));
+    let leaders = Some(Vec::from_iter(brokers)).filter(|leaders| !leaders.is_empty());
     leaders.ok_or_else(|| unreadable(Fault::Retriable.because("it has no partitions yet")))
 }
 

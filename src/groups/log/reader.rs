@@ -1,10 +1,8 @@
-//! Reads partitions of the offsets log. It blocks, so keep it off the runtime's workers.
-
-use std::collections::BTreeMap;
+//! Reads partitions of the offsets log.
 
 use super::unreadable;
 use crate::{
-    kafka::{Fault, Pace, Reader, ReaderEvent, Settings, SharedNotify},
+    kafka::{Fault, FetchMode, Reader, ReaderEvent, Readers, SharedNotify},
     model::{FetchPosition, Isolation, OFFSETS_TOPIC, Problem, Record, TopicPartition},
 };
 
@@ -17,10 +15,7 @@ pub struct LogBatch {
     pub next: i64,
 }
 
-pub struct LogReader {
-    reader: Reader,
-    notify: SharedNotify,
-}
+pub struct LogReader(Reader);
 
 pub fn partition(index: i32) -> TopicPartition {
     TopicPartition::new(OFFSETS_TOPIC, index)
@@ -28,42 +23,32 @@ pub fn partition(index: i32) -> TopicPartition {
 
 impl LogReader {
     pub fn open(
-        settings: &Settings,
+        readers: &Readers,
         isolation: Isolation,
-        starts: &BTreeMap<i32, FetchPosition>,
-    ) -> Result<Self, Problem> {
-        let notify = SharedNotify::default();
-        let mut reader = Reader::new(
-            settings,
-            None,
+        starts: impl IntoIterator<Item = (i32, FetchPosition)>,
+    ) -> Self {
+        let mut reader = readers.open(
             "topicwire-offsets-log",
             isolation,
-            Pace::Brisk,
-            notify.clone(),
-        )?;
+            FetchMode::LongPoll,
+            SharedNotify::default(),
+        );
         let starts = starts
-            .iter()
-            .map(|(&index, &at)| (partition(index), Some(at)));
-        reader.set_positions(&starts.collect())?;
-        Ok(Self { reader, notify })
+            .into_iter()
+            .map(|(index, position)| (partition(index), Some((position, None))));
+        reader.set_positions(starts.collect());
+        Self(reader)
     }
 
     /// Waits for records. A batch without records says that its partition is at its end.
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<LogBatch>, Problem> {
-        loop {
-            let events = self.reader.poll(BYTES_PER_READ).into_iter();
-            let batches: Vec<_> = events.filter_map(batch).collect::<Result<_, _>>()?;
-            if !batches.is_empty() {
-                return Ok(batches);
-            } else if self.reader.needs_replacement() {
-                return Err(unreadable(
-                    Fault::Retriable.because("the settings for Kafka have changed"),
-                ));
-            } else if self.reader.is_drained() {
-                self.notify.notified().await;
-            }
-        }
+        self.0
+            .next(BYTES_PER_READ)
+            .await
+            .into_iter()
+            .filter_map(batch)
+            .collect()
     }
 }
 
@@ -72,13 +57,13 @@ fn batch(event: ReaderEvent) -> Option<Result<LogBatch, Problem>> {
         ReaderEvent::Records(partition, records) => {
             (partition.index, records.last()?.next().offset, records)
         }
-        ReaderEvent::Reached(partition, end) => (partition.index, end, Vec::new()),
-        // librdkafka tries again by itself.
+        ReaderEvent::Reached(partition, end) => (partition.index, end.offset, Vec::new()),
+        // The reader tries again by itself.
         ReaderEvent::Failed(_, error) if !error.is_permanent() => return None,
         ReaderEvent::Failed(_, error) | ReaderEvent::Unreadable(_, error) => {
             return Some(Err(unreadable(error)));
         }
-        ReaderEvent::OutOfRange(partition, _) => {
+        ReaderEvent::OutOfRange(partition) | ReaderEvent::Diverged(partition, _) => {
             let cut =
                 Fault::Retriable.because(format!("partition {} was truncated", partition.index));
             return Some(Err(unreadable(cut)));

@@ -1,6 +1,6 @@
 //! The decoder on cut-off and garbled records. Kafka's own classes check it in `tests/kafka`.
 
-use super::decode::{Decoded, assignment, decode, head};
+use super::decode::{Decoded, decode, head};
 use crate::model::{TopicPartition, limits::MIB, offsets_partition};
 
 fn text(text: &str) -> Vec<u8> {
@@ -144,7 +144,11 @@ fn garbled_records_cause_no_panic_and_no_large_allocation() {
         }
         let used = allocation_counter::measure(|| {
             decoded += usize::from(decode(&key, Some(&value)).is_some());
-            drop((head(&key), decode(&key, None), assignment(&value)));
+            drop((
+                head(&key),
+                decode(&key, None),
+                crate::kafka::consumer_assignment(&value, &mut Default::default()),
+            ));
         });
         assert!(used.bytes_max < 8192, "{used:?} for {key:?} {value:?}");
     }

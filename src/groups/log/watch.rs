@@ -1,4 +1,4 @@
-//! Streams the decoded offsets log to one caller, from a thread and a reader of its own.
+//! Streams the decoded offsets log to one caller, from a task and a reader of its own.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -8,7 +8,6 @@ use std::{
 use bytes::Bytes;
 use jiff::Timestamp;
 use tokio::{
-    runtime,
     sync::{Semaphore, mpsc},
     time::{Instant, timeout},
 };
@@ -21,7 +20,7 @@ use super::{
 };
 use crate::{
     groups::{ADMIN_TIMEOUT, Groups, offsets_at, retry::retry_until},
-    kafka::{Fault, Settings},
+    kafka::{Fault, Readers},
     model::{
         AclFilter, FetchPosition, Filter, GroupMember, Isolation, OffsetSpec, Problem, Protocol,
         Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
@@ -70,14 +69,14 @@ type Next = Result<Option<LogRecord>, Problem>;
 
 /// Opens watches, and bounds their number.
 pub struct LogWatches {
-    settings: Settings,
+    readers: Readers,
     slots: Arc<Semaphore>,
 }
 
 impl LogWatches {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(readers: Readers) -> Self {
         let slots = Arc::new(Semaphore::new(limits::LOG_WATCHES));
-        Self { settings, slots }
+        Self { readers, slots }
     }
 
     /// Nothing that is written after it returns is missed. Dropping the receiver ends the watch.
@@ -87,9 +86,13 @@ impl LogWatches {
         watch: LogWatch,
         deadline: Instant,
     ) -> Result<mpsc::Receiver<Next>, Problem> {
-        let full = |cause| Reason::TooManyWatches.because(format!("this instance {cause}"));
-        let slot = (self.slots.clone().try_acquire_owned())
-            .map_err(|_| full(format!("has its limit of {} watches", limits::LOG_WATCHES)))?;
+        let full = |_| {
+            Reason::TooManyWatches.because(format!(
+                "this instance has its limit of {} watches",
+                limits::LOG_WATCHES
+            ))
+        };
+        let slot = self.slots.clone().try_acquire_owned().map_err(full)?;
         let partitions = watch.partitions(groups.log_leaders(deadline).await?.len() as i32);
         let starts = find(groups, &partitions, watch.start, deadline).await?;
         let ends = match watch.stop_at_end {
@@ -104,19 +107,16 @@ impl LogWatches {
             names: HashMap::new(),
             names_ms: None,
         };
-        let settings = self.settings.clone();
-        let runtime = runtime::Handle::current();
+        let readers = self.readers.clone();
         let work = async move {
             let end = tokio::select! {
-                end = decoder.run(&settings, starts, ends, &sender) => end,
+                end = decoder.run(&readers, starts, ends, &sender) => end,
                 () = sender.closed() => return,
             };
             drop(slot);
             sender.send(end.map(|()| None)).await.ok();
         };
-        (std::thread::Builder::new().name("log-watch".into()))
-            .spawn(move || runtime.block_on(work))
-            .map_err(|error| full(format!("cannot start another thread: {error}")))?;
+        tokio::spawn(work);
         Ok(receiver)
     }
 }
@@ -156,7 +156,7 @@ async fn find(
     partitions: &[TopicPartition],
     offset_spec: OffsetSpec,
     deadline: Instant,
-) -> Result<BTreeMap<i32, i64>, Problem> {
+) -> Result<BTreeMap<i32, FetchPosition>, Problem> {
     let attempt = |deadline| async move {
         let found = offsets_at(&groups.admin, partitions, offset_spec, ISOLATION, deadline).await;
         let found = found.map_err(unreadable)?;
@@ -189,18 +189,17 @@ struct EntryDecoder {
 impl EntryDecoder {
     async fn run(
         &mut self,
-        settings: &Settings,
-        starts: BTreeMap<i32, i64>,
-        mut ends: Option<BTreeMap<i32, i64>>,
+        readers: &Readers,
+        starts: BTreeMap<i32, FetchPosition>,
+        mut ends: Option<BTreeMap<i32, FetchPosition>>,
         sender: &mpsc::Sender<Next>,
     ) -> Result<(), Problem> {
         if let Some(ends) = &mut ends {
-            ends.retain(|index, end| starts.get(index) < Some(end));
+            ends.retain(|index, end| {
+                starts.get(index).map(|start| start.offset) < Some(end.offset)
+            });
         }
-        let starts = starts
-            .into_iter()
-            .map(|(index, at)| (index, FetchPosition::at(at)));
-        let mut log = LogReader::open(settings, ISOLATION, &starts.collect())?;
+        let mut log = LogReader::open(readers, ISOLATION, starts);
         while ends.as_ref().is_none_or(|ends| !ends.is_empty()) {
             let batches = match timeout(ADMIN_TIMEOUT, log.next()).await {
                 Ok(batches) => batches?,
@@ -212,8 +211,9 @@ impl EntryDecoder {
                 }
             };
             for batch in batches {
-                let end = (ends.as_ref())
-                    .map_or(Some(i64::MAX), |ends| ends.get(&batch.partition).copied());
+                let end = (ends.as_ref()).map_or(Some(i64::MAX), |ends| {
+                    Some(ends.get(&batch.partition)?.offset)
+                });
                 for record in batch
                     .records
                     .into_iter()
@@ -227,8 +227,6 @@ impl EntryDecoder {
                     ends.remove(&batch.partition);
                 }
             }
-            // So that a caller who has gone is noticed in the midst of a long log.
-            tokio::task::yield_now().await;
         }
         Ok(())
     }

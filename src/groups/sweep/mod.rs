@@ -16,7 +16,7 @@ use super::{
     retry::MAX_CONCURRENT_GROUPS,
 };
 use crate::{
-    model::{AclFilter, GroupState, Reason, StoredOffsets},
+    model::{AclFilter, GroupState, Protocol, Reason, StoredOffsets},
     telemetry,
 };
 
@@ -89,7 +89,7 @@ impl Sweeper {
         for group in listing.into_iter().flat_map(|listing| listing.groups) {
             let is_ours = broadcast::is_generated(&group.id)
                 || self.groups.sweep_config.rule_for(&group.id).is_some();
-            if is_ours && group.state == GroupState::Empty {
+            if is_ours && group.state == GroupState::Empty && group.protocol != Protocol::Share {
                 let new = EmptyGroup {
                     reappeared,
                     ..EmptyGroup::default()
@@ -103,7 +103,7 @@ impl Sweeper {
     /// Fetches these groups' offsets. Any change, or a failed fetch, restarts the idle time.
     async fn observe(&mut self, ids: Vec<String>, counts: impl Fn(&StoredOffsets) -> bool) {
         let deadline = Instant::now() + ADMIN_TIMEOUT;
-        let admin = &self.groups.admin.routed(ids.len(), deadline).await;
+        let admin = &self.groups.admin;
         let look = |id: String| async move { (admin.committed(&id, None, deadline).await, id) };
         let mut looks = stream::iter(ids)
             .map(look)

@@ -33,6 +33,8 @@ fn protocol(protocol: Protocol) -> i32 {
     match protocol {
         Protocol::Classic => v1::GroupProtocol::Classic.into(),
         Protocol::Consumer => v1::GroupProtocol::Consumer.into(),
+        Protocol::Streams => v1::GroupProtocol::Streams.into(),
+        Protocol::Share => v1::GroupProtocol::Share.into(),
     }
 }
 
@@ -106,7 +108,7 @@ pub fn change(change: Change) -> reset::Change {
         topic: change.partition.topic.to_string(),
         partition: Some(change.partition.index),
         old_offset: change.old,
-        new_offset: change.new.as_ref().ok().copied(),
+        new_offset: change.new.as_ref().ok().map(|position| position.offset),
         problem: change.new.err().map(Into::into),
         clamped: change.clamped,
     }

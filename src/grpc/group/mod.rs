@@ -171,7 +171,7 @@ impl GroupService for GroupApi {
             coordinator_id: location.coordinator.as_ref().map(|broker| broker.id),
             coordinator_address: location
                 .coordinator
-                .map(|broker| broker.address)
+                .map(|broker| broker.address.to_string())
                 .unwrap_or_default(),
         }))
     }

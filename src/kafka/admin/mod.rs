@@ -1,92 +1,82 @@
-//! Offset and group calls, made on one thread for the whole server.
+//! Requests about offsets, groups, settings and rights, batched by broker.
+//!
+//! Invariants: every call ends by its deadline. A write is sent at most once, and never after it.
 
-mod cluster;
-mod desk;
+mod batcher;
+mod commits;
+mod configs;
+mod coordinators;
+mod describe;
 mod groups;
+mod offsets;
 mod rights;
-mod routes;
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
-use cluster::OffsetLookups;
-pub use cluster::{MetadataByTopic, TopicMetadata};
-use desk::{CALLS_IN_FLIGHT, Call, Work, too_late};
+use batcher::Batcher;
+use commits::{FetchOffsets, FetchShareOffsets};
+use coordinators::Coordinators;
+use describe::DescribeGroups;
+use groups::DeleteGroups;
+use itertools::Itertools;
+use offsets::OffsetLookups;
 pub use rights::{Operation, Operations};
-use routes::Routes;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::{Instant, timeout_at},
-};
+use tokio::time::Instant;
 
-use super::{
-    Error, Fault, Settings,
-    ffi::{Event, Request},
-};
-use crate::background;
+use super::{Client, MetadataByTopic};
+use crate::model::{TopicName, TopicPartition};
 
-/// Its thread ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Admin {
-    calls: mpsc::Sender<Call>,
-    routes: Option<Arc<Routes>>,
+    client: Client,
+    coordinators: Arc<Coordinators>,
     offset_lookups: Arc<OffsetLookups>,
+    batchers: Arc<Batchers>,
+}
+
+#[derive(Default)]
+struct Batchers {
+    describe: Arc<Batcher<DescribeGroups<false>>>,
+    describe_with_rights: Arc<Batcher<DescribeGroups<true>>>,
+    offsets: Arc<Batcher<FetchOffsets<false>>>,
+    stable_offsets: Arc<Batcher<FetchOffsets<true>>>,
+    share_offsets: Arc<Batcher<FetchShareOffsets>>,
+    delete: Arc<Batcher<DeleteGroups>>,
 }
 
 impl Admin {
-    pub fn start(settings: Settings) -> io::Result<Self> {
-        let (calls, inbox) = mpsc::channel(CALLS_IN_FLIGHT);
-        let serve = async move || desk::serve(&settings, inbox).await;
-        background::spawn_thread("kafka-admin", serve)?;
-        Ok(Self {
-            calls,
-            routes: None,
+    pub fn new(client: &Client) -> Self {
+        Self {
+            client: client.with_own_connections(),
+            coordinators: Arc::new(Coordinators::new()),
             offset_lookups: Arc::default(),
-        })
-    }
-
-    async fn call<T: Send + 'static>(
-        &self,
-        request: Request,
-        deadline: Instant,
-        read: impl FnOnce(&Event) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (reply, answer) = oneshot::channel();
-        let finish = Box::new(move |event: Result<&Event, Error>| {
-            let result = event.and_then(read);
-            let went_well = !matches!(&result, Err(error) if error.fault == Fault::Retriable);
-            // The caller may have stopped waiting.
-            reply.send(result).ok();
-            went_well
-        });
-        let route = self.routes.as_ref().zip(request.group());
-        let broker = route.and_then(|(routes, group)| routes.coordinator(group));
-        let result = self
-            .exchange(Work::Ask(request, broker, finish), answer, deadline)
-            .await;
-        if broker.is_some()
-            && result
-                .as_ref()
-                .is_err_and(|error| error.fault == Fault::Retriable)
-        {
-            self.routes.iter().for_each(|routes| routes.doubt());
-        }
-        result
-    }
-
-    async fn exchange<T>(
-        &self,
-        work: Work,
-        answer: oneshot::Receiver<Result<T, Error>>,
-        deadline: Instant,
-    ) -> Result<T, Error> {
-        let exchange = async {
-            self.calls.send(Call { work, deadline }).await.ok()?;
-            answer.await.ok()
-        };
-        match timeout_at(deadline, exchange).await {
-            Ok(Some(result)) => result,
-            Ok(None) => Err(Fault::Retriable.because("the call to Kafka was interrupted")),
-            Err(_) => Err(too_late()),
+            batchers: Arc::default(),
         }
     }
+
+    /// From a request that is sent after this call.
+    pub async fn topic_metadata(
+        &self,
+        topics: BTreeSet<TopicName>,
+        deadline: Instant,
+    ) -> MetadataByTopic {
+        self.client
+            .metadata(topics, Some(Instant::now()), deadline)
+            .await
+    }
+}
+
+/// Nests partitions under their topics, as requests do.
+fn by_topic<'a, P, T>(
+    partitions: impl IntoIterator<Item = (&'a TopicPartition, P)>,
+    topic: impl Fn(&str, Vec<P>) -> T,
+) -> Vec<T> {
+    let named = partitions
+        .into_iter()
+        .map(|(partition, item)| (&*partition.topic, item));
+    named
+        .into_group_map()
+        .into_iter()
+        .map(|(name, items)| topic(name, items))
+        .collect()
 }

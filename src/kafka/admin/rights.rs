@@ -2,72 +2,80 @@
 
 use std::collections::BTreeSet;
 
+use kafka_protocol::messages::DescribeClusterRequest;
+use strum::IntoEnumIterator;
 use tokio::time::Instant;
 
 use super::Admin;
 use crate::{
-    kafka::{Error, Fault, cluster::NAMES_PER_REQUEST, ffi::Request},
+    kafka::{Error, Fault},
     model::TopicName,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Numbered as in Kafka's ACLs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::EnumIter)]
 pub enum Operation {
-    Describe,
-    Read,
-    Write,
-    Delete,
-    DescribeConfigs,
+    Read = 3,
+    Write = 4,
+    Delete = 6,
+    Describe = 8,
+    DescribeConfigs = 10,
 }
 
 pub type Operations = BTreeSet<Operation>;
 
 impl Admin {
     pub async fn cluster_rights(&self, deadline: Instant) -> Result<Operations, Error> {
-        let request = Request::WithRights(Request::DescribeCluster.into());
-        or_none(
-            self.call(request, deadline, |event| event.cluster_rights())
-                .await,
+        let build =
+            |_| DescribeClusterRequest::default().with_include_cluster_authorized_operations(true);
+        let response = self.client.send(None, deadline, build).await?;
+        operations(
+            Error::check(response.error_code).map(|()| response.cluster_authorized_operations),
         )
     }
 
     /// Leaves out topics that do not exist, for which Kafka does not say.
     pub async fn topic_rights(
         &self,
-        topics: &[TopicName],
+        topics: &BTreeSet<TopicName>,
         deadline: Instant,
     ) -> Result<Vec<(TopicName, Operations)>, Error> {
         let mut all = Vec::new();
-        for names in topics.chunks(NAMES_PER_REQUEST) {
-            let request = Request::WithRights(Request::DescribeTopics(names.into()).into());
-            for (name, rights) in self
-                .call(request, deadline, |event| event.topic_rights())
-                .await?
-            {
-                if !rights
-                    .as_ref()
-                    .is_err_and(|error| error.fault == Fault::UnknownTopic)
-                {
-                    all.push((name, or_none(rights)?));
-                }
+        for topic in self
+            .client
+            .request_metadata(Some(topics), true, deadline)
+            .await?
+            .topics
+        {
+            match (
+                topic.name,
+                operations(
+                    Error::check(topic.error_code).map(|()| topic.topic_authorized_operations),
+                ),
+            ) {
+                (_, Err(error)) if error.fault == Fault::UnknownTopic => {}
+                (name, rights) => all.push((name.unwrap_or_default().as_str().into(), rights?)),
             }
         }
         Ok(all)
     }
 
-    /// The group need not exist. The warning on [`Admin::describe_group`] holds here too.
+    /// The group need not exist.
     pub async fn group_rights(&self, group: &str, deadline: Instant) -> Result<Operations, Error> {
-        let request = Request::WithRights(Request::DescribeGroup(group.into()).into());
-        or_none(
-            self.call(request, deadline, |event| event.group_rights())
-                .await,
-        )
+        let described = self
+            .batched(&self.batchers.describe_with_rights, group, deadline)
+            .await;
+        operations(described.map(|(_, bits)| bits))
     }
 }
 
 /// Every other right implies Describe, so a description that is denied means none.
-fn or_none(rights: Result<Operations, Error>) -> Result<Operations, Error> {
-    match rights {
-        Err(error) if error.fault == Fault::Denied => Ok(Operations::new()),
-        rights => rights,
-    }
+fn operations(bits: Result<i32, Error>) -> Result<Operations, Error> {
+    let bits = match bits {
+        Err(error) if error.fault == Fault::Denied => 0,
+        bits => bits?,
+    };
+    Ok(Operation::iter()
+        .filter(|&operation| bits & 1 << operation as i32 != 0)
+        .collect())
 }

@@ -13,6 +13,7 @@ use rdkafka::{
 use super::{c_string, check};
 use crate::kafka::{Error, Fault};
 
+#[derive(Clone)]
 pub struct Token {
     pub value: String,
     pub expires_ms: i64,
@@ -42,13 +43,13 @@ impl Bearers {
         Ok(())
     }
 
-    pub fn have_token(&self) -> bool {
+    pub fn valid_token(&self) -> Option<Token> {
         let now = Timestamp::now().as_millisecond();
         self.0
             .lock()
             .token
-            .as_ref()
-            .is_some_and(|token| token.expires_ms > now)
+            .clone()
+            .filter(|token| token.expires_ms > now)
     }
 }
 

@@ -18,7 +18,6 @@ pub enum EventKind {
     Assign,
     Revoke,
     Commit,
-    TopicsDescribed,
     Other,
 }
 
@@ -30,16 +29,11 @@ impl Event<'_> {
         (!raw.is_null()).then(|| Self { raw, queue })
     }
 
-    pub(super) fn ptr(&self) -> *mut c::rd_kafka_event_t {
-        self.raw
-    }
-
     pub fn kind(&self) -> EventKind {
         // SAFETY: the event is valid.
         match unsafe { c::rd_kafka_event_type(self.raw) } {
             c::RD_KAFKA_EVENT_ERROR => EventKind::Error,
             c::RD_KAFKA_EVENT_OFFSET_COMMIT => EventKind::Commit,
-            c::RD_KAFKA_EVENT_DESCRIBETOPICS_RESULT => EventKind::TopicsDescribed,
             c::RD_KAFKA_EVENT_REBALANCE
                 if self.code() == Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS as i32 =>
             {

@@ -1,7 +1,7 @@
-//! A consumer handle and its queues.
+//! A group member's handle and its queues.
 
 use std::{
-    ffi::{c_int, c_void},
+    ffi::{c_char, c_int, c_void},
     mem, ptr,
     sync::{
         Arc,
@@ -14,21 +14,14 @@ use rdkafka::{ClientConfig, bindings as c};
 use tokio::sync::Notify;
 
 use super::{
-    Event, List, Prefetch,
-    bearer::Enrolment,
-    check, check_owned,
-    log::{LogFacts, log},
-    rd_kafka_fatal_error, rd_kafka_metadata, text,
+    Event, List, bearer::Enrolment, check, check_owned, rd_kafka_fatal_error, rd_kafka_metadata,
+    text,
 };
-use crate::{
-    kafka::{Error, Fault, KafkaConfig, Settings, SharedNotify, settings::without_value},
-    model::{Topic, TopicId, TopicName},
-};
+use crate::kafka::{Error, Fault, KafkaConfig, Settings, SharedNotify, settings::without_value};
 
 /// Destroyed after the last of its queues.
 struct Native {
     raw: *mut c::rd_kafka_t,
-    log_facts: Arc<LogFacts>,
 }
 
 // SAFETY: librdkafka's handles are thread-safe.
@@ -62,13 +55,13 @@ impl Queue {
         native: &Arc<Native>,
         notify: &SharedNotify,
     ) -> Self {
-        unsafe extern "C" fn ring(_: *mut c::rd_kafka_t, notify: *mut c_void) {
-            // SAFETY: the queue keeps the bell until this callback is removed.
+        unsafe extern "C" fn on_event(_: *mut c::rd_kafka_t, notify: *mut c_void) {
+            // SAFETY: the queue keeps `notify` until this callback is removed.
             unsafe { &*notify.cast::<Notify>() }.notify_one();
         }
         let opaque = Arc::as_ptr(notify).cast_mut().cast();
         // SAFETY: as required of the caller.
-        unsafe { c::rd_kafka_queue_cb_event_enable(raw, Some(ring), opaque) };
+        unsafe { c::rd_kafka_queue_cb_event_enable(raw, Some(on_event), opaque) };
         Self {
             raw,
             _notify: notify.clone(),
@@ -76,23 +69,14 @@ impl Queue {
         }
     }
 
-    /// The bell rings only when an empty queue gets an event, so poll until there is none.
+    /// A notification comes only when an empty queue gets an event, so poll until there is none.
     pub fn poll(&self) -> Option<Event<'_>> {
         self.wait(Duration::ZERO)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        // SAFETY: the queue is valid.
-        unsafe { c::rd_kafka_queue_length(self.raw) == 0 }
     }
 
     pub fn wait(&self, time_limit: Duration) -> Option<Event<'_>> {
         // SAFETY: the queue is valid, and the event is ours.
         unsafe { Event::adopt(c::rd_kafka_queue_poll(self.raw, millis(time_limit))) }
-    }
-
-    pub(super) fn ptr(&self) -> *mut c::rd_kafka_queue_t {
-        self.raw
     }
 }
 
@@ -114,7 +98,7 @@ pub struct Handle {
     is_locked_out: AtomicBool,
     /// Errors of the client as a whole.
     main: Queue,
-    /// Records, rebalances, commit results, and errors of partitions and the group.
+    /// Rebalances, commit results, and errors of the group.
     pub events: Queue,
     native: Arc<Native>,
 }
@@ -140,11 +124,8 @@ impl Handle {
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
         let mut why = [0; 512];
-        let log_facts = Arc::<LogFacts>::default();
-        // SAFETY: the configuration is valid, and belongs to the handle once there is one. The
-        // opaque value is dropped after the handle.
+        // SAFETY: the configuration is valid, and belongs to the handle once there is one.
         unsafe {
-            c::rd_kafka_conf_set_opaque(conf.ptr(), Arc::as_ptr(&log_facts).cast_mut().cast());
             c::rd_kafka_conf_set_events(conf.ptr(), wanted);
             c::rd_kafka_conf_set_log_cb(conf.ptr(), Some(log));
             let kind = c::rd_kafka_type_t::RD_KAFKA_CONSUMER;
@@ -153,7 +134,7 @@ impl Handle {
                 return Err(Fault::Retriable.because(text(why.as_ptr())));
             }
             mem::forget(conf);
-            let native = Arc::new(Native { raw, log_facts });
+            let native = Arc::new(Native { raw });
             let events = c::rd_kafka_queue_get_consumer(raw);
             if events.is_null() {
                 return Err(Fault::Refused.because("a consumer needs a group id"));
@@ -173,55 +154,23 @@ impl Handle {
         self.native.raw
     }
 
-    /// Whether a topic that it knew has been replaced by another of the same name.
-    pub fn replaced_topics(&self) -> Vec<TopicId> {
-        self.native.log_facts.replaced_topics.lock().clone()
-    }
-
-    pub fn new_queue(&self, notify: &SharedNotify) -> Queue {
-        // SAFETY: the handle is valid, and the new queue is ours.
-        unsafe { Queue::adopt(c::rd_kafka_queue_new(self.ptr()), &self.native, notify) }
-    }
-
-    /// For a handle that reads. Use it in place of `events`, and drop it before the handle.
-    pub fn prefetch(&self, notify: &SharedNotify) -> Prefetch {
-        // SAFETY: the handle is valid and has a group id, and the new reference is ours.
-        Prefetch::new(unsafe {
-            Queue::adopt(
-                c::rd_kafka_queue_get_consumer(self.ptr()),
-                &self.native,
-                notify,
-            )
-        })
-    }
-
-    /// Empties the main queue, and returns the errors that were in it. librdkafka recovers from
-    /// these by itself.
-    pub fn take_errors(&self) -> Vec<Error> {
-        let events = std::iter::from_fn(|| self.main.poll());
-        let errors = Vec::from_iter(events.filter_map(|event| event.outcome().err()));
-        if !errors.is_empty() && self.is_outdated() {
+    /// Empties the main queue. librdkafka recovers from its errors by itself.
+    pub fn take_errors(&self) {
+        let errors =
+            std::iter::from_fn(|| self.main.poll()).filter(|event| event.outcome().is_err());
+        let is_outdated = self
+            .kafka_config
+            .as_ref()
+            .is_some_and(|config| config.is_replaced());
+        if errors.count() > 0 && is_outdated {
             self.is_locked_out.store(true, SeqCst);
         }
-        errors
     }
 
-    /// Whether newer settings are in force than those that it was made with.
-    pub fn is_outdated(&self) -> bool {
-        self.kafka_config
-            .as_ref()
-            .is_some_and(|config| config.is_replaced())
-    }
-
-    /// Whether a connection has failed since then. Its credentials may never work again.
+    /// Whether a connection has failed since newer settings came into force. Its credentials may
+    /// never work again.
     pub fn is_locked_out(&self) -> bool {
         self.is_locked_out.load(SeqCst)
-    }
-
-    /// Empties both queues of a handle that neither reads nor joins.
-    pub fn discard_events(&self) -> Vec<Error> {
-        while self.events.poll().is_some() {}
-        self.take_errors()
     }
 
     /// Fails once the handle is of no more use, with the cause.
@@ -305,43 +254,50 @@ impl Handle {
         unsafe { c::rd_kafka_consumer_closed(self.ptr()) != 0 }
     }
 
-    /// Every topic, without its id; the broker that answered; and how many there are. Blocks.
-    pub fn list_topics(&self, time_limit: Duration) -> Result<(Vec<Topic>, i32, usize), Error> {
-        let mut raw = ptr::null();
-        // SAFETY: on success the metadata is ours, and its counts describe its arrays.
-        unsafe {
-            let only = ptr::null_mut();
-            check(rd_kafka_metadata(
-                self.ptr(),
-                1,
-                only,
-                &mut raw,
-                millis(time_limit),
-            ))?;
-            let topics = (0..(*raw).topic_cnt as usize).map(|index| {
-                let topic = (*raw).topics.add(index);
-                let partition_count = (*topic).partition_cnt;
-                Topic {
-                    name: TopicName::from(text((*topic).topic)),
-                    id: None,
-                    partition_count,
-                    replication_factor: match partition_count {
-                        0 => 0,
-                        _ => (*(*topic).partitions).replica_cnt,
-                    },
+    /// Returns the work of refreshing the metadata of the topics that it knows, which blocks.
+    pub fn metadata_refresh(&self, time_limit: Duration) -> impl FnOnce() + Send + use<> {
+        let native = self.native.clone();
+        move || {
+            let mut metadata = ptr::null();
+            // SAFETY: the handle is kept alive, and on success the metadata is ours.
+            unsafe {
+                if rd_kafka_metadata(
+                    native.raw,
+                    0,
+                    ptr::null_mut(),
+                    &mut metadata,
+                    millis(time_limit),
+                ) == 0
+                {
+                    c::rd_kafka_metadata_destroy(metadata);
                 }
-            });
-            let listing = (
-                topics.collect(),
-                (*raw).orig_broker_id,
-                (*raw).broker_cnt as usize,
-            );
-            c::rd_kafka_metadata_destroy(raw);
-            Ok(listing)
+            }
         }
     }
 }
 
-pub(super) fn millis(duration: Duration) -> c_int {
+fn millis(duration: Duration) -> c_int {
     duration.as_millis().try_into().unwrap_or(c_int::MAX)
+}
+
+/// # Safety
+/// Each pointer is null or valid.
+unsafe extern "C" fn log(
+    handle: *const c::rd_kafka_t,
+    level: c_int,
+    facility: *const c_char,
+    line: *const c_char,
+) {
+    const CRITICAL: c_int = 2;
+    // SAFETY: as required of the caller.
+    let (handle, facility, line) = unsafe {
+        let name = handle.as_ref().map(|handle| text(c::rd_kafka_name(handle)));
+        (name.unwrap_or_default(), text(facility), text(line))
+    };
+    // Every handle repeats each failed connection, so the topic watcher reports outages instead.
+    if level <= CRITICAL {
+        tracing::error!(target: "librdkafka", %handle, %facility, ?line);
+    } else {
+        tracing::debug!(target: "librdkafka", %handle, %facility, ?line);
+    }
 }

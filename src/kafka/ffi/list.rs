@@ -4,7 +4,7 @@ use std::{ffi::c_int, ptr};
 
 use rdkafka::bindings as c;
 
-use super::{c_string, check, items, text};
+use super::{c_string, check, text};
 use crate::{
     kafka::Error,
     model::{FetchPosition, StoredOffset, TopicPartition},
@@ -41,19 +41,13 @@ impl List {
         Ok(list)
     }
 
-    pub fn at<'a>(
-        cursors: impl IntoIterator<Item = (&'a TopicPartition, FetchPosition)>,
-    ) -> Result<Self, Error> {
-        Self::new(
-            cursors
-                .into_iter()
-                .map(|(p, position)| (p, position, &[][..])),
-        )
-    }
-
     pub fn of<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<Self, Error> {
         let none = FetchPosition::at(c::RD_KAFKA_OFFSET_INVALID.into());
-        Self::at(partitions.into_iter().map(|partition| (partition, none)))
+        Self::new(
+            partitions
+                .into_iter()
+                .map(|partition| (partition, none, &[][..])),
+        )
     }
 
     pub fn to_commit(offsets: &[(TopicPartition, StoredOffset)]) -> Result<Self, Error> {
@@ -80,7 +74,6 @@ impl Drop for List {
 #[derive(Debug)]
 pub struct Entry {
     pub partition: TopicPartition,
-    pub stored: StoredOffset,
     pub outcome: Result<(), Error>,
 }
 
@@ -88,18 +81,10 @@ impl Entry {
     /// # Safety
     /// `entry` is valid.
     pub(super) unsafe fn read(entry: *const c::rd_kafka_topic_partition_t) -> Self {
-        // SAFETY: a valid entry owns its name and metadata.
+        // SAFETY: a valid entry owns its name.
         unsafe {
-            let epoch = c::rd_kafka_topic_partition_get_leader_epoch(entry);
             Self {
                 partition: TopicPartition::new(text((*entry).topic), (*entry).partition),
-                stored: StoredOffset {
-                    position: FetchPosition {
-                        offset: (*entry).offset,
-                        leader_epoch: (epoch >= 0).then_some(epoch),
-                    },
-                    metadata: items((*entry).metadata.cast::<u8>(), (*entry).metadata_size).into(),
-                },
                 outcome: check((&raw const (*entry).err).cast::<c_int>().read()),
             }
         }

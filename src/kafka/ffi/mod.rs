@@ -1,33 +1,23 @@
 //! Safe owners of librdkafka's C objects, for what the `rdkafka` crate lacks or gets wrong:
-//! commit results, leader epochs, topic ids, group admin, and bytes that are not UTF-8.
+//! commit results, leader epochs, OAuth tokens, and bytes that are not UTF-8.
 
 mod bearer;
-mod classic;
 mod destination;
 mod event;
 mod handle;
 mod list;
-mod log;
-mod prefetch;
-mod request;
-mod results;
-mod rights;
 
 use std::{
     borrow::Cow,
     ffi::{CStr, CString, c_char, c_int},
-    slice,
 };
 
 pub use bearer::{Bearers, Enrolled, Token};
-pub use classic::ClassicGroup;
 pub use destination::Destination;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};
-pub use prefetch::{Fetched, Prefetch};
 use rdkafka::bindings as c;
-pub use request::Request;
 
 use super::{Error, Fault};
 
@@ -35,16 +25,9 @@ use super::{Error, Fault};
 // undefined behaviour. These declarations keep them as integers.
 unsafe extern "C" {
     safe fn rd_kafka_err2str(code: c_int) -> *const c_char;
-    fn rd_kafka_ConfigResource_error(resource: *const c::rd_kafka_ConfigResource_t) -> c_int;
     fn rd_kafka_error_code(error: *const c::rd_kafka_error_t) -> c_int;
     fn rd_kafka_event_error(event: *mut c::rd_kafka_event_t) -> c_int;
     fn rd_kafka_fatal_error(handle: *mut c::rd_kafka_t, text: *mut c_char, size: usize) -> c_int;
-    fn rd_kafka_list_groups(
-        handle: *mut c::rd_kafka_t,
-        group: *const c_char,
-        list: *mut *const c::rd_kafka_group_list,
-        timeout_ms: c_int,
-    ) -> c_int;
     fn rd_kafka_metadata(
         handle: *mut c::rd_kafka_t,
         all_topics: c_int,
@@ -63,26 +46,14 @@ fn check(code: c_int) -> Result<(), Error> {
 }
 
 /// # Safety
-/// `error` is null or valid.
-unsafe fn check_borrowed(error: *const c::rd_kafka_error_t) -> Result<(), Error> {
-    if error.is_null() {
-        return Ok(());
-    }
-    // SAFETY: it is valid, and owns the text.
-    unsafe {
-        match rd_kafka_error_code(error) {
-            0 => Ok(()),
-            code => Err(Fault::of(code).because(text(c::rd_kafka_error_string(error)))),
-        }
-    }
-}
-
-/// # Safety
 /// `error` is null, or valid and ours to destroy.
 unsafe fn check_owned(error: *mut c::rd_kafka_error_t) -> Result<(), Error> {
-    // SAFETY: as required of the caller. Destroying null does nothing.
+    // SAFETY: as required of the caller. Each of these takes null, and the text is copied first.
     unsafe {
-        let result = check_borrowed(error);
+        let result = match rd_kafka_error_code(error) {
+            0 => Ok(()),
+            code => Err(Fault::of(code).because(text(c::rd_kafka_error_string(error)))),
+        };
         c::rd_kafka_error_destroy(error);
         result
     }
@@ -96,16 +67,6 @@ unsafe fn text<'a>(text: *const c_char) -> Cow<'a, str> {
     }
     // SAFETY: as required of the caller.
     unsafe { CStr::from_ptr(text) }.to_string_lossy()
-}
-
-/// # Safety
-/// `first` is null or points at `count` values that live for `'a`.
-unsafe fn items<'a, T>(first: *const T, count: usize) -> &'a [T] {
-    if first.is_null() {
-        return &[];
-    }
-    // SAFETY: as required of the caller.
-    unsafe { slice::from_raw_parts(first, count) }
 }
 
 fn c_string(text: &str) -> Result<CString, Error> {

@@ -6,31 +6,36 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
 use super::{
     plain,
+    profiles::layered,
     properties::{RawProperties, Sources},
     sasl, stores,
+    transport::{self, Transport},
 };
 use crate::{
     files::{ConfigErrors, Files},
     kafka::{
         Error, Fault,
-        ffi::Bearers,
-        oauth::{Client, Tokens},
+        ffi::{Bearers, Token},
+        oauth::{Client, Tokens, unsecured_token},
     },
 };
 
 const LOCAL_BROKER: &str = "127.0.0.1:9092";
+const TOKEN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct KafkaConfig {
     pub(super) bootstrap: String,
     pub(super) overrides: BTreeMap<String, String>,
     /// A sentence for each setting that has no effect.
     pub ignored: Vec<String>,
+    pub(in crate::kafka) transport: Transport,
     oauth: Option<Client>,
     tokens: Mutex<Option<Tokens>>,
     pub(super) is_replaced: AtomicBool,
@@ -60,22 +65,25 @@ impl KafkaConfig {
         if !properties.errors.is_empty() {
             return Err(properties.errors);
         }
-        let kafka_config = Arc::new(Self {
-            bootstrap: bootstrap.unwrap_or(LOCAL_BROKER.into()),
-            overrides: properties.translated,
-            ignored: properties.ignored,
-            oauth,
-            tokens: Mutex::default(),
-            is_replaced: false.into(),
-        });
         let origin = sources
             .file
             .as_ref()
             .map_or("-X".into(), |file| file.display().to_string());
-        kafka_config
-            .validate()
-            .map_err(|error| vec![format!("{origin}: {error}")])?;
-        Ok(kafka_config)
+        let invalid = |error: Error| vec![format!("{origin}: {error}")];
+        let bootstrap = bootstrap.unwrap_or(LOCAL_BROKER.into());
+        let overrides = properties.translated;
+        let for_transport = layered(&bootstrap, &overrides, transport::DEFAULTS, &[]);
+        let kafka_config = Self {
+            transport: Transport::new(&for_transport, &overrides).map_err(invalid)?,
+            bootstrap,
+            overrides,
+            ignored: properties.ignored,
+            oauth,
+            tokens: Mutex::default(),
+            is_replaced: false.into(),
+        };
+        kafka_config.validate().map_err(invalid)?;
+        Ok(Arc::new(kafka_config))
     }
 
     /// Whether newer settings are in force.
@@ -93,8 +101,20 @@ impl KafkaConfig {
         Ok(tokens.as_ref().map(|tokens| tokens.bearers.clone()))
     }
 
-    pub(in crate::kafka) fn token_failure(&self) -> Option<String> {
-        self.tokens.lock().as_ref()?.failure()
+    /// Waits for the first OAuth token. Fails with the reason that there is none.
+    pub(in crate::kafka) async fn token(&self) -> Result<Token, String> {
+        let Some(bearers) = self.bearers().map_err(|error| error.message)? else {
+            let options = self.overrides.get("sasl.oauthbearer.config");
+            return Ok(unsecured_token(options.map_or("", String::as_str)));
+        };
+        loop {
+            let failure = self.tokens.lock().as_ref().and_then(Tokens::failure);
+            match (bearers.valid_token(), failure) {
+                (Some(token), _) => return Ok(token),
+                (None, Some(failure)) => return Err(failure),
+                (None, None) => tokio::time::sleep(TOKEN_POLL_INTERVAL).await,
+            }
+        }
     }
 }
 

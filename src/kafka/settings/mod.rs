@@ -1,4 +1,4 @@
-//! How every handle reaches Kafka: the operator's settings, translated, checked and kept current.
+//! How every client reaches Kafka: the operator's settings, translated, checked and kept current.
 
 mod config;
 mod plain;
@@ -8,6 +8,8 @@ mod sasl;
 mod stores;
 #[cfg(test)]
 mod tests;
+mod tls;
+mod transport;
 
 use std::sync::{
     Arc,
@@ -16,9 +18,11 @@ use std::sync::{
 
 pub use config::{KafkaConfig, brokers};
 use parking_lot::Mutex;
-pub use profiles::{Batching, PEEK_BYTES, Pace};
+pub use profiles::Batching;
 pub use properties::Sources;
 use rdkafka::error::KafkaError;
+pub use tls::Tls;
+pub use transport::{Sasl, Transport};
 
 use super::{Error, Fault};
 
@@ -40,7 +44,7 @@ impl Settings {
         }
     }
 
-    /// New handles use it at once. Those that are connected go on until a connection fails.
+    /// New connections use it at once. A member goes on with its own until one of them fails.
     pub fn replace(&self, kafka_config: Arc<KafkaConfig>) -> Result<(), String> {
         let mut current = self.kafka_config.lock();
         // Sessions would commit one cluster's offsets to another.

@@ -74,6 +74,13 @@ pub fn translate(properties: &mut RawProperties) {
                 properties.ignore(&property, "each session has a window instead");
                 continue;
             }
+            (
+                "queued.min.messages" | "queued.max.messages.kbytes" | "fetch.queue.backoff.ms",
+                _,
+            ) => {
+                properties.ignore(&property, "--memory-budget bounds what is fetched ahead");
+                continue;
+            }
             ("ssl.cipher.suites", suites) if suites.starts_with("TLS_") => {
                 properties.ignore(&property, "OpenSSL has other names for ciphers");
                 continue;

@@ -1,29 +1,16 @@
 //! librdkafka's settings for each kind of handle: our defaults, then the operator's, then ours.
 
-use itertools::Itertools;
+use std::collections::BTreeMap;
+
 use rdkafka::{ClientConfig, producer::BaseProducer};
 
 use super::{KafkaConfig, without_value};
 use crate::{
     kafka::{Error, SharedNotify, ffi::Handle},
-    model::{Assignor, Isolation},
+    model::Assignor,
 };
 
-/// A consumer handle needs a group id even if it never joins or commits.
-const UNUSED_GROUP: &str = "topicwire-unused";
-
-/// What one look at a partition fetches, unless its first batch is larger.
-pub const PEEK_BYTES: usize = 16 * 1024;
-
 type Pairs<'a> = &'a [(&'a str, &'a str)];
-
-/// How soon a full prefetch is topped up. librdkafka wakes that often for as long as it is full.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Pace {
-    #[default]
-    Brisk,
-    Calm,
-}
 
 /// How a producer forms record batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,75 +41,10 @@ impl KafkaConfig {
                 .set("log_level", "0");
             config
         };
-        let member = self.member(UNUSED_GROUP, "topicwire", Assignor::CooperativeSticky);
-        let reader = self.reader(None, "topicwire", Isolation::ReadCommitted, Pace::Brisk);
-        for config in [member, reader] {
-            Handle::unsigned(&offline(config), &SharedNotify::default())?;
-        }
+        let member = self.member("any", "topicwire", Assignor::CooperativeSticky);
+        Handle::unsigned(&offline(member), &SharedNotify::default())?;
         let producer = offline(self.producer(Batching::Single)).create::<BaseProducer>();
         producer.map(drop).map_err(without_value)
-    }
-
-    pub(in crate::kafka) fn admin(&self) -> ClientConfig {
-        self.consumer(UNUSED_GROUP, &[], &[])
-    }
-
-    pub(in crate::kafka) fn reader(
-        &self,
-        group: Option<&str>,
-        client_id: &str,
-        isolation: Isolation,
-        pace: Pace,
-    ) -> ClientConfig {
-        let backoff = match pace {
-            Pace::Brisk => "2",
-            Pace::Calm => "100",
-        };
-        let isolation = match isolation {
-            Isolation::ReadCommitted => "read_committed",
-            Isolation::ReadUncommitted => "read_uncommitted",
-        };
-        let mut config = self.consumer(
-            group.unwrap_or(UNUSED_GROUP),
-            &[
-                // A new partition waits for the fetch that is under way.
-                ("fetch.wait.max.ms", "100"),
-                ("fetch.error.backoff.ms", "100"),
-                ("fetch.queue.backoff.ms", backoff),
-                // librdkafka holds each fetch response to this size too.
-                ("queued.max.messages.kbytes", "4096"),
-                ("queued.min.messages", "20000"),
-                ("check.crcs", "true"),
-            ],
-            &[
-                ("client.id", client_id),
-                ("isolation.level", isolation),
-                ("enable.partition.eof", "true"),
-                ("auto.offset.reset", "error"),
-            ],
-        );
-        // Only this log shows that a topic was created again under the reader.
-        let debug = ["topic"].into_iter().chain(config.get("debug")).join(",");
-        config.set("debug", debug).set("log_level", "7");
-        config
-    }
-
-    pub(in crate::kafka) fn peeker(&self) -> ClientConfig {
-        let mut config = self.reader(
-            None,
-            "topicwire-time-lag",
-            Isolation::ReadCommitted,
-            Pace::Brisk,
-        );
-        config
-            .remove("fetch.message.max.bytes")
-            .remove("debug")
-            .remove("log_level")
-            .set("max.partition.fetch.bytes", PEEK_BYTES.to_string())
-            .set("fetch.wait.max.ms", "0")
-            .set("fetch.min.bytes", "1")
-            .set("queued.min.messages", "1");
-        config
     }
 
     pub(in crate::kafka) fn member(
@@ -136,7 +58,16 @@ impl KafkaConfig {
             // Members hear of a rebalance at their next heartbeat.
             ("heartbeat.interval.ms", "500"),
         ];
-        let mut config = self.consumer(group, &classic_only, &[("client.id", client_id)]);
+        let mut config = self.layered(
+            &classic_only,
+            &[
+                ("client.id", client_id),
+                ("group.id", group),
+                ("group.protocol", "classic"),
+                ("enable.auto.commit", "false"),
+                ("enable.auto.offset.store", "false"),
+            ],
+        );
         if assignor == Assignor::Broker {
             config.set("group.protocol", "consumer");
             for (key, _) in classic_only {
@@ -190,35 +121,37 @@ impl KafkaConfig {
         config
     }
 
-    fn consumer(&self, group: &str, defaults: Pairs, fixed: Pairs) -> ClientConfig {
-        let mut config = self.layered(defaults, fixed);
-        config
-            .set("group.id", group)
-            .set("group.protocol", "classic")
-            .set("enable.auto.commit", "false")
-            .set("enable.auto.offset.store", "false");
-        config
-    }
-
     fn layered(&self, defaults: Pairs, fixed: Pairs) -> ClientConfig {
-        let common = [
-            ("client.id", "topicwire"),
-            ("reconnect.backoff.max.ms", "1000"),
-            ("socket.keepalive.enable", "true"),
-            ("socket.nagle.disable", "true"),
-            ("enable.metrics.push", "false"),
-            ("allow.auto.create.topics", "false"),
-            ("bootstrap.servers", self.bootstrap.as_str()),
-        ];
-        let overrides = self.overrides.iter().map(|(k, v)| (k.as_str(), v.as_str()));
-        // A bundled OpenSSL does not know where this system keeps its certificates.
-        let has_authorities = self.overrides.contains_key("ssl.ca.pem");
-        (common.into_iter())
-            .chain((!has_authorities).then_some(("ssl.ca.location", "probe")))
-            .chain(defaults.iter().copied())
-            .chain(overrides)
-            .chain(fixed.iter().copied())
-            .map(|(key, value)| (key.to_owned(), value.to_owned()))
-            .collect()
+        layered(&self.bootstrap, &self.overrides, defaults, fixed)
     }
+}
+
+pub(super) fn layered(
+    bootstrap: &str,
+    overrides: &BTreeMap<String, String>,
+    defaults: Pairs,
+    fixed: Pairs,
+) -> ClientConfig {
+    let common = [
+        ("client.id", "topicwire"),
+        ("reconnect.backoff.max.ms", "1000"),
+        ("socket.keepalive.enable", "true"),
+        ("socket.nagle.disable", "true"),
+        ("enable.metrics.push", "false"),
+        ("allow.auto.create.topics", "false"),
+        ("bootstrap.servers", bootstrap),
+    ];
+    // A bundled OpenSSL does not know where this system keeps its certificates.
+    let has_authorities = overrides.contains_key("ssl.ca.pem");
+    (common.into_iter())
+        .chain((!has_authorities).then_some(("ssl.ca.location", "probe")))
+        .chain(defaults.iter().copied())
+        .chain(
+            overrides
+                .iter()
+                .map(|(key, value)| (key.as_str(), value.as_str())),
+        )
+        .chain(fixed.iter().copied())
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .collect()
 }

@@ -39,17 +39,20 @@ pub(super) struct Logs {
 pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: Instant) -> Logs {
     let soon = || deadline.min(Instant::now() + LIST_OFFSETS_TIMEOUT);
     let topic_metadata = admin.topic_metadata(topics, soon()).await;
-    let led = topic_metadata
-        .iter()
-        .filter_map(|(name, metadata)| Some((name, metadata.as_ref().ok()?)));
-    let led: Vec<_> = led
-        .flat_map(|(name, metadata)| metadata.led(name))
-        .collect();
+    let mut led = Vec::new();
+    for (name, metadata) in &topic_metadata {
+        let leaders = (0..).zip(metadata.iter().flat_map(|metadata| &metadata.leaders));
+        led.extend(
+            leaders
+                .filter(|(_, leader)| leader.is_some())
+                .map(|(index, _)| TopicPartition::new(name.clone(), index)),
+        );
+    }
     let deadline = soon();
     let led = &led;
     let list = |offset_spec, isolation| async move {
         let found = admin
-            .offsets_of_led(led, offset_spec, isolation, deadline)
+            .list_offsets(led, offset_spec, isolation, deadline)
             .await
             .into_iter();
         Ok(found
@@ -81,6 +84,9 @@ impl Logs {
     pub fn log(&self, partition: &TopicPartition) -> Result<LogState, Problem> {
         let problem = || match self.topic_metadata.get(&partition.topic) {
             Some(Err(error)) => error.fault.because(format!("{partition}: {error}")).into(),
+            Some(Ok(topic)) if partition.index as usize >= topic.leaders.len() => {
+                Reason::PartitionNotFound.because(format!("{partition} does not exist"))
+            }
             _ => Reason::KafkaUnavailable.because(format!("no leader answered for {partition}")),
         };
         self.by_partition

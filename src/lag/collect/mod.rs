@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::{
     groups::{CommitMetadata, Groups, Listing},
-    model::{GroupMember, GroupState, Problem, Reason, StoredOffsets, TopicId, TopicPartition},
+    model::{GroupMember, GroupState, Problem, Reason, StoredOffset, TopicId, TopicPartition},
 };
 
 pub struct Reading {
@@ -38,6 +38,8 @@ pub struct RowReading {
     /// Where a new owner would begin, if the group has an offset from this topic, and not an
     /// earlier one.
     pub resumes_at: Option<i64>,
+    /// Set for a share group, with the lag if its broker gives one.
+    pub share_lag: Option<Option<i64>>,
     pub owner: Option<Arc<GroupMember>>,
     pub log: Result<LogState, Problem>,
 }
@@ -52,9 +54,11 @@ impl RowReading {
 /// A group before the ends are known.
 struct Commits {
     state: GroupState,
-    members: Option<Vec<GroupMember>>,
+    members: Vec<GroupMember>,
     is_stable: bool,
-    offsets: StoredOffsets,
+    /// A map would take a kilobyte for a group with one offset.
+    offsets: Vec<(TopicPartition, StoredOffset)>,
+    share_lags: Option<BTreeMap<TopicPartition, i64>>,
 }
 
 /// One reading for each of `ids`, in their order.
@@ -124,12 +128,11 @@ async fn collect_once(
 
 impl Commits {
     fn partitions(&self) -> impl Iterator<Item = &TopicPartition> {
-        (self.offsets.keys()).chain(
-            self.members
-                .iter()
-                .flatten()
-                .flat_map(|member| &member.partitions),
-        )
+        let assigned = self.members.iter().flat_map(|member| &member.partitions);
+        self.offsets
+            .iter()
+            .map(|(partition, _)| partition)
+            .chain(assigned)
     }
 
     /// A row for every partition of each topic that it has a part of.
@@ -140,9 +143,9 @@ impl Commits {
             .map(|partition| partition.topic.clone())
             .collect();
         partitions.extend(topics.iter().flat_map(|topic| logs.partitions(topic)));
-        let member_count = self.members.as_ref().map(Vec::len);
+        let member_count = Some(self.members.len());
         let mut owners = HashMap::new();
-        for mut member in self.members.into_iter().flatten() {
+        for mut member in self.members {
             let held = std::mem::take(&mut member.partitions);
             let member = Arc::new(member);
             owners.extend(
@@ -171,13 +174,17 @@ impl Commits {
             RowReading {
                 committed: commit.map(|commit| commit.0),
                 resumes_at: of_this_topic.map(|topic| topic.0),
+                share_lag: self
+                    .share_lags
+                    .as_ref()
+                    .map(|lags| lags.get(&partition).copied()),
                 owner: owners.remove(&partition),
                 partition,
                 log,
             }
         };
-        // A member may still hold a partition of a topic that was deleted.
-        let exists = |row: &RowReading| !matches!(&row.log, Err(problem) if problem.reason == Reason::TopicNotFound && row.committed.is_none());
+        // A member may hold a partition of a deleted topic, and a Streams task one of a short topic.
+        let exists = |row: &RowReading| !matches!(&row.log, Err(problem) if matches!(problem.reason, Reason::TopicNotFound | Reason::PartitionNotFound) && row.committed.is_none());
         GroupReading {
             state: self.state,
             member_count,

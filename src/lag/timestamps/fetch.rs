@@ -1,4 +1,4 @@
-//! Reads the records that [`super::TimestampLookup`] asks for, on a thread and a reader of its own.
+//! Reads the records that [`super::TimestampLookup`] asks for.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,8 +14,8 @@ use tokio::{
 
 use super::{Cache, FirstUnread, Job, LogOffset, TimestampQuery};
 use crate::{
-    kafka::{self, Fault, PEEK_BYTES, Reader, ReaderEvent, Settings, SharedNotify},
-    model::{FetchPosition, Record, TopicId, TopicName, TopicPartition},
+    kafka::{FetchMode, PEEK_BYTES, PositionChanges, ReaderEvent, Readers, SharedNotify},
+    model::{FetchPosition, Isolation, TopicPartition},
 };
 
 /// A leader that is unavailable holds a job up this long.
@@ -26,169 +26,127 @@ const JOB_TIMEOUT: Duration = Duration::from_secs(10);
 type Open = HashMap<TopicPartition, BTreeMap<i64, LogOffset>>;
 
 pub struct Fetcher {
-    settings: Settings,
-    budget: usize,
-    cache: Arc<Mutex<Cache>>,
-    notify: SharedNotify,
-    reader: Option<Reader>,
-    /// The topics that the reader remembers. Its leader epochs would stall a new one of that name.
-    known: HashMap<TopicName, Option<TopicId>>,
+    pub readers: Readers,
+    /// Of fetched bytes, for each job.
+    pub budget: usize,
+    pub cache: Arc<Mutex<Cache>>,
 }
 
 impl Fetcher {
-    pub fn new(settings: Settings, budget: usize, cache: Arc<Mutex<Cache>>) -> Self {
-        Self {
-            settings,
-            budget,
-            cache,
-            notify: SharedNotify::default(),
-            reader: None,
-            known: HashMap::new(),
-        }
-    }
-
-    pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
-        loop {
-            tokio::select! {
-                job = inbox.recv() => match job {
-                    // Nobody waits for it, and a later job asks what is still open.
-                    Some(job) if job.done.is_closed() && !inbox.is_empty() => {}
-                    Some(job) => self.work(&job.queries).await,
-                    None => return,
-                },
-                () = self.notify.notified() => drop(self.reader.as_mut().map(|reader| reader.poll(usize::MAX))),
+    pub async fn run(self, mut inbox: mpsc::Receiver<Job>) {
+        while let Some(job) = inbox.recv().await {
+            // If nobody waits for it, a later job asks what is still open.
+            if !job.done.is_closed() || inbox.is_empty() {
+                self.work(&job.queries).await;
             }
         }
     }
 
-    async fn work(&mut self, mut queries: &[TimestampQuery]) {
+    async fn work(&self, mut queries: &[TimestampQuery]) {
         let mut left = self.budget;
         let deadline = Instant::now() + JOB_TIMEOUT;
         // As many at a time as the budget is sure to cover. Offsets close together cost less.
         while let Some(some @ [_, ..]) = queries.split_off(..queries.len().min(left / PEEK_BYTES)) {
-            if let Err(error) = self.fetch(some, &mut left, deadline).await {
-                tracing::debug!(cause = error.message, "time lag is unknown for now");
-                self.reader = None;
-                return;
-            }
+            let Some(spent) = self.fetch(some, left, deadline).await else {
+                return tracing::debug!("time lag is unknown for now: a leader did not answer");
+            };
+            left = left.saturating_sub(spent);
         }
     }
 
+    /// Returns how much of `budget` it spent, unless a leader did not answer.
     async fn fetch(
-        &mut self,
+        &self,
         queries: &[TimestampQuery],
-        left: &mut usize,
+        budget: usize,
         deadline: Instant,
-    ) -> Result<(), kafka::Error> {
+    ) -> Option<usize> {
         let mut open = Open::new();
-        for TimestampQuery { location, .. } in queries
+        for query in queries
             .iter()
             .filter(|query| self.cache.lock().first_unread(query).is_none())
         {
-            let before = self
-                .known
-                .insert(location.partition.topic.clone(), location.topic_id);
-            self.reader
-                .take_if(|_| TopicId::differ(before.flatten(), location.topic_id));
+            let location = query.location.clone();
             open.entry(location.partition.clone())
                 .or_default()
-                .insert(location.offset, location.clone());
+                .insert(location.offset, location);
         }
-        let reader = match &mut self.reader {
-            Some(reader) => reader,
-            none => {
-                self.known = queries
-                    .iter()
-                    .map(|query| {
-                        (
-                            query.location.partition.topic.clone(),
-                            query.location.topic_id,
-                        )
-                    })
-                    .collect();
-                none.insert(Reader::peeking(&self.settings, self.notify.clone())?)
-            }
-        };
-        let mut moved: Vec<_> = open.keys().cloned().collect();
+        let mut reader = self.readers.open(
+            "topicwire-time-lag",
+            Isolation::ReadCommitted,
+            FetchMode::Peek,
+            SharedNotify::default(),
+        );
+        let mut moved = Vec::from_iter(open.keys().cloned());
+        let mut reserved = 0;
         loop {
-            let mut next = |partition: TopicPartition| {
-                let offset = open
+            let mut changes = PositionChanges::new();
+            for partition in moved {
+                let first = open
                     .get(&partition)
-                    .and_then(|offsets| offsets.keys().next().copied());
-                let offset = offset.filter(|_| *left >= PEEK_BYTES);
-                match offset {
-                    Some(_) => *left -= PEEK_BYTES,
+                    .and_then(|offsets| offsets.values().next());
+                let start = first
+                    .filter(|_| reserved + PEEK_BYTES <= budget)
+                    .map(|location| (FetchPosition::at(location.offset), location.topic_id));
+                match start {
+                    Some(_) => reserved += PEEK_BYTES,
                     None => drop(open.remove(&partition)),
                 }
-                (partition, offset.map(FetchPosition::at))
-            };
-            reader.set_positions(&moved.drain(..).map(&mut next).collect())?;
-            if open.is_empty() {
-                return Ok(());
+                changes.insert(partition, start);
             }
+            // A batch may be far larger than what was asked for.
+            if open.is_empty() || reader.fetched_bytes() > budget {
+                return Some(reserved.max(reader.fetched_bytes()));
+            }
+            reader.set_positions(changes);
             let silent_at = deadline.min(Instant::now() + FETCH_TIMEOUT);
-            while moved.is_empty() {
-                let waited = timeout_at(silent_at, self.notify.notified()).await;
-                waited.map_err(|_| Fault::Retriable.because("a leader did not answer"))?;
-                let events = reader.poll(usize::MAX).into_iter();
-                moved.extend(
-                    events.filter_map(|event| on_reader_event(&self.cache, &mut open, left, event)),
-                );
-            }
-            moved.sort();
+            let events = timeout_at(silent_at, reader.next(PEEK_BYTES))
+                .await
+                .ok()?
+                .into_iter();
+            moved = events
+                .filter_map(|event| self.on_event(&mut open, event))
+                .collect();
             moved.dedup();
         }
     }
-}
 
-/// Returns the event's partition, if that should go on to its next offset.
-fn on_reader_event(
-    cache: &Mutex<Cache>,
-    open: &mut Open,
-    left: &mut usize,
-    event: ReaderEvent,
-) -> Option<TopicPartition> {
-    let mut cache = cache.lock();
-    let mut first_unread = |partition: &TopicPartition, through: i64, first_unread| {
-        let locations = open.get_mut(partition)?;
-        while let Some(entry) = locations
-            .first_entry()
-            .filter(|entry| *entry.key() <= through)
-        {
-            cache
-                .locations
-                .entry(entry.remove())
-                .and_modify(|entry| entry.0 = first_unread);
-        }
-        Some(())
-    };
-    match event {
-        ReaderEvent::Records(partition, records) => {
-            let bytes: usize = records.iter().map(Record::size).sum();
-            *left = left.saturating_sub(bytes.saturating_sub(PEEK_BYTES));
-            for record in records {
-                first_unread(
-                    &partition,
-                    record.position.offset,
-                    Some(FirstUnread::Record(record.timestamp_ms)),
-                )?;
+    /// Returns the event's partition, if that should go on to its next offset.
+    fn on_event(&self, open: &mut Open, event: ReaderEvent) -> Option<TopicPartition> {
+        let mut cache = self.cache.lock();
+        let partition = event.partition().clone();
+        let locations = open.get_mut(&partition)?;
+        let mut answer = |through: i64, first_unread| {
+            while let Some(entry) = locations
+                .first_entry()
+                .filter(|entry| *entry.key() <= through)
+            {
+                cache
+                    .locations
+                    .entry(entry.remove())
+                    .and_modify(|entry| entry.0 = first_unread);
             }
-            Some(partition)
+        };
+        match event {
+            ReaderEvent::Records(_, records) => {
+                for record in records {
+                    answer(
+                        record.position.offset,
+                        Some(FirstUnread::Record(record.timestamp_ms)),
+                    );
+                }
+            }
+            ReaderEvent::Reached(_, end) => {
+                answer(i64::MAX, Some(FirstUnread::NoneBefore(end.offset)))
+            }
+            ReaderEvent::Failed(_, error) if error.is_permanent() => {
+                answer(i64::MAX, None);
+                cache.denied.insert(partition.topic.clone(), Instant::now());
+            }
+            // The reader tries again by itself.
+            ReaderEvent::Failed(..) => return None,
+            _ => drop(locations.pop_first()),
         }
-        ReaderEvent::Reached(partition, end) => {
-            first_unread(&partition, i64::MAX, Some(FirstUnread::NoneBefore(end)))?;
-            Some(partition)
-        }
-        ReaderEvent::Failed(partition, error) if error.is_permanent() => {
-            first_unread(&partition, i64::MAX, None);
-            cache.denied.insert(partition.topic.clone(), Instant::now());
-            Some(partition)
-        }
-        // librdkafka tries again by itself.
-        ReaderEvent::Failed(..) => None,
-        ReaderEvent::OutOfRange(partition, _) | ReaderEvent::Unreadable(partition, _) => {
-            open.get_mut(&partition)?.pop_first();
-            Some(partition)
-        }
+        Some(partition)
     }
 }

@@ -6,7 +6,6 @@ mod fetch;
 
 use std::{
     collections::{HashMap, HashSet},
-    io,
     sync::Arc,
     time::Duration,
 };
@@ -20,7 +19,7 @@ use tokio::{
 
 use crate::{
     background,
-    kafka::Settings,
+    kafka::Readers,
     model::{TopicId, TopicName, TopicPartition},
 };
 
@@ -63,7 +62,7 @@ struct Job {
     done: oneshot::Sender<()>,
 }
 
-/// Its thread ends when it is dropped.
+/// Its task ends when it is dropped.
 pub struct TimestampLookup {
     cache: Arc<Mutex<Cache>>,
     jobs: mpsc::Sender<Job>,
@@ -72,16 +71,20 @@ pub struct TimestampLookup {
 }
 
 impl TimestampLookup {
-    pub fn start(settings: Settings, budget: usize, cache_lifetime: Duration) -> io::Result<Self> {
+    pub fn start(readers: Readers, budget: usize, cache_lifetime: Duration) -> Self {
         let cache = Arc::<Mutex<Cache>>::default();
         let (jobs, inbox) = mpsc::channel(16);
-        let fetcher = Fetcher::new(settings, budget, cache.clone());
-        background::spawn_thread("time-lag", || fetcher.run(inbox))?;
-        Ok(Self {
+        let fetcher = Fetcher {
+            readers,
+            budget,
+            cache: cache.clone(),
+        };
+        tokio::spawn(background::supervised("time-lag", fetcher.run(inbox)));
+        Self {
             cache,
             jobs,
             cache_lifetime,
-        })
+        }
     }
 
     /// Fetches what is not known. Work that is unfinished at `deadline` goes on, for the next time.

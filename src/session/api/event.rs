@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::{
-    Assignor, Problem, Reason, Record, TopicIdPartition, TopicName, TopicPartition,
+    Assignor, FetchPosition, Problem, Reason, Record, TopicIdPartition, TopicName, TopicPartition,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Start {
     pub partition: TopicIdPartition,
-    pub offset: i64,
+    pub position: FetchPosition,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,6 +103,15 @@ impl Notice {
     pub fn recreated(topic: &TopicName) -> Self {
         let message = format!("topic {topic} was created again, and is read from its first record");
         Self::on_topic(topic, Reason::TopicRecreated.because(message))
+    }
+
+    /// The log has lost its records from `point` on, of which those before `was` had been read.
+    pub fn truncated(partition: &TopicPartition, was: i64, point: i64, resumes_at: i64) -> Self {
+        let problem = Reason::OffsetOutOfRange.because(format!(
+            "{partition} was truncated at offset {point}, after it had been read up to {was}; the \
+             offsets from {point} on now name other records, and reading goes on at {resumes_at}"
+        ));
+        Self::on_partition(partition, Some(resumes_at), problem)
     }
 
     /// The offset `was` is not in the log, so reading goes on at its `first` record.

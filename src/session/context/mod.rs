@@ -12,13 +12,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use outbox::Events;
 use parking_lot::Mutex;
-pub use permits::{Capacity, FetcherPermit, Permits, SessionPermit};
+pub use permits::{Capacity, Permits, SessionPermit};
 pub use summary::Summary;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     background,
-    kafka::{Admin, Producer, Settings, SharedNotify},
+    kafka::{Admin, Producer, Readers, Settings, SharedNotify},
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
     topics::Watcher,
@@ -30,6 +30,7 @@ pub struct Services {
     pub admin: Admin,
     /// For the commits of sessions that join no group, which should not queue behind other calls.
     pub committer: Admin,
+    pub readers: Readers,
     pub permits: Permits,
     pub budget: MemoryBudget,
     pub watcher: Watcher,

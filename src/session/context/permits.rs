@@ -1,9 +1,8 @@
-//! Bounds sessions and their readers: by the flags, by caller, and by what the process can hold.
+//! Bounds sessions: by the flags, by caller, and by what the process can hold.
 
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use crate::{
     access::Caller,
@@ -12,15 +11,14 @@ use crate::{
     model::{Problem, Reason},
 };
 
-/// For the admin calls, the watchers, the producer and the shared readers.
+/// For the producer, and as much again for the connections that all sessions share.
 const COMMON_HANDLES: usize = 16;
 const SPARE_THREADS: usize = 128;
 const SPARE_DESCRIPTORS: usize = 64;
-const MAX_FETCHERS: usize = 1000;
 /// What an idle session takes.
 const GROUPLESS_SESSION_BYTES: usize = 64 * 1024;
-/// The same with a thread and two librdkafka clients.
-const GROUP_SESSION_BYTES: usize = 768 * 1024;
+/// The same with a thread and a librdkafka client.
+const GROUP_SESSION_BYTES: usize = 320 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -35,7 +33,6 @@ pub struct Capacity {
 struct Counts {
     groupless: usize,
     members: usize,
-    fetchers: usize,
     by_caller: HashMap<String, usize>,
 }
 
@@ -44,9 +41,6 @@ struct Shared {
     kafka: Settings,
     budget: MemoryBudget,
     counts: Mutex<Counts>,
-    /// Held by the first of those who wait for a lease.
-    queue: tokio::sync::Mutex<()>,
-    freed: Notify,
 }
 
 #[derive(Clone)]
@@ -60,9 +54,6 @@ pub struct SessionPermit {
     _memory: Reservation,
 }
 
-/// A groupless session's right to a reader of its own, until it is dropped.
-pub struct FetcherPermit(Permits);
-
 impl Permits {
     pub fn new(capacity: Capacity, kafka: Settings, budget: MemoryBudget) -> Self {
         Self(Arc::new(Shared {
@@ -70,8 +61,6 @@ impl Permits {
             kafka,
             budget,
             counts: Mutex::default(),
-            queue: Default::default(),
-            freed: Notify::new(),
         }))
     }
 
@@ -103,12 +92,11 @@ impl Permits {
         })
     }
 
-    /// It counts a connection for each session, and keeps room for groupless sessions that fall
-    /// behind.
+    /// It counts a gRPC connection for each session.
     fn shortage(&self, members: usize, groupless: usize) -> Option<String> {
         let capacity = self.0.capacity;
         let (threads, descriptors) = self.0.kafka.cost_of_handle();
-        let handles = COMMON_HANDLES + 2 * members + groupless.min(self.max_fetchers());
+        let handles = COMMON_HANDLES + members;
         if members + groupless > capacity.sessions {
             Some(format!("has its limit of {} sessions", capacity.sessions))
         } else if members > capacity.members {
@@ -132,32 +120,6 @@ impl Permits {
             None
         }
     }
-
-    /// A quarter of what the process can hold.
-    fn max_fetchers(&self) -> usize {
-        let capacity = self.0.capacity;
-        let (threads, descriptors) = self.0.kafka.cost_of_handle();
-        ((capacity.threads / threads).min(capacity.descriptors / descriptors) / 4)
-            .clamp(1, MAX_FETCHERS)
-    }
-
-    /// First come, first served.
-    pub async fn acquire_fetcher(&self) -> FetcherPermit {
-        let _first = self.0.queue.lock().await;
-        while self.fetchers() >= self.max_fetchers() {
-            self.0.freed.notified().await;
-        }
-        self.0.counts.lock().fetchers += 1;
-        FetcherPermit(self.clone())
-    }
-
-    pub fn fetchers(&self) -> usize {
-        self.0.counts.lock().fetchers
-    }
-
-    pub fn are_fetchers_short(&self) -> bool {
-        self.0.queue.try_lock().is_err()
-    }
 }
 
 impl Drop for SessionPermit {
@@ -168,12 +130,5 @@ impl Drop for SessionPermit {
         if let Some((caller, held @ 2..)) = counts.by_caller.remove_entry(&self.caller) {
             counts.by_caller.insert(caller, held - 1);
         }
-    }
-}
-
-impl Drop for FetcherPermit {
-    fn drop(&mut self) {
-        self.0.0.counts.lock().fetchers -= 1;
-        self.0.0.freed.notify_one();
     }
 }

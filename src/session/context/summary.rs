@@ -17,6 +17,8 @@ pub struct Summary {
     pub topics: Vec<TopicName>,
     pub partitions: Vec<TopicPartition>,
     pub stats: Stats,
+    /// It is groupless and behind.
+    pub has_own_reader: bool,
 }
 
 impl Summary {

@@ -138,9 +138,6 @@ impl Driver<'_> {
             Completion::Group(result) => {
                 self.with_group(|group, input| group.on_result(input, result))
             }
-            Completion::FetcherReady(permit) => {
-                self.close_on_error(|driver| driver.fetcher.prepared(permit))
-            }
             Completion::RightsChanged(caller) => {
                 match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))
                 {

@@ -93,7 +93,7 @@ impl Destination {
             ("destination", Some(self.topic.to_string())),
         ];
         let header = |(name, value): (&str, Option<String>)| {
-            let key = format!("{PREFIX}{name}");
+            let key = format!("{PREFIX}{name}").into();
             let value = Some(value?.into());
             Some(Header { key, value })
         };

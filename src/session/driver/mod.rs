@@ -22,13 +22,13 @@ use futures_util::{
 pub use permissions::SessionPermissions;
 use tokio::{
     sync::{mpsc, watch},
-    time::{sleep_until, timeout},
+    time::sleep_until,
 };
 
 use super::{
     api::{Event, Notice, Request, Spec},
     context::{
-        FetcherPermit, SessionContext,
+        SessionContext,
         outbox::{self, Outbox},
         shutting_down,
     },
@@ -44,11 +44,10 @@ use crate::{
     access::Caller,
     kafka,
     memory::{RecordReservation, Reservation},
-    model::{Problem, Reason, TopicPartition, limits},
+    model::{FetchPosition, Problem, Reason, TopicPartition, limits},
     topics::View,
 };
 
-const READER_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 const COMMANDS_PER_STEP: usize = 256;
 /// No event tells a session that others have freed memory.
 const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -58,15 +57,14 @@ const UNREAD_BYTES_WHEN_SHORT: usize = 2 * limits::MIB;
 /// The result of work that ran beside the loop.
 enum Completion {
     StartOffsets(RequestId, TargetAssignment, Result<Resolved, Problem>),
-    LogStartOffset(AssignmentEpoch, Option<i64>),
+    LogStartOffset(AssignmentEpoch, Option<FetchPosition>),
     SeekOffsets(
         String,
         SeekTargets,
-        Result<BTreeMap<TopicPartition, i64>, Problem>,
+        Result<BTreeMap<TopicPartition, FetchPosition>, Problem>,
     ),
     DeadLetters(Vec<DeadLetterOutcome>),
     Group(GroupResult),
-    FetcherReady(Option<FetcherPermit>),
     RightsChanged(Result<Caller, Problem>),
 }
 
@@ -89,7 +87,7 @@ struct Driver<'a> {
     resolver: Arc<StartOffsetResolver>,
     tasks: FuturesUnordered<BoxFuture<'a, Completion>>,
     record_memory: RecordReservation,
-    /// For the reader's prefetch, and events that the client has not read.
+    /// For events that the client has not read.
     buffer_memory: Reservation,
     /// The client has been told that Kafka is unavailable.
     in_outage: bool,
@@ -104,7 +102,7 @@ pub async fn run(
     requests: mpsc::Receiver<Request>,
     spec: Spec,
     permissions: SessionPermissions,
-    shared: Option<SharedFetcher>,
+    shared: SharedFetcher,
     command_id: String,
 ) -> Result<(), Problem> {
     let services = &*context.services;
@@ -131,7 +129,7 @@ pub async fn run(
         session: SessionState::new(spec.kind.clone(), spec.delivery, Instant::now()),
         subscription: Subscription::new(spec.source.clone(), spec.dead_letter_topic.clone()),
         permissions,
-        fetcher: Fetcher::new(context, &spec, client_id.clone(), shared)?,
+        fetcher: Fetcher::new(context, &spec, client_id.clone(), shared),
         group: GroupClient::new(context, &spec.kind, &client_id, prepared.assignor)?,
         resolver: Arc::new(prepared.resolver),
         tasks: FuturesUnordered::new(),
@@ -169,24 +167,18 @@ impl<'a> Driver<'a> {
             if let Some(outcome) = self.step_until_idle() {
                 return outcome;
             }
-            if let Some(preparing) = self.fetcher.prepare(&self.session) {
-                self.spawn(preparing.map(Completion::FetcherReady));
-            }
+            self.fetcher.resume_if_wanted(&self.session);
             self.wait().await;
         }
     }
 
-    /// Waiting for the Kafka clients frees the session's permit before its client hears of the end.
+    /// Waiting for the member to close frees the session's permit before its client hears of the end.
     async fn close(mut self, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
         self.requests.close();
-        let reader_closed = self.fetcher.detach();
         drop(self.fetcher);
         if let Some(group) = self.group {
             outcome = group.close(self.session.is_committing(), outcome).await;
         }
-        timeout(READER_CLOSE_TIMEOUT, OptionFuture::from(reader_closed))
-            .await
-            .ok();
         outcome
     }
 
@@ -232,14 +224,16 @@ impl<'a> Driver<'a> {
                 self.session
                     .on_disconnect(now, Err(outbox::unread(UNREAD_BYTES_WHEN_SHORT)));
             }
-            self.buffer_memory
-                .set(self.fetcher.prefetch_bytes() + progress.unread_bytes);
+            self.buffer_memory.set(progress.unread_bytes);
             let limit = self.record_memory.update(self.session.memory());
             self.session
                 .limit_memory(now, limit, || self.fetcher.has_more());
             self.with_group(GroupClient::step);
             let actions = self.session.step(now, progress.room);
-            self.context.summary.lock().stats = self.session.stats();
+            let mut summary = self.context.summary.lock();
+            summary.stats = self.session.stats();
+            summary.has_own_reader = self.fetcher.is_groupless_and_behind();
+            drop(summary);
             if actions.is_empty() {
                 return None;
             }
@@ -249,7 +243,7 @@ impl<'a> Driver<'a> {
             {
                 return Some(outcome);
             }
-            self.close_on_error(|driver| driver.fetcher.flush());
+            self.fetcher.flush();
         }
     }
 
@@ -262,7 +256,6 @@ impl<'a> Driver<'a> {
             (self.group.as_ref()).and_then(|group| group.next_deadline(now, &self.session)),
             (self.session.is_throttled()).then(|| now + THROTTLED_POLL_INTERVAL),
             self.session.next_deadline(),
-            self.fetcher.next_deadline(),
         ];
         let deadline = deadlines.into_iter().flatten().min();
         let timer = OptionFuture::from(deadline.map(|deadline| sleep_until(deadline.into())));
@@ -318,6 +311,5 @@ impl<'a> Driver<'a> {
             let is_lost = |partition: &TopicPartition| update.deleted.contains(&partition.topic);
             session.set_target(now, self.subscription.partitions(), is_lost);
         }
-        self.fetcher.follow(&view.catalog);
     }
 }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 use super::dead_letters::warn_of_missing_topic;
 use crate::{
     backoff::Backoff,
-    groups::{InitialOffsets, check_usable, choose_assignor, commit_initial_offsets},
+    groups::{InitialOffsets, choose_assignor, commit_initial_offsets, describe_usable},
     model::{Assignor, OffsetSpec, Problem, Reason},
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
@@ -75,14 +75,14 @@ async fn enter_group(
         return Ok(());
     };
     let services = &*context.services;
-    check_usable(&services.admin, group).await?;
+    let description = describe_usable(&services.admin, group).await?;
     let joins = spec.kind.joins();
     let catalog = &prepared.resolver.at_open;
     prepared.assignor = match spec.kind {
         SessionKind::Member(_, Some(assignor)) => Some(assignor),
         SessionKind::Member(_, None) => {
             let of_own_member = |client_id: &str| context.assignor_of(client_id);
-            Some(choose_assignor(&services.admin, group, of_own_member).await?)
+            Some(choose_assignor(group, description, of_own_member)?)
         }
         _ => None,
     };

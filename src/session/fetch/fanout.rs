@@ -1,18 +1,19 @@
-//! A subscriber is a groupless or broadcast session. This holds the newest records of each
-//! partition that the shared reader reads, and how far each subscriber has got in them. Does no
-//! I/O.
+//! Holds the newest records of each partition that the shared reader reads, and how far each
+//! subscriber has got in them. A subscriber is a session. Does no I/O.
 //!
-//! Invariant: the reader never waits for a subscriber. One whose position has left the buffer is
-//! evicted.
+//! Invariants:
+//! - The reader never waits for a subscriber. One whose position has left the buffer is evicted.
+//! - A subscriber joins only with the buffer's leader epoch, so both have read the same log.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::{
-    kafka::{Error, ReaderEvent, SharedNotify},
+    kafka::{Error, PositionChanges, ReaderEvent, SharedNotify},
     model::{FetchPosition, Record, TopicId, TopicPartition},
 };
 
-/// A partition buffer that reads this much before it meets the end did not begin at the end.
+/// A partition buffer that reads this much without meeting the end is behind. Its subscribers then
+/// do better with their own readers.
 const MAX_CATCH_UP_BYTES: usize = 8 << 20;
 /// Smaller chunks are copied, since they share their buffers with other partitions' records.
 const MIN_SHARED_CHUNK_BYTES: usize = 64 << 10;
@@ -33,8 +34,8 @@ struct PartitionBuffer {
     records: VecDeque<Record>,
     /// The keys of its entries in [`FanoutBuffer::chunks`].
     chunks: VecDeque<u64>,
-    /// What it has read, until it first meets the end.
-    catch_up_bytes: Option<usize>,
+    /// What it has read since it last met the end.
+    catch_up_bytes: usize,
     reads: HashMap<SubscriberId, ReadPosition>,
 }
 
@@ -47,8 +48,11 @@ struct ReadPosition {
 
 struct Subscriber {
     notify: SharedNotify,
+    /// It reads under its own client id while the broker throttles the shared one.
+    has_own_quota: bool,
     ready: BTreeMap<u64, TopicPartition>,
-    evicted: BTreeMap<TopicPartition, FetchPosition>,
+    /// Each with its position, and where the log has diverged from what it read, if it has.
+    evicted: BTreeMap<TopicPartition, (FetchPosition, Option<FetchPosition>)>,
 }
 
 /// What one fetch added to a partition buffer.
@@ -76,10 +80,17 @@ pub struct FanoutBuffer {
     last_key: u64,
     subscribers: Subscribers,
     /// What the reader has yet to be told.
-    changes: HashMap<TopicPartition, Option<FetchPosition>>,
+    changes: PositionChanges,
+    is_throttled: bool,
 }
 
 impl Subscribers {
+    fn has_own_quota(&self, id: SubscriberId) -> bool {
+        self.all
+            .get(&id)
+            .is_some_and(|subscriber| subscriber.has_own_quota)
+    }
+
     fn mark_ready(
         &mut self,
         id: SubscriberId,
@@ -98,11 +109,20 @@ impl Subscribers {
         }
     }
 
-    fn evict(&mut self, id: SubscriberId, partition: &TopicPartition, read: &ReadPosition) {
+    fn evict(
+        &mut self,
+        id: SubscriberId,
+        partition: &TopicPartition,
+        read: &ReadPosition,
+        diverged: Option<FetchPosition>,
+    ) {
         if let Some(subscriber) = self.all.get_mut(&id) {
             read.ready_key
                 .map(|ready_key| subscriber.ready.remove(&ready_key));
-            subscriber.evicted.insert(partition.clone(), read.position);
+            let diverged = diverged.filter(|point| point.offset < read.position.offset);
+            subscriber
+                .evicted
+                .insert(partition.clone(), (read.position, diverged));
             self.to_notify.push(subscriber.notify.clone());
         }
     }
@@ -117,12 +137,13 @@ impl FanoutBuffer {
         }
     }
 
-    pub fn add_subscriber(&mut self, notify: SharedNotify) -> SubscriberId {
+    pub fn add_subscriber(&mut self, notify: SharedNotify, has_own_quota: bool) -> SubscriberId {
         self.last_key += 1;
         self.subscribers.all.insert(
             self.last_key,
             Subscriber {
                 notify,
+                has_own_quota,
                 ready: BTreeMap::new(),
                 evicted: BTreeMap::new(),
             },
@@ -144,6 +165,9 @@ impl FanoutBuffer {
         position: FetchPosition,
         is_near_end: bool,
     ) -> bool {
+        if self.is_throttled && self.subscribers.has_own_quota(id) {
+            return false;
+        }
         if is_near_end && !self.partitions.contains_key(partition) {
             let buffer = PartitionBuffer {
                 topic_id,
@@ -151,14 +175,16 @@ impl FanoutBuffer {
                 next: position,
                 records: VecDeque::new(),
                 chunks: VecDeque::new(),
-                catch_up_bytes: Some(0),
+                catch_up_bytes: 0,
                 reads: HashMap::new(),
             };
             self.partitions.insert(partition.clone(), buffer);
-            self.changes.insert(partition.clone(), Some(position));
+            self.changes
+                .insert(partition.clone(), Some((position, topic_id)));
         }
         let fits = |buffer: &&mut PartitionBuffer| {
             buffer.topic_id == topic_id
+                && buffer.next.leader_epoch == position.leader_epoch
                 && buffer.start <= position.offset
                 && (is_near_end || position.offset <= buffer.next.offset)
         };
@@ -210,10 +236,15 @@ impl FanoutBuffer {
         let Some(subscriber) = all.get_mut(&id) else {
             return Vec::new();
         };
-        let evicted = std::mem::take(&mut subscriber.evicted).into_iter();
-        let mut events = Vec::from_iter(
-            evicted.map(|(partition, position)| FanoutEvent::Evicted(partition, position)),
-        );
+        let mut events = Vec::new();
+        for (partition, (position, diverged)) in std::mem::take(&mut subscriber.evicted) {
+            events.extend(
+                diverged.map(|point| {
+                    FanoutEvent::Read(ReaderEvent::Diverged(partition.clone(), point))
+                }),
+            );
+            events.push(FanoutEvent::Evicted(partition, position));
+        }
         let mut unused = Vec::new();
         while budget > 0
             && let Some((_, partition)) = subscriber.ready.pop_first()
@@ -256,7 +287,7 @@ impl FanoutBuffer {
                 read.position = buffer.next;
                 events.push(FanoutEvent::Read(ReaderEvent::Reached(
                     partition,
-                    buffer.next.offset,
+                    buffer.next,
                 )));
             }
         }
@@ -269,10 +300,6 @@ impl FanoutBuffer {
 
 /// The reader's side.
 impl FanoutBuffer {
-    pub fn is_empty(&self) -> bool {
-        self.partitions.is_empty()
-    }
-
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -281,7 +308,7 @@ impl FanoutBuffer {
         !self.changes.is_empty()
     }
 
-    pub fn take_changes(&mut self) -> HashMap<TopicPartition, Option<FetchPosition>> {
+    pub fn take_changes(&mut self) -> PositionChanges {
         std::mem::take(&mut self.changes)
     }
 
@@ -289,26 +316,13 @@ impl FanoutBuffer {
         std::mem::take(&mut self.subscribers.to_notify)
     }
 
-    pub fn topic_id(&self, partition: &TopicPartition) -> Option<TopicId> {
-        self.partitions.get(partition)?.topic_id
-    }
-
-    /// The reader was replaced, and must be told again what to read.
-    pub fn fetch_again(&mut self) {
-        let reads = self
-            .partitions
-            .iter()
-            .map(|(partition, buffer)| (partition.clone(), Some(buffer.next)));
-        self.changes = reads.collect();
-    }
-
-    pub fn close_unless(&mut self, is_current: impl Fn(&TopicPartition, Option<TopicId>) -> bool) {
-        let outdated = self
-            .partitions
-            .iter()
-            .filter(|(partition, buffer)| !is_current(partition, buffer.topic_id));
-        for partition in Vec::from_iter(outdated.map(|(partition, _)| partition.clone())) {
-            self.close(&partition);
+    pub fn set_throttled(&mut self, is_throttled: bool) {
+        if !std::mem::replace(&mut self.is_throttled, is_throttled) && is_throttled {
+            for partition in Vec::from_iter(self.partitions.keys().cloned()) {
+                self.evict_where(&partition, |subscribers, id, _| {
+                    subscribers.has_own_quota(id)
+                });
+            }
         }
     }
 
@@ -319,6 +333,7 @@ impl FanoutBuffer {
         let Some(buffer) = self.partitions.get_mut(partition).filter(|_| is_told) else {
             return;
         };
+        let before = buffer.next;
         match event {
             ReaderEvent::Records(_, mut records) => {
                 records.retain(|record| record.position.offset >= buffer.next.offset);
@@ -328,9 +343,9 @@ impl FanoutBuffer {
                     .map(|record| record.size() + size_of::<Record>())
                     .sum();
                 buffer.next = last.next();
-                buffer.catch_up_bytes = buffer.catch_up_bytes.map(|read| read + bytes);
-                if buffer.catch_up_bytes > Some(MAX_CATCH_UP_BYTES) {
-                    return self.close(partition);
+                buffer.catch_up_bytes += bytes;
+                if buffer.catch_up_bytes > MAX_CATCH_UP_BYTES {
+                    return self.close(partition, None);
                 } else if bytes < MIN_SHARED_CHUNK_BYTES {
                     records
                         .iter_mut()
@@ -352,11 +367,11 @@ impl FanoutBuffer {
                 buffer.records.extend(records);
             }
             ReaderEvent::Reached(_, end) => {
-                buffer.catch_up_bytes = None;
-                if end <= buffer.next.offset {
+                buffer.catch_up_bytes = 0;
+                if end == before || end.offset < before.offset {
                     return;
                 }
-                buffer.next = FetchPosition::at(end);
+                buffer.next = end;
             }
             ReaderEvent::Failed(_, error) if !error.is_permanent() => {
                 buffer
@@ -364,19 +379,43 @@ impl FanoutBuffer {
                     .values_mut()
                     .for_each(|read| read.error = Some(error.clone()));
             }
-            // Each session's own reader meets the same, and the session deals with it as ever.
-            _ => return self.close(partition),
+            ReaderEvent::Diverged(_, point) => return self.close(partition, Some(point)),
+            // Each session's own reader meets the same, and the session deals with it.
+            _ => return self.close(partition, None),
         }
-        buffer.reads.retain(|&id, read| {
-            let is_within = read.position.offset >= buffer.start;
-            match is_within {
-                true => self.subscribers.mark_ready(id, partition, read),
-                false => self.subscribers.evict(id, partition, read),
+        let start = buffer.start;
+        let next = buffer.next;
+        for (&id, read) in &mut buffer.reads {
+            if read.position.offset < next.offset || read.error.is_some() {
+                self.subscribers.mark_ready(id, partition, read);
             }
-            is_within
-        });
-        self.close_if_unused(partition);
+        }
+        // No fetch has checked a position that was ahead of the buffer against the new leader.
+        let end = if next.leader_epoch == before.leader_epoch {
+            i64::MAX
+        } else {
+            before.offset
+        };
+        self.evict_where(partition, |_, _, offset| !(start..=end).contains(&offset));
         self.trim();
+    }
+
+    /// `is_evicted` is given each subscriber and its offset.
+    fn evict_where(
+        &mut self,
+        partition: &TopicPartition,
+        is_evicted: impl Fn(&Subscribers, SubscriberId, i64) -> bool,
+    ) {
+        if let Some(buffer) = self.partitions.get_mut(partition) {
+            buffer.reads.retain(|&id, read| {
+                let is_evicted = is_evicted(&self.subscribers, id, read.position.offset);
+                if is_evicted {
+                    self.subscribers.evict(id, partition, read, None);
+                }
+                !is_evicted
+            });
+        }
+        self.close_if_unused(partition);
     }
 
     fn trim(&mut self) {
@@ -400,18 +439,18 @@ impl FanoutBuffer {
             .get(partition)
             .is_some_and(|partition| partition.reads.is_empty())
         {
-            self.close(partition);
+            self.close(partition, None);
         }
     }
 
-    fn close(&mut self, partition: &TopicPartition) {
+    fn close(&mut self, partition: &TopicPartition, diverged: Option<FetchPosition>) {
         let Some(buffer) = self.partitions.remove(partition) else {
             return;
         };
         buffer
             .reads
             .iter()
-            .for_each(|(&id, read)| self.subscribers.evict(id, partition, read));
+            .for_each(|(&id, read)| self.subscribers.evict(id, partition, read, diverged));
         let chunks = buffer
             .chunks
             .iter()

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{
     groups::{Watermarks, offsets_at, retry_until, watermarks},
     kafka::{self, Admin, Fault},
-    model::{Isolation, Problem, Reason, TopicPartition},
+    model::{FetchPosition, Isolation, Problem, Reason, TopicPartition},
     session::api::Seek,
 };
 
@@ -20,7 +20,7 @@ pub async fn resolve_seek(
     seek: &Seek,
     partitions: &[TopicPartition],
     isolation: Isolation,
-) -> Result<BTreeMap<TopicPartition, i64>, Problem> {
+) -> Result<BTreeMap<TopicPartition, FetchPosition>, Problem> {
     let deadline = Instant::now() + LOOKUP_TIMEOUT;
     let offsets = match *seek {
         _ if partitions.is_empty() => return Ok(BTreeMap::new()),
@@ -39,14 +39,15 @@ pub async fn resolve_seek(
         require_all(partitions, watermarks(admin, partitions, deadline).await?)
     };
     let check = |(partition, log): (TopicPartition, Watermarks)| {
-        let offset = offsets[&partition].offset;
+        let position = offsets[&partition].position;
+        let offset = position.offset;
         if !(log.log_start_offset..=log.high_watermark).contains(&offset) {
             return Err(Reason::OffsetOutOfRange.because(format!(
                 "offset {offset} is outside {partition}, which runs from {} to {}",
                 log.log_start_offset, log.high_watermark
             )));
         }
-        Ok((partition, offset))
+        Ok((partition, position.or_epoch(log.leader_epoch)))
     };
     retry_until(deadline, lookup)
         .await?

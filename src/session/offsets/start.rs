@@ -1,7 +1,7 @@
 //! Resolves the start offset of a newly assigned partition.
 //!
 //! Invariant: a stored offset is used only inside the log of the topic that it was read from.
-//! Otherwise reading begins at the log start offset, with a notice.
+//! Otherwise reading begins where the log was truncated, or else at its start, with a notice.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     backoff::Backoff,
-    groups::{CommitMetadata, offsets_at, watermarks},
+    groups::{CommitMetadata, Watermarks, offsets_at, watermarks},
     kafka::{self, Admin, Fault},
     model::{
         FetchPosition, Isolation, OffsetSpec, Problem, Reason, ResumeOffset, RetryState, TopicId,
@@ -57,9 +57,10 @@ struct Inputs {
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(FetchPosition, Option<TopicId>)>,
     retry_state: RetryState,
-    first: i64,
+    /// Where the leader epoch of `resume` ends in the log, if that epoch is over.
+    epoch_end: Option<FetchPosition>,
+    log: Watermarks,
     readable_end: i64,
-    high_watermark: i64,
     /// Where the session's `start` is.
     start: i64,
 }
@@ -104,7 +105,7 @@ impl StartOffsetResolver {
         }
     }
 
-    pub async fn log_start_offset(&self, partition: TopicPartition) -> Option<i64> {
+    pub async fn log_start_offset(&self, partition: TopicPartition) -> Option<FetchPosition> {
         let partitions = [partition];
         let deadline = Instant::now() + RESOLVE_TIMEOUT;
         let admin = &self.admin;
@@ -146,6 +147,15 @@ impl StartOffsetResolver {
         };
         let (logs, at_time) =
             tokio::try_join!(watermarks(&self.admin, &partitions, deadline), at_time)?;
+        let earlier_epoch = |(partition, (position, _)): (&TopicPartition, &(FetchPosition, _))| {
+            let current = logs.get(partition)?.leader_epoch?;
+            Some((
+                partition.clone(),
+                position.leader_epoch.filter(|&epoch| epoch < current)?,
+            ))
+        };
+        let earlier_epochs = resumes.iter().filter_map(earlier_epoch).collect();
+        let epoch_ends = self.admin.epoch_ends(&earlier_epochs, deadline).await?;
         let inputs = |&TopicIdPartition {
                           name: ref partition,
                           topic_id,
@@ -162,13 +172,16 @@ impl StartOffsetResolver {
                 retry_state: resume
                     .map(|(_, metadata)| metadata.retry_state.clone())
                     .unwrap_or_default(),
-                first: log.log_start_offset,
+                epoch_end: match earlier_epochs.contains_key(partition) {
+                    true => *epoch_ends.get(partition)?,
+                    false => None,
+                },
+                log: *log,
                 readable_end: log.end(self.isolation),
-                high_watermark: log.high_watermark,
                 start: match self.start {
                     OffsetSpec::Earliest => log.log_start_offset,
                     OffsetSpec::Latest => log.end(self.isolation),
-                    OffsetSpec::Time(_) => *at_time.get(partition)?,
+                    OffsetSpec::Time(_) => at_time.get(partition)?.offset,
                 },
             })
         };
@@ -184,17 +197,11 @@ impl StartOffsetResolver {
             let given = |partition: &TopicPartition| {
                 let resume = self.start_offsets.get(partition)?;
                 let metadata = CommitMetadata::of_topic(resume.topic_id);
-                Some((
-                    partition.clone(),
-                    (FetchPosition::at(resume.offset), metadata),
-                ))
+                Some((partition.clone(), (resume.position, metadata)))
             };
             return Ok(partitions.iter().filter_map(given).collect());
         };
-        let committed = (self
-            .admin
-            .committed(group, Some(partitions.into()), deadline))
-        .await?;
+        let committed = (self.admin.committed(group, Some(partitions), deadline)).await?;
         let resumes = committed.into_iter().map(|(partition, stored)| {
             (
                 partition,
@@ -218,7 +225,8 @@ pub fn delay_notice(partition: &TopicPartition, waits_for_transaction: bool) -> 
 
 fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<StartOffset, Problem> {
     let partition = &inputs.partition;
-    let first = FetchPosition::at(inputs.first);
+    let log = inputs.log;
+    let first = log.position(log.log_start_offset);
     let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
     let mut is_committed = false;
     let is_recreated = matches!(inputs.reappeared, Some(Reappeared::Recreated));
@@ -226,37 +234,58 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
         .resume
         .map(|(position, _)| position.offset)
         .filter(|_| in_group);
+    let mut is_validated = true;
     let resume = match inputs.reappeared {
         // Unless somebody else has committed for the group meanwhile.
         Some(Reappeared::Same(last)) if !in_group || last.committed == committed => {
+            is_validated = false;
             Some((last.position, inputs.topic_id))
         }
         _ => inputs.resume,
     };
+    let truncation = resume
+        .zip(inputs.epoch_end)
+        .filter(|((position, _), end)| is_validated && end.offset < position.offset);
     let (start, notice) = match resume {
         Some((_, None)) if is_recreated => (first, None),
         Some((_, read_from)) if TopicId::differ(read_from, inputs.topic_id) => {
             (first, notice(Notice::recreated(&partition.topic).problem))
         }
-        Some((position, _))
-            if !(first.offset..=inputs.high_watermark).contains(&position.offset) =>
-        {
+        Some(_) if let Some(((was, _), end)) = truncation => {
+            let start = log.position(end.offset.max(first.offset));
             (
-                first,
-                Some(Notice::offset_reset(
+                start,
+                Some(Notice::truncated(
                     partition,
-                    position.offset,
-                    first.offset,
+                    was.offset,
+                    end.offset,
+                    start.offset,
                 )),
             )
         }
+        Some((position, _)) if !(first.offset..=log.high_watermark).contains(&position.offset) => (
+            first,
+            Some(Notice::offset_reset(
+                partition,
+                position.offset,
+                first.offset,
+            )),
+        ),
         Some((position, _)) => {
             is_committed = committed == Some(position.offset);
-            (position, None)
+            // The first fetch checks a position that keeps its own epoch.
+            (
+                if is_validated {
+                    log.position(position.offset)
+                } else {
+                    position
+                },
+                None,
+            )
         }
         None if is_recreated || !inputs.existed_at_open => (first, None),
         None => match missing {
-            MissingOffset::Start => (FetchPosition::at(inputs.start), None),
+            MissingOffset::Start => (log.position(inputs.start), None),
             MissingOffset::Earliest if inputs.start <= first.offset => (first, None),
             MissingOffset::Earliest => {
                 let problem = Reason::StartIgnored.because(format!(
@@ -301,9 +330,14 @@ mod tests {
             existed_at_open: true,
             resume: resume.map(|(offset, id)| (FetchPosition::at(offset), TopicId::new(id))),
             retry_state: RetryState::default(),
-            first: 10,
+            epoch_end: None,
+            log: Watermarks {
+                log_start_offset: 10,
+                last_stable_offset: 90,
+                high_watermark: 100,
+                leader_epoch: Some(3),
+            },
             readable_end: 90,
-            high_watermark: 100,
             start: 50,
         }
     }
@@ -325,6 +359,24 @@ mod tests {
         assert_eq!(from(70, 2), (10, Some(Reason::TopicRecreated)));
         assert_eq!(from(9, 1), (10, Some(Reason::RecordsExpired)));
         assert_eq!(from(101, 1), (10, Some(Reason::OffsetOutOfRange)));
+    }
+
+    #[test]
+    fn an_offset_beyond_the_end_of_its_epoch_resumes_where_that_ends() {
+        let from = |offset, epoch_end| {
+            let epoch_end = Some(FetchPosition::at(epoch_end));
+            start_of(
+                Inputs {
+                    epoch_end,
+                    ..inputs(Some((offset, 1)))
+                },
+                MissingOffset::Fail,
+            )
+        };
+        assert_eq!(from(70, 70), (70, None));
+        assert_eq!(from(70, 60), (60, Some(Reason::OffsetOutOfRange)));
+        assert_eq!(from(150, 60), (60, Some(Reason::OffsetOutOfRange)));
+        assert_eq!(from(70, 5), (10, Some(Reason::OffsetOutOfRange)));
     }
 
     #[test]

@@ -95,7 +95,16 @@ impl World {
         let log = &self.model.logs[partition];
         let offset = self.rng.i64(log.first..=log.end);
         let topic_id = None;
-        let seek = Seek::Offsets([(partition.clone(), ResumeOffset { offset, topic_id })].into());
+        let seek = Seek::Offsets(
+            [(
+                partition.clone(),
+                ResumeOffset {
+                    position: crate::model::FetchPosition::at(offset),
+                    topic_id,
+                },
+            )]
+            .into(),
+        );
         let stays = (self.model.assignments.get(partition))
             .is_some_and(|assignment| assignment.answers_until.is_none());
         let targets = self.session.seek_targets(&seek);
@@ -103,7 +112,8 @@ impl World {
         if let Some(targets) = targets.ok().filter(|_| !self.session.is_seeking()) {
             let command_id = self.command_id();
             self.model.seek(&command_id, partition, offset);
-            let offsets = BTreeMap::from([(partition.clone(), offset)]);
+            let offsets =
+                BTreeMap::from([(partition.clone(), crate::model::FetchPosition::at(offset))]);
             self.session.seek(self.now, command_id, &targets, &offsets);
         }
     }

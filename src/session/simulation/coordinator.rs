@@ -79,6 +79,8 @@ impl Group {
                 member(MEMBER_ID, self.assigned.clone()),
                 member("theirs", rest.collect()),
             ],
+            protocol_type: "consumer".into(),
+            unreadable_members: Vec::new(),
             coordinator: None,
         }
     }

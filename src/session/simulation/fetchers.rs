@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::log::Log;
 use crate::{
-    kafka::{ReaderEvent, SharedNotify},
+    kafka::{PositionChanges, ReaderEvent, SharedNotify},
     model::{FetchPosition, TopicPartition},
     session::fetch::{FanoutBuffer, Routes, SubscriberId},
 };
@@ -19,8 +19,7 @@ struct Reader(BTreeMap<TopicPartition, i64>);
 pub struct Fetchers {
     pub routes: Routes,
     buffer: FanoutBuffer,
-    /// Unset for a session with a group.
-    id: Option<SubscriberId>,
+    id: SubscriberId,
     /// Another subscriber, which comes and goes.
     neighbour: SubscriberId,
     own: Reader,
@@ -29,13 +28,10 @@ pub struct Fetchers {
 }
 
 impl Reader {
-    fn request(
-        &mut self,
-        changes: impl IntoIterator<Item = (TopicPartition, Option<FetchPosition>)>,
-    ) {
+    fn request(&mut self, changes: PositionChanges) {
         for (partition, position) in changes {
             match position {
-                Some(position) => self.0.insert(partition, position.offset),
+                Some((position, _)) => self.0.insert(partition, position.offset),
                 None => self.0.remove(&partition),
             };
         }
@@ -45,26 +41,26 @@ impl Reader {
         let next = self.0.get_mut(partition)?;
         let partition = partition.clone();
         if *next < log.first {
-            return Some(ReaderEvent::OutOfRange(partition, *next));
+            return Some(ReaderEvent::OutOfRange(partition));
         }
         let records = Vec::from_iter(log.between(*next, log.end).take(most).cloned());
         *next = records
             .last()
             .map_or(log.end, |record| record.next().offset);
         Some(match records.is_empty() {
-            true => ReaderEvent::Reached(partition, log.end),
+            true => ReaderEvent::Reached(partition, FetchPosition::at(log.end)),
             false => ReaderEvent::Records(partition, records),
         })
     }
 }
 
 impl Fetchers {
-    pub fn new(can_share: bool) -> Self {
+    pub fn new(is_member: bool) -> Self {
         let mut buffer = FanoutBuffer::new(BUFFER_BYTES);
         Self {
             routes: Routes::default(),
-            id: can_share.then(|| buffer.add_subscriber(SharedNotify::default())),
-            neighbour: buffer.add_subscriber(SharedNotify::default()),
+            id: buffer.add_subscriber(SharedNotify::default(), is_member),
+            neighbour: buffer.add_subscriber(SharedNotify::default(), false),
             buffer,
             own: Reader::default(),
             shared: Reader::default(),
@@ -73,14 +69,8 @@ impl Fetchers {
     }
 
     pub fn flush(&mut self) {
-        self.routes
-            .apply_requests(self.id.map(|id| (&mut self.buffer, id)));
+        self.routes.apply_requests(&mut self.buffer, self.id);
         self.own.request(self.routes.take_changes());
-    }
-
-    pub fn lose_own_reader(&mut self) {
-        self.routes.detach();
-        self.own = Reader::default();
     }
 
     /// The shared reader fetches, or something befalls it, while the session does nothing.
@@ -95,10 +85,7 @@ impl Fetchers {
                     true,
                 );
             }
-            3 => {
-                self.shared = Reader::default();
-                self.buffer.fetch_again();
-            }
+            3 => self.buffer.set_throttled(rng.u8(..3) == 0),
             // It has yet to hear of the latest changes.
             4 => self
                 .shared
@@ -125,14 +112,10 @@ impl Fetchers {
         log: &Log,
         rng: &mut fastrand::Rng,
     ) -> Vec<ReaderEvent> {
-        if self.routes.is_waiting() {
-            self.routes.attach();
-            self.own.request(self.routes.take_changes());
-        }
+        self.own.request(self.routes.take_changes());
         let mut events = Vec::from_iter(self.own.fetch(partition, log, rng.usize(1..12)));
-        let at_end = self.routes.on_own_events(&events);
-        let Some(id) = self.id else { return events };
-        if self.routes.rejoin(Some((&mut self.buffer, id)), &at_end) > 0 {
+        let id = self.id;
+        if self.routes.rejoin(&mut self.buffer, id, &events) > 0 {
             self.happened.insert("a return to the shared reader");
         }
         self.own.request(self.routes.take_changes());

@@ -111,7 +111,6 @@ fn once_faults_stop_every_record_is_settled_and_committed() {
         "a drain that ran out of time",
         "a loss",
         "a stale answer",
-        "a stale fetch error",
         "an invented answer",
         "a refused commit",
         "a commit whose answer was lost",

@@ -276,9 +276,9 @@ impl Model {
                 for start in starts {
                     let log = &self.logs[&start.partition.name];
                     let assignment = ModelAssignment {
-                        start: start.offset,
+                        start: start.position.offset,
                         end: self.ends[&start.partition.name],
-                        inherited: if log.stored == start.offset {
+                        inherited: if log.stored == start.position.offset {
                             log.retry_state.clone()
                         } else {
                             Default::default()

@@ -13,7 +13,6 @@ use super::{
     model::Model,
 };
 use crate::{
-    kafka::ReaderEvent,
     model::{FetchPosition, Record, TopicIdPartition, TopicPartition},
     session::{
         DeliveryConfig, Event, Notice, SessionKind,
@@ -61,7 +60,7 @@ impl World {
     fn around(model: Model, rng: fastrand::Rng, now: Instant) -> Self {
         Self {
             session: SessionState::new(model.kind.clone(), model.config, now),
-            fetchers: Fetchers::new(!model.kind.joins()),
+            fetchers: Fetchers::new(model.kind.joins()),
             model,
             rng,
             now,
@@ -120,9 +119,7 @@ impl World {
             112..118 | 139..159 if self.group.is_some() => self.random_group_event(),
             112..118 => self.rebalance(),
             118..121 => self.ask_commit(),
-            121 if self.rng.bool() => self.fetchers.lose_own_reader(),
-            121 => self.report_earlier_offset_out_of_range(partition),
-            122..124 => self.seek(&partition),
+            121..124 => self.seek(&partition),
             124 => self.set_paused(some, true),
             125..133 => self.set_paused(some, false),
             133..136 => {
@@ -329,16 +326,6 @@ impl World {
         self.model.happened.append(&mut self.fetchers.happened);
     }
 
-    fn report_earlier_offset_out_of_range(&mut self, partition: TopicPartition) {
-        if let Some(assignment) = self.model.assignments.get(&partition)
-            && assignment.start > 0
-        {
-            self.model.happened.insert("a stale fetch error");
-            let event = ReaderEvent::OutOfRange(partition, assignment.start - 1);
-            self.session.on_fetched(self.now, event).unwrap();
-        }
-    }
-
     fn answer_dead_letters(&mut self, faulty: bool) {
         let Some(dead_letters) = self.dead_letters.take() else {
             return;
@@ -404,7 +391,7 @@ impl World {
         let mut answers = || !faulty || self.rng.u8(..5) > 0;
         match lookup {
             Lookup::LogStartOffset(epoch, partition) => {
-                let first = answers().then(|| self.model.logs[&partition].first);
+                let first = answers().then(|| FetchPosition::at(self.model.logs[&partition].first));
                 self.session.on_log_start_offset(self.now, epoch, first);
             }
             Lookup::StartOffsets(request, target) => {

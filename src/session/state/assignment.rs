@@ -100,7 +100,7 @@ impl Assignment {
     pub fn announce(&mut self, starts: &[StartOffset], actions: &mut Actions) {
         let event = |start: &StartOffset| Start {
             partition: start.partition.clone(),
-            offset: start.position.offset,
+            position: start.position,
         };
         if !starts.is_empty() {
             self.is_announced = true;

@@ -6,14 +6,11 @@ use std::time::Instant;
 
 use super::{
     actions::{Action, Actions},
+    index::AssignmentEpoch,
     partition::{NoticeLimiter, Status},
     partitions::Partitions,
 };
-use crate::{
-    kafka::ReaderEvent,
-    model::{FetchPosition, Reason},
-    session::api::Notice,
-};
+use crate::{kafka::ReaderEvent, model::Reason, session::api::Notice};
 
 /// Records that are fetched and not yet pending are asked for only up to this size.
 const QUEUE_BYTES: usize = 512 * 1024;
@@ -66,30 +63,24 @@ impl Intake {
     }
 }
 
-/// Ignores an event from before the partition's last seek or stop.
+/// For an event other than a divergence, of a partition that is being fetched.
 pub fn on_fetched(
     now: Instant,
+    epoch: AssignmentEpoch,
     event: ReaderEvent,
     partitions: &mut Partitions,
     actions: &mut Actions,
 ) {
-    let Some(epoch) = partitions.fetching(event.partition()) else {
-        return;
-    };
-    // librdkafka keeps this error across a seek, so it may be about an earlier position.
-    if let ReaderEvent::OutOfRange(partition, offset) = &event
-        && (0..partitions[epoch].fetch_position.offset).contains(offset)
-    {
-        return partitions.restart_fetch(partition.clone());
-    }
     partitions.update(epoch, |state, _| match event {
         ReaderEvent::Records(_, records) => state.enqueue(records),
-        // The offsets in between held transaction markers, or were compacted away. The last
-        // record's leader epoch may have ended before here, which would look like truncation.
-        ReaderEvent::Reached(_, offset) if offset > state.fetch_position.offset => {
-            state.fetch_position = FetchPosition::at(offset);
+        // Any offsets in between held transaction markers, or were compacted away.
+        ReaderEvent::Reached(_, end) if end.offset >= state.fetch_position.offset => {
+            state.fetch_position = end;
+            if state.was_truncated {
+                state.end_offset = state.end_offset.min(end.offset);
+            }
         }
-        ReaderEvent::OutOfRange(partition, _) => {
+        ReaderEvent::OutOfRange(partition) => {
             state.status = Status::ResettingOffset;
             actions.push(Action::FindLogStartOffset(epoch, partition));
         }
@@ -104,6 +95,6 @@ pub fn on_fetched(
             let problem = Reason::FetchFailed.because(format!("{partition}: {error}"));
             actions.notify(Notice::on_partition(&partition, None, problem));
         }
-        ReaderEvent::Reached(..) | ReaderEvent::Failed(..) => {}
+        ReaderEvent::Reached(..) | ReaderEvent::Failed(..) | ReaderEvent::Diverged(..) => {}
     });
 }

@@ -23,6 +23,7 @@ mod record;
 mod seek;
 
 use std::{
+    cmp::min_by_key,
     collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
@@ -253,11 +254,28 @@ impl SessionState {
         self.queue_room() > 0 && self.free_capacity() == 0
     }
 
-    /// Fails if the session cannot go on.
+    /// Ignores an event from before the partition's last seek or stop. Fails if the session cannot
+    /// go on.
     pub fn on_fetched(&mut self, now: Instant, event: ReaderEvent) -> Result<(), kafka::Error> {
-        match event {
-            ReaderEvent::Failed(_, error) if error.is_permanent() => return Err(error),
-            event => intake::on_fetched(now, event, &mut self.partitions, &mut self.actions),
+        match (self.partitions.fetching(event.partition()), event) {
+            (_, ReaderEvent::Failed(_, error)) if error.is_permanent() => return Err(error),
+            (None, _) => {}
+            (Some(epoch), ReaderEvent::Diverged(partition, point)) => {
+                let state = &self.partitions[epoch];
+                // Records before the divergence that are not settled are sent again.
+                let position =
+                    min_by_key(point, state.commit_position(), |position| position.offset);
+                let notice = Notice::truncated(
+                    &partition,
+                    state.fetch_position.offset,
+                    point.offset,
+                    position.offset,
+                );
+                self.restart(now, epoch, position, notice);
+            }
+            (Some(epoch), event) => {
+                intake::on_fetched(now, epoch, event, &mut self.partitions, &mut self.actions)
+            }
         }
         Ok(())
     }
@@ -267,7 +285,7 @@ impl SessionState {
         &mut self,
         now: Instant,
         epoch: AssignmentEpoch,
-        log_start: Option<i64>,
+        log_start: Option<FetchPosition>,
     ) {
         let state = self.partitions.get(epoch);
         let Some(state) = state.filter(|state| state.status == Status::ResettingOffset) else {
@@ -276,26 +294,47 @@ impl SessionState {
         let Some(log_start) = log_start else {
             return (self.actions).push(Action::FindLogStartOffset(epoch, state.id.name.clone()));
         };
-        let position = FetchPosition::at(log_start);
-        let notice = Notice::offset_reset(&state.id.name, state.fetch_position.offset, log_start);
-        if log_start > state.fetch_position.offset {
+        let notice = Notice::offset_reset(
+            &state.id.name,
+            state.fetch_position.offset,
+            log_start.offset,
+        );
+        if log_start.offset > state.fetch_position.offset {
             self.partitions.update(epoch, |state, _| {
-                state.fetch_position = position;
+                state.fetch_position = log_start;
                 state.status = Status::Fetching;
             });
             return self.actions.notify(notice);
         }
-        // The log was truncated. Its offsets may now name other records, so none of them counts.
+        // The log was truncated, and no epoch says where. Any of its offsets may name other records.
+        self.restart(now, epoch, log_start, notice);
+    }
+
+    /// Gives the partition up, and takes it again from `position`.
+    fn restart(
+        &mut self,
+        now: Instant,
+        epoch: AssignmentEpoch,
+        position: FetchPosition,
+        notice: Notice,
+    ) {
+        let state = &self.partitions[epoch];
         let start = StartOffset {
             partition: state.id.clone(),
             position,
-            end_offset: state.end_offset.min(log_start),
+            end_offset: state.end_offset,
             is_committed: false,
             retry_state: RetryState::default(),
             notice: Some(notice),
         };
         self.lose(now, &[epoch].into());
+        let name = start.partition.name.clone();
         self.assign(vec![start]);
+        if let Some(epoch) = self.partitions.epoch_of(&name) {
+            self.partitions.update(epoch, |state, _| {
+                state.was_truncated = true;
+            });
+        }
     }
 
     // The client's commands.
@@ -357,7 +396,7 @@ impl SessionState {
         now: Instant,
         command_id: String,
         targets: &SeekTargets,
-        offsets: &BTreeMap<TopicPartition, i64>,
+        offsets: &BTreeMap<TopicPartition, FetchPosition>,
     ) {
         let states = match seek::moved_states(&self.partitions, targets, offsets) {
             Ok(states) => states,

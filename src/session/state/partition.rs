@@ -44,6 +44,8 @@ pub struct PartitionState {
     pub pending: PendingRecords,
     /// The last stable offset or the high watermark, when it was assigned.
     pub end_offset: i64,
+    /// The log may now end before `end_offset`.
+    pub was_truncated: bool,
     /// What the broker is known to hold.
     pub committed: Option<CommitVersion>,
     /// The next commit includes it even if nothing has changed.
@@ -65,6 +67,7 @@ impl PartitionState {
             queued_bytes: 0,
             pending: PendingRecords::default(),
             end_offset,
+            was_truncated: false,
             committed: None,
             needs_recommit: false,
             is_final: false,

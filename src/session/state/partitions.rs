@@ -201,10 +201,6 @@ impl Partitions {
         });
     }
 
-    pub fn restart_fetch(&mut self, name: TopicPartition) {
-        self.fetch_changes.entry(name).or_default();
-    }
-
     pub fn update_fetcher(&mut self, actions: &mut Actions) {
         for (name, end_offset) in std::mem::take(&mut self.fetch_changes) {
             let state = self.epoch_of(&name).map(|epoch| &self[epoch]);

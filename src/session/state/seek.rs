@@ -57,13 +57,12 @@ pub fn targets(partitions: &Partitions, seek: &Seek) -> Result<SeekTargets, Prob
 pub fn moved_states(
     partitions: &Partitions,
     targets: &SeekTargets,
-    offsets: &BTreeMap<TopicPartition, i64>,
+    offsets: &BTreeMap<TopicPartition, FetchPosition>,
 ) -> Result<Vec<PartitionState>, Problem> {
     let moved = |(name, &epoch): (&TopicPartition, &AssignmentEpoch)| {
         let found = seekable(partitions, epoch).zip(offsets.get(name));
-        let (old, &offset) = found.ok_or_else(|| not_owned(name))?;
-        let mut state =
-            PartitionState::new(old.id.clone(), FetchPosition::at(offset), old.end_offset);
+        let (old, &position) = found.ok_or_else(|| not_owned(name))?;
+        let mut state = PartitionState::new(old.id.clone(), position, old.end_offset);
         state.is_paused = old.is_paused;
         state.is_seeking = true;
         Ok(state)

@@ -10,6 +10,7 @@ use crate::support::{
 
 fn offset(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
     v1::PartitionOffset {
+        leader_epoch: None,
         topic: topic.into(),
         partition: Some(partition),
         offset: Some(offset),

@@ -257,6 +257,7 @@ impl<'a> ClientSession<'a> {
         let log = current.log.clone();
         let offset = (committed - self.random.i64(0..300)).max(0);
         let offsets = vec![v1::PartitionOffset {
+            leader_epoch: None,
             topic: log.topic.to_string(),
             partition: Some(log.partition),
             offset: Some(offset),

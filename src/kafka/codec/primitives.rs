@@ -18,6 +18,10 @@ impl<'a> Wire<'a> {
         }
     }
 
+    pub fn flexible(rest: &'a [u8], flexible: bool) -> Self {
+        Self { rest, flexible }
+    }
+
     fn fixed<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.rest.split_off(..N)?.try_into().ok()
     }
@@ -84,14 +88,63 @@ impl<'a> Wire<'a> {
         (0..self.length(false)?).try_for_each(|_| item(self))
     }
 
+    /// An array of structs.
+    pub fn structs<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        self.list(|wire| {
+            let item = item(wire)?;
+            wire.tags().map(|()| item)
+        })
+    }
+
+    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let mut items = Vec::new();
+        self.each(|wire| item(wire).map(|item| items.push(item)))?;
+        Some(items)
+    }
+
     /// Passes the tagged fields at the end of a struct.
     pub fn tags(&mut self) -> Option<()> {
+        self.tagged_fields(|_, _| Some(()))
+    }
+
+    /// Calls `field` with each tag and its value.
+    pub fn tagged_fields(&mut self, mut field: impl FnMut(i64, Self) -> Option<()>) -> Option<()> {
         let count = if self.flexible { self.varint()? } else { 0 };
         (0..count).try_for_each(|_| {
-            let _tag = self.varint()?;
+            let tag = self.varint()?;
             let size = self.varint()?;
-            self.rest.split_off(..size.try_into().ok()?).map(drop)
+            field(
+                tag,
+                Self::new(self.rest.split_off(..size.try_into().ok()?)?),
+            )
         })
+    }
+
+    /// A signed varint or varlong, as records have them.
+    #[inline]
+    pub fn zigzag(&mut self) -> Option<i64> {
+        let mut value = 0_u64;
+        for shift in (0..70).step_by(7) {
+            let byte = *self.rest.split_off_first()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Some((value >> 1).cast_signed() ^ -(value & 1).cast_signed());
+            }
+        }
+        None
+    }
+
+    /// The next `length` bytes, or null if that is negative.
+    #[inline]
+    pub fn nullable(&mut self, length: i64) -> Option<Option<&'a [u8]>> {
+        match usize::try_from(length) {
+            Ok(length) => self.rest.split_off(..length).map(Some),
+            Err(_) => Some(None),
+        }
+    }
+
+    pub fn rest(&self) -> &'a [u8] {
+        self.rest
     }
 
     /// Ends a key or a value, in which bytes left over mean a form that we do not know.

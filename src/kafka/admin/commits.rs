@@ -1,0 +1,340 @@
+//! Reads, writes and deletes a group's committed offsets, from outside the group.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::{
+    DescribeShareGroupOffsetsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest,
+    OffsetFetchResponse,
+    describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup,
+    offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
+    offset_delete_request::{OffsetDeleteRequestPartition, OffsetDeleteRequestTopic},
+    offset_fetch_request::{
+        OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
+    },
+};
+use tokio::time::Instant;
+
+use super::{
+    Admin,
+    batcher::{ByGroup, GroupRequest, one_by_one},
+    by_topic,
+    coordinators::retry,
+};
+use crate::{
+    kafka::{
+        Client, Error, Fault,
+        codec::{DescribeShareOffsets, known},
+        wire::text,
+    },
+    model::{
+        Broker, FetchPosition, ShareOffset, StoredOffset, StoredOffsets, TopicName, TopicPartition,
+    },
+};
+
+const FIRST_BATCHED_VERSION: i16 = 8;
+
+/// What became of each partition of a write.
+type Outcomes = Vec<(TopicPartition, Result<(), Error>)>;
+
+/// The responses to OffsetCommit and OffsetDelete have these fields in common, but no trait.
+macro_rules! outcomes {
+    ($response:expr) => {
+        Result::from_iter($response.topics.iter().flat_map(|topic| {
+            let name = TopicName::from(topic.name.as_str());
+            topic.partitions.iter().map(move |partition| {
+                outcome(
+                    TopicPartition::new(name.clone(), partition.partition_index),
+                    partition.error_code,
+                )
+            })
+        }))
+    };
+}
+
+/// The same for the two forms of an OffsetFetch response.
+macro_rules! stored_offsets {
+    ($group:expr) => {
+        match Error::check($group.error_code) {
+            Err(error) if error.fault == Fault::UnknownGroup => Ok(StoredOffsets::new()),
+            Err(error) => Err(error),
+            Ok(()) => Result::from_iter($group.topics.iter().flat_map(|topic| {
+                let name = TopicName::from(topic.name.as_str());
+                topic.partitions.iter().filter_map(move |partition| {
+                    let stored = known(partition.committed_offset).map(|offset| StoredOffset {
+                        position: FetchPosition {
+                            offset,
+                            leader_epoch: known(partition.committed_leader_epoch),
+                        },
+                        metadata: partition.metadata.as_deref().unwrap_or_default().into(),
+                    });
+                    let key = TopicPartition::new(name.clone(), partition.partition_index);
+                    Error::check(partition.error_code)
+                        .map(|()| Some(key).zip(stored))
+                        .transpose()
+                })
+            })),
+        }
+    };
+}
+
+impl Admin {
+    /// What the group has committed for `partitions`, or for any partition. Fails while it has a
+    /// commit in an open transaction.
+    pub async fn committed(
+        &self,
+        group: &str,
+        partitions: Option<&[TopicPartition]>,
+        deadline: Instant,
+    ) -> Result<StoredOffsets, Error> {
+        if partitions.is_none() {
+            return self
+                .batched(&self.batchers.stable_offsets, group, deadline)
+                .await;
+        }
+        let fetch = |broker| async move {
+            fetch_one(
+                &self.client,
+                Some(&broker),
+                group.into(),
+                partitions,
+                true,
+                deadline,
+            )
+            .await
+        };
+        retry(deadline, || self.at_coordinator(group, deadline, fetch)).await
+    }
+
+    /// What the group has committed, apart from open transactions.
+    pub async fn committed_so_far(
+        &self,
+        group: &str,
+        deadline: Instant,
+    ) -> Result<StoredOffsets, Error> {
+        self.batched(&self.batchers.offsets, group, deadline).await
+    }
+
+    /// A share group has these in place of commits.
+    pub async fn share_offsets(
+        &self,
+        group: &str,
+        deadline: Instant,
+    ) -> Result<BTreeMap<TopicPartition, ShareOffset>, Error> {
+        self.batched(&self.batchers.share_offsets, group, deadline)
+            .await
+    }
+
+    /// Commits for a group that has no members.
+    pub async fn set_offsets(
+        &self,
+        group: &str,
+        offsets: Vec<(TopicPartition, StoredOffset)>,
+        deadline: Instant,
+    ) -> Result<Outcomes, Error> {
+        self.client.settings().check_writable()?;
+        let build = |_| {
+            let partitions = offsets.iter().map(|(partition, stored)| {
+                let commit = OffsetCommitRequestPartition::default()
+                    .with_partition_index(partition.index)
+                    .with_committed_offset(stored.position.offset)
+                    .with_committed_leader_epoch(stored.position.leader_epoch.unwrap_or(-1))
+                    .with_committed_metadata(Some(text(&String::from_utf8_lossy(
+                        &stored.metadata,
+                    ))));
+                (partition, commit)
+            });
+            let topic = |name: &str, partitions| {
+                OffsetCommitRequestTopic::default()
+                    .with_name(text(name))
+                    .with_partitions(partitions)
+            };
+            OffsetCommitRequest::default()
+                .with_group_id(text(group))
+                .with_topics(by_topic(partitions, topic))
+        };
+        let commit = |broker| async move {
+            let response = self.client.send(Some(&broker), deadline, build).await?;
+            outcomes!(response)
+        };
+        self.at_coordinator(group, deadline, commit).await
+    }
+
+    pub async fn delete_offsets(
+        &self,
+        group: &str,
+        partitions: Vec<TopicPartition>,
+        deadline: Instant,
+    ) -> Result<Outcomes, Error> {
+        self.client.settings().check_writable()?;
+        let build = |_| {
+            let partitions = partitions.iter().map(|partition| {
+                (
+                    partition,
+                    OffsetDeleteRequestPartition::default().with_partition_index(partition.index),
+                )
+            });
+            let topic = |name: &str, partitions| {
+                OffsetDeleteRequestTopic::default()
+                    .with_name(text(name))
+                    .with_partitions(partitions)
+            };
+            OffsetDeleteRequest::default()
+                .with_group_id(text(group))
+                .with_topics(by_topic(partitions, topic))
+        };
+        let delete = |broker| async move {
+            let response = self.client.send(Some(&broker), deadline, build).await?;
+            Error::check(response.error_code)?;
+            outcomes!(response)
+        };
+        self.at_coordinator(group, deadline, delete).await
+    }
+}
+
+/// Kafka reports the group's own errors on each partition. They fail the whole call.
+fn outcome(
+    partition: TopicPartition,
+    code: i16,
+) -> Result<(TopicPartition, Result<(), Error>), Error> {
+    match Error::check(code) {
+        Err(error) if matches!(error.fault, Fault::NotMember | Fault::Rebalancing) => {
+            Err(Fault::HasMembers.because(error.message))
+        }
+        // To a commit, this means that the id is a share group's.
+        Err(error) if error.fault == Fault::UnknownGroup => {
+            Err(Fault::Refused.because(format!("the group takes no commits: {error}")))
+        }
+        Err(error) if error.fault == Fault::Retriable => Err(error),
+        outcome => Ok((partition, outcome)),
+    }
+}
+
+async fn fetch(
+    client: &Client,
+    broker: Option<&Broker>,
+    groups: &[String],
+    partitions: Option<&[TopicPartition]>,
+    stable: bool,
+    deadline: Instant,
+) -> Result<OffsetFetchResponse, Error> {
+    let indexes = || {
+        partitions.map(|partitions| {
+            partitions
+                .iter()
+                .map(|partition| (partition, partition.index))
+        })
+    };
+    let build = |version| {
+        let request = OffsetFetchRequest::default().with_require_stable(stable && version >= 7);
+        if version < FIRST_BATCHED_VERSION {
+            let topic = |name: &str, indexes| {
+                OffsetFetchRequestTopic::default()
+                    .with_name(text(name))
+                    .with_partition_indexes(indexes)
+            };
+            return request
+                .with_group_id(text(&groups[0]))
+                .with_topics(indexes().map(|indexes| by_topic(indexes, topic)));
+        }
+        let topic = |name: &str, indexes| {
+            OffsetFetchRequestTopics::default()
+                .with_name(text(name))
+                .with_partition_indexes(indexes)
+        };
+        let group = |id: &String| {
+            OffsetFetchRequestGroup::default()
+                .with_group_id(text(id))
+                .with_topics(indexes().map(|indexes| by_topic(indexes, topic)))
+        };
+        request.with_groups(groups.iter().map(group).collect())
+    };
+    client.send(broker, deadline, build).await
+}
+
+async fn fetch_one(
+    client: &Client,
+    broker: Option<&Broker>,
+    group: String,
+    partitions: Option<&[TopicPartition]>,
+    stable: bool,
+    deadline: Instant,
+) -> Result<StoredOffsets, Error> {
+    let response = fetch(client, broker, &[group], partitions, stable, deadline).await?;
+    match response.groups.first() {
+        Some(group) => stored_offsets!(group),
+        None => stored_offsets!(response),
+    }
+}
+
+pub struct FetchOffsets<const STABLE: bool>;
+
+impl<const STABLE: bool> GroupRequest for FetchOffsets<STABLE> {
+    type Output = StoredOffsets;
+
+    async fn send(
+        client: &Client,
+        broker: Option<&Broker>,
+        groups: &[String],
+        deadline: Instant,
+    ) -> Result<ByGroup<StoredOffsets>, Error> {
+        if client
+            .version::<OffsetFetchRequest>(broker, deadline)
+            .await?
+            < FIRST_BATCHED_VERSION
+        {
+            return Ok(one_by_one(groups, |group| {
+                fetch_one(client, broker, group, None, STABLE, deadline)
+            })
+            .await);
+        }
+        let response = fetch(client, broker, groups, None, STABLE, deadline).await?;
+        Ok(response
+            .groups
+            .iter()
+            .map(|group| (group.group_id.to_string(), stored_offsets!(group)))
+            .collect())
+    }
+}
+
+pub struct FetchShareOffsets;
+
+impl GroupRequest for FetchShareOffsets {
+    type Output = BTreeMap<TopicPartition, ShareOffset>;
+
+    async fn send(
+        client: &Client,
+        broker: Option<&Broker>,
+        groups: &[String],
+        deadline: Instant,
+    ) -> Result<ByGroup<Self::Output>, Error> {
+        let group = |id: &String| {
+            DescribeShareGroupOffsetsRequestGroup::default()
+                .with_group_id(text(id))
+                .with_topics(None)
+        };
+        let build = |_| {
+            DescribeShareOffsets(
+                DescribeShareGroupOffsetsRequest::default()
+                    .with_groups(groups.iter().map(group).collect()),
+            )
+        };
+        let mut outcomes = ByGroup::new();
+        for group in client.send(broker, deadline, build).await? {
+            let codes = group.partitions.iter().map(|&(.., code)| code);
+            let checked = codes.chain([group.error_code]).try_for_each(Error::check);
+            let started = group
+                .partitions
+                .into_iter()
+                .filter(|(_, offset, _)| offset.start_offset >= 0);
+            outcomes.insert(
+                group.id,
+                checked.map(|()| {
+                    started
+                        .map(|(partition, offset, _)| (partition, offset))
+                        .collect()
+                }),
+            );
+        }
+        Ok(outcomes)
+    }
+}

@@ -1,0 +1,171 @@
+//! Finds groups' coordinators, and sends calls to them.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    num::NonZeroUsize,
+    sync::Arc,
+    time::Duration,
+};
+
+use kafka_protocol::messages::FindCoordinatorRequest;
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Admin,
+    batcher::{Batcher, ByGroup, GroupRequest, one_by_one},
+};
+use crate::{
+    backoff::Backoff,
+    kafka::{Client, Error, Fault, wire::text},
+    model::Broker,
+};
+
+const CACHED_GROUPS: NonZeroUsize = NonZeroUsize::MIN.saturating_add(200_000);
+const FIRST_BATCHED_VERSION: i16 = 4;
+
+pub struct Coordinators {
+    /// By the hash of the group's id, which may be long. A wrong broker only refuses.
+    cache: Mutex<LruCache<u64, Broker>>,
+    hasher: RandomState,
+    lookups: Arc<Batcher<FindCoordinators>>,
+}
+
+impl Coordinators {
+    pub fn new() -> Self {
+        let mut cache = LruCache::unbounded();
+        cache.resize(CACHED_GROUPS);
+        Self {
+            cache: Mutex::new(cache),
+            hasher: RandomState::new(),
+            lookups: Arc::default(),
+        }
+    }
+}
+
+impl Admin {
+    /// Kafka creates the offsets log when it is first asked for a coordinator.
+    pub async fn coordinator(&self, group: &str, deadline: Instant) -> Result<Broker, Error> {
+        let Coordinators {
+            cache,
+            hasher,
+            lookups,
+        } = &*self.coordinators;
+        let key = hasher.hash_one(group);
+        if let Some(broker) = cache.lock().get(&key) {
+            return Ok(broker.clone());
+        }
+        let broker = retry(deadline, || {
+            lookups.call(&self.client, None, group, deadline)
+        })
+        .await?;
+        cache.lock().put(key, broker.clone());
+        Ok(broker)
+    }
+
+    /// Makes one attempt. After a failure, the next call looks the coordinator up again.
+    pub(super) async fn at_coordinator<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        group: &str,
+        deadline: Instant,
+        call: impl FnOnce(Broker) -> F,
+    ) -> Result<T, Error> {
+        let outcome = call(self.coordinator(group, deadline).await?).await;
+        if outcome
+            .as_ref()
+            .is_err_and(|error| error.fault == Fault::Retriable)
+        {
+            self.coordinators
+                .cache
+                .lock()
+                .pop(&self.coordinators.hasher.hash_one(group));
+        }
+        outcome
+    }
+
+    /// A read follows a coordinator that moves.
+    pub(super) async fn batched<R: GroupRequest>(
+        &self,
+        batcher: &Arc<Batcher<R>>,
+        group: &str,
+        deadline: Instant,
+    ) -> Result<R::Output, Error> {
+        let call = |broker| async move {
+            batcher
+                .call(&self.client, Some(&broker), group, deadline)
+                .await
+        };
+        let attempt = || self.at_coordinator(group, deadline, call);
+        if R::IS_WRITE {
+            attempt().await
+        } else {
+            retry(deadline, attempt).await
+        }
+    }
+}
+
+pub async fn retry<T, F: Future<Output = Result<T, Error>>>(
+    deadline: Instant,
+    attempt: impl Fn() -> F,
+) -> Result<T, Error> {
+    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+    loop {
+        let outcome = attempt().await;
+        let delay = backoff.next_delay();
+        match &outcome {
+            Err(error) if error.fault == Fault::Retriable && Instant::now() + delay < deadline => {}
+            _ => return outcome,
+        }
+        drop(outcome);
+        sleep(delay).await;
+    }
+}
+
+struct FindCoordinators;
+
+impl GroupRequest for FindCoordinators {
+    type Output = Broker;
+
+    async fn send(
+        client: &Client,
+        _: Option<&Broker>,
+        groups: &[String],
+        deadline: Instant,
+    ) -> Result<ByGroup<Broker>, Error> {
+        let find = async |groups: &[String]| {
+            let build = |version| match version {
+                FIRST_BATCHED_VERSION.. => FindCoordinatorRequest::default()
+                    .with_coordinator_keys(groups.iter().map(|group| text(group)).collect()),
+                _ => FindCoordinatorRequest::default().with_key(text(&groups[0])),
+            };
+            client.send(None, deadline, build).await
+        };
+        let broker =
+            |code, id, host: &str, port| Error::check(code).map(|()| Broker::new(id, host, port));
+        let response = find(groups).await?;
+        if !response.coordinators.is_empty() {
+            let found = response.coordinators.iter();
+            return Ok(found
+                .map(|found| {
+                    (
+                        found.key.to_string(),
+                        broker(found.error_code, *found.node_id, &found.host, found.port),
+                    )
+                })
+                .collect());
+        }
+        let find_one = async |group: String| {
+            let found = if group == groups[0] {
+                response.clone()
+            } else {
+                find(&[group]).await?
+            };
+            match found.coordinators.first() {
+                Some(found) => broker(found.error_code, *found.node_id, &found.host, found.port),
+                None => broker(found.error_code, *found.node_id, &found.host, found.port),
+            }
+        };
+        Ok(one_by_one(groups, |group| find_one(group)).await)
+    }
+}

@@ -1,0 +1,40 @@
+//! Decodes what brokers send. Does no I/O, and imports only `model`, so `fuzz/` builds it alone.
+//!
+//! Invariant: any bytes give a value or a [`Malformed`]. No memory is taken for a count or a length
+//! that the bytes only claim.
+
+mod api;
+mod batch;
+mod bounded;
+mod compression;
+mod fetch;
+mod groups;
+mod primitives;
+mod records;
+#[cfg(test)]
+mod tests;
+
+pub use api::{Api, Decoded, response_body};
+pub use batch::BatchHeader;
+pub use fetch::{AbortedTransaction, FetchedPartition, TopicKey};
+pub use groups::{
+    DescribeShareOffsets, DescribeStreamsGroups, DescribedGroup, SizeLimit, consumer_assignment,
+};
+pub use primitives::Wire;
+pub use records::{DecodeOptions, RecordDecoder};
+
+/// Why bytes could not be decoded.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub String);
+
+impl From<&str> for Malformed {
+    fn from(cause: &str) -> Self {
+        Self(cause.to_owned())
+    }
+}
+
+/// Kafka writes -1 for an epoch or a broker id that it does not have.
+pub fn known<T: PartialOrd + Default>(number: T) -> Option<T> {
+    (number >= T::default()).then_some(number)
+}

@@ -1,0 +1,288 @@
+//! Decodes one partition's records from a fetch response, as few at a time as its caller wants.
+//!
+//! Invariants:
+//! - It gives what Java's consumer gives: no control records, no aborted ones, none before the
+//!   position.
+//! - The position never passes a record that could not be decoded.
+
+use std::{cmp::Reverse, collections::HashSet};
+
+use bytes::Bytes;
+
+use super::{
+    AbortedTransaction, BatchHeader, Malformed, Wire, batch::LOG_OVERHEAD, compression::Pieces,
+};
+use crate::model::{FetchPosition, Header, Record};
+
+/// One call skips no more than this, so that it does not hold its thread for long.
+const MAX_SKIPPED_BYTES: usize = 4 << 20;
+const MAX_VARINT_BYTES: usize = 5;
+
+#[derive(Clone, Copy, Debug)]
+pub struct DecodeOptions {
+    pub checks_crcs: bool,
+    /// A record that would take more memory is an error.
+    pub max_record_bytes: usize,
+}
+
+pub struct RecordDecoder {
+    options: DecodeOptions,
+    /// The batches that are not yet opened.
+    batches: Bytes,
+    open: Option<OpenBatch>,
+    position: FetchPosition,
+    /// Those that have not yet begun, the earliest last.
+    aborted: Vec<AbortedTransaction>,
+    aborted_producers: HashSet<i64>,
+}
+
+struct OpenBatch {
+    header: BatchHeader,
+    pieces: Pieces,
+    /// Of a batch in format 2.
+    records_left: i32,
+    /// What the offsets of a legacy batch's messages are relative to.
+    legacy_base_offset: i64,
+}
+
+impl RecordDecoder {
+    pub fn new(
+        batches: Bytes,
+        position: FetchPosition,
+        mut aborted: Vec<AbortedTransaction>,
+        options: DecodeOptions,
+    ) -> Self {
+        aborted.sort_by_key(|transaction| Reverse(transaction.first_offset));
+        Self {
+            options,
+            batches,
+            open: None,
+            position,
+            aborted,
+            aborted_producers: HashSet::new(),
+        }
+    }
+
+    /// Every record before this has been given, or is not for consumers.
+    pub fn position(&self) -> FetchPosition {
+        self.position
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.open.is_none() && self.batches.is_empty()
+    }
+
+    /// Adds records until their sizes have used `budget` up. It may stop sooner without being
+    /// finished. After an error, those that it added are sound.
+    pub fn decode(
+        &mut self,
+        budget: &mut usize,
+        records: &mut Vec<Record>,
+    ) -> Result<(), Malformed> {
+        let mut skipped = 0;
+        while *budget > 0 && skipped < MAX_SKIPPED_BYTES && !self.is_finished() {
+            let Some(batch) = &mut self.open else {
+                self.open_next()?;
+                continue;
+            };
+            match batch.next_record(self.options)? {
+                Some(record) if record.position.offset < self.position.offset => {
+                    skipped += record.size();
+                }
+                Some(record) if record.position.offset > batch.header.last_offset => {
+                    return Err("a record's offset is beyond its batch".into());
+                }
+                Some(record) => {
+                    self.position = record.next();
+                    *budget = budget.saturating_sub(record.size());
+                    records.push(record);
+                }
+                None => {
+                    self.position = batch.header.next();
+                    self.open = None;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn open_next(&mut self) -> Result<(), Malformed> {
+        let Some(header) = BatchHeader::read(&self.batches)? else {
+            self.batches.clear();
+            return Ok(());
+        };
+        let batch = self.batches.split_to(header.size);
+        if self.options.checks_crcs {
+            header.check_crc(&batch)?;
+        }
+        let is_aborted = self.is_aborted(&header);
+        if header.last_offset < self.position.offset {
+            // A broker may begin before the position.
+        } else if is_aborted || header.is_control() || header.magic == 2 && header.count == 0 {
+            self.position = header.next();
+        } else {
+            self.open = Some(OpenBatch::new(header, batch, self.options)?);
+        }
+        Ok(())
+    }
+
+    /// An aborted transaction runs from its first offset to its producer's next marker.
+    fn is_aborted(&mut self, header: &BatchHeader) -> bool {
+        let has_begun =
+            |aborted: &mut AbortedTransaction| aborted.first_offset <= header.last_offset;
+        while let Some(transaction) = self.aborted.pop_if(has_begun) {
+            self.aborted_producers.insert(transaction.producer_id);
+        }
+        if header.is_control() {
+            self.aborted_producers.remove(&header.producer_id);
+        }
+        header.is_transactional() && self.aborted_producers.contains(&header.producer_id)
+    }
+}
+
+impl OpenBatch {
+    fn new(header: BatchHeader, batch: Bytes, options: DecodeOptions) -> Result<Self, Malformed> {
+        let body = match (header.magic, header.codec()) {
+            (2, _) => batch.slice_ref(header.body(&batch)),
+            (_, 0) => batch,
+            // A compressed legacy message wraps others in its value.
+            _ => legacy_payload(header.body(&batch), &batch)
+                .and_then(|(_, value)| value)
+                .ok_or(DAMAGED)?,
+        };
+        let open = || {
+            Ok(Self {
+                header,
+                pieces: Pieces::new(body.clone(), header.codec(), header.magic)?,
+                records_left: header.count,
+                legacy_base_offset: 0,
+            })
+        };
+        if header.magic != 1 || header.codec() == 0 || header.last_offset == 0 {
+            return open();
+        }
+        // The wrapper has the absolute offset of the last message, so that must be found first.
+        let mut first_pass = open()?;
+        let mut last_relative = 0;
+        while let Some(record) = first_pass.next_record(options)? {
+            last_relative = record.position.offset;
+        }
+        let legacy_base_offset = super::known(header.last_offset - last_relative).ok_or(DAMAGED)?;
+        Ok(Self {
+            legacy_base_offset,
+            ..open()?
+        })
+    }
+
+    #[inline]
+    fn next_record(&mut self, options: DecodeOptions) -> Result<Option<Record>, Malformed> {
+        if self.header.magic < 2 {
+            return self.next_legacy_record(options);
+        }
+        let next = self.pieces.peek(MAX_VARINT_BYTES)?;
+        match (self.records_left, next.is_empty()) {
+            (0, true) => return Ok(None),
+            (0, false) | (_, true) => return Err("the batch's count of records is wrong".into()),
+            _ => self.records_left -= 1,
+        }
+        let mut wire = Wire::new(next);
+        let length = wire.zigzag().ok_or(DAMAGED)?;
+        let prefix = next.len() - wire.rest().len();
+        let (bytes, piece) = self.pieces.take(prefix + checked_size(length, options)?)?;
+        let record = record(&bytes[prefix..], piece, &self.header, options);
+        Ok(Some(record.ok_or(DAMAGED)?))
+    }
+
+    fn next_legacy_record(&mut self, options: DecodeOptions) -> Result<Option<Record>, Malformed> {
+        let mut wire = Wire::new(self.pieces.peek(LOG_OVERHEAD)?);
+        if wire.rest().is_empty() {
+            return Ok(None);
+        }
+        let length = wire.i64().and(wire.i32()).ok_or(DAMAGED)?;
+        let (bytes, piece) = self
+            .pieces
+            .take(LOG_OVERHEAD + checked_size(length.into(), options)?)?;
+        let message = BatchHeader::read(bytes)?;
+        let message = message
+            .filter(|message| message.magic < 2 && message.codec() == 0)
+            .ok_or(DAMAGED)?;
+        if options.checks_crcs {
+            message.check_crc(bytes)?;
+        }
+        let (key, value) = legacy_payload(message.body(bytes), piece).ok_or(DAMAGED)?;
+        let offset = self.legacy_base_offset.checked_add(message.base_offset);
+        Ok(Some(Record {
+            position: FetchPosition::at(offset.ok_or(DAMAGED)?),
+            timestamp_ms: self.header.timestamp(message.base_timestamp),
+            key,
+            value,
+            headers: Vec::new(),
+        }))
+    }
+}
+
+const DAMAGED: &str = "a record of the batch is damaged";
+
+fn checked_size(length: i64, options: DecodeOptions) -> Result<usize, Malformed> {
+    let size = usize::try_from(length).map_err(|_| DAMAGED)?;
+    if size > options.max_record_bytes {
+        return Err(Malformed(format!(
+            "a record claims {size} bytes, which is more than half of the instance's --memory-budget"
+        )));
+    }
+    Ok(size)
+}
+
+#[inline]
+fn record(
+    bytes: &[u8],
+    piece: &Bytes,
+    batch: &BatchHeader,
+    options: DecodeOptions,
+) -> Option<Record> {
+    let field = |wire: &mut Wire| {
+        let length = wire.zigzag()?;
+        Some(wire.nullable(length)?.map(|bytes| piece.slice_ref(bytes)))
+    };
+    let mut wire = Wire::new(bytes);
+    let _attributes = wire.i8()?;
+    let timestamp_ms = batch.timestamp(batch.base_timestamp.wrapping_add(wire.zigzag()?));
+    let offset = batch.base_offset.checked_add(wire.zigzag()?)?;
+    let key = field(&mut wire)?;
+    let value = field(&mut wire)?;
+    let count = usize::try_from(wire.zigzag()?).ok()?;
+    // A header takes two bytes at least.
+    if count > (wire.rest().len() / 2).min(options.max_record_bytes / size_of::<Header>()) {
+        return None;
+    }
+    let mut headers = Vec::with_capacity(count);
+    for _ in 0..count {
+        headers.push(Header {
+            key: field(&mut wire)??,
+            value: field(&mut wire)?,
+        });
+    }
+    wire.rest().is_empty().then_some(Record {
+        position: FetchPosition {
+            offset,
+            leader_epoch: batch.leader_epoch,
+        },
+        timestamp_ms,
+        key,
+        value,
+        headers,
+    })
+}
+
+/// The key and the value in `bytes`, as slices of `buffer`.
+fn legacy_payload(bytes: &[u8], buffer: &Bytes) -> Option<(Option<Bytes>, Option<Bytes>)> {
+    let mut wire = Wire::new(bytes);
+    let mut field = || {
+        let length = wire.i32()?;
+        Some(
+            wire.nullable(length.into())?
+                .map(|bytes| buffer.slice_ref(bytes)),
+        )
+    };
+    Some((field()?, field()?))
+}

@@ -1,0 +1,295 @@
+//! One connection to a broker.
+//!
+//! Invariant: a connection whose request failed or was cancelled is dropped, never used again.
+
+use std::{collections::HashMap, io, net::SocketAddr, ops::RangeInclusive, pin::Pin, sync::Arc};
+
+use bytes::{BufMut, BytesMut};
+use futures_util::FutureExt;
+use kafka_protocol::{
+    ResponseError,
+    messages::{ApiVersionsRequest, RequestHeader},
+    protocol::Encodable,
+};
+use openssl::x509::X509VerifyResult;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::{TcpSocket, TcpStream, lookup_host},
+    time::{Instant, timeout},
+};
+use tokio_openssl::SslStream;
+
+use super::{failure::ConnectFailure, sasl, text};
+use crate::{
+    kafka::{
+        Error, Fault, KafkaConfig,
+        codec::{Api, Decoded, Malformed, response_body},
+        settings::{Tls, Transport},
+    },
+    model::limits::MIB,
+};
+
+trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
+
+pub struct Connection {
+    pub address: Arc<str>,
+    pub config: Arc<KafkaConfig>,
+    /// Set if the broker ends SASL sessions.
+    reauthenticate_at: Option<Instant>,
+    stream: Box<dyn Stream>,
+    versions: HashMap<i16, RangeInclusive<i16>>,
+    correlation_id: i32,
+}
+
+impl Connection {
+    pub async fn open(address: &Arc<str>, config: Arc<KafkaConfig>) -> Result<Self, Error> {
+        let transport = &config.transport;
+        let socket = connect(address, transport).await;
+        let socket = socket.map_err(|error| ConnectFailure::NoResponse.at(address, error))?;
+        let stream: Box<dyn Stream> = match &transport.tls {
+            Some(tls) => Box::new(handshake(address, socket, tls).await?),
+            None => Box::new(socket),
+        };
+        let mut connection = Self {
+            address: address.clone(),
+            config,
+            reauthenticate_at: None,
+            stream,
+            versions: HashMap::new(),
+            correlation_id: 0,
+        };
+        connection.negotiate_versions().await?;
+        connection.reauthenticate_at = sasl::authenticate(&mut connection).await?;
+        Ok(connection)
+    }
+
+    async fn negotiate_versions(&mut self) -> Result<(), Error> {
+        let request = ApiVersionsRequest::default()
+            .with_client_software_name(text("topicwire"))
+            .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
+        let client_id = self.config.transport.client_id.clone();
+        let size = self.send(&request, 3, &client_id).await?;
+        // A broker that lacks version 3 refuses in the form of version 0.
+        let unsupported = ResponseError::UnsupportedVersion.code().to_be_bytes();
+        let frame = self.read_frame(size).await?;
+        let response = match frame.starts_with(&unsupported) {
+            false => self.decode::<ApiVersionsRequest>(frame, 3)?,
+            true => {
+                let size = self
+                    .send(&ApiVersionsRequest::default(), 0, &client_id)
+                    .await?;
+                self.receive::<ApiVersionsRequest>(size, 0).await?
+            }
+        };
+        Error::check(response.response.error_code)?;
+        let apis = response.response.api_keys.iter();
+        self.versions = apis
+            .map(|api| (api.api_key, api.min_version..=api.max_version))
+            .collect();
+        Ok(())
+    }
+
+    /// Makes an idle connection ready for a request, if it can be. A broker sends nothing unasked,
+    /// so one that is readable has been closed.
+    pub async fn revive(&mut self) -> bool {
+        if self.stream.read_u8().now_or_never().is_some() {
+            return false;
+        } else if self
+            .reauthenticate_at
+            .is_none_or(|due| Instant::now() < due)
+        {
+            return true;
+        }
+        let authenticated = sasl::authenticate(self).await;
+        authenticated
+            .map(|next| self.reauthenticate_at = next)
+            .is_ok()
+    }
+
+    /// The newest version that both sides speak.
+    pub fn version<A: Api>(&self) -> Result<i16, Error> {
+        let theirs = self.versions.get(&A::KEY);
+        let common = A::VERSIONS
+            .rev()
+            .find(|version| theirs.is_some_and(|theirs| theirs.contains(version)));
+        common.ok_or_else(|| {
+            let message = format!(
+                "the broker at {} does not support {}",
+                self.address,
+                A::NAME
+            );
+            Fault::Unsupported.because(message)
+        })
+    }
+
+    /// For the requests that set a connection up.
+    pub async fn call<A: Api>(&mut self, request: &A) -> Result<A::Response, Error> {
+        let version = self.version::<A>()?;
+        let client_id = self.config.transport.client_id.clone();
+        let size = self.send(request, version, &client_id).await?;
+        Ok(self.receive::<A>(size, version).await?.response)
+    }
+
+    /// Waits until the response begins, and returns its size for [`Connection::receive`].
+    pub async fn send<A: Api>(
+        &mut self,
+        request: &A,
+        version: i16,
+        client_id: &str,
+    ) -> Result<usize, Error> {
+        let is_first = self.correlation_id == 0;
+        self.correlation_id = self.correlation_id % i32::MAX + 1;
+        let header = RequestHeader::default()
+            .with_request_api_key(A::KEY)
+            .with_request_api_version(version)
+            .with_correlation_id(self.correlation_id)
+            .with_client_id(Some(text(client_id)));
+        let mut frame = BytesMut::zeroed(4);
+        let encoded = header.encode(&mut frame, if A::is_flexible(version) { 2 } else { 1 });
+        encoded
+            .and_then(|()| request.write(&mut frame, version))
+            .map_err(|error| {
+                Fault::Refused.because(format!(
+                    "cannot encode {} version {version}: {error}",
+                    A::NAME
+                ))
+            })?;
+        let length = frame.len() as i32 - 4;
+        frame[..4].copy_from_slice(&length.to_be_bytes());
+
+        let exchange = async {
+            self.stream.write_all(&frame).await?;
+            // The size and the correlation id, in one read.
+            self.stream.read_i64().await
+        };
+        let prefix = exchange.await.map_err(|error| self.broken(error))?;
+        let size = (prefix >> 32) - 4;
+        let limit = if is_first {
+            MIB
+        } else {
+            self.config.transport.max_response_bytes
+        };
+        let is_answer = prefix as i32 == self.correlation_id;
+        match usize::try_from(size) {
+            Ok(size) if is_answer && size <= limit => Ok(size),
+            _ if is_first => {
+                let began = format!("it begins with \"{}\"", prefix.to_be_bytes().escape_ascii());
+                Err(ConnectFailure::NotKafka.at(&self.address, began))
+            }
+            _ if !is_answer => Err(self.malformed::<A>("it answers another request".into())),
+            _ => Err(self.malformed::<A>(Malformed(format!(
+                "it claims {size} bytes, and receive.message.max.bytes is {limit}"
+            )))),
+        }
+    }
+
+    pub async fn receive<A: Api>(
+        &mut self,
+        size: usize,
+        version: i16,
+    ) -> Result<Decoded<A::Response>, Error> {
+        let frame = self.read_frame(size).await?;
+        self.decode::<A>(frame, version)
+    }
+
+    async fn read_frame(&mut self, size: usize) -> Result<BytesMut, Error> {
+        let mut frame = BytesMut::with_capacity(size).limit(size);
+        while frame.has_remaining_mut() {
+            match self.stream.read_buf(&mut frame).await {
+                Ok(0) => return Err(self.broken(io::ErrorKind::UnexpectedEof.into())),
+                Ok(_) => {}
+                Err(error) => return Err(self.broken(error)),
+            }
+        }
+        Ok(frame.into_inner())
+    }
+
+    fn decode<A: Api>(&self, frame: BytesMut, version: i16) -> Result<Decoded<A::Response>, Error> {
+        let body = response_body::<A>(&frame.freeze(), version);
+        body.and_then(|body| A::read(body, version))
+            .map_err(|cause| self.malformed::<A>(cause))
+    }
+
+    fn malformed<A: Api>(&self, cause: Malformed) -> Error {
+        let error = ConnectFailure::Malformed.at(&self.address, format!("{}: {cause}", A::NAME));
+        Fault::Malformed.because(error.message)
+    }
+
+    /// A broker says nothing of a wrong protocol. It closes the connection at the first request,
+    /// or at the second if it expects SASL. TLS 1.3 refuses a certificate only at the first read.
+    fn broken(&self, error: io::Error) -> Error {
+        let failure = match self.correlation_id {
+            1 if self.config.transport.tls.is_some() => ConnectFailure::Tls,
+            1 | 2 => ConnectFailure::HungUp,
+            _ => ConnectFailure::NoResponse,
+        };
+        match error.kind() {
+            io::ErrorKind::UnexpectedEof => failure.at(&self.address, "the connection was closed"),
+            _ => failure.at(&self.address, error),
+        }
+    }
+}
+
+/// Tries each address of the name in turn.
+async fn connect(address: &str, transport: &Transport) -> io::Result<TcpStream> {
+    let mut targets = Vec::from_iter(lookup_host(address).await?);
+    targets.retain(|target| transport.ipv6.is_none_or(|ipv6| ipv6 == target.is_ipv6()));
+    // A caller may give up before a dead address does, so each attempt begins at another.
+    fastrand::shuffle(&mut targets);
+    let mut last_error = io::Error::other("the name has no address of broker.address.family");
+    for &target in &targets {
+        let time_limit = transport.setup_timeout / targets.len() as u32;
+        match timeout(time_limit, connect_to(target, transport))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
+            Ok(stream) => return Ok(stream),
+            Err(error) => last_error = error,
+        }
+    }
+    Err(last_error)
+}
+
+async fn connect_to(target: SocketAddr, transport: &Transport) -> io::Result<TcpStream> {
+    let socket = if target.is_ipv6() {
+        TcpSocket::new_v6()
+    } else {
+        TcpSocket::new_v4()
+    }?;
+    socket.set_keepalive(transport.keepalive)?;
+    socket.set_nodelay(transport.nodelay)?;
+    // Closing then discards what is unsent, so a write that was given up cannot arrive later.
+    socket.set_zero_linger()?;
+    if transport.send_buffer_bytes > 0 {
+        socket.set_send_buffer_size(transport.send_buffer_bytes)?;
+    }
+    if transport.receive_buffer_bytes > 0 {
+        socket.set_recv_buffer_size(transport.receive_buffer_bytes)?;
+    }
+    socket.connect(target).await
+}
+
+async fn handshake(
+    address: &str,
+    socket: TcpStream,
+    tls: &Tls,
+) -> Result<SslStream<TcpStream>, Error> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+    let stream = tls.connector.configure().and_then(|configuration| {
+        let configuration = configuration.verify_hostname(tls.verifies_hostname);
+        SslStream::new(
+            configuration.into_ssl(host.trim_matches(['[', ']', '.']))?,
+            socket,
+        )
+    });
+    let mut stream = stream.map_err(|error| ConnectFailure::Tls.at(address, error))?;
+    match (
+        Pin::new(&mut stream).connect().await,
+        stream.ssl().verify_result(),
+    ) {
+        (Ok(()), _) => Ok(stream),
+        (Err(error), X509VerifyResult::OK) => Err(ConnectFailure::Tls.at(address, error)),
+        (Err(_), verdict) => Err(ConnectFailure::Certificate.at(address, verdict)),
+    }
+}
