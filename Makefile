@@ -5,7 +5,7 @@ SCRIPTS := .ci/run $(wildcard deploy/local/*.sh examples/*.sh scripts/*.sh)
 # The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
 OLD_KAFKAS := 3.9.1 2.8.2
 
-.PHONY: run check test lint bench chaos reference tools
+.PHONY: run check test lint bench chaos fuzz reference tools
 
 ## Start a local Kafka and the server. Ctrl-C stops both.
 run:
@@ -24,6 +24,7 @@ test: lint
 
 lint: tools
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	env buf format --diff --exit-code
 	env buf lint
 	env buf breaking --against tests/released/api
@@ -49,6 +50,10 @@ DURATION ?= 60
 chaos:
 	CHAOS_SEED=$(SEED) CHAOS_SEEDS=$(SEEDS) CHAOS_SECONDS=$(DURATION) \
 		cargo test --locked --test kafka every_promise_holds_under_faults -- --nocapture
+
+## Fuzz the record and response decoders for DURATION seconds. They are safe Rust, so no sanitizer runs.
+fuzz:
+	cargo fuzz run --sanitizer none decoders -- -max_total_time=$(DURATION) -malloc_limit_mb=1024
 
 ## Write docs/api.md from proto/.
 reference:

@@ -1,157 +1,121 @@
 //! A topic full of records, and the ways to drain it. Each checks that every record arrived.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rdkafka::{
-    ClientConfig, Message,
-    consumer::{BaseConsumer, Consumer},
-    message::BorrowedMessage,
-    producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer},
+    message::{Header, OwnedHeaders},
+    producer::{BaseRecord, Producer},
 };
-use tokio::{sync::mpsc, task::block_in_place};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Streaming, transport::Channel};
+use serde_json::json;
+use tokio::task::block_in_place;
 
-use crate::support::{
-    v1::{consumed_record::Value, consumer_service_client::ConsumerServiceClient},
-    *,
+use crate::{
+    client::{ack, next_batch, subscribe, value},
+    native::{native_consumer, native_producer, receive_in_batches, send},
+    support::*,
 };
+
+#[derive(Clone, Copy, Debug)]
+pub enum Content {
+    /// A value of this size, and nothing else.
+    Plain(usize),
+    /// JSON of about 500 bytes, with a key and two headers, in this codec.
+    Realistic(&'static str),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Acks {
+    EachBatch,
+    EachRecord,
+}
 
 pub struct Backlog<'a> {
     kafka: &'a Kafka,
     pub topic: String,
     partitions: usize,
-    count: usize,
-    size: usize,
-}
-
-pub fn native_producer(kafka: &Kafka) -> ThreadedProducer<DefaultProducerContext> {
-    let mut config = ClientConfig::new();
-    config
-        .set("bootstrap.servers", &kafka.address)
-        .set("enable.idempotence", "true");
-    config
-        .set("linger.ms", "1")
-        .set("socket.nagle.disable", "true")
-        .create()
-        .unwrap()
-}
-
-pub fn native_consumer(kafka: &Kafka, topic: &str) -> BaseConsumer {
-    let mut config = ClientConfig::new();
-    config
-        .set("bootstrap.servers", &kafka.address)
-        .set("group.id", unique("native"));
-    config
-        .set("auto.offset.reset", "earliest")
-        .set("socket.nagle.disable", "true");
-    let consumer: BaseConsumer = config.set("fetch.queue.backoff.ms", "10").create().unwrap();
-    consumer.subscribe(&[topic]).unwrap();
-    consumer
-}
-
-/// A poll also returns nothing after a rebalance.
-pub fn receive(consumer: &BaseConsumer) -> BorrowedMessage<'_> {
-    (0..10)
-        .find_map(|_| consumer.poll(WAIT_TIMEOUT))
-        .unwrap()
-        .unwrap()
-}
-
-/// Waits for room in the producer's queue.
-pub fn send(producer: &ThreadedProducer<DefaultProducerContext>, mut record: BaseRecord<(), [u8]>) {
-    while let Err((_, refused)) = producer.send(record) {
-        std::thread::sleep(Duration::from_millis(1));
-        record = refused;
-    }
-}
-
-pub type Commands = mpsc::Sender<v1::SubscribeRequest>;
-
-/// A bare session, which keeps no history.
-pub async fn subscribe(
-    server: &Server,
-    open: v1::Open,
-) -> (Commands, Streaming<v1::SubscribeResponse>) {
-    let (commands, outbound) = mpsc::channel(64);
-    // A client that asks for a large window asks for large HTTP/2 frames too, as the manual says.
-    let frame_bytes = open
-        .window
-        .filter(|window| window.max_records > 0)
-        .map(|_| 1 << 20);
-    let endpoint = Channel::from_shared(format!("http://{}", server.address)).unwrap();
-    commands
-        .send(request(Command::Open(open), ""))
-        .await
-        .unwrap();
-    let mut client =
-        ConsumerServiceClient::new(endpoint.max_frame_size(frame_bytes).connect_lazy());
-    (
-        commands,
-        client
-            .subscribe(ReceiverStream::new(outbound))
-            .await
-            .unwrap()
-            .into_inner(),
-    )
-}
-
-pub async fn next_batch(events: &mut Streaming<v1::SubscribeResponse>) -> v1::Batch {
-    loop {
-        if let Some(Event::Batch(batch)) = events.message().await.unwrap().unwrap().event {
-            return batch;
-        }
-    }
-}
-
-pub async fn ack(commands: &Commands, batch: &v1::Batch) {
-    let ids = Vec::new();
-    let through = batch.records.last().unwrap().id;
-    commands
-        .send(request(Command::Ack(v1::Ack { ids, through }), ""))
-        .await
-        .unwrap();
-}
-
-pub fn value(record: &v1::ConsumedRecord) -> &[u8] {
-    match &record.value {
-        Some(Value::ValueBytes(bytes)) => bytes,
-        _ => panic!("a record lost its value"),
-    }
+    pub count: usize,
+    /// Of all values.
+    bytes: usize,
 }
 
 /// Counts from the first record, so that joining the group is left out.
 struct Tally {
     next: Vec<i64>,
     left: usize,
+    bytes_left: usize,
     began: Option<Instant>,
 }
 
 impl Tally {
-    fn take(&mut self, partition: i32, offset: i64) {
+    fn take(&mut self, partition: i32, offset: i64, size: usize) {
         self.began.get_or_insert_with(Instant::now);
         assert_eq!(self.next[partition as usize], offset);
         self.next[partition as usize] += 1;
         self.left -= 1;
+        self.bytes_left -= size;
+    }
+
+    fn began(&self) -> Instant {
+        assert_eq!(self.bytes_left, 0);
+        self.began.unwrap()
     }
 }
 
+fn order_json(number: usize, rng: &mut fastrand::Rng) -> Vec<u8> {
+    let item = |_| json!({"sku": format!("sku-{}", rng.u32(..5000)), "quantity": rng.u8(1..5), "price_cents": rng.u32(..20_000)});
+    let items = Vec::from_iter((0..4).map(item));
+    let order = json!({
+        "order_id": format!("{:032x}", rng.u128(..)), "number": number, "status": "confirmed", "currency": "EUR",
+        "created_at": format!("2026-03-14T09:{:02}:{:02}Z", rng.u8(..60), rng.u8(..60)), "items": items,
+        "shipping": {"method": "standard", "street": format!("{} Station Road", rng.u8(..)), "postcode": rng.u32(..99_999), "country": "DE"},
+        "payment": {"method": "card", "captured": rng.bool()},
+    });
+    order.to_string().into()
+}
+
 impl<'a> Backlog<'a> {
-    pub async fn new(kafka: &'a Kafka, partitions: usize, count: usize, size: usize) -> Self {
+    pub async fn new(kafka: &'a Kafka, partitions: usize, count: usize, content: Content) -> Self {
         let topic = unique("backlog");
         kafka.create(&topic, partitions as i32).await;
-        let producer = native_producer(kafka);
-        let value = vec![b'x'; size];
+        let rng = &mut fastrand::Rng::with_seed(1);
+        let (codec, values) = match content {
+            Content::Plain(size) => ("none", vec![vec![b'x'; size]]),
+            // More than a batch holds, so that no codec finds a whole record twice.
+            Content::Realistic(codec) => (
+                codec,
+                (0..20_000).map(|number| order_json(number, rng)).collect(),
+            ),
+        };
+        let producer = native_producer(kafka, &[("compression.type", codec)]);
+        let mut bytes = 0;
         block_in_place(|| {
-            for index in 0..count {
+            for (index, value) in values.iter().cycle().take(count).enumerate() {
+                bytes += value.len();
                 // In runs, as a sticky partitioner writes them.
                 let partition = (index / 1000 % partitions) as i32;
-                send(
-                    &producer,
-                    BaseRecord::to(&topic)
-                        .partition(partition)
-                        .payload(&value[..]),
-                );
+                let record = BaseRecord::to(&topic)
+                    .partition(partition)
+                    .payload(&value[..]);
+                if let Content::Plain(_) = content {
+                    send::<str>(&producer, record);
+                    continue;
+                }
+                let trace = format!("00-{:032x}-{:016x}-01", rng.u128(..), rng.u64(..));
+                let headers = [
+                    ("content-type", "application/json"),
+                    ("traceparent", &trace),
+                ];
+                let headers =
+                    headers
+                        .into_iter()
+                        .fold(OwnedHeaders::new(), |headers, (key, value)| {
+                            headers.insert(Header {
+                                key,
+                                value: Some(value),
+                            })
+                        });
+                let key = format!("customer-{}", rng.u32(..100_000));
+                send(&producer, record.key(&key[..]).headers(headers));
             }
             producer.flush(WAIT_TIMEOUT).unwrap();
         });
@@ -160,7 +124,7 @@ impl<'a> Backlog<'a> {
             topic,
             partitions,
             count,
-            size,
+            bytes,
         }
     }
 
@@ -168,6 +132,7 @@ impl<'a> Backlog<'a> {
         Tally {
             next: vec![0; self.partitions],
             left: self.count,
+            bytes_left: self.bytes,
             began: None,
         }
     }
@@ -180,50 +145,52 @@ impl<'a> Backlog<'a> {
     pub fn by_rdkafka(&self) -> f64 {
         let consumer = native_consumer(self.kafka, &self.topic);
         let mut tally = self.tally();
-        block_in_place(|| {
-            while tally.left > 0 {
-                let message = receive(&consumer);
-                assert_eq!(message.payload_len(), self.size);
-                tally.take(message.partition(), message.offset());
-            }
-        });
-        self.rate(tally.began.unwrap())
+        let take = |partition, offset, size| tally.take(partition, offset, size);
+        block_in_place(|| receive_in_batches(&consumer, self.count, take));
+        self.rate(tally.began())
     }
 
     /// In a group, with manual acks.
-    pub async fn by_topicwire(&self, server: &Server, window: v1::Window) -> f64 {
+    pub async fn by_topicwire(&self, server: &Server, window: v1::Window, acks: Acks) -> f64 {
         let open = of_topic(&self.topic)
             .in_group(&unique("group"))
-            .windowed(|window_field| *window_field = window);
+            .with(|open| open.window = Some(window));
         let (commands, mut events) = subscribe(server, open).await;
         let mut tally = self.tally();
-        let size = self.size;
         let drain = async move {
             while tally.left > 0 {
                 let batch = next_batch(&mut events).await;
                 for record in &batch.records {
-                    assert_eq!(value(record).len(), size);
-                    tally.take(batch.partition(), record.offset());
+                    tally.take(batch.partition(), record.offset(), value(record).len());
+                    if acks == Acks::EachRecord {
+                        let ack = Command::Ack(v1::Ack {
+                            ids: vec![record.id],
+                            through: 0,
+                        });
+                        commands.send(request(ack, "")).await.unwrap();
+                    }
                 }
-                ack(&commands, &batch).await;
+                if acks == Acks::EachBatch {
+                    ack(&commands, &batch).await;
+                }
             }
-            tally.began.unwrap()
+            tally.began()
         };
         self.rate(tokio::spawn(drain).await.unwrap())
     }
 
-    /// By its own figure, which leaves out joining the group.
+    /// In a JVM that stays up, so that only the first round pays for compiling.
     pub async fn by_java(&self) -> f64 {
-        let script = r#"
-            exec java -Dorg.slf4j.simpleLogger.defaultLogLevel=off -cp "$(deploy/local/kafka.sh libs)/*" \
-                org.apache.kafka.tools.ConsumerPerformance --bootstrap-server "$1" --topic "$2" --num-records "$3"
-        "#;
-        let words = [&self.kafka.address, &self.topic, &self.count.to_string()];
-        let (_, tool) = Process::run(bash(script).args(words), b"").await;
-        let row = tool.stdout().pop().unwrap();
-        let cells = Vec::from_iter(row.split(", "));
-        assert_eq!(cells[4].parse(), Ok(self.count));
-        cells[9].parse::<f64>().unwrap() / 1e6
+        let settings = json!({
+            "group.id": unique("java"), "auto.offset.reset": "earliest", "check.crcs": true,
+            "max.poll.records": 10_000, "receive.buffer.bytes": 2 << 20,
+        });
+        let request =
+            json!({"op": "drain", "topic": self.topic, "count": self.count, "settings": settings});
+        let (seconds, bytes): (f64, usize) =
+            serde_json::from_value(self.kafka.ask(request).await).unwrap();
+        assert_eq!(bytes, self.bytes);
+        self.count as f64 / seconds / 1e6
     }
 
     /// From the start of the process to its end.

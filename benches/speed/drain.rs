@@ -5,8 +5,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use crate::{
-    backlog::{Backlog, subscribe},
-    figures::{figure, heading, load, verdict},
+    backlog::{Acks, Backlog, Content},
+    client::subscribe,
+    earlier_build,
+    figures::{cpu_time, figure, heading, load, verdict},
     support::*,
 };
 
@@ -22,65 +24,124 @@ fn large() -> v1::Window {
     }
 }
 
+/// The rates of one way to drain, and the server's CPU time for each record.
+#[derive(Default)]
+struct Rounds {
+    rates: Vec<f64>,
+    micros: Vec<f64>,
+}
+
+impl Rounds {
+    async fn add(
+        &mut self,
+        backlog: &Backlog<'_>,
+        server: &Server,
+        window: v1::Window,
+        acks: Acks,
+    ) {
+        let before = cpu_time(&server.process);
+        self.rates
+            .push(backlog.by_topicwire(server, window, acks).await);
+        let spent = cpu_time(&server.process) - before;
+        self.micros
+            .push(spent.as_secs_f64() * 1e6 / backlog.count as f64);
+    }
+
+    /// Returns the two medians.
+    fn report(self, what: &str) -> (f64, f64) {
+        (
+            figure(what, self.rates),
+            figure("  the server's CPU a record, µs", self.micros),
+        )
+    }
+}
+
 pub async fn beside_native(kafka: &Kafka) {
     let server = Server::start(kafka).await;
-    for (count, size) in [(4_000_000, 100), (1_500_000, 1024)] {
+    let earlier = earlier_build(kafka, &[]).await;
+    for (count, content, target) in [
+        (6_000_000, Content::Plain(100), 1.0),
+        (1_500_000, Content::Plain(1024), 0.7),
+        (1_500_000, Content::Realistic("lz4"), 1.0),
+        (1_500_000, Content::Realistic("zstd"), 1.0),
+    ] {
         heading(&format!(
-            "Draining 6 partitions at {size} B, in millions a second"
+            "Draining 6 partitions of {content:?}, millions a second"
         ));
-        let backlog = Backlog::new(kafka, 6, count, size).await;
-        backlog.by_rdkafka();
-        let [mut native, mut java, mut wide, mut narrow, mut cli] = Default::default();
+        let backlog = Backlog::new(kafka, 6, count, content).await;
+        backlog.by_java().await;
+        let [mut native, mut java, mut cli] = <[Vec<f64>; 3]>::default();
+        let [mut wide, mut narrow, mut single, mut before] = <[Rounds; 4]>::default();
         for round in 0..ROUNDS {
-            Vec::push(&mut native, backlog.by_rdkafka());
-            wide.push(backlog.by_topicwire(&server, large()).await);
-            narrow.push(backlog.by_topicwire(&server, v1::Window::default()).await);
+            native.push(backlog.by_rdkafka());
+            java.push(backlog.by_java().await);
+            wide.add(&backlog, &server, large(), Acks::EachBatch).await;
+            narrow
+                .add(&backlog, &server, v1::Window::default(), Acks::EachBatch)
+                .await;
             if round % 2 == 0 {
+                single
+                    .add(&backlog, &server, large(), Acks::EachRecord)
+                    .await;
                 cli.push(backlog.by_cli(&server).await);
-                java.push(backlog.by_java().await);
+                if let Some(earlier) = &earlier {
+                    before
+                        .add(&backlog, earlier, large(), Acks::EachBatch)
+                        .await;
+                }
             }
         }
-        let native = figure("baseline: rdkafka", native);
-        figure("baseline: Java's ConsumerPerformance", java);
-        let wide = figure("a window of 50,000", wide);
-        let narrow = figure("the default window", narrow);
+        let native = figure("baseline: rdkafka, polling in batches", native);
+        let baseline = figure("baseline: Java's consumer", java).max(native);
+        let (wide, micros) = wide.report("a window of 50,000");
+        let (narrow, _) = narrow.report("the default window");
+        single.report("a window of 50,000, and an Ack for each record");
         figure("consume --format none, with its start and close", cli);
-        verdict(
-            "large window, of rdkafka's rate (0.75)",
-            wide / native,
-            |ratio| ratio >= 0.75,
-        );
-        verdict(
-            "default window, of rdkafka's rate (0.5)",
-            narrow / native,
-            |ratio| ratio >= 0.5,
-        );
+        let of_baseline = |window: &str, rate: f64, target: f64| {
+            verdict(
+                &format!("{window} window, of the faster baseline ({target})"),
+                rate / baseline,
+                |ratio| ratio >= target,
+            );
+        };
+        of_baseline("large", wide, target);
+        of_baseline("default", narrow, 0.55);
+        if earlier.is_some() {
+            let (_, before) = before.report("the earlier build, with a window of 50,000");
+            println!(
+                "  => CPU a record, of the earlier build's: {:.2}",
+                micros / before
+            );
+        }
         backlog.delete().await;
     }
 }
 
 pub async fn beside_stalled(kafka: &Kafka) {
     heading("100 stalled clients on a backlog of 2 GB");
-    let backlog = Backlog::new(kafka, 6, 2_000_000, 1024).await;
+    let backlog = Backlog::new(kafka, 6, 2_000_000, Content::Plain(1024)).await;
     let [mut alone, mut beside, mut memory, mut busy] = Default::default();
     for _ in 0..3 {
         let server = Server::start(kafka).await;
-        Vec::push(&mut alone, backlog.by_topicwire(&server, large()).await);
+        Vec::push(
+            &mut alone,
+            backlog
+                .by_topicwire(&server, large(), Acks::EachBatch)
+                .await,
+        );
         let open = |index: usize| match index % 2 {
             0 => of_topic(&backlog.topic).in_group(&unique("stalled")),
             _ => of_topic(&backlog.topic).at_earliest(),
         };
         let before = server.process.peak_mebibytes();
         let _stalled = join_all((0..100).map(|index| subscribe(&server, open(index)))).await;
-        let has_begun = |session: &&v1::Session| session.delivered_records > 0;
-        eventually("all have stalled", async || {
-            server.sessions().await.iter().filter(has_begun).count() == 100
-        })
-        .await;
-        // Their readers calm down after 2 seconds.
-        tokio::time::sleep(Duration::from_secs(6)).await;
+        server.delivers_to(100).await;
         busy.push(load(&server.process, Duration::from_secs(2)).await);
-        beside.push(backlog.by_topicwire(&server, large()).await);
+        beside.push(
+            backlog
+                .by_topicwire(&server, large(), Acks::EachBatch)
+                .await,
+        );
         memory.push((server.process.peak_mebibytes() - before) as f64 / 100.0);
     }
     let alone = figure("baseline: a healthy client alone, millions a second", alone);
@@ -100,12 +161,18 @@ pub async fn as_it_grows(kafka: &Kafka) {
     heading("Ten times the records, and ten times the partitions");
     let mut medians = Vec::new();
     for (partitions, millions) in [(6, 1), (6, 10), (60, 10)] {
-        let backlog = Backlog::new(kafka, partitions, millions * 1_000_000, 100).await;
+        let backlog =
+            Backlog::new(kafka, partitions, millions * 1_000_000, Content::Plain(100)).await;
         let mut seconds = Vec::new();
         let mut memory = Vec::new();
         for _ in 0..3 {
             let server = Server::start(kafka).await;
-            seconds.push(millions as f64 / backlog.by_topicwire(&server, large()).await);
+            seconds.push(
+                millions as f64
+                    / backlog
+                        .by_topicwire(&server, large(), Acks::EachBatch)
+                        .await,
+            );
             memory.push(server.process.peak_mebibytes() as f64);
         }
         let what = format!("{millions} million of 100 B in {partitions} partitions");

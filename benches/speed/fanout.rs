@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    backlog::{next_batch, subscribe},
+    client::{next_batch, subscribe},
     figures::{figure, heading, load, report, verdict},
     support::*,
 };

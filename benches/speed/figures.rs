@@ -33,19 +33,19 @@ pub fn verdict(what: &str, value: f64, is_met: impl Fn(f64) -> bool) {
     );
 }
 
+pub fn cpu_time(process: &Process) -> Duration {
+    const TICK: Duration = Duration::from_millis(10);
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    let user_and_system = stat.split(' ').skip(13).take(2);
+    TICK * user_and_system
+        .map(|ticks| ticks.parse::<u32>().unwrap())
+        .sum()
+}
+
 /// The percentage of one core that the process takes over `span`.
 pub async fn load(process: &Process, span: Duration) -> f64 {
-    const TICKS_PER_SECOND: f64 = 100.0;
-    let ticks = || {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
-        stat.split(' ')
-            .skip(13)
-            .take(2)
-            .map(|ticks| ticks.parse::<f64>().unwrap())
-            .sum::<f64>()
-    };
-    let before = ticks();
+    let before = cpu_time(process);
     let began = Instant::now();
     tokio::time::sleep(span).await;
-    (ticks() - before) / TICKS_PER_SECOND / began.elapsed().as_secs_f64() * 100.0
+    (cpu_time(process) - before).div_duration_f64(began.elapsed()) * 100.0
 }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::{heading, report, support::*};
+use crate::{figures::verdict, heading, report, support::*};
 
 const GROUPS: usize = 5000;
 const ROUNDS: usize = 3;
@@ -41,8 +41,13 @@ pub async fn run(kafka: &Kafka) {
             assert_eq!(kafka.groups(&prefix).await, [""; 0]);
         }
     }
-    report("topicwire, checking idleness and logging offsets", ours);
-    report("baseline: Java's admin client, which does neither", javas);
+    let ours = report("topicwire, checking idleness and logging offsets", ours);
+    let javas = report("baseline: Java's admin client, which does neither", javas);
+    verdict(
+        "times Java's time (3)",
+        ours.div_duration_f64(javas),
+        |ratio| ratio <= 3.0,
+    );
     sweeps(kafka, &topic).await;
 }
 

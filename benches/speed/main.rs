@@ -1,11 +1,12 @@
 //! Times the release build on a real Kafka with default settings, each figure beside a baseline.
 //!
 //! Arguments choose sections by name. `classic` takes five minutes, and runs only when it is
-//! chosen.
+//! chosen. `EARLIER_BINARY` names another build of the server, which some sections measure too.
 
 #![allow(clippy::unwrap_used)]
 
 mod backlog;
+mod client;
 mod discovery;
 mod drain;
 mod fanout;
@@ -13,6 +14,8 @@ mod figures;
 mod handover;
 mod lag;
 mod leftovers;
+mod members;
+mod native;
 mod pool;
 mod produce;
 #[allow(dead_code, unused_imports)]
@@ -21,7 +24,12 @@ mod support;
 
 use figures::{heading, report};
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use support::Kafka;
+use support::{Kafka, Server};
+
+async fn earlier_build(kafka: &Kafka, flags: &[&str]) -> Option<Server> {
+    let binary = std::env::var("EARLIER_BINARY").ok()?;
+    Some(Server::of_binary(&binary, kafka, flags).await)
+}
 
 #[tokio::main]
 async fn main() {
@@ -40,6 +48,7 @@ async fn main() {
         ("destinations", produce::among_many().boxed_local()),
         ("broadcasts", fanout::idle_broadcasts(kafka).boxed_local()),
         ("groupless", fanout::ten_thousand(kafka).boxed_local()),
+        ("members", members::idle(kafka).boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),

@@ -12,8 +12,9 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use crate::{
-    backlog::{ack, native_consumer, native_producer, next_batch, receive, send, subscribe, value},
+    client::{ack, next_batch, subscribe, value},
     figures::{figure, heading, verdict},
+    native::{native_consumer, native_producer, receive, send},
     support::{v1::producer_service_client::ProducerServiceClient, *},
 };
 
@@ -34,7 +35,7 @@ pub async fn in_batches(kafka: &Kafka) {
     let mut ours = Vec::new();
     for _ in 0..ROUNDS {
         let topic = unique("produced");
-        let producer = native_producer(kafka);
+        let producer = native_producer(kafka, &[]);
         kafka.create(&topic, 6).await;
         producer
             .client()
@@ -42,7 +43,7 @@ pub async fn in_batches(kafka: &Kafka) {
             .unwrap();
         let began = Instant::now();
         block_in_place(|| {
-            (0..RECORDS).for_each(|_| send(&producer, BaseRecord::to(&topic).payload(VALUE)));
+            (0..RECORDS).for_each(|_| send::<()>(&producer, BaseRecord::to(&topic).payload(VALUE)));
             while producer.in_flight_count() > 0 {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -183,7 +184,7 @@ async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
         for index in 0..PACED_RECORDS as u64 {
             std::thread::sleep(Duration::from_millis(index).saturating_sub(start.elapsed()));
             let sent = began.elapsed().as_secs_f64().to_be_bytes();
-            send(&producer, BaseRecord::to(&name).payload(&sent[..]));
+            send::<()>(&producer, BaseRecord::to(&name).payload(&sent[..]));
         }
         producer.flush(WAIT_TIMEOUT).unwrap();
     });

@@ -27,10 +27,15 @@ need_java() {
     fail "Kafka needs Java 17 or later: install a JDK (on Debian, apt install default-jdk-headless)."
 }
 
+# The folder keeps the list of jars that it was fetched for.
+is_fetched() {
+  [[ -f $libs/pom.xml && $(<"$libs/pom.xml") == "$(<"$here/pom.xml")" ]]
+}
+
 fetch() {
   need_java
   libs=$local_dir/kafka-$version
-  [[ -d $libs ]] && return
+  is_fetched && return
   command -v mvn >/dev/null ||
     fail "Maven fetches Kafka: install it (on Debian, apt install maven)."
   echo "Fetching Kafka $version..." >&2
@@ -42,7 +47,8 @@ fetch() {
   mvn -q -B -f "$here/pom.xml" -Dkafka.version="$version" -P "$profile" \
     dependency:copy-dependencies -DoutputDirectory="$partial" >&2 ||
     fail "Maven could not fetch Kafka $version: see its message above."
-  if [[ -d $libs ]]; then rm -r "$partial"; else mv "$partial" "$libs"; fi
+  cp "$here/pom.xml" "$partial"
+  if is_fetched; then rm -r "$partial"; else rm -rf "$libs" && mv "$partial" "$libs"; fi
 }
 
 start() {

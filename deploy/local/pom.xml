@@ -29,6 +29,18 @@
           <artifactId>kafka-tools</artifactId>
           <version>${kafka.version}</version>
         </dependency>
+        <dependency>
+          <groupId>org.apache.kafka</groupId>
+          <artifactId>kafka-streams</artifactId>
+          <version>${kafka.version}</version>
+          <exclusions>
+            <!-- The tests' application keeps no state. -->
+            <exclusion>
+              <groupId>org.rocksdb</groupId>
+              <artifactId>rocksdbjni</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
       </dependencies>
     </profile>
   </profiles>

@@ -181,6 +181,7 @@ impl Consumer {
             .and_then(|positions| positions.get_mut(&partition))
         {
             position.offset = Some(last.offset() + 1);
+            position.leader_epoch = batch.leader_epoch;
         }
         last.id
     }

@@ -114,7 +114,7 @@ fn json(batch: &v1::Batch, record: &v1::ConsumedRecord) -> Json {
             Some(header::Value::ValueBytes(bytes)) => Payload::Bytes(bytes),
         };
         let exact_key =
-            (!header.key_bytes.is_empty()).then(|| Payload::Bytes(&header.key_bytes).field("key"));
+            (!header.raw_key.is_empty()).then(|| Payload::Bytes(&header.raw_key).field("key"));
         Map::from_iter(
             [
                 Payload::Text(&header.key).field("key"),

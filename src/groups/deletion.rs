@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     ADMIN_TIMEOUT, Groups,
-    description::{describe, not_found, refuse_share_group},
+    description::{not_found, refuse_share_group, require_consumers},
     offset_backup,
     retry::{for_many, retry_until},
     usage::{TransactionCheck, refuse_live_session},
@@ -208,7 +208,10 @@ impl Groups {
         let state = match candidate.state {
             Some(state) if state != GroupState::Unknown && !is_repeat => state,
             _ => {
-                let description = describe(admin, id, deadline).await?;
+                let description = admin.describe_group(id, deadline).await?;
+                // GROUP_NOT_FOUND would tell the caller that it is gone.
+                require_consumers(id, &description)
+                    .map_err(|problem| Reason::WrongGroupType.because(problem.message))?;
                 refuse_share_group(id, description.protocol)?;
                 match description.state {
                     GroupState::Dead if is_repeat => return Ok(()),

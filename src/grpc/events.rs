@@ -117,7 +117,7 @@ fn record(
     let header = |header: crate::model::Header| {
         let key = String::from_utf8_lossy(&header.key);
         v1::Header {
-            key_bytes: if matches!(key, Cow::Owned(_)) {
+            raw_key: if matches!(key, Cow::Owned(_)) {
                 header.key.clone()
             } else {
                 Bytes::new()

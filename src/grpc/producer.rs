@@ -100,10 +100,10 @@ fn record((index, record): (usize, v1::NewRecord)) -> Result<NewRecord, Problem>
         return invalid("headers", "there are more than 10000");
     }
     let header = |header: v1::Header| Header {
-        key: if header.key_bytes.is_empty() {
+        key: if header.raw_key.is_empty() {
             header.key.into()
         } else {
-            header.key_bytes
+            header.raw_key
         },
         value: header.value.map(|value| match value {
             header::Value::ValueBytes(bytes) => bytes,

@@ -103,7 +103,7 @@ mod tests {
         let there = [topic("a", 1, 2)];
         refresh(&mut tracker, &there);
         for _ in 0..3 {
-            tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 1)]);
+            tracker.observe(vec![topic("a", 0, 0), topic("new", 0, 0)]);
         }
         assert_eq!(tracker.catalog(), &there.into_iter().collect());
     }

@@ -21,6 +21,8 @@ const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 /// Listings take a fortieth of the time at most.
 const INTERVAL_PER_COST: u32 = 40;
+/// Outlasts the reconnect backoff, so that no caller is refused for an outage that is over.
+const RECONNECT_WAIT: Duration = Duration::from_millis(1500);
 /// One failure may be a single broker's.
 const FAILURES_IN_AN_OUTAGE: u32 = 2;
 
@@ -112,10 +114,15 @@ impl Poller {
     async fn run(mut self, mut inbox: mpsc::Receiver<RefreshRequest>) {
         let mut requests: Vec<RefreshRequest> = Vec::new();
         loop {
+            let retry_until = Instant::now() + RECONNECT_WAIT;
             let mut outcome = self.refresh().await;
             if outcome.is_err() && self.failures < FAILURES_IN_AN_OUTAGE
                 || outcome.is_ok() && self.tracker.has_unconfirmed_deletions()
             {
+                sleep(ACTIVE_INTERVAL).await;
+                outcome = self.refresh().await;
+            }
+            while outcome.is_err() && !requests.is_empty() && Instant::now() < retry_until {
                 sleep(ACTIVE_INTERVAL).await;
                 outcome = self.refresh().await;
             }

@@ -1,28 +1,10 @@
 //! Whatever a client does, memory is bounded and others are served.
 
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::{StreamExt, future::join_all};
 use serde_json::json;
-use tonic::{Code, Streaming, transport::Channel};
+use tonic::Code;
 
-use crate::support::{v1::consumer_service_client::ConsumerServiceClient, *};
-
-/// Sends Open and then `commands`, and reads nothing.
-async fn never_reading(
-    channel: Channel,
-    open: v1::Open,
-    commands: impl Iterator<Item = v1::SubscribeRequest> + Send + 'static,
-) -> Streaming<v1::SubscribeResponse> {
-    let open = v1::SubscribeRequest {
-        command: Some(Command::Open(open)),
-        ..Default::default()
-    };
-    let requests = stream::iter([open].into_iter().chain(commands)).chain(stream::pending());
-    ConsumerServiceClient::new(channel)
-        .subscribe(requests)
-        .await
-        .unwrap()
-        .into_inner()
-}
+use crate::support::*;
 
 #[tokio::test]
 async fn a_hundred_clients_that_stop_reading_a_gigabyte_cost_bounded_memory() {
@@ -37,20 +19,8 @@ async fn a_hundred_clients_that_stop_reading_a_gigabyte_cost_bounded_memory() {
         let open = open.with(|open| open.ack_mode = 1 + index as i32 % 2);
         open.windowed(|window| (window.max_records, window.max_bytes) = (1_000_000, 1 << 30))
     };
-    let _clients = join_all(
-        (0..100).map(|index| never_reading(server.channel(), widest(index), [].into_iter())),
-    )
-    .await;
-    eventually("every session has delivered", async || {
-        server
-            .sessions()
-            .await
-            .iter()
-            .filter(|session| session.delivered_records > 0)
-            .count()
-            == 100
-    })
-    .await;
+    let _clients = join_all((0..100).map(|index| server.never_reading(widest(index), []))).await;
+    server.delivers_to(100).await;
 
     // While this one reads 128 MiB, the others have every chance to fetch as much.
     let healthy = server
@@ -76,12 +46,9 @@ async fn a_client_that_asks_for_replies_and_reads_none_is_cut_off() {
         command: Some(Command::Ack(Default::default())),
         command_id: "x".repeat(1000),
     };
-    let mut events = never_reading(
-        server.channel(),
-        of_topic(&topic),
-        std::iter::repeat_n(noisy, 100_000),
-    )
-    .await;
+    let mut events = server
+        .never_reading(of_topic(&topic), std::iter::repeat_n(noisy, 100_000))
+        .await;
     server.process.prints("EVENTS_UNREAD").await;
     assert!(server.process.peak_mebibytes() < 100);
     let status = loop {
@@ -96,16 +63,19 @@ async fn a_client_that_asks_for_replies_and_reads_none_is_cut_off() {
 }
 
 #[tokio::test]
-async fn a_stalled_client_gives_up_its_reader_and_then_gets_every_record_once() {
+async fn a_stalled_client_gives_up_its_prefetch_and_then_gets_every_record_once() {
     let (kafka, _, topic) = stage(2).await;
     let records = (0..2000).map(|index| json!({"partition": index % 2, "size": 10_000}));
     kafka.write(&topic, records, json!({})).await;
-    let server = Server::with(kafka, &["--log", "info,topicwire::session::fetch=debug"]).await;
+    let server = Server::with(kafka, &["--log", "info,topicwire::kafka::fetch=debug"]).await;
     let open = of_topic(&topic).in_group(&unique("group"));
     let session = server
         .open(open.windowed(|window| window.max_records = 100))
         .await;
-    server.process.prints("pace=Calm").await;
+    server
+        .process
+        .prints("dropped what a slow consumer had not taken")
+        .await;
     for count in (100..=2000).step_by(100) {
         session.receives(count).await;
         session.ack(count as u64 - 99..=count as u64).await;

@@ -14,6 +14,7 @@ mod deploy;
 mod discovery;
 mod endings;
 mod examples;
+mod fetching;
 mod go_client;
 mod groups;
 mod grpcurl;

@@ -23,7 +23,7 @@ fn of_size(size: usize, partition: i32) -> NewRecord {
 async fn java_reads_what_was_produced_intact_and_in_order() {
     let (kafka, server, topic) = stage(1).await;
     let header = |value| v1::Header {
-        key_bytes: Default::default(),
+        raw_key: Default::default(),
         key: "h".into(),
         value,
     };

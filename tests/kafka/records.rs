@@ -1,36 +1,11 @@
 //! Records arrive as Kafka's own consumer sees them.
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use crate::support::{
-    v1::{
-        consumed_record::{Key, Value},
-        header,
-    },
+    v1::consumed_record::{Key, Value},
     *,
 };
-
-/// In the witness's form.
-fn as_native(history: &History) -> Vec<Json> {
-    let header = |header: &v1::Header| match &header.value {
-        None => json!([header.key, null]),
-        Some(header::Value::ValueBytes(bytes)) => json!([header.key, base64(bytes)]),
-        Some(header::Value::ValueText(text)) => json!([header.key, base64(text)]),
-    };
-    let record = |((_, partition, offset), open): &(RecordId, v1::ConsumedRecord)| {
-        let key = open.key.as_ref().map(|key| match key {
-            Key::KeyBytes(bytes) => base64(bytes),
-            Key::KeyText(text) => base64(text),
-        });
-        let value = open.value.as_ref().map(|value| match value {
-            Value::ValueBytes(bytes) => base64(bytes),
-            Value::ValueText(text) => base64(text),
-        });
-        let headers: Json = open.headers.iter().map(header).collect();
-        json!({"partition": partition, "offset": offset, "timestamp": open.timestamp_ms, "key": key, "value": value, "headers": headers})
-    };
-    history.records.iter().map(record).collect()
-}
 
 #[tokio::test]
 async fn null_empty_and_binary_parts_arrive_intact_under_every_codec() {
@@ -68,12 +43,17 @@ async fn null_empty_and_binary_parts_arrive_intact_under_every_codec() {
         let open = of_topic(&topic)
             .at_earliest()
             .to_the_end()
-            .with(|consumed| consumed.text = as_text);
+            .with(|open| open.text = as_text);
         let history = server.open(open).await.finish().await;
         assert!(
-            as_native(&history) == native,
+            history.as_native() == native,
             "{:.2000}",
-            json!(as_native(&history)).to_string()
+            json!(history.as_native()).to_string()
+        );
+        let forged = &history.records[20].1.headers[0];
+        assert_eq!(
+            (&*forged.key, &forged.raw_key[..]),
+            ("a\u{fffd}", &b"a\xff"[..])
         );
         let mixed = &history.records[2].1;
         assert!(matches!(mixed.key, Some(Key::KeyBytes(_))));
@@ -106,7 +86,7 @@ async fn a_record_too_large_holds_only_its_partition_and_arrives_with_a_raised_l
 
     let raised = of_topic(&topic)
         .in_group(&group)
-        .windowed(|open| open.max_message_bytes = 6 << 20);
+        .windowed(|window| window.max_message_bytes = 6 << 20);
     assert_eq!(
         server
             .worker(raised.to_the_end())
@@ -144,7 +124,7 @@ async fn open_and_aborted_transactions_show_only_with_read_uncommitted() {
     kafka.end(kafka.begin(&topic, 1).await, false).await;
     let pending = kafka.begin(&topic, 2).await;
     let all = of_topic(&topic).at_earliest().to_the_end();
-    let uncommitted = all.clone().with(|window| window.read_uncommitted = true);
+    let uncommitted = all.clone().with(|open| open.read_uncommitted = true);
     assert_eq!(
         server.open(uncommitted).await.finish().await.offsets(),
         [0, 2, 3]

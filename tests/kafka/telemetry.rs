@@ -152,7 +152,7 @@ async fn exporting(kafka: &Kafka, url: &str, protocol: &str) -> Server {
 /// Sends a record without a trace and one with its own. Returns the trace headers that Kafka has.
 async fn produce_traced(kafka: &Kafka, server: &Server, topic: &str) -> Vec<Vec<String>> {
     let own = v1::Header {
-        key_bytes: Default::default(),
+        raw_key: Default::default(),
         key: "traceparent".into(),
         value: Some(v1::header::Value::ValueText(RECORDS.into())),
     };

@@ -4,6 +4,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.Set;
 import java.util.concurrent.ExecutionException;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
@@ -19,6 +20,7 @@ import org.apache.kafka.clients.admin.UserScramCredentialUpsertion;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.ElectionType;
 import org.apache.kafka.common.KafkaFuture;
+import org.apache.kafka.common.Node;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.acl.AccessControlEntry;
 import org.apache.kafka.common.acl.AccessControlEntryFilter;
@@ -29,6 +31,9 @@ import org.apache.kafka.common.acl.AclPermissionType;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.GroupIdNotFoundException;
 import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
+import org.apache.kafka.common.quota.ClientQuotaAlteration;
+import org.apache.kafka.common.quota.ClientQuotaEntity;
+import org.apache.kafka.common.quota.ClientQuotaFilter;
 import org.apache.kafka.common.resource.PatternType;
 import org.apache.kafka.common.resource.ResourcePattern;
 import org.apache.kafka.common.resource.ResourceType;
@@ -49,12 +54,17 @@ final class Cluster {
     return settings;
   }
 
-  /** Returns the topic's id. */
+  /** Returns the topic's id. `brokers` places a single partition, with its leader first. */
   Object create(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
     int partitions = request.path("partitions").asInt();
     var replicas = Optional.ofNullable(request.get("replicas")).map(JsonNode::shortValue);
     var topic = new NewTopic(name, Optional.of(partitions), replicas);
+    if (request.has("brokers")) {
+      List<Integer> brokers = new ArrayList<>();
+      request.get("brokers").forEach(it -> brokers.add(it.asInt()));
+      topic = new NewTopic(name, Map.of(0, brokers));
+    }
     topic.configs(settings(request));
     String id = admin.createTopics(List.of(topic)).topicId(name).get().toString();
     awaitPartitions(name, partitions);
@@ -215,6 +225,34 @@ final class Cluster {
 
   Object electPreferredLeaders() throws Exception {
     return admin.electLeaders(ElectionType.PREFERRED, null).partitions().get().size();
+  }
+
+  /** Returns whether a replica outside the ISR became the leader. */
+  Object electUncleanly(JsonNode request) throws Exception {
+    var partition = partition(request);
+    var results = admin.electLeaders(ElectionType.UNCLEAN, Set.of(partition)).partitions().get();
+    return results.get(partition).isEmpty();
+  }
+
+  /** The leader and the ISR of partition 0. */
+  Object replicas(JsonNode request) throws Exception {
+    String name = request.path("topic").asText();
+    var partition = admin.describeTopics(List.of(name)).allTopicNames().get().get(name).partitions();
+    var leader = partition.get(0).leader();
+    var inSync = partition.get(0).isr().stream().map(Node::id).sorted().toList();
+    return Map.of("leader", leader == null ? -1 : leader.id(), "isr", inSync);
+  }
+
+  /** Limits the bytes a second that one client id may fetch. */
+  Object quota(JsonNode request) throws Exception {
+    String client = request.path("client").asText();
+    var entity = new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, client));
+    var rate = new ClientQuotaAlteration.Op("consumer_byte_rate", request.path("rate").asDouble());
+    admin.alterClientQuotas(List.of(new ClientQuotaAlteration(entity, List.of(rate)))).all().get();
+    while (!admin.describeClientQuotas(ClientQuotaFilter.all()).entities().get().containsKey(entity)) {
+      Thread.sleep(2);
+    }
+    return true;
   }
 
   Object configure(JsonNode request) throws Exception {

@@ -8,17 +8,18 @@ import javax.management.remote.JMXServiceURL;
 final class Meters {
   private Meters() {}
 
-  /** The bytes of one topic that it has sent to consumers. */
-  static Object bytesOut(JsonNode request) throws Exception {
+  /** The sum of one attribute over the MBeans that match a pattern. */
+  static Object sum(JsonNode request) throws Exception {
     VirtualMachine broker = VirtualMachine.attach(request.path("process").asText());
     var address = new JMXServiceURL(broker.startLocalManagementAgent());
     broker.detach();
-    String topic = request.path("topic").asText();
-    var name =
-        new ObjectName("kafka.server:type=BrokerTopicMetrics,name=BytesOutPerSec,topic=" + topic);
     try (var connector = JMXConnectorFactory.connect(address)) {
       var meters = connector.getMBeanServerConnection();
-      return meters.isRegistered(name) ? meters.getAttribute(name, "Count") : 0;
+      long sum = 0;
+      for (var name : meters.queryNames(new ObjectName(request.path("beans").asText()), null)) {
+        sum += ((Number) meters.getAttribute(name, request.path("attribute").asText())).longValue();
+      }
+      return sum;
     }
   }
 }

@@ -66,18 +66,28 @@ final class Records {
     return places;
   }
 
-  /** Writes JSON orders, numbered from `first`, with a key for each customer and two headers. */
+  /**
+   * Writes JSON orders, numbered from `first`, with a key for each customer and two headers.
+   * `padding` adds spaces to the key, the value or a header, and `partitions` spreads them evenly.
+   */
   Object writeOrders(JsonNode request) throws Exception {
+    String topic = request.path("topic").asText();
     int first = request.path("first").asInt();
+    int partitions = request.path("partitions").asInt();
+    JsonNode padding = request.path("padding");
     List<Future<RecordMetadata>> sent = new ArrayList<>();
     try (var producer = producer(request)) {
       for (int number = first; number < first + request.path("count").asInt(); number++) {
         String customer = "customer-" + number % 997;
         String value = "{\"order\":" + number + ",\"customer\":\"" + customer + "\"}";
         var record =
-            new ProducerRecord<>(request.path("topic").asText(), utf8(customer), utf8(value));
-        record.headers().add("content-type", utf8("application/json"));
-        record.headers().add("order", utf8(Integer.toString(number)));
+            new ProducerRecord<>(
+                topic,
+                partitions == 0 ? null : Integer.valueOf(number % partitions),
+                padded(customer, padding.path("key").asInt()),
+                padded(value, padding.path("value").asInt()));
+        record.headers().add("content-type", padded("application/json", 0));
+        record.headers().add("order", padded("" + number, padding.path("header").asInt()));
         sent.add(producer.send(record));
       }
     }
@@ -87,8 +97,8 @@ final class Records {
     return sent.size();
   }
 
-  private static byte[] utf8(String text) {
-    return text.getBytes(StandardCharsets.UTF_8);
+  private static byte[] padded(String text, int spaces) {
+    return (text + " ".repeat(spaces)).getBytes(StandardCharsets.UTF_8);
   }
 
   private KafkaProducer<byte[], byte[]> producer(JsonNode request) {
@@ -172,6 +182,33 @@ final class Records {
     }
   }
 
+  /**
+   * Reads `count` records in a group, as fast as it can. Returns the seconds from the first record
+   * on, and the bytes of all values.
+   */
+  Object drain(JsonNode request) {
+    Map<String, Object> settings = new HashMap<>(Cluster.settings(request));
+    settings.put("bootstrap.servers", bootstrap);
+    var bytes = new ByteArrayDeserializer();
+    try (var consumer = new KafkaConsumer<>(settings, bytes, bytes)) {
+      consumer.subscribe(List.of(request.path("topic").asText()));
+      long count = request.path("count").asLong();
+      long began = 0;
+      long valueBytes = 0;
+      while (count > 0) {
+        var records = consumer.poll(Duration.ofSeconds(1));
+        if (began == 0 && !records.isEmpty()) {
+          began = System.nanoTime();
+        }
+        for (var record : records) {
+          valueBytes += record.value().length;
+          count--;
+        }
+      }
+      return List.of((System.nanoTime() - began) / 1e9, valueBytes);
+    }
+  }
+
   /** Every committed record of a topic. */
   Object read(JsonNode request) {
     return readAll(request.path("topic").asText()).stream().map(Records::describe).toList();
@@ -202,7 +239,7 @@ final class Records {
     Map<String, Object> fields = new HashMap<>();
     fields.put("partition", record.partition());
     fields.put("offset", record.offset());
-    fields.put("timestamp", record.timestamp());
+    fields.put("timestamp", record.timestamp() == -1 ? null : record.timestamp());
     fields.put("key", record.key());
     fields.put("value", record.value());
     fields.put("headers", headers.map(it -> Arrays.<Object>asList(it.key(), it.value())).toList());

@@ -21,12 +21,14 @@ public final class Witness {
   private final Cluster cluster;
   private final Records records;
   private final Members members;
+  private final Applications applications;
 
   private Witness(String bootstrap) {
     this.bootstrap = bootstrap;
     cluster = new Cluster(bootstrap);
     records = new Records(bootstrap);
     members = new Members(bootstrap);
+    applications = new Applications(bootstrap);
   }
 
   public static void main(String[] args) throws IOException {
@@ -83,8 +85,11 @@ public final class Witness {
       case "forget-acls" -> cluster.forgetAcls(request);
       case "allow" -> cluster.allow(request);
       case "scram" -> cluster.scram(request);
-      case "bytes-out" -> Meters.bytesOut(request);
+      case "quota" -> cluster.quota(request);
+      case "meter" -> Meters.sum(request);
       case "elect" -> cluster.electPreferredLeaders();
+      case "elect-unclean" -> cluster.electUncleanly(request);
+      case "replicas" -> cluster.replicas(request);
       case "configure" -> cluster.configure(request);
       case "log" -> OffsetsLog.format(records.readAll("__consumer_offsets"));
       case "versions" -> OffsetsLog.everyVersion(request);
@@ -93,10 +98,14 @@ public final class Witness {
       case "orders" -> records.writeOrders(request);
       case "end" -> records.endTransaction(request);
       case "forge" -> records.forge(request);
+      case "segment" -> Segments.generate(request);
+      case "drain" -> records.drain(request);
       case "read" -> records.read(request);
       case "join" -> members.join(request);
       case "seen" -> members.seen(request);
       case "leave" -> members.leave(request);
+      case "start-application" -> applications.start(request);
+      case "stop-application" -> applications.stop(request);
       default -> throw new IllegalArgumentException(request.toString());
     };
   }

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use itertools::Itertools;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use view::View;
@@ -103,8 +103,14 @@ impl LagApi {
         with_times: bool,
         deadline: Instant,
     ) -> Result<(Vec<Arc<GroupReport>>, Option<String>), Problem> {
-        let snapshot = self.lag.snapshot();
         let has_pattern = filter.has_pattern();
+        if has_pattern && self.lag.monitor_config.interval.is_some() {
+            // A fresh reading could show a group that the older first sample then leaves out.
+            let mut samples = self.lag.follow();
+            let first = samples.wait_for(|snapshot| snapshot.has_sample());
+            drop(timeout_at(deadline, first).await);
+        }
+        let snapshot = self.lag.snapshot();
         let by_pattern = |id: &str| !is_named(filter, id) && filter.matches(id);
         let uses_sample = snapshot.sampled.is_some();
         let named = filter.names().iter();

@@ -9,6 +9,8 @@ mod bounded;
 mod compression;
 mod fetch;
 mod groups;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod primitives;
 mod records;
 #[cfg(test)]

@@ -26,6 +26,8 @@ const FOLLOWER_LEASE: Duration = Duration::from_secs(30);
 /// A position's epoch that is still ahead of the metadata after this long is from another log.
 const METADATA_LAG_TIMEOUT: Duration = Duration::from_secs(15);
 const REMEMBERED_EPOCHS: usize = 16;
+/// A broker that cannot find a batch in a damaged log answers with no records and no error.
+const EMPTY_ANSWERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct PartitionFetch {
     name: TopicPartition,
@@ -41,6 +43,10 @@ pub struct PartitionFetch {
     failure: Option<Box<Failure>>,
     /// Since when every leader's epoch has been behind the position's.
     stale_since: Option<Instant>,
+    /// By its last answer. A fetch session does not repeat an answer that is the same.
+    is_behind: bool,
+    /// Since when responses have had no records, though it is behind.
+    empty_since: Option<Instant>,
     /// It is not fetched before this.
     pub due: Option<Instant>,
     /// The broker that has its request.
@@ -91,6 +97,8 @@ impl PartitionFetch {
             route: None,
             failure: None,
             stale_since: None,
+            is_behind: false,
+            empty_since: None,
             due: None,
             in_flight: None,
             is_stopped: false,
@@ -104,6 +112,7 @@ impl PartitionFetch {
         self.in_flight = None;
         self.is_stopped = false;
         self.route = None;
+        self.empty_since = None;
     }
 
     /// Metadata from before this is of no use to it.
@@ -183,6 +192,7 @@ impl PartitionFetch {
     pub fn on_failure(&mut self, context: &Context) {
         let now = context.now;
         self.route = None;
+        self.empty_since = None;
         match &mut self.failure {
             Some(failure) => {
                 failure.last = now;
@@ -259,7 +269,22 @@ impl PartitionFetch {
                 self.next,
             )));
         }
-        self.next.offset > start.offset
+        let has_moved = self.next.offset > start.offset;
+        self.is_behind = self.next.offset < end;
+        self.empty_since.take_if(|_| has_moved);
+        has_moved
+    }
+
+    /// For a response in which no partition had records, so that none can have taken its room.
+    pub fn on_empty_response(&mut self, now: Instant) -> Option<ReaderEvent> {
+        self.empty_since = self.is_behind.then(|| self.empty_since.unwrap_or(now));
+        self.empty_since
+            .take_if(|since| now > *since + EMPTY_ANSWERS_TIMEOUT)?;
+        let error = Fault::Retriable.because(format!(
+            "the broker returns no records at offset {}, though the log goes on; it may be damaged there",
+            self.next.offset
+        ));
+        Some(ReaderEvent::Failed(self.name.clone(), error))
     }
 
     /// Moves past the whole batches at the start of `records`. Returns their size, and what is wrong
@@ -344,3 +369,6 @@ impl PartitionFetch {
         Some(Output::Event(event))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -176,6 +176,7 @@ impl Reader {
         }
         if self.mode == FetchMode::Backlog && self.queue.bytes() > 0 {
             if budget == 0 && self.queue.should_be_dropped(now, self.memory.is_short()) {
+                tracing::debug!("dropped what a slow consumer had not taken");
                 self.queue = FetchQueue::default();
                 self.partitions
                     .values_mut()
@@ -400,7 +401,12 @@ impl Reader {
         let mut has_error = false;
         let mut behind = Vec::new();
         let mut outputs = Vec::new();
+        let is_empty = !self.client.is_throttled()
+            && (fetched.partitions.values()).all(|answer| answer.records.is_empty());
         for (name, partition) in asked(&mut self.partitions, broker) {
+            if is_empty && let Some(event) = partition.on_empty_response(context.now) {
+                self.queue.push_event(event);
+            }
             let Some(answer) = fetched.partitions.remove(name) else {
                 continue;
             };

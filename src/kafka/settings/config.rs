@@ -10,10 +10,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rdkafka::ClientConfig;
 
 use super::{
     plain,
-    profiles::layered,
     properties::{RawProperties, Sources},
     sasl, stores,
     transport::{self, Transport},
@@ -116,6 +116,39 @@ impl KafkaConfig {
             }
         }
     }
+}
+
+pub(super) type Pairs<'a> = &'a [(&'a str, &'a str)];
+
+/// Our defaults, then the operator's settings, then those that they cannot change.
+pub(super) fn layered(
+    bootstrap: &str,
+    overrides: &BTreeMap<String, String>,
+    defaults: Pairs,
+    fixed: Pairs,
+) -> ClientConfig {
+    let common = [
+        ("client.id", "topicwire"),
+        ("reconnect.backoff.max.ms", "1000"),
+        ("socket.keepalive.enable", "true"),
+        ("socket.nagle.disable", "true"),
+        ("enable.metrics.push", "false"),
+        ("allow.auto.create.topics", "false"),
+        ("bootstrap.servers", bootstrap),
+    ];
+    // A bundled OpenSSL does not know where this system keeps its certificates.
+    let has_authorities = overrides.contains_key("ssl.ca.pem");
+    (common.into_iter())
+        .chain((!has_authorities).then_some(("ssl.ca.location", "probe")))
+        .chain(defaults.iter().copied())
+        .chain(
+            overrides
+                .iter()
+                .map(|(key, value)| (key.as_str(), value.as_str())),
+        )
+        .chain(fixed.iter().copied())
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .collect()
 }
 
 /// Checks a list of brokers, and tidies it.

@@ -1,16 +1,16 @@
 //! librdkafka's settings for each kind of handle: our defaults, then the operator's, then ours.
 
-use std::collections::BTreeMap;
-
 use rdkafka::{ClientConfig, producer::BaseProducer};
 
-use super::{KafkaConfig, without_value};
+use super::{
+    KafkaConfig,
+    config::{Pairs, layered},
+    without_value,
+};
 use crate::{
     kafka::{Error, SharedNotify, ffi::Handle},
     model::Assignor,
 };
-
-type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 /// How a producer forms record batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -124,34 +124,4 @@ impl KafkaConfig {
     fn layered(&self, defaults: Pairs, fixed: Pairs) -> ClientConfig {
         layered(&self.bootstrap, &self.overrides, defaults, fixed)
     }
-}
-
-pub(super) fn layered(
-    bootstrap: &str,
-    overrides: &BTreeMap<String, String>,
-    defaults: Pairs,
-    fixed: Pairs,
-) -> ClientConfig {
-    let common = [
-        ("client.id", "topicwire"),
-        ("reconnect.backoff.max.ms", "1000"),
-        ("socket.keepalive.enable", "true"),
-        ("socket.nagle.disable", "true"),
-        ("enable.metrics.push", "false"),
-        ("allow.auto.create.topics", "false"),
-        ("bootstrap.servers", bootstrap),
-    ];
-    // A bundled OpenSSL does not know where this system keeps its certificates.
-    let has_authorities = overrides.contains_key("ssl.ca.pem");
-    (common.into_iter())
-        .chain((!has_authorities).then_some(("ssl.ca.location", "probe")))
-        .chain(defaults.iter().copied())
-        .chain(
-            overrides
-                .iter()
-                .map(|(key, value)| (key.as_str(), value.as_str())),
-        )
-        .chain(fixed.iter().copied())
-        .map(|(key, value)| (key.to_owned(), value.to_owned()))
-        .collect()
 }

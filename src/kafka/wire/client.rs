@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::{connection::Connection, failure::ConnectFailure, metadata::MetadataCache, pool::Pool};
+use super::{cache::MetadataCache, connection::Connection, failure::ConnectFailure, pool::Pool};
 use crate::{
     kafka::{Error, Fault, Settings, codec::Api},
     model::Broker,

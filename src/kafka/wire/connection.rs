@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_openssl::SslStream;
 
-use super::{failure::ConnectFailure, sasl, text};
+use super::{failure::ConnectFailure, text};
 use crate::{
     kafka::{
         Error, Fault, KafkaConfig,
@@ -35,14 +35,15 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 pub struct Connection {
     pub address: Arc<str>,
     pub config: Arc<KafkaConfig>,
-    /// Set if the broker ends SASL sessions.
-    reauthenticate_at: Option<Instant>,
+    /// Unset once it is authenticated for good.
+    pub authenticate_at: Option<Instant>,
     stream: Box<dyn Stream>,
     versions: HashMap<i16, RangeInclusive<i16>>,
     correlation_id: i32,
 }
 
 impl Connection {
+    /// It has yet to be authenticated.
     pub async fn open(address: &Arc<str>, config: Arc<KafkaConfig>) -> Result<Self, Error> {
         let transport = &config.transport;
         let socket = connect(address, transport).await;
@@ -54,13 +55,12 @@ impl Connection {
         let mut connection = Self {
             address: address.clone(),
             config,
-            reauthenticate_at: None,
+            authenticate_at: Some(Instant::now()),
             stream,
             versions: HashMap::new(),
             correlation_id: 0,
         };
         connection.negotiate_versions().await?;
-        connection.reauthenticate_at = sasl::authenticate(&mut connection).await?;
         Ok(connection)
     }
 
@@ -90,21 +90,9 @@ impl Connection {
         Ok(())
     }
 
-    /// Makes an idle connection ready for a request, if it can be. A broker sends nothing unasked,
-    /// so one that is readable has been closed.
-    pub async fn revive(&mut self) -> bool {
-        if self.stream.read_u8().now_or_never().is_some() {
-            return false;
-        } else if self
-            .reauthenticate_at
-            .is_none_or(|due| Instant::now() < due)
-        {
-            return true;
-        }
-        let authenticated = sasl::authenticate(self).await;
-        authenticated
-            .map(|next| self.reauthenticate_at = next)
-            .is_ok()
+    /// For an idle connection. A broker sends nothing unasked, so one that is readable is closed.
+    pub fn is_closed(&mut self) -> bool {
+        self.stream.read_u8().now_or_never().is_some()
     }
 
     /// The newest version that both sides speak.

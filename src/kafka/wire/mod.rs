@@ -2,6 +2,7 @@
 //!
 //! It sends one request at a time on a connection, since a broker answers them one at a time.
 
+mod cache;
 mod client;
 mod connection;
 mod failure;
@@ -9,8 +10,8 @@ mod metadata;
 mod pool;
 mod sasl;
 
+pub use cache::{Leader, MetadataByTopic, TopicMetadata};
 pub use client::{Client, timed_out};
-pub use metadata::{Leader, MetadataByTopic, TopicMetadata};
 
 use kafka_protocol::protocol::StrBytes;
 

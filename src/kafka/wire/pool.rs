@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::{connection::Connection, failure::ConnectFailure};
+use super::{connection::Connection, failure::ConnectFailure, sasl::authenticate_if_due};
 use crate::{
     backoff::Backoff,
     kafka::{Error, Settings},
@@ -53,7 +53,10 @@ impl Pool {
     /// Fails at once, with the same error, for a while after an attempt has failed.
     pub async fn take(&self, address: &Arc<str>) -> Result<Connection, Error> {
         while let Some(mut connection) = self.take_idle(address) {
-            if !connection.config.is_replaced() && connection.revive().await {
+            if !connection.config.is_replaced()
+                && !connection.is_closed()
+                && authenticate_if_due(&mut connection).await.is_ok()
+            {
                 return Ok(connection);
             }
         }
@@ -64,11 +67,14 @@ impl Pool {
         }
         let config = self.settings.kafka_config();
         let transport = &config.transport;
+        let open = async {
+            let mut connection = Connection::open(address, config.clone()).await?;
+            authenticate_if_due(&mut connection)
+                .await
+                .map(|()| connection)
+        };
         // Most calls find an idle connection, and need not carry the state of a handshake.
-        let opened = timeout(
-            transport.setup_timeout,
-            Box::pin(Connection::open(address, config.clone())),
-        );
+        let opened = timeout(transport.setup_timeout, Box::pin(open));
         let opened = opened.await.unwrap_or_else(|_| {
             Err(ConnectFailure::NoResponse.at(address, "the connection was not set up in time"))
         });

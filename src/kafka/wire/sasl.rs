@@ -19,8 +19,18 @@ struct Exchange<'a> {
     session_lifetime_ms: i64,
 }
 
+pub async fn authenticate_if_due(connection: &mut Connection) -> Result<(), Error> {
+    if connection
+        .authenticate_at
+        .is_some_and(|due| Instant::now() >= due)
+    {
+        connection.authenticate_at = Box::pin(authenticate(connection)).await?;
+    }
+    Ok(())
+}
+
 /// Returns when to authenticate again, if the broker limits the session.
-pub async fn authenticate(connection: &mut Connection) -> Result<Option<Instant>, Error> {
+async fn authenticate(connection: &mut Connection) -> Result<Option<Instant>, Error> {
     let config = connection.config.clone();
     let Some(sasl) = &config.transport.sasl else {
         return Ok(None);

@@ -6,6 +6,7 @@ use super::{
     faults::{BrokerFault, ClientFault, Fault, InstanceFault, LinkFault},
     journal::*,
     repeats::{Cause, repeats},
+    unclean::{Elections, Heard},
 };
 
 /// When the second worker takes over, long after the first has ended.
@@ -107,11 +108,28 @@ fn good() -> Journal {
             notice("RECORD_TOO_LARGE", Some(5)),
             notice("TOPIC_RECREATED", None),
         ],
+        elections: elections(),
         topics: [("new".into(), 1)].into(),
         deleted: [("id".into(), 2 * LATER)].into(),
         watches: [(0, [("new".into(), 1)].into())].into(),
         reported_deleted: [("id".into(), 2 * LATER + 1)].into(),
         ..Journal::default()
+    }
+}
+
+/// Record 11 is read, and then loses its offset to record 12.
+fn elections() -> Elections {
+    let heard = vec![
+        Heard::Record((0, 10)),
+        Heard::Record((1, 11)),
+        Heard::Truncation(1),
+        Heard::Record((1, 12)),
+    ];
+    Elections {
+        log: vec![(0, 10), (1, 12)],
+        cuts: vec![1],
+        member: heard.clone(),
+        groupless: heard,
     }
 }
 
@@ -170,6 +188,18 @@ type Change = fn(&mut Journal);
 fn each_bad_history_is_rejected_by_its_own_checks() {
     assert_eq!(failed(&good()), [""; 0]);
     let cases: &[(&[&str], Change)] = &[
+        (&["a truncation"], |journal| {
+            journal.elections.member.truncate(2)
+        }),
+        (&["a truncation"], |journal| {
+            journal.elections.groupless.push(Heard::Record((0, 10)))
+        }),
+        (&["a truncation"], |journal| {
+            journal.elections.member.push(Heard::Truncation(0))
+        }),
+        (&["a truncation"], |journal| {
+            drop(journal.elections.groupless.remove(2))
+        }),
         (&["1"], |journal| {
             (
                 journal.assignments[0].deliveries[1].acked,

@@ -15,7 +15,7 @@ const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 17] = [
+pub const CHECKS: [(&str, Check); 18] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
     ("3: each repeat has its cause", needless_repeats),
@@ -27,6 +27,9 @@ pub const CHECKS: [(&str, Check); 17] = [
     ("keys stay in order", keys_out_of_order),
     ("4: Committed is true", false_commits),
     ("5: no silent jump", silent_jumps),
+    ("a truncation skips nothing", |journal| {
+        journal.elections.breaches()
+    }),
     ("6: bounds hold", broken_bounds),
     ("7: nothing is left behind", |journal| {
         journal.leftovers.clone()

@@ -56,6 +56,8 @@ pub enum BrokerFault {
     Restarted,
     Killed,
     RefusesCommits,
+    /// Two brokers are down at once, and a partition loses records that were read.
+    UncleanElection,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
@@ -121,6 +123,9 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     while began.elapsed() < duration / 5 {
         tokio::join!(fire(run, of_data()), fire(run, of_clients()));
     }
+    // It takes so long that its turn among the others would seldom come.
+    let election = fire(run, Fault::Broker(BrokerFault::UncleanElection));
+    tokio::join!(election, fire(run, of_clients()));
     let began = Instant::now();
     for round in 0.. {
         if round > 0 && began.elapsed() > duration * 3 / 5 {

@@ -173,7 +173,10 @@ impl Run<'_> {
 
     pub async fn inject_broker_fault(&self, fault: BrokerFault) -> bool {
         let kafka = &self.cluster.kafka;
-        if fault == BrokerFault::RefusesCommits {
+        if fault == BrokerFault::UncleanElection {
+            // The log ends before the clients' position, or after it.
+            return self.unclean.elect([20, 80][self.pick(2)]).await;
+        } else if fault == BrokerFault::RefusesCommits {
             let limit = |bytes: u32| {
                 let settings = json!({"max.message.bytes": bytes});
                 kafka.ask(

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use super::faults::Fault;
+use super::{faults::Fault, unclean::Elections};
 
 /// By the machine's clock, which the brokers share.
 pub type Millis = i64;
@@ -236,6 +236,7 @@ pub struct Journal {
     pub crashes: Vec<String>,
     /// Partitions whose commits did not reach their ends once the faults were over.
     pub stuck: Vec<Log>,
+    pub elections: Elections,
 }
 
 impl Journal {

@@ -1,4 +1,4 @@
-//! Three brokers, two instances and nine clients under faults. `make chaos` runs it for longer.
+//! Three brokers, two instances and eleven clients under faults. `make chaos` runs it for longer.
 //!
 //! A seed fixes the order of the faults, though not the timing of the processes.
 
@@ -19,6 +19,7 @@ mod report;
 mod run;
 mod session;
 mod traffic;
+mod unclean;
 
 use std::time::Duration;
 

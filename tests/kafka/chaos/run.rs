@@ -18,6 +18,7 @@ use super::{
     faults::fire_all,
     journal::{Journal, Kind, Log, Notice, Role, SharedJournal},
     traffic::Traffic,
+    unclean::UncleanTopic,
 };
 use crate::support::{v1::Assignor, *};
 
@@ -51,6 +52,7 @@ pub struct Run<'a> {
     pub journal: SharedJournal,
     pub traffic: Traffic<'a>,
     pub topics: TopicNames,
+    pub unclean: UncleanTopic<'a>,
     pub instances: Vec<Mutex<Server>>,
     pub ports: Vec<u16>,
     pub workers: Vec<Client>,
@@ -131,6 +133,7 @@ impl<'a> Run<'a> {
         };
         Self {
             _watches: instances.iter().enumerate().map(watch).collect(),
+            unclean: UncleanTopic::start(cluster, [one, other]).await,
             cluster,
             journal,
             traffic,
@@ -175,6 +178,7 @@ impl<'a> Run<'a> {
             self.traffic.write(&log.topic, last, json!({})).await;
         }
         self.recovers().await;
+        let elections = self.unclean.finish().await;
         self.clients().for_each(Client::stop);
         comes_true(async || self.leftovers().await.is_empty()).await;
         comes_true(async || {
@@ -201,6 +205,7 @@ impl<'a> Run<'a> {
             leftovers,
             stored,
             dead_letters,
+            elections,
             ..journal
         }
     }

@@ -93,7 +93,7 @@ impl<'a> Traffic<'a> {
         self.topics.borrow().iter().flat_map(of_topic).collect()
     }
 
-    /// Writes at a steady rate until `is_over`.
+    /// Writes at a steady rate until `is_over`, in every codec, and a quarter in transactions.
     pub async fn flow(&self, topic: &str, is_over: &Cell<bool>) {
         let began = Instant::now();
         let mut count = 0;
@@ -113,12 +113,17 @@ impl<'a> Traffic<'a> {
                 (random.i32(0..partitions), kind, key)
             };
             let codec = CODECS[self.random.borrow_mut().usize(..CODECS.len())];
-            self.write(
-                topic,
-                (0..due).map(record).collect(),
-                json!({"compression.type": codec}),
-            )
-            .await;
+            let mut settings = json!({"compression.type": codec});
+            let transaction =
+                (self.random.borrow_mut().u8(..4) == 0).then(|| format!("{topic}-writer"));
+            if let Some(id) = &transaction {
+                settings["transactional.id"] = id.as_str().into();
+            }
+            self.write(topic, (0..due).map(record).collect(), settings)
+                .await;
+            if let Some(id) = transaction {
+                self.kafka.end(id, true).await;
+            }
         }
     }
 

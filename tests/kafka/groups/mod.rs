@@ -10,3 +10,4 @@ mod reset;
 mod rights;
 mod sweeper;
 mod transactions;
+mod types;

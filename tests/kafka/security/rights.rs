@@ -61,3 +61,52 @@ async fn lag_offsets_need_only_describe_and_check_names_what_else_is_missing() {
     let (code, printed) = check(&properties, &["--broadcast", &user, "--group", &group]).await;
     assert!(code == 0 && !printed.contains("none checked"), "{printed}");
 }
+
+#[tokio::test]
+async fn least_privilege_acls_cause_no_denials() {
+    let secured = Secured::shared().await;
+    let kafka = &secured.kafka;
+    let user = unique("least");
+    let topic = unique(&user);
+    let group = unique(&user);
+    let prefix = format!("{user}*");
+    for (kind, name) in [
+        ("topic", &*prefix),
+        ("group", &prefix),
+        ("topic", "__consumer_offsets"),
+    ] {
+        secured.allow(&user, "Read", kind, name).await;
+    }
+    kafka.create(&topic, 1).await;
+    kafka.fill(&topic, [0], 3).await;
+    let files = Folder::new();
+    let server = serve_from(&files, &secured.mtls_file(&secured.authority.issue(&user))).await;
+    server.ready().await;
+    server
+        .worker(of_topic(&topic).at_earliest())
+        .await
+        .receives(3)
+        .await;
+    let open = of_topic(&topic)
+        .in_group(&group)
+        .with(|open| open.limit = 2);
+    server.worker(open).await.finish().await;
+    server
+        .lag_when(&group, |lag| lag.max_time_lag.is_some())
+        .await;
+
+    // One denial is asked for, which shows that the broker logs them.
+    server.describe("forbidden").await.unwrap_err();
+    let denial = format!("User:{user} is Denied");
+    eventually("it is logged", async || {
+        kafka.nodes[0].log().contains(&denial)
+    })
+    .await;
+    for line in kafka.nodes[0]
+        .log()
+        .lines()
+        .filter(|line| line.contains(&denial))
+    {
+        assert!(line.contains("Group:LITERAL:forbidden"), "{line}");
+    }
+}

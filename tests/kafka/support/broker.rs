@@ -38,7 +38,7 @@ pub struct Node {
     ports: (u16, u16),
     /// Empty for the newest.
     version: &'static str,
-    settings: Vec<String>,
+    pub settings: Vec<String>,
     listeners: Vec<Listener>,
     pub java_options: String,
     process: Option<Process>,
@@ -61,6 +61,10 @@ impl Kafka {
             "log.cleaner.backoff.ms=200",
             "group.consumer.heartbeat.interval.ms=500",
             "group.consumer.min.heartbeat.interval.ms=500",
+            "group.share.heartbeat.interval.ms=500",
+            "group.share.min.heartbeat.interval.ms=500",
+            "group.streams.heartbeat.interval.ms=500",
+            "group.streams.min.heartbeat.interval.ms=500",
         ];
         SHARED.get_or_init(async || Self::start(&quick).await).await
     }
@@ -135,11 +139,24 @@ impl Kafka {
         join_all(self.nodes.iter_mut().map(|node| node.stop(signal))).await;
     }
 
-    /// The bytes of the topic that node 1 has sent to consumers, by its own count.
-    pub async fn bytes_out(&self, topic: &str) -> u64 {
+    /// The sum of an attribute of node 1's MBeans that match the pattern.
+    pub async fn meter(&self, beans: &str, attribute: &str) -> u64 {
         let process = self.nodes[0].process.as_ref().unwrap().id();
-        let request = serde_json::json!({"op": "bytes-out", "process": process, "topic": topic});
+        let request = serde_json::json!({"op": "meter", "process": process, "beans": beans, "attribute": attribute});
         self.ask(request).await.as_u64().unwrap()
+    }
+
+    /// The bytes of the topic that node 1 has sent to consumers.
+    pub async fn bytes_out(&self, topic: &str) -> u64 {
+        let beans = "kafka.server:type=BrokerTopicMetrics,name=BytesOutPerSec";
+        self.meter(&format!("{beans},topic={topic}"), "Count").await
+    }
+
+    /// How many requests node 1 has had whose name matches the pattern.
+    pub async fn requests(&self, name: &str) -> u64 {
+        let beans = "kafka.network:type=RequestMetrics,name=RequestsPerSec";
+        self.meter(&format!("{beans},request={name},*"), "Count")
+            .await
     }
 
     /// The lines that Kafka's `kafka-consumer-groups` prints. Words are separated by spaces.
@@ -159,6 +176,7 @@ impl Node {
         let few = [
             "offsets.topic.num.partitions=4",
             "transaction.state.log.num.partitions=2",
+            "share.coordinator.state.topic.num.partitions=2",
         ];
         Self {
             ports: (free_port(), free_port()),
@@ -232,6 +250,23 @@ impl Node {
                 "Kafka Server started"
             })
             .await;
+    }
+
+    /// What it has logged since its last start.
+    pub fn log(&self) -> String {
+        self.process.as_ref().unwrap().stderr()
+    }
+
+    /// The file of partition 0's first segment.
+    pub fn segment(&self, topic: &str) -> PathBuf {
+        (self.data.path()).join(format!("logs/{topic}-0/{:020}.log", 0))
+    }
+
+    /// Makes it read that segment afresh at its next start.
+    pub fn remove_indexes(&self, topic: &str) {
+        for extension in ["index", "timeindex"] {
+            std::fs::remove_file(self.segment(topic).with_extension(extension)).unwrap();
+        }
     }
 
     pub fn signal(&self, signal: &str) {

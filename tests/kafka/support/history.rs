@@ -2,9 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde_json::{Value as Json, json};
 use tonic::Status;
 
-use super::{Event, v1};
+use super::{
+    Event, base64,
+    v1::{
+        self,
+        consumed_record::{Key, Value},
+        header,
+    },
+};
 
 /// A topic, a partition and an offset.
 pub type RecordId = (String, i32, i64);
@@ -19,6 +27,8 @@ pub struct History {
     pub records: Vec<(RecordId, v1::ConsumedRecord)>,
     /// The least offset that may come next, or `None` once the partition is being revoked.
     pub(super) owned: BTreeMap<(String, i32), Option<i64>>,
+    /// Of the last batch.
+    pub leader_epoch: Option<i32>,
     pub end: Option<Result<(), Status>>,
     pub(super) breach: Option<String>,
     is_keyed: bool,
@@ -44,6 +54,28 @@ impl History {
             .iter()
             .map(|((_, _, offset), _)| *offset)
             .collect()
+    }
+
+    /// The records in the witness's form.
+    pub fn as_native(&self) -> Vec<Json> {
+        let header = |header: &v1::Header| match &header.value {
+            None => json!([header.key, null]),
+            Some(header::Value::ValueBytes(bytes)) => json!([header.key, base64(bytes)]),
+            Some(header::Value::ValueText(text)) => json!([header.key, base64(text)]),
+        };
+        let record = |((_, partition, offset), record): &(RecordId, v1::ConsumedRecord)| {
+            let key = record.key.as_ref().map(|key| match key {
+                Key::KeyBytes(bytes) => base64(bytes),
+                Key::KeyText(text) => base64(text),
+            });
+            let value = record.value.as_ref().map(|value| match value {
+                Value::ValueBytes(bytes) => base64(bytes),
+                Value::ValueText(text) => base64(text),
+            });
+            let headers: Json = record.headers.iter().map(header).collect();
+            json!({"partition": partition, "offset": offset, "timestamp": record.timestamp_ms, "key": key, "value": value, "headers": headers})
+        };
+        self.records.iter().map(record).collect()
     }
 
     pub fn owned(&self) -> BTreeSet<(String, i32)> {
@@ -97,6 +129,7 @@ impl History {
         }
         match event {
             Event::Batch(batch) => {
+                self.leader_epoch = batch.leader_epoch;
                 let place = |offset| (batch.topic.clone(), batch.partition.unwrap(), offset);
                 (self.records).extend(
                     batch

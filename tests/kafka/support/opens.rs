@@ -29,6 +29,16 @@ pub fn listed(topic: &str, partitions: &[i32]) -> Vec<v1::TopicPartition> {
     partitions.iter().map(one).collect()
 }
 
+/// An offset in partition 0.
+pub fn offset_in(topic: &str, offset: i64) -> Vec<v1::PartitionOffset> {
+    vec![v1::PartitionOffset {
+        topic: topic.into(),
+        partition: Some(0),
+        offset: Some(offset),
+        ..Default::default()
+    }]
+}
+
 pub fn of_topic(topic: &str) -> v1::Open {
     v1::Open::default().with(|open| open.topics = Some(names(&[topic])))
 }

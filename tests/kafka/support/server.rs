@@ -2,14 +2,15 @@
 
 use std::process::Command;
 
+use futures_util::{StreamExt, stream};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
-use tonic::{Status, transport::Channel};
+use tonic::{Status, Streaming, transport::Channel};
 
 use super::{
-    Kafka, Process, Session, bash, eventually, free_port,
+    Kafka, Process, Session, bash, eventually, free_port, request,
     v1::{
         self, consumer_service_client::ConsumerServiceClient,
         producer_service_client::ProducerServiceClient, topic_service_client::TopicServiceClient,
@@ -17,9 +18,12 @@ use super::{
 };
 
 /// `TOPICWIRE_BINARY` names another build, to see a test fail on it.
+fn binary() -> String {
+    std::env::var("TOPICWIRE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_topicwire").into())
+}
+
 pub fn topicwire() -> Command {
-    let binary = std::env::var("TOPICWIRE_BINARY");
-    let mut command = Command::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_topicwire")));
+    let mut command = Command::new(binary());
     command.env_clear();
     command
 }
@@ -37,9 +41,7 @@ impl Server {
     }
 
     pub async fn with(kafka: &Kafka, flags: &[&str]) -> Self {
-        let server = Self::listening(kafka, flags).await;
-        server.ready().await;
-        server
+        Self::of_binary(&binary(), kafka, flags).await
     }
 
     /// Does not wait for Kafka.
@@ -55,6 +57,18 @@ impl Server {
         let mut command = topicwire();
         command.envs(variables.iter().copied());
         Self::launch(command, flags).await
+    }
+
+    pub async fn of_binary(binary: &str, kafka: &Kafka, flags: &[&str]) -> Self {
+        let mut command = Command::new(binary);
+        command.env_clear();
+        let server = Self::launch(
+            command,
+            &[&["--bootstrap-server", &kafka.address], flags].concat(),
+        )
+        .await;
+        server.ready().await;
+        server
     }
 
     /// After these shell commands.
@@ -163,6 +177,27 @@ impl Server {
     /// A session that acks each batch as it arrives, once it is ready.
     pub async fn worker(&self, open: v1::Open) -> Session {
         Session::start(self.channel(), open, true).ready().await
+    }
+
+    /// Sends Open and then `commands`, and reads nothing.
+    pub async fn never_reading(
+        &self,
+        open: v1::Open,
+        commands: impl IntoIterator<Item = v1::SubscribeRequest, IntoIter: Send + 'static>,
+    ) -> Streaming<v1::SubscribeResponse> {
+        let open = request(super::Command::Open(open), "");
+        let requests = stream::iter([open].into_iter().chain(commands)).chain(stream::pending());
+        let mut client = ConsumerServiceClient::new(self.channel());
+        client.subscribe(requests).await.unwrap().into_inner()
+    }
+
+    /// Waits until this many sessions have sent records.
+    pub async fn delivers_to(&self, count: usize) {
+        let has_begun = |session: &&v1::Session| session.delivered_records > 0;
+        eventually(&format!("{count} sessions have delivered"), async || {
+            self.sessions().await.iter().filter(has_begun).count() == count
+        })
+        .await;
     }
 
     /// How a session that cannot go on ends.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Kafka;
 
@@ -16,6 +16,22 @@ pub fn order(number: usize) -> (String, String) {
 }
 
 impl Kafka {
+    /// Writes orders evenly to `partitions`, in batches as large as the codec allows. `padding` has
+    /// the number of spaces to add to each `key`, `value` or `header`.
+    pub async fn write_padded(
+        &self,
+        topic: &str,
+        (partitions, count): (i32, usize),
+        codec: &str,
+        padding: Value,
+    ) {
+        let settings = json!({"compression.type": codec, "batch.size": 900_000, "linger.ms": 60_000, "buffer.memory": 400 << 20});
+        self.ask(json!({
+            "op": "orders", "topic": topic, "partitions": partitions, "count": count, "padding": padding, "settings": settings,
+        }))
+        .await;
+    }
+
     /// Writes these orders with Java's producer, an equal share in each codec.
     pub async fn write_orders(&self, topic: &str, numbers: Range<usize>) {
         let share = numbers.len().div_ceil(CODECS.len());

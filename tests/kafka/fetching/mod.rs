@@ -1,0 +1,7 @@
+//! Fetching from brokers: any log that Java can read, in bounded memory, and never a silent skip.
+
+mod brokers;
+mod damage;
+mod formats;
+mod memory;
+mod truncation;
