@@ -1,17 +1,25 @@
-//! ConsumerService.
+//! ConsumerService. It has routes of its own, since the generated server takes no other codec.
 
-use std::time::Duration;
+use std::{future::ready, time::Duration};
 
 use async_stream::try_stream;
+use axum::{Router, routing::any};
 use futures_util::FutureExt;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{Code, Request, Response, Status, Streaming};
+use tonic::{
+    Code, Request, Response, Status, Streaming,
+    codec::{Codec, CompressionEncoding},
+    server::Grpc,
+};
+use tonic_prost::ProstCodec;
+use tower::service_fn;
 
 use super::{
     admission,
     auth::caller,
+    batch::{self, SubscribeCodec},
     commands::CommandStream,
     events, fields, open,
     paging::Paging,
@@ -20,7 +28,7 @@ use super::{
 use crate::{
     access::{Action, Kind},
     api::v1::{
-        self, consumer_service_server::ConsumerService, subscribe_request::Command as Sent,
+        self, consumer_service_server::SERVICE_NAME, subscribe_request::Command as Sent,
         subscribe_response::Event as Message,
     },
     model::Reason,
@@ -37,15 +45,27 @@ pub struct ConsumerApi {
     pub tasks: TaskTracker,
 }
 
-#[tonic::async_trait]
-impl ConsumerService for ConsumerApi {
-    type SubscribeStream = Streamed<v1::SubscribeResponse>;
+impl ConsumerApi {
+    pub fn into_router(self) -> Router {
+        let api = self.clone();
+        let subscribe = async move |request: axum::extract::Request| {
+            let method = service_fn(|request| ready(api.subscribe(request)));
+            grpc(SubscribeCodec).streaming(method, request).await
+        };
+        let list_sessions = async move |request: axum::extract::Request| {
+            let method = service_fn(|request| ready(self.list_sessions(request)));
+            grpc(ProstCodec::default()).unary(method, request).await
+        };
+        Router::new()
+            .route(&format!("/{SERVICE_NAME}/Subscribe"), any(subscribe))
+            .route(&format!("/{SERVICE_NAME}/ListSessions"), any(list_sessions))
+    }
 
     /// Answers at once, since some clients wait for the headers before they send Open.
-    async fn subscribe(
+    fn subscribe(
         &self,
         request: Request<Streaming<v1::SubscribeRequest>>,
-    ) -> Result<Response<Self::SubscribeStream>, Status> {
+    ) -> Result<Response<Streamed<batch::Response>>, Status> {
         let caller = caller(&request)?;
         let api = self.clone();
         let mut inbound = CommandStream::new(admission::commands(&request)?);
@@ -60,19 +80,17 @@ impl ConsumerService for ConsumerApi {
             // On its own task, so that acks are heard while the client is slow to read.
             api.tasks.spawn(inbound.forward(requests));
             while let Some(event) = events.next().await? {
-                yield v1::SubscribeResponse { event: Some(events::message(event, as_text)) };
+                yield events::response(event, as_text);
             }
         };
-        let heartbeat = v1::SubscribeResponse {
-            event: Some(Message::Heartbeat(v1::Heartbeat {})),
-        };
+        let heartbeat = batch::Response::Other(Message::Heartbeat(v1::Heartbeat {}));
         // Opened is always the first event.
         let stream = with_heartbeats(stream, heartbeat.clone())
             .skip_while(move |item| item.as_ref().ok() == Some(&heartbeat));
         Ok(Response::new(Box::pin(stream)))
     }
 
-    async fn list_sessions(
+    fn list_sessions(
         &self,
         request: Request<v1::ListSessionsRequest>,
     ) -> Result<Response<v1::ListSessionsResponse>, Status> {
@@ -96,9 +114,7 @@ impl ConsumerService for ConsumerApi {
             replica: self.sessions.instance().to_owned(),
         }))
     }
-}
 
-impl ConsumerApi {
     async fn first_message(
         &self,
         inbound: &mut CommandStream,
@@ -118,4 +134,10 @@ impl ConsumerApi {
         fields::id("command_id", &first.command_id)?;
         Ok((open, first.command_id))
     }
+}
+
+fn grpc<C: Codec>(codec: C) -> Grpc<C> {
+    Grpc::new(codec)
+        .accept_compressed(CompressionEncoding::Gzip)
+        .accept_compressed(CompressionEncoding::Deflate)
 }

@@ -1,19 +1,18 @@
 //! Turns a session's events into messages.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
-use bytes::Bytes;
 use jiff::Timestamp;
 
+use super::batch::{Batch, Response};
 use crate::{
-    api::v1::{self, consumed_record, header, subscribe_response::Event as Message},
+    api::v1::{self, subscribe_response::Event as Message},
     model::{Assignor, TopicId, TopicName, TopicPartition},
-    session::{Delivery, Event, Start, Summary},
+    session::{Event, Start, Summary},
 };
 
-/// With `text`, bytes that are valid UTF-8 are sent as text.
-pub fn message(event: Event, text: bool) -> Message {
-    match event {
+pub fn response(event: Event, as_text: bool) -> Response {
+    Response::Other(match event {
         Event::Opened {
             session_id,
             group_id,
@@ -38,18 +37,13 @@ pub fn message(event: Event, text: bool) -> Message {
         Event::Assigned(starts) => Message::Assigned(v1::Assigned {
             partitions: starts.iter().map(start).collect(),
         }),
-        Event::Batch(partition, deliveries) => Message::Batch(v1::Batch {
-            topic: partition.topic.to_string(),
-            partition: Some(partition.index),
-            leader_epoch: deliveries
-                .iter()
-                .filter_map(|delivery| delivery.record.position.leader_epoch)
-                .max(),
-            records: deliveries
-                .into_iter()
-                .map(|delivery| record(delivery, text))
-                .collect(),
-        }),
+        Event::Batch(partition, deliveries) => {
+            return Response::Batch(Batch {
+                partition,
+                deliveries,
+                as_text,
+            });
+        }
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
             partitions: partitions(&list),
             grace: duration(grace),
@@ -78,7 +72,7 @@ pub fn message(event: Event, text: bool) -> Message {
             offset: notice.offset,
         }),
         Event::CaughtUp => Message::CaughtUp(v1::CaughtUp {}),
-    }
+    })
 }
 
 pub fn session(summary: Summary) -> v1::Session {
@@ -103,56 +97,6 @@ pub fn session(summary: Summary) -> v1::Session {
             .unwrap_or_default()
             .to_owned(),
     }
-}
-
-fn record(
-    Delivery {
-        id,
-        retries,
-        record,
-    }: Delivery,
-    text: bool,
-) -> v1::ConsumedRecord {
-    use consumed_record::{Key, Value};
-    let header = |header: crate::model::Header| {
-        let key = String::from_utf8_lossy(&header.key);
-        v1::Header {
-            raw_key: if matches!(key, Cow::Owned(_)) {
-                header.key.clone()
-            } else {
-                Bytes::new()
-            },
-            key: key.into_owned(),
-            value: payload(
-                header.value,
-                text,
-                header::Value::ValueBytes,
-                header::Value::ValueText,
-            ),
-        }
-    };
-    v1::ConsumedRecord {
-        id,
-        offset: Some(record.position.offset),
-        timestamp_ms: record.timestamp_ms,
-        key: payload(record.key, text, Key::KeyBytes, Key::KeyText),
-        value: payload(record.value, text, Value::ValueBytes, Value::ValueText),
-        headers: record.headers.into_iter().map(header).collect(),
-        retries,
-    }
-}
-
-fn payload<T>(
-    bytes: Option<Bytes>,
-    text: bool,
-    as_bytes: impl Fn(Bytes) -> T,
-    as_text: impl Fn(String) -> T,
-) -> Option<T> {
-    let bytes = bytes?;
-    Some(match text.then(|| str::from_utf8(&bytes)) {
-        Some(Ok(text)) => as_text(text.to_owned()),
-        _ => as_bytes(bytes),
-    })
 }
 
 fn names(names: &[TopicName]) -> Vec<String> {

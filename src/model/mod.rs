@@ -11,6 +11,7 @@ mod record;
 mod retry_state;
 pub mod text;
 mod topic;
+pub mod varint;
 
 pub use duration::{format_duration, parse_duration};
 pub use filter::{AclFilter, Filter};
@@ -21,6 +22,6 @@ pub use group::{
 pub use pattern::{Pattern, glob_as_regex};
 pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
 pub use problem::{Problem, Reason};
-pub use record::{Header, NewRecord, Record};
+pub use record::{Header, HeaderRef, NewRecord, Record};
 pub use retry_state::{OffsetRange, RetryState};
 pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};

@@ -2,7 +2,10 @@
 
 use bytes::Bytes;
 
-use super::FetchPosition;
+use super::{FetchPosition, varint};
+
+const RECORD_FRAMING: usize = 60;
+const HEADER_FRAMING: usize = 18;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -11,43 +14,149 @@ pub struct Header {
     pub value: Option<Bytes>,
 }
 
+/// A header's key and value, within a record.
+pub type HeaderRef<'a> = (&'a [u8], Option<&'a [u8]>);
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub position: FetchPosition,
     pub timestamp_ms: Option<i64>,
-    pub key: Option<Bytes>,
-    pub value: Option<Bytes>,
-    pub headers: Vec<Header>,
+    /// The key, the value and the headers, as a batch has them. Most records are only passed on, so
+    /// taking them apart would be wasted.
+    body: Bytes,
+    size: usize,
+}
+
+#[inline]
+fn field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match usize::try_from(varint::take(rest)?) {
+        Ok(length) => rest.split_off(..length).map(Some),
+        Err(_) => Some(None),
+    }
+}
+
+#[inline]
+fn header<'a>(rest: &mut &'a [u8]) -> Option<HeaderRef<'a>> {
+    Some((field(rest)??, field(rest)?))
+}
+
+/// Unset unless `rest` is exactly a record's body.
+#[inline]
+fn size_of_body(mut rest: &[u8]) -> Option<usize> {
+    let length = |field: Option<&[u8]>| field.map_or(0, <[u8]>::len);
+    let mut size = RECORD_FRAMING + length(field(&mut rest)?) + length(field(&mut rest)?);
+    for _ in 0..u64::try_from(varint::take(&mut rest)?).ok()? {
+        let (key, value) = header(&mut rest)?;
+        size += HEADER_FRAMING + key.len() + length(value);
+        // A key that is not UTF-8 is sent twice, once with three bytes for each bad one.
+        if !key.is_ascii() && str::from_utf8(key).is_err() {
+            size += 3 * key.len() + 6;
+        }
+    }
+    rest.is_empty().then_some(size)
 }
 
 impl Record {
+    /// Unset if `body` is not a key, a value and headers in message format 2.
+    #[inline]
+    pub fn from_body(
+        position: FetchPosition,
+        timestamp_ms: Option<i64>,
+        body: Bytes,
+    ) -> Option<Self> {
+        let size = size_of_body(&body)?;
+        Some(Self {
+            position,
+            timestamp_ms,
+            body,
+            size,
+        })
+    }
+
+    pub fn new(
+        position: FetchPosition,
+        timestamp_ms: Option<i64>,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: &[HeaderRef],
+    ) -> Self {
+        let put = |body: &mut Vec<u8>, field: Option<&[u8]>| {
+            varint::put(body, field.map_or(-1, |bytes| bytes.len() as i64));
+            body.extend_from_slice(field.unwrap_or_default());
+        };
+        let mut body = Vec::new();
+        put(&mut body, key);
+        put(&mut body, value);
+        varint::put(&mut body, headers.len() as i64);
+        for &(key, value) in headers {
+            put(&mut body, Some(key));
+            put(&mut body, value);
+        }
+        Self::from_body(position, timestamp_ms, body.into())
+            .unwrap_or_else(|| unreachable!("the body was just encoded"))
+    }
+
+    /// The key, the value and the headers.
+    #[inline]
+    pub fn parts(
+        &self,
+    ) -> (
+        Option<&[u8]>,
+        Option<&[u8]>,
+        impl Iterator<Item = HeaderRef<'_>> + Clone,
+    ) {
+        let mut rest = &self.body[..];
+        let key = field(&mut rest).flatten();
+        let value = field(&mut rest).flatten();
+        let _count = varint::take(&mut rest);
+        (key, value, std::iter::from_fn(move || header(&mut rest)))
+    }
+
+    pub fn key(&self) -> Option<&[u8]> {
+        field(&mut &self.body[..]).flatten()
+    }
+
+    pub fn value(&self) -> Option<&[u8]> {
+        self.parts().1
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = HeaderRef<'_>> + Clone {
+        self.parts().2
+    }
+
+    /// The value of the last header with this key.
+    pub fn header(&self, key: &str) -> Option<&[u8]> {
+        let named = self.headers().filter(|header| header.0 == key.as_bytes());
+        named.last()?.1
+    }
+
     /// No encoding of the record in a batch is longer than this.
     pub fn size(&self) -> usize {
-        const RECORD_FRAMING: usize = 60;
-        const HEADER_FRAMING: usize = 18;
-        let len = |bytes: &Option<Bytes>| bytes.as_ref().map_or(0, Bytes::len);
-        // A name that is not UTF-8 is sent twice, once with three bytes for each bad one.
-        let name = |key: &[u8]| match key.is_ascii() || str::from_utf8(key).is_ok() {
-            true => key.len(),
-            false => 4 * key.len() + 6,
-        };
-        let header = |header: &Header| HEADER_FRAMING + name(&header.key) + len(&header.value);
-        let headers: usize = self.headers.iter().map(header).sum();
-        RECORD_FRAMING + len(&self.key) + len(&self.value) + headers
+        self.size
     }
 
     /// A copy that shares no buffer with other records.
     pub fn detached(&self) -> Self {
-        let copy = |bytes: &Option<Bytes>| bytes.as_deref().map(Bytes::copy_from_slice);
-        let header = |header: &Header| Header {
-            key: Bytes::copy_from_slice(&header.key),
-            value: copy(&header.value),
-        };
         Self {
-            key: copy(&self.key),
-            value: copy(&self.value),
-            headers: self.headers.iter().map(header).collect(),
+            body: Bytes::copy_from_slice(&self.body),
             ..*self
+        }
+    }
+
+    /// The same key, value and headers, to be written elsewhere.
+    pub fn to_new(&self) -> NewRecord {
+        let share = |bytes| self.body.slice_ref(bytes);
+        let (key, value, headers) = self.parts();
+        let header = |(key, value): HeaderRef<'_>| Header {
+            key: self.body.slice_ref(key),
+            value: value.map(|value| self.body.slice_ref(value)),
+        };
+        NewRecord {
+            key: key.map(share),
+            value: value.map(share),
+            headers: headers.map(header).collect(),
+            partition: None,
+            timestamp_ms: None,
         }
     }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::v1::{
-        consumer_service_server::ConsumerServiceServer, group_service_server::GroupServiceServer,
+        consumer_service_server, group_service_server::GroupServiceServer,
         lag_service_server::LagServiceServer, producer_service_server::ProducerServiceServer,
         topic_service_server::TopicServiceServer,
     },
@@ -41,7 +41,7 @@ use crate::{
 };
 
 const SERVICES: [&str; 5] = [
-    ConsumerServiceServer::<ConsumerApi>::NAME,
+    consumer_service_server::SERVICE_NAME,
     GroupServiceServer::<GroupApi>::NAME,
     LagServiceServer::<LagApi>::NAME,
     ProducerServiceServer::<ProducerApi>::NAME,
@@ -144,12 +144,12 @@ pub fn start(
         most_series: options.max_lag_series,
         is_cut: false.into(),
     };
-    let consumer = ConsumerServiceServer::new(ConsumerApi {
+    let consumer = ConsumerApi {
         sessions,
         longest_drain: options.max_drain_timeout,
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),
-    });
+    };
     let groups = GroupServiceServer::new(GroupApi {
         groups,
         watches,
@@ -186,7 +186,6 @@ pub fn start(
             reflection().build_v1alpha()?,
             STANDARD_REQUEST_BYTES
         ))
-        .add_service(accepting!(consumer, admitted))
         .add_service(accepting!(groups, admitted))
         .add_service(accepting!(lag, admitted))
         .add_service(accepting!(producer, admitted))
@@ -194,6 +193,7 @@ pub fn start(
     Ok(Services {
         grpc: grpc
             .into_axum_router()
+            .merge(consumer.into_router())
             .layer(from_fn_with_state(budget, admit))
             .layer(from_fn_with_state(authenticator, authorize))
             .layer(from_fn(metrics::timed)),

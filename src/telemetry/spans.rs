@@ -141,7 +141,7 @@ pub fn delivered<'a>(
     let Some(tracer) = TRACER.get() else { return };
     let link = |record: &Record| {
         let context = global::get_text_map_propagator(|propagator| {
-            propagator.extract_with_context(&Context::new(), &Headers(&record.headers))
+            propagator.extract_with_context(&Context::new(), &Headers(record))
         });
         let producer =
             Some(context.span().span_context().clone()).filter(|producer| producer.is_valid())?;
@@ -152,7 +152,7 @@ pub fn delivered<'a>(
         ))
     };
     let links = records
-        .filter(|record| !record.headers.is_empty())
+        .filter(|record| record.headers().next().is_some())
         .filter_map(link)
         .take(LINKS)
         .collect();
@@ -196,24 +196,15 @@ fn finish(
     attributes
 }
 
-struct Headers<'a>(&'a [Header]);
+struct Headers<'a>(&'a Record);
 
 impl Extractor for Headers<'_> {
     fn get(&self, key: &str) -> Option<&str> {
-        str::from_utf8(
-            self.0
-                .iter()
-                .rfind(|header| header.key == key)?
-                .value
-                .as_ref()?,
-        )
-        .ok()
+        str::from_utf8(self.0.header(key)?).ok()
     }
 
     fn keys(&self) -> Vec<&str> {
-        self.0
-            .iter()
-            .filter_map(|header| str::from_utf8(&header.key).ok())
-            .collect()
+        let keys = self.0.headers().map(|(key, _)| str::from_utf8(key));
+        keys.flatten().collect()
     }
 }

@@ -263,11 +263,11 @@ impl Table {
         let end = first_ends.get(batch.partition as usize).copied().flatten();
         progress.is_live |= batch.records.is_empty() || end.is_some_and(|end| batch.next >= end);
         for record in batch.records {
-            let key = record.key.unwrap_or_default();
-            let (Some(group), hash) = (decode::head(&key).1, self.hasher.hash_one(&key[..])) else {
+            let key = record.key().unwrap_or_default();
+            let (Some(group), hash) = (decode::head(key).1, self.hasher.hash_one(key)) else {
                 continue;
             };
-            if record.value.is_some() {
+            if record.value().is_some() {
                 let activity = self.groups.entry(group).or_default();
                 let time_ms = record
                     .timestamp_ms

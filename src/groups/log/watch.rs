@@ -22,8 +22,8 @@ use crate::{
     groups::{ADMIN_TIMEOUT, Groups, offsets_at, retry::retry_until},
     kafka::{Fault, Readers},
     model::{
-        AclFilter, FetchPosition, Filter, GroupMember, Isolation, OffsetSpec, Problem, Protocol,
-        Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
+        AclFilter, FetchPosition, Filter, GroupMember, Isolation, NewRecord, OffsetSpec, Problem,
+        Protocol, Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
     },
     topics::Watcher,
 };
@@ -232,8 +232,8 @@ impl EntryDecoder {
     }
 
     async fn decode_record(&mut self, partition: i32, record: Record) -> Option<LogRecord> {
-        let key = record.key.unwrap_or_default();
-        let value = record.value;
+        let NewRecord { key, value, .. } = record.to_new();
+        let key = key.unwrap_or_default();
         let (kind, group) = head(&key);
         let group = group.unwrap_or_default();
         if !self.watch.groups.matches(&group) {

@@ -120,22 +120,7 @@ impl<'a> Wire<'a> {
         })
     }
 
-    /// A signed varint or varlong, as records have them.
-    #[inline]
-    pub fn zigzag(&mut self) -> Option<i64> {
-        let mut value = 0_u64;
-        for shift in (0..70).step_by(7) {
-            let byte = *self.rest.split_off_first()?;
-            value |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Some((value >> 1).cast_signed() ^ -(value & 1).cast_signed());
-            }
-        }
-        None
-    }
-
     /// The next `length` bytes, or null if that is negative.
-    #[inline]
     pub fn nullable(&mut self, length: i64) -> Option<Option<&'a [u8]>> {
         match usize::try_from(length) {
             Ok(length) => self.rest.split_off(..length).map(Some),

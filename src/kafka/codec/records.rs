@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::{
     AbortedTransaction, BatchHeader, Malformed, Wire, batch::LOG_OVERHEAD, compression::Pieces,
 };
-use crate::model::{FetchPosition, Header, Record};
+use crate::model::{FetchPosition, Record, varint};
 
 /// One call skips no more than this, so that it does not hold its thread for long.
 const MAX_SKIPPED_BYTES: usize = 4 << 20;
@@ -146,8 +146,8 @@ impl OpenBatch {
             (2, _) => batch.slice_ref(header.body(&batch)),
             (_, 0) => batch,
             // A compressed legacy message wraps others in its value.
-            _ => legacy_payload(header.body(&batch), &batch)
-                .and_then(|(_, value)| value)
+            _ => legacy_payload(header.body(&batch))
+                .and_then(|[_, value]| Some(batch.slice_ref(value?)))
                 .ok_or(DAMAGED)?,
         };
         let open = || {
@@ -185,11 +185,11 @@ impl OpenBatch {
             (0, false) | (_, true) => return Err("the batch's count of records is wrong".into()),
             _ => self.records_left -= 1,
         }
-        let mut wire = Wire::new(next);
-        let length = wire.zigzag().ok_or(DAMAGED)?;
-        let prefix = next.len() - wire.rest().len();
+        let mut rest = next;
+        let length = varint::take(&mut rest).ok_or(DAMAGED)?;
+        let prefix = next.len() - rest.len();
         let (bytes, piece) = self.pieces.take(prefix + checked_size(length, options)?)?;
-        let record = record(&bytes[prefix..], piece, &self.header, options);
+        let record = record(&bytes[prefix..], piece, &self.header);
         Ok(Some(record.ok_or(DAMAGED)?))
     }
 
@@ -199,7 +199,7 @@ impl OpenBatch {
             return Ok(None);
         }
         let length = wire.i64().and(wire.i32()).ok_or(DAMAGED)?;
-        let (bytes, piece) = self
+        let (bytes, _) = self
             .pieces
             .take(LOG_OVERHEAD + checked_size(length.into(), options)?)?;
         let message = BatchHeader::read(bytes)?;
@@ -209,15 +209,11 @@ impl OpenBatch {
         if options.checks_crcs {
             message.check_crc(bytes)?;
         }
-        let (key, value) = legacy_payload(message.body(bytes), piece).ok_or(DAMAGED)?;
+        let [key, value] = legacy_payload(message.body(bytes)).ok_or(DAMAGED)?;
         let offset = self.legacy_base_offset.checked_add(message.base_offset);
-        Ok(Some(Record {
-            position: FetchPosition::at(offset.ok_or(DAMAGED)?),
-            timestamp_ms: self.header.timestamp(message.base_timestamp),
-            key,
-            value,
-            headers: Vec::new(),
-        }))
+        let position = FetchPosition::at(offset.ok_or(DAMAGED)?);
+        let timestamp_ms = self.header.timestamp(message.base_timestamp);
+        Ok(Some(Record::new(position, timestamp_ms, key, value, &[])))
     }
 }
 
@@ -234,55 +230,22 @@ fn checked_size(length: i64, options: DecodeOptions) -> Result<usize, Malformed>
 }
 
 #[inline]
-fn record(
-    bytes: &[u8],
-    piece: &Bytes,
-    batch: &BatchHeader,
-    options: DecodeOptions,
-) -> Option<Record> {
-    let field = |wire: &mut Wire| {
-        let length = wire.zigzag()?;
-        Some(wire.nullable(length)?.map(|bytes| piece.slice_ref(bytes)))
+fn record(bytes: &[u8], piece: &Bytes, batch: &BatchHeader) -> Option<Record> {
+    let (_attributes, mut rest) = bytes.split_first()?;
+    let timestamp = batch.base_timestamp.wrapping_add(varint::take(&mut rest)?);
+    let position = FetchPosition {
+        offset: batch.base_offset.checked_add(varint::take(&mut rest)?)?,
+        leader_epoch: batch.leader_epoch,
     };
-    let mut wire = Wire::new(bytes);
-    let _attributes = wire.i8()?;
-    let timestamp_ms = batch.timestamp(batch.base_timestamp.wrapping_add(wire.zigzag()?));
-    let offset = batch.base_offset.checked_add(wire.zigzag()?)?;
-    let key = field(&mut wire)?;
-    let value = field(&mut wire)?;
-    let count = usize::try_from(wire.zigzag()?).ok()?;
-    // A header takes two bytes at least.
-    if count > (wire.rest().len() / 2).min(options.max_record_bytes / size_of::<Header>()) {
-        return None;
-    }
-    let mut headers = Vec::with_capacity(count);
-    for _ in 0..count {
-        headers.push(Header {
-            key: field(&mut wire)??,
-            value: field(&mut wire)?,
-        });
-    }
-    wire.rest().is_empty().then_some(Record {
-        position: FetchPosition {
-            offset,
-            leader_epoch: batch.leader_epoch,
-        },
-        timestamp_ms,
-        key,
-        value,
-        headers,
-    })
+    Record::from_body(position, batch.timestamp(timestamp), piece.slice_ref(rest))
 }
 
-/// The key and the value in `bytes`, as slices of `buffer`.
-fn legacy_payload(bytes: &[u8], buffer: &Bytes) -> Option<(Option<Bytes>, Option<Bytes>)> {
+/// The key and the value.
+fn legacy_payload(bytes: &[u8]) -> Option<[Option<&[u8]>; 2]> {
     let mut wire = Wire::new(bytes);
     let mut field = || {
         let length = wire.i32()?;
-        Some(
-            wire.nullable(length.into())?
-                .map(|bytes| buffer.slice_ref(bytes)),
-        )
+        wire.nullable(length.into())
     };
-    Some((field()?, field()?))
+    Some([field()?, field()?])
 }

@@ -2,26 +2,17 @@
 
 use std::io::Write;
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 use fastrand::Rng;
 
 use super::harness;
-use crate::model::{FetchPosition, Header, Record, limits::MIB};
+use crate::model::{FetchPosition, Record, limits::MIB, varint};
 
 const EPOCH: i32 = 5;
 
-fn put_zigzag(buffer: &mut Vec<u8>, number: i64) {
-    let mut rest = ((number << 1) ^ (number >> 63)).cast_unsigned();
-    while rest >= 0x80 {
-        buffer.push(rest as u8 | 0x80);
-        rest >>= 7;
-    }
-    buffer.push(rest as u8);
-}
-
-fn put_field(buffer: &mut Vec<u8>, field: Option<&Bytes>) {
-    put_zigzag(buffer, field.map_or(-1, |bytes| bytes.len() as i64));
-    buffer.extend(field.into_iter().flatten());
+fn put_field(buffer: &mut Vec<u8>, field: Option<&[u8]>) {
+    varint::put(buffer, field.map_or(-1, |bytes| bytes.len() as i64));
+    buffer.extend_from_slice(field.unwrap_or_default());
 }
 
 fn compress(codec: i16, body: Vec<u8>) -> Vec<u8> {
@@ -68,28 +59,28 @@ fn encode(codec: i16, records: &[Record]) -> Vec<u8> {
     let mut body = Vec::new();
     for record in records {
         let mut encoded = vec![0];
-        put_zigzag(&mut encoded, record.timestamp_ms.unwrap_or(-1));
-        put_zigzag(&mut encoded, record.position.offset - first);
-        put_field(&mut encoded, record.key.as_ref());
-        put_field(&mut encoded, record.value.as_ref());
-        put_zigzag(&mut encoded, record.headers.len() as i64);
-        for header in &record.headers {
-            put_field(&mut encoded, Some(&header.key));
-            put_field(&mut encoded, header.value.as_ref());
+        varint::put(&mut encoded, record.timestamp_ms.unwrap_or(-1));
+        varint::put(&mut encoded, record.position.offset - first);
+        put_field(&mut encoded, record.key());
+        put_field(&mut encoded, record.value());
+        varint::put(&mut encoded, record.headers().count() as i64);
+        for (key, value) in record.headers() {
+            put_field(&mut encoded, Some(key));
+            put_field(&mut encoded, value);
         }
-        put_field(&mut body, Some(&encoded.into()));
+        put_field(&mut body, Some(&encoded));
     }
     let last = records[records.len() - 1].position.offset;
     batch(codec, (first, last), records.len() as i32, body)
 }
 
-fn field(rng: &mut Rng) -> Option<Bytes> {
+fn field(rng: &mut Rng) -> Option<Vec<u8>> {
     let size = match rng.u8(..200) {
         0 => rng.usize(60_000..140_000),
         1..20 => return None,
         _ => rng.usize(..20),
     };
-    Some(vec![rng.u8(..); size].into())
+    Some(vec![rng.u8(..); size])
 }
 
 /// Records, and their batches.
@@ -97,20 +88,21 @@ fn log(rng: &mut Rng) -> (Vec<Record>, Vec<Vec<u8>>) {
     let mut offset = 0;
     let records = Vec::from_iter((0..rng.usize(1..30)).map(|_| {
         offset += rng.i64(1..3);
-        let header = |_| Header {
-            key: field(rng).unwrap_or_default(),
-            value: field(rng),
+        let [key, value, name, content] = [(); 4].map(|()| field(rng));
+        let headers =
+            vec![(name.as_deref().unwrap_or_default(), content.as_deref()); rng.usize(..3)];
+        let position = FetchPosition {
+            offset,
+            leader_epoch: Some(EPOCH),
         };
-        Record {
-            headers: (0..offset % 3).map(header).collect(),
-            position: FetchPosition {
-                offset,
-                leader_epoch: Some(EPOCH),
-            },
-            timestamp_ms: rng.bool().then(|| rng.i64(0..)),
-            key: field(rng),
-            value: field(rng),
-        }
+        let timestamp_ms = rng.bool().then(|| rng.i64(0..));
+        Record::new(
+            position,
+            timestamp_ms,
+            key.as_deref(),
+            value.as_deref(),
+            &headers,
+        )
     }));
     let batches = records
         .chunks(rng.usize(1..12))
@@ -193,7 +185,7 @@ fn absurd_counts_and_lengths_in_a_batch_are_named() {
         let mut body = Vec::new();
         numbers
             .iter()
-            .for_each(|&number| put_zigzag(&mut body, number));
+            .for_each(|&number| varint::put(&mut body, number));
         body
     };
     let most = i64::from(i32::MAX);

@@ -97,29 +97,18 @@ impl Destination {
             let value = Some(value?.into());
             Some(Header { key, value })
         };
-        let added = origin.into_iter().filter_map(header);
-        NewRecord {
-            key: record.key,
-            value: record.value,
-            headers: record.headers.into_iter().chain(added).collect(),
-            partition: None,
-            // With the record's own time, retention could delete the dead letter at once.
-            timestamp_ms: None,
-        }
+        // It has no timestamp. With the record's own, retention could delete it at once.
+        let mut copy = record.to_new();
+        copy.headers.extend(origin.into_iter().filter_map(header));
+        copy
     }
 }
 
 /// Whether the record is a dead letter that was read from the topic that it was written to. Two
 /// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
 pub fn is_in_own_topic(dead_letter: &DeadLetter) -> bool {
-    let key = format!("{PREFIX}destination");
-    let newest = dead_letter
-        .record
-        .headers
-        .iter()
-        .rfind(|header| header.key == key);
-    newest.and_then(|header| header.value.as_deref())
-        == Some(dead_letter.partition.name.topic.as_bytes())
+    let destination = dead_letter.record.header(&format!("{PREFIX}destination"));
+    destination == Some(dead_letter.partition.name.topic.as_bytes())
 }
 
 pub fn warn_of_missing_topic(spec: &Spec, catalog: &Catalog) -> Option<Notice> {

@@ -105,7 +105,7 @@ impl ModelAssignment {
             let at = earlier.position.offset;
             if config.one_per_key && earlier.key.is_some() {
                 assert!(
-                    earlier.key != record.key || self.is_settled(at),
+                    earlier.key() != record.key() || self.is_settled(at),
                     "{offset} passed {at}"
                 );
             } else {

@@ -302,15 +302,11 @@ impl World {
             } else {
                 self.rng.usize(..400)
             };
-            log.records.push(Record {
-                position: FetchPosition::at(log.end),
-                timestamp_ms: None,
-                key: Some(self.rng.u8(..5))
-                    .filter(|&key| key > 0)
-                    .map(|key| vec![key].into()),
-                value: Some(vec![0; size].into()),
-                headers: Vec::new(),
-            });
+            let key = [self.rng.u8(..5)];
+            let key = (key != [0]).then_some(&key[..]);
+            let position = FetchPosition::at(log.end);
+            log.records
+                .push(Record::new(position, None, key, Some(&vec![0; size]), &[]));
             // Markers and compaction leave gaps.
             log.end += [1, 1, 1, 3][self.rng.usize(..4)];
         }

@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use super::{partitions::Partitions, record::Transition};
+use super::{index::RecordIndex, partitions::Partitions, record::Transition};
 use crate::{
     model::{Problem, Reason},
     session::api::{DeliveryConfig, Nack},
@@ -114,9 +114,15 @@ impl Acks {
 }
 
 fn ack_through(now: Instant, through: u64, partitions: &mut Partitions) {
-    while let Some((id, &in_flight)) = partitions.index.oldest_in_flight()
-        && id <= through
-    {
-        partitions.settle(now, in_flight.key);
+    let next = |index: &RecordIndex| {
+        let (id, in_flight) = index.oldest_in_flight()?;
+        (id <= through).then_some(in_flight.key)
+    };
+    while let Some((epoch, _)) = next(&partitions.index) {
+        partitions.update(epoch, |state, index| {
+            while let Some((_, offset)) = next(index).filter(|key| key.0 == epoch) {
+                state.pending.settle(now, index, offset);
+            }
+        });
     }
 }

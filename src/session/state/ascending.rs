@@ -33,7 +33,8 @@ impl<V> Ascending<V> {
     }
 
     pub fn first(&self) -> Option<(i64, &V)> {
-        self.iter_from(i64::MIN).next()
+        let (key, value) = self.slots.front()?;
+        Some((*key, value.as_ref()?))
     }
 
     pub fn get(&self, key: i64) -> Option<&V> {

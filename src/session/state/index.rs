@@ -99,7 +99,8 @@ impl RecordIndex {
     }
 
     pub fn oldest_in_flight(&self) -> Option<(u64, &InFlight)> {
-        self.in_flight_from(0).next()
+        let (id, in_flight) = self.in_flight.first()?;
+        Some((id as u64, in_flight))
     }
 
     pub fn bytes_sent_since(&self, in_flight: &InFlight) -> u64 {

@@ -99,7 +99,7 @@ impl PendingRecords {
     }
 
     pub fn is_key_taken(&self, record: &Record) -> bool {
-        (record.key.as_deref()).is_some_and(|key| self.keys.contains_key(key))
+        !self.keys.is_empty() && record.key().is_some_and(|key| self.keys.contains_key(key))
     }
 
     /// Adds a record that is due, and applies its `first` transition.
@@ -112,7 +112,7 @@ impl PendingRecords {
         orders_key: bool,
     ) -> &PendingRecord {
         let offset = record.position.offset;
-        if let Some(key) = record.key.as_deref().filter(|_| orders_key) {
+        if let Some(key) = orders_key.then(|| record.key()).flatten() {
             self.keys.entry(key.into()).or_default().push_back(offset);
         }
         let mut pending = PendingRecord::new(now, record, self.next_sequence, &self.inherited);
@@ -147,7 +147,8 @@ impl PendingRecords {
         self.records.shrink();
         self.by_state.update(now, index, &pending, Change::Remove);
         self.revision += u64::from(pending.retry_state() != Default::default());
-        if let Some(key) = pending.record.key.as_deref()
+        if !self.keys.is_empty()
+            && let Some(key) = pending.record.key()
             && let Some(offsets) = self.keys.get_mut(key)
             && let Ok(rank) = offsets.binary_search(&offset)
         {
@@ -222,13 +223,7 @@ mod tests {
     use crate::model::FetchPosition;
 
     fn keyed(offset: i64) -> Record {
-        Record {
-            position: FetchPosition::at(offset),
-            timestamp_ms: None,
-            key: Some("key".into()),
-            value: None,
-            headers: Vec::new(),
-        }
+        Record::new(FetchPosition::at(offset), None, Some(b"key"), None, &[])
     }
 
     #[test]

@@ -1,0 +1,358 @@
+//! Encodes Subscribe's responses. A batch goes from Kafka's encoding straight into protobuf's,
+//! since building `v1::ConsumedRecord`s first would take much of the server's time.
+//!
+//! Invariant: the bytes are those that prost gives for the same message.
+
+use bytes::BufMut;
+use prost::{Message, encoding::encoded_len_varint};
+use tonic::{
+    Status,
+    codec::{Codec, EncodeBuf, Encoder},
+};
+use tonic_prost::ProstDecoder;
+
+use crate::{
+    api::v1::{self, subscribe_response::Event},
+    model::{HeaderRef, TopicPartition},
+    session::Delivery,
+};
+
+/// Shorter pieces are gathered first, since each write to tonic's buffer has a cost.
+const DIRECT_BYTES: usize = 256;
+const GATHERED_BYTES: usize = 4096;
+
+#[derive(Clone, PartialEq)]
+pub enum Response {
+    Batch(Batch),
+    Other(Event),
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Batch {
+    pub partition: TopicPartition,
+    pub deliveries: Vec<Delivery>,
+    /// Bytes that are valid UTF-8 are sent as text.
+    pub as_text: bool,
+}
+
+pub struct SubscribeCodec;
+
+impl Codec for SubscribeCodec {
+    type Encode = Response;
+    type Decode = v1::SubscribeRequest;
+    type Encoder = Self;
+    type Decoder = ProstDecoder<v1::SubscribeRequest>;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::default()
+    }
+}
+
+impl Encoder for SubscribeCodec {
+    type Item = Response;
+    type Error = Status;
+
+    fn encode(&mut self, response: Response, buffer: &mut EncodeBuf) -> Result<(), Status> {
+        match response {
+            Response::Other(event) => {
+                v1::SubscribeResponse { event: Some(event) }.encode_raw(buffer)
+            }
+            Response::Batch(batch) => batch.encode(buffer, EncodeBuf::reserve),
+        }
+        Ok(())
+    }
+}
+
+impl Batch {
+    fn encode<B: BufMut>(&self, buffer: &mut B, reserve: impl FnOnce(&mut B, usize)) {
+        let length_of = |delivery| Length::of(|length| length.record(delivery, false));
+        let lengths = Vec::from_iter(self.deliveries.iter().map(length_of));
+        let length = Length::of(|length| self.fields(length, &lengths));
+        reserve(
+            buffer,
+            Length::of(|prefix| prefix.prefix(4, length)) + length,
+        );
+        let mut writer = Writer {
+            gathered: Vec::with_capacity(length.min(2 * GATHERED_BYTES)),
+            buffer,
+        };
+        writer.prefix(4, length);
+        self.fields(&mut writer, &lengths);
+        writer.flush();
+    }
+
+    fn fields(&self, sink: &mut impl Sink, lengths: &[usize]) {
+        sink.bytes(1, self.partition.topic.as_bytes());
+        sink.number(2, Some(self.partition.index.into()));
+        for (delivery, &length) in self.deliveries.iter().zip(lengths) {
+            sink.message(3, length, |sink| sink.record(delivery, self.as_text));
+        }
+        let epochs = self
+            .deliveries
+            .iter()
+            .map(|delivery| delivery.record.position.leader_epoch);
+        sink.number(4, epochs.max().flatten().map(Into::into));
+    }
+}
+
+/// Counts fields, or writes them. The numbers are those of the fields in `proto/`.
+trait Sink: Sized {
+    fn varint(&mut self, number: u64);
+    fn raw(&mut self, bytes: &[u8]);
+    fn message(&mut self, field: u8, length: usize, content: impl FnOnce(&mut Self));
+
+    #[inline]
+    fn number(&mut self, field: u8, number: Option<i64>) {
+        if let Some(number) = number {
+            self.varint((field << 3).into());
+            self.varint(number.cast_unsigned());
+        }
+    }
+
+    #[inline]
+    fn prefix(&mut self, field: u8, length: usize) {
+        self.varint((field << 3 | 2).into());
+        self.varint(length as u64);
+    }
+
+    #[inline]
+    fn bytes(&mut self, field: u8, bytes: &[u8]) {
+        self.prefix(field, bytes.len());
+        self.raw(bytes);
+    }
+
+    /// The field for text follows the one for bytes, and is as long.
+    #[inline]
+    fn payload(&mut self, field: u8, bytes: Option<&[u8]>, as_text: bool) {
+        if let Some(bytes) = bytes {
+            self.bytes(
+                field + u8::from(as_text && str::from_utf8(bytes).is_ok()),
+                bytes,
+            );
+        }
+    }
+
+    #[inline]
+    fn record(&mut self, delivery: &Delivery, as_text: bool) {
+        let record = &delivery.record;
+        let (key, value, headers) = record.parts();
+        self.number(1, Some(delivery.id.cast_signed()));
+        self.number(2, Some(record.position.offset));
+        self.number(3, record.timestamp_ms);
+        self.payload(4, key, as_text);
+        self.payload(6, value, as_text);
+        for header in headers {
+            let length = Length::of(|length| length.header(header, false));
+            self.message(8, length, |sink| sink.header(header, as_text));
+        }
+        self.number(9, (delivery.retries > 0).then_some(delivery.retries.into()));
+    }
+
+    #[inline]
+    fn header(&mut self, (key, value): HeaderRef, as_text: bool) {
+        let is_text = key.is_ascii() || str::from_utf8(key).is_ok();
+        if !is_text {
+            self.bytes(1, String::from_utf8_lossy(key).as_bytes());
+        } else if !key.is_empty() {
+            self.bytes(1, key);
+        }
+        self.payload(2, value, as_text);
+        if !is_text {
+            self.bytes(4, key);
+        }
+    }
+}
+
+struct Length(usize);
+
+impl Length {
+    #[inline]
+    fn of(fields: impl FnOnce(&mut Self)) -> usize {
+        let mut length = Self(0);
+        fields(&mut length);
+        length.0
+    }
+}
+
+impl Sink for Length {
+    #[inline]
+    fn varint(&mut self, number: u64) {
+        self.0 += encoded_len_varint(number);
+    }
+
+    #[inline]
+    fn raw(&mut self, bytes: &[u8]) {
+        self.0 += bytes.len();
+    }
+
+    #[inline]
+    fn message(&mut self, field: u8, length: usize, _: impl FnOnce(&mut Self)) {
+        self.prefix(field, length);
+        self.0 += length;
+    }
+}
+
+struct Writer<'a, B> {
+    gathered: Vec<u8>,
+    buffer: &'a mut B,
+}
+
+impl<B: BufMut> Writer<'_, B> {
+    fn flush(&mut self) {
+        self.buffer.put_slice(&self.gathered);
+        self.gathered.clear();
+    }
+}
+
+impl<B: BufMut> Sink for Writer<'_, B> {
+    #[inline]
+    fn varint(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.gathered.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.gathered.push(number as u8);
+    }
+
+    #[inline]
+    fn raw(&mut self, bytes: &[u8]) {
+        if bytes.len() < DIRECT_BYTES {
+            self.gathered.extend_from_slice(bytes);
+        } else {
+            self.flush();
+            self.buffer.put_slice(bytes);
+        }
+    }
+
+    #[inline]
+    fn message(&mut self, field: u8, length: usize, content: impl FnOnce(&mut Self)) {
+        if self.gathered.len() > GATHERED_BYTES {
+            self.flush();
+        }
+        self.prefix(field, length);
+        content(self);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::{
+        api::v1::{
+            consumed_record::{Key, Value},
+            header,
+        },
+        model::{FetchPosition, Record},
+    };
+
+    fn field(rng: &mut Rng) -> Option<Vec<u8>> {
+        let unit = rng.choice([&b"a"[..], "é".as_bytes(), b"\xff"])?;
+        let count = rng.choice([None, Some(0), Some(1), Some(100), Some(20_000)])??;
+        Some(unit.repeat(count))
+    }
+
+    fn payload<T>(
+        bytes: Option<&[u8]>,
+        as_text: bool,
+        raw: fn(Bytes) -> T,
+        text: fn(String) -> T,
+    ) -> Option<T> {
+        Some(match str::from_utf8(bytes?) {
+            Ok(valid) if as_text => text(valid.into()),
+            _ => raw(Bytes::copy_from_slice(bytes?)),
+        })
+    }
+
+    fn by_prost(
+        Delivery {
+            id,
+            retries,
+            record,
+        }: &Delivery,
+        as_text: bool,
+    ) -> v1::ConsumedRecord {
+        let header = |(key, value): HeaderRef| v1::Header {
+            key: String::from_utf8_lossy(key).into(),
+            raw_key: str::from_utf8(key).map_or(key.to_vec().into(), |_| Bytes::new()),
+            value: payload(
+                value,
+                as_text,
+                header::Value::ValueBytes,
+                header::Value::ValueText,
+            ),
+        };
+        v1::ConsumedRecord {
+            id: *id,
+            retries: *retries,
+            offset: Some(record.position.offset),
+            timestamp_ms: record.timestamp_ms,
+            key: payload(record.key(), as_text, Key::KeyBytes, Key::KeyText),
+            value: payload(record.value(), as_text, Value::ValueBytes, Value::ValueText),
+            headers: record.headers().map(header).collect(),
+        }
+    }
+
+    #[test]
+    fn a_batch_has_prosts_bytes_and_no_record_passes_its_size() {
+        for seed in 0..300 {
+            let rng = &mut Rng::with_seed(seed);
+            let leader_epoch = rng.bool().then(|| rng.i32(0..) >> rng.u8(..32));
+            let deliveries = Vec::from_iter((0..rng.usize(1..8)).map(|_| {
+                let [key, value, name, content] = [(); 4].map(|()| field(rng));
+                let headers =
+                    vec![(name.as_deref().unwrap_or_default(), content.as_deref()); rng.usize(..3)];
+                let position = FetchPosition {
+                    offset: rng.i64(0..) >> rng.u8(..64),
+                    leader_epoch,
+                };
+                let timestamp_ms = rng.bool().then(|| rng.i64(..));
+                Delivery {
+                    id: rng.u64(1..),
+                    retries: rng.u32(..3),
+                    record: Record::new(
+                        position,
+                        timestamp_ms,
+                        key.as_deref(),
+                        value.as_deref(),
+                        &headers,
+                    ),
+                }
+            }));
+            let as_text = rng.bool();
+            let records = Vec::from_iter(
+                deliveries
+                    .iter()
+                    .map(|delivery| by_prost(delivery, as_text)),
+            );
+            for (record, delivery) in records.iter().zip(&deliveries) {
+                assert!(prost::encoding::message::encoded_len(3, record) <= delivery.record.size());
+            }
+            let partition = TopicPartition::new("orders", rng.i32(0..3));
+            let expected = v1::Batch {
+                topic: "orders".into(),
+                partition: Some(partition.index),
+                records,
+                leader_epoch,
+            };
+            let expected = v1::SubscribeResponse {
+                event: Some(Event::Batch(expected)),
+            }
+            .encode_to_vec();
+            let mut ours = Vec::new();
+            Batch {
+                partition,
+                deliveries,
+                as_text,
+            }
+            .encode(&mut ours, |_, length| assert_eq!(length, expected.len()));
+            assert!(ours == expected, "seed {seed}");
+        }
+    }
+}
