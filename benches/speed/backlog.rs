@@ -193,6 +193,20 @@ impl<'a> Backlog<'a> {
         self.count as f64 / seconds / 1e6
     }
 
+    /// Kafka's `ConsumerPerformance`, in a new JVM. Its figure leaves out joining the group.
+    pub async fn by_kafkas_tool(&self) -> f64 {
+        let script = r#"
+            exec java -Dorg.slf4j.simpleLogger.defaultLogLevel=off -cp "$(deploy/local/kafka.sh libs)/*" \
+                org.apache.kafka.tools.ConsumerPerformance --bootstrap-server "$1" --topic "$2" --num-records "$3"
+        "#;
+        let words = [&self.kafka.address, &self.topic, &self.count.to_string()];
+        let (_, tool) = Process::run(bash(script).args(words), b"").await;
+        let row = tool.stdout().pop().unwrap();
+        let cells = Vec::from_iter(row.split(", "));
+        assert_eq!(cells[4].parse(), Ok(self.count));
+        cells[9].parse::<f64>().unwrap() / 1e6
+    }
+
     /// From the start of the process to its end.
     pub async fn by_cli(&self, server: &Server) -> f64 {
         let topic = &self.topic;

@@ -70,7 +70,7 @@ pub async fn beside_native(kafka: &Kafka) {
         ));
         let backlog = Backlog::new(kafka, 6, count, content).await;
         backlog.by_java().await;
-        let [mut native, mut java, mut cli] = <[Vec<f64>; 3]>::default();
+        let [mut native, mut java, mut tool, mut cli] = <[Vec<f64>; 4]>::default();
         let [mut wide, mut narrow, mut single, mut before] = <[Rounds; 4]>::default();
         for round in 0..ROUNDS {
             native.push(backlog.by_rdkafka());
@@ -83,6 +83,7 @@ pub async fn beside_native(kafka: &Kafka) {
                 single
                     .add(&backlog, &server, large(), Acks::EachRecord)
                     .await;
+                tool.push(backlog.by_kafkas_tool().await);
                 cli.push(backlog.by_cli(&server).await);
                 if let Some(earlier) = &earlier {
                     before
@@ -93,6 +94,7 @@ pub async fn beside_native(kafka: &Kafka) {
         }
         let native = figure("baseline: rdkafka, polling in batches", native);
         let baseline = figure("baseline: Java's consumer", java).max(native);
+        figure("Kafka's ConsumerPerformance, in a new JVM", tool);
         let (wide, micros) = wide.report("a window of 50,000");
         let (narrow, _) = narrow.report("the default window");
         single.report("a window of 50,000, and an Ack for each record");

@@ -27,7 +27,7 @@ pub struct Record {
     size: usize,
 }
 
-#[inline]
+#[inline(always)]
 fn field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match usize::try_from(varint::take(rest)?) {
         Ok(length) => rest.split_off(..length).map(Some),
@@ -35,7 +35,7 @@ fn field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn header<'a>(rest: &mut &'a [u8]) -> Option<HeaderRef<'a>> {
     Some((field(rest)??, field(rest)?))
 }

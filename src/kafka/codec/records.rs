@@ -16,6 +16,8 @@ use crate::model::{FetchPosition, Record, varint};
 
 /// One call skips no more than this, so that it does not hold its thread for long.
 const MAX_SKIPPED_BYTES: usize = 4 << 20;
+/// A batch only claims its count.
+const MAX_RESERVED: usize = 4096;
 const MAX_VARINT_BYTES: usize = 5;
 
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +87,13 @@ impl RecordDecoder {
                 self.open_next()?;
                 continue;
             };
+            if records.len() == records.capacity() {
+                records.reserve(
+                    (batch.records_left as usize)
+                        .min(*budget / 128)
+                        .min(MAX_RESERVED),
+                );
+            }
             match batch.next_record(self.options)? {
                 Some(record) if record.position.offset < self.position.offset => {
                     skipped += record.size();

@@ -42,17 +42,23 @@ impl<V> Ascending<V> {
     }
 
     pub fn remove(&mut self, key: i64) -> Option<V> {
-        let at = self.find(key).ok()?;
-        let value = self.slots[at].1.take()?;
-        self.holes += 1;
-        while self.slots.pop_front_if(|slot| slot.1.is_none()).is_some() {
+        let value = match self.slots.pop_front_if(|slot| slot.0 == key) {
+            Some((_, first)) => first,
+            None => {
+                let at = self.find(key).ok()?;
+                let value = self.slots[at].1.take()?;
+                self.holes += 1;
+                Some(value)
+            }
+        };
+        while self.holes > 0 && self.slots.pop_front_if(|slot| slot.1.is_none()).is_some() {
             self.holes -= 1;
         }
         if self.holes > self.slots.len() / 2 {
             self.slots.retain(|(_, value)| value.is_some());
             self.holes = 0;
         }
-        Some(value)
+        value
     }
 
     /// Gives back room that a burst took.

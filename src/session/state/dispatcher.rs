@@ -48,6 +48,8 @@ struct Batch {
     bytes: usize,
     /// The most that the client can take in one message.
     max_bytes: usize,
+    /// The most new records that it can get.
+    available: usize,
 }
 
 impl Batch {
@@ -56,6 +58,7 @@ impl Batch {
             deliveries: Vec::new(),
             bytes: 0,
             max_bytes: (config.window.max_message_bytes).saturating_sub(framing(state)),
+            available: state.queued_count().min(config.window.max_records),
         }
     }
 
@@ -64,6 +67,10 @@ impl Batch {
     }
 
     fn add(&mut self, id: u64, pending: &PendingRecord) {
+        if self.deliveries.is_empty() {
+            self.deliveries
+                .reserve((BATCH_BYTES / pending.record.size()).min(self.available));
+        }
         self.bytes += pending.record.size();
         self.deliveries.push(Delivery {
             id,

@@ -142,6 +142,7 @@ impl SessionState {
         self.advance_drains(now);
         (self.committer).advance(now, &mut self.partitions, &mut self.actions);
         self.partitions.update_fetcher(&mut self.actions);
+        self.partitions.shrink(now);
         self.end_if_closed();
         self.actions.take()
     }
@@ -157,6 +158,7 @@ impl SessionState {
             self.dead_letters.deadline(&partitions.index),
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
+            partitions.shrink_at,
             self.committer.deadline(partitions),
         ];
         deadlines.into_iter().flatten().min()

@@ -85,18 +85,18 @@ impl PartitionState {
 
     /// Skips records that were fetched before.
     pub fn enqueue(&mut self, mut records: Vec<Record>) {
-        records.retain(|record| {
-            let is_new = record.position.offset >= self.fetch_position.offset;
-            if is_new {
-                self.fetch_position = record.next();
-                self.queued_bytes += record.size();
-            }
-            is_new
-        });
+        let next = self.fetch_position.offset;
+        records.drain(..records.partition_point(|record| record.position.offset < next));
+        self.fetch_position = records.last().map_or(self.fetch_position, Record::next);
+        self.queued_bytes += records.iter().map(Record::size).sum::<usize>();
         match self.queue.is_empty() {
             true => self.queue = records.into(),
             false => self.queue.extend(records),
         }
+    }
+
+    pub fn queued_count(&self) -> usize {
+        self.queue.len()
     }
 
     pub fn peek(&self) -> Option<&Record> {

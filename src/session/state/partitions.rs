@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -22,6 +22,8 @@ use crate::{
 
 /// However many partitions share `max_bytes`, each may hold this much outside the window.
 const MIN_HELD_BYTES: usize = 256 * 1024;
+
+const SHRINK_INTERVAL: Duration = Duration::from_millis(500);
 
 pub type Epochs = BTreeSet<AssignmentEpoch>;
 
@@ -47,6 +49,9 @@ pub struct Partitions {
     pub has_changed: bool,
     /// A record was dropped while in flight, and the client may still be working on it.
     pub has_abandoned_deliveries: bool,
+    pub shrink_at: Option<Instant>,
+    /// The last delivery id at the last call of [`Partitions::shrink`].
+    last_id_seen: u64,
 }
 
 impl Partitions {
@@ -199,6 +204,18 @@ impl Partitions {
         self.update(epoch, |state, index| {
             state.pending.settle(now, index, offset)
         });
+    }
+
+    /// Gives spare room back now and then. Doing so at each ack would only take it again.
+    pub fn shrink(&mut self, now: Instant) {
+        if self.shrink_at.take_if(|due| now >= *due).is_some() {
+            self.states
+                .values_mut()
+                .for_each(|state| state.pending.shrink());
+        }
+        if std::mem::replace(&mut self.last_id_seen, self.index.last_id) != self.index.last_id {
+            self.shrink_at.get_or_insert(now + SHRINK_INTERVAL);
+        }
     }
 
     pub fn update_fetcher(&mut self, actions: &mut Actions) {

@@ -144,7 +144,6 @@ impl PendingRecords {
         let Some(pending) = self.records.remove(offset) else {
             return;
         };
-        self.records.shrink();
         self.by_state.update(now, index, &pending, Change::Remove);
         self.revision += u64::from(pending.retry_state() != Default::default());
         if !self.keys.is_empty()
@@ -170,6 +169,11 @@ impl PendingRecords {
         for (_, pending) in std::mem::take(&mut self.records).iter_from(0) {
             self.by_state.update(now, index, pending, Change::Remove);
         }
+    }
+
+    /// Gives back room that a burst took.
+    pub fn shrink(&mut self) {
+        self.records.shrink();
     }
 
     /// Copies the record out of the buffer that it shares with its neighbours.
