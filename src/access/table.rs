@@ -104,7 +104,10 @@ impl<'a> Table<'a> {
     }
 
     pub fn refuse(&mut self, key: &str, why: impl Display) {
-        let at = self.keys.get(key).map_or(self.at, |key| key.span().start);
+        let at = self
+            .keys
+            .get(key)
+            .map_or(self.at, |value| value.span().start);
         self.errors
             .push(self.source.config_error(at, format!("{key}: {why}")));
     }

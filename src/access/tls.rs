@@ -54,8 +54,8 @@ impl Tls {
         };
         let verifier = clients
             .as_ref()
-            .map_or_else(WebPkiClientVerifier::no_client_auth, |client| {
-                client.0.clone()
+            .map_or_else(WebPkiClientVerifier::no_client_auth, |authority| {
+                authority.0.clone()
             });
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 use tonic_types::StatusExt;
 
 use super::output::remark;
@@ -26,6 +26,13 @@ pub async fn all_pages<T>(
         }
         token = next;
     }
+}
+
+/// The response of a call, or its status in words.
+pub async fn answer<T>(
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> anyhow::Result<T> {
+    Ok(call.await.map_err(failure)?.into_inner())
 }
 
 pub fn failure(status: Status) -> anyhow::Error {

@@ -11,7 +11,7 @@ use super::{
     client::{RECEIVE_BYTES, Reconnect, failure},
     connection::{Channel, Server, connect},
     interruption,
-    output::{explain, remark},
+    output::{remark, remark_on},
     records::{Format, Printer},
     subscription::{self, is_in_group},
 };
@@ -104,16 +104,12 @@ impl Consumer {
     async fn session(&mut self, channel: Channel) -> Result<(), Status> {
         let (commands, requests) = mpsc::channel(16);
         let send = async |command| {
-            let command = Some(command);
-            let command_id = String::new();
+            let request = v1::SubscribeRequest {
+                command: Some(command),
+                command_id: String::new(),
+            };
             // If the stream has ended, reading it says why.
-            commands
-                .send(v1::SubscribeRequest {
-                    command,
-                    command_id,
-                })
-                .await
-                .ok();
+            commands.send(request).await.ok();
         };
         send(Command::Open(self.next_open())).await;
         let mut client =
@@ -209,14 +205,9 @@ impl Consumer {
                     remark("no topic matches yet");
                 }
             }
-            Event::Notice(v1::Notice {
-                problem: Some(problem),
-                ..
-            })
-            | Event::Reply(v1::Reply {
-                problem: Some(problem),
-                ..
-            }) => remark(&explain(&problem)),
+            Event::Notice(v1::Notice { problem, .. }) | Event::Reply(v1::Reply { problem, .. }) => {
+                remark_on(problem.as_slice())
+            }
             _ => {}
         }
     }

@@ -105,6 +105,16 @@ pub fn explain(problem: &v1::Problem) -> String {
     format!("{} ({})", problem.message, problem.reason)
 }
 
+pub fn remark_on(problems: &[v1::Problem]) {
+    problems
+        .iter()
+        .for_each(|problem| remark(&explain(problem)));
+}
+
+pub fn partition_json(partition: &v1::TopicPartition) -> Value {
+    json!({"topic": partition.topic, "partition": partition.partition})
+}
+
 pub fn problem_json(problem: &v1::Problem) -> Value {
     json!({"reason": problem.reason, "message": problem.message})
 }

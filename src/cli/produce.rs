@@ -10,9 +10,9 @@ use serde_json::json;
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 
 use super::{
-    client::failure,
+    client::answer,
     connection::{Channel, Server, connect},
-    output::{Format, remark},
+    output::{Format, explain, remark},
 };
 use crate::{
     api::v1::{
@@ -176,10 +176,9 @@ impl Sender<'_> {
             topic: self.options.topic.clone(),
             records: std::mem::take(&mut self.records),
         };
-        let response = self.client.produce(request).await.map_err(failure);
+        let response = answer(self.client.produce(request)).await;
         let results = response
             .with_context(|| format!("line {first_line}"))?
-            .into_inner()
             .results;
         let expected = self.written + lines.len();
         for (line, result) in lines.into_iter().zip(results) {
@@ -189,10 +188,7 @@ impl Sender<'_> {
                 } else {
                     ""
                 };
-                remark(&format!(
-                    "line {line} failed{doubt}: {} ({})",
-                    problem.message, problem.reason
-                ));
+                remark(&format!("line {line} failed{doubt}: {}", explain(&problem)));
                 continue;
             }
             self.written += 1;

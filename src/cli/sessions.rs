@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{
     client::all_pages,
     connection::{Server, connect},
-    output::{Format, Row, or_dash, print_all, time_json},
+    output::{Format, Row, or_dash, partition_json, print_all, time_json},
 };
 use crate::api::v1::{self, consumer_service_client::ConsumerServiceClient};
 
@@ -87,7 +87,6 @@ impl Row for v1::Session {
     }
 
     fn json(&self) -> Value {
-        let partition = |partition: &v1::TopicPartition| json!({"topic": partition.topic, "partition": partition.partition});
         let oldest = self.oldest_unacked.as_ref().map(|oldest| {
             let age = self.oldest_unacked_age.unwrap_or_default();
             json!({
@@ -104,7 +103,7 @@ impl Row for v1::Session {
             "group_id": self.group_id,
             "open_time": time_json(self.open_time),
             "topics": self.topics,
-            "partitions": self.partitions.iter().map(partition).collect::<Value>(),
+            "partitions": self.partitions.iter().map(partition_json).collect::<Value>(),
             "delivered_records": self.delivered_records,
             "unacked_records": self.unacked_records,
             "oldest_unacked": oldest,

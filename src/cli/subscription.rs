@@ -128,7 +128,7 @@ async fn everywhere_at(
         return Ok(open
             .partitions
             .iter()
-            .map(|p| at(&p.topic, p.partition()))
+            .map(|listed| at(&listed.topic, listed.partition()))
             .collect());
     };
     let topics = topics::list(channel.clone(), filter.clone()).await?;
@@ -138,6 +138,6 @@ async fn everywhere_at(
     );
     let partitions = topics
         .iter()
-        .flat_map(|t| (0..t.partition_count).map(|i| at(&t.name, i)));
+        .flat_map(|topic| (0..topic.partition_count).map(|index| at(&topic.name, index)));
     Ok(partitions.collect())
 }

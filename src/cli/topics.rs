@@ -6,7 +6,7 @@ use itertools::iproduct;
 use serde_json::{Value, json};
 
 use super::{
-    client::{all_pages, failure},
+    client::{all_pages, answer, failure},
     connection::{Channel, Server, connect},
     output::{Columns, Format, Row, or_dash, print_all, remark},
 };
@@ -105,8 +105,7 @@ pub async fn list(channel: Channel, filter: v1::TopicFilter) -> anyhow::Result<V
 async fn watch(channel: Channel, options: Options) -> anyhow::Result<()> {
     let topics = Some(options.filter.filter());
     let mut client = TopicServiceClient::new(channel);
-    let response = client.watch_topics(v1::WatchTopicsRequest { topics }).await;
-    let mut stream = response.map_err(failure)?.into_inner();
+    let mut stream = answer(client.watch_topics(v1::WatchTopicsRequest { topics })).await?;
     let mut columns = Columns::new(&[8, 24, 10, 8]);
     if options.format == Format::Table {
         writeln!(

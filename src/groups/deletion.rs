@@ -231,7 +231,7 @@ impl Groups {
             .await?;
         refuse_live_session(id, &offsets)?;
         let is_broadcast = matches!(mode, DeletionMode::Quiet);
-        if !is_broadcast && (context.transactions.has_open_commit(admin, id, deadline)).await? {
+        if !is_broadcast && context.transactions.has_open_commit(id, deadline).await? {
             return Err(in_transaction());
         }
         check_rights()?;

@@ -5,13 +5,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    CommitMetadata,
     description::{require_consumers, unreadable_members},
-    offsets_at,
+    metadata::stored_offset,
     usage::has_open_commit,
 };
 use crate::{
-    kafka::{Admin, Fault},
+    kafka::{Admin, Fault, require_all},
     model::{
         Assignor, GroupDescription, Isolation, OffsetSpec, Problem, Protocol, Reason,
         TopicPartition,
@@ -52,45 +51,39 @@ pub fn choose_assignor(
     description: GroupDescription,
     of_own_member: impl Fn(&str) -> Option<Assignor>,
 ) -> Result<Assignor, Problem> {
-    match description {
-        GroupDescription { state, .. } if state.has_no_members() => Ok(Assignor::CooperativeSticky),
-        GroupDescription {
-            protocol: Protocol::Consumer,
-            ..
-        } => Ok(Assignor::Broker),
+    let assignor = description.assignor;
+    if description.state.has_no_members() {
+        Ok(Assignor::CooperativeSticky)
+    } else if description.protocol == Protocol::Consumer {
+        Ok(Assignor::Broker)
+    } else if assignor.is_empty() {
         // A session offers one assignor, so a group that has it as a member can use no other.
-        GroupDescription {
-            assignor, members, ..
-        } if assignor.is_empty() => {
-            let known = members
-                .iter()
-                .find_map(|member| of_own_member(&member.client_id));
-            known.ok_or_else(|| {
-                Reason::KafkaUnavailable.because(format!(
-                    "group {group:?} is rebalancing, which hides its assignor"
-                ))
-            })
-        }
-        GroupDescription { assignor, .. } => assignor.parse().map_err(|_| {
+        let known =
+            (description.members.iter()).find_map(|member| of_own_member(&member.client_id));
+        let message = format!("group {group:?} is rebalancing, which hides its assignor");
+        known.ok_or(Reason::KafkaUnavailable.because(message))
+    } else {
+        assignor.parse().map_err(|_| {
             Reason::AssignorConflict.because(format!(
                 "the members of group {group:?} use the assignor {assignor:?}; topicwire has \
                  cooperative-sticky, range, roundrobin and the broker's"
             ))
-        }),
+        })
     }
 }
 
 /// Explains why the group would not take a member with this assignor.
 pub async fn assignor_conflict(admin: &Admin, group: &str, ours: Assignor) -> Problem {
-    let description = (admin.describe_group(group, Instant::now() + DESCRIBE_TIMEOUT)).await;
-    let theirs = description
-        .map(|d| d.assignor)
-        .ok()
-        .filter(|a| !a.is_empty());
+    let theirs = match admin
+        .describe_group(group, Instant::now() + DESCRIBE_TIMEOUT)
+        .await
+    {
+        Ok(described) if !described.assignor.is_empty() => format!("{:?}", described.assignor),
+        _ => "another assignor".into(),
+    };
     Reason::AssignorConflict.because(format!(
-        "the members of group {group:?} use {}, and do not offer {ours}; leave `assignor` unset \
-         to follow them",
-        theirs.map_or("another assignor".into(), |name| format!("{name:?}")),
+        "the members of group {group:?} use {theirs}, and do not offer {ours}; leave `assignor` unset \
+         to follow them"
     ))
 }
 
@@ -120,13 +113,7 @@ pub async fn commit_initial_offsets(
     initial: InitialOffsets<'_>,
 ) -> Result<bool, Problem> {
     let InitialOffsets { group, joins, .. } = initial;
-    let occupied = || {
-        if joins {
-            Ok(false)
-        } else {
-            Err(has_members(group))
-        }
-    };
+    let occupied = || joins.then_some(false).ok_or_else(|| has_members(group));
     let deadline = Instant::now() + INITIAL_COMMIT_TIMEOUT;
     if !admin
         .describe_group(group, deadline)
@@ -151,21 +138,10 @@ pub async fn commit_initial_offsets(
     } else if has_open_commit(admin, group, &lacking, deadline).await? {
         return Ok(false);
     }
-    let starts = offsets_at(admin, &lacking, initial.start, initial.isolation, deadline).await?;
-    let into_stored_offset = |partition: TopicPartition| {
-        let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
-        let position = *starts.get(&partition).ok_or_else(leaderless)?;
-        let topic_id = initial
-            .catalog
-            .get(&partition.topic)
-            .and_then(|topic| topic.id);
-        let metadata = CommitMetadata::of_topic(topic_id);
-        Ok((partition, metadata.into_stored_offset(position)))
-    };
-    let offsets = lacking
-        .into_iter()
-        .map(into_stored_offset)
-        .collect::<Result<_, Problem>>()?;
+    let starts = admin.offsets_at(&lacking, initial.start, initial.isolation, deadline);
+    let starts = require_all(&lacking, starts.await)?.into_iter();
+    let stored = |(partition, position)| stored_offset(initial.catalog, partition, position);
+    let offsets = starts.map(stored).collect();
     let outcomes = admin.set_offsets(group, offsets, deadline).await;
     match outcomes.and_then(|outcomes| outcomes.into_iter().try_for_each(|(_, outcome)| outcome)) {
         Ok(()) => Ok(is_new),

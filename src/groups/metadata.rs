@@ -2,7 +2,10 @@
 
 use itertools::Itertools;
 
-use crate::model::{FetchPosition, OffsetRange, RetryState, StoredOffset, TopicId};
+use crate::{
+    model::{FetchPosition, OffsetRange, RetryState, StoredOffset, TopicId, TopicPartition},
+    topics::Catalog,
+};
 
 const MARK: &str = "topicwire/1";
 const BROADCAST: &str = "broadcast";
@@ -32,33 +35,22 @@ impl CommitMetadata {
     }
 
     pub fn into_stored_offset(self, position: FetchPosition) -> StoredOffset {
-        let topic = self.topic_id.map(|id| format!(" topic={id}"));
-        let liveness_sequence = self
-            .liveness_sequence
-            .map(|liveness_sequence| format!(" beat={liveness_sequence}"));
-        let alive = self.alive_ms.map(|millis| format!(" alive={millis}"));
-        let broadcast = self.broadcast.then(|| format!(" {BROADCAST}"));
-        let in_flight_at_disconnect = list(
-            "suspect",
-            self.retry_state
-                .in_flight_at_disconnect
-                .iter()
-                .map(format_range),
-        );
+        let RetryState {
+            in_flight_at_disconnect,
+            attempts,
+        } = &self.retry_state;
         let counted = |(range, count): &(_, u32)| format!("{}:{count}", format_range(range));
-        let attempts = list("attempts", self.retry_state.attempts.iter().map(counted));
-        let fields = [MARK.to_owned()]
-            .into_iter()
-            .chain(topic)
-            .chain(liveness_sequence)
-            .chain(alive)
-            .chain(broadcast)
-            .chain(in_flight_at_disconnect)
-            .chain(attempts);
-        StoredOffset {
-            position,
-            metadata: fields.collect::<String>().into_bytes(),
-        }
+        let words = [
+            Some(MARK.to_owned()),
+            self.topic_id.map(|id| format!("topic={id}")),
+            self.liveness_sequence.map(|count| format!("beat={count}")),
+            self.alive_ms.map(|millis| format!("alive={millis}")),
+            self.broadcast.then(|| BROADCAST.to_owned()),
+            list("suspect", in_flight_at_disconnect.iter().map(format_range)),
+            list("attempts", attempts.iter().map(counted)),
+        ];
+        let metadata = words.iter().flatten().join(" ").into_bytes();
+        StoredOffset { position, metadata }
     }
 
     /// Another client's metadata, and fields from a later release, say nothing.
@@ -84,16 +76,28 @@ impl CommitMetadata {
                 attempts: items("attempts=").filter_map(counted).collect(),
             },
             topic_id: field("topic=").and_then(|id| id.parse().ok()),
-            liveness_sequence: field("beat=")
-                .and_then(|liveness_sequence| liveness_sequence.parse().ok()),
+            liveness_sequence: field("beat=").and_then(|count| count.parse().ok()),
             alive_ms: field("alive=").and_then(|millis| millis.parse().ok()),
             broadcast: words.any(|word| word == BROADCAST),
         }
     }
 }
 
+/// For an offset that is set from outside a session.
+pub fn stored_offset(
+    catalog: &Catalog,
+    partition: TopicPartition,
+    position: FetchPosition,
+) -> (TopicPartition, StoredOffset) {
+    let topic_id = catalog.get(&partition.topic).and_then(|topic| topic.id);
+    (
+        partition,
+        CommitMetadata::of_topic(topic_id).into_stored_offset(position),
+    )
+}
+
 fn list(name: &str, mut items: impl ExactSizeIterator<Item = String>) -> Option<String> {
-    (items.len() > 0).then(|| format!(" {name}={}", items.join(",")))
+    (items.len() > 0).then(|| format!("{name}={}", items.join(",")))
 }
 
 fn format_range(range: &OffsetRange) -> String {

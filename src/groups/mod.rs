@@ -11,7 +11,6 @@ pub mod log;
 mod metadata;
 pub mod offset_backup;
 mod offset_deletion;
-mod offsets;
 mod reset;
 mod retry;
 mod sweep;
@@ -27,7 +26,6 @@ pub use joining::{
     has_members,
 };
 pub use metadata::CommitMetadata;
-pub use offsets::{Watermarks, offsets_at, watermarks, watermarks_from};
 pub use reset::{Change, ResetScope, Target};
 pub use retry::{ADMIN_TIMEOUT, for_many, retry_until};
 pub use sweep::{Rule, SweepConfig, Sweeper};

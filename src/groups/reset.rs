@@ -7,14 +7,13 @@ use tokio::time::Instant;
 use super::{
     CommitMetadata, Groups,
     description::{describe, not_found, refuse_share_group},
+    metadata::stored_offset,
     offset_backup,
-    offsets::{Watermarks, watermarks},
-    offsets_at,
     retry::{retry_until, topics},
     usage::refuse_live_session,
 };
 use crate::{
-    kafka::Fault,
+    kafka::{Fault, Watermarks},
     model::{
         AclFilter, FetchPosition, Filter, GroupState, Isolation, OffsetSpec, Problem, Reason,
         ResumeOffset, StoredOffsets, TopicId, TopicPartition,
@@ -86,16 +85,11 @@ impl Groups {
         let plan = |partition| target.plan(partition, &old, &catalog, &bounds);
         let mut changes: Vec<_> = partitions.into_iter().map(plan).collect();
 
-        let into_stored_offset = |change: &Change| {
-            let topic_id = catalog.get(&change.partition.topic)?.id;
-            let metadata = CommitMetadata::of_topic(topic_id);
+        let stored = |change: &Change| {
             let position = *change.new.as_ref().ok()?;
-            Some((
-                change.partition.clone(),
-                metadata.into_stored_offset(position),
-            ))
+            Some(stored_offset(&catalog, change.partition.clone(), position))
         };
-        let new: Vec<_> = changes.iter().filter_map(into_stored_offset).collect();
+        let new: Vec<_> = changes.iter().filter_map(stored).collect();
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
             return Ok(changes);
         };
@@ -134,17 +128,14 @@ impl Groups {
                     return Ok(Offsets::new());
                 };
                 // As in Kafka's own tool, the end is the high watermark.
-                offsets_at(
-                    &self.admin,
-                    partitions,
-                    offset_spec,
-                    Isolation::ReadUncommitted,
-                    deadline,
-                )
+                let isolation = Isolation::ReadUncommitted;
+                (self
+                    .admin
+                    .offsets_at(partitions, offset_spec, isolation, deadline))
                 .await
             };
             let (logs, targets) =
-                tokio::try_join!(watermarks(&self.admin, partitions, deadline), targets)?;
+                tokio::try_join!(self.admin.watermarks(partitions, deadline), targets)?;
             if logs.is_empty() && !partitions.is_empty() {
                 return Err(Fault::Retriable.because("no partition's leader answered"));
             }
@@ -175,17 +166,13 @@ impl Target {
             Self::Offsets(offsets) => return Ok(offsets.keys().cloned().collect()),
             Self::To(_, scope) | Self::By(_, scope) => match scope {
                 ResetScope::Partitions(listed) => {
-                    listed
-                        .iter()
-                        .try_for_each(|partition| catalog.require(partition).map(drop))?;
+                    catalog.require_all(listed)?;
                     return Ok(listed.iter().cloned().collect());
                 }
                 ResetScope::Topics(filter) => {
-                    let mut named = filter
-                        .names()
-                        .iter()
-                        .map(|name| TopicPartition::new(name.clone(), 0));
-                    named.try_for_each(|partition| catalog.require(&partition).map(drop))?;
+                    for name in filter.names() {
+                        catalog.require(&TopicPartition::new(name.clone(), 0))?;
+                    }
                     let if_none = Reason::TopicNotFound.because("no topic matches the pattern");
                     (catalog.select(|topic| filter.matches(&topic.name)), if_none)
                 }
@@ -201,10 +188,7 @@ impl Target {
                 }
             },
         };
-        let partitions: Vec<_> = topics
-            .topics()
-            .flat_map(|topic| topic.partitions())
-            .collect();
+        let partitions: Vec<_> = topics.partitions().collect();
         (!partitions.is_empty())
             .then_some(partitions)
             .ok_or(if_none)
@@ -219,12 +203,13 @@ impl Target {
     ) -> Change {
         let stored = old.get(&partition);
         let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
-        let of = |offsets: &Offsets| offsets.get(&partition).copied().ok_or_else(leaderless);
+
         let asked_and_new = || {
             let topic = catalog.require(&partition)?;
             let from = match (self, stored) {
                 (Self::To(..), _) => {
-                    return of(&bounds.targets).map(|position| (position.offset, position));
+                    let position = *bounds.targets.get(&partition).ok_or_else(leaderless)?;
+                    return Ok((position.offset, position));
                 }
                 (Self::Offsets(offsets), _) => offsets[&partition],
                 (Self::By(shift, _), Some(stored)) => ResumeOffset {
@@ -243,12 +228,11 @@ impl Target {
             }
             let log = bounds.logs.get(&partition).ok_or_else(leaderless)?;
             let asked = from.position.offset;
-            Ok(
-                match asked.clamp(log.log_start_offset, log.high_watermark) {
-                    offset if offset == asked => (asked, from.position.or_epoch(log.leader_epoch)),
-                    offset => (asked, log.position(offset)),
-                },
-            )
+            let new = match asked.clamp(log.log_start_offset, log.high_watermark) {
+                offset if offset == asked => from.position.or_epoch(log.leader_epoch),
+                offset => log.position(offset),
+            };
+            Ok((asked, new))
         };
         let outcome = asked_and_new();
         Change {

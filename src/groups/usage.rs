@@ -8,10 +8,10 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::{CommitMetadata, Groups, log, offsets::watermarks, retry::topics};
+use super::{CommitMetadata, Groups, log, retry::topics};
 use crate::{
     kafka::{Admin, Fault},
-    model::{OFFSETS_TOPIC, Problem, Reason, StoredOffset, TopicPartition, offsets_partition},
+    model::{Problem, Reason, StoredOffset, TopicPartition, offsets_partition},
     single_flight::SingleFlight,
     topics::Catalog,
 };
@@ -67,20 +67,15 @@ impl<'a> TransactionCheck<'a> {
         }
     }
 
-    pub async fn has_open_commit(
-        &self,
-        admin: &Admin,
-        group: &str,
-        deadline: Instant,
-    ) -> Result<bool, Problem> {
+    pub async fn has_open_commit(&self, group: &str, deadline: Instant) -> Result<bool, Problem> {
         if self.is_log_stable(group).await {
             return Ok(false);
         }
         let catalog = self
             .catalog
             .get_or_try_init(|| topics(&self.groups.watcher, deadline));
-        let partitions = catalog.await?.topics().flat_map(|topic| topic.partitions());
-        has_open_commit(admin, group, &partitions.collect_vec(), deadline).await
+        let partitions = catalog.await?.partitions().collect_vec();
+        has_open_commit(&self.groups.admin, group, &partitions, deadline).await
     }
 
     /// The usual case, which spares a request that names every partition of the cluster.
@@ -95,10 +90,8 @@ impl<'a> TransactionCheck<'a> {
     async fn stable_log_partitions(&self) -> Option<Vec<bool>> {
         let admin = &self.groups.admin;
         let deadline = Instant::now() + LOG_CHECK_TIMEOUT;
-        let count = log::leaders(admin, deadline).await.ok()?.len() as i32;
-        let partitions = (0..count).map(|index| TopicPartition::new(OFFSETS_TOPIC, index));
-        let partitions = partitions.collect_vec();
-        let logs = watermarks(admin, &partitions, deadline).await.ok()?;
+        let partitions = log::partitions(admin, deadline).await.ok()?;
+        let logs = admin.watermarks(&partitions, deadline).await.ok()?;
         let is_stable = |partition| {
             (logs.get(partition)).is_some_and(|log| log.last_stable_offset == log.high_watermark)
         };

@@ -98,7 +98,8 @@ async fn prepare(
         // An operator needs these most when the instance is in trouble.
         _ => None,
     };
-    let mut reservations = Vec::from_iter(call_bytes.map(|byte| budget.reserve(byte)).transpose()?);
+    let mut reservations =
+        Vec::from_iter(call_bytes.map(|bytes| budget.reserve(bytes)).transpose()?);
     let mut inbound = Inbound::new(&head.headers, body, limits, budget);
     let mut frame = Vec::new();
     // tonic answers a request that has no message.

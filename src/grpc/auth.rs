@@ -5,20 +5,19 @@
 
 use std::time::Duration;
 
-use async_stream::try_stream;
 use axum::{
     extract::{Request, State},
     http::header::AUTHORIZATION,
     middleware::Next,
     response::Response,
 };
-use futures_util::{Stream, StreamExt};
+
 use tokio::time::timeout;
 use tonic::{Status, TimeoutExpired};
 
-use super::{deadline::requested_timeout, streams::Streamed};
+use super::deadline::requested_timeout;
 use crate::{
-    access::{Action, Authenticator, Caller, Credentials, Kind, Peer, rights_changed},
+    access::{Action, Authenticator, Caller, Credentials, Kind, Peer},
     model::{Problem, Reason},
 };
 
@@ -33,79 +32,65 @@ enum Rule {
 }
 
 /// An RPC that is not here is refused.
-const RULES: &[(&str, Rule)] = {
+const RULES: &[(Rule, &[&str])] = {
     use Action::*;
     use Kind::*;
     use Rule::*;
     &[
-        ("grpc.health.v1.Health/Check", Public),
-        ("grpc.health.v1.Health/Watch", Public),
         (
-            "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+            Public,
+            &["grpc.health.v1.Health/Check", "grpc.health.v1.Health/Watch"],
+        ),
+        (
             Known,
+            &[
+                "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+                "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+            ],
         ),
         (
-            "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
-            Known,
-        ),
-        (
-            "topicwire.v1.ConsumerService/ListSessions",
-            Needs(Describe, Topic),
-        ),
-        (
-            "topicwire.v1.ConsumerService/Subscribe",
             Needs(Consume, Topic),
+            &["topicwire.v1.ConsumerService/Subscribe"],
         ),
         (
-            "topicwire.v1.GroupService/DeleteGroups",
-            Needs(Administer, Group),
-        ),
-        (
-            "topicwire.v1.GroupService/DeleteOffsets",
-            Needs(Administer, Group),
-        ),
-        (
-            "topicwire.v1.GroupService/DescribeGroup",
-            Needs(Describe, Group),
-        ),
-        (
-            "topicwire.v1.GroupService/ListGroups",
-            Needs(Describe, Group),
-        ),
-        (
-            "topicwire.v1.GroupService/LocateGroup",
-            Needs(Describe, Group),
-        ),
-        (
-            "topicwire.v1.GroupService/ResetOffsets",
-            Needs(Administer, Group),
-        ),
-        (
-            "topicwire.v1.GroupService/WatchOffsetsLog",
-            Needs(Describe, Group),
-        ),
-        ("topicwire.v1.LagService/GetLag", Needs(Describe, Group)),
-        ("topicwire.v1.LagService/WatchLag", Needs(Describe, Group)),
-        (
-            "topicwire.v1.ProducerService/Produce",
             Needs(Produce, Topic),
+            &["topicwire.v1.ProducerService/Produce"],
         ),
         (
-            "topicwire.v1.TopicService/ListTopics",
             Needs(Describe, Topic),
+            &[
+                "topicwire.v1.ConsumerService/ListSessions",
+                "topicwire.v1.TopicService/ListTopics",
+                "topicwire.v1.TopicService/WatchTopics",
+            ],
         ),
         (
-            "topicwire.v1.TopicService/WatchTopics",
-            Needs(Describe, Topic),
+            Needs(Describe, Group),
+            &[
+                "topicwire.v1.GroupService/DescribeGroup",
+                "topicwire.v1.GroupService/ListGroups",
+                "topicwire.v1.GroupService/LocateGroup",
+                "topicwire.v1.GroupService/WatchOffsetsLog",
+                "topicwire.v1.LagService/GetLag",
+                "topicwire.v1.LagService/WatchLag",
+            ],
+        ),
+        (
+            Needs(Administer, Group),
+            &[
+                "topicwire.v1.GroupService/DeleteGroups",
+                "topicwire.v1.GroupService/DeleteOffsets",
+                "topicwire.v1.GroupService/ResetOffsets",
+            ],
         ),
     ]
 };
 
 fn rule_for(path: &str) -> Option<(&'static str, Rule)> {
-    RULES
-        .iter()
-        .copied()
-        .find(|(method, _)| path.strip_prefix('/') == Some(method))
+    let called = path.strip_prefix('/')?;
+    RULES.iter().find_map(|&(rule, methods)| {
+        Some((*methods.iter().find(|&&method| method == called)?, rule))
+    })
 }
 
 /// The whole name of a method that is served.
@@ -163,27 +148,6 @@ pub fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Problem> {
     request.extensions().get().cloned().ok_or_else(unguarded)
 }
 
-/// Ends a watch when its caller's rights change, so that the next one begins with what it may see.
-pub fn while_authorized<T: Send + 'static>(
-    caller: Caller,
-    stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
-) -> Streamed<T> {
-    Box::pin(try_stream! {
-        let (mut stream, mut changed) = (Box::pin(stream), Box::pin(caller.changed()));
-        loop {
-            let next = tokio::select! {
-                biased;
-                changed = &mut changed => Some(Err(changed.err().unwrap_or_else(rights_changed).into())),
-                next = stream.next() => next,
-            };
-            match next {
-                Some(item) => yield item?,
-                None => break,
-            }
-        }
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use prost::Message;
@@ -213,7 +177,8 @@ mod tests {
             count,
             RULES
                 .iter()
-                .filter(|rule| rule.0.starts_with("topicwire"))
+                .flat_map(|(_, methods)| *methods)
+                .filter(|method| method.starts_with("topicwire"))
                 .count()
         );
     }

@@ -160,8 +160,7 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
 }
 
 fn nack(nack: v1::Nack) -> Result<Nack, Problem> {
-    let field = "nack.delay";
-    let delay = |delay| fields::at_most(field, fields::duration(field, delay)?, limits::NACK_DELAY);
+    let delay = |delay| fields::duration_up_to("nack.delay", delay, limits::NACK_DELAY);
     Ok(Nack {
         delay: nack.delay.map(delay).transpose()?,
         reason: nack.reason[..nack.reason.floor_char_boundary(limits::NACK_REASON_BYTES)].into(),

@@ -23,7 +23,7 @@ use super::{
     commands::CommandStream,
     events, fields, open,
     paging::Paging,
-    streams::{Streamed, with_heartbeats},
+    streams::{RpcResult, Streamed, until, with_heartbeats},
 };
 use crate::{
     access::{Action, Kind},
@@ -32,7 +32,7 @@ use crate::{
         subscribe_response::Event as Message,
     },
     model::Reason,
-    session::{Sessions, Summary, shutting_down},
+    session::{Sessions, Summary},
 };
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -65,7 +65,7 @@ impl ConsumerApi {
     fn subscribe(
         &self,
         request: Request<Streaming<v1::SubscribeRequest>>,
-    ) -> Result<Response<Streamed<batch::Response>>, Status> {
+    ) -> RpcResult<Streamed<batch::Response>> {
         let caller = caller(&request)?;
         let api = self.clone();
         let mut inbound = CommandStream::new(admission::commands(&request)?);
@@ -93,7 +93,7 @@ impl ConsumerApi {
     fn list_sessions(
         &self,
         request: Request<v1::ListSessionsRequest>,
-    ) -> Result<Response<v1::ListSessionsResponse>, Status> {
+    ) -> RpcResult<v1::ListSessionsResponse> {
         let caller = caller(&request)?;
         let request = request.into_inner();
         let paging = Paging::new(request.page_size, &request.page_token)?;
@@ -121,7 +121,7 @@ impl ConsumerApi {
     ) -> Result<(v1::Open, String), Status> {
         let not_open = |cause: &str| Reason::NotOpen.because(format!("send Open first: {cause}"));
         let first = timeout(OPEN_TIMEOUT, inbound.next());
-        let first = (self.shutdown.run_until_cancelled(first).await).ok_or_else(shutting_down)?;
+        let first = until(&self.shutdown, first).await?;
         let first = first.map_err(|_| not_open("nothing came in 30 seconds"))?;
         let first = first.map_err(|status| match status.code() {
             Code::ResourceExhausted => status,

@@ -56,7 +56,10 @@ pub fn response(event: Event, as_text: bool) -> Response {
             lost,
         }),
         Event::Committed(offsets) => Message::Committed(v1::Committed {
-            offsets: offsets.iter().map(|(p, at)| offset(p, *at)).collect(),
+            offsets: offsets
+                .iter()
+                .map(|(partition, at)| offset(partition, *at))
+                .collect(),
         }),
         Event::Reply {
             command_id,
@@ -132,15 +135,11 @@ fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
     offset_with_topic_id(partition, offset, None)
 }
 
-fn start(
-    Start {
-        partition,
-        position,
-    }: &Start,
-) -> v1::PartitionOffset {
+fn start(start: &Start) -> v1::PartitionOffset {
+    let partition = &start.partition;
     v1::PartitionOffset {
-        leader_epoch: position.leader_epoch,
-        ..offset_with_topic_id(&partition.name, position.offset, partition.topic_id)
+        leader_epoch: start.position.leader_epoch,
+        ..offset_with_topic_id(&partition.name, start.position.offset, partition.topic_id)
     }
 }
 

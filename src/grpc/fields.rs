@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt::{Debug, Display},
     time::Duration,
 };
 
@@ -16,36 +17,24 @@ use crate::{
     },
 };
 
-pub fn at_most<T: PartialOrd + std::fmt::Debug>(
-    field: &str,
-    value: T,
-    most: T,
-) -> Result<T, Problem> {
-    if value > most {
-        return Err(Problem::invalid(
-            field,
-            format!("{value:?} is above the limit of {most:?}"),
-        ));
-    }
+pub fn ensure(is_valid: bool, field: &str, fault: impl Display) -> Result<(), Problem> {
+    (is_valid.then_some(())).ok_or_else(|| Problem::invalid(field, fault))
+}
+
+pub fn at_most<T: PartialOrd + Debug>(field: &str, value: T, most: T) -> Result<T, Problem> {
+    let fault = format_args!("{value:?} is above the limit of {most:?}");
+    ensure(value <= most, field, fault)?;
     Ok(value)
 }
 
 pub fn list<T>(field: &str, items: &[T], most: usize) -> Result<(), Problem> {
-    if items.len() > most {
-        let fault = format!("{} items are above the limit of {most}", items.len());
-        return Err(Problem::invalid(field, fault));
-    }
-    Ok(())
+    let fault = format_args!("{} items are above the limit of {most}", items.len());
+    ensure(items.len() <= most, field, fault)
 }
 
 pub fn text(field: &str, text: &str, most_bytes: usize) -> Result<(), Problem> {
-    if text.len() > most_bytes {
-        return Err(Problem::invalid(
-            field,
-            format!("longer than {most_bytes} bytes"),
-        ));
-    }
-    Ok(())
+    let fault = format_args!("longer than {most_bytes} bytes");
+    ensure(text.len() <= most_bytes, field, fault)
 }
 
 pub fn id(field: &str, id: &str) -> Result<(), Problem> {
@@ -54,16 +43,12 @@ pub fn id(field: &str, id: &str) -> Result<(), Problem> {
 
 /// What Kafka's protocol and librdkafka's C strings can carry. Old clients use the empty id.
 pub fn any_group_id(field: &str, id: &str) -> Result<(), Problem> {
-    if id.contains('\0') {
-        return Err(Problem::invalid(field, "cannot hold a NUL character"));
-    }
+    ensure(!id.contains('\0'), field, "cannot hold a NUL character")?;
     text(field, id, limits::ANY_GROUP_ID_BYTES)
 }
 
 pub fn group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem> {
-    if id.is_empty() {
-        return Err(Problem::invalid(field, "required"));
-    }
+    ensure(!id.is_empty(), field, "required")?;
     text(field, id, most_bytes)?;
     any_group_id(field, id)
 }
@@ -72,10 +57,8 @@ pub fn group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem>
 /// would join another group than the one that it is granted, and reads its offsets from.
 pub fn session_group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem> {
     group_id(field, id, most_bytes)?;
-    if id.starts_with([' ', '\t', '\n', '\x0b', '\x0c', '\r']) {
-        return Err(Problem::invalid(field, "cannot begin with white space"));
-    }
-    Ok(())
+    let is_trimmed = !id.starts_with([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
+    ensure(is_trimmed, field, "cannot begin with white space")
 }
 
 pub fn not_negative<T: PartialOrd + Default>(field: &str, value: Option<T>) -> Result<T, Problem> {
@@ -128,12 +111,8 @@ pub fn offsets(
             topic_id: topic_id
                 .map_err(|()| Problem::invalid(&format!("{field}.topic_id"), "not a topic's id"))?,
         };
-        if offsets.insert(partition.clone(), resume).is_some() {
-            return Err(Problem::invalid(
-                field,
-                format!("{partition} is listed twice"),
-            ));
-        }
+        let is_new = offsets.insert(partition.clone(), resume).is_none();
+        ensure(is_new, field, format_args!("{partition} is listed twice"))?;
     }
     Ok(offsets)
 }
@@ -187,6 +166,14 @@ pub fn visible_groups(
 
 pub fn duration(field: &str, duration: prost_types::Duration) -> Result<Duration, Problem> {
     Duration::try_from(duration).map_err(|_| Problem::invalid(field, "cannot be negative"))
+}
+
+pub fn duration_up_to(
+    field: &str,
+    given: prost_types::Duration,
+    most: Duration,
+) -> Result<Duration, Problem> {
+    at_most(field, duration(field, given)?, most)
 }
 
 pub fn position(field: &str, position: v1::Position) -> Result<OffsetSpec, Problem> {

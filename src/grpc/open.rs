@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::fields;
+use super::fields::{self, duration_up_to, ensure};
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
@@ -31,24 +31,17 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         v1::AckMode::Unspecified => !in_group,
         mode => mode == v1::AckMode::Auto,
     };
-    for (field, is_set) in [
-        ("open.retry", open.retry.is_some()),
-        ("open.one_per_key", open.one_per_key),
-    ] {
-        if is_set && auto_ack {
-            let fault = "it needs acks; set `ack_mode` to ACK_MODE_MANUAL";
-            return Err(Problem::invalid(field, fault));
-        }
-    }
-    if in_group && !open.start_offsets.is_empty() {
-        let fault = "a group begins at its committed offsets, so this is refused with `group`";
-        return Err(Problem::invalid("open.start_offsets", fault));
-    }
+    let fault = "it needs acks; set `ack_mode` to ACK_MODE_MANUAL";
+    ensure(!auto_ack || open.retry.is_none(), "open.retry", fault)?;
+    ensure(!auto_ack || !open.one_per_key, "open.one_per_key", fault)?;
+    let has_offsets = !open.start_offsets.is_empty();
+    let fault = "a group begins at its committed offsets, so this is refused with `group`";
+    ensure(!in_group || !has_offsets, "open.start_offsets", fault)?;
     fields::id("open.client_id", &open.client_id)?;
     Ok(Spec {
         start: match open.start {
             Some(start) => fields::position("open.start", start)?,
-            None if in_group || !open.start_offsets.is_empty() => OffsetSpec::Earliest,
+            None if in_group || has_offsets => OffsetSpec::Earliest,
             None => OffsetSpec::Latest,
         },
         missing_offset: match fields::enumeration("open.missing_offset", open.missing_offset)? {
@@ -70,10 +63,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             stop_at_end: open.stop_at_end,
             limit: (open.limit > 0).then_some(open.limit),
             drain_timeout: match open.drain_timeout {
-                Some(timeout) => {
-                    let field = "open.drain_timeout";
-                    fields::at_most(field, fields::duration(field, timeout)?, longest_drain)?
-                }
+                Some(timeout) => duration_up_to("open.drain_timeout", timeout, longest_drain)?,
                 None => DRAIN_TIMEOUT.min(longest_drain),
             },
             max_drain_timeout: longest_drain,
@@ -95,18 +85,13 @@ fn dead_letter_topic(
     source: &Source,
 ) -> Result<Option<TopicName>, Problem> {
     let field = "open.retry.dead_letter_topic";
-    let topic = match (policy.max_attempts, policy.dead_letter_topic.as_str()) {
-        (0, "") => return Ok(None),
-        (0, _) => Err(Problem::invalid(
-            "open.retry.max_attempts",
-            "required with `dead_letter_topic`",
-        )),
-        (_, "") => Err(Problem::invalid(
-            field,
-            "required with `max_attempts`, since no record is dropped",
-        )),
-        (_, topic) => topic_name(field, topic),
-    }?;
+    if policy.dead_letter_topic.is_empty() {
+        let fault = "required with `max_attempts`, since no record is dropped";
+        return ensure(policy.max_attempts == 0, field, fault).map(|()| None);
+    }
+    let fault = "required with `dead_letter_topic`";
+    ensure(policy.max_attempts > 0, "open.retry.max_attempts", fault)?;
+    let topic = topic_name(field, &policy.dead_letter_topic)?;
     source.check_excludes(field, Some(&topic))?;
     Ok(Some(topic))
 }
@@ -118,30 +103,23 @@ pub fn source(
 ) -> Result<Source, Problem> {
     let topics_field = format!("{field}.topics");
     let field = format!("{field}.partitions");
-    match (topics, partitions) {
-        (Some(filter), []) => fields::topic_filter(&topics_field, filter).map(Source::Topics),
-        (Some(_), _) => Err(Problem::invalid(
-            &field,
-            "set `topics` or `partitions`, not both",
-        )),
-        (None, []) => Err(Problem::invalid(
-            &topics_field,
-            "set `topics` or `partitions`",
-        )),
-        (None, _) => fields::partitions(&field, partitions).map(Source::Partitions),
-    }
+    let Some(filter) = topics else {
+        let fault = "set `topics` or `partitions`";
+        ensure(!partitions.is_empty(), &topics_field, fault)?;
+        return fields::partitions(&field, partitions).map(Source::Partitions);
+    };
+    let fault = "set `topics` or `partitions`, not both";
+    ensure(partitions.is_empty(), &field, fault)?;
+    fields::topic_filter(&topics_field, filter).map(Source::Topics)
 }
 
 fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKind, Problem> {
     let field = "open.group.id";
     let id = &membership.id;
     fields::session_group_id(field, id, limits::ID_BYTES)?;
-    if id.trim().is_empty() {
-        return Err(Problem::invalid(field, "required"));
-    } else if id.ends_with(broadcast::SUFFIX) {
-        let fault = format!("the ending `{}` is kept for broadcasts", broadcast::SUFFIX);
-        return Err(Problem::invalid(field, fault));
-    }
+    ensure(!id.trim().is_empty(), field, "required")?;
+    let fault = format!("the ending `{}` is kept for broadcasts", broadcast::SUFFIX);
+    ensure(!id.ends_with(broadcast::SUFFIX), field, fault)?;
     let field = "open.group.assignor";
     let assignor = match fields::enumeration(field, membership.assignor)? {
         v1::Assignor::Unspecified => None,
@@ -159,9 +137,7 @@ fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKin
 fn window(window: v1::Window) -> Result<Window, Problem> {
     let sized = |name: &str, given: u64, default: usize, most: usize| match given {
         0 => Ok(default),
-        _ => {
-            fields::at_most(&format!("open.window.{name}"), given, most as u64).map(|n| n as usize)
-        }
+        _ => fields::at_most(&format!("open.window.{name}"), given as usize, most),
     };
     let max_records = sized(
         "max_records",
@@ -178,15 +154,11 @@ fn window(window: v1::Window) -> Result<Window, Problem> {
         }
     };
     let field = "open.window.ack_timeout";
-    let ack_timeout = match window
-        .ack_timeout
-        .map(|timeout| fields::duration(field, timeout))
-        .transpose()?
-    {
+    let ack_timeout = match window.ack_timeout {
+        Some(timeout) => duration_up_to(field, timeout, limits::ACK_TIMEOUT)?,
         None => Duration::from_secs(300),
-        Some(Duration::ZERO) => return Err(Problem::invalid(field, "must be above zero")),
-        Some(timeout) => fields::at_most(field, timeout, limits::ACK_TIMEOUT)?,
     };
+    ensure(!ack_timeout.is_zero(), field, "must be above zero")?;
     Ok(Window {
         max_records,
         max_bytes: sized(

@@ -1,9 +1,9 @@
 //! ProducerService.
 
 use tokio_util::task::TaskTracker;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
-use super::{admission::CallMemory, auth::caller, fields};
+use super::{admission::CallMemory, auth::caller, fields, streams::RpcResult};
 use crate::{
     access::{Action, Kind},
     api::v1::{
@@ -29,7 +29,7 @@ impl ProducerService for ProducerApi {
     async fn produce(
         &self,
         request: Request<v1::ProduceRequest>,
-    ) -> Result<Response<v1::ProduceResponse>, Status> {
+    ) -> RpcResult<v1::ProduceResponse> {
         let trace = request.extensions().get().cloned().unwrap_or_default();
         let memory = request.extensions().get::<CallMemory>().cloned();
         let caller = caller(&request)?;
@@ -38,9 +38,11 @@ impl ProducerService for ProducerApi {
         caller.require(Action::Produce, Kind::Topic, &name)?;
         caller.require_writable("Produce")?;
         fields::list("records", &request.records, limits::PRODUCE_RECORDS)?;
-        if request.records.is_empty() {
-            return Err(Problem::invalid("records", "at least one is required").into());
-        }
+        fields::ensure(
+            !request.records.is_empty(),
+            "records",
+            "at least one is required",
+        )?;
         let records = request.records.into_iter().enumerate().map(record);
         let mut records = records.collect::<Result<Vec<_>, _>>()?;
         let topic = self.find(&name, &records).await?;

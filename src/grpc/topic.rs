@@ -2,13 +2,13 @@
 
 use async_stream::try_stream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{
-    auth::{caller, while_authorized},
+    auth::caller,
     fields,
     paging::Paging,
-    streams::{Streamed, with_heartbeats},
+    streams::{RpcResult, Streamed, until, watch_response},
 };
 use crate::{
     api::v1::{
@@ -17,7 +17,6 @@ use crate::{
         watch_topics_response::{Event, Synced},
     },
     model::{Filter, Topic},
-    session::shutting_down,
     topics::{Change, Selection, View, Watcher},
 };
 
@@ -33,7 +32,7 @@ impl TopicService for TopicApi {
     async fn list_topics(
         &self,
         request: Request<v1::ListTopicsRequest>,
-    ) -> Result<Response<v1::ListTopicsResponse>, Status> {
+    ) -> RpcResult<v1::ListTopicsResponse> {
         let caller = caller(&request)?;
         let request = request.into_inner();
         let filter = fields::visible_topics(&caller, request.topics.as_ref())?;
@@ -50,7 +49,7 @@ impl TopicService for TopicApi {
     async fn watch_topics(
         &self,
         request: Request<v1::WatchTopicsRequest>,
-    ) -> Result<Response<Self::WatchTopicsStream>, Status> {
+    ) -> RpcResult<Self::WatchTopicsStream> {
         let caller = caller(&request)?;
         let request = request.into_inner();
         let mut watch = TopicWatch::new(fields::visible_topics(&caller, request.topics.as_ref())?);
@@ -59,19 +58,18 @@ impl TopicService for TopicApi {
         let stream = try_stream! {
             let mut view = watcher.follow();
             // If this fails, the view says so.
-            shutdown.run_until_cancelled(watcher.fresh()).await.ok_or_else(shutting_down)?.ok();
+            until(&shutdown, watcher.fresh()).await?.ok();
             loop {
                 // A slow client skips the views in between, and so holds no queue.
                 let events = watch.catch_up(&view.borrow_and_update());
                 for event in events {
                     yield v1::WatchTopicsResponse { event: Some(event) };
                 }
-                shutdown.run_until_cancelled(view.changed()).await.ok_or_else(shutting_down)?.ok();
+                until(&shutdown, view.changed()).await?.ok();
             }
         };
         let event = Some(Event::Heartbeat(v1::Heartbeat {}));
-        let stream = with_heartbeats(stream, v1::WatchTopicsResponse { event });
-        Ok(Response::new(while_authorized(caller, stream)))
+        watch_response(caller, stream, v1::WatchTopicsResponse { event })
     }
 }
 

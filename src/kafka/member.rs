@@ -160,7 +160,12 @@ impl Member {
             let outcome = event.outcome();
             let entries = event.entries();
             drop(event);
-            let partitions = || entries.iter().map(|e| e.partition.clone()).collect();
+            let partitions = || {
+                entries
+                    .iter()
+                    .map(|entry| entry.partition.clone())
+                    .collect()
+            };
             return Ok(Some(match (kind, outcome) {
                 (EventKind::Assign, _) => {
                     self.joining = false;
@@ -175,7 +180,7 @@ impl Member {
                     }
                 }
                 (EventKind::Commit, outcome) => {
-                    let errors = entries.into_iter().filter_map(|e| e.outcome.err());
+                    let errors = entries.into_iter().filter_map(|entry| entry.outcome.err());
                     let worst = (errors.chain(outcome.err())).max_by_key(Error::is_permanent);
                     MemberEvent::Committed(worst.map_or(Ok(()), Err))
                 }

@@ -24,7 +24,7 @@ pub struct History {
 
 #[derive(Clone, Copy)]
 struct Liveness {
-    liveness_sequence: u64,
+    sequence: u64,
     since_ms: u32,
     has_changed: bool,
 }
@@ -104,10 +104,10 @@ impl History {
     fn context(&mut self, sample: &SampleContext, reading: &GroupReading) -> Context {
         self.liveness = reading
             .liveness_sequence
-            .map(|liveness_sequence| match self.liveness {
-                Some(liveness) if liveness.liveness_sequence == liveness_sequence => liveness,
+            .map(|sequence| match self.liveness {
+                Some(liveness) if liveness.sequence == sequence => liveness,
                 before => Liveness {
-                    liveness_sequence,
+                    sequence,
                     since_ms: sample.at_ms,
                     has_changed: before.is_some(),
                 },
@@ -186,13 +186,8 @@ impl PartitionHistory {
                 Some(Duration::from_millis(age.try_into().unwrap_or(0)))
             }
         });
-        let has_moved = self
-            .samples
-            .iter()
-            .rev()
-            .nth(1)
-            .map(|sample| sample.position)
-            != self.samples.back().map(|sample| sample.position);
+        let mut positions = self.samples.iter().rev().map(|sample| sample.position);
+        let has_moved = positions.next() != positions.next();
         self.last_known = LastKnown {
             status: (finding != Finding::Doubtful).then_some(status),
             time_lag: time_lag.or(self
@@ -251,12 +246,10 @@ impl PartitionHistory {
         } else {
             self.samples.reserve_exact(1);
         }
-        let at_ms = sample.at_ms;
-        let last_stable_offset = log.last_stable_offset;
         self.samples.push_back(Sample {
-            at_ms,
+            at_ms: sample.at_ms,
             position,
-            last_stable_offset,
+            last_stable_offset: log.last_stable_offset,
             waiting,
             lost,
         });

@@ -21,7 +21,7 @@ impl GroupReport {
 
 pub struct GroupLag {
     pub state: GroupState,
-    pub member_count: Option<usize>,
+    pub member_count: usize,
     /// Sorted by partition.
     pub rows: Vec<Row>,
 }

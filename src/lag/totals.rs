@@ -22,7 +22,7 @@ pub struct Totals<'a> {
 impl<'a> Totals<'a> {
     pub fn of(group: &'a GroupLag, topics: Option<&Filter>) -> Self {
         let is_wanted =
-            |row: &&Row| topics.is_none_or(|topic| topic.matches(&row.reading.partition.topic));
+            |row: &&Row| topics.is_none_or(|topics| topics.matches(&row.reading.partition.topic));
         let rows: Vec<_> = group.rows.iter().filter(is_wanted).collect();
         let counted = || rows.iter().filter(|row| !row.is_ignored);
         let if_none_counts = rows

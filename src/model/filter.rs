@@ -30,7 +30,7 @@ impl fmt::Debug for AclFilter {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Filter {
     names: BTreeSet<Arc<str>>,
     pattern: Option<Pattern>,
@@ -62,19 +62,14 @@ impl Filter {
             pattern: Pattern::new(&format!("{field}.pattern"), pattern)?,
             exclude: Pattern::new(&format!("{field}.exclude_pattern"), exclude)?,
             include_internal,
-            takes_all: false,
-            acl_filter: AclFilter::default(),
+            ..Self::default()
         })
     }
 
     pub fn of_names(names: BTreeSet<Arc<str>>) -> Self {
         Self {
             names,
-            pattern: None,
-            exclude: None,
-            include_internal: false,
-            takes_all: false,
-            acl_filter: AclFilter::default(),
+            ..Self::default()
         }
     }
 
@@ -82,7 +77,7 @@ impl Filter {
         Self {
             include_internal,
             takes_all: true,
-            ..Self::of_names(BTreeSet::new())
+            ..Self::default()
         }
     }
 
@@ -100,7 +95,11 @@ impl Filter {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        let takes = |pattern: &Option<Pattern>| pattern.as_ref().is_some_and(|p| p.matches(name));
+        let takes = |pattern: &Option<Pattern>| {
+            pattern
+                .as_ref()
+                .is_some_and(|pattern| pattern.matches(name))
+        };
         if self.names.contains(name) {
             return self.acl_filter.admits(name);
         }

@@ -49,26 +49,13 @@ impl RetryState {
     /// Shortens the lists, erring on the safe side: more records in flight, and fewer attempts.
     pub fn bounded(mut self) -> Self {
         self.attempts.truncate(MAX_ATTEMPT_RANGES);
-        let gap = |&at: &usize| {
-            self.in_flight_at_disconnect[at]
-                .start()
-                .abs_diff(*self.in_flight_at_disconnect[at - 1].end())
-        };
-        let widest =
-            (1..self.in_flight_at_disconnect.len()).k_largest_by_key(MAX_IN_FLIGHT_RANGES - 1, gap);
-        let cuts = widest
-            .chain([0, self.in_flight_at_disconnect.len()])
-            .sorted()
-            .dedup();
-        let join = |(from, to): (usize, usize)| {
-            *self.in_flight_at_disconnect[from].start()
-                ..=*self.in_flight_at_disconnect[to - 1].end()
-        };
-        let in_flight_at_disconnect = cuts.tuple_windows().map(join).collect();
-        Self {
-            in_flight_at_disconnect,
-            ..self
-        }
+        let ranges = &self.in_flight_at_disconnect;
+        let gap = |&at: &usize| ranges[at].start().abs_diff(*ranges[at - 1].end());
+        let widest = (1..ranges.len()).k_largest_by_key(MAX_IN_FLIGHT_RANGES - 1, gap);
+        let cuts = widest.chain([0, ranges.len()]).sorted().dedup();
+        let join = |(from, to): (usize, usize)| *ranges[from].start()..=*ranges[to - 1].end();
+        self.in_flight_at_disconnect = cuts.tuple_windows().map(join).collect();
+        self
     }
 }
 

@@ -13,16 +13,10 @@ const MAPPINGS_PER_THREAD: usize = 4;
 
 /// Raises the limit on open files as far as it goes.
 pub fn capacity(max_sessions: Option<u32>) -> Capacity {
-    let stated = max_sessions.map(|session| session as usize);
+    let stated = max_sessions.map(|count| count as usize);
     let limit =
         |limit: std::io::Result<u64>| limit.ok().and_then(|limit| usize::try_from(limit).ok());
-    let setting = |path| {
-        std::fs::read_to_string(path)
-            .ok()?
-            .trim()
-            .parse::<usize>()
-            .ok()
-    };
+    let setting = |path| read_to_string(path).ok()?.trim().parse::<usize>().ok();
     let threads = [
         limit(Resource::NPROC.get_soft()),
         setting("/sys/fs/cgroup/pids.max"),

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const SAMPLED_GROUPS: usize = 20;
+const CLUSTER: &str = "the cluster";
 
 /// What to check, beside what the policy lists. With nothing, what the account can see.
 #[derive(clap::Args)]
@@ -50,10 +51,7 @@ pub async fn check(
     remark: impl Fn(&str),
 ) -> anyhow::Result<Vec<Finding>> {
     let setup = tokio::task::block_in_place(|| setup::load(&options))?;
-    setup
-        .ignored
-        .iter()
-        .for_each(|remark_text| remark(remark_text));
+    setup.ignored.iter().for_each(|sentence| remark(sentence));
     remark("the settings are valid");
     let client = Client::new(setup.kafka.clone());
     let catalog = Watcher::start(&client).fresh().await?;
@@ -91,7 +89,7 @@ pub async fn check(
     }
 
     let cluster = retry_until(soon(), |deadline| admin.cluster_rights(deadline)).await?;
-    let cluster = vec![("the cluster".to_owned(), cluster)];
+    let cluster = vec![(CLUSTER.to_owned(), cluster)];
     let mut of_groups = RightsByName::new();
     for id in groups {
         of_groups.push((id.clone(), group_rights(admin, &id).await?));
@@ -105,7 +103,7 @@ pub async fn check(
     let of_log = topic_rights(admin, [OFFSETS_TOPIC.to_owned()].into(), &remark).await?;
 
     use Operation::*;
-    let reads = true;
+
     let writes = !options.read_only;
     let is_written_blind =
         |held: &Operations| held.contains(&Write) && !held.contains(&DescribeConfigs);
@@ -117,83 +115,33 @@ pub async fn check(
             "without DescribeConfigs on topics such as {topic}, Produce writes them in small batches"
         ));
     }
+    let topics = ("topics", &of_topics);
+    let groups = ("groups", &of_groups);
+    let prefixes = ("groups by prefix", &of_broadcasts);
+    let log = (OFFSETS_TOPIC, &of_log);
+    // The last says whether the instance has the feature.
     let needs = [
-        (
-            "listing topics, and lag",
-            Describe,
-            "topics",
-            &of_topics,
-            reads,
-        ),
-        ("consuming, and time lag", Read, "topics", &of_topics, reads),
-        (
-            "Produce, and dead letters",
-            Write,
-            "topics",
-            &of_topics,
-            writes,
-        ),
-        (
-            "listing every group",
-            Describe,
-            "the cluster",
-            &cluster,
-            reads,
-        ),
-        (
-            "describing groups, and lag",
-            Describe,
-            "groups",
-            &of_groups,
-            reads,
-        ),
-        (
-            "consuming in a group, and resets",
-            Read,
-            "groups",
-            &of_groups,
-            writes,
-        ),
-        (
-            "deleting and sweeping groups",
-            Delete,
-            "groups",
-            &of_groups,
-            writes,
-        ),
-        (
-            "broadcasts",
-            Read,
-            "groups by prefix",
-            &of_broadcasts,
-            writes,
-        ),
-        (
-            "clearing up after broadcasts",
-            Delete,
-            "groups by prefix",
-            &of_broadcasts,
-            writes,
-        ),
-        (
-            "the offsets log, min_idle and sweep rules",
-            Read,
-            OFFSETS_TOPIC,
-            &of_log,
-            reads,
-        ),
+        ("listing topics, and lag", Describe, topics, true),
+        ("consuming, and time lag", Read, topics, true),
+        ("Produce, and dead letters", Write, topics, writes),
+        ("listing every group", Describe, (CLUSTER, &cluster), true),
+        ("describing groups, and lag", Describe, groups, true),
+        ("consuming in a group, and resets", Read, groups, writes),
+        ("deleting and sweeping groups", Delete, groups, writes),
+        ("broadcasts", Read, prefixes, writes),
+        ("clearing up after broadcasts", Delete, prefixes, writes),
+        ("the offsets log, min_idle and sweep rules", Read, log, true),
     ];
-    let finding =
-        |(feature, operation, resource, rights, is_used): (_, _, _, &RightsByName, bool)| {
-            let lacking = rights.iter().filter(|(_, held)| !held.contains(&operation));
-            is_used.then(|| Finding {
-                feature,
-                right: format!("{operation:?} on {resource}"),
-                checked: rights.len(),
-                missing: lacking.map(|(name, _)| name.clone()).collect(),
-            })
-        };
-    Ok(needs.into_iter().filter_map(finding).collect())
+    let findings = needs.map(|(feature, operation, (resource, rights), is_used)| {
+        let lacking = rights.iter().filter(|(_, held)| !held.contains(&operation));
+        is_used.then(|| Finding {
+            feature,
+            right: format!("{operation:?} on {resource}"),
+            checked: rights.len(),
+            missing: lacking.map(|(name, _)| name.clone()).collect(),
+        })
+    });
+    Ok(findings.into_iter().flatten().collect())
 }
 
 async fn group_rights(admin: &Admin, id: &str) -> Result<Operations, Problem> {

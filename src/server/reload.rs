@@ -127,12 +127,10 @@ impl KeySource {
             let (outcome, source) = blocking(move || (self.fetch(), self)).await;
             self = source;
             if let Some(outcome) = outcome.transpose() {
-                report(
-                    "jwks",
-                    outcome.map(|outcome| {
-                        authenticator.reconfigure(|rules| rules.issuer = Some(Arc::new(outcome)))
-                    }),
-                );
+                let apply = |issuer| {
+                    authenticator.reconfigure(|config| config.issuer = Some(Arc::new(issuer)))
+                };
+                report("jwks", outcome.map(apply));
             }
             sleep(KEYS_PAUSE).await;
         }

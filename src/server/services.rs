@@ -83,7 +83,7 @@ pub fn start(
     };
     until_shutdown("file-reload", follow_files(watched).boxed());
     keys.into_iter()
-        .for_each(|key| until_shutdown("jwks-reload", key.follow(authenticator.clone()).boxed()));
+        .for_each(|keys| until_shutdown("jwks-reload", keys.follow(authenticator.clone()).boxed()));
     let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
     let client = Client::new(settings.clone());
     let watcher = Watcher::start(&client);

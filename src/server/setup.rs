@@ -140,7 +140,7 @@ impl Access {
         let mut files = Files::default();
         let apply = move |files: &mut Files| {
             let part = Arc::new(load(files, &source)?);
-            authenticator.reconfigure(|rules| *place(rules) = Some(part));
+            authenticator.reconfigure(|config| *place(config) = Some(part));
             Ok(())
         };
         self.errors

@@ -28,7 +28,7 @@ pub struct Subscription {
 
 struct MissingTopic {
     id: Option<TopicId>,
-    progress_by_partition: Vec<(TopicPartition, LastProgress)>,
+    positions: Vec<(TopicPartition, LastProgress)>,
 }
 
 /// What a topic that was missing has come back as.
@@ -57,12 +57,10 @@ pub struct Update {
 
 /// Refuses a manual assignment of a partition that does not exist.
 pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
-    let Source::Partitions(partitions) = source else {
-        return Ok(());
-    };
-    partitions
-        .iter()
-        .try_for_each(|partition| catalog.require(partition).map(drop))
+    match source {
+        Source::Partitions(listed) => catalog.require_all(listed),
+        Source::Topics(_) => Ok(()),
+    }
 }
 
 impl Subscription {
@@ -96,7 +94,7 @@ impl Subscription {
         self.selection
             .matched()
             .topics()
-            .map(|t| t.name.clone())
+            .map(|topic| topic.name.clone())
             .collect()
     }
 
@@ -139,15 +137,13 @@ impl Subscription {
     pub fn remember_progress<'a>(
         &mut self,
         deleted: &HashSet<TopicName>,
-        progress_by_partition: impl Iterator<Item = (&'a TopicPartition, LastProgress)>,
+        positions: impl Iterator<Item = (&'a TopicPartition, LastProgress)>,
     ) {
         for (partition, progress) in
-            progress_by_partition.filter(|(partition, _)| deleted.contains(&partition.topic))
+            positions.filter(|(partition, _)| deleted.contains(&partition.topic))
         {
             if let Some(missing) = self.missing.get_mut(&partition.topic) {
-                missing
-                    .progress_by_partition
-                    .push((partition.clone(), progress));
+                missing.positions.push((partition.clone(), progress));
             }
         }
     }
@@ -210,7 +206,7 @@ impl Subscription {
                 });
         let missing = MissingTopic {
             id: topic.id,
-            progress_by_partition: unassigned.collect(),
+            positions: unassigned.collect(),
         };
         self.missing.insert(topic.name.clone(), missing);
     }
@@ -218,10 +214,9 @@ impl Subscription {
     fn appeared(&mut self, topic: &Topic) -> Option<Notice> {
         let missing = self.missing.remove(&topic.name)?;
         if missing.id.is_some() && missing.id == topic.id {
-            let progress_by_partition = missing.progress_by_partition.into_iter();
-            self.reappeared.extend(
-                progress_by_partition.map(|(partition, last)| (partition, Reappeared::Same(last))),
-            );
+            let positions = missing.positions.into_iter();
+            self.reappeared
+                .extend(positions.map(|(partition, last)| (partition, Reappeared::Same(last))));
             return None;
         }
         self.reappeared.extend(
@@ -270,8 +265,11 @@ impl Subscription {
 fn filter_of(source: &Source) -> Filter {
     match source {
         Source::Topics(filter) => filter.clone(),
-        Source::Partitions(listed) => {
-            Filter::of_names(listed.iter().map(|p| p.topic.clone()).collect())
-        }
+        Source::Partitions(listed) => Filter::of_names(
+            listed
+                .iter()
+                .map(|partition| partition.topic.clone())
+                .collect(),
+        ),
     }
 }

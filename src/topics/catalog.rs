@@ -1,6 +1,6 @@
 //! A set of topics, and the difference between two.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::{EitherOrBoth, Itertools};
 
@@ -36,6 +36,10 @@ impl Catalog {
         }
     }
 
+    pub fn require_all(&self, partitions: &BTreeSet<TopicPartition>) -> Result<(), Problem> {
+        (partitions.iter()).try_for_each(|partition| self.require(partition).map(drop))
+    }
+
     /// Whether the topic is here, and has not been recreated since it had `id`.
     pub fn has(&self, name: &str, id: Option<TopicId>) -> bool {
         (self.get(name)).is_some_and(|topic| !TopicId::differ(topic.id, id))
@@ -50,8 +54,15 @@ impl Catalog {
         self.0.values()
     }
 
+    pub fn partitions(&self) -> impl Iterator<Item = TopicPartition> {
+        self.topics().flat_map(Topic::partitions)
+    }
+
     pub fn select(&self, wanted: impl Fn(&Topic) -> bool) -> Self {
-        self.topics().filter(|t| wanted(t)).cloned().collect()
+        self.topics()
+            .filter(|topic| wanted(topic))
+            .cloned()
+            .collect()
     }
 
     /// What turns this into `next`. A reused name is deleted, then created.
@@ -76,7 +87,12 @@ impl Catalog {
 
 impl FromIterator<Topic> for Catalog {
     fn from_iter<I: IntoIterator<Item = Topic>>(topics: I) -> Self {
-        Self(topics.into_iter().map(|t| (t.name.clone(), t)).collect())
+        Self(
+            topics
+                .into_iter()
+                .map(|topic| (topic.name.clone(), topic))
+                .collect(),
+        )
     }
 }
 

@@ -32,9 +32,14 @@ impl Tracker {
         let mut topics: Vec<_> = (listing.into_iter())
             .filter_map(|topic| self.merge(topic))
             .collect();
-        let absent = self.catalog.topics().filter(|t| !listed.contains(&t.name));
-        let unconfirmed: Vec<_> =
-            (absent.filter(|t| !self.missed.contains(&t.name)).cloned()).collect();
+        let absent = self
+            .catalog
+            .topics()
+            .filter(|topic| !listed.contains(&topic.name));
+        let unconfirmed: Vec<_> = (absent
+            .filter(|topic| !self.missed.contains(&topic.name))
+            .cloned())
+        .collect();
         self.missed = unconfirmed.iter().map(|topic| topic.name.clone()).collect();
         topics.extend(unconfirmed);
         self.catalog = topics.into_iter().collect();

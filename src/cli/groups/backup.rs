@@ -76,7 +76,7 @@ fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
         let others = groups
             .keys()
             .take(5)
-            .map(|key| format!("{key:?}"))
+            .map(|group| format!("{group:?}"))
             .join(", ");
         groups.retain(|group, _| *group == wanted);
         ensure!(

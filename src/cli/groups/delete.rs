@@ -12,8 +12,8 @@ use crate::{
         delete_groups_response::{Outcome, Result as Deleted},
     },
     cli::{
-        client::failure,
-        output::{Format, Row, explain, print_all, problem_json, remark},
+        client::answer,
+        output::{Format, Row, explain, print_all, problem_json, remark, remark_on},
         topics::FilterOptions,
     },
     model::parse_duration,
@@ -72,20 +72,13 @@ pub async fn groups(mut client: Client, options: Groups) -> anyhow::Result<()> {
         min_idle: options.min_idle.map(TryInto::try_into).transpose()?,
         max_groups: options.max_groups.unwrap_or(0),
     };
-    let response = client
-        .delete_groups(request)
-        .await
-        .map_err(failure)?
-        .into_inner();
+    let response = answer(client.delete_groups(request)).await?;
     if response.results.is_empty() {
         remark("no group matches");
     } else {
         print_all(options.format, &response.results)?;
     }
-    response
-        .problems
-        .iter()
-        .for_each(|problem| remark(&explain(problem)));
+    remark_on(&response.problems);
     let (done, spared): (Vec<_>, Vec<_>) = response
         .results
         .iter()
@@ -105,18 +98,11 @@ pub async fn offsets(mut client: Client, options: Offsets) -> anyhow::Result<()>
         topics: Some(options.topics.filter()),
         dry_run: !options.execution.execute,
     };
-    let response = client
-        .delete_offsets(request)
-        .await
-        .map_err(failure)?
-        .into_inner();
+    let response = answer(client.delete_offsets(request)).await?;
     if !response.deleted.is_empty() {
         print_all(options.format, &response.deleted)?;
     }
-    response
-        .problems
-        .iter()
-        .for_each(|problem| remark(&explain(problem)));
+    remark_on(&response.problems);
     options
         .execution
         .conclude(response.deleted.len(), response.problems.len())

@@ -9,9 +9,9 @@ use super::{Client, Named, Selection, assignment, member_json, protocol, word};
 use crate::{
     api::v1,
     cli::{
-        client::{all_pages, failure},
+        client::{all_pages, answer},
         output::{
-            Format, Row, explain, number, or_dash, print_all, problem_json, remark, time, time_json,
+            Format, Row, number, or_dash, print_all, problem_json, remark_on, time, time_json,
         },
     },
     model::text::{json_line, plain},
@@ -62,19 +62,14 @@ pub async fn list(mut client: Client, options: List) -> anyhow::Result<()> {
     })
     .await?;
     print_all(options.format, &groups)?;
-    problems
-        .iter()
-        .for_each(|problem| remark(&explain(problem)));
+    remark_on(&problems);
     ensure!(problems.is_empty(), "the list is incomplete");
     Ok(())
 }
 
 pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
     let group_id = options.group.required()?;
-    let response = client
-        .describe_group(v1::DescribeGroupRequest { group_id })
-        .await;
-    let response = response.map_err(failure)?.into_inner();
+    let response = answer(client.describe_group(v1::DescribeGroupRequest { group_id })).await?;
     let summary = response.group.unwrap_or_default();
     if options.format == Format::Json {
         let mut group = summary.json();
@@ -94,10 +89,7 @@ pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
         writeln!(io::stdout())?;
         print_all(Format::Table, &response.committed)?;
     }
-    response
-        .problems
-        .iter()
-        .for_each(|problem| remark(&explain(problem)));
+    remark_on(&response.problems);
     Ok(())
 }
 
@@ -106,11 +98,8 @@ pub async fn locate(mut client: Client, options: One) -> anyhow::Result<()> {
     let request = v1::LocateGroupRequest {
         group_id: group_id.clone(),
     };
-    let location = client.locate_group(request).await.map_err(failure)?;
-    Ok(print_all(
-        options.format,
-        &[Located(group_id, location.into_inner())],
-    )?)
+    let location = answer(client.locate_group(request)).await?;
+    Ok(print_all(options.format, &[Located(group_id, location)])?)
 }
 
 impl Row for v1::GroupSummary {

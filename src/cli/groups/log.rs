@@ -11,8 +11,8 @@ use super::{Client, Selection, assignment, member_json, protocol};
 use crate::{
     api::v1::{self, position::At, watch_offsets_log_response::Entry},
     cli::{
-        client::failure,
-        output::{Columns, Format, or_dash, time, time_json},
+        client::{answer, failure},
+        output::{Columns, Format, or_dash, partition_json, time, time_json},
         position::{PositionArg, parse_position},
     },
     model::text::json_line,
@@ -50,11 +50,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         start: Some(v1::Position { at: Some(at) }),
         stop_at_end: options.stop_at_end,
     };
-    let mut stream = client
-        .watch_offsets_log(request)
-        .await
-        .map_err(failure)?
-        .into_inner();
+    let mut stream = answer(client.watch_offsets_log(request)).await?;
     let mut columns = Columns::new(&[24, 8, 16, 16]);
     if options.format == Format::Table {
         let headings = ["TIME", "AT", "GROUP", "EVENT", "DETAILS"];
@@ -111,7 +107,7 @@ fn describe_entry(entry: &Entry) -> Option<(&'static str, String, Value)> {
         Entry::OffsetDeleted(partition) => (
             "offset-deleted",
             format!("{}:{}", partition.topic, partition.partition()),
-            json!({"topic": partition.topic, "partition": partition.partition}),
+            partition_json(partition),
         ),
         Entry::GroupMetadata(group) => {
             let members = group.members.iter().map(member).join(", ");
@@ -153,7 +149,7 @@ fn describe_entry(entry: &Entry) -> Option<(&'static str, String, Value)> {
             let fields = json!({
                 "record_type": undecoded.record_type,
                 "key_base64": STANDARD.encode(&undecoded.key),
-                "value_base64": undecoded.value.as_ref().map(|undecoded| STANDARD.encode(undecoded)),
+                "value_base64": undecoded.value.as_ref().map(|value| STANDARD.encode(value)),
             });
             ("undecoded", details, fields)
         }

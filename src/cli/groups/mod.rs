@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{
     client::RECEIVE_BYTES,
     connection::{Channel, Server, connect},
-    output::{remark, word},
+    output::{partition_json, remark, word},
 };
 use crate::api::v1::{self, group_service_client::GroupServiceClient};
 
@@ -134,13 +134,12 @@ fn protocol(protocol: v1::GroupProtocol) -> String {
 }
 
 fn member_json(member: &v1::Member) -> Value {
-    let partition = |partition: &v1::TopicPartition| json!({"topic": partition.topic, "partition": partition.partition});
     json!({
         "member_id": member.member_id,
         "instance_id": member.instance_id,
         "client_id": member.client_id,
         "host": member.host,
-        "partitions": member.partitions.iter().map(partition).collect::<Value>(),
+        "partitions": member.partitions.iter().map(partition_json).collect::<Value>(),
     })
 }
 

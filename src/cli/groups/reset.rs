@@ -9,7 +9,7 @@ use super::{Client, Execution, Named, backup};
 use crate::{
     api::v1::{self, position::At, reset_offsets_response::Change},
     cli::{
-        client::failure,
+        client::answer,
         output::{Format, Row, explain, number, print_all, problem_json, remark},
         position::{PositionArg, parse_position},
         topics::FilterOptions,
@@ -89,9 +89,9 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
     for request in requests {
         let group = request.group_id.clone();
         let count = request.offsets.len();
-        match client.reset_offsets(request).await.map_err(failure) {
+        match answer(client.reset_offsets(request)).await {
             Ok(response) => {
-                let changes = response.into_inner().changes.into_iter();
+                let changes = response.changes.into_iter();
                 rows.extend(changes.map(|change| Moved(group.clone(), change)));
             }
             Err(error) if is_alone => return Err(error),
@@ -127,12 +127,7 @@ async fn with_target(
         dry_run: true,
         ..request.clone()
     };
-    let changes = client
-        .reset_offsets(probe)
-        .await
-        .map_err(failure)?
-        .into_inner()
-        .changes;
+    let changes = answer(client.reset_offsets(probe)).await?.changes;
     let at_offset = |change: Change| v1::PartitionOffset {
         leader_epoch: None,
         topic: change.topic,

@@ -18,12 +18,12 @@ use tokio::{
 };
 
 use super::{
-    decode, leaders,
+    decode, partitions,
     reader::{self, LogBatch, LogReader},
     unreadable,
 };
 use crate::{
-    groups::{ADMIN_TIMEOUT, offsets_at},
+    groups::ADMIN_TIMEOUT,
     kafka::{Admin, Readers},
     model::{
         FetchPosition, Isolation, OffsetSpec, Problem, Reason, TopicPartition, offsets_partition,
@@ -152,9 +152,7 @@ impl Activity {
             let idle = Duration::from_millis(millis.try_into().unwrap_or(0));
             LastActive {
                 time_ms: activity.time_ms,
-                idle: activity
-                    .last_seen_live
-                    .map_or(idle, |last_seen_live| last_seen_live.elapsed()),
+                idle: activity.last_seen_live.map_or(idle, |seen| seen.elapsed()),
             }
         }))
     }
@@ -162,17 +160,12 @@ impl Activity {
 
 impl Shared {
     async fn fetch_end_offsets(&self, deadline: Instant) -> Result<EndOffsets, Problem> {
-        let count = leaders(&self.admin, deadline).await?.len() as i32;
-        let partitions: Vec<_> = (0..count).map(reader::partition).collect();
+        let partitions = partitions(&self.admin, deadline).await?;
         // Half the time, so that a leader that is unavailable leaves some for the other partitions.
         let deadline = deadline - deadline.duration_since(Instant::now()) / 2;
-        let found = offsets_at(
-            &self.admin,
-            &partitions,
-            OffsetSpec::Latest,
-            ISOLATION,
-            deadline,
-        );
+        let found = self
+            .admin
+            .offsets_at(&partitions, OffsetSpec::Latest, ISOLATION, deadline);
         let found = found.await.map_err(unreadable)?;
         Ok(partitions
             .iter()
@@ -214,23 +207,14 @@ impl Shared {
         let count = ends.len();
         let partitions = Vec::from_iter((0..count as i32).map(reader::partition));
         let deadline = Instant::now() + LIST_STARTS_TIMEOUT;
-        let starts = offsets_at(
-            &self.admin,
-            &partitions,
-            OffsetSpec::Earliest,
-            ISOLATION,
-            deadline,
-        );
+        let starts = self
+            .admin
+            .offsets_at(&partitions, OffsetSpec::Earliest, ISOLATION, deadline);
         let starts = starts.await.map_err(unreadable)?;
         // A compacted log nearly always begins at zero. If not, its reader fails and starts over.
         let start = |partition: &TopicPartition| {
-            (
-                partition.index,
-                starts
-                    .get(partition)
-                    .copied()
-                    .unwrap_or(FetchPosition::at(0)),
-            )
+            let start = starts.get(partition).copied();
+            (partition.index, start.unwrap_or(FetchPosition::at(0)))
         };
         let mut log = LogReader::open(readers, ISOLATION, partitions.iter().map(start));
         loop {

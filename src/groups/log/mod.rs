@@ -15,7 +15,7 @@ pub use watch::{LogEntry, LogRecord, LogWatch, LogWatches};
 
 use crate::{
     kafka::{Admin, Error, Fault},
-    model::{Broker, OFFSETS_TOPIC, Problem},
+    model::{Broker, OFFSETS_TOPIC, Problem, TopicPartition},
 };
 
 /// One item for each partition of the log, of which there is at least one.
@@ -33,6 +33,11 @@ pub async fn leaders(admin: &Admin, deadline: Instant) -> Result<Vec<Option<Brok
         .map(|leader| Some(leader.as_ref()?.broker.clone()));
     let leaders = Some(Vec::from_iter(brokers)).filter(|leaders| !leaders.is_empty());
     leaders.ok_or_else(|| unreadable(Fault::Retriable.because("it has no partitions yet")))
+}
+
+pub async fn partitions(admin: &Admin, deadline: Instant) -> Result<Vec<TopicPartition>, Problem> {
+    let count = leaders(admin, deadline).await?.len() as i32;
+    Ok((0..count).map(reader::partition).collect())
 }
 
 fn unreadable(error: Error) -> Problem {

@@ -19,8 +19,8 @@ use super::{
     unreadable,
 };
 use crate::{
-    groups::{ADMIN_TIMEOUT, Groups, offsets_at, retry::retry_until},
-    kafka::{Fault, Readers},
+    groups::{ADMIN_TIMEOUT, Groups, retry::retry_until},
+    kafka::{Fault, Readers, require_all},
     model::{
         AclFilter, FetchPosition, Filter, GroupMember, Isolation, NewRecord, OffsetSpec, Problem,
         Protocol, Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
@@ -139,13 +139,14 @@ impl LogWatch {
     }
 
     fn partitions(&self, count: i32) -> Vec<TopicPartition> {
-        let indexes: BTreeSet<_> = match Some(&self.groups).filter(|filter| !filter.has_pattern()) {
-            Some(ids) => ids
+        let indexes: BTreeSet<_> = match self.groups.has_pattern() {
+            true => (0..count).collect(),
+            false => self
+                .groups
                 .names()
                 .iter()
                 .map(|id| offsets_partition(id, count))
                 .collect(),
-            None => (0..count).collect(),
         };
         indexes.into_iter().map(reader::partition).collect()
     }
@@ -158,21 +159,14 @@ async fn find(
     deadline: Instant,
 ) -> Result<BTreeMap<i32, FetchPosition>, Problem> {
     let attempt = |deadline| async move {
-        let found = offsets_at(&groups.admin, partitions, offset_spec, ISOLATION, deadline).await;
-        let found = found.map_err(unreadable)?;
-        if let Some(partition) = partitions
-            .iter()
-            .find(|partition| !found.contains_key(partition))
-        {
-            let leaderless = format!("partition {} has no leader", partition.index);
-            return Err(unreadable(Fault::Retriable.because(leaderless)));
-        }
-        Ok(found
-            .into_iter()
-            .map(|(partition, at)| (partition.index, at))
-            .collect())
+        let found = (groups.admin).offsets_at(partitions, offset_spec, ISOLATION, deadline);
+        require_all(partitions, found.await).map_err(unreadable)
     };
-    retry_until(deadline, attempt).await
+    let found = retry_until(deadline, attempt).await?;
+    Ok(found
+        .into_iter()
+        .map(|(partition, at)| (partition.index, at))
+        .collect())
 }
 
 /// Turns records into entries.
@@ -262,13 +256,11 @@ impl EntryDecoder {
                 LogEntry::MemberLeft(id)
             }
         };
-        let offset = record.position.offset;
-        let time_ms = record.timestamp_ms;
         Some(LogRecord {
             group,
             partition,
-            offset,
-            time_ms,
+            offset: record.position.offset,
+            time_ms: record.timestamp_ms,
             entry: self.watch.restrict(entry)?,
         })
     }

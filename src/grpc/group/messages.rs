@@ -84,12 +84,8 @@ pub fn details(details: Details) -> v1::DescribeGroupResponse {
     }
 }
 
-pub fn deletion_result(
-    group_id: String,
-    deletion_result: DeletionResult,
-    dry_run: bool,
-) -> deleted::Result {
-    let outcome = match deletion_result.as_ref().map_err(|problem| problem.reason) {
+pub fn deletion_result(group_id: String, result: DeletionResult, dry_run: bool) -> deleted::Result {
+    let outcome = match result.as_ref().map_err(|problem| problem.reason) {
         Ok(()) if dry_run => Outcome::WouldDelete,
         Ok(()) => Outcome::Deleted,
         Err(Reason::GroupNotFound) => Outcome::NotFound,
@@ -99,7 +95,7 @@ pub fn deletion_result(
     deleted::Result {
         group_id,
         outcome: outcome.into(),
-        problem: deletion_result.err().map(Into::into),
+        problem: result.err().map(Into::into),
     }
 }
 

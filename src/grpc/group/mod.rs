@@ -8,14 +8,14 @@ use std::{fmt::Debug, time::Duration};
 use async_stream::try_stream;
 pub(super) use messages::state;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{
-    auth::{caller, while_authorized},
+    auth::caller,
     deadline::deadline,
     fields,
     paging::Paging,
-    streams::{Streamed, with_heartbeats},
+    streams::{RpcResult, Streamed, until, watch_response},
 };
 use crate::{
     access::{
@@ -26,7 +26,6 @@ use crate::{
     api::v1::{self, group_service_server::GroupService},
     groups::{ADMIN_TIMEOUT, Groups, log::LogWatches},
     model::{Problem, Reason, limits},
-    session::shutting_down,
 };
 
 /// For a deletion of very many groups. It ends much sooner if Kafka stops answering.
@@ -37,8 +36,6 @@ pub struct GroupApi {
     pub watches: LogWatches,
     pub shutdown: CancellationToken,
 }
-
-type RpcResult<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl GroupService for GroupApi {
@@ -93,19 +90,13 @@ impl GroupService for GroupApi {
         let mut deletion = requests::deletion(&caller, asked)?;
         deletion.cause = destructive(&caller, asked, asked.dry_run)?.unwrap_or_default();
         let deadline = deadline(&request, deletion.wait + DELETE_GROUPS_TIMEOUT);
-        let deleted = self
-            .shutdown
-            .run_until_cancelled(self.groups.delete(&deletion, deadline));
-        let (results, problems) = deleted.await.ok_or_else(shutting_down)??;
-        let mut refusals = results
-            .values()
-            .filter_map(|deletion_result| deletion_result.as_ref().err());
+        let (results, problems) =
+            until(&self.shutdown, self.groups.delete(&deletion, deadline)).await??;
+        let mut refusals = results.values().filter_map(|result| result.as_ref().err());
         if let Some(denial) = refusals.find(|problem| problem.reason == Reason::AccessDenied) {
             caller.refuse(denial.clone());
         }
-        let result = |(id, deletion_result)| {
-            messages::deletion_result(id, deletion_result, deletion.dry_run)
-        };
+        let result = |(id, result)| messages::deletion_result(id, result, deletion.dry_run);
         Ok(Response::new(v1::DeleteGroupsResponse {
             results: results.into_iter().map(result).collect(),
             problems: messages::problems(problems),
@@ -187,16 +178,11 @@ impl GroupService for GroupApi {
         let shutdown = self.shutdown.clone();
         let stopped = || Reason::Internal.because("the log's reader stopped unexpectedly");
         let stream = try_stream! {
-            loop {
-                let next = shutdown.run_until_cancelled(entries.recv()).await;
-                match next.ok_or_else(shutting_down)?.ok_or_else(stopped)?? {
-                    Some(logged) => yield messages::logged(logged),
-                    None => break,
-                }
+            while let Some(logged) = until(&shutdown, entries.recv()).await?.ok_or_else(stopped)?? {
+                yield messages::logged(logged);
             }
         };
-        let stream = with_heartbeats(stream, messages::heartbeat());
-        Ok(Response::new(while_authorized(caller, stream)))
+        watch_response(caller, stream, messages::heartbeat())
     }
 }
 

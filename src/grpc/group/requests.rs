@@ -28,12 +28,12 @@ pub fn deletion(caller: &Caller, request: &v1::DeleteGroupsRequest) -> Result<De
     let required = || Problem::invalid("groups", "required; give ids or a pattern");
     let filter = request.groups.as_ref().ok_or_else(required)?;
     (filter.ids.iter()).try_for_each(|id| group_id("groups.ids", id).map(drop))?;
-    let wait = fields::duration("wait", request.wait.unwrap_or_default())?;
+    let wait = request.wait.unwrap_or_default();
     Ok(Deletion {
         groups: caller.restrict(Administer, Group, fields::group_filter("groups", filter)?)?,
         allowed: caller.live_acl_filter(Administer, Group),
         dry_run: request.dry_run,
-        wait: fields::at_most("wait", wait, limits::DELETE_WAIT)?,
+        wait: fields::duration_up_to("wait", wait, limits::DELETE_WAIT)?,
         min_idle: request
             .min_idle
             .map(|min_idle| fields::duration("min_idle", min_idle))
@@ -50,10 +50,8 @@ pub fn reset<'a>(
     let id = group_id("group_id", &request.group_id)?;
     caller.require(Administer, Group, id)?;
     let require = |partition: &TopicPartition| caller.require(Administer, Topic, &partition.topic);
-    if broadcast::is_generated(id) {
-        let fault = "a broadcast keeps its offsets in memory; open it again with `start_offsets`";
-        return Err(Problem::invalid("group_id", fault));
-    }
+    let fault = "a broadcast keeps its offsets in memory; open it again with `start_offsets`";
+    fields::ensure(!broadcast::is_generated(id), "group_id", fault)?;
     let scope = match (&request.topics, &request.partitions[..]) {
         (None, []) => ResetScope::Committed(caller.acl_filter(Administer, Topic)),
         (Some(filter), []) => ResetScope::Topics(caller.restrict(

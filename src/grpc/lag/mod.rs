@@ -9,22 +9,21 @@ use async_stream::try_stream;
 use itertools::Itertools;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 use view::View;
 use watch::LagWatch;
 
 use super::{
-    auth::{caller, while_authorized},
+    auth::caller,
     deadline::deadline,
     fields,
     paging::Paging,
-    streams::{Streamed, with_heartbeats},
+    streams::{RpcResult, Streamed, until, watch_response},
 };
 use crate::{
     api::v1::{self, lag_service_server::LagService, watch_lag_response::Event},
     lag::{GroupReport, Lag},
     model::{Filter, Problem, Reason},
-    session::shutting_down,
 };
 
 /// For very many groups. A call ends much sooner if Kafka stops answering.
@@ -41,10 +40,7 @@ pub struct LagApi {
 impl LagService for LagApi {
     type WatchLagStream = Streamed<v1::WatchLagResponse>;
 
-    async fn get_lag(
-        &self,
-        request: Request<v1::GetLagRequest>,
-    ) -> Result<Response<v1::GetLagResponse>, Status> {
+    async fn get_lag(&self, request: Request<v1::GetLagRequest>) -> RpcResult<v1::GetLagResponse> {
         let caller = caller(&request)?;
         let deadline = deadline(&request, GET_LAG_TIMEOUT);
         let request = request.into_inner();
@@ -52,8 +48,7 @@ impl LagService for LagApi {
         let view = View::new(&caller, request.topics.as_ref(), request.totals_only)?;
         let filter = fields::visible_groups(&caller, request.groups.as_ref())?;
         let reading = self.reports(&filter, &paging, !request.offsets_only, deadline);
-        let (reports, stopped_at) =
-            (self.shutdown.run_until_cancelled(reading).await).ok_or_else(shutting_down)??;
+        let (reports, stopped_at) = until(&self.shutdown, reading).await??;
         let shown = reports
             .iter()
             .filter_map(|report| view.show(report, is_named(&filter, &report.id)));
@@ -70,7 +65,7 @@ impl LagService for LagApi {
     async fn watch_lag(
         &self,
         request: Request<v1::WatchLagRequest>,
-    ) -> Result<Response<Self::WatchLagStream>, Status> {
+    ) -> RpcResult<Self::WatchLagStream> {
         let caller = caller(&request)?;
         let mut watch = LagWatch::new(&caller, request.get_ref(), self.lag.clone())?;
         if self.lag.monitor_config.interval.is_none() {
@@ -85,12 +80,11 @@ impl LagService for LagApi {
                 while let Some(event) = watch.next().await.filter(|_| !shutdown.is_cancelled()) {
                     yield v1::WatchLagResponse { event: Some(event) };
                 }
-                shutdown.run_until_cancelled(samples.changed()).await.ok_or_else(shutting_down)?.ok();
+                until(&shutdown, samples.changed()).await?.ok();
             }
         };
         let event = Some(Event::Heartbeat(v1::Heartbeat {}));
-        let stream = with_heartbeats(stream, v1::WatchLagResponse { event });
-        Ok(Response::new(while_authorized(caller, stream)))
+        watch_response(caller, stream, v1::WatchLagResponse { event })
     }
 }
 

@@ -68,7 +68,7 @@ impl View {
             unknown_partitions: totals.unknown_partitions as i32,
             max_time_lag: span(totals.max_time_lag),
             time_to_catch_up: span(totals.time_to_catch_up()),
-            member_count: group.member_count.map(|member_count| member_count as i32),
+            member_count: Some(group.member_count as i32),
             partition_count: totals.rows.len() as i32,
             consume_rate: totals.rates.map(|rates| rates.0),
             produce_rate: totals.rates.map(|rates| rates.1),

@@ -10,6 +10,7 @@ mod describe;
 mod groups;
 mod offsets;
 mod rights;
+mod watermarks;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -22,6 +23,7 @@ use itertools::Itertools;
 use offsets::OffsetLookups;
 pub use rights::{Operation, Operations};
 use tokio::time::Instant;
+pub use watermarks::{Watermarks, require_all};
 
 use super::{Client, MetadataByTopic};
 use crate::model::{TopicName, TopicPartition};

@@ -44,7 +44,7 @@ pub type OffsetLookups = Mutex<HashMap<Question, Weak<SingleFlight<Result<Found,
 impl Admin {
     /// The position at `offset_spec`, or `None` for a time after the last record. Callers with the
     /// same question share a request.
-    pub async fn offsets(
+    pub(super) async fn offsets(
         &self,
         partitions: &[TopicPartition],
         offset_spec: OffsetSpec,

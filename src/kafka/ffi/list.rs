@@ -54,7 +54,7 @@ impl List {
         Self::new(
             offsets
                 .iter()
-                .map(|(p, o)| (p, o.position, &o.metadata[..])),
+                .map(|(partition, stored)| (partition, stored.position, &stored.metadata[..])),
         )
     }
 

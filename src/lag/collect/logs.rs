@@ -8,8 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{
-    groups::{Watermarks, watermarks_from},
-    kafka::{Admin, MetadataByTopic},
+    kafka::{Admin, MetadataByTopic, Watermarks},
     model::{Problem, Reason, TopicId, TopicName, TopicPartition},
 };
 
@@ -63,7 +62,7 @@ pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: I
         let topic_id = topic_metadata.get(&partition.topic)?.as_ref().ok()?.id;
         Some((partition, LogState { topic_id, bounds }))
     };
-    let found = watermarks_from(list).await.unwrap_or_default();
+    let found = Watermarks::collect(list).await.unwrap_or_default();
     let by_partition = found.into_iter().filter_map(with_id).collect();
     Logs {
         topic_metadata,

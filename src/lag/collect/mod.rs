@@ -23,7 +23,7 @@ pub struct Reading {
 
 pub struct GroupReading {
     pub state: GroupState,
-    pub member_count: Option<usize>,
+    pub member_count: usize,
     /// Its members' assignments are known and stable, so a topic outside them is not read.
     pub is_stable: bool,
     /// The highest counter in its commits, if a topicwire session makes them without joining.
@@ -108,7 +108,7 @@ async fn collect_once(
     let logs = logs::read(&groups.admin, topics, deadline).await;
     let reading = |(id, commits): (_, Result<Commits, _>)| Reading {
         id,
-        outcome: commits.map(|commit| commit.against(&logs)),
+        outcome: commits.map(|commits| commits.against(&logs)),
     };
     let mut readings: Vec<_> = commits.into_iter().map(reading).collect();
     let groups = readings
@@ -143,7 +143,7 @@ impl Commits {
             .map(|partition| partition.topic.clone())
             .collect();
         partitions.extend(topics.iter().flat_map(|topic| logs.partitions(topic)));
-        let member_count = Some(self.members.len());
+        let member_count = self.members.len();
         let mut owners = HashMap::new();
         for mut member in self.members {
             let held = std::mem::take(&mut member.partitions);
@@ -153,18 +153,11 @@ impl Commits {
                     .map(|partition| (partition, member.clone())),
             );
         }
-        let stored = self.offsets.into_iter();
-        let stored: BTreeMap<_, _> = stored
-            .map(|(at, stored)| {
-                (
-                    at,
-                    (
-                        stored.position.offset,
-                        CommitMetadata::read(&stored.metadata),
-                    ),
-                )
-            })
-            .collect();
+        let decode = |(partition, stored): (_, StoredOffset)| {
+            let metadata = CommitMetadata::read(&stored.metadata);
+            (partition, (stored.position.offset, metadata))
+        };
+        let stored: BTreeMap<_, _> = self.offsets.into_iter().map(decode).collect();
         let row = |partition: TopicPartition| {
             let log = logs.log(&partition);
             let commit = stored.get(&partition);
@@ -173,7 +166,7 @@ impl Commits {
                 commit.filter(|(_, metadata)| !TopicId::differ(metadata.topic_id, topic_id));
             RowReading {
                 committed: commit.map(|commit| commit.0),
-                resumes_at: of_this_topic.map(|topic| topic.0),
+                resumes_at: of_this_topic.map(|commit| commit.0),
                 share_lag: self
                     .share_lags
                     .as_ref()
@@ -184,7 +177,10 @@ impl Commits {
             }
         };
         // A member may hold a partition of a deleted topic, and a Streams task one of a short topic.
-        let exists = |row: &RowReading| !matches!(&row.log, Err(problem) if matches!(problem.reason, Reason::TopicNotFound | Reason::PartitionNotFound) && row.committed.is_none());
+        let exists = |row: &RowReading| match row.log.as_ref().map_err(|problem| problem.reason) {
+            Err(Reason::TopicNotFound | Reason::PartitionNotFound) => row.committed.is_some(),
+            _ => true,
+        };
         GroupReading {
             state: self.state,
             member_count,

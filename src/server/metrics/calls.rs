@@ -28,18 +28,10 @@ const CODES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
-fn see(call: &mut Call, headers: Option<&HeaderMap>) {
-    let number = headers.and_then(|header| {
-        header
-            .get("grpc-status")?
-            .to_str()
-            .ok()?
-            .parse::<usize>()
-            .ok()
-    });
-    call.status = number
-        .and_then(|number| CODES.get(number))
-        .unwrap_or(&call.status);
+fn note_status(call: &mut Call, headers: Option<&HeaderMap>) {
+    let number = headers.and_then(|headers| headers.get("grpc-status")?.to_str().ok());
+    let code = number.and_then(|number| CODES.get(number.parse::<usize>().ok()?));
+    call.status = code.unwrap_or(&call.status);
 }
 
 pub async fn timed(mut request: Request, next: Next) -> Response {
@@ -48,9 +40,9 @@ pub async fn timed(mut request: Request, next: Next) -> Response {
     let mut call = Call::begin(method, &HeaderExtractor(request.headers()));
     request.extensions_mut().insert(call.context.clone());
     let response = next.run(request).await;
-    see(&mut call, Some(response.headers()));
+    note_status(&mut call, Some(response.headers()));
     response.map(|body| {
-        Body::new(body.inspect_frame(move |frame| see(&mut call, frame.trailers_ref())))
+        Body::new(body.inspect_frame(move |frame| note_status(&mut call, frame.trailers_ref())))
     })
 }
 

@@ -8,6 +8,15 @@ use prometheus::proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType};
 pub type Name = (&'static str, &'static str);
 pub type Labels<'a> = &'a [(&'a str, &'a str)];
 
+/// Declares a constant for each gauge, and `NAMES` for them all.
+macro_rules! declare {
+    ($($constant:ident = $name:literal, $help:literal;)*) => {
+        $(const $constant: Name = ($name, $help);)*
+        pub const NAMES: &[Name] = &[$($constant),*];
+    };
+}
+pub(super) use declare;
+
 pub struct Gauges {
     common: Vec<LabelPair>,
     families: BTreeMap<Name, Vec<Metric>>,

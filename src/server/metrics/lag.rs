@@ -2,103 +2,31 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::gauges::{Gauges, Labels, Name};
+use super::gauges::{Gauges, Labels, Name, declare};
 use crate::lag::{GroupReport, Lag, Row, Snapshot, Status, Totals};
 
-const OFFSET: Name = ("kafka_consumergroup_group_offset", "The committed offset.");
-const LAG: Name = (
-    "kafka_consumergroup_group_lag",
-    "Offsets from the commit to the end.",
-);
-const LAG_SECONDS: Name = (
-    "kafka_consumergroup_group_lag_seconds",
-    "Age of the first unread record.",
-);
-const TOPIC_SUM: Name = (
-    "kafka_consumergroup_group_topic_sum_lag",
-    "Lag over a topic's partitions.",
-);
-const SUM: Name = (
-    "kafka_consumergroup_group_sum_lag",
-    "Lag over the group's partitions.",
-);
-const MAX: Name = (
-    "kafka_consumergroup_group_max_lag",
-    "The largest lag of a partition.",
-);
-const MAX_SECONDS: Name = (
-    "kafka_consumergroup_group_max_lag_seconds",
-    "The largest time lag.",
-);
-const LATEST: Name = ("kafka_partition_latest_offset", "The high watermark.");
-const EARLIEST: Name = (
-    "kafka_partition_earliest_offset",
-    "The first offset in the log.",
-);
-const OWNER: Name = (
-    "topicwire_partition_owner_info",
-    "The member that holds the partition.",
-);
-const STATUS: Name = (
-    "topicwire_group_status",
-    "1 for the status that the group has.",
-);
-const KNOWN_STATUS: Name = (
-    "topicwire_group_last_known_status",
-    "The status that alerts go by.",
-);
-const KNOWN_SECONDS: Name = (
-    "topicwire_group_last_known_lag_seconds",
-    "The time lag that alerts go by.",
-);
-const MEMBERS: Name = ("topicwire_group_members", "Members of the group.");
-const EXPIRED: Name = (
-    "topicwire_group_expired_offsets",
-    "Offsets that retention removed unread.",
-);
-const UNKNOWN: Name = (
-    "topicwire_group_unknown_partitions",
-    "Partitions whose lag is unknown.",
-);
-const AGE: Name = (
-    "topicwire_lag_sample_age_seconds",
-    "Time since a sample that Kafka answered.",
-);
-const TOOK: Name = (
-    "topicwire_lag_sample_duration_seconds",
-    "How long that sample took.",
-);
-const INTERVAL: Name = (
-    "topicwire_lag_interval_seconds",
-    "The time between samples.",
-);
-const DROPPED: Name = (
-    "topicwire_lag_dropped_series",
-    "Series left out for --max-lag-series.",
-);
-
-pub const NAMES: &[Name] = &[
-    OFFSET,
-    LAG,
-    LAG_SECONDS,
-    TOPIC_SUM,
-    SUM,
-    MAX,
-    MAX_SECONDS,
-    LATEST,
-    EARLIEST,
-    OWNER,
-    STATUS,
-    KNOWN_STATUS,
-    KNOWN_SECONDS,
-    MEMBERS,
-    EXPIRED,
-    UNKNOWN,
-    AGE,
-    TOOK,
-    INTERVAL,
-    DROPPED,
-];
+declare! {
+    OFFSET = "kafka_consumergroup_group_offset", "The committed offset.";
+    LAG = "kafka_consumergroup_group_lag", "Offsets from the commit to the end.";
+    LAG_SECONDS = "kafka_consumergroup_group_lag_seconds", "Age of the first unread record.";
+    TOPIC_SUM = "kafka_consumergroup_group_topic_sum_lag", "Lag over a topic's partitions.";
+    SUM = "kafka_consumergroup_group_sum_lag", "Lag over the group's partitions.";
+    MAX = "kafka_consumergroup_group_max_lag", "The largest lag of a partition.";
+    MAX_SECONDS = "kafka_consumergroup_group_max_lag_seconds", "The largest time lag.";
+    LATEST = "kafka_partition_latest_offset", "The high watermark.";
+    EARLIEST = "kafka_partition_earliest_offset", "The first offset in the log.";
+    OWNER = "topicwire_partition_owner_info", "The member that holds the partition.";
+    STATUS = "topicwire_group_status", "1 for the status that the group has.";
+    KNOWN_STATUS = "topicwire_group_last_known_status", "The status that alerts go by.";
+    KNOWN_SECONDS = "topicwire_group_last_known_lag_seconds", "The time lag that alerts go by.";
+    MEMBERS = "topicwire_group_members", "Members of the group.";
+    EXPIRED = "topicwire_group_expired_offsets", "Offsets that retention removed unread.";
+    UNKNOWN = "topicwire_group_unknown_partitions", "Partitions whose lag is unknown.";
+    AGE = "topicwire_lag_sample_age_seconds", "Time since a sample that Kafka answered.";
+    TOOK = "topicwire_lag_sample_duration_seconds", "How long that sample took.";
+    INTERVAL = "topicwire_lag_interval_seconds", "The time between samples.";
+    DROPPED = "topicwire_lag_dropped_series", "Series left out for --max-lag-series.";
+}
 
 /// Returns how many series were left out.
 pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
@@ -140,11 +68,7 @@ fn group(gauges: &mut Gauges, report: &GroupReport) {
     let totals = Totals::of(group, None);
     let of_rows = |of: fn(&Row) -> Option<i64>| totals.rows.iter().filter_map(move |row| of(row));
     gauges.set(STATUS, &with(totals.status), 1.0);
-    gauges.set(
-        MEMBERS,
-        &labels,
-        group.member_count.map(|member_count| member_count as f64),
-    );
+    gauges.set(MEMBERS, &labels, group.member_count as f64);
     gauges.set(UNKNOWN, &labels, totals.unknown_partitions as f64);
     gauges.set(SUM, &labels, offsets(totals.lag));
     gauges.set(MAX, &labels, offsets(of_rows(Row::lag).max()));
@@ -209,18 +133,18 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
                         .log
                         .as_ref()
                         .ok()
-                        .map(|span| (&reading.partition, span)),
+                        .map(|log| (&reading.partition, log)),
                 );
             }
         }
     }
-    for (partition, span) in logs {
+    for (partition, log) in logs {
         let labels = [
             ("topic", &*partition.topic),
             ("partition", &partition.index.to_string()),
         ];
-        set(EARLIEST, &labels, Some(span.log_start_offset as f64));
-        set(LATEST, &labels, Some(span.high_watermark as f64));
+        set(EARLIEST, &labels, Some(log.log_start_offset as f64));
+        set(LATEST, &labels, Some(log.high_watermark as f64));
     }
 }
 

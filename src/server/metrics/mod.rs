@@ -16,27 +16,22 @@ use axum::{
     routing::get,
 };
 pub use calls::timed;
-use gauges::{Gauges, Name};
+use gauges::{Gauges, Name, declare};
 use opentelemetry::metrics::Meter;
 use prometheus::{Registry, TextEncoder, proto::MetricFamily};
 use tokio::sync::Semaphore;
 
 use crate::{lag::Lag, memory::MemoryBudget, session::Sessions};
 
-const SESSIONS: Name = ("topicwire_sessions", "Open sessions.");
-const OWN_READERS: Name = (
-    "topicwire_own_readers",
-    "Groupless sessions that are behind, and have a reader of their own.",
-);
-const UNACKED: Name = (
-    "topicwire_unacked_records",
-    "Records that are sent and not acked.",
-);
-const MEMORY_BUDGET: Name = ("topicwire_memory_budget_bytes", "The memory budget.");
-const MEMORY_USED: Name = (
-    "topicwire_memory_used_bytes",
-    "What records, requests and sessions take of the memory budget.",
-);
+declare! {
+    SESSIONS = "topicwire_sessions", "Open sessions.";
+    OWN_READERS = "topicwire_own_readers",
+        "Groupless sessions that are behind, and have a reader of their own.";
+    UNACKED = "topicwire_unacked_records", "Records that are sent and not acked.";
+    MEMORY_BUDGET = "topicwire_memory_budget_bytes", "The memory budget.";
+    MEMORY_USED = "topicwire_memory_used_bytes",
+        "What records, requests and sessions take of the memory budget.";
+}
 
 pub struct Metrics {
     pub registry: Registry,
@@ -56,11 +51,7 @@ impl Metrics {
         let metrics = Arc::new(self);
         let turn = Arc::new(Semaphore::new(1));
         if let Some(meter) = meter {
-            let names = [
-                lag::NAMES,
-                &[SESSIONS, OWN_READERS, UNACKED, MEMORY_BUDGET, MEMORY_USED],
-            ]
-            .concat();
+            let names = [lag::NAMES, NAMES].concat();
             let metrics = Arc::downgrade(&metrics);
             pushed::observe(&meter, &names, move || {
                 metrics

@@ -24,7 +24,7 @@ pub fn observe(
             if index == 0 {
                 *unsent = read()
                     .into_iter()
-                    .map(|read| (read.name().to_owned(), read))
+                    .map(|family| (family.name().to_owned(), family))
                     .collect();
             }
             let attribute = |label: &LabelPair| {

@@ -162,7 +162,7 @@ fn weight(event: &Event) -> usize {
     const PER_PARTITION: usize = 48;
     size_of::<Event>()
         + match event {
-            Event::Batch(_, deliveries) => deliveries.iter().map(|d| d.record.size()).sum(),
+            Event::Batch(_, deliveries) => deliveries.iter().map(|sent| sent.record.size()).sum(),
             Event::TopicsMatched { added, removed } => {
                 (added.len() + removed.len()) * PER_PARTITION
             }
@@ -174,7 +174,7 @@ fn weight(event: &Event) -> usize {
             Event::Reply {
                 command_id,
                 problem,
-            } => command_id.len() + problem.as_ref().map_or(0, |p| p.message.len()),
+            } => command_id.len() + problem.as_ref().map_or(0, |problem| problem.message.len()),
             Event::Notice(notice) => notice.problem.message.len(),
             Event::Opened { .. } | Event::CaughtUp => 0,
         }

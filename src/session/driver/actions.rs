@@ -136,7 +136,7 @@ impl Driver<'_> {
                 }
             }
             Completion::Group(result) => {
-                self.with_group(|group, input| group.on_result(input, result))
+                self.with_group(|group, input| group.on_result(input, result));
             }
             Completion::RightsChanged(caller) => {
                 match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))

@@ -162,8 +162,10 @@ impl<'a> Driver<'a> {
     async fn drive(&mut self) -> Result<(), Problem> {
         loop {
             self.handle_commands().await;
-            self.close_on_error(|driver| driver.fetcher.poll(Instant::now(), &mut driver.session));
-            self.with_group(GroupClient::poll);
+            let fetched = self.fetcher.poll(Instant::now(), &mut self.session);
+            self.close_on_error(Some(fetched));
+            let polled = self.with_group(GroupClient::poll);
+            self.close_on_error(polled);
             if let Some(outcome) = self.step_until_idle() {
                 return outcome;
             }
@@ -187,24 +189,22 @@ impl<'a> Driver<'a> {
     }
 
     /// The session closes after the usual drain.
-    fn close_on_error(&mut self, work: impl FnOnce(&mut Self) -> Result<(), kafka::Error>) {
-        if let Err(error) = work(self) {
+    fn close_on_error(&mut self, outcome: Option<Result<(), kafka::Error>>) {
+        if let Some(Err(error)) = outcome {
             self.session.close(Instant::now(), Err(error.into()));
         }
     }
 
-    fn with_group(
+    fn with_group<T>(
         &mut self,
-        work: impl FnOnce(&mut GroupClient<'a>, &mut Input) -> Result<(), kafka::Error>,
-    ) {
-        self.close_on_error(|driver| {
-            let mut input = Input {
-                now: Instant::now(),
-                subscription: &driver.subscription,
-                session: &mut driver.session,
-            };
-            (driver.group.as_mut()).map_or(Ok(()), |group| work(group, &mut input))
-        });
+        work: impl FnOnce(&mut GroupClient<'a>, &mut Input) -> T,
+    ) -> Option<T> {
+        let mut input = Input {
+            now: Instant::now(),
+            subscription: &self.subscription,
+            session: &mut self.session,
+        };
+        Some(work(self.group.as_mut()?, &mut input))
     }
 
     /// Returns the session's outcome, once it has one.
@@ -228,7 +228,8 @@ impl<'a> Driver<'a> {
             let limit = self.record_memory.update(self.session.memory());
             self.session
                 .limit_memory(now, limit, || self.fetcher.has_more());
-            self.with_group(GroupClient::step);
+            let stepped = self.with_group(GroupClient::step);
+            self.close_on_error(stepped);
             let actions = self.session.step(now, progress.room);
             let mut summary = self.context.summary.lock();
             summary.stats = self.session.stats();

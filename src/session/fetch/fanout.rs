@@ -212,7 +212,7 @@ impl FanoutBuffer {
         let read = self
             .partitions
             .get_mut(partition)
-            .and_then(|partition| partition.reads.remove(&id));
+            .and_then(|buffer| buffer.reads.remove(&id));
         if let Some(subscriber) = self.subscribers.all.get_mut(&id) {
             subscriber.evicted.remove(partition);
             read.and_then(|read| subscriber.ready.remove(&read.ready_key?));
@@ -437,7 +437,7 @@ impl FanoutBuffer {
         if self
             .partitions
             .get(partition)
-            .is_some_and(|partition| partition.reads.is_empty())
+            .is_some_and(|buffer| buffer.reads.is_empty())
         {
             self.close(partition, None);
         }

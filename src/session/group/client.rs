@@ -136,15 +136,10 @@ impl<'a> GroupClient<'a> {
         }));
     }
 
-    pub fn on_topics_changed(
-        &mut self,
-        input: &mut Input,
-        update: &Update,
-    ) -> Result<(), kafka::Error> {
+    pub fn on_topics_changed(&mut self, input: &mut Input, update: &Update) {
         if let Some((membership, _)) = &mut self.member {
             membership.on_topics_changed(input, update);
         }
-        Ok(())
     }
 
     pub fn on_revoked(&mut self, partitions: &[TopicPartition]) {
@@ -153,11 +148,7 @@ impl<'a> GroupClient<'a> {
         }
     }
 
-    pub fn on_result(
-        &mut self,
-        input: &mut Input,
-        result: GroupResult,
-    ) -> Result<(), kafka::Error> {
+    pub fn on_result(&mut self, input: &mut Input, result: GroupResult) {
         match (result, &mut self.member) {
             (GroupResult::Committed(result), _) => {
                 on_commit_result(input.now, result, &self.group_id, input.session)
@@ -167,7 +158,6 @@ impl<'a> GroupClient<'a> {
             }
             _ => {}
         }
-        Ok(())
     }
 
     /// Passes on what librdkafka has heard from the coordinator.
@@ -295,18 +285,12 @@ impl<'a> GroupClient<'a> {
         let services = &self.context.services;
         if let Some((membership, client)) = self.member {
             if (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AssignorConflict) {
-                outcome =
-                    Err(
-                        assignor_conflict(&services.admin, &self.group_id, membership.assignor)
-                            .await,
-                    );
+                let conflict =
+                    assignor_conflict(&services.admin, &self.group_id, membership.assignor);
+                outcome = Err(conflict.await);
             }
-            timeout(
-                LEAVE_TIMEOUT,
-                self.context.close_in_background(|| client.leave()),
-            )
-            .await
-            .ok();
+            let left = self.context.close_in_background(|| client.leave());
+            timeout(LEAVE_TIMEOUT, left).await.ok();
             return outcome;
         }
         // A commit in flight would create the group again.

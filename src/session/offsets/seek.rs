@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    groups::{Watermarks, offsets_at, retry_until, watermarks},
-    kafka::{self, Admin, Fault},
+    groups::retry_until,
+    kafka::{Admin, Watermarks, require_all},
     model::{FetchPosition, Isolation, Problem, Reason, TopicPartition},
     session::api::Seek,
 };
@@ -26,17 +26,15 @@ pub async fn resolve_seek(
         _ if partitions.is_empty() => return Ok(BTreeMap::new()),
         Seek::OffsetSpec(offset_spec, _) => {
             let lookup = |deadline| async move {
-                require_all(
-                    partitions,
-                    offsets_at(admin, partitions, offset_spec, isolation, deadline).await?,
-                )
+                let found = admin.offsets_at(partitions, offset_spec, isolation, deadline);
+                require_all(partitions, found.await)
             };
             return retry_until(deadline, lookup).await;
         }
         Seek::Offsets(ref offsets) => offsets,
     };
     let lookup = |deadline| async move {
-        require_all(partitions, watermarks(admin, partitions, deadline).await?)
+        require_all(partitions, admin.watermarks(partitions, deadline).await)
     };
     let check = |(partition, log): (TopicPartition, Watermarks)| {
         let position = offsets[&partition].position;
@@ -54,17 +52,4 @@ pub async fn resolve_seek(
         .into_iter()
         .map(check)
         .collect()
-}
-
-fn require_all<T>(
-    partitions: &[TopicPartition],
-    found: BTreeMap<TopicPartition, T>,
-) -> Result<BTreeMap<TopicPartition, T>, kafka::Error> {
-    match partitions
-        .iter()
-        .find(|partition| !found.contains_key(partition))
-    {
-        Some(silent) => Err(Fault::Retriable.because(format!("no leader answers for {silent}"))),
-        None => Ok(found),
-    }
 }

@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     backoff::Backoff,
-    groups::{CommitMetadata, Watermarks, offsets_at, watermarks},
-    kafka::{self, Admin, Fault},
+    groups::CommitMetadata,
+    kafka::{self, Admin, Fault, Watermarks},
     model::{
         FetchPosition, Isolation, OffsetSpec, Problem, Reason, ResumeOffset, RetryState, TopicId,
         TopicIdPartition, TopicPartition,
@@ -108,17 +108,9 @@ impl StartOffsetResolver {
     pub async fn log_start_offset(&self, partition: TopicPartition) -> Option<FetchPosition> {
         let partitions = [partition];
         let deadline = Instant::now() + RESOLVE_TIMEOUT;
-        let admin = &self.admin;
-        let isolation = self.isolation;
-        let found = offsets_at(
-            admin,
-            &partitions,
-            OffsetSpec::Earliest,
-            isolation,
-            deadline,
-        )
-        .await;
-        found.ok()?.into_values().next()
+        let found =
+            (self.admin).offsets_at(&partitions, OffsetSpec::Earliest, self.isolation, deadline);
+        found.await.ok()?.into_values().next()
     }
 
     async fn fetch_inputs(
@@ -130,32 +122,21 @@ impl StartOffsetResolver {
         let partitions: Vec<_> = target.iter().map(|id| id.name.clone()).collect();
         // Before the ends, so that a commit is beyond them only if the log was truncated.
         let resumes = self.resumes(&partitions, deadline).await?;
+        let admin = &self.admin;
         let at_time = async {
-            match self.start {
-                OffsetSpec::Time(_) => {
-                    offsets_at(
-                        &self.admin,
-                        &partitions,
-                        self.start,
-                        self.isolation,
-                        deadline,
-                    )
-                    .await
-                }
-                _ => Ok(BTreeMap::new()),
-            }
+            let OffsetSpec::Time(_) = self.start else {
+                return Ok(BTreeMap::new());
+            };
+            (admin.offsets_at(&partitions, self.start, self.isolation, deadline)).await
         };
-        let (logs, at_time) =
-            tokio::try_join!(watermarks(&self.admin, &partitions, deadline), at_time)?;
+        let (logs, at_time) = tokio::try_join!(admin.watermarks(&partitions, deadline), at_time)?;
         let earlier_epoch = |(partition, (position, _)): (&TopicPartition, &(FetchPosition, _))| {
             let current = logs.get(partition)?.leader_epoch?;
-            Some((
-                partition.clone(),
-                position.leader_epoch.filter(|&epoch| epoch < current)?,
-            ))
+            let earlier = position.leader_epoch.filter(|&epoch| epoch < current)?;
+            Some((partition.clone(), earlier))
         };
         let earlier_epochs = resumes.iter().filter_map(earlier_epoch).collect();
-        let epoch_ends = self.admin.epoch_ends(&earlier_epochs, deadline).await?;
+        let epoch_ends = admin.epoch_ends(&earlier_epochs, deadline).await?;
         let inputs = |&TopicIdPartition {
                           name: ref partition,
                           topic_id,
@@ -203,10 +184,8 @@ impl StartOffsetResolver {
         };
         let committed = (self.admin.committed(group, Some(partitions), deadline)).await?;
         let resumes = committed.into_iter().map(|(partition, stored)| {
-            (
-                partition,
-                (stored.position, CommitMetadata::read(&stored.metadata)),
-            )
+            let metadata = CommitMetadata::read(&stored.metadata);
+            (partition, (stored.position, metadata))
         });
         Ok(resumes.collect())
     }
@@ -253,35 +232,20 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
         }
         Some(_) if let Some(((was, _), end)) = truncation => {
             let start = log.position(end.offset.max(first.offset));
-            (
-                start,
-                Some(Notice::truncated(
-                    partition,
-                    was.offset,
-                    end.offset,
-                    start.offset,
-                )),
-            )
+            let notice = Notice::truncated(partition, was.offset, end.offset, start.offset);
+            (start, Some(notice))
         }
-        Some((position, _)) if !(first.offset..=log.high_watermark).contains(&position.offset) => (
-            first,
-            Some(Notice::offset_reset(
-                partition,
-                position.offset,
-                first.offset,
-            )),
-        ),
+        Some((position, _)) if !(first.offset..=log.high_watermark).contains(&position.offset) => {
+            let notice = Notice::offset_reset(partition, position.offset, first.offset);
+            (first, Some(notice))
+        }
         Some((position, _)) => {
             is_committed = committed == Some(position.offset);
-            // The first fetch checks a position that keeps its own epoch.
-            (
-                if is_validated {
-                    log.position(position.offset)
-                } else {
-                    position
-                },
-                None,
-            )
+            match is_validated {
+                true => (log.position(position.offset), None),
+                // The first fetch checks a position that keeps its own epoch.
+                false => (position, None),
+            }
         }
         None if is_recreated || !inputs.existed_at_open => (first, None),
         None => match missing {
@@ -346,7 +310,7 @@ mod tests {
         let resolved = decide(inputs, missing, true).unwrap();
         (
             resolved.position.offset,
-            resolved.notice.map(|n| n.problem.reason),
+            resolved.notice.map(|notice| notice.problem.reason),
         )
     }
 

@@ -103,7 +103,7 @@ impl ModelAssignment {
             .filter(|record| !self.is_dead_lettered_unsent(config, record))
         {
             let at = earlier.position.offset;
-            if config.one_per_key && earlier.key.is_some() {
+            if config.one_per_key && earlier.key().is_some() {
                 assert!(
                     earlier.key() != record.key() || self.is_settled(at),
                     "{offset} passed {at}"

@@ -216,11 +216,11 @@ fn sparkline(trend: &VecDeque<Option<i64>>) -> String {
         THREE_QUARTERS,
         SEVEN_EIGHTHS,
     ];
-    let highest = trend.iter().flatten().fold(1, |a, &b| b.max(a)) as f64;
+    let highest = trend.iter().flatten().copied().fold(1, i64::max) as f64;
     let level = |lag: i64| (lag as f64 / highest * (BARS.len() - 1) as f64).round() as usize;
     let bars = trend
         .iter()
-        .map(|other| other.map_or(" ", |lag| BARS[level(lag)]))
+        .map(|lag| lag.map_or(" ", |lag| BARS[level(lag)]))
         .join("");
     format!("{bars:>TREND_STEPS$}")
 }

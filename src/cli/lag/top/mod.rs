@@ -20,9 +20,9 @@ use tonic::Status;
 use super::{Client, LagFilter, client};
 use crate::{
     api::v1::{self, watch_lag_response::Event},
-    cli::connection::Server,
     cli::{
         client::{failure, is_retriable},
+        connection::Server,
         interruption,
     },
 };
