@@ -19,7 +19,7 @@ pub struct Files(BTreeMap<PathBuf, Option<u64>>);
 
 impl Files {
     pub fn bytes(&mut self, path: &Path) -> Result<Vec<u8>, String> {
-        let bytes = read(path);
+        let bytes = File::open(path).and_then(|file| read_at_most(file, SETTINGS_FILE_BYTES));
         let hash = bytes.as_ref().ok().map(|bytes| {
             let mut hasher = DefaultHasher::new();
             bytes.hash(&mut hasher);
@@ -50,13 +50,11 @@ pub fn decode(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_at_most(source: impl Read, most: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let most = SETTINGS_FILE_BYTES as u64 + 1;
-    File::open(path)?.take(most).read_to_end(&mut bytes)?;
-    if bytes.len() > SETTINGS_FILE_BYTES {
-        let limit = SETTINGS_FILE_BYTES / MIB;
-        return Err(io::Error::other(format!("larger than {limit} MiB")));
+    if source.take(most as u64 + 1).read_to_end(&mut bytes)? > most {
+        let message = format!("larger than {} MiB", most / MIB);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
     }
     Ok(bytes)
 }

@@ -56,6 +56,10 @@ impl Authenticator {
             context = active.authenticate(&credentials);
         }
         let context = context.map_err(|refusal| credentials.refuse(None, refusal.into()))?;
-        Ok(Caller::new(credentials, context, configs))
+        Ok(Caller {
+            credentials: credentials.into(),
+            context,
+            configs,
+        })
     }
 }

@@ -18,24 +18,12 @@ const LOGGED_BYTES: usize = 2048;
 
 #[derive(Clone)]
 pub struct Caller {
-    credentials: Arc<Credentials>,
-    context: Arc<AuthContext>,
-    configs: watch::Receiver<Arc<ActiveConfig>>,
+    pub(super) credentials: Arc<Credentials>,
+    pub(super) context: Arc<AuthContext>,
+    pub(super) configs: watch::Receiver<Arc<ActiveConfig>>,
 }
 
 impl Caller {
-    pub(super) fn new(
-        credentials: Credentials,
-        context: Arc<AuthContext>,
-        configs: watch::Receiver<Arc<ActiveConfig>>,
-    ) -> Self {
-        Self {
-            credentials: credentials.into(),
-            context,
-            configs,
-        }
-    }
-
     pub fn name(&self) -> &str {
         self.context
             .identity

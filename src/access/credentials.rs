@@ -95,7 +95,7 @@ impl ActiveConfig {
             .peer
             .certificate
             .as_ref()
-            .map(|certificate| &certificate.chain);
+            .map(|certificate| &certificate.0);
         let context = self.identify(bearer, authority.zip(chain));
         if context.is_err() && bearer.is_none() && chain.is_some() {
             // The client may have a good certificate by now, which only a handshake can show.

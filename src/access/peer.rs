@@ -15,20 +15,12 @@ pub struct Peer {
     pub reconnect: CancellationToken,
 }
 
-pub struct ClientCertificate {
-    /// The client's own certificate comes first.
-    pub(super) chain: Vec<CertificateDer<'static>>,
-}
+/// A chain, in which the client's own certificate comes first.
+pub struct ClientCertificate(pub Vec<CertificateDer<'static>>);
 
 impl ClientCertificate {
-    pub fn new(chain: &[CertificateDer<'static>]) -> Self {
-        Self {
-            chain: chain.to_vec(),
-        }
-    }
-
     pub fn time_left(&self) -> Option<Duration> {
-        let expires = expiry(&X509::from_der(self.chain.first()?).ok()?)?;
+        let expires = expiry(&X509::from_der(self.0.first()?).ok()?)?;
         let millis = expires * 1000 - Timestamp::now().as_millisecond();
         Some(Duration::from_millis(millis.try_into().unwrap_or(0)))
     }

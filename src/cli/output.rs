@@ -48,26 +48,15 @@ pub fn print_all<T: Row>(format: Format, rows: &[T]) -> io::Result<()> {
 }
 
 /// Aligns rows that arrive one at a time. A column widens when a cell needs it, up to a limit.
-pub struct Columns {
-    widths: Vec<usize>,
-}
+/// The last column has no width.
+pub struct Columns(pub Vec<usize>);
 
 impl Columns {
-    /// The last column has no width.
-    pub fn new(widths: &[usize]) -> Self {
-        let widths = widths.to_vec();
-        Self { widths }
-    }
-
     pub fn line(&mut self, cells: &[impl AsRef<str>]) -> String {
         const WIDEST: usize = 48;
         let mut line = String::new();
         for (index, cell) in cells.iter().map(|cell| plain(cell.as_ref())).enumerate() {
-            match self
-                .widths
-                .get_mut(index)
-                .filter(|_| index + 1 < cells.len())
-            {
+            match self.0.get_mut(index).filter(|_| index + 1 < cells.len()) {
                 Some(width) => {
                     *width = cell.chars().count().min(WIDEST).max(*width);
                     line += &format!("{cell:width$}  ", width = *width);

@@ -2,7 +2,10 @@
 
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil::DateTime, tz::TimeZone};
 
-use crate::api::v1::position::At;
+use crate::{
+    api::v1::{self, position::At},
+    model::timestamp,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PositionArg {
@@ -10,12 +13,17 @@ pub enum PositionArg {
     Offset(i64),
 }
 
+pub fn offset_in(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
+    v1::PartitionOffset {
+        topic: topic.to_owned(),
+        partition: Some(partition),
+        offset: Some(offset),
+        ..Default::default()
+    }
+}
+
 pub fn parse_position(text: &str) -> Result<PositionArg, &'static str> {
-    let time = |time: Timestamp| {
-        let seconds = time.as_second();
-        let nanos = time.subsec_nanosecond();
-        PositionArg::At(At::Time(prost_types::Timestamp { seconds, nanos }))
-    };
+    let time = |time| PositionArg::At(At::Time(timestamp(time)));
     let local = || {
         TimeZone::system()
             .to_timestamp(text.parse::<DateTime>().ok()?)

@@ -1,7 +1,7 @@
 //! Prints the records that `consume` receives.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use serde_json::{Map, Value as Json};
+use serde_json::{Value as Json, json};
 
 use super::output::Columns;
 use crate::{
@@ -44,7 +44,7 @@ impl Printer {
                 json_line(&json(batch, record))
             } else {
                 let columns = self.columns.get_or_insert_with(|| {
-                    let mut columns = Columns::new(&[batch.topic.len().max(12), 9, 8, 8]);
+                    let mut columns = Columns(vec![batch.topic.len().max(12), 9, 8, 8]);
                     text +=
                         &(columns.line(&["TOPIC", "PARTITION", "OFFSET", "KEY", "VALUE"]) + "\n");
                     columns
@@ -81,11 +81,11 @@ impl Payload<'_> {
     }
 
     /// Bytes that are not text go under another name, so that nobody takes them for text.
-    fn field(&self, name: &str) -> (String, Json) {
-        match self {
-            Self::Null => (name.to_owned(), Json::Null),
-            Self::Text(text) => (name.to_owned(), (*text).into()),
-            Self::Bytes(bytes) => (format!("{name}_base64"), STANDARD.encode(bytes).into()),
+    fn add_to(&self, object: &mut Json, name: &str) {
+        match *self {
+            Self::Null => object[name] = Json::Null,
+            Self::Text(text) => object[name] = text.into(),
+            Self::Bytes(bytes) => object[format!("{name}_base64")] = STANDARD.encode(bytes).into(),
         }
     }
 }
@@ -113,27 +113,21 @@ fn json(batch: &v1::Batch, record: &v1::ConsumedRecord) -> Json {
             Some(header::Value::ValueText(text)) => Payload::Text(text),
             Some(header::Value::ValueBytes(bytes)) => Payload::Bytes(bytes),
         };
-        let exact_key =
-            (!header.raw_key.is_empty()).then(|| Payload::Bytes(&header.raw_key).field("key"));
-        Map::from_iter(
-            [
-                Payload::Text(&header.key).field("key"),
-                value.field("value"),
-            ]
-            .into_iter()
-            .chain(exact_key),
-        )
+        let mut object = json!({"key": header.key});
+        value.add_to(&mut object, "value");
+        if !header.raw_key.is_empty() {
+            Payload::Bytes(&header.raw_key).add_to(&mut object, "key");
+        }
+        object
     };
-    Json::Object(Map::from_iter([
-        Payload::Text(&batch.topic).field("topic"),
-        ("partition".to_owned(), batch.partition.into()),
-        ("offset".to_owned(), record.offset.into()),
-        ("timestamp_ms".to_owned(), record.timestamp_ms.into()),
-        key(record).field("key"),
-        value(record).field("value"),
-        (
-            "headers".to_owned(),
-            record.headers.iter().map(header).collect(),
-        ),
-    ]))
+    let mut object = json!({
+        "topic": batch.topic,
+        "partition": batch.partition,
+        "offset": record.offset,
+        "timestamp_ms": record.timestamp_ms,
+    });
+    key(record).add_to(&mut object, "key");
+    value(record).add_to(&mut object, "value");
+    object["headers"] = record.headers.iter().map(header).collect();
+    object
 }

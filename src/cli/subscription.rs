@@ -5,7 +5,7 @@ use anyhow::{bail, ensure};
 use super::{
     client::RECEIVE_BYTES,
     connection::Channel,
-    position::{PositionArg, parse_position},
+    position::{PositionArg, offset_in, parse_position},
     topics::{self, FilterOptions},
 };
 use crate::api::v1::{self, open::Membership};
@@ -117,13 +117,7 @@ async fn everywhere_at(
     open: &v1::Open,
     channel: &Channel,
 ) -> anyhow::Result<Vec<v1::PartitionOffset>> {
-    let at = |topic: &str, index| v1::PartitionOffset {
-        leader_epoch: None,
-        topic: topic.to_owned(),
-        partition: Some(index),
-        offset: Some(offset),
-        topic_id: String::new(),
-    };
+    let at = |topic: &str, index| offset_in(topic, index, offset);
     let Some(filter) = &open.topics else {
         return Ok(open
             .partitions

@@ -106,7 +106,7 @@ async fn watch(channel: Channel, options: Options) -> anyhow::Result<()> {
     let topics = Some(options.filter.filter());
     let mut client = TopicServiceClient::new(channel);
     let mut stream = answer(client.watch_topics(v1::WatchTopicsRequest { topics })).await?;
-    let mut columns = Columns::new(&[8, 24, 10, 8]);
+    let mut columns = Columns(vec![8, 24, 10, 8]);
     if options.format == Format::Table {
         writeln!(
             io::stdout(),

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{
@@ -86,7 +85,7 @@ impl Groups {
             groups.sort_by(|a, b| {
                 (&a.id, a.state.has_no_members()).cmp(&(&b.id, b.state.has_no_members()))
             });
-            let groups = groups.into_iter().dedup_by(|a, b| a.id == b.id).collect();
+            groups.dedup_by(|a, b| a.id == b.id);
             Ok(Listing { groups, problems })
         };
         retry_until(deadline, attempt).await

@@ -37,6 +37,6 @@ use crate::{kafka::Admin, topics::Watcher};
 pub struct Groups {
     pub admin: Admin,
     pub watcher: Watcher,
-    pub activity: log::Activity,
+    pub activity: Arc<log::Activity>,
     pub sweep_config: Arc<SweepConfig>,
 }

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tonic::Status;
 
 use super::{
+    commands::CommandStream,
     inbound::{Inbound, Message, MessageLimits},
     schema::Schema,
 };
@@ -35,7 +36,7 @@ const LOG_WATCH_BYTES: usize = 8 * MIB;
 
 /// Subscribe's request stream, which its handler reads without tonic.
 #[derive(Clone)]
-struct Commands(Arc<Mutex<Option<(Inbound, &'static Schema)>>>);
+struct Commands(Arc<Mutex<Option<CommandStream>>>);
 
 /// What a call has reserved, until its last clone is dropped.
 #[derive(Clone)]
@@ -85,7 +86,10 @@ async fn prepare(
             limits.copies = 2;
             limits.memory_timeout = COMMAND_MEMORY_TIMEOUT;
             let inbound = Inbound::new(&head.headers, body, limits, budget);
-            let commands = Commands(Arc::new(Mutex::new(Some((inbound, schema)))));
+            let commands = Commands(Arc::new(Mutex::new(Some(CommandStream {
+                inbound,
+                schema,
+            }))));
             head.extensions.insert(commands);
             return Ok(Request::from_parts(head, Body::empty()));
         }
@@ -116,8 +120,8 @@ async fn prepare(
     Ok(Request::from_parts(head, body))
 }
 
-/// The request stream of a Subscribe call, and the schema of its messages.
-pub fn commands<T>(request: &tonic::Request<T>) -> Result<(Inbound, &'static Schema), Problem> {
+/// The request stream of a Subscribe call.
+pub fn commands<T>(request: &tonic::Request<T>) -> Result<CommandStream, Problem> {
     let commands = request.extensions().get::<Commands>();
     let taken = commands.and_then(|commands| commands.0.lock().take());
     taken.ok_or_else(|| Reason::Internal.because("the call has not passed admission"))

@@ -22,8 +22,8 @@ use crate::{
 };
 
 pub struct CommandStream {
-    inbound: Inbound,
-    schema: &'static Schema,
+    pub inbound: Inbound,
+    pub schema: &'static Schema,
 }
 
 /// Reads only the id of a command that is too large to decode.
@@ -41,10 +41,6 @@ pub struct Received {
 }
 
 impl CommandStream {
-    pub fn new((inbound, schema): (Inbound, &'static Schema)) -> Self {
-        Self { inbound, schema }
-    }
-
     /// `None` is a half-close.
     pub async fn next(&mut self) -> Result<Option<Received>, Status> {
         let Some(Message { bytes, mut memory }) = self.inbound.next().await? else {

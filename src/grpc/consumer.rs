@@ -68,7 +68,7 @@ impl ConsumerApi {
     ) -> RpcResult<Streamed<batch::Response>> {
         let caller = caller(&request)?;
         let api = self.clone();
-        let mut inbound = CommandStream::new(admission::commands(&request)?);
+        let mut inbound = admission::commands(&request)?;
         let stream = try_stream! {
             let (open, command_id) = api.first_message(&mut inbound).await?;
             // The rules may have changed while Open was awaited.

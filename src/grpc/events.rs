@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::batch::{Batch, Response};
 use crate::{
     api::v1::{self, subscribe_response::Event as Message},
-    model::{Assignor, TopicId, TopicName, TopicPartition},
+    model::{Assignor, TopicId, TopicName, TopicPartition, timestamp},
     session::{Event, Start, Summary},
 };
 
@@ -149,10 +149,6 @@ pub fn duration(duration: Duration) -> Option<prost_types::Duration> {
 
 /// Unset for a time that the message cannot carry: a client may commit with any.
 pub fn time(millis: i64) -> Option<prost_types::Timestamp> {
-    let time = Timestamp::from_millisecond(millis)
-        .ok()
-        .filter(|_| millis >= 0)?;
-    let seconds = time.as_second();
-    let nanos = time.subsec_nanosecond();
-    Some(prost_types::Timestamp { seconds, nanos })
+    let time = Timestamp::from_millisecond(millis).ok()?;
+    (millis >= 0).then(|| timestamp(time))
 }

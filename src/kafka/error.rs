@@ -120,6 +120,11 @@ impl Error {
         Err(Fault::of(code.into()).because(message))
     }
 
+    /// Fails with one of `errors`, and a permanent one if there is any.
+    pub fn check_all(errors: impl Iterator<Item = Self>) -> Result<(), Self> {
+        errors.max_by_key(Self::is_permanent).map_or(Ok(()), Err)
+    }
+
     pub fn is_permanent(&self) -> bool {
         matches!(
             self.fault,

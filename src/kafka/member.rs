@@ -11,7 +11,7 @@ use std::{
 use tokio::task::spawn_blocking;
 
 use super::{
-    Error, Fault, Settings, SharedNotify,
+    Error, Fault, KafkaConfig, Settings, SharedNotify,
     ffi::{EventKind, Handle, List},
 };
 use crate::model::{Assignor, StoredOffset, TopicName, TopicPartition};
@@ -36,6 +36,8 @@ pub enum MemberEvent {
 
 pub struct Member {
     handle: Handle,
+    /// What the handle was made with, until that is reported as outdated.
+    kafka_config: Option<Arc<KafkaConfig>>,
     assignor: Assignor,
     notify: SharedNotify,
     /// The subscription to make once the last refresh of metadata has ended.
@@ -56,12 +58,11 @@ impl Member {
         notify: &SharedNotify,
     ) -> Result<Self, Error> {
         settings.check_writable()?;
+        let kafka_config = settings.kafka_config();
+        let config = kafka_config.member(group, client_id, assignor);
         Ok(Self {
-            handle: Handle::consumer(
-                settings,
-                |config| config.member(group, client_id, assignor),
-                notify,
-            )?,
+            handle: Handle::consumer(&config, kafka_config.token_registry()?, notify)?,
+            kafka_config: Some(kafka_config),
             assignor,
             next_topics: None,
             notify: notify.clone(),
@@ -141,10 +142,14 @@ impl Member {
 
     /// Must be called every so often, or librdkafka leaves the group.
     pub fn poll(&mut self) -> Result<Option<MemberEvent>, Error> {
-        let was_locked_out = self.handle.is_locked_out();
-        self.handle.take_errors();
-        // Said once, so that the drain's commit can still be heard of.
-        if self.handle.is_locked_out() && !was_locked_out {
+        // Once newer settings are in force, the credentials of a failed connection may never work
+        // again. It is said once, so that the drain's commit can still be heard of.
+        if self.handle.take_errors() > 0
+            && self
+                .kafka_config
+                .take_if(|config| config.is_replaced())
+                .is_some()
+        {
             return Err(Fault::Fatal.because("the settings for Kafka have changed; open again"));
         }
         self.handle.health().map_err(|error| match error.fault {
@@ -158,31 +163,27 @@ impl Member {
             };
             let kind = event.kind();
             let outcome = event.outcome();
-            let entries = event.entries();
+            let (partitions, outcomes): (_, Vec<_>) = event.entries().into_iter().unzip();
             drop(event);
-            let partitions = || {
-                entries
-                    .iter()
-                    .map(|entry| entry.partition.clone())
-                    .collect()
-            };
             return Ok(Some(match (kind, outcome) {
                 (EventKind::Assign, _) => {
                     self.joining = false;
                     self.answer(kind)?;
-                    MemberEvent::Assigned(partitions())
+                    MemberEvent::Assigned(partitions)
                 }
                 (EventKind::Revoke, _) => {
                     self.unanswered_revoke = true;
                     MemberEvent::Revoked {
-                        partitions: partitions(),
+                        partitions,
                         lost: self.handle.assignment_lost(),
                     }
                 }
                 (EventKind::Commit, outcome) => {
-                    let errors = entries.into_iter().filter_map(|entry| entry.outcome.err());
-                    let worst = (errors.chain(outcome.err())).max_by_key(Error::is_permanent);
-                    MemberEvent::Committed(worst.map_or(Ok(()), Err))
+                    let errors = outcomes
+                        .into_iter()
+                        .chain([outcome])
+                        .filter_map(Result::err);
+                    MemberEvent::Committed(Error::check_all(errors))
                 }
                 (EventKind::Error, Err(error)) => MemberEvent::Failed(error),
                 _ => continue,

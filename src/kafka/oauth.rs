@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use ureq::Agent;
 
-use super::ffi::{Bearers, Token};
+use super::ffi::{Token, TokenRegistry};
 use crate::{backoff::Backoff, web};
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -43,7 +43,7 @@ pub struct Client {
 
 /// Its thread ends when it is dropped.
 pub struct Tokens {
-    pub bearers: Arc<Bearers>,
+    pub registry: Arc<TokenRegistry>,
     failure: Arc<Mutex<Option<String>>>,
     _keep_going: SyncSender<()>,
 }
@@ -52,19 +52,19 @@ impl Tokens {
     pub fn start(client: Client) -> io::Result<Self> {
         let (keep_going, stop) = sync_channel(0);
         let tokens = Self {
-            bearers: Arc::default(),
+            registry: Arc::default(),
             failure: Arc::default(),
             _keep_going: keep_going,
         };
-        let bearers = tokens.bearers.clone();
+        let registry = tokens.registry.clone();
         let failure = tokens.failure.clone();
         let refresh = async move || {
             let agent = web::client(&client.authorities);
             let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
             loop {
                 let outcome = client.fetch(&agent).and_then(|(token, life)| {
-                    bearers
-                        .hand_out(token)
+                    registry
+                        .distribute(token)
                         .map(|()| life)
                         .map_err(|error| error.message)
                 });

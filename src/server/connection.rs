@@ -60,7 +60,7 @@ pub async fn serve_grpc(
     match TlsAcceptor::from(tls.config.clone()).accept(socket).await {
         Ok(stream) => {
             let chain = stream.get_ref().1.peer_certificates();
-            peer.certificate = chain.map(|chain| Arc::new(ClientCertificate::new(chain)));
+            peer.certificate = chain.map(|chain| Arc::new(ClientCertificate(chain.into())));
             serve_http2(stream, peer, handshake, routes).await;
         }
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {

@@ -95,23 +95,13 @@ impl KeySource {
     pub fn fetch(&mut self) -> Result<Option<Issuer>, ConfigErrors> {
         let config_error = |cause: String| vec![format!("--jwks: {cause}")];
         let before = self.in_force.take();
-        let mut response = self
-            .agent
-            .get(&self.url)
-            .call()
-            .map_err(|error| config_error(web::explain(error)))?;
-        if !response.status().is_success() {
-            return Err(config_error(format!(
-                "the server answered HTTP {}",
-                response.status()
-            )));
+        let unreachable = |error| config_error(web::explain(error));
+        let mut response = self.agent.get(&self.url).call().map_err(unreachable)?;
+        let status = response.status();
+        if !status.is_success() {
+            return Err(config_error(format!("the server answered HTTP {status}")));
         }
-        let jwks = decode(
-            &response
-                .body_mut()
-                .read_to_vec()
-                .map_err(|error| config_error(web::explain(error)))?,
-        );
+        let jwks = decode(&response.body_mut().read_to_vec().map_err(unreachable)?);
         let issuer = Issuer::new(self.jwt_config.clone(), &jwks).map_err(config_error)?;
         self.in_force = Some(jwks);
         Ok((before != self.in_force).then_some(issuer))

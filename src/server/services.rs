@@ -92,7 +92,7 @@ pub fn start(
     let readers = Readers::new(&client, &budget);
     let producer = Producer::new(settings.clone(), committer.clone());
     let groups = Groups {
-        activity: Activity::new(admin.clone()),
+        activity: Activity::new(admin.clone()).into(),
         admin: admin.clone(),
         watcher: watcher.clone(),
         sweep_config: options.sweep_config().into(),
@@ -125,7 +125,7 @@ pub fn start(
         committer,
         readers,
         summaries: Default::default(),
-        permits: Permits::new(capacity, settings.clone(), budget.clone()),
+        permits: Permits::new(capacity, settings.clone(), budget.clone()).into(),
         budget: budget.clone(),
         settings,
         watcher: watcher.clone(),

@@ -39,21 +39,10 @@ impl Sessions {
         &self.services.instance
     }
 
-    /// How many sessions are open, and how many unacked records they have.
-    pub fn load(&self) -> (usize, usize) {
+    /// Adds a figure up over the open sessions.
+    pub fn total(&self, of: fn(&Summary) -> usize) -> usize {
         let summaries = self.services.summaries.lock();
-        let unacked = summaries
-            .values()
-            .map(|summary| summary.lock().stats.unacked);
-        (summaries.len(), unacked.sum())
-    }
-
-    pub fn own_readers(&self) -> usize {
-        let summaries = self.services.summaries.lock();
-        summaries
-            .values()
-            .filter(|summary| summary.lock().has_own_reader)
-            .count()
+        summaries.values().map(|summary| of(&summary.lock())).sum()
     }
 
     /// Sorted by id.

@@ -156,7 +156,7 @@ impl Subscription {
         };
         let mut added = Vec::new();
         let mut removed = Vec::new();
-        let mut notices = Vec::new();
+
         // Topic ids still tell a recreated topic apart after this.
         if self.missing.len() >= limits::LIST_ITEMS {
             self.missing
@@ -173,7 +173,7 @@ impl Subscription {
                     removed.push(topic.name);
                 }
                 Change::Created(topic) => {
-                    notices.extend(self.appeared(&topic));
+                    update.notices.extend(self.appeared(&topic));
                     update.grown.push(topic.name.clone());
                     added.push(topic.name);
                 }
@@ -184,14 +184,15 @@ impl Subscription {
             let matched = self.selection.matched();
             self.reappeared
                 .retain(|partition, _| matched.topic_of(partition).is_some());
-            notices.extend(self.report_missing_names(&view.catalog));
+            update
+                .notices
+                .extend(self.report_missing_names(&view.catalog));
         }
         let is_first = !std::mem::replace(&mut self.announced, true);
         if is_first || !added.is_empty() || !removed.is_empty() {
             update.topics_matched = Some(Event::TopicsMatched { added, removed });
         }
-        notices.extend(glob_advice);
-        update.notices = notices;
+        update.notices.extend(glob_advice);
         update
     }
 
@@ -246,11 +247,7 @@ impl Subscription {
             return None;
         }
         let candidates = self.selection.candidates(view);
-        let topics = self
-            .selection
-            .matched()
-            .topics()
-            .chain(candidates.iter().copied());
+        let topics = self.selection.matched().topics().chain(candidates);
         let advice = self
             .selection
             .filter()

@@ -131,7 +131,8 @@ impl Sending {
 /// Counts a batch for a client. Its span begins a trace, and links to those of its producers.
 pub fn delivered<'a>(
     partition: &TopicPartition,
-    (group, client_id): (Option<&str>, &str),
+    group: Option<&str>,
+    client_id: &str,
     records: impl ExactSizeIterator<Item = &'a Record>,
 ) {
     let mut attributes = messaging("receive", &partition.topic);

@@ -1,6 +1,6 @@
 //! Reads the files that `groups reset --from-file` restores offsets from.
 
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{collections::BTreeMap, fs::File, io, path::Path};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -8,6 +8,8 @@ use serde::Deserialize;
 
 use crate::{
     api::v1,
+    cli::position::offset_in,
+    files::{decode, read_at_most},
     groups::offset_backup,
     model::{limits::MIB, topic_name},
 };
@@ -26,18 +28,16 @@ struct Row {
 
 /// The offsets of `group`, or of every group in the file.
 pub fn read(path: &Path, group: Option<String>) -> anyhow::Result<Backup> {
-    let source: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(std::io::stdin()),
-        _ => Box::new(File::open(path)?),
+    let bytes = match path.to_str() {
+        Some("-") => read_at_most(io::stdin(), FILE_BYTES),
+        _ => read_at_most(File::open(path)?, FILE_BYTES),
     };
-    let mut bytes = Vec::new();
-    source.take(FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() <= FILE_BYTES,
-        "larger than {} MiB; keep only the lines with offsets",
-        FILE_BYTES / MIB
-    );
-    parse(&encoding_rs::UTF_8.decode(&bytes).0, group)
+    match bytes {
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            bail!("{error}; keep only the lines with offsets")
+        }
+        bytes => parse(&decode(&bytes?), group),
+    }
 }
 
 fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
@@ -148,16 +148,10 @@ impl Row {
             let number = text.parse::<i64>().ok().filter(|&number| number >= 0);
             number.with_context(|| format!("line {line}: the {name} {text:?} is not plain digits"))
         };
-        let offset = v1::PartitionOffset {
-            leader_epoch: None,
-            topic: topic_name(&format!("line {line}"), topic)?.to_string(),
-            partition: Some(
-                (number("partition", partition)?.try_into())
-                    .with_context(|| format!("line {line}: the partition"))?,
-            ),
-            offset: Some(number("offset", offset)?),
-            topic_id: String::new(),
-        };
+        let topic = topic_name(&format!("line {line}"), topic)?;
+        let partition = number("partition", partition)?.try_into();
+        let partition = partition.with_context(|| format!("line {line}: the partition"))?;
+        let offset = offset_in(&topic, partition, number("offset", offset)?);
         Ok(Self {
             line,
             group,

@@ -51,7 +51,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         stop_at_end: options.stop_at_end,
     };
     let mut stream = answer(client.watch_offsets_log(request)).await?;
-    let mut columns = Columns::new(&[24, 8, 16, 16]);
+    let mut columns = Columns(vec![24, 8, 16, 16]);
     if options.format == Format::Table {
         let headings = ["TIME", "AT", "GROUP", "EVENT", "DETAILS"];
         writeln!(io::stdout(), "{}", columns.line(&headings))?;

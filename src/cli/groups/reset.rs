@@ -11,7 +11,7 @@ use crate::{
     cli::{
         client::answer,
         output::{Format, Row, explain, number, print_all, problem_json, remark},
-        position::{PositionArg, parse_position},
+        position::{PositionArg, offset_in, parse_position},
         topics::FilterOptions,
     },
 };
@@ -114,11 +114,11 @@ async fn with_target(
     mut request: v1::ResetOffsetsRequest,
     to: Option<PositionArg>,
 ) -> anyhow::Result<v1::ResetOffsetsRequest> {
-    request.position = to.map(|to| match to {
-        PositionArg::At(at) => v1::Position { at: Some(at) },
-        PositionArg::Offset(_) => v1::Position {
-            at: Some(At::Earliest(true)),
-        },
+    request.position = to.map(|to| v1::Position {
+        at: Some(match to {
+            PositionArg::At(at) => at,
+            PositionArg::Offset(_) => At::Earliest(true),
+        }),
     });
     let Some(PositionArg::Offset(offset)) = to else {
         return Ok(request);
@@ -128,13 +128,7 @@ async fn with_target(
         ..request.clone()
     };
     let changes = answer(client.reset_offsets(probe)).await?.changes;
-    let at_offset = |change: Change| v1::PartitionOffset {
-        leader_epoch: None,
-        topic: change.topic,
-        partition: change.partition,
-        offset: Some(offset),
-        topic_id: String::new(),
-    };
+    let at_offset = |change: Change| offset_in(&change.topic, change.partition(), offset);
     Ok(v1::ResetOffsetsRequest {
         group_id: request.group_id,
         offsets: changes.into_iter().map(at_offset).collect(),

@@ -44,10 +44,7 @@ pub struct LastActive {
     pub idle: Duration,
 }
 
-#[derive(Clone)]
-pub struct Activity(Arc<Shared>);
-
-struct Shared {
+pub struct Activity {
     admin: Admin,
     wanted: Notify,
     table: watch::Sender<Table>,
@@ -86,36 +83,30 @@ struct GroupActivity {
 
 impl Activity {
     pub fn new(admin: Admin) -> Self {
-        Self(Arc::new(Shared {
+        Self {
             admin,
             wanted: Notify::new(),
             table: watch::Sender::default(),
             ends: SingleFlight::default(),
-        }))
-    }
-
-    /// Runs until it is dropped.
-    pub async fn run(self, readers: Readers) {
-        self.0.run(&readers).await;
+        }
     }
 
     /// Waits until all that was written before this call has been read, for one group or for all.
     pub async fn catch_up(&self, group: Option<&str>, deadline: Instant) -> Result<(), Problem> {
         let behind =
             || Reason::KafkaUnavailable.because("the offsets log is not yet read to its end");
-        self.0.wanted.notify_one();
+        self.wanted.notify_one();
         let caught_up = async {
             let ends = self
-                .0
                 .ends
-                .run(Duration::ZERO, self.0.fetch_end_offsets(deadline))
+                .run(Duration::ZERO, self.fetch_end_offsets(deadline))
                 .await?;
             let only = group.map(|id| offsets_partition(id, ends.len() as i32));
             let needed = (0..)
                 .zip(ends.iter())
                 .filter(|(at, _)| only.is_none_or(|only| only == *at));
             let (known, unknown): (Vec<_>, Vec<_>) = needed.partition(|(_, end)| end.is_some());
-            let mut table = self.0.table.subscribe();
+            let mut table = self.table.subscribe();
             let is_read = |table: &Table, (index, end): &(i32, &Option<i64>)| {
                 (table.partitions.get(index))
                     .is_some_and(|partition| partition.is_live && Some(partition.next) >= **end)
@@ -134,7 +125,7 @@ impl Activity {
     }
 
     pub fn commit_time(&self, group: &str, partition: &TopicPartition) -> Option<i64> {
-        let table = self.0.table.borrow();
+        let table = self.table.borrow();
         let hash = table
             .hasher
             .hash_one(&decode::commit_key(group, partition)[..]);
@@ -143,7 +134,7 @@ impl Activity {
 
     /// As far as the log has been read. `None` before its end was first reached, too.
     pub fn last_known(&self, group: &str) -> Result<Option<LastActive>, Problem> {
-        let table = self.0.table.borrow();
+        let table = self.table.borrow();
         table.problem.clone().map_or(Ok(()), Err)?;
         Ok(table.activity(group).map(|activity| {
             let millis = Timestamp::now()
@@ -156,9 +147,7 @@ impl Activity {
             }
         }))
     }
-}
 
-impl Shared {
     async fn fetch_end_offsets(&self, deadline: Instant) -> Result<EndOffsets, Problem> {
         let partitions = partitions(&self.admin, deadline).await?;
         // Half the time, so that a leader that is unavailable leaves some for the other partitions.
@@ -173,10 +162,11 @@ impl Shared {
             .collect())
     }
 
-    async fn run(&self, readers: &Readers) {
+    /// Runs until it is dropped.
+    pub async fn run(self: Arc<Self>, readers: Readers) {
         self.wanted.notified().await;
         loop {
-            let Err(problem) = self.read(readers).await;
+            let Err(problem) = self.read(&readers).await;
             tracing::debug!(
                 cause = problem.message,
                 "the offsets log's reader starts over"

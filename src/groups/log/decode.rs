@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
+
 use crate::{
     kafka::{SizeLimit, Wire, consumer_assignment},
     model::{FetchPosition, GroupMember, Protocol, TopicId, TopicPartition},
@@ -17,16 +19,26 @@ const MEMBER: i16 = 5;
 const MEMBER_ASSIGNMENT: i16 = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Decoded {
+pub enum LogEntry {
     Commit(Commit),
     OffsetDeleted(TopicPartition),
     Generation(Generation),
     GroupDeleted(Protocol),
-    /// Who a KIP-848 member is. It has no partitions here.
-    Member(GroupMember),
+    /// A KIP-848 member. Its partitions come in records of their own, from which a watch adds them.
+    MemberChanged(GroupMember),
+    MemberLeft(String),
+    Undecoded {
+        kind: Option<i16>,
+        key: Bytes,
+        value: Option<Bytes>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decoded {
+    Entry(LogEntry),
     /// What the KIP-848 member of this id holds.
     MemberAssignment(String, Vec<(TopicId, i32)>),
-    MemberLeft(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,26 +79,27 @@ pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
     let mut key = Wire::new(key);
     let kind = key.i16()?;
     let _group = key.string()?;
-    let decoded = match (kind, value) {
+    let entry = match (kind, value) {
         (LEGACY_COMMIT | COMMIT, _) => {
             let partition = TopicPartition::new(key.string()?, key.i32()?);
             match value {
-                Some(value) => Decoded::Commit(commit(partition, value)?),
-                None => Decoded::OffsetDeleted(partition),
+                Some(value) => LogEntry::Commit(commit(partition, value)?),
+                None => LogEntry::OffsetDeleted(partition),
             }
         }
-        (CLASSIC_GROUP, Some(value)) => Decoded::Generation(classic_group(value)?),
-        (CLASSIC_GROUP, None) => Decoded::GroupDeleted(Protocol::Classic),
-        (CONSUMER_GROUP, Some(value)) => Decoded::Generation(consumer_group(value)?),
-        (CONSUMER_GROUP, None) => Decoded::GroupDeleted(Protocol::Consumer),
-        (MEMBER, Some(value)) => Decoded::Member(member(key.string()?.into(), value)?),
-        (MEMBER, None) => Decoded::MemberLeft(key.string()?.into()),
+        (CLASSIC_GROUP, Some(value)) => LogEntry::Generation(classic_group(value)?),
+        (CLASSIC_GROUP, None) => LogEntry::GroupDeleted(Protocol::Classic),
+        (CONSUMER_GROUP, Some(value)) => LogEntry::Generation(consumer_group(value)?),
+        (CONSUMER_GROUP, None) => LogEntry::GroupDeleted(Protocol::Consumer),
+        (MEMBER, Some(value)) => LogEntry::MemberChanged(member(key.string()?.into(), value)?),
+        (MEMBER, None) => LogEntry::MemberLeft(key.string()?.into()),
         (MEMBER_ASSIGNMENT, Some(value)) => {
-            Decoded::MemberAssignment(key.string()?.into(), member_assignment(value)?)
+            let held = Decoded::MemberAssignment(key.string()?.into(), member_assignment(value)?);
+            return key.finish().map(|()| held);
         }
         _ => return None,
     };
-    key.finish().map(|()| decoded)
+    key.finish().map(|()| Decoded::Entry(entry))
 }
 
 /// In every kind of value, only the newest version is flexible.

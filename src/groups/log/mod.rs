@@ -9,9 +9,9 @@ mod tests;
 mod watch;
 
 pub use activity::Activity;
-pub use decode::{Commit, Generation};
+pub use decode::LogEntry;
 use tokio::time::Instant;
-pub use watch::{LogEntry, LogRecord, LogWatch, LogWatches};
+pub use watch::{LogRecord, LogWatch, LogWatches};
 
 use crate::{
     kafka::{Admin, Error, Fault},

@@ -1,6 +1,6 @@
 //! The decoder on cut-off and garbled records. Kafka's own classes check it in `tests/kafka`.
 
-use super::decode::{Decoded, decode, head};
+use super::decode::{Decoded, LogEntry, decode, head};
 use crate::model::{TopicPartition, limits::MIB, offsets_partition};
 
 fn text(text: &str) -> Vec<u8> {
@@ -166,7 +166,9 @@ fn a_record_that_would_swell_is_left_undecoded() {
 fn a_members_bad_assignment_spoils_only_its_partitions() {
     let whole = assigned("topic", 1);
     let partitions = |bytes: &[u8]| match decode(&key(2, &[]), Some(&classic_group(bytes.into()))) {
-        Some(Decoded::Generation(mut group)) => Vec::from_iter(group.members.remove(0).partitions),
+        Some(Decoded::Entry(LogEntry::Generation(mut group))) => {
+            Vec::from_iter(group.members.remove(0).partitions)
+        }
         other => panic!("{other:?}"),
     };
     assert_eq!(partitions(&whole), [TopicPartition::new("topic", 0)]);

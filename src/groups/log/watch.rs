@@ -5,7 +5,6 @@ use std::{
     sync::Arc,
 };
 
-use bytes::Bytes;
 use jiff::Timestamp;
 use tokio::{
     sync::{Semaphore, mpsc},
@@ -13,8 +12,7 @@ use tokio::{
 };
 
 use super::{
-    Commit, Generation,
-    decode::{Decoded, decode, head},
+    decode::{Commit, Decoded, LogEntry, decode, head},
     reader::{self, LogReader},
     unreadable,
 };
@@ -23,7 +21,7 @@ use crate::{
     kafka::{Fault, Readers, require_all},
     model::{
         AclFilter, FetchPosition, Filter, GroupMember, Isolation, NewRecord, OffsetSpec, Problem,
-        Protocol, Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
+        Reason, Record, TopicId, TopicName, TopicPartition, limits, offsets_partition,
     },
     topics::Watcher,
 };
@@ -47,21 +45,6 @@ pub struct LogRecord {
     pub offset: i64,
     pub time_ms: Option<i64>,
     pub entry: LogEntry,
-}
-
-pub enum LogEntry {
-    Commit(Commit),
-    OffsetDeleted(TopicPartition),
-    Generation(Generation),
-    GroupDeleted(Protocol),
-    /// All that this watch has seen of a KIP-848 member.
-    MemberChanged(GroupMember),
-    MemberLeft(String),
-    Undecoded {
-        kind: Option<i16>,
-        key: Bytes,
-        value: Option<Bytes>,
-    },
 }
 
 /// `None` is a clean end.
@@ -235,11 +218,7 @@ impl EntryDecoder {
         }
         let entry = match decode(&key, value.as_deref()) {
             None => LogEntry::Undecoded { kind, key, value },
-            Some(Decoded::Commit(commit)) => LogEntry::Commit(commit),
-            Some(Decoded::OffsetDeleted(partition)) => LogEntry::OffsetDeleted(partition),
-            Some(Decoded::Generation(generation)) => LogEntry::Generation(generation),
-            Some(Decoded::GroupDeleted(protocol)) => LogEntry::GroupDeleted(protocol),
-            Some(Decoded::Member(mut member)) => {
+            Some(Decoded::Entry(LogEntry::MemberChanged(mut member))) => {
                 let known = self.member(&group, &member.id);
                 member.partitions = std::mem::take(&mut known.partitions);
                 known.clone_from(&member);
@@ -251,11 +230,11 @@ impl EntryDecoder {
                 known.partitions = partitions;
                 LogEntry::MemberChanged(known.clone())
             }
-            Some(Decoded::MemberLeft(id)) => {
-                self.members.remove(&(group.clone(), id.clone()));
-                LogEntry::MemberLeft(id)
-            }
+            Some(Decoded::Entry(entry)) => entry,
         };
+        if let LogEntry::MemberLeft(id) = &entry {
+            self.members.remove(&(group.clone(), id.clone()));
+        }
         Some(LogRecord {
             group,
             partition,

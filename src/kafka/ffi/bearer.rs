@@ -23,20 +23,20 @@ pub struct Token {
 }
 
 #[derive(Default)]
-pub struct Bearers(Mutex<State>);
+pub struct TokenRegistry(Mutex<State>);
 
 #[derive(Default)]
 struct State {
     token: Option<Token>,
-    /// The addresses of handles, each valid while its [`Enrolment`] lives.
+    /// The addresses of handles, each valid while its [`Registration`] lives.
     handles: HashSet<usize>,
 }
 
-impl Bearers {
-    pub fn hand_out(&self, token: Token) -> Result<(), Error> {
+impl TokenRegistry {
+    pub fn distribute(&self, token: Token) -> Result<(), Error> {
         let mut state = self.0.lock();
         for &handle in &state.handles {
-            // SAFETY: an enrolment takes this lock before its handle is destroyed.
+            // SAFETY: a registration takes this lock before its handle is destroyed.
             unsafe { give(&token, ptr::with_exposed_provenance_mut(handle)) }?;
         }
         state.token = Some(token);
@@ -53,48 +53,48 @@ impl Bearers {
     }
 }
 
-pub(super) struct Enrolment(Arc<Bearers>, usize);
+pub(super) struct Registration(Arc<TokenRegistry>, usize);
 
-impl Enrolment {
+impl Registration {
     /// # Safety
     /// `handle` is valid until the result is dropped.
-    pub(super) unsafe fn new(bearers: Arc<Bearers>, handle: *mut c::rd_kafka_t) -> Self {
-        let mut state = bearers.0.lock();
+    pub(super) unsafe fn new(registry: Arc<TokenRegistry>, handle: *mut c::rd_kafka_t) -> Self {
+        let mut state = registry.0.lock();
         if let Some(token) = &state.token {
             // SAFETY: as required of the caller. If the token has expired, the next one reaches it.
             unsafe { give(token, handle) }.ok();
         }
         state.handles.insert(handle.expose_provenance());
         drop(state);
-        Self(bearers, handle.addr())
+        Self(registry, handle.addr())
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.0.0.lock().handles.remove(&self.1);
     }
 }
 
 /// A producer that is given tokens.
-pub struct Enrolled<C: ProducerContext + 'static> {
+pub struct RegisteredProducer<C: ProducerContext + 'static> {
     // Declared first, so that it is dropped first.
-    _enrolment: Option<Enrolment>,
+    _registration: Option<Registration>,
     producer: ThreadedProducer<C>,
 }
 
-impl<C: ProducerContext + 'static> Enrolled<C> {
-    pub fn new(producer: ThreadedProducer<C>, bearers: Option<Arc<Bearers>>) -> Self {
+impl<C: ProducerContext + 'static> RegisteredProducer<C> {
+    pub fn new(producer: ThreadedProducer<C>, registry: Option<Arc<TokenRegistry>>) -> Self {
         let handle = producer.client().native_ptr();
         Self {
-            // SAFETY: the producer is dropped after the enrolment.
-            _enrolment: bearers.map(|bearers| unsafe { Enrolment::new(bearers, handle) }),
+            // SAFETY: the producer is dropped after the registration.
+            _registration: registry.map(|registry| unsafe { Registration::new(registry, handle) }),
             producer,
         }
     }
 }
 
-impl<C: ProducerContext + 'static> Deref for Enrolled<C> {
+impl<C: ProducerContext + 'static> Deref for RegisteredProducer<C> {
     type Target = ThreadedProducer<C>;
 
     fn deref(&self) -> &Self::Target {

@@ -46,15 +46,15 @@ impl<'a> Destination<'a> {
         })
     }
 
-    /// Unless this fails, one delivery report with `ticket` follows.
-    pub fn send(&self, record: &NewRecord, ticket: usize) -> Result<(), Error> {
+    /// Unless this fails, one delivery report with `id` follows.
+    pub fn send(&self, record: &NewRecord, id: usize) -> Result<(), Error> {
         let headers = Headers::new(&record.headers)?;
         let flags = c::RD_KAFKA_MSG_F_COPY;
         let partition = record.partition.unwrap_or(BY_KEY);
         let key = memory(&record.key);
         let value = memory(&record.value);
         let time = record.timestamp_ms.unwrap_or(0);
-        let ticket = ticket as *mut c_void;
+        let id = id as *mut c_void;
         let fields = [
             (RD_KAFKA_VTYPE_RKT, Value { rkt: self.topic }),
             (RD_KAFKA_VTYPE_MSGFLAGS, Value { i: flags }),
@@ -62,7 +62,7 @@ impl<'a> Destination<'a> {
             (RD_KAFKA_VTYPE_KEY, Value { mem: key }),
             (RD_KAFKA_VTYPE_VALUE, Value { mem: value }),
             (RD_KAFKA_VTYPE_TIMESTAMP, Value { i64_: time }),
-            (RD_KAFKA_VTYPE_OPAQUE, Value { ptr: ticket }),
+            (RD_KAFKA_VTYPE_OPAQUE, Value { ptr: id }),
             (RD_KAFKA_VTYPE_HEADERS, Value { headers: headers.0 }),
         ]
         .map(|(vtype, u)| c::rd_kafka_vu_t { vtype, u });

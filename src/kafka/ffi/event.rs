@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use rdkafka::bindings::{self as c, rd_kafka_resp_err_t as Code};
 
-use super::{Entry, Queue, rd_kafka_event_error, text};
+use super::{Entry, Queue, list, rd_kafka_event_error, text};
 use crate::kafka::{Error, Fault};
 
 pub struct Event<'q> {
@@ -62,7 +62,7 @@ impl Event<'_> {
     /// The partitions of a rebalance or a commit.
     pub fn entries(&self) -> Vec<Entry> {
         // SAFETY: the list is null or belongs to the event.
-        unsafe { Entry::read_all(c::rd_kafka_event_topic_partition_list(self.raw)) }
+        unsafe { list::entries(c::rd_kafka_event_topic_partition_list(self.raw)) }
     }
 }
 

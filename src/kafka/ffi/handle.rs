@@ -3,10 +3,7 @@
 use std::{
     ffi::{c_char, c_int, c_void},
     mem, ptr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -14,10 +11,10 @@ use rdkafka::{ClientConfig, bindings as c};
 use tokio::sync::Notify;
 
 use super::{
-    Event, List, bearer::Enrolment, check, check_owned, rd_kafka_fatal_error, rd_kafka_metadata,
-    text,
+    Event, List, TokenRegistry, bearer::Registration, check, check_owned, rd_kafka_fatal_error,
+    rd_kafka_metadata, text,
 };
-use crate::kafka::{Error, Fault, KafkaConfig, Settings, SharedNotify, settings::without_value};
+use crate::kafka::{Error, Fault, SharedNotify, settings::without_value};
 
 /// Destroyed after the last of its queues.
 struct Native {
@@ -93,9 +90,7 @@ impl Drop for Queue {
 /// Dropping it does not leave a group: see [`Handle::begin_close`].
 pub struct Handle {
     // Declared first, so that it is dropped first.
-    enrolment: Option<Enrolment>,
-    kafka_config: Option<Arc<KafkaConfig>>,
-    is_locked_out: AtomicBool,
+    _registration: Option<Registration>,
     /// Errors of the client as a whole.
     main: Queue,
     /// Rebalances, commit results, and errors of the group.
@@ -104,22 +99,12 @@ pub struct Handle {
 }
 
 impl Handle {
+    /// `registry` is set with OAuth.
     pub fn consumer(
-        settings: &Settings,
-        profile: impl FnOnce(&KafkaConfig) -> ClientConfig,
+        config: &ClientConfig,
+        registry: Option<Arc<TokenRegistry>>,
         notify: &SharedNotify,
     ) -> Result<Self, Error> {
-        let kafka_config = settings.kafka_config();
-        let mut handle = Self::unsigned(&profile(&kafka_config), notify)?;
-        // SAFETY: the enrolment is dropped before the native handle.
-        let enrol = |bearers| unsafe { Enrolment::new(bearers, handle.ptr()) };
-        handle.enrolment = kafka_config.bearers()?.map(enrol);
-        handle.kafka_config = Some(kafka_config);
-        Ok(handle)
-    }
-
-    /// One that is given no tokens.
-    pub fn unsigned(config: &ClientConfig, notify: &SharedNotify) -> Result<Self, Error> {
         let conf = config.create_native_config().map_err(without_value)?;
         let wanted =
             c::RD_KAFKA_EVENT_REBALANCE | c::RD_KAFKA_EVENT_OFFSET_COMMIT | c::RD_KAFKA_EVENT_ERROR;
@@ -140,9 +125,8 @@ impl Handle {
                 return Err(Fault::Refused.because("a consumer needs a group id"));
             }
             Ok(Self {
-                enrolment: None,
-                kafka_config: None,
-                is_locked_out: false.into(),
+                // It is dropped before the native handle.
+                _registration: registry.map(|registry| Registration::new(registry, raw)),
                 main: Queue::adopt(c::rd_kafka_queue_get_main(raw), &native, notify),
                 events: Queue::adopt(events, &native, notify),
                 native,
@@ -154,23 +138,10 @@ impl Handle {
         self.native.raw
     }
 
-    /// Empties the main queue. librdkafka recovers from its errors by itself.
-    pub fn take_errors(&self) {
-        let errors =
-            std::iter::from_fn(|| self.main.poll()).filter(|event| event.outcome().is_err());
-        let is_outdated = self
-            .kafka_config
-            .as_ref()
-            .is_some_and(|config| config.is_replaced());
-        if errors.count() > 0 && is_outdated {
-            self.is_locked_out.store(true, SeqCst);
-        }
-    }
-
-    /// Whether a connection has failed since newer settings came into force. Its credentials may
-    /// never work again.
-    pub fn is_locked_out(&self) -> bool {
-        self.is_locked_out.load(SeqCst)
+    /// Empties the main queue, and counts its errors. librdkafka recovers from them by itself.
+    pub fn take_errors(&self) -> usize {
+        let events = std::iter::from_fn(|| self.main.poll());
+        events.filter(|event| event.outcome().is_err()).count()
     }
 
     /// Fails once the handle is of no more use, with the cause.

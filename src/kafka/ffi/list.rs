@@ -70,37 +70,24 @@ impl Drop for List {
     }
 }
 
-/// A copy of one element of a list.
-#[derive(Debug)]
-pub struct Entry {
-    pub partition: TopicPartition,
-    pub outcome: Result<(), Error>,
-}
+/// A partition of a list, and its outcome.
+pub type Entry = (TopicPartition, Result<(), Error>);
 
-impl Entry {
-    /// # Safety
-    /// `entry` is valid.
-    pub(super) unsafe fn read(entry: *const c::rd_kafka_topic_partition_t) -> Self {
-        // SAFETY: a valid entry owns its name.
-        unsafe {
-            Self {
-                partition: TopicPartition::new(text((*entry).topic), (*entry).partition),
-                outcome: check((&raw const (*entry).err).cast::<c_int>().read()),
-            }
-        }
-    }
-
-    /// # Safety
-    /// `list` is null or valid.
-    pub(super) unsafe fn read_all(list: *const c::rd_kafka_topic_partition_list_t) -> Vec<Self> {
-        // SAFETY: a valid list has `cnt` entries.
-        unsafe {
-            let Some(list) = list.as_ref() else {
-                return Vec::new();
-            };
-            (0..list.cnt as usize)
-                .map(|index| Self::read(list.elems.add(index)))
-                .collect()
-        }
+/// # Safety
+/// `list` is null or valid.
+pub(super) unsafe fn entries(list: *const c::rd_kafka_topic_partition_list_t) -> Vec<Entry> {
+    // SAFETY: a valid list has `cnt` entries, each of which owns its name.
+    unsafe {
+        let read = |index| {
+            let entry = (*list).elems.add(index);
+            let partition = TopicPartition::new(text((*entry).topic), (*entry).partition);
+            (
+                partition,
+                check((&raw const (*entry).err).cast::<c_int>().read()),
+            )
+        };
+        (0..list.as_ref().map_or(0, |list| list.cnt as usize))
+            .map(read)
+            .collect()
     }
 }

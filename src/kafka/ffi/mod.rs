@@ -12,7 +12,7 @@ use std::{
     ffi::{CStr, CString, c_char, c_int},
 };
 
-pub use bearer::{Bearers, Enrolled, Token};
+pub use bearer::{RegisteredProducer, Token, TokenRegistry};
 pub use destination::Destination;
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};

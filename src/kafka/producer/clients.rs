@@ -17,7 +17,7 @@ use crate::{
     background,
     kafka::{
         Error, Fault, KafkaConfig, Settings,
-        ffi::{Destination, Enrolled},
+        ffi::{Destination, RegisteredProducer},
         settings::{Batching, without_value},
     },
     model::{NewRecord, Topic, TopicId, TopicName},
@@ -31,7 +31,7 @@ const FAILURES_PER_HANDLE: usize = 10_000;
 
 /// A handle that is destroyed off the runtime's workers, whoever lets go of it last.
 struct Handle {
-    producer: Option<Enrolled<Reports>>,
+    producer: Option<RegisteredProducer<Reports>>,
     failures: AtomicUsize,
 }
 
@@ -100,7 +100,8 @@ impl Clients {
         let shape = (topic.id, topic.partition_count);
         let mut all = self.current.lock();
         let usable = all.remove(&batching).filter(|current| {
-            let broken = |p: &Enrolled<_>| p.client().fatal_error().is_some();
+            let broken =
+                |producer: &RegisteredProducer<_>| producer.client().fatal_error().is_some();
             current
                 .seen
                 .get(&topic.name)
@@ -124,7 +125,10 @@ fn connect(settings: &Settings, batching: Batching) -> Result<Current, Error> {
     let producer = kafka_config
         .producer(batching)
         .create_with_context(Reports::default());
-    let producer = Enrolled::new(producer.map_err(without_value)?, kafka_config.bearers()?);
+    let producer = RegisteredProducer::new(
+        producer.map_err(without_value)?,
+        kafka_config.token_registry()?,
+    );
     Ok(Current {
         handle: Arc::new(Handle {
             producer: Some(producer),
@@ -145,13 +149,13 @@ fn enqueue<'a>(
     let reports = producer.context();
     // Once the queue is full the rest fail too, or a later record could pass an earlier one.
     let mut full: Option<Error> = None;
-    for (ticket, record) in (reports.expect(records.len(), reply)..).zip(records) {
-        let sent = (full.clone()).map_or_else(|| destination.send(record, ticket), Err);
+    for (id, record) in (reports.expect(records.len(), reply)..).zip(records) {
+        let sent = (full.clone()).map_or_else(|| destination.send(record, id), Err);
         if let Err(error) = sent {
             if error.fault == Fault::QueueFull {
                 full = Some(error.clone());
             }
-            reports.settle(ticket, Produced::refused(error));
+            reports.settle(id, Produced::refused(error));
         }
     }
     Ok(())

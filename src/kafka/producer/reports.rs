@@ -51,14 +51,14 @@ impl Produced {
     }
 }
 
-/// Each record has a ticket, and a call's tickets are consecutive.
+/// Each record has an id, and a call's ids are consecutive.
 #[derive(Default)]
 pub struct Reports(Mutex<Calls>);
 
 #[derive(Default)]
 struct Calls {
-    next_ticket: usize,
-    by_first_ticket: BTreeMap<usize, Call>,
+    next_id: usize,
+    by_first_id: BTreeMap<usize, Call>,
 }
 
 struct Call {
@@ -68,7 +68,7 @@ struct Call {
 }
 
 impl Reports {
-    /// Returns the first of `count` tickets. `reply` is sent when each has been settled once.
+    /// Returns the first of `count` ids. `reply` is sent when each has been settled once.
     pub fn expect(&self, count: usize, reply: oneshot::Sender<Vec<Produced>>) -> usize {
         let unsettled = || Produced::Failed {
             error: Fault::Retriable.because(""),
@@ -81,18 +81,18 @@ impl Reports {
             reply,
         };
         let mut calls = self.0.lock();
-        let first = calls.next_ticket;
-        calls.next_ticket += count;
-        calls.by_first_ticket.insert(first, call);
+        let first = calls.next_id;
+        calls.next_id += count;
+        calls.by_first_id.insert(first, call);
         first
     }
 
-    pub fn settle(&self, ticket: usize, outcome: Produced) {
-        let calls = &mut self.0.lock().by_first_ticket;
-        let Some((&first, call)) = calls.range_mut(..=ticket).next_back() else {
+    pub fn settle(&self, id: usize, outcome: Produced) {
+        let calls = &mut self.0.lock().by_first_id;
+        let Some((&first, call)) = calls.range_mut(..=id).next_back() else {
             return;
         };
-        call.outcomes[ticket - first] = outcome;
+        call.outcomes[id - first] = outcome;
         call.awaited -= 1;
         if call.awaited == 0
             && let Some(call) = calls.remove(&first)
@@ -116,7 +116,7 @@ impl ClientContext for Reports {
 impl ProducerContext for Reports {
     type DeliveryOpaque = usize;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Self::DeliveryOpaque) {
+    fn delivery(&self, result: &DeliveryResult<'_>, id: Self::DeliveryOpaque) {
         let produced = match result {
             Ok(message) => Produced::Written {
                 partition: message.partition(),
@@ -128,6 +128,6 @@ impl ProducerContext for Reports {
                 partition: Some(message.partition()).filter(|&index| index >= 0),
             },
         };
-        self.settle(ticket, produced);
+        self.settle(id, produced);
     }
 }

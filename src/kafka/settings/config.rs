@@ -22,7 +22,7 @@ use crate::{
     files::{ConfigErrors, Files},
     kafka::{
         Error, Fault,
-        ffi::{Bearers, Token},
+        ffi::{Token, TokenRegistry},
         oauth::{Client, Tokens, unsecured_token},
     },
 };
@@ -92,24 +92,24 @@ impl KafkaConfig {
     }
 
     /// Unset without OAuth. The first call starts to fetch tokens.
-    pub(in crate::kafka) fn bearers(&self) -> Result<Option<Arc<Bearers>>, Error> {
+    pub(in crate::kafka) fn token_registry(&self) -> Result<Option<Arc<TokenRegistry>>, Error> {
         let mut tokens = self.tokens.lock();
         if let Some(client) = self.oauth.as_ref().filter(|_| tokens.is_none()) {
             let started = Tokens::start(client.clone());
             *tokens = Some(started.map_err(|error| Fault::Retriable.because(error.to_string()))?);
         }
-        Ok(tokens.as_ref().map(|tokens| tokens.bearers.clone()))
+        Ok(tokens.as_ref().map(|tokens| tokens.registry.clone()))
     }
 
     /// Waits for the first OAuth token. Fails with the reason that there is none.
     pub(in crate::kafka) async fn token(&self) -> Result<Token, String> {
-        let Some(bearers) = self.bearers().map_err(|error| error.message)? else {
+        let Some(registry) = self.token_registry().map_err(|error| error.message)? else {
             let options = self.overrides.get("sasl.oauthbearer.config");
             return Ok(unsecured_token(options.map_or("", String::as_str)));
         };
         loop {
             let failure = self.tokens.lock().as_ref().and_then(Tokens::failure);
-            match (bearers.valid_token(), failure) {
+            match (registry.valid_token(), failure) {
                 (Some(token), _) => return Ok(token),
                 (None, Some(failure)) => return Err(failure),
                 (None, None) => tokio::time::sleep(TOKEN_POLL_INTERVAL).await,

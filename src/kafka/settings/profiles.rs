@@ -42,7 +42,7 @@ impl KafkaConfig {
             config
         };
         let member = self.member("any", "topicwire", Assignor::CooperativeSticky);
-        Handle::unsigned(&offline(member), &SharedNotify::default())?;
+        Handle::consumer(&offline(member), None, &SharedNotify::default())?;
         let producer = offline(self.producer(Batching::Single)).create::<BaseProducer>();
         producer.map(drop).map_err(without_value)
     }

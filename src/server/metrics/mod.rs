@@ -87,10 +87,14 @@ impl Metrics {
 
     fn gauges(&self) -> Vec<MetricFamily> {
         let mut own = Gauges::new(&[]);
-        let (count, unacked) = self.sessions.load();
-        own.set(SESSIONS, &[], count as f64);
-        own.set(OWN_READERS, &[], self.sessions.own_readers() as f64);
-        own.set(UNACKED, &[], unacked as f64);
+        let total = |of| self.sessions.total(of) as f64;
+        own.set(SESSIONS, &[], total(|_| 1));
+        own.set(
+            OWN_READERS,
+            &[],
+            total(|session| session.has_own_reader.into()),
+        );
+        own.set(UNACKED, &[], total(|session| session.stats.unacked));
         own.set(MEMORY_BUDGET, &[], self.budget.total() as f64);
         own.set(MEMORY_USED, &[], self.budget.used() as f64);
 

@@ -31,7 +31,7 @@ pub struct Services {
     /// For the commits of sessions that join no group, which should not queue behind other calls.
     pub committer: Admin,
     pub readers: Readers,
-    pub permits: Permits,
+    pub permits: Arc<Permits>,
     pub budget: MemoryBudget,
     pub watcher: Watcher,
     /// For dead letters.

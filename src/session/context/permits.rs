@@ -36,19 +36,16 @@ struct Counts {
     by_caller: HashMap<String, usize>,
 }
 
-struct Shared {
+pub struct Permits {
     capacity: Capacity,
     kafka: Settings,
     budget: MemoryBudget,
     counts: Mutex<Counts>,
 }
 
-#[derive(Clone)]
-pub struct Permits(Arc<Shared>);
-
 /// Counts one session against the limits, until it is dropped.
 pub struct SessionPermit {
-    permits: Permits,
+    permits: Arc<Permits>,
     caller: String,
     is_member: bool,
     _memory: Reservation,
@@ -56,17 +53,21 @@ pub struct SessionPermit {
 
 impl Permits {
     pub fn new(capacity: Capacity, kafka: Settings, budget: MemoryBudget) -> Self {
-        Self(Arc::new(Shared {
+        Self {
             capacity,
             kafka,
             budget,
             counts: Mutex::default(),
-        }))
+        }
     }
 
-    pub fn acquire(&self, caller: &Caller, is_member: bool) -> Result<SessionPermit, Problem> {
+    pub fn acquire(
+        self: &Arc<Self>,
+        caller: &Caller,
+        is_member: bool,
+    ) -> Result<SessionPermit, Problem> {
         let full = |cause: String| Reason::TooManySessions.because(cause);
-        let mut counts = self.0.counts.lock();
+        let mut counts = self.counts.lock();
         let name = caller.name();
         let held = counts.by_caller.get(name).copied().unwrap_or_default();
         if let Some(most) = caller.max_sessions().filter(|&most| held >= most) {
@@ -77,7 +78,7 @@ impl Permits {
         if let Some(shortage) = self.shortage(members, groupless) {
             return Err(full(format!("this instance {shortage}")));
         }
-        let memory = self.0.budget.reserve(match is_member {
+        let memory = self.budget.reserve(match is_member {
             true => GROUP_SESSION_BYTES,
             false => GROUPLESS_SESSION_BYTES,
         })?;
@@ -94,8 +95,8 @@ impl Permits {
 
     /// It counts a gRPC connection for each session.
     fn shortage(&self, members: usize, groupless: usize) -> Option<String> {
-        let capacity = self.0.capacity;
-        let (threads, descriptors) = self.0.kafka.cost_of_handle();
+        let capacity = self.capacity;
+        let (threads, descriptors) = self.kafka.cost_of_handle();
         let handles = COMMON_HANDLES + members;
         if members + groupless > capacity.sessions {
             Some(format!("has its limit of {} sessions", capacity.sessions))
@@ -124,7 +125,7 @@ impl Permits {
 
 impl Drop for SessionPermit {
     fn drop(&mut self) {
-        let mut counts = self.permits.0.counts.lock();
+        let mut counts = self.permits.counts.lock();
         counts.members -= usize::from(self.is_member);
         counts.groupless -= usize::from(!self.is_member);
         if let Some((caller, held @ 2..)) = counts.by_caller.remove_entry(&self.caller) {

@@ -27,7 +27,8 @@ impl Driver<'_> {
         match action {
             Action::Deliver(partition, deliveries) => {
                 let records = deliveries.iter().map(|delivery| &delivery.record);
-                telemetry::spans::delivered(&partition, self.fetcher.names(), records);
+                let group = self.spec.kind.group_id();
+                telemetry::spans::delivered(&partition, group, &self.fetcher.client_id, records);
                 self.outbox.push(Event::Batch(partition, deliveries));
             }
             Action::Assigned(starts) => {
@@ -47,7 +48,7 @@ impl Driver<'_> {
                 self.outbox.push(Event::Notice(notice));
             }
             Action::Send(event) => self.outbox.push(event),
-            Action::Fetch(partition, start) => self.fetcher.request(partition, start),
+            Action::Fetch(partition, start) => self.fetcher.routes.request(partition, start),
             Action::ResolveStartOffsets(request, target) => {
                 let reappeared = |id: &TopicIdPartition| {
                     Some((id.name.clone(), self.subscription.reappeared(&id.name)?))
@@ -119,9 +120,7 @@ impl Driver<'_> {
                     delayed.map(|id| delay_notice(&id.name, resolved.waits_for_transaction));
                 let reason = notice.as_ref().map(|notice| notice.problem.reason);
                 if std::mem::replace(&mut self.last_delay_reason, reason) != reason {
-                    notice
-                        .into_iter()
-                        .for_each(|notice| session.actions.notify(notice));
+                    session.actions.notify_all(notice);
                 }
             }
             Completion::LogStartOffset(epoch, offset) => {

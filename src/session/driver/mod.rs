@@ -150,9 +150,7 @@ pub async fn run(
     });
     driver.session.actions.reply(command_id, Ok(()));
     driver.on_cluster_changed();
-    for notice in prepared.notices {
-        driver.session.actions.notify(notice);
-    }
+    driver.session.actions.notify_all(prepared.notices);
     driver.watch_rights();
     let outcome = driver.drive().await;
     Box::pin(driver.close(outcome)).await
@@ -300,9 +298,9 @@ impl<'a> Driver<'a> {
         }
         let was_in_outage = std::mem::replace(&mut self.in_outage, view.outage.is_some());
         let outage = view.outage.filter(|_| !was_in_outage).map(Notice::general);
-        for notice in update.notices.drain(..).chain(outage) {
-            session.actions.notify(notice);
-        }
+        session
+            .actions
+            .notify_all(update.notices.drain(..).chain(outage));
         if !update.changed && !update.is_new_source {
             return;
         }

@@ -13,14 +13,10 @@ pub use fanout::SubscriberId;
 pub use routes::Routes;
 pub use shared::{SharedFetcher, SharedFetchers};
 
-use super::{
-    api::Spec,
-    context::SessionContext,
-    state::{FetchStart, SessionState},
-};
+use super::{api::Spec, context::SessionContext, state::SessionState};
 use crate::{
     kafka::{self, FetchMode, Reader, ReaderEvent},
-    model::{Isolation, TopicPartition},
+    model::Isolation,
     telemetry::HANDOVERS,
 };
 
@@ -29,12 +25,13 @@ const MIN_FREE_BYTES: usize = 256 * 1024;
 
 pub struct Fetcher<'a> {
     context: &'a SessionContext,
-    group: Option<String>,
-    client_id: String,
+    /// The session's, in Kafka.
+    pub client_id: String,
     isolation: Isolation,
     /// Whether it belongs to a group, or commits for one, under its own name.
     is_member: bool,
-    routes: Routes,
+    /// Its requests take effect at [`Fetcher::flush`].
+    pub routes: Routes,
     shared: SharedFetcher,
     id: SubscriberId,
     /// Set while a partition is behind.
@@ -53,7 +50,7 @@ impl<'a> Fetcher<'a> {
         let is_member = spec.kind.resumes_from_commits();
         Self {
             context,
-            group: spec.kind.group_id().map(str::to_owned),
+
             client_id,
             isolation: spec.isolation,
             is_member,
@@ -65,19 +62,9 @@ impl<'a> Fetcher<'a> {
         }
     }
 
-    /// The session's group, and its client id in Kafka.
-    pub fn names(&self) -> (Option<&str>, &str) {
-        (self.group.as_deref(), &self.client_id)
-    }
-
     /// For the metric of groupless sessions that are behind.
     pub fn is_groupless_and_behind(&self) -> bool {
         !self.is_member && self.own.is_some()
-    }
-
-    /// Takes effect at [`Fetcher::flush`].
-    pub fn request(&mut self, partition: TopicPartition, start: Option<FetchStart>) {
-        self.routes.request(partition, start);
     }
 
     pub fn flush(&mut self) {

@@ -119,12 +119,11 @@ impl<'a> GroupClient<'a> {
                 .set_offsets(&group_id, offsets, (now + WRITE_TIMEOUT).into())
                 .await;
             let result = written.and_then(|outcomes| {
-                let errors = outcomes
-                    .into_iter()
-                    .filter_map(|(_, outcome)| outcome.err());
-                errors
-                    .max_by_key(kafka::Error::is_permanent)
-                    .map_or(Ok(()), Err)
+                kafka::Error::check_all(
+                    outcomes
+                        .into_iter()
+                        .filter_map(|(_, outcome)| outcome.err()),
+                )
             });
             if result
                 .as_ref()

@@ -111,6 +111,10 @@ impl Actions {
         self.push(Action::Notify(notice));
     }
 
+    pub fn notify_all(&mut self, notices: impl IntoIterator<Item = Notice>) {
+        self.0.extend(notices.into_iter().map(Action::Notify));
+    }
+
     /// A success is answered only if the command has an id.
     pub fn reply(&mut self, command_id: String, outcome: Result<(), Problem>) {
         if !command_id.is_empty() || outcome.is_err() {

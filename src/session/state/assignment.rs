@@ -106,8 +106,6 @@ impl Assignment {
             self.is_announced = true;
             actions.push(Action::Assigned(starts.iter().map(event).collect()));
         }
-        for notice in starts.iter().filter_map(|start| start.notice.clone()) {
-            actions.notify(notice);
-        }
+        actions.notify_all(starts.iter().filter_map(|start| start.notice.clone()));
     }
 }

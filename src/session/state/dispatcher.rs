@@ -182,7 +182,7 @@ impl Dispatcher {
                 let (stop, notice) = self.fill(now, &mut batch, state, index, max_held_bytes);
                 let is_empty = batch.deliveries.is_empty();
                 batch.send(state, room, actions);
-                notice.into_iter().for_each(|notice| actions.notify(notice));
+                actions.notify_all(notice);
                 (stop, is_empty)
             });
             // It stays first, so that other records cannot starve a large or an isolated one.

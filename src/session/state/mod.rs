@@ -330,13 +330,7 @@ impl SessionState {
             notice: Some(notice),
         };
         self.lose(now, &[epoch].into());
-        let name = start.partition.name.clone();
-        self.assign(vec![start]);
-        if let Some(epoch) = self.partitions.epoch_of(&name) {
-            self.partitions.update(epoch, |state, _| {
-                state.was_truncated = true;
-            });
-        }
+        self.assign(vec![start], true);
     }
 
     // The client's commands.
@@ -449,7 +443,7 @@ impl SessionState {
     /// Partitions that are left out are asked for again.
     pub fn on_start_offsets(&mut self, request: RequestId, mut starts: Vec<StartOffset>) {
         self.assignment.finish_request(request, &mut starts);
-        self.assign(starts);
+        self.assign(starts, false);
     }
 
     // Gaining and losing partitions.
@@ -483,13 +477,14 @@ impl SessionState {
         }
     }
 
-    fn assign(&mut self, starts: Vec<StartOffset>) {
+    fn assign(&mut self, starts: Vec<StartOffset>, was_truncated: bool) {
         self.assignment.announce(&starts, &mut self.actions);
         for start in starts {
             let mut state = PartitionState::new(start.partition, start.position, start.end_offset);
             let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
             state.committed = is_committed.then_some(state.commit_version());
             state.is_paused = self.assignment.starts_paused || self.config.start_paused;
+            state.was_truncated = was_truncated;
             self.add(state, start.retry_state);
         }
         (self.assignment).resolve_missing(&self.partitions, &mut self.actions);

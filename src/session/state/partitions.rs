@@ -220,9 +220,8 @@ impl Partitions {
 
     pub fn update_fetcher(&mut self, actions: &mut Actions) {
         for (name, end_offset) in std::mem::take(&mut self.fetch_changes) {
-            let state = self.epoch_of(&name).map(|epoch| &self[epoch]);
-            let start = state.filter(|state| state.is_fetching());
-            let start = start.map(|state| FetchStart {
+            let state = self.fetching(&name).map(|epoch| &self[epoch]);
+            let start = state.map(|state| FetchStart {
                 topic_id: state.id.topic_id,
                 position: state.fetch_position,
                 end_offset,
