@@ -1,11 +1,10 @@
 //! A position in a log, as people write it.
 
+use std::time::SystemTime;
+
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil::DateTime, tz::TimeZone};
 
-use crate::{
-    api::v1::{self, position::At},
-    model::timestamp,
-};
+use crate::api::v1::{self, position::At};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PositionArg {
@@ -23,7 +22,11 @@ pub fn offset_in(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffse
 }
 
 pub fn parse_position(text: &str) -> Result<PositionArg, &'static str> {
-    let time = |time| PositionArg::At(At::Time(timestamp(time)));
+    let time = |time: Timestamp| {
+        Some(PositionArg::At(At::Time(
+            SystemTime::try_from(time).ok()?.into(),
+        )))
+    };
     let local = || {
         TimeZone::system()
             .to_timestamp(text.parse::<DateTime>().ok()?)
@@ -42,9 +45,7 @@ pub fn parse_position(text: &str) -> Result<PositionArg, &'static str> {
             .ok()
             .filter(|&offset| offset >= 0)
             .map(PositionArg::Offset))
-        .or_else(|| text.parse().ok().map(time))
-        .or_else(|| local().map(time))
-        .or_else(|| ago().map(time))
+        .or_else(|| time(text.parse().ok().or_else(local).or_else(ago)?))
         .ok_or("expected earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset"),
     }
 }

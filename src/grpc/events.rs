@@ -1,13 +1,13 @@
 //! Turns a session's events into messages.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 
 use super::batch::{Batch, Response};
 use crate::{
     api::v1::{self, subscribe_response::Event as Message},
-    model::{Assignor, TopicId, TopicName, TopicPartition, timestamp},
+    model::{Assignor, TopicId, TopicName, TopicPartition},
     session::{Event, Start, Summary},
 };
 
@@ -149,6 +149,6 @@ pub fn duration(duration: Duration) -> Option<prost_types::Duration> {
 
 /// Unset for a time that the message cannot carry: a client may commit with any.
 pub fn time(millis: i64) -> Option<prost_types::Timestamp> {
-    let time = Timestamp::from_millisecond(millis).ok()?;
-    (millis >= 0).then(|| timestamp(time))
+    let time = SystemTime::try_from(Timestamp::from_millisecond(millis).ok()?).ok()?;
+    (millis >= 0).then(|| time.into())
 }

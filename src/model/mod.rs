@@ -1,5 +1,6 @@
 //! The types that every other module shares. Nothing here does I/O.
 
+mod duration;
 mod filter;
 mod group;
 pub mod limits;
@@ -9,10 +10,10 @@ mod problem;
 mod record;
 mod retry_state;
 pub mod text;
-mod time;
 mod topic;
 pub mod varint;
 
+pub use duration::{format_duration, parse_duration};
 pub use filter::{AclFilter, Filter};
 pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
@@ -23,5 +24,4 @@ pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
 pub use problem::{Problem, Reason};
 pub use record::{Header, HeaderRef, NewRecord, Record};
 pub use retry_state::{OffsetRange, RetryState};
-pub use time::{format_duration, parse_duration, timestamp};
 pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};

@@ -254,6 +254,13 @@ async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
         }
         assert!(watches.len() < 100);
     };
+    // What is left is too little for a watch, and so for two sessions in a group.
+    let first = Session::start(server.channel(), of_topic(&topic).in_group(&topic), false);
+    let history = first
+        .until("an answer", |history| {
+            history.end.is_some() || !history.events.is_empty()
+        })
+        .await;
     let refusal = server.refusal(of_topic(&topic).in_group(&topic)).await;
     for status in [status, refusal] {
         assert_eq!(
@@ -261,8 +268,11 @@ async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
             (Code::ResourceExhausted, "MEMORY_BUDGET_FULL")
         );
     }
-    assert_eq!(server.sessions().await, []);
-    drop(watches);
+    assert_eq!(
+        server.sessions().await.len(),
+        usize::from(history.end.is_none())
+    );
+    drop((watches, first));
     eventually("the memory is given back", async || {
         server.metric(USED).await == 0
     })

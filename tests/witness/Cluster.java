@@ -237,7 +237,8 @@ final class Cluster {
   /** The leader and the ISR of partition 0. */
   Object replicas(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
-    var partition = admin.describeTopics(List.of(name)).allTopicNames().get().get(name).partitions();
+    var partition =
+        admin.describeTopics(List.of(name)).allTopicNames().get().get(name).partitions();
     var leader = partition.get(0).leader();
     var inSync = partition.get(0).isr().stream().map(Node::id).sorted().toList();
     return Map.of("leader", leader == null ? -1 : leader.id(), "isr", inSync);
@@ -249,7 +250,11 @@ final class Cluster {
     var entity = new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, client));
     var rate = new ClientQuotaAlteration.Op("consumer_byte_rate", request.path("rate").asDouble());
     admin.alterClientQuotas(List.of(new ClientQuotaAlteration(entity, List.of(rate)))).all().get();
-    while (!admin.describeClientQuotas(ClientQuotaFilter.all()).entities().get().containsKey(entity)) {
+    while (!admin
+        .describeClientQuotas(ClientQuotaFilter.all())
+        .entities()
+        .get()
+        .containsKey(entity)) {
       Thread.sleep(2);
     }
     return true;

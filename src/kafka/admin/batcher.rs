@@ -42,10 +42,11 @@ struct Call<T> {
 }
 
 type Batch<T> = Arc<Mutex<Vec<Call<T>>>>;
+/// For each broker, the batch that takes more calls, and the bytes of its group ids.
+type OpenBatches<T> = HashMap<Option<Broker>, (Batch<T>, usize)>;
 
 pub struct Batcher<R: GroupRequest> {
-    /// For each broker, the batch that takes more calls, and the bytes of its group ids.
-    open: Mutex<HashMap<Option<Broker>, (Batch<R::Output>, usize)>>,
+    open: Mutex<OpenBatches<R::Output>>,
 }
 
 impl<R: GroupRequest> Default for Batcher<R> {

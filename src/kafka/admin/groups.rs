@@ -23,7 +23,7 @@ impl Admin {
         self.client
             .request_metadata(Some(&[].into()), false, deadline)
             .await?;
-        let list = async |broker: Broker| {
+        let list = |broker: Broker| async move {
             let response = self
                 .client
                 .send(Some(&broker), deadline, |_| ListGroupsRequest::default())
@@ -32,8 +32,7 @@ impl Admin {
         };
         let mut groups = Vec::new();
         let mut errors = Vec::new();
-        for listing in join_all(self.client.brokers().into_iter().map(|broker| list(broker))).await
-        {
+        for listing in join_all(self.client.brokers().into_iter().map(list)).await {
             match listing {
                 Ok(listed) => groups.extend(listed.iter().filter_map(listed_group)),
                 Err(error) => errors.push(error),

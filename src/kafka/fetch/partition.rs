@@ -295,7 +295,8 @@ impl PartitionFetch {
             let batch = match BatchHeader::read(&records[size..]) {
                 Ok(None) => return (size, None),
                 // No CRC covers a batch's offset, and a wrong one would skip the records after it.
-                Ok(Some(batch)) if batch.base_offset >= high_watermark => {
+                // A broker notes the high watermark before it reads, so newer batches may follow on.
+                Ok(Some(batch)) if batch.base_offset > high_watermark.max(self.next.offset) => {
                     return (
                         size,
                         Some("a batch claims an offset beyond the end of the log".into()),

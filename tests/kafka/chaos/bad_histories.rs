@@ -198,7 +198,7 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
             journal.elections.member.push(Heard::Truncation(0))
         }),
         (&["a truncation"], |journal| {
-            drop(journal.elections.groupless.remove(2))
+            _ = journal.elections.groupless.remove(2)
         }),
         (&["1"], |journal| {
             (

@@ -132,3 +132,11 @@ fn a_batch_with_a_damaged_offset_moves_nothing() {
     assert!(matches!(events[..], [ReaderEvent::Unreadable(..)]));
     assert_eq!(partition.next, position(10, 2));
 }
+
+#[test]
+fn batches_that_were_written_while_the_broker_read_are_taken() {
+    // Compaction has removed the offsets from 990 to the high watermark.
+    let mut partition = routed(position(980, 2));
+    let events = events(&mut partition, answer(&[(980, 2), (1000, 2), (1010, 2)]));
+    assert!(matches!(events[..], [ReaderEvent::Reached(_, end)] if end.offset == 1020));
+}

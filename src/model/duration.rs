@@ -1,8 +1,8 @@
-//! Times and durations, as people and protobuf write them.
+//! Lengths of time as people write them.
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
+use jiff::{SignedDuration, Span, SpanRelativeTo};
 
 /// Takes `90s`, `1h 30m`, `7 days` and ISO 8601. Only zero needs no unit.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
@@ -21,11 +21,4 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 pub fn format_duration(span: Duration) -> String {
     let seconds = span.as_secs().try_into().unwrap_or(i64::MAX);
     format!("{:#}", SignedDuration::from_secs(seconds))
-}
-
-pub fn timestamp(time: Timestamp) -> prost_types::Timestamp {
-    prost_types::Timestamp {
-        seconds: time.as_second(),
-        nanos: time.subsec_nanosecond(),
-    }
 }
