@@ -24,11 +24,11 @@ fn large() -> v1::Window {
     }
 }
 
-/// The rates of one way to drain, and the server's CPU time for each record.
+/// The rates of one way to drain, and the CPU time for each record of the server and the client.
 #[derive(Default)]
 struct Rounds {
     rates: Vec<f64>,
-    micros: Vec<f64>,
+    micros: [Vec<f64>; 2],
 }
 
 impl Rounds {
@@ -39,20 +39,22 @@ impl Rounds {
         window: v1::Window,
         acks: Acks,
     ) {
-        let before = cpu_time(&server.process);
+        let cpu_times = || [server.process.id(), std::process::id()].map(cpu_time);
+        let before = cpu_times();
         self.rates
             .push(backlog.by_topicwire(server, window, acks).await);
-        let spent = cpu_time(&server.process) - before;
-        self.micros
-            .push(spent.as_secs_f64() * 1e6 / backlog.count as f64);
+        for ((micros, before), after) in self.micros.iter_mut().zip(before).zip(cpu_times()) {
+            micros.push((after - before).as_secs_f64() * 1e6 / backlog.count as f64);
+        }
     }
 
-    /// Returns the two medians.
+    /// Returns the medians of the rate and of the server's CPU time.
     fn report(self, what: &str) -> (f64, f64) {
-        (
-            figure(what, self.rates),
-            figure("  the server's CPU a record, µs", self.micros),
-        )
+        let [server, client] = self.micros;
+        let rate = figure(what, self.rates);
+        let server = figure("  the server's CPU a record, µs", server);
+        figure("  the client's", client);
+        (rate, server)
     }
 }
 

@@ -33,9 +33,9 @@ pub fn verdict(what: &str, value: f64, is_met: impl Fn(f64) -> bool) {
     );
 }
 
-pub fn cpu_time(process: &Process) -> Duration {
+pub fn cpu_time(process_id: u32) -> Duration {
     const TICK: Duration = Duration::from_millis(10);
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    let stat = std::fs::read_to_string(format!("/proc/{process_id}/stat")).unwrap();
     let user_and_system = stat.split(' ').skip(13).take(2);
     TICK * user_and_system
         .map(|ticks| ticks.parse::<u32>().unwrap())
@@ -44,8 +44,8 @@ pub fn cpu_time(process: &Process) -> Duration {
 
 /// The percentage of one core that the process takes over `span`.
 pub async fn load(process: &Process, span: Duration) -> f64 {
-    let before = cpu_time(process);
+    let before = cpu_time(process.id());
     let began = Instant::now();
     tokio::time::sleep(span).await;
-    (cpu_time(process) - before).div_duration_f64(began.elapsed()) * 100.0
+    (cpu_time(process.id()) - before).div_duration_f64(began.elapsed()) * 100.0
 }

@@ -80,7 +80,7 @@ async fn sweeps(kafka: &Kafka, topic: &str) {
         join_all((0..5).map(ruled)).await,
     );
     report(
-        "a broadcast, from kill -9 of its replica",
+        "a broadcast, from kill -9 of its instance",
         join_all((0..5).map(orphaned)).await,
     );
 }
