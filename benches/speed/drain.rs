@@ -140,7 +140,10 @@ pub async fn beside_stalled(kafka: &Kafka) {
         let before = server.process.peak_mebibytes();
         let _stalled = join_all((0..100).map(|index| subscribe(&server, open(index)))).await;
         server.delivers_to(100).await;
-        busy.push(load(&server.process, Duration::from_secs(2)).await);
+        // In the first span their buffers still fill.
+        let span = || load(&server.process, Duration::from_secs(2));
+        span().await;
+        busy.push(span().await);
         beside.push(
             backlog
                 .by_topicwire(&server, large(), Acks::EachBatch)

@@ -17,7 +17,7 @@ pub async fn run(kafka: &Kafka) {
     heading("A partition moves to another member");
     let survivor = Server::start(kafka).await;
     for (what, ending) in [
-        ("after kill -9 of its replica", Ending::InstanceKilled),
+        ("after kill -9 of its instance", Ending::InstanceKilled),
         ("after its client falls silent", Ending::ClientSilent),
         ("baseline: after its client cancels", Ending::ClientGone),
     ] {

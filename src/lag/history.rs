@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,7 +19,8 @@ const LIVENESS_TIMEOUT_MS: u32 = 12_000;
 
 #[derive(Clone, Default)]
 pub struct History {
-    partitions: BTreeMap<TopicPartition, PartitionHistory>,
+    /// A map would take two kilobytes for a group with one partition.
+    partitions: Vec<(TopicPartition, PartitionHistory)>,
     liveness: Option<Liveness>,
 }
 
@@ -32,7 +34,7 @@ struct Liveness {
 #[derive(Clone)]
 struct PartitionHistory {
     /// The log when this topic id was first seen.
-    origin: LogState,
+    origin: Arc<LogState>,
     samples: VecDeque<Sample>,
     /// The group's members did not read its topic, the last time that showed.
     is_dropped: bool,
@@ -70,12 +72,13 @@ impl History {
         let context = self.context(sample, &reading);
         let owned = reading.rows.iter().filter(|row| row.owner.is_some());
         let read_topics: BTreeSet<_> = owned.map(|row| row.partition.topic.clone()).collect();
-        let mut before = std::mem::take(&mut self.partitions);
+        let mut before = BTreeMap::from_iter(self.partitions.drain(..));
+        self.partitions.reserve_exact(reading.rows.len());
         let evaluate_row = |(row, first_unread): (RowReading, _)| {
             let old = before.remove(&row.partition);
             let mut history = match (old, &row.log) {
                 (Some(old), Ok(log)) if !TopicId::differ(old.origin.topic_id, log.topic_id) => old,
-                (_, Ok(log)) => PartitionHistory::new(*log),
+                (_, Ok(log)) => PartitionHistory::new(log.clone()),
                 (Some(old), Err(_)) => old,
                 (None, Err(_)) => return Row::unknown(row, false, LastKnown::default()),
             };
@@ -85,7 +88,7 @@ impl History {
             history.has_had_owner |= row.owner.is_some();
             let row = history.advance(sample, &context, row, first_unread);
             self.partitions
-                .insert(row.reading.partition.clone(), history);
+                .push((row.reading.partition.clone(), history));
             row
         };
         let rows = reading
@@ -96,7 +99,7 @@ impl History {
             .collect();
         // A rebalance hides the partitions that are assigned and not committed.
         if !reading.is_stable && !reading.state.has_no_members() {
-            self.partitions.append(&mut before);
+            self.partitions.extend(before);
         }
         rows
     }
@@ -140,7 +143,7 @@ impl History {
 }
 
 impl PartitionHistory {
-    fn new(origin: LogState) -> Self {
+    fn new(origin: Arc<LogState>) -> Self {
         Self {
             origin,
             samples: VecDeque::new(),
@@ -243,8 +246,9 @@ impl PartitionHistory {
         }
         if self.samples.len() == KEPT_SAMPLES {
             self.samples.pop_front();
-        } else {
-            self.samples.reserve_exact(1);
+        } else if self.samples.len() == self.samples.capacity() {
+            // Doubling would leave a quarter unused.
+            self.samples.reserve_exact(KEPT_SAMPLES / 2);
         }
         self.samples.push_back(Sample {
             at_ms: sample.at_ms,

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
@@ -196,6 +197,7 @@ impl Lag {
             let queries = known
                 .flat_map(|group| &group.rows)
                 .filter_map(query)
+                .unique()
                 .collect();
             let (_, ()) = tokio::join!(
                 self.groups.activity.catch_up(None, deadline),

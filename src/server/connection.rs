@@ -56,20 +56,24 @@ pub async fn serve_grpc(
     let Some(tls) = authenticator.config().tls else {
         return serve_http2(socket, peer, handshake, routes).await;
     };
-    // tonic's own TLS cannot take a new certificate.
-    match TlsAcceptor::from(tls.config.clone()).accept(socket).await {
-        Ok(stream) => {
-            let chain = stream.get_ref().1.peer_certificates();
-            peer.certificate = chain.map(|chain| Arc::new(ClientCertificate(chain.into())));
-            serve_http2(stream, peer, handshake, routes).await;
+    // tonic's own TLS cannot take a new certificate. Plain connections need no room for its state.
+    let acceptor = TlsAcceptor::from(tls.config.clone());
+    let serve_tls = async move {
+        match Box::pin(acceptor.accept(socket)).await {
+            Ok(stream) => {
+                let chain = stream.get_ref().1.peer_certificates();
+                peer.certificate = chain.map(|chain| Arc::new(ClientCertificate(chain.into())));
+                serve_http2(stream, peer, handshake, routes).await;
+            }
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                let cause = error.to_string();
+                tracing::warn!(target: AUDIT, peer = %peer.address, cause, "TLS handshake failed");
+            }
+            // A port probe just hangs up, which is not worth a log line.
+            Err(_) => {}
         }
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            let cause = error.to_string();
-            tracing::warn!(target: AUDIT, peer = %peer.address, cause, "TLS handshake failed");
-        }
-        // A port probe just hangs up, which is not worth a log line.
-        Err(_) => {}
-    }
+    };
+    Box::pin(serve_tls).await;
 }
 
 async fn serve_http2(

@@ -101,7 +101,7 @@ fn partition(row: &Row) -> v1::PartitionLag {
         member_id: owner.id,
         client_id: owner.client_id,
         host: owner.host,
-        problem: log.err().cloned().map(Into::into),
+        problem: log.err().map(|problem| Problem::clone(problem).into()),
         commit_time: row.commit_ms.and_then(time),
         ignored: row.is_ignored,
     }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,8 +16,8 @@ use crate::{
 /// A leader that is unavailable must not hold up the other partitions for longer.
 const LIST_OFFSETS_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A partition's log at one moment.
-#[derive(Clone, Copy, Debug)]
+/// A partition's log at one moment. All groups that read it share this.
+#[derive(Debug)]
 pub struct LogState {
     pub topic_id: Option<TopicId>,
     bounds: Watermarks,
@@ -32,7 +33,7 @@ impl std::ops::Deref for LogState {
 
 pub(super) struct Logs {
     topic_metadata: MetadataByTopic,
-    by_partition: HashMap<TopicPartition, LogState>,
+    by_partition: HashMap<TopicPartition, Arc<LogState>>,
 }
 
 pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: Instant) -> Logs {
@@ -60,7 +61,7 @@ pub(super) async fn read(admin: &Admin, topics: BTreeSet<TopicName>, deadline: I
     };
     let with_id = |(partition, bounds): (TopicPartition, _)| {
         let topic_id = topic_metadata.get(&partition.topic)?.as_ref().ok()?.id;
-        Some((partition, LogState { topic_id, bounds }))
+        Some((partition, Arc::new(LogState { topic_id, bounds })))
     };
     let found = Watermarks::collect(list).await.unwrap_or_default();
     let by_partition = found.into_iter().filter_map(with_id).collect();
@@ -80,7 +81,7 @@ impl Logs {
         (0..count).map(|index| TopicPartition::new(topic.clone(), index))
     }
 
-    pub fn log(&self, partition: &TopicPartition) -> Result<LogState, Problem> {
+    pub fn log(&self, partition: &TopicPartition) -> Result<Arc<LogState>, Box<Problem>> {
         let problem = || match self.topic_metadata.get(&partition.topic) {
             Some(Err(error)) => error.fault.because(format!("{partition}: {error}")).into(),
             Some(Ok(topic)) if partition.index as usize >= topic.leaders.len() => {
@@ -90,7 +91,7 @@ impl Logs {
         };
         self.by_partition
             .get(partition)
-            .copied()
-            .ok_or_else(problem)
+            .cloned()
+            .ok_or_else(|| problem().into())
     }
 }

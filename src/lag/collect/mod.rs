@@ -41,7 +41,7 @@ pub struct RowReading {
     /// Set for a share group, with the lag if its broker gives one.
     pub share_lag: Option<Option<i64>>,
     pub owner: Option<Arc<GroupMember>>,
-    pub log: Result<LogState, Problem>,
+    pub log: Result<Arc<LogState>, Box<Problem>>,
 }
 
 impl RowReading {
@@ -116,11 +116,13 @@ async fn collect_once(
         .filter_map(|reading| reading.outcome.as_mut().ok());
     for row in groups.flat_map(|group| &mut group.rows) {
         let old_id = before.get(&row.partition.topic).and_then(|topic| topic.id);
-        let is_beyond = |log: &LogState| {
+        let is_beyond = |log: &Arc<LogState>| {
             TopicId::differ(old_id, log.topic_id) && row.committed > Some(log.high_watermark)
         };
         if row.log.as_ref().is_ok_and(is_beyond) {
-            row.log = Err(Reason::TopicRecreated.because("the topic was created again just now"));
+            row.log = Err(Reason::TopicRecreated
+                .because("the topic was created again just now")
+                .into());
         }
     }
     readings
@@ -181,6 +183,8 @@ impl Commits {
             Err(Reason::TopicNotFound | Reason::PartitionNotFound) => row.committed.is_some(),
             _ => true,
         };
+        let mut rows = Vec::with_capacity(partitions.len());
+        rows.extend(partitions.into_iter().map(row).filter(exists));
         GroupReading {
             state: self.state,
             member_count,
@@ -189,7 +193,7 @@ impl Commits {
                 .values()
                 .filter_map(|(_, metadata)| metadata.liveness_sequence)
                 .max(),
-            rows: partitions.into_iter().map(row).filter(exists).collect(),
+            rows,
         }
     }
 }

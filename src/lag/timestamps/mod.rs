@@ -4,11 +4,7 @@
 
 mod fetch;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use fetch::Fetcher;
 use parking_lot::Mutex;
@@ -34,7 +30,7 @@ pub struct LogOffset {
     pub offset: i64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TimestampQuery {
     pub location: LogOffset,
     pub last_stable_offset: i64,
@@ -87,7 +83,7 @@ impl TimestampLookup {
         }
     }
 
-    /// Fetches what is not known. Work that is unfinished at `deadline` goes on, for the next time.
+    /// Fetches what is not known, for `queries` that differ. Work that is unfinished at `deadline` goes on, for the next time.
     pub async fn look_up(&self, queries: Vec<TimestampQuery>, deadline: Instant) {
         let queries = self.cache.lock().open_among(queries, self.cache_lifetime);
         let (done, is_done) = oneshot::channel();
@@ -122,7 +118,7 @@ impl Cache {
         let now = Instant::now();
         self.denied.retain(|_, since| now - *since < DENIED_PAUSE);
         let mut open = Vec::new();
-        let mut seen = HashSet::new();
+
         for query in queries
             .into_iter()
             .filter(|query| query.location.offset < query.last_stable_offset)
@@ -134,7 +130,7 @@ impl Cache {
                 .or_insert((None, now));
             let is_new = std::mem::replace(&mut entry.1, now) == now;
             let is_denied = self.denied.contains_key(&query.location.partition.topic);
-            if !is_answered && !is_denied && seen.insert(query.location.clone()) {
+            if !is_answered && !is_denied {
                 open.push((is_new, query));
             }
         }

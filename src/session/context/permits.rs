@@ -18,7 +18,7 @@ const SPARE_DESCRIPTORS: usize = 64;
 /// What an idle session takes.
 const GROUPLESS_SESSION_BYTES: usize = 64 * 1024;
 /// The same with a thread and a librdkafka client.
-const GROUP_SESSION_BYTES: usize = 320 * 1024;
+const GROUP_SESSION_BYTES: usize = 448 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {

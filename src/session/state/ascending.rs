@@ -26,6 +26,10 @@ impl<V> Ascending<V> {
         self.slots.len() - self.holes
     }
 
+    pub fn capacity(&self) -> usize {
+        self.slots.capacity()
+    }
+
     /// `key` must be above every other.
     pub fn push(&mut self, key: i64, value: V) -> &mut V {
         debug_assert!(self.slots.back().is_none_or(|last| last.0 < key));

@@ -24,6 +24,8 @@ use crate::{
 const MIN_HELD_BYTES: usize = 256 * 1024;
 
 const SHRINK_INTERVAL: Duration = Duration::from_millis(500);
+/// Room for this many records is not worth giving back early.
+const MIN_GROWTH: usize = 4096;
 
 pub type Epochs = BTreeSet<AssignmentEpoch>;
 
@@ -52,6 +54,8 @@ pub struct Partitions {
     pub shrink_at: Option<Instant>,
     /// The last delivery id at the last call of [`Partitions::shrink`].
     last_id_seen: u64,
+    /// For how many more records the partitions have made room since they last gave any back.
+    growth: usize,
 }
 
 impl Partitions {
@@ -154,7 +158,9 @@ impl Partitions {
         let was_fetching = state.is_fetching();
         self.queued_bytes -= state.queued_bytes;
         self.held_bytes -= state.pending.by_state.held_bytes;
+        let capacity = state.pending.capacity();
         let result = change(state, &mut self.index);
+        self.growth += state.pending.capacity().saturating_sub(capacity);
         let by_state = &state.pending.by_state;
         self.queued_bytes += state.queued_bytes;
         self.held_bytes += by_state.held_bytes;
@@ -208,7 +214,11 @@ impl Partitions {
 
     /// Gives spare room back now and then. Doing so at each ack would only take it again.
     pub fn shrink(&mut self, now: Instant) {
-        if self.shrink_at.take_if(|due| now >= *due).is_some() {
+        // Each partition that takes its turn at the window would otherwise keep room for all of it.
+        let has_grown =
+            self.growth > MIN_GROWTH + 4 * self.window.max_records.max(self.states.len());
+        if self.shrink_at.take_if(|due| now >= *due).is_some() || has_grown {
+            self.growth = 0;
             self.states
                 .values_mut()
                 .for_each(|state| state.pending.shrink());

@@ -171,6 +171,10 @@ impl PendingRecords {
         }
     }
 
+    pub fn capacity(&self) -> usize {
+        self.records.capacity()
+    }
+
     /// Gives back room that a burst took.
     pub fn shrink(&mut self) {
         self.records.shrink();
