@@ -6,6 +6,7 @@ import java.util.Map;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ExecutionException;
+import java.util.function.Supplier;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
@@ -30,6 +31,9 @@ import org.apache.kafka.common.acl.AclOperation;
 import org.apache.kafka.common.acl.AclPermissionType;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.GroupIdNotFoundException;
+import org.apache.kafka.common.errors.InvalidPartitionsException;
+import org.apache.kafka.common.errors.InvalidReplicationFactorException;
+import org.apache.kafka.common.errors.TopicExistsException;
 import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
 import org.apache.kafka.common.quota.ClientQuotaAlteration;
 import org.apache.kafka.common.quota.ClientQuotaEntity;
@@ -65,10 +69,33 @@ final class Cluster {
       request.get("brokers").forEach(it -> brokers.add(it.asInt()));
       topic = new NewTopic(name, Map.of(0, brokers));
     }
-    topic.configs(settings(request));
-    String id = admin.createTopics(List.of(topic)).topicId(name).get().toString();
+    var topics = List.of(topic.configs(settings(request)));
+    var id = change(() -> admin.createTopics(topics).topicId(name), TopicExistsException.class);
     awaitPartitions(name, partitions);
-    return id;
+    if (id == null) {
+      id = admin.describeTopics(List.of(name)).allTopicNames().get().get(name).topicId();
+    }
+    return id.toString();
+  }
+
+  /**
+   * Changes a topic while brokers come and go. The client sends a request again if its answer is
+   * lost, and Kafka then refuses it with `repeat`, for which this returns null.
+   */
+  private static <T> T change(Supplier<KafkaFuture<T>> request, Class<?> repeat) throws Exception {
+    while (true) {
+      try {
+        return request.get().get();
+      } catch (ExecutionException error) {
+        if (repeat.isInstance(error.getCause())) {
+          return null;
+        } else if (!(error.getCause() instanceof InvalidReplicationFactorException)) {
+          throw error;
+        }
+        // A broker that is shutting down takes no new replica.
+        Thread.sleep(100);
+      }
+    }
   }
 
   Object createMany(JsonNode request) throws Exception {
@@ -82,14 +109,15 @@ final class Cluster {
 
   Object delete(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
-    admin.deleteTopics(List.of(name)).all().get();
+    change(() -> admin.deleteTopics(List.of(name)).all(), UnknownTopicOrPartitionException.class);
     return awaitPartitions(name, 0);
   }
 
   Object grow(JsonNode request) throws Exception {
     String name = request.path("topic").asText();
     int partitions = request.path("partitions").asInt();
-    admin.createPartitions(Map.of(name, NewPartitions.increaseTo(partitions))).all().get();
+    var growth = Map.of(name, NewPartitions.increaseTo(partitions));
+    change(() -> admin.createPartitions(growth).all(), InvalidPartitionsException.class);
     return awaitPartitions(name, partitions);
   }
 

@@ -12,7 +12,10 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::membership::{GroupAction, GroupCheck, Input, Membership};
+use super::{
+    commit_order::{CommitOrder, Offsets},
+    membership::{GroupAction, GroupCheck, Input, Membership},
+};
 use crate::{
     groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
     kafka::{self, Fault, Member, MemberEvent},
@@ -51,6 +54,7 @@ pub struct GroupClient<'a> {
     member: Option<(Membership, Member)>,
     /// Counts commits. In their metadata, it shows that a session without a member is alive.
     liveness_sequence: u64,
+    commit_order: CommitOrder,
     /// A broadcast no longer reads these. Their offsets would show as lag while it lives.
     stale_offsets: BTreeSet<TopicPartition>,
     pub requests: FuturesUnordered<BoxFuture<'a, GroupResult>>,
@@ -84,6 +88,7 @@ impl<'a> GroupClient<'a> {
             is_broadcast: matches!(kind, SessionKind::Broadcast(_)),
             member: member.transpose()?,
             liveness_sequence: 0,
+            commit_order: CommitOrder::default(),
             stale_offsets: BTreeSet::new(),
             requests: FuturesUnordered::new(),
         }))
@@ -106,9 +111,14 @@ impl<'a> GroupClient<'a> {
                 metadata.into_stored_offset(commit.position),
             )
         }));
+        let first = self.commit_order.begin(offsets);
+        self.send_commit(now, first, session);
+    }
+
+    fn send_commit(&mut self, now: Instant, offsets: Offsets, session: &mut SessionState) {
         if let Some((_, client)) = &self.member {
             if let Err(error) = client.commit(&offsets) {
-                on_commit_result(now, Err(error), &self.group_id, session);
+                self.on_commit_result(now, Err(error), session);
             }
             return;
         }
@@ -135,6 +145,27 @@ impl<'a> GroupClient<'a> {
         }));
     }
 
+    fn on_commit_result(
+        &mut self,
+        now: Instant,
+        result: Result<(), kafka::Error>,
+        session: &mut SessionState,
+    ) {
+        COMMITS.add_to(if result.is_ok() { "stored" } else { "failed" }, 1);
+        let is_answered = !result
+            .as_ref()
+            .is_err_and(|error| error.fault == Fault::Retriable);
+        if is_answered && let Some(rest) = self.commit_order.on_answer(result.is_ok()) {
+            return self.send_commit(now, rest, session);
+        }
+        let result = result.map_err(|error| match error.fault {
+            Fault::HasMembers => CommitFailure::Permanent(has_members(&self.group_id)),
+            _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
+            _ => CommitFailure::Retriable(error.message),
+        });
+        session.on_commit_result(now, result);
+    }
+
     pub fn on_topics_changed(&mut self, input: &mut Input, update: &Update) {
         if let Some((membership, _)) = &mut self.member {
             membership.on_topics_changed(input, update);
@@ -142,6 +173,7 @@ impl<'a> GroupClient<'a> {
     }
 
     pub fn on_revoked(&mut self, partitions: &[TopicPartition]) {
+        self.commit_order.on_revoked(partitions);
         if self.is_broadcast {
             self.stale_offsets.extend(partitions.iter().cloned());
         }
@@ -150,7 +182,7 @@ impl<'a> GroupClient<'a> {
     pub fn on_result(&mut self, input: &mut Input, result: GroupResult) {
         match (result, &mut self.member) {
             (GroupResult::Committed(result), _) => {
-                on_commit_result(input.now, result, &self.group_id, input.session)
+                self.on_commit_result(input.now, result, input.session)
             }
             (GroupResult::Checked(check), Some((membership, client))) => {
                 membership.on_check(input, check, &client.id());
@@ -176,8 +208,8 @@ impl<'a> GroupClient<'a> {
                 MemberEvent::Committed(result) => {
                     let is_fenced =
                         (result.as_ref()).is_err_and(|error| error.fault == Fault::NotMember);
-                    on_commit_result(input.now, result, &self.group_id, input.session);
-                    if is_fenced {
+                    self.on_commit_result(input.now, result, input.session);
+                    if let Some((membership, _)) = self.member.as_mut().filter(|_| is_fenced) {
                         membership.on_fenced(input);
                     }
                 }
@@ -309,19 +341,4 @@ impl<'a> GroupClient<'a> {
         }
         outcome
     }
-}
-
-fn on_commit_result(
-    now: Instant,
-    result: Result<(), kafka::Error>,
-    group_id: &str,
-    session: &mut SessionState,
-) {
-    COMMITS.add_to(if result.is_ok() { "stored" } else { "failed" }, 1);
-    let result = result.map_err(|error| match error.fault {
-        Fault::HasMembers => CommitFailure::Permanent(has_members(group_id)),
-        _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
-        _ => CommitFailure::Retriable(error.message),
-    });
-    session.on_commit_result(now, result);
 }

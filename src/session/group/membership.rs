@@ -16,8 +16,7 @@ use super::rebalance_trigger::{RebalanceTrigger, Step};
 use crate::{
     backoff::Backoff,
     model::{
-        Assignor, GroupDescription, GroupMember, GroupState, OFFSETS_TOPIC, Reason, TopicName,
-        TopicPartition,
+        Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, Reason, TopicName, TopicPartition,
     },
     session::{
         api::Notice,
@@ -28,6 +27,13 @@ use crate::{
 
 const FIRST_CHECK_DELAY: Duration = Duration::from_millis(100);
 const MAX_CHECK_DELAY: Duration = Duration::from_secs(2);
+/// A KIP-848 coordinator sends each assignment once, and librdkafka misses it if that heartbeat
+/// times out. So such a member compares its own with the group's description this often.
+const COMPARISON_INTERVAL: Duration = Duration::from_secs(10);
+/// Descriptions grow with the group, so a large one's members ask less often.
+const COMPARISON_INTERVAL_PER_MEMBER: Duration = Duration::from_millis(100);
+/// Longer than the longest heartbeat interval that a broker allows by default.
+const MISMATCH_TIMEOUT: Duration = Duration::from_secs(18);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum GroupAction {
@@ -73,6 +79,12 @@ pub struct Membership {
     pub assignor: Assignor,
     state: MemberState,
     assigned: BTreeSet<TopicPartition>,
+    /// Those of `assigned` whose topic was deleted. A KIP-848 coordinator assigns by topic id, so a new
+    /// topic of that name is read only once the group's description shows it as ours.
+    unconfirmed: BTreeSet<TopicPartition>,
+    next_comparison: Instant,
+    /// Since when the description has shown another assignment than `assigned`.
+    mismatch_since: Option<Instant>,
     /// The group waits for these to be drained.
     revoking: Option<Vec<TopicPartition>>,
     trigger: Option<RebalanceTrigger>,
@@ -92,6 +104,9 @@ impl Membership {
             assignor,
             state: MemberState::Unsubscribed,
             assigned: BTreeSet::new(),
+            unconfirmed: BTreeSet::new(),
+            next_comparison: now + COMPARISON_INTERVAL,
+            mismatch_since: None,
             revoking: None,
             trigger: None,
             has_extra_topic: false,
@@ -130,13 +145,23 @@ impl Membership {
                 }
             }
         }
-        self.set_target(input, |partition| update.deleted.contains(&partition.topic));
+        let is_deleted = |partition: &TopicPartition| update.deleted.contains(&partition.topic);
+        if self.is_broker_assigned() {
+            self.unconfirmed.extend(
+                self.assigned
+                    .iter()
+                    .filter(|partition| is_deleted(partition))
+                    .cloned(),
+            );
+        }
+        self.set_target(input, is_deleted);
     }
 
     pub fn on_assigned(&mut self, input: &mut Input, partitions: Vec<TopicPartition>) {
         if self.state != MemberState::Leaving {
             self.state = MemberState::Joined;
             self.assigned.extend(partitions);
+            self.mismatch_since = None;
             self.set_target(input, |_| false);
         }
     }
@@ -145,6 +170,9 @@ impl Membership {
         let revoked: BTreeSet<_> = partitions.iter().collect();
         self.assigned
             .retain(|partition| !revoked.contains(partition));
+        self.unconfirmed
+            .retain(|partition| !revoked.contains(partition));
+        self.mismatch_since = None;
         self.set_target(input, |partition| lost && revoked.contains(partition));
         self.revoking = Some(partitions);
     }
@@ -211,8 +239,15 @@ impl Membership {
         match self.state {
             // librdkafka reports no event when the broker gives a new member nothing.
             MemberState::Joining if self.is_broker_assigned() => Some(earliest),
-            MemberState::Joined if session.is_at_the_end() || self.has_extra_topic => {
+            MemberState::Joined
+                if session.is_at_the_end()
+                    || self.has_extra_topic
+                    || !self.unconfirmed.is_empty() =>
+            {
                 Some(earliest)
+            }
+            MemberState::Joined if self.is_broker_assigned() => {
+                Some(self.next_comparison.max(earliest))
             }
             MemberState::Joined => Some(self.trigger.as_ref()?.due.max(earliest)),
             _ => None,
@@ -221,14 +256,17 @@ impl Membership {
 
     pub fn on_check(&mut self, input: &mut Input, check: GroupCheck, member_id: &str) {
         self.check_at = Some(input.now + self.check_backoff.next_delay());
+        let member_count = (check.description.as_ref()).map_or(0, |group| group.members.len());
+        let interval = COMPARISON_INTERVAL_PER_MEMBER * member_count as u32;
+        self.next_comparison = input.now + interval.max(COMPARISON_INTERVAL);
         let is_current = check.revision == self.revision && self.revoking.is_none();
-        let is_us =
-            |member: &GroupMember| member.id == member_id && member.partitions == self.assigned;
-        let Some(group) =
-            (check.description).filter(|group| is_current && group.members.iter().any(is_us))
-        else {
+        let Some(group) = check.description.filter(|_| is_current) else {
             return;
         };
+        let us = group.members.iter().find(|member| member.id == member_id);
+        if !us.is_some_and(|us| self.compare(input, &us.partitions)) {
+            return;
+        }
         if self.state == MemberState::Joining {
             self.on_assigned(input, Vec::new());
         }
@@ -287,6 +325,26 @@ impl Membership {
         }
     }
 
+    /// Says whether the coordinator has the same assignment for this member, and acts on it.
+    fn compare(&mut self, input: &mut Input, described: &BTreeSet<TopicPartition>) -> bool {
+        let confirmed = input.subscription.among(&(&self.unconfirmed & described));
+        if !confirmed.is_empty() {
+            for partition in confirmed {
+                self.unconfirmed.remove(&partition.name);
+            }
+            self.set_target(input, |_| false);
+        }
+        let is_same = *described == self.assigned;
+        if is_same || !self.is_broker_assigned() {
+            self.mismatch_since = None;
+        } else if input.now - *self.mismatch_since.get_or_insert(input.now) >= MISMATCH_TIMEOUT {
+            tracing::warn!("the member has missed its assignment; leaving and joining again");
+            self.leave();
+            self.set_target(input, |_| false);
+        }
+        is_same
+    }
+
     fn stop_trigger(&mut self, subscription: &Subscription) {
         self.trigger = None;
         if std::mem::take(&mut self.has_extra_topic) {
@@ -305,6 +363,8 @@ impl Membership {
     fn leave(&mut self) {
         self.state = MemberState::Leaving;
         self.assigned.clear();
+        self.unconfirmed.clear();
+        self.mismatch_since = None;
         self.has_extra_topic = false;
     }
 
@@ -313,9 +373,10 @@ impl Membership {
         self.revision += 1;
         self.check_backoff.reset();
         if self.state != MemberState::Joining {
-            input
-                .session
-                .set_target(input.now, input.subscription.among(&self.assigned), is_lost);
+            let target = input
+                .subscription
+                .among(&(&self.assigned - &self.unconfirmed));
+            input.session.set_target(input.now, target, is_lost);
         }
     }
 }

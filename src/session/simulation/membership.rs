@@ -54,9 +54,13 @@ impl World {
 
     /// Zero deletes the topic.
     pub fn set_partition_count(&mut self, count: i32) {
+        self.set_topic(1, count);
+    }
+
+    pub fn set_topic(&mut self, id: u128, count: i32) {
         let group = self.group.as_mut().unwrap();
         let catalog = (count > 0)
-            .then(|| topic("topic", 1, count))
+            .then(|| topic("topic", id, count))
             .into_iter()
             .collect();
         group
