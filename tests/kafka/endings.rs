@@ -123,7 +123,7 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
 
     let consume = |index: usize| format!("consume --topic {topic} --group {}", groups[index % 5]);
     let clients: Vec<_> = (0..50)
-        .map(|flags| Process::start(&mut server.cli(&consume(flags))))
+        .map(|index| Process::start(&mut server.cli(&consume(index))))
         .collect();
     eventually("all are open", async || server.sessions().await.len() == 50).await;
     assert!(server.process.threads_and_descriptors().0 > baseline.0 + 50);
@@ -137,12 +137,11 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
         server.process.threads_and_descriptors().0 <= baseline.0
     })
     .await;
-    // The shared handles connect when they first need to. One leaked handle would hold eight more.
-    let descriptors = server.process.threads_and_descriptors().1;
-    assert!(
-        descriptors <= baseline.1 + 4,
-        "{descriptors} after {baseline:?}"
-    );
+    // The pool keeps the connections of a burst for 30 seconds. A leaked handle would hold eight.
+    eventually("descriptors are back near the baseline", async || {
+        server.process.threads_and_descriptors().1 <= baseline.1 + 4
+    })
+    .await;
     assert_eq!(server.sessions().await, []);
 }
 
