@@ -203,7 +203,6 @@ impl Target {
     ) -> Change {
         let stored = old.get(&partition);
         let leaderless = || Reason::KafkaUnavailable.because(format!("{partition} has no leader"));
-
         let asked_and_new = || {
             let topic = catalog.require(&partition)?;
             let from = match (self, stored) {

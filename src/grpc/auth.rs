@@ -11,7 +11,6 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-
 use tokio::time::timeout;
 use tonic::{Status, TimeoutExpired};
 

@@ -13,7 +13,7 @@ use tonic_prost::ProstDecoder;
 
 use crate::{
     api::v1::{self, subscribe_response::Event},
-    model::{HeaderRef, TopicPartition},
+    model::{HeaderRef, TopicPartition, varint},
     session::Delivery,
 };
 
@@ -210,12 +210,8 @@ impl<B: BufMut> Writer<'_, B> {
 
 impl<B: BufMut> Sink for Writer<'_, B> {
     #[inline]
-    fn varint(&mut self, mut number: u64) {
-        while number >= 0x80 {
-            self.gathered.push(number as u8 | 0x80);
-            number >>= 7;
-        }
-        self.gathered.push(number as u8);
+    fn varint(&mut self, number: u64) {
+        varint::put_unsigned(&mut self.gathered, number);
     }
 
     #[inline]

@@ -1,4 +1,7 @@
-//! Signed numbers of variable length, as Kafka's records have them.
+//! Numbers of variable length. Kafka's records have signed ones; its responses and protobuf have
+//! unsigned ones.
+
+const MAX_BYTES: usize = 10;
 
 /// Unset if the bytes end first, or the number does not.
 #[inline(always)]
@@ -14,7 +17,7 @@ pub fn take(rest: &mut &[u8]) -> Option<i64> {
             u64::from(first & 0x7f) | u64::from(second) << 7
         }
         _ => {
-            let (value, length) = long(rest)?;
+            let (value, length) = unsigned(rest, MAX_BYTES)?;
             *rest = &rest[length..];
             value
         }
@@ -22,10 +25,10 @@ pub fn take(rest: &mut &[u8]) -> Option<i64> {
     Some((value >> 1).cast_signed() ^ -(value & 1).cast_signed())
 }
 
-/// Returns the number without its sign, and how many bytes it has.
-fn long(bytes: &[u8]) -> Option<(u64, usize)> {
+/// The number at the start of `bytes`, and its length. `max_bytes` is 10 at most.
+pub fn unsigned(bytes: &[u8], max_bytes: usize) -> Option<(u64, usize)> {
     let mut value = 0;
-    for (index, byte) in bytes.iter().take(10).enumerate() {
+    for (index, byte) in bytes.iter().take(max_bytes).enumerate() {
         value |= u64::from(byte & 0x7f) << (7 * index);
         if *byte < 0x80 {
             return Some((value, index + 1));
@@ -35,7 +38,11 @@ fn long(bytes: &[u8]) -> Option<(u64, usize)> {
 }
 
 pub fn put(buffer: &mut Vec<u8>, number: i64) {
-    let mut rest = ((number << 1) ^ (number >> 63)).cast_unsigned();
+    put_unsigned(buffer, ((number << 1) ^ (number >> 63)).cast_unsigned());
+}
+
+#[inline]
+pub fn put_unsigned(buffer: &mut Vec<u8>, mut rest: u64) {
     while rest >= 0x80 {
         buffer.push(rest as u8 | 0x80);
         rest >>= 7;

@@ -57,28 +57,28 @@ impl Acceptor {
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
-                            () = stop.cancelled() => break,
-                            Some(ended) = connections.join_next() => {
-                                if let Ok(Err(peer)) = ended && is_due(&mut self.last_timeout_warning) {
-                                    let port = self.port_name;
-                                    tracing::warn!(port, %peer, "closing connections that send nothing");
-                                }
-                            }
-                            (connection, permit) = self.accept() => {
-                                let peer = connection.peer;
-                                let handshake = connection.handshake.clone();
-                                let timed_out = handshake_timeout(handshake, permit, self.crowded.clone());
-                                // Unboxed, the task would hold it twice.
-            let served = Box::pin(serve(connection));
-                                connections.spawn(async move {
-                                    tokio::select! {
-                                        biased;
-                                        () = served => Ok(()),
-                                        () = timed_out => Err(peer),
-                                    }
-                                });
-                            }
+                () = stop.cancelled() => break,
+                Some(ended) = connections.join_next() => {
+                    if let Ok(Err(peer)) = ended && is_due(&mut self.last_timeout_warning) {
+                        let port = self.port_name;
+                        tracing::warn!(port, %peer, "closing connections that send nothing");
+                    }
+                }
+                (connection, permit) = self.accept() => {
+                    let peer = connection.peer;
+                    let handshake = connection.handshake.clone();
+                    let timed_out = handshake_timeout(handshake, permit, self.crowded.clone());
+                    // Unboxed, the task would hold it twice.
+                    let served = Box::pin(serve(connection));
+                    connections.spawn(async move {
+                        tokio::select! {
+                            biased;
+                            () = served => Ok(()),
+                            () = timed_out => Err(peer),
                         }
+                    });
+                }
+            }
         }
         drop(self.listener);
         while connections.join_next().await.is_some() {}

@@ -156,7 +156,6 @@ impl Subscription {
         };
         let mut added = Vec::new();
         let mut removed = Vec::new();
-
         // Topic ids still tell a recreated topic apart after this.
         if self.missing.len() >= limits::LIST_ITEMS {
             self.missing

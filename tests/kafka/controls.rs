@@ -4,16 +4,6 @@ use serde_json::json;
 
 use crate::support::{v1::position::At, *};
 
-fn offset(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
-    v1::PartitionOffset {
-        leader_epoch: None,
-        topic: topic.into(),
-        partition: Some(partition),
-        offset: Some(offset),
-        topic_id: String::new(),
-    }
-}
-
 fn to_offsets(offsets: impl Into<Vec<v1::PartitionOffset>>) -> v1::Seek {
     let offsets = offsets.into();
     v1::Seek {
@@ -47,7 +37,7 @@ async fn a_seek_is_committed_before_its_reply_and_voids_earlier_ids() {
     session.commit().await;
 
     session
-        .ask(Command::Seek(to_offsets([offset(&topic, 0, 2)])))
+        .ask(Command::Seek(to_offsets([offset_in(&topic, 0, 2)])))
         .await
         .unwrap();
     assert!(
@@ -92,8 +82,8 @@ async fn a_refused_seek_changes_nothing() {
         .open(of_partitions(&topic, &[0, 1]).in_group(&group))
         .await;
     session.receives(16).await;
-    let good = offset(&topic, 1, 5);
-    let mut reborn = offset(&topic, 0, 5);
+    let good = offset_in(&topic, 1, 5);
+    let mut reborn = offset_in(&topic, 0, 5);
     reborn.topic_id = "AAAAAAAAAAAAAAAAAAAABw".into();
     let mixed = v1::Seek {
         all: true,
@@ -105,20 +95,20 @@ async fn a_refused_seek_changes_nothing() {
     };
     for (seek, expected) in [
         (
-            to_offsets([good.clone(), offset(&topic, 2, 0)]),
+            to_offsets([good.clone(), offset_in(&topic, 2, 0)]),
             "PARTITION_NOT_OWNED",
         ),
         (
-            to_offsets([good.clone(), offset(&topic, 0, 3)]),
+            to_offsets([good.clone(), offset_in(&topic, 0, 3)]),
             "OFFSET_OUT_OF_RANGE",
         ),
         (
-            to_offsets([good.clone(), offset(&topic, 0, 11)]),
+            to_offsets([good.clone(), offset_in(&topic, 0, 11)]),
             "OFFSET_OUT_OF_RANGE",
         ),
         (to_offsets([good.clone(), reborn]), "TOPIC_RECREATED"),
         (
-            to_offsets([good, offset(&topic, 0, -1)]),
+            to_offsets([good, offset_in(&topic, 0, -1)]),
             "INVALID_ARGUMENT",
         ),
         (
@@ -148,7 +138,7 @@ async fn a_client_with_its_own_offsets_seeks_and_resumes_without_waiting_for_rep
         let session = server.worker(open).await;
         for place in [2, 7] {
             session
-                .send(Command::Seek(to_offsets([offset(&topic, 0, place)])), "")
+                .send(Command::Seek(to_offsets([offset_in(&topic, 0, place)])), "")
                 .await;
         }
         session.send(resume(listed(&topic, &[0])), "").await;
@@ -173,7 +163,7 @@ async fn a_seek_passes_a_record_that_is_too_large() {
         .await;
     let next = session.notice("RECORD_TOO_LARGE").await.offset() + 1;
     session
-        .ask(Command::Seek(to_offsets([offset(&topic, 0, next)])))
+        .ask(Command::Seek(to_offsets([offset_in(&topic, 0, next)])))
         .await
         .unwrap();
     assert_eq!(session.finish().await.offsets(), [0, 2]);

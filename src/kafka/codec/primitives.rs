@@ -4,6 +4,11 @@
 
 use std::borrow::Cow;
 
+use crate::model::varint;
+
+/// Of a number of 32 bits.
+pub const MAX_VARINT_BYTES: usize = 5;
+
 pub struct Wire<'a> {
     rest: &'a [u8],
     /// Lengths are varints, and each struct ends with tagged fields.
@@ -47,15 +52,9 @@ impl<'a> Wire<'a> {
     }
 
     fn varint(&mut self) -> Option<i64> {
-        let mut value = 0;
-        for shift in [0, 7, 14, 21, 28] {
-            let [byte] = self.fixed()?;
-            value |= i64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Some(value);
-            }
-        }
-        None
+        let (value, length) = varint::unsigned(self.rest, MAX_VARINT_BYTES)?;
+        self.rest = &self.rest[length..];
+        Some(value.cast_signed())
     }
 
     /// Null counts as empty. Every item takes a byte at least, so no length passes what is left.

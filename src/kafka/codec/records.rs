@@ -11,6 +11,7 @@ use bytes::Bytes;
 
 use super::{
     AbortedTransaction, BatchHeader, Malformed, Wire, batch::LOG_OVERHEAD, compression::Pieces,
+    primitives::MAX_VARINT_BYTES,
 };
 use crate::model::{FetchPosition, Record, varint};
 
@@ -18,7 +19,6 @@ use crate::model::{FetchPosition, Record, varint};
 const MAX_SKIPPED_BYTES: usize = 4 << 20;
 /// A batch only claims its count.
 const MAX_RESERVED: usize = 4096;
-const MAX_VARINT_BYTES: usize = 5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecodeOptions {

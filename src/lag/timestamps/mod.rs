@@ -83,7 +83,8 @@ impl TimestampLookup {
         }
     }
 
-    /// Fetches what is not known, for `queries` that differ. Work that is unfinished at `deadline` goes on, for the next time.
+    /// Fetches what is not known, for `queries` that differ. Work that is unfinished at `deadline`
+    /// goes on, for the next time.
     pub async fn look_up(&self, queries: Vec<TimestampQuery>, deadline: Instant) {
         let queries = self.cache.lock().open_among(queries, self.cache_lifetime);
         let (done, is_done) = oneshot::channel();
@@ -118,7 +119,6 @@ impl Cache {
         let now = Instant::now();
         self.denied.retain(|_, since| now - *since < DENIED_PAUSE);
         let mut open = Vec::new();
-
         for query in queries
             .into_iter()
             .filter(|query| query.location.offset < query.last_stable_offset)

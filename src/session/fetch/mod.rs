@@ -50,7 +50,6 @@ impl<'a> Fetcher<'a> {
         let is_member = spec.kind.resumes_from_commits();
         Self {
             context,
-
             client_id,
             isolation: spec.isolation,
             is_member,

@@ -44,7 +44,7 @@ async fn waits_at_the_damage(place: u64, bytes: &[u8], (reason, words): (&str, &
 
     // The broker itself cannot find the very next batch after some kinds of damage.
     let seek = v1::Seek {
-        offsets: offset_in(&topic, 30),
+        offsets: vec![offset_in(&topic, 0, 30)],
         ..Default::default()
     };
     session.ask(Command::Seek(seek)).await.unwrap();

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::memory::drain;
 use crate::support::*;
 
 #[tokio::test]
@@ -29,9 +30,9 @@ async fn generated_batches_of_every_format_and_codec_read_as_in_java() {
         assert!(native.len() > 1000, "{}", native.len());
         // Most starts fall within a batch.
         for first in (0..native.len()).step_by(native.len() / 6) {
-            let start = offset_in(&topic(seed), native[first]["offset"].as_i64().unwrap());
+            let start = offset_in(&topic(seed), 0, native[first]["offset"].as_i64().unwrap());
             let open = of_topic(&topic(seed))
-                .with(|open| open.start_offsets = start)
+                .with(|open| open.start_offsets = vec![start])
                 .to_the_end();
             let ours = server.open(open).await.finish().await.as_native();
             let difference = ours
@@ -65,9 +66,8 @@ async fn one_batch_of_200_mebibytes_is_decoded_piece_by_piece() {
         "it is not one batch"
     );
 
-    let words = format!("consume --topic {topic} --from earliest --limit 2048 --format none");
     let before = server.process.peak_mebibytes();
-    assert!(Process::run(&mut server.cli(&words), b"").await.0);
+    drain(&server, &topic, 2048).await;
     let growth = server.process.peak_mebibytes() - before;
     assert!(growth < 50, "{growth} MiB");
 }

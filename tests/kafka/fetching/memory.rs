@@ -35,7 +35,7 @@ async fn stall(
 }
 
 /// Takes as long as stalled sessions need to fetch all that they would.
-async fn drain(server: &Server, topic: &str, count: usize) {
+pub async fn drain(server: &Server, topic: &str, count: usize) {
     let words = format!("consume --topic {topic} --from earliest --limit {count} --format none");
     assert!(Process::run(&mut server.cli(&words), b"").await.0);
 }
@@ -83,13 +83,7 @@ async fn time_lags_on_200_partitions_of_padded_records_take_little_memory() {
             json!({"op": "litter", "prefix": group, "topic": topic, "count": 1, "partitions": 200}),
         )
         .await;
-    let has_all = |lag: &v1::GroupLag| {
-        lag.partitions
-            .iter()
-            .filter(|partition| partition.time_lag.is_some())
-            .count()
-            == 200
-    };
+    let has_all = |lag: &v1::GroupLag| time_lag_count(lag) == 200;
     assert_eq!(
         server
             .lag_when(&format!("{group}0"), has_all)

@@ -8,16 +8,6 @@ use crate::support::{
     *,
 };
 
-fn offset(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
-    v1::PartitionOffset {
-        leader_epoch: None,
-        topic: topic.into(),
-        partition: Some(partition),
-        offset: Some(offset),
-        topic_id: String::new(),
-    }
-}
-
 #[tokio::test]
 async fn every_kind_of_reset_lands_inside_the_log_and_says_where() {
     let (kafka, server, topic) = stage(1).await;
@@ -39,7 +29,7 @@ async fn every_kind_of_reset_lands_inside_the_log_and_says_where() {
         ..resetting(&group)
     };
     let exactly = |exact| Reset {
-        offsets: vec![offset(&topic, 0, exact)],
+        offsets: vec![offset_in(&topic, 0, exact)],
         ..resetting(&group)
     };
     let mut old = 5;
@@ -124,13 +114,13 @@ async fn a_restore_passes_over_what_no_longer_exists_and_says_so() {
     kafka.fill(&topic, 0..3, 3).await;
     let of_an_earlier_topic = v1::PartitionOffset {
         topic_id: "AAAAAAAAAAAAAAAAAAAABw".into(),
-        ..offset(&topic, 1, 2)
+        ..offset_in(&topic, 1, 2)
     };
     let offsets = vec![
-        offset("gone", 0, 1),
-        offset(&topic, 0, 2),
+        offset_in("gone", 0, 1),
+        offset_in(&topic, 0, 2),
         of_an_earlier_topic,
-        offset(&topic, 3, 1),
+        offset_in(&topic, 3, 1),
     ];
     let reasons = async |request| {
         let changes = server.reset(request).await.unwrap().into_iter();

@@ -94,14 +94,10 @@ async fn the_budget_leaves_time_lags_for_later_and_never_offsets() {
         &["--lag-interval", "0", "--lag-fetch-bytes", "32768"],
     )
     .await;
-    let timed = |lag: &v1::GroupLag| {
-        lag.partitions
-            .iter()
-            .filter(|partition| partition.time_lag.is_some())
-            .count()
-    };
-    assert!(timed(&two_looks.lag(&group).await) <= 2);
-    two_looks.lag_when(&group, |lag| timed(lag) == 8).await;
+    assert!(time_lag_count(&two_looks.lag(&group).await) <= 2);
+    two_looks
+        .lag_when(&group, |lag| time_lag_count(lag) == 8)
+        .await;
 }
 
 #[tokio::test]

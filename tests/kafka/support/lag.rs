@@ -34,6 +34,12 @@ pub fn seconds(span: Option<prost_types::Duration>) -> Option<f64> {
     span.map(|span| span.seconds as f64 + f64::from(span.nanos) / 1e9)
 }
 
+/// How many of the group's partitions have a time lag.
+pub fn time_lag_count(lag: &v1::GroupLag) -> usize {
+    let has_time_lag = |partition: &&v1::PartitionLag| partition.time_lag.is_some();
+    lag.partitions.iter().filter(has_time_lag).count()
+}
+
 pub struct LagWatch(Streaming<v1::WatchLagResponse>);
 
 impl LagWatch {

@@ -29,14 +29,13 @@ pub fn listed(topic: &str, partitions: &[i32]) -> Vec<v1::TopicPartition> {
     partitions.iter().map(one).collect()
 }
 
-/// An offset in partition 0.
-pub fn offset_in(topic: &str, offset: i64) -> Vec<v1::PartitionOffset> {
-    vec![v1::PartitionOffset {
+pub fn offset_in(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
+    v1::PartitionOffset {
         topic: topic.into(),
-        partition: Some(0),
+        partition: Some(partition),
         offset: Some(offset),
         ..Default::default()
-    }]
+    }
 }
 
 pub fn of_topic(topic: &str) -> v1::Open {

@@ -23,7 +23,11 @@ fn binary() -> String {
 }
 
 pub fn topicwire() -> Command {
-    let mut command = Command::new(binary());
+    command_for(&binary())
+}
+
+fn command_for(binary: &str) -> Command {
+    let mut command = Command::new(binary);
     command.env_clear();
     command
 }
@@ -46,7 +50,7 @@ impl Server {
 
     /// Does not wait for Kafka.
     pub async fn listening(kafka: &Kafka, flags: &[&str]) -> Self {
-        Self::serving(&[&["--bootstrap-server", &kafka.address], flags].concat()).await
+        Self::launch_on(&binary(), kafka, flags).await
     }
 
     pub async fn serving(flags: &[&str]) -> Self {
@@ -60,13 +64,7 @@ impl Server {
     }
 
     pub async fn of_binary(binary: &str, kafka: &Kafka, flags: &[&str]) -> Self {
-        let mut command = Command::new(binary);
-        command.env_clear();
-        let server = Self::launch(
-            command,
-            &[&["--bootstrap-server", &kafka.address], flags].concat(),
-        )
-        .await;
+        let server = Self::launch_on(binary, kafka, flags).await;
         server.ready().await;
         server
     }
@@ -76,6 +74,11 @@ impl Server {
         let mut command = bash(&format!(r#"{limits} && exec "$@""#));
         command.env_clear().arg(topicwire().get_program());
         Self::launch(command, flags).await
+    }
+
+    async fn launch_on(binary: &str, kafka: &Kafka, flags: &[&str]) -> Self {
+        let flags = [&["--bootstrap-server", &kafka.address], flags].concat();
+        Self::launch(command_for(binary), &flags).await
     }
 
     async fn launch(mut command: Command, flags: &[&str]) -> Self {
