@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{
     client::all_pages,
     connection::{Server, connect},
-    output::{Format, Row, or_dash, partition_json, print_all, time_json},
+    output::{Format, Row, number, or_dash, partition_json, print_all, time, time_json},
 };
 use crate::api::v1::{self, consumer_service_client::ConsumerServiceClient};
 
@@ -47,6 +47,8 @@ impl Row for v1::Session {
         "DELIVERED",
         "UNACKED",
         "OLDEST UNACKED",
+        "RETRIES",
+        "NEXT DUE",
         "LAST NACK",
     ];
 
@@ -73,6 +75,8 @@ impl Row for v1::Session {
             self.delivered_records.to_string(),
             self.unacked_records.to_string(),
             or_dash(&oldest.unwrap_or_default()),
+            self.waiting_retries.to_string(),
+            number(time(self.next_retry_time).map(|time| format!("{time:.0}"))),
             or_dash(
                 &self
                     .last_nack_reason
@@ -107,6 +111,8 @@ impl Row for v1::Session {
             "delivered_records": self.delivered_records,
             "unacked_records": self.unacked_records,
             "oldest_unacked": oldest,
+            "waiting_retries": self.waiting_retries,
+            "next_retry_time": time_json(self.next_retry_time),
             "last_nack_reason": self.last_nack_reason,
         })
     }

@@ -2,21 +2,24 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
-    Groups, broadcast,
+    CommitMetadata, Groups, Progress, broadcast,
     description::{describe_existing, unreadable_members},
     log,
     retry::retry_until,
 };
+use crate::kafka::require_all;
 use crate::model::{
     AclFilter, Broker, GroupDescription, ListedGroup, Problem, Protocol, Reason, StoredOffsets,
-    offsets_partition,
+    TopicPartition, offsets_partition,
 };
 
 /// A long offsets log is read in the background, and its times are unknown meanwhile.
 const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(2);
+const WATERMARKS_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Listing {
     /// Sorted by id.
@@ -50,6 +53,8 @@ pub struct Details {
     pub summary: Summary,
     pub description: GroupDescription,
     pub committed: StoredOffsets,
+    /// The partitions that have waiting retries.
+    pub retries: Vec<(TopicPartition, Progress)>,
     pub problems: Vec<Problem>,
 }
 
@@ -57,6 +62,8 @@ impl Details {
     pub fn restrict(&mut self, topics: &AclFilter) {
         self.committed
             .retain(|partition, _| topics.admits(&partition.topic));
+        self.retries
+            .retain(|(partition, _)| topics.admits(&partition.topic));
         self.description
             .members
             .iter_mut()
@@ -112,7 +119,7 @@ impl Groups {
 
     pub async fn describe(&self, id: &str, deadline: Instant) -> Result<Details, Problem> {
         let description = describe_existing(&self.admin, id, deadline).await?;
-        let problems = unreadable_members(&description);
+        let mut problems = unreadable_members(&description);
         let committed = match description.protocol {
             Protocol::Share => {
                 let offsets =
@@ -125,7 +132,13 @@ impl Groups {
             }
             _ => self.committed(id, deadline).await?,
         };
-        self.refresh_times(deadline).await;
+        let (retries, ()) = tokio::join!(
+            self.waiting_retries(&committed, deadline),
+            self.refresh_times(deadline)
+        );
+        let retries = retries
+            .map_err(|problem| problems.push(problem))
+            .unwrap_or_default();
         let summary = self.summarize(ListedGroup {
             id: id.to_owned(),
             state: description.state,
@@ -135,8 +148,33 @@ impl Groups {
             summary,
             description,
             committed,
+            retries,
             problems,
         })
+    }
+
+    async fn waiting_retries(
+        &self,
+        committed: &StoredOffsets,
+        deadline: Instant,
+    ) -> Result<Vec<(TopicPartition, Progress)>, Problem> {
+        let of_retry_topic = committed.iter().filter_map(|(partition, stored)| {
+            let backlog = CommitMetadata::read(&stored.metadata).retry_backlog?;
+            backlog.next_due_ms.map(|_| partition.clone())
+        });
+        let of_retry_topic = Vec::from_iter(of_retry_topic);
+        let deadline = deadline.min(Instant::now() + WATERMARKS_TIMEOUT);
+        let logs = self.admin.watermarks(&of_retry_topic, deadline).await;
+        let logs = require_all(&of_retry_topic, logs).map_err(|error| {
+            Reason::KafkaUnavailable.because(format!("the waiting retries are unknown: {error}"))
+        })?;
+        let now_ms = Timestamp::now().as_millisecond();
+        let waiting = committed.iter().filter_map(|(partition, stored)| {
+            let high_watermark = logs.get(partition).map(|log| log.high_watermark);
+            let progress = Progress::of(stored, high_watermark, now_ms);
+            (progress.waiting > 0).then(|| (partition.clone(), progress))
+        });
+        Ok(waiting.collect())
     }
 
     pub(super) async fn committed(

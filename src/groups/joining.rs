@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     description::{require_consumers, unreadable_members},
-    metadata::stored_offset,
+    metadata::{set_offsets, stored_offset},
     usage::has_open_commit,
 };
 use crate::{
@@ -140,9 +140,9 @@ pub async fn commit_initial_offsets(
     }
     let starts = admin.offsets_at(&lacking, initial.start, initial.isolation, deadline);
     let starts = require_all(&lacking, starts.await)?.into_iter();
-    let stored = |(partition, position)| stored_offset(initial.catalog, partition, position);
+    let stored = |(partition, position)| stored_offset(initial.catalog, partition, position, None);
     let offsets = starts.map(stored).collect();
-    let outcomes = admin.set_offsets(group, offsets, deadline).await;
+    let outcomes = set_offsets(admin, group, offsets, deadline).await;
     match outcomes.and_then(|outcomes| outcomes.into_iter().try_for_each(|(_, outcome)| outcome)) {
         Ok(()) => Ok(is_new),
         Err(error) if error.fault == Fault::HasMembers => occupied(),

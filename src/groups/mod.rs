@@ -25,7 +25,7 @@ pub use joining::{
     InitialOffsets, assignor_conflict, choose_assignor, commit_initial_offsets, describe_usable,
     has_members,
 };
-pub use metadata::CommitMetadata;
+pub use metadata::{CommitMetadata, Progress, progress_map};
 pub use reset::{Change, ResetScope, Target};
 pub use retry::{ADMIN_TIMEOUT, for_many, retry_until};
 pub use sweep::{Rule, SweepConfig, Sweeper};

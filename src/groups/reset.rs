@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{
     CommitMetadata, Groups,
     description::{describe, not_found, refuse_share_group},
-    metadata::stored_offset,
+    metadata::{set_offsets, stored_offset},
     offset_backup,
     retry::{retry_until, topics},
     usage::refuse_live_session,
@@ -16,7 +16,7 @@ use crate::{
     kafka::{Fault, Watermarks},
     model::{
         AclFilter, FetchPosition, Filter, GroupState, Isolation, OffsetSpec, Problem, Reason,
-        ResumeOffset, StoredOffsets, TopicId, TopicPartition,
+        ResumeOffset, StoredOffsets, Topic, TopicId, TopicPartition,
     },
     topics::Catalog,
 };
@@ -87,7 +87,13 @@ impl Groups {
 
         let stored = |change: &Change| {
             let position = *change.new.as_ref().ok()?;
-            Some(stored_offset(&catalog, change.partition.clone(), position))
+            let old = old.get(&change.partition);
+            Some(stored_offset(
+                &catalog,
+                change.partition.clone(),
+                position,
+                old,
+            ))
         };
         let new: Vec<_> = changes.iter().filter_map(stored).collect();
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
@@ -99,7 +105,7 @@ impl Groups {
         offset_backup::log("resetting offsets", id, replaced, cause);
         // Only the write is repeated: a shift that was planned again could be applied twice.
         let write = |deadline| {
-            let written = self.admin.set_offsets(id, new.clone(), deadline);
+            let written = set_offsets(&self.admin, id, new.clone(), deadline);
             async {
                 written.await.map_err(|error| match error.fault {
                     Fault::HasMembers => occupied(id),
@@ -162,6 +168,17 @@ impl Target {
         old: &StoredOffsets,
         catalog: &Catalog,
     ) -> Result<Vec<TopicPartition>, Problem> {
+        // Waiting retries are dropped or repeated only if their topic is named.
+        let is_retry_topic = |topic: &Topic| {
+            let mut commits = topic
+                .partitions()
+                .filter_map(|partition| old.get(&partition));
+            commits.any(|stored| {
+                CommitMetadata::read(&stored.metadata)
+                    .retry_backlog
+                    .is_some()
+            })
+        };
         let (topics, if_none) = match self {
             Self::Offsets(offsets) => return Ok(offsets.keys().cloned().collect()),
             Self::To(_, scope) | Self::By(_, scope) => match scope {
@@ -174,7 +191,11 @@ impl Target {
                         catalog.require(&TopicPartition::new(name.clone(), 0))?;
                     }
                     let if_none = Reason::TopicNotFound.because("no topic matches the pattern");
-                    (catalog.select(|topic| filter.matches(&topic.name)), if_none)
+                    let is_wanted = |topic: &Topic| {
+                        filter.matches(&topic.name)
+                            && (filter.names().contains(&topic.name) || !is_retry_topic(topic))
+                    };
+                    (catalog.select(is_wanted), if_none)
                 }
                 ResetScope::Committed(acl_filter) => {
                     let names: BTreeSet<_> = old
@@ -184,7 +205,11 @@ impl Target {
                         .collect();
                     let message = "the group has no offsets; name the topics to reset";
                     let if_none = Reason::NoCommittedOffset.because(message);
-                    (catalog.select(|topic| names.contains(&topic.name)), if_none)
+                    (
+                        catalog
+                            .select(|topic| names.contains(&topic.name) && !is_retry_topic(topic)),
+                        if_none,
+                    )
                 }
             },
         };

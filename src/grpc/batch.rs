@@ -11,10 +11,11 @@ use tonic::{
 };
 use tonic_prost::ProstDecoder;
 
+use super::events::offset_with_topic_id;
 use crate::{
     api::v1::{self, subscribe_response::Event},
-    model::{HeaderRef, TopicPartition, varint},
-    session::Delivery,
+    model::{HeaderRef, Origin, varint},
+    session::{self, Delivery},
 };
 
 /// Shorter pieces are gathered first, since each write to tonic's buffer has a cost.
@@ -29,8 +30,7 @@ pub enum Response {
 
 #[derive(Clone, PartialEq)]
 pub struct Batch {
-    pub partition: TopicPartition,
-    pub deliveries: Vec<Delivery>,
+    pub batch: session::Batch,
     /// Bytes that are valid UTF-8 are sent as text.
     pub as_text: bool,
 }
@@ -70,7 +70,7 @@ impl Encoder for SubscribeCodec {
 impl Batch {
     fn encode<B: BufMut>(&self, buffer: &mut B, reserve: impl FnOnce(&mut B, usize)) {
         let length_of = |delivery| Length::of(|length| length.record(delivery, false));
-        let lengths = Vec::from_iter(self.deliveries.iter().map(length_of));
+        let lengths = Vec::from_iter(self.batch.deliveries.iter().map(length_of));
         let length = Length::of(|length| self.fields(length, &lengths));
         reserve(
             buffer,
@@ -86,16 +86,16 @@ impl Batch {
     }
 
     fn fields(&self, sink: &mut impl Sink, lengths: &[usize]) {
-        sink.bytes(1, self.partition.topic.as_bytes());
-        sink.number(2, Some(self.partition.index.into()));
-        for (delivery, &length) in self.deliveries.iter().zip(lengths) {
+        let batch = &self.batch;
+        sink.bytes(1, batch.partition.topic.as_bytes());
+        sink.number(2, Some(batch.partition.index.into()));
+        for (delivery, &length) in batch.deliveries.iter().zip(lengths) {
             sink.message(3, length, |sink| sink.record(delivery, self.as_text));
         }
-        let epochs = self
-            .deliveries
-            .iter()
-            .map(|delivery| delivery.record.position.leader_epoch);
+        let epochs =
+            (batch.deliveries.iter()).map(|delivery| delivery.record.position.leader_epoch);
         sink.number(4, epochs.max().flatten().map(Into::into));
+        sink.number(5, batch.is_isolated.then_some(1));
     }
 }
 
@@ -150,6 +150,16 @@ trait Sink: Sized {
             self.message(8, length, |sink| sink.header(header, as_text));
         }
         self.number(9, (delivery.retries > 0).then_some(delivery.retries.into()));
+        if let Some(origin) = &delivery.origin {
+            self.origin(origin);
+        }
+    }
+
+    #[cold]
+    fn origin(&mut self, origin: &Origin) {
+        let partition = &origin.partition;
+        let message = offset_with_topic_id(&partition.name, origin.offset, partition.topic_id);
+        self.bytes(10, &message.encode_to_vec());
     }
 
     #[inline]
@@ -245,7 +255,7 @@ mod tests {
             consumed_record::{Key, Value},
             header,
         },
-        model::{FetchPosition, Record},
+        model::{FetchPosition, Record, TopicId, TopicPartition},
     };
 
     fn field(rng: &mut Rng) -> Option<Vec<u8>> {
@@ -271,6 +281,7 @@ mod tests {
             id,
             retries,
             record,
+            origin,
         }: &Delivery,
         as_text: bool,
     ) -> v1::ConsumedRecord {
@@ -287,6 +298,13 @@ mod tests {
         v1::ConsumedRecord {
             id: *id,
             retries: *retries,
+            origin: (origin.as_deref()).map(
+                |Origin {
+                     partition, offset, ..
+                 }| {
+                    offset_with_topic_id(&partition.name, *offset, partition.topic_id)
+                },
+            ),
             offset: Some(record.position.offset),
             timestamp_ms: record.timestamp_ms,
             key: payload(record.key(), as_text, Key::KeyBytes, Key::KeyText),
@@ -312,6 +330,17 @@ mod tests {
                 Delivery {
                     id: rng.u64(1..),
                     retries: rng.u32(..3),
+                    origin: rng.bool().then(|| {
+                        let partition = TopicPartition::new("first", rng.i32(0..));
+                        let partition = partition.with_id(TopicId::new(rng.u128(..)));
+                        let offset = rng.i64(0..);
+                        Origin {
+                            partition,
+                            offset,
+                            attempts: 1,
+                        }
+                        .into()
+                    }),
                     record: Record::new(
                         position,
                         timestamp_ms,
@@ -328,10 +357,14 @@ mod tests {
                     .map(|delivery| by_prost(delivery, as_text)),
             );
             for (record, delivery) in records.iter().zip(&deliveries) {
-                assert!(prost::encoding::message::encoded_len(3, record) <= delivery.record.size());
+                let size =
+                    delivery.record.size() + delivery.origin.as_deref().map_or(0, Origin::size);
+                assert!(prost::encoding::message::encoded_len(3, record) <= size);
             }
             let partition = TopicPartition::new("orders", rng.i32(0..3));
+            let is_isolated = rng.bool();
             let expected = v1::Batch {
+                isolated: is_isolated,
                 topic: "orders".into(),
                 partition: Some(partition.index),
                 records,
@@ -343,8 +376,11 @@ mod tests {
             .encode_to_vec();
             let mut ours = Vec::new();
             Batch {
-                partition,
-                deliveries,
+                batch: session::Batch {
+                    partition,
+                    deliveries,
+                    is_isolated,
+                },
                 as_text,
             }
             .encode(&mut ours, |_, length| assert_eq!(length, expected.len()));

@@ -133,6 +133,8 @@ fn check(
 fn command(sent: Option<Sent>) -> Result<Command, Problem> {
     match sent {
         Some(Sent::Ack(v1::Ack { ids, through })) => Ok(Command::Ack { ids, through }),
+        Some(Sent::Extend(v1::Extend { ids })) => Ok(Command::Extend(ids)),
+        Some(Sent::CatchUp(_)) => Ok(Command::CatchUp),
         Some(Sent::Commit(_)) => Ok(Command::Commit),
         Some(Sent::Close(_)) => Ok(Command::Close),
         Some(Sent::Resubscribe(resubscribe)) => source(
@@ -144,7 +146,10 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
         Some(Sent::Open(_)) => Err(Reason::AlreadyOpen
             .because("this session is open already; Resubscribe changes its topics")),
         Some(Sent::Nack(sent_nack)) => nack(sent_nack).map(Command::Nack),
-        Some(Sent::Seek(sent_seek)) => seek(&sent_seek).map(Command::Seek),
+        Some(Sent::Seek(sent_seek)) => Ok(Command::Seek {
+            seek: seek(&sent_seek)?,
+            resume: sent_seek.resume,
+        }),
         Some(Sent::Pause(pause)) => {
             scope("pause", &pause.partitions, pause.all).map(Command::Pause)
         }

@@ -11,6 +11,17 @@ use crate::{
     session::{Event, Start, Summary},
 };
 
+const FEATURES: [&str; 8] = [
+    "progress_map",
+    "backoff",
+    "retry_topic",
+    "extend",
+    "ignored_ids",
+    "seek_resume",
+    "require_topics",
+    "catch_up",
+];
+
 pub fn response(event: Event, as_text: bool) -> Response {
     Response::Other(match event {
         Event::Opened {
@@ -29,6 +40,7 @@ pub fn response(event: Event, as_text: bool) -> Response {
                 Some(Assignor::RoundRobin) => v1::Assignor::RoundRobin,
                 Some(Assignor::Broker) => v1::Assignor::Broker,
             } as i32,
+            features: FEATURES.map(str::to_owned).into(),
         }),
         Event::TopicsMatched { added, removed } => Message::TopicsMatched(v1::TopicsMatched {
             added: names(&added),
@@ -37,13 +49,7 @@ pub fn response(event: Event, as_text: bool) -> Response {
         Event::Assigned(starts) => Message::Assigned(v1::Assigned {
             partitions: starts.iter().map(start).collect(),
         }),
-        Event::Batch(partition, deliveries) => {
-            return Response::Batch(Batch {
-                partition,
-                deliveries,
-                as_text,
-            });
-        }
+        Event::Batch(batch) => return Response::Batch(Batch { batch, as_text }),
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
             partitions: partitions(&list),
             grace: duration(grace),
@@ -64,7 +70,9 @@ pub fn response(event: Event, as_text: bool) -> Response {
         Event::Reply {
             command_id,
             problem,
+            ignored_ids,
         } => Message::Reply(v1::Reply {
+            ignored_ids,
             command_id,
             problem: problem.map(Into::into),
         }),
@@ -93,6 +101,8 @@ pub fn session(summary: Summary) -> v1::Session {
         unacked_records: summary.stats.unacked as u64,
         oldest_unacked_age: oldest.and_then(|(_, _, sent)| duration(sent.elapsed())),
         oldest_unacked: oldest.map(|(partition, at, _)| offset(partition, *at)),
+        waiting_retries: summary.stats.waiting_retries as u64,
+        next_retry_time: summary.stats.next_retry_ms.and_then(time),
         last_nack_reason: summary
             .stats
             .last_nack_reason

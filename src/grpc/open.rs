@@ -6,10 +6,18 @@ use super::fields::{self, duration_up_to, ensure};
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
-    model::{Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB, topic_name},
-    session::{DeliveryConfig, MissingOffset, SessionKind, Source, Spec, Window},
+    model::{
+        AclFilter, Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB,
+        topic_name,
+    },
+    session::{
+        DeliveryConfig, MissingOffset, Retries, RetrySchedule, RetryTopic, SessionKind, Source,
+        Spec, Window,
+    },
 };
 
+const DEAD_LETTER_TOPIC: &str = "open.retry.dead_letter_topic";
+const RETRY_TOPIC: &str = "open.retry.retry_topic";
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
@@ -38,7 +46,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let fault = "a group begins at its committed offsets, so this is refused with `group`";
     ensure(!in_group || !has_offsets, "open.start_offsets", fault)?;
     fields::id("open.client_id", &open.client_id)?;
-    Ok(Spec {
+    let spec = Spec {
         start: match open.start {
             Some(start) => fields::position("open.start", start)?,
             None if in_group || has_offsets => OffsetSpec::Earliest,
@@ -68,8 +76,10 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             },
             max_drain_timeout: longest_drain,
         },
-        dead_letter_topic: (open.retry.as_ref())
-            .map_or(Ok(None), |retry| dead_letter_topic(retry, &source))?,
+        dead_letter_topic: (open.retry.as_ref()).map_or(Ok(None), dead_letter_topic)?,
+        retries: (open.retry.as_ref())
+            .map_or(Ok(Retries::default()), |policy| retries(policy, &kind))?,
+        require_topics: open.require_topics,
         isolation: match open.read_uncommitted {
             true => Isolation::ReadUncommitted,
             false => Isolation::ReadCommitted,
@@ -77,23 +87,50 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         client_id: open.client_id.clone(),
         source,
         kind,
-    })
+    };
+    spec.check_source(&spec.source, [DEAD_LETTER_TOPIC, RETRY_TOPIC])?;
+    Ok(spec)
 }
 
-fn dead_letter_topic(
-    policy: &v1::RetryPolicy,
-    source: &Source,
-) -> Result<Option<TopicName>, Problem> {
-    let field = "open.retry.dead_letter_topic";
+fn retries(policy: &v1::RetryPolicy, kind: &SessionKind) -> Result<Retries, Problem> {
+    let field = "open.retry.backoff";
+    fields::at_most(field, policy.backoff.len(), limits::BACKOFF_STEPS)?;
+    let step = |&step| duration_up_to(field, step, limits::NACK_DELAY);
+    let schedule = RetrySchedule(policy.backoff.iter().map(step).collect::<Result<_, _>>()?);
+    let topic = match kind {
+        _ if policy.retry_topic.is_empty() => None,
+        SessionKind::Member(group, _) => Some(RetryTopic {
+            name: topic_name(RETRY_TOPIC, &policy.retry_topic)?,
+            group: group.clone(),
+            // The session sets these once it knows the topic and the caller's rights.
+            max_delay: Duration::ZERO,
+            readable: AclFilter::new(|_| false),
+        }),
+        _ => {
+            return Err(Problem::invalid(
+                RETRY_TOPIC,
+                "it needs `group` and `topics`",
+            ));
+        }
+    };
+    let is_apart = topic.is_none() || policy.retry_topic != policy.dead_letter_topic;
+    ensure(
+        is_apart,
+        RETRY_TOPIC,
+        "it cannot also be the dead-letter topic",
+    )?;
+    Ok(Retries { schedule, topic })
+}
+
+fn dead_letter_topic(policy: &v1::RetryPolicy) -> Result<Option<TopicName>, Problem> {
+    let field = DEAD_LETTER_TOPIC;
     if policy.dead_letter_topic.is_empty() {
         let fault = "required with `max_attempts`, since no record is dropped";
         return ensure(policy.max_attempts == 0, field, fault).map(|()| None);
     }
     let fault = "required with `dead_letter_topic`";
     ensure(policy.max_attempts > 0, "open.retry.max_attempts", fault)?;
-    let topic = topic_name(field, &policy.dead_letter_topic)?;
-    source.check_excludes(field, Some(&topic))?;
-    Ok(Some(topic))
+    topic_name(field, &policy.dead_letter_topic).map(Some)
 }
 
 pub fn source(

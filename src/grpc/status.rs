@@ -22,7 +22,7 @@ fn code(reason: Reason) -> Option<Code> {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
         TopicNotFound | PartitionNotFound | GroupNotFound => Code::NotFound,
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
-        | NotMonitored | ReadOnly | WrongGroupType => Code::FailedPrecondition,
+        | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit => Code::FailedPrecondition,
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged => Code::Unavailable,
@@ -36,7 +36,8 @@ fn code(reason: Reason) -> Option<Code> {
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
         | TopicRecreated | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable
         | TopicInUse | DeadLetterFailed | PartitionNotOwned | WindowFullOfNacks
-        | AlreadyDeadLettered | TransactionOpen => return None,
+        | AlreadyDeadLettered | TransactionOpen | ForeignRecord | ProgressMapFull
+        | ProgressNotStored | RetryTopicFailed => return None,
     })
 }
 

@@ -42,6 +42,8 @@ pub enum Fault {
     /// The bytes of a response make no sense. The next one may be sound.
     Malformed,
     TooLarge,
+    /// Of a commit: one partition's, or that of all together.
+    MetadataTooLarge,
     QueueFull,
     /// The handle is of no more use.
     Fatal,
@@ -60,8 +62,6 @@ impl Fault {
             RD_KAFKA_RESP_ERR_INVALID_GROUP_ID
             | RD_KAFKA_RESP_ERR_INVALID_SESSION_TIMEOUT
             | RD_KAFKA_RESP_ERR_GROUP_MAX_SIZE_REACHED
-            | RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE
-            | RD_KAFKA_RESP_ERR_INVALID_COMMIT_OFFSET_SIZE
             | RD_KAFKA_RESP_ERR_UNSUPPORTED_ASSIGNOR
             | RD_KAFKA_RESP_ERR_UNSUPPORTED_FOR_MESSAGE_FORMAT
             | RD_KAFKA_RESP_ERR_INVALID_REQUEST
@@ -93,6 +93,8 @@ impl Fault {
             RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE | RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE => {
                 Self::TooLarge
             }
+            RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE
+            | RD_KAFKA_RESP_ERR_INVALID_COMMIT_OFFSET_SIZE => Self::MetadataTooLarge,
             RD_KAFKA_RESP_ERR__QUEUE_FULL => Self::QueueFull,
             RD_KAFKA_RESP_ERR__FATAL => Self::Fatal,
             _ => Self::Retriable,
@@ -146,7 +148,9 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let reason = match error.fault {
             Fault::Denied => Reason::KafkaDenied,
-            Fault::Refused | Fault::Unsupported | Fault::Corrupt => Reason::KafkaRefused,
+            Fault::Refused | Fault::Unsupported | Fault::Corrupt | Fault::MetadataTooLarge => {
+                Reason::KafkaRefused
+            }
             Fault::UnknownGroup => Reason::GroupNotFound,
             Fault::HasMembers => Reason::GroupHasMembers,
             Fault::Subscribed => Reason::TopicInUse,

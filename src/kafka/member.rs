@@ -55,11 +55,12 @@ impl Member {
         group: &str,
         client_id: &str,
         assignor: Assignor,
+        drain_timeout: Duration,
         notify: &SharedNotify,
     ) -> Result<Self, Error> {
         settings.check_writable()?;
         let kafka_config = settings.kafka_config();
-        let config = kafka_config.member(group, client_id, assignor);
+        let config = kafka_config.member(group, client_id, assignor, drain_timeout);
         Ok(Self {
             handle: Handle::consumer(&config, kafka_config.token_registry()?, notify)?,
             kafka_config: Some(kafka_config),

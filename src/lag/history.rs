@@ -158,12 +158,13 @@ impl PartitionHistory {
         &mut self,
         sample: &SampleContext,
         context: &Context,
-        reading: RowReading,
+        mut reading: RowReading,
         first_unread: Option<FirstUnread>,
     ) -> Row {
         let Ok(log) = reading.log.clone() else {
             return Row::unknown(reading, self.is_dropped, self.last_known);
         };
+        let first_unread = by_due_time(sample, &mut reading, &log, first_unread);
         self.remember(sample, &reading, &log, first_unread);
         // Most clients commit only partitions that gave them records, so a group that began at
         // the end has none for a quiet one.
@@ -184,7 +185,7 @@ impl PartitionHistory {
         };
         let time_lag = first_unread.and_then(|first_unread| match first_unread {
             FirstUnread::NoneBefore(_) => Some(Duration::ZERO),
-            FirstUnread::Record(written) => {
+            FirstUnread::Record(written) | FirstUnread::Retry(written, _) => {
                 let age = sample.wall_ms.saturating_sub(written?);
                 Some(Duration::from_millis(age.try_into().unwrap_or(0)))
             }
@@ -241,7 +242,7 @@ impl PartitionHistory {
             None if log.last_stable_offset - next == 1 => Certainty::Perhaps,
             _ => Certainty::Yes,
         };
-        if waiting == Certainty::No && lost == Certainty::No {
+        if waiting == Certainty::No && lost == Certainty::No && !reading.is_retry() {
             self.empty_range = Some((position, log.last_stable_offset));
         }
         if self.samples.len() == KEPT_SAMPLES {
@@ -253,9 +254,40 @@ impl PartitionHistory {
         self.samples.push_back(Sample {
             at_ms: sample.at_ms,
             position,
-            last_stable_offset: log.last_stable_offset,
+            last_stable_offset: log.last_stable_offset - reading.progress().not_due(),
             waiting,
             lost,
         });
+    }
+}
+
+/// A record of the group's retry topic is unread from its due time on, and not before.
+fn by_due_time(
+    sample: &SampleContext,
+    reading: &mut RowReading,
+    log: &LogState,
+    first_unread: Option<FirstUnread>,
+) -> Option<FirstUnread> {
+    let unsettled = log.high_watermark - reading.next(log) - reading.progress().settled;
+    let Some(progress) =
+        (reading.progress.as_mut()).filter(|progress| progress.retry_backlog.is_some())
+    else {
+        return first_unread;
+    };
+    let nothing = FirstUnread::NoneBefore(log.last_stable_offset);
+    match first_unread {
+        Some(FirstUnread::Retry(_, due_ms)) if due_ms <= sample.wall_ms => {
+            Some(FirstUnread::Record(Some(due_ms)))
+        }
+        Some(FirstUnread::Retry(_, due_ms)) => {
+            // It was written after the last commit.
+            if progress.next_due_ms.is_none() {
+                progress.next_due_ms = Some(due_ms);
+                progress.waiting = unsettled.max(0);
+            }
+            Some(nothing)
+        }
+        None if progress.waiting >= unsettled => Some(nothing),
+        other => other,
     }
 }

@@ -59,17 +59,23 @@ impl Row {
         }
     }
 
-    /// What Kafka's tool prints, but never negative.
+    /// What Kafka's tool prints, but never negative. Of a retry topic, only what is due.
     pub fn lag(&self) -> Option<i64> {
         if let Some(lag) = self.reading.share_lag {
             return lag;
+        } else if self.reading.is_retry() {
+            return self.unread();
         }
         Some((self.reading.log.as_ref().ok()?.high_watermark - self.reading.committed?).max(0))
     }
 
     pub fn unread(&self) -> Option<i64> {
         let log = self.reading.log.as_ref().ok()?;
-        let unread = (log.high_watermark - self.reading.next(log)).max(0);
+        let progress = self.reading.progress();
+        // Retention may have passed some of what is settled.
+        let settled = progress.settled - self.expired().unwrap_or(0).min(progress.settled);
+        let unread =
+            (log.high_watermark - self.reading.next(log) - settled - progress.not_due()).max(0);
         Some(
             self.reading
                 .share_lag

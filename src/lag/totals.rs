@@ -59,6 +59,22 @@ impl<'a> Totals<'a> {
         self.rows.iter().copied().filter(|row| !row.is_ignored)
     }
 
+    pub fn waiting_retries(&self) -> i64 {
+        self.rows
+            .iter()
+            .map(|row| row.reading.progress().waiting)
+            .sum()
+    }
+
+    /// In milliseconds since 1970.
+    pub fn next_retry_ms(&self) -> Option<i64> {
+        (self
+            .rows
+            .iter()
+            .filter_map(|row| row.reading.progress().next_due_ms))
+        .min()
+    }
+
     /// Unset unless it is behind, and gains by more than the noise of a steady pace.
     pub fn time_to_catch_up(&self) -> Option<Duration> {
         let (consumed, produced) = self.rates.filter(|(out, into)| *out > into * 1.05)?;

@@ -29,6 +29,14 @@ pub const WINDOW_BYTES: usize = 1024 * MIB;
 pub const SMALLEST_MESSAGE_BYTES: usize = 1024;
 pub const ACK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 pub const NACK_DELAY: Duration = Duration::from_secs(24 * 3600);
+pub const BACKOFF_STEPS: usize = 100;
+/// Of those that a Reply names.
+pub const IGNORED_IDS: usize = 10_000;
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
+/// A classic group's rebalance waits for every drain, and for five minutes at most.
+pub const CLASSIC_DRAIN_TIMEOUT: Duration = Duration::from_secs(240);
+/// Kafka's default for `offset.metadata.max.bytes`.
+pub const COMMIT_METADATA_BYTES: usize = 4096;
 /// A longer reason is cut, since a stack trace should not cost a client its nack.
 pub const NACK_REASON_BYTES: usize = 2048;
 pub const WAITING_COMMITS: usize = 10_000;

@@ -1,7 +1,7 @@
 //! Numbers of variable length. Kafka's records have signed ones; its responses and protobuf have
 //! unsigned ones.
 
-const MAX_BYTES: usize = 10;
+pub const MAX_BYTES: usize = 10;
 
 /// Unset if the bytes end first, or the number does not.
 #[inline(always)]

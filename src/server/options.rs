@@ -14,11 +14,9 @@ use crate::{
     groups::{Rule, SweepConfig},
     kafka::{Sources, brokers},
     lag::MonitorConfig,
-    model::{Filter, Problem, limits::MIB, parse_duration},
+    model::{Filter, Problem, limits, limits::MIB, parse_duration},
 };
 
-/// A drain must end well within the five minutes that a group waits for a member.
-const LONGEST_DRAIN: Duration = Duration::from_secs(240);
 /// Any less is more likely a size whose unit was left out.
 const MIN_MEMORY_BUDGET: usize = 16 * MIB;
 
@@ -214,8 +212,12 @@ fn memory_budget(text: &str) -> Result<usize, String> {
 
 fn drain_timeout(text: &str) -> Result<Duration, String> {
     let timeout = parse_duration(text).ok();
-    (timeout.filter(|&timeout| timeout <= LONGEST_DRAIN))
-        .ok_or_else(|| format!("expected a duration such as 30s, of at most {LONGEST_DRAIN:?}"))
+    (timeout.filter(|&timeout| timeout <= limits::DRAIN_TIMEOUT)).ok_or_else(|| {
+        format!(
+            "expected a duration such as 30s, of at most {:?}",
+            limits::DRAIN_TIMEOUT
+        )
+    })
 }
 
 fn lag_interval(text: &str) -> Result<Duration, &'static str> {

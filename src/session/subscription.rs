@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{
-    api::{Event, Notice, Source},
+    api::{Event, Notice, Source, Spec},
     state::{LastProgress, TargetAssignment},
 };
 use crate::{
@@ -15,6 +15,8 @@ pub struct Subscription {
     source: Source,
     /// No pattern takes the session's own dead-letter topic.
     selection: Selection,
+    /// It is read whatever the source says, and is not in TopicsMatched.
+    retry_topic: Option<TopicName>,
     /// The source is new, and has not been matched against the cluster.
     is_new_source: bool,
     announced: bool,
@@ -55,18 +57,45 @@ pub struct Update {
     pub deleted: HashSet<TopicName>,
 }
 
-/// Refuses a manual assignment of a partition that does not exist.
-pub fn check_exists(source: &Source, catalog: &Catalog) -> Result<(), Problem> {
-    match source {
-        Source::Partitions(listed) => catalog.require_all(listed),
-        Source::Topics(_) => Ok(()),
+/// Refuses a manual assignment of a partition that does not exist, and applies `require_topics`.
+pub fn check_exists(source: &Source, spec: &Spec, catalog: &Catalog) -> Result<(), Problem> {
+    let filter = match source {
+        Source::Partitions(listed) => return catalog.require_all(listed),
+        Source::Topics(_) if !spec.require_topics => return Ok(()),
+        Source::Topics(filter) => filter,
+    };
+    for name in filter.names() {
+        catalog.require(&TopicPartition::new(name.clone(), 0))?;
+    }
+    let own = [spec.dead_letter_topic.as_ref(), spec.retries.topic_name()];
+    let is_match = |topic: &Topic| filter.matches(&topic.name) && !own.contains(&Some(&topic.name));
+    match catalog.topics().any(is_match) {
+        true => Ok(()),
+        false => {
+            Err(Reason::TopicNotFound.because("no topic matches, and `require_topics` is set"))
+        }
     }
 }
 
 impl Subscription {
-    pub fn new(source: Source, dead_letter_topic: Option<TopicName>) -> Self {
+    pub fn of(spec: &Spec) -> Self {
+        let retry_topic = spec.retries.topic_name().cloned();
+        Self::new(
+            spec.source.clone(),
+            spec.dead_letter_topic.clone(),
+            retry_topic,
+        )
+    }
+
+    pub fn new(
+        source: Source,
+        dead_letter_topic: Option<TopicName>,
+        retry_topic: Option<TopicName>,
+    ) -> Self {
+        let selection = Selection::new(filter_of(&source), dead_letter_topic);
         Self {
-            selection: Selection::new(filter_of(&source), dead_letter_topic),
+            selection: selection.with_always(retry_topic.clone()),
+            retry_topic,
             source,
             is_new_source: true,
             announced: false,
@@ -168,6 +197,9 @@ impl Subscription {
                     if !view.catalog.has(&topic.name, topic.id) {
                         self.went_missing(&topic);
                         update.deleted.insert(topic.name.clone());
+                        update
+                            .notices
+                            .extend(self.report_missing_retry_topic(&topic.name));
                     }
                     removed.push(topic.name);
                 }
@@ -187,12 +219,27 @@ impl Subscription {
                 .notices
                 .extend(self.report_missing_names(&view.catalog));
         }
+        for names in [&mut added, &mut removed] {
+            names.retain(|name| Some(name) != self.retry_topic.as_ref());
+        }
         let is_first = !std::mem::replace(&mut self.announced, true);
         if is_first || !added.is_empty() || !removed.is_empty() {
             update.topics_matched = Some(Event::TopicsMatched { added, removed });
         }
         update.notices.extend(glob_advice);
         update
+    }
+
+    fn report_missing_retry_topic(&self, deleted: &TopicName) -> Option<Notice> {
+        let topic = self
+            .retry_topic
+            .as_ref()
+            .filter(|&topic| topic == deleted)?;
+        let problem = Reason::RetryTopicFailed.because(format!(
+            "the retry topic {topic} is gone, with the records that waited in it; until it is \
+             created again, nacked records wait in place"
+        ));
+        Some(Notice::on_topic(topic, problem))
     }
 
     fn went_missing(&mut self, topic: &Topic) {

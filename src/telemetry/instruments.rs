@@ -43,6 +43,12 @@ pub static DEAD_LETTERS: Count = Count::new(
     "outcome",
     &["stored", "failed"],
 );
+pub static RETRY_WRITES: Count = Count::new(
+    "topicwire.retry_topic_writes",
+    "Records written to retry topics, by Kafka's answer.",
+    "outcome",
+    &["stored", "failed"],
+);
 pub static COMMITS: Count = Count::new(
     "topicwire.commits",
     "Commits of sessions, by Kafka's answer.",
@@ -80,6 +86,14 @@ pub static DENIALS: Count = Count::new(
     ],
 );
 
+pub(super) static GROUP_DEAD_LETTERS: LazyLock<Counter<u64>> = LazyLock::new(|| {
+    let help =
+        "Dead letters that Kafka stored, by their group and the topic that they were read from.";
+    meter()
+        .u64_counter("topicwire.group_dead_letters")
+        .with_description(help)
+        .build()
+});
 pub(super) static CONSUMED: LazyLock<Counter<u64>> = LazyLock::new(|| {
     messages(
         "messaging.client.consumed.messages",
@@ -124,6 +138,7 @@ pub(super) fn start_at_zero() {
         &DENIALS,
         &HANDOVERS,
         &REBALANCES,
+        &RETRY_WRITES,
         &SWEPT,
     ] {
         count.values.iter().for_each(|value| count.add_to(value, 0));

@@ -1,4 +1,4 @@
-//! The three kinds of operation that are traced and measured: a call, a send and a delivery.
+//! The operations that are traced and measured: a call, a send, a delivery and a failure.
 
 use std::{
     collections::HashMap,
@@ -11,10 +11,10 @@ use opentelemetry::{
     propagation::Extractor,
     trace::{Link, Span, SpanKind, Status, TraceContextExt, Tracer},
 };
-use opentelemetry_sdk::trace::SdkTracer;
+use opentelemetry_sdk::trace::{self as sdk, SdkTracer};
 
 use super::{
-    instruments::{CALLS, CONSUMED, DELIVERED, OPERATIONS, SENT},
+    instruments::{CALLS, CONSUMED, DELIVERED, GROUP_DEAD_LETTERS, OPERATIONS, SENT},
     names::*,
 };
 use crate::model::{Header, NewRecord, Record, TopicPartition};
@@ -22,6 +22,7 @@ use crate::model::{Header, NewRecord, Record, TopicPartition};
 /// Unset while traces are off.
 pub(super) static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
+const SETTLE: &str = "settle";
 const TRACE_HEADER: &str = "traceparent";
 /// As many as the SDK keeps by default.
 const LINKS: usize = 128;
@@ -122,61 +123,100 @@ impl Sending {
 
     /// `error` is the reason of the first failure.
     pub fn end(self, error: Option<&'static str>) {
-        let attributes = finish(&self.context, messaging("send", &self.topic), error);
+        let attributes = finish(&self.context, messaging("send", "send", &self.topic), error);
         SENT.add(self.count, &attributes);
         OPERATIONS.record(self.began.elapsed().as_secs_f64(), &attributes);
     }
 }
 
-/// Counts a batch for a client. Its span begins a trace, and links to those of its producers.
-pub fn delivered<'a>(
-    partition: &TopicPartition,
-    group: Option<&str>,
-    client_id: &str,
-    records: impl ExactSizeIterator<Item = &'a Record>,
-) {
-    let mut attributes = messaging("receive", &partition.topic);
-    let count = records.len();
-    DELIVERED.add(count as u64);
-    CONSUMED.add(count as u64, &attributes);
-    let Some(tracer) = TRACER.get() else { return };
-    let link = |record: &Record| {
-        let context = global::get_text_map_propagator(|propagator| {
-            propagator.extract_with_context(&Context::new(), &Headers(record))
-        });
-        let producer =
-            Some(context.span().span_context().clone()).filter(|producer| producer.is_valid())?;
-        Some(Link::new(
-            producer,
-            vec![KeyValue::new(OFFSET, record.position.offset)],
-            0,
-        ))
-    };
-    let links = records
-        .filter(|record| record.headers().next().is_some())
-        .filter_map(link)
-        .take(LINKS)
-        .collect();
-    attributes.extend([
-        KeyValue::new(PARTITION, partition.index.to_string()),
-        KeyValue::new(BATCH_COUNT, count as i64),
-    ]);
-    attributes.extend(group.map(|group| KeyValue::new(GROUP, group.to_owned())));
-    attributes.push(KeyValue::new(CLIENT_ID, client_id.to_owned()));
-    let span = tracer
-        .span_builder(format!("receive {}", partition.topic))
-        .with_kind(SpanKind::Client);
-    span.with_attributes(attributes)
-        .with_links(links)
-        .start_with_context(tracer, &Context::new())
-        .end();
+/// Records of one partition that a session has read, each with its offset there.
+pub struct Consumed<'a, R> {
+    pub partition: &'a TopicPartition,
+    pub group: Option<&'a str>,
+    pub client_id: &'a str,
+    pub records: R,
 }
 
-fn messaging(operation: &'static str, topic: &Arc<str>) -> Vec<KeyValue> {
+impl<'a, 'r, R: ExactSizeIterator<Item = (i64, &'r Record)>> Consumed<'a, R> {
+    /// The span begins a trace, and links to those of the records' producers.
+    fn span(self, name: &'static str, kind: &'static str) -> Option<sdk::Span> {
+        let tracer = TRACER.get()?;
+        let mut attributes = messaging(name, kind, &self.partition.topic);
+        attributes.extend([
+            KeyValue::new(PARTITION, self.partition.index.to_string()),
+            KeyValue::new(BATCH_COUNT, self.records.len() as i64),
+        ]);
+        attributes.extend(
+            self.group
+                .map(|group| KeyValue::new(GROUP, group.to_owned())),
+        );
+        attributes.push(KeyValue::new(CLIENT_ID, self.client_id.to_owned()));
+        let mut records = self.records.peekable();
+        if kind == SETTLE && records.len() == 1 {
+            attributes.extend(
+                records
+                    .peek()
+                    .map(|&(offset, _)| KeyValue::new(OFFSET, offset)),
+            );
+        }
+        let link = |(offset, record): (i64, &Record)| {
+            let context = global::get_text_map_propagator(|propagator| {
+                propagator.extract_with_context(&Context::new(), &Headers(record))
+            });
+            let producer = Some(context.span().span_context().clone())
+                .filter(|producer| producer.is_valid())?;
+            Some(Link::new(producer, vec![KeyValue::new(OFFSET, offset)], 0))
+        };
+        let with_headers = records.filter(|(_, record)| record.headers().next().is_some());
+        let span = tracer
+            .span_builder(format!("{name} {}", self.partition.topic))
+            .with_kind(SpanKind::Client)
+            .with_attributes(attributes)
+            .with_links(with_headers.filter_map(link).take(LINKS).collect());
+        Some(span.start_with_context(tracer, &Context::new()))
+    }
+
+    fn failure_span(self, name: &'static str, reason: &str) {
+        if let Some(mut span) = self.span(name, SETTLE) {
+            span.set_status(Status::error(reason.to_owned()));
+        }
+    }
+}
+
+/// Counts a batch for a client.
+pub fn delivered<'r>(batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>) {
+    let count = batch.records.len() as u64;
+    DELIVERED.add(count);
+    CONSUMED.add(
+        count,
+        &messaging("receive", "receive", &batch.partition.topic),
+    );
+    drop(batch.span("receive", "receive"));
+}
+
+pub fn nacked<'r>(batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>, reason: &str) {
+    batch.failure_span("nack", reason);
+}
+
+/// A broadcast's `group_label` is its prefix, since each has a group of its own.
+pub fn dead_lettered<'r>(
+    batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
+    group_label: Option<&str>,
+    reason: &str,
+) {
+    let labels = [
+        KeyValue::new("group", group_label.unwrap_or_default().to_owned()),
+        KeyValue::new("topic", batch.partition.topic.clone()),
+    ];
+    GROUP_DEAD_LETTERS.add(batch.records.len() as u64, &labels);
+    batch.failure_span("dead_letter", reason);
+}
+
+fn messaging(name: &'static str, kind: &'static str, topic: &Arc<str>) -> Vec<KeyValue> {
     vec![
         KeyValue::new(MESSAGING_SYSTEM, "kafka"),
-        KeyValue::new(OPERATION_NAME, operation),
-        KeyValue::new(OPERATION_TYPE, operation),
+        KeyValue::new(OPERATION_NAME, name),
+        KeyValue::new(OPERATION_TYPE, kind),
         KeyValue::new(DESTINATION, topic.clone()),
     ]
 }

@@ -10,6 +10,8 @@ pub struct Selection {
     filter: Filter,
     /// Never matched, whatever the filter says.
     except: Option<TopicName>,
+    /// Matched whatever the filter says.
+    always: Option<TopicName>,
     matched: Catalog,
     /// Of the view that `matched` is from. Unset if the filter is newer.
     version: Option<u64>,
@@ -20,9 +22,14 @@ impl Selection {
         Self {
             filter,
             except,
+            always: None,
             matched: Catalog::default(),
             version: None,
         }
+    }
+
+    pub fn with_always(self, always: Option<TopicName>) -> Self {
+        Self { always, ..self }
     }
 
     pub fn filter(&self) -> &Filter {
@@ -48,7 +55,7 @@ impl Selection {
                 .filter_map(|name| catalog.get(name))
                 .collect(),
             None if self.filter.has_pattern() => catalog.topics().collect(),
-            None => (self.filter.names().iter())
+            None => (self.filter.names().iter().chain(&self.always))
                 .filter_map(|name| catalog.get(name))
                 .collect(),
         }
@@ -56,7 +63,9 @@ impl Selection {
 
     pub fn update(&mut self, view: &View) -> Vec<Change> {
         let is_wanted = |topic: &&Topic| {
-            self.filter.matches(&topic.name) && self.except.as_ref() != Some(&topic.name)
+            let name = Some(&topic.name);
+            self.filter.matches(&topic.name) && self.except.as_ref() != name
+                || self.always.as_ref() == name
         };
         let after: Catalog = self
             .candidates(view)

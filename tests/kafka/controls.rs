@@ -18,7 +18,7 @@ fn to_position(at: At, partitions: Vec<v1::TopicPartition>) -> v1::Seek {
         position: Some(v1::Position { at: Some(at) }),
         all: partitions.is_empty(),
         partitions,
-        offsets: Vec::new(),
+        ..Default::default()
     }
 }
 
@@ -229,4 +229,96 @@ async fn pausing_and_resuming_in_one_breath_skips_nothing() {
         session.send(resume(Vec::new()), "").await;
     }
     assert_eq!(session.finish().await.offsets(), Vec::from_iter(0..30_000));
+}
+
+#[tokio::test]
+async fn a_seek_that_resumes_reads_nothing_unless_it_succeeds() {
+    let (kafka, server, topic) = stage(2).await;
+    kafka.fill(&topic, [0, 1], 1000).await;
+    kafka.trim(&topic, 100).await;
+    let open = of_topic(&topic)
+        .in_group(&topic)
+        .with(|open| open.start_paused = true);
+    let session = server.worker(open).await;
+    session.owns(2).await;
+    let resuming = |offsets: &[(i32, i64)]| {
+        let offsets = offsets
+            .iter()
+            .map(|&(partition, offset)| offset_in(&topic, partition, offset));
+        Command::Seek(v1::Seek {
+            resume: true,
+            ..to_offsets(Vec::from_iter(offsets))
+        })
+    };
+    let expired = session.ask(resuming(&[(0, 50), (1, 400)])).await;
+    assert_eq!(expired, Err("OFFSET_OUT_OF_RANGE".into()));
+    session.ask(resuming(&[(1, 990)])).await.unwrap();
+    session.receives(10).await;
+    let expected = Vec::from_iter((990..1000).map(|offset| (topic.clone(), 1, offset)));
+    assert_eq!(session.close().await.record_ids(), expected);
+}
+
+#[tokio::test]
+async fn a_session_can_require_its_topics() {
+    let (_, server, topic) = stage(1).await;
+    let required = |open: v1::Open| open.with(|open| open.require_topics = true);
+    let session = server.open(required(of_prefix(&topic))).await;
+    let misspelt = format!("{topic}s");
+    let one_of_two =
+        v1::Open::default().with(|open| open.topics = Some(names(&[&topic, &misspelt])));
+    for open in [of_topic(&misspelt), of_prefix(&misspelt), one_of_two] {
+        assert_eq!(
+            session.resubscribe(open.clone()).await,
+            Err("TOPIC_NOT_FOUND".into())
+        );
+        assert_eq!(
+            reason(&server.refusal(required(open)).await),
+            "TOPIC_NOT_FOUND"
+        );
+    }
+}
+
+#[tokio::test]
+async fn catch_up_asks_for_another_caught_up_at_the_present_ends() {
+    let (kafka, server, topic) = stage(1).await;
+    let caught_up = |history: &History| {
+        history
+            .pick(|event| matches!(event, Event::CaughtUp(_)).then_some(()))
+            .len()
+    };
+    let all = of_prefix(&topic)
+        .at_earliest()
+        .windowed(|window| window.max_records = 10);
+    let mut sessions = Vec::new();
+    for open in [all.clone(), all.in_group(&topic)] {
+        let session = server.worker(open).await;
+        session
+            .until("CaughtUp", |history| caught_up(history) == 1)
+            .await;
+        session.ask(pause(Vec::new())).await.unwrap();
+        sessions.push(session);
+    }
+    let later = format!("{topic}-later");
+    kafka.create(&later, 1).await;
+    kafka.fill(&later, [0], 100).await;
+    kafka.fill(&topic, [0], 100).await;
+    for session in sessions {
+        session.ask(Command::CatchUp(v1::CatchUp {})).await.unwrap();
+        session.owns(2).await;
+        session.ack([]).await;
+        assert_eq!(caught_up(&session.history()), 1);
+        session.ask(resume(Vec::new())).await.unwrap();
+        let history = session
+            .until("CaughtUp", |history| caught_up(history) == 2)
+            .await;
+        assert_eq!(history.records.len(), 200);
+
+        let rewind = to_position(At::Earliest(true), Vec::new());
+        session.ask(Command::Seek(rewind)).await.unwrap();
+        session.ask(Command::CatchUp(v1::CatchUp {})).await.unwrap();
+        let history = session
+            .until("CaughtUp", |history| caught_up(history) == 3)
+            .await;
+        assert_eq!(history.records.len(), 400);
+    }
 }

@@ -5,13 +5,6 @@ use tonic::Code;
 
 use crate::support::*;
 
-fn attempts(history: &History) -> Vec<(i64, u32)> {
-    let records = history.records.iter();
-    records
-        .map(|(_, path)| (path.offset(), path.retries))
-        .collect()
-}
-
 async fn dead_letter_topic(kafka: &Kafka) -> String {
     let topic = unique("dead");
     kafka.create(&topic, 1).await;
@@ -80,7 +73,7 @@ async fn a_nacked_record_comes_again_no_sooner_than_its_delay_or_backoff() {
     }
     session.ack([4]).await;
     assert_eq!(
-        attempts(&session.close().await),
+        session.close().await.attempts(),
         [(0, 0), (0, 1), (0, 2), (0, 3)]
     );
     assert_eq!(kafka.offsets(&group).await, [1]);
@@ -105,7 +98,9 @@ async fn a_record_that_all_members_nack_holds_the_commit_and_stays_with_its_owne
     };
     let first = Session::answering(server.channel(), open.clone(), picky);
     first
-        .until("many retries", |nack| attempts(nack).contains(&(5, 5)))
+        .until("many retries", |history| {
+            history.attempts().contains(&(5, 5))
+        })
         .await;
     let second = Session::answering(server.channel(), open, picky);
     kafka.stabilizes_at(&group, &[1, 1]).await;
@@ -115,7 +110,7 @@ async fn a_record_that_all_members_nack_holds_the_commit_and_stays_with_its_owne
     let settled = [&first, &second].map(|history| history.history().revocations().len());
     second
         .until("many retries", |session| {
-            attempts(session).contains(&(5, inherited + 30))
+            session.attempts().contains(&(5, inherited + 30))
         })
         .await;
     assert_eq!(
@@ -198,49 +193,14 @@ async fn a_dead_letter_keeps_the_record_and_says_where_it_came_from() {
         ("1".into(), "é".repeat(1024))
     );
     assert_eq!(dead_letters.len(), 2);
-}
-
-#[tokio::test]
-async fn a_record_that_kills_its_worker_is_the_only_dead_letter() {
-    let (kafka, server, topic) = stage(2).await;
-    let group = unique("group");
-    let dead = dead_letter_topic(kafka).await;
-    kafka.fill(&topic, [0], 20).await;
-    kafka.fill(&topic, [1], 5).await;
-    let open = of_topic(&topic)
-        .in_group(&group)
-        .with_dead_letters(2, &dead)
-        .to_the_end();
-    let mortal = |record: &v1::ConsumedRecord| match record.offset() {
-        7 => Answer::Die,
-        _ => Answer::Ack,
-    };
-    let mut lives = Vec::new();
-    loop {
-        let worker = Session::answering(server.channel(), open.clone(), mortal);
-        let survived = worker.end().await.is_ok();
-        lives.push(attempts(&worker.history()));
-        if survived {
-            break;
-        }
-        assert!(lives.len() < 4, "{lives:?}");
-        eventually("the session has ended", async || {
-            server.sessions().await.is_empty()
-        })
-        .await;
-        assert!(metadata(kafka, &group).await.contains(" suspect="));
-    }
-    // Among its neighbours it is only suspected. Then it fails twice alone.
-    let tries = lives.concat().into_iter().filter(|nack| nack.0 == 7);
-    assert_eq!(Vec::from_iter(tries), [(7, 0), (7, 0), (7, 1)]);
-    assert!(
-        lives
-            .concat()
-            .iter()
-            .all(|attempt| attempt.0 == 7 || attempt.1 == 0)
+    assert_eq!(
+        server
+            .series(&["topicwire_group_dead_letters_total", &group, &topic, "} 2"])
+            .await
+            .len(),
+        1
     );
-    assert_eq!(dead_letters(kafka, &dead).await, [("7".into(), "2".into())]);
-    assert_eq!(kafka.offsets(&group).await, [20, 5]);
+    server.process.prints("dead letter").await;
 }
 
 #[tokio::test]
@@ -276,33 +236,6 @@ async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
     );
     assert!(origin(&kafka.read(&dead).await[0], "reason").contains("broke or timed out"));
     assert_eq!(kafka.offsets(&group).await, [3]);
-}
-
-#[tokio::test]
-async fn suspects_come_one_at_a_time_only_with_a_retry_policy() {
-    let (kafka, server, topic) = stage(1).await;
-    let open = of_topic(&topic).in_group(&unique("group"));
-    kafka.fill(&topic, [0], 3).await;
-    for _ in 0..2 {
-        let mut careless = server.open(open.clone()).await;
-        careless.receives(3).await;
-        careless.half_close();
-        careless.finish().await;
-    }
-    kafka.fill(&topic, [0], 2).await;
-    let careful = server
-        .open(open.with(|window| window.retry = Some(Default::default())))
-        .await;
-    for id in 1..=3 {
-        careful.receives(id).await;
-        careful.commit().await;
-        assert_eq!(careful.history().records.len(), id);
-        careful.ack([id as u64]).await;
-    }
-    assert_eq!(
-        attempts(&careful.receives(5).await),
-        [0, 1, 2, 3, 4].map(|open| (open, 0))
-    );
 }
 
 #[tokio::test]
@@ -467,6 +400,25 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
             "open.retry.dead_letter_topic",
         ),
         (of_topic(&topic).with_dead_letters(3, "dead"), "open.retry"),
+        (grouped().with_backoff(&[90_000_000]), "open.retry.backoff"),
+        (grouped().with_backoff(&[1; 101]), "open.retry.backoff"),
+        (grouped().with_retry_topic(&topic), "open.retry.retry_topic"),
+        (
+            grouped().with_retry_topic("no spaces"),
+            "open.retry.retry_topic",
+        ),
+        (
+            grouped()
+                .with_dead_letters(3, "both")
+                .with_retry_topic("both"),
+            "open.retry.retry_topic",
+        ),
+        (
+            of_partitions(&topic, &[0])
+                .in_group("g")
+                .with_retry_topic("retries"),
+            "open.retry.retry_topic",
+        ),
         (
             of_topic(&topic).with(|window| window.one_per_key = true),
             "open.one_per_key",

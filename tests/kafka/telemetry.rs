@@ -253,6 +253,38 @@ async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
 }
 
 #[tokio::test]
+async fn nacks_and_dead_letters_are_spans_that_link_to_their_producers() {
+    let kafka = Kafka::shared().await;
+    let receiver = Receiver::default();
+    let (url, _serving) = receiver.serve().await;
+    let server = exporting(kafka, &url, "grpc").await;
+    let [topic, dead] = ["topic", "dead"].map(unique);
+    for topic in [&topic, &dead] {
+        kafka.create(topic, 1).await;
+    }
+    produce_traced(kafka, &server, &topic).await;
+    let session = server
+        .open(
+            of_topic(&topic)
+                .in_group(&topic)
+                .with_dead_letters(1, &dead),
+        )
+        .await;
+    session.receives(2).await;
+    session
+        .nack([2], |nack| nack.reason = "no such customer".into())
+        .await;
+    for name in ["nack", "dead_letter"] {
+        let span = receiver.span(&format!("{name} {topic}")).await;
+        assert_eq!(span.status.unwrap().message, "no such customer");
+        assert_eq!(
+            Vec::from_iter(span.links.iter().map(|link| &link.trace_id)),
+            [&[0x33; 16]]
+        );
+    }
+}
+
+#[tokio::test]
 async fn it_is_off_by_default_and_a_silent_collector_costs_only_the_telemetry() {
     let (kafka, server, topic) = stage(1).await;
     assert_eq!(

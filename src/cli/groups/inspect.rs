@@ -76,6 +76,7 @@ pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
         group["assignor"] = response.assignor.into();
         group["members"] = response.members.iter().map(Row::json).collect();
         group["committed"] = response.committed.iter().map(Row::json).collect();
+        group["retries"] = response.retries.iter().map(Row::json).collect();
         group["problems"] = response.problems.iter().map(problem_json).collect();
         return Ok(writeln!(io::stdout(), "{}", json_line(&group))?);
     }
@@ -88,6 +89,10 @@ pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
     if !response.committed.is_empty() {
         writeln!(io::stdout())?;
         print_all(Format::Table, &response.committed)?;
+    }
+    if !response.retries.is_empty() {
+        writeln!(io::stdout())?;
+        print_all(Format::Table, &response.retries)?;
     }
     remark_on(&response.problems);
     Ok(())
@@ -167,6 +172,28 @@ impl Row for v1::PartitionOffset {
             "partition": self.partition,
             "offset": self.offset,
             "topic_id": self.topic_id,
+        })
+    }
+}
+
+impl Row for v1::WaitingRetries {
+    const HEADINGS: &[&str] = &["TOPIC", "PARTITION", "WAITING RETRIES", "NEXT DUE"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.topic.clone(),
+            number(self.partition),
+            self.count.to_string(),
+            number(time(self.next_retry_time).map(|time| format!("{time:.0}"))),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "topic": self.topic,
+            "partition": self.partition,
+            "count": self.count,
+            "next_retry_time": time_json(self.next_retry_time),
         })
     }
 }

@@ -134,6 +134,8 @@ impl Row for Part<'_> {
             "log_end_offset": row.log_end_offset,
             "lag": row.lag,
             "unread": row.unread,
+            "waiting_retries": row.waiting_retries,
+            "next_retry_time": time_json(row.next_retry_time),
             "expired": row.expired,
             "time_lag_seconds": seconds(row.time_lag),
             "status": status(row.status()),

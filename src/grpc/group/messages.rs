@@ -75,7 +75,17 @@ pub fn details(details: Details) -> v1::DescribeGroupResponse {
         .map(member)
         .collect();
     members.sort_by(|a, b| a.member_id.cmp(&b.member_id));
+    let retries = details
+        .retries
+        .iter()
+        .map(|(partition, progress)| v1::WaitingRetries {
+            topic: partition.topic.to_string(),
+            partition: Some(partition.index),
+            count: progress.waiting,
+            next_retry_time: progress.next_due_ms.and_then(time),
+        });
     v1::DescribeGroupResponse {
+        retries: retries.collect(),
         group: Some(summary(details.summary)),
         assignor: details.description.assignor,
         members,

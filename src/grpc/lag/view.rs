@@ -70,6 +70,8 @@ impl View {
             time_to_catch_up: span(totals.time_to_catch_up()),
             member_count: Some(group.member_count as i32),
             partition_count: totals.rows.len() as i32,
+            waiting_retries: totals.waiting_retries(),
+            next_retry_time: totals.next_retry_ms().and_then(time),
             consume_rate: totals.rates.map(|rates| rates.0),
             produce_rate: totals.rates.map(|rates| rates.1),
             partitions: totals
@@ -104,6 +106,8 @@ fn partition(row: &Row) -> v1::PartitionLag {
         problem: log.err().map(|problem| Problem::clone(problem).into()),
         commit_time: row.commit_ms.and_then(time),
         ignored: row.is_ignored,
+        waiting_retries: reading.progress().waiting,
+        next_retry_time: reading.progress().next_due_ms.and_then(time),
     }
 }
 

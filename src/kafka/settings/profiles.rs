@@ -1,5 +1,7 @@
 //! librdkafka's settings for each kind of handle: our defaults, then the operator's, then ours.
 
+use std::time::Duration;
+
 use rdkafka::{ClientConfig, producer::BaseProducer};
 
 use super::{
@@ -9,7 +11,7 @@ use super::{
 };
 use crate::{
     kafka::{Error, SharedNotify, ffi::Handle},
-    model::Assignor,
+    model::{Assignor, limits},
 };
 
 /// How a producer forms record batches.
@@ -21,6 +23,10 @@ pub enum Batching {
     /// With the strongest compression that librdkafka has.
     SingleCompressed,
 }
+
+const DEFAULT_MAX_POLL_MS: u128 = 300_000;
+/// For a drain's last commit, and the heartbeat that reports its end.
+const AFTER_DRAIN: Duration = Duration::from_secs(60);
 
 impl Batching {
     pub fn max_bytes(self) -> usize {
@@ -41,7 +47,12 @@ impl KafkaConfig {
                 .set("log_level", "0");
             config
         };
-        let member = self.member("any", "topicwire", Assignor::CooperativeSticky);
+        let member = self.member(
+            "any",
+            "topicwire",
+            Assignor::CooperativeSticky,
+            Duration::ZERO,
+        );
         Handle::consumer(&offline(member), None, &SharedNotify::default())?;
         let producer = offline(self.producer(Batching::Single)).create::<BaseProducer>();
         producer.map(drop).map_err(without_value)
@@ -52,6 +63,7 @@ impl KafkaConfig {
         group: &str,
         client_id: &str,
         assignor: Assignor,
+        drain_timeout: Duration,
     ) -> ClientConfig {
         let classic_only = [
             ("session.timeout.ms", "10000"),
@@ -76,6 +88,14 @@ impl KafkaConfig {
         } else {
             config.set("partition.assignment.strategy", assignor.to_string());
             config.remove("group.remote.assignor");
+        }
+        // It is also how long the coordinator waits for a member to give a partition up.
+        let key = "max.poll.interval.ms";
+        let set =
+            (config.get(key).and_then(|millis| millis.parse().ok())).unwrap_or(DEFAULT_MAX_POLL_MS);
+        let needed = (drain_timeout + AFTER_DRAIN).as_millis();
+        if drain_timeout > limits::CLASSIC_DRAIN_TIMEOUT && needed > set {
+            config.set(key, needed.to_string());
         }
         config
     }

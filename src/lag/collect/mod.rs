@@ -8,11 +8,12 @@ use std::{
     sync::Arc,
 };
 
+use jiff::Timestamp;
 pub use logs::LogState;
 use tokio::time::Instant;
 
 use crate::{
-    groups::{CommitMetadata, Groups, Listing},
+    groups::{CommitMetadata, Groups, Listing, Progress},
     model::{GroupMember, GroupState, Problem, Reason, StoredOffset, TopicId, TopicPartition},
 };
 
@@ -38,6 +39,8 @@ pub struct RowReading {
     /// Where a new owner would begin, if the group has an offset from this topic, and not an
     /// earlier one.
     pub resumes_at: Option<i64>,
+    /// Set if its commit says anything of the records above it.
+    pub progress: Option<Box<Progress>>,
     /// Set for a share group, with the lag if its broker gives one.
     pub share_lag: Option<Option<i64>>,
     pub owner: Option<Arc<GroupMember>>,
@@ -45,6 +48,15 @@ pub struct RowReading {
 }
 
 impl RowReading {
+    pub fn progress(&self) -> Progress {
+        self.progress.as_deref().copied().unwrap_or_default()
+    }
+
+    /// Whether it is a partition of the group's retry topic.
+    pub fn is_retry(&self) -> bool {
+        self.progress().retry_backlog.is_some()
+    }
+
     /// The first offset that is still there to be read.
     pub fn next(&self, log: &LogState) -> i64 {
         self.resumes_at.unwrap_or(0).max(log.log_start_offset)
@@ -157,18 +169,25 @@ impl Commits {
         }
         let decode = |(partition, stored): (_, StoredOffset)| {
             let metadata = CommitMetadata::read(&stored.metadata);
-            (partition, (stored.position.offset, metadata))
+            (partition, (stored, metadata))
         };
         let stored: BTreeMap<_, _> = self.offsets.into_iter().map(decode).collect();
+        let now_ms = Timestamp::now().as_millisecond();
         let row = |partition: TopicPartition| {
             let log = logs.log(&partition);
             let commit = stored.get(&partition);
             let topic_id = log.as_ref().ok().and_then(|log| log.topic_id);
             let of_this_topic =
                 commit.filter(|(_, metadata)| !TopicId::differ(metadata.topic_id, topic_id));
+            let high_watermark = log.as_ref().ok().map(|log| log.high_watermark);
+            let progress =
+                of_this_topic.map(|commit| Progress::of(&commit.0, high_watermark, now_ms));
             RowReading {
-                committed: commit.map(|commit| commit.0),
-                resumes_at: of_this_topic.map(|commit| commit.0),
+                committed: commit.map(|commit| commit.0.position.offset),
+                resumes_at: of_this_topic.map(|commit| commit.0.position.offset),
+                progress: progress
+                    .filter(|progress| *progress != Progress::default())
+                    .map(Box::new),
                 share_lag: self
                     .share_lags
                     .as_ref()

@@ -15,7 +15,7 @@ use tokio::{
 use super::{Cache, FirstUnread, Job, LogOffset, TimestampQuery};
 use crate::{
     kafka::{FetchMode, PEEK_BYTES, PositionChanges, ReaderEvent, Readers, SharedNotify},
-    model::{FetchPosition, Isolation, TopicPartition},
+    model::{FetchPosition, Isolation, TopicPartition, retry_record},
 };
 
 /// A leader that is unavailable holds a job up this long.
@@ -130,10 +130,11 @@ impl Fetcher {
         match event {
             ReaderEvent::Records(_, records) => {
                 for record in records {
-                    answer(
-                        record.position.offset,
-                        Some(FirstUnread::Record(record.timestamp_ms)),
-                    );
+                    let first_unread = match retry_record::due_ms(&record) {
+                        Some(due_ms) => FirstUnread::Retry(record.timestamp_ms, due_ms),
+                        None => FirstUnread::Record(record.timestamp_ms),
+                    };
+                    answer(record.position.offset, Some(first_unread));
                 }
             }
             ReaderEvent::Reached(_, end) => {

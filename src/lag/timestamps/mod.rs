@@ -40,6 +40,8 @@ pub struct TimestampQuery {
 pub enum FirstUnread {
     /// A record waits, with this timestamp if it has one.
     Record(Option<i64>),
+    /// The same for a record of a retry topic, which also has a due time.
+    Retry(Option<i64>, i64),
     /// Only markers and aborted records lie before this offset.
     NoneBefore(i64),
 }

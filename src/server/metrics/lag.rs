@@ -21,6 +21,8 @@ declare! {
     KNOWN_SECONDS = "topicwire_group_last_known_lag_seconds", "The time lag that alerts go by.";
     MEMBERS = "topicwire_group_members", "Members of the group.";
     EXPIRED = "topicwire_group_expired_offsets", "Offsets that retention removed unread.";
+    RETRIES = "topicwire_group_waiting_retries", "Records that wait for their due time.";
+    NEXT_RETRY = "topicwire_group_next_retry_timestamp_seconds", "When the first of them is due.";
     UNKNOWN = "topicwire_group_unknown_partitions", "Partitions whose lag is unknown.";
     AGE = "topicwire_lag_sample_age_seconds", "Time since a sample that Kafka answered.";
     TOOK = "topicwire_lag_sample_duration_seconds", "How long that sample took.";
@@ -70,6 +72,10 @@ fn group(gauges: &mut Gauges, report: &GroupReport) {
     gauges.set(STATUS, &with(totals.status), 1.0);
     gauges.set(MEMBERS, &labels, group.member_count as f64);
     gauges.set(UNKNOWN, &labels, totals.unknown_partitions as f64);
+    if let Some(due_ms) = totals.next_retry_ms() {
+        gauges.set(RETRIES, &labels, totals.waiting_retries() as f64);
+        gauges.set(NEXT_RETRY, &labels, due_ms as f64 / 1000.0);
+    }
     gauges.set(SUM, &labels, offsets(totals.lag));
     gauges.set(MAX, &labels, offsets(of_rows(Row::lag).max()));
     gauges.set(MAX_SECONDS, &labels, seconds(totals.max_time_lag));

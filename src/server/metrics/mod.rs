@@ -28,6 +28,8 @@ declare! {
     OWN_READERS = "topicwire_own_readers",
         "Groupless sessions that are behind, and have a reader of their own.";
     UNACKED = "topicwire_unacked_records", "Records that are sent and not acked.";
+    WAITING_RETRIES = "topicwire_waiting_retries",
+        "Records that sessions hold until their due time.";
     MEMORY_BUDGET = "topicwire_memory_budget_bytes", "The memory budget.";
     MEMORY_USED = "topicwire_memory_used_bytes",
         "What records, requests and sessions take of the memory budget.";
@@ -95,6 +97,11 @@ impl Metrics {
             total(|session| session.has_own_reader.into()),
         );
         own.set(UNACKED, &[], total(|session| session.stats.unacked));
+        own.set(
+            WAITING_RETRIES,
+            &[],
+            total(|session| session.stats.waiting_retries),
+        );
         own.set(MEMORY_BUDGET, &[], self.budget.total() as f64);
         own.set(MEMORY_USED, &[], self.budget.used() as f64);
 

@@ -1,9 +1,10 @@
 //! What a session tells its client.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use crate::model::{
-    Assignor, FetchPosition, Problem, Reason, Record, TopicIdPartition, TopicName, TopicPartition,
+    Assignor, FetchPosition, Origin, Problem, Reason, Record, TopicIdPartition, TopicName,
+    TopicPartition,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub enum Event {
         removed: Vec<TopicName>,
     },
     Assigned(Vec<Start>),
-    Batch(TopicPartition, Vec<Delivery>),
+    Batch(Batch),
     Revoking(Vec<TopicPartition>, Duration),
     Revoked {
         partitions: Vec<TopicPartition>,
@@ -29,6 +30,7 @@ pub enum Event {
     Reply {
         command_id: String,
         problem: Option<Problem>,
+        ignored_ids: Vec<u64>,
     },
     Notice(Notice),
     CaughtUp,
@@ -41,11 +43,21 @@ pub struct Start {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub partition: TopicPartition,
+    pub deliveries: Vec<Delivery>,
+    /// Nothing else is sent until it is answered.
+    pub is_isolated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Delivery {
     pub id: u64,
     /// Failed attempts before this one.
     pub retries: u32,
     pub record: Record,
+    /// Set for a record from the retry topic.
+    pub origin: Option<Arc<Origin>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,6 +107,9 @@ impl Notice {
                 | RecordTooLarge
                 | DeadLetterFailed
                 | AlreadyDeadLettered
+                | RetryTopicFailed
+                | ForeignRecord
+                | ProgressNotStored
         ) {
             tracing::warn!(reason = reason.name(), cause = message, "notice");
         }

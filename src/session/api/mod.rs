@@ -2,8 +2,10 @@
 
 mod command;
 mod event;
+mod retries;
 mod spec;
 
 pub use command::*;
 pub use event::*;
+pub use retries::*;
 pub use spec::*;

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use super::Retries;
 use crate::model::{
     Assignor, Filter, Isolation, OffsetSpec, Problem, ResumeOffset, TopicName, TopicPartition,
 };
@@ -19,7 +20,27 @@ pub struct Spec {
     pub isolation: Isolation,
     pub delivery: DeliveryConfig,
     pub dead_letter_topic: Option<TopicName>,
+    pub retries: Retries,
+    pub require_topics: bool,
     pub client_id: String,
+}
+
+impl Spec {
+    /// A session that read the records that it forwards would forward them again for ever.
+    pub fn check_source(&self, source: &Source, fields: [&str; 2]) -> Result<(), Problem> {
+        if let Some(topic) = (self.dead_letter_topic.as_ref()).filter(|topic| source.names(topic)) {
+            let fault = format!("a session cannot read {topic} and send its dead letters there");
+            return Err(Problem::invalid(fields[0], fault));
+        }
+        let named = self
+            .retries
+            .topic_name()
+            .filter(|topic| source.names(topic));
+        named.map_or(Ok(()), |topic| {
+            let fault = format!("{topic} is the retry topic, which is read without being named");
+            Err(Problem::invalid(fields[1], fault))
+        })
+    }
 }
 
 /// How a session relates to a consumer group. Each kind with a group has its id.
@@ -82,20 +103,11 @@ pub enum Source {
 }
 
 impl Source {
-    /// A session that read its own dead letters would write them again for ever.
-    pub fn check_excludes(
-        &self,
-        field: &str,
-        dead_letters: Option<&TopicName>,
-    ) -> Result<(), Problem> {
-        let is_named = |topic: &&TopicName| match self {
-            Self::Topics(filter) => filter.names().contains(*topic),
-            Self::Partitions(listed) => listed.iter().any(|partition| partition.topic == **topic),
-        };
-        dead_letters.filter(is_named).map_or(Ok(()), |topic| {
-            let fault = format!("a session cannot read {topic} and send its dead letters there");
-            Err(Problem::invalid(field, fault))
-        })
+    fn names(&self, topic: &TopicName) -> bool {
+        match self {
+            Self::Topics(filter) => filter.names().contains(topic),
+            Self::Partitions(listed) => listed.iter().any(|partition| partition.topic == *topic),
+        }
     }
 }
 

@@ -34,7 +34,7 @@ pub struct Services {
     pub permits: Arc<Permits>,
     pub budget: MemoryBudget,
     pub watcher: Watcher,
-    /// For dead letters.
+    /// For dead letters and retries.
     pub producer: Producer,
     pub instance: String,
     /// Cancelled when the server starts to drain.

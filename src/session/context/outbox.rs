@@ -142,8 +142,11 @@ impl Events {
             return Some(state.ending.clone()?.map(|()| None));
         };
         *state.bytes_like(&event) -= weight;
-        if let Event::Batch(_, deliveries) = &event {
-            state.written_id = deliveries.last().map_or(state.written_id, |last| last.id);
+        if let Event::Batch(batch) = &event {
+            state.written_id = batch
+                .deliveries
+                .last()
+                .map_or(state.written_id, |last| last.id);
             self.0.session.notify_one();
         }
         Some(Ok(Some(event)))
@@ -162,7 +165,7 @@ fn weight(event: &Event) -> usize {
     const PER_PARTITION: usize = 48;
     size_of::<Event>()
         + match event {
-            Event::Batch(_, deliveries) => deliveries.iter().map(|sent| sent.record.size()).sum(),
+            Event::Batch(batch) => batch.deliveries.iter().map(|sent| sent.record.size()).sum(),
             Event::TopicsMatched { added, removed } => {
                 (added.len() + removed.len()) * PER_PARTITION
             }
@@ -174,7 +177,12 @@ fn weight(event: &Event) -> usize {
             Event::Reply {
                 command_id,
                 problem,
-            } => command_id.len() + problem.as_ref().map_or(0, |problem| problem.message.len()),
+                ignored_ids,
+            } => {
+                command_id.len()
+                    + size_of_val(&ignored_ids[..])
+                    + problem.as_ref().map_or(0, |problem| problem.message.len())
+            }
             Event::Notice(notice) => notice.problem.message.len(),
             Event::Opened { .. } | Event::CaughtUp => 0,
         }

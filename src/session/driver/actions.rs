@@ -4,18 +4,12 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::{
-    Completion, Driver,
-    dead_letters::{Destination, is_in_own_topic},
-};
+use super::{Completion, Driver};
 use crate::{
-    model::{Problem, TopicIdPartition},
-    session::{
-        api::Event,
-        offsets::delay_notice,
-        state::{Action, DeadLetter},
-    },
-    telemetry,
+    access::rights_changed,
+    model::{Problem, TopicIdPartition, TopicPartition},
+    session::{api::Event, offsets::delay_notice, state::Action},
+    telemetry::spans,
 };
 
 const LOOKUP_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -25,11 +19,11 @@ impl Driver<'_> {
     pub(super) fn perform(&mut self, now: Instant, action: Action) -> Option<Result<(), Problem>> {
         let services = &*self.context.services;
         match action {
-            Action::Deliver(partition, deliveries) => {
-                let records = deliveries.iter().map(|delivery| &delivery.record);
-                let group = self.spec.kind.group_id();
-                telemetry::spans::delivered(&partition, group, &self.fetcher.client_id, records);
-                self.outbox.push(Event::Batch(partition, deliveries));
+            Action::Deliver(batch) => {
+                let records = batch.deliveries.iter().map(|delivery| &delivery.record);
+                let records = records.map(|record| (record.position.offset, record));
+                spans::delivered(self.traced(&batch.partition, records));
+                self.outbox.push(Event::Batch(batch));
             }
             Action::Assigned(starts) => {
                 for start in &starts {
@@ -79,20 +73,23 @@ impl Driver<'_> {
                 });
             }
             Action::Commit(commits) => self.group.as_mut()?.commit(now, commits, &mut self.session),
-            Action::WriteDeadLetters(dead_letters) => {
-                let needs_copy = |dead_letter: &DeadLetter| {
-                    self.subscription.names(&dead_letter.partition.name.topic)
-                        || !is_in_own_topic(dead_letter)
-                };
-                let copies = dead_letters
-                    .into_iter()
-                    .map(|dead_letter| Some(dead_letter).filter(needs_copy));
-                let write = Destination::of(&self.spec)?.write(services, copies.collect());
-                self.spawn(async { Completion::DeadLetters(write.await) });
-            }
+            Action::Forward(to, records) => self.forward(to, records),
             Action::End(outcome) => return Some(outcome),
         }
         None
+    }
+
+    pub(super) fn traced<'a, R>(
+        &'a self,
+        partition: &'a TopicPartition,
+        records: R,
+    ) -> spans::Consumed<'a, R> {
+        spans::Consumed {
+            partition,
+            group: self.spec.kind.group_id(),
+            client_id: &self.fetcher.client_id,
+            records,
+        }
     }
 
     /// Updates ListSessions first, so that it never lags behind what a client has seen.
@@ -112,7 +109,7 @@ impl Driver<'_> {
             Completion::StartOffsets(_, _, Err(problem)) => session.close(now, Err(problem)),
             Completion::StartOffsets(request, target, Ok(resolved)) => {
                 let is_partial = resolved.starts.len() < target.len();
-                session.on_start_offsets(request, resolved.starts);
+                session.on_start_offsets(now, request, resolved.starts);
                 let delayed = target
                     .iter()
                     .find(|id| is_partial && session.is_resolving(id));
@@ -126,13 +123,25 @@ impl Driver<'_> {
             Completion::LogStartOffset(epoch, offset) => {
                 session.on_log_start_offset(now, epoch, offset)
             }
-            Completion::DeadLetters(outcomes) => session.on_dead_letter_results(now, outcomes),
-            Completion::SeekOffsets(command_id, targets, offsets) => {
-                self.is_resolving_seek = false;
+            Completion::Forwarded(to, records, outcomes) => {
+                self.on_forwarded(now, to, &records, outcomes)
+            }
+            Completion::SeekOffsets {
+                command_id,
+                targets,
+                offsets,
+                resume,
+            } => {
+                self.is_resolving_command = false;
                 match offsets {
-                    Ok(offsets) => session.seek(now, command_id, &targets, &offsets),
+                    Ok(offsets) => session.seek(now, command_id, &targets, &offsets, resume),
                     Err(problem) => session.actions.reply(command_id, Err(problem)),
                 }
+            }
+            Completion::EndOffsets(command_id, ends) => {
+                self.is_resolving_command = false;
+                let outcome = ends.and_then(|ends| session.catch_up(ends));
+                session.actions.reply(command_id, outcome);
             }
             Completion::Group(result) => {
                 self.with_group(|group, input| group.on_result(input, result));
@@ -140,6 +149,9 @@ impl Driver<'_> {
             Completion::RightsChanged(caller) => {
                 match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))
                 {
+                    Ok(_) if !session.set_readable(self.permissions.readable()) => {
+                        session.close(now, Err(rights_changed()));
+                    }
                     Ok(source) => {
                         self.subscription.replace(source);
                         self.on_cluster_changed();

@@ -6,20 +6,20 @@ use std::time::Instant;
 
 use super::{Completion, Driver};
 use crate::{
-    model::{Problem, Reason},
+    model::{OffsetSpec, Problem, Reason, TopicIdPartition},
     session::{
-        api::{Command, Notice, Seek, Source},
+        api::{Command, Nack, Notice, Scope, Seek, Source},
         offsets::resolve_seek,
         subscription::check_exists,
     },
-    telemetry::NACKED,
+    telemetry::{NACKED, spans},
 };
 
 impl Driver<'_> {
     pub(super) fn has_runnable_command(&self) -> bool {
         match self.backlog.front().map(|next| &next.command) {
-            _ if self.is_resolving_seek => false,
-            Some(Ok(Command::Seek(_))) => !self.session.is_seeking(),
+            _ if self.is_resolving_command => false,
+            Some(Ok(Command::Seek { .. })) => !self.session.is_seeking(),
             Some(_) => true,
             None => !self.requests.is_empty(),
         }
@@ -47,10 +47,12 @@ impl Driver<'_> {
         let outcome = match command {
             Err(problem) => Err(problem),
             Ok(Command::Ack { ids, through }) => session.ack(now, &ids, through),
-            Ok(Command::Nack(nack)) => session.nack(now, &nack).map(|count| NACKED.add(count)),
-            Ok(Command::Pause(scope)) => session.set_paused(&scope, true),
-            Ok(Command::Resume(scope)) => session.set_paused(&scope, false),
-            Ok(Command::Seek(seek)) => return self.begin_seek(command_id, seek),
+            Ok(Command::Nack(nack)) => self.nack(now, &nack),
+            Ok(Command::Extend(ids)) => session.extend(now, &ids),
+            Ok(Command::Pause(scope)) => session.set_paused(&scope, true).map(|()| Vec::new()),
+            Ok(Command::Resume(scope)) => session.set_paused(&scope, false).map(|()| Vec::new()),
+            Ok(Command::Seek { seek, resume }) => return self.begin_seek(command_id, seek, resume),
+            Ok(Command::CatchUp) => return self.begin_catch_up(command_id),
             Ok(Command::Commit) => return session.commit(now, command_id),
             Ok(Command::Close) => return session.close_command(now, command_id),
             Ok(Command::HalfClose) if self.spec.delivery.auto_ack => return,
@@ -75,10 +77,43 @@ impl Driver<'_> {
                 Err(problem) => Err(problem),
             },
         };
-        self.session.actions.reply(command_id, outcome);
+        self.session.actions.reply_with_ignored(command_id, outcome);
     }
 
-    fn begin_seek(&mut self, command_id: String, seek: Seek) {
+    fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Vec<u64>, Problem> {
+        let nacked = self.session.nack(now, nack)?;
+        NACKED.add(nacked.records.len() as u64);
+        for run in nacked.records.chunk_by(|a, b| a.0 == b.0) {
+            let records = run
+                .iter()
+                .map(|(_, record)| (record.position.offset, record));
+            spans::nacked(self.traced(&run[0].0, records), &nack.reason);
+        }
+        Ok(nacked.ignored)
+    }
+
+    fn begin_catch_up(&mut self, command_id: String) {
+        let mut targets = match self.session.catch_up_targets() {
+            Ok(targets) => targets,
+            Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
+        };
+        let services = &*self.context.services;
+        let isolation = self.spec.isolation;
+        self.is_resolving_command = true;
+        let ends = async move {
+            // Topics that were created before the command count too.
+            let catalog = services.watcher.fresh().await?;
+            targets.retain(|id| catalog.has(&id.name.topic, id.topic_id));
+            let names = Vec::from_iter(targets.iter().map(|id| id.name.clone()));
+            let to_end = Seek::OffsetSpec(OffsetSpec::Latest, Scope::All);
+            let ends = resolve_seek(&services.admin, &to_end, &names, isolation).await?;
+            let with_end = |id: TopicIdPartition| ends.get(&id.name).map(|end| (id, end.offset));
+            Ok(targets.into_iter().filter_map(with_end).collect())
+        };
+        self.spawn(async { Completion::EndOffsets(command_id, ends.await) });
+    }
+
+    fn begin_seek(&mut self, command_id: String, seek: Seek, resume: bool) {
         let targets = match self.session.seek_targets(&seek) {
             Ok(targets) => targets,
             Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
@@ -88,29 +123,36 @@ impl Driver<'_> {
         }
         let admin = &self.context.services.admin;
         let isolation = self.spec.isolation;
-        self.is_resolving_seek = true;
+        self.is_resolving_command = true;
         self.spawn(async move {
             let partitions = Vec::from_iter(targets.keys().cloned());
             let offsets = resolve_seek(admin, &seek, &partitions, isolation).await;
-            Completion::SeekOffsets(command_id, targets, offsets)
+            Completion::SeekOffsets {
+                command_id,
+                targets,
+                offsets,
+                resume,
+            }
         });
     }
 
     async fn check_source(&mut self, source: Source) -> Result<Source, Problem> {
-        if self.session.is_closing() {
-            return Err(Reason::SessionClosing.because("the session is closing"));
-        }
+        self.session.check_open()?;
         let source = self.permissions.restrict(source)?;
-        source.check_excludes("resubscribe", self.spec.dead_letter_topic.as_ref())?;
+        self.spec.check_source(&source, ["resubscribe"; 2])?;
         let kind = &self.spec.kind;
         if kind.resumes_from_commits() && kind.joins() != matches!(source, Source::Topics(_)) {
             let fault = "a session with a group cannot switch between `topics` and `partitions`";
             return Err(Problem::invalid("resubscribe", fault));
         }
         let catalog = self.view.borrow().catalog.clone();
-        if check_exists(&source, &catalog).is_err() {
+        if check_exists(&source, &self.spec, &catalog).is_err() {
             // It may have been created a moment ago.
-            check_exists(&source, &*self.context.services.watcher.fresh().await?)?;
+            check_exists(
+                &source,
+                &self.spec,
+                &*self.context.services.watcher.fresh().await?,
+            )?;
         }
         Ok(source)
     }

@@ -4,9 +4,10 @@
 
 mod actions;
 mod commands;
-mod dead_letters;
+mod forwarding;
 mod open;
 mod permissions;
+mod retry_topic;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use forwarding::DeadLetterLog;
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, OptionFuture},
@@ -36,7 +38,8 @@ use super::{
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
     state::{
-        AssignmentEpoch, DeadLetterOutcome, RequestId, SeekTargets, SessionState, TargetAssignment,
+        AssignmentEpoch, Destination, FailedRecord, ForwardOutcome, RequestId, SeekTargets,
+        SessionState, TargetAssignment, WallClock,
     },
     subscription::Subscription,
 };
@@ -44,7 +47,7 @@ use crate::{
     access::Caller,
     kafka,
     memory::{RecordReservation, Reservation},
-    model::{FetchPosition, Problem, Reason, TopicPartition, limits},
+    model::{FetchPosition, Problem, Reason, TopicIdPartition, TopicPartition, limits},
     topics::View,
 };
 
@@ -58,12 +61,15 @@ const UNREAD_BYTES_WHEN_SHORT: usize = 2 * limits::MIB;
 enum Completion {
     StartOffsets(RequestId, TargetAssignment, Result<Resolved, Problem>),
     LogStartOffset(AssignmentEpoch, Option<FetchPosition>),
-    SeekOffsets(
-        String,
-        SeekTargets,
-        Result<BTreeMap<TopicPartition, FetchPosition>, Problem>,
-    ),
-    DeadLetters(Vec<DeadLetterOutcome>),
+    SeekOffsets {
+        command_id: String,
+        targets: SeekTargets,
+        offsets: Result<BTreeMap<TopicPartition, FetchPosition>, Problem>,
+        resume: bool,
+    },
+    /// With the id of the CatchUp command.
+    EndOffsets(String, Result<BTreeMap<TopicIdPartition, i64>, Problem>),
+    Forwarded(Destination, Vec<FailedRecord>, Vec<ForwardOutcome>),
     Group(GroupResult),
     RightsChanged(Result<Caller, Problem>),
 }
@@ -76,8 +82,8 @@ struct Driver<'a> {
     /// Received, and not yet handled.
     backlog: VecDeque<Request>,
     requests_have_ended: bool,
-    /// A Seek's offsets are being looked up, and later commands wait.
-    is_resolving_seek: bool,
+    /// The offsets of a Seek or a CatchUp are being looked up, and later commands wait.
+    is_resolving_command: bool,
     view: watch::Receiver<View>,
     session: SessionState,
     subscription: Subscription,
@@ -93,6 +99,7 @@ struct Driver<'a> {
     in_outage: bool,
     /// Why partitions wait to be assigned, as the client was last told.
     last_delay_reason: Option<Reason>,
+    dead_letter_log: DeadLetterLog,
 }
 
 /// Opens the session, runs it to its end, leaves its group, and returns how the stream ends.
@@ -100,7 +107,7 @@ pub async fn run(
     context: &SessionContext,
     outbox: &Outbox,
     requests: mpsc::Receiver<Request>,
-    spec: Spec,
+    mut spec: Spec,
     permissions: SessionPermissions,
     shared: SharedFetcher,
     command_id: String,
@@ -113,7 +120,7 @@ pub async fn run(
         }
     };
     let prepared = tokio::select! {
-        prepared = Box::pin(open::prepare(context, &spec)) => prepared?,
+        prepared = Box::pin(open::prepare(context, &mut spec)) => prepared?,
         () = services.shutdown.cancelled() => return Err(shutting_down()),
         () = abandoned => return Ok(()),
     };
@@ -124,19 +131,25 @@ pub async fn run(
         requests,
         backlog: VecDeque::new(),
         requests_have_ended: false,
-        is_resolving_seek: false,
+        is_resolving_command: false,
         view,
-        session: SessionState::new(spec.kind.clone(), spec.delivery, Instant::now()),
-        subscription: Subscription::new(spec.source.clone(), spec.dead_letter_topic.clone()),
+        session: SessionState::new(
+            spec.kind.clone(),
+            spec.delivery,
+            &spec.retries,
+            WallClock::now(),
+        ),
+        subscription: Subscription::of(&spec),
         permissions,
         fetcher: Fetcher::new(context, &spec, client_id.clone(), shared),
-        group: GroupClient::new(context, &spec.kind, &client_id, prepared.assignor)?,
+        group: GroupClient::new(context, &spec, &client_id, prepared.assignor)?,
         resolver: Arc::new(prepared.resolver),
         tasks: FuturesUnordered::new(),
         record_memory: services.budget.record_reservation(),
         buffer_memory: services.budget.empty_reservation(),
         in_outage: false,
         last_delay_reason: None,
+        dead_letter_log: DeadLetterLog::default(),
         spec,
     };
     context.summary.lock().assignor = prepared.assignor;
@@ -148,6 +161,7 @@ pub async fn run(
         instance: services.instance.clone(),
         assignor: prepared.assignor,
     });
+    driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
     driver.on_cluster_changed();
     driver.session.actions.notify_all(prepared.notices);
@@ -159,6 +173,7 @@ pub async fn run(
 impl<'a> Driver<'a> {
     async fn drive(&mut self) -> Result<(), Problem> {
         loop {
+            self.session.set_clock(WallClock::now());
             self.handle_commands().await;
             let fetched = self.fetcher.poll(Instant::now(), &mut self.session);
             self.close_on_error(Some(fetched));
@@ -290,7 +305,7 @@ impl<'a> Driver<'a> {
         let session = &mut self.session;
         let mut update = self.subscription.update(&view);
         if !update.deleted.is_empty() {
-            (self.subscription).remember_progress(&update.deleted, session.progress());
+            (self.subscription).remember_progress(&update.deleted, session.last_progress());
         }
         if let Some(event) = update.topics_matched.take() {
             self.context.summary.lock().topics = self.subscription.topics();

@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::dead_letters::warn_of_missing_topic;
+use super::retry_topic;
 use crate::{
     backoff::Backoff,
     groups::{InitialOffsets, choose_assignor, commit_initial_offsets, describe_usable},
-    model::{Assignor, OffsetSpec, Problem, Reason},
+    model::{Assignor, OffsetSpec, Problem, Reason, limits},
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
         context::SessionContext,
         offsets::StartOffsetResolver,
         subscription::{Subscription, check_exists},
     },
-    topics::View,
+    topics::{Catalog, View},
 };
 
 /// Long enough to wait out a rebalance that has a dead member in it.
@@ -28,11 +28,12 @@ pub struct Prepared {
     pub notices: Vec<Notice>,
 }
 
-pub async fn prepare(context: &SessionContext, spec: &Spec) -> Result<Prepared, Problem> {
+pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepared, Problem> {
     let services = &*context.services;
     let deadline = Instant::now() + OPEN_TIMEOUT;
     let at_open = services.watcher.fresh().await?;
-    check_exists(&spec.source, &at_open)?;
+    check_exists(&spec.source, spec, &at_open)?;
+    retry_topic::check(&services.admin, &at_open, &mut spec.retries).await?;
     let notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
     let mut prepared = Prepared {
         resolver: StartOffsetResolver {
@@ -44,6 +45,7 @@ pub async fn prepare(context: &SessionContext, spec: &Spec) -> Result<Prepared, 
             missing_offset: MissingOffset::Start,
             start_offsets: spec.start_offsets.clone(),
             isolation: spec.isolation,
+            retry_topic: spec.retries.topic_name().cloned(),
             at_open,
         },
         assignor: None,
@@ -86,17 +88,19 @@ async fn enter_group(
         }
         _ => None,
     };
+    check_drain_timeout(spec, prepared.assignor)?;
     let missing = spec.missing_offset.unwrap_or(if joins {
         MissingOffset::Earliest
     } else {
         MissingOffset::Start
     });
-    let mut subscription = Subscription::new(spec.source.clone(), spec.dead_letter_topic.clone());
+    let mut subscription = Subscription::of(spec);
     subscription.update(&View::of(catalog.clone()));
     let partitions: Vec<_> = subscription
         .partitions()
         .into_iter()
         .map(|id| id.name)
+        .filter(|partition| Some(&partition.topic) != spec.retries.topic_name())
         .collect();
     let initial = InitialOffsets {
         group,
@@ -110,7 +114,7 @@ async fn enter_group(
     let is_new = commit_initial_offsets(&services.admin, initial).await?;
     if !is_new || !partitions.is_empty() {
         prepared.resolver.missing_offset = missing;
-    } else if spec.start != OffsetSpec::Earliest {
+    } else if spec.start != OffsetSpec::Earliest && spec.retries.topic.is_none() {
         prepared
             .notices
             .push(Notice::general(Reason::StartNotStored.because(
@@ -119,4 +123,28 @@ async fn enter_group(
         )));
     }
     Ok(())
+}
+
+fn check_drain_timeout(spec: &Spec, assignor: Option<Assignor>) -> Result<(), Problem> {
+    let is_long = spec.delivery.drain_timeout > limits::CLASSIC_DRAIN_TIMEOUT;
+    match assignor.filter(|&assignor| is_long && assignor != Assignor::Broker) {
+        None => Ok(()),
+        Some(assignor) => Err(Problem::invalid(
+            "open.drain_timeout",
+            format!(
+                "one above {:?} needs ASSIGNOR_BROKER; with {assignor}, the group's next rebalance \
+                 would wait for the drain",
+                limits::CLASSIC_DRAIN_TIMEOUT
+            ),
+        )),
+    }
+}
+
+fn warn_of_missing_topic(spec: &Spec, catalog: &Catalog) -> Option<Notice> {
+    let topic = (spec.dead_letter_topic.as_ref()).filter(|topic| catalog.get(topic).is_none())?;
+    let problem = Reason::DeadLetterFailed.because(format!(
+        "the dead-letter topic {topic} does not exist; a record that is bound for it holds back \
+         its partition's commit until it is created"
+    ));
+    Some(Notice::on_topic(topic, problem))
 }

@@ -8,7 +8,7 @@ use crate::{
         rights_changed,
     },
     groups::broadcast,
-    model::{Problem, TopicName},
+    model::{AclFilter, Problem, TopicName},
     session::{
         api::{SessionKind, Source, Spec},
         subscription::Subscription,
@@ -21,6 +21,7 @@ pub struct SessionPermissions {
     /// For a broadcast, its prefix.
     group: Option<String>,
     dead_letter_topic: Option<TopicName>,
+    retry_topic: Option<TopicName>,
 }
 
 impl SessionPermissions {
@@ -33,7 +34,12 @@ impl SessionPermissions {
             caller,
             group: group.map(str::to_owned),
             dead_letter_topic: spec.dead_letter_topic.clone(),
+            retry_topic: spec.retries.topic_name().cloned(),
         }
+    }
+
+    pub fn readable(&self) -> AclFilter {
+        self.caller.acl_filter(Consume, Topic)
     }
 
     /// Checks every right, and keeps the source's pattern to what the caller may read.
@@ -47,6 +53,10 @@ impl SessionPermissions {
         if let Some(topic) = &self.dead_letter_topic {
             caller.require(Produce, Topic, topic)?;
             caller.require_writable("a dead-letter topic")?;
+        }
+        if let Some(topic) = &self.retry_topic {
+            caller.require(Consume, Topic, topic)?;
+            caller.require(Produce, Topic, topic)?;
         }
         match source {
             Source::Topics(filter) => caller.restrict(Consume, Topic, filter).map(Source::Topics),

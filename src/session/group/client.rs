@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{
+    commit_metadata::MetadataEncoder,
     commit_order::{CommitOrder, Offsets},
     membership::{GroupAction, GroupCheck, Input, Membership},
 };
@@ -21,7 +22,7 @@ use crate::{
     kafka::{self, Fault, Member, MemberEvent},
     model::{Assignor, Problem, Reason, TopicPartition},
     session::{
-        api::SessionKind,
+        api::{SessionKind, Spec},
         context::SessionContext,
         state::{Commit, CommitFailure, SessionState},
         subscription::Update,
@@ -55,6 +56,8 @@ pub struct GroupClient<'a> {
     /// Counts commits. In their metadata, it shows that a session without a member is alive.
     liveness_sequence: u64,
     commit_order: CommitOrder,
+    metadata: MetadataEncoder,
+    drain_timeout: Duration,
     /// A broadcast no longer reads these. Their offsets would show as lag while it lives.
     stale_offsets: BTreeSet<TopicPartition>,
     pub requests: FuturesUnordered<BoxFuture<'a, GroupResult>>,
@@ -64,10 +67,12 @@ impl<'a> GroupClient<'a> {
     /// Unset for a groupless session. `assignor` is set for a member.
     pub fn new(
         context: &'a SessionContext,
-        kind: &SessionKind,
+        spec: &Spec,
         client_id: &str,
         assignor: Option<Assignor>,
     ) -> Result<Option<Self>, kafka::Error> {
+        let kind = &spec.kind;
+        let drain_timeout = spec.delivery.drain_timeout;
         let Some(group_id) = kind.group_id() else {
             return Ok(None);
         };
@@ -77,6 +82,7 @@ impl<'a> GroupClient<'a> {
                 group_id,
                 client_id,
                 assignor,
+                drain_timeout,
                 &context.notify,
             );
             client.map(|client| (Membership::new(assignor, Instant::now()), client))
@@ -89,6 +95,8 @@ impl<'a> GroupClient<'a> {
             member: member.transpose()?,
             liveness_sequence: 0,
             commit_order: CommitOrder::default(),
+            metadata: MetadataEncoder::new(),
+            drain_timeout,
             stale_offsets: BTreeSet::new(),
             requests: FuturesUnordered::new(),
         }))
@@ -97,20 +105,13 @@ impl<'a> GroupClient<'a> {
     pub fn commit(&mut self, now: Instant, commits: Vec<Commit>, session: &mut SessionState) {
         self.liveness_sequence += 1;
         let joins = self.member.is_some();
-        let alive_ms = (!joins && !self.is_broadcast).then(|| Timestamp::now().as_millisecond());
-        let offsets = Vec::from_iter(commits.into_iter().map(|commit| {
-            let metadata = CommitMetadata {
-                topic_id: commit.partition.topic_id,
-                liveness_sequence: (!joins).then_some(self.liveness_sequence),
-                alive_ms: alive_ms.filter(|_| !commit.is_final),
-                broadcast: self.is_broadcast,
-                retry_state: commit.retry_state,
-            };
-            (
-                commit.partition.name,
-                metadata.into_stored_offset(commit.position),
-            )
-        }));
+        let common = CommitMetadata {
+            liveness_sequence: (!joins).then_some(self.liveness_sequence),
+            alive_ms: (!joins && !self.is_broadcast).then(|| Timestamp::now().as_millisecond()),
+            broadcast: self.is_broadcast,
+            ..CommitMetadata::default()
+        };
+        let offsets = (self.metadata).encode(now, commits, &common, &mut session.actions);
         let first = self.commit_order.begin(offsets);
         self.send_commit(now, first, session);
     }
@@ -135,10 +136,10 @@ impl<'a> GroupClient<'a> {
                         .filter_map(|(_, outcome)| outcome.err()),
                 )
             });
-            if result
-                .as_ref()
-                .is_err_and(|error| !error.is_permanent() && error.fault != Fault::HasMembers)
-            {
+            if result.as_ref().is_err_and(|error| {
+                !error.is_permanent()
+                    && !matches!(error.fault, Fault::HasMembers | Fault::MetadataTooLarge)
+            }) {
                 sleep(DELAY_AFTER_FAILURE).await;
             }
             GroupResult::Committed(result)
@@ -160,6 +161,9 @@ impl<'a> GroupClient<'a> {
         }
         let result = result.map_err(|error| match error.fault {
             Fault::HasMembers => CommitFailure::Permanent(has_members(&self.group_id)),
+            Fault::MetadataTooLarge if !self.metadata.shrink() => {
+                CommitFailure::Permanent(error.into())
+            }
             _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
             _ => CommitFailure::Retriable(error.message),
         });
@@ -252,6 +256,7 @@ impl<'a> GroupClient<'a> {
                         &self.group_id,
                         &self.client_id,
                         membership.assignor,
+                        self.drain_timeout,
                         &context.notify,
                     );
                     let old = std::mem::replace(client, new?);

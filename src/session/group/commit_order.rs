@@ -3,7 +3,7 @@
 //! A coordinator that stalls still has the requests that were given up, each from a connection of
 //! its own, and takes them in any order.
 //!
-//! Invariant: offsets whose commit had no answer are sent again, and stored, before higher ones.
+//! Invariant: offsets whose commit had no answer are sent again, and stored, before newer ones.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +24,8 @@ impl CommitOrder {
     pub fn begin(&mut self, offsets: Offsets) -> Offsets {
         let earlier = |(partition, new): &(TopicPartition, StoredOffset)| {
             let old = self.unanswered.get(partition)?;
-            (old.position.offset < new.position.offset).then(|| (partition.clone(), old.clone()))
+            (old.position.offset <= new.position.offset && old != new)
+                .then(|| (partition.clone(), old.clone()))
         };
         let earlier = Offsets::from_iter(offsets.iter().filter_map(earlier));
         if earlier.is_empty() {

@@ -1,6 +1,7 @@
 //! A session's consumer group: [`Membership`] decides without I/O, and [`GroupClient`] acts.
 
 mod client;
+mod commit_metadata;
 mod commit_order;
 mod membership;
 mod rebalance_trigger;

@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     backoff::Backoff,
-    groups::CommitMetadata,
+    groups::{CommitMetadata, progress_map},
     kafka::{self, Admin, Fault, Watermarks},
     model::{
-        FetchPosition, Isolation, OffsetSpec, Problem, Reason, ResumeOffset, RetryState, TopicId,
-        TopicIdPartition, TopicPartition,
+        FetchPosition, Isolation, OffsetSpec, Problem, ProgressMap, Reason, ResumeOffset,
+        StoredOffset, TopicId, TopicIdPartition, TopicName, TopicPartition,
     },
     session::{
         api::{MissingOffset, Notice},
@@ -42,6 +42,8 @@ pub struct StartOffsetResolver {
     pub missing_offset: MissingOffset,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
     pub isolation: Isolation,
+    /// It begins at its first record.
+    pub retry_topic: Option<TopicName>,
     /// The cluster when the session opened. Other partitions begin at their first record.
     pub at_open: Arc<Catalog>,
 }
@@ -56,7 +58,7 @@ struct Inputs {
     existed_at_open: bool,
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(FetchPosition, Option<TopicId>)>,
-    retry_state: RetryState,
+    progress: ProgressMap,
     /// Where the leader epoch of `resume` ends in the log, if that epoch is over.
     epoch_end: Option<FetchPosition>,
     log: Watermarks,
@@ -130,11 +132,12 @@ impl StartOffsetResolver {
             (admin.offsets_at(&partitions, self.start, self.isolation, deadline)).await
         };
         let (logs, at_time) = tokio::try_join!(admin.watermarks(&partitions, deadline), at_time)?;
-        let earlier_epoch = |(partition, (position, _)): (&TopicPartition, &(FetchPosition, _))| {
-            let current = logs.get(partition)?.leader_epoch?;
-            let earlier = position.leader_epoch.filter(|&epoch| epoch < current)?;
-            Some((partition.clone(), earlier))
-        };
+        let earlier_epoch =
+            |(partition, StoredOffset { position, .. }): (&TopicPartition, &StoredOffset)| {
+                let current = logs.get(partition)?.leader_epoch?;
+                let earlier = position.leader_epoch.filter(|&epoch| epoch < current)?;
+                Some((partition.clone(), earlier))
+            };
         let earlier_epochs = resumes.iter().filter_map(earlier_epoch).collect();
         let epoch_ends = admin.epoch_ends(&earlier_epochs, deadline).await?;
         let inputs = |&TopicIdPartition {
@@ -142,16 +145,22 @@ impl StartOffsetResolver {
                           topic_id,
                       }| {
             let log = logs.get(partition)?;
-            let at_open = self.at_open.topic_of(partition);
+            let at_open = (self.at_open.topic_of(partition))
+                .filter(|topic| Some(&topic.name) != self.retry_topic.as_ref());
             let resume = resumes.get(partition);
             Some(Inputs {
                 partition: partition.clone(),
                 topic_id,
                 reappeared: reappeared.get(partition).copied(),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
-                resume: resume.map(|(position, metadata)| (*position, metadata.topic_id)),
-                retry_state: resume
-                    .map(|(_, metadata)| metadata.retry_state.clone())
+                resume: resume.map(|stored| {
+                    (
+                        stored.position,
+                        CommitMetadata::read(&stored.metadata).topic_id,
+                    )
+                }),
+                progress: resume
+                    .map(|stored| progress_map(stored, topic_id))
                     .unwrap_or_default(),
                 epoch_end: match earlier_epochs.contains_key(partition) {
                     true => *epoch_ends.get(partition)?,
@@ -173,21 +182,19 @@ impl StartOffsetResolver {
         &self,
         partitions: &[TopicPartition],
         deadline: Instant,
-    ) -> Result<BTreeMap<TopicPartition, (FetchPosition, CommitMetadata)>, kafka::Error> {
+    ) -> Result<BTreeMap<TopicPartition, StoredOffset>, kafka::Error> {
         let Some(group) = &self.group else {
             let given = |partition: &TopicPartition| {
                 let resume = self.start_offsets.get(partition)?;
                 let metadata = CommitMetadata::of_topic(resume.topic_id);
-                Some((partition.clone(), (resume.position, metadata)))
+                Some((
+                    partition.clone(),
+                    metadata.into_stored_offset(resume.position),
+                ))
             };
             return Ok(partitions.iter().filter_map(given).collect());
         };
-        let committed = (self.admin.committed(group, Some(partitions), deadline)).await?;
-        let resumes = committed.into_iter().map(|(partition, stored)| {
-            let metadata = CommitMetadata::read(&stored.metadata);
-            (partition, (stored.position, metadata))
-        });
-        Ok(resumes.collect())
+        (self.admin.committed(group, Some(partitions), deadline)).await
     }
 }
 
@@ -208,6 +215,7 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
     let first = log.position(log.log_start_offset);
     let notice = |problem| Some(Notice::on_partition(partition, Some(first.offset), problem));
     let mut is_committed = false;
+    let mut has_expired = false;
     let is_recreated = matches!(inputs.reappeared, Some(Reappeared::Recreated));
     let committed = inputs
         .resume
@@ -236,6 +244,7 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
             (start, Some(notice))
         }
         Some((position, _)) if !(first.offset..=log.high_watermark).contains(&position.offset) => {
+            has_expired = position.offset < first.offset;
             let notice = Notice::offset_reset(partition, position.offset, first.offset);
             (first, Some(notice))
         }
@@ -271,11 +280,10 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
         position: start,
         end_offset: inputs.readable_end,
         is_committed,
-        // They name records by offset, so they count only where the offset does.
-        retry_state: if is_committed {
-            inputs.retry_state
-        } else {
-            RetryState::default()
+        // It names records by offset, so it counts only where the offset does.
+        progress: match is_committed || has_expired {
+            true => inputs.progress.within(start.offset..log.high_watermark),
+            false => ProgressMap::default(),
         },
         notice,
     })
@@ -293,7 +301,7 @@ mod tests {
             reappeared: None,
             existed_at_open: true,
             resume: resume.map(|(offset, id)| (FetchPosition::at(offset), TopicId::new(id))),
-            retry_state: RetryState::default(),
+            progress: ProgressMap::default(),
             epoch_end: None,
             log: Watermarks {
                 log_start_offset: 10,

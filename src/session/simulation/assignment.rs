@@ -7,8 +7,8 @@ use std::{
 
 use super::log::Log;
 use crate::{
-    model::{Record, RetryState},
-    session::{Delivery, DeliveryConfig},
+    model::{Disconnects, ProgressMap, Record},
+    session::{Delivery, DeliveryConfig, state::WallClock},
 };
 
 /// A record above this cannot be sent. None is near it.
@@ -26,11 +26,12 @@ pub enum Stage {
 
 pub struct Seen {
     pub stage: Stage,
+    /// When it was last sent or extended.
     pub sent_at: Instant,
     pub size: usize,
     pub attempts: u32,
-    /// It was out when the stream broke.
-    pub was_in_flight_at_disconnect: bool,
+    /// At how many disconnects in a row it was in flight, up to two.
+    pub disconnects: u8,
 }
 
 #[derive(Default)]
@@ -38,9 +39,10 @@ pub struct ModelAssignment {
     pub start: i64,
     /// The end of the log when it was looked up.
     pub end: i64,
-    pub inherited: RetryState,
+    pub inherited: ProgressMap,
     pub seen: BTreeMap<i64, Seen>,
-    /// Offsets that need not come: retention passed them, or they were dead-lettered unsent.
+    /// Offsets that need not come: an earlier owner settled them, retention passed them, or they were
+    /// dead-lettered unsent.
     pub skipped: BTreeSet<i64>,
     /// Set once it is being revoked. Later answers do not count.
     pub answers_until: Option<Instant>,
@@ -69,14 +71,20 @@ impl ModelAssignment {
 
     /// Whether the record goes to the dead-letter topic without being sent.
     pub fn is_dead_lettered_unsent(&self, config: &DeliveryConfig, record: &Record) -> bool {
-        let attempts = self.inherited.attempts_of(record.position.offset);
+        let attempts = self.inherited.retry_state(record.position.offset).attempts;
         (config.max_attempts).is_some_and(|most| attempts >= most || record.size() > MESSAGE_BYTES)
     }
 
-    /// Returns whether the record is redelivered in isolation.
+    /// Whether an earlier owner gave the record a due time, so that later ones may pass it.
+    pub fn waits(&self, offset: i64) -> bool {
+        self.inherited.retry_state(offset).due_ms.is_some()
+    }
+
+    /// Returns whether the record must come in isolation.
     pub fn receive(
         &mut self,
         now: Instant,
+        clock: WallClock,
         config: &DeliveryConfig,
         log: &Log,
         delivery: &Delivery,
@@ -85,6 +93,7 @@ impl ModelAssignment {
             id,
             retries,
             record,
+            ..
         } = delivery;
         let offset = record.position.offset;
         assert!(self.answers_until.is_none() && !self.is_paused && !self.is_seeking);
@@ -98,7 +107,18 @@ impl ModelAssignment {
             seen.sent_at = now;
             return false;
         }
-        assert_eq!(*retries, self.inherited.attempts_of(offset));
+        let inherited = self.inherited.retry_state(offset);
+        assert_eq!(*retries, inherited.attempts);
+        assert!(
+            !self.inherited.settled.contains(&offset),
+            "{offset} came again"
+        );
+        assert!(
+            inherited
+                .due_ms
+                .is_none_or(|due| now >= clock.instant_at(due)),
+            "{offset} is early"
+        );
         for earlier in (log.between(self.start, offset))
             .filter(|record| !self.is_dead_lettered_unsent(config, record))
         {
@@ -109,7 +129,9 @@ impl ModelAssignment {
                     "{offset} passed {at}"
                 );
             } else {
-                assert!(self.seen.contains_key(&at) || self.skipped.contains(&at));
+                assert!(
+                    self.seen.contains_key(&at) || self.skipped.contains(&at) || self.waits(at)
+                );
             }
         }
         let seen = Seen {
@@ -117,7 +139,7 @@ impl ModelAssignment {
             sent_at: now,
             size: record.size(),
             attempts: *retries,
-            was_in_flight_at_disconnect: false,
+            disconnects: count(inherited.disconnects),
         };
         self.seen.insert(offset, seen);
         // A record that was held for its key is sent however far ahead the others are.
@@ -125,27 +147,59 @@ impl ModelAssignment {
             .seen
             .values()
             .skip_while(|seen| seen.stage == Stage::Settled);
-        assert!(config.one_per_key || ahead.count() as u64 <= config.window.max_ahead);
-        config.has_retry_policy && self.inherited.was_in_flight_at_disconnect(offset)
+        assert!(
+            config.one_per_key
+                || offset < self.inherited.end()
+                || ahead.count() as u64 <= config.window.max_ahead
+        );
+        config.has_retry_policy && count(inherited.disconnects) == 2
     }
 
     /// The last commit tells the next owner all that this one knew.
-    pub fn check_final_commit(&self, log: &Log) {
-        for offset in log.offsets(log.stored, log.end) {
-            let (attempts, was_in_flight_at_disconnect) = match self.seen.get(&offset) {
-                Some(seen) if seen.stage == Stage::Settled => continue,
-                Some(seen) => (seen.attempts, seen.was_in_flight_at_disconnect),
-                None if self.skipped.contains(&offset) => continue,
-                None => (
-                    self.inherited.attempts_of(offset),
-                    self.inherited.was_in_flight_at_disconnect(offset),
-                ),
-            };
-            assert_eq!(log.retry_state.attempts_of(offset), attempts, "at {offset}");
-            assert!(
-                !was_in_flight_at_disconnect || log.retry_state.was_in_flight_at_disconnect(offset),
-                "at {offset}"
-            );
+    pub fn check_final_commit(&self, now: Instant, clock: WallClock, log: &Log) {
+        for record in log.between(log.stored, log.end) {
+            let offset = record.position.offset;
+            let stored = log.progress.retry_state(offset);
+            let is_settled = log.progress.is_settled(record.position);
+            let due = stored
+                .due_ms
+                .map_or(now, |due| clock.instant_at(due).max(now));
+            match self.seen.get(&offset) {
+                Some(seen) if seen.stage == Stage::Settled => assert!(is_settled, "at {offset}"),
+                Some(seen) => {
+                    let known = (seen.attempts, seen.disconnects);
+                    assert_eq!(
+                        (stored.attempts, count(stored.disconnects)),
+                        known,
+                        "at {offset}"
+                    );
+                    assert!(!matches!(seen.stage, Stage::Nacked(asked) if due < asked));
+                }
+                None if self.inherited.settled.contains(&offset) => {
+                    assert!(is_settled, "at {offset}")
+                }
+                None if self.skipped.contains(&offset) => {}
+                None => {
+                    let known = self.inherited.retry_state(offset);
+                    assert_eq!(
+                        (stored.attempts, stored.disconnects),
+                        (known.attempts, known.disconnects)
+                    );
+                    assert!(
+                        known
+                            .due_ms
+                            .is_none_or(|asked| due >= clock.instant_at(asked))
+                    );
+                }
+            }
         }
+    }
+}
+
+fn count(disconnects: Disconnects) -> u8 {
+    match disconnects {
+        Disconnects::None => 0,
+        Disconnects::One => 1,
+        Disconnects::Several(_) => 2,
     }
 }

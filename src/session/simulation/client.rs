@@ -45,11 +45,23 @@ impl World {
 
     pub fn ack(&mut self, ids: &[u64], through: u64) {
         let all_sent = (ids.iter().chain([&through])).all(|&id| id <= self.model.last_id);
-        assert_eq!(self.session.ack(self.now, ids, through).is_ok(), all_sent);
-        if all_sent {
+        let outcome = self.session.ack(self.now, ids, through);
+        assert_eq!(outcome.is_ok(), all_sent);
+        if let Ok(ignored) = outcome {
+            let in_flight = self.model.in_flight(self.now);
+            for id in ids {
+                assert!(ignored.contains(id) || in_flight.iter().any(|delivery| delivery.0 == *id));
+            }
             (self.model).ack(self.now, |id| id <= through || ids.contains(&id));
         } else {
             self.model.happened.insert("an invented answer");
+        }
+    }
+
+    pub fn extend_some(&mut self) {
+        let ids = self.some_ids(2);
+        if self.session.extend(self.now, &ids).is_ok() {
+            self.model.extend(self.now, &ids);
         }
     }
 
@@ -114,7 +126,8 @@ impl World {
             self.model.seek(&command_id, partition, offset);
             let offsets =
                 BTreeMap::from([(partition.clone(), crate::model::FetchPosition::at(offset))]);
-            self.session.seek(self.now, command_id, &targets, &offsets);
+            self.session
+                .seek(self.now, command_id, &targets, &offsets, false);
         }
     }
 

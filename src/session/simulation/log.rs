@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{Record, RetryState, TopicPartition};
+use crate::model::{ProgressMap, Record, TopicPartition};
 
 pub const PARTITIONS: i32 = 3;
 
@@ -18,10 +18,10 @@ pub struct Log {
     pub end: i64,
     /// The group's offset.
     pub stored: i64,
-    pub retry_state: RetryState,
+    pub progress: ProgressMap,
     /// Acked in time, dead-lettered, or passed by a Seek or with a notice.
     pub done: BTreeSet<i64>,
-    /// Nacks that counted, and breaks with that record alone out.
+    /// Nacks that counted, and disconnects that count against that record.
     pub failures: BTreeMap<i64, u32>,
     pub dead_letters: BTreeSet<i64>,
 }

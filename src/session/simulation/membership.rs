@@ -39,7 +39,7 @@ impl World {
     pub fn join(&mut self, assignor: Assignor) {
         self.group = Some(Group {
             membership: Membership::new(assignor, self.now),
-            subscription: Subscription::new(Source::Topics(Filter::all(false)), None),
+            subscription: Subscription::new(Source::Topics(Filter::all(false)), None, None),
             is_subscribed: false,
             assigned: BTreeSet::new(),
             heard: BTreeSet::new(),

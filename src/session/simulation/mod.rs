@@ -3,6 +3,7 @@
 mod assignment;
 mod client;
 mod coordinator;
+mod deploys;
 mod fetchers;
 mod log;
 mod membership;
@@ -118,6 +119,8 @@ fn once_faults_stop_every_record_is_settled_and_committed() {
         "a dead letter",
         "a record held for its key",
         "a seek",
+        "an inherited ack",
+        "an inherited due time",
         "DEAD_LETTER_FAILED",
         "MAX_AHEAD_REACHED",
         "RECORD_TOO_LARGE",
@@ -249,7 +252,7 @@ fn an_ack_timeout_ends_the_session_on_time_and_loses_nothing() {
             fail_and_recover(world);
         },
     );
-    assert_fired(&happened, &["an ack timeout"]);
+    assert_fired(&happened, &["an ack timeout", "an extension"]);
 }
 
 #[test]

@@ -12,8 +12,8 @@ use super::{
 use crate::{
     model::{Problem, Reason, TopicPartition},
     session::{
-        Delivery, DeliveryConfig, Event, Nack, SessionKind,
-        state::{Commit, DeadLetter},
+        Batch, DeliveryConfig, Event, Nack, SessionKind,
+        state::{Commit, FailedRecord, WallClock},
     },
 };
 
@@ -26,6 +26,7 @@ enum Owed {
 pub struct Model {
     pub kind: SessionKind,
     pub config: DeliveryConfig,
+    pub clock: WallClock,
     /// The end offsets that the last lookups found.
     pub ends: BTreeMap<TopicPartition, i64>,
     /// The session closed because of an ack timeout.
@@ -52,6 +53,7 @@ impl Model {
     pub fn new(
         kind: SessionKind,
         config: DeliveryConfig,
+        clock: WallClock,
         logs: BTreeMap<TopicPartition, Log>,
         happened: BTreeSet<&'static str>,
     ) -> Self {
@@ -60,6 +62,7 @@ impl Model {
             ends: BTreeMap::new(),
             timed_out: false,
             config,
+            clock,
             logs,
             assignments: BTreeMap::new(),
             last_id: 0,
@@ -118,6 +121,15 @@ impl Model {
         }
     }
 
+    pub fn extend(&mut self, now: Instant, ids: &[u64]) {
+        for (id, partition, offset) in self.in_flight(now) {
+            if ids.contains(&id) {
+                self.happened.insert("an extension");
+                self.seen(&partition, offset).sent_at = now;
+            }
+        }
+    }
+
     pub fn nack(&mut self, now: Instant, nack: &Nack) {
         let most = self.config.max_attempts;
         for (_, partition, offset) in self
@@ -126,6 +138,7 @@ impl Model {
             .filter(|delivery| nack.ids.contains(&delivery.0))
         {
             let seen = self.fail(&partition, offset);
+            seen.disconnects = 0;
             seen.stage = if nack.dead_letter || most.is_some_and(|most| seen.attempts >= most) {
                 Stage::DeadLettering
             } else {
@@ -154,8 +167,12 @@ impl Model {
             .filter(|assignment| !assignment.is_open(now));
         self.has_abandoned_deliveries |= expired.into_iter().any(has_records_in_flight);
         for (_, partition, offset) in &in_flight {
-            self.seen(partition, *offset).was_in_flight_at_disconnect = true;
+            let most = 1 + u8::from(self.config.has_retry_policy);
+            let seen = self.seen(partition, *offset);
+            let was_suspect = seen.disconnects > 0;
+            seen.disconnects = most.min(seen.disconnects + 1);
             if in_flight.len() == 1
+                && (was_suspect || self.timed_out)
                 && self.config.has_retry_policy
                 && !self.has_abandoned_deliveries
             {
@@ -205,12 +222,15 @@ impl Model {
         assignment
     }
 
-    /// No commit passes a record that was not acked or dead-lettered.
+    /// Neither a commit nor its progress map passes a record that was not settled.
     pub fn check_commit(&self, commit: &Commit) {
         let log = &self.logs[&commit.partition.name];
         let assignment = &self.assignments[&commit.partition.name];
         assert!(self.commits() && (assignment.start..=log.end).contains(&commit.position.offset));
-        for offset in log.offsets(0, commit.position.offset) {
+        let in_map = log
+            .offsets(0, log.end)
+            .filter(|offset| commit.progress.settled.contains(offset));
+        for offset in log.offsets(0, commit.position.offset).chain(in_map) {
             let is_settled = offset < assignment.start || assignment.is_settled(offset);
             assert!(
                 is_settled && log.done.contains(&offset),
@@ -220,8 +240,8 @@ impl Model {
     }
 
     /// Only a record that has failed for itself is dead-lettered.
-    pub fn check_dead_letters(&mut self, dead_letters: &[DeadLetter]) {
-        for DeadLetter {
+    pub fn check_dead_letters(&mut self, dead_letters: &[FailedRecord]) {
+        for FailedRecord {
             partition,
             record,
             attempts,
@@ -241,7 +261,7 @@ impl Model {
                 None => assert!(assignment.is_dead_lettered_unsent(&self.config, record)),
             }
         }
-        let place = |dead_letter: &DeadLetter| {
+        let place = |dead_letter: &FailedRecord| {
             Some((
                 dead_letter.partition.name.clone(),
                 dead_letter.record.position.offset,
@@ -275,14 +295,18 @@ impl Model {
             Event::Assigned(starts) => {
                 for start in starts {
                     let log = &self.logs[&start.partition.name];
+                    let inherited = log.progress.within(start.position.offset..log.end);
+                    let settled = log
+                        .offsets(0, log.end)
+                        .filter(|offset| inherited.settled.contains(offset));
+                    let skipped = BTreeSet::from_iter(settled);
+                    self.happened
+                        .extend(skipped.first().map(|_| "an inherited ack"));
                     let assignment = ModelAssignment {
                         start: start.position.offset,
                         end: self.ends[&start.partition.name],
-                        inherited: if log.stored == start.position.offset {
-                            log.retry_state.clone()
-                        } else {
-                            Default::default()
-                        },
+                        skipped,
+                        inherited,
                         is_paused: self.is_paused || self.config.start_paused,
                         ..ModelAssignment::default()
                     };
@@ -293,7 +317,7 @@ impl Model {
                     );
                 }
             }
-            Event::Batch(partition, deliveries) => self.receive(now, &partition, &deliveries),
+            Event::Batch(batch) => self.receive(now, &batch),
             Event::Revoking(partitions, grace) => {
                 for partition in partitions {
                     let assignment = self.assignments.get_mut(&partition).unwrap();
@@ -314,6 +338,7 @@ impl Model {
             Event::Reply {
                 command_id,
                 problem,
+                ..
             } => self.replied(&command_id, problem.is_none()),
             Event::Notice(notice) => {
                 self.happened.insert(notice.problem.reason.name());
@@ -338,6 +363,7 @@ impl Model {
                 assert!(
                     assignment.seen.contains_key(&offset)
                         || assignment.skipped.contains(&offset)
+                        || assignment.waits(offset)
                         || assignment.is_dead_lettered_unsent(&self.config, record),
                     "CaughtUp came before {offset}"
                 );
@@ -390,7 +416,12 @@ impl Model {
         assignment.skipped.extend(assignment.start..first);
     }
 
-    fn receive(&mut self, now: Instant, partition: &TopicPartition, deliveries: &[Delivery]) {
+    fn receive(&mut self, now: Instant, batch: &Batch) {
+        let Batch {
+            partition,
+            deliveries,
+            is_isolated,
+        } = batch;
         let window = self.config.window;
         let bytes: usize = deliveries
             .iter()
@@ -404,21 +435,24 @@ impl Model {
             let offset = delivery.record.position.offset;
             if assignment.seen.contains_key(&offset) {
                 self.happened.insert("a retry");
+            } else if assignment.waits(offset) {
+                self.happened.insert("an inherited due time");
             } else if assignment.seen.range(offset..).next().is_some() {
                 self.happened.insert("a record held for its key");
             }
-            if assignment.receive(now, &self.config, &self.logs[partition], delivery) {
-                self.happened.insert("an isolated redelivery");
-                self.isolated_id = delivery.id;
-            }
+            let log = &self.logs[partition];
+            assert_eq!(
+                assignment.receive(now, self.clock, &self.config, log, delivery),
+                *is_isolated
+            );
         }
-        let in_flight = self.in_flight(now);
-        assert!(
-            in_flight.len() == 1
-                || in_flight
-                    .iter()
-                    .all(|delivery| delivery.0 != self.isolated_id)
-        );
+        if *is_isolated {
+            self.happened.insert("an isolated redelivery");
+            self.isolated_id = self.last_id;
+        }
+        let earlier = self.in_flight(now).into_iter().map(|delivery| delivery.0);
+        let mut earlier = earlier.filter(|&id| id < deliveries[0].id);
+        assert!(earlier.all(|id| id > self.isolated_id));
         let staying = self.assignments.values().filter(|assignment| {
             assignment.answers_until.is_none()
                 || assignment.is_open(now) && has_records_in_flight(assignment)
@@ -438,8 +472,8 @@ impl Model {
         let log = &self.logs[partition];
         let is_stored = !self.commits() || log.stored >= assignment.owed(log);
         self.acks_dropped |= self.closing && !is_stored;
-        if !lost && self.commits() {
-            assignment.check_final_commit(log);
+        if !lost && self.kind.resumes_from_commits() {
+            assignment.check_final_commit(now, self.clock, log);
         }
         self.happened.insert(if lost {
             "a loss"

@@ -15,10 +15,10 @@ use super::{
 use crate::{
     model::{FetchPosition, Record, TopicIdPartition, TopicPartition},
     session::{
-        DeliveryConfig, Event, Notice, SessionKind,
+        DeliveryConfig, Event, Notice, Retries, SessionKind,
         state::{
-            Action, AssignmentEpoch, Commit, CommitFailure, DeadLetter, DeadLetterOutcome,
-            RequestId, SessionState, StartOffset, TargetAssignment,
+            Action, AssignmentEpoch, Commit, CommitFailure, Destination, FailedRecord,
+            ForwardOutcome, RequestId, SessionState, StartOffset, TargetAssignment, WallClock,
         },
     },
 };
@@ -42,7 +42,7 @@ pub struct World {
     pub commit: Option<Vec<Commit>>,
     /// Set if partitions come through a membership, and not straight from the schedule.
     pub group: Option<Group>,
-    dead_letters: Option<Vec<DeadLetter>>,
+    dead_letters: Option<Vec<FailedRecord>>,
 }
 
 impl World {
@@ -50,16 +50,29 @@ impl World {
         let logs = partitions()
             .map(|partition| (partition, Log::default()))
             .collect();
+        let clock = WallClock {
+            instant: Instant::now(),
+            since_1970: Duration::from_secs(1_800_000_000),
+        };
         Self::around(
-            Model::new(kind, config, logs, BTreeSet::new()),
+            Model::new(kind, config, clock, logs, BTreeSet::new()),
             rng,
-            Instant::now(),
+            clock.instant,
         )
     }
 
     fn around(model: Model, rng: fastrand::Rng, now: Instant) -> Self {
+        let clock = WallClock {
+            instant: now,
+            since_1970: model.clock.since_1970 + (now - model.clock.instant),
+        };
         Self {
-            session: SessionState::new(model.kind.clone(), model.config, now),
+            session: SessionState::new(
+                model.kind.clone(),
+                model.config,
+                &Retries::default(),
+                clock,
+            ),
             fetchers: Fetchers::new(model.kind.joins()),
             model,
             rng,
@@ -80,6 +93,7 @@ impl World {
             let Model {
                 kind,
                 config,
+                clock,
                 logs,
                 happened,
                 ..
@@ -87,6 +101,7 @@ impl World {
             let model = Model::new(
                 kind.clone(),
                 *config,
+                *clock,
                 std::mem::take(logs),
                 std::mem::take(happened),
             );
@@ -107,7 +122,8 @@ impl World {
         match self.rng.u8(..160) {
             0..10 => self.produce(&partition),
             10..38 => self.fetch(&partition),
-            38..55 => self.ack_some(),
+            38..53 => self.ack_some(),
+            53..55 => self.extend_some(),
             55..65 => self.nack_some(),
             65..80 => self.answer_commit(true),
             80..87 => self.answer_dead_letters(true),
@@ -258,9 +274,7 @@ impl World {
         match action {
             Action::Send(event) => self.model.on_event(self.now, event),
             Action::Notify(notice) => self.model.on_event(self.now, Event::Notice(notice)),
-            Action::Deliver(partition, deliveries) => self
-                .model
-                .on_event(self.now, Event::Batch(partition, deliveries)),
+            Action::Deliver(batch) => self.model.on_event(self.now, Event::Batch(batch)),
             Action::Assigned(starts) => {
                 self.check_assigned(&starts);
                 self.model.on_event(self.now, Event::Assigned(starts));
@@ -281,7 +295,8 @@ impl World {
                     .for_each(|commit| self.model.check_commit(commit));
                 assert!(self.commit.replace(commits).is_none(), "two in flight");
             }
-            Action::WriteDeadLetters(dead_letters) => {
+            Action::Forward(to, dead_letters) => {
+                assert_eq!(to, Destination::DeadLetters);
                 self.model.check_dead_letters(&dead_letters);
                 assert!(
                     self.dead_letters.replace(dead_letters).is_none(),
@@ -304,7 +319,10 @@ impl World {
             };
             let key = [self.rng.u8(..5)];
             let key = (key != [0]).then_some(&key[..]);
-            let position = FetchPosition::at(log.end);
+            let position = FetchPosition {
+                offset: log.end,
+                leader_epoch: Some((log.end / 16) as i32),
+            };
             log.records
                 .push(Record::new(position, None, key, Some(&vec![0; size]), &[]));
             // Markers and compaction leave gaps.
@@ -345,11 +363,12 @@ impl World {
                 self.model.on_dead_letter_stored(index, is_in_time);
             }
             outcomes.push(match is_stored {
-                true => DeadLetterOutcome::Stored,
-                false => DeadLetterOutcome::Failed("refused".to_owned()),
+                true => ForwardOutcome::Stored,
+                false => ForwardOutcome::Failed("refused".to_owned()),
             });
         }
-        self.session.on_dead_letter_results(now, outcomes);
+        self.session
+            .on_forwarded(now, Destination::DeadLetters, outcomes);
     }
 
     fn answer_commit(&mut self, faulty: bool) {
@@ -365,7 +384,7 @@ impl World {
         for commit in commits.iter().filter(|_| fault != Some("a refused commit")) {
             let log = self.model.log(&commit.partition.name);
             log.stored = commit.position.offset;
-            log.retry_state = commit.retry_state.clone();
+            log.progress = commit.progress.clone();
         }
         let outcome = fault.map_or(Ok(()), |fault| Err(CommitFailure::Retriable(fault.into())));
         self.session.on_commit_result(self.now, outcome);
@@ -398,11 +417,7 @@ impl World {
                         position: FetchPosition::at(log.stored.max(log.first)),
                         end_offset: log.end,
                         is_committed: !expired,
-                        retry_state: if expired {
-                            Default::default()
-                        } else {
-                            log.retry_state.clone()
-                        },
+                        progress: log.progress.within(log.stored.max(log.first)..log.end),
                         notice: expired
                             .then(|| Notice::offset_reset(&partition.name, log.stored, log.first)),
                         partition,
@@ -413,7 +428,7 @@ impl World {
                     .iter()
                     .map(|start| (start.partition.name.clone(), start.end_offset));
                 self.model.ends.extend(ends);
-                self.session.on_start_offsets(request, starts);
+                self.session.on_start_offsets(self.now, request, starts);
             }
         }
     }

@@ -2,25 +2,52 @@
 //!
 //! Invariant: an answer for a delivery that is no longer in flight changes nothing.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::{index::RecordIndex, partitions::Partitions, record::Transition};
-use crate::{
-    model::{Problem, Reason},
-    session::api::{DeliveryConfig, Nack},
+use super::{
+    index::{RecordIndex, RecordKey},
+    partitions::Partitions,
+    record::{PendingRecord, Transition},
 };
+use crate::{
+    model::{Disconnects, Problem, Reason, Record, TopicPartition, limits},
+    session::api::{DeliveryConfig, Nack, Retries, RetrySchedule},
+};
+
+/// Keeps a client that nacks at once from spinning with the server.
+const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
+/// Each further disconnect splits the records that were in flight into this many batches.
+const ISOLATION_SPLIT: usize = 16;
+/// What a delivery can grow by in the retry topic: its origin, and the name of that topic.
+const RETRY_GROWTH_BYTES: usize = 600;
+
+/// The ids of a command that were no longer in flight.
+pub type IgnoredIds = Vec<u64>;
+
+pub struct Nacked {
+    pub records: Vec<(TopicPartition, Record)>,
+    pub ignored: IgnoredIds,
+}
 
 pub struct Acks {
     config: DeliveryConfig,
+    schedule: RetrySchedule,
+    /// Set if there is a retry topic: the longest delay of a record that waits there.
+    max_forwarded_delay: Option<Duration>,
     /// The last delivery id that the client can have received.
     received_id: u64,
+    /// No record in flight has a timer that started earlier. It saves sorting them by that.
+    earliest_timer: Option<Instant>,
 }
 
 impl Acks {
-    pub fn new(config: DeliveryConfig) -> Self {
+    pub fn new(config: DeliveryConfig, retries: &Retries) -> Self {
         Self {
             config,
+            schedule: retries.schedule.clone(),
+            max_forwarded_delay: retries.topic.as_ref().map(|topic| topic.max_delay),
             received_id: 0,
+            earliest_timer: None,
         }
     }
 
@@ -36,25 +63,34 @@ impl Acks {
         ids: &[u64],
         through: u64,
         partitions: &mut Partitions,
-    ) -> Result<(), Problem> {
+    ) -> Result<IgnoredIds, Problem> {
         let named = ids.iter().copied().chain((through > 0).then_some(through));
         partitions.index.check_sent("Ack", named)?;
-        for &id in ids {
-            if let Some(key) = partitions.index.in_flight(id) {
-                partitions.settle(now, key);
-            }
-        }
+        let mut ignored = for_each_in_flight(ids, partitions, |_, key, partitions| {
+            partitions.settle(now, key)
+        });
         ack_through(now, through, partitions);
-        Ok(())
+        ignored.extend(partitions.abandoned_ids.extract_if(..=through, |_| true));
+        ignored.truncate(limits::IGNORED_IDS);
+        Ok(ignored)
     }
 
-    /// Returns how many of its ids were in flight.
+    pub fn extend(
+        now: Instant,
+        ids: &[u64],
+        partitions: &mut Partitions,
+    ) -> Result<IgnoredIds, Problem> {
+        partitions.index.check_sent("Extend", ids.iter().copied())?;
+        let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
+        Ok(for_each_in_flight(ids, partitions, restart))
+    }
+
     pub fn nack(
         &self,
         now: Instant,
         nack: &Nack,
         partitions: &mut Partitions,
-    ) -> Result<u64, Problem> {
+    ) -> Result<Nacked, Problem> {
         if self.config.auto_ack {
             let fault = "with ACK_MODE_AUTO a record is acked once it is sent";
             return Err(Problem::invalid("nack", fault));
@@ -63,54 +99,119 @@ impl Acks {
             return Err(Problem::invalid("nack.dead_letter", fault));
         }
         (partitions.index).check_sent("Nack", nack.ids.iter().copied())?;
-        let mut count = 0;
-        for &id in &nack.ids {
-            if let Some(key @ (epoch, offset)) = partitions.index.in_flight(id) {
-                count += 1;
-                partitions.transition(
-                    now,
-                    key,
-                    Transition::Nacked(nack.reason.clone(), nack.delay),
-                );
-                let attempts = partitions[epoch].pending[offset].attempts;
-                if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
-                    partitions.transition(now, key, Transition::DeadLetter(nack.reason.clone()));
-                }
-            }
-        }
-        Ok(count)
+        let mut records = Vec::new();
+        let ignored =
+            for_each_in_flight(&nack.ids, partitions, |_, (epoch, offset), partitions| {
+                let clock = partitions.clock;
+                partitions.update(epoch, |state, index| {
+                    let attempts = state.pending[offset].retry.attempts.saturating_add(1);
+                    let delay = nack.delay.unwrap_or_else(|| self.schedule.delay(attempts));
+                    let due = now + delay.max(MIN_NACK_DELAY);
+                    let nacked = Transition::Nacked {
+                        reason: nack.reason.clone(),
+                        due,
+                        due_ms: clock.millis_at(due),
+                    };
+                    let pending = state.pending.transition(now, index, offset, nacked);
+                    records.push((state.id.name.clone(), pending.record.clone()));
+                    let next = if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
+                        Transition::DeadLetter(nack.reason.clone())
+                    } else if self.may_wait_in_retry_topic(pending, delay) {
+                        Transition::ToRetryTopic
+                    } else {
+                        return;
+                    };
+                    state.pending.transition(now, index, offset, next);
+                });
+            });
+        Ok(Nacked { records, ignored })
     }
 
-    /// Handles a client disconnect. Any record that the client had may be the cause, so the
-    /// final commit's metadata lists them all. Only one that it had alone loses an attempt.
-    pub fn cancel_all(&self, now: Instant, partitions: &mut Partitions) {
+    fn may_wait_in_retry_topic(&self, pending: &PendingRecord, delay: Duration) -> bool {
+        let record = &pending.record;
+        self.max_forwarded_delay.is_some_and(|max| delay <= max)
+            && !(self.config.one_per_key && record.key().is_some())
+            && record.size() + RETRY_GROWTH_BYTES <= self.config.window.max_message_bytes
+    }
+
+    /// Handles a client disconnect. Any record that the client had may be the cause, though most
+    /// disconnects have another. So a record loses an attempt only if the client had it alone, and
+    /// it timed out or was in flight at the disconnect before.
+    pub fn cancel_all(&self, now: Instant, is_timeout: bool, partitions: &mut Partitions) {
         let was_received = |id| id <= self.received_id;
+        let disconnects_of = |partitions: &Partitions, (epoch, offset): RecordKey| {
+            partitions[epoch].pending[offset].retry.disconnects
+        };
         let received = (partitions.index.in_flight_from(0)).filter(|&(id, _)| was_received(id));
-        let is_alone = received.count() == 1 && !partitions.has_abandoned_deliveries;
+        let received =
+            Vec::from_iter(received.map(|(_, sent)| disconnects_of(partitions, sent.key)));
+        let is_alone = received.len() == 1 && !partitions.has_abandoned_deliveries;
+        let suspects = received
+            .iter()
+            .filter(|&&before| before != Disconnects::None);
+        let batch_limit = suspects.count().div_ceil(ISOLATION_SPLIT) as u32;
+        let has_policy = self.config.has_retry_policy;
         while let Some((id, &in_flight)) = partitions.index.oldest_in_flight() {
+            let before = disconnects_of(partitions, in_flight.key);
+            let is_suspect = before != Disconnects::None;
             let transition = Transition::Disconnected {
-                was_received: was_received(id),
-                counts_as_attempt: was_received(id) && is_alone && self.config.has_retry_policy,
+                disconnects: match was_received(id) {
+                    false => before,
+                    true if is_suspect && has_policy => Disconnects::Several(batch_limit),
+                    true => Disconnects::One,
+                },
+                counts_as_attempt: was_received(id)
+                    && is_alone
+                    && has_policy
+                    && (is_suspect || is_timeout),
             };
             partitions.transition(now, in_flight.key, transition);
         }
     }
 
-    /// When the oldest record in flight times out.
+    /// No record in flight times out before this.
     pub fn deadline(&self, partitions: &Partitions) -> Option<Instant> {
         let (_, oldest) = partitions.index.oldest_in_flight()?;
-        (!self.config.auto_ack).then(|| oldest.sent_at + self.config.window.ack_timeout)
+        let start = Some(oldest.sent_at).max(self.earliest_timer)?;
+        (!self.config.auto_ack).then(|| start + self.config.window.ack_timeout)
     }
 
-    pub fn timed_out(&self, now: Instant, partitions: &Partitions) -> Option<Problem> {
-        self.deadline(partitions)
-            .filter(|&deadline| now >= deadline)?;
-        let (epoch, offset) = partitions.index.oldest_in_flight()?.1.key;
+    pub fn timed_out(&mut self, now: Instant, partitions: &Partitions) -> Option<Problem> {
+        let is_due = |acks: &Self| {
+            acks.deadline(partitions)
+                .filter(|&deadline| now >= deadline)
+        };
+        is_due(self)?;
+        let (_, first) =
+            (partitions.index.in_flight_from(0)).min_by_key(|(_, sent)| sent.timer_start)?;
+        self.earliest_timer = Some(first.timer_start);
+        is_due(self)?;
+        let (epoch, offset) = first.key;
         Some(Reason::AckTimeout.because(format!(
             "offset {offset} of {} was not acked in {:?}",
             partitions[epoch].id.name, self.config.window.ack_timeout
         )))
     }
+}
+
+#[inline]
+fn for_each_in_flight(
+    ids: &[u64],
+    partitions: &mut Partitions,
+    mut answer: impl FnMut(u64, RecordKey, &mut Partitions),
+) -> IgnoredIds {
+    let mut ignored = Vec::new();
+    for &id in ids {
+        match partitions.index.in_flight(id) {
+            Some(key) => answer(id, key, partitions),
+            None if ignored.len() < limits::IGNORED_IDS => {
+                partitions.abandoned_ids.remove(&id);
+                ignored.push(id);
+            }
+            None => {}
+        }
+    }
+    ignored
 }
 
 fn ack_through(now: Instant, through: u64, partitions: &mut Partitions) {

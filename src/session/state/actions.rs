@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::index::AssignmentEpoch;
+use super::{index::AssignmentEpoch, record::Destination};
 use crate::{
     model::{
-        FetchPosition, Problem, Record, RetryState, TopicId, TopicIdPartition, TopicPartition,
+        FetchPosition, Problem, ProgressMap, Record, RetryBacklog, TopicId, TopicIdPartition,
+        TopicPartition,
     },
-    session::api::{Delivery, Event, Notice, Start},
+    session::api::{Batch, Event, Notice, Start},
 };
 
 /// The partitions that a session should own.
@@ -19,7 +20,7 @@ pub struct RequestId(pub(super) u64);
 
 #[derive(Debug)]
 pub enum Action {
-    Deliver(TopicPartition, Vec<Delivery>),
+    Deliver(Batch),
     Assigned(Vec<Start>),
     Revoked {
         partitions: Vec<TopicPartition>,
@@ -36,8 +37,8 @@ pub enum Action {
     FindLogStartOffset(AssignmentEpoch, TopicPartition),
     /// Answer with `on_commit_result`.
     Commit(Vec<Commit>),
-    /// Answer with `on_dead_letter_results`.
-    WriteDeadLetters(Vec<DeadLetter>),
+    /// Answer with `on_forwarded`.
+    Forward(Destination, Vec<FailedRecord>),
     /// The last action.
     End(Result<(), Problem>),
 }
@@ -58,7 +59,7 @@ pub struct StartOffset {
     pub end_offset: i64,
     /// Whether `position` is the group's committed offset.
     pub is_committed: bool,
-    pub retry_state: RetryState,
+    pub progress: ProgressMap,
     pub notice: Option<Notice>,
 }
 
@@ -66,7 +67,9 @@ pub struct StartOffset {
 pub struct Commit {
     pub partition: TopicIdPartition,
     pub position: FetchPosition,
-    pub retry_state: RetryState,
+    pub progress: ProgressMap,
+    /// Set for a partition of the retry topic.
+    pub retry_backlog: Option<RetryBacklog>,
     /// The session is giving the partition up.
     pub is_final: bool,
 }
@@ -78,15 +81,19 @@ pub enum CommitFailure {
 }
 
 #[derive(Clone, Debug)]
-pub struct DeadLetter {
+pub struct FailedRecord {
+    /// Where it was first read, even if it has been in the retry topic since.
     pub partition: TopicIdPartition,
+    pub offset: i64,
     pub record: Record,
     pub attempts: u32,
     pub reason: Arc<str>,
+    /// Set if it is bound for the retry topic.
+    pub due_ms: Option<i64>,
 }
 
 #[derive(Clone, Debug)]
-pub enum DeadLetterOutcome {
+pub enum ForwardOutcome {
     Stored,
     /// The record is a dead letter, and was read from its own dead-letter topic.
     AlreadyStored,
@@ -115,12 +122,21 @@ impl Actions {
         self.0.extend(notices.into_iter().map(Action::Notify));
     }
 
+    pub fn append(&mut self, mut later: Self) {
+        self.0.append(&mut later.0);
+    }
+
     /// A success is answered only if the command has an id.
     pub fn reply(&mut self, command_id: String, outcome: Result<(), Problem>) {
+        self.reply_with_ignored(command_id, outcome.map(|()| Vec::new()));
+    }
+
+    pub fn reply_with_ignored(&mut self, command_id: String, outcome: Result<Vec<u64>, Problem>) {
         if !command_id.is_empty() || outcome.is_err() {
             self.send(Event::Reply {
                 command_id,
-                problem: outcome.err(),
+                problem: outcome.as_ref().err().cloned(),
+                ignored_ids: outcome.unwrap_or_default(),
             });
         }
     }

@@ -24,6 +24,8 @@ pub struct Assignment {
     /// In the target, and waiting for their start offsets.
     resolving: BTreeMap<TopicIdPartition, RequestId>,
     last_request: RequestId,
+    /// From a CatchUp that came while these were being resolved.
+    pub end_offsets: BTreeMap<TopicIdPartition, i64>,
     /// The first Assigned has been sent.
     is_announced: bool,
     /// Partitions that are assigned from now on begin paused.
@@ -38,6 +40,10 @@ impl Assignment {
 
     pub fn is_resolving(&self, partition: &TopicIdPartition) -> bool {
         self.resolving.contains_key(partition)
+    }
+
+    pub fn resolving(&self) -> impl Iterator<Item = &TopicIdPartition> {
+        self.resolving.keys()
     }
 
     pub fn clear(&mut self) {
@@ -94,6 +100,11 @@ impl Assignment {
     pub fn finish_request(&mut self, request: RequestId, starts: &mut Vec<StartOffset>) {
         starts.retain(|start| self.resolving.get(&start.partition) == Some(&request));
         self.resolving.retain(|_, asked| *asked != request);
+        for start in starts {
+            let later = self.end_offsets.get(&start.partition);
+            start.end_offset = start.end_offset.max(later.copied().unwrap_or(0));
+        }
+        (self.end_offsets).retain(|id, _| self.resolving.contains_key(id));
     }
 
     /// Tells the client of its new partitions.

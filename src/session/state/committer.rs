@@ -15,8 +15,8 @@ use super::{
     partitions::{Epochs, Partitions},
 };
 use crate::{
-    model::{Problem, Reason, limits},
-    session::api::Event,
+    model::{Problem, ProgressMap, Reason, limits},
+    session::api::{Event, SessionKind},
 };
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -30,6 +30,7 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Committer {
     has_group: bool,
+    stores_progress: bool,
     in_flight: Option<CommitInFlight>,
     /// How many commits were begun.
     pub count: u64,
@@ -57,9 +58,10 @@ struct CommitCommand {
 }
 
 impl Committer {
-    pub fn new(now: Instant, has_group: bool) -> Self {
+    pub fn new(now: Instant, kind: &SessionKind) -> Self {
         Self {
-            has_group,
+            has_group: kind.group_id().is_some(),
+            stores_progress: kind.resumes_from_commits(),
             in_flight: None,
             count: 0,
             last_begun: now,
@@ -194,6 +196,7 @@ impl Committer {
         let is_for_liveness = now >= self.next_liveness_commit;
         let mut versions = Vec::new();
         let mut commits = Vec::new();
+        let clock = partitions.clock;
         for (&epoch, state) in partitions.commit_states() {
             if std::mem::take(&mut state.needs_recommit)
                 || is_for_liveness
@@ -203,7 +206,11 @@ impl Committer {
                 commits.push(Commit {
                     partition: state.id.clone(),
                     position: state.commit_position(),
-                    retry_state: state.retry_state(),
+                    progress: match self.stores_progress {
+                        true => state.progress(),
+                        false => ProgressMap::default(),
+                    },
+                    retry_backlog: state.is_retry.then(|| state.retry_backlog(clock)),
                     is_final: state.is_final,
                 });
             }

@@ -2,30 +2,34 @@
 //!
 //! Invariants:
 //! - The window is never exceeded, unless one record alone is larger than it.
-//! - With a retry policy, a record that was in flight at a disconnect is redelivered in isolation:
-//!   nothing else is in flight meanwhile. If the client fails again, that record is the cause.
+//! - No record is sent before its due time.
+//! - With a retry policy, records that were in flight at several disconnects are redelivered in
+//!   isolation: nothing else is in flight meanwhile. If the client fails again, the cause is among
+//!   them.
 
 use std::time::Instant;
 
 use super::{
     actions::{Action, Actions},
+    admission::Admission,
+    clock::WallClock,
     index::{AssignmentEpoch, RecordIndex},
-    partition::{NoticeLimiter, PartitionState, Status},
-    partitions::Partitions,
+    notices::NoticeLimiter,
+    partition::PartitionState,
+    partitions::{HoldLimits, Partitions},
     record::{PendingRecord, Transition},
 };
 use crate::{
-    model::{Reason, Record},
-    session::api::{Delivery, DeliveryConfig, Notice},
+    model::{Disconnects, Reason},
+    session::api::{self, Delivery, DeliveryConfig, Notice},
 };
 
 const BATCH_BYTES: usize = 256 * 1024;
-/// A batch's encoding, apart from its records and its topic's name.
-const BATCH_FRAMING: usize = 24;
 
 pub struct Dispatcher {
     config: DeliveryConfig,
-    /// The delivery id of the last isolated redelivery.
+    pub admission: Admission,
+    /// The last delivery id of the last isolated batch.
     isolated_id: u64,
     /// The next record needs isolation, and waits until nothing is in flight.
     awaits_isolation: bool,
@@ -50,18 +54,19 @@ struct Batch {
     max_bytes: usize,
     /// The most new records that it can get.
     available: usize,
+    /// Set if it is isolated: the most records that it may have.
+    isolation: Option<usize>,
+}
+
+/// What one call of [`Dispatcher::send_new`] works with.
+#[derive(Clone, Copy)]
+struct Round {
+    now: Instant,
+    clock: WallClock,
+    hold_limits: HoldLimits,
 }
 
 impl Batch {
-    fn new(state: &PartitionState, config: &DeliveryConfig) -> Self {
-        Self {
-            deliveries: Vec::new(),
-            bytes: 0,
-            max_bytes: (config.window.max_message_bytes).saturating_sub(framing(state)),
-            available: state.queued_count().min(config.window.max_records),
-        }
-    }
-
     fn has_room_for(&self, size: usize) -> bool {
         self.bytes == 0 || self.bytes + size <= self.max_bytes.min(BATCH_BYTES)
     }
@@ -69,32 +74,34 @@ impl Batch {
     fn add(&mut self, id: u64, pending: &PendingRecord) {
         if self.deliveries.is_empty() {
             self.deliveries
-                .reserve((BATCH_BYTES / pending.record.size()).min(self.available));
+                .reserve((BATCH_BYTES / pending.size()).min(self.available));
         }
-        self.bytes += pending.record.size();
+        self.bytes += pending.size();
         self.deliveries.push(Delivery {
             id,
-            retries: pending.attempts,
+            retries: pending.retry.attempts,
             record: pending.record.clone(),
+            origin: pending.origin.clone(),
         });
     }
 
     fn send(self, state: &PartitionState, room: &mut usize, actions: &mut Actions) {
         if !self.deliveries.is_empty() {
             *room = room.saturating_sub(self.bytes);
-            actions.push(Action::Deliver(state.id.name.clone(), self.deliveries));
+            actions.push(Action::Deliver(api::Batch {
+                partition: state.id.name.clone(),
+                deliveries: self.deliveries,
+                is_isolated: self.isolation.is_some(),
+            }));
         }
     }
 }
 
-fn framing(state: &PartitionState) -> usize {
-    BATCH_FRAMING + state.id.name.topic.len()
-}
-
 impl Dispatcher {
-    pub fn new(config: DeliveryConfig) -> Self {
+    pub fn new(config: DeliveryConfig, admission: Admission) -> Self {
         Self {
             config,
+            admission,
             isolated_id: 0,
             awaits_isolation: false,
             next_to_detach: 0,
@@ -116,7 +123,7 @@ impl Dispatcher {
 
         let index = &partitions.index;
         let records = index.window_records;
-        if !index.timers.is_empty()
+        if index.waiting_in_window > 0
             && index.in_flight_count() == 0
             && (is_window_full || records >= self.config.window.max_records)
             && self.notices.allow(now, Reason::WindowFullOfNacks)
@@ -133,7 +140,18 @@ impl Dispatcher {
     }
 
     fn may_send(&self, room: usize, index: &RecordIndex) -> bool {
-        room > 0 && index.in_flight(self.isolated_id).is_none() && !self.is_at_limit(index)
+        let is_isolating = (index.oldest_in_flight()).is_some_and(|(id, _)| id <= self.isolated_id);
+        room > 0 && !is_isolating && !self.is_at_limit(index)
+    }
+
+    fn new_batch(&self, state: &PartitionState) -> Batch {
+        Batch {
+            deliveries: Vec::new(),
+            bytes: 0,
+            max_bytes: self.admission.max_batch_bytes(state),
+            available: state.queued_count().min(self.config.window.max_records),
+            isolation: None,
+        }
     }
 
     /// Retries are in the window already. They wait only so as not to starve an isolated record.
@@ -149,9 +167,9 @@ impl Dispatcher {
             && let Some(&epoch) = partitions.with_retries.first()
         {
             partitions.update(epoch, |state, index| {
-                let mut batch = Batch::new(state, &self.config);
+                let mut batch = self.new_batch(state);
                 while let Some(&offset) = state.pending.by_state.retry_due.first()
-                    && batch.has_room_for(state.pending[offset].record.size())
+                    && batch.has_room_for(state.pending[offset].size())
                     && !self.is_at_limit(index)
                 {
                     let id = index.last_id + 1;
@@ -171,18 +189,27 @@ impl Dispatcher {
         partitions: &mut Partitions,
         actions: &mut Actions,
     ) -> bool {
-        let max_held_bytes = partitions.max_held_bytes();
+        let round = Round {
+            now,
+            clock: partitions.clock,
+            hold_limits: partitions.hold_limits(),
+        };
         while self.may_send(*room, &partitions.index) {
             self.awaits_isolation = false;
             let Some(epoch) = partitions.send_order.front() else {
                 break;
             };
             let (stop, is_empty) = partitions.update(epoch, |state, index| {
-                let mut batch = Batch::new(state, &self.config);
-                let (stop, notice) = self.fill(now, &mut batch, state, index, max_held_bytes);
+                let mut batch = self.new_batch(state);
+                // A notice of a stop follows the records that came before it.
+                let mut notices = Actions::default();
+                let stop = self.fill(round, &mut batch, state, index, &mut notices);
                 let is_empty = batch.deliveries.is_empty();
+                if batch.isolation.is_some() {
+                    self.isolated_id = index.last_id;
+                }
                 batch.send(state, room, actions);
-                actions.notify_all(notice);
+                actions.append(notices);
                 (stop, is_empty)
             });
             // It stays first, so that other records cannot starve a large or an isolated one.
@@ -196,120 +223,99 @@ impl Dispatcher {
     }
 
     fn fill(
-        &mut self,
-        now: Instant,
+        &self,
+        round: Round,
         batch: &mut Batch,
         state: &mut PartitionState,
         index: &mut RecordIndex,
-        max_held_bytes: usize,
-    ) -> (Stop, Option<Notice>) {
-        let config = self.config;
+        notices: &mut Actions,
+    ) -> Stop {
+        let now = round.now;
         while state.may_send() {
             let due = state.pending.by_state.first_due.first().copied();
-            let due_record = due.map(|offset| &state.pending[offset].record);
-            let Some(record) = due_record.or(state.peek()) else {
+            if due.is_none() && state.peek().is_none() {
                 break;
+            } else if index.window_records >= self.config.window.max_records
+                || self.is_at_limit(index)
+            {
+                return Stop::WindowFull;
+            } else if let Some(offset) = due {
+                match self.add_due(round, batch, state, index, offset) {
+                    Some(stop) => return stop,
+                    None => continue,
+                }
+            }
+            let plain = (state.peek()).filter(|record| self.admission.is_plain(state, record));
+            let Some(size) = plain.map(|record| record.size()) else {
+                (self.admission).admit(now, state, index, round.hold_limits, notices);
+                continue;
             };
-            let size = record.size();
-            let offset = record.position.offset;
-            if index.window_records >= config.window.max_records || self.is_at_limit(index) {
-                return (Stop::WindowFull, None);
-            }
-            let obstacle = (due.is_none()).then(|| self.obstacle(state, record, batch));
-            match obstacle.flatten() {
-                None => {}
-                Some(_) if state.pending.by_state.held_bytes >= max_held_bytes => {
-                    state.stop(Status::KeyBufferFull);
-                    break;
-                }
-                Some(Obstacle::TooLarge) => {
-                    return (
-                        Stop::Done,
-                        Some(self.refuse(now, state, index, offset, size)),
-                    );
-                }
-                Some(Obstacle::NoAttemptsLeft) => {
-                    let reason = match state.pending.inherited.was_in_flight_at_disconnect(offset) {
-                        true => "its worker's stream broke or timed out while it had this record",
-                        false => "it was nacked in an earlier session",
-                    };
-                    dead_letter_next(now, state, index, reason);
-                    break;
-                }
-                Some(Obstacle::KeyTaken) => {
-                    let record = state.dequeue();
-                    (state.pending).insert(now, index, record, Transition::KeyTaken, true);
-                    continue;
-                }
-            }
-            let needs_isolation = config.has_retry_policy
-                && state.pending.inherited.was_in_flight_at_disconnect(offset);
-            if index.window_records > 0 && index.window_bytes + size > config.window.max_bytes {
-                return (Stop::WindowFull, None);
-            } else if due.is_none() && state.pending.ahead() >= config.window.max_ahead {
-                return (Stop::Done, stop_at_max_ahead(now, state));
-            } else if needs_isolation && index.in_flight_count() > 0 {
-                return (Stop::NeedsIsolation, None);
-            } else if !batch.has_room_for(size) {
+            if !self.fits_window(index, size) {
+                return Stop::WindowFull;
+            } else if self.admission.stop_if_too_far(now, state, notices)
+                || !batch.has_room_for(size)
+                || batch.isolation.is_some()
+            {
                 break;
             }
             let id = index.last_id + 1;
-            let sent = Transition::Sent(id);
-            let pending = if due.is_some() {
-                state.pending.transition(now, index, offset, sent)
-            } else {
-                let record = state.dequeue();
-                (state.pending).insert(now, index, record, sent, config.one_per_key)
-            };
-            batch.add(id, pending);
-            if needs_isolation {
-                self.isolated_id = id;
-                break;
-            }
+            let pending = PendingRecord::new(now, state.dequeue());
+            let orders_key = self.config.one_per_key;
+            batch.add(
+                id,
+                (state.pending).insert(now, index, pending, Transition::Sent(id), orders_key),
+            );
         }
-        (Stop::Done, None)
+        Stop::Done
     }
 
-    fn obstacle(&self, state: &PartitionState, record: &Record, batch: &Batch) -> Option<Obstacle> {
-        let attempts = state.pending.inherited.attempts_of(record.position.offset);
-        if record.size() > batch.max_bytes {
-            Some(Obstacle::TooLarge)
-        } else if self.config.is_out_of_attempts(attempts) {
-            Some(Obstacle::NoAttemptsLeft)
-        } else {
-            (state.pending.is_key_taken(record)).then_some(Obstacle::KeyTaken)
-        }
-    }
-
-    /// Dead-letters the next record, which is too large to send, or else stops at it.
-    fn refuse(
+    /// For a pending record that has not been in the window. Returns why the batch ends, if it does.
+    fn add_due(
         &self,
-        now: Instant,
+        round: Round,
+        batch: &mut Batch,
         state: &mut PartitionState,
         index: &mut RecordIndex,
         offset: i64,
-        size: usize,
-    ) -> Notice {
-        let partition = state.id.name.clone();
-        let cause = format!(
-            "needs {} bytes where window.max_message_bytes is {}",
-            size + framing(state),
-            self.config.window.max_message_bytes
-        );
-        let message = if self.config.max_attempts.is_some() {
-            dead_letter_next(now, state, index, &format!("the record {cause}"));
-            format!(
-                "offset {offset} of {partition} goes to the dead-letter topic, since it {cause}"
-            )
-        } else {
-            state.stop(Status::Blocked);
-            format!(
-                "{partition} waits at offset {offset}, whose record {cause}; raise that and the \
-                 client's receive limit, or Seek past it"
-            )
+    ) -> Option<Stop> {
+        let now = round.now;
+        let pending = &state.pending[offset];
+        let size = pending.size();
+        let due = (pending.retry.due_ms).map(|millis| round.clock.instant_at(millis));
+        let later = due.filter(|&due| now < due);
+        let needs_window = later.is_none() || pending.origin.is_none();
+        if needs_window && !self.fits_window(index, size) {
+            return Some(Stop::WindowFull);
+        } else if let Some(due) = later {
+            (state.pending).transition(now, index, offset, Transition::NotDue(due));
+            return None;
+        }
+        let own_limit = match pending.retry.disconnects {
+            Disconnects::Several(limit) if self.config.has_retry_policy => {
+                Some(limit.max(1) as usize)
+            }
+            _ => None,
         };
-        let problem = Reason::RecordTooLarge.because(message);
-        Notice::on_partition(&partition, Some(offset), problem)
+        let limit = match (own_limit, batch.isolation) {
+            (Some(_), None) if index.in_flight_count() > 0 => return Some(Stop::NeedsIsolation),
+            (None, Some(_)) => return Some(Stop::Done),
+            (Some(own), Some(limit)) => Some(own.min(limit)),
+            (own, None) => own,
+        };
+        if !batch.has_room_for(size) || limit.is_some_and(|limit| batch.deliveries.len() >= limit) {
+            return Some(Stop::Done);
+        }
+        batch.isolation = limit;
+        let id = index.last_id + 1;
+        batch.add(
+            id,
+            (state.pending).transition(now, index, offset, Transition::Sent(id)),
+        );
+        None
+    }
+
+    fn fits_window(&self, index: &RecordIndex, size: usize) -> bool {
+        index.window_records == 0 || index.window_bytes + size <= self.config.window.max_bytes
     }
 
     /// Small records share buffers, so one that stays in flight would keep its neighbours in
@@ -328,39 +334,8 @@ impl Dispatcher {
     }
 }
 
-/// What keeps the next record of a queue from being sent, however much room there is.
-enum Obstacle {
-    TooLarge,
-    NoAttemptsLeft,
-    KeyTaken,
-}
-
 /// Moves the first partition to the back of the send order, if it has more to send.
 fn requeue(partitions: &mut Partitions, epoch: AssignmentEpoch) {
     partitions.send_order.pop_front();
     partitions.update(epoch, |_, _| {});
-}
-
-fn dead_letter_next(now: Instant, state: &mut PartitionState, index: &mut RecordIndex, why: &str) {
-    let record = state.dequeue();
-    (state.pending).insert(
-        now,
-        index,
-        record,
-        Transition::DeadLetter(why.into()),
-        false,
-    );
-}
-
-fn stop_at_max_ahead(now: Instant, state: &mut PartitionState) -> Option<Notice> {
-    state.stop(Status::MaxAhead);
-    let partition = &state.id.name;
-    let oldest = state.commit_position().offset;
-    state.notices.allow(now, Reason::MaxAheadReached).then(|| {
-        let problem = Reason::MaxAheadReached.because(format!(
-            "{partition} is {} records past offset {oldest}, and waits for its ack",
-            state.pending.ahead()
-        ));
-        Notice::on_partition(partition, Some(oldest), problem)
-    })
 }

@@ -12,17 +12,17 @@ use super::{
     partition::Status,
     partitions::{Epochs, Partitions},
 };
-use crate::session::api::Event;
+use crate::{model::limits, session::api::Event};
 
 /// How long the last commit may take. One that has acks to store also gets as long as the longest
-/// drain, since Kafka answers no commit of a member whose join waits for another member's drain.
+/// classic drain, since Kafka answers no commit of a member whose join waits for another member's drain.
 const FINAL_COMMIT_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long a drain without acks waits for dead letters, which would otherwise be written twice.
-const DEAD_LETTER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a drain without acks waits for forwarded records, which would otherwise repeat.
+const FORWARD_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Drains {
     active: Vec<Drain>,
-    /// The longest that any session may wait for acks.
+    /// The longest that any member of a classic group may wait for acks.
     max_drain_timeout: Duration,
     /// Whether a drain commits even if nothing has moved, which restarts Kafka's offset retention.
     recommits: bool,
@@ -40,7 +40,7 @@ struct Drain {
 enum Phase {
     WaitingForAcks,
     /// No ack can come.
-    WaitingForDeadLetters,
+    WaitingForWrites,
     /// It waits for one attempt at a commit, which begins after this many others.
     Recommitting(u64),
     Committing,
@@ -50,7 +50,7 @@ impl Drains {
     pub fn new(max_drain_timeout: Duration, recommits: bool) -> Self {
         Self {
             active: Vec::new(),
-            max_drain_timeout,
+            max_drain_timeout: max_drain_timeout.min(limits::CLASSIC_DRAIN_TIMEOUT),
             recommits,
         }
     }
@@ -85,15 +85,15 @@ impl Drains {
             epochs,
             phase: Phase::WaitingForAcks,
             deadline: now + grace,
-            commit_deadline: now + self.max_drain_timeout + FINAL_COMMIT_TIMEOUT,
+            commit_deadline: now + grace.max(self.max_drain_timeout) + FINAL_COMMIT_TIMEOUT,
         });
     }
 
     pub fn stop_waiting_for_acks(&mut self, now: Instant) {
         for drain in &mut self.active {
             if drain.phase == Phase::WaitingForAcks {
-                drain.phase = Phase::WaitingForDeadLetters;
-                drain.deadline = now + DEAD_LETTER_TIMEOUT;
+                drain.phase = Phase::WaitingForWrites;
+                drain.deadline = now + FORWARD_TIMEOUT;
             }
         }
     }
@@ -119,7 +119,7 @@ impl Drains {
                     drain.phase = Phase::Committing;
                     drain.deadline = drain.deadline.max(drain.commit_deadline);
                 }
-                Phase::WaitingForAcks | Phase::WaitingForDeadLetters
+                Phase::WaitingForAcks | Phase::WaitingForWrites
                     if is_overdue || drain.epochs.iter().all(is_answered) =>
                 {
                     for &epoch in &drain.epochs {

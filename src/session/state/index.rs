@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, time::Instant};
 
 use super::{
     ascending::Ascending,
-    record::{PendingRecord, RecordState, WriteStep},
+    record::{Destination, PendingRecord, RecordState, WriteStep},
 };
 use crate::model::{Problem, Reason};
 
@@ -22,21 +22,28 @@ pub type RecordKey = (AssignmentEpoch, i64);
 pub struct InFlight {
     pub key: RecordKey,
     pub sent_at: Instant,
+    /// When it was sent, or last extended.
+    pub timer_start: Instant,
     /// How many bytes the session had sent before this record.
     bytes_before: u64,
 }
+
+/// By failed writes, so that records that Kafka keeps refusing cannot hold up new ones.
+type ForwardQueue = BTreeSet<(u32, RecordKey)>;
 
 #[derive(Default)]
 pub struct RecordIndex {
     /// By delivery id.
     in_flight: Ascending<InFlight>,
-    /// Records in a backoff, by its end.
-    pub timers: BTreeSet<(Instant, RecordKey)>,
-    /// By failed writes, so that dead letters that Kafka keeps refusing cannot hold up new ones.
-    pub dead_letter_queue: BTreeSet<(u32, RecordKey)>,
-    /// Records that have failed in this session, oldest first.
+    /// Records that wait for their due time, by that time.
+    pub backoffs: BTreeSet<(Instant, RecordKey)>,
+    /// Records that wait after a failed write, by the time of the next.
+    write_timers: BTreeSet<(Instant, RecordKey)>,
+    /// How many records of either kind are in the window.
+    pub waiting_in_window: usize,
+    forward_queues: [ForwardQueue; 2],
+    /// Records that have failed, oldest first.
     pub failed: BTreeSet<(Instant, RecordKey)>,
-    /// Pending records that have been sent.
     pub window_records: usize,
     pub window_bytes: usize,
     /// The last delivery id.
@@ -62,27 +69,48 @@ impl RecordIndex {
                 let in_flight = InFlight {
                     key,
                     sent_at: now,
+                    timer_start: now,
                     bytes_before: self.sent_bytes,
                 };
                 self.in_flight.push(id as i64, in_flight);
                 self.sent_bytes += pending.record.size() as u64;
                 self.last_id = id;
             }
-            RecordState::Backoff(end) | RecordState::DeadLettering(_, WriteStep::Backoff(end)) => {
-                change.list(&mut self.timers, (end, key));
+            RecordState::Backoff(end) => {
+                change.list(&mut self.backoffs, (end, key));
+                change.count(&mut self.waiting_in_window, pending.is_in_window.into());
             }
-            RecordState::DeadLettering(failures, WriteStep::Queued) => {
-                change.list(&mut self.dead_letter_queue, (failures, key));
+            RecordState::Forwarding(.., WriteStep::Backoff(end)) => {
+                change.list(&mut self.write_timers, (end, key));
+                change.count(&mut self.waiting_in_window, pending.is_in_window.into());
             }
-            RecordState::DeadLettering(_, WriteStep::Writing) => {}
+            RecordState::Forwarding(to, failures, WriteStep::Queued) => {
+                change.list(&mut self.forward_queues[to as usize], (failures, key));
+            }
+            RecordState::Forwarding(.., WriteStep::Writing) => {}
         }
         if pending.failure.is_some() {
             change.list(&mut self.failed, (pending.since, key));
         }
-        if pending.was_sent {
+        if pending.is_in_window {
             change.count(&mut self.window_records, 1);
-            change.count(&mut self.window_bytes, pending.record.size());
+            change.count(&mut self.window_bytes, pending.size());
         }
+    }
+
+    pub fn next_timer(&self) -> Option<(Instant, RecordKey)> {
+        let timers = [self.backoffs.first(), self.write_timers.first()];
+        timers.into_iter().flatten().min().copied()
+    }
+
+    /// With the number of its writes that have failed.
+    pub fn next_to_forward(&self, to: Destination) -> Option<(u32, RecordKey)> {
+        self.forward_queues[to as usize].first().copied()
+    }
+
+    /// Panics unless the delivery is in flight.
+    pub fn restart_timer(&mut self, now: Instant, id: u64) {
+        self.in_flight[id as i64].timer_start = now;
     }
 
     pub fn in_flight(&self, id: u64) -> Option<RecordKey> {

@@ -7,7 +7,8 @@ use std::time::Instant;
 use super::{
     actions::{Action, Actions},
     index::AssignmentEpoch,
-    partition::{NoticeLimiter, Status},
+    notices::NoticeLimiter,
+    partition::Status,
     partitions::Partitions,
 };
 use crate::{kafka::ReaderEvent, model::Reason, session::api::Notice};
@@ -17,9 +18,8 @@ const QUEUE_BYTES: usize = 512 * 1024;
 /// The entries that track one record of the window, with their collections' spare capacity.
 const RECORD_OVERHEAD_BYTES: usize = 400;
 
+#[derive(Default)]
 pub struct Intake {
-    /// No records are taken in while [`memory`] is at this limit.
-    pub memory_limit: usize,
     notices: NoticeLimiter,
 }
 
@@ -34,18 +34,11 @@ pub fn queue_room(partitions: &Partitions) -> usize {
     QUEUE_BYTES.saturating_sub(partitions.queued_bytes)
 }
 
+pub fn free_capacity(partitions: &Partitions) -> usize {
+    queue_room(partitions).min(partitions.memory_limit.saturating_sub(memory(partitions)))
+}
+
 impl Intake {
-    pub fn new() -> Self {
-        Self {
-            memory_limit: usize::MAX,
-            notices: NoticeLimiter::default(),
-        }
-    }
-
-    pub fn free_capacity(&self, partitions: &Partitions) -> usize {
-        queue_room(partitions).min(self.memory_limit.saturating_sub(memory(partitions)))
-    }
-
     /// A client that waits to fill its window must learn that it will not fill.
     pub fn report_throttling(
         &mut self,

@@ -3,71 +3,65 @@
 //! It does no I/O and reads no clock. Tell it what happened, call [`SessionState::step`], and
 //! perform the actions. Each part owns its data, and this file passes events between them.
 //!
-//! Invariant: a commit never passes a record that is neither acked nor dead-lettered, except by a
-//! Seek or with a notice. A broken invariant panics, which ends the session without a commit.
+//! Invariant: a commit never passes a record that is not settled, except by a Seek or with a
+//! notice. A broken invariant panics, which ends the session without a commit.
 
 mod acks;
 mod actions;
+mod admission;
 mod ascending;
 mod assignment;
+mod clock;
+mod closing;
+mod commands;
 mod committer;
-mod dead_letters;
 mod dispatcher;
 mod drains;
+mod forwarder;
 mod index;
 mod intake;
+mod notices;
 mod partition;
 mod partitions;
 mod pending;
 mod record;
+mod recovery;
 mod seek;
+mod stats;
 
 use std::{
     cmp::min_by_key,
-    collections::BTreeMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use acks::Acks;
 pub use actions::*;
+use admission::Admission;
 use assignment::Assignment;
+pub use clock::WallClock;
 use committer::Committer;
-use dead_letters::DeadLetterWriter;
 use dispatcher::Dispatcher;
 use drains::Drains;
+use forwarder::Forwarder;
 pub use index::AssignmentEpoch;
 use intake::Intake;
+pub use notices::NoticeLimiter;
 use partition::{PartitionState, Status};
 use partitions::{Epochs, Partitions};
+pub use record::Destination;
 use record::Transition;
+use recovery::Recovery;
 use seek::PendingSeek;
 pub use seek::SeekTargets;
+pub use stats::{LastProgress, Stats};
 
-use super::api::{DeliveryConfig, Event, Nack, Notice, Scope, Seek, SessionKind};
+use super::api::{DeliveryConfig, Event, Notice, Retries, SessionKind};
 use crate::{
     kafka::{self, ReaderEvent},
-    model::{FetchPosition, Problem, Reason, RetryState, TopicIdPartition, TopicPartition},
+    model::{
+        AclFilter, FetchPosition, Problem, ProgressMap, Reason, TopicIdPartition, TopicPartition,
+    },
 };
-
-/// For ListSessions.
-#[derive(Clone, Debug, Default)]
-pub struct Stats {
-    pub delivered: u64,
-    pub unacked: usize,
-    pub oldest_unacked: Option<(TopicPartition, i64, Instant)>,
-    /// Why that record last failed.
-    pub last_nack_reason: Option<Arc<str>>,
-}
-
-/// How far a session has got in a partition.
-#[derive(Clone, Copy, Debug)]
-pub struct LastProgress {
-    /// Every record before it is settled.
-    pub position: FetchPosition,
-    /// The group's offset at that time.
-    pub committed: Option<i64>,
-}
 
 enum Lifecycle {
     CatchingUp,
@@ -86,7 +80,9 @@ pub struct SessionState {
     intake: Intake,
     dispatcher: Dispatcher,
     acks: Acks,
-    dead_letters: DeadLetterWriter,
+    /// By [`Destination`].
+    forwarders: [Forwarder; 2],
+    recovery: Recovery,
     committer: Committer,
     drains: Drains,
     seek: Option<PendingSeek>,
@@ -94,22 +90,34 @@ pub struct SessionState {
 }
 
 impl SessionState {
-    pub fn new(kind: SessionKind, config: DeliveryConfig, now: Instant) -> Self {
+    pub fn new(
+        kind: SessionKind,
+        config: DeliveryConfig,
+        retries: &Retries,
+        clock: WallClock,
+    ) -> Self {
+        let admission = Admission::new(config, kind.resumes_from_commits(), retries.topic.clone());
         Self {
             config,
             lifecycle: Lifecycle::CatchingUp,
             assignment: Assignment::default(),
-            partitions: Partitions::new(config.window),
-            intake: Intake::new(),
-            dispatcher: Dispatcher::new(config),
-            acks: Acks::new(config),
-            dead_letters: DeadLetterWriter::default(),
-            committer: Committer::new(now, kind.group_id().is_some()),
+            partitions: Partitions::new(config.window, clock),
+            intake: Intake::default(),
+            dispatcher: Dispatcher::new(config, admission),
+            acks: Acks::new(config, retries),
+            forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
+            recovery: Recovery::default(),
+            committer: Committer::new(clock.instant, &kind),
             drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
             seek: None,
             actions: Actions::default(),
             kind,
         }
+    }
+
+    /// The time of day can be set, and the monotonic clock may stop while a machine is suspended.
+    pub fn set_clock(&mut self, clock: WallClock) {
+        self.partitions.clock = clock;
     }
 
     /// Does all that is due. It starts no batch once `room` bytes of them are made.
@@ -120,21 +128,19 @@ impl SessionState {
             self.on_disconnect(now, Err(problem));
         }
         let partitions = &mut self.partitions;
-        while let Some(&(_, key)) = partitions
-            .index
-            .timers
-            .first()
-            .filter(|(end, _)| now >= *end)
-        {
+        while let Some((_, key)) = partitions.index.next_timer().filter(|&(end, _)| now >= end) {
             partitions.transition(now, key, Transition::BackoffEnded);
         }
         (self.dispatcher).dispatch(now, room, partitions, &mut self.actions);
-        let shared_bytes = self.config.window.max_bytes.min(self.intake.memory_limit);
+        self.recovery.advance(now, partitions);
+        let shared_bytes = self.config.window.max_bytes.min(partitions.memory_limit);
         self.dispatcher.detach_old_records(partitions, shared_bytes);
         if self.dispatcher.is_at_limit(&partitions.index) {
             self.close(now, Ok(()));
         }
-        (self.dead_letters).advance(now, &mut self.partitions, &mut self.actions);
+        for forwarder in &mut self.forwarders {
+            forwarder.advance(now, &mut self.partitions, &mut self.actions);
+        }
         if !self.kind.joins() {
             self.on_group_stable(now);
         }
@@ -154,8 +160,10 @@ impl SessionState {
             self.acks
                 .deadline(partitions)
                 .filter(|_| !self.is_closing()),
-            partitions.index.timers.first().map(|&(end, _)| end),
-            self.dead_letters.deadline(&partitions.index),
+            partitions.index.next_timer().map(|(end, _)| end),
+            self.forwarders[0].deadline(&partitions.index),
+            self.forwarders[1].deadline(&partitions.index),
+            self.recovery.deadline,
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
             partitions.shrink_at,
@@ -199,40 +207,11 @@ impl SessionState {
             && self.drains.is_empty()
     }
 
-    pub fn progress(&self) -> impl Iterator<Item = (&TopicPartition, LastProgress)> {
-        self.partitions.iter().map(|(_, state)| {
-            let progress = LastProgress {
-                position: state.commit_position(),
-                committed: state.committed.map(|(offset, _)| offset),
-            };
-            (&state.id.name, progress)
-        })
-    }
-
-    pub fn stats(&self) -> Stats {
-        let index = &self.partitions.index;
-        let in_flight = (index.oldest_in_flight()).map(|(_, record)| (record.sent_at, record.key));
-        let oldest = in_flight
-            .into_iter()
-            .chain(index.failed.first().copied())
-            .min();
-        let oldest =
-            oldest.map(|(since, (epoch, offset))| (&self.partitions[epoch], offset, since));
-        Stats {
-            delivered: index.last_id,
-            unacked: index.window_records,
-            last_nack_reason: oldest
-                .and_then(|(state, offset, _)| state.pending[offset].failure.clone()),
-            oldest_unacked: oldest
-                .map(|(state, offset, since)| (state.id.name.clone(), offset, since)),
-        }
-    }
-
     // Fetching.
 
     /// How many more bytes of records it would take now.
     pub fn free_capacity(&self) -> usize {
-        self.intake.free_capacity(&self.partitions)
+        intake::free_capacity(&self.partitions)
     }
 
     pub fn queue_room(&self) -> usize {
@@ -245,7 +224,7 @@ impl SessionState {
 
     /// `has_more` says whether the fetcher has records waiting.
     pub fn limit_memory(&mut self, now: Instant, limit: usize, has_more: impl FnOnce() -> bool) {
-        self.intake.memory_limit = limit;
+        self.partitions.memory_limit = limit;
         if self.is_throttled() && !self.config.auto_ack && has_more() {
             (self.intake).report_throttling(now, &self.partitions, &mut self.actions);
         }
@@ -273,7 +252,8 @@ impl SessionState {
                     point.offset,
                     position.offset,
                 );
-                self.restart(now, epoch, position, notice);
+                let progress = state.progress().within(position.offset..point.offset);
+                self.restart(now, epoch, position, progress, notice);
             }
             (Some(epoch), event) => {
                 intake::on_fetched(now, epoch, event, &mut self.partitions, &mut self.actions)
@@ -309,7 +289,7 @@ impl SessionState {
             return self.actions.notify(notice);
         }
         // The log was truncated, and no epoch says where. Any of its offsets may name other records.
-        self.restart(now, epoch, log_start, notice);
+        self.restart(now, epoch, log_start, ProgressMap::default(), notice);
     }
 
     /// Gives the partition up, and takes it again from `position`.
@@ -318,6 +298,7 @@ impl SessionState {
         now: Instant,
         epoch: AssignmentEpoch,
         position: FetchPosition,
+        progress: ProgressMap,
         notice: Notice,
     ) {
         let state = &self.partitions[epoch];
@@ -326,91 +307,11 @@ impl SessionState {
             position,
             end_offset: state.end_offset,
             is_committed: false,
-            retry_state: RetryState::default(),
+            progress,
             notice: Some(notice),
         };
         self.lose(now, &[epoch].into());
-        self.assign(vec![start], true);
-    }
-
-    // The client's commands.
-
-    /// The stream has taken every record up to this delivery id.
-    pub fn on_written(&mut self, now: Instant, id: u64) {
-        self.acks.on_written(now, id, &mut self.partitions);
-    }
-
-    /// Settles `ids`, and all up to `through`.
-    pub fn ack(&mut self, now: Instant, ids: &[u64], through: u64) -> Result<(), Problem> {
-        Acks::ack(now, ids, through, &mut self.partitions)
-    }
-
-    pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<u64, Problem> {
-        self.acks.nack(now, nack, &mut self.partitions)
-    }
-
-    pub fn commit(&mut self, now: Instant, command_id: String) {
-        (self.committer).on_command(now, command_id, &mut self.actions);
-    }
-
-    pub fn set_paused(&mut self, scope: &Scope, is_paused: bool) -> Result<(), Problem> {
-        let epochs = match scope {
-            Scope::All => {
-                self.assignment.starts_paused = is_paused;
-                self.partitions.select(|_| true)
-            }
-            Scope::Listed(names) => (names.iter())
-                .map(|name| {
-                    self.partitions
-                        .epoch_of(name)
-                        .ok_or_else(|| seek::not_owned(name))
-                })
-                .collect::<Result<_, _>>()?,
-        };
-        for epoch in epochs {
-            self.partitions.update(epoch, |state, _| {
-                state.is_paused = is_paused;
-                // The queue is fetched again, and so is whatever had stopped the fetch after it.
-                if is_paused && state.peek().is_some() {
-                    state.stop(Status::Fetching);
-                }
-            });
-        }
-        Ok(())
-    }
-
-    pub fn seek_targets(&self, seek: &Seek) -> Result<SeekTargets, Problem> {
-        if self.is_closing() {
-            return Err(Reason::SessionClosing.because("the session is closing"));
-        }
-        seek::targets(&self.partitions, seek)
-    }
-
-    /// Moves every target to its offset, or none.
-    pub fn seek(
-        &mut self,
-        now: Instant,
-        command_id: String,
-        targets: &SeekTargets,
-        offsets: &BTreeMap<TopicPartition, FetchPosition>,
-    ) {
-        let states = match seek::moved_states(&self.partitions, targets, offsets) {
-            Ok(states) => states,
-            Err(problem) => return self.actions.reply(command_id, Err(problem)),
-        };
-        self.remove(now, &targets.values().copied().collect());
-        let epochs = (states.into_iter()).map(|state| self.add(state, RetryState::default()));
-        self.seek = Some(PendingSeek::new(now, command_id, epochs.collect()));
-    }
-
-    fn advance_seek(&mut self, now: Instant) {
-        let outcome = (self.seek.as_ref())
-            .and_then(|seek| seek.outcome(now, &self.partitions, &self.committer));
-        if let Some(outcome) = outcome
-            && let Some(seek) = self.seek.take()
-        {
-            seek.finish(outcome, &mut self.partitions, &mut self.actions);
-        }
+        self.assign(now, vec![start], true);
     }
 
     // Kafka's answers.
@@ -435,15 +336,45 @@ impl SessionState {
         }
     }
 
-    /// With one outcome for each dead letter, in order.
-    pub fn on_dead_letter_results(&mut self, now: Instant, outcomes: Vec<DeadLetterOutcome>) {
-        (self.dead_letters).on_results(now, outcomes, &mut self.partitions, &mut self.actions);
+    /// With one outcome for each record, in order.
+    pub fn on_forwarded(&mut self, now: Instant, to: Destination, outcomes: Vec<ForwardOutcome>) {
+        self.forwarders[to as usize].on_results(
+            now,
+            outcomes,
+            &mut self.partitions,
+            &mut self.actions,
+        );
     }
 
     /// Partitions that are left out are asked for again.
-    pub fn on_start_offsets(&mut self, request: RequestId, mut starts: Vec<StartOffset>) {
+    pub fn on_start_offsets(
+        &mut self,
+        now: Instant,
+        request: RequestId,
+        mut starts: Vec<StartOffset>,
+    ) {
         self.assignment.finish_request(request, &mut starts);
-        self.assign(starts, false);
+        self.assign(now, starts, false);
+    }
+
+    /// Sets the topics whose records the client may get from the retry topic. Returns whether every
+    /// pending record is from one of them.
+    pub fn set_readable(&mut self, readable: AclFilter) -> bool {
+        let Some(topic) = &mut self.dispatcher.admission.retry_topic else {
+            return true;
+        };
+        topic.readable = readable;
+        for epoch in
+            (self.partitions).select(|state| state.is_retry && state.status == Status::Blocked)
+        {
+            (self.partitions).update(epoch, |state, _| state.status = Status::Fetching);
+        }
+        let pending = self
+            .partitions
+            .iter()
+            .flat_map(|(_, state)| state.pending.iter());
+        let mut origins = pending.filter_map(|pending| pending.origin.as_ref());
+        origins.all(|origin| topic.readable.admits(&origin.partition.name.topic))
     }
 
     // Gaining and losing partitions.
@@ -477,25 +408,30 @@ impl SessionState {
         }
     }
 
-    fn assign(&mut self, starts: Vec<StartOffset>, was_truncated: bool) {
+    fn assign(&mut self, now: Instant, starts: Vec<StartOffset>, was_truncated: bool) {
         self.assignment.announce(&starts, &mut self.actions);
+        let mut epochs = Epochs::new();
         for start in starts {
             let mut state = PartitionState::new(start.partition, start.position, start.end_offset);
             let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
             state.committed = is_committed.then_some(state.commit_version());
             state.is_paused = self.assignment.starts_paused || self.config.start_paused;
             state.was_truncated = was_truncated;
-            self.add(state, start.retry_state);
+            state.inherited = start.progress;
+            epochs.insert(self.add(state));
         }
+        self.recovery.begin(now, epochs, &mut self.partitions);
         (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
     }
 
     /// Commits at once: the next owner must not resolve a later start offset, and nothing else
     /// shows that a session with a manual assignment has the partition.
-    fn add(&mut self, mut state: PartitionState, inherited: RetryState) -> AssignmentEpoch {
+    fn add(&mut self, mut state: PartitionState) -> AssignmentEpoch {
+        let retry_topic = self.dispatcher.admission.retry_topic.as_ref();
+        state.is_retry = retry_topic.is_some_and(|topic| topic.name == state.id.name.topic);
         state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;
-        self.partitions.insert(state, inherited)
+        self.partitions.insert(state)
     }
 
     fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
@@ -544,58 +480,6 @@ impl SessionState {
                 self.lose(now, &epochs);
             }
             (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
-        }
-    }
-
-    // Closing.
-
-    /// The Close command, which is answered when the drain is over.
-    pub fn close_command(&mut self, now: Instant, command_id: String) {
-        self.close(now, Ok(()));
-        match &mut self.lifecycle {
-            Lifecycle::Closing(_, first_id) if first_id.is_empty() => *first_id = command_id,
-            _ => self.actions.reply(command_id, Ok(())),
-        }
-    }
-
-    /// Drains every partition, and then ends with `outcome` unless it is closing already.
-    pub fn close(&mut self, now: Instant, outcome: Result<(), Problem>) {
-        self.close_within(now, self.config.drain_timeout, outcome);
-    }
-
-    /// Closes without waiting for acks, since none can come. What is acked is still committed.
-    pub fn on_disconnect(&mut self, now: Instant, outcome: Result<(), Problem>) {
-        self.close_within(now, Duration::ZERO, outcome);
-        self.acks.cancel_all(now, &mut self.partitions);
-        self.drains.stop_waiting_for_acks(now);
-    }
-
-    fn close_within(&mut self, now: Instant, grace: Duration, outcome: Result<(), Problem>) {
-        if !self.is_closing() {
-            self.lifecycle = Lifecycle::Closing(outcome, String::new());
-            self.assignment.clear();
-            let all = self.partitions.select(|_| true);
-            (self.drains).begin(now, grace, all, &mut self.partitions, &mut self.actions);
-        }
-    }
-
-    /// A close that would have ended well ends with this problem instead.
-    fn fail_close(&mut self, problem: Problem) {
-        if let Lifecycle::Closing(outcome @ Ok(()), _) = &mut self.lifecycle {
-            *outcome = Err(problem);
-        }
-    }
-
-    fn end_if_closed(&mut self) {
-        if let Lifecycle::Closing(outcome, command_id) = &self.lifecycle
-            && self.partitions.is_empty()
-        {
-            self.committer.reply_to_all(Ok(()), &mut self.actions);
-            if !command_id.is_empty() {
-                self.actions.reply(command_id.clone(), outcome.clone());
-            }
-            self.actions.push(Action::End(outcome.clone()));
-            self.lifecycle = Lifecycle::Ended;
         }
     }
 }

@@ -2,15 +2,12 @@
 //!
 //! Invariant: every record before [`PartitionState::commit_position`] is settled.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    time::{Duration, Instant},
-};
+use std::collections::VecDeque;
 
-use super::pending::PendingRecords;
-use crate::model::{FetchPosition, Reason, Record, RetryState, TopicIdPartition};
+use rangemap::RangeMap;
 
-const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
+use super::{clock::WallClock, notices::NoticeLimiter, pending::PendingRecords};
+use crate::model::{FetchPosition, ProgressMap, Record, RetryBacklog, TopicIdPartition};
 
 /// Whether a partition is fetched, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,16 +15,20 @@ pub enum Status {
     Fetching,
     /// It is `max_ahead` records past its oldest pending record.
     MaxAhead,
+    /// Its progress map could outgrow a commit.
+    ProgressMapFull,
+    /// Other partitions first send what their last owner left unsettled.
+    Deferred,
     /// The records that wait outside the window have filled their buffer.
-    KeyBufferFull,
+    HoldBufferFull,
     /// Its fetch position is not in the log, and the log start offset is being looked up.
     ResettingOffset,
-    /// The next record is too large to send, or cannot be decoded.
+    /// The next record is too large to send, cannot be decoded, or is not for this client.
     Blocked,
     Revoking,
 }
 
-/// What a commit stores: the offset, and the revision of the retry state.
+/// What a commit stores: the offset, and the revision of the progress map.
 pub type CommitVersion = (i64, u64);
 
 pub struct PartitionState {
@@ -36,13 +37,23 @@ pub struct PartitionState {
     pub is_paused: bool,
     /// A Seek has moved it, and has yet to be answered.
     pub is_seeking: bool,
+    /// It is resumed if that Seek succeeds.
+    pub resumes_after_seek: bool,
+    /// It is a partition of the session's retry topic.
+    pub is_retry: bool,
+    /// It is [`Status::Deferred`] once past the inherited retries.
+    pub is_recovering: bool,
     /// Every record before this was put in the queue, or does not exist.
     pub fetch_position: FetchPosition,
     /// Fetched, and not yet pending.
     queue: VecDeque<Record>,
     pub queued_bytes: usize,
     pub pending: PendingRecords,
-    /// The last stable offset or the high watermark, when it was assigned.
+    /// From the last owner's commit. It counts for the records that have not left the queue.
+    pub inherited: ProgressMap,
+    /// Of the fetched records, from the commit position on.
+    leader_epochs: RangeMap<i64, i32>,
+    /// The last stable offset or the high watermark, when it was assigned or at CatchUp.
     pub end_offset: i64,
     /// The log may now end before `end_offset`.
     pub was_truncated: bool,
@@ -52,6 +63,8 @@ pub struct PartitionState {
     pub needs_recommit: bool,
     /// Its drain takes no more answers, so its commit position does not change.
     pub is_final: bool,
+    /// For a retry partition, as it was then.
+    pub final_backlog: Option<RetryBacklog>,
     pub notices: NoticeLimiter,
 }
 
@@ -62,15 +75,21 @@ impl PartitionState {
             status: Status::Fetching,
             is_paused: false,
             is_seeking: false,
+            resumes_after_seek: false,
+            is_retry: false,
+            is_recovering: false,
             fetch_position: start,
             queue: VecDeque::new(),
             queued_bytes: 0,
             pending: PendingRecords::default(),
+            inherited: ProgressMap::default(),
+            leader_epochs: RangeMap::new(),
             end_offset,
             was_truncated: false,
             committed: None,
             needs_recommit: false,
             is_final: false,
+            final_backlog: None,
             notices: NoticeLimiter::default(),
         }
     }
@@ -87,11 +106,32 @@ impl PartitionState {
     pub fn enqueue(&mut self, mut records: Vec<Record>) {
         let next = self.fetch_position.offset;
         records.drain(..records.partition_point(|record| record.position.offset < next));
+        self.note_leader_epochs(&records);
         self.fetch_position = records.last().map_or(self.fetch_position, Record::next);
         self.queued_bytes += records.iter().map(Record::size).sum::<usize>();
         match self.queue.is_empty() {
             true => self.queue = records.into(),
             false => self.queue.extend(records),
+        }
+    }
+
+    /// Offsets that hold no record get the epoch of the next one that does, which vouches for them.
+    fn note_leader_epochs(&mut self, records: &[Record]) {
+        let known_end = (self.leader_epochs.last_range_value()).map(|(range, _)| range.end);
+        let mut start = self
+            .fetch_position
+            .offset
+            .min(known_end.unwrap_or(i64::MAX));
+        for run in records.chunk_by(|a, b| a.position.leader_epoch == b.position.leader_epoch) {
+            let end = run[run.len() - 1].next();
+            match end.leader_epoch {
+                Some(epoch) => self.leader_epochs.insert(start..end.offset, epoch),
+                None => self.leader_epochs.remove(start..end.offset),
+            }
+            start = end.offset;
+        }
+        if self.leader_epochs.len() > 1 {
+            (self.leader_epochs).remove(i64::MIN..self.commit_position().offset);
         }
     }
 
@@ -128,14 +168,14 @@ impl PartitionState {
         self.rewind();
     }
 
-    fn next_queued(&self) -> FetchPosition {
+    pub fn next_queued(&self) -> FetchPosition {
         (self.peek()).map_or(self.fetch_position, |record| record.position)
     }
 
     /// Whether a record before `end_offset` has yet to be sent.
     pub fn is_behind(&self) -> bool {
         let unsent = self.pending.by_state.unsent.first().copied();
-        unsent.unwrap_or(self.next_queued().offset) < self.end_offset
+        !self.is_retry && unsent.unwrap_or(self.next_queued().offset) < self.end_offset
     }
 
     pub fn commit_position(&self) -> FetchPosition {
@@ -143,8 +183,31 @@ impl PartitionState {
         oldest.map_or_else(|| self.next_queued(), |pending| pending.record.position)
     }
 
-    pub fn retry_state(&self) -> RetryState {
-        self.pending.retry_state(self.next_queued().offset)
+    /// What the next owner must know of the records from the commit position on.
+    pub fn progress(&self) -> ProgressMap {
+        let mut map = self.pending.progress();
+        if !map.is_empty() {
+            let offsets = self.commit_position().offset..map.end();
+            let epochs = ProgressMap {
+                leader_epochs: self.leader_epochs.clone(),
+                ..ProgressMap::default()
+            };
+            map.copy_from(&epochs, offsets);
+        }
+        map.copy_from(&self.inherited, self.next_queued().offset..i64::MAX);
+        map
+    }
+
+    pub fn retry_backlog(&self, clock: WallClock) -> RetryBacklog {
+        (self.final_backlog).unwrap_or_else(|| self.pending.retry_backlog(clock))
+    }
+
+    /// Roughly the most bits that the settled offsets take in the progress map, in whatever order
+    /// the pending records are acked: as a bitset, or as runs.
+    pub fn progress_bits(&self) -> u64 {
+        let span = (self.next_queued().offset).abs_diff(self.commit_position().offset);
+        let count = self.pending.count().max(1);
+        span.min(count * u64::from((span / count).max(1).ilog2() + 5))
     }
 
     pub fn commit_version(&self) -> CommitVersion {
@@ -153,19 +216,5 @@ impl PartitionState {
 
     pub fn is_uncommitted(&self) -> bool {
         self.committed != Some(self.commit_version())
-    }
-}
-
-/// Allows one notice a minute for each reason.
-#[derive(Default)]
-pub struct NoticeLimiter(HashMap<Reason, Instant>);
-
-impl NoticeLimiter {
-    pub fn allow(&mut self, now: Instant, reason: Reason) -> bool {
-        let is_due = (self.0.get(&reason)).is_none_or(|&last| now - last >= NOTICE_INTERVAL);
-        if is_due {
-            self.0.insert(reason, now);
-        }
-        is_due
     }
 }

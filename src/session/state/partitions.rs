@@ -10,18 +10,23 @@ use std::{
 
 use super::{
     actions::{Action, Actions, FetchStart},
+    clock::WallClock,
     index::{AssignmentEpoch, RecordIndex, RecordKey},
     partition::{PartitionState, Status},
     pending::PendingRecords,
     record::Transition,
 };
 use crate::{
-    model::{RetryState, TopicPartition},
+    model::{TopicPartition, limits},
     session::api::Window,
 };
 
 /// However many partitions share `max_bytes`, each may hold this much outside the window.
 const MIN_HELD_BYTES: usize = 256 * 1024;
+
+/// A partition stops at this many [`PartitionState::progress_bits`]. That is 0.4 of a commit's
+/// metadata, which leaves the rest for attempts and due times.
+pub const MAX_PROGRESS_BITS: u64 = 9_560;
 
 const SHRINK_INTERVAL: Duration = Duration::from_millis(500);
 /// Room for this many records is not worth giving back early.
@@ -29,9 +34,11 @@ const MIN_GROWTH: usize = 4096;
 
 pub type Epochs = BTreeSet<AssignmentEpoch>;
 
-#[derive(Default)]
 pub struct Partitions {
     window: Window,
+    pub clock: WallClock,
+    /// No records are taken in while the session's take this much memory.
+    pub memory_limit: usize,
     states: BTreeMap<AssignmentEpoch, PartitionState>,
     epochs: BTreeMap<TopicPartition, AssignmentEpoch>,
     last_epoch: AssignmentEpoch,
@@ -51,6 +58,8 @@ pub struct Partitions {
     pub has_changed: bool,
     /// A record was dropped while in flight, and the client may still be working on it.
     pub has_abandoned_deliveries: bool,
+    /// The newest ids of such records that the client has not answered since.
+    pub abandoned_ids: BTreeSet<u64>,
     pub shrink_at: Option<Instant>,
     /// The last delivery id at the last call of [`Partitions::shrink`].
     last_id_seen: u64,
@@ -59,10 +68,27 @@ pub struct Partitions {
 }
 
 impl Partitions {
-    pub fn new(window: Window) -> Self {
+    pub fn new(window: Window, clock: WallClock) -> Self {
         Self {
             window,
-            ..Self::default()
+            clock,
+            memory_limit: usize::MAX,
+            states: BTreeMap::new(),
+            epochs: BTreeMap::new(),
+            last_epoch: AssignmentEpoch::default(),
+            index: RecordIndex::default(),
+            queued_bytes: 0,
+            held_bytes: 0,
+            send_order: RoundRobin::default(),
+            with_retries: Epochs::new(),
+            behind: Epochs::new(),
+            fetch_changes: BTreeMap::new(),
+            has_changed: false,
+            has_abandoned_deliveries: false,
+            abandoned_ids: BTreeSet::new(),
+            shrink_at: None,
+            last_id_seen: 0,
+            growth: 0,
         }
     }
 
@@ -99,16 +125,18 @@ impl Partitions {
         (self[epoch].is_fetching() && !self.fetch_changes.contains_key(name)).then_some(epoch)
     }
 
-    /// How much one partition may hold outside the window.
-    pub fn max_held_bytes(&self) -> usize {
-        let total = self.window.max_bytes;
-        (total / self.states.len().max(1)).max(total.min(MIN_HELD_BYTES))
+    pub fn hold_limits(&self) -> HoldLimits {
+        HoldLimits {
+            max_bytes: self.window.max_bytes,
+            memory_limit: self.memory_limit,
+            partitions: self.states.len().max(1),
+        }
     }
 
-    pub fn insert(&mut self, mut state: PartitionState, inherited: RetryState) -> AssignmentEpoch {
+    pub fn insert(&mut self, mut state: PartitionState) -> AssignmentEpoch {
         self.last_epoch.0 += 1;
         let epoch = self.last_epoch;
-        state.pending = PendingRecords::new(epoch, inherited);
+        state.pending = PendingRecords::new(epoch);
         if state.is_behind() {
             self.behind.insert(epoch);
         }
@@ -120,17 +148,30 @@ impl Partitions {
         epoch
     }
 
-    /// Stops the partition for good, and drops its records without moving its commit position.
-    pub fn freeze(&mut self, now: Instant, epoch: AssignmentEpoch) {
-        self.has_abandoned_deliveries |= self.update(epoch, |state, index| {
-            state.stop(Status::Revoking);
-            let commit_position = state.commit_position();
-            let in_flight = index.in_flight_count();
-            (state.pending).abandon(now, index, state.fetch_position.offset);
-            state.fetch_position = commit_position;
-            state.is_final = true;
-            index.in_flight_count() < in_flight
+    pub fn set_end_offset(&mut self, epoch: AssignmentEpoch, end_offset: i64) {
+        self.behind.insert(epoch);
+        self.update(epoch, |state, _| {
+            state.end_offset = end_offset;
+            state.was_truncated = false;
         });
+    }
+
+    /// Stops the partition for good, and drops its records without changing what it commits.
+    pub fn freeze(&mut self, now: Instant, epoch: AssignmentEpoch) {
+        let clock = self.clock;
+        let abandoned = self.update(epoch, |state, index| {
+            state.stop(Status::Revoking);
+            state.inherited = state.progress();
+            state.fetch_position = state.commit_position();
+            state.is_final = true;
+            state.final_backlog = state.is_retry.then(|| state.retry_backlog(clock));
+            state.pending.abandon(now, index)
+        });
+        self.has_abandoned_deliveries |= !abandoned.is_empty();
+        self.abandoned_ids.extend(abandoned);
+        while self.abandoned_ids.len() > limits::IGNORED_IDS {
+            self.abandoned_ids.pop_first();
+        }
     }
 
     pub fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
@@ -151,7 +192,7 @@ impl Partitions {
         epoch: AssignmentEpoch,
         change: impl FnOnce(&mut PartitionState, &mut RecordIndex) -> T,
     ) -> T {
-        let max_held_bytes = self.max_held_bytes();
+        let hold_limits = self.hold_limits();
         let Some(state) = self.states.get_mut(&epoch) else {
             unreachable!("{epoch:?} has ended");
         };
@@ -172,7 +213,13 @@ impl Partitions {
                 state.pending.ahead() < self.window.max_ahead
             }
             Status::MaxAhead => state.pending.ahead() <= self.window.max_ahead / 2,
-            Status::KeyBufferFull => by_state.held_bytes <= max_held_bytes / 2,
+            Status::HoldBufferFull => by_state.held_bytes <= hold_limits.of(state) / 2,
+            Status::ProgressMapFull => {
+                let (taken, window) = (state.pending.taken(), self.window.max_records as u64);
+                let has_no_gaps = taken == state.pending.count();
+                state.progress_bits() <= MAX_PROGRESS_BITS * 3 / 4
+                    || taken < window && (has_no_gaps || taken <= window * 3 / 4)
+            }
             _ => false,
         };
         if has_room {
@@ -246,6 +293,25 @@ impl std::ops::Index<AssignmentEpoch> for Partitions {
 
     fn index(&self, epoch: AssignmentEpoch) -> &PartitionState {
         &self.states[&epoch]
+    }
+}
+
+/// How much one partition may hold outside the window.
+#[derive(Clone, Copy)]
+pub struct HoldLimits {
+    max_bytes: usize,
+    memory_limit: usize,
+    partitions: usize,
+}
+
+impl HoldLimits {
+    pub fn of(self, state: &PartitionState) -> usize {
+        let share = (self.max_bytes / self.partitions).max(self.max_bytes.min(MIN_HELD_BYTES));
+        match state.is_retry {
+            // Records that are not due must leave memory for those that are.
+            true => share.min(self.memory_limit / 2 / self.partitions).max(1),
+            false => share,
+        }
     }
 }
 

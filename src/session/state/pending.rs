@@ -11,10 +11,11 @@ use std::{
 
 use super::{
     ascending::Ascending,
+    clock::WallClock,
     index::{AssignmentEpoch, Change, RecordIndex},
     record::{PendingRecord, RecordState, Transition, WriteStep},
 };
-use crate::model::{Record, RetryState};
+use crate::model::{ProgressMap, Record, RetryBacklog};
 
 #[derive(Default)]
 pub struct PendingRecords {
@@ -23,9 +24,9 @@ pub struct PendingRecords {
     next_sequence: u64,
     /// For `one_per_key`: the offsets of each key's pending records, in order.
     keys: HashMap<Box<[u8]>, VecDeque<i64>>,
-    /// From the last owner's commit.
-    pub inherited: RetryState,
-    /// Counts changes to [`PendingRecords::retry_state`], each of which needs a commit.
+    /// The offset after the highest that is settled.
+    settled_end: i64,
+    /// Counts the changes that need a commit even if the commit position stays.
     pub revision: u64,
 }
 
@@ -41,6 +42,8 @@ pub struct ByState {
     pub awaited: usize,
     /// The memory of the records that are outside the window.
     pub held_bytes: usize,
+    /// The records that have an entry in the progress map.
+    with_retry_state: usize,
 }
 
 impl ByState {
@@ -55,31 +58,32 @@ impl ByState {
         index.update(now, (self.epoch, offset), pending, change);
         match pending.state() {
             RecordState::WaitingForKey => change.list(&mut self.unsent, offset),
-            RecordState::Due if pending.was_sent => change.list(&mut self.retry_due, offset),
+            RecordState::Due if pending.is_in_window => change.list(&mut self.retry_due, offset),
             RecordState::Due => {
                 change.list(&mut self.unsent, offset);
                 change.list(&mut self.first_due, offset);
             }
             RecordState::InFlight(_)
-            | RecordState::DeadLettering(0, _)
-            | RecordState::DeadLettering(_, WriteStep::Writing) => {
+            | RecordState::Forwarding(_, 0, _)
+            | RecordState::Forwarding(.., WriteStep::Writing) => {
                 change.count(&mut self.awaited, 1);
             }
-            RecordState::Backoff(_) | RecordState::DeadLettering(..) => {}
+            RecordState::Backoff(_) | RecordState::Forwarding(..) => {}
         }
-        if !pending.was_sent {
-            let bytes = pending.record.size() + size_of::<PendingRecord>();
+        change.count(
+            &mut self.with_retry_state,
+            pending.stored_state().is_some().into(),
+        );
+        if !pending.is_in_window {
+            let bytes = pending.size() + size_of::<PendingRecord>();
             change.count(&mut self.held_bytes, bytes);
         }
     }
 }
 
 impl PendingRecords {
-    pub fn new(epoch: AssignmentEpoch, inherited: RetryState) -> Self {
-        let mut pending = Self {
-            inherited,
-            ..Self::default()
-        };
+    pub fn new(epoch: AssignmentEpoch) -> Self {
+        let mut pending = Self::default();
         pending.by_state.epoch = epoch;
         pending
     }
@@ -92,10 +96,22 @@ impl PendingRecords {
         self.records.get(offset)
     }
 
-    /// How many records a restart would repeat.
+    pub fn iter(&self) -> impl Iterator<Item = &PendingRecord> {
+        self.records.iter_from(0).map(|(_, pending)| pending)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.records.len() as u64
+    }
+
+    /// How many records have left the queue from the oldest pending one on.
+    pub fn taken(&self) -> u64 {
+        (self.oldest()).map_or(0, |oldest| self.next_sequence - oldest.sequence)
+    }
+
+    /// How many of those a consumer would repeat that knows only the committed offset.
     pub fn ahead(&self) -> u64 {
-        let unsent = self.by_state.unsent.len() as u64;
-        (self.oldest()).map_or(0, |oldest| self.next_sequence - oldest.sequence - unsent)
+        self.taken() - self.by_state.unsent.len() as u64
     }
 
     pub fn is_key_taken(&self, record: &Record) -> bool {
@@ -107,19 +123,26 @@ impl PendingRecords {
         &mut self,
         now: Instant,
         index: &mut RecordIndex,
-        record: Record,
+        mut pending: PendingRecord,
         first: Transition,
         orders_key: bool,
     ) -> &PendingRecord {
-        let offset = record.position.offset;
-        if let Some(key) = orders_key.then(|| record.key()).flatten() {
+        let offset = pending.offset();
+        if let Some(key) = orders_key.then(|| pending.record.key()).flatten() {
             self.keys.entry(key.into()).or_default().push_back(offset);
         }
-        let mut pending = PendingRecord::new(now, record, self.next_sequence, &self.inherited);
+        pending.sequence = self.next_sequence;
         self.next_sequence += 1;
+        self.revision += u64::from(pending.origin.is_some());
         pending.apply(now, first);
         self.by_state.update(now, index, &pending, Change::Add);
         self.records.push(offset, pending)
+    }
+
+    /// Counts a record as settled that never becomes pending.
+    pub fn skip(&mut self, offset: i64) {
+        self.next_sequence += 1;
+        self.settled_end = offset + 1;
     }
 
     pub fn transition(
@@ -130,11 +153,13 @@ impl PendingRecords {
         transition: Transition,
     ) -> &PendingRecord {
         let pending = &mut self.records[offset];
-        let retry_state = pending.retry_state();
+        let stored_state = pending.stored_state();
         self.by_state.update(now, index, pending, Change::Remove);
         pending.apply(now, transition);
         self.by_state.update(now, index, pending, Change::Add);
-        self.revision += u64::from(pending.retry_state() != retry_state);
+        // The commit of a retry partition says how many of its records are due.
+        self.revision +=
+            u64::from(pending.stored_state() != stored_state || pending.origin.is_some());
         pending
     }
 
@@ -145,7 +170,8 @@ impl PendingRecords {
             return;
         };
         self.by_state.update(now, index, &pending, Change::Remove);
-        self.revision += u64::from(pending.retry_state() != Default::default());
+        self.revision += 1;
+        self.settled_end = self.settled_end.max(offset + 1);
         if !self.keys.is_empty()
             && let Some(key) = pending.record.key()
             && let Some(offsets) = self.keys.get_mut(key)
@@ -162,13 +188,17 @@ impl PendingRecords {
         }
     }
 
-    /// Drops every record unsettled. What was known of their retries stays as `inherited`.
-    pub fn abandon(&mut self, now: Instant, index: &mut RecordIndex, next_offset: i64) {
-        self.inherited = self.retry_state(next_offset);
+    /// Drops every record unsettled. Returns the delivery ids of those that were in flight.
+    pub fn abandon(&mut self, now: Instant, index: &mut RecordIndex) -> Vec<u64> {
         self.keys = HashMap::new();
+        let mut ids = Vec::new();
         for (_, pending) in std::mem::take(&mut self.records).iter_from(0) {
             self.by_state.update(now, index, pending, Change::Remove);
+            if let RecordState::InFlight(id) = pending.state() {
+                ids.push(id);
+            }
         }
+        ids
     }
 
     pub fn capacity(&self) -> usize {
@@ -186,32 +216,37 @@ impl PendingRecords {
         pending.record = pending.record.detached();
     }
 
-    /// For the commit's metadata. `next_offset` is the first that has not become pending.
-    pub fn retry_state(&self, next_offset: i64) -> RetryState {
-        let mut state = RetryState::default();
-        if self.revision == 0 && self.inherited.is_empty() {
-            return state;
-        }
-        let mut last: Option<&PendingRecord> = None;
-        for (offset, pending) in self.records.iter_from(0) {
-            let previous = (last.replace(pending))
-                .filter(|previous| previous.sequence + 1 == pending.sequence)
-                .map_or((0, false), PendingRecord::retry_state);
-            match state.in_flight_at_disconnect.last_mut() {
-                _ if !pending.was_in_flight_at_disconnect => {}
-                Some(range) if previous.1 => *range = *range.start()..=offset,
-                _ => state.in_flight_at_disconnect.push(offset..=offset),
-            }
-            match state.attempts.last_mut() {
-                _ if pending.attempts == 0 => {}
-                Some((range, _)) if previous.0 == pending.attempts => {
-                    *range = *range.start()..=offset;
-                }
-                _ => state.attempts.push((offset..=offset, pending.attempts)),
+    /// What is known from the oldest pending record on, without leader epochs.
+    pub fn progress(&self) -> ProgressMap {
+        let mut map = ProgressMap::default();
+        let Some(mut next) = self.oldest().map(PendingRecord::offset) else {
+            return map;
+        };
+        let has_retry_states = self.by_state.with_retry_state > 0;
+        let is_relevant =
+            |pending: &&PendingRecord| has_retry_states || pending.offset() < self.settled_end;
+        for pending in self.iter().take_while(is_relevant) {
+            let offset = pending.offset();
+            map.settle(next..offset.min(self.settled_end));
+            next = offset + 1;
+            if let Some(state) = pending.stored_state() {
+                map.retries.insert(offset..next, state);
             }
         }
-        state.extend_from(&self.inherited, next_offset);
-        state.bounded()
+        map.settle(next..self.settled_end);
+        map
+    }
+
+    pub fn retry_backlog(&self, clock: WallClock) -> RetryBacklog {
+        let due_times = self.iter().filter_map(|pending| match pending.state() {
+            RecordState::Backoff(due) => Some(due),
+            _ => None,
+        });
+        let due_times = Vec::from_iter(due_times);
+        RetryBacklog {
+            due: (self.records.len() - due_times.len()) as i64,
+            next_due_ms: due_times.into_iter().min().map(|due| clock.millis_at(due)),
+        }
     }
 }
 
@@ -225,19 +260,22 @@ impl std::ops::Index<i64> for PendingRecords {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
-    use crate::model::FetchPosition;
+    use crate::{model::FetchPosition, session::state::Destination};
 
-    fn keyed(offset: i64) -> Record {
-        Record::new(FetchPosition::at(offset), None, Some(b"key"), None, &[])
+    fn keyed(offset: i64) -> PendingRecord {
+        let record = Record::new(FetchPosition::at(offset), None, Some(b"key"), None, &[]);
+        PendingRecord::new(Instant::now(), record)
     }
 
     #[test]
     fn a_record_can_be_settled_in_any_state_and_its_key_moves_on() {
         use Transition::*;
-        let nacked = || Nacked("no".into(), Some(Duration::ZERO));
+        let nacked = || Nacked {
+            reason: "no".into(),
+            due: Instant::now(),
+            due_ms: 0,
+        };
         let dead_letter = || DeadLetter("no".into());
         let paths = [
             vec![],
@@ -248,6 +286,8 @@ mod tests {
             vec![KeyFreed, Sent(2), nacked(), BackoffEnded],
             vec![KeyFreed, Sent(2), dead_letter(), WriteStarted],
             vec![KeyFreed, dead_letter(), WriteStarted, WriteFailed],
+            vec![KeyFreed, NotDue(Instant::now())],
+            vec![KeyFreed, Sent(2), nacked(), ToRetryTopic],
         ];
         for path in paths {
             let now = Instant::now();
@@ -273,7 +313,10 @@ mod tests {
             let totals = [by_state.awaited, by_state.held_bytes, index.window_bytes];
             assert_eq!(totals, [0; 3]);
             assert!(by_state.unsent.is_empty() && by_state.retry_due.is_empty());
-            assert!(index.timers.is_empty() && index.dead_letter_queue.is_empty());
+            assert_eq!((index.next_timer(), index.waiting_in_window), (None, 0));
+            for to in [Destination::DeadLetters, Destination::Retries] {
+                assert_eq!(index.next_to_forward(to), None);
+            }
             assert!(index.failed.is_empty() && index.oldest_in_flight().is_none());
             assert!(pending.keys.is_empty());
         }

@@ -1,21 +1,16 @@
 //! The states of one pending record. `docs/architecture.md` has the diagram.
 //!
 //! A record is pending from when it leaves its partition's queue until it is settled, which means
-//! acked or stored in the dead-letter topic.
+//! acked, or stored in the dead-letter topic or the retry topic.
 //!
 //! Invariant: its state changes only in [`PendingRecord::apply`].
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
+use std::{sync::Arc, time::Instant};
+
+use crate::{
+    model::{Disconnects, Origin, Record, RetryState},
+    session::api::RetrySchedule,
 };
-
-use crate::model::{Record, RetryState};
-
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
-/// Keeps a client that nacks at once from spinning with the server.
-const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecordState {
@@ -25,10 +20,17 @@ pub enum RecordState {
     Due,
     /// The client has it under this delivery id, and has not answered.
     InFlight(u64),
-    /// It was nacked, and is due again at this time.
+    /// It has failed, and is due again at this time.
     Backoff(Instant),
-    /// With the number of writes to the dead-letter topic that have failed.
-    DeadLettering(u32, WriteStep),
+    /// With the number of writes that have failed.
+    Forwarding(Destination, u32, WriteStep),
+}
+
+/// A topic that failed records are written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    DeadLetters,
+    Retries,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,51 +42,58 @@ pub enum WriteStep {
 
 #[derive(Debug)]
 pub enum Transition {
+    Admitted,
     KeyTaken,
     KeyFreed,
+    /// Its stored due time has not come.
+    NotDue(Instant),
     Sent(u64),
-    /// With the reason, and the delay if the client chose one.
-    Nacked(Arc<str>, Option<Duration>),
-    /// No answer can come. The client may have received the record, and failed because of it.
+    Nacked {
+        reason: Arc<str>,
+        due: Instant,
+        due_ms: i64,
+    },
+    /// No answer can come.
     Disconnected {
-        was_received: bool,
+        disconnects: Disconnects,
         counts_as_attempt: bool,
     },
     BackoffEnded,
     /// With the reason.
     DeadLetter(Arc<str>),
+    ToRetryTopic,
     WriteStarted,
     WriteFailed,
 }
 
 pub struct PendingRecord {
     pub record: Record,
-    /// How many records of its partition became pending before it.
+    /// Set for a record from the retry topic.
+    pub origin: Option<Arc<Origin>>,
+    /// How many records of its partition left the queue before it.
     pub sequence: u64,
     state: RecordState,
-    /// When it was first sent, or else when it became pending.
+    /// When it entered the window, or else when it became pending.
     pub since: Instant,
-    /// From its first delivery on, a record takes room in the window.
-    pub was_sent: bool,
-    /// Failed attempts, in this session and earlier ones.
-    pub attempts: u32,
-    /// It was in flight at a disconnect, and has had no answer since.
-    pub was_in_flight_at_disconnect: bool,
-    /// Why it last failed in this session.
+    /// From its first delivery on, or while it waits in place.
+    pub is_in_window: bool,
+    /// Covers this session and earlier ones.
+    pub retry: RetryState,
+    /// Why it last failed. Empty if that was in an earlier session.
     pub failure: Option<Arc<str>>,
 }
 
 impl PendingRecord {
-    pub fn new(now: Instant, record: Record, sequence: u64, inherited: &RetryState) -> Self {
-        let offset = record.position.offset;
+    #[inline]
+    pub fn new(now: Instant, record: Record) -> Self {
         Self {
             record,
-            sequence,
+            origin: None,
+            sequence: 0,
             state: RecordState::Due,
             since: now,
-            was_sent: false,
-            attempts: inherited.attempts_of(offset),
-            was_in_flight_at_disconnect: inherited.was_in_flight_at_disconnect(offset),
+            is_in_window: false,
+            retry: RetryState::default(),
             failure: None,
         }
     }
@@ -97,9 +106,20 @@ impl PendingRecord {
         self.record.position.offset
     }
 
-    /// What a commit's metadata says about this record.
-    pub fn retry_state(&self) -> (u32, bool) {
-        (self.attempts, self.was_in_flight_at_disconnect)
+    /// No encoding of its delivery is longer than this.
+    pub fn size(&self) -> usize {
+        self.record.size() + self.origin.as_deref().map_or(0, Origin::size)
+    }
+
+    /// What the progress map must say of it. Unset if the record itself says as much.
+    pub fn stored_state(&self) -> Option<RetryState> {
+        let known_attempts = self.origin.as_ref().map_or(0, |origin| origin.attempts);
+        let retry = self.retry;
+        (retry.attempts != known_attempts || retry.disconnects != Disconnects::None).then(|| {
+            // Neighbours that are due in the same second then share one entry.
+            let due_ms = (retry.due_ms).map(|millis| millis.saturating_add(999) / 1000 * 1000);
+            RetryState { due_ms, ..retry }
+        })
     }
 
     /// Panics on a transition that the state does not have, which is a bug in the caller.
@@ -111,44 +131,69 @@ impl PendingRecord {
                 self.record = self.record.detached();
                 WaitingForKey
             }
-            (WaitingForKey, KeyFreed) | (Backoff(_), BackoffEnded) => Due,
+            (Due, Admitted) | (WaitingForKey, KeyFreed) => Due,
+            (Backoff(_), BackoffEnded) => {
+                self.retry.due_ms = None;
+                Due
+            }
+            (Due, NotDue(due)) => {
+                if self.origin.is_none() {
+                    self.is_in_window = true;
+                    self.fail("".into());
+                }
+                Backoff(due)
+            }
+            (Forwarding(Destination::Retries, _, WriteStep::Writing), NotDue(due)) => Backoff(due),
             (Due, Sent(id)) => {
-                if !std::mem::replace(&mut self.was_sent, true) {
+                if !std::mem::replace(&mut self.is_in_window, true) {
                     self.since = now;
                 }
+                self.retry.due_ms = None;
                 InFlight(id)
             }
-            (InFlight(_), Nacked(reason, delay)) => {
-                self.attempts = self.attempts.saturating_add(1);
-                self.was_in_flight_at_disconnect = false;
+            (
+                InFlight(_),
+                Nacked {
+                    reason,
+                    due,
+                    due_ms,
+                },
+            ) => {
+                self.retry = RetryState {
+                    attempts: self.retry.attempts.saturating_add(1),
+                    due_ms: Some(due_ms),
+                    disconnects: Disconnects::None,
+                };
                 self.fail(reason);
-                let delay = delay.unwrap_or(retry_delay(self.attempts));
-                Backoff(now + delay.max(MIN_NACK_DELAY))
+                Backoff(due)
             }
             (
                 InFlight(_),
                 Disconnected {
-                    was_received,
+                    disconnects,
                     counts_as_attempt,
                 },
             ) => {
-                self.was_in_flight_at_disconnect |= was_received;
-                self.attempts = self.attempts.saturating_add(counts_as_attempt.into());
+                self.retry.disconnects = disconnects;
+                self.retry.attempts = self.retry.attempts.saturating_add(counts_as_attempt.into());
                 Due
             }
             (WaitingForKey | Due | InFlight(_) | Backoff(_), DeadLetter(reason)) => {
+                self.retry.due_ms = None;
                 self.fail(reason);
-                DeadLettering(0, WriteStep::Queued)
+                Forwarding(Destination::DeadLetters, 0, WriteStep::Queued)
             }
-            (DeadLettering(failures, WriteStep::Queued), WriteStarted) => {
-                DeadLettering(failures, WriteStep::Writing)
+            (Backoff(_), ToRetryTopic) => Forwarding(Destination::Retries, 0, WriteStep::Queued),
+            (Forwarding(to, failures, WriteStep::Queued), WriteStarted) => {
+                Forwarding(to, failures, WriteStep::Writing)
             }
-            (DeadLettering(failures, WriteStep::Writing), WriteFailed) => {
+            (Forwarding(to, failures, WriteStep::Writing), WriteFailed) => {
                 let failures = failures.saturating_add(1);
-                DeadLettering(failures, WriteStep::Backoff(now + retry_delay(failures)))
+                let delay = RetrySchedule::default_delay(failures);
+                Forwarding(to, failures, WriteStep::Backoff(now + delay))
             }
-            (DeadLettering(failures, WriteStep::Backoff(_)), BackoffEnded) => {
-                DeadLettering(failures, WriteStep::Queued)
+            (Forwarding(to, failures, WriteStep::Backoff(_)), BackoffEnded) => {
+                Forwarding(to, failures, WriteStep::Queued)
             }
             (state, transition) => unreachable!("{transition:?} of a record that is {state:?}"),
         };
@@ -160,12 +205,4 @@ impl PendingRecord {
             self.record = self.record.detached();
         }
     }
-}
-
-/// The documented retry schedule. It has no jitter, so records that fail together stay in order.
-fn retry_delay(failures: u32) -> Duration {
-    let factor = 2_u32.saturating_pow(failures.saturating_sub(1));
-    FIRST_RETRY_DELAY
-        .saturating_mul(factor)
-        .min(MAX_RETRY_DELAY)
 }

@@ -49,6 +49,7 @@ pub fn targets(partitions: &Partitions, seek: &Seek) -> Result<SeekTargets, Prob
         Seek::OffsetSpec(_, Scope::All) => Ok(partitions
             .names()
             .flat_map(|name| target(name, None))
+            .filter(|&(_, epoch)| !partitions[epoch].is_retry)
             .collect()),
     }
 }
@@ -58,6 +59,7 @@ pub fn moved_states(
     partitions: &Partitions,
     targets: &SeekTargets,
     offsets: &BTreeMap<TopicPartition, FetchPosition>,
+    resume: bool,
 ) -> Result<Vec<PartitionState>, Problem> {
     let moved = |(name, &epoch): (&TopicPartition, &AssignmentEpoch)| {
         let found = seekable(partitions, epoch).zip(offsets.get(name));
@@ -65,6 +67,7 @@ pub fn moved_states(
         let mut state = PartitionState::new(old.id.clone(), position, old.end_offset);
         state.is_paused = old.is_paused;
         state.is_seeking = true;
+        state.resumes_after_seek = resume;
         Ok(state)
     };
     targets.iter().map(moved).collect()
@@ -110,10 +113,14 @@ impl PendingSeek {
         partitions: &mut Partitions,
         actions: &mut Actions,
     ) {
+        let has_succeeded = outcome.is_ok();
         actions.reply(self.command_id, outcome);
         for epoch in self.epochs {
             if partitions.get(epoch).is_some() {
-                partitions.update(epoch, |state, _| state.is_seeking = false);
+                partitions.update(epoch, |state, _| {
+                    state.is_seeking = false;
+                    state.is_paused &= !(has_succeeded && state.resumes_after_seek);
+                });
             }
         }
     }

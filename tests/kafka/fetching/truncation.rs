@@ -63,6 +63,27 @@ async fn a_group_whose_last_ten_records_are_lost_repeats_nothing_and_skips_nothi
 }
 
 #[tokio::test]
+async fn a_progress_map_skips_none_of_the_records_that_replace_those_it_lists() {
+    let mut kafka = Kafka::start(&[]).await;
+    let size = write_around_a_cut(&kafka, "orders", 50, 50).await;
+    let server = Server::start(&kafka).await;
+    let open = of_topic("orders").in_group("billing");
+    let session = server
+        .open(open.clone().with(|open| open.drain_timeout = millis(0)))
+        .await;
+    session.receives(100).await;
+    session.ack(2..=100).await;
+    session.close().await;
+    cut(&mut kafka, "orders", size).await;
+    kafka.write_orders("orders", 1000..1080).await;
+    let history = server.worker(open.to_the_end()).await.finish().await;
+    assert_eq!(
+        history.offsets(),
+        Vec::from_iter([0].into_iter().chain(50..130))
+    );
+}
+
+#[tokio::test]
 async fn every_kind_of_session_gets_the_records_that_replace_those_it_has_read() {
     let mut kafka = Kafka::start(&[]).await;
     let size = write_around_a_cut(&kafka, "orders", 50, 50).await;

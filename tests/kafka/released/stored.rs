@@ -43,18 +43,15 @@ async fn commit_metadata_keeps_its_topic_id_attempts_and_suspects() {
         )
         .await;
     let session = server.open(open(&topic)).await;
-    for (id, expected) in [(1, (2, 2)), (2, (3, 0)), (3, (4, 0))] {
-        let history = session.receives(id).await;
-        let (_, record) = &history.records[id - 1];
-        assert_eq!((record.offset(), record.retries), expected);
-        session.commit().await;
-        assert_eq!(
-            session.history().records.len(),
-            id,
-            "it is redelivered in isolation"
-        );
-        session.ack([record.id]).await;
-    }
+    assert_eq!(
+        session.receives(8).await.attempts()[..3],
+        [(2, 2), (3, 0), (4, 0)]
+    );
+    // Those are the ones that a second break sends into isolation.
+    drop(session);
+    server.has_no_sessions().await;
+    let session = server.worker(open(&topic)).await;
+    assert_eq!(session.receives(8).await.isolated, [1; 3]);
 
     let other = unique("group");
     kafka.commit(&other, &topic, 2, sample.trim()).await;

@@ -28,6 +28,50 @@ async fn drains(session: &Session) -> (Code, String) {
 }
 
 #[tokio::test]
+async fn a_retry_is_sent_only_to_a_caller_who_may_read_its_first_topic() {
+    let kafka = Kafka::shared().await;
+    let stem = unique("stem");
+    let [public, secret, retries] =
+        ["public", "secret", "retries"].map(|name| format!("{stem}-{name}"));
+    for topic in [&public, &secret, &retries] {
+        kafka.create(topic, 1).await;
+    }
+    kafka.fill(&secret, [0], 1).await;
+    let open = |topic| of_topic(topic).in_group(&public).with_retry_topic(&retries);
+    let [on_public, on_secret, reads] =
+        [&public, &secret, &retries].map(|topic| grant("cert:me", "consume", topic));
+    let secured = SecuredServer::start(kafka, &format!("{on_public}{reads}")).await;
+    let start = |topic| Session::start(secured.named("me"), open(topic), false);
+    assert_eq!(refused(start(&public).end().await).1, "ACCESS_DENIED");
+
+    let unsecured = Server::start(kafka).await;
+    let privileged = unsecured
+        .open(open(&secret).with(|open| open.limit = 1))
+        .await;
+    privileged.receives(1).await;
+    privileged.nack([1], |_| {}).await;
+    privileged.finish().await;
+
+    let narrow = format!(
+        "{on_public}{reads}{}",
+        grant("cert:me", "produce", &retries)
+    );
+    secured.regrant(&narrow).await;
+    eventually("it may write", async || {
+        let probe = Session::start(secured.named("me"), open(&public).to_the_end(), false);
+        probe.end().await.is_ok()
+    })
+    .await;
+    let session = start(&public);
+    assert_eq!(session.notice("ACCESS_DENIED").await.offset, Some(0));
+    assert_eq!(session.history().records.len(), 0);
+    secured.regrant(&format!("{narrow}{on_secret}")).await;
+    assert_eq!(session.receives(1).await.attempts(), [(0, 1)]);
+    secured.regrant(&narrow).await;
+    assert_eq!(drains(&session).await.1, "RIGHTS_CHANGED");
+}
+
+#[tokio::test]
 async fn a_policy_takes_effect_on_open_streams_unless_it_is_broken() {
     let kafka = Kafka::shared().await;
     let stem = unique("stem");

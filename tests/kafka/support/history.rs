@@ -20,6 +20,11 @@ pub type RecordId = (String, i32, i64);
 /// How the id of a Seek begins. Offsets may go back after its Reply.
 pub(super) const SEEK: &str = "seek";
 
+/// Even for a record from a retry topic.
+fn first_offset(record: &v1::ConsumedRecord) -> i64 {
+    (record.origin.as_ref()).map_or(record.offset(), v1::PartitionOffset::offset)
+}
+
 #[derive(Clone, Default)]
 pub struct History {
     /// All but batches.
@@ -27,6 +32,8 @@ pub struct History {
     pub records: Vec<(RecordId, v1::ConsumedRecord)>,
     /// The least offset that may come next, or `None` once the partition is being revoked.
     pub(super) owned: BTreeMap<(String, i32), Option<i64>>,
+    /// The size of each batch that was marked `isolated`.
+    pub isolated: Vec<usize>,
     /// Of the last batch.
     pub leader_epoch: Option<i32>,
     pub end: Option<Result<(), Status>>,
@@ -53,6 +60,14 @@ impl History {
         self.records
             .iter()
             .map(|((_, _, offset), _)| *offset)
+            .collect()
+    }
+
+    /// Each record's offset, where it was first read, and its failed attempts.
+    pub fn attempts(&self) -> Vec<(i64, u32)> {
+        let records = self.records.iter();
+        records
+            .map(|(_, record)| (first_offset(record), record.retries))
             .collect()
     }
 
@@ -130,6 +145,8 @@ impl History {
         match event {
             Event::Batch(batch) => {
                 self.leader_epoch = batch.leader_epoch;
+                self.isolated
+                    .extend(batch.isolated.then_some(batch.records.len()));
                 let place = |offset| (batch.topic.clone(), batch.partition.unwrap(), offset);
                 (self.records).extend(
                     batch

@@ -5,6 +5,7 @@ mod go_worker;
 mod groups;
 mod history;
 mod lag;
+mod ledger;
 mod nginx;
 mod opens;
 mod process;
@@ -24,6 +25,7 @@ pub use go_worker::GoWorker;
 pub use groups::*;
 pub use history::{History, RecordId};
 pub use lag::*;
+pub use ledger::Ledger;
 pub use nginx::Nginx;
 pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
@@ -31,7 +33,7 @@ pub use proxy::{LinkState, Proxy};
 pub use server::{Server, topicwire};
 pub use session::{Answer, Session, reason, request, with_bearer};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
-pub use traffic::{CODECS, order};
+pub use traffic::{CODECS, is_one_in, order};
 pub use witness::{base64, origin, unbase64};
 
 /// Only a failing test ever waits this long.

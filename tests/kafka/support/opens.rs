@@ -87,13 +87,25 @@ pub trait OpenExt: Sized {
     }
 
     fn with_dead_letters(self, max_attempts: u32, topic: &str) -> v1::Open {
-        let dead_letter_topic = topic.into();
-        self.with(|open| {
-            open.retry = Some(v1::RetryPolicy {
-                max_attempts,
-                dead_letter_topic,
-            })
+        self.with_retries(|policy| {
+            policy.max_attempts = max_attempts;
+            policy.dead_letter_topic = topic.into();
         })
+    }
+
+    /// In milliseconds.
+    fn with_backoff(self, steps: &[u64]) -> v1::Open {
+        self.with_retries(|policy| {
+            policy.backoff = steps.iter().copied().flat_map(millis).collect()
+        })
+    }
+
+    fn with_retry_topic(self, topic: &str) -> v1::Open {
+        self.with_retries(|policy| policy.retry_topic = topic.into())
+    }
+
+    fn with_retries(self, change: impl FnOnce(&mut v1::RetryPolicy)) -> v1::Open {
+        self.with(|open| change(open.retry.get_or_insert_default()))
     }
 
     fn starting(self, at: At) -> v1::Open {

@@ -222,6 +222,13 @@ impl Server {
             .sessions
     }
 
+    pub async fn has_no_sessions(&self) {
+        eventually("its sessions have ended", async || {
+            self.sessions().await.is_empty()
+        })
+        .await;
+    }
+
     pub fn topics(&self) -> TopicServiceClient<Channel> {
         TopicServiceClient::new(self.channel())
     }

@@ -37,34 +37,41 @@ pub enum Answer {
     Ack,
     /// Without a delay.
     Nack,
+    /// A nack that leaves the delay to the session.
+    Backoff,
     Withhold,
     /// Cancels the call, and answers nothing in the batch.
     Die,
 }
 
-type Policy = fn(&v1::ConsumedRecord) -> Answer;
-
 /// The commands that answer a batch.
-fn answers(batch: &v1::Batch, policy: Policy) -> Result<Vec<Command>, Status> {
-    let ids = |answer| {
-        let chosen = batch
+fn answers(
+    batch: &v1::Batch,
+    policy: &mut impl FnMut(&v1::ConsumedRecord) -> Answer,
+) -> Result<Vec<Command>, Status> {
+    let answers = Vec::from_iter(
+        batch
             .records
             .iter()
-            .filter(|record| policy(record) == answer);
-        Some(Vec::from_iter(chosen.map(|record| record.id))).filter(|ids| !ids.is_empty())
+            .map(|record| (record.id, policy(record))),
+    );
+    let ids = |answer| {
+        let chosen = answers.iter().filter(|(_, given)| *given == answer);
+        Some(Vec::from_iter(chosen.map(|(id, _)| *id))).filter(|ids| !ids.is_empty())
     };
     if ids(Answer::Die).is_some() {
         return Err(Status::cancelled("the worker died"));
     }
     let ack = ids(Answer::Ack).map(|ids| Command::Ack(v1::Ack { ids, through: 0 }));
-    let nack = ids(Answer::Nack).map(|ids| {
-        Command::Nack(v1::Nack {
-            ids,
-            delay: millis(0),
+    let nack = |(answer, delay)| {
+        Some(Command::Nack(v1::Nack {
+            ids: ids(answer)?,
+            delay,
             ..Default::default()
-        })
-    });
-    Ok(ack.into_iter().chain(nack).collect())
+        }))
+    };
+    let nacks = [(Answer::Nack, millis(0)), (Answer::Backoff, None)].map(nack);
+    Ok(ack.into_iter().chain(nacks.into_iter().flatten()).collect())
 }
 
 /// Dropping it cancels the call.
@@ -86,7 +93,11 @@ impl Session {
         Self::begin_with(channel, Command::Open(open), acks)
     }
 
-    pub fn answering(channel: Channel, open: v1::Open, policy: Policy) -> Self {
+    pub fn answering(
+        channel: Channel,
+        open: v1::Open,
+        policy: impl FnMut(&v1::ConsumedRecord) -> Answer + Send + 'static,
+    ) -> Self {
         Self::run(channel, None, Command::Open(open), policy)
     }
 
@@ -98,19 +109,16 @@ impl Session {
     }
 
     pub fn begin_with(channel: Channel, first: Command, acks: bool) -> Self {
-        Self::run(
-            channel,
-            None,
-            first,
-            if acks {
-                |_| Answer::Ack
-            } else {
-                |_| Answer::Withhold
-            },
-        )
+        let answer = if acks { Answer::Ack } else { Answer::Withhold };
+        Self::run(channel, None, first, move |_| answer)
     }
 
-    fn run(channel: Channel, token: Option<String>, first: Command, policy: Policy) -> Self {
+    fn run(
+        channel: Channel,
+        token: Option<String>,
+        first: Command,
+        mut policy: impl FnMut(&v1::ConsumedRecord) -> Answer + Send + 'static,
+    ) -> Self {
         let (most, is_keyed) = match &first {
             Command::Open(open) => (
                 open.window.unwrap_or_default().max_message_bytes,
@@ -139,7 +147,7 @@ impl Session {
                 while let Some(response) = stream.message().await? {
                     let event = response.event.unwrap();
                     let commands = match &event {
-                        Event::Batch(batch) => answers(batch, policy),
+                        Event::Batch(batch) => answers(batch, &mut policy),
                         _ => Ok(Vec::new()),
                     };
                     for command in commands.iter().flatten() {
@@ -254,6 +262,11 @@ impl Session {
 
     /// Waits for the Reply. An error is its reason.
     pub async fn ask(&self, command: Command) -> Result<(), String> {
+        let problem = self.reply_to(command).await.problem;
+        problem.map_or(Ok(()), |problem| Err(problem.reason))
+    }
+
+    pub async fn reply_to(&self, command: Command) -> v1::Reply {
         let id = unique(if matches!(command, Command::Seek(_)) {
             SEEK
         } else {
@@ -261,16 +274,13 @@ impl Session {
         });
         self.send(command, &id).await;
         let reply = |event: &Event| match event {
-            Event::Reply(reply) if reply.command_id == id => Some(reply.problem.clone()),
+            Event::Reply(reply) if reply.command_id == id => Some(reply.clone()),
             _ => None,
         };
         let history = self
             .until("a Reply", |history| !history.pick(reply).is_empty())
             .await;
-        history
-            .pick(reply)
-            .remove(0)
-            .map_or(Ok(()), |problem| Err(problem.reason))
+        history.pick(reply).remove(0)
     }
 
     pub async fn ack(&self, ids: impl IntoIterator<Item = u64>) {

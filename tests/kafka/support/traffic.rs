@@ -1,6 +1,9 @@
 //! Records like a real service's: JSON, with keys and headers, in every codec.
 
-use std::ops::Range;
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    ops::Range,
+};
 
 use serde_json::{Value, json};
 
@@ -13,6 +16,13 @@ pub fn order(number: usize) -> (String, String) {
     let customer = format!("customer-{}", number % 997);
     let value = json!({"order": number, "customer": customer}).to_string();
     (customer, value)
+}
+
+/// True for one in `count` values of `what`, and always for the same ones.
+pub fn is_one_in(count: u64, what: impl Hash) -> bool {
+    let mut hasher = DefaultHasher::new();
+    what.hash(&mut hasher);
+    hasher.finish().is_multiple_of(count)
 }
 
 impl Kafka {

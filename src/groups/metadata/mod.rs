@@ -1,0 +1,291 @@
+//! The text that goes with each of our commits. It is a stored format: see `docs/offsets.md`.
+
+mod map;
+mod outside;
+mod range_lists;
+mod waiting;
+
+use std::str::Split;
+
+use itertools::Itertools;
+pub(super) use outside::{set_offsets, stored_offset};
+pub use waiting::Progress;
+
+use crate::model::{FetchPosition, ProgressMap, RetryBacklog, StoredOffset, TopicId};
+
+const MARK: &str = "topicwire/1";
+const BROADCAST: &str = "broadcast";
+const MAP: &str = "map=";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CommitMetadata {
+    /// The topic that the offset was read from. Kafka accepts a late commit onto a recreated
+    /// topic, and without this the next reader would skip records.
+    pub topic_id: Option<TopicId>,
+    /// Counts the commits of a session that has not joined, to show that it is alive.
+    pub liveness_sequence: Option<u64>,
+    /// When a session that has not joined last showed that it reads the partition, in milliseconds
+    /// since 1970. Its final commit has none.
+    pub alive_ms: Option<i64>,
+    /// The group is a broadcast's, so the sweeper may delete it once `liveness_sequence` does not
+    /// change.
+    pub broadcast: bool,
+    /// Set for a partition of the group's retry topic.
+    pub retry_backlog: Option<RetryBacklog>,
+}
+
+impl CommitMetadata {
+    pub fn of_topic(topic_id: Option<TopicId>) -> Self {
+        Self {
+            topic_id,
+            ..Self::default()
+        }
+    }
+
+    pub fn into_stored_offset(self, position: FetchPosition) -> StoredOffset {
+        let map = ProgressMap::default();
+        self.with_map(position, &map, usize::MAX).0
+    }
+
+    /// Leaves out what does not fit in `max_bytes`: first the words for earlier releases, then the
+    /// map's highest offsets, and at last everything. Also returns the part of the map left out.
+    pub fn with_map(
+        self,
+        position: FetchPosition,
+        map: &ProgressMap,
+        max_bytes: usize,
+    ) -> (StoredOffset, ProgressMap) {
+        let backlog = |backlog: RetryBacklog| {
+            let parts = [Some(backlog.due), backlog.next_due_ms];
+            format!("retry={}", parts.iter().flatten().join(":"))
+        };
+        let words = [
+            Some(MARK.to_owned()),
+            self.topic_id.map(|id| format!("topic={id}")),
+            self.liveness_sequence.map(|count| format!("beat={count}")),
+            self.alive_ms.map(|millis| format!("alive={millis}")),
+            self.broadcast.then(|| BROADCAST.to_owned()),
+            self.retry_backlog.map(backlog),
+        ];
+        let mut text = words.iter().flatten().join(" ");
+        let base = map::Base {
+            offset: position.offset,
+            topic_id: self.topic_id,
+        };
+        let room = max_bytes.saturating_sub(text.len() + 1 + MAP.len());
+        let (encoded, end) = map::encode(map, base, room);
+        let encoded = encoded.map(|encoded| format!("{MAP}{encoded}"));
+        for word in encoded.into_iter().chain(range_lists::words(map)) {
+            if text.len() + 1 + word.len() <= max_bytes {
+                text = text + " " + &word;
+            }
+        }
+        let metadata = Some(text.into_bytes()).filter(|text| text.len() <= max_bytes);
+        let metadata = metadata.unwrap_or_default();
+        (
+            StoredOffset { position, metadata },
+            map.within(end..i64::MAX),
+        )
+    }
+
+    /// Another client's metadata, and fields from a later release, say nothing.
+    pub fn read(metadata: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(metadata);
+        let words = Words::of(&text);
+        let backlog = |value: &str| {
+            let (due, next) = value.split_once(':').unwrap_or((value, ""));
+            Some(RetryBacklog {
+                due: due.parse::<u32>().ok()?.into(),
+                next_due_ms: next.parse().ok(),
+            })
+        };
+        Self {
+            topic_id: words.value("topic=").and_then(|id| id.parse().ok()),
+            liveness_sequence: words.value("beat=").and_then(|count| count.parse().ok()),
+            alive_ms: words.value("alive=").and_then(|millis| millis.parse().ok()),
+            broadcast: words.0.clone().any(|word| word == BROADCAST),
+            retry_backlog: words.value("retry=").and_then(backlog),
+        }
+    }
+}
+
+/// The words that follow our mark.
+struct Words<'a>(Split<'a, char>);
+
+impl<'a> Words<'a> {
+    fn of(text: &'a str) -> Self {
+        let mut words = text.trim_end_matches('\0').split(' ');
+        Self(match words.next() {
+            Some(MARK) => words,
+            _ => "".split(' '),
+        })
+    }
+
+    fn value(&self, prefix: &str) -> Option<&'a str> {
+        self.0.clone().find_map(|word| word.strip_prefix(prefix))
+    }
+}
+
+/// What a commit says of the records above it, if their topic has `topic_id`.
+pub fn progress_map(stored: &StoredOffset, topic_id: Option<TopicId>) -> ProgressMap {
+    let text = String::from_utf8_lossy(&stored.metadata);
+    let words = Words::of(&text);
+    let offset = stored.position.offset;
+    let Some(encoded) = words.value(MAP) else {
+        let list = |prefix| words.value(prefix).unwrap_or_default();
+        return range_lists::read(list("suspect="), list("attempts=")).within(offset..i64::MAX);
+    };
+    let mut map = map::decode(encoded, map::Base { offset, topic_id }).unwrap_or_default();
+    // A recreated topic has the old one's offsets and leader epochs.
+    if topic_id.is_none() {
+        map.settled.clear();
+    }
+    map
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Disconnects, RetryState};
+
+    const STORED: &[u8] = b"topicwire/1 topic=AAAAAAAAAAAAAAAAAAAABw beat=12 broadcast";
+
+    fn stored() -> CommitMetadata {
+        CommitMetadata {
+            topic_id: TopicId::new(7),
+            liveness_sequence: Some(12),
+            alive_ms: None,
+            broadcast: true,
+            retry_backlog: None,
+        }
+    }
+
+    fn at_5(metadata: &[u8]) -> StoredOffset {
+        StoredOffset {
+            position: FetchPosition::at(5),
+            metadata: metadata.into(),
+        }
+    }
+
+    /// Offset 5 waits after two failures, and 6 to 9 are settled.
+    fn example() -> ProgressMap {
+        let mut map = ProgressMap::default();
+        let state = RetryState {
+            attempts: 2,
+            due_ms: Some(1_800_000_000_000),
+            disconnects: Disconnects::None,
+        };
+        map.retries.insert(5..6, state);
+        map.settle(6..10);
+        map.leader_epochs.insert(5..10, 3);
+        map
+    }
+
+    #[test]
+    fn a_map_is_read_as_documented_and_only_for_its_own_commit() {
+        let text = b"topicwire/1 topic=AAAAAAAAAAAAAAAAAAAABw map=5:otHCl2NkZGBlZpRjZGBkYmhYsvwWGyMA attempts=5:2";
+        assert_eq!(progress_map(&at_5(text), TopicId::new(7)), example());
+        assert!(progress_map(&at_5(text), TopicId::new(8)).is_empty());
+        let mut translated = at_5(text);
+        translated.position.offset = 4;
+        assert!(progress_map(&translated, TopicId::new(7)).is_empty());
+    }
+
+    #[test]
+    fn without_a_topic_id_nothing_is_skipped() {
+        let metadata = CommitMetadata::default();
+        let (stored, _) = metadata.with_map(FetchPosition::at(5), &example(), 4096);
+        let read = progress_map(&stored, None);
+        assert_eq!((read.settled_count(), read.retries), (0, example().retries));
+    }
+
+    #[test]
+    fn it_fits_any_limit_and_returns_what_it_left_out() {
+        for max_bytes in 0..150 {
+            let (written, rest) = stored().with_map(FetchPosition::at(5), &example(), max_bytes);
+            assert!(written.metadata.len() <= max_bytes);
+            assert_eq!(
+                written.metadata.starts_with(STORED),
+                max_bytes >= STORED.len()
+            );
+            let read = progress_map(&written, TopicId::new(7));
+            assert_eq!(read.settled_count() + rest.settled_count(), 4);
+            assert!(max_bytes < 120 || read == example());
+        }
+    }
+
+    #[test]
+    fn suspects_and_attempts_are_written_and_read_as_documented() {
+        let text = b"topicwire/1 suspect=5-9,12 attempts=5:2,9-10:1";
+        let map = progress_map(&at_5(text), None);
+        let state = |offset| map.retry_state(offset);
+        let suspects = (0..20).filter(|&at| state(at).disconnects == Disconnects::One);
+        assert_eq!(Vec::from_iter(suspects), [5, 6, 7, 8, 9, 12]);
+        assert_eq!(
+            [5, 6, 9, 10, 11].map(|at| state(at).attempts),
+            [2, 0, 1, 1, 0]
+        );
+        let (written, _) = CommitMetadata::default().with_map(FetchPosition::at(5), &map, 4096);
+        assert!(written.metadata.ends_with(&text[MARK.len()..]));
+        let garbled = b"topicwire/1 suspect=-,x,1-2-3,9-8 attempts=5,:,5:-1";
+        assert!(progress_map(&at_5(garbled), None).is_empty());
+    }
+
+    #[test]
+    fn a_retry_backlog_is_written_and_read_as_documented() {
+        for (text, next_due_ms) in [("retry=3", None), ("retry=3:1800", Some(1800))] {
+            let text = format!("{MARK} {text}").into_bytes();
+            let metadata = CommitMetadata::read(&text);
+            assert_eq!(
+                metadata.retry_backlog,
+                Some(RetryBacklog {
+                    due: 3,
+                    next_due_ms
+                })
+            );
+            assert_eq!(
+                metadata.into_stored_offset(FetchPosition::at(5)),
+                at_5(&text)
+            );
+        }
+    }
+
+    #[test]
+    fn version_1_is_written_and_read_as_documented() {
+        assert_eq!(
+            stored().into_stored_offset(FetchPosition::at(0)).metadata,
+            STORED
+        );
+        assert_eq!(CommitMetadata::read(STORED), stored());
+    }
+
+    #[test]
+    fn the_time_of_a_live_session_is_written_and_read_as_documented() {
+        let text = b"topicwire/1 beat=3 alive=1800000000000";
+        let metadata = CommitMetadata::read(text);
+        assert_eq!(metadata.alive_ms, Some(1_800_000_000_000));
+        assert_eq!(
+            metadata.into_stored_offset(FetchPosition::at(0)).metadata,
+            text
+        );
+    }
+
+    #[test]
+    fn later_fields_and_a_trailing_nul_are_passed_over() {
+        for tail in [&b" more=1"[..], b"\0"] {
+            assert_eq!(CommitMetadata::read(&[STORED, tail].concat()), stored());
+        }
+    }
+
+    #[test]
+    fn other_clients_metadata_says_nothing() {
+        for foreign in [
+            &b""[..],
+            b"\xff\0",
+            b"topic=AAAAAAAAAAAAAAAAAAAABw",
+            b"broadcast",
+        ] {
+            assert_eq!(CommitMetadata::read(foreign), CommitMetadata::default());
+        }
+    }
+}

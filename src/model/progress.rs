@@ -1,0 +1,112 @@
+//! What a partition's next owner must know of the records above the committed offset.
+//!
+//! Invariant: a record counts as settled only under the leader epoch that it had when it was
+//! settled. Kafka never gives one offset and epoch to two records, even across a truncation.
+
+use std::ops::Range;
+
+use rangemap::{RangeMap, RangeSet};
+
+use super::FetchPosition;
+
+/// What is known of an unsettled record's earlier deliveries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RetryState {
+    pub attempts: u32,
+    /// While it waits after a nack: when it is due, in milliseconds since 1970.
+    pub due_ms: Option<i64>,
+    pub disconnects: Disconnects,
+}
+
+/// How often a stream has broken with a record in flight, since the record was last answered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Disconnects {
+    #[default]
+    None,
+    One,
+    /// It is redelivered in isolation, in a batch of at most this many records.
+    Several(u32),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ProgressMap {
+    /// Includes offsets that hold no record.
+    pub settled: RangeSet<i64>,
+    pub retries: RangeMap<i64, RetryState>,
+    pub leader_epochs: RangeMap<i64, i32>,
+}
+
+impl ProgressMap {
+    pub fn is_empty(&self) -> bool {
+        self.settled.is_empty() && self.retries.is_empty()
+    }
+
+    /// It says nothing of this offset or later ones.
+    pub fn end(&self) -> i64 {
+        self.settled_end().max(self.retries_end())
+    }
+
+    pub fn settled_end(&self) -> i64 {
+        self.settled.last().map_or(0, |range| range.end)
+    }
+
+    pub fn retries_end(&self) -> i64 {
+        (self.retries.last_range_value()).map_or(0, |(range, _)| range.end)
+    }
+
+    pub fn settled_count(&self) -> i64 {
+        self.settled.iter().map(|run| run.end - run.start).sum()
+    }
+
+    pub fn is_settled(&self, record: FetchPosition) -> bool {
+        record.leader_epoch.is_some()
+            && self.leader_epochs.get(&record.offset) == record.leader_epoch.as_ref()
+            && self.settled.contains(&record.offset)
+    }
+
+    /// Whether the map was made when another record had this one's offset.
+    pub fn diverges_at(&self, record: FetchPosition) -> bool {
+        let epoch = self.leader_epochs.get(&record.offset);
+        epoch.is_some_and(|&epoch| Some(epoch) != record.leader_epoch)
+    }
+
+    pub fn retry_state(&self, offset: i64) -> RetryState {
+        self.retries.get(&offset).copied().unwrap_or_default()
+    }
+
+    pub fn settle(&mut self, offsets: Range<i64>) {
+        if !offsets.is_empty() {
+            self.settled.insert(offsets);
+        }
+    }
+
+    /// Adds what `other` says of `offsets`.
+    pub fn copy_from(&mut self, other: &Self, offsets: Range<i64>) {
+        if offsets.is_empty() {
+            return;
+        }
+        let clip = |range: &Range<i64>| range.start.max(offsets.start)..range.end.min(offsets.end);
+        let settled = other.settled.overlapping(&offsets);
+        self.settled.extend(settled.map(clip));
+        let retries = other.retries.overlapping(&offsets);
+        (self.retries).extend(retries.map(|(range, state)| (clip(range), *state)));
+        let epochs = other.leader_epochs.overlapping(&offsets);
+        (self.leader_epochs).extend(epochs.map(|(range, epoch)| (clip(range), *epoch)));
+    }
+
+    /// What it says of `offsets` alone.
+    pub fn within(&self, offsets: Range<i64>) -> Self {
+        let mut part = Self::default();
+        part.copy_from(self, offsets);
+        part
+    }
+}
+
+/// What the commit of a retry topic's partition says of the records that its owner has read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RetryBacklog {
+    /// How many are due, and not settled.
+    pub due: i64,
+    /// When the next of the others is due, in milliseconds since 1970.
+    pub next_due_ms: Option<i64>,
+}

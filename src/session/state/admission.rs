@@ -1,0 +1,265 @@
+//! Decides what becomes of the next record of a partition's queue, unless it is simply sent.
+//!
+//! Invariant: a record is skipped only if the inherited progress map vouches for it, or with a
+//! notice.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{
+    actions::Actions,
+    index::RecordIndex,
+    partition::{PartitionState, Status},
+    partitions::{HoldLimits, MAX_PROGRESS_BITS},
+    record::{PendingRecord, Transition},
+};
+use crate::{
+    model::{
+        Disconnects, ProgressMap, Reason, Record, RetryState,
+        retry_record::{self, NotARetry},
+    },
+    session::api::{DeliveryConfig, Notice, RetryTopic},
+};
+
+/// A batch's encoding, apart from its records and its topic's name.
+const BATCH_FRAMING: usize = 26;
+
+pub struct Admission {
+    config: DeliveryConfig,
+    /// Whether commits carry a progress map.
+    stores_progress: bool,
+    pub retry_topic: Option<RetryTopic>,
+}
+
+impl Admission {
+    pub fn new(
+        config: DeliveryConfig,
+        stores_progress: bool,
+        retry_topic: Option<RetryTopic>,
+    ) -> Self {
+        Self {
+            config,
+            stores_progress,
+            retry_topic,
+        }
+    }
+
+    /// The most bytes of records that the client can take in one batch of the partition.
+    pub fn max_batch_bytes(&self, state: &PartitionState) -> usize {
+        (self.config.window.max_message_bytes).saturating_sub(framing(state))
+    }
+
+    /// Whether it can go from the queue straight into a batch.
+    #[inline]
+    pub fn is_plain(&self, state: &PartitionState, record: &Record) -> bool {
+        !state.is_retry
+            && state.inherited.is_empty()
+            && record.size() <= self.max_batch_bytes(state)
+            && !state.pending.is_key_taken(record)
+    }
+
+    /// Stops a partition that is too far past its oldest pending record, and says whether it did.
+    #[inline]
+    pub fn stop_if_too_far(
+        &self,
+        now: Instant,
+        state: &mut PartitionState,
+        actions: &mut Actions,
+    ) -> bool {
+        let is_at_max_ahead = state.pending.ahead() >= self.config.window.max_ahead;
+        let (status, reason) = match is_at_max_ahead {
+            true => (Status::MaxAhead, Reason::MaxAheadReached),
+            false if self.is_map_full(state) => (Status::ProgressMapFull, Reason::ProgressMapFull),
+            false => return false,
+        };
+        stop_with_notice(now, state, status, reason, actions);
+        true
+    }
+
+    /// Never short of a full window, for which a client may be waiting.
+    #[inline]
+    fn is_map_full(&self, state: &PartitionState) -> bool {
+        state.pending.taken() >= self.config.window.max_records as u64
+            && self.stores_progress
+            && state.progress_bits() > MAX_PROGRESS_BITS
+    }
+
+    /// Makes the next record pending, skips it, or stops the partition at it. It may also only
+    /// drop the inherited map, after which the record is plain.
+    pub fn admit(
+        &self,
+        now: Instant,
+        state: &mut PartitionState,
+        index: &mut RecordIndex,
+        limits: HoldLimits,
+        actions: &mut Actions,
+    ) {
+        let Some(record) = state.peek().cloned() else {
+            return;
+        };
+        let position = record.position;
+        if state.is_recovering && position.offset >= state.inherited.retries_end() {
+            return state.stop(Status::Deferred);
+        } else if state.inherited.is_empty() {
+            if self.is_map_full(state) {
+                let reason = Reason::ProgressMapFull;
+                return stop_with_notice(now, state, Status::ProgressMapFull, reason, actions);
+            }
+        } else if position.offset >= state.inherited.end() || state.inherited.diverges_at(position)
+        {
+            state.pending.revision += u64::from(position.offset < state.inherited.end());
+            state.inherited = ProgressMap::default();
+            return;
+        } else if state.inherited.is_settled(position) {
+            state.dequeue();
+            return state.pending.skip(position.offset);
+        }
+        let Some(pending) = self.unwrap(now, state, record, actions) else {
+            return;
+        };
+        let is_too_large = pending.size() > self.max_batch_bytes(state);
+        let first = if is_too_large {
+            Transition::DeadLetter(format!("the record {}", self.too_large(state, &pending)).into())
+        } else if self.config.is_out_of_attempts(pending.retry.attempts) {
+            Transition::DeadLetter(match pending.retry.disconnects {
+                Disconnects::None => "it was nacked in an earlier session".into(),
+                _ => "its worker's stream broke or timed out while it had this record".into(),
+            })
+        } else if state.pending.is_key_taken(&pending.record) {
+            Transition::KeyTaken
+        } else {
+            Transition::Admitted
+        };
+        let is_held = state.is_retry || !matches!(first, Transition::Admitted);
+        if is_held && state.pending.by_state.held_bytes >= limits.of(state) {
+            return state.stop(Status::HoldBufferFull);
+        } else if is_too_large {
+            actions.notify(self.too_large_notice(state, &pending));
+            if self.config.max_attempts.is_none() {
+                return state.stop(Status::Blocked);
+            }
+        }
+        let orders_key = self.config.one_per_key && !matches!(first, Transition::DeadLetter(_));
+        state.dequeue();
+        state.pending.insert(now, index, pending, first, orders_key);
+    }
+
+    /// Adds what is known of the record's earlier deliveries. Unset if it is not for this client.
+    fn unwrap(
+        &self,
+        now: Instant,
+        state: &mut PartitionState,
+        record: Record,
+        actions: &mut Actions,
+    ) -> Option<PendingRecord> {
+        let offset = record.position.offset;
+        let mut pending = PendingRecord::new(now, record);
+        pending.retry = state.inherited.retry_state(offset);
+        let Some(topic) = self.retry_topic.as_ref().filter(|_| state.is_retry) else {
+            return Some(pending);
+        };
+        let partition = state.id.name.clone();
+        let mut notify =
+            |problem| actions.notify(Notice::on_partition(&partition, Some(offset), problem));
+        let (reason, cause) = match retry_record::read(&pending.record, &topic.group) {
+            Ok(retry) if topic.readable.admits(&retry.origin.partition.name.topic) => {
+                if pending.retry == RetryState::default() {
+                    pending.retry.attempts = retry.origin.attempts;
+                    pending.retry.due_ms = Some(retry.due_ms);
+                }
+                pending.record = retry.record;
+                pending.origin = Some(Arc::new(retry.origin));
+                return Some(pending);
+            }
+            Ok(_) => (
+                Reason::AccessDenied,
+                "is from a topic that the caller may not read".into(),
+            ),
+            Err(NotARetry::LaterFormat(format)) => (
+                Reason::RecordUnreadable,
+                format!("has format {format}, which needs a later release"),
+            ),
+            Err(NotARetry::Foreign(cause)) => {
+                if state.notices.allow(now, Reason::ForeignRecord) {
+                    notify(Reason::ForeignRecord.because(format!(
+                        "offset {offset} of the retry topic's {partition} is passed over, since \
+                         {cause}; others like it get no notice for a minute"
+                    )));
+                }
+                state.dequeue();
+                state.pending.skip(offset);
+                state.pending.revision += 1;
+                return None;
+            }
+        };
+        notify(reason.because(format!(
+            "{partition} waits at offset {offset}, whose record {cause}"
+        )));
+        state.stop(Status::Blocked);
+        None
+    }
+
+    fn too_large(&self, state: &PartitionState, pending: &PendingRecord) -> String {
+        format!(
+            "needs {} bytes where window.max_message_bytes is {}",
+            pending.size() + framing(state),
+            self.config.window.max_message_bytes
+        )
+    }
+
+    fn too_large_notice(&self, state: &PartitionState, pending: &PendingRecord) -> Notice {
+        let (partition, offset) = (&state.id.name, pending.offset());
+        let cause = self.too_large(state, pending);
+        let message = match self.config.max_attempts {
+            Some(_) => format!(
+                "offset {offset} of {partition} goes to the dead-letter topic, since it {cause}"
+            ),
+            None => format!(
+                "{partition} waits at offset {offset}, whose record {cause}; raise that and the \
+                 client's receive limit, or Seek past it"
+            ),
+        };
+        Notice::on_partition(
+            partition,
+            Some(offset),
+            Reason::RecordTooLarge.because(message),
+        )
+    }
+}
+
+fn framing(state: &PartitionState) -> usize {
+    BATCH_FRAMING + state.id.name.topic.len()
+}
+
+#[cold]
+fn stop_with_notice(
+    now: Instant,
+    state: &mut PartitionState,
+    status: Status,
+    reason: Reason,
+    actions: &mut Actions,
+) {
+    state.stop(status);
+    // That a retry partition waits for its oldest record is no news.
+    if state.is_retry || !state.notices.allow(now, reason) {
+        return;
+    }
+    let partition = &state.id.name;
+    let oldest = state.commit_position().offset;
+    let message = match status {
+        Status::MaxAhead => format!(
+            "{partition} is {} records past offset {oldest}, and waits for its ack",
+            state.pending.ahead()
+        ),
+        _ => format!(
+            "{partition} has {} unsettled records among the {} from offset {oldest} on, and waits \
+             for acks, since a commit could not list many more",
+            state.pending.count(),
+            state.pending.taken()
+        ),
+    };
+    actions.notify(Notice::on_partition(
+        partition,
+        Some(oldest),
+        reason.because(message),
+    ));
+}

@@ -1,0 +1,65 @@
+//! Ends a session: it drains every partition, and reports whether its last commit was stored.
+
+use std::time::{Duration, Instant};
+
+use super::{Lifecycle, SessionState, actions::Action};
+use crate::model::{Problem, Reason};
+
+impl SessionState {
+    /// The Close command, which is answered when the drain is over.
+    pub fn close_command(&mut self, now: Instant, command_id: String) {
+        self.close(now, Ok(()));
+        match &mut self.lifecycle {
+            Lifecycle::Closing(_, first_id) if first_id.is_empty() => *first_id = command_id,
+            _ => self.actions.reply(command_id, Ok(())),
+        }
+    }
+
+    /// Drains every partition, and then ends with `outcome` unless it is closing already.
+    pub fn close(&mut self, now: Instant, outcome: Result<(), Problem>) {
+        self.close_within(now, self.config.drain_timeout, outcome);
+    }
+
+    /// Closes without waiting for acks, since none can come. What is acked is still committed.
+    pub fn on_disconnect(&mut self, now: Instant, outcome: Result<(), Problem>) {
+        let is_timeout =
+            (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AckTimeout);
+        self.close_within(now, Duration::ZERO, outcome);
+        self.acks.cancel_all(now, is_timeout, &mut self.partitions);
+        self.drains.stop_waiting_for_acks(now);
+    }
+
+    pub(super) fn close_within(
+        &mut self,
+        now: Instant,
+        grace: Duration,
+        outcome: Result<(), Problem>,
+    ) {
+        if !self.is_closing() {
+            self.lifecycle = Lifecycle::Closing(outcome, String::new());
+            self.assignment.clear();
+            let all = self.partitions.select(|_| true);
+            (self.drains).begin(now, grace, all, &mut self.partitions, &mut self.actions);
+        }
+    }
+
+    /// A close that would have ended well ends with this problem instead.
+    pub(super) fn fail_close(&mut self, problem: Problem) {
+        if let Lifecycle::Closing(outcome @ Ok(()), _) = &mut self.lifecycle {
+            *outcome = Err(problem);
+        }
+    }
+
+    pub(super) fn end_if_closed(&mut self) {
+        if let Lifecycle::Closing(outcome, command_id) = &self.lifecycle
+            && self.partitions.is_empty()
+        {
+            self.committer.reply_to_all(Ok(()), &mut self.actions);
+            if !command_id.is_empty() {
+                self.actions.reply(command_id.clone(), outcome.clone());
+            }
+            self.actions.push(Action::End(outcome.clone()));
+            self.lifecycle = Lifecycle::Ended;
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Applies the client's commands.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use super::{
+    Lifecycle, SessionState,
+    acks::{Acks, IgnoredIds, Nacked},
+    partition::Status,
+    seek::{self, PendingSeek, SeekTargets},
+};
+use crate::{
+    model::{FetchPosition, Problem, Reason, TopicIdPartition, TopicPartition},
+    session::api::{Nack, Scope, Seek},
+};
+
+impl SessionState {
+    /// The stream has taken every record up to this delivery id.
+    pub fn on_written(&mut self, now: Instant, id: u64) {
+        self.acks.on_written(now, id, &mut self.partitions);
+    }
+
+    /// Settles `ids`, and all up to `through`.
+    pub fn ack(&mut self, now: Instant, ids: &[u64], through: u64) -> Result<IgnoredIds, Problem> {
+        Acks::ack(now, ids, through, &mut self.partitions)
+    }
+
+    pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Nacked, Problem> {
+        self.acks.nack(now, nack, &mut self.partitions)
+    }
+
+    pub fn extend(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
+        Acks::extend(now, ids, &mut self.partitions)
+    }
+
+    pub fn commit(&mut self, now: Instant, command_id: String) {
+        (self.committer).on_command(now, command_id, &mut self.actions);
+    }
+
+    pub fn set_paused(&mut self, scope: &Scope, is_paused: bool) -> Result<(), Problem> {
+        let epochs = match scope {
+            Scope::All => {
+                self.assignment.starts_paused = is_paused;
+                self.partitions.select(|_| true)
+            }
+            Scope::Listed(names) => (names.iter())
+                .map(|name| {
+                    self.partitions
+                        .epoch_of(name)
+                        .ok_or_else(|| seek::not_owned(name))
+                })
+                .collect::<Result<_, _>>()?,
+        };
+        for epoch in epochs {
+            self.partitions.update(epoch, |state, _| {
+                state.is_paused = is_paused;
+                state.resumes_after_seek = false;
+                // The queue is fetched again, and so is whatever had stopped the fetch after it.
+                if is_paused && state.peek().is_some() {
+                    state.stop(Status::Fetching);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub fn check_open(&self) -> Result<(), Problem> {
+        match self.is_closing() {
+            true => Err(Reason::SessionClosing.because("the session is closing")),
+            false => Ok(()),
+        }
+    }
+
+    /// The partitions whose ends [`SessionState::catch_up`] needs.
+    pub fn catch_up_targets(&self) -> Result<Vec<TopicIdPartition>, Problem> {
+        self.check_open()?;
+        let owned = self.partitions.iter().map(|(_, state)| &state.id);
+        Ok(owned.chain(self.assignment.resolving()).cloned().collect())
+    }
+
+    pub fn catch_up(&mut self, mut ends: BTreeMap<TopicIdPartition, i64>) -> Result<(), Problem> {
+        self.check_open()?;
+        for epoch in self.partitions.select(|_| true) {
+            if let Some(end) = ends.remove(&self.partitions[epoch].id) {
+                self.partitions.set_end_offset(epoch, end);
+            }
+        }
+        self.assignment.end_offsets = ends;
+        self.lifecycle = Lifecycle::CatchingUp;
+        Ok(())
+    }
+
+    pub fn seek_targets(&self, seek: &Seek) -> Result<SeekTargets, Problem> {
+        self.check_open()?;
+        seek::targets(&self.partitions, seek)
+    }
+
+    /// Moves every target to its offset, or none.
+    pub fn seek(
+        &mut self,
+        now: Instant,
+        command_id: String,
+        targets: &SeekTargets,
+        offsets: &BTreeMap<TopicPartition, FetchPosition>,
+        resume: bool,
+    ) {
+        let states = match seek::moved_states(&self.partitions, targets, offsets, resume) {
+            Ok(states) => states,
+            Err(problem) => return self.actions.reply(command_id, Err(problem)),
+        };
+        self.remove(now, &targets.values().copied().collect());
+        let epochs = (states.into_iter()).map(|state| self.add(state));
+        self.seek = Some(PendingSeek::new(now, command_id, epochs.collect()));
+    }
+
+    pub(super) fn advance_seek(&mut self, now: Instant) {
+        let outcome = (self.seek.as_ref())
+            .and_then(|seek| seek.outcome(now, &self.partitions, &self.committer));
+        if let Some(outcome) = outcome
+            && let Some(seek) = self.seek.take()
+        {
+            seek.finish(outcome, &mut self.partitions, &mut self.actions);
+        }
+    }
+}

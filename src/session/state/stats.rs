@@ -1,0 +1,62 @@
+//! What a session reports of its progress.
+
+use std::{sync::Arc, time::Instant};
+
+use super::SessionState;
+use crate::model::{FetchPosition, TopicPartition};
+
+/// For ListSessions.
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    pub delivered: u64,
+    pub unacked: usize,
+    pub oldest_unacked: Option<(TopicPartition, i64, Instant)>,
+    /// Why that record last failed.
+    pub last_nack_reason: Option<Arc<str>>,
+    pub waiting_retries: usize,
+    /// In milliseconds since 1970.
+    pub next_retry_ms: Option<i64>,
+}
+
+/// How far a session has got in a partition.
+#[derive(Clone, Copy, Debug)]
+pub struct LastProgress {
+    /// Every record before it is settled.
+    pub position: FetchPosition,
+    /// The group's offset at that time.
+    pub committed: Option<i64>,
+}
+
+impl SessionState {
+    pub fn last_progress(&self) -> impl Iterator<Item = (&TopicPartition, LastProgress)> {
+        self.partitions.iter().map(|(_, state)| {
+            let progress = LastProgress {
+                position: state.commit_position(),
+                committed: state.committed.map(|(offset, _)| offset),
+            };
+            (&state.id.name, progress)
+        })
+    }
+
+    pub fn stats(&self) -> Stats {
+        let index = &self.partitions.index;
+        let in_flight = (index.oldest_in_flight()).map(|(_, record)| (record.sent_at, record.key));
+        let oldest = in_flight
+            .into_iter()
+            .chain(index.failed.first().copied())
+            .min();
+        let oldest =
+            oldest.map(|(since, (epoch, offset))| (&self.partitions[epoch], offset, since));
+        Stats {
+            delivered: index.last_id,
+            unacked: index.window_records,
+            waiting_retries: index.backoffs.len(),
+            next_retry_ms: (index.backoffs.first())
+                .map(|&(due, _)| self.partitions.clock.millis_at(due)),
+            last_nack_reason: oldest
+                .and_then(|(state, offset, _)| state.pending[offset].failure.clone()),
+            oldest_unacked: oldest
+                .map(|(state, offset, since)| (state.id.name.clone(), offset, since)),
+        }
+    }
+}
