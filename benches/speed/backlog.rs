@@ -27,6 +27,8 @@ pub enum Content {
 pub enum Acks {
     EachBatch,
     EachRecord,
+    /// After each batch, records chosen at random, until half a window is left.
+    AtRandom,
 }
 
 pub struct Backlog<'a> {
@@ -157,6 +159,13 @@ impl<'a> Backlog<'a> {
             .with(|open| open.window = Some(window));
         let (commands, mut events) = subscribe(server, open).await;
         let mut tally = self.tally();
+        let mut unacked = Vec::new();
+        let mut random = fastrand::Rng::with_seed(1);
+        let kept = if window.max_records == 0 {
+            250
+        } else {
+            window.max_records as usize / 2
+        };
         let drain = async move {
             while tally.left > 0 {
                 let batch = next_batch(&mut events).await;
@@ -169,6 +178,14 @@ impl<'a> Backlog<'a> {
                         });
                         commands.send(request(ack, "")).await.unwrap();
                     }
+                }
+                if acks == Acks::AtRandom {
+                    unacked.extend(batch.records.iter().map(|record| record.id));
+                    let count = unacked.len().saturating_sub(kept);
+                    let pick = |_| unacked.swap_remove(random.usize(..unacked.len()));
+                    let ids = (0..count).map(pick).collect();
+                    let ack = Command::Ack(v1::Ack { ids, through: 0 });
+                    commands.send(request(ack, "")).await.unwrap();
                 }
                 if acks == Acks::EachBatch {
                     ack(&commands, &batch).await;

@@ -16,7 +16,7 @@ const ROUNDS: usize = 5;
 /// What `docs/limits.md` allows a stalled session, with the default window and one broker.
 const STALLED_MEBIBYTES: f64 = 20.0;
 
-fn large() -> v1::Window {
+pub fn large() -> v1::Window {
     v1::Window {
         max_records: 50_000,
         max_bytes: 64 << 20,
@@ -26,13 +26,13 @@ fn large() -> v1::Window {
 
 /// The rates of one way to drain, and the CPU time for each record of the server and the client.
 #[derive(Default)]
-struct Rounds {
+pub struct Rounds {
     rates: Vec<f64>,
     micros: [Vec<f64>; 2],
 }
 
 impl Rounds {
-    async fn add(
+    pub async fn add(
         &mut self,
         backlog: &Backlog<'_>,
         server: &Server,
@@ -49,7 +49,7 @@ impl Rounds {
     }
 
     /// Returns the medians of the rate and of the server's CPU time.
-    fn report(self, what: &str) -> (f64, f64) {
+    pub fn report(self, what: &str) -> (f64, f64) {
         let [server, client] = self.micros;
         let rate = figure(what, self.rates);
         let server = figure("  the server's CPU a record, µs", server);

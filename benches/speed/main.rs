@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod acks;
 mod backlog;
 mod client;
 mod discovery;
@@ -16,6 +17,7 @@ mod lag;
 mod leftovers;
 mod members;
 mod native;
+mod outage;
 mod pool;
 mod produce;
 #[allow(dead_code, unused_imports)]
@@ -51,6 +53,8 @@ async fn main() {
         ("members", members::idle(kafka).boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),
+        ("acks", acks::run(kafka).boxed_local()),
+        ("outage", outage::run(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),
         ("discovery", discovery::run(kafka).boxed_local()),
         ("classic", discovery::classic(kafka).boxed_local()),

@@ -11,7 +11,6 @@ use tonic::{
 };
 use tonic_prost::ProstDecoder;
 
-use super::events::offset_with_topic_id;
 use crate::{
     api::v1::{self, subscribe_response::Event},
     model::{HeaderRef, Origin, varint},
@@ -158,7 +157,16 @@ trait Sink: Sized {
     #[cold]
     fn origin(&mut self, origin: &Origin) {
         let partition = &origin.partition;
-        let message = offset_with_topic_id(&partition.name, origin.offset, partition.topic_id);
+        let message = v1::PartitionOffset {
+            topic: partition.name.topic.to_string(),
+            partition: Some(partition.name.index),
+            offset: Some(origin.offset),
+            topic_id: partition
+                .topic_id
+                .map(|id| id.to_string())
+                .unwrap_or_default(),
+            leader_epoch: None,
+        };
         self.bytes(10, &message.encode_to_vec());
     }
 
@@ -255,6 +263,7 @@ mod tests {
             consumed_record::{Key, Value},
             header,
         },
+        grpc::events::offset_with_topic_id,
         model::{FetchPosition, Record, TopicId, TopicPartition},
     };
 

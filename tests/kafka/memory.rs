@@ -254,25 +254,25 @@ async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
         }
         assert!(watches.len() < 100);
     };
-    // What is left is too little for a watch, and so for two sessions in a group.
-    let first = Session::start(server.channel(), of_topic(&topic).in_group(&topic), false);
-    let history = first
-        .until("an answer", |history| {
-            history.end.is_some() || !history.events.is_empty()
-        })
-        .await;
-    let refusal = server.refusal(of_topic(&topic).in_group(&topic)).await;
+    // The instance's own readers hold some of the budget for a moment, so a few sessions may fit.
+    let mut sessions = Vec::new();
+    let refusal = loop {
+        let session = Session::start(server.channel(), of_topic(&topic).in_group(&topic), false);
+        let has_answer = |history: &History| history.end.is_some() || !history.events.is_empty();
+        match session.until("an answer", has_answer).await.end {
+            Some(end) => break end.unwrap_err(),
+            None => sessions.push(session),
+        }
+        assert!(sessions.len() < 100);
+    };
     for status in [status, refusal] {
         assert_eq!(
             (status.code(), &*reason(&status)),
             (Code::ResourceExhausted, "MEMORY_BUDGET_FULL")
         );
     }
-    assert_eq!(
-        server.sessions().await.len(),
-        usize::from(history.end.is_none())
-    );
-    drop((watches, first));
+    assert_eq!(server.sessions().await.len(), sessions.len());
+    drop((watches, sessions));
     eventually("the memory is given back", async || {
         server.metric(USED).await == 0
     })

@@ -157,6 +157,43 @@ fn repeating_after(journal: &mut Journal, ending: Ending) {
         .for_each(|delivery| delivery.is_ack_confirmed = false);
 }
 
+/// The second worker nacks offset 3, and gets it again from the retry topic.
+fn retrying(journal: &mut Journal) {
+    let retries = Log {
+        topic: "retries".into(),
+        topic_id: "other".into(),
+        partition: 0,
+    };
+    let mut again = assignment(Role::Worker, LATER + 15, &[0]);
+    again.log = retries.clone();
+    again.deliveries[0].digest = 3;
+    journal.assignments.push(again);
+    nack(&mut journal.assignments[1].deliveries[0]);
+    let written = journal.written[&log()][&3].clone();
+    journal
+        .written
+        .insert(retries.clone(), [(0, written)].into());
+    journal.retry_topic = Some(retries.topic.clone());
+    let retry = Retry {
+        log: retries,
+        offset: 0,
+        attempts: 1,
+        at: LATER + 5,
+        due: LATER + 15,
+    };
+    journal.retries.insert((log(), 3), vec![retry]);
+}
+
+fn the_retry(journal: &mut Journal) -> &mut Retry {
+    retrying(journal);
+    &mut journal.retries.get_mut(&(log(), 3)).unwrap()[0]
+}
+
+fn nack(delivery: &mut Delivery) {
+    delivery.acked = None;
+    delivery.is_nacked = true;
+}
+
 /// While the first worker was at work.
 fn fire(journal: &mut Journal, fault: Fault, target: Target) {
     journal.fired.push(Fired {
@@ -226,6 +263,41 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
             journal.assignments[1] = assignment(Role::Worker, LATER, &[3, 9])
         }),
         (&["3"], repeating),
+        // A record that waits excuses none above it.
+        (&["3"], |journal| {
+            repeating(journal);
+            nack(&mut journal.assignments[0].deliveries[1]);
+        }),
+        (&["3"], |journal| {
+            repeating(journal);
+            journal.assignments[0].deliveries.remove(1);
+        }),
+        // A kill does not excuse an ack from before a Commit that succeeded.
+        (&["3"], |journal| {
+            repeating(journal);
+            nack(&mut journal.assignments[0].deliveries[1]);
+            journal.assignments[0].commit_commands = vec![(110, 121)];
+            journal.assignments[0].end.0 = Ending::Broken;
+            fire(journal, KILLED, Target::Instance(0));
+        }),
+        // Only what an earlier owner answered may be left out.
+        (&["1", "records come"], |journal| {
+            repeating_after(journal, Ending::Killed);
+            journal.assignments[0].deliveries[2].acked = None;
+            journal.assignments[1].deliveries.remove(1);
+        }),
+        (&[], retrying),
+        (&["1"], |journal| the_retry(journal).at = LATER + 31),
+        (&["no retry"], |journal| the_retry(journal).due += 1),
+        (&["2"], |journal| {
+            retrying(journal);
+            journal.assignments.pop();
+        }),
+        (&["3"], |journal| {
+            retrying(journal);
+            let again = assignment(Role::Worker, LATER + 10, &[3]).deliveries;
+            journal.assignments[1].deliveries.extend(again);
+        }),
         // The next owner's end excuses nothing that went before.
         (&["3"], |journal| {
             repeating(journal);
@@ -365,7 +437,7 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
 #[test]
 fn a_repeat_is_put_down_to_its_cause() {
     let uncommitted = |interruption| vec![Cause::Uncommitted(interruption); 2];
-    let cases: [(Vec<Cause>, Change); 9] = [
+    let cases: [(Vec<Cause>, Change); 8] = [
         (uncommitted(Interruption::Abandoned), |journal| {
             repeating_after(journal, Ending::Cancelled)
         }),
@@ -382,20 +454,18 @@ fn a_repeat_is_put_down_to_its_cause() {
             journal.assignments[0].end.0 = Ending::Lost;
             fire(journal, Fault::Broker(BrokerFault::Killed), Target::Brokers);
         }),
-        (vec![Cause::AboveUnsettled], |journal| {
+        (vec![], |journal| {
             repeating(journal);
-            let nacked = &mut journal.assignments[0].deliveries[1];
-            nacked.acked = None;
-            nacked.is_nacked = true;
+            nack(&mut journal.assignments[0].deliveries[1]);
+            journal.assignments[1].deliveries.remove(1);
         }),
-        (vec![Cause::AboveUnsettled], |journal| {
-            repeating(journal);
-            journal.assignments[0].deliveries.remove(1);
-        }),
-        (vec![Cause::Unanswered, Cause::AboveUnsettled], |journal| {
-            repeating_after(journal, Ending::Killed);
-            journal.assignments[0].deliveries[1].acked = None;
-        }),
+        (
+            vec![Cause::Unanswered, Cause::Uncommitted(Interruption::Killed)],
+            |journal| {
+                repeating_after(journal, Ending::Killed);
+                journal.assignments[0].deliveries[1].acked = None;
+            },
+        ),
         (vec![Cause::Seek; 2], |journal| {
             repeating(journal);
             seek(journal, 1);

@@ -147,7 +147,10 @@ pub fn settled_prefix(
     for (&offset, record) in records.flat_map(|all| all.range(assignment.start..)) {
         let is_dead_letter = || {
             let dead_letter = journal.dead_letter(&assignment.log, offset);
-            dead_letter.is_some_and(|dead_letter| dead_letter.times.iter().any(is_letter_known))
+            // The owner of a retry partition may have written it.
+            !journal.was_sent_to_retry_topic(&assignment.log, offset)
+                && dead_letter
+                    .is_some_and(|dead_letter| dead_letter.times.iter().any(is_letter_known))
         };
         match delivered.get(&offset) {
             None if !record.kind.stays_readable() => {}

@@ -6,7 +6,7 @@ use super::{
     commits::{
         descending_commits, early_commits, false_commits, wrong_auto_handovers, wrong_starts,
     },
-    journal::{Journal, Kind, Log, Millis, name},
+    journal::{Journal, Kind, Log, Millis, Retry, name},
     order::{keys_out_of_order, out_of_order},
     repeats::needless_repeats,
 };
@@ -15,7 +15,7 @@ const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 18] = [
+pub const CHECKS: [(&str, Check); 19] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
     ("3: each repeat has its cause", needless_repeats),
@@ -36,6 +36,7 @@ pub const CHECKS: [(&str, Check); 18] = [
     }),
     ("8: watches converge", wrong_watches),
     ("only bad records are dead letters", wrong_dead_letters),
+    ("no retry is early", early_retries),
     ("no crash", |journal| journal.crashes.clone()),
     ("all flows again", |journal| {
         journal
@@ -147,6 +148,16 @@ fn wrong_watches(journal: &Journal) -> Vec<String> {
     (astray.map(|believed| format!("a watch has {believed:?}, not {:?}", journal.topics)))
         .chain(invented.map(|(id, _)| format!("topic {id} was not deleted")))
         .collect()
+}
+
+fn early_retries(journal: &Journal) -> Vec<String> {
+    let deliveries = journal.deliveries();
+    let is_early = |retry: &&Retry| {
+        let first = deliveries.get(&(&retry.log, retry.offset));
+        first.is_some_and(|all| all[0].1.at < retry.due)
+    };
+    let early = journal.retries.values().flatten().filter(is_early);
+    early.map(|retry| format!("{retry:?} came early")).collect()
 }
 
 fn wrong_dead_letters(journal: &Journal) -> Vec<String> {

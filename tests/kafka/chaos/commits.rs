@@ -16,16 +16,14 @@ const SEEK_COMMIT_MS: Millis = 30_000;
 
 pub fn early_commits(journal: &Journal) -> Vec<String> {
     let deliveries = journal.deliveries();
+    let forwarded = journal.forwarding_times();
     let mut breaches = Vec::new();
     for (log, records) in &journal.written {
         let settled_at = |offset: i64| {
             let deliveries = deliveries.get(&(log, offset)).into_iter().flatten();
-            let dead_letter = journal
-                .dead_letter(log, offset)
-                .map(|dead_letter| dead_letter.times[0]);
             let times = deliveries
                 .filter_map(|(_, delivery)| delivery.acked)
-                .chain(dead_letter);
+                .chain(forwarded.get(&(log, offset)).copied());
             times.min().unwrap_or(Millis::MAX)
         };
         // For each offset, the last to be settled of the records up to it.

@@ -6,9 +6,12 @@ use regex::{Captures, Regex};
 use serde_json::{Value, from_value, json};
 use tonic::{Status, transport::Channel};
 
-use super::journal::{Content, DeadLetter, Log, Notice, SharedJournal, Stored, Topics, now};
+use super::journal::{
+    Content, DeadLetter, Journal, Kind, Log, Notice, Retry, SharedJournal, Stored, Topics, Written,
+    now,
+};
 use crate::support::{
-    Kafka, matching, origin, unbase64,
+    Kafka, header, matching, origin, unbase64,
     v1::{self, topic_service_client::TopicServiceClient, watch_topics_response::Event},
 };
 
@@ -70,6 +73,36 @@ pub async fn dead_letters(kafka: &Kafka, topic: &str) -> BTreeMap<(Log, i64), De
         dead_letter.times.push(at);
     }
     dead_letters
+}
+
+/// Each record of the retry topic is owed to the group like any other.
+pub fn add_retries(journal: &mut Journal, topic: &Log, records: &[Value]) {
+    for record in records {
+        let text = |name: &str| header(record, &format!("topicwire.retry.{name}"));
+        let first = Log {
+            topic: text("topic").into(),
+            topic_id: text("topic_id").into(),
+            partition: text("partition").parse().unwrap(),
+        };
+        let first_offset = text("offset").parse().unwrap();
+        let retry = Retry {
+            log: Log {
+                partition: record["partition"].as_i64().unwrap() as i32,
+                ..topic.clone()
+            },
+            offset: record["offset"].as_i64().unwrap(),
+            attempts: text("attempts").parse().unwrap(),
+            at: record["timestamp"].as_i64().unwrap(),
+            due: text("due_ms").parse().unwrap(),
+        };
+        let written = Written {
+            kind: Kind::Flaky,
+            at: retry.at,
+            ..journal.record(&first, first_offset).unwrap().clone()
+        };
+        (journal.written.entry(retry.log.clone()).or_default()).insert(retry.offset, written);
+        (journal.retries.entry((first, first_offset)).or_default()).push(retry);
+    }
 }
 
 /// The notices that an instance logged for workers' sessions, each with its session's id.

@@ -173,6 +173,17 @@ pub struct DeadLetter {
     pub times: Vec<Millis>,
 }
 
+/// A record of the group's retry topic. It is also in [`Journal::written`].
+#[derive(Clone, Debug)]
+pub struct Retry {
+    /// Its place in the retry topic.
+    pub log: Log,
+    pub offset: i64,
+    pub attempts: u32,
+    pub at: Millis,
+    pub due: Millis,
+}
+
 /// One that a worker heard, or that an instance logged for a session whose stream broke.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Notice {
@@ -203,6 +214,8 @@ pub enum Target {
     Brokers,
 }
 
+pub type Deliveries<'a> = BTreeMap<(&'a Log, i64), Vec<(&'a Assignment, &'a Delivery)>>;
+
 /// Partition counts, by topic id.
 pub type Topics = BTreeMap<String, i32>;
 
@@ -213,6 +226,9 @@ pub struct Journal {
     /// In the order of the offsets log.
     pub stored: Vec<Stored>,
     pub dead_letters: BTreeMap<(Log, i64), DeadLetter>,
+    pub retry_topic: Option<Arc<str>>,
+    /// By where each was first read.
+    pub retries: BTreeMap<(Log, i64), Vec<Retry>>,
     pub notices: Vec<Notice>,
     pub fired: Vec<Fired>,
     pub seeks: Vec<Seek>,
@@ -256,7 +272,7 @@ impl Journal {
     }
 
     /// Each record's deliveries to the group, in the order of time.
-    pub fn deliveries(&self) -> BTreeMap<(&Log, i64), Vec<(&Assignment, &Delivery)>> {
+    pub fn deliveries(&self) -> Deliveries<'_> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         for assignment in self.group_assignments() {
             for delivery in &assignment.deliveries {
@@ -278,6 +294,36 @@ impl Journal {
 
     pub fn dead_letter(&self, log: &Log, offset: i64) -> Option<&DeadLetter> {
         self.dead_letters.get(&(log.clone(), offset))
+    }
+
+    pub fn is_retry_topic(&self, log: &Log) -> bool {
+        self.retry_topic.as_ref() == Some(&log.topic)
+    }
+
+    pub fn was_sent_to_retry_topic(&self, log: &Log, offset: i64) -> bool {
+        self.retries.contains_key(&(log.clone(), offset))
+    }
+
+    /// When each record was first stored in the dead-letter topic, or for a later attempt.
+    pub fn forwarding_times(&self) -> BTreeMap<(&Log, i64), Millis> {
+        let mut times = BTreeMap::new();
+        for ((log, offset), dead_letter) in &self.dead_letters {
+            times.insert((log, *offset), dead_letter.times[0]);
+        }
+        for ((log, offset), retries) in &self.retries {
+            let dead_letter = times.get(&(log, *offset)).copied();
+            let first_after = |attempts| {
+                let later = retries.iter().filter(|retry| retry.attempts > attempts);
+                later.map(|retry| retry.at).chain(dead_letter).min()
+            };
+            let copies = retries
+                .iter()
+                .map(|retry| ((&retry.log, retry.offset), retry.attempts));
+            for (place, attempts) in copies.chain([((log, *offset), 0)]) {
+                times.extend(first_after(attempts).map(|at| (place, at)));
+            }
+        }
+        times
     }
 }
 

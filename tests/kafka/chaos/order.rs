@@ -2,33 +2,37 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::journal::{Assignment, Delivery, Journal, Millis, Role, name};
+use super::journal::{Assignment, Deliveries, Delivery, Journal, Millis, Role, name};
 
-/// Without `one_per_key`, first deliveries ascend and leave no record out.
+/// Without `one_per_key`, first deliveries ascend and leave out only what an earlier owner answered.
 pub fn out_of_order(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
-    for assignment in journal
-        .assignments
-        .iter()
-        .filter(|assignment| assignment.role != Role::KeyedWorker)
-    {
+    let all = journal.deliveries();
+    for assignment in ordered(journal).filter(|assignment| assignment.role != Role::KeyedWorker) {
+        let inherited = |offset, is_it| is_inherited(&all, assignment, offset, is_it);
         let mut next = assignment.start;
         let mut nacked = HashSet::new();
+        let mut sent = HashSet::new();
         for delivery in &assignment.deliveries {
             let offset = delivery.offset;
             if offset >= next {
-                let skipped = due_between(journal, assignment, next, offset).next();
+                let mut skipped = due_between(journal, assignment, next, offset);
+                let skipped = skipped
+                    .find(|&offset| !inherited(offset, is_acked) && !inherited(offset, is_nacked));
                 breaches.extend(
                     skipped.map(|offset| format!("{} was skipped", name(&assignment.log, offset))),
                 );
                 next = offset + 1;
-            } else if !nacked.remove(&offset) {
+            } else if !nacked.remove(&offset)
+                && (sent.contains(&offset) || !inherited(offset, is_nacked))
+            {
                 breaches.push(format!(
                     "client {} went back to {}",
                     assignment.client,
                     name(&assignment.log, offset)
                 ));
             }
+            sent.insert(offset);
             nacked.extend(delivery.is_nacked.then_some(offset));
         }
     }
@@ -38,11 +42,14 @@ pub fn out_of_order(journal: &Journal) -> Vec<String> {
 /// With `one_per_key`, a record comes only when every earlier one of its key is settled.
 pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
-    for assignment in journal
-        .assignments
-        .iter()
-        .filter(|assignment| assignment.role == Role::KeyedWorker)
-    {
+    let all = journal.deliveries();
+    for assignment in ordered(journal).filter(|assignment| assignment.role == Role::KeyedWorker) {
+        let inherited = |offset, is_it| is_inherited(&all, assignment, offset, is_it);
+        let is_settled = |&offset: &i64| {
+            inherited(offset, is_acked)
+                || inherited(offset, is_nacked)
+                    && journal.was_sent_to_retry_topic(&assignment.log, offset)
+        };
         let key_of = |offset| journal.record(&assignment.log, offset)?.key.as_deref();
         let end = assignment
             .deliveries
@@ -51,7 +58,9 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
             .max()
             .unwrap_or(assignment.start);
         let mut unsent = HashMap::<_, VecDeque<_>>::new();
-        for offset in due_between(journal, assignment, assignment.start, end) {
+        for offset in due_between(journal, assignment, assignment.start, end)
+            .filter(|offset| !is_settled(offset))
+        {
             unsent.entry(key_of(offset)).or_default().push_back(offset);
         }
         let mut last = HashMap::<_, &Delivery>::new();
@@ -78,6 +87,33 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
         }
     }
     breaches
+}
+
+/// A retry topic's records come by their due times.
+fn ordered(journal: &Journal) -> impl Iterator<Item = &Assignment> {
+    (journal.assignments.iter()).filter(|assignment| !journal.is_retry_topic(&assignment.log))
+}
+
+fn is_acked(delivery: &Delivery) -> bool {
+    delivery.acked.is_some()
+}
+
+fn is_nacked(delivery: &Delivery) -> bool {
+    delivery.is_nacked
+}
+
+/// Whether the assignment's progress map can have had this answer to the record.
+fn is_inherited(
+    all: &Deliveries,
+    assignment: &Assignment,
+    offset: i64,
+    is_it: fn(&Delivery) -> bool,
+) -> bool {
+    let deliveries = all.get(&(&assignment.log, offset)).into_iter().flatten();
+    let mut earlier = deliveries.filter(|(_, delivery)| delivery.at < assignment.began);
+    assignment.role.is_worker()
+        && !assignment.began_with_seek
+        && earlier.any(|(_, delivery)| is_it(delivery))
 }
 
 /// The records in this range that the assignment had to deliver before any later one.

@@ -1,19 +1,14 @@
-//! Finds the records that were delivered again without a nack, and ties each to its own cause.
+//! Finds the records that were delivered again without need, and ties each to its own cause.
 
 use std::collections::HashMap;
 
 use super::{
-    causes::{
-        Interruption, interruption, least_commit, server_faults, settled_prefix, stream_faults,
-    },
-    journal::{Assignment, Delivery, Journal, Log, name},
+    causes::{Interruption, interruption, least_commit, server_faults, stream_faults},
+    journal::{Assignment, Delivery, Journal, Log, Role, name},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Cause {
-    /// The exception in promise 3.
-    #[strum(to_string = "acked above a record that was nacked, held or unanswered")]
-    AboveUnsettled,
     #[strum(to_string = "not answered before the end")]
     Unanswered,
     /// Acked, and yet not committed. Never below [`least_commit`].
@@ -34,8 +29,6 @@ struct Bounds {
     interruption: Option<Interruption>,
     /// At the least.
     least: i64,
-    /// If every ack had counted.
-    best: i64,
 }
 
 pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
@@ -45,9 +38,6 @@ pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
         for pair in deliveries.windows(2) {
             let first = pair[0];
             let again = pair[1];
-            if first.1.is_nacked {
-                continue;
-            }
             let bounds = bounds
                 .entry(std::ptr::from_ref(first.0))
                 .or_insert_with(|| {
@@ -56,14 +46,11 @@ pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
                     Bounds {
                         interruption,
                         least: least_commit(journal, first.0, interruption),
-                        best: settled_prefix(
-                            journal,
-                            first.0,
-                            |delivery| delivery.acked.is_some(),
-                            first.0.end.1,
-                        ),
                     }
                 });
+            if first.1.is_nacked && !is_forwarded(journal, bounds, first) {
+                continue;
+            }
             found.push((log.clone(), offset, cause(journal, bounds, first, again)));
         }
     }
@@ -82,17 +69,29 @@ fn cause(journal: &Journal, bounds: &Bounds, first: Delivered, again: Delivered)
         Cause::FormerOwner
     } else if is_sought {
         Cause::Seek
-    } else if offset < bounds.least {
+    } else if offset < bounds.least || first.1.is_nacked {
         Cause::Unexplained
-    } else if first.1.acked.is_none() {
-        Cause::Unanswered
-    } else if offset >= bounds.best {
-        Cause::AboveUnsettled
+    } else if let Some(acked) = first.1.acked {
+        // The progress map keeps an ack whatever becomes of the records before it.
+        let is_committed = (first.0.commit_commands.iter()).any(|&(sent, _)| acked < sent);
+        match bounds.interruption.filter(|_| !is_committed) {
+            Some(cause @ (Interruption::NoCommit | Interruption::TopicDeleted)) => {
+                Cause::Uncommitted(cause)
+            }
+            Some(cause) if !first.1.is_ack_confirmed => Cause::Uncommitted(cause),
+            _ => Cause::Unexplained,
+        }
     } else {
-        bounds
-            .interruption
-            .map_or(Cause::Unexplained, Cause::Uncommitted)
+        Cause::Unanswered
     }
+}
+
+/// Whether nothing can have kept a nacked record from the retry topic.
+fn is_forwarded(journal: &Journal, bounds: &Bounds, (assignment, nacked): Delivered) -> bool {
+    journal.retry_topic.is_some()
+        && assignment.role == Role::Worker
+        && bounds.interruption.is_none()
+        && server_faults(journal, assignment, (nacked.at, assignment.end.1)).count() == 0
 }
 
 /// Whether the second delivery went to an earlier owner, which a fault had kept in the dark since

@@ -18,6 +18,7 @@ pub struct Report {
     early_commits: usize,
     losses: usize,
     dead_letters: usize,
+    retries: usize,
     crashes: usize,
     duplicates: BTreeMap<Cause, usize>,
     /// The longest that a record waited for its first delivery.
@@ -30,7 +31,7 @@ impl Report {
         let deliveries = journal.deliveries();
         for (log, offset, record) in journal
             .records()
-            .filter(|record| record.2.kind != Kind::Aborted)
+            .filter(|record| record.2.kind != Kind::Aborted && !journal.is_retry_topic(record.0))
         {
             self.records += 1;
             if let Some(all) = deliveries.get(&(log, offset)) {
@@ -47,6 +48,7 @@ impl Report {
         self.early_commits += early_commits(journal).len();
         self.losses += losses(journal).len();
         self.dead_letters += journal.dead_letters.len();
+        self.retries += journal.retries.values().flatten().count();
         self.crashes += journal.crashes.len();
         self.peak_mebibytes = self.peak_mebibytes.max(journal.peak_mebibytes);
     }
@@ -102,8 +104,8 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         writeln!(
             out,
-            "{:>9} records, {} of them dead letters",
-            self.records, self.dead_letters
+            "{:>9} records, {} of them dead letters; {} writes to a retry topic",
+            self.records, self.dead_letters, self.retries
         )?;
         writeln!(
             out,

@@ -7,14 +7,15 @@ use std::{
     time::Duration,
 };
 
-use serde_json::json;
+use itertools::Itertools;
+use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     client::{CLIENT_ID, Client},
     cluster::{INSTANCES, TestCluster},
-    evidence::{dead_letters, logged_notices, stored_commits, watch_topics},
+    evidence::{add_retries, dead_letters, logged_notices, stored_commits, watch_topics},
     faults::fire_all,
     journal::{Journal, Kind, Log, Notice, Role, SharedJournal},
     traffic::Traffic,
@@ -60,6 +61,8 @@ pub struct Run<'a> {
     /// The group's id, and how its topics' and broadcasts' names begin.
     name: String,
     dead_letters: String,
+    /// A partition of it. Two seeds in three have one.
+    retry_topic: Option<Log>,
     random: RefCell<fastrand::Rng>,
     log: std::fs::File,
     /// From the instances' logs, each with its session's id.
@@ -82,7 +85,22 @@ impl<'a> Run<'a> {
         traffic.create(&brief, 1, json!({})).await;
         traffic.create(&compacted, 1, compacting).await;
         let stamping = json!({"message.timestamp.type": "LogAppendTime"});
-        cluster.kafka.create_with(&dead_letters, 1, stamping).await;
+        cluster
+            .kafka
+            .create_with(&dead_letters, 1, stamping.clone())
+            .await;
+        let retries = unique("retries");
+        let retry_topic = Log {
+            topic_id: cluster
+                .kafka
+                .create_with(&retries, 3, stamping)
+                .await
+                .into(),
+            topic: retries.into(),
+            partition: 0,
+        };
+        let retry_topic = (!seed.is_multiple_of(3)).then_some(retry_topic);
+        journal.lock().retry_topic = retry_topic.as_ref().map(|log| log.topic.clone());
 
         let mut instances = Vec::new();
         for instance in 0..INSTANCES {
@@ -92,6 +110,7 @@ impl<'a> Run<'a> {
         let other = instances[1].address.as_str();
         let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
             .with_dead_letters(MAX_ATTEMPTS, &dead_letters)
+            .with_retry_topic(retry_topic.as_ref().map_or("", |log| &log.topic))
             .windowed(|window| window.max_message_bytes = 64 << 10);
         let late = of_prefix(&name).starting(v1::position::At::Ago(millis(3000).unwrap()));
         let manual = |open: v1::Open| open.with(|open| open.ack_mode = v1::AckMode::Manual.into());
@@ -151,6 +170,7 @@ impl<'a> Run<'a> {
             workers,
             name,
             dead_letters,
+            retry_topic,
             random: random.into(),
             logged_notices: RefCell::default(),
             log: std::fs::File::create(log_file(seed)).unwrap(),
@@ -178,6 +198,7 @@ impl<'a> Run<'a> {
             self.traffic.write(&log.topic, last, json!({})).await;
         }
         self.recovers().await;
+        let retries = self.finished_retries().await;
         let elections = self.unclean.finish().await;
         self.clients().for_each(Client::stop);
         comes_true(async || self.leftovers().await.is_empty()).await;
@@ -196,6 +217,9 @@ impl<'a> Run<'a> {
         let stored = stored_commits(kafka, &self.name).await;
         let dead_letters = dead_letters(kafka, &self.dead_letters).await;
         let mut journal = std::mem::take(&mut *self.journal.lock());
+        if let Some(topic) = &self.retry_topic {
+            add_retries(&mut journal, topic, &retries);
+        }
         let mut logged = self.logged_notices.take();
         logged.retain(|(session, _)| !journal.sessions_heard_out.contains(session));
         journal
@@ -241,6 +265,31 @@ impl<'a> Run<'a> {
         );
         self.journal.lock().stuck = behind.into_iter().map(|(log, _)| log).collect();
         has_settled
+    }
+
+    /// The records of the retry topic, once the group has committed them all.
+    async fn finished_retries(&self) -> Vec<Value> {
+        let kafka = &self.cluster.kafka;
+        let Some(log) = &self.retry_topic else {
+            return Vec::new();
+        };
+        let mut records = Vec::new();
+        let is_finished = comes_true(async || {
+            let commits = kafka.commits(&self.name).await;
+            records = kafka.read(&log.topic).await;
+            let counts = records
+                .iter()
+                .counts_by(|record| record["partition"].as_i64().unwrap() as i32);
+            (counts.into_iter()).all(|(partition, count)| {
+                commits
+                    .get(&(log.topic.to_string(), partition))
+                    .is_some_and(|commit| commit.0 == count as i64)
+            })
+        });
+        if !is_finished.await {
+            self.journal.lock().stuck.push(log.clone());
+        }
+        records
     }
 
     /// Notes an instance's memory, and says whether it is running.

@@ -45,7 +45,7 @@ pub enum Answer {
 }
 
 /// The commands that answer a batch.
-fn answers(
+pub fn answers(
     batch: &v1::Batch,
     policy: &mut impl FnMut(&v1::ConsumedRecord) -> Answer,
 ) -> Result<Vec<Command>, Status> {

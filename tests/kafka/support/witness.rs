@@ -21,10 +21,13 @@ pub fn unbase64(text: &Value) -> Option<Vec<u8>> {
 
 /// One of the headers that a dead letter has gained.
 pub fn origin(letter: &Value, name: &str) -> String {
-    let mut headers = letter["headers"].as_array().unwrap().iter();
-    let header = headers
-        .rfind(|header| header[0] == format!("topicwire.dlq.{name}"))
-        .unwrap();
+    header(letter, &format!("topicwire.dlq.{name}"))
+}
+
+/// The last header of that name, as text.
+pub fn header(record: &Value, name: &str) -> String {
+    let mut headers = record["headers"].as_array().unwrap().iter();
+    let header = headers.rfind(|header| header[0] == name).unwrap();
     String::from_utf8(unbase64(&header[1]).unwrap()).unwrap()
 }
 
