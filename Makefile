@@ -5,7 +5,7 @@ SCRIPTS := .ci/run $(wildcard deploy/local/*.sh examples/*.sh scripts/*.sh)
 # The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
 OLD_KAFKAS := 3.9.1 2.8.2
 
-.PHONY: run check test lint bench chaos fuzz reference tools
+.PHONY: alerts run check test lint bench chaos fuzz reference tools
 
 ## Start a local Kafka and the server. Ctrl-C stops both.
 run:
@@ -42,6 +42,10 @@ lint: tools
 ## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.
 bench:
 	cargo bench --locked --bench speed -- $(ONLY)
+
+## Stage outages and healthy groups on real Kafka, and score the alerts of a real Prometheus.
+alerts: tools
+	cargo bench --locked --profile dev --bench alerts
 
 ## Run SEEDS seeds of faults from SEED on, for about DURATION seconds each, and judge what happened.
 SEED ?= 1

@@ -46,6 +46,12 @@ pub mod api {
     pub mod v1 {
         tonic::include_proto!("topicwire.v1");
     }
+
+    /// KEDA's interface, which the server implements too.
+    #[allow(clippy::all, clippy::unwrap_used)]
+    pub mod externalscaler {
+        tonic::include_proto!("externalscaler");
+    }
 }
 
 #[cfg(feature = "server")]

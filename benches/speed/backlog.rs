@@ -1,13 +1,13 @@
 //! A topic full of records, and the ways to drain it. Each checks that every record arrived.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rdkafka::{
     message::{Header, OwnedHeaders},
     producer::{BaseRecord, Producer},
 };
 use serde_json::json;
-use tokio::task::block_in_place;
+use tokio::{task::block_in_place, time::timeout};
 
 use crate::{
     client::{ack, next_batch, subscribe, value},
@@ -27,7 +27,8 @@ pub enum Content {
 pub enum Acks {
     EachBatch,
     EachRecord,
-    /// After each batch, records chosen at random, until half a window is left.
+    /// After each batch, records chosen at random, until half a window is left. While no batch
+    /// comes, a tenth of those each millisecond.
     AtRandom,
 }
 
@@ -168,7 +169,13 @@ impl<'a> Backlog<'a> {
         };
         let drain = async move {
             while tally.left > 0 {
-                let batch = next_batch(&mut events).await;
+                let next = next_batch(&mut events);
+                let batch = match acks {
+                    Acks::AtRandom => timeout(Duration::from_millis(1), next)
+                        .await
+                        .unwrap_or_default(),
+                    _ => next.await,
+                };
                 for record in &batch.records {
                     tally.take(batch.partition(), record.offset(), value(record).len());
                     if acks == Acks::EachRecord {
@@ -181,7 +188,10 @@ impl<'a> Backlog<'a> {
                 }
                 if acks == Acks::AtRandom {
                     unacked.extend(batch.records.iter().map(|record| record.id));
-                    let count = unacked.len().saturating_sub(kept);
+                    let count = match batch.records.is_empty() {
+                        true => unacked.len().div_ceil(10),
+                        false => unacked.len().saturating_sub(kept),
+                    };
                     let pick = |_| unacked.swap_remove(random.usize(..unacked.len()));
                     let ids = (0..count).map(pick).collect();
                     let ack = Command::Ack(v1::Ack { ids, through: 0 });

@@ -4,7 +4,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::{heading, report, support::*};
+use crate::{
+    earlier_build,
+    figures::{cpu_time, figure, verdict},
+    heading, report,
+    support::*,
+};
 
 const ROUNDS: usize = 3;
 const RECORDS: usize = 2000;
@@ -26,21 +31,59 @@ pub async fn run(kafka: &Kafka) {
             "Lag of {groups} groups of 6 partitions, read afresh"
         ));
         compare(kafka, &prefix, groups).await;
-        let monitor = Server::with(kafka, &["--lag-interval", "100ms"]).await;
-        let before = monitor.process.peak_mebibytes();
-        let began = Instant::now();
-        let is_full =
-            async || monitor.lag(&format!("{prefix}0")).await.status() == LagStatus::Stopped;
-        while !is_full().await {
-            assert!(began.elapsed() < Duration::from_secs(600));
-            tokio::time::sleep(Duration::from_millis(500)).await;
-        }
-        let peak = monitor.process.peak_mebibytes();
-        println!("  the monitor's peak memory after 10 samples: {peak} MiB, from {before} MiB");
     }
+    monitor(kafka, &prefix).await;
     kafka
         .ask(json!({"op": "delete-groups", "prefix": prefix}))
         .await;
+}
+
+/// Every group has stopped, so each has a full history and an open incident.
+async fn monitor(kafka: &Kafka, prefix: &str) {
+    heading("The monitor, on 20,000 groups");
+    let flags = ["--lag-interval", "3s"];
+    let now = cost(Server::with(kafka, &flags).await, prefix).await;
+    if let Some(earlier) = earlier_build(kafka, &flags).await {
+        println!("  baseline: the earlier build");
+        let before = cost(earlier, prefix).await;
+        for (what, at) in [("time", 0), ("CPU", 1), ("memory", 2)] {
+            let what = format!("its {what}, of the earlier build's (1.25)");
+            verdict(&what, now[at] / before[at], |ratio| ratio <= 1.25);
+        }
+    }
+}
+
+async fn cost(server: Server, prefix: &str) -> [f64; 3] {
+    const SAMPLES: u32 = 15;
+    let interval = Duration::from_secs(3);
+    tokio::time::sleep(interval * SAMPLES).await;
+    let before = cpu_time(server.process.id());
+    tokio::time::sleep(interval * SAMPLES).await;
+    let cpu = (cpu_time(server.process.id()) - before) / SAMPLES;
+    let peak = server.process.peak_mebibytes() as f64;
+    assert_eq!(
+        server.lag(&format!("{prefix}0")).await.status(),
+        LagStatus::Stopped
+    );
+    let mut times = Vec::new();
+    for _ in 0..5 {
+        let line = server
+            .series(&["topicwire_lag_sample_duration_seconds{"])
+            .await
+            .remove(0);
+        times.push(line.rsplit(' ').next().unwrap().parse().unwrap());
+        tokio::time::sleep(interval).await;
+    }
+    let costs = [
+        figure("a sample, s", times),
+        figure("its CPU, s", vec![cpu.as_secs_f64()]),
+        figure("peak memory after 30 samples, MiB", vec![peak]),
+    ];
+    figure(
+        "the same after 5 scrapes",
+        vec![server.process.peak_mebibytes() as f64],
+    );
+    costs
 }
 
 async fn compare(kafka: &Kafka, prefix: &str, groups: usize) {

@@ -35,6 +35,9 @@ auth:
   # The access policy, in TOML. A change takes effect without a restart.
   policy: ""
 
+# The lag policy, in TOML. A change takes effect without a restart.
+lagPolicy: ""
+
 readOnly: false
 clusterName: default
 logFormat: json

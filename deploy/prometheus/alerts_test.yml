@@ -113,14 +113,12 @@ tests:
         eval_time: 13m
         exp_samples:
           - { labels: '{alertname="KafkaGroupStalled", group="g"}', value: 1 }
-          - { labels: '{alertname="KafkaGroupTimeLag", group="g"}', value: 1 }
           - { labels: '{alertname="TopicwireMonitorStale"}', value: 1 }
           - { labels: '{alertname="TopicwireMonitorDown"}', value: 1 }
       - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
         eval_time: 17m
         exp_samples:
           - { labels: '{alertname="KafkaGroupStalled", group="g"}', value: 1 }
-          - { labels: '{alertname="KafkaGroupTimeLag", group="g"}', value: 1 }
       - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
         eval_time: 19m
         exp_samples: []
@@ -166,3 +164,129 @@ tests:
       - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
         eval_time: 6m
         exp_samples: []
+
+  - name: one alert lasts through an incident that changes, and through the backlog that it leaves
+    interval: 1m
+    input_series:
+      - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'
+        values: 10x40
+      - series: 'topicwire_lag_sample_duration_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_sample_age_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_warming_up{cluster_name="c", instance="a"}'
+        values: 0x40
+      - series: 'topicwire_group_status{cluster_name="c", instance="a", group="g", status="ok"}'
+        values: 1x40
+      - series: 'topicwire_group_last_known_status{cluster_name="c", instance="a", group="g", status="ok"}'
+        values: 1x40
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="stalled", severity="critical", cause="c", topic="t", partition="0", command="x"}'
+        values: 3x3 stale
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="stopped", severity="critical", cause="c", topic="t", partition="0", command="x"}'
+        values: _x4 3x3 stale
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="time_lag", severity="warning", cause="c", topic="t", partition="0", command="x"}'
+        values: _x8 2x7 stale
+    promql_expr_test:
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupStalled", group="g", severity="critical"}', value: 1 }
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 14m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupStalled", group="g", severity="critical"}', value: 1 }
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 17m
+        exp_samples: []
+
+  - name: a ticket neither hides an outage nor keeps its page open
+    interval: 1m
+    input_series:
+      - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'
+        values: 10x40
+      - series: 'topicwire_lag_sample_duration_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_sample_age_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_warming_up{cluster_name="c", instance="a"}'
+        values: 0x40
+      - series: 'topicwire_group_status{cluster_name="c", instance="a", group="g", status="ok"}'
+        values: 1x40
+      - series: 'topicwire_group_last_known_status{cluster_name="c", instance="a", group="g", status="ok"}'
+        values: 1x40
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="unread_topic", severity="warning", cause="c", topic="t", partition="0", command="x"}'
+        values: 2x3 stale
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="stalled", severity="critical", cause="c", topic="t", partition="0", command="x"}'
+        values: _x4 3x3 stale
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="unread_topic", severity="warning", cause="c", topic="u", partition="0", command="x"}'
+        values: _x8 2x7 stale
+    promql_expr_test:
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupTopicUnread", group="g", severity="warning"}', value: 1 }
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupStalled", group="g", severity="critical"}', value: 1 }
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 9m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupTopicUnread", group="g", severity="warning"}', value: 1 }
+
+  - name: an instance that has just started closes no alert
+    interval: 1m
+    input_series:
+      - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'
+        values: 10x40
+      - series: 'topicwire_lag_sample_duration_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_sample_age_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_warming_up{cluster_name="c", instance="a"}'
+        values: 0x4 1x4 0x30
+      - series: 'topicwire_group_status{cluster_name="c", instance="a", group="g", status="ok"}'
+        values: 1x40
+      - series: 'topicwire_group_last_known_status{cluster_name="c", instance="a", group="g", status="ok"}'
+        values: 1x40
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="data_lost", severity="critical", cause="c", topic="t", partition="0", command="x"}'
+        values: 3x4 stale
+    promql_expr_test:
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupDataLost", group="g", severity="critical"}', value: 1 }
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples: []
+
+  - name: rewinds, dead letters, missing commits, failed dead letters and stale settings have alerts
+    interval: 1m
+    input_series:
+      - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'
+        values: 10x40
+      - series: 'topicwire_lag_sample_duration_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_sample_age_seconds{cluster_name="c", instance="a"}'
+        values: 1x40
+      - series: 'topicwire_lag_warming_up{cluster_name="c", instance="a"}'
+        values: 0x40
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="r", kind="rewound", severity="warning", cause="c", topic="t", partition="0", command="x"}'
+        values: 2x20 stale
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="d", kind="dead_letters", severity="critical", cause="c", topic="t", partition="0", command="x"}'
+        values: 3x20 stale
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="n", kind="no_commits", severity="warning", cause="c", topic="t", partition="0", command="x"}'
+        values: 2x20 stale
+      - series: 'topicwire_dead_letters_total{instance="a", outcome="failed"}'
+        values: 0+5x30
+      - series: 'topicwire_settings_stale{instance="a", settings="lag_policy"}'
+        values: 1x30
+    promql_expr_test:
+      - expr: count by (alertname, group, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupRewound", group="r", severity="warning"}', value: 1 }
+          - { labels: '{alertname="KafkaGroupDeadLetters", group="d", severity="critical"}', value: 1 }
+          - { labels: '{alertname="KafkaGroupNoCommits", group="n", severity="warning"}', value: 1 }
+          - { labels: '{alertname="TopicwireDeadLettersFailing", severity="warning"}', value: 1 }
+          - { labels: '{alertname="TopicwireSettingsStale", severity="warning"}', value: 1 }

@@ -7,7 +7,6 @@ mod jwt;
 mod peer;
 mod policy;
 mod rights;
-mod table;
 mod tls;
 pub mod tokens;
 

@@ -2,16 +2,16 @@
 
 use std::{path::Path, sync::Arc};
 
-use itertools::Itertools;
-
 use super::{
     ANONYMOUS, Identity,
-    rights::{Action, Grant, Kind, Names, Rights},
-    table::{self, Table},
+    rights::{Action, Grant, Kind, Rights},
 };
 use crate::{
-    files::{ConfigErrors, Files},
-    model::{Pattern, glob_as_regex, topic_name},
+    files::{
+        ConfigErrors, Files,
+        table::{self, Table},
+    },
+    model::Names,
 };
 
 const PRINCIPAL_KINDS: [&str; 4] = ["cert:", "jwt:", "role:", "token:"];
@@ -52,11 +52,11 @@ impl Policy {
 }
 
 fn entry(table: &mut Table) -> CallerGrant {
-    let callers = names(table, "callers", "caller_pattern");
+    let callers = table.names("callers", "caller_pattern");
     let words = table.texts("allow");
     let actions: Vec<Action> = words.iter().filter_map(|word| word.parse().ok()).collect();
-    let topics = names(table, "topics", "topic_pattern");
-    let groups = names(table, "groups", "group_pattern");
+    let topics = table.topics("topics", "topic_pattern");
+    let groups = table.names("groups", "group_pattern");
     if words.is_empty() || actions.len() < words.len() {
         table.refuse(
             "allow",
@@ -85,11 +85,6 @@ fn entry(table: &mut Table) -> CallerGrant {
             format!("{caller:?} must be {ANONYMOUS}, or begin with one of {kinds}"),
         );
     }
-    for topic in topics.listed.iter().filter(|topic| !topic.contains('*')) {
-        if let Err(problem) = topic_name("", topic) {
-            table.refuse("topics", problem.message.trim_start_matches(": "));
-        }
-    }
     CallerGrant {
         callers,
         max_sessions: table.count("max_sessions"),
@@ -98,37 +93,6 @@ fn entry(table: &mut Table) -> CallerGrant {
             topics,
             groups,
         }),
-    }
-}
-
-fn names(table: &mut Table, list_key: &'static str, pattern_key: &'static str) -> Names {
-    let listed = table.texts(list_key);
-    // A certificate's own name may begin with a star.
-    for name in listed
-        .iter()
-        .filter(|name| name.contains('*') && !name.starts_with("cert:*."))
-    {
-        table.refuse(
-            list_key,
-            format!("the star in {name:?} is no wildcard; use `{pattern_key}`"),
-        );
-    }
-    let source = table.text(pattern_key).unwrap_or_default();
-    let pattern = Pattern::new("", source)
-        .map_err(|problem| table.refuse(pattern_key, problem.message.trim_start_matches(": ")));
-    let is_glob = |(before, c): (char, char)| {
-        c == '*' && (before.is_alphanumeric() || "-_:/".contains(before))
-    };
-    let without_classes = [r"\d", r"\w", r"\s", r"\S"]
-        .iter()
-        .fold(source.to_owned(), |text, class| text.replace(class, "."));
-    if without_classes.chars().tuple_windows().any(is_glob) {
-        let meant = glob_as_regex(source);
-        table.refuse(pattern_key, format!("it is a regular expression, where a star repeats one character. Did you mean `{meant}`?"));
-    }
-    Names {
-        listed: listed.into_iter().map(str::to_owned).collect(),
-        pattern: pattern.ok().flatten(),
     }
 }
 

@@ -1,8 +1,8 @@
 //! What one caller may do: the sum of the grants that name it.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
-use crate::{groups::broadcast, model::Pattern};
+use crate::{groups::broadcast, model::Names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
@@ -19,27 +19,6 @@ pub enum Action {
 pub enum Kind {
     Topic,
     Group,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Names {
-    pub listed: BTreeSet<String>,
-    pub pattern: Option<Pattern>,
-}
-
-impl Names {
-    pub fn is_empty(&self) -> bool {
-        self.listed.is_empty() && self.pattern.is_none()
-    }
-
-    pub fn has(&self, name: &str, by_pattern: bool) -> bool {
-        self.listed.contains(name)
-            || by_pattern
-                && self
-                    .pattern
-                    .as_ref()
-                    .is_some_and(|pattern| pattern.matches(name))
-    }
 }
 
 #[derive(Debug, PartialEq)]

@@ -5,8 +5,8 @@ use std::{collections::HashMap, path::Path};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use openssl::{error::ErrorStack, rand::rand_bytes, sha::sha256};
 
-use super::{Identity, table};
-use crate::files::{ConfigErrors, Files};
+use super::Identity;
+use crate::files::{ConfigErrors, Files, table};
 
 /// Names by hash.
 pub struct Tokens(HashMap<String, String>);

@@ -159,7 +159,7 @@ impl Groups {
         deadline: Instant,
     ) -> Result<Vec<(TopicPartition, Progress)>, Problem> {
         let of_retry_topic = committed.iter().filter_map(|(partition, stored)| {
-            let backlog = CommitMetadata::read(&stored.metadata).retry_backlog?;
+            let backlog = CommitMetadata::read(&stored.metadata).notes.retry_backlog?;
             backlog.next_due_ms.map(|_| partition.clone())
         });
         let of_retry_topic = Vec::from_iter(of_retry_topic);

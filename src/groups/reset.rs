@@ -175,6 +175,7 @@ impl Target {
                 .filter_map(|partition| old.get(&partition));
             commits.any(|stored| {
                 CommitMetadata::read(&stored.metadata)
+                    .notes
                     .retry_backlog
                     .is_some()
             })

@@ -66,6 +66,10 @@ const RULES: &[(Rule, &[&str])] = {
         (
             Needs(Describe, Group),
             &[
+                "externalscaler.ExternalScaler/GetMetricSpec",
+                "externalscaler.ExternalScaler/GetMetrics",
+                "externalscaler.ExternalScaler/IsActive",
+                "externalscaler.ExternalScaler/StreamIsActive",
                 "topicwire.v1.GroupService/DescribeGroup",
                 "topicwire.v1.GroupService/ListGroups",
                 "topicwire.v1.GroupService/LocateGroup",
@@ -177,7 +181,7 @@ mod tests {
             RULES
                 .iter()
                 .flat_map(|(_, methods)| *methods)
-                .filter(|method| method.starts_with("topicwire"))
+                .filter(|method| !method.starts_with("grpc."))
                 .count()
         );
     }

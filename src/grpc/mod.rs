@@ -14,6 +14,7 @@ mod lag;
 mod open;
 mod paging;
 mod producer;
+mod scaler;
 mod schema;
 mod status;
 mod streams;
@@ -25,6 +26,7 @@ pub use consumer::ConsumerApi;
 pub use group::GroupApi;
 pub use lag::LagApi;
 pub use producer::ProducerApi;
+pub use scaler::ScalerApi;
 pub use topic::TopicApi;
 
 /// Every `.proto` file, for reflection.

@@ -206,6 +206,7 @@ fn window(window: v1::Window) -> Result<Window, Problem> {
         )?,
         max_message_bytes,
         ack_timeout,
+        has_own_ack_timeout: window.ack_timeout.is_some(),
         max_ahead: match window.max_ahead {
             0 => max_records.max(100_000) as u64,
             given => given.into(),

@@ -36,7 +36,14 @@ pub fn watch_response<T: Clone + Send + 'static>(
     stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
     heartbeat: T,
 ) -> RpcResult<Streamed<T>> {
-    let mut stream = Box::pin(with_heartbeats(stream, heartbeat));
+    until_rights_change(caller, with_heartbeats(stream, heartbeat))
+}
+
+pub fn until_rights_change<T: Send + 'static>(
+    caller: Caller,
+    stream: impl Stream<Item = Result<T, Status>> + Send + 'static,
+) -> RpcResult<Streamed<T>> {
+    let mut stream = Box::pin(stream);
     let mut changed = Box::pin(caller.changed());
     Ok(Response::new(Box::pin(try_stream! {
         while let Some(item) = tokio::select! {

@@ -24,7 +24,7 @@ mod producer;
 mod settings;
 mod wire;
 
-pub use admin::{Admin, Operation, Operations, Watermarks, require_all};
+pub use admin::{Admin, OpenTransaction, Operation, Operations, Watermarks, require_all};
 pub use codec::{SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
 pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers};

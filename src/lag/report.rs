@@ -1,27 +1,56 @@
 //! A group as it was judged at one moment.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use super::{Status, collect::RowReading};
-use crate::model::{GroupState, Problem};
+use super::{
+    collect::RowReading,
+    dead_letters::DeadShare,
+    policy::{Rule, Severity},
+    status::{Cause, Diagnosis, Status},
+};
+use crate::{
+    kafka::OpenTransaction,
+    model::{GroupState, Problem, TopicPartition},
+};
 
 pub struct GroupReport {
     pub id: String,
     pub time: SystemTime,
     pub outcome: Result<GroupLag, Problem>,
+    pub rule: Arc<Rule>,
+    pub incident: Option<Arc<Incident>>,
 }
 
 impl GroupReport {
     pub fn failed(id: String, problem: Problem) -> Self {
-        let time = SystemTime::now();
-        let outcome = Err(problem);
-        Self { id, time, outcome }
+        Self {
+            id,
+            time: SystemTime::now(),
+            outcome: Err(problem),
+            rule: Arc::default(),
+            incident: None,
+        }
     }
+}
+
+#[derive(Debug)]
+pub struct Incident {
+    /// Chooses the alert.
+    pub kind: &'static str,
+    pub severity: Severity,
+    pub cause: Cause,
+    pub partition: TopicPartition,
+    pub transaction: Option<Arc<OpenTransaction>>,
+    pub command: String,
 }
 
 pub struct GroupLag {
     pub state: GroupState,
     pub member_count: usize,
+    pub dead_share: Option<DeadShare>,
     /// Sorted by partition.
     pub rows: Vec<Row>,
 }
@@ -32,10 +61,16 @@ pub struct Row {
     pub time_lag: Option<Duration>,
     /// The group does not read it, as far as can be told, so it does not count for the group.
     pub is_ignored: bool,
+    /// Only markers, aborted records or an open transaction follow its commit.
+    pub has_nothing_to_read: bool,
     pub last_known: LastKnown,
     /// Offsets a second, consumed and produced.
     pub rates: Option<(f64, f64)>,
     pub commit_ms: Option<i64>,
+    /// How often it usually commits, if that is known.
+    pub commit_interval_ms: Option<u32>,
+    /// The one that hangs, if Kafka has told.
+    pub transaction: Option<Arc<OpenTransaction>>,
 }
 
 /// What alerts go by. It stands while a partition cannot be read, so that they stay open.
@@ -43,6 +78,7 @@ pub struct Row {
 pub struct LastKnown {
     /// Unknown only while the history is too short.
     pub status: Option<Status>,
+    pub diagnosis: Option<Diagnosis>,
     pub time_lag: Option<Duration>,
 }
 
@@ -53,9 +89,12 @@ impl Row {
             status: Status::Unknown,
             time_lag: None,
             is_ignored,
+            has_nothing_to_read: false,
             last_known,
             rates: None,
             commit_ms: None,
+            commit_interval_ms: None,
+            transaction: None,
         }
     }
 
@@ -70,21 +109,10 @@ impl Row {
     }
 
     pub fn unread(&self) -> Option<i64> {
-        let log = self.reading.log.as_ref().ok()?;
-        let progress = self.reading.progress();
-        // Retention may have passed some of what is settled.
-        let settled = progress.settled - self.expired().unwrap_or(0).min(progress.settled);
-        let unread =
-            (log.high_watermark - self.reading.next(log) - settled - progress.not_due()).max(0);
-        Some(
-            self.reading
-                .share_lag
-                .flatten()
-                .map_or(unread, |lag| lag.min(unread)),
-        )
+        self.reading.unread()
     }
 
     pub fn expired(&self) -> Option<i64> {
-        Some((self.reading.log.as_ref().ok()?.log_start_offset - self.reading.resumes_at?).max(0))
+        self.reading.expired()
     }
 }

@@ -1,18 +1,21 @@
-//! Sums up some or all of a group's partitions, and says in a sentence how it is doing.
+//! Sums up some or all of a group's partitions.
 
 use std::time::Duration;
 
 use super::{
     Row, Status,
+    dead_letters::DeadShare,
     report::{GroupLag, LastKnown},
+    status::Diagnosis,
 };
-use crate::model::{Filter, format_duration};
+use crate::model::Filter;
 
 pub struct Totals<'a> {
     pub rows: Vec<&'a Row>,
     pub status: Status,
     pub last_known: LastKnown,
     pub lag: Option<i64>,
+    pub dead_share: Option<DeadShare>,
     pub unknown_partitions: usize,
     pub max_time_lag: Option<Duration>,
     /// Offsets a second, consumed and produced.
@@ -21,8 +24,12 @@ pub struct Totals<'a> {
 
 impl<'a> Totals<'a> {
     pub fn of(group: &'a GroupLag, topics: Option<&Filter>) -> Self {
-        let is_wanted =
-            |row: &&Row| topics.is_none_or(|topics| topics.matches(&row.reading.partition.topic));
+        Self::of_rows(group, |row| {
+            topics.is_none_or(|topics| topics.matches(&row.reading.partition.topic))
+        })
+    }
+
+    pub fn of_rows(group: &'a GroupLag, is_wanted: impl Fn(&&Row) -> bool) -> Self {
         let rows: Vec<_> = group.rows.iter().filter(is_wanted).collect();
         let counted = || rows.iter().filter(|row| !row.is_ignored);
         let if_none_counts = rows
@@ -37,13 +44,17 @@ impl<'a> Totals<'a> {
                 .max()
                 .unwrap_or(if_none_counts),
             last_known: LastKnown {
-                status: counted().filter_map(|row| row.last_known.status).max(),
+                status: (counted().filter_map(|row| row.last_known.status).max())
+                    .or(Some(if_none_counts)
+                        .filter(|&status| status == Status::Ok && counted().next().is_none())),
+                diagnosis: rows.iter().filter_map(|row| row.last_known.diagnosis).max(),
                 time_lag: counted().filter_map(|row| row.last_known.time_lag).max(),
             },
             lag: rows
                 .iter()
                 .filter_map(|row| row.lag())
                 .reduce(i64::saturating_add),
+            dead_share: group.dead_share,
             unknown_partitions: rows.iter().filter(|row| row.lag().is_none()).count(),
             // Zero for the partitions that are known would pass for "caught up".
             max_time_lag: (counted().filter_map(|row| row.time_lag).max()).filter(|time_lag| {
@@ -55,7 +66,7 @@ impl<'a> Totals<'a> {
         }
     }
 
-    fn counted(&self) -> impl Iterator<Item = &'a Row> {
+    pub(super) fn counted(&self) -> impl Iterator<Item = &'a Row> {
         self.rows.iter().copied().filter(|row| !row.is_ignored)
     }
 
@@ -88,58 +99,15 @@ impl<'a> Totals<'a> {
             .filter(|_| unread > 0)
     }
 
-    pub fn explanation(&self) -> String {
-        let affected: Vec<_> = self
-            .counted()
-            .filter(|row| row.status == self.status)
-            .collect();
-        let Some(worst) = affected
-            .iter()
-            .max_by_key(|row| (row.reading.log.is_err(), row.unread()))
-        else {
-            return "It has no offsets for a topic that it reads.".into();
-        };
-        let location = match (&worst.reading.partition, affected.len() - 1) {
-            (partition, 0) => partition.to_string(),
-            (partition, more) => format!("{partition} and {more} more"),
-        };
-        let sum =
-            |of: fn(&Row) -> Option<i64>| affected.iter().filter_map(|row| of(row)).sum::<i64>();
-        let oldest = affected.iter().filter_map(|row| row.time_lag).max();
-        let age = oldest
-            .map(|age| format!(", the oldest for {}", format_duration(age)))
-            .unwrap_or_default();
-        let waiting = format!("{} unread{age}", sum(Row::unread));
-        match self.status {
-            Status::Ok if oldest == Some(Duration::ZERO) => "It is caught up.".into(),
-            Status::Ok if self.time_to_catch_up().is_some() => {
-                format!("It is catching up, with {waiting}.")
-            }
-            Status::Ok => format!("It is keeping pace, with {waiting}."),
-            Status::Unknown => match &worst.reading.log {
-                Err(problem) => format!("Its lag on {location} is unknown: {problem}."),
-                Ok(_) if worst.last_known.status.is_none() => {
-                    format!("One offset of {location} cannot be read, and may be only a marker.")
-                }
-                Ok(_) => format!("It has {waiting}, and has not been watched for long enough."),
-            },
-            Status::Abandoned => "It was left behind, and is due to be swept.".into(),
-            Status::FallingBehind => {
-                format!("Records arrive faster than it reads them on {location}: {waiting}.")
-            }
-            Status::Rewound => format!("Its offsets for {location} were moved back: {waiting}."),
-            Status::Stopped => {
-                format!("It has no members, and is not moving on {location}: {waiting}.")
-            }
-            Status::Stalled => format!("It is running, but not moving on {location}: {waiting}."),
-            Status::DataLost => match sum(Row::expired) {
-                0 => format!(
-                    "Retention removed records of {location} before it read them, and it has moved on."
-                ),
-                count => {
-                    format!("Retention removed {count} offsets of {location} before it read them.")
-                }
-            },
-        }
+    /// The partition with the gravest diagnosis.
+    pub fn worst(&self) -> Option<(&'a Row, Diagnosis)> {
+        let rows = self.rows.iter().rev();
+        let diagnosed = rows.filter_map(|&row| Some((row, row.last_known.diagnosis?)));
+        diagnosed.max_by_key(|&(row, diagnosis)| (diagnosis, row.unread()))
+    }
+
+    /// Whether alerts can go by it.
+    pub fn is_judged(&self) -> bool {
+        (self.last_known.status).is_some_and(|status| status != Status::Unknown)
     }
 }

@@ -4,6 +4,7 @@ mod duration;
 mod filter;
 mod group;
 pub mod limits;
+mod names;
 mod pattern;
 mod position;
 mod problem;
@@ -20,10 +21,13 @@ pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
     Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol, offsets_partition,
 };
+pub use names::Names;
 pub use pattern::{Pattern, glob_as_regex};
 pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
 pub use problem::{Problem, Reason};
-pub use progress::{Disconnects, ProgressMap, RetryBacklog, RetryState};
+pub use progress::{
+    DeadLetterCount, Disconnects, ProgressMap, RetryBacklog, RetryState, SessionNotes,
+};
 pub use record::{Header, HeaderRef, NewRecord, Record};
 pub use retry_record::Origin;
 pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};

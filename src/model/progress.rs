@@ -102,6 +102,25 @@ impl ProgressMap {
     }
 }
 
+/// What a session's commit tells the lag monitor. Times are in milliseconds since 1970.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SessionNotes {
+    /// Set for a partition of the group's retry topic.
+    pub retry_backlog: Option<RetryBacklog>,
+    /// Until then, a long job or a scheduled retry explains why the offset stays.
+    pub busy_until_ms: Option<i64>,
+    pub dead_letters: Option<DeadLetterCount>,
+}
+
+/// Of a partition, since it was assigned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeadLetterCount {
+    pub count: u32,
+    /// Where the assignment began.
+    pub first_offset: i64,
+    pub last_ms: i64,
+}
+
 /// What the commit of a retry topic's partition says of the records that its owner has read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RetryBacklog {

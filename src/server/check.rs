@@ -59,6 +59,21 @@ pub async fn check(
     let admin = &Admin::new(&client);
     let soon = || Instant::now() + ADMIN_TIMEOUT;
 
+    if options.lag_policy.is_some() {
+        let (listed, _) = retry_until(soon(), |deadline| admin.list_groups(deadline)).await?;
+        let config = &setup.monitor_config;
+        let policy = config.policy.lock().clone();
+        let monitored = listed
+            .iter()
+            .filter(|group| config.groups.matches(&group.id));
+        let applied = Vec::from_iter(monitored.map(|group| policy.rule_for(&group.id)));
+        for name in policy.unused(applied.iter()) {
+            remark(&format!(
+                "the lag policy's rule {name:?} applies to no group"
+            ));
+        }
+    }
+
     let policy = setup.authenticator.config().policy;
     let chosen = |given: &[String], kind| -> BTreeSet<String> {
         let listed = policy
@@ -130,7 +145,12 @@ pub async fn check(
         ("deleting and sweeping groups", Delete, groups, writes),
         ("broadcasts", Read, prefixes, writes),
         ("clearing up after broadcasts", Delete, prefixes, writes),
-        ("the offsets log, min_idle and sweep rules", Read, log, true),
+        (
+            "the offsets log, commit intervals, min_idle and sweep rules",
+            Read,
+            log,
+            true,
+        ),
     ];
     let findings = needs.map(|(feature, operation, (resource, rights), is_used)| {
         let lacking = rights.iter().filter(|(_, held)| !held.contains(&operation));

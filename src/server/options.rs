@@ -107,6 +107,10 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_LAG_EXCLUDE", value_name = "REGEX")]
     lag_exclude: Option<String>,
 
+    /// Owners, severities and tolerances of groups, in TOML; reloaded when it changes
+    #[arg(long, env = "TOPICWIRE_LAG_POLICY", value_name = "FILE")]
+    pub lag_policy: Option<PathBuf>,
+
     /// How much to fetch for time lags at each sample. 0 reads no record
     #[arg(long, env = "TOPICWIRE_LAG_FETCH_BYTES", value_name = "BYTES", default_value_t = 32 * MIB)]
     lag_fetch_bytes: usize,
@@ -158,6 +162,7 @@ impl Options {
             interval: Some(self.lag_interval).filter(|interval| !interval.is_zero()),
             groups: filter("--lag-groups", &self.lag_groups, exclude)?,
             fetch_bytes: self.lag_fetch_bytes,
+            policy: Default::default(),
         })
     }
 

@@ -47,6 +47,17 @@ impl Watched {
         }
     }
 
+    /// Applies the files for the first time, and adds their mistakes to `errors`.
+    pub fn load(
+        name: &'static str,
+        mut apply: impl FnMut(&mut Files) -> Result<(), ConfigErrors> + Send + 'static,
+        errors: &mut ConfigErrors,
+    ) -> Self {
+        let mut files = Files::default();
+        errors.extend(apply(&mut files).err().unwrap_or_default());
+        Self::new(name, files, apply)
+    }
+
     fn poll(&mut self) {
         let before = std::mem::replace(&mut self.seen, self.tried.again());
         // Half a policy can be a valid one, so two polls must first see the same files.

@@ -17,6 +17,7 @@ use super::{
     setup::Setup,
 };
 use crate::{
+    api::externalscaler::external_scaler_server::ExternalScalerServer,
     api::v1::{
         consumer_service_server, group_service_server::GroupServiceServer,
         lag_service_server::LagServiceServer, producer_service_server::ProducerServiceServer,
@@ -27,7 +28,10 @@ use crate::{
         Groups, Sweeper,
         log::{Activity, LogWatches},
     },
-    grpc::{ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, TopicApi, admit, authorize},
+    grpc::{
+        ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, ScalerApi, TopicApi, admit,
+        authorize,
+    },
     kafka::{Admin, Client, Producer, Readers},
     lag::Lag,
     memory::MemoryBudget,
@@ -40,7 +44,8 @@ use crate::{
     topics::Watcher,
 };
 
-const SERVICES: [&str; 5] = [
+const SERVICES: [&str; 6] = [
+    ExternalScalerServer::<ScalerApi>::NAME,
     consumer_service_server::SERVICE_NAME,
     GroupServiceServer::<GroupApi>::NAME,
     LagServiceServer::<LagApi>::NAME,
@@ -165,6 +170,11 @@ pub fn start(
         shutdown: shutdown.clone(),
     };
     let (health, health_service) = tonic_health::server::health_reporter();
+    let scaler = ExternalScalerServer::new(ScalerApi {
+        lag: lag.clone(),
+        watcher: watcher.clone(),
+        shutdown: shutdown.clone(),
+    });
     let lag = LagServiceServer::new(LagApi {
         lag,
         shutdown: shutdown.clone(),
@@ -188,6 +198,7 @@ pub fn start(
         ))
         .add_service(accepting!(groups, admitted))
         .add_service(accepting!(lag, admitted))
+        .add_service(accepting!(scaler, admitted))
         .add_service(accepting!(producer, admitted))
         .add_service(accepting!(TopicServiceServer::new(topics), admitted));
     Ok(Services {

@@ -13,7 +13,7 @@ use crate::{
     access::{AuthConfig, Authenticator, Issuer, Policy, Tls, Tokens},
     files::{ConfigErrors, Files},
     kafka::{KafkaConfig, Settings},
-    lag::MonitorConfig,
+    lag::{self, MonitorConfig},
     model::text::plain,
     telemetry::Otlp,
 };
@@ -91,6 +91,16 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
     let monitor_config = options
         .monitor_config()
         .map_err(|error| errors.push(error.message));
+    if let Some(path) = options.lag_policy.clone() {
+        let policy =
+            (monitor_config.as_ref().map(|config| config.policy.clone())).unwrap_or_default();
+        let apply = move |files: &mut Files| {
+            let loaded = lag::Policy::load(files, &path)?;
+            *policy.lock() = Arc::new(loaded);
+            Ok(())
+        };
+        watched.push(Watched::load("lag_policy", apply, &mut errors));
+    }
     if let Err(error) = tracing_subscriber::EnvFilter::try_new(&options.log) {
         errors.push(format!("--log: {error}"));
     }
@@ -137,14 +147,12 @@ impl Access {
     ) {
         let Some(source) = source else { return };
         let authenticator = self.authenticator.clone();
-        let mut files = Files::default();
         let apply = move |files: &mut Files| {
             let part = Arc::new(load(files, &source)?);
             authenticator.reconfigure(|config| *place(config) = Some(part));
             Ok(())
         };
-        self.errors
-            .append(&mut apply(&mut files).err().unwrap_or_default());
-        self.watched.push(Watched::new(name, files, apply));
+        self.watched
+            .push(Watched::load(name, apply, &mut self.errors));
     }
 }

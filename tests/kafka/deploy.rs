@@ -99,10 +99,12 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
     );
     files.write("tls/tls.crt", holder.pem());
     files.write("tls/tls.key", holder.key_pem());
-    files.write(
-        "policy/policy.toml",
-        object("ConfigMap")["data"]["policy.toml"].as_str().unwrap(),
-    );
+    for (name, text) in object("ConfigMap")["data"].as_hash().unwrap() {
+        files.write(
+            &format!("policy/{}", name.as_str().unwrap()),
+            text.as_str().unwrap(),
+        );
+    }
     let ca = files.write("client-ca/ca.crt", authority.pem());
     let (_, minted) = Process::run(
         topicwire().args([

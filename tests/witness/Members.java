@@ -23,6 +23,8 @@ final class Members {
   private static final class Member {
     final ConcurrentLinkedQueue<Object> seen = new ConcurrentLinkedQueue<>();
     volatile boolean leaving;
+    volatile boolean hanging;
+    volatile long workMillis;
     FutureTask<Object> task;
   }
 
@@ -41,7 +43,8 @@ final class Members {
     return true;
   }
 
-  private static Object consume(Member member, Map<String, Object> settings, JsonNode request) {
+  private static Object consume(Member member, Map<String, Object> settings, JsonNode request)
+      throws InterruptedException {
     var text = new StringDeserializer();
     try (var consumer = new KafkaConsumer<>(settings, text, text)) {
       if (request.has("classic-pattern")) {
@@ -54,8 +57,14 @@ final class Members {
         consumer.subscribe(List.of(request.path("topic").asText()));
       }
       while (!member.leaving) {
+        if (member.hanging) {
+          consumer.pause(consumer.assignment());
+        }
         for (var record : consumer.poll(Duration.ofMillis(20))) {
           member.seen.add(List.of(record.topic(), record.partition(), record.offset()));
+          if (member.workMillis > 0) {
+            Thread.sleep(member.workMillis);
+          }
         }
       }
     }
@@ -65,6 +74,16 @@ final class Members {
   /** The topic, partition and offset of each record so far. */
   Object seen(JsonNode request) {
     return List.copyOf(members.get(request.path("name").asText()).seen);
+  }
+
+  Object pace(JsonNode request) {
+    members.get(request.path("name").asText()).workMillis = request.path("millis").asLong();
+    return true;
+  }
+
+  Object hang(JsonNode request) {
+    members.get(request.path("name").asText()).hanging = true;
+    return true;
   }
 
   /** Returns all that it saw. */

@@ -103,6 +103,8 @@ public final class Witness {
       case "read" -> records.read(request);
       case "join" -> members.join(request);
       case "seen" -> members.seen(request);
+      case "pace" -> members.pace(request);
+      case "hang" -> members.hang(request);
       case "leave" -> members.leave(request);
       case "start-application" -> applications.start(request);
       case "stop-application" -> applications.stop(request);

@@ -18,3 +18,8 @@ maxDrainSeconds: 45
 extraArgs: ['--sweep=abandoned-\d+=7d']
 serviceMonitor:
   enabled: true
+lagPolicy: |
+  version = 1
+  [[rule]]
+  group_pattern = "billing-.*"
+  owner = "payments"

@@ -37,6 +37,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "tls-client-ca" (and $v.tls.clientCaSecret "/etc/topicwire/client-ca/ca.crt")
   "tokens" (and $v.auth.tokensSecret "/etc/topicwire/tokens/tokens.toml")
   "access-policy" (and $v.auth.policy "/etc/topicwire/policy/policy.toml")
+  "lag-policy" (and $v.lagPolicy "/etc/topicwire/policy/lag-policy.toml")
   "jwks" $v.auth.jwt.jwksUrl
   "jwt-issuer" $v.auth.jwt.issuer
   "jwt-audience" $v.auth.jwt.audience

@@ -65,7 +65,7 @@ spec:
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/topicwire/{{ $folder }}, readOnly: true}
             {{- end }}
-            {{- if .Values.auth.policy }}
+            {{- if or .Values.auth.policy .Values.lagPolicy }}
             - {name: policy, mountPath: /etc/topicwire/policy, readOnly: true}
             {{- end }}
       volumes:
@@ -73,7 +73,7 @@ spec:
         - name: {{ $folder }}
           secret: {secretName: {{ quote $secret }}}
         {{- end }}
-        {{- if .Values.auth.policy }}
+        {{- if or .Values.auth.policy .Values.lagPolicy }}
         - name: policy
           configMap: {name: {{ include "topicwire.name" . }}}
         {{- end }}

@@ -4,11 +4,47 @@ use std::{cmp::Ordering, time::Duration};
 
 use crate::{
     api::v1::{self, LagStatus},
-    cli::output::word,
+    cli::output::{time, word},
 };
 
 pub fn status(status: LagStatus) -> String {
     word(status.as_str_name(), "LAG_STATUS_")
+}
+
+/// Empty if there is none.
+pub fn cause(cause: v1::LagCause) -> String {
+    match cause {
+        v1::LagCause::Unspecified => String::new(),
+        cause => word(cause.as_str_name(), "LAG_CAUSE_"),
+    }
+}
+
+pub fn owner(group: &v1::GroupLag) -> &str {
+    group.rule.as_ref().map_or("", |rule| &rule.owner)
+}
+
+/// The explanation, and what the policy and the server add to it.
+pub fn details(group: &v1::GroupLag) -> String {
+    let rule = group.rule.clone().unwrap_or_default();
+    let muted = time(rule.mute_end_time)
+        .map(|end| format!("{end:.0}"))
+        .unwrap_or_default();
+    let parts = [
+        ("Rule", &rule.name),
+        ("Muted until", &muted),
+        ("Owner", &rule.owner),
+        ("Runbook", &rule.runbook),
+        ("Next", &group.next_command),
+    ];
+    let parts = parts.into_iter().filter(|part| !part.1.is_empty());
+    parts.fold(group.explanation.clone(), |text, (name, value)| {
+        format!("{text}  {name}: {value}")
+    })
+}
+
+pub fn is_in_trouble(group: &v1::GroupLag) -> bool {
+    group.severity() != v1::Severity::Unspecified
+        || urgency(group.status()) > urgency(LagStatus::Unknown)
 }
 
 pub fn urgency(status: LagStatus) -> u8 {
@@ -27,7 +63,12 @@ pub fn urgency(status: LagStatus) -> u8 {
 pub fn worst_first(a: &v1::GroupLag, b: &v1::GroupLag) -> Ordering {
     let badness = |lag: &v1::GroupLag| {
         let seconds = span(lag.max_time_lag).map(|span| span.as_secs());
-        (urgency(lag.status()), seconds, lag.total_lag)
+        (
+            lag.severity(),
+            urgency(lag.status()),
+            seconds,
+            lag.total_lag,
+        )
     };
     badness(b)
         .cmp(&badness(a))

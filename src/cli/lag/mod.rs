@@ -11,7 +11,7 @@ use super::{
     client::{RECEIVE_BYTES, all_pages},
     connection::{Channel, Server, connect},
     groups::Selection,
-    output::Format,
+    output::{Format, explain, remark},
 };
 use crate::{
     api::v1::{self, lag_service_client::LagServiceClient},
@@ -79,14 +79,22 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<ExitCode> 
         topics,
         ..Default::default()
     };
+    let mut log_problem = None;
     let mut groups = all_pages(async |token| {
         request.page_token = token;
         let page = client.get_lag(request.clone()).await?.into_inner();
+        log_problem = page.offsets_log_problem;
         Ok((page.groups, page.next_page_token))
     })
     .await?;
     groups.sort_by(format::worst_first);
     let printed = table::print(&groups, options.format, options.totals);
+    if let Some(problem) = log_problem {
+        remark(&format!(
+            "the server knows only what its own samples show of how often groups commit, and of losses and rewinds between them: {}",
+            explain(&problem)
+        ));
+    }
     // The verdict must not depend on whether somebody read the table to its end.
     match thresholds::exit_code(&groups, options.max_lag, options.max_time_lag) {
         Some(code) => Ok(code),

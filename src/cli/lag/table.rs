@@ -4,11 +4,12 @@ use std::io;
 
 use serde_json::{Value, json};
 
-use super::format::{age, rate, span, status, total};
+use super::format::{age, cause, details, is_in_trouble, rate, span, status, total};
 use crate::{
     api::v1,
     cli::output::{
-        Format, Row, explain, number, or_dash, print_all, problem_json, remark, time_json, word,
+        Format, Row, explain, number, or_dash, partition_json, print_all, problem_json, remark,
+        time_json, word,
     },
 };
 
@@ -27,8 +28,9 @@ pub fn print(groups: &[v1::GroupLag], format: Format, totals: bool) -> io::Resul
     for group in groups {
         match (&group.problem, group.status()) {
             (Some(problem), _) => remark(&format!("{}: {}", group.group_id, explain(problem))),
-            (_, v1::LagStatus::Ok | v1::LagStatus::Abandoned) => {}
-            _ => remark(&format!("{}: {}", group.group_id, group.explanation)),
+            (_, v1::LagStatus::Ok | v1::LagStatus::Abandoned)
+                if !is_in_trouble(group) && group.rule.is_none() => {}
+            _ => remark(&format!("{}: {}", group.group_id, details(group))),
         }
     }
     Ok(())
@@ -45,7 +47,8 @@ struct Whole<'a> {
 
 impl Row for Whole<'_> {
     const HEADINGS: &'static [&'static str] = &[
-        "GROUP", "STATUS", "MEMBERS", "LAG", "TIME-LAG", "IN/S", "OUT/S", "CATCH-UP", "WHY",
+        "GROUP", "STATUS", "MEMBERS", "LAG", "TIME-LAG", "IN/S", "OUT/S", "CATCH-UP", "CAUSE",
+        "WHY",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -59,7 +62,8 @@ impl Row for Whole<'_> {
             rate(group.produce_rate),
             rate(group.consume_rate),
             age(group.time_to_catch_up),
-            group.explanation.clone(),
+            or_dash(&cause(group.cause())),
+            details(group),
         ]
     }
 
@@ -71,6 +75,18 @@ impl Row for Whole<'_> {
             "state": word(group.state().as_str_name(), "GROUP_STATE_"),
             "status": status(group.status()),
             "explanation": group.explanation,
+            "cause": Some(cause(group.cause())).filter(|cause| !cause.is_empty()),
+            "severity": (group.severity != 0).then(|| word(group.severity().as_str_name(), "SEVERITY_")),
+            "worst_partition": group.worst_partition.as_ref().map(partition_json),
+            "next_command": Some(&group.next_command).filter(|command| !command.is_empty()),
+            "rule": group.rule.as_ref().map(|rule| json!({
+                "name": rule.name,
+                "owner": rule.owner,
+                "runbook": rule.runbook,
+                "mute_end_time": time_json(rule.mute_end_time),
+            })),
+            "waiting_retries": group.waiting_retries,
+            "next_retry_time": time_json(group.next_retry_time),
             "total_lag": group.total_lag,
             "unknown_partitions": group.unknown_partitions,
             "max_time_lag_seconds": seconds(group.max_time_lag),
@@ -101,6 +117,8 @@ impl Row for Part<'_> {
         "CONSUMER-ID",
         "HOST",
         "CLIENT-ID",
+        "LAST-STABLE-OFFSET",
+        "CAUSE",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -121,6 +139,8 @@ impl Row for Part<'_> {
             or_dash(&row.member_id),
             or_dash(&row.host),
             or_dash(&row.client_id),
+            number(row.last_stable_offset),
+            or_dash(&cause(row.cause())),
         ]
     }
 
@@ -139,6 +159,14 @@ impl Row for Part<'_> {
             "expired": row.expired,
             "time_lag_seconds": seconds(row.time_lag),
             "status": status(row.status()),
+            "cause": Some(cause(row.cause())).filter(|cause| !cause.is_empty()),
+            "last_stable_offset": row.last_stable_offset,
+            "commit_interval_seconds": seconds(row.commit_interval),
+            "hanging_transaction": row.hanging_transaction.as_ref().map(|open| json!({
+                "producer_id": open.producer_id,
+                "transactional_id": open.transactional_id,
+                "start_time": time_json(open.start_time),
+            })),
             "ignored": row.ignored,
             "member_id": row.member_id,
             "client_id": row.client_id,

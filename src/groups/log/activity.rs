@@ -1,4 +1,4 @@
-//! When each group last committed or changed its members, from one reader of the offsets log.
+//! When and how often each group committed or changed its members, from one reader of the offsets log.
 //!
 //! Fetching a group's offsets cannot show a commit of the same offset, nor a member that came
 //! and went. The log is read only once somebody asks, since it can be long.
@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use tokio::{
     sync::{Notify, watch},
@@ -18,7 +19,9 @@ use tokio::{
 };
 
 use super::{
-    decode, partitions,
+    CommitHistory, LogEntry, Rebalances,
+    decode::{self, Decoded},
+    partitions,
     reader::{self, LogBatch, LogReader},
     unreadable,
 };
@@ -26,7 +29,8 @@ use crate::{
     groups::ADMIN_TIMEOUT,
     kafka::{Admin, Readers},
     model::{
-        FetchPosition, Isolation, OffsetSpec, Problem, Reason, TopicPartition, offsets_partition,
+        FetchPosition, Isolation, OffsetSpec, Problem, Reason, TopicName, TopicPartition,
+        offsets_partition,
     },
     single_flight::SingleFlight,
 };
@@ -43,6 +47,18 @@ pub struct LastActive {
     pub time_ms: i64,
     pub idle: Duration,
 }
+
+/// What the offsets log still has of one group. Compaction leaves only the last of each kind.
+#[derive(Clone, Debug, Default)]
+pub struct GroupLog {
+    /// For each partition that was asked for.
+    pub commits: Vec<Option<CommitHistory>>,
+    pub rebalances: Rebalances,
+    pub assigned: Option<Assigned>,
+}
+
+/// The last time that a classic group's members were given partitions, and of which topics.
+pub type Assigned = Arc<(i64, Vec<TopicName>)>;
 
 pub struct Activity {
     admin: Admin,
@@ -76,9 +92,11 @@ struct GroupActivity {
     time_ms: i64,
     /// When its last record arrived, if that was live. It guards against a slow broker clock.
     last_seen_live: Option<Instant>,
-    /// The time of each of its keys that has no tombstone, by hash. Not every deleted group gets a
-    /// tombstone of its own.
-    keys: HashMap<u64, i64>,
+    /// Each of its keys that has no tombstone, by hash. Not every deleted group gets a tombstone of
+    /// its own. Only those of commits have a history.
+    keys: HashMap<u64, CommitHistory>,
+    rebalances: Rebalances,
+    assigned: Option<Assigned>,
 }
 
 impl Activity {
@@ -124,12 +142,33 @@ impl Activity {
             .map_err(|_| behind())?
     }
 
-    pub fn commit_time(&self, group: &str, partition: &TopicPartition) -> Option<i64> {
+    /// `None` until the group's part of the log has been read to its end.
+    pub fn group_log<'a>(
+        &self,
+        group: &str,
+        partitions: impl Iterator<Item = &'a TopicPartition>,
+    ) -> Result<Option<GroupLog>, Problem> {
         let table = self.table.borrow();
-        let hash = table
-            .hasher
-            .hash_one(&decode::commit_key(group, partition)[..]);
-        table.activity(group)?.keys.get(&hash).copied()
+        table.problem.clone().map_or(Ok(()), Err)?;
+        let Some(activity) = table.activity(group) else {
+            return Ok(table.is_live(group).then(GroupLog::default));
+        };
+        let history = |partition| {
+            let hash = table
+                .hasher
+                .hash_one(&decode::commit_key(group, partition)[..]);
+            activity.keys.get(&hash).cloned()
+        };
+        Ok(Some(GroupLog {
+            commits: partitions.map(history).collect(),
+            rebalances: activity.rebalances,
+            assigned: activity.assigned.clone(),
+        }))
+    }
+
+    /// Why the log cannot be read, if no retry can help.
+    pub fn problem(&self) -> Option<Problem> {
+        self.table.borrow().problem.clone()
     }
 
     /// As far as the log has been read. `None` before its end was first reached, too.
@@ -222,11 +261,14 @@ impl Activity {
 
 impl Table {
     fn activity(&self, group: &str) -> Option<&GroupActivity> {
-        let activity = self.groups.get(group)?;
-        let progress = self
-            .partitions
-            .get(&offsets_partition(group, self.partition_count as i32))?;
-        progress.is_live.then_some(activity)
+        self.groups.get(group).filter(|_| self.is_live(group))
+    }
+
+    fn is_live(&self, group: &str) -> bool {
+        let count = self.partition_count as i32;
+        count > 0
+            && (self.partitions.get(&offsets_partition(group, count)))
+                .is_some_and(|progress| progress.is_live)
     }
 
     /// A busy partition never reports its end, so the one that it had at first counts too.
@@ -238,17 +280,27 @@ impl Table {
         progress.is_live |= batch.records.is_empty() || end.is_some_and(|end| batch.next >= end);
         for record in batch.records {
             let key = record.key().unwrap_or_default();
-            let (Some(group), hash) = (decode::head(key).1, self.hasher.hash_one(key)) else {
+            let ((kind, Some(group)), hash) = (decode::head(key), self.hasher.hash_one(key)) else {
                 continue;
             };
-            if record.value().is_some() {
+            if let Some(value) = record.value() {
                 let activity = self.groups.entry(group).or_default();
                 let time_ms = record
                     .timestamp_ms
                     .unwrap_or_else(|| Timestamp::now().as_millisecond());
                 activity.time_ms = time_ms.max(activity.time_ms);
                 activity.last_seen_live = last_seen_live;
-                activity.keys.insert(hash, time_ms);
+                let offset = decode::committed_offset(kind, value);
+                let history = (activity.keys.entry(hash))
+                    .or_insert_with(|| CommitHistory::new(time_ms, offset.unwrap_or(0)));
+                if let Some(offset) = offset {
+                    history.add(time_ms, offset, activity.rebalances.last_ms());
+                } else if decode::is_generation(kind) {
+                    activity.rebalances.add(time_ms);
+                    let assigned =
+                        assigned_topics(key, value).map(|topics| Arc::new((time_ms, topics)));
+                    activity.assigned = assigned.or(activity.assigned.take());
+                }
             } else if let Some(activity) = self.groups.get_mut(&group) {
                 activity.keys.remove(&hash);
                 if activity.keys.is_empty() {
@@ -257,4 +309,16 @@ impl Table {
             }
         }
     }
+}
+
+fn assigned_topics(key: &[u8], value: &[u8]) -> Option<Vec<TopicName>> {
+    let Decoded::Entry(LogEntry::Generation(generation)) = decode::decode(key, Some(value))? else {
+        return None;
+    };
+    let partitions = generation
+        .members
+        .into_iter()
+        .flat_map(|member| member.partitions);
+    let topics = Vec::from_iter(partitions.map(|partition| partition.topic).unique());
+    (!topics.is_empty()).then_some(topics)
 }

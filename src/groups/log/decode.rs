@@ -74,6 +74,16 @@ pub fn commit_key(group: &str, partition: &TopicPartition) -> Vec<u8> {
     [&kind[..], &text(group), &text(&partition.topic), &index].concat()
 }
 
+pub fn is_generation(kind: Option<i16>) -> bool {
+    matches!(kind, Some(CLASSIC_GROUP | CONSUMER_GROUP))
+}
+
+/// The offset of a commit, at a fraction of the cost of [`decode`].
+pub fn committed_offset(kind: Option<i16>, value: &[u8]) -> Option<i64> {
+    kind.filter(|kind| [LEGACY_COMMIT, COMMIT].contains(kind))?;
+    open(value, 4)?.1.i64()
+}
+
 /// `None` for a form that this release does not know. A record without a value is a tombstone.
 pub fn decode(key: &[u8], value: Option<&[u8]>) -> Option<Decoded> {
     let mut key = Wire::new(key);

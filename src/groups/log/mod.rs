@@ -3,13 +3,15 @@
 
 mod activity;
 mod decode;
+mod history;
 mod reader;
 #[cfg(test)]
 mod tests;
 mod watch;
 
-pub use activity::Activity;
+pub use activity::{Activity, GroupLog};
 pub use decode::LogEntry;
+pub use history::{CommitHistory, Jump, Rebalances};
 use tokio::time::Instant;
 pub use watch::{LogRecord, LogWatch, LogWatches};
 

@@ -11,7 +11,9 @@ use itertools::Itertools;
 pub(super) use outside::{set_offsets, stored_offset};
 pub use waiting::Progress;
 
-use crate::model::{FetchPosition, ProgressMap, RetryBacklog, StoredOffset, TopicId};
+use crate::model::{
+    DeadLetterCount, FetchPosition, ProgressMap, RetryBacklog, SessionNotes, StoredOffset, TopicId,
+};
 
 const MARK: &str = "topicwire/1";
 const BROADCAST: &str = "broadcast";
@@ -30,8 +32,7 @@ pub struct CommitMetadata {
     /// The group is a broadcast's, so the sweeper may delete it once `liveness_sequence` does not
     /// change.
     pub broadcast: bool,
-    /// Set for a partition of the group's retry topic.
-    pub retry_backlog: Option<RetryBacklog>,
+    pub notes: SessionNotes,
 }
 
 impl CommitMetadata {
@@ -65,7 +66,10 @@ impl CommitMetadata {
             self.liveness_sequence.map(|count| format!("beat={count}")),
             self.alive_ms.map(|millis| format!("alive={millis}")),
             self.broadcast.then(|| BROADCAST.to_owned()),
-            self.retry_backlog.map(backlog),
+            self.notes.retry_backlog.map(backlog),
+            (self.notes.busy_until_ms).map(|millis| format!("busy={millis}")),
+            (self.notes.dead_letters)
+                .map(|dead| format!("dead={}:{}:{}", dead.count, dead.first_offset, dead.last_ms)),
         ];
         let mut text = words.iter().flatten().join(" ");
         let base = map::Base {
@@ -99,12 +103,24 @@ impl CommitMetadata {
                 next_due_ms: next.parse().ok(),
             })
         };
+        let dead_letters = |value: &str| {
+            let (count, first_offset, last_ms) = value.split(':').collect_tuple()?;
+            Some(DeadLetterCount {
+                count: count.parse().ok()?,
+                first_offset: first_offset.parse().ok()?,
+                last_ms: last_ms.parse().ok()?,
+            })
+        };
         Self {
             topic_id: words.value("topic=").and_then(|id| id.parse().ok()),
             liveness_sequence: words.value("beat=").and_then(|count| count.parse().ok()),
             alive_ms: words.value("alive=").and_then(|millis| millis.parse().ok()),
             broadcast: words.0.clone().any(|word| word == BROADCAST),
-            retry_backlog: words.value("retry=").and_then(backlog),
+            notes: SessionNotes {
+                retry_backlog: words.value("retry=").and_then(backlog),
+                busy_until_ms: words.value("busy=").and_then(|millis| millis.parse().ok()),
+                dead_letters: words.value("dead=").and_then(dead_letters),
+            },
         }
     }
 }
@@ -156,7 +172,7 @@ mod tests {
             liveness_sequence: Some(12),
             alive_ms: None,
             broadcast: true,
-            retry_backlog: None,
+            notes: SessionNotes::default(),
         }
     }
 
@@ -237,7 +253,7 @@ mod tests {
             let text = format!("{MARK} {text}").into_bytes();
             let metadata = CommitMetadata::read(&text);
             assert_eq!(
-                metadata.retry_backlog,
+                metadata.notes.retry_backlog,
                 Some(RetryBacklog {
                     due: 3,
                     next_due_ms
@@ -248,6 +264,25 @@ mod tests {
                 at_5(&text)
             );
         }
+    }
+
+    #[test]
+    fn a_busy_session_and_its_dead_letters_are_written_and_read_as_documented() {
+        let text = b"topicwire/1 busy=1900 dead=151:40:1800";
+        let metadata = CommitMetadata::read(text);
+        let dead_letters = DeadLetterCount {
+            count: 151,
+            first_offset: 40,
+            last_ms: 1800,
+        };
+        assert_eq!(
+            (metadata.notes.busy_until_ms, metadata.notes.dead_letters),
+            (Some(1900), Some(dead_letters))
+        );
+        assert_eq!(
+            metadata.into_stored_offset(FetchPosition::at(5)),
+            at_5(text)
+        );
     }
 
     #[test]

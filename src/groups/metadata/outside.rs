@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::CommitMetadata;
 use crate::{
     kafka::{self, Admin, Fault},
-    model::{FetchPosition, RetryBacklog, StoredOffset, TopicPartition},
+    model::{FetchPosition, RetryBacklog, SessionNotes, StoredOffset, TopicPartition},
     topics::Catalog,
 };
 
@@ -16,9 +16,12 @@ pub fn stored_offset(
     position: FetchPosition,
     old: Option<&StoredOffset>,
 ) -> (TopicPartition, StoredOffset) {
-    let backlog = old.and_then(|old| CommitMetadata::read(&old.metadata).retry_backlog);
+    let backlog = old.and_then(|old| CommitMetadata::read(&old.metadata).notes.retry_backlog);
     let metadata = CommitMetadata {
-        retry_backlog: backlog.map(|_| RetryBacklog::default()),
+        notes: SessionNotes {
+            retry_backlog: backlog.map(|_| RetryBacklog::default()),
+            ..SessionNotes::default()
+        },
         ..CommitMetadata::of_topic(catalog.get(&partition.topic).and_then(|topic| topic.id))
     };
     (partition, metadata.into_stored_offset(position))

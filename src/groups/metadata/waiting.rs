@@ -1,7 +1,7 @@
 //! What a group's commits say of its waiting retries.
 
 use super::{CommitMetadata, progress_map};
-use crate::model::{RetryBacklog, StoredOffset};
+use crate::model::{SessionNotes, StoredOffset};
 
 /// A live owner commits within seconds of a due time. After this, its last count is out of date.
 const OVERDUE_MS: i64 = 15_000;
@@ -15,14 +15,13 @@ pub struct Progress {
     pub waiting: i64,
     /// When the first of those is due, in milliseconds since 1970.
     pub next_due_ms: Option<i64>,
-    /// Set for a partition of the group's retry topic.
-    pub retry_backlog: Option<RetryBacklog>,
+    pub notes: SessionNotes,
 }
 
 impl Progress {
     /// Records of a retry topic that are not due yet. They are not lag.
     pub fn not_due(self) -> i64 {
-        self.retry_backlog.map_or(0, |_| self.waiting)
+        self.notes.retry_backlog.map_or(0, |_| self.waiting)
     }
 
     /// `high_watermark` counts only for a partition of a retry topic.
@@ -31,10 +30,10 @@ impl Progress {
         let map = progress_map(stored, metadata.topic_id);
         let mut progress = Self {
             settled: map.settled_count(),
-            retry_backlog: metadata.retry_backlog,
+            notes: metadata.notes,
             ..Self::default()
         };
-        if let Some(backlog) = metadata.retry_backlog {
+        if let Some(backlog) = metadata.notes.retry_backlog {
             let unsettled = high_watermark.unwrap_or(0) - stored.position.offset;
             let is_current = |due: &i64| now_ms.saturating_sub(*due) <= OVERDUE_MS;
             progress.next_due_ms = backlog.next_due_ms.filter(is_current);

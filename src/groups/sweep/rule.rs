@@ -61,6 +61,13 @@ impl SweepConfig {
         let matching = self.rules.iter().filter(|rule| rule.groups.matches(group));
         (matching.max_by_key(|rule| rule.idle)).filter(|_| !broadcast::is_generated(group))
     }
+
+    /// Whether a rule will delete the group once it is idle. Kafka's own expiry comes before a rule
+    /// of over a week, so that one does not say that the group is disposable.
+    pub fn will_sweep(&self, group: &str) -> bool {
+        const WEEK: Duration = Duration::from_secs(7 * 86_400);
+        !self.dry_run && self.rule_for(group).is_some_and(|rule| rule.idle <= WEEK)
+    }
 }
 
 #[cfg(test)]
@@ -79,6 +86,21 @@ mod tests {
         assert_eq!(idle("ya=b-17"), None);
         assert_eq!(idle("x"), Some(1));
         assert_eq!(idle(&broadcast::new_id("x")), None);
+    }
+
+    #[test]
+    fn a_dry_run_or_a_rule_of_years_sweeps_nothing() {
+        let will_sweep = |rule: &str, dry_run| {
+            let rules = vec![rule.parse().unwrap()];
+            SweepConfig {
+                rules,
+                dry_run,
+                ..SweepConfig::default()
+            }
+            .will_sweep("a")
+        };
+        assert!(will_sweep("a=7d", false));
+        assert!(!will_sweep("a=7d", true) && !will_sweep("a=3650d", false));
     }
 
     #[test]

@@ -59,6 +59,7 @@ impl LagService for LagApi {
         Ok(Response::new(v1::GetLagResponse {
             groups,
             next_page_token,
+            offsets_log_problem: self.lag.offsets_log_problem().map(Into::into),
         }))
     }
 

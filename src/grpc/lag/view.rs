@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use crate::{
     access::{Action, Caller, Kind},
     api::v1,
     grpc::{
-        events::{duration, time},
+        events::{self, duration, time},
         fields,
         group::state,
     },
-    lag::{GroupReport, Row, Status, Totals},
+    lag::{Cause, GroupReport, Incident, Row, Severity, Status, Totals},
     model::{Filter, Problem},
 };
 
@@ -39,7 +41,16 @@ impl View {
 
     /// `None` for a group that has none of the topics, unless the caller named it.
     pub fn show(&self, report: &GroupReport, is_named: bool) -> Option<v1::GroupLag> {
+        let rule = &report.rule;
+        let is_muted = rule.is_muted(Timestamp::now().as_millisecond());
         let bare = v1::GroupLag {
+            rule: (!rule.name.is_empty()).then(|| v1::LagRule {
+                name: rule.name.clone(),
+                owner: rule.owner.clone(),
+                runbook: rule.runbook.clone(),
+                mute_end_time: (rule.mute_until.filter(|_| is_muted))
+                    .and_then(|until| time(until.as_millisecond())),
+            }),
             group_id: report.id.clone(),
             sample_time: Some(report.time.into()),
             status: v1::LagStatus::Unknown.into(),
@@ -60,7 +71,20 @@ impl View {
         if totals.rows.is_empty() && self.is_narrowed && !is_named {
             return None;
         }
+        let worst = totals.worst();
+        let incident = Incident::of(&report.id, &totals, rule.severity);
         Some(v1::GroupLag {
+            cause: cause(worst.map(|(_, diagnosis)| diagnosis.cause)),
+            worst_partition: worst.map(|(row, _)| events::partition(&row.reading.partition)),
+            severity: i32::from(match incident.as_ref().map(|incident| incident.severity) {
+                None => v1::Severity::Unspecified,
+                Some(Severity::Info) => v1::Severity::Info,
+                Some(Severity::Warning) => v1::Severity::Warning,
+                Some(Severity::Critical) => v1::Severity::Critical,
+            }),
+            next_command: incident
+                .map(|incident| incident.command)
+                .unwrap_or_default(),
             state: state(group.state).into(),
             status: status(totals.status),
             explanation: totals.explanation(),
@@ -106,6 +130,17 @@ fn partition(row: &Row) -> v1::PartitionLag {
         problem: log.err().map(|problem| Problem::clone(problem).into()),
         commit_time: row.commit_ms.and_then(time),
         ignored: row.is_ignored,
+        cause: cause(row.last_known.diagnosis.map(|diagnosis| diagnosis.cause)),
+        last_stable_offset: log.ok().map(|log| log.last_stable_offset),
+        commit_interval: span(
+            row.commit_interval_ms
+                .map(|millis| Duration::from_millis(millis.into())),
+        ),
+        hanging_transaction: row.transaction.as_ref().map(|open| v1::OpenTransaction {
+            producer_id: open.producer_id,
+            transactional_id: open.transactional_id.clone().unwrap_or_default(),
+            start_time: open.started_ms.and_then(time),
+        }),
         waiting_retries: reading.progress().waiting,
         next_retry_time: reading.progress().next_due_ms.and_then(time),
     }
@@ -115,6 +150,27 @@ fn partition(row: &Row) -> v1::PartitionLag {
 fn span(span: Option<Duration>) -> Option<prost_types::Duration> {
     span.filter(|span| span.as_secs() <= 315_576_000_000)
         .and_then(duration)
+}
+
+fn cause(cause: Option<Cause>) -> i32 {
+    i32::from(match cause {
+        None => v1::LagCause::Unspecified,
+        Some(Cause::NotMoving) => v1::LagCause::NotMoving,
+        Some(Cause::NoMembers) => v1::LagCause::NoMembers,
+        Some(Cause::StuckPartition) => v1::LagCause::StuckPartition,
+        Some(Cause::RebalanceLoop) => v1::LagCause::RebalanceLoop,
+        Some(Cause::HangingTransaction) => v1::LagCause::HangingTransaction,
+        Some(Cause::Retention) => v1::LagCause::Retention,
+        Some(Cause::Rewind) => v1::LagCause::Rewind,
+        Some(Cause::TooSlow) => v1::LagCause::TooSlow,
+        Some(Cause::TimeLag) => v1::LagCause::TimeLag,
+        Some(Cause::UnreadTopic) => v1::LagCause::UnreadTopic,
+        Some(Cause::DeadLetters) => v1::LagCause::DeadLetters,
+        Some(Cause::NoCommits) => v1::LagCause::NoCommits,
+        Some(Cause::LongJob) => v1::LagCause::LongJob,
+        Some(Cause::WaitingRetries) => v1::LagCause::WaitingRetries,
+        Some(Cause::BetweenRuns) => v1::LagCause::BetweenRuns,
+    })
 }
 
 fn status(status: Status) -> i32 {

@@ -10,6 +10,7 @@ mod describe;
 mod groups;
 mod offsets;
 mod rights;
+mod transactions;
 mod watermarks;
 
 use std::{collections::BTreeSet, sync::Arc};
@@ -23,6 +24,7 @@ use itertools::Itertools;
 use offsets::OffsetLookups;
 pub use rights::{Operation, Operations};
 use tokio::time::Instant;
+pub use transactions::OpenTransaction;
 pub use watermarks::{Watermarks, require_all};
 
 use super::{Client, MetadataByTopic};

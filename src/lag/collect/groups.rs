@@ -64,6 +64,7 @@ async fn read_one(
     Ok(Commits {
         offsets: offsets.into_iter().collect(),
         share_lags,
+        expected: Vec::new(),
         is_stable: state == GroupState::Stable && all_readable,
         state,
         members,

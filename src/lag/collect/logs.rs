@@ -20,7 +20,7 @@ const LIST_OFFSETS_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub struct LogState {
     pub topic_id: Option<TopicId>,
-    bounds: Watermarks,
+    pub bounds: Watermarks,
 }
 
 impl std::ops::Deref for LogState {

@@ -5,6 +5,7 @@ mod logs;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
 };
 
@@ -14,7 +15,9 @@ use tokio::time::Instant;
 
 use crate::{
     groups::{CommitMetadata, Groups, Listing, Progress},
-    model::{GroupMember, GroupState, Problem, Reason, StoredOffset, TopicId, TopicPartition},
+    model::{
+        GroupMember, GroupState, Problem, Reason, StoredOffset, TopicId, TopicName, TopicPartition,
+    },
 };
 
 pub struct Reading {
@@ -25,6 +28,8 @@ pub struct Reading {
 pub struct GroupReading {
     pub state: GroupState,
     pub member_count: usize,
+    /// Of their ids.
+    pub members_hash: u64,
     /// Its members' assignments are known and stable, so a topic outside them is not read.
     pub is_stable: bool,
     /// The highest counter in its commits, if a topicwire session makes them without joining.
@@ -39,6 +44,7 @@ pub struct RowReading {
     /// Where a new owner would begin, if the group has an offset from this topic, and not an
     /// earlier one.
     pub resumes_at: Option<i64>,
+    pub is_by_topicwire: bool,
     /// Set if its commit says anything of the records above it.
     pub progress: Option<Box<Progress>>,
     /// Set for a share group, with the lag if its broker gives one.
@@ -54,7 +60,35 @@ impl RowReading {
 
     /// Whether it is a partition of the group's retry topic.
     pub fn is_retry(&self) -> bool {
-        self.progress().retry_backlog.is_some()
+        self.progress().notes.retry_backlog.is_some()
+    }
+
+    pub fn unread(&self) -> Option<i64> {
+        let log = self.log.as_ref().ok()?;
+        let progress = self.progress();
+        // Retention may have passed some of what is settled.
+        let settled = progress.settled - self.expired().unwrap_or(0).min(progress.settled);
+        let unread = log.high_watermark.saturating_sub(self.next(log));
+        let unread = unread
+            .saturating_sub(settled.saturating_add(progress.not_due()))
+            .max(0);
+        Some(
+            self.share_lag
+                .flatten()
+                .map_or(unread, |lag| lag.min(unread)),
+        )
+    }
+
+    pub fn expired(&self) -> Option<i64> {
+        Some(
+            (self
+                .log
+                .as_ref()
+                .ok()?
+                .log_start_offset
+                .saturating_sub(self.resumes_at?))
+            .max(0),
+        )
     }
 
     /// The first offset that is still there to be read.
@@ -71,16 +105,22 @@ struct Commits {
     /// A map would take a kilobyte for a group with one offset.
     offsets: Vec<(TopicPartition, StoredOffset)>,
     share_lags: Option<BTreeMap<TopicPartition, i64>>,
+    /// The first partition of each topic that has rows even without a commit or an owner.
+    expected: Vec<TopicPartition>,
 }
+
+/// The topics that a group should read, by its id.
+pub type ExpectedTopics<'a> = &'a (dyn Fn(&str) -> Vec<TopicName> + Sync);
 
 /// One reading for each of `ids`, in their order.
 pub async fn collect(
     groups: &Groups,
     listing: &Listing,
     ids: Vec<String>,
+    expected: ExpectedTopics<'_>,
     deadline: Instant,
 ) -> Vec<Reading> {
-    let mut readings = collect_once(groups, listing, ids, deadline).await;
+    let mut readings = collect_once(groups, listing, ids, expected, deadline).await;
     // An application that deletes what it has read, as Kafka Streams does, can move its log's start
     // past a commit that we read a moment before.
     let may_have_moved = |reading: &&mut Reading| {
@@ -95,7 +135,7 @@ pub async fn collect(
     let doubted: Vec<_> = readings.iter_mut().filter(may_have_moved).collect();
     if !doubted.is_empty() {
         let ids = doubted.iter().map(|reading| reading.id.clone()).collect();
-        let again = collect_once(groups, listing, ids, deadline).await;
+        let again = collect_once(groups, listing, ids, expected, deadline).await;
         doubted
             .into_iter()
             .zip(again)
@@ -108,10 +148,16 @@ async fn collect_once(
     groups: &Groups,
     listing: &Listing,
     ids: Vec<String>,
+    expected: ExpectedTopics<'_>,
     deadline: Instant,
 ) -> Vec<Reading> {
     let before = groups.watcher.current();
-    let commits = groups::read(&groups.admin, listing, ids, deadline).await;
+    let mut commits = groups::read(&groups.admin, listing, ids, deadline).await;
+    for (id, group) in &mut commits {
+        if let Ok(group) = group {
+            group.expected = expected(id).into_iter().map(first_partition).collect();
+        }
+    }
     let known = commits.iter().filter_map(|(_, group)| group.as_ref().ok());
     let topics = known
         .flat_map(Commits::partitions)
@@ -140,6 +186,32 @@ async fn collect_once(
     readings
 }
 
+/// For a group that Kafka does not know.
+pub async fn without_commits(
+    groups: &Groups,
+    id: String,
+    topics: Vec<TopicName>,
+    deadline: Instant,
+) -> Reading {
+    let logs = logs::read(&groups.admin, topics.iter().cloned().collect(), deadline).await;
+    let commits = Commits {
+        state: GroupState::Dead,
+        members: Vec::new(),
+        is_stable: false,
+        offsets: Vec::new(),
+        share_lags: None,
+        expected: topics.into_iter().map(first_partition).collect(),
+    };
+    Reading {
+        id,
+        outcome: Ok(commits.against(&logs)),
+    }
+}
+
+fn first_partition(topic: TopicName) -> TopicPartition {
+    TopicPartition::new(topic, 0)
+}
+
 impl Commits {
     fn partitions(&self) -> impl Iterator<Item = &TopicPartition> {
         let assigned = self.members.iter().flat_map(|member| &member.partitions);
@@ -147,6 +219,7 @@ impl Commits {
             .iter()
             .map(|(partition, _)| partition)
             .chain(assigned)
+            .chain(&self.expected)
     }
 
     /// A row for every partition of each topic that it has a part of.
@@ -158,6 +231,9 @@ impl Commits {
             .collect();
         partitions.extend(topics.iter().flat_map(|topic| logs.partitions(topic)));
         let member_count = self.members.len();
+        let hash =
+            |member: &GroupMember| BuildHasherDefault::<DefaultHasher>::new().hash_one(&member.id);
+        let members_hash = self.members.iter().map(hash).fold(0, u64::wrapping_add);
         let mut owners = HashMap::new();
         for mut member in self.members {
             let held = std::mem::take(&mut member.partitions);
@@ -184,6 +260,7 @@ impl Commits {
                 of_this_topic.map(|commit| Progress::of(&commit.0, high_watermark, now_ms));
             RowReading {
                 committed: commit.map(|commit| commit.0.position.offset),
+                is_by_topicwire: commit.is_some_and(|(_, metadata)| metadata.topic_id.is_some()),
                 resumes_at: of_this_topic.map(|commit| commit.0.position.offset),
                 progress: progress
                     .filter(|progress| *progress != Progress::default())
@@ -199,7 +276,9 @@ impl Commits {
         };
         // A member may hold a partition of a deleted topic, and a Streams task one of a short topic.
         let exists = |row: &RowReading| match row.log.as_ref().map_err(|problem| problem.reason) {
-            Err(Reason::TopicNotFound | Reason::PartitionNotFound) => row.committed.is_some(),
+            Err(Reason::TopicNotFound | Reason::PartitionNotFound) => {
+                row.committed.is_some() || self.expected.contains(&row.partition)
+            }
             _ => true,
         };
         let mut rows = Vec::with_capacity(partitions.len());
@@ -207,6 +286,7 @@ impl Commits {
         GroupReading {
             state: self.state,
             member_count,
+            members_hash,
             is_stable: self.is_stable,
             liveness_sequence: stored
                 .values()

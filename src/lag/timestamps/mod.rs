@@ -42,6 +42,8 @@ pub enum FirstUnread {
     Record(Option<i64>),
     /// The same for a record of a retry topic, which also has a due time.
     Retry(Option<i64>, i64),
+    /// A record of the group's own retry topic, which has been due since then.
+    Due(i64),
     /// Only markers and aborted records lie before this offset.
     NoneBefore(i64),
 }

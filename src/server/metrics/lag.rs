@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use jiff::Timestamp;
+
 use super::gauges::{Gauges, Labels, Name, declare};
 use crate::lag::{GroupReport, Lag, Row, Snapshot, Status, Totals};
 
@@ -15,10 +17,15 @@ declare! {
     MAX_SECONDS = "kafka_consumergroup_group_max_lag_seconds", "The largest time lag.";
     LATEST = "kafka_partition_latest_offset", "The high watermark.";
     EARLIEST = "kafka_partition_earliest_offset", "The first offset in the log.";
+    STABLE = "topicwire_partition_last_stable_offset", "Where the oldest open transaction begins.";
     OWNER = "topicwire_partition_owner_info", "The member that holds the partition.";
     STATUS = "topicwire_group_status", "1 for the status that the group has.";
     KNOWN_STATUS = "topicwire_group_last_known_status", "The status that alerts go by.";
     KNOWN_SECONDS = "topicwire_group_last_known_lag_seconds", "The time lag that alerts go by.";
+    CAUSE = "topicwire_group_cause", "1 for why the group has its status, or needs attention.";
+    INCIDENT = "topicwire_group_incident", "An open incident: 1 for info, 2 for warning, 3 for critical.";
+    RULE = "topicwire_group_info", "The rule of the lag policy that applies.";
+    MUTED = "topicwire_group_muted_until_timestamp_seconds", "When the group's mute ends.";
     MEMBERS = "topicwire_group_members", "Members of the group.";
     EXPIRED = "topicwire_group_expired_offsets", "Offsets that retention removed unread.";
     RETRIES = "topicwire_group_waiting_retries", "Records that wait for their due time.";
@@ -27,6 +34,9 @@ declare! {
     AGE = "topicwire_lag_sample_age_seconds", "Time since a sample that Kafka answered.";
     TOOK = "topicwire_lag_sample_duration_seconds", "How long that sample took.";
     INTERVAL = "topicwire_lag_interval_seconds", "The time between samples.";
+    WARMING = "topicwire_lag_warming_up", "1 until the instance can tell that an incident is over.";
+    READS_LOG = "topicwire_lag_offsets_log_readable", "0 if the monitor has only its samples to learn from.";
+    UNUSED = "topicwire_lag_policy_unused_rules", "Rules of the lag policy that apply to no group.";
     DROPPED = "topicwire_lag_dropped_series", "Series left out for --max-lag-series.";
 }
 
@@ -42,6 +52,13 @@ pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
         seconds(snapshot.sampled.map(|(at, _)| at.elapsed())),
     );
     gauges.set(TOOK, &[], seconds(snapshot.sampled.map(|(_, took)| took)));
+    gauges.set(WARMING, &[], f64::from(snapshot.is_warming_up()));
+    gauges.set(
+        READS_LOG,
+        &[],
+        f64::from(lag.offsets_log_problem().is_none()),
+    );
+    gauges.set(UNUSED, &[], snapshot.unused_rules.len() as f64);
     snapshot
         .groups
         .values()
@@ -64,12 +81,16 @@ pub fn write(gauges: &mut Gauges, lag: &Lag, most_series: usize) -> usize {
 fn group(gauges: &mut Gauges, report: &GroupReport) {
     let labels = [("group", report.id.as_str())];
     let with = |status: Status| [labels[0], ("status", status.into())];
+    policy_and_incident(gauges, report);
     let Ok(group) = &report.outcome else {
         return gauges.set(STATUS, &with(Status::Unknown), 1.0);
     };
     let totals = Totals::of(group, None);
     let of_rows = |of: fn(&Row) -> Option<i64>| totals.rows.iter().filter_map(move |row| of(row));
     gauges.set(STATUS, &with(totals.status), 1.0);
+    if let Some(diagnosis) = totals.last_known.diagnosis {
+        gauges.set(CAUSE, &[labels[0], ("cause", diagnosis.cause.into())], 1.0);
+    }
     gauges.set(MEMBERS, &labels, group.member_count as f64);
     gauges.set(UNKNOWN, &labels, totals.unknown_partitions as f64);
     if let Some(due_ms) = totals.next_retry_ms() {
@@ -96,6 +117,39 @@ fn group(gauges: &mut Gauges, report: &GroupReport) {
             .filter(|_| status != Status::Abandoned);
         gauges.set(KNOWN_SECONDS, &labels, seconds(time_lag));
     }
+}
+
+fn policy_and_incident(gauges: &mut Gauges, report: &GroupReport) {
+    let rule = &report.rule;
+    let group = ("group", report.id.as_str());
+    let of_rule = [group, ("owner", &*rule.owner), ("runbook", &*rule.runbook)];
+    if !rule.name.is_empty() {
+        gauges.set(RULE, &[&of_rule[..], &[("rule", &rule.name)]].concat(), 1.0);
+    }
+    let mute_end = (rule.mute_until).filter(|_| rule.is_muted(Timestamp::now().as_millisecond()));
+    gauges.set(MUTED, &[group], offsets(mute_end.map(Timestamp::as_second)));
+    let Some(incident) = &report.incident else {
+        return;
+    };
+    let transaction = incident.transaction.as_deref();
+    let producer_id = transaction
+        .map(|open| open.producer_id.to_string())
+        .unwrap_or_default();
+    let transactional_id = transaction.and_then(|open| open.transactional_id.as_deref());
+    let index = incident.partition.index.to_string();
+    let of_incident = [
+        ("kind", incident.kind),
+        ("severity", incident.severity.into()),
+        ("cause", incident.cause.into()),
+        ("topic", &incident.partition.topic),
+        ("partition", &index),
+        ("producer_id", &producer_id),
+        ("transactional_id", transactional_id.unwrap_or_default()),
+        ("command", &incident.command),
+    ];
+    let mut labels = [&of_rule[..], &of_incident].concat();
+    labels.retain(|(_, value)| !value.is_empty());
+    gauges.set(INCIDENT, &labels, f64::from(incident.severity as u8));
 }
 
 /// The series of topics and partitions.
@@ -150,6 +204,7 @@ fn details(snapshot: &Snapshot, mut set: impl FnMut(Name, Labels, Option<f64>)) 
             ("partition", &partition.index.to_string()),
         ];
         set(EARLIEST, &labels, Some(log.log_start_offset as f64));
+        set(STABLE, &labels, Some(log.last_stable_offset as f64));
         set(LATEST, &labels, Some(log.high_watermark as f64));
     }
 }

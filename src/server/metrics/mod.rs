@@ -24,6 +24,7 @@ use tokio::sync::Semaphore;
 use crate::{lag::Lag, memory::MemoryBudget, session::Sessions};
 
 declare! {
+    INSTANCE = "topicwire_instance_info", "1, with the cluster that the instance serves.";
     SESSIONS = "topicwire_sessions", "Open sessions.";
     OWN_READERS = "topicwire_own_readers",
         "Groupless sessions that are behind, and have a reader of their own.";
@@ -106,6 +107,7 @@ impl Metrics {
         own.set(MEMORY_USED, &[], self.budget.used() as f64);
 
         let mut of_lag = Gauges::new(&[("cluster_name", &self.cluster_name)]);
+        of_lag.set(INSTANCE, &[], 1.0);
         let dropped = lag::write(&mut of_lag, &self.lag, self.most_series);
         if !self.is_cut.swap(dropped > 0, Relaxed) && dropped > 0 {
             tracing::warn!(

@@ -124,5 +124,7 @@ pub struct Window {
     pub max_bytes: usize,
     pub max_message_bytes: usize,
     pub ack_timeout: Duration,
+    /// The client chose it, and so expects a job to take that long.
+    pub has_own_ack_timeout: bool,
     pub max_ahead: u64,
 }

@@ -44,7 +44,7 @@ impl MetadataEncoder {
             let metadata = CommitMetadata {
                 topic_id: commit.partition.topic_id,
                 alive_ms: common.alive_ms.filter(|_| !commit.is_final),
-                retry_backlog: commit.retry_backlog,
+                notes: commit.notes,
                 ..*common
             };
             let (stored, left_out) =

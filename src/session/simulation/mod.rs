@@ -33,6 +33,7 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
             max_bytes: rng.usize(100..4000),
             max_message_bytes: assignment::MESSAGE_BYTES,
             ack_timeout: Duration::from_secs(86_400),
+            has_own_ack_timeout: rng.bool(),
             max_ahead: rng.u64(1..30),
         },
         auto_ack: false,

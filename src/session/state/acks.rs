@@ -81,6 +81,7 @@ impl Acks {
         partitions: &mut Partitions,
     ) -> Result<IgnoredIds, Problem> {
         partitions.index.check_sent("Extend", ids.iter().copied())?;
+        partitions.has_changed = true;
         let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
         Ok(for_each_in_flight(ids, partitions, restart))
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{index::AssignmentEpoch, record::Destination};
 use crate::{
     model::{
-        FetchPosition, Problem, ProgressMap, Record, RetryBacklog, TopicId, TopicIdPartition,
+        FetchPosition, Problem, ProgressMap, Record, SessionNotes, TopicId, TopicIdPartition,
         TopicPartition,
     },
     session::api::{Batch, Event, Notice, Start},
@@ -68,8 +68,7 @@ pub struct Commit {
     pub partition: TopicIdPartition,
     pub position: FetchPosition,
     pub progress: ProgressMap,
-    /// Set for a partition of the retry topic.
-    pub retry_backlog: Option<RetryBacklog>,
+    pub notes: SessionNotes,
     /// The session is giving the partition up.
     pub is_final: bool,
 }

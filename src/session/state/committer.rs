@@ -11,6 +11,7 @@ use std::{
 use super::{
     actions::{Action, Actions, Commit},
     index::AssignmentEpoch,
+    notes::NoteWriter,
     partition::{CommitVersion, PartitionState},
     partitions::{Epochs, Partitions},
 };
@@ -31,6 +32,7 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Committer {
     has_group: bool,
     stores_progress: bool,
+    notes: NoteWriter,
     in_flight: Option<CommitInFlight>,
     /// How many commits were begun.
     pub count: u64,
@@ -58,8 +60,9 @@ struct CommitCommand {
 }
 
 impl Committer {
-    pub fn new(now: Instant, kind: &SessionKind) -> Self {
+    pub fn new(now: Instant, kind: &SessionKind, notes: NoteWriter) -> Self {
         Self {
+            notes,
             has_group: kind.group_id().is_some(),
             stores_progress: kind.resumes_from_commits(),
             in_flight: None,
@@ -196,10 +199,12 @@ impl Committer {
         let is_for_liveness = now >= self.next_liveness_commit;
         let mut versions = Vec::new();
         let mut commits = Vec::new();
-        let clock = partitions.clock;
-        for (&epoch, state) in partitions.commit_states() {
+        let notes = self.notes.notes(now, partitions);
+        for ((&epoch, state), notes) in partitions.commit_states().iter_mut().zip(notes) {
+            let was_busy_until = std::mem::replace(&mut state.busy_until_ms, notes.busy_until_ms);
             if std::mem::take(&mut state.needs_recommit)
                 || is_for_liveness
+                || was_busy_until != notes.busy_until_ms
                 || state.is_uncommitted()
             {
                 versions.push((epoch, state.commit_version()));
@@ -210,7 +215,7 @@ impl Committer {
                         true => state.progress(),
                         false => ProgressMap::default(),
                     },
-                    retry_backlog: state.is_retry.then(|| state.retry_backlog(clock)),
+                    notes,
                     is_final: state.is_final,
                 });
             }

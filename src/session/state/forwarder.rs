@@ -97,7 +97,16 @@ impl Forwarder {
                 actions.notify(Notice::on_partition(&partition, Some(offset), problem));
             };
             match outcome {
-                ForwardOutcome::Stored => partitions.settle(now, key),
+                ForwardOutcome::Stored => {
+                    let now_ms = partitions.clock.millis_at(now);
+                    partitions.update(epoch, |state, index| {
+                        state.pending.settle(now, index, offset);
+                        if self.to == Destination::DeadLetters {
+                            state.dead_letters.count = state.dead_letters.count.saturating_add(1);
+                            state.dead_letters.last_ms = now_ms;
+                        }
+                    });
+                }
                 ForwardOutcome::AlreadyStored => {
                     notify(Reason::AlreadyDeadLettered.because(format!(
                         "offset {offset} of {partition} has failed, and is not copied again, since \

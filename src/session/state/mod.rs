@@ -20,6 +20,7 @@ mod drains;
 mod forwarder;
 mod index;
 mod intake;
+mod notes;
 mod notices;
 mod partition;
 mod partitions;
@@ -45,6 +46,7 @@ use drains::Drains;
 use forwarder::Forwarder;
 pub use index::AssignmentEpoch;
 use intake::Intake;
+use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use partition::{PartitionState, Status};
 use partitions::{Epochs, Partitions};
@@ -107,7 +109,11 @@ impl SessionState {
             acks: Acks::new(config, retries),
             forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
             recovery: Recovery::default(),
-            committer: Committer::new(clock.instant, &kind),
+            committer: Committer::new(
+                clock.instant,
+                &kind,
+                NoteWriter::new(config, &retries.schedule),
+            ),
             drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
             seek: None,
             actions: Actions::default(),

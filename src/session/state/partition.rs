@@ -7,7 +7,9 @@ use std::collections::VecDeque;
 use rangemap::RangeMap;
 
 use super::{clock::WallClock, notices::NoticeLimiter, pending::PendingRecords};
-use crate::model::{FetchPosition, ProgressMap, Record, RetryBacklog, TopicIdPartition};
+use crate::model::{
+    DeadLetterCount, FetchPosition, ProgressMap, Record, RetryBacklog, TopicIdPartition,
+};
 
 /// Whether a partition is fetched, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +67,9 @@ pub struct PartitionState {
     pub is_final: bool,
     /// For a retry partition, as it was then.
     pub final_backlog: Option<RetryBacklog>,
+    /// As its last commit said.
+    pub busy_until_ms: Option<i64>,
+    pub dead_letters: DeadLetterCount,
     pub notices: NoticeLimiter,
 }
 
@@ -90,6 +95,12 @@ impl PartitionState {
             needs_recommit: false,
             is_final: false,
             final_backlog: None,
+            busy_until_ms: None,
+            dead_letters: DeadLetterCount {
+                count: 0,
+                first_offset: start.offset,
+                last_ms: 0,
+            },
             notices: NoticeLimiter::default(),
         }
     }

@@ -4,67 +4,11 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-struct Prometheus {
-    url: String,
-    _process: Process,
-    _data: tempfile::TempDir,
-}
-
-impl Prometheus {
-    async fn scraping(servers: &[&Server]) -> Self {
-        let data = tempfile::tempdir().unwrap();
-        let address = format!("127.0.0.1:{}", free_port());
-        let targets: Vec<_> = servers.iter().map(|server| &server.http_address).collect();
-        let config = json!({
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "rule_files": [repository().join("deploy/prometheus/alerts.yml")],
-            "scrape_configs": [{"job_name": "topicwire", "static_configs": [{"targets": targets}]}],
-        });
-        std::fs::write(data.path().join("prometheus.yml"), config.to_string()).unwrap();
-        let flags = [
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            "--web.listen-address",
-            &address,
-        ];
-        let process = Process::start(tool("prometheus").args(flags).current_dir(data.path()));
-        process.prints("ready to receive").await;
-        Self {
-            url: format!("http://{address}"),
-            _process: process,
-            _data: data,
-        }
-    }
-
-    /// The labels of each series.
-    async fn query(&self, query: &str) -> Vec<Value> {
-        let mut command = tool("promtool");
-        command.args(["query", "instant", "-o", "json", &self.url, query]);
-        let (succeeded, answer) = Process::run(&mut command, b"").await;
-        assert!(succeeded, "{query}: {}", answer.stderr());
-        let series: Vec<Value> = serde_json::from_str(&answer.stdout().concat()).unwrap();
-        series
-            .into_iter()
-            .map(|mut series| series["metric"].take())
-            .collect()
-    }
-
-    async fn fires(&self, expected: Value) {
-        let firing = async || {
-            let alerts = self.query(r#"ALERTS{alertstate="firing"}"#).await;
-            Value::from_iter(
-                alerts
-                    .iter()
-                    .map(|alert| json!([alert["alertname"], alert["group"]])),
-            ) == expected
-        };
-        eventually(&format!("{expected} fire"), firing).await;
-    }
-}
-
 #[tokio::test]
 async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_clears() {
-    let (kafka, mut server, topic, prefix) = monitored(1, &["--cluster-name", "test"]).await;
+    let policy = LagPolicy::new("group_pattern = '.*-retrying'\nowner = 'payments'");
+    let flags = ["--cluster-name", "test", "--lag-policy", policy.path()];
+    let (kafka, mut server, topic, prefix) = monitored(1, &flags).await;
     let group = format!("{prefix} \"quoted\\\" {{x}}\n\u{1b}[2J");
     let flags = [
         "--lag-interval",
@@ -76,13 +20,29 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
     ];
     let mut second = Server::with(kafka, &flags).await;
     let host = Server::start(kafka).await;
-    let prometheus = Prometheus::scraping(&[&server, &second]).await;
+    let prometheus = Prometheus::scraping(&[&server, &second], RULES).await;
+    let released = Prometheus::scraping(&[&server, &second], "tests/released/alerts.yml").await;
     kafka.fill(&topic, [0], 5).await;
     let hung = host.open(of_topic(&topic).in_group(&group)).await;
     let stalled = json!([["KafkaGroupStalled", group]]);
     prometheus.fires(stalled.clone()).await;
+    released.fires(stalled).await;
+    let details = prometheus.alerts().await.remove(0)["annotations"]["details"].take();
+    assert_eq!(
+        details,
+        format!("Cause: not_moving. Worst partition: {topic}:0. Next: topicwire lag")
+    );
 
     server.lag(&group).await;
+    let dead = unique("dead");
+    kafka.create(&dead, 1).await;
+    let open = of_topic(&topic).in_group(&format!("{prefix}-retrying"));
+    let retrying = server
+        .open(open.with_dead_letters(2, &dead).with_backoff(&[3_600_000]))
+        .await;
+    retrying.receives(5).await;
+    retrying.nack([1], |nack| nack.dead_letter = true).await;
+    retrying.nack(2..=5, |_| {}).await;
     let dashboard = std::fs::read(repository().join("deploy/grafana/topicwire.json")).unwrap();
     let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();
     let panels = dashboard["panels"].as_array().unwrap();
@@ -94,6 +54,10 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
             .as_str()
             .unwrap()
             .replace("$__rate_interval", "1m");
+        assert!(
+            query.contains(r#"cluster_name=~"$cluster""#),
+            "{query} mixes clusters"
+        );
         let query = query
             .replace("$cluster", "test")
             .replace("$group", "(?s).*");
@@ -104,6 +68,16 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
         Process::run(tool("promtool").args(["check", "metrics"]), page.as_bytes()).await;
     assert!(passed, "{}", promtool.stderr());
 
+    retrying.close().await;
+    server
+        .delete(deleting(ids(&[&format!("{prefix}-retrying")])))
+        .await
+        .unwrap();
+    let of_retrying = r#"{__name__=~"ALERTS|topicwire_group_status", group=~".*-retrying"}"#;
+    eventually("it is forgotten", async || {
+        prometheus.query(of_retrying).await.is_empty()
+    })
+    .await;
     second.process.signal("KILL");
     second.process.exit().await;
     let meanwhile = async {
@@ -197,7 +171,7 @@ async fn past_the_limit_only_totals_stay_and_series_go_with_their_groups() {
     assert_eq!(server.series(&["partition="]).await, [""; 0]);
     assert_eq!(
         server
-            .series(&["topicwire_lag_dropped_series", "} 2006"])
+            .series(&["topicwire_lag_dropped_series", "} 2007"])
             .await
             .len(),
         1

@@ -1,7 +1,10 @@
 //! LagService, its metrics and its commands.
 
+mod causes;
 mod cli;
 mod figures;
 mod metrics;
 mod outages;
+mod policy;
+mod scaler;
 mod statuses;

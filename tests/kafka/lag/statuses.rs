@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::{LagStatus::*, *};
 
 /// Returns once the monitor has had time to find a stall, by finding one in a new group.
-async fn outlast_a_stall(kafka: &Kafka, server: &Server, group: &str) {
+pub async fn outlast_a_stall(kafka: &Kafka, server: &Server, group: &str) {
     let topic = unique("topic");
     let canary = unique(&format!("{group}-canary"));
     kafka.create(&topic, 1).await;
@@ -34,12 +34,13 @@ async fn markers_and_open_transactions_are_no_stall_and_a_real_record_is() {
     let transaction = kafka.begin(&topic, 5).await;
     outlast_a_stall(kafka, &server, &group).await;
     let lag = server.lag(&group).await;
-    assert_eq!((lag.total_lag, lag.status()), (Some(6), Ok));
+    assert_eq!(lag.total_lag, Some(6));
+    assert!(lag.status() == Ok || lag.cause() == v1::LagCause::HangingTransaction);
 
     kafka.end(transaction, true).await;
     let stalled = server
         .lag_when(&group, |lag| {
-            lag.status() == Stalled && lag.max_time_lag.is_some()
+            lag.cause() == v1::LagCause::NotMoving && lag.max_time_lag.is_some()
         })
         .await;
     assert!(
@@ -83,7 +84,7 @@ async fn retention_that_passes_records_is_a_loss_and_one_that_passes_a_marker_is
 }
 
 #[tokio::test]
-async fn a_member_that_never_commits_is_judged_by_what_is_unread() {
+async fn a_member_that_never_commits_is_a_warning_and_no_stall() {
     let (kafka, server, topic, group) = monitored(1, &[]).await;
     let member = kafka
         .join(
@@ -95,7 +96,13 @@ async fn a_member_that_never_commits_is_judged_by_what_is_unread() {
         .lag_when(&group, |lag| lag.partition_count == 1 && lag.status() == Ok)
         .await;
     kafka.fill(&topic, [0], 7).await;
-    let lag = server.becomes(&group, Stalled).await;
+    let lag = server
+        .lag_when(&group, |lag| lag.severity() == v1::Severity::Warning)
+        .await;
+    assert_eq!(
+        (lag.status(), lag.cause()),
+        (Unknown, v1::LagCause::NoCommits)
+    );
     assert_eq!(
         (
             lag.total_lag,
@@ -168,7 +175,7 @@ async fn half_the_pace_is_falling_behind_and_twice_the_pace_catches_up() {
 
 #[tokio::test]
 async fn a_topic_that_the_members_no_longer_read_is_not_held_against_them() {
-    let (kafka, server, topic, group) = monitored(1, &[]).await;
+    let (kafka, mut server, topic, group) = monitored(1, &[]).await;
     let old = format!("{topic}-old");
     kafka.create(&old, 1).await;
     kafka.fill(&old, [0], 9).await;
@@ -186,6 +193,22 @@ async fn a_topic_that_the_members_no_longer_read_is_not_held_against_them() {
         (Ok, Some(9), Some(0.0))
     );
     assert!(lag.partitions[1].ignored);
+    assert_eq!(lag.cause(), v1::LagCause::UnreadTopic);
+
+    server.restart("KILL", async {}).await;
+    let again = server.has_cause(&group, v1::LagCause::UnreadTopic).await;
+    assert_eq!(
+        (again.status(), again.severity()),
+        (Ok, v1::Severity::Warning)
+    );
+    let words = again.next_command.strip_prefix("topicwire ").unwrap();
+    let (succeeded, dry_run) = Process::run(&mut server.cli(words), b"").await;
+    assert!(
+        succeeded && dry_run.stdout().concat().contains(&old),
+        "{}",
+        dry_run.stderr()
+    );
+    assert_eq!(kafka.offsets(&group).await.len(), 2);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ mod callers;
 mod cluster;
 mod confinement;
 mod defaults;
-mod guarded;
+pub mod guarded;
 mod issuer;
 mod mechanisms;
 pub mod pki;

@@ -30,6 +30,25 @@ pub async fn monitored(
     (kafka, Server::with(kafka, &flags).await, topic, group)
 }
 
+/// A file with one rule.
+pub struct LagPolicy(tempfile::NamedTempFile);
+
+impl LagPolicy {
+    pub fn new(rule: &str) -> Self {
+        let policy = Self(tempfile::NamedTempFile::new().unwrap());
+        policy.replace(rule);
+        policy
+    }
+
+    pub fn replace(&self, rule: &str) {
+        std::fs::write(&self.0, format!("version = 1\n[[rule]]\n{rule}\n")).unwrap();
+    }
+
+    pub fn path(&self) -> &str {
+        self.0.path().to_str().unwrap()
+    }
+}
+
 pub fn seconds(span: Option<prost_types::Duration>) -> Option<f64> {
     span.map(|span| span.seconds as f64 + f64::from(span.nanos) / 1e9)
 }
@@ -117,6 +136,10 @@ impl Server {
 
     pub async fn becomes(&self, group: &str, status: LagStatus) -> v1::GroupLag {
         self.lag_when(group, |lag| lag.status() == status).await
+    }
+
+    pub async fn has_cause(&self, group: &str, cause: v1::LagCause) -> v1::GroupLag {
+        self.lag_when(group, |lag| lag.cause() == cause).await
     }
 
     pub async fn watch_lag(

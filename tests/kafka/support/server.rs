@@ -155,14 +155,7 @@ impl Server {
     }
 
     async fn get(&self, path: &str) -> String {
-        let mut socket = TcpStream::connect(&self.http_address).await.unwrap();
-        socket
-            .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
-            .await
-            .unwrap();
-        let mut response = String::new();
-        socket.read_to_string(&mut response).await.unwrap();
-        response
+        get(&self.http_address, path).await
     }
 
     /// A connection of its own.
@@ -251,9 +244,23 @@ impl Server {
     /// A client command that is aimed at this server. Words are separated by spaces.
     pub fn cli(&self, words: &str) -> Command {
         let mut command = topicwire();
+        let (words, after) = words.split_at(words.find(" -- ").unwrap_or(words.len()));
         command
             .args(words.split(' '))
-            .args(["--server", &self.address]);
+            .args(["--server", &self.address])
+            .args(after.split_whitespace());
         command
     }
+}
+
+/// The whole response.
+pub async fn get(address: &str, path: &str) -> String {
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    socket
+        .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
+    let mut response = String::new();
+    socket.read_to_string(&mut response).await.unwrap();
+    response
 }

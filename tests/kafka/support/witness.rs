@@ -256,6 +256,21 @@ impl NativeMember<'_> {
         .unwrap()
     }
 
+    /// From now on it takes this long for each record.
+    pub async fn work_for(&self, millis: u64) {
+        (self
+            .kafka
+            .ask(json!({"op": "pace", "name": self.name, "millis": millis})))
+        .await;
+    }
+
+    /// It stays in its group and goes on committing, and reads no more.
+    pub async fn hang(&self) {
+        self.kafka
+            .ask(json!({"op": "hang", "name": self.name}))
+            .await;
+    }
+
     /// Returns all that it saw.
     pub async fn leave(self) -> Vec<RecordId> {
         from_value(

@@ -12,11 +12,14 @@ use ratatui::{
     widgets::{HighlightSpacing, Paragraph, Row, Table, TableState, Wrap},
 };
 
-use super::state::{GroupRow, TREND_STEP, TREND_STEPS, TopState};
+use super::{
+    keys::HELP,
+    state::{GroupRow, Mode, TREND_STEPS, TopState},
+};
 use crate::{
     api::v1::{self, LagStatus},
     cli::{
-        lag::format::{age, rate, status, total, urgency},
+        lag::format::{age, cause, details, is_in_trouble, owner, rate, status, total},
         output::{number, or_dash},
     },
     model::text::plain,
@@ -66,15 +69,17 @@ const fn figure<T>(
 const GROUPS: &[Column<GroupRow>] = &[
     text("GROUP", 16, 0, |row| plain(&row.group.group_id).into()),
     text("STATUS", 14, 0, |row| badge(row.group.status())),
-    figure("MEMBERS", 7, 6, |row| number(row.group.member_count).into()),
+    text("CAUSE", 19, 3, |row| cause(row.group.cause()).into()),
+    text("OWNER", 12, 7, |row| plain(owner(&row.group)).into()),
+    figure("MEMBERS", 7, 8, |row| number(row.group.member_count).into()),
     figure("LAG", 10, 1, |row| total(&row.group).into()),
-    text("TREND", TREND_STEPS as u16, 5, |row| {
+    text("TREND", TREND_STEPS as u16, 4, |row| {
         sparkline(&row.trend).fg(colour(row.group.status()))
     }),
     figure("TIME LAG", 8, 2, |row| age(row.group.max_time_lag).into()),
-    figure("IN/S", 6, 4, |row| rate(row.group.produce_rate).into()),
-    figure("OUT/S", 6, 4, |row| rate(row.group.consume_rate).into()),
-    figure("CATCH UP", 8, 3, |row| {
+    figure("IN/S", 6, 6, |row| rate(row.group.produce_rate).into()),
+    figure("OUT/S", 6, 6, |row| rate(row.group.consume_rate).into()),
+    figure("CATCH UP", 8, 5, |row| {
         age(row.group.time_to_catch_up).into()
     }),
 ];
@@ -90,23 +95,30 @@ const PARTITIONS: &[Column<v1::PartitionLag>] = &[
             badge(partition.status())
         }
     }),
+    text("CAUSE", 19, 4, |partition| cause(partition.cause()).into()),
     figure("COMMITTED", 12, 3, |partition| {
         number(partition.committed_offset).into()
     }),
     figure("END", 12, 3, |partition| {
         number(partition.log_end_offset).into()
     }),
+    figure("LAST STABLE", 12, 6, |partition| {
+        number(partition.last_stable_offset).into()
+    }),
     figure("LAG", 10, 1, |partition| number(partition.lag).into()),
     figure("TIME LAG", 8, 2, |partition| age(partition.time_lag).into()),
-    text("CLIENT", 24, 4, |partition| {
+    text("CLIENT", 24, 5, |partition| {
         or_dash(&plain(&partition.client_id)).into()
     }),
-    text("HOST", 16, 5, |partition| {
+    text("HOST", 16, 7, |partition| {
         or_dash(&plain(&partition.host)).into()
     }),
 ];
 
 pub fn draw(frame: &mut Frame, top: &TopState) {
+    if top.mode == Mode::Help {
+        return frame.render_widget(Paragraph::new(HELP), frame.area());
+    }
     let heights = [
         Constraint::Length(2),
         Constraint::Fill(1),
@@ -125,7 +137,7 @@ pub fn draw(frame: &mut Frame, top: &TopState) {
                 &Vec::from_iter(&group.partitions),
                 row,
             );
-            frame.render_widget("↑↓ move  ← back  q quit".dim(), keys);
+            frame.render_widget("↑↓ move  ← back  ? help  q quit".dim(), keys);
             Line::from(vec![
                 plain(&group.group_id).bold(),
                 "  ".into(),
@@ -134,15 +146,29 @@ pub fn draw(frame: &mut Frame, top: &TopState) {
         }
         _ => {
             table(frame, body, GROUPS, &ranked, cursor);
-            let minutes = TREND_STEP.as_secs() * TREND_STEPS as u64 / 60;
-            let help = format!("↑↓ move  → partitions  q quit  trend: lag over {minutes} minutes");
-            frame.render_widget(help.dim(), keys);
-            let is_bad =
-                |row: &&&GroupRow| urgency(row.group.status()) > urgency(LagStatus::Unknown);
+            let hint = match top.mode {
+                Mode::Searching => {
+                    format!("/{}▏  Enter keep  Esc clear", plain(&top.search)).into()
+                }
+                _ => "↑↓ move  → partitions  / search  s sort  ? help  q quit".dim(),
+            };
+            frame.render_widget(hint, keys);
+            let shown = match top.search.is_empty() {
+                true => ranked.len().to_string(),
+                false => format!(
+                    "{} of {} with \"{}\"",
+                    ranked.len(),
+                    top.group_count(),
+                    plain(&top.search)
+                ),
+            };
+            let in_trouble = ranked
+                .iter()
+                .filter(|row| is_in_trouble(&row.group))
+                .count();
             let counts = format!(
-                "  groups: {}  in trouble: {}",
-                ranked.len(),
-                ranked.iter().filter(is_bad).count()
+                "  groups: {shown}  in trouble: {in_trouble}  sorted by: {}",
+                top.order
             );
             Line::from(vec!["topicwire".bold(), counts.into()])
         }
@@ -153,7 +179,7 @@ pub fn draw(frame: &mut Frame, top: &TopState) {
         title,
     );
     let explanation = selected
-        .map(|group| plain(&group.explanation))
+        .map(|group| plain(&details(group)))
         .unwrap_or_default();
     frame.render_widget(Paragraph::new(explanation).wrap(Wrap { trim: true }), why);
 }
@@ -204,10 +230,10 @@ fn badge(of: LagStatus) -> Span<'static> {
     status(of).fg(colour(of))
 }
 
-/// The newest is at the right, and what is unknown is blank.
+/// The newest is at the right, and what is unknown is blank. Each step is a power of ten.
 fn sparkline(trend: &VecDeque<Option<i64>>) -> String {
     use bar::*;
-    const BARS: [&str; 7] = [
+    const BARS: [&str; 8] = [
         ONE_EIGHTH,
         ONE_QUARTER,
         THREE_EIGHTHS,
@@ -215,9 +241,13 @@ fn sparkline(trend: &VecDeque<Option<i64>>) -> String {
         FIVE_EIGHTHS,
         THREE_QUARTERS,
         SEVEN_EIGHTHS,
+        FULL,
     ];
-    let highest = trend.iter().flatten().copied().fold(1, i64::max) as f64;
-    let level = |lag: i64| (lag as f64 / highest * (BARS.len() - 1) as f64).round() as usize;
+    let level = |lag: i64| {
+        lag.checked_ilog10()
+            .map_or(0, |power| power as usize + 1)
+            .min(BARS.len() - 1)
+    };
     let bars = trend
         .iter()
         .map(|lag| lag.map_or(" ", |lag| BARS[level(lag)]))
@@ -227,10 +257,10 @@ fn sparkline(trend: &VecDeque<Option<i64>>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use ratatui::{Terminal, backend::TestBackend};
+    use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
     use v1::watch_lag_response::{Event, Synced};
 
-    use super::*;
+    use super::{super::keys::press, *};
 
     fn top() -> TopState {
         let mut top = TopState::new(tokio::time::Instant::now());
@@ -266,7 +296,7 @@ mod tests {
 
     #[test]
     fn the_worst_comes_first_as_text_and_a_narrow_screen_keeps_what_matters() {
-        let wide = screen(&top(), 130, 12);
+        let wide = screen(&top(), 160, 12);
         let narrow = screen(&top(), 46, 12);
         for shown in [&wide, &narrow] {
             let worst = shown.find(r"stuck\u{1b}[2J").unwrap();
@@ -281,6 +311,33 @@ mod tests {
             (0..8)
                 .all(|size| screen(&top(), size, size).chars().count() == usize::from(size * size))
         );
+    }
+
+    #[test]
+    fn keys_search_sort_and_show_help() {
+        let top = &mut top();
+        let mut after = |keys: &[KeyCode]| {
+            assert!(keys.iter().all(|&key| press(top, key.into())));
+            screen(top, 100, 14)
+        };
+        let typed = |text: &str| Vec::from_iter(text.chars().map(KeyCode::Char));
+        let found = after(&typed("/STALL of-"));
+        assert!(found.contains("1 of 2") && found.contains("stuck") && !found.contains("calm"));
+        assert!(after(&typed("q")).contains("0 of 2"));
+        after(&[KeyCode::Esc]);
+        let by_name = after(&typed("sss"));
+        assert!(
+            by_name.contains("sorted by: name") && by_name.find("calm") < by_name.find("stuck")
+        );
+        assert!(after(&typed("?")).contains("This help"));
+        assert!(after(&typed("x")).contains("calm"));
+    }
+
+    #[test]
+    fn a_height_is_the_same_lag_in_every_row() {
+        let bars = |lags: &[i64]| sparkline(&lags.iter().copied().map(Some).collect());
+        assert_eq!(bars(&[0, 1, 9, 10, 5000, i64::MAX]).trim(), "▁▂▂▃▅█");
+        assert_eq!(bars(&[1, 9]).trim(), "▂▂");
     }
 
     #[test]

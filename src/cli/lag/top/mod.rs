@@ -1,15 +1,14 @@
 //! `topicwire top`: follows WatchLag, and the keyboard.
 
 mod draw;
+mod keys;
 mod state;
 
 use std::{io::IsTerminal, pin::pin, time::Duration};
 
 use anyhow::ensure;
-use ratatui::{
-    DefaultTerminal,
-    crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers},
-};
+use keys::press;
+use ratatui::{DefaultTerminal, crossterm::event};
 use state::TopState;
 use tokio::{
     sync::mpsc,
@@ -28,7 +27,6 @@ use crate::{
 };
 
 const FRAME: Duration = Duration::from_millis(50);
-const PAGE: isize = 20;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -115,22 +113,4 @@ async fn show(
             () = &mut stop => return Ok(()),
         }
     }
-}
-
-/// Says whether to go on.
-fn press(top: &mut TopState, key: KeyEvent) -> bool {
-    match key.code {
-        KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
-        KeyCode::Char('q') => return false,
-        KeyCode::Up | KeyCode::Char('k') => top.step(-1),
-        KeyCode::Down | KeyCode::Char('j') => top.step(1),
-        KeyCode::PageUp => top.step(-PAGE),
-        KeyCode::PageDown => top.step(PAGE),
-        KeyCode::Home => top.step(isize::MIN),
-        KeyCode::End => top.step(isize::MAX),
-        KeyCode::Enter | KeyCode::Right => top.open(),
-        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => top.partition = None,
-        _ => {}
-    }
-    true
 }

@@ -1,6 +1,7 @@
 //! What `top` knows, and where its cursor is.
 
 use std::{
+    cmp::Ordering,
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
@@ -10,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::{
     api::v1::{self, watch_lag_response::Event},
-    cli::lag::format::worst_first,
+    cli::lag::format::{cause, owner, span, status, worst_first},
 };
 
 /// A watch sends only changes, so the sparklines keep their own time.
@@ -24,7 +25,52 @@ pub struct GroupRow {
     is_current: bool,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Order {
+    #[default]
+    #[strum(to_string = "worst first")]
+    Worst,
+    Lag,
+    #[strum(to_string = "time lag")]
+    TimeLag,
+    Name,
+}
+
+impl Order {
+    pub fn next(self) -> Self {
+        match self {
+            Self::Worst => Self::Lag,
+            Self::Lag => Self::TimeLag,
+            Self::TimeLag => Self::Name,
+            Self::Name => Self::Worst,
+        }
+    }
+
+    fn compare(self, a: &v1::GroupLag, b: &v1::GroupLag) -> Ordering {
+        match self {
+            Self::Worst => worst_first(a, b),
+            Self::Lag => b.total_lag.cmp(&a.total_lag),
+            Self::TimeLag => span(b.max_time_lag).cmp(&span(a.max_time_lag)),
+            Self::Name => a.group_id.cmp(&b.group_id),
+        }
+    }
+}
+
+/// What the keyboard is for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Browsing,
+    Searching,
+    Help,
+}
+
 pub struct TopState {
+    pub mode: Mode,
+    pub order: Order,
+    /// Only groups that have each of its words are shown.
+    pub search: String,
     groups: BTreeMap<String, GroupRow>,
     /// Why the figures are missing or old.
     pub trouble: Option<String>,
@@ -38,6 +84,9 @@ pub struct TopState {
 impl TopState {
     pub fn new(now: Instant) -> Self {
         Self {
+            mode: Mode::default(),
+            order: Order::default(),
+            search: String::new(),
             groups: BTreeMap::new(),
             trouble: Some("waiting for the first sample".into()),
             selected: None,
@@ -108,13 +157,38 @@ impl TopState {
         true
     }
 
-    /// Worst first, and the cursor's index among them.
+    pub fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// The groups that are shown, and the cursor's index among them.
     pub fn ranking(&self) -> (Vec<&GroupRow>, usize) {
-        let ranked = self
-            .groups
-            .values()
-            .sorted_by(|a, b| worst_first(&a.group, &b.group));
-        let ranked: Vec<_> = ranked.collect();
+        let search = self.search.to_lowercase();
+        let is_found = |row: &&GroupRow| {
+            let group = &row.group;
+            let topics = group
+                .partitions
+                .iter()
+                .map(|partition| &partition.topic)
+                .dedup()
+                .join(" ");
+            let words = [
+                &group.group_id,
+                owner(group),
+                &status(group.status()),
+                &cause(group.cause()),
+                &topics,
+            ];
+            let text = words.join(" ").to_lowercase();
+            search.split_whitespace().all(|word| text.contains(word))
+        };
+        // A group that is open stays, even once its status no longer matches.
+        let is_open = |row: &GroupRow| {
+            self.partition.is_some() && self.selected.as_ref() == Some(&row.group.group_id)
+        };
+        let shown =
+            (self.groups.values()).filter(|row| search.is_empty() || is_open(row) || is_found(row));
+        let ranked = Vec::from_iter(shown.sorted_by(|a, b| self.order.compare(&a.group, &b.group)));
         let cursor = ranked
             .iter()
             .position(|row| Some(&row.group.group_id) == self.selected.as_ref());

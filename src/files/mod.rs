@@ -1,5 +1,7 @@
 //! Reads the operator's files, and remembers what they held so that a change can be noticed.
 
+pub mod table;
+
 use std::{
     collections::BTreeMap,
     fs::File,

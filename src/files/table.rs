@@ -1,13 +1,16 @@
 //! Reads a TOML file of one kind of table, and goes on after a mistake so as to report them all.
 
-use std::{collections::BTreeMap, fmt::Display, path::Path};
+use std::{collections::BTreeMap, fmt::Display, path::Path, time::Duration};
 
+use itertools::Itertools;
+use jiff::Timestamp;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-use crate::files::{ConfigErrors, Files};
+use super::{ConfigErrors, Files};
+use crate::model::{Names, Pattern, glob_as_regex, parse_duration, topic_name};
 
 const VERSION: &str = "1";
 
@@ -18,10 +21,13 @@ struct Source<'a> {
 }
 
 impl Source<'_> {
+    fn line(&self, at: usize) -> usize {
+        self.breaks.partition_point(|&line_break| line_break < at) + 1
+    }
+
     /// Never quotes the line, which may hold a secret that was pasted by mistake.
     fn config_error(&self, at: usize, fault: impl Display) -> String {
-        let line = self.breaks.partition_point(|&line_break| line_break < at) + 1;
-        format!("{}:{line}: {fault}", self.path.display())
+        format!("{}:{}: {fault}", self.path.display(), self.line(at))
     }
 }
 
@@ -99,6 +105,14 @@ impl<'a> Table<'a> {
         self.keys.get(key).copied()
     }
 
+    pub fn line(&self) -> usize {
+        self.source.line(self.at)
+    }
+
+    pub fn has_errors(&self) -> bool {
+        !self.errors.is_empty()
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.keys.contains_key(key)
     }
@@ -138,6 +152,72 @@ impl<'a> Table<'a> {
             self.refuse(key, "expected a whole number above zero, without quotes");
             None
         })
+    }
+
+    pub fn duration(&mut self, key: &'static str) -> Option<Duration> {
+        let text = self.take(key)?.get_ref().as_str();
+        let duration = text.ok_or(r#"expected a duration in quotes, such as "10m""#);
+        (duration.and_then(parse_duration))
+            .map_err(|fault| self.refuse(key, fault))
+            .ok()
+    }
+
+    /// With or without quotes.
+    pub fn time(&mut self, key: &'static str) -> Option<Timestamp> {
+        let value = self.take(key)?.get_ref();
+        let text =
+            (value.as_str().map(str::to_owned)).or(value.as_datetime().map(ToString::to_string));
+        text.and_then(|text| text.trim().parse().ok()).or_else(|| {
+            self.refuse(
+                key,
+                "expected a date, a time and its zone, such as 2027-01-31T08:00:00Z",
+            );
+            None
+        })
+    }
+
+    pub fn topics(&mut self, list_key: &'static str, pattern_key: &'static str) -> Names {
+        let topics = self.names(list_key, pattern_key);
+        let plain = topics.listed.iter().filter(|topic| !topic.contains('*'));
+        self.check_topics(list_key, plain.map(String::as_str));
+        topics
+    }
+
+    pub fn check_topics<'n>(&mut self, key: &str, topics: impl Iterator<Item = &'n str>) {
+        for problem in topics.filter_map(|topic| topic_name("", topic).err()) {
+            self.refuse(key, problem.message.trim_start_matches(": "));
+        }
+    }
+
+    pub fn names(&mut self, list_key: &'static str, pattern_key: &'static str) -> Names {
+        let listed = self.texts(list_key);
+        // A certificate's own name may begin with a star.
+        for name in listed
+            .iter()
+            .filter(|name| name.contains('*') && !name.starts_with("cert:*."))
+        {
+            self.refuse(
+                list_key,
+                format!("the star in {name:?} is no wildcard; use `{pattern_key}`"),
+            );
+        }
+        let source = self.text(pattern_key).unwrap_or_default();
+        let pattern = Pattern::new("", source)
+            .map_err(|problem| self.refuse(pattern_key, problem.message.trim_start_matches(": ")));
+        let is_glob = |(before, c): (char, char)| {
+            c == '*' && (before.is_alphanumeric() || "-_:/".contains(before))
+        };
+        let without_classes = [r"\d", r"\w", r"\s", r"\S"]
+            .iter()
+            .fold(source.to_owned(), |text, class| text.replace(class, "."));
+        if without_classes.chars().tuple_windows().any(is_glob) {
+            let meant = glob_as_regex(source);
+            self.refuse(pattern_key, format!("it is a regular expression, where a star repeats one character. Did you mean `{meant}`?"));
+        }
+        Names {
+            listed: listed.into_iter().map(str::to_owned).collect(),
+            pattern: pattern.ok().flatten(),
+        }
     }
 
     fn finish(mut self) -> ConfigErrors {
