@@ -66,7 +66,8 @@ async fn run(compacts: bool) -> bool {
         _ = scripts => unreachable!("the consumers run to the end"),
     };
     let log = if compacts { "compacted" } else { "whole" };
-    println!("\nThe offsets log is {log}: at the restart it had {kept} records of rare-member");
+    let title =
+        format!("The offsets log is {log}: at the restart it had {kept} records of rare-member");
     assert_eq!(kept <= 3, compacts);
-    score::print(stage, &monitor, &prometheus, compacts).await
+    score::print(stage, &monitor, &prometheus, compacts, &title).await
 }

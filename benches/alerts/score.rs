@@ -67,8 +67,10 @@ pub async fn print(
     monitor: &Server,
     prometheus: &Prometheus,
     is_compacted: bool,
+    title: &str,
 ) -> bool {
     let open = prometheus.alerts().await;
+    let mut lines = vec![title.to_owned()];
     let (mut false_pages, mut missed_pages, mut wrong) = (0, 0, 0);
     for situation in SITUATIONS {
         let group = situation.group;
@@ -120,22 +122,27 @@ pub async fn print(
             format!("{kind} {} {}..{}", alert.name, alert.from, alert.to)
         };
         let verdict = if is_right { "right" } else { "WRONG" };
-        println!(
+        lines.push(format!(
             "  {verdict}  {group:<20} {}",
             alerts.iter().map(shown).join(", ")
-        );
+        ));
         if !is_right || group == "hanging-transaction" {
-            println!("         {details}");
+            lines.push(format!("         {details}"));
         }
     }
     let mut limit = Process::start(&mut monitor.cli("lag future-stamps --max-time-lag 30s"));
     let code = limit.exit().await.code();
     let (seen, losses) = stage.losses.get();
-    println!("  `lag future-stamps --max-time-lag 30s` exits with {code:?}");
-    println!("  {seen} of {losses} losses to retention were reported");
-    println!(
+    lines.push(format!(
+        "  `lag future-stamps --max-time-lag 30s` exits with {code:?}"
+    ));
+    lines.push(format!(
+        "  {seen} of {losses} losses to retention were reported"
+    ));
+    lines.push(format!(
         "  => {} situations: {false_pages} false pages, {missed_pages} missed, {wrong} wrong in any way",
         SITUATIONS.len()
-    );
+    ));
+    println!("\n{}", lines.join("\n"));
     wrong == 0 && seen == losses && code == Some(3)
 }

@@ -250,7 +250,7 @@ async fn overtaken(stage: &Stage<'_>, group: &str) {
     };
     let retention = async |member: NativeMember| {
         member.work_for(100).await;
-        for second in (ONSET + 15..END - 5).step_by(20) {
+        for second in (ONSET + 15..END - 4).step_by(20) {
             stage.at(second).await;
             let was_lost = is_lost().await;
             let committed = stage.kafka.offsets(group).await[0];
@@ -304,8 +304,10 @@ async fn bad_deploy(stage: &Stage<'_>, group: &str) {
     stage.create(&dead, 1).await;
     let open = of_topic(group).in_group(group).with_dead_letters(3, &dead);
     let _worker = Session::answering(stage.host.channel(), open, |_| Answer::Nack);
-    stage.at(ONSET).await;
-    stage.kafka.fill(group, [0], 151).await;
+    for second in (ONSET..END).step_by(300) {
+        stage.at(second).await;
+        stage.kafka.fill(group, [0], 151).await;
+    }
     pending().await
 }
 

@@ -60,6 +60,20 @@ groups:
               (topicwire_group_status and on (cluster_name, instance) topicwire:fresh)
           )
 
+      # An alert that waits for its trouble to last does not begin again at a short restart.
+      - record: topicwire:group_pending
+        expr: |
+          max by (cluster_name, group, kind, severity, owner, runbook) (
+            0 * ALERTS{alertname=~"KafkaGroup.+", alertstate="pending"}
+          )
+          unless on (cluster_name, group) topicwire:group_status
+          and on (cluster_name) last_over_time(topicwire:fresh[1m])
+          unless on (cluster_name, group) topicwire_group_muted_until_timestamp_seconds
+          unless on (cluster_name, group) (
+            ALERTS and on (cluster_name) topicwire:settled
+            unless on (cluster_name, group) topicwire_group_status
+          )
+
       # The open alert wins a tie. It also covers the backlog that its outage has left.
       - record: topicwire:group_alert
         expr: |
@@ -72,6 +86,7 @@ groups:
                 topicwire:group_incident{kind=~"falling_behind|time_lag"}
             )
             or topicwire:group_incident
+            or topicwire:group_pending
           )
 
       - alert: KafkaGroupStalled

@@ -290,3 +290,26 @@ tests:
           - { labels: '{alertname="KafkaGroupNoCommits", group="n", severity="warning"}', value: 1 }
           - { labels: '{alertname="TopicwireDeadLettersFailing", severity="warning"}', value: 1 }
           - { labels: '{alertname="TopicwireSettingsStale", severity="warning"}', value: 1 }
+
+  - name: a restart does not put a waiting alert off, unless its group is gone
+    interval: 1m
+    input_series:
+      - series: 'topicwire_lag_interval_seconds{cluster_name="c", instance="a"}'
+        values: 10x20
+      - series: 'topicwire_lag_sample_duration_seconds{cluster_name="c", instance="a"}'
+        values: 1x20
+      - series: 'topicwire_lag_sample_age_seconds{cluster_name="c", instance="a"}'
+        values: 1x20
+      - series: 'topicwire_lag_warming_up{cluster_name="c", instance="a"}'
+        values: 0x2 1 0x15
+      - series: 'topicwire_group_status{cluster_name="c", instance="a", group="g", status="unknown"}'
+        values: 1x20
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="g", kind="falling_behind", severity="warning", topic="t"}'
+        values: 2x2 stale _ 2x15
+      - series: 'topicwire_group_incident{cluster_name="c", instance="a", group="gone", kind="falling_behind", severity="warning", topic="t"}'
+        values: 2x2 stale
+    promql_expr_test:
+      - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - { labels: '{alertname="KafkaGroupFallingBehind", group="g"}', value: 1 }

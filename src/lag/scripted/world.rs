@@ -264,7 +264,8 @@ pub fn play(script: impl Fn(&mut World, i64), rule: &str, log: OffsetsLog, resta
             Some("time_lag") => 12,
             _ => 0,
         };
-        pending = if delay > 0 { pending + 1 } else { 0 };
+        let is_held = pending > 0 && incident.is_none() && !is_decided;
+        pending = if delay > 0 || is_held { pending + 1 } else { 0 };
         let open = story
             .alerts
             .last_mut()
