@@ -52,6 +52,13 @@ pub mod api {
     pub mod externalscaler {
         tonic::include_proto!("externalscaler");
     }
+
+    /// Calls between instances.
+    #[cfg(feature = "server")]
+    #[allow(clippy::all, clippy::unwrap_used, dead_code)]
+    pub(crate) mod peer {
+        tonic::include_proto!("topicwire.peer");
+    }
 }
 
 #[cfg(feature = "server")]

@@ -35,6 +35,17 @@ auth:
   # The access policy, in TOML. A change takes effect without a restart.
   policy: ""
 
+# The pods find each other through a headless Service, so that any of them reaches every session.
+peers:
+  enabled: true
+  # A Secret with the key peer-secret. Without one, the chart makes it and keeps it across upgrades.
+  # Set it if the chart is rendered away from the cluster, as by Argo CD.
+  secret: ""
+  # With tls.secret: a name in its certificate. The default is SERVICE.NAMESPACE.svc.
+  tlsName: ""
+  # With tls.secret: its key that holds the CA. Empty: the system's CAs.
+  tlsCaKey: ca.crt
+
 # The lag policy, in TOML. A change takes effect without a restart.
 lagPolicy: ""
 

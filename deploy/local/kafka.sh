@@ -42,7 +42,7 @@ fetch() {
   mkdir -p "$local_dir"
   # Renamed when whole, so that an interrupted fetch is never taken for a finished one.
   local partial profile=tools
-  [[ $version == "$newest" ]] || profile='!tools'
+  [[ $version != 2.* ]] || profile='!tools'
   partial=$(mktemp -d "$libs.partial.XXXXXX")
   mvn -q -B -f "$here/pom.xml" -Dkafka.version="$version" -P "$profile" \
     dependency:copy-dependencies -DoutputDirectory="$partial" >&2 ||

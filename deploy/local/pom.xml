@@ -21,6 +21,7 @@
   </dependencies>
 
   <profiles>
+    <!-- Before Kafka 3, the broker's jar has the tools. -->
     <profile>
       <id>tools</id>
       <dependencies>

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    AUDIT, Action, Credentials, Kind,
+    AUDIT, Action, AuthConfig, Credentials, Grant, Kind,
     credentials::{ActiveConfig, AuthContext},
     rights::Rights,
 };
@@ -33,7 +33,38 @@ impl Caller {
     }
 
     pub fn peer(&self) -> String {
-        self.credentials.peer.address.to_string()
+        let address = self.credentials.peer.address;
+        match &self.context.first_address {
+            Some(first) => format!("{first} through {address}"),
+            None => address.to_string(),
+        }
+    }
+
+    pub fn principals(&self) -> &[String] {
+        &self.context.identity.principals
+    }
+
+    /// In seconds since 1970.
+    pub fn expires(&self) -> Option<i64> {
+        self.context.identity.expires
+    }
+
+    /// As it is now.
+    pub fn config(&self) -> AuthConfig {
+        self.configs.borrow().config.clone()
+    }
+
+    /// Those that name it, each with its line in the policy.
+    pub fn grants(&self) -> Vec<(usize, Arc<Grant>)> {
+        let policy = self.config().policy;
+        policy.map_or(Vec::new(), |policy| {
+            policy.grants_of(&self.context.identity)
+        })
+    }
+
+    /// A bearer token with which this instance calls a peer's `method` for the caller.
+    pub fn forwarding_token(&self, method: &str) -> Option<String> {
+        (self.config().peer_secrets?).sign(&self.context.identity, self.peer(), method)
     }
 
     pub fn max_sessions(&self) -> Option<usize> {
@@ -49,6 +80,19 @@ impl Caller {
         match self.may(action, kind, name) {
             true => Ok(()),
             false => Err(self.deny(format!("{action} the {kind} {name:?}"))),
+        }
+    }
+
+    /// For topics that the caller did not name, and so may not be told of.
+    pub fn require_all_topics(
+        &self,
+        action: Action,
+        mut topics: impl Iterator<Item = impl AsRef<str>>,
+        that: &str,
+    ) -> Result<(), Problem> {
+        match topics.all(|topic| self.may(action, Kind::Topic, topic.as_ref())) {
+            true => Ok(()),
+            false => Err(self.deny(format!("{action} every topic that {that}"))),
         }
     }
 
@@ -104,6 +148,19 @@ impl Caller {
         let request = &request[..request.floor_char_boundary(LOGGED_BYTES)];
         tracing::info!(target: AUDIT, caller, peer, method, request, "destructive call");
         format!("{method} from {peer} by {caller}")
+    }
+
+    /// Logs the call, and returns its cause. A dry run has none.
+    pub fn audit_unless_dry(
+        &self,
+        request: &impl std::fmt::Debug,
+        dry_run: bool,
+    ) -> Result<Option<String>, Problem> {
+        if dry_run {
+            return Ok(None);
+        }
+        self.require_writable("anything but a dry run")?;
+        Ok(Some(self.audit(request)))
     }
 
     /// Waits until its rights have changed, or its credentials are no longer good.

@@ -2,7 +2,7 @@
 //!
 //! Invariant: a cached result never outlives its configuration, or its credentials' expiry.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc};
 
 use jiff::Timestamp;
 use lru::LruCache;
@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
 use super::{
-    ANONYMOUS, AUDIT, Identity, Issuer, Peer, Policy, Tls, Tokens, jwt::Refusal, rights::Rights,
-    tls::ClientAuthority,
+    ANONYMOUS, AUDIT, Identity, Issuer, Peer, PeerSecrets, Policy, Tls, Tokens, jwt::Refusal,
+    rights::Rights, tls::ClientAuthority,
 };
 use crate::{
     model::{Problem, Reason},
@@ -28,6 +28,9 @@ pub struct AuthConfig {
     pub tokens: Option<Arc<Tokens>>,
     pub issuer: Option<Arc<Issuer>>,
     pub policy: Option<Arc<Policy>>,
+    pub peer_secrets: Option<Arc<PeerSecrets>>,
+    /// The names of the settings whose files are broken now.
+    pub failed_reloads: BTreeSet<&'static str>,
     /// Whether the issuer's keys come from a URL.
     pub fetches_keys: bool,
     pub allows_anonymous: bool,
@@ -40,11 +43,15 @@ pub struct Credentials {
     pub bearer: Option<String>,
     pub peer: Peer,
     pub method: &'static str,
+    /// The method is one that only instances call.
+    pub is_from_instance: bool,
 }
 
 /// Who a caller is, and what that lets it do.
 pub(super) struct AuthContext {
     pub identity: Identity,
+    /// Set if another instance has passed the call on: the caller's address there.
+    pub first_address: Option<String>,
     pub rights: Rights,
     pub max_sessions: Option<usize>,
     pub read_only: bool,
@@ -96,12 +103,35 @@ impl ActiveConfig {
             .certificate
             .as_ref()
             .map(|certificate| &certificate.0);
+        let knows_callers = takes_bearers || authority.is_some();
+        if credentials.is_from_instance && (knows_callers || self.config.peer_secrets.is_some()) {
+            return self.forwarded(credentials);
+        }
         let context = self.identify(bearer, authority.zip(chain));
         if context.is_err() && bearer.is_none() && chain.is_some() {
             // The client may have a good certificate by now, which only a handshake can show.
             credentials.peer.reconnect.cancel();
         }
         context
+    }
+
+    /// Its rights come from this instance's own policy.
+    fn forwarded(&self, credentials: &Credentials) -> Result<Arc<AuthContext>, Refusal> {
+        let signed = self
+            .config
+            .peer_secrets
+            .as_ref()
+            .zip(credentials.bearer.as_ref());
+        let verified =
+            signed.and_then(|(secrets, token)| secrets.verify(token, credentials.method));
+        let (identity, address) = verified.ok_or_else(|| {
+            Refusal::Invalid(
+                "only instances may call this; they need the same --peer-secret, and clocks \
+                 within a minute"
+                    .into(),
+            )
+        })?;
+        Ok(self.context(identity, Some(address)))
     }
 
     fn identify(
@@ -158,17 +188,22 @@ impl ActiveConfig {
     }
 
     fn remember(&self, key: CredentialKey, identity: Identity) -> Arc<AuthContext> {
+        let context = self.context(identity, None);
+        self.known.lock().put(key, context.clone());
+        context
+    }
+
+    fn context(&self, identity: Identity, first_address: Option<String>) -> Arc<AuthContext> {
         let policy = self.config.policy.as_ref();
         let (rights, most) =
             policy.map_or((Rights::All, None), |policy| policy.rights_of(&identity));
-        let context = Arc::new(AuthContext {
+        Arc::new(AuthContext {
             identity,
+            first_address,
             rights,
             max_sessions: most.or(self.config.sessions_per_caller),
             read_only: self.config.read_only,
-        });
-        self.known.lock().put(key, context.clone());
-        context
+        })
     }
 }
 

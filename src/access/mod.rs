@@ -3,9 +3,11 @@
 mod authenticator;
 mod caller;
 mod credentials;
+mod forwarding;
 mod jwt;
 mod peer;
 mod policy;
+mod review;
 mod rights;
 mod tls;
 pub mod tokens;
@@ -13,10 +15,12 @@ pub mod tokens;
 pub use authenticator::Authenticator;
 pub use caller::{Caller, rights_changed};
 pub use credentials::{AuthConfig, Credentials};
+pub use forwarding::PeerSecrets;
 pub use jwt::{Issuer, JwtConfig};
 pub use peer::{ClientCertificate, Peer};
 pub use policy::Policy;
-pub use rights::{Action, Kind};
+pub use review::review;
+pub use rights::{Action, Grant, Kind};
 pub use tls::{Tls, TlsFiles};
 pub use tokens::Tokens;
 

@@ -19,6 +19,7 @@ const PRINCIPAL_KINDS: [&str; 4] = ["cert:", "jwt:", "role:", "token:"];
 pub struct Policy(Vec<CallerGrant>);
 
 struct CallerGrant {
+    line: usize,
     callers: Names,
     grant: Arc<Grant>,
     max_sessions: Option<usize>,
@@ -31,15 +32,35 @@ impl Policy {
 
     /// Its rights, and the highest cap on sessions that its grants state.
     pub(super) fn rights_of(&self, identity: &Identity) -> (Rights, Option<usize>) {
-        let names_it = |entry: &&CallerGrant| {
-            (identity.principals.iter())
-                .any(|principal| entry.callers.has(principal, principal != ANONYMOUS))
-        };
-        let entries = Vec::from_iter(self.0.iter().filter(names_it));
+        let entries = Vec::from_iter(self.entries_of(identity));
         (
             Rights::Granted(entries.iter().map(|entry| entry.grant.clone()).collect()),
             entries.iter().filter_map(|entry| entry.max_sessions).max(),
         )
+    }
+
+    pub(super) fn grants_of(&self, identity: &Identity) -> Vec<(usize, Arc<Grant>)> {
+        self.entries_of(identity)
+            .map(|entry| (entry.line, entry.grant.clone()))
+            .collect()
+    }
+
+    fn entries_of(&self, identity: &Identity) -> impl Iterator<Item = &CallerGrant> {
+        self.0.iter().filter(|entry| {
+            (identity.principals.iter())
+                .any(|principal| entry.callers.has(principal, principal != ANONYMOUS))
+        })
+    }
+
+    /// The callers that it lists by name, each with the line of its grant.
+    pub fn callers(&self) -> impl Iterator<Item = (usize, &String)> {
+        (self.0.iter()).flat_map(|entry| entry.callers.listed.iter().map(|name| (entry.line, name)))
+    }
+
+    pub fn has_grant_for(&self, principal: &str) -> bool {
+        self.0
+            .iter()
+            .any(|entry| entry.callers.has(principal, true))
     }
 
     /// The topics or groups that it lists by name.
@@ -86,6 +107,7 @@ fn entry(table: &mut Table) -> CallerGrant {
         );
     }
     CallerGrant {
+        line: table.line(),
         callers,
         max_sessions: table.count("max_sessions"),
         grant: Arc::new(Grant {

@@ -29,6 +29,15 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn allows(&self, action: Action, kind: Kind, name: &str) -> bool {
+        // `.*` should not open every group's offsets to a reader of topics.
+        let by_pattern = kind == Kind::Group || !name.starts_with("__");
+        let prefix = broadcast::prefix_of(name).filter(|_| kind == Kind::Group);
+        self.names(action, kind).is_some_and(|names| {
+            names.has(name, by_pattern) || prefix.is_some_and(|prefix| names.has(prefix, true))
+        })
+    }
+
     fn names(&self, action: Action, kind: Kind) -> Option<&Names> {
         let is_allowed = action == Action::Describe || self.actions.contains(&action);
         is_allowed.then_some(match kind {
@@ -47,25 +56,21 @@ pub enum Rights {
 
 impl Rights {
     pub fn allow(&self, action: Action, kind: Kind, name: &str) -> bool {
-        // `.*` should not open every group's offsets to a reader of topics.
-        let by_pattern = kind == Kind::Group || !name.starts_with("__");
-        let prefix = broadcast::prefix_of(name).filter(|_| kind == Kind::Group);
-        self.any(action, kind, |names| {
-            names.has(name, by_pattern) || prefix.is_some_and(|prefix| names.has(prefix, true))
-        })
+        self.any(|grant| grant.allows(action, kind, name))
     }
 
     pub fn allow_some(&self, action: Action, kind: Kind) -> bool {
-        self.any(action, kind, |names| !names.is_empty())
+        self.any(|grant| {
+            grant
+                .names(action, kind)
+                .is_some_and(|names| !names.is_empty())
+        })
     }
 
-    fn any(&self, action: Action, kind: Kind, holds: impl Fn(&Names) -> bool) -> bool {
+    fn any(&self, holds: impl Fn(&Arc<Grant>) -> bool) -> bool {
         match self {
             Self::All => true,
-            Self::Granted(grants) => grants
-                .iter()
-                .filter_map(|grant| grant.names(action, kind))
-                .any(holds),
+            Self::Granted(grants) => grants.iter().any(holds),
         }
     }
 }

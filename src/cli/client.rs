@@ -6,11 +6,19 @@ use anyhow::anyhow;
 use tonic::{Code, Response, Status};
 use tonic_types::StatusExt;
 
-use super::output::remark;
-use crate::{backoff::Backoff, model::Reason};
+use super::{connection::Channel, output::remark};
+use crate::{
+    api::v1::operator_service_client::OperatorServiceClient, backoff::Backoff, model::Reason,
+};
 
 /// The largest message that a command takes.
 pub const RECEIVE_BYTES: u32 = 256 << 20;
+
+pub type Operator = OperatorServiceClient<Channel>;
+
+pub fn operator(channel: Channel) -> Operator {
+    Operator::new(channel).max_decoding_message_size(RECEIVE_BYTES as usize)
+}
 
 /// Every item of a list. `page` takes a token, and gives items and the next token.
 pub async fn all_pages<T>(

@@ -1,12 +1,16 @@
 //! The command line. Every subcommand but `serve` is a client of the API like any other.
 
+mod access;
+mod arguments;
 mod check;
 mod client;
 mod connection;
 mod consume;
+mod dead_letters;
 mod groups;
 mod lag;
 mod output;
+mod pending;
 mod position;
 mod produce;
 mod records;
@@ -50,7 +54,7 @@ enum Command {
     Serve(server::Options),
     /// Check the server's settings, and which rights Kafka denies it
     Check(check::Options),
-    /// Make a bearer token, and store its hash
+    /// Make a bearer token and store its hash, or list or revoke tokens
     Token(token::Options),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -60,14 +64,20 @@ enum Command {
     Produce(Call<produce::Options>),
     /// List or watch topics
     Topics(Call<Nested<topics::Command>>),
-    /// Inspect, delete and reset consumer groups
+    /// Inspect and mend consumer groups
     Groups(Call<Nested<groups::Command>>),
     /// Print how far behind each group is, worst first
     Lag(Call<lag::Options>),
     /// Watch the groups' lag, live
     Top(Call<lag::top::Options>),
-    /// List the sessions of the instance that answers
+    /// List the sessions of every instance, or end one
     Sessions(Call<sessions::Options>),
+    /// List a group's dead letters, or send them back to it
+    DeadLetters(Call<Nested<dead_letters::Command>>),
+    /// Print who the server takes you for, and your grants
+    Whoami(Call<access::Whoami>),
+    /// Ask whether you have a right. It exits with 3 if not
+    CanI(Call<access::CanI>),
 }
 
 #[derive(Args)]
@@ -127,6 +137,11 @@ async fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Lag(call) => return lag::run(&at(call.credentials), call.options).await,
         Command::Top(call) => lag::top::run(&at(call.credentials), call.options).await,
         Command::Sessions(call) => sessions::run(&at(call.credentials), call.options).await,
+        Command::DeadLetters(call) => {
+            dead_letters::run(&at(call.credentials), call.options.command).await
+        }
+        Command::Whoami(call) => access::whoami(&at(call.credentials), call.options).await,
+        Command::CanI(call) => return access::can_i(&at(call.credentials), call.options).await,
     };
     outcome.map(|()| ExitCode::SUCCESS)
 }

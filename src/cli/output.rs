@@ -73,6 +73,70 @@ pub fn remark(text: &str) {
     writeln!(io::stderr(), "topicwire: {}", plain(text)).ok();
 }
 
+/// One name and its value on each line. Those without a value are left out.
+pub fn print_fields(fields: &[(&str, String)]) -> io::Result<()> {
+    let mut table = TabWriter::new(io::stdout()).padding(2);
+    for (name, value) in fields.iter().filter(|(_, value)| !value.is_empty()) {
+        writeln!(table, "{name}:\t{}", plain(value))?;
+    }
+    table.flush()
+}
+
+pub fn print_json(value: &Value) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", json_line(value))
+}
+
+/// As much of a reason as a table has room for.
+pub fn first_line(text: &str) -> String {
+    text.lines()
+        .next()
+        .unwrap_or_default()
+        .chars()
+        .take(60)
+        .collect()
+}
+
+/// `orders:2@1500`.
+pub fn offset_text(at: &v1::PartitionOffset) -> String {
+    format!("{}:{}@{}", at.topic, at.partition(), at.offset())
+}
+
+pub fn offset_json(at: &v1::PartitionOffset) -> Value {
+    json!({"topic": at.topic, "partition": at.partition, "offset": at.offset})
+}
+
+pub fn time_text(at: Option<prost_types::Timestamp>) -> String {
+    number(time(at).map(|time| format!("{time:.0}")))
+}
+
+pub fn pause_text(pause: &v1::OperatorPause) -> String {
+    let scope = if pause.whole_group {
+        "with its group, "
+    } else {
+        ""
+    };
+    let end = pause
+        .end_time
+        .map(|end| format!(" until {}", time_text(Some(end))));
+    let reason = (!pause.reason.is_empty()).then(|| format!(": {}", pause.reason));
+    let (caller, start) = (&pause.principal, time_text(pause.start_time));
+    format!(
+        "{scope}by {caller} at {start}{}{}",
+        end.unwrap_or_default(),
+        reason.unwrap_or_default()
+    )
+}
+
+pub fn pause_json(pause: &v1::OperatorPause) -> Value {
+    json!({
+        "principal": pause.principal,
+        "reason": pause.reason,
+        "start_time": time_json(pause.start_time),
+        "end_time": time_json(pause.end_time),
+        "whole_group": pause.whole_group,
+    })
+}
+
 /// A dash stands for nothing, so that every column has a word.
 pub fn or_dash(text: &str) -> String {
     if text.is_empty() { "-" } else { text }.to_owned()

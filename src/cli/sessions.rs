@@ -3,37 +3,86 @@
 use serde_json::{Value, json};
 
 use super::{
-    client::all_pages,
+    arguments::Execution,
+    client::{all_pages, answer, operator},
     connection::{Server, connect},
-    output::{Format, Row, number, or_dash, partition_json, print_all, time, time_json},
+    output::{
+        Format, Row, first_line, offset_text, or_dash, partition_json, print_all, remark,
+        remark_on, time_json, time_text,
+    },
 };
 use crate::api::v1::{self, consumer_service_client::ConsumerServiceClient};
 
 #[derive(clap::Args)]
 pub struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
+
     /// Only the sessions of this group; repeatable
     #[arg(long, value_name = "ID")]
     group: Vec<String>,
 
-    #[arg(long, value_enum, default_value_t)]
+    /// Only the sessions of the instance that answers
+    #[arg(long)]
+    local: bool,
+
+    #[arg(long, global = true, value_enum, default_value_t)]
     format: Format,
 }
 
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Drain one session. Its client is told to open again
+    End {
+        /// The session's id
+        session: String,
+
+        #[command(flatten)]
+        execution: Execution,
+    },
+}
+
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
-    let mut client = ConsumerServiceClient::new(connect(server).await?);
+    let channel = connect(server).await?;
+    if let Some(Command::End { session, execution }) = options.command {
+        let request = v1::EndSessionRequest {
+            session_id: session,
+            dry_run: !execution.execute,
+        };
+        let session = answer(operator(channel).end_session(request))
+            .await?
+            .session;
+        print_all(options.format, session.as_slice())?;
+        if execution.execute {
+            remark("it is draining, and ends within its drain_timeout");
+        }
+        return execution.conclude(1, 0);
+    }
+    let mut client = ConsumerServiceClient::new(channel);
+    let mut problems = Vec::new();
     let mut request = v1::ListSessionsRequest {
         groups: (!options.group.is_empty()).then(|| v1::GroupFilter {
             ids: options.group,
             ..Default::default()
         }),
+        all_replicas: !options.local,
         ..Default::default()
     };
     let sessions = all_pages(async |token| {
         request.page_token = token;
         let page = client.list_sessions(request.clone()).await?.into_inner();
+        problems.extend(page.problems);
         Ok((page.sessions, page.next_page_token))
     });
-    Ok(print_all(options.format, &sessions.await?)?)
+    print_all(options.format, &sessions.await?)?;
+    problems.sort_by(|a, b| a.message.cmp(&b.message));
+    problems.dedup();
+    remark_on(&problems);
+    // No failure: scripts that asked one instance go on working when it gets peers.
+    if !problems.is_empty() {
+        remark("the list is incomplete");
+    }
+    Ok(())
 }
 
 impl Row for v1::Session {
@@ -49,18 +98,14 @@ impl Row for v1::Session {
         "OLDEST UNACKED",
         "RETRIES",
         "NEXT DUE",
+        "REPLICA",
         "LAST NACK",
     ];
 
     fn cells(&self) -> Vec<String> {
         let oldest = self.oldest_unacked.as_ref().map(|oldest| {
             let age = self.oldest_unacked_age.unwrap_or_default().seconds;
-            format!(
-                "{}:{}@{} for {age}s",
-                oldest.topic,
-                oldest.partition(),
-                oldest.offset()
-            )
+            format!("{} for {age}s", offset_text(oldest))
         });
         vec![
             self.session_id.clone(),
@@ -76,17 +121,9 @@ impl Row for v1::Session {
             self.unacked_records.to_string(),
             or_dash(&oldest.unwrap_or_default()),
             self.waiting_retries.to_string(),
-            number(time(self.next_retry_time).map(|time| format!("{time:.0}"))),
-            or_dash(
-                &self
-                    .last_nack_reason
-                    .lines()
-                    .next()
-                    .unwrap_or_default()
-                    .chars()
-                    .take(60)
-                    .collect::<String>(),
-            ),
+            time_text(self.next_retry_time),
+            or_dash(&self.replica),
+            or_dash(&first_line(&self.last_nack_reason)),
         ]
     }
 
@@ -103,6 +140,8 @@ impl Row for v1::Session {
         json!({
             "session_id": self.session_id,
             "client_id": self.client_id,
+            "replica": self.replica,
+            "dead_letter_topic": self.dead_letter_topic,
             "peer": self.peer,
             "group_id": self.group_id,
             "open_time": time_json(self.open_time),

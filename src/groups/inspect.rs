@@ -1,6 +1,6 @@
 //! Listing, describing and locating groups.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -8,13 +8,13 @@ use tokio::time::Instant;
 use super::{
     CommitMetadata, Groups, Progress, broadcast,
     description::{describe_existing, unreadable_members},
-    log,
+    group_pause, is_by_topicwire, log, pauses_of,
     retry::retry_until,
 };
 use crate::kafka::require_all;
 use crate::model::{
-    AclFilter, Broker, GroupDescription, ListedGroup, Problem, Protocol, Reason, StoredOffsets,
-    TopicPartition, offsets_partition,
+    AclFilter, Broker, GroupDescription, ListedGroup, PauseChange, Problem, Protocol, Reason,
+    StoredOffsets, TopicPartition, offsets_partition,
 };
 
 /// A long offsets log is read in the background, and its times are unknown meanwhile.
@@ -55,6 +55,7 @@ pub struct Details {
     pub committed: StoredOffsets,
     /// The partitions that have waiting retries.
     pub retries: Vec<(TopicPartition, Progress)>,
+    pub pauses: Vec<(TopicPartition, Arc<PauseChange>)>,
     pub problems: Vec<Problem>,
 }
 
@@ -63,6 +64,8 @@ impl Details {
         self.committed
             .retain(|partition, _| topics.admits(&partition.topic));
         self.retries
+            .retain(|(partition, _)| topics.admits(&partition.topic));
+        self.pauses
             .retain(|(partition, _)| topics.admits(&partition.topic));
         self.description
             .members
@@ -144,7 +147,19 @@ impl Groups {
             state: description.state,
             protocol: description.protocol,
         });
+        let (of_group, now_ms) = (
+            group_pause(committed.values()),
+            Timestamp::now().as_millisecond(),
+        );
+        let ours = committed
+            .iter()
+            .filter(|(_, stored)| is_by_topicwire(stored));
+        let pauses = ours.filter_map(|(partition, stored)| {
+            let pauses = pauses_of(Some(stored), of_group.as_ref());
+            Some((partition.clone(), pauses.in_force(now_ms)?.clone()))
+        });
         Ok(Details {
+            pauses: pauses.collect(),
             summary,
             description,
             committed,
@@ -177,11 +192,7 @@ impl Groups {
         Ok(waiting.collect())
     }
 
-    pub(super) async fn committed(
-        &self,
-        id: &str,
-        deadline: Instant,
-    ) -> Result<StoredOffsets, Problem> {
+    pub async fn committed(&self, id: &str, deadline: Instant) -> Result<StoredOffsets, Problem> {
         retry_until(deadline, |deadline| {
             self.admin.committed_so_far(id, deadline)
         })

@@ -140,7 +140,8 @@ pub async fn commit_initial_offsets(
     }
     let starts = admin.offsets_at(&lacking, initial.start, initial.isolation, deadline);
     let starts = require_all(&lacking, starts.await)?.into_iter();
-    let stored = |(partition, position)| stored_offset(initial.catalog, partition, position, None);
+    let stored =
+        |(partition, position)| stored_offset(initial.catalog, partition, position, None, None);
     let offsets = starts.map(stored).collect();
     let outcomes = set_offsets(admin, group, offsets, deadline).await;
     match outcomes.and_then(|outcomes| outcomes.into_iter().try_for_each(|(_, outcome)| outcome)) {

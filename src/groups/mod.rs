@@ -3,6 +3,7 @@
 //! Invariant: offsets are logged before they are deleted or reset, unless they are a broadcast's.
 
 pub mod broadcast;
+pub mod dead_letters;
 mod deletion;
 mod description;
 mod inspect;
@@ -13,7 +14,9 @@ pub mod offset_backup;
 mod offset_deletion;
 mod reset;
 mod retry;
+mod stopped;
 mod sweep;
+mod undo;
 mod usage;
 
 use std::sync::Arc;
@@ -25,10 +28,14 @@ pub use joining::{
     InitialOffsets, assignor_conflict, choose_assignor, commit_initial_offsets, describe_usable,
     has_members,
 };
-pub use metadata::{CommitMetadata, Progress, progress_map};
-pub use reset::{Change, ResetScope, Target};
-pub use retry::{ADMIN_TIMEOUT, for_many, retry_until};
+pub use metadata::{
+    CommitMetadata, Progress, group_pause, is_by_topicwire, pauses_of, progress_map,
+};
+pub use reset::{Change, Reset, ResetScope, Target};
+pub use retry::{ADMIN_TIMEOUT, for_many, retry_until, topics};
+pub use stopped::GroupSnapshot;
 pub use sweep::{Rule, SweepConfig, Sweeper};
+pub use usage::has_live_session;
 
 use crate::{kafka::Admin, topics::Watcher};
 

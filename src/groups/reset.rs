@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
     CommitMetadata, Groups,
     description::{describe, not_found, refuse_share_group},
-    metadata::{set_offsets, stored_offset},
+    metadata::{ResetMark, progress_map, rewritten, set_offsets, stored_offset},
     offset_backup,
     retry::{retry_until, topics},
     usage::refuse_live_session,
@@ -25,6 +26,14 @@ pub enum Target {
     To(OffsetSpec, ResetScope),
     By(i64, ResetScope),
     Offsets(BTreeMap<TopicPartition, ResumeOffset>),
+    /// Earlier commits, with their progress maps.
+    Restore(StoredOffsets),
+}
+
+pub struct Reset {
+    pub changes: Vec<Change>,
+    /// Why the group cannot be reset now. Only a dry run gets past this.
+    pub blocker: Option<Problem>,
 }
 
 pub enum ResetScope {
@@ -59,23 +68,28 @@ impl Groups {
         target: &Target,
         cause: Option<&str>,
         deadline: Instant,
-    ) -> Result<Vec<Change>, Problem> {
+    ) -> Result<Reset, Problem> {
         let description = describe(&self.admin, id, deadline).await?;
         refuse_share_group(id, description.protocol)?;
-        match description.state {
-            GroupState::Dead if target.needs_offsets() => return Err(not_found(id)),
-            state if state.has_no_members() => {}
-            _ => return Err(occupied(id)),
+        if description.state == GroupState::Dead && target.needs_offsets() {
+            return Err(not_found(id));
         }
+        let mut blocker = (!description.state.has_no_members()).then(|| occupied(id));
+        let check = |blocker: &Option<Problem>| {
+            blocker
+                .clone()
+                .filter(|_| cause.is_some())
+                .map_or(Ok(()), Err)
+        };
+        check(&blocker)?;
         let old = self.committed(id, deadline).await?;
         let catalog = topics(&self.watcher, deadline).await?;
         let partitions = target.partitions(&old, &catalog)?;
-        refuse_live_session(
-            id,
-            partitions
-                .iter()
-                .filter_map(|partition| old.get_key_value(partition)),
-        )?;
+        let replaced = partitions
+            .iter()
+            .filter_map(|partition| old.get_key_value(partition));
+        blocker = blocker.or(refuse_live_session(id, replaced).err());
+        check(&blocker)?;
         let existing = partitions
             .iter()
             .filter(|partition| catalog.topic_of(partition).is_some());
@@ -85,19 +99,37 @@ impl Groups {
         let plan = |partition| target.plan(partition, &old, &catalog, &bounds);
         let mut changes: Vec<_> = partitions.into_iter().map(plan).collect();
 
+        let at_ms = Timestamp::now().as_millisecond();
+        let count = changes.iter().filter(|change| change.new.is_ok()).count();
         let stored = |change: &Change| {
             let position = *change.new.as_ref().ok()?;
-            let old = old.get(&change.partition);
-            Some(stored_offset(
+            let earlier = match target {
+                Target::Restore(commits) => commits.get(&change.partition),
+                _ => None,
+            };
+            let old = old.get(&change.partition).or(earlier);
+            let mark = ResetMark {
+                at_ms,
+                count,
+                old_offset: change.old,
+            };
+            let (partition, mut stored) = stored_offset(
                 &catalog,
                 change.partition.clone(),
                 position,
                 old,
-            ))
+                Some(mark),
+            );
+            if let Some(earlier) = earlier.filter(|_| !change.clamped) {
+                stored = rewritten(&stored, |_, metadata, map| {
+                    *map = progress_map(earlier, metadata.topic_id)
+                });
+            }
+            Some((partition, stored))
         };
         let new: Vec<_> = changes.iter().filter_map(stored).collect();
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
-            return Ok(changes);
+            return Ok(Reset { changes, blocker });
         };
         let replaced = new
             .iter()
@@ -119,7 +151,7 @@ impl Groups {
                 change.new = Err(error.into());
             }
         }
-        Ok(changes)
+        Ok(Reset { changes, blocker })
     }
 
     async fn bounds(
@@ -182,6 +214,7 @@ impl Target {
         };
         let (topics, if_none) = match self {
             Self::Offsets(offsets) => return Ok(offsets.keys().cloned().collect()),
+            Self::Restore(commits) => return Ok(commits.keys().cloned().collect()),
             Self::To(_, scope) | Self::By(_, scope) => match scope {
                 ResetScope::Partitions(listed) => {
                     catalog.require_all(listed)?;
@@ -237,6 +270,10 @@ impl Target {
                     return Ok((position.offset, position));
                 }
                 (Self::Offsets(offsets), _) => offsets[&partition],
+                (Self::Restore(commits), _) => ResumeOffset {
+                    position: commits[&partition].position,
+                    topic_id: CommitMetadata::read(&commits[&partition].metadata).topic_id,
+                },
                 (Self::By(shift, _), Some(stored)) => ResumeOffset {
                     position: FetchPosition::at(stored.position.offset.saturating_add(*shift)),
                     topic_id: CommitMetadata::read(&stored.metadata).topic_id,

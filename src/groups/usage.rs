@@ -24,7 +24,7 @@ const LOG_CHECK_LIFETIME: Duration = Duration::from_millis(250);
 const LOG_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Whether a session that has not joined the group is committing this offset.
-pub(super) fn has_live_session(offset: &StoredOffset) -> bool {
+pub fn has_live_session(offset: &StoredOffset) -> bool {
     let now = Timestamp::now().as_millisecond();
     let alive_ms = CommitMetadata::read(&offset.metadata).alive_ms;
     alive_ms.is_some_and(|then| now.saturating_sub(then) < SESSION_TIMEOUT_MS)

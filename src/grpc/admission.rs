@@ -97,7 +97,9 @@ async fn prepare(
             limits.max_bytes = PRODUCE_REQUEST_BYTES;
             Some(PRODUCE_CALL_BYTES)
         }
-        "WatchOffsetsLog" => Some(LOG_WATCH_BYTES),
+        "WatchOffsetsLog" | "ListDeadLetters" | "ReplayDeadLetters" | "UndoOffsets" => {
+            Some(LOG_WATCH_BYTES)
+        }
         _ if method.starts_with("Watch") => Some(WATCH_BYTES),
         // An operator needs these most when the instance is in trouble.
         _ => None,

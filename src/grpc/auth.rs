@@ -26,6 +26,8 @@ enum Rule {
     Public,
     /// Any caller that is authenticated.
     Known,
+    /// Another instance, for a caller whose rights the handler checks.
+    Instance,
     /// The caller needs this right to something. The handler checks which.
     Needs(Action, Kind),
 }
@@ -45,11 +47,26 @@ const RULES: &[(Rule, &[&str])] = {
             &[
                 "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
                 "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+                "topicwire.v1.AccessService/CheckAccess",
+                "topicwire.v1.AccessService/GetCaller",
+            ],
+        ),
+        (
+            Instance,
+            &[
+                "topicwire.peer.PeerService/EndSession",
+                "topicwire.peer.PeerService/FindRecord",
+                "topicwire.peer.PeerService/ListSessions",
+                "topicwire.peer.PeerService/SetPause",
+                "topicwire.peer.PeerService/SkipRecord",
             ],
         ),
         (
             Needs(Consume, Topic),
-            &["topicwire.v1.ConsumerService/Subscribe"],
+            &[
+                "topicwire.v1.ConsumerService/Subscribe",
+                "topicwire.v1.DeadLetterService/ListDeadLetters",
+            ],
         ),
         (
             Needs(Produce, Topic),
@@ -59,6 +76,7 @@ const RULES: &[(Rule, &[&str])] = {
             Needs(Describe, Topic),
             &[
                 "topicwire.v1.ConsumerService/ListSessions",
+                "topicwire.v1.OperatorService/EndSession",
                 "topicwire.v1.TopicService/ListTopics",
                 "topicwire.v1.TopicService/WatchTopics",
             ],
@@ -76,6 +94,7 @@ const RULES: &[(Rule, &[&str])] = {
                 "topicwire.v1.GroupService/WatchOffsetsLog",
                 "topicwire.v1.LagService/GetLag",
                 "topicwire.v1.LagService/WatchLag",
+                "topicwire.v1.OperatorService/ExplainLag",
             ],
         ),
         (
@@ -84,6 +103,11 @@ const RULES: &[(Rule, &[&str])] = {
                 "topicwire.v1.GroupService/DeleteGroups",
                 "topicwire.v1.GroupService/DeleteOffsets",
                 "topicwire.v1.GroupService/ResetOffsets",
+                "topicwire.v1.DeadLetterService/ReplayDeadLetters",
+                "topicwire.v1.OperatorService/PauseGroup",
+                "topicwire.v1.OperatorService/ResumeGroup",
+                "topicwire.v1.OperatorService/SkipRecord",
+                "topicwire.v1.OperatorService/UndoOffsets",
             ],
         ),
     ]
@@ -115,7 +139,7 @@ pub async fn authorize(
         return Status::internal("the call has no connection").into_http();
     };
     let admitted = authenticator
-        .admit(credentials(&request, peer, method))
+        .admit(credentials(&request, peer, method, rule))
         .await
         .and_then(|caller| {
             if let Rule::Needs(action, kind) = rule {
@@ -132,7 +156,7 @@ pub async fn authorize(
     response.unwrap_or_else(|_| Status::from_error(TimeoutExpired(()).into()).into_http())
 }
 
-fn credentials(request: &Request, peer: Peer, method: &'static str) -> Credentials {
+fn credentials(request: &Request, peer: Peer, method: &'static str, rule: Rule) -> Credentials {
     // A header of another scheme counts as a wrong token, and not as none.
     let bearer = request.headers().get(AUTHORIZATION).map(|header| {
         let parts = header.to_str().ok().and_then(|text| text.split_once(' '));
@@ -142,6 +166,7 @@ fn credentials(request: &Request, peer: Peer, method: &'static str) -> Credentia
     Credentials {
         bearer,
         peer,
+        is_from_instance: matches!(rule, Rule::Instance),
         method: method.rsplit('/').next().unwrap_or(method),
     }
 }
@@ -168,10 +193,13 @@ mod tests {
             for service in &file.service {
                 for method in &service.method {
                     let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
-                    assert!(
-                        matches!(rule_for(&path), Some((_, Rule::Needs(..)))),
-                        "{path}"
-                    );
+                    let is_guarded = match rule_for(&path).unwrap().1 {
+                        Rule::Needs(..) => service.name() != "PeerService",
+                        Rule::Instance => service.name() == "PeerService",
+                        Rule::Known => service.name() == "AccessService",
+                        Rule::Public => false,
+                    };
+                    assert!(is_guarded, "{path}");
                     count += 1;
                 }
             }

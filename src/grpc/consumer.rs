@@ -21,18 +21,20 @@ use super::{
     auth::caller,
     batch::{self, SubscribeCodec},
     commands::CommandStream,
-    events, fields, open,
-    paging::Paging,
+    deadline::deadline,
+    events, fields,
+    fleet::Fleet,
+    open,
     streams::{RpcResult, Streamed, until, with_heartbeats},
 };
 use crate::{
-    access::{Action, Kind},
     api::v1::{
         self, consumer_service_server::SERVICE_NAME, subscribe_request::Command as Sent,
         subscribe_response::Event as Message,
     },
+    groups::ADMIN_TIMEOUT,
     model::Reason,
-    session::{Sessions, Summary},
+    session::Sessions,
 };
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,6 +42,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct ConsumerApi {
     pub sessions: Sessions,
+    pub fleet: Fleet,
     pub longest_drain: Duration,
     pub shutdown: CancellationToken,
     pub tasks: TaskTracker,
@@ -53,7 +56,7 @@ impl ConsumerApi {
             grpc(SubscribeCodec).streaming(method, request).await
         };
         let list_sessions = async move |request: axum::extract::Request| {
-            let method = service_fn(|request| ready(self.list_sessions(request)));
+            let method = service_fn(|request| self.list_sessions(request));
             grpc(ProstCodec::default()).unary(method, request).await
         };
         Router::new()
@@ -90,29 +93,16 @@ impl ConsumerApi {
         Ok(Response::new(Box::pin(stream)))
     }
 
-    fn list_sessions(
+    async fn list_sessions(
         &self,
         request: Request<v1::ListSessionsRequest>,
     ) -> RpcResult<v1::ListSessionsResponse> {
-        let caller = caller(&request)?;
-        let request = request.into_inner();
-        let paging = Paging::new(request.page_size, &request.page_token)?;
-        let groups = fields::visible_groups(&caller, request.groups.as_ref())?;
-        let topics = caller.acl_filter(Action::Describe, Kind::Topic);
-        let is_wanted = |session: &Summary| match &session.group_id {
-            Some(id) => groups.matches(id),
-            None if request.groups.is_some() => false,
-            None => session.caller == caller.name() || session.is_within(&topics),
-        };
-        let wanted = self.sessions.list().into_iter().filter(is_wanted);
-        let wanted = wanted.map(|session| session.restricted(&topics));
-        let (sessions, next_page_token) =
-            paging.cut(wanted.map(events::session), |session| &session.session_id);
-        Ok(Response::new(v1::ListSessionsResponse {
-            sessions,
-            next_page_token,
-            replica: self.sessions.instance().to_owned(),
-        }))
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
+        let listed = self
+            .fleet
+            .list_sessions(&caller(&request)?, request.get_ref(), deadline)
+            .await;
+        Ok(Response::new(listed?))
     }
 
     async fn first_message(

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::batch::{Batch, Response};
 use crate::{
     api::v1::{self, subscribe_response::Event as Message},
-    model::{Assignor, TopicId, TopicName, TopicPartition},
+    model::{Assignor, PauseChange, TopicId, TopicName, TopicPartition},
     session::{Event, Start, Summary},
 };
 
@@ -86,9 +86,15 @@ pub fn response(event: Event, as_text: bool) -> Response {
     })
 }
 
-pub fn session(summary: Summary) -> v1::Session {
+pub fn session(summary: Summary, instance: &str) -> v1::Session {
     let oldest = summary.stats.oldest_unacked.as_ref();
     v1::Session {
+        replica: instance.to_owned(),
+        dead_letter_topic: summary
+            .dead_letter_topic
+            .as_deref()
+            .unwrap_or_default()
+            .to_owned(),
         session_id: summary.id,
         client_id: summary.client_id,
         principal: summary.caller,
@@ -110,6 +116,18 @@ pub fn session(summary: Summary) -> v1::Session {
             .unwrap_or_default()
             .to_owned(),
     }
+}
+
+/// Unset for a resume.
+pub fn pause(change: &PauseChange) -> Option<v1::OperatorPause> {
+    let pause = change.pause.as_ref()?;
+    Some(v1::OperatorPause {
+        principal: pause.caller.clone(),
+        reason: pause.reason.clone(),
+        start_time: time(change.at_ms),
+        end_time: pause.end_ms.and_then(time),
+        whole_group: change.is_for_group,
+    })
 }
 
 fn names(names: &[TopicName]) -> Vec<String> {
@@ -141,7 +159,7 @@ pub fn offset_with_topic_id(
     }
 }
 
-fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
+pub fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
     offset_with_topic_id(partition, offset, None)
 }
 

@@ -1,17 +1,21 @@
 //! The gRPC services. Each handler validates, calls the domain, and converts.
 
+mod access;
 mod admission;
 mod auth;
 mod batch;
 mod commands;
 mod consumer;
+mod dead_letters;
 mod deadline;
 mod events;
 mod fields;
+mod fleet;
 mod group;
 mod inbound;
 mod lag;
 mod open;
+mod operator;
 mod paging;
 mod producer;
 mod scaler;
@@ -20,11 +24,15 @@ mod status;
 mod streams;
 mod topic;
 
+pub use access::AccessApi;
 pub use admission::admit;
 pub use auth::{authorize, known_method};
 pub use consumer::ConsumerApi;
+pub use dead_letters::DeadLetterApi;
+pub use fleet::{Fleet, PeerApi, PeerConfig, PeerTls};
 pub use group::GroupApi;
 pub use lag::LagApi;
+pub use operator::OperatorApi;
 pub use producer::ProducerApi;
 pub use scaler::ScalerApi;
 pub use topic::TopicApi;

@@ -20,12 +20,15 @@ fn code(reason: Reason) -> Option<Code> {
     use Reason::*;
     Some(match reason {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
-        TopicNotFound | PartitionNotFound | GroupNotFound => Code::NotFound,
+        TopicNotFound | PartitionNotFound | GroupNotFound | SessionNotFound => Code::NotFound,
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
-        | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit => Code::FailedPrecondition,
+        | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit | HistoryRemoved
+        | NativeConsumer | NoDeadLetterTopic | NoRetryTopic | NotPending | NothingToUndo
+        | PartitionNotOwned | TopicRecreated => Code::FailedPrecondition,
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
-        KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged => Code::Unavailable,
+        KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged | EndedByOperator
+        | PeerUnavailable | DeadLetterFailed | RetryTopicFailed => Code::Unavailable,
         TooManySessions | TooManyWatches | ProducerFull | EventsUnread | MemoryBudgetFull => {
             Code::ResourceExhausted
         }
@@ -34,10 +37,10 @@ fn code(reason: Reason) -> Option<Code> {
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
-        | TopicRecreated | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable
-        | TopicInUse | DeadLetterFailed | PartitionNotOwned | WindowFullOfNacks
-        | AlreadyDeadLettered | TransactionOpen | ForeignRecord | ProgressMapFull
-        | ProgressNotStored | RetryTopicFailed => return None,
+        | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable | TopicInUse
+        | WindowFullOfNacks | AlreadyDeadLettered | TransactionOpen | ForeignRecord
+        | ProgressMapFull | ProgressNotStored | PausedByOperator | RecordSkipped
+        | ResumedByOperator => return None,
     })
 }
 

@@ -27,7 +27,7 @@ mod wire;
 pub use admin::{Admin, OpenTransaction, Operation, Operations, Watermarks, require_all};
 pub use codec::{SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
-pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers};
+pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers, Scan};
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use settings::{KafkaConfig, Settings, Sources, brokers};

@@ -28,6 +28,7 @@ pub fn demand(totals: &Totals, rule: &Rule, scaling: &Scaling) -> Result<i64, Pr
         |row: &&Row| !row.is_ignored || row.reading.committed.is_none() && !is_excluded(row);
     let rows = Vec::from_iter(totals.rows.iter().copied().filter(is_wanted));
     let readable = |row: &&Row| match readable(row) {
+        _ if row.reading.pause.is_some() => 0,
         // One member must go on trying, and more would not help.
         count if row.status == Status::Stalled => count.min(1),
         _ if row.reading.committed.is_none() && scaling.starts_at_latest => 0,

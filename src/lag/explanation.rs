@@ -82,6 +82,13 @@ impl Totals<'_> {
                     self.waiting_retries()
                 )
             }
+            Cause::Paused if self.status == Status::Ok => {
+                let pause = worst.reading.pause.as_ref()?.pause.as_ref()?;
+                format!(
+                    "It is paused on {location}, with {waiting}, {}.",
+                    pause.describe()
+                )
+            }
             Cause::BetweenRuns if self.status == Status::Ok => {
                 format!("It is between runs, with {waiting}.")
             }

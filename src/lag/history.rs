@@ -231,6 +231,7 @@ impl Context<'_> {
         evidence.first_unread = by_due_time(self.sample, &mut reading, &log, evidence.first_unread);
         let has_nothing_to_read = matches!(evidence.first_unread, Some(FirstUnread::NoneBefore(_)));
         let commit_ms = evidence.commits.as_ref().map(|commits| commits.last_ms);
+        let moved_ms = evidence.commits.as_ref().map(|commits| commits.moved_ms);
         let judgement = history.advance(self.sample, self.peers, &reading, &log, evidence);
         // Most clients commit only partitions that gave them records, so a group that began at
         // the end has none for a quiet one.
@@ -241,6 +242,10 @@ impl Context<'_> {
         let is_unread = is_dropped || reading.committed.is_none() && !history.has_had_owner;
         let (status, diagnosis) = match judgement.finding {
             _ if is_excluded => (Status::Ok, None),
+            // Retention does not wait for a pause.
+            finding if reading.pause.is_some() && finding != Finding::DataLost => {
+                (Status::Ok, Some(Level::Expected.because(Cause::Paused)))
+            }
             Finding::NotMoving | Finding::DataLost
                 if is_left && !self.is_abandoned && reading.committed.is_some() =>
             {
@@ -268,7 +273,11 @@ impl Context<'_> {
             diagnosis: diagnosis.filter(|_| status != Status::Abandoned),
             time_lag: judgement.time_lag.or(kept_time_lag),
         };
+        let since_move = moved_ms.map(|moved| self.sample.wall_ms.saturating_sub(moved));
+        let with_record = since_move.min(judgement.time_lag.map(|lag| lag.as_millis() as i64));
+        let stuck_ms = with_record.unwrap_or(0).max(judgement.waited_ms);
         Row {
+            stuck_seconds: (stuck_ms / 1000).try_into().unwrap_or(0),
             status,
             time_lag: judgement.time_lag,
             is_ignored: is_excluded || is_left || is_unjudged,

@@ -10,7 +10,7 @@ use super::{
     report::{GroupLag, Incident},
     status::{Cause, Level, Status},
 };
-use crate::model::{TopicPartition, text::plain};
+use crate::model::{TopicPartition, text::shell_word};
 
 /// An incident ends after this many samples without its trouble. A new instance can tell that no
 /// sooner.
@@ -48,8 +48,7 @@ impl Incident {
 
 /// None of them changes anything.
 fn next_command(id: &str, cause: Cause, level: Level, partition: &TopicPartition) -> String {
-    // Quotes do not keep a terminal from obeying a control character.
-    let group = shlex::try_quote(id).ok().filter(|_| plain(id) == id);
+    let group = shell_word(id);
     let TopicPartition { topic, index } = partition;
     match (cause, group) {
         (Cause::HangingTransaction, _) => format!(
@@ -62,8 +61,8 @@ fn next_command(id: &str, cause: Cause, level: Level, partition: &TopicPartition
         (Cause::RebalanceLoop | Cause::Rewind, Some(group)) => {
             format!("topicwire groups log -- {group}")
         }
-        (Cause::DeadLetters, Some(group)) => format!("topicwire sessions --group={group}"),
-        (_, Some(group)) => format!("topicwire lag -- {group}"),
+        (Cause::DeadLetters, Some(group)) => format!("topicwire dead-letters list -- {group}"),
+        (_, Some(group)) => format!("topicwire lag --explain -- {group}"),
     }
 }
 
@@ -123,7 +122,7 @@ mod tests {
         for id in ["billing", "--execute", "it's $(rm -rf ~); `x` \"y\" !z"] {
             assert_eq!(
                 shlex::split(&command(id)).unwrap(),
-                ["topicwire", "lag", "--", id]
+                ["topicwire", "lag", "--explain", "--", id]
             );
         }
         assert_eq!(command("a\n\u{1b}[2J"), "topicwire lag");

@@ -299,7 +299,8 @@ impl PartitionHistory {
             },
             waiting,
             lost,
-            is_busy: peers.is_alive && is_expected
+            is_busy: reading.pause.is_some()
+                || peers.is_alive && is_expected
                 || !peers.is_alive
                     && !reading.is_retry()
                     && progress.waiting > 0

@@ -67,6 +67,8 @@ pub struct Row {
     /// Offsets a second, consumed and produced.
     pub rates: Option<(f64, f64)>,
     pub commit_ms: Option<i64>,
+    /// How long its commit has stayed with a record to read.
+    pub stuck_seconds: u32,
     /// How often it usually commits, if that is known.
     pub commit_interval_ms: Option<u32>,
     /// The one that hangs, if Kafka has told.
@@ -93,6 +95,7 @@ impl Row {
             last_known,
             rates: None,
             commit_ms: None,
+            stuck_seconds: 0,
             commit_interval_ms: None,
             transaction: None,
         }

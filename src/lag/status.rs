@@ -21,6 +21,7 @@ pub enum Cause {
     BetweenRuns,
     LongJob,
     WaitingRetries,
+    Paused,
     TimeLag,
     TooSlow,
     NoCommits,

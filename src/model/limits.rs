@@ -52,3 +52,12 @@ pub const STANDARD_REQUEST_BYTES: usize = 64 * 1024;
 pub const QUEUED_COMMAND_BYTES: usize = MIB;
 /// Replies and other events that a client has not read.
 pub const UNREAD_EVENT_BYTES: usize = 16 * MIB;
+/// A pause is stored with each partition's commit.
+pub const PAUSE_REASON_BYTES: usize = 200;
+pub const PAUSE_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+/// Addresses, over all `--peer` names.
+pub const PEERS: usize = 256;
+/// Listings and replays of dead letters that run at once.
+pub const DEAD_LETTER_SCANS: usize = 16;
+pub const DEAD_LETTER_REASONS: usize = 1000;
+pub const REPLAY_RECORDS: u64 = 10_000_000;

@@ -1,11 +1,14 @@
 //! The types that every other module shares. Nothing here does I/O.
 
+pub mod dead_letter;
 mod duration;
+pub mod failed_record;
 mod filter;
 mod group;
 pub mod limits;
 mod names;
 mod pattern;
+mod pause;
 mod position;
 mod problem;
 mod progress;
@@ -16,6 +19,7 @@ mod topic;
 pub mod varint;
 
 pub use duration::{format_duration, parse_duration};
+pub use failed_record::FailedRecord;
 pub use filter::{AclFilter, Filter};
 pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
@@ -23,10 +27,12 @@ pub use group::{
 };
 pub use names::Names;
 pub use pattern::{Pattern, glob_as_regex};
+pub use pause::{Pause, PauseChange, Pauses};
 pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
 pub use problem::{Problem, Reason};
 pub use progress::{
-    DeadLetterCount, Disconnects, ProgressMap, RetryBacklog, RetryState, SessionNotes,
+    DeadLetterCount, Disconnects, LoggedRecord, NotPending, ProgressMap, RetryBacklog, RetryState,
+    SessionNotes, Skip,
 };
 pub use record::{Header, HeaderRef, NewRecord, Record};
 pub use retry_record::Origin;

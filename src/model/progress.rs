@@ -102,6 +102,68 @@ impl ProgressMap {
     }
 }
 
+/// A record that the log is known to have.
+#[derive(Clone, Copy, Debug)]
+pub struct LoggedRecord {
+    pub position: FetchPosition,
+    /// From here up to the record, the log has no other.
+    pub gap_start: i64,
+}
+
+/// How a record that no session holds is settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Skip {
+    /// It is the next to be read, so reading goes on here instead.
+    Advance(FetchPosition),
+    /// By its leader epoch, in the progress map.
+    Mark(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NotPending {
+    #[error("it is settled already: acked, skipped, dead-lettered or in the retry topic")]
+    Settled,
+    #[error("the log has no record at that offset")]
+    NoRecord,
+    #[error("the group has not got so far, and reads on from offset {0}")]
+    NotReached(i64),
+}
+
+impl ProgressMap {
+    /// `next` is the next offset to be read. A record is pending if it comes next, or if an earlier
+    /// owner got as far.
+    pub fn plan_skip(
+        &self,
+        next: i64,
+        offset: i64,
+        logged: Option<LoggedRecord>,
+    ) -> Result<Skip, NotPending> {
+        if offset < next || logged.is_some_and(|logged| self.is_settled(logged.position)) {
+            return Err(NotPending::Settled);
+        }
+        let LoggedRecord {
+            position,
+            gap_start,
+        } = logged.ok_or(NotPending::NoRecord)?;
+        match position.leader_epoch {
+            _ if gap_start <= next => Ok(Skip::Advance(FetchPosition {
+                offset: offset + 1,
+                ..position
+            })),
+            Some(epoch) if offset <= self.end() && !self.diverges_at(position) => {
+                Ok(Skip::Mark(epoch))
+            }
+            _ => Err(NotPending::NotReached(next)),
+        }
+    }
+
+    pub fn mark_skipped(&mut self, offset: i64, leader_epoch: i32) {
+        self.settle(offset..offset + 1);
+        self.retries.remove(offset..offset + 1);
+        self.leader_epochs.insert(offset..offset + 1, leader_epoch);
+    }
+}
+
 /// What a session's commit tells the lag monitor. Times are in milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SessionNotes {

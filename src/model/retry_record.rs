@@ -1,11 +1,13 @@
 //! The headers of a record in a retry topic. They are a stored format: see `docs/retries.md`.
 
-use std::str::FromStr;
+use itertools::Itertools;
 
-use super::{HeaderRef, Record, TopicIdPartition, TopicPartition, topic_name};
+use super::{
+    FailedRecord, Header, NewRecord, Record, TopicIdPartition,
+    failed_record::{BadHeader, StoredCopy},
+};
 
 pub const PREFIX: &str = "topicwire.retry.";
-pub const FORMAT: &str = "1";
 
 /// Where a record was first read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,64 +42,100 @@ pub enum NotARetry {
     LaterFormat(u32),
 }
 
-/// The headers from the last `format` on. A record may have had others when it was first read.
-struct Added<'a>(Vec<HeaderRef<'a>>);
-
-impl<'a> Added<'a> {
-    /// Also returns the record's own headers.
-    fn split(record: &'a Record) -> Option<(Vec<HeaderRef<'a>>, Self)> {
-        let mut own = Vec::from_iter(record.headers());
-        let first = own.iter().rposition(|header| is_named(header, "format"))?;
-        let added = own.split_off(first);
-        Some((own, Self(added)))
-    }
-
-    fn get<T: FromStr>(&self, name: &str) -> Result<T, NotARetry> {
-        let header = self.0.iter().find(|header| is_named(header, name));
-        let value = header.and_then(|header| str::from_utf8(header.1?).ok()?.parse().ok());
-        value.ok_or_else(|| invalid(name))
+impl From<BadHeader> for NotARetry {
+    fn from(BadHeader(name): BadHeader) -> Self {
+        Self::Foreign(format!("it has no valid header {name}"))
     }
 }
 
-fn is_named(header: &HeaderRef, name: &str) -> bool {
-    header.0.strip_prefix(PREFIX.as_bytes()) == Some(name.as_bytes())
+/// What a replayed dead letter says of its replay.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReplayMark {
+    /// The dead-letter topic's id, or without one its name.
+    pub topic: String,
+    pub partition: i32,
+    pub offset: i64,
+    /// Later replays have higher ones. One that is interrupted keeps its id.
+    pub replay_id: i64,
+    /// It completes its replay.
+    pub is_last: bool,
 }
 
-fn invalid(name: &str) -> NotARetry {
-    NotARetry::Foreign(format!("it has no valid header {PREFIX}{name}"))
+pub fn write(failed: &FailedRecord, group: Option<&str>) -> NewRecord {
+    failed.copy(
+        PREFIX,
+        group,
+        ("due_ms", failed.due_ms.map(|millis| millis.to_string())),
+    )
+}
+
+pub fn write_replayed(failed: &FailedRecord, group: &str, mark: &ReplayMark) -> NewRecord {
+    let ReplayMark {
+        topic,
+        partition,
+        offset,
+        replay_id,
+        is_last,
+    } = mark;
+    let value = format!(
+        "{topic}:{partition}:{offset}:{replay_id}:{}",
+        u8::from(*is_last)
+    );
+    let mut copy = write(failed, Some(group));
+    copy.headers.push(Header {
+        key: format!("{PREFIX}replay").into(),
+        value: Some(value.into()),
+    });
+    copy
+}
+
+/// Unset for a record that no replay wrote.
+pub fn replay_mark(stored: &Record) -> Option<ReplayMark> {
+    let text: String = StoredCopy::of(stored, PREFIX).ok()?.get("replay").ok()?;
+    let (topic, partition, offset, replay_id, is_last) = text.split(':').next_tuple()?;
+    Some(ReplayMark {
+        topic: topic.to_owned(),
+        partition: partition.parse().ok()?,
+        offset: offset.parse().ok()?,
+        replay_id: replay_id.parse().ok()?,
+        is_last: is_last == "1",
+    })
 }
 
 /// Unset for a record that is not from a retry topic.
 pub fn due_ms(record: &Record) -> Option<i64> {
-    Added::split(record)?.1.get("due_ms").ok()
+    StoredCopy::of(record, PREFIX).ok()?.get("due_ms").ok()
 }
 
 pub fn read(stored: &Record, group: &str) -> Result<RetryRecord, NotARetry> {
-    let (own, added) = Added::split(stored).ok_or_else(|| invalid("format"))?;
-    if added.get::<String>("group")? != group {
+    let copy = StoredCopy::of(stored, PREFIX)?;
+    if copy.get::<String>("group")? != group {
         return Err(NotARetry::Foreign("it is for another group".into()));
-    } else if let later @ 2.. = added.get("format")? {
+    } else if let later @ 2.. = copy.get("format")? {
         return Err(NotARetry::LaterFormat(later));
     }
-    let topic = topic_name("", &added.get::<String>("topic")?).map_err(|_| invalid("topic"))?;
-    let partition = TopicPartition::new(topic, added.get("partition")?);
-    let timestamp_ms = added.get("timestamp_ms").ok();
-    let (key, value, _) = stored.parts();
+    let FailedRecord {
+        partition,
+        offset,
+        attempts,
+        record,
+        ..
+    } = copy.original()?;
     Ok(RetryRecord {
         origin: Origin {
-            partition: partition.with_id(added.get("topic_id").ok()),
-            offset: added.get("offset")?,
-            attempts: added.get("attempts")?,
+            partition,
+            offset,
+            attempts,
         },
-        due_ms: added.get("due_ms")?,
-        record: Record::new(stored.position, timestamp_ms, key, value, &own),
+        due_ms: copy.get("due_ms")?,
+        record,
     })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::FetchPosition;
+    use crate::model::{FetchPosition, TopicPartition};
 
     const HEADERS: [(&str, &str); 8] = [
         ("format", "1"),

@@ -24,6 +24,14 @@ pub fn plain(text: &str) -> String {
     escape(text, |c| c.escape_default().to_string())
 }
 
+/// One word of a command. Unset for text with controls, which a terminal obeys even within quotes.
+pub fn shell_word(text: &str) -> Option<String> {
+    let quoted = shlex::try_quote(text).ok();
+    quoted
+        .filter(|_| !text.contains(is_unsafe))
+        .map(String::from)
+}
+
 /// JSON allows some controls unescaped that a terminal would obey.
 pub fn json_line(value: &Value) -> String {
     escape(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c)))

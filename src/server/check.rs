@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{Options, setup};
 use crate::{
-    access::Kind,
+    access::{Kind, review},
     groups::{ADMIN_TIMEOUT, broadcast, retry_until},
     kafka::{Admin, Client, Operation, Operations},
     model::{OFFSETS_TOPIC, Problem, TopicName},
@@ -53,6 +53,9 @@ pub async fn check(
     let setup = tokio::task::block_in_place(|| setup::load(&options))?;
     setup.ignored.iter().for_each(|sentence| remark(sentence));
     remark("the settings are valid");
+    review(&setup.authenticator.config())
+        .iter()
+        .for_each(|sentence| remark(sentence));
     let client = Client::new(setup.kafka.clone());
     let catalog = Watcher::start(&client).fresh().await?;
     remark(&format!("Kafka answers at {}", setup.kafka.bootstrap()));

@@ -4,6 +4,7 @@ mod accept;
 mod capacity;
 mod check;
 mod connection;
+mod fleet;
 mod logs;
 mod metrics;
 mod options;

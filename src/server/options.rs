@@ -9,7 +9,7 @@ use std::{
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
-use super::{logs::LogFormat, security::Security};
+use super::{fleet::FleetOptions, logs::LogFormat, security::Security};
 use crate::{
     groups::{Rule, SweepConfig},
     kafka::{Sources, brokers},
@@ -148,6 +148,9 @@ pub struct Options {
 
     #[command(flatten)]
     pub security: Security,
+
+    #[command(flatten)]
+    pub fleet: FleetOptions,
 }
 
 #[derive(Clone, Debug)]

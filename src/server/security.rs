@@ -101,7 +101,11 @@ impl Security {
     }
 
     pub fn allows_anonymous(&self) -> bool {
-        self.allow_anonymous || !self.takes_bearers() && self.tls_client_ca.is_none()
+        self.allow_anonymous || !self.knows_callers()
+    }
+
+    pub fn knows_callers(&self) -> bool {
+        self.takes_bearers() || self.tls_client_ca.is_some()
     }
 
     fn takes_bearers(&self) -> bool {

@@ -18,19 +18,23 @@ use super::{
 };
 use crate::{
     api::externalscaler::external_scaler_server::ExternalScalerServer,
+    api::peer::peer_service_server::PeerServiceServer,
     api::v1::{
-        consumer_service_server, group_service_server::GroupServiceServer,
-        lag_service_server::LagServiceServer, producer_service_server::ProducerServiceServer,
-        topic_service_server::TopicServiceServer,
+        access_service_server::AccessServiceServer, consumer_service_server,
+        dead_letter_service_server::DeadLetterServiceServer,
+        group_service_server::GroupServiceServer, lag_service_server::LagServiceServer,
+        operator_service_server::OperatorServiceServer,
+        producer_service_server::ProducerServiceServer, topic_service_server::TopicServiceServer,
     },
     background,
     groups::{
         Groups, Sweeper,
+        dead_letters::DeadLetters,
         log::{Activity, LogWatches},
     },
     grpc::{
-        ConsumerApi, DESCRIPTORS, GroupApi, LagApi, ProducerApi, ScalerApi, TopicApi, admit,
-        authorize,
+        AccessApi, ConsumerApi, DESCRIPTORS, DeadLetterApi, Fleet, GroupApi, LagApi, OperatorApi,
+        PeerApi, ProducerApi, ScalerApi, TopicApi, admit, authorize,
     },
     kafka::{Admin, Client, Producer, Readers},
     lag::Lag,
@@ -44,7 +48,10 @@ use crate::{
     topics::Watcher,
 };
 
-const SERVICES: [&str; 6] = [
+const SERVICES: [&str; 9] = [
+    AccessServiceServer::<AccessApi>::NAME,
+    DeadLetterServiceServer::<DeadLetterApi>::NAME,
+    OperatorServiceServer::<OperatorApi>::NAME,
     ExternalScalerServer::<ScalerApi>::NAME,
     consumer_service_server::SERVICE_NAME,
     GroupServiceServer::<GroupApi>::NAME,
@@ -125,10 +132,13 @@ pub fn start(
             .run(readers.clone(), isolation, budget.clone());
         until_shutdown("shared-reader", work.boxed());
     }
+    let access = AccessServiceServer::new(AccessApi {
+        instance: instance.clone(),
+    });
     let shared = session::Services {
         admin,
         committer,
-        readers,
+        readers: readers.clone(),
         summaries: Default::default(),
         permits: Permits::new(capacity, settings.clone(), budget.clone()).into(),
         budget: budget.clone(),
@@ -149,8 +159,26 @@ pub fn start(
         most_series: options.max_lag_series,
         is_cut: false.into(),
     };
+    let peer = PeerApi {
+        sessions: sessions.clone(),
+    };
+    let fleet = Fleet::new(peer.clone(), options.fleet.config(&options.security));
+    let dead_letters = DeadLetters::new(groups.clone(), readers.clone(), producer.clone());
+    let operator = OperatorServiceServer::new(OperatorApi {
+        fleet: fleet.clone(),
+        groups: groups.clone(),
+        dead_letters: dead_letters.clone(),
+        lag: lag.clone(),
+        readers,
+        shutdown: shutdown.clone(),
+    });
+    let dead_letters = DeadLetterServiceServer::new(DeadLetterApi {
+        dead_letters,
+        shutdown: shutdown.clone(),
+    });
     let consumer = ConsumerApi {
         sessions,
+        fleet,
         longest_drain: options.max_drain_timeout,
         shutdown: shutdown.clone(),
         tasks: tasks.clone(),
@@ -196,6 +224,10 @@ pub fn start(
             reflection().build_v1alpha()?,
             STANDARD_REQUEST_BYTES
         ))
+        .add_service(accepting!(access, admitted))
+        .add_service(accepting!(dead_letters, admitted))
+        .add_service(accepting!(operator, admitted))
+        .add_service(accepting!(PeerServiceServer::new(peer), admitted))
         .add_service(accepting!(groups, admitted))
         .add_service(accepting!(lag, admitted))
         .add_service(accepting!(scaler, admitted))

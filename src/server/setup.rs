@@ -10,7 +10,7 @@ use super::{
     reload::{KeySource, Watched},
 };
 use crate::{
-    access::{AuthConfig, Authenticator, Issuer, Policy, Tls, Tokens},
+    access::{AuthConfig, Authenticator, Issuer, PeerSecrets, Policy, Tls, Tokens},
     files::{ConfigErrors, Files},
     kafka::{KafkaConfig, Settings},
     lag::{self, MonitorConfig},
@@ -55,6 +55,13 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         |files, path| Policy::load(files, path),
         |config| &mut config.policy,
     );
+    access.add(
+        "peer_secret",
+        options.fleet.peer_secret.clone(),
+        |files, path| PeerSecrets::load(files, path),
+        |config| &mut config.peer_secrets,
+    );
+    access.errors.extend(options.fleet.errors(security));
     let key_file = security
         .jwks
         .as_ref()
@@ -148,9 +155,15 @@ impl Access {
         let Some(source) = source else { return };
         let authenticator = self.authenticator.clone();
         let apply = move |files: &mut Files| {
-            let part = Arc::new(load(files, &source)?);
-            authenticator.reconfigure(|config| *place(config) = Some(part));
-            Ok(())
+            let part = load(files, &source).map(Arc::new);
+            authenticator.reconfigure(|config| match &part {
+                Ok(part) => {
+                    *place(config) = Some(part.clone());
+                    config.failed_reloads.remove(name);
+                }
+                Err(_) => drop(config.failed_reloads.insert(name)),
+            });
+            part.map(drop)
         };
         self.watched
             .push(Watched::load(name, apply, &mut self.errors));

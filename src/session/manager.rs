@@ -20,6 +20,7 @@ use crate::{
 
 /// Commands wait here while the session is busy. Their sender bounds their size.
 const WAITING_REQUESTS: usize = 256;
+const WAITING_OPERATOR_COMMANDS: usize = 8;
 
 #[derive(Clone)]
 pub struct Sessions {
@@ -46,11 +47,12 @@ impl Sessions {
     }
 
     /// Sorted by id.
-    pub fn list(&self) -> Vec<Summary> {
+    pub fn list(&self, is_wanted: impl Fn(&Summary) -> bool) -> Vec<Summary> {
         let summaries = self.services.summaries.lock();
-        summaries
-            .values()
-            .map(|summary| summary.lock().clone())
+        let locked = summaries.values().map(|summary| summary.lock());
+        locked
+            .filter(|summary| is_wanted(summary))
+            .map(|summary| summary.clone())
             .collect()
     }
 
@@ -82,6 +84,7 @@ impl Sessions {
             group,
             caller = caller.name()
         );
+        let (operator, operator_commands) = mpsc::channel(WAITING_OPERATOR_COMMANDS);
         let summary = Summary {
             id: id.clone(),
             client_id: spec.client_id.clone(),
@@ -94,6 +97,8 @@ impl Sessions {
             partitions: Vec::new(),
             stats: Stats::default(),
             has_own_reader: false,
+            dead_letter_topic: spec.dead_letter_topic.clone(),
+            operator,
         };
         let context = SessionContext {
             id,
@@ -109,7 +114,7 @@ impl Sessions {
             let outcome = driver::run(
                 &context,
                 &outbox,
-                requests,
+                (requests, operator_commands),
                 spec,
                 permissions,
                 shared,

@@ -62,7 +62,7 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
     let object = |kind| {
         objects
             .iter()
-            .find(|object| object["kind"].as_str() == Some(kind))
+            .rfind(|object| object["kind"].as_str() == Some(kind))
             .unwrap()
     };
     let pod = &object("Deployment")["spec"]["template"]["spec"];
@@ -92,7 +92,7 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
         )
         .unwrap();
     }
-    let holder = authority.issue("server");
+    let holder = authority.issue("one-topicwire.default.svc");
     files.write(
         "kafka/client.properties",
         format!("bootstrap.servers={}", kafka.address),
@@ -105,6 +105,12 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
             text.as_str().unwrap(),
         );
     }
+    let secret = &object("Secret")["data"]["peer-secret"];
+    files.write(
+        "peers/peer-secret",
+        unbase64(&secret.as_str().into()).unwrap(),
+    );
+    files.write("tls/ca.crt", authority.pem());
     let ca = files.write("client-ca/ca.crt", authority.pem());
     let (_, minted) = Process::run(
         topicwire().args([
@@ -116,10 +122,35 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
         b"",
     )
     .await;
-    let arguments = texts(&container["args"])
-        .into_iter()
-        .map(|argument| argument.replace("/etc/topicwire/", &files.path("")));
-    let server = start(&Vec::from_iter(arguments)).await;
+    let headless = objects
+        .iter()
+        .find(|object| object["spec"]["clusterIP"].as_str() == Some("None"))
+        .unwrap();
+    assert_eq!(
+        headless["spec"]["selector"],
+        object("Deployment")["spec"]["selector"]["matchLabels"]
+    );
+    let peers = format!(
+        "{}.default.svc:50051",
+        headless["metadata"]["name"].as_str().unwrap()
+    );
+    let with_peer = |peer: &str| {
+        let arguments = texts(&container["args"]).into_iter();
+        Vec::from_iter(arguments.map(|argument| {
+            argument
+                .replace("/etc/topicwire/", &files.path(""))
+                .replace(&peers, peer)
+        }))
+    };
+    let peer = start(&with_peer(&format!("127.0.0.1:{}", free_port()))).await;
+    let server = start(&with_peer(&peer.address)).await;
+    for (instance, is_whole) in [(&server, true), (&peer, false)] {
+        let mut sessions = instance.cli(&format!("sessions --tls-ca {ca}"));
+        let printed = Process::output(sessions.env("TOPICWIRE_TOKEN", &minted.stdout()[0]))
+            .await
+            .unwrap();
+        assert_eq!(printed.contains("incomplete"), !is_whole, "{printed}");
+    }
     for probe in ["livenessProbe", "readinessProbe"] {
         assert_eq!(
             server

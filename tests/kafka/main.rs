@@ -24,6 +24,7 @@ mod lag;
 mod local;
 mod long_jobs;
 mod memory;
+mod operator;
 mod outages;
 mod poison_pills;
 mod produce;

@@ -16,6 +16,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* Each Secret that is set, by the folder in /etc/topicwire where it is mounted. */}}
 {{- define "topicwire.secrets" -}}
 {{- $all := dict "kafka" .Values.kafka.configSecret "tls" .Values.tls.secret "client-ca" .Values.tls.clientCaSecret "tokens" .Values.auth.tokensSecret -}}
+{{- if .Values.peers.enabled }}{{ $_ := set $all "peers" (.Values.peers.secret | default (printf "%s-peers" (include "topicwire.name" .))) }}{{ end -}}
 {{- range $folder, $secret := $all }}{{ if $secret }}
 {{ $folder }}: {{ $secret | quote }}
 {{- end }}{{ end }}
@@ -29,7 +30,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if not (or $v.tls.clientCaSecret $v.auth.tokensSecret $v.auth.jwt.jwksUrl $v.auth.allowAnonymous) }}
 {{- fail "callers must be known: set tls.clientCaSecret, auth.tokensSecret or auth.jwt, or else auth.allowAnonymous" }}
 {{- end }}
+{{- $name := include "topicwire.name" . }}
+{{- $peerTls := and $v.peers.enabled $v.tls.secret }}
 {{- $flags := dict
+  "peer" (and $v.peers.enabled (printf "%s-peers.%s.svc:50051" $name .Release.Namespace))
+  "peer-secret" (and $v.peers.enabled "/etc/topicwire/peers/peer-secret")
+  "peer-tls-name" (and $peerTls ($v.peers.tlsName | default (printf "%s.%s.svc" $name .Release.Namespace)))
+  "peer-tls-ca" (and $peerTls $v.peers.tlsCaKey (printf "/etc/topicwire/tls/%s" $v.peers.tlsCaKey))
   "bootstrap-server" $v.kafka.bootstrapServer
   "kafka-config" (and $v.kafka.configSecret "/etc/topicwire/kafka/client.properties")
   "tls-cert" (and $v.tls.secret "/etc/topicwire/tls/tls.crt")

@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
 
+use super::tables;
 use crate::{
     api::v1,
     cli::position::offset_in,
@@ -45,6 +46,10 @@ fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
         || text.contains(&offset_backup::MARK.replace('"', "\\\""))
     {
         log_lines(text)?
+    } else if let Some(rows) = tables::rows(text)? {
+        let row =
+            |(line, group, cells): tables::Cells| Row::new(line, group.map(Into::into), cells);
+        rows.into_iter().map(row).collect::<Result<_, _>>()?
     } else if text.trim_start().starts_with(['{', '[']) {
         descriptions(text)?
     } else {
@@ -250,7 +255,8 @@ fn csv_rows(text: &str) -> anyhow::Result<Vec<Row>> {
             }
             _ => bail!(
                 "line {line}: expected topic,partition,offset on every line, or \
-                 group,topic,partition,offset; or else describe's JSON, or the server's log"
+                 group,topic,partition,offset; or else a table of Kafka's tools, describe's JSON, or \
+                 the server's log"
             ),
         });
     }
@@ -284,6 +290,9 @@ mod tests {
             "g,t,0,7\r\ng,t,1,9\r\nother,t,0,1",
             "Topic;Partition;Offset\n\"t\"; 0; 7\n;;\nt;1;9;\n",
             json,
+            "t:0:7\nt:1:9\n",
+            "[2027-01-01] WARN x\nTOPIC PARTITION NEW-OFFSET\r\nt 0 7\r\nt 1 9",
+            "Reset-offsets for input topics [t]\nTopic: t Partition: 0 Offset: 7\nTopic: t Partition: 1 Offset: 9\nDone.",
             &format!("[{json}]"),
             &format!(
                 "INFO listening\nINFO deleting a group: offsets={json} cause=\"a, b\"\nINFO stopped"
@@ -324,6 +333,16 @@ mod tests {
                 "line 2: the offset \"1.2E+11\"",
             ),
             ("t,0,7\nt,1,1,200", Some("g"), "line 2: expected"),
+            (
+                "GROUP TOPIC PARTITION CURRENT-OFFSET LOG-END-OFFSET LAG\ng t 0 1",
+                None,
+                "line 2: it is not a whole row",
+            ),
+            (
+                "GROUP TOPIC PARTITION OFFSET-LAG\ng t 0 1",
+                None,
+                "--verbose",
+            ),
             ("t,0,-1", Some("g"), "line 1: the offset"),
             (
                 "x\noffsets={\"group_id\":\"g\",\"committed\":[{",

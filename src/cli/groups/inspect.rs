@@ -77,6 +77,7 @@ pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
         group["members"] = response.members.iter().map(Row::json).collect();
         group["committed"] = response.committed.iter().map(Row::json).collect();
         group["retries"] = response.retries.iter().map(Row::json).collect();
+        group["pauses"] = response.pauses.iter().map(Row::json).collect();
         group["problems"] = response.problems.iter().map(problem_json).collect();
         return Ok(writeln!(io::stdout(), "{}", json_line(&group))?);
     }
@@ -93,6 +94,10 @@ pub async fn describe(mut client: Client, options: One) -> anyhow::Result<()> {
     if !response.retries.is_empty() {
         writeln!(io::stdout())?;
         print_all(Format::Table, &response.retries)?;
+    }
+    if !response.pauses.is_empty() {
+        writeln!(io::stdout())?;
+        print_all(Format::Table, &response.pauses)?;
     }
     remark_on(&response.problems);
     Ok(())

@@ -4,16 +4,19 @@ mod backup;
 mod delete;
 mod inspect;
 mod log;
+mod pause;
 mod reset;
+mod skip;
+mod tables;
 
-use anyhow::{Context, bail};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{
-    client::RECEIVE_BYTES,
+    arguments::{Execution, Named},
+    client::{RECEIVE_BYTES, operator},
     connection::{Channel, Server, connect},
-    output::{partition_json, remark, word},
+    output::{partition_json, word},
 };
 use crate::api::v1::{self, group_service_client::GroupServiceClient};
 
@@ -29,6 +32,14 @@ pub enum Command {
     Delete(delete::Groups),
     /// Move the offsets of a group that has no members, or restore them from a file
     Reset(reset::Options),
+    /// Restore the offsets from before the group's last reset or deletion
+    Undo(reset::Undo),
+    /// Settle one record, or dead-letter it, while the group runs or is stopped
+    Skip(skip::Options),
+    /// Stop sending a group's records, or those of some partitions
+    Pause(pause::Pause),
+    /// End a pause
+    Resume(pause::Resume),
     /// Delete a group's offsets for topics that it no longer reads
     DeleteOffsets(delete::Offsets),
     /// Print the partition of __consumer_offsets, and the broker, that keep a group
@@ -38,38 +49,21 @@ pub enum Command {
 }
 
 pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
-    let client = Client::new(connect(server).await?);
+    let channel = connect(server).await?;
+    let client = Client::new(channel.clone());
     let client = client.max_decoding_message_size(RECEIVE_BYTES as usize);
     match command {
         Command::List(options) => inspect::list(client, options).await,
         Command::Describe(options) => inspect::describe(client, options).await,
         Command::Delete(options) => delete::groups(client, options).await,
         Command::Reset(options) => reset::run(client, options).await,
+        Command::Undo(options) => reset::undo(operator(channel), options).await,
+        Command::Skip(options) => skip::run(operator(channel), options).await,
+        Command::Pause(options) => pause::pause(channel, options).await,
+        Command::Resume(options) => pause::resume(channel, options).await,
         Command::DeleteOffsets(options) => delete::offsets(client, options).await,
         Command::Locate(options) => inspect::locate(client, options).await,
         Command::Log(options) => log::run(client, options).await,
-    }
-}
-
-/// One group, named as an argument or as in Kafka's tools.
-#[derive(clap::Args)]
-struct Named {
-    /// The group
-    #[arg(value_name = "GROUP")]
-    id: Option<String>,
-
-    /// The group, as Kafka's tools name it
-    #[arg(long, value_name = "GROUP", conflicts_with = "id")]
-    group: Option<String>,
-}
-
-impl Named {
-    fn optional(self) -> Option<String> {
-        self.id.or(self.group)
-    }
-
-    fn required(self) -> anyhow::Result<String> {
-        self.optional().context("name a group")
     }
 }
 
@@ -101,31 +95,6 @@ impl Selection {
             pattern: self.pattern.unwrap_or_default(),
             exclude_pattern: self.exclude.unwrap_or_default(),
         })
-    }
-}
-
-#[derive(clap::Args)]
-struct Execution {
-    /// Apply the changes. Without this, the command is a dry run
-    #[arg(long)]
-    execute: bool,
-
-    /// Only show what would be done, which is the default
-    #[arg(long, conflicts_with = "execute")]
-    dry_run: bool,
-}
-
-impl Execution {
-    /// Ends a command that has printed its plan or its results.
-    fn conclude(&self, changes: usize, failures: usize) -> anyhow::Result<()> {
-        if !self.execute && changes > 0 {
-            remark("nothing was changed; add --execute to do this");
-        }
-        match (failures, self.execute) {
-            (0, _) => Ok(()),
-            (_, true) => bail!("{failures} of {} failed", changes + failures),
-            (_, false) => bail!("{failures} of {} would fail", changes + failures),
-        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! `topicwire groups reset`.
+//! `topicwire groups reset` and `undo`.
 
 use std::path::PathBuf;
 
@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 
 use super::{Client, Execution, Named, backup};
 use crate::{
-    api::v1::{self, position::At, reset_offsets_response::Change},
+    api::v1::{
+        self, position::At, reset_offsets_response::Change, undo_offsets_response::Operation,
+    },
     cli::{
-        client::answer,
-        output::{Format, Row, explain, number, print_all, problem_json, remark},
+        client::{Operator, answer},
+        output::{Format, Row, explain, number, print_all, problem_json, remark, time_text},
         position::{PositionArg, offset_in, parse_position},
         topics::FilterOptions,
     },
@@ -30,8 +32,8 @@ pub struct Options {
     #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
     shift_by: Option<i64>,
 
-    /// Restore from the server's log, describe's JSON or Kafka's CSV; - is standard input.
-    /// Without a GROUP, every group in the file is restored
+    /// Restore from the server's log, describe's JSON, or what Kafka's tools print or export; - is
+    /// standard input. Without a GROUP, every group in the file is restored
     #[arg(long, value_name = "FILE", conflicts_with_all = ["FilterOptions", "partition"])]
     from_file: Option<PathBuf>,
 
@@ -49,6 +51,62 @@ pub struct Options {
 
     #[arg(long, value_enum, default_value_t)]
     format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Undo {
+    #[command(flatten)]
+    group: Named,
+
+    #[command(flatten)]
+    execution: Execution,
+
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub async fn undo(mut client: Operator, options: Undo) -> anyhow::Result<()> {
+    let group = options.group.required()?;
+    let request = v1::UndoOffsetsRequest {
+        group_id: group.clone(),
+        dry_run: !options.execution.execute,
+    };
+    let response = answer(client.undo_offsets(request)).await?;
+    let operation = match response.operation() {
+        Operation::Deletion => "deletion",
+        Operation::OutsideCommit => "commit from outside the group",
+        _ => "reset",
+    };
+    remark(&format!(
+        "these are the offsets from before the {operation} at {}",
+        time_text(response.operation_time)
+    ));
+    remark_on_blocker(response.blocker);
+    let rows = response
+        .changes
+        .into_iter()
+        .map(|change| Moved(group.clone(), change));
+    conclude(&Vec::from_iter(rows), 0, options.format, &options.execution)
+}
+
+fn remark_on_blocker(blocker: Option<v1::Problem>) {
+    if let Some(problem) = blocker {
+        remark(&format!(
+            "--execute would be refused now: {}",
+            explain(&problem)
+        ));
+    }
+}
+
+fn conclude(
+    rows: &[Moved],
+    refused: usize,
+    format: Format,
+    execution: &Execution,
+) -> anyhow::Result<()> {
+    print_all(format, rows)?;
+    let failed = rows.iter().filter(|row| row.1.problem.is_some()).count();
+    execution.conclude(rows.len() - failed, failed + refused)
 }
 
 pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
@@ -91,6 +149,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         let count = request.offsets.len();
         match answer(client.reset_offsets(request)).await {
             Ok(response) => {
+                remark_on_blocker(response.blocker);
                 let changes = response.changes.into_iter();
                 rows.extend(changes.map(|change| Moved(group.clone(), change)));
             }
@@ -101,11 +160,7 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
             }
         }
     }
-    print_all(options.format, &rows)?;
-    let failed = rows.iter().filter(|row| row.1.problem.is_some()).count();
-    options
-        .execution
-        .conclude(rows.len() - failed, failed + refused)
+    conclude(&rows, refused, options.format, &options.execution)
 }
 
 /// An offset goes with each partition by name, so a dry run first finds out which those are.

@@ -1,5 +1,6 @@
 //! `topicwire lag` and `topicwire top`.
 
+mod explain;
 mod format;
 mod table;
 mod thresholds;
@@ -7,8 +8,11 @@ pub mod top;
 
 use std::{process::ExitCode, time::Duration};
 
+use anyhow::Context;
+use itertools::Itertools;
+
 use super::{
-    client::{RECEIVE_BYTES, all_pages},
+    client::{RECEIVE_BYTES, all_pages, operator},
     connection::{Channel, Server, connect},
     groups::Selection,
     output::{Format, explain, remark},
@@ -55,6 +59,10 @@ pub struct Options {
     #[arg(long)]
     totals: bool,
 
+    /// For one group: what holds it back, who has that record, and the commands to run next
+    #[arg(long, conflicts_with_all = ["pattern", "topic", "topic_pattern", "totals", "max_lag", "max_time_lag"])]
+    explain: bool,
+
     /// Exit with 3 if a group's lag is above this, or with 4 if it is unknown
     #[arg(long, value_name = "OFFSETS", value_parser = clap::value_parser!(i64).range(0..))]
     max_lag: Option<i64>,
@@ -72,8 +80,14 @@ async fn client(server: &Server) -> anyhow::Result<Client> {
 }
 
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<ExitCode> {
-    let mut client = client(server).await?;
     let (groups, topics) = options.scope.filters();
+    if options.explain {
+        let id = groups.and_then(|groups| groups.ids.into_iter().exactly_one().ok());
+        let id = id.context("--explain takes one group")?;
+        explain::run(operator(connect(server).await?), id, options.format).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut client = client(server).await?;
     let mut request = v1::GetLagRequest {
         groups,
         topics,

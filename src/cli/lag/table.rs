@@ -8,8 +8,8 @@ use super::format::{age, cause, details, is_in_trouble, rate, span, status, tota
 use crate::{
     api::v1,
     cli::output::{
-        Format, Row, explain, number, or_dash, partition_json, print_all, problem_json, remark,
-        time_json, word,
+        Format, Row, explain, number, or_dash, partition_json, pause_json, print_all, problem_json,
+        remark, time_json, word,
     },
 };
 
@@ -29,11 +29,21 @@ pub fn print(groups: &[v1::GroupLag], format: Format, totals: bool) -> io::Resul
         match (&group.problem, group.status()) {
             (Some(problem), _) => remark(&format!("{}: {}", group.group_id, explain(problem))),
             (_, v1::LagStatus::Ok | v1::LagStatus::Abandoned)
-                if !is_in_trouble(group) && group.rule.is_none() => {}
+                if !is_in_trouble(group)
+                    && group.rule.is_none()
+                    && group.cause() != v1::LagCause::Paused => {}
             _ => remark(&format!("{}: {}", group.group_id, details(group))),
         }
     }
     Ok(())
+}
+
+pub fn group_json(group: &v1::GroupLag) -> Value {
+    Whole {
+        group,
+        totals: false,
+    }
+    .json()
 }
 
 fn seconds(of: Option<prost_types::Duration>) -> Option<f64> {
@@ -167,6 +177,8 @@ impl Row for Part<'_> {
                 "transactional_id": open.transactional_id,
                 "start_time": time_json(open.start_time),
             })),
+            "pause": row.pause.as_ref().map(pause_json),
+            "stuck_seconds": seconds(row.stuck_for),
             "ignored": row.ignored,
             "member_id": row.member_id,
             "client_id": row.client_id,

@@ -4,6 +4,7 @@
 mod activity;
 mod decode;
 mod history;
+mod operations;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,9 @@ mod watch;
 
 pub use activity::{Activity, GroupLog};
 pub use decode::LogEntry;
+pub(super) use decode::{Decoded, decode, head};
 pub use history::{CommitHistory, Jump, Rebalances};
+pub use operations::{Before, LastOperation, Operation, OperationFinder, OperationKind};
 use tokio::time::Instant;
 pub use watch::{LogRecord, LogWatch, LogWatches};
 

@@ -2,17 +2,19 @@
 
 mod map;
 mod outside;
+mod pauses;
 mod range_lists;
 mod waiting;
 
-use std::str::Split;
+use std::{str::Split, sync::Arc};
 
 use itertools::Itertools;
-pub(super) use outside::{set_offsets, stored_offset};
+pub(super) use outside::{rewritten, set_offsets, stored_offset};
 pub use waiting::Progress;
 
 use crate::model::{
-    DeadLetterCount, FetchPosition, ProgressMap, RetryBacklog, SessionNotes, StoredOffset, TopicId,
+    DeadLetterCount, FetchPosition, PauseChange, Pauses, ProgressMap, RetryBacklog, SessionNotes,
+    StoredOffset, TopicId,
 };
 
 const MARK: &str = "topicwire/1";
@@ -33,6 +35,18 @@ pub struct CommitMetadata {
     /// change.
     pub broadcast: bool,
     pub notes: SessionNotes,
+    pub pauses: Pauses,
+    pub reset: Option<ResetMark>,
+}
+
+/// What a reset leaves for its undo, since compaction may remove the commit before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ResetMark {
+    /// In milliseconds since 1970. It is the same in all the commits of one reset.
+    pub at_ms: i64,
+    /// How many those are.
+    pub count: usize,
+    pub old_offset: Option<i64>,
 }
 
 impl CommitMetadata {
@@ -70,6 +84,16 @@ impl CommitMetadata {
             (self.notes.busy_until_ms).map(|millis| format!("busy={millis}")),
             (self.notes.dead_letters)
                 .map(|dead| format!("dead={}:{}:{}", dead.count, dead.first_offset, dead.last_ms)),
+            self.pauses.group.as_deref().map(pauses::word),
+            self.pauses.partition.as_deref().map(pauses::word),
+            self.reset.map(|reset| {
+                format!(
+                    "reset={}:{}:{}",
+                    reset.at_ms,
+                    reset.count,
+                    reset.old_offset.iter().join("")
+                )
+            }),
         ];
         let mut text = words.iter().flatten().join(" ");
         let base = map::Base {
@@ -111,7 +135,24 @@ impl CommitMetadata {
                 last_ms: last_ms.parse().ok()?,
             })
         };
+        let reset = |value: &str| {
+            let (at_ms, count, old_offset) = value.split(':').collect_tuple()?;
+            Some(ResetMark {
+                at_ms: at_ms.parse().ok()?,
+                count: count.parse().ok()?,
+                old_offset: old_offset.parse().ok(),
+            })
+        };
         Self {
+            reset: words.value("reset=").and_then(reset),
+            pauses: Pauses {
+                group: words
+                    .value(pauses::GROUP)
+                    .and_then(|value| pauses::read(value, true)),
+                partition: words
+                    .value(pauses::PARTITION)
+                    .and_then(|value| pauses::read(value, false)),
+            },
             topic_id: words.value("topic=").and_then(|id| id.parse().ok()),
             liveness_sequence: words.value("beat=").and_then(|count| count.parse().ok()),
             alive_ms: words.value("alive=").and_then(|millis| millis.parse().ok()),
@@ -140,6 +181,24 @@ impl<'a> Words<'a> {
     fn value(&self, prefix: &str) -> Option<&'a str> {
         self.0.clone().find_map(|word| word.strip_prefix(prefix))
     }
+}
+
+pub fn is_by_topicwire(stored: &StoredOffset) -> bool {
+    stored.metadata.starts_with(MARK.as_bytes())
+}
+
+/// The last command for the whole group. It counts for partitions whose own commits lack it too.
+pub fn group_pause<'a>(
+    commits: impl IntoIterator<Item = &'a StoredOffset>,
+) -> Option<Arc<PauseChange>> {
+    let of_commit = |stored: &StoredOffset| CommitMetadata::read(&stored.metadata).pauses.group;
+    commits.into_iter().filter_map(of_commit).max()
+}
+
+/// `group` is from [`group_pause`].
+pub fn pauses_of(commit: Option<&StoredOffset>, group: Option<&Arc<PauseChange>>) -> Pauses {
+    let own = commit.map(|stored| CommitMetadata::read(&stored.metadata).pauses);
+    own.unwrap_or_default().with(group)
 }
 
 /// What a commit says of the records above it, if their topic has `topic_id`.
@@ -172,7 +231,7 @@ mod tests {
             liveness_sequence: Some(12),
             alive_ms: None,
             broadcast: true,
-            notes: SessionNotes::default(),
+            ..CommitMetadata::default()
         }
     }
 
@@ -278,6 +337,34 @@ mod tests {
         assert_eq!(
             (metadata.notes.busy_until_ms, metadata.notes.dead_letters),
             (Some(1900), Some(dead_letters))
+        );
+        assert_eq!(
+            metadata.into_stored_offset(FetchPosition::at(5)),
+            at_5(text)
+        );
+    }
+
+    #[test]
+    fn pauses_and_a_reset_are_written_and_read_as_documented() {
+        let text =
+            b"topicwire/1 pause=1800:1900:dG9rZW46b3Bz:YSBi partition_pause=1700 reset=1600:3:41";
+        let metadata = CommitMetadata::read(text);
+        let pause = metadata
+            .pauses
+            .in_force(1899)
+            .unwrap()
+            .pause
+            .clone()
+            .unwrap();
+        assert_eq!((&*pause.caller, &*pause.reason), ("token:ops", "a b"));
+        assert_eq!(metadata.pauses.in_force(1900), None);
+        assert_eq!(
+            metadata.reset,
+            Some(ResetMark {
+                at_ms: 1600,
+                count: 3,
+                old_offset: Some(41)
+            })
         );
         assert_eq!(
             metadata.into_stored_offset(FetchPosition::at(5)),

@@ -84,7 +84,15 @@ pub fn details(details: Details) -> v1::DescribeGroupResponse {
             count: progress.waiting,
             next_retry_time: progress.next_due_ms.and_then(time),
         });
+    let paused = details
+        .pauses
+        .iter()
+        .map(|(partition, change)| v1::PausedPartition {
+            partition: Some(events::partition(partition)),
+            pause: events::pause(change),
+        });
     v1::DescribeGroupResponse {
+        pauses: paused.collect(),
         retries: retries.collect(),
         group: Some(summary(details.summary)),
         assignor: details.description.assignor,

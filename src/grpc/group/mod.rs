@@ -3,10 +3,11 @@
 mod messages;
 mod requests;
 
-use std::{fmt::Debug, time::Duration};
+use std::time::Duration;
 
 use async_stream::try_stream;
-pub(super) use messages::state;
+pub(super) use messages::{change, state};
+pub(super) use requests::group_id;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response};
 
@@ -20,7 +21,6 @@ use super::{
 use crate::{
     access::{
         Action::{Administer, Describe},
-        Caller,
         Kind::{Group, Topic},
     },
     api::v1::{self, group_service_server::GroupService},
@@ -88,7 +88,9 @@ impl GroupService for GroupApi {
         let caller = caller(&request)?;
         let asked = request.get_ref();
         let mut deletion = requests::deletion(&caller, asked)?;
-        deletion.cause = destructive(&caller, asked, asked.dry_run)?.unwrap_or_default();
+        deletion.cause = caller
+            .audit_unless_dry(asked, asked.dry_run)?
+            .unwrap_or_default();
         let deadline = deadline(&request, deletion.wait + DELETE_GROUPS_TIMEOUT);
         let (results, problems) =
             until(&self.shutdown, self.groups.delete(&deletion, deadline)).await??;
@@ -111,13 +113,15 @@ impl GroupService for GroupApi {
         let deadline = deadline(&request, ADMIN_TIMEOUT);
         let caller = caller(&request)?;
         let (id, target) = requests::reset(&caller, asked)?;
-        let cause = destructive(&caller, asked, asked.dry_run)?;
-        let changes = self
+        let cause = caller.audit_unless_dry(asked, asked.dry_run)?;
+        let reset = self
             .groups
             .reset(id, &target, cause.as_deref(), deadline)
             .await?;
-        let changes = changes.into_iter().map(messages::change).collect();
-        Ok(Response::new(v1::ResetOffsetsResponse { changes }))
+        Ok(Response::new(v1::ResetOffsetsResponse {
+            changes: reset.changes.into_iter().map(messages::change).collect(),
+            blocker: reset.blocker.map(Into::into),
+        }))
     }
 
     async fn delete_offsets(
@@ -133,7 +137,7 @@ impl GroupService for GroupApi {
         let topics = fields::topic_filter("topics", topics)?;
         caller.require(Administer, Group, id)?;
         let topics = caller.restrict(Administer, Topic, topics)?;
-        let cause = destructive(&caller, asked, asked.dry_run)?;
+        let cause = caller.audit_unless_dry(asked, asked.dry_run)?;
         let (deleted, problems) = self
             .groups
             .delete_offsets(id, &topics, cause.as_deref(), deadline)
@@ -184,17 +188,4 @@ impl GroupService for GroupApi {
         };
         watch_response(caller, stream, messages::heartbeat())
     }
-}
-
-/// Logs the call, and returns its cause for the offset backups. A dry run has none.
-fn destructive(
-    caller: &Caller,
-    request: &impl Debug,
-    dry_run: bool,
-) -> Result<Option<String>, Problem> {
-    if dry_run {
-        return Ok(None);
-    }
-    caller.require_writable("anything but a dry run")?;
-    Ok(Some(caller.audit(request)))
 }

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response};
-use view::View;
+pub(super) use view::View;
 use watch::LagWatch;
 
 use super::{

@@ -141,6 +141,10 @@ fn partition(row: &Row) -> v1::PartitionLag {
             transactional_id: open.transactional_id.clone().unwrap_or_default(),
             start_time: open.started_ms.and_then(time),
         }),
+        pause: reading.pause.as_deref().and_then(events::pause),
+        stuck_for: (row.stuck_seconds > 0)
+            .then(|| duration(Duration::from_secs(row.stuck_seconds.into())))
+            .flatten(),
         waiting_retries: reading.progress().waiting,
         next_retry_time: reading.progress().next_due_ms.and_then(time),
     }
@@ -169,6 +173,7 @@ fn cause(cause: Option<Cause>) -> i32 {
         Some(Cause::NoCommits) => v1::LagCause::NoCommits,
         Some(Cause::LongJob) => v1::LagCause::LongJob,
         Some(Cause::WaitingRetries) => v1::LagCause::WaitingRetries,
+        Some(Cause::Paused) => v1::LagCause::Paused,
         Some(Cause::BetweenRuns) => v1::LagCause::BetweenRuns,
     })
 }

@@ -6,6 +6,7 @@
 //! | [`partition`] | One partition's position, and what each answer does to it. No I/O |
 //! | [`request`] | Sends one Fetch request |
 //! | [`queue`] | Holds what was fetched, still compressed, and decodes it on demand |
+//! | [`scan`] | Reads fixed ranges, for operators |
 //! | [`memory`] | Bounds what all readers hold |
 
 mod memory;
@@ -13,11 +14,13 @@ mod partition;
 mod queue;
 mod reader;
 mod request;
+mod scan;
 
 use std::collections::HashMap;
 
 use memory::FetchMemory;
 pub use reader::Reader;
+pub use scan::Scan;
 
 use super::{Client, Error, SharedNotify};
 use crate::{

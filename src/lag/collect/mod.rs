@@ -14,9 +14,10 @@ pub use logs::LogState;
 use tokio::time::Instant;
 
 use crate::{
-    groups::{CommitMetadata, Groups, Listing, Progress},
+    groups::{CommitMetadata, Groups, Listing, Progress, is_by_topicwire},
     model::{
-        GroupMember, GroupState, Problem, Reason, StoredOffset, TopicId, TopicName, TopicPartition,
+        GroupMember, GroupState, PauseChange, Problem, Reason, StoredOffset, TopicId, TopicName,
+        TopicPartition,
     },
 };
 
@@ -47,6 +48,8 @@ pub struct RowReading {
     pub is_by_topicwire: bool,
     /// Set if its commit says anything of the records above it.
     pub progress: Option<Box<Progress>>,
+    /// An operator's, while it is in force.
+    pub pause: Option<Arc<PauseChange>>,
     /// Set for a share group, with the lag if its broker gives one.
     pub share_lag: Option<Option<i64>>,
     pub owner: Option<Arc<GroupMember>>,
@@ -249,6 +252,10 @@ impl Commits {
         };
         let stored: BTreeMap<_, _> = self.offsets.into_iter().map(decode).collect();
         let now_ms = Timestamp::now().as_millisecond();
+        let group_pause = stored
+            .values()
+            .filter_map(|commit| commit.1.pauses.group.as_ref())
+            .max();
         let row = |partition: TopicPartition| {
             let log = logs.log(&partition);
             let commit = stored.get(&partition);
@@ -258,7 +265,16 @@ impl Commits {
             let high_watermark = log.as_ref().ok().map(|log| log.high_watermark);
             let progress =
                 of_this_topic.map(|commit| Progress::of(&commit.0, high_watermark, now_ms));
+            // A native consumer ignores pauses, and its commits show that it is there.
+            let is_ours = commit.is_none_or(|commit| is_by_topicwire(&commit.0));
+            let pauses = commit
+                .map(|commit| commit.1.pauses.clone())
+                .unwrap_or_default();
             RowReading {
+                pause: pauses
+                    .with(group_pause.filter(|_| is_ours))
+                    .in_force(now_ms)
+                    .cloned(),
                 committed: commit.map(|commit| commit.0.position.offset),
                 is_by_topicwire: commit.is_some_and(|(_, metadata)| metadata.topic_id.is_some()),
                 resumes_at: of_this_topic.map(|commit| commit.0.position.offset),

@@ -183,6 +183,7 @@ impl Monitor {
                 blockage: history.blockage(world.now_ms, INTERVAL_MS, &log),
             });
             rows.push(RowReading {
+                pause: None,
                 partition,
                 committed: topic.committed,
                 resumes_at: topic.committed,

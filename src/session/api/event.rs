@@ -104,6 +104,7 @@ impl Notice {
             RecordsExpired
                 | OffsetOutOfRange
                 | TopicRecreated
+                | RecordSkipped
                 | RecordTooLarge
                 | DeadLetterFailed
                 | AlreadyDeadLettered

@@ -2,10 +2,12 @@
 
 mod command;
 mod event;
+mod operator;
 mod retries;
 mod spec;
 
 pub use command::*;
 pub use event::*;
+pub use operator::*;
 pub use retries::*;
 pub use spec::*;

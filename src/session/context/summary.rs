@@ -2,8 +2,10 @@
 
 use std::time::SystemTime;
 
+use tokio::sync::mpsc;
+
 use crate::model::{AclFilter, Assignor, TopicName, TopicPartition};
-use crate::session::state::Stats;
+use crate::session::{api::OperatorCommand, state::Stats};
 
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -19,6 +21,9 @@ pub struct Summary {
     pub stats: Stats,
     /// It is groupless and behind.
     pub has_own_reader: bool,
+    pub dead_letter_topic: Option<TopicName>,
+    /// Boxed, so that an idle session's channel is small.
+    pub operator: mpsc::Sender<Box<OperatorCommand>>,
 }
 
 impl Summary {
@@ -32,6 +37,8 @@ impl Summary {
         self.topics.retain(|topic| topics.admits(topic));
         self.partitions
             .retain(|partition| topics.admits(&partition.topic));
+        self.dead_letter_topic
+            .take_if(|topic| !topics.admits(topic));
         self.stats
             .oldest_unacked
             .take_if(|(partition, ..)| !topics.admits(&partition.topic));

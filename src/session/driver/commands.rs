@@ -1,4 +1,4 @@
-//! Passes the client's commands to the state machine.
+//! Passes the client's and operators' commands to the state machine.
 //!
 //! Invariant: commands take effect in their order, so a Resume cannot pass the Seek before it.
 
@@ -8,7 +8,7 @@ use super::{Completion, Driver};
 use crate::{
     model::{OffsetSpec, Problem, Reason, TopicIdPartition},
     session::{
-        api::{Command, Nack, Notice, Scope, Seek, Source},
+        api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source},
         offsets::resolve_seek,
         subscription::check_exists,
     },
@@ -78,6 +78,27 @@ impl Driver<'_> {
             },
         };
         self.session.actions.reply_with_ignored(command_id, outcome);
+    }
+
+    pub(super) fn on_operator_command(&mut self, command: OperatorCommand) {
+        let now = Instant::now();
+        match command {
+            // One whose call has given up is not carried out behind its caller's back.
+            OperatorCommand::Record(_, reply) if reply.is_closed() => {}
+            OperatorCommand::Record(command, reply) => {
+                reply
+                    .send(self.session.on_record_command(now, &command))
+                    .ok();
+            }
+            OperatorCommand::SetPause(change, listed) => {
+                self.session.set_operator_pause(now, &change, &listed)
+            }
+            OperatorCommand::End(caller) => {
+                let message = format!("{caller} has ended the session; open again");
+                self.session
+                    .close(now, Err(Reason::EndedByOperator.because(message)));
+            }
+        }
     }
 
     fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Vec<u64>, Problem> {

@@ -1,5 +1,4 @@
-//! Writes failed records to the dead-letter topic and the retry topic. Their headers are stored
-//! formats: see `docs/retries.md`.
+//! Writes failed records to the dead-letter topic and the retry topic.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,7 @@ use super::{Completion, Driver};
 use crate::{
     groups::broadcast,
     kafka::Fault,
-    model::{Header, NewRecord, TopicName, retry_record},
+    model::{NewRecord, TopicName, dead_letter, retry_record},
     session::{
         api::{SessionKind, Spec},
         state::{Destination, FailedRecord, ForwardOutcome},
@@ -17,8 +16,6 @@ use crate::{
     telemetry::{self, DEAD_LETTERS, RETRY_WRITES},
 };
 
-const DEAD_LETTER_PREFIX: &str = "topicwire.dlq.";
-const DEAD_LETTER_FORMAT: &str = "1";
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Logs one dead letter a second, and counts the others.
@@ -60,17 +57,19 @@ impl Driver<'_> {
         let needs_copy = Vec::from_iter(records.iter().map(|failed| {
             to == Destination::Retries
                 || self.subscription.names(&failed.partition.name.topic)
-                || !is_in_own_topic(failed)
+                || !dead_letter::is_in_own_topic(failed)
         }));
         let copy = |failed: &FailedRecord| {
             let partition = failed.due_ms.map(|due_ms| {
                 let delay = Duration::from_millis((due_ms - now_ms - 1).try_into().unwrap_or(0));
                 classes.partition_for(delay, failed.partition.name.index)
             });
-            NewRecord {
-                partition,
-                ..with_origin(failed, to, &name, self.spec.kind.group_id())
-            }
+            let group = self.spec.kind.group_id();
+            let copy = match to {
+                Destination::DeadLetters => dead_letter::write(failed, group, &name),
+                Destination::Retries => retry_record::write(failed, group),
+            };
+            NewRecord { partition, ..copy }
         };
         let wanted = records
             .iter()
@@ -137,58 +136,4 @@ fn topic_of(spec: &Spec, to: Destination) -> Option<&TopicName> {
         Destination::DeadLetters => spec.dead_letter_topic.as_ref(),
         Destination::Retries => spec.retries.topic_name(),
     }
-}
-
-/// The copy has no timestamp. With the record's own, retention could delete it at once.
-fn with_origin(
-    failed: &FailedRecord,
-    to: Destination,
-    topic: &TopicName,
-    group: Option<&str>,
-) -> NewRecord {
-    let FailedRecord {
-        partition, record, ..
-    } = failed;
-    let (prefix, format, last) = match to {
-        Destination::DeadLetters => (
-            DEAD_LETTER_PREFIX,
-            DEAD_LETTER_FORMAT,
-            ("destination", Some(topic.to_string())),
-        ),
-        Destination::Retries => (
-            retry_record::PREFIX,
-            retry_record::FORMAT,
-            ("due_ms", failed.due_ms.map(|millis| millis.to_string())),
-        ),
-    };
-    let origin = [
-        ("format", Some(format.to_owned())),
-        ("topic", Some(partition.name.topic.to_string())),
-        ("topic_id", partition.topic_id.map(|id| id.to_string())),
-        ("partition", Some(partition.name.index.to_string())),
-        ("offset", Some(failed.offset.to_string())),
-        (
-            "timestamp_ms",
-            record.timestamp_ms.map(|millis| millis.to_string()),
-        ),
-        ("group", group.map(str::to_owned)),
-        ("attempts", Some(failed.attempts.to_string())),
-        ("reason", Some(failed.reason.to_string())),
-        last,
-    ];
-    let header = |(name, value): (&str, Option<String>)| {
-        let key = format!("{prefix}{name}").into();
-        let value = Some(value?.into());
-        Some(Header { key, value })
-    };
-    let mut copy = record.to_new();
-    copy.headers.extend(origin.into_iter().filter_map(header));
-    copy
-}
-
-/// Whether the record is a dead letter that was read from the topic that it was written to. Two
-/// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
-fn is_in_own_topic(failed: &FailedRecord) -> bool {
-    let destination = (failed.record).header(&format!("{DEAD_LETTER_PREFIX}destination"));
-    destination == Some(failed.partition.name.topic.as_bytes())
 }

@@ -28,7 +28,7 @@ use tokio::{
 };
 
 use super::{
-    api::{Event, Notice, Request, Spec},
+    api::{Event, Notice, OperatorCommand, Request, Spec},
     context::{
         SessionContext,
         outbox::{self, Outbox},
@@ -79,6 +79,7 @@ struct Driver<'a> {
     spec: Spec,
     outbox: &'a Outbox,
     requests: mpsc::Receiver<Request>,
+    operator_commands: mpsc::Receiver<Box<OperatorCommand>>,
     /// Received, and not yet handled.
     backlog: VecDeque<Request>,
     requests_have_ended: bool,
@@ -106,7 +107,10 @@ struct Driver<'a> {
 pub async fn run(
     context: &SessionContext,
     outbox: &Outbox,
-    requests: mpsc::Receiver<Request>,
+    (requests, operator_commands): (
+        mpsc::Receiver<Request>,
+        mpsc::Receiver<Box<OperatorCommand>>,
+    ),
     mut spec: Spec,
     permissions: SessionPermissions,
     shared: SharedFetcher,
@@ -129,6 +133,7 @@ pub async fn run(
         context,
         outbox,
         requests,
+        operator_commands,
         backlog: VecDeque::new(),
         requests_have_ended: false,
         is_resolving_command: false,
@@ -190,6 +195,7 @@ impl<'a> Driver<'a> {
     /// Waiting for the member to close frees the session's permit before its client hears of the end.
     async fn close(mut self, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
         self.requests.close();
+        drop(self.operator_commands);
         drop(self.fetcher);
         if let Some(group) = self.group {
             outcome = group.close(self.session.is_committing(), outcome).await;
@@ -282,6 +288,7 @@ impl<'a> Driver<'a> {
                 self.requests_have_ended = count == 0;
                 self.backlog.extend(requests);
             }
+            Some(command) = self.operator_commands.recv() => self.on_operator_command(*command),
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some(Some(result)) = group_result => self.on_completion(Completion::Group(result)),
             Ok(()) = self.view.changed() => self.on_cluster_changed(),

@@ -45,6 +45,7 @@ impl MetadataEncoder {
                 topic_id: commit.partition.topic_id,
                 alive_ms: common.alive_ms.filter(|_| !commit.is_final),
                 notes: commit.notes,
+                pauses: commit.pauses,
                 ..*common
             };
             let (stored, left_out) =

@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     backoff::Backoff,
-    groups::{CommitMetadata, progress_map},
+    groups::{CommitMetadata, group_pause, pauses_of, progress_map},
     kafka::{self, Admin, Fault, Watermarks},
     model::{
-        FetchPosition, Isolation, OffsetSpec, Problem, ProgressMap, Reason, ResumeOffset,
-        StoredOffset, TopicId, TopicIdPartition, TopicName, TopicPartition,
+        FetchPosition, Isolation, OffsetSpec, PauseChange, Pauses, Problem, ProgressMap, Reason,
+        ResumeOffset, StoredOffset, TopicId, TopicIdPartition, TopicName, TopicPartition,
     },
     session::{
         api::{MissingOffset, Notice},
@@ -59,6 +59,8 @@ struct Inputs {
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(FetchPosition, Option<TopicId>)>,
     progress: ProgressMap,
+    pauses: Pauses,
+    group_pause: Option<Arc<PauseChange>>,
     /// Where the leader epoch of `resume` ends in the log, if that epoch is over.
     epoch_end: Option<FetchPosition>,
     log: Watermarks,
@@ -123,7 +125,10 @@ impl StartOffsetResolver {
     ) -> Result<Vec<Inputs>, kafka::Error> {
         let partitions: Vec<_> = target.iter().map(|id| id.name.clone()).collect();
         // Before the ends, so that a commit is beyond them only if the log was truncated.
-        let resumes = self.resumes(&partitions, deadline).await?;
+        let (resumes, of_group) = tokio::try_join!(
+            self.resumes(&partitions, deadline),
+            self.group_pause(deadline)
+        )?;
         let admin = &self.admin;
         let at_time = async {
             let OffsetSpec::Time(_) = self.start else {
@@ -162,6 +167,8 @@ impl StartOffsetResolver {
                 progress: resume
                     .map(|stored| progress_map(stored, topic_id))
                     .unwrap_or_default(),
+                pauses: pauses_of(resume, None),
+                group_pause: of_group.clone(),
                 epoch_end: match earlier_epochs.contains_key(partition) {
                     true => *epoch_ends.get(partition)?,
                     false => None,
@@ -176,6 +183,19 @@ impl StartOffsetResolver {
             })
         };
         Ok(target.iter().filter_map(inputs).collect())
+    }
+
+    /// A new partition has no commit of its own to say that the group is paused.
+    async fn group_pause(
+        &self,
+        deadline: Instant,
+    ) -> Result<Option<Arc<PauseChange>>, kafka::Error> {
+        let Some(group) = &self.group else {
+            return Ok(None);
+        };
+        Ok(group_pause(
+            self.admin.committed_so_far(group, deadline).await?.values(),
+        ))
     }
 
     async fn resumes(
@@ -285,6 +305,8 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
             true => inputs.progress.within(start.offset..log.high_watermark),
             false => ProgressMap::default(),
         },
+        pauses: inputs.pauses,
+        group_pause: inputs.group_pause,
         notice,
     })
 }
@@ -302,6 +324,8 @@ mod tests {
             existed_at_open: true,
             resume: resume.map(|(offset, id)| (FetchPosition::at(offset), TopicId::new(id))),
             progress: ProgressMap::default(),
+            pauses: Pauses::default(),
+            group_pause: None,
             epoch_end: None,
             log: Watermarks {
                 log_start_offset: 10,

@@ -7,7 +7,7 @@ use std::{
 
 use super::log::Log;
 use crate::{
-    model::{Disconnects, ProgressMap, Record},
+    model::{Disconnects, Pauses, ProgressMap, Record},
     session::{Delivery, DeliveryConfig, state::WallClock},
 };
 
@@ -47,6 +47,7 @@ pub struct ModelAssignment {
     /// Set once it is being revoked. Later answers do not count.
     pub answers_until: Option<Instant>,
     pub is_paused: bool,
+    pub pauses: Pauses,
     pub is_seeking: bool,
 }
 
@@ -97,6 +98,7 @@ impl ModelAssignment {
         } = delivery;
         let offset = record.position.offset;
         assert!(self.answers_until.is_none() && !self.is_paused && !self.is_seeking);
+        assert_eq!(self.pauses.in_force(clock.millis_at(now)), None);
         assert!(offset >= self.start && !self.is_dead_lettered_unsent(config, record));
         assert_eq!(log.between(offset, log.end).next(), Some(record));
         assert!(*retries <= log.failures.get(&offset).map_or(0, |failures| *failures));
@@ -157,6 +159,9 @@ impl ModelAssignment {
 
     /// The last commit tells the next owner all that this one knew.
     pub fn check_final_commit(&self, now: Instant, clock: WallClock, log: &Log) {
+        assert!(
+            log.pauses.group >= self.pauses.group && log.pauses.partition >= self.pauses.partition
+        );
         for record in log.between(log.stored, log.end) {
             let offset = record.position.offset;
             let stored = log.progress.retry_state(offset);

@@ -219,7 +219,7 @@ impl Deploys {
                 return ForwardOutcome::Failed("refused".into());
             }
             let headers = [
-                ("format", retry_record::FORMAT.to_owned()),
+                ("format", "1".to_owned()),
                 ("topic", failed.partition.name.topic.to_string()),
                 ("partition", "0".into()),
                 ("offset", failed.offset.to_string()),
@@ -271,6 +271,8 @@ impl Deploys {
                         is_committed: stored.is_some(),
                         progress: (stored.map(|stored| progress_map(stored, partition.topic_id)))
                             .unwrap_or_default(),
+                        pauses: Default::default(),
+                        group_pause: None,
                         notice: None,
                         partition,
                     }

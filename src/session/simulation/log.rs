@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{ProgressMap, Record, TopicPartition};
+use crate::model::{Pauses, ProgressMap, Record, TopicPartition};
 
 pub const PARTITIONS: i32 = 3;
 
@@ -19,6 +19,7 @@ pub struct Log {
     /// The group's offset.
     pub stored: i64,
     pub progress: ProgressMap,
+    pub pauses: Pauses,
     /// Acked in time, dead-lettered, or passed by a Seek or with a notice.
     pub done: BTreeSet<i64>,
     /// Nacks that counted, and disconnects that count against that record.

@@ -8,6 +8,7 @@ mod fetchers;
 mod log;
 mod membership;
 mod model;
+mod operator;
 mod world;
 
 use std::{collections::BTreeSet, time::Duration};
@@ -120,6 +121,15 @@ fn once_faults_stop_every_record_is_settled_and_committed() {
         "a dead letter",
         "a record held for its key",
         "a seek",
+        "a refused skip",
+        "a skip before sending",
+        "a skip in the queue",
+        "a skip in flight",
+        "a skip in backoff",
+        "a skip of a dead letter",
+        "an inherited pause",
+        "PAUSED_BY_OPERATOR",
+        "RESUMED_BY_OPERATOR",
         "an inherited ack",
         "an inherited due time",
         "DEAD_LETTER_FAILED",

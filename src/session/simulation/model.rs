@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Instant,
 };
 
@@ -10,7 +11,7 @@ use super::{
     log::Log,
 };
 use crate::{
-    model::{Problem, Reason, TopicPartition},
+    model::{PauseChange, Pauses, Problem, Reason, TopicPartition},
     session::{
         Batch, DeliveryConfig, Event, Nack, SessionKind,
         state::{Commit, FailedRecord, WallClock},
@@ -36,8 +37,13 @@ pub struct Model {
     pub last_id: u64,
     isolated_id: u64,
     /// A record was taken from the client unanswered.
-    has_abandoned_deliveries: bool,
+    pub has_abandoned_deliveries: bool,
     pub is_paused: bool,
+    /// The last command for the whole group that the session has had, or has read.
+    pub group_pause: Option<Arc<PauseChange>>,
+    pub last_pause_ms: i64,
+    /// What the last lookups found.
+    pub pauses: BTreeMap<TopicPartition, Pauses>,
     asked: BTreeMap<String, Owed>,
     /// The dead letters under way, each while its answer still counts.
     writing: Vec<Option<(TopicPartition, i64)>>,
@@ -69,6 +75,9 @@ impl Model {
             isolated_id: 0,
             has_abandoned_deliveries: false,
             is_paused: false,
+            group_pause: None,
+            last_pause_ms: 0,
+            pauses: BTreeMap::new(),
             asked: BTreeMap::new(),
             writing: Vec::new(),
             acks_dropped: false,
@@ -197,6 +206,7 @@ impl Model {
             start,
             end: old.end,
             is_paused: old.is_paused,
+            pauses: old.pauses.with(self.group_pause.as_ref()),
             is_seeking: true,
             ..ModelAssignment::default()
         };
@@ -302,7 +312,12 @@ impl Model {
                     let skipped = BTreeSet::from_iter(settled);
                     self.happened
                         .extend(skipped.first().map(|_| "an inherited ack"));
+                    let pauses = self.pauses[&start.partition.name].clone();
+                    let in_force = pauses.in_force(self.clock.millis_at(now));
+                    self.happened.extend(in_force.map(|_| "an inherited pause"));
+                    self.group_pause = self.group_pause.take().max(pauses.group.clone());
                     let assignment = ModelAssignment {
+                        pauses: pauses.with(self.group_pause.as_ref()),
                         start: start.position.offset,
                         end: self.ends[&start.partition.name],
                         skipped,

@@ -119,7 +119,7 @@ impl World {
         }
         let partition = TopicPartition::new("topic", self.rng.i32(0..PARTITIONS));
         let some = self.rng.bool().then_some(&partition);
-        match self.rng.u8(..160) {
+        match self.rng.u8(..170) {
             0..10 => self.produce(&partition),
             10..38 => self.fetch(&partition),
             38..53 => self.ack_some(),
@@ -153,6 +153,9 @@ impl World {
                 self.fetchers
                     .churn(&partition, &self.model.logs[&partition], &mut self.rng)
             }
+            159..165 => self.skip_some(&partition),
+            165 => self.set_operator_pause(some, true),
+            166..169 => self.set_operator_pause(some, false),
             _ => {
                 let log = self.model.logs.get_mut(&partition).unwrap();
                 log.first = self.rng.i64(log.first..=log.end);
@@ -232,7 +235,8 @@ impl World {
     }
 
     pub fn healthy_round(&mut self, is_poison: impl Fn(&TopicPartition, i64) -> bool) {
-        let steps: [&dyn Fn(&mut Self); 8] = [
+        let steps: [&dyn Fn(&mut Self); 9] = [
+            &Self::resume_if_paused,
             &Self::assign_everything,
             &|world| world.finish_lookup(false),
             &|world| world.set_paused(None, false),
@@ -385,6 +389,7 @@ impl World {
             let log = self.model.log(&commit.partition.name);
             log.stored = commit.position.offset;
             log.progress = commit.progress.clone();
+            log.pauses = commit.pauses.clone();
         }
         let outcome = fault.map_or(Ok(()), |fault| Err(CommitFailure::Retriable(fault.into())));
         self.session.on_commit_result(self.now, outcome);
@@ -417,6 +422,13 @@ impl World {
                         position: FetchPosition::at(log.stored.max(log.first)),
                         end_offset: log.end,
                         is_committed: !expired,
+                        pauses: log.pauses.clone(),
+                        group_pause: self
+                            .model
+                            .logs
+                            .values()
+                            .filter_map(|log| log.pauses.group.clone())
+                            .max(),
                         progress: log.progress.within(log.stored.max(log.first)..log.end),
                         notice: expired
                             .then(|| Notice::offset_reset(&partition.name, log.stored, log.first)),
@@ -428,6 +440,14 @@ impl World {
                     .iter()
                     .map(|start| (start.partition.name.clone(), start.end_offset));
                 self.model.ends.extend(ends);
+                let is_wanted = |start: &&StartOffset| self.session.is_resolving(&start.partition);
+                let pauses = starts.iter().filter(is_wanted).map(|start| {
+                    (
+                        start.partition.name.clone(),
+                        start.pauses.clone().with(start.group_pause.as_ref()),
+                    )
+                });
+                self.model.pauses.extend(pauses);
                 self.session.on_start_offsets(self.now, request, starts);
             }
         }

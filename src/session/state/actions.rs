@@ -3,10 +3,11 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{index::AssignmentEpoch, record::Destination};
+pub use crate::model::FailedRecord;
 use crate::{
     model::{
-        FetchPosition, Problem, ProgressMap, Record, SessionNotes, TopicId, TopicIdPartition,
-        TopicPartition,
+        FetchPosition, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, TopicId,
+        TopicIdPartition, TopicPartition,
     },
     session::api::{Batch, Event, Notice, Start},
 };
@@ -60,6 +61,10 @@ pub struct StartOffset {
     /// Whether `position` is the group's committed offset.
     pub is_committed: bool,
     pub progress: ProgressMap,
+    /// From its own commit.
+    pub pauses: Pauses,
+    /// From all the group's commits.
+    pub group_pause: Option<Arc<PauseChange>>,
     pub notice: Option<Notice>,
 }
 
@@ -69,6 +74,7 @@ pub struct Commit {
     pub position: FetchPosition,
     pub progress: ProgressMap,
     pub notes: SessionNotes,
+    pub pauses: Pauses,
     /// The session is giving the partition up.
     pub is_final: bool,
 }
@@ -77,18 +83,6 @@ pub struct Commit {
 pub enum CommitFailure {
     Retriable(String),
     Permanent(Problem),
-}
-
-#[derive(Clone, Debug)]
-pub struct FailedRecord {
-    /// Where it was first read, even if it has been in the retry topic since.
-    pub partition: TopicIdPartition,
-    pub offset: i64,
-    pub record: Record,
-    pub attempts: u32,
-    pub reason: Arc<str>,
-    /// Set if it is bound for the retry topic.
-    pub due_ms: Option<i64>,
 }
 
 #[derive(Clone, Debug)]

@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, time::Instant};
 use super::{
     Lifecycle, SessionState,
     acks::{Acks, IgnoredIds, Nacked},
-    partition::Status,
     seek::{self, PendingSeek, SeekTargets},
 };
 use crate::{
@@ -54,10 +53,7 @@ impl SessionState {
             self.partitions.update(epoch, |state, _| {
                 state.is_paused = is_paused;
                 state.resumes_after_seek = false;
-                // The queue is fetched again, and so is whatever had stopped the fetch after it.
-                if is_paused && state.peek().is_some() {
-                    state.stop(Status::Fetching);
-                }
+                state.drop_queue_if_paused();
             });
         }
         Ok(())
@@ -108,7 +104,7 @@ impl SessionState {
             Err(problem) => return self.actions.reply(command_id, Err(problem)),
         };
         self.remove(now, &targets.values().copied().collect());
-        let epochs = (states.into_iter()).map(|state| self.add(state));
+        let epochs = (states.into_iter()).map(|state| self.add(now, state));
         self.seek = Some(PendingSeek::new(now, command_id, epochs.collect()));
     }
 

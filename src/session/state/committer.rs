@@ -216,6 +216,7 @@ impl Committer {
                         false => ProgressMap::default(),
                     },
                     notes,
+                    pauses: state.pauses.clone(),
                     is_final: state.is_final,
                 });
             }

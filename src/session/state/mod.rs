@@ -22,6 +22,7 @@ mod index;
 mod intake;
 mod notes;
 mod notices;
+mod operator;
 mod partition;
 mod partitions;
 mod pending;
@@ -48,6 +49,7 @@ pub use index::AssignmentEpoch;
 use intake::Intake;
 use notes::NoteWriter;
 pub use notices::NoticeLimiter;
+use operator::OperatorPauses;
 use partition::{PartitionState, Status};
 use partitions::{Epochs, Partitions};
 pub use record::Destination;
@@ -88,6 +90,7 @@ pub struct SessionState {
     committer: Committer,
     drains: Drains,
     seek: Option<PendingSeek>,
+    pauses: OperatorPauses,
     pub actions: Actions,
 }
 
@@ -116,6 +119,7 @@ impl SessionState {
             ),
             drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
             seek: None,
+            pauses: OperatorPauses::default(),
             actions: Actions::default(),
             kind,
         }
@@ -133,6 +137,7 @@ impl SessionState {
         {
             self.on_disconnect(now, Err(problem));
         }
+        self.end_due_pauses(now);
         let partitions = &mut self.partitions;
         while let Some((_, key)) = partitions.index.next_timer().filter(|&(end, _)| now >= end) {
             partitions.transition(now, key, Transition::BackoffEnded);
@@ -170,6 +175,7 @@ impl SessionState {
             self.forwarders[0].deadline(&partitions.index),
             self.forwarders[1].deadline(&partitions.index),
             self.recovery.deadline,
+            self.pauses.deadline,
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
             partitions.shrink_at,
@@ -314,6 +320,8 @@ impl SessionState {
             end_offset: state.end_offset,
             is_committed: false,
             progress,
+            pauses: state.pauses.clone(),
+            group_pause: None,
             notice: Some(notice),
         };
         self.lose(now, &[epoch].into());
@@ -424,7 +432,9 @@ impl SessionState {
             state.is_paused = self.assignment.starts_paused || self.config.start_paused;
             state.was_truncated = was_truncated;
             state.inherited = start.progress;
-            epochs.insert(self.add(state));
+            state.pauses = start.pauses;
+            self.pauses.of_group = self.pauses.of_group.take().max(start.group_pause);
+            epochs.insert(self.add(now, state));
         }
         self.recovery.begin(now, epochs, &mut self.partitions);
         (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
@@ -432,12 +442,14 @@ impl SessionState {
 
     /// Commits at once: the next owner must not resolve a later start offset, and nothing else
     /// shows that a session with a manual assignment has the partition.
-    fn add(&mut self, mut state: PartitionState) -> AssignmentEpoch {
+    fn add(&mut self, now: Instant, mut state: PartitionState) -> AssignmentEpoch {
         let retry_topic = self.dispatcher.admission.retry_topic.as_ref();
         state.is_retry = retry_topic.is_some_and(|topic| topic.name == state.id.name.topic);
         state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;
-        self.partitions.insert(state)
+        let epoch = self.partitions.insert(state);
+        self.apply_pause(now, epoch, self.pauses.of_group.clone().as_ref());
+        epoch
     }
 
     fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {

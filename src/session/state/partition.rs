@@ -8,7 +8,7 @@ use rangemap::RangeMap;
 
 use super::{clock::WallClock, notices::NoticeLimiter, pending::PendingRecords};
 use crate::model::{
-    DeadLetterCount, FetchPosition, ProgressMap, Record, RetryBacklog, TopicIdPartition,
+    DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, TopicIdPartition,
 };
 
 /// Whether a partition is fetched, and if not, why.
@@ -36,7 +36,11 @@ pub type CommitVersion = (i64, u64);
 pub struct PartitionState {
     pub id: TopicIdPartition,
     pub status: Status,
+    /// By its client.
     pub is_paused: bool,
+    pub pauses: Pauses,
+    /// One of those is in force.
+    pub is_paused_by_operator: bool,
     /// A Seek has moved it, and has yet to be answered.
     pub is_seeking: bool,
     /// It is resumed if that Seek succeeds.
@@ -79,6 +83,8 @@ impl PartitionState {
             id,
             status: Status::Fetching,
             is_paused: false,
+            pauses: Pauses::default(),
+            is_paused_by_operator: false,
             is_seeking: false,
             resumes_after_seek: false,
             is_retry: false,
@@ -106,7 +112,10 @@ impl PartitionState {
     }
 
     pub fn may_send(&self) -> bool {
-        self.status != Status::Revoking && !self.is_paused && !self.is_seeking
+        self.status != Status::Revoking
+            && !self.is_paused
+            && !self.is_paused_by_operator
+            && !self.is_seeking
     }
 
     pub fn is_fetching(&self) -> bool {
@@ -177,6 +186,27 @@ impl PartitionState {
     pub fn stop(&mut self, status: Status) {
         self.status = status;
         self.rewind();
+    }
+
+    /// The queue is fetched again, and so is whatever had stopped the fetch after it.
+    pub fn drop_queue_if_paused(&mut self) {
+        if (self.is_paused || self.is_paused_by_operator) && self.peek().is_some() {
+            self.stop(Status::Fetching);
+        }
+    }
+
+    /// Settles the record that would leave the queue next, fetched or not. `after` follows it.
+    pub fn pass_next_record(&mut self, after: FetchPosition) {
+        let first = self.next_queued().offset;
+        if self.peek().is_some() {
+            self.dequeue();
+        } else {
+            self.fetch_position = after;
+        }
+        if let Some(epoch) = after.leader_epoch {
+            self.leader_epochs.insert(first..after.offset, epoch);
+        }
+        self.pending.skip(after.offset - 1);
     }
 
     pub fn next_queued(&self) -> FetchPosition {

@@ -275,6 +275,13 @@ impl Partitions {
         }
     }
 
+    /// For a fetch position that has jumped. What the fetcher says of the old one no longer counts.
+    pub fn restart_fetch(&mut self, epoch: AssignmentEpoch) {
+        self.fetch_changes
+            .entry(self[epoch].id.name.clone())
+            .or_default();
+    }
+
     pub fn update_fetcher(&mut self, actions: &mut Actions) {
         for (name, end_offset) in std::mem::take(&mut self.fetch_changes) {
             let state = self.fetching(&name).map(|epoch| &self[epoch]);

@@ -66,6 +66,8 @@ pub fn moved_states(
         let (old, &position) = found.ok_or_else(|| not_owned(name))?;
         let mut state = PartitionState::new(old.id.clone(), position, old.end_offset);
         state.is_paused = old.is_paused;
+        state.pauses = old.pauses.clone();
+        state.is_paused_by_operator = old.is_paused_by_operator;
         state.is_seeking = true;
         state.resumes_after_seek = resume;
         Ok(state)

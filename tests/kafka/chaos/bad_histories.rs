@@ -412,6 +412,12 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
                 .values_mut()
                 .for_each(|dead_letter| dead_letter.digest = 9)
         }),
+        (&[], |journal| journal.pauses.push((1000, LATER))),
+        (&["skips"], |journal| {
+            journal.pauses.push((1000, LATER + 10))
+        }),
+        (&[], |journal| journal.skips.push((log(), 2, 1000))),
+        (&["skips"], |journal| journal.skips.push((log(), 3, 1000))),
         (&["no crash"], |journal| {
             journal.crashes.push("panicked".into())
         }),

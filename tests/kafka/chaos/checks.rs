@@ -7,6 +7,7 @@ use super::{
         descending_commits, early_commits, false_commits, wrong_auto_handovers, wrong_starts,
     },
     journal::{Journal, Kind, Log, Millis, Retry, name},
+    operator::ignored_commands,
     order::{keys_out_of_order, out_of_order},
     repeats::needless_repeats,
 };
@@ -15,7 +16,7 @@ const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 19] = [
+pub const CHECKS: [(&str, Check); 20] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
     ("3: each repeat has its cause", needless_repeats),
@@ -36,6 +37,7 @@ pub const CHECKS: [(&str, Check); 19] = [
     }),
     ("8: watches converge", wrong_watches),
     ("only bad records are dead letters", wrong_dead_letters),
+    ("skips and pauses hold", ignored_commands),
     ("no retry is early", early_retries),
     ("no crash", |journal| journal.crashes.clone()),
     ("all flows again", |journal| {
@@ -164,7 +166,12 @@ fn wrong_dead_letters(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
     for ((log, offset), dead_letter) in &journal.dead_letters {
         let record = journal.record(log, *offset);
-        let is_bad = |kind| matches!(kind, Kind::Poison | Kind::Killer | Kind::Oversize);
+        let is_bad = |kind| {
+            matches!(
+                kind,
+                Kind::Poison | Kind::Killer | Kind::Oversize | Kind::Stuck
+            )
+        };
         if record.is_none_or(|record| !is_bad(record.kind) || record.digest != dead_letter.digest) {
             breaches.push(format!(
                 "the dead letter of {}: {record:?}",

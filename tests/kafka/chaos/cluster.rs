@@ -1,5 +1,6 @@
 //! Three brokers, and a proxy between each of them and each instance.
 
+use itertools::Itertools;
 use tokio::sync::Mutex;
 
 use crate::support::{Kafka, Node, Proxy, Server, free_port};
@@ -50,21 +51,18 @@ impl TestCluster {
         }
     }
 
-    pub async fn start_instance(&self, instance: usize) -> Server {
-        let brokers = Vec::from_iter(
-            self.links[instance]
-                .iter()
-                .map(|proxy| proxy.address.as_str()),
-        );
+    pub async fn start_instances(&self) -> [Server; INSTANCES] {
+        let brokers = (self.links.each_ref())
+            .map(|proxies| proxies.iter().map(|proxy| &proxy.address).join(","));
         // A buffer of half a second, so that broadcasts fall out of it.
-        let server = Server::serving(&[
-            "--bootstrap-server",
-            &brokers.join(","),
-            "--shared-buffer-bytes",
-            "200000",
-        ])
-        .await;
-        server.ready().await;
-        server
+        let [one, other] = (brokers.each_ref()).map(|brokers| {
+            [
+                "--bootstrap-server",
+                brokers,
+                "--shared-buffer-bytes",
+                "200000",
+            ]
+        });
+        Server::fleet([&one, &other]).await
     }
 }

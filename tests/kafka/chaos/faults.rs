@@ -31,6 +31,8 @@ pub enum GentleFault {
     ConfusingAcks,
     SeekBack,
     Resubscribe,
+    OperatorSkip,
+    OperatorPause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
@@ -109,13 +111,22 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         return;
     }
 
-    use GentleFault::{CloseAndRejoin, Resubscribe, SeekBack};
+    use GentleFault::{CloseAndRejoin, OperatorPause, OperatorSkip, Resubscribe, SeekBack};
     let of_servers = (InstanceFault::iter().map(Fault::Instance))
         .chain(BrokerFault::iter().map(Fault::Broker))
         .chain(LinkFault::iter().map(Fault::KafkaLink));
     let of_clients = (ClientFault::iter().map(Fault::Client))
         .chain(LinkFault::iter().map(Fault::ClientLink))
-        .chain([CloseAndRejoin, SeekBack, Resubscribe].map(Fault::Gentle));
+        .chain(
+            [
+                CloseAndRejoin,
+                SeekBack,
+                Resubscribe,
+                OperatorSkip,
+                OperatorPause,
+            ]
+            .map(Fault::Gentle),
+        );
     let mut of_servers = fault_sequence(seed, 3, of_servers);
     let mut of_clients = fault_sequence(seed, 5, of_clients);
     let mut of_data = fault_sequence(seed, 1, DataFault::iter().map(Fault::Data));

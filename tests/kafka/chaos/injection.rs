@@ -43,7 +43,7 @@ impl Run<'_> {
             .unwrap_or(first)
     }
 
-    async fn leave(&self, victim: &Client, exit: Exit) -> bool {
+    pub async fn leave(&self, victim: &Client, exit: Exit) -> bool {
         victim.state().exit = Some(exit);
         let has_left = comes_true(async || victim.state().exit.is_none()).await;
         has_left && comes_true(async || victim.state().is_ready).await
@@ -77,6 +77,8 @@ impl Run<'_> {
                 self.misbehave_for(victim, Behavior::Narrowed, a_while)
                     .await
             }
+            GentleFault::OperatorSkip => self.skip_stuck_record().await,
+            GentleFault::OperatorPause => self.pause_group(victim).await,
             GentleFault::RollingRestart => {
                 for instance in 0..INSTANCES {
                     self.inject_instance_fault(InstanceFault::Terminated, instance)

@@ -49,6 +49,8 @@ pub enum Kind {
     Poison,
     /// Its worker dies.
     Killer,
+    /// Its worker holds it for a while, for an operator to skip.
+    Stuck,
     Oversize,
     Aborted,
     /// Compaction may remove it.
@@ -232,6 +234,10 @@ pub struct Journal {
     pub notices: Vec<Notice>,
     pub fired: Vec<Fired>,
     pub seeks: Vec<Seek>,
+    /// Each record that an operator skipped, and when the call succeeded.
+    pub skips: Vec<(Log, i64, Millis)>,
+    /// From when the group's pause was confirmed, until its resume was sent.
+    pub pauses: Vec<(Millis, Millis)>,
     /// The ids of sessions whose clients heard every event.
     pub sessions_heard_out: BTreeSet<String>,
     /// The most records that any session had out.

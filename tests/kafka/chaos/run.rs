@@ -59,7 +59,7 @@ pub struct Run<'a> {
     pub workers: Vec<Client>,
     pub broadcast_clients: Vec<Client>,
     /// The group's id, and how its topics' and broadcasts' names begin.
-    name: String,
+    pub name: String,
     dead_letters: String,
     /// A partition of it. Two seeds in three have one.
     retry_topic: Option<Log>,
@@ -102,10 +102,7 @@ impl<'a> Run<'a> {
         let retry_topic = (!seed.is_multiple_of(3)).then_some(retry_topic);
         journal.lock().retry_topic = retry_topic.as_ref().map(|log| log.topic.clone());
 
-        let mut instances = Vec::new();
-        for instance in 0..INSTANCES {
-            instances.push(cluster.start_instance(instance).await);
-        }
+        let instances = cluster.start_instances().await;
         let one = instances[0].address.as_str();
         let other = instances[1].address.as_str();
         let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))

@@ -111,6 +111,10 @@ impl Holder {
             .unwrap();
         let extension = match issuer {
             None => BasicConstraints::new().critical().ca().build(),
+            Some(_) if name.ends_with(".svc") => SubjectAlternativeName::new()
+                .ip("127.0.0.1")
+                .dns(name)
+                .build(&draft.x509v3_context(None, None)),
             Some(_) => SubjectAlternativeName::new()
                 .ip("127.0.0.1")
                 .build(&draft.x509v3_context(None, None)),

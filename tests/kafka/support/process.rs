@@ -79,6 +79,13 @@ impl Process {
         (process.exit().await.success(), process)
     }
 
+    /// Its standard output, and then its standard error.
+    pub async fn output(command: &mut Command) -> Result<String, String> {
+        let (succeeded, process) = Self::run(command, b"").await;
+        let printed = format!("{}\n{}", process.stdout().join("\n"), process.stderr());
+        if succeeded { Ok(printed) } else { Err(printed) }
+    }
+
     pub fn id(&self) -> u32 {
         self.child.id()
     }

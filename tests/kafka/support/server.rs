@@ -13,6 +13,7 @@ use super::{
     Kafka, Process, Session, bash, eventually, free_port, request,
     v1::{
         self, consumer_service_client::ConsumerServiceClient,
+        operator_service_client::OperatorServiceClient,
         producer_service_client::ProducerServiceClient, topic_service_client::TopicServiceClient,
     },
 };
@@ -81,8 +82,24 @@ impl Server {
         Self::launch(command_for(binary), &flags).await
     }
 
-    async fn launch(mut command: Command, flags: &[&str]) -> Self {
-        let [address, http_address] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+    /// Two instances, which are each other's peers and their own. Each gets its own flags.
+    pub async fn fleet(flags: [&[&str]; 2]) -> [Self; 2] {
+        let [one, other] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+        let peers = format!("--peer={one},{other}");
+        let start = async |address, flags: &[&str]| {
+            let server = Self::launch_at(address, topicwire(), &[flags, &[&peers]].concat()).await;
+            server.ready().await;
+            server
+        };
+        tokio::join!(start(one, flags[0]), start(other, flags[1])).into()
+    }
+
+    async fn launch(command: Command, flags: &[&str]) -> Self {
+        Self::launch_at(format!("127.0.0.1:{}", free_port()), command, flags).await
+    }
+
+    async fn launch_at(address: String, mut command: Command, flags: &[&str]) -> Self {
+        let http_address = format!("127.0.0.1:{}", free_port());
         command
             .args(["serve", "--listen", &address])
             .env("TOPICWIRE_METRICS_LISTEN", &http_address)
@@ -220,6 +237,16 @@ impl Server {
             self.sessions().await.is_empty()
         })
         .await;
+    }
+
+    pub fn operator(&self) -> OperatorServiceClient<Channel> {
+        OperatorServiceClient::new(self.channel())
+    }
+
+    /// What a client command prints, on standard output and then on standard error. It is an error
+    /// if the command fails.
+    pub async fn run(&self, words: &str) -> Result<String, String> {
+        Process::output(&mut self.cli(words)).await
     }
 
     pub fn topics(&self) -> TopicServiceClient<Channel> {

@@ -1,13 +1,16 @@
 //! How a client answers its records.
 
-use super::{Asked, ClientSession};
+use super::{Asked, ClientSession, Job};
 use crate::{
     chaos::{
         client::Behavior,
-        journal::{Kind, now},
+        journal::{Kind, Millis, now},
     },
     support::{Command, millis, v1},
 };
+
+/// Well within the ack timeout.
+const STUCK_MS: Millis = 4000;
 
 impl ClientSession<'_> {
     /// Most of its jobs, in any order, as a pool of workers finishes them.
@@ -16,6 +19,16 @@ impl ClientSession<'_> {
         let mut done = self.jobs.split_off(self.jobs.len() / 3);
         self.jobs
             .extend(done.extract_if(.., |job| Some(job.assignment) == self.seeking));
+        let journal = self.journal.lock();
+        let is_held = |job: &mut Job| {
+            let assignment = &journal.assignments[job.assignment];
+            job.kind == Kind::Stuck
+                && self.role.is_worker()
+                && assignment.revoking.is_none()
+                && now() < assignment.deliveries[job.delivery].at + STUCK_MS
+        };
+        self.jobs.extend(done.extract_if(.., is_held));
+        drop(journal);
         let mut acked = Vec::new();
         let mut nacks = Vec::new();
         let mut journal = self.journal.lock();

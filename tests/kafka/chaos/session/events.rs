@@ -69,13 +69,30 @@ impl ClientSession<'_> {
                     self.end_assignment(&mut journal, assignment, ending);
                 }
             }
-            Event::Notice(notice) if self.role.is_worker() => journal.notices.push(Notice {
-                reason: notice.problem.unwrap().reason,
-                topic: notice.topic,
-                partition: notice.partition,
-                offset: notice.offset,
-                at: now(),
-            }),
+            Event::Notice(notice) if self.role.is_worker() => {
+                let reason = notice.problem.unwrap().reason;
+                if reason == "RECORD_SKIPPED" {
+                    let assignment = self.assignments[&(notice.topic.clone(), notice.partition)];
+                    let deliveries = &mut journal.assignments[assignment].deliveries;
+                    let is_it = |job: &Job| {
+                        job.assignment == assignment
+                            && Some(deliveries[job.delivery].offset) == notice.offset
+                    };
+                    // It is settled as if by an ack whose Reply has yet to come.
+                    if let Some(at) = self.jobs.iter().position(is_it) {
+                        let job = self.jobs.remove(at);
+                        deliveries[job.delivery].acked = Some(now());
+                        self.stale.push(job.id);
+                    }
+                }
+                journal.notices.push(Notice {
+                    reason,
+                    topic: notice.topic,
+                    partition: notice.partition,
+                    offset: notice.offset,
+                    at: now(),
+                });
+            }
             Event::Reply(reply) => self.replied(&mut journal, reply),
             _ => {}
         }

@@ -1,0 +1,77 @@
+//! What operators' commands share: which groups and members can take them, and waiting for owners.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    access::{Action::Administer, Caller, Kind::Group},
+    backoff::Backoff,
+    groups::broadcast,
+    grpc::{fields, group::group_id},
+    model::{GroupMember, Problem, Reason},
+};
+
+/// Leaves a last attempt the time to be made.
+const LAST_ATTEMPT: Duration = Duration::from_millis(500);
+
+pub fn administered_group<'a>(caller: &Caller, id: &'a str) -> Result<&'a str, Problem> {
+    caller.require(Administer, Group, group_id("group_id", id)?)?;
+    let fault = "a broadcast keeps its progress in memory; its session can be ended";
+    fields::ensure(!broadcast::is_generated(id), "group_id", fault).map(|()| id)
+}
+
+/// Unset for a native consumer. A session's Kafka client id ends with its own.
+pub fn session_id(member: &GroupMember) -> Option<&str> {
+    let (_, id) = member.client_id.rsplit_once('.')?;
+    (id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
+}
+
+pub fn native(member: &GroupMember, consequence: &str) -> Problem {
+    Reason::NativeConsumer.because(format!(
+        "the member {:?} at {} is a native consumer, {consequence}",
+        member.client_id, member.host
+    ))
+}
+
+/// A peer that refused, or else one that was silent, is the likely cause of `problem`.
+pub fn because_of_peers(peers: Vec<Problem>, problem: Problem) -> Problem {
+    let peer = peers
+        .into_iter()
+        .min_by_key(|peer| peer.reason == Reason::PeerUnavailable);
+    peer.map_or(problem.clone(), |peer| {
+        peer.reason.because(format!("{problem}; {peer}"))
+    })
+}
+
+pub struct Attempts {
+    backoff: Backoff,
+    deadline: Instant,
+}
+
+impl Attempts {
+    pub fn until(deadline: Instant) -> Self {
+        let backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+        Self { backoff, deadline }
+    }
+
+    /// Waits before the next attempt. Fails with `obstacle` if there is no time for one, or if
+    /// waiting cannot help.
+    pub async fn wait(&mut self, obstacle: Problem) -> Result<(), Problem> {
+        let delay = self.backoff.next_delay();
+        let is_denied = matches!(obstacle.reason, Reason::AccessDenied | Reason::ReadOnly);
+        if is_denied || Instant::now() + delay + LAST_ATTEMPT >= self.deadline {
+            return Err(obstacle);
+        }
+        sleep(delay).await;
+        Ok(())
+    }
+
+    /// For a write from outside the group, which a member that joins may have beaten.
+    pub async fn wait_after(&mut self, problem: Problem) -> Result<(), Problem> {
+        match problem.reason {
+            Reason::GroupHasMembers | Reason::KafkaUnavailable => self.wait(problem).await,
+            _ => Err(problem),
+        }
+    }
+}

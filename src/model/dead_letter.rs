@@ -1,0 +1,38 @@
+//! The records of a dead-letter topic. They are a stored format: see `docs/retries.md`.
+
+use super::{
+    FailedRecord, NewRecord, Record,
+    failed_record::{FORMAT, StoredCopy},
+};
+
+const PREFIX: &str = "topicwire.dlq.";
+
+pub struct DeadLetter {
+    pub failed: FailedRecord,
+    /// Empty for a session without one.
+    pub group: String,
+    /// When it was dead-lettered.
+    pub time_ms: Option<i64>,
+}
+
+pub fn write(failed: &FailedRecord, group: Option<&str>, topic: &str) -> NewRecord {
+    failed.copy(PREFIX, group, ("destination", Some(topic.to_owned())))
+}
+
+/// Unset for any other record, and for a later format.
+pub fn read(stored: &Record) -> Option<DeadLetter> {
+    let copy = StoredCopy::of(stored, PREFIX).ok();
+    let copy = copy.filter(|copy| copy.get("format").ok() == Some(FORMAT))?;
+    Some(DeadLetter {
+        failed: copy.original().ok()?,
+        group: copy.get("group").unwrap_or_default(),
+        time_ms: stored.timestamp_ms,
+    })
+}
+
+/// Whether the record is a dead letter that was read from the topic that it was written to. Two
+/// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
+pub fn is_in_own_topic(failed: &FailedRecord) -> bool {
+    let destination = failed.record.header(&format!("{PREFIX}destination"));
+    destination == Some(failed.partition.name.topic.as_bytes())
+}

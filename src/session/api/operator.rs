@@ -1,0 +1,47 @@
+//! What an operator tells a session, on a channel apart from its client's.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use tokio::sync::oneshot;
+
+use crate::model::{LoggedRecord, NotPending, PauseChange, TopicIdPartition, TopicPartition};
+
+#[derive(Debug)]
+pub enum OperatorCommand {
+    Record(RecordCommand, oneshot::Sender<RecordOutcome>),
+    /// With the partitions, unless it is for the whole group.
+    SetPause(Arc<PauseChange>, BTreeSet<TopicPartition>),
+    /// With the caller.
+    End(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct RecordCommand {
+    pub partition: TopicIdPartition,
+    /// Unset: the oldest record that is not settled.
+    pub offset: Option<i64>,
+    pub logged: Option<LoggedRecord>,
+    /// Set to settle the record: by whom and why, for the client.
+    pub skip: Option<String>,
+}
+
+/// Unset if the session does not have the partition, or cannot answer for the record just now.
+pub type RecordOutcome = Option<Result<RecordReport, NotPending>>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecordReport {
+    pub offset: i64,
+    pub stage: RecordStage,
+    pub attempts: u32,
+    pub last_nack_reason: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RecordStage {
+    Unsent,
+    Waiting,
+    InFlight,
+    Backoff,
+    Forwarding,
+    Blocked,
+}
