@@ -9,7 +9,7 @@ fn state(pending: &v1::PendingRecord) -> String {
     word(pending.state().as_str_name(), "RECORD_STATE_")
 }
 
-pub fn fields(pending: &v1::PendingRecord) -> [(&'static str, String); 4] {
+pub fn fields(pending: &v1::PendingRecord) -> [(&'static str, String); 5] {
     let owner = pending.session.as_ref().map(|session| {
         let client = format!("{} {}", session.client_id, session.principal);
         format!(
@@ -33,14 +33,8 @@ pub fn fields(pending: &v1::PendingRecord) -> [(&'static str, String); 4] {
             "Record",
             pending.record.as_ref().map(offset_text).unwrap_or_default(),
         ),
-        (
-            "State",
-            format!(
-                "{}, after {} failed attempts",
-                state(pending),
-                pending.attempts
-            ),
-        ),
+        ("State", state(pending)),
+        ("Failed attempts", pending.attempts.to_string()),
         ("Last nack", last_nack.to_owned()),
         (
             "Owner",

@@ -85,7 +85,7 @@ impl Totals<'_> {
             Cause::Paused if self.status == Status::Ok => {
                 let pause = worst.reading.pause.as_ref()?.pause.as_ref()?;
                 format!(
-                    "It is paused on {location}, with {waiting}, {}.",
+                    "It was paused on {location} {}. It has {waiting}.",
                     pause.describe()
                 )
             }

@@ -1,5 +1,7 @@
 //! The headers of a record in a retry topic. They are a stored format: see `docs/retries.md`.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 
 use super::{
@@ -32,6 +34,8 @@ pub struct RetryRecord {
     pub record: Record,
     pub origin: Origin,
     pub due_ms: i64,
+    /// Of its last nack.
+    pub reason: Arc<str>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -119,6 +123,7 @@ pub fn read(stored: &Record, group: &str) -> Result<RetryRecord, NotARetry> {
         offset,
         attempts,
         record,
+        reason,
         ..
     } = copy.original()?;
     Ok(RetryRecord {
@@ -128,6 +133,7 @@ pub fn read(stored: &Record, group: &str) -> Result<RetryRecord, NotARetry> {
             attempts,
         },
         due_ms: copy.get("due_ms")?,
+        reason,
         record,
     })
 }

@@ -291,6 +291,7 @@ mod tests {
             "Topic;Partition;Offset\n\"t\"; 0; 7\n;;\nt;1;9;\n",
             json,
             "t:0:7\nt:1:9\n",
+            "GROUP TOPIC PARTITION CURRENT-OFFSET HOST\rg t 0 7 h\rg t 1 9 h\rg t 2 - h",
             "[2027-01-01] WARN x\nTOPIC PARTITION NEW-OFFSET\r\nt 0 7\r\nt 1 9",
             "Reset-offsets for input topics [t]\nTopic: t Partition: 0 Offset: 7\nTopic: t Partition: 1 Offset: 9\nDone.",
             &format!("[{json}]"),

@@ -45,7 +45,8 @@ pub fn rows(text: &str) -> anyhow::Result<Option<Vec<Cells<'_>>>> {
     let mut table: Option<(&str, Regex)> = None;
     let mut rows = Vec::new();
     let mut is_known = false;
-    for (line, mut rest) in (1..).zip(text.lines().map(str::trim)) {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    for (line, mut rest) in (1..).zip(lines.map(str::trim)) {
         if let Some(found) = headings.find(rest) {
             let is_same = |(known, _): &(&str, _)| {
                 known

@@ -30,15 +30,9 @@ pub async fn run(mut client: Operator, group_id: String, format: Format) -> anyh
         return Ok(print_json(&json)?);
     }
     let mut fields = vec![
-        (
-            "Group",
-            format!(
-                "{}, with {} members and a lag of {}",
-                lag.group_id,
-                number(lag.member_count),
-                total(&lag)
-            ),
-        ),
+        ("Group", lag.group_id.clone()),
+        ("Members", number(lag.member_count)),
+        ("Lag", total(&lag)),
         (
             "Status",
             format!("{}. {}", status(lag.status()), lag.explanation),

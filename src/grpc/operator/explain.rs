@@ -2,7 +2,10 @@
 
 use tokio::time::Instant;
 
-use super::OperatorApi;
+use super::{
+    OperatorApi,
+    owners::{FETCH_TIMEOUT, add_stored_reason},
+};
 use crate::{
     access::{Action::Describe, Caller, Kind::Group},
     api::{
@@ -10,7 +13,7 @@ use crate::{
         v1::{self, LagCause, explain_lag_response::NextStep},
     },
     grpc::lag::View,
-    model::{Problem, Reason, text::shell_word},
+    model::{Problem, Reason, TopicPartition, text::shell_word},
 };
 
 impl OperatorApi {
@@ -59,7 +62,22 @@ impl OperatorApi {
                 ..Default::default()
             };
             match self.fleet.record(caller, &request, false, deadline).await? {
-                Ok(Outcome::Pending(pending)) => response.pending = Some(pending),
+                Ok(Outcome::Pending(mut pending)) => {
+                    if let Some(at) = pending.record.as_ref().filter(|_| pending.attempts > 0) {
+                        let (name, offset) =
+                            (TopicPartition::new(&*at.topic, at.partition()), at.offset());
+                        let deadline = deadline.min(Instant::now() + FETCH_TIMEOUT);
+                        let record = self
+                            .readers
+                            .first_record(&name, offset, deadline)
+                            .await
+                            .ok()
+                            .flatten();
+                        let record = record.filter(|record| record.position.offset == offset);
+                        add_stored_reason(&mut pending, record.as_ref(), id);
+                    }
+                    response.pending = Some(pending);
+                }
                 Ok(Outcome::NotPending(_)) => {}
                 Err(peers) => response.problems = peers.into_iter().map(Into::into).collect(),
             }
@@ -74,13 +92,14 @@ impl OperatorApi {
     }
 }
 
-/// Unset for a group whose id cannot stand in a command.
+/// Unset for a partition that is fine, and for a group whose id cannot stand in a command.
 fn next_steps(
     lag: &v1::GroupLag,
     row: &v1::PartitionLag,
     pending: Option<&v1::PendingRecord>,
 ) -> Option<Vec<NextStep>> {
-    let group = shell_word(&lag.group_id)?;
+    let is_fine = row.status() == v1::LagStatus::Ok && row.cause() == LagCause::Unspecified;
+    let group = shell_word(&lag.group_id).filter(|_| !is_fine)?;
     // Flags can then be added at the end, unless the id looks like one.
     let group = if group.starts_with('-') {
         format!("--group={group}")

@@ -1,4 +1,4 @@
-//! What operators' commands share: which groups and members can take them, and waiting for owners.
+//! What operators' commands share: who can take them, and waiting for a partition's owner.
 
 use std::time::Duration;
 
@@ -6,12 +6,14 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     access::{Action::Administer, Caller, Kind::Group},
+    api::v1,
     backoff::Backoff,
     groups::broadcast,
     grpc::{fields, group::group_id},
-    model::{GroupMember, Problem, Reason},
+    model::{GroupMember, Problem, Reason, Record, retry_record},
 };
 
+pub const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 /// Leaves a last attempt the time to be made.
 const LAST_ATTEMPT: Duration = Duration::from_millis(500);
 
@@ -42,6 +44,15 @@ pub fn because_of_peers(peers: Vec<Problem>, problem: Problem) -> Problem {
     peer.map_or(problem.clone(), |peer| {
         peer.reason.because(format!("{problem}; {peer}"))
     })
+}
+
+/// A session does not keep the reason that a record of the retry topic came with.
+pub fn add_stored_reason(pending: &mut v1::PendingRecord, record: Option<&Record>, group: &str) {
+    if pending.last_nack_reason.is_empty()
+        && let Some(Ok(retry)) = record.map(|record| retry_record::read(record, group))
+    {
+        pending.last_nack_reason = retry.reason.to_string();
+    }
 }
 
 pub struct Attempts {

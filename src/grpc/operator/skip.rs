@@ -8,7 +8,10 @@ use tokio::time::Instant;
 
 use super::{
     OperatorApi,
-    owners::{Attempts, administered_group, because_of_peers, native, session_id},
+    owners::{
+        Attempts, FETCH_TIMEOUT, add_stored_reason, administered_group, because_of_peers, native,
+        session_id,
+    },
 };
 use crate::{
     access::{
@@ -29,7 +32,6 @@ use crate::{
     },
 };
 
-const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 /// Only a session knows the dead-letter topic, and a worker that keeps crashing soon opens another.
 const SESSION_WAIT: Duration = Duration::from_secs(5);
 
@@ -88,7 +90,7 @@ impl OperatorApi {
         let mut attempts = Attempts::until(deadline);
         let needs_session = request.dead_letter && request.dead_letter_topic.is_empty();
         let mut session_wait = Attempts::until(deadline.min(Instant::now() + SESSION_WAIT));
-        let pending = loop {
+        let mut pending = loop {
             let snapshot = self.groups.snapshot(group, deadline).await?;
             match self.attempt(&target, &snapshot, None).await? {
                 Attempt::Pending(pending) if needs_session && pending.session.is_none() => {
@@ -101,6 +103,7 @@ impl OperatorApi {
                 Attempt::Obstacle(problem) => attempts.wait(problem).await?,
             }
         };
+        add_stored_reason(&mut pending, record.as_ref(), group);
         let mut dead_letter_topic = String::new();
         if request.dead_letter || !request.dead_letter_topic.is_empty() {
             let failed = target.failed(record, &pending, &snapshot)?;

@@ -204,3 +204,47 @@ async fn a_skip_holds_when_its_partition_moves_meanwhile() {
     }
     assert_eq!(stage.kafka.read(&dead).await.len(), 6);
 }
+
+#[tokio::test]
+async fn a_record_in_the_retry_topic_keeps_its_origin_and_its_last_nack() {
+    let stage = Stage::new(1).await;
+    let (dead, retries) = (
+        stage.new_topic("dead").await,
+        stage.new_topic("retries").await,
+    );
+    stage.kafka.fill(&stage.topic, [0], 2).await;
+    let open = stage
+        .open()
+        .with_dead_letters(10, &dead)
+        .with_retry_topic(&retries);
+    let session = stage.owner.open(open).await;
+    session.receives(2).await;
+    session.ack([1]).await;
+    session
+        .nack([2], |nack| nack.reason = "no such sku".into())
+        .await;
+    session.receives(3).await;
+    stage.other.becomes(&stage.group, LagStatus::Stalled).await;
+    let story = stage.run("lag GROUP --explain").await.unwrap();
+    let command = story.lines().find_map(|line| {
+        line.strip_prefix("Dead-letter it:")?
+            .split_once("topicwire ")
+    });
+    stage
+        .run(&format!("{} --execute", command.unwrap().1))
+        .await
+        .unwrap();
+    says(story, &[&format!("{retries}:0@0"), "no such sku"]);
+    let letter = &stage.kafka.read(&dead).await[0];
+    assert_eq!(
+        ["topic", "offset", "reason"].map(|name| origin(letter, name)),
+        [&stage.topic, "1", "skipped by anonymous\nno such sku"]
+    );
+    assert!(
+        !stage
+            .run("lag GROUP --explain")
+            .await
+            .unwrap()
+            .contains("groups skip")
+    );
+}
