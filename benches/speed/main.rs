@@ -55,7 +55,6 @@ async fn main() {
         ("growth", drain::as_it_grows(kafka).boxed_local()),
         ("acks", acks::run(kafka).boxed_local()),
         ("outage", outage::run(kafka).boxed_local()),
-        ("lateness", outage::lateness(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),
         ("discovery", discovery::run(kafka).boxed_local()),
         ("classic", discovery::classic(kafka).boxed_local()),

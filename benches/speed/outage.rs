@@ -18,8 +18,6 @@ const BACKOFF_MS: [u64; 3] = [5000, 15_000, 30_000];
 /// For each delivery, whether or not it fails. The whole window is worked on at once.
 const WORK: Duration = Duration::from_millis(5);
 const RESTART_INTERVAL: Duration = Duration::from_secs(4);
-/// The worker has worked its backlog off once this many retries in a row are at most this late.
-const IDLE: (usize, Duration) = (1000, Duration::from_millis(100));
 
 struct Worker {
     close: oneshot::Sender<()>,
@@ -110,7 +108,7 @@ impl Outage<'_> {
         (rate, peaks)
     }
 
-    /// Once the worker is idle, the worker and the server are restarted in turn.
+    /// Once the healthy records are done, the worker and the server are restarted in turn.
     async fn lateness(&self) {
         let mut server = Server::start(self.kafka).await;
         let open = self.open().await;
@@ -118,17 +116,6 @@ impl Outage<'_> {
         let mut worker = Worker::start(&server, &open, &ledger, WORK, true).await;
         ledger.reaches(HEALTHY).await;
         let while_busy = ledger.lateness().len();
-        let mut while_behind = while_busy;
-        eventually("the worker is idle", async || {
-            let all = ledger.lateness();
-            while_behind = all.len();
-            let on_time = all[while_busy..]
-                .iter()
-                .rev()
-                .take_while(|&&late| late <= IDLE.1);
-            on_time.count() >= IDLE.0
-        })
-        .await;
         let mut restarts = 0;
         while tokio::time::timeout(RESTART_INTERVAL, ledger.reaches(RECORDS))
             .await
@@ -145,32 +132,23 @@ impl Outage<'_> {
         worker.stop().await;
         ledger.check();
         let seconds = Vec::from_iter(ledger.lateness().iter().map(Duration::as_secs_f64));
-        let (busy, idle) = (&seconds[..while_busy], &seconds[while_behind..]);
+        let (busy, idle) = seconds.split_at(while_busy);
         heading("How late a retry is, s. None is early, repeated or miscounted");
         figure("while healthy records fill the window", busy.into());
         figure(
-            "while it works off overdue retries",
-            seconds[while_busy..while_behind].into(),
+            &format!("afterwards, through {restarts} restarts"),
+            idle.into(),
         );
-        figure(&format!("idle, through {restarts} restarts"), idle.into());
         let latest = idle.iter().copied().fold(0.0, f64::max);
         verdict("the latest of those (2)", latest, |late| late <= 2.0);
     }
 }
 
-async fn prepare(kafka: &Kafka) -> Outage<'_> {
+pub async fn run(kafka: &Kafka) {
     let topic = unique("bench");
     kafka.create(&topic, 6).await;
     kafka.write_orders(&topic, 0..RECORDS).await;
-    Outage { kafka, topic }
-}
-
-pub async fn lateness(kafka: &Kafka) {
-    prepare(kafka).await.lateness().await;
-}
-
-pub async fn run(kafka: &Kafka) {
-    let outage = prepare(kafka).await;
+    let outage = Outage { kafka, topic };
     for work in [WORK, Duration::ZERO] {
         heading(&format!("Healthy records a second, with {work:?} of work"));
         let (mut up, mut out) = (Vec::new(), Vec::new());
@@ -189,4 +167,5 @@ pub async fn run(kafka: &Kafka) {
             });
         verdict("of the baseline (0.8)", out / up, |ratio| ratio >= 0.8);
     }
+    outage.lateness().await;
 }

@@ -29,6 +29,13 @@
           <groupId>org.apache.kafka</groupId>
           <artifactId>kafka-tools</artifactId>
           <version>${kafka.version}</version>
+          <exclusions>
+            <!-- It would take the broker's log from slf4j-simple. -->
+            <exclusion>
+              <groupId>org.slf4j</groupId>
+              <artifactId>slf4j-reload4j</artifactId>
+            </exclusion>
+          </exclusions>
         </dependency>
         <dependency>
           <groupId>org.apache.kafka</groupId>

@@ -10,6 +10,7 @@ import java.util.function.Supplier;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
+import org.apache.kafka.clients.admin.DeleteRecordsOptions;
 import org.apache.kafka.clients.admin.GroupListing;
 import org.apache.kafka.clients.admin.MemberDescription;
 import org.apache.kafka.clients.admin.NewPartitions;
@@ -33,6 +34,7 @@ import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.GroupIdNotFoundException;
 import org.apache.kafka.common.errors.InvalidPartitionsException;
 import org.apache.kafka.common.errors.InvalidReplicationFactorException;
+import org.apache.kafka.common.errors.TimeoutException;
 import org.apache.kafka.common.errors.TopicExistsException;
 import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
 import org.apache.kafka.common.quota.ClientQuotaAlteration;
@@ -123,7 +125,17 @@ final class Cluster {
 
   Object trim(JsonNode request) throws Exception {
     var before = RecordsToDelete.beforeOffset(request.path("offset").asLong());
-    return admin.deleteRecords(Map.of(partition(request), before)).all().get();
+    // The call waits for every replica, and can hang until its timeout while a broker restarts.
+    var options = new DeleteRecordsOptions().timeoutMs(10_000);
+    for (int attempt = 1; ; attempt++) {
+      try {
+        return admin.deleteRecords(Map.of(partition(request), before), options).all().get();
+      } catch (ExecutionException failure) {
+        if (attempt == 7 || !(failure.getCause() instanceof TimeoutException)) {
+          throw failure;
+        }
+      }
+    }
   }
 
   Object topics() throws Exception {

@@ -237,7 +237,9 @@ impl SessionState {
     /// `has_more` says whether the fetcher has records waiting.
     pub fn limit_memory(&mut self, now: Instant, limit: usize, has_more: impl FnOnce() -> bool) {
         self.partitions.memory_limit = limit;
-        if self.is_throttled() && !self.config.auto_ack && has_more() {
+        // A reader that was throttled between two fetches holds nothing, though the log goes on.
+        let is_behind = !self.partitions.behind.is_empty();
+        if self.is_throttled() && !self.config.auto_ack && (is_behind || has_more()) {
             (self.intake).report_throttling(now, &self.partitions, &mut self.actions);
         }
     }

@@ -86,20 +86,7 @@ async fn a_group_is_reset_only_once_its_members_have_left() {
             partitions: listed(&topic, &[1]),
             ..resetting(&group)
         };
-        for dry_run in [true, false] {
-            let refusal = refused(
-                server
-                    .reset(Reset {
-                        dry_run,
-                        ..request.clone()
-                    })
-                    .await,
-            );
-            assert_eq!(
-                refusal,
-                (Code::FailedPrecondition, "GROUP_HAS_MEMBERS".into())
-            );
-        }
+        server.only_plans(request.clone()).await;
         member.leave().await;
         eventually("it has left", async || kafka.has_no_members(&group).await).await;
         server.reset(request).await.unwrap();

@@ -59,13 +59,7 @@ fn to_earliest(group: &str, dry_run: bool) -> v1::ResetOffsetsRequest {
 #[tokio::test]
 async fn a_hung_streams_application_is_stalled_and_is_changed_only_once_it_has_stopped() {
     let (kafka, server, _, group) = hung("streams", GroupProtocol::Streams).await;
-    for dry_run in [true, false] {
-        let refusal = refused(server.reset(to_earliest(&group, dry_run)).await);
-        assert_eq!(
-            refusal,
-            (Code::FailedPrecondition, "GROUP_HAS_MEMBERS".into())
-        );
-    }
+    server.only_plans(to_earliest(&group, false)).await;
     let delete = async || server.delete(deleting(ids(&[&group]))).await.unwrap()[0].0;
     assert_eq!(delete().await, Outcome::InUse);
 

@@ -37,7 +37,7 @@ async fn a_rule_shows_everywhere_as_text_and_a_broken_file_leaves_it_in_force() 
     );
 
     let run = async |words: &str| Process::run(&mut server.cli(words), b"").await.1;
-    let table = run(&format!("lag --explain -- {group}")).await.stderr();
+    let table = run(&format!("lag -- {group}")).await.stderr();
     assert!(
         table.contains("Rule: billing") && !table.contains('\u{1b}'),
         "{table}"

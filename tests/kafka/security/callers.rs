@@ -14,6 +14,20 @@ use super::{
 };
 use crate::support::{v1::position::At, *};
 
+/// Their rights to single groups and topics are tested in `operator::access`.
+const OPERATOR_RPCS: [&str; 10] = [
+    "AccessService/CheckAccess",
+    "AccessService/GetCaller",
+    "DeadLetterService/ListDeadLetters",
+    "DeadLetterService/ReplayDeadLetters",
+    "OperatorService/EndSession",
+    "OperatorService/ExplainLag",
+    "OperatorService/PauseGroup",
+    "OperatorService/ResumeGroup",
+    "OperatorService/SkipRecord",
+    "OperatorService/UndoOffsets",
+];
+
 /// Sends one message, and waits for the first that comes back.
 async fn call(
     channel: &Channel,
@@ -150,6 +164,24 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
             denials += if who == "viewer" { 1 } else { 2 };
         }
     }
+    for path in OPERATOR_RPCS {
+        for token in [None, Some("tw_guess")] {
+            assert_eq!(
+                refused(call(&secured.nameless(), token, path, ()).await),
+                unknown,
+                "{path}"
+            );
+            denials += 1;
+        }
+        if !path.starts_with("AccessService") {
+            assert_eq!(
+                refused(call(&secured.named("stranger"), None, path, ()).await),
+                denied,
+                "{path}"
+            );
+            denials += 1;
+        }
+    }
     assert!(kafka.read(&topic).await.is_empty());
     assert_eq!(kafka.offsets(&group).await, [0]);
 
@@ -157,7 +189,7 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
     let protos = std::fs::read_dir(repository().join("proto/topicwire/v1")).unwrap();
     let protos = protos.map(|path| std::fs::read_to_string(path.unwrap().path()).unwrap());
     assert_eq!(
-        outcomes.len(),
+        outcomes.len() + OPERATOR_RPCS.len(),
         protos
             .map(|text| text.matches("\n  rpc ").count())
             .sum::<usize>()

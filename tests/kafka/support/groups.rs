@@ -119,6 +119,21 @@ impl Server {
             .changes)
     }
 
+    /// The reset is refused for the group's members, and its dry run says so beside its plan.
+    pub async fn only_plans(&self, request: v1::ResetOffsetsRequest) {
+        let dry = v1::ResetOffsetsRequest {
+            dry_run: true,
+            ..request.clone()
+        };
+        let plan = self.groups().reset_offsets(dry).await.unwrap().into_inner();
+        assert_ne!(plan.changes, []);
+        assert_eq!(plan.blocker.unwrap().reason, "GROUP_HAS_MEMBERS");
+        assert_eq!(
+            refused(self.reset(request).await),
+            (Code::FailedPrecondition, "GROUP_HAS_MEMBERS".into())
+        );
+    }
+
     pub async fn locate(&self, group: &str) -> Result<v1::LocateGroupResponse, Status> {
         let request = v1::LocateGroupRequest {
             group_id: group.into(),
