@@ -36,6 +36,7 @@ lint: tools
 	env helm lint --quiet --strict deploy/helm -f deploy/helm/ci/secured-values.yaml
 	$(MAKE) -j2 -C examples lint
 	$(MAKE) -C tests/go lint
+	$(MAKE) -C tests/python lint
 	cargo deny --locked check --hide-inclusion-graph licenses sources
 	cargo clippy --locked --all-targets -- -D warnings
 

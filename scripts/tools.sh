@@ -39,6 +39,17 @@ unpack() {
 { command -v prometheus && command -v promtool; } >/dev/null || unpack prometheus promtool
 command -v nginx >/dev/null || unpack nginx
 
+if [[ ! -d $local_dir/registry ]]; then
+  echo "Fetching a schema registry..." >&2
+  partial=$(mktemp -d "$local_dir/registry.partial.XXXXXX")
+  mvn -q -B dependency:copy -DoutputDirectory="$partial" \
+    -Dartifact=io.apicurio:apicurio-registry-app:2.3.1.Final:tar.gz:all >&2 ||
+    fail "Maven could not fetch Apicurio Registry: see its message above."
+  tar -xzf "$partial"/*.tar.gz -C "$partial"
+  rm "$partial"/*.tar.gz
+  mv "$partial" "$local_dir/registry"
+fi
+
 missing=()
 for package in buf=1.66.0 cargo-deny=0.19.0 docker-compose=5.5.1 grpcurl=1.9.3 kubernetes-helm=4.2.0 \
   shellcheck=0.11.0; do

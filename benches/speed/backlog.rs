@@ -19,6 +19,8 @@ use crate::{
 pub enum Content {
     /// A value of this size, and nothing else.
     Plain(usize),
+    /// The same, with a key.
+    Keyed(usize),
     /// JSON of about 500 bytes, with a key and two headers, in this codec.
     Realistic(&'static str),
 }
@@ -82,7 +84,7 @@ impl<'a> Backlog<'a> {
         kafka.create(&topic, partitions as i32).await;
         let rng = &mut fastrand::Rng::with_seed(1);
         let (codec, values) = match content {
-            Content::Plain(size) => ("none", vec![vec![b'x'; size]]),
+            Content::Plain(size) | Content::Keyed(size) => ("none", vec![vec![b'x'; size]]),
             // More than a batch holds, so that no codec finds a whole record twice.
             Content::Realistic(codec) => (
                 codec,
@@ -103,6 +105,11 @@ impl<'a> Backlog<'a> {
                     send::<str>(&producer, record);
                     continue;
                 }
+                let key = format!("customer-{}", rng.u32(..100_000));
+                if let Content::Keyed(_) = content {
+                    send(&producer, record.key(&key[..]));
+                    continue;
+                }
                 let trace = format!("00-{:032x}-{:016x}-01", rng.u128(..), rng.u64(..));
                 let headers = [
                     ("content-type", "application/json"),
@@ -117,7 +124,6 @@ impl<'a> Backlog<'a> {
                                 value: Some(value),
                             })
                         });
-                let key = format!("customer-{}", rng.u32(..100_000));
                 send(&producer, record.key(&key[..]).headers(headers));
             }
             producer.flush(WAIT_TIMEOUT).unwrap();

@@ -8,10 +8,12 @@
 mod acks;
 mod backlog;
 mod client;
+mod decoding;
 mod discovery;
 mod drain;
 mod fanout;
 mod figures;
+mod filters;
 mod handover;
 mod lag;
 mod leftovers;
@@ -50,6 +52,9 @@ async fn main() {
         ("destinations", produce::among_many().boxed_local()),
         ("broadcasts", fanout::idle_broadcasts(kafka).boxed_local()),
         ("groupless", fanout::ten_thousand(kafka).boxed_local()),
+        ("search", filters::search(kafka).boxed_local()),
+        ("keyed", filters::key_each(kafka).boxed_local()),
+        ("decoding", decoding::run(kafka).boxed_local()),
         ("members", members::idle(kafka).boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),

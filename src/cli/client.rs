@@ -6,7 +6,10 @@ use anyhow::anyhow;
 use tonic::{Code, Response, Status};
 use tonic_types::StatusExt;
 
-use super::{connection::Channel, output::remark};
+use super::{
+    connection::{self, Channel},
+    output::remark,
+};
 use crate::{
     api::v1::operator_service_client::OperatorServiceClient, backoff::Backoff, model::Reason,
 };
@@ -53,7 +56,9 @@ fn describe(status: &Status) -> String {
         None if std::error::Error::source(status).is_some() => {
             let cause = anyhow::Error::from(status.clone());
             format!(
-                "the connection failed, or the server wants other TLS settings: {}",
+                "the connection to {} failed: {}. If it has never worked, that may be Kafka's port \
+                 (topicwire's is 50051 by default), or the server wants other TLS settings",
+                connection::address(),
                 cause.root_cause()
             )
         }

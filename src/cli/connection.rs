@@ -2,6 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -19,9 +20,12 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// With HTTP/2's default, a batch costs a system call for each 16 KiB.
 const FRAME_BYTES: u32 = 1 << 20;
 
+/// A command talks to one server, and tonic's errors do not name it.
+static ADDRESS: OnceLock<String> = OnceLock::new();
+
 pub type Channel = InterceptedService<transport::Channel, Bearer>;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Credentials")]
 pub struct Credentials {
     /// Use TLS, and trust the system's CAs. So does --server https://HOST:PORT
@@ -54,6 +58,7 @@ pub struct Credentials {
     token_file: Option<PathBuf>,
 }
 
+#[derive(Clone)]
 pub struct Server {
     pub address: String,
     pub credentials: Credentials,
@@ -85,6 +90,10 @@ impl Interceptor for Bearer {
     }
 }
 
+pub fn address() -> &'static str {
+    ADDRESS.get().map_or("the server", String::as_str)
+}
+
 /// The channel connects again by itself if the server stops later.
 pub async fn connect(
     Server {
@@ -92,6 +101,7 @@ pub async fn connect(
         credentials,
     }: &Server,
 ) -> anyhow::Result<Channel> {
+    ADDRESS.get_or_init(|| address.clone());
     let (scheme, host_and_port) = address.split_once("://").unwrap_or(("", address));
     let tls = credentials.tls(scheme == "https")?;
     let malformed = || anyhow!("--server {address:?} is not HOST:PORT");

@@ -13,9 +13,7 @@ mod output;
 mod pending;
 mod position;
 mod produce;
-mod records;
 mod sessions;
-mod subscription;
 mod token;
 mod topics;
 
@@ -62,7 +60,7 @@ enum Command {
     Consume(Call<consume::Options>),
     /// Send each line of standard input as a record
     Produce(Call<produce::Options>),
-    /// List or watch topics
+    /// List, describe or watch topics
     Topics(Call<Nested<topics::Command>>),
     /// Inspect and mend consumer groups
     Groups(Call<Nested<groups::Command>>),

@@ -12,6 +12,17 @@ pub enum PositionArg {
     Offset(i64),
 }
 
+impl PositionArg {
+    /// False where only the log could tell.
+    pub fn is_after(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Offset(one), Self::Offset(other)) => one > other,
+            (Self::At(At::Time(one)), Self::At(At::Time(other))) => one.seconds > other.seconds,
+            _ => false,
+        }
+    }
+}
+
 pub fn offset_in(topic: &str, partition: i32, offset: i64) -> v1::PartitionOffset {
     v1::PartitionOffset {
         topic: topic.to_owned(),

@@ -123,18 +123,7 @@ impl Groups {
     pub async fn describe(&self, id: &str, deadline: Instant) -> Result<Details, Problem> {
         let description = describe_existing(&self.admin, id, deadline).await?;
         let mut problems = unreadable_members(&description);
-        let committed = match description.protocol {
-            Protocol::Share => {
-                let offsets =
-                    retry_until(deadline, |deadline| self.admin.share_offsets(id, deadline));
-                offsets
-                    .await?
-                    .into_iter()
-                    .map(|(partition, offset)| (partition, offset.into()))
-                    .collect()
-            }
-            _ => self.committed(id, deadline).await?,
-        };
+        let committed = self.offsets_of(id, description.protocol, deadline).await?;
         let (retries, ()) = tokio::join!(
             self.waiting_retries(&committed, deadline),
             self.refresh_times(deadline)
@@ -190,6 +179,23 @@ impl Groups {
             (progress.waiting > 0).then(|| (partition.clone(), progress))
         });
         Ok(waiting.collect())
+    }
+
+    /// A share group's start offsets stand for its commits.
+    pub(super) async fn offsets_of(
+        &self,
+        id: &str,
+        protocol: Protocol,
+        deadline: Instant,
+    ) -> Result<StoredOffsets, Problem> {
+        if protocol != Protocol::Share {
+            return self.committed(id, deadline).await;
+        }
+        let offsets = retry_until(deadline, |deadline| self.admin.share_offsets(id, deadline));
+        let offsets = offsets.await?.into_iter();
+        Ok(offsets
+            .map(|(partition, offset)| (partition, offset.into()))
+            .collect())
     }
 
     pub async fn committed(&self, id: &str, deadline: Instant) -> Result<StoredOffsets, Problem> {

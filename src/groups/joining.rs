@@ -6,13 +6,13 @@ use tokio::time::Instant;
 
 use super::{
     description::{require_consumers, unreadable_members},
-    metadata::{set_offsets, stored_offset},
+    metadata::{rewritten, set_offsets, stored_offset},
     usage::has_open_commit,
 };
 use crate::{
     kafka::{Admin, Fault, require_all},
     model::{
-        Assignor, GroupDescription, Isolation, OffsetSpec, Problem, Protocol, Reason,
+        Assignor, FilterHash, GroupDescription, Isolation, OffsetSpec, Problem, Protocol, Reason,
         TopicPartition,
     },
     topics::Catalog,
@@ -100,6 +100,7 @@ pub struct InitialOffsets<'a> {
     pub catalog: &'a Catalog,
     pub start: OffsetSpec,
     pub isolation: Isolation,
+    pub filter: Option<FilterHash>,
     /// Whether the session will join the group, or commit from outside.
     pub joins: bool,
     /// Also commit for the partitions that a known group has no offset for.
@@ -140,8 +141,13 @@ pub async fn commit_initial_offsets(
     }
     let starts = admin.offsets_at(&lacking, initial.start, initial.isolation, deadline);
     let starts = require_all(&lacking, starts.await)?.into_iter();
-    let stored =
-        |(partition, position)| stored_offset(initial.catalog, partition, position, None, None);
+    let stored = |(partition, position)| {
+        let (partition, stored) = stored_offset(initial.catalog, partition, position, None, None);
+        (
+            partition,
+            rewritten(&stored, |_, metadata, _| metadata.filter = initial.filter),
+        )
+    };
     let offsets = starts.map(stored).collect();
     let outcomes = set_offsets(admin, group, offsets, deadline).await;
     match outcomes.and_then(|outcomes| outcomes.into_iter().try_for_each(|(_, outcome)| outcome)) {

@@ -6,6 +6,7 @@ pub mod broadcast;
 pub mod dead_letters;
 mod deletion;
 mod description;
+mod filter;
 mod inspect;
 mod joining;
 pub mod log;
@@ -16,6 +17,7 @@ mod reset;
 mod retry;
 mod stopped;
 mod sweep;
+mod topic_groups;
 mod undo;
 mod usage;
 
@@ -23,18 +25,21 @@ use std::sync::Arc;
 
 pub use deletion::{Deletion, DeletionResult};
 pub use description::{describe_existing, not_found};
+pub use filter::GroupFilter;
 pub use inspect::{Details, Listing, Summary};
 pub use joining::{
     InitialOffsets, assignor_conflict, choose_assignor, commit_initial_offsets, describe_usable,
     has_members,
 };
 pub use metadata::{
-    CommitMetadata, Progress, group_pause, is_by_topicwire, pauses_of, progress_map,
+    CommitMetadata, Progress, group_pause, is_by_topicwire, is_of_retry_topic, pauses_of,
+    progress_map,
 };
 pub use reset::{Change, Reset, ResetScope, Target};
 pub use retry::{ADMIN_TIMEOUT, for_many, retry_until, topics};
 pub use stopped::GroupSnapshot;
 pub use sweep::{Rule, SweepConfig, Sweeper};
+pub use topic_groups::{RecordProgress, TopicGroup};
 pub use usage::has_live_session;
 
 use crate::{kafka::Admin, topics::Watcher};

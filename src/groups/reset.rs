@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{
     CommitMetadata, Groups,
     description::{describe, not_found, refuse_share_group},
+    is_of_retry_topic,
     metadata::{ResetMark, progress_map, rewritten, set_offsets, stored_offset},
     offset_backup,
     retry::{retry_until, topics},
@@ -34,6 +35,7 @@ pub struct Reset {
     pub changes: Vec<Change>,
     /// Why the group cannot be reset now. Only a dry run gets past this.
     pub blocker: Option<Problem>,
+    pub creates_group: bool,
 }
 
 pub enum ResetScope {
@@ -71,7 +73,8 @@ impl Groups {
     ) -> Result<Reset, Problem> {
         let description = describe(&self.admin, id, deadline).await?;
         refuse_share_group(id, description.protocol)?;
-        if description.state == GroupState::Dead && target.needs_offsets() {
+        let creates_group = description.state == GroupState::Dead;
+        if creates_group && target.needs_offsets() {
             return Err(not_found(id));
         }
         let mut blocker = (!description.state.has_no_members()).then(|| occupied(id));
@@ -129,7 +132,11 @@ impl Groups {
         };
         let new: Vec<_> = changes.iter().filter_map(stored).collect();
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
-            return Ok(Reset { changes, blocker });
+            return Ok(Reset {
+                changes,
+                blocker,
+                creates_group,
+            });
         };
         let replaced = new
             .iter()
@@ -151,7 +158,11 @@ impl Groups {
                 change.new = Err(error.into());
             }
         }
-        Ok(Reset { changes, blocker })
+        Ok(Reset {
+            changes,
+            blocker,
+            creates_group,
+        })
     }
 
     async fn bounds(
@@ -205,12 +216,7 @@ impl Target {
             let mut commits = topic
                 .partitions()
                 .filter_map(|partition| old.get(&partition));
-            commits.any(|stored| {
-                CommitMetadata::read(&stored.metadata)
-                    .notes
-                    .retry_backlog
-                    .is_some()
-            })
+            commits.any(is_of_retry_topic)
         };
         let (topics, if_none) = match self {
             Self::Offsets(offsets) => return Ok(offsets.keys().cloned().collect()),

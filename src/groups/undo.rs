@@ -10,7 +10,7 @@ use super::{
     retry::{retry_until, topics},
 };
 use crate::{
-    kafka::{Readers, require_all},
+    kafka::{FetchMode, Readers, require_all},
     model::{Isolation, OFFSETS_TOPIC, Problem, Reason, Record, StoredOffsets, TopicPartition},
     topics::Catalog,
 };
@@ -35,7 +35,7 @@ impl Groups {
             bounds.log_start_offset..bounds.last_stable_offset,
         )]);
         let find = async || {
-            let mut scan = readers.scan(Isolation::ReadCommitted, &range);
+            let mut scan = readers.scan(FetchMode::LongPoll, Isolation::ReadCommitted, &range);
             let mut finder = OperationFinder::default();
             while let Some(records) = scan.next().await? {
                 for (_, record) in records {

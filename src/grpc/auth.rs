@@ -77,6 +77,7 @@ const RULES: &[(Rule, &[&str])] = {
             &[
                 "topicwire.v1.ConsumerService/ListSessions",
                 "topicwire.v1.OperatorService/EndSession",
+                "topicwire.v1.TopicService/DescribeTopic",
                 "topicwire.v1.TopicService/ListTopics",
                 "topicwire.v1.TopicService/WatchTopics",
             ],
@@ -90,6 +91,7 @@ const RULES: &[(Rule, &[&str])] = {
                 "externalscaler.ExternalScaler/StreamIsActive",
                 "topicwire.v1.GroupService/DescribeGroup",
                 "topicwire.v1.GroupService/ListGroups",
+                "topicwire.v1.GroupService/ListTopicGroups",
                 "topicwire.v1.GroupService/LocateGroup",
                 "topicwire.v1.GroupService/WatchOffsetsLog",
                 "topicwire.v1.LagService/GetLag",

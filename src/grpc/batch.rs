@@ -13,7 +13,7 @@ use tonic_prost::ProstDecoder;
 
 use crate::{
     api::v1::{self, subscribe_response::Event},
-    model::{HeaderRef, Origin, varint},
+    model::{Decoding, HeaderRef, Origin, SchemaId, varint},
     session::{self, Delivery},
 };
 
@@ -142,8 +142,16 @@ trait Sink: Sized {
         self.number(1, Some(delivery.id.cast_signed()));
         self.number(2, Some(record.position.offset));
         self.number(3, record.timestamp_ms);
-        self.payload(4, key, as_text);
-        self.payload(6, value, as_text);
+        match record.decoded() {
+            None => {
+                self.payload(4, key, as_text);
+                self.payload(6, value, as_text);
+            }
+            Some(decoded) => {
+                self.decoded_payload(4, key, decoded.key.as_ref(), as_text);
+                self.decoded_payload(6, value, decoded.value.as_ref(), as_text);
+            }
+        }
         for header in headers {
             let length = Length::of(|length| length.header(header, false));
             self.message(8, length, |sink| sink.header(header, as_text));
@@ -151,6 +159,44 @@ trait Sink: Sized {
         self.number(9, (delivery.retries > 0).then_some(delivery.retries.into()));
         if let Some(origin) = &delivery.origin {
             self.origin(origin);
+        }
+        if let Some(decoded) = record.decoded() {
+            self.decoding(11, decoded.key.as_ref());
+            self.decoding(12, decoded.value.as_ref());
+        }
+    }
+
+    fn decoded_payload(
+        &mut self,
+        field: u8,
+        bytes: Option<&[u8]>,
+        decoding: Option<&Decoding>,
+        as_text: bool,
+    ) {
+        match decoding.and_then(|decoding| decoding.json.as_ref().ok()) {
+            Some(json) => self.bytes(field + 1, json.as_bytes()),
+            None => self.payload(field, bytes, as_text),
+        }
+    }
+
+    fn decoding(&mut self, field: u8, decoding: Option<&Decoding>) {
+        if let Some(decoding) = decoding {
+            let length = Length::of(|length| length.decoding_fields(decoding));
+            self.message(field, length, |sink| sink.decoding_fields(decoding));
+        }
+    }
+
+    fn decoding_fields(&mut self, decoding: &Decoding) {
+        match decoding.schema_id {
+            Some(SchemaId::Number(id)) => self.number(1, Some(id.into())),
+            Some(SchemaId::Guid(guid)) => self.bytes(2, guid.to_string().as_bytes()),
+            None => {}
+        }
+        if let Some(name) = &decoding.type_name {
+            self.bytes(3, name.as_bytes());
+        }
+        if let Err(problem) = &decoding.json {
+            self.bytes(4, &v1::Problem::from(problem.clone()).encode_to_vec());
         }
     }
 
@@ -319,6 +365,7 @@ mod tests {
             key: payload(record.key(), as_text, Key::KeyBytes, Key::KeyText),
             value: payload(record.value(), as_text, Value::ValueBytes, Value::ValueText),
             headers: record.headers().map(header).collect(),
+            ..Default::default()
         }
     }
 

@@ -7,11 +7,13 @@ use jiff::Timestamp;
 use super::batch::{Batch, Response};
 use crate::{
     api::v1::{self, subscribe_response::Event as Message},
-    model::{Assignor, PauseChange, TopicId, TopicName, TopicPartition},
-    session::{Event, Start, Summary},
+    model::{
+        Assignor, FetchPosition, PauseChange, TopicId, TopicIdPartition, TopicName, TopicPartition,
+    },
+    session::{Event, Summary},
 };
 
-const FEATURES: [&str; 8] = [
+const FEATURES: &[&str] = &[
     "progress_map",
     "backoff",
     "retry_topic",
@@ -20,6 +22,10 @@ const FEATURES: [&str; 8] = [
     "seek_resume",
     "require_topics",
     "catch_up",
+    "filter",
+    "end",
+    "last",
+    "decode",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {
@@ -40,14 +46,17 @@ pub fn response(event: Event, as_text: bool) -> Response {
                 Some(Assignor::RoundRobin) => v1::Assignor::RoundRobin,
                 Some(Assignor::Broker) => v1::Assignor::Broker,
             } as i32,
-            features: FEATURES.map(str::to_owned).into(),
+            features: FEATURES.iter().map(ToString::to_string).collect(),
         }),
         Event::TopicsMatched { added, removed } => Message::TopicsMatched(v1::TopicsMatched {
             added: names(&added),
             removed: names(&removed),
         }),
         Event::Assigned(starts) => Message::Assigned(v1::Assigned {
-            partitions: starts.iter().map(start).collect(),
+            partitions: starts
+                .iter()
+                .map(|start| position(&start.partition, start.position))
+                .collect(),
         }),
         Event::Batch(batch) => return Response::Batch(Batch { batch, as_text }),
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
@@ -83,6 +92,16 @@ pub fn response(event: Event, as_text: bool) -> Response {
             offset: notice.offset,
         }),
         Event::CaughtUp => Message::CaughtUp(v1::CaughtUp {}),
+        Event::Progress {
+            positions,
+            remaining,
+        } => Message::Progress(v1::Progress {
+            positions: positions
+                .iter()
+                .map(|(partition, &at)| position(partition, at))
+                .collect(),
+            remaining,
+        }),
     })
 }
 
@@ -163,11 +182,10 @@ pub fn offset(partition: &TopicPartition, offset: i64) -> v1::PartitionOffset {
     offset_with_topic_id(partition, offset, None)
 }
 
-fn start(start: &Start) -> v1::PartitionOffset {
-    let partition = &start.partition;
+fn position(partition: &TopicIdPartition, position: FetchPosition) -> v1::PartitionOffset {
     v1::PartitionOffset {
-        leader_epoch: start.position.leader_epoch,
-        ..offset_with_topic_id(&partition.name, start.position.offset, partition.topic_id)
+        leader_epoch: position.leader_epoch,
+        ..offset_with_topic_id(&partition.name, position.offset, partition.topic_id)
     }
 }
 

@@ -10,6 +10,7 @@ mod dead_letters;
 mod deadline;
 mod events;
 mod fields;
+mod filter;
 mod fleet;
 mod group;
 mod inbound;

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::fields::{self, duration_up_to, ensure};
+use super::{
+    fields::{self, duration_up_to, ensure},
+    filter::record_filter,
+};
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
@@ -11,8 +14,8 @@ use crate::{
         topic_name,
     },
     session::{
-        DeliveryConfig, MissingOffset, Retries, RetrySchedule, RetryTopic, SessionKind, Source,
-        Spec, Window,
+        DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, RetryTopic, SessionKind,
+        Source, Spec, Window,
     },
 };
 
@@ -45,6 +48,19 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let has_offsets = !open.start_offsets.is_empty();
     let fault = "a group begins at its committed offsets, so this is refused with `group`";
     ensure(!in_group || !has_offsets, "open.start_offsets", fault)?;
+    ensure(!in_group || open.last == 0, "open.last", fault)?;
+    let fault = "it is refused with `start` and `start_offsets`";
+    ensure(
+        open.last == 0 || open.start.is_none() && !has_offsets,
+        "open.last",
+        fault,
+    )?;
+    ensure(
+        in_group || !open.replace_filter,
+        "open.replace_filter",
+        "it needs `group`",
+    )?;
+    let filter = (open.filter.as_ref()).map(|filter| record_filter(filter, open.decode));
     fields::id("open.client_id", &open.client_id)?;
     let spec = Spec {
         start: match open.start {
@@ -59,6 +75,16 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             v1::MissingOffset::Fail => Some(MissingOffset::Fail),
         },
         start_offsets: fields::offsets("open.start_offsets", &open.start_offsets)?,
+        last: Some(fields::at_most(
+            "open.last",
+            open.last,
+            limits::LAST_RECORDS,
+        )?)
+        .filter(|&last| last > 0),
+        end: open.end.as_ref().map(end).transpose()?,
+        filter: filter.transpose()?.map(Into::into),
+        replaces_filter: open.replace_filter,
+        decodes: open.decode,
         delivery: DeliveryConfig {
             window: window(open.window.unwrap_or_default())?,
             auto_ack,
@@ -68,7 +94,9 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
                 .map(|retry| retry.max_attempts)
                 .filter(|&max| max > 0),
             start_paused: open.start_paused,
-            stop_at_end: open.stop_at_end,
+            stop_at_end: open.stop_at_end || open.end.is_some(),
+            has_end: open.end.is_some(),
+            reports_progress: open.filter.is_some() || open.end.is_some(),
             limit: (open.limit > 0).then_some(open.limit),
             drain_timeout: match open.drain_timeout {
                 Some(timeout) => duration_up_to("open.drain_timeout", timeout, longest_drain)?,
@@ -90,6 +118,17 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     };
     spec.check_source(&spec.source, [DEAD_LETTER_TOPIC, RETRY_TOPIC])?;
     Ok(spec)
+}
+
+fn end(end: &v1::End) -> Result<End, Problem> {
+    match (end.position, &end.offsets[..]) {
+        (Some(position), []) => fields::position("open.end.position", position).map(End::At),
+        (None, [_, ..]) => fields::offsets("open.end.offsets", &end.offsets).map(End::Offsets),
+        _ => Err(Problem::invalid(
+            "open.end",
+            "set exactly one of `position` and `offsets`",
+        )),
+    }
 }
 
 fn retries(policy: &v1::RetryPolicy, kind: &SessionKind) -> Result<Retries, Problem> {

@@ -24,7 +24,9 @@ fn code(reason: Reason) -> Option<Code> {
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
         | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit | HistoryRemoved
         | NativeConsumer | NoDeadLetterTopic | NoRetryTopic | NotPending | NothingToUndo
-        | PartitionNotOwned | TopicRecreated => Code::FailedPrecondition,
+        | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry => {
+            Code::FailedPrecondition
+        }
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged | EndedByOperator
@@ -40,7 +42,8 @@ fn code(reason: Reason) -> Option<Code> {
         | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable | TopicInUse
         | WindowFullOfNacks | AlreadyDeadLettered | TransactionOpen | ForeignRecord
         | ProgressMapFull | ProgressNotStored | PausedByOperator | RecordSkipped
-        | ResumedByOperator => return None,
+        | ResumedByOperator | EndNotInLog | PatternMatchesInPart | RegistryUnavailable
+        | SchemaNotFound | SchemaUnusable | Undecodable => return None,
     })
 }
 

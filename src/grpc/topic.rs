@@ -1,26 +1,37 @@
 //! TopicService.
 
+use std::time::Duration;
+
 use async_stream::try_stream;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response};
 
 use super::{
     auth::caller,
+    deadline::deadline,
     fields,
     paging::Paging,
     streams::{RpcResult, Streamed, until, watch_response},
 };
 use crate::{
+    access::{Action, Kind},
     api::v1::{
         self,
         topic_service_server::TopicService,
         watch_topics_response::{Event, Synced},
     },
-    model::{Filter, Topic},
+    groups::{ADMIN_TIMEOUT, retry_until, topics},
+    kafka::Admin,
+    model::{Filter, Topic, TopicPartition, topic_name},
     topics::{Change, Selection, View, Watcher},
 };
 
+/// A partition without a leader must not keep the others from being described.
+const WATERMARKS_TIMEOUT: Duration = Duration::from_secs(3);
+
 pub struct TopicApi {
+    pub admin: Admin,
     pub watcher: Watcher,
     pub shutdown: CancellationToken,
 }
@@ -43,6 +54,43 @@ impl TopicService for TopicApi {
         Ok(Response::new(v1::ListTopicsResponse {
             topics,
             next_page_token,
+        }))
+    }
+
+    async fn describe_topic(
+        &self,
+        request: Request<v1::DescribeTopicRequest>,
+    ) -> RpcResult<v1::DescribeTopicResponse> {
+        let name = topic_name("topic", &request.get_ref().topic)?;
+        caller(&request)?.require(Action::Describe, Kind::Topic, &name)?;
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
+        let catalog = topics(&self.watcher, deadline).await?;
+        let partition = |index| TopicPartition::new(name.clone(), index);
+        let topic = catalog.require(&partition(0))?;
+        let replicas =
+            retry_until(deadline, |deadline| self.admin.replicas(&name, deadline)).await?;
+        let partitions = Vec::from_iter(replicas.keys().copied().map(partition));
+        let deadline = deadline.min(Instant::now() + WATERMARKS_TIMEOUT);
+        let logs = self
+            .admin
+            .watermarks(&partitions, deadline)
+            .await
+            .unwrap_or_default();
+        let partitions = replicas.into_iter().map(|(index, replicas)| {
+            let log = logs.get(&partition(index));
+            v1::describe_topic_response::Partition {
+                partition: Some(index),
+                leader: replicas.leader,
+                replicas: replicas.all,
+                in_sync_replicas: replicas.in_sync,
+                log_start_offset: log.map(|log| log.log_start_offset),
+                last_stable_offset: log.map(|log| log.last_stable_offset),
+                log_end_offset: log.map(|log| log.high_watermark),
+            }
+        });
+        Ok(Response::new(v1::DescribeTopicResponse {
+            topic: Some(message(topic)),
+            partitions: partitions.collect(),
         }))
     }
 

@@ -30,7 +30,7 @@ pub use error::{Error, Fault};
 pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers, Scan};
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
-pub use settings::{KafkaConfig, Settings, Sources, brokers};
+pub use settings::{KafkaConfig, RegistryConfig, Settings, Sources, brokers};
 pub use wire::{Client, MetadataByTopic};
 
 /// Notified whenever a reader or a member has something new to poll.

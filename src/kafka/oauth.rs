@@ -127,7 +127,7 @@ pub fn unsecured_token(options: &str) -> Token {
 }
 
 impl Client {
-    fn fetch(&self, agent: &Agent) -> Result<(Token, Duration), String> {
+    pub(super) fn fetch(&self, agent: &Agent) -> Result<(Token, Duration), String> {
         let form = [
             ("grant_type", Some("client_credentials")),
             ("scope", self.scope.as_deref()),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
-use super::{Pattern, Problem, glob_as_regex};
+use super::{Pattern, Problem, Reason, glob_as_regex};
 
 type Admits = dyn Fn(&str) -> bool + Send + Sync;
 
@@ -106,21 +106,27 @@ impl Filter {
         (self.takes_all || takes(&self.pattern) && !takes(&self.exclude)) && self.may_take(name)
     }
 
-    /// Advice for a pattern that matches none of `names`, though as a shell glob it would.
-    pub fn glob_advice<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Option<String> {
+    /// Advice for a pattern that would take more of `names` as a shell glob, or in librdkafka.
+    pub fn advice<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Option<Problem> {
         let pattern = self.pattern.as_ref()?;
-        let glob = glob::Pattern::new(&pattern.source).ok()?;
+        let source = &pattern.source;
         let mut names = names.filter(|name| self.may_take(name));
+        if let Some(example) = names.clone().find(|name| pattern.matches_only_start(name)) {
+            return Some(Reason::PatternMatchesInPart.because(format!(
+                "the pattern `{source}` must match a whole name, so unlike in librdkafka it does \
+                 not take {example}. Did you mean `{source}.*`?"
+            )));
+        }
+        let glob = glob::Pattern::new(source).ok()?;
         if names.clone().any(|name| pattern.matches(name)) {
             return None;
         }
         let example = names.find(|name| glob.matches(name))?;
-        Some(format!(
-            "the pattern `{}` is a regular expression and matches nothing; as a shell glob it \
+        Some(Reason::PatternLooksLikeGlob.because(format!(
+            "the pattern `{source}` is a regular expression and matches nothing; as a shell glob it \
              would match {example}. Did you mean `{}`?",
-            pattern.source,
-            glob_as_regex(&pattern.source),
-        ))
+            glob_as_regex(source),
+        )))
     }
 
     fn may_take(&self, name: &str) -> bool {
@@ -157,7 +163,7 @@ mod tests {
         let filter = pattern("test*")
             .unwrap()
             .within(AclFilter::new(|name| name != "test888"));
-        assert_eq!(filter.glob_advice(["test888"].into_iter()), None);
+        assert_eq!(filter.advice(["test888"].into_iter()), None);
         let filter = Filter::all(false).within(AclFilter::new(|name| name == "a"));
         assert!(filter.matches("a") && !filter.matches("b"));
     }
@@ -179,9 +185,20 @@ mod tests {
     #[test]
     fn glob_advice_comes_only_when_the_pattern_takes_nothing() {
         let filter = pattern("test*").unwrap();
-        let advice = |names: &[&'static str]| filter.glob_advice(names.iter().copied());
-        assert!(advice(&["test888"]).unwrap().contains("`test.*`"));
+        let advice = |names: &[&'static str]| filter.advice(names.iter().copied());
+        assert!(advice(&["test888"]).unwrap().message.contains("`test.*`"));
         assert_eq!(advice(&["test888", "test"]), None);
         assert_eq!(advice(&["other"]), None);
+    }
+
+    #[test]
+    fn librdkafkas_pattern_gets_advice_where_it_would_take_more() {
+        let names = ["orders", "orders.eu"];
+        let advice = |source| pattern(source).unwrap().advice(names.into_iter());
+        assert!(advice("^orders").unwrap().message.contains("`^orders.*`"));
+        assert_eq!(
+            ["^orders$", "^orders.*", "orders"].map(advice),
+            [None, None, None]
+        );
     }
 }

@@ -61,3 +61,19 @@ pub const PEERS: usize = 256;
 pub const DEAD_LETTER_SCANS: usize = 16;
 pub const DEAD_LETTER_REASONS: usize = 1000;
 pub const REPLAY_RECORDS: u64 = 10_000_000;
+/// Keys and prefixes of one filter, and the values of one condition.
+pub const FILTER_VALUES: usize = 10_000;
+/// On headers, and as many on fields.
+pub const FILTER_CONDITIONS: usize = 16;
+pub const FILTER_BYTES: usize = MIB;
+pub const KEY_PREFIX_BYTES: usize = 256;
+pub const POINTER_STEPS: usize = 32;
+pub const LAST_RECORDS: u32 = 1_000_000;
+/// A schema with all that it refers to.
+pub const SCHEMA_BYTES: usize = 4 * MIB;
+pub const SCHEMA_REFERENCES: usize = 200;
+/// Of a schema's text, and of a decoded value.
+pub const NESTING: usize = 100;
+pub const DECODED_BYTES: usize = 16 * MIB;
+/// Fields and list items of one Protobuf message. Each takes memory while it is decoded.
+pub const PROTOBUF_ITEMS: usize = 500_000;

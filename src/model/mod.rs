@@ -1,10 +1,13 @@
 //! The types that every other module shares. Nothing here does I/O.
 
 pub mod dead_letter;
+mod decoding;
 mod duration;
 pub mod failed_record;
 mod filter;
+mod framing;
 mod group;
+mod json_pointer;
 pub mod limits;
 mod names;
 mod pattern;
@@ -13,18 +16,22 @@ mod position;
 mod problem;
 mod progress;
 mod record;
+mod record_filter;
 pub mod retry_record;
 pub mod text;
 mod topic;
 pub mod varint;
 
+pub use decoding::{Decoded, Decoding, SchemaId};
 pub use duration::{format_duration, parse_duration};
 pub use failed_record::FailedRecord;
 pub use filter::{AclFilter, Filter};
+pub use framing::{Framed, Part};
 pub use group::{
     Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
     Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol, offsets_partition,
 };
+pub use json_pointer::JsonPointer;
 pub use names::Names;
 pub use pattern::{Pattern, glob_as_regex};
 pub use pause::{Pause, PauseChange, Pauses};
@@ -35,5 +42,6 @@ pub use progress::{
     SessionNotes, Skip,
 };
 pub use record::{Header, HeaderRef, NewRecord, Record};
+pub use record_filter::{FieldCondition, FilterHash, HeaderCondition, IndexTerm, RecordFilter};
 pub use retry_record::Origin;
 pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};

@@ -9,6 +9,8 @@ use super::{Problem, limits};
 pub struct Pattern {
     pub source: String,
     whole: Regex,
+    /// Set if it begins with `^`, as librdkafka's patterns do. Those need not match to the end.
+    start: Option<Regex>,
 }
 
 impl Pattern {
@@ -22,17 +24,24 @@ impl Pattern {
             return Err(Problem::invalid(field, fault));
         }
         // Alone first: `a)|(b` is an error, but would parse inside the anchoring group.
+        let both = |alone| {
+            Ok(Some(Self {
+                source: source.to_owned(),
+                whole: compile(&format!("^(?:{source})$"))?,
+                start: source.starts_with('^').then_some(alone),
+            }))
+        };
         compile(source)
-            .and_then(|_| compile(&format!("^(?:{source})$")))
-            .map(|whole| {
-                let source = source.to_owned();
-                Some(Self { source, whole })
-            })
+            .and_then(both)
             .map_err(|error| Problem::invalid(field, explain(source, &error)))
     }
 
     pub fn matches(&self, name: &str) -> bool {
         self.whole.is_match(name)
+    }
+
+    pub fn matches_only_start(&self, name: &str) -> bool {
+        (self.start.as_ref()).is_some_and(|start| start.is_match(name) && !self.matches(name))
     }
 }
 

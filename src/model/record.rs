@@ -1,8 +1,10 @@
 //! Records on their way from and to Kafka. `None` is Kafka's null.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
-use super::{FetchPosition, varint};
+use super::{Decoded, FetchPosition, varint};
 
 const RECORD_FRAMING: usize = 60;
 const HEADER_FRAMING: usize = 18;
@@ -25,6 +27,8 @@ pub struct Record {
     /// taking them apart would be wasted.
     body: Bytes,
     size: usize,
+    /// Only the client sees it. A copy in another topic has the body.
+    decoded: Option<Arc<Decoded>>,
 }
 
 #[inline(always)]
@@ -70,6 +74,7 @@ impl Record {
             timestamp_ms,
             body,
             size,
+            decoded: None,
         })
     }
 
@@ -135,10 +140,25 @@ impl Record {
         self.size
     }
 
+    pub fn decoded(&self) -> Option<&Arc<Decoded>> {
+        self.decoded.as_ref()
+    }
+
+    /// For a record that has no decoding yet.
+    pub fn with_decoded(mut self, decoded: Arc<Decoded>) -> Self {
+        let parts = [(&decoded.key, self.key()), (&decoded.value, self.value())];
+        let growth = (parts.into_iter())
+            .filter_map(|(decoding, original)| Some(decoding.as_ref()?.growth(original)));
+        self.size += growth.sum::<usize>();
+        self.decoded = Some(decoded);
+        self
+    }
+
     /// A copy that shares no buffer with other records.
     pub fn detached(&self) -> Self {
         Self {
             body: Bytes::copy_from_slice(&self.body),
+            decoded: self.decoded.clone(),
             ..*self
         }
     }

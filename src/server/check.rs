@@ -11,6 +11,7 @@ use crate::{
     groups::{ADMIN_TIMEOUT, broadcast, retry_until},
     kafka::{Admin, Client, Operation, Operations},
     model::{OFFSETS_TOPIC, Problem, TopicName},
+    schemas::check_registry,
     topics::Watcher,
 };
 
@@ -59,6 +60,13 @@ pub async fn check(
     let client = Client::new(setup.kafka.clone());
     let catalog = Watcher::start(&client).fresh().await?;
     remark(&format!("Kafka answers at {}", setup.kafka.bootstrap()));
+    if let Some(registry) = setup.kafka.registry() {
+        tokio::task::block_in_place(|| check_registry(&registry))?;
+        remark(&format!(
+            "the schema registry answers at {}",
+            registry.urls.join(", ")
+        ));
+    }
     let admin = &Admin::new(&client);
     let soon = || Instant::now() + ADMIN_TIMEOUT;
 

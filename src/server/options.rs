@@ -42,6 +42,12 @@ pub struct Options {
     #[arg(hide_env_values = true)]
     kafka_option: Vec<String>,
 
+    /// The schema registry for sessions that decode. Its TLS settings and credentials go in
+    /// --kafka-config [default: schema.registry.url of that file]
+    #[arg(long, env = "TOPICWIRE_SCHEMA_REGISTRY", value_name = "URL")]
+    #[arg(hide_env_values = true)]
+    schema_registry: Option<String>,
+
     /// Write nothing to Kafka: no commit, record, reset, deletion or sweep
     #[arg(long, env = "TOPICWIRE_READ_ONLY", value_parser = BoolishValueParser::new())]
     pub read_only: bool,
@@ -185,6 +191,7 @@ impl Options {
     pub fn kafka(&self) -> Sources {
         Sources {
             bootstrap: self.bootstrap_server.clone(),
+            schema_registry: self.schema_registry.clone().filter(|url| !url.is_empty()),
             file: self.kafka_config.clone(),
             flags: self.kafka_option.clone(),
         }

@@ -43,6 +43,7 @@ use crate::{
         Isolation,
         limits::{PRODUCE_REQUEST_BYTES, STANDARD_REQUEST_BYTES},
     },
+    schemas::Registry,
     session::{self, Capacity, Permits, Sessions, SharedFetchers},
     telemetry::Telemetry,
     topics::Watcher,
@@ -136,12 +137,13 @@ pub fn start(
         instance: instance.clone(),
     });
     let shared = session::Services {
-        admin,
+        admin: admin.clone(),
         committer,
         readers: readers.clone(),
         summaries: Default::default(),
         permits: Permits::new(capacity, settings.clone(), budget.clone()).into(),
         budget: budget.clone(),
+        registry: Registry::new(settings.clone()),
         settings,
         watcher: watcher.clone(),
         producer: producer.clone(),
@@ -194,6 +196,7 @@ pub fn start(
         tasks: tasks.clone(),
     });
     let topics = TopicApi {
+        admin,
         watcher: watcher.clone(),
         shutdown: shutdown.clone(),
     };

@@ -21,7 +21,7 @@ pub struct Subscription {
     is_new_source: bool,
     announced: bool,
     reported_missing: HashSet<TopicName>,
-    gave_glob_advice: bool,
+    gave_advice: bool,
     /// Matched topics that Kafka no longer lists: they were deleted, or an ACL hides them.
     missing: HashMap<TopicName, MissingTopic>,
     /// Partitions of topics that came back, until each is assigned.
@@ -100,7 +100,7 @@ impl Subscription {
             is_new_source: true,
             announced: false,
             reported_missing: HashSet::new(),
-            gave_glob_advice: false,
+            gave_advice: false,
             missing: HashMap::new(),
             reappeared: BTreeMap::new(),
         }
@@ -112,7 +112,7 @@ impl Subscription {
         self.source = source;
         self.is_new_source = true;
         self.reported_missing.clear();
-        self.gave_glob_advice = false;
+        self.gave_advice = false;
     }
 
     pub fn source(&self) -> &Source {
@@ -178,7 +178,7 @@ impl Subscription {
     }
 
     pub fn update(&mut self, view: &View) -> Update {
-        let glob_advice = self.glob_advice(view);
+        let pattern_advice = self.pattern_advice(view);
         let mut update = Update {
             is_new_source: std::mem::take(&mut self.is_new_source),
             ..Update::default()
@@ -226,7 +226,7 @@ impl Subscription {
         if is_first || !added.is_empty() || !removed.is_empty() {
             update.topics_matched = Some(Event::TopicsMatched { added, removed });
         }
-        update.notices.extend(glob_advice);
+        update.notices.extend(pattern_advice);
         update
     }
 
@@ -288,8 +288,8 @@ impl Subscription {
     }
 
     /// Call it before the selection is updated.
-    fn glob_advice(&mut self, view: &View) -> Option<Notice> {
-        if self.gave_glob_advice {
+    fn pattern_advice(&mut self, view: &View) -> Option<Notice> {
+        if self.gave_advice {
             return None;
         }
         let candidates = self.selection.candidates(view);
@@ -297,11 +297,9 @@ impl Subscription {
         let advice = self
             .selection
             .filter()
-            .glob_advice(topics.map(|topic| &*topic.name))?;
-        self.gave_glob_advice = true;
-        Some(Notice::general(
-            Reason::PatternLooksLikeGlob.because(advice),
-        ))
+            .advice(topics.map(|topic| &*topic.name))?;
+        self.gave_advice = true;
+        Some(Notice::general(advice))
     }
 }
 

@@ -45,8 +45,24 @@ async fn lines_go_in_and_come_out_as_json_and_as_a_safe_table() {
 
     let table = output(&server, &consume, b"").await;
     let cells = |line: usize| Vec::from_iter(table[line].split_whitespace());
-    assert_eq!(cells(0), ["TOPIC", "PARTITION", "OFFSET", "KEY", "VALUE"]);
-    assert_eq!(cells(3), [&*topic, "0", "2", r"\xff", r"\u{1b}[2J"]);
+    assert_eq!(
+        cells(0),
+        [
+            "TOPIC",
+            "PARTITION",
+            "OFFSET",
+            "TIME",
+            "KEY",
+            "HEADERS",
+            "VALUE"
+        ]
+    );
+    let time = jiff::Timestamp::from_millisecond(records[2]["timestamp_ms"].as_i64().unwrap());
+    let time = format!("{:.3}", time.unwrap());
+    assert_eq!(
+        cells(3),
+        [&*topic, "0", "2", &time, r"\xff", "a=b=c", r"\u{1b}[2J"]
+    );
     assert!(
         output(&server, &format!("{consume} --format none"), b"")
             .await

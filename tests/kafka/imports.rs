@@ -17,7 +17,7 @@ const LAYERS: &[&[&str]] = &[
     &["session", "lag"],
     &["access"],
     &["groups"],
-    &["topics"],
+    &["topics", "schemas"],
     &["kafka", "telemetry"],
     &[
         "background",
@@ -197,7 +197,7 @@ fn imports_run_one_way_and_each_library_stays_in_its_module() {
         assert!(layer(module).is_some(), "{module} has no layer");
         for (library, homes) in [
             ("rdkafka::", &["kafka"][..]),
-            ("prost", &["cli", "grpc"]),
+            ("prost", &["cli", "grpc", "schemas"]),
             ("tonic::", &["cli", "server", "grpc", "telemetry"]),
         ] {
             assert!(

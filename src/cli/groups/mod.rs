@@ -4,6 +4,7 @@ mod backup;
 mod delete;
 mod inspect;
 mod log;
+mod passed;
 mod pause;
 mod reset;
 mod skip;
@@ -28,6 +29,8 @@ pub enum Command {
     List(inspect::List),
     /// Print a group's members and offsets
     Describe(inspect::One),
+    /// Print which groups have passed a record
+    Passed(passed::Options),
     /// Delete groups that have no members
     Delete(delete::Groups),
     /// Move the offsets of a group that has no members, or restore them from a file
@@ -55,6 +58,7 @@ pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
     match command {
         Command::List(options) => inspect::list(client, options).await,
         Command::Describe(options) => inspect::describe(client, options).await,
+        Command::Passed(options) => passed::run(channel, options).await,
         Command::Delete(options) => delete::groups(client, options).await,
         Command::Reset(options) => reset::run(client, options).await,
         Command::Undo(options) => reset::undo(operator(channel), options).await,

@@ -98,6 +98,38 @@ fn remark_on_blocker(blocker: Option<v1::Problem>) {
     }
 }
 
+fn remark_on_new_group(group: &str, is_executed: bool) {
+    remark(&match is_executed {
+        true => format!(
+            "there was no group {group:?}, so this has created it; if the name is misspelt, no \
+             group that you meant has moved, and `topicwire groups delete` removes this one"
+        ),
+        false => format!("there is no group {group:?}, so this would create it; check the name"),
+    });
+}
+
+fn remark_on_offset(offset: i64, rows: &[Moved]) {
+    const YEARS: std::ops::Range<i64> = 1970..2100;
+    if YEARS.contains(&offset) {
+        remark(&format!(
+            "--to {offset} is an offset, not a year; for a date, write {offset}-01-01"
+        ));
+    }
+    let skipped = |Moved(_, change): &Moved| {
+        let new = change
+            .new_offset
+            .filter(|&new| change.clamped && new < offset)?;
+        Some((new - change.old_offset?).max(0))
+    };
+    let skipped: i64 = rows.iter().filter_map(skipped).sum();
+    if skipped > 0 {
+        remark(&format!(
+            "offset {offset} is beyond the end of the log, so this skips a backlog of {skipped}; \
+             `topicwire groups undo` takes a reset back"
+        ));
+    }
+}
+
 fn conclude(
     rows: &[Moved],
     refused: usize,
@@ -150,6 +182,9 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
         match answer(client.reset_offsets(request)).await {
             Ok(response) => {
                 remark_on_blocker(response.blocker);
+                if response.creates_group {
+                    remark_on_new_group(&group, options.execution.execute);
+                }
                 let changes = response.changes.into_iter();
                 rows.extend(changes.map(|change| Moved(group.clone(), change)));
             }
@@ -159,6 +194,9 @@ pub async fn run(mut client: Client, options: Options) -> anyhow::Result<()> {
                 refused += count;
             }
         }
+    }
+    if let Some(PositionArg::Offset(offset)) = options.to {
+        remark_on_offset(offset, &rows);
     }
     conclude(&rows, refused, options.format, &options.execution)
 }

@@ -15,7 +15,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{DeadLetters, ISOLATION, Ranges, Selected, Selection};
 use crate::{
-    groups::{ADMIN_TIMEOUT, CommitMetadata},
+    groups::{ADMIN_TIMEOUT, is_of_retry_topic},
+    kafka::FetchMode,
     model::{
         FailedRecord, NewRecord, OffsetSpec, Problem, Reason, Topic, TopicName, TopicPartition,
         dead_letter::DeadLetter,
@@ -104,9 +105,8 @@ impl DeadLetters {
             .groups
             .committed(group, Instant::now() + ADMIN_TIMEOUT)
             .await?;
-        let marked = commits.into_iter().filter_map(|(partition, stored)| {
-            let backlog = CommitMetadata::read(&stored.metadata).notes.retry_backlog;
-            backlog.map(|_| partition.topic)
+        let marked = (commits.into_iter()).filter_map(|(partition, stored)| {
+            is_of_retry_topic(&stored).then_some(partition.topic)
         });
         let wanted = marked.filter(|topic| named.as_ref().is_none_or(|named| named == topic));
         match BTreeSet::from_iter(wanted).into_iter().at_most_one() {
@@ -181,7 +181,7 @@ impl DeadLetters {
             known_from_ms: is_trimmed.then_some(i64::MAX),
             ..History::default()
         };
-        let mut scan = self.readers.scan(ISOLATION, &ranges);
+        let mut scan = self.readers.scan(FetchMode::LongPoll, ISOLATION, &ranges);
         while let Some(records) = scan.next().await? {
             for (_, record) in records {
                 history.known_from_ms = history

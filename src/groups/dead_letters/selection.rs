@@ -2,7 +2,7 @@
 
 use super::{DeadLetters, ISOLATION, Ranges};
 use crate::{
-    kafka::Scan,
+    kafka::{FetchMode, Scan},
     model::{
         OffsetSpec, Problem, TopicName, TopicPartition,
         dead_letter::{self, DeadLetter},
@@ -49,7 +49,7 @@ impl DeadLetters {
     pub(super) fn read(&self, selection: Selection, ranges: &Ranges) -> Selected {
         Selected {
             selection,
-            scan: self.readers.scan(ISOLATION, ranges),
+            scan: self.readers.scan(FetchMode::LongPoll, ISOLATION, ranges),
             foreign_records: 0,
         }
     }

@@ -13,8 +13,8 @@ pub(super) use outside::{rewritten, set_offsets, stored_offset};
 pub use waiting::Progress;
 
 use crate::model::{
-    DeadLetterCount, FetchPosition, PauseChange, Pauses, ProgressMap, RetryBacklog, SessionNotes,
-    StoredOffset, TopicId,
+    DeadLetterCount, FetchPosition, FilterHash, PauseChange, Pauses, ProgressMap, RetryBacklog,
+    SessionNotes, StoredOffset, TopicId,
 };
 
 const MARK: &str = "topicwire/1";
@@ -26,6 +26,8 @@ pub struct CommitMetadata {
     /// The topic that the offset was read from. Kafka accepts a late commit onto a recreated
     /// topic, and without this the next reader would skip records.
     pub topic_id: Option<TopicId>,
+    /// Records before the offset that did not match this filter were never sent.
+    pub filter: Option<FilterHash>,
     /// Counts the commits of a session that has not joined, to show that it is alive.
     pub liveness_sequence: Option<u64>,
     /// When a session that has not joined last showed that it reads the partition, in milliseconds
@@ -77,6 +79,7 @@ impl CommitMetadata {
         let words = [
             Some(MARK.to_owned()),
             self.topic_id.map(|id| format!("topic={id}")),
+            self.filter.map(|hash| format!("filter={hash}")),
             self.liveness_sequence.map(|count| format!("beat={count}")),
             self.alive_ms.map(|millis| format!("alive={millis}")),
             self.broadcast.then(|| BROADCAST.to_owned()),
@@ -154,6 +157,7 @@ impl CommitMetadata {
                     .and_then(|value| pauses::read(value, false)),
             },
             topic_id: words.value("topic=").and_then(|id| id.parse().ok()),
+            filter: words.value("filter=").and_then(|hash| hash.parse().ok()),
             liveness_sequence: words.value("beat=").and_then(|count| count.parse().ok()),
             alive_ms: words.value("alive=").and_then(|millis| millis.parse().ok()),
             broadcast: words.0.clone().any(|word| word == BROADCAST),
@@ -185,6 +189,10 @@ impl<'a> Words<'a> {
 
 pub fn is_by_topicwire(stored: &StoredOffset) -> bool {
     stored.metadata.starts_with(MARK.as_bytes())
+}
+
+pub fn is_of_retry_topic(stored: &StoredOffset) -> bool {
+    (CommitMetadata::read(&stored.metadata).notes.retry_backlog).is_some()
 }
 
 /// The last command for the whole group. It counts for partitions whose own commits lack it too.

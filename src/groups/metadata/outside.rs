@@ -12,7 +12,7 @@ use crate::{
     topics::Catalog,
 };
 
-/// It has no progress map. It keeps the pauses of `old`, and its mark of a retry topic.
+/// It has no progress map. It keeps the pauses and the filter of `old`, and its mark of a retry topic.
 pub fn stored_offset(
     catalog: &Catalog,
     partition: TopicPartition,
@@ -29,6 +29,7 @@ pub fn stored_offset(
             ..SessionNotes::default()
         },
         pauses: old.pauses,
+        filter: old.filter,
         reset,
         ..CommitMetadata::of_topic(catalog.get(&partition.topic).and_then(|topic| topic.id))
     };

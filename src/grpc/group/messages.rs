@@ -8,7 +8,7 @@ use crate::{
         watch_offsets_log_response::{self as log, Entry as Message},
     },
     groups::{
-        Change, CommitMetadata, DeletionResult, Details, Summary,
+        Change, CommitMetadata, DeletionResult, Details, RecordProgress, Summary,
         log::{LogEntry, LogRecord},
     },
     grpc::events::{self, time},
@@ -35,6 +35,16 @@ fn protocol(protocol: Protocol) -> i32 {
         Protocol::Consumer => v1::GroupProtocol::Consumer.into(),
         Protocol::Streams => v1::GroupProtocol::Streams.into(),
         Protocol::Share => v1::GroupProtocol::Share.into(),
+    }
+}
+
+pub fn record_progress(progress: Option<RecordProgress>) -> v1::RecordProgress {
+    match progress {
+        None => v1::RecordProgress::Unspecified,
+        Some(RecordProgress::Passed) => v1::RecordProgress::Passed,
+        Some(RecordProgress::Retrying) => v1::RecordProgress::Retrying,
+        Some(RecordProgress::NotPassed) => v1::RecordProgress::NotPassed,
+        Some(RecordProgress::NoOffset) => v1::RecordProgress::NoOffset,
     }
 }
 

@@ -24,8 +24,8 @@ use crate::{
         Kind::{Group, Topic},
     },
     api::v1::{self, group_service_server::GroupService},
-    groups::{ADMIN_TIMEOUT, Groups, log::LogWatches},
-    model::{Problem, Reason, limits},
+    groups::{ADMIN_TIMEOUT, Groups, TopicGroup, log::LogWatches, topics},
+    model::{Problem, Reason, TopicPartition, limits, topic_name},
 };
 
 /// For a deletion of very many groups. It ends much sooner if Kafka stops answering.
@@ -81,6 +81,50 @@ impl GroupService for GroupApi {
         Ok(Response::new(messages::details(details)))
     }
 
+    async fn list_topic_groups(
+        &self,
+        request: Request<v1::ListTopicGroupsRequest>,
+    ) -> RpcResult<v1::ListTopicGroupsResponse> {
+        let caller = caller(&request)?;
+        let deadline = deadline(&request, ADMIN_TIMEOUT);
+        let asked = request.get_ref();
+        let paging = Paging::new(asked.page_size, &asked.page_token)?;
+        let name = topic_name("topic", &asked.topic)?;
+        caller.require(Describe, Topic, &name)?;
+        let record = match (asked.partition, asked.offset) {
+            (None, None) => None,
+            (index, offset) => Some((
+                TopicPartition::new(name.clone(), fields::not_negative("partition", index)?),
+                fields::not_negative("offset", offset)?,
+            )),
+        };
+        let catalog = topics(&self.groups.watcher, deadline).await?;
+        let first = TopicPartition::new(name, 0);
+        let topic = catalog.require(record.as_ref().map_or(&first, |(partition, _)| partition))?;
+        let visible = fields::visible_groups(&caller, None)?;
+        let (groups, problems) = self.groups.of_topic(topic, &visible, deadline).await?;
+        let message = |mut group: TopicGroup| {
+            let progress = record.as_ref().map(|(partition, offset)| {
+                group.committed.retain(|other, _| other == partition);
+                group.progress(topic, partition, *offset)
+            });
+            v1::TopicGroup {
+                committed: messages::offsets(&group.committed),
+                filtered: group.is_filtered(),
+                record_progress: messages::record_progress(progress).into(),
+                group: Some(messages::summary(self.groups.summarize(group.group))),
+            }
+        };
+        let (groups, next_page_token) = paging.cut(groups.into_iter().map(message), |group| {
+            group.group.as_ref().map_or("", |summary| &summary.group_id)
+        });
+        Ok(Response::new(v1::ListTopicGroupsResponse {
+            groups,
+            next_page_token,
+            problems: messages::problems(problems),
+        }))
+    }
+
     async fn delete_groups(
         &self,
         request: Request<v1::DeleteGroupsRequest>,
@@ -121,6 +165,7 @@ impl GroupService for GroupApi {
         Ok(Response::new(v1::ResetOffsetsResponse {
             changes: reset.changes.into_iter().map(messages::change).collect(),
             blocker: reset.blocker.map(Into::into),
+            creates_group: reset.creates_group,
         }))
     }
 

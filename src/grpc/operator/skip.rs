@@ -23,7 +23,7 @@ use crate::{
         peer::{self, record_response::Outcome},
         v1,
     },
-    groups::{CommitMetadata, GroupSnapshot, progress_map, topics},
+    groups::{CommitMetadata, GroupSnapshot, is_of_retry_topic, progress_map, topics},
     grpc::{events, fields, fleet::skip_cause},
     kafka::Fault,
     model::{
@@ -349,10 +349,9 @@ impl Target<'_> {
             reason = format!("{reason}\n{}", pending.last_nack_reason);
         }
         let commit = snapshot.commits.get(&self.partition.name);
-        let backlog =
-            commit.and_then(|stored| CommitMetadata::read(&stored.metadata).notes.retry_backlog);
+        let of_retry_topic = commit.filter(|stored| is_of_retry_topic(stored));
         let (partition, offset, record) =
-            match backlog.and_then(|_| retry_record::read(&record, self.group).ok()) {
+            match of_retry_topic.and_then(|_| retry_record::read(&record, self.group).ok()) {
                 Some(retry) => (retry.origin.partition, retry.origin.offset, retry.record),
                 None => (self.partition.clone(), self.offset, record),
             };

@@ -13,7 +13,10 @@ mod rights;
 mod transactions;
 mod watermarks;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use batcher::Batcher;
 use commits::{FetchOffsets, FetchShareOffsets};
@@ -21,13 +24,14 @@ use coordinators::Coordinators;
 use describe::DescribeGroups;
 use groups::DeleteGroups;
 use itertools::Itertools;
+use kafka_protocol::messages::BrokerId;
 use offsets::OffsetLookups;
 pub use rights::{Operation, Operations};
 use tokio::time::Instant;
 pub use transactions::OpenTransaction;
 pub use watermarks::{Watermarks, require_all};
 
-use super::{Client, MetadataByTopic};
+use super::{Client, Error, MetadataByTopic, codec::known};
 use crate::model::{TopicName, TopicPartition};
 
 #[derive(Clone)]
@@ -36,6 +40,13 @@ pub struct Admin {
     coordinators: Arc<Coordinators>,
     offset_lookups: Arc<OffsetLookups>,
     batchers: Arc<Batchers>,
+}
+
+/// Brokers' ids.
+pub struct Replicas {
+    pub leader: Option<i32>,
+    pub all: Vec<i32>,
+    pub in_sync: Vec<i32>,
 }
 
 #[derive(Default)]
@@ -56,6 +67,33 @@ impl Admin {
             offset_lookups: Arc::default(),
             batchers: Arc::default(),
         }
+    }
+
+    /// By partition.
+    pub async fn replicas(
+        &self,
+        topic: &TopicName,
+        deadline: Instant,
+    ) -> Result<BTreeMap<i32, Replicas>, Error> {
+        let names = [topic.clone()].into();
+        let response = self
+            .client
+            .request_metadata(Some(&names), false, deadline)
+            .await?;
+        let ids = |brokers: &[BrokerId]| brokers.iter().map(|id| id.0).collect();
+        let mut replicas = BTreeMap::new();
+        for topic in response.topics {
+            Error::check(topic.error_code)?;
+            replicas.extend(topic.partitions.iter().map(|partition| {
+                let replicas = Replicas {
+                    leader: known(partition.leader_id.0),
+                    all: ids(&partition.replica_nodes),
+                    in_sync: ids(&partition.isr_nodes),
+                };
+                (partition.partition_index, replicas)
+            }));
+        }
+        Ok(replicas)
     }
 
     /// From a request that is sent after this call.

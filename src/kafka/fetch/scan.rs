@@ -21,17 +21,14 @@ pub struct Scan {
 }
 
 impl Readers {
+    /// [`FetchMode::Backlog`] shares connections and memory, and so is for a caller that never waits.
     pub fn scan(
         &self,
+        mode: FetchMode,
         isolation: Isolation,
         ranges: &BTreeMap<TopicPartition, Range<i64>>,
     ) -> Scan {
-        let mut reader = self.open(
-            CLIENT_ID,
-            isolation,
-            FetchMode::LongPoll,
-            SharedNotify::default(),
-        );
+        let mut reader = self.open(CLIENT_ID, isolation, mode, SharedNotify::default());
         let ranges = ranges.iter().filter(|(_, range)| !range.is_empty());
         let start = |range: &Range<i64>| Some((FetchPosition::at(range.start), None));
         reader.set_positions(
@@ -83,6 +80,7 @@ impl Scan {
         let deadline = Instant::now() + SILENCE_TIMEOUT;
         let mut found = Vec::new();
         while let Some(waiting) = self.ends.keys().next().filter(|_| found.is_empty()) {
+            self.reader.resume();
             let events = timeout_at(deadline, self.reader.next(BYTES_PER_READ)).await;
             let events = events.map_err(|_| {
                 Fault::Retriable.because(format!("Kafka sends nothing of {waiting}"))

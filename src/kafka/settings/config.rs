@@ -15,6 +15,7 @@ use rdkafka::ClientConfig;
 use super::{
     plain,
     properties::{RawProperties, Sources},
+    registry::{self, RegistryConfig},
     sasl, stores,
     transport::{self, Transport},
 };
@@ -37,6 +38,7 @@ pub struct KafkaConfig {
     pub ignored: Vec<String>,
     pub(in crate::kafka) transport: Transport,
     oauth: Option<Client>,
+    pub(super) registry: Option<Arc<RegistryConfig>>,
     tokens: Mutex<Option<Tokens>>,
     pub(super) is_replaced: AtomicBool,
 }
@@ -61,6 +63,8 @@ impl KafkaConfig {
         }
         stores::translate(&mut properties, files);
         let oauth = sasl::translate(&mut properties, files);
+        let flag = sources.schema_registry.as_deref();
+        let registry = registry::translate(flag, oauth.as_ref(), &mut properties, files);
         plain::translate(&mut properties);
         if !properties.errors.is_empty() {
             return Err(properties.errors);
@@ -79,6 +83,7 @@ impl KafkaConfig {
             overrides,
             ignored: properties.ignored,
             oauth,
+            registry: registry.map(Arc::new),
             tokens: Mutex::default(),
             is_replaced: false.into(),
         };

@@ -4,6 +4,7 @@ mod config;
 mod plain;
 mod profiles;
 mod properties;
+mod registry;
 mod sasl;
 mod stores;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use parking_lot::Mutex;
 pub use profiles::Batching;
 pub use properties::Sources;
 use rdkafka::error::KafkaError;
+pub use registry::RegistryConfig;
 pub use tls::Tls;
 pub use transport::{Sasl, Transport};
 
@@ -59,6 +61,10 @@ impl Settings {
 
     pub fn bootstrap(&self) -> String {
         self.kafka_config().bootstrap.clone()
+    }
+
+    pub fn registry(&self) -> Option<Arc<RegistryConfig>> {
+        self.kafka_config().registry.clone()
     }
 
     /// The most threads and descriptors that one handle takes.

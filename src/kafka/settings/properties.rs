@@ -18,6 +18,8 @@ const VERBATIM: [&str; 3] = [
 pub struct Sources {
     /// It wins over the file's.
     pub bootstrap: Option<String>,
+    /// So does this.
+    pub schema_registry: Option<String>,
     pub file: Option<PathBuf>,
     /// Lines of `KEY=VALUE`, which win over the file.
     pub flags: Vec<String>,
@@ -135,6 +137,18 @@ impl RawProperties {
     /// Java takes an empty value for none.
     pub fn take_set(&mut self, key: &str) -> Option<Property> {
         self.take(key).filter(|property| !property.value.is_empty())
+    }
+
+    /// Takes the entries under `prefix`, which they lose, and those under `others`.
+    pub fn split_off(&mut self, prefix: &str, others: &[&str]) -> Self {
+        let is_taken = |key: &String, _: &mut Property| {
+            key.starts_with(prefix) || others.iter().any(|other| key.starts_with(other))
+        };
+        let bare = |(key, property): (String, _)| (key.replacen(prefix, "", 1), property);
+        Self {
+            entries: self.entries.extract_if(.., is_taken).map(bare).collect(),
+            ..Self::default()
+        }
     }
 
     pub fn take_rest(&mut self) -> BTreeMap<String, Property> {

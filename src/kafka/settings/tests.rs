@@ -23,6 +23,7 @@ fn load(file: impl AsRef<[u8]>, flags: &[&str]) -> Result<Arc<KafkaConfig>, Conf
     let mut saved = tempfile::NamedTempFile::new().unwrap();
     saved.write_all(file.as_ref()).unwrap();
     let sources = Sources {
+        schema_registry: None,
         bootstrap: None,
         file: Some(saved.path().into()),
         flags: flags.iter().map(ToString::to_string).collect(),

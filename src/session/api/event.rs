@@ -1,6 +1,6 @@
 //! What a session tells its client.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::model::{
     Assignor, FetchPosition, Origin, Problem, Reason, Record, TopicIdPartition, TopicName,
@@ -34,6 +34,10 @@ pub enum Event {
     },
     Notice(Notice),
     CaughtUp,
+    Progress {
+        positions: BTreeMap<TopicIdPartition, FetchPosition>,
+        remaining: i64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,6 +115,7 @@ impl Notice {
                 | RetryTopicFailed
                 | ForeignRecord
                 | ProgressNotStored
+                | RegistryUnavailable
         ) {
             tracing::warn!(reason = reason.name(), cause = message, "notice");
         }

@@ -2,12 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
 use super::Retries;
 use crate::model::{
-    Assignor, Filter, Isolation, OffsetSpec, Problem, ResumeOffset, TopicName, TopicPartition,
+    Assignor, Filter, FilterHash, Isolation, OffsetSpec, Problem, RecordFilter, ResumeOffset,
+    TopicName, TopicPartition,
 };
 
 #[derive(Clone, Debug)]
@@ -17,6 +19,11 @@ pub struct Spec {
     pub start: OffsetSpec,
     pub missing_offset: Option<MissingOffset>,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
+    pub last: Option<u32>,
+    pub end: Option<End>,
+    pub filter: Option<Arc<RecordFilter>>,
+    pub replaces_filter: bool,
+    pub decodes: bool,
     pub isolation: Isolation,
     pub delivery: DeliveryConfig,
     pub dead_letter_topic: Option<TopicName>,
@@ -25,7 +32,22 @@ pub struct Spec {
     pub client_id: String,
 }
 
+#[derive(Clone, Debug)]
+pub enum End {
+    At(OffsetSpec),
+    Offsets(BTreeMap<TopicPartition, ResumeOffset>),
+}
+
 impl Spec {
+    /// For its commits. A broadcast's group has no other member to protect.
+    pub fn filter_hash(&self) -> Option<FilterHash> {
+        let filter = self
+            .filter
+            .as_ref()
+            .filter(|_| self.kind.resumes_from_commits());
+        filter.map(|filter| filter.hash())
+    }
+
     /// A session that read the records that it forwards would forward them again for ever.
     pub fn check_source(&self, source: &Source, fields: [&str; 2]) -> Result<(), Problem> {
         if let Some(topic) = (self.dead_letter_topic.as_ref()).filter(|topic| source.names(topic)) {
@@ -84,6 +106,9 @@ pub struct DeliveryConfig {
     pub max_attempts: Option<u32>,
     pub start_paused: bool,
     pub stop_at_end: bool,
+    /// No record is sent from a partition's end offset on.
+    pub has_end: bool,
+    pub reports_progress: bool,
     pub limit: Option<u64>,
     pub drain_timeout: Duration,
     /// The longest `drain_timeout` of any session.

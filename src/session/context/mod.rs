@@ -21,6 +21,7 @@ use crate::{
     kafka::{Admin, Producer, Readers, Settings, SharedNotify},
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
+    schemas::Registry,
     topics::Watcher,
 };
 
@@ -34,6 +35,7 @@ pub struct Services {
     pub permits: Arc<Permits>,
     pub budget: MemoryBudget,
     pub watcher: Watcher,
+    pub registry: Registry,
     /// For dead letters and retries.
     pub producer: Producer,
     pub instance: String,

@@ -1,6 +1,9 @@
 //! Events on their way from a session's thread to its stream, bounded in bytes.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -8,7 +11,7 @@ use tokio::sync::Notify;
 use super::permits::SessionPermit;
 use crate::{
     kafka::SharedNotify,
-    model::{Problem, Reason, limits},
+    model::{FetchPosition, Problem, Reason, TopicIdPartition, limits},
     session::api::Event,
 };
 
@@ -27,6 +30,24 @@ struct State {
 }
 
 impl State {
+    /// Folds it into the newer `positions`, so that a slow client does not pile such events up.
+    fn take_unread_progress(&mut self, positions: &mut BTreeMap<TopicIdPartition, FetchPosition>) {
+        let is_progress = |(event, _): &mut (Event, _)| matches!(event, Event::Progress { .. });
+        if self.ending.is_none()
+            && let Some((
+                Event::Progress {
+                    positions: mut older,
+                    ..
+                },
+                weight,
+            )) = self.events.pop_back_if(is_progress)
+        {
+            self.other_bytes -= weight;
+            older.append(positions);
+            *positions = older;
+        }
+    }
+
     fn bytes_like(&mut self, event: &Event) -> &mut usize {
         match event {
             Event::Batch(..) => &mut self.batch_bytes,
@@ -71,9 +92,12 @@ pub fn outbox(session: SharedNotify, permit: Arc<SessionPermit>) -> (Outbox, Eve
 }
 
 impl Outbox {
-    pub fn push(&self, event: Event) {
-        let weight = weight(&event);
+    pub fn push(&self, mut event: Event) {
         let mut state = self.0.state.lock();
+        if let Event::Progress { positions, .. } = &mut event {
+            state.take_unread_progress(positions);
+        }
+        let weight = weight(&event);
         if state.abandoned {
             return;
         } else if state.other_bytes > limits::UNREAD_EVENT_BYTES {
@@ -171,6 +195,7 @@ fn weight(event: &Event) -> usize {
             }
             Event::Assigned(starts) => starts.len() * PER_PARTITION,
             Event::Committed(offsets) => offsets.len() * PER_PARTITION,
+            Event::Progress { positions, .. } => positions.len() * PER_PARTITION,
             Event::Revoking(partitions, _) | Event::Revoked { partitions, .. } => {
                 partitions.len() * PER_PARTITION
             }

@@ -41,8 +41,13 @@ impl Driver<'_> {
                 notice.log();
                 self.outbox.push(Event::Notice(notice));
             }
-            Action::Send(event) => self.outbox.push(event),
-            Action::Fetch(partition, start) => self.fetcher.routes.request(partition, start),
+            Action::Send(event) => {
+                if matches!(event, Event::Committed(_)) {
+                    self.check_filter_after_commit();
+                }
+                self.outbox.push(event);
+            }
+            Action::Fetch(partition, start) => self.fetcher.request(partition, start),
             Action::ResolveStartOffsets(request, target) => {
                 let reappeared = |id: &TopicIdPartition| {
                     Some((id.name.clone(), self.subscription.reappeared(&id.name)?))
@@ -109,6 +114,10 @@ impl Driver<'_> {
             Completion::StartOffsets(_, _, Err(problem)) => session.close(now, Err(problem)),
             Completion::StartOffsets(request, target, Ok(resolved)) => {
                 let is_partial = resolved.starts.len() < target.len();
+                let first = (resolved.starts.iter())
+                    .filter(|start| !start.is_committed && self.spec.kind.joins());
+                (self.topics_without_commit)
+                    .extend(first.map(|start| start.partition.name.topic.clone()));
                 session.on_start_offsets(now, request, resolved.starts);
                 let delayed = target
                     .iter()
@@ -143,6 +152,9 @@ impl Driver<'_> {
                 let outcome = ends.and_then(|ends| session.catch_up(ends));
                 session.actions.reply(command_id, outcome);
             }
+            Completion::Schema(id, lookup) => self.on_schema(id, lookup),
+            Completion::FilterChecked(Ok(topics)) => self.topics_without_commit.extend(topics),
+            Completion::FilterChecked(Err(problem)) => session.close_without_commit(now, problem),
             Completion::Group(result) => {
                 self.with_group(|group, input| group.on_result(input, result));
             }

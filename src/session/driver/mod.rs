@@ -8,9 +8,10 @@ mod forwarding;
 mod open;
 mod permissions;
 mod retry_topic;
+mod selection;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -47,7 +48,11 @@ use crate::{
     access::Caller,
     kafka,
     memory::{RecordReservation, Reservation},
-    model::{FetchPosition, Problem, Reason, TopicIdPartition, TopicPartition, limits},
+    model::{
+        FetchPosition, Problem, Reason, SchemaId, TopicIdPartition, TopicName, TopicPartition,
+        limits,
+    },
+    schemas::Lookup,
     topics::View,
 };
 
@@ -71,6 +76,9 @@ enum Completion {
     EndOffsets(String, Result<BTreeMap<TopicIdPartition, i64>, Problem>),
     Forwarded(Destination, Vec<FailedRecord>, Vec<ForwardOutcome>),
     Group(GroupResult),
+    Schema(SchemaId, Lookup),
+    /// With the topics that are still to be checked.
+    FilterChecked(Result<BTreeSet<TopicName>, Problem>),
     RightsChanged(Result<Caller, Problem>),
 }
 
@@ -98,6 +106,9 @@ struct Driver<'a> {
     buffer_memory: Reservation,
     /// The client has been told that Kafka is unavailable.
     in_outage: bool,
+    in_registry_outage: bool,
+    /// A member began in these where the group had no commit to show its filter.
+    topics_without_commit: BTreeSet<TopicName>,
     /// Why partitions wait to be assigned, as the client was last told.
     last_delay_reason: Option<Reason>,
     dead_letter_log: DeadLetterLog,
@@ -153,6 +164,8 @@ pub async fn run(
         record_memory: services.budget.record_reservation(),
         buffer_memory: services.budget.empty_reservation(),
         in_outage: false,
+        in_registry_outage: false,
+        topics_without_commit: BTreeSet::new(),
         last_delay_reason: None,
         dead_letter_log: DeadLetterLog::default(),
         spec,
@@ -187,7 +200,8 @@ impl<'a> Driver<'a> {
             if let Some(outcome) = self.step_until_idle() {
                 return outcome;
             }
-            self.fetcher.resume_if_wanted(&self.session);
+            self.fetcher.after_step(&self.session);
+            self.look_up_wanted_schema();
             self.wait().await;
         }
     }

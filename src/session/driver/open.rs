@@ -1,18 +1,22 @@
 //! The requests to Kafka that must succeed before a session sends Opened.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::retry_topic;
 use crate::{
     backoff::Backoff,
-    groups::{InitialOffsets, choose_assignor, commit_initial_offsets, describe_usable},
-    model::{Assignor, OffsetSpec, Problem, Reason, limits},
+    groups::{
+        GroupFilter, InitialOffsets, choose_assignor, commit_initial_offsets, describe_usable,
+        retry_until,
+    },
+    kafka::require_all,
+    model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
         context::SessionContext,
-        offsets::StartOffsetResolver,
+        offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
         subscription::{Subscription, check_exists},
     },
     topics::{Catalog, View},
@@ -20,6 +24,7 @@ use crate::{
 
 /// Long enough to wait out a rebalance that has a dead member in it.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Prepared {
     pub resolver: StartOffsetResolver,
@@ -31,10 +36,14 @@ pub struct Prepared {
 pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepared, Problem> {
     let services = &*context.services;
     let deadline = Instant::now() + OPEN_TIMEOUT;
+    if spec.decodes {
+        services.registry.config()?;
+    }
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, spec, &at_open)?;
     retry_topic::check(&services.admin, &at_open, &mut spec.retries).await?;
-    let notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
+    let mut notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
+    notices.extend(resolve_range(context, spec, &at_open, deadline).await?);
     let mut prepared = Prepared {
         resolver: StartOffsetResolver {
             admin: services.admin.clone(),
@@ -44,6 +53,11 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
             start: spec.start,
             missing_offset: MissingOffset::Start,
             start_offsets: spec.start_offsets.clone(),
+            end: spec.end.clone(),
+            filter: GroupFilter {
+                hash: spec.filter_hash(),
+                replaces: spec.replaces_filter,
+            },
             isolation: spec.isolation,
             retry_topic: spec.retries.topic_name().cloned(),
             at_open,
@@ -66,6 +80,54 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
             outcome => return outcome.map(|()| prepared),
         }
     }
+}
+
+/// Without the retry topic's.
+fn partitions_of(spec: &Spec, catalog: &Arc<Catalog>) -> Vec<TopicPartition> {
+    let mut subscription = Subscription::of(spec);
+    subscription.update(&View::of(catalog.clone()));
+    let names = subscription.partitions().into_iter().map(|id| id.name);
+    (names.filter(|partition| Some(&partition.topic) != spec.retries.topic_name())).collect()
+}
+
+/// Turns `last` into start offsets, and looks at whether the logs have reached `end`.
+async fn resolve_range(
+    context: &SessionContext,
+    spec: &mut Spec,
+    catalog: &Arc<Catalog>,
+    deadline: Instant,
+) -> Result<Option<Notice>, Problem> {
+    if spec.last.is_none() && spec.end.is_none() {
+        return Ok(None);
+    }
+    let services = &*context.services;
+    let (admin, isolation, end) = (&services.admin, spec.isolation, spec.end.as_ref());
+    let partitions = &partitions_of(spec, catalog);
+    let lookup = |deadline| async move {
+        require_all(partitions, admin.watermarks(partitions, deadline).await)
+    };
+    let logs = &retry_until(deadline, lookup).await?;
+    if let Some(count) = spec.last {
+        let lookup = |deadline| async move {
+            require_all(
+                partitions,
+                end_offsets(admin, end, logs, isolation, deadline).await,
+            )
+        };
+        let ends = retry_until(deadline, lookup).await?;
+        let starts = last_records(&services.readers, count as usize, &ends, logs, isolation);
+        let starts = timeout_at(deadline, starts).await.map_err(|_| {
+            Reason::KafkaUnavailable.because(format!(
+                "the last {count} records were not found in {OPEN_TIMEOUT:?}"
+            ))
+        })??;
+        spec.start_offsets
+            .extend(starts.into_iter().map(|(partition, position)| {
+                let topic_id = catalog.topic_of(&partition).and_then(|topic| topic.id);
+                (partition, ResumeOffset { position, topic_id })
+            }));
+    }
+    Ok(end.and_then(|end| end_notice(end, logs, isolation)))
 }
 
 async fn enter_group(
@@ -94,14 +156,17 @@ async fn enter_group(
     } else {
         MissingOffset::Start
     });
-    let mut subscription = Subscription::of(spec);
-    subscription.update(&View::of(catalog.clone()));
-    let partitions: Vec<_> = subscription
-        .partitions()
-        .into_iter()
-        .map(|id| id.name)
-        .filter(|partition| Some(&partition.topic) != spec.retries.topic_name())
-        .collect();
+    let partitions = partitions_of(spec, catalog);
+    let filter = prepared.resolver.filter;
+    let commits = (services.admin)
+        .committed_so_far(group, Instant::now() + LOOKUP_TIMEOUT)
+        .await?;
+    filter.check(
+        group,
+        partitions
+            .iter()
+            .filter_map(|name| commits.get_key_value(name)),
+    )?;
     let initial = InitialOffsets {
         group,
         partitions: &partitions,
@@ -109,6 +174,7 @@ async fn enter_group(
         start: spec.start,
         isolation: spec.isolation,
         joins,
+        filter: filter.hash,
         fill_gaps: missing == MissingOffset::Start,
     };
     let is_new = commit_initial_offsets(&services.admin, initial).await?;

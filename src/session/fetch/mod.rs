@@ -3,6 +3,8 @@
 
 mod fanout;
 mod routes;
+mod selection;
+mod selector;
 mod shared;
 
 use std::time::Instant;
@@ -11,12 +13,17 @@ use std::time::Instant;
 pub use fanout::FanoutBuffer;
 pub use fanout::SubscriberId;
 pub use routes::Routes;
+use selection::Selection;
 pub use shared::{SharedFetcher, SharedFetchers};
 
-use super::{api::Spec, context::SessionContext, state::SessionState};
+use super::{
+    api::Spec,
+    context::SessionContext,
+    state::{FetchStart, SessionState},
+};
 use crate::{
     kafka::{self, FetchMode, Reader, ReaderEvent},
-    model::Isolation,
+    model::{Isolation, TopicPartition},
     telemetry::HANDOVERS,
 };
 
@@ -30,8 +37,11 @@ pub struct Fetcher<'a> {
     isolation: Isolation,
     /// Whether it belongs to a group, or commits for one, under its own name.
     is_member: bool,
-    /// Its requests take effect at [`Fetcher::flush`].
-    pub routes: Routes,
+    routes: Routes,
+    /// Set if the session filters or decodes.
+    pub selection: Option<Box<Selection>>,
+    /// As the shared reader was last told.
+    uses_index: bool,
     shared: SharedFetcher,
     id: SubscriberId,
     /// Set while a partition is behind.
@@ -48,13 +58,22 @@ impl<'a> Fetcher<'a> {
         shared: SharedFetcher,
     ) -> Self {
         let is_member = spec.kind.resumes_from_commits();
+        let id = shared.with(|buffer| {
+            let id = buffer.add_subscriber(context.notify.clone(), is_member);
+            spec.filter
+                .iter()
+                .for_each(|filter| buffer.set_filter(id, filter));
+            id
+        });
         Self {
             context,
             client_id,
             isolation: spec.isolation,
             is_member,
             routes: Routes::default(),
-            id: shared.with(|buffer| buffer.add_subscriber(context.notify.clone(), is_member)),
+            selection: Selection::of(spec).map(Box::new),
+            uses_index: false,
+            id,
             shared,
             own: None,
             shared_is_first: false,
@@ -64,6 +83,19 @@ impl<'a> Fetcher<'a> {
     /// For the metric of groupless sessions that are behind.
     pub fn is_groupless_and_behind(&self) -> bool {
         !self.is_member && self.own.is_some()
+    }
+
+    /// Takes effect at [`Fetcher::flush`].
+    pub fn request(&mut self, partition: TopicPartition, start: Option<FetchStart>) {
+        if let Some(selection) = &mut self.selection {
+            selection.forget(&partition);
+        }
+        self.routes.request(partition, start);
+    }
+
+    /// Set while records wait to be filtered or decoded.
+    fn held_up(&self) -> Option<&Selection> {
+        (self.selection.as_deref()).filter(|selection| !selection.is_empty())
     }
 
     pub fn flush(&mut self) {
@@ -91,8 +123,14 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Call it after each step, since that is what makes room.
-    pub fn resume_if_wanted(&mut self, session: &SessionState) {
-        if let Some(reader) = &mut self.own
+    pub fn after_step(&mut self, session: &SessionState) {
+        let uses_index = self.selection.is_some() && !session.is_behind();
+        if std::mem::replace(&mut self.uses_index, uses_index) != uses_index {
+            let partitions = self.routes.shared_partitions();
+            (self.shared).with(|buffer| buffer.use_index(self.id, uses_index, partitions));
+        }
+        if self.held_up().is_none()
+            && let Some(reader) = &mut self.own
             && session.queue_room() >= MIN_FREE_BYTES
             && !session.is_throttled()
         {
@@ -101,6 +139,9 @@ impl<'a> Fetcher<'a> {
     }
 
     pub fn has_more(&self) -> bool {
+        if let Some(selection) = self.held_up() {
+            return !selection.awaits_schema();
+        }
         self.own.as_ref().is_some_and(|reader| !reader.is_drained())
             || self.routes.uses_shared() && self.shared.with(|buffer| buffer.has_events(self.id))
     }
@@ -110,12 +151,19 @@ impl<'a> Fetcher<'a> {
         self.shared_is_first ^= true;
         let mut outcome = Ok(());
         for is_shared in [self.shared_is_first, !self.shared_is_first] {
-            let budget = session.free_capacity();
+            let budget = self
+                .held_up()
+                .map_or_else(|| session.free_capacity(), |_| 0);
             let events = if is_shared {
                 self.read_shared(budget)
             } else {
                 self.read_own(budget)
             };
+            if let Some(selection) = &mut self.selection {
+                selection.extend(events);
+                outcome = outcome.and(selection.pass_on(now, session));
+                continue;
+            }
             for event in events {
                 outcome = outcome.and(session.on_fetched(now, event));
             }

@@ -112,6 +112,10 @@ impl Routes {
             .for_each(|(partition, _)| buffer.leave(id, &partition));
     }
 
+    pub fn shared_partitions(&self) -> impl Iterator<Item = &TopicPartition> {
+        self.shared.keys()
+    }
+
     pub fn uses_own(&self) -> bool {
         !self.own.is_empty()
     }

@@ -1,7 +1,7 @@
 //! The shared reader: one task, and one long poll for each broker, for every session that is at a
 //! partition's end.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 
@@ -76,6 +76,7 @@ impl SharedFetcher {
                     .into_iter()
                     .for_each(|event| buffer.on_reader_event(event));
                 buffer.set_throttled(reader.is_throttled());
+                buffer.report_progress(Instant::now());
                 buffer.bytes()
             }));
         }

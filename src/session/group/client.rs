@@ -20,7 +20,7 @@ use super::{
 use crate::{
     groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
     kafka::{self, Fault, Member, MemberEvent},
-    model::{Assignor, Problem, Reason, TopicPartition},
+    model::{Assignor, FilterHash, Problem, Reason, TopicPartition},
     session::{
         api::{SessionKind, Spec},
         context::SessionContext,
@@ -51,6 +51,7 @@ pub struct GroupClient<'a> {
     group_id: String,
     client_id: String,
     is_broadcast: bool,
+    filter: Option<FilterHash>,
     /// Set if the session joins.
     member: Option<(Membership, Member)>,
     /// Counts commits. In their metadata, it shows that a session without a member is alive.
@@ -92,6 +93,7 @@ impl<'a> GroupClient<'a> {
             group_id: group_id.to_owned(),
             client_id: client_id.to_owned(),
             is_broadcast: matches!(kind, SessionKind::Broadcast(_)),
+            filter: spec.filter_hash(),
             member: member.transpose()?,
             liveness_sequence: 0,
             commit_order: CommitOrder::default(),
@@ -109,6 +111,7 @@ impl<'a> GroupClient<'a> {
             liveness_sequence: (!joins).then_some(self.liveness_sequence),
             alive_ms: (!joins && !self.is_broadcast).then(|| Timestamp::now().as_millisecond()),
             broadcast: self.is_broadcast,
+            filter: self.filter,
             ..CommitMetadata::default()
         };
         let offsets = (self.metadata).encode(now, commits, &common, &mut session.actions);

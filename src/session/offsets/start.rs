@@ -7,16 +7,17 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
+use super::range::end_offsets;
 use crate::{
     backoff::Backoff,
-    groups::{CommitMetadata, group_pause, pauses_of, progress_map},
+    groups::{CommitMetadata, GroupFilter, group_pause, pauses_of, progress_map},
     kafka::{self, Admin, Fault, Watermarks},
     model::{
         FetchPosition, Isolation, OffsetSpec, PauseChange, Pauses, Problem, ProgressMap, Reason,
         ResumeOffset, StoredOffset, TopicId, TopicIdPartition, TopicName, TopicPartition,
     },
     session::{
-        api::{MissingOffset, Notice},
+        api::{End, MissingOffset, Notice},
         state::{StartOffset, TargetAssignment},
         subscription::Reappeared,
     },
@@ -41,6 +42,8 @@ pub struct StartOffsetResolver {
     pub start: OffsetSpec,
     pub missing_offset: MissingOffset,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
+    pub end: Option<End>,
+    pub filter: GroupFilter,
     pub isolation: Isolation,
     /// It begins at its first record.
     pub retry_topic: Option<TopicName>,
@@ -64,7 +67,10 @@ struct Inputs {
     /// Where the leader epoch of `resume` ends in the log, if that epoch is over.
     epoch_end: Option<FetchPosition>,
     log: Watermarks,
-    readable_end: i64,
+    /// Where the session is caught up, or stops.
+    end: i64,
+    /// The group's commit was made under another filter, or under none.
+    filter_conflict: Option<Problem>,
     /// Where the session's `start` is.
     start: i64,
 }
@@ -91,7 +97,15 @@ impl StartOffsetResolver {
             };
             for inputs in inputs {
                 open.remove(&inputs.partition.with_id(inputs.topic_id));
-                starts.push(decide(inputs, self.missing_offset, self.group.is_some())?);
+                let conflict = inputs.filter_conflict.clone();
+                let mut start = decide(inputs, self.missing_offset, self.group.is_some())?;
+                match conflict {
+                    Some(conflict) if !self.filter.replaces => return Err(conflict),
+                    // So that its own filter is stored at once.
+                    Some(_) => start.is_committed = false,
+                    None => {}
+                }
+                starts.push(start);
             }
             let time_limit = if waits_for_transaction {
                 TRANSACTION_TIMEOUT
@@ -145,6 +159,7 @@ impl StartOffsetResolver {
             };
         let earlier_epochs = resumes.iter().filter_map(earlier_epoch).collect();
         let epoch_ends = admin.epoch_ends(&earlier_epochs, deadline).await?;
+        let ends = end_offsets(admin, self.end.as_ref(), &logs, self.isolation, deadline).await?;
         let inputs = |&TopicIdPartition {
                           name: ref partition,
                           topic_id,
@@ -174,7 +189,9 @@ impl StartOffsetResolver {
                     false => None,
                 },
                 log: *log,
-                readable_end: log.end(self.isolation),
+                end: *ends.get(partition)?,
+                filter_conflict: (self.group.as_ref().zip(resume))
+                    .and_then(|(group, stored)| self.filter.conflict(group, partition, stored)),
                 start: match self.start {
                     OffsetSpec::Earliest => log.log_start_offset,
                     OffsetSpec::Latest => log.end(self.isolation),
@@ -298,7 +315,7 @@ fn decide(inputs: Inputs, missing: MissingOffset, in_group: bool) -> Result<Star
     Ok(StartOffset {
         partition: inputs.partition.with_id(inputs.topic_id),
         position: start,
-        end_offset: inputs.readable_end,
+        end_offset: inputs.end,
         is_committed,
         // It names records by offset, so it counts only where the offset does.
         progress: match is_committed || has_expired {
@@ -333,7 +350,8 @@ mod tests {
                 high_watermark: 100,
                 leader_epoch: Some(3),
             },
-            readable_end: 90,
+            end: 90,
+            filter_conflict: None,
             start: 50,
         }
     }

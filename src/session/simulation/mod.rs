@@ -39,6 +39,8 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
         },
         auto_ack: false,
         stop_at_end: false,
+        has_end: false,
+        reports_progress: false,
         limit: None,
         drain_timeout: Duration::from_secs(2),
         max_drain_timeout: Duration::from_secs(2),

@@ -166,7 +166,10 @@ impl Admission {
                     pending.retry.attempts = retry.origin.attempts;
                     pending.retry.due_ms = Some(retry.due_ms);
                 }
-                pending.record = retry.record;
+                pending.record = match pending.record.decoded() {
+                    Some(decoded) => retry.record.with_decoded(decoded.clone()),
+                    None => retry.record,
+                };
                 pending.origin = Some(Arc::new(retry.origin));
                 return Some(pending);
             }

@@ -29,6 +29,12 @@ impl SessionState {
         self.drains.stop_waiting_for_acks(now);
     }
 
+    /// Gives every partition up at once, as lost.
+    pub fn close_without_commit(&mut self, now: Instant, problem: Problem) {
+        self.close_within(now, Duration::ZERO, Err(problem));
+        self.lose(now, &self.partitions.select(|_| true));
+    }
+
     pub(super) fn close_within(
         &mut self,
         now: Instant,
@@ -38,6 +44,8 @@ impl SessionState {
         if !self.is_closing() {
             self.lifecycle = Lifecycle::Closing(outcome, String::new());
             self.assignment.clear();
+            self.progress
+                .report(now, &mut self.partitions, &mut self.actions);
             let all = self.partitions.select(|_| true);
             (self.drains).begin(now, grace, all, &mut self.partitions, &mut self.actions);
         }

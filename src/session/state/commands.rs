@@ -69,6 +69,12 @@ impl SessionState {
     /// The partitions whose ends [`SessionState::catch_up`] needs.
     pub fn catch_up_targets(&self) -> Result<Vec<TopicIdPartition>, Problem> {
         self.check_open()?;
+        if self.config.has_end {
+            return Err(Problem::invalid(
+                "catch_up",
+                "the session stops at its `end`",
+            ));
+        }
         let owned = self.partitions.iter().map(|(_, state)| &state.id);
         Ok(owned.chain(self.assignment.resolving()).cloned().collect())
     }

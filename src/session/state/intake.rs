@@ -68,7 +68,7 @@ pub fn on_fetched(
         ReaderEvent::Records(_, records) => state.enqueue(records),
         // Any offsets in between held transaction markers, or were compacted away.
         ReaderEvent::Reached(_, end) if end.offset >= state.fetch_position.offset => {
-            state.fetch_position = end;
+            state.advance_to(end);
             if state.was_truncated {
                 state.end_offset = state.end_offset.min(end.offset);
             }

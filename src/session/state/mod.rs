@@ -26,15 +26,13 @@ mod operator;
 mod partition;
 mod partitions;
 mod pending;
+mod progress;
 mod record;
 mod recovery;
 mod seek;
 mod stats;
 
-use std::{
-    cmp::min_by_key,
-    time::{Duration, Instant},
-};
+use std::{cmp::min_by_key, time::Instant};
 
 use acks::Acks;
 pub use actions::*;
@@ -52,6 +50,7 @@ pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
 use partition::{PartitionState, Status};
 use partitions::{Epochs, Partitions};
+use progress::ProgressReporter;
 pub use record::Destination;
 use record::Transition;
 use recovery::Recovery;
@@ -63,7 +62,8 @@ use super::api::{DeliveryConfig, Event, Notice, Retries, SessionKind};
 use crate::{
     kafka::{self, ReaderEvent},
     model::{
-        AclFilter, FetchPosition, Problem, ProgressMap, Reason, TopicIdPartition, TopicPartition,
+        AclFilter, FetchPosition, Problem, ProgressMap, Reason, Record, TopicIdPartition,
+        TopicPartition,
     },
 };
 
@@ -91,6 +91,7 @@ pub struct SessionState {
     drains: Drains,
     seek: Option<PendingSeek>,
     pauses: OperatorPauses,
+    progress: ProgressReporter,
     pub actions: Actions,
 }
 
@@ -120,6 +121,7 @@ impl SessionState {
             drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
             seek: None,
             pauses: OperatorPauses::default(),
+            progress: ProgressReporter::new(clock.instant, config.reports_progress),
             actions: Actions::default(),
             kind,
         }
@@ -143,6 +145,7 @@ impl SessionState {
             partitions.transition(now, key, Transition::BackoffEnded);
         }
         (self.dispatcher).dispatch(now, room, partitions, &mut self.actions);
+        self.progress.advance(now, partitions, &mut self.actions);
         self.recovery.advance(now, partitions);
         let shared_bytes = self.config.window.max_bytes.min(partitions.memory_limit);
         self.dispatcher.detach_old_records(partitions, shared_bytes);
@@ -176,6 +179,7 @@ impl SessionState {
             self.forwarders[1].deadline(&partitions.index),
             self.recovery.deadline,
             self.pauses.deadline,
+            self.progress.deadline(),
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
             partitions.shrink_at,
@@ -211,6 +215,11 @@ impl SessionState {
         matches!(self.lifecycle, Lifecycle::Closing(..) | Lifecycle::Ended)
     }
 
+    /// Whether a partition has yet to be sent up to its end offset.
+    pub fn is_behind(&self) -> bool {
+        !self.partitions.behind.is_empty()
+    }
+
     /// Whether CaughtUp waits only for [`SessionState::on_group_stable`].
     pub fn is_at_the_end(&self) -> bool {
         matches!(self.lifecycle, Lifecycle::CatchingUp)
@@ -238,8 +247,7 @@ impl SessionState {
     pub fn limit_memory(&mut self, now: Instant, limit: usize, has_more: impl FnOnce() -> bool) {
         self.partitions.memory_limit = limit;
         // A reader that was throttled between two fetches holds nothing, though the log goes on.
-        let is_behind = !self.partitions.behind.is_empty();
-        if self.is_throttled() && !self.config.auto_ack && (is_behind || has_more()) {
+        if self.is_throttled() && !self.config.auto_ack && (self.is_behind() || has_more()) {
             (self.intake).report_throttling(now, &self.partitions, &mut self.actions);
         }
     }
@@ -247,6 +255,22 @@ impl SessionState {
     /// Whether only the memory limit keeps it from taking records.
     pub fn is_throttled(&self) -> bool {
         self.queue_room() > 0 && self.free_capacity() == 0
+    }
+
+    /// `records` are those before `next` that the session's filter has kept.
+    pub fn on_selected(
+        &mut self,
+        partition: &TopicPartition,
+        records: Vec<Record>,
+        next: FetchPosition,
+    ) {
+        if let Some(epoch) = self.partitions.fetching(partition) {
+            self.progress.has_moved = true;
+            self.partitions.update(epoch, |state, _| {
+                state.enqueue(records);
+                state.advance_to(next);
+            });
+        }
     }
 
     /// Ignores an event from before the partition's last seek or stop. Fails if the session cannot
@@ -270,6 +294,7 @@ impl SessionState {
                 self.restart(now, epoch, position, progress, notice);
             }
             (Some(epoch), event) => {
+                self.progress.has_moved = true;
                 intake::on_fetched(now, epoch, event, &mut self.partitions, &mut self.actions)
             }
         }
@@ -346,8 +371,7 @@ impl SessionState {
                 self.committer.on_failed(now, problem.message.clone());
                 (self.committer).reply_to_all(Err(problem.clone()), &mut self.actions);
                 self.fail_close(problem.clone());
-                self.close_within(now, Duration::ZERO, Err(problem));
-                self.lose(now, &self.partitions.select(|_| true));
+                self.close_without_commit(now, problem);
             }
         }
     }
@@ -405,6 +429,8 @@ impl SessionState {
     ) {
         let (lost, revoked) = Assignment::compare(&self.partitions, &target, &is_lost);
         self.lose(now, &lost);
+        self.progress
+            .report(now, &mut self.partitions, &mut self.actions);
         let grace = self.config.drain_timeout;
         (self.drains).begin(now, grace, revoked, &mut self.partitions, &mut self.actions);
         if !self.is_closing() {
@@ -417,6 +443,8 @@ impl SessionState {
     pub fn on_group_stable(&mut self, now: Instant) {
         if self.is_at_the_end() {
             self.lifecycle = Lifecycle::CaughtUp;
+            self.progress
+                .report(now, &mut self.partitions, &mut self.actions);
             self.actions.send(Event::CaughtUp);
             if self.config.stop_at_end {
                 self.close(now, Ok(()));
@@ -447,6 +475,7 @@ impl SessionState {
     fn add(&mut self, now: Instant, mut state: PartitionState) -> AssignmentEpoch {
         let retry_topic = self.dispatcher.admission.retry_topic.as_ref();
         state.is_retry = retry_topic.is_some_and(|topic| topic.name == state.id.name.topic);
+        state.stops_at_end = self.config.has_end && !state.is_retry;
         state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;
         let epoch = self.partitions.insert(state);

@@ -59,8 +59,13 @@ pub struct PartitionState {
     pub inherited: ProgressMap,
     /// Of the fetched records, from the commit position on.
     leader_epochs: RangeMap<i64, i32>,
-    /// The last stable offset or the high watermark, when it was assigned or at CatchUp.
+    /// The last stable offset or the high watermark, when it was assigned or at CatchUp. `Open.end`
+    /// may lower it.
     pub end_offset: i64,
+    /// Nothing is read from `end_offset` on.
+    pub stops_at_end: bool,
+    /// As the client last heard in Assigned or Progress.
+    pub reported_offset: i64,
     /// The log may now end before `end_offset`.
     pub was_truncated: bool,
     /// What the broker is known to hold.
@@ -96,6 +101,8 @@ impl PartitionState {
             inherited: ProgressMap::default(),
             leader_epochs: RangeMap::new(),
             end_offset,
+            stops_at_end: false,
+            reported_offset: start.offset,
             was_truncated: false,
             committed: None,
             needs_recommit: false,
@@ -119,15 +126,36 @@ impl PartitionState {
     }
 
     pub fn is_fetching(&self) -> bool {
-        self.status == Status::Fetching && self.may_send()
+        self.status == Status::Fetching
+            && self.may_send()
+            && !self.is_beyond_end(self.fetch_position.offset)
+    }
+
+    fn is_beyond_end(&self, offset: i64) -> bool {
+        self.stops_at_end && offset >= self.end_offset
+    }
+
+    /// No record before `position` remains to be queued.
+    pub fn advance_to(&mut self, mut position: FetchPosition) {
+        if self.is_beyond_end(position.offset) {
+            position.offset = self.end_offset;
+        }
+        if position.offset >= self.fetch_position.offset {
+            self.fetch_position = position;
+        }
     }
 
     /// Skips records that were fetched before.
     pub fn enqueue(&mut self, mut records: Vec<Record>) {
         let next = self.fetch_position.offset;
         records.drain(..records.partition_point(|record| record.position.offset < next));
+        let wanted = records.partition_point(|record| !self.is_beyond_end(record.position.offset));
+        let beyond = records.drain(wanted..).next();
         self.note_leader_epochs(&records);
         self.fetch_position = records.last().map_or(self.fetch_position, Record::next);
+        if let Some(record) = beyond {
+            self.advance_to(record.position);
+        }
         self.queued_bytes += records.iter().map(Record::size).sum::<usize>();
         match self.queue.is_empty() {
             true => self.queue = records.into(),
@@ -213,10 +241,17 @@ impl PartitionState {
         (self.peek()).map_or(self.fetch_position, |record| record.position)
     }
 
+    pub fn first_unsent(&self) -> FetchPosition {
+        let unsent = self.pending.by_state.unsent.first();
+        unsent.map_or_else(
+            || self.next_queued(),
+            |&offset| self.pending[offset].record.position,
+        )
+    }
+
     /// Whether a record before `end_offset` has yet to be sent.
     pub fn is_behind(&self) -> bool {
-        let unsent = self.pending.by_state.unsent.first().copied();
-        !self.is_retry && unsent.unwrap_or(self.next_queued().offset) < self.end_offset
+        !self.is_retry && self.first_unsent().offset < self.end_offset
     }
 
     pub fn commit_position(&self) -> FetchPosition {

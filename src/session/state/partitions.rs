@@ -241,7 +241,7 @@ impl Partitions {
         result
     }
 
-    /// For what the committer knows of each partition, on which nothing else depends.
+    /// For what was last committed and reported of each partition, on which nothing else depends.
     pub fn commit_states(&mut self) -> &mut BTreeMap<AssignmentEpoch, PartitionState> {
         &mut self.states
     }

@@ -74,6 +74,8 @@ async fn call_all(
         "ConsumerService/ListSessions": ListSessionsRequest { groups: groups },
         "ProducerService/Produce": ProduceRequest { topic: topic.to_owned(), records: vec![v1::NewRecord::default()] },
         "TopicService/ListTopics": ListTopicsRequest { topics: topics },
+        "TopicService/DescribeTopic": DescribeTopicRequest { topic: topic.to_owned() },
+        "GroupService/ListTopicGroups": ListTopicGroupsRequest { topic: topic.to_owned() },
         "TopicService/WatchTopics": WatchTopicsRequest { topics: topics },
         "LagService/GetLag": GetLagRequest { groups: groups },
         "LagService/WatchLag": WatchLagRequest { groups: groups },

@@ -5,7 +5,7 @@ mod cluster;
 mod confinement;
 mod defaults;
 pub mod guarded;
-mod issuer;
+pub mod issuer;
 mod mechanisms;
 pub mod pki;
 mod reloads;

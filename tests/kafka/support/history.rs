@@ -129,6 +129,15 @@ impl History {
         lists.concat()
     }
 
+    /// The last offset that Progress gave for each partition.
+    pub fn progress(&self) -> BTreeMap<i32, v1::PartitionOffset> {
+        let lists = self.pick(|event| match event {
+            Event::Progress(progress) => Some(progress.positions.clone()),
+            _ => None,
+        });
+        (lists.concat().into_iter().map(|at| (at.partition(), at))).collect()
+    }
+
     /// For each Revoked, whether it says `lost`.
     pub fn revocations(&self) -> Vec<bool> {
         self.pick(|event| match event {
@@ -187,6 +196,14 @@ impl History {
                         require(record.id == id && ascends, "ids or offsets out of order")
                     })
             }
+            Event::Progress(progress) => progress.positions.iter().try_for_each(|at| {
+                let next = self.owned.get_mut(&key(&at.topic, at.partition));
+                let next = next
+                    .and_then(Option::as_mut)
+                    .ok_or("not owned, or being revoked")?;
+                *next = at.offset();
+                Ok(())
+            }),
             Event::Committed(committed) => committed.offsets.iter().try_for_each(|offset| {
                 require(
                     self.owned

@@ -11,6 +11,7 @@ mod opens;
 mod process;
 mod prometheus;
 mod proxy;
+mod registry;
 mod server;
 mod session;
 mod traffic;
@@ -32,13 +33,14 @@ pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
 pub use prometheus::{Prometheus, RULES};
 pub use proxy::{LinkState, Proxy};
+pub use registry::{MockRegistry, framed, real_registry};
 pub use server::{Server, topicwire};
 #[allow(unused_imports, reason = "only the benchmarks use it")]
 pub use session::answers;
 pub use session::{Answer, Session, reason, request, with_bearer};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
 pub use traffic::{CODECS, is_one_in, order};
-pub use witness::{NativeMember, base64, header, origin, unbase64};
+pub use witness::{NativeMember, base64, header, origin, text_record, unbase64};
 
 /// Only a failing test ever waits this long.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);

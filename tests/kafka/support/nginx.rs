@@ -1,4 +1,4 @@
-//! nginx in front of two instances, with the settings in `deploy/nginx`.
+//! A real nginx.
 
 use std::fs;
 
@@ -14,14 +14,20 @@ pub struct Nginx {
 }
 
 impl Nginx {
+    /// In front of two instances, with the settings in `deploy/nginx`.
     pub async fn start([first, second]: [&Server; 2]) -> Self {
-        let folder = TempDir::with_prefix_in("nginx-", env!("CARGO_TARGET_TMPDIR")).unwrap();
         let address = format!("127.0.0.1:{}", free_port());
         let site = fs::read_to_string(repository().join("deploy/nginx/topicwire.conf")).unwrap();
         let site = site
             .replace("topicwire-1:50051", &first.address)
             .replace("topicwire-2:50051", &second.address)
             .replace("127.0.0.1:50051", &address);
+        Self::with_site(address, &site).await
+    }
+
+    /// The site must listen at `address`.
+    pub async fn with_site(address: String, site: &str) -> Self {
+        let folder = TempDir::with_prefix_in("nginx-", env!("CARGO_TARGET_TMPDIR")).unwrap();
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
         let temporary = temporary
             .map(|kind| format!("{kind}_temp_path {kind};"))

@@ -120,6 +120,23 @@ pub trait OpenExt: Sized {
         self.starting(At::Latest(true))
     }
 
+    fn filtered(self, change: impl FnOnce(&mut v1::RecordFilter)) -> v1::Open {
+        self.with(|open| change(open.filter.get_or_insert_default()))
+    }
+
+    fn for_key(self, key: &str) -> v1::Open {
+        self.filtered(|filter| filter.keys.push(key.into()))
+    }
+
+    fn where_field(self, pointer: &str, value: &str) -> v1::Open {
+        let (pointer, values) = (pointer.into(), vec![value.into()]);
+        self.filtered(|filter| filter.fields.push(v1::FieldCondition { pointer, values }))
+    }
+
+    fn decoded(self) -> v1::Open {
+        self.with(|open| open.decode = true)
+    }
+
     fn to_the_end(self) -> v1::Open {
         self.with(|open| open.stop_at_end = true)
     }

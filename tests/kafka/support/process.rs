@@ -94,6 +94,12 @@ impl Process {
         self.stdout.lock().unwrap().clone()
     }
 
+    /// Its lines of JSON.
+    pub fn objects(&self) -> Vec<serde_json::Value> {
+        let lines = self.stdout();
+        (lines.iter().map(|line| serde_json::from_str(line).unwrap())).collect()
+    }
+
     pub fn line_count(&self) -> usize {
         self.stdout.lock().unwrap().len()
     }

@@ -15,6 +15,11 @@ pub fn base64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
 }
 
+/// A record for the witness to write.
+pub fn text_record(partition: i32, key: &str, value: impl AsRef<[u8]>) -> Value {
+    json!({"partition": partition, "key": base64(key), "value": base64(value)})
+}
+
 pub fn unbase64(text: &Value) -> Option<Vec<u8>> {
     Some(STANDARD.decode(text.as_str()?).unwrap())
 }

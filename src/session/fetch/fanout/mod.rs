@@ -5,7 +5,17 @@
 //! - The reader never waits for a subscriber. One whose position has left the buffer is evicted.
 //! - A subscriber joins only with the buffer's leader epoch, so both have read the same log.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+mod index;
+mod indexed;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    time::Instant,
+};
+
+use index::FilterIndex;
 
 use crate::{
     kafka::{Error, PositionChanges, ReaderEvent, SharedNotify},
@@ -37,19 +47,33 @@ struct PartitionBuffer {
     /// What it has read since it last met the end.
     catch_up_bytes: usize,
     reads: HashMap<SubscriberId, ReadPosition>,
+    /// These are given only the records that the index finds for them.
+    indexed: HashMap<SubscriberId, IndexedRead>,
+    /// The offset of `next` when those were last told how far it is.
+    reported_offset: i64,
 }
 
 struct ReadPosition {
     position: FetchPosition,
     /// Its key in [`Subscriber::ready`], while it has events.
     ready_key: Option<u64>,
+    /// `position` has moved past records that do not match, and the subscriber has yet to hear so.
+    has_skipped: bool,
     error: Option<Error>,
+}
+
+struct IndexedRead {
+    /// At the first of `found`. With none, nothing from here up to the buffer's end can match.
+    read: ReadPosition,
+    /// Offsets.
+    found: VecDeque<i64>,
 }
 
 struct Subscriber {
     notify: SharedNotify,
     /// It reads under its own client id while the broker throttles the shared one.
     has_own_quota: bool,
+    uses_index: bool,
     ready: BTreeMap<u64, TopicPartition>,
     /// Each with its position, and where the log has diverged from what it read, if it has.
     evicted: BTreeMap<TopicPartition, (FetchPosition, Option<FetchPosition>)>,
@@ -82,6 +106,26 @@ pub struct FanoutBuffer {
     /// What the reader has yet to be told.
     changes: PositionChanges,
     is_throttled: bool,
+    index: FilterIndex,
+    next_report: Option<Instant>,
+}
+
+impl PartitionBuffer {
+    /// The subscriber's next records, and whether more follow. Unset if they have left the buffer.
+    fn take_all(&mut self, id: SubscriberId, budget: &mut usize) -> Option<(Vec<Record>, bool)> {
+        let read = (self.reads.get_mut(&id)).filter(|read| read.position.offset >= self.start)?;
+        let first =
+            (self.records).partition_point(|record| record.position.offset < read.position.offset);
+        let fits = |record: &&Record| {
+            let fits = *budget > 0;
+            *budget = budget.saturating_sub(record.size());
+            fits
+        };
+        let records = Vec::from_iter(self.records.range(first..).take_while(fits).cloned());
+        read.position = records.last().map_or(read.position, Record::next);
+        let has_more = first + records.len() < self.records.len();
+        Some((records, has_more))
+    }
 }
 
 impl Subscribers {
@@ -144,6 +188,7 @@ impl FanoutBuffer {
             Subscriber {
                 notify,
                 has_own_quota,
+                uses_index: false,
                 ready: BTreeMap::new(),
                 evicted: BTreeMap::new(),
             },
@@ -154,6 +199,7 @@ impl FanoutBuffer {
     /// Call it after leaving every partition.
     pub fn remove_subscriber(&mut self, id: SubscriberId) {
         self.subscribers.all.remove(&id);
+        self.index.remove(id);
     }
 
     /// Says whether the subscriber can go on from `position` here. A position beyond the buffer
@@ -177,6 +223,8 @@ impl FanoutBuffer {
                 chunks: VecDeque::new(),
                 catch_up_bytes: 0,
                 reads: HashMap::new(),
+                indexed: HashMap::new(),
+                reported_offset: position.offset,
             };
             self.partitions.insert(partition.clone(), buffer);
             self.changes
@@ -192,10 +240,12 @@ impl FanoutBuffer {
             return false;
         };
         // It may be here already, at another position.
+        buffer.stop_indexing(id);
         let ready_key = buffer.reads.get(&id).and_then(|read| read.ready_key);
         let mut read = ReadPosition {
             position,
             ready_key,
+            has_skipped: false,
             error: None,
         };
         if let Some(subscriber) = self.subscribers.all.get_mut(&id) {
@@ -205,14 +255,17 @@ impl FanoutBuffer {
             self.subscribers.mark_ready(id, partition, &mut read);
         }
         buffer.reads.insert(id, read);
+        if (self.subscribers.all.get(&id)).is_some_and(|subscriber| subscriber.uses_index) {
+            buffer.index_if_at_end(id);
+        }
         true
     }
 
     pub fn leave(&mut self, id: SubscriberId, partition: &TopicPartition) {
-        let read = self
-            .partitions
-            .get_mut(partition)
-            .and_then(|buffer| buffer.reads.remove(&id));
+        let read = self.partitions.get_mut(partition).and_then(|buffer| {
+            buffer.stop_indexing(id);
+            buffer.reads.remove(&id)
+        });
         if let Some(subscriber) = self.subscribers.all.get_mut(&id) {
             subscriber.evicted.remove(partition);
             read.and_then(|read| subscriber.ready.remove(&read.ready_key?));
@@ -249,46 +302,40 @@ impl FanoutBuffer {
         while budget > 0
             && let Some((_, partition)) = subscriber.ready.pop_first()
             && let Some(buffer) = self.partitions.get_mut(&partition)
-            && let Some(read) = buffer.reads.get_mut(&id)
         {
-            if read.position.offset < buffer.start {
-                events.push(FanoutEvent::Evicted(partition.clone(), read.position));
-                buffer.reads.remove(&id);
+            let next = buffer.next;
+            let taken = buffer.take_found(id, &mut budget);
+            let Some((records, has_more)) = taken.or_else(|| buffer.take_all(id, &mut budget))
+            else {
+                let position = buffer.reads.remove(&id).map(|read| read.position);
+                events.extend(position.map(|at| FanoutEvent::Evicted(partition.clone(), at)));
                 unused.push(partition);
                 continue;
-            }
-            let first = (buffer.records)
-                .partition_point(|record| record.position.offset < read.position.offset);
-            let fits = |record: &&Record| {
-                let fits = budget > 0;
-                budget = budget.saturating_sub(record.size());
-                fits
             };
-            let records = Vec::from_iter(buffer.records.range(first..).take_while(fits).cloned());
-            let has_more = first + records.len() < buffer.records.len();
-            if let Some(last) = records.last() {
-                read.position = last.next();
-                events.push(FanoutEvent::Read(ReaderEvent::Records(
-                    partition.clone(),
-                    records,
-                )));
+            let indexed = buffer.indexed.get_mut(&id).map(|indexed| &mut indexed.read);
+            let Some(read) = indexed.or_else(|| buffer.reads.get_mut(&id)) else {
+                continue;
+            };
+            let mut send = |event| events.push(FanoutEvent::Read(event));
+            if !records.is_empty() {
+                send(ReaderEvent::Records(partition.clone(), records));
             }
-            let error = read.error.take();
-            events.extend(
-                error.map(|error| FanoutEvent::Read(ReaderEvent::Failed(partition.clone(), error))),
-            );
+            if let Some(error) = read.error.take() {
+                send(ReaderEvent::Failed(partition.clone(), error));
+            }
             read.ready_key = None;
             if has_more {
                 *last_ready_key += 1;
                 subscriber
                     .ready
                     .insert(*read.ready_key.insert(*last_ready_key), partition);
-            } else if read.position.offset < buffer.next.offset {
-                read.position = buffer.next;
-                events.push(FanoutEvent::Read(ReaderEvent::Reached(
-                    partition,
-                    buffer.next,
-                )));
+                continue;
+            } else if std::mem::take(&mut read.has_skipped) || read.position.offset < next.offset {
+                read.position = next;
+                send(ReaderEvent::Reached(partition, next));
+            }
+            if subscriber.uses_index {
+                buffer.index_if_at_end(id);
             }
         }
         unused
@@ -318,6 +365,12 @@ impl FanoutBuffer {
 
     pub fn set_throttled(&mut self, is_throttled: bool) {
         if !std::mem::replace(&mut self.is_throttled, is_throttled) && is_throttled {
+            for buffer in self.partitions.values_mut() {
+                let indexed = buffer.indexed.keys().copied();
+                let members =
+                    Vec::from_iter(indexed.filter(|&id| self.subscribers.has_own_quota(id)));
+                members.into_iter().for_each(|id| buffer.stop_indexing(id));
+            }
             for partition in Vec::from_iter(self.partitions.keys().cloned()) {
                 self.evict_where(&partition, |subscribers, id, _| {
                     subscribers.has_own_quota(id)
@@ -337,12 +390,13 @@ impl FanoutBuffer {
         match event {
             ReaderEvent::Records(_, mut records) => {
                 records.retain(|record| record.position.offset >= buffer.next.offset);
-                let Some(last) = records.last() else { return };
+                let Some(next) = records.last().map(Record::next) else {
+                    return;
+                };
                 let bytes = records
                     .iter()
                     .map(|record| record.size() + size_of::<Record>())
                     .sum();
-                buffer.next = last.next();
                 buffer.catch_up_bytes += bytes;
                 if buffer.catch_up_bytes > MAX_CATCH_UP_BYTES {
                     return self.close(partition, None);
@@ -351,6 +405,8 @@ impl FanoutBuffer {
                         .iter_mut()
                         .for_each(|record| *record = record.detached());
                 }
+                buffer.note_found(partition, &records, &self.index, &mut self.subscribers);
+                buffer.next = next;
                 let partition = partition.clone();
                 let count = records.len();
                 self.last_key += 1;
@@ -374,6 +430,7 @@ impl FanoutBuffer {
                 buffer.next = end;
             }
             ReaderEvent::Failed(_, error) if !error.is_permanent() => {
+                buffer.stop_indexing_all();
                 buffer
                     .reads
                     .values_mut()
@@ -437,16 +494,17 @@ impl FanoutBuffer {
         if self
             .partitions
             .get(partition)
-            .is_some_and(|buffer| buffer.reads.is_empty())
+            .is_some_and(|buffer| buffer.reads.is_empty() && buffer.indexed.is_empty())
         {
             self.close(partition, None);
         }
     }
 
     fn close(&mut self, partition: &TopicPartition, diverged: Option<FetchPosition>) {
-        let Some(buffer) = self.partitions.remove(partition) else {
+        let Some(mut buffer) = self.partitions.remove(partition) else {
             return;
         };
+        buffer.stop_indexing_all();
         buffer
             .reads
             .iter()

@@ -1,4 +1,6 @@
-//! `topicwire topics list` and `topicwire topics watch`.
+//! `topicwire topics`.
+
+pub mod describe;
 
 use std::io::{self, Write};
 
@@ -19,6 +21,8 @@ use crate::{
 pub enum Command {
     /// Print the topics that exist
     List(Options),
+    /// Print a topic's partitions, leaders and offsets, and the groups that read it
+    Describe(describe::Options),
     /// Print the topics that exist, and then each change
     Watch(Options),
 }
@@ -84,6 +88,7 @@ pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
             options.format,
             &list(channel, options.filter.filter()).await?,
         )?),
+        Command::Describe(options) => describe::run(channel, options).await,
         Command::Watch(options) => watch(channel, options).await,
     }
 }

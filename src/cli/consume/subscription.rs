@@ -1,14 +1,17 @@
 //! Turns the flags of `consume` into an Open.
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 
-use super::{
-    client::RECEIVE_BYTES,
-    connection::Channel,
-    position::{PositionArg, offset_in, parse_position},
-    topics::{self, FilterOptions},
+use super::{filter, start};
+use crate::{
+    api::v1::{self, open::Membership, position::At},
+    cli::{
+        client::RECEIVE_BYTES,
+        connection::Channel,
+        position::{PositionArg, parse_position},
+        topics::FilterOptions,
+    },
 };
-use crate::api::v1::{self, open::Membership};
 
 #[derive(clap::Args)]
 #[group(id = "subscription")]
@@ -35,9 +38,18 @@ pub struct Options {
     assignor: Option<Assignor>,
 
     /// Where to begin: earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset.
-    /// A group that has offsets goes on from them [default: earliest with --group, else latest]
+    /// A group that has offsets goes on from them [default: earliest with --group or --to, else latest]
     #[arg(long, value_name = "POSITION", value_parser = parse_position)]
     from: Option<PositionArg>,
+
+    /// Begin each partition this many records before its end, or before --to
+    #[arg(long, value_name = "COUNT", conflicts_with_all = ["from", "group"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    last: Option<u32>,
+
+    /// Stop before this time, age or offset, or at the present end if that comes first
+    #[arg(long, value_name = "POSITION", value_parser = parse_position)]
+    to: Option<PositionArg>,
 
     /// Stop after this many records
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
@@ -55,6 +67,17 @@ pub struct Options {
     /// Also print the records of open and aborted transactions
     #[arg(long)]
     read_uncommitted: bool,
+
+    /// Print Avro, Protobuf and JSON Schema as JSON. The server needs --schema-registry
+    #[arg(long)]
+    decode: bool,
+
+    /// Make this command's filter, or its lack of one, that of --group
+    #[arg(long, requires = "group")]
+    replace_filter: bool,
+
+    #[command(flatten)]
+    conditions: filter::Options,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -91,47 +114,56 @@ impl Options {
             client_id: "topicwire-consume".to_owned(),
             stop_at_end: self.stop_at_end,
             limit: self.limit.unwrap_or(0),
+            last: self.last.unwrap_or(0),
+            decode: self.decode,
+            filter: self.conditions.filter(),
+            replace_filter: self.replace_filter,
             ..Default::default()
         };
-        match self.from {
-            None => {}
-            Some(PositionArg::At(at)) => open.start = Some(v1::Position { at: Some(at) }),
-            Some(PositionArg::Offset(_)) if is_in_group(&open) => {
+        let position = |at| Some(v1::Position { at: Some(at) });
+        match (self.from, self.to) {
+            (Some(from), Some(to)) if from.is_after(to) => bail!("--from is after --to"),
+            (None, Some(_)) if open.last == 0 && !is_in_group(&open) => {
+                open.start = position(At::Earliest(true))
+            }
+            (None, _) => {}
+            (Some(PositionArg::At(at)), _) => open.start = position(at),
+            (Some(PositionArg::Offset(_)), _) if is_in_group(&open) => {
                 bail!("--from with an offset cannot go with --group, which keeps its own offsets")
             }
-            Some(PositionArg::Offset(offset)) => {
-                open.start_offsets = everywhere_at(offset, &open, channel).await?;
+            (Some(PositionArg::Offset(offset)), _) => {
+                open.start_offsets = start::everywhere_at("--from", offset, &open, channel).await?;
+                start::check_in_log(&open.start_offsets, channel).await?;
             }
         }
+        open.end = match self.to {
+            None => None,
+            Some(PositionArg::At(at)) => Some(v1::End {
+                position: position(at),
+                offsets: Vec::new(),
+            }),
+            Some(PositionArg::Offset(offset)) => Some(v1::End {
+                position: None,
+                offsets: start::everywhere_at("--to", offset, &open, channel).await?,
+            }),
+        };
+        start::remark_on_start(&open, channel).await;
         Ok(open)
     }
+}
+
+/// Those that an older server would ignore.
+pub fn needed_features(open: &v1::Open) -> impl Iterator<Item = &'static str> {
+    let features = [
+        ("filter", open.filter.is_some()),
+        ("end", open.end.is_some()),
+        ("last", open.last > 0),
+        ("decode", open.decode),
+    ];
+    (features.into_iter()).filter_map(|(name, is_needed)| is_needed.then_some(name))
 }
 
 /// Such a session goes on from the group's commits.
 pub fn is_in_group(open: &v1::Open) -> bool {
     matches!(open.membership, Some(Membership::Group(_)))
-}
-
-async fn everywhere_at(
-    offset: i64,
-    open: &v1::Open,
-    channel: &Channel,
-) -> anyhow::Result<Vec<v1::PartitionOffset>> {
-    let at = |topic: &str, index| offset_in(topic, index, offset);
-    let Some(filter) = &open.topics else {
-        return Ok(open
-            .partitions
-            .iter()
-            .map(|listed| at(&listed.topic, listed.partition()))
-            .collect());
-    };
-    let topics = topics::list(channel.clone(), filter.clone()).await?;
-    ensure!(
-        !topics.is_empty(),
-        "--from with an offset needs a topic that exists"
-    );
-    let partitions = topics
-        .iter()
-        .flat_map(|topic| (0..topic.partition_count).map(|index| at(&topic.name, index)));
-    Ok(partitions.collect())
 }

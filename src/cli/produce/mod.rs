@@ -1,8 +1,10 @@
 //! `topicwire produce`.
 
+mod json;
+
 use std::io::{self, Write};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use prost::Message;
@@ -20,10 +22,12 @@ use crate::{
         new_record::{Key, Value},
         producer_service_client::ProducerServiceClient,
     },
-    model::limits::MIB,
+    model::{Reason, limits::MIB},
 };
 
 const LINE_BYTES: usize = 16 * MIB;
+/// An escape takes six bytes for one.
+const JSON_LINE_BYTES: usize = 6 * LINE_BYTES;
 const REQUEST_BYTES: usize = MIB;
 const REQUEST_RECORDS: usize = 10_000;
 
@@ -32,6 +36,14 @@ pub struct Options {
     /// The topic, which must exist
     #[arg(long, value_name = "NAME")]
     topic: String,
+
+    /// What a line is [default: text]
+    #[arg(long, value_enum)]
+    input: Option<Input>,
+
+    /// With --input json, choose partitions by key, and not as the lines say
+    #[arg(long, requires = "input", conflicts_with = "partition")]
+    repartition: bool,
 
     /// The key of every record
     #[arg(long)]
@@ -55,6 +67,14 @@ pub struct Options {
     format: Format,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Input {
+    /// A value, or with --key-separator a key and a value
+    Text,
+    /// A record as `consume --format json` writes it, with its partition, time and headers
+    Json,
+}
+
 fn header(text: &str) -> Result<v1::Header, &'static str> {
     let (key, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
     Ok(v1::Header {
@@ -65,6 +85,10 @@ fn header(text: &str) -> Result<v1::Header, &'static str> {
 }
 
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
+    ensure!(
+        !options.reads_json() || options.key.is_none() && options.key_separator.is_none(),
+        "with --input json, each line has its own key"
+    );
     let mut sender = Sender {
         client: ProducerServiceClient::new(connect(server).await?),
         options: &options,
@@ -73,7 +97,8 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         bytes: 0,
         written: 0,
     };
-    let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LINE_BYTES);
+    let codec =
+        AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), options.max_line_bytes());
     let lines = FramedRead::with_capacity(tokio::io::stdin(), codec, REQUEST_BYTES);
     // Whatever has arrived is sent at once, so typed lines do not wait for a full request.
     let mut chunks = lines.enumerate().ready_chunks(REQUEST_RECORDS);
@@ -104,6 +129,41 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
 }
 
 impl Options {
+    fn reads_json(&self) -> bool {
+        self.input == Some(Input::Json)
+    }
+
+    fn max_line_bytes(&self) -> usize {
+        if self.reads_json() {
+            JSON_LINE_BYTES
+        } else {
+            LINE_BYTES
+        }
+    }
+
+    fn json_record(&self, text: &[u8]) -> anyhow::Result<v1::NewRecord> {
+        let mut record = json::record(text)?;
+        record.headers.extend(self.header.iter().cloned());
+        record.partition = self
+            .partition
+            .or(record.partition.filter(|_| !self.repartition));
+        Ok(record)
+    }
+
+    /// Archiving such lines as values is rare, and then `--format json` is rarer still.
+    fn check_for_consumed_record(&self, first_line: &[u8]) -> anyhow::Result<()> {
+        if self.input.is_none() && json::is_consumed_record(first_line) {
+            let hint = "the input looks like that of `consume --format json`: --input json copies \
+                        its records, and --input text writes each line as a value";
+            ensure!(
+                self.format != Format::Json,
+                "{hint}; --format is for what produce prints"
+            );
+            remark(hint);
+        }
+        Ok(())
+    }
+
     /// Where each record needs a separator, a blank line cannot be meant as one.
     fn record(
         &self,
@@ -112,7 +172,7 @@ impl Options {
     ) -> anyhow::Result<Option<v1::NewRecord>> {
         let line = line.map_err(|error| match error {
             AnyDelimiterCodecError::Io(error) => anyhow!(error),
-            _ => anyhow!("longer than {} MiB", LINE_BYTES / MIB),
+            _ => anyhow!("longer than {} MiB", self.max_line_bytes() / MIB),
         })?;
         let mut text = line.strip_suffix(b"\r").unwrap_or(&line);
         if is_first {
@@ -120,6 +180,12 @@ impl Options {
                 bail!("the input is UTF-16; save it as UTF-8");
             }
             text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+            self.check_for_consumed_record(text)?;
+        }
+        if self.reads_json() {
+            return (!text.trim_ascii().is_empty())
+                .then(|| self.json_record(text))
+                .transpose();
         }
         let (key, value) = match self.key_separator.as_deref() {
             None => (self.key.clone().map(Key::KeyText), text),
@@ -166,6 +232,12 @@ impl Sender<'_> {
         Ok(())
     }
 
+    fn remark_on_partitions(&self, failure: &str) {
+        if self.options.reads_json() && failure.contains(Reason::PartitionNotFound.name()) {
+            remark("a copy keeps each record's partition; --repartition chooses them by key");
+        }
+    }
+
     async fn flush(&mut self) -> anyhow::Result<()> {
         let lines = std::mem::take(&mut self.lines);
         let (Some(&first_line), Some(&last_line)) = (lines.first(), lines.last()) else {
@@ -178,7 +250,11 @@ impl Sender<'_> {
         };
         let response = answer(self.client.produce(request)).await;
         let results = response
-            .with_context(|| format!("line {first_line}"))?
+            .inspect_err(|error| self.remark_on_partitions(&error.to_string()))
+            .with_context(|| match first_line == last_line {
+                true => format!("line {first_line}"),
+                false => format!("lines {first_line} to {last_line}"),
+            })?
             .results;
         let expected = self.written + lines.len();
         for (line, result) in lines.into_iter().zip(results) {

@@ -1,8 +1,20 @@
 //! `topicwire consume`.
 
-use std::collections::BTreeMap;
+mod filter;
+mod progress;
+mod records;
+mod start;
+mod subscription;
 
-use tokio::{io::AsyncWriteExt, sync::mpsc};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+};
+
+use progress::Progress;
+use records::Printer;
+use subscription::{is_in_group, needed_features};
+use tokio::{sync::mpsc, task::block_in_place};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
@@ -11,9 +23,7 @@ use super::{
     client::{RECEIVE_BYTES, Reconnect, failure},
     connection::{Channel, Server, connect},
     interruption,
-    output::{remark, remark_on},
-    records::{Format, Printer},
-    subscription::{self, is_in_group},
+    output::{explain, remark, remark_on},
 };
 use crate::api::v1::{
     self, consumer_service_client::ConsumerServiceClient, position::At, subscribe_request::Command,
@@ -25,14 +35,15 @@ pub struct Options {
     #[command(flatten)]
     subscription: subscription::Options,
 
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
+    #[command(flatten)]
+    output: records::Options,
 }
 
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let channel = connect(server).await?;
     let mut open = options.subscription.open(&channel).await?;
-    open.text = options.format != Format::None;
+    let printer = Printer::new(options.output)?;
+    open.text = printer.wants_text();
     let stop = CancellationToken::new();
     let first_signal = interruption()?;
     let stopper = stop.clone();
@@ -44,16 +55,22 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         anyhow::bail!("interrupted before the session had closed")
     }));
     let consumer = Consumer {
+        progress: Progress::new(open.stop_at_end || open.end.is_some()),
         open,
         stop,
-        printer: Printer::new(options.format),
-        positions: None,
-        written: 0,
+        printer,
+        explained: BTreeSet::new(),
         reconnect: Reconnect::new(),
         output_error: None,
     };
+    // On a task of its own, since it blocks while its output is not read.
+    let server = server.clone();
+    let consuming =
+        AbortOnDropHandle::new(tokio::spawn(
+            async move { consumer.run(&server, channel).await },
+        ));
     tokio::select! {
-        outcome = consumer.run(server, channel) => outcome,
+        outcome = consuming => outcome?,
         outcome = signals => outcome?,
     }
 }
@@ -62,9 +79,9 @@ struct Consumer {
     open: v1::Open,
     stop: CancellationToken,
     printer: Printer,
-    /// The next record to write, by partition. Unset until the first Assigned.
-    positions: Option<BTreeMap<(String, i32), v1::PartitionOffset>>,
-    written: u64,
+    progress: Progress,
+    /// Why records could not be decoded. Each reason gets one remark.
+    explained: BTreeSet<String>,
     reconnect: Reconnect,
     output_error: Option<std::io::Error>,
 }
@@ -73,7 +90,9 @@ impl Consumer {
     async fn run(mut self, server: &Server, mut channel: Channel) -> anyhow::Result<()> {
         let stop = self.stop.clone();
         while let Err(status) = self.session(channel.clone()).await {
-            if stop.is_cancelled() || self.open.limit > 0 && self.written >= self.open.limit {
+            if stop.is_cancelled()
+                || self.open.limit > 0 && self.progress.written >= self.open.limit
+            {
                 return Err(failure(status));
             }
             match stop.run_until_cancelled(self.reconnect.wait(status)).await {
@@ -85,15 +104,20 @@ impl Consumer {
                 channel = renewed;
             }
         }
+        if self.open.filter.is_some() && self.output_error.is_none() {
+            self.progress
+                .without_bar(|| remark(&self.progress.summary()));
+        }
         self.output_error.map_or(Ok(()), |error| Err(error.into()))
     }
 
     /// A group goes on from its commits. Without one, we say where we left off.
     fn next_open(&self) -> v1::Open {
         let mut open = self.open.clone();
-        open.limit = open.limit.saturating_sub(self.written);
-        if let Some(positions) = self.positions.as_ref().filter(|_| !is_in_group(&open)) {
-            open.start_offsets = positions.values().cloned().collect();
+        open.limit = open.limit.saturating_sub(self.progress.written);
+        if let Some(positions) = self.progress.positions().filter(|_| !is_in_group(&open)) {
+            open.start_offsets = positions;
+            open.last = 0;
             // What is not listed was created while we were disconnected.
             let at = Some(At::Earliest(true));
             open.start = Some(v1::Position { at });
@@ -119,7 +143,6 @@ impl Consumer {
             .await?
             .into_inner();
         let stop = self.stop.clone();
-        let mut stdout = tokio::io::stdout();
         let mut is_open = false;
         let mut is_closing = false;
         loop {
@@ -139,24 +162,24 @@ impl Consumer {
             match response.map(|response| response.event) {
                 None => return Ok(()),
                 Some(Some(Event::Batch(batch))) => {
-                    let text = self.printer.render(&batch);
-                    let written = async {
-                        if text.is_empty() {
-                            return Ok(());
-                        }
-                        stdout.write_all(text.as_bytes()).await?;
-                        stdout.flush().await
-                    };
-                    if let Err(error) = written.await {
+                    if let Err(error) = self.write(&batch) {
                         self.output_error = Some(error);
                         // Without a request stream, the server commits what is acked and closes.
                         drop(commands);
                         while events.message().await?.is_some() {}
                         return Ok(());
                     }
-                    let through = self.wrote(batch);
+                    let through = batch.records.last().map_or(0, |last| last.id);
                     let ids = Vec::new();
                     send(Command::Ack(v1::Ack { ids, through })).await;
+                }
+                Some(Some(Event::Opened(opened))) => {
+                    let is_missing = |name: &&str| !opened.features.iter().any(|has| has == name);
+                    if let Some(missing) = needed_features(&self.open).find(is_missing) {
+                        return Err(Status::unimplemented(format!(
+                            "the server is too old for `{missing}`"
+                        )));
+                    }
                 }
                 Some(Some(event)) => self.note(event),
                 Some(None) => {}
@@ -164,51 +187,67 @@ impl Consumer {
         }
     }
 
-    /// Returns the batch's last id.
-    fn wrote(&mut self, batch: v1::Batch) -> u64 {
-        self.written += batch.records.len() as u64;
-        let Some(last) = batch.records.last() else {
-            return 0;
-        };
-        let partition = (batch.topic.clone(), batch.partition());
-        if let Some(position) = self
-            .positions
-            .as_mut()
-            .and_then(|positions| positions.get_mut(&partition))
-        {
-            position.offset = Some(last.offset() + 1);
-            position.leader_epoch = batch.leader_epoch;
+    fn write(&mut self, batch: &v1::Batch) -> io::Result<()> {
+        let bytes = self.printer.render(batch);
+        if !bytes.is_empty() {
+            let write = || {
+                io::stdout()
+                    .write_all(&bytes)
+                    .and_then(|()| io::stdout().flush())
+            };
+            block_in_place(|| self.progress.without_bar(write))?;
         }
-        last.id
+        self.progress.on_written(batch);
+        for record in &batch.records {
+            let decodings = [
+                ("key", &record.key_decoding),
+                ("value", &record.value_decoding),
+            ];
+            for (part, decoding) in decodings {
+                let problem = decoding
+                    .as_ref()
+                    .and_then(|decoding| decoding.problem.as_ref());
+                if let Some(problem) =
+                    problem.filter(|problem| self.explained.insert(problem.reason.clone()))
+                {
+                    let at = format!("{}:{}@{}", batch.topic, batch.partition(), record.offset());
+                    let text = format!(
+                        "the {part} of {at}, and others like it, come as they are: {}",
+                        explain(problem)
+                    );
+                    self.progress.without_bar(|| remark(&text));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn note(&mut self, event: Event) {
         match event {
             Event::Assigned(assigned) => {
                 self.reconnect = Reconnect::new();
-                let keyed = |offset: v1::PartitionOffset| {
-                    ((offset.topic.clone(), offset.partition()), offset)
-                };
-                let positions = self.positions.get_or_insert_default();
-                positions.extend(assigned.partitions.into_iter().map(keyed));
+                self.progress.on_assigned(assigned);
             }
+            Event::Progress(progress) => self.progress.on_progress(progress),
             Event::TopicsMatched(matched) => {
-                if let Some(positions) = &mut self.positions {
-                    positions.retain(|(topic, _), _| !matched.removed.contains(topic));
-                }
-                if !matched.removed.is_empty() {
-                    remark(&format!("no longer reading {}", matched.removed.join(", ")));
-                }
-                if !matched.added.is_empty() {
-                    remark(&format!("reading {}", matched.added.join(", ")));
-                } else if matched.removed.is_empty() {
-                    remark("no topic matches yet");
-                }
+                self.progress.on_removed(&matched.removed);
+                self.progress.without_bar(|| remark_on_topics(&matched));
             }
             Event::Notice(v1::Notice { problem, .. }) | Event::Reply(v1::Reply { problem, .. }) => {
-                remark_on(problem.as_slice())
+                self.progress.without_bar(|| remark_on(problem.as_slice()))
             }
             _ => {}
         }
+    }
+}
+
+fn remark_on_topics(matched: &v1::TopicsMatched) {
+    if !matched.removed.is_empty() {
+        remark(&format!("no longer reading {}", matched.removed.join(", ")));
+    }
+    if !matched.added.is_empty() {
+        remark(&format!("reading {}", matched.added.join(", ")));
+    } else if matched.removed.is_empty() {
+        remark("no topic matches yet");
     }
 }

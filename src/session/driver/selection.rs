@@ -1,0 +1,74 @@
+//! What filtering and decoding need from outside the session: schemas, and the group's filter.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
+
+use super::{Completion, Driver};
+use crate::{
+    groups::{ADMIN_TIMEOUT, retry_until},
+    model::{SchemaId, TopicName},
+    schemas::Lookup,
+    session::api::Notice,
+};
+
+const DELAY_AFTER_OUTAGE: Duration = Duration::from_secs(1);
+
+impl Driver<'_> {
+    pub(super) fn look_up_wanted_schema(&mut self) {
+        let Some(id) =
+            (self.fetcher.selection.as_mut()).and_then(|selection| selection.take_wanted())
+        else {
+            return;
+        };
+        let registry = &self.context.services.registry;
+        let is_repeated = self.in_registry_outage;
+        self.spawn(async move {
+            if is_repeated {
+                sleep(DELAY_AFTER_OUTAGE).await;
+            }
+            Completion::Schema(id, registry.lookup(id).await)
+        });
+    }
+
+    pub(super) fn on_schema(&mut self, id: SchemaId, lookup: Lookup) {
+        let was_in_outage =
+            std::mem::replace(&mut self.in_registry_outage, lookup.outage().is_some());
+        if let Some(problem) = lookup.outage().filter(|_| !was_in_outage) {
+            let message = format!("the session waits for schema {id}: {problem}");
+            (self.session.actions).notify(Notice::general(problem.reason.because(message)));
+        }
+        if let Some(selection) = &mut self.fetcher.selection {
+            selection.on_lookup(id, lookup);
+        }
+    }
+
+    /// Sessions with different filters that opened before their topic had commits have seen no
+    /// conflict. Each looks again after its first commit there, so at least one sees the other's.
+    pub(super) fn check_filter_after_commit(&mut self) {
+        let topics: BTreeSet<TopicName> = std::mem::take(&mut self.topics_without_commit);
+        let Some(group) = self.resolver.group.clone().filter(|_| !topics.is_empty()) else {
+            return;
+        };
+        let (admin, filter) = (&self.context.services.admin, self.resolver.filter);
+        self.spawn(async move {
+            let deadline = (Instant::now() + ADMIN_TIMEOUT).into();
+            let commits = retry_until(deadline, |deadline| {
+                admin.committed_so_far(&group, deadline)
+            })
+            .await;
+            Completion::FilterChecked(match commits {
+                Ok(commits) => {
+                    let ours = commits
+                        .iter()
+                        .filter(|(partition, _)| topics.contains(&partition.topic));
+                    filter.check(&group, ours).map(|()| BTreeSet::new())
+                }
+                Err(_) => Ok(topics),
+            })
+        });
+    }
+}

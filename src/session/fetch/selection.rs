@@ -1,0 +1,165 @@
+//! Takes what the readers give through a session's filter and decoder. Does no I/O.
+//!
+//! Invariant: events keep their order. While records wait here, for room or for a schema, the
+//! session takes no more from its readers.
+
+use std::{collections::VecDeque, time::Instant, vec};
+
+use super::selector::{Selector, Verdict};
+use crate::{
+    kafka::{self, ReaderEvent},
+    model::{Decoded, Record, SchemaId, TopicName, TopicPartition},
+    schemas::Lookup,
+    session::{api::Spec, state::SessionState},
+};
+
+pub struct Selection {
+    selector: Selector,
+    /// Its records have passed the filter before.
+    retry_topic: Option<TopicName>,
+    waiting: VecDeque<Item>,
+    /// With whether the driver has been asked for it.
+    awaited: Option<(SchemaId, bool)>,
+}
+
+enum Item {
+    Records(TopicPartition, vec::IntoIter<Record>),
+    Other(ReaderEvent),
+}
+
+impl Item {
+    fn partition(&self) -> &TopicPartition {
+        match self {
+            Self::Records(partition, _) => partition,
+            Self::Other(event) => event.partition(),
+        }
+    }
+}
+
+impl Selection {
+    pub fn of(spec: &Spec) -> Option<Self> {
+        Some(Self {
+            selector: Selector::of(spec)?,
+            retry_topic: spec.retries.topic_name().cloned(),
+            waiting: VecDeque::new(),
+            awaited: None,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn awaits_schema(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    /// A schema to look up. Answer with [`Selection::on_lookup`].
+    pub fn take_wanted(&mut self) -> Option<SchemaId> {
+        let (id, is_asked) = self.awaited.as_mut()?;
+        (!std::mem::replace(is_asked, true)).then_some(*id)
+    }
+
+    /// After an outage it wants the schema again, if a record still needs it.
+    pub fn on_lookup(&mut self, id: SchemaId, lookup: Lookup) {
+        self.awaited = None;
+        if lookup.outage().is_none() {
+            self.selector.learn(id, lookup);
+        }
+    }
+
+    /// For a partition that stops, or is read from elsewhere.
+    pub fn forget(&mut self, partition: &TopicPartition) {
+        self.waiting.retain(|item| item.partition() != partition);
+    }
+
+    pub fn extend(&mut self, events: Vec<ReaderEvent>) {
+        let is_held_up = !self.is_empty();
+        for event in events {
+            match event {
+                ReaderEvent::Records(partition, records) => {
+                    (self.waiting).push_back(Item::Records(partition, records.into_iter()));
+                }
+                // A reader repeats these for as long as the wait lasts.
+                ReaderEvent::Failed(_, error) if is_held_up && !error.is_permanent() => {}
+                ReaderEvent::Reached(ref partition, _) if is_held_up => {
+                    self.waiting.retain(|item| {
+                        !matches!(item, Item::Other(ReaderEvent::Reached(other, _)) if other == partition)
+                    });
+                    self.waiting.push_back(Item::Other(event));
+                }
+                event => self.waiting.push_back(Item::Other(event)),
+            }
+        }
+    }
+
+    /// Passes on as many records as the state machine has room for.
+    pub fn pass_on(
+        &mut self,
+        now: Instant,
+        session: &mut SessionState,
+    ) -> Result<(), kafka::Error> {
+        let mut budget = session.free_capacity();
+        while !self.awaits_schema()
+            && let Some(item) = self.waiting.pop_front()
+        {
+            match item {
+                Item::Other(event) => session.on_fetched(now, event)?,
+                Item::Records(partition, mut records) => {
+                    self.select(now, &partition, &mut records, &mut budget, session);
+                    if records.len() > 0 {
+                        self.waiting.push_front(Item::Records(partition, records));
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Decoding counts against `budget` even for a record that is dropped, so that the loop yields.
+    fn select(
+        &mut self,
+        now: Instant,
+        partition: &TopicPartition,
+        records: &mut vec::IntoIter<Record>,
+        budget: &mut usize,
+        session: &mut SessionState,
+    ) {
+        let is_filtered = self.retry_topic.as_ref() != Some(&partition.topic);
+        let mut kept = Vec::new();
+        let mut next = None;
+        let mut has_dropped = false;
+        while *budget > 0
+            && let Some(record) = records.as_slice().first()
+        {
+            let verdict = self.selector.judge(now, record, is_filtered);
+            let mut cost = std::mem::take(&mut self.selector.work);
+            match verdict {
+                Err(id) => {
+                    self.awaited = Some((id, false));
+                    break;
+                }
+                Ok(Verdict::Drop) => has_dropped = true,
+                Ok(Verdict::Send(decoded)) => {
+                    let record = match decoded == Decoded::default() {
+                        true => record.clone(),
+                        false => record.clone().with_decoded(decoded.into()),
+                    };
+                    cost = cost.max(record.size());
+                    kept.push(record);
+                }
+            }
+            *budget = budget.saturating_sub(cost);
+            next = records.next().map(|record| record.next());
+        }
+        // One that is kept would otherwise hold its neighbours' buffer, which nothing counts.
+        if has_dropped {
+            kept.iter_mut()
+                .for_each(|record| *record = record.detached());
+        }
+        if let Some(next) = next {
+            session.on_selected(partition, kept, next);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Decides of one record whether a session gets it, and decodes it. Does no I/O.
+//!
+//! Invariant: a condition on what cannot be decoded drops no record.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use serde_json::value::RawValue;
+
+use crate::{
+    model::{Decoded, Decoding, Framed, Part, Reason, Record, RecordFilter, SchemaId, limits},
+    schemas::Lookup,
+    session::api::Spec,
+};
+
+/// A session that has met more schemas asks the instance's cache again.
+const KEPT_SCHEMA_BYTES: usize = 2 * limits::SCHEMA_BYTES;
+const KEPT_SCHEMAS: usize = 256;
+/// For the batch, the record's origin, and what describes its decoding.
+const DELIVERY_FRAMING: usize = 2048;
+
+pub struct Selector {
+    filter: Option<Arc<RecordFilter>>,
+    decodes: bool,
+    max_message_bytes: usize,
+    schemas: HashMap<SchemaId, Lookup>,
+    /// The bytes that decoding has written, since the caller last took this.
+    pub work: usize,
+}
+
+pub enum Verdict {
+    Drop,
+    Send(Decoded),
+}
+
+impl Selector {
+    /// Unset for a session that gets every record as it is.
+    pub fn of(spec: &Spec) -> Option<Self> {
+        (spec.filter.is_some() || spec.decodes).then(|| Self {
+            filter: spec.filter.clone(),
+            decodes: spec.decodes,
+            max_message_bytes: spec.delivery.window.max_message_bytes,
+            schemas: HashMap::new(),
+            work: 0,
+        })
+    }
+
+    pub fn learn(&mut self, id: SchemaId, lookup: Lookup) {
+        let bytes: usize = self.schemas.values().map(|known| known.bytes).sum();
+        if bytes > KEPT_SCHEMA_BYTES || self.schemas.len() >= KEPT_SCHEMAS {
+            self.schemas.clear();
+        }
+        self.schemas.insert(id, lookup);
+    }
+
+    /// Fails with a schema that it must learn first. The cheap conditions come first, so a record
+    /// that they drop waits for no registry.
+    #[inline]
+    pub fn judge(
+        &mut self,
+        now: Instant,
+        record: &Record,
+        is_filtered: bool,
+    ) -> Result<Verdict, SchemaId> {
+        let filter = self.filter.as_deref().filter(|_| is_filtered);
+        let key_matches = filter.is_none_or(|filter| filter.matches_key(record.key()));
+        if !key_matches && !self.decodes
+            || filter.is_some_and(|filter| !filter.matches_headers(record))
+        {
+            return Ok(Verdict::Drop);
+        }
+        let mut work = 0;
+        let verdict = self.judge_decoded(now, record, filter, key_matches, &mut work);
+        self.work += work;
+        verdict
+    }
+
+    fn judge_decoded(
+        &self,
+        now: Instant,
+        record: &Record,
+        filter: Option<&RecordFilter>,
+        key_matches: bool,
+        work: &mut usize,
+    ) -> Result<Verdict, SchemaId> {
+        let key = self.decode(now, record, Part::Key, work)?;
+        let decoded_key_matches = |key: &Decoding| match (&key.json, filter) {
+            (Ok(json), Some(filter)) => filter.matches_decoded_key(json),
+            _ => true,
+        };
+        if !key_matches && !key.as_ref().is_some_and(decoded_key_matches) {
+            return Ok(Verdict::Drop);
+        }
+        let mut value = self.decode(now, record, Part::Value, work)?;
+        let filter = filter.filter(|filter| !filter.fields.is_empty());
+        let check = |json: &str| match filter {
+            Some(filter) => filter.matches_fields(json).ok(),
+            None => serde_json::from_str::<&RawValue>(json).ok().map(|_| true),
+        };
+        let matches = match (&value, record.value()) {
+            (_, None) => filter.is_none_or(|filter| filter.passes_tombstones),
+            (Some(Decoding { json: Ok(json), .. }), _) if filter.is_some() => {
+                check(json).unwrap_or(true)
+            }
+            (None, Some(bytes)) if filter.is_some() || self.decodes => {
+                let matches = str::from_utf8(bytes).ok().and_then(check);
+                value = matches.is_none().then(|| self.not_json());
+                matches.unwrap_or(true)
+            }
+            _ => true,
+        };
+        Ok(match matches {
+            true => Verdict::Send(Decoded { key, value }),
+            false => Verdict::Drop,
+        })
+    }
+
+    /// `work` has what the record's other part has taken.
+    fn decode(
+        &self,
+        now: Instant,
+        record: &Record,
+        part: Part,
+        work: &mut usize,
+    ) -> Result<Option<Decoding>, SchemaId> {
+        let Some(framed) = self.decodes.then(|| Framed::of(record, part)).flatten() else {
+            return Ok(None);
+        };
+        let known = self
+            .schemas
+            .get(&framed.id)
+            .filter(|lookup| lookup.is_current(now));
+        Ok(Some(match &known.ok_or(framed.id)?.schema {
+            Ok(schema) => {
+                let framing = DELIVERY_FRAMING.min(self.max_message_bytes / 2);
+                let others = record.size() - framed.payload.len() + *work + framing;
+                let room = self.max_message_bytes.saturating_sub(others);
+                let (decoding, written) = schema.decode(&framed, room.min(limits::DECODED_BYTES));
+                *work += written;
+                decoding
+            }
+            Err(problem) => Decoding {
+                schema_id: Some(framed.id),
+                type_name: None,
+                json: Err(problem.clone()),
+            },
+        }))
+    }
+
+    fn not_json(&self) -> Decoding {
+        Decoding {
+            schema_id: None,
+            type_name: None,
+            json: Err(Reason::Undecodable.because(match self.decodes {
+                true => "it is neither JSON nor in a format of Schema Registry's",
+                false => {
+                    "it is not JSON, so no condition on its fields applies; it may need `decode`"
+                }
+            })),
+        }
+    }
+}
