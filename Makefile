@@ -49,12 +49,17 @@ alerts: tools
 	cargo bench --locked --profile dev --bench alerts
 
 ## Run SEEDS seeds of faults from SEED on, for about DURATION seconds each, and judge what happened.
+## Then run transactions over INPUTS records, and a queue, under FAULTS faults.
 SEED ?= 1
 SEEDS ?= 10
 DURATION ?= 60
+INPUTS ?= 1000000
+FAULTS ?= 100
 chaos:
 	CHAOS_SEED=$(SEED) CHAOS_SEEDS=$(SEEDS) CHAOS_SECONDS=$(DURATION) \
 		cargo test --locked --test kafka every_promise_holds_under_faults -- --nocapture
+	CHAOS_SEED=$(SEED) CHAOS_INPUTS=$(INPUTS) CHAOS_FAULTS=$(FAULTS) \
+		cargo test --locked --test kafka transactions_and_queues_hold_under_faults -- --nocapture
 
 ## Fuzz the record and response decoders for DURATION seconds. They are safe Rust, so no sanitizer runs.
 fuzz:

@@ -40,7 +40,7 @@ pub struct Backlog<'a> {
     partitions: usize,
     pub count: usize,
     /// Of all values.
-    bytes: usize,
+    pub bytes: usize,
 }
 
 /// Counts from the first record, so that joining the group is left out.
@@ -188,6 +188,7 @@ impl<'a> Backlog<'a> {
                         let ack = Command::Ack(v1::Ack {
                             ids: vec![record.id],
                             through: 0,
+                            produce: Vec::new(),
                         });
                         commands.send(request(ack, "")).await.unwrap();
                     }
@@ -200,7 +201,11 @@ impl<'a> Backlog<'a> {
                     };
                     let pick = |_| unacked.swap_remove(random.usize(..unacked.len()));
                     let ids = (0..count).map(pick).collect();
-                    let ack = Command::Ack(v1::Ack { ids, through: 0 });
+                    let ack = Command::Ack(v1::Ack {
+                        ids,
+                        through: 0,
+                        produce: Vec::new(),
+                    });
                     commands.send(request(ack, "")).await.unwrap();
                 }
                 if acks == Acks::EachBatch {

@@ -51,7 +51,14 @@ pub async fn ack(commands: &Commands, batch: &v1::Batch) {
     let ids = Vec::new();
     let through = batch.records.last().unwrap().id;
     commands
-        .send(request(Command::Ack(v1::Ack { ids, through }), ""))
+        .send(request(
+            Command::Ack(v1::Ack {
+                ids,
+                through,
+                produce: Vec::new(),
+            }),
+            "",
+        ))
         .await
         .unwrap();
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use rdkafka::producer::{BaseRecord, Producer};
+use rdkafka::producer::BaseRecord;
 use tokio::{sync::Semaphore, task::block_in_place};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -88,7 +88,7 @@ pub async fn search(kafka: &Kafka) {
 pub async fn key_each(kafka: &Kafka) {
     const RECORDS: usize = 1_000_000;
     /// Each burst ends with a record for the first session, and the next waits for its arrival.
-    const BURST: usize = 1000;
+    const BURST: usize = 10_000;
     heading("Sessions with a key each, on one partition");
     let server = Server::start(kafka).await;
     let topic = unique("tenants");
@@ -105,7 +105,6 @@ pub async fn key_each(kafka: &Kafka) {
                         .payload(&[b'x'; 100][..]),
                 )
             });
-            producer.flush(WAIT_TIMEOUT).unwrap();
         });
         let arrived = tokio::time::timeout(WAIT_TIMEOUT, arrivals.acquire_many(expected as u32));
         arrived.await.unwrap().unwrap().forget();

@@ -22,9 +22,11 @@ mod native;
 mod outage;
 mod pool;
 mod produce;
+mod queue;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/kafka/support/mod.rs"]
 mod support;
+mod transactions;
 
 use figures::{heading, report};
 use futures_util::{FutureExt, future::LocalBoxFuture};
@@ -61,6 +63,9 @@ async fn main() {
         ("acks", acks::run(kafka).boxed_local()),
         ("outage", outage::run(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),
+        ("queue", queue::run(kafka).boxed_local()),
+        ("transactions", transactions::rate(kafka).boxed_local()),
+        ("takeover", transactions::takeover(kafka).boxed_local()),
         ("discovery", discovery::run(kafka).boxed_local()),
         ("classic", discovery::classic(kafka).boxed_local()),
         ("handover", handover::run(kafka).boxed_local()),

@@ -99,6 +99,7 @@ async fn round(
         let ack = v1::Ack {
             ids: vec![record.id],
             through: 0,
+            produce: Vec::new(),
         };
         requests.send(request(Command::Ack(ack), "")).await.unwrap();
         Instant::now()

@@ -4,6 +4,7 @@
 #   kafka.sh start [KEY=VALUE...]   run a broker in the foreground, with extra settings
 #   kafka.sh topics ARGS...         Kafka's kafka-topics tool, aimed at that broker
 #   kafka.sh groups ARGS...         Kafka's kafka-consumer-groups tool, likewise
+#   kafka.sh configs ARGS...        Kafka's kafka-configs tool, likewise
 #   kafka.sh libs                   fetch the jars, and print their folder
 #
 # KAFKA_PORT, KAFKA_CONTROLLER_PORT, KAFKA_DATA and KAFKA_VERSION change the defaults below.
@@ -101,7 +102,7 @@ tool() {
 }
 
 command=${1:-}
-[[ $command =~ ^(start|topics|groups|libs)$ ]] || fail "Usage: $0 start|topics|groups|libs [ARGS...]"
+[[ $command =~ ^(start|topics|groups|configs|libs)$ ]] || fail "Usage: $0 start|topics|groups|configs|libs [ARGS...]"
 shift
 [[ $command =~ ^(start|libs)$ ]] || version=$newest
 fetch
@@ -110,5 +111,6 @@ case $command in
   start) start "$@" ;;
   topics) tool org.apache.kafka.tools.TopicCommand "${broker[@]}" "$@" ;;
   groups) tool org.apache.kafka.tools.consumer.group.ConsumerGroupCommand "${broker[@]}" "$@" ;;
+  configs) tool org.apache.kafka.tools.ConfigCommand "${broker[@]}" "$@" ;;
   libs) echo "$libs" ;;
 esac

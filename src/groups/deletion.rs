@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     ADMIN_TIMEOUT, Groups,
-    description::{not_found, refuse_share_group, require_consumers},
+    description::{not_found, require_consumers},
     offset_backup,
     retry::{for_many, retry_until},
     usage::{TransactionCheck, refuse_live_session},
@@ -98,6 +98,7 @@ impl Groups {
             .iter()
             .map(ToString::to_string)
             .collect();
+        // Nothing shows whether a queue is idle, and no backup restores it, so no pattern takes one.
         let commits = |group: &&ListedGroup| group.protocol != Protocol::Share;
         let listed = listing
             .groups
@@ -205,6 +206,7 @@ impl Groups {
         let occupied = || Reason::GroupHasMembers.because(format!("group {id:?} has members"));
         // After a request whose answer was lost, the group may be gone by our own doing.
         let is_repeat = was_sent.load(Relaxed);
+        let mut is_queue = false;
         let state = match candidate.state {
             Some(state) if state != GroupState::Unknown && !is_repeat => state,
             _ => {
@@ -212,7 +214,7 @@ impl Groups {
                 // GROUP_NOT_FOUND would tell the caller that it is gone.
                 require_consumers(id, &description)
                     .map_err(|problem| Reason::WrongGroupType.because(problem.message))?;
-                refuse_share_group(id, description.protocol)?;
+                is_queue = description.protocol == Protocol::Share;
                 match description.state {
                     GroupState::Dead if is_repeat => return Ok(()),
                     GroupState::Dead => return Err(not_found(id)),
@@ -223,9 +225,12 @@ impl Groups {
         if !state.has_no_members() {
             return Err(occupied());
         }
-        let offsets = match admin.committed(id, None, deadline).await {
-            Err(error) if error.fault == Fault::OpenTransaction => return Err(in_transaction()),
-            offsets => offsets?,
+        let offsets = match is_queue {
+            true => self.offsets_of(id, Protocol::Share, deadline).await?,
+            false => match admin.committed(id, None, deadline).await {
+                Err(error) if error.fault == Fault::OpenTransaction => return Err(in_transaction()),
+                offsets => offsets?,
+            },
         };
         self.check(id, candidate.idle_check, &offsets, deadline)
             .await?;

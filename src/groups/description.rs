@@ -45,7 +45,7 @@ pub fn require_consumers(group: &str, description: &GroupDescription) -> Result<
     }
 }
 
-/// For all that changes a group. What a share group has settled cannot be logged and restored.
+/// For all that changes a group's offsets. What a share group has settled cannot be logged and restored.
 pub fn refuse_share_group(group: &str, protocol: Protocol) -> Result<(), Problem> {
     match protocol {
         Protocol::Share => Err(Reason::WrongGroupType.because(format!(

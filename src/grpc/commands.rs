@@ -12,12 +12,13 @@ use super::{
     fields,
     inbound::{Inbound, Message},
     open::source,
+    producer,
     schema::Schema,
 };
 use crate::{
     api::v1::{self, subscribe_request::Command as Sent},
     memory::Reservation,
-    model::{Problem, Reason, limits},
+    model::{Output, Problem, Reason, limits, topic_name},
     session::{Command, Nack, Request, Scope, Seek},
 };
 
@@ -132,7 +133,7 @@ fn check(
 
 fn command(sent: Option<Sent>) -> Result<Command, Problem> {
     match sent {
-        Some(Sent::Ack(v1::Ack { ids, through })) => Ok(Command::Ack { ids, through }),
+        Some(Sent::Ack(sent_ack)) => ack(sent_ack),
         Some(Sent::Extend(v1::Extend { ids })) => Ok(Command::Extend(ids)),
         Some(Sent::CatchUp(_)) => Ok(Command::CatchUp),
         Some(Sent::Commit(_)) => Ok(Command::Commit),
@@ -158,6 +159,33 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
         }
         None => Err(Problem::invalid("command", "none is set")),
     }
+}
+
+fn ack(
+    v1::Ack {
+        ids,
+        through,
+        produce,
+    }: v1::Ack,
+) -> Result<Command, Problem> {
+    if produce.iter().all(|request| request.records.is_empty()) {
+        return Ok(Command::Ack { ids, through });
+    }
+    let fault = "it needs `ids`, and is refused with `through`";
+    fields::ensure(through == 0 && !ids.is_empty(), "ack.produce", fault)?;
+    Ok(Command::AckWithOutputs(ids, outputs(produce)))
+}
+
+fn outputs(requests: Vec<v1::ProduceRequest>) -> Result<Vec<Output>, Problem> {
+    let mut outputs = Vec::new();
+    for request in requests {
+        let topic = topic_name("ack.produce.topic", &request.topic)?;
+        for record in request.records.into_iter().enumerate() {
+            let (topic, record) = (topic.clone(), producer::record(record)?);
+            outputs.push(Output { topic, record });
+        }
+    }
+    Ok(outputs)
 }
 
 fn nack(nack: v1::Nack) -> Result<Nack, Problem> {

@@ -26,6 +26,9 @@ const FEATURES: &[&str] = &[
     "end",
     "last",
     "decode",
+    "queue",
+    "transactional",
+    "produce",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {
@@ -58,6 +61,14 @@ pub fn response(event: Event, as_text: bool) -> Response {
                 .map(|start| position(&start.partition, start.position))
                 .collect(),
         }),
+        Event::Shared(partitions) => {
+            let without_offset = |partition| v1::PartitionOffset {
+                offset: None,
+                ..position(partition, FetchPosition::at(0))
+            };
+            let partitions = partitions.iter().map(without_offset).collect();
+            Message::Assigned(v1::Assigned { partitions })
+        }
         Event::Batch(batch) => return Response::Batch(Batch { batch, as_text }),
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
             partitions: partitions(&list),

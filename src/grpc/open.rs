@@ -35,16 +35,38 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             )?;
             SessionKind::Broadcast(broadcast::new_id(prefix))
         }
+        Some(Membership::Queue(v1::Queue { id })) => {
+            check_queue(open, id)?;
+            SessionKind::Queue(id.clone())
+        }
         None => SessionKind::Groupless,
     };
     let in_group = kind.resumes_from_commits();
+    let is_queue = matches!(kind, SessionKind::Queue(_));
     let auto_ack = match fields::enumeration("open.ack_mode", open.ack_mode)? {
-        v1::AckMode::Unspecified => !in_group,
+        v1::AckMode::Unspecified => !in_group && !is_queue,
         mode => mode == v1::AckMode::Auto,
     };
     let fault = "it needs acks; set `ack_mode` to ACK_MODE_MANUAL";
     ensure(!auto_ack || open.retry.is_none(), "open.retry", fault)?;
     ensure(!auto_ack || !open.one_per_key, "open.one_per_key", fault)?;
+    ensure(
+        !auto_ack || !open.transactional || !kind.joins(),
+        "open.transactional",
+        fault,
+    )?;
+    let fault = "it needs `group` and `topics`, since only the group can fence an earlier owner";
+    ensure(
+        !open.transactional || kind.joins(),
+        "open.transactional",
+        fault,
+    )?;
+    let fault = "it is refused with `read_uncommitted`, which delivers aborted records";
+    ensure(
+        !open.transactional || !open.read_uncommitted,
+        "open.transactional",
+        fault,
+    )?;
     let has_offsets = !open.start_offsets.is_empty();
     let fault = "a group begins at its committed offsets, so this is refused with `group`";
     ensure(!in_group || !has_offsets, "open.start_offsets", fault)?;
@@ -68,6 +90,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             None if in_group || has_offsets => OffsetSpec::Earliest,
             None => OffsetSpec::Latest,
         },
+        has_own_start: open.start.is_some(),
         missing_offset: match fields::enumeration("open.missing_offset", open.missing_offset)? {
             v1::MissingOffset::Unspecified => None,
             v1::MissingOffset::Earliest => Some(MissingOffset::Earliest),
@@ -86,9 +109,10 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         replaces_filter: open.replace_filter,
         decodes: open.decode,
         delivery: DeliveryConfig {
-            window: window(open.window.unwrap_or_default())?,
+            window: window(open.window.unwrap_or_default(), is_queue)?,
             auto_ack,
             one_per_key: open.one_per_key,
+            is_transactional: open.transactional,
             has_retry_policy: open.retry.is_some(),
             max_attempts: (open.retry.as_ref())
                 .map(|retry| retry.max_attempts)
@@ -118,6 +142,45 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     };
     spec.check_source(&spec.source, [DEAD_LETTER_TOPIC, RETRY_TOPIC])?;
     Ok(spec)
+}
+
+fn check_queue(open: &v1::Open, id: &str) -> Result<(), Problem> {
+    durable_group_id("open.queue.id", id)?;
+    let retry = open.retry.as_ref();
+    for (field, is_set) in [
+        ("partitions", !open.partitions.is_empty()),
+        ("missing_offset", open.missing_offset != 0),
+        ("start_offsets", !open.start_offsets.is_empty()),
+        (
+            "retry.retry_topic",
+            retry.is_some_and(|retry| !retry.retry_topic.is_empty()),
+        ),
+        ("one_per_key", open.one_per_key),
+        ("stop_at_end", open.stop_at_end),
+        ("filter", open.filter.is_some()),
+        ("end", open.end.is_some()),
+        ("last", open.last > 0),
+        ("transactional", open.transactional),
+        (
+            "window.max_ahead",
+            open.window.is_some_and(|window| window.max_ahead > 0),
+        ),
+    ] {
+        let fault =
+            "it cannot apply to a queue, whose workers share partitions and have no offsets";
+        ensure(!is_set, &format!("open.{field}"), fault)?;
+    }
+    let mut steps = retry.iter().flat_map(|retry| &retry.backoff);
+    steps.try_for_each(|&step| {
+        duration_up_to("open.retry.backoff", step, limits::QUEUE_DELAY).map(drop)
+    })
+}
+
+fn durable_group_id(field: &str, id: &str) -> Result<(), Problem> {
+    fields::session_group_id(field, id, limits::ID_BYTES)?;
+    ensure(!id.trim().is_empty(), field, "required")?;
+    let fault = format!("the ending `{}` is kept for broadcasts", broadcast::SUFFIX);
+    ensure(!id.ends_with(broadcast::SUFFIX), field, fault)
 }
 
 fn end(end: &v1::End) -> Result<End, Problem> {
@@ -190,12 +253,8 @@ pub fn source(
 }
 
 fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKind, Problem> {
-    let field = "open.group.id";
     let id = &membership.id;
-    fields::session_group_id(field, id, limits::ID_BYTES)?;
-    ensure(!id.trim().is_empty(), field, "required")?;
-    let fault = format!("the ending `{}` is kept for broadcasts", broadcast::SUFFIX);
-    ensure(!id.ends_with(broadcast::SUFFIX), field, fault)?;
+    durable_group_id("open.group.id", id)?;
     let field = "open.group.assignor";
     let assignor = match fields::enumeration(field, membership.assignor)? {
         v1::Assignor::Unspecified => None,
@@ -210,7 +269,7 @@ fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKin
     })
 }
 
-fn window(window: v1::Window) -> Result<Window, Problem> {
+fn window(window: v1::Window, is_queue: bool) -> Result<Window, Problem> {
     let sized = |name: &str, given: u64, default: usize, most: usize| match given {
         0 => Ok(default),
         _ => fields::at_most(&format!("open.window.{name}"), given as usize, most),
@@ -218,7 +277,8 @@ fn window(window: v1::Window) -> Result<Window, Problem> {
     let max_records = sized(
         "max_records",
         window.max_records.into(),
-        500,
+        // What one worker of a queue holds, the others cannot take.
+        if is_queue { 1 } else { 500 },
         limits::WINDOW_RECORDS,
     )?;
     let max_message_bytes = match window.max_message_bytes as usize {

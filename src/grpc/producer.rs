@@ -83,7 +83,7 @@ impl ProducerApi {
     }
 }
 
-fn record((index, record): (usize, v1::NewRecord)) -> Result<NewRecord, Problem> {
+pub fn record((index, record): (usize, v1::NewRecord)) -> Result<NewRecord, Problem> {
     let invalid = |name, fault| Err(Problem::invalid(&format!("records[{index}].{name}"), fault));
     if record.partition.is_some_and(|partition| partition < 0) {
         return invalid(

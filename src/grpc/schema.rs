@@ -235,6 +235,7 @@ mod tests {
         let ack = v1::Ack {
             ids: vec![1, 300, u64::MAX],
             through: 7,
+            produce: Vec::new(),
         };
         let unpacked = [0x08, 0x01].repeat(4);
         let request = delimited(2, &[ack.encode_to_vec(), unpacked].concat());

@@ -24,7 +24,7 @@ fn code(reason: Reason) -> Option<Code> {
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
         | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit | HistoryRemoved
         | NativeConsumer | NoDeadLetterTopic | NoRetryTopic | NotPending | NothingToUndo
-        | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry => {
+        | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry | QueueUnfit => {
             Code::FailedPrecondition
         }
         AccessDenied | KafkaDenied => Code::PermissionDenied,
@@ -42,7 +42,8 @@ fn code(reason: Reason) -> Option<Code> {
         | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable | TopicInUse
         | WindowFullOfNacks | AlreadyDeadLettered | TransactionOpen | ForeignRecord
         | ProgressMapFull | ProgressNotStored | PausedByOperator | RecordSkipped
-        | ResumedByOperator | EndNotInLog | PatternMatchesInPart | RegistryUnavailable
+        | ResumedByOperator | OutputFailed | QueueMayDrop | QueueHeldUp | LockLost
+        | TransactionAborted | EndNotInLog | PatternMatchesInPart | RegistryUnavailable
         | SchemaNotFound | SchemaUnusable | Undecodable => return None,
     })
 }

@@ -45,6 +45,10 @@ pub enum Fault {
     /// Of a commit: one partition's, or that of all together.
     MetadataTooLarge,
     QueueFull,
+    /// A transaction is aborted, and cannot be written again.
+    TransactionLost,
+    /// A transaction may or may not be committed.
+    OutcomeUnknown,
     /// The handle is of no more use.
     Fatal,
 }
@@ -58,9 +62,11 @@ impl Fault {
         match code {
             RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED
             | RD_KAFKA_RESP_ERR_GROUP_AUTHORIZATION_FAILED
+            | RD_KAFKA_RESP_ERR_TRANSACTIONAL_ID_AUTHORIZATION_FAILED
             | RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED => Self::Denied,
             RD_KAFKA_RESP_ERR_INVALID_GROUP_ID
             | RD_KAFKA_RESP_ERR_INVALID_SESSION_TIMEOUT
+            | RD_KAFKA_RESP_ERR_INVALID_TRANSACTION_TIMEOUT
             | RD_KAFKA_RESP_ERR_GROUP_MAX_SIZE_REACHED
             | RD_KAFKA_RESP_ERR_UNSUPPORTED_ASSIGNOR
             | RD_KAFKA_RESP_ERR_UNSUPPORTED_FOR_MESSAGE_FORMAT
@@ -127,6 +133,16 @@ impl Error {
         errors.max_by_key(Self::is_permanent).map_or(Ok(()), Err)
     }
 
+    /// Whether a record would fail in the same way if it were written again.
+    pub fn refuses_record(&self) -> bool {
+        use Fault::*;
+        self.is_permanent()
+            || matches!(
+                self.fault,
+                TooLarge | Corrupt | UnknownTopic | UnknownPartition
+            )
+    }
+
     pub fn is_permanent(&self) -> bool {
         matches!(
             self.fault,
@@ -159,6 +175,7 @@ impl From<Error> for Problem {
             Fault::AssignorConflict => Reason::AssignorConflict,
             Fault::TooLarge => Reason::RecordTooLarge,
             Fault::QueueFull => Reason::ProducerFull,
+            Fault::OutcomeUnknown => Reason::CommitFailed,
             _ => Reason::KafkaUnavailable,
         };
         reason.because(error.message)

@@ -11,7 +11,7 @@ use std::{
 use tokio::task::spawn_blocking;
 
 use super::{
-    Error, Fault, KafkaConfig, Settings, SharedNotify,
+    Error, Fault, Generation, KafkaConfig, Settings, SharedNotify,
     ffi::{EventKind, Handle, List},
 };
 use crate::model::{Assignor, StoredOffset, TopicName, TopicPartition};
@@ -75,6 +75,12 @@ impl Member {
 
     pub fn id(&self) -> String {
         self.handle.member_id()
+    }
+
+    /// Unset unless it is in the group. Kafka fences no commit that names no member.
+    pub fn generation(&self) -> Option<Generation> {
+        let (member_id, id) = self.handle.generation()?;
+        (!member_id.is_empty() && id > 0).then_some(Generation { member_id, id })
     }
 
     pub fn join(&mut self, topics: &[TopicName]) -> Result<(), Error> {

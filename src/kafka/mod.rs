@@ -7,6 +7,8 @@
 //! | [`admin`] | Offsets, groups, settings and rights |
 //! | [`fetch`] | Reads partitions |
 //! | [`member`], [`producer`] | Group membership and producing, through librdkafka |
+//! | [`share`] | Membership of a share group, and its fetches and acks |
+//! | [`transaction`] | One session's transactions |
 //! | [`ffi`] | All `unsafe` code. A handle is one librdkafka client, with its own threads |
 //! | [`settings`] | One configuration for all of these |
 //!
@@ -22,15 +24,19 @@ mod member;
 mod oauth;
 mod producer;
 mod settings;
+mod share;
+mod transaction;
 mod wire;
 
 pub use admin::{Admin, OpenTransaction, Operation, Operations, Watermarks, require_all};
-pub use codec::{SizeLimit, Wire, consumer_assignment};
+pub use codec::{AckType, ShareAcks, ShareKey, SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
 pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers, Scan};
 pub use member::{Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use settings::{KafkaConfig, RegistryConfig, Settings, Sources, brokers};
+pub use share::{AckOutcome, Acquired, ShareConfig, ShareFetched, ShareMember, ShareSession};
+pub use transaction::{Generation, Transactions, Unit};
 pub use wire::{Client, MetadataByTopic};
 
 /// Notified whenever a reader or a member has something new to poll.

@@ -70,6 +70,8 @@ pub struct PartitionHistory {
     log_start_offset: i64,
     /// From the first offset to the second, the log held no record.
     empty_range: Option<(i64, i64)>,
+    /// Of a share group, at the last sample.
+    share_lag: Option<i64>,
     /// Whether the group's members left its topic unread, the last time that showed.
     pub is_dropped: Option<bool>,
     pub has_had_owner: bool,
@@ -84,6 +86,7 @@ impl PartitionHistory {
             trend: Trend::default(),
             commits: CommitHistory::default(),
             empty_range: None,
+            share_lag: None,
             is_dropped: None,
             has_had_owner: false,
             last_known: LastKnown::default(),
@@ -290,6 +293,13 @@ impl PartitionHistory {
         self.log_start_offset = log.log_start_offset;
         let is_expected =
             (progress.notes.busy_until_ms).is_some_and(|until| context.wall_ms < until);
+        // A queue's start offset stays at its longest job, while the other workers go on.
+        let share_lag = reading.share_lag.flatten();
+        let before = std::mem::replace(&mut self.share_lag, share_lag);
+        let is_expected = is_expected
+            || share_lag
+                .zip(before)
+                .is_some_and(|(now, before)| now < before);
         let sample = Sample {
             at_ms: context.at_ms,
             position,

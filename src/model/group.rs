@@ -139,7 +139,7 @@ impl From<ShareOffset> for StoredOffset {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Broker {
     pub id: i32,
     pub address: Arc<str>,

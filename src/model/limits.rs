@@ -30,6 +30,8 @@ pub const SMALLEST_MESSAGE_BYTES: usize = 1024;
 pub const ACK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 pub const NACK_DELAY: Duration = Duration::from_secs(24 * 3600);
 pub const BACKOFF_STEPS: usize = 100;
+/// A record that waits holds up its partition for every worker of the queue.
+pub const QUEUE_DELAY: Duration = Duration::from_secs(60);
 /// Of those that a Reply names.
 pub const IGNORED_IDS: usize = 10_000;
 pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);

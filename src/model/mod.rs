@@ -41,7 +41,7 @@ pub use progress::{
     DeadLetterCount, Disconnects, LoggedRecord, NotPending, ProgressMap, RetryBacklog, RetryState,
     SessionNotes, Skip,
 };
-pub use record::{Header, HeaderRef, NewRecord, Record};
+pub use record::{Header, HeaderRef, NewRecord, Output, Record};
 pub use record_filter::{FieldCondition, FilterHash, HeaderCondition, IndexTerm, RecordFilter};
 pub use retry_record::Origin;
 pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rangemap::{RangeMap, RangeSet};
 
-use super::FetchPosition;
+use super::{FetchPosition, TopicId};
 
 /// What is known of an unsettled record's earlier deliveries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,6 +62,12 @@ impl ProgressMap {
         record.leader_epoch.is_some()
             && self.leader_epochs.get(&record.offset) == record.leader_epoch.as_ref()
             && self.settled.contains(&record.offset)
+    }
+
+    /// Whether the next owner will believe all that it lists as settled.
+    pub fn is_verifiable(&self, topic_id: Option<TopicId>) -> bool {
+        (self.settled.iter())
+            .all(|run| topic_id.is_some() && self.leader_epochs.gaps(run).next().is_none())
     }
 
     /// Whether the map was made when another record had this one's offset.

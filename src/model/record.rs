@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Decoded, FetchPosition, varint};
+use super::{Decoded, FetchPosition, TopicName, varint};
 
 const RECORD_FRAMING: usize = 60;
 const HEADER_FRAMING: usize = 18;
@@ -207,5 +207,19 @@ impl NewRecord {
             .iter()
             .map(|header| header.key.len() + len(&header.value));
         len(&self.key) + len(&self.value) + headers.sum::<usize>()
+    }
+}
+
+/// A record that an ack produces.
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub topic: TopicName,
+    pub record: NewRecord,
+}
+
+impl Output {
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + size_of_val(&self.record.headers[..]) + self.record.payload_bytes()
     }
 }

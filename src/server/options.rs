@@ -48,6 +48,11 @@ pub struct Options {
     #[arg(hide_env_values = true)]
     schema_registry: Option<String>,
 
+    /// How the transactional ids of sessions begin. Kafka's ACLs must grant Write on this prefix
+    #[arg(long, env = "TOPICWIRE_TRANSACTIONAL_ID_PREFIX", value_name = "TEXT")]
+    #[arg(default_value = "topicwire-")]
+    pub transactional_id_prefix: String,
+
     /// Write nothing to Kafka: no commit, record, reset, deletion or sweep
     #[arg(long, env = "TOPICWIRE_READ_ONLY", value_parser = BoolishValueParser::new())]
     pub read_only: bool,

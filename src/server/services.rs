@@ -139,6 +139,8 @@ pub fn start(
     let shared = session::Services {
         admin: admin.clone(),
         committer,
+        client,
+        transactional_id_prefix: options.transactional_id_prefix.clone(),
         readers: readers.clone(),
         summaries: Default::default(),
         permits: Permits::new(capacity, settings.clone(), budget.clone()).into(),

@@ -6,10 +6,12 @@ use tokio::{runtime, sync::mpsc};
 use tracing::Instrument;
 
 use super::{
-    api::{Request, Spec},
-    context::{Events, Services, SessionContext, Summary, outbox::outbox, shutting_down},
-    driver::{self, SessionPermissions},
+    api::{Request, SessionKind, Spec},
+    context::{Events, Inbox, Services, SessionContext, Summary, outbox::outbox, shutting_down},
+    driver,
     fetch::SharedFetchers,
+    permissions::SessionPermissions,
+    queue,
     state::Stats,
 };
 use crate::{
@@ -111,16 +113,32 @@ impl Sessions {
         let (outbox, events) = outbox(context.notify.clone(), context.permit.clone());
         let (sender, requests) = mpsc::channel(WAITING_REQUESTS);
         let session = async move {
-            let outcome = driver::run(
-                &context,
-                &outbox,
-                (requests, operator_commands),
-                spec,
-                permissions,
-                shared,
-                command_id,
-            )
-            .await;
+            let inbox = Inbox::new(requests, operator_commands);
+            let outcome = match spec.kind {
+                SessionKind::Queue(_) => {
+                    Box::pin(queue::run(
+                        &context,
+                        &outbox,
+                        inbox,
+                        spec,
+                        permissions,
+                        command_id,
+                    ))
+                    .await
+                }
+                _ => {
+                    driver::run(
+                        &context,
+                        &outbox,
+                        inbox,
+                        spec,
+                        permissions,
+                        shared,
+                        command_id,
+                    )
+                    .await
+                }
+            };
             match &outcome {
                 Ok(()) => tracing::info!("closed"),
                 Err(problem) => tracing::info!(

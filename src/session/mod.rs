@@ -5,11 +5,14 @@
 //! | [`api`] | Settings, commands and events |
 //! | [`state`] | Decides what is sent and committed. No I/O |
 //! | [`subscription`] | Matches topics as the cluster changes. No I/O |
+//! | [`permissions`] | The rights that a session needs |
 //! | [`context`] | What a session holds of its instance |
+//! | [`writer`] | Writes outputs, retries and dead letters |
 //! | [`group`] | Membership and commits |
 //! | [`offsets`] | Start offsets, and those of a Seek |
 //! | [`fetch`] | Gets records, from the shared fetcher or from one of the session's own |
 //! | [`driver`] | The loop that connects all these |
+//! | [`queue`] | The state and the loop of a session in a share group |
 //! | [`manager`] | Opens and lists sessions |
 //!
 //! A part imports only parts in earlier rows.
@@ -21,10 +24,13 @@ mod fetch;
 mod group;
 mod manager;
 mod offsets;
+mod permissions;
+mod queue;
 #[cfg(test)]
 mod simulation;
 mod state;
 mod subscription;
+mod writer;
 
 pub use api::*;
 pub use context::{Capacity, Permits, Services, Summary, shutting_down};

@@ -24,6 +24,7 @@ async fn the_commit_follows_acks_in_any_order_and_never_passes_a_gap() {
             Command::Ack(v1::Ack {
                 ids: vec![],
                 through: 9,
+                produce: Vec::new(),
             }),
             "",
         )
@@ -187,6 +188,7 @@ async fn records_that_wait_in_the_server_do_not_time_out() {
                 Command::Ack(v1::Ack {
                     ids: vec![],
                     through: through as u64,
+                    produce: Vec::new(),
                 }),
                 "",
             )

@@ -146,6 +146,7 @@ async fn a_refused_command_gets_a_reply_and_changes_nothing() {
         Command::Ack(v1::Ack {
             ids: ids.into(),
             through,
+            produce: Vec::new(),
         })
     };
     for (command, expected) in [

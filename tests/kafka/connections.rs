@@ -105,6 +105,7 @@ async fn acks_that_arrive_just_before_a_cancel_are_committed() {
             let ack = v1::Ack {
                 ids: vec![id],
                 through: 0,
+                produce: Vec::new(),
             };
             session.send(Command::Ack(ack), "").await;
         }

@@ -200,6 +200,7 @@ async fn a_replica_that_was_frozen_reports_its_partitions_lost_and_commits_nothi
             Command::Ack(v1::Ack {
                 ids: vec![3],
                 through: 0,
+                produce: Vec::new(),
             }),
             "",
         )

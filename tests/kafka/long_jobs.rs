@@ -73,6 +73,7 @@ async fn a_rebalance_waits_for_a_job_while_the_rest_of_the_group_works() {
     let ack = Command::Ack(v1::Ack {
         ids: vec![1, 2],
         through: 0,
+        produce: Vec::new(),
     });
     assert_eq!(first.reply_to(ack).await.ignored_ids, [0; 0]);
     assert_eq!(second.receives(5).await.offsets(), [1, 2, 3, 4, 5]);
@@ -96,6 +97,7 @@ async fn a_reply_names_the_ids_that_came_too_late() {
         Command::Ack(v1::Ack {
             ids: ids.into(),
             through,
+            produce: Vec::new(),
         })
     };
     let nack = Command::Nack(v1::Nack {

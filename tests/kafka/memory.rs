@@ -154,7 +154,14 @@ async fn large_acks_behind_a_slow_seek_wait_in_bounded_memory() {
     for _ in 0..12 {
         let ids = vec![1; 4 * MIB];
         session
-            .send(Command::Ack(v1::Ack { ids, through: 0 }), "")
+            .send(
+                Command::Ack(v1::Ack {
+                    ids,
+                    through: 0,
+                    produce: Vec::new(),
+                }),
+                "",
+            )
             .await;
     }
     session.ack([1]).await;

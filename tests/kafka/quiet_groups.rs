@@ -86,6 +86,7 @@ async fn kip_848_sessions_keep_their_member_ids_through_a_frozen_broker() {
                     Command::Ack(v1::Ack {
                         ids: Vec::new(),
                         through,
+                        produce: Vec::new(),
                     }),
                     "",
                 )

@@ -37,7 +37,11 @@ async fn an_ack_through_does_not_pass_a_nacked_record() {
     let ids = vec![6];
     let through = 11;
     session
-        .ask(Command::Ack(v1::Ack { ids, through }))
+        .ask(Command::Ack(v1::Ack {
+            ids,
+            through,
+            produce: Vec::new(),
+        }))
         .await
         .unwrap();
     session.commit().await;

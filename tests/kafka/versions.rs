@@ -26,6 +26,10 @@ async fn works_on(version: &'static str, protocols: &[&str]) {
     let server = Server::start(&kafka).await;
     kafka.create("test1", 2).await;
     does_the_main_job(&kafka, &server).await;
+    if !version.is_empty() {
+        let refusal = server.refusal(of_topic("test1").in_queue("jobs")).await;
+        assert!(refusal.message().contains("needs Kafka 4.2"), "{refusal}");
+    }
 
     for protocol in protocols {
         for instance in ["static", ""] {
@@ -72,6 +76,31 @@ async fn works_on(version: &'static str, protocols: &[&str]) {
     assert_descriptions_agree(&kafka, &server, protocols.len() + 2).await;
     assert_lag_agrees(&kafka, &server).await;
     assert!(assert_log_agrees(&kafka, &server).await > 10);
+    copies_in_a_transaction(&kafka, &server).await;
+}
+
+async fn copies_in_a_transaction(kafka: &Kafka, server: &Server) {
+    for topic in ["input", "output"] {
+        kafka.create(topic, 1).await;
+    }
+    kafka
+        .write(
+            "input",
+            (0..3).map(|number| json!({"headers": [["order", base64(number.to_string())]]})),
+            json!({}),
+        )
+        .await;
+    let open = of_topic("input")
+        .in_group("copier")
+        .transactional()
+        .to_the_end();
+    let answer =
+        |record: &v1::ConsumedRecord| ack_with(vec![record.id], "output", vec![copy_of(record)]);
+    shuffling(server.channel(), open, std::future::pending(), answer)
+        .await
+        .unwrap();
+    assert_eq!(kafka.order_numbers("output").await.len(), 3);
+    assert_eq!(kafka.offsets("copier").await, [3]);
 }
 
 async fn does_the_main_job(kafka: &Kafka, server: &Server) {

@@ -1,5 +1,6 @@
 import com.fasterxml.jackson.databind.JsonNode;
 import java.time.Duration;
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.Properties;
@@ -60,10 +61,12 @@ final class Applications {
     return true;
   }
 
+  /** Returns the offsets that it has accepted. */
   private Object share(String group, String topic, CountDownLatch stop) {
     Map<String, Object> settings =
         Map.of("bootstrap.servers", bootstrap, "group.id", group, "client.id", "application");
     var bytes = new ByteArrayDeserializer();
+    List<Long> offsets = new ArrayList<>();
     try (var consumer = new KafkaShareConsumer<>(settings, bytes, bytes)) {
       consumer.subscribe(List.of(topic));
       while (stop.getCount() > 0) {
@@ -71,10 +74,12 @@ final class Applications {
           if (record.key() != null) {
             await(stop);
           }
+          offsets.add(record.offset());
         }
+        consumer.commitSync();
       }
     }
-    return true;
+    return offsets;
   }
 
   private static void await(CountDownLatch stop) {

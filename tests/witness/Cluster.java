@@ -12,6 +12,7 @@ import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.DeleteRecordsOptions;
 import org.apache.kafka.clients.admin.GroupListing;
+import org.apache.kafka.clients.admin.ListShareGroupOffsetsSpec;
 import org.apache.kafka.clients.admin.MemberDescription;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
@@ -300,14 +301,37 @@ final class Cluster {
     return true;
   }
 
+  /** Changes the settings of a topic or of a group. */
   Object configure(JsonNode request) throws Exception {
-    var topic = new ConfigResource(ConfigResource.Type.TOPIC, request.path("topic").asText());
+    var resource =
+        request.has("group")
+            ? new ConfigResource(ConfigResource.Type.GROUP, request.path("group").asText())
+            : new ConfigResource(ConfigResource.Type.TOPIC, request.path("topic").asText());
     for (var setting : settings(request).entrySet()) {
       var entry = new ConfigEntry(setting.getKey(), setting.getValue());
       var change = new AlterConfigOp(entry, AlterConfigOp.OpType.SET);
-      admin.incrementalAlterConfigs(Map.of(topic, List.of(change))).all().get();
+      admin.incrementalAlterConfigs(Map.of(resource, List.of(change))).all().get();
+      while (request.has("group") && !has(resource, entry)) {
+        Thread.sleep(2);
+      }
     }
     return true;
+  }
+
+  private boolean has(ConfigResource resource, ConfigEntry entry) throws Exception {
+    var config = admin.describeConfigs(List.of(resource)).all().get().get(resource);
+    return entry.value().equals(config.get(entry.name()).value());
+  }
+
+  /** How many records a share group has yet to settle, or null while it does not know. */
+  Object queueLag(JsonNode request) throws Exception {
+    String group = request.path("group").asText();
+    var result = admin.listShareGroupOffsets(Map.of(group, new ListShareGroupOffsetsSpec()));
+    var partitions = result.partitionsToOffsetInfo(group).get().values();
+    if (partitions.isEmpty() || partitions.stream().anyMatch(it -> it == null || it.lag().isEmpty())) {
+      return null;
+    }
+    return partitions.stream().mapToLong(it -> it.lag().get()).sum();
   }
 
   static TopicPartition partition(JsonNode request) {

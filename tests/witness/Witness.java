@@ -91,6 +91,7 @@ public final class Witness {
       case "elect-unclean" -> cluster.electUncleanly(request);
       case "replicas" -> cluster.replicas(request);
       case "configure" -> cluster.configure(request);
+      case "queue-lag" -> cluster.queueLag(request);
       case "log" -> OffsetsLog.format(records.readAll("__consumer_offsets"));
       case "versions" -> OffsetsLog.everyVersion(request);
       case "impostor" -> Impostor.join(bootstrap, request);
@@ -101,6 +102,8 @@ public final class Witness {
       case "segment" -> Segments.generate(request);
       case "drain" -> records.drain(request);
       case "read" -> records.read(request);
+      case "order-numbers" -> Transactions.orderNumbers(bootstrap, request);
+      case "transform" -> Transactions.transform(bootstrap, request);
       case "join" -> members.join(request);
       case "seen" -> members.seen(request);
       case "pace" -> members.pace(request);

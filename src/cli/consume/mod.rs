@@ -171,7 +171,12 @@ impl Consumer {
                     }
                     let through = batch.records.last().map_or(0, |last| last.id);
                     let ids = Vec::new();
-                    send(Command::Ack(v1::Ack { ids, through })).await;
+                    send(Command::Ack(v1::Ack {
+                        ids,
+                        through,
+                        produce: Vec::new(),
+                    }))
+                    .await;
                 }
                 Some(Some(Event::Opened(opened))) => {
                     let is_missing = |name: &&str| !opened.features.iter().any(|has| has == name);

@@ -33,6 +33,10 @@ pub struct Options {
     #[arg(long, value_name = "PREFIX", conflicts_with = "group")]
     broadcast: Option<String>,
 
+    /// Take records from this share group, beside its other workers
+    #[arg(long, value_name = "ID", conflicts_with_all = ["group", "broadcast", "partition", "last", "to", "stop_at_end", "conditions"])]
+    queue: Option<String>,
+
     /// How the group shares partitions [default: as its members do, or cooperative-sticky]
     #[arg(long, value_enum, requires = "group")]
     assignor: Option<Assignor>,
@@ -103,7 +107,8 @@ impl Options {
                     let assignor = self.assignor.map_or(0, |assignor| assignor as i32);
                     Membership::Group(v1::GroupMembership { id, assignor })
                 })
-                .or(broadcast),
+                .or(broadcast)
+                .or(self.queue.map(|id| Membership::Queue(v1::Queue { id }))),
             ack_mode: v1::AckMode::Manual.into(),
             window: Some(v1::Window {
                 max_records: self.window,
@@ -129,7 +134,9 @@ impl Options {
             (None, _) => {}
             (Some(PositionArg::At(at)), _) => open.start = position(at),
             (Some(PositionArg::Offset(_)), _) if is_in_group(&open) => {
-                bail!("--from with an offset cannot go with --group, which keeps its own offsets")
+                bail!(
+                    "--from with an offset cannot go with --group or --queue, which keep their own offsets"
+                )
             }
             (Some(PositionArg::Offset(offset)), _) => {
                 open.start_offsets = start::everywhere_at("--from", offset, &open, channel).await?;
@@ -159,11 +166,18 @@ pub fn needed_features(open: &v1::Open) -> impl Iterator<Item = &'static str> {
         ("end", open.end.is_some()),
         ("last", open.last > 0),
         ("decode", open.decode),
+        (
+            "queue",
+            matches!(open.membership, Some(Membership::Queue(_))),
+        ),
     ];
     (features.into_iter()).filter_map(|(name, is_needed)| is_needed.then_some(name))
 }
 
-/// Such a session goes on from the group's commits.
+/// Such a session goes on from where its group is.
 pub fn is_in_group(open: &v1::Open) -> bool {
-    matches!(open.membership, Some(Membership::Group(_)))
+    matches!(
+        open.membership,
+        Some(Membership::Group(_) | Membership::Queue(_))
+    )
 }

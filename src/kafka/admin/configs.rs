@@ -15,6 +15,7 @@ use crate::{
 
 const TOPIC_RESOURCE: i8 = 2;
 const BROKER_RESOURCE: i8 = 4;
+const GROUP_RESOURCE: i8 = 32;
 
 impl Admin {
     pub async fn topic_settings(
@@ -25,19 +26,34 @@ impl Admin {
         self.settings(None, TOPIC_RESOURCE, topic, deadline).await
     }
 
+    pub async fn group_settings(
+        &self,
+        group: &str,
+        deadline: Instant,
+    ) -> Result<HashMap<String, String>, Error> {
+        self.settings(None, GROUP_RESOURCE, group, deadline).await
+    }
+
+    pub async fn broker_settings(
+        &self,
+        broker: &Broker,
+        deadline: Instant,
+    ) -> Result<HashMap<String, String>, Error> {
+        (self.settings(
+            Some(broker),
+            BROKER_RESOURCE,
+            &broker.id.to_string(),
+            deadline,
+        ))
+        .await
+    }
+
     /// Whether the broker checks no rights. In doubt, no.
     pub async fn is_open_to_all(&self, broker: i32, deadline: Instant) -> bool {
         let Some(broker) = self.client.broker(broker) else {
             return false;
         };
-        let settings = self
-            .settings(
-                Some(&broker),
-                BROKER_RESOURCE,
-                &broker.id.to_string(),
-                deadline,
-            )
-            .await;
+        let settings = self.broker_settings(&broker, deadline).await;
         settings.is_ok_and(|settings| {
             settings
                 .get("authorizer.class.name")

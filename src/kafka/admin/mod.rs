@@ -23,7 +23,6 @@ use commits::{FetchOffsets, FetchShareOffsets};
 use coordinators::Coordinators;
 use describe::DescribeGroups;
 use groups::DeleteGroups;
-use itertools::Itertools;
 use kafka_protocol::messages::BrokerId;
 use offsets::OffsetLookups;
 pub use rights::{Operation, Operations};
@@ -31,8 +30,8 @@ use tokio::time::Instant;
 pub use transactions::OpenTransaction;
 pub use watermarks::{Watermarks, require_all};
 
-use super::{Client, Error, MetadataByTopic, codec::known};
-use crate::model::{TopicName, TopicPartition};
+use super::{Client, Error, MetadataByTopic, codec::known, wire::by_topic};
+use crate::model::TopicName;
 
 #[derive(Clone)]
 pub struct Admin {
@@ -106,19 +105,4 @@ impl Admin {
             .metadata(topics, Some(Instant::now()), deadline)
             .await
     }
-}
-
-/// Nests partitions under their topics, as requests do.
-fn by_topic<'a, P, T>(
-    partitions: impl IntoIterator<Item = (&'a TopicPartition, P)>,
-    topic: impl Fn(&str, Vec<P>) -> T,
-) -> Vec<T> {
-    let named = partitions
-        .into_iter()
-        .map(|(partition, item)| (&*partition.topic, item));
-    named
-        .into_group_map()
-        .into_iter()
-        .map(|(name, items)| topic(name, items))
-        .collect()
 }

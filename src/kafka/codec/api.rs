@@ -89,5 +89,13 @@ apis! {
     DescribeProducers: DescribeProducersRequest => DescribeProducersResponse, 0..=0, throttle_time_ms;
     ListTransactions: ListTransactionsRequest => ListTransactionsResponse, 0..=0, throttle_time_ms;
     DescribeTransactions: DescribeTransactionsRequest => DescribeTransactionsResponse, 0..=0, throttle_time_ms;
+    // Later versions of these six belong to the transaction protocol of KIP-890.
+    InitProducerId: InitProducerIdRequest => InitProducerIdResponse, 0..=4, throttle_time_ms;
+    AddPartitionsToTxn: AddPartitionsToTxnRequest => AddPartitionsToTxnResponse, 0..=3, throttle_time_ms;
+    Produce: ProduceRequest => ProduceResponse, 3..=9, throttle_time_ms;
+    AddOffsetsToTxn: AddOffsetsToTxnRequest => AddOffsetsToTxnResponse, 0..=3, throttle_time_ms;
+    TxnOffsetCommit: TxnOffsetCommitRequest => TxnOffsetCommitResponse, 3..=3, throttle_time_ms;
+    EndTxn: EndTxnRequest => EndTxnResponse, 0..=3, throttle_time_ms;
+    ShareGroupHeartbeat: ShareGroupHeartbeatRequest => ShareGroupHeartbeatResponse, 1..=1, throttle_time_ms;
     DescribeCluster: DescribeClusterRequest => DescribeClusterResponse, 0..=1, throttle_time_ms;
 }

@@ -73,6 +73,14 @@ pub fn response(bytes: &[u8]) -> bool {
         read::<DescribeShareOffsets>,
         read::<DescribeConfigsRequest>,
         read::<DescribeClusterRequest>,
+        read::<ShareGroupHeartbeatRequest>,
+        read::<ShareFetch>,
+        read::<InitProducerIdRequest>,
+        read::<AddPartitionsToTxnRequest>,
+        read::<AddOffsetsToTxnRequest>,
+        read::<TxnOffsetCommitRequest>,
+        read::<EndTxnRequest>,
+        read::<ProduceRequest>,
         |_, bytes: &Bytes| consumer_assignment(bytes, &mut SizeLimit::default()).is_some(),
     ];
     let [api, version, frame @ ..] = bytes else {

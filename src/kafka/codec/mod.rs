@@ -13,6 +13,7 @@ mod groups;
 pub mod harness;
 mod primitives;
 mod records;
+mod share;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,9 @@ pub use groups::{
 };
 pub use primitives::Wire;
 pub use records::{DecodeOptions, RecordDecoder};
+pub use share::{
+    AckType, SessionEpoch, ShareAcknowledge, ShareAcks, ShareFetch, ShareKey, ShareResponse,
+};
 
 /// Why bytes could not be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

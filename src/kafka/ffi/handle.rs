@@ -198,6 +198,18 @@ impl Handle {
         }
     }
 
+    /// The member id, and the generation or member epoch, as of one moment.
+    pub fn generation(&self) -> Option<(String, i32)> {
+        // SAFETY: the handle is valid. The metadata is null or ours, and its text is copied first.
+        unsafe {
+            let metadata = c::rd_kafka_consumer_group_metadata(self.ptr()).as_mut()?;
+            let id = text(c::rd_kafka_consumer_group_metadata_member_id(metadata)).into_owned();
+            let generation = c::rd_kafka_consumer_group_metadata_generation_id(metadata);
+            c::rd_kafka_consumer_group_metadata_destroy(metadata);
+            Some((id, generation))
+        }
+    }
+
     /// The result arrives in `events`.
     pub fn commit(&self, offsets: &List) -> Result<(), Error> {
         let queue = self.events.raw;

@@ -102,7 +102,7 @@ impl Producer {
         topic: &Topic,
         records: &[NewRecord],
     ) -> (TopicConfig, Vec<Option<Error>>) {
-        let compresses = self.settings.kafka_config().compresses();
+        let compresses = self.settings.kafka_config().codec().is_some();
         let check = |config: TopicConfig| {
             let now_ms = Timestamp::now().as_millisecond();
             let refusal = |record| config.check(&topic.name, record, compresses, now_ms).err();

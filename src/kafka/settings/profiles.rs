@@ -100,12 +100,14 @@ impl KafkaConfig {
         config
     }
 
-    /// Whether the operator has chosen a codec for produced records.
-    pub(in crate::kafka) fn compresses(&self) -> bool {
-        let mut codecs = (self.overrides.iter()).filter(|(key, _)| {
+    /// The operator's codec for produced records.
+    pub(in crate::kafka) fn codec(&self) -> Option<&str> {
+        let codecs = (self.overrides.iter()).filter(|(key, _)| {
             key.ends_with("compression.type") || key.ends_with("compression.codec")
         });
-        codecs.any(|(_, codec)| codec != "none")
+        codecs
+            .map(|(_, codec)| codec.as_str())
+            .find(|codec| *codec != "none")
     }
 
     pub(in crate::kafka) fn producer(&self, batching: Batching) -> ClientConfig {

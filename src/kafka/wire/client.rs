@@ -13,7 +13,10 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::{cache::MetadataCache, connection::Connection, failure::ConnectFailure, pool::Pool};
+use super::{
+    cache::MetadataCache, connection::Connection, failure::ConnectFailure, pool::Pool,
+    sasl::authenticate_if_due,
+};
 use crate::{
     kafka::{Error, Fault, Settings, codec::Api},
     model::Broker,
@@ -109,6 +112,33 @@ impl Client {
             lease.receive::<A>(size, version).await
         };
         self.with_lease(broker, deadline, call).await
+    }
+
+    /// For requests that the broker ties to one connection. `own` is that, until a request fails.
+    pub async fn send_on<A: Api>(
+        &self,
+        own: &mut Option<Connection>,
+        broker: &Broker,
+        deadline: Instant,
+        request: &A,
+    ) -> Result<A::Response, Error> {
+        let call = async {
+            let mut connection = match own.take() {
+                Some(connection) => connection,
+                None => self.cluster.pool.take(&broker.address).await?,
+            };
+            authenticate_if_due(&mut connection).await?;
+            let version = connection.version::<A>()?;
+            let configured = &connection.config.transport.client_id;
+            let client_id = self.client_id.as_ref().unwrap_or(configured).clone();
+            let size = connection.send(request, version, &client_id).await?;
+            let decoded = connection.receive::<A>(size, version).await?;
+            *own = Some(connection);
+            Ok(decoded.response)
+        };
+        timeout_at(deadline, call)
+            .await
+            .unwrap_or_else(|_| Err(timed_out()))
     }
 
     /// The version in which [`Client::send`] would send this request now.

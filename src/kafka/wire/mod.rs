@@ -5,6 +5,7 @@
 mod cache;
 mod client;
 mod connection;
+mod coordinator;
 mod failure;
 mod metadata;
 mod pool;
@@ -12,10 +13,30 @@ mod sasl;
 
 pub use cache::{Leader, MetadataByTopic, TopicMetadata};
 pub use client::{Client, timed_out};
+pub use connection::Connection;
+pub use coordinator::{Coordinator, CoordinatorKind, is_retriable, quick_backoff};
+use itertools::Itertools;
+
+use crate::model::TopicPartition;
 
 use kafka_protocol::protocol::StrBytes;
 
 /// A name or an id as a request carries it.
 pub fn text<T: From<StrBytes>>(text: &str) -> T {
     StrBytes::from_string(text.to_owned()).into()
+}
+
+/// Nests partitions under their topics, as requests do.
+pub fn by_topic<'a, P, T>(
+    partitions: impl IntoIterator<Item = (&'a TopicPartition, P)>,
+    topic: impl Fn(&str, Vec<P>) -> T,
+) -> Vec<T> {
+    let named = partitions
+        .into_iter()
+        .map(|(partition, item)| (&*partition.topic, item));
+    named
+        .into_group_map()
+        .into_iter()
+        .map(|(name, items)| topic(name, items))
+        .collect()
 }

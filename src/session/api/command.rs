@@ -8,10 +8,10 @@ use std::{
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::spec::Source;
+use super::spec::{DeliveryConfig, Source};
 use crate::{
     memory::Reservation,
-    model::{OffsetSpec, Problem, ResumeOffset, TopicPartition},
+    model::{OffsetSpec, Output, Problem, ResumeOffset, TopicPartition, limits},
 };
 
 #[derive(Debug)]
@@ -30,6 +30,8 @@ pub enum Command {
         ids: Vec<u64>,
         through: u64,
     },
+    /// Outputs that are malformed fail their records' attempt, so they are no error of the command.
+    AckWithOutputs(Vec<u64>, Result<Vec<Output>, Problem>),
     Nack(Nack),
     Extend(Vec<u64>),
     Commit,
@@ -55,6 +57,38 @@ pub struct Nack {
     pub delay: Option<Duration>,
     pub reason: Arc<str>,
     pub dead_letter: bool,
+}
+
+impl Command {
+    pub fn needs_manual_acks(field: &str) -> Problem {
+        Problem::invalid(
+            field,
+            "with ACK_MODE_AUTO a record is acked once it is sent",
+        )
+    }
+}
+
+impl Nack {
+    pub fn check(&self, config: &DeliveryConfig) -> Result<(), Problem> {
+        if config.auto_ack {
+            return Err(Command::needs_manual_acks("nack"));
+        } else if self.dead_letter && config.max_attempts.is_none() {
+            let fault = "the session has no `retry.dead_letter_topic`";
+            return Err(Problem::invalid("nack.dead_letter", fault));
+        }
+        Ok(())
+    }
+
+    /// What an output that can never be written makes of its ack.
+    pub fn for_outputs(cause: &str) -> Self {
+        let reason = format!("an output cannot be written: {cause}");
+        Self {
+            ids: Vec::new(),
+            delay: None,
+            reason: reason[..reason.floor_char_boundary(limits::NACK_REASON_BYTES)].into(),
+            dead_letter: false,
+        }
+    }
 }
 
 #[derive(Debug)]

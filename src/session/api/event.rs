@@ -20,6 +20,8 @@ pub enum Event {
         removed: Vec<TopicName>,
     },
     Assigned(Vec<Start>),
+    /// What Assigned is in a queue, which has no offsets.
+    Shared(Vec<TopicIdPartition>),
     Batch(Batch),
     Revoking(Vec<TopicPartition>, Duration),
     Revoked {
@@ -116,9 +118,19 @@ impl Notice {
                 | ForeignRecord
                 | ProgressNotStored
                 | RegistryUnavailable
+                | OutputFailed
+                | TransactionAborted
+                | LockLost
         ) {
             tracing::warn!(reason = reason.name(), cause = message, "notice");
         }
+    }
+
+    pub fn half_closed() -> Self {
+        Self::general(Reason::HalfClosed.because(
+            "the request stream has ended, so no ack can come and the session closes; keep it open, \
+             or set `ack_mode` to ACK_MODE_AUTO",
+        ))
     }
 
     pub fn recreated(topic: &TopicName) -> Self {

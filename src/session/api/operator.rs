@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use tokio::sync::oneshot;
 
-use crate::model::{LoggedRecord, NotPending, PauseChange, TopicIdPartition, TopicPartition};
+use crate::model::{
+    LoggedRecord, NotPending, PauseChange, Problem, Reason, TopicIdPartition, TopicPartition,
+};
 
 #[derive(Debug)]
 pub enum OperatorCommand {
@@ -44,4 +46,8 @@ pub enum RecordStage {
     Backoff,
     Forwarding,
     Blocked,
+}
+
+pub fn ended_by(caller: &str) -> Problem {
+    Reason::EndedByOperator.because(format!("{caller} has ended the session; open again"))
 }

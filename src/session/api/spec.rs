@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::Retries;
+use crate::groups::broadcast;
 use crate::model::{
     Assignor, Filter, FilterHash, Isolation, OffsetSpec, Problem, RecordFilter, ResumeOffset,
     TopicName, TopicPartition,
@@ -17,6 +18,8 @@ pub struct Spec {
     pub kind: SessionKind,
     pub source: Source,
     pub start: OffsetSpec,
+    /// The client chose it.
+    pub has_own_start: bool,
     pub missing_offset: Option<MissingOffset>,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
     pub last: Option<u32>,
@@ -76,13 +79,26 @@ pub enum SessionKind {
     ManualAssignment(String),
     /// Joins a group. Without an assignor, it uses that of the other members.
     Member(String, Option<Assignor>),
+    /// Joins a share group.
+    Queue(String),
 }
 
 impl SessionKind {
     pub fn group_id(&self) -> Option<&str> {
         match self {
             Self::Groupless => None,
-            Self::Broadcast(id) | Self::ManualAssignment(id) | Self::Member(id, _) => Some(id),
+            Self::Broadcast(id)
+            | Self::ManualAssignment(id)
+            | Self::Member(id, _)
+            | Self::Queue(id) => Some(id),
+        }
+    }
+
+    /// What grants and dashboards go by: the group's id, or a broadcast's prefix.
+    pub fn lasting_name(&self) -> Option<&str> {
+        match self {
+            Self::Broadcast(id) => broadcast::prefix_of(id),
+            kind => kind.group_id(),
         }
     }
 
@@ -101,6 +117,7 @@ pub struct DeliveryConfig {
     pub window: Window,
     pub auto_ack: bool,
     pub one_per_key: bool,
+    pub is_transactional: bool,
     pub has_retry_policy: bool,
     /// Set if there is a dead-letter topic. Otherwise a record is retried for ever.
     pub max_attempts: Option<u32>,

@@ -4,13 +4,16 @@
 //! Invariant: the permit is held until the session's last event is read and its last Kafka client
 //! is closed, so neither can pile up outside the limits.
 
+mod inbox;
 pub mod outbox;
 mod permits;
 mod summary;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub use inbox::Inbox;
 pub use outbox::Events;
+use outbox::Outbox;
 use parking_lot::Mutex;
 pub use permits::{Capacity, Permits, SessionPermit};
 pub use summary::Summary;
@@ -18,16 +21,22 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     background,
-    kafka::{Admin, Producer, Readers, Settings, SharedNotify},
+    kafka::{Admin, Client, Producer, Readers, Settings, SharedNotify},
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
     schemas::Registry,
+    session::{
+        api::{Event, Source, Spec},
+        subscription::check_exists,
+    },
     topics::Watcher,
 };
 
 /// What all sessions share.
 pub struct Services {
     pub settings: Settings,
+    pub client: Client,
+    pub transactional_id_prefix: String,
     pub admin: Admin,
     /// For the commits of sessions that join no group, which should not queue behind other calls.
     pub committer: Admin,
@@ -36,7 +45,7 @@ pub struct Services {
     pub budget: MemoryBudget,
     pub watcher: Watcher,
     pub registry: Registry,
-    /// For dead letters and retries.
+    /// For outputs, dead letters and retries outside transactions.
     pub producer: Producer,
     pub instance: String,
     /// Cancelled when the server starts to drain.
@@ -82,6 +91,48 @@ impl SessionContext {
             .get(session_id)?
             .lock()
             .assignor
+    }
+
+    /// For Resubscribe.
+    pub async fn check_exists(&self, source: &Source, spec: &Spec) -> Result<(), Problem> {
+        let watcher = &self.services.watcher;
+        if check_exists(source, spec, &watcher.current()).is_err() {
+            // It may have been created a moment ago.
+            check_exists(source, spec, &*watcher.fresh().await?)?;
+        }
+        Ok(())
+    }
+
+    /// Unset if the client leaves first.
+    pub async fn while_opening<T>(
+        &self,
+        outbox: &Outbox,
+        prepare: impl Future<Output = Result<T, Problem>>,
+    ) -> Result<Option<T>, Problem> {
+        let abandoned = async {
+            while !outbox.progress().abandoned {
+                self.notify.notified().await;
+            }
+        };
+        tokio::select! {
+            prepared = Box::pin(prepare) => prepared.map(Some),
+            () = self.services.shutdown.cancelled() => Err(shutting_down()),
+            () = abandoned => Ok(None),
+        }
+    }
+
+    /// Lists the session, and sends Opened.
+    pub fn announce(&self, outbox: &Outbox, assignor: Option<Assignor>) {
+        self.summary.lock().assignor = assignor;
+        (self.services.summaries.lock()).insert(self.id.clone(), self.summary.clone());
+        tracing::info!("opened");
+        let group_id = self.summary.lock().group_id.clone();
+        outbox.push(Event::Opened {
+            session_id: self.id.clone(),
+            group_id,
+            instance: self.services.instance.clone(),
+            assignor,
+        });
     }
 
     /// Closes Kafka clients on another thread, since that can block for a long time.

@@ -194,6 +194,7 @@ fn weight(event: &Event) -> usize {
                 (added.len() + removed.len()) * PER_PARTITION
             }
             Event::Assigned(starts) => starts.len() * PER_PARTITION,
+            Event::Shared(partitions) => partitions.len() * PER_PARTITION,
             Event::Committed(offsets) => offsets.len() * PER_PARTITION,
             Event::Progress { positions, .. } => positions.len() * PER_PARTITION,
             Event::Revoking(partitions, _) | Event::Revoked { partitions, .. } => {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::{FutureExt, future::OptionFuture};
 use tokio::time::sleep;
 
 use super::{Completion, Driver};
@@ -55,7 +56,11 @@ impl Driver<'_> {
                 let reappeared = target.iter().filter_map(reappeared).collect();
                 let resolver = self.resolver.clone();
                 let joins = self.spec.kind.joins();
+                // A commit of this session's that is under way may be for these very partitions.
+                let earlier =
+                    (self.writer.transactions.as_ref()).map(|transactions| transactions.wait());
                 self.spawn(async move {
+                    OptionFuture::from(earlier).await;
                     let resolved = resolver.resolve(&target, &reappeared).await;
                     // A group's offsets go with their topic, which the watcher may not know yet.
                     let mut starts = resolved.iter().flat_map(|resolved| &resolved.starts);
@@ -78,7 +83,19 @@ impl Driver<'_> {
                 });
             }
             Action::Commit(commits) => self.group.as_mut()?.commit(now, commits, &mut self.session),
-            Action::Forward(to, records) => self.forward(to, records),
+            Action::Forward(to, records) => {
+                let write = self
+                    .writer
+                    .forward((&self.spec, &self.subscription), to, &records);
+                self.spawn(async move { Completion::Forwarded(to, records, write.await) });
+            }
+            Action::Produce(outputs) => self.spawn(
+                self.writer
+                    .clone()
+                    .produce(outputs)
+                    .map(Completion::Produced),
+            ),
+            Action::AbortTransaction => self.writer.transactions.as_ref()?.abort(),
             Action::End(outcome) => return Some(outcome),
         }
         None
@@ -133,8 +150,14 @@ impl Driver<'_> {
                 session.on_log_start_offset(now, epoch, offset)
             }
             Completion::Forwarded(to, records, outcomes) => {
-                self.on_forwarded(now, to, &records, outcomes)
+                let names = (&self.spec, &*self.fetcher.client_id);
+                (self.dead_letter_log).on_forwarded(now, names, to, &records, &outcomes);
+                self.writer
+                    .keep_only(session.on_forwarded(now, to, outcomes));
             }
+            Completion::Produced(outcomes) => self
+                .writer
+                .keep_only(session.on_outputs_written(now, outcomes)),
             Completion::SeekOffsets {
                 command_id,
                 targets,

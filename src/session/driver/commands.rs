@@ -6,28 +6,35 @@ use std::time::Instant;
 
 use super::{Completion, Driver};
 use crate::{
-    model::{OffsetSpec, Problem, Reason, TopicIdPartition},
+    model::{OffsetSpec, Problem, TopicIdPartition},
     session::{
-        api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source},
+        api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source, ended_by},
         offsets::resolve_seek,
-        subscription::check_exists,
     },
     telemetry::{NACKED, spans},
 };
 
 impl Driver<'_> {
     pub(super) fn has_runnable_command(&self) -> bool {
-        match self.backlog.front().map(|next| &next.command) {
+        let outputs = self.session.outputs();
+        match self.inbox.backlog.front().map(|next| &next.command) {
             _ if self.is_resolving_command => false,
+            // Both must come after the earlier acks, which count only once their outputs are stored.
+            Some(Ok(Command::Commit | Command::Seek { .. })) if outputs.bytes() > 0 => {
+                outputs.failure().is_some()
+            }
+            Some(Ok(Command::AckWithOutputs(..))) if self.session.is_full_of_outputs() => {
+                outputs.failure().is_some() && self.outbox.progress().abandoned
+            }
             Some(Ok(Command::Seek { .. })) => !self.session.is_seeking(),
             Some(_) => true,
-            None => !self.requests.is_empty(),
+            None => !self.inbox.requests.is_empty(),
         }
     }
 
     pub(super) async fn handle_commands(&mut self) {
         while self.has_runnable_command()
-            && let Some(request) = self.backlog.pop_front()
+            && let Some(request) = self.inbox.backlog.pop_front()
         {
             self.handle_command(request.command_id, request.command)
                 .await;
@@ -47,6 +54,20 @@ impl Driver<'_> {
         let outcome = match command {
             Err(problem) => Err(problem),
             Ok(Command::Ack { ids, through }) => session.ack(now, &ids, through),
+            Ok(Command::Commit | Command::Seek { .. })
+                if let Some(problem) = session.outputs().failure() =>
+            {
+                Err(problem)
+            }
+            // Its client is gone, and Kafka takes nothing. The records come again.
+            Ok(Command::AckWithOutputs(..)) if session.is_full_of_outputs() => return,
+            Ok(Command::AckWithOutputs(..)) if self.spec.delivery.auto_ack => {
+                Err(Command::needs_manual_acks("ack.produce"))
+            }
+            Ok(Command::AckWithOutputs(ids, outputs)) => {
+                let outputs = outputs.and_then(|outputs| self.permissions.check_outputs(outputs));
+                session.ack_with_outputs(now, ids, outputs)
+            }
             Ok(Command::Nack(nack)) => self.nack(now, &nack),
             Ok(Command::Extend(ids)) => session.extend(now, &ids),
             Ok(Command::Pause(scope)) => session.set_paused(&scope, true).map(|()| Vec::new()),
@@ -58,12 +79,7 @@ impl Driver<'_> {
             Ok(Command::HalfClose) if self.spec.delivery.auto_ack => return,
             Ok(Command::HalfClose) => {
                 if !session.is_closing() {
-                    session
-                        .actions
-                        .notify(Notice::general(Reason::HalfClosed.because(
-                            "the request stream has ended, so no ack can come and the session \
-                         closes; keep it open, or set `ack_mode` to ACK_MODE_AUTO",
-                        )));
+                    session.actions.notify(Notice::half_closed());
                 }
                 return session.on_disconnect(now, Ok(()));
             }
@@ -93,11 +109,7 @@ impl Driver<'_> {
             OperatorCommand::SetPause(change, listed) => {
                 self.session.set_operator_pause(now, &change, &listed)
             }
-            OperatorCommand::End(caller) => {
-                let message = format!("{caller} has ended the session; open again");
-                self.session
-                    .close(now, Err(Reason::EndedByOperator.because(message)));
-            }
+            OperatorCommand::End(caller) => self.session.close(now, Err(ended_by(&caller))),
         }
     }
 
@@ -166,15 +178,7 @@ impl Driver<'_> {
             let fault = "a session with a group cannot switch between `topics` and `partitions`";
             return Err(Problem::invalid("resubscribe", fault));
         }
-        let catalog = self.view.borrow().catalog.clone();
-        if check_exists(&source, &self.spec, &catalog).is_err() {
-            // It may have been created a moment ago.
-            check_exists(
-                &source,
-                &self.spec,
-                &*self.context.services.watcher.fresh().await?,
-            )?;
-        }
+        self.context.check_exists(&source, &self.spec).await?;
         Ok(source)
     }
 }

@@ -4,45 +4,36 @@
 
 mod actions;
 mod commands;
-mod forwarding;
 mod open;
-mod permissions;
 mod retry_topic;
 mod selection;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use forwarding::DeadLetterLog;
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, OptionFuture},
     stream::FuturesUnordered,
 };
-pub use permissions::SessionPermissions;
-use tokio::{
-    sync::{mpsc, watch},
-    time::sleep_until,
-};
+use tokio::{sync::watch, time::sleep_until};
 
 use super::{
-    api::{Event, Notice, OperatorCommand, Request, Spec},
-    context::{
-        SessionContext,
-        outbox::{self, Outbox},
-        shutting_down,
-    },
-    fetch::{Fetcher, SharedFetcher},
+    api::{Notice, Spec},
+    context::{Inbox, SessionContext, outbox::Outbox, shutting_down},
+    fetch::{Fetcher, SchemaLookups, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
+    permissions::SessionPermissions,
     state::{
         AssignmentEpoch, Destination, FailedRecord, ForwardOutcome, RequestId, SeekTargets,
         SessionState, TargetAssignment, WallClock,
     },
     subscription::Subscription,
+    writer::{DeadLetterLog, Writer},
 };
 use crate::{
     access::Caller,
@@ -50,17 +41,13 @@ use crate::{
     memory::{RecordReservation, Reservation},
     model::{
         FetchPosition, Problem, Reason, SchemaId, TopicIdPartition, TopicName, TopicPartition,
-        limits,
     },
     schemas::Lookup,
     topics::View,
 };
 
-const COMMANDS_PER_STEP: usize = 256;
 /// No event tells a session that others have freed memory.
-const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// The limit on unread replies and other events while the memory budget is short.
-const UNREAD_BYTES_WHEN_SHORT: usize = 2 * limits::MIB;
+pub const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The result of work that ran beside the loop.
 enum Completion {
@@ -76,6 +63,7 @@ enum Completion {
     EndOffsets(String, Result<BTreeMap<TopicIdPartition, i64>, Problem>),
     Forwarded(Destination, Vec<FailedRecord>, Vec<ForwardOutcome>),
     Group(GroupResult),
+    Produced(Vec<Result<(), kafka::Error>>),
     Schema(SchemaId, Lookup),
     /// With the topics that are still to be checked.
     FilterChecked(Result<BTreeSet<TopicName>, Problem>),
@@ -86,11 +74,7 @@ struct Driver<'a> {
     context: &'a SessionContext,
     spec: Spec,
     outbox: &'a Outbox,
-    requests: mpsc::Receiver<Request>,
-    operator_commands: mpsc::Receiver<Box<OperatorCommand>>,
-    /// Received, and not yet handled.
-    backlog: VecDeque<Request>,
-    requests_have_ended: bool,
+    inbox: Inbox,
     /// The offsets of a Seek or a CatchUp are being looked up, and later commands wait.
     is_resolving_command: bool,
     view: watch::Receiver<View>,
@@ -98,6 +82,7 @@ struct Driver<'a> {
     subscription: Subscription,
     permissions: SessionPermissions,
     fetcher: Fetcher<'a>,
+    writer: Writer<'a>,
     group: Option<GroupClient<'a>>,
     resolver: Arc<StartOffsetResolver>,
     tasks: FuturesUnordered<BoxFuture<'a, Completion>>,
@@ -106,7 +91,7 @@ struct Driver<'a> {
     buffer_memory: Reservation,
     /// The client has been told that Kafka is unavailable.
     in_outage: bool,
-    in_registry_outage: bool,
+    schema_lookups: SchemaLookups,
     /// A member began in these where the group had no commit to show its filter.
     topics_without_commit: BTreeSet<TopicName>,
     /// Why partitions wait to be assigned, as the client was last told.
@@ -118,10 +103,7 @@ struct Driver<'a> {
 pub async fn run(
     context: &SessionContext,
     outbox: &Outbox,
-    (requests, operator_commands): (
-        mpsc::Receiver<Request>,
-        mpsc::Receiver<Box<OperatorCommand>>,
-    ),
+    inbox: Inbox,
     mut spec: Spec,
     permissions: SessionPermissions,
     shared: SharedFetcher,
@@ -129,24 +111,17 @@ pub async fn run(
 ) -> Result<(), Problem> {
     let services = &*context.services;
     let view = services.watcher.follow();
-    let abandoned = async {
-        while !outbox.progress().abandoned {
-            context.notify.notified().await;
-        }
-    };
-    let prepared = tokio::select! {
-        prepared = Box::pin(open::prepare(context, &mut spec)) => prepared?,
-        () = services.shutdown.cancelled() => return Err(shutting_down()),
-        () = abandoned => return Ok(()),
+    let Some(prepared) = context
+        .while_opening(outbox, open::prepare(context, &mut spec))
+        .await?
+    else {
+        return Ok(());
     };
     let client_id = context.kafka_client_id(&spec.client_id);
     let mut driver = Driver {
         context,
         outbox,
-        requests,
-        operator_commands,
-        backlog: VecDeque::new(),
-        requests_have_ended: false,
+        inbox,
         is_resolving_command: false,
         view,
         session: SessionState::new(
@@ -158,27 +133,29 @@ pub async fn run(
         subscription: Subscription::of(&spec),
         permissions,
         fetcher: Fetcher::new(context, &spec, client_id.clone(), shared),
-        group: GroupClient::new(context, &spec, &client_id, prepared.assignor)?,
+        group: GroupClient::new(
+            context,
+            &spec,
+            &client_id,
+            prepared.assignor,
+            prepared.transactions.clone(),
+        )?,
+        writer: Writer {
+            services,
+            transactions: prepared.transactions,
+        },
         resolver: Arc::new(prepared.resolver),
         tasks: FuturesUnordered::new(),
         record_memory: services.budget.record_reservation(),
         buffer_memory: services.budget.empty_reservation(),
         in_outage: false,
-        in_registry_outage: false,
+        schema_lookups: SchemaLookups::default(),
         topics_without_commit: BTreeSet::new(),
         last_delay_reason: None,
         dead_letter_log: DeadLetterLog::default(),
         spec,
     };
-    context.summary.lock().assignor = prepared.assignor;
-    (services.summaries.lock()).insert(context.id.clone(), context.summary.clone());
-    tracing::info!("opened");
-    outbox.push(Event::Opened {
-        session_id: context.id.clone(),
-        group_id: driver.spec.kind.group_id().map(str::to_owned),
-        instance: services.instance.clone(),
-        assignor: prepared.assignor,
-    });
+    context.announce(outbox, prepared.assignor);
     driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
     driver.on_cluster_changed();
@@ -207,10 +184,12 @@ impl<'a> Driver<'a> {
     }
 
     /// Waiting for the member to close frees the session's permit before its client hears of the end.
-    async fn close(mut self, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
-        self.requests.close();
-        drop(self.operator_commands);
+    async fn close(self, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
+        drop(self.inbox);
         drop(self.fetcher);
+        if let Some(transactions) = &self.writer.transactions {
+            transactions.close().await;
+        }
         if let Some(group) = self.group {
             outcome = group.close(self.session.is_committing(), outcome).await;
         }
@@ -246,16 +225,11 @@ impl<'a> Driver<'a> {
             let now = Instant::now();
             let progress = self.outbox.progress();
             self.session.on_written(now, progress.written_id);
-            let is_short = || self.context.services.budget.is_short();
-            // Acks that were sent before a cancel may still be on their way here.
-            if progress.abandoned && self.requests_have_ended && self.backlog.is_empty() {
-                self.session.on_disconnect(now, Ok(()));
-            } else if progress.overflowing {
-                self.session
-                    .on_disconnect(now, Err(outbox::unread(limits::UNREAD_EVENT_BYTES)));
-            } else if progress.unread_bytes > UNREAD_BYTES_WHEN_SHORT && is_short() {
-                self.session
-                    .on_disconnect(now, Err(outbox::unread(UNREAD_BYTES_WHEN_SHORT)));
+            if let Some(outcome) = self
+                .inbox
+                .disconnect(&progress, &self.context.services.budget)
+            {
+                self.session.on_disconnect(now, outcome);
             }
             self.buffer_memory.set(progress.unread_bytes);
             let limit = self.record_memory.update(self.session.memory());
@@ -295,14 +269,8 @@ impl<'a> Driver<'a> {
         let timer = OptionFuture::from(deadline.map(|deadline| sleep_until(deadline.into())));
         let group_result =
             OptionFuture::from(self.group.as_mut().map(|group| group.requests.next()));
-        let mut requests = Vec::new();
         tokio::select! {
-            count = self.requests.recv_many(&mut requests, COMMANDS_PER_STEP),
-                if self.backlog.is_empty() && !self.requests_have_ended => {
-                self.requests_have_ended = count == 0;
-                self.backlog.extend(requests);
-            }
-            Some(command) = self.operator_commands.recv() => self.on_operator_command(*command),
+            command = self.inbox.receive() => command.into_iter().for_each(|command| self.on_operator_command(command)),
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some(Some(result)) = group_result => self.on_completion(Completion::Group(result)),
             Ok(()) = self.view.changed() => self.on_cluster_changed(),

@@ -11,7 +11,7 @@ use crate::{
         GroupFilter, InitialOffsets, choose_assignor, commit_initial_offsets, describe_usable,
         retry_until,
     },
-    kafka::require_all,
+    kafka::{Fault, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
@@ -31,6 +31,7 @@ pub struct Prepared {
     /// Set if the session joins a group.
     pub assignor: Option<Assignor>,
     pub notices: Vec<Notice>,
+    pub transactions: Option<Arc<Transactions>>,
 }
 
 pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepared, Problem> {
@@ -64,6 +65,7 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
         },
         assignor: None,
         notices,
+        transactions: start_transactions(context, spec, deadline).await?,
     };
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
     loop {
@@ -79,6 +81,37 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
             }
             outcome => return outcome.map(|()| prepared),
         }
+    }
+}
+
+async fn start_transactions(
+    context: &SessionContext,
+    spec: &Spec,
+    deadline: Instant,
+) -> Result<Option<Arc<Transactions>>, Problem> {
+    let Some(group) = spec
+        .kind
+        .group_id()
+        .filter(|_| spec.delivery.is_transactional)
+    else {
+        return Ok(None);
+    };
+    let services = &*context.services;
+    let prefix = &services.transactional_id_prefix;
+    // Each session has its own. The group's generation is what fences an earlier owner.
+    let id = format!("{prefix}{group}-{}", context.id);
+    let client = services
+        .client
+        .with_client_id(&context.kafka_client_id(&spec.client_id));
+    match Transactions::start(&client, id, group.to_owned(), deadline).await {
+        Ok(transactions) => Ok(Some(transactions.into())),
+        Err(error) if error.fault == Fault::Denied => Err(Reason::KafkaDenied.because(format!(
+            "`transactional` needs the server's Kafka account to have Write on transactional ids \
+             with the prefix {prefix:?}"
+        ))),
+        Err(error) => Err((error.fault)
+            .because(format!("Kafka begins no transaction: {error}"))
+            .into()),
     }
 }
 

@@ -1,21 +1,13 @@
 //! What filtering and decoding need from outside the session: schemas, and the group's filter.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
-
-use tokio::time::sleep;
+use std::{collections::BTreeSet, time::Instant};
 
 use super::{Completion, Driver};
 use crate::{
     groups::{ADMIN_TIMEOUT, retry_until},
     model::{SchemaId, TopicName},
     schemas::Lookup,
-    session::api::Notice,
 };
-
-const DELAY_AFTER_OUTAGE: Duration = Duration::from_secs(1);
 
 impl Driver<'_> {
     pub(super) fn look_up_wanted_schema(&mut self) {
@@ -24,23 +16,12 @@ impl Driver<'_> {
         else {
             return;
         };
-        let registry = &self.context.services.registry;
-        let is_repeated = self.in_registry_outage;
-        self.spawn(async move {
-            if is_repeated {
-                sleep(DELAY_AFTER_OUTAGE).await;
-            }
-            Completion::Schema(id, registry.lookup(id).await)
-        });
+        let lookup = (self.schema_lookups).begin(&self.context.services.registry, id);
+        self.spawn(async move { Completion::Schema(id, lookup.await) });
     }
 
     pub(super) fn on_schema(&mut self, id: SchemaId, lookup: Lookup) {
-        let was_in_outage =
-            std::mem::replace(&mut self.in_registry_outage, lookup.outage().is_some());
-        if let Some(problem) = lookup.outage().filter(|_| !was_in_outage) {
-            let message = format!("the session waits for schema {id}: {problem}");
-            (self.session.actions).notify(Notice::general(problem.reason.because(message)));
-        }
+        (self.session.actions).notify_all(self.schema_lookups.finish(id, &lookup));
         if let Some(selection) = &mut self.fetcher.selection {
             selection.on_lookup(id, lookup);
         }

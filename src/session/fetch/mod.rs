@@ -2,6 +2,7 @@
 //! their end, and from a reader of the session's own for those that are behind.
 
 mod fanout;
+mod lookups;
 mod routes;
 mod selection;
 mod selector;
@@ -12,8 +13,10 @@ use std::time::Instant;
 #[cfg(test)]
 pub use fanout::FanoutBuffer;
 pub use fanout::SubscriberId;
+pub use lookups::SchemaLookups;
 pub use routes::Routes;
 use selection::Selection;
+pub use selector::{Selector, Verdict};
 pub use shared::{SharedFetcher, SharedFetchers};
 
 use super::{

@@ -63,9 +63,7 @@ impl Selection {
     /// After an outage it wants the schema again, if a record still needs it.
     pub fn on_lookup(&mut self, id: SchemaId, lookup: Lookup) {
         self.awaited = None;
-        if lookup.outage().is_none() {
-            self.selector.learn(id, lookup);
-        }
+        self.selector.learn(id, lookup);
     }
 
     /// For a partition that stops, or is read from elsewhere.

@@ -44,7 +44,11 @@ impl Selector {
         })
     }
 
+    /// An outage teaches it nothing.
     pub fn learn(&mut self, id: SchemaId, lookup: Lookup) {
+        if lookup.outage().is_some() {
+            return;
+        }
         let bytes: usize = self.schemas.values().map(|known| known.bytes).sum();
         if bytes > KEPT_SCHEMA_BYTES || self.schemas.len() >= KEPT_SCHEMAS {
             self.schemas.clear();

@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
-    kafka::{self, Fault, Member, MemberEvent},
+    kafka::{self, Fault, Member, MemberEvent, Transactions},
     model::{Assignor, FilterHash, Problem, Reason, TopicPartition},
     session::{
         api::{SessionKind, Spec},
@@ -54,6 +55,8 @@ pub struct GroupClient<'a> {
     filter: Option<FilterHash>,
     /// Set if the session joins.
     member: Option<(Membership, Member)>,
+    /// Set if every commit goes through a transaction.
+    transactions: Option<Arc<Transactions>>,
     /// Counts commits. In their metadata, it shows that a session without a member is alive.
     liveness_sequence: u64,
     commit_order: CommitOrder,
@@ -71,6 +74,7 @@ impl<'a> GroupClient<'a> {
         spec: &Spec,
         client_id: &str,
         assignor: Option<Assignor>,
+        transactions: Option<Arc<Transactions>>,
     ) -> Result<Option<Self>, kafka::Error> {
         let kind = &spec.kind;
         let drain_timeout = spec.delivery.drain_timeout;
@@ -97,7 +101,8 @@ impl<'a> GroupClient<'a> {
             member: member.transpose()?,
             liveness_sequence: 0,
             commit_order: CommitOrder::default(),
-            metadata: MetadataEncoder::new(),
+            metadata: MetadataEncoder::new(transactions.is_some()),
+            transactions,
             drain_timeout,
             stale_offsets: BTreeSet::new(),
             requests: FuturesUnordered::new(),
@@ -115,8 +120,30 @@ impl<'a> GroupClient<'a> {
             ..CommitMetadata::default()
         };
         let offsets = (self.metadata).encode(now, commits, &common, &mut session.actions);
-        let first = self.commit_order.begin(offsets);
-        self.send_commit(now, first, session);
+        let Some(offsets) = offsets else {
+            return session.on_commit_result(now, Err(CommitFailure::TooManyGaps));
+        };
+        let Some(transactions) = &self.transactions else {
+            let first = self.commit_order.begin(offsets);
+            return self.send_commit(now, first, session);
+        };
+        match self
+            .member
+            .as_ref()
+            .and_then(|(_, client)| client.generation())
+        {
+            Some(generation) => (self.requests).push(
+                transactions
+                    .commit(generation, offsets)
+                    .map(GroupResult::Committed)
+                    .boxed(),
+            ),
+            None => self.on_commit_result(
+                now,
+                Err(Fault::Rebalancing.because("the member has yet to join again")),
+                session,
+            ),
+        }
     }
 
     fn send_commit(&mut self, now: Instant, offsets: Offsets, session: &mut SessionState) {
@@ -149,6 +176,14 @@ impl<'a> GroupClient<'a> {
         }));
     }
 
+    fn on_commit_answer(&mut self, input: &mut Input, result: Result<(), kafka::Error>) {
+        let is_fenced = (result.as_ref()).is_err_and(|error| error.fault == Fault::NotMember);
+        self.on_commit_result(input.now, result, input.session);
+        if let Some((membership, _)) = self.member.as_mut().filter(|_| is_fenced) {
+            membership.on_fenced(input);
+        }
+    }
+
     fn on_commit_result(
         &mut self,
         now: Instant,
@@ -167,6 +202,8 @@ impl<'a> GroupClient<'a> {
             Fault::MetadataTooLarge if !self.metadata.shrink() => {
                 CommitFailure::Permanent(error.into())
             }
+            Fault::OutcomeUnknown => CommitFailure::Permanent(error.into()),
+            Fault::TransactionLost => CommitFailure::TransactionLost(error.message),
             _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
             _ => CommitFailure::Retriable(error.message),
         });
@@ -188,9 +225,7 @@ impl<'a> GroupClient<'a> {
 
     pub fn on_result(&mut self, input: &mut Input, result: GroupResult) {
         match (result, &mut self.member) {
-            (GroupResult::Committed(result), _) => {
-                self.on_commit_result(input.now, result, input.session)
-            }
+            (GroupResult::Committed(result), _) => self.on_commit_answer(input, result),
             (GroupResult::Checked(check), Some((membership, client))) => {
                 membership.on_check(input, check, &client.id());
             }
@@ -212,14 +247,7 @@ impl<'a> GroupClient<'a> {
                     REBALANCES.add_to(if lost { "lost" } else { "revoked" }, 1);
                     membership.on_revoked(input, partitions, lost);
                 }
-                MemberEvent::Committed(result) => {
-                    let is_fenced =
-                        (result.as_ref()).is_err_and(|error| error.fault == Fault::NotMember);
-                    self.on_commit_result(input.now, result, input.session);
-                    if let Some((membership, _)) = self.member.as_mut().filter(|_| is_fenced) {
-                        membership.on_fenced(input);
-                    }
-                }
+                MemberEvent::Committed(result) => self.on_commit_answer(input, result),
                 MemberEvent::Failed(error)
                     if error.is_permanent() || error.fault == Fault::AssignorConflict =>
                 {

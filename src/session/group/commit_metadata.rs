@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::commit_order::Offsets;
 use crate::{
     groups::CommitMetadata,
-    model::{Reason, limits},
+    model::{ProgressMap, Reason, limits},
     session::{
         api::Notice,
         state::{Actions, Commit, NoticeLimiter},
@@ -15,6 +15,8 @@ use crate::{
 };
 
 pub struct MetadataEncoder {
+    /// In a transaction: the next owner would repeat the outputs of what a map leaves out.
+    needs_whole_maps: bool,
     /// Kafka does not tell a client its `offset.metadata.max.bytes`, so each refusal lowers this.
     max_bytes: usize,
     /// In the last commit.
@@ -23,22 +25,23 @@ pub struct MetadataEncoder {
 }
 
 impl MetadataEncoder {
-    pub fn new() -> Self {
+    pub fn new(needs_whole_maps: bool) -> Self {
         Self {
+            needs_whole_maps,
             max_bytes: limits::COMMIT_METADATA_BYTES,
             largest: 0,
             notices: NoticeLimiter::default(),
         }
     }
 
-    /// `common` has what is the same for every partition.
+    /// `common` has what is the same for every partition. Unset if a map must be whole, and is not.
     pub fn encode(
         &mut self,
         now: Instant,
         commits: Vec<Commit>,
         common: &CommitMetadata,
         actions: &mut Actions,
-    ) -> Offsets {
+    ) -> Option<Offsets> {
         self.largest = 0;
         let encode = |commit: Commit| {
             let metadata = CommitMetadata {
@@ -48,8 +51,21 @@ impl MetadataEncoder {
                 pauses: commit.pauses,
                 ..*common
             };
-            let (stored, left_out) =
-                metadata.with_map(commit.position, &commit.progress, self.max_bytes);
+            let with_map = |map: &ProgressMap| {
+                metadata
+                    .clone()
+                    .with_map(commit.position, map, self.max_bytes)
+            };
+            let (mut stored, mut left_out) = with_map(&commit.progress);
+            if self.needs_whole_maps && !commit.progress.is_verifiable(commit.partition.topic_id) {
+                return None;
+            } else if self.needs_whole_maps && !left_out.settled.is_empty() {
+                let mut settled = commit.progress;
+                let retries = std::mem::take(&mut settled.retries);
+                (stored, left_out) =
+                    Some(with_map(&settled)).filter(|(_, left_out)| left_out.is_empty())?;
+                left_out.retries = retries;
+            }
             self.largest = self.largest.max(stored.metadata.len());
             let partition = commit.partition.name;
             let reason = Reason::ProgressNotStored;
@@ -72,7 +88,7 @@ impl MetadataEncoder {
                     problem,
                 ));
             }
-            (partition, stored)
+            Some((partition, stored))
         };
         commits.into_iter().map(encode).collect()
     }

@@ -40,6 +40,7 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
         auto_ack: false,
         stop_at_end: false,
         has_end: false,
+        is_transactional: false,
         reports_progress: false,
         limit: None,
         drain_timeout: Duration::from_secs(2),

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Keeps a client that nacks at once from spinning with the server.
-const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
+pub const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
 /// Each further disconnect splits the records that were in flight into this many batches.
 const ISOLATION_SPLIT: usize = 16;
 /// What a delivery can grow by in the retry topic: its origin, and the name of that topic.
@@ -92,40 +92,49 @@ impl Acks {
         nack: &Nack,
         partitions: &mut Partitions,
     ) -> Result<Nacked, Problem> {
-        if self.config.auto_ack {
-            let fault = "with ACK_MODE_AUTO a record is acked once it is sent";
-            return Err(Problem::invalid("nack", fault));
-        } else if nack.dead_letter && self.config.max_attempts.is_none() {
-            let fault = "the session has no `retry.dead_letter_topic`";
-            return Err(Problem::invalid("nack.dead_letter", fault));
-        }
+        nack.check(&self.config)?;
         (partitions.index).check_sent("Nack", nack.ids.iter().copied())?;
         let mut records = Vec::new();
-        let ignored =
-            for_each_in_flight(&nack.ids, partitions, |_, (epoch, offset), partitions| {
-                let clock = partitions.clock;
-                partitions.update(epoch, |state, index| {
-                    let attempts = state.pending[offset].retry.attempts.saturating_add(1);
-                    let delay = nack.delay.unwrap_or_else(|| self.schedule.delay(attempts));
-                    let due = now + delay.max(MIN_NACK_DELAY);
-                    let nacked = Transition::Nacked {
-                        reason: nack.reason.clone(),
-                        due,
-                        due_ms: clock.millis_at(due),
-                    };
-                    let pending = state.pending.transition(now, index, offset, nacked);
-                    records.push((state.id.name.clone(), pending.record.clone()));
-                    let next = if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
-                        Transition::DeadLetter(nack.reason.clone())
-                    } else if self.may_wait_in_retry_topic(pending, delay) {
-                        Transition::ToRetryTopic
-                    } else {
-                        return;
-                    };
-                    state.pending.transition(now, index, offset, next);
-                });
-            });
+        let ignored = for_each_in_flight(
+            &nack.ids,
+            partitions,
+            |_, key @ (epoch, offset), partitions| {
+                self.fail(now, key, nack, partitions);
+                let state = &partitions[epoch];
+                records.push((state.id.name.clone(), state.pending[offset].record.clone()));
+            },
+        );
         Ok(Nacked { records, ignored })
+    }
+
+    /// Counts a failed attempt of one record. The ids of `nack` do not matter.
+    pub fn fail(
+        &self,
+        now: Instant,
+        (epoch, offset): RecordKey,
+        nack: &Nack,
+        partitions: &mut Partitions,
+    ) {
+        let clock = partitions.clock;
+        partitions.update(epoch, |state, index| {
+            let attempts = state.pending[offset].retry.attempts.saturating_add(1);
+            let delay = nack.delay.unwrap_or_else(|| self.schedule.delay(attempts));
+            let due = now + delay.max(MIN_NACK_DELAY);
+            let nacked = Transition::Nacked {
+                reason: nack.reason.clone(),
+                due,
+                due_ms: clock.millis_at(due),
+            };
+            let pending = state.pending.transition(now, index, offset, nacked);
+            let next = if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
+                Transition::DeadLetter(nack.reason.clone())
+            } else if self.may_wait_in_retry_topic(pending, delay) {
+                Transition::ToRetryTopic
+            } else {
+                return;
+            };
+            state.pending.transition(now, index, offset, next);
+        });
     }
 
     fn may_wait_in_retry_topic(&self, pending: &PendingRecord, delay: Duration) -> bool {
@@ -188,15 +197,22 @@ impl Acks {
         self.earliest_timer = Some(first.timer_start);
         is_due(self)?;
         let (epoch, offset) = first.key;
-        Some(Reason::AckTimeout.because(format!(
-            "offset {offset} of {} was not acked in {:?}",
-            partitions[epoch].id.name, self.config.window.ack_timeout
-        )))
+        Some(timed_out(
+            &partitions[epoch].id.name,
+            offset,
+            self.config.window.ack_timeout,
+        ))
     }
 }
 
+pub fn timed_out(partition: &TopicPartition, offset: i64, timeout: Duration) -> Problem {
+    Reason::AckTimeout.because(format!(
+        "offset {offset} of {partition} was not acked in {timeout:?}"
+    ))
+}
+
 #[inline]
-fn for_each_in_flight(
+pub fn for_each_in_flight(
     ids: &[u64],
     partitions: &mut Partitions,
     mut answer: impl FnMut(u64, RecordKey, &mut Partitions),

@@ -6,7 +6,7 @@ use super::{index::AssignmentEpoch, record::Destination};
 pub use crate::model::FailedRecord;
 use crate::{
     model::{
-        FetchPosition, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, TopicId,
+        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, TopicId,
         TopicIdPartition, TopicPartition,
     },
     session::api::{Batch, Event, Notice, Start},
@@ -40,6 +40,10 @@ pub enum Action {
     Commit(Vec<Commit>),
     /// Answer with `on_forwarded`.
     Forward(Destination, Vec<FailedRecord>),
+    /// The outputs of each ack. Answer with `on_outputs_written`.
+    Produce(Vec<Vec<Output>>),
+    /// Drop all that was written since the last commit.
+    AbortTransaction,
     /// The last action.
     End(Result<(), Problem>),
 }
@@ -83,6 +87,10 @@ pub struct Commit {
 pub enum CommitFailure {
     Retriable(String),
     Permanent(Problem),
+    /// Of a transaction: a progress map does not fit.
+    TooManyGaps,
+    /// Its outputs cannot be written again.
+    TransactionLost(String),
 }
 
 #[derive(Clone, Debug)]
@@ -134,7 +142,7 @@ impl Actions {
         }
     }
 
-    pub(super) fn take(&mut self) -> Vec<Action> {
+    pub fn take(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.0)
     }
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{
-        Disconnects, ProgressMap, Reason, Record, RetryState,
+        Disconnects, ProgressMap, Reason, Record, RetryState, TopicPartition,
         retry_record::{self, NotARetry},
     },
     session::api::{DeliveryConfig, Notice, RetryTopic},
@@ -45,7 +45,7 @@ impl Admission {
 
     /// The most bytes of records that the client can take in one batch of the partition.
     pub fn max_batch_bytes(&self, state: &PartitionState) -> usize {
-        (self.config.window.max_message_bytes).saturating_sub(framing(state))
+        (self.config.window.max_message_bytes).saturating_sub(batch_framing(&state.id.name))
     }
 
     /// Whether it can go from the queue straight into a batch.
@@ -204,7 +204,7 @@ impl Admission {
     fn too_large(&self, state: &PartitionState, pending: &PendingRecord) -> String {
         format!(
             "needs {} bytes where window.max_message_bytes is {}",
-            pending.size() + framing(state),
+            pending.size() + batch_framing(&state.id.name),
             self.config.window.max_message_bytes
         )
     }
@@ -229,8 +229,8 @@ impl Admission {
     }
 }
 
-fn framing(state: &PartitionState) -> usize {
-    BATCH_FRAMING + state.id.name.topic.len()
+pub fn batch_framing(partition: &TopicPartition) -> usize {
+    BATCH_FRAMING + partition.topic.len()
 }
 
 #[cold]

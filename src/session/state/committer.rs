@@ -21,6 +21,8 @@ use crate::{
 };
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+/// Readers see no output before its commit. Kafka Streams has the same interval.
+const TRANSACTION_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// Every partition is committed this often even if nothing moved. Kafka expires an offset by the
 /// age of its commit, unless a classic group's members read it; and a session that has not joined
@@ -32,6 +34,13 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Committer {
     has_group: bool,
     stores_progress: bool,
+    is_transactional: bool,
+    /// A write into the transaction is under way, which a commit must not overtake.
+    pub is_held: bool,
+    /// The last commit was not sent, since its progress map did not fit.
+    pub has_too_many_gaps: bool,
+    /// Since the last commit. A transaction keeps them, to write them again after an abort.
+    output_bytes: usize,
     notes: NoteWriter,
     in_flight: Option<CommitInFlight>,
     /// How many commits were begun.
@@ -60,10 +69,19 @@ struct CommitCommand {
 }
 
 impl Committer {
-    pub fn new(now: Instant, kind: &SessionKind, notes: NoteWriter) -> Self {
+    pub fn new(
+        now: Instant,
+        kind: &SessionKind,
+        is_transactional: bool,
+        notes: NoteWriter,
+    ) -> Self {
         Self {
             notes,
             has_group: kind.group_id().is_some(),
+            is_transactional,
+            is_held: false,
+            has_too_many_gaps: false,
+            output_bytes: 0,
             stores_progress: kind.resumes_from_commits(),
             in_flight: None,
             count: 0,
@@ -79,6 +97,16 @@ impl Committer {
 
     pub fn is_in_flight(&self) -> bool {
         self.in_flight.is_some()
+    }
+
+    /// While commits fail, more writes would only make the transaction larger. Gaps need them to close.
+    pub fn holds_up_writes(&self) -> bool {
+        self.is_in_flight() || self.retry_at.is_some() && !self.has_too_many_gaps
+    }
+
+    pub fn add_output_bytes(&mut self, bytes: usize, most: usize) {
+        self.output_bytes += bytes;
+        self.is_urgent |= self.is_transactional && self.output_bytes >= most;
     }
 
     pub fn last_failure(&self) -> &str {
@@ -121,7 +149,12 @@ impl Committer {
         actions.reply(command_id, Err(refusal));
     }
 
-    pub fn on_stored(&mut self, partitions: &mut Partitions, actions: &mut Actions) {
+    pub fn on_stored(&mut self, now: Instant, partitions: &mut Partitions, actions: &mut Actions) {
+        self.output_bytes = 0;
+        // Otherwise slow commits would leave no time for writes.
+        if self.is_transactional {
+            self.last_begun = now;
+        }
         let versions = (self.in_flight.take().into_iter()).flat_map(|commit| commit.versions);
         let moved = versions.filter_map(|(epoch, version @ (offset, _))| {
             let state = partitions.commit_states().get_mut(&epoch)?;
@@ -170,14 +203,21 @@ impl Committer {
     }
 
     fn next_commit(&self, partitions: &Partitions) -> Option<Instant> {
-        if !self.has_group || self.is_in_flight() {
+        if !self.has_group || self.is_in_flight() || self.is_held {
             None
         } else if self.retry_at.is_some() {
             self.retry_at
         } else if self.is_urgent {
             Some(self.last_begun)
         } else if partitions.has_changed {
-            Some(self.last_begun + COMMIT_INTERVAL)
+            Some(
+                self.last_begun
+                    + if self.is_transactional {
+                        TRANSACTION_INTERVAL
+                    } else {
+                        COMMIT_INTERVAL
+                    },
+            )
         } else {
             (!partitions.is_empty()).then_some(self.next_liveness_commit)
         }

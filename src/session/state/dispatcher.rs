@@ -315,7 +315,8 @@ impl Dispatcher {
     }
 
     fn fits_window(&self, index: &RecordIndex, size: usize) -> bool {
-        index.window_records == 0 || index.window_bytes + size <= self.config.window.max_bytes
+        index.window_records == 0
+            || index.window_bytes + index.output_bytes + size <= self.config.window.max_bytes
     }
 
     /// Small records share buffers, so one that stays in flight would keep its neighbours in

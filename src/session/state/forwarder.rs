@@ -36,6 +36,10 @@ impl Forwarder {
         }
     }
 
+    pub fn is_writing(&self) -> bool {
+        !self.writing.is_empty()
+    }
+
     pub fn deadline(&self, index: &RecordIndex) -> Option<Instant> {
         (self.not_before)
             .filter(|_| self.writing.is_empty() && index.next_to_forward(self.to).is_some())
@@ -76,19 +80,22 @@ impl Forwarder {
         }
     }
 
+    /// Returns for each record whether it was still pending.
     pub fn on_results(
         &mut self,
         now: Instant,
         outcomes: Vec<ForwardOutcome>,
         partitions: &mut Partitions,
         actions: &mut Actions,
-    ) {
+    ) -> Vec<bool> {
+        let mut was_pending = Vec::new();
         for ((failures, key @ (epoch, offset)), outcome) in self.writing.drain(..).zip(outcomes) {
             // Its partition may have been given up during the write.
-            let Some(pending) = partitions
+            let pending = partitions
                 .get(epoch)
-                .and_then(|state| state.pending.get(offset))
-            else {
+                .and_then(|state| state.pending.get(offset));
+            was_pending.push(pending.is_some());
+            let Some(pending) = pending else {
                 continue;
             };
             let due = (pending.retry.due_ms).map(|millis| partitions.clock.instant_at(millis));
@@ -135,5 +142,6 @@ impl Forwarder {
                 }
             }
         }
+        was_pending
     }
 }

@@ -46,6 +46,8 @@ pub struct RecordIndex {
     pub failed: BTreeSet<(Instant, RecordKey)>,
     pub window_records: usize,
     pub window_bytes: usize,
+    /// Of acks' outputs that are not yet written. They count against the window too.
+    pub output_bytes: usize,
     /// The last delivery id.
     pub last_id: u64,
     sent_bytes: u64,
@@ -61,7 +63,7 @@ impl RecordIndex {
         change: Change,
     ) {
         match pending.state() {
-            RecordState::WaitingForKey | RecordState::Due => {}
+            RecordState::WaitingForKey | RecordState::Due | RecordState::Producing => {}
             RecordState::InFlight(id) if change == Change::Remove => {
                 self.in_flight.remove(id as i64);
             }
@@ -135,20 +137,23 @@ impl RecordIndex {
         self.sent_bytes - in_flight.bytes_before
     }
 
-    /// One id that was never sent refuses its whole `command`.
-    pub fn check_sent(
-        &self,
-        command: &str,
-        mut ids: impl Iterator<Item = u64>,
-    ) -> Result<(), Problem> {
-        let last = self.last_id;
-        ids.find(|&id| id == 0 || id > last).map_or(Ok(()), |id| {
-            Err(Reason::UnknownId.because(format!(
-                "id {id} was never sent, so nothing in this {command} counts; ids count up from \
-                 1, are not offsets, and have reached {last}"
-            )))
-        })
+    pub fn check_sent(&self, command: &str, ids: impl Iterator<Item = u64>) -> Result<(), Problem> {
+        check_sent(command, ids, self.last_id)
     }
+}
+
+/// One id that was never sent refuses its whole `command`.
+pub fn check_sent(
+    command: &str,
+    mut ids: impl Iterator<Item = u64>,
+    last: u64,
+) -> Result<(), Problem> {
+    ids.find(|&id| id == 0 || id > last).map_or(Ok(()), |id| {
+        Err(Reason::UnknownId.because(format!(
+            "id {id} was never sent, so nothing in this {command} counts; ids count up from 1, are \
+             not offsets, and have reached {last}"
+        )))
+    })
 }
 
 /// Whether a record enters or leaves a state.

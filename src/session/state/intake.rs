@@ -26,7 +26,8 @@ pub struct Intake {
 /// What the session's records take, in whatever state they are.
 pub fn memory(partitions: &Partitions) -> usize {
     let index = &partitions.index;
-    let window = index.window_bytes + index.window_records * RECORD_OVERHEAD_BYTES;
+    let window =
+        index.window_bytes + index.output_bytes + index.window_records * RECORD_OVERHEAD_BYTES;
     partitions.queued_bytes + window + partitions.held_bytes
 }
 

@@ -23,6 +23,8 @@ mod intake;
 mod notes;
 mod notices;
 mod operator;
+mod output_queue;
+mod outputs;
 mod partition;
 mod partitions;
 mod pending;
@@ -35,19 +37,23 @@ mod stats;
 use std::{cmp::min_by_key, time::Instant};
 
 use acks::Acks;
+pub use acks::{MIN_NACK_DELAY, timed_out};
 pub use actions::*;
 use admission::Admission;
+pub use admission::batch_framing;
 use assignment::Assignment;
 pub use clock::WallClock;
 use committer::Committer;
 use dispatcher::Dispatcher;
 use drains::Drains;
 use forwarder::Forwarder;
-pub use index::AssignmentEpoch;
+pub use index::check_sent;
+pub use index::{AssignmentEpoch, RecordKey};
 use intake::Intake;
 use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
+pub use output_queue::OutputQueue;
 use partition::{PartitionState, Status};
 use partitions::{Epochs, Partitions};
 use progress::ProgressReporter;
@@ -86,6 +92,8 @@ pub struct SessionState {
     acks: Acks,
     /// By [`Destination`].
     forwarders: [Forwarder; 2],
+    outputs: OutputQueue<RecordKey>,
+    notices: NoticeLimiter,
     recovery: Recovery,
     committer: Committer,
     drains: Drains,
@@ -113,9 +121,12 @@ impl SessionState {
             acks: Acks::new(config, retries),
             forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
             recovery: Recovery::default(),
+            outputs: OutputQueue::default(),
+            notices: NoticeLimiter::default(),
             committer: Committer::new(
                 clock.instant,
                 &kind,
+                config.is_transactional,
                 NoteWriter::new(config, &retries.schedule),
             ),
             drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
@@ -152,15 +163,15 @@ impl SessionState {
         if self.dispatcher.is_at_limit(&partitions.index) {
             self.close(now, Ok(()));
         }
-        for forwarder in &mut self.forwarders {
-            forwarder.advance(now, &mut self.partitions, &mut self.actions);
-        }
         if !self.kind.joins() {
             self.on_group_stable(now);
         }
         self.advance_seek(now);
         self.advance_drains(now);
+        // A commit that is due goes before the next write.
+        self.committer.is_held = self.config.is_transactional && self.is_writing();
         (self.committer).advance(now, &mut self.partitions, &mut self.actions);
+        self.advance_writes(now);
         self.partitions.update_fetcher(&mut self.actions);
         self.partitions.shrink(now);
         self.end_if_closed();
@@ -170,13 +181,15 @@ impl SessionState {
     /// When to call [`SessionState::step`] if nothing happens before.
     pub fn next_deadline(&self) -> Option<Instant> {
         let partitions = &self.partitions;
+        let forwards =
+            (self.forwarders.iter()).filter_map(|forwarder| forwarder.deadline(&partitions.index));
+        let next_write = forwards.chain(self.outputs.deadline()).min();
         let deadlines = [
             self.acks
                 .deadline(partitions)
                 .filter(|_| !self.is_closing()),
             partitions.index.next_timer().map(|(end, _)| end),
-            self.forwarders[0].deadline(&partitions.index),
-            self.forwarders[1].deadline(&partitions.index),
+            next_write.filter(|_| self.may_write()),
             self.recovery.deadline,
             self.pauses.deadline,
             self.progress.deadline(),
@@ -340,6 +353,12 @@ impl SessionState {
         progress: ProgressMap,
         notice: Notice,
     ) {
+        // Its progress may be in a transaction that now aborts, so only its commit can be trusted.
+        if self.config.is_transactional {
+            self.lose(now, &[epoch].into());
+            self.actions.notify(notice);
+            return (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+        }
         let state = &self.partitions[epoch];
         let start = StartOffset {
             partition: state.id.clone(),
@@ -359,10 +378,23 @@ impl SessionState {
 
     /// Does nothing if no commit is in flight.
     pub fn on_commit_result(&mut self, now: Instant, result: Result<(), CommitFailure>) {
+        self.committer.has_too_many_gaps = matches!(result, Err(CommitFailure::TooManyGaps));
         match result {
             _ if !self.is_committing() => {}
+            Err(CommitFailure::TooManyGaps) => {
+                self.committer
+                    .on_failed(now, "its progress map did not fit".into());
+                self.wait_for_gaps(now);
+            }
+            Err(CommitFailure::TransactionLost(cause)) => {
+                self.committer.on_failed(now, cause.clone());
+                self.on_transaction_lost(now, &cause);
+            }
             Ok(()) => {
-                (self.committer).on_stored(&mut self.partitions, &mut self.actions);
+                (self.committer).on_stored(now, &mut self.partitions, &mut self.actions);
+                if self.config.is_transactional {
+                    self.resume_after_commit();
+                }
                 self.advance_seek(now);
                 self.committer.confirm_commands(&mut self.actions);
             }
@@ -376,14 +408,19 @@ impl SessionState {
         }
     }
 
-    /// With one outcome for each record, in order.
-    pub fn on_forwarded(&mut self, now: Instant, to: Destination, outcomes: Vec<ForwardOutcome>) {
+    /// With one outcome for each record, in order. Returns for each whether it was still pending.
+    pub fn on_forwarded(
+        &mut self,
+        now: Instant,
+        to: Destination,
+        outcomes: Vec<ForwardOutcome>,
+    ) -> Vec<bool> {
         self.forwarders[to as usize].on_results(
             now,
             outcomes,
             &mut self.partitions,
             &mut self.actions,
-        );
+        )
     }
 
     /// Partitions that are left out are asked for again.
@@ -427,8 +464,9 @@ impl SessionState {
         target: TargetAssignment,
         is_lost: impl Fn(&TopicPartition) -> bool,
     ) {
-        let (lost, revoked) = Assignment::compare(&self.partitions, &target, &is_lost);
+        let (lost, mut revoked) = Assignment::compare(&self.partitions, &target, &is_lost);
         self.lose(now, &lost);
+        revoked.retain(|&epoch| self.partitions.get(epoch).is_some());
         self.progress
             .report(now, &mut self.partitions, &mut self.actions);
         let grace = self.config.drain_timeout;
@@ -498,6 +536,7 @@ impl SessionState {
 
     /// Gives up partitions whose progress may not have been stored.
     fn lose(&mut self, now: Instant, epochs: &Epochs) {
+        let epochs = &self.abort_if_uncommitted(epochs);
         if let Some(seek) = self.seek.take_if(|seek| !seek.epochs.is_disjoint(epochs)) {
             let message = "a partition was taken away before its new offset was committed";
             let outcome = Err(Reason::PartitionsLost.because(message));

@@ -164,7 +164,7 @@ fn report(state: &PartitionState, offset: i64) -> RecordReport {
             Some(RecordState::WaitingForKey | RecordState::Due) => RecordStage::Waiting,
             Some(RecordState::InFlight(_)) => RecordStage::InFlight,
             Some(RecordState::Backoff(_)) => RecordStage::Backoff,
-            Some(RecordState::Forwarding(..)) => RecordStage::Forwarding,
+            Some(RecordState::Forwarding(..) | RecordState::Producing) => RecordStage::Forwarding,
         },
         attempts: (pending.map_or(state.inherited.retry_state(offset), |pending| pending.retry))
             .attempts,

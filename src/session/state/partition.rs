@@ -19,6 +19,8 @@ pub enum Status {
     MaxAhead,
     /// Its progress map could outgrow a commit.
     ProgressMapFull,
+    /// A transaction cannot commit until gaps among the acks have closed.
+    AwaitingCommit,
     /// Other partitions first send what their last owner left unsettled.
     Deferred,
     /// The records that wait outside the window have filled their buffer.

@@ -64,6 +64,7 @@ impl ByState {
                 change.list(&mut self.first_due, offset);
             }
             RecordState::InFlight(_)
+            | RecordState::Producing
             | RecordState::Forwarding(_, 0, _)
             | RecordState::Forwarding(.., WriteStep::Writing) => {
                 change.count(&mut self.awaited, 1);

@@ -20,6 +20,8 @@ pub enum RecordState {
     Due,
     /// The client has it under this delivery id, and has not answered.
     InFlight(u64),
+    /// It is acked, and its outputs are not yet stored.
+    Producing,
     /// It has failed, and is due again at this time.
     Backoff(Instant),
     /// With the number of writes that have failed.
@@ -48,6 +50,9 @@ pub enum Transition {
     /// Its stored due time has not come.
     NotDue(Instant),
     Sent(u64),
+    AckedWithOutputs,
+    /// Its ack also named a record that was no longer in flight.
+    AckVoided,
     Nacked {
         reason: Arc<str>,
         due: Instant,
@@ -152,7 +157,7 @@ impl PendingRecord {
                 InFlight(id)
             }
             (
-                InFlight(_),
+                InFlight(_) | Producing,
                 Nacked {
                     reason,
                     due,
@@ -183,6 +188,8 @@ impl PendingRecord {
                 self.fail(reason);
                 Forwarding(Destination::DeadLetters, 0, WriteStep::Queued)
             }
+            (InFlight(_), AckedWithOutputs) => Producing,
+            (Producing, AckVoided) => Due,
             (Backoff(_), ToRetryTopic) => Forwarding(Destination::Retries, 0, WriteStep::Queued),
             (Forwarding(to, failures, WriteStep::Queued), WriteStarted) => {
                 Forwarding(to, failures, WriteStep::Writing)

@@ -30,9 +30,14 @@ pub struct LastProgress {
 impl SessionState {
     pub fn last_progress(&self) -> impl Iterator<Item = (&TopicPartition, LastProgress)> {
         self.partitions.iter().map(|(_, state)| {
+            let committed = state.committed.map(|(offset, _)| offset);
             let progress = LastProgress {
-                position: state.commit_position(),
-                committed: state.committed.map(|(offset, _)| offset),
+                // What a transaction has not committed goes with its partition.
+                position: match committed.filter(|_| self.config.is_transactional) {
+                    Some(offset) => FetchPosition::at(offset),
+                    None => state.commit_position(),
+                },
+                committed,
             };
             (&state.id.name, progress)
         })

@@ -1,6 +1,7 @@
 //! Three brokers, and a proxy between each of them and each instance.
 
 use itertools::Itertools;
+use serde_json::json;
 use tokio::sync::Mutex;
 
 use crate::support::{Kafka, Node, Proxy, Server, free_port};
@@ -19,6 +20,9 @@ impl TestCluster {
         let mut kafka = Kafka::stopped_cluster(&[
             "min.insync.replicas=2",
             "transaction.state.log.replication.factor=3",
+            "share.coordinator.state.topic.replication.factor=3",
+            "group.share.heartbeat.interval.ms=500",
+            "group.share.min.heartbeat.interval.ms=500",
             "broker.heartbeat.interval.ms=500",
             "broker.session.timeout.ms=6000",
             "log.cleaner.backoff.ms=200",
@@ -49,6 +53,14 @@ impl TestCluster {
             nodes,
             links,
         }
+    }
+
+    /// Its leaders and coordinators move away, and then back.
+    pub async fn restart_broker(&self, index: usize, signal: &str) {
+        let mut node = self.nodes[index].lock().await;
+        node.stop(signal).await;
+        node.start().await;
+        self.kafka.ask(json!({"op": "elect"})).await;
     }
 
     pub async fn start_instances(&self) -> [Server; INSTANCES] {

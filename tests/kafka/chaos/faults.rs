@@ -54,7 +54,6 @@ pub enum InstanceFault {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
 pub enum BrokerFault {
-    /// Its leaders and coordinators move away, and then back.
     Restarted,
     Killed,
     RefusesCommits,
@@ -183,11 +182,11 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::Instance(kind) => run.inject_instance_fault(kind, instance).await,
         Fault::Broker(kind) => run.inject_broker_fault(kind).await,
         Fault::ClientLink(kind) => {
-            run.inject_link_fault(kind, std::slice::from_ref(&client.proxy))
+            kind.inject(std::slice::from_ref(&client.proxy), run.wait_out())
                 .await
         }
         Fault::KafkaLink(kind) => {
-            run.inject_link_fault(kind, &run.cluster.links[instance])
+            kind.inject(&run.cluster.links[instance], run.wait_out())
                 .await
         }
         Fault::Data(kind) => run.inject_data_fault(kind).await,

@@ -15,12 +15,12 @@ use super::{
 use crate::support::{LinkState, Proxy, comes_true};
 
 /// Longer than a group waits for a silent member.
-const PAST_SESSION_TIMEOUT: Duration = Duration::from_secs(12);
+pub const PAST_SESSION_TIMEOUT: Duration = Duration::from_secs(12);
 const KILLED: i32 = 9;
 
 impl Run<'_> {
     /// Mostly short, and now and then past the timeouts.
-    async fn wait_out(&self) {
+    pub async fn wait_out(&self) {
         let most = if self.pick(4) == 0 { 12_000 } else { 2500 };
         sleep(Duration::from_millis(
             (most / 2 + self.pick(most / 2)) as u64,
@@ -192,33 +192,33 @@ impl Run<'_> {
             limit(1 << 20).await;
             return is_refused;
         }
-        let mut node = self.cluster.nodes[self.pick(self.cluster.nodes.len())]
-            .lock()
-            .await;
-        node.stop(if fault == BrokerFault::Killed {
+        let signal = if fault == BrokerFault::Killed {
             "KILL"
         } else {
             "TERM"
-        })
-        .await;
-        node.start().await;
-        kafka.ask(json!({"op": "elect"})).await;
+        };
+        (self.cluster)
+            .restart_broker(self.pick(self.cluster.nodes.len()), signal)
+            .await;
         true
     }
+}
 
-    pub async fn inject_link_fault(&self, fault: LinkFault, proxies: &[Proxy]) -> bool {
+impl LinkFault {
+    pub async fn inject(self, proxies: &[Proxy], meanwhile: impl Future<Output = ()>) -> bool {
         let affected_count = || proxies.iter().map(Proxy::affected_count).sum::<usize>();
         let before = affected_count();
         let link_state = LinkState {
-            delay: Duration::from_millis(if fault == LinkFault::Delay { 150 } else { 0 }),
-            holds_requests: fault == LinkFault::RequestsHeld,
-            holds_replies: matches!(fault, LinkFault::RepliesHeld | LinkFault::RepliesLost),
+            delay: Duration::from_millis(if self == Self::Delay { 150 } else { 0 }),
+            holds_requests: self == Self::RequestsHeld,
+            holds_replies: matches!(self, Self::RepliesHeld | Self::RepliesLost),
+            loses_replies_to: None,
         };
-        if fault != LinkFault::Reset {
+        if self != Self::Reset {
             proxies.iter().for_each(|proxy| proxy.set(link_state));
-            self.wait_out().await;
+            meanwhile.await;
         }
-        if matches!(fault, LinkFault::Reset | LinkFault::RepliesLost) {
+        if matches!(self, Self::Reset | Self::RepliesLost) {
             proxies.iter().for_each(Proxy::reset);
         }
         proxies

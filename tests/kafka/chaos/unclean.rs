@@ -191,6 +191,7 @@ async fn session(
                 let ack = Command::Ack(v1::Ack {
                     ids: Vec::new(),
                     through,
+                    produce: Vec::new(),
                 });
                 commands.send(request(ack, "")).await.ok();
             }

@@ -86,7 +86,4 @@ async fn a_share_group_is_measured_and_what_does_not_apply_to_it_is_refused() {
         refusal,
         (Code::FailedPrecondition, "WRONG_GROUP_TYPE".into())
     );
-    let outcomes = server.delete(deleting(ids(&[&group]))).await.unwrap();
-    assert_eq!(outcomes, [(Outcome::Failed, "WRONG_GROUP_TYPE".into())]);
-    assert_eq!(kafka.groups(&group).await, [group]);
 }

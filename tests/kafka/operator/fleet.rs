@@ -56,6 +56,7 @@ async fn every_session_is_listed_once_in_pages_of_any_size_and_one_can_be_ended(
             Command::Ack(v1::Ack {
                 ids: vec![2],
                 through: 0,
+                produce: Vec::new(),
             }),
             "",
         )

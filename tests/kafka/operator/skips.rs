@@ -55,6 +55,7 @@ async fn a_record_is_skipped_in_flight_or_in_backoff_and_nothing_else_repeats() 
         .reply_to(Command::Ack(v1::Ack {
             ids: vec![1],
             through: 0,
+            produce: Vec::new(),
         }))
         .await;
     assert_eq!(late.ignored_ids, [1]);

@@ -113,6 +113,7 @@ impl Secured {
                 "`__consumer_offsets`" => ("topic", "__consumer_offsets".to_owned()),
                 "topics" => ("topic", format!("{user}*")),
                 "groups" | "groups, by prefix" => ("group", format!("{user}*")),
+                "transactional ids, by prefix" => ("transactional_id", "topicwire-*".to_owned()),
                 _ => panic!("{row}"),
             };
             // The docs name operations as `kafka-acls` does, and the admin client as its enum does.

@@ -126,6 +126,7 @@ async fn lists_lag_the_log_and_sessions_show_only_what_is_granted() {
             .ask(Command::Ack(v1::Ack {
                 ids: Vec::new(),
                 through: session.history().records.len() as u64,
+                produce: Vec::new(),
             }))
             .await
             .unwrap();

@@ -20,6 +20,7 @@ async fn drains(session: &Session) -> (Code, String) {
             Command::Ack(v1::Ack {
                 ids: Vec::new(),
                 through,
+                produce: Vec::new(),
             }),
             "",
         )

@@ -110,3 +110,40 @@ async fn least_privilege_acls_cause_no_denials() {
         assert!(line.contains("Group:LITERAL:forbidden"), "{line}");
     }
 }
+
+#[tokio::test]
+async fn a_queue_and_a_transaction_name_the_acl_that_they_lack() {
+    let secured = Secured::shared().await;
+    let kafka = &secured.kafka;
+    let user = unique("worker");
+    let [topic, group, queue] = [(); 3].map(|()| unique(&user));
+    for kind in ["topic", "group"] {
+        secured
+            .allow(&user, "Read", kind, &format!("{user}*"))
+            .await;
+    }
+    kafka.create(&topic, 1).await;
+    kafka.write_orders(&topic, 0..1).await;
+    let files = Folder::new();
+    let server = serve_from(&files, &secured.mtls_file(&secured.authority.issue(&user))).await;
+    server.ready().await;
+    let queued = (of_topic(&topic).in_queue(&queue)).with(|open| open.read_uncommitted = true);
+    let transactional = of_topic(&topic).in_group(&group).transactional();
+    for (open, right) in [(&queued, "DescribeConfigs"), (&transactional, "topicwire-")] {
+        let refusal = server.refusal(open.clone()).await;
+        assert!(
+            reason(&refusal) == "KAFKA_DENIED" && refusal.message().contains(right),
+            "{refusal}"
+        );
+    }
+
+    secured.allow_as_documented(&user).await;
+    server.open(queued).await.close().await;
+    let session = server.open(transactional).await;
+    let record = copy_of(&session.receives(1).await.records[0].1);
+    session
+        .send(ack_with(vec![1], &topic, vec![record]), "")
+        .await;
+    session.commit().await;
+    assert_eq!(kafka.order_numbers(&topic).await, [0, 0]);
+}

@@ -63,6 +63,7 @@ impl Kafka {
             "group.consumer.min.heartbeat.interval.ms=500",
             "group.share.heartbeat.interval.ms=500",
             "group.share.min.heartbeat.interval.ms=500",
+            "group.share.min.record.lock.duration.ms=1000",
             "group.streams.heartbeat.interval.ms=500",
             "group.streams.min.heartbeat.interval.ms=500",
         ];

@@ -38,13 +38,14 @@ pub struct History {
     pub leader_epoch: Option<i32>,
     pub end: Option<Result<(), Status>>,
     pub(super) breach: Option<String>,
-    is_keyed: bool,
+    /// Offsets need not ascend.
+    is_unordered: bool,
 }
 
 impl History {
-    pub(super) fn new(is_keyed: bool) -> Self {
+    pub(super) fn new(is_unordered: bool) -> Self {
         Self {
-            is_keyed,
+            is_unordered,
             ..Self::default()
         }
     }
@@ -177,9 +178,10 @@ impl History {
         )?;
         match event {
             Event::Assigned(assigned) => assigned.partitions.iter().try_for_each(|partition| {
-                let before = self
-                    .owned
-                    .insert(key(&partition.topic, partition.partition), partition.offset);
+                let before = self.owned.insert(
+                    key(&partition.topic, partition.partition),
+                    Some(partition.offset()),
+                );
                 require(before.is_none(), "assigned twice")
             }),
             Event::Batch(batch) => {
@@ -191,7 +193,7 @@ impl History {
                     .zip(&batch.records)
                     .try_for_each(|(id, record)| {
                         let ascends =
-                            record.offset() >= *next || record.retries > 0 || self.is_keyed;
+                            record.offset() >= *next || record.retries > 0 || self.is_unordered;
                         *next = (*next).max(record.offset() + 1);
                         require(record.id == id && ascends, "ids or offsets out of order")
                     })

@@ -14,6 +14,7 @@ mod proxy;
 mod registry;
 mod server;
 mod session;
+mod shuffler;
 mod traffic;
 mod witness;
 
@@ -38,6 +39,7 @@ pub use server::{Server, topicwire};
 #[allow(unused_imports, reason = "only the benchmarks use it")]
 pub use session::answers;
 pub use session::{Answer, Session, reason, request, with_bearer};
+pub use shuffler::{ack_with, copy_of, order_number, shuffling};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
 pub use traffic::{CODECS, is_one_in, order};
 pub use witness::{NativeMember, base64, header, origin, text_record, unbase64};

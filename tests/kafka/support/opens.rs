@@ -86,6 +86,15 @@ pub trait OpenExt: Sized {
         self.with(|open| open.membership = Some(Membership::Broadcast(v1::Broadcast { prefix })))
     }
 
+    fn in_queue(self, id: &str) -> v1::Open {
+        let id = id.into();
+        self.with(|open| open.membership = Some(Membership::Queue(v1::Queue { id })))
+    }
+
+    fn transactional(self) -> v1::Open {
+        self.with(|open| open.transactional = true)
+    }
+
     fn with_dead_letters(self, max_attempts: u32, topic: &str) -> v1::Open {
         self.with_retries(|policy| {
             policy.max_attempts = max_attempts;

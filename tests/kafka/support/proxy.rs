@@ -4,7 +4,7 @@ use std::{
     io,
     sync::{
         Arc, Mutex, OnceLock, Weak,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -27,12 +27,15 @@ pub struct LinkState {
     pub delay: Duration,
     pub holds_requests: bool,
     pub holds_replies: bool,
+    /// A Kafka API key. Such a request arrives, and its connection breaks in place of the reply.
+    pub loses_replies_to: Option<i16>,
 }
 
 #[derive(Default)]
 struct Connection {
     first_bytes: OnceLock<Vec<u8>>,
     reset: CancellationToken,
+    loses_next_reply: AtomicBool,
 }
 
 #[derive(Default)]
@@ -157,6 +160,16 @@ impl Shared {
                 return Ok(());
             }
             connection.first_bytes.get_or_init(|| bytes.into());
+            let is_it = |key: i16| {
+                let size = (bytes.len() as i32 - 4).to_be_bytes();
+                bytes.starts_with(&[&size[..], &key.to_be_bytes()].concat())
+            };
+            if (connection.loses_next_reply)
+                .swap(now.loses_replies_to.is_some_and(is_it), Ordering::Relaxed)
+            {
+                self.affected_count.fetch_add(1, Ordering::Relaxed);
+                return Ok(());
+            }
             to.write_all(bytes).await?;
         }
     }

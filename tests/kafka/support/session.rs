@@ -62,7 +62,13 @@ pub fn answers(
     if ids(Answer::Die).is_some() {
         return Err(Status::cancelled("the worker died"));
     }
-    let ack = ids(Answer::Ack).map(|ids| Command::Ack(v1::Ack { ids, through: 0 }));
+    let ack = ids(Answer::Ack).map(|ids| {
+        Command::Ack(v1::Ack {
+            ids,
+            through: 0,
+            produce: Vec::new(),
+        })
+    });
     let nack = |(answer, delay)| {
         Some(Command::Nack(v1::Nack {
             ids: ids(answer)?,
@@ -119,17 +125,17 @@ impl Session {
         first: Command,
         mut policy: impl FnMut(&v1::ConsumedRecord) -> Answer + Send + 'static,
     ) -> Self {
-        let (most, is_keyed) = match &first {
+        let (most, is_unordered) = match &first {
             Command::Open(open) => (
                 open.window.unwrap_or_default().max_message_bytes,
-                open.one_per_key,
+                open.one_per_key || matches!(open.membership, Some(v1::open::Membership::Queue(_))),
             ),
             _ => (0, false),
         };
         let most = if most == 0 { 4 << 20 } else { most as usize };
         let (requests, outbound) = mpsc::channel(1024);
         requests.try_send(request(first, "")).unwrap();
-        let (writer, history) = watch::channel(History::new(is_keyed));
+        let (writer, history) = watch::channel(History::new(is_unordered));
         let acker = requests.downgrade();
         let reader = tokio::spawn(async move {
             let read = async {
@@ -285,9 +291,13 @@ impl Session {
 
     pub async fn ack(&self, ids: impl IntoIterator<Item = u64>) {
         let ids = ids.into_iter().collect();
-        self.ask(Command::Ack(v1::Ack { ids, through: 0 }))
-            .await
-            .unwrap();
+        self.ask(Command::Ack(v1::Ack {
+            ids,
+            through: 0,
+            produce: Vec::new(),
+        }))
+        .await
+        .unwrap();
     }
 
     pub async fn nack(

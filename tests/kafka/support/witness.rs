@@ -119,6 +119,38 @@ impl Kafka {
         from_value(self.ask(json!({"op": "read", "topic": topic})).await).unwrap()
     }
 
+    /// Of the orders in the topic, as Java's read-committed consumer finds them.
+    pub async fn order_numbers(&self, topic: &str) -> Vec<usize> {
+        from_value(
+            self.ask(json!({"op": "order-numbers", "topic": topic}))
+                .await,
+        )
+        .unwrap()
+    }
+
+    /// The id of a share group that reads committed records from the first, and has `settings`.
+    pub async fn create_queue(&self, mut settings: Value) -> String {
+        let group = unique("queue");
+        settings["share.auto.offset.reset"] = "earliest".into();
+        settings["share.isolation.level"] = "read_committed".into();
+        self.ask(json!({"op": "configure", "group": group, "settings": settings}))
+            .await;
+        group
+    }
+
+    pub async fn queue_lag(&self, group: &str) -> Option<u64> {
+        self.ask(json!({"op": "queue-lag", "group": group}))
+            .await
+            .as_u64()
+    }
+
+    pub async fn empties_queue(&self, group: &str) {
+        eventually("the queue is empty", async || {
+            self.queue_lag(group).await == Some(0)
+        })
+        .await;
+    }
+
     /// The names of all `topics` or all `groups`.
     pub async fn names(&self, of: &str) -> BTreeSet<String> {
         from_value(self.ask(json!({"op": of})).await).unwrap()

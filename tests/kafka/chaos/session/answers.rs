@@ -67,7 +67,14 @@ impl ClientSession<'_> {
             false => 0,
         };
         ids.retain(|&id| id > through);
-        self.ask(Command::Ack(v1::Ack { ids, through }), Asked::Ack(acked));
+        self.ask(
+            Command::Ack(v1::Ack {
+                ids,
+                through,
+                produce: Vec::new(),
+            }),
+            Asked::Ack(acked),
+        );
         if self.role.is_worker() && self.random.u8(..50) == 0 {
             let assignments = self.assignments.values().copied().collect();
             let sent = now();
@@ -77,7 +84,13 @@ impl ClientSession<'_> {
             );
         }
         if behavior == Behavior::Confusing {
-            let ack = |ids| Command::Ack(v1::Ack { ids, through: 0 });
+            let ack = |ids| {
+                Command::Ack(v1::Ack {
+                    ids,
+                    through: 0,
+                    produce: Vec::new(),
+                })
+            };
             self.send(ack(self.stale.clone()), "");
             self.send(nack(self.stale.clone()), "");
             // One invented id voids the whole Ack, so the jobs beside it stay unanswered.

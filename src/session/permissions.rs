@@ -7,10 +7,9 @@ use crate::{
         Kind::{Group, Topic},
         rights_changed,
     },
-    groups::broadcast,
-    model::{AclFilter, Problem, TopicName},
+    model::{AclFilter, Output, Problem, TopicName},
     session::{
-        api::{SessionKind, Source, Spec},
+        api::{Source, Spec},
         subscription::Subscription,
     },
 };
@@ -26,13 +25,9 @@ pub struct SessionPermissions {
 
 impl SessionPermissions {
     pub fn new(caller: Caller, spec: &Spec) -> Self {
-        let group = match &spec.kind {
-            SessionKind::Broadcast(id) => broadcast::prefix_of(id),
-            kind => kind.group_id(),
-        };
         Self {
             caller,
-            group: group.map(str::to_owned),
+            group: spec.kind.lasting_name().map(str::to_owned),
             dead_letter_topic: spec.dead_letter_topic.clone(),
             retry_topic: spec.retries.topic_name().cloned(),
         }
@@ -40,6 +35,14 @@ impl SessionPermissions {
 
     pub fn readable(&self) -> AclFilter {
         self.caller.acl_filter(Consume, Topic)
+    }
+
+    pub fn check_outputs(&self, outputs: Vec<Output>) -> Result<Vec<Output>, Problem> {
+        self.caller.require_writable("`Ack.produce`")?;
+        for of_topic in outputs.chunk_by(|a, b| a.topic == b.topic) {
+            self.caller.require(Produce, Topic, &of_topic[0].topic)?;
+        }
+        Ok(outputs)
     }
 
     /// Checks every right, and keeps the source's pattern to what the caller may read.

@@ -1,0 +1,118 @@
+//! Sends requests to the coordinator of one group or transactional id, and follows it when it moves.
+
+use std::time::Duration;
+
+use kafka_protocol::{ResponseError, messages::FindCoordinatorRequest};
+use tokio::time::{Instant, sleep};
+
+use super::{Client, text};
+use crate::{
+    backoff::Backoff,
+    kafka::{Error, codec::Api},
+    model::Broker,
+};
+
+/// A reply that is lost must leave time to ask again.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
+const FIRST_BATCHED_VERSION: i16 = 4;
+
+#[derive(Clone, Copy)]
+pub enum CoordinatorKind {
+    Group,
+    Transaction,
+}
+
+pub struct Coordinator {
+    client: Client,
+    kind: CoordinatorKind,
+    pub key: String,
+    broker: Option<Broker>,
+    /// A request has had no answer, and may still arrive. Only the owner clears this.
+    pub has_unanswered: bool,
+}
+
+/// Whether the same request may succeed in a moment.
+pub fn is_retriable(code: i16) -> bool {
+    ResponseError::try_from_code(code)
+        .is_some_and(|error| error.is_retriable() || error == ResponseError::ConcurrentTransactions)
+}
+
+/// It starts low, since a transaction's markers take only milliseconds.
+pub fn quick_backoff() -> Backoff {
+    Backoff::new(Duration::from_millis(2), Duration::from_millis(200))
+}
+
+impl Coordinator {
+    pub fn new(client: Client, kind: CoordinatorKind, key: String) -> Self {
+        Self {
+            client,
+            kind,
+            key,
+            broker: None,
+            has_unanswered: false,
+        }
+    }
+
+    /// Repeats the request while `code` finds a retriable error in its response, and returns the last
+    /// response. The caller checks that.
+    pub async fn call<A: Api + Clone>(
+        &mut self,
+        request: &A,
+        deadline: Instant,
+        code: impl Fn(&A::Response) -> i16,
+    ) -> Result<A::Response, Error> {
+        let mut backoff = quick_backoff();
+        loop {
+            let outcome = self
+                .attempt(request, deadline.min(Instant::now() + ATTEMPT_TIMEOUT))
+                .await;
+            let is_final = match outcome.as_ref().map(&code) {
+                Ok(code) if code == ResponseError::ConcurrentTransactions.code() => false,
+                Ok(code) if !is_retriable(code) => true,
+                Err(error) if error.is_permanent() => true,
+                _ => {
+                    self.broker = None;
+                    false
+                }
+            };
+            let delay = backoff.next_delay();
+            if is_final || Instant::now() + delay >= deadline {
+                return outcome;
+            }
+            drop(outcome);
+            sleep(delay).await;
+        }
+    }
+
+    async fn attempt<A: Api + Clone>(
+        &mut self,
+        request: &A,
+        deadline: Instant,
+    ) -> Result<A::Response, Error> {
+        if self.broker.is_none() {
+            self.broker = Some(self.find(deadline).await?);
+        }
+        let outcome = (self
+            .client
+            .send(self.broker.as_ref(), deadline, |_| request.clone()))
+        .await;
+        self.has_unanswered |= outcome.is_err();
+        outcome
+    }
+
+    async fn find(&self, deadline: Instant) -> Result<Broker, Error> {
+        let build = |version| {
+            let request = FindCoordinatorRequest::default().with_key_type(self.kind as i8);
+            match version {
+                FIRST_BATCHED_VERSION.. => request.with_coordinator_keys(vec![text(&self.key)]),
+                _ => request.with_key(text(&self.key)),
+            }
+        };
+        let found = self.client.send(None, deadline, build).await?;
+        let (code, id, host, port) = match found.coordinators.first() {
+            Some(found) => (found.error_code, found.node_id, &found.host, found.port),
+            None => (found.error_code, found.node_id, &found.host, found.port),
+        };
+        Error::check(code).map(|()| Broker::new(*id, host, port))
+    }
+}

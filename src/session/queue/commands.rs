@@ -1,0 +1,127 @@
+//! Passes the client's commands to a queue's state machine, in their order.
+
+use std::time::{Duration, Instant};
+
+use super::Queue;
+use crate::{
+    model::{Problem, Reason},
+    session::api::{Command, Notice, Scope, Source},
+    telemetry::NACKED,
+};
+
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+fn not_in_queue(field: &str) -> Problem {
+    Problem::invalid(
+        field,
+        "it cannot apply to a queue, whose workers share partitions and have no offsets",
+    )
+}
+
+impl Queue<'_> {
+    pub(super) async fn handle_commands(&mut self) {
+        while self.has_runnable_command()
+            && let Some(request) = self.inbox.backlog.pop_front()
+        {
+            if matches!(request.command, Ok(Command::Close)) {
+                self.close(Ok(()));
+                let first =
+                    (self.state.closing.as_mut()).filter(|closing| closing.command_id.is_empty());
+                if let Some(closing) = first {
+                    closing.command_id = request.command_id;
+                    continue;
+                }
+            }
+            let outcome = match request.command {
+                Ok(command) => self.handle_command(command).await,
+                Err(problem) => Err(problem),
+            };
+            (self.state.actions).reply_with_ignored(request.command_id, outcome);
+        }
+    }
+
+    pub(super) fn has_runnable_command(&mut self) -> bool {
+        let outputs = &self.state.outputs;
+        match self.inbox.backlog.front().map(|next| &next.command) {
+            Some(Ok(Command::Commit)) => {
+                let now = Instant::now();
+                self.state.on_written(self.outbox.progress().written_id);
+                !self.has_unstored_acks()
+                    || now >= *self.commit_deadline.get_or_insert(now + COMMIT_TIMEOUT)
+            }
+            Some(Ok(Command::AckWithOutputs(..))) if outputs.bytes() > self.state.max_bytes() => {
+                outputs.failure().is_some() && self.outbox.progress().abandoned
+            }
+            next => next.is_some(),
+        }
+    }
+
+    pub(super) fn has_unstored_acks(&self) -> bool {
+        self.state.outputs.bytes() > 0 || !self.state.finished.is_empty() || self.brokers.has_acks()
+    }
+
+    async fn handle_command(&mut self, command: Command) -> Result<Vec<u64>, Problem> {
+        let now = Instant::now();
+        let state = &mut self.state;
+        match command {
+            Command::Ack { ids, through } => return state.ack(&ids, through),
+            Command::AckWithOutputs(..) if state.config.auto_ack => {
+                Err(Command::needs_manual_acks("ack.produce"))?
+            }
+            // Its client is gone, and Kafka takes nothing. The records come again.
+            Command::AckWithOutputs(..) if state.outputs.bytes() > state.max_bytes() => {}
+            Command::AckWithOutputs(ids, outputs) => {
+                let outputs = outputs.and_then(|outputs| self.permissions.check_outputs(outputs));
+                return state.ack_with_outputs(now, ids, outputs);
+            }
+            Command::Nack(nack) => {
+                let ignored = state.nack(now, &nack)?;
+                NACKED.add((nack.ids.len() - ignored.len()) as u64);
+                return Ok(ignored);
+            }
+            Command::Extend(ids) => return state.extend(now, &ids),
+            Command::Commit => self.commit()?,
+            Command::Pause(Scope::All) => state.is_paused = true,
+            Command::Resume(Scope::All) => state.is_paused = false,
+            Command::Pause(_) => Err(not_in_queue("pause.partitions"))?,
+            Command::Resume(_) => Err(not_in_queue("resume.partitions"))?,
+            Command::Seek { .. } => Err(not_in_queue("seek"))?,
+            Command::CatchUp => Err(not_in_queue("catch_up"))?,
+            Command::Resubscribe(source) => self.resubscribe(source).await?,
+            Command::Close => {}
+            Command::HalfClose if state.config.auto_ack => {}
+            Command::HalfClose => {
+                (state.actions).notify_all(state.closing.is_none().then(Notice::half_closed));
+                state.close(now, Duration::ZERO, Ok(()));
+            }
+            Command::Malformed(problem) => state.close(now, Duration::ZERO, Err(problem)),
+        }
+        Ok(Vec::new())
+    }
+
+    fn commit(&mut self) -> Result<(), Problem> {
+        self.commit_deadline = None;
+        if self.has_unstored_acks() {
+            return Err(Reason::CommitFailed
+                .because("Kafka has yet to store the acks, which are being retried"));
+        } else if std::mem::take(&mut self.brokers.has_lost_acks) {
+            return Err(Reason::LockLost
+                .because("a record was no longer locked when it was acked, so it may come again"));
+        }
+        Ok(())
+    }
+
+    async fn resubscribe(&mut self, source: Source) -> Result<(), Problem> {
+        if matches!(source, Source::Partitions(_)) {
+            return Err(not_in_queue("resubscribe.partitions"));
+        } else if self.state.closing.is_some() {
+            return Err(Reason::SessionClosing.because("the session is closing"));
+        }
+        let source = self.permissions.restrict(source)?;
+        self.spec.check_source(&source, ["resubscribe"; 2])?;
+        self.context.check_exists(&source, &self.spec).await?;
+        self.subscription.replace(source);
+        self.on_cluster_changed();
+        Ok(())
+    }
+}

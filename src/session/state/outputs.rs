@@ -1,0 +1,221 @@
+//! Acks with outputs, and what a transactional session does besides.
+//!
+//! Invariants:
+//! - An ack's records are settled only when all its outputs are stored, and all together.
+//! - In a transactional session one write or one commit is under way at most. So a commit has
+//!   the progress of exactly the writes that its transaction holds.
+
+use std::time::Instant;
+
+use super::{
+    Action, OutputQueue, SessionState,
+    acks::{IgnoredIds, for_each_in_flight},
+    index::RecordKey,
+    partition::Status,
+    partitions::{Epochs, Partitions},
+    record::{RecordState, Transition},
+};
+use crate::{
+    kafka,
+    model::{Output, Problem, Reason, limits},
+    session::api::{Nack, Notice},
+};
+
+impl SessionState {
+    pub fn ack_with_outputs(
+        &mut self,
+        now: Instant,
+        mut ids: Vec<u64>,
+        outputs: Result<Vec<Output>, Problem>,
+    ) -> Result<IgnoredIds, Problem> {
+        self.partitions
+            .index
+            .check_sent("Ack", ids.iter().copied())?;
+        ids.sort_unstable();
+        ids.dedup();
+        let mut keys = Vec::new();
+        let stale = for_each_in_flight(&ids, &mut self.partitions, |_, key, partitions| {
+            partitions.transition(now, key, Transition::AckedWithOutputs);
+            keys.push(key);
+        });
+        match outputs {
+            _ if !stale.is_empty() => {
+                void(now, &keys, &mut self.partitions);
+                ids.truncate(limits::IGNORED_IDS);
+                Ok(ids)
+            }
+            Ok(outputs) => {
+                self.outputs.push(keys, outputs);
+                self.count_outputs();
+                Ok(Vec::new())
+            }
+            Err(problem) => {
+                self.fail_outputs(now, &keys, &problem.message);
+                Err(problem)
+            }
+        }
+    }
+
+    pub fn outputs(&self) -> &OutputQueue<RecordKey> {
+        &self.outputs
+    }
+
+    /// Whether outputs take all that the window and the memory budget allow.
+    pub fn is_full_of_outputs(&self) -> bool {
+        self.outputs.bytes()
+            > self
+                .config
+                .window
+                .max_bytes
+                .min(self.partitions.memory_limit)
+    }
+
+    /// With one outcome for each ack. Returns for each whether it has settled its records.
+    pub fn on_outputs_written(
+        &mut self,
+        now: Instant,
+        outcomes: Vec<Result<(), kafka::Error>>,
+    ) -> Vec<bool> {
+        let bytes = self.outputs.bytes();
+        let finished = self.outputs.finish_write(now, outcomes);
+        self.count_outputs();
+        self.committer
+            .add_output_bytes(bytes - self.outputs.bytes(), self.config.window.max_bytes);
+        if let Some(problem) = self.outputs.failure()
+            && self.notices.allow(now, problem.reason)
+        {
+            self.actions.notify(Notice::general(problem));
+        }
+        let settle = |finished: Option<(Vec<_>, Result<(), String>)>| match finished {
+            Some((keys, outcome)) if is_current(now, &keys, &mut self.partitions) => {
+                match &outcome {
+                    Ok(()) => keys
+                        .into_iter()
+                        .for_each(|key| self.partitions.settle(now, key)),
+                    Err(cause) => self.fail_outputs(now, &keys, cause),
+                }
+                outcome.is_ok()
+            }
+            _ => false,
+        };
+        finished.into_iter().map(settle).collect()
+    }
+
+    fn fail_outputs(&mut self, now: Instant, keys: &[RecordKey], cause: &str) {
+        let nack = Nack::for_outputs(cause);
+        for &key in keys {
+            self.acks.fail(now, key, &nack, &mut self.partitions);
+        }
+        if let Some(&(epoch, offset)) = keys.first() {
+            let problem = Reason::OutputFailed.because(&*nack.reason);
+            (self.actions).notify(Notice::on_partition(
+                &self.partitions[epoch].id.name,
+                Some(offset),
+                problem,
+            ));
+        }
+    }
+
+    fn count_outputs(&mut self) {
+        self.partitions.index.output_bytes = self.outputs.bytes();
+    }
+
+    pub(super) fn is_writing(&self) -> bool {
+        self.outputs.is_writing()
+            || self
+                .forwarders
+                .iter()
+                .any(|forwarder| forwarder.is_writing())
+    }
+
+    pub(super) fn may_write(&self) -> bool {
+        !self.config.is_transactional || !(self.is_writing() || self.committer.holds_up_writes())
+    }
+
+    pub(super) fn advance_writes(&mut self, now: Instant) {
+        for at in 0..self.forwarders.len() {
+            if self.may_write() {
+                self.forwarders[at].advance(now, &mut self.partitions, &mut self.actions);
+            }
+        }
+        if self.outputs.bytes() > 0 && self.may_write() {
+            let write =
+                (self.outputs).begin_write(now, |keys| is_current(now, keys, &mut self.partitions));
+            self.count_outputs();
+            write
+                .into_iter()
+                .for_each(|outputs| self.actions.push(Action::Produce(outputs)));
+        }
+    }
+
+    /// One ack may span partitions, so a transaction is lost as a whole. Returns `lost` with the
+    /// other partitions that have progress in it, which begin again at their commits.
+    pub(super) fn abort_if_uncommitted(&mut self, lost: &Epochs) -> Epochs {
+        if !self.config.is_transactional
+            || self.committer.uncommitted(&self.partitions, lost).is_none()
+        {
+            return lost.clone();
+        }
+        self.actions.push(Action::AbortTransaction);
+        &self.partitions.select(|state| state.is_uncommitted()) | lost
+    }
+
+    pub(super) fn on_transaction_lost(&mut self, now: Instant, cause: &str) {
+        self.actions.push(Action::AbortTransaction);
+        self.actions
+            .notify(Notice::general(Reason::TransactionAborted.because(
+                format!("the records that were acked since the last commit come again: {cause}"),
+            )));
+        self.lose(now, &self.partitions.select(|state| state.is_uncommitted()));
+        (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+    }
+
+    /// A commit without its whole progress map would repeat outputs, so gaps must close first.
+    pub(super) fn wait_for_gaps(&mut self, now: Instant) {
+        for epoch in self
+            .partitions
+            .select(|state| state.status == Status::Fetching)
+        {
+            (self.partitions).update(epoch, |state, _| state.stop(Status::AwaitingCommit));
+        }
+        if self.notices.allow(now, Reason::ProgressMapFull) {
+            self.actions.notify(Notice::general(Reason::ProgressMapFull.because(
+                "the acks have more gaps than a commit can list, so no new record is sent and nothing \
+                 is committed until more are acked; a smaller window avoids this",
+            )));
+        }
+    }
+
+    pub(super) fn resume_after_commit(&mut self) {
+        for epoch in self
+            .partitions
+            .select(|state| state.status == Status::AwaitingCommit)
+        {
+            (self.partitions).update(epoch, |state, _| state.status = Status::Fetching);
+        }
+    }
+}
+
+fn is_producing(&(epoch, offset): &RecordKey, partitions: &Partitions) -> bool {
+    let pending = partitions
+        .get(epoch)
+        .and_then(|state| state.pending.get(offset));
+    pending.is_some_and(|pending| pending.state() == RecordState::Producing)
+}
+
+/// If one of an ack's records has been revoked or skipped, the others are sent again.
+fn is_current(now: Instant, keys: &[RecordKey], partitions: &mut Partitions) -> bool {
+    let is_whole = keys.iter().all(|key| is_producing(key, partitions));
+    if !is_whole {
+        void(now, keys, partitions);
+    }
+    is_whole
+}
+
+fn void(now: Instant, keys: &[RecordKey], partitions: &mut Partitions) {
+    for key in keys {
+        if is_producing(key, partitions) {
+            partitions.transition(now, *key, Transition::AckVoided);
+        }
+    }
+}

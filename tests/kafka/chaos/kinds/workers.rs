@@ -1,0 +1,82 @@
+//! Clients that open again whatever ends their session.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tonic_types::StatusExt;
+
+use super::checks::{Jobs, always_fails};
+use crate::support::*;
+
+pub struct Worker {
+    pub proxy: Proxy,
+    /// Ends its session with Close.
+    pub rejoin: Arc<Notify>,
+    received: Arc<AtomicUsize>,
+    stop: CancellationToken,
+    task: AbortOnDropHandle<Vec<String>>,
+}
+
+impl Worker {
+    pub fn start(proxy: Proxy, open: v1::Open, jobs: Arc<Mutex<Jobs>>) -> Self {
+        let (rejoin, received) = (Arc::<Notify>::default(), Arc::<AtomicUsize>::default());
+        let (stop, channel) = (CancellationToken::new(), proxy.channel());
+        let shared = (rejoin.clone(), received.clone(), stop.clone());
+        let task = tokio::spawn(async move {
+            let (rejoin, received, stop) = shared;
+            let answer = |record: &v1::ConsumedRecord| {
+                received.fetch_add(1, Relaxed);
+                let (number, ids) = (order_number(record), vec![record.id]);
+                let fails = always_fails(number) || record.retries == 0 && is_one_in(200, number);
+                if !open.transactional {
+                    jobs.lock().on_delivered(number, record.retries, !fails);
+                }
+                match (fails, open.transactional) {
+                    (true, _) => Command::Nack(v1::Nack {
+                        ids,
+                        ..Default::default()
+                    }),
+                    (_, true) => ack_with(ids, "output", vec![copy_of(record)]),
+                    (_, false) => Command::Ack(v1::Ack {
+                        ids,
+                        ..Default::default()
+                    }),
+                }
+            };
+            let mut endings = Vec::new();
+            while !stop.is_cancelled() {
+                let close = async { _ = stop.run_until_cancelled(rejoin.notified()).await };
+                if let Err(status) = shuffling(channel.clone(), open.clone(), close, answer).await {
+                    endings.extend(status.get_details_error_info().map(|info| info.reason));
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+            endings
+        });
+        Self {
+            proxy,
+            rejoin,
+            received,
+            stop,
+            task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    pub fn received(&self) -> usize {
+        self.received.load(Relaxed)
+    }
+
+    /// Returns the reasons with which its sessions were ended.
+    pub async fn close(self) -> Vec<String> {
+        self.stop.cancel();
+        self.task.await.unwrap()
+    }
+}
