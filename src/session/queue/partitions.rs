@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::{Completion, Queue};
 use crate::{
     kafka::{MetadataByTopic, ShareKey},
-    model::{Broker, Reason, TopicId, TopicIdPartition},
+    model::{Broker, Reason, TopicId, TopicIdPartition, TopicPartition},
     session::api::{Event, Notice},
 };
 
@@ -162,7 +162,9 @@ impl Queue<'_> {
         let held = &self.state.held;
         let firsts = (self.announced.iter()).filter_map(|(&key, id)| {
             let first = held.of_partition(key).next()?;
-            (held.get(first)?.since + HOLD_UP_AGE <= now).then(|| (id.name.clone(), first.1))
+            let count = held.of_partition(key).count() as i64;
+            (held.get(first)?.since + HOLD_UP_AGE <= now)
+                .then(|| (id.name.clone(), (first.1, count)))
         });
         let (partitions, firsts): (Vec<_>, Vec<_>) = firsts.unzip();
         let (admin, group, max_locks) = (
@@ -172,19 +174,33 @@ impl Queue<'_> {
         );
         self.spawn(async move {
             let deadline = (now + LOOKUP_TIMEOUT).into();
-            let (starts, logs) = tokio::try_join!(admin.share_offsets(&group, deadline), admin.watermarks(&partitions, deadline)).unwrap_or_default();
-            let notice = partitions.iter().zip(firsts).find_map(|(partition, first)| {
-                let start = starts.get(partition).filter(|start| start.start_offset == first)?;
-                let span = logs.get(partition)?.high_watermark - first;
-                let problem = Reason::QueueHeldUp.because(format!(
-                    "{partition} goes only {max_locks} offsets past its oldest unsettled record, so \
-                     every worker waits for offset {first}, which this session holds"
-                ));
-                // Nearly all that the broker would lock is settled, and more records follow.
-                (span > max_locks && span - start.lag? >= max_locks * 9 / 10)
-                    .then(|| Notice::on_partition(partition, Some(first), problem))
-            });
+            let (starts, logs) = (
+                admin.share_offsets(&group, deadline),
+                admin.watermarks(&partitions, deadline),
+            );
+            let (starts, logs) = tokio::try_join!(starts, logs).unwrap_or_default();
+            let notice = partitions
+                .iter()
+                .zip(firsts)
+                .find_map(|(partition, (first, held))| {
+                    let start = starts
+                        .get(partition)
+                        .filter(|start| start.start_offset == first)?;
+                    let span = logs.get(partition)?.high_watermark - first;
+                    let lag = start.lag?;
+                    // Nearly all that the broker would lock is settled, and more records follow.
+                    (span > max_locks && span - lag >= max_locks * 9 / 10 && lag > held)
+                        .then(|| held_up(partition, first, max_locks))
+                });
             Completion::HeldUp(notice)
         });
     }
+}
+
+fn held_up(partition: &TopicPartition, offset: i64, max_locks: i64) -> Notice {
+    let problem = Reason::QueueHeldUp.because(format!(
+        "{partition} goes only about {max_locks} offsets past its oldest unsettled record, so \
+         every worker waits for offset {offset}, which this session holds"
+    ));
+    Notice::on_partition(partition, Some(offset), problem)
 }

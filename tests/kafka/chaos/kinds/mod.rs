@@ -69,6 +69,7 @@ async fn transactions_and_queues_hold_under_faults() {
         }
     }
 
+    let copied = || workers.iter().map(Worker::copied).sum::<usize>();
     let mut struck = BTreeMap::<Fault, usize>::new();
     let mut sequence = Vec::new();
     // Half goes to each group.
@@ -81,7 +82,7 @@ async fn transactions_and_queues_hold_under_faults() {
             random.shuffle(&mut sequence);
         }
         let fault = sequence.pop().unwrap();
-        let before = workers.iter().map(Worker::received).sum::<usize>();
+        let before = copied();
         let first = 2 * share * rounds;
         let write = async {
             kafka.write_orders("keyed", first..first + share).await;
@@ -94,10 +95,7 @@ async fn transactions_and_queues_hold_under_faults() {
         };
         let strike = async {
             // So that it finds work under way.
-            eventually("records flow", async || {
-                workers.iter().map(Worker::received).sum::<usize>() > before
-            })
-            .await;
+            eventually("records flow", async || copied() > before).await;
             fault
                 .inject(&cluster, &mut instances, &workers, &mut random)
                 .await

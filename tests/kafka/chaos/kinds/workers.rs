@@ -20,20 +20,21 @@ pub struct Worker {
     pub proxy: Proxy,
     /// Ends its session with Close.
     pub rejoin: Arc<Notify>,
-    received: Arc<AtomicUsize>,
+    /// The records that it has got in transactional sessions.
+    copied: Arc<AtomicUsize>,
     stop: CancellationToken,
     task: AbortOnDropHandle<Vec<String>>,
 }
 
 impl Worker {
     pub fn start(proxy: Proxy, open: v1::Open, jobs: Arc<Mutex<Jobs>>) -> Self {
-        let (rejoin, received) = (Arc::<Notify>::default(), Arc::<AtomicUsize>::default());
+        let (rejoin, copied) = (Arc::<Notify>::default(), Arc::<AtomicUsize>::default());
         let (stop, channel) = (CancellationToken::new(), proxy.channel());
-        let shared = (rejoin.clone(), received.clone(), stop.clone());
+        let shared = (rejoin.clone(), copied.clone(), stop.clone());
         let task = tokio::spawn(async move {
-            let (rejoin, received, stop) = shared;
+            let (rejoin, copied, stop) = shared;
             let answer = |record: &v1::ConsumedRecord| {
-                received.fetch_add(1, Relaxed);
+                copied.fetch_add(open.transactional.into(), Relaxed);
                 let (number, ids) = (order_number(record), vec![record.id]);
                 let fails = always_fails(number) || record.retries == 0 && is_one_in(200, number);
                 if !open.transactional {
@@ -64,14 +65,14 @@ impl Worker {
         Self {
             proxy,
             rejoin,
-            received,
+            copied,
             stop,
             task: AbortOnDropHandle::new(task),
         }
     }
 
-    pub fn received(&self) -> usize {
-        self.received.load(Relaxed)
+    pub fn copied(&self) -> usize {
+        self.copied.load(Relaxed)
     }
 
     /// Returns the reasons with which its sessions were ended.
