@@ -50,11 +50,24 @@ if [[ ! -d $local_dir/registry ]]; then
   mv "$partial" "$local_dir/registry"
 fi
 
+# Their resource definitions are in their Go modules.
+if [[ ! -d $local_dir/definitions ]]; then
+  echo "Fetching the resource definitions of KEDA and the Prometheus operator..." >&2
+  keda=github.com/kedacore/keda/v2@v2.18.0
+  operator=github.com/prometheus-operator/prometheus-operator@v0.85.0
+  partial=$(mktemp -d "$local_dir/definitions.partial.XXXXXX")
+  (cd "$partial" && go mod download "$keda" "$operator") || fail "Go could not fetch them: see its message above."
+  modules=$(go env GOMODCACHE)
+  cp "$modules/$keda"/config/crd/bases/keda.sh_{scaledobjects,triggerauthentications}.yaml \
+    "$modules/$operator"/example/prometheus-operator-crd/*_{prometheusrules,servicemonitors}.yaml "$partial"
+  mv "$partial" "$local_dir/definitions"
+fi
+
 missing=()
-for package in buf=1.66.0 cargo-deny=0.19.0 docker-compose=5.5.1 grpcurl=1.9.3 kubernetes-helm=4.2.0 \
-  shellcheck=0.11.0; do
-  program=${package%=*}
-  command -v "${program#kubernetes-}" >/dev/null || missing+=("$package")
+for program in buf:buf=1.66.0 cargo-deny:cargo-deny=0.19.0 docker-compose:docker-compose=5.5.1 etcd:etcd=3.4.16 \
+  grpcurl:grpcurl=1.9.3 helm:kubernetes-helm=4.2.0 kube-apiserver:kubernetes-server=1.34.3 \
+  kubectl:kubernetes-client=1.34.3 shellcheck:shellcheck=0.11.0; do
+  command -v "${program%:*}" >/dev/null || missing+=("${program#*:}")
 done
 ((${#missing[@]})) || exit 0
 

@@ -1,10 +1,12 @@
-//! The HTTP client that talks to identity providers and schema registries. Its calls block.
+//! The HTTP client that talks to identity providers, schema registries and collectors. Its calls block.
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use openssl::{pkey::PKey, x509::X509};
 use ureq::{
     Agent,
+    http::{Request, Response},
     tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig, parse_pem},
 };
 
@@ -29,6 +31,12 @@ pub fn client_as(more_pem: &str, identity: Option<ClientCert>) -> Agent {
         .http_status_as_error(false)
         .max_redirects(0);
     config.build().new_agent()
+}
+
+/// For libraries that bring their own requests.
+pub fn send(agent: &Agent, request: Request<Vec<u8>>) -> Result<Response<Bytes>, ureq::Error> {
+    let (head, mut body) = agent.run(request)?.into_parts();
+    Ok(Response::from_parts(head, body.read_to_vec()?.into()))
 }
 
 /// From PEM. The key may be encrypted.

@@ -23,6 +23,7 @@ mod outage;
 mod pool;
 mod produce;
 mod queue;
+mod restart;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/kafka/support/mod.rs"]
 mod support;
@@ -58,6 +59,7 @@ async fn main() {
         ("keyed", filters::key_each(kafka).boxed_local()),
         ("decoding", decoding::run(kafka).boxed_local()),
         ("members", members::idle(kafka).boxed_local()),
+        ("restart", restart::run().boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),
         ("acks", acks::run(kafka).boxed_local()),

@@ -31,6 +31,13 @@ auth:
     issuer: ""
     audience: ""
     rolesClaim: ""
+  # In place of jwt: callers are known by this cluster's service-account tokens.
+  serviceAccounts:
+    enabled: false
+    # As `kubectl get --raw /.well-known/openid-configuration` shows it.
+    issuer: https://kubernetes.default.svc.cluster.local
+    # Callers project a token for this audience.
+    audience: topicwire
   allowAnonymous: false
   # The access policy, in TOML. A change takes effect without a restart.
   policy: ""
@@ -59,7 +66,18 @@ maxDrainSeconds: 20
 extraArgs: []
 # As in a container's `env`, for OTEL_* and for values from Secrets.
 extraEnv: []
+# As in a pod, for a projected token that Kafka takes.
+extraVolumes: []
+extraVolumeMounts: []
 
+# Listen on IPv6 as well as IPv4. An IPv6-only cluster needs it.
+ipv6: false
+# One that exists, such as the account that a cloud maps to its own identity.
+serviceAccountName: ""
+
+# Sets --memory-budget, and the pod's memory request and limit to twice as much. With 0, the budget
+# is half of resources.limits.memory, or else of the node's memory.
+memoryBudgetMiB: 0
 resources:
   requests:
     cpu: 500m
@@ -70,6 +88,20 @@ serviceMonitor:
   interval: 30s
   labels: {}
 
+# A PrometheusRule with deploy/prometheus/alerts.yml.
+alertRules:
+  enabled: false
+  labels: {}
+
+# A ConfigMap with the dashboard, for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+# It adds to runAsNonRoot and the default seccomp profile.
+podSecurityContext: {}
+podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []

@@ -85,7 +85,7 @@ start() {
   elif [[ ! -f $data/logs/meta.properties ]]; then
     tool kafka.tools.StorageTool format -t dG9waWN3aXJlLWxvY2FsIQ -c "$properties"
   fi
-  exec java -Xmx1g -cp "$libs/*" kafka.Kafka "$properties"
+  exec java -Xmx1g -cp "$libs/*${CLASSPATH:+:$CLASSPATH}" kafka.Kafka "$properties"
 }
 
 # Lives as long as the broker, which this script's process becomes.

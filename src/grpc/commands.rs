@@ -11,8 +11,8 @@ use tonic::{Code, Status};
 use super::{
     fields,
     inbound::{Inbound, Message},
+    new_record,
     open::source,
-    producer,
     schema::Schema,
 };
 use crate::{
@@ -181,7 +181,7 @@ fn outputs(requests: Vec<v1::ProduceRequest>) -> Result<Vec<Output>, Problem> {
     for request in requests {
         let topic = topic_name("ack.produce.topic", &request.topic)?;
         for record in request.records.into_iter().enumerate() {
-            let (topic, record) = (topic.clone(), producer::record(record)?);
+            let (topic, record) = (topic.clone(), new_record::check(record)?);
             outputs.push(Output { topic, record });
         }
     }

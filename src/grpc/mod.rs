@@ -15,6 +15,7 @@ mod fleet;
 mod group;
 mod inbound;
 mod lag;
+mod new_record;
 mod open;
 mod operator;
 mod paging;

@@ -3,17 +3,12 @@
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response};
 
-use super::{admission::CallMemory, auth::caller, fields, streams::RpcResult};
+use super::{admission::CallMemory, auth::caller, fields, new_record, streams::RpcResult};
 use crate::{
     access::{Action, Kind},
-    api::v1::{
-        self, header,
-        new_record::{Key, Value},
-        produce_response,
-        producer_service_server::ProducerService,
-    },
+    api::v1::{self, produce_response, producer_service_server::ProducerService},
     kafka::{Produced, Producer},
-    model::{Header, NewRecord, Problem, Reason, Topic, limits, topic_name},
+    model::{NewRecord, Problem, Reason, Topic, limits, topic_name},
     telemetry::spans::Sending,
     topics::{Catalog, Watcher},
 };
@@ -43,7 +38,11 @@ impl ProducerService for ProducerApi {
             "records",
             "at least one is required",
         )?;
-        let records = request.records.into_iter().enumerate().map(record);
+        let records = request
+            .records
+            .into_iter()
+            .enumerate()
+            .map(new_record::check);
         let mut records = records.collect::<Result<Vec<_>, _>>()?;
         let topic = self.find(&name, &records).await?;
         let sending = Sending::begin(&trace, &name, &mut records);
@@ -81,50 +80,6 @@ impl ProducerApi {
         let missing = || Reason::TopicNotFound.because(format!("topic {name} does not exist"));
         find(&*self.watcher.fresh().await?).ok_or_else(missing)
     }
-}
-
-pub fn record((index, record): (usize, v1::NewRecord)) -> Result<NewRecord, Problem> {
-    let invalid = |name, fault| Err(Problem::invalid(&format!("records[{index}].{name}"), fault));
-    if record.partition.is_some_and(|partition| partition < 0) {
-        return invalid(
-            "partition",
-            "cannot be negative; leave it unset to go by the key",
-        );
-    }
-    // librdkafka would put the present time in place of zero.
-    if record.timestamp_ms.is_some_and(|millis| millis <= 0) {
-        return invalid(
-            "timestamp_ms",
-            "must be above zero; leave it unset for the present time",
-        );
-    }
-    if record.headers.len() > limits::LIST_ITEMS {
-        return invalid("headers", "there are more than 10000");
-    }
-    let header = |header: v1::Header| Header {
-        key: if header.raw_key.is_empty() {
-            header.key.into()
-        } else {
-            header.raw_key
-        },
-        value: header.value.map(|value| match value {
-            header::Value::ValueBytes(bytes) => bytes,
-            header::Value::ValueText(text) => text.into(),
-        }),
-    };
-    Ok(NewRecord {
-        key: record.key.map(|key| match key {
-            Key::KeyBytes(bytes) => bytes,
-            Key::KeyText(text) => text.into(),
-        }),
-        value: record.value.map(|value| match value {
-            Value::ValueBytes(bytes) => bytes,
-            Value::ValueText(text) => text.into(),
-        }),
-        headers: record.headers.into_iter().map(header).collect(),
-        partition: record.partition,
-        timestamp_ms: record.timestamp_ms,
-    })
 }
 
 /// The call fails when no record is known to be written.

@@ -125,7 +125,23 @@ impl Error {
             Ok(known) => RDKafkaErrorCode::from(known).to_string(),
             Err(_) => format!("Kafka's error code {code}"),
         };
-        Err(Fault::of(code.into()).because(message))
+        Err(Self::of(code.into(), message))
+    }
+
+    /// Where a broker refuses one of our settings, the message names it.
+    pub(super) fn of(code: i32, words: String) -> Self {
+        let advice = match Code::try_from(code) {
+            Ok(Code::RD_KAFKA_RESP_ERR_INVALID_SESSION_TIMEOUT) => {
+                "; set session.timeout.ms in --kafka-config to a value from the broker's \
+                 group.min.session.timeout.ms to its group.max.session.timeout.ms"
+            }
+            Ok(Code::RD_KAFKA_RESP_ERR_INVALID_TRANSACTION_TIMEOUT) => {
+                "; set transaction.timeout.ms in --kafka-config to at most the broker's \
+                 transaction.max.timeout.ms"
+            }
+            _ => "",
+        };
+        Fault::of(code).because(words + advice)
     }
 
     /// Fails with one of `errors`, and a permanent one if there is any.

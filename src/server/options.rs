@@ -42,6 +42,16 @@ pub struct Options {
     #[arg(hide_env_values = true)]
     kafka_option: Vec<String>,
 
+    /// Open at most this many connections to a broker a second, and half as many more after a quiet
+    /// spell. 0 is no limit
+    #[arg(
+        long,
+        env = "TOPICWIRE_KAFKA_CONNECTION_RATE",
+        value_name = "COUNT",
+        default_value_t = 60
+    )]
+    pub kafka_connection_rate: u32,
+
     /// The schema registry for sessions that decode. Its TLS settings and credentials go in
     /// --kafka-config [default: schema.registry.url of that file]
     #[arg(long, env = "TOPICWIRE_SCHEMA_REGISTRY", value_name = "URL")]

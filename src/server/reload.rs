@@ -1,12 +1,13 @@
 //! Puts changed files in force. A broken one is reported, and the old one stays.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     task::{JoinError, spawn_blocking},
     time::{sleep, timeout},
 };
 
+use super::security::Security;
 use crate::{
     access::{Authenticator, Issuer, JwtConfig},
     files::{ConfigErrors, Files, decode},
@@ -86,18 +87,21 @@ pub async fn follow_files(mut all: Vec<Watched>) {
 /// An issuer's keys, at a URL.
 #[derive(Clone)]
 pub struct KeySource {
-    agent: ureq::Agent,
     url: String,
+    /// Both are read each time, since Kubernetes replaces them.
+    ca_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
     jwt_config: JwtConfig,
     in_force: Option<String>,
 }
 
 impl KeySource {
-    pub fn new(url: &str, jwt_config: JwtConfig) -> Self {
+    pub fn new(url: &str, security: &Security) -> Self {
         Self {
-            agent: web::client(""),
             url: url.to_owned(),
-            jwt_config,
+            ca_file: security.jwks_ca.clone(),
+            token_file: security.jwks_token_file.clone(),
+            jwt_config: security.jwt_config(),
             in_force: None,
         }
     }
@@ -107,7 +111,15 @@ impl KeySource {
         let config_error = |cause: String| vec![format!("--jwks: {cause}")];
         let before = self.in_force.take();
         let unreachable = |error| config_error(web::explain(error));
-        let mut response = self.agent.get(&self.url).call().map_err(unreachable)?;
+        let read = |path: &Option<PathBuf>| {
+            let text = path.as_ref().map(|path| Files::default().text(path));
+            text.transpose().map_err(config_error)
+        };
+        let mut request = web::client(&read(&self.ca_file)?.unwrap_or_default()).get(&self.url);
+        if let Some(token) = read(&self.token_file)? {
+            request = request.header("authorization", format!("Bearer {}", token.trim()));
+        }
+        let mut response = request.call().map_err(unreachable)?;
         let status = response.status();
         if !status.is_success() {
             return Err(config_error(format!("the server answered HTTP {status}")));

@@ -37,6 +37,24 @@ pub struct Security {
     )]
     pub jwks: Option<String>,
 
+    /// Also trust these CAs, in PEM, for the URL of --jwks
+    #[arg(
+        long,
+        env = "TOPICWIRE_JWKS_CA",
+        value_name = "FILE",
+        requires = "jwks"
+    )]
+    pub jwks_ca: Option<PathBuf>,
+
+    /// Fetch the URL of --jwks with the bearer token that is here, as Kubernetes requires
+    #[arg(
+        long,
+        env = "TOPICWIRE_JWKS_TOKEN_FILE",
+        value_name = "FILE",
+        requires = "jwks"
+    )]
+    pub jwks_token_file: Option<PathBuf>,
+
     /// The `iss` that a JWT must have
     #[arg(long, env = "TOPICWIRE_JWT_ISSUER", value_name = "ISSUER")]
     jwt_issuer: Option<String>,

@@ -81,9 +81,7 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
         mut errors,
     } = access;
 
-    let mut keys = security
-        .jwks_url()
-        .map(|url| KeySource::new(url, security.jwt_config()));
+    let mut keys = security.jwks_url().map(|url| KeySource::new(url, security));
     match keys.as_mut().map(KeySource::fetch) {
         Some(Ok(issuer)) => {
             authenticator.reconfigure(|config| config.issuer = issuer.map(Arc::new))
@@ -119,7 +117,11 @@ pub fn load(options: &Options) -> anyhow::Result<Setup> {
     };
 
     let ignored = kafka_config.ignored.clone();
-    let kafka = Settings::new(kafka_config, options.read_only);
+    let kafka = Settings::new(
+        kafka_config,
+        options.read_only,
+        options.kafka_connection_rate.try_into().ok(),
+    );
     let settings = kafka.clone();
     watched.push(Watched::new("kafka", files, move |files| {
         settings

@@ -1,8 +1,9 @@
 //! Sets up `/metrics` and OTLP, from the standard `OTEL_*` variables.
 
-use std::time::Duration;
+use std::{ffi::OsString, time::Duration};
 
 use bytes::Bytes;
+use itertools::Itertools;
 use opentelemetry::{
     global,
     metrics::{Meter, MeterProvider},
@@ -18,18 +19,20 @@ use opentelemetry_sdk::{
     trace::SdkTracerProvider,
 };
 use prometheus::Registry;
-use tonic::transport::ClientTlsConfig;
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 use super::{instruments, spans::TRACER};
-use crate::{files::ConfigErrors, web};
+use crate::{
+    files::{ConfigErrors, Files},
+    web,
+};
 
 /// A collector that is down must not hold up the exit.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy)]
 enum Transport {
-    Grpc,
-    Http,
+    Grpc(Box<ClientTlsConfig>),
+    Http(ureq::Agent),
 }
 
 /// What the variables ask for.
@@ -70,8 +73,8 @@ impl Otlp {
             };
             match setting("PROTOCOL").as_deref() {
                 _ if !is_on => Ok(None),
-                None | Some("http/protobuf") => Ok(Some(Transport::Http)),
-                Some("grpc") => Ok(Some(Transport::Grpc)),
+                None | Some("http/protobuf") => Tls::read(signal)?.for_http().map(Some),
+                Some("grpc") => Ok(Some(Tls::read(signal)?.for_grpc())),
                 Some(_) => Err(format!(
                     "OTEL_EXPORTER_OTLP_PROTOCOL, for {signal}: expected grpc or http/protobuf"
                 )),
@@ -79,8 +82,73 @@ impl Otlp {
         };
         match (signal("TRACES"), signal("METRICS")) {
             (Ok(traces), Ok(metrics)) => Ok(Self { traces, metrics }),
-            (traces, metrics) => Err(traces.err().into_iter().chain(metrics.err()).collect()),
+            (traces, metrics) => Err(traces
+                .err()
+                .into_iter()
+                .chain(metrics.err())
+                .dedup()
+                .collect()),
         }
+    }
+}
+
+/// Each in PEM.
+struct Tls {
+    authorities: Option<String>,
+    /// A chain and its key.
+    identity: Option<(String, String)>,
+}
+
+impl Tls {
+    fn read(signal: &str) -> Result<Self, String> {
+        let file = |name: &str| {
+            let names = [format!("{signal}_{name}"), name.into()]
+                .map(|name| format!("OTEL_EXPORTER_OTLP_{name}"));
+            let path = |name: String| {
+                Some((
+                    std::env::var_os(&name).filter(|path| !path.is_empty())?,
+                    name,
+                ))
+            };
+            let read = |(path, name): (OsString, String)| match Files::default().text(path.as_ref())
+            {
+                Ok(text) if text.contains("-----BEGIN") => Ok(text),
+                Ok(_) => Err(format!("{name}: {} holds no PEM", path.display())),
+                Err(error) => Err(format!("{name}: {error}")),
+            };
+            names.into_iter().find_map(path).map(read).transpose()
+        };
+        let (chain, key) = (file("CLIENT_CERTIFICATE")?, file("CLIENT_KEY")?);
+        if chain.is_some() != key.is_some() {
+            return Err("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together".into());
+        }
+        Ok(Self {
+            authorities: file("CERTIFICATE")?,
+            identity: chain.zip(key),
+        })
+    }
+
+    fn for_grpc(self) -> Transport {
+        let mut tls = ClientTlsConfig::new().with_enabled_roots();
+        tls = tls.ca_certificates(self.authorities.map(Certificate::from_pem));
+        if let Some((chain, key)) = self.identity {
+            tls = tls.identity(Identity::from_pem(chain, key));
+        }
+        Transport::Grpc(tls.into())
+    }
+
+    fn for_http(self) -> Result<Transport, String> {
+        let identity = (self
+            .identity
+            .map(|(chain, key)| web::identity(&chain, &key, "")))
+        .transpose();
+        let identity = identity.map_err(
+            |_| "OTEL_EXPORTER_OTLP_CLIENT_KEY is encrypted, or is not the certificate's key",
+        )?;
+        Ok(Transport::Http(web::client_as(
+            &self.authorities.unwrap_or_default(),
+            identity,
+        )))
     }
 }
 
@@ -88,13 +156,13 @@ impl Otlp {
 macro_rules! exporter {
     ($kind:ty, $transport:expr) => {
         match $transport {
-            Transport::Grpc => <$kind>::builder()
+            Transport::Grpc(tls) => <$kind>::builder()
                 .with_tonic()
-                .with_tls_config(ClientTlsConfig::new().with_enabled_roots())
+                .with_tls_config(ClientTlsConfig::clone(tls))
                 .build(),
-            Transport::Http => <$kind>::builder()
+            Transport::Http(agent) => <$kind>::builder()
                 .with_http()
-                .with_http_client(Blocking(web::client("")))
+                .with_http_client(Blocking(agent.clone()))
                 .build(),
         }
     };
@@ -114,7 +182,7 @@ impl Telemetry {
         let mut metrics = provider().with_reader(scraped);
         let mut gauges = None;
         let mut traces = None;
-        if let Some(transport) = otlp.metrics {
+        if let Some(transport) = &otlp.metrics {
             metrics = metrics.with_periodic_exporter(exporter!(MetricExporter, transport)?);
             // `--max-lag-series` bounds them.
             let uncapped = |_: &Instrument| {
@@ -130,7 +198,7 @@ impl Telemetry {
                     .build(),
             );
         }
-        if let Some(transport) = otlp.traces {
+        if let Some(transport) = &otlp.traces {
             let provider = SdkTracerProvider::builder().with_resource(resource.clone());
             let provider = traces.insert(
                 provider
@@ -209,7 +277,6 @@ struct Blocking(ureq::Agent);
 #[tonic::async_trait]
 impl HttpClient for Blocking {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let (head, mut body) = self.0.run(request.map(Vec::from))?.into_parts();
-        Ok(Response::from_parts(head, body.read_to_vec()?.into()))
+        Ok(web::send(&self.0, request.map(Vec::from))?)
     }
 }

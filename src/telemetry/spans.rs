@@ -183,14 +183,17 @@ impl<'a, 'r, R: ExactSizeIterator<Item = (i64, &'r Record)>> Consumed<'a, R> {
     }
 }
 
-/// Counts a batch for a client.
-pub fn delivered<'r>(batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>) {
+/// Counts a batch for a client. A broadcast's `group_label` is its prefix, since each has a group
+/// of its own.
+pub fn delivered<'r>(
+    batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
+    group_label: Option<&str>,
+) {
     let count = batch.records.len() as u64;
     DELIVERED.add(count);
-    CONSUMED.add(
-        count,
-        &messaging("receive", "receive", &batch.partition.topic),
-    );
+    let mut attributes = messaging("receive", "receive", &batch.partition.topic);
+    attributes.extend(group_label.map(|group| KeyValue::new(GROUP, group.to_owned())));
+    CONSUMED.add(count, &attributes);
     drop(batch.span("receive", "receive"));
 }
 
@@ -198,7 +201,6 @@ pub fn nacked<'r>(batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record
     batch.failure_span("nack", reason);
 }
 
-/// A broadcast's `group_label` is its prefix, since each has a group of its own.
 pub fn dead_lettered<'r>(
     batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
     group_label: Option<&str>,

@@ -22,7 +22,10 @@ use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, service::Routes, transport::server::TcpIncoming};
 
-use crate::support::{v1::producer_service_client::ProducerServiceClient, *};
+use crate::{
+    security::pki::{Folder, Holder},
+    support::{v1::producer_service_client::ProducerServiceClient, *},
+};
 
 const CALLERS: &str = "00-11111111111111111111111111111111-2222222222222222-01";
 const RECORDS: &str = "00-33333333333333333333333333333333-4444444444444444-01";
@@ -224,7 +227,10 @@ async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
             .await;
         assert_eq!(server.metric("topicwire_delivered_records_total").await, 2);
         receiver
-            .reports("messaging.client.consumed.messages", &[&topic, "AsInt(2)"])
+            .reports(
+                "messaging.client.consumed.messages",
+                &[&topic, "messaging.consumer.group.name", "AsInt(2)"],
+            )
             .await;
         receiver
             .reports("messaging.client.sent.messages", &[&topic, "AsInt(2)"])
@@ -280,6 +286,60 @@ async fn nacks_and_dead_letters_are_spans_that_link_to_their_producers() {
         assert_eq!(
             Vec::from_iter(span.links.iter().map(|link| &link.trace_id)),
             [&[0x33; 16]]
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_collector_that_needs_a_certificate_is_reached_and_the_log_stays_quiet() {
+    let (kafka, _, topic) = stage(1).await;
+    let (files, authority) = (Folder::new(), Holder::authority());
+    let ca = files.write("ca.pem", authority.pem());
+    let bundle = files.write("collector.pem", authority.issue("collector").bundle());
+    let client = authority.issue("topicwire");
+    for (protocol, pass) in [
+        ("grpc", "grpc_pass grpc"),
+        ("http/protobuf", "proxy_pass http"),
+    ] {
+        let receiver = Receiver::default();
+        let (url, _receiving) = receiver.serve().await;
+        let address = format!("127.0.0.1:{}", free_port());
+        let site = format!(
+            "server {{ listen {address} ssl http2; ssl_certificate {bundle}; ssl_certificate_key {bundle};
+            ssl_client_certificate {ca}; ssl_verify_client on; location / {{ {}; }} }}",
+            url.replace("http", pass)
+        );
+        let nginx = Nginx::with_site(address, &site).await;
+        let variables = [
+            (
+                "OTEL_EXPORTER_OTLP_ENDPOINT",
+                &*format!("https://{}", nginx.address),
+            ),
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
+            ("OTEL_EXPORTER_OTLP_CERTIFICATE", &ca),
+            (
+                "OTEL_EXPORTER_OTLP_TRACES_CLIENT_CERTIFICATE",
+                &files.write("client.pem", client.pem()),
+            ),
+            (
+                "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY",
+                &files.write("client.key", client.key_pem()),
+            ),
+            ("OTEL_METRICS_EXPORTER", "none"),
+            ("OTEL_BSP_SCHEDULE_DELAY", "100"),
+        ];
+        let server = Server::serving_in(
+            &variables,
+            &["--bootstrap-server", &kafka.address, "--log-format", "json"],
+        )
+        .await;
+        produce_traced(kafka, &server, &topic).await;
+        receiver.span(&format!("send {topic}")).await;
+        let log = server.process.stderr();
+        assert!(
+            log.lines()
+                .all(|line| line.contains(r#""target":"topicwire"#)),
+            "{log}"
         );
     }
 }

@@ -178,6 +178,46 @@ async fn a_frozen_owner_is_fenced_and_its_outputs_never_show() {
 }
 
 #[tokio::test]
+async fn an_unknown_outcome_ends_the_session_and_the_next_goes_by_what_kafka_has() {
+    let (kafka, proxy) = Kafka::behind_proxy().await;
+    for topic in ["input", "output"] {
+        kafka.create(topic, 1).await;
+    }
+    kafka.write_orders("input", 0..2).await;
+    let server = Server::serving(&["--bootstrap-server", &proxy.address]).await;
+    let open = of_topic("input").in_group("copier").transactional();
+    let session = server.open(open.clone()).await;
+    let history = session.receives(2).await;
+    session.commit().await;
+    proxy.set(LinkState {
+        loses_replies_to: Some(END_TXN),
+        ..LinkState::default()
+    });
+    session
+        .send(
+            ack_with(vec![2], "output", vec![copy_of(&history.records[1].1)]),
+            "",
+        )
+        .await;
+    let ending = session.end().await.unwrap_err();
+    assert!(
+        reason(&ending) == "COMMIT_FAILED" && ending.message().contains("may or may not"),
+        "{ending}"
+    );
+    proxy.set(LinkState::default());
+    assert_eq!(
+        server
+            .worker(open.to_the_end())
+            .await
+            .finish()
+            .await
+            .offsets(),
+        [0]
+    );
+    assert_eq!(kafka.order_numbers("output").await, [1]);
+}
+
+#[tokio::test]
 async fn a_transaction_that_cannot_apply_is_refused_by_name() {
     let (_, server, input) = stage(1).await;
     let member = of_topic(&input).in_group(&input);

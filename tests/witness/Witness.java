@@ -87,6 +87,7 @@ public final class Witness {
       case "scram" -> cluster.scram(request);
       case "quota" -> cluster.quota(request);
       case "meter" -> Meters.sum(request);
+      case "connect" -> SettingsFile.connect(request);
       case "elect" -> cluster.electPreferredLeaders();
       case "elect-unclean" -> cluster.electUncleanly(request);
       case "replicas" -> cluster.replicas(request);

@@ -22,13 +22,33 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}{{ end }}
 {{- end -}}
 
+{{/* The process may take twice its budget. */}}
+{{- define "topicwire.resources" -}}
+{{- $resources := deepCopy .Values.resources }}
+{{- with .Values.memoryBudgetMiB }}
+{{- if dig "limits" "memory" "" $resources }}
+{{- fail "set memoryBudgetMiB or resources.limits.memory: each follows from the other" }}
+{{- end }}
+{{- $memory := dict "memory" (printf "%dMi" (mul . 2)) }}
+{{- $resources = mergeOverwrite $resources (dict "limits" $memory "requests" $memory) }}
+{{- end }}
+{{- toYaml $resources }}
+{{- end -}}
+
 {{- define "topicwire.args" -}}
 {{- $v := .Values -}}
 {{- if not (or $v.kafka.bootstrapServer $v.kafka.configSecret) }}
 {{- fail "set kafka.bootstrapServer or kafka.configSecret" }}
 {{- end }}
-{{- if not (or $v.tls.clientCaSecret $v.auth.tokensSecret $v.auth.jwt.jwksUrl $v.auth.allowAnonymous) }}
-{{- fail "callers must be known: set tls.clientCaSecret, auth.tokensSecret or auth.jwt, or else auth.allowAnonymous" }}
+{{- $jwt := $v.auth.jwt }}
+{{- $accounts := $v.auth.serviceAccounts }}
+{{- if and $accounts.enabled $jwt.jwksUrl }}
+{{- fail "set auth.jwt or auth.serviceAccounts: an instance trusts one issuer" }}
+{{- else if $accounts.enabled }}
+{{- $jwt = dict "jwksUrl" "https://kubernetes.default.svc/openid/v1/jwks" "issuer" $accounts.issuer "audience" $accounts.audience }}
+{{- end }}
+{{- if not (or $v.tls.clientCaSecret $v.auth.tokensSecret $jwt.jwksUrl $v.auth.allowAnonymous) }}
+{{- fail "callers must be known: set tls.clientCaSecret, auth.tokensSecret, auth.jwt or auth.serviceAccounts, or else auth.allowAnonymous" }}
 {{- end }}
 {{- $name := include "topicwire.name" . }}
 {{- $peerTls := and $v.peers.enabled $v.tls.secret }}
@@ -45,18 +65,22 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "tokens" (and $v.auth.tokensSecret "/etc/topicwire/tokens/tokens.toml")
   "access-policy" (and $v.auth.policy "/etc/topicwire/policy/policy.toml")
   "lag-policy" (and $v.lagPolicy "/etc/topicwire/policy/lag-policy.toml")
-  "jwks" $v.auth.jwt.jwksUrl
-  "jwt-issuer" $v.auth.jwt.issuer
-  "jwt-audience" $v.auth.jwt.audience
-  "jwt-roles-claim" $v.auth.jwt.rolesClaim
+  "jwks" $jwt.jwksUrl
+  "jwt-issuer" $jwt.issuer
+  "jwt-audience" $jwt.audience
+  "jwt-roles-claim" $jwt.rolesClaim
+  "jwks-ca" (and $accounts.enabled "/etc/topicwire/cluster/ca.crt")
+  "jwks-token-file" (and $accounts.enabled "/etc/topicwire/cluster/token")
+  "memory-budget" (and $v.memoryBudgetMiB (printf "%dMiB" (int $v.memoryBudgetMiB)))
   "cluster-name" $v.clusterName
   "log-format" $v.logFormat
   "max-drain-timeout" (printf "%ds" (int $v.maxDrainSeconds))
 -}}
 {{- $switches := dict "behind-tls-proxy" $v.tls.behindProxy "allow-anonymous" $v.auth.allowAnonymous "read-only" $v.readOnly -}}
+{{- $any := ternary "[::]" "0.0.0.0" $v.ipv6 -}}
 - serve
-- --listen=0.0.0.0:50051
-- --metrics-listen=0.0.0.0:9464
+- --listen={{ $any }}:50051
+- --metrics-listen={{ $any }}:9464
 {{- range $flag, $value := $flags }}{{ if $value }}
 - {{ printf "--%s=%s" $flag $value | quote }}
 {{- end }}{{ end }}

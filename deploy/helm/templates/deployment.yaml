@@ -14,10 +14,14 @@ spec:
   template:
     metadata:
       labels: {{- include "topicwire.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
       # 5 seconds of preStop, the drain, the 10 that the server may take after it, and 5 to spare.
       terminationGracePeriodSeconds: {{ add .Values.maxDrainSeconds 20 }}
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       automountServiceAccountToken: false
       # A Service named topicwire would otherwise fill the TOPICWIRE_ variables.
       enableServiceLinks: false
@@ -30,11 +34,9 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "topicwire.selector" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      # It names no user, so the image's applies, or one that the platform assigns.
+      {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+      securityContext: {{- mergeOverwrite $restricted .Values.podSecurityContext | toYaml | nindent 8 }}
       containers:
         - name: topicwire
           image: "{{ required "set image.repository" $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default .Chart.AppVersion }}{{ end }}"
@@ -55,7 +57,7 @@ spec:
             # So that the drained clients do not open again on this pod.
             preStop:
               sleep: {seconds: 5}
-          resources: {{- toYaml .Values.resources | nindent 12 }}
+          resources: {{- include "topicwire.resources" . | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -68,6 +70,10 @@ spec:
             {{- if or .Values.auth.policy .Values.lagPolicy }}
             - {name: policy, mountPath: /etc/topicwire/policy, readOnly: true}
             {{- end }}
+            {{- if .Values.auth.serviceAccounts.enabled }}
+            - {name: cluster, mountPath: /etc/topicwire/cluster, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
@@ -77,3 +83,11 @@ spec:
         - name: policy
           configMap: {name: {{ include "topicwire.name" . }}}
         {{- end }}
+        {{- if .Values.auth.serviceAccounts.enabled }}
+        - name: cluster
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+        {{- end }}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

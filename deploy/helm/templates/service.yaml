@@ -4,6 +4,9 @@ metadata:
   name: {{ include "topicwire.name" . }}
   labels: {{- include "topicwire.labels" . | nindent 4 }}
 spec:
+  {{- if .Values.ipv6 }}
+  ipFamilyPolicy: PreferDualStack
+  {{- end }}
   selector: {{- include "topicwire.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: {{ if .Values.tls.secret }}tls{{ else }}kubernetes.io/h2c{{ end }}}

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
 
-use super::tables;
+use super::{csv, tables};
 use crate::{
     api::v1,
     cli::position::offset_in,
@@ -53,7 +53,13 @@ fn parse(text: &str, wanted: Option<String>) -> anyhow::Result<Backup> {
     } else if text.trim_start().starts_with(['{', '[']) {
         descriptions(text)?
     } else {
-        csv_rows(text)?
+        let row = |(line, group, cells): csv::Cells| {
+            Row::new(line, group, cells.each_ref().map(String::as_str))
+        };
+        csv::rows(text)?
+            .into_iter()
+            .map(row)
+            .collect::<Result<_, _>>()?
     };
     let mut groups = BTreeMap::<String, BTreeMap<_, Row>>::new();
     for row in rows {
@@ -212,57 +218,6 @@ fn descriptions(text: &str) -> anyhow::Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// Kafka's tool exports `topic,partition,offset`, after `group,` when there are several.
-fn csv_rows(text: &str) -> anyhow::Result<Vec<Row>> {
-    // A spreadsheet may have changed the commas. The last field is a number or a heading, so
-    // whatever comes before it is the separator.
-    let last_line = text
-        .lines()
-        .rfind(|line| line.contains(char::is_alphanumeric));
-    let separator = last_line.and_then(|line| line.bytes().rfind(|byte| b",;\t|".contains(byte)));
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(separator.unwrap_or(b','))
-        .has_headers(false)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(text.as_bytes());
-    let mut rows = Vec::new();
-    let mut width = None;
-    for record in reader.records() {
-        let record = record?;
-        let line = record
-            .position()
-            .map_or(0, |position| position.line() as usize);
-        let mut fields: Vec<_> = record.iter().collect();
-        while fields.pop_if(|field| field.is_empty()).is_some() {}
-        let is_heading = |names: &[&str]| {
-            fields
-                .iter()
-                .map(|field| field.to_lowercase())
-                .eq(names.iter().copied())
-        };
-        let names = ["group", "topic", "partition", "offset"];
-        if fields.is_empty() || is_heading(&names) || is_heading(&names[1..]) {
-            continue;
-        }
-        let count = *width.get_or_insert(fields.len());
-        rows.push(match fields[..] {
-            [topic, partition, offset] if count == 3 => {
-                Row::new(line, None, [topic, partition, offset])?
-            }
-            [group, topic, partition, offset] if count == 4 => {
-                Row::new(line, Some(group.into()), [topic, partition, offset])?
-            }
-            _ => bail!(
-                "line {line}: expected topic,partition,offset on every line, or \
-                 group,topic,partition,offset; or else a table of Kafka's tools, describe's JSON, or \
-                 the server's log"
-            ),
-        });
-    }
-    Ok(rows)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -289,6 +244,10 @@ mod tests {
             "\nt,1,9\nt,0,7\n\n",
             "g,t,0,7\r\ng,t,1,9\r\nother,t,0,1",
             "Topic;Partition;Offset\n\"t\"; 0; 7\n;;\nt;1;9;\n",
+            "Offsets of \"billing, before the reset\n\n[2027-01-01 10:00:00,123] WARN a, b\nt,0,7\nt,1,9",
+            "Saved on Monday\nLag;Offset;Note;Partition;Group Id;Topic\n3;7;a,b;0;g;t\n1;9;;1;g;t\n;-;;2;g;t",
+            "TOPIC,PARTITION,CURRENT-OFFSET,NEW_OFFSET,HOST\nt,0,1,7,h\nt,1,1,9\n",
+            "t,0,7\ntopic,partition,offset\nt,1,9\ntopic,partition,offset",
             json,
             "t:0:7\nt:1:9\n",
             "GROUP TOPIC PARTITION CURRENT-OFFSET HOST\rg t 0 7 h\rg t 1 9 h\rg t 2 - h",
@@ -344,6 +303,23 @@ mod tests {
                 None,
                 "--verbose",
             ),
+            (
+                "topic,partition,offset\nt,1,1,200",
+                Some("g"),
+                "line 2: it has more cells",
+            ),
+            (
+                "a note\ntopic,partition,lag\nt,0,1",
+                Some("g"),
+                "line 2: the headings need",
+            ),
+            (
+                "topic,partition,offset,current offset\nt,0,1,2",
+                Some("g"),
+                "line 1: the headings need",
+            ),
+            ("t,0,x\nt,1,9", Some("g"), "line 1: the offset"),
+            ("t,0,7\na note\nt,1,9", Some("g"), "line 2: expected"),
             ("t,0,-1", Some("g"), "line 1: the offset"),
             (
                 "x\noffsets={\"group_id\":\"g\",\"committed\":[{",

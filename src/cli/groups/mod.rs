@@ -1,6 +1,7 @@
 //! `topicwire groups`.
 
 mod backup;
+mod csv;
 mod delete;
 mod inspect;
 mod log;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use rdkafka::bindings::{self as c, rd_kafka_resp_err_t as Code};
 
 use super::{Entry, Queue, list, rd_kafka_event_error, text};
-use crate::kafka::{Error, Fault};
+use crate::kafka::Error;
 
 pub struct Event<'q> {
     raw: *mut c::rd_kafka_event_t,
@@ -56,7 +56,7 @@ impl Event<'_> {
         }
         // SAFETY: the event is valid, and owns the text.
         let message = unsafe { text(c::rd_kafka_event_error_string(self.raw)) };
-        Err(Fault::of(code).because(message))
+        Err(Error::of(code, message.into()))
     }
 
     /// The partitions of a rebalance or a commit.

@@ -15,8 +15,9 @@ use rdkafka::ClientConfig;
 use super::{
     plain,
     properties::{RawProperties, Sources},
+    providers,
     registry::{self, RegistryConfig},
-    sasl, stores,
+    sasl, spring, stores,
     transport::{self, Transport},
 };
 use crate::{
@@ -24,7 +25,7 @@ use crate::{
     kafka::{
         Error, Fault,
         ffi::{Token, TokenRegistry},
-        oauth::{Client, Tokens, unsecured_token},
+        oauth::{TokenSource, Tokens, unsecured_token},
     },
 };
 
@@ -34,10 +35,10 @@ const TOKEN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 pub struct KafkaConfig {
     pub(super) bootstrap: String,
     pub(super) overrides: BTreeMap<String, String>,
-    /// A sentence for each setting that has no effect.
+    /// A sentence for each setting that does not apply as written.
     pub ignored: Vec<String>,
     pub(in crate::kafka) transport: Transport,
-    oauth: Option<Client>,
+    token_source: Option<TokenSource>,
     pub(super) registry: Option<Arc<RegistryConfig>>,
     tokens: Mutex<Option<Tokens>>,
     pub(super) is_replaced: AtomicBool,
@@ -47,6 +48,14 @@ impl KafkaConfig {
     /// Reports every mistake.
     pub fn load(sources: &Sources, files: &mut Files) -> Result<Arc<Self>, ConfigErrors> {
         let mut properties = RawProperties::read(sources, files);
+        providers::resolve(&mut properties, files);
+        spring::translate(&mut properties);
+        if !properties.errors.is_empty()
+            && properties.find(|_, it| it.value.contains("${")).is_some()
+        {
+            // What follows from a value that is missing would only mislead.
+            return Err(properties.errors);
+        }
         let mut bootstrap = sources.bootstrap.clone();
         match properties.take("bootstrap.servers") {
             Some(property) if property.is_flag() => {
@@ -61,10 +70,17 @@ impl KafkaConfig {
             },
             None => {}
         }
+        let bootstrap = bootstrap.unwrap_or(LOCAL_BROKER.into());
+        let of_registry = registry::split_off(&mut properties);
+        sasl::check_protocol_is_set(&bootstrap, &mut properties);
         stores::translate(&mut properties, files);
-        let oauth = sasl::translate(&mut properties, files);
+        let token_source = sasl::translate(&bootstrap, &mut properties, files);
+        let oauth = match &token_source {
+            Some(TokenSource::OAuth(oauth, _)) => Some(oauth),
+            _ => None,
+        };
         let flag = sources.schema_registry.as_deref();
-        let registry = registry::translate(flag, oauth.as_ref(), &mut properties, files);
+        let registry = registry::translate(flag, oauth, &mut properties, of_registry, files);
         plain::translate(&mut properties);
         if !properties.errors.is_empty() {
             return Err(properties.errors);
@@ -74,7 +90,6 @@ impl KafkaConfig {
             .as_ref()
             .map_or("-X".into(), |file| file.display().to_string());
         let invalid = |error: Error| vec![format!("{origin}: {error}")];
-        let bootstrap = bootstrap.unwrap_or(LOCAL_BROKER.into());
         let overrides = properties.translated;
         let for_transport = layered(&bootstrap, &overrides, transport::DEFAULTS, &[]);
         let kafka_config = Self {
@@ -82,7 +97,7 @@ impl KafkaConfig {
             bootstrap,
             overrides,
             ignored: properties.ignored,
-            oauth,
+            token_source,
             registry: registry.map(Arc::new),
             tokens: Mutex::default(),
             is_replaced: false.into(),
@@ -99,8 +114,8 @@ impl KafkaConfig {
     /// Unset without OAuth. The first call starts to fetch tokens.
     pub(in crate::kafka) fn token_registry(&self) -> Result<Option<Arc<TokenRegistry>>, Error> {
         let mut tokens = self.tokens.lock();
-        if let Some(client) = self.oauth.as_ref().filter(|_| tokens.is_none()) {
-            let started = Tokens::start(client.clone());
+        if let Some(source) = self.token_source.as_ref().filter(|_| tokens.is_none()) {
+            let started = Tokens::start(source.clone());
             *tokens = Some(started.map_err(|error| Fault::Retriable.because(error.to_string()))?);
         }
         Ok(tokens.as_ref().map(|tokens| tokens.registry.clone()))
@@ -132,9 +147,13 @@ pub(super) fn layered(
     defaults: Pairs,
     fixed: Pairs,
 ) -> ClientConfig {
+    // librdkafka refuses a first delay above the longest.
+    let first_delay = number(overrides, "reconnect.backoff.ms").unwrap_or(100);
+    let longest_delay =
+        number(overrides, "reconnect.backoff.max.ms").unwrap_or(first_delay.max(1000));
+    let delays = [first_delay.min(longest_delay), longest_delay].map(|millis| millis.to_string());
     let common = [
         ("client.id", "topicwire"),
-        ("reconnect.backoff.max.ms", "1000"),
         ("socket.keepalive.enable", "true"),
         ("socket.nagle.disable", "true"),
         ("enable.metrics.push", "false"),
@@ -143,17 +162,27 @@ pub(super) fn layered(
     ];
     // A bundled OpenSSL does not know where this system keeps its certificates.
     let has_authorities = overrides.contains_key("ssl.ca.pem");
+    let of_system = std::env::var("SSL_CERT_FILE").unwrap_or("probe".into());
     (common.into_iter())
-        .chain((!has_authorities).then_some(("ssl.ca.location", "probe")))
+        .chain((!has_authorities).then_some(("ssl.ca.location", &*of_system)))
         .chain(defaults.iter().copied())
         .chain(
             overrides
                 .iter()
                 .map(|(key, value)| (key.as_str(), value.as_str())),
         )
+        .chain(
+            ["reconnect.backoff.ms", "reconnect.backoff.max.ms"]
+                .into_iter()
+                .zip(delays.iter().map(String::as_str)),
+        )
         .chain(fixed.iter().copied())
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
         .collect()
+}
+
+pub(super) fn number(overrides: &BTreeMap<String, String>, key: &str) -> Option<u64> {
+    overrides.get(key)?.parse().ok()
 }
 
 /// Checks a list of brokers, and tidies it.

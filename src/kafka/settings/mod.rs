@@ -1,20 +1,29 @@
 //! How every client reaches Kafka: the operator's settings, translated, checked and kept current.
 
 mod config;
+mod jaas;
+mod jks;
+mod msk;
+mod oauth;
 mod plain;
 mod profiles;
 mod properties;
+mod providers;
 mod registry;
 mod sasl;
+mod spring;
 mod stores;
 #[cfg(test)]
 mod tests;
 mod tls;
 mod transport;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    num::NonZeroU32,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 pub use config::{KafkaConfig, brokers};
@@ -32,16 +41,23 @@ use super::{Error, Fault};
 pub struct Settings {
     kafka_config: Arc<Mutex<Arc<KafkaConfig>>>,
     read_only: bool,
+    /// New connections a second. Unset for no limit.
+    pub(super) connection_rate: Option<NonZeroU32>,
     /// From the last Metadata response.
     pub(super) broker_count: Arc<AtomicUsize>,
 }
 
 impl Settings {
-    pub fn new(kafka_config: Arc<KafkaConfig>, read_only: bool) -> Self {
+    pub fn new(
+        kafka_config: Arc<KafkaConfig>,
+        read_only: bool,
+        connection_rate: Option<NonZeroU32>,
+    ) -> Self {
         let kafka_config = Arc::new(Mutex::new(kafka_config));
         Self {
             kafka_config,
             read_only,
+            connection_rate,
             broker_count: Arc::new(1.into()),
         }
     }
@@ -74,6 +90,13 @@ impl Settings {
         let bootstrap = self.kafka_config().bootstrap.split(',').count();
         let connections = self.broker_count.load(Relaxed) + bootstrap + 2;
         (connections + 1, connections * 3)
+    }
+
+    /// How many connections one broker may expect from a new member. It connects to a bootstrap
+    /// address, to any broker, and to its coordinator, which may be that of all the others.
+    pub fn connections_of_member(&self) -> f64 {
+        let bootstrap = self.kafka_config().transport.bootstrap.len();
+        1.0 + 1.0 / bootstrap as f64 + 1.0 / self.broker_count.load(Relaxed).max(1) as f64
     }
 
     pub(super) fn kafka_config(&self) -> Arc<KafkaConfig> {

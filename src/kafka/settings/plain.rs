@@ -2,9 +2,13 @@
 
 use rdkafka::{ClientConfig, error::KafkaError, types::RDKafkaConfRes};
 
-use super::{properties::RawProperties, without_value};
+use super::{
+    properties::{Property, RawProperties},
+    without_value,
+};
 
-/// Settings that a promise depends on, each with why it cannot be changed.
+/// Settings that a promise depends on, each with why it cannot be changed. A file that has one is
+/// most likely some other program's.
 const RESERVED: &[(&[&str], &str)] = &[
     (
         &[
@@ -36,6 +40,7 @@ const RESERVED: &[(&[&str], &str)] = &[
             "delivery.report.only.error",
             "partitioner",
             "partitioner.class",
+            "queuing.strategy",
         ],
         "Produce promises full replication, order, and Java's partitioning",
     ),
@@ -43,16 +48,15 @@ const RESERVED: &[(&[&str], &str)] = &[
         &["allow.auto.create.topics"],
         "looking at a topic would create it",
     ),
-    (
-        &["config.providers"],
-        "topicwire has no config providers; write the values, or give secrets in TOPICWIRE_KAFKA_OPTION",
-    ),
+    (&["blacklist"], "each session chooses its topics"),
 ];
 
 /// A reserved setting may say what holds anyway.
 const OURS: &[(&str, &str)] = &[
     ("acks", "all"),
     ("acks", "-1"),
+    ("request.required.acks", "all"),
+    ("request.required.acks", "-1"),
     ("allow.auto.create.topics", "false"),
     ("enable.auto.commit", "false"),
     ("enable.auto.offset.store", "false"),
@@ -66,7 +70,10 @@ pub fn translate(properties: &mut RawProperties) {
         if OURS.contains(&(bare, &property.value.to_lowercase())) {
             continue;
         } else if let Some((_, why)) = RESERVED.iter().find(|(keys, _)| keys.contains(&bare)) {
-            properties.refuse(&property, format!("cannot be set: {why}"));
+            match property.is_flag() {
+                true => properties.refuse(&property, format!("cannot be set: {why}")),
+                false => properties.ignore(&property, why),
+            }
             continue;
         }
         let value = match (bare, property.value.as_str()) {
@@ -85,10 +92,27 @@ pub fn translate(properties: &mut RawProperties) {
                 properties.ignore(&property, "OpenSSL has other names for ciphers");
                 continue;
             }
+            ("retries", "0") => {
+                properties.ignore(&property, "Produce is idempotent, which needs retries");
+                continue;
+            }
+            ("max.in.flight.requests.per.connection", count)
+                if count.parse().is_ok_and(|count: u64| count > 5) =>
+            {
+                properties.ignore(&property, "Produce is idempotent, which allows 5");
+                continue;
+            }
             ("ssl.endpoint.identification.algorithm", "") => "none",
-            ("socket.send.buffer.bytes" | "socket.receive.buffer.bytes", "-1") => "0",
+            (
+                "socket.send.buffer.bytes"
+                | "socket.receive.buffer.bytes"
+                | "connections.max.idle.ms",
+                "-1",
+            ) => "0",
             (_, value) => value,
         };
+        let nearest = nearest_allowed(&key, value, &property, properties);
+        let value = nearest.as_deref().unwrap_or(value);
         match ClientConfig::new().set(&key, value).create_native_config() {
             Ok(_) => properties.set(&key, value),
             Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..))
@@ -99,4 +123,37 @@ pub fn translate(properties: &mut RawProperties) {
             Err(error) => properties.refuse(&property, without_value(error)),
         }
     }
+}
+
+/// Java takes numbers that librdkafka does not, such as its largest for "never". Unset for a value
+/// that is no such number.
+fn nearest_allowed(
+    key: &str,
+    value: &str,
+    property: &Property,
+    properties: &mut RawProperties,
+) -> Option<String> {
+    let given = value.parse::<u64>().ok()?;
+    let mut nearest = given.min(i32::MAX as u64);
+    if let Err(error) = ClientConfig::new()
+        .set(key, nearest.to_string())
+        .create_native_config()
+    {
+        let words = without_value(error).message;
+        let (least, most) = words
+            .trim()
+            .split_once("allowed range ")?
+            .1
+            .split_once("..")?;
+        nearest = nearest
+            .min(most.parse().ok()?)
+            .max(least.parse().unwrap_or(0));
+    }
+    if nearest != given {
+        properties.remark(
+            property,
+            format!("is taken as {nearest}, the nearest that librdkafka allows"),
+        );
+    }
+    Some(nearest.to_string())
 }

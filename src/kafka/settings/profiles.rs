@@ -6,12 +6,12 @@ use rdkafka::{ClientConfig, producer::BaseProducer};
 
 use super::{
     KafkaConfig,
-    config::{Pairs, layered},
+    config::{Pairs, layered, number},
     without_value,
 };
 use crate::{
     kafka::{Error, SharedNotify, ffi::Handle},
-    model::{Assignor, limits},
+    model::Assignor,
 };
 
 /// How a producer forms record batches.
@@ -24,7 +24,15 @@ pub enum Batching {
     SingleCompressed,
 }
 
-const DEFAULT_MAX_POLL_MS: u128 = 300_000;
+const DEFAULT_MAX_POLL_MS: u64 = 300_000;
+const SESSION_TIMEOUT_MS: u64 = 10_000;
+/// Members hear of a rebalance at their next heartbeat.
+const HEARTBEAT_MS: u64 = 500;
+const HEARTBEATS_PER_SESSION: u64 = 3;
+const MAX_SESSION_TIMEOUT_MS: u64 = 3_600_000;
+const MESSAGE_TIMEOUT_MS: u64 = 30_000;
+/// The next owner of a dead session's partitions waits for this.
+const TRANSACTION_TIMEOUT_MS: u64 = 10_000;
 /// For a drain's last commit, and the heartbeat that reports its end.
 const AFTER_DRAIN: Duration = Duration::from_secs(60);
 
@@ -65,10 +73,21 @@ impl KafkaConfig {
         assignor: Assignor,
         drain_timeout: Duration,
     ) -> ClientConfig {
+        let given = |key| number(&self.overrides, key);
+        let heartbeat = given("heartbeat.interval.ms");
+        let fitting = (heartbeat.unwrap_or(0) * HEARTBEATS_PER_SESSION)
+            .clamp(SESSION_TIMEOUT_MS, MAX_SESSION_TIMEOUT_MS);
+        let session = given("session.timeout.ms").unwrap_or(fitting);
+        let heartbeat =
+            heartbeat.unwrap_or((session / HEARTBEATS_PER_SESSION).clamp(1, HEARTBEAT_MS));
+        // It is also how long the coordinator waits for a member to give a partition up.
+        let needed = session.max((drain_timeout + AFTER_DRAIN).as_millis() as u64);
+        let max_poll = given("max.poll.interval.ms")
+            .unwrap_or(DEFAULT_MAX_POLL_MS)
+            .max(needed);
         let classic_only = [
-            ("session.timeout.ms", "10000"),
-            // Members hear of a rebalance at their next heartbeat.
-            ("heartbeat.interval.ms", "500"),
+            ("session.timeout.ms", &*session.to_string()),
+            ("heartbeat.interval.ms", &*heartbeat.to_string()),
         ];
         let mut config = self.layered(
             &classic_only,
@@ -76,6 +95,7 @@ impl KafkaConfig {
                 ("client.id", client_id),
                 ("group.id", group),
                 ("group.protocol", "classic"),
+                ("max.poll.interval.ms", &max_poll.to_string()),
                 ("enable.auto.commit", "false"),
                 ("enable.auto.offset.store", "false"),
             ],
@@ -89,15 +109,19 @@ impl KafkaConfig {
             config.set("partition.assignment.strategy", assignor.to_string());
             config.remove("group.remote.assignor");
         }
-        // It is also how long the coordinator waits for a member to give a partition up.
-        let key = "max.poll.interval.ms";
-        let set =
-            (config.get(key).and_then(|millis| millis.parse().ok())).unwrap_or(DEFAULT_MAX_POLL_MS);
-        let needed = (drain_timeout + AFTER_DRAIN).as_millis();
-        if drain_timeout > limits::CLASSIC_DRAIN_TIMEOUT && needed > set {
-            config.set(key, needed.to_string());
-        }
+        // A member fetches nothing, and librdkafka would check these against each other.
         config
+            .remove("fetch.min.bytes")
+            .remove("fetch.max.bytes")
+            .remove("receive.message.max.bytes");
+        config
+    }
+
+    /// Another program's longer one would hold up every reader after a crash.
+    pub(in crate::kafka) fn transaction_timeout_ms(&self) -> u64 {
+        number(&self.overrides, "transaction.timeout.ms").map_or(TRANSACTION_TIMEOUT_MS, |given| {
+            given.min(TRANSACTION_TIMEOUT_MS)
+        })
     }
 
     /// The operator's codec for produced records.
@@ -111,10 +135,14 @@ impl KafkaConfig {
     }
 
     pub(in crate::kafka) fn producer(&self, batching: Batching) -> ClientConfig {
+        let linger = number(&self.overrides, "linger.ms").unwrap_or(0);
         let mut config = self.layered(
             &[
                 ("linger.ms", "1"),
-                ("message.timeout.ms", "30000"),
+                (
+                    "message.timeout.ms",
+                    &(MESSAGE_TIMEOUT_MS + linger).to_string(),
+                ),
                 // The broker knows each topic's limit.
                 ("message.max.bytes", "34000000"),
                 ("queue.buffering.max.messages", "1000000"),

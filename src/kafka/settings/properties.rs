@@ -25,6 +25,7 @@ pub struct Sources {
     pub flags: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Property {
     pub key: String,
     pub value: String,
@@ -39,7 +40,7 @@ impl Property {
 
     fn name(&self) -> String {
         // A stray line of a secret parses as a key.
-        let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '_');
+        let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '-');
         let looks_like_key = self.key.contains('.') && self.key.chars().all(is_plain);
         match &self.location {
             None => format!("-X {}", self.key),
@@ -82,15 +83,20 @@ impl RawProperties {
         properties
     }
 
-    fn parse(&mut self, file: &str, text: &str) {
+    pub fn parse(&mut self, file: &str, text: &str) {
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let lines = Vec::from_iter(text.lines());
         for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
             let (number, content) = match line {
                 Ok(line) => (line.line_number(), line.consume_content()),
                 Err(error) => {
                     let number = error.line_number().unwrap_or(1);
-                    let fault = r"a \u escape is malformed; write a backslash as \\";
-                    self.errors.push(format!("{file}:{number}: {fault}"));
+                    // The crate looks for escapes in comments too, which Java does not.
+                    let written = lines.get(number - 1).map_or("", |line| line.trim_start());
+                    if !written.starts_with(['#', '!']) {
+                        let fault = r"a \u escape is malformed; write a backslash as \\";
+                        self.errors.push(format!("{file}:{number}: {fault}"));
+                    }
                     continue;
                 }
             };
@@ -109,7 +115,7 @@ impl RawProperties {
         }
     }
 
-    fn add(&mut self, key: &str, value: &str, location: Option<String>) {
+    pub fn add(&mut self, key: &str, value: &str, location: Option<String>) {
         let property = Property {
             key: key.trim().to_owned(),
             value: value.trim().to_owned(),
@@ -128,6 +134,23 @@ impl RawProperties {
 
     pub fn value(&self, key: &str) -> Option<&str> {
         self.entries.get(key).map(|entry| entry.value.as_str())
+    }
+
+    pub fn find(&self, is_wanted: impl Fn(&str, &Property) -> bool) -> Option<Property> {
+        let mut entries = self.entries.iter();
+        Some(
+            entries
+                .find(|(key, property)| is_wanted(key, property))?
+                .1
+                .clone(),
+        )
+    }
+
+    /// Under another key than it was written with, unless that key is set itself.
+    pub fn put(&mut self, key: &str, property: Property) {
+        self.entries
+            .entry(main_name(key).into())
+            .or_insert(property);
     }
 
     pub fn take(&mut self, key: &str) -> Option<Property> {
@@ -164,8 +187,11 @@ impl RawProperties {
     }
 
     pub fn ignore(&mut self, property: &Property, why: &str) {
-        self.ignored
-            .push(format!("{} is ignored: {why}", property.name()));
+        self.remark(property, format!("is ignored: {why}"));
+    }
+
+    pub fn remark(&mut self, property: &Property, predicate: impl Display) {
+        (self.ignored).push(format!("{} {predicate}", property.name()));
     }
 }
 
@@ -175,6 +201,8 @@ fn main_name(key: &str) -> &str {
     match key {
         "delivery.timeout.ms" => "message.timeout.ms",
         "fetch.max.wait.ms" => "fetch.wait.max.ms",
+        "max.in.flight" => "max.in.flight.requests.per.connection",
+        "message.send.max.retries" => "retries",
         "metadata.broker.list" => "bootstrap.servers",
         "queue.buffering.max.ms" => "linger.ms",
         "receive.buffer.bytes" => "socket.receive.buffer.bytes",

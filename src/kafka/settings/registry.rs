@@ -11,7 +11,11 @@ use super::{
     properties::{Property, RawProperties},
     stores,
 };
-use crate::{files::Files, kafka::oauth::Client, web};
+use crate::{
+    files::Files,
+    kafka::oauth::{Endpoint, Grant, OAuth},
+    web,
+};
 
 const PREFIX: &str = "schema.registry.";
 
@@ -19,7 +23,7 @@ pub struct RegistryConfig {
     /// Without credentials, and without a slash at the end.
     pub urls: Vec<String>,
     fixed_headers: Vec<(&'static str, String)>,
-    oauth: Option<Client>,
+    oauth: Option<OAuth>,
     /// With when to fetch the next.
     token: Mutex<Option<(String, Instant)>>,
     /// PEM.
@@ -42,8 +46,8 @@ impl RegistryConfig {
                 .take()
                 .filter(|(_, renew_at)| Instant::now() < *renew_at);
             let fetch = || {
-                let (token, life) = client.fetch(&web::client(&client.authorities))?;
-                Ok::<_, String>((token.value, Instant::now() + life * 2 / 3))
+                let (token, life) = client.fetch()?;
+                Ok::<_, String>((token, Instant::now() + life * 2 / 3))
             };
             let (token, _) = known.insert(current.map_or_else(fetch, Ok)?);
             headers.push(("authorization", format!("Bearer {token}")));
@@ -52,15 +56,19 @@ impl RegistryConfig {
     }
 }
 
-/// Takes the registry's keys, even where no registry is named. `flag` is `--schema-registry`, and
-/// `kafka_oauth` how the brokers' tokens are fetched.
+/// Takes the registry's keys, even where no registry is named.
+pub fn split_off(properties: &mut RawProperties) -> RawProperties {
+    properties.split_off(PREFIX, &["basic.auth.", "bearer.auth."])
+}
+
+/// `flag` is `--schema-registry`, and `kafka_oauth` how the brokers' tokens are fetched.
 pub fn translate(
     flag: Option<&str>,
-    kafka_oauth: Option<&Client>,
+    kafka_oauth: Option<&OAuth>,
     properties: &mut RawProperties,
+    mut own: RawProperties,
     files: &mut Files,
 ) -> Option<RegistryConfig> {
-    let mut own = properties.split_off(PREFIX, &["basic.auth.", "bearer.auth."]);
     let config = read(flag, kafka_oauth, properties, &mut own, files);
     for property in own.take_rest().into_values() {
         let why = match config {
@@ -76,7 +84,7 @@ pub fn translate(
 
 fn read(
     flag: Option<&str>,
-    kafka_oauth: Option<&Client>,
+    kafka_oauth: Option<&OAuth>,
     kafka: &RawProperties,
     own: &mut RawProperties,
     files: &mut Files,
@@ -203,18 +211,19 @@ fn basic(
     Some(format!("Basic {}", STANDARD.encode(user?)))
 }
 
-fn oauth_client(own: &mut RawProperties, source: &Property, authorities: &str) -> Option<Client> {
+fn oauth_client(own: &mut RawProperties, source: &Property, authorities: &str) -> Option<OAuth> {
     let [url, id, secret] = ["issuer.endpoint.url", "client.id", "client.secret"]
         .map(|key| needed(own, source, &format!("bearer.auth.{key}")));
-    Some(Client {
+    Some(OAuth::Endpoint(Box::new(Endpoint {
         scope: own.take_set("bearer.auth.scope").map(|scope| scope.value),
         url: url?,
-        id: id?,
-        secret: secret?,
+        grant: Grant::ClientSecret {
+            id: id?,
+            secret: secret?,
+        },
         audience: None,
-        extensions: Vec::new(),
         authorities: authorities.to_owned(),
-    })
+    })))
 }
 
 fn identity(own: &mut RawProperties) -> Option<ClientCert> {

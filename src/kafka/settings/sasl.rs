@@ -1,29 +1,65 @@
-//! Turns JAAS entries and OAuth settings into a way to authenticate.
+//! Turns the security protocol and the SASL settings into a way to authenticate.
 
-use std::{collections::BTreeMap, path::Path};
+use super::{
+    jaas::{self, Jaas},
+    msk, oauth,
+    properties::{Property, RawProperties},
+};
+use crate::{files::Files, kafka::oauth::TokenSource};
 
-use regex::Regex;
+const UNSUPPORTED: &str =
+    "topicwire authenticates with mTLS, PLAIN, SCRAM, OAUTHBEARER or AWS_MSK_IAM";
+const SECURE_PROTOCOLS: [&str; 3] = ["SSL", "SASL_SSL", "SASL_PLAINTEXT"];
+/// These mean nothing on a plain connection.
+const CREDENTIALS: [&str; 9] = [
+    "sasl.jaas.",
+    "sasl.mechanism",
+    "sasl.password",
+    "sasl.oauthbearer.",
+    "ssl.truststore.location",
+    "ssl.truststore.certificates",
+    "ssl.keystore.location",
+    "ssl.ca.",
+    "ssl.certificate.",
+];
 
-use super::properties::{Property, RawProperties};
-use crate::{files::Files, kafka::oauth::Client};
-
-const UNSUPPORTED: &str = "topicwire authenticates with mTLS, PLAIN, SCRAM or OAUTHBEARER";
-
-/// One login module's name, without its package, and its options.
-#[derive(Default)]
-struct Jaas {
-    module: String,
-    options: BTreeMap<String, String>,
+/// Refuses to connect in plaintext by default where something shows that it was not meant.
+pub fn check_protocol_is_set(bootstrap: &str, properties: &mut RawProperties) {
+    if properties
+        .value("security.protocol")
+        .is_some_and(|protocol| !protocol.is_empty())
+    {
+        return;
+    }
+    let is_secure =
+        |text: &str| SECURE_PROTOCOLS.contains(&&*text.trim_matches(['"', '\'']).to_uppercase());
+    let is_sign = |key: &str, property: &Property| {
+        is_secure(&property.value)
+            || !property.value.is_empty() && CREDENTIALS.iter().any(|start| key.starts_with(start))
+    };
+    let why = "security.protocol is not set, so topicwire would connect in plaintext; set it, to PLAINTEXT if that is meant";
+    if let Some(property) = properties.find(is_sign) {
+        properties.refuse(&property, why);
+    } else if bootstrap
+        .split_once("://")
+        .is_some_and(|(scheme, _)| is_secure(scheme))
+    {
+        properties.errors.push(format!("{bootstrap}: {why}"));
+    }
 }
 
-/// Returns the OAuth client, if tokens are to be fetched.
-pub fn translate(properties: &mut RawProperties, files: &mut Files) -> Option<Client> {
+/// Returns where tokens come from, if they are to be fetched.
+pub fn translate(
+    bootstrap: &str,
+    properties: &mut RawProperties,
+    files: &mut Files,
+) -> Option<TokenSource> {
     let protocol = properties.take_set("security.protocol");
     let mechanism = properties.take_set("sasl.mechanism");
     let property = properties.take_set("sasl.jaas.config");
     let mut jaas = Jaas::default();
     if let Some(property) = &property {
-        match parse(&property.value) {
+        match jaas::parse(&property.value) {
             Some(parsed) => jaas = parsed,
             None => properties.refuse(property, r#"expected: MODULE required NAME="VALUE" ...;"#),
         }
@@ -58,49 +94,41 @@ pub fn translate(properties: &mut RawProperties, files: &mut Files) -> Option<Cl
         return None;
     };
     let name = mechanism.value.to_uppercase();
-    properties.set("sasl.mechanism", &name);
-    let handler = properties.value("sasl.client.callback.handler.class");
+    let is_iam = |key| {
+        (properties.value(key))
+            .is_some_and(|handler| jaas::simple_name(handler) == msk::OAUTH_HANDLER)
+    };
     let is_iam =
-        name == "AWS_MSK_IAM" || handler.is_some_and(|handler| handler.contains(".msk.auth.iam."));
+        name == "AWS_MSK_IAM" || name == "OAUTHBEARER" && msk::HANDLER_KEYS.into_iter().any(is_iam);
+    // MSK takes both mechanisms on one port.
+    properties.set("sasl.mechanism", if is_iam { "OAUTHBEARER" } else { &name });
     let outcome = match name.as_str() {
-        _ if is_iam => Err(format!("MSK IAM is not supported; {UNSUPPORTED}")),
+        _ if is_iam => msk::translate(bootstrap, properties, &mut jaas).map(Some),
         "GSSAPI" => Err(format!("Kerberos is not supported; {UNSUPPORTED}")),
-        "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" => password(properties, jaas).map(|()| None),
-        "OAUTHBEARER" => oauth(properties, files, jaas),
+        "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" => {
+            password(properties, &mut jaas).map(|()| None)
+        }
+        "OAUTHBEARER" => oauth::translate(properties, files, &mut jaas),
         _ => Err(format!("it is not supported; {UNSUPPORTED}")),
     };
-    outcome
+    let source = outcome
         .map_err(|why| properties.refuse(&mechanism, why))
-        .ok()?
+        .ok()?;
+    if let Some(property) = property {
+        for option in jaas.options.keys() {
+            properties.remark(
+                &property,
+                format!("has the option {option}, which is ignored"),
+            );
+        }
+    }
+    source
 }
 
-fn parse(text: &str) -> Option<Jaas> {
-    const VALUE: &str = r#""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s;"']+"#;
-    let option = format!(r"([\w.-]+)\s*=\s*({VALUE})");
-    let flag = "(?i:required|requisite|sufficient|optional)";
-    let whole = format!(r"^(?:[\w$]+\.)*([\w$]+)\s+{flag}((?:\s*{option})*)\s*;?$");
-    let whole = Regex::new(&whole).ok()?.captures(text)?;
-    let option = Regex::new(&option).ok()?;
-    let escape = Regex::new(r"\\(.)").ok()?;
-    let options = option.captures_iter(&whole[2]).map(|option| {
-        let value = match option[2].strip_prefix(['"', '\'']) {
-            Some(quoted) => escape
-                .replace_all(&quoted[..quoted.len() - 1], "$1")
-                .into_owned(),
-            None => option[2].to_owned(),
-        };
-        (option[1].to_owned(), value)
-    });
-    Some(Jaas {
-        module: whole[1].to_owned(),
-        options: options.collect(),
-    })
-}
-
-fn password(properties: &mut RawProperties, mut jaas: Jaas) -> Result<(), String> {
+fn password(properties: &mut RawProperties, jaas: &mut Jaas) -> Result<(), String> {
     if !matches!(&*jaas.module, "" | "PlainLoginModule" | "ScramLoginModule") {
         return Err(format!("it cannot use the login module {}", jaas.module));
-    } else if jaas.options.contains_key("tokenauth") {
+    } else if (jaas.take(&["tokenauth"])).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
         return Err(format!(
             "delegation tokens are not supported; {UNSUPPORTED}"
         ));
@@ -113,76 +141,4 @@ fn password(properties: &mut RawProperties, mut jaas: Jaas) -> Result<(), String
         properties.set(&key, value);
     }
     Ok(())
-}
-
-fn oauth(
-    properties: &mut RawProperties,
-    files: &mut Files,
-    mut jaas: Jaas,
-) -> Result<Option<Client>, String> {
-    if properties.value("enable.sasl.oauthbearer.unsecure.jwt") == Some("true") {
-        return Ok(None);
-    }
-    properties.take("sasl.login.callback.handler.class");
-    properties.take("sasl.oauthbearer.method");
-    // Each has a setting of its own, and a JAAS option in Kafka's client and in Strimzi's.
-    let mut setting = |key: &str, options: &[&str]| {
-        let given = properties.take_set(&format!("sasl.oauthbearer.{key}"));
-        let option = options.iter().find_map(|name| jaas.options.remove(*name));
-        let missing =
-            || format!("it needs sasl.oauthbearer.{key}, or the same in sasl.jaas.config");
-        given
-            .map(|given| given.value)
-            .or(option)
-            .ok_or_else(missing)
-    };
-    let grant = setting("grant.type", &[]);
-    let url = setting("token.endpoint.url", &["oauth.token.endpoint.uri"]);
-    let id = setting("client.id", &["clientId", "oauth.client.id"]);
-    let secret = setting("client.secret", &["clientSecret", "oauth.client.secret"]);
-    let scope = setting("scope", &["scope", "oauth.scope"]).ok();
-    let listed = setting("extensions", &[]).unwrap_or_default();
-    let audience = jaas.options.remove("oauth.audience");
-    let url = url?;
-    let id = id?;
-    let secret = secret?;
-    if grant.is_ok_and(|grant| grant != "client_credentials") {
-        return Err("only the grant type client_credentials is supported".into());
-    } else if !url.starts_with("https://") && !url.starts_with("http://") {
-        return Err("the token endpoint must be an https or http URL".into());
-    }
-    let listed = listed.split(',').filter_map(|pair| pair.split_once('='));
-    let options = jaas.options.iter();
-    let options =
-        options.filter_map(|(key, value)| Some((key.strip_prefix("extension_")?, &**value)));
-    let extensions = listed.chain(options).flat_map(|(key, value)| [key, value]);
-    Ok(Some(Client {
-        extensions: extensions
-            .map(|extension| extension.trim().to_owned())
-            .collect(),
-        authorities: authorities(properties, files),
-        url,
-        id,
-        secret,
-        scope,
-        audience,
-    }))
-}
-
-/// Beside the system's, the token endpoint may have the brokers' CAs, or its own.
-fn authorities(properties: &mut RawProperties, files: &mut Files) -> String {
-    let mut all = Vec::from_iter(properties.translated.get("ssl.ca.pem").cloned());
-    all.extend(
-        properties
-            .take("https.ca.pem")
-            .map(|property| property.value),
-    );
-    let is_file = |property: &Property| property.value != "probe";
-    if let Some(property) = properties.take_set("https.ca.location").filter(is_file) {
-        match files.text(Path::new(&property.value)) {
-            Ok(text) => all.push(text),
-            Err(why) => properties.refuse(&property, why),
-        }
-    }
-    all.join("\n")
 }

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use openssl::{pkcs12::Pkcs12, x509::X509};
 
-use super::properties::{Property, RawProperties};
+use super::{
+    jks,
+    properties::{Property, RawProperties},
+};
 use crate::files::{Files, decode};
-
-const JAVA_MAGIC: [&[u8]; 2] = [b"\xfe\xed\xfe\xed", b"\xce\xce\xce\xce"];
 
 #[derive(Default)]
 struct Store {
@@ -79,21 +80,28 @@ fn open(
     prefix: &str,
 ) -> Option<(Property, Store)> {
     properties.take(&format!("{prefix}.type"));
-    let password = properties.take(&format!("{prefix}.password"));
+    let password = properties.take_set(&format!("{prefix}.password"));
+    let password = password.as_ref().map(|password| &*password.value);
     let property = properties.take_set(&format!("{prefix}.location"))?;
-    let store = files.bytes(Path::new(&property.value)).and_then(|bytes| {
-        if JAVA_MAGIC.iter().any(|magic| bytes.starts_with(magic)) {
-            return Err(format!(
-                "it is a JKS store; convert it with: {}",
-                conversion(&property.value)
-            ));
+    let path = &property.value;
+    let store = files.bytes(Path::new(path)).and_then(|bytes| {
+        if jks::is_jks(&bytes) {
+            let key_password = properties
+                .value("ssl.key.password")
+                .filter(|password| !password.is_empty());
+            return from_jks(&bytes, prefix, path, password, key_password);
         }
         match Pkcs12::from_der(&bytes) {
-            Ok(sealed) => from_pkcs12(
-                &sealed,
-                password.as_ref().map_or("", |password| &password.value),
-            )
-            .map_err(|error| explain(&error, prefix, &property.value)),
+            Ok(sealed) => {
+                from_pkcs12(&sealed, password.unwrap_or_default()).map_err(|error| match password {
+                    _ if is_too_old(&error) => format!(
+                        "its encryption is too old for OpenSSL; convert it with: {}",
+                        conversion(path)
+                    ),
+                    Some(_) => format!("{prefix}.password does not open it"),
+                    None => format!("it is encrypted, and {prefix}.password is not set"),
+                })
+            }
             Err(_) => Ok(from_pem(&decode(&bytes))),
         }
     });
@@ -122,19 +130,55 @@ fn from_pkcs12(sealed: &Pkcs12, password: &str) -> Result<Store, openssl::error:
     })
 }
 
-fn explain(error: &openssl::error::ErrorStack, prefix: &str, path: &str) -> String {
-    if error
-        .errors()
-        .iter()
-        .any(|error| error.reason() == Some("unsupported"))
-    {
+fn is_too_old(error: &openssl::error::ErrorStack) -> bool {
+    (error.errors().iter()).any(|error| error.reason() == Some("unsupported"))
+}
+
+fn from_jks(
+    bytes: &[u8],
+    prefix: &str,
+    path: &str,
+    password: Option<&str>,
+    key_password: Option<&str>,
+) -> Result<Store, String> {
+    let convert = || format!("convert it with: {}", conversion(path));
+    let contents = jks::read(bytes).ok_or_else(|| {
         format!(
-            "its encryption is too old for OpenSSL; convert it with: {}",
-            conversion(path)
+            "it is damaged, or has a secret key; if it is whole, {}",
+            convert()
         )
-    } else {
-        format!("{prefix}.password does not open it")
+    })?;
+    if password.is_some_and(|password| !jks::has_password(bytes, password)) {
+        return Err(format!("{prefix}.password does not open it"));
     }
+    let block = |tag, der| pem::encode(&pem::Pem::new(tag, der));
+    let (sealed, chain) = contents.identity.unwrap_or_default();
+    let (certificates, key) = match prefix {
+        "ssl.truststore" => (
+            Vec::from_iter(
+                contents
+                    .trusted
+                    .into_iter()
+                    .chain(chain.into_iter().take(1)),
+            ),
+            None,
+        ),
+        _ if sealed.is_empty() => (chain, None),
+        _ => {
+            let key = jks::decrypt(&sealed, key_password.or(password).unwrap_or_default());
+            let why = || {
+                format!(
+                    "ssl.key.password does not open its key; if it is a JCEKS store, {}",
+                    convert()
+                )
+            };
+            (chain, Some(block("PRIVATE KEY", key.ok_or_else(why)?)))
+        }
+    };
+    let certificates = certificates
+        .into_iter()
+        .map(|der| block("CERTIFICATE", der));
+    Ok(from_pem(&certificates.chain(key).collect::<String>()))
 }
 
 /// Wraps the blocks again, since a continued line of a properties file loses its line breaks.

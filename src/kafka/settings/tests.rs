@@ -1,9 +1,12 @@
-use std::{collections::BTreeMap, io::Write};
+use std::{collections::BTreeMap, io::Write, time::Duration};
 
 use rdkafka::ClientConfig;
 
 use super::*;
-use crate::files::{ConfigErrors, Files};
+use crate::{
+    files::{ConfigErrors, Files},
+    model::Assignor,
+};
 
 const SCRAM: &str = r#"# A file for Java's tools
 bootstrap.servers = a:1, b:2
@@ -108,7 +111,7 @@ fn flags_win_over_the_file_under_any_name() {
 
 #[test]
 fn all_mistakes_are_reported_together_and_hold_no_secret() {
-    let file = "enable.auto.commit=true\nlinger.ms=soon\nssl.truststore.location=/missing\n\
+    let file = "check.crcs=perhaps\nlinger.ms=soon\nssl.truststore.location=/missing\n\
                 sasl.jaas.config=Module password=\"hunter2\nhunter2\n";
     let flags = [
         "topic.auto.offset.reset=latest",
@@ -117,7 +120,7 @@ fn all_mistakes_are_reported_together_and_hold_no_secret() {
     ];
     let all = errors(file, &flags);
     for location in [
-        ":1: enable.auto.commit: cannot be set",
+        ":1: check.crcs: ",
         ":2: linger.ms: ",
         ":3: ssl.truststore.location: /missing",
         ":4: sasl.jaas.config: expected",
@@ -136,14 +139,23 @@ fn all_mistakes_are_reported_together_and_hold_no_secret() {
 
 #[test]
 fn what_is_not_supported_is_named() {
-    let iam = "sasl.client.callback.handler.class=software.amazon.msk.auth.iam.IAMOAuthBearerLoginCallbackHandler";
+    let oauth = |more| format!("sasl.mechanism=OAUTHBEARER\n{more}");
     for (more, words) in [
         ("", "Kerberos, which is not supported"),
         ("sasl.mechanism=GSSAPI", "Kerberos is not supported"),
-        ("sasl.mechanism=AWS_MSK_IAM", "MSK IAM is not supported"),
         (
-            &format!("sasl.mechanism=OAUTHBEARER\n{iam}"),
-            "MSK IAM is not supported",
+            &oauth(
+                "sasl.login.callback.handler.class=com.google.cloud.hosted.kafka.auth.GcpLoginCallbackHandler",
+            ),
+            "GcpLoginCallbackHandler is not supported",
+        ),
+        (
+            &oauth("sasl.jaas.config=OAuthBearerLoginModule required oauth.refresh.token=\"a\";"),
+            "oauth.refresh.token is not supported",
+        ),
+        (
+            &oauth("sasl.oauthbearer.metadata.authentication.type=azure_imds"),
+            "azure_imds is not supported",
         ),
         (
             "sasl.mechanism=OAUTHBEARER",
@@ -157,20 +169,157 @@ fn what_is_not_supported_is_named() {
 }
 
 #[test]
-fn values_that_clash_are_found_at_the_start() {
-    for (line, other) in [
-        ("max.poll.interval.ms=1000", "session.timeout.ms"),
-        ("retries=0", "enable.idempotence"),
+fn our_defaults_adapt_to_the_files_values() {
+    for (file, key, value) in [
+        (
+            "max.poll.interval.ms=30000",
+            "max.poll.interval.ms",
+            "70000",
+        ),
+        (
+            "max.poll.interval.ms=2147483647",
+            "max.poll.interval.ms",
+            "86400000",
+        ),
+        (
+            "session.timeout.ms=600000",
+            "max.poll.interval.ms",
+            "600000",
+        ),
+        ("heartbeat.interval.ms=15000", "session.timeout.ms", "45000"),
+        ("session.timeout.ms=900", "heartbeat.interval.ms", "300"),
+        (
+            "reconnect.backoff.ms=5000",
+            "reconnect.backoff.max.ms",
+            "5000",
+        ),
+        ("reconnect.backoff.max.ms=50", "reconnect.backoff.ms", "50"),
+        (
+            "enable.auto.commit=true\ngroup.id=theirs",
+            "enable.auto.commit",
+            "false",
+        ),
     ] {
-        let all = errors(line, &[]);
-        assert!(all[0].contains(other), "{all:?}");
+        let config = load(file, &[]).unwrap();
+        let member = config.member("g", "c", Assignor::Range, Duration::from_secs(10));
+        assert_eq!(
+            (member.get(key), member.get("group.id")),
+            (Some(value), Some("g")),
+            "{file}"
+        );
     }
+}
+
+#[test]
+fn another_programs_keys_are_named_and_weaken_nothing() {
+    let file = "acks=0\nenable.idempotence=false\nretries=0\nmax.in.flight=9\ntransactional.id=a\n\
+                isolation.level=read_uncommitted\ntopic.blacklist=.*\nconsumer.fetch.min.bytes=9";
+    let config = load(file, &[]).unwrap();
+    assert_eq!(
+        config.ignored.len(),
+        file.lines().count(),
+        "{:?}",
+        config.ignored
+    );
+    assert_eq!(
+        Vec::from_iter(config.overrides.keys()),
+        ["security.protocol"]
+    );
+}
+
+#[test]
+fn ignored_security_settings_never_lead_to_plaintext() {
+    for file in [
+        "KAFKA_SECURITY_PROTOCOL=\"SASL_SSL\"",
+        "kafka.security.protocol=ssl",
+        "consumer.security.protocol=SASL_SSL",
+        "spring:\n  kafka:\n    security:\n      protocol: SASL_SSL",
+        "sasl.jaas.config=PlainLoginModule required username=a password=b;",
+        "bootstrap.servers=SASL_SSL://a:1",
+    ] {
+        assert!(
+            errors(file, &[])[0].contains("would connect in plaintext"),
+            "{file}"
+        );
+        load(file, &["security.protocol=PLAINTEXT"]).unwrap();
+    }
+}
+
+#[test]
+fn springs_settings_are_used_or_refused_as_springs() {
+    let file = "spring.kafka.bootstrapServers=a:1\nspring.kafka.security.protocol=SASL_SSL\n\
+                spring.kafka.properties[sasl.mechanism]=PLAIN\nspring.kafka.consumer.group-id=theirs\n\
+                spring.kafka.properties.sasl.jaas.config=PlainLoginModule required username='a' password='b';";
+    let config = load(file, &[]).unwrap();
+    assert_eq!(
+        (&*config.bootstrap, &*config.overrides["sasl.password"]),
+        ("a:1", "b")
+    );
+    assert!(config.ignored[0].contains(":4: spring.kafka.consumer.group-id is ignored"));
+    for line in [
+        "spring.kafka.ssl.bundle=ours",
+        "spring.kafka.consumer.security.protocol=SSL",
+        "spring.kafka.bootstrap-servers=${BROKERS:a:1}",
+        "spring.kafka.ssl.trust-store-location=classpath:trust.jks",
+    ] {
+        assert!(errors(line, &[])[0].contains("Spring"), "{line}");
+    }
+}
+
+#[test]
+fn providers_resolve_only_when_they_are_on_and_say_where_they_looked() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().display();
+    std::fs::write(folder.path().join("secrets"), "id = from-file\n").unwrap();
+    std::fs::write(folder.path().join("id"), "from-folder\n").unwrap();
+    let with = |value: &str| {
+        let package = "org.apache.kafka.common.config.provider";
+        format!(
+            "config.providers=env, file,dir,vault\nconfig.providers.env.class={package}.EnvVarConfigProvider\n\
+             config.providers.env.param.allowlist.pattern=CARGO_.*\n\
+             config.providers.file.class={package}.FileConfigProvider\nconfig.providers.file.param.allowed.paths={root}\n\
+             config.providers.dir.class={package}.DirectoryConfigProvider\n\
+             config.providers.vault.class=example.VaultProvider\nclient.id={value}"
+        )
+    };
+    let all = format!("${{env:CARGO_PKG_NAME}}/${{file:{root}/secrets:id}}/${{dir:{root}:id}}");
+    assert_eq!(
+        load(with(&all), &[]).unwrap().overrides["client.id"],
+        "topicwire/from-file/from-folder"
+    );
+    for (value, words) in [
+        ("${env:CARGO_ABSENT}", "no variable CARGO_ABSENT"),
+        ("${env:PATH}", "allowlist of the provider env lacks PATH"),
+        (
+            &format!("${{file:{root}/secrets:other}}"),
+            "secrets has no key other",
+        ),
+        (
+            &format!("${{file:{root}/../secrets:id}}"),
+            "outside the allowed paths",
+        ),
+        ("${vault:kafka:id}", "VaultProvider is not supported"),
+    ] {
+        assert!(errors(&with(value), &[])[0].contains(words), "{value}");
+    }
+    let off = load("client.id=${env:PATH}", &[]).unwrap();
+    assert!(
+        off.overrides["client.id"] == "${env:PATH}" && off.ignored[0].contains("does not list env")
+    );
+}
+
+#[test]
+fn a_jks_store_that_is_cut_short_or_lies_about_its_counts_is_refused() {
+    let header = b"\xfe\xed\xfe\xed\0\0\0\x02\xff\xff\xff\xff";
+    let key_entry = b"\0\0\0\x01\0\x01a\0\0\0\0\0\0\0\0\0\0\0\x01k\xff\xff\xff\xff";
+    let store = [&header[..], key_entry, &[0xff; 20]].concat();
+    assert!((4..=store.len()).all(|length| jks::read(&store[..length]).is_none()));
 }
 
 #[test]
 fn a_reload_cannot_move_to_another_cluster() {
     let first = load("bootstrap.servers=a:1", &[]).unwrap();
-    let settings = Settings::new(first.clone(), false);
+    let settings = Settings::new(first.clone(), false, None);
     settings
         .replace(load("bootstrap.servers=b:1", &[]).unwrap())
         .unwrap_err();

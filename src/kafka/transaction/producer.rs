@@ -28,8 +28,6 @@ use crate::{
     model::{StoredOffset, TopicName, TopicPartition},
 };
 
-/// The next owner of a dead session's partitions waits for this.
-const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
 const END_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// By which the group's coordinator fences a member that has lost its partitions.
@@ -89,7 +87,12 @@ impl TransactionalProducer {
         }
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(self.id())))
-            .with_transaction_timeout_ms(TRANSACTION_TIMEOUT.as_millis() as i32);
+            .with_transaction_timeout_ms(
+                self.client
+                    .settings()
+                    .kafka_config()
+                    .transaction_timeout_ms() as i32,
+            );
         let response = (self.transactions)
             .call(&request, deadline, |response| response.error_code)
             .await?;

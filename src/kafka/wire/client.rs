@@ -79,6 +79,11 @@ impl Client {
         }
     }
 
+    /// Waits until a session may begin, which costs a broker so many connections.
+    pub async fn wait_for_turn(&self, connections: f64) {
+        (self.cluster.pool.pacer.acquire_for_session(connections)).await;
+    }
+
     /// Brokers apply quotas by client id.
     pub fn with_client_id(&self, client_id: &str) -> Self {
         Self {

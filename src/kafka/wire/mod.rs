@@ -8,6 +8,7 @@ mod connection;
 mod coordinator;
 mod failure;
 mod metadata;
+mod pacer;
 mod pool;
 mod sasl;
 

@@ -5,16 +5,21 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::{connection::Connection, failure::ConnectFailure, sasl::authenticate_if_due};
+use super::{
+    connection::Connection, failure::ConnectFailure, pacer::Pacer, sasl::authenticate_if_due,
+};
 use crate::{
     backoff::Backoff,
-    kafka::{Error, Settings},
+    kafka::{Error, Fault, Settings},
 };
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(1);
+/// A caller whose turn came just before its deadline would only waste it.
+const MAX_WAIT_FOR_TURN: Duration = Duration::from_secs(2);
 
 pub struct Pool {
     pub settings: Settings,
+    pub pacer: Pacer,
     state: Mutex<State>,
 }
 
@@ -45,6 +50,7 @@ impl Pool {
             next_prune: Instant::now(),
         };
         Self {
+            pacer: Pacer::new(settings.connection_rate),
             settings,
             state: Mutex::new(state),
         }
@@ -65,6 +71,14 @@ impl Pool {
         {
             return Err(failure.error.clone());
         }
+        if timeout(MAX_WAIT_FOR_TURN, self.pacer.acquire(1.0))
+            .await
+            .is_err()
+        {
+            return Err(
+                Fault::Retriable.because("new connections wait for --kafka-connection-rate")
+            );
+        }
         let config = self.settings.kafka_config();
         let transport = &config.transport;
         let open = async {
@@ -81,6 +95,9 @@ impl Pool {
         let failures = &mut self.state.lock().failures;
         let before = failures.remove(address);
         if let Err(error) = &opened {
+            if ConnectFailure::NoResponse.is_cause_of(error) {
+                self.pacer.refund();
+            }
             let (first, max) = transport.reconnect_backoff;
             let mut backoff =
                 before.map_or_else(|| Backoff::new(first, max), |failure| failure.backoff);

@@ -23,7 +23,10 @@ impl Driver<'_> {
             Action::Deliver(batch) => {
                 let records = batch.deliveries.iter().map(|delivery| &delivery.record);
                 let records = records.map(|record| (record.position.offset, record));
-                spans::delivered(self.traced(&batch.partition, records));
+                spans::delivered(
+                    self.traced(&batch.partition, records),
+                    self.spec.kind.lasting_name(),
+                );
                 self.outbox.push(Event::Batch(batch));
             }
             Action::Assigned(starts) => {

@@ -36,6 +36,9 @@ pub struct Prepared {
 
 pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepared, Problem> {
     let services = &*context.services;
+    if spec.delivery.is_transactional {
+        services.client.wait_for_turn(1.0).await;
+    }
     let deadline = Instant::now() + OPEN_TIMEOUT;
     if spec.decodes {
         services.registry.config()?;
@@ -79,9 +82,16 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
                 let then = &mut prepared.resolver.at_open;
                 *then = then.select(|topic| now.has(&topic.name, topic.id)).into();
             }
-            outcome => return outcome.map(|()| prepared),
+            outcome => break outcome?,
         }
     }
+    if prepared.assignor.is_some() {
+        services
+            .client
+            .wait_for_turn(services.settings.connections_of_member())
+            .await;
+    }
+    Ok(prepared)
 }
 
 async fn start_transactions(

@@ -276,12 +276,15 @@ impl<'a> Queue<'a> {
         match action {
             Action::Deliver(batch) => {
                 let records = batch.deliveries.iter().map(|delivery| &delivery.record);
-                spans::delivered(spans::Consumed {
-                    partition: &batch.partition,
-                    group: Some(&self.group),
-                    client_id: &self.client_id,
-                    records: records.map(|record| (record.position.offset, record)),
-                });
+                spans::delivered(
+                    spans::Consumed {
+                        partition: &batch.partition,
+                        group: Some(&self.group),
+                        client_id: &self.client_id,
+                        records: records.map(|record| (record.position.offset, record)),
+                    },
+                    Some(&self.group),
+                );
                 self.outbox.push(Event::Batch(batch));
             }
             Action::Notify(notice) => {

@@ -24,6 +24,7 @@ pub async fn prepare(
     group: &str,
 ) -> Result<(ShareConfig, Vec<Notice>), Problem> {
     let services = &*context.services;
+    services.client.wait_for_turn(1.0).await;
     let deadline = Instant::now() + OPEN_TIMEOUT;
     if spec.decodes {
         services.registry.config()?;

@@ -12,6 +12,9 @@ use crate::support::*;
 /// With what a JAAS entry has to escape.
 pub const PASSWORD: &str = r#"pa ss="w0rd;"#;
 pub const PLAIN_PASSWORD: &str = "plain-s3cret";
+/// The password of Event Hubs' user.
+pub const CONNECTION_STRING: &str =
+    "Endpoint=sb://shop.example/;SharedAccessKeyName=listen;SharedAccessKey=s3cret/+=";
 
 pub struct Secured {
     pub kafka: Kafka,
@@ -20,6 +23,8 @@ pub struct Secured {
     /// Where a client certificate is required.
     pub mtls: String,
     pub sasl: String,
+    /// Where MSK's tokens are taken.
+    pub iam: String,
     pub ca_file: String,
     _files: Folder,
 }
@@ -40,7 +45,7 @@ impl Secured {
         let scram = format!("sasl.jaas.config={security}.scram.ScramLoginModule required;");
         let settings = [
             AUTHORIZER[0],
-            "super.users=User:ANONYMOUS",
+            "super.users=User:ANONYMOUS;User:$ConnectionString;User:APIKEY;User:iam",
             "ssl.keystore.type=PEM",
             &format!(
                 "ssl.keystore.location={}",
@@ -54,7 +59,8 @@ impl Secured {
             // So that a connection lasts no longer than its token.
             "listener.name.sasl.oauthbearer.connections.max.reauth.ms=600000",
             &format!(
-                "listener.name.sasl.plain.sasl.jaas.config={security}.plain.PlainLoginModule required user_plain=\"{PLAIN_PASSWORD}\";"
+                "listener.name.sasl.plain.sasl.jaas.config={security}.plain.PlainLoginModule required user_plain=\"{PLAIN_PASSWORD}\" \
+                 user_APIKEY=\"{PLAIN_PASSWORD}\" user_$ConnectionString=\"{CONNECTION_STRING}\";"
             ),
             &format!("listener.name.sasl.scram-sha-256.{scram}"),
             &format!("listener.name.sasl.scram-sha-512.{scram}"),
@@ -68,12 +74,19 @@ impl Secured {
             &format!("sasl.oauthbearer.expected.audience={AUDIENCE}"),
             &format!("sasl.oauthbearer.expected.issuer={ISSUER}"),
             "sasl.oauthbearer.clock.skew.seconds=1",
+            "listener.name.iam.sasl.enabled.mechanisms=OAUTHBEARER",
+            "listener.name.iam.oauthbearer.connections.max.reauth.ms=600000",
+            "listener.name.iam.oauthbearer.sasl.server.callback.handler.class=IamValidator",
+            &format!(
+                "listener.name.iam.oauthbearer.sasl.jaas.config={security}.oauthbearer.OAuthBearerLoginModule required;"
+            ),
         ];
         let mut kafka = Kafka::stopped(&settings).await;
-        let [mtls, sasl] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+        let [mtls, sasl, iam] = [(); 3].map(|()| format!("127.0.0.1:{}", free_port()));
         let node = &mut kafka.nodes[0];
         node.listen("MTLS", "SSL", &mtls, &mtls);
         node.listen("SASL", "SASL_SSL", &sasl, &sasl);
+        node.listen("IAM", "SASL_SSL", &iam, &iam);
         node.java_options += &format!(" -Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={jwks}");
         kafka.resume().await;
         Self {
@@ -82,6 +95,7 @@ impl Secured {
             key,
             mtls,
             sasl,
+            iam,
             ca_file,
             _files: files,
         }
@@ -160,24 +174,52 @@ pub fn jaas(module: &str, user: &str, password: &str) -> String {
 
 /// It logs all that it can, so that a test can look for secrets.
 pub async fn serve_from(files: &Folder, properties: &str) -> Server {
+    serve_in(&[], files, properties).await
+}
+
+/// No test may ask a real metadata address.
+fn offline<'a>(variables: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
+    [
+        &[
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("HOME", "/nonexistent"),
+        ],
+        variables,
+    ]
+    .concat()
+}
+
+pub async fn serve_in(variables: &[(&str, &str)], files: &Folder, properties: &str) -> Server {
     let file = files.write("client.properties", properties);
-    Server::serving(&[
-        "--kafka-config",
-        &file,
-        "--log",
-        "debug,ureq=trace",
-        "-X",
-        "debug=security,conf",
-    ])
+    Server::serving_in(
+        &offline(variables),
+        &[
+            "--kafka-config",
+            &file,
+            "--log",
+            "debug,ureq=trace,aws_sigv4=trace",
+            "-X",
+            "debug=security,conf",
+        ],
+    )
     .await
 }
 
 /// `topicwire check`: its exit code, and all that it prints.
 pub async fn check(properties: &str, flags: &[&str]) -> (i32, String) {
+    check_in(&[], properties, flags).await
+}
+
+pub async fn check_in(
+    variables: &[(&str, &str)],
+    properties: &str,
+    flags: &[&str],
+) -> (i32, String) {
     let files = Folder::new();
     let file = files.write("client.properties", properties);
     let mut process = Process::start(
         topicwire()
+            .envs(offline(variables))
             .args(["check", "--kafka-config", &file])
             .args(flags),
     );

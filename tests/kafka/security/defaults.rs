@@ -40,7 +40,7 @@ async fn one_start_reports_the_mistakes_of_every_file() {
     let flags = [
         [
             "--kafka-config",
-            &files.write("client.properties", "a.b=1\nenable.auto.commit=true"),
+            &files.write("client.properties", "a.b=1\nlinger.ms=soon"),
         ],
         [
             "--access-policy",
@@ -69,7 +69,7 @@ async fn one_start_reports_the_mistakes_of_every_file() {
         Process::run(topicwire().arg("serve").args(flags.as_flattened()), b"").await;
     let printed = process.stderr();
     for words in [
-        "client.properties:2: enable.auto.commit",
+        "client.properties:2: linger.ms",
         "policy.toml:2: grants: unknown key",
         "tokens.toml:4:",
         "cert.pem: it holds no",

@@ -1,6 +1,7 @@
 //! An identity provider: it signs JWTs, publishes its keys, and has a token endpoint.
 
 use std::{
+    collections::HashMap,
     io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Mutex},
@@ -8,6 +9,7 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
+use jsonwebtoken::{DecodingKey, Validation};
 use openssl::{
     hash::MessageDigest,
     pkey::{PKey, Private},
@@ -23,6 +25,8 @@ use crate::support::{base64, unique};
 pub const ISSUER: &str = "https://issuer.test";
 pub const AUDIENCE: &str = "topicwire";
 pub const CLIENT_SECRET: &str = "client-s3cret";
+/// Another secret of the client, which the provider takes only when it is URL-encoded.
+pub const SPACED_SECRET: &str = "s3cret with+sign";
 
 #[derive(Clone)]
 pub struct SigningKey {
@@ -53,6 +57,10 @@ impl SigningKey {
         json!({"keys": [{"kty": "RSA", "use": "sig", "alg": "RS256", "kid": self.id, "n": n, "e": e}]}).to_string()
     }
 
+    pub fn pem(&self) -> Vec<u8> {
+        self.key.private_key_to_pem_pkcs8().unwrap()
+    }
+
     pub fn sign(&self, claims: &Value) -> String {
         self.sign_with("RS256", &self.key, claims)
     }
@@ -79,6 +87,8 @@ impl SigningKey {
 pub struct State {
     pub key: SigningKey,
     pub issued: Vec<String>,
+    /// It takes assertions that one of these has signed.
+    pub client_keys: Vec<DecodingKey>,
     is_closed: bool,
 }
 
@@ -102,6 +112,7 @@ impl Provider {
             state: Arc::new(Mutex::new(State {
                 key,
                 issued: Vec::new(),
+                client_keys: Vec::new(),
                 is_closed: false,
             })),
         };
@@ -137,14 +148,39 @@ impl Provider {
 }
 
 impl State {
+    fn believes(&self, assertion: &str, client: &str) -> bool {
+        let Ok(header) = jsonwebtoken::decode_header(assertion) else {
+            return false;
+        };
+        let mut validation = Validation::new(header.alg);
+        validation.set_audience(&[AUDIENCE]);
+        validation.set_required_spec_claims(&["aud", "exp", "sub"]);
+        validation.sub = Some(client.into());
+        (self.client_keys.iter())
+            .any(|key| jsonwebtoken::decode::<Value>(assertion, key, &validation).is_ok())
+    }
+
     fn answer(&mut self, request: &str, client: &str, seconds: i64) -> (&'static str, String) {
-        let expected = [
-            &format!("Basic {}", base64(format!("{client}:{CLIENT_SECRET}"))),
-            "grant_type=client_credentials",
-        ];
+        let body = request.split_once("\r\n\r\n").map_or("", |(_, body)| body);
+        let form = HashMap::<_, _>::from_iter(form_urlencoded::parse(body.as_bytes()));
+        let field = |name| form.get(name).map_or("", |value| value);
+        let has_secret =
+            |secret| request.contains(&format!("Basic {}", base64(format!("{client}:{secret}"))));
+        let is_known = match (field("grant_type"), field("client_assertion_type")) {
+            ("client_credentials", "") => {
+                has_secret(CLIENT_SECRET) || has_secret("s3cret+with%2Bsign")
+            }
+            ("client_credentials", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer") => {
+                self.believes(field("client_assertion"), client)
+            }
+            ("urn:ietf:params:oauth:grant-type:jwt-bearer", "") => {
+                self.believes(field("assertion"), client)
+            }
+            _ => false,
+        };
         if request.starts_with("GET /jwks ") {
             ("200 OK", self.key.jwks())
-        } else if expected.iter().all(|needle| request.contains(needle)) {
+        } else if is_known {
             self.issued.push(self.key.sign(&claims(client, seconds)));
             (
                 "200 OK",
@@ -173,9 +209,12 @@ fn read(socket: impl Read) -> String {
         .read_line(&mut request)
         .is_ok_and(|length| length > 2)
     {}
-    let length = request
-        .lines()
-        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let length = request.lines().find_map(|line| {
+        line.to_lowercase()
+            .strip_prefix("content-length: ")?
+            .parse()
+            .ok()
+    });
     socket
         .take(length.unwrap_or(0))
         .read_to_string(&mut request)

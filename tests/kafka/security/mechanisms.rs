@@ -8,7 +8,7 @@ use super::{
 use crate::support::*;
 
 /// Uses every kind of handle, and returns what the server then shows to the world.
-async fn does_everything(secured: &Secured, server: &Server, user: &str) -> String {
+pub async fn does_everything(secured: &Secured, server: &Server, user: &str) -> String {
     let kafka = &secured.kafka;
     let topic = unique(user);
     let group = unique(user);
@@ -211,30 +211,6 @@ async fn each_obstacle_says_what_it_is() {
         );
     });
     futures_util::future::join_all(checks).await;
-}
-
-#[tokio::test]
-async fn the_command_printed_for_a_jks_store_makes_one_that_works() {
-    let secured = Secured::shared().await;
-    let files = Folder::new();
-    let jks = files.keytool("JKS", &secured.authority);
-    let with = |store: &str| {
-        let sign_in =
-            secured.sasl_file("PLAIN") + &jaas("plain.PlainLoginModule", "plain", PLAIN_PASSWORD);
-        format!(
-            "{sign_in}ssl.truststore.location={store}\nssl.truststore.password={STORE_PASSWORD}"
-        )
-    };
-    let (_, printed) = check(&with(&jks), &[]).await;
-    let command = printed.split_once("convert it with: ").unwrap().1.trim();
-    let answers = format!("{STORE_PASSWORD}\n").repeat(3);
-    assert!(
-        Process::run(tool("sh").args(["-c", command]), answers.as_bytes())
-            .await
-            .0
-    );
-    let (_, printed) = check(&with(&format!("{jks}.p12")), &[]).await;
-    assert!(printed.contains("Kafka answers"), "{printed}");
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! Secured clusters, and known callers.
 
+mod agreement;
+mod aws;
 mod callers;
 mod cluster;
 mod confinement;
@@ -10,3 +12,4 @@ mod mechanisms;
 pub mod pki;
 mod reloads;
 mod rights;
+mod vendors;

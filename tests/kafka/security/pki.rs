@@ -18,6 +18,7 @@ use openssl::{
 use tempfile::TempDir;
 
 pub const STORE_PASSWORD: &str = "store-s3cret";
+pub const KEY_PASSWORD: &str = "key-s3cret";
 
 const TWO_DAYS: i64 = 2 * 86_400;
 
@@ -59,6 +60,24 @@ impl Folder {
                 .status
                 .success()
         );
+        store
+    }
+
+    /// A JKS key store, whose key has a password of its own.
+    pub fn jks_keystore(&self, holder: &Holder) -> String {
+        let (from, store) = (
+            self.write("import.p12", holder.pkcs12()),
+            self.path("client.jks"),
+        );
+        let words = format!(
+            "-importkeystore -srckeystore {from} -srcstorepass {STORE_PASSWORD} -srcalias client \
+             -destkeystore {store} -deststoretype JKS -deststorepass {STORE_PASSWORD} -destkeypass {KEY_PASSWORD}"
+        );
+        let output = Command::new("keytool")
+            .args(words.split(' '))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
         store
     }
 }

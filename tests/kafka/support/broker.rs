@@ -10,7 +10,7 @@ use itertools::Itertools;
 use tempfile::TempDir;
 use tokio::{net::TcpStream, sync::OnceCell};
 
-use super::{Process, eventually, free_port, repository};
+use super::{Process, Proxy, eventually, free_port, repository};
 
 /// Becomes the broker. The shared one is never dropped, so a guard waits for the end of the input,
 /// which comes when the tests' process ends in any way. It removes a broker that is still there.
@@ -83,6 +83,16 @@ impl Kafka {
     /// Has an address, where nothing listens until [`Kafka::resume`].
     pub async fn stopped(settings: &[&str]) -> Self {
         Self::around(vec![Node::new("", settings)]).await
+    }
+
+    /// Clients that begin at the proxy stay on it.
+    pub async fn behind_proxy() -> (Self, Proxy) {
+        let mut kafka = Self::stopped(&[]).await;
+        let address = format!("127.0.0.1:{}", free_port());
+        let proxy = Proxy::to(&[&address]).await;
+        kafka.nodes[0].listen("PROXIED", "PLAINTEXT", &address, &proxy.address);
+        kafka.resume().await;
+        (kafka, proxy)
     }
 
     /// Three nodes, of which any one may be unavailable.
@@ -231,6 +241,7 @@ impl Node {
         command
             .args(&self.settings)
             .args(self.listener_settings().into_iter().flatten())
+            .env("CLASSPATH", witness_classes().await)
             .env("JDK_JAVA_OPTIONS", &self.java_options)
             .env("KAFKA_VERSION", self.version)
             .env("KAFKA_PORT", self.ports.0.to_string())

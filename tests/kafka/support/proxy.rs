@@ -21,6 +21,9 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::transport::Channel;
 
+/// An API key of Kafka's.
+pub const END_TXN: i16 = 26;
+
 /// What happens to bytes on their way. Those that are held arrive when it clears.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LinkState {
@@ -41,6 +44,7 @@ struct Connection {
 #[derive(Default)]
 struct Shared {
     link_state: watch::Sender<LinkState>,
+    accepted_count: AtomicUsize,
     affected_count: AtomicUsize,
     connections: Mutex<Vec<Weak<Connection>>>,
 }
@@ -63,6 +67,7 @@ impl Proxy {
             let mut connections = JoinSet::new();
             for target in targets.iter().cycle() {
                 let (near, _) = listener.accept().await.unwrap();
+                ours.accepted_count.fetch_add(1, Ordering::Relaxed);
                 while connections.try_join_next().is_some() {}
                 connections.spawn(ours.clone().carry(near, target.clone()));
             }
@@ -91,6 +96,10 @@ impl Proxy {
             holds_replies: true,
             ..LinkState::default()
         });
+    }
+
+    pub fn accepted_count(&self) -> usize {
+        self.shared.accepted_count.load(Ordering::Relaxed)
     }
 
     /// How often bytes have been delayed or held, or a connection reset.

@@ -15,8 +15,6 @@ use crate::{
     support::*,
 };
 
-const END_TXN: i16 = 26;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
 pub enum Fault {
     ClientsRejoin,

@@ -1,8 +1,13 @@
-//! Fetches OAuth tokens with client credentials: one at a time, for every connection.
+//! Gets OAUTHBEARER tokens: one at a time, for every connection.
+
+mod assertion;
+mod endpoint;
+mod msk;
 
 use std::{
     collections::HashMap,
     io,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         mpsc::{RecvTimeoutError, SyncSender, sync_channel},
@@ -10,35 +15,46 @@ use std::{
     time::Duration,
 };
 
-use base64::{
-    Engine,
-    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
-};
+pub use assertion::Signer;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+pub use endpoint::{Assertion, Endpoint, Grant};
 use jiff::Timestamp;
+pub use msk::{MskIam, Role};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use ureq::Agent;
 
 use super::ffi::{Token, TokenRegistry};
-use crate::{backoff::Backoff, web};
+use crate::{backoff::Backoff, files::Files};
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
+/// Another program may replace a token's file at any time.
+const FILE_INTERVAL: Duration = Duration::from_secs(30);
 /// For a token that does not say how long it lasts.
 const ASSUMED_SECONDS: i64 = 300;
 const LONGEST_SECONDS: i64 = 30 * 24 * 3600;
+/// librdkafka needs one. Brokers take the principal from the token.
+const PRINCIPAL: &str = "topicwire";
 
 #[derive(Clone)]
-pub struct Client {
-    pub url: String,
-    pub id: String,
-    pub secret: String,
-    pub scope: Option<String>,
-    pub audience: Option<String>,
-    /// Keys and values, in turn.
-    pub extensions: Vec<String>,
-    /// PEM.
-    pub authorities: String,
+pub enum TokenSource {
+    /// With SASL extensions: keys and values, in turn.
+    OAuth(OAuth, Vec<String>),
+    MskIam(MskIam),
+}
+
+#[derive(Clone)]
+pub enum OAuth {
+    Given(Secret),
+    Endpoint(Box<Endpoint>),
+}
+
+/// A token or an assertion that another program has made.
+#[derive(Clone)]
+pub enum Secret {
+    Text(String),
+    /// It is read each time.
+    File(PathBuf),
 }
 
 /// Its thread ends when it is dropped.
@@ -49,7 +65,7 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    pub fn start(client: Client) -> io::Result<Self> {
+    pub fn start(source: TokenSource) -> io::Result<Self> {
         let (keep_going, stop) = sync_channel(0);
         let tokens = Self {
             registry: Arc::default(),
@@ -59,21 +75,17 @@ impl Tokens {
         let registry = tokens.registry.clone();
         let failure = tokens.failure.clone();
         let refresh = async move || {
-            let agent = web::client(&client.authorities);
             let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
             loop {
-                let outcome = client.fetch(&agent).and_then(|(token, life)| {
-                    registry
-                        .distribute(token)
-                        .map(|()| life)
-                        .map_err(|error| error.message)
+                let outcome = source.fetch().await.and_then(|(token, life)| {
+                    (registry.distribute(token).map(|()| life)).map_err(|error| error.message)
                 });
                 let before = std::mem::replace(&mut *failure.lock(), outcome.clone().err());
                 let pause = match outcome {
                     // librdkafka authenticates again at nine tenths of a token's life.
                     Ok(life) => {
                         backoff.reset();
-                        life * 2 / 3
+                        source.renews_after(life)
                     }
                     Err(cause) => {
                         if before.as_ref() != Some(&cause) {
@@ -126,60 +138,74 @@ pub fn unsecured_token(options: &str) -> Token {
     }
 }
 
-impl Client {
-    pub(super) fn fetch(&self, agent: &Agent) -> Result<(Token, Duration), String> {
-        let form = [
-            ("grant_type", Some("client_credentials")),
-            ("scope", self.scope.as_deref()),
-            ("audience", self.audience.as_deref()),
-        ];
-        let basic = STANDARD.encode(format!("{}:{}", self.id, self.secret));
-        let unreachable = |error| format!("the token endpoint: {}", web::explain(error));
-        let mut response = (agent.post(&self.url))
-            .header("authorization", format!("Basic {basic}"))
-            .header("accept", "application/json")
-            .send_form(
-                form.into_iter()
-                    .filter_map(|(key, value)| Some((key, value?))),
-            )
-            .map_err(unreachable)?;
-        // The body of a refusal is left out, since some endpoints repeat the request in it.
-        match response.status().as_u16() {
-            200 => {}
-            status @ (400 | 401 | 403) => {
-                return Err(format!(
-                    "the token endpoint refused the client id, secret or scope (HTTP {status})"
-                ));
-            }
-            status => return Err(format!("the token endpoint answered HTTP {status}")),
+impl TokenSource {
+    /// Returns a token, and how long it lasts. It blocks.
+    async fn fetch(&self) -> Result<(Token, Duration), String> {
+        let ((value, life), extensions) = match self {
+            Self::OAuth(oauth, extensions) => (oauth.fetch()?, extensions.clone()),
+            Self::MskIam(iam) => (iam.fetch().await?, Vec::new()),
+        };
+        let token = Token {
+            value,
+            expires_ms: Timestamp::now().as_millisecond() + life.as_millis() as i64,
+            principal: PRINCIPAL.into(),
+            extensions,
+        };
+        Ok((token, life))
+    }
+
+    fn renews_after(&self, life: Duration) -> Duration {
+        match self {
+            Self::OAuth(OAuth::Given(_), _) => (life * 2 / 3).min(FILE_INTERVAL),
+            _ => life * 2 / 3,
         }
-        let body = response.body_mut().read_to_vec().map_err(unreachable)?;
-        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let value =
-            (body["access_token"].as_str()).ok_or("the token endpoint sent no access_token")?;
-        let now = Timestamp::now();
-        let stated = &body["expires_in"];
-        let stated = stated.as_i64().or_else(|| stated.as_str()?.parse().ok());
+    }
+}
+
+impl OAuth {
+    /// Returns a token, and how long it lasts. It blocks.
+    pub(super) fn fetch(&self) -> Result<(String, Duration), String> {
+        let (value, stated) = match self {
+            Self::Given(secret) => (secret.read()?, None),
+            Self::Endpoint(endpoint) => endpoint.fetch()?,
+        };
         let claims =
-            jsonwebtoken::dangerous::insecure_decode_claims::<Value>(value).unwrap_or_default();
-        let claimed = claims["exp"]
-            .as_i64()
-            .map(|expires| expires.saturating_sub(now.as_second()));
+            jsonwebtoken::dangerous::insecure_decode_claims::<Value>(&value).unwrap_or_default();
+        let claimed = (claims["exp"].as_i64())
+            .map(|expires| expires.saturating_sub(Timestamp::now().as_second()));
         let seconds = stated
             .into_iter()
             .chain(claimed)
             .min()
             .unwrap_or(ASSUMED_SECONDS);
-        if seconds <= 0 {
-            return Err("the token endpoint sent an expired token; compare the clocks".into());
+        match self {
+            _ if seconds > 0 => Ok((
+                value,
+                Duration::from_secs(seconds.min(LONGEST_SECONDS).unsigned_abs()),
+            )),
+            Self::Given(Secret::File(path)) => {
+                Err(format!("the token in {} has expired", path.display()))
+            }
+            Self::Given(Secret::Text(_)) => Err("the token in sasl.jaas.config has expired".into()),
+            Self::Endpoint(_) => {
+                Err("the token endpoint sent an expired token; compare the clocks".into())
+            }
         }
-        let seconds = seconds.min(LONGEST_SECONDS);
-        let token = Token {
-            value: value.to_owned(),
-            expires_ms: now.as_millisecond() + seconds * 1000,
-            principal: self.id.clone(),
-            extensions: self.extensions.clone(),
-        };
-        Ok((token, Duration::from_secs(seconds.unsigned_abs())))
+    }
+}
+
+impl Secret {
+    pub fn file(path: impl AsRef<Path>) -> Self {
+        Self::File(path.as_ref().into())
+    }
+
+    fn read(&self) -> Result<String, String> {
+        match self {
+            Self::Text(text) => Ok(text.clone()),
+            Self::File(path) => match Files::default().text(path)?.trim() {
+                "" => Err(format!("{} is empty", path.display())),
+                text => Ok(text.to_owned()),
+            },
+        }
     }
 }

@@ -1,0 +1,31 @@
+//! New connections to Kafka, as a proxy in front of the broker counts them.
+
+use std::time::Instant;
+
+use futures_util::future::join_all;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn sessions_that_open_at_once_connect_no_faster_than_the_rate() {
+    const RATE: usize = 20;
+    let (kafka, proxy) = Kafka::behind_proxy().await;
+    kafka.create("orders", 1).await;
+    let flags = [
+        "--bootstrap-server",
+        &proxy.address,
+        "--kafka-connection-rate",
+        &RATE.to_string(),
+    ];
+    let began = Instant::now();
+    let server = Server::serving(&flags).await;
+    let open = |number| server.open(of_topic("orders").in_group(&format!("group-{number}")));
+    let _sessions = join_all((0..100).map(open)).await;
+    // A slow machine only lowers the rate.
+    let allowed = (began.elapsed().as_secs_f64() + 1.0) * RATE as f64;
+    let count = proxy.accepted_count();
+    assert!(
+        count >= 200 && count as f64 <= allowed,
+        "{count} of {allowed}"
+    );
+}
