@@ -1,6 +1,6 @@
 export PATH := $(PATH):$(CURDIR)/.local/tools/bin:$(CURDIR)/.local/prometheus/usr/bin
 
-SCRIPTS := .ci/run $(wildcard deploy/local/*.sh examples/*.sh scripts/*.sh)
+SCRIPTS := .ci/run $(wildcard deploy/local/*.sh examples/*.sh scripts/*.sh tests/clients/*.sh)
 
 # The tests run on these too. Fetching them first keeps a slow download out of a test's wait.
 OLD_KAFKAS := 3.9.1 2.8.2
@@ -20,6 +20,9 @@ check:
 ## Every check and test. Most tests wait on Kafka, so more run at once than there are cores.
 test: lint
 	@for version in $(OLD_KAFKAS); do KAFKA_VERSION=$$version deploy/local/kafka.sh libs >/dev/null || exit; done
+	$(MAKE) -j2 -C examples
+	$(MAKE) -C tests/python
+	for language in python go java typescript; do tests/clients/install.sh $$language || exit; done
 	cargo test --locked -- --test-threads=4
 
 lint: tools
@@ -34,9 +37,9 @@ lint: tools
 	env promtool test rules deploy/prometheus/alerts_test.yml
 	env promtool check config deploy/prometheus/prometheus.yml
 	env helm lint --quiet --strict deploy/helm -f deploy/helm/ci/secured-values.yaml
-	$(MAKE) -j2 -C examples lint
+	$(MAKE) -j2 -C clients lint
 	$(MAKE) -C tests/go lint
-	$(MAKE) -C tests/python lint
+	cd examples/go && go vet .
 	cargo deny --locked check --hide-inclusion-graph licenses sources
 	cargo clippy --locked --all-targets -- -D warnings
 

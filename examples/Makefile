@@ -1,44 +1,23 @@
-export PATH := $(PATH):$(CURDIR)/../.local/tools/bin
-
-PROTOS := $(wildcard ../proto/topicwire/v1/*.proto)
-VENV := python/.venv/bin
-
-.PHONY: all lint python go java typescript
+# Installs each library as a user would, and builds its examples.
+.PHONY: all python go java typescript
 all: python go java typescript
-python: python/topicwire
+python: python/.venv/installed
 go: go/worker
 java: java/target/built
 typescript: typescript/build/worker.js
 
-$(VENV)/mypy: python/requirements.txt
+python/.venv/installed: $(shell find ../clients/python/src -name '*.py')
 	python3 -m venv python/.venv
-	$(VENV)/pip install --quiet --disable-pip-version-check --no-compile -r $<
+	python/.venv/bin/pip install --quiet --disable-pip-version-check ../clients/python
 	touch $@
 
-python/topicwire: $(VENV)/mypy $(PROTOS)
-	PATH=$(CURDIR)/$(VENV):$$PATH python -m grpc_tools.protoc -I ../proto --python_out=python \
-		--grpc_python_out=python --mypy_out=quiet:python --mypy_grpc_out=quiet:python $(PROTOS)
-	touch $@
+go/worker: go/main.go $(shell find ../clients/go -name '*.go')
+	cd go && go build -o worker .
 
-go/worker: go/main.go go/go.mod $(PROTOS)
-	cd go && env buf generate ../../proto && go build -o worker .
-
-java/target/built: java/pom.xml java/src/main/java/Worker.java $(PROTOS)
+java/target/built: java/src/main/java/Worker.java $(shell find ../clients/java/src ../proto -type f)
+	$(MAKE) -C ../clients java/target/installed
 	cd java && mvn -q -B compile dependency:copy-dependencies
 	touch $@
 
-typescript/node_modules: typescript/package-lock.json
-	cd typescript && npm ci --silent
-	touch $@
-
-typescript/build/worker.js: typescript/node_modules $(wildcard typescript/*.ts) $(PROTOS)
-	cd typescript && npm run --silent build
-
-# Building has type-checked Go, Java and TypeScript.
-lint: all
-	cd python && .venv/bin/ruff format --check --quiet && .venv/bin/ruff check --quiet && .venv/bin/mypy
-	cd go && gofmt -d main.go | (! grep .) && go vet .
-	cd java && mvn -q -B dependency:copy@formatter && java -jar target/formatter.jar --dry-run \
-		--set-exit-if-changed src/main/java/*.java ../../tests/witness/*.java
-	cd java && javac -Xlint:all,-path -Werror -cp 'target/classes:target/dependency/*' -d target/lint src/main/java/*.java
-	cd typescript && npm run --silent lint
+typescript/build/worker.js: $(wildcard typescript/*.ts) $(shell find ../clients/typescript/src -name '*.ts')
+	cd typescript && npm install --silent && npx tsc

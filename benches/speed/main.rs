@@ -8,6 +8,7 @@
 mod acks;
 mod backlog;
 mod client;
+mod clients;
 mod decoding;
 mod discovery;
 mod drain;
@@ -65,6 +66,7 @@ async fn main() {
         ("acks", acks::run(kafka).boxed_local()),
         ("outage", outage::run(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),
+        ("clients", clients::run(kafka).boxed_local()),
         ("queue", queue::run(kafka).boxed_local()),
         ("transactions", transactions::rate(kafka).boxed_local()),
         ("takeover", transactions::takeover(kafka).boxed_local()),

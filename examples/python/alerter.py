@@ -6,7 +6,6 @@ import sys
 import time
 
 import grpc
-
 from topicwire.v1 import lag_pb2 as pb
 from topicwire.v1 import lag_pb2_grpc
 

@@ -135,6 +135,7 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
     match sent {
         Some(Sent::Ack(sent_ack)) => ack(sent_ack),
         Some(Sent::Extend(v1::Extend { ids })) => Ok(Command::Extend(ids)),
+        Some(Sent::Release(v1::Release { ids })) => Ok(Command::Release(ids)),
         Some(Sent::CatchUp(_)) => Ok(Command::CatchUp),
         Some(Sent::Commit(_)) => Ok(Command::Commit),
         Some(Sent::Close(_)) => Ok(Command::Close),

@@ -29,6 +29,7 @@ const FEATURES: &[&str] = &[
     "queue",
     "transactional",
     "produce",
+    "release",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use tonic::{Code, Status};
+use tonic::{
+    Code, Status,
+    metadata::{MetadataMap, MetadataValue},
+};
 use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::{
@@ -11,6 +14,8 @@ use crate::{
 };
 
 const DOMAIN: &str = "topicwire";
+/// ErrorInfo has the reason too, but most languages need another library to read that.
+const REASON_TRAILER: &str = "topicwire-reason";
 
 /// A status rides in trailers, twice, and many clients drop those above 8 KiB.
 const MESSAGE_BYTES: usize = 700;
@@ -60,7 +65,9 @@ impl From<Problem> for Status {
         if matches!(code, Code::Unavailable | Code::ResourceExhausted) {
             details.set_retry_info(Some(Duration::from_secs(1)));
         }
-        Status::with_error_details(code, message, details)
+        let mut metadata = MetadataMap::new();
+        metadata.insert(REASON_TRAILER, MetadataValue::from_static(reason));
+        Status::with_error_details_and_metadata(code, message, details, metadata)
     }
 }
 

@@ -2,12 +2,11 @@ module testworker
 
 go 1.26.8
 
-// For the code that the example generates from proto/.
-replace worker => ../../examples/go
+replace topicwire => ../../clients/go
 
 require (
 	google.golang.org/grpc v1.81.0
-	worker v0.0.0
+	topicwire v0.0.0
 )
 
 require (

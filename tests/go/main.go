@@ -28,7 +28,7 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/status"
 
-	pb "worker/topicwire/v1"
+	pb "topicwire/v1"
 )
 
 var (

@@ -211,3 +211,42 @@ async fn auto_acks_commit_what_was_sent_and_limit_stops_exactly() {
     assert_eq!(session.finish().await.offsets(), Vec::from_iter(0..1234));
     assert_eq!(kafka.offsets(&group).await, [1234]);
 }
+
+#[tokio::test]
+async fn a_released_record_comes_again_unfailed_and_holds_up_no_drain() {
+    let (kafka, server, topic) = stage(1).await;
+    kafka.fill(&topic, [0], 2).await;
+    let open = of_topic(&topic)
+        .in_group(&topic)
+        .with(|open| open.one_per_key = true);
+    // The test would give up before such a drain did.
+    let patient = Server::with(kafka, &["--max-drain-timeout", "3m"]).await;
+    let session = patient
+        .open(
+            open.clone()
+                .with(|open| open.drain_timeout = millis(180_000)),
+        )
+        .await;
+    let release = |id| session.reply_to(Command::Release(v1::Release { ids: vec![id] }));
+    session.receives(2).await;
+    release(1).await;
+    assert_eq!(
+        session.receives(3).await.attempts(),
+        [(0, 0), (1, 0), (0, 0)]
+    );
+    assert_eq!(release(1).await.ignored_ids, [1]);
+    session.ack([2]).await;
+    session.send(Command::Close(v1::Close {}), "").await;
+    session.revoking().await;
+    release(3).await;
+    session.finish().await;
+    assert_eq!(
+        server
+            .worker(open.to_the_end())
+            .await
+            .finish()
+            .await
+            .attempts(),
+        [(0, 0)]
+    );
+}

@@ -8,6 +8,7 @@ mod bounds;
 mod broadcast;
 mod chaos;
 mod cli;
+mod clients;
 mod connections;
 mod controls;
 mod decoding;

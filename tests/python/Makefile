@@ -1,10 +1,7 @@
-.PHONY: all lint
-all: .venv/bin/ruff
+.PHONY: all
+all: .venv/installed
 
-.venv/bin/ruff: requirements.txt
+.venv/installed: requirements.txt
 	python3 -m venv .venv
 	.venv/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
 	touch $@
-
-lint: all
-	.venv/bin/ruff format --check --quiet && .venv/bin/ruff check --quiet

@@ -328,7 +328,8 @@ final class Cluster {
     String group = request.path("group").asText();
     var result = admin.listShareGroupOffsets(Map.of(group, new ListShareGroupOffsetsSpec()));
     var partitions = result.partitionsToOffsetInfo(group).get().values();
-    if (partitions.isEmpty() || partitions.stream().anyMatch(it -> it == null || it.lag().isEmpty())) {
+    if (partitions.isEmpty()
+        || partitions.stream().anyMatch(it -> it == null || it.lag().isEmpty())) {
       return null;
     }
     return partitions.stream().mapToLong(it -> it.lag().get()).sum();

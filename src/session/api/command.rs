@@ -34,6 +34,7 @@ pub enum Command {
     AckWithOutputs(Vec<u64>, Result<Vec<Output>, Problem>),
     Nack(Nack),
     Extend(Vec<u64>),
+    Release(Vec<u64>),
     Commit,
     Resubscribe(Source),
     Seek {

@@ -70,6 +70,10 @@ impl Driver<'_> {
             }
             Ok(Command::Nack(nack)) => self.nack(now, &nack),
             Ok(Command::Extend(ids)) => session.extend(now, &ids),
+            Ok(Command::Release(_)) if self.spec.delivery.auto_ack => {
+                Err(Command::needs_manual_acks("release"))
+            }
+            Ok(Command::Release(ids)) => session.release(now, &ids),
             Ok(Command::Pause(scope)) => session.set_paused(&scope, true).map(|()| Vec::new()),
             Ok(Command::Resume(scope)) => session.set_paused(&scope, false).map(|()| Vec::new()),
             Ok(Command::Seek { seek, resume }) => return self.begin_seek(command_id, seek, resume),

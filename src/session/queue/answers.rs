@@ -57,6 +57,13 @@ impl QueueState {
         })
     }
 
+    /// They stay locked, since the broker would count a release as a delivery.
+    pub fn release(&mut self, ids: &[u64]) -> Result<IgnoredIds, Problem> {
+        self.answer("Release", ids, |state, _, key| {
+            state.held.set(key, State::Ready)
+        })
+    }
+
     pub fn ack_with_outputs(
         &mut self,
         now: Instant,

@@ -80,6 +80,10 @@ impl Queue<'_> {
                 return Ok(ignored);
             }
             Command::Extend(ids) => return state.extend(now, &ids),
+            Command::Release(_) if state.config.auto_ack => {
+                Err(Command::needs_manual_acks("release"))?
+            }
+            Command::Release(ids) => return state.release(&ids),
             Command::Commit => self.commit()?,
             Command::Pause(Scope::All) => state.is_paused = true,
             Command::Resume(Scope::All) => state.is_paused = false,

@@ -86,6 +86,20 @@ impl Acks {
         Ok(for_each_in_flight(ids, partitions, restart))
     }
 
+    pub fn release(
+        now: Instant,
+        ids: &[u64],
+        partitions: &mut Partitions,
+    ) -> Result<IgnoredIds, Problem> {
+        partitions
+            .index
+            .check_sent("Release", ids.iter().copied())?;
+        let release = |_, key, partitions: &mut Partitions| {
+            partitions.transition(now, key, Transition::Released)
+        };
+        Ok(for_each_in_flight(ids, partitions, release))
+    }
+
     pub fn nack(
         &self,
         now: Instant,

@@ -51,6 +51,19 @@ impl SessionState {
         }
     }
 
+    /// A batch job's last records may take longer than a drain.
+    pub(super) fn close_if_finished(&mut self, now: Instant) {
+        if self.config.has_end
+            && matches!(self.lifecycle, Lifecycle::CaughtUp)
+            && self
+                .partitions
+                .iter()
+                .all(|(_, state)| state.pending.count() == 0)
+        {
+            self.close(now, Ok(()));
+        }
+    }
+
     /// A close that would have ended well ends with this problem instead.
     pub(super) fn fail_close(&mut self, problem: Problem) {
         if let Lifecycle::Closing(outcome @ Ok(()), _) = &mut self.lifecycle {

@@ -31,6 +31,10 @@ impl SessionState {
         Acks::extend(now, ids, &mut self.partitions)
     }
 
+    pub fn release(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
+        Acks::release(now, ids, &mut self.partitions)
+    }
+
     pub fn commit(&mut self, now: Instant, command_id: String) {
         (self.committer).on_command(now, command_id, &mut self.actions);
     }

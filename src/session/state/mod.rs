@@ -166,6 +166,7 @@ impl SessionState {
         if !self.kind.joins() {
             self.on_group_stable(now);
         }
+        self.close_if_finished(now);
         self.advance_seek(now);
         self.advance_drains(now);
         // A commit that is due goes before the next write.
@@ -484,7 +485,7 @@ impl SessionState {
             self.progress
                 .report(now, &mut self.partitions, &mut self.actions);
             self.actions.send(Event::CaughtUp);
-            if self.config.stop_at_end {
+            if self.config.stop_at_end && !self.config.has_end {
                 self.close(now, Ok(()));
             }
         }

@@ -50,6 +50,8 @@ pub enum Transition {
     /// Its stored due time has not come.
     NotDue(Instant),
     Sent(u64),
+    /// The client gives it back untried.
+    Released,
     AckedWithOutputs,
     /// Its ack also named a record that was no longer in flight.
     AckVoided,
@@ -189,7 +191,7 @@ impl PendingRecord {
                 Forwarding(Destination::DeadLetters, 0, WriteStep::Queued)
             }
             (InFlight(_), AckedWithOutputs) => Producing,
-            (Producing, AckVoided) => Due,
+            (InFlight(_), Released) | (Producing, AckVoided) => Due,
             (Backoff(_), ToRetryTopic) => Forwarding(Destination::Retries, 0, WriteStep::Queued),
             (Forwarding(to, failures, WriteStep::Queued), WriteStarted) => {
                 Forwarding(to, failures, WriteStep::Writing)

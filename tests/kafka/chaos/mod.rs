@@ -13,7 +13,7 @@ mod evidence;
 mod faults;
 mod injection;
 mod journal;
-mod kinds;
+pub mod kinds;
 mod operator;
 mod order;
 mod repeats;

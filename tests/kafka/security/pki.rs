@@ -134,6 +134,11 @@ impl Holder {
                 .ip("127.0.0.1")
                 .dns(name)
                 .build(&draft.x509v3_context(None, None)),
+            // Node.js sends the address as the server's name, and takes no IP address there.
+            Some(_) if name == "server" => SubjectAlternativeName::new()
+                .ip("127.0.0.1")
+                .dns("localhost")
+                .build(&draft.x509v3_context(None, None)),
             Some(_) => SubjectAlternativeName::new()
                 .ip("127.0.0.1")
                 .build(&draft.x509v3_context(None, None)),

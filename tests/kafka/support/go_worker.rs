@@ -4,24 +4,16 @@ use std::process::Command;
 
 use tokio::sync::OnceCell;
 
-use super::{Process, bash, eventually, order, repository};
+use super::{Process, build, eventually, order, repository};
 
 pub struct GoWorker(pub Process);
 
 impl GoWorker {
     /// It reads `topic` in the group of the same name. Flags are separated by spaces.
     pub async fn start(server: &str, topic: &str, flags: &str) -> Self {
-        static BUILT: OnceCell<()> = OnceCell::const_new();
-        let build = || {
-            assert!(
-                bash("make --silent -C tests/go")
-                    .status()
-                    .unwrap()
-                    .success()
-            )
-        };
+        static BUILT: OnceCell<String> = OnceCell::const_new();
         BUILT
-            .get_or_init(async || tokio::task::spawn_blocking(build).await.unwrap())
+            .get_or_init(|| build("make --silent -C tests/go".into()))
             .await;
         let mut command = Command::new(repository().join("tests/go/worker"));
         command

@@ -1,6 +1,6 @@
 //! Transactional sessions and a queue's workers, under the same faults.
 
-mod checks;
+pub mod checks;
 mod faults;
 mod workers;
 

@@ -1,0 +1,120 @@
+package topicwire
+
+import (
+	"time"
+
+	pb "topicwire/v1"
+)
+
+// Record is a Kafka record. A nil Key or Value is Kafka's null, and an empty one is empty.
+// A record from the retry topic has the topic, partition and offset where it was first read.
+type Record struct {
+	Topic     string
+	Partition int32
+	Offset    int64
+	// Zero if the record has none.
+	Timestamp  time.Time
+	Key, Value []byte
+	// In their order. A name may repeat.
+	Headers []Header
+	// Its failed attempts so far.
+	Retries int
+	// With Decode: the schema, and a Problem if the key or the value could not be made JSON.
+	KeyDecoding, ValueDecoding *pb.Decoding
+}
+
+// Header is a record's header. A nil Value is Kafka's null.
+type Header struct {
+	Name  string
+	Value []byte
+}
+
+// Output is a record to write. A nil Key or Value is Kafka's null.
+type Output struct {
+	Topic      string
+	Key, Value []byte
+	Headers    []Header
+	// Nil goes by the key.
+	Partition *int32
+	// Zero is the present time.
+	Timestamp time.Time
+}
+
+// TraceContext converts to OpenTelemetry's propagation.MapCarrier.
+func (r Record) TraceContext() map[string]string {
+	carrier := map[string]string{}
+	for _, header := range r.Headers {
+		switch header.Name {
+		case "traceparent", "tracestate", "baggage":
+			if header.Value != nil {
+				carrier[header.Name] = string(header.Value)
+			}
+		}
+	}
+	return carrier
+}
+
+func newRecord(from *source, message *pb.ConsumedRecord) Record {
+	record := Record{
+		Topic:         from.topic,
+		Partition:     from.index,
+		Offset:        message.GetOffset(),
+		Key:           bytesOf(message.Key != nil, message.GetKeyBytes(), message.GetKeyText()),
+		Value:         bytesOf(message.Value != nil, message.GetValueBytes(), message.GetValueText()),
+		Retries:       int(message.Retries),
+		KeyDecoding:   message.KeyDecoding,
+		ValueDecoding: message.ValueDecoding,
+	}
+	if origin := message.Origin; origin != nil {
+		record.Topic, record.Partition, record.Offset = origin.Topic, origin.GetPartition(), origin.GetOffset()
+	}
+	if message.TimestampMs != nil {
+		record.Timestamp = time.UnixMilli(*message.TimestampMs)
+	}
+	for _, header := range message.Headers {
+		value := bytesOf(header.Value != nil, header.GetValueBytes(), header.GetValueText())
+		record.Headers = append(record.Headers, Header{header.Key, value})
+	}
+	return record
+}
+
+func bytesOf(isSet bool, bytes []byte, text string) []byte {
+	if isSet && bytes == nil {
+		return []byte(text)
+	}
+	return bytes
+}
+
+func produceRequests(outputs []Output) []*pb.ProduceRequest {
+	var requests []*pb.ProduceRequest
+	for at, output := range outputs {
+		if at == 0 || outputs[at-1].Topic != output.Topic {
+			requests = append(requests, &pb.ProduceRequest{Topic: output.Topic})
+		}
+		last := requests[len(requests)-1]
+		last.Records = append(last.Records, output.message())
+	}
+	return requests
+}
+
+func (o Output) message() *pb.NewRecord {
+	record := &pb.NewRecord{Partition: o.Partition}
+	if o.Key != nil {
+		record.Key = &pb.NewRecord_KeyBytes{KeyBytes: o.Key}
+	}
+	if o.Value != nil {
+		record.Value = &pb.NewRecord_ValueBytes{ValueBytes: o.Value}
+	}
+	if !o.Timestamp.IsZero() {
+		millis := o.Timestamp.UnixMilli()
+		record.TimestampMs = &millis
+	}
+	for _, header := range o.Headers {
+		message := &pb.Header{RawKey: []byte(header.Name)}
+		if header.Value != nil {
+			message.Value = &pb.Header_ValueBytes{ValueBytes: header.Value}
+		}
+		record.Headers = append(record.Headers, message)
+	}
+	return record
+}

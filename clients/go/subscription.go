@@ -1,0 +1,119 @@
+package topicwire
+
+import (
+	"cmp"
+	"errors"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "topicwire/v1"
+)
+
+const defaultWindow = 500
+
+// Start is where a new group or a broadcast begins.
+type Start int
+
+// The zero Start is the server's default: the earliest record for a group, else the latest.
+const (
+	Earliest Start = iota + 1
+	Latest
+)
+
+// Subscription says what to consume, and how.
+type Subscription struct {
+	Topics []string
+	// A regular expression for a topic's whole name.
+	Pattern string
+	// Set exactly one. Broadcast is the prefix of its group.
+	Group, Queue, Broadcast string
+	Start                   Start
+	// How many handlers run at once. The default is 1.
+	Concurrency int
+	OnePerKey   bool
+
+	MaxAttempts     int
+	DeadLetterTopic string
+	Backoff         []time.Duration
+	RetryTopic      string
+
+	Transactional bool
+	Filter        *pb.RecordFilter
+	Decode        bool
+	// Return once every record that is in the log now is handled.
+	StopAtEnd bool
+	// A handler that takes longer is cancelled, and has failed. The default is an hour.
+	MaxProcessingTime time.Duration
+	// For a handler of batches. The defaults are 100 records and one second.
+	BatchSize int
+	BatchWait time.Duration
+	// Every other field of the protocol, such as Window and DrainTimeout.
+	Open *pb.Open
+}
+
+func (s *Subscription) fillDefaults() error {
+	s.Concurrency = cmp.Or(s.Concurrency, 1)
+	s.MaxProcessingTime = cmp.Or(s.MaxProcessingTime, time.Hour)
+	s.BatchSize = cmp.Or(s.BatchSize, 100)
+	s.BatchWait = cmp.Or(s.BatchWait, time.Second)
+	if s.Concurrency < 0 || s.BatchSize < 0 || s.MaxProcessingTime < 0 {
+		return errors.New("topicwire: Concurrency, BatchSize and MaxProcessingTime cannot be negative")
+	}
+	all := s.Group + s.Queue + s.Broadcast
+	if all == "" || all != cmp.Or(s.Group, s.Queue, s.Broadcast) {
+		return errors.New("topicwire: set exactly one of Group, Queue and Broadcast")
+	}
+	return nil
+}
+
+func (s *Subscription) message() *pb.Open {
+	capacity := uint32(s.Concurrency * s.BatchSize)
+	open := &pb.Open{
+		Topics:        &pb.TopicFilter{Names: s.Topics, Pattern: s.Pattern},
+		AckMode:       pb.AckMode_ACK_MODE_MANUAL,
+		Window:        &pb.Window{MaxRecords: max(defaultWindow, 2*capacity)},
+		OnePerKey:     s.OnePerKey,
+		Transactional: s.Transactional,
+		Filter:        proto.CloneOf(s.Filter),
+		Decode:        s.Decode,
+	}
+	switch {
+	case s.Group != "":
+		open.Membership = &pb.Open_Group{Group: &pb.GroupMembership{Id: s.Group}}
+	case s.Queue != "":
+		open.Membership = &pb.Open_Queue{Queue: &pb.Queue{Id: s.Queue}}
+		// What it cannot begin now is left to other workers.
+		open.Window.MaxRecords = capacity
+	default:
+		open.Membership = &pb.Open_Broadcast{Broadcast: &pb.Broadcast{Prefix: s.Broadcast}}
+	}
+	open.Start = s.Start.position()
+	if s.StopAtEnd {
+		open.End = &pb.End{Position: Latest.position()}
+	}
+	retry := &pb.RetryPolicy{
+		MaxAttempts:     uint32(s.MaxAttempts),
+		DeadLetterTopic: s.DeadLetterTopic,
+		RetryTopic:      s.RetryTopic,
+	}
+	for _, step := range s.Backoff {
+		retry.Backoff = append(retry.Backoff, durationpb.New(step))
+	}
+	if proto.Size(retry) > 0 {
+		open.Retry = retry
+	}
+	proto.Merge(open, s.Open)
+	return open
+}
+
+func (s Start) position() *pb.Position {
+	switch s {
+	case Earliest:
+		return &pb.Position{At: &pb.Position_Earliest{Earliest: true}}
+	case Latest:
+		return &pb.Position{At: &pb.Position_Latest{Latest: true}}
+	}
+	return nil
+}

@@ -1,0 +1,51 @@
+package io.topicwire;
+
+import com.google.protobuf.ByteString;
+import io.topicwire.v1.NewRecord;
+import io.topicwire.v1.ProduceRequest;
+import java.time.Instant;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Optional;
+
+/**
+ * A record to write. A null key or value is Kafka's null. A null partition goes by the key, and a
+ * null timestamp is the present time.
+ */
+public record Output(
+    String topic,
+    byte[] key,
+    byte[] value,
+    List<Header> headers,
+    Integer partition,
+    Instant timestamp) {
+
+  public Output(String topic, byte[] key, byte[] value) {
+    this(topic, key, value, List.of());
+  }
+
+  public Output(String topic, byte[] key, byte[] value, List<Header> headers) {
+    this(topic, key, value, headers, null, null);
+  }
+
+  static List<ProduceRequest> requests(List<Output> outputs) {
+    List<ProduceRequest.Builder> runs = new ArrayList<>();
+    for (Output output : outputs) {
+      if (runs.isEmpty() || !runs.get(runs.size() - 1).getTopic().equals(output.topic)) {
+        runs.add(ProduceRequest.newBuilder().setTopic(output.topic));
+      }
+      runs.get(runs.size() - 1).addRecords(output.message());
+    }
+    return runs.stream().map(ProduceRequest.Builder::build).toList();
+  }
+
+  private NewRecord message() {
+    var message = NewRecord.newBuilder();
+    Optional.ofNullable(key).map(ByteString::copyFrom).ifPresent(message::setKeyBytes);
+    Optional.ofNullable(value).map(ByteString::copyFrom).ifPresent(message::setValueBytes);
+    Optional.ofNullable(partition).ifPresent(message::setPartition);
+    Optional.ofNullable(timestamp).map(Instant::toEpochMilli).ifPresent(message::setTimestampMs);
+    headers.forEach(header -> message.addHeaders(header.message()));
+    return message.build();
+  }
+}

@@ -1,0 +1,158 @@
+package io.topicwire;
+
+import io.topicwire.v1.AckMode;
+import io.topicwire.v1.Open;
+import io.topicwire.v1.RecordFilter;
+import java.time.Duration;
+import java.util.List;
+
+/** What to consume, and how. It needs one of a group, a queue and a broadcast. */
+public final class Subscription {
+  private static final int DEFAULT_WINDOW = 500;
+
+  private final Open.Builder open = Open.newBuilder().setAckMode(AckMode.ACK_MODE_MANUAL);
+  private int concurrency = 1;
+  private int batchSize = 100;
+  private Duration batchWait = Duration.ofSeconds(1);
+  private Duration maxProcessingTime = Duration.ofHours(1);
+
+  private Subscription() {}
+
+  public static Subscription topics(String... names) {
+    var subscription = new Subscription();
+    subscription.open.getTopicsBuilder().addAllNames(List.of(names));
+    return subscription;
+  }
+
+  /** A regular expression for a topic's whole name. */
+  public static Subscription pattern(String pattern) {
+    var subscription = new Subscription();
+    subscription.open.getTopicsBuilder().setPattern(pattern);
+    return subscription;
+  }
+
+  public Subscription group(String id) {
+    open.getGroupBuilder().setId(id);
+    return this;
+  }
+
+  public Subscription queue(String id) {
+    open.getQueueBuilder().setId(id);
+    return this;
+  }
+
+  public Subscription broadcast(String prefix) {
+    open.getBroadcastBuilder().setPrefix(prefix);
+    return this;
+  }
+
+  /** For a new group, or a broadcast. */
+  public Subscription startAtEarliest() {
+    open.getStartBuilder().setEarliest(true);
+    return this;
+  }
+
+  public Subscription startAtLatest() {
+    open.getStartBuilder().setLatest(true);
+    return this;
+  }
+
+  /** How many handlers run at once. The default is 1. */
+  public Subscription concurrency(int count) {
+    concurrency = count;
+    return this;
+  }
+
+  public Subscription onePerKey() {
+    open.setOnePerKey(true);
+    return this;
+  }
+
+  public Subscription deadLetters(String topic, int maxAttempts) {
+    open.getRetryBuilder().setDeadLetterTopic(topic).setMaxAttempts(maxAttempts);
+    return this;
+  }
+
+  /** The delays after the first failure, the second, and so on. The last repeats. */
+  public Subscription backoff(Duration... steps) {
+    List.of(steps).forEach(step -> open.getRetryBuilder().addBackoff(message(step)));
+    return this;
+  }
+
+  public Subscription retryTopic(String topic) {
+    open.getRetryBuilder().setRetryTopic(topic);
+    return this;
+  }
+
+  public Subscription transactional() {
+    open.setTransactional(true);
+    return this;
+  }
+
+  public Subscription filter(RecordFilter filter) {
+    open.setFilter(filter);
+    return this;
+  }
+
+  public Subscription decode() {
+    open.setDecode(true);
+    return this;
+  }
+
+  /** Return once every record that is in the log now is handled. */
+  public Subscription stopAtEnd() {
+    open.getEndBuilder().getPositionBuilder().setLatest(true);
+    return this;
+  }
+
+  /** A handler that takes longer is interrupted, and has failed. The default is an hour. */
+  public Subscription maxProcessingTime(Duration limit) {
+    maxProcessingTime = limit;
+    return this;
+  }
+
+  /** For a handler of lists. The defaults are 100 records and one second. */
+  public Subscription batches(int size, Duration wait) {
+    batchSize = size;
+    batchWait = wait;
+    return this;
+  }
+
+  /** Sets any other field of the protocol, such as the window and the drain timeout. */
+  public Subscription merge(Open fields) {
+    open.mergeFrom(fields);
+    return this;
+  }
+
+  Work work(Transformer<List<TopicRecord>> handler, boolean isBatched) {
+    int size = isBatched ? batchSize : 1;
+    if (open.getMembershipCase() == Open.MembershipCase.MEMBERSHIP_NOT_SET) {
+      throw new IllegalArgumentException("a subscription needs a group, a queue or a broadcast");
+    } else if (concurrency < 1 || size < 1 || maxProcessingTime.toMillis() < 1) {
+      throw new IllegalArgumentException(
+          "the concurrency, the batch size and maxProcessingTime must be above zero");
+    }
+    var complete = open.clone();
+    if (complete.getWindow().getMaxRecords() == 0) {
+      int capacity = concurrency * size;
+      // In a queue, what it cannot begin now is left to other workers.
+      int window = open.hasQueue() ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity);
+      complete.getWindowBuilder().setMaxRecords(window);
+    }
+    return new Work(handler, complete, concurrency, size, batchWait, maxProcessingTime);
+  }
+
+  static com.google.protobuf.Duration message(Duration duration) {
+    var message = com.google.protobuf.Duration.newBuilder();
+    return message.setSeconds(duration.getSeconds()).setNanos(duration.getNano()).build();
+  }
+
+  /** Each session keeps a broadcast's place in {@code open}, for the next. */
+  record Work(
+      Transformer<List<TopicRecord>> handler,
+      Open.Builder open,
+      int concurrency,
+      int batchSize,
+      Duration batchWait,
+      Duration maxProcessingTime) {}
+}

@@ -1,0 +1,170 @@
+import asyncio
+import contextlib
+import inspect
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar, Unpack
+
+import grpc
+from topicwire._errors import TopicwireError, convert
+from topicwire._pool import Work, log
+from topicwire._records import Output, Record, produce_requests
+from topicwire._session import Session
+from topicwire._stopping import run_until_stopped
+from topicwire._subscription import Subscription, build_open
+from topicwire.v1 import consumer_pb2, consumer_pb2_grpc, producer_pb2, producer_pb2_grpc
+
+_T = TypeVar("_T")
+Outputs = Output | Iterable[Output] | None
+Handler = Callable[[_T], Outputs | Awaitable[Outputs]]
+
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 5.0
+_CHANNEL_OPTIONS = [
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # The session's `window.max_message_bytes` is the limit.
+    ("grpc.max_receive_message_length", -1),
+    # Otherwise a new channel would inherit an old one's backoff, of up to two minutes.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Client:
+    """Reaches one topicwire server, or a load balancer in front of several."""
+
+    def __init__(
+        self,
+        address: str = "localhost:50051",
+        *,
+        tls: grpc.ChannelCredentials | None = None,
+        token: str | Callable[[], str] | None = None,
+        connect_timeout: float = 30,
+    ) -> None:
+        """A `token` that is a function is called for each call, and each time a session opens.
+
+        A consumer that has never reached the server gives up after `connect_timeout` seconds.
+        """
+        self._address = address
+        self._tls = tls
+        self._token = token
+        self._connect_timeout = connect_timeout
+        self._channel: grpc.aio.Channel | None = None
+
+    async def consume(self, handler: Handler[Record], **options: Unpack[Subscription]) -> None:
+        """Calls `handler` for each record, until SIGTERM or until its task is cancelled.
+
+        Returning acks the record, together with any Outputs that are returned. An exception nacks
+        it. A plain function runs on threads. Raises TopicwireError where no retry can help.
+        """
+        await self._consume(handler, options, None, 0)
+
+    async def consume_batches(
+        self,
+        handler: Handler[list[Record]],
+        *,
+        size: int = 100,
+        wait: float = 1,
+        **options: Unpack[Subscription],
+    ) -> None:
+        """Like `consume`, with up to `size` records, which wait at most `wait` seconds."""
+        await self._consume(handler, options, size, wait)
+
+    async def produce(self, *outputs: Output) -> list[producer_pb2.ProduceResponse.Result]:
+        """Returns when all are stored. After an error, some of them may be."""
+        stub = producer_pb2_grpc.ProducerServiceStub(self.channel)
+        results: list[producer_pb2.ProduceResponse.Result] = []
+        for request in produce_requests(outputs):
+            try:
+                results += (await stub.Produce(request, metadata=await self.metadata())).results
+            except grpc.aio.AioRpcError as error:
+                raise convert(error, self._address) from None
+            for problem in (result.problem for result in results if result.HasField("problem")):
+                raise TopicwireError(grpc.StatusCode.UNKNOWN, problem.reason, problem.message)
+        return results
+
+    @property
+    def channel(self) -> grpc.aio.Channel:
+        """For the stubs in `topicwire.v1`. Give each call `metadata=await client.metadata()`."""
+        self._channel = self._channel or self._connect()
+        return self._channel
+
+    async def metadata(self) -> tuple[tuple[str, str], ...]:
+        token = await asyncio.to_thread(self._token) if callable(self._token) else self._token
+        return (("authorization", f"Bearer {token.strip()}"),) if token else ()
+
+    async def close(self) -> None:
+        """Closes `channel`. Consumers have their own."""
+        channel, self._channel = self._channel, None
+        if channel:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _connect(self) -> grpc.aio.Channel:
+        if self._tls:
+            return grpc.aio.secure_channel(self._address, self._tls, _CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
+
+    async def _consume(
+        self, handler: Handler[Any], options: Subscription, size: int | None, wait: float
+    ) -> None:
+        open_ = build_open(options, 1 if size is None else size)
+        concurrency = options.get("concurrency", 1)
+        is_async = inspect.iscoroutinefunction(handler)
+        work = Work(
+            handler=handler,
+            threads=None if is_async else ThreadPoolExecutor(concurrency, "topicwire"),
+            concurrency=concurrency,
+            batch_size=size,
+            batch_wait=wait,
+            max_processing_time=options.get("max_processing_time", 3600),
+            has_dead_letters=bool(open_.retry.dead_letter_topic),
+        )
+        try:
+            await run_until_stopped(lambda stop: self._keep_open(open_, work, stop))
+        finally:
+            if work.threads:
+                work.threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _keep_open(self, open_: consumer_pb2.Open, work: Work, stop: asyncio.Event) -> None:
+        give_up_at = time.monotonic() + self._connect_timeout
+        has_opened = False
+        delay = _FIRST_DELAY
+        while not stop.is_set():
+            session, began = Session(open_, work), time.monotonic()
+            try:
+                await self._run(session, stop)
+                return
+            except TopicwireError as error:
+                has_opened |= session.is_open
+                is_renewable = has_opened and callable(self._token)
+                needs_token = is_renewable and error.code is grpc.StatusCode.UNAUTHENTICATED
+                is_unreachable = not (has_opened or error.reason or time.monotonic() < give_up_at)
+                if is_unreachable or not (error.is_retriable or needs_token):
+                    raise
+                log.warning("the session has ended: %s", error)
+            is_fresh = session.is_open and time.monotonic() - began > _LONGEST_DELAY
+            delay = _FIRST_DELAY if is_fresh else min(2 * delay, _LONGEST_DELAY)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), delay * random.uniform(0.5, 1))
+
+    async def _run(self, session: Session, stop: asyncio.Event) -> None:
+        try:
+            metadata = await self.metadata()
+        except Exception as error:
+            message = f"the token function has failed: {error!r}"
+            raise TopicwireError(grpc.StatusCode.UNAUTHENTICATED, "", message) from error
+        async with self._connect() as channel:
+            stub = consumer_pb2_grpc.ConsumerServiceStub(channel)
+            try:
+                await session.run(stub.Subscribe(metadata=metadata), stop)
+            except grpc.aio.AioRpcError as error:
+                raise convert(error, self._address) from None

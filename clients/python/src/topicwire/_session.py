@@ -1,0 +1,97 @@
+"""One Subscribe stream, from Open to its end."""
+
+import asyncio
+from collections.abc import Iterable
+
+import grpc
+from topicwire._errors import TopicwireError
+from topicwire._pool import Partitions, Pool, Work, log
+from topicwire._writer import Call, Writer
+from topicwire.v1 import common_pb2
+from topicwire.v1 import consumer_pb2 as pb
+
+_DEFAULT_ACK_TIMEOUT = 300
+_HANDLER_GRACE = 10
+
+
+class Session:
+    def __init__(self, open_: pb.Open, work: Work) -> None:
+        """It keeps a broadcast's place in `open_`, for the next session."""
+        self.is_open = False
+        self._open = open_
+        self._work = work
+        self._writer = Writer()
+        self._pool = Pool(work, self._writer)
+        self._offsets = {(it.topic, it.partition): it for it in open_.start_offsets}
+
+    async def run(self, call: Call, stop: asyncio.Event) -> None:
+        self._writer.send(pb.SubscribeRequest(open=self._open))
+        helpers = [self._writer.run(call), self._extend(), self._close_at(stop, call)]
+        tasks = [asyncio.create_task(helper) for helper in helpers]
+        try:
+            async for event in call:
+                self._on_event(event)
+        except asyncio.CancelledError:
+            # Only `_close_at` cancels a call that has yet to open.
+            if self.is_open or not stop.is_set():
+                raise
+        finally:
+            call.cancel()
+            for task in tasks:
+                task.cancel()
+            await self._pool.stop(_HANDLER_GRACE)
+
+    async def _extend(self) -> None:
+        timeout = self._open.window.ack_timeout.ToMilliseconds() / 1000 or _DEFAULT_ACK_TIMEOUT
+        while True:
+            await asyncio.sleep(min(timeout, self._work.max_processing_time) / 3)
+            self._pool.extend()
+
+    async def _close_at(self, stop: asyncio.Event, call: Call) -> None:
+        await stop.wait()
+        if self.is_open:
+            self._writer.send(pb.SubscribeRequest(close=pb.Close()))
+        else:
+            call.cancel()
+
+    def _on_event(self, event: pb.SubscribeResponse) -> None:
+        match event.WhichOneof("event"):
+            case "batch":
+                self._pool.add(event.batch)
+            case "opened" if "release" not in event.opened.features:
+                message = "the server is older than this library; upgrade it"
+                raise TopicwireError(grpc.StatusCode.UNIMPLEMENTED, "", message)
+            case "opened":
+                self.is_open = True
+                log.info("opened the session %s", event.opened.session_id)
+            case "revoking":
+                self._pool.release(_keys(event.revoking.partitions))
+            case "revoked":
+                self._pool.revoke(_keys(event.revoked.partitions))
+            case "notice":
+                log.warning("%s: %s", event.notice.problem.reason, event.notice.problem.message)
+            case "reply" if event.reply.HasField("problem"):
+                problem = event.reply.problem
+                log.error("a command was refused: %s: %s", problem.reason, problem.message)
+            case "assigned" | "committed" | "topics_matched" if self._open.HasField("broadcast"):
+                self._keep_place(event)
+
+    def _keep_place(self, event: pb.SubscribeResponse) -> None:
+        removed = set(event.topics_matched.removed)
+        offsets = {key: it for key, it in self._offsets.items() if it.topic not in removed}
+        offsets.update({(it.topic, it.partition): it for it in event.assigned.partitions})
+        for committed in event.committed.offsets:
+            key = (committed.topic, committed.partition)
+            committed.topic_id = offsets[key].topic_id if key in offsets else ""
+            offsets[key] = committed
+        self._offsets = offsets
+        if event.HasField("assigned"):
+            # A partition that is not listed was created meanwhile.
+            self._open.start.earliest = True
+            self._open.last = 0
+        del self._open.start_offsets[:]
+        self._open.start_offsets.extend(offsets.values())
+
+
+def _keys(partitions: Iterable[common_pb2.TopicPartition]) -> Partitions:
+    return {(it.topic, it.partition) for it in partitions}

@@ -1,0 +1,39 @@
+"""The one task that writes to a session's stream."""
+
+import asyncio
+import contextlib
+from collections import deque
+
+import grpc
+from topicwire.v1 import consumer_pb2 as pb
+
+Call = grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]
+
+
+class Writer:
+    """The session's window bounds what waits here."""
+
+    def __init__(self) -> None:
+        self._acks: list[int] = []
+        self._requests: deque[pb.SubscribeRequest] = deque()
+        self._has_work = asyncio.Event()
+
+    def ack(self, record_id: int) -> None:
+        if not self._acks:
+            self._has_work.set()
+        self._acks.append(record_id)
+
+    def send(self, request: pb.SubscribeRequest) -> None:
+        self._requests.append(request)
+        self._has_work.set()
+
+    async def run(self, call: Call) -> None:
+        # The reader learns why a stream has ended.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while await self._has_work.wait():
+                self._has_work.clear()
+                if self._acks:
+                    self._requests.append(pb.SubscribeRequest(ack=pb.Ack(ids=self._acks)))
+                    self._acks.clear()
+                while self._requests:
+                    await call.write(self._requests.popleft())

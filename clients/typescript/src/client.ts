@@ -1,0 +1,156 @@
+import { setTimeout as sleep } from "node:timers/promises";
+
+import type { GenService, GenServiceMethods } from "@bufbuild/protobuf/codegenv2";
+import { type ChannelCredentials, Client as GrpcClient, credentials, status } from "@grpc/grpc-js";
+
+import { TopicwireError } from "./errors.js";
+import type { Open } from "./generated/topicwire/v1/consumer_pb.js";
+import {
+  type ProduceResponse_Result,
+  ProducerService,
+} from "./generated/topicwire/v1/producer_pb.js";
+import type { Logger, Outputs, Work } from "./pool.js";
+import { type Output, type TopicRecord, produceRequests } from "./records.js";
+import { Session } from "./session.js";
+import { type Connection, type Stub, createStub } from "./stubs.js";
+import { type BatchSubscription, type Subscription, buildOpen } from "./subscription.js";
+
+/** `signal` aborts when the answer could no longer count. */
+export type Handler<Input> = (input: Input, signal: AbortSignal) => Outputs | Promise<Outputs>;
+
+export interface ClientOptions {
+  tls?: ChannelCredentials;
+  /** A function is called for each call, and each time a session opens. */
+  token?: string | (() => string | Promise<string>);
+  /** A consumer that has never reached the server gives up after this. The default is 30 s. */
+  connectTimeoutMs?: number;
+  /** The default is `console`. */
+  logger?: Logger;
+}
+
+const FIRST_DELAY_MS = 100;
+const LONGEST_DELAY_MS = 5000;
+const SIGNALS = ["SIGTERM", "SIGINT"];
+const CHANNEL_OPTIONS = {
+  "grpc.keepalive_time_ms": 20_000,
+  "grpc.keepalive_timeout_ms": 10_000,
+  // The session's `window.maxMessageBytes` is the limit.
+  "grpc.max_receive_message_length": -1,
+  // Otherwise a new channel would inherit an old one's backoff, of up to two minutes.
+  "grpc.use_local_subchannel_pool": 1,
+};
+
+/** Reaches one topicwire server, or a load balancer in front of several. */
+export class Client {
+  #shared?: Connection;
+
+  constructor(
+    private readonly address = "localhost:50051",
+    private readonly options: ClientOptions = {},
+  ) {}
+
+  /**
+   * Calls `handler` for each record, until it is stopped. Returning acks the record, together with
+   * any outputs that are returned. Throwing nacks it. Rejects with a TopicwireError where no retry
+   * can help.
+   */
+  consume(subscription: Subscription, handler: Handler<TopicRecord>): Promise<void> {
+    const one = { ...subscription, size: 1 };
+    return this.consumeBatches(one, (records, signal) => handler(records[0], signal));
+  }
+
+  /** Like `consume`, with several records at a time. They succeed or fail together. */
+  async consumeBatches(
+    subscription: BatchSubscription,
+    handle: Handler<TopicRecord[]>,
+  ): Promise<void> {
+    const { concurrency = 1, size = 100, waitMs = 1000, signal } = subscription;
+    const open = buildOpen(subscription, size);
+    const work = {
+      handle,
+      concurrency,
+      batchSize: size,
+      batchWaitMs: waitMs,
+      maxProcessingTimeMs: subscription.maxProcessingTimeMs ?? 3_600_000,
+      hasDeadLetters: Boolean(open.retry?.deadLetterTopic),
+      logger: this.options.logger ?? console,
+    };
+    if (signal) return this.#keepOpen(open, work, signal);
+    const controller = new AbortController();
+    const stop = (): void => controller.abort();
+    SIGNALS.forEach((name) => process.once(name, stop));
+    try {
+      await this.#keepOpen(open, work, controller.signal);
+    } finally {
+      SIGNALS.forEach((name) => process.off(name, stop));
+    }
+  }
+
+  /** Resolves when all are stored. After an error, some of them may be. */
+  async produce(...outputs: Output[]): Promise<ProduceResponse_Result[]> {
+    const all = [];
+    for (const request of produceRequests(outputs)) {
+      const { results } = await this.stub(ProducerService).produce(request);
+      const problem = results.find((result) => result.problem)?.problem;
+      if (problem) throw new TopicwireError(status.UNKNOWN, problem.reason, problem.message);
+      all.push(results);
+    }
+    return all.flat();
+  }
+
+  /** For a service of `topicwire/v1/*`. Its calls carry the token. */
+  stub<Methods extends GenServiceMethods>(service: GenService<Methods>): Stub<Methods> {
+    return createStub(service, (this.#shared ??= this.#connect()));
+  }
+
+  /** Closes the connection of `produce` and `stub`. Consumers have their own. */
+  close(): void {
+    this.#shared?.client.close();
+    this.#shared = undefined;
+  }
+
+  #connect(): Connection {
+    const { tls = credentials.createInsecure(), token } = this.options;
+    const ask = async (): Promise<string | undefined> => {
+      try {
+        return typeof token === "function" ? await token() : token;
+      } catch (error) {
+        throw new TopicwireError(
+          status.UNAUTHENTICATED,
+          "",
+          `the token function has failed: ${error}`,
+        );
+      }
+    };
+    const client = new GrpcClient(this.address, tls, CHANNEL_OPTIONS);
+    return { address: this.address, client, token: ask };
+  }
+
+  async #keepOpen(open: Open, work: Work, stop: AbortSignal): Promise<void> {
+    const giveUpAt = performance.now() + (this.options.connectTimeoutMs ?? 30_000);
+    let [hasOpened, delayMs] = [false, FIRST_DELAY_MS];
+    while (!stop.aborted) {
+      const [session, connection, began] = [
+        new Session(open, work),
+        this.#connect(),
+        performance.now(),
+      ];
+      try {
+        return await session.run(connection, stop);
+      } catch (error) {
+        if (!(error instanceof TopicwireError)) throw error;
+        hasOpened ||= session.isOpen;
+        const isRenewable = hasOpened && typeof this.options.token === "function";
+        const needsToken = isRenewable && error.code === status.UNAUTHENTICATED;
+        const isUnreachable = !hasOpened && !error.reason && performance.now() > giveUpAt;
+        if (isUnreachable || !(error.isRetriable || needsToken)) throw error;
+        work.logger.warn("topicwire: the session has ended:", error.message);
+      } finally {
+        connection.client.close();
+      }
+      const isFresh = session.isOpen && performance.now() - began > LONGEST_DELAY_MS;
+      delayMs = isFresh ? FIRST_DELAY_MS : Math.min(2 * delayMs, LONGEST_DELAY_MS);
+      await sleep((delayMs * (1 + Math.random())) / 2, undefined, { signal: stop }).catch(() => {});
+    }
+  }
+}

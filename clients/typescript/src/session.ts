@@ -1,0 +1,115 @@
+import { create } from "@bufbuild/protobuf";
+import { durationMs } from "@bufbuild/protobuf/wkt";
+import { type StatusObject, status } from "@grpc/grpc-js";
+
+import { TopicwireError, convert } from "./errors.js";
+import { type PartitionOffset, PositionSchema } from "./generated/topicwire/v1/common_pb.js";
+import {
+  ConsumerService,
+  type Open,
+  type SubscribeResponse,
+} from "./generated/topicwire/v1/consumer_pb.js";
+import { Pool, type Work, keyOf } from "./pool.js";
+import { type Connection, createStub } from "./stubs.js";
+import { Writer } from "./writer.js";
+
+const DEFAULT_ACK_TIMEOUT_MS = 300_000;
+const HANDLER_GRACE_MS = 10_000;
+/** grpc-js would wait for ever on a port that accepts connections and says nothing. */
+const HEADERS_TIMEOUT_MS = 20_000;
+
+/** One Subscribe stream, from Open to its end. */
+export class Session {
+  isOpen = false;
+
+  /** It keeps a broadcast's place in `open`, for the next session. */
+  constructor(
+    private readonly open: Open,
+    private readonly work: Work,
+  ) {}
+
+  /** Closes the session at `stop`, and returns when the stream has ended. */
+  async run(connection: Connection, stop: AbortSignal): Promise<void> {
+    const stream = await createStub(ConsumerService, connection).subscribe();
+    const writer = new Writer((request) => stream.write(request));
+    const pool = new Pool(this.work, writer);
+    const close = (): void =>
+      this.isOpen ? writer.send({ case: "close", value: {} }) : stream.cancel();
+    const ackTimeout = this.open.window?.ackTimeout;
+    const timeoutMs = (ackTimeout && durationMs(ackTimeout)) || DEFAULT_ACK_TIMEOUT_MS;
+    const intervalMs = Math.min(timeoutMs, this.work.maxProcessingTimeMs) / 3;
+    const extending = setInterval(() => pool.extend(), intervalMs);
+    const silence = setTimeout(() => stream.cancel(), HEADERS_TIMEOUT_MS);
+    stream.once("metadata", () => clearTimeout(silence));
+    stop.addEventListener("abort", close);
+    try {
+      writer.send({ case: "open", value: this.open });
+      if (stop.aborted) close();
+      for await (const response of stream) this.#onEvent(response, pool);
+    } catch (error) {
+      if (stop.aborted && !this.isOpen) return;
+      const isStatus = error instanceof Error && "metadata" in error;
+      throw isStatus ? convert(error as unknown as StatusObject, connection.address) : error;
+    } finally {
+      writer.end();
+      stream.on("error", () => {}).cancel();
+      stop.removeEventListener("abort", close);
+      clearInterval(extending);
+      clearTimeout(silence);
+      await pool.stop(HANDLER_GRACE_MS);
+    }
+  }
+
+  #onEvent({ event }: SubscribeResponse, pool: Pool): void {
+    const { logger } = this.work;
+    switch (event.case) {
+      case "batch":
+        return pool.add(event.value);
+      case "opened":
+        if (!event.value.features.includes("release")) {
+          const message = "the server is older than this library; upgrade it";
+          throw new TopicwireError(status.UNIMPLEMENTED, "", message);
+        }
+        this.isOpen = true;
+        return;
+      case "revoking":
+        return pool.release(new Set(event.value.partitions.map(keyOf)));
+      case "revoked":
+        return pool.revoke(new Set(event.value.partitions.map(keyOf)));
+      case "notice":
+        return logger.warn(
+          `topicwire: ${event.value.problem?.reason}:`,
+          event.value.problem?.message,
+        );
+      case "reply": {
+        const { problem } = event.value;
+        return (
+          problem &&
+          logger.error(`topicwire: a command was refused: ${problem.reason}:`, problem.message)
+        );
+      }
+      case "topicsMatched":
+        return this.#keepPlace([], event.value.removed);
+      case "committed":
+        return this.#keepPlace(event.value.offsets);
+      case "assigned":
+        if (this.open.membership.case === "broadcast") {
+          // A partition that is not listed was created meanwhile.
+          this.open.start = create(PositionSchema, { at: { case: "earliest", value: true } });
+          this.open.last = 0;
+        }
+        return this.#keepPlace(event.value.partitions);
+    }
+  }
+
+  #keepPlace(moved: PartitionOffset[], removedTopics: string[] = []): void {
+    if (this.open.membership.case !== "broadcast") return;
+    const kept = this.open.startOffsets.filter((it) => !removedTopics.includes(it.topic));
+    const offsets = new Map(kept.map((it) => [keyOf(it), it]));
+    for (const it of moved) {
+      it.topicId ||= offsets.get(keyOf(it))?.topicId ?? "";
+      offsets.set(keyOf(it), it);
+    }
+    this.open.startOffsets = [...offsets.values()];
+  }
+}

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Installs one library in a folder outside the checkout, by the commands of docs/clients.md, and
+# builds the example worker and the test programs there. Prints the folder.
+set -euo pipefail
+
+language=$1
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+folder=${XDG_CACHE_HOME:-$HOME/.cache}/topicwire/$(cksum <<<"$root" | cut -d' ' -f1)/$language
+tests=$root/tests/clients/$language
+example=$root/examples/$language
+
+install() {
+  rm -rf "$folder"
+  mkdir -p "$folder"
+  cd "$folder"
+  case $language in
+    python)
+      cp "$tests"/*.py "$example/worker.py" .
+      python3 -m venv .venv
+      .venv/bin/pip install --quiet --disable-pip-version-check "$root/clients/python" confluent-kafka==2.16.2
+      ;;
+    go)
+      mkdir worker
+      cp -r "$tests"/* . && cp "$example/main.go" worker
+      go mod init service
+      go mod edit -require topicwire@v0.0.0 -replace "topicwire=$root/clients/go"
+      go get github.com/twmb/franz-go@v1.21.7
+      go mod tidy
+      go vet ./... && go build -o bin/ ./...
+      ;;
+    java)
+      cp -r "$example/pom.xml" "$example/src" . && cp "$tests"/*.java src/main/java
+      make --silent -C "$root/clients" java/target/installed
+      mvn -q -B compile dependency:copy-dependencies
+      ;;
+    typescript)
+      cp "$tests"/*.ts "$example/worker.ts" "$example/tsconfig.json" .
+      echo '{"type": "module"}' >package.json
+      npm install --silent --install-links "$root/clients/typescript" kafkajs@2.2.4 typescript@7 @types/node@20
+      npx tsc
+      ;;
+  esac
+}
+
+sources=$(find "$root/proto" "$root/clients/$language" "$example" "$tests" "${BASH_SOURCE[0]}" \
+  \( -name '.?*' -o -name node_modules -o -name target -o -name dist -o -name build -o -name '*.egg-info' \
+  -o -name __pycache__ -o -name worker \) -prune -o -type f -exec cksum {} + | sort | cksum)
+if [[ $(cat "$folder/installed" 2>/dev/null) != "$sources" ]]; then
+  install >&2
+  echo "$sources" >installed
+fi
+echo "$folder"

@@ -1,0 +1,46 @@
+import io.topicwire.Client;
+import io.topicwire.Subscription;
+import io.topicwire.v1.Ack;
+import io.topicwire.v1.ConsumerServiceGrpc;
+import io.topicwire.v1.SubscribeRequest;
+
+/** Reads COUNT records in a group, and prints the seconds from the first to the last. */
+final class Speed {
+  private static long count;
+  private static long seen;
+  private static long began;
+
+  private static void handle(Object record) {
+    if (++seen == 1) {
+      began = System.nanoTime();
+    } else if (seen == count) {
+      System.out.println((System.nanoTime() - began) / 1e9);
+      Runtime.getRuntime().halt(0);
+    }
+  }
+
+  public static void main(String[] arguments) throws Exception {
+    String topic = arguments[2];
+    String group = arguments[3];
+    count = Long.parseLong(arguments[4]);
+    try (var client = new Client(arguments[1])) {
+      if (arguments[0].equals("library")) {
+        client.consume(Subscription.topics(topic).group(group), Speed::handle);
+        return;
+      }
+      var call = ConsumerServiceGrpc.newBlockingV2Stub(client.channel()).subscribe();
+      var open = SubscribeRequest.newBuilder();
+      open.getOpenBuilder().getTopicsBuilder().addNames(topic);
+      open.getOpenBuilder().getGroupBuilder().setId(group);
+      call.write(open.build());
+      while (true) {
+        var records = call.read().getBatch().getRecordsList();
+        records.forEach(Speed::handle);
+        if (!records.isEmpty()) {
+          var ack = Ack.newBuilder().setThrough(records.get(records.size() - 1).getId());
+          call.write(SubscribeRequest.newBuilder().setAck(ack).build());
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,82 @@
+//! Nothing hangs, spins or is acked in silence.
+
+use tokio::net::TcpListener;
+
+use super::driver::Driver;
+use crate::support::*;
+
+pub async fn a_handler_is_cancelled_when_its_partition_moves(language: Language) {
+    let (kafka, server, topic) = stage(2).await;
+    kafka
+        .write_padded(&topic, (2, 2), "none", serde_json::json!({}))
+        .await;
+    let arguments = format!("group={topic} concurrency=2 work_ms=600000 drain_timeout_ms=1000");
+    let mut worker = Driver::start(language, &server.address, &topic, &arguments).await;
+    eventually("both have begun", async || worker.logged("began") == 2).await;
+    let other = server.worker(of_topic(&topic).in_group(&topic)).await;
+    assert_eq!(other.receives(1).await.attempts(), [(0, 0)]);
+    worker.process.prints("was cancelled").await;
+    assert_eq!(worker.logged("was cancelled"), 1);
+    worker.stop().await;
+    assert_eq!(other.receives(2).await.attempts(), [(0, 0); 2]);
+    assert_eq!(worker.orders(), [0; 0]);
+}
+
+pub async fn mistakes_are_told(language: Language) {
+    let (kafka, server, topic) = stage(1).await;
+    kafka.write_orders(&topic, 0..3).await;
+    let start = async |address: &str, more: &str| {
+        Driver::start(language, address, &topic, &format!("group={topic} {more}")).await
+    };
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let wrong = [
+        format!("127.0.0.1:{}", free_port()),
+        silent.local_addr().unwrap().to_string(),
+        server.http_address.clone(),
+    ];
+    let mut lost = Vec::new();
+    for address in &wrong {
+        lost.push(start(address, "connect_timeout_ms=1000").await);
+    }
+
+    let dead = unique("dead");
+    let failing = format!("fail_always=0 hopeless=1 max_attempts=3 dead_letter_topic={dead}");
+    let mut worker = start(&server.address, &failing).await;
+    worker
+        .process
+        .prints(&format!("the dead-letter topic {dead} does not exist"))
+        .await;
+    eventually("it has tried thrice", async || {
+        worker.logged("the handler failed") == 4
+    })
+    .await;
+    assert!(worker.logged("cannot handle 0") >= 3);
+    assert_eq!(kafka.offsets(&topic).await, [0]);
+    kafka.create(&dead, 1).await;
+    eventually("both are dead letters", async || {
+        kafka.offsets(&topic).await == [3]
+    })
+    .await;
+    let letters = kafka.read(&dead).await;
+    let mut attempts = Vec::from_iter(
+        letters
+            .iter()
+            .map(|letter| (header(letter, "order"), origin(letter, "attempts"))),
+    );
+    attempts.sort();
+    assert_eq!(
+        attempts,
+        [("0".into(), "3".into()), ("1".into(), "1".into())]
+    );
+    worker.stop().await;
+    assert_eq!(worker.orders(), [2]);
+
+    start(&server.address, "drain_timeout_ms=9000000")
+        .await
+        .fails_with("failed with 3 [INVALID_ARGUMENT]")
+        .await;
+    for (driver, address) in lost.iter_mut().zip(wrong) {
+        driver.fails_with("failed with").await;
+        assert!(driver.logged(&address) > 0 && driver.logged("the session has ended") < 10);
+    }
+}
