@@ -120,18 +120,18 @@ async fn by_topicwire(
 
 pub async fn takeover(kafka: &Kafka) {
     heading("From kill -9 of a transactional owner to the next owner's first record");
-    let heirs = Server::start(kafka).await;
+    let survivor = Server::start(kafka).await;
     // Many at once, so that some die with their offsets in an open transaction.
     let mut times = Vec::new();
     for _ in 0..3 {
-        let doomed = Server::start(kafka).await;
+        let killed_instance = Server::start(kafka).await;
         let start = async |_| {
             let topic = unique("cycle");
             kafka.create(&topic, 1).await;
             kafka.write_orders(&topic, 0..5).await;
             let open = of_topic(&topic).in_group(&topic).transactional();
             // Its outputs are its inputs, so it is never idle.
-            let (channel, own) = (doomed.channel(), open.clone());
+            let (channel, own) = (killed_instance.channel(), open.clone());
             let owner = tokio::spawn(shuffling(
                 channel,
                 own,
@@ -142,17 +142,17 @@ pub async fn takeover(kafka: &Kafka) {
         };
         let owners = join_all((0..20).map(start)).await;
         eventually("all are busy", async || {
-            let sessions = doomed.sessions().await;
+            let sessions = killed_instance.sessions().await;
             sessions.len() == owners.len()
                 && sessions
                     .iter()
                     .all(|session| session.delivered_records > 50)
         })
         .await;
-        doomed.process.signal("KILL");
+        killed_instance.process.signal("KILL");
         let killed = Instant::now();
         let inherit = async |(_, open)| {
-            Session::start(heirs.channel(), open, false)
+            Session::start(survivor.channel(), open, false)
                 .receives(1)
                 .await;
             killed.elapsed()

@@ -32,8 +32,7 @@ pub trait Row {
 
 pub fn print_all<T: Row>(format: Format, rows: &[T]) -> io::Result<()> {
     if format == Format::Json {
-        return (rows.iter())
-            .try_for_each(|row| writeln!(io::stdout(), "{}", json_line(&row.json())));
+        return rows.iter().try_for_each(|row| print_json(&row.json()));
     }
     let mut table = TabWriter::new(io::stdout()).padding(2);
     writeln!(table, "{}", T::HEADINGS.join("\t"))?;

@@ -21,7 +21,11 @@ use anyhow::{Context, bail};
 pub use check::{Finding, Probe, check};
 pub use options::Options;
 use services::report_health;
-use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    task::JoinSet,
+    time::timeout,
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic_health::ServingStatus;
 
@@ -31,6 +35,8 @@ use crate::{background, model::text::plain, telemetry::Telemetry};
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(8);
 /// After the last session: for clients to take their statuses, and for Produce calls to end.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// After a restart every client connects at once, and the usual 128 would have many reset.
+const LISTEN_BACKLOG: u32 = 8192;
 
 /// Serves until `stop`, and then drains.
 pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
@@ -40,8 +46,8 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
         .ignored
         .iter()
         .for_each(|sentence| tracing::warn!("{}", plain(sentence)));
-    let grpc = bind(options.listen, "--listen").await?;
-    let http = bind(options.metrics_listen, "--metrics-listen").await?;
+    let grpc = bind(options.listen, "--listen")?;
+    let http = bind(options.metrics_listen, "--metrics-listen")?;
     let grpc_address = grpc.local_addr()?;
     let http_address = http.local_addr()?;
 
@@ -111,7 +117,17 @@ pub async fn serve(options: Options, stop: impl Future<Output = ()>) -> anyhow::
     }
 }
 
-async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let advice = || format!("cannot listen on {address}; free it, or choose another with {flag}");
-    TcpListener::bind(address).await.with_context(advice)
+    let listen = || {
+        let socket = if address.is_ipv6() {
+            TcpSocket::new_v6()
+        } else {
+            TcpSocket::new_v4()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(LISTEN_BACKLOG)
+    };
+    listen().with_context(advice)
 }

@@ -42,8 +42,8 @@ pub struct Options {
     #[arg(hide_env_values = true)]
     kafka_option: Vec<String>,
 
-    /// Open at most this many connections to a broker a second, and half as many more after a quiet
-    /// spell. 0 is no limit
+    /// Open at most this many connections to a broker a second, and half as many more after an
+    /// idle time. 0 is no limit
     #[arg(
         long,
         env = "TOPICWIRE_KAFKA_CONNECTION_RATE",

@@ -1,8 +1,9 @@
-//! New connections to Kafka, as a proxy in front of the broker counts them.
+//! Many sessions that open at once, as after a restart.
 
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use tokio::net::TcpStream;
 
 use crate::support::*;
 
@@ -28,4 +29,13 @@ async fn sessions_that_open_at_once_connect_no_faster_than_the_rate() {
         count >= 200 && count as f64 <= allowed,
         "{count} of {allowed}"
     );
+}
+
+#[tokio::test]
+async fn clients_that_connect_at_once_all_wait_to_be_accepted() {
+    let (_, server, _) = stage(1).await;
+    server.process.signal("STOP");
+    let connected = join_all((0..500).map(|_| TcpStream::connect(&server.address)));
+    let sockets = tokio::time::timeout(WAIT_TIMEOUT, connected).await.unwrap();
+    assert!(sockets.iter().all(Result::is_ok));
 }

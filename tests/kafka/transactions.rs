@@ -163,11 +163,11 @@ async fn a_frozen_owner_is_fenced_and_its_outputs_never_show() {
     zombie.flushed().await;
 
     let server = Server::start(kafka).await;
-    let heir = Session::start(server.channel(), open, false);
-    let inherited = heir.receives(1).await;
+    let next_owner = Session::start(server.channel(), open, false);
+    let inherited = next_owner.receives(1).await;
     assert_eq!(inherited.offsets(), [0]);
-    heir.send(ack(1), "").await;
-    heir.commit().await;
+    next_owner.send(ack(1), "").await;
+    next_owner.commit().await;
     frozen.process.signal("CONT");
     zombie
         .until("it has lost", |history| {

@@ -7,7 +7,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-/// After a quiet spell, this long a time's connections open at once.
+/// After an idle time, the connections of this long may open at once.
 const BURST: Duration = Duration::from_millis(500);
 
 /// A waiter that gives up takes nothing from the rate.

@@ -12,7 +12,7 @@ use std::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
-        TcpListener, TcpStream,
+        TcpSocket, TcpStream,
         tcp::{ReadHalf, WriteHalf},
     },
     sync::watch,
@@ -58,7 +58,9 @@ pub struct Proxy {
 impl Proxy {
     /// Sends connections to each of `targets` in turn.
     pub async fn to(targets: &[&str]) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = socket.listen(4096).unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let targets: Vec<_> = targets.iter().map(|target| target.to_string()).collect();
         let shared = Arc::<Shared>::default();

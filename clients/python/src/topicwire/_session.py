@@ -1,6 +1,7 @@
 """One Subscribe stream, from Open to its end."""
 
 import asyncio
+import copy
 from collections.abc import Iterable
 
 import grpc
@@ -22,7 +23,7 @@ class Session:
         self._work = work
         self._writer = Writer()
         self._pool = Pool(work, self._writer)
-        self._offsets = {(it.topic, it.partition): it for it in open_.start_offsets}
+        self._offsets = {(it.topic, it.partition): copy.copy(it) for it in open_.start_offsets}
 
     async def run(self, call: Call, stop: asyncio.Event) -> None:
         self._writer.send(pb.SubscribeRequest(open=self._open))
@@ -39,6 +40,9 @@ class Session:
             call.cancel()
             for task in tasks:
                 task.cancel()
+            # Only now, since a protobuf message never frees what it has once held.
+            del self._open.start_offsets[:]
+            self._open.start_offsets.extend(self._offsets.values())
             await self._pool.stop(_HANDLER_GRACE)
 
     async def _extend(self) -> None:
@@ -89,8 +93,6 @@ class Session:
             # A partition that is not listed was created meanwhile.
             self._open.start.earliest = True
             self._open.last = 0
-        del self._open.start_offsets[:]
-        self._open.start_offsets.extend(offsets.values())
 
 
 def _keys(partitions: Iterable[common_pb2.TopicPartition]) -> Partitions:
