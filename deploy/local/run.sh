@@ -71,11 +71,11 @@ fi
 cat <<TRY
 
 Follow a pattern in a second terminal:
-  $topicwire consume --pattern 'test.*'
+  $topicwire consume --pattern 'orders.*'
 
 Then create a topic and write to it in a third:
-  deploy/local/kafka.sh topics --create --topic test888
-  echo hello | $topicwire produce --topic test888
+  deploy/local/kafka.sh topics --create --topic orders-eu
+  echo hello | $topicwire produce --topic orders-eu
 
 TRY
 

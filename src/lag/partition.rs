@@ -72,6 +72,8 @@ pub struct PartitionHistory {
     empty_range: Option<(i64, i64)>,
     /// Of a share group, at the last sample.
     share_lag: Option<i64>,
+    /// When that was last zero.
+    share_empty_ms: Option<i64>,
     /// Whether the group's members left its topic unread, the last time that showed.
     pub is_dropped: Option<bool>,
     pub has_had_owner: bool,
@@ -87,6 +89,7 @@ impl PartitionHistory {
             commits: CommitHistory::default(),
             empty_range: None,
             share_lag: None,
+            share_empty_ms: None,
             is_dropped: None,
             has_had_owner: false,
             last_known: LastKnown::default(),
@@ -99,8 +102,9 @@ impl PartitionHistory {
         peers: Peers,
         reading: &RowReading,
         log: &LogState,
-        evidence: Evidence,
+        mut evidence: Evidence,
     ) -> Judgement {
+        self.correct_for_share_group(context, reading, log, &mut evidence);
         let sample = self.remember(context, peers, reading, log, &evidence);
         let rule = &context.rule;
         let commit_interval_ms = match &evidence.commits {
@@ -189,6 +193,28 @@ impl PartitionHistory {
             is_busy: sample.is_busy,
             is_time_lag_checked: trend.count >= STALL_SAMPLES,
             blockage,
+        }
+    }
+
+    /// Kafka stores a share group's start offset only with the next ack, so the record there may
+    /// have been settled long ago. The group's lag is current.
+    fn correct_for_share_group(
+        &mut self,
+        context: &SampleContext,
+        reading: &RowReading,
+        log: &LogState,
+        evidence: &mut Evidence,
+    ) {
+        if reading.share_lag == Some(Some(0)) {
+            evidence.first_unread = Some(FirstUnread::NoneBefore(log.last_stable_offset));
+            self.share_empty_ms = Some(context.wall_ms);
+        } else if let Some(empty_ms) = self.share_empty_ms {
+            let (least, most) = evidence.age_ms;
+            let since = (context.wall_ms - empty_ms).max(0);
+            evidence.age_ms = (
+                least.min(since),
+                Some(most.map_or(since, |most| most.min(since))),
+            );
         }
     }
 

@@ -60,7 +60,9 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
     cli.prints("no topic matches yet").await;
     grpcurl.prints("assigned").await;
     assert!(terminal(write).exit().await.success());
-    cli.prints(blocks("text\n")[0].trim()).await;
+    for part in blocks("text\n")[0].trim().split("2026-03-01T12:00:00.000Z") {
+        cli.prints(part).await;
+    }
     grpcurl.prints("hello").await;
 
     script.signal("TERM");

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use crate::support::*;
+use crate::{lag::statuses::outlast_a_stall, support::*};
 
 /// A topic of one partition with `count` records, and the Open of a new queue on it.
 async fn queue(
@@ -293,4 +293,31 @@ async fn the_cli_takes_only_what_it_prints_and_the_queue_is_measured_and_deleted
         Outcome::Deleted
     );
     kafka.forgets(&group).await;
+}
+
+#[tokio::test]
+async fn an_idle_queue_is_healthy_though_its_stored_start_offset_is_behind() {
+    let (kafka, server, topic, group) = monitored(1, &[]).await;
+    let settings =
+        json!({"share.auto.offset.reset": "earliest", "share.isolation.level": "read_committed"});
+    kafka
+        .ask(json!({"op": "configure", "group": group, "settings": settings}))
+        .await;
+    let worker = server.worker(of_topic(&topic).in_queue(&group)).await;
+    kafka.fill(&topic, [0], 1).await;
+    worker.receives(1).await;
+    kafka.empties_queue(&group).await;
+    outlast_a_stall(kafka, &server, &group).await;
+    let lag = server.lag(&group).await;
+    assert_eq!(
+        (lag.status(), lag.total_lag, seconds(lag.max_time_lag)),
+        (LagStatus::Ok, Some(0), Some(0.0))
+    );
+
+    worker.close().await;
+    kafka.fill(&topic, [0], 3).await;
+    assert_eq!(
+        server.becomes(&group, LagStatus::Stopped).await.total_lag,
+        Some(3)
+    );
 }

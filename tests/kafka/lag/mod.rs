@@ -7,4 +7,4 @@ mod metrics;
 mod outages;
 mod policy;
 mod scaler;
-mod statuses;
+pub mod statuses;

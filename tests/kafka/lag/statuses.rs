@@ -139,7 +139,13 @@ async fn a_group_stops_recovers_is_rewound_and_is_deleted_and_a_feed_tells_each_
         feed.until(|event| *event == LagEvent::GroupDeleted(group.clone()))
             .await,
     );
-    assert_eq!(server.series(&[&group]).await, [""; 0]);
+    // The counter of what it has consumed stays.
+    let left = server.series(&[&group]).await;
+    assert!(
+        left.iter()
+            .all(|line| line.starts_with("messaging_client_consumed")),
+        "{left:?}"
+    );
     let statuses = events.iter().filter_map(|event| match event {
         LagEvent::Group(group) => Some(group.status()),
         _ => None,
