@@ -36,7 +36,7 @@ pub use metadata::{
     progress_map,
 };
 pub use reset::{Change, Reset, ResetScope, Target};
-pub use retry::{ADMIN_TIMEOUT, for_many, retry_until, topics};
+pub use retry::{ADMIN_TIMEOUT, all_offsets_at, all_watermarks, for_many, retry_until, topics};
 pub use stopped::GroupSnapshot;
 pub use sweep::{Rule, SweepConfig, Sweeper};
 pub use topic_groups::{RecordProgress, TopicGroup};

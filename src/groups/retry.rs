@@ -1,6 +1,6 @@
 //! Tries again while Kafka is unavailable.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use tokio::{
@@ -10,7 +10,8 @@ use tokio::{
 
 use crate::{
     backoff::Backoff,
-    model::{Problem, Reason},
+    kafka::{Admin, Watermarks, require_all},
+    model::{FetchPosition, Isolation, OffsetSpec, Problem, Reason, TopicPartition},
     topics::{Catalog, Watcher},
 };
 
@@ -41,6 +42,33 @@ pub async fn retry_until<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
             allowance *= 2;
         }
     }
+}
+
+/// The offset of every one of `partitions`.
+pub async fn all_offsets_at(
+    admin: &Admin,
+    partitions: &[TopicPartition],
+    offset_spec: OffsetSpec,
+    isolation: Isolation,
+    deadline: Instant,
+) -> Result<BTreeMap<TopicPartition, FetchPosition>, Problem> {
+    let attempt = |deadline| async move {
+        let found = admin.offsets_at(partitions, offset_spec, isolation, deadline);
+        require_all(partitions, found.await)
+    };
+    retry_until(deadline, attempt).await
+}
+
+/// The watermarks of every one of `partitions`.
+pub async fn all_watermarks(
+    admin: &Admin,
+    partitions: &[TopicPartition],
+    deadline: Instant,
+) -> Result<BTreeMap<TopicPartition, Watermarks>, Problem> {
+    let attempt = |deadline| async move {
+        require_all(partitions, admin.watermarks(partitions, deadline).await)
+    };
+    retry_until(deadline, attempt).await
 }
 
 /// Works on many groups at once, and gives their outcomes in order. It gives up on the rest once

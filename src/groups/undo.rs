@@ -7,10 +7,10 @@ use tokio::time::Instant;
 use super::{
     Change, Groups, Reset, Target,
     log::{Before, Decoded, LastOperation, LogEntry, Operation, OperationFinder, decode, head},
-    retry::{retry_until, topics},
+    retry::{all_watermarks, topics},
 };
 use crate::{
-    kafka::{FetchMode, Readers, require_all},
+    kafka::{FetchMode, Readers},
     model::{Isolation, OFFSETS_TOPIC, Problem, Reason, Record, StoredOffsets, TopicPartition},
     topics::Catalog,
 };
@@ -27,9 +27,7 @@ impl Groups {
             OFFSETS_TOPIC,
             self.locate(id, deadline).await?.partition,
         )];
-        let bounds =
-            async |deadline| require_all(&log, self.admin.watermarks(&log, deadline).await);
-        let bounds = retry_until(deadline, bounds).await?[&log[0]];
+        let bounds = all_watermarks(&self.admin, &log, deadline).await?[&log[0]];
         let range = BTreeMap::from([(
             log[0].clone(),
             bounds.log_start_offset..bounds.last_stable_offset,

@@ -144,7 +144,7 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
             resubscribe.topics.as_ref(),
             &resubscribe.partitions,
         )
-        .map(Command::Resubscribe),
+        .map(|source| Command::Resubscribe(source.into())),
         Some(Sent::Open(_)) => Err(Reason::AlreadyOpen
             .because("this session is open already; Resubscribe changes its topics")),
         Some(Sent::Nack(sent_nack)) => nack(sent_nack).map(Command::Nack),

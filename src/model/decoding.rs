@@ -23,7 +23,7 @@ pub struct Decoding {
 }
 
 /// A part without a decoding is sent as it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decoded {
     pub key: Option<Decoding>,
     pub value: Option<Decoding>,

@@ -42,7 +42,9 @@ pub struct ResumeOffset {
     pub topic_id: Option<TopicId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// As text, it is the value of Kafka's `isolation.level`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Isolation {
     ReadCommitted,
     ReadUncommitted,

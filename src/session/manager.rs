@@ -151,7 +151,8 @@ impl Sessions {
             outbox.end(outcome);
             drop(running);
         };
-        let session = session.instrument(span);
+        // Boxed, or a thread would copy it several times on its stack.
+        let session = Box::pin(session.instrument(span));
         let runtime = runtime::Handle::current();
         if needs_thread {
             let thread = std::thread::Builder::new().name("session".into());

@@ -14,7 +14,7 @@ use opentelemetry::{
 use opentelemetry_sdk::trace::{self as sdk, SdkTracer};
 
 use super::{
-    instruments::{CALLS, CONSUMED, DELIVERED, GROUP_DEAD_LETTERS, OPERATIONS, SENT},
+    instruments::{CALLS, CONSUMED, DELIVERED, GROUP_DEAD_LETTERS, NACKED, OPERATIONS, SENT},
     names::*,
 };
 use crate::model::{Header, NewRecord, Record, TopicPartition};
@@ -197,8 +197,25 @@ pub fn delivered<'r>(
     drop(batch.span("receive", "receive"));
 }
 
-pub fn nacked<'r>(batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>, reason: &str) {
-    batch.failure_span("nack", reason);
+/// One span for each run of records from a partition.
+pub fn nacked(
+    records: &[(TopicPartition, Record)],
+    group: Option<&str>,
+    client_id: &str,
+    reason: &str,
+) {
+    NACKED.add(records.len() as u64);
+    for run in records.chunk_by(|a, b| a.0 == b.0) {
+        let batch = Consumed {
+            partition: &run[0].0,
+            group,
+            client_id,
+            records: run
+                .iter()
+                .map(|(_, record)| (record.position.offset, record)),
+        };
+        batch.failure_span("nack", reason);
+    }
 }
 
 pub fn dead_lettered<'r>(

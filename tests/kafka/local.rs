@@ -26,7 +26,7 @@ fn run(ports: [u16; 4], data: &TempDir) -> Command {
 async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
     let ports = PORTS.map(|_| free_port());
     let data = TempDir::new().unwrap();
-    let mut script = Process::start(&mut run(ports, &data));
+    let mut script = Process::start_supervisor(&mut run(ports, &data));
     script.prints("consume --pattern").await;
     let readme = include_str!("../../README.md");
     let tour = readme

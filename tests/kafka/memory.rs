@@ -286,3 +286,24 @@ async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
     .await;
     server.open(of_topic(&topic).in_group(&topic)).await;
 }
+
+#[tokio::test]
+async fn idle_sessions_take_no_more_than_the_budget_counts_for_them() {
+    let (_, server, topic) = stage(1).await;
+    let open = async |count| -> Vec<_> {
+        let sessions = stream::iter(0..count).map(|_| server.open(of_topic(&topic)));
+        sessions.buffer_unordered(10).collect().await
+    };
+    let usage = async || {
+        (
+            server.metric(USED).await,
+            server.process.heap_and_stack_bytes(),
+        )
+    };
+    let _first = open(100).await;
+    let before = usage().await;
+    let _more = open(400).await;
+    let after = usage().await;
+    let (counted, taken) = (after.0 - before.0, after.1 - before.1);
+    assert!(taken <= counted, "{taken} bytes are counted as {counted}");
+}

@@ -18,6 +18,7 @@ use opentelemetry_proto::tonic::{
     trace::v1::Span,
 };
 use prost::Message;
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, service::Routes, transport::server::TcpIncoming};
@@ -261,6 +262,16 @@ async fn a_trace_goes_from_the_caller_through_kafka_to_the_delivery() {
 #[tokio::test]
 async fn nacks_and_dead_letters_are_spans_that_link_to_their_producers() {
     let kafka = Kafka::shared().await;
+    let queue = kafka.create_queue(json!({})).await;
+    check_failure_spans(kafka, |open| open.in_group(&unique("group"))).await;
+    check_failure_spans(kafka, |open| {
+        open.in_queue(&queue)
+            .windowed(|window| window.max_records = 2)
+    })
+    .await;
+}
+
+async fn check_failure_spans(kafka: &Kafka, join: impl Fn(v1::Open) -> v1::Open) {
     let receiver = Receiver::default();
     let (url, _serving) = receiver.serve().await;
     let server = exporting(kafka, &url, "grpc").await;
@@ -270,11 +281,7 @@ async fn nacks_and_dead_letters_are_spans_that_link_to_their_producers() {
     }
     produce_traced(kafka, &server, &topic).await;
     let session = server
-        .open(
-            of_topic(&topic)
-                .in_group(&topic)
-                .with_dead_letters(1, &dead),
-        )
+        .open(join(of_topic(&topic)).with_dead_letters(1, &dead))
         .await;
     session.receives(2).await;
     session

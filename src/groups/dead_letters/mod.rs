@@ -12,9 +12,9 @@ use tokio::{
     time::Instant,
 };
 
-use super::{ADMIN_TIMEOUT, Groups, retry_until, topics};
+use super::{ADMIN_TIMEOUT, Groups, all_offsets_at, topics};
 use crate::{
-    kafka::{Producer, Readers, require_all},
+    kafka::{Producer, Readers},
     model::{
         FailedRecord, Isolation, NewRecord, OffsetSpec, Problem, Reason, Topic, TopicName,
         TopicPartition, dead_letter, limits,
@@ -95,13 +95,9 @@ impl DeadLetters {
         end: OffsetSpec,
     ) -> Result<Ranges, Problem> {
         let partitions = &Vec::from_iter(topic.partitions());
-        let find = |offset_spec| {
-            retry_until(Instant::now() + ADMIN_TIMEOUT, move |deadline| async move {
-                let found =
-                    (self.groups.admin).offsets_at(partitions, offset_spec, ISOLATION, deadline);
-                require_all(partitions, found.await)
-            })
-        };
+        let (admin, deadline) = (&self.groups.admin, Instant::now() + ADMIN_TIMEOUT);
+        let find =
+            |offset_spec| all_offsets_at(admin, partitions, offset_spec, ISOLATION, deadline);
         let (starts, ends) = tokio::try_join!(find(start), find(end))?;
         let range = |name: &TopicPartition| (name.clone(), starts[name].offset..ends[name].offset);
         Ok(partitions.iter().map(range).collect())

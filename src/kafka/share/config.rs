@@ -60,10 +60,7 @@ impl ShareConfig {
         let text = |key: &str| Some(settings.get(&format!("share.{key}"))?.as_str());
         Some(Self {
             offset_reset: text("auto.offset.reset")?.to_owned(),
-            isolation: match text("isolation.level")? {
-                "read_committed" => Isolation::ReadCommitted,
-                _ => Isolation::ReadUncommitted,
-            },
+            isolation: (text("isolation.level")?.parse()).unwrap_or(Isolation::ReadUncommitted),
             renews_locks: !text("renew.acknowledge.enable")
                 .is_some_and(|value| value.eq_ignore_ascii_case("false")),
             delivery_limit: text("delivery.count.limit")?.parse().ok()?,

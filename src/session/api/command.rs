@@ -36,7 +36,8 @@ pub enum Command {
     Extend(Vec<u64>),
     Release(Vec<u64>),
     Commit,
-    Resubscribe(Source),
+    /// Boxed, since every session has room for 32 requests of the largest kind.
+    Resubscribe(Box<Source>),
     Seek {
         seek: Seek,
         resume: bool,

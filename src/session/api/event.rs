@@ -2,10 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use super::spec::SessionKind;
 use crate::model::{
     Assignor, FetchPosition, Origin, Problem, Reason, Record, TopicIdPartition, TopicName,
     TopicPartition,
 };
+use crate::telemetry::spans;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -72,6 +74,20 @@ pub struct Notice {
     pub topic: Option<TopicName>,
     pub partition: Option<i32>,
     pub offset: Option<i64>,
+}
+
+impl Batch {
+    /// Counts and traces it, as it goes to the client.
+    pub fn trace(&self, kind: &SessionKind, client_id: &str) {
+        let records = self.deliveries.iter().map(|delivery| &delivery.record);
+        let batch = spans::Consumed {
+            partition: &self.partition,
+            group: kind.group_id(),
+            client_id,
+            records: records.map(|record| (record.position.offset, record)),
+        };
+        spans::delivered(batch, kind.lasting_name());
+    }
 }
 
 impl Notice {

@@ -4,13 +4,15 @@
 //! Invariant: the permit is held until the session's last event is read and its last Kafka client
 //! is closed, so neither can pile up outside the limits.
 
+mod cluster;
 mod inbox;
 pub mod outbox;
 mod permits;
 mod summary;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, pin::Pin, sync::Arc};
 
+pub use cluster::ClusterWatch;
 pub use inbox::Inbox;
 pub use outbox::Events;
 use outbox::Outbox;
@@ -27,6 +29,7 @@ use crate::{
     schemas::Registry,
     session::{
         api::{Event, Source, Spec},
+        permissions::SessionPermissions,
         subscription::check_exists,
     },
     topics::Watcher,
@@ -93,21 +96,34 @@ impl SessionContext {
             .assignor
     }
 
-    /// For Resubscribe.
-    pub async fn check_exists(&self, source: &Source, spec: &Spec) -> Result<(), Problem> {
-        let watcher = &self.services.watcher;
-        if check_exists(source, spec, &watcher.current()).is_err() {
-            // It may have been created a moment ago.
-            check_exists(source, spec, &*watcher.fresh().await?)?;
+    /// For Resubscribe. Returns the part of `source` that the caller may read.
+    pub async fn check_source(
+        &self,
+        source: Source,
+        spec: &Spec,
+        permissions: &SessionPermissions,
+    ) -> Result<Source, Problem> {
+        let source = permissions.restrict(source)?;
+        spec.check_source(&source, ["resubscribe"; 2])?;
+        let kind = &spec.kind;
+        if kind.resumes_from_commits() && kind.joins() != matches!(source, Source::Topics(_)) {
+            let fault = "a session with a group cannot switch between `topics` and `partitions`";
+            return Err(Problem::invalid("resubscribe", fault));
         }
-        Ok(())
+        let watcher = &self.services.watcher;
+        if check_exists(&source, spec, &watcher.current()).is_err() {
+            // It may have been created a moment ago.
+            check_exists(&source, spec, &*Box::pin(watcher.fresh()).await?)?;
+        }
+        Ok(source)
     }
 
-    /// Unset if the client leaves first.
+    /// Unset if the client leaves first. `prepare` is boxed, or the session's task would keep room
+    /// for it until its end.
     pub async fn while_opening<T>(
         &self,
         outbox: &Outbox,
-        prepare: impl Future<Output = Result<T, Problem>>,
+        prepare: Pin<Box<impl Future<Output = Result<T, Problem>>>>,
     ) -> Result<Option<T>, Problem> {
         let abandoned = async {
             while !outbox.progress().abandoned {
@@ -115,7 +131,7 @@ impl SessionContext {
             }
         };
         tokio::select! {
-            prepared = Box::pin(prepare) => prepared.map(Some),
+            prepared = prepare => prepared.map(Some),
             () = self.services.shutdown.cancelled() => Err(shutting_down()),
             () = abandoned => Ok(None),
         }

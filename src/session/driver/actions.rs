@@ -8,9 +8,8 @@ use tokio::time::sleep;
 use super::{Completion, Driver};
 use crate::{
     access::rights_changed,
-    model::{Problem, TopicIdPartition, TopicPartition},
+    model::{Problem, TopicIdPartition},
     session::{api::Event, offsets::delay_notice, state::Action},
-    telemetry::spans,
 };
 
 const LOOKUP_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -21,12 +20,7 @@ impl Driver<'_> {
         let services = &*self.context.services;
         match action {
             Action::Deliver(batch) => {
-                let records = batch.deliveries.iter().map(|delivery| &delivery.record);
-                let records = records.map(|record| (record.position.offset, record));
-                spans::delivered(
-                    self.traced(&batch.partition, records),
-                    self.spec.kind.lasting_name(),
-                );
+                batch.trace(&self.spec.kind, &self.fetcher.client_id);
                 self.outbox.push(Event::Batch(batch));
             }
             Action::Assigned(starts) => {
@@ -104,19 +98,6 @@ impl Driver<'_> {
         None
     }
 
-    pub(super) fn traced<'a, R>(
-        &'a self,
-        partition: &'a TopicPartition,
-        records: R,
-    ) -> spans::Consumed<'a, R> {
-        spans::Consumed {
-            partition,
-            group: self.spec.kind.group_id(),
-            client_id: &self.fetcher.client_id,
-            records,
-        }
-    }
-
     /// Updates ListSessions first, so that it never lags behind what a client has seen.
     fn send_assignment_change(&self, event: Event) {
         self.context.summary.lock().partitions = self.session.owned().cloned().collect();
@@ -125,7 +106,7 @@ impl Driver<'_> {
 
     pub(super) fn on_completion(&mut self, completion: Completion) {
         // The result may be for a topic that has since been replaced.
-        if self.view.has_changed().unwrap_or(false) {
+        if self.cluster.view.has_changed().unwrap_or(false) {
             self.on_cluster_changed();
         }
         let now = Instant::now();

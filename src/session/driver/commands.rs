@@ -11,7 +11,7 @@ use crate::{
         api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source, ended_by},
         offsets::resolve_seek,
     },
-    telemetry::{NACKED, spans},
+    telemetry::spans,
 };
 
 impl Driver<'_> {
@@ -88,7 +88,7 @@ impl Driver<'_> {
                 return session.on_disconnect(now, Ok(()));
             }
             Ok(Command::Malformed(problem)) => return session.on_disconnect(now, Err(problem)),
-            Ok(Command::Resubscribe(source)) => match self.check_source(source).await {
+            Ok(Command::Resubscribe(source)) => match self.check_source(*source).await {
                 Ok(source) => {
                     self.session.actions.reply(command_id, Ok(()));
                     self.subscription.replace(source);
@@ -119,13 +119,12 @@ impl Driver<'_> {
 
     fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Vec<u64>, Problem> {
         let nacked = self.session.nack(now, nack)?;
-        NACKED.add(nacked.records.len() as u64);
-        for run in nacked.records.chunk_by(|a, b| a.0 == b.0) {
-            let records = run
-                .iter()
-                .map(|(_, record)| (record.position.offset, record));
-            spans::nacked(self.traced(&run[0].0, records), &nack.reason);
-        }
+        spans::nacked(
+            &nacked.records,
+            self.spec.kind.group_id(),
+            &self.fetcher.client_id,
+            &nack.reason,
+        );
         Ok(nacked.ignored)
     }
 
@@ -175,14 +174,9 @@ impl Driver<'_> {
 
     async fn check_source(&mut self, source: Source) -> Result<Source, Problem> {
         self.session.check_open()?;
-        let source = self.permissions.restrict(source)?;
-        self.spec.check_source(&source, ["resubscribe"; 2])?;
-        let kind = &self.spec.kind;
-        if kind.resumes_from_commits() && kind.joins() != matches!(source, Source::Topics(_)) {
-            let fault = "a session with a group cannot switch between `topics` and `partitions`";
-            return Err(Problem::invalid("resubscribe", fault));
-        }
-        self.context.check_exists(&source, &self.spec).await?;
-        Ok(source)
+        (self
+            .context
+            .check_source(source, &self.spec, &self.permissions))
+        .await
     }
 }

@@ -19,11 +19,11 @@ use futures_util::{
     future::{BoxFuture, OptionFuture},
     stream::FuturesUnordered,
 };
-use tokio::{sync::watch, time::sleep_until};
+use tokio::time::sleep_until;
 
 use super::{
-    api::{Notice, Spec},
-    context::{Inbox, SessionContext, outbox::Outbox, shutting_down},
+    api::Spec,
+    context::{ClusterWatch, Inbox, SessionContext, outbox::Outbox, shutting_down},
     fetch::{Fetcher, SchemaLookups, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
@@ -43,7 +43,6 @@ use crate::{
         FetchPosition, Problem, Reason, SchemaId, TopicIdPartition, TopicName, TopicPartition,
     },
     schemas::Lookup,
-    topics::View,
 };
 
 /// No event tells a session that others have freed memory.
@@ -77,7 +76,7 @@ struct Driver<'a> {
     inbox: Inbox,
     /// The offsets of a Seek or a CatchUp are being looked up, and later commands wait.
     is_resolving_command: bool,
-    view: watch::Receiver<View>,
+    cluster: ClusterWatch,
     session: SessionState,
     subscription: Subscription,
     permissions: SessionPermissions,
@@ -89,8 +88,6 @@ struct Driver<'a> {
     record_memory: RecordReservation,
     /// For events that the client has not read.
     buffer_memory: Reservation,
-    /// The client has been told that Kafka is unavailable.
-    in_outage: bool,
     schema_lookups: SchemaLookups,
     /// A member began in these where the group had no commit to show its filter.
     topics_without_commit: BTreeSet<TopicName>,
@@ -110,20 +107,21 @@ pub async fn run(
     command_id: String,
 ) -> Result<(), Problem> {
     let services = &*context.services;
-    let view = services.watcher.follow();
+    let cluster = ClusterWatch::new(context);
     let Some(prepared) = context
-        .while_opening(outbox, open::prepare(context, &mut spec))
+        .while_opening(outbox, Box::pin(open::prepare(context, &mut spec)))
         .await?
     else {
         return Ok(());
     };
     let client_id = context.kafka_client_id(&spec.client_id);
-    let mut driver = Driver {
+    // Boxed, or the task would have room for it twice.
+    let mut driver = Box::new(Driver {
         context,
         outbox,
         inbox,
         is_resolving_command: false,
-        view,
+        cluster,
         session: SessionState::new(
             spec.kind.clone(),
             spec.delivery,
@@ -148,13 +146,12 @@ pub async fn run(
         tasks: FuturesUnordered::new(),
         record_memory: services.budget.record_reservation(),
         buffer_memory: services.budget.empty_reservation(),
-        in_outage: false,
         schema_lookups: SchemaLookups::default(),
         topics_without_commit: BTreeSet::new(),
         last_delay_reason: None,
         dead_letter_log: DeadLetterLog::default(),
         spec,
-    };
+    });
     context.announce(outbox, prepared.assignor);
     driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
@@ -184,7 +181,7 @@ impl<'a> Driver<'a> {
     }
 
     /// Waiting for the member to close frees the session's permit before its client hears of the end.
-    async fn close(self, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
+    async fn close(self: Box<Self>, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
         drop(self.inbox);
         drop(self.fetcher);
         if let Some(transactions) = &self.writer.transactions {
@@ -273,7 +270,7 @@ impl<'a> Driver<'a> {
             command = self.inbox.receive() => command.into_iter().for_each(|command| self.on_operator_command(command)),
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some(Some(result)) = group_result => self.on_completion(Completion::Group(result)),
-            Ok(()) = self.view.changed() => self.on_cluster_changed(),
+            Ok(()) = self.cluster.view.changed() => self.on_cluster_changed(),
             () = self.context.services.shutdown.cancelled(), if !self.session.is_closing() => {
                 self.session.close(Instant::now(), Err(shutting_down()));
             }
@@ -290,21 +287,12 @@ impl<'a> Driver<'a> {
 
     fn on_cluster_changed(&mut self) {
         let now = Instant::now();
-        let view = self.view.borrow_and_update().clone();
         let session = &mut self.session;
-        let mut update = self.subscription.update(&view);
+        let update =
+            (self.cluster).update(self.context, &mut self.subscription, &mut session.actions);
         if !update.deleted.is_empty() {
             (self.subscription).remember_progress(&update.deleted, session.last_progress());
         }
-        if let Some(event) = update.topics_matched.take() {
-            self.context.summary.lock().topics = self.subscription.topics();
-            session.actions.send(event);
-        }
-        let was_in_outage = std::mem::replace(&mut self.in_outage, view.outage.is_some());
-        let outage = view.outage.filter(|_| !was_in_outage).map(Notice::general);
-        session
-            .actions
-            .notify_all(update.notices.drain(..).chain(outage));
         if !update.changed && !update.is_new_source {
             return;
         }

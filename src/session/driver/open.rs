@@ -8,8 +8,8 @@ use super::retry_topic;
 use crate::{
     backoff::Backoff,
     groups::{
-        GroupFilter, InitialOffsets, choose_assignor, commit_initial_offsets, describe_usable,
-        retry_until,
+        GroupFilter, InitialOffsets, all_watermarks, choose_assignor, commit_initial_offsets,
+        describe_usable, retry_until,
     },
     kafka::{Fault, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
@@ -146,10 +146,7 @@ async fn resolve_range(
     let services = &*context.services;
     let (admin, isolation, end) = (&services.admin, spec.isolation, spec.end.as_ref());
     let partitions = &partitions_of(spec, catalog);
-    let lookup = |deadline| async move {
-        require_all(partitions, admin.watermarks(partitions, deadline).await)
-    };
-    let logs = &retry_until(deadline, lookup).await?;
+    let logs = &all_watermarks(admin, partitions, deadline).await?;
     if let Some(count) = spec.last {
         let lookup = |deadline| async move {
             require_all(

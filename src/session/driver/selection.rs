@@ -11,8 +11,8 @@ use crate::{
 
 impl Driver<'_> {
     pub(super) fn look_up_wanted_schema(&mut self) {
-        let Some(id) =
-            (self.fetcher.selection.as_mut()).and_then(|selection| selection.take_wanted())
+        let Some(id) = (self.fetcher.selection.as_mut())
+            .and_then(|selection| selection.selector.take_wanted())
         else {
             return;
         };
@@ -23,7 +23,7 @@ impl Driver<'_> {
     pub(super) fn on_schema(&mut self, id: SchemaId, lookup: Lookup) {
         (self.session.actions).notify_all(self.schema_lookups.finish(id, &lookup));
         if let Some(selection) = &mut self.fetcher.selection {
-            selection.on_lookup(id, lookup);
+            selection.selector.learn(id, lookup);
         }
     }
 

@@ -143,7 +143,7 @@ impl<'a> Fetcher<'a> {
 
     pub fn has_more(&self) -> bool {
         if let Some(selection) = self.held_up() {
-            return !selection.awaits_schema();
+            return !selection.selector.awaits_schema();
         }
         self.own.as_ref().is_some_and(|reader| !reader.is_drained())
             || self.routes.uses_shared() && self.shared.with(|buffer| buffer.has_events(self.id))

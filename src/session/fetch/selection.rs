@@ -8,18 +8,15 @@ use std::{collections::VecDeque, time::Instant, vec};
 use super::selector::{Selector, Verdict};
 use crate::{
     kafka::{self, ReaderEvent},
-    model::{Decoded, Record, SchemaId, TopicName, TopicPartition},
-    schemas::Lookup,
+    model::{Record, TopicName, TopicPartition},
     session::{api::Spec, state::SessionState},
 };
 
 pub struct Selection {
-    selector: Selector,
+    pub selector: Selector,
     /// Its records have passed the filter before.
     retry_topic: Option<TopicName>,
     waiting: VecDeque<Item>,
-    /// With whether the driver has been asked for it.
-    awaited: Option<(SchemaId, bool)>,
 }
 
 enum Item {
@@ -42,28 +39,11 @@ impl Selection {
             selector: Selector::of(spec)?,
             retry_topic: spec.retries.topic_name().cloned(),
             waiting: VecDeque::new(),
-            awaited: None,
         })
     }
 
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
-    }
-
-    pub fn awaits_schema(&self) -> bool {
-        self.awaited.is_some()
-    }
-
-    /// A schema to look up. Answer with [`Selection::on_lookup`].
-    pub fn take_wanted(&mut self) -> Option<SchemaId> {
-        let (id, is_asked) = self.awaited.as_mut()?;
-        (!std::mem::replace(is_asked, true)).then_some(*id)
-    }
-
-    /// After an outage it wants the schema again, if a record still needs it.
-    pub fn on_lookup(&mut self, id: SchemaId, lookup: Lookup) {
-        self.awaited = None;
-        self.selector.learn(id, lookup);
     }
 
     /// For a partition that stops, or is read from elsewhere.
@@ -98,7 +78,7 @@ impl Selection {
         session: &mut SessionState,
     ) -> Result<(), kafka::Error> {
         let mut budget = session.free_capacity();
-        while !self.awaits_schema()
+        while !self.selector.awaits_schema()
             && let Some(item) = self.waiting.pop_front()
         {
             match item {
@@ -134,15 +114,12 @@ impl Selection {
             let verdict = self.selector.judge(now, record, is_filtered);
             let mut cost = std::mem::take(&mut self.selector.work);
             match verdict {
-                Err(id) => {
-                    self.awaited = Some((id, false));
-                    break;
-                }
-                Ok(Verdict::Drop) => has_dropped = true,
-                Ok(Verdict::Send(decoded)) => {
-                    let record = match decoded == Decoded::default() {
-                        true => record.clone(),
-                        false => record.clone().with_decoded(decoded.into()),
+                None => break,
+                Some(Verdict::Drop) => has_dropped = true,
+                Some(Verdict::Send(decoded)) => {
+                    let record = match decoded {
+                        None => record.clone(),
+                        Some(decoded) => record.clone().with_decoded(decoded),
                     };
                     cost = cost.max(record.size());
                     kept.push(record);

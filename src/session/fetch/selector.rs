@@ -23,13 +23,16 @@ pub struct Selector {
     decodes: bool,
     max_message_bytes: usize,
     schemas: HashMap<SchemaId, Lookup>,
+    /// The schema that the next record waits for, and whether its lookup has begun.
+    awaited: Option<(SchemaId, bool)>,
     /// The bytes that decoding has written, since the caller last took this.
     pub work: usize,
 }
 
 pub enum Verdict {
     Drop,
-    Send(Decoded),
+    /// With its decoding, if any part has one.
+    Send(Option<Arc<Decoded>>),
 }
 
 impl Selector {
@@ -40,12 +43,24 @@ impl Selector {
             decodes: spec.decodes,
             max_message_bytes: spec.delivery.window.max_message_bytes,
             schemas: HashMap::new(),
+            awaited: None,
             work: 0,
         })
     }
 
-    /// An outage teaches it nothing.
+    pub fn awaits_schema(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    /// A schema to look up. Answer with [`Selector::learn`].
+    pub fn take_wanted(&mut self) -> Option<SchemaId> {
+        let (id, is_asked) = self.awaited.as_mut()?;
+        (!std::mem::replace(is_asked, true)).then_some(*id)
+    }
+
+    /// After an outage it wants the schema again, if a record still needs it.
     pub fn learn(&mut self, id: SchemaId, lookup: Lookup) {
+        self.awaited = None;
         if lookup.outage().is_some() {
             return;
         }
@@ -56,26 +71,23 @@ impl Selector {
         self.schemas.insert(id, lookup);
     }
 
-    /// Fails with a schema that it must learn first. The cheap conditions come first, so a record
+    /// Unset if it must learn a schema first. The cheap conditions come first, so a record
     /// that they drop waits for no registry.
     #[inline]
-    pub fn judge(
-        &mut self,
-        now: Instant,
-        record: &Record,
-        is_filtered: bool,
-    ) -> Result<Verdict, SchemaId> {
+    pub fn judge(&mut self, now: Instant, record: &Record, is_filtered: bool) -> Option<Verdict> {
         let filter = self.filter.as_deref().filter(|_| is_filtered);
         let key_matches = filter.is_none_or(|filter| filter.matches_key(record.key()));
         if !key_matches && !self.decodes
             || filter.is_some_and(|filter| !filter.matches_headers(record))
         {
-            return Ok(Verdict::Drop);
+            return Some(Verdict::Drop);
         }
         let mut work = 0;
         let verdict = self.judge_decoded(now, record, filter, key_matches, &mut work);
         self.work += work;
         verdict
+            .inspect_err(|&id| self.awaited = Some((id, false)))
+            .ok()
     }
 
     fn judge_decoded(
@@ -113,7 +125,8 @@ impl Selector {
             _ => true,
         };
         Ok(match matches {
-            true => Verdict::Send(Decoded { key, value }),
+            true if key.is_none() && value.is_none() => Verdict::Send(None),
+            true => Verdict::Send(Some(Decoded { key, value }.into())),
             false => Verdict::Drop,
         })
     }

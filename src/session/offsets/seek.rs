@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    groups::retry_until,
-    kafka::{Admin, Watermarks, require_all},
+    groups::{all_offsets_at, all_watermarks},
+    kafka::{Admin, Watermarks},
     model::{FetchPosition, Isolation, Problem, Reason, TopicPartition},
     session::api::Seek,
 };
@@ -25,16 +25,9 @@ pub async fn resolve_seek(
     let offsets = match *seek {
         _ if partitions.is_empty() => return Ok(BTreeMap::new()),
         Seek::OffsetSpec(offset_spec, _) => {
-            let lookup = |deadline| async move {
-                let found = admin.offsets_at(partitions, offset_spec, isolation, deadline);
-                require_all(partitions, found.await)
-            };
-            return retry_until(deadline, lookup).await;
+            return all_offsets_at(admin, partitions, offset_spec, isolation, deadline).await;
         }
         Seek::Offsets(ref offsets) => offsets,
-    };
-    let lookup = |deadline| async move {
-        require_all(partitions, admin.watermarks(partitions, deadline).await)
     };
     let check = |(partition, log): (TopicPartition, Watermarks)| {
         let position = offsets[&partition].position;
@@ -47,7 +40,7 @@ pub async fn resolve_seek(
         }
         Ok((partition, position.or_epoch(log.leader_epoch)))
     };
-    retry_until(deadline, lookup)
+    all_watermarks(admin, partitions, deadline)
         .await?
         .into_iter()
         .map(check)

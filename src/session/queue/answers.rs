@@ -12,15 +12,13 @@ use crate::{
     session::{
         api::{Nack, Notice, RetrySchedule},
         state::{
-            Action, Destination, FailedRecord, ForwardOutcome, MIN_NACK_DELAY, Stats, WallClock,
-            check_sent,
+            Action, Destination, FailedRecord, ForwardOutcome, IgnoredIds, MIN_NACK_DELAY, Nacked,
+            Stats, WallClock, check_sent,
         },
     },
 };
 
 const DEAD_LETTERS_PER_WRITE: usize = 500;
-
-type IgnoredIds = Vec<u64>;
 
 impl QueueState {
     /// The stream has taken every record up to this delivery id.
@@ -43,11 +41,17 @@ impl QueueState {
         Ok(ignored)
     }
 
-    pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<IgnoredIds, Problem> {
+    pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Nacked, Problem> {
         nack.check(&self.config)?;
-        self.answer("Nack", &nack.ids, |state, _, key| {
+        let mut records = Vec::new();
+        let ignored = self.answer("Nack", &nack.ids, |state, _, key| {
+            let held = state.held.get(key);
+            records.extend(
+                held.and_then(|held| Some((held.partition.name.clone(), held.record()?.clone()))),
+            );
             state.fail(now, key, nack)
-        })
+        })?;
+        Ok(Nacked { records, ignored })
     }
 
     pub fn extend(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
@@ -234,23 +238,16 @@ impl QueueState {
             0
         };
         for (key, outcome) in std::mem::take(&mut self.writing).into_iter().zip(outcomes) {
-            let Some(held) =
-                (self.held.get(key)).filter(|held| held.state() == State::WritingDeadLetter)
-            else {
+            if !self.held.is(key, State::WritingDeadLetter) {
                 continue;
-            };
+            }
             let ForwardOutcome::Failed(cause) = outcome else {
                 self.finish(key, AckType::Accept);
                 continue;
             };
-            if self.notices.allow(now, Reason::DeadLetterFailed) {
-                let (partition, offset) = (&held.partition.name, key.1);
-                let problem = Reason::DeadLetterFailed.because(format!(
-                    "offset {offset} of {partition} is not in the dead-letter topic yet, so it stays locked: {cause}"
-                ));
-                self.actions
-                    .notify(Notice::on_partition(partition, Some(offset), problem));
-            }
+            let fault =
+                format_args!("is not in the dead-letter topic yet, so it stays locked: {cause}");
+            self.notify_about(now, key, Reason::DeadLetterFailed, fault);
             // It stays short, so that a session that closes can still try again.
             let delay = RetrySchedule::default_delay(self.write_failures.min(4));
             self.held.set(key, State::DeadLetter(now + delay));

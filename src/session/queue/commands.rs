@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::Queue;
 use crate::{
     model::{Problem, Reason},
-    session::api::{Command, Notice, Scope, Source},
-    telemetry::NACKED,
+    session::api::{Command, Nack, Notice, Scope, Source},
+    telemetry::spans,
 };
 
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -74,11 +74,7 @@ impl Queue<'_> {
                 let outputs = outputs.and_then(|outputs| self.permissions.check_outputs(outputs));
                 return state.ack_with_outputs(now, ids, outputs);
             }
-            Command::Nack(nack) => {
-                let ignored = state.nack(now, &nack)?;
-                NACKED.add((nack.ids.len() - ignored.len()) as u64);
-                return Ok(ignored);
-            }
+            Command::Nack(nack) => return self.nack(now, &nack),
             Command::Extend(ids) => return state.extend(now, &ids),
             Command::Release(_) if state.config.auto_ack => {
                 Err(Command::needs_manual_acks("release"))?
@@ -91,7 +87,7 @@ impl Queue<'_> {
             Command::Resume(_) => Err(not_in_queue("resume.partitions"))?,
             Command::Seek { .. } => Err(not_in_queue("seek"))?,
             Command::CatchUp => Err(not_in_queue("catch_up"))?,
-            Command::Resubscribe(source) => self.resubscribe(source).await?,
+            Command::Resubscribe(source) => self.resubscribe(*source).await?,
             Command::Close => {}
             Command::HalfClose if state.config.auto_ack => {}
             Command::HalfClose => {
@@ -101,6 +97,17 @@ impl Queue<'_> {
             Command::Malformed(problem) => state.close(now, Duration::ZERO, Err(problem)),
         }
         Ok(Vec::new())
+    }
+
+    fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Vec<u64>, Problem> {
+        let nacked = self.state.nack(now, nack)?;
+        spans::nacked(
+            &nacked.records,
+            Some(&self.group),
+            &self.client_id,
+            &nack.reason,
+        );
+        Ok(nacked.ignored)
     }
 
     fn commit(&mut self) -> Result<(), Problem> {
@@ -121,9 +128,10 @@ impl Queue<'_> {
         } else if self.state.closing.is_some() {
             return Err(Reason::SessionClosing.because("the session is closing"));
         }
-        let source = self.permissions.restrict(source)?;
-        self.spec.check_source(&source, ["resubscribe"; 2])?;
-        self.context.check_exists(&source, &self.spec).await?;
+        let source = (self
+            .context
+            .check_source(source, &self.spec, &self.permissions))
+        .await?;
         self.subscription.replace(source);
         self.on_cluster_changed();
         Ok(())

@@ -28,16 +28,13 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use state::QueueState;
-use tokio::{
-    sync::watch,
-    time::{sleep_until, timeout},
-};
+use tokio::time::{sleep_until, timeout};
 
 use super::{
     api::{Event, Notice, OperatorCommand, Spec, ended_by},
-    context::{Inbox, SessionContext, outbox::Outbox, shutting_down},
+    context::{ClusterWatch, Inbox, SessionContext, outbox::Outbox, shutting_down},
     driver::THROTTLED_POLL_INTERVAL,
-    fetch::SchemaLookups,
+    fetch::{SchemaLookups, Selector},
     permissions::SessionPermissions,
     state::{Action, Destination, FailedRecord, ForwardOutcome, NoticeLimiter, WallClock},
     subscription::Subscription,
@@ -49,8 +46,6 @@ use crate::{
     memory::{RecordReservation, Reservation},
     model::{Broker, Problem, Reason, SchemaId, TopicIdPartition},
     schemas::Lookup,
-    telemetry::spans,
-    topics::View,
 };
 
 /// For the last acks, once every record is answered or given back.
@@ -75,7 +70,7 @@ struct Queue<'a> {
     client_id: String,
     outbox: &'a Outbox,
     inbox: Inbox,
-    view: watch::Receiver<View>,
+    cluster: ClusterWatch,
     subscription: Subscription,
     permissions: SessionPermissions,
     state: QueueState,
@@ -94,7 +89,6 @@ struct Queue<'a> {
     may_revoke: bool,
     is_looking_up_leaders: bool,
     last_lookup: Option<Instant>,
-    is_looking_up_schema: bool,
     schema_lookups: SchemaLookups,
     max_locks: i64,
     last_hold_up_check: Instant,
@@ -105,7 +99,6 @@ struct Queue<'a> {
     final_deadline: Option<Instant>,
     record_memory: RecordReservation,
     buffer_memory: Reservation,
-    in_outage: bool,
     dead_letter_log: DeadLetterLog,
 }
 
@@ -119,10 +112,10 @@ pub async fn run(
     command_id: String,
 ) -> Result<(), Problem> {
     let services = &*context.services;
-    let view = services.watcher.follow();
+    let cluster = ClusterWatch::new(context);
     let group: Arc<str> = spec.kind.group_id().unwrap_or_default().into();
     let Some((config, notices)) = context
-        .while_opening(outbox, open::prepare(context, &spec, &group))
+        .while_opening(outbox, Box::pin(open::prepare(context, &spec, &group)))
         .await?
     else {
         return Ok(());
@@ -132,7 +125,7 @@ pub async fn run(
         context,
         outbox,
         inbox,
-        view,
+        cluster,
         subscription: Subscription::of(&spec),
         permissions,
         state: QueueState::new(&spec, config.delivery_limit),
@@ -150,7 +143,6 @@ pub async fn run(
         may_revoke: false,
         is_looking_up_leaders: false,
         last_lookup: None,
-        is_looking_up_schema: false,
         schema_lookups: SchemaLookups::default(),
         max_locks: config.max_locks,
         last_hold_up_check: Instant::now(),
@@ -160,7 +152,6 @@ pub async fn run(
         final_deadline: None,
         record_memory: services.budget.record_reservation(),
         buffer_memory: services.budget.empty_reservation(),
-        in_outage: false,
         dead_letter_log: DeadLetterLog::default(),
         spec,
         group,
@@ -264,9 +255,7 @@ impl<'a> Queue<'a> {
     }
 
     fn look_up_schema(&mut self) {
-        if let Some(id) = self.state.awaited_schema
-            && !std::mem::replace(&mut self.is_looking_up_schema, true)
-        {
+        if let Some(id) = self.state.selector.as_mut().and_then(Selector::take_wanted) {
             let lookup = (self.schema_lookups).begin(&self.context.services.registry, id);
             self.spawn(lookup.map(move |lookup| Completion::Schema(id, lookup)));
         }
@@ -275,16 +264,7 @@ impl<'a> Queue<'a> {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Deliver(batch) => {
-                let records = batch.deliveries.iter().map(|delivery| &delivery.record);
-                spans::delivered(
-                    spans::Consumed {
-                        partition: &batch.partition,
-                        group: Some(&self.group),
-                        client_id: &self.client_id,
-                        records: records.map(|record| (record.position.offset, record)),
-                    },
-                    Some(&self.group),
-                );
+                batch.trace(&self.spec.kind, &self.client_id);
                 self.outbox.push(Event::Batch(batch));
             }
             Action::Notify(notice) => {
@@ -331,7 +311,7 @@ impl<'a> Queue<'a> {
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some((broker, session, answer)) = self.brokers.requests.next() => self.on_answer(&broker, session, answer),
             Ok(()) = self.member.assignment.changed() => self.on_assignment_changed(),
-            Ok(()) = self.view.changed() => self.on_cluster_changed(),
+            Ok(()) = self.cluster.view.changed() => self.on_cluster_changed(),
             () = self.context.services.shutdown.cancelled(), if self.state.closing.is_none() => self.close(Err(shutting_down())),
             () = self.context.notify.notified() => {}
             Some(()) = timer, if !is_busy => {}
@@ -399,7 +379,6 @@ impl<'a> Queue<'a> {
             }
             Completion::Schema(id, lookup) => {
                 (self.state.actions).notify_all(self.schema_lookups.finish(id, &lookup));
-                (self.is_looking_up_schema, self.state.awaited_schema) = (false, None);
                 if let Some(selector) = &mut self.state.selector {
                     selector.learn(id, lookup);
                 }

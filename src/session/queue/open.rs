@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{
     groups::retry_until,
     kafka::ShareConfig,
-    model::{GroupState, Isolation, OffsetSpec, Problem, Protocol, Reason, text::shell_word},
+    model::{GroupState, OffsetSpec, Problem, Protocol, Reason, text::shell_word},
     session::{
         api::{Notice, Source, Spec},
         context::SessionContext,
@@ -82,16 +82,12 @@ fn check_agrees(spec: &Spec, group: &str, config: &ShareConfig) -> Result<(), Pr
             return Err(Problem::invalid("open.start", fault));
         }
     };
-    let level = |isolation| match isolation {
-        Isolation::ReadCommitted => "read_committed",
-        Isolation::ReadUncommitted => "read_uncommitted",
-    };
     let settings = [
         ("share.auto.offset.reset", &*config.offset_reset, start),
         (
             "share.isolation.level",
-            level(config.isolation),
-            Some(level(spec.isolation)),
+            config.isolation.into(),
+            Some(spec.isolation.into()),
         ),
         (
             "share.renew.acknowledge.enable",

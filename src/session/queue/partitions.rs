@@ -21,15 +21,11 @@ const HOLD_UP_AGE: Duration = Duration::from_secs(5);
 
 impl Queue<'_> {
     pub(super) fn on_cluster_changed(&mut self) {
-        let view = self.view.borrow_and_update().clone();
-        let mut update = self.subscription.update(&view);
-        if let Some(event) = update.topics_matched.take() {
-            self.context.summary.lock().topics = self.subscription.topics();
-            self.state.actions.send(event);
-        }
-        let was_in_outage = std::mem::replace(&mut self.in_outage, view.outage.is_some());
-        let outage = view.outage.filter(|_| !was_in_outage).map(Notice::general);
-        (self.state.actions).notify_all(update.notices.drain(..).chain(outage));
+        let update = (self.cluster).update(
+            self.context,
+            &mut self.subscription,
+            &mut self.state.actions,
+        );
         self.brokers.take_finished(&mut self.state);
         let deleted =
             (self.announced.iter()).filter(|(_, id)| update.deleted.contains(&id.name.topic));

@@ -8,13 +8,14 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
+    fmt,
     time::{Duration, Instant},
 };
 
 use super::held::{Held, HeldRecords, Key, State};
 use crate::{
     kafka::{AckType, Acquired, Fault},
-    model::{Decoded, Problem, Reason, Record, SchemaId, TopicIdPartition},
+    model::{Problem, Reason, Record, TopicIdPartition},
     session::{
         api::{Batch, Delivery, DeliveryConfig, Notice, RetrySchedule, Spec},
         fetch::{Selector, Verdict},
@@ -44,8 +45,6 @@ pub struct QueueState {
     undecoded: VecDeque<Acquired>,
     pub outputs: OutputQueue<Key>,
     pub selector: Option<Selector>,
-    /// The schema that the next record waits for.
-    pub awaited_schema: Option<SchemaId>,
     pub(super) last_id: u64,
     /// The dead letters of the write that is under way.
     pub(super) writing: Vec<Key>,
@@ -69,7 +68,6 @@ impl QueueState {
             undecoded: VecDeque::new(),
             outputs: OutputQueue::default(),
             selector: Selector::of(spec),
-            awaited_schema: None,
             last_id: 0,
             writing: Vec::new(),
             write_failures: 0,
@@ -148,19 +146,30 @@ impl QueueState {
         cause: &str,
     ) {
         for key in keys {
-            if let Some(held) = self
-                .held
-                .remove(key)
-                .filter(|_| self.notices.allow(now, Reason::LockLost))
-            {
-                let (partition, offset) = (&held.partition.name, key.1);
-                let problem = Reason::LockLost.because(format!(
-                    "offset {offset} of {partition} is no longer locked, so it comes again, and an \
-                     answer for it is ignored; others get no notice for a minute: {cause}"
-                ));
-                self.actions
-                    .notify(Notice::on_partition(partition, Some(offset), problem));
-            }
+            self.notify_about(now, key, Reason::LockLost, format_args!(
+                "is no longer locked, so it comes again, and an answer for it is ignored; others get \
+                 no notice for a minute: {cause}"
+            ));
+            self.held.remove(key);
+        }
+    }
+
+    /// Tells the client what is wrong with a held record, at most once a minute for each reason.
+    pub(super) fn notify_about(
+        &mut self,
+        now: Instant,
+        key: Key,
+        reason: Reason,
+        fault: fmt::Arguments,
+    ) {
+        if let Some(held) = self
+            .held
+            .get(key)
+            .filter(|_| self.notices.allow(now, reason))
+        {
+            let (partition, offset) = (&held.partition.name, key.1);
+            let problem = reason.because(format!("offset {offset} of {partition} {fault}"));
+            (self.actions).notify(Notice::on_partition(partition, Some(offset), problem));
         }
     }
 
@@ -299,28 +308,15 @@ impl QueueState {
 
     fn block(&mut self, now: Instant, key: Key, reason: Reason, cause: &str) {
         self.held.set(key, State::Blocked);
-        if let Some(held) = self
-            .held
-            .get(key)
-            .filter(|_| self.notices.allow(now, reason))
-        {
-            let (partition, offset) = (&held.partition.name, key.1);
-            let message = format!(
-                "offset {offset} of {partition} cannot be sent, and stays in the window: {cause}"
-            );
-            (self.actions).notify(Notice::on_partition(
-                partition,
-                Some(offset),
-                reason.because(message),
-            ));
-        }
+        let fault = format_args!("cannot be sent, and stays in the window: {cause}");
+        self.notify_about(now, key, reason, fault);
     }
 
     fn dispatch(&mut self, now: Instant, mut room: usize) {
         let mut open: Option<(Batch, usize)> = None;
         while room > 0
             && self.config.limit != Some(self.last_id)
-            && self.awaited_schema.is_none()
+            && !self.awaits_schema()
             && let Some(&key) = self.held.ready.first()
         {
             self.apply_schema(now, key);
@@ -332,7 +328,7 @@ impl QueueState {
             let (partition, retries) = (held.partition.name.clone(), held.attempts);
             let max_bytes =
                 (self.config.window.max_message_bytes).saturating_sub(batch_framing(&partition));
-            if self.awaited_schema.is_some() {
+            if self.awaits_schema() {
                 break;
             } else if record.size() > max_bytes {
                 let cause = format!(
@@ -379,6 +375,10 @@ impl QueueState {
         }
     }
 
+    fn awaits_schema(&self) -> bool {
+        self.selector.as_ref().is_some_and(Selector::awaits_schema)
+    }
+
     fn apply_schema(&mut self, now: Instant, key: Key) {
         let (Some(selector), Some(held)) = (&mut self.selector, self.held.get_mut(key)) else {
             return;
@@ -387,14 +387,9 @@ impl QueueState {
             return;
         };
         let verdict = selector.judge(now, &record, false);
-        held.is_decoded = verdict.is_ok();
-        match verdict {
-            Err(id) => self.awaited_schema = Some(id),
-            Ok(Verdict::Send(decoded)) if decoded != Decoded::default() => {
-                self.held
-                    .set_record(key, record.with_decoded(decoded.into()));
-            }
-            Ok(_) => {}
+        held.is_decoded = verdict.is_some();
+        if let Some(Verdict::Send(Some(decoded))) = verdict {
+            self.held.set_record(key, record.with_decoded(decoded));
         }
     }
 

@@ -37,7 +37,7 @@ mod stats;
 use std::{cmp::min_by_key, time::Instant};
 
 use acks::Acks;
-pub use acks::{MIN_NACK_DELAY, timed_out};
+pub use acks::{IgnoredIds, MIN_NACK_DELAY, Nacked, timed_out};
 pub use actions::*;
 use admission::Admission;
 pub use admission::batch_framing;

@@ -39,7 +39,8 @@ pub struct Partitions {
     pub clock: WallClock,
     /// No records are taken in while the session's take this much memory.
     pub memory_limit: usize,
-    states: BTreeMap<AssignmentEpoch, PartitionState>,
+    /// Boxed, since the map has room for 11 from the first one on.
+    states: BTreeMap<AssignmentEpoch, Box<PartitionState>>,
     epochs: BTreeMap<TopicPartition, AssignmentEpoch>,
     last_epoch: AssignmentEpoch,
     pub index: RecordIndex,
@@ -93,7 +94,7 @@ impl Partitions {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (AssignmentEpoch, &PartitionState)> {
-        self.states.iter().map(|(&epoch, state)| (epoch, state))
+        self.states.iter().map(|(&epoch, state)| (epoch, &**state))
     }
 
     pub fn select(&self, is_wanted: impl Fn(&PartitionState) -> bool) -> Epochs {
@@ -116,7 +117,7 @@ impl Partitions {
 
     /// Unset if that assignment has ended.
     pub fn get(&self, epoch: AssignmentEpoch) -> Option<&PartitionState> {
-        self.states.get(&epoch)
+        self.states.get(&epoch).map(Box::as_ref)
     }
 
     /// Set if what the fetcher gives for the partition now follows on from what it has.
@@ -144,7 +145,7 @@ impl Partitions {
             (self.fetch_changes).insert(state.id.name.clone(), Some(state.end_offset));
         }
         self.epochs.insert(state.id.name.clone(), epoch);
-        self.states.insert(epoch, state);
+        self.states.insert(epoch, state.into());
         epoch
     }
 
@@ -242,7 +243,7 @@ impl Partitions {
     }
 
     /// For what was last committed and reported of each partition, on which nothing else depends.
-    pub fn commit_states(&mut self) -> &mut BTreeMap<AssignmentEpoch, PartitionState> {
+    pub fn commit_states(&mut self) -> &mut BTreeMap<AssignmentEpoch, Box<PartitionState>> {
         &mut self.states
     }
 

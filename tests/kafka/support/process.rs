@@ -46,6 +46,7 @@ pub struct Process {
     stdout: Lines,
     stderr: Lines,
     readers: Vec<JoinHandle<()>>,
+    has_children: bool,
 }
 
 impl Process {
@@ -68,7 +69,15 @@ impl Process {
             stdout,
             stderr,
             readers,
+            has_children: false,
         }
+    }
+
+    /// For a script that stops its own children on SIGTERM. SIGKILL would leave them running.
+    pub fn start_supervisor(command: &mut Command) -> Self {
+        let mut process = Self::start(command);
+        process.has_children = true;
+        process
     }
 
     /// Runs it to its end, with this input.
@@ -135,17 +144,23 @@ impl Process {
     }
 
     pub fn peak_mebibytes(&self) -> u64 {
+        self.kibibytes("VmHWM:") / 1024
+    }
+
+    /// Without the program's code, which is paged in as it first runs.
+    pub fn heap_and_stack_bytes(&self) -> u64 {
+        self.kibibytes("RssAnon:") * 1024
+    }
+
+    fn kibibytes(&self, field: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let line = status
-            .lines()
-            .find(|line| line.starts_with("VmHWM:"))
-            .unwrap();
-        line.split_whitespace()
-            .nth(1)
+        let value = status.lines().find_map(|line| line.strip_prefix(field));
+        value
             .unwrap()
-            .parse::<u64>()
+            .trim_end_matches("kB")
+            .trim()
+            .parse()
             .unwrap()
-            / 1024
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -172,7 +187,11 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.child.kill().ok();
+        if self.has_children && self.is_running() {
+            self.signal("TERM");
+        } else {
+            self.child.kill().ok();
+        }
         self.child.wait().ok();
         if std::thread::panicking() {
             let lines = self.stderr.lock().unwrap();
