@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs one library in a folder outside the checkout, by the commands of docs/clients.md, and
 # builds the example worker and the test programs there. Prints the folder.
+# Python's and Go's come from a git URL, since examples/ installs them from a path.
 set -euo pipefail
 
 language=$1
@@ -8,6 +9,18 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 folder=${XDG_CACHE_HOME:-$HOME/.cache}/topicwire/$(cksum <<<"$root" | cut -d' ' -f1)/$language
 tests=$root/tests/clients/$language
 example=$root/examples/$language
+
+# Serves the library's working files as a git repository at $url, which git maps to a local folder.
+url=git.example.test/topicwire
+publish() {
+  mkdir -p .repository/clients
+  git -C "$root/clients" ls-files -z --cached --others --exclude-standard "$language" |
+    tar -C "$root/clients" --null --ignore-failed-read -cT - | tar -C .repository/clients -x
+  git -C .repository init --quiet --initial-branch main
+  git -C .repository add .
+  git -C .repository -c user.name=test -c user.email=test@example.test commit --quiet --no-gpg-sign -m Publish
+  export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=url.file://$folder/.repository.insteadOf GIT_CONFIG_VALUE_0=https://$url
+}
 
 install() {
   rm -rf "$folder"
@@ -17,14 +30,18 @@ install() {
     python)
       cp "$tests"/*.py "$example/worker.py" .
       python3 -m venv .venv
-      .venv/bin/pip install --quiet --disable-pip-version-check "$root/clients/python" confluent-kafka==2.16.2
+      publish
+      .venv/bin/pip install --quiet --disable-pip-version-check "git+https://$url#subdirectory=clients/python" \
+        confluent-kafka==2.16.2
       ;;
     go)
       mkdir worker
       cp -r "$tests"/* . && cp "$example/main.go" worker
       go mod init service
-      go mod edit -require topicwire@v0.0.0 -replace "topicwire=$root/clients/go"
-      go get github.com/twmb/franz-go@v1.21.7
+      publish
+      GOPRIVATE=$(go env GOPRIVATE),$url.git
+      export GOPRIVATE
+      go mod edit -replace "topicwire=$url.git/clients/go@main" -require github.com/twmb/franz-go@v1.21.7
       go mod tidy
       go vet ./... && go build -o bin/ ./...
       ;;

@@ -135,8 +135,11 @@ final class Driver {
     try (var client = new Client(ARGS.get("address"))) {
       client.connectTimeout(millis("connect_timeout_ms", 30_000));
       if (ARGS.containsKey("ca")) {
-        client.tls(
-            TlsChannelCredentials.newBuilder().trustManager(new File(ARGS.get("ca"))).build());
+        var tls = TlsChannelCredentials.newBuilder().trustManager(new File(ARGS.get("ca")));
+        if (ARGS.containsKey("cert")) {
+          tls.keyManager(new File(ARGS.get("cert")), new File(ARGS.get("key")));
+        }
+        client.tls(tls.build());
       }
       if (ARGS.containsKey("token_file")) {
         client.token(() -> Files.readString(Path.of(ARGS.get("token_file"))));

@@ -106,7 +106,8 @@ async def main(client: topicwire.Client) -> None:
 
 
 logging.basicConfig(level=logging.INFO)
-tls = grpc.ssl_channel_credentials(Path(ARGS["ca"]).read_bytes()) if "ca" in ARGS else None
+pems = [Path(ARGS[name]).read_bytes() for name in ("ca", "key", "cert") if name in ARGS]
+tls = grpc.ssl_channel_credentials(*pems) if pems else None
 token = Path(ARGS["token_file"]).read_text if "token_file" in ARGS else None
 timeout = seconds("connect_timeout_ms", 30)
 try:

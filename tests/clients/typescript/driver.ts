@@ -82,8 +82,11 @@ const subscription: Subscription = {
     drainTimeout: durationFromMs(number("drain_timeout_ms") ?? 20_000),
   },
 };
+const [ca, key, cert] = [args.ca, args.key, args.cert].map((path) =>
+  path ? readFileSync(path) : null,
+);
 const client = new Client(args.address, {
-  tls: args.ca ? credentials.createSsl(readFileSync(args.ca)) : undefined,
+  tls: ca ? credentials.createSsl(ca, key, cert) : undefined,
   token: args.token_file && (() => readFile(args.token_file!, "utf8")),
   connectTimeoutMs: number("connect_timeout_ms"),
 });

@@ -1,5 +1,6 @@
 //! The conformance suite: every client library goes through the same scenarios.
 
+mod credentials;
 mod driver;
 mod failures;
 mod records;
@@ -28,7 +29,8 @@ conformance! {
     restarts::rolling_restarts_lose_and_repeat_nothing,
     restarts::outputs_of_batches_come_once_though_a_worker_is_killed,
     restarts::a_filtered_broadcast_resumes,
-    restarts::a_token_is_refreshed_over_tls,
+    credentials::a_token_is_refreshed_over_tls,
+    credentials::a_client_certificate_names_the_caller,
     records::records_are_as_written_and_can_be_made_by_hand,
     records::a_batch_waits_for_its_size_or_its_time_and_a_batch_job_finishes,
     records::a_queues_long_job_is_extended_up_to_its_limit,

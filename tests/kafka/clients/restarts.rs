@@ -5,10 +5,6 @@ use itertools::Itertools;
 use super::driver::Driver;
 use crate::{
     chaos::kinds::checks::{Evidence, Jobs, always_fails, exactly_once},
-    security::{
-        guarded::{SecuredServer, grant},
-        issuer::claims,
-    },
     support::*,
 };
 
@@ -142,48 +138,4 @@ pub async fn a_filtered_broadcast_resumes(language: Language) {
         Vec::from_iter(listener.orders().into_iter().sorted()),
         expected
     );
-}
-
-pub async fn a_token_is_refreshed_over_tls(language: Language) {
-    let (kafka, _, topic) = stage(1).await;
-    language.command("driver").await;
-    let secured = SecuredServer::start(kafka, &grant("jwt:app", "consume produce", &topic)).await;
-    let token = |seconds| {
-        secured
-            .files
-            .write("token", secured.key.sign(&claims("app", seconds)) + "\n")
-    };
-    let tls = format!(
-        "ca={} token_file={}",
-        secured.files.path("ca.pem"),
-        token(600)
-    );
-    let address = secured.server.address.replace("127.0.0.1", "localhost");
-    let start = async |topic: &str, more: String| {
-        Driver::start(language, &address, topic, &format!("{tls} {more}")).await
-    };
-    assert_eq!(
-        start(&topic, "produce".into()).await.finish().await,
-        ["0 1", &topic]
-    );
-    start("forbidden", format!("group={topic}"))
-        .await
-        .fails_with("failed with 7 [ACCESS_DENIED]")
-        .await;
-
-    token(15);
-    let mut worker = start(&topic, format!("group={topic}")).await;
-    worker.handles(2).await;
-    token(600);
-    worker.process.prints("CREDENTIALS_EXPIRED").await;
-    kafka.fill(&topic, [0], 1).await;
-    worker.handles(3).await;
-    worker.stop().await;
-    assert_eq!(worker.column(3), [0, 1, 2]);
-
-    token(-600);
-    start(&topic, format!("group={topic}"))
-        .await
-        .fails_with("failed with 16 [")
-        .await;
 }

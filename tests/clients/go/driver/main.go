@@ -145,6 +145,9 @@ func main() {
 		client.TLS = &tls.Config{RootCAs: x509.NewCertPool()}
 		client.TLS.RootCAs.AppendCertsFromPEM(pem)
 	}
+	if pair, err := tls.LoadX509KeyPair(args["cert"], args["key"]); err == nil {
+		client.TLS.Certificates = []tls.Certificate{pair}
+	}
 	if has("token_file") {
 		client.Token = func(context.Context) (string, error) {
 			token, err := os.ReadFile(args["token_file"])

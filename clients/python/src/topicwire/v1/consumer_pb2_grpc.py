@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import consumer_pb2 as topicwire_dot_v1_dot_consumer__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/consumer_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/consumer_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class ConsumerServiceStub:
+class ConsumerServiceStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -46,7 +46,7 @@ class ConsumerServiceStub:
                 _registered_method=True)
 
 
-class ConsumerServiceServicer:
+class ConsumerServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Subscribe(self, request_iterator, context):
@@ -90,7 +90,7 @@ def add_ConsumerServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class ConsumerService:
+class ConsumerService(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import dead_letter_pb2 as topicwire_dot_v1_dot_dead__letter__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/dead_letter_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/dead_letter_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class DeadLetterServiceStub:
+class DeadLetterServiceStub(object):
     """Both calls read the dead-letter topic up to the end that it has when they begin.
     """
 
@@ -47,7 +47,7 @@ class DeadLetterServiceStub:
                 _registered_method=True)
 
 
-class DeadLetterServiceServicer:
+class DeadLetterServiceServicer(object):
     """Both calls read the dead-letter topic up to the end that it has when they begin.
     """
 
@@ -86,7 +86,7 @@ def add_DeadLetterServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class DeadLetterService:
+class DeadLetterService(object):
     """Both calls read the dead-letter topic up to the end that it has when they begin.
     """
 

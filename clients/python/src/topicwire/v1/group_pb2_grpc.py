@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import group_pb2 as topicwire_dot_v1_dot_group__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/group_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/group_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class GroupServiceStub:
+class GroupServiceStub(object):
     """Works on any consumer group in the cluster, whichever client made it.
     """
 
@@ -77,7 +77,7 @@ class GroupServiceStub:
                 _registered_method=True)
 
 
-class GroupServiceServicer:
+class GroupServiceServicer(object):
     """Works on any consumer group in the cluster, whichever client made it.
     """
 
@@ -188,7 +188,7 @@ def add_GroupServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class GroupService:
+class GroupService(object):
     """Works on any consumer group in the cluster, whichever client made it.
     """
 

@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import lag_pb2 as topicwire_dot_v1_dot_lag__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/lag_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/lag_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class LagServiceStub:
+class LagServiceStub(object):
     """Each instance keeps its own short history, so status and rates can differ briefly.
     """
 
@@ -47,7 +47,7 @@ class LagServiceStub:
                 _registered_method=True)
 
 
-class LagServiceServicer:
+class LagServiceServicer(object):
     """Each instance keeps its own short history, so status and rates can differ briefly.
     """
 
@@ -87,7 +87,7 @@ def add_LagServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class LagService:
+class LagService(object):
     """Each instance keeps its own short history, so status and rates can differ briefly.
     """
 

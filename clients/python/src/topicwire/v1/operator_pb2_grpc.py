@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import operator_pb2 as topicwire_dot_v1_dot_operator__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/operator_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/operator_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class OperatorServiceStub:
+class OperatorServiceStub(object):
     """Mends a group while it runs, through any instance of the fleet.
     """
 
@@ -67,7 +67,7 @@ class OperatorServiceStub:
                 _registered_method=True)
 
 
-class OperatorServiceServicer:
+class OperatorServiceServicer(object):
     """Mends a group while it runs, through any instance of the fleet.
     """
 
@@ -153,7 +153,7 @@ def add_OperatorServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class OperatorService:
+class OperatorService(object):
     """Mends a group while it runs, through any instance of the fleet.
     """
 

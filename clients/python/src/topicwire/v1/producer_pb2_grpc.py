@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import producer_pb2 as topicwire_dot_v1_dot_producer__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/producer_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/producer_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class ProducerServiceStub:
+class ProducerServiceStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -41,7 +41,7 @@ class ProducerServiceStub:
                 _registered_method=True)
 
 
-class ProducerServiceServicer:
+class ProducerServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Produce(self, request, context):
@@ -69,7 +69,7 @@ def add_ProducerServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class ProducerService:
+class ProducerService(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

@@ -5,7 +5,7 @@ import warnings
 
 from topicwire.v1 import topic_pb2 as topicwire_dot_v1_dot_topic__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.75.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in topicwire/v1/topic_pb2_grpc.py depends on'
+        + f' but the generated code in topicwire/v1/topic_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class TopicServiceStub:
+class TopicServiceStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -51,7 +51,7 @@ class TopicServiceStub:
                 _registered_method=True)
 
 
-class TopicServiceServicer:
+class TopicServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def ListTopics(self, request, context):
@@ -101,7 +101,7 @@ def add_TopicServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class TopicService:
+class TopicService(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
