@@ -27,7 +27,7 @@ struct GrouplessSession {
 struct SessionSet {
     /// Has a permit for each record that has arrived.
     arrivals: Arc<Semaphore>,
-    listeners: Vec<GrouplessSession>,
+    sessions: Vec<GrouplessSession>,
 }
 
 impl SessionSet {
@@ -56,15 +56,12 @@ impl SessionSet {
                 })),
             }
         };
-        let listeners = stream::iter(0..count)
+        let sessions = stream::iter(0..count)
             .map(listen)
             .buffer_unordered(100)
             .collect()
             .await;
-        Self {
-            arrivals,
-            listeners,
-        }
+        Self { arrivals, sessions }
     }
 
     /// How long a record takes to reach all, and the bytes that the broker sends for it.
@@ -77,7 +74,7 @@ impl SessionSet {
             kafka
                 .write(topic, [json!({"partition": 0, "size": 100})], json!({}))
                 .await;
-            let arrived = self.arrivals.acquire_many(self.listeners.len() as u32);
+            let arrived = self.arrivals.acquire_many(self.sessions.len() as u32);
             tokio::time::timeout(WAIT_TIMEOUT, arrived)
                 .await
                 .unwrap()

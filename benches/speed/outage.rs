@@ -28,13 +28,13 @@ impl Worker {
     async fn start(
         server: &Server,
         open: &v1::Open,
-        ledger: &Ledger,
+        work_log: &WorkLog,
         work: Duration,
         is_out: bool,
     ) -> Self {
         let (commands, events) = subscribe(server, open.clone()).await;
         let mut policy =
-            ledger.worker(move |number, failures| is_out && number % 10 == 0 && failures < 3);
+            work_log.worker(move |number, failures| is_out && number % 10 == 0 && failures < 3);
         let (close, closed) = oneshot::channel();
         let events = stream::unfold(events, async |mut events| {
             Some((events.message().await.ok()??.event?, events))
@@ -91,20 +91,20 @@ impl Outage<'_> {
     async fn round(&self, work: Duration, is_out: bool) -> (f64, Vec<f64>) {
         let server = Server::start(self.kafka).await;
         let open = self.open().await;
-        let ledger = Ledger::of(&open);
-        let worker = Worker::start(&server, &open, &ledger, work, is_out).await;
-        ledger.reaches(1).await;
+        let work_log = WorkLog::of(&open);
+        let worker = Worker::start(&server, &open, &work_log, work, is_out).await;
+        work_log.reaches(1).await;
         let began = Instant::now();
         let mut peaks = Vec::new();
         for quarter in 1..=4 {
-            ledger
+            work_log
                 .reaches(if is_out { HEALTHY } else { RECORDS } * quarter / 4)
                 .await;
             peaks.push(server.process.peak_mebibytes() as f64);
         }
         let rate = HEALTHY as f64 / began.elapsed().as_secs_f64();
         worker.stop().await;
-        ledger.check();
+        work_log.check();
         (rate, peaks)
     }
 
@@ -112,12 +112,12 @@ impl Outage<'_> {
     async fn lateness(&self) {
         let mut server = Server::start(self.kafka).await;
         let open = self.open().await;
-        let ledger = Ledger::of(&open);
-        let mut worker = Worker::start(&server, &open, &ledger, WORK, true).await;
-        ledger.reaches(HEALTHY).await;
-        let while_busy = ledger.lateness().len();
+        let work_log = WorkLog::of(&open);
+        let mut worker = Worker::start(&server, &open, &work_log, WORK, true).await;
+        work_log.reaches(HEALTHY).await;
+        let while_busy = work_log.lateness().len();
         let mut restarts = 0;
-        while tokio::time::timeout(RESTART_INTERVAL, ledger.reaches(RECORDS))
+        while tokio::time::timeout(RESTART_INTERVAL, work_log.reaches(RECORDS))
             .await
             .is_err()
         {
@@ -127,11 +127,11 @@ impl Outage<'_> {
                 server.ready().await;
             }
             worker.stop().await;
-            worker = Worker::start(&server, &open, &ledger, WORK, true).await;
+            worker = Worker::start(&server, &open, &work_log, WORK, true).await;
         }
         worker.stop().await;
-        ledger.check();
-        let seconds = Vec::from_iter(ledger.lateness().iter().map(Duration::as_secs_f64));
+        work_log.check();
+        let seconds = Vec::from_iter(work_log.lateness().iter().map(Duration::as_secs_f64));
         let (busy, idle) = seconds.split_at(while_busy);
         heading("How late a retry is, s. None is early, repeated or miscounted");
         figure("while healthy records fill the window", busy.into());

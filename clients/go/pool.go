@@ -43,7 +43,7 @@ type delivery struct {
 
 type handler func(context.Context, []delivery) ([]Output, error)
 
-// runner is one of the pool's places. It goes from record to record until none is ready.
+// runner is one of the pool's workers. It goes from record to record until none is ready.
 type runner struct {
 	deliveries []delivery
 	// How often extend has found it at these.

@@ -23,7 +23,7 @@ const (
 // session is one Subscribe stream, from Open to its end.
 type session struct {
 	client *Client
-	// It keeps a broadcast's place here, for the next session.
+	// It keeps a broadcast's offsets here, for the next session.
 	open    *pb.Open
 	pool    *pool
 	opened  chan struct{}
@@ -128,12 +128,12 @@ func (s *session) onEvent(response *pb.SubscribeResponse) {
 		}
 	case *pb.SubscribeResponse_Assigned, *pb.SubscribeResponse_Committed, *pb.SubscribeResponse_TopicsMatched:
 		if s.open.GetBroadcast() != nil {
-			s.keepPlace(response)
+			s.trackOffsets(response)
 		}
 	}
 }
 
-func (s *session) keepPlace(response *pb.SubscribeResponse) {
+func (s *session) trackOffsets(response *pb.SubscribeResponse) {
 	removed := response.GetTopicsMatched().GetRemoved()
 	maps.DeleteFunc(s.offsets, func(it partition, _ *pb.PartitionOffset) bool { return slices.Contains(removed, it.topic) })
 	s.remember(response.GetAssigned().GetPartitions())

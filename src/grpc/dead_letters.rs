@@ -51,12 +51,12 @@ impl DeadLetterService for DeadLetterApi {
         let caller = caller(&request)?;
         let request = request.into_inner();
         let selection = selection(&caller, request.filter.as_ref())?;
-        let slot = self.dead_letters.acquire_slot()?;
+        let permit = self.dead_letters.acquire_permit()?;
         let mut selected = self.dead_letters.list(selection).await?;
         let shutdown = self.shutdown.clone();
         let response = |event| v1::ListDeadLettersResponse { event: Some(event) };
         let stream = try_stream! {
-            let _slot = slot;
+            let _permit = permit;
             let mut counts = Counts::default();
             while let Some(letters) = until(&shutdown, selected.next()).await?? {
                 for (partition, letter) in letters {
@@ -98,11 +98,11 @@ impl DeadLetterService for DeadLetterApi {
         )?;
         let per_second = Some(request.records_per_second).filter(|&rate| rate > 0);
         let per_second = per_second.unwrap_or(DEFAULT_RECORDS_PER_SECOND);
-        let slot = self.dead_letters.acquire_slot()?;
+        let permit = self.dead_letters.acquire_permit()?;
         let (dead_letters, shutdown) = (self.dead_letters.clone(), self.shutdown.clone());
         let response = |event| v1::ReplayDeadLettersResponse { event: Some(event) };
         let stream = try_stream! {
-            let _slot = slot;
+            let _permit = permit;
             let planned = dead_letters.plan_replay(&group, selection, &retry_topic);
             let mut replay = until(&shutdown, planned).await??;
             yield response(Replayed::Plan(Plan {

@@ -24,7 +24,7 @@ use crate::{
     groups::{ADMIN_TIMEOUT, retry_until, topics},
     kafka::Admin,
     model::{Filter, Topic, TopicPartition, topic_name},
-    topics::{Change, Selection, View, Watcher},
+    topics::{Change, TopicSelection, View, Watcher},
 };
 
 /// A partition without a leader must not keep the others from being described.
@@ -123,7 +123,7 @@ impl TopicService for TopicApi {
 
 /// What one client has been told.
 struct TopicWatch {
-    sent: Selection,
+    sent: TopicSelection,
     has_synced: bool,
     stale: bool,
 }
@@ -131,7 +131,7 @@ struct TopicWatch {
 impl TopicWatch {
     fn new(filter: Filter) -> Self {
         Self {
-            sent: Selection::new(filter, None),
+            sent: TopicSelection::new(filter, None),
             has_synced: false,
             stale: false,
         }

@@ -39,11 +39,11 @@ pub struct Lookup {
     pub bytes: usize,
 }
 
-type Slot = Arc<tokio::sync::Mutex<Option<Lookup>>>;
+type CacheEntry = Arc<tokio::sync::Mutex<Option<Lookup>>>;
 
 struct Cache {
     /// Each with its size.
-    slots: LruCache<SchemaId, (Slot, usize)>,
+    entries: LruCache<SchemaId, (CacheEntry, usize)>,
     bytes: usize,
 }
 
@@ -77,22 +77,22 @@ impl Lookup {
 }
 
 impl Cache {
-    fn put(&mut self, id: SchemaId, slot: &Slot, bytes: usize) {
-        let replaced = self.slots.put(id, (slot.clone(), bytes));
+    fn put(&mut self, id: SchemaId, entry: &CacheEntry, bytes: usize) {
+        let replaced = self.entries.put(id, (entry.clone(), bytes));
         self.bytes = self.bytes + bytes - replaced.map_or(0, |(_, bytes)| bytes);
         while self.bytes > CACHE_BYTES
-            && let Some((_, (_, bytes))) = self.slots.pop_lru()
+            && let Some((_, (_, bytes))) = self.entries.pop_lru()
         {
             self.bytes -= bytes;
         }
     }
 
-    fn slot(&mut self, id: SchemaId) -> Slot {
-        let known = self.slots.get(&id).map(|(slot, _)| slot.clone());
+    fn entry(&mut self, id: SchemaId) -> CacheEntry {
+        let known = self.entries.get(&id).map(|(entry, _)| entry.clone());
         known.unwrap_or_else(|| {
-            let slot = Slot::default();
-            self.put(id, &slot, ENTRY_BYTES);
-            slot
+            let entry = CacheEntry::default();
+            self.put(id, &entry, ENTRY_BYTES);
+            entry
         })
     }
 }
@@ -102,7 +102,7 @@ impl Registry {
         Self {
             settings,
             cache: Mutex::new(Cache {
-                slots: LruCache::unbounded(),
+                entries: LruCache::unbounded(),
                 bytes: 0,
             }),
             permits: Semaphore::new(CONCURRENT_LOOKUPS).into(),
@@ -117,13 +117,13 @@ impl Registry {
     }
 
     pub async fn lookup(&self, id: SchemaId) -> Lookup {
-        let slot = self.cache.lock().slot(id);
-        let mut known = slot.lock().await;
+        let entry = self.cache.lock().entry(id);
+        let mut known = entry.lock().await;
         if let Some(lookup) = (known.as_ref()).filter(|lookup| lookup.is_current(Instant::now())) {
             return lookup.clone();
         }
         let lookup = self.load(id).await.unwrap_or_else(Lookup::failed);
-        self.cache.lock().put(id, &slot, lookup.bytes);
+        self.cache.lock().put(id, &entry, lookup.bytes);
         known.insert(lookup).clone()
     }
 

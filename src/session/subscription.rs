@@ -8,13 +8,13 @@ use super::{
 };
 use crate::{
     model::{Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits},
-    topics::{Catalog, Change, Selection, View},
+    topics::{Catalog, Change, TopicSelection, View},
 };
 
 pub struct Subscription {
     source: Source,
     /// No pattern takes the session's own dead-letter topic.
-    selection: Selection,
+    selection: TopicSelection,
     /// It is read whatever the source says, and is not in TopicsMatched.
     retry_topic: Option<TopicName>,
     /// The source is new, and has not been matched against the cluster.
@@ -92,7 +92,7 @@ impl Subscription {
         dead_letter_topic: Option<TopicName>,
         retry_topic: Option<TopicName>,
     ) -> Self {
-        let selection = Selection::new(filter_of(&source), dead_letter_topic);
+        let selection = TopicSelection::new(filter_of(&source), dead_letter_topic);
         Self {
             selection: selection.with_always(retry_topic.clone()),
             retry_topic,

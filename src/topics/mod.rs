@@ -11,6 +11,6 @@ mod watcher;
 #[cfg(test)]
 pub(crate) use catalog::topic;
 pub use catalog::{Catalog, Change};
-pub use selection::Selection;
+pub use selection::TopicSelection;
 pub use view::View;
 pub use watcher::Watcher;

@@ -6,7 +6,7 @@
 use super::{Catalog, Change, View};
 use crate::model::{Filter, Topic, TopicName};
 
-pub struct Selection {
+pub struct TopicSelection {
     filter: Filter,
     /// Never matched, whatever the filter says.
     except: Option<TopicName>,
@@ -17,7 +17,7 @@ pub struct Selection {
     version: Option<u64>,
 }
 
-impl Selection {
+impl TopicSelection {
     pub fn new(filter: Filter, except: Option<TopicName>) -> Self {
         Self {
             filter,
@@ -36,7 +36,7 @@ impl Selection {
         &self.filter
     }
 
-    /// Takes effect at the next [`Selection::update`].
+    /// Takes effect at the next [`TopicSelection::update`].
     pub fn set_filter(&mut self, filter: Filter) {
         self.filter = filter;
         self.version = None;
@@ -46,7 +46,7 @@ impl Selection {
         &self.matched
     }
 
-    /// The topics that the next [`Selection::update`] with this view looks at.
+    /// The topics that the next [`TopicSelection::update`] with this view looks at.
     pub fn candidates<'a>(&self, view: &'a View) -> Vec<&'a Topic> {
         let catalog = &view.catalog;
         match self.version.and_then(|version| view.changed_since(version)) {
@@ -105,7 +105,7 @@ mod tests {
         let matches = Arc::new(AtomicUsize::new(0));
         let counter = matches.clone();
         let counting = AclFilter::new(move |_| counter.fetch_add(1, Relaxed) < usize::MAX);
-        let mut selection = Selection::new(pattern("t.*").within(counting), None);
+        let mut selection = TopicSelection::new(pattern("t.*").within(counting), None);
         let topics = |count| {
             (1..=count)
                 .map(|id| topic(&format!("t{id}"), id, 1))
@@ -127,7 +127,7 @@ mod tests {
         let filter = pattern("t[0-4].*");
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut selection = Selection::new(filter.clone(), Some("t1".into()));
+            let mut selection = TopicSelection::new(filter.clone(), Some("t1".into()));
             let mut view = View::default();
             for _ in 0..20 {
                 for _ in 0..random.usize(..4) {

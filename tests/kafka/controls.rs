@@ -83,8 +83,8 @@ async fn a_refused_seek_changes_nothing() {
         .await;
     session.receives(16).await;
     let good = offset_in(&topic, 1, 5);
-    let mut reborn = offset_in(&topic, 0, 5);
-    reborn.topic_id = "AAAAAAAAAAAAAAAAAAAABw".into();
+    let mut recreated = offset_in(&topic, 0, 5);
+    recreated.topic_id = "AAAAAAAAAAAAAAAAAAAABw".into();
     let mixed = v1::Seek {
         all: true,
         ..to_offsets([good.clone()])
@@ -106,7 +106,7 @@ async fn a_refused_seek_changes_nothing() {
             to_offsets([good.clone(), offset_in(&topic, 0, 11)]),
             "OFFSET_OUT_OF_RANGE",
         ),
-        (to_offsets([good.clone(), reborn]), "TOPIC_RECREATED"),
+        (to_offsets([good.clone(), recreated]), "TOPIC_RECREATED"),
         (
             to_offsets([good, offset_in(&topic, 0, -1)]),
             "INVALID_ARGUMENT",

@@ -185,7 +185,7 @@ async fn what_cannot_be_decoded_comes_with_its_bytes_and_its_id_is_asked_for_onc
 }
 
 #[tokio::test]
-async fn a_session_waits_for_a_registry_that_is_down_and_still_obeys() {
+async fn a_session_waits_for_a_registry_that_is_down_and_still_takes_commands() {
     let (kafka, server, topic, registry) = stage_with_mock().await;
     let group = unique("group");
     let open = of_topic(&topic).in_group(&group).decoded();

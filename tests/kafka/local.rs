@@ -76,14 +76,14 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
 async fn a_busy_port_or_a_missing_tool_gets_a_line_that_says_what_to_do() {
     let ports = PORTS.map(|_| free_port());
     let data = TempDir::new().unwrap();
-    let complaint = async |command: &mut Command| {
+    let message = async |command: &mut Command| {
         let (succeeded, process) = Process::run(command, b"").await;
         assert!(!succeeded && process.stderr().lines().count() == 1);
         process.stderr()
     };
     let taken = TcpListener::bind(("127.0.0.1", ports[2])).unwrap();
     assert!(
-        complaint(&mut run(ports, &data))
+        message(&mut run(ports, &data))
             .await
             .contains("set GRPC_PORT")
     );
@@ -107,6 +107,6 @@ async fn a_busy_port_or_a_missing_tool_gets_a_line_that_says_what_to_do() {
         command
             .env("PATH", bin.path())
             .env("KAFKA_VERSION", "never-fetched");
-        assert!(complaint(&mut command).await.contains(missing));
+        assert!(message(&mut command).await.contains(missing));
     }
 }

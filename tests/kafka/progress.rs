@@ -48,16 +48,17 @@ async fn twenty_restarts_and_rebalances_repeat_nothing_and_keep_keys_in_order() 
         .await;
     let open = of_topic(&topic).in_group(&topic).with_backoff(&[10]);
     let open = open.with(|open| open.one_per_key = true);
-    let ledger = Ledger::of(&open);
+    let work_log = WorkLog::of(&open);
     let fails = |number, failures| is_one_in(10, (number, failures));
-    let start =
-        |server: &Server| Session::answering(server.channel(), open.clone(), ledger.worker(fails));
+    let start = |server: &Server| {
+        Session::answering(server.channel(), open.clone(), work_log.worker(fails))
+    };
     let mut rolled = Server::start(kafka).await;
     let mut worker = start(&rolled);
     let mut second = None;
     for round in 1..=20 {
         // The hot keys are left for the end, so the later rounds come closer together.
-        ledger
+        work_log
             .reaches(RECORDS - RECORDS * (21 - round) * (21 - round) / 441)
             .await;
         match round % 4 {
@@ -75,10 +76,10 @@ async fn twenty_restarts_and_rebalances_repeat_nothing_and_keep_keys_in_order() 
             }
         }
     }
-    ledger.reaches(RECORDS).await;
+    work_log.reaches(RECORDS).await;
     worker.close().await;
-    ledger.check();
-    assert!(ledger.lateness().len() > RECORDS / 10);
+    work_log.check();
+    assert!(work_log.lateness().len() > RECORDS / 10);
     assert_eq!(kafka.offsets(&topic).await, [RECORDS as i64 / 4; 4]);
 }
 
@@ -90,19 +91,19 @@ async fn waiting_records_keep_their_due_times_and_counts_through_restarts() {
         .in_group(&topic)
         .with_backoff(&[1000, 4000, HOUR]);
     let open = open.windowed(|window| window.max_records = 1000);
-    let ledger = Ledger::of(&open);
+    let work_log = WorkLog::of(&open);
     let start = |server: &Server| {
         Session::answering(
             server.channel(),
             open.clone(),
-            ledger.worker(|number, _| number % 10 == 3),
+            work_log.worker(|number, _| number % 10 == 3),
         )
     };
     let mut worker = start(&server);
-    ledger.reaches(5400).await;
+    work_log.reaches(5400).await;
     for retries in [0, 600, 1200] {
         eventually("they are retried", async || {
-            ledger.lateness().len() >= retries
+            work_log.lateness().len() >= retries
         })
         .await;
         server.restart("TERM", async {}).await;
@@ -113,7 +114,7 @@ async fn waiting_records_keep_their_due_times_and_counts_through_restarts() {
         server.sessions().await[0].waiting_retries == 600
     })
     .await;
-    ledger.check();
+    work_log.check();
     assert_eq!(worker.history().records.len(), 0);
 
     let in_an_hour = |time: Option<prost_types::Timestamp>| {
@@ -249,18 +250,18 @@ async fn a_partition_stops_before_its_map_is_full_and_loses_no_ack() {
     let (kafka, server, topic) = stage(1).await;
     kafka.write_orders(&topic, 0..60_000).await;
     let open = of_topic(&topic).in_group(&topic).with_backoff(&[HOUR]);
-    let ledger = Ledger::of(&open);
+    let work_log = WorkLog::of(&open);
     let fails = |number, _| is_one_in(4, number);
     let open = open.windowed(|window| window.max_records = 5000);
-    let first = Session::answering(server.channel(), open.clone(), ledger.worker(fails));
+    let first = Session::answering(server.channel(), open.clone(), work_log.worker(fails));
     first.notice("PROGRESS_MAP_FULL").await;
     let history = first.close().await;
     assert_eq!(history.notices("PROGRESS_NOT_STORED"), []);
     assert!((5000..20_000).contains(&history.records.len()));
-    let second = Session::answering(server.channel(), open, ledger.worker(fails));
+    let second = Session::answering(server.channel(), open, work_log.worker(fails));
     second.notice("PROGRESS_MAP_FULL").await;
     second.close().await;
-    ledger.check();
+    work_log.check();
 }
 
 #[tokio::test]

@@ -29,16 +29,16 @@ async fn healthy_records_pass_those_that_wait_and_the_schedule_outlives_restarts
         .in_group(&topic)
         .with_retry_topic(&retries);
     let open = open.with_backoff(&[1000, 4000, HOUR]);
-    let ledger = Ledger::of(&open);
+    let work_log = WorkLog::of(&open);
     let start = |server: &Server| {
         Session::answering(
             server.channel(),
             open.clone(),
-            ledger.worker(|number, _| number % 5 == 3),
+            work_log.worker(|number, _| number % 5 == 3),
         )
     };
     let mut worker = start(&server);
-    ledger.reaches(4800).await;
+    work_log.reaches(4800).await;
     let matched = worker.history().pick(|event| match event {
         Event::TopicsMatched(matched) => Some(matched.added.clone()),
         _ => None,
@@ -53,7 +53,7 @@ async fn healthy_records_pass_those_that_wait_and_the_schedule_outlives_restarts
     );
     for retried in [0, 1200, 2400] {
         eventually("they are retried", async || {
-            ledger.lateness().len() >= retried
+            work_log.lateness().len() >= retried
         })
         .await;
         server.restart("TERM", async {}).await;
@@ -81,7 +81,7 @@ async fn healthy_records_pass_those_that_wait_and_the_schedule_outlives_restarts
         .has_series(&["topicwire_group_waiting_retries", &topic, "} 1200"], 1)
         .await;
     worker.close().await;
-    ledger.check();
+    work_log.check();
 }
 
 #[tokio::test]

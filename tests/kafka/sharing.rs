@@ -9,7 +9,7 @@ use crate::support::{v1::position::At, *};
 const QUIET: [&str; 2] = ["--lag-interval", "0"];
 
 async fn all_share(server: &Server) {
-    eventually("no listener has a reader of its own", async || {
+    eventually("no session has a reader of its own", async || {
         server.metric("topicwire_own_readers").await == 0
     })
     .await;
@@ -29,8 +29,8 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
     let groupless = join_all((0..200).map(|index| server.worker(open(index)))).await;
     let records = (0..20).map(|index| json!({"partition": index % 2, "size": 10_000}));
     kafka.write(&topic, records, json!({})).await;
-    for listener in &groupless {
-        assert_eq!(listener.receives(20).await.records.len(), 20);
+    for session in &groupless {
+        assert_eq!(session.receives(20).await.records.len(), 20);
     }
     let fetched = kafka.bytes_out(&topic).await;
     assert!((200_000..250_000).contains(&fetched), "{fetched} bytes");
@@ -42,8 +42,8 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
     kafka
         .write(&new, [json!({"size": 10_000})], json!({}))
         .await;
-    for listener in groupless.iter().skip(1).step_by(2) {
-        listener.receives(21).await;
+    for session in groupless.iter().skip(1).step_by(2) {
+        session.receives(21).await;
     }
     assert!(kafka.bytes_out(&new).await < 20_000);
     join_all(groupless.iter().map(Session::close)).await;
@@ -114,7 +114,7 @@ async fn a_listener_that_starts_early_falls_behind_or_seeks_misses_and_repeats_n
 }
 
 #[tokio::test]
-async fn listeners_at_each_isolation_level_see_their_own_log() {
+async fn sessions_at_each_isolation_level_see_their_own_log() {
     let (kafka, server, topic) = stage(1).await;
     let strict = server.worker(of_topic(&topic)).await;
     let eager = server

@@ -53,7 +53,7 @@ final class Records {
     if (request.has("group")) {
       var partition = Cluster.partition(request);
       var offset = new OffsetAndMetadata(request.path("offset").asLong());
-      producer.sendOffsetsToTransaction(Map.of(partition, offset), outsider(request));
+      producer.sendOffsetsToTransaction(Map.of(partition, offset), nonMember(request));
     }
     producer.flush();
     List<Object> places = new ArrayList<>();
@@ -114,7 +114,7 @@ final class Records {
     return new KafkaProducer<>(settings, bytes, bytes);
   }
 
-  private ConsumerGroupMetadata outsider(JsonNode request) {
+  private ConsumerGroupMetadata nonMember(JsonNode request) {
     Map<String, Object> settings =
         Map.of("bootstrap.servers", bootstrap, "group.id", request.path("group").asText());
     var bytes = new ByteArrayDeserializer();

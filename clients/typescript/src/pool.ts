@@ -28,7 +28,7 @@ interface Delivery {
   record: TopicRecord;
 }
 
-/** One of the pool's places. It goes from record to record until none is ready. */
+/** One of the pool's workers. It goes from record to record until none is ready. */
 interface Runner {
   deliveries: Delivery[];
   began: number;

@@ -22,7 +22,7 @@ const HEADERS_TIMEOUT_MS = 20_000;
 export class Session {
   isOpen = false;
 
-  /** It keeps a broadcast's place in `open`, for the next session. */
+  /** It keeps a broadcast's offsets in `open`, for the next session. */
   constructor(
     private readonly open: Open,
     private readonly work: Work,
@@ -89,20 +89,20 @@ export class Session {
         );
       }
       case "topicsMatched":
-        return this.#keepPlace([], event.value.removed);
+        return this.#trackOffsets([], event.value.removed);
       case "committed":
-        return this.#keepPlace(event.value.offsets);
+        return this.#trackOffsets(event.value.offsets);
       case "assigned":
         if (this.open.membership.case === "broadcast") {
           // A partition that is not listed was created meanwhile.
           this.open.start = create(PositionSchema, { at: { case: "earliest", value: true } });
           this.open.last = 0;
         }
-        return this.#keepPlace(event.value.partitions);
+        return this.#trackOffsets(event.value.partitions);
     }
   }
 
-  #keepPlace(moved: PartitionOffset[], removedTopics: string[] = []): void {
+  #trackOffsets(moved: PartitionOffset[], removedTopics: string[] = []): void {
     if (this.open.membership.case !== "broadcast") return;
     const kept = this.open.startOffsets.filter((it) => !removedTopics.includes(it.topic));
     const offsets = new Map(kept.map((it) => [keyOf(it), it]));

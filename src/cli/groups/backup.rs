@@ -278,7 +278,7 @@ mod tests {
 
     #[test]
     fn a_doubtful_file_is_refused_with_its_line() {
-        for (text, group, complaint) in [
+        for (text, group, message) in [
             ("t,0,7", None, "name no group"),
             ("", Some("g"), "no offsets"),
             ("h,t,0,7", Some("g"), r#"but for "h""#),
@@ -328,7 +328,7 @@ mod tests {
             ),
         ] {
             let error = restored(text, group).unwrap_err();
-            assert!(error.contains(complaint), "{text}: {error}");
+            assert!(error.contains(message), "{text}: {error}");
         }
     }
 }

@@ -50,7 +50,7 @@ pub async fn run(channel: Channel, options: Options) -> anyhow::Result<()> {
         }
         groups => Some(groups.map_err(failure)?.0),
     };
-    let reader = |group| Reader(group, &described.partitions);
+    let reader = |group| GroupRow(group, &described.partitions);
     let readers = groups.map(|groups| Vec::from_iter(groups.into_iter().map(reader)));
     let topic = described.topic.clone().unwrap_or_default();
     if options.format == Format::Json {
@@ -146,9 +146,9 @@ impl Row for Partition {
     }
 }
 
-struct Reader<'a>(v1::TopicGroup, &'a [Partition]);
+struct GroupRow<'a>(v1::TopicGroup, &'a [Partition]);
 
-impl Reader<'_> {
+impl GroupRow<'_> {
     /// Over the partitions that it has offsets in. Unknown if one's end is.
     fn lag(&self) -> Option<i64> {
         let lag = |at: &v1::PartitionOffset| {
@@ -160,7 +160,7 @@ impl Reader<'_> {
     }
 }
 
-impl Row for Reader<'_> {
+impl Row for GroupRow<'_> {
     const HEADINGS: &'static [&'static str] = &["GROUP", "STATE", "PARTITIONS", "LAG"];
 
     fn cells(&self) -> Vec<String> {

@@ -30,23 +30,23 @@ pub struct DeadLetters {
     groups: Groups,
     readers: Readers,
     producer: Producer,
-    slots: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl DeadLetters {
     pub fn new(groups: Groups, readers: Readers, producer: Producer) -> Self {
-        let slots = Arc::new(Semaphore::new(limits::DEAD_LETTER_SCANS));
+        let permits = Arc::new(Semaphore::new(limits::DEAD_LETTER_SCANS));
         Self {
             groups,
             readers,
             producer,
-            slots,
+            permits,
         }
     }
 
     /// Hold it for as long as a listing or a replay runs.
-    pub fn acquire_slot(&self) -> Result<OwnedSemaphorePermit, Problem> {
-        self.slots.clone().try_acquire_owned().map_err(|_| {
+    pub fn acquire_permit(&self) -> Result<OwnedSemaphorePermit, Problem> {
+        self.permits.clone().try_acquire_owned().map_err(|_| {
             Reason::TooManyWatches.because(format!(
                 "this instance has its limit of {} listings and replays of dead letters",
                 limits::DEAD_LETTER_SCANS

@@ -53,13 +53,13 @@ type Next = Result<Option<LogRecord>, Problem>;
 /// Opens watches, and bounds their number.
 pub struct LogWatches {
     readers: Readers,
-    slots: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl LogWatches {
     pub fn new(readers: Readers) -> Self {
-        let slots = Arc::new(Semaphore::new(limits::LOG_WATCHES));
-        Self { readers, slots }
+        let permits = Arc::new(Semaphore::new(limits::LOG_WATCHES));
+        Self { readers, permits }
     }
 
     /// Nothing that is written after it returns is missed. Dropping the receiver ends the watch.
@@ -75,7 +75,7 @@ impl LogWatches {
                 limits::LOG_WATCHES
             ))
         };
-        let slot = self.slots.clone().try_acquire_owned().map_err(full)?;
+        let permit = self.permits.clone().try_acquire_owned().map_err(full)?;
         let partitions = watch.partitions(groups.log_leaders(deadline).await?.len() as i32);
         let starts = find(groups, &partitions, watch.start, deadline).await?;
         let ends = match watch.stop_at_end {
@@ -96,7 +96,7 @@ impl LogWatches {
                 end = decoder.run(&readers, starts, ends, &sender) => end,
                 () = sender.closed() => return,
             };
-            drop(slot);
+            drop(permit);
             sender.send(end.map(|()| None)).await.ok();
         };
         tokio::spawn(work);

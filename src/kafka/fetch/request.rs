@@ -99,20 +99,20 @@ impl Fetch {
     async fn exchange(mut self, client: &Client) -> Result<Fetched, Error> {
         let limit = client.settings().kafka_config().transport.fetch.timeout;
         let late = |_: Elapsed| timed_out();
-        let mut lease = timeout(limit, client.lease(&self.broker.address))
+        let mut connection = timeout(limit, client.acquire(&self.broker.address))
             .await
             .map_err(late)??;
         let has_ids = self
             .partitions
             .iter()
             .all(|(_, wanted)| wanted.topic_id.is_some());
-        let version = lease.version::<FetchRequest>()?.min(if has_ids {
+        let version = connection.version::<FetchRequest>()?.min(if has_ids {
             i16::MAX
         } else {
             FIRST_WITH_TOPIC_IDS - 1
         });
         let request = self.request(version);
-        let size = timeout(limit + self.max_wait, lease.send(&request, version))
+        let size = timeout(limit + self.max_wait, connection.send(&request, version))
             .await
             .map_err(late)??;
         let memory = match self.mode {
@@ -121,7 +121,7 @@ impl Fetch {
         };
         // A slow link gets a second for each 100 kB.
         let limit = limit + Duration::from_millis(size as u64 / 100);
-        let response = timeout(limit, lease.receive::<FetchRequest>(size, version))
+        let response = timeout(limit, connection.receive::<FetchRequest>(size, version))
             .await
             .map_err(late)??;
         Error::check(response.error_code)?;

@@ -114,11 +114,11 @@ struct Cached {
 }
 
 /// Callers wait for one request for each topic.
-type Slot = Arc<tokio::sync::Mutex<Cached>>;
+type CacheEntry = Arc<tokio::sync::Mutex<Cached>>;
 
 pub struct TopicConfigs {
     admin: Admin,
-    topics: Mutex<LruCache<(TopicName, Option<TopicId>), Slot>>,
+    topics: Mutex<LruCache<(TopicName, Option<TopicId>), CacheEntry>>,
 }
 
 impl TopicConfigs {
@@ -137,15 +137,15 @@ impl TopicConfigs {
 
     /// The topic's settings have changed, or are hidden from this account.
     pub async fn note_refused_batch(&self, topic: &Topic) {
-        let slot = self.slot(topic);
-        let mut cached = slot.lock().await;
+        let entry = self.entry(topic);
+        let mut cached = entry.lock().await;
         cached.config.has_refused_batch = true;
         cached.described.take_if(|(_, was_denied)| !*was_denied);
     }
 
     async fn get(&self, topic: &Topic, max_age: Duration) -> TopicConfig {
-        let slot = self.slot(topic);
-        let mut cached = slot.lock().await;
+        let entry = self.entry(topic);
+        let mut cached = entry.lock().await;
         let is_current = |(described, was_denied): (Instant, bool)| {
             described.elapsed() < if was_denied { DENIED_AGE } else { max_age }
         };
@@ -164,9 +164,12 @@ impl TopicConfigs {
         cached.config
     }
 
-    fn slot(&self, topic: &Topic) -> Slot {
+    fn entry(&self, topic: &Topic) -> CacheEntry {
         let key = (topic.name.clone(), topic.id);
-        self.topics.lock().get_or_insert(key, Slot::default).clone()
+        self.topics
+            .lock()
+            .get_or_insert(key, CacheEntry::default)
+            .clone()
     }
 }
 

@@ -24,7 +24,7 @@ const HANDLERS: [&str; 2] = [
     "JaasClientOauthLoginCallbackHandler",
 ];
 
-struct Reader<'a> {
+struct OauthProperties<'a> {
     properties: &'a mut RawProperties,
     files: &'a mut Files,
     jaas: &'a mut Jaas,
@@ -43,7 +43,7 @@ pub fn translate(
     } else if properties.value(UNSECURED) == Some("true") {
         return Ok(None);
     }
-    let mut reader = Reader {
+    let mut reader = OauthProperties {
         properties,
         files,
         jaas,
@@ -60,7 +60,7 @@ pub fn translate(
     )))
 }
 
-impl Reader<'_> {
+impl OauthProperties<'_> {
     /// From a setting of its own, or else from a JAAS option.
     fn take(&mut self, key: &str, options: &[&str]) -> Option<String> {
         let option = self.jaas.take(options);

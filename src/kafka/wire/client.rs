@@ -46,7 +46,7 @@ pub(super) struct Cluster {
 }
 
 /// A connection for one request. It goes back to the pool once the response is read.
-pub struct Lease<'a> {
+pub struct PooledConnection<'a> {
     client: &'a Client,
     connection: Connection,
     _permit: OwnedSemaphorePermit,
@@ -111,10 +111,10 @@ impl Client {
         deadline: Instant,
         build: impl Fn(i16) -> A,
     ) -> Result<A::Response, Error> {
-        let call = async |mut lease: Lease<'_>| {
-            let version = lease.version::<A>()?;
-            let size = lease.send(&build(version), version).await?;
-            lease.receive::<A>(size, version).await
+        let call = async |mut connection: PooledConnection<'_>| {
+            let version = connection.version::<A>()?;
+            let size = connection.send(&build(version), version).await?;
+            connection.receive::<A>(size, version).await
         };
         self.with_lease(broker, deadline, call).await
     }
@@ -152,9 +152,9 @@ impl Client {
         broker: Option<&Broker>,
         deadline: Instant,
     ) -> Result<i16, Error> {
-        let look = async |lease: Lease<'_>| {
-            let version = lease.version::<A>();
-            lease.release(Instant::now());
+        let look = async |connection: PooledConnection<'_>| {
+            let version = connection.version::<A>();
+            connection.release(Instant::now());
             Ok(version)
         };
         self.with_lease(broker, deadline, look).await?
@@ -164,7 +164,7 @@ impl Client {
         &'a self,
         broker: Option<&Broker>,
         deadline: Instant,
-        work: impl Fn(Lease<'a>) -> F,
+        work: impl Fn(PooledConnection<'a>) -> F,
     ) -> Result<T, Error> {
         let candidates = match broker {
             Some(broker) => vec![broker.address.clone()],
@@ -176,7 +176,7 @@ impl Client {
             if Instant::now() >= deadline {
                 break;
             }
-            let attempt = timeout_at(deadline, async { work(self.lease(address).await?).await });
+            let attempt = timeout_at(deadline, async { work(self.acquire(address).await?).await });
             let silence =
                 |_| Err(ConnectFailure::NoResponse.at(address, "it did not answer in time"));
             let error = match attempt.await.unwrap_or_else(silence) {
@@ -224,7 +224,7 @@ impl Client {
         }
     }
 
-    pub async fn lease(&self, address: &Arc<str>) -> Result<Lease<'_>, Error> {
+    pub async fn acquire(&self, address: &Arc<str>) -> Result<PooledConnection<'_>, Error> {
         self.wait_out_throttle(address).await;
         let permits = {
             let mut all = self.permits.lock();
@@ -236,7 +236,7 @@ impl Client {
         };
         let permit = permits.acquire_owned().await.map_err(|_| timed_out())?;
         let connection = self.cluster.pool.take(address).await?;
-        Ok(Lease {
+        Ok(PooledConnection {
             client: self,
             connection,
             _permit: permit,
@@ -244,7 +244,7 @@ impl Client {
     }
 }
 
-impl Lease<'_> {
+impl PooledConnection<'_> {
     pub fn version<A: Api>(&self) -> Result<i16, Error> {
         self.connection.version::<A>()
     }

@@ -15,7 +15,7 @@ pub use fanout::FanoutBuffer;
 pub use fanout::SubscriberId;
 pub use lookups::SchemaLookups;
 pub use routes::Routes;
-use selection::Selection;
+use selection::RecordSelection;
 pub use selector::{Selector, Verdict};
 pub use shared::{SharedFetcher, SharedFetchers};
 
@@ -42,7 +42,7 @@ pub struct Fetcher<'a> {
     is_member: bool,
     routes: Routes,
     /// Set if the session filters or decodes.
-    pub selection: Option<Box<Selection>>,
+    pub selection: Option<Box<RecordSelection>>,
     /// As the shared reader was last told.
     uses_index: bool,
     shared: SharedFetcher,
@@ -74,7 +74,7 @@ impl<'a> Fetcher<'a> {
             isolation: spec.isolation,
             is_member,
             routes: Routes::default(),
-            selection: Selection::of(spec).map(Box::new),
+            selection: RecordSelection::of(spec).map(Box::new),
             uses_index: false,
             id,
             shared,
@@ -97,7 +97,7 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Set while records wait to be filtered or decoded.
-    fn held_up(&self) -> Option<&Selection> {
+    fn waiting(&self) -> Option<&RecordSelection> {
         (self.selection.as_deref()).filter(|selection| !selection.is_empty())
     }
 
@@ -132,7 +132,7 @@ impl<'a> Fetcher<'a> {
             let partitions = self.routes.shared_partitions();
             (self.shared).with(|buffer| buffer.use_index(self.id, uses_index, partitions));
         }
-        if self.held_up().is_none()
+        if self.waiting().is_none()
             && let Some(reader) = &mut self.own
             && session.queue_room() >= MIN_FREE_BYTES
             && !session.is_throttled()
@@ -142,7 +142,7 @@ impl<'a> Fetcher<'a> {
     }
 
     pub fn has_more(&self) -> bool {
-        if let Some(selection) = self.held_up() {
+        if let Some(selection) = self.waiting() {
             return !selection.selector.awaits_schema();
         }
         self.own.as_ref().is_some_and(|reader| !reader.is_drained())
@@ -155,7 +155,7 @@ impl<'a> Fetcher<'a> {
         let mut outcome = Ok(());
         for is_shared in [self.shared_is_first, !self.shared_is_first] {
             let budget = self
-                .held_up()
+                .waiting()
                 .map_or_else(|| session.free_capacity(), |_| 0);
             let events = if is_shared {
                 self.read_shared(budget)

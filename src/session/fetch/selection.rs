@@ -12,7 +12,7 @@ use crate::{
     session::{api::Spec, state::SessionState},
 };
 
-pub struct Selection {
+pub struct RecordSelection {
     pub selector: Selector,
     /// Its records have passed the filter before.
     retry_topic: Option<TopicName>,
@@ -33,7 +33,7 @@ impl Item {
     }
 }
 
-impl Selection {
+impl RecordSelection {
     pub fn of(spec: &Spec) -> Option<Self> {
         Some(Self {
             selector: Selector::of(spec)?,
@@ -52,15 +52,15 @@ impl Selection {
     }
 
     pub fn extend(&mut self, events: Vec<ReaderEvent>) {
-        let is_held_up = !self.is_empty();
+        let is_waiting = !self.is_empty();
         for event in events {
             match event {
                 ReaderEvent::Records(partition, records) => {
                     (self.waiting).push_back(Item::Records(partition, records.into_iter()));
                 }
                 // A reader repeats these for as long as the wait lasts.
-                ReaderEvent::Failed(_, error) if is_held_up && !error.is_permanent() => {}
-                ReaderEvent::Reached(ref partition, _) if is_held_up => {
+                ReaderEvent::Failed(_, error) if is_waiting && !error.is_permanent() => {}
+                ReaderEvent::Reached(ref partition, _) if is_waiting => {
                     self.waiting.retain(|item| {
                         !matches!(item, Item::Other(ReaderEvent::Reached(other, _)) if other == partition)
                     });

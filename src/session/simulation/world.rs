@@ -1,4 +1,4 @@
-//! Plays the machine's group and broker, each as late and as faulty as the dice say.
+//! Plays the machine's group and broker, each as late and as faulty as the seed decides.
 
 use std::{
     collections::BTreeSet,

@@ -1,7 +1,7 @@
 //! A session's state machine: what to send, what to commit, and when to give a partition up.
 //!
 //! It does no I/O and reads no clock. Tell it what happened, call [`SessionState::step`], and
-//! perform the actions. Each part owns its data, and this file passes events between them.
+//! perform the actions. Each part owns its data, and [`SessionState`] passes events between them.
 //!
 //! Invariant: a commit never passes a record that is not settled, except by a Seek or with a
 //! notice. A broken invariant panics, which ends the session without a commit.
@@ -17,6 +17,7 @@ mod commands;
 mod committer;
 mod dispatcher;
 mod drains;
+mod fetching;
 mod forwarder;
 mod index;
 mod intake;
@@ -25,16 +26,18 @@ mod notices;
 mod operator;
 mod output_queue;
 mod outputs;
+mod ownership;
 mod partition;
 mod partitions;
 mod pending;
 mod progress;
 mod record;
 mod recovery;
+mod results;
 mod seek;
 mod stats;
 
-use std::{cmp::min_by_key, time::Instant};
+use std::time::Instant;
 
 use acks::Acks;
 pub use acks::{IgnoredIds, MIN_NACK_DELAY, Nacked, timed_out};
@@ -47,15 +50,14 @@ use committer::Committer;
 use dispatcher::Dispatcher;
 use drains::Drains;
 use forwarder::Forwarder;
-pub use index::check_sent;
-pub use index::{AssignmentEpoch, RecordKey};
+pub use index::{AssignmentEpoch, RecordKey, check_sent};
 use intake::Intake;
 use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
 pub use output_queue::OutputQueue;
-use partition::{PartitionState, Status};
-use partitions::{Epochs, Partitions};
+use partition::Status;
+use partitions::Partitions;
 use progress::ProgressReporter;
 pub use record::Destination;
 use record::Transition;
@@ -64,14 +66,8 @@ use seek::PendingSeek;
 pub use seek::SeekTargets;
 pub use stats::{LastProgress, Stats};
 
-use super::api::{DeliveryConfig, Event, Notice, Retries, SessionKind};
-use crate::{
-    kafka::{self, ReaderEvent},
-    model::{
-        AclFilter, FetchPosition, Problem, ProgressMap, Reason, Record, TopicIdPartition,
-        TopicPartition,
-    },
-};
+use super::api::{DeliveryConfig, Retries, SessionKind};
+use crate::model::{AclFilter, Problem, TopicIdPartition, TopicPartition};
 
 enum Lifecycle {
     CatchingUp,
@@ -202,8 +198,6 @@ impl SessionState {
         deadlines.into_iter().flatten().min()
     }
 
-    // Queries.
-
     pub fn owned(&self) -> impl Iterator<Item = &TopicPartition> {
         self.partitions.names()
     }
@@ -242,199 +236,6 @@ impl SessionState {
             && self.drains.is_empty()
     }
 
-    // Fetching.
-
-    /// How many more bytes of records it would take now.
-    pub fn free_capacity(&self) -> usize {
-        intake::free_capacity(&self.partitions)
-    }
-
-    pub fn queue_room(&self) -> usize {
-        intake::queue_room(&self.partitions)
-    }
-
-    pub fn memory(&self) -> usize {
-        intake::memory(&self.partitions)
-    }
-
-    /// `has_more` says whether the fetcher has records waiting.
-    pub fn limit_memory(&mut self, now: Instant, limit: usize, has_more: impl FnOnce() -> bool) {
-        self.partitions.memory_limit = limit;
-        // A reader that was throttled between two fetches holds nothing, though the log goes on.
-        if self.is_throttled() && !self.config.auto_ack && (self.is_behind() || has_more()) {
-            (self.intake).report_throttling(now, &self.partitions, &mut self.actions);
-        }
-    }
-
-    /// Whether only the memory limit keeps it from taking records.
-    pub fn is_throttled(&self) -> bool {
-        self.queue_room() > 0 && self.free_capacity() == 0
-    }
-
-    /// `records` are those before `next` that the session's filter has kept.
-    pub fn on_selected(
-        &mut self,
-        partition: &TopicPartition,
-        records: Vec<Record>,
-        next: FetchPosition,
-    ) {
-        if let Some(epoch) = self.partitions.fetching(partition) {
-            self.progress.has_moved = true;
-            self.partitions.update(epoch, |state, _| {
-                state.enqueue(records);
-                state.advance_to(next);
-            });
-        }
-    }
-
-    /// Ignores an event from before the partition's last seek or stop. Fails if the session cannot
-    /// go on.
-    pub fn on_fetched(&mut self, now: Instant, event: ReaderEvent) -> Result<(), kafka::Error> {
-        match (self.partitions.fetching(event.partition()), event) {
-            (_, ReaderEvent::Failed(_, error)) if error.is_permanent() => return Err(error),
-            (None, _) => {}
-            (Some(epoch), ReaderEvent::Diverged(partition, point)) => {
-                let state = &self.partitions[epoch];
-                // Records before the divergence that are not settled are sent again.
-                let position =
-                    min_by_key(point, state.commit_position(), |position| position.offset);
-                let notice = Notice::truncated(
-                    &partition,
-                    state.fetch_position.offset,
-                    point.offset,
-                    position.offset,
-                );
-                let progress = state.progress().within(position.offset..point.offset);
-                self.restart(now, epoch, position, progress, notice);
-            }
-            (Some(epoch), event) => {
-                self.progress.has_moved = true;
-                intake::on_fetched(now, epoch, event, &mut self.partitions, &mut self.actions)
-            }
-        }
-        Ok(())
-    }
-
-    /// `log_start` is unset if Kafka did not say.
-    pub fn on_log_start_offset(
-        &mut self,
-        now: Instant,
-        epoch: AssignmentEpoch,
-        log_start: Option<FetchPosition>,
-    ) {
-        let state = self.partitions.get(epoch);
-        let Some(state) = state.filter(|state| state.status == Status::ResettingOffset) else {
-            return;
-        };
-        let Some(log_start) = log_start else {
-            return (self.actions).push(Action::FindLogStartOffset(epoch, state.id.name.clone()));
-        };
-        let notice = Notice::offset_reset(
-            &state.id.name,
-            state.fetch_position.offset,
-            log_start.offset,
-        );
-        if log_start.offset > state.fetch_position.offset {
-            self.partitions.update(epoch, |state, _| {
-                state.fetch_position = log_start;
-                state.status = Status::Fetching;
-            });
-            return self.actions.notify(notice);
-        }
-        // The log was truncated, and no epoch says where. Any of its offsets may name other records.
-        self.restart(now, epoch, log_start, ProgressMap::default(), notice);
-    }
-
-    /// Gives the partition up, and takes it again from `position`.
-    fn restart(
-        &mut self,
-        now: Instant,
-        epoch: AssignmentEpoch,
-        position: FetchPosition,
-        progress: ProgressMap,
-        notice: Notice,
-    ) {
-        // Its progress may be in a transaction that now aborts, so only its commit can be trusted.
-        if self.config.is_transactional {
-            self.lose(now, &[epoch].into());
-            self.actions.notify(notice);
-            return (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
-        }
-        let state = &self.partitions[epoch];
-        let start = StartOffset {
-            partition: state.id.clone(),
-            position,
-            end_offset: state.end_offset,
-            is_committed: false,
-            progress,
-            pauses: state.pauses.clone(),
-            group_pause: None,
-            notice: Some(notice),
-        };
-        self.lose(now, &[epoch].into());
-        self.assign(now, vec![start], true);
-    }
-
-    // Kafka's answers.
-
-    /// Does nothing if no commit is in flight.
-    pub fn on_commit_result(&mut self, now: Instant, result: Result<(), CommitFailure>) {
-        self.committer.has_too_many_gaps = matches!(result, Err(CommitFailure::TooManyGaps));
-        match result {
-            _ if !self.is_committing() => {}
-            Err(CommitFailure::TooManyGaps) => {
-                self.committer
-                    .on_failed(now, "its progress map did not fit".into());
-                self.wait_for_gaps(now);
-            }
-            Err(CommitFailure::TransactionLost(cause)) => {
-                self.committer.on_failed(now, cause.clone());
-                self.on_transaction_lost(now, &cause);
-            }
-            Ok(()) => {
-                (self.committer).on_stored(now, &mut self.partitions, &mut self.actions);
-                if self.config.is_transactional {
-                    self.resume_after_commit();
-                }
-                self.advance_seek(now);
-                self.committer.confirm_commands(&mut self.actions);
-            }
-            Err(CommitFailure::Retriable(cause)) => self.committer.on_failed(now, cause),
-            Err(CommitFailure::Permanent(problem)) => {
-                self.committer.on_failed(now, problem.message.clone());
-                (self.committer).reply_to_all(Err(problem.clone()), &mut self.actions);
-                self.fail_close(problem.clone());
-                self.close_without_commit(now, problem);
-            }
-        }
-    }
-
-    /// With one outcome for each record, in order. Returns for each whether it was still pending.
-    pub fn on_forwarded(
-        &mut self,
-        now: Instant,
-        to: Destination,
-        outcomes: Vec<ForwardOutcome>,
-    ) -> Vec<bool> {
-        self.forwarders[to as usize].on_results(
-            now,
-            outcomes,
-            &mut self.partitions,
-            &mut self.actions,
-        )
-    }
-
-    /// Partitions that are left out are asked for again.
-    pub fn on_start_offsets(
-        &mut self,
-        now: Instant,
-        request: RequestId,
-        mut starts: Vec<StartOffset>,
-    ) {
-        self.assignment.finish_request(request, &mut starts);
-        self.assign(now, starts, false);
-    }
-
     /// Sets the topics whose records the client may get from the retry topic. Returns whether every
     /// pending record is from one of them.
     pub fn set_readable(&mut self, readable: AclFilter) -> bool {
@@ -453,122 +254,5 @@ impl SessionState {
             .flat_map(|(_, state)| state.pending.iter());
         let mut origins = pending.filter_map(|pending| pending.origin.as_ref());
         origins.all(|origin| topic.readable.admits(&origin.partition.name.topic))
-    }
-
-    // Gaining and losing partitions.
-
-    /// Owned partitions outside `target` are drained. Lost ones go at once and are never
-    /// committed; one that is lost and in the target begins again.
-    pub fn set_target(
-        &mut self,
-        now: Instant,
-        target: TargetAssignment,
-        is_lost: impl Fn(&TopicPartition) -> bool,
-    ) {
-        let (lost, mut revoked) = Assignment::compare(&self.partitions, &target, &is_lost);
-        self.lose(now, &lost);
-        revoked.retain(|&epoch| self.partitions.get(epoch).is_some());
-        self.progress
-            .report(now, &mut self.partitions, &mut self.actions);
-        let grace = self.config.drain_timeout;
-        (self.drains).begin(now, grace, revoked, &mut self.partitions, &mut self.actions);
-        if !self.is_closing() {
-            self.assignment.set_target(target, is_lost);
-            (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
-        }
-    }
-
-    /// Every partition has an owner, and no rebalance is under way.
-    pub fn on_group_stable(&mut self, now: Instant) {
-        if self.is_at_the_end() {
-            self.lifecycle = Lifecycle::CaughtUp;
-            self.progress
-                .report(now, &mut self.partitions, &mut self.actions);
-            self.actions.send(Event::CaughtUp);
-            if self.config.stop_at_end && !self.config.has_end {
-                self.close(now, Ok(()));
-            }
-        }
-    }
-
-    fn assign(&mut self, now: Instant, starts: Vec<StartOffset>, was_truncated: bool) {
-        self.assignment.announce(&starts, &mut self.actions);
-        let mut epochs = Epochs::new();
-        for start in starts {
-            let mut state = PartitionState::new(start.partition, start.position, start.end_offset);
-            let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
-            state.committed = is_committed.then_some(state.commit_version());
-            state.is_paused = self.assignment.starts_paused || self.config.start_paused;
-            state.was_truncated = was_truncated;
-            state.inherited = start.progress;
-            state.pauses = start.pauses;
-            self.pauses.of_group = self.pauses.of_group.take().max(start.group_pause);
-            epochs.insert(self.add(now, state));
-        }
-        self.recovery.begin(now, epochs, &mut self.partitions);
-        (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
-    }
-
-    /// Commits at once: the next owner must not resolve a later start offset, and nothing else
-    /// shows that a session with a manual assignment has the partition.
-    fn add(&mut self, now: Instant, mut state: PartitionState) -> AssignmentEpoch {
-        let retry_topic = self.dispatcher.admission.retry_topic.as_ref();
-        state.is_retry = retry_topic.is_some_and(|topic| topic.name == state.id.name.topic);
-        state.stops_at_end = self.config.has_end && !state.is_retry;
-        state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
-        self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;
-        let epoch = self.partitions.insert(state);
-        self.apply_pause(now, epoch, self.pauses.of_group.clone().as_ref());
-        epoch
-    }
-
-    fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
-        self.committer.on_removed(epochs);
-        self.drains.on_removed(epochs);
-        self.partitions.remove(now, epochs)
-    }
-
-    fn revoke(&mut self, now: Instant, epochs: &Epochs, lost: bool) {
-        if !epochs.is_empty() {
-            let partitions = self.remove(now, epochs);
-            self.actions.push(Action::Revoked { partitions, lost });
-        }
-    }
-
-    /// Gives up partitions whose progress may not have been stored.
-    fn lose(&mut self, now: Instant, epochs: &Epochs) {
-        let epochs = &self.abort_if_uncommitted(epochs);
-        if let Some(seek) = self.seek.take_if(|seek| !seek.epochs.is_disjoint(epochs)) {
-            let message = "a partition was taken away before its new offset was committed";
-            let outcome = Err(Reason::PartitionsLost.because(message));
-            seek.finish(outcome, &mut self.partitions, &mut self.actions);
-        }
-        if let Some(state) = self.committer.uncommitted(&self.partitions, epochs) {
-            let message = format!(
-                "{} was given up before its acks were committed",
-                state.id.name
-            );
-            let outcome = Err(Reason::PartitionsLost.because(&message));
-            self.committer.reply_to_all(outcome, &mut self.actions);
-            self.fail_close(Reason::CommitFailed.because(message));
-        }
-        self.revoke(now, epochs, true);
-    }
-
-    fn advance_drains(&mut self, now: Instant) {
-        (self.drains).advance(now, &mut self.partitions, &mut self.committer);
-        while let Some((epochs, is_stored)) =
-            self.drains.finished(now, &self.partitions, &self.committer)
-        {
-            if is_stored {
-                self.revoke(now, &epochs, false);
-            } else {
-                let cause = self.committer.last_failure();
-                let message = format!("the last commit failed, so records may repeat: {cause}");
-                self.fail_close(Reason::CommitFailed.because(message));
-                self.lose(now, &epochs);
-            }
-            (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
-        }
     }
 }

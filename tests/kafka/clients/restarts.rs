@@ -56,7 +56,7 @@ pub async fn rolling_restarts_lose_and_repeat_nothing(language: Language) {
     let handled = |workers: &[Driver]| {
         workers
             .iter()
-            .map(|it| it.process.line_count())
+            .map(|worker| worker.process.line_count())
             .sum::<usize>()
     };
     for step in 0..4 {
@@ -114,17 +114,17 @@ pub async fn a_filtered_broadcast_resumes(language: Language) {
     let (kafka, mut server, topic) = stage(2).await;
     kafka.write_orders(&topic, 0..100).await;
     let arguments = format!("broadcast={topic} key_prefix=customer-1 concurrency=4 work_ms=5");
-    let mut listener = Driver::start(language, &server.address, &topic, &arguments).await;
+    let mut worker = Driver::start(language, &server.address, &topic, &arguments).await;
     eventually("it has its partitions", async || {
         server
             .sessions()
             .await
             .iter()
-            .any(|it| it.partitions.len() == 2)
+            .any(|session| session.partitions.len() == 2)
     })
     .await;
     kafka.write_orders(&topic, 100..3000).await;
-    listener.handles(10).await;
+    worker.handles(10).await;
     let meanwhile = async {
         kafka.grow(&topic, 3).await;
         kafka.write_orders(&topic, 3000..4000).await;
@@ -132,10 +132,10 @@ pub async fn a_filtered_broadcast_resumes(language: Language) {
     server.restart("TERM", meanwhile).await;
     let expected =
         Vec::from_iter((100..4000).filter(|&number| order(number).0.starts_with("customer-1")));
-    listener.handles(expected.len()).await;
-    listener.stop().await;
+    worker.handles(expected.len()).await;
+    worker.stop().await;
     assert_eq!(
-        Vec::from_iter(listener.orders().into_iter().sorted()),
+        Vec::from_iter(worker.orders().into_iter().sorted()),
         expected
     );
 }

@@ -34,11 +34,11 @@ pub async fn does_everything(secured: &Secured, server: &Server, user: &str) -> 
         .await;
     assert_eq!(lag.total_lag, Some(1));
 
-    let listener = server
+    let session = server
         .worker(of_topic(&topic).broadcast(user).at_earliest())
         .await;
-    listener.receives(3).await;
-    let id = listener.close().await.opened().group_id.clone();
+    session.receives(3).await;
+    let id = session.close().await.opened().group_id.clone();
     kafka.forgets(&id).await;
     let mut reset = resetting(&group);
     reset.shift_by = Some(-1);

@@ -6,7 +6,6 @@ mod groups;
 mod history;
 mod lag;
 mod language;
-mod ledger;
 mod nginx;
 mod opens;
 mod process;
@@ -18,6 +17,7 @@ mod session;
 mod shuffler;
 mod traffic;
 mod witness;
+mod work_log;
 
 use std::{
     sync::atomic::{AtomicU32, Ordering},
@@ -30,7 +30,6 @@ pub use groups::*;
 pub use history::{History, RecordId};
 pub use lag::*;
 pub use language::{Language, build};
-pub use ledger::Ledger;
 pub use nginx::Nginx;
 pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
@@ -45,6 +44,7 @@ pub use shuffler::{ack_with, copy_of, order_number, shuffling};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
 pub use traffic::{CODECS, is_one_in, order};
 pub use witness::{NativeMember, base64, header, origin, text_record, unbase64};
+pub use work_log::WorkLog;
 
 /// Only a failing test ever waits this long.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);

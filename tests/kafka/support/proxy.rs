@@ -143,13 +143,13 @@ impl Shared {
         let (from_near, to_near) = near.split();
         let (from_far, to_far) = far.split();
         tokio::select! {
-            ended = self.pump(&connection, from_near, to_far, |link| link.holds_requests) => ended,
-            ended = self.pump(&connection, from_far, to_near, |link| link.holds_replies) => ended,
+            ended = self.forward(&connection, from_near, to_far, |link| link.holds_requests) => ended,
+            ended = self.forward(&connection, from_far, to_near, |link| link.holds_replies) => ended,
             () = connection.reset.cancelled() => near.set_zero_linger().and(far.set_zero_linger()),
         }
     }
 
-    async fn pump(
+    async fn forward(
         &self,
         connection: &Connection,
         mut from: ReadHalf<'_>,

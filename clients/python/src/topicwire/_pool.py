@@ -36,7 +36,7 @@ class Work:
 
 @dataclass(eq=False)
 class _Runner:
-    """One of the pool's places. It goes from record to record until none is ready."""
+    """One of the pool's workers. It goes from record to record until none is ready."""
 
     records: list[Record]
     began: float = field(default_factory=time.monotonic)
@@ -98,7 +98,7 @@ class Pool:
             log.warning("handlers are still running after their session has ended")
 
     def _cancel(self, runner: _Runner) -> None:
-        # A thread cannot be stopped, so it keeps its place until it returns.
+        # A thread cannot be stopped, so it counts as busy until it returns.
         if runner.task and not self._work.threads:
             runner.task.cancel()
 

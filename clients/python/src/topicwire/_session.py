@@ -17,7 +17,7 @@ _HANDLER_GRACE = 10
 
 class Session:
     def __init__(self, open_: pb.Open, work: Work) -> None:
-        """It keeps a broadcast's place in `open_`, for the next session."""
+        """It keeps a broadcast's offsets in `open_`, for the next session."""
         self.is_open = False
         self._open = open_
         self._work = work
@@ -78,9 +78,9 @@ class Session:
                 problem = event.reply.problem
                 log.error("a command was refused: %s: %s", problem.reason, problem.message)
             case "assigned" | "committed" | "topics_matched" if self._open.HasField("broadcast"):
-                self._keep_place(event)
+                self._track_offsets(event)
 
-    def _keep_place(self, event: pb.SubscribeResponse) -> None:
+    def _track_offsets(self, event: pb.SubscribeResponse) -> None:
         removed = set(event.topics_matched.removed)
         offsets = {key: it for key, it in self._offsets.items() if it.topic not in removed}
         offsets.update({(it.topic, it.partition): it for it in event.assigned.partitions})

@@ -136,17 +136,17 @@ fn a_bad_history_of_transactions_is_rejected() {
     assert_eq!(exactly_once(&good_history()), [""; 0]);
     type Spoil = fn(&mut Evidence);
     let spoil: [(Spoil, &str); _] = [
-        (|it| it.outputs.push(9999), "9999 took effect 2 times"),
-        (|it| _ = it.outputs.pop(), "9999 took effect 0 times"),
+        (|seen| seen.outputs.push(9999), "9999 took effect 2 times"),
+        (|seen| _ = seen.outputs.pop(), "9999 took effect 0 times"),
         (
-            |it| it.dead_letters.push(it.dead_letters[0]),
+            |seen| seen.dead_letters.push(seen.dead_letters[0]),
             "took effect 2 times",
         ),
         (
-            |it| it.dead_letters.extend(it.outputs.pop()),
+            |seen| seen.dead_letters.extend(seen.outputs.pop()),
             "did not fail",
         ),
-        (|it| it.outputs.rotate_left(1), "follows a later one"),
+        (|seen| seen.outputs.rotate_left(1), "follows a later one"),
     ];
     for (spoil, words) in spoil {
         let mut evidence = good_history();

@@ -46,7 +46,7 @@ final class Pool {
     OVERDUE
   }
 
-  /** One of the pool's places. It goes from record to record until none is ready. */
+  /** One of the pool's workers. It goes from record to record until none is ready. */
   private static final class Runner {
     List<Delivery> deliveries;
     long began;

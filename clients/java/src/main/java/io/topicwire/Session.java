@@ -131,14 +131,14 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
       }
       case ASSIGNED, COMMITTED, TOPICS_MATCHED -> {
         if (open.hasBroadcast()) {
-          keepPlace(response);
+          trackOffsets(response);
         }
       }
       default -> {}
     }
   }
 
-  private void keepPlace(SubscribeResponse response) {
+  private void trackOffsets(SubscribeResponse response) {
     var removed = Set.copyOf(response.getTopicsMatched().getRemovedList());
     var kept = open.getStartOffsetsList().stream().filter(it -> !removed.contains(it.getTopic()));
     Map<List<?>, PartitionOffset> offsets = new HashMap<>();

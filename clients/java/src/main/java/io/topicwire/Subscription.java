@@ -147,7 +147,7 @@ public final class Subscription {
     return message.setSeconds(duration.getSeconds()).setNanos(duration.getNano()).build();
   }
 
-  /** Each session keeps a broadcast's place in {@code open}, for the next. */
+  /** Each session keeps a broadcast's offsets in {@code open}, for the next. */
   record Work(
       Transformer<List<TopicRecord>> handler,
       Open.Builder open,

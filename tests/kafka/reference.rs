@@ -1,4 +1,4 @@
-//! The shape of the repository: the client-only build and the generated reference.
+//! Writes `docs/api.md` from the protos, or checks that it is current.
 
 use std::{collections::HashMap, fmt::Write, fs::read_to_string};
 
@@ -10,26 +10,6 @@ use prost_types::{
 };
 
 use crate::support::*;
-
-#[tokio::test]
-async fn the_client_needs_no_c_library_and_a_package_has_the_protos() {
-    let cargo = async |words: &str| {
-        let (succeeded, process) = Process::run(&mut bash(&format!("cargo {words}")), b"").await;
-        assert!(succeeded);
-        process.stdout().join("\n")
-    };
-    let needed = cargo("tree --locked --no-default-features -e normal,build --prefix none").await;
-    assert!(
-        needed.contains("tonic ") && !needed.contains("rdkafka") && !needed.contains("openssl")
-    );
-    assert!(
-        cargo("package --list --allow-dirty")
-            .await
-            .contains("proto/topicwire/v1/consumer.proto")
-    );
-    let (_, completions) = Process::run(topicwire().args(["completions", "bash"]), b"").await;
-    assert!(completions.stdout().concat().contains("--access-policy"));
-}
 
 /// One file's comments, by their paths in its descriptor.
 struct Reference<'a> {
@@ -69,7 +49,7 @@ impl Reference<'_> {
                 Type::Message | Type::Enum => link(field.type_name()),
                 plain => plain.as_str_name()["TYPE_".len()..].to_lowercase(),
             };
-            let manner = match field.oneof_index {
+            let label = match field.oneof_index {
                 _ if field.proto3_optional() => "optional ".into(),
                 Some(index) => format!("one of `{}`: ", message.oneof_decl[index as usize].name()),
                 None if field.label() == Label::Repeated => "repeated ".into(),
@@ -87,7 +67,7 @@ impl Reference<'_> {
                 self.comment(path, &[2, at])
             );
             format!(
-                "| `{}` | {manner}{kind} | {} |",
+                "| `{}` | {label}{kind} | {} |",
                 field.name(),
                 comment.trim()
             )

@@ -34,13 +34,13 @@ struct State {
 
 /// For the records of [`super::order`].
 #[derive(Clone)]
-pub struct Ledger {
+pub struct WorkLog {
     state: Arc<Mutex<State>>,
     backoff: Vec<Duration>,
     checks_order: bool,
 }
 
-impl Ledger {
+impl WorkLog {
     /// For the sessions that this opens.
     pub fn of(open: &v1::Open) -> Self {
         let backoff = open.retry.iter().flat_map(|policy| &policy.backoff);
@@ -56,8 +56,8 @@ impl Ledger {
         &self,
         fails: impl Fn(u64, u32) -> bool + Send + 'static,
     ) -> impl FnMut(&v1::ConsumedRecord) -> Answer + Send + 'static {
-        let ledger = self.clone();
-        move |record| ledger.work(record, &fails)
+        let work_log = self.clone();
+        move |record| work_log.work(record, &fails)
     }
 
     fn work(&self, record: &v1::ConsumedRecord, fails: impl Fn(u64, u32) -> bool) -> Answer {

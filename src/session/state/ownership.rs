@@ -1,0 +1,144 @@
+//! Takes partitions on, and gives them up.
+
+use std::time::Instant;
+
+use super::{
+    Lifecycle, SessionState,
+    actions::{Action, RequestId, StartOffset, TargetAssignment},
+    assignment::Assignment,
+    index::AssignmentEpoch,
+    partition::PartitionState,
+    partitions::Epochs,
+};
+use crate::{
+    model::{Reason, TopicPartition},
+    session::api::{Event, SessionKind},
+};
+
+impl SessionState {
+    /// Owned partitions outside `target` are drained. Lost ones go at once and are never
+    /// committed; one that is lost and in the target begins again.
+    pub fn set_target(
+        &mut self,
+        now: Instant,
+        target: TargetAssignment,
+        is_lost: impl Fn(&TopicPartition) -> bool,
+    ) {
+        let (lost, mut revoked) = Assignment::compare(&self.partitions, &target, &is_lost);
+        self.lose(now, &lost);
+        revoked.retain(|&epoch| self.partitions.get(epoch).is_some());
+        self.progress
+            .report(now, &mut self.partitions, &mut self.actions);
+        let grace = self.config.drain_timeout;
+        (self.drains).begin(now, grace, revoked, &mut self.partitions, &mut self.actions);
+        if !self.is_closing() {
+            self.assignment.set_target(target, is_lost);
+            (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+        }
+    }
+
+    /// Partitions that are left out are asked for again.
+    pub fn on_start_offsets(
+        &mut self,
+        now: Instant,
+        request: RequestId,
+        mut starts: Vec<StartOffset>,
+    ) {
+        self.assignment.finish_request(request, &mut starts);
+        self.assign(now, starts, false);
+    }
+
+    /// Every partition has an owner, and no rebalance is under way.
+    pub fn on_group_stable(&mut self, now: Instant) {
+        if self.is_at_the_end() {
+            self.lifecycle = Lifecycle::CaughtUp;
+            self.progress
+                .report(now, &mut self.partitions, &mut self.actions);
+            self.actions.send(Event::CaughtUp);
+            if self.config.stop_at_end && !self.config.has_end {
+                self.close(now, Ok(()));
+            }
+        }
+    }
+
+    pub(super) fn assign(&mut self, now: Instant, starts: Vec<StartOffset>, was_truncated: bool) {
+        self.assignment.announce(&starts, &mut self.actions);
+        let mut epochs = Epochs::new();
+        for start in starts {
+            let mut state = PartitionState::new(start.partition, start.position, start.end_offset);
+            let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
+            state.committed = is_committed.then_some(state.commit_version());
+            state.is_paused = self.assignment.starts_paused || self.config.start_paused;
+            state.was_truncated = was_truncated;
+            state.inherited = start.progress;
+            state.pauses = start.pauses;
+            self.pauses.of_group = self.pauses.of_group.take().max(start.group_pause);
+            epochs.insert(self.add(now, state));
+        }
+        self.recovery.begin(now, epochs, &mut self.partitions);
+        (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+    }
+
+    /// Commits at once: the next owner must not resolve a later start offset, and nothing else
+    /// shows that a session with a manual assignment has the partition.
+    pub(super) fn add(&mut self, now: Instant, mut state: PartitionState) -> AssignmentEpoch {
+        let retry_topic = self.dispatcher.admission.retry_topic.as_ref();
+        state.is_retry = retry_topic.is_some_and(|topic| topic.name == state.id.name.topic);
+        state.stops_at_end = self.config.has_end && !state.is_retry;
+        state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
+        self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;
+        let epoch = self.partitions.insert(state);
+        self.apply_pause(now, epoch, self.pauses.of_group.clone().as_ref());
+        epoch
+    }
+
+    pub(super) fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
+        self.committer.on_removed(epochs);
+        self.drains.on_removed(epochs);
+        self.partitions.remove(now, epochs)
+    }
+
+    fn revoke(&mut self, now: Instant, epochs: &Epochs, lost: bool) {
+        if !epochs.is_empty() {
+            let partitions = self.remove(now, epochs);
+            self.actions.push(Action::Revoked { partitions, lost });
+        }
+    }
+
+    /// Gives up partitions whose progress may not have been stored.
+    pub(super) fn lose(&mut self, now: Instant, epochs: &Epochs) {
+        let epochs = &self.abort_if_uncommitted(epochs);
+        if let Some(seek) = self.seek.take_if(|seek| !seek.epochs.is_disjoint(epochs)) {
+            let message = "a partition was taken away before its new offset was committed";
+            let outcome = Err(Reason::PartitionsLost.because(message));
+            seek.finish(outcome, &mut self.partitions, &mut self.actions);
+        }
+        if let Some(state) = self.committer.uncommitted(&self.partitions, epochs) {
+            let message = format!(
+                "{} was given up before its acks were committed",
+                state.id.name
+            );
+            let outcome = Err(Reason::PartitionsLost.because(&message));
+            self.committer.reply_to_all(outcome, &mut self.actions);
+            self.fail_close(Reason::CommitFailed.because(message));
+        }
+        self.revoke(now, epochs, true);
+    }
+
+    pub(super) fn advance_drains(&mut self, now: Instant) {
+        (self.drains).advance(now, &mut self.partitions, &mut self.committer);
+        while let Some((epochs, is_stored)) =
+            self.drains.finished(now, &self.partitions, &self.committer)
+        {
+            if is_stored {
+                self.revoke(now, &epochs, false);
+            } else {
+                let cause = self.committer.last_failure();
+                let message = format!("the last commit failed, so records may repeat: {cause}");
+                self.fail_close(Reason::CommitFailed.because(message));
+                self.lose(now, &epochs);
+            }
+            (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+        }
+    }
+}
