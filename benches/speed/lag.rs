@@ -24,7 +24,7 @@ pub async fn run(kafka: &Kafka) {
     }
     for groups in [2000, 20_000] {
         let create_idle_groups = json!({
-            "op": "litter", "prefix": prefix, "topic": topic, "count": groups, "partitions": 6, "spread": RECORDS,
+            "op": "create-idle-groups", "prefix": prefix, "topic": topic, "count": groups, "partitions": 6, "spread": RECORDS,
         });
         kafka.ask(create_idle_groups).await;
         heading(&format!(

@@ -289,9 +289,15 @@ async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
 
 #[tokio::test]
 async fn idle_sessions_take_no_more_than_the_budget_counts_for_them() {
-    let (_, server, topic) = stage(1).await;
+    // On a shared broker, other tests' topics and groups would take memory too.
+    let kafka = Kafka::start(&[]).await;
+    kafka.create("news", 1).await;
+    // Each worker thread has a stack and a heap of its own.
+    let threads = [("TOKIO_WORKER_THREADS", "2")];
+    let server = Server::serving_in(&threads, &["--bootstrap-server", &kafka.address]).await;
+    server.ready().await;
     let open = async |count| -> Vec<_> {
-        let sessions = stream::iter(0..count).map(|_| server.open(of_topic(&topic)));
+        let sessions = stream::iter(0..count).map(|_| server.open(of_topic("news")));
         sessions.buffer_unordered(10).collect().await
     };
     let usage = async || {

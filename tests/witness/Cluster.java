@@ -192,7 +192,7 @@ final class Cluster {
   }
 
   /** Leaves `count` groups behind, with offsets below `spread` for the first `partitions`. */
-  Object litter(JsonNode request) throws Exception {
+  Object createIdleGroups(JsonNode request) throws Exception {
     List<KafkaFuture<Void>> commits = new ArrayList<>();
     for (int number = 0; number < request.path("count").asInt(); number++) {
       String group = request.path("prefix").asText() + number;

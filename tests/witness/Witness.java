@@ -79,7 +79,7 @@ public final class Witness {
       case "describe" -> cluster.describe(request);
       case "offsets" -> cluster.offsets(request);
       case "commit" -> cluster.commit(request);
-      case "litter" -> cluster.litter(request);
+      case "create-idle-groups" -> cluster.createIdleGroups(request);
       case "delete-groups" -> cluster.deleteGroups(request);
       case "deny" -> cluster.deny(request);
       case "forget-acls" -> cluster.forgetAcls(request);

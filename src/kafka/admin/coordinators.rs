@@ -18,12 +18,14 @@ use super::{
 };
 use crate::{
     backoff::Backoff,
-    kafka::{Client, Error, Fault, wire::text},
+    kafka::{
+        Client, Error, Fault,
+        wire::{CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, text},
+    },
     model::Broker,
 };
 
 const CACHED_GROUPS: NonZeroUsize = NonZeroUsize::MIN.saturating_add(200_000);
-const FIRST_BATCHED_VERSION: i16 = 4;
 
 pub struct Coordinators {
     /// By the hash of the group's id, which may be long. A wrong broker only refuses.
@@ -133,39 +135,24 @@ impl GroupRequest for FindCoordinators {
         groups: &[String],
         deadline: Instant,
     ) -> Result<ByGroup<Broker>, Error> {
-        let find = async |groups: &[String]| {
-            let build = |version| match version {
-                FIRST_BATCHED_VERSION.. => FindCoordinatorRequest::default()
-                    .with_coordinator_keys(groups.iter().map(|group| text(group)).collect()),
-                _ => FindCoordinatorRequest::default().with_key(text(&groups[0])),
-            };
-            client.send(None, deadline, build).await
+        // Brokers' versions can differ, so only the response shows whether all were asked for.
+        let build = |version| match version {
+            FIRST_BATCHED_FIND_VERSION.. => FindCoordinatorRequest::default()
+                .with_coordinator_keys(groups.iter().map(|group| text(group)).collect()),
+            _ => FindCoordinatorRequest::default().with_key(text(&groups[0])),
         };
-        let broker =
-            |code, id, host: &str, port| Error::check(code).map(|()| Broker::new(id, host, port));
-        let response = find(groups).await?;
-        if !response.coordinators.is_empty() {
-            let found = response.coordinators.iter();
-            return Ok(found
-                .map(|found| {
-                    (
-                        found.key.to_string(),
-                        broker(found.error_code, *found.node_id, &found.host, found.port),
-                    )
-                })
-                .collect());
+        let response = client.send(None, deadline, build).await?;
+        if response.coordinators.is_empty() {
+            let find = |group: String| async move {
+                find_coordinator(client, CoordinatorKind::Group, &group, deadline).await
+            };
+            return Ok(one_by_one(groups, find).await);
         }
-        let find_one = async |group: String| {
-            let found = if group == groups[0] {
-                response.clone()
-            } else {
-                find(&[group]).await?
-            };
-            match found.coordinators.first() {
-                Some(found) => broker(found.error_code, *found.node_id, &found.host, found.port),
-                None => broker(found.error_code, *found.node_id, &found.host, found.port),
-            }
-        };
-        Ok(one_by_one(groups, |group| find_one(group)).await)
+        let brokers = response.coordinators.iter().map(|found| {
+            let broker = Error::check(found.error_code)
+                .map(|()| Broker::new(*found.node_id, &found.host, found.port));
+            (found.key.to_string(), broker)
+        });
+        Ok(brokers.collect())
     }
 }

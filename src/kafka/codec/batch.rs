@@ -13,7 +13,7 @@ const RECORDS_OFFSET: usize = 61;
 
 const CODEC_MASK: i16 = 0x07;
 const LOG_APPEND_TIME: i16 = 0x08;
-const TRANSACTIONAL: i16 = 0x10;
+pub const TRANSACTIONAL: i16 = 0x10;
 const CONTROL: i16 = 0x20;
 
 #[derive(Clone, Copy, Debug, Default)]

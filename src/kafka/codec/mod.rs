@@ -18,7 +18,7 @@ mod share;
 mod tests;
 
 pub use api::{Api, Decoded, response_body};
-pub use batch::BatchHeader;
+pub use batch::{BatchHeader, TRANSACTIONAL};
 pub use fetch::{AbortedTransaction, FetchedPartition, TopicKey};
 pub use groups::{
     DescribeShareOffsets, DescribeStreamsGroups, DescribedGroup, SizeLimit, consumer_assignment,

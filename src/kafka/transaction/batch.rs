@@ -4,9 +4,11 @@ use std::io::{self, Write};
 
 use bytes::{BufMut, Bytes};
 
-use crate::model::{NewRecord, varint};
+use crate::{
+    kafka::codec::TRANSACTIONAL,
+    model::{NewRecord, varint},
+};
 
-const TRANSACTIONAL: i16 = 0x10;
 /// The leader epoch, the format and the CRC.
 const BEFORE_ATTRIBUTES: usize = 9;
 

@@ -116,7 +116,7 @@ impl Client {
             let size = connection.send(&build(version), version).await?;
             connection.receive::<A>(size, version).await
         };
-        self.with_lease(broker, deadline, call).await
+        self.with_connection(broker, deadline, call).await
     }
 
     /// For requests that the broker ties to one connection. `own` is that, until a request fails.
@@ -157,10 +157,10 @@ impl Client {
             connection.release(Instant::now());
             Ok(version)
         };
-        self.with_lease(broker, deadline, look).await?
+        self.with_connection(broker, deadline, look).await?
     }
 
-    async fn with_lease<'a, T, F: Future<Output = Result<T, Error>>>(
+    async fn with_connection<'a, T, F: Future<Output = Result<T, Error>>>(
         &'a self,
         broker: Option<&Broker>,
         deadline: Instant,

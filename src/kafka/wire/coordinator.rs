@@ -14,7 +14,8 @@ use crate::{
 
 /// A reply that is lost must leave time to ask again.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
-const FIRST_BATCHED_VERSION: i16 = 4;
+/// From this version on, FindCoordinator takes several keys.
+pub const FIRST_BATCHED_FIND_VERSION: i16 = 4;
 
 #[derive(Clone, Copy)]
 pub enum CoordinatorKind {
@@ -90,7 +91,8 @@ impl Coordinator {
         deadline: Instant,
     ) -> Result<A::Response, Error> {
         if self.broker.is_none() {
-            self.broker = Some(self.find(deadline).await?);
+            self.broker =
+                Some(find_coordinator(&self.client, self.kind, &self.key, deadline).await?);
         }
         let outcome = (self
             .client
@@ -99,20 +101,25 @@ impl Coordinator {
         self.has_unanswered |= outcome.is_err();
         outcome
     }
+}
 
-    async fn find(&self, deadline: Instant) -> Result<Broker, Error> {
-        let build = |version| {
-            let request = FindCoordinatorRequest::default().with_key_type(self.kind as i8);
-            match version {
-                FIRST_BATCHED_VERSION.. => request.with_coordinator_keys(vec![text(&self.key)]),
-                _ => request.with_key(text(&self.key)),
-            }
-        };
-        let found = self.client.send(None, deadline, build).await?;
-        let (code, id, host, port) = match found.coordinators.first() {
-            Some(found) => (found.error_code, found.node_id, &found.host, found.port),
-            None => (found.error_code, found.node_id, &found.host, found.port),
-        };
-        Error::check(code).map(|()| Broker::new(*id, host, port))
-    }
+pub async fn find_coordinator(
+    client: &Client,
+    kind: CoordinatorKind,
+    key: &str,
+    deadline: Instant,
+) -> Result<Broker, Error> {
+    let build = |version| {
+        let request = FindCoordinatorRequest::default().with_key_type(kind as i8);
+        match version {
+            FIRST_BATCHED_FIND_VERSION.. => request.with_coordinator_keys(vec![text(key)]),
+            _ => request.with_key(text(key)),
+        }
+    };
+    let found = client.send(None, deadline, build).await?;
+    let (code, id, host, port) = match found.coordinators.first() {
+        Some(found) => (found.error_code, found.node_id, &found.host, found.port),
+        None => (found.error_code, found.node_id, &found.host, found.port),
+    };
+    Error::check(code).map(|()| Broker::new(*id, host, port))
 }

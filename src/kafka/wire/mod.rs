@@ -15,7 +15,10 @@ mod sasl;
 pub use cache::{Leader, MetadataByTopic, TopicMetadata};
 pub use client::{Client, timed_out};
 pub use connection::Connection;
-pub use coordinator::{Coordinator, CoordinatorKind, is_retriable, quick_backoff};
+pub use coordinator::{
+    Coordinator, CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, is_retriable,
+    quick_backoff,
+};
 use itertools::Itertools;
 
 use crate::model::TopicPartition;

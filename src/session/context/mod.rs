@@ -10,7 +10,7 @@ pub mod outbox;
 mod permits;
 mod summary;
 
-use std::{collections::BTreeMap, pin::Pin, sync::Arc};
+use std::{collections::BTreeMap, pin::Pin, sync::Arc, time::Duration};
 
 pub use cluster::ClusterWatch;
 pub use inbox::Inbox;
@@ -34,6 +34,9 @@ use crate::{
     },
     topics::Watcher,
 };
+
+/// Long enough to wait out a rebalance that has a dead member in it.
+pub const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What all sessions share.
 pub struct Services {

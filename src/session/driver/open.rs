@@ -15,15 +15,13 @@ use crate::{
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
-        context::SessionContext,
+        context::{OPEN_TIMEOUT, SessionContext},
         offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
         subscription::{Subscription, check_exists},
     },
     topics::{Catalog, View},
 };
 
-/// Long enough to wait out a rebalance that has a dead member in it.
-const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Prepared {

@@ -1,7 +1,5 @@
 //! What must hold before a queue session sends Opened.
 
-use std::time::Duration;
-
 use itertools::Itertools;
 use tokio::time::Instant;
 
@@ -11,12 +9,10 @@ use crate::{
     model::{GroupState, OffsetSpec, Problem, Protocol, Reason, text::shell_word},
     session::{
         api::{Notice, Source, Spec},
-        context::SessionContext,
+        context::{OPEN_TIMEOUT, SessionContext},
         subscription::check_exists,
     },
 };
-
-const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub async fn prepare(
     context: &SessionContext,

@@ -19,14 +19,14 @@ use crate::{
     session::{
         api::{Batch, Delivery, DeliveryConfig, Notice, RetrySchedule, Spec},
         fetch::{Selector, Verdict},
-        state::{Action, Actions, NoticeLimiter, OutputQueue, batch_framing, timed_out},
+        state::{
+            Action, Actions, BATCH_BYTES, NoticeLimiter, OutputQueue, RECORD_OVERHEAD_BYTES,
+            batch_framing, timed_out,
+        },
     },
 };
 
-const BATCH_BYTES: usize = 256 * 1024;
 const DECODE_BYTES: usize = 256 * 1024;
-/// The entries that track one record.
-const RECORD_OVERHEAD_BYTES: usize = 400;
 /// After the last ack can come: for dead letters and outputs.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 

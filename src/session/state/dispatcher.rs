@@ -24,7 +24,7 @@ use crate::{
     session::api::{self, Delivery, DeliveryConfig, Notice},
 };
 
-const BATCH_BYTES: usize = 256 * 1024;
+pub const BATCH_BYTES: usize = 256 * 1024;
 
 pub struct Dispatcher {
     config: DeliveryConfig,

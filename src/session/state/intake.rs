@@ -16,7 +16,7 @@ use crate::{kafka::ReaderEvent, model::Reason, session::api::Notice};
 /// Records that are fetched and not yet pending are asked for only up to this size.
 const QUEUE_BYTES: usize = 512 * 1024;
 /// The entries that track one record of the window, with their collections' spare capacity.
-const RECORD_OVERHEAD_BYTES: usize = 400;
+pub const RECORD_OVERHEAD_BYTES: usize = 400;
 
 #[derive(Default)]
 pub struct Intake {

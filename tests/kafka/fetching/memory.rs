@@ -80,7 +80,7 @@ async fn time_lags_on_200_partitions_of_padded_records_take_little_memory() {
     let before = server.process.peak_mebibytes();
     kafka
         .ask(
-            json!({"op": "litter", "prefix": group, "topic": topic, "count": 1, "partitions": 200}),
+            json!({"op": "create-idle-groups", "prefix": group, "topic": topic, "count": 1, "partitions": 200}),
         )
         .await;
     let has_all = |lag: &v1::GroupLag| time_lag_count(lag) == 200;

@@ -83,7 +83,7 @@ async fn the_budget_leaves_time_lags_for_later_and_never_offsets() {
     let (kafka, none, topic, group) = monitored(8, &["--lag-fetch-bytes", "0"]).await;
     kafka.fill(&topic, 0..8, 2).await;
     kafka
-        .ask(json!({"op": "litter", "prefix": group, "topic": topic, "count": 1, "partitions": 8}))
+        .ask(json!({"op": "create-idle-groups", "prefix": group, "topic": topic, "count": 1, "partitions": 8}))
         .await;
     let group = format!("{group}0");
     let lag = none.becomes(&group, LagStatus::Stopped).await;
@@ -134,7 +134,7 @@ async fn partial_commits_unknown_ids_and_narrowing_are_each_answered() {
     kafka.create(&other, 1).await;
     kafka.fill(&topic, 0..3, 5).await;
     kafka
-        .ask(json!({"op": "litter", "prefix": group, "topic": topic, "count": 3, "partitions": 2}))
+        .ask(json!({"op": "create-idle-groups", "prefix": group, "topic": topic, "count": 3, "partitions": 2}))
         .await;
     let first = format!("{group}0");
     kafka.commit(&first, &other, 0, "").await;

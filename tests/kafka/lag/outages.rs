@@ -15,7 +15,7 @@ async fn a_partition_without_a_leader_is_unknown_alone_and_an_outage_is_never_ze
     let server = Server::with(&kafka, &QUICK).await;
     kafka.fill("orders", 0..3, 5).await;
     kafka
-        .ask(json!({"op": "litter", "prefix": "g", "topic": "orders", "count": 1, "partitions": 3}))
+        .ask(json!({"op": "create-idle-groups", "prefix": "g", "topic": "orders", "count": 1, "partitions": 3}))
         .await;
     // Enough groups for calls to go straight to their coordinators, some of which then move.
     kafka.create_idle_groups("many", "orders", 20).await;

@@ -201,8 +201,10 @@ impl Kafka {
 
     /// Leaves `count` groups behind, numbered from 0, each with an offset for partition 0.
     pub async fn create_idle_groups(&self, prefix: &str, topic: &str, count: usize) {
-        self.ask(json!({"op": "litter", "prefix": prefix, "topic": topic, "count": count}))
-            .await;
+        self.ask(
+            json!({"op": "create-idle-groups", "prefix": prefix, "topic": topic, "count": count}),
+        )
+        .await;
     }
 
     /// The ids that start so.
