@@ -288,16 +288,20 @@ async fn a_full_budget_refuses_watches_and_sessions_but_not_the_operator() {
 }
 
 #[tokio::test]
-async fn idle_sessions_take_no_more_than_the_budget_counts_for_them() {
+async fn sessions_and_their_records_take_no_more_than_the_budget_counts() {
+    const RECORDS: usize = 100_000;
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
     // On a shared broker, other tests' topics and groups would take memory too.
     let kafka = Kafka::start(&[]).await;
     kafka.create("news", 1).await;
+    kafka.fill("news", [0], RECORDS).await;
     // Each worker thread has a stack and a heap of its own.
     let threads = [("TOKIO_WORKER_THREADS", "2")];
-    let server = Server::serving_in(&threads, &["--bootstrap-server", &kafka.address]).await;
+    let flags = ["--bootstrap-server", &kafka.address, "--lag-interval", "0"];
+    let server = Server::serving_in(&threads, &flags).await;
     server.ready().await;
-    let open = async |count| -> Vec<_> {
-        let sessions = stream::iter(0..count).map(|_| server.open(of_topic("news")));
+    let open_idle = async |count, open: v1::Open| -> Vec<_> {
+        let sessions = stream::iter(0..count).map(|_| server.open(open.clone()));
         sessions.buffer_unordered(10).collect().await
     };
     let usage = async || {
@@ -306,10 +310,34 @@ async fn idle_sessions_take_no_more_than_the_budget_counts_for_them() {
             server.process.heap_and_stack_bytes(),
         )
     };
-    let _first = open(100).await;
+    let check = |what: &str, before: (u64, u64), after: (u64, u64)| {
+        let (counted, taken) = (after.0 - before.0, after.1 - before.1);
+        assert!(
+            taken <= counted,
+            "{what} take {taken} bytes, and count as {counted}"
+        );
+    };
+
+    let mut sessions = Vec::new();
+    let broadcast = of_topic("news").broadcast("cast");
+    for (what, open) in [
+        ("groupless sessions", of_topic("news")),
+        ("broadcasts", broadcast),
+    ] {
+        sessions.extend(open_idle(100, open.clone()).await);
+        let before = usage().await;
+        sessions.extend(open_idle(300, open).await);
+        check(what, before, usage().await);
+    }
+
     let before = usage().await;
-    let _more = open(400).await;
-    let after = usage().await;
-    let (counted, taken) = (after.0 - before.0, after.1 - before.1);
-    assert!(taken <= counted, "{taken} bytes are counted as {counted}");
+    let open = of_topic("news").at_earliest().with(|open| {
+        open.ack_mode = v1::AckMode::Manual.into();
+        open.retry = Some(Default::default());
+    });
+    let holder = server
+        .open(open.windowed(|window| window.max_records = RECORDS as u32))
+        .await;
+    holder.receives(RECORDS).await;
+    check("records in flight", before, usage().await);
 }

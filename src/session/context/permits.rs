@@ -15,10 +15,10 @@ use crate::{
 const COMMON_HANDLES: usize = 16;
 const SPARE_THREADS: usize = 128;
 const SPARE_DESCRIPTORS: usize = 64;
-/// What an idle session takes.
-const GROUPLESS_SESSION_BYTES: usize = 64 * 1024;
+/// What an idle session takes, and an eighth more.
+const GROUPLESS_SESSION_BYTES: usize = 72 * 1024;
 /// The same with a thread and a librdkafka client.
-const GROUP_SESSION_BYTES: usize = 448 * 1024;
+const GROUP_SESSION_BYTES: usize = 512 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
