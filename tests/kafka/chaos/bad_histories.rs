@@ -503,3 +503,43 @@ fn a_repeat_is_put_down_to_its_cause() {
         );
     }
 }
+
+#[test]
+fn faults_in_a_row_keep_a_former_owner_from_learning_of_its_loss_unless_a_gap_parts_them() {
+    let stops_reading = LATER + 5000;
+    for (first_ends, expected) in [
+        (stops_reading, Cause::FormerOwner),
+        (LATER + 100, Cause::Unexplained),
+    ] {
+        let mut journal = good();
+        let late = Delivery {
+            at: stops_reading + 5000,
+            acked: None,
+            ..journal.assignments[1].deliveries[0].clone()
+        };
+        journal.assignments[0].end.1 = late.at;
+        for (fault, from, to) in [
+            (
+                Fault::ClientLink(LinkFault::RepliesLost),
+                LATER - 9000,
+                first_ends,
+            ),
+            (
+                Fault::Client(ClientFault::StopsReading),
+                stops_reading,
+                late.at,
+            ),
+        ] {
+            journal.fired.push(Fired {
+                fault,
+                target: Target::Client(0),
+                from,
+                to,
+                took_effect: true,
+            });
+        }
+        journal.assignments[0].deliveries.push(late);
+        let causes = Vec::from_iter(repeats(&journal).into_iter().map(|repeat| repeat.2));
+        assert_eq!(causes, [expected]);
+    }
+}

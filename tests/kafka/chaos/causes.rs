@@ -29,6 +29,16 @@ pub fn stream_faults<'a>(
     })
 }
 
+/// Since when the assignment's stream has been held up at `at`, by one fault or by several in a row.
+pub fn held_up_since(journal: &Journal, assignment: &Assignment, at: Millis) -> Option<Millis> {
+    let faults = stream_faults(journal, assignment, (at, at));
+    let from = faults.map(|fault| fault.from).min()?;
+    match from < at {
+        true => held_up_since(journal, assignment, from),
+        false => Some(from),
+    }
+}
+
 /// The faults that could keep the assignment's instance from Kafka between these times.
 pub fn server_faults<'a>(
     journal: &'a Journal,
@@ -71,9 +81,7 @@ pub fn interruption(
     let is_unheard = matches!(ending, Ending::Cancelled | Ending::Killed | Ending::Broken);
     let until = at + if is_unheard { CLIENT_RECOVERY_MS } else { 0 };
     // A client that is held up hears of its end late.
-    let since = stream_faults(journal, assignment, (at, at))
-        .map(|fault| fault.from)
-        .fold(at, Millis::min);
+    let since = held_up_since(journal, assignment, at).unwrap_or(at);
     let is_cut_off = server_faults(journal, assignment, (since, until)).count() > 0;
     let is_deleted =
         (journal.deleted.get(&*assignment.log.topic_id)).is_some_and(|&when| when <= until);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{
-    causes::{Interruption, interruption, least_commit, server_faults, stream_faults},
+    causes::{Interruption, held_up_since, interruption, least_commit, server_faults},
     journal::{Assignment, Delivery, Journal, Log, Role, name},
 };
 
@@ -99,8 +99,7 @@ fn is_forwarded(journal: &Journal, bounds: &Bounds, (assignment, nacked): Delive
 fn is_former_owner(journal: &Journal, (heir, _): Delivered, (former, late): Delivered) -> bool {
     let since_move = (heir.began, heir.began);
     let at_delivery = (late.at, late.at);
-    let is_held_up =
-        stream_faults(journal, former, at_delivery).any(|fault| fault.from <= heir.began);
+    let is_held_up = held_up_since(journal, former, late.at).is_some_and(|from| from <= heir.began);
     let is_cut_off = former.began < heir.began
         && server_faults(journal, former, since_move).count() > 0
         && server_faults(journal, former, at_delivery).count() > 0;
