@@ -20,7 +20,9 @@ use crate::{
     backoff::Backoff,
     kafka::{
         Client, Error, Fault,
-        wire::{CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, text},
+        wire::{
+            CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, first_coordinator, text,
+        },
     },
     model::Broker,
 };
@@ -146,7 +148,9 @@ impl GroupRequest for FindCoordinators {
             let find = |group: String| async move {
                 find_coordinator(client, CoordinatorKind::Group, &group, deadline).await
             };
-            return Ok(one_by_one(groups, find).await);
+            let mut found = one_by_one(&groups[1..], find).await;
+            found.insert(groups[0].clone(), first_coordinator(&response));
+            return Ok(found);
         }
         let brokers = response.coordinators.iter().map(|found| {
             let broker = Error::check(found.error_code)

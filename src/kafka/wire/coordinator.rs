@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use kafka_protocol::{ResponseError, messages::FindCoordinatorRequest};
+use kafka_protocol::{
+    ResponseError,
+    messages::{FindCoordinatorRequest, FindCoordinatorResponse},
+};
 use tokio::time::{Instant, sleep};
 
 use super::{Client, text};
@@ -116,7 +119,11 @@ pub async fn find_coordinator(
             _ => request.with_key(text(key)),
         }
     };
-    let found = client.send(None, deadline, build).await?;
+    first_coordinator(&client.send(None, deadline, build).await?)
+}
+
+/// From a response of any version.
+pub fn first_coordinator(found: &FindCoordinatorResponse) -> Result<Broker, Error> {
     let (code, id, host, port) = match found.coordinators.first() {
         Some(found) => (found.error_code, found.node_id, &found.host, found.port),
         None => (found.error_code, found.node_id, &found.host, found.port),

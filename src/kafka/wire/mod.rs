@@ -16,8 +16,8 @@ pub use cache::{Leader, MetadataByTopic, TopicMetadata};
 pub use client::{Client, timed_out};
 pub use connection::Connection;
 pub use coordinator::{
-    Coordinator, CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, is_retriable,
-    quick_backoff,
+    Coordinator, CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, first_coordinator,
+    is_retriable, quick_backoff,
 };
 use itertools::Itertools;
 
