@@ -85,11 +85,11 @@ impl Kafka {
         Self::around(vec![Node::new("", settings)]).await
     }
 
-    /// Clients that begin at the proxy stay on it.
+    /// Clients that begin at the proxy stay on it. It is a relay, so it can change replies.
     pub async fn behind_proxy() -> (Self, Proxy) {
         let mut kafka = Self::stopped(&[]).await;
         let address = format!("127.0.0.1:{}", free_port());
-        let proxy = Proxy::to(&[&address]).await;
+        let proxy = Proxy::relay(&address).await;
         kafka.nodes[0].listen("PROXIED", "PLAINTEXT", &address, &proxy.address);
         kafka.resume().await;
         (kafka, proxy)

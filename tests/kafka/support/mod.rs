@@ -34,7 +34,7 @@ pub use nginx::Nginx;
 pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
 pub use prometheus::{Prometheus, RULES};
-pub use proxy::{END_TXN, LinkState, Proxy};
+pub use proxy::{END_TXN, KafkaReply, LinkState, Proxy};
 pub use registry::{MockRegistry, framed, real_registry};
 pub use server::{Server, topicwire};
 #[allow(unused_imports, reason = "only the benchmarks use it")]

@@ -1,6 +1,8 @@
-//! A TCP proxy on loopback that can delay, fall silent and reset.
+//! A TCP proxy on loopback that can delay, slow down, fall silent and reset. As a relay in front of
+//! Kafka, it can also change the broker's replies.
 
 use std::{
+    collections::HashMap,
     io,
     sync::{
         Arc, Mutex, OnceLock, Weak,
@@ -9,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Buf;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
@@ -28,14 +31,44 @@ pub const END_TXN: i16 = 26;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LinkState {
     pub delay: Duration,
+    /// For each connection and direction.
+    pub bytes_per_second: Option<u32>,
     pub holds_requests: bool,
     pub holds_replies: bool,
     /// A Kafka API key. Such a request arrives, and its connection breaks in place of the reply.
     pub loses_replies_to: Option<i16>,
 }
 
+/// A reply of Kafka's, on its way through a relay.
+pub struct KafkaReply<'a> {
+    pub api_key: i16,
+    pub version: i16,
+    /// What follows the correlation id. In flexible versions of every API but ApiVersions, the first
+    /// byte is the header's count of tagged fields.
+    pub body: &'a mut Vec<u8>,
+}
+
+type ReplyEditor = Box<dyn FnMut(KafkaReply) + Send>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Requests,
+    Replies,
+}
+
+impl Direction {
+    fn is_held(self, link: &LinkState) -> bool {
+        match self {
+            Self::Requests => link.holds_requests,
+            Self::Replies => link.holds_replies,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Connection {
+    /// In a relay, the API key and version of each unanswered request, by its correlation id.
+    unanswered: Mutex<HashMap<i32, (i16, i16)>>,
     first_bytes: OnceLock<Vec<u8>>,
     reset: CancellationToken,
     loses_next_reply: AtomicBool,
@@ -43,6 +76,8 @@ struct Connection {
 
 #[derive(Default)]
 struct Shared {
+    is_relay: bool,
+    editor: Mutex<Option<ReplyEditor>>,
     link_state: watch::Sender<LinkState>,
     accepted_count: AtomicUsize,
     affected_count: AtomicUsize,
@@ -58,12 +93,25 @@ pub struct Proxy {
 impl Proxy {
     /// Sends connections to each of `targets` in turn.
     pub async fn to(targets: &[&str]) -> Self {
+        Self::start(targets, Shared::default())
+    }
+
+    /// Carries whole frames of Kafka's protocol, so the broker's listener must be plain.
+    pub async fn relay(broker: &str) -> Self {
+        let shared = Shared {
+            is_relay: true,
+            ..Shared::default()
+        };
+        Self::start(&[broker], shared)
+    }
+
+    fn start(targets: &[&str], shared: Shared) -> Self {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let listener = socket.listen(4096).unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let targets: Vec<_> = targets.iter().map(|target| target.to_string()).collect();
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::new(shared);
         let ours = shared.clone();
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
@@ -91,6 +139,12 @@ impl Proxy {
         self.shared.link_state.send_replace(link_state);
     }
 
+    /// Shows every reply from now on to `edit`, in place of any earlier editor.
+    pub fn edit_replies(&self, edit: impl FnMut(KafkaReply) + Send + 'static) {
+        assert!(self.shared.is_relay);
+        *self.shared.editor.lock().unwrap() = Some(Box::new(edit));
+    }
+
     /// The connections stay open, and carry nothing more.
     pub fn freeze(&self) {
         self.set(LinkState {
@@ -104,7 +158,7 @@ impl Proxy {
         self.shared.accepted_count.load(Ordering::Relaxed)
     }
 
-    /// How often bytes have been delayed or held, or a connection reset.
+    /// How often bytes have been delayed, slowed or held, or a connection reset.
     pub fn affected_count(&self) -> usize {
         self.shared.affected_count.load(Ordering::Relaxed)
     }
@@ -143,8 +197,8 @@ impl Shared {
         let (from_near, to_near) = near.split();
         let (from_far, to_far) = far.split();
         tokio::select! {
-            ended = self.forward(&connection, from_near, to_far, |link| link.holds_requests) => ended,
-            ended = self.forward(&connection, from_far, to_near, |link| link.holds_replies) => ended,
+            ended = self.forward(&connection, from_near, to_far, Direction::Requests) => ended,
+            ended = self.forward(&connection, from_far, to_near, Direction::Replies) => ended,
             () = connection.reset.cancelled() => near.set_zero_linger().and(far.set_zero_linger()),
         }
     }
@@ -154,23 +208,27 @@ impl Shared {
         connection: &Connection,
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
-        is_held: fn(&LinkState) -> bool,
+        direction: Direction,
     ) -> io::Result<()> {
-        let mut buffer = vec![0; 64 << 10];
+        let mut bytes = Vec::with_capacity(64 << 10);
         let mut link_state = self.link_state.subscribe();
         loop {
-            let read = from.read(&mut buffer).await;
+            bytes.clear();
+            let read = if self.is_relay {
+                read_frame(&mut from, &mut bytes).await
+            } else {
+                from.read_buf(&mut bytes).await
+            };
             let now = *link_state.borrow();
-            if is_held(&now) || !now.delay.is_zero() {
+            if direction.is_held(&now) || !now.delay.is_zero() {
                 self.affected_count.fetch_add(1, Ordering::Relaxed);
                 tokio::time::sleep(now.delay).await;
-                drop(link_state.wait_for(|state| !is_held(state)).await);
+                drop(link_state.wait_for(|state| !direction.is_held(state)).await);
             }
-            let bytes = &buffer[..read?];
-            if bytes.is_empty() {
+            if read? == 0 {
                 return Ok(());
             }
-            connection.first_bytes.get_or_init(|| bytes.into());
+            connection.first_bytes.get_or_init(|| bytes.clone());
             let is_it = |key: i16| {
                 let size = (bytes.len() as i32 - 4).to_be_bytes();
                 bytes.starts_with(&[&size[..], &key.to_be_bytes()].concat())
@@ -181,7 +239,51 @@ impl Shared {
                 self.affected_count.fetch_add(1, Ordering::Relaxed);
                 return Ok(());
             }
-            to.write_all(bytes).await?;
+            if self.is_relay {
+                self.relay_frame(connection, direction, &mut bytes);
+            }
+            self.write_paced(&mut to, &bytes).await?;
         }
     }
+
+    fn relay_frame(&self, connection: &Connection, direction: Direction, frame: &mut Vec<u8>) {
+        let mut unanswered = connection.unanswered.lock().unwrap();
+        let mut header = &frame[4..];
+        if direction == Direction::Requests {
+            let request = (header.get_i16(), header.get_i16());
+            unanswered.insert(header.get_i32(), request);
+        } else if let Some((api_key, version)) = unanswered.remove(&header.get_i32())
+            && let Some(edit) = &mut *self.editor.lock().unwrap()
+        {
+            let body = &mut frame.split_off(8);
+            edit(KafkaReply {
+                api_key,
+                version,
+                body,
+            });
+            frame[..4].copy_from_slice(&(body.len() as i32 + 4).to_be_bytes());
+            frame.append(body);
+        }
+    }
+
+    async fn write_paced(&self, to: &mut WriteHalf<'_>, mut bytes: &[u8]) -> io::Result<()> {
+        const PIECES_PER_SECOND: u32 = 20;
+        let rate = || self.link_state.borrow().bytes_per_second;
+        while let Some(rate) = rate().filter(|_| !bytes.is_empty()) {
+            let size = bytes.len().min(rate.div_ceil(PIECES_PER_SECOND) as usize);
+            self.affected_count.fetch_add(1, Ordering::Relaxed);
+            tokio::time::sleep(Duration::from_secs(size as u64) / rate).await;
+            to.write_all(&bytes[..size]).await?;
+            bytes = &bytes[size..];
+        }
+        to.write_all(bytes).await
+    }
+}
+
+/// The frame includes its four bytes of size.
+async fn read_frame(from: &mut ReadHalf<'_>, frame: &mut Vec<u8>) -> io::Result<usize> {
+    let size = from.read_u32().await?;
+    frame.extend(size.to_be_bytes());
+    frame.resize(4 + size as usize, 0);
+    from.read_exact(&mut frame[4..]).await
 }
