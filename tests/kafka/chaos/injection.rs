@@ -212,7 +212,7 @@ impl LinkFault {
             delay: Duration::from_millis(if self == Self::Delay { 150 } else { 0 }),
             holds_requests: self == Self::RequestsHeld,
             holds_replies: matches!(self, Self::RepliesHeld | Self::RepliesLost),
-            loses_replies_to: None,
+            ..LinkState::default()
         };
         if self != Self::Reset {
             proxies.iter().for_each(|proxy| proxy.set(link_state));
