@@ -45,6 +45,8 @@ pub enum Fault {
     /// Of a commit: one partition's, or that of all together.
     MetadataTooLarge,
     QueueFull,
+    /// Nothing was sent, since a quota or the link allows no more for now.
+    Deferred,
     /// A transaction is aborted, and cannot be written again.
     TransactionLost,
     /// A transaction may or may not be committed.

@@ -36,13 +36,15 @@ use super::{
     driver::THROTTLED_POLL_INTERVAL,
     fetch::{SchemaLookups, Selector},
     permissions::SessionPermissions,
-    state::{Action, Destination, FailedRecord, ForwardOutcome, NoticeLimiter, WallClock},
+    state::{
+        Action, Destination, FailedRecord, ForwardOutcome, NoticeLimiter, OutputOutcome, WallClock,
+    },
     subscription::Subscription,
     writer::{DeadLetterLog, Writer},
 };
 use crate::{
     access::Caller,
-    kafka::{self, MetadataByTopic, ShareKey, ShareMember, ShareSession},
+    kafka::{MetadataByTopic, ShareKey, ShareMember, ShareSession},
     memory::{RecordReservation, Reservation},
     model::{Broker, Problem, Reason, SchemaId, TopicIdPartition},
     schemas::Lookup,
@@ -54,7 +56,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 enum Completion {
     Leaders(MetadataByTopic),
-    Produced(Vec<Result<(), kafka::Error>>),
+    Produced(Vec<OutputOutcome>),
     Forwarded(Vec<FailedRecord>, Vec<ForwardOutcome>),
     Schema(SchemaId, Lookup),
     HeldUp(Option<Notice>),

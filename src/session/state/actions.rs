@@ -100,7 +100,12 @@ pub enum ForwardOutcome {
     AlreadyStored,
     /// With the cause. It may be stored all the same.
     Failed(String),
+    /// A transaction has no room for it yet, which is no failure.
+    Deferred,
 }
+
+/// What a write has done with one ack's outputs.
+pub type OutputOutcome = Result<(), crate::kafka::Error>;
 
 /// In the order in which they must be performed.
 #[derive(Default)]

@@ -122,6 +122,10 @@ impl Forwarder {
                     )));
                     partitions.settle(now, key);
                 }
+                ForwardOutcome::Deferred => {
+                    partitions.transition(now, key, Transition::WriteDeferred);
+                    self.not_before = Some(now + DELAY_AFTER_FAILURE);
+                }
                 ForwardOutcome::Failed(cause) => {
                     let next_write = now + RetrySchedule::default_delay(failures.saturating_add(1));
                     let waits_in_place = due.filter(|&due| due <= next_write);

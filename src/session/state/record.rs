@@ -70,6 +70,7 @@ pub enum Transition {
     DeadLetter(Arc<str>),
     ToRetryTopic,
     WriteStarted,
+    WriteDeferred,
     WriteFailed,
 }
 
@@ -201,7 +202,8 @@ impl PendingRecord {
                 let delay = RetrySchedule::default_delay(failures);
                 Forwarding(to, failures, WriteStep::Backoff(now + delay))
             }
-            (Forwarding(to, failures, WriteStep::Backoff(_)), BackoffEnded) => {
+            (Forwarding(to, failures, WriteStep::Writing), WriteDeferred)
+            | (Forwarding(to, failures, WriteStep::Backoff(_)), BackoffEnded) => {
                 Forwarding(to, failures, WriteStep::Queued)
             }
             (state, transition) => unreachable!("{transition:?} of a record that is {state:?}"),

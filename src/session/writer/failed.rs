@@ -18,7 +18,8 @@ use crate::{
 
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Logs one dead letter a second, and counts the others.
+/// Logs one dead letter a second, and counts the others. A nack's reason is left out, since it can
+/// hold the record's contents.
 #[derive(Default)]
 pub struct DeadLetterLog {
     last: Option<Instant>,
@@ -37,7 +38,6 @@ impl DeadLetterLog {
             partition = failed.partition.name.index,
             offset = failed.offset,
             attempts = failed.attempts,
-            cause = &*failed.reason,
             not_logged = std::mem::take(&mut self.not_logged),
             "dead letter"
         );
@@ -117,6 +117,7 @@ impl<'a> Writer<'a> {
             let outcome = |(outcome, was_needed): (Result<(), kafka::Error>, bool)| match outcome {
                 _ if !was_needed => ForwardOutcome::AlreadyStored,
                 Ok(()) => ForwardOutcome::Stored,
+                Err(error) if error.fault == Fault::Deferred => ForwardOutcome::Deferred,
                 Err(error) => ForwardOutcome::Failed(format!("topic {name}: {error}")),
             };
             outcomes.into_iter().zip(needs_copy).map(outcome).collect()
@@ -140,7 +141,7 @@ impl DeadLetterLog {
         };
         for (failed, outcome) in records.iter().zip(outcomes) {
             match outcome {
-                ForwardOutcome::AlreadyStored => {}
+                ForwardOutcome::AlreadyStored | ForwardOutcome::Deferred => {}
                 ForwardOutcome::Failed(_) => counter.add_to("failed", 1),
                 ForwardOutcome::Stored => counter.add_to("stored", 1),
             }
@@ -152,7 +153,7 @@ impl DeadLetterLog {
                     client_id,
                     records: [(failed.offset, &failed.record)].into_iter(),
                 };
-                spans::dead_lettered(batch, spec.kind.lasting_name(), &failed.reason);
+                spans::dead_lettered(batch, spec.kind.lasting_name(), "dead letter");
             }
         }
     }
