@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     description::{require_consumers, unreadable_members},
-    metadata::{rewritten, set_offsets, stored_offset},
+    metadata::{CommitMetadata, set_offsets},
     usage::has_open_commit,
 };
 use crate::{
@@ -141,12 +141,13 @@ pub async fn commit_initial_offsets(
     }
     let starts = admin.offsets_at(&lacking, initial.start, initial.isolation, deadline);
     let starts = require_all(&lacking, starts.await)?.into_iter();
-    let stored = |(partition, position)| {
-        let (partition, stored) = stored_offset(initial.catalog, partition, position, None, None);
-        (
-            partition,
-            rewritten(&stored, |_, metadata, _| metadata.filter = initial.filter),
-        )
+    let stored = |(partition, position): (TopicPartition, _)| {
+        let topic = initial.catalog.get(&partition.topic);
+        let metadata = CommitMetadata {
+            filter: initial.filter,
+            ..CommitMetadata::of_topic(topic.and_then(|topic| topic.id))
+        };
+        (partition, metadata.into_stored_offset(position))
     };
     let offsets = starts.map(stored).collect();
     let outcomes = set_offsets(admin, group, offsets, deadline).await;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{
     CommitMetadata, Groups,
     description::{describe, not_found, refuse_share_group},
-    is_of_retry_topic,
+    is_by_topicwire, is_of_retry_topic,
     metadata::{ResetMark, progress_map, rewritten, set_offsets, stored_offset},
     offset_backup,
     retry::{retry_until, topics},
@@ -18,7 +18,7 @@ use crate::{
     kafka::{Fault, Watermarks},
     model::{
         AclFilter, FetchPosition, Filter, GroupState, Isolation, OffsetSpec, Problem, Reason,
-        ResumeOffset, StoredOffsets, Topic, TopicId, TopicPartition,
+        ResumeOffset, StoredOffset, StoredOffsets, Topic, TopicId, TopicPartition,
     },
     topics::Catalog,
 };
@@ -102,35 +102,7 @@ impl Groups {
         let plan = |partition| target.plan(partition, &old, &catalog, &bounds);
         let mut changes: Vec<_> = partitions.into_iter().map(plan).collect();
 
-        let at_ms = Timestamp::now().as_millisecond();
-        let count = changes.iter().filter(|change| change.new.is_ok()).count();
-        let stored = |change: &Change| {
-            let position = *change.new.as_ref().ok()?;
-            let earlier = match target {
-                Target::Restore(commits) => commits.get(&change.partition),
-                _ => None,
-            };
-            let old = old.get(&change.partition).or(earlier);
-            let mark = ResetMark {
-                at_ms,
-                count,
-                old_offset: change.old,
-            };
-            let (partition, mut stored) = stored_offset(
-                &catalog,
-                change.partition.clone(),
-                position,
-                old,
-                Some(mark),
-            );
-            if let Some(earlier) = earlier.filter(|_| !change.clamped) {
-                stored = rewritten(&stored, |_, metadata, map| {
-                    *map = progress_map(earlier, metadata.topic_id)
-                });
-            }
-            Some((partition, stored))
-        };
-        let new: Vec<_> = changes.iter().filter_map(stored).collect();
+        let new = target.commits(&mut changes, &old, &catalog);
         let Some(cause) = cause.filter(|_| !new.is_empty()) else {
             return Ok(Reset {
                 changes,
@@ -257,6 +229,48 @@ impl Target {
         (!partitions.is_empty())
             .then_some(partitions)
             .ok_or(if_none)
+    }
+
+    /// The commits that make `changes`. One whose progress map would not fit becomes a failure.
+    fn commits(
+        &self,
+        changes: &mut [Change],
+        old: &StoredOffsets,
+        catalog: &Catalog,
+    ) -> Vec<(TopicPartition, StoredOffset)> {
+        let at_ms = Timestamp::now().as_millisecond();
+        let commit = |change: &Change, count| {
+            let partition = &change.partition;
+            let earlier = match self {
+                Self::Restore(commits) => commits.get(partition),
+                _ => None,
+            };
+            let mark = ResetMark {
+                at_ms,
+                count,
+                old_offset: change.old,
+            };
+            // Another client's commit has dropped the filter and the pauses, which an undo restores.
+            let old = old.get(partition).filter(|old| is_by_topicwire(old));
+            let old = old.or(earlier);
+            let stored = stored_offset(catalog, partition, change.new.clone()?, old, mark);
+            match earlier.filter(|_| !change.clamped) {
+                None => Ok(stored),
+                Some(earlier) => rewritten(partition, &stored, |_, metadata, map| {
+                    *map = progress_map(earlier, metadata.topic_id)
+                }),
+            }
+        };
+        // Each mark counts the commits that are made, so the failures must be known first.
+        let most = changes.len();
+        for change in changes.iter_mut() {
+            if let Err(problem) = commit(change, most) {
+                change.new = Err(problem);
+            }
+        }
+        let count = changes.iter().filter(|change| change.new.is_ok()).count();
+        let made = |change: &Change| Some((change.partition.clone(), commit(change, count).ok()?));
+        changes.iter().filter_map(made).collect()
     }
 
     fn plan(

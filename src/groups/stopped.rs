@@ -49,16 +49,12 @@ impl Groups {
         })
     }
 
-    /// It counts as a reset, so that it can be undone.
-    pub async fn skip_stopped(
-        &self,
-        id: &str,
+    /// The commit that [`Self::skip_stopped`] makes. It counts as a reset, so that it can be undone.
+    pub fn commit_of_skip(
         (partition, old): (&TopicIdPartition, &StoredOffset),
         (offset, skip): (i64, Skip),
-        cause: &str,
-        deadline: Instant,
-    ) -> Result<(), Problem> {
-        let new = rewritten(old, |position, metadata, map| {
+    ) -> Result<StoredOffset, Problem> {
+        rewritten(&partition.name, old, |position, metadata, map| {
             metadata.topic_id = partition.topic_id;
             metadata.reset = Some(ResetMark {
                 at_ms: Timestamp::now().as_millisecond(),
@@ -69,10 +65,35 @@ impl Groups {
                 Skip::Advance(next) => *position = next,
                 Skip::Mark(leader_epoch) => map.mark_skipped(offset, leader_epoch),
             }
-        });
+        })
+    }
+
+    pub async fn skip_stopped(
+        &self,
+        id: &str,
+        (partition, old): (&TopicIdPartition, &StoredOffset),
+        skip: (i64, Skip),
+        cause: &str,
+        deadline: Instant,
+    ) -> Result<(), Problem> {
+        let new = Self::commit_of_skip((partition, old), skip)?;
         offset_backup::log("skipping a record", id, [(&partition.name, old)], cause);
         self.store(id, vec![(partition.name.clone(), new)], deadline)
             .await
+    }
+
+    /// The commits that [`Self::pause_stopped`] makes. Fails if any has no room for the change.
+    pub fn commits_of_pause<'a>(
+        commits: impl IntoIterator<Item = (&'a TopicPartition, &'a StoredOffset)>,
+        change: &Arc<PauseChange>,
+    ) -> Result<Vec<(TopicPartition, StoredOffset)>, Problem> {
+        let changed = |(partition, old): (&TopicPartition, _)| {
+            let new = rewritten(partition, old, |_, metadata, _| {
+                metadata.pauses.merge(change);
+            });
+            Ok((partition.clone(), new?))
+        };
+        commits.into_iter().map(changed).collect()
     }
 
     pub async fn pause_stopped(
@@ -82,13 +103,7 @@ impl Groups {
         change: &Arc<PauseChange>,
         deadline: Instant,
     ) -> Result<(), Problem> {
-        let changed = |(partition, old): (&TopicPartition, _)| {
-            let new = rewritten(old, |_, metadata, _| {
-                metadata.pauses.merge(change);
-            });
-            (partition.clone(), new)
-        };
-        self.store(id, commits.into_iter().map(changed).collect(), deadline)
+        self.store(id, Self::commits_of_pause(commits, change)?, deadline)
             .await
     }
 

@@ -294,6 +294,54 @@ async fn a_window_too_large_for_the_map_is_filled_and_the_repeats_are_announced(
     );
 }
 
+/// Leaves a stopped group whose commit has under 200 bytes to spare. Returns what is not acked.
+async fn fill_map(kafka: &Kafka, server: &Server, topic: &str) -> Vec<i64> {
+    const RECORDS: u64 = 23_000;
+    kafka.fill(topic, [0], RECORDS as usize).await;
+    let open = of_topic(topic).in_group(topic);
+    let open = open.with(|open| open.drain_timeout = millis(0));
+    let open = open.windowed(|window| window.max_records = RECORDS as u32);
+    let session = server.open(open).await;
+    session.receives(RECORDS as usize).await;
+    let is_acked = |id: &u64| *id > 2 && is_one_in(2, id);
+    session.ack((1..=RECORDS).filter(is_acked)).await;
+    assert_eq!(session.close().await.notices("PROGRESS_NOT_STORED"), []);
+    let (_, metadata) = kafka.commits(topic).await.into_values().next().unwrap();
+    assert!(metadata.len() > 4096 - 200, "{}", metadata.len());
+    let unacked = (1..=RECORDS).filter(|id| !is_acked(id));
+    unacked.map(|id| id as i64 - 1).collect()
+}
+
+#[tokio::test]
+async fn a_command_in_a_stopped_group_keeps_a_nearly_full_map_or_is_refused() {
+    let (kafka, server, topic) = stage(1).await;
+    let unacked = fill_map(kafka, &server, &topic).await;
+    let run = async |words: &str| {
+        let words = format!("groups {words} {topic} --execute");
+        server.run(&words).await
+    };
+    let is_refused = async |words: &str| {
+        let before = kafka.commits(&topic).await;
+        let refusal = run(words).await.unwrap_err();
+        assert!(refusal.contains("PROGRESS_MAP_FULL"), "{refusal}");
+        assert_eq!(kafka.commits(&topic).await, before);
+    };
+    let pause = |length| format!("pause --reason {}", "x".repeat(length));
+    let skip = format!("skip --topic {topic} --partition 0 --offset 1");
+    is_refused(&pause(200)).await;
+
+    // This pause leaves too little room for the mark of a skip.
+    let (_, metadata) = kafka.commits(&topic).await.into_values().next().unwrap();
+    run(&pause((4096 - metadata.len() - 45) * 3 / 4))
+        .await
+        .unwrap();
+    is_refused(&skip).await;
+    run("resume").await.unwrap();
+    run(&skip).await.unwrap();
+    let expected = Vec::from_iter(unacked.into_iter().filter(|&offset| offset != 1));
+    assert!(rest(&server, &topic, &topic).await == expected);
+}
+
 #[tokio::test]
 async fn a_broker_that_takes_little_metadata_costs_repeats_and_never_a_commit() {
     let kafka = Kafka::start(&["offset.metadata.max.bytes=20"]).await;

@@ -64,8 +64,8 @@ impl CommitMetadata {
         self.with_map(position, &map, usize::MAX).0
     }
 
-    /// Leaves out what does not fit in `max_bytes`: first the words for earlier releases, then the
-    /// map's highest offsets, and at last everything. Also returns the part of the map left out.
+    /// Leaves out what does not fit in `max_bytes`: first the map's highest offsets, and at last
+    /// everything. Also returns the part of the map left out.
     pub fn with_map(
         self,
         position: FetchPosition,
@@ -105,11 +105,8 @@ impl CommitMetadata {
         };
         let room = max_bytes.saturating_sub(text.len() + 1 + MAP.len());
         let (encoded, end) = map::encode(map, base, room);
-        let encoded = encoded.map(|encoded| format!("{MAP}{encoded}"));
-        for word in encoded.into_iter().chain(range_lists::words(map)) {
-            if text.len() + 1 + word.len() <= max_bytes {
-                text = text + " " + &word;
-            }
+        if let Some(encoded) = encoded {
+            text = format!("{text} {MAP}{encoded}");
         }
         let metadata = Some(text.into_bytes()).filter(|text| text.len() <= max_bytes);
         let metadata = metadata.unwrap_or_default();
@@ -298,7 +295,7 @@ mod tests {
     }
 
     #[test]
-    fn suspects_and_attempts_are_written_and_read_as_documented() {
+    fn suspects_and_attempts_are_read_as_documented_and_stored_again_as_a_map() {
         let text = b"topicwire/1 suspect=5-9,12 attempts=5:2,9-10:1";
         let map = progress_map(&at_5(text), None);
         let state = |offset| map.retry_state(offset);
@@ -309,7 +306,8 @@ mod tests {
             [2, 0, 1, 1, 0]
         );
         let (written, _) = CommitMetadata::default().with_map(FetchPosition::at(5), &map, 4096);
-        assert!(written.metadata.ends_with(&text[MARK.len()..]));
+        assert_eq!(progress_map(&written, None), map);
+        assert_eq!(written.metadata.split(|&byte| byte == b' ').count(), 2);
         let garbled = b"topicwire/1 suspect=-,x,1-2-3,9-8 attempts=5,:,5:-1";
         assert!(progress_map(&at_5(garbled), None).is_empty());
     }

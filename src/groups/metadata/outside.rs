@@ -1,4 +1,9 @@
 //! Commits that are made from outside a session.
+//!
+//! Invariant: such a commit is refused rather than stored with a part of its progress map, or
+//! without its filter, its pauses or its mark of a retry topic.
+
+use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
@@ -6,8 +11,8 @@ use super::{CommitMetadata, ResetMark, progress_map};
 use crate::{
     kafka::{self, Admin, Fault},
     model::{
-        FetchPosition, ProgressMap, RetryBacklog, SessionNotes, StoredOffset, TopicPartition,
-        limits,
+        FetchPosition, Problem, ProgressMap, Reason, RetryBacklog, SessionNotes, StoredOffset,
+        TopicPartition, limits,
     },
     topics::Catalog,
 };
@@ -15,11 +20,11 @@ use crate::{
 /// It has no progress map. It keeps the pauses and the filter of `old`, and its mark of a retry topic.
 pub fn stored_offset(
     catalog: &Catalog,
-    partition: TopicPartition,
+    partition: &TopicPartition,
     position: FetchPosition,
     old: Option<&StoredOffset>,
-    reset: Option<ResetMark>,
-) -> (TopicPartition, StoredOffset) {
+    reset: ResetMark,
+) -> StoredOffset {
     let old = old
         .map(|old| CommitMetadata::read(&old.metadata))
         .unwrap_or_default();
@@ -30,28 +35,36 @@ pub fn stored_offset(
         },
         pauses: old.pauses,
         filter: old.filter,
-        reset,
+        reset: Some(reset),
         ..CommitMetadata::of_topic(catalog.get(&partition.topic).and_then(|topic| topic.id))
     };
-    (partition, metadata.into_stored_offset(position))
+    metadata.into_stored_offset(position)
 }
 
-/// A commit with some of it changed, and the rest as it was.
+/// A commit with some of it changed, and the rest as it was. Fails if that does not fit.
 pub fn rewritten(
+    partition: &TopicPartition,
     old: &StoredOffset,
     change: impl FnOnce(&mut FetchPosition, &mut CommitMetadata, &mut ProgressMap),
-) -> StoredOffset {
+) -> Result<StoredOffset, Problem> {
     let mut position = old.position;
     let mut metadata = CommitMetadata::read(&old.metadata);
     let mut map = progress_map(old, metadata.topic_id);
     change(&mut position, &mut metadata, &mut map);
     let map = map.within(position.offset..i64::MAX);
-    metadata
-        .with_map(position, &map, limits::COMMIT_METADATA_BYTES)
-        .0
+    let (new, left_out) = metadata.with_map(position, &map, limits::COMMIT_METADATA_BYTES);
+    if left_out.is_empty() && !new.metadata.is_empty() {
+        return Ok(new);
+    }
+    Err(Reason::ProgressMapFull.because(format!(
+        "the commit of {partition} has no room for this change beside its progress map, so the \
+         group would repeat records. Let a worker go on first, or give the map up with `groups \
+         reset --to {}` for that partition",
+        position.offset
+    )))
 }
 
-/// Leaves the metadata out if the brokers take too little of it.
+/// Where the brokers take too little metadata, a commit goes without, unless the group needs it.
 pub async fn set_offsets(
     admin: &Admin,
     group: &str,
@@ -59,14 +72,24 @@ pub async fn set_offsets(
     deadline: Instant,
 ) -> Result<Vec<(TopicPartition, Result<(), kafka::Error>)>, kafka::Error> {
     let outcomes = admin.set_offsets(group, offsets.clone(), deadline).await?;
-    let mut errors = outcomes
-        .iter()
-        .filter_map(|(_, outcome)| outcome.as_ref().err());
-    if !errors.any(|error| error.fault == Fault::MetadataTooLarge) {
-        return Ok(outcomes);
+    let mut outcomes = BTreeMap::from_iter(outcomes);
+    offsets.retain(|(partition, stored)| {
+        matches!(outcomes.get(partition), Some(Err(error)) if error.fault == Fault::MetadataTooLarge)
+            && !needs_metadata(stored)
+    });
+    if !offsets.is_empty() {
+        for (_, stored) in &mut offsets {
+            stored.metadata.clear();
+        }
+        outcomes.extend(admin.set_offsets(group, offsets, deadline).await?);
     }
-    offsets
-        .iter_mut()
-        .for_each(|(_, stored)| stored.metadata.clear());
-    admin.set_offsets(group, offsets, deadline).await
+    Ok(outcomes.into_iter().collect())
+}
+
+fn needs_metadata(stored: &StoredOffset) -> bool {
+    let metadata = CommitMetadata::read(&stored.metadata);
+    metadata.filter.is_some()
+        || metadata.notes.retry_backlog.is_some()
+        || metadata.pauses.changes().next().is_some()
+        || !progress_map(stored, metadata.topic_id).is_empty()
 }
