@@ -15,7 +15,7 @@ use super::{
     state::Stats,
 };
 use crate::{
-    access::Caller,
+    access::{AUDIT, Caller},
     kafka::SharedNotify,
     model::{Problem, Reason},
 };
@@ -79,6 +79,19 @@ impl Sessions {
             .acquire(&caller, spec.kind.resumes_from_commits())?;
         let id = format!("{:016x}", fastrand::u64(..));
         let group = spec.kind.group_id();
+        if spec.kind.resumes_from_commits() || matches!(spec.kind, SessionKind::Queue(_)) {
+            // What this session acks, the group's other workers never get.
+            tracing::info!(
+                target: AUDIT,
+                caller = caller.name(),
+                peer = caller.peer(),
+                method = "Subscribe",
+                group,
+                client = spec.client_id,
+                session = id,
+                "committing for a group"
+            );
+        }
         let span = tracing::info_span!(
             "session",
             id,

@@ -108,6 +108,7 @@ async fn consume_begins_at_an_offset_or_a_time() {
     for (flags, expected) in [
         ("--partition 1 --from 1", &[1, 2][..]),
         ("--from 2", &[2, 2]),
+        ("--partition 1", &[0, 1, 2]),
         ("--partition 0 --from 1h --window 1", &[0, 1, 2]),
         ("--from 2999-01-01T00:00Z", &[]),
     ] {
@@ -121,14 +122,17 @@ async fn consume_begins_at_an_offset_or_a_time() {
 }
 
 #[tokio::test]
-async fn consume_acks_nothing_that_it_could_not_write() {
-    let (kafka, server, topic) = stage(1).await;
-    let group = unique("group");
+async fn consume_says_that_it_commits_and_leaves_no_mark_on_what_it_could_not_write() {
+    let kafka = Kafka::shared().await;
+    let server = Server::with(kafka, &["--log", "error,topicwire::server=info"]).await;
+    let (topic, group) = (unique("topic"), unique("group"));
+    kafka.create(&topic, 1).await;
     kafka.fill(&topic, [0], 10).await;
     let words = format!("consume --topic {topic} --group {group}");
-    output(&server, &format!("{words} --limit 4"), b"").await;
+    let printed = server.run(&format!("{words} --limit 4")).await.unwrap();
     assert_eq!(kafka.offsets(&group).await, [4]);
 
+    let before = kafka.commits(&group).await;
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut child = server
@@ -139,7 +143,11 @@ async fn consume_acks_nothing_that_it_could_not_write() {
         .unwrap();
     eventually("it gives up", async || child.try_wait().unwrap().is_some()).await;
     assert!(child.wait().unwrap().success());
-    assert_eq!(kafka.offsets(&group).await, [4]);
+    assert_eq!(kafka.commits(&group).await, before);
+
+    assert!(printed.contains("this commits each record"), "{printed}");
+    let audited = format!(r#"method="Subscribe" group="{group}" client="topicwire-consume""#);
+    server.process.prints(&audited).await;
 }
 
 #[tokio::test]

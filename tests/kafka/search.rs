@@ -240,7 +240,6 @@ async fn a_command_that_will_not_do_what_was_meant_says_why() {
             false,
             "--from is after --to",
         ),
-        (consume.clone(), true, "try --from earliest"),
         (
             format!("consume --pattern ^{start} --stop-at-end"),
             true,

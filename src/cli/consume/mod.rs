@@ -13,7 +13,7 @@ use std::{
 
 use progress::Progress;
 use records::Printer;
-use subscription::{is_in_group, needed_features};
+use subscription::is_in_group;
 use tokio::{sync::mpsc, task::block_in_place};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -26,8 +26,8 @@ use super::{
     output::{explain, remark, remark_on},
 };
 use crate::api::v1::{
-    self, consumer_service_client::ConsumerServiceClient, position::At, subscribe_request::Command,
-    subscribe_response::Event,
+    self, consumer_service_client::ConsumerServiceClient, open::Membership, position::At,
+    subscribe_request::Command, subscribe_response::Event,
 };
 
 #[derive(clap::Args)]
@@ -44,6 +44,7 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let mut open = options.subscription.open(&channel).await?;
     let printer = Printer::new(options.output)?;
     open.text = printer.wants_text();
+    remark_on_commits(&open);
     let stop = CancellationToken::new();
     let first_signal = interruption()?;
     let stopper = stop.clone();
@@ -162,29 +163,25 @@ impl Consumer {
             match response.map(|response| response.event) {
                 None => return Ok(()),
                 Some(Some(Event::Batch(batch))) => {
-                    if let Err(error) = self.write(&batch) {
-                        self.output_error = Some(error);
-                        // Without a request stream, the server commits what is acked and closes.
-                        drop(commands);
-                        while events.message().await?.is_some() {}
-                        return Ok(());
+                    if self.output_error.is_none() {
+                        self.output_error = self.write(&batch).err();
                     }
-                    let through = batch.records.last().map_or(0, |last| last.id);
-                    let ids = Vec::new();
-                    send(Command::Ack(v1::Ack {
-                        ids,
-                        through,
-                        produce: Vec::new(),
-                    }))
-                    .await;
-                }
-                Some(Some(Event::Opened(opened))) => {
-                    let is_missing = |name: &&str| !opened.features.iter().any(|has| has == name);
-                    if let Some(missing) = needed_features(&self.open).find(is_missing) {
-                        return Err(Status::unimplemented(format!(
-                            "the server is too old for `{missing}`"
-                        )));
+                    if self.output_error.is_none() {
+                        send(Command::Ack(v1::Ack {
+                            ids: Vec::new(),
+                            through: batch.records.last().map_or(0, |last| last.id),
+                            produce: Vec::new(),
+                        }))
+                        .await;
+                        continue;
                     }
+                    if !std::mem::replace(&mut is_closing, true) {
+                        stop.cancel();
+                        send(Command::Close(v1::Close {})).await;
+                    }
+                    // After a broken stream, the group would suspect them of killing its workers.
+                    let ids = batch.records.iter().map(|record| record.id).collect();
+                    send(Command::Release(v1::Release { ids })).await;
                 }
                 Some(Some(event)) => self.note(event),
                 Some(None) => {}
@@ -243,6 +240,21 @@ impl Consumer {
             }
             _ => {}
         }
+    }
+}
+
+fn remark_on_commits(open: &v1::Open) {
+    match &open.membership {
+        Some(Membership::Group(group)) => remark(&format!(
+            "this commits each record that it writes out, so the workers of group {:?} will not \
+             get it; --peek commits nothing",
+            group.id
+        )),
+        Some(Membership::Queue(queue)) => remark(&format!(
+            "this acks each record that it writes out, so the workers of queue {:?} will not get it",
+            queue.id
+        )),
+        _ => {}
     }
 }
 

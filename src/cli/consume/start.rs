@@ -1,14 +1,13 @@
 //! Offsets for `--from` and `--to`, and remarks on a start that will not do what was meant.
 
 use anyhow::{bail, ensure};
-use tonic::Code;
 
 use crate::{
     api::v1::{
         self, group_service_client::GroupServiceClient, open::Membership,
         topic_service_client::TopicServiceClient,
     },
-    cli::{client::failure, connection::Channel, output::remark, position::offset_in, topics},
+    cli::{client::answer, connection::Channel, output::remark, position::offset_in, topics},
 };
 
 /// The same offset in each partition that the session reads.
@@ -44,14 +43,8 @@ pub async fn check_in_log(
     let mut client = TopicServiceClient::new(channel.clone());
     for of_topic in offsets.chunk_by(|a, b| a.topic == b.topic) {
         let topic = of_topic[0].topic.clone();
-        let logs = match client
-            .describe_topic(v1::DescribeTopicRequest { topic })
-            .await
-        {
-            // An older server.
-            Err(status) if status.code() == Code::Unimplemented => return Ok(()),
-            response => response.map_err(failure)?.into_inner().partitions,
-        };
+        let request = v1::DescribeTopicRequest { topic };
+        let logs = answer(client.describe_topic(request)).await?.partitions;
         for at in of_topic {
             let log = logs.get(at.partition() as usize);
             let range = log.and_then(|log| log.log_start_offset.zip(log.log_end_offset));
@@ -76,11 +69,7 @@ pub async fn check_in_log(
 pub async fn remark_on_start(open: &v1::Open, channel: &Channel) {
     let Some(Membership::Group(group)) = &open.membership else {
         let has_start = open.start.is_some() || !open.start_offsets.is_empty() || open.last > 0;
-        if !has_start && open.stop_at_end {
-            remark(
-                "without --from or --last it begins at the end, so --stop-at-end leaves nothing to read; try --from earliest",
-            );
-        } else if !has_start && open.filter.is_some() {
+        if !has_start && open.filter.is_some() {
             remark("only new records are searched; --from earliest searches the whole log");
         }
         return;

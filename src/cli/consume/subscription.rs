@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(conflicts_with_all = ["pattern", "exclude", "assignor"], value_parser = clap::value_parser!(i32).range(0..))]
     partition: Vec<i32>,
 
-    /// Share the partitions with this consumer group, and commit for it
+    /// Share the partitions with this consumer group, and commit each record that is written out
     #[arg(long, value_name = "ID")]
     group: Option<String>,
 
@@ -42,7 +42,8 @@ pub struct Options {
     assignor: Option<Assignor>,
 
     /// Where to begin: earliest, latest, a time (2026-03-01T12:00Z), an age (15m) or an offset.
-    /// A group that has offsets goes on from them [default: earliest with --group or --to, else latest]
+    /// A group that has offsets goes on from them [default: earliest with --group, --to or
+    /// --stop-at-end, else latest]
     #[arg(long, value_name = "POSITION", value_parser = parse_position)]
     from: Option<PositionArg>,
 
@@ -126,14 +127,15 @@ impl Options {
             ..Default::default()
         };
         let position = |at| Some(v1::Position { at: Some(at) });
+        let has_offsets = is_in_group(&open);
         match (self.from, self.to) {
             (Some(from), Some(to)) if from.is_after(to) => bail!("--from is after --to"),
-            (None, Some(_)) if open.last == 0 && !is_in_group(&open) => {
+            (None, to) if (to.is_some() || open.stop_at_end) && open.last == 0 && !has_offsets => {
                 open.start = position(At::Earliest(true))
             }
             (None, _) => {}
             (Some(PositionArg::At(at)), _) => open.start = position(at),
-            (Some(PositionArg::Offset(_)), _) if is_in_group(&open) => {
+            (Some(PositionArg::Offset(_)), _) if has_offsets => {
                 bail!(
                     "--from with an offset cannot go with --group or --queue, which keep their own offsets"
                 )
@@ -157,21 +159,6 @@ impl Options {
         start::remark_on_start(&open, channel).await;
         Ok(open)
     }
-}
-
-/// Those that an older server would ignore.
-pub fn needed_features(open: &v1::Open) -> impl Iterator<Item = &'static str> {
-    let features = [
-        ("filter", open.filter.is_some()),
-        ("end", open.end.is_some()),
-        ("last", open.last > 0),
-        ("decode", open.decode),
-        (
-            "queue",
-            matches!(open.membership, Some(Membership::Queue(_))),
-        ),
-    ];
-    (features.into_iter()).filter_map(|(name, is_needed)| is_needed.then_some(name))
 }
 
 /// Such a session goes on from where its group is.
