@@ -1,8 +1,10 @@
 import com.fasterxml.jackson.databind.JsonNode;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ExecutionException;
@@ -285,20 +287,22 @@ final class Cluster {
     return Map.of("leader", leader == null ? -1 : leader.id(), "isr", inSync);
   }
 
-  /** Limits the bytes a second that one client id may fetch. */
+  /** Sets one quota of a client id, or of all that have none. Without a rate, it clears it. */
   Object quota(JsonNode request) throws Exception {
-    String client = request.path("client").asText();
-    var entity = new ClientQuotaEntity(Map.of(ClientQuotaEntity.CLIENT_ID, client));
-    var rate = new ClientQuotaAlteration.Op("consumer_byte_rate", request.path("rate").asDouble());
-    admin.alterClientQuotas(List.of(new ClientQuotaAlteration(entity, List.of(rate)))).all().get();
-    while (!admin
-        .describeClientQuotas(ClientQuotaFilter.all())
-        .entities()
-        .get()
-        .containsKey(entity)) {
+    var client = request.path("client").textValue();
+    var entity =
+        new ClientQuotaEntity(Collections.singletonMap(ClientQuotaEntity.CLIENT_ID, client));
+    String key = request.path("key").asText("consumer_byte_rate");
+    Double rate = request.hasNonNull("rate") ? request.get("rate").asDouble() : null;
+    var change = new ClientQuotaAlteration(entity, List.of(new ClientQuotaAlteration.Op(key, rate)));
+    admin.alterClientQuotas(List.of(change)).all().get();
+    while (true) {
+      var quotas = admin.describeClientQuotas(ClientQuotaFilter.all()).entities().get();
+      if (Objects.equals(quotas.getOrDefault(entity, Map.of()).get(key), rate)) {
+        return true;
+      }
       Thread.sleep(2);
     }
-    return true;
   }
 
   /** Changes the settings of a topic or of a group. */

@@ -75,10 +75,8 @@ impl<R: GroupRequest> Batcher<R> {
                 reply,
             },
         );
-        match timeout_at(deadline, answer).await {
-            Ok(Ok(outcome)) => outcome,
-            _ => Err(timed_out()),
-        }
+        let answer = client.deadline(deadline).limit(answer).await?;
+        answer.unwrap_or_else(|_| Err(timed_out()))
     }
 
     fn add(self: &Arc<Self>, client: &Client, broker: Option<Broker>, call: Call<R::Output>) {
@@ -126,7 +124,14 @@ impl<R: GroupRequest> Batcher<R> {
             .unique()
             .cloned()
             .collect_vec();
-        let outcomes = R::send(&client, broker.as_ref(), &groups, deadline).await;
+        let request = R::send(&client, broker.as_ref(), &groups, deadline);
+        let outcomes = if R::IS_WRITE {
+            // A caller that gives up cannot stop this task, so no throttle may delay the write.
+            let in_time = timeout_at(deadline, request).await;
+            in_time.unwrap_or_else(|_| Err(timed_out()))
+        } else {
+            request.await
+        };
         for call in calls {
             let outcome = match outcomes.as_ref().map(|outcomes| outcomes.get(&call.group)) {
                 Ok(Some(outcome)) => outcome.clone(),

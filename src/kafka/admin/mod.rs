@@ -1,6 +1,7 @@
 //! Requests about offsets, groups, settings and rights, batched by broker.
 //!
-//! Invariants: every call ends by its deadline. A write is sent at most once, and never after it.
+//! Invariants: every call ends by its deadline, which only a throttle or a slow link moves back. A
+//! write is sent at most once, and never after its call has ended.
 
 mod batcher;
 mod commits;

@@ -16,15 +16,11 @@ use kafka_protocol::messages::{
     offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic},
 };
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::{Admin, by_topic};
 use crate::{
-    kafka::{
-        Error, Fault,
-        codec::known,
-        wire::{text, timed_out},
-    },
+    kafka::{Error, Fault, codec::known, wire::text},
     model::{Broker, FetchPosition, Isolation, OffsetSpec, TopicName, TopicPartition},
     single_flight::SingleFlight,
 };
@@ -70,11 +66,8 @@ impl Admin {
             )
         };
         // A call ends by its own deadline, with what it has. This one is for the wait before it.
-        let shared = timeout_at(
-            deadline + Duration::from_millis(50),
-            flight.run(Duration::ZERO, call),
-        );
-        shared.await.unwrap_or_else(|_| Err(timed_out()))
+        let wait = self.client.deadline(deadline + Duration::from_millis(50));
+        wait.limit(flight.run(Duration::ZERO, call)).await?
     }
 
     /// The same, with an outcome for each partition.

@@ -6,6 +6,7 @@ mod destination;
 mod event;
 mod handle;
 mod list;
+mod socket;
 
 use std::{
     borrow::Cow,
@@ -18,6 +19,7 @@ pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};
 use rdkafka::bindings as c;
+pub use socket::unacknowledged_bytes;
 
 use super::{Error, Fault};
 

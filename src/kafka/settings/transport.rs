@@ -33,6 +33,8 @@ pub struct Transport {
     pub send_buffer_bytes: u32,
     pub receive_buffer_bytes: u32,
     pub setup_timeout: Duration,
+    /// How long a request or a response that is under way may move no byte.
+    pub stall_timeout: Duration,
     pub max_idle: Duration,
     /// The first delay, and the longest.
     pub reconnect_backoff: (Duration, Duration),
@@ -109,6 +111,7 @@ impl Transport {
             send_buffer_bytes: number("socket.send.buffer.bytes")?.unsigned_abs(),
             receive_buffer_bytes: number("socket.receive.buffer.bytes")?.unsigned_abs(),
             setup_timeout: millis("socket.connection.setup.timeout.ms")?,
+            stall_timeout: millis("socket.timeout.ms")?,
             max_idle: match millis("connections.max.idle.ms")? {
                 Duration::ZERO => Duration::from_secs(24 * 3600),
                 limit => limit,

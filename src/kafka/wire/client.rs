@@ -1,12 +1,15 @@
 //! Sends requests to brokers, over a bounded number of connections to each.
 //!
 //! Invariants:
-//! - Nothing of a request is sent after its deadline.
-//! - A broker's throttle holds back only the client id that it was given for.
+//! - A request fails for a broker's silence, and never for a throttle or for a link that still
+//!   moves bytes. Its deadline moves back by the time that those take.
+//! - Nothing of a request is sent after that deadline, or after its caller has dropped it.
+//! - A broker's throttle holds back only the client id and the kind of request that it was given for.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use itertools::Itertools;
+use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -14,16 +17,20 @@ use tokio::{
 };
 
 use super::{
-    cache::MetadataCache, connection::Connection, failure::ConnectFailure, pool::Pool,
+    cache::MetadataCache,
+    connection::Connection,
+    deadline::{Deadline, Delays, Timer, timed_out},
+    failure::ConnectFailure,
+    pool::Pool,
     sasl::authenticate_if_due,
+    throttles::{Quota, Throttles},
 };
 use crate::{
-    kafka::{Error, Fault, Settings, codec::Api},
+    kafka::{Error, Settings, codec::Api},
     model::Broker,
 };
 
 const CONNECTIONS_PER_BROKER: usize = 8;
-const MAX_THROTTLE: Duration = Duration::from_secs(300);
 
 type ByAddress<T> = Arc<Mutex<HashMap<Arc<str>, T>>>;
 
@@ -34,7 +41,9 @@ pub struct Client {
     /// Unset for the one in the settings.
     client_id: Option<Arc<str>>,
     permits: ByAddress<Arc<Semaphore>>,
-    throttled_until: ByAddress<Instant>,
+    /// Of the requests that share `permits`.
+    delays: Delays,
+    throttles: Arc<Throttles>,
 }
 
 pub(super) struct Cluster {
@@ -49,11 +58,8 @@ pub(super) struct Cluster {
 pub struct PooledConnection<'a> {
     client: &'a Client,
     connection: Connection,
+    timer: Timer,
     _permit: OwnedSemaphorePermit,
-}
-
-pub fn timed_out() -> Error {
-    Fault::Retriable.because("Kafka did not answer in time")
 }
 
 impl Client {
@@ -67,14 +73,16 @@ impl Client {
             cluster: Arc::new(cluster),
             client_id: None,
             permits: Arc::default(),
-            throttled_until: Arc::default(),
+            delays: Delays::default(),
+            throttles: Arc::default(),
         }
     }
 
-    /// One whose requests do not queue behind this one's.
+    /// One whose requests do not queue behind this one's, and whose deadlines they do not move.
     pub fn with_own_connections(&self) -> Self {
         Self {
             permits: Arc::default(),
+            delays: Delays::default(),
             ..self.clone()
         }
     }
@@ -88,7 +96,7 @@ impl Client {
     pub fn with_client_id(&self, client_id: &str) -> Self {
         Self {
             client_id: Some(client_id.into()),
-            throttled_until: Arc::default(),
+            throttles: Arc::default(),
             ..self.clone()
         }
     }
@@ -97,11 +105,28 @@ impl Client {
         &self.cluster.pool.settings
     }
 
+    /// Whether a broker throttles its fetches.
     pub fn is_throttled(&self) -> bool {
-        self.throttled_until
-            .lock()
-            .values()
-            .any(|&until| Instant::now() < until)
+        self.throttled_until::<FetchRequest>().is_some()
+    }
+
+    /// When the last broker ends its throttle on requests of this kind. Unset if none has one.
+    pub fn throttled_until<A: Api>(&self) -> Option<Instant> {
+        self.throttles.last_end(Quota::of::<A>())
+    }
+
+    pub fn deadline(&self, at: Instant) -> Deadline {
+        Deadline::new(at, &self.delays)
+    }
+
+    fn timer(&self, deadline: Instant) -> Timer {
+        let stall_timeout = self.settings().kafka_config().transport.stall_timeout;
+        Timer::new(deadline, stall_timeout, self.delays.clone())
+    }
+
+    fn client_id(&self, connection: &Connection) -> Arc<str> {
+        let configured = &connection.config.transport.client_id;
+        self.client_id.as_ref().unwrap_or(configured).clone()
     }
 
     /// Sends the request that `build` makes for the broker's version. With no `broker`, any will do.
@@ -116,7 +141,8 @@ impl Client {
             let size = connection.send(&build(version), version).await?;
             connection.receive::<A>(size, version).await
         };
-        self.with_connection(broker, deadline, call).await
+        self.with_connection::<A, _, _>(broker, deadline, call)
+            .await
     }
 
     /// For requests that the broker ties to one connection. `own` is that, until a request fails.
@@ -127,23 +153,26 @@ impl Client {
         deadline: Instant,
         request: &A,
     ) -> Result<A::Response, Error> {
-        let call = async {
+        let timer = &mut self.timer(deadline);
+        if let Some(connection) = own {
+            timer.wait_out(connection.muted_until).await;
+        }
+        let connect = async {
             let mut connection = match own.take() {
                 Some(connection) => connection,
                 None => self.cluster.pool.take(&broker.address).await?,
             };
             authenticate_if_due(&mut connection).await?;
-            let version = connection.version::<A>()?;
-            let configured = &connection.config.transport.client_id;
-            let client_id = self.client_id.as_ref().unwrap_or(configured).clone();
-            let size = connection.send(request, version, &client_id).await?;
-            let decoded = connection.receive::<A>(size, version).await?;
-            *own = Some(connection);
-            Ok(decoded.response)
+            Ok(connection)
         };
-        timeout_at(deadline, call)
-            .await
-            .unwrap_or_else(|_| Err(timed_out()))
+        let connected = timeout_at(timer.deadline, connect).await;
+        let mut connection = connected.unwrap_or_else(|_| Err(timed_out()))?;
+        let version = connection.version::<A>()?;
+        let client_id = self.client_id(&connection);
+        let size = connection.send(request, version, &client_id, timer).await?;
+        let response = connection.receive::<A>(size, version, timer).await?;
+        *own = Some(connection);
+        Ok(response)
     }
 
     /// The version in which [`Client::send`] would send this request now.
@@ -154,13 +183,14 @@ impl Client {
     ) -> Result<i16, Error> {
         let look = async |connection: PooledConnection<'_>| {
             let version = connection.version::<A>();
-            connection.release(Instant::now());
+            connection.release();
             Ok(version)
         };
-        self.with_connection(broker, deadline, look).await?
+        self.with_connection::<A, _, _>(broker, deadline, look)
+            .await?
     }
 
-    async fn with_connection<'a, T, F: Future<Output = Result<T, Error>>>(
+    async fn with_connection<'a, A: Api, T, F: Future<Output = Result<T, Error>>>(
         &'a self,
         broker: Option<&Broker>,
         deadline: Instant,
@@ -170,16 +200,15 @@ impl Client {
             Some(broker) => vec![broker.address.clone()],
             None => self.candidates(),
         };
+        let deadline = self.deadline(deadline);
         let mut cause = None;
         for (address, next) in candidates.iter().zip(candidates.iter().cycle().skip(1)) {
             // A timeout polls its future once even if it is overdue.
-            if Instant::now() >= deadline {
+            if deadline.has_passed() {
                 break;
             }
-            let attempt = timeout_at(deadline, async { work(self.acquire(address).await?).await });
-            let silence =
-                |_| Err(ConnectFailure::NoResponse.at(address, "it did not answer in time"));
-            let error = match attempt.await.unwrap_or_else(silence) {
+            let attempt = async { work(self.connect::<A>(address, deadline.at()).await?).await };
+            let error = match attempt.await {
                 Err(error) if !error.is_permanent() => error,
                 outcome => return outcome,
             };
@@ -216,16 +245,29 @@ impl Client {
         }
     }
 
-    /// Waits for the broker's throttle to end.
-    pub async fn wait_out_throttle(&self, address: &str) {
-        let until = self.throttled_until.lock().get(address).copied();
+    /// Waits for the broker's throttle on fetches to end.
+    pub async fn wait_out_throttle(&self, address: &Arc<str>) {
+        let until = self.throttles.end(address, Quota::Fetch);
         if let Some(until) = until.filter(|&until| Instant::now() < until) {
             sleep_until(until).await;
         }
     }
 
     pub async fn acquire(&self, address: &Arc<str>) -> Result<PooledConnection<'_>, Error> {
-        self.wait_out_throttle(address).await;
+        let deadline = Instant::now() + Duration::from_secs(3600);
+        self.connect::<FetchRequest>(address, deadline).await
+    }
+
+    /// A connection for one request of this kind, whose response must begin by `deadline`.
+    pub async fn connect<A: Api>(
+        &self,
+        address: &Arc<str>,
+        deadline: Instant,
+    ) -> Result<PooledConnection<'_>, Error> {
+        let mut timer = self.timer(deadline);
+        if let Some(until) = self.throttles.end(address, Quota::of::<A>()) {
+            timer.wait_out(until).await;
+        }
         let permits = {
             let mut all = self.permits.lock();
             if !all.contains_key(address) {
@@ -234,11 +276,17 @@ impl Client {
             let new = || Arc::new(Semaphore::new(CONNECTIONS_PER_BROKER));
             all.entry(address.clone()).or_insert_with(new).clone()
         };
-        let permit = permits.acquire_owned().await.map_err(|_| timed_out())?;
-        let connection = self.cluster.pool.take(address).await?;
+        let silent = || ConnectFailure::silent(address);
+        // The requests that have the connections may be on a slow link.
+        let in_queue = self.deadline(timer.deadline);
+        let permit = in_queue.limit(permits.acquire_owned()).await;
+        let permit = permit.ok().and_then(Result::ok).ok_or_else(silent)?;
+        timer.deadline = in_queue.at();
+        let connection = timeout_at(timer.deadline, self.cluster.pool.take(address)).await;
         Ok(PooledConnection {
             client: self,
-            connection,
+            connection: connection.map_err(|_| silent())??,
+            timer,
             _permit: permit,
         })
     }
@@ -251,30 +299,31 @@ impl PooledConnection<'_> {
 
     /// Waits until the response begins, and returns its size.
     pub async fn send<A: Api>(&mut self, request: &A, version: i16) -> Result<usize, Error> {
-        let configured = &self.connection.config.transport.client_id;
-        let client_id = self.client.client_id.as_ref().unwrap_or(configured).clone();
-        self.connection.send(request, version, &client_id).await
+        let client_id = self.client.client_id(&self.connection);
+        (self.connection)
+            .send(request, version, &client_id, &mut self.timer)
+            .await
     }
 
+    /// The time since [`PooledConnection::send`] returned does not count.
     pub async fn receive<A: Api>(
         mut self,
         size: usize,
         version: i16,
     ) -> Result<A::Response, Error> {
-        let decoded = self.connection.receive::<A>(size, version).await?;
-        let throttle = Duration::from_millis(decoded.throttle_ms.try_into().unwrap_or(0));
-        let now = Instant::now();
-        let usable_at = now + throttle.min(MAX_THROTTLE);
-        if usable_at > now {
-            let mut throttled = self.client.throttled_until.lock();
-            throttled.retain(|_, until| now < *until);
-            throttled.insert(self.connection.address.clone(), usable_at);
-        }
-        self.release(usable_at);
-        Ok(decoded.response)
+        let connection = &mut self.connection;
+        let response = (connection.receive::<A>(size, version, &mut self.timer)).await?;
+        let throttles = &self.client.throttles;
+        throttles.add(
+            &connection.address,
+            Quota::of::<A>(),
+            connection.muted_until,
+        );
+        self.release();
+        Ok(response)
     }
 
-    fn release(self, usable_at: Instant) {
-        self.client.cluster.pool.put(self.connection, usable_at);
+    fn release(self) {
+        self.client.cluster.pool.put(self.connection);
     }
 }

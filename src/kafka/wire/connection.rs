@@ -2,7 +2,16 @@
 //!
 //! Invariant: a connection whose request failed or was cancelled is dropped, never used again.
 
-use std::{collections::HashMap, io, net::SocketAddr, ops::RangeInclusive, pin::Pin, sync::Arc};
+use std::{
+    collections::HashMap,
+    io,
+    net::SocketAddr,
+    ops::RangeInclusive,
+    os::fd::{AsRawFd, RawFd},
+    pin::Pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::{BufMut, BytesMut};
 use futures_util::FutureExt;
@@ -19,11 +28,15 @@ use tokio::{
 };
 use tokio_openssl::SslStream;
 
-use super::{failure::ConnectFailure, text};
+use super::{
+    deadline::{Delays, Timer},
+    failure::ConnectFailure,
+    text,
+};
 use crate::{
     kafka::{
         Error, Fault, KafkaConfig,
-        codec::{Api, Decoded, Malformed, response_body},
+        codec::{Api, Malformed, response_body},
         settings::{Tls, Transport},
     },
     model::limits::MIB,
@@ -37,7 +50,11 @@ pub struct Connection {
     pub config: Arc<KafkaConfig>,
     /// Unset once it is authenticated for good.
     pub authenticate_at: Option<Instant>,
+    /// A broker that has throttled a request reads nothing from its connection before this.
+    pub muted_until: Instant,
     stream: Box<dyn Stream>,
+    /// That of `stream`.
+    socket: RawFd,
     versions: HashMap<i16, RangeInclusive<i16>>,
     correlation_id: i32,
 }
@@ -48,6 +65,7 @@ impl Connection {
         let transport = &config.transport;
         let socket = connect(address, transport).await;
         let socket = socket.map_err(|error| ConnectFailure::NoResponse.at(address, error))?;
+        let descriptor = socket.as_raw_fd();
         let stream: Box<dyn Stream> = match &transport.tls {
             Some(tls) => Box::new(handshake(address, socket, tls).await?),
             None => Box::new(socket),
@@ -56,7 +74,9 @@ impl Connection {
             address: address.clone(),
             config,
             authenticate_at: Some(Instant::now()),
+            muted_until: Instant::now(),
             stream,
+            socket: descriptor,
             versions: HashMap::new(),
             correlation_id: 0,
         };
@@ -69,25 +89,36 @@ impl Connection {
             .with_client_software_name(text("topicwire"))
             .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
         let client_id = self.config.transport.client_id.clone();
-        let size = self.send(&request, 3, &client_id).await?;
+        let timer = &mut self.setup_timer();
+        let size = self.send(&request, 3, &client_id, timer).await?;
         // A broker that lacks version 3 refuses in the form of version 0.
         let unsupported = ResponseError::UnsupportedVersion.code().to_be_bytes();
-        let frame = self.read_frame(size).await?;
-        let response = match frame.starts_with(&unsupported) {
-            false => self.decode::<ApiVersionsRequest>(frame, 3)?,
-            true => {
-                let size = self
-                    .send(&ApiVersionsRequest::default(), 0, &client_id)
-                    .await?;
-                self.receive::<ApiVersionsRequest>(size, 0).await?
-            }
+        let frame = self.read_frame(size, timer).await?;
+        let response = if frame.starts_with(&unsupported) {
+            let request = ApiVersionsRequest::default();
+            let size = self.send(&request, 0, &client_id, timer).await?;
+            self.receive::<ApiVersionsRequest>(size, 0, timer).await?
+        } else {
+            self.decode::<ApiVersionsRequest>(frame, 3)?
         };
-        Error::check(response.response.error_code)?;
-        let apis = response.response.api_keys.iter();
+        Error::check(response.error_code)?;
+        self.mute(response.throttle_time_ms);
+        let apis = response.api_keys.iter();
         self.versions = apis
             .map(|api| (api.api_key, api.min_version..=api.max_version))
             .collect();
         Ok(())
+    }
+
+    fn setup_timer(&self) -> Timer {
+        let transport = &self.config.transport;
+        let deadline = Instant::now() + transport.setup_timeout;
+        Timer::new(deadline, transport.stall_timeout, Delays::default())
+    }
+
+    fn mute(&mut self, throttle_ms: i32) {
+        let throttle = Duration::from_millis(throttle_ms.try_into().unwrap_or(0));
+        self.muted_until = Instant::now() + throttle;
     }
 
     /// For an idle connection. A broker sends nothing unasked, so one that is readable is closed.
@@ -115,17 +146,20 @@ impl Connection {
     pub async fn call<A: Api>(&mut self, request: &A) -> Result<A::Response, Error> {
         let version = self.version::<A>()?;
         let client_id = self.config.transport.client_id.clone();
-        let size = self.send(request, version, &client_id).await?;
-        Ok(self.receive::<A>(size, version).await?.response)
+        let timer = &mut self.setup_timer();
+        let size = self.send(request, version, &client_id, timer).await?;
+        self.receive::<A>(size, version, timer).await
     }
 
     /// Waits until the response begins, and returns its size for [`Connection::receive`].
-    pub async fn send<A: Api>(
+    pub(super) async fn send<A: Api>(
         &mut self,
         request: &A,
         version: i16,
         client_id: &str,
+        timer: &mut Timer,
     ) -> Result<usize, Error> {
+        timer.wait_out(self.muted_until).await;
         let is_first = self.correlation_id == 0;
         self.correlation_id = self.correlation_id % i32::MAX + 1;
         let header = RequestHeader::default()
@@ -147,9 +181,9 @@ impl Connection {
         frame[..4].copy_from_slice(&length.to_be_bytes());
 
         let exchange = async {
-            self.stream.write_all(&frame).await?;
+            self.write_frame(&frame, timer).await?;
             // The size and the correlation id, in one read.
-            self.stream.read_i64().await
+            timer.limit(self.socket, self.stream.read_i64()).await
         };
         let prefix = exchange.await.map_err(|error| self.broken(error))?;
         let size = (prefix >> 32) - 4;
@@ -172,20 +206,36 @@ impl Connection {
         }
     }
 
-    pub async fn receive<A: Api>(
+    async fn write_frame(&mut self, mut frame: &[u8], timer: &mut Timer) -> io::Result<()> {
+        timer.on_request_begun();
+        loop {
+            match timer.limit(self.socket, self.stream.write(frame)).await? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written if written == frame.len() => return Ok(()),
+                written => frame = &frame[written..],
+            }
+            timer.on_progress();
+        }
+    }
+
+    pub(super) async fn receive<A: Api>(
         &mut self,
         size: usize,
         version: i16,
-    ) -> Result<Decoded<A::Response>, Error> {
-        let frame = self.read_frame(size).await?;
+        timer: &mut Timer,
+    ) -> Result<A::Response, Error> {
+        let frame = self.read_frame(size, timer).await?;
         self.decode::<A>(frame, version)
     }
 
-    async fn read_frame(&mut self, size: usize) -> Result<BytesMut, Error> {
+    async fn read_frame(&mut self, size: usize, timer: &mut Timer) -> Result<BytesMut, Error> {
         let mut frame = BytesMut::with_capacity(size).limit(size);
+        timer.on_response_begun();
         while frame.has_remaining_mut() {
-            match self.stream.read_buf(&mut frame).await {
+            let read = self.stream.read_buf(&mut frame);
+            match timer.limit(self.socket, read).await {
                 Ok(0) => return Err(self.broken(io::ErrorKind::UnexpectedEof.into())),
+                Ok(_) if frame.has_remaining_mut() => timer.on_progress(),
                 Ok(_) => {}
                 Err(error) => return Err(self.broken(error)),
             }
@@ -193,10 +243,12 @@ impl Connection {
         Ok(frame.into_inner())
     }
 
-    fn decode<A: Api>(&self, frame: BytesMut, version: i16) -> Result<Decoded<A::Response>, Error> {
+    fn decode<A: Api>(&mut self, frame: BytesMut, version: i16) -> Result<A::Response, Error> {
         let body = response_body::<A>(&frame.freeze(), version);
-        body.and_then(|body| A::read(body, version))
-            .map_err(|cause| self.malformed::<A>(cause))
+        let decoded = body.and_then(|body| A::read(body, version));
+        let decoded = decoded.map_err(|cause| self.malformed::<A>(cause))?;
+        self.mute(decoded.throttle_ms);
+        Ok(decoded.response)
     }
 
     fn malformed<A: Api>(&self, cause: Malformed) -> Error {
@@ -207,6 +259,9 @@ impl Connection {
     /// A broker says nothing of a wrong protocol. It closes the connection at the first request,
     /// or at the second if it expects SASL. TLS 1.3 refuses a certificate only at the first read.
     fn broken(&self, error: io::Error) -> Error {
+        if error.kind() == io::ErrorKind::TimedOut {
+            return ConnectFailure::silent(&self.address);
+        }
         let failure = match self.correlation_id {
             1 if self.config.transport.tls.is_some() => ConnectFailure::Tls,
             1 | 2 => ConnectFailure::HungUp,

@@ -65,10 +65,11 @@ impl Coordinator {
         deadline: Instant,
         code: impl Fn(&A::Response) -> i16,
     ) -> Result<A::Response, Error> {
+        let deadline = self.client.deadline(deadline);
         let mut backoff = quick_backoff();
         loop {
             let outcome = self
-                .attempt(request, deadline.min(Instant::now() + ATTEMPT_TIMEOUT))
+                .attempt(request, deadline.at().min(Instant::now() + ATTEMPT_TIMEOUT))
                 .await;
             let is_final = match outcome.as_ref().map(&code) {
                 Ok(code) if code == ResponseError::ConcurrentTransactions.code() => false,
@@ -80,7 +81,7 @@ impl Coordinator {
                 }
             };
             let delay = backoff.next_delay();
-            if is_final || Instant::now() + delay >= deadline {
+            if is_final || Instant::now() + delay >= deadline.at() {
                 return outcome;
             }
             drop(outcome);
@@ -93,13 +94,14 @@ impl Coordinator {
         request: &A,
         deadline: Instant,
     ) -> Result<A::Response, Error> {
+        let deadline = self.client.deadline(deadline);
         if self.broker.is_none() {
             self.broker =
-                Some(find_coordinator(&self.client, self.kind, &self.key, deadline).await?);
+                Some(find_coordinator(&self.client, self.kind, &self.key, deadline.at()).await?);
         }
         let outcome = (self
             .client
-            .send(self.broker.as_ref(), deadline, |_| request.clone()))
+            .send(self.broker.as_ref(), deadline.at(), |_| request.clone()))
         .await;
         self.has_unanswered |= outcome.is_err();
         outcome

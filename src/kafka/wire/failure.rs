@@ -31,6 +31,10 @@ impl ConnectFailure {
         Fault::Retriable.because(format!("{self}: {address}: {details}"))
     }
 
+    pub fn silent(address: &str) -> Error {
+        Self::NoResponse.at(address, "it did not answer in time")
+    }
+
     pub fn is_cause_of(self, error: &Error) -> bool {
         error.message.starts_with(&self.to_string())
     }

@@ -6,19 +6,24 @@ mod cache;
 mod client;
 mod connection;
 mod coordinator;
+mod deadline;
 mod failure;
 mod metadata;
 mod pacer;
 mod pool;
 mod sasl;
+mod throttles;
 
 pub use cache::{Leader, MetadataByTopic, TopicMetadata};
-pub use client::{Client, timed_out};
+pub use client::Client;
 pub use connection::Connection;
 pub use coordinator::{
     Coordinator, CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, first_coordinator,
     is_retriable, quick_backoff,
 };
+#[allow(unused_imports)]
+pub use deadline::Deadline;
+pub use deadline::timed_out;
 use itertools::Itertools;
 
 use crate::model::TopicPartition;

@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     connection::Connection, failure::ConnectFailure, pacer::Pacer, sasl::authenticate_if_due,
+    throttles::MAX_THROTTLE,
 };
 use crate::{
     backoff::Backoff,
@@ -125,12 +126,16 @@ impl Pool {
         Some(idle.remove(last_usable).connection)
     }
 
-    pub fn put(&self, connection: Connection, usable_at: Instant) {
+    pub fn put(&self, connection: Connection) {
+        let now = Instant::now();
+        if connection.muted_until > now + MAX_THROTTLE {
+            return;
+        }
         let mut state = self.state.lock();
         let idle = state.idle.entry(connection.address.clone()).or_default();
         idle.push(Idle {
+            since: connection.muted_until.max(now),
             connection,
-            since: usable_at,
         });
     }
 

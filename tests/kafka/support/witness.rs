@@ -238,6 +238,22 @@ impl Kafka {
         .await;
     }
 
+    /// Limits the bytes a second that a client id may produce, or with no `rate` lifts the limit.
+    /// With no `client`, it applies to each id that has no quota of its own.
+    pub async fn set_produce_quota(&self, client: Option<&str>, rate: Option<u32>) {
+        self.set_quota("producer_byte_rate", client, rate).await;
+    }
+
+    /// The same for the bytes that it may fetch.
+    pub async fn set_fetch_quota(&self, client: Option<&str>, rate: Option<u32>) {
+        self.set_quota("consumer_byte_rate", client, rate).await;
+    }
+
+    async fn set_quota(&self, key: &str, client: Option<&str>, rate: Option<u32>) {
+        self.ask(json!({"op": "quota", "key": key, "client": client, "rate": rate}))
+            .await;
+    }
+
     /// `kind` is `topic` or `group`. It needs a broker with an authorizer.
     pub async fn deny(&self, operation: &str, kind: &str, name: &str) {
         self.ask(json!({"op": "deny", "operation": operation, "type": kind, "name": name}))
