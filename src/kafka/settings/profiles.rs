@@ -33,6 +33,13 @@ const MAX_SESSION_TIMEOUT_MS: u64 = 3_600_000;
 const MESSAGE_TIMEOUT_MS: u64 = 30_000;
 /// The next owner of a dead session's partitions waits for this.
 const TRANSACTION_TIMEOUT_MS: u64 = 10_000;
+/// The most that librdkafka allows. The broker knows each topic's limit.
+const MAX_REQUEST_BYTES: usize = 1_000_000_000;
+/// Event Hubs closes the connection at a larger request.
+const EVENT_HUBS_REQUEST_BYTES: usize = 1_046_528;
+/// librdkafka leaves a request's header out of `message.max.bytes`.
+const REQUEST_HEADER_BYTES: usize = 1024;
+const LEAST_MESSAGE_MAX_BYTES: usize = 1000;
 /// For a drain's last commit, and the heartbeat that reports its end.
 const AFTER_DRAIN: Duration = Duration::from_secs(60);
 
@@ -113,6 +120,7 @@ impl KafkaConfig {
         config
             .remove("fetch.min.bytes")
             .remove("fetch.max.bytes")
+            .remove("message.max.bytes")
             .remove("receive.message.max.bytes");
         config
     }
@@ -134,8 +142,22 @@ impl KafkaConfig {
             .find(|codec| *codec != "none")
     }
 
+    /// The most that one Produce request may take.
+    pub(in crate::kafka) fn max_request_bytes(&self) -> usize {
+        let default = if self.bootstrap.contains(".servicebus.") {
+            EVENT_HUBS_REQUEST_BYTES
+        } else {
+            MAX_REQUEST_BYTES
+        };
+        number(&self.overrides, "message.max.bytes").map_or(default, |given| given as usize)
+    }
+
     pub(in crate::kafka) fn producer(&self, batching: Batching) -> ClientConfig {
         let linger = number(&self.overrides, "linger.ms").unwrap_or(0);
+        let max_bytes = (self
+            .max_request_bytes()
+            .saturating_sub(REQUEST_HEADER_BYTES))
+        .max(LEAST_MESSAGE_MAX_BYTES);
         let mut config = self.layered(
             &[
                 ("linger.ms", "1"),
@@ -143,14 +165,13 @@ impl KafkaConfig {
                     "message.timeout.ms",
                     &(MESSAGE_TIMEOUT_MS + linger).to_string(),
                 ),
-                // The broker knows each topic's limit.
-                ("message.max.bytes", "34000000"),
                 ("queue.buffering.max.messages", "1000000"),
                 ("queue.buffering.max.kbytes", "262144"),
             ],
             &[
                 ("enable.idempotence", "true"),
                 ("partitioner", "murmur2_random"),
+                ("message.max.bytes", &max_bytes.to_string()),
             ],
         );
         let operators = config.get("batch.size").and_then(|size| size.parse().ok());
@@ -166,7 +187,9 @@ impl KafkaConfig {
             }
             config
                 .set("compression.type", "zstd")
-                .set("compression.level", "12");
+                .set("compression.level", "12")
+                // The largest record that can be read must fit, and such records go one at a time.
+                .set("queue.buffering.max.kbytes", "1048576");
         }
         config
     }

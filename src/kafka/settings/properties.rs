@@ -199,6 +199,7 @@ impl RawProperties {
 /// lose to our default.
 fn main_name(key: &str) -> &str {
     match key {
+        "max.request.size" => "message.max.bytes",
         "delivery.timeout.ms" => "message.timeout.ms",
         "fetch.max.wait.ms" => "fetch.wait.max.ms",
         "max.in.flight" => "max.in.flight.requests.per.connection",

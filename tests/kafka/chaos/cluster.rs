@@ -1,4 +1,4 @@
-//! Three brokers, and a proxy between each of them and each instance.
+//! Three brokers, and a relay between each of them and each instance.
 
 use itertools::Itertools;
 use serde_json::json;
@@ -36,7 +36,7 @@ impl TestCluster {
         for (instance, proxies) in links.iter_mut().enumerate() {
             for node in &mut kafka.nodes {
                 let address = format!("127.0.0.1:{}", free_port());
-                let proxy = Proxy::to(&[&address]).await;
+                let proxy = Proxy::relay(&address).await;
                 node.listen(
                     &format!("REPLICA{instance}"),
                     "PLAINTEXT",
