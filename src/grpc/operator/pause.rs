@@ -20,7 +20,7 @@ use crate::{
         Kind::Topic,
     },
     api::{peer, v1},
-    groups::{GroupSnapshot, group_pause, has_live_session, is_by_topicwire, pauses_of},
+    groups::{GroupSnapshot, Groups, group_pause, has_live_session, is_by_topicwire, pauses_of},
     grpc::{events, fields, fleet::pause_change},
     model::{GroupState, PauseChange, Problem, Reason, TopicPartition, limits},
 };
@@ -140,6 +140,10 @@ impl OperatorApi {
         let change = pause_change(caller, &command.request);
         let of_group = group_pause(snapshot.commits.values());
         let mut visible = command.partitions(&snapshot)?;
+        // A dry run is refused too, if the pause would cut a progress map short.
+        let stopped = (snapshot.commits.iter())
+            .filter(|(partition, _)| visible.contains(partition) && snapshot.is_stopped(partition));
+        Groups::commits_of_pause(stopped, &change)?;
         visible.retain(|partition| caller.may(Describe, Topic, &partition.topic));
         let plan = |partition: &TopicPartition| {
             let pauses = pauses_of(snapshot.commits.get(partition), of_group.as_ref());
