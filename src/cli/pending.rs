@@ -26,7 +26,7 @@ pub fn fields(pending: &v1::PendingRecord) -> [(&'static str, String); 5] {
         .next()
         .unwrap_or(match pending.attempts {
             0 => "",
-            _ => "unknown: it had no reason, or was in an earlier session",
+            _ => "unknown: it had no reason, was in an earlier session, or needs the right to consume",
         });
     [
         (

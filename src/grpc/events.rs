@@ -143,9 +143,8 @@ pub fn session(summary: Summary, instance: &str) -> v1::Session {
         last_nack_reason: summary
             .stats
             .last_nack_reason
-            .as_deref()
-            .unwrap_or_default()
-            .to_owned(),
+            .map(|reason| reason.text.to_string())
+            .unwrap_or_default(),
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
     unreadable,
 };
 use crate::{
-    groups::{ADMIN_TIMEOUT, Groups, retry::retry_until},
+    groups::{ADMIN_TIMEOUT, CommitMetadata, Groups, retry::retry_until},
     kafka::{Fault, Readers, require_all},
     model::{
         AclFilter, FetchPosition, Filter, GroupMember, Isolation, NewRecord, OffsetSpec, Problem,
@@ -33,6 +33,8 @@ const WAITING_ENTRIES: usize = 16;
 pub struct LogWatch {
     pub groups: Filter,
     pub topics: AclFilter,
+    /// The topics whose records the caller may read.
+    pub readable: AclFilter,
     /// Raw records may name any topic.
     pub shows_undecoded: bool,
     pub start: OffsetSpec,
@@ -107,7 +109,20 @@ impl LogWatches {
 impl LogWatch {
     fn restrict(&self, mut entry: LogEntry) -> Option<LogEntry> {
         match &mut entry {
-            LogEntry::Commit(Commit { partition, .. }) | LogEntry::OffsetDeleted(partition) => {
+            LogEntry::Commit(Commit {
+                partition,
+                metadata,
+                ..
+            }) => {
+                // A filter holds keys and values of records, which guesses can find from its hash.
+                if !self.readable.admits(&partition.topic)
+                    && let Some(hash) = CommitMetadata::read(metadata.as_bytes()).filter
+                {
+                    *metadata = metadata.replace(&hash.to_string(), "hidden");
+                }
+                return self.topics.admits(&partition.topic).then_some(entry);
+            }
+            LogEntry::OffsetDeleted(partition) => {
                 return self.topics.admits(&partition.topic).then_some(entry);
             }
             LogEntry::Undecoded { .. } => return self.shows_undecoded.then_some(entry),

@@ -9,7 +9,7 @@ use tonic::{Request, Response};
 
 use crate::{
     access::{
-        Action::{Administer, Describe},
+        Action::{Administer, Consume, Describe},
         Caller,
         Kind::{Group, Topic},
     },
@@ -19,7 +19,9 @@ use crate::{
     },
     grpc::{auth::caller, events, fields, paging::Paging, streams::RpcResult},
     model::{FetchPosition, LoggedRecord, Pause, PauseChange, Problem, limits},
-    session::{OperatorCommand, RecordCommand, RecordReport, RecordStage, Sessions, Summary},
+    session::{
+        NackReason, OperatorCommand, RecordCommand, RecordReport, RecordStage, Sessions, Summary,
+    },
 };
 
 /// A session that takes longer is asked again.
@@ -86,8 +88,12 @@ impl PeerApi {
         for session in owners {
             let (reply, answer) = oneshot::channel();
             send(&session, OperatorCommand::Record(command.clone(), reply)).await;
+            let mut withheld = None;
             let outcome = match timeout(SESSION_TIMEOUT, answer).await {
-                Ok(Ok(Some(Ok(report)))) => {
+                Ok(Ok(Some(Ok(mut report)))) => {
+                    let readable = caller.acl_filter(Consume, Topic);
+                    withheld = (report.last_nack_reason)
+                        .take_if(|reason| !reason.is_readable(&readable, &session.topics));
                     Outcome::Pending(pending(&asked, report, self.show(caller, session)))
                 }
                 Ok(Ok(Some(Err(not_pending)))) => Outcome::NotPending(not_pending.to_string()),
@@ -95,6 +101,7 @@ impl PeerApi {
             };
             return Ok(peer::RecordResponse {
                 outcome: Some(outcome),
+                withheld_reason: text(withheld),
             });
         }
         Ok(peer::RecordResponse::default())
@@ -150,7 +157,22 @@ impl PeerApi {
 
     fn show(&self, caller: &Caller, session: Summary) -> v1::Session {
         let topics = caller.acl_filter(Describe, Topic);
-        events::session(session.restricted(&topics), self.sessions.instance())
+        let session = session.restricted(&topics, &caller.acl_filter(Consume, Topic));
+        events::session(session, self.sessions.instance())
+    }
+
+    async fn record_for_peer(
+        &self,
+        request: Request<peer::RecordRequest>,
+        skips: bool,
+    ) -> RpcResult<peer::RecordResponse> {
+        let caller = caller(&request)?;
+        let mut response = self.record(&caller, request.get_ref(), skips).await?;
+        // Without a secret, nothing proves that the call is from an instance.
+        if caller.config().peer_secrets.is_none() {
+            response.withheld_reason.clear();
+        }
+        Ok(Response::new(response))
     }
 }
 
@@ -169,20 +191,14 @@ impl PeerService for PeerApi {
         &self,
         request: Request<peer::RecordRequest>,
     ) -> RpcResult<peer::RecordResponse> {
-        Ok(Response::new(
-            self.record(&caller(&request)?, request.get_ref(), false)
-                .await?,
-        ))
+        self.record_for_peer(request, false).await
     }
 
     async fn skip_record(
         &self,
         request: Request<peer::RecordRequest>,
     ) -> RpcResult<peer::RecordResponse> {
-        Ok(Response::new(
-            self.record(&caller(&request)?, request.get_ref(), true)
-                .await?,
-        ))
+        self.record_for_peer(request, true).await
     }
 
     async fn set_pause(
@@ -263,11 +279,11 @@ fn pending(
             RecordStage::Blocked => v1::RecordState::Blocked,
         }),
         attempts: report.attempts,
-        last_nack_reason: report
-            .last_nack_reason
-            .as_deref()
-            .unwrap_or_default()
-            .to_owned(),
+        last_nack_reason: text(report.last_nack_reason),
         session: Some(session),
     }
+}
+
+fn text(reason: Option<NackReason>) -> String {
+    reason.map_or(String::new(), |reason| reason.text.to_string())
 }

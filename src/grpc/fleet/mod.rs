@@ -18,7 +18,10 @@ use tokio::time::Instant;
 use super::paging::Paging;
 use crate::{
     access::Caller,
-    api::{peer, v1},
+    api::{
+        peer::{self, record_response::Outcome},
+        v1,
+    },
     model::Problem,
 };
 
@@ -30,6 +33,16 @@ pub struct Fleet {
 
 /// Or else the peers that did not answer.
 pub type Found<T> = Result<T, Vec<Problem>>;
+
+/// The record, or why it is not pending.
+type OwnersAnswer = Result<Box<Pending>, String>;
+
+/// A record that is not settled.
+pub(super) struct Pending {
+    pub shown: v1::PendingRecord,
+    /// The last nack's reason, if the caller may not read it. It is for a dead letter alone.
+    pub withheld_reason: String,
+}
 
 impl Fleet {
     pub fn new(local: PeerApi, peers: PeerConfig) -> Self {
@@ -96,9 +109,18 @@ impl Fleet {
         request: &peer::RecordRequest,
         skips: bool,
         deadline: Instant,
-    ) -> Result<Found<peer::record_response::Outcome>, Problem> {
-        if let Some(outcome) = self.local.record(caller, request, skips).await?.outcome {
-            return Ok(Ok(outcome));
+    ) -> Result<Found<OwnersAnswer>, Problem> {
+        let pick = |response: peer::RecordResponse| {
+            Some(match response.outcome? {
+                Outcome::Pending(shown) => Ok(Box::new(Pending {
+                    shown,
+                    withheld_reason: response.withheld_reason,
+                })),
+                Outcome::NotPending(why) => Err(why),
+            })
+        };
+        if let Some(answer) = pick(self.local.record(caller, request, skips).await?) {
+            return Ok(Ok(answer));
         }
         let call = move |mut client: Client, request| async move {
             match skips {
@@ -111,7 +133,7 @@ impl Fleet {
             .peers
             .ask((caller, method), request, deadline, call)
             .await;
-        Ok(first(answers, |answer| answer.outcome).await)
+        Ok(first(answers, pick).await)
     }
 
     /// Returns the peers that did not answer.

@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 use tonic::{
-    Code, Request, Response, Status,
+    Request, Response, Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint},
 };
 use tonic_types::StatusExt;
@@ -155,10 +155,10 @@ fn describe(status: Status) -> (Reason, String) {
     let denial = [Reason::AccessDenied, Reason::ReadOnly]
         .into_iter()
         .find(|reason| reason.name() == given);
-    let cause = match status.code() {
-        Code::Unimplemented => "it runs an earlier release".into(),
-        _ if std::error::Error::source(&status).is_some() => root_cause(status),
-        _ => format!("it refused: {}", status.message()),
+    let cause = if std::error::Error::source(&status).is_some() {
+        root_cause(status)
+    } else {
+        format!("it refused: {}", status.message())
     };
     (denial.unwrap_or(Reason::PeerUnavailable), cause)
 }

@@ -103,6 +103,7 @@ pub fn watch(caller: &Caller, request: &v1::WatchOffsetsLogRequest) -> Result<Lo
     Ok(LogWatch {
         groups: fields::visible_groups(caller, request.groups.as_ref())?,
         topics: caller.acl_filter(Describe, Topic),
+        readable: caller.acl_filter(Consume, Topic),
         shows_undecoded: caller.may(Consume, Topic, OFFSETS_TOPIC),
         start: start.transpose()?.unwrap_or(OffsetSpec::Latest),
         stop_at_end: request.stop_at_end,

@@ -9,10 +9,10 @@ use super::{
 use crate::{
     access::{Action::Describe, Caller, Kind::Group},
     api::{
-        peer::{self, record_response::Outcome},
+        peer,
         v1::{self, LagCause, explain_lag_response::NextStep},
     },
-    grpc::lag::View,
+    grpc::{fleet::Pending, lag::View},
     model::{Problem, Reason, TopicPartition, text::shell_word},
 };
 
@@ -62,23 +62,14 @@ impl OperatorApi {
                 ..Default::default()
             };
             match self.fleet.record(caller, &request, false, deadline).await? {
-                Ok(Outcome::Pending(mut pending)) => {
-                    if let Some(at) = pending.record.as_ref().filter(|_| pending.attempts > 0) {
-                        let (name, offset) =
-                            (TopicPartition::new(&*at.topic, at.partition()), at.offset());
-                        let deadline = deadline.min(Instant::now() + FETCH_TIMEOUT);
-                        let record = self
-                            .readers
-                            .first_record(&name, offset, deadline)
-                            .await
-                            .ok()
-                            .flatten();
-                        let record = record.filter(|record| record.position.offset == offset);
-                        add_stored_reason(&mut pending, record.as_ref(), id);
+                Ok(Ok(mut pending)) => {
+                    if pending.shown.attempts > 0 {
+                        self.find_stored_reason(caller, id, &mut pending, deadline)
+                            .await;
                     }
-                    response.pending = Some(pending);
+                    response.pending = Some(pending.shown);
                 }
-                Ok(Outcome::NotPending(_)) => {}
+                Ok(Err(_not_pending)) => {}
                 Err(peers) => response.problems = peers.into_iter().map(Into::into).collect(),
             }
             response.next_steps =
@@ -89,6 +80,35 @@ impl OperatorApi {
             lag: Some(lag),
             ..response
         })
+    }
+
+    /// The explanation does without a reason that cannot be read in time.
+    async fn find_stored_reason(
+        &self,
+        caller: &Caller,
+        group: &str,
+        pending: &mut Pending,
+        deadline: Instant,
+    ) {
+        let Some(at) = &pending.shown.record else {
+            return;
+        };
+        let (name, offset) = (TopicPartition::new(&*at.topic, at.partition()), at.offset());
+        let deadline = deadline.min(Instant::now() + FETCH_TIMEOUT);
+        let found = tokio::join!(
+            self.readers.first_record(&name, offset, deadline),
+            self.groups.snapshot(group, deadline)
+        );
+        if let (Ok(Some(record)), Ok(snapshot)) = found
+            && record.position.offset == offset
+        {
+            add_stored_reason(
+                pending,
+                caller,
+                (&name, &record),
+                (group, &snapshot.commits),
+            );
+        }
     }
 }
 

@@ -5,12 +5,16 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    access::{Action::Administer, Caller, Kind::Group},
-    api::v1,
+    access::{
+        Action::{Administer, Consume},
+        Caller,
+        Kind::{Group, Topic},
+    },
     backoff::Backoff,
-    groups::broadcast,
-    grpc::{fields, group::group_id},
-    model::{GroupMember, Problem, Reason, Record, retry_record},
+    groups::{broadcast, is_of_retry_topic},
+    grpc::{fields, fleet::Pending, group::group_id},
+    model::{GroupMember, Problem, Reason, Record, StoredOffsets, TopicPartition, retry_record},
+    session::NackReason,
 };
 
 pub const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
@@ -47,11 +51,29 @@ pub fn because_of_peers(peers: Vec<Problem>, problem: Problem) -> Problem {
 }
 
 /// A session does not keep the reason that a record of the retry topic came with.
-pub fn add_stored_reason(pending: &mut v1::PendingRecord, record: Option<&Record>, group: &str) {
-    if pending.last_nack_reason.is_empty()
-        && let Some(Ok(retry)) = record.map(|record| retry_record::read(record, group))
+pub fn add_stored_reason(
+    pending: &mut Pending,
+    caller: &Caller,
+    (partition, record): (&TopicPartition, &Record),
+    (group, commits): (&str, &StoredOffsets),
+) {
+    if pending.shown.last_nack_reason.is_empty()
+        && pending.withheld_reason.is_empty()
+        && commits.get(partition).is_some_and(is_of_retry_topic)
+        && let Ok(retry) = retry_record::read(record, group)
     {
-        pending.last_nack_reason = retry.reason.to_string();
+        let reason = NackReason {
+            text: retry.reason,
+            origin: retry.origin.partition.name.topic,
+        };
+        let sources = (commits.iter())
+            .filter(|(_, stored)| !is_of_retry_topic(stored))
+            .map(|(source, _)| &source.topic);
+        if reason.is_readable(&caller.acl_filter(Consume, Topic), sources) {
+            pending.shown.last_nack_reason = reason.text.to_string();
+        } else {
+            pending.withheld_reason = reason.text.to_string();
+        }
     }
 }
 

@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use tokio::sync::oneshot;
 
 use crate::model::{
-    LoggedRecord, NotPending, PauseChange, Problem, Reason, TopicIdPartition, TopicPartition,
+    AclFilter, LoggedRecord, NotPending, PauseChange, Problem, Reason, TopicIdPartition, TopicName,
+    TopicPartition,
 };
 
 #[derive(Debug)]
@@ -35,7 +36,27 @@ pub struct RecordReport {
     pub offset: i64,
     pub stage: RecordStage,
     pub attempts: u32,
-    pub last_nack_reason: Option<Arc<str>>,
+    pub last_nack_reason: Option<NackReason>,
+}
+
+/// Why a record last failed. A handler's error often quotes the record, so this is as secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NackReason {
+    pub text: Arc<str>,
+    /// Where the record was first read, even if it has been in a retry topic since.
+    pub origin: TopicName,
+}
+
+impl NackReason {
+    /// One nack can fail a batch from several topics, and quote any of its records. So the reason
+    /// also needs the right to read the `topics` that its consumer reads.
+    pub fn is_readable<'a>(
+        &self,
+        readable: &AclFilter,
+        topics: impl IntoIterator<Item = &'a TopicName>,
+    ) -> bool {
+        readable.admits(&self.origin) && topics.into_iter().all(|topic| readable.admits(topic))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -32,8 +32,9 @@ impl Summary {
         topics.is_open() || self.topics.iter().any(|topic| topics.admits(topic))
     }
 
-    pub fn restricted(mut self, topics: &AclFilter) -> Self {
-        let count = self.topics.len();
+    /// For someone who may describe `topics`, and consume those that are `readable`.
+    pub fn restricted(mut self, topics: &AclFilter, readable: &AclFilter) -> Self {
+        (self.stats.last_nack_reason).take_if(|reason| !reason.is_readable(readable, &self.topics));
         self.topics.retain(|topic| topics.admits(topic));
         self.partitions
             .retain(|partition| topics.admits(&partition.topic));
@@ -42,9 +43,6 @@ impl Summary {
         self.stats
             .oldest_unacked
             .take_if(|(partition, ..)| !topics.admits(&partition.topic));
-        if self.topics.len() < count {
-            self.stats.last_nack_reason = None;
-        }
         self
     }
 }

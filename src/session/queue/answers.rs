@@ -7,13 +7,13 @@ use super::{
     state::QueueState,
 };
 use crate::{
-    kafka::{self, AckType},
+    kafka::AckType,
     model::{Output, Problem, Reason, limits},
     session::{
-        api::{Nack, Notice, RetrySchedule},
+        api::{Nack, NackReason, Notice, RetrySchedule},
         state::{
             Action, Destination, FailedRecord, ForwardOutcome, IgnoredIds, MIN_NACK_DELAY, Nacked,
-            Stats, WallClock, check_sent,
+            OutputOutcome, Stats, WallClock, check_sent,
         },
     },
 };
@@ -209,7 +209,7 @@ impl QueueState {
         }
     }
 
-    pub fn on_outputs_written(&mut self, now: Instant, outcomes: Vec<Result<(), kafka::Error>>) {
+    pub fn on_outputs_written(&mut self, now: Instant, outcomes: Vec<OutputOutcome>) {
         for (mut keys, outcome) in self
             .outputs
             .finish_write(now, outcomes)
@@ -262,7 +262,12 @@ impl QueueState {
             unacked: self.held.len(),
             oldest_unacked: oldest
                 .map(|(held, offset)| (held.partition.name.clone(), offset, held.since)),
-            last_nack_reason: oldest.and_then(|(held, _)| held.failure.clone()),
+            last_nack_reason: oldest.and_then(|(held, _)| {
+                Some(NackReason {
+                    text: held.failure.clone()?,
+                    origin: held.partition.name.topic.clone(),
+                })
+            }),
             waiting_retries: self.held.backoffs.len(),
             next_retry_ms: (self.held.backoffs.first()).map(|&(due, _)| clock.millis_at(due)),
         }

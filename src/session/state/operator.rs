@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{PauseChange, Reason, Skip, TopicId, TopicPartition},
-    session::api::{Notice, RecordCommand, RecordOutcome, RecordReport, RecordStage},
+    session::api::{NackReason, Notice, RecordCommand, RecordOutcome, RecordReport, RecordStage},
 };
 
 #[derive(Default)]
@@ -168,6 +168,15 @@ fn report(state: &PartitionState, offset: i64) -> RecordReport {
         },
         attempts: (pending.map_or(state.inherited.retry_state(offset), |pending| pending.retry))
             .attempts,
-        last_nack_reason: pending.and_then(|pending| pending.failure.clone()),
+        last_nack_reason: nack_reason(state, offset),
     }
+}
+
+pub(super) fn nack_reason(state: &PartitionState, offset: i64) -> Option<NackReason> {
+    let pending = state.pending.get(offset)?;
+    let first_read = (pending.origin.as_ref()).map_or(&state.id, |origin| &origin.partition);
+    Some(NackReason {
+        text: pending.failure.clone()?,
+        origin: first_read.name.topic.clone(),
+    })
 }

@@ -1,9 +1,12 @@
 //! What a session reports of its progress.
 
-use std::{sync::Arc, time::Instant};
+use std::time::Instant;
 
-use super::SessionState;
-use crate::model::{FetchPosition, TopicPartition};
+use super::{SessionState, operator::nack_reason};
+use crate::{
+    model::{FetchPosition, TopicPartition},
+    session::api::NackReason,
+};
 
 /// For ListSessions.
 #[derive(Clone, Debug, Default)]
@@ -12,7 +15,7 @@ pub struct Stats {
     pub unacked: usize,
     pub oldest_unacked: Option<(TopicPartition, i64, Instant)>,
     /// Why that record last failed.
-    pub last_nack_reason: Option<Arc<str>>,
+    pub last_nack_reason: Option<NackReason>,
     pub waiting_retries: usize,
     /// In milliseconds since 1970.
     pub next_retry_ms: Option<i64>,
@@ -58,8 +61,7 @@ impl SessionState {
             waiting_retries: index.backoffs.len(),
             next_retry_ms: (index.backoffs.first())
                 .map(|&(due, _)| self.partitions.clock.millis_at(due)),
-            last_nack_reason: oldest
-                .and_then(|(state, offset, _)| state.pending[offset].failure.clone()),
+            last_nack_reason: oldest.and_then(|(state, offset, _)| nack_reason(state, offset)),
             oldest_unacked: oldest
                 .map(|(state, offset, since)| (state.id.name.clone(), offset, since)),
         }

@@ -3,7 +3,7 @@
 use super::{runbook::GuardedFleet, says};
 use crate::{security::guarded::grant, support::*};
 
-fn on_topic(caller: &str, allow: &str, topic: &str) -> String {
+pub fn on_topic(caller: &str, allow: &str, topic: &str) -> String {
     format!("[[grant]]\ncallers = [{caller:?}]\nallow = [{allow:?}]\ntopics = [{topic:?}]\n")
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod dead_letters;
 mod fleet;
 mod pauses;
+mod reasons;
 mod runbook;
 mod skips;
 mod tables;

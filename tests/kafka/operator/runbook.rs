@@ -129,11 +129,11 @@ async fn three_commands_lead_from_the_alert_to_a_flowing_partition() {
                 "stalled",
                 "Stuck for",
                 &format!("{topic}:0@15"),
-                "unknown currency",
                 &opened.session_id,
                 &opened.replica,
             ],
         );
+        assert!(!story.contains("unknown currency"), "{story}");
         says(
             oncall("topicwire sessions").await.unwrap(),
             &[&opened.session_id],

@@ -2,8 +2,11 @@
 //!
 //! Invariant: a record that is to be dead-lettered is settled only once Kafka has stored the copy.
 
+mod dead_letter;
+
 use std::time::Duration;
 
+use dead_letter::no_dead_letter_topic;
 use tokio::time::Instant;
 
 use super::{
@@ -14,21 +17,14 @@ use super::{
     },
 };
 use crate::{
-    access::{
-        Action::{Administer, Consume, Produce},
-        Caller,
-        Kind::Topic,
-    },
-    api::{
-        peer::{self, record_response::Outcome},
-        v1,
-    },
-    groups::{CommitMetadata, GroupSnapshot, is_of_retry_topic, progress_map, topics},
-    grpc::{events, fields, fleet::skip_cause},
+    access::{Action::Administer, Caller, Kind::Topic},
+    api::{peer, v1},
+    groups::{CommitMetadata, GroupSnapshot, Groups, progress_map, topics},
+    grpc::{events, fields, fleet::Pending},
     kafka::Fault,
     model::{
-        FailedRecord, FetchPosition, LoggedRecord, Problem, Reason, Record, StoredOffset, TopicId,
-        TopicIdPartition, TopicName, limits, retry_record, topic_name,
+        FetchPosition, LoggedRecord, Problem, Reason, Record, StoredOffset, TopicId,
+        TopicIdPartition, limits,
     },
 };
 
@@ -47,7 +43,7 @@ struct Target<'a> {
 }
 
 enum Attempt {
-    Pending(Box<v1::PendingRecord>),
+    Pending(Box<Pending>),
     NotPending(Problem),
     /// Another attempt may do better.
     Obstacle(Problem),
@@ -93,7 +89,7 @@ impl OperatorApi {
         let mut pending = loop {
             let snapshot = self.groups.snapshot(group, deadline).await?;
             match self.attempt(&target, &snapshot, None).await? {
-                Attempt::Pending(pending) if needs_session && pending.session.is_none() => {
+                Attempt::Pending(pending) if needs_session && pending.shown.session.is_none() => {
                     session_wait
                         .wait(no_dead_letter_topic("the group is stopped"))
                         .await?;
@@ -103,11 +99,16 @@ impl OperatorApi {
                 Attempt::Obstacle(problem) => attempts.wait(problem).await?,
             }
         };
-        add_stored_reason(&mut pending, record.as_ref(), group);
+        if let Some(record) = &record {
+            let stored = (&target.partition.name, record);
+            add_stored_reason(&mut pending, caller, stored, (group, &snapshot.commits));
+        }
         let mut dead_letter_topic = String::new();
         if request.dead_letter || !request.dead_letter_topic.is_empty() {
-            let failed = target.failed(record, &pending, &snapshot)?;
-            let name = target.dead_letter_topic(&request.dead_letter_topic, &failed, &pending)?;
+            let mut failed = target.failed(record, &pending.shown, &snapshot)?;
+            let name =
+                target.dead_letter_topic(&request.dead_letter_topic, &failed, &pending.shown)?;
+            failed.reason = target.dead_letter_reason(&pending, &name).into();
             let topic = self.dead_letters.topic(&name).await?;
             if cause.is_some() {
                 self.dead_letters.add(topic, group, &failed).await?;
@@ -125,7 +126,7 @@ impl OperatorApi {
                 })?;
         }
         Ok(v1::SkipRecordResponse {
-            pending: Some(pending),
+            pending: Some(pending.shown),
             dead_letter_topic,
         })
     }
@@ -226,8 +227,8 @@ impl OperatorApi {
             .record(target.caller, &request, cause.is_some(), target.deadline)
             .await?;
         Ok(match found {
-            Ok(Outcome::Pending(pending)) => Attempt::Pending(pending.into()),
-            Ok(Outcome::NotPending(why)) => target.not_pending(why),
+            Ok(Ok(pending)) => Attempt::Pending(pending),
+            Ok(Err(why)) => target.not_pending(why),
             Err(peers) => {
                 let message =
                     format!("no session that this instance or its --peer reaches owns {name}");
@@ -267,6 +268,8 @@ impl OperatorApi {
             Ok(skip) => skip,
             Err(why) => return Ok(target.not_pending(why)),
         };
+        // Before the plan is shown, or a dead letter is written.
+        Groups::commit_of_skip((partition, stored), (*offset, skip))?;
         if let Some(cause) = cause {
             let written = self.groups.skip_stopped(
                 target.group,
@@ -284,11 +287,15 @@ impl OperatorApi {
                 outcome => outcome?,
             }
         }
-        Ok(Attempt::Pending(Box::new(v1::PendingRecord {
+        let shown = v1::PendingRecord {
             record: Some(target.message()),
             state: v1::RecordState::Unsent.into(),
             attempts: map.retry_state(*offset).attempts,
             ..Default::default()
+        };
+        Ok(Attempt::Pending(Box::new(Pending {
+            shown,
+            withheld_reason: String::new(),
         })))
     }
 }
@@ -329,80 +336,4 @@ impl Target<'_> {
                         .contains(&self.offset)
             })
     }
-
-    /// A record of the retry topic is dead-lettered as it was first read.
-    fn failed(
-        &self,
-        record: Option<Record>,
-        pending: &v1::PendingRecord,
-        snapshot: &GroupSnapshot,
-    ) -> Result<FailedRecord, Problem> {
-        self.logged.clone()?;
-        let record = record.ok_or_else(|| {
-            Problem::invalid(
-                "dead_letter",
-                "the log has no record there that can be copied",
-            )
-        })?;
-        let mut reason = format!("skipped {}", skip_cause(self.caller, self.reason));
-        if !pending.last_nack_reason.is_empty() {
-            reason = format!("{reason}\n{}", pending.last_nack_reason);
-        }
-        let commit = snapshot.commits.get(&self.partition.name);
-        let of_retry_topic = commit.filter(|stored| is_of_retry_topic(stored));
-        let (partition, offset, record) =
-            match of_retry_topic.and_then(|_| retry_record::read(&record, self.group).ok()) {
-                Some(retry) => (retry.origin.partition, retry.origin.offset, retry.record),
-                None => (self.partition.clone(), self.offset, record),
-            };
-        Ok(FailedRecord {
-            partition,
-            offset,
-            record,
-            attempts: pending.attempts,
-            reason: reason.into(),
-            due_ms: None,
-        })
-    }
-
-    /// A copy must not let the caller read a record that it could not read before.
-    fn dead_letter_topic(
-        &self,
-        named: &str,
-        failed: &FailedRecord,
-        pending: &v1::PendingRecord,
-    ) -> Result<TopicName, Problem> {
-        let own = pending
-            .session
-            .as_ref()
-            .map_or("", |session| &session.dead_letter_topic);
-        let is_own = named.is_empty() || named == own;
-        if is_own && own.is_empty() {
-            return Err(no_dead_letter_topic(
-                "its session has none that the caller may see",
-            ));
-        }
-        let name = topic_name("dead_letter_topic", if is_own { own } else { named })?;
-        let sources = [&self.partition.name.topic, &failed.partition.name.topic];
-        fields::ensure(
-            !sources.contains(&&name),
-            "dead_letter_topic",
-            "the record is from that topic",
-        )?;
-        if !is_own {
-            self.caller.require(Produce, Topic, &name)?;
-        }
-        if !is_own || self.caller.may(Consume, Topic, &name) {
-            self.caller.require_all_topics(
-                Consume,
-                sources.into_iter(),
-                "the record has been in",
-            )?;
-        }
-        Ok(name)
-    }
-}
-
-fn no_dead_letter_topic(cause: &str) -> Problem {
-    Reason::NoDeadLetterTopic.because(format!("name a dead-letter topic, since {cause}"))
 }

@@ -1,0 +1,109 @@
+//! The dead letter of a skipped record: what it holds, and where the caller may have it written.
+
+use super::Target;
+use crate::{
+    access::{
+        Action::{Consume, Produce},
+        Kind::Topic,
+    },
+    api::v1,
+    groups::{GroupSnapshot, is_of_retry_topic},
+    grpc::{
+        fields,
+        fleet::{Pending, skip_cause},
+    },
+    model::{FailedRecord, Problem, Reason, Record, TopicName, retry_record, topic_name},
+};
+
+impl Target<'_> {
+    /// A record of the retry topic is dead-lettered as it was first read.
+    pub(super) fn failed(
+        &self,
+        record: Option<Record>,
+        pending: &v1::PendingRecord,
+        snapshot: &GroupSnapshot,
+    ) -> Result<FailedRecord, Problem> {
+        self.logged.clone()?;
+        let record = record.ok_or_else(|| {
+            Problem::invalid(
+                "dead_letter",
+                "the log has no record there that can be copied",
+            )
+        })?;
+        let commit = snapshot.commits.get(&self.partition.name);
+        let of_retry_topic = commit.filter(|stored| is_of_retry_topic(stored));
+        let (partition, offset, record) =
+            match of_retry_topic.and_then(|_| retry_record::read(&record, self.group).ok()) {
+                Some(retry) => (retry.origin.partition, retry.origin.offset, retry.record),
+                None => (self.partition.clone(), self.offset, record),
+            };
+        Ok(FailedRecord {
+            partition,
+            offset,
+            record,
+            attempts: pending.attempts,
+            reason: Default::default(),
+            due_ms: None,
+        })
+    }
+
+    /// A reason that is withheld from the caller goes only to the session's own dead-letter topic,
+    /// and only if the caller cannot read it there.
+    pub(super) fn dead_letter_reason(&self, pending: &Pending, topic: &str) -> String {
+        let is_withheld = !pending.withheld_reason.is_empty();
+        let is_own = (pending.shown.session.as_ref())
+            .is_some_and(|session| session.dead_letter_topic == topic);
+        let last_nack = if is_withheld && is_own && !self.caller.may(Consume, Topic, topic) {
+            &pending.withheld_reason
+        } else {
+            &pending.shown.last_nack_reason
+        };
+        let skipped = format!("skipped {}", skip_cause(self.caller, self.reason));
+        if last_nack.is_empty() {
+            skipped
+        } else {
+            format!("{skipped}\n{last_nack}")
+        }
+    }
+
+    /// A copy must not let the caller read a record that it could not read before.
+    pub(super) fn dead_letter_topic(
+        &self,
+        named: &str,
+        failed: &FailedRecord,
+        pending: &v1::PendingRecord,
+    ) -> Result<TopicName, Problem> {
+        let own = pending
+            .session
+            .as_ref()
+            .map_or("", |session| &session.dead_letter_topic);
+        let is_own = named.is_empty() || named == own;
+        if is_own && own.is_empty() {
+            return Err(no_dead_letter_topic(
+                "its session has none that the caller may see",
+            ));
+        }
+        let name = topic_name("dead_letter_topic", if is_own { own } else { named })?;
+        let sources = [&self.partition.name.topic, &failed.partition.name.topic];
+        fields::ensure(
+            !sources.contains(&&name),
+            "dead_letter_topic",
+            "the record is from that topic",
+        )?;
+        if !is_own {
+            self.caller.require(Produce, Topic, &name)?;
+        }
+        if !is_own || self.caller.may(Consume, Topic, &name) {
+            self.caller.require_all_topics(
+                Consume,
+                sources.into_iter(),
+                "the record has been in",
+            )?;
+        }
+        Ok(name)
+    }
+}
+
+pub(super) fn no_dead_letter_topic(cause: &str) -> Problem {
+    Reason::NoDeadLetterTopic.because(format!("name a dead-letter topic, since {cause}"))
+}
