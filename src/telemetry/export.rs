@@ -7,7 +7,6 @@ use itertools::Itertools;
 use opentelemetry::{
     global,
     metrics::{Meter, MeterProvider},
-    propagation::{TextMapCompositePropagator, TextMapPropagator},
     trace::TracerProvider,
 };
 use opentelemetry_http::{HttpClient, HttpError, Request, Response};
@@ -15,7 +14,7 @@ use opentelemetry_otlp::{MetricExporter, SpanExporter, WithHttpConfig, WithTonic
 use opentelemetry_sdk::{
     Resource,
     metrics::{Instrument, SdkMeterProvider, Stream},
-    propagation::{BaggagePropagator, TraceContextPropagator},
+    propagation::TraceContextPropagator,
     trace::SdkTracerProvider,
 };
 use prometheus::Registry;
@@ -206,7 +205,9 @@ impl Telemetry {
                     .build(),
             );
             TRACER.get_or_init(|| provider.tracer_with_scope(instruments::scope()));
-            global::set_text_map_propagator(propagators());
+            if propagates_trace_context() {
+                global::set_text_map_propagator(TraceContextPropagator::new());
+            }
         }
         let metrics = metrics.build();
         global::set_meter_provider(metrics.clone());
@@ -253,21 +254,18 @@ fn resource(instance: &str) -> Resource {
         .build()
 }
 
-fn propagators() -> TextMapCompositePropagator {
-    let chosen = variable("OTEL_PROPAGATORS").unwrap_or("tracecontext,baggage".into());
-    let propagator = |name: &str| -> Option<Box<dyn TextMapPropagator + Send + Sync>> {
-        match name.trim() {
-            "tracecontext" => return Some(Box::new(TraceContextPropagator::new())),
-            "baggage" => return Some(Box::new(BaggagePropagator::new())),
-            "none" => {}
-            name => tracing::warn!(
-                name,
-                "OTEL_PROPAGATORS: only tracecontext and baggage are known"
-            ),
+/// Baggage is never taken up, since Produce would then store a caller's baggage in its records.
+fn propagates_trace_context() -> bool {
+    let chosen = variable("OTEL_PROPAGATORS").unwrap_or("tracecontext".into());
+    let mut propagates = false;
+    for name in chosen.split(',').map(str::trim) {
+        match name {
+            "tracecontext" => propagates = true,
+            "baggage" | "none" => {}
+            _ => tracing::warn!(name, "OTEL_PROPAGATORS: only tracecontext is propagated"),
         }
-        None
-    };
-    TextMapCompositePropagator::new(chosen.split(',').filter_map(propagator).collect())
+    }
+    propagates
 }
 
 /// It runs on an exporter's own thread.

@@ -176,9 +176,10 @@ impl<'a, 'r, R: ExactSizeIterator<Item = (i64, &'r Record)>> Consumed<'a, R> {
         Some(span.start_with_context(tracer, &Context::new()))
     }
 
-    fn failure_span(self, name: &'static str, reason: &str) {
+    /// It leaves the nack's reason out, since that may quote the record.
+    fn failure_span(self, name: &'static str) {
         if let Some(mut span) = self.span(name, SETTLE) {
-            span.set_status(Status::error(reason.to_owned()));
+            span.set_status(Status::error(name));
         }
     }
 }
@@ -202,7 +203,7 @@ pub fn nacked(
     records: &[(TopicPartition, Record)],
     group: Option<&str>,
     client_id: &str,
-    reason: &str,
+    _reason: &str,
 ) {
     NACKED.add(records.len() as u64);
     for run in records.chunk_by(|a, b| a.0 == b.0) {
@@ -214,21 +215,21 @@ pub fn nacked(
                 .iter()
                 .map(|(_, record)| (record.position.offset, record)),
         };
-        batch.failure_span("nack", reason);
+        batch.failure_span("nack");
     }
 }
 
 pub fn dead_lettered<'r>(
     batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
     group_label: Option<&str>,
-    reason: &str,
+    _reason: &str,
 ) {
     let labels = [
         KeyValue::new("group", group_label.unwrap_or_default().to_owned()),
         KeyValue::new("topic", batch.partition.topic.clone()),
     ];
     GROUP_DEAD_LETTERS.add(batch.records.len() as u64, &labels);
-    batch.failure_span("dead_letter", reason);
+    batch.failure_span("dead_letter");
 }
 
 fn messaging(name: &'static str, kind: &'static str, topic: &Arc<str>) -> Vec<KeyValue> {

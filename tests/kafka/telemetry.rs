@@ -15,7 +15,7 @@ use opentelemetry_proto::tonic::{
         },
     },
     metrics::v1::Metric,
-    trace::v1::Span,
+    trace::v1::{Span, status::StatusCode},
 };
 use prost::Message;
 use serde_json::json;
@@ -145,6 +145,7 @@ async fn exporting(kafka: &Kafka, url: &str, protocol: &str) -> Server {
         ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
         ("OTEL_BSP_SCHEDULE_DELAY", "100"),
         ("OTEL_METRIC_EXPORT_INTERVAL", "300"),
+        ("OTEL_PROPAGATORS", "tracecontext,baggage"),
     ];
     Server::serving_in(
         &variables,
@@ -171,6 +172,10 @@ async fn produce_traced(kafka: &Kafka, server: &Server, topic: &str) -> Vec<Vec<
     request
         .metadata_mut()
         .insert("traceparent", CALLERS.parse().unwrap());
+    // No record may get this.
+    request
+        .metadata_mut()
+        .insert("baggage", "user=ann".parse().unwrap());
     ProducerServiceClient::new(server.channel())
         .produce(request)
         .await
@@ -289,12 +294,14 @@ async fn check_failure_spans(kafka: &Kafka, join: impl Fn(v1::Open) -> v1::Open)
         .await;
     for name in ["nack", "dead_letter"] {
         let span = receiver.span(&format!("{name} {topic}")).await;
-        assert_eq!(span.status.unwrap().message, "no such customer");
+        assert_eq!(span.status.unwrap().code(), StatusCode::Error);
         assert_eq!(
             Vec::from_iter(span.links.iter().map(|link| &link.trace_id)),
             [&[0x33; 16]]
         );
     }
+    let exported = format!("{:?}", receiver.0.lock().unwrap());
+    assert!(!(exported + &server.metrics().await).contains("no such customer"));
 }
 
 #[tokio::test]
