@@ -29,6 +29,7 @@ services:
       - --bootstrap-server=kafka:19092
       - --listen=0.0.0.0:50051
       - --metrics-listen=0.0.0.0:9464
+      - --metrics-host=topicwire
       - --allow-anonymous
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:9464:9464"]
     depends_on: [kafka]

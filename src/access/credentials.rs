@@ -69,7 +69,7 @@ pub(super) struct ActiveConfig {
 
 impl Credentials {
     /// Every denial goes through here.
-    pub(super) fn refuse(&self, caller: Option<&str>, problem: Problem) -> Problem {
+    pub fn refuse(&self, caller: Option<&str>, problem: Problem) -> Problem {
         let reason = problem.reason.name();
         let cause = &problem.message;
         tracing::warn!(target: AUDIT, caller, peer = self.peer.address.to_string(), method = self.method, reason, cause, "denied");

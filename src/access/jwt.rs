@@ -1,13 +1,20 @@
 //! Checks JWTs against an issuer's published keys.
 
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jsonwebtoken::{
     AlgorithmFamily, DecodingKey, Validation, decode, decode_header,
     errors::ErrorKind,
-    jwk::{Jwk, PublicKeyUse},
+    jwk::{AlgorithmParameters, EllipticCurve, Jwk, PublicKeyUse},
 };
 use serde_json::Value;
 
 use super::Identity;
+
+const ALGORITHMS: [&str; 9] = [
+    "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA",
+];
+/// The name comes from a caller who is not yet known, and goes into the log.
+const SHOWN_ALGORITHM_BYTES: usize = 32;
 
 #[derive(Clone)]
 pub struct JwtConfig {
@@ -44,16 +51,28 @@ impl Issuer {
                 .common
                 .public_key_use
                 .is_none_or(|key_use| key_use == PublicKeyUse::Signature);
-            (signs && key.family() != AlgorithmFamily::Hmac).then_some((jwk.common.key_id, key))
+            let is_p521 = matches!(
+                &jwk.algorithm,
+                AlgorithmParameters::EllipticCurve(point) if point.curve == EllipticCurve::P521
+            );
+            (signs && !is_p521 && key.family() != AlgorithmFamily::Hmac)
+                .then_some((jwk.common.key_id, key))
         };
         let keys = Vec::from_iter(listed.drain(..).filter_map(usable));
         if keys.is_empty() {
-            return Err("it has no RSA, EC or Ed25519 key for signatures".into());
+            return Err("it has no RSA, P-256, P-384 or Ed25519 key for signatures".into());
         }
         Ok(Self { jwt_config, keys })
     }
 
     pub(super) fn identify(&self, token: &str) -> Result<Identity, Refusal> {
+        if let Some(name) = algorithm(token).filter(|name| !ALGORITHMS.contains(&&**name)) {
+            let name = &name[..name.floor_char_boundary(SHOWN_ALGORITHM_BYTES)];
+            return Err(Refusal::Invalid(format!(
+                "the JWT's algorithm is {name:?}, and only these are accepted: {}",
+                ALGORITHMS.join(", ")
+            )));
+        }
         let header = decode_header(token)
             .map_err(|_| Refusal::Invalid("the token is neither known nor a signed JWT".into()))?;
         let mut validation = Validation::new(header.alg);
@@ -105,6 +124,13 @@ impl Issuer {
             expires: Some(claims["exp"].as_f64().ok_or_else(|| lacks("exp"))? as i64),
         })
     }
+}
+
+/// The library cannot read a header whose algorithm it lacks.
+fn algorithm(token: &str) -> Option<String> {
+    let header = URL_SAFE_NO_PAD.decode(token.split_once('.')?.0).ok()?;
+    let header: Value = serde_json::from_slice(&header).ok()?;
+    header.get("alg")?.as_str().map(str::to_owned)
 }
 
 /// Only OAuth's scopes are a list in one string. Any other role may have spaces in its name.

@@ -103,7 +103,7 @@ pub async fn connect(
 ) -> anyhow::Result<Channel> {
     ADDRESS.get_or_init(|| address.clone());
     let (scheme, host_and_port) = address.split_once("://").unwrap_or(("", address));
-    let tls = credentials.tls(scheme == "https")?;
+    let tls = credentials.tls(scheme.eq_ignore_ascii_case("https"))?;
     let malformed = || anyhow!("--server {address:?} is not HOST:PORT");
     let mut endpoint = Endpoint::from_shared(format!(
         "{}://{host_and_port}",
@@ -132,7 +132,7 @@ pub async fn connect(
         }
         None if (bearer.token.is_some() || bearer.file.is_some())
             && !is_local
-            && scheme.is_empty() =>
+            && scheme != "http" =>
         {
             bail!(
                 "the token would travel without TLS; set --tls or --tls-ca, or else --server http://{host_and_port}"

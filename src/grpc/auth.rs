@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use axum::{
     extract::{Request, State},
-    http::header::AUTHORIZATION,
+    http::{
+        Method, StatusCode,
+        header::{AUTHORIZATION, CONTENT_TYPE, ORIGIN},
+    },
     middleware::Next,
     response::Response,
 };
@@ -140,15 +143,19 @@ pub async fn authorize(
     let Some(peer) = request.extensions_mut().remove::<Peer>() else {
         return Status::internal("the call has no connection").into_http();
     };
-    let admitted = authenticator
-        .admit(credentials(&request, peer, method, rule))
-        .await
-        .and_then(|caller| {
-            if let Rule::Needs(action, kind) = rule {
-                caller.require_some(action, kind)?;
-            }
-            Ok(caller)
-        });
+    let credentials = credentials(&request, peer, method, rule);
+    if let Err((code, fault)) = check_not_from_a_page(&request) {
+        let problem = credentials.refuse(None, Reason::AccessDenied.because(fault));
+        let mut response = Status::from(problem).into_http();
+        *response.status_mut() = code;
+        return response;
+    }
+    let admitted = authenticator.admit(credentials).await.and_then(|caller| {
+        if let Rule::Needs(action, kind) = rule {
+            caller.require_some(action, kind)?;
+        }
+        Ok(caller)
+    });
     match admitted {
         Ok(caller) => request.extensions_mut().insert(caller),
         Err(problem) => return Status::from(problem).into_http(),
@@ -156,6 +163,25 @@ pub async fn authorize(
     let allowed = requested_timeout(request.headers()).unwrap_or(Duration::MAX);
     let response = timeout(allowed, next.run(request)).await;
     response.unwrap_or_else(|_| Status::from_error(TimeoutExpired(()).into()).into_http())
+}
+
+/// A web page can make a browser send a request, with the browser's certificate and from its place
+/// in the network. This port serves no page, so every Origin is foreign. That covers DNS rebinding
+/// too, without a rule on the authority, which proxies choose freely.
+fn check_not_from_a_page(request: &Request) -> Result<(), (StatusCode, &'static str)> {
+    let content_type = request.headers().get(CONTENT_TYPE);
+    let suffix = content_type.and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+    if request.method() != Method::POST {
+        Err((StatusCode::METHOD_NOT_ALLOWED, "a gRPC call is a POST"))
+    } else if !matches!(suffix, Some([] | [b'+' | b';', ..])) {
+        let fault = "a gRPC call has the content type application/grpc";
+        Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, fault))
+    } else if request.headers().contains_key(ORIGIN) {
+        let fault = "the call has an Origin header, so it comes from a web page";
+        Err((StatusCode::FORBIDDEN, fault))
+    } else {
+        Ok(())
+    }
 }
 
 fn credentials(request: &Request, peer: Peer, method: &'static str, rule: Rule) -> Credentials {

@@ -9,7 +9,7 @@ use std::{
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
-use super::{fleet::FleetOptions, logs::LogFormat, security::Security};
+use super::{fleet::FleetOptions, logs::LogFormat, metrics::host_name, security::Security};
 use crate::{
     groups::{Rule, SweepConfig},
     kafka::{Sources, brokers},
@@ -76,6 +76,11 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_METRICS_LISTEN", value_name = "ADDRESS")]
     #[arg(default_value = "127.0.0.1:9464", value_parser = address)]
     pub metrics_listen: SocketAddr,
+
+    /// A public DNS name under which /metrics is scraped; repeatable. With one, or on loopback,
+    /// other such names are refused
+    #[arg(long, env = "TOPICWIRE_METRICS_HOST", value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
+    metrics_host: Vec<String>,
 
     /// Refuse sessions beyond this many [default: 20000, of which 1000 with a group]
     #[arg(long, env = "TOPICWIRE_MAX_SESSIONS", value_name = "COUNT")]
@@ -188,6 +193,12 @@ impl Options {
             fetch_bytes: self.lag_fetch_bytes,
             policy: Default::default(),
         })
+    }
+
+    /// Unset if `/metrics` is served under any name.
+    pub fn metrics_hosts(&self) -> Option<&[String]> {
+        let is_loopback = self.metrics_listen.ip().to_canonical().is_loopback();
+        (is_loopback || !self.metrics_host.is_empty()).then_some(&self.metrics_host)
     }
 
     pub fn sweep_config(&self) -> SweepConfig {

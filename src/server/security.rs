@@ -76,9 +76,13 @@ pub struct Security {
     #[arg(long, env = "TOPICWIRE_JWT_ROLES_CLAIM", value_name = "CLAIM")]
     jwt_roles_claim: Option<String>,
 
-    /// Who may do what, in TOML. Without it, every caller that is authenticated may do everything
+    /// Who may do what, in TOML. Needed if callers are authenticated, unless --allow-all is set
     #[arg(long, env = "TOPICWIRE_ACCESS_POLICY", value_name = "FILE")]
     pub access_policy: Option<PathBuf>,
+
+    /// In place of --access-policy: every caller that is let in may do everything
+    #[arg(long, env = "TOPICWIRE_ALLOW_ALL", value_parser = BoolishValueParser::new())]
+    allow_all: bool,
 
     /// Refuse one caller's sessions beyond this many, unless the policy gives it a cap
     #[arg(long, env = "TOPICWIRE_MAX_SESSIONS_PER_CALLER", value_name = "COUNT")]
@@ -156,6 +160,15 @@ impl Security {
                 is_exposed && self.allows_anonymous() && !self.allow_anonymous,
                 "--listen is beyond loopback, and callers are not authenticated: set --tls-client-ca, \
                  --tokens or --jwks, or else --allow-anonymous",
+            ),
+            (
+                self.knows_callers() && self.access_policy.is_none() && !self.allow_all,
+                "every caller that is authenticated would be an administrator: set \
+                 --access-policy, or else --allow-all",
+            ),
+            (
+                self.access_policy.is_some() && self.allow_all,
+                "--access-policy and --allow-all contradict each other: set one",
             ),
             (
                 self.takes_bearers() && !has_tls && !self.behind_tls_proxy,

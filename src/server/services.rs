@@ -238,6 +238,10 @@ pub fn start(
         .add_service(accepting!(scaler, admitted))
         .add_service(accepting!(producer, admitted))
         .add_service(accepting!(TopicServiceServer::new(topics), admitted));
+    let mut page = metrics.router(telemetry.meter_for_gauges());
+    if let Some(hosts) = options.metrics_hosts() {
+        page = page.route_layer(from_fn_with_state(Arc::from(hosts), metrics::check_host));
+    }
     Ok(Services {
         grpc: grpc
             .into_axum_router()
@@ -245,8 +249,7 @@ pub fn start(
             .layer(from_fn_with_state(budget, admit))
             .layer(from_fn_with_state(authenticator, authorize))
             .layer(from_fn(metrics::timed)),
-        http: probes::router(watcher, shutdown.clone())
-            .merge(metrics.router(telemetry.meter_for_gauges())),
+        http: probes::router(watcher, shutdown.clone()).merge(page),
         health,
     })
 }

@@ -2,6 +2,7 @@
 
 mod calls;
 mod gauges;
+mod hosts;
 mod lag;
 mod pushed;
 
@@ -17,6 +18,7 @@ use axum::{
 };
 pub use calls::timed;
 use gauges::{Gauges, Name, declare};
+pub use hosts::{check_host, host_name};
 use opentelemetry::metrics::Meter;
 use prometheus::{Registry, TextEncoder, proto::MetricFamily};
 use tokio::sync::Semaphore;

@@ -296,13 +296,11 @@ async fn only_a_sound_jwt_or_certificate_is_believed() {
         (with("sub", json!(null)), "`sub`"),
         (
             format!("{}.{}.", part(&json!({"alg": "none"})), part(&good)),
-            "signed JWT",
+            "algorithm is \"none\"",
         ),
+        ("not.a.jwt".into(), "signed JWT"),
         (swapped.join("."), "signature is wrong"),
-        (
-            secured.key.forge(&good),
-            "not signed by a key of the issuer",
-        ),
+        (secured.key.forge(&good), "algorithm is \"HS256\""),
         (
             SigningKey::new().sign(&good),
             "not signed by a key of the issuer",

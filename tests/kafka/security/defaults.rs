@@ -2,7 +2,10 @@
 
 use tonic::Code;
 
-use super::pki::Folder;
+use super::{
+    issuer::SigningKey,
+    pki::{Folder, Holder},
+};
 use crate::support::{v1::position::At, *};
 
 /// `check` reads the settings as `serve` does, and listens on nothing.
@@ -21,16 +24,89 @@ async fn mistakes(flags: &[&str]) -> String {
 async fn unsafe_settings_need_a_flag_that_says_so() {
     let files = Folder::new();
     let tokens = files.write("tokens.toml", "version = 1");
+    let authority = Holder::authority();
+    let ca = files.write("ca.pem", authority.pem());
+    let bundle = files.write("server.pem", authority.issue("server").bundle());
+    let jwks = files.write("jwks.json", SigningKey::new().jwks());
+    let policy = files.write("policy.toml", "version = 1");
+    let tls = format!("--tls-cert={bundle} --tls-key={bundle}");
     for (flags, waiver) in [
-        (["--listen", "0.0.0.0:1"], "--allow-anonymous"),
-        (["--tokens", &tokens], "--behind-tls-proxy"),
+        ("--listen=0.0.0.0:1".into(), "--allow-anonymous"),
+        (
+            format!("--tokens={tokens} --access-policy={policy}"),
+            "--behind-tls-proxy",
+        ),
+        (format!("{tls} --tokens={tokens}"), "--allow-all"),
+        (
+            format!("{tls} --tokens={tokens} --allow-anonymous"),
+            "--allow-all",
+        ),
+        (format!("{tls} --tls-client-ca={ca}"), "--allow-all"),
+        (
+            format!("{tls} --jwks={jwks} --jwt-issuer=i --jwt-audience=a"),
+            "--allow-all",
+        ),
     ] {
-        assert!(mistakes(&flags).await.contains(waiver));
+        let flags = Vec::from_iter(flags.split(' '));
+        let printed = mistakes(&flags).await;
+        assert!(printed.contains(waiver), "{flags:?}: {printed}");
         assert!(
             mistakes(&[&flags[..], &[waiver]].concat())
                 .await
                 .contains("the settings are valid")
         );
+    }
+    let both = mistakes(&["--access-policy", &policy, "--allow-all"]).await;
+    assert!(both.contains("contradict"), "{both}");
+}
+
+#[tokio::test]
+async fn authentication_without_a_policy_serves_only_with_allow_all() {
+    let kafka = Kafka::shared().await;
+    let files = Folder::new();
+    let tokens = files.path("tokens.toml");
+    let (_, minted) =
+        Process::run(topicwire().args(["token", "ops", "--add-to", &tokens]), b"").await;
+    let flags = ["--tokens", &tokens, "--behind-tls-proxy"];
+    let mut serve = topicwire();
+    serve.args([
+        "serve",
+        "--listen=127.0.0.1:0",
+        "--metrics-listen=127.0.0.1:0",
+    ]);
+    let mut refused = Process::start(
+        serve
+            .args(["--bootstrap-server", &kafka.address])
+            .args(flags),
+    );
+    eventually("it ends or listens", async || {
+        !refused.is_running() || refused.stderr().contains("listening")
+    })
+    .await;
+    assert!(!refused.is_running() && !refused.exit().await.success());
+    assert!(
+        refused
+            .stderr()
+            .contains("set --access-policy, or else --allow-all")
+    );
+
+    let server = Server::with(kafka, &[&flags[..], &["--allow-all"]].concat()).await;
+    let mut ask = server.cli("can-i administer group any");
+    Process::output(&mut ask).await.unwrap_err();
+    Process::output(ask.env("TOPICWIRE_TOKEN", &minted.stdout()[0]))
+        .await
+        .unwrap();
+}
+
+/// The CLI counts no address as its own machine's but 127.0.0.1 and ::1.
+#[tokio::test]
+async fn only_the_scheme_http_lets_the_cli_send_a_token_without_tls() {
+    for (scheme, is_refused) in [("", true), ("grpcs://", true), ("http://", false)] {
+        let address = format!("{scheme}127.0.0.2:{}", free_port());
+        let mut whoami = topicwire();
+        whoami.args(["whoami", "--token", "tw_a", "--server", &address]);
+        let printed = Process::output(&mut whoami).await.unwrap_err();
+        assert_eq!(printed.contains("without TLS"), is_refused, "{printed}");
     }
 }
 

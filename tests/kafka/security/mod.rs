@@ -1,7 +1,9 @@
 //! Secured clusters, and known callers.
 
 mod agreement;
+mod algorithms;
 mod aws;
+mod browsers;
 mod callers;
 mod cluster;
 mod confinement;

@@ -1,0 +1,127 @@
+//! The manual's list of JWT algorithms, against tokens that OpenSSL signs.
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use openssl::{
+    bn::{BigNum, BigNumContext},
+    ec::{EcGroup, EcKey},
+    ecdsa::EcdsaSig,
+    hash::MessageDigest,
+    nid::Nid,
+    pkey::{PKey, Private},
+    rsa::{Padding, Rsa},
+    sign::{RsaPssSaltlen, Signer},
+};
+use serde_json::{Value, json};
+
+use super::{
+    guarded::grant,
+    issuer::{AUDIENCE, ISSUER, claims, part},
+    pki::Folder,
+};
+use crate::support::*;
+
+struct Key {
+    private: PKey<Private>,
+    jwk: Value,
+}
+
+fn encode(bytes: impl AsRef<[u8]>) -> String {
+    URL_SAFE_NO_PAD.encode(bytes)
+}
+
+impl Key {
+    fn rsa() -> Self {
+        let rsa = Rsa::generate(2048).unwrap();
+        let [n, e] = [rsa.n(), rsa.e()].map(|number| encode(number.to_vec()));
+        Self {
+            jwk: json!({"kty": "RSA", "kid": "RSA", "n": n, "e": e}),
+            private: rsa.try_into().unwrap(),
+        }
+    }
+
+    fn on_curve(name: &str, curve: Nid) -> Self {
+        let group = EcGroup::from_curve_name(curve).unwrap();
+        let key = EcKey::generate(&group).unwrap();
+        let [mut x, mut y] = [(); 2].map(|()| BigNum::new().unwrap());
+        (key.public_key())
+            .affine_coordinates(&group, &mut x, &mut y, &mut BigNumContext::new().unwrap())
+            .unwrap();
+        let width = group.degree().div_ceil(8) as i32;
+        let [x, y] = [x, y].map(|number| encode(number.to_vec_padded(width).unwrap()));
+        Self {
+            jwk: json!({"kty": "EC", "kid": name, "crv": name, "x": x, "y": y}),
+            private: key.try_into().unwrap(),
+        }
+    }
+
+    fn ed25519() -> Self {
+        let private = PKey::generate_ed25519().unwrap();
+        let x = encode(private.raw_public_key().unwrap());
+        Self {
+            jwk: json!({"kty": "OKP", "kid": "Ed25519", "crv": "Ed25519", "x": x}),
+            private,
+        }
+    }
+
+    fn sign(&self, algorithm: &str) -> String {
+        let header = json!({"alg": algorithm, "kid": self.jwk["kid"]});
+        let signed = format!("{}.{}", part(&header), part(&claims("app", 600)));
+        let mut signer = match MessageDigest::from_name(&format!("SHA{}", &algorithm[2..5])) {
+            Some(digest) => Signer::new(digest, &self.private),
+            None => Signer::new_without_digest(&self.private),
+        }
+        .unwrap();
+        if algorithm.starts_with("PS") {
+            signer.set_rsa_padding(Padding::PKCS1_PSS).unwrap();
+            (signer.set_rsa_pss_saltlen(RsaPssSaltlen::DIGEST_LENGTH)).unwrap();
+        }
+        let mut signature = signer.sign_oneshot_to_vec(signed.as_bytes()).unwrap();
+        if algorithm.starts_with("ES") {
+            let pair = EcdsaSig::from_der(&signature).unwrap();
+            let width = self.private.bits().div_ceil(8) as i32;
+            signature = [pair.r(), pair.s()]
+                .map(|number| number.to_vec_padded(width).unwrap())
+                .concat();
+        }
+        format!("{signed}.{}", encode(signature))
+    }
+}
+
+#[tokio::test]
+async fn the_manual_lists_the_algorithms_that_work_and_a_refusal_names_any_other() {
+    let keys = [
+        (Key::rsa(), "RS256 RS384 RS512 PS256 PS384 PS512"),
+        (Key::on_curve("P-256", Nid::X9_62_PRIME256V1), "ES256"),
+        (Key::on_curve("P-384", Nid::SECP384R1), "ES384"),
+        (Key::on_curve("P-521", Nid::SECP521R1), "ES512"),
+        (Key::on_curve("secp256k1", Nid::SECP256K1), "ES256K"),
+        (Key::ed25519(), "EdDSA Ed25519"),
+    ];
+    let files = Folder::new();
+    let jwks = json!({"keys": Vec::from_iter(keys.iter().map(|(key, _)| &key.jwk))});
+    let policy = format!("version = 1\n{}", grant("jwt:app", "describe", "x"));
+    let flags = [
+        ["--jwks", &files.write("jwks.json", jwks.to_string())],
+        ["--jwt-issuer", ISSUER],
+        ["--jwt-audience", AUDIENCE],
+        ["--access-policy", &files.write("policy.toml", policy)],
+    ];
+    let flags = [flags.as_flattened(), &["--behind-tls-proxy"]].concat();
+    let server = Server::with(Kafka::shared().await, &flags).await;
+    let mut accepted = Vec::new();
+    for (key, algorithms) in &keys {
+        for algorithm in algorithms.split(' ') {
+            let request = with_bearer(Some(&key.sign(algorithm)), Default::default());
+            match server.topics().list_topics(request).await {
+                Ok(_) => accepted.push(algorithm),
+                Err(status) => {
+                    let named = format!("algorithm is {algorithm:?}");
+                    assert!(status.message().contains(&named), "{algorithm}: {status}");
+                }
+            }
+        }
+    }
+    let manual = std::fs::read_to_string(repository().join("docs/access.md")).unwrap();
+    let list = format!("these algorithms:\n{}.", accepted.join(", "));
+    assert!(manual.contains(&list), "the manual lacks: {list}");
+}
