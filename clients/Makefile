@@ -62,3 +62,4 @@ lint: all fresh
 	$(JAVA_FORMAT) --dry-run --set-exit-if-changed $(call sources,java)
 	javac -Xlint:all,-path -Werror -cp 'java/target/classes:java/target/dependency/*' -d java/target/lint \
 		$(filter-out ../tests/witness/%,$(call sources,java))
+	$(MAKE) -C ../tests/released/clients

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"math"
 	"math/rand/v2"
+	"regexp"
 	"strings"
 	"sync"
 	"time"
@@ -29,6 +30,9 @@ const (
 	longestDelay = 5 * time.Second
 )
 
+// To gRPC, an address that is only a port is on localhost.
+var local = regexp.MustCompile(`^(unix(-abstract)?:.*|(dns:///)?(localhost|127\.0\.0\.1|\[::1\]|)(:\d+)?)$`)
+
 // Client reaches one topicwire server, or a load balancer in front of several. Do not change or copy
 // it after its first use.
 type Client struct {
@@ -38,6 +42,8 @@ type Client struct {
 	TLS *tls.Config
 	// Token is called for each call, and each time a session opens.
 	Token func(context.Context) (string, error)
+	// Without TLS the token goes only to this machine, unless this is set, as where a mesh provides TLS.
+	AllowPlaintextToken bool
 	// A consumer that has never reached the server gives up after this. The default is 30 seconds.
 	ConnectTimeout time.Duration
 	// The default is slog.Default.
@@ -108,13 +114,17 @@ func (c *Client) Produce(ctx context.Context, outputs ...Output) ([]*pb.ProduceR
 }
 
 // Conn is for the stubs in topicwire/v1. Its calls carry the token.
-func (c *Client) Conn() (connection *grpc.ClientConn, err error) {
+func (c *Client) Conn() (*grpc.ClientConn, error) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	if c.connection == nil {
-		c.connection, err = c.dial()
+		connection, failure := c.dial()
+		if failure != nil {
+			return nil, failure
+		}
+		c.connection = connection
 	}
-	return c.connection, err
+	return c.connection, nil
 }
 
 // Close closes Conn. Consumers have their own connections.
@@ -158,10 +168,13 @@ func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, handl
 	return nil
 }
 
-func (c *Client) dial() (*grpc.ClientConn, error) {
+func (c *Client) dial() (*grpc.ClientConn, *Error) {
 	transport := insecure.NewCredentials()
 	if c.TLS != nil {
 		transport = credentials.NewTLS(c.TLS)
+	} else if c.Token != nil && !c.AllowPlaintextToken && !local.MatchString(c.address()) {
+		const fault = "the token would travel without TLS; set TLS, or else AllowPlaintextToken"
+		return nil, &Error{codes.InvalidArgument, "", c.address() + ": " + fault}
 	}
 	options := []grpc.DialOption{
 		grpc.WithTransportCredentials(transport),
@@ -172,7 +185,11 @@ func (c *Client) dial() (*grpc.ClientConn, error) {
 	if c.Token != nil {
 		options = append(options, grpc.WithPerRPCCredentials(bearer(c.Token)))
 	}
-	return grpc.NewClient(c.address(), options...)
+	connection, err := grpc.NewClient(c.address(), options...)
+	if err != nil {
+		return nil, &Error{codes.InvalidArgument, "", err.Error()}
+	}
+	return connection, nil
 }
 
 func (c *Client) address() string { return cmp.Or(c.Address, "localhost:50051") }
@@ -189,5 +206,5 @@ func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string
 	return map[string]string{"authorization": "Bearer " + strings.TrimSpace(token)}, nil
 }
 
-// RequireTransportSecurity is false, since a mesh may provide TLS.
+// RequireTransportSecurity is false, since dial has decided where the token may go.
 func (bearer) RequireTransportSecurity() bool { return false }

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
 	pb "topicwire/v1"
@@ -57,9 +56,9 @@ func (s *session) isOpen() bool {
 // run closes the session once stop is done, and returns when the stream has ended.
 func (s *session) run(stop context.Context) *Error {
 	// A connection of its own has no backoff left from earlier attempts.
-	connection, err := s.client.dial()
-	if err != nil {
-		return &Error{codes.InvalidArgument, "", err.Error()}
+	connection, failure := s.client.dial()
+	if failure != nil {
+		return failure
 	}
 	defer connection.Close()
 	var helpers sync.WaitGroup
@@ -90,8 +89,6 @@ func (s *session) run(stop context.Context) *Error {
 			return nil
 		} else if err != nil {
 			return s.client.convert(err, stream.Trailer())
-		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "release") {
-			return &Error{codes.Unimplemented, "", "the server is older than this library; upgrade it"}
 		}
 		s.onEvent(response)
 	}

@@ -22,6 +22,8 @@ export interface ClientOptions {
   tls?: ChannelCredentials;
   /** A function is called for each call, and each time a session opens. */
   token?: string | (() => string | Promise<string>);
+  /** Lets the token go to another machine without TLS, as where a mesh provides that. */
+  allowPlaintextToken?: boolean;
   /** A consumer that has never reached the server gives up after this. The default is 30 s. */
   connectTimeoutMs?: number;
   /** The default is `console`. */
@@ -31,6 +33,7 @@ export interface ClientOptions {
 const FIRST_DELAY_MS = 100;
 const LONGEST_DELAY_MS = 5000;
 const SIGNALS = ["SIGTERM", "SIGINT"];
+const LOCAL = /^(unix(-abstract)?:.*|(dns:\/\/\/)?(localhost|127\.0\.0\.1|\[::1\])(:\d+)?)$/;
 const CHANNEL_OPTIONS = {
   "grpc.keepalive_time_ms": 20_000,
   "grpc.keepalive_timeout_ms": 10_000,
@@ -110,7 +113,11 @@ export class Client {
   }
 
   #connect(): Connection {
-    const { tls = credentials.createInsecure(), token } = this.options;
+    const { tls = credentials.createInsecure(), token, allowPlaintextToken } = this.options;
+    if (token && !(tls._isSecure() || allowPlaintextToken || LOCAL.test(this.address))) {
+      const fault = "the token would travel without TLS; set tls, or else allowPlaintextToken";
+      throw new TopicwireError(status.INVALID_ARGUMENT, "", `${this.address}: ${fault}`);
+    }
     const ask = async (): Promise<string | undefined> => {
       try {
         return typeof token === "function" ? await token() : token;

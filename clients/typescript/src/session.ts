@@ -1,8 +1,8 @@
 import { create } from "@bufbuild/protobuf";
 import { durationMs } from "@bufbuild/protobuf/wkt";
-import { type StatusObject, status } from "@grpc/grpc-js";
+import type { StatusObject } from "@grpc/grpc-js";
 
-import { TopicwireError, convert } from "./errors.js";
+import { convert } from "./errors.js";
 import { type PartitionOffset, PositionSchema } from "./generated/topicwire/v1/common_pb.js";
 import {
   ConsumerService,
@@ -66,10 +66,6 @@ export class Session {
       case "batch":
         return pool.add(event.value);
       case "opened":
-        if (!event.value.features.includes("release")) {
-          const message = "the server is older than this library; upgrade it";
-          throw new TopicwireError(status.UNIMPLEMENTED, "", message);
-        }
         this.isOpen = true;
         return;
       case "revoking":

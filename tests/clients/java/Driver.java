@@ -144,6 +144,9 @@ final class Driver {
       if (ARGS.containsKey("token_file")) {
         client.token(() -> Files.readString(Path.of(ARGS.get("token_file"))));
       }
+      if (ARGS.containsKey("allow_plaintext_token")) {
+        client.allowPlaintextToken();
+      }
       if (ARGS.containsKey("by_hand")) {
         var order = new Header("order", "7".getBytes(UTF_8));
         handle(

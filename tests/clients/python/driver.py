@@ -109,10 +109,14 @@ logging.basicConfig(level=logging.INFO)
 pems = [Path(ARGS[name]).read_bytes() for name in ("ca", "key", "cert") if name in ARGS]
 tls = grpc.ssl_channel_credentials(*pems) if pems else None
 token = Path(ARGS["token_file"]).read_text if "token_file" in ARGS else None
-timeout = seconds("connect_timeout_ms", 30)
+client = topicwire.Client(
+    ARGS["address"],
+    tls=tls,
+    token=token,
+    allow_plaintext_token="allow_plaintext_token" in ARGS,
+    connect_timeout=seconds("connect_timeout_ms", 30),
+)
 try:
-    asyncio.run(
-        main(topicwire.Client(ARGS["address"], tls=tls, token=token, connect_timeout=timeout))
-    )
+    asyncio.run(main(client))
 except topicwire.TopicwireError as error:
     sys.exit(f"failed with {error.code.value[0]} [{error.reason}] {error}")

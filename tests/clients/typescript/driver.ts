@@ -88,6 +88,7 @@ const [ca, key, cert] = [args.ca, args.key, args.cert].map((path) =>
 const client = new Client(args.address, {
   tls: ca ? credentials.createSsl(ca, key, cert) : undefined,
   token: args.token_file && (() => readFile(args.token_file!, "utf8")),
+  allowPlaintextToken: "allow_plaintext_token" in args,
   connectTimeoutMs: number("connect_timeout_ms"),
 });
 try {

@@ -1,10 +1,17 @@
 //! Tokens and certificates.
 
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+};
+use tokio_util::task::AbortOnDropHandle;
+
 use super::driver::Driver;
 use crate::{
     security::{
         guarded::{SecuredServer, grant},
         issuer::claims,
+        pki::Folder,
     },
     support::*,
 };
@@ -51,6 +58,56 @@ pub async fn a_token_is_refreshed_over_tls(language: Language) {
         .await
         .fails_with("failed with 16 [")
         .await;
+}
+
+pub async fn a_token_leaves_the_machine_without_tls_only_if_asked(language: Language) {
+    let (kafka, topic, files) = (Kafka::shared().await, unique("topic"), Folder::new());
+    kafka.create(&topic, 1).await;
+    let tokens = files.path("tokens.toml");
+    let (_, minted) =
+        Process::run(topicwire().args(["token", "app", "--add-to", &tokens]), b"").await;
+    let token = files.write("token", &minted.stdout()[0]);
+    let server = Server::with(
+        kafka,
+        &["--tokens", &tokens, "--allow-all", "--behind-tls-proxy"],
+    )
+    .await;
+    let start = async |address: &str, more: &str| {
+        Driver::start(
+            language,
+            address,
+            &topic,
+            &format!("token_file={token} {more}"),
+        )
+        .await
+    };
+    // It is on loopback, but the libraries count only 127.0.0.1 and ::1 as their own machine.
+    let remote = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
+    remote.set_nonblocking(true).unwrap();
+    let address = remote.local_addr().unwrap().to_string();
+    for call in ["produce", "group=any"] {
+        let mut driver = start(&address, call).await;
+        driver.fails_with("failed with 3 []").await;
+        assert_eq!(driver.logged("the token would travel without TLS"), 1);
+    }
+    assert!(remote.accept().is_err(), "it has connected");
+
+    let (remote, upstream) = (
+        TcpListener::from_std(remote).unwrap(),
+        server.address.clone(),
+    );
+    let _relay = AbortOnDropHandle::new(tokio::spawn(async move {
+        let (mut client, _) = remote.accept().await.unwrap();
+        let mut server = TcpStream::connect(upstream).await.unwrap();
+        copy_bidirectional(&mut client, &mut server).await.ok();
+    }));
+    let asked = start(&address, "produce allow_plaintext_token")
+        .await
+        .finish()
+        .await;
+    assert_eq!(asked, ["0 1", &topic]);
+    let local = start(&server.address, "produce").await.finish().await;
+    assert_eq!(local, ["2 3", &topic]);
 }
 
 pub async fn a_client_certificate_names_the_caller(language: Language) {

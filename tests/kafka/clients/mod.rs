@@ -30,6 +30,7 @@ conformance! {
     restarts::outputs_of_batches_come_once_though_a_worker_is_killed,
     restarts::a_filtered_broadcast_resumes,
     credentials::a_token_is_refreshed_over_tls,
+    credentials::a_token_leaves_the_machine_without_tls_only_if_asked,
     credentials::a_client_certificate_names_the_caller,
     records::records_are_as_written_and_can_be_made_by_hand,
     records::a_batch_waits_for_its_size_or_its_time_and_a_batch_job_finishes,

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import inspect
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ Handler = Callable[[_T], Outputs | Awaitable[Outputs]]
 
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 5.0
+_LOCAL = re.compile(r"unix(-abstract)?:.*|(dns:///)?(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 _CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -42,15 +44,20 @@ class Client:
         *,
         tls: grpc.ChannelCredentials | None = None,
         token: str | Callable[[], str] | None = None,
+        allow_plaintext_token: bool = False,
         connect_timeout: float = 30,
     ) -> None:
         """A `token` that is a function is called for each call, and each time a session opens.
+
+        Without `tls` a token goes only to this machine, unless `allow_plaintext_token` is set, as
+        where a mesh provides TLS.
 
         A consumer that has never reached the server gives up after `connect_timeout` seconds.
         """
         self._address = address
         self._tls = tls
         self._token = token
+        self._allow_plaintext_token = allow_plaintext_token
         self._connect_timeout = connect_timeout
         self._channel: grpc.aio.Channel | None = None
 
@@ -111,6 +118,9 @@ class Client:
     def _connect(self) -> grpc.aio.Channel:
         if self._tls:
             return grpc.aio.secure_channel(self._address, self._tls, _CHANNEL_OPTIONS)
+        if self._token and not (self._allow_plaintext_token or _LOCAL.fullmatch(self._address)):
+            fault = "the token would travel without TLS; set tls, or else allow_plaintext_token"
+            raise TopicwireError(grpc.StatusCode.INVALID_ARGUMENT, "", f"{self._address}: {fault}")
         return grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
 
     async def _consume(

@@ -4,8 +4,6 @@ import asyncio
 import copy
 from collections.abc import Iterable
 
-import grpc
-from topicwire._errors import TopicwireError
 from topicwire._pool import Partitions, Pool, Work, log
 from topicwire._writer import Call, Writer
 from topicwire.v1 import common_pb2
@@ -62,9 +60,6 @@ class Session:
         match event.WhichOneof("event"):
             case "batch":
                 self._pool.add(event.batch)
-            case "opened" if "release" not in event.opened.features:
-                message = "the server is older than this library; upgrade it"
-                raise TopicwireError(grpc.StatusCode.UNIMPLEMENTED, "", message)
             case "opened":
                 self.is_open = True
                 log.info("opened the session %s", event.opened.session_id)

@@ -141,6 +141,7 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	client := &topicwire.Client{Address: args["address"], ConnectTimeout: millis("connect_timeout_ms", 0)}
+	client.AllowPlaintextToken = has("allow_plaintext_token")
 	if pem, err := os.ReadFile(args["ca"]); err == nil {
 		client.TLS = &tls.Config{RootCAs: x509.NewCertPool()}
 		client.TLS.RootCAs.AppendCertsFromPEM(pem)

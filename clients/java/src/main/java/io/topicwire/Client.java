@@ -27,15 +27,20 @@ import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Executor;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.regex.Pattern;
 
 /** Reaches one topicwire server, or a load balancer in front of several. */
 public final class Client implements AutoCloseable {
   private static final long FIRST_DELAY_MS = 100;
   private static final long LONGEST_DELAY_MS = 5000;
+  private static final Pattern LOCAL =
+      Pattern.compile(
+          "unix(-abstract)?:.*|(dns:///)?(localhost|127\\.0\\.0\\.1|\\[::1\\])(:\\d+)?");
 
   private final String address;
   private ChannelCredentials transport = InsecureChannelCredentials.create();
   private Callable<String> token;
+  private boolean allowsPlaintextToken;
   private Duration connectTimeout = Duration.ofSeconds(30);
   private ManagedChannel shared;
   private final Set<Consumer> consumers = ConcurrentHashMap.newKeySet();
@@ -53,6 +58,12 @@ public final class Client implements AutoCloseable {
   /** It is called for each call, and each time a session opens. */
   public Client token(Callable<String> source) {
     token = source;
+    return this;
+  }
+
+  /** Lets the token go to another machine without TLS, as where a mesh provides that. */
+  public Client allowPlaintextToken() {
+    allowsPlaintextToken = true;
     return this;
   }
 
@@ -142,6 +153,12 @@ public final class Client implements AutoCloseable {
   }
 
   private ManagedChannel connect() {
+    boolean isExposed =
+        transport instanceof InsecureChannelCredentials && !LOCAL.matcher(address).matches();
+    if (token != null && isExposed && !allowsPlaintextToken) {
+      String fault = "the token would travel without TLS; call tls, or else allowPlaintextToken";
+      throw new TopicwireException(Status.Code.INVALID_ARGUMENT, "", address + ": " + fault, null);
+    }
     var credentials =
         token == null
             ? transport

@@ -108,13 +108,8 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
     switch (response.getEventCase()) {
       case BATCH -> pool.add(response.getBatch());
       case OPENED -> {
-        if (response.getOpened().getFeaturesList().contains("release")) {
-          isOpen = true;
-          LOG.log(INFO, "opened the session {0}", response.getOpened().getSessionId());
-        } else {
-          String message = "the server is older than this library; upgrade it";
-          ended.complete(new TopicwireException(Status.Code.UNIMPLEMENTED, "", message, null));
-        }
+        isOpen = true;
+        LOG.log(INFO, "opened the session {0}", response.getOpened().getSessionId());
       }
       case REVOKING -> pool.release(Set.copyOf(response.getRevoking().getPartitionsList()));
       case REVOKED -> pool.revoke(Set.copyOf(response.getRevoked().getPartitionsList()));
