@@ -38,9 +38,22 @@ auth:
     issuer: https://kubernetes.default.svc.cluster.local
     # Callers project a token for this audience.
     audience: topicwire
+  # Let callers in without credentials.
   allowAnonymous: false
-  # The access policy, in TOML. A change takes effect without a restart.
+  # The access policy, in TOML. A change takes effect without a restart. Required if callers are
+  # known, unless allowAll is set.
   policy: ""
+  # In place of a policy: every caller that is let in may do everything.
+  allowAll: false
+
+networkPolicy:
+  enabled: true
+  # Who may reach /metrics, which names every group and topic, as in a NetworkPolicy's `from`.
+  # Empty: no pod. Required with serviceMonitor.enabled. For example:
+  #   - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  metricsFrom: []
+  # Who may reach gRPC, beside the pods themselves. Empty: anyone.
+  grpcFrom: []
 
 # The pods find each other through a headless Service, so that any of them reaches every session.
 peers:
@@ -76,7 +89,7 @@ ipv6: false
 serviceAccountName: ""
 
 # Sets --memory-budget, and the pod's memory request and limit to twice as much. With 0, the budget
-# is half of resources.limits.memory, or else of the node's memory.
+# is half of resources.limits.memory, whose default is the request.
 memoryBudgetMiB: 0
 resources:
   requests:

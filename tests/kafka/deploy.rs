@@ -59,12 +59,7 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
     )
     .await
     .unwrap();
-    let object = |kind| {
-        objects
-            .iter()
-            .rfind(|object| object["kind"].as_str() == Some(kind))
-            .unwrap()
-    };
+    let object = |kind| of_kind(&objects, kind);
     let pod = &object("Deployment")["spec"]["template"]["spec"];
     let container = &pod["containers"][0];
     assert!(pod["terminationGracePeriodSeconds"].as_i64() >= Some(5 + 45 + 10));
@@ -166,17 +161,126 @@ async fn the_chart_starts_a_guarded_server_from_its_secrets() {
             .await
             .0
     );
+}
 
-    let unguarded = render(
+async fn chart(values: &str) -> Result<Vec<Yaml>, String> {
+    let required = "image.repository=a,kafka.bootstrapServer=k:1";
+    render(
         "helm",
-        "template one deploy/helm --set image.repository=a,kafka.bootstrapServer=k:1",
-    );
-    assert!(
-        unguarded
+        &format!("template one deploy/helm --set {required},{values}"),
+    )
+    .await
+}
+
+fn of_kind<'a>(objects: &'a [Yaml], kind: &str) -> &'a Yaml {
+    let is_it = |object: &&Yaml| object["kind"].as_str() == Some(kind);
+    objects.iter().rfind(is_it).expect(kind)
+}
+
+fn container(objects: &[Yaml]) -> &Yaml {
+    &of_kind(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]
+}
+
+#[tokio::test]
+async fn the_chart_renders_no_unguarded_server_unless_told_to() {
+    for (values, words) in [
+        ("replicas=1", "callers must be known"),
+        ("auth.serviceAccounts.enabled=true", "auth.allowAll"),
+        ("auth.tokensSecret=a", "auth.allowAll"),
+        ("auth.jwt.jwksUrl=a", "auth.allowAll"),
+        ("tls.clientCaSecret=a", "auth.allowAll"),
+        (
+            "auth.tokensSecret=a,auth.policy=b,auth.allowAll=true",
+            "contradict",
+        ),
+        (
+            "auth.allowAnonymous=true,serviceMonitor.enabled=true",
+            "metricsFrom",
+        ),
+        (
+            "auth.allowAnonymous=true,resources.requests.memory=null",
+            "memoryBudgetMiB",
+        ),
+    ] {
+        let refusal = chart(values).await.expect_err(values);
+        assert!(refusal.contains(words), "{values}: {refusal}");
+    }
+    for (values, allows_all) in [
+        ("auth.allowAll=true", true),
+        ("auth.policy=a", false),
+        ("extraArgs={--access-policy=/a}", false),
+    ] {
+        let objects = chart(&format!("auth.tokensSecret=a,{values}"))
             .await
-            .unwrap_err()
-            .contains("callers must be known")
-    );
+            .unwrap();
+        let arguments = texts(&container(&objects)["args"]);
+        assert_eq!(arguments.contains(&"--allow-all".into()), allows_all);
+    }
+}
+
+/// The server's default budget is half of its limit.
+#[tokio::test]
+async fn the_charts_memory_limit_is_its_request_unless_one_is_given() {
+    for (values, request, limit) in [
+        ("replicas=1", "512Mi", "512Mi"),
+        (
+            "resources.requests.memory=2Gi,resources.limits.cpu=2",
+            "2Gi",
+            "2Gi",
+        ),
+        ("resources.limits.memory=1Gi", "512Mi", "1Gi"),
+        ("memoryBudgetMiB=100", "200Mi", "200Mi"),
+    ] {
+        let objects = chart(&format!("auth.allowAnonymous=true,{values}"))
+            .await
+            .unwrap();
+        let memory = |side: &str| container(&objects)["resources"][side]["memory"].as_str();
+        assert_eq!(
+            (memory("requests"), memory("limits")),
+            (Some(request), Some(limit))
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_chart_opens_metrics_only_to_those_named_and_grpc_always_to_peers() {
+    // The `from` of each rule that opens the port. A rule without one admits everyone.
+    let sources = async |values: &str, port: i64| {
+        let objects = chart(&format!("auth.allowAnonymous=true,{values}"))
+            .await
+            .unwrap();
+        let policy = &of_kind(&objects, "NetworkPolicy")["spec"];
+        assert_eq!(
+            policy["podSelector"],
+            of_kind(&objects, "Deployment")["spec"]["selector"]
+        );
+        let covers = |ports: &Yaml| {
+            let first = ports["port"].as_i64().unwrap();
+            (first..=ports["endPort"].as_i64().unwrap_or(first)).contains(&port)
+        };
+        let rules = policy["ingress"].as_vec().unwrap().iter();
+        let open = rules.filter(|rule| rule["ports"].as_vec().unwrap().iter().any(covers));
+        let name = |peer: &Yaml| {
+            let labels = peer["podSelector"]["matchLabels"].as_hash().unwrap();
+            labels.values().next().unwrap().as_str().unwrap().to_owned()
+        };
+        Vec::from_iter(open.map(|rule| match rule["from"].as_vec() {
+            Some(peers) => Vec::from_iter(peers.iter().map(name)).join(" "),
+            None => "everyone".into(),
+        }))
+    };
+    let named = "networkPolicy.metricsFrom[0].podSelector.matchLabels.app=prometheus,\
+                 networkPolicy.grpcFrom[0].podSelector.matchLabels.app=worker";
+    for (values, port, expected) in [
+        ("replicas=1", 9464, &[][..]),
+        ("replicas=1", 50051, &["everyone"]),
+        ("tls.behindProxy=true", 9464, &[]),
+        ("tls.behindProxy=true", 15008, &["everyone"]),
+        (named, 9464, &["prometheus"]),
+        (named, 50051, &["topicwire worker"]),
+    ] {
+        assert_eq!(sources(values, port).await, expected, "{values}: {port}");
+    }
 }
 
 #[tokio::test]

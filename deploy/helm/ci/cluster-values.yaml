@@ -18,6 +18,11 @@ ipv6: true
 memoryBudgetMiB: 300
 podSecurityContext:
   runAsUser: 1000680000
+networkPolicy:
+  metricsFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  grpcFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: shop}}
 serviceMonitor:
   enabled: true
 alertRules:

@@ -16,6 +16,9 @@ auth:
     topic_pattern = '.*'
 maxDrainSeconds: 45
 extraArgs: ['--sweep=abandoned-\d+=7d']
+networkPolicy:
+  metricsFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
 serviceMonitor:
   enabled: true
 lagPolicy: |

@@ -22,7 +22,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}{{ end }}
 {{- end -}}
 
-{{/* The process may take twice its budget. */}}
+{{/* The process may take twice its budget, which by default is half of the pod's limit. */}}
 {{- define "topicwire.resources" -}}
 {{- $resources := deepCopy .Values.resources }}
 {{- with .Values.memoryBudgetMiB }}
@@ -31,6 +31,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 {{- $memory := dict "memory" (printf "%dMi" (mul . 2)) }}
 {{- $resources = mergeOverwrite $resources (dict "limits" $memory "requests" $memory) }}
+{{- end }}
+{{- if not (dig "limits" "memory" "" $resources) }}
+{{- $request := dig "requests" "memory" "" $resources | required "set memoryBudgetMiB or resources.requests.memory" }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict "memory" $request)) }}
 {{- end }}
 {{- toYaml $resources }}
 {{- end -}}
@@ -47,8 +51,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- else if $accounts.enabled }}
 {{- $jwt = dict "jwksUrl" "https://kubernetes.default.svc/openid/v1/jwks" "issuer" $accounts.issuer "audience" $accounts.audience }}
 {{- end }}
-{{- if not (or $v.tls.clientCaSecret $v.auth.tokensSecret $jwt.jwksUrl $v.auth.allowAnonymous) }}
+{{- $knowsCallers := or $v.tls.clientCaSecret $v.auth.tokensSecret $jwt.jwksUrl }}
+{{- if not (or $knowsCallers $v.auth.allowAnonymous) }}
 {{- fail "callers must be known: set tls.clientCaSecret, auth.tokensSecret, auth.jwt or auth.serviceAccounts, or else auth.allowAnonymous" }}
+{{- end }}
+{{- $hasPolicy := or $v.auth.policy (regexMatch "--access-policy|TOPICWIRE_ACCESS_POLICY" (toJson (list $v.extraArgs $v.extraEnv))) }}
+{{- if and $hasPolicy $v.auth.allowAll }}
+{{- fail "auth.policy and auth.allowAll contradict each other: set one" }}
+{{- else if and $knowsCallers (not (or $hasPolicy $v.auth.allowAll)) }}
+{{- fail "every caller that is known would be an administrator: set auth.policy, or else auth.allowAll" }}
 {{- end }}
 {{- $name := include "topicwire.name" . }}
 {{- $peerTls := and $v.peers.enabled $v.tls.secret }}
@@ -76,7 +87,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "log-format" $v.logFormat
   "max-drain-timeout" (printf "%ds" (int $v.maxDrainSeconds))
 -}}
-{{- $switches := dict "behind-tls-proxy" $v.tls.behindProxy "allow-anonymous" $v.auth.allowAnonymous "read-only" $v.readOnly -}}
+{{- $switches := dict "behind-tls-proxy" $v.tls.behindProxy "allow-anonymous" $v.auth.allowAnonymous "allow-all" $v.auth.allowAll "read-only" $v.readOnly -}}
 {{- $any := ternary "[::]" "0.0.0.0" $v.ipv6 -}}
 - serve
 - --listen={{ $any }}:50051
