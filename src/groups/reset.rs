@@ -1,6 +1,9 @@
 //! Moves the offsets of a group that has no members.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -115,16 +118,29 @@ impl Groups {
             .filter_map(|(partition, _)| old.get_key_value(partition));
         offset_backup::log("resetting offsets", id, replaced, cause);
         // Only the write is repeated: a shift that was planned again could be applied twice.
+        let may_be_stored = &AtomicBool::new(false);
         let write = |deadline| {
             let written = set_offsets(&self.admin, id, new.clone(), deadline);
-            async {
-                written.await.map_err(|error| match error.fault {
-                    Fault::HasMembers => occupied(id),
-                    _ => error.into(),
+            async move {
+                written.await.map_err(|error| {
+                    may_be_stored.fetch_or(
+                        !error.is_permanent() && error.fault != Fault::HasMembers,
+                        Ordering::Relaxed,
+                    );
+                    match error.fault {
+                        Fault::HasMembers => occupied(id),
+                        _ => error.into(),
+                    }
                 })
             }
         };
-        let mut outcomes = BTreeMap::from_iter(retry_until(deadline, write).await?);
+        let outcomes = retry_until(deadline, write).await.map_err(|mut problem| {
+            if may_be_stored.load(Ordering::Relaxed) {
+                problem.message += "; the reset may be stored all the same, so look at the group's offsets before you repeat it";
+            }
+            problem
+        })?;
+        let mut outcomes = BTreeMap::from_iter(outcomes);
         for change in &mut changes {
             if let Some(Err(error)) = outcomes.remove(&change.partition) {
                 change.new = Err(error.into());
