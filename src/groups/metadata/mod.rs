@@ -4,6 +4,8 @@ mod map;
 mod outside;
 mod pauses;
 mod range_lists;
+#[cfg(test)]
+mod released;
 mod waiting;
 
 use std::{str::Split, sync::Arc};

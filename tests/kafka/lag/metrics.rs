@@ -21,12 +21,18 @@ async fn a_stall_fires_one_alert_across_replicas_which_outlives_them_and_then_cl
     let mut second = Server::with(kafka, &flags).await;
     let host = Server::start(kafka).await;
     let prometheus = Prometheus::scraping(&[&server, &second], RULES).await;
-    let released = Prometheus::scraping(&[&server, &second], "tests/released/alerts.yml").await;
+    let mut released = Vec::new();
+    for release in ["20bd545", "b7a6468"] {
+        let rules = format!("tests/released/stored/{release}/alerts.yml");
+        released.push(Prometheus::scraping(&[&server, &second], &rules).await);
+    }
     kafka.fill(&topic, [0], 5).await;
     let hung = host.open(of_topic(&topic).in_group(&group)).await;
     let stalled = json!([["KafkaGroupStalled", group]]);
     prometheus.fires(stalled.clone()).await;
-    released.fires(stalled).await;
+    for prometheus in released {
+        prometheus.fires(stalled.clone()).await;
+    }
     let details = prometheus.alerts().await.remove(0)["annotations"]["details"].take();
     assert_eq!(
         details,
