@@ -74,7 +74,7 @@ Follow a pattern in a second terminal:
   $topicwire consume --pattern 'orders.*'
 
 Then create a topic and write to it in a third:
-  deploy/local/kafka.sh topics --create --topic orders-eu
+  $topicwire topics create orders-eu
   echo hello | $topicwire produce --topic orders-eu
 
 TRY

@@ -10,11 +10,13 @@ use super::{
     credentials::{ActiveConfig, AuthContext},
     rights::Rights,
 };
-use crate::model::{AclFilter, Filter, Problem, Reason};
+use crate::model::{AclFilter, Filter, NewRecord, Problem, Reason, claimed_origins};
 
 /// The wall clock may jump, so a long wait for an expiry is cut into these.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const LOGGED_BYTES: usize = 2048;
+/// More than any topic's name.
+const QUOTED_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub struct Caller {
@@ -93,6 +95,19 @@ impl Caller {
         match topics.all(|topic| self.may(action, Kind::Topic, topic.as_ref())) {
             true => Ok(()),
             false => Err(self.deny(format!("{action} every topic that {that}"))),
+        }
+    }
+
+    /// A replay or a retry delivers a record as if from the topic that its headers name, so to write
+    /// those headers is to write to that topic.
+    pub fn require_origins(&self, record: &NewRecord) -> Result<(), Problem> {
+        let mut origins = claimed_origins(record);
+        match origins.find(|origin| !self.may(Action::Produce, Kind::Topic, origin)) {
+            None => Ok(()),
+            Some(origin) => Err(self.deny(format!(
+                "produce to the topic {:?}, which a `topicwire.` header names as the record's origin",
+                &origin[..origin.floor_char_boundary(QUOTED_BYTES)]
+            ))),
         }
     }
 

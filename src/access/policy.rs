@@ -81,7 +81,7 @@ fn entry(table: &mut Table) -> CallerGrant {
     if words.is_empty() || actions.len() < words.len() {
         table.refuse(
             "allow",
-            "expected some of consume, produce, describe and administer",
+            "expected some of consume, produce, describe, administer and create",
         );
     }
     if !table.has("callers") && !table.has("caller_pattern") {
@@ -165,6 +165,11 @@ topics = ["audit", "__log"]
             (Produce, Topic, "any", false),
             (Produce, Topic, "__log", true),
             (Consume, Topic, "__consumer_offsets", false),
+            (Create, Topic, "any", false),
+            (Describe, Topic, "__topicwire.retry.orders", true),
+            (Describe, Topic, "__topicwire.retry.orders2", false),
+            (Administer, Topic, "__topicwire.retry.orders", false),
+            (Consume, Topic, "__topicwire.retry.orders", false),
             (Consume, Group, "orders", true),
             (Consume, Group, "orders2", false),
             (Administer, Group, "orders", false),

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{groups::broadcast, model::Names};
+use crate::{
+    groups::broadcast,
+    model::{Names, reserved_topic},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
@@ -12,6 +15,7 @@ pub enum Action {
     /// Each of the others implies it.
     Describe,
     Administer,
+    Create,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -30,6 +34,15 @@ pub struct Grant {
 
 impl Grant {
     pub fn allows(&self, action: Action, kind: Kind, name: &str) -> bool {
+        // The records of a group's own topic are from other topics, so reading and writing them
+        // does not follow from the group.
+        if kind == Kind::Topic
+            && matches!(action, Action::Describe | Action::Administer)
+            && reserved_topic::group_of(name)
+                .is_some_and(|group| self.allows(action, Kind::Group, &group))
+        {
+            return true;
+        }
         // `.*` should not open every group's offsets to a reader of topics.
         let by_pattern = kind == Kind::Group || !name.starts_with("__");
         let prefix = broadcast::prefix_of(name).filter(|_| kind == Kind::Group);

@@ -47,6 +47,7 @@ enum Right {
     Produce = v1::Right::Produce as isize,
     Describe = v1::Right::Describe as isize,
     Administer = v1::Right::Administer as isize,
+    Create = v1::Right::Create as isize,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

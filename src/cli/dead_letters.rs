@@ -87,7 +87,7 @@ pub struct Replay {
     #[arg(long, value_name = "COUNT", default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..))]
     rate: u32,
 
-    /// The group's present retry topic, if it has had several
+    /// Which of the group's retry topics to write to
     #[arg(long, value_name = "NAME")]
     retry_topic: Option<String>,
 

@@ -60,7 +60,7 @@ enum Command {
     Consume(Call<consume::Options>),
     /// Send each line of standard input as a record
     Produce(Call<produce::Options>),
-    /// List, describe or watch topics
+    /// List, describe, create or watch topics
     Topics(Call<Nested<topics::Command>>),
     /// Inspect and mend consumer groups
     Groups(Call<Nested<groups::Command>>),

@@ -11,11 +11,12 @@ use crate::{
     model::{Names, Problem, topic_name},
 };
 
-const RIGHTS: [(v1::Right, Action); 4] = [
+const RIGHTS: [(v1::Right, Action); 5] = [
     (v1::Right::Consume, Action::Consume),
     (v1::Right::Produce, Action::Produce),
     (v1::Right::Describe, Action::Describe),
     (v1::Right::Administer, Action::Administer),
+    (v1::Right::Create, Action::Create),
 ];
 
 pub struct AccessApi {

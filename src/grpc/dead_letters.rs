@@ -27,7 +27,8 @@ use crate::{
     },
     groups::dead_letters::{DeadLetters, Selection},
     model::{
-        OffsetSpec, Problem, TopicName, TopicPartition, dead_letter::DeadLetter, limits, topic_name,
+        OffsetSpec, Problem, TopicName, TopicPartition, dead_letter::DeadLetter, limits,
+        reserved_topic, topic_name,
     },
 };
 
@@ -90,10 +91,14 @@ impl DeadLetterService for DeadLetterApi {
         caller.require(Administer, Group, &group)?;
         caller.audit_unless_dry(&request, request.dry_run)?;
         let named = optional_topic("retry_topic", &request.retry_topic)?;
-        let retry_topic = self.dead_letters.retry_topic(&group, named).await?;
+        let route = self.dead_letters.route(&group, named).await?;
+        let retry_topic = route.destination.clone();
+        // To administer the group is enough for the topic with its reserved name.
+        let named_by_sessions =
+            Some(&retry_topic).filter(|&topic| *topic != reserved_topic::retry_topic(&group));
         caller.require_all_topics(
             Produce,
-            [&retry_topic].into_iter(),
+            named_by_sessions.into_iter(),
             "a replay writes to: the group's retry topic",
         )?;
         let per_second = Some(request.records_per_second).filter(|&rate| rate > 0);
@@ -103,7 +108,7 @@ impl DeadLetterService for DeadLetterApi {
         let response = |event| v1::ReplayDeadLettersResponse { event: Some(event) };
         let stream = try_stream! {
             let _permit = permit;
-            let planned = dead_letters.plan_replay(&group, selection, &retry_topic);
+            let planned = dead_letters.plan_replay(&group, selection, route);
             let mut replay = until(&shutdown, planned).await??;
             yield response(Replayed::Plan(Plan {
                 retry_topic: retry_topic.to_string(),

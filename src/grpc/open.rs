@@ -9,13 +9,10 @@ use super::{
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
-    model::{
-        AclFilter, Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB,
-        topic_name,
-    },
+    model::{Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB, topic_name},
     session::{
-        DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, RetryTopic, SessionKind,
-        Source, Spec, Window,
+        DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, SessionKind, Source, Spec,
+        Window,
     },
 };
 
@@ -201,13 +198,7 @@ fn retries(policy: &v1::RetryPolicy, kind: &SessionKind) -> Result<Retries, Prob
     let schedule = RetrySchedule(policy.backoff.iter().map(step).collect::<Result<_, _>>()?);
     let topic = match kind {
         _ if policy.retry_topic.is_empty() => None,
-        SessionKind::Member(group, _) => Some(RetryTopic {
-            name: topic_name(RETRY_TOPIC, &policy.retry_topic)?,
-            group: group.clone(),
-            // The session sets these once it knows the topic and the caller's rights.
-            max_delay: Duration::ZERO,
-            readable: AclFilter::new(|_| false),
-        }),
+        SessionKind::Member(..) => Some(topic_name(RETRY_TOPIC, &policy.retry_topic)?),
         _ => {
             return Err(Problem::invalid(
                 RETRY_TOPIC,

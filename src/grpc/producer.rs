@@ -44,6 +44,7 @@ impl ProducerService for ProducerApi {
             .enumerate()
             .map(new_record::check);
         let mut records = records.collect::<Result<Vec<_>, _>>()?;
+        (records.iter()).try_for_each(|record| caller.require_origins(record))?;
         let topic = self.find(&name, &records).await?;
         let sending = Sending::begin(&trace, &name, &mut records);
         // librdkafka keeps the records of a call that is cancelled, so their memory stays reserved.

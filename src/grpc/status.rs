@@ -29,9 +29,8 @@ fn code(reason: Reason) -> Option<Code> {
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
         | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit | HistoryRemoved
         | NativeConsumer | NoDeadLetterTopic | NoRetryTopic | NotPending | NothingToUndo
-        | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry | QueueUnfit => {
-            Code::FailedPrecondition
-        }
+        | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry
+        | ProgressMapFull | QueueUnfit => Code::FailedPrecondition,
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged | EndedByOperator
@@ -40,16 +39,17 @@ fn code(reason: Reason) -> Option<Code> {
             Code::ResourceExhausted
         }
         AckTimeout => Code::Aborted,
+        TopicExists => Code::AlreadyExists,
         Internal => Code::Internal,
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
         | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable | TopicInUse
         | WindowFullOfNacks | AlreadyDeadLettered | TransactionOpen | ForeignRecord
-        | ProgressMapFull | ProgressNotStored | PausedByOperator | RecordSkipped
-        | ResumedByOperator | OutputFailed | QueueMayDrop | QueueHeldUp | LockLost
-        | TransactionAborted | EndNotInLog | PatternMatchesInPart | RegistryUnavailable
-        | SchemaNotFound | SchemaUnusable | Undecodable => return None,
+        | ProgressNotStored | PausedByOperator | RecordSkipped | ResumedByOperator
+        | OutputFailed | QueueMayDrop | QueueHeldUp | LockLost | TransactionAborted
+        | EndNotInLog | PatternMatchesInPart | RegistryUnavailable | SchemaNotFound
+        | SchemaUnusable | Undecodable => return None,
     })
 }
 

@@ -1,6 +1,6 @@
 //! TopicService.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use async_stream::try_stream;
 use tokio::time::Instant;
@@ -21,14 +21,17 @@ use crate::{
         topic_service_server::TopicService,
         watch_topics_response::{Event, Synced},
     },
-    groups::{ADMIN_TIMEOUT, retry_until, topics},
+    groups::{ADMIN_TIMEOUT, create_topic, retry_until, topics},
     kafka::Admin,
-    model::{Filter, Topic, TopicPartition, topic_name},
+    model::{Filter, NewTopic, Problem, Reason, Topic, TopicPartition, limits, topic_name},
     topics::{Change, TopicSelection, View, Watcher},
 };
 
 /// A partition without a leader must not keep the others from being described.
 const WATERMARKS_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Kafka has about 40 settings for a topic.
+const MAX_CONFIGS: usize = 200;
 
 pub struct TopicApi {
     pub admin: Admin,
@@ -94,6 +97,28 @@ impl TopicService for TopicApi {
         }))
     }
 
+    async fn create_topic(
+        &self,
+        request: Request<v1::CreateTopicRequest>,
+    ) -> RpcResult<v1::CreateTopicResponse> {
+        let (caller, deadline) = (caller(&request)?, deadline(&request, ADMIN_TIMEOUT));
+        let request = request.into_inner();
+        let new = new_topic(&request)?;
+        caller.require(Action::Create, Kind::Topic, &new.name)?;
+        caller.require_writable("CreateTopic")?;
+        caller.audit(&request);
+        let (topic, created) = create_topic(&self.admin, &self.watcher, &new, deadline).await?;
+        if !created && !request.if_not_exists {
+            return Err(Reason::TopicExists
+                .because(format!("topic {} exists already", new.name))
+                .into());
+        }
+        Ok(Response::new(v1::CreateTopicResponse {
+            topic: Some(message(&topic)),
+            created,
+        }))
+    }
+
     async fn watch_topics(
         &self,
         request: Request<v1::WatchTopicsRequest>,
@@ -119,6 +144,41 @@ impl TopicService for TopicApi {
         let event = Some(Event::Heartbeat(v1::Heartbeat {}));
         watch_response(caller, stream, v1::WatchTopicsResponse { event })
     }
+}
+
+fn new_topic(request: &v1::CreateTopicRequest) -> Result<NewTopic, Problem> {
+    let name = topic_name("topic", &request.topic)?;
+    let fault = "names that begin with __ are kept for Kafka's and topicwire's own topics";
+    fields::ensure(!name.starts_with("__"), "topic", fault)?;
+    let partitions = fields::at_most(
+        "partition_count",
+        request.partition_count,
+        limits::LIST_ITEMS as u32,
+    )?;
+    let replicas = fields::at_most(
+        "replication_factor",
+        request.replication_factor,
+        i16::MAX as u32,
+    )?;
+    fields::list("configs", &request.configs, MAX_CONFIGS)?;
+    let mut settings = BTreeMap::new();
+    for v1::TopicConfig { name, value } in &request.configs {
+        fields::ensure(!name.is_empty(), "configs.name", "required")?;
+        fields::text("configs.name", name, limits::ID_BYTES)?;
+        fields::text("configs.value", value, i16::MAX as usize)?;
+        let earlier = settings.insert(name.clone(), value.clone());
+        fields::ensure(
+            earlier.is_none(),
+            "configs",
+            format!("{name:?} is set twice"),
+        )?;
+    }
+    Ok(NewTopic {
+        name,
+        partition_count: (partitions > 0).then_some(partitions as i32),
+        replication_factor: (replicas > 0).then_some(replicas as i16),
+        settings,
+    })
 }
 
 /// What one client has been told.

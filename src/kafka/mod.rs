@@ -28,7 +28,7 @@ mod share;
 mod transaction;
 mod wire;
 
-pub use admin::{Admin, OpenTransaction, Operation, Operations, Watermarks, require_all};
+pub use admin::{Admin, Creation, OpenTransaction, Operation, Operations, Watermarks, require_all};
 pub use codec::{AckType, ShareAcks, ShareKey, SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
 pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers, Scan};

@@ -1,11 +1,11 @@
 //! The records of a dead-letter topic. They are a stored format: see `docs/retries.md`.
 
 use super::{
-    FailedRecord, NewRecord, Record,
+    FailedRecord, NewRecord, Provenance, Record,
     failed_record::{FORMAT, StoredCopy},
 };
 
-const PREFIX: &str = "topicwire.dlq.";
+pub(super) const PREFIX: &str = "topicwire.dlq.";
 
 pub struct DeadLetter {
     pub failed: FailedRecord,
@@ -16,7 +16,7 @@ pub struct DeadLetter {
 }
 
 pub fn write(failed: &FailedRecord, group: Option<&str>, topic: &str) -> NewRecord {
-    failed.copy(PREFIX, group, ("destination", Some(topic.to_owned())))
+    failed.copy(PREFIX, group, topic)
 }
 
 /// Unset for any other record, and for a later format.
@@ -33,6 +33,5 @@ pub fn read(stored: &Record) -> Option<DeadLetter> {
 /// Whether the record is a dead letter that was read from the topic that it was written to. Two
 /// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
 pub fn is_in_own_topic(failed: &FailedRecord) -> bool {
-    let destination = failed.record.header(&format!("{PREFIX}destination"));
-    destination == Some(failed.partition.name.topic.as_bytes())
+    Provenance::of(&failed.record, &failed.partition.name.topic).is_some_and(|copy| !copy.is_retry)
 }

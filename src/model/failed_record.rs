@@ -25,12 +25,7 @@ pub struct BadHeader(pub String);
 
 impl FailedRecord {
     /// The copy has no timestamp. With the record's own, retention could delete it at once.
-    pub(super) fn copy(
-        &self,
-        prefix: &str,
-        group: Option<&str>,
-        last: (&str, Option<String>),
-    ) -> NewRecord {
+    pub(super) fn copy(&self, prefix: &str, group: Option<&str>, destination: &str) -> NewRecord {
         let Self {
             partition, record, ..
         } = self;
@@ -47,7 +42,8 @@ impl FailedRecord {
             ("group", group.map(str::to_owned)),
             ("attempts", Some(self.attempts.to_string())),
             ("reason", Some(self.reason.to_string())),
-            last,
+            ("due_ms", self.due_ms.map(|millis| millis.to_string())),
+            ("destination", Some(destination.to_owned())),
         ];
         let header = |(name, value): (&str, Option<String>)| {
             let key = format!("{prefix}{name}").into();

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
-use super::{Pattern, Problem, Reason, glob_as_regex};
+use super::{Pattern, Problem, Reason, glob_as_regex, reserved_topic};
 
 type Admits = dyn Fn(&str) -> bool + Send + Sync;
 
@@ -37,6 +37,8 @@ pub struct Filter {
     exclude: Option<Pattern>,
     include_internal: bool,
     takes_all: bool,
+    /// The pattern leaves out the topics that instances make for groups, even with `include_internal`.
+    skips_reserved: bool,
     acl_filter: AclFilter,
 }
 
@@ -86,6 +88,13 @@ impl Filter {
         Self { acl_filter, ..self }
     }
 
+    pub fn without_reserved(self) -> Self {
+        Self {
+            skips_reserved: true,
+            ..self
+        }
+    }
+
     pub fn names(&self) -> &BTreeSet<Arc<str>> {
         &self.names
     }
@@ -130,7 +139,9 @@ impl Filter {
     }
 
     fn may_take(&self, name: &str) -> bool {
-        (self.include_internal || !name.starts_with("__")) && self.acl_filter.admits(name)
+        (self.include_internal || !name.starts_with("__"))
+            && !(self.skips_reserved && reserved_topic::is_reserved(name))
+            && self.acl_filter.admits(name)
     }
 }
 

@@ -106,6 +106,14 @@ pub struct GroupMember {
 }
 
 impl GroupMember {
+    /// Unset for a native consumer. A session's Kafka client id ends with its own.
+    pub fn session_id(&self) -> Option<&str> {
+        let (_, id) = self.client_id.rsplit_once('.')?;
+        (id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
+    }
+}
+
+impl GroupMember {
     pub fn restrict(&mut self, topics: &AclFilter) {
         self.partitions
             .retain(|partition| topics.admits(&partition.topic));

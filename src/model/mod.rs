@@ -10,13 +10,16 @@ mod group;
 mod json_pointer;
 pub mod limits;
 mod names;
+mod new_topic;
 mod pattern;
 mod pause;
 mod position;
 mod problem;
 mod progress;
+mod provenance;
 mod record;
 mod record_filter;
+pub mod reserved_topic;
 pub mod retry_record;
 pub mod text;
 mod topic;
@@ -33,6 +36,7 @@ pub use group::{
 };
 pub use json_pointer::JsonPointer;
 pub use names::Names;
+pub use new_topic::NewTopic;
 pub use pattern::{Pattern, glob_as_regex};
 pub use pause::{Pause, PauseChange, Pauses};
 pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
@@ -41,6 +45,7 @@ pub use progress::{
     DeadLetterCount, Disconnects, LoggedRecord, NotPending, ProgressMap, RetryBacklog, RetryState,
     SessionNotes, Skip,
 };
+pub use provenance::{Provenance, claimed_origins};
 pub use record::{Header, HeaderRef, NewRecord, Output, Record};
 pub use record_filter::{FieldCondition, FilterHash, HeaderCondition, IndexTerm, RecordFilter};
 pub use retry_record::Origin;

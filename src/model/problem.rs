@@ -81,6 +81,7 @@ pub enum Reason {
     TooManyGroups,
     TooManySessions,
     TooManyWatches,
+    TopicExists,
     TopicInUse,
     TopicNotFound,
     TopicRecreated,

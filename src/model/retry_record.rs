@@ -65,15 +65,16 @@ pub struct ReplayMark {
     pub is_last: bool,
 }
 
-pub fn write(failed: &FailedRecord, group: Option<&str>) -> NewRecord {
-    failed.copy(
-        PREFIX,
-        group,
-        ("due_ms", failed.due_ms.map(|millis| millis.to_string())),
-    )
+pub fn write(failed: &FailedRecord, group: Option<&str>, topic: &str) -> NewRecord {
+    failed.copy(PREFIX, group, topic)
 }
 
-pub fn write_replayed(failed: &FailedRecord, group: &str, mark: &ReplayMark) -> NewRecord {
+pub fn write_replayed(
+    failed: &FailedRecord,
+    group: &str,
+    retry_topic: &str,
+    mark: &ReplayMark,
+) -> NewRecord {
     let ReplayMark {
         topic,
         partition,
@@ -85,7 +86,7 @@ pub fn write_replayed(failed: &FailedRecord, group: &str, mark: &ReplayMark) -> 
         "{topic}:{partition}:{offset}:{replay_id}:{}",
         u8::from(*is_last)
     );
-    let mut copy = write(failed, Some(group));
+    let mut copy = write(failed, Some(group), retry_topic);
     copy.headers.push(Header {
         key: format!("{PREFIX}replay").into(),
         value: Some(value.into()),

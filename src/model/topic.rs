@@ -8,14 +8,15 @@ use super::{Problem, Reason};
 
 pub type TopicName = Arc<str>;
 
+pub(super) const MAX_NAME_BYTES: usize = 249;
+
 /// Checks a name against Kafka's rules for topics.
 pub fn topic_name(field: &str, name: &str) -> Result<TopicName, Problem> {
-    const LONGEST: usize = 249;
     let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
     let fault = if name.is_empty() {
         "a topic name is required".to_owned()
-    } else if name.len() > LONGEST {
-        format!("a topic name has at most {LONGEST} characters")
+    } else if name.len() > MAX_NAME_BYTES {
+        format!("a topic name has at most {MAX_NAME_BYTES} characters")
     } else if name == "." || name == ".." {
         format!("{name:?} cannot be a topic name")
     } else if !name.chars().all(legal) {

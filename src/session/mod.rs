@@ -7,6 +7,7 @@
 //! | [`subscription`] | Matches topics as the cluster changes. No I/O |
 //! | [`permissions`] | The rights that a session needs |
 //! | [`context`] | What a session holds of its instance |
+//! | [`missing_topics`] | Creates a missing dead-letter topic or retry topic |
 //! | [`writer`] | Writes outputs, retries and dead letters |
 //! | [`group`] | Membership and commits |
 //! | [`offsets`] | Start offsets, and those of a Seek |
@@ -23,6 +24,7 @@ mod driver;
 mod fetch;
 mod group;
 mod manager;
+mod missing_topics;
 mod offsets;
 mod permissions;
 mod queue;

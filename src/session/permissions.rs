@@ -29,7 +29,9 @@ impl SessionPermissions {
             caller,
             group: spec.kind.lasting_name().map(str::to_owned),
             dead_letter_topic: spec.dead_letter_topic.clone(),
-            retry_topic: spec.retries.topic_name().cloned(),
+            // The right to consume as the group covers the topic with the group's reserved name.
+            retry_topic: (spec.retries.topic.clone())
+                .filter(|topic| !spec.is_reserved_for_group(topic)),
         }
     }
 
@@ -42,6 +44,7 @@ impl SessionPermissions {
         for of_topic in outputs.chunk_by(|a, b| a.topic == b.topic) {
             self.caller.require(Produce, Topic, &of_topic[0].topic)?;
         }
+        (outputs.iter()).try_for_each(|output| self.caller.require_origins(&output.record))?;
         Ok(outputs)
     }
 
@@ -81,7 +84,7 @@ impl SessionPermissions {
         self.caller = caller;
         let source = self.restrict(subscription.source().clone())?;
         let keeps_all =
-            (subscription.topics().iter()).all(|topic| self.caller.may(Consume, Topic, topic));
+            (subscription.sources().iter()).all(|topic| self.caller.may(Consume, Topic, topic));
         keeps_all.then_some(source).ok_or_else(rights_changed)
     }
 }

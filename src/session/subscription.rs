@@ -1,12 +1,16 @@
 //! Which topics and partitions a session's source matches, as the cluster changes. Does no I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
 use super::{
     api::{Event, Notice, Source, Spec},
-    state::{LastProgress, TargetAssignment},
+    state::{LastProgress, ReadScope, TargetAssignment},
 };
 use crate::{
+    groups::own_topics::RetryTopics,
     model::{Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits},
     topics::{Catalog, Change, TopicSelection, View},
 };
@@ -15,8 +19,11 @@ pub struct Subscription {
     source: Source,
     /// No pattern takes the session's own dead-letter topic.
     selection: TopicSelection,
-    /// It is read whatever the source says, and is not in TopicsMatched.
-    retry_topic: Option<TopicName>,
+    /// The session's own. It is read whatever the source says, and is not in TopicsMatched.
+    named_retry_topic: Option<TopicName>,
+    /// The group's other retry topics. They are read too, and are in TopicsMatched only if the source
+    /// takes them.
+    other_retry_topics: RetryTopics,
     /// The source is new, and has not been matched against the cluster.
     is_new_source: bool,
     announced: bool,
@@ -62,12 +69,12 @@ pub fn check_exists(source: &Source, spec: &Spec, catalog: &Catalog) -> Result<(
     let filter = match source {
         Source::Partitions(listed) => return catalog.require_all(listed),
         Source::Topics(_) if !spec.require_topics => return Ok(()),
-        Source::Topics(filter) => filter,
+        Source::Topics(_) => filter_of(source),
     };
     for name in filter.names() {
         catalog.require(&TopicPartition::new(name.clone(), 0))?;
     }
-    let own = [spec.dead_letter_topic.as_ref(), spec.retries.topic_name()];
+    let own = [spec.dead_letter_topic.as_ref(), spec.retries.topic.as_ref()];
     let is_match = |topic: &Topic| filter.matches(&topic.name) && !own.contains(&Some(&topic.name));
     match catalog.topics().any(is_match) {
         true => Ok(()),
@@ -79,7 +86,7 @@ pub fn check_exists(source: &Source, spec: &Spec, catalog: &Catalog) -> Result<(
 
 impl Subscription {
     pub fn of(spec: &Spec) -> Self {
-        let retry_topic = spec.retries.topic_name().cloned();
+        let retry_topic = spec.retries.topic.clone();
         Self::new(
             spec.source.clone(),
             spec.dead_letter_topic.clone(),
@@ -87,15 +94,24 @@ impl Subscription {
         )
     }
 
+    /// For the checks at Open.
+    pub fn matched_once(spec: &Spec, catalog: &Arc<Catalog>) -> Self {
+        let mut subscription = Self::of(spec);
+        subscription.update(&View::of(catalog.clone()));
+        subscription
+    }
+
     pub fn new(
         source: Source,
         dead_letter_topic: Option<TopicName>,
         retry_topic: Option<TopicName>,
     ) -> Self {
-        let selection = TopicSelection::new(filter_of(&source), dead_letter_topic);
+        let mut selection = TopicSelection::new(filter_of(&source), dead_letter_topic);
+        selection.set_always(retry_topic.iter().cloned().collect());
         Self {
-            selection: selection.with_always(retry_topic.clone()),
-            retry_topic,
+            selection,
+            named_retry_topic: retry_topic,
+            other_retry_topics: RetryTopics::new(),
             source,
             is_new_source: true,
             announced: false,
@@ -113,6 +129,55 @@ impl Subscription {
         self.is_new_source = true;
         self.reported_missing.clear();
         self.gave_advice = false;
+    }
+
+    /// Says whether any is new. Those are read from the next [`Subscription::update`] on.
+    pub fn add_retry_topics(&mut self, mut found: RetryTopics) -> bool {
+        found.retain(|name, _| !self.is_retry_topic(name));
+        if found.is_empty() {
+            return false;
+        }
+        self.other_retry_topics.extend(found);
+        self.select_retry_topics();
+        true
+    }
+
+    pub fn is_retry_topic(&self, name: &TopicName) -> bool {
+        self.named_retry_topic.as_ref() == Some(name) || self.other_retry_topics.contains_key(name)
+    }
+
+    pub fn retry_topics(&self) -> BTreeSet<TopicName> {
+        let others = self.other_retry_topics.keys();
+        others.chain(&self.named_retry_topic).cloned().collect()
+    }
+
+    /// A manual assignment reads only what it lists.
+    fn select_retry_topics(&mut self) {
+        if matches!(self.source, Source::Topics(_)) {
+            self.selection.set_always(self.retry_topics());
+        }
+    }
+
+    /// Whether the topic is read only for the group's retries, if at all.
+    fn is_only_for_retries(&self, name: &TopicName) -> bool {
+        self.named_retry_topic.as_ref() == Some(name)
+            || self.other_retry_topics.contains_key(name) && !self.selection.filter().matches(name)
+    }
+
+    /// The matched topics that the client asked for.
+    pub fn sources(&self) -> Vec<TopicName> {
+        let mut topics = self.topics();
+        topics.retain(|name| !self.is_only_for_retries(name));
+        topics
+    }
+
+    pub fn scope(&self, group: Option<&str>) -> ReadScope {
+        ReadScope {
+            group: group.map(str::to_owned),
+            source: self.selection.filter().clone(),
+            named_retry_topic: self.named_retry_topic.clone(),
+            retry_topics: self.retry_topics(),
+        }
     }
 
     pub fn source(&self) -> &Source {
@@ -190,6 +255,12 @@ impl Subscription {
             self.missing
                 .retain(|name, _| view.catalog.get(name).is_some());
         }
+        // A topic that reuses the name of a retry topic is not one.
+        let is_gone = |name: &TopicName, id: &mut _| !view.catalog.has(name, *id);
+        let gone = RetryTopics::from_iter(self.other_retry_topics.extract_if(.., is_gone));
+        if !gone.is_empty() {
+            self.select_retry_topics();
+        }
         for change in self.selection.update(view) {
             update.changed = true;
             match change {
@@ -197,9 +268,9 @@ impl Subscription {
                     if !view.catalog.has(&topic.name, topic.id) {
                         self.went_missing(&topic);
                         update.deleted.insert(topic.name.clone());
-                        update
-                            .notices
-                            .extend(self.report_missing_retry_topic(&topic.name));
+                        if gone.contains_key(&topic.name) || self.is_retry_topic(&topic.name) {
+                            update.notices.push(retry_topic_is_gone(&topic.name));
+                        }
                     }
                     removed.push(topic.name);
                 }
@@ -219,27 +290,18 @@ impl Subscription {
                 .notices
                 .extend(self.report_missing_names(&view.catalog));
         }
-        for names in [&mut added, &mut removed] {
-            names.retain(|name| Some(name) != self.retry_topic.as_ref());
-        }
+        added.retain(|name| !self.is_only_for_retries(name));
+        removed.retain(|name| {
+            let was_only_for_retries =
+                gone.contains_key(name) && !self.selection.filter().matches(name);
+            !self.is_only_for_retries(name) && !was_only_for_retries
+        });
         let is_first = !std::mem::replace(&mut self.announced, true);
         if is_first || !added.is_empty() || !removed.is_empty() {
             update.topics_matched = Some(Event::TopicsMatched { added, removed });
         }
         update.notices.extend(pattern_advice);
         update
-    }
-
-    fn report_missing_retry_topic(&self, deleted: &TopicName) -> Option<Notice> {
-        let topic = self
-            .retry_topic
-            .as_ref()
-            .filter(|&topic| topic == deleted)?;
-        let problem = Reason::RetryTopicFailed.because(format!(
-            "the retry topic {topic} is gone, with the records that waited in it; until it is \
-             created again, nacked records wait in place"
-        ));
-        Some(Notice::on_topic(topic, problem))
     }
 
     fn went_missing(&mut self, topic: &Topic) {
@@ -303,9 +365,14 @@ impl Subscription {
     }
 }
 
+fn retry_topic_is_gone(topic: &TopicName) -> Notice {
+    let message = format!("the retry topic {topic} is gone, with the records that waited in it");
+    Notice::on_topic(topic, Reason::RetryTopicFailed.because(message))
+}
+
 fn filter_of(source: &Source) -> Filter {
     match source {
-        Source::Topics(filter) => filter.clone(),
+        Source::Topics(filter) => filter.clone().without_reserved(),
         Source::Partitions(listed) => Filter::of_names(
             listed
                 .iter()

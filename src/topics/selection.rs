@@ -3,6 +3,8 @@
 //! Thousands of sessions follow a cluster of thousands of topics, so a new topic must not make
 //! each of them match every name again.
 
+use std::collections::BTreeSet;
+
 use super::{Catalog, Change, View};
 use crate::model::{Filter, Topic, TopicName};
 
@@ -11,7 +13,7 @@ pub struct TopicSelection {
     /// Never matched, whatever the filter says.
     except: Option<TopicName>,
     /// Matched whatever the filter says.
-    always: Option<TopicName>,
+    always: BTreeSet<TopicName>,
     matched: Catalog,
     /// Of the view that `matched` is from. Unset if the filter is newer.
     version: Option<u64>,
@@ -22,14 +24,16 @@ impl TopicSelection {
         Self {
             filter,
             except,
-            always: None,
+            always: BTreeSet::new(),
             matched: Catalog::default(),
             version: None,
         }
     }
 
-    pub fn with_always(self, always: Option<TopicName>) -> Self {
-        Self { always, ..self }
+    /// Takes effect at the next [`TopicSelection::update`].
+    pub fn set_always(&mut self, always: BTreeSet<TopicName>) {
+        self.always = always;
+        self.version = None;
     }
 
     pub fn filter(&self) -> &Filter {
@@ -55,7 +59,7 @@ impl TopicSelection {
                 .filter_map(|name| catalog.get(name))
                 .collect(),
             None if self.filter.has_pattern() => catalog.topics().collect(),
-            None => (self.filter.names().iter().chain(&self.always))
+            None => (self.filter.names().union(&self.always))
                 .filter_map(|name| catalog.get(name))
                 .collect(),
         }
@@ -63,9 +67,8 @@ impl TopicSelection {
 
     pub fn update(&mut self, view: &View) -> Vec<Change> {
         let is_wanted = |topic: &&Topic| {
-            let name = Some(&topic.name);
-            self.filter.matches(&topic.name) && self.except.as_ref() != name
-                || self.always.as_ref() == name
+            self.filter.matches(&topic.name) && self.except.as_ref() != Some(&topic.name)
+                || self.always.contains(&topic.name)
         };
         let after: Catalog = self
             .candidates(view)

@@ -45,7 +45,6 @@ async fn the_workers_share_a_group_from_the_checkout_and_from_outside_it() {
     // The examples' names are fixed.
     let kafka = Kafka::start(&[]).await;
     kafka.create("orders", 8).await;
-    kafka.create("billing-dead", 1).await;
     let server = Server::start(&kafka).await;
     let names = Vec::from_iter(Language::iter().map(|language| language.to_string()));
     let mut workers = join_all(names.iter().map(|name| start(name, &server))).await;

@@ -26,7 +26,8 @@ async fn write(
 async fn a_key_waits_for_its_earlier_record_through_retries_and_dead_letters() {
     let (kafka, server, topic) = stage(1).await;
     let group = unique("group");
-    let dead = unique("dead");
+    // The instance does not create a topic with this prefix.
+    let dead = unique("__topicwire.dead");
     let a = Some("a");
     let empty = Some("");
     write(kafka, &topic, [a, a, None, None, empty, empty, a], 8).await;

@@ -49,11 +49,7 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
         shell
             .args(["-ec", &commands.replace("127.0.0.1:50051", &server)])
             .current_dir(repository());
-        Process::start(
-            shell
-                .env("KAFKA_PORT", ports[0].to_string())
-                .env("TOPICWIRE_SERVER", &server),
-        )
+        Process::start(shell.env("TOPICWIRE_SERVER", &server))
     };
     let cli = terminal(&format!("exec 2>&1 {cli}"));
     let grpcurl = terminal(&format!("exec {grpcurl}"));

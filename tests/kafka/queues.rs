@@ -253,7 +253,7 @@ async fn what_cannot_apply_to_a_queue_is_refused_by_name() {
         );
     }
     let missing = server
-        .refusal(open.clone().with_dead_letters(1, "absent"))
+        .refusal(open.clone().with_dead_letters(1, "__topicwire.absent"))
         .await;
     assert_eq!(reason(&missing), "TOPIC_NOT_FOUND");
     let group = unique("group");

@@ -46,7 +46,7 @@ async fn an_ack_through_does_not_pass_a_nacked_record() {
         .unwrap();
     session.commit().await;
     assert_eq!(kafka.offsets(&group).await, [5]);
-    assert!(metadata(kafka, &group).await.ends_with(" attempts=5:1"));
+    assert!(metadata(kafka, &group).await.contains(" map=5:"));
 
     let listed = server.sessions().await.remove(0);
     assert_eq!(
@@ -81,7 +81,7 @@ async fn a_nacked_record_comes_again_no_sooner_than_its_delay_or_backoff() {
         [(0, 0), (0, 1), (0, 2), (0, 3)]
     );
     assert_eq!(kafka.offsets(&group).await, [1]);
-    assert!(!metadata(kafka, &group).await.contains("attempts"));
+    assert!(!metadata(kafka, &group).await.contains(" map="));
     assert!(
         server
             .metrics()
@@ -223,11 +223,7 @@ async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
         )
         .await;
     assert_eq!(hung.code(), Code::Aborted);
-    assert!(
-        metadata(kafka, &group)
-            .await
-            .ends_with(" suspect=0 attempts=0:1")
-    );
+    assert!(metadata(kafka, &group).await.contains(" map=0:"));
     kafka.fill(&topic, [0], 2).await;
     assert_eq!(
         server
@@ -243,10 +239,10 @@ async fn a_record_that_hangs_its_worker_is_dead_lettered_by_the_next_owner() {
 }
 
 #[tokio::test]
-async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
+async fn a_dead_letter_topic_that_cannot_be_created_holds_the_commit_until_it_exists() {
     let (kafka, server, topic) = stage(1).await;
     let group = unique("group");
-    let dead = format!("{topic}-dead");
+    let dead = unique("__topicwire.dead");
     kafka.fill(&topic, [0], 2).await;
     let session = server
         .open(
@@ -274,16 +270,6 @@ async fn a_missing_dead_letter_topic_holds_the_commit_until_it_is_created() {
     })
     .await;
     assert_eq!(dead_letters(kafka, &dead).await, [("0".into(), "1".into())]);
-    // The pattern takes a later topic, and never the dead letters.
-    kafka.create(&format!("{topic}-later"), 1).await;
-    assert!(
-        session
-            .owns(2)
-            .await
-            .assigned()
-            .iter()
-            .all(|history| history.topic != dead)
-    );
     assert_eq!(
         session.resubscribe(of_topic(&dead)).await,
         Err("INVALID_ARGUMENT".into())
@@ -512,18 +498,23 @@ async fn groups_whose_patterns_take_each_others_dead_letters_write_one_each() {
     for dead in [&first, &second] {
         kafka.create(dead, 1).await;
     }
+    // Neither group reads the other's source, so each gets the other's dead letter.
     for dead in [&first, &second] {
-        let open = of_prefix(&topic).in_group(dead).with_dead_letters(1, dead);
+        let source = format!("source-{dead}");
+        kafka.create(&source, 1).await;
+        kafka.fill(&source, [0], 1).await;
+        let open =
+            of_prefix(&topic).with(|open| open.topics.as_mut().unwrap().names = vec![source]);
+        let open = open.in_group(dead).with_dead_letters(1, dead);
         sessions.push(Session::answering(server.channel(), open, |_| Answer::Nack));
     }
-    kafka.fill(&topic, [0], 1).await;
     for (session, group) in sessions.iter().zip([&first, &second]) {
         assert_eq!(
             session.notice("ALREADY_DEAD_LETTERED").await.offset,
             Some(0)
         );
         eventually("both are committed", async || {
-            kafka.offsets(group).await == [1, 1]
+            kafka.offsets(group).await == [1, 0, 1]
         })
         .await;
     }

@@ -135,8 +135,11 @@ async fn a_retry_is_the_same_record_and_its_dead_letter_names_where_it_was_first
     let headers = stored["headers"].as_array().unwrap();
     assert_eq!(headers[1..10], added);
     assert_eq!(
-        (&headers[10][0], headers.len()),
-        (&json!("topicwire.retry.due_ms"), 11)
+        (&headers[10][0], &headers[11..]),
+        (
+            &json!("topicwire.retry.due_ms"),
+            &[json!(["topicwire.retry.destination", base64(&retries)])][..]
+        )
     );
     let letter = kafka.read(&dead).await.remove(0);
     let told = ["topic", "partition", "offset", "timestamp_ms", "attempts"]
@@ -152,7 +155,7 @@ async fn open_refuses_a_retry_topic_that_could_lose_or_delay_a_record() {
         let open = of_topic(&topic).in_group(&topic).with_retry_topic(retries);
         open.with_backoff(&[1000, 1000, HOUR])
     };
-    let missing = server.refusal(open(&unique("missing"))).await;
+    let missing = server.refusal(open(&unique("__topicwire.missing"))).await;
     assert_eq!(
         (missing.code(), &*reason(&missing)),
         (Code::NotFound, "TOPIC_NOT_FOUND")
@@ -182,7 +185,7 @@ async fn open_refuses_a_retry_topic_that_could_lose_or_delay_a_record() {
 }
 
 #[tokio::test]
-async fn a_record_stays_unsettled_while_the_retry_topic_is_missing_or_refuses_it() {
+async fn a_record_that_the_retry_topic_refuses_waits_in_place_and_a_deleted_one_is_created_again() {
     let (kafka, server, topic) = stage(1).await;
     let retries = retry_topic(kafka, &topic, 1, json!({"max.message.bytes": 2000})).await;
     let mut random = fastrand::Rng::with_seed(1);
@@ -208,10 +211,7 @@ async fn a_record_stays_unsettled_while_the_retry_topic_is_missing_or_refuses_it
     let is_gone = |history: &History| history.notices("RETRY_TOPIC_FAILED").len() == 2;
     session.until("it is missed", is_gone).await;
     session.nack([2], |nack| nack.delay = millis(HOUR)).await;
-    session.commit().await;
-    assert_eq!(kafka.offsets(&topic).await, [1]);
-    kafka.create(&retries, 1).await;
-    commit_reaches(kafka, &topic, &[2, 0]).await;
+    commit_reaches(kafka, &topic, &[2, 0, 0, 0, 0]).await;
     assert_eq!(kafka.read(&retries).await.len(), 1);
 }
 
@@ -249,8 +249,11 @@ async fn a_foreign_record_is_passed_over_and_a_later_format_is_waited_at() {
 
 #[tokio::test]
 async fn ordered_keys_and_delays_beyond_retention_wait_in_place() {
-    let (kafka, server, topic) = stage(1).await;
-    let retries = retry_topic(kafka, &topic, 1, json!({"retention.ms": 2 * HOUR})).await;
+    let kafka = Kafka::shared().await;
+    let (server, topic) = (Server::start(kafka).await, unique("topic"));
+    let brief = json!({"retention.ms": 2 * HOUR});
+    kafka.create_with(&topic, 1, brief.clone()).await;
+    let retries = retry_topic(kafka, &topic, 1, brief).await;
     let records = [
         json!({"size": 8}),
         json!({"key": base64("k")}),

@@ -1,5 +1,6 @@
 //! `topicwire topics`.
 
+mod create;
 pub mod describe;
 
 use std::io::{self, Write};
@@ -23,6 +24,8 @@ pub enum Command {
     List(Options),
     /// Print a topic's partitions, leaders and offsets, and the groups that read it
     Describe(describe::Options),
+    /// Create a topic
+    Create(create::Options),
     /// Print the topics that exist, and then each change
     Watch(Options),
 }
@@ -89,6 +92,7 @@ pub async fn run(server: &Server, command: Command) -> anyhow::Result<()> {
             &list(channel, options.filter.filter()).await?,
         )?),
         Command::Describe(options) => describe::run(channel, options).await,
+        Command::Create(options) => create::run(channel, options).await,
         Command::Watch(options) => watch(channel, options).await,
     }
 }

@@ -1,10 +1,12 @@
 //! Reads dead-letter topics, writes an operator's dead letter, and replays dead letters.
 
 mod replay;
+mod route;
 mod selection;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
+pub use route::Route;
 use selection::Selected;
 pub use selection::Selection;
 use tokio::{

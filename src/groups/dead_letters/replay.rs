@@ -1,21 +1,19 @@
 //! Copies dead letters into their group's retry topic.
 //!
-//! Each copy names its dead letter and its replay, so the retry topic is all the state that a
+//! Each copy names its dead letter and its replay, so the retry topics are all the state that a
 //! replay has: any instance can go on from it, and nothing is left to clean up.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     time::Duration,
 };
 
-use itertools::Itertools;
 use jiff::Timestamp;
 use rangemap::RangeSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::{DeadLetters, ISOLATION, Ranges, Selected, Selection};
+use super::{DeadLetters, ISOLATION, Ranges, Route, Selected, Selection};
 use crate::{
-    groups::{ADMIN_TIMEOUT, is_of_retry_topic},
     kafka::FetchMode,
     model::{
         FailedRecord, NewRecord, OffsetSpec, Problem, Reason, Topic, TopicName, TopicPartition,
@@ -41,7 +39,7 @@ pub struct ReplayPlan {
 #[derive(Default)]
 struct OffsetSet(HashMap<TopicPartition, RangeSet<i64>>);
 
-/// What the retry topic shows of earlier replays.
+/// What the group's retry topics show of earlier replays.
 #[derive(Default)]
 struct History {
     letters: OffsetSet,
@@ -59,7 +57,8 @@ pub struct Replay {
     group: String,
     /// As the marks name the dead-letter topic.
     source: String,
-    retry_topic: Topic,
+    dead_letter_topic: TopicName,
+    route: Route,
     id: i64,
     history: History,
     selected: Selected,
@@ -95,50 +94,20 @@ impl History {
 }
 
 impl DeadLetters {
-    /// The one that the group's commits mark as such. `named` chooses among several.
-    pub async fn retry_topic(
-        &self,
-        group: &str,
-        named: Option<TopicName>,
-    ) -> Result<TopicName, Problem> {
-        let commits = self
-            .groups
-            .committed(group, Instant::now() + ADMIN_TIMEOUT)
-            .await?;
-        let marked = (commits.into_iter()).filter_map(|(partition, stored)| {
-            is_of_retry_topic(&stored).then_some(partition.topic)
-        });
-        let wanted = marked.filter(|topic| named.as_ref().is_none_or(|named| named == topic));
-        match BTreeSet::from_iter(wanted).into_iter().at_most_one() {
-            Ok(Some(topic)) => Ok(topic),
-            Ok(None) => Err(Reason::NoRetryTopic.because(format!(
-                "group {group:?} has not committed for {}; a replay needs one, so set \
-                 `retry.retry_topic` in its sessions",
-                named.map_or("a retry topic".into(), |name| format!(
-                    "{name} as its retry topic"
-                ))
-            ))),
-            Err(_) => Err(Problem::invalid(
-                "retry_topic",
-                "the group has had several, so name the present one",
-            )),
-        }
-    }
-
     /// It writes nothing before [`Replay::send_batch`].
     pub async fn plan_replay(
         &self,
         group: &str,
         selection: Selection,
-        retry_topic: &TopicName,
+        route: Route,
     ) -> Result<Replay, Problem> {
-        let (topic, retry_topic) =
-            tokio::try_join!(self.topic(&selection.topic), self.topic(retry_topic))?;
+        let topic = self.topic(&selection.topic).await?;
         let source = topic.id.map_or(topic.name.to_string(), |id| id.to_string());
         let ranges = self.ranges(&topic, selection.start, selection.end).await?;
-        let mut history = self
-            .history(group, (&topic.name, &source), &retry_topic)
-            .await?;
+        let mut history = History::default();
+        for retry_topic in &route.retry_topics {
+            (self.read_history(&mut history, group, (&topic.name, &source), retry_topic)).await?;
+        }
         let mut plan = self.count(&selection, &ranges, &history).await?;
         let now_ms = Timestamp::now().as_millisecond();
         let id = match history.last {
@@ -156,7 +125,8 @@ impl DeadLetters {
             service: self.clone(),
             group: group.to_owned(),
             source,
-            retry_topic,
+            dead_letter_topic: topic.name,
+            route,
             id,
             history,
             selected: self.read(selection, &ranges),
@@ -166,27 +136,23 @@ impl DeadLetters {
         })
     }
 
-    async fn history(
+    async fn read_history(
         &self,
+        history: &mut History,
         group: &str,
         (topic, source): (&TopicName, &str),
         retry_topic: &Topic,
-    ) -> Result<History, Problem> {
+    ) -> Result<(), Problem> {
         let mut ranges = self
             .ranges(retry_topic, OffsetSpec::Earliest, OffsetSpec::Latest)
             .await?;
         ranges.retain(|partition, _| partition.index == RETRY_PARTITION);
         let is_trimmed = ranges.values().any(|range| range.start > 0);
-        let mut history = History {
-            known_from_ms: is_trimmed.then_some(i64::MAX),
-            ..History::default()
-        };
+        let mut known_from_ms = is_trimmed.then_some(i64::MAX);
         let mut scan = self.readers.scan(FetchMode::LongPoll, ISOLATION, &ranges);
         while let Some(records) = scan.next().await? {
             for (_, record) in records {
-                history.known_from_ms = history
-                    .known_from_ms
-                    .min(record.timestamp_ms.or(Some(i64::MAX)));
+                known_from_ms = known_from_ms.min(record.timestamp_ms.or(Some(i64::MAX)));
                 let mark = retry_record::replay_mark(&record).filter(|mark| mark.topic == source);
                 let Some((mark, retry)) =
                     mark.and_then(|mark| Some((mark, retry_record::read(&record, group).ok()?)))
@@ -207,7 +173,8 @@ impl DeadLetters {
                 }
             }
         }
-        Ok(history)
+        history.known_from_ms = history.known_from_ms.max(known_from_ms);
+        Ok(())
     }
 
     async fn count(
@@ -270,9 +237,10 @@ impl Replay {
             .into_iter()
             .map(|(partition, letter)| self.copy(&partition, letter, left == 1));
         let copies = copies.collect();
+        let topic = (self.service).destination(&mut self.route, &self.dead_letter_topic);
         (self
             .service
-            .write(self.retry_topic.clone(), copies, Reason::RetryTopicFailed))
+            .write(topic.await?, copies, Reason::RetryTopicFailed))
         .await?;
         self.sent += u64::from(count);
         Ok(Some(self.sent))
@@ -295,7 +263,7 @@ impl Replay {
         };
         NewRecord {
             partition: Some(RETRY_PARTITION),
-            ..retry_record::write_replayed(&failed, &self.group, &mark)
+            ..retry_record::write_replayed(&failed, &self.group, &self.route.destination, &mark)
         }
     }
 }

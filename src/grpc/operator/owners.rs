@@ -27,12 +27,6 @@ pub fn administered_group<'a>(caller: &Caller, id: &'a str) -> Result<&'a str, P
     fields::ensure(!broadcast::is_generated(id), "group_id", fault).map(|()| id)
 }
 
-/// Unset for a native consumer. A session's Kafka client id ends with its own.
-pub fn session_id(member: &GroupMember) -> Option<&str> {
-    let (_, id) = member.client_id.rsplit_once('.')?;
-    (id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
-}
-
 pub fn native(member: &GroupMember, consequence: &str) -> Problem {
     Reason::NativeConsumer.because(format!(
         "the member {:?} at {} is a native consumer, {consequence}",

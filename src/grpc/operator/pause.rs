@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     OperatorApi,
-    owners::{Attempts, administered_group, because_of_peers, native, session_id},
+    owners::{Attempts, administered_group, because_of_peers, native},
 };
 use crate::{
     access::{
@@ -90,7 +90,7 @@ impl Command {
             .filter(|(_, stored)| is_by_topicwire(stored));
         let mut known = BTreeSet::from_iter(ours.map(|(partition, _)| partition.clone()));
         for member in &snapshot.description.members {
-            match session_id(member) {
+            match member.session_id() {
                 Some(_) => known.extend(member.partitions.iter().cloned()),
                 None => known.retain(|partition| !member.partitions.contains(partition)),
             }
@@ -178,7 +178,7 @@ impl OperatorApi {
             return Ok(None);
         }
         let members = &snapshot.description.members;
-        if let Some(member) = members.iter().find(|member| session_id(member).is_none()) {
+        if let Some(member) = members.iter().find(|member| member.session_id().is_none()) {
             return Err(native(member, "which would ignore a pause"));
         }
         let mut request = v1::ListSessionsRequest {
@@ -207,7 +207,7 @@ impl OperatorApi {
             HashSet::<_>::from_iter(sessions.iter().map(|session| Some(&*session.session_id)));
         let absent = members
             .iter()
-            .find(|member| !ids.contains(&session_id(member)));
+            .find(|member| !ids.contains(&member.session_id()));
         let has_unjoined = snapshot.commits.values().any(has_live_session);
         let reader = match absent {
             Some(member) => format!("the member {:?}", member.client_id),

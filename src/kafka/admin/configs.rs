@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use kafka_protocol::messages::{
     DescribeConfigsRequest, describe_configs_request::DescribeConfigsResource,
+    describe_configs_response::DescribeConfigsResult,
 };
 use tokio::time::Instant;
 
@@ -12,6 +13,8 @@ use crate::{
     kafka::{Error, Fault, wire::text},
     model::{Broker, TopicName},
 };
+
+type Settings = HashMap<String, String>;
 
 const TOPIC_RESOURCE: i8 = 2;
 const BROKER_RESOURCE: i8 = 4;
@@ -22,15 +25,28 @@ impl Admin {
         &self,
         topic: &TopicName,
         deadline: Instant,
-    ) -> Result<HashMap<String, String>, Error> {
+    ) -> Result<Settings, Error> {
         self.settings(None, TOPIC_RESOURCE, topic, deadline).await
     }
 
-    pub async fn group_settings(
+    /// Only the settings in `keys`, with an outcome for each topic.
+    pub async fn settings_of_topics(
         &self,
-        group: &str,
+        topics: &[TopicName],
+        keys: &[&str],
         deadline: Instant,
-    ) -> Result<HashMap<String, String>, Error> {
+    ) -> Result<HashMap<TopicName, Result<Settings, Error>>, Error> {
+        let keys = Vec::from_iter(keys.iter().map(|key| text(key)));
+        let resources = (topics.iter())
+            .map(|name| resource(TOPIC_RESOURCE, name).with_configuration_keys(Some(keys.clone())));
+        let results = self.describe_configs(None, resources.collect(), deadline);
+        let read = |result: DescribeConfigsResult| {
+            (result.resource_name.as_str().into(), settings(result))
+        };
+        Ok(results.await?.into_iter().map(read).collect())
+    }
+
+    pub async fn group_settings(&self, group: &str, deadline: Instant) -> Result<Settings, Error> {
         self.settings(None, GROUP_RESOURCE, group, deadline).await
     }
 
@@ -38,7 +54,7 @@ impl Admin {
         &self,
         broker: &Broker,
         deadline: Instant,
-    ) -> Result<HashMap<String, String>, Error> {
+    ) -> Result<Settings, Error> {
         (self.settings(
             Some(broker),
             BROKER_RESOURCE,
@@ -61,35 +77,46 @@ impl Admin {
         })
     }
 
-    /// A setting that has no value is empty. Those that Kafka keeps secret are left out.
     async fn settings(
         &self,
         broker: Option<&Broker>,
         kind: i8,
         name: &str,
         deadline: Instant,
-    ) -> Result<HashMap<String, String>, Error> {
-        let resource = DescribeConfigsResource::default()
-            .with_resource_type(kind)
-            .with_resource_name(text(name))
-            .with_configuration_keys(None);
-        let build = |_| DescribeConfigsRequest::default().with_resources(vec![resource.clone()]);
-        let result = self
-            .client
-            .send(broker, deadline, build)
-            .await?
-            .results
-            .pop();
-        let result = result.ok_or_else(|| Fault::Retriable.because("Kafka's answer was empty"))?;
-        Error::check(result.error_code)?;
-        let shown = result.configs.iter().filter(|config| !config.is_sensitive);
-        Ok(shown
-            .map(|config| {
-                (
-                    config.name.to_string(),
-                    config.value.as_deref().unwrap_or_default().into(),
-                )
-            })
-            .collect())
+    ) -> Result<Settings, Error> {
+        let results = self.describe_configs(broker, vec![resource(kind, name)], deadline);
+        let result = results.await?.pop();
+        settings(result.ok_or_else(|| Fault::Retriable.because("Kafka's answer was empty"))?)
     }
+
+    async fn describe_configs(
+        &self,
+        broker: Option<&Broker>,
+        resources: Vec<DescribeConfigsResource>,
+        deadline: Instant,
+    ) -> Result<Vec<DescribeConfigsResult>, Error> {
+        let build = |_| DescribeConfigsRequest::default().with_resources(resources.clone());
+        Ok(self.client.send(broker, deadline, build).await?.results)
+    }
+}
+
+fn resource(kind: i8, name: &str) -> DescribeConfigsResource {
+    DescribeConfigsResource::default()
+        .with_resource_type(kind)
+        .with_resource_name(text(name))
+        .with_configuration_keys(None)
+}
+
+/// A setting that has no value is empty. Those that Kafka keeps secret are left out.
+fn settings(result: DescribeConfigsResult) -> Result<Settings, Error> {
+    Error::check(result.error_code)?;
+    let shown = result.configs.iter().filter(|config| !config.is_sensitive);
+    Ok(shown
+        .map(|config| {
+            (
+                config.name.to_string(),
+                config.value.as_deref().unwrap_or_default().into(),
+            )
+        })
+        .collect())
 }

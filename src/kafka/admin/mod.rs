@@ -7,6 +7,7 @@ mod batcher;
 mod commits;
 mod configs;
 mod coordinators;
+mod creation;
 mod describe;
 mod groups;
 mod offsets;
@@ -22,6 +23,7 @@ use std::{
 use batcher::Batcher;
 use commits::{FetchOffsets, FetchShareOffsets};
 use coordinators::Coordinators;
+pub use creation::Creation;
 use describe::DescribeGroups;
 use groups::DeleteGroups;
 use kafka_protocol::messages::BrokerId;

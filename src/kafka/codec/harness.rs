@@ -72,6 +72,7 @@ pub fn response(bytes: &[u8]) -> bool {
         read::<DescribeStreamsGroups>,
         read::<DescribeShareOffsets>,
         read::<DescribeConfigsRequest>,
+        read::<CreateTopicsRequest>,
         read::<DescribeClusterRequest>,
         read::<ShareGroupHeartbeatRequest>,
         read::<ShareFetch>,

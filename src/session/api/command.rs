@@ -62,6 +62,18 @@ pub struct Nack {
 }
 
 impl Command {
+    /// Whether it is the client's answer for records that it has received.
+    pub fn is_answer(&self) -> bool {
+        matches!(
+            self,
+            Self::Ack { .. }
+                | Self::AckWithOutputs(..)
+                | Self::Nack(_)
+                | Self::Extend(_)
+                | Self::Release(_)
+        )
+    }
+
     pub fn needs_manual_acks(field: &str) -> Problem {
         Problem::invalid(
             field,

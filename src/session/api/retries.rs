@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use itertools::Itertools;
 
-use crate::model::{AclFilter, TopicName, limits};
+use crate::model::{TopicName, limits};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DEFAULT_DELAY: Duration = Duration::from_secs(30);
@@ -14,23 +14,8 @@ const MAX_DELAY_CLASSES: usize = 12;
 #[derive(Clone, Debug, Default)]
 pub struct Retries {
     pub schedule: RetrySchedule,
-    pub topic: Option<RetryTopic>,
-}
-
-impl Retries {
-    pub fn topic_name(&self) -> Option<&TopicName> {
-        self.topic.as_ref().map(|topic| &topic.name)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct RetryTopic {
-    pub name: TopicName,
-    pub group: String,
-    /// A record with a longer delay waits in place, since retention could delete it first.
-    pub max_delay: Duration,
-    /// The topics whose records the client may get from it.
-    pub readable: AclFilter,
+    /// Where this session writes its retries. It also reads the other retry topics of its group.
+    pub topic: Option<TopicName>,
 }
 
 /// `RetryPolicy.backoff`. It has no jitter, so records that fail together stay in order.

@@ -10,7 +10,7 @@ use super::Retries;
 use crate::groups::broadcast;
 use crate::model::{
     Assignor, Filter, FilterHash, Isolation, OffsetSpec, Problem, RecordFilter, ResumeOffset,
-    TopicName, TopicPartition,
+    TopicName, TopicPartition, reserved_topic,
 };
 
 #[derive(Clone, Debug)]
@@ -51,6 +51,10 @@ impl Spec {
         filter.map(|filter| filter.hash())
     }
 
+    pub fn is_reserved_for_group(&self, topic: &TopicName) -> bool {
+        (self.kind.group_id()).is_some_and(|group| reserved_topic::retry_topic(group) == *topic)
+    }
+
     /// A session that read the records that it forwards would forward them again for ever.
     pub fn check_source(&self, source: &Source, fields: [&str; 2]) -> Result<(), Problem> {
         if let Some(topic) = (self.dead_letter_topic.as_ref()).filter(|topic| source.names(topic)) {
@@ -59,7 +63,8 @@ impl Spec {
         }
         let named = self
             .retries
-            .topic_name()
+            .topic
+            .as_ref()
             .filter(|topic| source.names(topic));
         named.map_or(Ok(()), |topic| {
             let fault = format!("{topic} is the retry topic, which is read without being named");

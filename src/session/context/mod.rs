@@ -13,7 +13,7 @@ mod summary;
 use std::{collections::BTreeMap, pin::Pin, sync::Arc, time::Duration};
 
 pub use cluster::ClusterWatch;
-pub use inbox::Inbox;
+pub use inbox::{Inbox, Lookup};
 pub use outbox::Events;
 use outbox::Outbox;
 use parking_lot::Mutex;
@@ -99,13 +99,14 @@ impl SessionContext {
             .assignor
     }
 
-    /// For Resubscribe. Returns the part of `source` that the caller may read.
-    pub async fn check_source(
+    /// For Resubscribe. Gives the part of `source` that the caller may read. If a topic that it needs
+    /// seems to be missing, the future asks Kafka.
+    pub fn check_source(
         &self,
         source: Source,
         spec: &Spec,
         permissions: &SessionPermissions,
-    ) -> Result<Source, Problem> {
+    ) -> Result<impl Future<Output = Result<Box<Source>, Problem>> + use<'_>, Problem> {
         let source = permissions.restrict(source)?;
         spec.check_source(&source, ["resubscribe"; 2])?;
         let kind = &spec.kind;
@@ -113,12 +114,14 @@ impl SessionContext {
             let fault = "a session with a group cannot switch between `topics` and `partitions`";
             return Err(Problem::invalid("resubscribe", fault));
         }
-        let watcher = &self.services.watcher;
-        if check_exists(&source, spec, &watcher.current()).is_err() {
-            // It may have been created a moment ago.
-            check_exists(&source, spec, &*Box::pin(watcher.fresh()).await?)?;
-        }
-        Ok(source)
+        let (watcher, spec) = (&self.services.watcher, Box::new(spec.clone()));
+        Ok(async move {
+            if check_exists(&source, &spec, &watcher.current()).is_err() {
+                // It may have been created a moment ago.
+                check_exists(&source, &spec, &*watcher.fresh().await?)?;
+            }
+            Ok(Box::new(source))
+        })
     }
 
     /// Unset if the client leaves first. `prepare` is boxed, or the session's task would keep room

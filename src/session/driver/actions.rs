@@ -114,6 +114,8 @@ impl Driver<'_> {
         match completion {
             Completion::StartOffsets(_, _, Err(problem)) => session.close(now, Err(problem)),
             Completion::StartOffsets(request, target, Ok(resolved)) => {
+                self.add_retry_topics(resolved.retry_topics);
+                let session = &mut self.session;
                 let is_partial = resolved.starts.len() < target.len();
                 let first = (resolved.starts.iter())
                     .filter(|start| !start.is_committed && self.spec.kind.joins());
@@ -138,6 +140,7 @@ impl Driver<'_> {
                 (self.dead_letter_log).on_forwarded(now, names, to, &records, &outcomes);
                 self.writer
                     .keep_only(session.on_forwarded(now, to, outcomes));
+                self.create_if_missing(now, to);
             }
             Completion::Produced(outcomes) => self
                 .writer
@@ -148,17 +151,22 @@ impl Driver<'_> {
                 offsets,
                 resume,
             } => {
-                self.is_resolving_command = false;
+                self.inbox.lookup = None;
                 match offsets {
                     Ok(offsets) => session.seek(now, command_id, &targets, &offsets, resume),
                     Err(problem) => session.actions.reply(command_id, Err(problem)),
                 }
             }
             Completion::EndOffsets(command_id, ends) => {
-                self.is_resolving_command = false;
+                self.inbox.lookup = None;
                 let outcome = ends.and_then(|ends| session.catch_up(ends));
                 session.actions.reply(command_id, outcome);
             }
+            Completion::SourceChecked(command_id, source) => {
+                self.finish_resubscribe(command_id, source)
+            }
+            Completion::OwnTopicsChecked(findings) => self.on_own_topics_checked(now, findings),
+            Completion::TopicCreationEnded => {}
             Completion::Schema(id, lookup) => self.on_schema(id, lookup),
             Completion::FilterChecked(Ok(topics)) => self.topics_without_commit.extend(topics),
             Completion::FilterChecked(Err(problem)) => session.close_without_commit(now, problem),

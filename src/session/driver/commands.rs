@@ -1,14 +1,18 @@
 //! Passes the client's and operators' commands to the state machine.
 //!
 //! Invariant: commands take effect in their order, so a Resume cannot pass the Seek before it.
+//! Only answers pass a Resubscribe or a CatchUp that waits for Kafka.
 
 use std::time::Instant;
+
+use futures_util::FutureExt;
 
 use super::{Completion, Driver};
 use crate::{
     model::{OffsetSpec, Problem, TopicIdPartition},
     session::{
         api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source, ended_by},
+        context::Lookup,
         offsets::resolve_seek,
     },
     telemetry::spans,
@@ -17,8 +21,7 @@ use crate::{
 impl Driver<'_> {
     pub(super) fn has_runnable_command(&self) -> bool {
         let outputs = self.session.outputs();
-        match self.inbox.backlog.front().map(|next| &next.command) {
-            _ if self.is_resolving_command => false,
+        match self.inbox.peek() {
             // Both must come after the earlier acks, which count only once their outputs are stored.
             Some(Ok(Command::Commit | Command::Seek { .. })) if outputs.bytes() > 0 => {
                 outputs.failure().is_some()
@@ -28,21 +31,20 @@ impl Driver<'_> {
             }
             Some(Ok(Command::Seek { .. })) => !self.session.is_seeking(),
             Some(_) => true,
-            None => !self.inbox.requests.is_empty(),
+            None => self.inbox.has_more(),
         }
     }
 
-    pub(super) async fn handle_commands(&mut self) {
+    pub(super) fn handle_commands(&mut self) {
         while self.has_runnable_command()
-            && let Some(request) = self.inbox.backlog.pop_front()
+            && let Some(request) = self.inbox.pop()
         {
-            self.handle_command(request.command_id, request.command)
-                .await;
+            self.handle_command(request.command_id, request.command);
             drop(request.held);
         }
     }
 
-    async fn handle_command(&mut self, command_id: String, command: Result<Command, Problem>) {
+    fn handle_command(&mut self, command_id: String, command: Result<Command, Problem>) {
         let now = Instant::now();
         let session = &mut self.session;
         if matches!(
@@ -88,14 +90,7 @@ impl Driver<'_> {
                 return session.on_disconnect(now, Ok(()));
             }
             Ok(Command::Malformed(problem)) => return session.on_disconnect(now, Err(problem)),
-            Ok(Command::Resubscribe(source)) => match self.check_source(*source).await {
-                Ok(source) => {
-                    self.session.actions.reply(command_id, Ok(()));
-                    self.subscription.replace(source);
-                    return self.on_cluster_changed();
-                }
-                Err(problem) => Err(problem),
-            },
+            Ok(Command::Resubscribe(source)) => return self.begin_resubscribe(command_id, *source),
         };
         self.session.actions.reply_with_ignored(command_id, outcome);
     }
@@ -135,7 +130,7 @@ impl Driver<'_> {
         };
         let services = &*self.context.services;
         let isolation = self.spec.isolation;
-        self.is_resolving_command = true;
+        self.inbox.lookup = Some(Lookup::HoldsAllButAnswers);
         let ends = async move {
             // Topics that were created before the command count too.
             let catalog = services.watcher.fresh().await?;
@@ -159,7 +154,7 @@ impl Driver<'_> {
         }
         let admin = &self.context.services.admin;
         let isolation = self.spec.isolation;
-        self.is_resolving_command = true;
+        self.inbox.lookup = Some(Lookup::HoldsAll);
         self.spawn(async move {
             let partitions = Vec::from_iter(targets.keys().cloned());
             let offsets = resolve_seek(admin, &seek, &partitions, isolation).await;
@@ -172,11 +167,35 @@ impl Driver<'_> {
         });
     }
 
-    async fn check_source(&mut self, source: Source) -> Result<Source, Problem> {
-        self.session.check_open()?;
-        (self
-            .context
-            .check_source(source, &self.spec, &self.permissions))
-        .await
+    fn begin_resubscribe(&mut self, command_id: String, source: Source) {
+        let check = (self.session.check_open())
+            .and_then(|()| (self.context).check_source(source, &self.spec, &self.permissions));
+        let mut check = match check {
+            Ok(check) => Box::pin(check),
+            Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
+        };
+        if let Some(source) = check.as_mut().now_or_never() {
+            return self.finish_resubscribe(command_id, source);
+        }
+        self.inbox.lookup = Some(Lookup::HoldsAllButAnswers);
+        self.spawn(check.map(|source| Completion::SourceChecked(command_id, source)));
+    }
+
+    pub(super) fn finish_resubscribe(
+        &mut self,
+        command_id: String,
+        source: Result<Box<Source>, Problem>,
+    ) {
+        self.inbox.lookup = None;
+        // The caller's rights may have changed during the lookup.
+        let source = source.and_then(|source| self.permissions.restrict(*source));
+        match self.session.check_open().and(source) {
+            Ok(source) => {
+                self.session.actions.reply(command_id, Ok(()));
+                self.subscription.replace(source);
+                self.on_cluster_changed();
+            }
+            Err(problem) => self.session.actions.reply(command_id, Err(problem)),
+        }
     }
 }

@@ -5,7 +5,7 @@
 mod actions;
 mod commands;
 mod open;
-mod retry_topic;
+mod own_topics;
 mod selection;
 
 use std::{
@@ -21,16 +21,18 @@ use futures_util::{
 };
 use tokio::time::sleep_until;
 
+use own_topics::{Findings, OwnTopics};
+
 use super::{
-    api::Spec,
+    api::{Source, Spec},
     context::{ClusterWatch, Inbox, SessionContext, outbox::Outbox, shutting_down},
     fetch::{Fetcher, SchemaLookups, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
     permissions::SessionPermissions,
     state::{
-        AssignmentEpoch, Destination, FailedRecord, ForwardOutcome, RequestId, SeekTargets,
-        SessionState, TargetAssignment, WallClock,
+        AssignmentEpoch, Destination, FailedRecord, ForwardOutcome, OutputOutcome, RequestId,
+        SeekTargets, SessionState, TargetAssignment, WallClock,
     },
     subscription::Subscription,
     writer::{DeadLetterLog, Writer},
@@ -60,9 +62,13 @@ enum Completion {
     },
     /// With the id of the CatchUp command.
     EndOffsets(String, Result<BTreeMap<TopicIdPartition, i64>, Problem>),
+    /// With the id of the Resubscribe command.
+    SourceChecked(String, Result<Box<Source>, Problem>),
+    OwnTopicsChecked(Result<Box<Findings>, Problem>),
+    TopicCreationEnded,
     Forwarded(Destination, Vec<FailedRecord>, Vec<ForwardOutcome>),
     Group(GroupResult),
-    Produced(Vec<Result<(), kafka::Error>>),
+    Produced(Vec<OutputOutcome>),
     Schema(SchemaId, Lookup),
     /// With the topics that are still to be checked.
     FilterChecked(Result<BTreeSet<TopicName>, Problem>),
@@ -74,11 +80,10 @@ struct Driver<'a> {
     spec: Spec,
     outbox: &'a Outbox,
     inbox: Inbox,
-    /// The offsets of a Seek or a CatchUp are being looked up, and later commands wait.
-    is_resolving_command: bool,
     cluster: ClusterWatch,
     session: SessionState,
     subscription: Subscription,
+    own_topics: OwnTopics,
     permissions: SessionPermissions,
     fetcher: Fetcher<'a>,
     writer: Writer<'a>,
@@ -109,7 +114,10 @@ pub async fn run(
     let services = &*context.services;
     let cluster = ClusterWatch::new(context);
     let Some(prepared) = context
-        .while_opening(outbox, Box::pin(open::prepare(context, &mut spec)))
+        .while_opening(
+            outbox,
+            Box::pin(open::prepare(context, &mut spec, &permissions.caller)),
+        )
         .await?
     else {
         return Ok(());
@@ -120,15 +128,18 @@ pub async fn run(
         context,
         outbox,
         inbox,
-        is_resolving_command: false,
         cluster,
         session: SessionState::new(
             spec.kind.clone(),
             spec.delivery,
-            &spec.retries,
+            &spec.retries.schedule,
             WallClock::now(),
         ),
         subscription: Subscription::of(&spec),
+        own_topics: (spec.kind.group_id().filter(|_| spec.kind.joins()))
+            .map_or_else(OwnTopics::default, |group| {
+                OwnTopics::of_member(group, Instant::now())
+            }),
         permissions,
         fetcher: Fetcher::new(context, &spec, client_id.clone(), shared),
         group: GroupClient::new(
@@ -155,7 +166,9 @@ pub async fn run(
     context.announce(outbox, prepared.assignor);
     driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
+    (driver.subscription).add_retry_topics(prepared.findings.retry_topics);
     driver.on_cluster_changed();
+    driver.apply_check(prepared.findings.check);
     driver.session.actions.notify_all(prepared.notices);
     driver.watch_rights();
     let outcome = driver.drive().await;
@@ -166,7 +179,7 @@ impl<'a> Driver<'a> {
     async fn drive(&mut self) -> Result<(), Problem> {
         loop {
             self.session.set_clock(WallClock::now());
-            self.handle_commands().await;
+            self.handle_commands();
             let fetched = self.fetcher.poll(Instant::now(), &mut self.session);
             self.close_on_error(Some(fetched));
             let polled = self.with_group(GroupClient::poll);
@@ -176,6 +189,7 @@ impl<'a> Driver<'a> {
             }
             self.fetcher.after_step(&self.session);
             self.look_up_wanted_schema();
+            self.check_own_topics_if_due(Instant::now());
             self.wait().await;
         }
     }
@@ -261,6 +275,7 @@ impl<'a> Driver<'a> {
             (self.group.as_ref()).and_then(|group| group.next_deadline(now, &self.session)),
             (self.session.is_throttled()).then(|| now + THROTTLED_POLL_INTERVAL),
             self.session.next_deadline(),
+            self.own_topics.deadline(),
         ];
         let deadline = deadlines.into_iter().flatten().min();
         let timer = OptionFuture::from(deadline.map(|deadline| sleep_until(deadline.into())));
@@ -285,6 +300,14 @@ impl<'a> Driver<'a> {
         self.spawn(changed.map(Completion::RightsChanged));
     }
 
+    fn update_scope(&mut self) {
+        let scope = self.subscription.scope(self.spec.kind.group_id());
+        if self.resolver.retry_topics != scope.retry_topics {
+            Arc::make_mut(&mut self.resolver).retry_topics = scope.retry_topics.clone();
+        }
+        self.session.set_scope(scope);
+    }
+
     fn on_cluster_changed(&mut self) {
         let now = Instant::now();
         let session = &mut self.session;
@@ -293,14 +316,16 @@ impl<'a> Driver<'a> {
         if !update.deleted.is_empty() {
             (self.subscription).remember_progress(&update.deleted, session.last_progress());
         }
+        self.check_own_topics_if_affected(now, update.changed);
         if !update.changed && !update.is_new_source {
             return;
         }
+        self.update_scope();
         if self.spec.kind.joins() {
             self.with_group(|group, input| group.on_topics_changed(input, &update));
         } else {
             let is_lost = |partition: &TopicPartition| update.deleted.contains(&partition.topic);
-            session.set_target(now, self.subscription.partitions(), is_lost);
+            (self.session).set_target(now, self.subscription.partitions(), is_lost);
         }
     }
 }

@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::retry_topic;
+use super::own_topics::{Findings, find};
 use crate::{
+    access::Caller,
     backoff::Backoff,
     groups::{
         GroupFilter, InitialOffsets, all_watermarks, choose_assignor, commit_initial_offsets,
@@ -16,10 +17,12 @@ use crate::{
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
         context::{OPEN_TIMEOUT, SessionContext},
+        missing_topics::MissingTopic,
         offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
+        state::Destination,
         subscription::{Subscription, check_exists},
     },
-    topics::{Catalog, View},
+    topics::Catalog,
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,10 +32,15 @@ pub struct Prepared {
     /// Set if the session joins a group.
     pub assignor: Option<Assignor>,
     pub notices: Vec<Notice>,
+    pub findings: Findings,
     pub transactions: Option<Arc<Transactions>>,
 }
 
-pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepared, Problem> {
+pub async fn prepare(
+    context: &SessionContext,
+    spec: &mut Spec,
+    caller: &Caller,
+) -> Result<Prepared, Problem> {
     let services = &*context.services;
     if spec.delivery.is_transactional {
         services.client.wait_for_turn(1.0).await;
@@ -43,8 +51,10 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
     }
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, spec, &at_open)?;
-    retry_topic::check(&services.admin, &at_open, &mut spec.retries).await?;
-    let mut notices = Vec::from_iter(warn_of_missing_topic(spec, &at_open));
+    let mut notices = Vec::new();
+    let findings = prepare_own_topics(context, spec, caller, &at_open, &mut notices).await?;
+    let retry_topics = (findings.retry_topics.keys()).chain(&spec.retries.topic);
+    let retry_topics = retry_topics.cloned().collect();
     notices.extend(resolve_range(context, spec, &at_open, deadline).await?);
     let mut prepared = Prepared {
         resolver: StartOffsetResolver {
@@ -61,11 +71,12 @@ pub async fn prepare(context: &SessionContext, spec: &mut Spec) -> Result<Prepar
                 replaces: spec.replaces_filter,
             },
             isolation: spec.isolation,
-            retry_topic: spec.retries.topic_name().cloned(),
+            retry_topics,
             at_open,
         },
         assignor: None,
         notices,
+        findings,
         transactions: start_transactions(context, spec, deadline).await?,
     };
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
@@ -125,10 +136,11 @@ async fn start_transactions(
 
 /// Without the retry topic's.
 fn partitions_of(spec: &Spec, catalog: &Arc<Catalog>) -> Vec<TopicPartition> {
-    let mut subscription = Subscription::of(spec);
-    subscription.update(&View::of(catalog.clone()));
-    let names = subscription.partitions().into_iter().map(|id| id.name);
-    (names.filter(|partition| Some(&partition.topic) != spec.retries.topic_name())).collect()
+    let names = Subscription::matched_once(spec, catalog)
+        .partitions()
+        .into_iter()
+        .map(|id| id.name);
+    (names.filter(|partition| Some(&partition.topic) != spec.retries.topic.as_ref())).collect()
 }
 
 /// Turns `last` into start offsets, and looks at whether the logs have reached `end`.
@@ -194,7 +206,8 @@ async fn enter_group(
     } else {
         MissingOffset::Start
     });
-    let partitions = partitions_of(spec, catalog);
+    let mut partitions = partitions_of(spec, catalog);
+    partitions.retain(|partition| !prepared.resolver.retry_topics.contains(&partition.topic));
     let filter = prepared.resolver.filter;
     let commits = (services.admin)
         .committed_so_far(group, Instant::now() + LOOKUP_TIMEOUT)
@@ -218,7 +231,7 @@ async fn enter_group(
     let is_new = commit_initial_offsets(&services.admin, initial).await?;
     if !is_new || !partitions.is_empty() {
         prepared.resolver.missing_offset = missing;
-    } else if spec.start != OffsetSpec::Earliest && spec.retries.topic.is_none() {
+    } else if spec.start != OffsetSpec::Earliest && prepared.resolver.retry_topics.is_empty() {
         prepared
             .notices
             .push(Notice::general(Reason::StartNotStored.because(
@@ -244,11 +257,38 @@ fn check_drain_timeout(spec: &Spec, assignor: Option<Assignor>) -> Result<(), Pr
     }
 }
 
-fn warn_of_missing_topic(spec: &Spec, catalog: &Catalog) -> Option<Notice> {
-    let topic = (spec.dead_letter_topic.as_ref()).filter(|topic| catalog.get(topic).is_none())?;
-    let problem = Reason::DeadLetterFailed.because(format!(
-        "the dead-letter topic {topic} does not exist; a record that is bound for it holds back \
-         its partition's commit until it is created"
-    ));
-    Some(Notice::on_topic(topic, problem))
+/// Creates the topics for failed records, and finds the group's other retry topics.
+async fn prepare_own_topics(
+    context: &SessionContext,
+    spec: &Spec,
+    caller: &Caller,
+    catalog: &Arc<Catalog>,
+    notices: &mut Vec<Notice>,
+) -> Result<Findings, Problem> {
+    let services = &*context.services;
+    let sources = || Subscription::matched_once(spec, catalog).sources();
+    if let Some(missing) = MissingTopic::of(services, spec, Destination::Retries) {
+        missing.create(services, caller, &sources()).await?;
+    }
+    // The session can work without this topic until a record is bound for it.
+    if let Some(missing) = MissingTopic::of(services, spec, Destination::DeadLetters)
+        && let Err(problem) = missing.create(services, caller, &sources()).await
+    {
+        let problem = Reason::DeadLetterFailed.because(format!(
+            "a dead letter will hold back its partition's commit, since {problem}"
+        ));
+        notices.push(Notice::on_topic(&missing.name, problem));
+    }
+    let Some(group) = spec.kind.group_id().filter(|_| spec.kind.joins()) else {
+        return Ok(Findings::default());
+    };
+    let findings = find(services, group, &spec.retries, &sources()).await?;
+    let misfit = findings
+        .check
+        .as_ref()
+        .and_then(|check| check.misfit.as_ref());
+    if let Some((topic, misfit)) = spec.retries.topic.as_ref().zip(misfit) {
+        return Err(Reason::RetryTopicUnfit.because(format!("the retry topic {topic} {misfit}")));
+    }
+    Ok(findings)
 }

@@ -8,14 +8,12 @@ use std::{collections::VecDeque, time::Instant, vec};
 use super::selector::{Selector, Verdict};
 use crate::{
     kafka::{self, ReaderEvent},
-    model::{Record, TopicName, TopicPartition},
+    model::{Record, TopicPartition},
     session::{api::Spec, state::SessionState},
 };
 
 pub struct RecordSelection {
     pub selector: Selector,
-    /// Its records have passed the filter before.
-    retry_topic: Option<TopicName>,
     waiting: VecDeque<Item>,
 }
 
@@ -37,7 +35,6 @@ impl RecordSelection {
     pub fn of(spec: &Spec) -> Option<Self> {
         Some(Self {
             selector: Selector::of(spec)?,
-            retry_topic: spec.retries.topic_name().cloned(),
             waiting: VecDeque::new(),
         })
     }
@@ -104,7 +101,8 @@ impl RecordSelection {
         budget: &mut usize,
         session: &mut SessionState,
     ) {
-        let is_filtered = self.retry_topic.as_ref() != Some(&partition.topic);
+        // A retry has passed the filter before.
+        let is_filtered = !session.is_retry_partition(partition);
         let mut kept = Vec::new();
         let mut next = None;
         let mut has_dropped = false;

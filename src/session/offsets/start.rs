@@ -3,14 +3,22 @@
 //! Invariant: a stored offset is used only inside the log of the topic that it was read from.
 //! Otherwise reading begins where the log was truncated, or else at its start, with a notice.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep};
 
 use super::range::end_offsets;
 use crate::{
     backoff::Backoff,
-    groups::{CommitMetadata, GroupFilter, group_pause, pauses_of, progress_map},
+    groups::{
+        CommitMetadata, GroupFilter, group_pause,
+        own_topics::{RetryTopics, marks_retry_topic},
+        pauses_of, progress_map,
+    },
     kafka::{self, Admin, Fault, Watermarks},
     model::{
         FetchPosition, Isolation, OffsetSpec, PauseChange, Pauses, Problem, ProgressMap, Reason,
@@ -33,8 +41,11 @@ pub struct Resolved {
     pub starts: Vec<StartOffset>,
     /// The others wait because the group has a commit in an open transaction.
     pub waits_for_transaction: bool,
+    /// Those that the partitions' commits mark. A commit without the mark must not replace one.
+    pub retry_topics: RetryTopics,
 }
 
+#[derive(Clone)]
 pub struct StartOffsetResolver {
     pub admin: Admin,
     /// The group whose commits say where to begin. A broadcast's do not.
@@ -45,8 +56,8 @@ pub struct StartOffsetResolver {
     pub end: Option<End>,
     pub filter: GroupFilter,
     pub isolation: Isolation,
-    /// It begins at its first record.
-    pub retry_topic: Option<TopicName>,
+    /// They begin at their first record.
+    pub retry_topics: BTreeSet<TopicName>,
     /// The cluster when the session opened. Other partitions begin at their first record.
     pub at_open: Arc<Catalog>,
 }
@@ -59,6 +70,7 @@ struct Inputs {
     /// Its topic was missing under this session.
     reappeared: Option<Reappeared>,
     existed_at_open: bool,
+    is_of_retry_topic: bool,
     /// The group's commit or the client's own offset, and the topic that it was read from.
     resume: Option<(FetchPosition, Option<TopicId>)>,
     progress: ProgressMap,
@@ -86,6 +98,7 @@ impl StartOffsetResolver {
         let mut backoff = Backoff::new(Duration::from_millis(20), RESOLVE_TIMEOUT);
         let mut open = target.clone();
         let mut starts = Vec::new();
+        let mut retry_topics = RetryTopics::new();
         loop {
             let (inputs, waits_for_transaction) = match self
                 .fetch_inputs(&open, reappeared, began + RESOLVE_TIMEOUT)
@@ -97,6 +110,9 @@ impl StartOffsetResolver {
             };
             for inputs in inputs {
                 open.remove(&inputs.partition.with_id(inputs.topic_id));
+                if inputs.is_of_retry_topic {
+                    retry_topics.insert(inputs.partition.topic.clone(), inputs.topic_id);
+                }
                 let conflict = inputs.filter_conflict.clone();
                 let mut start = decide(inputs, self.missing_offset, self.group.is_some())?;
                 match conflict {
@@ -117,6 +133,7 @@ impl StartOffsetResolver {
                 return Ok(Resolved {
                     starts,
                     waits_for_transaction,
+                    retry_topics,
                 });
             }
             sleep(pause).await;
@@ -166,13 +183,14 @@ impl StartOffsetResolver {
                       }| {
             let log = logs.get(partition)?;
             let at_open = (self.at_open.topic_of(partition))
-                .filter(|topic| Some(&topic.name) != self.retry_topic.as_ref());
+                .filter(|topic| !self.retry_topics.contains(&topic.name));
             let resume = resumes.get(partition);
             Some(Inputs {
                 partition: partition.clone(),
                 topic_id,
                 reappeared: reappeared.get(partition).copied(),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
+                is_of_retry_topic: resume.is_some_and(|stored| marks_retry_topic(stored, topic_id)),
                 resume: resume.map(|stored| {
                     (
                         stored.position,
@@ -339,6 +357,7 @@ mod tests {
             topic_id: TopicId::new(1),
             reappeared: None,
             existed_at_open: true,
+            is_of_retry_topic: false,
             resume: resume.map(|(offset, id)| (FetchPosition::at(offset), TopicId::new(id))),
             progress: ProgressMap::default(),
             pauses: Pauses::default(),

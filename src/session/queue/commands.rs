@@ -2,10 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::Queue;
+use futures_util::FutureExt;
+
+use super::{Completion, Queue};
 use crate::{
     model::{Problem, Reason},
-    session::api::{Command, Nack, Notice, Scope, Source},
+    session::{
+        api::{Command, Nack, Notice, Scope, Source},
+        context::Lookup,
+    },
     telemetry::spans,
 };
 
@@ -19,9 +24,9 @@ fn not_in_queue(field: &str) -> Problem {
 }
 
 impl Queue<'_> {
-    pub(super) async fn handle_commands(&mut self) {
+    pub(super) fn handle_commands(&mut self) {
         while self.has_runnable_command()
-            && let Some(request) = self.inbox.backlog.pop_front()
+            && let Some(request) = self.inbox.pop()
         {
             if matches!(request.command, Ok(Command::Close)) {
                 self.close(Ok(()));
@@ -33,7 +38,11 @@ impl Queue<'_> {
                 }
             }
             let outcome = match request.command {
-                Ok(command) => self.handle_command(command).await,
+                Ok(Command::Resubscribe(source)) => {
+                    self.begin_resubscribe(request.command_id, *source);
+                    continue;
+                }
+                Ok(command) => self.handle_command(command),
                 Err(problem) => Err(problem),
             };
             (self.state.actions).reply_with_ignored(request.command_id, outcome);
@@ -42,7 +51,7 @@ impl Queue<'_> {
 
     pub(super) fn has_runnable_command(&mut self) -> bool {
         let outputs = &self.state.outputs;
-        match self.inbox.backlog.front().map(|next| &next.command) {
+        match self.inbox.peek() {
             Some(Ok(Command::Commit)) => {
                 let now = Instant::now();
                 self.state.on_written(self.outbox.progress().written_id);
@@ -60,7 +69,7 @@ impl Queue<'_> {
         self.state.outputs.bytes() > 0 || !self.state.finished.is_empty() || self.brokers.has_acks()
     }
 
-    async fn handle_command(&mut self, command: Command) -> Result<Vec<u64>, Problem> {
+    fn handle_command(&mut self, command: Command) -> Result<Vec<u64>, Problem> {
         let now = Instant::now();
         let state = &mut self.state;
         match command {
@@ -87,8 +96,7 @@ impl Queue<'_> {
             Command::Resume(_) => Err(not_in_queue("resume.partitions"))?,
             Command::Seek { .. } => Err(not_in_queue("seek"))?,
             Command::CatchUp => Err(not_in_queue("catch_up"))?,
-            Command::Resubscribe(source) => self.resubscribe(*source).await?,
-            Command::Close => {}
+            Command::Resubscribe(_) | Command::Close => {}
             Command::HalfClose if state.config.auto_ack => {}
             Command::HalfClose => {
                 (state.actions).notify_all(state.closing.is_none().then(Notice::half_closed));
@@ -122,18 +130,36 @@ impl Queue<'_> {
         Ok(())
     }
 
-    async fn resubscribe(&mut self, source: Source) -> Result<(), Problem> {
-        if matches!(source, Source::Partitions(_)) {
-            return Err(not_in_queue("resubscribe.partitions"));
-        } else if self.state.closing.is_some() {
-            return Err(Reason::SessionClosing.because("the session is closing"));
+    fn begin_resubscribe(&mut self, command_id: String, source: Source) {
+        let check = match source {
+            Source::Partitions(_) => Err(not_in_queue("resubscribe.partitions")),
+            source => (self.context).check_source(source, &self.spec, &self.permissions),
+        };
+        match check {
+            Ok(check) => {
+                self.inbox.lookup = Some(Lookup::HoldsAllButAnswers);
+                self.spawn(check.map(|source| Completion::SourceChecked(command_id, source)));
+            }
+            Err(problem) => self.state.actions.reply(command_id, Err(problem)),
         }
-        let source = (self
-            .context
-            .check_source(source, &self.spec, &self.permissions))
-        .await?;
-        self.subscription.replace(source);
-        self.on_cluster_changed();
-        Ok(())
+    }
+
+    pub(super) fn finish_resubscribe(
+        &mut self,
+        command_id: String,
+        source: Result<Box<Source>, Problem>,
+    ) {
+        self.inbox.lookup = None;
+        let outcome = if self.state.closing.is_some() {
+            Err(Reason::SessionClosing.because("the session is closing"))
+        } else {
+            // The caller's rights may have changed during the lookup.
+            source.and_then(|source| self.permissions.restrict(*source))
+        };
+        let outcome = outcome.map(|source| {
+            self.subscription.replace(source);
+            self.on_cluster_changed();
+        });
+        self.state.actions.reply(command_id, outcome);
     }
 }

@@ -31,7 +31,7 @@ use state::QueueState;
 use tokio::time::{sleep_until, timeout};
 
 use super::{
-    api::{Event, Notice, OperatorCommand, Spec, ended_by},
+    api::{Event, Notice, OperatorCommand, Source, Spec, ended_by},
     context::{ClusterWatch, Inbox, SessionContext, outbox::Outbox, shutting_down},
     driver::THROTTLED_POLL_INTERVAL,
     fetch::{SchemaLookups, Selector},
@@ -59,6 +59,8 @@ enum Completion {
     Produced(Vec<OutputOutcome>),
     Forwarded(Vec<FailedRecord>, Vec<ForwardOutcome>),
     Schema(SchemaId, Lookup),
+    /// With the id of the Resubscribe command.
+    SourceChecked(String, Result<Box<Source>, Problem>),
     HeldUp(Option<Notice>),
     RightsChanged(Result<Caller, Problem>),
 }
@@ -117,7 +119,10 @@ pub async fn run(
     let cluster = ClusterWatch::new(context);
     let group: Arc<str> = spec.kind.group_id().unwrap_or_default().into();
     let Some((config, notices)) = context
-        .while_opening(outbox, Box::pin(open::prepare(context, &spec, &group)))
+        .while_opening(
+            outbox,
+            Box::pin(open::prepare(context, &spec, &permissions.caller, &group)),
+        )
         .await?
     else {
         return Ok(());
@@ -165,7 +170,7 @@ pub async fn run(
     queue.on_cluster_changed();
     queue.watch_rights();
     let outcome = loop {
-        queue.handle_commands().await;
+        queue.handle_commands();
         match queue.step() {
             Some(outcome) => break outcome,
             None => queue.wait().await,
@@ -384,6 +389,9 @@ impl<'a> Queue<'a> {
                 if let Some(selector) = &mut self.state.selector {
                     selector.learn(id, lookup);
                 }
+            }
+            Completion::SourceChecked(command_id, source) => {
+                self.finish_resubscribe(command_id, source)
             }
             Completion::HeldUp(notice) => {
                 let notice = notice.filter(|_| self.notices.allow(now, Reason::QueueHeldUp));

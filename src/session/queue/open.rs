@@ -4,19 +4,23 @@ use itertools::Itertools;
 use tokio::time::Instant;
 
 use crate::{
+    access::Caller,
     groups::retry_until,
     kafka::ShareConfig,
     model::{GroupState, OffsetSpec, Problem, Protocol, Reason, text::shell_word},
     session::{
         api::{Notice, Source, Spec},
         context::{OPEN_TIMEOUT, SessionContext},
-        subscription::check_exists,
+        missing_topics::MissingTopic,
+        state::Destination,
+        subscription::{Subscription, check_exists},
     },
 };
 
 pub async fn prepare(
     context: &SessionContext,
     spec: &Spec,
+    caller: &Caller,
     group: &str,
 ) -> Result<(ShareConfig, Vec<Notice>), Problem> {
     let services = &*context.services;
@@ -39,14 +43,12 @@ pub async fn prepare(
         );
         return Err(Reason::WrongGroupType.because(message));
     }
-    if let Some(topic) =
-        (spec.dead_letter_topic.as_ref()).filter(|topic| catalog.get(topic).is_none())
-    {
-        return Err(Reason::TopicNotFound.because(format!(
-            "the dead-letter topic {topic} does not exist, and a queue cannot keep a record for ever"
-        )));
-    }
     check_agrees(spec, group, &config)?;
+    // A queue cannot keep a record until somebody creates the topic, so it does not open without it.
+    if let Some(missing) = MissingTopic::of(services, spec, Destination::DeadLetters) {
+        let sources = Subscription::matched_once(spec, &catalog).sources();
+        missing.create(services, caller, &sources).await?;
+    }
     let mut notices = Vec::new();
     if spec.dead_letter_topic.is_none() && !spec.delivery.auto_ack {
         notices.push(Notice::general(Reason::QueueMayDrop.because(format!(

@@ -38,6 +38,9 @@ impl Queue<'_> {
                 &mut self.state,
             );
         }
+        if update.is_new_source {
+            self.state.copies.scope = self.subscription.scope(Some(&self.group));
+        }
         if update.changed {
             self.member.subscribe(self.subscription.topics());
         }

@@ -20,8 +20,8 @@ use crate::{
         api::{Batch, Delivery, DeliveryConfig, Notice, RetrySchedule, Spec},
         fetch::{Selector, Verdict},
         state::{
-            Action, Actions, BATCH_BYTES, NoticeLimiter, OutputQueue, RECORD_OVERHEAD_BYTES,
-            batch_framing, timed_out,
+            Action, Actions, BATCH_BYTES, Copies, Lineage, NoticeLimiter, OutputQueue,
+            RECORD_OVERHEAD_BYTES, batch_framing, timed_out,
         },
     },
 };
@@ -45,6 +45,7 @@ pub struct QueueState {
     undecoded: VecDeque<Acquired>,
     pub outputs: OutputQueue<Key>,
     pub selector: Option<Selector>,
+    pub copies: Copies,
     pub(super) last_id: u64,
     /// The dead letters of the write that is under way.
     pub(super) writing: Vec<Key>,
@@ -68,6 +69,7 @@ impl QueueState {
             undecoded: VecDeque::new(),
             outputs: OutputQueue::default(),
             selector: Selector::of(spec),
+            copies: Copies::default(),
             last_id: 0,
             writing: Vec::new(),
             write_failures: 0,
@@ -289,6 +291,12 @@ impl QueueState {
     }
 
     fn admit(&mut self, now: Instant, key: Key, record: Record) {
+        if let Some(partition) = self.held.get(key).map(|held| &held.partition.name)
+            && self.copies.lineage(&partition.topic, &record) == Lineage::OtherGroupsCopy
+        {
+            (self.actions).notify_all(self.copies.notice(partition, key.1));
+            return self.finish(key, AckType::Accept);
+        }
         self.held.set_record(key, record);
         match self
             .held

@@ -8,16 +8,17 @@ use std::{
 
 use super::{Seed, assert_fired, config, member};
 use crate::{
-    groups::{CommitMetadata, progress_map},
+    groups::{CommitMetadata, own_topics::RetryTopicCheck, progress_map},
     kafka::ReaderEvent,
     model::{
         AclFilter, FetchPosition, HeaderRef, Record, StoredOffset, TopicId, TopicPartition,
         retry_record,
     },
     session::{
-        Delivery, DeliveryConfig, Nack, Retries, RetrySchedule, RetryTopic,
+        Delivery, DeliveryConfig, Nack, Retries, RetrySchedule,
         state::{
-            Action, Destination, FailedRecord, ForwardOutcome, SessionState, StartOffset, WallClock,
+            Action, Destination, FailedRecord, ForwardOutcome, ReadScope, SessionState,
+            StartOffset, WallClock,
         },
     },
 };
@@ -67,6 +68,23 @@ fn append(log: &mut Vec<Record>, key: Option<&[u8]>, headers: &[HeaderRef]) {
     log.push(Record::new(position, None, key, None, headers));
 }
 
+fn new_session(config: DeliveryConfig, retries: &Retries, clock: WallClock) -> SessionState {
+    let mut session = SessionState::new(member(), config, &retries.schedule, clock);
+    session.set_readable(AclFilter::default());
+    session.set_scope(ReadScope {
+        group: Some("group".into()),
+        named_retry_topic: retries.topic.clone(),
+        retry_topics: retries.topic.iter().cloned().collect(),
+        ..ReadScope::default()
+    });
+    session.set_retry_topic_check(RetryTopicCheck {
+        max_delay: Duration::MAX,
+        safe_sources: retries.topic.iter().map(|_| topic().topic).collect(),
+        ..RetryTopicCheck::default()
+    });
+    session
+}
+
 impl Deploys {
     fn new(seed: u64, is_exact: bool) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -78,12 +96,7 @@ impl Deploys {
         };
         let retries = Retries {
             schedule: RetrySchedule(BACKOFF.into()),
-            topic: (rng.u8(..4) > 0).then(|| RetryTopic {
-                name: "retries".into(),
-                group: "group".into(),
-                max_delay: Duration::MAX,
-                readable: AclFilter::default(),
-            }),
+            topic: (rng.u8(..4) > 0).then(|| "retries".into()),
         };
         let mut logs = BTreeMap::from([(topic(), Vec::new())]);
         for _ in 0..RECORDS {
@@ -102,7 +115,7 @@ impl Deploys {
             since_1970: Duration::from_micros(1_800_000_000_000_000 + rng.u64(..1_000_000)),
         };
         Self {
-            session: SessionState::new(member(), config, &retries, clock),
+            session: new_session(config, &retries, clock),
             max_metadata_bytes: if is_exact { 4096 } else { rng.usize(..200) },
             rng,
             clock,
@@ -178,7 +191,7 @@ impl Deploys {
         self.fetching.clear();
         self.in_flight.clear();
         self.writing = None;
-        self.session = SessionState::new(member(), self.config, &self.retries, self.clock);
+        self.session = new_session(self.config, &self.retries, self.clock);
         let all = self.logs.keys().map(|name| name.with_id(TopicId::new(1)));
         (self.session).set_target(self.clock.instant, all.collect(), |_| false);
         self.step();

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     model::{FetchPosition, Record, TopicIdPartition, TopicPartition},
     session::{
-        DeliveryConfig, Event, Notice, Retries, SessionKind,
+        DeliveryConfig, Event, Notice, RetrySchedule, SessionKind,
         state::{
             Action, AssignmentEpoch, Commit, CommitFailure, Destination, FailedRecord,
             ForwardOutcome, RequestId, SessionState, StartOffset, TargetAssignment, WallClock,
@@ -70,7 +70,7 @@ impl World {
             session: SessionState::new(
                 model.kind.clone(),
                 model.config,
-                &Retries::default(),
+                &RetrySchedule::default(),
                 clock,
             ),
             fetchers: Fetchers::new(model.kind.joins()),

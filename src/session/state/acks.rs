@@ -10,8 +10,9 @@ use super::{
     record::{PendingRecord, Transition},
 };
 use crate::{
+    groups::own_topics::RetryTopicCheck,
     model::{Disconnects, Problem, Reason, Record, TopicPartition, limits},
-    session::api::{DeliveryConfig, Nack, Retries, RetrySchedule},
+    session::api::{DeliveryConfig, Nack, RetrySchedule},
 };
 
 /// Keeps a client that nacks at once from spinning with the server.
@@ -32,8 +33,7 @@ pub struct Nacked {
 pub struct Acks {
     config: DeliveryConfig,
     schedule: RetrySchedule,
-    /// Set if there is a retry topic: the longest delay of a record that waits there.
-    max_forwarded_delay: Option<Duration>,
+    pub retry_topic: RetryTopicCheck,
     /// The last delivery id that the client can have received.
     received_id: u64,
     /// No record in flight has a timer that started earlier. It saves sorting them by that.
@@ -41,11 +41,11 @@ pub struct Acks {
 }
 
 impl Acks {
-    pub fn new(config: DeliveryConfig, retries: &Retries) -> Self {
+    pub fn new(config: DeliveryConfig, schedule: &RetrySchedule) -> Self {
         Self {
             config,
-            schedule: retries.schedule.clone(),
-            max_forwarded_delay: retries.topic.as_ref().map(|topic| topic.max_delay),
+            schedule: schedule.clone(),
+            retry_topic: RetryTopicCheck::default(),
             received_id: 0,
             earliest_timer: None,
         }
@@ -142,7 +142,7 @@ impl Acks {
             let pending = state.pending.transition(now, index, offset, nacked);
             let next = if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
                 Transition::DeadLetter(nack.reason.clone())
-            } else if self.may_wait_in_retry_topic(pending, delay) {
+            } else if self.may_wait_in_retry_topic(&state.id.name, pending, delay) {
                 Transition::ToRetryTopic
             } else {
                 return;
@@ -151,9 +151,16 @@ impl Acks {
         });
     }
 
-    fn may_wait_in_retry_topic(&self, pending: &PendingRecord, delay: Duration) -> bool {
+    fn may_wait_in_retry_topic(
+        &self,
+        partition: &TopicPartition,
+        pending: &PendingRecord,
+        delay: Duration,
+    ) -> bool {
         let record = &pending.record;
-        self.max_forwarded_delay.is_some_and(|max| delay <= max)
+        let source = (pending.origin.as_ref()).map_or(partition, |origin| &origin.partition.name);
+        delay <= self.retry_topic.max_delay
+            && self.retry_topic.safe_sources.contains(&source.topic)
             && !(self.config.one_per_key && record.key().is_some())
             && record.size() + RETRY_GROWTH_BYTES <= self.config.window.max_message_bytes
     }

@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     actions::Actions,
+    copies::{Copies, Lineage},
     index::RecordIndex,
     partition::{PartitionState, Status},
     partitions::{HoldLimits, MAX_PROGRESS_BITS},
@@ -14,10 +15,10 @@ use super::{
 };
 use crate::{
     model::{
-        Disconnects, ProgressMap, Reason, Record, RetryState, TopicPartition,
+        AclFilter, Disconnects, ProgressMap, Reason, Record, RetryState, TopicPartition,
         retry_record::{self, NotARetry},
     },
-    session::api::{DeliveryConfig, Notice, RetryTopic},
+    session::api::{DeliveryConfig, Notice},
 };
 
 /// A batch's encoding, apart from its records and its topic's name.
@@ -27,19 +28,18 @@ pub struct Admission {
     config: DeliveryConfig,
     /// Whether commits carry a progress map.
     stores_progress: bool,
-    pub retry_topic: Option<RetryTopic>,
+    pub copies: Copies,
+    /// The topics whose records the client may get from a retry topic.
+    pub readable: AclFilter,
 }
 
 impl Admission {
-    pub fn new(
-        config: DeliveryConfig,
-        stores_progress: bool,
-        retry_topic: Option<RetryTopic>,
-    ) -> Self {
+    pub fn new(config: DeliveryConfig, stores_progress: bool) -> Self {
         Self {
             config,
             stores_progress,
-            retry_topic,
+            copies: Copies::default(),
+            readable: AclFilter::new(|_| false),
         }
     }
 
@@ -55,6 +55,7 @@ impl Admission {
             && state.inherited.is_empty()
             && record.size() <= self.max_batch_bytes(state)
             && !state.pending.is_key_taken(record)
+            && !self.copies.may_be_copy(record)
     }
 
     /// Stops a partition that is too far past its oldest pending record, and says whether it did.
@@ -86,7 +87,7 @@ impl Admission {
     /// Makes the next record pending, skips it, or stops the partition at it. It may also only
     /// drop the inherited map, after which the record is plain.
     pub fn admit(
-        &self,
+        &mut self,
         now: Instant,
         state: &mut PartitionState,
         index: &mut RecordIndex,
@@ -129,7 +130,7 @@ impl Admission {
         } else {
             Transition::Admitted
         };
-        let is_held = state.is_retry || !matches!(first, Transition::Admitted);
+        let is_held = pending.origin.is_some() || !matches!(first, Transition::Admitted);
         if is_held && state.pending.by_state.held_bytes >= limits.of(state) {
             return state.stop(Status::HoldBufferFull);
         } else if is_too_large {
@@ -145,23 +146,22 @@ impl Admission {
 
     /// Adds what is known of the record's earlier deliveries. Unset if it is not for this client.
     fn unwrap(
-        &self,
+        &mut self,
         now: Instant,
         state: &mut PartitionState,
         record: Record,
         actions: &mut Actions,
     ) -> Option<PendingRecord> {
         let offset = record.position.offset;
+        let partition = state.id.name.clone();
+        let lineage = self.copies.lineage(&partition.topic, &record);
         let mut pending = PendingRecord::new(now, record);
         pending.retry = state.inherited.retry_state(offset);
-        let Some(topic) = self.retry_topic.as_ref().filter(|_| state.is_retry) else {
-            return Some(pending);
-        };
-        let partition = state.id.name.clone();
-        let mut notify =
-            |problem| actions.notify(Notice::on_partition(&partition, Some(offset), problem));
-        let (reason, cause) = match retry_record::read(&pending.record, &topic.group) {
-            Ok(retry) if topic.readable.admits(&retry.origin.partition.name.topic) => {
+        let notice = |problem| Notice::on_partition(&partition, Some(offset), problem);
+        let group = (self.copies.scope.group.as_ref())
+            .filter(|_| state.is_retry || lineage == Lineage::OwnRetry);
+        let (reason, cause) = match group.map(|group| retry_record::read(&pending.record, group)) {
+            Some(Ok(retry)) if self.readable.admits(&retry.origin.partition.name.topic) => {
                 if pending.retry == RetryState::default() {
                     pending.retry.attempts = retry.origin.attempts;
                     pending.retry.due_ms = Some(retry.due_ms);
@@ -173,30 +173,34 @@ impl Admission {
                 pending.origin = Some(Arc::new(retry.origin));
                 return Some(pending);
             }
-            Ok(_) => (
+            Some(Ok(_)) if state.is_retry => (
                 Reason::AccessDenied,
                 "is from a topic that the caller may not read".into(),
             ),
-            Err(NotARetry::LaterFormat(format)) => (
+            Some(Err(NotARetry::LaterFormat(format))) if state.is_retry => (
                 Reason::RecordUnreadable,
                 format!("has format {format}, which needs a later release"),
             ),
-            Err(NotARetry::Foreign(cause)) => {
+            Some(Err(NotARetry::Foreign(cause))) if !self.copies.is_source(&partition.topic) => {
                 if state.notices.allow(now, Reason::ForeignRecord) {
-                    notify(Reason::ForeignRecord.because(format!(
+                    actions.notify(notice(Reason::ForeignRecord.because(format!(
                         "offset {offset} of the retry topic's {partition} is passed over, since \
                          {cause}; others like it get no notice for a minute"
-                    )));
+                    ))));
                 }
-                state.dequeue();
-                state.pending.skip(offset);
-                state.pending.revision += 1;
+                pass_over(state, offset);
                 return None;
             }
+            _ if lineage == Lineage::OtherGroupsCopy => {
+                actions.notify_all(self.copies.notice(&partition, offset));
+                pass_over(state, offset);
+                return None;
+            }
+            _ => return Some(pending),
         };
-        notify(reason.because(format!(
+        actions.notify(notice(reason.because(format!(
             "{partition} waits at offset {offset}, whose record {cause}"
-        )));
+        ))));
         state.stop(Status::Blocked);
         None
     }
@@ -227,6 +231,12 @@ impl Admission {
             Reason::RecordTooLarge.because(message),
         )
     }
+}
+
+fn pass_over(state: &mut PartitionState, offset: i64) {
+    state.dequeue();
+    state.pending.skip(offset);
+    state.pending.revision += 1;
 }
 
 pub fn batch_framing(partition: &TopicPartition) -> usize {

@@ -223,7 +223,7 @@ impl Dispatcher {
     }
 
     fn fill(
-        &self,
+        &mut self,
         round: Round,
         batch: &mut Batch,
         state: &mut PartitionState,

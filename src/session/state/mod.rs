@@ -15,6 +15,7 @@ mod clock;
 mod closing;
 mod commands;
 mod committer;
+mod copies;
 mod dispatcher;
 mod drains;
 mod fetching;
@@ -34,6 +35,7 @@ mod progress;
 mod record;
 mod recovery;
 mod results;
+mod retry_topics;
 mod seek;
 mod stats;
 
@@ -47,6 +49,7 @@ pub use admission::batch_framing;
 use assignment::Assignment;
 pub use clock::WallClock;
 use committer::Committer;
+pub use copies::{Copies, Lineage, ReadScope};
 pub use dispatcher::BATCH_BYTES;
 use dispatcher::Dispatcher;
 use drains::Drains;
@@ -58,7 +61,6 @@ use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
 pub use output_queue::OutputQueue;
-use partition::Status;
 use partitions::Partitions;
 use progress::ProgressReporter;
 pub use record::Destination;
@@ -68,8 +70,8 @@ use seek::PendingSeek;
 pub use seek::SeekTargets;
 pub use stats::{LastProgress, Stats};
 
-use super::api::{DeliveryConfig, Retries, SessionKind};
-use crate::model::{AclFilter, Problem, TopicIdPartition, TopicPartition};
+use super::api::{DeliveryConfig, RetrySchedule, SessionKind};
+use crate::model::{Problem, TopicIdPartition, TopicPartition};
 
 enum Lifecycle {
     CatchingUp,
@@ -105,10 +107,10 @@ impl SessionState {
     pub fn new(
         kind: SessionKind,
         config: DeliveryConfig,
-        retries: &Retries,
+        schedule: &RetrySchedule,
         clock: WallClock,
     ) -> Self {
-        let admission = Admission::new(config, kind.resumes_from_commits(), retries.topic.clone());
+        let admission = Admission::new(config, kind.resumes_from_commits());
         Self {
             config,
             lifecycle: Lifecycle::CatchingUp,
@@ -116,7 +118,7 @@ impl SessionState {
             partitions: Partitions::new(config.window, clock),
             intake: Intake::default(),
             dispatcher: Dispatcher::new(config, admission),
-            acks: Acks::new(config, retries),
+            acks: Acks::new(config, schedule),
             forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
             recovery: Recovery::default(),
             outputs: OutputQueue::default(),
@@ -125,7 +127,7 @@ impl SessionState {
                 clock.instant,
                 &kind,
                 config.is_transactional,
-                NoteWriter::new(config, &retries.schedule),
+                NoteWriter::new(config, schedule),
             ),
             drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
             seek: None,
@@ -236,25 +238,5 @@ impl SessionState {
             && self.assignment.is_complete()
             && self.partitions.behind.is_empty()
             && self.drains.is_empty()
-    }
-
-    /// Sets the topics whose records the client may get from the retry topic. Returns whether every
-    /// pending record is from one of them.
-    pub fn set_readable(&mut self, readable: AclFilter) -> bool {
-        let Some(topic) = &mut self.dispatcher.admission.retry_topic else {
-            return true;
-        };
-        topic.readable = readable;
-        for epoch in
-            (self.partitions).select(|state| state.is_retry && state.status == Status::Blocked)
-        {
-            (self.partitions).update(epoch, |state, _| state.status = Status::Fetching);
-        }
-        let pending = self
-            .partitions
-            .iter()
-            .flat_map(|(_, state)| state.pending.iter());
-        let mut origins = pending.filter_map(|pending| pending.origin.as_ref());
-        origins.all(|origin| topic.readable.admits(&origin.partition.name.topic))
     }
 }

@@ -82,8 +82,8 @@ impl SessionState {
     /// Commits at once: the next owner must not resolve a later start offset, and nothing else
     /// shows that a session with a manual assignment has the partition.
     pub(super) fn add(&mut self, now: Instant, mut state: PartitionState) -> AssignmentEpoch {
-        let retry_topic = self.dispatcher.admission.retry_topic.as_ref();
-        state.is_retry = retry_topic.is_some_and(|topic| topic.name == state.id.name.topic);
+        let scope = &self.dispatcher.admission.copies.scope;
+        state.is_retry = scope.retry_topics.contains(&state.id.name.topic);
         state.stops_at_end = self.config.has_end && !state.is_retry;
         state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;

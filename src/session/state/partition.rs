@@ -47,7 +47,7 @@ pub struct PartitionState {
     pub is_seeking: bool,
     /// It is resumed if that Seek succeeds.
     pub resumes_after_seek: bool,
-    /// It is a partition of the session's retry topic.
+    /// It is a partition of one of the group's retry topics.
     pub is_retry: bool,
     /// It is [`Status::Deferred`] once past the inherited retries.
     pub is_recovering: bool,

@@ -54,7 +54,7 @@ impl<'a> Writer<'a> {
     ) -> impl Future<Output = Vec<ForwardOutcome>> + Send + use<'a> {
         let name = match to {
             Destination::DeadLetters => spec.dead_letter_topic.as_ref(),
-            Destination::Retries => spec.retries.topic_name(),
+            Destination::Retries => spec.retries.topic.as_ref(),
         };
         let Some(name) = name.cloned() else {
             unreachable!("the session has no topic for {to:?}");
@@ -77,7 +77,7 @@ impl<'a> Writer<'a> {
             let group = spec.kind.group_id();
             let copy = match to {
                 Destination::DeadLetters => dead_letter::write(failed, group, &name),
-                Destination::Retries => retry_record::write(failed, group),
+                Destination::Retries => retry_record::write(failed, group, &name),
             };
             NewRecord { partition, ..copy }
         };

@@ -177,13 +177,6 @@ async fn a_shared_topic_is_counted_by_reason_and_only_the_selection_of_one_group
 
     says(
         stage
-            .run(&format!("dead-letters replay {neighbour} --execute"))
-            .await
-            .unwrap_err(),
-        &["NO_RETRY_TOPIC"],
-    );
-    says(
-        stage
             .run("dead-letters replay GROUP --to 1h --execute")
             .await
             .unwrap(),

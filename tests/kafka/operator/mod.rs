@@ -5,7 +5,7 @@ mod dead_letters;
 mod fleet;
 mod pauses;
 mod reasons;
-mod runbook;
+pub mod runbook;
 mod skips;
 mod tables;
 mod undo;

@@ -13,7 +13,6 @@ use super::{
     OperatorApi,
     owners::{
         Attempts, FETCH_TIMEOUT, add_stored_reason, administered_group, because_of_peers, native,
-        session_id,
     },
 };
 use crate::{
@@ -209,7 +208,7 @@ impl OperatorApi {
             return self.attempt_stopped(target, snapshot, cause).await;
         } else if let Some(member) = snapshot
             .owner(name)
-            .filter(|member| session_id(member).is_none())
+            .filter(|member| member.session_id().is_none())
         {
             return Err(native(
                 member,
