@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    description::{require_consumers, unreadable_members},
+    description::{describe_existing, refuse_share_group, require_consumers, unreadable_members},
     metadata::{CommitMetadata, set_offsets},
     usage::has_open_commit,
 };
@@ -42,6 +42,12 @@ pub async fn describe_usable(admin: &Admin, group: &str) -> Result<GroupDescript
     Err(Reason::WrongGroupType.because(format!(
         "group {group:?} is {kind}, in which a consumer cannot take part; use another group id"
     )))
+}
+
+/// Refuses a group that has no offsets to peek from. A misspelt name would show whole topics as unread.
+pub async fn check_peeked(admin: &Admin, group: &str, deadline: Instant) -> Result<(), Problem> {
+    let description = describe_existing(admin, group, deadline).await?;
+    refuse_share_group(group, description.protocol)
 }
 
 /// The assignor that the group's members use. Fails as unavailable while a rebalance hides it.

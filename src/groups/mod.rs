@@ -30,8 +30,8 @@ pub use description::{describe_existing, not_found};
 pub use filter::GroupFilter;
 pub use inspect::{Details, Listing, Summary};
 pub use joining::{
-    InitialOffsets, assignor_conflict, choose_assignor, commit_initial_offsets, describe_usable,
-    has_members,
+    InitialOffsets, assignor_conflict, check_peeked, choose_assignor, commit_initial_offsets,
+    describe_usable, has_members,
 };
 pub use metadata::{
     CommitMetadata, Progress, group_pause, is_by_topicwire, is_of_retry_topic, pauses_of,

@@ -76,6 +76,10 @@ const RULES: &[(Rule, &[&str])] = {
             &["topicwire.v1.ProducerService/Produce"],
         ),
         (
+            Needs(Create, Topic),
+            &["topicwire.v1.TopicService/CreateTopic"],
+        ),
+        (
             Needs(Describe, Topic),
             &[
                 "topicwire.v1.ConsumerService/ListSessions",

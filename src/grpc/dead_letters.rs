@@ -89,7 +89,14 @@ impl DeadLetterService for DeadLetterApi {
         )?
         .to_owned();
         caller.require(Administer, Group, &group)?;
-        caller.audit_unless_dry(&request, request.dry_run)?;
+        // The text is part of a nack's reason, which may quote a record.
+        let mut audited = request.clone();
+        if let Some(filter) = &mut audited.filter
+            && !filter.reason_contains.is_empty()
+        {
+            filter.reason_contains = "(hidden)".into();
+        }
+        caller.audit_unless_dry(&audited, request.dry_run)?;
         let named = optional_topic("retry_topic", &request.retry_topic)?;
         let route = self.dead_letters.route(&group, named).await?;
         let retry_topic = route.destination.clone();

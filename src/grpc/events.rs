@@ -30,6 +30,7 @@ const FEATURES: &[&str] = &[
     "transactional",
     "produce",
     "release",
+    "peek_group",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {

@@ -79,12 +79,25 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         "open.replace_filter",
         "it needs `group`",
     )?;
+    let peeks = !open.peek_group.is_empty();
+    let fault = "it is refused with `group`, `broadcast`, `queue` and `last`";
+    let is_apart = open.membership.is_none() && open.last == 0;
+    ensure(!peeks || is_apart, "open.peek_group", fault)?;
+    fields::id("open.peek_group", &open.peek_group)?;
     let filter = (open.filter.as_ref()).map(|filter| record_filter(filter, open.decode));
+    let mut filter = filter.transpose()?;
+    // A broadcast usually keeps a cache, which goes stale unless it hears of deletions.
+    if let (Some(filter), SessionKind::Broadcast(_)) = (&mut filter, &kind) {
+        filter.passes_tombstones = true;
+    }
+    let stops_at_end = open.stop_at_end || open.end.is_some();
     fields::id("open.client_id", &open.client_id)?;
     let spec = Spec {
         start: match open.start {
             Some(start) => fields::position("open.start", start)?,
-            None if in_group || has_offsets => OffsetSpec::Earliest,
+            None if in_group || has_offsets || peeks => OffsetSpec::Earliest,
+            // From the end to the end, it would read nothing and report success.
+            None if stops_at_end && open.last == 0 => OffsetSpec::Earliest,
             None => OffsetSpec::Latest,
         },
         has_own_start: open.start.is_some(),
@@ -95,6 +108,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             v1::MissingOffset::Fail => Some(MissingOffset::Fail),
         },
         start_offsets: fields::offsets("open.start_offsets", &open.start_offsets)?,
+        peeked_group: peeks.then(|| open.peek_group.clone()),
         last: Some(fields::at_most(
             "open.last",
             open.last,
@@ -102,7 +116,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         )?)
         .filter(|&last| last > 0),
         end: open.end.as_ref().map(end).transpose()?,
-        filter: filter.transpose()?.map(Into::into),
+        filter: filter.map(Into::into),
         replaces_filter: open.replace_filter,
         decodes: open.decode,
         delivery: DeliveryConfig {
@@ -115,7 +129,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
                 .map(|retry| retry.max_attempts)
                 .filter(|&max| max > 0),
             start_paused: open.start_paused,
-            stop_at_end: open.stop_at_end || open.end.is_some(),
+            stop_at_end: stops_at_end,
             has_end: open.end.is_some(),
             reports_progress: open.filter.is_some() || open.end.is_some(),
             limit: (open.limit > 0).then_some(open.limit),

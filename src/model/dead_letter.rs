@@ -1,7 +1,7 @@
 //! The records of a dead-letter topic. They are a stored format: see `docs/retries.md`.
 
 use super::{
-    FailedRecord, NewRecord, Provenance, Record,
+    FailedRecord, NewRecord, Record,
     failed_record::{FORMAT, StoredCopy},
 };
 
@@ -28,10 +28,4 @@ pub fn read(stored: &Record) -> Option<DeadLetter> {
         group: copy.get("group").unwrap_or_default(),
         time_ms: stored.timestamp_ms,
     })
-}
-
-/// Whether the record is a dead letter that was read from the topic that it was written to. Two
-/// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
-pub fn is_in_own_topic(failed: &FailedRecord) -> bool {
-    Provenance::of(&failed.record, &failed.partition.name.topic).is_some_and(|copy| !copy.is_retry)
 }

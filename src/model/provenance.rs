@@ -1,6 +1,8 @@
 //! What the headers of a retry or a dead letter say of where it is from, whichever of the two it is.
 
-use super::{NewRecord, Record, dead_letter, failed_record::StoredCopy, retry_record};
+use super::{
+    FailedRecord, NewRecord, Record, dead_letter, failed_record::StoredCopy, retry_record,
+};
 
 const PREFIXES: [&str; 2] = [retry_record::PREFIX, dead_letter::PREFIX];
 
@@ -25,6 +27,12 @@ impl Provenance {
                 origin: copy.get("topic").ok()?,
             })
         })
+    }
+
+    /// Whether the record is a dead letter that was read from the topic that it was written to. Two
+    /// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
+    pub fn is_dead_letter_in_place(failed: &FailedRecord) -> bool {
+        Self::of(&failed.record, &failed.partition.name.topic).is_some_and(|copy| !copy.is_retry)
     }
 
     /// A quick test that is true of every record that has a provenance.

@@ -2,7 +2,7 @@
 
 use crate::{
     access::{
-        Action::{Consume, Produce},
+        Action::{Consume, Describe, Produce},
         Caller,
         Kind::{Group, Topic},
         rights_changed,
@@ -19,6 +19,7 @@ pub struct SessionPermissions {
     pub caller: Caller,
     /// For a broadcast, its prefix.
     group: Option<String>,
+    peeked_group: Option<String>,
     dead_letter_topic: Option<TopicName>,
     retry_topic: Option<TopicName>,
 }
@@ -28,6 +29,7 @@ impl SessionPermissions {
         Self {
             caller,
             group: spec.kind.lasting_name().map(str::to_owned),
+            peeked_group: spec.peeked_group.clone(),
             dead_letter_topic: spec.dead_letter_topic.clone(),
             // The right to consume as the group covers the topic with the group's reserved name.
             retry_topic: (spec.retries.topic.clone())
@@ -55,6 +57,9 @@ impl SessionPermissions {
         if let Some(group) = &self.group {
             caller.require(Consume, Group, group)?;
             caller.require_writable("a session with a group or a broadcast")?;
+        }
+        if let Some(group) = &self.peeked_group {
+            caller.require(Describe, Group, group)?;
         }
         if let Some(topic) = &self.dead_letter_topic {
             caller.require(Produce, Topic, topic)?;

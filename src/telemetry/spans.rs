@@ -199,12 +199,7 @@ pub fn delivered<'r>(
 }
 
 /// One span for each run of records from a partition.
-pub fn nacked(
-    records: &[(TopicPartition, Record)],
-    group: Option<&str>,
-    client_id: &str,
-    _reason: &str,
-) {
+pub fn nacked(records: &[(TopicPartition, Record)], group: Option<&str>, client_id: &str) {
     NACKED.add(records.len() as u64);
     for run in records.chunk_by(|a, b| a.0 == b.0) {
         let batch = Consumed {
@@ -222,7 +217,6 @@ pub fn nacked(
 pub fn dead_lettered<'r>(
     batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
     group_label: Option<&str>,
-    _reason: &str,
 ) {
     let labels = [
         KeyValue::new("group", group_label.unwrap_or_default().to_owned()),

@@ -250,3 +250,69 @@ async fn mistakes_and_an_absent_server_are_explained() {
         assert!(!succeeded && process.stderr().contains(words), "{words}");
     }
 }
+
+#[tokio::test]
+async fn a_peek_prints_what_a_group_has_not_settled_and_changes_nothing() {
+    let (kafka, server, topic) = stage(2).await;
+    let group = unique("group");
+    kafka.fill(&topic, [0], 8).await;
+    let open = of_topic(&topic).in_group(&group);
+    let open = open.with(|open| open.drain_timeout = millis(0));
+    let worker = server.open(open).await;
+    worker.receives(8).await;
+    worker.ack([1, 2, 4, 7, 8]).await;
+    worker
+        .nack([3], |nack| nack.delay = millis(3_600_000))
+        .await;
+    worker.commit().await;
+    let peek = format!("consume --topic {topic} --peek --stop-at-end --format json --group");
+    let peeked = async || offsets(&output(&server, &format!("{peek} {group}"), b"").await);
+    assert_eq!(peeked().await, [2, 4, 5]);
+    assert_eq!(worker.history().revocations(), [false; 0]);
+    worker.close().await;
+
+    let pause = format!("groups pause {group} --execute");
+    server.run(&pause).await.unwrap();
+    let before = kafka.commits(&group).await;
+    assert_eq!(peeked().await, [2, 4, 5]);
+    assert_eq!(kafka.commits(&group).await, before);
+
+    // Partition 1 has no offset in this group, which would read it from its first record.
+    let native = unique("native");
+    kafka.commit(&native, &topic, 7, "").await;
+    kafka.fill(&topic, [1], 1).await;
+    let mut printed = offsets(&output(&server, &format!("{peek} {native}"), b"").await);
+    printed.sort_unstable();
+    assert_eq!(printed, [0, 7]);
+    assert_eq!(kafka.offsets(&native).await, [7]);
+
+    let misspelt = unique("misspelt");
+    let refusal = server.run(&format!("{peek} {misspelt}")).await;
+    assert!(refusal.unwrap_err().contains("GROUP_NOT_FOUND"));
+    assert_eq!(kafka.groups(&misspelt).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_peek_needs_the_right_to_describe_its_group_and_no_write() {
+    let kafka = Kafka::shared().await;
+    let [topic, seen, hidden] = ["topic", "seen", "hidden"].map(unique);
+    kafka.create(&topic, 1).await;
+    kafka.fill(&topic, [0], 3).await;
+    let files = crate::security::pki::Folder::new();
+    let grant = "[[grant]]\ncallers = 'anonymous'\nallow";
+    let policy = format!(
+        "version = 1\n{grant} = 'consume'\ntopics = '{topic}'\n{grant} = 'describe'\ngroups = '{seen}'\n"
+    );
+    let policy = files.write("policy.toml", policy);
+    let server = Server::with(kafka, &["--access-policy", &policy, "--read-only"]).await;
+    for group in [&seen, &hidden] {
+        kafka.commit(group, &topic, 2, "").await;
+    }
+    let peek = format!("consume --topic {topic} --peek --stop-at-end --format json --group");
+    assert_eq!(
+        offsets(&output(&server, &format!("{peek} {seen}"), b"").await),
+        [2]
+    );
+    let refusal = server.run(&format!("{peek} {hidden}")).await;
+    assert!(refusal.unwrap_err().contains("ACCESS_DENIED"));
+}

@@ -137,6 +137,78 @@ async fn a_group_keeps_its_filter_until_a_session_replaces_it() {
 }
 
 #[tokio::test]
+async fn a_filtered_group_goes_on_after_a_native_commit_if_it_is_known_to_have_had_the_filter() {
+    let (kafka, mut server, topic) = stage(1).await;
+    let group = unique("group");
+    let open = |key| of_topic(&topic).in_group(&group).for_key(key).to_the_end();
+    let is_refused = async |server: &Server, open| {
+        assert_eq!(reason(&server.refusal(open).await), "FILTER_CONFLICT");
+    };
+    let goes_on = async |server: &Server| {
+        let history = server.worker(open("customer-5")).await.finish().await;
+        assert_eq!(history.notices("NATIVE_CONSUMER").len(), 1);
+        history.offsets()
+    };
+    server.worker(open("customer-5")).await.finish().await;
+    kafka.write_orders(&topic, 0..3000).await;
+
+    // Only the offsets log still shows the filter, and further back than the first look goes.
+    let native = async {
+        for _ in 0..300 {
+            kafka.commit(&group, &topic, 1000, "").await;
+        }
+    };
+    server.restart("TERM", native).await;
+    server.ready().await;
+    is_refused(&server, open("customer-6")).await;
+    assert_eq!(goes_on(&server).await, [1002, 1999, 2996]);
+    is_refused(&server, of_topic(&topic).in_group(&group)).await;
+
+    // A reset after a native commit has no filter to keep.
+    kafka.commit(&group, &topic, 2000, "").await;
+    let reset = format!("groups reset {group} --to 1500 --execute");
+    server.run(&reset).await.unwrap();
+    assert_eq!(goes_on(&server).await, [1999, 2996]);
+
+    let delete = format!("groups delete {group} --execute");
+    server.run(&delete).await.unwrap();
+    kafka.commit(&group, &topic, 0, "").await;
+    is_refused(&server, open("customer-5")).await;
+
+    let replacing = |open: v1::Open| open.with(|open| open.replace_filter = true);
+    let unfiltered = of_topic(&topic).in_group(&group).to_the_end();
+    for open in [open("customer-5"), unfiltered] {
+        server.worker(replacing(open)).await.finish().await;
+    }
+    kafka.commit(&group, &topic, 0, "").await;
+    is_refused(&server, open("customer-5")).await;
+}
+
+#[tokio::test]
+async fn a_filtered_member_outlasts_a_native_one_and_a_stray_one_takes_no_part_of_a_native_group() {
+    let (kafka, server, topic) = stage(2).await;
+    let [group, native_group] = ["group", "native"].map(unique);
+    let open = of_topic(&topic).in_group_by(&group, v1::Assignor::Range);
+    let worker = server.worker(open.for_key("a")).await;
+    worker.owns(2).await;
+    let native = kafka.join(&group, json!({"topic": topic})).await;
+    kafka.stabilizes_at(&group, &[1, 1]).await;
+    kafka.fill(&topic, 0..2, 1).await;
+    eventually("it has read", async || !native.seen().await.is_empty()).await;
+    native.leave().await;
+    worker.notice("NATIVE_CONSUMER").await;
+    let records = [0, 1].map(|partition| text_record(partition, "a", "v"));
+    kafka.write(&topic, records, json!({})).await;
+    assert_eq!(worker.receives(2).await.offsets(), [1, 1]);
+
+    // Its commit for partition 1 would pass for the group's filter.
+    kafka.commit(&native_group, &topic, 0, "").await;
+    let stray = of_partitions(&topic, &[1]).in_group(&native_group);
+    let refusal = server.refusal(stray.for_key("a")).await;
+    assert_eq!(reason(&refusal), "FILTER_CONFLICT");
+}
+
+#[tokio::test]
 async fn members_that_opened_before_their_topic_existed_do_not_both_go_on() {
     let kafka = Kafka::shared().await;
     let server = Server::start(kafka).await;

@@ -30,6 +30,7 @@ const (
 	Right_RIGHT_PRODUCE     Right = 2
 	Right_RIGHT_DESCRIBE    Right = 3
 	Right_RIGHT_ADMINISTER  Right = 4
+	Right_RIGHT_CREATE      Right = 5
 )
 
 // Enum value maps for Right.
@@ -40,6 +41,7 @@ var (
 		2: "RIGHT_PRODUCE",
 		3: "RIGHT_DESCRIBE",
 		4: "RIGHT_ADMINISTER",
+		5: "RIGHT_CREATE",
 	}
 	Right_value = map[string]int32{
 		"RIGHT_UNSPECIFIED": 0,
@@ -47,6 +49,7 @@ var (
 		"RIGHT_PRODUCE":     2,
 		"RIGHT_DESCRIBE":    3,
 		"RIGHT_ADMINISTER":  4,
+		"RIGHT_CREATE":      5,
 	}
 )
 
@@ -526,13 +529,14 @@ const file_topicwire_v1_access_proto_rawDesc = "" +
 	"\x13CheckAccessResponse\x12\x18\n" +
 	"\aallowed\x18\x01 \x01(\bR\aallowed\x12+\n" +
 	"\x06grants\x18\x02 \x03(\v2\x13.topicwire.v1.GrantR\x06grants\x128\n" +
-	"\bsettings\x18\x03 \x01(\v2\x1c.topicwire.v1.AccessSettingsR\bsettings*n\n" +
+	"\bsettings\x18\x03 \x01(\v2\x1c.topicwire.v1.AccessSettingsR\bsettings*\x80\x01\n" +
 	"\x05Right\x12\x15\n" +
 	"\x11RIGHT_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rRIGHT_CONSUME\x10\x01\x12\x11\n" +
 	"\rRIGHT_PRODUCE\x10\x02\x12\x12\n" +
 	"\x0eRIGHT_DESCRIBE\x10\x03\x12\x14\n" +
-	"\x10RIGHT_ADMINISTER\x10\x042\xb1\x01\n" +
+	"\x10RIGHT_ADMINISTER\x10\x04\x12\x10\n" +
+	"\fRIGHT_CREATE\x10\x052\xb1\x01\n" +
 	"\rAccessService\x12L\n" +
 	"\tGetCaller\x12\x1e.topicwire.v1.GetCallerRequest\x1a\x1f.topicwire.v1.GetCallerResponse\x12R\n" +
 	"\vCheckAccess\x12 .topicwire.v1.CheckAccessRequest\x1a!.topicwire.v1.CheckAccessResponseB:\n" +

@@ -143,7 +143,8 @@ const (
 	AckMode_ACK_MODE_UNSPECIFIED AckMode = 0
 	// At least once: an offset is committed when all before it are acked.
 	AckMode_ACK_MODE_MANUAL AckMode = 1
-	// A record counts as acked once it is sent, so any disconnect can lose some.
+	// A record counts as acked once it is sent. With `group`, a disconnect can then lose
+	// some; without one, the client resumes from what it has handled.
 	// Nack, `retry` and `one_per_key` are refused with it.
 	AckMode_ACK_MODE_AUTO AckMode = 2
 )
@@ -458,8 +459,8 @@ type Open struct {
 	//	*Open_Queue
 	Membership isOpen_Membership `protobuf_oneof:"membership"`
 	// Starts a group that Kafka does not know, or a session without a group, on the
-	// partitions that exist now. Unset: earliest with `group`, else latest. A
-	// partition that appears later begins at its first record.
+	// partitions that exist now. Unset: earliest with `group`, `end` or `stop_at_end`,
+	// else latest. A partition that appears later begins at its first record.
 	Start *Position `protobuf:"bytes,5,opt,name=start,proto3" json:"start,omitempty"`
 	// For a group that Kafka knows: where a partition that exists already and has no
 	// committed offset begins. Unset: EARLIEST with `topics`, START with `partitions`.
@@ -511,6 +512,10 @@ type Open struct {
 	// Exactly once: acks, their `produce`, retries and dead letters take effect in Kafka transactions,
 	// ten a second. It needs `group` and `topics`, manual acks, and no `read_uncommitted`.
 	Transactional bool `protobuf:"varint,26,opt,name=transactional,proto3" json:"transactional,omitempty"`
+	// Begin at this group's commits, and leave out what its progress maps list as settled. The
+	// session joins nothing and commits nothing. `start_offsets` come first, and a partition with
+	// neither begins at `start`, by default earliest. Refused with `group`, `broadcast`, `queue` and `last`.
+	PeekGroup     string `protobuf:"bytes,27,opt,name=peek_group,json=peekGroup,proto3" json:"peek_group,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -740,6 +745,13 @@ func (x *Open) GetTransactional() bool {
 	return false
 }
 
+func (x *Open) GetPeekGroup() string {
+	if x != nil {
+		return x.PeekGroup
+	}
+	return ""
+}
+
 type isOpen_Membership interface {
 	isOpen_Membership()
 }
@@ -775,6 +787,7 @@ type RecordFilter struct {
 	// sent with `value_decoding.problem`.
 	Fields []*FieldCondition `protobuf:"bytes,5,rep,name=fields,proto3" json:"fields,omitempty"`
 	// A null value has no fields. With this it meets `fields`, so that a cache hears of deletions.
+	// In a broadcast it always does.
 	PassTombstones bool `protobuf:"varint,6,opt,name=pass_tombstones,json=passTombstones,proto3" json:"pass_tombstones,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -1272,15 +1285,18 @@ type RetryPolicy struct {
 	// neither: with neither it is retried for ever, and never dropped. A nack is a failed
 	// attempt. In a group, so is an ack timeout or a repeated broken stream while only this
 	// record is in flight.
-	MaxAttempts     uint32 `protobuf:"varint,1,opt,name=max_attempts,json=maxAttempts,proto3" json:"max_attempts,omitempty"`
+	MaxAttempts uint32 `protobuf:"varint,1,opt,name=max_attempts,json=maxAttempts,proto3" json:"max_attempts,omitempty"`
+	// The instance creates it if it is missing, and the caller has the right `create` on it.
 	DeadLetterTopic string `protobuf:"bytes,2,opt,name=dead_letter_topic,json=deadLetterTopic,proto3" json:"dead_letter_topic,omitempty"`
 	// How long a record waits after its first failure, its second, and so on. The last
 	// repeats. Unset: 100 ms, doubling with each attempt up to 30 seconds.
 	Backoff []*durationpb.Duration `protobuf:"bytes,3,rep,name=backoff,proto3" json:"backoff,omitempty"`
 	// Nacked records wait in this topic, where they hold neither the window nor the commit.
 	// With `one_per_key`, those that have a key still wait in place. It needs `group` and
-	// `topics`, and belongs to that group alone. It must exist, not be compacted, keep records
-	// for twice the longest backoff, and have a partition for each different backoff.
+	// `topics`. It belongs to the group: from then on every session of the group reads it, even
+	// one that names another or none. The instance creates it like `dead_letter_topic`. It must
+	// not be compacted, and needs a partition for each different backoff. Records wait in place
+	// while it could delete them sooner than their source would.
 	RetryTopic    string `protobuf:"bytes,4,opt,name=retry_topic,json=retryTopic,proto3" json:"retry_topic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1653,6 +1669,7 @@ func (*Commit) Descriptor() ([]byte, []int) {
 
 // Replaces the subscription. Partitions in both keep their offsets. With `group`, a
 // switch between `topics` and `partitions` is refused. The Reply means accepted.
+// While it waits for Kafka, later acks and other answers go ahead of it.
 type Resubscribe struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Topics        *TopicFilter           `protobuf:"bytes,1,opt,name=topics,proto3" json:"topics,omitempty"`
@@ -2182,10 +2199,10 @@ type Opened struct {
 	Replica string `protobuf:"bytes,3,opt,name=replica,proto3" json:"replica,omitempty"`
 	// Set with `group` and `topics`.
 	Assignor Assignor `protobuf:"varint,4,opt,name=assignor,proto3,enum=topicwire.v1.Assignor" json:"assignor,omitempty"`
-	// What this instance honours, since an older one ignores fields that it does not know:
+	// What this instance honours:
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-	// `produce` and `release`.
+	// `produce`, `release` and `peek_group`.
 	Features      []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2456,7 +2473,7 @@ type ConsumedRecord struct {
 	Headers []*Header              `protobuf:"bytes,8,rep,name=headers,proto3" json:"headers,omitempty"`
 	// Its failed attempts so far.
 	Retries uint32 `protobuf:"varint,9,opt,name=retries,proto3" json:"retries,omitempty"`
-	// Set for a record from the retry topic: where it was first read. Its key, value,
+	// Set for a record from a retry topic: where it was first read. Its key, value,
 	// headers and time are as they were there.
 	Origin *PartitionOffset `protobuf:"bytes,10,opt,name=origin,proto3" json:"origin,omitempty"`
 	// Set for a key or a value that was decoded, or could not be.
@@ -3049,7 +3066,7 @@ func (x *Notice) GetOffset() int64 {
 
 // Sent once, and again after CatchUp, when the group is stable and each partition owned is
 // delivered up to the readable end that it had when assigned. With nothing matched, at once.
-// It does not wait for the retry topic.
+// It does not wait for retry topics.
 type CaughtUp struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -3421,7 +3438,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x0f \x01(\tR\tcommandIdB\t\n" +
-	"\acommand\"\xf7\b\n" +
+	"\acommand\"\x96\t\n" +
 	"\x04Open\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\x12<\n" +
 	"\n" +
@@ -3451,7 +3468,9 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x03end\x18\x16 \x01(\v2\x11.topicwire.v1.EndR\x03end\x12\x12\n" +
 	"\x04last\x18\x17 \x01(\rR\x04last\x12\x16\n" +
 	"\x06decode\x18\x18 \x01(\bR\x06decode\x12$\n" +
-	"\rtransactional\x18\x1a \x01(\bR\rtransactionalB\f\n" +
+	"\rtransactional\x18\x1a \x01(\bR\rtransactional\x12\x1d\n" +
+	"\n" +
+	"peek_group\x18\x1b \x01(\tR\tpeekGroupB\f\n" +
 	"\n" +
 	"membership\"\xfa\x01\n" +
 	"\fRecordFilter\x12\x12\n" +

@@ -370,7 +370,7 @@ type ReplayDeadLettersRequest struct {
 	Filter *DeadLetterFilter      `protobuf:"bytes,1,opt,name=filter,proto3" json:"filter,omitempty"`
 	// Unset: 500.
 	RecordsPerSecond uint32 `protobuf:"varint,2,opt,name=records_per_second,json=recordsPerSecond,proto3" json:"records_per_second,omitempty"`
-	// Needed only if the group's commits show more than one retry topic.
+	// Which of the group's retry topics to write to. Unset: the instance chooses.
 	RetryTopic    string `protobuf:"bytes,3,opt,name=retry_topic,json=retryTopic,proto3" json:"retry_topic,omitempty"`
 	DryRun        bool   `protobuf:"varint,4,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	unknownFields protoimpl.UnknownFields

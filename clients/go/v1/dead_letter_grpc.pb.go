@@ -30,8 +30,8 @@ const (
 // Both calls read the dead-letter topic up to the end that it has when they begin.
 type DeadLetterServiceClient interface {
 	ListDeadLetters(ctx context.Context, in *ListDeadLettersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListDeadLettersResponse], error)
-	// Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-	// time: the next call goes on where it stopped.
+	// Sends dead letters back to their group alone, through its retry topic, which the instance
+	// creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
 	ReplayDeadLetters(ctx context.Context, in *ReplayDeadLettersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReplayDeadLettersResponse], error)
 }
 
@@ -88,8 +88,8 @@ type DeadLetterService_ReplayDeadLettersClient = grpc.ServerStreamingClient[Repl
 // Both calls read the dead-letter topic up to the end that it has when they begin.
 type DeadLetterServiceServer interface {
 	ListDeadLetters(*ListDeadLettersRequest, grpc.ServerStreamingServer[ListDeadLettersResponse]) error
-	// Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-	// time: the next call goes on where it stopped.
+	// Sends dead letters back to their group alone, through its retry topic, which the instance
+	// creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
 	ReplayDeadLetters(*ReplayDeadLettersRequest, grpc.ServerStreamingServer[ReplayDeadLettersResponse]) error
 	mustEmbedUnimplementedDeadLetterServiceServer()
 }

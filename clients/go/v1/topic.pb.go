@@ -308,6 +308,192 @@ func (x *DescribeTopicResponse) GetPartitions() []*DescribeTopicResponse_Partiti
 	return nil
 }
 
+type CreateTopicRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Names that begin with `__` are refused, since Kafka and topicwire keep them for themselves.
+	Topic string `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
+	// Unset: the broker's default.
+	PartitionCount uint32 `protobuf:"varint,2,opt,name=partition_count,json=partitionCount,proto3" json:"partition_count,omitempty"`
+	// Unset: the broker's default.
+	ReplicationFactor uint32 `protobuf:"varint,3,opt,name=replication_factor,json=replicationFactor,proto3" json:"replication_factor,omitempty"`
+	// Kafka's settings for the topic, such as `retention.ms`.
+	Configs []*TopicConfig `protobuf:"bytes,4,rep,name=configs,proto3" json:"configs,omitempty"`
+	// Without it, a topic that exists is ALREADY_EXISTS. With it, that topic is returned as it is.
+	IfNotExists   bool `protobuf:"varint,5,opt,name=if_not_exists,json=ifNotExists,proto3" json:"if_not_exists,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTopicRequest) Reset() {
+	*x = CreateTopicRequest{}
+	mi := &file_topicwire_v1_topic_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTopicRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTopicRequest) ProtoMessage() {}
+
+func (x *CreateTopicRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_topic_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTopicRequest.ProtoReflect.Descriptor instead.
+func (*CreateTopicRequest) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *CreateTopicRequest) GetTopic() string {
+	if x != nil {
+		return x.Topic
+	}
+	return ""
+}
+
+func (x *CreateTopicRequest) GetPartitionCount() uint32 {
+	if x != nil {
+		return x.PartitionCount
+	}
+	return 0
+}
+
+func (x *CreateTopicRequest) GetReplicationFactor() uint32 {
+	if x != nil {
+		return x.ReplicationFactor
+	}
+	return 0
+}
+
+func (x *CreateTopicRequest) GetConfigs() []*TopicConfig {
+	if x != nil {
+		return x.Configs
+	}
+	return nil
+}
+
+func (x *CreateTopicRequest) GetIfNotExists() bool {
+	if x != nil {
+		return x.IfNotExists
+	}
+	return false
+}
+
+type TopicConfig struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Value         string                 `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TopicConfig) Reset() {
+	*x = TopicConfig{}
+	mi := &file_topicwire_v1_topic_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopicConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopicConfig) ProtoMessage() {}
+
+func (x *TopicConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_topic_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopicConfig.ProtoReflect.Descriptor instead.
+func (*TopicConfig) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *TopicConfig) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *TopicConfig) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
+type CreateTopicResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Topic *Topic                 `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
+	// False if the topic was there before.
+	Created       bool `protobuf:"varint,2,opt,name=created,proto3" json:"created,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTopicResponse) Reset() {
+	*x = CreateTopicResponse{}
+	mi := &file_topicwire_v1_topic_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTopicResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTopicResponse) ProtoMessage() {}
+
+func (x *CreateTopicResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_topic_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTopicResponse.ProtoReflect.Descriptor instead.
+func (*CreateTopicResponse) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CreateTopicResponse) GetTopic() *Topic {
+	if x != nil {
+		return x.Topic
+	}
+	return nil
+}
+
+func (x *CreateTopicResponse) GetCreated() bool {
+	if x != nil {
+		return x.Created
+	}
+	return false
+}
+
 type WatchTopicsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unset: every topic that is not internal.
@@ -318,7 +504,7 @@ type WatchTopicsRequest struct {
 
 func (x *WatchTopicsRequest) Reset() {
 	*x = WatchTopicsRequest{}
-	mi := &file_topicwire_v1_topic_proto_msgTypes[5]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -330,7 +516,7 @@ func (x *WatchTopicsRequest) String() string {
 func (*WatchTopicsRequest) ProtoMessage() {}
 
 func (x *WatchTopicsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_topic_proto_msgTypes[5]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -343,7 +529,7 @@ func (x *WatchTopicsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTopicsRequest.ProtoReflect.Descriptor instead.
 func (*WatchTopicsRequest) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{5}
+	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *WatchTopicsRequest) GetTopics() *TopicFilter {
@@ -371,7 +557,7 @@ type WatchTopicsResponse struct {
 
 func (x *WatchTopicsResponse) Reset() {
 	*x = WatchTopicsResponse{}
-	mi := &file_topicwire_v1_topic_proto_msgTypes[6]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -383,7 +569,7 @@ func (x *WatchTopicsResponse) String() string {
 func (*WatchTopicsResponse) ProtoMessage() {}
 
 func (x *WatchTopicsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_topic_proto_msgTypes[6]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -396,7 +582,7 @@ func (x *WatchTopicsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTopicsResponse.ProtoReflect.Descriptor instead.
 func (*WatchTopicsResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{6}
+	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *WatchTopicsResponse) GetEvent() isWatchTopicsResponse_Event {
@@ -533,7 +719,7 @@ type DescribeTopicResponse_Partition struct {
 
 func (x *DescribeTopicResponse_Partition) Reset() {
 	*x = DescribeTopicResponse_Partition{}
-	mi := &file_topicwire_v1_topic_proto_msgTypes[7]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -545,7 +731,7 @@ func (x *DescribeTopicResponse_Partition) String() string {
 func (*DescribeTopicResponse_Partition) ProtoMessage() {}
 
 func (x *DescribeTopicResponse_Partition) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_topic_proto_msgTypes[7]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -618,7 +804,7 @@ type WatchTopicsResponse_Synced struct {
 
 func (x *WatchTopicsResponse_Synced) Reset() {
 	*x = WatchTopicsResponse_Synced{}
-	mi := &file_topicwire_v1_topic_proto_msgTypes[8]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +816,7 @@ func (x *WatchTopicsResponse_Synced) String() string {
 func (*WatchTopicsResponse_Synced) ProtoMessage() {}
 
 func (x *WatchTopicsResponse_Synced) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_topic_proto_msgTypes[8]
+	mi := &file_topicwire_v1_topic_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +829,7 @@ func (x *WatchTopicsResponse_Synced) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTopicsResponse_Synced.ProtoReflect.Descriptor instead.
 func (*WatchTopicsResponse_Synced) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{6, 0}
+	return file_topicwire_v1_topic_proto_rawDescGZIP(), []int{9, 0}
 }
 
 var File_topicwire_v1_topic_proto protoreflect.FileDescriptor
@@ -685,7 +871,19 @@ const file_topicwire_v1_topic_proto_rawDesc = "" +
 	"\a_leaderB\x13\n" +
 	"\x11_log_start_offsetB\x15\n" +
 	"\x13_last_stable_offsetB\x11\n" +
-	"\x0f_log_end_offset\"G\n" +
+	"\x0f_log_end_offset\"\xdb\x01\n" +
+	"\x12CreateTopicRequest\x12\x14\n" +
+	"\x05topic\x18\x01 \x01(\tR\x05topic\x12'\n" +
+	"\x0fpartition_count\x18\x02 \x01(\rR\x0epartitionCount\x12-\n" +
+	"\x12replication_factor\x18\x03 \x01(\rR\x11replicationFactor\x123\n" +
+	"\aconfigs\x18\x04 \x03(\v2\x19.topicwire.v1.TopicConfigR\aconfigs\x12\"\n" +
+	"\rif_not_exists\x18\x05 \x01(\bR\vifNotExists\"7\n" +
+	"\vTopicConfig\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"Z\n" +
+	"\x13CreateTopicResponse\x12)\n" +
+	"\x05topic\x18\x01 \x01(\v2\x13.topicwire.v1.TopicR\x05topic\x12\x18\n" +
+	"\acreated\x18\x02 \x01(\bR\acreated\"G\n" +
 	"\x12WatchTopicsRequest\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\"\x9a\x03\n" +
 	"\x13WatchTopicsResponse\x121\n" +
@@ -697,11 +895,12 @@ const file_topicwire_v1_topic_proto_rawDesc = "" +
 	"\x05stale\x18\x06 \x01(\v2\x15.topicwire.v1.ProblemH\x00R\x05stale\x127\n" +
 	"\theartbeat\x18\a \x01(\v2\x17.topicwire.v1.HeartbeatH\x00R\theartbeat\x1a\b\n" +
 	"\x06SyncedB\a\n" +
-	"\x05event2\x8f\x02\n" +
+	"\x05event2\xe3\x02\n" +
 	"\fTopicService\x12O\n" +
 	"\n" +
 	"ListTopics\x12\x1f.topicwire.v1.ListTopicsRequest\x1a .topicwire.v1.ListTopicsResponse\x12X\n" +
-	"\rDescribeTopic\x12\".topicwire.v1.DescribeTopicRequest\x1a#.topicwire.v1.DescribeTopicResponse\x12T\n" +
+	"\rDescribeTopic\x12\".topicwire.v1.DescribeTopicRequest\x1a#.topicwire.v1.DescribeTopicResponse\x12R\n" +
+	"\vCreateTopic\x12 .topicwire.v1.CreateTopicRequest\x1a!.topicwire.v1.CreateTopicResponse\x12T\n" +
 	"\vWatchTopics\x12 .topicwire.v1.WatchTopicsRequest\x1a!.topicwire.v1.WatchTopicsResponse0\x01B9\n" +
 	"\x0fio.topicwire.v1B\n" +
 	"TopicProtoP\x01Z\x18topicwire/v1;topicwirev1b\x06proto3"
@@ -718,45 +917,52 @@ func file_topicwire_v1_topic_proto_rawDescGZIP() []byte {
 	return file_topicwire_v1_topic_proto_rawDescData
 }
 
-var file_topicwire_v1_topic_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_topicwire_v1_topic_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_topicwire_v1_topic_proto_goTypes = []any{
 	(*Topic)(nil),                           // 0: topicwire.v1.Topic
 	(*ListTopicsRequest)(nil),               // 1: topicwire.v1.ListTopicsRequest
 	(*ListTopicsResponse)(nil),              // 2: topicwire.v1.ListTopicsResponse
 	(*DescribeTopicRequest)(nil),            // 3: topicwire.v1.DescribeTopicRequest
 	(*DescribeTopicResponse)(nil),           // 4: topicwire.v1.DescribeTopicResponse
-	(*WatchTopicsRequest)(nil),              // 5: topicwire.v1.WatchTopicsRequest
-	(*WatchTopicsResponse)(nil),             // 6: topicwire.v1.WatchTopicsResponse
-	(*DescribeTopicResponse_Partition)(nil), // 7: topicwire.v1.DescribeTopicResponse.Partition
-	(*WatchTopicsResponse_Synced)(nil),      // 8: topicwire.v1.WatchTopicsResponse.Synced
-	(*TopicFilter)(nil),                     // 9: topicwire.v1.TopicFilter
-	(*Problem)(nil),                         // 10: topicwire.v1.Problem
-	(*Heartbeat)(nil),                       // 11: topicwire.v1.Heartbeat
+	(*CreateTopicRequest)(nil),              // 5: topicwire.v1.CreateTopicRequest
+	(*TopicConfig)(nil),                     // 6: topicwire.v1.TopicConfig
+	(*CreateTopicResponse)(nil),             // 7: topicwire.v1.CreateTopicResponse
+	(*WatchTopicsRequest)(nil),              // 8: topicwire.v1.WatchTopicsRequest
+	(*WatchTopicsResponse)(nil),             // 9: topicwire.v1.WatchTopicsResponse
+	(*DescribeTopicResponse_Partition)(nil), // 10: topicwire.v1.DescribeTopicResponse.Partition
+	(*WatchTopicsResponse_Synced)(nil),      // 11: topicwire.v1.WatchTopicsResponse.Synced
+	(*TopicFilter)(nil),                     // 12: topicwire.v1.TopicFilter
+	(*Problem)(nil),                         // 13: topicwire.v1.Problem
+	(*Heartbeat)(nil),                       // 14: topicwire.v1.Heartbeat
 }
 var file_topicwire_v1_topic_proto_depIdxs = []int32{
-	9,  // 0: topicwire.v1.ListTopicsRequest.topics:type_name -> topicwire.v1.TopicFilter
+	12, // 0: topicwire.v1.ListTopicsRequest.topics:type_name -> topicwire.v1.TopicFilter
 	0,  // 1: topicwire.v1.ListTopicsResponse.topics:type_name -> topicwire.v1.Topic
 	0,  // 2: topicwire.v1.DescribeTopicResponse.topic:type_name -> topicwire.v1.Topic
-	7,  // 3: topicwire.v1.DescribeTopicResponse.partitions:type_name -> topicwire.v1.DescribeTopicResponse.Partition
-	9,  // 4: topicwire.v1.WatchTopicsRequest.topics:type_name -> topicwire.v1.TopicFilter
-	0,  // 5: topicwire.v1.WatchTopicsResponse.existing:type_name -> topicwire.v1.Topic
-	8,  // 6: topicwire.v1.WatchTopicsResponse.synced:type_name -> topicwire.v1.WatchTopicsResponse.Synced
-	0,  // 7: topicwire.v1.WatchTopicsResponse.created:type_name -> topicwire.v1.Topic
-	0,  // 8: topicwire.v1.WatchTopicsResponse.changed:type_name -> topicwire.v1.Topic
-	0,  // 9: topicwire.v1.WatchTopicsResponse.deleted:type_name -> topicwire.v1.Topic
-	10, // 10: topicwire.v1.WatchTopicsResponse.stale:type_name -> topicwire.v1.Problem
-	11, // 11: topicwire.v1.WatchTopicsResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
-	1,  // 12: topicwire.v1.TopicService.ListTopics:input_type -> topicwire.v1.ListTopicsRequest
-	3,  // 13: topicwire.v1.TopicService.DescribeTopic:input_type -> topicwire.v1.DescribeTopicRequest
-	5,  // 14: topicwire.v1.TopicService.WatchTopics:input_type -> topicwire.v1.WatchTopicsRequest
-	2,  // 15: topicwire.v1.TopicService.ListTopics:output_type -> topicwire.v1.ListTopicsResponse
-	4,  // 16: topicwire.v1.TopicService.DescribeTopic:output_type -> topicwire.v1.DescribeTopicResponse
-	6,  // 17: topicwire.v1.TopicService.WatchTopics:output_type -> topicwire.v1.WatchTopicsResponse
-	15, // [15:18] is the sub-list for method output_type
-	12, // [12:15] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	10, // 3: topicwire.v1.DescribeTopicResponse.partitions:type_name -> topicwire.v1.DescribeTopicResponse.Partition
+	6,  // 4: topicwire.v1.CreateTopicRequest.configs:type_name -> topicwire.v1.TopicConfig
+	0,  // 5: topicwire.v1.CreateTopicResponse.topic:type_name -> topicwire.v1.Topic
+	12, // 6: topicwire.v1.WatchTopicsRequest.topics:type_name -> topicwire.v1.TopicFilter
+	0,  // 7: topicwire.v1.WatchTopicsResponse.existing:type_name -> topicwire.v1.Topic
+	11, // 8: topicwire.v1.WatchTopicsResponse.synced:type_name -> topicwire.v1.WatchTopicsResponse.Synced
+	0,  // 9: topicwire.v1.WatchTopicsResponse.created:type_name -> topicwire.v1.Topic
+	0,  // 10: topicwire.v1.WatchTopicsResponse.changed:type_name -> topicwire.v1.Topic
+	0,  // 11: topicwire.v1.WatchTopicsResponse.deleted:type_name -> topicwire.v1.Topic
+	13, // 12: topicwire.v1.WatchTopicsResponse.stale:type_name -> topicwire.v1.Problem
+	14, // 13: topicwire.v1.WatchTopicsResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
+	1,  // 14: topicwire.v1.TopicService.ListTopics:input_type -> topicwire.v1.ListTopicsRequest
+	3,  // 15: topicwire.v1.TopicService.DescribeTopic:input_type -> topicwire.v1.DescribeTopicRequest
+	5,  // 16: topicwire.v1.TopicService.CreateTopic:input_type -> topicwire.v1.CreateTopicRequest
+	8,  // 17: topicwire.v1.TopicService.WatchTopics:input_type -> topicwire.v1.WatchTopicsRequest
+	2,  // 18: topicwire.v1.TopicService.ListTopics:output_type -> topicwire.v1.ListTopicsResponse
+	4,  // 19: topicwire.v1.TopicService.DescribeTopic:output_type -> topicwire.v1.DescribeTopicResponse
+	7,  // 20: topicwire.v1.TopicService.CreateTopic:output_type -> topicwire.v1.CreateTopicResponse
+	9,  // 21: topicwire.v1.TopicService.WatchTopics:output_type -> topicwire.v1.WatchTopicsResponse
+	18, // [18:22] is the sub-list for method output_type
+	14, // [14:18] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_topicwire_v1_topic_proto_init() }
@@ -765,7 +971,7 @@ func file_topicwire_v1_topic_proto_init() {
 		return
 	}
 	file_topicwire_v1_common_proto_init()
-	file_topicwire_v1_topic_proto_msgTypes[6].OneofWrappers = []any{
+	file_topicwire_v1_topic_proto_msgTypes[9].OneofWrappers = []any{
 		(*WatchTopicsResponse_Existing)(nil),
 		(*WatchTopicsResponse_Synced_)(nil),
 		(*WatchTopicsResponse_Created)(nil),
@@ -774,14 +980,14 @@ func file_topicwire_v1_topic_proto_init() {
 		(*WatchTopicsResponse_Stale)(nil),
 		(*WatchTopicsResponse_Heartbeat)(nil),
 	}
-	file_topicwire_v1_topic_proto_msgTypes[7].OneofWrappers = []any{}
+	file_topicwire_v1_topic_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_topicwire_v1_topic_proto_rawDesc), len(file_topicwire_v1_topic_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

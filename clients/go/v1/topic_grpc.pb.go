@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	TopicService_ListTopics_FullMethodName    = "/topicwire.v1.TopicService/ListTopics"
 	TopicService_DescribeTopic_FullMethodName = "/topicwire.v1.TopicService/DescribeTopic"
+	TopicService_CreateTopic_FullMethodName   = "/topicwire.v1.TopicService/CreateTopic"
 	TopicService_WatchTopics_FullMethodName   = "/topicwire.v1.TopicService/WatchTopics"
 )
 
@@ -30,6 +31,9 @@ const (
 type TopicServiceClient interface {
 	ListTopics(ctx context.Context, in *ListTopicsRequest, opts ...grpc.CallOption) (*ListTopicsResponse, error)
 	DescribeTopic(ctx context.Context, in *DescribeTopicRequest, opts ...grpc.CallOption) (*DescribeTopicResponse, error)
+	// Needs the right `create`. Once it returns, the topic can be read and written through this
+	// instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+	CreateTopic(ctx context.Context, in *CreateTopicRequest, opts ...grpc.CallOption) (*CreateTopicResponse, error)
 	// Every matching topic as `existing`, then `synced`, then changes. A failed look
 	// at the cluster is never reported as a deletion. A name that is reused is
 	// `deleted`, then `created`.
@@ -64,6 +68,16 @@ func (c *topicServiceClient) DescribeTopic(ctx context.Context, in *DescribeTopi
 	return out, nil
 }
 
+func (c *topicServiceClient) CreateTopic(ctx context.Context, in *CreateTopicRequest, opts ...grpc.CallOption) (*CreateTopicResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CreateTopicResponse)
+	err := c.cc.Invoke(ctx, TopicService_CreateTopic_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *topicServiceClient) WatchTopics(ctx context.Context, in *WatchTopicsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchTopicsResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &TopicService_ServiceDesc.Streams[0], TopicService_WatchTopics_FullMethodName, cOpts...)
@@ -89,6 +103,9 @@ type TopicService_WatchTopicsClient = grpc.ServerStreamingClient[WatchTopicsResp
 type TopicServiceServer interface {
 	ListTopics(context.Context, *ListTopicsRequest) (*ListTopicsResponse, error)
 	DescribeTopic(context.Context, *DescribeTopicRequest) (*DescribeTopicResponse, error)
+	// Needs the right `create`. Once it returns, the topic can be read and written through this
+	// instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+	CreateTopic(context.Context, *CreateTopicRequest) (*CreateTopicResponse, error)
 	// Every matching topic as `existing`, then `synced`, then changes. A failed look
 	// at the cluster is never reported as a deletion. A name that is reused is
 	// `deleted`, then `created`.
@@ -108,6 +125,9 @@ func (UnimplementedTopicServiceServer) ListTopics(context.Context, *ListTopicsRe
 }
 func (UnimplementedTopicServiceServer) DescribeTopic(context.Context, *DescribeTopicRequest) (*DescribeTopicResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DescribeTopic not implemented")
+}
+func (UnimplementedTopicServiceServer) CreateTopic(context.Context, *CreateTopicRequest) (*CreateTopicResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CreateTopic not implemented")
 }
 func (UnimplementedTopicServiceServer) WatchTopics(*WatchTopicsRequest, grpc.ServerStreamingServer[WatchTopicsResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchTopics not implemented")
@@ -169,6 +189,24 @@ func _TopicService_DescribeTopic_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _TopicService_CreateTopic_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateTopicRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TopicServiceServer).CreateTopic(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: TopicService_CreateTopic_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TopicServiceServer).CreateTopic(ctx, req.(*CreateTopicRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _TopicService_WatchTopics_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(WatchTopicsRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -194,6 +232,10 @@ var TopicService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DescribeTopic",
 			Handler:    _TopicService_DescribeTopic_Handler,
+		},
+		{
+			MethodName: "CreateTopic",
+			Handler:    _TopicService_CreateTopic_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

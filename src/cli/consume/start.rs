@@ -69,7 +69,7 @@ pub async fn check_in_log(
 pub async fn remark_on_start(open: &v1::Open, channel: &Channel) {
     let Some(Membership::Group(group)) = &open.membership else {
         let has_start = open.start.is_some() || !open.start_offsets.is_empty() || open.last > 0;
-        if !has_start && open.filter.is_some() {
+        if !has_start && open.peek_group.is_empty() && open.filter.is_some() {
             remark("only new records are searched; --from earliest searches the whole log");
         }
         return;

@@ -1,6 +1,6 @@
 //! Turns the flags of `consume` into an Open.
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 
 use super::{filter, start};
 use crate::{
@@ -28,6 +28,10 @@ pub struct Options {
     /// Share the partitions with this consumer group, and commit each record that is written out
     #[arg(long, value_name = "ID")]
     group: Option<String>,
+
+    /// Only read what --group has not settled: join nothing, and commit nothing
+    #[arg(long, requires = "group", conflicts_with_all = ["assignor", "replace_filter", "from", "last", "broadcast", "queue"])]
+    peek: bool,
 
     /// Read every partition under a group of its own, which shows in lag and is deleted at the end
     #[arg(long, value_name = "PREFIX", conflicts_with = "group")]
@@ -99,11 +103,14 @@ impl Options {
         let broadcast = self
             .broadcast
             .map(|prefix| Membership::Broadcast(v1::Broadcast { prefix }));
+        // The API takes an empty `peek_group` for none.
+        ensure!(self.group.as_deref() != Some(""), "--group cannot be empty");
+        let mut group = self.group;
+        let peek_group = group.take_if(|_| self.peek).unwrap_or_default();
         let mut open = v1::Open {
             topics: self.partition.is_empty().then(|| self.filter.filter()),
             partitions: self.filter.partitions(&self.partition),
-            membership: self
-                .group
+            membership: group
                 .map(|id| {
                     let assignor = self.assignor.map_or(0, |assignor| assignor as i32);
                     Membership::Group(v1::GroupMembership { id, assignor })
@@ -124,10 +131,11 @@ impl Options {
             decode: self.decode,
             filter: self.conditions.filter(),
             replace_filter: self.replace_filter,
+            peek_group,
             ..Default::default()
         };
         let position = |at| Some(v1::Position { at: Some(at) });
-        let has_offsets = is_in_group(&open);
+        let has_offsets = is_in_group(&open) || self.peek;
         match (self.from, self.to) {
             (Some(from), Some(to)) if from.is_after(to) => bail!("--from is after --to"),
             (None, to) if (to.is_some() || open.stop_at_end) && open.last == 0 && !has_offsets => {

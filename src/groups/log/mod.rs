@@ -6,6 +6,7 @@ mod decode;
 mod history;
 mod operations;
 mod reader;
+mod search;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -15,6 +16,7 @@ pub use decode::LogEntry;
 pub(super) use decode::{Decoded, decode, head};
 pub use history::{CommitHistory, Jump, Rebalances};
 pub use operations::{Before, LastOperation, Operation, OperationFinder, OperationKind};
+pub(super) use search::find_last;
 use tokio::time::Instant;
 pub use watch::{LogRecord, LogWatch, LogWatches};
 

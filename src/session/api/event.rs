@@ -131,6 +131,8 @@ impl Notice {
                 | DeadLetterFailed
                 | AlreadyDeadLettered
                 | RetryTopicFailed
+                | RetryTopicUnfit
+                | NativeConsumer
                 | ForeignRecord
                 | ProgressNotStored
                 | RegistryUnavailable

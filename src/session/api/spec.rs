@@ -22,6 +22,8 @@ pub struct Spec {
     pub has_own_start: bool,
     pub missing_offset: Option<MissingOffset>,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
+    /// The group from whose commits a groupless session reads.
+    pub peeked_group: Option<String>,
     pub last: Option<u32>,
     pub end: Option<End>,
     pub filter: Option<Arc<RecordFilter>>,

@@ -52,13 +52,14 @@ impl Driver<'_> {
                 };
                 let reappeared = target.iter().filter_map(reappeared).collect();
                 let resolver = self.resolver.clone();
+                let retry_topics = self.subscription.retry_topics();
                 let joins = self.spec.kind.joins();
                 // A commit of this session's that is under way may be for these very partitions.
                 let earlier =
                     (self.writer.transactions.as_ref()).map(|transactions| transactions.wait());
                 self.spawn(async move {
                     OptionFuture::from(earlier).await;
-                    let resolved = resolver.resolve(&target, &reappeared).await;
+                    let resolved = resolver.resolve(&target, &reappeared, &retry_topics).await;
                     // A group's offsets go with their topic, which the watcher may not know yet.
                     let mut starts = resolved.iter().flat_map(|resolved| &resolved.starts);
                     if joins && starts.any(|start| !start.is_committed) {

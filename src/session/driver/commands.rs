@@ -118,7 +118,6 @@ impl Driver<'_> {
             &nacked.records,
             self.spec.kind.group_id(),
             &self.fetcher.client_id,
-            &nack.reason,
         );
         Ok(nacked.ignored)
     }

@@ -302,9 +302,6 @@ impl<'a> Driver<'a> {
 
     fn update_scope(&mut self) {
         let scope = self.subscription.scope(self.spec.kind.group_id());
-        if self.resolver.retry_topics != scope.retry_topics {
-            Arc::make_mut(&mut self.resolver).retry_topics = scope.retry_topics.clone();
-        }
         self.session.set_scope(scope);
     }
 

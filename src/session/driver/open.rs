@@ -9,8 +9,8 @@ use crate::{
     access::Caller,
     backoff::Backoff,
     groups::{
-        GroupFilter, InitialOffsets, all_watermarks, choose_assignor, commit_initial_offsets,
-        describe_usable, retry_until,
+        GroupFilter, InitialOffsets, all_watermarks, check_peeked, choose_assignor,
+        commit_initial_offsets, describe_usable, retry_until,
     },
     kafka::{Fault, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
@@ -49,12 +49,13 @@ pub async fn prepare(
     if spec.decodes {
         services.registry.config()?;
     }
+    if let Some(group) = &spec.peeked_group {
+        check_peeked(&services.admin, group, deadline).await?;
+    }
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, spec, &at_open)?;
     let mut notices = Vec::new();
     let findings = prepare_own_topics(context, spec, caller, &at_open, &mut notices).await?;
-    let retry_topics = (findings.retry_topics.keys()).chain(&spec.retries.topic);
-    let retry_topics = retry_topics.cloned().collect();
     notices.extend(resolve_range(context, spec, &at_open, deadline).await?);
     let mut prepared = Prepared {
         resolver: StartOffsetResolver {
@@ -66,12 +67,14 @@ pub async fn prepare(
             missing_offset: MissingOffset::Start,
             start_offsets: spec.start_offsets.clone(),
             end: spec.end.clone(),
-            filter: GroupFilter {
-                hash: spec.filter_hash(),
-                replaces: spec.replaces_filter,
-            },
+            peeked_group: spec.peeked_group.clone(),
+            filter: GroupFilter::new(
+                spec.filter_hash(),
+                spec.replaces_filter,
+                &services.admin,
+                &services.readers,
+            ),
             isolation: spec.isolation,
-            retry_topics,
             at_open,
         },
         assignor: None,
@@ -207,17 +210,13 @@ async fn enter_group(
         MissingOffset::Start
     });
     let mut partitions = partitions_of(spec, catalog);
-    partitions.retain(|partition| !prepared.resolver.retry_topics.contains(&partition.topic));
-    let filter = prepared.resolver.filter;
+    let retry_topics = &prepared.findings.retry_topics;
+    partitions.retain(|partition| !retry_topics.contains_key(&partition.topic));
+    let filter = &prepared.resolver.filter;
     let commits = (services.admin)
         .committed_so_far(group, Instant::now() + LOOKUP_TIMEOUT)
         .await?;
-    filter.check(
-        group,
-        partitions
-            .iter()
-            .filter_map(|name| commits.get_key_value(name)),
-    )?;
+    filter.check(group, &commits, &partitions).await?;
     let initial = InitialOffsets {
         group,
         partitions: &partitions,
@@ -231,7 +230,7 @@ async fn enter_group(
     let is_new = commit_initial_offsets(&services.admin, initial).await?;
     if !is_new || !partitions.is_empty() {
         prepared.resolver.missing_offset = missing;
-    } else if spec.start != OffsetSpec::Earliest && prepared.resolver.retry_topics.is_empty() {
+    } else if spec.start != OffsetSpec::Earliest && spec.retries.topic.is_none() {
         prepared
             .notices
             .push(Notice::general(Reason::StartNotStored.because(

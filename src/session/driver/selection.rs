@@ -34,7 +34,7 @@ impl Driver<'_> {
         let Some(group) = self.resolver.group.clone().filter(|_| !topics.is_empty()) else {
             return;
         };
-        let (admin, filter) = (&self.context.services.admin, self.resolver.filter);
+        let (admin, resolver) = (&self.context.services.admin, self.resolver.clone());
         self.spawn(async move {
             let deadline = (Instant::now() + ADMIN_TIMEOUT).into();
             let commits = retry_until(deadline, |deadline| {
@@ -46,7 +46,10 @@ impl Driver<'_> {
                     let ours = commits
                         .iter()
                         .filter(|(partition, _)| topics.contains(&partition.topic));
-                    filter.check(&group, ours).map(|()| BTreeSet::new())
+                    resolver
+                        .filter
+                        .check_after_commit(&group, ours)
+                        .map(|()| BTreeSet::new())
                 }
                 Err(_) => Ok(topics),
             })

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, time::Instant, vec};
 use super::selector::{Selector, Verdict};
 use crate::{
     kafka::{self, ReaderEvent},
-    model::{Record, TopicPartition},
+    model::{Provenance, Record, TopicPartition},
     session::{api::Spec, state::SessionState},
 };
 
@@ -101,14 +101,15 @@ impl RecordSelection {
         budget: &mut usize,
         session: &mut SessionState,
     ) {
-        // A retry has passed the filter before.
-        let is_filtered = !session.is_retry_partition(partition);
+        let has_retries = session.is_retry_partition(partition);
         let mut kept = Vec::new();
         let mut next = None;
         let mut has_dropped = false;
         while *budget > 0
             && let Some(record) = records.as_slice().first()
         {
+            // A retry has passed the filter before.
+            let is_filtered = !(has_retries && Provenance::is_possible(record));
             let verdict = self.selector.judge(now, record, is_filtered);
             let mut cost = std::mem::take(&mut self.selector.work);
             match verdict {

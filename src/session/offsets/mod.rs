@@ -1,5 +1,6 @@
 //! Looks up the offsets at which a session reads: where a partition starts, and where a Seek leads.
 
+mod decision;
 mod range;
 mod seek;
 mod start;

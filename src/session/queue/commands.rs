@@ -109,12 +109,7 @@ impl Queue<'_> {
 
     fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Vec<u64>, Problem> {
         let nacked = self.state.nack(now, nack)?;
-        spans::nacked(
-            &nacked.records,
-            Some(&self.group),
-            &self.client_id,
-            &nack.reason,
-        );
+        spans::nacked(&nacked.records, Some(&self.group), &self.client_id);
         Ok(nacked.ignored)
     }
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Writer, note_failures};
 use crate::{
     kafka::{self, Fault},
-    model::{NewRecord, Output, dead_letter, retry_record},
+    model::{NewRecord, Output, Provenance, dead_letter, retry_record},
     session::{
         api::Spec,
         state::{Destination, FailedRecord, ForwardOutcome},
@@ -67,7 +67,7 @@ impl<'a> Writer<'a> {
         let needs_copy = Vec::from_iter(records.iter().map(|failed| {
             to == Destination::Retries
                 || subscription.names(&failed.partition.name.topic)
-                || !dead_letter::is_in_own_topic(failed)
+                || !Provenance::is_dead_letter_in_place(failed)
         }));
         let copy = |failed: &FailedRecord| {
             let partition = failed.due_ms.map(|due_ms| {
@@ -153,7 +153,7 @@ impl DeadLetterLog {
                     client_id,
                     records: [(failed.offset, &failed.record)].into_iter(),
                 };
-                spans::dead_lettered(batch, spec.kind.lasting_name(), "dead letter");
+                spans::dead_lettered(batch, spec.kind.lasting_name());
             }
         }
     }

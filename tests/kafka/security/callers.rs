@@ -74,6 +74,7 @@ async fn call_all(
         "ConsumerService/ListSessions": ListSessionsRequest { groups: groups },
         "ProducerService/Produce": ProduceRequest { topic: topic.to_owned(), records: vec![v1::NewRecord::default()] },
         "TopicService/ListTopics": ListTopicsRequest { topics: topics },
+        "TopicService/CreateTopic": CreateTopicRequest { topic: topic.to_owned(), if_not_exists: true },
         "TopicService/DescribeTopic": DescribeTopicRequest { topic: topic.to_owned() },
         "GroupService/ListTopicGroups": ListTopicGroupsRequest { topic: topic.to_owned() },
         "TopicService/WatchTopics": WatchTopicsRequest { topics: topics },
@@ -117,7 +118,7 @@ async fn every_rpc_refuses_no_identity_a_wrong_one_and_too_few_rights() {
     let unknown = (Code::Unauthenticated, "NOT_AUTHENTICATED".to_owned());
     let denied = (Code::PermissionDenied, "ACCESS_DENIED".to_owned());
     let changes = |path: &str| {
-        ["Subscribe", "Produce", "Reset", "Delete"]
+        ["Subscribe", "Produce", "Reset", "Delete", "Create"]
             .iter()
             .any(|verb| path.contains(&format!("/{verb}")))
     };

@@ -26,7 +26,7 @@ pub fn grant(caller: &str, allow: &str, prefix: &str) -> String {
     )
 }
 
-pub const EVERYTHING: &str = "consume produce administer";
+pub const EVERYTHING: &str = "consume produce administer create";
 
 impl SecuredServer {
     pub async fn start(kafka: &Kafka, grants: &str) -> Self {

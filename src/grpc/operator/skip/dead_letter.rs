@@ -12,7 +12,9 @@ use crate::{
         fields,
         fleet::{Pending, skip_cause},
     },
-    model::{FailedRecord, Problem, Reason, Record, TopicName, retry_record, topic_name},
+    model::{
+        FailedRecord, Problem, Reason, Record, TopicName, reserved_topic, retry_record, topic_name,
+    },
 };
 
 impl Target<'_> {
@@ -96,7 +98,9 @@ impl Target<'_> {
         if !is_own || self.caller.may(Consume, Topic, &name) {
             self.caller.require_all_topics(
                 Consume,
-                sources.into_iter(),
+                // No grant's pattern takes a reserved topic, and the record's origin is in the list.
+                (sources.into_iter())
+                    .filter(|&topic| topic == sources[1] || !reserved_topic::is_reserved(topic)),
                 "the record has been in",
             )?;
         }

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19topicwire/v1/access.proto\x12\x0ctopicwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x88\x01\n\x05Grant\x12\x0c\n\x04line\x18\x01 \x01(\r\x12#\n\x06rights\x18\x02 \x03(\x0e\x32\x13.topicwire.v1.Right\x12\x0e\n\x06topics\x18\x03 \x03(\t\x12\x15\n\rtopic_pattern\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x15\n\rgroup_pattern\x18\x06 \x01(\t\"`\n\x0e\x41\x63\x63\x65ssSettings\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x12\n\nhas_policy\x18\x02 \x01(\x08\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x16\n\x0e\x66\x61iled_reloads\x18\x04 \x03(\t\"\x12\n\x10GetCallerRequest\"\xad\x01\n\x11GetCallerResponse\x12\x12\n\nprincipals\x18\x01 \x03(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06grants\x18\x03 \x03(\x0b\x32\x13.topicwire.v1.Grant\x12.\n\x08settings\x18\x04 \x01(\x0b\x32\x1c.topicwire.v1.AccessSettings\"i\n\x12\x43heckAccessRequest\x12\"\n\x05right\x18\x01 \x01(\x0e\x32\x13.topicwire.v1.Right\x12\x0f\n\x05topic\x18\x02 \x01(\tH\x00\x12\x12\n\x08group_id\x18\x03 \x01(\tH\x00\x42\n\n\x08resource\"{\n\x13\x43heckAccessResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12#\n\x06grants\x18\x02 \x03(\x0b\x32\x13.topicwire.v1.Grant\x12.\n\x08settings\x18\x03 \x01(\x0b\x32\x1c.topicwire.v1.AccessSettings*n\n\x05Right\x12\x15\n\x11RIGHT_UNSPECIFIED\x10\x00\x12\x11\n\rRIGHT_CONSUME\x10\x01\x12\x11\n\rRIGHT_PRODUCE\x10\x02\x12\x12\n\x0eRIGHT_DESCRIBE\x10\x03\x12\x14\n\x10RIGHT_ADMINISTER\x10\x04\x32\xb1\x01\n\rAccessService\x12L\n\tGetCaller\x12\x1e.topicwire.v1.GetCallerRequest\x1a\x1f.topicwire.v1.GetCallerResponse\x12R\n\x0b\x43heckAccess\x12 .topicwire.v1.CheckAccessRequest\x1a!.topicwire.v1.CheckAccessResponseB:\n\x0fio.topicwire.v1B\x0b\x41\x63\x63\x65ssProtoP\x01Z\x18topicwire/v1;topicwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19topicwire/v1/access.proto\x12\x0ctopicwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x88\x01\n\x05Grant\x12\x0c\n\x04line\x18\x01 \x01(\r\x12#\n\x06rights\x18\x02 \x03(\x0e\x32\x13.topicwire.v1.Right\x12\x0e\n\x06topics\x18\x03 \x03(\t\x12\x15\n\rtopic_pattern\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x15\n\rgroup_pattern\x18\x06 \x01(\t\"`\n\x0e\x41\x63\x63\x65ssSettings\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x12\n\nhas_policy\x18\x02 \x01(\x08\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x16\n\x0e\x66\x61iled_reloads\x18\x04 \x03(\t\"\x12\n\x10GetCallerRequest\"\xad\x01\n\x11GetCallerResponse\x12\x12\n\nprincipals\x18\x01 \x03(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06grants\x18\x03 \x03(\x0b\x32\x13.topicwire.v1.Grant\x12.\n\x08settings\x18\x04 \x01(\x0b\x32\x1c.topicwire.v1.AccessSettings\"i\n\x12\x43heckAccessRequest\x12\"\n\x05right\x18\x01 \x01(\x0e\x32\x13.topicwire.v1.Right\x12\x0f\n\x05topic\x18\x02 \x01(\tH\x00\x12\x12\n\x08group_id\x18\x03 \x01(\tH\x00\x42\n\n\x08resource\"{\n\x13\x43heckAccessResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12#\n\x06grants\x18\x02 \x03(\x0b\x32\x13.topicwire.v1.Grant\x12.\n\x08settings\x18\x03 \x01(\x0b\x32\x1c.topicwire.v1.AccessSettings*\x80\x01\n\x05Right\x12\x15\n\x11RIGHT_UNSPECIFIED\x10\x00\x12\x11\n\rRIGHT_CONSUME\x10\x01\x12\x11\n\rRIGHT_PRODUCE\x10\x02\x12\x12\n\x0eRIGHT_DESCRIBE\x10\x03\x12\x14\n\x10RIGHT_ADMINISTER\x10\x04\x12\x10\n\x0cRIGHT_CREATE\x10\x05\x32\xb1\x01\n\rAccessService\x12L\n\tGetCaller\x12\x1e.topicwire.v1.GetCallerRequest\x1a\x1f.topicwire.v1.GetCallerResponse\x12R\n\x0b\x43heckAccess\x12 .topicwire.v1.CheckAccessRequest\x1a!.topicwire.v1.CheckAccessResponseB:\n\x0fio.topicwire.v1B\x0b\x41\x63\x63\x65ssProtoP\x01Z\x18topicwire/v1;topicwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'topicwire.v1.access_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\017io.topicwire.v1B\013AccessProtoP\001Z\030topicwire/v1;topicwirev1'
-  _globals['_RIGHT']._serialized_start=741
-  _globals['_RIGHT']._serialized_end=851
+  _globals['_RIGHT']._serialized_start=742
+  _globals['_RIGHT']._serialized_end=870
   _globals['_GRANT']._serialized_start=77
   _globals['_GRANT']._serialized_end=213
   _globals['_ACCESSSETTINGS']._serialized_start=215
@@ -47,6 +47,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHECKACCESSREQUEST']._serialized_end=614
   _globals['_CHECKACCESSRESPONSE']._serialized_start=616
   _globals['_CHECKACCESSRESPONSE']._serialized_end=739
-  _globals['_ACCESSSERVICE']._serialized_start=854
-  _globals['_ACCESSSERVICE']._serialized_end=1031
+  _globals['_ACCESSSERVICE']._serialized_start=873
+  _globals['_ACCESSSERVICE']._serialized_end=1050
 # @@protoc_insertion_point(module_scope)

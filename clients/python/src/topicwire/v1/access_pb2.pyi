@@ -31,6 +31,7 @@ class _RightEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Right.ValueType
     RIGHT_PRODUCE: _Right.ValueType  # 2
     RIGHT_DESCRIBE: _Right.ValueType  # 3
     RIGHT_ADMINISTER: _Right.ValueType  # 4
+    RIGHT_CREATE: _Right.ValueType  # 5
 
 class Right(_Right, metaclass=_RightEnumTypeWrapper): ...
 
@@ -39,6 +40,7 @@ RIGHT_CONSUME: Right.ValueType  # 1
 RIGHT_PRODUCE: Right.ValueType  # 2
 RIGHT_DESCRIBE: Right.ValueType  # 3
 RIGHT_ADMINISTER: Right.ValueType  # 4
+RIGHT_CREATE: Right.ValueType  # 5
 Global___Right: _TypeAlias = Right  # noqa: Y015
 
 @_typing.final

@@ -91,7 +91,8 @@ class _AckModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AckMode.Value
     ACK_MODE_MANUAL: _AckMode.ValueType  # 1
     """At least once: an offset is committed when all before it are acked."""
     ACK_MODE_AUTO: _AckMode.ValueType  # 2
-    """A record counts as acked once it is sent, so any disconnect can lose some.
+    """A record counts as acked once it is sent. With `group`, a disconnect can then lose
+    some; without one, the client resumes from what it has handled.
     Nack, `retry` and `one_per_key` are refused with it.
     """
 
@@ -101,7 +102,8 @@ ACK_MODE_UNSPECIFIED: AckMode.ValueType  # 0
 ACK_MODE_MANUAL: AckMode.ValueType  # 1
 """At least once: an offset is committed when all before it are acked."""
 ACK_MODE_AUTO: AckMode.ValueType  # 2
-"""A record counts as acked once it is sent, so any disconnect can lose some.
+"""A record counts as acked once it is sent. With `group`, a disconnect can then lose
+some; without one, the client resumes from what it has handled.
 Nack, `retry` and `one_per_key` are refused with it.
 """
 Global___AckMode: _TypeAlias = AckMode  # noqa: Y015
@@ -209,6 +211,7 @@ class Open(_message.Message):
     LAST_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
     TRANSACTIONAL_FIELD_NUMBER: _builtins.int
+    PEEK_GROUP_FIELD_NUMBER: _builtins.int
     missing_offset: Global___MissingOffset.ValueType
     """For a group that Kafka knows: where a partition that exists already and has no
     committed offset begins. Unset: EARLIEST with `topics`, START with `partitions`.
@@ -255,6 +258,11 @@ class Open(_message.Message):
     """Exactly once: acks, their `produce`, retries and dead letters take effect in Kafka transactions,
     ten a second. It needs `group` and `topics`, manual acks, and no `read_uncommitted`.
     """
+    peek_group: _builtins.str
+    """Begin at this group's commits, and leave out what its progress maps list as settled. The
+    session joins nothing and commits nothing. `start_offsets` come first, and a partition with
+    neither begins at `start`, by default earliest. Refused with `group`, `broadcast`, `queue` and `last`.
+    """
     @_builtins.property
     def topics(self) -> _common_pb2.TopicFilter:
         """Exactly one of `topics` and `partitions`."""
@@ -274,8 +282,8 @@ class Open(_message.Message):
     @_builtins.property
     def start(self) -> _common_pb2.Position:
         """Starts a group that Kafka does not know, or a session without a group, on the
-        partitions that exist now. Unset: earliest with `group`, else latest. A
-        partition that appears later begins at its first record.
+        partitions that exist now. Unset: earliest with `group`, `end` or `stop_at_end`,
+        else latest. A partition that appears later begins at its first record.
         """
 
     @_builtins.property
@@ -332,10 +340,11 @@ class Open(_message.Message):
         last: _builtins.int = ...,
         decode: _builtins.bool = ...,
         transactional: _builtins.bool = ...,
+        peek_group: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "membership", b"membership", "queue", b"queue", "retry", b"retry", "start", b"start", "topics", b"topics", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "partitions", b"partitions", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_membership: _TypeAlias = _typing.Literal["group", "broadcast", "queue"]  # noqa: Y015
     _WhichOneofArgType_membership: _TypeAlias = _typing.Literal["membership", b"membership"]  # noqa: Y015
@@ -356,7 +365,9 @@ class RecordFilter(_message.Message):
     FIELDS_FIELD_NUMBER: _builtins.int
     PASS_TOMBSTONES_FIELD_NUMBER: _builtins.int
     pass_tombstones: _builtins.bool
-    """A null value has no fields. With this it meets `fields`, so that a cache hears of deletions."""
+    """A null value has no fields. With this it meets `fields`, so that a cache hears of deletions.
+    In a broadcast it always does.
+    """
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its key is one of `keys` or `key_bytes`, or begins with one of `key_prefixes`. With `decode`,
@@ -629,11 +640,14 @@ class RetryPolicy(_message.Message):
     record is in flight.
     """
     dead_letter_topic: _builtins.str
+    """The instance creates it if it is missing, and the caller has the right `create` on it."""
     retry_topic: _builtins.str
     """Nacked records wait in this topic, where they hold neither the window nor the commit.
     With `one_per_key`, those that have a key still wait in place. It needs `group` and
-    `topics`, and belongs to that group alone. It must exist, not be compacted, keep records
-    for twice the longest backoff, and have a partition for each different backoff.
+    `topics`. It belongs to the group: from then on every session of the group reads it, even
+    one that names another or none. The instance creates it like `dead_letter_topic`. It must
+    not be compacted, and needs a partition for each different backoff. Records wait in place
+    while it could delete them sooner than their source would.
     """
     @_builtins.property
     def backoff(self) -> _containers.RepeatedCompositeFieldContainer[_duration_pb2.Duration]:
@@ -821,6 +835,7 @@ Global___Commit: _TypeAlias = Commit  # noqa: Y015
 class Resubscribe(_message.Message):
     """Replaces the subscription. Partitions in both keep their offsets. With `group`, a
     switch between `topics` and `partitions` is refused. The Reply means accepted.
+    While it waits for Kafka, later acks and other answers go ahead of it.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1043,10 +1058,10 @@ class Opened(_message.Message):
     """Set with `group` and `topics`."""
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What this instance honours, since an older one ignores fields that it does not know:
+        """What this instance honours:
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-        `produce` and `release`.
+        `produce`, `release` and `peek_group`.
         """
 
     def __init__(
@@ -1194,7 +1209,7 @@ class ConsumedRecord(_message.Message):
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Header]: ...
     @_builtins.property
     def origin(self) -> _common_pb2.PartitionOffset:
-        """Set for a record from the retry topic: where it was first read. Its key, value,
+        """Set for a record from a retry topic: where it was first read. Its key, value,
         headers and time are as they were there.
         """
 
@@ -1461,7 +1476,7 @@ Global___Notice: _TypeAlias = Notice  # noqa: Y015
 class CaughtUp(_message.Message):
     """Sent once, and again after CatchUp, when the group is stable and each partition owned is
     delivered up to the readable end that it had when assigned. With nothing matched, at once.
-    It does not wait for the retry topic.
+    It does not wait for retry topics.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

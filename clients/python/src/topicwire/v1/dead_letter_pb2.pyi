@@ -236,7 +236,7 @@ class ReplayDeadLettersRequest(_message.Message):
     records_per_second: _builtins.int
     """Unset: 500."""
     retry_topic: _builtins.str
-    """Needed only if the group's commits show more than one retry topic."""
+    """Which of the group's retry topics to write to. Unset: the instance chooses."""
     dry_run: _builtins.bool
     @_builtins.property
     def filter(self) -> Global___DeadLetterFilter: ...

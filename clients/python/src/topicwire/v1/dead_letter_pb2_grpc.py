@@ -58,8 +58,8 @@ class DeadLetterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReplayDeadLetters(self, request, context):
-        """Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-        time: the next call goes on where it stopped.
+        """Sends dead letters back to their group alone, through its retry topic, which the instance
+        creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,8 +35,8 @@ class DeadLetterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> DeadLetterServiceAsyncStub: ...
     ListDeadLetters: _grpc.UnaryStreamMultiCallable[_dead_letter_pb2.ListDeadLettersRequest, _dead_letter_pb2.ListDeadLettersResponse]
     ReplayDeadLetters: _grpc.UnaryStreamMultiCallable[_dead_letter_pb2.ReplayDeadLettersRequest, _dead_letter_pb2.ReplayDeadLettersResponse]
-    """Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-    time: the next call goes on where it stopped.
+    """Sends dead letters back to their group alone, through its retry topic, which the instance
+    creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
     """
 
 @_typing.type_check_only
@@ -46,8 +46,8 @@ class DeadLetterServiceAsyncStub(DeadLetterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListDeadLetters: _aio.UnaryStreamMultiCallable[_dead_letter_pb2.ListDeadLettersRequest, _dead_letter_pb2.ListDeadLettersResponse]  # type: ignore[assignment]
     ReplayDeadLetters: _aio.UnaryStreamMultiCallable[_dead_letter_pb2.ReplayDeadLettersRequest, _dead_letter_pb2.ReplayDeadLettersResponse]  # type: ignore[assignment]
-    """Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-    time: the next call goes on where it stopped.
+    """Sends dead letters back to their group alone, through its retry topic, which the instance
+    creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
     """
 
 class DeadLetterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -66,8 +66,8 @@ class DeadLetterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dead_letter_pb2.ReplayDeadLettersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_dead_letter_pb2.ReplayDeadLettersResponse], _abc.AsyncIterator[_dead_letter_pb2.ReplayDeadLettersResponse]]:
-        """Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-        time: the next call goes on where it stopped.
+        """Sends dead letters back to their group alone, through its retry topic, which the instance
+        creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
         """
 
 def add_DeadLetterServiceServicer_to_server(servicer: DeadLetterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -205,6 +205,90 @@ class DescribeTopicResponse(_message.Message):
 Global___DescribeTopicResponse: _TypeAlias = DescribeTopicResponse  # noqa: Y015
 
 @_typing.final
+class CreateTopicRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    PARTITION_COUNT_FIELD_NUMBER: _builtins.int
+    REPLICATION_FACTOR_FIELD_NUMBER: _builtins.int
+    CONFIGS_FIELD_NUMBER: _builtins.int
+    IF_NOT_EXISTS_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    """Names that begin with `__` are refused, since Kafka and topicwire keep them for themselves."""
+    partition_count: _builtins.int
+    """Unset: the broker's default."""
+    replication_factor: _builtins.int
+    """Unset: the broker's default."""
+    if_not_exists: _builtins.bool
+    """Without it, a topic that exists is ALREADY_EXISTS. With it, that topic is returned as it is."""
+    @_builtins.property
+    def configs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopicConfig]:
+        """Kafka's settings for the topic, such as `retention.ms`."""
+
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        partition_count: _builtins.int = ...,
+        replication_factor: _builtins.int = ...,
+        configs: _abc.Iterable[Global___TopicConfig] | None = ...,
+        if_not_exists: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["configs", b"configs", "if_not_exists", b"if_not_exists", "partition_count", b"partition_count", "replication_factor", b"replication_factor", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateTopicRequest: _TypeAlias = CreateTopicRequest  # noqa: Y015
+
+@_typing.final
+class TopicConfig(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    value: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TopicConfig: _TypeAlias = TopicConfig  # noqa: Y015
+
+@_typing.final
+class CreateTopicResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    created: _builtins.bool
+    """False if the topic was there before."""
+    @_builtins.property
+    def topic(self) -> Global___Topic: ...
+    def __init__(
+        self,
+        *,
+        topic: Global___Topic | None = ...,
+        created: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["topic", b"topic"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateTopicResponse: _TypeAlias = CreateTopicResponse  # noqa: Y015
+
+@_typing.final
 class WatchTopicsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -44,6 +44,11 @@ class TopicServiceStub(object):
                 request_serializer=topicwire_dot_v1_dot_topic__pb2.DescribeTopicRequest.SerializeToString,
                 response_deserializer=topicwire_dot_v1_dot_topic__pb2.DescribeTopicResponse.FromString,
                 _registered_method=True)
+        self.CreateTopic = channel.unary_unary(
+                '/topicwire.v1.TopicService/CreateTopic',
+                request_serializer=topicwire_dot_v1_dot_topic__pb2.CreateTopicRequest.SerializeToString,
+                response_deserializer=topicwire_dot_v1_dot_topic__pb2.CreateTopicResponse.FromString,
+                _registered_method=True)
         self.WatchTopics = channel.unary_stream(
                 '/topicwire.v1.TopicService/WatchTopics',
                 request_serializer=topicwire_dot_v1_dot_topic__pb2.WatchTopicsRequest.SerializeToString,
@@ -62,6 +67,14 @@ class TopicServiceServicer(object):
 
     def DescribeTopic(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateTopic(self, request, context):
+        """Needs the right `create`. Once it returns, the topic can be read and written through this
+        instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -87,6 +100,11 @@ def add_TopicServiceServicer_to_server(servicer, server):
                     servicer.DescribeTopic,
                     request_deserializer=topicwire_dot_v1_dot_topic__pb2.DescribeTopicRequest.FromString,
                     response_serializer=topicwire_dot_v1_dot_topic__pb2.DescribeTopicResponse.SerializeToString,
+            ),
+            'CreateTopic': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateTopic,
+                    request_deserializer=topicwire_dot_v1_dot_topic__pb2.CreateTopicRequest.FromString,
+                    response_serializer=topicwire_dot_v1_dot_topic__pb2.CreateTopicResponse.SerializeToString,
             ),
             'WatchTopics': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchTopics,
@@ -148,6 +166,33 @@ class TopicService(object):
             '/topicwire.v1.TopicService/DescribeTopic',
             topicwire_dot_v1_dot_topic__pb2.DescribeTopicRequest.SerializeToString,
             topicwire_dot_v1_dot_topic__pb2.DescribeTopicResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateTopic(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/topicwire.v1.TopicService/CreateTopic',
+            topicwire_dot_v1_dot_topic__pb2.CreateTopicRequest.SerializeToString,
+            topicwire_dot_v1_dot_topic__pb2.CreateTopicResponse.FromString,
             options,
             channel_credentials,
             insecure,

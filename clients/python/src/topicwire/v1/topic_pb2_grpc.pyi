@@ -33,6 +33,10 @@ class TopicServiceStub:
     def __new__(cls, channel: _aio.Channel) -> TopicServiceAsyncStub: ...
     ListTopics: _grpc.UnaryUnaryMultiCallable[_topic_pb2.ListTopicsRequest, _topic_pb2.ListTopicsResponse]
     DescribeTopic: _grpc.UnaryUnaryMultiCallable[_topic_pb2.DescribeTopicRequest, _topic_pb2.DescribeTopicResponse]
+    CreateTopic: _grpc.UnaryUnaryMultiCallable[_topic_pb2.CreateTopicRequest, _topic_pb2.CreateTopicResponse]
+    """Needs the right `create`. Once it returns, the topic can be read and written through this
+    instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+    """
     WatchTopics: _grpc.UnaryStreamMultiCallable[_topic_pb2.WatchTopicsRequest, _topic_pb2.WatchTopicsResponse]
     """Every matching topic as `existing`, then `synced`, then changes. A failed look
     at the cluster is never reported as a deletion. A name that is reused is
@@ -44,6 +48,10 @@ class TopicServiceAsyncStub(TopicServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListTopics: _aio.UnaryUnaryMultiCallable[_topic_pb2.ListTopicsRequest, _topic_pb2.ListTopicsResponse]  # type: ignore[assignment]
     DescribeTopic: _aio.UnaryUnaryMultiCallable[_topic_pb2.DescribeTopicRequest, _topic_pb2.DescribeTopicResponse]  # type: ignore[assignment]
+    CreateTopic: _aio.UnaryUnaryMultiCallable[_topic_pb2.CreateTopicRequest, _topic_pb2.CreateTopicResponse]  # type: ignore[assignment]
+    """Needs the right `create`. Once it returns, the topic can be read and written through this
+    instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+    """
     WatchTopics: _aio.UnaryStreamMultiCallable[_topic_pb2.WatchTopicsRequest, _topic_pb2.WatchTopicsResponse]  # type: ignore[assignment]
     """Every matching topic as `existing`, then `synced`, then changes. A failed look
     at the cluster is never reported as a deletion. A name that is reused is
@@ -64,6 +72,16 @@ class TopicServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _topic_pb2.DescribeTopicRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_topic_pb2.DescribeTopicResponse, _abc.Awaitable[_topic_pb2.DescribeTopicResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def CreateTopic(
+        self,
+        request: _topic_pb2.CreateTopicRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_topic_pb2.CreateTopicResponse, _abc.Awaitable[_topic_pb2.CreateTopicResponse]]:
+        """Needs the right `create`. Once it returns, the topic can be read and written through this
+        instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+        """
 
     @_abc_1.abstractmethod
     def WatchTopics(

@@ -262,7 +262,7 @@ export type ReplayDeadLettersRequest = Message<"topicwire.v1.ReplayDeadLettersRe
   recordsPerSecond: number;
 
   /**
-   * Needed only if the group's commits show more than one retry topic.
+   * Which of the group's retry topics to write to. Unset: the instance chooses.
    *
    * @generated from field: string retry_topic = 3;
    */
@@ -381,8 +381,8 @@ export const DeadLetterService: GenService<{
     output: typeof ListDeadLettersResponseSchema;
   },
   /**
-   * Sends dead letters back to their group alone, through its retry topic. Cancel it at any
-   * time: the next call goes on where it stopped.
+   * Sends dead letters back to their group alone, through its retry topic, which the instance
+   * creates if the group has none. Cancel it at any time: the next call goes on where it stopped.
    *
    * @generated from rpc topicwire.v1.DeadLetterService.ReplayDeadLetters
    */

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file topicwire/v1/topic.proto.
  */
 export const file_topicwire_v1_topic: GenFile = /*@__PURE__*/
-  fileDesc("Chh0b3BpY3dpcmUvdjEvdG9waWMucHJvdG8SDHRvcGljd2lyZS52MSJoCgVUb3BpYxIMCgRuYW1lGAEgASgJEgoKAmlkGAIgASgJEhcKD3BhcnRpdGlvbl9jb3VudBgDIAEoBRIaChJyZXBsaWNhdGlvbl9mYWN0b3IYBCABKAUSEAoIaW50ZXJuYWwYBSABKAgiZQoRTGlzdFRvcGljc1JlcXVlc3QSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIlIKEkxpc3RUb3BpY3NSZXNwb25zZRIjCgZ0b3BpY3MYASADKAsyEy50b3BpY3dpcmUudjEuVG9waWMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiUKFERlc2NyaWJlVG9waWNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJIpoDChVEZXNjcmliZVRvcGljUmVzcG9uc2USIgoFdG9waWMYASABKAsyEy50b3BpY3dpcmUudjEuVG9waWMSQQoKcGFydGl0aW9ucxgCIAMoCzItLnRvcGljd2lyZS52MS5EZXNjcmliZVRvcGljUmVzcG9uc2UuUGFydGl0aW9uGpkCCglQYXJ0aXRpb24SFgoJcGFydGl0aW9uGAEgASgFSACIAQESEwoGbGVhZGVyGAIgASgFSAGIAQESEAoIcmVwbGljYXMYAyADKAUSGAoQaW5fc3luY19yZXBsaWNhcxgEIAMoBRIdChBsb2dfc3RhcnRfb2Zmc2V0GAUgASgDSAKIAQESHwoSbGFzdF9zdGFibGVfb2Zmc2V0GAYgASgDSAOIAQESGwoObG9nX2VuZF9vZmZzZXQYByABKANIBIgBAUIMCgpfcGFydGl0aW9uQgkKB19sZWFkZXJCEwoRX2xvZ19zdGFydF9vZmZzZXRCFQoTX2xhc3Rfc3RhYmxlX29mZnNldEIRCg9fbG9nX2VuZF9vZmZzZXQiPwoSV2F0Y2hUb3BpY3NSZXF1ZXN0EikKBnRvcGljcxgBIAEoCzIZLnRvcGljd2lyZS52MS5Ub3BpY0ZpbHRlciLbAgoTV2F0Y2hUb3BpY3NSZXNwb25zZRInCghleGlzdGluZxgBIAEoCzITLnRvcGljd2lyZS52MS5Ub3BpY0gAEjoKBnN5bmNlZBgCIAEoCzIoLnRvcGljd2lyZS52MS5XYXRjaFRvcGljc1Jlc3BvbnNlLlN5bmNlZEgAEiYKB2NyZWF0ZWQYAyABKAsyEy50b3BpY3dpcmUudjEuVG9waWNIABImCgdjaGFuZ2VkGAQgASgLMhMudG9waWN3aXJlLnYxLlRvcGljSAASJgoHZGVsZXRlZBgFIAEoCzITLnRvcGljd2lyZS52MS5Ub3BpY0gAEiYKBXN0YWxlGAYgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW1IABIsCgloZWFydGJlYXQYByABKAsyFy50b3BpY3dpcmUudjEuSGVhcnRiZWF0SAAaCAoGU3luY2VkQgcKBWV2ZW50Mo8CCgxUb3BpY1NlcnZpY2USTwoKTGlzdFRvcGljcxIfLnRvcGljd2lyZS52MS5MaXN0VG9waWNzUmVxdWVzdBogLnRvcGljd2lyZS52MS5MaXN0VG9waWNzUmVzcG9uc2USWAoNRGVzY3JpYmVUb3BpYxIiLnRvcGljd2lyZS52MS5EZXNjcmliZVRvcGljUmVxdWVzdBojLnRvcGljd2lyZS52MS5EZXNjcmliZVRvcGljUmVzcG9uc2USVAoLV2F0Y2hUb3BpY3MSIC50b3BpY3dpcmUudjEuV2F0Y2hUb3BpY3NSZXF1ZXN0GiEudG9waWN3aXJlLnYxLldhdGNoVG9waWNzUmVzcG9uc2UwAUI5Cg9pby50b3BpY3dpcmUudjFCClRvcGljUHJvdG9QAVoYdG9waWN3aXJlL3YxO3RvcGljd2lyZXYxYgZwcm90bzM", [file_topicwire_v1_common]);
+  fileDesc("Chh0b3BpY3dpcmUvdjEvdG9waWMucHJvdG8SDHRvcGljd2lyZS52MSJoCgVUb3BpYxIMCgRuYW1lGAEgASgJEgoKAmlkGAIgASgJEhcKD3BhcnRpdGlvbl9jb3VudBgDIAEoBRIaChJyZXBsaWNhdGlvbl9mYWN0b3IYBCABKAUSEAoIaW50ZXJuYWwYBSABKAgiZQoRTGlzdFRvcGljc1JlcXVlc3QSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIlIKEkxpc3RUb3BpY3NSZXNwb25zZRIjCgZ0b3BpY3MYASADKAsyEy50b3BpY3dpcmUudjEuVG9waWMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiUKFERlc2NyaWJlVG9waWNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJIpoDChVEZXNjcmliZVRvcGljUmVzcG9uc2USIgoFdG9waWMYASABKAsyEy50b3BpY3dpcmUudjEuVG9waWMSQQoKcGFydGl0aW9ucxgCIAMoCzItLnRvcGljd2lyZS52MS5EZXNjcmliZVRvcGljUmVzcG9uc2UuUGFydGl0aW9uGpkCCglQYXJ0aXRpb24SFgoJcGFydGl0aW9uGAEgASgFSACIAQESEwoGbGVhZGVyGAIgASgFSAGIAQESEAoIcmVwbGljYXMYAyADKAUSGAoQaW5fc3luY19yZXBsaWNhcxgEIAMoBRIdChBsb2dfc3RhcnRfb2Zmc2V0GAUgASgDSAKIAQESHwoSbGFzdF9zdGFibGVfb2Zmc2V0GAYgASgDSAOIAQESGwoObG9nX2VuZF9vZmZzZXQYByABKANIBIgBAUIMCgpfcGFydGl0aW9uQgkKB19sZWFkZXJCEwoRX2xvZ19zdGFydF9vZmZzZXRCFQoTX2xhc3Rfc3RhYmxlX29mZnNldEIRCg9fbG9nX2VuZF9vZmZzZXQimwEKEkNyZWF0ZVRvcGljUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIXCg9wYXJ0aXRpb25fY291bnQYAiABKA0SGgoScmVwbGljYXRpb25fZmFjdG9yGAMgASgNEioKB2NvbmZpZ3MYBCADKAsyGS50b3BpY3dpcmUudjEuVG9waWNDb25maWcSFQoNaWZfbm90X2V4aXN0cxgFIAEoCCIqCgtUb3BpY0NvbmZpZxIMCgRuYW1lGAEgASgJEg0KBXZhbHVlGAIgASgJIkoKE0NyZWF0ZVRvcGljUmVzcG9uc2USIgoFdG9waWMYASABKAsyEy50b3BpY3dpcmUudjEuVG9waWMSDwoHY3JlYXRlZBgCIAEoCCI/ChJXYXRjaFRvcGljc1JlcXVlc3QSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyItsCChNXYXRjaFRvcGljc1Jlc3BvbnNlEicKCGV4aXN0aW5nGAEgASgLMhMudG9waWN3aXJlLnYxLlRvcGljSAASOgoGc3luY2VkGAIgASgLMigudG9waWN3aXJlLnYxLldhdGNoVG9waWNzUmVzcG9uc2UuU3luY2VkSAASJgoHY3JlYXRlZBgDIAEoCzITLnRvcGljd2lyZS52MS5Ub3BpY0gAEiYKB2NoYW5nZWQYBCABKAsyEy50b3BpY3dpcmUudjEuVG9waWNIABImCgdkZWxldGVkGAUgASgLMhMudG9waWN3aXJlLnYxLlRvcGljSAASJgoFc3RhbGUYBiABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbUgAEiwKCWhlYXJ0YmVhdBgHIAEoCzIXLnRvcGljd2lyZS52MS5IZWFydGJlYXRIABoICgZTeW5jZWRCBwoFZXZlbnQy4wIKDFRvcGljU2VydmljZRJPCgpMaXN0VG9waWNzEh8udG9waWN3aXJlLnYxLkxpc3RUb3BpY3NSZXF1ZXN0GiAudG9waWN3aXJlLnYxLkxpc3RUb3BpY3NSZXNwb25zZRJYCg1EZXNjcmliZVRvcGljEiIudG9waWN3aXJlLnYxLkRlc2NyaWJlVG9waWNSZXF1ZXN0GiMudG9waWN3aXJlLnYxLkRlc2NyaWJlVG9waWNSZXNwb25zZRJSCgtDcmVhdGVUb3BpYxIgLnRvcGljd2lyZS52MS5DcmVhdGVUb3BpY1JlcXVlc3QaIS50b3BpY3dpcmUudjEuQ3JlYXRlVG9waWNSZXNwb25zZRJUCgtXYXRjaFRvcGljcxIgLnRvcGljd2lyZS52MS5XYXRjaFRvcGljc1JlcXVlc3QaIS50b3BpY3dpcmUudjEuV2F0Y2hUb3BpY3NSZXNwb25zZTABQjkKD2lvLnRvcGljd2lyZS52MUIKVG9waWNQcm90b1ABWhh0b3BpY3dpcmUvdjE7dG9waWN3aXJldjFiBnByb3RvMw", [file_topicwire_v1_common]);
 
 /**
  * @generated from message topicwire.v1.Topic
@@ -195,6 +195,99 @@ export const DescribeTopicResponse_PartitionSchema: GenMessage<DescribeTopicResp
   messageDesc(file_topicwire_v1_topic, 4, 0);
 
 /**
+ * @generated from message topicwire.v1.CreateTopicRequest
+ */
+export type CreateTopicRequest = Message<"topicwire.v1.CreateTopicRequest"> & {
+  /**
+   * Names that begin with `__` are refused, since Kafka and topicwire keep them for themselves.
+   *
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * Unset: the broker's default.
+   *
+   * @generated from field: uint32 partition_count = 2;
+   */
+  partitionCount: number;
+
+  /**
+   * Unset: the broker's default.
+   *
+   * @generated from field: uint32 replication_factor = 3;
+   */
+  replicationFactor: number;
+
+  /**
+   * Kafka's settings for the topic, such as `retention.ms`.
+   *
+   * @generated from field: repeated topicwire.v1.TopicConfig configs = 4;
+   */
+  configs: TopicConfig[];
+
+  /**
+   * Without it, a topic that exists is ALREADY_EXISTS. With it, that topic is returned as it is.
+   *
+   * @generated from field: bool if_not_exists = 5;
+   */
+  ifNotExists: boolean;
+};
+
+/**
+ * Describes the message topicwire.v1.CreateTopicRequest.
+ * Use `create(CreateTopicRequestSchema)` to create a new message.
+ */
+export const CreateTopicRequestSchema: GenMessage<CreateTopicRequest> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_topic, 5);
+
+/**
+ * @generated from message topicwire.v1.TopicConfig
+ */
+export type TopicConfig = Message<"topicwire.v1.TopicConfig"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * @generated from field: string value = 2;
+   */
+  value: string;
+};
+
+/**
+ * Describes the message topicwire.v1.TopicConfig.
+ * Use `create(TopicConfigSchema)` to create a new message.
+ */
+export const TopicConfigSchema: GenMessage<TopicConfig> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_topic, 6);
+
+/**
+ * @generated from message topicwire.v1.CreateTopicResponse
+ */
+export type CreateTopicResponse = Message<"topicwire.v1.CreateTopicResponse"> & {
+  /**
+   * @generated from field: topicwire.v1.Topic topic = 1;
+   */
+  topic?: Topic | undefined;
+
+  /**
+   * False if the topic was there before.
+   *
+   * @generated from field: bool created = 2;
+   */
+  created: boolean;
+};
+
+/**
+ * Describes the message topicwire.v1.CreateTopicResponse.
+ * Use `create(CreateTopicResponseSchema)` to create a new message.
+ */
+export const CreateTopicResponseSchema: GenMessage<CreateTopicResponse> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_topic, 7);
+
+/**
  * @generated from message topicwire.v1.WatchTopicsRequest
  */
 export type WatchTopicsRequest = Message<"topicwire.v1.WatchTopicsRequest"> & {
@@ -211,7 +304,7 @@ export type WatchTopicsRequest = Message<"topicwire.v1.WatchTopicsRequest"> & {
  * Use `create(WatchTopicsRequestSchema)` to create a new message.
  */
 export const WatchTopicsRequestSchema: GenMessage<WatchTopicsRequest> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_topic, 5);
+  messageDesc(file_topicwire_v1_topic, 8);
 
 /**
  * @generated from message topicwire.v1.WatchTopicsResponse
@@ -274,7 +367,7 @@ export type WatchTopicsResponse = Message<"topicwire.v1.WatchTopicsResponse"> & 
  * Use `create(WatchTopicsResponseSchema)` to create a new message.
  */
 export const WatchTopicsResponseSchema: GenMessage<WatchTopicsResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_topic, 6);
+  messageDesc(file_topicwire_v1_topic, 9);
 
 /**
  * @generated from message topicwire.v1.WatchTopicsResponse.Synced
@@ -287,7 +380,7 @@ export type WatchTopicsResponse_Synced = Message<"topicwire.v1.WatchTopicsRespon
  * Use `create(WatchTopicsResponse_SyncedSchema)` to create a new message.
  */
 export const WatchTopicsResponse_SyncedSchema: GenMessage<WatchTopicsResponse_Synced> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_topic, 6, 0);
+  messageDesc(file_topicwire_v1_topic, 9, 0);
 
 /**
  * @generated from service topicwire.v1.TopicService
@@ -308,6 +401,17 @@ export const TopicService: GenService<{
     methodKind: "unary";
     input: typeof DescribeTopicRequestSchema;
     output: typeof DescribeTopicResponseSchema;
+  },
+  /**
+   * Needs the right `create`. Once it returns, the topic can be read and written through this
+   * instance. After UNAVAILABLE the topic may exist, so call again with `if_not_exists`.
+   *
+   * @generated from rpc topicwire.v1.TopicService.CreateTopic
+   */
+  createTopic: {
+    methodKind: "unary";
+    input: typeof CreateTopicRequestSchema;
+    output: typeof CreateTopicResponseSchema;
   },
   /**
    * Every matching topic as `existing`, then `synced`, then changes. A failed look
