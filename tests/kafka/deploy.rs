@@ -174,7 +174,7 @@ async fn chart(values: &str) -> Result<Vec<Yaml>, String> {
 
 fn of_kind<'a>(objects: &'a [Yaml], kind: &str) -> &'a Yaml {
     let is_it = |object: &&Yaml| object["kind"].as_str() == Some(kind);
-    objects.iter().rfind(is_it).expect(kind)
+    objects.iter().rfind(is_it).unwrap()
 }
 
 fn container(objects: &[Yaml]) -> &Yaml {

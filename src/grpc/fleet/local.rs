@@ -160,20 +160,6 @@ impl PeerApi {
         let session = session.restricted(&topics, &caller.acl_filter(Consume, Topic));
         events::session(session, self.sessions.instance())
     }
-
-    async fn record_for_peer(
-        &self,
-        request: Request<peer::RecordRequest>,
-        skips: bool,
-    ) -> RpcResult<peer::RecordResponse> {
-        let caller = caller(&request)?;
-        let mut response = self.record(&caller, request.get_ref(), skips).await?;
-        // Without a secret, nothing proves that the call is from an instance.
-        if caller.config().peer_secrets.is_none() {
-            response.withheld_reason.clear();
-        }
-        Ok(Response::new(response))
-    }
 }
 
 #[tonic::async_trait]
@@ -191,14 +177,20 @@ impl PeerService for PeerApi {
         &self,
         request: Request<peer::RecordRequest>,
     ) -> RpcResult<peer::RecordResponse> {
-        self.record_for_peer(request, false).await
+        Ok(Response::new(
+            self.record(&caller(&request)?, request.get_ref(), false)
+                .await?,
+        ))
     }
 
     async fn skip_record(
         &self,
         request: Request<peer::RecordRequest>,
     ) -> RpcResult<peer::RecordResponse> {
-        self.record_for_peer(request, true).await
+        Ok(Response::new(
+            self.record(&caller(&request)?, request.get_ref(), true)
+                .await?,
+        ))
     }
 
     async fn set_pause(

@@ -124,4 +124,12 @@ async fn the_manual_lists_the_algorithms_that_work_and_a_refusal_names_any_other
     let manual = std::fs::read_to_string(repository().join("docs/access.md")).unwrap();
     let list = format!("these algorithms:\n{}.", accepted.join(", "));
     assert!(manual.contains(&list), "the manual lacks: {list}");
+
+    // An issuer whose every token would be refused is a mistake in the settings.
+    let only_p521 = json!({"keys": [keys[3].0.jwk]});
+    files.write("jwks.json", only_p521.to_string());
+    server
+        .process
+        .prints("it has no RSA, P-256, P-384 or Ed25519 key")
+        .await;
 }
