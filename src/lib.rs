@@ -65,4 +65,4 @@ pub mod api {
 
 #[cfg(feature = "server")]
 #[doc(hidden)]
-pub use cli::main;
+pub use {cli::main, memory::configure_allocator};

@@ -1,3 +1,4 @@
 fn main() -> std::process::ExitCode {
+    topicwire::configure_allocator();
     topicwire::main()
 }

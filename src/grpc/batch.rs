@@ -3,23 +3,22 @@
 //!
 //! Invariant: the bytes are those that prost gives for the same message.
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 use prost::{Message, encoding::encoded_len_varint};
-use tonic::{
-    Status,
-    codec::{Codec, EncodeBuf, Encoder},
-};
-use tonic_prost::ProstDecoder;
 
 use crate::{
     api::v1::{self, subscribe_response::Event},
-    model::{Decoding, HeaderRef, Origin, SchemaId, varint},
+    model::{Decoding, HeaderRef, Origin, Record, SchemaId, varint},
     session::{self, Delivery},
 };
 
-/// Shorter pieces are gathered first, since each write to tonic's buffer has a cost.
-const DIRECT_BYTES: usize = 256;
-const GATHERED_BYTES: usize = 4096;
+/// Shorter parts of a large record are copied.
+const SPLICED_BYTES: usize = 4096;
+/// gRPC's flag for compression, and the length.
+const FRAMING_BYTES: usize = 5;
+
+/// Parts of large records, each with the index in the buffer at which it belongs.
+pub type Splices = Vec<(usize, Bytes)>;
 
 #[derive(Clone, PartialEq)]
 pub enum Response {
@@ -34,54 +33,45 @@ pub struct Batch {
     pub as_text: bool,
 }
 
-pub struct SubscribeCodec;
-
-impl Codec for SubscribeCodec {
-    type Encode = Response;
-    type Decode = v1::SubscribeRequest;
-    type Encoder = Self;
-    type Decoder = ProstDecoder<v1::SubscribeRequest>;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self::Decoder {
-        ProstDecoder::default()
+impl Response {
+    /// Appends the message in gRPC's framing, apart from what it returns.
+    pub fn encode(self, buffer: &mut Vec<u8>) -> Splices {
+        match self {
+            Self::Batch(batch) => batch.encode(buffer),
+            Self::Other(event) => {
+                let message = v1::SubscribeResponse { event: Some(event) };
+                begin_message(buffer, message.encoded_len(), 0);
+                message.encode_raw(buffer);
+                Splices::new()
+            }
+        }
     }
 }
 
-impl Encoder for SubscribeCodec {
-    type Item = Response;
-    type Error = Status;
-
-    fn encode(&mut self, response: Response, buffer: &mut EncodeBuf) -> Result<(), Status> {
-        match response {
-            Response::Other(event) => {
-                v1::SubscribeResponse { event: Some(event) }.encode_raw(buffer)
-            }
-            Response::Batch(batch) => batch.encode(buffer, EncodeBuf::reserve),
-        }
-        Ok(())
-    }
+fn begin_message(buffer: &mut Vec<u8>, length: usize, spliced: usize) {
+    buffer.reserve(FRAMING_BYTES + length.saturating_sub(spliced));
+    buffer.put_u8(0);
+    buffer.put_u32(length as u32);
 }
 
 impl Batch {
-    fn encode<B: BufMut>(&self, buffer: &mut B, reserve: impl FnOnce(&mut B, usize)) {
+    fn encode(&self, buffer: &mut Vec<u8>) -> Splices {
         let length_of = |delivery| Length::of(|length| length.record(delivery, false));
         let lengths = Vec::from_iter(self.batch.deliveries.iter().map(length_of));
         let length = Length::of(|length| self.fields(length, &lengths));
-        reserve(
-            buffer,
-            Length::of(|prefix| prefix.prefix(4, length)) + length,
-        );
+        let records = self.batch.deliveries.iter().map(|sent| &sent.record);
+        let large = Vec::from_iter(records.filter(|record| record.is_large()));
+        let spliced = large.iter().map(|record| record.size()).sum();
+        let prefix = Length::of(|prefix| prefix.prefix(4, length));
+        begin_message(buffer, prefix + length, spliced);
         let mut writer = Writer {
-            gathered: Vec::with_capacity(length.min(2 * GATHERED_BYTES)),
             buffer,
+            large,
+            splices: Splices::new(),
         };
         writer.prefix(4, length);
         self.fields(&mut writer, &lengths);
-        writer.flush();
+        writer.splices
     }
 
     fn fields(&self, sink: &mut impl Sink, lengths: &[usize]) {
@@ -260,39 +250,31 @@ impl Sink for Length {
     }
 }
 
-struct Writer<'a, B> {
-    gathered: Vec<u8>,
-    buffer: &'a mut B,
+struct Writer<'a> {
+    buffer: &'a mut Vec<u8>,
+    large: Vec<&'a Record>,
+    splices: Splices,
 }
 
-impl<B: BufMut> Writer<'_, B> {
-    fn flush(&mut self) {
-        self.buffer.put_slice(&self.gathered);
-        self.gathered.clear();
-    }
-}
-
-impl<B: BufMut> Sink for Writer<'_, B> {
+impl Sink for Writer<'_> {
     #[inline]
     fn varint(&mut self, number: u64) {
-        varint::put_unsigned(&mut self.gathered, number);
+        varint::put_unsigned(self.buffer, number);
     }
 
     #[inline]
     fn raw(&mut self, bytes: &[u8]) {
-        if bytes.len() < DIRECT_BYTES {
-            self.gathered.extend_from_slice(bytes);
+        if bytes.len() >= SPLICED_BYTES
+            && let Some(part) = self.large.iter().find_map(|record| record.share(bytes))
+        {
+            self.splices.push((self.buffer.len(), part));
         } else {
-            self.flush();
-            self.buffer.put_slice(bytes);
+            self.buffer.extend_from_slice(bytes);
         }
     }
 
     #[inline]
     fn message(&mut self, field: u8, length: usize, content: impl FnOnce(&mut Self)) {
-        if self.gathered.len() > GATHERED_BYTES {
-            self.flush();
-        }
         self.prefix(field, length);
         content(self);
     }
@@ -300,7 +282,6 @@ impl<B: BufMut> Sink for Writer<'_, B> {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
     use fastrand::Rng;
 
     use super::*;
@@ -310,7 +291,7 @@ mod tests {
             header,
         },
         grpc::events::offset_with_topic_id,
-        model::{FetchPosition, Record, TopicId, TopicPartition},
+        model::{FetchPosition, TopicId, TopicPartition},
     };
 
     fn field(rng: &mut Rng) -> Option<Vec<u8>> {
@@ -371,6 +352,7 @@ mod tests {
 
     #[test]
     fn a_batch_has_prosts_bytes_and_no_record_passes_its_size() {
+        let mut splice_count = 0;
         for seed in 0..300 {
             let rng = &mut Rng::with_seed(seed);
             let leader_epoch = rng.bool().then(|| rng.i32(0..) >> rng.u8(..32));
@@ -431,7 +413,7 @@ mod tests {
             }
             .encode_to_vec();
             let mut ours = Vec::new();
-            Batch {
+            let splices = Batch {
                 batch: session::Batch {
                     partition,
                     deliveries,
@@ -439,8 +421,17 @@ mod tests {
                 },
                 as_text,
             }
-            .encode(&mut ours, |_, length| assert_eq!(length, expected.len()));
-            assert!(ours == expected, "seed {seed}");
+            .encode(&mut ours);
+            for (at, part) in splices.into_iter().rev() {
+                ours.splice(at..at, part);
+                splice_count += 1;
+            }
+            let length = (expected.len() as u32).to_be_bytes();
+            assert!(
+                ours == [&[0], &length[..], &expected].concat(),
+                "seed {seed}"
+            );
         }
+        assert!(splice_count > 0);
     }
 }

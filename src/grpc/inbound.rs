@@ -13,7 +13,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use flate2::read::{GzDecoder, ZlibDecoder};
 use futures_util::StreamExt;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::Status;
+use tonic::{Status, metadata::MetadataValue};
 
 use crate::{
     memory::{MemoryBudget, Reservation},
@@ -113,6 +113,17 @@ impl Inbound {
         Encoding::of(headers).is_some()
     }
 
+    /// For a request that fails [`Inbound::can_decode`].
+    pub fn unknown_encoding() -> Status {
+        let mut status =
+            Status::unimplemented("the request's grpc-encoding is not gzip or deflate");
+        let accepted = MetadataValue::from_static("gzip,deflate,identity");
+        status
+            .metadata_mut()
+            .insert("grpc-accept-encoding", accepted);
+        status
+    }
+
     pub fn new(
         headers: &HeaderMap,
         body: Body,
@@ -128,6 +139,10 @@ impl Inbound {
             limits,
             budget,
         }
+    }
+
+    pub fn budget(&self) -> &MemoryBudget {
+        &self.budget
     }
 
     /// `None` is the end of the stream. Not safe to cancel.

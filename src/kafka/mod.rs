@@ -9,7 +9,7 @@
 //! | [`member`], [`producer`] | Group membership and producing, through librdkafka |
 //! | [`share`] | Membership of a share group, and its fetches and acks |
 //! | [`transaction`] | One session's transactions |
-//! | [`ffi`] | All `unsafe` code. A handle is one librdkafka client, with its own threads |
+//! | [`ffi`] | The `unsafe` code. A handle is one librdkafka client, with its own threads |
 //! | [`settings`] | One configuration for all of these |
 //!
 //! Calls on a [`Member`] may block, and so may dropping one: keep them off the runtime's workers.

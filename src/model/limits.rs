@@ -41,6 +41,10 @@ pub const CLASSIC_DRAIN_TIMEOUT: Duration = Duration::from_secs(240);
 pub const COMMIT_METADATA_BYTES: usize = 4096;
 /// A longer reason is cut, since a stack trace should not cost a client its nack.
 pub const NACK_REASON_BYTES: usize = 2048;
+/// A record above this is large: sessions share one copy of it, which waits for room.
+pub const SMALL_RECORD_BYTES: usize = 64 * 1024;
+/// librdkafka writes at most 1,000,000,000 bytes, and a dead letter has more headers than its record.
+pub const RECORD_BYTES: usize = 990_000_000;
 pub const WAITING_COMMITS: usize = 10_000;
 pub const PRODUCE_RECORDS: usize = 100_000;
 pub const PRODUCE_REQUEST_BYTES: usize = 32 * MIB;

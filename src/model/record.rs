@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Decoded, FetchPosition, TopicName, varint};
+use super::{Decoded, FetchPosition, TopicName, limits::SMALL_RECORD_BYTES, varint};
 
 const RECORD_FRAMING: usize = 60;
 const HEADER_FRAMING: usize = 18;
@@ -31,6 +31,18 @@ pub struct Record {
     decoded: Option<Arc<Decoded>>,
 }
 
+/// A body, and what must live as long as it does.
+struct Guarded<G> {
+    body: Bytes,
+    _guard: G,
+}
+
+impl<G> AsRef<[u8]> for Guarded<G> {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
 #[inline(always)]
 fn field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match usize::try_from(varint::take(rest)?) {
@@ -44,18 +56,25 @@ fn header<'a>(rest: &mut &'a [u8]) -> Option<HeaderRef<'a>> {
     Some((field(rest)??, field(rest)?))
 }
 
+#[inline(always)]
+fn size_of_payload(key: Option<&[u8]>, value: Option<&[u8]>) -> usize {
+    RECORD_FRAMING + key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len)
+}
+
+#[inline(always)]
+fn size_of_header((key, value): HeaderRef) -> usize {
+    // A key that is not UTF-8 is sent twice, once with three bytes for each bad one.
+    let is_text = key.is_ascii() || str::from_utf8(key).is_ok();
+    let second_key = if is_text { 0 } else { 3 * key.len() + 6 };
+    HEADER_FRAMING + key.len() + value.map_or(0, <[u8]>::len) + second_key
+}
+
 /// Unset unless `rest` is exactly a record's body.
 #[inline]
 fn size_of_body(mut rest: &[u8]) -> Option<usize> {
-    let length = |field: Option<&[u8]>| field.map_or(0, <[u8]>::len);
-    let mut size = RECORD_FRAMING + length(field(&mut rest)?) + length(field(&mut rest)?);
+    let mut size = size_of_payload(field(&mut rest)?, field(&mut rest)?);
     for _ in 0..u64::try_from(varint::take(&mut rest)?).ok()? {
-        let (key, value) = header(&mut rest)?;
-        size += HEADER_FRAMING + key.len() + length(value);
-        // A key that is not UTF-8 is sent twice, once with three bytes for each bad one.
-        if !key.is_ascii() && str::from_utf8(key).is_err() {
-            size += 3 * key.len() + 6;
-        }
+        size += size_of_header(header(&mut rest)?);
     }
     rest.is_empty().then_some(size)
 }
@@ -154,8 +173,53 @@ impl Record {
         self
     }
 
+    /// Such a record has a buffer to itself, and is never copied.
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.body.len() > SMALL_RECORD_BYTES
+    }
+
+    /// `guard` is dropped with the last clone of the record, or of a part of it.
+    pub fn holding(self, guard: impl Send + 'static) -> Self {
+        let body = Bytes::from_owner(Guarded {
+            body: self.body,
+            _guard: guard,
+        });
+        Self { body, ..self }
+    }
+
+    /// Unset unless `part` lies within the record.
+    pub fn share(&self, part: &[u8]) -> Option<Bytes> {
+        let is_within = self.body.as_ptr_range().contains(&part.as_ptr());
+        is_within.then(|| self.body.slice_ref(part))
+    }
+
+    /// The record as it was before headers were added to its first `count`, without its decoding.
+    pub fn with_first_headers(&self, count: usize, timestamp_ms: Option<i64>) -> Self {
+        let (key, value, headers) = self.parts();
+        if !self.is_large() {
+            let headers = Vec::from_iter(headers.take(count));
+            return Self::new(self.position, timestamp_ms, key, value, &headers);
+        }
+        // The body keeps its old count of headers, which `parts` does not go by.
+        let mut rest = &self.body[..];
+        _ = (field(&mut rest), field(&mut rest), varint::take(&mut rest));
+        (0..count).for_each(|_| _ = header(&mut rest));
+        Self {
+            position: self.position,
+            timestamp_ms,
+            body: self.body.slice(..self.body.len() - rest.len()),
+            size: size_of_payload(key, value)
+                + headers.take(count).map(size_of_header).sum::<usize>(),
+            decoded: None,
+        }
+    }
+
     /// A copy that shares no buffer with other records.
     pub fn detached(&self) -> Self {
+        if self.is_large() {
+            return self.clone();
+        }
         Self {
             body: Bytes::copy_from_slice(&self.body),
             decoded: self.decoded.clone(),
@@ -221,5 +285,36 @@ impl Output {
     /// Roughly the memory that it takes.
     pub fn size(&self) -> usize {
         size_of::<Self>() + size_of_val(&self.record.headers[..]) + self.record.payload_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_loses_its_added_headers_and_a_large_one_is_not_copied_for_that() {
+        let headers: [HeaderRef; 3] = [
+            (b"own", None),
+            (b"\xff", Some(b"1")),
+            (b"added", Some(b"2")),
+        ];
+        for size in [10, 2 * SMALL_RECORD_BYTES] {
+            let value = vec![7; size];
+            let with = |time, headers| {
+                Record::new(FetchPosition::at(3), time, None, Some(&value), headers)
+            };
+            let stored = with(None, &headers);
+            for count in 0..3 {
+                let original = stored.with_first_headers(count, Some(5)).detached();
+                assert!(original.headers().eq(headers[..count].iter().copied()));
+                assert_eq!(original.size(), with(Some(5), &headers[..count]).size());
+                assert_eq!(
+                    (original.value(), original.timestamp_ms),
+                    (Some(&*value), Some(5))
+                );
+                assert_eq!(stored.share(original.value().unwrap()).is_some(), size > 10);
+            }
+        }
     }
 }

@@ -73,7 +73,7 @@ apis! {
     SaslHandshake: SaslHandshakeRequest => SaslHandshakeResponse, 1..=1;
     SaslAuthenticate: SaslAuthenticateRequest => SaslAuthenticateResponse, 0..=2;
     Metadata: MetadataRequest => MetadataResponse, 4..=12, throttle_time_ms;
-    ListOffsets: ListOffsetsRequest => ListOffsetsResponse, 2..=7, throttle_time_ms;
+    ListOffsets: ListOffsetsRequest => ListOffsetsResponse, 2..=8, throttle_time_ms;
     OffsetForLeaderEpoch: OffsetForLeaderEpochRequest => OffsetForLeaderEpochResponse, 2..=4, throttle_time_ms;
     FindCoordinator: FindCoordinatorRequest => FindCoordinatorResponse, 1..=4, throttle_time_ms;
     OffsetFetch: OffsetFetchRequest => OffsetFetchResponse, 3..=8, throttle_time_ms;

@@ -30,7 +30,7 @@ pub struct BatchHeader {
     pub(super) count: i32,
     max_timestamp: i64,
     attributes: i16,
-    crc: i32,
+    pub(super) crc: i32,
 }
 
 impl BatchHeader {
@@ -98,6 +98,11 @@ impl BatchHeader {
             offset: self.last_offset + 1,
             leader_epoch: self.leader_epoch,
         }
+    }
+
+    /// Whether it is a compressed message of format 0 or 1, whose header lacks its first offset.
+    pub fn is_wrapper(&self) -> bool {
+        self.magic < 2 && self.codec() != 0
     }
 
     pub(super) fn check_crc(&self, batch: &[u8]) -> Result<(), Malformed> {

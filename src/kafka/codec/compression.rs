@@ -7,14 +7,19 @@ use std::io::{self, Read};
 
 use bytes::{Buf, Bytes};
 
-use super::Malformed;
+use super::{BatchHeader, Malformed};
+use crate::model::limits::SMALL_RECORD_BYTES;
 
-const PIECE_BYTES: usize = 64 * 1024;
+/// So a large record never shares a piece.
+const PIECE_BYTES: usize = SMALL_RECORD_BYTES;
+const SNAPPY: i16 = 2;
 /// The header of snappy-java's framing: this, and two version numbers.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
 /// Snappy's longest copy gives 64 bytes for 3.
 const MAX_SNAPPY_RATIO: usize = 22;
+
+const CUT_OFF: &str = "the batch ends within a record";
 
 enum Source {
     Plain(Bytes),
@@ -36,7 +41,7 @@ impl Pieces {
             1 => Source::Compressed(Box::new(flate2::bufread::MultiGzDecoder::new(
                 body.reader(),
             ))),
-            2 => Source::Compressed(Box::new(Snappy::new(body))),
+            SNAPPY => Source::Compressed(Box::new(Snappy::new(body))),
             3 => {
                 let body = if magic == 0 {
                     with_lz4_checksum(&body)
@@ -75,13 +80,33 @@ impl Pieces {
     #[inline]
     pub fn take(&mut self, size: usize) -> Result<(&[u8], &Bytes), Malformed> {
         if self.peek(size)?.len() < size {
-            return Err("the batch ends within a record".into());
+            return Err(CUT_OFF.into());
         }
         self.consumed += size;
         Ok((
             &self.piece[self.consumed - size..self.consumed],
             &self.piece,
         ))
+    }
+
+    /// Consumes `size` bytes, a piece at a time.
+    pub fn skip(&mut self, mut size: usize) -> Result<(), Malformed> {
+        while size > 0 {
+            let step = self.peek(1)?.len().min(size);
+            if step == 0 {
+                return Err(CUT_OFF.into());
+            }
+            self.consumed += step;
+            size -= step;
+        }
+        Ok(())
+    }
+
+    /// Lets go of a piece that is used up.
+    pub fn release(&mut self) {
+        if self.consumed == self.piece.len() {
+            (self.piece, self.consumed) = (Bytes::new(), 0);
+        }
     }
 
     fn next_piece(&mut self, wanted: usize) -> io::Result<()> {
@@ -109,6 +134,23 @@ impl Pieces {
         self.consumed = 0;
         Ok(())
     }
+}
+
+/// The most that one of these batches decompresses at once. librdkafka writes a whole batch as one
+/// block of snappy.
+pub fn largest_block(mut batches: &[u8]) -> usize {
+    let mut largest = 0;
+    while let Ok(Some(header)) = BatchHeader::read(batches) {
+        let (batch, rest) = batches.split_at(header.size);
+        batches = rest;
+        if header.magic == 2 && header.codec() == SNAPPY {
+            let body = header.body(batch);
+            let claimed = snap::raw::decompress_len(body).ok();
+            let claimed = claimed.filter(|_| !body.starts_with(XERIAL_MAGIC));
+            largest = largest.max(claimed.unwrap_or(0).min(body.len() * MAX_SNAPPY_RATIO));
+        }
+    }
+    largest
 }
 
 fn undecodable(error: io::Error) -> Malformed {

@@ -15,6 +15,7 @@ use crate::model::{FetchPosition, TopicId, TopicName};
 const DIVERGING_EPOCH_TAG: i64 = 0;
 
 pub struct FetchResponse {
+    pub is_throttled: bool,
     pub error_code: i16,
     pub session_id: i32,
     pub topics: Vec<(TopicKey, Vec<FetchedPartition>)>,
@@ -27,6 +28,7 @@ pub enum TopicKey {
     Id(Option<TopicId>),
 }
 
+#[derive(Default)]
 pub struct FetchedPartition {
     pub index: i32,
     pub error_code: i16,
@@ -69,6 +71,7 @@ fn response(body: &Bytes, version: i16) -> Option<Decoded<FetchResponse>> {
     let mut wire = Wire::flexible(body, FetchRequest::is_flexible(version));
     let throttle_ms = wire.i32()?;
     let response = FetchResponse {
+        is_throttled: throttle_ms > 0,
         error_code: if version >= 7 { wire.i16()? } else { 0 },
         session_id: if version >= 7 { wire.i32()? } else { 0 },
         topics: wire.structs(|wire| {

@@ -19,12 +19,13 @@ mod tests;
 
 pub use api::{Api, Decoded, response_body};
 pub use batch::{BatchHeader, TRANSACTIONAL};
+pub use compression::largest_block;
 pub use fetch::{AbortedTransaction, FetchedPartition, TopicKey};
 pub use groups::{
     DescribeShareOffsets, DescribeStreamsGroups, DescribedGroup, SizeLimit, consumer_assignment,
 };
 pub use primitives::Wire;
-pub use records::{DecodeOptions, RecordDecoder};
+pub use records::{DecodeOptions, LargeRecord, ReadRecord, RecordDecoder};
 pub use share::{
     AckType, SessionEpoch, ShareAcknowledge, ShareAcks, ShareFetch, ShareKey, ShareResponse,
 };

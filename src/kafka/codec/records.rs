@@ -13,18 +13,43 @@ use super::{
     AbortedTransaction, BatchHeader, Malformed, Wire, batch::LOG_OVERHEAD, compression::Pieces,
     primitives::MAX_VARINT_BYTES,
 };
-use crate::model::{FetchPosition, Record, varint};
+use crate::model::{
+    FetchPosition, Record,
+    limits::{RECORD_BYTES, SMALL_RECORD_BYTES},
+    varint,
+};
 
 /// One call skips no more than this, so that it does not hold its thread for long.
 const MAX_SKIPPED_BYTES: usize = 4 << 20;
 /// A batch only claims its count.
 const MAX_RESERVED: usize = 4096;
+/// A record's length, attributes, timestamp and offset.
+const MAX_HEAD_BYTES: usize = 1 + 3 * varint::MAX_BYTES;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecodeOptions {
     pub checks_crcs: bool,
     /// A record that would take more memory is an error.
     pub max_record_bytes: usize,
+}
+
+/// A large record that has yet to be read. It tells the record from all others of its partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LargeRecord {
+    offset: i64,
+    leader_epoch: Option<i32>,
+    batch_crc: i32,
+    pub bytes: usize,
+}
+
+/// Reads a large record into memory.
+pub type ReadRecord<'a> = &'a mut dyn FnMut() -> Result<Record, Malformed>;
+
+enum Next {
+    Record(Record),
+    /// It is not consumed.
+    Large(LargeRecord),
+    End,
 }
 
 pub struct RecordDecoder {
@@ -81,8 +106,24 @@ impl RecordDecoder {
         budget: &mut usize,
         records: &mut Vec<Record>,
     ) -> Result<(), Malformed> {
+        self.decode_with(budget, records, &mut |_, read| read().map(Some))
+            .map(drop)
+    }
+
+    /// The same, with each large record from `get`, which may have it already. Returns the one at
+    /// which it stopped because `get` gave none.
+    pub fn decode_with(
+        &mut self,
+        budget: &mut usize,
+        records: &mut Vec<Record>,
+        get: &mut dyn FnMut(LargeRecord, ReadRecord) -> Result<Option<Record>, Malformed>,
+    ) -> Result<Option<LargeRecord>, Malformed> {
         let mut skipped = 0;
-        while *budget > 0 && skipped < MAX_SKIPPED_BYTES && !self.is_finished() {
+        // A batch that has given its last record is closed at once, since it keeps its response.
+        while (*budget > 0 || self.open.as_ref().is_some_and(OpenBatch::is_used_up))
+            && skipped < MAX_SKIPPED_BYTES
+            && !self.is_finished()
+        {
             let Some(batch) = &mut self.open else {
                 self.open_next()?;
                 continue;
@@ -94,25 +135,44 @@ impl RecordDecoder {
                         .min(MAX_RESERVED),
                 );
             }
-            match batch.next_record(self.options)? {
-                Some(record) if record.position.offset < self.position.offset => {
-                    skipped += record.size();
+            let record = match batch.next(self.options)? {
+                Next::Record(record) => record,
+                Next::Large(large) if large.offset < self.position.offset => {
+                    batch.skip(large)?;
+                    skipped += large.bytes;
+                    continue;
                 }
-                Some(record) if record.position.offset > batch.header.last_offset => {
-                    return Err("a record's offset is beyond its batch".into());
+                Next::Large(large) => {
+                    let mut is_read = false;
+                    let found = get(large, &mut || {
+                        is_read = true;
+                        batch.read_large(large, self.options)
+                    });
+                    let Some(record) = found? else {
+                        return Ok(Some(large));
+                    };
+                    if !is_read {
+                        batch.skip(large)?;
+                    }
+                    record
                 }
-                Some(record) => {
-                    self.position = record.next();
-                    *budget = budget.saturating_sub(record.size());
-                    records.push(record);
-                }
-                None => {
+                Next::End => {
                     self.position = batch.header.next();
                     self.open = None;
+                    continue;
                 }
+            };
+            if record.position.offset < self.position.offset {
+                skipped += record.size();
+            } else if record.position.offset > batch.header.last_offset {
+                return Err("a record's offset is beyond its batch".into());
+            } else {
+                self.position = record.next();
+                *budget = budget.saturating_sub(record.size());
+                records.push(record);
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn open_next(&mut self) -> Result<(), Malformed> {
@@ -173,8 +233,12 @@ impl OpenBatch {
         // The wrapper has the absolute offset of the last message, so that must be found first.
         let mut first_pass = open()?;
         let mut last_relative = 0;
-        while let Some(record) = first_pass.next_record(options)? {
-            last_relative = record.position.offset;
+        loop {
+            last_relative = match first_pass.next(options)? {
+                Next::Record(record) => record.position.offset,
+                Next::Large(large) => first_pass.skip(large).map(|()| large.offset)?,
+                Next::End => break,
+            };
         }
         let legacy_base_offset = super::known(header.last_offset - last_relative).ok_or(DAMAGED)?;
         Ok(Self {
@@ -183,34 +247,83 @@ impl OpenBatch {
         })
     }
 
+    fn is_used_up(&self) -> bool {
+        self.header.magic == 2 && self.records_left == 0
+    }
+
     #[inline]
-    fn next_record(&mut self, options: DecodeOptions) -> Result<Option<Record>, Malformed> {
+    fn next(&mut self, options: DecodeOptions) -> Result<Next, Malformed> {
         if self.header.magic < 2 {
-            return self.next_legacy_record(options);
+            return self.next_legacy(options);
         }
         let next = self.pieces.peek(MAX_VARINT_BYTES)?;
         match (self.records_left, next.is_empty()) {
-            (0, true) => return Ok(None),
+            (0, true) => return Ok(Next::End),
             (0, false) | (_, true) => return Err("the batch's count of records is wrong".into()),
-            _ => self.records_left -= 1,
+            _ => {}
         }
         let mut rest = next;
         let length = varint::take(&mut rest).ok_or(DAMAGED)?;
-        let prefix = next.len() - rest.len();
-        let (bytes, piece) = self.pieces.take(prefix + checked_size(length, options)?)?;
-        let record = record(&bytes[prefix..], piece, &self.header);
-        Ok(Some(record.ok_or(DAMAGED)?))
+        let size = next.len() - rest.len() + checked_size(length, options)?;
+        if size > SMALL_RECORD_BYTES {
+            let head = head(&mut self.pieces.peek(MAX_HEAD_BYTES)?, &self.header);
+            return Ok(self.large(head.ok_or(DAMAGED)?.0.offset, size));
+        }
+        self.read(size).map(Next::Record)
     }
 
-    fn next_legacy_record(&mut self, options: DecodeOptions) -> Result<Option<Record>, Malformed> {
+    fn next_legacy(&mut self, options: DecodeOptions) -> Result<Next, Malformed> {
         let mut wire = Wire::new(self.pieces.peek(LOG_OVERHEAD)?);
         if wire.rest().is_empty() {
-            return Ok(None);
+            return Ok(Next::End);
         }
-        let length = wire.i64().and(wire.i32()).ok_or(DAMAGED)?;
-        let (bytes, _) = self
-            .pieces
-            .take(LOG_OVERHEAD + checked_size(length.into(), options)?)?;
+        let (relative, length) = wire.i64().zip(wire.i32()).ok_or(DAMAGED)?;
+        let size = LOG_OVERHEAD + checked_size(length.into(), options)?;
+        if size > SMALL_RECORD_BYTES {
+            let offset = self.legacy_base_offset.checked_add(relative);
+            return Ok(self.large(offset.and_then(super::known).ok_or(DAMAGED)?, size));
+        }
+        self.read_legacy(size, options).map(Next::Record)
+    }
+
+    fn large(&self, offset: i64, bytes: usize) -> Next {
+        Next::Large(LargeRecord {
+            offset,
+            leader_epoch: self.header.leader_epoch,
+            batch_crc: self.header.crc,
+            bytes,
+        })
+    }
+
+    fn skip(&mut self, large: LargeRecord) -> Result<(), Malformed> {
+        self.records_left -= i32::from(self.header.magic == 2);
+        self.pieces.skip(large.bytes)
+    }
+
+    fn read_large(
+        &mut self,
+        large: LargeRecord,
+        options: DecodeOptions,
+    ) -> Result<Record, Malformed> {
+        let record = match self.header.magic {
+            2 => self.read(large.bytes),
+            _ => self.read_legacy(large.bytes, options),
+        };
+        self.pieces.release();
+        record
+    }
+
+    #[inline]
+    fn read(&mut self, size: usize) -> Result<Record, Malformed> {
+        self.records_left -= 1;
+        let (mut bytes, piece) = self.pieces.take(size)?;
+        let (position, timestamp) = head(&mut bytes, &self.header).ok_or(DAMAGED)?;
+        let timestamp_ms = self.header.timestamp(timestamp);
+        Ok(Record::from_body(position, timestamp_ms, piece.slice_ref(bytes)).ok_or(DAMAGED)?)
+    }
+
+    fn read_legacy(&mut self, size: usize, options: DecodeOptions) -> Result<Record, Malformed> {
+        let (bytes, _) = self.pieces.take(size)?;
         let message = BatchHeader::read(bytes)?;
         let message = message
             .filter(|message| message.magic < 2 && message.codec() == 0)
@@ -222,7 +335,7 @@ impl OpenBatch {
         let offset = self.legacy_base_offset.checked_add(message.base_offset);
         let position = FetchPosition::at(offset.ok_or(DAMAGED)?);
         let timestamp_ms = self.header.timestamp(message.base_timestamp);
-        Ok(Some(Record::new(position, timestamp_ms, key, value, &[])))
+        Ok(Record::new(position, timestamp_ms, key, value, &[]))
     }
 }
 
@@ -230,23 +343,26 @@ const DAMAGED: &str = "a record of the batch is damaged";
 
 fn checked_size(length: i64, options: DecodeOptions) -> Result<usize, Malformed> {
     let size = usize::try_from(length).map_err(|_| DAMAGED)?;
-    if size > options.max_record_bytes {
+    if size > options.max_record_bytes.min(RECORD_BYTES) {
         return Err(Malformed(format!(
-            "a record claims {size} bytes, which is more than half of the instance's --memory-budget"
+            "a record claims {size} bytes, and the most is half of the instance's --memory-budget, \
+             up to {RECORD_BYTES}"
         )));
     }
     Ok(size)
 }
 
-#[inline]
-fn record(bytes: &[u8], piece: &Bytes, batch: &BatchHeader) -> Option<Record> {
-    let (_attributes, mut rest) = bytes.split_first()?;
-    let timestamp = batch.base_timestamp.wrapping_add(varint::take(&mut rest)?);
+/// Reads what comes before a record's body. Returns its position, and its producer's timestamp.
+#[inline(always)]
+fn head(rest: &mut &[u8], batch: &BatchHeader) -> Option<(FetchPosition, i64)> {
+    let _length = varint::take(rest)?;
+    let _attributes = rest.split_off_first()?;
+    let timestamp = batch.base_timestamp.wrapping_add(varint::take(rest)?);
     let position = FetchPosition {
-        offset: batch.base_offset.checked_add(varint::take(&mut rest)?)?,
+        offset: batch.base_offset.checked_add(varint::take(rest)?)?,
         leader_epoch: batch.leader_epoch,
     };
-    Record::from_body(position, batch.timestamp(timestamp), piece.slice_ref(rest))
+    Some((position, timestamp))
 }
 
 /// The key and the value.

@@ -10,6 +10,7 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::{FetchMode, large::LargeRecords};
 use crate::{
     memory::{MemoryBudget, Reservation},
     model::limits::MIB,
@@ -20,19 +21,25 @@ const UNIT_BYTES: usize = 1024;
 /// The window of zstd at its usual levels. A small response cannot fill it.
 const DECOMPRESSION_BYTES: usize = 2 * MIB;
 const USUAL_MAX_RATIO: usize = 32;
+/// What a request asks for, and one batch of the size that brokers allow by default.
+const USUAL_RESPONSE_BYTES: usize = 3 * MIB;
 
 #[derive(Clone)]
 pub struct FetchMemory {
     pub budget: MemoryBudget,
+    pub large_records: Arc<LargeRecords>,
     units: Arc<Semaphore>,
     total_units: usize,
+    /// One response at a time may be larger than all of `units`. The others go on meanwhile.
+    oversize: Arc<Semaphore>,
     waiting: Arc<AtomicUsize>,
 }
 
 /// One response's share, until it is dropped.
 pub struct ResponseMemory {
-    _permit: Option<OwnedSemaphorePermit>,
-    _reservation: Reservation,
+    _units: Option<OwnedSemaphorePermit>,
+    oversize: Option<OwnedSemaphorePermit>,
+    reservation: Reservation,
 }
 
 struct Waiting<'a>(&'a AtomicUsize);
@@ -42,8 +49,10 @@ impl FetchMemory {
         let total_units = (budget.total() / 8 / UNIT_BYTES).clamp(1, u32::MAX as usize);
         Self {
             budget: budget.clone(),
+            large_records: LargeRecords::new(budget),
             units: Arc::new(Semaphore::new(total_units)),
             total_units,
+            oversize: Arc::new(Semaphore::new(1)),
             waiting: Arc::default(),
         }
     }
@@ -52,32 +61,43 @@ impl FetchMemory {
         self.waiting.load(Relaxed) > 0
     }
 
-    /// First come, first served. A response that is larger than all the room has it alone.
-    pub async fn acquire(&self, response_bytes: usize) -> ResponseMemory {
+    /// First come, first served.
+    pub async fn acquire(&self, mode: FetchMode, response_bytes: usize) -> ResponseMemory {
         let bytes = response_bytes + DECOMPRESSION_BYTES.min(response_bytes * USUAL_MAX_RATIO);
-        let units = (bytes / UNIT_BYTES).min(self.total_units) as u32;
-        let permit = match self.units.clone().try_acquire_many_owned(units) {
-            Ok(permit) => Some(permit),
-            Err(_) => {
-                self.waiting.fetch_add(1, Relaxed);
-                let _waiting = Waiting(&self.waiting);
-                self.units.clone().acquire_many_owned(units).await.ok()
+        let (units, oversize) = match mode {
+            // Its consumer may stall, and nothing would then make it give its room back.
+            FetchMode::LongPoll => (None, None),
+            // Many sessions depend on it.
+            FetchMode::Shared if response_bytes <= USUAL_RESPONSE_BYTES => (None, None),
+            _ if bytes / UNIT_BYTES > self.total_units => {
+                (None, self.take(&self.oversize, 1).await)
             }
+            _ => (self.take(&self.units, bytes / UNIT_BYTES).await, None),
         };
         ResponseMemory {
-            _permit: permit,
-            ..self.count(response_bytes)
+            _units: units,
+            oversize,
+            reservation: self.budget.count(response_bytes),
         }
     }
 
-    /// For the few readers that many consumers depend on, which never wait.
-    pub fn count(&self, response_bytes: usize) -> ResponseMemory {
-        let mut reservation = self.budget.empty_reservation();
-        reservation.set(response_bytes);
-        ResponseMemory {
-            _permit: None,
-            _reservation: reservation,
+    /// For a response that has arrived, and decompresses this much at once.
+    pub async fn add_block(&self, mode: FetchMode, memory: &mut ResponseMemory, bytes: usize) {
+        if bytes > DECOMPRESSION_BYTES {
+            if memory.oversize.is_none() && mode != FetchMode::LongPoll {
+                memory.oversize = self.take(&self.oversize, 1).await;
+            }
+            memory.reservation.set(memory.reservation.bytes() + bytes);
         }
+    }
+
+    async fn take(&self, room: &Arc<Semaphore>, count: usize) -> Option<OwnedSemaphorePermit> {
+        if let Ok(permit) = room.clone().try_acquire_many_owned(count as u32) {
+            return Some(permit);
+        }
+        self.waiting.fetch_add(1, Relaxed);
+        let _waiting = Waiting(&self.waiting);
+        room.clone().acquire_many_owned(count as u32).await.ok()
     }
 }
 

@@ -5,12 +5,18 @@
 //! | [`reader`] | Decides when to fetch what, and from which broker |
 //! | [`partition`] | One partition's position, and what each answer does to it. No I/O |
 //! | [`request`] | Sends one Fetch request |
+//! | [`broker`] | What a reader remembers of a broker, and how it keeps within a quota. No I/O |
+//! | [`probes`] | Asks a leader what Fetch does not say |
 //! | [`queue`] | Holds what was fetched, still compressed, and decodes it on demand |
 //! | [`scan`] | Reads fixed ranges, for operators |
-//! | [`memory`] | Bounds what all readers hold |
+//! | [`memory`] | Bounds the responses that all readers hold |
+//! | [`large`] | Bounds and shares their large records |
 
+mod broker;
+mod large;
 mod memory;
 mod partition;
+mod probes;
 mod queue;
 mod reader;
 mod request;
@@ -38,11 +44,19 @@ pub type PositionChanges = HashMap<TopicPartition, Option<(FetchPosition, Option
 pub enum FetchMode {
     /// Waits in the broker for new records, on connections of its own. An instance has few of these.
     LongPoll,
+    /// The long poll that sessions share. A large record that finds no room is unreadable to it.
+    Shared,
     /// Never waits in the broker, so that all such readers can share a few connections. It gives
     /// its memory back when its consumer is slow, and fetches only after [`Reader::resume`].
     Backlog,
     /// For the first record at many offsets. It fetches little, and nothing ahead.
     Peek,
+}
+
+impl FetchMode {
+    fn waits_in_broker(self) -> bool {
+        matches!(self, Self::LongPoll | Self::Shared)
+    }
 }
 
 #[derive(Debug)]
@@ -106,7 +120,7 @@ impl Readers {
         notify: SharedNotify,
     ) -> Reader {
         let client = match mode {
-            FetchMode::LongPoll => self.client.with_own_connections(),
+            FetchMode::LongPoll | FetchMode::Shared => self.client.with_own_connections(),
             _ => self.client.clone(),
         };
         Reader::new(

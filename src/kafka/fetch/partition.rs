@@ -1,8 +1,8 @@
 //! One partition of a reader: its fetch position, its broker, and what each answer does to them.
 //! Does no I/O.
 //!
-//! Invariant: the leader checks the position's epoch in every fetch, and once under each new leader
-//! epoch before a follower is read. So no truncation goes unnoticed.
+//! Invariant: the leader checks the position's epoch before anything is read under a new leader
+//! epoch, or after a failure. So no truncation goes unnoticed.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use crate::{
         codec::{AbortedTransaction, BatchHeader, FetchedPartition, Malformed},
         wire::{Leader, TopicMetadata},
     },
-    model::{Broker, FetchPosition, Isolation, TopicId, TopicPartition},
+    model::{Broker, FetchPosition, Isolation, TopicId, TopicIdPartition, TopicPartition},
 };
 
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -26,7 +26,8 @@ const FOLLOWER_LEASE: Duration = Duration::from_secs(30);
 /// A position's epoch that is still ahead of the metadata after this long is from another log.
 const METADATA_LAG_TIMEOUT: Duration = Duration::from_secs(15);
 const REMEMBERED_EPOCHS: usize = 16;
-/// A broker that cannot find a batch in a damaged log answers with no records and no error.
+/// A broker that cannot find a batch in a damaged log answers with no records and no error. So does
+/// one whose quota on tiered storage is used up.
 const EMPTY_ANSWERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct PartitionFetch {
@@ -47,12 +48,16 @@ pub struct PartitionFetch {
     is_behind: bool,
     /// Since when responses have had no records, though it is behind.
     empty_since: Option<Instant>,
+    /// The offset of a compressed legacy message that lay beyond its answer's high watermark.
+    early_wrapper: Option<i64>,
     /// It is not fetched before this.
     pub due: Option<Instant>,
     /// The broker that has its request.
     pub in_flight: Option<i32>,
     /// Its last event waits for the consumer.
     pub is_stopped: bool,
+    /// Its next record is large, and waits for room.
+    pub awaits_room: bool,
     /// When it last had records. Those that waited longest go first in a request.
     pub served: Option<Instant>,
 }
@@ -102,6 +107,8 @@ impl PartitionFetch {
             due: None,
             in_flight: None,
             is_stopped: false,
+            awaits_room: false,
+            early_wrapper: None,
             served: None,
         }
     }
@@ -113,6 +120,12 @@ impl PartitionFetch {
         self.is_stopped = false;
         self.route = None;
         self.empty_since = None;
+    }
+
+    /// With the id that its leader's metadata has.
+    pub fn id(&self) -> TopicIdPartition {
+        let topic_id = self.route.as_ref().and_then(|route| route.topic_id);
+        self.name.clone().with_id(topic_id)
     }
 
     /// Metadata from before this is of no use to it.
@@ -148,6 +161,7 @@ impl PartitionFetch {
                 ..self.next
             },
             current_leader_epoch: route.leader.epoch,
+            is_validated: route.is_validated || leader_epoch.is_none(),
         })
     }
 
@@ -275,16 +289,21 @@ impl PartitionFetch {
         has_moved
     }
 
-    /// For a response in which no partition had records, so that none can have taken its room.
-    pub fn on_empty_response(&mut self, now: Instant) -> Option<ReaderEvent> {
+    /// For a response in which no partition had records, so that none can have taken its room. If
+    /// that has gone on for long, it returns the leader and the offset, to be looked into.
+    pub fn on_empty_response(&mut self, now: Instant) -> Option<(Broker, i64)> {
         self.empty_since = self.is_behind.then(|| self.empty_since.unwrap_or(now));
         self.empty_since
             .take_if(|since| now > *since + EMPTY_ANSWERS_TIMEOUT)?;
+        Some((self.route.as_ref()?.leader.broker.clone(), self.next.offset))
+    }
+
+    /// For an offset that brought empty responses, though it is on the leader's own disk.
+    pub fn on_missing_batch(&self, offset: i64) -> Option<ReaderEvent> {
         let error = Fault::Retriable.because(format!(
-            "the broker returns no records at offset {}, though the log goes on; it may be damaged there",
-            self.next.offset
+            "the broker returns no records at offset {offset}, though the log goes on; it may be damaged there"
         ));
-        Some(ReaderEvent::Failed(self.name.clone(), error))
+        (offset == self.next.offset).then(|| ReaderEvent::Failed(self.name.clone(), error))
     }
 
     /// Moves past the whole batches at the start of `records`. Returns their size, and what is wrong
@@ -297,10 +316,13 @@ impl PartitionFetch {
                 // No CRC covers a batch's offset, and a wrong one would skip the records after it.
                 // A broker notes the high watermark before it reads, so newer batches may follow on.
                 Ok(Some(batch)) if batch.base_offset > high_watermark.max(self.next.offset) => {
-                    return (
-                        size,
-                        Some("a batch claims an offset beyond the end of the log".into()),
-                    );
+                    // A wrapper's header does not show whether it follows on. If it is sound, the
+                    // next answer's high watermark has passed it.
+                    let offset = batch.base_offset;
+                    let may_be_new =
+                        batch.is_wrapper() && self.early_wrapper.replace(offset) != Some(offset);
+                    let damage = "a batch claims an offset beyond the end of the log";
+                    return (size, (!may_be_new).then(|| damage.into()));
                 }
                 Ok(Some(batch)) => batch,
                 Err(cause) => return (size, Some(cause)),

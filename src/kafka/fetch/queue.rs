@@ -8,13 +8,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{ReaderEvent, memory::ResponseMemory, partition::Output};
+use super::{
+    ReaderEvent,
+    large::{LargeKey, LargeReads},
+    memory::ResponseMemory,
+    partition::Output,
+};
 use crate::{
     kafka::{
         Fault,
         codec::{DecodeOptions, RecordDecoder},
     },
-    model::{FetchPosition, TopicPartition},
+    model::{FetchPosition, TopicIdPartition, TopicPartition},
 };
 
 /// How often a reader that holds batches looks at whether it should drop them.
@@ -38,7 +43,7 @@ enum Item {
 }
 
 struct Batches {
-    partition: TopicPartition,
+    partition: TopicIdPartition,
     decoder: RecordDecoder,
     bytes: usize,
     arrived: Instant,
@@ -64,7 +69,7 @@ impl FetchQueue {
     pub fn push(
         &mut self,
         now: Instant,
-        partition: &TopicPartition,
+        partition: TopicIdPartition,
         output: Output,
         memory: &Arc<ResponseMemory>,
         options: DecodeOptions,
@@ -78,7 +83,7 @@ impl FetchQueue {
         }
         self.bytes += batches.len();
         self.items.push_back(Item::Batches(Box::new(Batches {
-            partition: partition.clone(),
+            partition,
             bytes: batches.len(),
             decoder: RecordDecoder::new(batches, position, aborted, options),
             arrived: now,
@@ -90,7 +95,7 @@ impl FetchQueue {
     pub fn remove(&mut self, is_removed: impl Fn(&TopicPartition) -> bool) {
         self.items.retain(|item| match item {
             Item::Event(event) => !is_removed(event.partition()),
-            Item::Batches(batches) if is_removed(&batches.partition) => {
+            Item::Batches(batches) if is_removed(&batches.partition.name) => {
                 self.bytes -= batches.bytes;
                 false
             }
@@ -111,14 +116,17 @@ impl FetchQueue {
     }
 
     /// Takes events until their records have used `budget` up. `on_position` hears how far each
-    /// partition has got.
+    /// partition has got. Also returns the large records that found no room. What was fetched of
+    /// their partitions is dropped.
     pub fn take(
         &mut self,
         now: Instant,
         budget: &mut usize,
+        large: &mut LargeReads,
         mut on_position: impl FnMut(&TopicPartition, FetchPosition),
-    ) -> Vec<ReaderEvent> {
+    ) -> (Vec<ReaderEvent>, Vec<LargeKey>) {
         let mut events = Vec::new();
+        let mut without_room = Vec::new();
         while let Some(item) = self.items.pop_front() {
             let mut batches = match item {
                 Item::Batches(batches) => batches,
@@ -131,8 +139,11 @@ impl FetchQueue {
                 self.last_taken = Some(now);
             }
             let mut records = Vec::new();
-            let outcome = batches.decoder.decode(budget, &mut records);
-            let partition = batches.partition.clone();
+            let outcome =
+                (batches.decoder).decode_with(budget, &mut records, &mut |record, read| {
+                    large.get(&(batches.partition.clone(), record), read)
+                });
+            let partition = batches.partition.name.clone();
             on_position(&partition, batches.decoder.position());
             if !records.is_empty() {
                 batches.has_given = true;
@@ -144,12 +155,15 @@ impl FetchQueue {
                     partition,
                     Fault::Corrupt.because(cause.0),
                 ));
+            } else if let Ok(Some(record)) = outcome {
+                self.remove(|other| *other == partition);
+                without_room.push((batches.partition.clone(), record));
             } else if !batches.decoder.is_finished() {
                 self.items.push_front(Item::Batches(batches));
                 break;
             }
             self.bytes -= batches.bytes;
         }
-        events
+        (events, without_room)
     }
 }

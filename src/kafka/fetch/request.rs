@@ -10,18 +10,19 @@ use kafka_protocol::messages::{
     FetchRequest,
     fetch_request::{FetchPartition, FetchTopic, ForgottenTopic},
 };
-use tokio::time::{error::Elapsed, timeout};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::{
     FetchMode, PEEK_BYTES,
     memory::{FetchMemory, ResponseMemory},
+    probes,
 };
 use crate::{
     kafka::{
         Client, Error,
-        codec::{FetchedPartition, TopicKey},
-        wire::{text, timed_out},
+        codec::{FetchedPartition, TopicKey, largest_block},
+        wire::text,
     },
     model::{Broker, FetchPosition, Isolation, TopicId, TopicName, TopicPartition},
 };
@@ -37,6 +38,8 @@ pub struct Wanted {
     /// The broker checks its epoch, if it has one, against the log.
     pub position: FetchPosition,
     pub current_leader_epoch: Option<i32>,
+    /// This leader has checked the position, or it has no epoch to check.
+    pub is_validated: bool,
 }
 
 /// What the broker remembers of earlier requests.
@@ -81,6 +84,7 @@ pub struct Fetch {
 pub struct Fetched {
     /// Within a session, only those that have news.
     pub partitions: HashMap<TopicPartition, FetchedPartition>,
+    pub is_throttled: bool,
     pub memory: ResponseMemory,
     pub session: FetchSession,
 }
@@ -89,19 +93,53 @@ impl Fetch {
     pub async fn run(self) -> Result<Fetched, Error> {
         let client = self.client.clone();
         let address = self.broker.address.clone();
-        client.wait_out_throttle(&address).await;
         self.exchange(&client)
             .await
             .inspect_err(|_| client.on_failure(&address, None))
     }
 
-    /// Each step has its own time limit, since a wait in a queue says nothing of the broker.
+    fn deadline(&self) -> Instant {
+        let config = self.client.settings().kafka_config();
+        Instant::now() + config.transport.fetch.timeout + self.max_wait
+    }
+
+    /// Has the leader check new positions, if its Fetch cannot. Those that fail leave the request,
+    /// and have their answers here. The leader's epoch in the request fences any later change.
+    async fn validate(&mut self) -> Result<HashMap<TopicPartition, FetchedPartition>, Error> {
+        let (client, broker, deadline) = (&self.client, &self.broker, self.deadline());
+        if self
+            .partitions
+            .iter()
+            .all(|(_, wanted)| wanted.is_validated)
+            || client
+                .version::<FetchRequest>(Some(broker), deadline)
+                .await?
+                >= FIRST_WITH_LAST_EPOCH
+        {
+            return Ok(HashMap::new());
+        }
+        let positions = (self.partitions.iter())
+            .filter(|(_, wanted)| !wanted.is_validated)
+            .map(|(name, wanted)| (name, (wanted.position, wanted.current_leader_epoch)))
+            .collect();
+        let objections = probes::validate(client, broker, positions, deadline).await?;
+        self.partitions
+            .retain(|(name, _)| !objections.contains_key(name));
+        Ok(objections)
+    }
+
     async fn exchange(mut self, client: &Client) -> Result<Fetched, Error> {
-        let limit = client.settings().kafka_config().transport.fetch.timeout;
-        let late = |_: Elapsed| timed_out();
-        let mut connection = timeout(limit, client.acquire(&self.broker.address))
-            .await
-            .map_err(late)??;
+        let mut partitions = self.validate().await?;
+        if self.partitions.is_empty() {
+            return Ok(Fetched {
+                partitions,
+                is_throttled: false,
+                memory: self.memory.acquire(self.mode, 0).await,
+                session: self.session,
+            });
+        }
+        let connection = client.connect::<FetchRequest>(&self.broker.address, self.deadline());
+        let mut connection = connection.await?;
         let has_ids = self
             .partitions
             .iter()
@@ -112,18 +150,9 @@ impl Fetch {
             FIRST_WITH_TOPIC_IDS - 1
         });
         let request = self.request(version);
-        let size = timeout(limit + self.max_wait, connection.send(&request, version))
-            .await
-            .map_err(late)??;
-        let memory = match self.mode {
-            FetchMode::LongPoll => self.memory.count(size),
-            _ => self.memory.acquire(size).await,
-        };
-        // A slow link gets a second for each 100 kB.
-        let limit = limit + Duration::from_millis(size as u64 / 100);
-        let response = timeout(limit, connection.receive::<FetchRequest>(size, version))
-            .await
-            .map_err(late)??;
+        let size = connection.send(&request, version).await?;
+        let mut memory = self.memory.acquire(self.mode, size).await;
+        let response = connection.receive::<FetchRequest>(size, version).await?;
         Error::check(response.error_code)?;
 
         let topics = self
@@ -134,7 +163,6 @@ impl Fetch {
             .dedup()
             .filter(|_| !response.topics.is_empty())
             .collect();
-        let mut partitions = HashMap::new();
         for (key, answers) in response.topics {
             let name = match key {
                 TopicKey::Name(name) => Some(name),
@@ -145,6 +173,11 @@ impl Fetch {
             };
             partitions.extend(answers.into_iter().filter_map(named));
         }
+        let blocks = partitions
+            .values()
+            .map(|answer| largest_block(&answer.records));
+        let block = blocks.max().unwrap_or(0);
+        self.memory.add_block(self.mode, &mut memory, block).await;
         let session = match response.session_id {
             0 => FetchSession::default(),
             id => FetchSession {
@@ -156,6 +189,7 @@ impl Fetch {
         };
         Ok(Fetched {
             partitions,
+            is_throttled: response.is_throttled,
             memory,
             session,
         })
@@ -213,10 +247,10 @@ impl Fetch {
                 .with_topic_id(id)
                 .with_partitions(indexes)
         });
-        let uses_session = self.mode == FetchMode::LongPoll && version >= FIRST_WITH_SESSIONS;
+        let uses_session = self.mode.waits_in_broker() && version >= FIRST_WITH_SESSIONS;
         FetchRequest::default()
             .with_max_wait_ms(self.max_wait.as_millis() as i32)
-            .with_min_bytes(if self.mode == FetchMode::LongPoll {
+            .with_min_bytes(if self.mode.waits_in_broker() {
                 settings.min_bytes
             } else {
                 1

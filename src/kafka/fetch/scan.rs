@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::{FetchMode, Reader, ReaderEvent, Readers};
 use crate::{
@@ -62,9 +62,8 @@ impl Readers {
         );
         reader.set_positions([(partition.clone(), Some((FetchPosition::at(offset), None)))].into());
         let silence = |_| Fault::Retriable.because(format!("no leader answers for {partition}"));
-        let events = timeout_at(deadline, reader.next(1))
-            .await
-            .map_err(silence)?;
+        let deadline = reader.deadline(deadline);
+        let events = deadline.limit(reader.next(1)).await.map_err(silence)?;
         match events.into_iter().next() {
             Some(ReaderEvent::Records(_, records)) => Ok(records.into_iter().next()),
             Some(ReaderEvent::Unreadable(_, error)) => Err(Fault::Corrupt.because(error.message)),
@@ -77,11 +76,15 @@ impl Readers {
 impl Scan {
     /// Some more records, in order for each partition. Unset at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<(TopicPartition, Record)>>, Error> {
-        let deadline = Instant::now() + SILENCE_TIMEOUT;
+        let mut deadline = self.reader.deadline(Instant::now() + SILENCE_TIMEOUT);
         let mut found = Vec::new();
         while let Some(waiting) = self.ends.keys().next().filter(|_| found.is_empty()) {
             self.reader.resume();
-            let events = timeout_at(deadline, self.reader.next(BYTES_PER_READ)).await;
+            let events = deadline.limit(self.reader.next(BYTES_PER_READ)).await;
+            if events.is_err() && self.reader.awaits_room() {
+                deadline = self.reader.deadline(Instant::now() + SILENCE_TIMEOUT);
+                continue;
+            }
             let events = events.map_err(|_| {
                 Fault::Retriable.because(format!("Kafka sends nothing of {waiting}"))
             })?;

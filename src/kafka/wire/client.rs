@@ -6,14 +6,14 @@
 //! - Nothing of a request is sent after that deadline, or after its caller has dropped it.
 //! - A broker's throttle holds back only the client id and the kind of request that it was given for.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use itertools::Itertools;
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep_until, timeout_at},
+    time::{Instant, timeout_at},
 };
 
 use super::{
@@ -243,19 +243,6 @@ impl Client {
         if preferred.as_ref() == Some(address) && next.is_some() {
             *preferred = next.cloned();
         }
-    }
-
-    /// Waits for the broker's throttle on fetches to end.
-    pub async fn wait_out_throttle(&self, address: &Arc<str>) {
-        let until = self.throttles.end(address, Quota::Fetch);
-        if let Some(until) = until.filter(|&until| Instant::now() < until) {
-            sleep_until(until).await;
-        }
-    }
-
-    pub async fn acquire(&self, address: &Arc<str>) -> Result<PooledConnection<'_>, Error> {
-        let deadline = Instant::now() + Duration::from_secs(3600);
-        self.connect::<FetchRequest>(address, deadline).await
     }
 
     /// A connection for one request of this kind, whose response must begin by `deadline`.

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use super::permits::SessionPermit;
 use crate::{
     kafka::SharedNotify,
+    memory::Holder,
     model::{FetchPosition, Problem, Reason, TopicIdPartition, limits},
     session::api::Event,
 };
@@ -61,7 +62,7 @@ struct Shared {
     filled: Notify,
     session: SharedNotify,
     /// Unread events are memory too, so they keep the session's permit.
-    _permit: Arc<SessionPermit>,
+    permit: Arc<SessionPermit>,
 }
 
 /// The session's end. Dropping it ends the stream, with an internal error unless told otherwise.
@@ -86,7 +87,7 @@ pub fn outbox(session: SharedNotify, permit: Arc<SessionPermit>) -> (Outbox, Eve
         state: Mutex::default(),
         filled: Notify::new(),
         session,
-        _permit: permit,
+        permit,
     });
     (Outbox(shared.clone()), Events(shared))
 }
@@ -150,6 +151,11 @@ pub fn unread(limit: usize) -> Problem {
 }
 
 impl Events {
+    /// Knows the session's large records.
+    pub fn holder(&self) -> Arc<Holder> {
+        self.0.permit.holder.clone()
+    }
+
     /// `None` is a clean end. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Event>, Problem> {
         loop {

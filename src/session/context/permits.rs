@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::{
     access::Caller,
     kafka::Settings,
-    memory::{MemoryBudget, Reservation},
+    memory::{Holder, MemoryBudget, Reservation},
     model::{Problem, Reason},
 };
 
@@ -45,6 +45,7 @@ pub struct Permits {
 
 /// Counts one session against the limits, until it is dropped.
 pub struct SessionPermit {
+    pub holder: Arc<Holder>,
     permits: Arc<Permits>,
     caller: String,
     is_member: bool,
@@ -86,6 +87,7 @@ impl Permits {
         counts.groupless = groupless;
         counts.by_caller.insert(name.to_owned(), held + 1);
         Ok(SessionPermit {
+            holder: Holder::new(&self.budget),
             permits: self.clone(),
             caller: name.to_owned(),
             is_member,

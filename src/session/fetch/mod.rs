@@ -157,11 +157,12 @@ impl<'a> Fetcher<'a> {
             let budget = self
                 .waiting()
                 .map_or_else(|| session.free_capacity(), |_| 0);
-            let events = if is_shared {
+            let mut events = if is_shared {
                 self.read_shared(budget)
             } else {
                 self.read_own(budget)
             };
+            self.lease_large_records(&mut events);
             if let Some(selection) = &mut self.selection {
                 selection.extend(events);
                 outcome = outcome.and(selection.pass_on(now, session));
@@ -172,7 +173,26 @@ impl<'a> Fetcher<'a> {
             }
         }
         self.flush();
+        session.set_large_bytes(self.context.permit.holder.bytes());
+        if let Some(partition) = self
+            .own
+            .as_ref()
+            .and_then(|own| own.long_wait_for_room(now))
+        {
+            session.on_wait_for_room(now, partition);
+        }
         outcome
+    }
+
+    fn lease_large_records(&self, events: &mut [ReaderEvent]) {
+        for event in events {
+            if let ReaderEvent::Records(_, records) = event {
+                for record in records.iter_mut().filter(|record| record.is_large()) {
+                    let lease = self.context.permit.holder.lease(record.size());
+                    *record = record.clone().holding(lease);
+                }
+            }
+        }
     }
 
     fn read_shared(&mut self, budget: usize) -> Vec<ReaderEvent> {

@@ -59,7 +59,7 @@ impl SharedFetcher {
         let mut reader = readers.open(
             "topicwire-shared",
             isolation,
-            FetchMode::LongPoll,
+            FetchMode::Shared,
             self.notify.clone(),
         );
         let mut memory = budget.empty_reservation();
@@ -77,7 +77,7 @@ impl SharedFetcher {
                     .for_each(|event| buffer.on_reader_event(event));
                 buffer.set_throttled(reader.is_throttled());
                 buffer.report_progress(Instant::now());
-                buffer.bytes()
+                buffer.bytes_without_large()
             }));
         }
     }

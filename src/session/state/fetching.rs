@@ -25,8 +25,17 @@ impl SessionState {
         intake::queue_room(&self.partitions)
     }
 
+    /// Without its large records.
     pub fn memory(&self) -> usize {
-        intake::memory(&self.partitions)
+        intake::memory(&self.partitions).saturating_sub(self.intake.large_bytes)
+    }
+
+    pub fn set_large_bytes(&mut self, bytes: usize) {
+        self.intake.large_bytes = bytes;
+    }
+
+    pub fn on_wait_for_room(&mut self, now: Instant, partition: &TopicPartition) {
+        (self.intake).report_wait_for_room(now, partition, &mut self.actions);
     }
 
     /// `has_more` says whether the fetcher has records waiting.

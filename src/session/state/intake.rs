@@ -11,7 +11,11 @@ use super::{
     partition::Status,
     partitions::Partitions,
 };
-use crate::{kafka::ReaderEvent, model::Reason, session::api::Notice};
+use crate::{
+    kafka::ReaderEvent,
+    model::{Reason, TopicPartition},
+    session::api::Notice,
+};
 
 /// Records that are fetched and not yet pending are asked for only up to this size.
 const QUEUE_BYTES: usize = 512 * 1024;
@@ -20,6 +24,8 @@ pub const RECORD_OVERHEAD_BYTES: usize = 400;
 
 #[derive(Default)]
 pub struct Intake {
+    /// The size of the session's large records, which the budget counts by itself.
+    pub large_bytes: usize,
     notices: NoticeLimiter,
 }
 
@@ -40,6 +46,21 @@ pub fn free_capacity(partitions: &Partitions) -> usize {
 }
 
 impl Intake {
+    pub fn report_wait_for_room(
+        &mut self,
+        now: Instant,
+        partition: &TopicPartition,
+        actions: &mut Actions,
+    ) {
+        if self.notices.allow(now, Reason::MemoryBudgetFull) {
+            let problem = Reason::MemoryBudgetFull.because(format!(
+                "{partition} waits at a large record, for which the instance's --memory-budget has \
+                 no room until other large records are acked"
+            ));
+            actions.notify(Notice::on_partition(partition, None, problem));
+        }
+    }
+
     /// A client that waits to fill its window must learn that it will not fill.
     pub fn report_throttling(
         &mut self,

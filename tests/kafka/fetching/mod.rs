@@ -3,5 +3,7 @@
 mod brokers;
 mod damage;
 mod formats;
+mod large;
 mod memory;
+mod relayed;
 mod truncation;

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::support::*;
 
 /// Writes `kept` and then `lost` records. Returns the size of the segment with only the former.
-async fn write_around_a_cut(kafka: &Kafka, topic: &str, kept: usize, lost: usize) -> u64 {
+pub async fn write_around_a_cut(kafka: &Kafka, topic: &str, kept: usize, lost: usize) -> u64 {
     kafka.create(topic, 1).await;
     kafka.write_orders(topic, 0..kept).await;
     let size = kafka.nodes[0].segment(topic).metadata().unwrap().len();
@@ -16,7 +16,7 @@ async fn write_around_a_cut(kafka: &Kafka, topic: &str, kept: usize, lost: usize
 }
 
 /// As when a broker's disk loses what was not flushed.
-async fn cut(kafka: &mut Kafka, topic: &str, size: u64) {
+pub async fn cut(kafka: &mut Kafka, topic: &str, size: u64) {
     kafka.stop("TERM").await;
     let node = &kafka.nodes[0];
     let segment = File::options().write(true).open(node.segment(topic));
@@ -25,7 +25,7 @@ async fn cut(kafka: &mut Kafka, topic: &str, size: u64) {
     kafka.resume().await;
 }
 
-fn assert_resumed_at(history: &History, point: i64) {
+pub fn assert_resumed_at(history: &History, point: i64) {
     let notices = history.notices("OFFSET_OUT_OF_RANGE");
     assert_eq!(
         Vec::from_iter(notices.iter().map(|notice| notice.offset)),

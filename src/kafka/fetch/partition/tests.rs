@@ -140,3 +140,37 @@ fn batches_that_were_written_while_the_broker_read_are_taken() {
     let events = events(&mut partition, answer(&[(980, 2), (1000, 2), (1010, 2)]));
     assert!(matches!(events[..], [ReaderEvent::Reached(_, end)] if end.offset == 1020));
 }
+
+/// The header of a compressed message of format 0 or 1, which has only its last offset.
+fn wrapper(magic: i8, last_offset: i64, high_watermark: i64) -> FetchedPartition {
+    let mut records = Vec::new();
+    records.put_i64(last_offset);
+    records.put_i32(22);
+    records.put_i32(0);
+    records.put_i8(magic);
+    records.put_i8(1);
+    records.put_bytes(0, 16);
+    FetchedPartition {
+        high_watermark,
+        last_stable_offset: high_watermark,
+        records: records.into(),
+        ..FetchedPartition::default()
+    }
+}
+
+#[test]
+fn a_legacy_wrapper_that_was_written_while_the_broker_read_is_taken_from_the_next_answer() {
+    for magic in [0, 1] {
+        let mut partition = routed(FetchPosition::at(1000));
+        let first = events(&mut partition, wrapper(magic, 1009, 1000));
+        assert!(matches!(first[..], [ReaderEvent::Reached(_, end)] if end.offset == 1000));
+        let second = events(&mut partition, wrapper(magic, 1009, 1010));
+        assert!(matches!(second[..], [ReaderEvent::Reached(_, end)] if end.offset == 1010));
+
+        // One whose offset is damaged stays beyond the end.
+        assert!(events(&mut partition, wrapper(magic, 5000, 1020)).is_empty());
+        let again = events(&mut partition, wrapper(magic, 5000, 1020));
+        assert!(matches!(again[..], [ReaderEvent::Unreadable(..)]));
+        assert_eq!(partition.next.offset, 1010);
+    }
+}

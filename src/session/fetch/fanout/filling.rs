@@ -13,8 +13,9 @@ const MAX_CATCH_UP_BYTES: usize = 8 << 20;
 const MIN_SHARED_CHUNK_BYTES: usize = 64 << 10;
 
 impl FanoutBuffer {
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    /// The budget counts large records by itself.
+    pub fn bytes_without_large(&self) -> usize {
+        self.bytes - self.large_bytes
     }
 
     pub fn has_changes(&self) -> bool {
@@ -75,6 +76,8 @@ impl FanoutBuffer {
                 buffer.next = next;
                 let partition = partition.clone();
                 let count = records.len();
+                let large = records.iter().filter(|record| record.is_large());
+                let large_bytes = large.map(Record::size).sum();
                 self.last_key += 1;
                 self.chunks.insert(
                     self.last_key,
@@ -82,9 +85,11 @@ impl FanoutBuffer {
                         partition,
                         count,
                         bytes,
+                        large_bytes,
                     },
                 );
                 self.bytes += bytes;
+                self.large_bytes += large_bytes;
                 buffer.chunks.push_back(self.last_key);
                 buffer.records.extend(records);
             }
@@ -147,6 +152,7 @@ impl FanoutBuffer {
             && let Some(buffer) = self.partitions.get_mut(&chunk.partition)
         {
             self.bytes -= chunk.bytes;
+            self.large_bytes -= chunk.large_bytes;
             buffer.chunks.pop_front();
             let last = buffer.records.drain(..chunk.count).next_back();
             buffer.start = last.map_or(buffer.start, |record| record.next().offset);

@@ -80,6 +80,7 @@ struct Chunk {
     partition: TopicPartition,
     count: usize,
     bytes: usize,
+    large_bytes: usize,
 }
 
 #[derive(Default)]
@@ -94,6 +95,8 @@ struct Subscribers {
 pub struct FanoutBuffer {
     budget: usize,
     bytes: usize,
+    /// The part of `bytes` that large records take.
+    large_bytes: usize,
     partitions: HashMap<TopicPartition, PartitionBuffer>,
     /// Oldest first.
     chunks: BTreeMap<u64, Chunk>,
@@ -177,11 +180,14 @@ impl FanoutBuffer {
             .reads
             .iter()
             .for_each(|(&id, read)| self.subscribers.evict(id, partition, read, diverged));
-        let chunks = buffer
+        for chunk in buffer
             .chunks
             .iter()
-            .filter_map(|key| self.chunks.remove(key));
-        self.bytes -= chunks.map(|chunk| chunk.bytes).sum::<usize>();
+            .filter_map(|key| self.chunks.remove(key))
+        {
+            self.bytes -= chunk.bytes;
+            self.large_bytes -= chunk.large_bytes;
+        }
         self.changes.insert(partition.clone(), None);
     }
 }

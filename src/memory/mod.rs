@@ -6,6 +6,10 @@
 //! - Sessions' records take at most half of it. A session may hold as much as is still free of
 //!   that half, so `n` sessions that never ack leave `1 / (n + 1)` of it to the next one.
 //! - Every session may hold [`SESSION_MIN_BYTES`] whatever the others do, so none stops for good.
+//! - Large records are bounded by [`large`] too.
+
+mod heap;
+mod large;
 
 use std::sync::{
     Arc,
@@ -13,6 +17,9 @@ use std::sync::{
 };
 
 use bytesize::ByteSize;
+pub use heap::configure_allocator;
+use large::Room;
+pub use large::{Holder, Obstruction, Place};
 
 use crate::model::{Problem, Reason, limits::MIB};
 
@@ -27,8 +34,11 @@ pub struct MemoryBudget(Arc<Counters>);
 struct Counters {
     total: usize,
     used: AtomicUsize,
-    /// The part of `used` that sessions' records take.
+    /// The most that was used since the heap was last trimmed.
+    peak: AtomicUsize,
+    /// What sessions' records take. A large one counts here for each session that has it.
     records: AtomicUsize,
+    room: Room,
 }
 
 /// Bytes that count as used until it is dropped.
@@ -38,7 +48,7 @@ pub struct Reservation {
     bytes: usize,
 }
 
-/// The records that one session holds.
+/// The records that one session holds, apart from those of its [`Holder`].
 pub struct RecordReservation(Reservation);
 
 impl MemoryBudget {
@@ -46,7 +56,9 @@ impl MemoryBudget {
         Self(Arc::new(Counters {
             total,
             used: 0.into(),
+            peak: 0.into(),
             records: 0.into(),
+            room: Room::new(total),
         }))
     }
 
@@ -68,6 +80,13 @@ impl MemoryBudget {
             budget: self.clone(),
             bytes: 0,
         }
+    }
+
+    /// Counts memory that is taken already, even past the budget.
+    pub fn count(&self, bytes: usize) -> Reservation {
+        let mut reservation = self.empty_reservation();
+        reservation.set(bytes);
+        reservation
     }
 
     pub fn record_reservation(&self) -> RecordReservation {
@@ -119,7 +138,11 @@ impl Reservation {
 
     /// Counts memory that is taken already, even past the budget.
     pub fn set(&mut self, bytes: usize) {
-        adjust(&self.budget.0.used, self.bytes, bytes);
+        let counters = &self.budget.0;
+        if bytes < self.bytes {
+            counters.peak.fetch_max(self.budget.used(), Relaxed);
+        }
+        adjust(&counters.used, self.bytes, bytes);
         self.bytes = bytes;
     }
 }

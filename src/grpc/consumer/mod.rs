@@ -1,31 +1,36 @@
-//! ConsumerService. It has routes of its own, since the generated server takes no other codec.
+//! ConsumerService. It has routes of its own, since Subscribe reads and writes its streams itself.
 
-use std::{future::ready, time::Duration};
+mod body;
+mod eviction;
+
+use std::time::Duration;
 
 use async_stream::try_stream;
 use axum::{Router, routing::any};
+use body::ResponseBody;
+use eviction::Eviction;
 use futures_util::FutureExt;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{
-    Code, Request, Response, Status, Streaming,
-    codec::{Codec, CompressionEncoding},
-    server::Grpc,
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
 };
+use tonic::{Code, Request, Response, Status, codec::CompressionEncoding, server::Grpc};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
 use super::{
     admission,
     auth::caller,
-    batch::{self, SubscribeCodec},
+    batch,
     commands::CommandStream,
     deadline::deadline,
     events, fields,
     fleet::Fleet,
+    inbound::Inbound,
     open,
-    streams::{RpcResult, Streamed, until, with_heartbeats},
+    streams::{RpcResult, until, with_heartbeats},
 };
 use crate::{
     api::v1::{
@@ -34,7 +39,7 @@ use crate::{
     },
     groups::ADMIN_TIMEOUT,
     model::Reason,
-    session::Sessions,
+    session::{Event, Sessions},
 };
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -52,12 +57,15 @@ impl ConsumerApi {
     pub fn into_router(self) -> Router {
         let api = self.clone();
         let subscribe = async move |request: axum::extract::Request| {
-            let method = service_fn(|request| ready(api.subscribe(request)));
-            grpc(SubscribeCodec).streaming(method, request).await
+            api.subscribe(request).unwrap_or_else(Status::into_http)
         };
         let list_sessions = async move |request: axum::extract::Request| {
             let method = service_fn(|request| self.list_sessions(request));
-            grpc(ProstCodec::default()).unary(method, request).await
+            Grpc::new(ProstCodec::default())
+                .accept_compressed(CompressionEncoding::Gzip)
+                .accept_compressed(CompressionEncoding::Deflate)
+                .unary(method, request)
+                .await
         };
         Router::new()
             .route(&format!("/{SERVICE_NAME}/Subscribe"), any(subscribe))
@@ -67,11 +75,17 @@ impl ConsumerApi {
     /// Answers at once, since some clients wait for the headers before they send Open.
     fn subscribe(
         &self,
-        request: Request<Streaming<v1::SubscribeRequest>>,
-    ) -> RpcResult<Streamed<batch::Response>> {
+        request: axum::extract::Request,
+    ) -> Result<axum::response::Response, Status> {
+        if !Inbound::can_decode(request.headers()) {
+            return Err(Inbound::unknown_encoding());
+        }
+        let request = Request::from_http(request);
         let caller = caller(&request)?;
         let api = self.clone();
         let mut inbound = admission::commands(&request)?;
+        let body = ResponseBody::new(inbound.inbound.budget().clone());
+        let control = body.control();
         let stream = try_stream! {
             let (open, command_id) = api.first_message(&mut inbound).await?;
             // The rules may have changed while Open was awaited.
@@ -81,8 +95,15 @@ impl ConsumerApi {
             drop(open);
             let (requests, mut events) = api.sessions.open(spec, command_id, caller)?;
             // On its own task, so that acks are heard while the client is slow to read.
-            api.tasks.spawn(inbound.forward(requests));
+            let commands = api.tasks.spawn(inbound.forward(requests)).abort_handle();
+            let eviction = Eviction { holder: events.holder(), body: control, commands };
+            let mut eviction = Some(eviction);
+            let mut _watch = None;
             while let Some(event) = events.next().await? {
+                if let Event::Opened { session_id, .. } = &event {
+                    let watch = eviction.take().map(|eviction| eviction.when_due(session_id.clone()));
+                    _watch = watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch)));
+                }
                 yield events::response(event, as_text);
             }
         };
@@ -90,7 +111,7 @@ impl ConsumerApi {
         // Opened is always the first event.
         let stream = with_heartbeats(stream, heartbeat.clone())
             .skip_while(move |item| item.as_ref().ok() == Some(&heartbeat));
-        Ok(Response::new(Box::pin(stream)))
+        Ok(body.respond(Box::pin(stream)))
     }
 
     async fn list_sessions(
@@ -124,10 +145,4 @@ impl ConsumerApi {
         fields::id("command_id", &first.command_id)?;
         Ok((open, first.command_id))
     }
-}
-
-fn grpc<C: Codec>(codec: C) -> Grpc<C> {
-    Grpc::new(codec)
-        .accept_compressed(CompressionEncoding::Gzip)
-        .accept_compressed(CompressionEncoding::Deflate)
 }
