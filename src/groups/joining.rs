@@ -10,10 +10,10 @@ use super::{
     usage::has_open_commit,
 };
 use crate::{
-    kafka::{Admin, Fault, require_all},
+    kafka::{self, Admin, Fault, require_all},
     model::{
         Assignor, FilterHash, GroupDescription, Isolation, OffsetSpec, Problem, Protocol, Reason,
-        TopicPartition,
+        RetryBacklog, Topic, TopicPartition,
     },
     topics::Catalog,
 };
@@ -111,6 +111,38 @@ pub struct InitialOffsets<'a> {
     pub joins: bool,
     /// Also commit for the partitions that a known group has no offset for.
     pub fill_gaps: bool,
+}
+
+/// Marks a retry topic in the commits of a group that has no members, and says whether it did. In any
+/// other group, the member that is assigned the topic marks it.
+pub async fn mark_retry_topic(admin: &Admin, group: &str, topic: &Topic) -> bool {
+    let deadline = Instant::now() + INITIAL_COMMIT_TIMEOUT;
+    let first = [TopicPartition::new(topic.name.clone(), 0)];
+    let mark = async {
+        if !admin
+            .committed(group, Some(&first), deadline)
+            .await?
+            .is_empty()
+        {
+            return Ok(false);
+        }
+        let starts = admin.offsets_at(
+            &first,
+            OffsetSpec::Earliest,
+            Isolation::ReadCommitted,
+            deadline,
+        );
+        let mut metadata = CommitMetadata::of_topic(topic.id);
+        metadata.notes.retry_backlog = Some(RetryBacklog::default());
+        let stored =
+            |(partition, position)| (partition, metadata.clone().into_stored_offset(position));
+        let offsets = require_all(&first, starts.await)?.into_iter().map(stored);
+        let outcomes = admin
+            .set_offsets(group, offsets.collect(), deadline)
+            .await?;
+        Ok::<_, kafka::Error>(outcomes.iter().all(|(_, outcome)| outcome.is_ok()))
+    };
+    mark.await.unwrap_or(false)
 }
 
 /// Commits `start` for a group that Kafka does not know, and says whether it was such a group.

@@ -31,7 +31,7 @@ pub use filter::GroupFilter;
 pub use inspect::{Details, Listing, Summary};
 pub use joining::{
     InitialOffsets, assignor_conflict, check_peeked, choose_assignor, commit_initial_offsets,
-    describe_usable, has_members,
+    describe_usable, has_members, mark_retry_topic,
 };
 pub use metadata::{
     CommitMetadata, Progress, group_pause, is_by_topicwire, is_of_retry_topic, pauses_of,

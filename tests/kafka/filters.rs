@@ -252,6 +252,9 @@ async fn a_condition_on_fields_drops_no_value_that_is_not_json() {
         assert!(problem(0).is_none() && problem(1).unwrap().reason == "UNDECODABLE");
         assert_eq!(history.as_native()[2]["value"], base64(values[3]));
     }
+    let cache = of_topic(&topic).broadcast(&topic).where_field("/a", "1");
+    let history = server.worker(cache.to_the_end()).await.finish().await;
+    assert_eq!(history.offsets(), [0, 2, 3, 4]);
 }
 
 #[tokio::test]

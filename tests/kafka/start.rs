@@ -9,6 +9,16 @@ use crate::support::{
 };
 
 #[tokio::test]
+async fn a_session_that_stops_at_the_end_begins_at_the_first_record() {
+    let (kafka, server, topic) = stage(1).await;
+    kafka.fill(&topic, [0], 2).await;
+    for open in [of_topic(&topic), of_topic(&topic).broadcast(&topic)] {
+        let session = Session::start(server.channel(), open.to_the_end(), false);
+        assert_eq!(session.finish().await.offsets(), [0, 1]);
+    }
+}
+
+#[tokio::test]
 async fn at_latest_all_that_is_produced_after_assigned_arrives() {
     let (kafka, server, topic) = stage(1).await;
     kafka.fill(&topic, [0], 5).await;

@@ -3256,8 +3256,9 @@ type Session struct {
 	UnackedRecords   uint64                 `protobuf:"varint,10,opt,name=unacked_records,json=unackedRecords,proto3" json:"unacked_records,omitempty"`
 	OldestUnackedAge *durationpb.Duration   `protobuf:"bytes,11,opt,name=oldest_unacked_age,json=oldestUnackedAge,proto3" json:"oldest_unacked_age,omitempty"`
 	// The record that has held a commit back longest, and why it was last nacked.
-	OldestUnacked  *PartitionOffset `protobuf:"bytes,12,opt,name=oldest_unacked,json=oldestUnacked,proto3" json:"oldest_unacked,omitempty"`
-	LastNackReason string           `protobuf:"bytes,13,opt,name=last_nack_reason,json=lastNackReason,proto3" json:"last_nack_reason,omitempty"`
+	OldestUnacked *PartitionOffset `protobuf:"bytes,12,opt,name=oldest_unacked,json=oldestUnacked,proto3" json:"oldest_unacked,omitempty"`
+	// Empty unless the caller may consume the record's topic, and every topic of the session.
+	LastNackReason string `protobuf:"bytes,13,opt,name=last_nack_reason,json=lastNackReason,proto3" json:"last_nack_reason,omitempty"`
 	// Records that wait for their due time. Of a retry topic, only those that it has read.
 	WaitingRetries uint64                 `protobuf:"varint,14,opt,name=waiting_retries,json=waitingRetries,proto3" json:"waiting_retries,omitempty"`
 	NextRetryTime  *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=next_retry_time,json=nextRetryTime,proto3" json:"next_retry_time,omitempty"`

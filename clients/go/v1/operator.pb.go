@@ -150,7 +150,8 @@ type PendingRecord struct {
 	State  RecordState            `protobuf:"varint,2,opt,name=state,proto3,enum=topicwire.v1.RecordState" json:"state,omitempty"`
 	// Failed attempts, over all sessions.
 	Attempts uint32 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"`
-	// Empty if the last nack was in an earlier session.
+	// Empty if the last nack was in an earlier session, or unless the caller may consume the
+	// record's topic and every topic of the session.
 	LastNackReason string `protobuf:"bytes,4,opt,name=last_nack_reason,json=lastNackReason,proto3" json:"last_nack_reason,omitempty"`
 	// The partition's owner. Unset if the group is stopped.
 	Session       *Session `protobuf:"bytes,5,opt,name=session,proto3" json:"session,omitempty"`

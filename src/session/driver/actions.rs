@@ -40,7 +40,12 @@ impl Driver<'_> {
                 self.outbox.push(Event::Notice(notice));
             }
             Action::Send(event) => {
-                if matches!(event, Event::Committed(_)) {
+                if let Event::Committed(offsets) = &event {
+                    self.note_mark(|topic| {
+                        offsets
+                            .iter()
+                            .any(|(partition, _)| partition.topic == *topic)
+                    });
                     self.check_filter_after_commit();
                 }
                 self.outbox.push(event);

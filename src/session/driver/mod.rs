@@ -166,7 +166,7 @@ pub async fn run(
     context.announce(outbox, prepared.assignor);
     driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
-    (driver.subscription).add_retry_topics(prepared.findings.retry_topics);
+    driver.add_retry_topics(prepared.findings.retry_topics);
     driver.on_cluster_changed();
     driver.apply_check(prepared.findings.check);
     driver.session.actions.notify_all(prepared.notices);

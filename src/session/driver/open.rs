@@ -10,7 +10,7 @@ use crate::{
     backoff::Backoff,
     groups::{
         GroupFilter, InitialOffsets, all_watermarks, check_peeked, choose_assignor,
-        commit_initial_offsets, describe_usable, retry_until,
+        commit_initial_offsets, describe_usable, mark_retry_topic, retry_until,
     },
     kafka::{Fault, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
@@ -228,6 +228,13 @@ async fn enter_group(
         fill_gaps: missing == MissingOffset::Start,
     };
     let is_new = commit_initial_offsets(&services.admin, initial).await?;
+    if let Some(name) =
+        (spec.retries.topic.as_ref()).filter(|&name| !retry_topics.contains_key(name))
+        && let Some(topic) = services.watcher.current().get(name)
+        && mark_retry_topic(&services.admin, group, topic).await
+    {
+        (prepared.findings.retry_topics).insert(name.clone(), topic.id);
+    }
     if !is_new || !partitions.is_empty() {
         prepared.resolver.missing_offset = missing;
     } else if spec.start != OffsetSpec::Earliest && spec.retries.topic.is_none() {

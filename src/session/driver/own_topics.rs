@@ -1,7 +1,8 @@
 //! Keeps what a session knows of its group's retry topics current, and creates a topic that a write
 //! finds missing.
 //!
-//! Invariant: a record goes to the retry topic only if the last check found that safe for its source.
+//! Invariant: a record goes to the retry topic only if the last check found that safe for its source,
+//! and the group's commits mark the topic, so that the group's later sessions find it.
 
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,8 @@ use crate::{
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// A check reads all of the group's commits, so a large group's members check less often.
 const CHECK_INTERVAL_PER_COMMIT: Duration = Duration::from_millis(10);
+/// Another member may be the one to mark the retry topic, and records wait in place until then.
+const CHECK_INTERVAL_UNTIL_MARKED: Duration = Duration::from_secs(1);
 /// A write that keeps failing would otherwise ask for its topic many times a second.
 const CREATION_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -34,6 +37,9 @@ pub struct OwnTopics {
     reserved_name: Option<TopicName>,
     next_check: Option<Instant>,
     is_checking: bool,
+    /// Of the retry topic that the session names.
+    check: RetryTopicCheck,
+    is_marked: bool,
     /// Why records wait in place, as the client was last told.
     warning: Option<String>,
     /// By [`Destination`].
@@ -128,20 +134,26 @@ impl Driver<'_> {
             // The last findings still hold, as far as anybody can tell.
             Err(problem) if problem.reason == Reason::KafkaUnavailable => Findings::default(),
             Err(problem) => {
-                self.session
-                    .set_retry_topic_check(RetryTopicCheck::default());
+                self.set_check(RetryTopicCheck::default());
                 self.warn_of_retry_topic(Some(problem.message));
                 Findings::default()
             }
         };
-        let interval = CHECK_INTERVAL + CHECK_INTERVAL_PER_COMMIT * findings.commit_count as u32;
-        self.own_topics.is_checking = false;
-        self.own_topics.next_check.get_or_insert(now + interval);
         self.apply_check(findings.check);
         self.add_retry_topics(findings.retry_topics);
+        let awaits_mark = self.spec.retries.topic.is_some() && !self.own_topics.is_marked;
+        let base = if awaits_mark {
+            CHECK_INTERVAL_UNTIL_MARKED
+        } else {
+            CHECK_INTERVAL
+        };
+        let interval = base + CHECK_INTERVAL_PER_COMMIT * findings.commit_count as u32;
+        self.own_topics.is_checking = false;
+        self.own_topics.next_check.get_or_insert(now + interval);
     }
 
     pub(super) fn add_retry_topics(&mut self, found: RetryTopics) {
+        self.note_mark(|topic| found.contains_key(topic));
         if !self.session.is_closing() && self.subscription.add_retry_topics(found) {
             self.on_cluster_changed();
             self.update_scope();
@@ -154,7 +166,22 @@ impl Driver<'_> {
         };
         let fault = check.misfit.as_ref().or(check.risk.as_ref());
         self.warn_of_retry_topic(fault.map(|fault| format!("the retry topic {topic} {fault}")));
-        self.session.set_retry_topic_check(check);
+        self.set_check(check);
+    }
+
+    /// `is_marked` says whether a commit is known to mark the topic that the session names.
+    pub(super) fn note_mark(&mut self, is_marked: impl FnOnce(&TopicName) -> bool) {
+        if !self.own_topics.is_marked && self.spec.retries.topic.as_ref().is_some_and(is_marked) {
+            self.own_topics.is_marked = true;
+            (self.session).set_retry_topic_check(self.own_topics.check.clone());
+        }
+    }
+
+    fn set_check(&mut self, check: RetryTopicCheck) {
+        if self.own_topics.is_marked {
+            self.session.set_retry_topic_check(check.clone());
+        }
+        self.own_topics.check = check;
     }
 
     fn warn_of_retry_topic(&mut self, warning: Option<String>) {

@@ -69,6 +69,9 @@ async fn a_running_session_takes_over_the_retries_of_a_deploy_that_was_rolled_ba
         history.owned().contains(&(topic.clone(), 0))
     })
     .await;
+    let is_marked = |event: &Event| matches!(event, Event::Committed(done) if done.offsets.iter().any(|at| at.topic == retries));
+    new.until("it marks the topic", |history| history.has(is_marked))
+        .await;
     new.ask(resume(listed(&topic, &[0]))).await.unwrap();
     kafka.fill(&topic, [0], COUNT).await;
     new.receives(COUNT).await;

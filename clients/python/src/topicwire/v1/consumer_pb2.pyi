@@ -1585,6 +1585,7 @@ class Session(_message.Message):
     delivered_records: _builtins.int
     unacked_records: _builtins.int
     last_nack_reason: _builtins.str
+    """Empty unless the caller may consume the record's topic, and every topic of the session."""
     waiting_retries: _builtins.int
     """Records that wait for their due time. Of a retry topic, only those that it has read."""
     replica: _builtins.str

@@ -872,6 +872,7 @@ class WatchOffsetsLogResponse(_message.Message):
         offset: _builtins.int
         leader_epoch: _builtins.int
         metadata: _builtins.str
+        """A filter's hash is replaced by "hidden", unless the caller may consume the topic."""
         @_builtins.property
         def commit_time(self) -> _timestamp_pb2.Timestamp: ...
         @_builtins.property

@@ -73,7 +73,9 @@ class PendingRecord(_message.Message):
     attempts: _builtins.int
     """Failed attempts, over all sessions."""
     last_nack_reason: _builtins.str
-    """Empty if the last nack was in an earlier session."""
+    """Empty if the last nack was in an earlier session, or unless the caller may consume the
+    record's topic and every topic of the session.
+    """
     @_builtins.property
     def record(self) -> _common_pb2.PartitionOffset: ...
     @_builtins.property

@@ -1618,6 +1618,8 @@ export type Session = Message<"topicwire.v1.Session"> & {
   oldestUnacked?: PartitionOffset | undefined;
 
   /**
+   * Empty unless the caller may consume the record's topic, and every topic of the session.
+   *
    * @generated from field: string last_nack_reason = 13;
    */
   lastNackReason: string;

@@ -923,6 +923,8 @@ export type WatchOffsetsLogResponse_OffsetCommit = Message<"topicwire.v1.WatchOf
   leaderEpoch?: number | undefined;
 
   /**
+   * A filter's hash is replaced by "hidden", unless the caller may consume the topic.
+   *
    * @generated from field: string metadata = 5;
    */
   metadata: string;

@@ -44,7 +44,8 @@ export type PendingRecord = Message<"topicwire.v1.PendingRecord"> & {
   attempts: number;
 
   /**
-   * Empty if the last nack was in an earlier session.
+   * Empty if the last nack was in an earlier session, or unless the caller may consume the
+   * record's topic and every topic of the session.
    *
    * @generated from field: string last_nack_reason = 4;
    */
