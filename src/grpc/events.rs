@@ -119,6 +119,7 @@ pub fn response(event: Event, as_text: bool) -> Response {
 }
 
 pub fn session(summary: Summary, instance: &str) -> v1::Session {
+    let topics = summary.topic_names().map(ToString::to_string).collect();
     let oldest = summary.stats.oldest_unacked.as_ref();
     v1::Session {
         replica: instance.to_owned(),
@@ -133,7 +134,7 @@ pub fn session(summary: Summary, instance: &str) -> v1::Session {
         peer: summary.peer,
         group_id: summary.group_id.unwrap_or_default(),
         open_time: Some(summary.open_time.into()),
-        topics: names(&summary.topics),
+        topics,
         partitions: partitions(&summary.partitions),
         delivered_records: summary.stats.delivered,
         unacked_records: summary.stats.unacked as u64,

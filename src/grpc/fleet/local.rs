@@ -93,7 +93,7 @@ impl PeerApi {
                 Ok(Ok(Some(Ok(mut report)))) => {
                     let readable = caller.acl_filter(Consume, Topic);
                     withheld = (report.last_nack_reason)
-                        .take_if(|reason| !reason.is_readable(&readable, &session.topics));
+                        .take_if(|reason| !session.shows(reason, &readable));
                     Outcome::Pending(pending(&asked, report, self.show(caller, session)))
                 }
                 Ok(Ok(Some(Err(not_pending)))) => Outcome::NotPending(not_pending.to_string()),
@@ -145,7 +145,7 @@ impl PeerApi {
             caller.require(Administer, Group, group)?;
         } else {
             caller.require_some(Administer, Topic)?;
-            caller.require_all_topics(Administer, session.topics.iter(), "the session reads")?;
+            caller.require_all_topics(Administer, session.topic_names(), "the session reads")?;
         }
         if caller.audit_unless_dry(request, request.dry_run)?.is_some() {
             send(&session, OperatorCommand::End(caller.name().to_owned())).await;

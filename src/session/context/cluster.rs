@@ -1,8 +1,10 @@
 //! Applies changes in the cluster's topics to a session's subscription, and tells its client.
 
+use std::collections::HashSet;
+
 use tokio::sync::watch;
 
-use super::SessionContext;
+use super::{SessionContext, summary::ReadTopic};
 use crate::{
     session::{
         api::Notice,
@@ -36,7 +38,12 @@ impl ClusterWatch {
         let view = self.view.borrow_and_update().clone();
         let mut update = subscription.update(&view);
         if let Some(event) = update.topics_matched.take() {
-            context.summary.lock().topics = subscription.topics();
+            let sources = HashSet::<_>::from_iter(subscription.sources());
+            let topics = subscription.topics().into_iter().map(|name| ReadTopic {
+                is_source: sources.contains(&name),
+                name,
+            });
+            context.summary.lock().topics = topics.collect();
             actions.send(event);
         }
         let was_in_outage = std::mem::replace(&mut self.in_outage, view.outage.is_some());

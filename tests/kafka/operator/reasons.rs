@@ -95,6 +95,11 @@ fn quoting_the_card(nack: &mut v1::Nack) {
     nack.delay = millis(3_600_000);
 }
 
+fn hopeless(nack: &mut v1::Nack) {
+    quoting_the_card(nack);
+    (nack.delay, nack.dead_letter) = (None, true);
+}
+
 #[tokio::test]
 async fn a_reason_needs_the_right_to_consume_every_topic_that_it_may_quote() {
     let stage = Stage::new().await;
@@ -132,10 +137,6 @@ async fn a_reason_needs_the_right_to_consume_every_topic_that_it_may_quote() {
 
     stage.kafka.fill(&orders, [0], 1).await;
     session.receives(5).await;
-    let hopeless = |nack: &mut v1::Nack| {
-        quoting_the_card(nack);
-        (nack.delay, nack.dead_letter) = (None, true);
-    };
     session.nack([5], hopeless).await;
     stage.fleet.servers[0].process.prints("dead letter").await;
     stage.logs_no_card();
@@ -148,7 +149,7 @@ async fn the_reason_of_a_retry_and_the_hash_of_a_filter_need_the_right_to_consum
     let open = of_topic(&orders)
         .for_key(CARD)
         .with_retry_topic(&stage.topic("retries"));
-    let session = stage.open(open).await;
+    let session = stage.open(open.clone()).await;
     let record = serde_json::json!({"key": base64(CARD), "size": 8});
     stage
         .kafka
@@ -177,5 +178,14 @@ async fn the_reason_of_a_retry_and_the_hash_of_a_filter_need_the_right_to_consum
 
     session.close().await;
     stage.shows_only_to(&readers, CARD, &skip).await;
+
+    // A session holds a retry's reason itself while it cannot write the dead letter.
+    let session = stage.open(open).await;
+    session.receives(1).await;
+    stage.kafka.delete(&stage.topic("dead")).await;
+    session.nack([1], hopeless).await;
+    for words in ["sessions --format json", &skip] {
+        stage.shows_only_to(&readers, CARD, words).await;
+    }
     stage.logs_no_card();
 }
