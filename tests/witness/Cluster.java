@@ -294,7 +294,8 @@ final class Cluster {
         new ClientQuotaEntity(Collections.singletonMap(ClientQuotaEntity.CLIENT_ID, client));
     String key = request.path("key").asText("consumer_byte_rate");
     Double rate = request.hasNonNull("rate") ? request.get("rate").asDouble() : null;
-    var change = new ClientQuotaAlteration(entity, List.of(new ClientQuotaAlteration.Op(key, rate)));
+    var change =
+        new ClientQuotaAlteration(entity, List.of(new ClientQuotaAlteration.Op(key, rate)));
     admin.alterClientQuotas(List.of(change)).all().get();
     while (true) {
       var quotas = admin.describeClientQuotas(ClientQuotaFilter.all()).entities().get();
