@@ -4,6 +4,7 @@
 //! rebalance, and the handle can be replaced without touching them.
 
 use std::{
+    cell::Cell,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -20,6 +21,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MEMBER_ID_TIMEOUT: Duration = Duration::from_secs(3);
 /// Outlasts a rebalance that waits for a dead Java member.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A coordinator that has lost the controller answers heartbeats, but can store nothing.
+const OUTDATED_COORDINATOR_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
@@ -47,6 +50,10 @@ pub struct Member {
     /// A classic join was asked for, and no assignment has come of it yet.
     joining: bool,
     unanswered_revoke: bool,
+    /// The brokers that the handle began at, if it was made to avoid an outdated one.
+    began_at: Option<String>,
+    /// Since when it has waited for its coordinator to assign partitions or to store a commit.
+    waiting_since: Cell<Option<Instant>>,
 }
 
 impl Member {
@@ -60,6 +67,7 @@ impl Member {
     ) -> Result<Self, Error> {
         settings.check_writable()?;
         let kafka_config = settings.kafka_config();
+        let began_at = kafka_config.current_brokers();
         let config = kafka_config.member(group, client_id, assignor, drain_timeout);
         Ok(Self {
             handle: Handle::consumer(&config, kafka_config.token_registry()?, notify)?,
@@ -70,6 +78,8 @@ impl Member {
             refresh: Weak::new(),
             joining: false,
             unanswered_revoke: false,
+            began_at,
+            waiting_since: Cell::default(),
         })
     }
 
@@ -85,6 +95,7 @@ impl Member {
 
     pub fn join(&mut self, topics: &[TopicName]) -> Result<(), Error> {
         self.joining = self.assignor != Assignor::Broker;
+        self.begin_waiting();
         self.subscribe(topics)
     }
 
@@ -123,13 +134,31 @@ impl Member {
 
     /// Keep one in flight, since retries could reorder them.
     pub fn commit(&self, offsets: &[(TopicPartition, StoredOffset)]) -> Result<(), Error> {
+        self.begin_waiting();
         self.handle.commit(&List::to_commit(offsets)?)
+    }
+
+    fn begin_waiting(&self) {
+        (self.waiting_since).update(|since| since.or_else(|| Some(Instant::now())));
+    }
+
+    /// librdkafka would ask an outdated broker for the coordinator again and again.
+    fn may_be_on_outdated_broker(&self) -> bool {
+        let is_late = |since: Instant| since.elapsed() > OUTDATED_COORDINATOR_TIMEOUT;
+        self.waiting_since.get().is_some_and(is_late)
+            && (self.kafka_config.as_ref())
+                .and_then(|config| config.current_brokers())
+                .is_some_and(|current| Some(current) != self.began_at)
     }
 
     /// Lets the group go on after [`MemberEvent::Revoked`].
     pub fn release(&mut self) -> Result<(), Error> {
         if !std::mem::take(&mut self.unanswered_revoke) {
             return Ok(());
+        }
+        // Under the classic protocol, an assignment follows.
+        if self.assignor != Assignor::Broker {
+            self.begin_waiting();
         }
         self.answer(EventKind::Revoke)
     }
@@ -159,6 +188,11 @@ impl Member {
         {
             return Err(Fault::Fatal.because("the settings for Kafka have changed; open again"));
         }
+        if self.may_be_on_outdated_broker() {
+            self.kafka_config = None;
+            let cause = "the group's coordinator may have lost touch with its cluster; open again";
+            return Err(Fault::Fatal.because(cause));
+        }
         self.handle.health().map_err(|error| match error.fault {
             Fault::Retriable => Fault::Fatal.because(error.message),
             _ => error,
@@ -175,6 +209,7 @@ impl Member {
             return Ok(Some(match (kind, outcome) {
                 (EventKind::Assign, _) => {
                     self.joining = false;
+                    self.waiting_since.take();
                     self.answer(kind)?;
                     MemberEvent::Assigned(partitions)
                 }
@@ -190,7 +225,11 @@ impl Member {
                         .into_iter()
                         .chain([outcome])
                         .filter_map(Result::err);
-                    MemberEvent::Committed(Error::check_all(errors))
+                    let outcome = Error::check_all(errors);
+                    if outcome.is_ok() {
+                        self.waiting_since.take();
+                    }
+                    MemberEvent::Committed(outcome)
                 }
                 (EventKind::Error, Err(error)) => MemberEvent::Failed(error),
                 _ => continue,

@@ -27,6 +27,17 @@ impl Tracker {
         !self.missed.is_empty()
     }
 
+    /// The known topics that the listing lacks, or has under another id.
+    pub fn missing_from(&self, listing: &[Topic]) -> Vec<Topic> {
+        let ids: HashMap<_, _> = listing
+            .iter()
+            .map(|topic| (&topic.name, topic.id))
+            .collect();
+        let is_missing =
+            |known: &&Topic| (ids.get(&known.name)).is_none_or(|&id| TopicId::differ(known.id, id));
+        self.catalog.topics().filter(is_missing).cloned().collect()
+    }
+
     pub fn observe(&mut self, listing: Vec<Topic>) {
         let listed: HashSet<_> = listing.iter().map(|topic| topic.name.clone()).collect();
         let mut topics: Vec<_> = (listing.into_iter())

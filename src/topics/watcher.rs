@@ -50,9 +50,17 @@ impl Watcher {
             shared: shared.clone(),
             tracker: Tracker::default(),
             failures: 0,
+            brokers_disagree: false,
             list_cost: Cost::default(),
         };
-        tokio::spawn(background::supervised("topic-watcher", poller.run(inbox)));
+        let comparisons = compare_brokers(poller.client.clone());
+        let work = async {
+            tokio::select! {
+                () = poller.run(inbox) => {}
+                () = comparisons => {}
+            }
+        };
+        tokio::spawn(background::supervised("topic-watcher", work));
         Self { requests, shared }
     }
 
@@ -85,6 +93,22 @@ impl Watcher {
     }
 }
 
+/// Beside the listings, so that a broker that does not answer delays none of them.
+async fn compare_brokers(client: Client) {
+    loop {
+        // The listings report an outage.
+        let compared = client
+            .compare_brokers(Instant::now() + METADATA_TIMEOUT)
+            .await;
+        let longest = if compared.is_ok() {
+            Duration::MAX
+        } else {
+            IDLE_INTERVAL
+        };
+        sleep(client.metadata_max_age().clamp(ACTIVE_INTERVAL, longest)).await;
+    }
+}
+
 /// The median of the last few timings, so that one slow answer does not delay the next listing.
 #[derive(Default)]
 struct Cost(VecDeque<Duration>);
@@ -107,6 +131,8 @@ struct Poller {
     shared: Arc<Shared>,
     tracker: Tracker,
     failures: u32,
+    /// The last listing lacked a topic that another broker still has.
+    brokers_disagree: bool,
     list_cost: Cost,
 }
 
@@ -117,7 +143,8 @@ impl Poller {
             let retry_until = Instant::now() + RECONNECT_WAIT;
             let mut outcome = self.refresh().await;
             if outcome.is_err() && self.failures < FAILURES_IN_AN_OUTAGE
-                || outcome.is_ok() && self.tracker.has_unconfirmed_deletions()
+                || outcome.is_ok()
+                    && (self.tracker.has_unconfirmed_deletions() || self.brokers_disagree)
             {
                 sleep(ACTIVE_INTERVAL).await;
                 outcome = self.refresh().await;
@@ -153,8 +180,19 @@ impl Poller {
     async fn refresh(&mut self) -> Result<(), kafka::Error> {
         self.failures = self.failures.saturating_add(1);
         let began = Instant::now();
-        let listing = self.client.list_topics(began + METADATA_TIMEOUT).await?;
-        self.list_cost.add(began.elapsed());
+        let mut listing = self.client.list_topics(began + METADATA_TIMEOUT).await?;
+        // The pause grows with the cost, so a throttle or a slow link counts only up to a limit.
+        self.list_cost.add(began.elapsed().min(METADATA_TIMEOUT));
+        let mut held = self.tracker.missing_from(&listing);
+        if !held.is_empty() {
+            // The listing may be from a broker that has yet to hear of them.
+            let deadline = Instant::now() + METADATA_TIMEOUT;
+            held = self.client.held_by_others(held, deadline).await;
+        }
+        self.brokers_disagree = !held.is_empty();
+        let held = Catalog::from_iter(held);
+        listing.retain(|topic| held.get(&topic.name).is_none());
+        listing.extend(held.topics().cloned());
         self.tracker.observe(listing);
         self.failures = 0;
         Ok(())

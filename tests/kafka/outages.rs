@@ -1,7 +1,15 @@
-//! A broker that is late, or stops. Each test has a broker of its own.
+//! A broker that is late, slow or cut off, or that stops.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
 
+use futures_util::future::join_all;
+use serde_json::json;
 use tonic::Code;
 
 use crate::{
@@ -128,4 +136,146 @@ async fn sessions_and_watches_go_on_after_the_broker_is_killed() {
         .await
         .receives(6)
         .await;
+}
+
+async fn has_topic(server: &Server, topic: &str) -> Result<bool, tonic::Status> {
+    let request = v1::ListTopicsRequest {
+        topics: Some(names(&[topic])),
+        ..Default::default()
+    };
+    let listed = server.topics().list_topics(request).await?;
+    Ok(!listed.into_inner().topics.is_empty())
+}
+
+#[tokio::test]
+async fn a_throttle_or_a_slow_link_is_no_outage() {
+    const METADATA: i16 = 3;
+    /// Twice the time limit of a listing, and more.
+    const THROTTLE_MS: i32 = 7000;
+    let kafka = Kafka::shared().await;
+    let topic = unique("topic");
+    kafka.create(&topic, 1).await;
+    let slowed = async |is_throttled: bool| {
+        let relay = Proxy::relay(&kafka.address).await;
+        let largest = Arc::new(AtomicU32::new(0));
+        let seen = largest.clone();
+        relay.edit_replies(move |reply| _ = seen.fetch_max(reply.body.len() as u32, Relaxed));
+        let server = Server::serving(&["--bootstrap-server", &relay.address]).await;
+        server.ready().await;
+        let mut throttle = Some(THROTTLE_MS);
+        if is_throttled {
+            relay.edit_replies(move |reply| {
+                if let Some(millis) = throttle.take_if(|_| reply.api_key == METADATA) {
+                    reply.body[1..5].copy_from_slice(&millis.to_be_bytes());
+                }
+            });
+            assert!(has_topic(&server, &topic).await.unwrap());
+        } else {
+            relay.set(LinkState {
+                bytes_per_second: Some(largest.load(Relaxed) / 4),
+                ..LinkState::default()
+            });
+        }
+        assert!(has_topic(&server, &topic).await.unwrap());
+        assert!(!server.process.stderr().contains("waiting for Kafka"));
+    };
+    tokio::join!(slowed(true), slowed(false));
+}
+
+/// Opens again when it is told to, as a library does, until the group has committed `count` records.
+async fn works_until(kafka: &Kafka, server: &Server, first: Session, group: &str, count: i64) {
+    let work = async {
+        let mut session = first;
+        loop {
+            assert_eq!(session.end().await.unwrap_err().code(), Code::Unavailable);
+            let open = of_topic("orders").in_group(group).at_earliest();
+            session = Session::start(server.channel(), open, true);
+        }
+    };
+    let what = format!("{group} has committed {count} records");
+    tokio::select! {
+        () = work => {}
+        () = eventually(&what, async || kafka.offsets(group).await == [count]) => {}
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_leader_that_loses_the_controller_is_left_though_it_still_answers() {
+    let mut kafka = Kafka::stopped_cluster(&[
+        "broker.heartbeat.interval.ms=500",
+        "broker.session.timeout.ms=6000",
+    ])
+    .await;
+    let addresses = [(); 3].map(|()| format!("127.0.0.1:{}", free_port()));
+    for (node, address) in kafka.nodes.iter_mut().zip(&addresses) {
+        node.listen("CLIENTS", "PLAINTEXT", address, address);
+    }
+    kafka.add_gates().await;
+    kafka.resume().await;
+    let create = json!({"op": "create", "topic": "orders", "brokers": [1, 2, 3], "partitions": 1});
+    kafka.ask(create).await;
+    let flags = [
+        "--bootstrap-server",
+        &addresses[0],
+        "-X",
+        "metadata.max.age.ms=500",
+    ];
+    let server = Server::serving(&flags).await;
+    server.ready().await;
+    let produce = async || server.produce("orders", vec![Default::default()]).await;
+    produce().await.unwrap();
+    let reader = server.worker(of_prefix("orders").at_earliest()).await;
+    // Each is in another partition of the offsets log, so node 1 coordinates at least one.
+    let groups = ["group-0", "group-1", "group-2", "group-3"];
+    let open = |group| server.worker(of_topic("orders").in_group(group).at_earliest());
+    let members = join_all(groups.map(open)).await;
+    for member in &members {
+        member.receives(1).await;
+        member.commit().await;
+    }
+
+    kafka.isolate(Some(1));
+    eventually("the leader is replaced", async || {
+        let replicas = kafka
+            .ask(json!({"op": "replicas", "topic": "orders"}))
+            .await;
+        replicas["leader"].as_i64() > Some(1)
+    })
+    .await;
+    kafka.fill("orders", [0], 2).await;
+    kafka.create("orders-new", 1).await;
+    kafka.fill("orders-new", [0], 1).await;
+    reader.receives(4).await;
+    server.process.prints("outdated metadata").await;
+    assert_eq!(produce().await.unwrap()[0].offset, Some(3));
+    let go_on = |(member, group)| works_until(&kafka, &server, member, group, 4);
+    join_all(members.into_iter().zip(groups).map(go_on)).await;
+
+    let late = Server::serving(&["--bootstrap-server", &addresses[0]]).await;
+    eventually("a new instance finds the new topic", async || {
+        has_topic(&late, "orders-new").await.is_ok_and(|has| has)
+    })
+    .await;
+    late.process.prints("outdated metadata").await;
+    let open = |number| {
+        of_topic("orders")
+            .in_group(&format!("late-{number}"))
+            .at_earliest()
+    };
+    for session in join_all((0..4).map(|number| late.worker(open(number)))).await {
+        session.receives(4).await;
+        session.close().await;
+    }
+
+    // With only the former leader left, its metadata is refused for a while, and then taken.
+    for node in &mut kafka.nodes[1..] {
+        node.stop("KILL").await;
+    }
+    reader.notice("KAFKA_UNAVAILABLE").await;
+    eventually("the former leader is believed", async || {
+        has_topic(&server, "orders").await.is_ok()
+    })
+    .await;
+    assert!(has_topic(&server, "orders-new").await.unwrap());
+    assert_eq!(reader.history().revocations(), [false; 0]);
 }

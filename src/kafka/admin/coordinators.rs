@@ -28,10 +28,12 @@ use crate::{
 };
 
 const CACHED_GROUPS: NonZeroUsize = NonZeroUsize::MIN.saturating_add(200_000);
+/// A former coordinator refuses a request, unless it has missed the change.
+const MAX_AGE: Duration = Duration::from_secs(60);
 
 pub struct Coordinators {
-    /// By the hash of the group's id, which may be long. A wrong broker only refuses.
-    cache: Mutex<LruCache<u64, Broker>>,
+    /// By the hash of the group's id, which may be long. Each has the time of its lookup.
+    cache: Mutex<LruCache<u64, (Broker, Instant)>>,
     hasher: RandomState,
     lookups: Arc<Batcher<FindCoordinators>>,
 }
@@ -57,14 +59,16 @@ impl Admin {
             lookups,
         } = &*self.coordinators;
         let key = hasher.hash_one(group);
-        if let Some(broker) = cache.lock().get(&key) {
+        if let Some((broker, found_at)) = cache.lock().get(&key)
+            && found_at.elapsed() < MAX_AGE
+        {
             return Ok(broker.clone());
         }
         let broker = retry(deadline, || {
             lookups.call(&self.client, None, group, deadline)
         })
         .await?;
-        cache.lock().put(key, broker.clone());
+        cache.lock().put(key, (broker.clone(), Instant::now()));
         Ok(broker)
     }
 

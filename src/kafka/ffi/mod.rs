@@ -7,6 +7,7 @@ mod event;
 mod handle;
 mod list;
 mod socket;
+mod trust;
 
 use std::{
     borrow::Cow,
@@ -20,6 +21,7 @@ pub use handle::{Handle, Queue};
 pub use list::{Entry, List};
 use rdkafka::bindings as c;
 pub use socket::unacknowledged_bytes;
+pub use trust::verify_as_java_does;
 
 use super::{Error, Fault};
 

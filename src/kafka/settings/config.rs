@@ -42,6 +42,7 @@ pub struct KafkaConfig {
     pub(super) registry: Option<Arc<RegistryConfig>>,
     tokens: Mutex<Option<Tokens>>,
     pub(super) is_replaced: AtomicBool,
+    current_brokers: Mutex<Option<String>>,
 }
 
 impl KafkaConfig {
@@ -101,6 +102,7 @@ impl KafkaConfig {
             registry: registry.map(Arc::new),
             tokens: Mutex::default(),
             is_replaced: false.into(),
+            current_brokers: Mutex::default(),
         };
         kafka_config.validate().map_err(invalid)?;
         Ok(Arc::new(kafka_config))
@@ -109,6 +111,18 @@ impl KafkaConfig {
     /// Whether newer settings are in force.
     pub fn is_replaced(&self) -> bool {
         self.is_replaced.load(Relaxed)
+    }
+
+    /// Set while a broker answers with outdated metadata, to the addresses of the others. librdkafka
+    /// would not leave that broker, so new handles begin at these.
+    pub(in crate::kafka) fn current_brokers(&self) -> Option<String> {
+        self.current_brokers.lock().clone()
+    }
+
+    /// Returns whether that is a change.
+    pub(in crate::kafka) fn set_current_brokers(&self, brokers: Option<String>) -> bool {
+        let mut current = self.current_brokers.lock();
+        std::mem::replace(&mut *current, brokers) != *current
     }
 
     /// Unset without OAuth. The first call starts to fetch tokens.

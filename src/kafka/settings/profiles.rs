@@ -195,6 +195,8 @@ impl KafkaConfig {
     }
 
     fn layered(&self, defaults: Pairs, fixed: Pairs) -> ClientConfig {
-        layered(&self.bootstrap, &self.overrides, defaults, fixed)
+        let current = self.current_brokers();
+        let bootstrap = current.as_ref().unwrap_or(&self.bootstrap);
+        layered(bootstrap, &self.overrides, defaults, fixed)
     }
 }

@@ -14,7 +14,7 @@ use openssl::{
     },
 };
 
-use crate::kafka::{Error, Fault};
+use crate::kafka::{Error, Fault, ffi::verify_as_java_does};
 
 type Overrides = BTreeMap<String, String>;
 
@@ -26,8 +26,12 @@ pub struct Tls {
 
 impl Tls {
     /// `parsed` gives a value as librdkafka has read it.
-    pub(super) fn new(given: &Overrides, parsed: &dyn Fn(&str) -> String) -> Result<Self, Error> {
+    pub(in crate::kafka) fn new(
+        given: &Overrides,
+        parsed: &dyn Fn(&str) -> String,
+    ) -> Result<Self, Error> {
         let build = || {
+            verify_as_java_does()?;
             let names = given
                 .get("ssl.providers")
                 .into_iter()

@@ -17,6 +17,8 @@ pub(super) const DEFAULTS: &[(&str, &str)] = &[
     ("socket.timeout.ms", "10000"),
     ("connections.max.idle.ms", "30000"),
     ("check.crcs", "true"),
+    // A leader that has lost the controller is replaced after 9 seconds, and does not say so.
+    ("metadata.max.age.ms", "5000"),
 ];
 
 pub struct Transport {
@@ -36,6 +38,7 @@ pub struct Transport {
     /// How long a request or a response that is under way may move no byte.
     pub stall_timeout: Duration,
     pub max_idle: Duration,
+    pub metadata_max_age: Duration,
     /// The first delay, and the longest.
     pub reconnect_backoff: (Duration, Duration),
     pub max_response_bytes: usize,
@@ -112,6 +115,7 @@ impl Transport {
             receive_buffer_bytes: number("socket.receive.buffer.bytes")?.unsigned_abs(),
             setup_timeout: millis("socket.connection.setup.timeout.ms")?,
             stall_timeout: millis("socket.timeout.ms")?,
+            metadata_max_age: millis("metadata.max.age.ms")?,
             max_idle: match millis("connections.max.idle.ms")? {
                 Duration::ZERO => Duration::from_secs(24 * 3600),
                 limit => limit,

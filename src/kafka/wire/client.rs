@@ -4,6 +4,7 @@
 //! - A request fails for a broker's silence, and never for a throttle or for a link that still
 //!   moves bytes. Its deadline moves back by the time that those take.
 //! - Nothing of a request is sent after that deadline, or after its caller has dropped it.
+//! - No request for a leader or a coordinator goes to a broker that the cluster has dropped.
 //! - A broker's throttle holds back only the client id and the kind of request that it was given for.
 
 use std::{collections::HashMap, sync::Arc};
@@ -17,6 +18,7 @@ use tokio::{
 };
 
 use super::{
+    brokers::Brokers,
     cache::MetadataCache,
     connection::Connection,
     deadline::{Deadline, Delays, Timer, timed_out},
@@ -48,9 +50,10 @@ pub struct Client {
 
 pub(super) struct Cluster {
     pool: Pool,
+    pub brokers: Mutex<Brokers>,
     pub metadata: MetadataCache,
     /// Where requests go that any broker can answer. Brokers lag behind each other, so it changes
-    /// only when it fails.
+    /// only when it fails or another knows more.
     preferred: Mutex<Option<Arc<str>>>,
 }
 
@@ -66,6 +69,7 @@ impl Client {
     pub fn new(settings: Settings) -> Self {
         let cluster = Cluster {
             pool: Pool::new(settings),
+            brokers: Mutex::default(),
             metadata: MetadataCache::new(),
             preferred: Mutex::default(),
         };
@@ -136,12 +140,16 @@ impl Client {
         deadline: Instant,
         build: impl Fn(i16) -> A,
     ) -> Result<A::Response, Error> {
+        let address = broker.map(|broker| &broker.address);
+        if let Some(address) = address {
+            self.check_listed(address, deadline).await?;
+        }
         let call = async |mut connection: PooledConnection<'_>| {
             let version = connection.version::<A>()?;
             let size = connection.send(&build(version), version).await?;
             connection.receive::<A>(size, version).await
         };
-        self.with_connection::<A, _, _>(broker, deadline, call)
+        self.with_connection::<A, _, _>(address, deadline, call)
             .await
     }
 
@@ -153,6 +161,8 @@ impl Client {
         deadline: Instant,
         request: &A,
     ) -> Result<A::Response, Error> {
+        let listed = self.check_listed(&broker.address, deadline).await;
+        listed.inspect_err(|_| *own = None)?;
         let timer = &mut self.timer(deadline);
         if let Some(connection) = own {
             timer.wait_out(connection.muted_until).await;
@@ -181,23 +191,24 @@ impl Client {
         broker: Option<&Broker>,
         deadline: Instant,
     ) -> Result<i16, Error> {
+        let address = broker.map(|broker| &broker.address);
         let look = async |connection: PooledConnection<'_>| {
             let version = connection.version::<A>();
             connection.release();
             Ok(version)
         };
-        self.with_connection::<A, _, _>(broker, deadline, look)
+        self.with_connection::<A, _, _>(address, deadline, look)
             .await?
     }
 
-    async fn with_connection<'a, A: Api, T, F: Future<Output = Result<T, Error>>>(
+    pub(super) async fn with_connection<'a, A: Api, T, F: Future<Output = Result<T, Error>>>(
         &'a self,
-        broker: Option<&Broker>,
+        broker: Option<&Arc<str>>,
         deadline: Instant,
         work: impl Fn(PooledConnection<'a>) -> F,
     ) -> Result<T, Error> {
         let candidates = match broker {
-            Some(broker) => vec![broker.address.clone()],
+            Some(address) => vec![address.clone()],
             None => self.candidates(),
         };
         let deadline = self.deadline(deadline);
@@ -207,8 +218,10 @@ impl Client {
             if deadline.has_passed() {
                 break;
             }
-            let attempt = async { work(self.connect::<A>(address, deadline.at()).await?).await };
-            let error = match attempt.await {
+            let attempt =
+                async { work(self.take_connection::<A>(address, deadline.at()).await?).await };
+            // The state of a request would otherwise be part of every future above this one.
+            let error = match Box::pin(attempt).await {
                 Err(error) if !error.is_permanent() => error,
                 outcome => return outcome,
             };
@@ -236,6 +249,14 @@ impl Client {
         all
     }
 
+    pub(super) fn preferred(&self) -> Option<Arc<str>> {
+        self.cluster.preferred.lock().clone()
+    }
+
+    pub(super) fn prefer(&self, address: &Arc<str>) {
+        *self.cluster.preferred.lock() = Some(address.clone());
+    }
+
     /// `next` takes over if the failed broker was the preferred one.
     pub fn on_failure(&self, address: &Arc<str>, next: Option<&Arc<str>>) {
         self.cluster.pool.close_idle(address);
@@ -247,6 +268,15 @@ impl Client {
 
     /// A connection for one request of this kind, whose response must begin by `deadline`.
     pub async fn connect<A: Api>(
+        &self,
+        address: &Arc<str>,
+        deadline: Instant,
+    ) -> Result<PooledConnection<'_>, Error> {
+        self.check_listed(address, deadline).await?;
+        self.take_connection::<A>(address, deadline).await
+    }
+
+    async fn take_connection<A: Api>(
         &self,
         address: &Arc<str>,
         deadline: Instant,
@@ -280,6 +310,10 @@ impl Client {
 }
 
 impl PooledConnection<'_> {
+    pub(super) fn address(&self) -> &Arc<str> {
+        &self.connection.address
+    }
+
     pub fn version<A: Api>(&self) -> Result<i16, Error> {
         self.connection.version::<A>()
     }

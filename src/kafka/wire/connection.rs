@@ -5,10 +5,8 @@
 use std::{
     collections::HashMap,
     io,
-    net::SocketAddr,
     ops::RangeInclusive,
     os::fd::{AsRawFd, RawFd},
-    pin::Pin,
     sync::Arc,
     time::Duration,
 };
@@ -20,24 +18,21 @@ use kafka_protocol::{
     messages::{ApiVersionsRequest, RequestHeader},
     protocol::Encodable,
 };
-use openssl::x509::X509VerifyResult;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::{TcpSocket, TcpStream, lookup_host},
-    time::{Instant, timeout},
+    time::Instant,
 };
-use tokio_openssl::SslStream;
 
 use super::{
     deadline::{Delays, Timer},
     failure::ConnectFailure,
+    socket::{connect, handshake},
     text,
 };
 use crate::{
     kafka::{
         Error, Fault, KafkaConfig,
         codec::{Api, Malformed, response_body},
-        settings::{Tls, Transport},
     },
     model::limits::MIB,
 };
@@ -271,68 +266,5 @@ impl Connection {
             io::ErrorKind::UnexpectedEof => failure.at(&self.address, "the connection was closed"),
             _ => failure.at(&self.address, error),
         }
-    }
-}
-
-/// Tries each address of the name in turn.
-async fn connect(address: &str, transport: &Transport) -> io::Result<TcpStream> {
-    let mut targets = Vec::from_iter(lookup_host(address).await?);
-    targets.retain(|target| transport.ipv6.is_none_or(|ipv6| ipv6 == target.is_ipv6()));
-    // A caller may give up before a dead address does, so each attempt begins at another.
-    fastrand::shuffle(&mut targets);
-    let mut last_error = io::Error::other("the name has no address of broker.address.family");
-    for &target in &targets {
-        let time_limit = transport.setup_timeout / targets.len() as u32;
-        match timeout(time_limit, connect_to(target, transport))
-            .await
-            .unwrap_or_else(|late| Err(late.into()))
-        {
-            Ok(stream) => return Ok(stream),
-            Err(error) => last_error = error,
-        }
-    }
-    Err(last_error)
-}
-
-async fn connect_to(target: SocketAddr, transport: &Transport) -> io::Result<TcpStream> {
-    let socket = if target.is_ipv6() {
-        TcpSocket::new_v6()
-    } else {
-        TcpSocket::new_v4()
-    }?;
-    socket.set_keepalive(transport.keepalive)?;
-    socket.set_nodelay(transport.nodelay)?;
-    // Closing then discards what is unsent, so a write that was given up cannot arrive later.
-    socket.set_zero_linger()?;
-    if transport.send_buffer_bytes > 0 {
-        socket.set_send_buffer_size(transport.send_buffer_bytes)?;
-    }
-    if transport.receive_buffer_bytes > 0 {
-        socket.set_recv_buffer_size(transport.receive_buffer_bytes)?;
-    }
-    socket.connect(target).await
-}
-
-async fn handshake(
-    address: &str,
-    socket: TcpStream,
-    tls: &Tls,
-) -> Result<SslStream<TcpStream>, Error> {
-    let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
-    let stream = tls.connector.configure().and_then(|configuration| {
-        let configuration = configuration.verify_hostname(tls.verifies_hostname);
-        SslStream::new(
-            configuration.into_ssl(host.trim_matches(['[', ']', '.']))?,
-            socket,
-        )
-    });
-    let mut stream = stream.map_err(|error| ConnectFailure::Tls.at(address, error))?;
-    match (
-        Pin::new(&mut stream).connect().await,
-        stream.ssl().verify_result(),
-    ) {
-        (Ok(()), _) => Ok(stream),
-        (Err(error), X509VerifyResult::OK) => Err(ConnectFailure::Tls.at(address, error)),
-        (Err(_), verdict) => Err(ConnectFailure::Certificate.at(address, verdict)),
     }
 }

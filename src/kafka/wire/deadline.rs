@@ -72,13 +72,19 @@ impl Deadline {
         Instant::now() >= self.at()
     }
 
-    pub async fn limit<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
-        let mut work = pin!(work);
-        loop {
-            match timeout_at(self.at(), &mut work).await {
-                Ok(done) => return Ok(done),
-                Err(_) if self.has_passed() => return Err(timed_out()),
-                Err(_) => {}
+    pub fn limit<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        // An async function would hold the state of `work` twice.
+        let mut work = Box::pin(work);
+        async move {
+            loop {
+                match timeout_at(self.at(), &mut work).await {
+                    Ok(done) => return Ok(done),
+                    Err(_) if self.has_passed() => return Err(timed_out()),
+                    Err(_) => {}
+                }
             }
         }
     }
@@ -157,7 +163,56 @@ impl Timer {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::{TcpSocket, TcpStream},
+        time::sleep,
+    };
+
     use super::*;
+
+    /// Sends more than the peer takes in time. The peer answers after the deadline.
+    async fn exchange(peer_reads: bool) -> io::Result<u8> {
+        let listener = TcpSocket::new_v4()?;
+        listener.set_recv_buffer_size(4096)?;
+        listener.bind(([127, 0, 0, 1], 0).into())?;
+        let listener = listener.listen(1)?;
+        let mut near = TcpStream::connect(listener.local_addr()?).await?;
+        let (mut far, _) = listener.accept().await?;
+        let deadline = Instant::now() + Duration::from_secs(2);
+        let mut timer = Timer::new(deadline, Duration::from_secs(10), Delays::default());
+        let socket = near.as_raw_fd();
+        let (mut from_peer, mut to_peer) = near.split();
+        let peer = async {
+            while Instant::now() < deadline + QUEUE_CHECK_INTERVAL {
+                sleep(Duration::from_millis(20)).await;
+                if peer_reads {
+                    far.read_exact(&mut [0; 1024]).await?;
+                }
+            }
+            far.write_u8(7).await?;
+            std::future::pending().await
+        };
+        let request = async {
+            to_peer.write_all(&[0; 500_000]).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            answer = timer.limit(socket, from_peer.read_u8()) => answer,
+            failed = peer => failed,
+            failed = request => failed,
+        }
+    }
+
+    #[tokio::test]
+    async fn a_request_that_still_leaves_the_send_queue_does_not_time_out() {
+        let (slow, frozen) = tokio::join!(exchange(true), exchange(false));
+        assert_eq!(slow.unwrap(), 7);
+        assert_eq!(frozen.unwrap_err().kind(), io::ErrorKind::TimedOut);
+    }
 
     #[test]
     fn requests_that_wait_out_one_throttle_move_a_deadline_once() {

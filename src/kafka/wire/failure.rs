@@ -22,6 +22,8 @@ pub enum ConnectFailure {
     Credentials,
     #[strum(to_string = "there is no OAuth token")]
     NoToken,
+    #[strum(to_string = "the broker's metadata is outdated")]
+    Outdated,
 }
 
 impl ConnectFailure {

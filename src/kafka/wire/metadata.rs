@@ -1,32 +1,134 @@
-//! Metadata requests, which fill the cache.
+//! Metadata requests, which renew the list of brokers and the cache of leaders.
 
 use std::{
     collections::BTreeSet,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
 use kafka_protocol::messages::{
     MetadataRequest, MetadataResponse, metadata_request::MetadataRequestTopic,
     metadata_response::MetadataResponseTopic,
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use super::{Client, Leader, MetadataByTopic, TopicMetadata, text, timed_out};
+use super::{
+    Client, MetadataByTopic, brokers::listed_brokers, client::PooledConnection,
+    failure::ConnectFailure, text, timed_out,
+};
 use crate::{
-    kafka::{Error, Fault, codec::known},
+    kafka::{Error, Fault},
     model::{Broker, Topic, TopicId, TopicName},
 };
+
+/// A broker that was dropped longer ago than this may be back.
+const DROPPED_RECHECK: Duration = Duration::from_millis(100);
+
+/// What one broker says of the cluster.
+pub(super) struct View {
+    pub address: Arc<str>,
+    pub asked_at: Instant,
+    pub response: MetadataResponse,
+}
+
+async fn ask(
+    mut connection: PooledConnection<'_>,
+    names: Option<&BTreeSet<TopicName>>,
+    with_rights: bool,
+) -> Result<View, Error> {
+    let (address, asked_at) = (connection.address().clone(), Instant::now());
+    let version = connection.version::<MetadataRequest>()?;
+    let topic = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(text(name)));
+    let request = MetadataRequest::default()
+        .with_topics(names.map(|names| names.iter().map(topic).collect()))
+        .with_allow_auto_topic_creation(false)
+        .with_include_topic_authorized_operations(with_rights && version >= 8);
+    let size = connection.send(&request, version).await?;
+    let response = connection.receive::<MetadataRequest>(size, version).await?;
+    // A broker that has just started knows neither brokers nor topics.
+    if response.brokers.is_empty() {
+        return Err(Fault::Retriable.because("the broker is not ready: it knows of no brokers"));
+    }
+    Ok(View {
+        address,
+        asked_at,
+        response,
+    })
+}
 
 impl Client {
     /// As of the last Metadata response, sorted by id.
     pub fn brokers(&self) -> Vec<Broker> {
-        let mut brokers = Vec::from_iter(self.cluster.metadata.brokers.lock().values().cloned());
+        let mut brokers = Vec::from_iter(self.cluster.brokers.lock().listed.values().cloned());
         brokers.sort_by_key(|broker| broker.id);
         brokers
     }
 
     pub fn broker(&self, id: i32) -> Option<Broker> {
-        self.cluster.metadata.brokers.lock().get(&id).cloned()
+        self.cluster.brokers.lock().listed.get(&id).cloned()
+    }
+
+    /// How long metadata is used before a broker is asked again, and another for comparison.
+    pub fn metadata_max_age(&self) -> Duration {
+        self.settings().kafka_config().transport.metadata_max_age
+    }
+
+    /// Fails for a broker that the cluster has dropped. It may still take itself for a leader or a
+    /// coordinator, and give no error.
+    pub(super) async fn check_listed(
+        &self,
+        address: &Arc<str>,
+        deadline: Instant,
+    ) -> Result<(), Error> {
+        let dropped_as_of = || {
+            let brokers = self.cluster.brokers.lock();
+            (brokers.asked_at).filter(|_| brokers.dropped.contains_key(address))
+        };
+        if dropped_as_of().is_some_and(|asked_at| asked_at.elapsed() > DROPPED_RECHECK) {
+            Box::pin(self.request_metadata(Some(&[].into()), false, deadline)).await?;
+        }
+        match dropped_as_of() {
+            Some(_) => Err(ConnectFailure::NoResponse.at(address, "it has left the cluster")),
+            None => Ok(()),
+        }
+    }
+
+    /// From any broker that knows the leader epochs that we do.
+    pub(super) async fn current_view(
+        &self,
+        names: Option<&BTreeSet<TopicName>>,
+        with_rights: bool,
+        deadline: Instant,
+    ) -> Result<View, Error> {
+        let ask = |connection| async move {
+            let view = ask(connection, names, with_rights).await?;
+            if (self.cluster.metadata).is_ahead_of(&view.response, view.asked_at) {
+                return Err(ConnectFailure::Outdated.at(&view.address, "it names former leaders"));
+            }
+            Ok(view)
+        };
+        (self.with_connection::<MetadataRequest, _, _>(None, deadline, ask)).await
+    }
+
+    pub(super) async fn view_of(
+        &self,
+        address: &Arc<str>,
+        names: &BTreeSet<TopicName>,
+        deadline: Instant,
+    ) -> Result<View, Error> {
+        let ask = |connection| ask(connection, Some(names), false);
+        (self.with_connection::<MetadataRequest, _, _>(Some(address), deadline, ask)).await
+    }
+
+    pub(super) fn learn(&self, view: &View) {
+        self.learn_of(view, &mut BTreeSet::new(), &mut MetadataByTopic::new());
+    }
+
+    fn learn_of(&self, view: &View, wanted: &mut BTreeSet<TopicName>, found: &mut MetadataByTopic) {
+        let listed = listed_brokers(&view.response);
+        self.settings().broker_count.store(listed.len(), Relaxed);
+        self.cluster.brokers.lock().update(listed, view.asked_at);
+        (self.cluster.metadata).update(&view.response, view.asked_at, wanted, found);
     }
 
     /// With no `names`, it asks for every topic.
@@ -36,27 +138,9 @@ impl Client {
         with_rights: bool,
         deadline: Instant,
     ) -> Result<MetadataResponse, Error> {
-        let topic = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(text(name)));
-        let build = |version| {
-            MetadataRequest::default()
-                .with_topics(names.map(|names| names.iter().map(topic).collect()))
-                .with_allow_auto_topic_creation(false)
-                .with_include_topic_authorized_operations(with_rights && version >= 8)
-        };
-        let response = self.send(None, deadline, build).await?;
-        // A broker that has just started knows neither brokers nor topics.
-        if response.brokers.is_empty() {
-            return Err(Fault::Retriable.because("the broker is not ready: it knows of no brokers"));
-        }
-        let brokers = response
-            .brokers
-            .iter()
-            .map(|broker| Broker::new(*broker.node_id, &broker.host, broker.port));
-        *self.cluster.metadata.brokers.lock() = brokers.map(|broker| (broker.id, broker)).collect();
-        self.settings()
-            .broker_count
-            .store(response.brokers.len(), Relaxed);
-        Ok(response)
+        let view = self.current_view(names, with_rights, deadline).await?;
+        self.learn(&view);
+        Ok(view.response)
     }
 
     /// Every topic. One that Kafka cannot describe now has no partitions.
@@ -83,63 +167,30 @@ impl Client {
         since: Option<Instant>,
         deadline: Instant,
     ) -> MetadataByTopic {
+        let since = since.max(Instant::now().checked_sub(self.metadata_max_age()));
+        let deadline = self.deadline(deadline);
         let cache = &self.cluster.metadata;
         let mut found = MetadataByTopic::new();
         cache.take_cached(&mut names, since, &mut found);
         if names.is_empty() {
             return found;
         }
-        let _permit = timeout_at(deadline, cache.requests.acquire()).await;
+        let _permit = deadline.limit(cache.requests.acquire()).await;
         cache.take_cached(&mut names, since, &mut found);
         if names.is_empty() {
             return found;
         }
-        let asked_at = Instant::now();
-        let response = self.request_metadata(Some(&names), false, deadline).await;
-        for topic in response.iter().flat_map(|response| &response.topics) {
-            let Some(name) = topic
-                .name
-                .as_ref()
-                .and_then(|name| names.take(name.as_str()))
-            else {
-                continue;
-            };
-            let metadata = self.read_topic(topic, asked_at).map(Arc::new);
-            match &metadata {
-                Ok(metadata) => cache.topics.lock().put(name.clone(), metadata.clone()),
-                Err(_) => cache.topics.lock().pop(&name),
-            };
-            found.insert(name, metadata);
+        let view = self.current_view(Some(&names), false, deadline.at()).await;
+        if let Ok(view) = &view {
+            self.learn_of(view, &mut names, &mut found);
         }
-        let error = response.err().unwrap_or_else(timed_out);
+        let error = view.err().unwrap_or_else(timed_out);
         found.extend(names.into_iter().map(|name| (name, Err(error.clone()))));
         found
     }
 
     /// For a topic whose leader did not answer.
     pub fn forget_metadata(&self, topic: &TopicName) {
-        self.cluster.metadata.topics.lock().pop(topic);
-    }
-
-    fn read_topic(
-        &self,
-        topic: &MetadataResponseTopic,
-        asked_at: Instant,
-    ) -> Result<TopicMetadata, Error> {
-        Error::check(topic.error_code)?;
-        let mut leaders = vec![None; topic.partitions.len()];
-        for partition in &topic.partitions {
-            if let Some(slot) = leaders.get_mut(partition.partition_index as usize) {
-                let epoch = known(partition.leader_epoch);
-                *slot = self
-                    .broker(*partition.leader_id)
-                    .map(|broker| Leader { broker, epoch });
-            }
-        }
-        Ok(TopicMetadata {
-            id: TopicId::new(topic.topic_id.as_u128()),
-            leaders,
-            asked_at,
-        })
+        self.cluster.metadata.doubt(topic);
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! It sends one request at a time on a connection, since a broker answers them one at a time.
 
+mod brokers;
 mod cache;
 mod client;
+mod comparison;
 mod connection;
 mod coordinator;
 mod deadline;
@@ -12,9 +14,10 @@ mod metadata;
 mod pacer;
 mod pool;
 mod sasl;
+mod socket;
 mod throttles;
 
-pub use cache::{Leader, MetadataByTopic, TopicMetadata};
+pub use cache::{Leader, MetadataByTopic, TopicMetadata, Validity};
 pub use client::Client;
 pub use connection::Connection;
 pub use coordinator::{

@@ -1,6 +1,6 @@
 //! Authenticates a connection with SASL, at its start and again before its session ends (KIP-368).
 
-use std::{fmt::Display, time::Duration};
+use std::{fmt::Display, ops::RangeInclusive, time::Duration};
 
 use itertools::Itertools;
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
@@ -10,8 +10,9 @@ use tokio::time::Instant;
 use super::{connection::Connection, failure::ConnectFailure, text};
 use crate::kafka::{Error, settings::Sasl};
 
-/// Kafka allows 16,384. An absurd count would hold a thread for hours.
-const MAX_SCRAM_ITERATIONS: u64 = 1_000_000;
+/// With fewer than RFC 7677's least, the proof would make the password cheap to guess. Kafka allows
+/// 16,384 at most, and an absurd count would hold a thread for hours.
+const SCRAM_ITERATIONS: RangeInclusive<u64> = 4096..=1_000_000;
 const LONGEST_SESSION: Duration = Duration::from_secs(24 * 3600);
 
 struct Exchange<'a> {
@@ -124,8 +125,11 @@ impl Exchange<'_> {
                     .parse::<u64>()
                     .ok()
             });
-            if counts.any(|count| count > MAX_SCRAM_ITERATIONS) {
-                return Err(self.refused("it asks for too many SCRAM iterations"));
+            if let Some(count) = counts.find(|count| !SCRAM_ITERATIONS.contains(count)) {
+                let (least, most) = SCRAM_ITERATIONS.into_inner();
+                return Err(self.refused(format!(
+                    "it asks for {count} SCRAM iterations, and only {least} to {most} are safe"
+                )));
             }
             challenge = Some(answer);
         }

@@ -25,6 +25,13 @@ pub struct Secured {
     pub sasl: String,
     /// Where MSK's tokens are taken.
     pub iam: String,
+    /// Where the broker's certificate is from `intermediate`.
+    pub delegated: String,
+    pub intermediate: Holder,
+    /// A name that the broker's certificate has only as a wildcard that OpenSSL does not take.
+    pub wildcard: String,
+    /// Where SCRAM is spoken without TLS.
+    pub clear: String,
     pub ca_file: String,
     _files: Folder,
 }
@@ -38,6 +45,8 @@ impl Secured {
     async fn start() -> Self {
         let files = Folder::new();
         let authority = Holder::authority();
+        let intermediate = authority.intermediate();
+        let chain = intermediate.issue("broker").bundle() + &intermediate.pem();
         let key = SigningKey::new();
         let ca_file = files.write("ca.pem", authority.pem());
         let jwks = format!("file://{}", files.write("jwks.json", key.jwks()));
@@ -74,6 +83,16 @@ impl Secured {
             &format!("sasl.oauthbearer.expected.audience={AUDIENCE}"),
             &format!("sasl.oauthbearer.expected.issuer={ISSUER}"),
             "sasl.oauthbearer.clock.skew.seconds=1",
+            &format!(
+                "listener.name.delegated.ssl.keystore.location={}",
+                files.write("chain.pem", chain)
+            ),
+            &format!(
+                "listener.name.wildcard.ssl.keystore.location={}",
+                files.write("wildcard.pem", authority.issue("0*f.0.0.1").bundle())
+            ),
+            "listener.name.clear.sasl.enabled.mechanisms=SCRAM-SHA-256",
+            &format!("listener.name.clear.scram-sha-256.{scram}"),
             "listener.name.iam.sasl.enabled.mechanisms=OAUTHBEARER",
             "listener.name.iam.oauthbearer.connections.max.reauth.ms=600000",
             "listener.name.iam.oauthbearer.sasl.server.callback.handler.class=IamValidator",
@@ -82,11 +101,17 @@ impl Secured {
             ),
         ];
         let mut kafka = Kafka::stopped(&settings).await;
-        let [mtls, sasl, iam] = [(); 3].map(|()| format!("127.0.0.1:{}", free_port()));
+        let [mtls, sasl, iam, delegated, clear, bound] =
+            [(); 6].map(|()| format!("127.0.0.1:{}", free_port()));
         let node = &mut kafka.nodes[0];
         node.listen("MTLS", "SSL", &mtls, &mtls);
         node.listen("SASL", "SASL_SSL", &sasl, &sasl);
         node.listen("IAM", "SASL_SSL", &iam, &iam);
+        node.listen("DELEGATED", "SSL", &delegated, &delegated);
+        node.listen("CLEAR", "SASL_PLAINTEXT", &clear, &clear);
+        // The resolver reads this as the loopback address, and TLS takes it for a host name.
+        let wildcard = bound.replace("127.", "0x7f.");
+        node.listen("WILDCARD", "SSL", &bound, &wildcard);
         node.java_options += &format!(" -Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={jwks}");
         kafka.resume().await;
         Self {
@@ -96,6 +121,10 @@ impl Secured {
             mtls,
             sasl,
             iam,
+            delegated,
+            intermediate,
+            wildcard,
+            clear,
             ca_file,
             _files: files,
         }

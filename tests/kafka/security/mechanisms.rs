@@ -1,5 +1,9 @@
 //! Signing in to Kafka in each way, with only the ACLs that the manual lists.
 
+use std::sync::{Arc, Mutex};
+
+use serde_json::json;
+
 use super::{
     cluster::{PASSWORD, PLAIN_PASSWORD, Secured, check, jaas, serve_from},
     issuer::{CLIENT_SECRET, Provider},
@@ -83,6 +87,89 @@ async fn mtls_works_from_pkcs12_stores_and_from_inline_pem() {
                 && !shown.contains(client.key_pem().lines().nth(2).unwrap())
         );
     }
+}
+
+#[tokio::test]
+async fn a_truststore_needs_only_the_issuing_authority() {
+    let secured = Secured::shared().await;
+    let files = Folder::new();
+    let trusting = |authority: &Holder| {
+        format!(
+            "bootstrap.servers={}\nsecurity.protocol=SSL\nssl.truststore.type=PEM\n\
+             ssl.truststore.location={}\n",
+            secured.delegated,
+            files.write(&unique("trusted"), authority.pem())
+        )
+    };
+    let (code, printed) = check(&trusting(&secured.authority.intermediate()), &[]).await;
+    assert!(
+        code == 1 && printed.contains("certificate is not trusted"),
+        "{printed}"
+    );
+
+    let properties = trusting(&secured.intermediate);
+    let java = json!({"op": "connect", "file": files.write("java.properties", &properties)});
+    assert_eq!(secured.kafka.ask(java).await, "ok");
+    let (code, printed) = check(&properties, &["--topic", "a", "--group", "a"]).await;
+    assert_eq!(code, 0, "{printed}");
+    let server = serve_from(&files, &properties).await;
+    does_everything(secured, &server, &unique("delegated")).await;
+}
+
+#[tokio::test]
+async fn every_handle_takes_a_wildcard_for_a_part_of_a_label() {
+    let secured = Secured::shared().await;
+    let Secured {
+        wildcard, ca_file, ..
+    } = secured;
+    let properties =
+        format!("bootstrap.servers={wildcard}\nsecurity.protocol=SSL\nssl.ca.location={ca_file}\n");
+    let (code, printed) = check(&properties, &["--topic", "a", "--group", "a"]).await;
+    assert_eq!(code, 0, "{printed}");
+    let files = Folder::new();
+    let server = serve_from(&files, &properties).await;
+    does_everything(secured, &server, &unique("wildcard")).await;
+}
+
+#[tokio::test]
+async fn a_broker_that_asks_for_few_scram_iterations_gets_no_proof() {
+    const SASL_AUTHENTICATE: i16 = 36;
+    #[derive(Debug, PartialEq)]
+    enum Answer {
+        Challenge,
+        Verdict,
+    }
+    let secured = Secured::shared().await;
+    let user = unique("scram");
+    secured.set_password(&user, "SCRAM-SHA-256", PASSWORD).await;
+    let relay = Proxy::relay(&secured.clear).await;
+    let answers = Arc::<Mutex<Vec<Answer>>>::default();
+    let seen = answers.clone();
+    relay.edit_replies(move |reply| {
+        let mut answers = seen.lock().unwrap();
+        if let Some(at) = reply.body.windows(7).position(|text| text == b",i=4096") {
+            reply.body[at..at + 7].copy_from_slice(b",i=4095");
+            answers.push(Answer::Challenge);
+        } else if reply.api_key == SASL_AUTHENTICATE {
+            answers.push(Answer::Verdict);
+        }
+    });
+    let properties = format!(
+        "bootstrap.servers={}\nsecurity.protocol=SASL_PLAINTEXT\nsasl.mechanism=SCRAM-SHA-256\n{}",
+        relay.address,
+        jaas("scram.ScramLoginModule", &user, PASSWORD)
+    );
+    let (code, printed) = check(&properties, &[]).await;
+    assert!(
+        code == 1 && printed.contains("it asks for 4095 SCRAM iterations"),
+        "{printed}"
+    );
+    let answers = answers.lock().unwrap();
+    // A broker that has yet to hear of the user gives its verdict without a challenge.
+    assert!(
+        answers.is_sorted_by_key(|answer| *answer == Answer::Challenge),
+        "{answers:?}"
+    );
 }
 
 #[tokio::test]

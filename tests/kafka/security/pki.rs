@@ -94,6 +94,11 @@ impl Holder {
         Self::make(&crate::support::unique("authority"), None, TWO_DAYS)
     }
 
+    /// An authority below this one.
+    pub fn intermediate(&self) -> Self {
+        self.issue(&crate::support::unique("authority"))
+    }
+
     /// It is good for 127.0.0.1 too.
     pub fn issue(&self, name: &str) -> Self {
         self.issue_for(name, TWO_DAYS)
@@ -129,17 +134,19 @@ impl Holder {
             )
             .unwrap();
         let extension = match issuer {
-            None => BasicConstraints::new().critical().ca().build(),
-            Some(_) if name.ends_with(".svc") => SubjectAlternativeName::new()
-                .ip("127.0.0.1")
-                .dns(name)
-                .build(&draft.x509v3_context(None, None)),
+            _ if name.starts_with("authority") => BasicConstraints::new().critical().ca().build(),
+            Some(_) if name.ends_with(".svc") || name.contains('*') => {
+                SubjectAlternativeName::new()
+                    .ip("127.0.0.1")
+                    .dns(name)
+                    .build(&draft.x509v3_context(None, None))
+            }
             // Node.js sends the address as the server's name, and takes no IP address there.
             Some(_) if name == "server" => SubjectAlternativeName::new()
                 .ip("127.0.0.1")
                 .dns("localhost")
                 .build(&draft.x509v3_context(None, None)),
-            Some(_) => SubjectAlternativeName::new()
+            _ => SubjectAlternativeName::new()
                 .ip("127.0.0.1")
                 .build(&draft.x509v3_context(None, None)),
         };

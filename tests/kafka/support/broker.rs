@@ -1,11 +1,14 @@
 //! Real brokers, started by the script that `make run` uses.
 
+mod gates;
+
 use std::{
     path::{Path, PathBuf},
     process::Command,
 };
 
 use futures_util::future::join_all;
+use gates::{Gates, Port};
 use itertools::Itertools;
 use tempfile::TempDir;
 use tokio::{net::TcpStream, sync::OnceCell};
@@ -31,6 +34,7 @@ pub struct Kafka {
     /// Node 1 comes first.
     pub nodes: Vec<Node>,
     pub(super) witness_port: u16,
+    gates: Gates,
     _witness: Process,
 }
 
@@ -40,6 +44,8 @@ pub struct Node {
     version: &'static str,
     pub settings: Vec<String>,
     listeners: Vec<Listener>,
+    /// What it advertises for the plain listener and for the controller, if they have gates.
+    gates: Option<[String; 2]>,
     pub java_options: String,
     process: Option<Process>,
     data: TempDir,
@@ -124,6 +130,27 @@ impl Kafka {
         Self::around(nodes).await
     }
 
+    /// Prepares a stopped cluster for [`Kafka::isolate`]. Each node needs a listener of its own too.
+    pub async fn add_gates(&mut self) {
+        let mut voters = Vec::new();
+        for (id, node) in (1..).zip(&mut self.nodes) {
+            let plain = self.gates.add(id, Port::Broker, node.ports.0).await;
+            let controller = self.gates.add(id, Port::Controller, node.ports.1).await;
+            voters.push(format!("{id}@{controller}"));
+            node.gates = Some([plain, controller]);
+        }
+        for node in &mut self.nodes {
+            let voters = format!("controller.quorum.voters={}", voters.join(","));
+            node.settings.push(voters);
+        }
+    }
+
+    /// Cuts the node with this id off from the controllers, its followers and the witness. It goes
+    /// on answering on the listeners of [`Node::listen`].
+    pub fn isolate(&self, node: Option<u32>) {
+        self.gates.isolated.send_replace(node);
+    }
+
     async fn around(nodes: Vec<Node>) -> Self {
         let address = Vec::from_iter(nodes.iter().map(Node::address)).join(",");
         let script = r#"
@@ -136,6 +163,7 @@ impl Kafka {
             address,
             nodes,
             witness_port: witness.stdout()[0].parse().unwrap(),
+            gates: Gates::default(),
             _witness: witness,
         }
     }
@@ -198,6 +226,7 @@ impl Node {
                 .map(|setting| setting.to_string())
                 .collect(),
             listeners: Vec::new(),
+            gates: None,
             // The witness reads its counters through a port that it opens on request.
             java_options:
                 "-Djava.rmi.server.hostname=127.0.0.1 -Dcom.sun.management.jmxremote.host=127.0.0.1"
@@ -229,9 +258,13 @@ impl Node {
         let advertised = list(|listener| format!("{}://{}", listener.name, listener.advertised));
         let protocols = list(|listener| format!("{}:{}", listener.name, listener.protocol));
         let protocols = format!("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,{protocols}");
+        let own = match &self.gates {
+            Some([plain, controller]) => format!("PLAINTEXT://{plain},CONTROLLER://{controller}"),
+            None => format!("PLAINTEXT://{plain}"),
+        };
         (!self.listeners.is_empty()).then_some([
             format!("listeners=PLAINTEXT://{plain},CONTROLLER://127.0.0.1:{controller},{bound}"),
-            format!("advertised.listeners=PLAINTEXT://{plain},{advertised}"),
+            format!("advertised.listeners={own},{advertised}"),
             format!("listener.security.protocol.map={protocols}"),
         ])
     }
