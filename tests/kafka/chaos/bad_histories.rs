@@ -3,7 +3,8 @@
 use super::{
     causes::Interruption,
     checks::CHECKS,
-    faults::{BrokerFault, ClientFault, Fault, InstanceFault, LinkFault},
+    cut_off::CutOff,
+    faults::{BrokerFault, ClientFault, Fault, InstanceFault, LimitFault, LinkFault},
     journal::*,
     repeats::{Cause, repeats},
     unclean::{Elections, Heard},
@@ -214,6 +215,19 @@ fn seek(journal: &mut Journal, offset: i64) {
     });
 }
 
+/// From the start until after the second worker has ended.
+fn limit(journal: &mut Journal, limit: LimitFault) {
+    fire(journal, Fault::Limit(limit), Target::Nobody);
+    journal.fired[0].to = LATER + 100;
+}
+
+/// Offset 2 was written to the new leader. It is delivered at 102, and committed at 121.
+fn cut_off(journal: &mut Journal, until: Millis) {
+    fire(journal, Fault::LeaderCutOff, Target::Brokers);
+    let written = vec![(log(), 2)];
+    journal.cut_offs.push(CutOff { written, until });
+}
+
 const WITHHOLDS: Fault = Fault::Client(ClientFault::WithholdsAcks);
 const RESET: Fault = Fault::ClientLink(LinkFault::Reset);
 const KILLED: Fault = Fault::Instance(InstanceFault::Killed);
@@ -418,6 +432,49 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
         }),
         (&[], |journal| journal.skips.push((log(), 2, 1000))),
         (&["skips"], |journal| journal.skips.push((log(), 3, 1000))),
+        (&[], |journal| limit(journal, LimitFault::SlowLink)),
+        (&["3"], |journal| {
+            repeating_after(journal, Ending::Clean);
+            limit(journal, LimitFault::FetchQuota);
+        }),
+        (&["only bad"], |journal| {
+            let times = vec![LATER + 20];
+            (journal.dead_letters).insert((log(), 3), DeadLetter { digest: 3, times });
+            limit(journal, LimitFault::ProduceQuota);
+        }),
+        (&["quotas"], |journal| {
+            let dead_letter = journal.dead_letters.get_mut(&(log(), 5)).unwrap();
+            dead_letter.times.push(LATER + 25);
+            limit(journal, LimitFault::ProduceQuota);
+        }),
+        (&["quotas"], |journal| {
+            let reason = "KAFKA_UNAVAILABLE".into();
+            let other = journal.notices[0].clone();
+            journal.notices.push(Notice { reason, ..other });
+            limit(journal, LimitFault::SlowLink);
+        }),
+        (&["each unclean"], |journal| {
+            journal.assignments[0].end.0 = Ending::Lost;
+            limit(journal, LimitFault::SlowLink);
+        }),
+        // An error in place of a stored write's answer does not excuse a Committed that is false.
+        (&["4"], |journal| {
+            journal.assignments[0].committed[0].0 = 2;
+            fire(journal, Fault::AmbiguousErrors, Target::Brokers);
+        }),
+        // Nor does it excuse a commit past a record whose dead letter is not stored.
+        (&["1"], |journal| {
+            journal.stored[1].at = LATER + 19;
+            fire(journal, Fault::AmbiguousErrors, Target::Brokers);
+            journal.fired[0].to = LATER + 100;
+        }),
+        (&[], |journal| cut_off(journal, 130)),
+        (&["a former leader"], |journal| cut_off(journal, 120)),
+        (&["a former leader"], |journal| {
+            cut_off(journal, 130);
+            let late = &mut journal.assignments[2].deliveries[1..];
+            late.iter_mut().for_each(|delivery| delivery.at += 40);
+        }),
         (&["no crash"], |journal| {
             journal.crashes.push("panicked".into())
         }),

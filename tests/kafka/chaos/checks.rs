@@ -6,7 +6,9 @@ use super::{
     commits::{
         descending_commits, early_commits, false_commits, wrong_auto_handovers, wrong_starts,
     },
+    cut_off::stalls_at_former_leaders,
     journal::{Journal, Kind, Log, Millis, Retry, name},
+    limits::failures_under_limits,
     operator::ignored_commands,
     order::{keys_out_of_order, out_of_order},
     repeats::needless_repeats,
@@ -16,7 +18,7 @@ const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 20] = [
+pub const CHECKS: [(&str, Check); 22] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
     ("3: each repeat has its cause", needless_repeats),
@@ -39,6 +41,8 @@ pub const CHECKS: [(&str, Check); 20] = [
     ("only bad records are dead letters", wrong_dead_letters),
     ("skips and pauses hold", ignored_commands),
     ("no retry is early", early_retries),
+    ("quotas and slow links fail nothing", failures_under_limits),
+    ("a former leader holds nobody up", stalls_at_former_leaders),
     ("no crash", |journal| journal.crashes.clone()),
     ("all flows again", |journal| {
         journal

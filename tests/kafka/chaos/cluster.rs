@@ -1,10 +1,12 @@
 //! Three brokers, and a relay between each of them and each instance.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use serde_json::json;
 use tokio::sync::Mutex;
 
-use crate::support::{Kafka, Node, Proxy, Server, free_port};
+use crate::support::{Kafka, KafkaReply, Node, Proxy, Server, free_port};
 
 pub const INSTANCES: usize = 2;
 
@@ -13,6 +15,26 @@ pub struct TestCluster {
     pub nodes: Vec<Mutex<Node>>,
     /// For each instance, its proxies.
     pub links: [Vec<Proxy>; INSTANCES],
+}
+
+/// The relays leave replies alone again once it is dropped.
+pub struct Edits<'a, T> {
+    cluster: &'a TestCluster,
+    state: Arc<parking_lot::Mutex<T>>,
+}
+
+impl<T> Edits<'_, T> {
+    pub fn state(&self) -> parking_lot::MutexGuard<'_, T> {
+        self.state.lock()
+    }
+}
+
+impl<T> Drop for Edits<'_, T> {
+    fn drop(&mut self) {
+        for relay in self.cluster.links.iter().flatten() {
+            relay.edit_replies(|_| {});
+        }
+    }
 }
 
 impl TestCluster {
@@ -46,12 +68,30 @@ impl TestCluster {
                 proxies.push(proxy);
             }
         }
+        kafka.add_gates().await;
         kafka.resume().await;
         let nodes = kafka.nodes.drain(..).map(Mutex::new).collect();
         Self {
             kafka,
             nodes,
             links,
+        }
+    }
+
+    /// Shows `edit` the replies in every relay, with one state for them all.
+    pub fn edit_replies<T: Send + 'static>(
+        &self,
+        state: T,
+        edit: impl Fn(&mut T, KafkaReply) + Clone + Send + 'static,
+    ) -> Edits<'_, T> {
+        let state = Arc::new(parking_lot::Mutex::new(state));
+        for relay in self.links.iter().flatten() {
+            let (state, edit) = (state.clone(), edit.clone());
+            relay.edit_replies(move |reply| edit(&mut state.lock(), reply));
+        }
+        Edits {
+            cluster: self,
+            state,
         }
     }
 

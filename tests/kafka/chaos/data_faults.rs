@@ -14,7 +14,7 @@ impl Run<'_> {
             |topic, kind, count| traffic.write(topic, vec![(0, kind, None); count], json!({}));
         match fault {
             DataFault::AddedPartition => traffic.add_partition(&topics.steady).await,
-            DataFault::OversizeRecord => drop(write(&topics.steady, Kind::Oversize, 1).await),
+            DataFault::OversizeRecord => self.write_oversize_record().await,
             DataFault::AbortedTransaction => {
                 let id = unique("transaction");
                 let records = vec![(0, Kind::Aborted, None); 50];

@@ -20,6 +20,24 @@ pub enum Fault {
     Data(DataFault),
     /// A broadcast goes from the shared reader to one of its own, and back.
     Handover,
+    Limit(LimitFault),
+    /// Commits, retries and dead letters are stored, and answered with errors.
+    AmbiguousErrors,
+    /// A leader loses the controller and is replaced, but goes on answering the instances.
+    LeaderCutOff,
+}
+
+/// These may repeat nothing at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter)]
+pub enum LimitFault {
+    ProduceQuota,
+    FetchQuota,
+    SlowLink,
+}
+
+/// The faults that must take effect in every run.
+pub fn required() -> impl Iterator<Item = Fault> {
+    (LimitFault::iter().map(Fault::Limit)).chain([Fault::AmbiguousErrors, Fault::LeaderCutOff])
 }
 
 /// These may repeat nothing but what promise 3 allows.
@@ -94,8 +112,8 @@ fn fault_sequence(
     move || dealt.next().unwrap()
 }
 
-/// A fifth of the time is gentle. In the next fifth only clients and data have faults, so that no
-/// fault of a server can explain a repeat. Then all three kinds overlap.
+/// A fifth of the time is gentle, and each limit follows alone. In the next fifth only clients and
+/// data have faults, so that no fault of a server can explain a repeat. Then all three kinds overlap.
 pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let began = Instant::now();
     let mut gentle = fault_sequence(seed, 1, GentleFault::iter().map(Fault::Gentle));
@@ -109,11 +127,15 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     if !run.recovers().await {
         return;
     }
+    for limit in LimitFault::iter() {
+        fire(run, Fault::Limit(limit)).await;
+    }
 
     use GentleFault::{CloseAndRejoin, OperatorPause, OperatorSkip, Resubscribe, SeekBack};
     let of_servers = (InstanceFault::iter().map(Fault::Instance))
         .chain(BrokerFault::iter().map(Fault::Broker))
-        .chain(LinkFault::iter().map(Fault::KafkaLink));
+        .chain(LinkFault::iter().map(Fault::KafkaLink))
+        .chain([Fault::AmbiguousErrors]);
     let of_clients = (ClientFault::iter().map(Fault::Client))
         .chain(LinkFault::iter().map(Fault::ClientLink))
         .chain(
@@ -132,6 +154,13 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let began = Instant::now();
     while began.elapsed() < duration / 5 {
         tokio::join!(fire(run, of_data()), fire(run, of_clients()));
+    }
+    // Each comes alone, so that no other fault can explain a stall.
+    for fault in [Fault::AmbiguousErrors, Fault::LeaderCutOff] {
+        if !run.recovers().await {
+            return;
+        }
+        fire(run, fault).await;
     }
     // It takes so long that its turn among the others would seldom come.
     let election = fire(run, Fault::Broker(BrokerFault::UncleanElection));
@@ -171,7 +200,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         | Fault::ClientLink(_) => Target::Client(worker),
         Fault::Instance(InstanceFault::Killed | InstanceFault::StoppedPastTimeout)
         | Fault::KafkaLink(_) => Target::Instance(run.ports[instance]),
-        Fault::Broker(_) => Target::Brokers,
+        Fault::Broker(_) | Fault::AmbiguousErrors | Fault::LeaderCutOff => Target::Brokers,
         _ => Target::Nobody,
     };
     let from = now();
@@ -191,6 +220,9 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         }
         Fault::Data(kind) => run.inject_data_fault(kind).await,
         Fault::Handover => run.force_handover().await,
+        Fault::Limit(kind) => run.inject_limit(kind, instance).await,
+        Fault::AmbiguousErrors => run.answer_stored_writes_with_errors().await,
+        Fault::LeaderCutOff => run.cut_leader_off().await,
     };
     let to = now();
     let outcome = if took_effect { "" } else { ", and missed" };

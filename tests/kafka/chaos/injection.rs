@@ -206,24 +206,36 @@ impl Run<'_> {
 
 impl LinkFault {
     pub async fn inject(self, proxies: &[Proxy], meanwhile: impl Future<Output = ()>) -> bool {
-        let affected_count = || proxies.iter().map(Proxy::affected_count).sum::<usize>();
-        let before = affected_count();
         let link_state = LinkState {
             delay: Duration::from_millis(if self == Self::Delay { 150 } else { 0 }),
             holds_requests: self == Self::RequestsHeld,
             holds_replies: matches!(self, Self::RepliesHeld | Self::RepliesLost),
             ..LinkState::default()
         };
-        if self != Self::Reset {
-            proxies.iter().for_each(|proxy| proxy.set(link_state));
-            meanwhile.await;
-        }
-        if matches!(self, Self::Reset | Self::RepliesLost) {
-            proxies.iter().for_each(Proxy::reset);
-        }
-        proxies
-            .iter()
-            .for_each(|proxy| proxy.set(LinkState::default()));
-        affected_count() > before
+        let meanwhile = async {
+            if self != Self::Reset {
+                meanwhile.await;
+            }
+            if matches!(self, Self::Reset | Self::RepliesLost) {
+                proxies.iter().for_each(Proxy::reset);
+            }
+        };
+        with_link_state(proxies, link_state, meanwhile).await
     }
+}
+
+/// Returns whether any connection was affected.
+pub async fn with_link_state(
+    proxies: &[Proxy],
+    link_state: LinkState,
+    meanwhile: impl Future<Output = ()>,
+) -> bool {
+    let affected_count = || proxies.iter().map(Proxy::affected_count).sum::<usize>();
+    let before = affected_count();
+    proxies.iter().for_each(|proxy| proxy.set(link_state));
+    meanwhile.await;
+    proxies
+        .iter()
+        .for_each(|proxy| proxy.set(LinkState::default()));
+    affected_count() > before
 }

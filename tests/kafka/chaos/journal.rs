@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use super::{faults::Fault, unclean::Elections};
+use super::{cut_off::CutOff, faults::Fault, unclean::Elections};
 
 /// By the machine's clock, which the brokers share.
 pub type Millis = i64;
@@ -259,6 +259,7 @@ pub struct Journal {
     /// Partitions whose commits did not reach their ends once the faults were over.
     pub stuck: Vec<Log>,
     pub elections: Elections,
+    pub cut_offs: Vec<CutOff>,
 }
 
 impl Journal {

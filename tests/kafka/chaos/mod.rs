@@ -8,15 +8,18 @@ mod checks;
 mod client;
 mod cluster;
 mod commits;
+mod cut_off;
 mod data_faults;
 mod evidence;
 mod faults;
 mod injection;
 mod journal;
 pub mod kinds;
+mod limits;
 mod operator;
 mod order;
 mod repeats;
+mod replies;
 mod report;
 mod run;
 mod session;
@@ -64,6 +67,10 @@ async fn every_promise_holds_under_faults() {
                 println!("What each client saw is in {}", path.display());
                 failed.push((seed, promise));
             }
+        }
+        for fault in faults::required().filter(|fault| !report.faults.contains_key(fault)) {
+            println!("{fault:?} never took effect");
+            failed.push((seed, "each required fault takes effect"));
         }
         if report.records < 5000 || report.faults.len() < 5 {
             failed.push((seed, "enough happened to tell"));

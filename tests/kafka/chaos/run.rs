@@ -60,9 +60,9 @@ pub struct Run<'a> {
     pub broadcast_clients: Vec<Client>,
     /// The group's id, and how its topics' and broadcasts' names begin.
     pub name: String,
-    dead_letters: String,
+    pub dead_letters: String,
     /// A partition of it. Two seeds in three have one.
-    retry_topic: Option<Log>,
+    pub retry_topic: Option<Log>,
     random: RefCell<fastrand::Rng>,
     log: std::fs::File,
     /// From the instances' logs, each with its session's id.
