@@ -15,7 +15,7 @@ use crate::{
     kafka::{
         Error, Fault,
         codec::{AbortedTransaction, BatchHeader, FetchedPartition, Malformed},
-        wire::{Leader, TopicMetadata},
+        wire::{Leader, TopicMetadata, Validity},
     },
     model::{Broker, FetchPosition, Isolation, TopicId, TopicIdPartition, TopicPartition},
 };
@@ -64,6 +64,7 @@ pub struct PartitionFetch {
 
 struct Route {
     leader: Leader,
+    validity: Validity,
     topic_id: Option<TopicId>,
     /// The leader has accepted the position.
     is_validated: bool,
@@ -135,6 +136,7 @@ impl PartitionFetch {
 
     /// Unset while it needs metadata.
     pub fn broker(&mut self, now: Instant) -> Option<&Broker> {
+        self.route.take_if(|route| route.validity.has_ended());
         let route = self.route.as_mut()?;
         route.follower.take_if(|(_, until)| now >= *until);
         Some(
@@ -195,6 +197,7 @@ impl PartitionFetch {
         }
         self.route = Some(Route {
             leader: leader.clone(),
+            validity: topic?.validity.clone(),
             topic_id: topic?.id,
             is_validated: false,
             follower: None,

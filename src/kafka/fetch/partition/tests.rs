@@ -21,6 +21,7 @@ fn routed(start: FetchPosition) -> PartitionFetch {
             broker: broker(1).unwrap(),
             epoch: Some(9),
         },
+        validity: Validity::default(),
         topic_id: None,
         is_validated: false,
         follower: None,
