@@ -98,6 +98,7 @@ pub fn start(
     keys.into_iter()
         .for_each(|keys| until_shutdown("jwks-reload", keys.follow(authenticator.clone()).boxed()));
     let budget = MemoryBudget::new(options.memory_budget.unwrap_or_else(default_memory_budget));
+    until_shutdown("heap-trimmer", budget.clone().trim_heap().boxed());
     let client = Client::new(settings.clone());
     let watcher = Watcher::start(&client);
     let admin = Admin::new(&client);
