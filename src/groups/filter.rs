@@ -100,7 +100,7 @@ impl GroupFilter {
         }
         let topics = BTreeSet::from_iter(partitions.iter().map(|partition| &partition.topic));
         let of_topics = || (commits.iter()).filter(|(name, _)| topics.contains(&name.topic));
-        let ours = of_topics().filter(|(_, stored)| Shown::by(stored) == Shown::Filter(self.hash));
+        let ours = of_topics().filter(|(_, stored)| self.is_confirmed_by(Shown::by(stored)));
         (self.confirmed.lock()).extend(ours.map(|(partition, _)| partition.topic.clone()));
         let doubtful = self.unconfirmed(of_topics());
         if !doubtful.is_empty() {
@@ -125,6 +125,10 @@ impl GroupFilter {
         self.refuse_unconfirmed(group, commits.clone())?;
         (self.confirmed.lock()).extend(commits.map(|(partition, _)| partition.topic.clone()));
         Ok(())
+    }
+
+    fn is_confirmed_by(&self, shown: Shown) -> bool {
+        shown == Shown::Filter(self.hash) || shown == Shown::RetryTopic
     }
 
     fn refuse_other_filters<'a>(
@@ -177,28 +181,26 @@ impl GroupFilter {
         group: &str,
         topics: BTreeSet<TopicName>,
     ) -> Result<Vec<TopicName>, Problem> {
-        let filter_after = |entry| match entry {
-            LogEntry::OffsetDeleted(partition) => Some((partition.topic, None)),
+        let verdict = |entry| match entry {
+            LogEntry::OffsetDeleted(partition) => Some((partition.topic, false)),
             LogEntry::Commit(commit) => {
-                let stored = StoredOffset {
+                let shown = Shown::by(&StoredOffset {
                     position: commit.position,
                     metadata: commit.metadata.into_bytes(),
-                };
-                let Shown::Filter(hash) = Shown::by(&stored) else {
-                    return None;
-                };
-                Some((commit.partition.topic, hash))
+                });
+                (shown != Shown::Unknown)
+                    .then(|| (commit.partition.topic, self.is_confirmed_by(shown)))
             }
             _ => None,
         };
         let deadline = Instant::now() + ADMIN_TIMEOUT;
         let (admin, readers) = (&self.admin, &self.readers);
-        let search = log::find_last(admin, readers, group, topics, filter_after, deadline);
+        let search = log::find_last(admin, readers, group, topics, verdict, deadline);
         let found = timeout_at(deadline, search).await;
         let slow = |_| Err(Reason::KafkaUnavailable.because("it was not read in time"));
         match found.unwrap_or_else(slow) {
             Ok(found) => Ok((found.into_iter())
-                .filter_map(|(topic, hash)| (hash == self.hash).then_some(topic))
+                .filter_map(|(topic, is_confirmed)| is_confirmed.then_some(topic))
                 .collect()),
             Err(problem) if problem.reason == Reason::KafkaUnavailable => {
                 Err(problem.reason.because(format!(

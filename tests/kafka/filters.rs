@@ -164,6 +164,14 @@ async fn a_filtered_group_goes_on_after_a_native_commit_if_it_is_known_to_have_h
     assert_eq!(goes_on(&server).await, [1002, 1999, 2996]);
     is_refused(&server, of_topic(&topic).in_group(&group)).await;
 
+    // An undo of a native commit brings the filter back with the offset.
+    kafka.commit(&group, &topic, 0, "").await;
+    server
+        .run(&format!("groups undo {group} --execute"))
+        .await
+        .unwrap();
+    is_refused(&server, of_topic(&topic).in_group(&group)).await;
+
     // A reset after a native commit has no filter to keep.
     kafka.commit(&group, &topic, 2000, "").await;
     let reset = format!("groups reset {group} --to 1500 --execute");
@@ -182,6 +190,25 @@ async fn a_filtered_group_goes_on_after_a_native_commit_if_it_is_known_to_have_h
     }
     kafka.commit(&group, &topic, 0, "").await;
     is_refused(&server, open("customer-5")).await;
+}
+
+#[tokio::test]
+async fn a_filtered_group_with_a_retry_topic_goes_on_after_a_native_reset_of_all_its_topics() {
+    let (kafka, server, topic) = stage(1).await;
+    let retries = unique("retries");
+    let open = of_topic(&topic).in_group(&topic).for_key("a");
+    let open = open.with_retry_topic(&retries).with_backoff(&[1000]);
+    let first = server.worker(open.clone()).await;
+    first.owns(2).await;
+    first.close().await;
+    for reset in [&topic, &retries] {
+        kafka.commit(&topic, reset, 0, "").await;
+    }
+    let second = server.worker(open).await;
+    second.owns(2).await;
+    let record = text_record(0, "a", "v");
+    kafka.write(&topic, [record], json!({})).await;
+    assert_eq!(second.receives(1).await.offsets(), [0]);
 }
 
 #[tokio::test]

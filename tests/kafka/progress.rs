@@ -336,7 +336,10 @@ async fn a_command_in_a_stopped_group_keeps_a_nearly_full_map_or_is_refused() {
         .await
         .unwrap();
     is_refused(&skip).await;
+    run("reset --to 0").await.unwrap();
+    is_refused("undo").await;
     run("resume").await.unwrap();
+    run("undo").await.unwrap();
     run(&skip).await.unwrap();
     let expected = Vec::from_iter(unacked.into_iter().filter(|&offset| offset != 1));
     assert!(rest(&server, &topic, &topic).await == expected);

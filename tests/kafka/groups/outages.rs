@@ -169,3 +169,30 @@ async fn every_call_follows_its_coordinator_round_a_cluster() {
     .await;
     assert_eq!(server.describe("kept").await.unwrap().committed.len(), 1);
 }
+
+#[tokio::test]
+async fn a_reset_that_is_stored_but_answered_with_a_timeout_says_that_it_may_be_stored() {
+    const OFFSET_COMMIT: i16 = 8;
+    const REQUEST_TIMED_OUT: u8 = 7;
+    let (kafka, proxy) = Kafka::behind_proxy().await;
+    let server = Server::serving(&["--bootstrap-server", &proxy.address]).await;
+    server.ready().await;
+    kafka.create("orders", 1).await;
+    kafka.fill("orders", [0], 10).await;
+    kafka.commit("billing", "orders", 2, "").await;
+    proxy.edit_replies(|reply| {
+        if reply.api_key == OFFSET_COMMIT {
+            // Three counts of tagged fields follow the one partition's error code.
+            let at = reply.body.len() - 4;
+            reply.body[at] = REQUEST_TIMED_OUT;
+        }
+    });
+    let shift = v1::ResetOffsetsRequest {
+        shift_by: Some(3),
+        ..resetting("billing")
+    };
+    let answer = server.groups().reset_offsets(within(5, shift)).await;
+    let status = answer.unwrap_err();
+    assert!(status.message().contains("may be stored"), "{status}");
+    assert_eq!(kafka.offsets("billing").await, [5]);
+}
