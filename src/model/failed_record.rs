@@ -94,14 +94,13 @@ impl<'a> StoredCopy<'a> {
         let topic = topic.map_err(|_| BadHeader(format!("{}topic", self.prefix)))?;
         let partition = TopicPartition::new(topic, self.get("partition")?);
         let timestamp_ms = self.get("timestamp_ms").ok();
-        let (key, value, _) = self.stored.parts();
         Ok(FailedRecord {
             partition: partition.with_id(self.get("topic_id").ok()),
             offset: self.get("offset")?,
             attempts: self.get("attempts")?,
             reason: self.get::<String>("reason").unwrap_or_default().into(),
             due_ms: None,
-            record: Record::new(self.stored.position, timestamp_ms, key, value, &self.own),
+            record: self.stored.with_first_headers(self.own.len(), timestamp_ms),
         })
     }
 }
