@@ -21,6 +21,8 @@ pub enum Fault {
     Denied,
     /// No retry can help.
     Refused,
+    /// An admin call is refused for good. For a write, see [`Error::throttles_write`].
+    PolicyViolation,
     /// The broker is too old for the request, or has its feature turned off.
     Unsupported,
     UnknownTopic,
@@ -77,9 +79,9 @@ impl Fault {
             | RD_KAFKA_RESP_ERR__INVALID_DIFFERENT_RECORD
             | RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP
             | RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION
-            | RD_KAFKA_RESP_ERR_POLICY_VIOLATION
             | RD_KAFKA_RESP_ERR__UNSUPPORTED_FEATURE
             | RD_KAFKA_RESP_ERR__INVALID_ARG => Self::Refused,
+            RD_KAFKA_RESP_ERR_POLICY_VIOLATION => Self::PolicyViolation,
             RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART
             | RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_ID
             | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC => Self::UnknownTopic,
@@ -97,7 +99,8 @@ impl Fault {
             RD_KAFKA_RESP_ERR_UNSTABLE_OFFSET_COMMIT => Self::OpenTransaction,
             RD_KAFKA_RESP_ERR_UNSUPPORTED_VERSION => Self::Unsupported,
             RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE => Self::OutOfRange,
-            RD_KAFKA_RESP_ERR__BAD_MSG | RD_KAFKA_RESP_ERR_INVALID_MSG => Self::Corrupt,
+            RD_KAFKA_RESP_ERR_INVALID_MSG => Self::Corrupt,
+            RD_KAFKA_RESP_ERR__BAD_MSG => Self::Malformed,
             RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE | RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE => {
                 Self::TooLarge
             }
@@ -151,6 +154,11 @@ impl Error {
         errors.max_by_key(Self::is_permanent).map_or(Ok(()), Err)
     }
 
+    /// Event Hubs answers so to a write or a commit that is over its quota, and stores nothing.
+    pub fn throttles_write(&self) -> bool {
+        self.fault == Fault::PolicyViolation
+    }
+
     /// Whether a record would fail in the same way if it were written again.
     pub fn refuses_record(&self) -> bool {
         use Fault::*;
@@ -164,7 +172,7 @@ impl Error {
     pub fn is_permanent(&self) -> bool {
         matches!(
             self.fault,
-            Fault::Denied | Fault::Refused | Fault::Unsupported
+            Fault::Denied | Fault::Refused | Fault::PolicyViolation | Fault::Unsupported
         )
     }
 }
@@ -182,9 +190,11 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let reason = match error.fault {
             Fault::Denied => Reason::KafkaDenied,
-            Fault::Refused | Fault::Unsupported | Fault::Corrupt | Fault::MetadataTooLarge => {
-                Reason::KafkaRefused
-            }
+            Fault::Refused
+            | Fault::PolicyViolation
+            | Fault::Unsupported
+            | Fault::Corrupt
+            | Fault::MetadataTooLarge => Reason::KafkaRefused,
             Fault::UnknownGroup => Reason::GroupNotFound,
             Fault::HasMembers => Reason::GroupHasMembers,
             Fault::Subscribed => Reason::TopicInUse,

@@ -10,17 +10,23 @@ mod clients;
 mod reports;
 mod topic_config;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use clients::Clients;
 use jiff::Timestamp;
 pub use reports::Produced;
+use tokio::time::{Instant, sleep};
 use topic_config::{TopicConfig, TopicConfigs};
 
 use super::{Admin, Error, Fault, Settings, settings::Batching};
-use crate::model::{NewRecord, Topic};
+use crate::{
+    backoff::Backoff,
+    model::{NewRecord, Topic},
+};
 
 const SMALL_CALL_BYTES: usize = 16 * 1024;
+/// How long a call waits for a broker that throttles it with an error.
+const THROTTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Producer {
@@ -82,6 +88,7 @@ impl Producer {
         let outcome =
             |refusal: Option<Error>| refusal.map(Produced::refused).or_else(|| sent.next());
         let mut outcomes = Vec::from_iter(refusals.into_iter().filter_map(outcome));
+        (self.outlast_throttle(batching, topic, records, &mut outcomes)).await;
 
         let refused = batch_refusals(batching, records, &outcomes);
         if !refused.is_empty() {
@@ -122,8 +129,54 @@ impl Producer {
         }
     }
 
-    /// A record that cannot be sent again keeps its outcome.
     async fn retry(
+        &self,
+        batching: Batching,
+        topic: &Topic,
+        records: &Arc<[NewRecord]>,
+        indexes: &[usize],
+        outcomes: &mut [Produced],
+    ) {
+        (self.send_again(batching, topic, records, indexes, outcomes)).await;
+        (self.outlast_throttle(batching, topic, records, outcomes)).await;
+    }
+
+    /// librdkafka gives a throttled record up. One that is still throttled at the end, or that was
+    /// overtaken, fails as worth another try.
+    async fn outlast_throttle(
+        &self,
+        batching: Batching,
+        topic: &Topic,
+        records: &Arc<[NewRecord]>,
+        outcomes: &mut [Produced],
+    ) {
+        let deadline = Instant::now() + THROTTLE_TIMEOUT;
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+        loop {
+            let is_throttled =
+                |&index: &usize| outcomes[index].error().is_some_and(Error::throttles_write);
+            let throttled = Vec::from_iter((0..outcomes.len()).filter(is_throttled));
+            if throttled.is_empty() {
+                return;
+            }
+            let free = not_overtaken(&throttled, outcomes);
+            if free.is_empty() || Instant::now() >= deadline {
+                break;
+            }
+            sleep(backoff.next_delay()).await;
+            (self.send_again(batching, topic, records, &free, outcomes)).await;
+        }
+        for outcome in outcomes {
+            if let Produced::Failed { error, .. } = outcome
+                && error.throttles_write()
+            {
+                error.fault = Fault::Retriable;
+            }
+        }
+    }
+
+    /// A record that cannot be sent again keeps its outcome.
+    async fn send_again(
         &self,
         batching: Batching,
         topic: &Topic,

@@ -28,7 +28,7 @@ pub enum Produced {
 
 impl Produced {
     /// For a record that was never sent.
-    pub(super) fn refused(error: Error) -> Self {
+    pub fn refused(error: Error) -> Self {
         Self::Failed {
             error,
             maybe_written: false,
@@ -36,7 +36,7 @@ impl Produced {
         }
     }
 
-    pub(super) fn partition(&self) -> Option<i32> {
+    pub fn partition(&self) -> Option<i32> {
         match self {
             Self::Written { partition, .. } => Some(*partition),
             Self::Failed { partition, .. } => *partition,
@@ -122,11 +122,18 @@ impl ProducerContext for Reports {
                 partition: message.partition(),
                 offset: Some(message.offset()).filter(|&offset| offset >= 0),
             },
-            Err((error, message)) => Produced::Failed {
-                error: error.clone().into(),
-                maybe_written: may_be_stored(message),
-                partition: Some(message.partition()).filter(|&index| index >= 0),
-            },
+            Err((error, message)) => {
+                let error = Error::from(error.clone());
+                let partition = Some(message.partition()).filter(|&index| index >= 0);
+                // librdkafka takes UNKNOWN_SERVER_ERROR, a storage error and a change of leader as
+                // proof that nothing was stored, though each can follow the append.
+                let is_in_doubt = partition.is_some() && !error.refuses_record();
+                Produced::Failed {
+                    error,
+                    maybe_written: is_in_doubt || may_be_stored(message),
+                    partition,
+                }
+            }
         };
         self.settle(id, produced);
     }

@@ -1,181 +1,71 @@
-//! Writes records into the open transaction, and finds those that Kafka refuses.
+//! Writes records into the open transaction, in rounds of Produce requests.
 //!
-//! A refused batch takes no sequence numbers and spoils no transaction, so its other records are
-//! simply sent again.
-//!
-//! Invariant: a partition has one batch under way, which is sent unchanged until it is answered.
+//! Invariant: a write fails only once Kafka has stored or refused nothing for a whole time limit.
+//! A throttle does not count towards that.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 
-use bytes::Bytes;
 use futures_util::future::join_all;
-use kafka_protocol::{
-    ResponseError,
-    messages::{
-        ProduceRequest,
-        produce_request::{PartitionProduceData, TopicProduceData},
-        produce_response::PartitionProduceResponse,
-    },
+use kafka_protocol::messages::{
+    ProduceRequest,
+    produce_request::{PartitionProduceData, TopicProduceData},
+    produce_response::PartitionProduceResponse,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    batch::{self, Codec, ProducerEpoch},
+    REQUEST_TIMEOUT,
+    batch::Codec,
     producer::TransactionalProducer,
+    queue::{Placed, Queue, Refusals, Round},
 };
 use crate::{
     kafka::{
         Error, Fault,
-        wire::{by_topic, is_retriable, quick_backoff, text},
+        wire::{by_topic, quick_backoff, text, timed_out},
     },
-    model::{Broker, NewRecord, TopicPartition},
+    model::{Broker, TopicPartition},
 };
 
-/// Under the default of `max.message.bytes`.
-const BATCH_BYTES: usize = 1_000_000;
-/// The most that frames a record or a header in a batch.
-const FRAMING: usize = 24;
 const ALL_REPLICAS: i16 = -1;
+/// The most that a request adds to one batch, apart from the transactional id.
+const REQUEST_FRAMING: usize = 700;
 
-/// A record with its partition and its timestamp.
-pub struct Placed {
-    /// Records of one unit are written together or not at all.
-    pub unit: usize,
-    pub partition: TopicPartition,
-    pub record: NewRecord,
-}
-
-/// By unit.
-pub type Refusals = BTreeMap<usize, Error>;
-
-struct Queue<'a> {
-    waiting: VecDeque<&'a Placed>,
-    sent: Option<Sent<'a>>,
-    /// Halved when the topic refuses a batch and does not say for which record.
-    max_bytes: usize,
-    /// The next record was too large alone.
-    needs_zstd: bool,
-}
-
-struct Sent<'a> {
-    records: Vec<&'a Placed>,
-    bytes: Bytes,
-    codec: Codec,
-    /// An earlier attempt may have stored it.
-    is_repeated: bool,
-}
-
-fn size(placed: &Placed) -> usize {
-    placed.record.payload_bytes() + FRAMING * (1 + placed.record.headers.len())
-}
-
-impl<'a> Queue<'a> {
-    fn prepare(
-        &mut self,
-        refusals: &Refusals,
-        producer: ProducerEpoch,
-        sequence: i32,
-        codec: Codec,
-    ) -> Result<(), Error> {
-        if self.sent.is_some() {
-            return Ok(());
-        }
-        let is_alone = std::mem::take(&mut self.needs_zstd);
-        let mut room = if is_alone { 0 } else { self.max_bytes };
-        let mut records = Vec::new();
-        while let Some(next) =
-            (self.waiting).pop_front_if(|next| records.is_empty() || size(next) <= room)
-        {
-            if !refusals.contains_key(&next.unit) {
-                room = room.saturating_sub(size(next));
-                records.push(next);
-            }
-        }
-        if !records.is_empty() {
-            let codec = if is_alone { Codec::Zstd } else { codec };
-            let plain = Vec::from_iter(records.iter().map(|placed| &placed.record));
-            let bytes = batch::encode(&plain, producer, sequence, codec);
-            self.sent = Some(Sent {
-                bytes: bytes.map_err(|error| Fault::Retriable.because(error.to_string()))?,
-                records,
-                codec,
-                is_repeated: false,
-            });
-        }
-        Ok(())
-    }
-
-    /// Returns how many records were stored. Fails if the transaction cannot go on.
-    fn on_answer(
-        &mut self,
-        answer: &PartitionProduceResponse,
-        refusals: &mut Refusals,
-    ) -> Result<usize, Error> {
-        let Some(sent) = self.sent.take() else {
-            return Ok(0);
-        };
-        let error = match Error::check(answer.error_code) {
-            Err(error) if answer.error_code != ResponseError::DuplicateSequenceNumber.code() => {
-                error
-            }
-            _ => return Ok(sent.records.len()),
-        };
-        let is_refusal =
-            error.is_permanent() || matches!(error.fault, Fault::TooLarge | Fault::Corrupt);
-        if !is_refusal && is_retriable(answer.error_code) {
-            self.sent = Some(sent);
-            return Ok(0);
-        } else if !is_refusal || sent.is_repeated {
-            return Err(error);
-        }
-        let mut refuse = |placed: &Placed, words: Option<&str>| {
-            let message = format!("{}: {}", placed.partition, words.unwrap_or(&error.message));
-            refusals.insert(placed.unit, error.fault.because(message));
-        };
-        let named = (answer.record_errors.iter()).filter_map(|named| {
-            let placed = sent.records.get(usize::try_from(named.batch_index).ok()?)?;
-            Some((placed, named.batch_index_error_message.as_deref()))
-        });
-        let named = Vec::from_iter(named);
-        match &sent.records[..] {
-            _ if !named.is_empty() => named
-                .into_iter()
-                .for_each(|(placed, words)| refuse(placed, words)),
-            all if error.fault == Fault::Denied => {
-                all.iter().for_each(|placed| refuse(placed, None))
-            }
-            // A topic's limit applies after compression, so the source may have taken it so.
-            [_] if error.fault == Fault::TooLarge && sent.codec != Codec::Zstd => {
-                self.needs_zstd = true
-            }
-            [only] => refuse(only, None),
-            all => self.max_bytes = all.iter().map(|placed| size(placed)).sum::<usize>() / 2,
-        }
-        (sent.records.into_iter().rev()).for_each(|placed| self.waiting.push_front(placed));
-        Ok(0)
-    }
-}
+type Queues<'a> = BTreeMap<&'a TopicPartition, Queue<'a>>;
+type Answers = HashMap<TopicPartition, Result<PartitionProduceResponse, Error>>;
 
 impl TransactionalProducer {
+    pub fn throttled_until(&self) -> Option<Instant> {
+        self.client.throttled_until::<ProduceRequest>()
+    }
+
+    /// No more than fits in one request, since all its partitions may have one leader.
+    pub fn round_bytes(&self) -> usize {
+        self.pace.round_bytes().min(self.max_batch_bytes())
+    }
+
+    fn max_batch_bytes(&self) -> usize {
+        let limit = self.client.settings().kafka_config().max_request_bytes();
+        limit.saturating_sub(REQUEST_FRAMING + self.id().len())
+    }
+
     /// Adds to `refusals` even if it fails. A refused unit's other records may be written.
     pub async fn append(
         &mut self,
         records: &[Placed],
         refusals: &mut Refusals,
-        deadline: Instant,
     ) -> Result<(), Error> {
-        let mut queues = BTreeMap::new();
+        // Kafka's timer starts with a transaction's first partition.
+        if !self.has_written() {
+            self.wait_out_throttle().await;
+        }
+        let mut queues = Queues::new();
         for placed in records {
-            let queue = queues.entry(&placed.partition).or_insert_with(|| Queue {
-                waiting: VecDeque::new(),
-                sent: None,
-                max_bytes: BATCH_BYTES,
-                needs_zstd: false,
-            });
+            let queue = queues.entry(&placed.partition).or_default();
             queue.waiting.push_back(placed);
         }
         let names = Vec::from_iter(queues.keys().copied());
-        let denied = self.add_partitions(&names, deadline).await?;
+        let denied = (self.add_partitions(&names, Instant::now() + REQUEST_TIMEOUT)).await?;
         for placed in (records.iter()).filter(|placed| denied.contains(&placed.partition.topic)) {
             let message = format!(
                 "the server's Kafka account may not write to {}",
@@ -183,63 +73,127 @@ impl TransactionalProducer {
             );
             refusals.insert(placed.unit, Fault::Denied.because(message));
         }
-        let config = self.client.settings().kafka_config();
-        let codec = config
-            .codec()
-            .and_then(|name| name.parse().ok())
-            .unwrap_or(Codec::None);
-        let producer = self.epoch(deadline).await?;
+        let began = Instant::now();
+        let outcome = self.send_rounds(queues, refusals).await;
+        self.pace.add_writing(began.elapsed());
+        outcome
+    }
+
+    /// Returns whether there was one.
+    async fn wait_out_throttle(&self) -> bool {
+        let until = self.throttled_until();
+        if let Some(until) = until {
+            sleep_until(until).await;
+        }
+        until.is_some()
+    }
+
+    async fn send_rounds(
+        &mut self,
+        mut queues: Queues<'_>,
+        refusals: &mut Refusals,
+    ) -> Result<(), Error> {
         let mut backoff = quick_backoff();
-        let mut failed_at = None;
+        let mut last_progress = Instant::now();
         loop {
-            for (&name, queue) in &mut queues {
-                let sequence = self.sequences.get(name).copied().unwrap_or(0);
-                queue.prepare(refusals, producer, sequence, codec)?;
-            }
-            queues.retain(|_, queue| queue.sent.is_some());
-            if queues.is_empty() {
+            let bytes = self.prepare_round(&mut queues, refusals).await?;
+            if bytes == 0 {
                 return Ok(());
-            } else if Instant::now() >= deadline {
-                return Err(Fault::Retriable.because("Kafka did not store the records in time"));
             }
-            let answers = self.send_batches(&queues, failed_at.take(), deadline).await;
+            let before_throttle = Instant::now();
+            if self.wait_out_throttle().await {
+                last_progress += before_throttle.elapsed();
+            }
+            let (began, time_limit) = (Instant::now(), self.pace.time_limit(bytes));
+            let answers = self.send_batches(&queues, began + time_limit).await?;
+            let mut carried = 0;
+            let mut failure = None;
             for (&name, queue) in &mut queues {
-                let stored = answers
-                    .get(name)
-                    .map_or(Ok(0), |answer| queue.on_answer(answer, refusals))?;
+                let Some(size) = queue.sent.as_ref().map(|sent| sent.size) else {
+                    continue;
+                };
+                let silence = Err(timed_out());
+                let stored = queue.on_answer(answers.get(name).unwrap_or(&silence), refusals)?;
                 let sequence = self.sequences.entry(name.clone()).or_default();
                 *sequence = sequence.wrapping_add(stored as i32) & i32::MAX;
-                if let Some(sent) = &mut queue.sent {
-                    sent.is_repeated = true;
-                    failed_at = Some(Instant::now());
+                match &queue.sent {
+                    Some(sent) => failure = sent.failure.clone().map(|error| (name, error)),
+                    None => carried += size,
                 }
             }
-            if failed_at.is_some() {
-                sleep(backoff.next_delay()).await;
+            let now = Instant::now();
+            if carried > 0 {
+                last_progress = now;
             }
+            let Some((name, error)) = failure else {
+                let cost = self.throttled_until().unwrap_or(now) - began;
+                self.pace.on_carried(carried, cost);
+                continue;
+            };
+            self.last_failure = Some(now);
+            if now - began >= time_limit {
+                self.pace.on_silence(bytes, now - began);
+            }
+            if now - last_progress >= REQUEST_TIMEOUT {
+                return Err(Fault::Retriable
+                    .because(format!("{name} did not store the records in time: {error}")));
+            }
+            sleep(backoff.next_delay()).await;
         }
     }
 
-    /// Leaves out the partitions whose leaders did not answer.
+    /// Returns the size of the round, which is 0 once nothing is left to send.
+    async fn prepare_round(
+        &mut self,
+        queues: &mut Queues<'_>,
+        refusals: &mut Refusals,
+    ) -> Result<usize, Error> {
+        queues.retain(|_, queue| queue.sent.is_some() || !queue.waiting.is_empty());
+        let config = self.client.settings().kafka_config();
+        let repeated = queues.values().filter_map(|queue| queue.sent.as_ref());
+        let mut round = Round {
+            bytes: repeated.map(|sent| sent.size).sum(),
+            producer: self.epoch(Instant::now() + REQUEST_TIMEOUT).await?,
+            codec: (config.codec())
+                .and_then(|name| name.parse().ok())
+                .unwrap_or(Codec::None),
+            room: self.round_bytes(),
+            max_batch_bytes: self.max_batch_bytes(),
+        };
+        for (&name, queue) in queues {
+            let sequence = self.sequences.get(name).copied().unwrap_or(0);
+            queue.prepare(&mut round, sequence, refusals)?;
+        }
+        Ok(round.bytes)
+    }
+
+    /// Fails at once if a topic is gone.
     async fn send_batches(
         &mut self,
-        queues: &BTreeMap<&TopicPartition, Queue<'_>>,
-        failed_at: Option<Instant>,
+        queues: &Queues<'_>,
         deadline: Instant,
-    ) -> HashMap<TopicPartition, PartitionProduceResponse> {
+    ) -> Result<Answers, Error> {
         let topics = queues.keys().map(|name| name.topic.clone()).collect();
-        let metadata = self.client.metadata(topics, failed_at, deadline).await;
+        let metadata = (self.client.metadata(topics, self.last_failure, deadline)).await;
+        let mut answers = Answers::new();
         let mut by_leader = HashMap::<&Broker, Vec<_>>::new();
         for (&name, queue) in queues {
-            let leader =
-                (metadata[&name.topic].as_ref().ok()).and_then(|topic| topic.leader(name.index));
-            if let Some((leader, sent)) = leader.zip(queue.sent.as_ref()) {
-                let data = (PartitionProduceData::default().with_index(name.index))
-                    .with_records(Some(sent.bytes.clone()));
-                by_leader
-                    .entry(&leader.broker)
-                    .or_default()
-                    .push((name, data));
+            let Some(sent) = &queue.sent else {
+                continue;
+            };
+            let leader = match &metadata[&name.topic] {
+                Ok(topic) => (topic.leader(name.index))
+                    .ok_or_else(|| Fault::Retriable.because("it has no leader")),
+                Err(error) if error.fault == Fault::UnknownTopic => return Err(error.clone()),
+                Err(error) => Err(error.clone()),
+            };
+            match leader {
+                Ok(leader) => {
+                    let data = (PartitionProduceData::default().with_index(name.index))
+                        .with_records(Some(sent.bytes.clone()));
+                    (by_leader.entry(&leader.broker).or_default()).push((name, data));
+                }
+                Err(error) => drop(answers.insert(name.clone(), Err(error))),
             }
         }
         let mut calls = Vec::new();
@@ -256,20 +210,12 @@ impl TransactionalProducer {
         }
         let responses = join_all(calls).await;
         self.has_unanswered_write |= responses.iter().any(Result::is_err);
-        let mut answers = HashMap::new();
-        for topic in responses
-            .into_iter()
-            .flatten()
-            .flat_map(|response| response.responses)
-        {
-            let named = |answer: PartitionProduceResponse| {
-                (
-                    TopicPartition::new(topic.name.as_str(), answer.index),
-                    answer,
-                )
-            };
-            answers.extend(topic.partition_responses.into_iter().map(named));
+        for topic in (responses.into_iter().flatten()).flat_map(|response| response.responses) {
+            answers.extend(topic.partition_responses.into_iter().map(|answer| {
+                let name = TopicPartition::new(topic.name.as_str(), answer.index);
+                (name, Ok(answer))
+            }));
         }
-        answers
+        Ok(answers)
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! Invariant: after a request that had no answer, the next transaction has a new epoch. A late
 //! copy of that request could otherwise write to it, or commit it halfway.
+//!
+//! Invariant: a transaction whose commit was asked for counts as aborted only on a definite answer.
 
 use std::{
     collections::{BTreeSet, HashMap},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -19,16 +22,24 @@ use kafka_protocol::{
 };
 use tokio::time::Instant;
 
-use super::batch::ProducerEpoch;
+use super::{batch::ProducerEpoch, pace::Pace};
 use crate::{
     kafka::{
         Client, Error, Fault,
-        wire::{Coordinator, CoordinatorKind, by_topic, is_retriable, text},
+        wire::{Coordinator, CoordinatorKind, by_topic, text},
     },
     model::{StoredOffset, TopicName, TopicPartition},
 };
 
 const END_TIMEOUT: Duration = Duration::from_secs(20);
+/// A coordinator gives these before it logs a commit. They prove nothing of an earlier attempt.
+const COMMIT_REFUSALS: [ResponseError; 5] = [
+    ResponseError::ProducerFenced,
+    ResponseError::InvalidProducerEpoch,
+    ResponseError::InvalidProducerIdMapping,
+    ResponseError::InvalidTxnState,
+    ResponseError::TransactionalIdAuthorizationFailed,
+];
 
 /// By which the group's coordinator fences a member that has lost its partitions.
 pub struct Generation {
@@ -47,6 +58,11 @@ pub struct TransactionalProducer {
     /// Those of the open transaction.
     partitions: BTreeSet<TopicPartition>,
     pub has_unanswered_write: bool,
+    /// Of a write. Leaders that were heard of before it are not trusted.
+    pub last_failure: Option<Instant>,
+    pub pace: Pace,
+    /// Of this epoch's transactions.
+    timeout: Duration,
 }
 
 impl TransactionalProducer {
@@ -63,6 +79,9 @@ impl TransactionalProducer {
             sequences: HashMap::new(),
             partitions: BTreeSet::new(),
             has_unanswered_write: false,
+            last_failure: None,
+            pace: Pace::default(),
+            timeout: Duration::ZERO,
         }
     }
 
@@ -79,23 +98,37 @@ impl TransactionalProducer {
         self.epoch = None;
         self.sequences.clear();
         self.partitions.clear();
+        self.pace.on_transaction_ended();
+    }
+
+    fn configured_timeout(&self) -> Duration {
+        let config = self.client.settings().kafka_config();
+        Duration::from_millis(config.transaction_timeout_ms())
+    }
+
+    fn wanted_timeout(&self) -> Duration {
+        self.pace.transaction_timeout(self.configured_timeout())
     }
 
     pub async fn epoch(&mut self, deadline: Instant) -> Result<ProducerEpoch, Error> {
         if let Some(epoch) = self.epoch {
             return Ok(epoch);
         }
+        self.timeout = self.wanted_timeout();
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(self.id())))
-            .with_transaction_timeout_ms(
-                self.client
-                    .settings()
-                    .kafka_config()
-                    .transaction_timeout_ms() as i32,
-            );
+            .with_transaction_timeout_ms(self.timeout.as_millis() as i32);
         let response = (self.transactions)
             .call(&request, deadline, |response| response.error_code)
             .await?;
+        if response.error_code == ResponseError::InvalidTransactionTimeout.code()
+            && self.timeout > self.configured_timeout()
+        {
+            self.pace.reset_transaction_timeout();
+            return Err(Fault::Retriable.because(
+                "a transaction needs longer than the broker's transaction.max.timeout.ms",
+            ));
+        }
         Error::check(response.error_code)?;
         self.transactions.has_unanswered = false;
         self.group.has_unanswered = false;
@@ -134,8 +167,11 @@ impl TransactionalProducer {
                     new.iter().map(|name| (name, name.index)),
                     topic,
                 ));
-            let first_code =
-                |response: &_| added_errors(response).next().map_or(0, |(_, code)| code);
+            let first_code = |response: &_| {
+                added_errors(response)
+                    .next()
+                    .map_or(0, |(_, code)| to_retry(code))
+            };
             let response = self
                 .transactions
                 .call(&request, deadline, first_code)
@@ -171,20 +207,35 @@ impl TransactionalProducer {
             .with_committed(true);
         let had_unanswered = std::mem::take(&mut self.transactions.has_unanswered);
         let deadline = Instant::now() + END_TIMEOUT;
+        let answers = AtomicUsize::new(0);
         let response = (self.transactions)
-            .call(&request, deadline, |response| response.error_code)
+            .call(&request, deadline, |response| {
+                answers.fetch_add(1, Relaxed);
+                response.error_code
+            })
             .await;
-        let is_in_doubt = self.transactions.has_unanswered;
+        let has_unanswered = self.transactions.has_unanswered;
         let code = response.map(|response| response.error_code);
-        let is_refused = !is_in_doubt && code.as_ref().is_ok_and(|&code| !is_retriable(code));
-        code.and_then(Error::check).map_err(|error| match is_refused {
-            true => error,
-            false => Fault::OutcomeUnknown.because(format!(
-                "a transaction may or may not be committed; open again, to go on from what Kafka has: {error}"
-            )),
-        })?;
+        let is_refused = !has_unanswered
+            && answers.into_inner() == 1
+            && (COMMIT_REFUSALS.iter()).any(|refusal| code.as_ref().ok() == Some(&refusal.code()));
+        match code.and_then(Error::check) {
+            Err(error) if !is_refused => {
+                return Err(Fault::OutcomeUnknown.because(format!(
+                    "a transaction may or may not be committed; open again, to go on from what \
+                     Kafka has: {error}"
+                )));
+            }
+            outcome => outcome?,
+        }
         self.partitions.clear();
-        if had_unanswered || is_in_doubt || self.group.has_unanswered || self.has_unanswered_write {
+        self.pace.on_transaction_ended();
+        if had_unanswered
+            || has_unanswered
+            || self.group.has_unanswered
+            || self.has_unanswered_write
+            || self.timeout != self.wanted_timeout()
+        {
             self.abandon();
         }
         Ok(())
@@ -228,8 +279,18 @@ impl TransactionalProducer {
             .with_generation_id(generation.id)
             .with_member_id(text(&generation.member_id))
             .with_topics(by_topic(partitions, topic));
-        let response = self.group.call(&request, deadline, commit_error).await?;
+        let code = |response: &_| to_retry(commit_error(response));
+        let response = self.group.call(&request, deadline, code).await?;
         Error::check(commit_error(&response))
+    }
+}
+
+/// A topic that is deleted does not come back, and waiting for it would hold up all the others.
+fn to_retry(code: i16) -> i16 {
+    if code == ResponseError::UnknownTopicOrPartition.code() {
+        0
+    } else {
+        code
     }
 }
 

@@ -43,6 +43,8 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub enum GroupResult {
     Committed(Result<(), kafka::Error>),
+    /// With the number of its commit.
+    Transacted(u64, Result<(), kafka::Error>),
     Checked(GroupCheck),
     OffsetsDeleted,
 }
@@ -132,12 +134,18 @@ impl<'a> GroupClient<'a> {
             .as_ref()
             .and_then(|(_, client)| client.generation())
         {
-            Some(generation) => (self.requests).push(
-                transactions
-                    .commit(generation, offsets)
-                    .map(GroupResult::Committed)
-                    .boxed(),
-            ),
+            Some(generation) => {
+                let committed = transactions.commit(generation, offsets);
+                let (watcher, number) = (&self.context.services.watcher, self.liveness_sequence);
+                self.requests.push(Box::pin(async move {
+                    let result = committed.await;
+                    // One deleted topic fails every commit, until the session gives it up.
+                    if (result.as_ref()).is_err_and(|error| error.fault == Fault::UnknownTopic) {
+                        watcher.fresh().await.ok();
+                    }
+                    GroupResult::Transacted(number, result)
+                }));
+            }
             None => self.on_commit_result(
                 now,
                 Err(Fault::Rebalancing.because("the member has yet to join again")),
@@ -167,8 +175,9 @@ impl<'a> GroupClient<'a> {
                 )
             });
             if result.as_ref().is_err_and(|error| {
-                !error.is_permanent()
-                    && !matches!(error.fault, Fault::HasMembers | Fault::MetadataTooLarge)
+                error.throttles_write()
+                    || !error.is_permanent()
+                        && !matches!(error.fault, Fault::HasMembers | Fault::MetadataTooLarge)
             }) {
                 sleep(DELAY_AFTER_FAILURE).await;
             }
@@ -204,7 +213,9 @@ impl<'a> GroupClient<'a> {
             }
             Fault::OutcomeUnknown => CommitFailure::Permanent(error.into()),
             Fault::TransactionLost => CommitFailure::TransactionLost(error.message),
-            _ if error.is_permanent() => CommitFailure::Permanent(error.into()),
+            _ if error.is_permanent() && !error.throttles_write() => {
+                CommitFailure::Permanent(error.into())
+            }
             _ => CommitFailure::Retriable(error.message),
         });
         session.on_commit_result(now, result);
@@ -226,6 +237,10 @@ impl<'a> GroupClient<'a> {
     pub fn on_result(&mut self, input: &mut Input, result: GroupResult) {
         match (result, &mut self.member) {
             (GroupResult::Committed(result), _) => self.on_commit_answer(input, result),
+            // The session stops waiting for a commit when its member leaves, and may begin another.
+            (GroupResult::Transacted(number, result), _) if number == self.liveness_sequence => {
+                self.on_commit_answer(input, result);
+            }
             (GroupResult::Checked(check), Some((membership, client))) => {
                 membership.on_check(input, check, &client.id());
             }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+pub use super::output_queue::{Missing, OutputOutcome};
 use super::{index::AssignmentEpoch, record::Destination};
 pub use crate::model::FailedRecord;
 use crate::{
@@ -42,7 +43,7 @@ pub enum Action {
     Forward(Destination, Vec<FailedRecord>),
     /// The outputs of each ack. Answer with `on_outputs_written`.
     Produce(Vec<Vec<Output>>),
-    /// Drop all that was written since the last commit.
+    /// Drop all that has settled a record since the last commit. A write under way is not dropped.
     AbortTransaction,
     /// The last action.
     End(Result<(), Problem>),
@@ -103,9 +104,6 @@ pub enum ForwardOutcome {
     /// A transaction has no room for it yet, which is no failure.
     Deferred,
 }
-
-/// What a write has done with one ack's outputs.
-pub type OutputOutcome = Result<(), crate::kafka::Error>;
 
 /// In the order in which they must be performed.
 #[derive(Default)]

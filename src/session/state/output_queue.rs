@@ -8,12 +8,44 @@ use std::{
 };
 
 use crate::{
-    kafka,
+    kafka::{self, Fault},
     model::{Output, Problem, Reason, limits::MIB},
 };
 
-const WRITE_BYTES: usize = 4 * MIB;
-const DELAY_AFTER_FAILURE: Duration = Duration::from_millis(200);
+const MIN_WRITE_BYTES: usize = 16 * 1024;
+const MAX_WRITE_BYTES: usize = 4 * MIB;
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+
+/// What a write has done with one ack's outputs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OutputOutcome {
+    Stored,
+    /// One can never be written, for this cause.
+    Refused(String),
+    /// With the cause, and those that must be written again unless all must.
+    Failed(String, Option<Vec<Missing>>),
+    /// A transaction has no room for them yet, which is no failure.
+    Deferred,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Missing {
+    /// Among its ack's outputs.
+    pub index: usize,
+    /// Where it was sent, and so where no later output is left ahead of it.
+    pub partition: Option<i32>,
+}
+
+impl From<Result<(), kafka::Error>> for OutputOutcome {
+    fn from(outcome: Result<(), kafka::Error>) -> Self {
+        match outcome {
+            Ok(()) => Self::Stored,
+            Err(error) if error.fault == Fault::Deferred => Self::Deferred,
+            Err(error) if error.refuses_record() => Self::Refused(error.message),
+            Err(error) => Self::Failed(error.message, None),
+        }
+    }
+}
 
 struct Ack<K> {
     records: Vec<K>,
@@ -21,13 +53,29 @@ struct Ack<K> {
     bytes: usize,
 }
 
+impl<K> Ack<K> {
+    fn keep_only(&mut self, mut missing: Vec<Missing>) {
+        missing.sort_unstable_by_key(|missing| missing.index);
+        let pinned = missing.into_iter().map(|Missing { index, partition }| {
+            let mut output = self.outputs[index].clone();
+            output.record.partition = partition.or(output.record.partition);
+            output
+        });
+        self.outputs = pinned.collect();
+    }
+}
+
 pub struct OutputQueue<K> {
     waiting: VecDeque<Ack<K>>,
     writing: Vec<Ack<K>>,
     /// Of both.
     bytes: usize,
-    /// After a write that will be repeated: when, and why it failed.
-    failure: Option<(Instant, String)>,
+    /// It shrinks while writes fail, so that one fits in its time limit on a slow link.
+    write_bytes: usize,
+    /// Set after a write that has left something to write again.
+    retry_at: Option<Instant>,
+    /// Why the last write failed.
+    failure: Option<String>,
 }
 
 impl<K> Default for OutputQueue<K> {
@@ -36,6 +84,8 @@ impl<K> Default for OutputQueue<K> {
             waiting: VecDeque::new(),
             writing: Vec::new(),
             bytes: 0,
+            write_bytes: MAX_WRITE_BYTES,
+            retry_at: None,
             failure: None,
         }
     }
@@ -52,15 +102,14 @@ impl<K> OutputQueue<K> {
 
     /// Set while Kafka does not take them.
     pub fn failure(&self) -> Option<Problem> {
-        let (_, cause) = self.failure.as_ref().filter(|_| self.bytes > 0)?;
+        let cause = self.failure.as_ref().filter(|_| self.bytes > 0)?;
         Some(Reason::OutputFailed.because(format!(
             "the outputs of an ack are not stored yet, and are being retried: {cause}"
         )))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let (due, _) = self.failure.as_ref()?;
-        (!self.is_writing() && !self.waiting.is_empty()).then_some(*due)
+        (self.retry_at).filter(|_| !self.is_writing() && !self.waiting.is_empty())
     }
 
     pub fn push(&mut self, records: Vec<K>, outputs: Vec<Output>) {
@@ -79,11 +128,11 @@ impl<K> OutputQueue<K> {
         now: Instant,
         mut is_current: impl FnMut(&[K]) -> bool,
     ) -> Option<Vec<Vec<Output>>> {
-        if self.is_writing() || self.failure.as_ref().is_some_and(|(due, _)| now < *due) {
+        if self.is_writing() || self.retry_at.is_some_and(|due| now < due) {
             return None;
         }
         let mut bytes = 0;
-        while let Some(ack) = self.waiting.pop_front_if(|_| bytes < WRITE_BYTES) {
+        while let Some(ack) = self.waiting.pop_front_if(|_| bytes < self.write_bytes) {
             if is_current(&ack.records) {
                 bytes += ack.bytes;
                 self.writing.push(ack);
@@ -98,26 +147,41 @@ impl<K> OutputQueue<K> {
     pub fn finish_write(
         &mut self,
         now: Instant,
-        outcomes: Vec<Result<(), kafka::Error>>,
+        outcomes: Vec<OutputOutcome>,
     ) -> Vec<Option<Finished<K>>> {
         self.failure = None;
         let mut again = Vec::new();
-        let finish = |(ack, outcome): (Ack<K>, Result<(), kafka::Error>)| match outcome {
-            Err(error) if !error.refuses_record() => {
-                self.failure = Some((now + DELAY_AFTER_FAILURE, error.message));
+        let mut written_bytes = 0;
+        let finish = |(mut ack, outcome): (Ack<K>, OutputOutcome)| {
+            written_bytes += ack.bytes;
+            let end = match outcome {
+                OutputOutcome::Stored => Some(Ok(())),
+                OutputOutcome::Refused(cause) => Some(Err(cause)),
+                OutputOutcome::Deferred => None,
+                OutputOutcome::Failed(cause, missing) => {
+                    self.failure = Some(cause);
+                    missing.into_iter().for_each(|some| ack.keep_only(some));
+                    None
+                }
+            };
+            let Some(end) = end else {
                 again.push(ack);
-                None
-            }
-            outcome => {
-                self.bytes -= ack.bytes;
-                Some((ack.records, outcome.map_err(|error| error.message)))
-            }
+                return None;
+            };
+            self.bytes -= ack.bytes;
+            Some((ack.records, end))
         };
         let finished = std::mem::take(&mut self.writing)
             .into_iter()
             .zip(outcomes)
             .map(finish)
             .collect();
+        let next_bytes = match self.failure {
+            Some(_) => written_bytes / 4,
+            None => self.write_bytes.max(2 * written_bytes),
+        };
+        self.write_bytes = next_bytes.clamp(MIN_WRITE_BYTES, MAX_WRITE_BYTES);
+        self.retry_at = (!again.is_empty()).then(|| now + RETRY_DELAY);
         again
             .into_iter()
             .rev()

@@ -4,11 +4,13 @@
 //! - An ack's records are settled only when all its outputs are stored, and all together.
 //! - In a transactional session one write or one commit is under way at most. So a commit has
 //!   the progress of exactly the writes that its transaction holds.
+//! - An abort takes with it every partition that has settled a record since the last commit. A
+//!   write that is under way has settled none, and goes into the next transaction.
 
 use std::time::Instant;
 
 use super::{
-    Action, OutputQueue, SessionState,
+    Action, OutputOutcome, OutputQueue, SessionState,
     acks::{IgnoredIds, for_each_in_flight},
     index::RecordKey,
     partition::Status,
@@ -16,7 +18,6 @@ use super::{
     record::{RecordState, Transition},
 };
 use crate::{
-    kafka,
     model::{Output, Problem, Reason, limits},
     session::api::{Nack, Notice},
 };
@@ -71,11 +72,7 @@ impl SessionState {
     }
 
     /// With one outcome for each ack. Returns for each whether it has settled its records.
-    pub fn on_outputs_written(
-        &mut self,
-        now: Instant,
-        outcomes: Vec<Result<(), kafka::Error>>,
-    ) -> Vec<bool> {
+    pub fn on_outputs_written(&mut self, now: Instant, outcomes: Vec<OutputOutcome>) -> Vec<bool> {
         let bytes = self.outputs.bytes();
         let finished = self.outputs.finish_write(now, outcomes);
         self.count_outputs();

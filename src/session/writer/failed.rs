@@ -90,7 +90,7 @@ impl<'a> Writer<'a> {
                 (_, None) => {
                     vec![Err(Fault::UnknownTopic.because("it does not exist")); copies.len()]
                 }
-                (Some(_), Some(_)) => {
+                (Some(transactions), Some(_)) => {
                     let output = |record| Output {
                         topic: name.clone(),
                         record,
@@ -98,7 +98,7 @@ impl<'a> Writer<'a> {
                     let units = copies
                         .into_iter()
                         .map(|copy| Vec::from_iter(copy.map(output)));
-                    writer.produce(units.collect()).await
+                    writer.transact(transactions, units.collect()).await
                 }
                 (None, Some(topic)) => {
                     let count = copies.len();

@@ -2,11 +2,11 @@
 //! they go into its transaction.
 
 mod failed;
+mod outputs;
 
 use std::{collections::HashMap, sync::Arc};
 
 pub use failed::DeadLetterLog;
-use futures_util::future::join_all;
 
 use super::context::Services;
 use crate::{
@@ -24,68 +24,65 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    /// One outcome for each list of outputs.
-    pub async fn produce(self, lists: Vec<Vec<Output>>) -> Outcomes {
+    /// Finds each output's topic. A list that fails becomes an empty unit.
+    async fn resolve(&self, lists: Vec<Vec<Output>>) -> (Vec<Unit>, Outcomes) {
         let watcher = &self.services.watcher;
         let mut catalog = watcher.current();
-        let mut is_fresh = Ok(());
-        if lists
-            .iter()
-            .flatten()
-            .any(|output| find(&catalog, output).is_err())
-        {
-            // It may have been created a moment ago.
-            is_fresh = watcher.fresh().await.map(|fresh| catalog = fresh);
+        let count = lists.len();
+        let mut outage = None;
+        let is_unknown = |list: &Vec<_>| list.iter().any(|output| find(&catalog, output).is_err());
+        // It may have been created a moment ago.
+        if let Some(first) = lists.iter().position(is_unknown) {
+            match watcher.fresh().await {
+                Ok(fresh) => catalog = fresh,
+                Err(problem) => outage = Some((first, Fault::Retriable.because(problem.message))),
+            }
         }
         let mut topics = HashMap::<TopicName, Arc<Topic>>::new();
         let mut resolve = |output: Output| {
-            let topic = find(&catalog, &output).map_err(|error| match &is_fresh {
-                Ok(()) => error,
-                Err(outage) => Fault::Retriable.because(&outage.message),
-            })?;
+            let topic = find(&catalog, &output)?;
             let topic = topics
                 .entry(output.topic)
                 .or_insert_with(|| topic.clone().into());
             Ok((topic.clone(), output.record))
         };
-        let (units, mut outcomes): (Vec<Unit>, Outcomes) = (lists.into_iter())
+        // No list may overtake one that has to wait.
+        let known = outage.as_ref().map_or(count, |(first, _)| *first);
+        let (mut units, mut outcomes): (Vec<Unit>, Outcomes) = (lists.into_iter().take(known))
             .map(|list| match list.into_iter().map(&mut resolve).collect() {
                 Ok(unit) => (unit, Ok(())),
                 Err(error) => (Unit::new(), Err(error)),
             })
             .unzip();
-        if let Some(transactions) = &self.transactions {
-            let written = transactions.write(units).await;
-            return outcomes
-                .into_iter()
-                .zip(written)
-                .map(|(found, written)| found.and(written))
-                .collect();
+        if let Some((_, error)) = outage {
+            units.resize(count, Unit::new());
+            outcomes.resize(count, Err(error));
         }
-        let mut by_topic = HashMap::<TopicName, (Vec<usize>, Vec<_>)>::new();
-        for (at, unit) in units.into_iter().enumerate() {
-            for (topic, record) in unit {
-                by_topic
-                    .entry(topic.name.clone())
-                    .or_default()
-                    .extend([(at, record)]);
-            }
-        }
-        let mut writes = Vec::new();
-        for (name, (at, records)) in by_topic {
-            let write = self
-                .services
-                .producer
-                .produce(Topic::clone(&topics[&name]), records);
-            writes.push(async { (at, write.await) });
-        }
-        for (at, produced) in join_all(writes).await {
-            note_failures(&mut outcomes, &at, produced);
-        }
-        outcomes
+        (units, outcomes)
     }
 
-    /// In a transaction, takes out what the last write has stored in vain.
+    /// One outcome for each list of outputs. [`Writer::keep_only`] must follow.
+    async fn transact(&self, transactions: &Transactions, lists: Vec<Vec<Output>>) -> Outcomes {
+        let (units, found) = self.resolve(lists).await;
+        let mut written = transactions.write(units).await;
+        let mut has_lost_topic = false;
+        // Kafka fails the whole write for one topic. The next finds the lists that name it.
+        for error in (written.iter_mut()).filter_map(|written| written.as_mut().err()) {
+            if error.fault == Fault::UnknownTopic {
+                error.fault = Fault::Retriable;
+                has_lost_topic = true;
+            }
+        }
+        if has_lost_topic {
+            self.services.watcher.fresh().await.ok();
+        }
+        let outcomes = found.into_iter().zip(written);
+        outcomes
+            .map(|(found, written)| found.and(written))
+            .collect()
+    }
+
+    /// Says which lists of the last write have settled their records. Only those are committed.
     pub fn keep_only(&self, is_kept: Vec<bool>) {
         if let Some(transactions) = &self.transactions {
             transactions.keep_only(is_kept);
