@@ -1,5 +1,7 @@
 //! Exactly once, with Java's read-committed consumer as the witness.
 
+mod faults;
+
 use std::cell::Cell;
 
 use itertools::Itertools;

@@ -76,6 +76,13 @@ pub fn exactly_once(evidence: &Evidence) -> Vec<String> {
         .collect()
 }
 
+/// For the outputs of inputs that may rightly be lost, with their topic or their log.
+pub fn at_most_once(outputs: &[usize]) -> Vec<String> {
+    (outputs.iter().duplicates())
+        .map(|number| format!("input {number} took effect more than once"))
+        .collect()
+}
+
 /// Only a fault that can cost the lock of a job's last delivery excuses its loss.
 pub fn no_job_is_lost(evidence: &Evidence) -> Vec<String> {
     let Jobs {
@@ -157,6 +164,12 @@ fn a_bad_history_of_transactions_is_rejected() {
             "{words}: {breaches:?}"
         );
     }
+}
+
+#[test]
+fn a_bad_history_of_the_scratch_topic_is_rejected() {
+    assert_eq!(at_most_once(&[0, 4]), [""; 0]);
+    assert_eq!(at_most_once(&[0, 4, 0]).len(), 1);
 }
 
 #[test]

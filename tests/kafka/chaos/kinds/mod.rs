@@ -2,12 +2,15 @@
 
 pub mod checks;
 mod faults;
+pub mod replies;
+mod scratch;
 mod workers;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use checks::{Evidence, QUEUE_DELIVERY_LIMIT};
-use faults::Fault;
+use faults::{Fault, Targets};
+use scratch::Scratch;
 use serde_json::json;
 use strum::IntoEnumIterator;
 use workers::Worker;
@@ -17,6 +20,8 @@ use crate::support::*;
 
 /// The queue gets one record for this many inputs of the transactions.
 const INPUTS_PER_JOB: usize = 10;
+/// Of one fault, in a row.
+const MAX_MISSES: usize = 3;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn transactions_and_queues_hold_under_faults() {
@@ -36,6 +41,7 @@ async fn transactions_and_queues_hold_under_faults() {
     ] {
         kafka.create(topic, 6).await;
     }
+    let scratch = Scratch::create(kafka).await;
     let queue =
         (kafka.create_queue(json!({"share.delivery.count.limit": QUEUE_DELIVERY_LIMIT}))).await;
     let mut instances = cluster.start_instances().await;
@@ -45,6 +51,7 @@ async fn transactions_and_queues_hold_under_faults() {
 
     let copier = |topic, assignor| {
         let open = of_topic(topic).in_group_by(topic, assignor).transactional();
+        let open = open.with(|open| open.topics = Some(names(&[topic, scratch::TOPIC])));
         open.with_dead_letters(5, "dead").with_backoff(&[20])
     };
     let keyed =
@@ -75,14 +82,21 @@ async fn transactions_and_queues_hold_under_faults() {
     // Half goes to each group.
     let share = inputs.div_ceil(2 * fault_count);
     let job_share = 2 * share / INPUTS_PER_JOB;
-    let mut rounds = 0;
+    let mut targets = Targets {
+        cluster: &cluster,
+        instances: &mut instances,
+        workers: &workers,
+        scratch,
+        produce_quota: share as u32 / 2,
+    };
+    let (mut rounds, mut misses) = (0, 0);
     while struck.values().sum::<usize>() < fault_count {
         if sequence.is_empty() {
             sequence.extend(Fault::iter());
             random.shuffle(&mut sequence);
         }
         let fault = sequence.pop().unwrap();
-        let before = copied();
+        let (before, began) = (copied(), Instant::now());
         let first = 2 * share * rounds;
         let write = async {
             kafka.write_orders("keyed", first..first + share).await;
@@ -95,17 +109,22 @@ async fn transactions_and_queues_hold_under_faults() {
         };
         let strike = async {
             // So that it finds work under way.
-            eventually("records flow", async || copied() > before).await;
-            fault
-                .inject(&cluster, &mut instances, &workers, &mut random)
-                .await
+            if !fault.awaits_writes() {
+                eventually("records flow", async || copied() > before).await;
+            }
+            fault.inject(&mut targets, &mut random).await
         };
         let ((), took_effect) = tokio::join!(write, strike);
         println!(
-            "  {fault:?}{}",
+            "  {fault:?} for {:.0?}{}",
+            began.elapsed(),
             if took_effect { "" } else { ", and missed" }
         );
         *struck.entry(fault).or_default() += usize::from(took_effect);
+        // No other fault takes the place of one that has missed.
+        misses = if took_effect { 0 } else { misses + 1 };
+        assert!(misses < MAX_MISSES, "{fault:?} does not take effect");
+        sequence.extend((!took_effect).then_some(fault));
         jobs.lock().server_faults += usize::from(fault.can_lose_a_lock());
         rounds += 1;
     }
@@ -132,8 +151,11 @@ async fn transactions_and_queues_hold_under_faults() {
         jobs: std::mem::take(&mut jobs.lock()),
     };
     println!("Faults: {struck:?}\nSessions ended with: {endings:?}\n{evidence}");
+    let scratch_outputs = kafka.order_numbers(scratch::OUTPUT).await;
+    println!("The scratch topic: {} outputs", scratch_outputs.len());
     let breaches = [
         checks::exactly_once(&evidence),
+        checks::at_most_once(&scratch_outputs),
         checks::no_job_is_lost(&evidence),
     ]
     .concat();

@@ -13,7 +13,10 @@ use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic_types::StatusExt;
 
-use super::checks::{Jobs, always_fails};
+use super::{
+    checks::{Jobs, always_fails},
+    scratch,
+};
 use crate::support::*;
 
 pub struct Worker {
@@ -22,6 +25,8 @@ pub struct Worker {
     pub rejoin: Arc<Notify>,
     /// The records that it has got in transactional sessions.
     copied: Arc<AtomicUsize>,
+    /// Those of the scratch topic, which are not among them.
+    scratched: Arc<AtomicUsize>,
     stop: CancellationToken,
     task: AbortOnDropHandle<Vec<String>>,
 }
@@ -30,12 +35,26 @@ impl Worker {
     pub fn start(proxy: Proxy, open: v1::Open, jobs: Arc<Mutex<Jobs>>) -> Self {
         let (rejoin, copied) = (Arc::<Notify>::default(), Arc::<AtomicUsize>::default());
         let (stop, channel) = (CancellationToken::new(), proxy.channel());
-        let shared = (rejoin.clone(), copied.clone(), stop.clone());
+        let scratched = Arc::<AtomicUsize>::default();
+        let shared = (
+            rejoin.clone(),
+            copied.clone(),
+            scratched.clone(),
+            stop.clone(),
+        );
         let task = tokio::spawn(async move {
-            let (rejoin, copied, stop) = shared;
+            let (rejoin, copied, scratched, stop) = shared;
             let answer = |record: &v1::ConsumedRecord| {
-                copied.fetch_add(open.transactional.into(), Relaxed);
                 let (number, ids) = (order_number(record), vec![record.id]);
+                if number >= scratch::FIRST_NUMBER {
+                    scratched.fetch_add(1, Relaxed);
+                    // An ack without outputs is settled even while a write is stalled.
+                    if open.one_per_key && number % 2 == 0 {
+                        return ack_with(ids, scratch::OUTPUT, vec![copy_of(record)]);
+                    }
+                    return plain_ack(ids);
+                }
+                copied.fetch_add(open.transactional.into(), Relaxed);
                 let fails = always_fails(number) || record.retries == 0 && is_one_in(200, number);
                 if !open.transactional {
                     jobs.lock().on_delivered(number, record.retries, !fails);
@@ -46,10 +65,7 @@ impl Worker {
                         ..Default::default()
                     }),
                     (_, true) => ack_with(ids, "output", vec![copy_of(record)]),
-                    (_, false) => Command::Ack(v1::Ack {
-                        ids,
-                        ..Default::default()
-                    }),
+                    (_, false) => plain_ack(ids),
                 }
             };
             let mut endings = Vec::new();
@@ -66,6 +82,7 @@ impl Worker {
             proxy,
             rejoin,
             copied,
+            scratched,
             stop,
             task: AbortOnDropHandle::new(task),
         }
@@ -75,9 +92,20 @@ impl Worker {
         self.copied.load(Relaxed)
     }
 
+    pub fn scratched(&self) -> usize {
+        self.scratched.load(Relaxed)
+    }
+
     /// Returns the reasons with which its sessions were ended.
     pub async fn close(self) -> Vec<String> {
         self.stop.cancel();
         self.task.await.unwrap()
     }
+}
+
+fn plain_ack(ids: Vec<u64>) -> Command {
+    Command::Ack(v1::Ack {
+        ids,
+        ..Default::default()
+    })
 }
