@@ -23,14 +23,17 @@ pub fn configure_allocator() {
 }
 
 impl MemoryBudget {
-    /// Trims the heap whenever the use has fallen well below its peak. Runs until it is dropped.
+    /// Trims the heap whenever the use has stayed well below its peak for a whole interval. Runs
+    /// until it is dropped.
     pub async fn trim_heap(self) {
+        let mut peak = 0;
         let mut trims_left = 0;
         loop {
             sleep(TRIM_INTERVAL).await;
-            let used = self.used();
-            if self.0.peak.load(Relaxed) > used + WORTH_TRIMMING_BYTES {
-                self.0.peak.store(used, Relaxed);
+            let recent = self.0.peak.swap(0, Relaxed).max(self.used());
+            peak = recent.max(peak);
+            if peak > recent + WORTH_TRIMMING_BYTES {
+                peak = recent;
                 trims_left = TRIMS_PER_FALL;
             }
             if trims_left > 0 {

@@ -11,21 +11,26 @@
 mod heap;
 mod large;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use bytesize::ByteSize;
 pub use heap::configure_allocator;
 use large::Room;
 pub use large::{Holder, Obstruction, Place};
+use parking_lot::Mutex;
 
 use crate::model::{Problem, Reason, limits::MIB};
 
 const SESSION_MIN_BYTES: usize = 64 * 1024;
 /// A reservation above this is large.
 const SMALL_BYTES: usize = 2 * MIB;
+const OVERDRAFT_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct MemoryBudget(Arc<Counters>);
@@ -34,11 +39,12 @@ pub struct MemoryBudget(Arc<Counters>);
 struct Counters {
     total: usize,
     used: AtomicUsize,
-    /// The most that was used since the heap was last trimmed.
+    /// The most that was used since the trimmer last looked.
     peak: AtomicUsize,
     /// What sessions' records take. A large one counts here for each session that has it.
     records: AtomicUsize,
     room: Room,
+    last_overdraft: Mutex<Option<Instant>>,
 }
 
 /// Bytes that count as used until it is dropped.
@@ -59,6 +65,7 @@ impl MemoryBudget {
             peak: 0.into(),
             records: 0.into(),
             room: Room::new(total),
+            last_overdraft: Mutex::default(),
         }))
     }
 
@@ -73,6 +80,20 @@ impl MemoryBudget {
     /// Whether only small requests would get in.
     pub fn is_short(&self) -> bool {
         self.used() >= self.bulk_limit()
+    }
+
+    /// Whether a session may decode a large record now, which gives it a copy of its own. While the
+    /// budget is short, sessions take slow turns at that, so that none stops for good.
+    pub fn admits_copy(&self, now: Instant) -> bool {
+        if !self.is_short() {
+            return true;
+        }
+        let mut last = self.0.last_overdraft.lock();
+        let is_due = last.is_none_or(|last| now >= last + OVERDRAFT_INTERVAL);
+        if is_due {
+            *last = Some(now);
+        }
+        is_due
     }
 
     pub fn empty_reservation(&self) -> Reservation {

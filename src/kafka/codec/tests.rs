@@ -5,7 +5,7 @@ use std::io::Write;
 use bytes::BufMut;
 use fastrand::Rng;
 
-use super::harness;
+use super::{DecodeOptions, RecordDecoder, harness, largest_block};
 use crate::model::{FetchPosition, Record, limits::MIB, varint};
 
 const EPOCH: i32 = 5;
@@ -127,6 +127,61 @@ fn records_are_the_same_from_any_start_and_in_steps_of_any_size() {
             "seed {seed}"
         );
     }
+}
+
+#[test]
+fn a_large_record_is_read_only_if_it_is_wanted_has_room_and_is_not_at_hand() {
+    let sizes = [100_000, 10, 100_000, 200_000, 10, 70_000];
+    let records = Vec::from_iter((0..).zip(sizes).map(|(offset, size)| {
+        let position = FetchPosition {
+            offset,
+            leader_epoch: Some(EPOCH),
+        };
+        Record::new(
+            position,
+            Some(1),
+            None,
+            Some(&vec![offset as u8; size]),
+            &[],
+        )
+    }));
+    let options = DecodeOptions {
+        checks_crcs: true,
+        max_record_bytes: 1 << 20,
+    };
+    for codec in 0..5 {
+        let batch = encode(codec, &records).into();
+        let mut decoder = RecordDecoder::new(batch, FetchPosition::at(1), Vec::new(), options);
+        let mut decoded = Vec::new();
+        // The last record uses the budget up, and its batch is closed all the same.
+        let mut budget = records[1..].iter().map(Record::size).sum();
+
+        let stop = decoder.decode_with(&mut budget, &mut decoded, &mut |_, _| Ok(None));
+        assert!(stop.unwrap().is_some());
+        assert_eq!((decoded.len(), decoder.position().offset), (1, 2));
+
+        let mut read_offsets = Vec::new();
+        let stop = decoder.decode_with(&mut budget, &mut decoded, &mut |large, read| {
+            if large.bytes > 200_000 {
+                return Ok(Some(records[3].clone()));
+            }
+            let record = read()?;
+            read_offsets.push(record.position.offset);
+            Ok(Some(record))
+        });
+        assert_eq!((stop, read_offsets), (Ok(None), vec![2, 5]));
+        assert!(
+            decoded == records[1..] && decoder.is_finished(),
+            "codec {codec}"
+        );
+    }
+}
+
+#[test]
+fn only_a_raw_block_of_snappy_is_decompressed_at_once() {
+    let of = |codec, size| batch(codec, (0, 0), 1, vec![0; size]);
+    let batches = [of(2, 100), of(2, MIB), of(4, 2 * MIB), of(0, 2 * MIB)];
+    assert_eq!(largest_block(&batches.concat()), MIB);
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl<'a> Fetcher<'a> {
             isolation: spec.isolation,
             is_member,
             routes: Routes::default(),
-            selection: RecordSelection::of(spec).map(Box::new),
+            selection: RecordSelection::of(spec, &context.services.budget).map(Box::new),
             uses_index: false,
             id,
             shared,

@@ -1,13 +1,14 @@
 //! Takes what the readers give through a session's filter and decoder. Does no I/O.
 //!
-//! Invariant: events keep their order. While records wait here, for room or for a schema, the
-//! session takes no more from its readers.
+//! Invariant: events keep their order. While records wait here, for room, memory or a schema,
+//! the session takes no more from its readers.
 
 use std::{collections::VecDeque, time::Instant, vec};
 
 use super::selector::{Selector, Verdict};
 use crate::{
     kafka::{self, ReaderEvent},
+    memory::MemoryBudget,
     model::{Provenance, Record, TopicPartition},
     session::{api::Spec, state::SessionState},
 };
@@ -15,6 +16,7 @@ use crate::{
 pub struct RecordSelection {
     pub selector: Selector,
     waiting: VecDeque<Item>,
+    memory: MemoryBudget,
 }
 
 enum Item {
@@ -32,10 +34,11 @@ impl Item {
 }
 
 impl RecordSelection {
-    pub fn of(spec: &Spec) -> Option<Self> {
+    pub fn of(spec: &Spec, memory: &MemoryBudget) -> Option<Self> {
         Some(Self {
             selector: Selector::of(spec)?,
             waiting: VecDeque::new(),
+            memory: memory.clone(),
         })
     }
 
@@ -74,6 +77,7 @@ impl RecordSelection {
         now: Instant,
         session: &mut SessionState,
     ) -> Result<(), kafka::Error> {
+        session.set_lacks_memory(false);
         let mut budget = session.free_capacity();
         while !self.selector.awaits_schema()
             && let Some(item) = self.waiting.pop_front()
@@ -110,6 +114,10 @@ impl RecordSelection {
         {
             // A retry has passed the filter before.
             let is_filtered = !(has_retries && Provenance::is_possible(record));
+            if self.selector.copies_large(record) && !self.memory.admits_copy(now) {
+                session.set_lacks_memory(true);
+                break;
+            }
             let verdict = self.selector.judge(now, record, is_filtered);
             let mut cost = std::mem::take(&mut self.selector.work);
             match verdict {

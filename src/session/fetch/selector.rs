@@ -48,6 +48,13 @@ impl Selector {
         })
     }
 
+    /// Whether judging the record may take much memory.
+    #[inline]
+    pub fn copies_large(&self, record: &Record) -> bool {
+        let is_framed = |part| Framed::of(record, part).is_some();
+        self.decodes && record.is_large() && (is_framed(Part::Key) || is_framed(Part::Value))
+    }
+
     pub fn awaits_schema(&self) -> bool {
         self.awaited.is_some()
     }

@@ -18,6 +18,9 @@ use crate::{
 impl SessionState {
     /// How many more bytes of records it would take now.
     pub fn free_capacity(&self) -> usize {
+        if self.intake.lacks_memory {
+            return 0;
+        }
         intake::free_capacity(&self.partitions)
     }
 
@@ -32,6 +35,10 @@ impl SessionState {
 
     pub fn set_large_bytes(&mut self, bytes: usize) {
         self.intake.large_bytes = bytes;
+    }
+
+    pub fn set_lacks_memory(&mut self, lacks_memory: bool) {
+        self.intake.lacks_memory = lacks_memory;
     }
 
     pub fn on_wait_for_room(&mut self, now: Instant, partition: &TopicPartition) {

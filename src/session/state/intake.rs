@@ -26,6 +26,8 @@ pub const RECORD_OVERHEAD_BYTES: usize = 400;
 pub struct Intake {
     /// The size of the session's large records, which the budget counts by itself.
     pub large_bytes: usize,
+    /// The next record waits for memory to be decoded in.
+    pub lacks_memory: bool,
     notices: NoticeLimiter,
 }
 

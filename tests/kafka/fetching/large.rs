@@ -120,6 +120,38 @@ async fn a_record_of_40_mebibytes_reaches_20_groups() {
 }
 
 #[tokio::test]
+async fn sessions_that_each_decode_a_large_record_take_turns() {
+    let kafka = Kafka::shared().await;
+    let topic = create_for_large_records(kafka).await;
+    let registry = MockRegistry::start().await;
+    registry.add_avro(1, json!("string"));
+    let flags = ["--memory-budget=32MiB", "--schema-registry", &registry.url];
+    let server = Server::with(kafka, &flags).await;
+    let sessions = stream::iter(0..60).map(|_| server.worker(of_topic(&topic).decoded()));
+    let sessions: Vec<_> = sessions.buffer_unordered(20).collect().await;
+    let before = server.process.peak_mebibytes();
+
+    let text = "x".repeat(MIB);
+    let mut avro = Vec::new();
+    prost::encoding::encode_varint(2 * text.len() as u64, &mut avro);
+    avro.extend(text.bytes());
+    write(
+        kafka,
+        &topic,
+        "none",
+        json!({"value": base64(framed(1, &avro))}),
+    )
+    .await;
+    let expected = Some(Value::ValueText(json!(text).to_string()));
+    for session in &sessions {
+        assert!(session.receives(1).await.records[0].1.value == expected);
+    }
+    let growth = server.process.peak_mebibytes() - before;
+    println!("decoded for 60: {growth} MiB more");
+    assert!(growth < 64, "{growth} MiB");
+}
+
+#[tokio::test]
 async fn different_records_of_40_mebibytes_take_turns_and_each_can_be_a_dead_letter() {
     const COUNT: usize = 8;
     let kafka = Kafka::shared().await;
