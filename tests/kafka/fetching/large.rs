@@ -152,37 +152,51 @@ async fn sessions_that_each_decode_a_large_record_take_turns() {
 }
 
 #[tokio::test]
-async fn different_records_of_40_mebibytes_take_turns_and_each_can_be_a_dead_letter() {
-    const COUNT: usize = 8;
+async fn different_records_of_40_mebibytes_take_turns() {
     let kafka = Kafka::shared().await;
     let value = vec![0; 40 * MIB];
-    let topics = join_all([(); COUNT].map(|()| create_for_large_records(kafka))).await;
+    let topics = join_all([(); 8].map(|()| create_for_large_records(kafka))).await;
     for (topic, codec) in topics.iter().zip(["zstd", "none", "lz4"].iter().cycle()) {
         write(kafka, topic, codec, json!({"size": value.len()})).await;
     }
+    let server = with_budget(kafka, "128MiB").await;
+    let open = |topic| server.worker(taking_any_size(topic).with(|open| open.start_paused = true));
+    let sessions = join_all(topics.iter().map(|topic| open(topic))).await;
+    let read = async |session: Session| {
+        session.ask(resume(Vec::new())).await.unwrap();
+        gets(&session, &value).await;
+    };
+    join_all(sessions.into_iter().map(read)).await;
+    assert_peak_within_twice_128_mebibytes(&server, "different records");
+    join_all(topics.iter().map(|topic| kafka.delete(topic))).await;
+}
+
+#[tokio::test]
+async fn a_record_of_40_mebibytes_becomes_a_dead_letter_of_20_groups() {
+    let kafka = Kafka::shared().await;
+    let topic = create_for_large_records(kafka).await;
     let letters = unique("letters");
     kafka.create(&letters, 1).await;
     let server = with_budget(kafka, "128MiB").await;
-
-    let read =
-        async |topic: &String| gets(&server.worker(taking_any_size(topic)).await, &value).await;
-    join_all(topics.iter().map(read)).await;
-    assert_peak_within_twice_128_mebibytes(&server, "different records");
-
-    // The default window cannot take them.
-    let dead_letter = async |topic: &String| {
-        let open = of_topic(topic)
-            .in_group(topic)
-            .with_dead_letters(1, &letters);
-        server.worker(open.to_the_end()).await.finish().await;
-        assert_eq!(kafka.offsets(topic).await, [1]);
+    let groups = [(); 20].map(|()| unique("group"));
+    // The default window cannot take the record.
+    let open = |group: &String| {
+        of_topic(&topic)
+            .in_group(group)
+            .with_dead_letters(1, &letters)
     };
-    join_all(topics.iter().map(dead_letter)).await;
-    assert_peak_within_twice_128_mebibytes(&server, "their dead letters");
-    let last = offset_in(&letters, 0, COUNT as i64 - 1);
+    let _sessions = join_all(groups.iter().map(|group| server.worker(open(group)))).await;
+
+    let value = vec![0; 40 * MIB];
+    write(kafka, &topic, "none", json!({"size": value.len()})).await;
+    for group in &groups {
+        eventually("it is settled", async || kafka.offsets(group).await == [1]).await;
+    }
+    assert_peak_within_twice_128_mebibytes(&server, "dead letters");
+    let last = offset_in(&letters, 0, groups.len() as i64 - 1);
     let open = taking_any_size(&letters).with(|open| open.start_offsets = vec![last]);
     gets(&server.worker(open).await, &value).await;
-    join_all(topics.iter().map(|topic| kafka.delete(topic))).await;
+    kafka.delete(&topic).await;
 }
 
 #[tokio::test]
