@@ -45,6 +45,8 @@ impl Drop for Handle {
 struct Current {
     handle: Arc<Handle>,
     kafka_config: Arc<KafkaConfig>,
+    /// The brokers that it began at, if it was made to avoid an outdated one.
+    began_at: Option<String>,
     /// Each topic as it was when this handle first wrote to it.
     seen: HashMap<TopicName, (Option<TopicId>, i32)>,
 }
@@ -107,6 +109,7 @@ impl Clients {
                 .get(&topic.name)
                 .is_none_or(|&seen| seen == shape)
                 && !current.kafka_config.is_replaced()
+                && current.began_at == current.kafka_config.current_brokers()
                 && current.seen.len() < TOPICS_PER_HANDLE
                 && current.handle.failures.load(Relaxed) < FAILURES_PER_HANDLE
                 && !current.handle.producer.iter().any(broken)
@@ -122,6 +125,7 @@ impl Clients {
 fn connect(settings: &Settings, batching: Batching) -> Result<Current, Error> {
     settings.check_writable()?;
     let kafka_config = settings.kafka_config();
+    let began_at = kafka_config.current_brokers();
     let producer = kafka_config
         .producer(batching)
         .create_with_context(Reports::default());
@@ -135,6 +139,7 @@ fn connect(settings: &Settings, batching: Batching) -> Result<Current, Error> {
             failures: 0.into(),
         }),
         kafka_config,
+        began_at,
         seen: HashMap::new(),
     })
 }
