@@ -15,16 +15,24 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use clients::Clients;
 use jiff::Timestamp;
 pub use reports::Produced;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
 use topic_config::{TopicConfig, TopicConfigs};
 
 use super::{Admin, Error, Fault, Settings, settings::Batching};
 use crate::{
     backoff::Backoff,
-    model::{NewRecord, Topic},
+    model::{
+        NewRecord, Topic,
+        limits::{MIB, SMALL_RECORD_BYTES},
+    },
 };
 
 const SMALL_CALL_BYTES: usize = 16 * 1024;
+/// What librdkafka may hold of large failed records, which it copies. A larger write goes alone.
+const COPIED_BYTES: usize = 16 * MIB;
 /// How long a call waits for a broker that throttles it with an error.
 const THROTTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -33,6 +41,8 @@ pub struct Producer {
     settings: Settings,
     clients: Clients,
     configs: Arc<TopicConfigs>,
+    /// One permit for each of [`COPIED_BYTES`].
+    copies: Arc<Semaphore>,
 }
 
 impl Producer {
@@ -40,6 +50,7 @@ impl Producer {
         Self {
             clients: Clients::new(settings.clone()),
             configs: Arc::new(TopicConfigs::new(admin)),
+            copies: Arc::new(Semaphore::new(COPIED_BYTES)),
             settings,
         }
     }
@@ -60,10 +71,21 @@ impl Producer {
         topic: Topic,
         records: Vec<NewRecord>,
     ) -> Result<Vec<Produced>, Error> {
-        let records = records.into();
+        let sizes = records.iter().map(NewRecord::payload_bytes);
+        let large: usize = sizes.filter(|&bytes| bytes > SMALL_RECORD_BYTES).sum();
+        let _turn = self
+            .copies
+            .acquire_many(large.min(COPIED_BYTES) as u32)
+            .await;
+        let records: Arc<[NewRecord]> = records.into();
         let mut outcomes = self.write(&topic, &records).await?;
         let is_too_large = |&index: &usize| {
-            (outcomes[index].error()).is_some_and(|error| error.fault == Fault::TooLarge)
+            match outcomes[index].error().map(|error| error.fault) {
+                Some(Fault::TooLarge) => true,
+                // The usual producer's queue may be smaller than this one record.
+                Some(Fault::QueueFull) => records[index].payload_bytes() > COPIED_BYTES,
+                _ => false,
+            }
         };
         let too_large = Vec::from_iter((0..records.len()).filter(is_too_large));
         let batching = Batching::SingleCompressed;
