@@ -147,39 +147,65 @@ async fn has_topic(server: &Server, topic: &str) -> Result<bool, tonic::Status> 
     Ok(!listed.into_inner().topics.is_empty())
 }
 
+/// An instance that knows only the relay's address, since the broker's is replaced in Metadata.
+async fn behind_relay(
+    kafka: &Kafka,
+    mut edit_metadata: impl FnMut(&mut Vec<u8>) + Send + 'static,
+) -> (Server, Proxy) {
+    const METADATA: i16 = 3;
+    let relay = Proxy::relay(&kafka.address).await;
+    let [direct, relayed] = [&kafka.address, &relay.address].map(|address| {
+        let (host, port) = address.split_once(':').unwrap();
+        [host.as_bytes(), &port.parse::<i32>().unwrap().to_be_bytes()].concat()
+    });
+    relay.edit_replies(move |reply| {
+        if reply.api_key == METADATA {
+            let at = reply.body.windows(direct.len()).position(|it| it == direct);
+            reply.body[at.unwrap()..][..direct.len()].copy_from_slice(&relayed);
+            edit_metadata(reply.body);
+        }
+    });
+    let server = Server::serving(&["--bootstrap-server", &relay.address]).await;
+    server.ready().await;
+    (server, relay)
+}
+
 #[tokio::test]
 async fn a_throttle_or_a_slow_link_is_no_outage() {
-    const METADATA: i16 = 3;
-    /// Twice the time limit of a listing, and more.
-    const THROTTLE_MS: i32 = 7000;
+    /// More than twice the time limit of a listing.
+    const THROTTLE_MS: u32 = 7000;
     let kafka = Kafka::shared().await;
-    let topic = unique("topic");
-    kafka.create(&topic, 1).await;
-    let slowed = async |is_throttled: bool| {
-        let relay = Proxy::relay(&kafka.address).await;
-        let largest = Arc::new(AtomicU32::new(0));
-        let seen = largest.clone();
-        relay.edit_replies(move |reply| _ = seen.fetch_max(reply.body.len() as u32, Relaxed));
-        let server = Server::serving(&["--bootstrap-server", &relay.address]).await;
-        server.ready().await;
-        let mut throttle = Some(THROTTLE_MS);
-        if is_throttled {
-            relay.edit_replies(move |reply| {
-                if let Some(millis) = throttle.take_if(|_| reply.api_key == METADATA) {
-                    reply.body[1..5].copy_from_slice(&millis.to_be_bytes());
-                }
-            });
-            assert!(has_topic(&server, &topic).await.unwrap());
-        } else {
-            relay.set(LinkState {
-                bytes_per_second: Some(largest.load(Relaxed) / 4),
-                ..LinkState::default()
-            });
-        }
-        assert!(has_topic(&server, &topic).await.unwrap());
+    // A listing must be much larger than what sets a connection up.
+    let prefix = unique("topic") + &"-".repeat(200);
+    (kafka.ask(json!({"op": "create-many", "prefix": prefix, "count": 20}))).await;
+    let lists_it = async |server: &Server| {
+        assert!(has_topic(server, &format!("{prefix}0")).await.unwrap());
         assert!(!server.process.stderr().contains("waiting for Kafka"));
     };
-    tokio::join!(slowed(true), slowed(false));
+    let throttled = async {
+        let throttle = Arc::new(AtomicU32::new(0));
+        let next = throttle.clone();
+        let edit = move |body: &mut Vec<u8>| {
+            body[1..5].copy_from_slice(&next.swap(0, Relaxed).to_be_bytes())
+        };
+        let (server, _relay) = behind_relay(kafka, edit).await;
+        throttle.store(THROTTLE_MS, Relaxed);
+        lists_it(&server).await;
+        assert_eq!(throttle.load(Relaxed), 0);
+        lists_it(&server).await;
+    };
+    let slow = async {
+        let largest = Arc::new(AtomicU32::new(0));
+        let seen = largest.clone();
+        let measure = move |body: &mut Vec<u8>| _ = seen.fetch_max(body.len() as u32, Relaxed);
+        let (server, relay) = behind_relay(kafka, measure).await;
+        relay.set(LinkState {
+            bytes_per_second: Some(largest.load(Relaxed) / 4),
+            ..LinkState::default()
+        });
+        lists_it(&server).await;
+    };
+    tokio::join!(throttled, slow);
 }
 
 /// Opens again when it is told to, as a library does, until the group has committed `count` records.
