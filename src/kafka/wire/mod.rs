@@ -24,9 +24,7 @@ pub use coordinator::{
     Coordinator, CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, first_coordinator,
     is_retriable, quick_backoff,
 };
-#[allow(unused_imports)]
-pub use deadline::Deadline;
-pub use deadline::timed_out;
+pub use deadline::{Deadline, timed_out};
 use itertools::Itertools;
 
 use crate::model::TopicPartition;
