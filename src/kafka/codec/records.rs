@@ -116,7 +116,7 @@ impl RecordDecoder {
         &mut self,
         budget: &mut usize,
         records: &mut Vec<Record>,
-        get: &mut dyn FnMut(LargeRecord, ReadRecord) -> Result<Option<Record>, Malformed>,
+        get: &mut impl FnMut(LargeRecord, ReadRecord) -> Result<Option<Record>, Malformed>,
     ) -> Result<Option<LargeRecord>, Malformed> {
         let mut skipped = 0;
         // A batch that has given its last record is closed at once, since it keeps its response.

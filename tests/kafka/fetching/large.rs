@@ -127,7 +127,7 @@ async fn sessions_that_each_decode_a_large_record_take_turns() {
     registry.add_avro(1, json!("string"));
     let flags = ["--memory-budget=32MiB", "--schema-registry", &registry.url];
     let server = Server::with(kafka, &flags).await;
-    let sessions = stream::iter(0..60).map(|_| server.worker(of_topic(&topic).decoded()));
+    let sessions = stream::iter(0..100).map(|_| server.worker(of_topic(&topic).decoded()));
     let sessions: Vec<_> = sessions.buffer_unordered(20).collect().await;
     let before = server.process.peak_mebibytes();
 
@@ -147,7 +147,7 @@ async fn sessions_that_each_decode_a_large_record_take_turns() {
         assert!(session.receives(1).await.records[0].1.value == expected);
     }
     let growth = server.process.peak_mebibytes() - before;
-    println!("decoded for 60: {growth} MiB more");
+    println!("decoded for 100: {growth} MiB more");
     assert!(growth < 64, "{growth} MiB");
 }
 
@@ -161,7 +161,7 @@ async fn different_records_of_40_mebibytes_take_turns() {
     }
     let server = with_budget(kafka, "128MiB").await;
     let open = |topic| server.worker(taking_any_size(topic).with(|open| open.start_paused = true));
-    let sessions = join_all(topics.iter().map(|topic| open(topic))).await;
+    let sessions = join_all(topics.iter().map(String::as_str).map(open)).await;
     let read = async |session: Session| {
         session.ask(resume(Vec::new())).await.unwrap();
         gets(&session, &value).await;
