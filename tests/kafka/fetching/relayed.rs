@@ -98,7 +98,8 @@ async fn waits_for_tiered_storage(kafka: &Kafka, relay: &Proxy, server: &Server)
         let body = reply.body;
         if !String::from_utf8_lossy(body).contains(TOPIC) {
             return;
-        } else if reply.api_key == FETCH {
+        }
+        if reply.api_key == FETCH {
             body.splice(RECORDS_AT.., [0; 4]);
             counter.fetch_add(lookups.load(Relaxed).min(1), Relaxed);
         } else if reply.api_key == LIST_OFFSETS {
