@@ -41,7 +41,7 @@ pub use reset::{Change, Reset, ResetScope, Target};
 pub use retry::{ADMIN_TIMEOUT, all_offsets_at, all_watermarks, for_many, retry_until, topics};
 pub use stopped::GroupSnapshot;
 pub use sweep::{Rule, SweepConfig, Sweeper};
-pub use topic_creation::{create_topic, creation_command};
+pub use topic_creation::create_topic;
 pub use topic_groups::{RecordProgress, TopicGroup};
 pub use usage::has_live_session;
 

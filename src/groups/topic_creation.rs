@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{retry_until, topics};
@@ -50,15 +49,4 @@ pub async fn create_topic(
         })
     };
     Ok((retry_until(deadline, find).await?, is_created))
-}
-
-/// The command with which somebody who has the right can create a topic whose settings we chose.
-pub fn creation_command(new: &NewTopic) -> String {
-    let partitions = (new.partition_count).map(|count| format!(" --partitions {count}"));
-    let settings = (new.settings.iter()).map(|(key, value)| format!(" --config {key}={value}"));
-    format!(
-        "kafka-topics.sh --bootstrap-server BROKER --create --topic {}{}",
-        new.name,
-        partitions.into_iter().chain(settings).join("")
-    )
 }

@@ -9,7 +9,10 @@ use super::{
 use crate::{
     api::v1::{self, open::Membership},
     groups::broadcast,
-    model::{Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB, topic_name},
+    model::{
+        Assignor, Isolation, OffsetSpec, Problem, TopicName, limits, limits::MIB, reserved_topic,
+        topic_name,
+    },
     session::{
         DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, SessionKind, Source, Spec,
         Window,
@@ -151,6 +154,17 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         source,
         kind,
     };
+    let is_generated = |topic: &TopicName| reserved_topic::group_of(topic).is_some();
+    let fault = "that is the retry topic of a group, and no other use of it is allowed";
+    let dead_letter_topic = spec.dead_letter_topic.as_ref();
+    ensure(
+        !dead_letter_topic.is_some_and(is_generated),
+        DEAD_LETTER_TOPIC,
+        fault,
+    )?;
+    let retry_topic =
+        (spec.retries.topic.as_ref()).filter(|topic| !spec.is_reserved_for_group(topic));
+    ensure(!retry_topic.is_some_and(is_generated), RETRY_TOPIC, fault)?;
     spec.check_source(&spec.source, [DEAD_LETTER_TOPIC, RETRY_TOPIC])?;
     Ok(spec)
 }

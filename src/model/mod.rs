@@ -36,7 +36,7 @@ pub use group::{
 };
 pub use json_pointer::JsonPointer;
 pub use names::Names;
-pub use new_topic::NewTopic;
+pub use new_topic::{NewTopic, config_command};
 pub use pattern::{Pattern, glob_as_regex};
 pub use pause::{Pause, PauseChange, Pauses};
 pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};

@@ -1,27 +1,29 @@
 //! Creates a session's dead-letter topic or retry topic, if it is missing.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{api::Spec, context::Services, state::Destination};
+use super::{api::Spec, context::Services, state::Destination, subscription::Subscription};
 use crate::{
     access::{Action::Create, Caller, Kind::Topic},
     groups::{
-        ADMIN_TIMEOUT, create_topic, creation_command,
+        ADMIN_TIMEOUT, create_topic,
         own_topics::{Needs, plan},
     },
     model::{Problem, Reason, TopicName, reserved_topic},
+    topics::Catalog,
 };
 
 /// Without a backoff, these keep delays of seconds, minutes and hours apart.
 const PARTITIONS_WITHOUT_BACKOFF: usize = 4;
 
 pub struct MissingTopic {
-    pub name: TopicName,
+    name: TopicName,
     role: &'static str,
     partition_count: Option<i32>,
     longest_wait: Duration,
+    has_pattern: bool,
     is_groups_own: bool,
 }
 
@@ -49,6 +51,7 @@ impl MissingTopic {
             .filter(|name| services.watcher.current().get(name).is_none())?;
         Some(Self {
             is_groups_own: to == Destination::Retries && spec.is_reserved_for_group(&name),
+            has_pattern: spec.source.has_pattern(),
             name,
             role,
             partition_count,
@@ -68,6 +71,7 @@ impl MissingTopic {
         let needs = Needs {
             name,
             sources,
+            has_pattern: self.has_pattern,
             partition_count: self.partition_count,
             longest_wait: self.longest_wait,
         };
@@ -93,7 +97,34 @@ impl MissingTopic {
         };
         Err(Reason::TopicNotFound.because(format!(
             "the {role} topic {name} does not exist, and {obstacle}; create it with: {}",
-            creation_command(&new)
+            new.command()
         )))
     }
+}
+
+/// Fails unless the session's dead-letter topic, if it has one, exists and would keep dead letters.
+pub async fn prepare_dead_letter_topic(
+    services: &Services,
+    spec: &Spec,
+    caller: &Caller,
+    catalog: &Arc<Catalog>,
+) -> Result<(), Problem> {
+    if let Some(missing) = MissingTopic::of(services, spec, Destination::DeadLetters) {
+        let sources = Subscription::matched_once(spec, catalog).sources();
+        return missing.create(services, caller, &sources).await;
+    }
+    let Some(topic) = spec
+        .dead_letter_topic
+        .as_ref()
+        .and_then(|name| catalog.get(name))
+    else {
+        return Ok(());
+    };
+    let checked = services.producer.check_keeps_copies(topic).await;
+    checked.map_err(|error| {
+        Reason::KafkaRefused.because(format!(
+            "the dead-letter topic {} is unfit: {error}",
+            topic.name
+        ))
+    })
 }

@@ -366,7 +366,7 @@ impl Subscription {
 }
 
 fn retry_topic_is_gone(topic: &TopicName) -> Notice {
-    let message = format!("the retry topic {topic} is gone, with the records that waited in it");
+    let message = format!("the retry topic {topic} is gone, with any records that waited in it");
     Notice::on_topic(topic, Reason::RetryTopicFailed.because(message))
 }
 

@@ -3066,7 +3066,7 @@ func (x *Notice) GetOffset() int64 {
 
 // Sent once, and again after CatchUp, when the group is stable and each partition owned is
 // delivered up to the readable end that it had when assigned. With nothing matched, at once.
-// It does not wait for retry topics.
+// It waits for the due records of retry topics only if the session then closes.
 type CaughtUp struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields

@@ -81,7 +81,10 @@ impl DeadLetters {
         reason: Reason,
     ) -> Result<(), Problem> {
         let name = topic.name.clone();
-        let outcomes = self.producer.produce_compressing(topic, records).await;
+        let outcomes = match self.producer.check_keeps_copies(&topic).await {
+            Ok(()) => self.producer.produce_compressing(topic, records).await,
+            Err(error) => Err(error),
+        };
         let error = outcomes.map_or_else(Some, |outcomes| {
             outcomes.iter().find_map(|one| one.error().cloned())
         });

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::DeadLetters;
 use crate::{
     groups::{
-        ADMIN_TIMEOUT, CommitMetadata, create_topic, creation_command,
+        ADMIN_TIMEOUT, CommitMetadata, create_topic,
         description::describe,
         is_by_topicwire,
         own_topics::{Needs, may_read, plan, retry_topics},
@@ -70,6 +70,7 @@ impl DeadLetters {
         let needs = Needs {
             name,
             sources: std::slice::from_ref(dead_letter_topic),
+            has_pattern: false,
             partition_count: Some(1),
             longest_wait: Duration::ZERO,
         };
@@ -78,7 +79,7 @@ impl DeadLetters {
             Err(problem) if problem.reason != Reason::KafkaUnavailable => {
                 return Err(Reason::NoRetryTopic.because(format!(
                     "the group has no retry topic, and {problem}; create it with: {}",
-                    creation_command(&new)
+                    new.command()
                 )));
             }
             outcome => outcome?,

@@ -25,6 +25,9 @@ use crate::{
 /// For the headers of a copy, with a reason of the greatest length.
 const COPY_GROWTH_BYTES: i64 = 4096;
 
+/// A broker's default `socket.request.max.bytes`, which no record of any topic exceeds.
+const LARGEST_MESSAGE_BYTES: i64 = 100 << 20;
+
 /// Each with the id that it had when it was found.
 pub type RetryTopics = BTreeMap<TopicName, Option<TopicId>>;
 
@@ -75,6 +78,8 @@ pub async fn may_read(
 pub struct Needs<'a> {
     pub name: &'a TopicName,
     pub sources: &'a [TopicName],
+    /// A pattern may later take a topic with larger records than any of `sources`.
+    pub has_pattern: bool,
     /// Unset: the broker's default.
     pub partition_count: Option<i32>,
     /// The longest time for which a record waits there until it is due.
@@ -109,7 +114,18 @@ pub async fn plan(admin: &Admin, needs: Needs<'_>, deadline: Instant) -> Result<
         retention = retention.max(settings.retention);
         message_bytes = message_bytes.max(settings.max_message_bytes);
     }
-    let message_bytes = (message_bytes + COPY_GROWTH_BYTES).min(i32::MAX.into());
+    let mut message_bytes = (message_bytes + COPY_GROWTH_BYTES).min(i32::MAX.into());
+    if needs.has_pattern && message_bytes < LARGEST_MESSAGE_BYTES {
+        // Hosted clusters cap this setting.
+        new.settings = [(
+            MAX_MESSAGE_BYTES.to_owned(),
+            LARGEST_MESSAGE_BYTES.to_string(),
+        )]
+        .into();
+        if admin.create_topic(&new, true, deadline).await.is_ok() {
+            message_bytes = LARGEST_MESSAGE_BYTES;
+        }
+    }
     let settings = [
         ("cleanup.policy", "delete".to_owned()),
         (MAX_MESSAGE_BYTES, message_bytes.to_string()),

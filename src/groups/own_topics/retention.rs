@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::{
     kafka::{Admin, Error, Fault},
-    model::{Topic, TopicName},
+    model::{Topic, TopicName, config_command},
 };
 
 pub const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
@@ -144,11 +144,8 @@ fn judge(
         .max_by_key(|(_, source)| retention_of(source));
     let least = Retention::for_wait(longest_wait);
     let needed = longest.map_or(least, |(_, source)| retention_of(source).max(least));
-    let mend = format!(
-        "to mend it: kafka-configs.sh --bootstrap-server BROKER --alter --entity-type topics \
-         --entity-name {} --add-config cleanup.policy=delete,retention.bytes=-1,retention.ms={}",
-        topic.name, needed
-    );
+    let settings = format!("cleanup.policy=delete,retention.bytes=-1,retention.ms={needed}");
+    let mend = format!("to mend it: {}", config_command(&topic.name, &settings));
     let has = own.retention;
     let misfit = if own.is_compacted {
         Some(format!(
@@ -161,8 +158,9 @@ fn judge(
     } else {
         ((topic.partition_count as usize) < steps).then(|| {
             format!(
-                "needs {steps} partitions, one for each different backoff, and has {}",
-                topic.partition_count
+                "needs {steps} partitions, one for each different backoff, and has {}; to mend it: \
+                 kafka-topics.sh --bootstrap-server BROKER --alter --topic {} --partitions {steps}",
+                topic.partition_count, topic.name
             )
         })
     };

@@ -25,7 +25,7 @@ use super::{Admin, Error, Fault, Settings, settings::Batching};
 use crate::{
     backoff::Backoff,
     model::{
-        NewRecord, Topic,
+        NewRecord, Topic, config_command,
         limits::{MIB, SMALL_RECORD_BYTES},
     },
 };
@@ -92,6 +92,19 @@ impl Producer {
         self.retry(batching, &topic, &records, &too_large, &mut outcomes)
             .await;
         Ok(outcomes)
+    }
+
+    /// Refuses a compacted topic for retries and dead letters, of which many may share a key.
+    pub async fn check_keeps_copies(&self, topic: &Topic) -> Result<(), Error> {
+        if self.configs.recent(topic).await.is_compacted
+            && self.configs.fresh(topic).await.is_compacted
+        {
+            return Err(Fault::Refused.because(format!(
+                "it is compacted, which would delete records that share a key; to mend it: {}",
+                config_command(&topic.name, "cleanup.policy=delete")
+            )));
+        }
+        Ok(())
     }
 
     async fn write(

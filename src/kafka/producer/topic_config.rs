@@ -33,7 +33,7 @@ const UNKNOWN_BATCH_SIZE: usize = 15_000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TopicConfig {
     max_message_bytes: Option<usize>,
-    is_compacted: bool,
+    pub is_compacted: bool,
     max_age_ms: Option<i64>,
     max_future_ms: Option<i64>,
     /// The settings are unknown, and a broker has refused a batch.

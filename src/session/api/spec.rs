@@ -152,6 +152,10 @@ pub enum Source {
 }
 
 impl Source {
+    pub fn has_pattern(&self) -> bool {
+        matches!(self, Self::Topics(filter) if filter.has_pattern())
+    }
+
     fn names(&self, topic: &TopicName) -> bool {
         match self {
             Self::Topics(filter) => filter.names().contains(topic),

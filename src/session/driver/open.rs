@@ -17,7 +17,7 @@ use crate::{
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
         context::{OPEN_TIMEOUT, SessionContext},
-        missing_topics::MissingTopic,
+        missing_topics::{MissingTopic, prepare_dead_letter_topic},
         offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
         state::Destination,
         subscription::{Subscription, check_exists},
@@ -277,13 +277,13 @@ async fn prepare_own_topics(
         missing.create(services, caller, &sources()).await?;
     }
     // The session can work without this topic until a record is bound for it.
-    if let Some(missing) = MissingTopic::of(services, spec, Destination::DeadLetters)
-        && let Err(problem) = missing.create(services, caller, &sources()).await
+    if let Some(topic) = &spec.dead_letter_topic
+        && let Err(problem) = prepare_dead_letter_topic(services, spec, caller, catalog).await
     {
         let problem = Reason::DeadLetterFailed.because(format!(
             "a dead letter will hold back its partition's commit, since {problem}"
         ));
-        notices.push(Notice::on_topic(&missing.name, problem));
+        notices.push(Notice::on_topic(topic, problem));
     }
     let Some(group) = spec.kind.group_id().filter(|_| spec.kind.joins()) else {
         return Ok(Findings::default());

@@ -9,11 +9,10 @@ use crate::{
     kafka::ShareConfig,
     model::{GroupState, OffsetSpec, Problem, Protocol, Reason, text::shell_word},
     session::{
-        api::{Notice, Source, Spec},
+        api::{Notice, Spec},
         context::{OPEN_TIMEOUT, SessionContext},
-        missing_topics::MissingTopic,
-        state::Destination,
-        subscription::{Subscription, check_exists},
+        missing_topics::prepare_dead_letter_topic,
+        subscription::check_exists,
     },
 };
 
@@ -44,11 +43,8 @@ pub async fn prepare(
         return Err(Reason::WrongGroupType.because(message));
     }
     check_agrees(spec, group, &config)?;
-    // A queue cannot keep a record until somebody creates the topic, so it does not open without it.
-    if let Some(missing) = MissingTopic::of(services, spec, Destination::DeadLetters) {
-        let sources = Subscription::matched_once(spec, &catalog).sources();
-        missing.create(services, caller, &sources).await?;
-    }
+    // A queue cannot keep a record until somebody mends the topic, so it does not open without it.
+    prepare_dead_letter_topic(services, spec, caller, &catalog).await?;
     let mut notices = Vec::new();
     if spec.dead_letter_topic.is_none() && !spec.delivery.auto_ack {
         notices.push(Notice::general(Reason::QueueMayDrop.because(format!(
@@ -57,8 +53,7 @@ pub async fn prepare(
             config.delivery_limit
         ))));
     }
-    let has_pattern = matches!(&spec.source, Source::Topics(filter) if filter.has_pattern());
-    if has_pattern && config.offset_reset == "latest" {
+    if spec.source.has_pattern() && config.offset_reset == "latest" {
         notices.push(Notice::general(Reason::QueueMayDrop.because(format!(
             "the queue begins each new topic at its end, and so misses its first records; to change that: {}",
             command(group, "share.auto.offset.reset=earliest")

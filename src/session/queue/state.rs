@@ -292,7 +292,7 @@ impl QueueState {
 
     fn admit(&mut self, now: Instant, key: Key, record: Record) {
         if let Some(partition) = self.held.get(key).map(|held| &held.partition.name)
-            && self.copies.lineage(&partition.topic, &record) == Lineage::OtherGroupsCopy
+            && self.copies.lineage(&partition.topic, &record) == Lineage::Copy
         {
             (self.actions).notify_all(self.copies.notice(partition, key.1));
             return self.finish(key, AckType::Accept);

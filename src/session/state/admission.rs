@@ -191,7 +191,7 @@ impl Admission {
                 pass_over(state, offset);
                 return None;
             }
-            _ if lineage == Lineage::OtherGroupsCopy => {
+            _ if lineage == Lineage::Copy => {
                 actions.notify_all(self.copies.notice(&partition, offset));
                 pass_over(state, offset);
                 return None;

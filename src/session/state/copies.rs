@@ -1,4 +1,4 @@
-//! Tells a session's own retries, and other groups' retries and dead letters, from new records.
+//! Tells a group's own retries, and all other retries and dead letters, from new records.
 //!
 //! Invariant: a copy is passed over only if the session also reads the record that it is a copy of.
 
@@ -25,7 +25,8 @@ pub enum Lineage {
     New,
     /// It is in a topic that the session has yet to learn is its group's retry topic.
     OwnRetry,
-    OtherGroupsCopy,
+    /// Another group's retry, or any dead letter, of a record that the session reads too.
+    Copy,
 }
 
 #[derive(Default)]
@@ -59,23 +60,21 @@ impl Copies {
         let Some(copy) = Provenance::of(record, topic) else {
             return Lineage::New;
         };
-        let is_own = group.is_some() && copy.group == *group;
-        if is_own && copy.is_retry {
+        if copy.is_retry && group.is_some() && copy.group == *group {
             Lineage::OwnRetry
-        } else if !is_own && (source.matches(&copy.origin) || retry_topics.contains(&*copy.origin))
-        {
-            Lineage::OtherGroupsCopy
+        } else if source.matches(&copy.origin) || retry_topics.contains(&*copy.origin) {
+            Lineage::Copy
         } else {
             Lineage::New
         }
     }
 
-    /// For another group's copy that is passed over. Only the session's first one has a notice.
+    /// For a copy that is passed over. Only the session's first one has a notice.
     pub fn notice(&mut self, partition: &TopicPartition, offset: i64) -> Option<Notice> {
         let is_first = !std::mem::replace(&mut self.has_notified, true);
         is_first.then(|| {
             let problem = Reason::ForeignRecord.because(format!(
-                "offset {offset} of {partition} is passed over, since it is another group's retry or \
+                "offset {offset} of {partition} is passed over, since it is a retry or \
                  dead letter of a record that this session reads too; others like it get no notice. \
                  To receive them, name their topic"
             ));
@@ -111,28 +110,21 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_is_passed_over_only_if_all_four_conditions_hold() {
+    fn a_copy_is_passed_over_only_where_a_pattern_finds_it_beside_its_origin() {
         use Lineage::*;
-        for theirs in [("retry", "theirs"), ("dlq", "theirs")] {
+        for copy in [("retry", "theirs"), ("dlq", "theirs"), ("dlq", "ours")] {
+            assert_eq!(lineage("orders.*", &[], "orders-failed", copy), Copy);
             assert_eq!(
-                lineage("orders.*", &[], "orders-failed", theirs),
-                OtherGroupsCopy
+                lineage(".*-failed", &["orders"], "orders-failed", copy),
+                Copy
             );
+            assert_eq!(lineage("orders.*", &[], "orders", copy), New);
             assert_eq!(
-                lineage(".*-failed", &["orders"], "orders-failed", theirs),
-                OtherGroupsCopy
-            );
-            assert_eq!(lineage("orders.*", &[], "orders", theirs), New);
-            assert_eq!(
-                lineage("orders.*", &["orders-failed"], "orders-failed", theirs),
+                lineage("orders.*", &["orders-failed"], "orders-failed", copy),
                 New
             );
-            assert_eq!(lineage(".*-failed", &[], "orders-failed", theirs), New);
+            assert_eq!(lineage(".*-failed", &[], "orders-failed", copy), New);
         }
-        assert_eq!(
-            lineage("orders.*", &[], "orders-failed", ("dlq", "ours")),
-            New
-        );
         assert_eq!(
             lineage("orders.*", &[], "orders-failed", ("retry", "ours")),
             OwnRetry

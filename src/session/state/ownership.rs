@@ -84,6 +84,7 @@ impl SessionState {
     pub(super) fn add(&mut self, now: Instant, mut state: PartitionState) -> AssignmentEpoch {
         let scope = &self.dispatcher.admission.copies.scope;
         state.is_retry = scope.retry_topics.contains(&state.id.name.topic);
+        state.finishes_due_retries = self.config.stop_at_end;
         state.stops_at_end = self.config.has_end && !state.is_retry;
         state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;

@@ -49,6 +49,8 @@ pub struct PartitionState {
     pub resumes_after_seek: bool,
     /// It is a partition of one of the group's retry topics.
     pub is_retry: bool,
+    /// The session closes at CaughtUp, so that waits for the retries that are due.
+    pub finishes_due_retries: bool,
     /// It is [`Status::Deferred`] once past the inherited retries.
     pub is_recovering: bool,
     /// Every record before this was put in the queue, or does not exist.
@@ -95,6 +97,7 @@ impl PartitionState {
             is_seeking: false,
             resumes_after_seek: false,
             is_retry: false,
+            finishes_due_retries: false,
             is_recovering: false,
             fetch_position: start,
             queue: VecDeque::new(),
@@ -253,7 +256,11 @@ impl PartitionState {
 
     /// Whether a record before `end_offset` has yet to be sent.
     pub fn is_behind(&self) -> bool {
-        !self.is_retry && self.first_unsent().offset < self.end_offset
+        // Records that are not due can stop a retry partition for hours.
+        let is_held_up = self.status == Status::Blocked
+            || self.status != Status::Fetching && self.pending.by_state.held_bytes > 0;
+        (!self.is_retry || self.finishes_due_retries && !is_held_up)
+            && self.first_unsent().offset < self.end_offset
     }
 
     pub fn commit_position(&self) -> FetchPosition {

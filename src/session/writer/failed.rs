@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Writer, note_failures};
 use crate::{
     kafka::{self, Fault},
-    model::{NewRecord, Output, Provenance, dead_letter, retry_record},
+    model::{NewRecord, Output, Provenance, config_command, dead_letter, retry_record},
     session::{
         api::Spec,
         state::{Destination, FailedRecord, ForwardOutcome},
@@ -86,11 +86,13 @@ impl<'a> Writer<'a> {
         let copies = Vec::from_iter(copies);
         let writer = self.clone();
         async move {
+            let topic = match topic {
+                Some(topic) => (services.producer.check_keeps_copies(&topic).await).map(|()| topic),
+                None => Err(Fault::UnknownTopic.because("it does not exist")),
+            };
             let outcomes = match (&writer.transactions, topic) {
-                (_, None) => {
-                    vec![Err(Fault::UnknownTopic.because("it does not exist")); copies.len()]
-                }
-                (Some(transactions), Some(_)) => {
+                (_, Err(error)) => vec![Err(error); copies.len()],
+                (Some(transactions), Ok(_)) => {
                     let output = |record| Output {
                         topic: name.clone(),
                         record,
@@ -100,7 +102,7 @@ impl<'a> Writer<'a> {
                         .map(|copy| Vec::from_iter(copy.map(output)));
                     writer.transact(transactions, units.collect()).await
                 }
-                (None, Some(topic)) => {
+                (None, Ok(topic)) => {
                     let count = copies.len();
                     let (at, copies): (Vec<_>, _) = (copies.into_iter().enumerate())
                         .filter_map(|(at, copy)| Some((at, copy?)))
@@ -118,6 +120,10 @@ impl<'a> Writer<'a> {
                 _ if !was_needed => ForwardOutcome::AlreadyStored,
                 Ok(()) => ForwardOutcome::Stored,
                 Err(error) if error.fault == Fault::Deferred => ForwardOutcome::Deferred,
+                Err(error) if error.fault == Fault::TooLarge => ForwardOutcome::Failed(format!(
+                    "topic {name}: {error}; to mend it: {}",
+                    config_command(&name, "max.message.bytes=BYTES")
+                )),
                 Err(error) => ForwardOutcome::Failed(format!("topic {name}: {error}")),
             };
             outcomes.into_iter().zip(needs_copy).map(outcome).collect()

@@ -1,4 +1,4 @@
-//! Another group's retry or dead letter is not a new record.
+//! A dead letter, or another group's retry, is not a new record.
 
 use serde_json::json;
 
@@ -49,6 +49,10 @@ async fn groups_whose_pattern_takes_each_others_topics_get_only_their_own_attemp
         assert_eq!(session.close().await.attempts(), [(0, 0), (0, 1), (0, 2)]);
     }
     inspector.receives(2).await;
+    // A deploy that names no dead-letter topic does not get the group's own dead letter again.
+    let redeployed = of_prefix(&topic).in_group(&groups[0]).to_the_end();
+    let redeployed = Session::start(server.channel(), redeployed, true);
+    assert_eq!(redeployed.finish().await.record_ids(), []);
 
     // A dead letter that is copied back is a new record.
     let [_, dead] = own_topics(&groups[0]);

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{description, holds, message, passes};
+use super::{description, holds, message, passes, run_suggested};
 use crate::support::*;
 
 const MONTH_MS: u64 = 30 * 24 * 3_600_000;
@@ -15,7 +15,7 @@ async fn missing_topics_are_created_to_keep_what_their_source_can_hold() {
     let settings = json!({"retention.ms": MONTH_MS, "max.message.bytes": 3_000_000});
     kafka.create_with(&topic, 1, settings).await;
     kafka.fill(&topic, [0], 1).await;
-    let open = of_prefix(&topic)
+    let open = of_topic(&topic)
         .in_group(&topic)
         .with_dead_letters(3, &dead);
     let open = open.with_retry_topic(&retries).with_backoff(&[10, 20]);
@@ -27,7 +27,6 @@ async fn missing_topics_are_created_to_keep_what_their_source_can_hold() {
     let history = session.close().await;
     assert_eq!(history.attempts(), [(0, 0), (0, 1), (0, 2)]);
     assert!(!history.has(|event| matches!(event, Event::Notice(_))));
-    assert!(history.assigned().iter().all(|start| start.topic != dead));
     for (name, partitions) in [(&dead, 1), (&retries, 2)] {
         let described = description(kafka, name).await;
         for part in [
@@ -39,6 +38,59 @@ async fn missing_topics_are_created_to_keep_what_their_source_can_hold() {
             assert!(described.contains(&part), "{part}: {described}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_patterns_dead_letter_topic_takes_the_larger_records_of_a_later_topic() {
+    let kafka = Kafka::shared().await;
+    let (server, prefix) = (Server::start(kafka).await, unique("topic"));
+    let [topic, dead] = ["large", "dead"].map(|name| format!("{prefix}-{name}"));
+    let open = of_prefix(&prefix)
+        .in_group(&prefix)
+        .with_dead_letters(1, &dead);
+    let session = Session::answering(server.channel(), open, |_| Answer::Nack)
+        .ready()
+        .await;
+    kafka
+        .create_with(&topic, 1, json!({"max.message.bytes": 3_000_000}))
+        .await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let incompressible = Vec::from_iter((0..2_000_000).map(|_| random.u8(..)));
+    let record = v1::NewRecord {
+        value: Some(v1::new_record::Value::ValueBytes(incompressible.into())),
+        ..Default::default()
+    };
+    server.produce(&topic, vec![record]).await.unwrap();
+    passes(kafka, &prefix, &topic, 1).await;
+    holds(kafka, &dead, 1).await;
+    assert_eq!(session.history().owned(), [(topic, 0)].into());
+}
+
+#[tokio::test]
+async fn no_dead_letter_goes_to_a_topic_that_would_compact_it_away() {
+    let (kafka, server, topic) = stage(1).await;
+    let dead = unique("dead");
+    kafka
+        .create_with(&dead, 1, json!({"cleanup.policy": "compact"}))
+        .await;
+    kafka
+        .write(&topic, [text_record(0, "key", "value")], json!({}))
+        .await;
+    let open = of_topic(&topic).with_dead_letters(1, &dead);
+    let queue = kafka.create_queue(json!({})).await;
+    let refusal = server.refusal(open.clone().in_queue(&queue)).await;
+    assert!(refusal.message().contains("is compacted"), "{refusal}");
+    let session = Session::answering(server.channel(), open.in_group(&topic), |_| Answer::Nack);
+    let has_failed = |history: &History| history.notices("DEAD_LETTER_FAILED").len() == 2;
+    let notice = session
+        .until("the write fails", has_failed)
+        .await
+        .notices("DEAD_LETTER_FAILED")
+        .remove(1);
+    assert_eq!(kafka.read(&dead).await.len(), 0);
+    run_suggested(kafka, &message(notice)).await;
+    passes(kafka, &topic, &topic, 1).await;
+    holds(kafka, &dead, 1).await;
 }
 
 #[tokio::test]
@@ -72,14 +124,7 @@ async fn retries_wait_in_place_while_the_topic_could_lose_them() {
         assert!(waited.iter().all(|(_, record)| record.origin.is_none()));
         assert_eq!(kafka.read(&retries).await.len(), 0);
 
-        let (_, words) = notice
-            .split_once("kafka-configs.sh --bootstrap-server BROKER ")
-            .unwrap();
-        let mut mend = bash(r#"exec deploy/local/kafka.sh configs "$@""#);
-        let (_, port) = kafka.address.rsplit_once(':').unwrap();
-        Process::output(mend.args(words.split(' ')).env("KAFKA_PORT", port))
-            .await
-            .unwrap();
+        run_suggested(kafka, &notice).await;
         passes(kafka, &topic, &topic, 1).await;
         assert_eq!(session.history().notices("RETRY_TOPIC_UNFIT").len(), 1);
     };

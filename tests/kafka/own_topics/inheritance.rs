@@ -55,6 +55,26 @@ async fn waiting_retries_come_after_a_deploy_that_names_another_retry_topic_or_n
 }
 
 #[tokio::test]
+async fn a_job_that_stops_at_the_end_gets_the_retries_that_are_due_and_waits_for_no_other() {
+    let (kafka, server, topic) = stage(1).await;
+    let retries = unique("retries");
+    kafka.create(&retries, 1).await;
+    kafka.fill(&topic, [0], 2).await;
+    let open = of_topic(&topic).in_group(&topic).with_retry_topic(&retries);
+    let first = server
+        .open(open.clone().with(|open| open.start_paused = true))
+        .await;
+    first.ask(resume(listed(&topic, &[0]))).await.unwrap();
+    first.receives(2).await;
+    first.nack([1], |nack| nack.delay = millis(3_600_000)).await;
+    first.nack([2], |nack| nack.delay = millis(1)).await;
+    holds(kafka, &retries, 2).await;
+    first.close().await;
+    let job = Session::start(server.channel(), open.to_the_end(), true);
+    assert_eq!(job.finish().await.attempts(), [(1, 1)]);
+}
+
+#[tokio::test]
 async fn a_running_session_takes_over_the_retries_of_a_deploy_that_was_rolled_back() {
     let (kafka, server, topic) = stage(1).await;
     let (idle, retries) = (unique("idle"), unique("retries"));

@@ -7,13 +7,23 @@ mod rights;
 
 use crate::support::*;
 
-/// What Kafka's own tool says of the topic.
-async fn description(kafka: &Kafka, topic: &str) -> String {
-    let mut command = bash(r#"exec deploy/local/kafka.sh topics --describe --topic "$1""#);
+/// Runs `topics` or `configs` of Kafka's tools. Words are separated by spaces.
+async fn tool(kafka: &Kafka, words: &str) -> String {
+    let mut command = bash(r#"exec deploy/local/kafka.sh "$@""#);
     let (_, port) = kafka.address.rsplit_once(':').unwrap();
-    Process::output(command.arg(topic).env("KAFKA_PORT", port))
+    Process::output(command.args(words.split(' ')).env("KAFKA_PORT", port))
         .await
         .unwrap()
+}
+
+async fn description(kafka: &Kafka, topic: &str) -> String {
+    tool(kafka, &format!("topics --describe --topic {topic}")).await
+}
+
+/// Runs the command that a message ends with.
+async fn run_suggested(kafka: &Kafka, message: &str) {
+    let (_, command) = message.split_once(": kafka-").unwrap();
+    tool(kafka, &command.replace(".sh --bootstrap-server BROKER", "")).await;
 }
 
 async fn holds(kafka: &Kafka, topic: &str, count: usize) {

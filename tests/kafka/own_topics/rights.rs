@@ -3,7 +3,7 @@
 use serde_json::json;
 use topicwire::api::v1::producer_service_client::ProducerServiceClient;
 
-use super::{holds, message, passes};
+use super::{holds, message, passes, run_suggested};
 use crate::{operator::runbook::GuardedFleet, security::guarded::grant, support::*};
 
 #[tokio::test]
@@ -66,14 +66,7 @@ async fn a_named_topic_needs_the_right_to_create_and_the_groups_own_needs_none()
     let topics = kafka.names("topics").await;
     assert!(!topics.contains(&dead) && !topics.contains(&retries));
     // The notice's command makes a topic that takes the dead letter.
-    let (_, words) = notice
-        .split_once("kafka-topics.sh --bootstrap-server BROKER ")
-        .unwrap();
-    let mut tool = bash(r#"exec deploy/local/kafka.sh topics "$@""#);
-    let (_, port) = kafka.address.rsplit_once(':').unwrap();
-    Process::output(tool.args(words.split(' ')).env("KAFKA_PORT", port))
-        .await
-        .unwrap();
+    run_suggested(kafka, &notice).await;
     session.nack([1], |_| {}).await;
     holds(kafka, &dead, 1).await;
     session.close().await;

@@ -1476,7 +1476,7 @@ Global___Notice: _TypeAlias = Notice  # noqa: Y015
 class CaughtUp(_message.Message):
     """Sent once, and again after CatchUp, when the group is stable and each partition owned is
     delivered up to the readable end that it had when assigned. With nothing matched, at once.
-    It does not wait for retry topics.
+    It waits for the due records of retry topics only if the session then closes.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

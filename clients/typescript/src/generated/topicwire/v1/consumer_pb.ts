@@ -1467,7 +1467,7 @@ export const NoticeSchema: GenMessage<Notice> = /*@__PURE__*/
 /**
  * Sent once, and again after CatchUp, when the group is stable and each partition owned is
  * delivered up to the readable end that it had when assigned. With nothing matched, at once.
- * It does not wait for retry topics.
+ * It waits for the due records of retry topics only if the session then closes.
  *
  * @generated from message topicwire.v1.CaughtUp
  */
