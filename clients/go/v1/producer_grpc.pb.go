@@ -28,7 +28,7 @@ const (
 type ProducerServiceClient interface {
 	// Answers when all in-sync replicas have each record, or it has failed. Keys
 	// land on the same partitions as with Java's producer, and a partition's records
-	// keep their order. The call fails when no record was written.
+	// keep their order. The call fails when no record is known to be written.
 	Produce(ctx context.Context, in *ProduceRequest, opts ...grpc.CallOption) (*ProduceResponse, error)
 }
 
@@ -56,7 +56,7 @@ func (c *producerServiceClient) Produce(ctx context.Context, in *ProduceRequest,
 type ProducerServiceServer interface {
 	// Answers when all in-sync replicas have each record, or it has failed. Keys
 	// land on the same partitions as with Java's producer, and a partition's records
-	// keep their order. The call fails when no record was written.
+	// keep their order. The call fails when no record is known to be written.
 	Produce(context.Context, *ProduceRequest) (*ProduceResponse, error)
 	mustEmbedUnimplementedProducerServiceServer()
 }

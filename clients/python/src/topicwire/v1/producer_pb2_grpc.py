@@ -47,7 +47,7 @@ class ProducerServiceServicer(object):
     def Produce(self, request, context):
         """Answers when all in-sync replicas have each record, or it has failed. Keys
         land on the same partitions as with Java's producer, and a partition's records
-        keep their order. The call fails when no record was written.
+        keep their order. The call fails when no record is known to be written.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

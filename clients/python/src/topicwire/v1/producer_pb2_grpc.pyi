@@ -34,7 +34,7 @@ class ProducerServiceStub:
     Produce: _grpc.UnaryUnaryMultiCallable[_producer_pb2.ProduceRequest, _producer_pb2.ProduceResponse]
     """Answers when all in-sync replicas have each record, or it has failed. Keys
     land on the same partitions as with Java's producer, and a partition's records
-    keep their order. The call fails when no record was written.
+    keep their order. The call fails when no record is known to be written.
     """
 
 @_typing.type_check_only
@@ -43,7 +43,7 @@ class ProducerServiceAsyncStub(ProducerServiceStub):
     Produce: _aio.UnaryUnaryMultiCallable[_producer_pb2.ProduceRequest, _producer_pb2.ProduceResponse]  # type: ignore[assignment]
     """Answers when all in-sync replicas have each record, or it has failed. Keys
     land on the same partitions as with Java's producer, and a partition's records
-    keep their order. The call fails when no record was written.
+    keep their order. The call fails when no record is known to be written.
     """
 
 class ProducerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -55,7 +55,7 @@ class ProducerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_producer_pb2.ProduceResponse, _abc.Awaitable[_producer_pb2.ProduceResponse]]:
         """Answers when all in-sync replicas have each record, or it has failed. Keys
         land on the same partitions as with Java's producer, and a partition's records
-        keep their order. The call fails when no record was written.
+        keep their order. The call fails when no record is known to be written.
         """
 
 def add_ProducerServiceServicer_to_server(servicer: ProducerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -163,7 +163,7 @@ export const ProducerService: GenService<{
   /**
    * Answers when all in-sync replicas have each record, or it has failed. Keys
    * land on the same partitions as with Java's producer, and a partition's records
-   * keep their order. The call fails when no record was written.
+   * keep their order. The call fails when no record is known to be written.
    *
    * @generated from rpc topicwire.v1.ProducerService.Produce
    */
