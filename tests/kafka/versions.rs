@@ -77,6 +77,23 @@ async fn works_on(version: &'static str, protocols: &[&str]) {
     assert_lag_agrees(&kafka, &server).await;
     assert!(assert_log_agrees(&kafka, &server).await > 10);
     copies_in_a_transaction(&kafka, &server).await;
+    creates_topics(&kafka, &server).await;
+}
+
+async fn creates_topics(kafka: &Kafka, server: &Server) {
+    server.run("topics create failing").await.unwrap();
+    kafka.fill("failing", [0], 1).await;
+    let open = of_topic("failing").in_group("failer");
+    let open = open
+        .with_retry_topic("waiting")
+        .with_dead_letters(2, "dead");
+    let session = Session::answering(server.channel(), open, |_| Answer::Backoff);
+    let retry = session.receives(2).await.records.remove(1);
+    assert_eq!(retry.0.0, "waiting");
+    eventually("it is a dead letter", async || {
+        kafka.read("dead").await.len() == 1
+    })
+    .await;
 }
 
 async fn copies_in_a_transaction(kafka: &Kafka, server: &Server) {
