@@ -5,16 +5,20 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
 
 use super::MemoryBudget;
 use crate::model::limits::MIB;
 
-const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Steady traffic would only take less than this again.
 const WORTH_TRIMMING_BYTES: usize = 8 * MIB;
-/// Connections and threads are freed a little later than their sessions.
-const TRIMS_PER_FALL: u32 = 3;
+/// The budget does not see all that is freed, such as connections, threads, and the spare capacity
+/// that an idle session gives up.
+const LONGEST_TRIM_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Call it before the process has a second thread.
 pub fn configure_allocator() {
@@ -23,21 +27,18 @@ pub fn configure_allocator() {
 }
 
 impl MemoryBudget {
-    /// Trims the heap whenever the use has stayed well below its peak for a whole interval. Runs
-    /// until it is dropped.
+    /// Trims the heap whenever the use has stayed well below its peak for a whole interval, and
+    /// now and then besides. Runs until it is dropped.
     pub async fn trim_heap(self) {
         let mut peak = 0;
-        let mut trims_left = 0;
+        let mut last_trim = Instant::now();
         loop {
-            sleep(TRIM_INTERVAL).await;
+            sleep(CHECK_INTERVAL).await;
             let recent = self.0.peak.swap(0, Relaxed).max(self.used());
             peak = recent.max(peak);
-            if peak > recent + WORTH_TRIMMING_BYTES {
-                peak = recent;
-                trims_left = TRIMS_PER_FALL;
-            }
-            if trims_left > 0 {
-                trims_left -= 1;
+            if peak > recent + WORTH_TRIMMING_BYTES || last_trim.elapsed() >= LONGEST_TRIM_INTERVAL
+            {
+                (peak, last_trim) = (recent, Instant::now());
                 spawn_blocking(trim).await.ok();
             }
         }

@@ -4,7 +4,8 @@
 //! Invariants:
 //! - A record has a [`Place`] before it is read into memory, and counts once, however many sessions
 //!   share it.
-//! - Places are given in the order in which they were asked for.
+//! - Places are given in the order in which they were asked for. Only a record of an ordinary size
+//!   may go ahead, in a spare room, so that a few huge ones do not stop every other topic.
 //! - Each session knows what it holds, so one that keeps others waiting can be found.
 
 use std::{
@@ -16,18 +17,23 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{MemoryBudget, Reservation, adjust};
+use crate::model::limits::MIB;
 
 /// The semaphore counts in these.
 const UNIT_BYTES: usize = 1024;
+/// A little over the limit that a topic has by default.
+const ORDINARY_BYTES: usize = MIB + MIB / 8;
 
 #[derive(Debug)]
 pub(super) struct Room {
     units: Arc<Semaphore>,
     total_units: usize,
+    spare_units: Arc<Semaphore>,
     /// Since when each waits, and for how many bytes. The oldest is first.
     waiting: watch::Sender<BTreeMap<u64, (Instant, usize)>>,
     last_key: AtomicU64,
@@ -72,6 +78,7 @@ impl Room {
         Self {
             units: Arc::new(Semaphore::new(total_units)),
             total_units,
+            spare_units: Arc::new(Semaphore::new(budget_bytes / 16 / UNIT_BYTES)),
             waiting: watch::Sender::default(),
             last_key: 0.into(),
         }
@@ -79,6 +86,13 @@ impl Room {
 
     fn units(&self, bytes: usize) -> u32 {
         (bytes / UNIT_BYTES).min(self.total_units) as u32
+    }
+
+    /// Unset for a record that may not use the spare room.
+    fn spare(&self, bytes: usize) -> Option<Arc<Semaphore>> {
+        // A semaphore serves in order, so a request that can never fit would hold up the others.
+        let most = ORDINARY_BYTES.min(self.total_units * UNIT_BYTES / 16);
+        (bytes <= most).then(|| self.spare_units.clone())
     }
 
     fn next_key(&self) -> u64 {
@@ -90,8 +104,9 @@ impl MemoryBudget {
     /// Unset if there is no room, or another record waits for some.
     pub fn try_place(&self, bytes: usize) -> Option<Place> {
         let room = &self.0.room;
-        let permit = room.units.clone().try_acquire_many_owned(room.units(bytes));
-        Some(self.place_with(Some(permit.ok()?), bytes))
+        let take = |units: Arc<Semaphore>| units.try_acquire_many_owned(room.units(bytes)).ok();
+        let permit = take(room.units.clone()).or_else(|| take(room.spare(bytes)?))?;
+        Some(self.place_with(Some(permit), bytes))
     }
 
     /// Waits for room.
@@ -99,8 +114,13 @@ impl MemoryBudget {
         let room = &self.0.room;
         let waiting = Waiting(room, room.next_key());
         (room.waiting).send_modify(|all| _ = all.insert(waiting.1, (Instant::now(), bytes)));
-        let permit = room.units.clone().acquire_many_owned(room.units(bytes));
-        self.place_with(permit.await.ok(), bytes)
+        let take = |units: Arc<Semaphore>| units.acquire_many_owned(room.units(bytes));
+        let permit = tokio::select! {
+            biased;
+            permit = take(room.units.clone()) => permit,
+            Some(permit) = OptionFuture::from(room.spare(bytes).map(take)) => permit,
+        };
+        self.place_with(permit.ok(), bytes)
     }
 
     /// For the few readers that serve no session. Nothing could make them give room back.
@@ -186,10 +206,9 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::model::limits::MIB;
 
     #[test]
-    fn small_places_do_not_pass_a_large_one_that_waits_and_its_holders_are_found() {
+    fn only_ordinary_records_pass_a_huge_one_that_waits_and_its_holders_are_found() {
         let budget = MemoryBudget::new(128 * MIB);
         let first = budget.try_place(60 * MIB).unwrap();
         let holders = [(); 3].map(|()| Holder::new(&budget));
@@ -200,7 +219,13 @@ mod tests {
 
         let mut second = pin!(budget.place(40 * MIB));
         assert!(second.as_mut().now_or_never().is_none());
-        assert!(budget.try_place(MIB).is_none());
+        assert!(budget.try_place(2 * MIB).is_none());
+        let mut ordinary = Vec::from_iter(std::iter::from_fn(|| budget.try_place(MIB)));
+        assert_eq!(ordinary.len(), 8);
+        let mut next = pin!(budget.place(MIB));
+        assert!(next.as_mut().now_or_never().is_none());
+        ordinary.clear();
+        assert!(next.now_or_never().is_some());
         assert_eq!(shares(), [Some(1.0), Some(0.25), None]);
 
         drop(first);

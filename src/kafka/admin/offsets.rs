@@ -11,21 +11,23 @@ use std::{
 
 use futures_util::future::join_all;
 use kafka_protocol::messages::{
-    ListOffsetsRequest, OffsetForLeaderEpochRequest,
+    ListOffsetsRequest,
     list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
-    offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Admin, by_topic};
 use crate::{
-    kafka::{Error, Fault, codec::known, wire::text},
+    kafka::{
+        Error, Fault,
+        codec::known,
+        wire::{CONSUMER_REPLICA_ID, epoch_ends_request, text},
+    },
     model::{Broker, FetchPosition, Isolation, OffsetSpec, TopicName, TopicPartition},
     single_flight::SingleFlight,
 };
 
-const CONSUMER_REPLICA_ID: i32 = -1;
 const LATEST_TIMESTAMP: i64 = -1;
 const EARLIEST_TIMESTAMP: i64 = -2;
 
@@ -139,23 +141,10 @@ impl Admin {
     ) -> Result<Found, Error> {
         let ask = |broker: Broker, led: Led| async move {
             let build = |_| {
-                let partitions = led.iter().map(|(partition, current)| {
-                    let asked = OffsetForLeaderPartition::default()
-                        .with_partition(partition.index)
-                        .with_leader_epoch(epochs[partition]);
-                    (
-                        partition,
-                        asked.with_current_leader_epoch(current.unwrap_or(-1)),
-                    )
-                });
-                let topic = |name: &str, partitions| {
-                    OffsetForLeaderTopic::default()
-                        .with_topic(text(name))
-                        .with_partitions(partitions)
-                };
-                OffsetForLeaderEpochRequest::default()
-                    .with_replica_id(CONSUMER_REPLICA_ID.into())
-                    .with_topics(by_topic(partitions, topic))
+                let asked = led.iter();
+                epoch_ends_request(
+                    asked.map(|(name, current)| (name, Some(epochs[name]), *current)),
+                )
             };
             let topics = match self.client.send(Some(&broker), deadline, build).await {
                 Err(error) if error.fault == Fault::Unsupported => {

@@ -7,7 +7,6 @@ use kafka_protocol::{
     messages::{
         ListOffsetsRequest, OffsetForLeaderEpochRequest,
         list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
-        offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic},
         offset_for_leader_epoch_response::EpochEndOffset,
     },
 };
@@ -17,12 +16,11 @@ use crate::{
     kafka::{
         Client, Error, Fault,
         codec::{Api, FetchedPartition, known},
-        wire::{by_topic, text},
+        wire::{CONSUMER_REPLICA_ID, by_topic, epoch_ends_request, text},
     },
     model::{Broker, FetchPosition, TopicPartition},
 };
 
-const CONSUMER_REPLICA_ID: i32 = -1;
 /// Before this version, OffsetForLeaderEpoch needs a broker's rights.
 const FIRST_FOR_CONSUMERS: i16 = 3;
 const FIRST_WITH_LOCAL_START: i16 = 8;
@@ -53,21 +51,10 @@ pub async fn validate(
         return Ok(HashMap::new());
     }
     let build = |_| {
-        let partitions = positions.iter().map(|(&name, (position, current))| {
-            let asked = OffsetForLeaderPartition::default()
-                .with_partition(name.index)
-                .with_leader_epoch(position.leader_epoch.unwrap_or(-1))
-                .with_current_leader_epoch(current.unwrap_or(-1));
-            (name, asked)
-        });
-        let topic = |name: &str, partitions| {
-            OffsetForLeaderTopic::default()
-                .with_topic(text(name))
-                .with_partitions(partitions)
-        };
-        OffsetForLeaderEpochRequest::default()
-            .with_replica_id(CONSUMER_REPLICA_ID.into())
-            .with_topics(by_topic(partitions, topic))
+        let asked = positions.iter();
+        epoch_ends_request(
+            asked.map(|(&name, (position, current))| (name, position.leader_epoch, *current)),
+        )
     };
     let mut ends = HashMap::new();
     for topic in client.send(Some(leader), deadline, build).await?.topics {

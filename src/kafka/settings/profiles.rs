@@ -20,7 +20,7 @@ pub enum Batching {
     /// Of at most this many bytes. A larger record has a batch of its own.
     UpTo(usize),
     Single,
-    /// With the strongest compression that librdkafka has.
+    /// With nearly the strongest compression that librdkafka has.
     SingleCompressed,
 }
 
@@ -187,7 +187,8 @@ impl KafkaConfig {
             }
             config
                 .set("compression.type", "zstd")
-                .set("compression.level", "12")
+                // The one level above this needs tables of twice the size.
+                .set("compression.level", "11")
                 // The largest record that can be read must fit, and such records go one at a time.
                 .set("queue.buffering.max.kbytes", "1048576");
         }

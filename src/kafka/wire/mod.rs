@@ -9,6 +9,7 @@ mod comparison;
 mod connection;
 mod coordinator;
 mod deadline;
+mod epochs;
 mod failure;
 mod metadata;
 mod pacer;
@@ -25,11 +26,14 @@ pub use coordinator::{
     is_retriable, quick_backoff,
 };
 pub use deadline::{Deadline, timed_out};
+pub use epochs::epoch_ends_request;
 use itertools::Itertools;
 
 use crate::model::TopicPartition;
 
 use kafka_protocol::protocol::StrBytes;
+
+pub const CONSUMER_REPLICA_ID: i32 = -1;
 
 /// A name or an id as a request carries it.
 pub fn text<T: From<StrBytes>>(text: &str) -> T {

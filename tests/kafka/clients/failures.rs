@@ -39,7 +39,8 @@ pub async fn mistakes_are_told(language: Language) {
         lost.push(start(address, "connect_timeout_ms=1000").await);
     }
 
-    let dead = unique("dead");
+    // The instance does not create a topic with this prefix.
+    let dead = unique("__topicwire.dead");
     let failing = format!("fail_always=0 hopeless=1 max_attempts=3 dead_letter_topic={dead}");
     let mut worker = start(&server.address, &failing).await;
     worker

@@ -79,11 +79,16 @@ async fn reaches_all(value: Vec<u8>, count: usize, open: impl Fn(v1::Open) -> v1
         }
         let what = format!("{} bytes to {count}, live: {is_live}", value.len());
         assert_peak_within_twice_128_mebibytes(&server, &what);
-        eventually("the metric counts what is held", async || {
+        let is_counted = comes_true(async || {
             let used = server.metric(USED).await;
             used < before + (8 << 20) && taken() < used + UNCOUNTED_BYTES
-        })
-        .await;
+        });
+        assert!(
+            is_counted.await,
+            "{what}: the process has {}, and the metric went from {before} to {}",
+            taken(),
+            server.metric(USED).await
+        );
         println!("{what}: {} MiB stay while they are open", taken() >> 20);
         drop(sessions);
         eventually("the memory is given back", async || {
