@@ -108,7 +108,8 @@ pub async fn describe(
 pub struct RetryTopicCheck {
     /// Retention could delete a record with a longer delay before it is due.
     pub max_delay: Duration,
-    /// The sources whose records it keeps for long enough.
+    /// The topics whose records it keeps for as long as they would last there. A retry that fails again
+    /// is from the retry topic that it was read from.
     pub safe_sources: HashSet<TopicName>,
     /// Why the topic cannot serve the session's schedule at all. It continues "the retry topic X".
     pub misfit: Option<String>,
@@ -124,7 +125,12 @@ pub async fn check_retry_topic(
     (steps, longest_wait): (usize, Duration),
     deadline: Instant,
 ) -> Result<RetryTopicCheck, Error> {
-    let names = [sources, std::slice::from_ref(&topic.name)].concat();
+    let names = sources
+        .iter()
+        .chain([&topic.name])
+        .unique()
+        .cloned()
+        .collect_vec();
     let mut all = describe(admin, &names, deadline).await?;
     let own = (all.remove(&topic.name))
         .ok_or_else(|| Fault::Retriable.because("the broker does not know the retry topic yet"))?;
@@ -175,11 +181,14 @@ fn judge(
         )),
         None => None,
     };
-    let is_safe = |source| misfit.is_none() && !own.has_size_limit && retention_of(source) <= has;
+    let is_safe = |source: &Option<TopicSettings>| {
+        misfit.is_none() && !own.has_size_limit && retention_of(source) <= has
+    };
     RetryTopicCheck {
         max_delay: has.0 / 2,
         safe_sources: (sources.iter().filter(|(_, source)| is_safe(source)))
             .map(|(name, _)| name.clone())
+            .chain(is_safe(&Some(own)).then(|| topic.name.clone()))
             .collect(),
         risk: risk
             .map(|risk| format!("{risk}, so it could delete retries during an outage; {mend}")),

@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
+
 use super::{Completion, Driver};
 use crate::{
     groups::{
@@ -26,8 +28,9 @@ use crate::{
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// A check reads all of the group's commits, so a large group's members check less often.
 const CHECK_INTERVAL_PER_COMMIT: Duration = Duration::from_millis(10);
-/// Another member may be the one to mark the retry topic, and records wait in place until then.
-const CHECK_INTERVAL_UNTIL_MARKED: Duration = Duration::from_secs(1);
+/// Records wait in place until a check has covered their topic, and has seen the mark that another
+/// member may be the one to make.
+const CHECK_INTERVAL_IN_DOUBT: Duration = Duration::from_secs(1);
 /// A write that keeps failing would otherwise ask for its topic many times a second.
 const CREATION_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -117,7 +120,12 @@ impl Driver<'_> {
         self.own_topics.is_checking = true;
         let services = &*self.context.services;
         let (group, retries) = (group.to_owned(), self.spec.retries.clone());
-        let sources = self.subscription.sources();
+        // A topic that a Resubscribe has dropped can still have nacks while it drains.
+        let owned = self
+            .session
+            .owned()
+            .map(|partition| partition.topic.clone());
+        let sources = Vec::from_iter(self.subscription.topics().into_iter().chain(owned).unique());
         self.spawn(async move {
             let findings = Box::pin(find(services, &group, &retries, &sources)).await;
             Completion::OwnTopicsChecked(findings.map(Box::new))
@@ -129,10 +137,13 @@ impl Driver<'_> {
         now: Instant,
         findings: Result<Box<Findings>, Problem>,
     ) {
+        let has_failed = findings
+            .as_ref()
+            .is_err_and(|problem| problem.reason == Reason::KafkaUnavailable);
         let findings = match findings {
             Ok(findings) => *findings,
             // The last findings still hold, as far as anybody can tell.
-            Err(problem) if problem.reason == Reason::KafkaUnavailable => Findings::default(),
+            Err(_) if has_failed => Findings::default(),
             Err(problem) => {
                 self.set_check(RetryTopicCheck::default());
                 self.warn_of_retry_topic(Some(problem.message));
@@ -141,9 +152,9 @@ impl Driver<'_> {
         };
         self.apply_check(findings.check);
         self.add_retry_topics(findings.retry_topics);
-        let awaits_mark = self.spec.retries.topic.is_some() && !self.own_topics.is_marked;
-        let base = if awaits_mark {
-            CHECK_INTERVAL_UNTIL_MARKED
+        let is_in_doubt = has_failed || !self.own_topics.is_marked;
+        let base = if is_in_doubt && self.spec.retries.topic.is_some() {
+            CHECK_INTERVAL_IN_DOUBT
         } else {
             CHECK_INTERVAL
         };

@@ -79,7 +79,9 @@ fn new_session(config: DeliveryConfig, retries: &Retries, clock: WallClock) -> S
     });
     session.set_retry_topic_check(RetryTopicCheck {
         max_delay: Duration::MAX,
-        safe_sources: retries.topic.iter().map(|_| topic().topic).collect(),
+        safe_sources: (retries.topic.iter())
+            .flat_map(|name| [name.clone(), topic().topic])
+            .collect(),
         ..RetryTopicCheck::default()
     });
     session

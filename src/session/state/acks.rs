@@ -158,9 +158,8 @@ impl Acks {
         delay: Duration,
     ) -> bool {
         let record = &pending.record;
-        let source = (pending.origin.as_ref()).map_or(partition, |origin| &origin.partition.name);
         delay <= self.retry_topic.max_delay
-            && self.retry_topic.safe_sources.contains(&source.topic)
+            && self.retry_topic.safe_sources.contains(&partition.topic)
             && !(self.config.one_per_key && record.key().is_some())
             && record.size() + RETRY_GROWTH_BYTES <= self.config.window.max_message_bytes
     }

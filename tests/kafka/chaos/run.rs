@@ -90,12 +90,11 @@ impl<'a> Run<'a> {
             .create_with(&dead_letters, 1, stamping.clone())
             .await;
         let retries = unique("retries");
+        // The compacted topic keeps its records for ever, so they would otherwise wait in place.
+        let mut lasting = stamping;
+        lasting["retention.ms"] = (-1).into();
         let retry_topic = Log {
-            topic_id: cluster
-                .kafka
-                .create_with(&retries, 3, stamping)
-                .await
-                .into(),
+            topic_id: cluster.kafka.create_with(&retries, 3, lasting).await.into(),
             topic: retries.into(),
             partition: 0,
         };

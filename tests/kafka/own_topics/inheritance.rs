@@ -75,6 +75,21 @@ async fn a_job_that_stops_at_the_end_gets_the_retries_that_are_due_and_waits_for
 }
 
 #[tokio::test]
+async fn a_retry_that_fails_again_leaves_the_window_though_its_origin_is_no_longer_read() {
+    let (kafka, server, topic) = stage(1).await;
+    let [retries, other] = ["retries", "other"].map(unique);
+    for name in [&retries, &other] {
+        kafka.create(name, 1).await;
+    }
+    strand(kafka, &server, &topic, &retries).await;
+    let open = of_topic(&other).in_group(&topic).with_retry_topic(&retries);
+    let open = open.with_backoff(&[3_600_000]);
+    let _session = Session::answering(server.channel(), open, |_| Answer::Backoff);
+    passes(kafka, &topic, &retries, COUNT as i64).await;
+    holds(kafka, &retries, 2 * COUNT).await;
+}
+
+#[tokio::test]
 async fn a_running_session_takes_over_the_retries_of_a_deploy_that_was_rolled_back() {
     let (kafka, server, topic) = stage(1).await;
     let (idle, retries) = (unique("idle"), unique("retries"));
