@@ -1,8 +1,8 @@
 //! `topicwire topics create`.
 
-use anyhow::Context;
 use clap::value_parser;
 
+use super::argument::TopicArgument;
 use crate::{
     api::v1::{self, topic_service_client::TopicServiceClient},
     cli::{
@@ -14,13 +14,8 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The topic
-    #[arg(value_name = "TOPIC")]
-    name: Option<String>,
-
-    /// The topic, as Kafka's tools name it
-    #[arg(long, value_name = "TOPIC", conflicts_with = "name")]
-    topic: Option<String>,
+    #[command(flatten)]
+    topic: TopicArgument,
 
     /// How many partitions it has [default: the broker's]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
@@ -52,7 +47,7 @@ fn config(text: &str) -> Result<v1::TopicConfig, &'static str> {
 
 pub async fn run(channel: Channel, options: Options) -> anyhow::Result<()> {
     let request = v1::CreateTopicRequest {
-        topic: options.name.or(options.topic).context("name a topic")?,
+        topic: options.topic.required()?,
         partition_count: options.partitions.unwrap_or_default(),
         replication_factor: options.replication_factor.unwrap_or_default(),
         configs: options.config,

@@ -2,11 +2,11 @@
 
 use std::io::{self, Write};
 
-use anyhow::Context;
 use itertools::Itertools;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
+use super::argument::TopicArgument;
 use crate::{
     api::v1::{
         self, describe_topic_response::Partition, group_service_client::GroupServiceClient,
@@ -24,20 +24,15 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The topic
-    #[arg(value_name = "TOPIC")]
-    name: Option<String>,
-
-    /// The topic, as Kafka's tools name it
-    #[arg(long, value_name = "TOPIC", conflicts_with = "name")]
-    topic: Option<String>,
+    #[command(flatten)]
+    topic: TopicArgument,
 
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
 pub async fn run(channel: Channel, options: Options) -> anyhow::Result<()> {
-    let name = options.name.or(options.topic).context("name a topic")?;
+    let name = options.topic.required()?;
     let described = describe(&channel, &name).await?;
     let request = v1::ListTopicGroupsRequest {
         topic: name,

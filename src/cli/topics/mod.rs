@@ -1,5 +1,6 @@
 //! `topicwire topics`.
 
+mod argument;
 mod create;
 pub mod describe;
 
