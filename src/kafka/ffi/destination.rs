@@ -1,7 +1,7 @@
 //! A producer's hold on one topic. The `rdkafka` crate names the topic with each record, and
 //! librdkafka then walks the list of all that the handle has written to, under its main lock.
 
-use std::{ffi::c_void, marker::PhantomData, ptr};
+use std::{ffi::c_void, ptr};
 
 use bytes::Bytes;
 use rdkafka::{
@@ -16,20 +16,27 @@ use rdkafka::{
 use super::{c_string, check, check_owned};
 use crate::{
     kafka::{Error, Fault},
-    model::{Header, NewRecord},
+    model::{Header, NewRecord, limits::SMALL_RECORD_BYTES},
 };
 
 const BY_KEY: i32 = -1;
 
+/// Keeps the large values that librdkafka sends without a copy of its own.
+pub trait HoldsValues {
+    /// `value` must be kept until the record with this id has its outcome.
+    fn hold(&self, id: usize, value: Bytes);
+}
+
 pub struct Destination<'a> {
     handle: *mut c::rd_kafka_t,
     topic: *mut c::rd_kafka_topic_t,
-    producer: PhantomData<&'a ()>,
+    /// The producer's context, which is dropped only after its handle.
+    values: &'a dyn HoldsValues,
 }
 
 impl<'a> Destination<'a> {
     pub fn new(
-        producer: &'a Client<impl ProducerContext<DeliveryOpaque = usize>>,
+        producer: &'a Client<impl ProducerContext<DeliveryOpaque = usize> + HoldsValues>,
         name: &str,
     ) -> Result<Self, Error> {
         let handle = producer.native_ptr();
@@ -42,14 +49,18 @@ impl<'a> Destination<'a> {
         Ok(Self {
             handle,
             topic,
-            producer: PhantomData,
+            values: &**producer.context(),
         })
     }
 
     /// Unless this fails, one delivery report with `id` follows.
     pub fn send(&self, record: &NewRecord, id: usize) -> Result<(), Error> {
         let headers = Headers::new(&record.headers)?;
-        let flags = c::RD_KAFKA_MSG_F_COPY;
+        let mut flags = c::RD_KAFKA_MSG_F_COPY;
+        if let Some(value) = (record.value.as_ref()).filter(|it| it.len() > SMALL_RECORD_BYTES) {
+            self.values.hold(id, value.clone());
+            flags = 0;
+        }
         let partition = record.partition.unwrap_or(BY_KEY);
         let key = memory(&record.key);
         let value = memory(&record.value);
@@ -66,7 +77,8 @@ impl<'a> Destination<'a> {
             (RD_KAFKA_VTYPE_HEADERS, Value { headers: headers.0 }),
         ]
         .map(|(vtype, u)| c::rd_kafka_vu_t { vtype, u });
-        // SAFETY: each value is of its tag's type, the bytes are copied, and the error is ours.
+        // SAFETY: each value is of its tag's type, and the error is ours. The bytes are copied,
+        // except those of a large value, which are held until its delivery report.
         unsafe {
             let error = c::rd_kafka_produceva(self.handle, fields.as_ptr(), fields.len());
             check_owned(error)?;

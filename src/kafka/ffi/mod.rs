@@ -15,7 +15,7 @@ use std::{
 };
 
 pub use bearer::{RegisteredProducer, Token, TokenRegistry};
-pub use destination::Destination;
+pub use destination::{Destination, HoldsValues};
 pub use event::{Event, EventKind};
 pub use handle::{Handle, Queue};
 pub use list::{Entry, List};

@@ -31,7 +31,8 @@ use crate::{
 };
 
 const SMALL_CALL_BYTES: usize = 16 * 1024;
-/// What librdkafka may hold of large failed records, which it copies. A larger write goes alone.
+/// How much of large failed records librdkafka may compress at once, into buffers that the memory
+/// budget does not count. A larger write goes alone.
 const COPIED_BYTES: usize = 16 * MIB;
 /// How long a call waits for a broker that throttles it with an error.
 const THROTTLE_TIMEOUT: Duration = Duration::from_secs(30);

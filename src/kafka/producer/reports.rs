@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use rdkafka::{
     ClientContext,
@@ -12,7 +13,10 @@ use rdkafka::{
 };
 use tokio::sync::oneshot;
 
-use crate::kafka::{Error, Fault, ffi::may_be_stored};
+use crate::kafka::{
+    Error, Fault,
+    ffi::{HoldsValues, may_be_stored},
+};
 
 #[derive(Debug)]
 pub enum Produced {
@@ -59,6 +63,7 @@ pub struct Reports(Mutex<Calls>);
 struct Calls {
     next_id: usize,
     by_first_id: BTreeMap<usize, Call>,
+    large_values: BTreeMap<usize, Bytes>,
 }
 
 struct Call {
@@ -88,7 +93,9 @@ impl Reports {
     }
 
     pub fn settle(&self, id: usize, outcome: Produced) {
-        let calls = &mut self.0.lock().by_first_id;
+        let mut calls = self.0.lock();
+        calls.large_values.remove(&id);
+        let calls = &mut calls.by_first_id;
         let Some((&first, call)) = calls.range_mut(..=id).next_back() else {
             return;
         };
@@ -100,6 +107,12 @@ impl Reports {
             // The caller may have stopped waiting.
             call.reply.send(call.outcomes).ok();
         }
+    }
+}
+
+impl HoldsValues for Reports {
+    fn hold(&self, id: usize, value: Bytes) {
+        self.0.lock().large_values.insert(id, value);
     }
 }
 

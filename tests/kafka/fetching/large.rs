@@ -205,6 +205,28 @@ async fn a_record_of_40_mebibytes_becomes_a_dead_letter_of_20_groups() {
 }
 
 #[tokio::test]
+async fn different_records_of_40_mebibytes_become_dead_letters_at_once() {
+    let kafka = Kafka::shared().await;
+    let topics = join_all([(); 8].map(|()| create_for_large_records(kafka))).await;
+    for (topic, codec) in topics.iter().zip(["zstd", "none", "lz4"].iter().cycle()) {
+        write(kafka, topic, codec, json!({"size": 40 * MIB})).await;
+    }
+    let letters = unique("letters");
+    kafka.create(&letters, 1).await;
+    let server = with_budget(kafka, "128MiB").await;
+    let open = |topic: &String| {
+        let open = of_topic(topic).at_earliest().in_group(topic);
+        server.worker(open.with_dead_letters(1, &letters))
+    };
+    let _sessions = join_all(topics.iter().map(open)).await;
+    for group in &topics {
+        eventually("it is settled", async || kafka.offsets(group).await == [1]).await;
+    }
+    assert_peak_within_twice_128_mebibytes(&server, "different dead letters");
+    join_all(topics.iter().map(|topic| kafka.delete(topic))).await;
+}
+
+#[tokio::test]
 async fn clients_that_stop_reading_large_records_keep_no_other_session_waiting_for_good() {
     let kafka = Kafka::shared().await;
     let value = vec![0; 10 * MIB];
