@@ -120,6 +120,13 @@ impl GroupMember {
     }
 }
 
+/// What a coordinator checks in a commit, to fence a member that has lost its partitions.
+pub struct Generation {
+    pub member_id: String,
+    /// A classic group's generation, or the member's epoch under KIP-848.
+    pub id: i32,
+}
+
 /// A committed offset. Other clients may have put any bytes in its metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StoredOffset {

@@ -31,8 +31,9 @@ pub use failed_record::FailedRecord;
 pub use filter::{AclFilter, Filter};
 pub use framing::{Framed, Part};
 pub use group::{
-    Assignor, Broker, GroupDescription, GroupMember, GroupState, ListedGroup, OFFSETS_TOPIC,
-    Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol, offsets_partition,
+    Assignor, Broker, Generation, GroupDescription, GroupMember, GroupState, ListedGroup,
+    OFFSETS_TOPIC, Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol,
+    offsets_partition,
 };
 pub use json_pointer::JsonPointer;
 pub use names::Names;
@@ -49,4 +50,6 @@ pub use provenance::{Provenance, claimed_origins};
 pub use record::{Header, HeaderRef, NewRecord, Output, Record};
 pub use record_filter::{FieldCondition, FilterHash, HeaderCondition, IndexTerm, RecordFilter};
 pub use retry_record::Origin;
-pub use topic::{Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name};
+pub use topic::{
+    PartitionId, Topic, TopicId, TopicIdPartition, TopicName, TopicPartition, topic_name,
+};

@@ -117,12 +117,22 @@ impl fmt::Display for TopicPartition {
     }
 }
 
+/// A partition as a coordinator names it in an assignment: its topic's id, and its index.
+pub type PartitionId = (TopicId, i32);
+
 /// A partition of one topic, and not of an earlier or later topic with the same name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicIdPartition {
     pub name: TopicPartition,
     /// Unset if the broker has no topic ids.
     pub topic_id: Option<TopicId>,
+}
+
+impl TopicIdPartition {
+    /// Unset if the broker has no topic ids.
+    pub fn id(&self) -> Option<PartitionId> {
+        Some((self.topic_id?, self.name.index))
+    }
 }
 
 #[cfg(test)]

@@ -11,7 +11,9 @@ use super::{
 };
 use crate::{
     groups::own_topics::RetryTopics,
-    model::{Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits},
+    model::{
+        Filter, PartitionId, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits,
+    },
     topics::{Catalog, Change, TopicSelection, View},
 };
 
@@ -212,6 +214,13 @@ impl Subscription {
                 Some(partition.with_id(self.selection.matched().topic_of(partition)?.id))
             })
             .collect()
+    }
+
+    /// Those of a coordinator's assignment that exist in a matched topic.
+    pub fn among_ids(&self, ids: &BTreeSet<PartitionId>) -> TargetAssignment {
+        let mut partitions = self.partitions();
+        partitions.retain(|partition| partition.id().is_some_and(|id| ids.contains(&id)));
+        partitions
     }
 
     pub fn reappeared(&self, partition: &TopicPartition) -> Option<Reappeared> {

@@ -21,6 +21,7 @@ mod filters;
 mod go_client;
 mod groups;
 mod grpcurl;
+mod heartbeats;
 mod imports;
 mod keys;
 mod kubernetes;

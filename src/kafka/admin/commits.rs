@@ -1,4 +1,4 @@
-//! Reads, writes and deletes a group's committed offsets, from outside the group.
+//! Reads, writes and deletes a group's committed offsets.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,8 @@ use crate::{
         wire::text,
     },
     model::{
-        Broker, FetchPosition, ShareOffset, StoredOffset, StoredOffsets, TopicName, TopicPartition,
+        Broker, FetchPosition, Generation, ShareOffset, StoredOffset, StoredOffsets, TopicName,
+        TopicPartition,
     },
 };
 
@@ -132,31 +133,11 @@ impl Admin {
         deadline: Instant,
     ) -> Result<Outcomes, Error> {
         self.client.settings().check_writable()?;
-        let build = |_| {
-            let partitions = offsets.iter().map(|(partition, stored)| {
-                let commit = OffsetCommitRequestPartition::default()
-                    .with_partition_index(partition.index)
-                    .with_committed_offset(stored.position.offset)
-                    .with_committed_leader_epoch(stored.position.leader_epoch.unwrap_or(-1))
-                    .with_committed_metadata(Some(text(&String::from_utf8_lossy(
-                        &stored.metadata,
-                    ))));
-                (partition, commit)
-            });
-            let topic = |name: &str, partitions| {
-                OffsetCommitRequestTopic::default()
-                    .with_name(text(name))
-                    .with_partitions(partitions)
-            };
-            OffsetCommitRequest::default()
-                .with_group_id(text(group))
-                .with_topics(by_topic(partitions, topic))
-        };
+        let offsets = &offsets;
         let commit = |broker| async move {
-            let response = self.client.send(Some(&broker), deadline, build).await?;
-            outcomes!(response)
+            send_commit(&self.client, &broker, (group, None), offsets, deadline).await
         };
-        self.at_coordinator(group, deadline, commit).await
+        (self.at_coordinator(group, deadline, commit).await).map_err(refused_to_outsider)
     }
 
     pub async fn delete_offsets(
@@ -185,10 +166,42 @@ impl Admin {
         let delete = |broker| async move {
             let response = self.client.send(Some(&broker), deadline, build).await?;
             Error::check(response.error_code)?;
-            outcomes!(response)
+            outcomes!(response).map_err(refused_to_outsider)
         };
         self.at_coordinator(group, deadline, delete).await
     }
+}
+
+/// Makes one attempt. A commit that names no member is taken only by a group that has none.
+pub async fn send_commit(
+    client: &Client,
+    coordinator: &Broker,
+    (group, member): (&str, Option<&Generation>),
+    offsets: &[(TopicPartition, StoredOffset)],
+    deadline: Instant,
+) -> Result<Outcomes, Error> {
+    let build = |_| {
+        let partitions = offsets.iter().map(|(partition, stored)| {
+            let commit = OffsetCommitRequestPartition::default()
+                .with_partition_index(partition.index)
+                .with_committed_offset(stored.position.offset)
+                .with_committed_leader_epoch(stored.position.leader_epoch.unwrap_or(-1))
+                .with_committed_metadata(Some(text(&String::from_utf8_lossy(&stored.metadata))));
+            (partition, commit)
+        });
+        let topic = |name: &str, partitions| {
+            OffsetCommitRequestTopic::default()
+                .with_name(text(name))
+                .with_partitions(partitions)
+        };
+        OffsetCommitRequest::default()
+            .with_group_id(text(group))
+            .with_member_id(text(member.map_or("", |member| &member.member_id)))
+            .with_generation_id_or_member_epoch(member.map_or(-1, |member| member.id))
+            .with_topics(by_topic(partitions, topic))
+    };
+    let response = client.send(Some(coordinator), deadline, build).await?;
+    outcomes!(response)
 }
 
 /// Kafka reports the group's own errors on each partition. They fail the whole call.
@@ -196,16 +209,29 @@ fn outcome(
     partition: TopicPartition,
     code: i16,
 ) -> Result<(TopicPartition, Result<(), Error>), Error> {
+    use Fault::*;
     match Error::check(code) {
-        Err(error) if matches!(error.fault, Fault::NotMember | Fault::Rebalancing) => {
-            Err(Fault::HasMembers.because(error.message))
+        Err(error)
+            if matches!(
+                error.fault,
+                NotMember | Rebalancing | UnknownGroup | Retriable
+            ) =>
+        {
+            Err(error)
         }
-        // To a commit, this means that the id is a share group's.
-        Err(error) if error.fault == Fault::UnknownGroup => {
-            Err(Fault::Refused.because(format!("the group takes no commits: {error}")))
-        }
-        Err(error) if error.fault == Fault::Retriable => Err(error),
         outcome => Ok((partition, outcome)),
+    }
+}
+
+/// What a group's error means to a caller who is not a member.
+fn refused_to_outsider(error: Error) -> Error {
+    match error.fault {
+        Fault::NotMember | Fault::Rebalancing => Fault::HasMembers.because(error.message),
+        // The id is a share group's.
+        Fault::UnknownGroup => {
+            Fault::Refused.because(format!("the group takes no commits: {error}"))
+        }
+        _ => error,
     }
 }
 

@@ -21,6 +21,7 @@ use std::{
 };
 
 use batcher::Batcher;
+pub(super) use commits::send_commit;
 use commits::{FetchOffsets, FetchShareOffsets};
 use coordinators::Coordinators;
 pub use creation::Creation;

@@ -98,6 +98,7 @@ apis! {
     AddOffsetsToTxn: AddOffsetsToTxnRequest => AddOffsetsToTxnResponse, 0..=3, throttle_time_ms;
     TxnOffsetCommit: TxnOffsetCommitRequest => TxnOffsetCommitResponse, 3..=3, throttle_time_ms;
     EndTxn: EndTxnRequest => EndTxnResponse, 0..=3, throttle_time_ms;
+    ConsumerGroupHeartbeat: ConsumerGroupHeartbeatRequest => ConsumerGroupHeartbeatResponse, 1..=1, throttle_time_ms;
     ShareGroupHeartbeat: ShareGroupHeartbeatRequest => ShareGroupHeartbeatResponse, 1..=1, throttle_time_ms;
     DescribeCluster: DescribeClusterRequest => DescribeClusterResponse, 0..=1, throttle_time_ms;
 }

@@ -26,9 +26,7 @@ pub use groups::{
 };
 pub use primitives::Wire;
 pub use records::{DecodeOptions, LargeRecord, ReadRecord, RecordDecoder};
-pub use share::{
-    AckType, SessionEpoch, ShareAcknowledge, ShareAcks, ShareFetch, ShareKey, ShareResponse,
-};
+pub use share::{AckType, SessionEpoch, ShareAcknowledge, ShareAcks, ShareFetch, ShareResponse};
 
 /// Why bytes could not be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -7,13 +7,10 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::ApiKey;
 
 use super::{Api, Decoded, Malformed, Wire};
-use crate::model::{TopicId, varint};
+use crate::model::{PartitionId, TopicId, varint};
 
 const RECORD_LIMIT_MODE: i8 = 1;
 const NO_TAGS: u8 = 0;
-
-/// A partition, as share groups name it.
-pub type ShareKey = (TopicId, i32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AckType {
@@ -25,7 +22,7 @@ pub enum AckType {
 }
 
 /// By partition and offset.
-pub type ShareAcks = BTreeMap<(ShareKey, i64), AckType>;
+pub type ShareAcks = BTreeMap<(PartitionId, i64), AckType>;
 
 pub struct SessionEpoch<'a> {
     pub group: &'a str,
@@ -39,8 +36,8 @@ pub struct ShareFetch<'a> {
     pub max_bytes: i32,
     pub max_records: i32,
     /// These two are sorted.
-    pub added: Vec<ShareKey>,
-    pub forgotten: Vec<ShareKey>,
+    pub added: Vec<PartitionId>,
+    pub forgotten: Vec<PartitionId>,
 }
 
 pub struct ShareAcknowledge<'a> {
@@ -55,7 +52,7 @@ pub struct ShareResponse {
 }
 
 pub struct SharePartition {
-    pub key: ShareKey,
+    pub key: PartitionId,
     pub error_code: i16,
     /// Whole batches, which may have records that were not acquired.
     pub records: Bytes,

@@ -80,42 +80,27 @@ impl KafkaConfig {
         assignor: Assignor,
         drain_timeout: Duration,
     ) -> ClientConfig {
-        let given = |key| number(&self.overrides, key);
-        let heartbeat = given("heartbeat.interval.ms");
-        let fitting = (heartbeat.unwrap_or(0) * HEARTBEATS_PER_SESSION)
-            .clamp(SESSION_TIMEOUT_MS, MAX_SESSION_TIMEOUT_MS);
-        let session = given("session.timeout.ms").unwrap_or(fitting);
+        let heartbeat = number(&self.overrides, "heartbeat.interval.ms");
+        let session = self.session_timeout_ms();
         let heartbeat =
             heartbeat.unwrap_or((session / HEARTBEATS_PER_SESSION).clamp(1, HEARTBEAT_MS));
-        // It is also how long the coordinator waits for a member to give a partition up.
-        let needed = session.max((drain_timeout + AFTER_DRAIN).as_millis() as u64);
-        let max_poll = given("max.poll.interval.ms")
-            .unwrap_or(DEFAULT_MAX_POLL_MS)
-            .max(needed);
-        let classic_only = [
-            ("session.timeout.ms", &*session.to_string()),
-            ("heartbeat.interval.ms", &*heartbeat.to_string()),
-        ];
+        let max_poll = self.rebalance_timeout_ms(drain_timeout);
         let mut config = self.layered(
-            &classic_only,
+            &[
+                ("session.timeout.ms", &session.to_string()),
+                ("heartbeat.interval.ms", &heartbeat.to_string()),
+            ],
             &[
                 ("client.id", client_id),
                 ("group.id", group),
                 ("group.protocol", "classic"),
+                ("partition.assignment.strategy", &assignor.to_string()),
                 ("max.poll.interval.ms", &max_poll.to_string()),
                 ("enable.auto.commit", "false"),
                 ("enable.auto.offset.store", "false"),
             ],
         );
-        if assignor == Assignor::Broker {
-            config.set("group.protocol", "consumer");
-            for (key, _) in classic_only {
-                config.remove(key);
-            }
-        } else {
-            config.set("partition.assignment.strategy", assignor.to_string());
-            config.remove("group.remote.assignor");
-        }
+        config.remove("group.remote.assignor");
         // A member fetches nothing, and librdkafka would check these against each other.
         config
             .remove("fetch.min.bytes")
@@ -123,6 +108,28 @@ impl KafkaConfig {
             .remove("message.max.bytes")
             .remove("receive.message.max.bytes");
         config
+    }
+
+    fn session_timeout_ms(&self) -> u64 {
+        let given = |key| number(&self.overrides, key);
+        let fitting = given("heartbeat.interval.ms").unwrap_or(0) * HEARTBEATS_PER_SESSION;
+        given("session.timeout.ms")
+            .unwrap_or(fitting.clamp(SESSION_TIMEOUT_MS, MAX_SESSION_TIMEOUT_MS))
+    }
+
+    /// How long the coordinator waits for a member to give a partition up.
+    pub(in crate::kafka) fn rebalance_timeout_ms(&self, drain_timeout: Duration) -> u64 {
+        let given = number(&self.overrides, "max.poll.interval.ms");
+        (given
+            .unwrap_or(DEFAULT_MAX_POLL_MS)
+            .max(self.session_timeout_ms()))
+        .max((drain_timeout + AFTER_DRAIN).as_millis() as u64)
+    }
+
+    /// The assignor that a KIP-848 member asks the coordinator for.
+    pub(in crate::kafka) fn remote_assignor(&self) -> Option<String> {
+        let name = self.overrides.get("group.remote.assignor");
+        name.filter(|name| !name.is_empty()).cloned()
     }
 
     /// Another program's longer one would hold up every reader after a crash.

@@ -1,9 +1,7 @@
-//! A member of a share group (KIP-932).
+//! The settings, fetches and acks of a share group (KIP-932).
 
 mod config;
-mod member;
 mod session;
 
 pub use config::ShareConfig;
-pub use member::ShareMember;
 pub use session::{AckOutcome, Acquired, ShareFetched, ShareSession};

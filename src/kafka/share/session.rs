@@ -17,11 +17,11 @@ use crate::{
         Client, Error, Fault,
         codec::{
             Api, DecodeOptions, RecordDecoder, SessionEpoch, ShareAcknowledge, ShareAcks,
-            ShareFetch, ShareKey, ShareResponse,
+            ShareFetch, ShareResponse,
         },
         wire::{Connection, is_retriable},
     },
-    model::{Broker, FetchPosition, Record, limits},
+    model::{Broker, FetchPosition, PartitionId, Record, limits},
 };
 
 const OPEN_EPOCH: i32 = 0;
@@ -37,19 +37,19 @@ pub struct ShareSession {
     member: Arc<str>,
     connection: Option<Connection>,
     epoch: i32,
-    partitions: BTreeSet<ShareKey>,
+    partitions: BTreeSet<PartitionId>,
 }
 
 pub struct ShareFetched {
     /// Unset if the broker did not say.
     pub lock: Option<Duration>,
     pub acquired: Vec<Acquired>,
-    pub errors: Vec<(ShareKey, Error)>,
+    pub errors: Vec<(PartitionId, Error)>,
 }
 
 /// One partition's records, still compressed.
 pub struct Acquired {
-    pub key: ShareKey,
+    pub key: PartitionId,
     /// Those that are not yet decoded, ascending, each with its delivery count.
     pub offsets: VecDeque<(i64, u32)>,
     pub bytes: usize,
@@ -95,7 +95,7 @@ impl Acquired {
 }
 
 impl ShareSession {
-    pub(super) fn new(client: Client, broker: Broker, group: Arc<str>, member: Arc<str>) -> Self {
+    pub fn new(client: Client, broker: Broker, group: Arc<str>, member: Arc<str>) -> Self {
         Self {
             client,
             broker,
@@ -109,7 +109,7 @@ impl ShareSession {
 
     pub async fn fetch(
         &mut self,
-        partitions: BTreeSet<ShareKey>,
+        partitions: BTreeSet<PartitionId>,
         max_records: usize,
         max_wait: Duration,
         max_record_bytes: usize,
@@ -179,7 +179,7 @@ impl ShareSession {
     pub async fn acknowledge(
         &mut self,
         acks: &ShareAcks,
-    ) -> Result<(BTreeMap<ShareKey, AckOutcome>, Option<Duration>), Error> {
+    ) -> Result<(BTreeMap<PartitionId, AckOutcome>, Option<Duration>), Error> {
         if self.epoch == OPEN_EPOCH {
             self.fetch(BTreeSet::new(), 1, Duration::ZERO, 0).await?;
         }

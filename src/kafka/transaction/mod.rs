@@ -17,7 +17,7 @@ mod worker;
 
 use std::{sync::Arc, time::Duration};
 
-pub use producer::Generation;
+use crate::model::Generation;
 use producer::TransactionalProducer;
 use tokio::{
     sync::{mpsc, oneshot},

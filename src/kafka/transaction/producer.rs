@@ -28,7 +28,7 @@ use crate::{
         Client, Error, Fault,
         wire::{Coordinator, CoordinatorKind, by_topic, text},
     },
-    model::{StoredOffset, TopicName, TopicPartition},
+    model::{Generation, StoredOffset, TopicName, TopicPartition},
 };
 
 const END_TIMEOUT: Duration = Duration::from_secs(20);
@@ -40,12 +40,6 @@ const COMMIT_REFUSALS: [ResponseError; 5] = [
     ResponseError::InvalidTxnState,
     ResponseError::TransactionalIdAuthorizationFailed,
 ];
-
-/// By which the group's coordinator fences a member that has lost its partitions.
-pub struct Generation {
-    pub member_id: String,
-    pub id: i32,
-}
 
 pub struct TransactionalProducer {
     pub client: Client,

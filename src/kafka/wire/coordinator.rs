@@ -30,7 +30,8 @@ pub struct Coordinator {
     client: Client,
     kind: CoordinatorKind,
     pub key: String,
-    broker: Option<Broker>,
+    /// Unset until it is found, and after it has failed.
+    pub broker: Option<Broker>,
     /// A request has had no answer, and may still arrive. Only the owner clears this.
     pub has_unanswered: bool,
 }

@@ -144,6 +144,11 @@ impl Notice {
         }
     }
 
+    pub fn coordinator_delay(cause: &str) -> Self {
+        let message = format!("the session waits for its group's coordinator: {cause}");
+        Self::general(Reason::KafkaUnavailable.because(message))
+    }
+
     pub fn half_closed() -> Self {
         Self::general(Reason::HalfClosed.because(
             "the request stream has ended, so no ack can come and the session closes; keep it open, \

@@ -19,10 +19,10 @@ use outbox::Outbox;
 use parking_lot::Mutex;
 pub use permits::{Capacity, Permits, SessionPermit};
 pub use summary::Summary;
+use tokio::task::JoinHandle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    background,
     kafka::{Admin, Client, Producer, Readers, Settings, SharedNotify},
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
@@ -157,15 +157,16 @@ impl SessionContext {
         });
     }
 
-    /// Closes Kafka clients on another thread, since that can block for a long time.
-    pub fn close_in_background<W: FnOnce() + Send + 'static>(
+    /// For work that may outlast the session, such as leaving its group. The work keeps the session's
+    /// permit, and a shutdown waits for it.
+    pub fn finish_in_background(
         &self,
-        close: W,
-    ) -> impl Future<Output = ()> + use<W> {
-        let held = (self.permit.clone(), self.services.tasks.token());
-        background::run_detached(move || {
-            close();
-            drop(held);
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> JoinHandle<()> {
+        let permit = self.permit.clone();
+        self.services.tasks.spawn(async move {
+            work.await;
+            drop(permit);
         })
     }
 }

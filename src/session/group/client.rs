@@ -23,7 +23,7 @@ use crate::{
     kafka::{self, Fault, Member, MemberEvent, Transactions},
     model::{Assignor, FilterHash, Problem, Reason, TopicPartition},
     session::{
-        api::{SessionKind, Spec},
+        api::{Notice, SessionKind, Spec},
         context::SessionContext,
         state::{Commit, CommitFailure, SessionState},
         subscription::Update,
@@ -85,7 +85,7 @@ impl<'a> GroupClient<'a> {
         };
         let member = assignor.map(|assignor| {
             let client = Member::new(
-                &context.services.settings,
+                &context.services.client,
                 group_id,
                 client_id,
                 assignor,
@@ -155,8 +155,8 @@ impl<'a> GroupClient<'a> {
     }
 
     fn send_commit(&mut self, now: Instant, offsets: Offsets, session: &mut SessionState) {
-        if let Some((_, client)) = &self.member {
-            if let Err(error) = client.commit(&offsets) {
+        if let Some((_, client)) = &mut self.member {
+            if let Err(error) = client.commit(offsets) {
                 self.on_commit_result(now, Err(error), session);
             }
             return;
@@ -262,6 +262,19 @@ impl<'a> GroupClient<'a> {
                     REBALANCES.add_to(if lost { "lost" } else { "revoked" }, 1);
                     membership.on_revoked(input, partitions, lost);
                 }
+                MemberEvent::Reassigned { partitions, lost } => {
+                    let had = input.session.owned().count();
+                    let kind = match partitions.len() {
+                        _ if lost => "lost",
+                        count if count < had => "revoked",
+                        _ => "assigned",
+                    };
+                    REBALANCES.add_to(kind, 1);
+                    membership.on_reassigned(input, partitions, lost);
+                }
+                MemberEvent::Delayed(error) => {
+                    (input.session.actions).notify(Notice::coordinator_delay(&error.message));
+                }
                 MemberEvent::Committed(result) => self.on_commit_answer(input, result),
                 MemberEvent::Failed(error)
                     if error.is_permanent() || error.fault == Fault::AssignorConflict =>
@@ -292,13 +305,12 @@ impl<'a> GroupClient<'a> {
         let context = self.context;
         for action in membership.step(input) {
             match action {
-                GroupAction::Join(topics) => client.join(&topics)?,
+                GroupAction::Join(topics) => client.join(topics)?,
                 GroupAction::Resubscribe(topics, changed) => client.rejoin(topics, &changed)?,
                 GroupAction::CompleteRevocation => client.release()?,
                 GroupAction::ReplaceClient => {
-                    let settings = &context.services.settings;
                     let new = Member::new(
-                        settings,
+                        &context.services.client,
                         &self.group_id,
                         &self.client_id,
                         membership.assignor,
@@ -306,7 +318,7 @@ impl<'a> GroupClient<'a> {
                         &context.notify,
                     );
                     let old = std::mem::replace(client, new?);
-                    drop(context.close_in_background(|| old.leave()));
+                    context.finish_in_background(old.leave());
                 }
                 GroupAction::DescribeGroup {
                     revision,
@@ -371,7 +383,7 @@ impl<'a> GroupClient<'a> {
                     assignor_conflict(&services.admin, &self.group_id, membership.assignor);
                 outcome = Err(conflict.await);
             }
-            let left = self.context.close_in_background(|| client.leave());
+            let left = self.context.finish_in_background(client.leave());
             timeout(LEAVE_TIMEOUT, left).await.ok();
             return outcome;
         }

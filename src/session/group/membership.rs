@@ -16,24 +16,18 @@ use super::rebalance_trigger::{RebalanceTrigger, Step};
 use crate::{
     backoff::Backoff,
     model::{
-        Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, Reason, TopicName, TopicPartition,
+        Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, PartitionId, Reason, TopicName,
+        TopicPartition,
     },
     session::{
         api::Notice,
-        state::{CommitFailure, SessionState},
+        state::{CommitFailure, SessionState, TargetAssignment},
         subscription::{Subscription, Update},
     },
 };
 
 const FIRST_CHECK_DELAY: Duration = Duration::from_millis(100);
 const MAX_CHECK_DELAY: Duration = Duration::from_secs(2);
-/// A KIP-848 coordinator sends each assignment once, and librdkafka misses it if that heartbeat
-/// times out. So such a member compares its own with the group's description this often.
-const COMPARISON_INTERVAL: Duration = Duration::from_secs(10);
-/// Descriptions grow with the group, so a large one's members ask less often.
-const COMPARISON_INTERVAL_PER_MEMBER: Duration = Duration::from_millis(100);
-/// Longer than the longest heartbeat interval that a broker allows by default.
-const MISMATCH_TIMEOUT: Duration = Duration::from_secs(18);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum GroupAction {
@@ -78,13 +72,10 @@ enum MemberState {
 pub struct Membership {
     pub assignor: Assignor,
     state: MemberState,
+    /// What a classic group has assigned.
     assigned: BTreeSet<TopicPartition>,
-    /// Those of `assigned` whose topic was deleted. A KIP-848 coordinator assigns by topic id, so a new
-    /// topic of that name is read only once the group's description shows it as ours.
-    unconfirmed: BTreeSet<TopicPartition>,
-    next_comparison: Instant,
-    /// Since when the description has shown another assignment than `assigned`.
-    mismatch_since: Option<Instant>,
+    /// What a KIP-848 coordinator has assigned. It may know a topic before the subscription does.
+    assigned_ids: BTreeSet<PartitionId>,
     /// The group waits for these to be drained.
     revoking: Option<Vec<TopicPartition>>,
     trigger: Option<RebalanceTrigger>,
@@ -104,9 +95,7 @@ impl Membership {
             assignor,
             state: MemberState::Unsubscribed,
             assigned: BTreeSet::new(),
-            unconfirmed: BTreeSet::new(),
-            next_comparison: now + COMPARISON_INTERVAL,
-            mismatch_since: None,
+            assigned_ids: BTreeSet::new(),
             revoking: None,
             trigger: None,
             has_extra_topic: false,
@@ -145,23 +134,30 @@ impl Membership {
                 }
             }
         }
-        let is_deleted = |partition: &TopicPartition| update.deleted.contains(&partition.topic);
-        if self.is_broker_assigned() {
-            self.unconfirmed.extend(
-                self.assigned
-                    .iter()
-                    .filter(|partition| is_deleted(partition))
-                    .cloned(),
-            );
+        self.set_target(input, |partition| update.deleted.contains(&partition.topic));
+    }
+
+    pub fn on_reassigned(
+        &mut self,
+        input: &mut Input,
+        partitions: BTreeSet<PartitionId>,
+        lost: bool,
+    ) {
+        if self.state == MemberState::Leaving {
+            return;
         }
-        self.set_target(input, is_deleted);
+        self.state = MemberState::Joined;
+        if !self.assigned_ids.is_subset(&partitions) {
+            self.revoking = Some(input.session.owned().cloned().collect());
+        }
+        self.assigned_ids = partitions;
+        self.set_target(input, |_| lost);
     }
 
     pub fn on_assigned(&mut self, input: &mut Input, partitions: Vec<TopicPartition>) {
         if self.state != MemberState::Leaving {
             self.state = MemberState::Joined;
             self.assigned.extend(partitions);
-            self.mismatch_since = None;
             self.set_target(input, |_| false);
         }
     }
@@ -170,22 +166,14 @@ impl Membership {
         let revoked: BTreeSet<_> = partitions.iter().collect();
         self.assigned
             .retain(|partition| !revoked.contains(partition));
-        self.unconfirmed
-            .retain(|partition| !revoked.contains(partition));
-        self.mismatch_since = None;
         self.set_target(input, |partition| lost && revoked.contains(partition));
         self.revoking = Some(partitions);
     }
 
     /// The coordinator refused a commit because it does not know this member. librdkafka can miss
-    /// that the partitions are lost, so this does not wait to hear it.
+    /// that a classic member's partitions are lost. A KIP-848 member learns it from a heartbeat.
     pub fn on_fenced(&mut self, input: &mut Input) {
-        if self.is_broker_assigned() {
-            // The client joins again by itself, under the same member id. Were it replaced, its one
-            // attempt to leave could fail, and that id would keep the partitions.
-            let assigned = self.assigned.clone();
-            self.set_target(input, |partition| !assigned.contains(partition));
-        } else {
+        if !self.is_broker_assigned() {
             self.leave();
             self.set_target(input, |_| true);
         }
@@ -196,7 +184,7 @@ impl Membership {
         let is_drained = |partitions: &mut Vec<_>| {
             !partitions
                 .iter()
-                .any(|partition| input.session.owns(partition))
+                .any(|partition| input.session.is_draining(partition))
         };
         match self.state {
             _ if input.session.is_closing() => {}
@@ -237,17 +225,10 @@ impl Membership {
     pub fn next_deadline(&self, session: &SessionState) -> Option<Instant> {
         let earliest = self.check_at.filter(|_| !session.is_closing())?;
         match self.state {
-            // librdkafka reports no event when the broker gives a new member nothing.
+            // A member that the coordinator gives nothing hears of no assignment.
             MemberState::Joining if self.is_broker_assigned() => Some(earliest),
-            MemberState::Joined
-                if session.is_at_the_end()
-                    || self.has_extra_topic
-                    || !self.unconfirmed.is_empty() =>
-            {
+            MemberState::Joined if session.is_at_the_end() || self.has_extra_topic => {
                 Some(earliest)
-            }
-            MemberState::Joined if self.is_broker_assigned() => {
-                Some(self.next_comparison.max(earliest))
             }
             MemberState::Joined => Some(self.trigger.as_ref()?.due.max(earliest)),
             _ => None,
@@ -256,15 +237,20 @@ impl Membership {
 
     pub fn on_check(&mut self, input: &mut Input, check: GroupCheck, member_id: &str) {
         self.check_at = Some(input.now + self.check_backoff.next_delay());
-        let member_count = (check.description.as_ref()).map_or(0, |group| group.members.len());
-        let interval = COMPARISON_INTERVAL_PER_MEMBER * member_count as u32;
-        self.next_comparison = input.now + interval.max(COMPARISON_INTERVAL);
         let is_current = check.revision == self.revision && self.revoking.is_none();
         let Some(group) = check.description.filter(|_| is_current) else {
             return;
         };
         let us = group.members.iter().find(|member| member.id == member_id);
-        if !us.is_some_and(|us| self.compare(input, &us.partitions)) {
+        let target = self.target(input.subscription);
+        let is_same = |described: &BTreeSet<TopicPartition>| {
+            if self.is_broker_assigned() {
+                described.iter().eq(target.iter().map(|id| &id.name))
+            } else {
+                *described == self.assigned
+            }
+        };
+        if !us.is_some_and(|us| is_same(&us.partitions)) {
             return;
         }
         if self.state == MemberState::Joining {
@@ -325,26 +311,6 @@ impl Membership {
         }
     }
 
-    /// Says whether the coordinator has the same assignment for this member, and acts on it.
-    fn compare(&mut self, input: &mut Input, described: &BTreeSet<TopicPartition>) -> bool {
-        let confirmed = input.subscription.among(&(&self.unconfirmed & described));
-        if !confirmed.is_empty() {
-            for partition in confirmed {
-                self.unconfirmed.remove(&partition.name);
-            }
-            self.set_target(input, |_| false);
-        }
-        let is_same = *described == self.assigned;
-        if is_same || !self.is_broker_assigned() {
-            self.mismatch_since = None;
-        } else if input.now - *self.mismatch_since.get_or_insert(input.now) >= MISMATCH_TIMEOUT {
-            tracing::warn!("the member has missed its assignment; leaving and joining again");
-            self.leave();
-            self.set_target(input, |_| false);
-        }
-        is_same
-    }
-
     fn stop_trigger(&mut self, subscription: &Subscription) {
         self.trigger = None;
         if std::mem::take(&mut self.has_extra_topic) {
@@ -363,8 +329,7 @@ impl Membership {
     fn leave(&mut self) {
         self.state = MemberState::Leaving;
         self.assigned.clear();
-        self.unconfirmed.clear();
-        self.mismatch_since = None;
+        self.assigned_ids.clear();
         self.has_extra_topic = false;
     }
 
@@ -373,10 +338,16 @@ impl Membership {
         self.revision += 1;
         self.check_backoff.reset();
         if self.state != MemberState::Joining {
-            let target = input
-                .subscription
-                .among(&(&self.assigned - &self.unconfirmed));
+            let target = self.target(input.subscription);
             input.session.set_target(input.now, target, is_lost);
+        }
+    }
+
+    fn target(&self, subscription: &Subscription) -> TargetAssignment {
+        if self.is_broker_assigned() {
+            subscription.among_ids(&self.assigned_ids)
+        } else {
+            subscription.among(&self.assigned)
         }
     }
 }

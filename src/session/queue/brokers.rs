@@ -16,10 +16,8 @@ use futures_util::{
 
 use super::{held::Key, state::QueueState};
 use crate::{
-    kafka::{
-        self, AckOutcome, AckType, ShareAcks, ShareFetched, ShareKey, ShareMember, ShareSession,
-    },
-    model::Broker,
+    kafka::{self, AckOutcome, AckType, ShareAcks, ShareFetched, ShareSession},
+    model::{Broker, PartitionId},
 };
 
 /// Acks wait behind a fetch, and so do other brokers that need its share of the window.
@@ -32,10 +30,10 @@ const ASSUMED_LOCK: Duration = Duration::from_secs(15);
 const RENEWALS_PER_LOCK: u32 = 3;
 
 /// With how long renewed locks last.
-type AckAnswer = Result<(BTreeMap<ShareKey, AckOutcome>, Option<Duration>), kafka::Error>;
+type AckAnswer = Result<(BTreeMap<PartitionId, AckOutcome>, Option<Duration>), kafka::Error>;
 
 pub enum Answer {
-    Fetched(BTreeSet<ShareKey>, Result<ShareFetched, kafka::Error>),
+    Fetched(BTreeSet<PartitionId>, Result<ShareFetched, kafka::Error>),
     Acknowledged(ShareAcks, AckAnswer),
 }
 
@@ -45,7 +43,7 @@ struct Link {
     acks: ShareAcks,
     is_acknowledging: bool,
     /// Kafka refuses all of a partition's acks for one, so they are sent fewer at a time to find it.
-    ack_limits: BTreeMap<ShareKey, usize>,
+    ack_limits: BTreeMap<PartitionId, usize>,
     lock: Duration,
     renew_at: Option<Instant>,
     not_before: Option<Instant>,
@@ -59,7 +57,7 @@ struct Link {
 pub struct Brokers {
     links: BTreeMap<Broker, Link>,
     /// Of the partitions to fetch. One without a leader is left out.
-    pub leaders: BTreeMap<ShareKey, Broker>,
+    pub leaders: BTreeMap<PartitionId, Broker>,
     max_record_bytes: usize,
     /// An ack was refused since the caller last took this, so its record comes again.
     pub has_lost_acks: bool,
@@ -81,9 +79,9 @@ impl Brokers {
     pub fn set_leader(
         &mut self,
         now: Instant,
-        key: ShareKey,
+        key: PartitionId,
         leader: Broker,
-        member: &ShareMember,
+        session: ShareSession,
         state: &mut QueueState,
     ) {
         self.take_finished(state);
@@ -95,7 +93,7 @@ impl Brokers {
             state,
         );
         self.links.entry(leader.clone()).or_insert_with(|| Link {
-            session: Some(member.session(leader.clone())),
+            session: Some(session),
             acks: ShareAcks::new(),
             is_acknowledging: false,
             ack_limits: BTreeMap::new(),
@@ -113,7 +111,7 @@ impl Brokers {
     pub fn lose(
         &mut self,
         now: Instant,
-        key: ShareKey,
+        key: PartitionId,
         is_lost_at: impl Fn(i32) -> bool,
         cause: &str,
         state: &mut QueueState,

@@ -8,13 +8,10 @@ use std::{
     time::Instant,
 };
 
-use crate::{
-    kafka::ShareKey,
-    model::{Record, TopicIdPartition},
-};
+use crate::model::{PartitionId, Record, TopicIdPartition};
 
 /// A partition and an offset.
-pub type Key = (ShareKey, i64);
+pub type Key = (PartitionId, i64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -110,7 +107,7 @@ impl HeldRecords {
         wanted.map(|(&key, _)| key).collect()
     }
 
-    pub fn of_partition(&self, partition: ShareKey) -> impl Iterator<Item = Key> {
+    pub fn of_partition(&self, partition: PartitionId) -> impl Iterator<Item = Key> {
         (self
             .all
             .range((partition, i64::MIN)..=(partition, i64::MAX)))

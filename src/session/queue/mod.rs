@@ -16,7 +16,7 @@ mod partitions;
 mod state;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -44,15 +44,16 @@ use super::{
 };
 use crate::{
     access::Caller,
-    kafka::{MetadataByTopic, ShareKey, ShareMember, ShareSession},
+    kafka::{GroupType, Heartbeats, MetadataByTopic, ShareSession},
     memory::{RecordReservation, Reservation},
-    model::{Broker, Problem, Reason, SchemaId, TopicIdPartition},
+    model::{Broker, PartitionId, Problem, Reason, SchemaId, TopicIdPartition},
     schemas::Lookup,
 };
 
 /// For the last acks, once every record is answered or given back.
 const FINAL_ACKS_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 enum Completion {
     Leaders(MetadataByTopic),
@@ -65,7 +66,7 @@ enum Completion {
     RightsChanged(Result<Caller, Problem>),
 }
 
-type Partitions = BTreeMap<ShareKey, TopicIdPartition>;
+type Partitions = BTreeMap<PartitionId, TopicIdPartition>;
 
 struct Queue<'a> {
     context: &'a SessionContext,
@@ -78,7 +79,8 @@ struct Queue<'a> {
     subscription: Subscription,
     permissions: SessionPermissions,
     state: QueueState,
-    member: ShareMember,
+    member: Heartbeats,
+    assignment: BTreeSet<PartitionId>,
     brokers: Brokers,
     writer: Writer<'a>,
     tasks: FuturesUnordered<BoxFuture<'a, Completion>>,
@@ -128,6 +130,7 @@ pub async fn run(
         return Ok(());
     };
     let client_id = context.kafka_client_id(&spec.client_id);
+    let client = services.client.with_client_id(&client_id);
     let mut queue = Queue {
         context,
         outbox,
@@ -136,7 +139,8 @@ pub async fn run(
         subscription: Subscription::of(&spec),
         permissions,
         state: QueueState::new(&spec, config.delivery_limit),
-        member: ShareMember::start(services.client.with_client_id(&client_id), &group)?,
+        member: Heartbeats::start(&client, &group, GroupType::Share, &context.notify)?,
+        assignment: BTreeSet::new(),
         brokers: Brokers::new(services.budget.total() / 2),
         writer: Writer {
             services,
@@ -171,6 +175,7 @@ pub async fn run(
     queue.watch_rights();
     let outcome = loop {
         queue.handle_commands();
+        queue.poll_member();
         match queue.step() {
             Some(outcome) => break outcome,
             None => queue.wait().await,
@@ -178,7 +183,12 @@ pub async fn run(
     };
     drop(queue.inbox);
     timeout(CLOSE_TIMEOUT, queue.brokers.close()).await.ok();
-    queue.member.leave().await;
+    timeout(
+        LEAVE_TIMEOUT,
+        context.finish_in_background(queue.member.leave()),
+    )
+    .await
+    .ok();
     outcome
 }
 
@@ -317,7 +327,6 @@ impl<'a> Queue<'a> {
             },
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some((broker, session, answer)) = self.brokers.requests.next() => self.on_answer(&broker, session, answer),
-            Ok(()) = self.member.assignment.changed() => self.on_assignment_changed(),
             Ok(()) = self.cluster.view.changed() => self.on_cluster_changed(),
             () = self.context.services.shutdown.cancelled(), if self.state.closing.is_none() => self.close(Err(shutting_down())),
             () = self.context.notify.notified() => {}

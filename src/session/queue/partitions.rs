@@ -9,8 +9,8 @@ use tokio::time::sleep;
 
 use super::{Completion, Queue};
 use crate::{
-    kafka::{MetadataByTopic, ShareKey},
-    model::{Broker, Reason, TopicId, TopicIdPartition, TopicPartition},
+    kafka::{MemberEvent, MetadataByTopic, ShareSession},
+    model::{Broker, PartitionId, Reason, TopicId, TopicIdPartition, TopicPartition},
     session::api::{Event, Notice},
 };
 
@@ -47,15 +47,24 @@ impl Queue<'_> {
         self.on_assignment_changed();
     }
 
-    pub(super) fn on_assignment_changed(&mut self) {
-        let assignment = self.member.assignment.borrow_and_update().clone();
-        let assigned = assignment.unwrap_or_else(|error| {
-            self.close(Err(error.into()));
-            BTreeSet::new()
-        });
-        let keyed = (self.subscription.partitions().into_iter())
-            .filter_map(|id| Some(((id.topic_id?, id.name.index), id)));
-        self.assigned = keyed.filter(|(key, _)| assigned.contains(key)).collect();
+    pub(super) fn poll_member(&mut self) {
+        match self.member.poll() {
+            Ok(Some(MemberEvent::Reassigned { partitions, .. })) => {
+                self.assignment = partitions;
+                self.member.release();
+                self.on_assignment_changed();
+            }
+            Ok(Some(MemberEvent::Delayed(error))) => {
+                (self.state.actions).notify(Notice::coordinator_delay(&error.message));
+            }
+            Ok(_) => {}
+            Err(error) => self.close(Err(error.into())),
+        }
+    }
+
+    fn on_assignment_changed(&mut self) {
+        let assigned = self.subscription.among_ids(&self.assignment).into_iter();
+        self.assigned = assigned.filter_map(|id| Some((id.id()?, id))).collect();
         (self.brokers.leaders).retain(|key, _| self.assigned.contains_key(key));
         self.known.extend(self.assigned.clone());
         self.may_revoke = true;
@@ -67,7 +76,7 @@ impl Queue<'_> {
     }
 
     /// A share group fixes where a partition begins at its first fetch, so only then is it ready.
-    pub(super) fn announce(&mut self, mut keys: BTreeSet<ShareKey>) {
+    pub(super) fn announce(&mut self, mut keys: BTreeSet<PartitionId>) {
         self.revoke_unused();
         keys.retain(|key| !self.announced.contains_key(key) && self.state.closing.is_none());
         let new = Vec::from_iter(
@@ -85,7 +94,7 @@ impl Queue<'_> {
         if !self.may_revoke || self.state.closing.is_some() {
             return;
         }
-        let is_unused = |key: &ShareKey, _: &mut _| {
+        let is_unused = |key: &PartitionId, _: &mut _| {
             !self.assigned.contains_key(key) && self.state.held.of_partition(*key).next().is_none()
         };
         let partitions = Vec::from_iter(
@@ -142,7 +151,14 @@ impl Queue<'_> {
         };
         for (&key, id) in &self.assigned {
             if let Some(leader) = leader(id) {
-                (self.brokers).set_leader(now, key, leader, &self.member, &mut self.state);
+                let client = self.context.services.client.with_client_id(&self.client_id);
+                let session = ShareSession::new(
+                    client,
+                    leader.clone(),
+                    self.group.clone(),
+                    self.member.id.clone(),
+                );
+                (self.brokers).set_leader(now, key, leader, session, &mut self.state);
             }
         }
     }

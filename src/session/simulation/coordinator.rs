@@ -1,11 +1,13 @@
-//! Plays the group coordinator and librdkafka.
+//! Plays the group coordinator and the client that talks to it.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use super::log::partitions;
 use crate::{
     kafka::MemberEvent,
-    model::{Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicPartition},
+    model::{
+        Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicId, TopicPartition,
+    },
     session::{
         group::{GroupAction, Membership},
         subscription::Subscription,
@@ -18,6 +20,8 @@ pub struct Group {
     pub membership: Membership,
     pub subscription: Subscription,
     pub is_subscribed: bool,
+    /// The topic as the coordinator knows it.
+    pub topic_id: TopicId,
     /// What the coordinator has given the member.
     pub assigned: BTreeSet<TopicPartition>,
     /// What the member has heard of that.
@@ -39,8 +43,19 @@ impl Group {
         self.assigned
             .retain(|partition| !partitions.contains(partition));
         self.revoking = Some(partitions.clone());
+        self.announce(MemberEvent::Revoked { partitions, lost }, lost);
+    }
+
+    /// A KIP-848 coordinator gives the whole assignment in place of each change.
+    fn announce(&mut self, change: MemberEvent, lost: bool) {
         self.events
-            .push_back(MemberEvent::Revoked { partitions, lost });
+            .push_back(if self.membership.assignor == Assignor::Broker {
+                let id = |partition: &TopicPartition| (self.topic_id, partition.index);
+                let partitions = self.assigned.iter().map(id).collect();
+                MemberEvent::Reassigned { partitions, lost }
+            } else {
+                change
+            });
     }
 
     /// One round of a rebalance towards `target`.
@@ -55,8 +70,8 @@ impl Group {
             self.revoke(revoked, false);
         } else if target != self.assigned || assignor != Assignor::Broker {
             let added = target.difference(&self.assigned).cloned().collect();
-            self.events.push_back(MemberEvent::Assigned(added));
             self.assigned = target;
+            self.announce(MemberEvent::Assigned(added), false);
         }
     }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     kafka::MemberEvent,
-    model::{Assignor, Filter},
+    model::{Assignor, Filter, TopicId, TopicPartition},
     session::{
         Source, Start,
         group::{GroupAction, GroupCheck, Input, Membership},
@@ -41,6 +41,7 @@ impl World {
             membership: Membership::new(assignor, self.now),
             subscription: Subscription::new(Source::Topics(Filter::all(false)), None, None),
             is_subscribed: false,
+            topic_id: TopicId::new(1).unwrap(),
             assigned: BTreeSet::new(),
             heard: BTreeSet::new(),
             revoking: None,
@@ -133,6 +134,12 @@ impl World {
                     partitions,
                     lost,
                 );
+            }
+            Some(MemberEvent::Reassigned { partitions, lost }) => {
+                let name = |&(_, index): &(_, i32)| TopicPartition::new("topic", index);
+                *heard = partitions.iter().map(name).collect();
+                let input = &mut input(self.now, subscription, &mut self.session);
+                membership.on_reassigned(input, partitions, lost);
             }
             _ => {}
         }

@@ -357,37 +357,23 @@ fn a_member_leaves_while_no_topic_matches_and_joins_again_when_one_does() {
 }
 
 #[test]
-fn under_the_brokers_assignor_a_recreated_topic_is_read_only_once_the_coordinator_confirms_it() {
-    for is_still_ours in [true, false] {
+fn under_the_brokers_assignor_a_recreated_topic_is_read_only_once_the_coordinator_assigns_it() {
+    for coordinator_is_first in [true, false] {
         let mut world = member_with_unassigned_partitions(Assignor::Broker);
         let first = partitions().next().unwrap();
         let is_wanted = |world: &World| world.session.is_resolving(&first.with_id(TopicId::new(2)));
-        world.answer_describe();
-        world.set_topic(2, 1);
-        world.now += Duration::from_secs(2);
-        world.step(0);
-        assert!(!is_wanted(&world));
-        if !is_still_ours {
-            world.group.as_mut().unwrap().assigned.clear();
+        for is_coordinators_turn in [coordinator_is_first, !coordinator_is_first] {
+            assert!(!is_wanted(&world));
+            if is_coordinators_turn {
+                let group = world.group.as_mut().unwrap();
+                group.topic_id = TopicId::new(2).unwrap();
+                group.assigned.clear();
+                group.rebalance([first.clone()].into());
+                world.deliver_group_event();
+            } else {
+                world.set_topic(2, 1);
+            }
         }
-        world.answer_describe();
-        assert_eq!(is_wanted(&world), is_still_ours);
+        assert!(is_wanted(&world));
     }
-}
-
-#[test]
-fn a_member_that_has_missed_the_brokers_assignment_joins_again() {
-    let mut world = member_with_unassigned_partitions(Assignor::Broker);
-    let group = world.group.as_mut().unwrap();
-    group.actions.clear();
-    group.assigned.extend(partitions());
-    let began = world.now;
-    while world.group.as_ref().unwrap().actions.is_empty() {
-        assert!(world.now - began < Duration::from_secs(40));
-        world.now += Duration::from_millis(500);
-        world.answer_describe();
-        world.step(0);
-    }
-    assert!(world.now - began > Duration::from_secs(15));
-    assert_eq!(world.group.unwrap().actions[0], GroupAction::ReplaceClient);
 }

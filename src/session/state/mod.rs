@@ -61,6 +61,7 @@ use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
 pub use output_queue::OutputQueue;
+use partition::Status;
 use partitions::Partitions;
 use progress::ProgressReporter;
 pub use record::Destination;
@@ -208,6 +209,11 @@ impl SessionState {
 
     pub fn owns(&self, partition: &TopicPartition) -> bool {
         self.partitions.epoch_of(partition).is_some()
+    }
+
+    pub fn is_draining(&self, partition: &TopicPartition) -> bool {
+        let epoch = self.partitions.epoch_of(partition);
+        epoch.is_some_and(|epoch| self.partitions[epoch].status == Status::Revoking)
     }
 
     pub fn is_resolving(&self, partition: &TopicIdPartition) -> bool {

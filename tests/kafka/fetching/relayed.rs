@@ -29,18 +29,11 @@ fn assert_nothing_failed(history: &History) {
     assert_eq!(history.notices("RECORD_UNREADABLE"), []);
 }
 
-async fn behind(relay: &Proxy) -> Server {
-    let flags = ["--bootstrap-server", &relay.address, "--lag-interval", "0"];
-    let server = Server::serving(&flags).await;
-    server.ready().await;
-    server
-}
-
 #[tokio::test]
 async fn an_old_fetch_misses_no_truncation_and_no_quota_or_slow_link_counts_as_a_failure() {
     let (mut kafka, relay) = Kafka::behind_proxy().await;
     relay.edit_replies(|mut reply| cap_fetch_at_version_11(&mut reply));
-    let server = behind(&relay).await;
+    let server = Server::behind(&relay).await;
     finds_a_truncation(&mut kafka, &server).await;
     waits_for_tiered_storage(&kafka, &relay, &server).await;
     tokio::join!(

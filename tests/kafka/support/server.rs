@@ -54,6 +54,13 @@ impl Server {
         Self::launch_on(&binary(), kafka, flags).await
     }
 
+    pub async fn behind(relay: &super::Proxy) -> Self {
+        let flags = ["--bootstrap-server", &relay.address, "--lag-interval", "0"];
+        let server = Self::serving(&flags).await;
+        server.ready().await;
+        server
+    }
+
     pub async fn serving(flags: &[&str]) -> Self {
         Self::serving_in(&[], flags).await
     }

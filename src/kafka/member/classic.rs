@@ -1,7 +1,4 @@
-//! Belongs to a consumer group and commits for it, but fetches nothing.
-//!
-//! The session reads with a [`super::Reader`], so the partitions that it keeps flow on through a
-//! rebalance, and the handle can be replaced without touching them.
+//! A member of a classic consumer group, through librdkafka.
 
 use std::{
     cell::Cell,
@@ -11,11 +8,12 @@ use std::{
 
 use tokio::task::spawn_blocking;
 
-use super::{
-    Error, Fault, Generation, KafkaConfig, Settings, SharedNotify,
+use super::MemberEvent;
+use crate::kafka::{
+    Error, Fault, KafkaConfig, Settings, SharedNotify,
     ffi::{EventKind, Handle, List},
 };
-use crate::model::{Assignor, StoredOffset, TopicName, TopicPartition};
+use crate::model::{Assignor, Generation, StoredOffset, TopicName, TopicPartition};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MEMBER_ID_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,19 +23,7 @@ const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
 const OUTDATED_COORDINATOR_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Debug)]
-pub enum MemberEvent {
-    Assigned(Vec<TopicPartition>),
-    /// The group waits until [`Member::release`] is called.
-    Revoked {
-        partitions: Vec<TopicPartition>,
-        lost: bool,
-    },
-    Committed(Result<(), Error>),
-    Failed(Error),
-}
-
-pub struct Member {
+pub struct ClassicMember {
     handle: Handle,
     /// What the handle was made with, until that is reported as outdated.
     kafka_config: Option<Arc<KafkaConfig>>,
@@ -45,9 +31,9 @@ pub struct Member {
     notify: SharedNotify,
     /// The subscription to make once the last refresh of metadata has ended.
     next_topics: Option<Vec<TopicName>>,
-    /// It lives while that runs.
+    /// The refresh holds the strong reference for as long as it runs.
     refresh: Weak<()>,
-    /// A classic join was asked for, and no assignment has come of it yet.
+    /// A join was asked for, and no assignment has come of it yet.
     joining: bool,
     unanswered_revoke: bool,
     /// The brokers that the handle began at, if it was made to avoid an outdated one.
@@ -56,7 +42,7 @@ pub struct Member {
     waiting_since: Cell<Option<Instant>>,
 }
 
-impl Member {
+impl ClassicMember {
     pub fn new(
         settings: &Settings,
         group: &str,
@@ -87,14 +73,13 @@ impl Member {
         self.handle.member_id()
     }
 
-    /// Unset unless it is in the group. Kafka fences no commit that names no member.
     pub fn generation(&self) -> Option<Generation> {
         let (member_id, id) = self.handle.generation()?;
         (!member_id.is_empty() && id > 0).then_some(Generation { member_id, id })
     }
 
     pub fn join(&mut self, topics: &[TopicName]) -> Result<(), Error> {
-        self.joining = self.assignor != Assignor::Broker;
+        self.joining = true;
         self.begin_waiting();
         self.subscribe(topics)
     }
@@ -132,7 +117,6 @@ impl Member {
         self.handle.subscribe(&List::of(&topics)?)
     }
 
-    /// Keep one in flight, since retries could reorder them.
     pub fn commit(&self, offsets: &[(TopicPartition, StoredOffset)]) -> Result<(), Error> {
         self.begin_waiting();
         self.handle.commit(&List::to_commit(offsets)?)
@@ -156,10 +140,8 @@ impl Member {
         if !std::mem::take(&mut self.unanswered_revoke) {
             return Ok(());
         }
-        // Under the classic protocol, an assignment follows.
-        if self.assignor != Assignor::Broker {
-            self.begin_waiting();
-        }
+        // An assignment follows.
+        self.begin_waiting();
         self.answer(EventKind::Revoke)
     }
 
@@ -246,7 +228,7 @@ impl Member {
             !member.joining || !member.id().is_empty()
         });
         // Closing alone tells Kafka nothing in a rebalance, or if the member holds no partition.
-        if self.assignor != Assignor::Broker && self.handle.unsubscribe().is_ok() {
+        if self.handle.unsubscribe().is_ok() {
             self.poll_until(REBALANCE_TIMEOUT, |member| member.id().is_empty());
         }
         if self.handle.begin_close().and(self.release()).is_err() {
