@@ -1,10 +1,15 @@
 //! Encodes Subscribe's responses. A batch goes from Kafka's encoding straight into protobuf's,
-//! since building `v1::ConsumedRecord`s first would take much of the server's time.
+//! in one pass, since building `v1::ConsumedRecord`s first would take much of the server's time.
 //!
 //! Invariant: the bytes are those that prost gives for the same message.
 
+use std::ops::Range;
+
 use bytes::{BufMut, Bytes};
-use prost::{Message, encoding::encoded_len_varint};
+use prost::{
+    Message,
+    encoding::{encode_varint, encoded_len_varint},
+};
 
 use crate::{
     api::v1::{self, subscribe_response::Event},
@@ -16,6 +21,10 @@ use crate::{
 const SPLICED_BYTES: usize = 4096;
 /// gRPC's flag for compression, and the length.
 const FRAMING_BYTES: usize = 5;
+/// The most that a message takes apart from its records and its topic's name.
+const BATCH_FRAMING: usize = 48;
+/// [`Record::size`] allows for the longest encoding. A typical one is shorter by this much.
+const UNUSED_FRAMING: usize = 40;
 
 /// Parts of large records, each with the index in the buffer at which it belongs.
 pub type Splices = Vec<(usize, Bytes)>;
@@ -40,7 +49,8 @@ impl Response {
             Self::Batch(batch) => batch.encode(buffer),
             Self::Other(event) => {
                 let message = v1::SubscribeResponse { event: Some(event) };
-                begin_message(buffer, message.encoded_len(), 0);
+                buffer.put_u8(0);
+                buffer.put_u32(message.encoded_len() as u32);
                 message.encode_raw(buffer);
                 Splices::new()
             }
@@ -48,70 +58,108 @@ impl Response {
     }
 }
 
-fn begin_message(buffer: &mut Vec<u8>, length: usize, spliced: usize) {
-    buffer.reserve(FRAMING_BYTES + length.saturating_sub(spliced));
-    buffer.put_u8(0);
-    buffer.put_u32(length as u32);
-}
-
 impl Batch {
     fn encode(&self, buffer: &mut Vec<u8>) -> Splices {
-        let length_of = |delivery| Length::of(|length| length.record(delivery, false));
-        let lengths = Vec::from_iter(self.batch.deliveries.iter().map(length_of));
-        let length = Length::of(|length| self.fields(length, &lengths));
-        let records = self.batch.deliveries.iter().map(|sent| &sent.record);
+        let batch = &self.batch;
+        // A large record always has a part to itself.
+        let records = batch.parts.iter().filter_map(|part| part.records.first());
         let large = Vec::from_iter(records.filter(|record| record.is_large()));
-        let spliced = large.iter().map(|record| record.size()).sum();
-        let prefix = Length::of(|prefix| prefix.prefix(4, length));
-        begin_message(buffer, prefix + length, spliced);
+        let large_bytes: usize = large.iter().map(|record| record.size()).sum();
+        buffer.reserve(batch.bytes - large_bytes + batch.partition.topic.len() + BATCH_FRAMING);
+        buffer.put_bytes(0, FRAMING_BYTES);
+        let start = buffer.len();
         let mut writer = Writer {
             buffer,
             large,
             splices: Splices::new(),
+            spliced_bytes: 0,
         };
-        writer.prefix(4, length);
-        self.fields(&mut writer, &lengths);
+        writer.message(4, batch.bytes, |writer| {
+            writer.bytes(1, batch.partition.topic.as_bytes());
+            writer.number(2, Some(batch.partition.index.into()));
+            let mut epoch = None;
+            batch.deliveries().for_each(|delivery| {
+                let record = delivery.record;
+                epoch = epoch.max(record.position.leader_epoch);
+                let likely_length = record.size() - UNUSED_FRAMING;
+                writer.message(3, likely_length, |writer| {
+                    writer.record(delivery, self.as_text)
+                });
+            });
+            writer.number(4, epoch.map(Into::into));
+            writer.number(5, batch.is_isolated.then_some(1));
+        });
+        let length = (writer.position() - start) as u32;
+        writer.buffer[start - size_of::<u32>()..start].copy_from_slice(&length.to_be_bytes());
         writer.splices
-    }
-
-    fn fields(&self, sink: &mut impl Sink, lengths: &[usize]) {
-        let batch = &self.batch;
-        sink.bytes(1, batch.partition.topic.as_bytes());
-        sink.number(2, Some(batch.partition.index.into()));
-        for (delivery, &length) in batch.deliveries.iter().zip(lengths) {
-            sink.message(3, length, |sink| sink.record(delivery, self.as_text));
-        }
-        let epochs =
-            (batch.deliveries.iter()).map(|delivery| delivery.record.position.leader_epoch);
-        sink.number(4, epochs.max().flatten().map(Into::into));
-        sink.number(5, batch.is_isolated.then_some(1));
     }
 }
 
-/// Counts fields, or writes them. The numbers are those of the fields in `proto/`.
-trait Sink: Sized {
-    fn varint(&mut self, number: u64);
-    fn raw(&mut self, bytes: &[u8]);
-    fn message(&mut self, field: u8, length: usize, content: impl FnOnce(&mut Self));
+/// Writes fields. Their numbers are those in `proto/`.
+struct Writer<'a> {
+    buffer: &'a mut Vec<u8>,
+    large: Vec<&'a Record>,
+    splices: Splices,
+    spliced_bytes: usize,
+}
+
+impl Writer<'_> {
+    /// How much has been written, including the parts that are left out of the buffer.
+    #[inline]
+    fn position(&self) -> usize {
+        self.buffer.len() + self.spliced_bytes
+    }
+
+    #[inline]
+    fn varint(&mut self, number: u64) {
+        varint::put_unsigned(self.buffer, number);
+    }
+
+    /// A message's length precedes it, and is known only afterwards. So this leaves room for
+    /// `likely_length`, and moves the content if the real length needs more or fewer bytes.
+    #[inline]
+    fn message(&mut self, field: u8, likely_length: usize, content: impl FnOnce(&mut Self)) {
+        self.buffer.push(field << 3 | 2);
+        let at = self.buffer.len();
+        self.varint(likely_length as u64);
+        let (room, start) = (at..self.buffer.len(), self.position());
+        content(self);
+        let length = (self.position() - start) as u64;
+        let needed = encoded_len_varint(length);
+        if needed != room.len() {
+            self.resize(room, needed);
+        }
+        encode_varint(length, &mut &mut self.buffer[at..at + needed]);
+    }
+
+    fn resize(&mut self, room: Range<usize>, needed: usize) {
+        let later = self.splices.iter_mut().rev();
+        for (at, _) in later.take_while(|(at, _)| *at >= room.end) {
+            *at = *at + needed - room.len();
+        }
+        self.buffer.splice(room, std::iter::repeat_n(0, needed));
+    }
 
     #[inline]
     fn number(&mut self, field: u8, number: Option<i64>) {
         if let Some(number) = number {
-            self.varint((field << 3).into());
+            self.buffer.push(field << 3);
             self.varint(number.cast_unsigned());
         }
     }
 
     #[inline]
-    fn prefix(&mut self, field: u8, length: usize) {
-        self.varint((field << 3 | 2).into());
-        self.varint(length as u64);
-    }
-
-    #[inline]
     fn bytes(&mut self, field: u8, bytes: &[u8]) {
-        self.prefix(field, bytes.len());
-        self.raw(bytes);
+        self.buffer.push(field << 3 | 2);
+        self.varint(bytes.len() as u64);
+        if bytes.len() >= SPLICED_BYTES
+            && let Some(part) = self.large.iter().find_map(|record| record.share(bytes))
+        {
+            self.spliced_bytes += part.len();
+            self.splices.push((self.buffer.len(), part));
+        } else {
+            self.buffer.extend_from_slice(bytes);
+        }
     }
 
     /// The field for text follows the one for bytes, and is as long.
@@ -126,8 +174,8 @@ trait Sink: Sized {
     }
 
     #[inline]
-    fn record(&mut self, delivery: &Delivery, as_text: bool) {
-        let record = &delivery.record;
+    fn record(&mut self, delivery: Delivery, as_text: bool) {
+        let record = delivery.record;
         let (key, value, headers) = record.parts();
         self.number(1, Some(delivery.id.cast_signed()));
         self.number(2, Some(record.position.offset));
@@ -143,11 +191,11 @@ trait Sink: Sized {
             }
         }
         for header in headers {
-            let length = Length::of(|length| length.header(header, false));
-            self.message(8, length, |sink| sink.header(header, as_text));
+            let likely_length = header.0.len() + header.1.map_or(0, <[u8]>::len);
+            self.message(8, likely_length, |writer| writer.header(header, as_text));
         }
         self.number(9, (delivery.retries > 0).then_some(delivery.retries.into()));
-        if let Some(origin) = &delivery.origin {
+        if let Some(origin) = delivery.origin {
             self.origin(origin);
         }
         if let Some(decoded) = record.decoded() {
@@ -171,8 +219,7 @@ trait Sink: Sized {
 
     fn decoding(&mut self, field: u8, decoding: Option<&Decoding>) {
         if let Some(decoding) = decoding {
-            let length = Length::of(|length| length.decoding_fields(decoding));
-            self.message(field, length, |sink| sink.decoding_fields(decoding));
+            self.message(field, 0, |writer| writer.decoding_fields(decoding));
         }
     }
 
@@ -221,65 +268,6 @@ trait Sink: Sized {
     }
 }
 
-struct Length(usize);
-
-impl Length {
-    #[inline]
-    fn of(fields: impl FnOnce(&mut Self)) -> usize {
-        let mut length = Self(0);
-        fields(&mut length);
-        length.0
-    }
-}
-
-impl Sink for Length {
-    #[inline]
-    fn varint(&mut self, number: u64) {
-        self.0 += encoded_len_varint(number);
-    }
-
-    #[inline]
-    fn raw(&mut self, bytes: &[u8]) {
-        self.0 += bytes.len();
-    }
-
-    #[inline]
-    fn message(&mut self, field: u8, length: usize, _: impl FnOnce(&mut Self)) {
-        self.prefix(field, length);
-        self.0 += length;
-    }
-}
-
-struct Writer<'a> {
-    buffer: &'a mut Vec<u8>,
-    large: Vec<&'a Record>,
-    splices: Splices,
-}
-
-impl Sink for Writer<'_> {
-    #[inline]
-    fn varint(&mut self, number: u64) {
-        varint::put_unsigned(self.buffer, number);
-    }
-
-    #[inline]
-    fn raw(&mut self, bytes: &[u8]) {
-        if bytes.len() >= SPLICED_BYTES
-            && let Some(part) = self.large.iter().find_map(|record| record.share(bytes))
-        {
-            self.splices.push((self.buffer.len(), part));
-        } else {
-            self.buffer.extend_from_slice(bytes);
-        }
-    }
-
-    #[inline]
-    fn message(&mut self, field: u8, length: usize, content: impl FnOnce(&mut Self)) {
-        self.prefix(field, length);
-        content(self);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
@@ -296,7 +284,7 @@ mod tests {
 
     fn field(rng: &mut Rng) -> Option<Vec<u8>> {
         let unit = rng.choice([&b"a"[..], "é".as_bytes(), b"\xff"])?;
-        let count = rng.choice([None, Some(0), Some(1), Some(100), Some(20_000)])??;
+        let count = rng.choice([None, Some(0), Some(1), Some(100), Some(125), Some(20_000)])??;
         Some(unit.repeat(count))
     }
 
@@ -318,7 +306,7 @@ mod tests {
             retries,
             record,
             origin,
-        }: &Delivery,
+        }: Delivery,
         as_text: bool,
     ) -> v1::ConsumedRecord {
         let header = |(key, value): HeaderRef| v1::Header {
@@ -332,9 +320,9 @@ mod tests {
             ),
         };
         v1::ConsumedRecord {
-            id: *id,
-            retries: *retries,
-            origin: (origin.as_deref()).map(
+            id,
+            retries,
+            origin: origin.map(
                 |Origin {
                      partition, offset, ..
                  }| {
@@ -356,7 +344,7 @@ mod tests {
         for seed in 0..300 {
             let rng = &mut Rng::with_seed(seed);
             let leader_epoch = rng.bool().then(|| rng.i32(0..) >> rng.u8(..32));
-            let deliveries = Vec::from_iter((0..rng.usize(1..8)).map(|_| {
+            let parts = Vec::from_iter((0..rng.usize(1..8)).map(|_| {
                 let [key, value, name, content] = [(); 4].map(|()| field(rng));
                 let headers =
                     vec![(name.as_deref().unwrap_or_default(), content.as_deref()); rng.usize(..3)];
@@ -365,8 +353,8 @@ mod tests {
                     leader_epoch,
                 };
                 let timestamp_ms = rng.bool().then(|| rng.i64(..));
-                Delivery {
-                    id: rng.u64(1..),
+                session::Deliveries {
+                    first_id: rng.u64(1..u64::MAX),
                     retries: rng.u32(..3),
                     origin: rng.bool().then(|| {
                         let partition = TopicPartition::new("first", rng.i32(0..));
@@ -379,32 +367,33 @@ mod tests {
                         }
                         .into()
                     }),
-                    record: Record::new(
+                    records: [Record::new(
                         position,
                         timestamp_ms,
                         key.as_deref(),
                         value.as_deref(),
                         &headers,
-                    ),
+                    )]
+                    .into(),
                 }
             }));
             let as_text = rng.bool();
-            let records = Vec::from_iter(
-                deliveries
-                    .iter()
-                    .map(|delivery| by_prost(delivery, as_text)),
-            );
-            for (record, delivery) in records.iter().zip(&deliveries) {
-                let size =
-                    delivery.record.size() + delivery.origin.as_deref().map_or(0, Origin::size);
-                assert!(prost::encoding::message::encoded_len(3, record) <= size);
+            let mut batch = session::Batch {
+                partition: TopicPartition::new("orders", rng.i32(0..3)),
+                parts,
+                bytes: 0,
+                is_isolated: rng.bool(),
+            };
+            let records = Vec::from_iter(batch.deliveries().map(|it| by_prost(it, as_text)));
+            let size = |it: Delivery| it.record.size() + it.origin.map_or(0, Origin::size);
+            for (record, delivery) in records.iter().zip(batch.deliveries()) {
+                assert!(prost::encoding::message::encoded_len(3, record) <= size(delivery));
             }
-            let partition = TopicPartition::new("orders", rng.i32(0..3));
-            let is_isolated = rng.bool();
+            batch.bytes = batch.deliveries().map(size).sum();
             let expected = v1::Batch {
-                isolated: is_isolated,
+                isolated: batch.is_isolated,
                 topic: "orders".into(),
-                partition: Some(partition.index),
+                partition: Some(batch.partition.index),
                 records,
                 leader_epoch,
             };
@@ -413,15 +402,7 @@ mod tests {
             }
             .encode_to_vec();
             let mut ours = Vec::new();
-            let splices = Batch {
-                batch: session::Batch {
-                    partition,
-                    deliveries,
-                    is_isolated,
-                },
-                as_text,
-            }
-            .encode(&mut ours);
+            let splices = Batch { batch, as_text }.encode(&mut ours);
             for (at, part) in splices.into_iter().rev() {
                 ours.splice(at..at, part);
                 splice_count += 1;

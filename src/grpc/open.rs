@@ -14,8 +14,8 @@ use crate::{
         topic_name,
     },
     session::{
-        DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, SessionKind, Source, Spec,
-        Window,
+        DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, SessionKind, SessionOption,
+        Source, Spec, UNLIMITED_ATTEMPTS, Window,
     },
 };
 
@@ -36,13 +36,14 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             SessionKind::Broadcast(broadcast::new_id(prefix))
         }
         Some(Membership::Queue(v1::Queue { id })) => {
-            check_queue(open, id)?;
+            durable_group_id("open.queue.id", id)?;
             SessionKind::Queue(id.clone())
         }
         None => SessionKind::Groupless,
     };
+    check_options(open, &kind)?;
     let in_group = kind.resumes_from_commits();
-    let is_queue = matches!(kind, SessionKind::Queue(_));
+    let is_queue = kind.is_queue();
     let auto_ack = match fields::enumeration("open.ack_mode", open.ack_mode)? {
         v1::AckMode::Unspecified => !in_group && !is_queue,
         mode => mode == v1::AckMode::Auto,
@@ -51,13 +52,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     ensure(!auto_ack || open.retry.is_none(), "open.retry", fault)?;
     ensure(!auto_ack || !open.one_per_key, "open.one_per_key", fault)?;
     ensure(
-        !auto_ack || !open.transactional || !kind.joins(),
-        "open.transactional",
-        fault,
-    )?;
-    let fault = "it needs `group` and `topics`, since only the group can fence an earlier owner";
-    ensure(
-        !open.transactional || kind.joins(),
+        !auto_ack || !open.transactional,
         "open.transactional",
         fault,
     )?;
@@ -68,24 +63,18 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         fault,
     )?;
     let has_offsets = !open.start_offsets.is_empty();
-    let fault = "a group begins at its committed offsets, so this is refused with `group`";
-    ensure(!in_group || !has_offsets, "open.start_offsets", fault)?;
-    ensure(!in_group || open.last == 0, "open.last", fault)?;
     let fault = "it is refused with `start` and `start_offsets`";
     ensure(
         open.last == 0 || open.start.is_none() && !has_offsets,
         "open.last",
         fault,
     )?;
-    ensure(
-        in_group || !open.replace_filter,
-        "open.replace_filter",
-        "it needs `group`",
-    )?;
     let peeks = !open.peek_group.is_empty();
-    let fault = "it is refused with `group`, `broadcast`, `queue` and `last`";
-    let is_apart = open.membership.is_none() && open.last == 0;
-    ensure(!peeks || is_apart, "open.peek_group", fault)?;
+    ensure(
+        !peeks || open.last == 0,
+        "open.peek_group",
+        "it is refused with `last`",
+    )?;
     fields::id("open.peek_group", &open.peek_group)?;
     let filter = (open.filter.as_ref()).map(|filter| record_filter(filter, open.decode));
     let mut filter = filter.transpose()?;
@@ -130,7 +119,8 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             has_retry_policy: open.retry.is_some(),
             max_attempts: (open.retry.as_ref())
                 .map(|retry| retry.max_attempts)
-                .filter(|&max| max > 0),
+                .filter(|&max| max > 0)
+                .or(is_queue.then_some(UNLIMITED_ATTEMPTS)),
             start_paused: open.start_paused,
             stop_at_end: stops_at_end,
             has_end: open.end.is_some(),
@@ -142,7 +132,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             },
             max_drain_timeout: longest_drain,
         },
-        dead_letter_topic: (open.retry.as_ref()).map_or(Ok(None), dead_letter_topic)?,
+        dead_letter_topic: dead_letter_topic(open.retry.as_ref(), &kind)?,
         retries: (open.retry.as_ref())
             .map_or(Ok(Retries::default()), |policy| retries(policy, &kind))?,
         require_topics: open.require_topics,
@@ -155,8 +145,9 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         kind,
     };
     let is_generated = |topic: &TopicName| reserved_topic::group_of(topic).is_some();
-    let fault = "that is the retry topic of a group, and no other use of it is allowed";
-    let dead_letter_topic = spec.dead_letter_topic.as_ref();
+    let fault = "that topic belongs to a group, and no other use of it is allowed";
+    let dead_letter_topic = (spec.dead_letter_topic.as_ref())
+        .filter(|topic| !(is_queue && spec.is_reserved_for_group(topic)));
     ensure(
         !dead_letter_topic.is_some_and(is_generated),
         DEAD_LETTER_TOPIC,
@@ -169,36 +160,57 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     Ok(spec)
 }
 
-fn check_queue(open: &v1::Open, id: &str) -> Result<(), Problem> {
-    durable_group_id("open.queue.id", id)?;
-    let retry = open.retry.as_ref();
-    for (field, is_set) in [
-        ("partitions", !open.partitions.is_empty()),
-        ("missing_offset", open.missing_offset != 0),
-        ("start_offsets", !open.start_offsets.is_empty()),
-        (
-            "retry.retry_topic",
-            retry.is_some_and(|retry| !retry.retry_topic.is_empty()),
-        ),
-        ("one_per_key", open.one_per_key),
-        ("stop_at_end", open.stop_at_end),
-        ("filter", open.filter.is_some()),
-        ("end", open.end.is_some()),
-        ("last", open.last > 0),
-        ("transactional", open.transactional),
-        (
-            "window.max_ahead",
-            open.window.is_some_and(|window| window.max_ahead > 0),
-        ),
-    ] {
-        let fault =
-            "it cannot apply to a queue, whose workers share partitions and have no offsets";
-        ensure(!is_set, &format!("open.{field}"), fault)?;
-    }
-    let mut steps = retry.iter().flat_map(|retry| &retry.backoff);
-    steps.try_for_each(|&step| {
-        duration_up_to("open.retry.backoff", step, limits::QUEUE_DELAY).map(drop)
-    })
+/// Every field is named here, so that a new one does not compile until it has been placed.
+fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
+    let v1::Open {
+        partitions,
+        missing_offset,
+        start_offsets,
+        window,
+        retry,
+        one_per_key,
+        stop_at_end,
+        filter,
+        replace_filter,
+        end,
+        last,
+        transactional,
+        peek_group,
+        // Every kind of session allows these.
+        topics: _,
+        membership: _,
+        start: _,
+        ack_mode: _,
+        read_uncommitted: _,
+        text: _,
+        client_id: _,
+        start_paused: _,
+        limit: _,
+        drain_timeout: _,
+        require_topics: _,
+        decode: _,
+    } = open;
+    let has_retry_topic = retry
+        .as_ref()
+        .is_some_and(|retry| !retry.retry_topic.is_empty());
+    use SessionOption::*;
+    let options = [
+        (Partitions, !partitions.is_empty()),
+        (MissingOffset, *missing_offset != 0),
+        (StartOffsets, !start_offsets.is_empty()),
+        (RetryTopic, has_retry_topic),
+        (OnePerKey, *one_per_key),
+        (StopAtEnd, *stop_at_end),
+        (Filter, filter.is_some()),
+        (ReplaceFilter, *replace_filter),
+        (End, end.is_some()),
+        (Last, *last > 0),
+        (Transactional, *transactional),
+        (PeekGroup, !peek_group.is_empty()),
+        (MaxAhead, window.is_some_and(|window| window.max_ahead > 0)),
+    ];
+    let mut set = options.into_iter().filter(|(_, is_set)| *is_set);
+    set.try_for_each(|(option, _)| kind.check(option))
 }
 
 fn durable_group_id(field: &str, id: &str) -> Result<(), Problem> {
@@ -222,18 +234,15 @@ fn end(end: &v1::End) -> Result<End, Problem> {
 fn retries(policy: &v1::RetryPolicy, kind: &SessionKind) -> Result<Retries, Problem> {
     let field = "open.retry.backoff";
     fields::at_most(field, policy.backoff.len(), limits::BACKOFF_STEPS)?;
-    let step = |&step| duration_up_to(field, step, limits::NACK_DELAY);
-    let schedule = RetrySchedule(policy.backoff.iter().map(step).collect::<Result<_, _>>()?);
-    let topic = match kind {
-        _ if policy.retry_topic.is_empty() => None,
-        SessionKind::Member(..) => Some(topic_name(RETRY_TOPIC, &policy.retry_topic)?),
-        _ => {
-            return Err(Problem::invalid(
-                RETRY_TOPIC,
-                "it needs `group` and `topics`",
-            ));
-        }
+    let longest = if kind.is_queue() {
+        limits::QUEUE_DELAY
+    } else {
+        limits::NACK_DELAY
     };
+    let step = |&step| duration_up_to(field, step, longest);
+    let schedule = RetrySchedule(policy.backoff.iter().map(step).collect::<Result<_, _>>()?);
+    let name = Some(&policy.retry_topic).filter(|name| !name.is_empty());
+    let topic = name.map(|name| topic_name(RETRY_TOPIC, name)).transpose()?;
     let is_apart = topic.is_none() || policy.retry_topic != policy.dead_letter_topic;
     ensure(
         is_apart,
@@ -243,9 +252,17 @@ fn retries(policy: &v1::RetryPolicy, kind: &SessionKind) -> Result<Retries, Prob
     Ok(Retries { schedule, topic })
 }
 
-fn dead_letter_topic(policy: &v1::RetryPolicy) -> Result<Option<TopicName>, Problem> {
+fn dead_letter_topic(
+    policy: Option<&v1::RetryPolicy>,
+    kind: &SessionKind,
+) -> Result<Option<TopicName>, Problem> {
     let field = DEAD_LETTER_TOPIC;
+    let unset = v1::RetryPolicy::default();
+    let policy = policy.unwrap_or(&unset);
     if policy.dead_letter_topic.is_empty() {
+        if let SessionKind::Queue(id) = kind {
+            return Ok(Some(reserved_topic::dead_letter_topic(id)));
+        }
         let fault = "required with `max_attempts`, since no record is dropped";
         return ensure(policy.max_attempts == 0, field, fault).map(|()| None);
     }

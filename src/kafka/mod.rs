@@ -36,7 +36,9 @@ pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Rea
 pub use member::{GroupType, Heartbeats, Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use settings::{KafkaConfig, RegistryConfig, Settings, Sources, brokers};
-pub use share::{AckOutcome, Acquired, ShareConfig, ShareFetched, ShareSession};
+pub use share::{
+    AckOutcome, Acknowledged, Acquired, FetchPlan, ShareConfig, ShareFetched, ShareSession,
+};
 pub use transaction::{Transactions, Unit};
 pub use wire::{Client, MetadataByTopic};
 

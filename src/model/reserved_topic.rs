@@ -7,16 +7,26 @@ use super::{TopicName, topic::MAX_NAME_BYTES};
 
 pub const PREFIX: &str = "__topicwire.";
 const RETRY_PREFIX: &str = "__topicwire.retry.";
+const DEAD_LETTER_PREFIX: &str = "__topicwire.dlq.";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-');
 
 pub fn is_reserved(topic: &str) -> bool {
     topic.starts_with(PREFIX)
 }
 
-/// No two groups have the same name, because the right to use the topic follows from the group.
 pub fn retry_topic(group: &str) -> TopicName {
+    name(RETRY_PREFIX, group)
+}
+
+/// For a queue that names none.
+pub fn dead_letter_topic(group: &str) -> TopicName {
+    name(DEAD_LETTER_PREFIX, group)
+}
+
+/// No two groups have the same name, because the right to use the topic follows from the group.
+fn name(prefix: &str, group: &str) -> TopicName {
     let escaped = utf8_percent_encode(group, ESCAPED).to_string();
-    let mut name = format!("{RETRY_PREFIX}{}", escaped.replace('%', "_"));
+    let mut name = format!("{prefix}{}", escaped.replace('%', "_"));
     if name.len() > MAX_NAME_BYTES {
         // An escape never has two underscores in a row, so this is no shorter group's name.
         let mut hash = [0; 16];
@@ -30,9 +40,11 @@ pub fn retry_topic(group: &str) -> TopicName {
 
 /// Unset for any other topic, and for a name that had to be cut short.
 pub fn group_of(topic: &str) -> Option<String> {
-    let escaped = topic.strip_prefix(RETRY_PREFIX)?.replace('_', "%");
+    let mut prefixes = [RETRY_PREFIX, DEAD_LETTER_PREFIX].into_iter();
+    let prefix = prefixes.find(|prefix| topic.starts_with(prefix))?;
+    let escaped = topic[prefix.len()..].replace('_', "%");
     let group = percent_decode_str(&escaped).decode_utf8().ok()?;
-    (*retry_topic(&group) == *topic).then(|| group.into_owned())
+    (*name(prefix, &group) == *topic).then(|| group.into_owned())
 }
 
 #[cfg(test)]
@@ -52,6 +64,8 @@ mod tests {
         }
         assert_eq!(group_of("__topicwire.retry._61"), None);
         assert_eq!(group_of("billing"), None);
+        assert_eq!(&*dead_letter_topic("a_b"), "__topicwire.dlq.a_5Fb");
+        assert_eq!(group_of("__topicwire.dlq.a_5Fb").as_deref(), Some("a_b"));
     }
 
     #[test]

@@ -6,12 +6,11 @@ use tokio::{runtime, sync::mpsc};
 use tracing::Instrument;
 
 use super::{
-    api::{Request, SessionKind, Spec},
+    api::{Request, Spec},
     context::{Events, Inbox, Services, SessionContext, Summary, outbox::outbox, shutting_down},
     driver,
     fetch::SharedFetchers,
     permissions::SessionPermissions,
-    queue,
     state::Stats,
 };
 use crate::{
@@ -79,7 +78,7 @@ impl Sessions {
             .acquire(&caller, spec.kind.resumes_from_commits())?;
         let id = format!("{:016x}", fastrand::u64(..));
         let group = spec.kind.group_id();
-        if spec.kind.resumes_from_commits() || matches!(spec.kind, SessionKind::Queue(_)) {
+        if spec.kind.resumes_from_commits() || spec.kind.is_queue() {
             // What this session acks, the group's other workers never get.
             tracing::info!(
                 target: AUDIT,
@@ -127,31 +126,16 @@ impl Sessions {
         let (sender, requests) = mpsc::channel(WAITING_REQUESTS);
         let session = async move {
             let inbox = Inbox::new(requests, operator_commands);
-            let outcome = match spec.kind {
-                SessionKind::Queue(_) => {
-                    Box::pin(queue::run(
-                        &context,
-                        &outbox,
-                        inbox,
-                        spec,
-                        permissions,
-                        command_id,
-                    ))
-                    .await
-                }
-                _ => {
-                    driver::run(
-                        &context,
-                        &outbox,
-                        inbox,
-                        spec,
-                        permissions,
-                        shared,
-                        command_id,
-                    )
-                    .await
-                }
-            };
+            let outcome = driver::run(
+                &context,
+                &outbox,
+                inbox,
+                spec,
+                permissions,
+                shared,
+                command_id,
+            )
+            .await;
             match &outcome {
                 Ok(()) => tracing::info!("closed"),
                 Err(problem) => tracing::info!(

@@ -50,7 +50,7 @@ impl MissingTopic {
             .clone()
             .filter(|name| services.watcher.current().get(name).is_none())?;
         Some(Self {
-            is_groups_own: to == Destination::Retries && spec.is_reserved_for_group(&name),
+            is_groups_own: spec.is_reserved_for_group(&name),
             has_pattern: spec.source.has_pattern(),
             name,
             role,

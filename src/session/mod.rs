@@ -12,8 +12,8 @@
 //! | [`group`] | Membership and commits |
 //! | [`offsets`] | Start offsets, and those of a Seek |
 //! | [`fetch`] | Gets records, from the shared fetcher or from one of the session's own |
-//! | [`driver`] | The loop that connects all these |
-//! | [`queue`] | The state and the loop of a session in a share group |
+//! | [`queue`] | Membership of a share group, and its fetches and acks |
+//! | [`driver`] | The loop that connects all these, for every kind of session |
 //! | [`manager`] | Opens and lists sessions |
 //!
 //! A part imports only parts in earlier rows.

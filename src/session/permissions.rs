@@ -30,8 +30,9 @@ impl SessionPermissions {
             caller,
             group: spec.kind.lasting_name().map(str::to_owned),
             peeked_group: spec.peeked_group.clone(),
-            dead_letter_topic: spec.dead_letter_topic.clone(),
-            // The right to consume as the group covers the topic with the group's reserved name.
+            // The right to consume as the group covers the topics with the group's reserved names.
+            dead_letter_topic: (spec.dead_letter_topic.clone())
+                .filter(|topic| !spec.is_reserved_for_group(topic)),
             retry_topic: (spec.retries.topic.clone())
                 .filter(|topic| !spec.is_reserved_for_group(topic)),
         }

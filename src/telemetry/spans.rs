@@ -137,27 +137,25 @@ pub struct Consumed<'a, R> {
     pub records: R,
 }
 
-impl<'a, 'r, R: ExactSizeIterator<Item = (i64, &'r Record)>> Consumed<'a, R> {
+impl<'a, 'r, R: Iterator<Item = (i64, &'r Record)> + Clone> Consumed<'a, R> {
     /// The span begins a trace, and links to those of the records' producers.
     fn span(self, name: &'static str, kind: &'static str) -> Option<sdk::Span> {
         let tracer = TRACER.get()?;
         let mut attributes = messaging(name, kind, &self.partition.topic);
         attributes.extend([
             KeyValue::new(PARTITION, self.partition.index.to_string()),
-            KeyValue::new(BATCH_COUNT, self.records.len() as i64),
+            KeyValue::new(BATCH_COUNT, self.records.clone().count() as i64),
         ]);
         attributes.extend(
             self.group
                 .map(|group| KeyValue::new(GROUP, group.to_owned())),
         );
         attributes.push(KeyValue::new(CLIENT_ID, self.client_id.to_owned()));
-        let mut records = self.records.peekable();
-        if kind == SETTLE && records.len() == 1 {
-            attributes.extend(
-                records
-                    .peek()
-                    .map(|&(offset, _)| KeyValue::new(OFFSET, offset)),
-            );
+        let records = self.records;
+        if kind == SETTLE
+            && let Ok((offset, _)) = itertools::Itertools::exactly_one(records.clone())
+        {
+            attributes.push(KeyValue::new(OFFSET, offset));
         }
         let link = |(offset, record): (i64, &Record)| {
             let context = global::get_text_map_propagator(|propagator| {
@@ -187,10 +185,10 @@ impl<'a, 'r, R: ExactSizeIterator<Item = (i64, &'r Record)>> Consumed<'a, R> {
 /// Counts a batch for a client. A broadcast's `group_label` is its prefix, since each has a group
 /// of its own.
 pub fn delivered<'r>(
-    batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
+    batch: Consumed<impl Iterator<Item = (i64, &'r Record)> + Clone>,
     group_label: Option<&str>,
 ) {
-    let count = batch.records.len() as u64;
+    let count = batch.records.clone().count() as u64;
     DELIVERED.add(count);
     let mut attributes = messaging("receive", "receive", &batch.partition.topic);
     attributes.extend(group_label.map(|group| KeyValue::new(GROUP, group.to_owned())));
@@ -215,14 +213,14 @@ pub fn nacked(records: &[(TopicPartition, Record)], group: Option<&str>, client_
 }
 
 pub fn dead_lettered<'r>(
-    batch: Consumed<impl ExactSizeIterator<Item = (i64, &'r Record)>>,
+    batch: Consumed<impl Iterator<Item = (i64, &'r Record)> + Clone>,
     group_label: Option<&str>,
 ) {
     let labels = [
         KeyValue::new("group", group_label.unwrap_or_default().to_owned()),
         KeyValue::new("topic", batch.partition.topic.clone()),
     ];
-    GROUP_DEAD_LETTERS.add(batch.records.len() as u64, &labels);
+    GROUP_DEAD_LETTERS.add(batch.records.clone().count() as u64, &labels);
     batch.failure_span("dead_letter");
 }
 

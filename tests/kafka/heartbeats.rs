@@ -11,6 +11,8 @@ use std::{
 use futures_util::future::join_all;
 use kafka_protocol::{ResponseError, messages::ApiKey};
 
+use serde_json::json;
+
 use crate::support::{v1::Assignor, *};
 
 /// After the header's count of tagged fields, and the throttle time.
@@ -35,6 +37,26 @@ async fn failed_heartbeats_cost_a_member_nothing_that_the_coordinator_has_not_ta
     let server = Server::behind(&relay).await;
     keeps_its_partitions_through_unknown_errors(&kafka, &relay, &server).await;
     finds_topics_that_were_recreated_while_answers_were_lost(&kafka, &relay, &server).await;
+    leaves_although_its_first_leave_is_not_stored(&kafka, &server).await;
+}
+
+async fn leaves_although_its_first_leave_is_not_stored(kafka: &Kafka, server: &Server) {
+    let limit = |bytes: u32| {
+        let settings = json!({"max.message.bytes": bytes});
+        kafka.ask(json!({"op": "configure", "topic": "__consumer_offsets", "settings": settings}))
+    };
+    let session = server
+        .open(of_topic("orders").in_group_by("leaving", Assignor::Broker))
+        .await;
+    session.receives(1).await;
+    limit(70).await;
+    session.end().await.unwrap_err();
+    assert!(!kafka.has_no_members("leaving").await);
+    limit(1 << 20).await;
+    eventually("the member is gone", async || {
+        kafka.has_no_members("leaving").await
+    })
+    .await;
 }
 
 async fn keeps_its_partitions_through_unknown_errors(

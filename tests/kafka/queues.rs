@@ -1,5 +1,7 @@
 //! Sessions in share groups.
 
+mod defaults;
+
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -178,7 +180,6 @@ async fn a_killed_instances_record_goes_to_another_worker() {
     let (kafka, mut doomed, _, group, open) = queue(1, json!({})).await;
     let first = doomed.open(open.clone()).await;
     first.receives(1).await;
-    first.notice("QUEUE_MAY_DROP").await;
     let server = Server::start(kafka).await;
     let second = server.worker(open).await;
     doomed.process.signal("KILL");

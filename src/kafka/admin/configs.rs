@@ -1,10 +1,12 @@
-//! Reads the settings of topics and brokers.
+//! Reads the settings of topics, brokers and groups, and changes those of groups.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use kafka_protocol::messages::{
-    DescribeConfigsRequest, describe_configs_request::DescribeConfigsResource,
+    DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+    describe_configs_request::DescribeConfigsResource,
     describe_configs_response::DescribeConfigsResult,
+    incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig},
 };
 use tokio::time::Instant;
 
@@ -19,6 +21,8 @@ type Settings = HashMap<String, String>;
 const TOPIC_RESOURCE: i8 = 2;
 const BROKER_RESOURCE: i8 = 4;
 const GROUP_RESOURCE: i8 = 32;
+/// The source of a setting that the group itself has, and that is no default.
+const GROUP_SOURCE: i8 = 8;
 
 impl Admin {
     pub async fn topic_settings(
@@ -46,8 +50,47 @@ impl Admin {
         Ok(results.await?.into_iter().map(read).collect())
     }
 
-    pub async fn group_settings(&self, group: &str, deadline: Instant) -> Result<Settings, Error> {
-        self.settings(None, GROUP_RESOURCE, group, deadline).await
+    /// As one broker knows them, with the names of those that the group itself has.
+    pub async fn group_settings(
+        &self,
+        broker: &Broker,
+        group: &str,
+        deadline: Instant,
+    ) -> Result<(Settings, BTreeSet<String>), Error> {
+        let result = self
+            .describe_one(Some(broker), GROUP_RESOURCE, group, deadline)
+            .await?;
+        let own = (result.configs.iter()).filter(|config| config.config_source == GROUP_SOURCE);
+        let own = own.map(|config| config.name.to_string()).collect();
+        Ok((settings(result)?, own))
+    }
+
+    /// With `only_checks`, Kafka says whether it would allow the change.
+    pub async fn set_group_settings(
+        &self,
+        group: &str,
+        settings: &[(&str, &str)],
+        only_checks: bool,
+        deadline: Instant,
+    ) -> Result<(), Error> {
+        self.client.settings().check_writable()?;
+        let config = |&(key, value)| {
+            AlterableConfig::default()
+                .with_name(text(key))
+                .with_value(Some(text(value)))
+        };
+        let resource = AlterConfigsResource::default()
+            .with_resource_type(GROUP_RESOURCE)
+            .with_resource_name(text(group))
+            .with_configs(settings.iter().map(config).collect());
+        let request = IncrementalAlterConfigsRequest::default()
+            .with_resources(vec![resource])
+            .with_validate_only(only_checks);
+        let response = self
+            .client
+            .send(None, deadline, |_| request.clone())
+            .await?;
+        (response.responses.iter()).try_for_each(|response| Error::check(response.error_code))
     }
 
     pub async fn broker_settings(
@@ -84,9 +127,19 @@ impl Admin {
         name: &str,
         deadline: Instant,
     ) -> Result<Settings, Error> {
+        settings(self.describe_one(broker, kind, name, deadline).await?)
+    }
+
+    async fn describe_one(
+        &self,
+        broker: Option<&Broker>,
+        kind: i8,
+        name: &str,
+        deadline: Instant,
+    ) -> Result<DescribeConfigsResult, Error> {
         let results = self.describe_configs(broker, vec![resource(kind, name)], deadline);
         let result = results.await?.pop();
-        settings(result.ok_or_else(|| Fault::Retriable.because("Kafka's answer was empty"))?)
+        result.ok_or_else(|| Fault::Retriable.because("Kafka's answer was empty"))
     }
 
     async fn describe_configs(

@@ -86,6 +86,7 @@ apis! {
     ConsumerGroupDescribe: ConsumerGroupDescribeRequest => ConsumerGroupDescribeResponse, 0..=1, throttle_time_ms;
     ShareGroupDescribe: ShareGroupDescribeRequest => ShareGroupDescribeResponse, 1..=1, throttle_time_ms;
     DescribeConfigs: DescribeConfigsRequest => DescribeConfigsResponse, 1..=4, throttle_time_ms;
+    IncrementalAlterConfigs: IncrementalAlterConfigsRequest => IncrementalAlterConfigsResponse, 1..=1, throttle_time_ms;
     // Version 4 is the first that can leave the partitions and replicas to the broker.
     CreateTopics: CreateTopicsRequest => CreateTopicsResponse, 4..=7, throttle_time_ms;
     DescribeProducers: DescribeProducersRequest => DescribeProducersResponse, 0..=0, throttle_time_ms;

@@ -15,7 +15,7 @@ mod primitives;
 mod records;
 mod share;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use api::{Api, Decoded, response_body};
 pub use batch::{BatchHeader, TRANSACTIONAL};

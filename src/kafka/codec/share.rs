@@ -48,6 +48,7 @@ pub struct ShareAcknowledge<'a> {
 pub struct ShareResponse {
     pub error_code: i16,
     pub lock_ms: i32,
+    pub throttle_ms: i32,
     pub partitions: Vec<SharePartition>,
 }
 
@@ -241,6 +242,7 @@ fn response(body: &Bytes, is_fetch: bool) -> Option<Decoded<ShareResponse>> {
         response: ShareResponse {
             error_code,
             lock_ms,
+            throttle_ms,
             partitions,
         },
         throttle_ms,

@@ -54,7 +54,7 @@ fn batch(codec: i16, (first, last): (i64, i64), count: i32, body: Vec<u8>) -> Ve
     [batch, checked].concat()
 }
 
-fn encode(codec: i16, records: &[Record]) -> Vec<u8> {
+pub fn encode(codec: i16, records: &[Record]) -> Vec<u8> {
     let first = records[0].position.offset;
     let mut body = Vec::new();
     for record in records {

@@ -35,6 +35,7 @@ use crate::{
 const JOIN_EPOCH: i32 = 0;
 const LEAVE_EPOCH: i32 = -1;
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(300);
 /// An assignment comes only with a heartbeat, so those after a change follow each other closely.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 const INTERVAL_AFTER_FAILURE: Duration = Duration::from_millis(500);
@@ -229,7 +230,29 @@ impl Task {
             }
         }
         if may_be_member {
-            self.send(LEAVE_EPOCH, &[]).await.ok();
+            self.leave().await;
+        }
+    }
+
+    /// A coordinator that fails to store a leave has already stopped the member's session timer. The
+    /// member would then keep its partitions for good, so the leave is repeated until it is stored.
+    async fn leave(&mut self) {
+        let deadline = Instant::now() + LEAVE_TIMEOUT;
+        let mut was_refused = false;
+        while let Err(error) = self.send(LEAVE_EPOCH, &[]).await
+            && error.fault == Fault::Retriable
+        {
+            was_refused |= self.coordinator.broker.is_some();
+            if !was_refused {
+                return;
+            } else if Instant::now() >= deadline {
+                return tracing::warn!(
+                    group = self.coordinator.key,
+                    cause = error.message,
+                    "a member could not leave, and may keep its partitions until the coordinator moves"
+                );
+            }
+            sleep(INTERVAL_AFTER_FAILURE).await;
         }
     }
 

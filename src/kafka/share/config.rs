@@ -1,6 +1,6 @@
 //! The settings that a share group has in the cluster, and that its members cannot choose.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use tokio::time::Instant;
 
@@ -19,9 +19,29 @@ pub struct ShareConfig {
     pub delivery_limit: u32,
     /// How far a partition goes past its oldest unsettled record.
     pub max_locks: i64,
+    /// The names of the settings that somebody has given the group.
+    pub own_keys: BTreeSet<String>,
 }
 
 impl ShareConfig {
+    pub const OFFSET_RESET: &str = "share.auto.offset.reset";
+    pub const ISOLATION: &str = "share.isolation.level";
+    pub const RENEWAL: &str = "share.renew.acknowledge.enable";
+    pub const EARLIEST: &str = "earliest";
+    pub const LATEST: &str = "latest";
+
+    pub fn starts_at_end(&self) -> bool {
+        self.offset_reset == Self::LATEST
+    }
+
+    /// Whether a broker with these `settings` gives no aborted record and skips no job, unless this
+    /// configuration does too.
+    pub(super) fn is_met_by(&self, settings: &HashMap<String, String>) -> bool {
+        let has = |key, value: &str| settings.get(key).is_some_and(|has| has == value);
+        has(Self::ISOLATION, self.isolation.into())
+            && (self.starts_at_end() || !has(Self::OFFSET_RESET, Self::LATEST))
+    }
+
     pub async fn read(
         client: &Client,
         admin: &Admin,
@@ -39,12 +59,12 @@ impl ShareConfig {
         };
         let version = client.version::<ShareFetch>(None, deadline).await;
         version.map_err(|error| explain(error, ""))?;
-        let settings = admin.group_settings(group, deadline).await;
-        let mut settings = settings
+        let coordinator = admin.coordinator(group, deadline).await?;
+        let settings = admin.group_settings(&coordinator, group, deadline).await;
+        let (mut settings, own_keys) = settings
             .map_err(|error| explain(error, &format!("DescribeConfigs on the group {group:?}")))?;
         // Before Kafka 4.3, only the brokers have the limits.
         if !settings.contains_key("share.delivery.count.limit") {
-            let coordinator = admin.coordinator(group, deadline).await?;
             let of_broker = admin.broker_settings(&coordinator, deadline).await;
             let of_broker =
                 of_broker.map_err(|error| explain(error, "DescribeConfigs on the cluster"))?;
@@ -52,19 +72,20 @@ impl ShareConfig {
                 (key.strip_prefix("group.")).map(|key| settings.entry(key.into()).or_insert(value));
             }
         }
-        Self::parse(&settings)
+        Self::parse(&settings, own_keys)
             .ok_or_else(|| Fault::Refused.because("Kafka does not show the share group's settings"))
     }
 
-    fn parse(settings: &HashMap<String, String>) -> Option<Self> {
-        let text = |key: &str| Some(settings.get(&format!("share.{key}"))?.as_str());
+    fn parse(settings: &HashMap<String, String>, own_keys: BTreeSet<String>) -> Option<Self> {
+        let text = |key: &str| Some(settings.get(key)?.as_str());
         Some(Self {
-            offset_reset: text("auto.offset.reset")?.to_owned(),
-            isolation: (text("isolation.level")?.parse()).unwrap_or(Isolation::ReadUncommitted),
-            renews_locks: !text("renew.acknowledge.enable")
+            own_keys,
+            offset_reset: text(Self::OFFSET_RESET)?.to_owned(),
+            isolation: (text(Self::ISOLATION)?.parse()).unwrap_or(Isolation::ReadUncommitted),
+            renews_locks: !text(Self::RENEWAL)
                 .is_some_and(|value| value.eq_ignore_ascii_case("false")),
-            delivery_limit: text("delivery.count.limit")?.parse().ok()?,
-            max_locks: text("partition.max.record.locks")?.parse().ok()?,
+            delivery_limit: text("share.delivery.count.limit")?.parse().ok()?,
+            max_locks: text("share.partition.max.record.locks")?.parse().ok()?,
         })
     }
 }

@@ -4,4 +4,4 @@ mod config;
 mod session;
 
 pub use config::ShareConfig;
-pub use session::{AckOutcome, Acquired, ShareFetched, ShareSession};
+pub use session::{AckOutcome, Acknowledged, Acquired, FetchPlan, ShareFetched, ShareSession};

@@ -12,12 +12,13 @@ use std::{
 use kafka_protocol::ResponseError;
 use tokio::time::Instant;
 
+use super::ShareConfig;
 use crate::{
     kafka::{
-        Client, Error, Fault,
+        Admin, Client, Error, Fault,
         codec::{
-            Api, DecodeOptions, RecordDecoder, SessionEpoch, ShareAcknowledge, ShareAcks,
-            ShareFetch, ShareResponse,
+            Api, BatchHeader, DecodeOptions, RecordDecoder, SessionEpoch, ShareAcknowledge,
+            ShareAcks, ShareFetch, ShareResponse,
         },
         wire::{Connection, is_retriable},
     },
@@ -26,33 +27,57 @@ use crate::{
 
 const OPEN_EPOCH: i32 = 0;
 const CLOSE_EPOCH: i32 = -1;
-const RESPONSE_BYTES: i32 = 2 << 20;
+const SETTINGS_TIMEOUT: Duration = Duration::from_secs(3);
 /// A broker acquires whole batches where it cannot cut one.
 const MAX_ACQUIRED: usize = 2 * limits::WINDOW_RECORDS;
 
 pub struct ShareSession {
     client: Client,
-    broker: Broker,
+    pub broker: Broker,
     group: Arc<str>,
     member: Arc<str>,
     connection: Option<Connection>,
     epoch: i32,
     partitions: BTreeSet<PartitionId>,
+    /// The start that the broker was last seen to have for the group.
+    checked_start: Option<String>,
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct FetchPlan {
+    pub partitions: BTreeSet<PartitionId>,
+    pub max_records: usize,
+    pub max_bytes: usize,
+    pub max_wait: Duration,
+}
+
+#[derive(Debug, Default)]
 pub struct ShareFetched {
-    /// Unset if the broker did not say.
+    /// How long locks last. Unset if the broker did not say.
     pub lock: Option<Duration>,
-    pub acquired: Vec<Acquired>,
+    /// Unless it is zero, the broker has left out all that it acquired.
+    pub throttle: Duration,
+    pub bytes: usize,
+    /// Each offset with its delivery count, ascending within a partition.
+    pub acquired: Vec<((PartitionId, i64), u32)>,
     pub errors: Vec<(PartitionId, Error)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Acknowledged {
+    pub outcomes: BTreeMap<PartitionId, AckOutcome>,
+    /// How long renewed locks last.
+    pub lock: Option<Duration>,
 }
 
 /// One partition's records, still compressed.
 pub struct Acquired {
-    pub key: PartitionId,
-    /// Those that are not yet decoded, ascending, each with its delivery count.
-    pub offsets: VecDeque<(i64, u32)>,
+    pub partition: PartitionId,
+    /// Those that are not yet decoded, ascending.
+    pub offsets: VecDeque<i64>,
     pub bytes: usize,
+    /// The response has some batches, and none is cut off. So an offset that they lack holds no record.
+    is_whole: bool,
     decoder: RecordDecoder,
 }
 
@@ -77,14 +102,15 @@ impl Acquired {
         let mut records = Vec::new();
         let outcome = self.decoder.decode(&mut budget, &mut records);
         let mut records = records.into_iter().peekable();
+        let has_all = self.is_whole && outcome.is_ok() && self.decoder.is_finished();
         let end = self.decoder.position().offset;
-        while let Some((offset, _)) = self.offsets.pop_front_if(|(offset, _)| *offset < end) {
+        while let Some(offset) = self.offsets.pop_front_if(|offset| has_all || *offset < end) {
             while records
                 .next_if(|record| record.position.offset < offset)
                 .is_some()
             {}
             let record = records.next_if(|record| record.position.offset == offset);
-            decoded.push((offset, record.map(|record| record.detached())));
+            decoded.push((offset, record));
         }
         outcome.map_err(|cause| Fault::Corrupt.because(cause.0))?;
         match self.decoder.is_finished() && !self.offsets.is_empty() {
@@ -104,16 +130,43 @@ impl ShareSession {
             connection: None,
             epoch: OPEN_EPOCH,
             partitions: BTreeSet::new(),
+            checked_start: None,
         }
+    }
+
+    /// Fails until the broker has heard of the group's settings. It fixes where the group begins in a
+    /// partition at the first fetch, by the settings that it has then.
+    pub async fn check_settings(
+        &mut self,
+        admin: &Admin,
+        needed: &ShareConfig,
+    ) -> Result<(), Error> {
+        if self.checked_start.as_ref() != Some(&needed.offset_reset) {
+            let deadline = Instant::now() + SETTINGS_TIMEOUT;
+            let (settings, _) = admin
+                .group_settings(&self.broker, &self.group, deadline)
+                .await?;
+            if !needed.is_met_by(&settings) {
+                let id = self.broker.id;
+                return Err(Fault::Retriable.because(format!(
+                    "broker {id} has other settings for the share group than this session needs"
+                )));
+            }
+            self.checked_start = Some(needed.offset_reset.clone());
+        }
+        Ok(())
     }
 
     pub async fn fetch(
         &mut self,
-        partitions: BTreeSet<PartitionId>,
-        max_records: usize,
-        max_wait: Duration,
+        plan: FetchPlan,
         max_record_bytes: usize,
-    ) -> Result<ShareFetched, Error> {
+    ) -> Result<(ShareFetched, Vec<Acquired>), Error> {
+        let FetchPlan {
+            partitions,
+            max_wait,
+            ..
+        } = plan;
         let (group, member) = (self.group.clone(), self.member.clone());
         let request = ShareFetch {
             session: SessionEpoch {
@@ -122,8 +175,8 @@ impl ShareSession {
                 epoch: self.epoch,
             },
             max_wait_ms: max_wait.as_millis() as i32,
-            max_bytes: RESPONSE_BYTES,
-            max_records: max_records as i32,
+            max_bytes: plan.max_bytes as i32,
+            max_records: plan.max_records as i32,
             added: partitions.difference(&self.partitions).copied().collect(),
             forgotten: self.partitions.difference(&partitions).copied().collect(),
         };
@@ -141,9 +194,10 @@ impl ShareSession {
         };
         let mut fetched = ShareFetched {
             lock: lock(&response),
-            acquired: Vec::new(),
-            errors: Vec::new(),
+            throttle: Duration::from_millis(response.throttle_ms.max(0) as u64),
+            ..ShareFetched::default()
         };
+        let mut batches = Vec::new();
         for mut partition in response.partitions {
             (fetched.errors).extend(
                 Error::check(partition.error_code)
@@ -154,12 +208,16 @@ impl ShareSession {
                 .acquired
                 .sort_by_key(|(offsets, _)| *offsets.start());
             let offsets = (partition.acquired.into_iter()).flat_map(|(offsets, count)| {
-                offsets.map(move |offset| (offset, count.unsigned_abs().into()))
+                offsets.map(move |offset| ((partition.key, offset), count.unsigned_abs().into()))
             });
-            let offsets = VecDeque::from_iter(offsets.take(MAX_ACQUIRED));
-            if let Some(&(first, _)) = offsets.front() {
-                fetched.acquired.push(Acquired {
-                    key: partition.key,
+            let acquired = Vec::from_iter(offsets.take(MAX_ACQUIRED));
+            let offsets = VecDeque::from_iter(acquired.iter().map(|((_, offset), _)| *offset));
+            fetched.acquired.extend(acquired);
+            fetched.bytes += partition.records.len();
+            if let Some(&first) = offsets.front() {
+                batches.push(Acquired {
+                    partition: partition.key,
+                    is_whole: has_only_whole_batches(&partition.records),
                     offsets,
                     bytes: partition.records.len(),
                     // The broker acquires no aborted record for a group that reads committed ones.
@@ -172,16 +230,12 @@ impl ShareSession {
                 });
             }
         }
-        Ok(fetched)
+        Ok((fetched, batches))
     }
 
-    /// Also returns how long renewed locks last.
-    pub async fn acknowledge(
-        &mut self,
-        acks: &ShareAcks,
-    ) -> Result<(BTreeMap<PartitionId, AckOutcome>, Option<Duration>), Error> {
+    pub async fn acknowledge(&mut self, acks: &ShareAcks) -> Result<Acknowledged, Error> {
         if self.epoch == OPEN_EPOCH {
-            self.fetch(BTreeSet::new(), 1, Duration::ZERO, 0).await?;
+            self.fetch(FetchPlan::default(), 0).await?;
         }
         let response = self.send_acks(acks).await?;
         let outcome = |code| match (Error::check(code), ResponseError::try_from_code(code)) {
@@ -200,7 +254,10 @@ impl ShareSession {
         };
         let outcomes = (response.partitions.iter())
             .map(|partition| (partition.key, outcome(partition.error_code)));
-        Ok((outcomes.collect(), lock(&response)))
+        Ok(Acknowledged {
+            outcomes: outcomes.collect(),
+            lock: lock(&response),
+        })
     }
 
     /// The broker releases what is still locked.
@@ -249,7 +306,65 @@ impl ShareSession {
     }
 }
 
+fn has_only_whole_batches(mut records: &[u8]) -> bool {
+    while let Ok(Some(header)) = BatchHeader::read(records) {
+        records = &records[header.size..];
+        if records.is_empty() {
+            return true;
+        }
+    }
+    false
+}
+
 fn lock(response: &ShareResponse) -> Option<Duration> {
     let millis = u64::try_from(response.lock_ms).ok()?;
     (millis > 0).then(|| Duration::from_millis(millis))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{kafka::codec::tests::encode, model::TopicId};
+
+    /// Offsets 5 to 8 are acquired. Gives whether each that is decoded has a record, and the others.
+    fn decode(batches: Vec<u8>) -> (Vec<(i64, bool)>, Vec<i64>) {
+        let options = DecodeOptions {
+            checks_crcs: true,
+            max_record_bytes: usize::MAX,
+        };
+        let mut acquired = Acquired {
+            partition: (TopicId::new(1).unwrap(), 0),
+            offsets: (5..=8).collect(),
+            bytes: batches.len(),
+            is_whole: has_only_whole_batches(&batches),
+            decoder: RecordDecoder::new(batches.into(), FetchPosition::at(5), Vec::new(), options),
+        };
+        let mut decoded = Vec::new();
+        let outcome = acquired.decode(usize::MAX, &mut decoded);
+        assert_eq!(outcome.is_ok(), acquired.offsets.is_empty());
+        let decoded = decoded
+            .into_iter()
+            .map(|(offset, record)| (offset, record.is_some()));
+        (decoded.collect(), acquired.offsets.into())
+    }
+
+    #[test]
+    fn offsets_after_the_last_batch_are_a_gap_unless_a_batch_was_cut_off() {
+        let batch = |offset| {
+            encode(
+                0,
+                &[Record::new(
+                    FetchPosition::at(offset),
+                    Some(1),
+                    None,
+                    None,
+                    &[],
+                )],
+            )
+        };
+        let with_gap = vec![(5, false), (6, true), (7, false), (8, false)];
+        assert_eq!(decode(batch(6)), (with_gap.clone(), vec![]));
+        let cut_off = [&batch(6), &batch(8)[..30]].concat();
+        assert_eq!(decode(cut_off), (with_gap[..2].into(), vec![7, 8]));
+    }
 }

@@ -8,7 +8,10 @@ use std::{
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::spec::{DeliveryConfig, Source};
+use super::{
+    options::SessionOption,
+    spec::{DeliveryConfig, Source},
+};
 use crate::{
     memory::Reservation,
     model::{OffsetSpec, Output, Problem, ResumeOffset, TopicPartition, limits},
@@ -72,6 +75,31 @@ impl Command {
                 | Self::Extend(_)
                 | Self::Release(_)
         )
+    }
+
+    /// Set if only some kinds of session allow the command.
+    pub fn option(&self) -> Option<SessionOption> {
+        match self {
+            Self::Seek { .. } => Some(SessionOption::Seek),
+            Self::CatchUp => Some(SessionOption::CatchUp),
+            Self::Pause(Scope::Listed(_)) => Some(SessionOption::PausePartitions),
+            Self::Resume(Scope::Listed(_)) => Some(SessionOption::ResumePartitions),
+            Self::Resubscribe(source) if matches!(**source, Source::Partitions(_)) => {
+                Some(SessionOption::ResubscribePartitions)
+            }
+            Self::Ack { .. }
+            | Self::AckWithOutputs(..)
+            | Self::Nack(_)
+            | Self::Extend(_)
+            | Self::Release(_)
+            | Self::Commit
+            | Self::Resubscribe(_)
+            | Self::Pause(Scope::All)
+            | Self::Resume(Scope::All)
+            | Self::Close
+            | Self::HalfClose
+            | Self::Malformed(_) => None,
+        }
     }
 
     pub fn needs_manual_acks(field: &str) -> Problem {

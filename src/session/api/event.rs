@@ -53,19 +53,30 @@ pub struct Start {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
     pub partition: TopicPartition,
-    pub deliveries: Vec<Delivery>,
+    pub parts: Vec<Deliveries>,
+    /// No encoding of its records is longer than this.
+    pub bytes: usize,
     /// Nothing else is sent until it is answered.
     pub is_isolated: bool,
 }
 
+/// Records with consecutive delivery ids and the same history.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Delivery {
-    pub id: u64,
+pub struct Deliveries {
+    pub first_id: u64,
+    pub records: Arc<[Record]>,
     /// Failed attempts before this one.
     pub retries: u32,
-    pub record: Record,
     /// Set for a record from the retry topic.
     pub origin: Option<Arc<Origin>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Delivery<'a> {
+    pub id: u64,
+    pub retries: u32,
+    pub record: &'a Record,
+    pub origin: Option<&'a Origin>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,9 +88,26 @@ pub struct Notice {
 }
 
 impl Batch {
+    #[inline]
+    pub fn deliveries(&self) -> impl Iterator<Item = Delivery<'_>> + Clone {
+        self.parts.iter().flat_map(|part| {
+            (part.records.iter().enumerate()).map(|(place, record)| Delivery {
+                id: part.first_id + place as u64,
+                retries: part.retries,
+                record,
+                origin: part.origin.as_deref(),
+            })
+        })
+    }
+
+    pub fn last_id(&self) -> Option<u64> {
+        let part = self.parts.last()?;
+        Some(part.first_id + part.records.len() as u64 - 1)
+    }
+
     /// Counts and traces it, as it goes to the client.
     pub fn trace(&self, kind: &SessionKind, client_id: &str) {
-        let records = self.deliveries.iter().map(|delivery| &delivery.record);
+        let records = self.parts.iter().flat_map(|part| &*part.records);
         let batch = spans::Consumed {
             partition: &self.partition,
             group: kind.group_id(),
@@ -139,6 +167,7 @@ impl Notice {
                 | OutputFailed
                 | TransactionAborted
                 | LockLost
+                | QueueMayDrop
         ) {
             tracing::warn!(reason = reason.name(), cause = message, "notice");
         }

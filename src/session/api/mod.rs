@@ -3,11 +3,13 @@
 mod command;
 mod event;
 mod operator;
+mod options;
 mod retries;
 mod spec;
 
 pub use command::*;
 pub use event::*;
 pub use operator::*;
+pub use options::SessionOption;
 pub use retries::*;
 pub use spec::*;

@@ -13,6 +13,9 @@ use crate::model::{
     TopicName, TopicPartition, reserved_topic,
 };
 
+/// The `max_attempts` of a queue that sets none. It has a dead-letter topic all the same.
+pub const UNLIMITED_ATTEMPTS: u32 = u32::MAX;
+
 #[derive(Clone, Debug)]
 pub struct Spec {
     pub kind: SessionKind,
@@ -54,7 +57,11 @@ impl Spec {
     }
 
     pub fn is_reserved_for_group(&self, topic: &TopicName) -> bool {
-        (self.kind.group_id()).is_some_and(|group| reserved_topic::retry_topic(group) == *topic)
+        match &self.kind {
+            SessionKind::Member(group, _) => reserved_topic::retry_topic(group) == *topic,
+            SessionKind::Queue(group) => reserved_topic::dead_letter_topic(group) == *topic,
+            _ => false,
+        }
     }
 
     /// A session that read the records that it forwards would forward them again for ever.
@@ -107,6 +114,10 @@ impl SessionKind {
             Self::Broadcast(id) => broadcast::prefix_of(id),
             kind => kind.group_id(),
         }
+    }
+
+    pub fn is_queue(&self) -> bool {
+        matches!(self, Self::Queue(_))
     }
 
     pub fn joins(&self) -> bool {

@@ -173,10 +173,7 @@ impl Events {
         };
         *state.bytes_like(&event) -= weight;
         if let Event::Batch(batch) = &event {
-            state.written_id = batch
-                .deliveries
-                .last()
-                .map_or(state.written_id, |last| last.id);
+            state.written_id = batch.last_id().unwrap_or(state.written_id);
             self.0.session.notify_one();
         }
         Some(Ok(Some(event)))
@@ -195,7 +192,7 @@ fn weight(event: &Event) -> usize {
     const PER_PARTITION: usize = 48;
     size_of::<Event>()
         + match event {
-            Event::Batch(batch) => batch.deliveries.iter().map(|sent| sent.record.size()).sum(),
+            Event::Batch(batch) => batch.bytes,
             Event::TopicsMatched { added, removed } => {
                 (added.len() + removed.len()) * PER_PARTITION
             }

@@ -39,6 +39,7 @@ impl Driver<'_> {
                 notice.log();
                 self.outbox.push(Event::Notice(notice));
             }
+            Action::Send(event @ Event::Shared(_)) => self.send_assignment_change(event),
             Action::Send(event) => {
                 if let Event::Committed(offsets) = &event {
                     self.note_mark(|topic| {
@@ -99,6 +100,7 @@ impl Driver<'_> {
                     .map(Completion::Produced),
             ),
             Action::AbortTransaction => self.writer.transactions.as_ref()?.abort(),
+            Action::Queue(request) => self.queue.as_mut()?.perform(now, request),
             Action::End(outcome) => return Some(outcome),
         }
         None
@@ -178,6 +180,13 @@ impl Driver<'_> {
             Completion::FilterChecked(Err(problem)) => session.close_without_commit(now, problem),
             Completion::Group(result) => {
                 self.with_group(|group, input| group.on_result(input, result));
+            }
+            Completion::Queue(result) => {
+                let outcome =
+                    (self.queue.as_mut()).map(|queue| queue.on_result(now, result, session));
+                if let Some(Err(problem)) = outcome {
+                    session.close(now, Err(problem));
+                }
             }
             Completion::RightsChanged(caller) => {
                 match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))

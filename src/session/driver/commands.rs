@@ -53,6 +53,12 @@ impl Driver<'_> {
         ) {
             session.on_written(now, self.outbox.progress().written_id);
         }
+        let command = command.and_then(|command| {
+            let option = command.option();
+            option
+                .map_or(Ok(()), |option| self.spec.kind.check(option))
+                .and(Ok(command))
+        });
         let outcome = match command {
             Err(problem) => Err(problem),
             Ok(Command::Ack { ids, through }) => session.ack(now, &ids, through),
@@ -98,6 +104,9 @@ impl Driver<'_> {
     pub(super) fn on_operator_command(&mut self, command: OperatorCommand) {
         let now = Instant::now();
         match command {
+            OperatorCommand::End(caller) => self.session.close(now, Err(ended_by(&caller))),
+            // A queue has no offsets to skip, or to store a pause with.
+            _ if self.queue.is_some() => {}
             // One whose call has given up is not carried out behind its caller's back.
             OperatorCommand::Record(_, reply) if reply.is_closed() => {}
             OperatorCommand::Record(command, reply) => {
@@ -108,7 +117,6 @@ impl Driver<'_> {
             OperatorCommand::SetPause(change, listed) => {
                 self.session.set_operator_pause(now, &change, &listed)
             }
-            OperatorCommand::End(caller) => self.session.close(now, Err(ended_by(&caller))),
         }
     }
 

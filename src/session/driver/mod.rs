@@ -30,6 +30,7 @@ use super::{
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
     permissions::SessionPermissions,
+    queue::{QueueClient, QueueResult},
     state::{
         AssignmentEpoch, Destination, FailedRecord, ForwardOutcome, OutputOutcome, RequestId,
         SeekTargets, SessionState, TargetAssignment, WallClock,
@@ -48,7 +49,7 @@ use crate::{
 };
 
 /// No event tells a session that others have freed memory.
-pub const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The result of work that ran beside the loop.
 enum Completion {
@@ -68,6 +69,7 @@ enum Completion {
     TopicCreationEnded,
     Forwarded(Destination, Vec<FailedRecord>, Vec<ForwardOutcome>),
     Group(GroupResult),
+    Queue(QueueResult),
     Produced(Vec<OutputOutcome>),
     Schema(SchemaId, Lookup),
     /// With the topics that are still to be checked.
@@ -88,6 +90,7 @@ struct Driver<'a> {
     fetcher: Fetcher<'a>,
     writer: Writer<'a>,
     group: Option<GroupClient<'a>>,
+    queue: Option<Box<QueueClient<'a>>>,
     resolver: Arc<StartOffsetResolver>,
     tasks: FuturesUnordered<BoxFuture<'a, Completion>>,
     record_memory: RecordReservation,
@@ -149,6 +152,7 @@ pub async fn run(
             prepared.assignor,
             prepared.transactions.clone(),
         )?,
+        queue: None,
         writer: Writer {
             services,
             transactions: prepared.transactions,
@@ -163,6 +167,10 @@ pub async fn run(
         dead_letter_log: DeadLetterLog::default(),
         spec,
     });
+    if let Some((config, group)) = prepared.share_config.zip(driver.spec.kind.group_id()) {
+        driver.session.use_locks(Instant::now(), config.clone());
+        driver.queue = Some(QueueClient::new(context, group, &client_id, config)?.into());
+    }
     context.announce(outbox, prepared.assignor);
     driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
@@ -184,6 +192,9 @@ impl<'a> Driver<'a> {
             self.close_on_error(Some(fetched));
             let polled = self.with_group(GroupClient::poll);
             self.close_on_error(polled);
+            let polled = (self.queue.as_mut())
+                .map(|queue| queue.poll(Instant::now(), &mut self.session, &mut self.fetcher));
+            self.close_on_error(polled);
             if let Some(outcome) = self.step_until_idle() {
                 return outcome;
             }
@@ -200,6 +211,9 @@ impl<'a> Driver<'a> {
         drop(self.fetcher);
         if let Some(transactions) = &self.writer.transactions {
             transactions.close().await;
+        }
+        if let Some(queue) = self.queue {
+            queue.close().await;
         }
         if let Some(group) = self.group {
             outcome = group.close(self.session.is_committing(), outcome).await;
@@ -243,7 +257,8 @@ impl<'a> Driver<'a> {
                 self.session.on_disconnect(now, outcome);
             }
             self.buffer_memory.set(progress.unread_bytes);
-            let limit = self.record_memory.update(self.session.memory());
+            let compressed = self.queue.as_ref().map_or(0, |queue| queue.memory());
+            let limit = (self.record_memory).update(self.session.memory() + compressed);
             self.session
                 .limit_memory(now, limit, || self.fetcher.has_more());
             let stepped = self.with_group(GroupClient::step);
@@ -270,7 +285,9 @@ impl<'a> Driver<'a> {
     async fn wait(&mut self) {
         let now = Instant::now();
         let is_busy = self.has_runnable_command()
-            || self.session.free_capacity() > 0 && self.fetcher.has_more();
+            || self.session.free_capacity() > 0 && self.fetcher.has_more()
+            || (self.queue.as_ref())
+                .is_some_and(|queue| queue.decodable_bytes(&self.session, &self.fetcher) > 0);
         let deadlines = [
             (self.group.as_ref()).and_then(|group| group.next_deadline(now, &self.session)),
             (self.session.is_throttled()).then(|| now + THROTTLED_POLL_INTERVAL),
@@ -281,10 +298,13 @@ impl<'a> Driver<'a> {
         let timer = OptionFuture::from(deadline.map(|deadline| sleep_until(deadline.into())));
         let group_result =
             OptionFuture::from(self.group.as_mut().map(|group| group.requests.next()));
+        let queue_result =
+            OptionFuture::from(self.queue.as_mut().map(|queue| queue.requests.next()));
         tokio::select! {
             command = self.inbox.receive() => command.into_iter().for_each(|command| self.on_operator_command(command)),
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some(Some(result)) = group_result => self.on_completion(Completion::Group(result)),
+            Some(Some(result)) = queue_result => self.on_completion(Completion::Queue(result)),
             Ok(()) = self.cluster.view.changed() => self.on_cluster_changed(),
             () = self.context.services.shutdown.cancelled(), if !self.session.is_closing() => {
                 self.session.close(Instant::now(), Err(shutting_down()));
@@ -318,6 +338,9 @@ impl<'a> Driver<'a> {
             return;
         }
         self.update_scope();
+        if let Some(queue) = &mut self.queue {
+            queue.on_topics_changed(&self.subscription, &update);
+        }
         if self.spec.kind.joins() {
             self.with_group(|group, input| group.on_topics_changed(input, &update));
         } else {

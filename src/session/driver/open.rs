@@ -12,13 +12,14 @@ use crate::{
         GroupFilter, InitialOffsets, all_watermarks, check_peeked, choose_assignor,
         commit_initial_offsets, describe_usable, mark_retry_topic, retry_until,
     },
-    kafka::{Fault, Transactions, require_all},
+    kafka::{Fault, ShareConfig, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
     session::{
         api::{MissingOffset, Notice, SessionKind, Spec},
         context::{OPEN_TIMEOUT, SessionContext},
         missing_topics::{MissingTopic, prepare_dead_letter_topic},
         offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
+        queue::prepare_group,
         state::Destination,
         subscription::{Subscription, check_exists},
     },
@@ -34,6 +35,8 @@ pub struct Prepared {
     pub notices: Vec<Notice>,
     pub findings: Findings,
     pub transactions: Option<Arc<Transactions>>,
+    /// Set for a queue.
+    pub share_config: Option<ShareConfig>,
 }
 
 pub async fn prepare(
@@ -42,7 +45,7 @@ pub async fn prepare(
     caller: &Caller,
 ) -> Result<Prepared, Problem> {
     let services = &*context.services;
-    if spec.delivery.is_transactional {
+    if spec.delivery.is_transactional || spec.kind.is_queue() {
         services.client.wait_for_turn(1.0).await;
     }
     let deadline = Instant::now() + OPEN_TIMEOUT;
@@ -54,6 +57,12 @@ pub async fn prepare(
     }
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, spec, &at_open)?;
+    let share_config = match &spec.kind {
+        SessionKind::Queue(group) => {
+            Some(prepare_group(services, (spec, caller), group, deadline).await?)
+        }
+        _ => None,
+    };
     let mut notices = Vec::new();
     let findings = prepare_own_topics(context, spec, caller, &at_open, &mut notices).await?;
     notices.extend(resolve_range(context, spec, &at_open, deadline).await?);
@@ -80,6 +89,7 @@ pub async fn prepare(
         assignor: None,
         notices,
         findings,
+        share_config,
         transactions: start_transactions(context, spec, deadline).await?,
     };
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
@@ -276,10 +286,13 @@ async fn prepare_own_topics(
     if let Some(missing) = MissingTopic::of(services, spec, Destination::Retries) {
         missing.create(services, caller, &sources()).await?;
     }
-    // The session can work without this topic until a record is bound for it.
     if let Some(topic) = &spec.dead_letter_topic
         && let Err(problem) = prepare_dead_letter_topic(services, spec, caller, catalog).await
     {
+        // A group can keep a record until somebody mends the topic, but Kafka would drop a queue's.
+        if spec.kind.is_queue() {
+            return Err(problem);
+        }
         let problem = Reason::DeadLetterFailed.because(format!(
             "a dead letter will hold back its partition's commit, since {problem}"
         ));

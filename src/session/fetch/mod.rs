@@ -16,7 +16,6 @@ pub use fanout::SubscriberId;
 pub use lookups::SchemaLookups;
 pub use routes::Routes;
 use selection::RecordSelection;
-pub use selector::{Selector, Verdict};
 pub use shared::{SharedFetcher, SharedFetchers};
 
 use super::{
@@ -154,23 +153,14 @@ impl<'a> Fetcher<'a> {
         self.shared_is_first ^= true;
         let mut outcome = Ok(());
         for is_shared in [self.shared_is_first, !self.shared_is_first] {
-            let budget = self
-                .waiting()
-                .map_or_else(|| session.free_capacity(), |_| 0);
+            let budget = self.budget(session);
             let mut events = if is_shared {
                 self.read_shared(budget)
             } else {
                 self.read_own(budget)
             };
             self.lease_large_records(&mut events);
-            if let Some(selection) = &mut self.selection {
-                selection.extend(events);
-                outcome = outcome.and(selection.pass_on(now, session));
-                continue;
-            }
-            for event in events {
-                outcome = outcome.and(session.on_fetched(now, event));
-            }
+            outcome = outcome.and(self.pass_on(now, events, session));
         }
         self.flush();
         session.set_large_bytes(self.context.permit.holder.bytes());
@@ -182,6 +172,32 @@ impl<'a> Fetcher<'a> {
             session.on_wait_for_room(now, partition);
         }
         outcome
+    }
+
+    /// How many bytes of records [`Fetcher::pass_on`] would take now.
+    pub fn budget(&self, session: &SessionState) -> usize {
+        if self.waiting().is_some() {
+            0
+        } else {
+            session.free_capacity()
+        }
+    }
+
+    /// Takes events through the session's filter and decoder, if it has any, to its state machine.
+    pub fn pass_on(
+        &mut self,
+        now: Instant,
+        events: Vec<ReaderEvent>,
+        session: &mut SessionState,
+    ) -> Result<(), kafka::Error> {
+        if let Some(selection) = &mut self.selection {
+            selection.extend(events);
+            return selection.pass_on(now, session);
+        }
+        let outcomes = events
+            .into_iter()
+            .map(|event| session.on_fetched(now, event));
+        outcomes.fold(Ok(()), Result::and)
     }
 
     fn lease_large_records(&self, events: &mut [ReaderEvent]) {

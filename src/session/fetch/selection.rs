@@ -141,7 +141,7 @@ impl RecordSelection {
                 .for_each(|record| *record = record.detached());
         }
         if let Some(next) = next {
-            session.on_selected(partition, kept, next);
+            session.on_selected(now, partition, kept, next);
         }
     }
 }

@@ -70,7 +70,7 @@ pub struct GroupClient<'a> {
 }
 
 impl<'a> GroupClient<'a> {
-    /// Unset for a groupless session. `assignor` is set for a member.
+    /// Unset for a groupless session, and for a queue. `assignor` is set for a member.
     pub fn new(
         context: &'a SessionContext,
         spec: &Spec,
@@ -80,7 +80,7 @@ impl<'a> GroupClient<'a> {
     ) -> Result<Option<Self>, kafka::Error> {
         let kind = &spec.kind;
         let drain_timeout = spec.delivery.drain_timeout;
-        let Some(group_id) = kind.group_id() else {
+        let Some(group_id) = kind.group_id().filter(|_| !kind.is_queue()) else {
             return Ok(None);
         };
         let member = assignor.map(|assignor| {

@@ -1,422 +1,297 @@
-//! A session in a share group. The broker keeps locks, counts and acks, so it needs no offsets.
+//! Makes a queue's requests: to its share group's coordinator, and to its partitions' leaders.
 //!
-//! | Part | Job |
-//! |---|---|
-//! | [`held`], [`state`], [`answers`] | The records that it has locked, and what becomes of each. No I/O |
-//! | [`brokers`] | Fetches, acks and renewals |
-//! | [`open`] | Checks the group's settings |
-//! | [`partitions`], [`commands`], and this file | The loop |
+//! Kafka gives each partition to only a few members, so an idle worker would not get the jobs that
+//! wait behind a busy one. A broker lets a member fetch any of its group's partitions, so a session
+//! fetches them all, and takes its assignment only as the sign that the group is ready.
 
-mod answers;
-mod brokers;
-mod commands;
-mod held;
-mod open;
-mod partitions;
-mod state;
+mod settings;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use brokers::{Answer, Brokers};
 use futures_util::{
-    FutureExt, StreamExt,
-    future::{BoxFuture, OptionFuture},
+    FutureExt,
+    future::{BoxFuture, join_all},
     stream::FuturesUnordered,
 };
-use state::QueueState;
-use tokio::time::{sleep_until, timeout};
+pub use settings::prepare_group;
+use tokio::time::timeout;
 
 use super::{
-    api::{Event, Notice, OperatorCommand, Source, Spec, ended_by},
-    context::{ClusterWatch, Inbox, SessionContext, outbox::Outbox, shutting_down},
-    driver::THROTTLED_POLL_INTERVAL,
-    fetch::{SchemaLookups, Selector},
-    permissions::SessionPermissions,
-    state::{
-        Action, Destination, FailedRecord, ForwardOutcome, NoticeLimiter, OutputOutcome, WallClock,
-    },
-    subscription::Subscription,
-    writer::{DeadLetterLog, Writer},
+    api::Notice,
+    context::SessionContext,
+    fetch::Fetcher,
+    state::{Content, QueueRequest, Sample, SessionState},
+    subscription::{Subscription, Update},
 };
 use crate::{
-    access::Caller,
-    kafka::{GroupType, Heartbeats, MetadataByTopic, ShareSession},
-    memory::{RecordReservation, Reservation},
-    model::{Broker, PartitionId, Problem, Reason, SchemaId, TopicIdPartition},
-    schemas::Lookup,
+    kafka::{
+        self, Acknowledged, Acquired, Client, Fault, GroupType, Heartbeats, MemberEvent,
+        ReaderEvent, ShareConfig, ShareFetched, ShareSession,
+    },
+    model::{Broker, PartitionId, Problem, TopicId, TopicIdPartition, TopicPartition},
 };
 
-/// For the last acks, once every record is answered or given back.
-const FINAL_ACKS_TIMEOUT: Duration = Duration::from_secs(3);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Leaving goes on after this, but the session's client no longer waits for it.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// One turn of the loop decodes no more than this.
+const DECODE_BYTES: usize = 256 * 1024;
 
-enum Completion {
-    Leaders(MetadataByTopic),
-    Produced(Vec<OutputOutcome>),
-    Forwarded(Vec<FailedRecord>, Vec<ForwardOutcome>),
-    Schema(SchemaId, Lookup),
-    /// With the id of the Resubscribe command.
-    SourceChecked(String, Result<Box<Source>, Problem>),
-    HeldUp(Option<Notice>),
-    RightsChanged(Result<Caller, Problem>),
+pub enum QueueResult {
+    Leaders(BTreeMap<PartitionId, Broker>),
+    Fetched(
+        Box<ShareSession>,
+        Result<(ShareFetched, Vec<Acquired>), kafka::Error>,
+    ),
+    Acknowledged(Box<ShareSession>, Result<Acknowledged, kafka::Error>),
+    Surveyed(BTreeMap<TopicPartition, Sample>),
+    StartChanged(Result<(), Problem>),
 }
 
-type Partitions = BTreeMap<PartitionId, TopicIdPartition>;
-
-struct Queue<'a> {
+pub struct QueueClient<'a> {
     context: &'a SessionContext,
-    spec: Spec,
+    client: Client,
     group: Arc<str>,
-    client_id: String,
-    outbox: &'a Outbox,
-    inbox: Inbox,
-    cluster: ClusterWatch,
-    subscription: Subscription,
-    permissions: SessionPermissions,
-    state: QueueState,
+    /// The settings that a leader must have before it is fetched from.
+    config: ShareConfig,
     member: Heartbeats,
-    assignment: BTreeSet<PartitionId>,
-    brokers: Brokers,
-    writer: Writer<'a>,
-    tasks: FuturesUnordered<BoxFuture<'a, Completion>>,
-    assigned: Partitions,
-    /// Those that a fetch under way may be for.
-    known: Partitions,
-    /// Those that the client has been told of.
-    announced: Partitions,
-    /// The first Assigned has been sent.
-    is_ready: bool,
-    /// An announced partition may no longer be assigned.
-    may_revoke: bool,
-    is_looking_up_leaders: bool,
-    last_lookup: Option<Instant>,
-    schema_lookups: SchemaLookups,
-    max_locks: i64,
-    last_hold_up_check: Instant,
-    notices: NoticeLimiter,
-    /// Of the Commit command that waits.
-    commit_deadline: Option<Instant>,
-    has_sent_revoking: bool,
-    final_deadline: Option<Instant>,
-    record_memory: RecordReservation,
-    buffer_memory: Reservation,
-    dead_letter_log: DeadLetterLog,
+    brokers: HashMap<i32, Broker>,
+    /// The share sessions that have no request under way, by broker.
+    idle: HashMap<i32, Box<ShareSession>>,
+    undecoded: VecDeque<Acquired>,
+    /// Whether the topics that matched at Open have been subscribed to.
+    has_subscribed: bool,
+    pub requests: FuturesUnordered<BoxFuture<'a, QueueResult>>,
 }
 
-/// Opens the session, runs it to its end, leaves its group, and returns how the stream ends.
-pub async fn run(
-    context: &SessionContext,
-    outbox: &Outbox,
-    inbox: Inbox,
-    spec: Spec,
-    permissions: SessionPermissions,
-    command_id: String,
-) -> Result<(), Problem> {
-    let services = &*context.services;
-    let cluster = ClusterWatch::new(context);
-    let group: Arc<str> = spec.kind.group_id().unwrap_or_default().into();
-    let Some((config, notices)) = context
-        .while_opening(
-            outbox,
-            Box::pin(open::prepare(context, &spec, &permissions.caller, &group)),
-        )
-        .await?
-    else {
-        return Ok(());
-    };
-    let client_id = context.kafka_client_id(&spec.client_id);
-    let client = services.client.with_client_id(&client_id);
-    let mut queue = Queue {
-        context,
-        outbox,
-        inbox,
-        cluster,
-        subscription: Subscription::of(&spec),
-        permissions,
-        state: QueueState::new(&spec, config.delivery_limit),
-        member: Heartbeats::start(&client, &group, GroupType::Share, &context.notify)?,
-        assignment: BTreeSet::new(),
-        brokers: Brokers::new(services.budget.total() / 2),
-        writer: Writer {
-            services,
-            transactions: None,
-        },
-        tasks: FuturesUnordered::new(),
-        assigned: Partitions::new(),
-        known: Partitions::new(),
-        announced: Partitions::new(),
-        is_ready: false,
-        may_revoke: false,
-        is_looking_up_leaders: false,
-        last_lookup: None,
-        schema_lookups: SchemaLookups::default(),
-        max_locks: config.max_locks,
-        last_hold_up_check: Instant::now(),
-        notices: NoticeLimiter::default(),
-        commit_deadline: None,
-        has_sent_revoking: false,
-        final_deadline: None,
-        record_memory: services.budget.record_reservation(),
-        buffer_memory: services.budget.empty_reservation(),
-        dead_letter_log: DeadLetterLog::default(),
-        spec,
-        group,
-        client_id,
-    };
-    context.announce(outbox, None);
-    queue.state.actions.reply(command_id, Ok(()));
-    queue.state.actions.notify_all(notices);
-    queue.on_cluster_changed();
-    queue.watch_rights();
-    let outcome = loop {
-        queue.handle_commands();
-        queue.poll_member();
-        match queue.step() {
-            Some(outcome) => break outcome,
-            None => queue.wait().await,
-        }
-    };
-    drop(queue.inbox);
-    timeout(CLOSE_TIMEOUT, queue.brokers.close()).await.ok();
-    timeout(
-        LEAVE_TIMEOUT,
-        context.finish_in_background(queue.member.leave()),
-    )
-    .await
-    .ok();
-    outcome
-}
-
-impl<'a> Queue<'a> {
-    fn spawn(&self, task: impl Future<Output = Completion> + Send + 'a) {
-        self.tasks.push(task.boxed());
+impl<'a> QueueClient<'a> {
+    pub fn new(
+        context: &'a SessionContext,
+        group: &str,
+        client_id: &str,
+        config: ShareConfig,
+    ) -> Result<Self, kafka::Error> {
+        let client = context.services.client.with_client_id(client_id);
+        Ok(Self {
+            member: Heartbeats::start(&client, group, GroupType::Share, &context.notify)?,
+            context,
+            client,
+            group: group.into(),
+            config,
+            brokers: HashMap::new(),
+            idle: HashMap::new(),
+            undecoded: VecDeque::new(),
+            has_subscribed: false,
+            requests: FuturesUnordered::new(),
+        })
     }
 
-    fn watch_rights(&self) {
-        self.spawn((self.permissions.caller.clone().changed()).map(Completion::RightsChanged));
+    /// The memory of the batches that are still compressed.
+    pub fn memory(&self) -> usize {
+        self.undecoded.iter().map(|acquired| acquired.bytes).sum()
     }
 
-    fn close(&mut self, outcome: Result<(), Problem>) {
-        (self.state).close(Instant::now(), self.spec.delivery.drain_timeout, outcome);
-    }
-
-    /// Returns the session's outcome, once it has one.
-    fn step(&mut self) -> Option<Result<(), Problem>> {
-        let now = Instant::now();
-        let progress = self.outbox.progress();
-        self.state.on_written(progress.written_id);
-        if let Some(outcome) = self
-            .inbox
-            .disconnect(&progress, &self.context.services.budget)
-        {
-            self.state.close(now, Duration::ZERO, outcome);
-        }
-        self.buffer_memory.set(progress.unread_bytes);
-        self.state.memory_limit = self.record_memory.update(self.state.memory());
-        self.state.step(now, progress.room);
-        self.brokers.advance(now, &mut self.state);
-        self.look_up_leaders(now);
-        self.look_up_schema();
-        self.check_hold_up(now);
-        self.revoke_unused();
-        if self.brokers.requests.is_empty() && self.known.len() > self.assigned.len() {
-            self.known = self.assigned.clone();
-        }
-        let outcome = self.advance_close(now);
-        self.context.summary.lock().stats = self.state.stats(WallClock::now());
-        for action in self.state.actions.take() {
-            self.perform(action);
-        }
-        outcome
-    }
-
-    fn advance_close(&mut self, now: Instant) -> Option<Result<(), Problem>> {
-        let closing = self.state.closing.as_ref()?;
-        let partitions = || Vec::from_iter(self.announced.values().map(|id| id.name.clone()));
-        if !std::mem::replace(&mut self.has_sent_revoking, true) && !self.announced.is_empty() {
-            let grace = closing.deadline.saturating_duration_since(now);
-            self.state
-                .actions
-                .send(Event::Revoking(partitions(), grace));
-        }
-        if self.state.held.len() > 0 {
-            return None;
-        }
-        // A fetch under way may bring a record on its last delivery.
-        let is_overdue = now >= *self.final_deadline.get_or_insert(now + FINAL_ACKS_TIMEOUT);
-        let is_stored = !self.brokers.has_acks();
-        if !(is_overdue || is_stored && self.brokers.requests.is_empty()) {
-            return None;
-        }
-        let message = "Kafka did not store the last acks, so records may repeat";
-        let stored = is_stored
-            .then_some(())
-            .ok_or_else(|| Reason::CommitFailed.because(message));
-        let (outcome, command_id) = (
-            closing.outcome.clone().and(stored),
-            closing.command_id.clone(),
-        );
-        if !self.announced.is_empty() {
-            let (partitions, lost) = (partitions(), !is_stored);
-            self.state.actions.send(Event::Revoked { partitions, lost });
-        }
-        if !command_id.is_empty() {
-            self.state.actions.reply(command_id, outcome.clone());
-        }
-        Some(outcome)
-    }
-
-    fn look_up_schema(&mut self) {
-        if let Some(id) = self.state.selector.as_mut().and_then(Selector::take_wanted) {
-            let lookup = (self.schema_lookups).begin(&self.context.services.registry, id);
-            self.spawn(lookup.map(move |lookup| Completion::Schema(id, lookup)));
+    pub fn on_topics_changed(&mut self, subscription: &Subscription, update: &Update) {
+        self.member.subscribe(subscription.topics());
+        let is_later = std::mem::replace(&mut self.has_subscribed, true);
+        // Kafka would begin the new partitions at their ends, and so skip their first jobs.
+        if is_later && !update.grown.is_empty() && self.config.starts_at_end() {
+            self.config.offset_reset = ShareConfig::EARLIEST.into();
+            let (admin, group) = (&self.context.services.admin, self.group.clone());
+            let change = async move { settings::start_at_earliest(admin, &group).await };
+            self.requests
+                .push(change.map(QueueResult::StartChanged).boxed());
         }
     }
 
-    fn perform(&mut self, action: Action) {
-        match action {
-            Action::Deliver(batch) => {
-                batch.trace(&self.spec.kind, &self.client_id);
-                self.outbox.push(Event::Batch(batch));
+    pub fn perform(&mut self, now: Instant, request: QueueRequest) {
+        let admin = &self.context.services.admin;
+        let deadline = (now + LOOKUP_TIMEOUT).into();
+        let request = match request {
+            QueueRequest::FindLeaders(partitions) => async move {
+                let topics = partitions.iter().map(|id| id.name.topic.clone()).collect();
+                let metadata = admin.topic_metadata(topics, deadline).await;
+                let leader = |id: &TopicIdPartition| {
+                    let topic = metadata.get(&id.name.topic)?.as_ref().ok()?;
+                    let leader = (topic.leader(id.name.index))
+                        .filter(|_| !TopicId::differ(topic.id, id.topic_id));
+                    Some((id.id()?, leader?.broker.clone()))
+                };
+                QueueResult::Leaders(partitions.iter().filter_map(leader).collect())
             }
-            Action::Notify(notice) => {
-                notice.log();
-                self.outbox.push(Event::Notice(notice));
-            }
-            Action::Send(event) => self.outbox.push(event),
-            Action::Forward(to, records) => {
-                let write = self
-                    .writer
-                    .forward((&self.spec, &self.subscription), to, &records);
-                self.spawn(async move { Completion::Forwarded(records, write.await) });
-            }
-            Action::Produce(outputs) => self.spawn(
-                self.writer
-                    .clone()
-                    .produce(outputs)
-                    .map(Completion::Produced),
-            ),
-            other => unreachable!("a queue has no {other:?}"),
-        }
-    }
-
-    /// Waits for one thing to happen, and tells the state machine of it.
-    async fn wait(&mut self) {
-        let now = Instant::now();
-        let is_throttled = self.state.memory() * 2 >= self.state.memory_limit;
-        let deadlines = [
-            self.state.next_deadline(now),
-            self.brokers.next_deadline(now),
-            self.hold_up_deadline(),
-            self.commit_deadline,
-            self.final_deadline.filter(|_| self.state.held.len() == 0),
-            is_throttled.then(|| now + THROTTLED_POLL_INTERVAL),
-        ];
-        let deadline = deadlines.into_iter().flatten().min();
-        let is_busy = self.has_runnable_command() || deadline.is_some_and(|due| due <= now);
-        let timer = OptionFuture::from(deadline.map(|deadline| sleep_until(deadline.into())));
-        tokio::select! {
-            // A queue has no offsets to skip or to store a pause with.
-            command = self.inbox.receive() => if let Some(OperatorCommand::End(caller)) = command {
-                self.close(Err(ended_by(&caller)));
-            },
-            Some(completion) = self.tasks.next() => self.on_completion(completion),
-            Some((broker, session, answer)) = self.brokers.requests.next() => self.on_answer(&broker, session, answer),
-            Ok(()) = self.cluster.view.changed() => self.on_cluster_changed(),
-            () = self.context.services.shutdown.cancelled(), if self.state.closing.is_none() => self.close(Err(shutting_down())),
-            () = self.context.notify.notified() => {}
-            Some(()) = timer, if !is_busy => {}
-            () = tokio::task::yield_now(), if is_busy => {}
-        }
-    }
-
-    fn on_answer(&mut self, broker: &Broker, session: ShareSession, answer: Answer) {
-        let now = Instant::now();
-        let outcome = match answer {
-            Answer::Acknowledged(sent, outcome) => (self.brokers).on_acknowledged(
-                now,
-                (broker, session),
-                sent,
-                outcome,
-                &mut self.state,
-            ),
-            Answer::Fetched(mut asked, fetched) => {
-                let outcome = self.brokers.on_fetched(now, (broker, session), &fetched);
-                if let Ok(fetched) = fetched {
-                    self.brokers.take_finished(&mut self.state);
-                    fetched
-                        .errors
-                        .iter()
-                        .for_each(|(key, _)| _ = asked.remove(key));
-                    if !asked.is_empty() {
-                        self.announce(asked);
-                    }
-                    for acquired in fetched.acquired {
-                        if let Some(partition) = self.known.get(&acquired.key) {
-                            let is_finished = |key| self.brokers.is_finished(key);
-                            (self.state).on_acquired(
-                                now,
-                                broker.id,
-                                partition,
-                                acquired,
-                                is_finished,
-                            );
-                        }
-                    }
+            .boxed(),
+            QueueRequest::Fetch(broker, plan) => {
+                let (mut session, config) = (self.take_session(broker), self.config.clone());
+                let max_record_bytes = self.context.services.budget.total() / 2;
+                async move {
+                    let fetched = async {
+                        session.check_settings(admin, &config).await?;
+                        session.fetch(plan, max_record_bytes).await
+                    };
+                    let fetched = fetched.await;
+                    QueueResult::Fetched(session, fetched)
                 }
-                outcome
+                .boxed()
+            }
+            QueueRequest::Acknowledge(broker, acks) => {
+                let mut session = self.take_session(broker);
+                async move {
+                    let answer = session.acknowledge(&acks).await;
+                    QueueResult::Acknowledged(session, answer)
+                }
+                .boxed()
+            }
+            QueueRequest::Survey(partitions) => {
+                let group = self.group.clone();
+                async move {
+                    // In this order, records that are read and then deleted meanwhile raise no notice.
+                    let logs = admin
+                        .watermarks(&partitions, deadline)
+                        .await
+                        .unwrap_or_default();
+                    let offsets = admin
+                        .share_offsets(&group, deadline)
+                        .await
+                        .unwrap_or_default();
+                    let sample = |(partition, group)| {
+                        let log = logs.get(&partition)?;
+                        let (log_start, high_watermark) =
+                            (log.log_start_offset, log.high_watermark);
+                        Some((
+                            partition,
+                            Sample {
+                                group,
+                                log_start,
+                                high_watermark,
+                            },
+                        ))
+                    };
+                    QueueResult::Surveyed(offsets.into_iter().filter_map(sample).collect())
+                }
+                .boxed()
             }
         };
-        if let Err(error) = outcome {
-            self.close(Err(error.into()));
+        self.requests.push(request);
+    }
+
+    /// A broker that has moved to another address gets a new share session.
+    fn take_session(&mut self, broker: i32) -> Box<ShareSession> {
+        let broker = &self.brokers[&broker];
+        let idle = (self.idle.remove(&broker.id)).filter(|session| session.broker == *broker);
+        idle.unwrap_or_else(|| {
+            let (group, member) = (self.group.clone(), self.member.id.clone());
+            ShareSession::new(self.client.clone(), broker.clone(), group, member).into()
+        })
+    }
+
+    /// Fails if the session cannot go on.
+    pub fn on_result(
+        &mut self,
+        now: Instant,
+        result: QueueResult,
+        state: &mut SessionState,
+    ) -> Result<(), Problem> {
+        match result {
+            QueueResult::Leaders(leaders) => {
+                (self.brokers).extend(leaders.values().map(|broker| (broker.id, broker.clone())));
+                let ids = leaders.into_iter().map(|(id, broker)| (id, broker.id));
+                state.on_leaders(now, ids.collect());
+            }
+            QueueResult::Fetched(session, fetched) => {
+                let broker = session.broker.id;
+                self.idle.insert(broker, session);
+                let fetched = fetched.map(|(fetched, batches)| {
+                    self.undecoded.extend(batches);
+                    fetched
+                });
+                state.on_share_fetched(now, broker, fetched)?;
+            }
+            QueueResult::Acknowledged(session, answer) => {
+                let broker = session.broker.id;
+                self.idle.insert(broker, session);
+                state.on_acknowledged(now, broker, answer)?;
+            }
+            QueueResult::Surveyed(samples) => state.on_surveyed(now, samples),
+            QueueResult::StartChanged(outcome) => outcome?,
+        }
+        Ok(())
+    }
+
+    /// How many bytes of records to decode now. A partition that drains may have a record on its last
+    /// delivery, which must get past the others.
+    pub fn decodable_bytes(&self, state: &SessionState, fetcher: &Fetcher) -> usize {
+        if self.undecoded.is_empty() {
+            0
+        } else if state.has_drains() {
+            DECODE_BYTES
+        } else {
+            fetcher.budget(state).min(DECODE_BYTES)
         }
     }
 
-    fn on_completion(&mut self, completion: Completion) {
-        let now = Instant::now();
-        match completion {
-            Completion::Leaders(metadata) => self.on_leaders(now, metadata),
-            Completion::Produced(outcomes) => self.state.on_outputs_written(now, outcomes),
-            Completion::Forwarded(records, outcomes) => {
-                let names = (&self.spec, &*self.client_id);
-                (self.dead_letter_log).on_forwarded(
-                    now,
-                    names,
-                    Destination::DeadLetters,
-                    &records,
-                    &outcomes,
-                );
-                self.state.on_dead_letters_written(now, outcomes);
-            }
-            Completion::Schema(id, lookup) => {
-                (self.state.actions).notify_all(self.schema_lookups.finish(id, &lookup));
-                if let Some(selector) = &mut self.state.selector {
-                    selector.learn(id, lookup);
+    /// Passes on what the coordinator has said, and as many records as the session has room for.
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        state: &mut SessionState,
+        fetcher: &mut Fetcher,
+    ) -> Result<(), kafka::Error> {
+        while let Some(event) = self.member.poll()? {
+            self.member.release();
+            match event {
+                MemberEvent::Delayed(error) => {
+                    (state.actions).notify(Notice::coordinator_delay(&error.message))
                 }
+                _ => state.on_queue_joined(now),
             }
-            Completion::SourceChecked(command_id, source) => {
-                self.finish_resubscribe(command_id, source)
+        }
+        let budget = self.decodable_bytes(state, fetcher);
+        let Some(mut acquired) = self.undecoded.pop_front_if(|_| budget > 0) else {
+            return Ok(());
+        };
+        let id = acquired.partition;
+        let mut decoded = Vec::new();
+        let outcome = acquired.decode(budget, &mut decoded);
+        let mut records = Vec::new();
+        for (offset, record) in decoded {
+            match (record, state.awaits_content((id, offset))) {
+                (_, None) => {}
+                (Some(record), Some(false)) => records.push(record),
+                (record, _) => state.on_locked(
+                    now,
+                    (id, offset),
+                    record.map_or(Content::Gap, Content::Record),
+                ),
             }
-            Completion::HeldUp(notice) => {
-                let notice = notice.filter(|_| self.notices.allow(now, Reason::QueueHeldUp));
-                self.state.actions.notify_all(notice);
-            }
-            Completion::RightsChanged(caller) => {
-                match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))
-                {
-                    Ok(source) => {
-                        self.subscription.replace(source);
-                        self.on_cluster_changed();
-                        self.watch_rights();
-                    }
-                    Err(problem) => self.close(Err(problem)),
+        }
+        match outcome {
+            Ok(()) if acquired.offsets.is_empty() => {}
+            Ok(()) => self.undecoded.push_front(acquired),
+            Err(error) => {
+                for offset in acquired.offsets {
+                    let content = match error.fault {
+                        Fault::Corrupt => Content::Unreadable(error.message.clone()),
+                        _ => Content::NotSent,
+                    };
+                    state.on_locked(now, (id, offset), content);
                 }
             }
         }
+        let events =
+            (state.locked_partition(id)).map(|name| ReaderEvent::Records(name.clone(), records));
+        fetcher.pass_on(now, events.into_iter().collect(), state)
+    }
+
+    /// The brokers release whatever is still locked.
+    pub async fn close(self) {
+        let sessions = self.idle.into_values().map(|session| session.close());
+        timeout(CLOSE_TIMEOUT, join_all(sessions)).await.ok();
+        let left = self.context.finish_in_background(self.member.leave());
+        timeout(LEAVE_TIMEOUT, left).await.ok();
     }
 }

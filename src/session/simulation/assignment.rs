@@ -88,7 +88,7 @@ impl ModelAssignment {
         clock: WallClock,
         config: &DeliveryConfig,
         log: &Log,
-        delivery: &Delivery,
+        delivery: Delivery,
     ) -> bool {
         let Delivery {
             id,
@@ -101,16 +101,16 @@ impl ModelAssignment {
         assert_eq!(self.pauses.in_force(clock.millis_at(now)), None);
         assert!(offset >= self.start && !self.is_dead_lettered_unsent(config, record));
         assert_eq!(log.between(offset, log.end).next(), Some(record));
-        assert!(*retries <= log.failures.get(&offset).map_or(0, |failures| *failures));
+        assert!(retries <= log.failures.get(&offset).map_or(0, |failures| *failures));
         if let Some(seen) = self.seen.get_mut(&offset) {
             assert!(matches!(seen.stage, Stage::Nacked(due) if now >= due));
-            assert_eq!(*retries, seen.attempts);
-            seen.stage = Stage::InFlight(*id);
+            assert_eq!(retries, seen.attempts);
+            seen.stage = Stage::InFlight(id);
             seen.sent_at = now;
             return false;
         }
         let inherited = self.inherited.retry_state(offset);
-        assert_eq!(*retries, inherited.attempts);
+        assert_eq!(retries, inherited.attempts);
         assert!(
             !self.inherited.settled.contains(&offset),
             "{offset} came again"
@@ -137,10 +137,10 @@ impl ModelAssignment {
             }
         }
         let seen = Seen {
-            stage: Stage::InFlight(*id),
+            stage: Stage::InFlight(id),
             sent_at: now,
             size: record.size(),
-            attempts: *retries,
+            attempts: retries,
             disconnects: count(inherited.disconnects),
         };
         self.seen.insert(offset, seen);

@@ -272,7 +272,7 @@ impl Deploys {
     fn perform(&mut self, action: Action) {
         let now = self.clock.instant;
         match action {
-            Action::Deliver(batch) => batch.deliveries.iter().for_each(|one| self.receive(one)),
+            Action::Deliver(batch) => batch.deliveries().for_each(|one| self.receive(one)),
             Action::Fetch(partition, None) => drop(self.fetching.remove(&partition)),
             Action::Fetch(partition, Some(start)) => {
                 self.fetching.insert(partition, start.position.offset);
@@ -316,7 +316,7 @@ impl Deploys {
         }
     }
 
-    fn receive(&mut self, delivery: &Delivery) {
+    fn receive(&mut self, delivery: Delivery) {
         let origin = delivery.origin.as_ref().map(|origin| origin.offset);
         self.happened
             .extend(origin.map(|_| "a record from the retry topic"));

@@ -434,16 +434,17 @@ impl Model {
     fn receive(&mut self, now: Instant, batch: &Batch) {
         let Batch {
             partition,
-            deliveries,
             is_isolated,
+            ..
         } = batch;
+        let deliveries = Vec::from_iter(batch.deliveries());
         let window = self.config.window;
         let bytes: usize = deliveries
             .iter()
             .map(|delivery| delivery.record.size())
             .sum();
         assert!((1..=window.max_message_bytes).contains(&bytes));
-        for delivery in deliveries {
+        for &delivery in &deliveries {
             self.last_id += 1;
             assert_eq!(delivery.id, self.last_id);
             let assignment = self.assignments.get_mut(partition).unwrap();

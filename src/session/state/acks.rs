@@ -5,9 +5,10 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    index::{RecordIndex, RecordKey},
+    index::RecordKey,
     partitions::Partitions,
     record::{PendingRecord, Transition},
+    run::Run,
 };
 use crate::{
     groups::own_topics::RetryTopicCheck,
@@ -16,7 +17,7 @@ use crate::{
 };
 
 /// Keeps a client that nacks at once from spinning with the server.
-pub const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
+const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
 /// Each further disconnect splits the records that were in flight into this many batches.
 const ISOLATION_SPLIT: usize = 16;
 /// What a delivery can grow by in the retry topic: its origin, and the name of that topic.
@@ -32,6 +33,7 @@ pub struct Nacked {
 
 pub struct Acks {
     config: DeliveryConfig,
+    is_queue: bool,
     schedule: RetrySchedule,
     pub retry_topic: RetryTopicCheck,
     /// The last delivery id that the client can have received.
@@ -41,9 +43,10 @@ pub struct Acks {
 }
 
 impl Acks {
-    pub fn new(config: DeliveryConfig, schedule: &RetrySchedule) -> Self {
+    pub fn new(config: DeliveryConfig, is_queue: bool, schedule: &RetrySchedule) -> Self {
         Self {
             config,
+            is_queue,
             schedule: schedule.clone(),
             retry_topic: RetryTopicCheck::default(),
             received_id: 0,
@@ -66,9 +69,21 @@ impl Acks {
     ) -> Result<IgnoredIds, Problem> {
         let named = ids.iter().copied().chain((through > 0).then_some(through));
         partitions.index.check_sent("Ack", named)?;
-        let mut ignored = for_each_in_flight(ids, partitions, |_, key, partitions| {
-            partitions.settle(now, key)
-        });
+        let mut ignored = IgnoredIds::new();
+        let mut rest = ids;
+        while let Some(id) = rest.first() {
+            if let Some(run) = partitions.run_of(*id) {
+                partitions.settle_in_run(now, run, |run| {
+                    let place = run.place_of_id(*rest.first()?)?;
+                    rest = &rest[1..];
+                    Some(place)
+                });
+            } else {
+                let key = find_or_ignore(*id, partitions, &mut ignored);
+                key.into_iter().for_each(|key| partitions.settle(now, key));
+                rest = &rest[1..];
+            }
+        }
         ack_through(now, through, partitions);
         ignored.extend(partitions.abandoned_ids.extract_if(..=through, |_| true));
         ignored.truncate(limits::IGNORED_IDS);
@@ -133,13 +148,22 @@ impl Acks {
         partitions.update(epoch, |state, index| {
             let attempts = state.pending[offset].retry.attempts.saturating_add(1);
             let delay = nack.delay.unwrap_or_else(|| self.schedule.delay(attempts));
+            let delay = if self.is_queue {
+                delay.min(limits::QUEUE_DELAY)
+            } else {
+                delay
+            };
             let due = now + delay.max(MIN_NACK_DELAY);
             let nacked = Transition::Nacked {
                 reason: nack.reason.clone(),
                 due,
                 due_ms: clock.millis_at(due),
             };
-            let pending = state.pending.transition(now, index, offset, nacked);
+            state.pending.transition(now, index, offset, nacked);
+            if self.is_queue {
+                (state.pending).transition(now, index, offset, Transition::LeftWindow);
+            }
+            let pending = &state.pending[offset];
             let next = if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
                 Transition::DeadLetter(nack.reason.clone())
             } else if self.may_wait_in_retry_topic(&state.id.name, pending, delay) {
@@ -172,7 +196,8 @@ impl Acks {
         let disconnects_of = |partitions: &Partitions, (epoch, offset): RecordKey| {
             partitions[epoch].pending[offset].retry.disconnects
         };
-        let received = (partitions.index.in_flight_from(0)).filter(|&(id, _)| was_received(id));
+        partitions.end_old_runs(0);
+        let received = partitions.index.in_flight().range(..=self.received_id);
         let received =
             Vec::from_iter(received.map(|(_, sent)| disconnects_of(partitions, sent.key)));
         let is_alone = received.len() == 1 && !partitions.has_abandoned_deliveries;
@@ -181,7 +206,7 @@ impl Acks {
             .filter(|&&before| before != Disconnects::None);
         let batch_limit = suspects.count().div_ceil(ISOLATION_SPLIT) as u32;
         let has_policy = self.config.has_retry_policy;
-        while let Some((id, &in_flight)) = partitions.index.oldest_in_flight() {
+        while let Some((&id, &in_flight)) = partitions.index.in_flight().first_key_value() {
             let before = disconnects_of(partitions, in_flight.key);
             let is_suspect = before != Disconnects::None;
             let transition = Transition::Disconnected {
@@ -201,8 +226,8 @@ impl Acks {
 
     /// No record in flight times out before this.
     pub fn deadline(&self, partitions: &Partitions) -> Option<Instant> {
-        let (_, oldest) = partitions.index.oldest_in_flight()?;
-        let start = Some(oldest.sent_at).max(self.earliest_timer)?;
+        let (sent_at, _) = partitions.oldest_in_flight()?;
+        let start = Some(sent_at).max(self.earliest_timer)?;
         (!self.config.auto_ack).then(|| start + self.config.window.ack_timeout)
     }
 
@@ -212,26 +237,20 @@ impl Acks {
                 .filter(|&deadline| now >= deadline)
         };
         is_due(self)?;
-        let (_, first) =
-            (partitions.index.in_flight_from(0)).min_by_key(|(_, sent)| sent.timer_start)?;
-        self.earliest_timer = Some(first.timer_start);
+        let own = partitions.index.in_flight().values();
+        let in_run = partitions.oldest_in_run();
+        let (start, (epoch, offset)) =
+            (own.map(|sent| (sent.timer_start, sent.key)).chain(in_run)).min()?;
+        self.earliest_timer = Some(start);
         is_due(self)?;
-        let (epoch, offset) = first.key;
-        Some(timed_out(
-            &partitions[epoch].id.name,
-            offset,
-            self.config.window.ack_timeout,
-        ))
+        let (partition, timeout) = (&partitions[epoch].id.name, self.config.window.ack_timeout);
+        Some(Reason::AckTimeout.because(format!(
+            "offset {offset} of {partition} was not acked in {timeout:?}"
+        )))
     }
 }
 
-pub fn timed_out(partition: &TopicPartition, offset: i64, timeout: Duration) -> Problem {
-    Reason::AckTimeout.because(format!(
-        "offset {offset} of {partition} was not acked in {timeout:?}"
-    ))
-}
-
-#[inline]
+/// Gives each of the deliveries that is in flight a state of its own, and passes it to `answer`.
 pub fn for_each_in_flight(
     ids: &[u64],
     partitions: &mut Partitions,
@@ -239,28 +258,36 @@ pub fn for_each_in_flight(
 ) -> IgnoredIds {
     let mut ignored = Vec::new();
     for &id in ids {
-        match partitions.index.in_flight(id) {
-            Some(key) => answer(id, key, partitions),
-            None if ignored.len() < limits::IGNORED_IDS => {
-                partitions.abandoned_ids.remove(&id);
-                ignored.push(id);
-            }
-            None => {}
+        if let Some(run) = partitions.run_of(id) {
+            partitions.separate(run, |run| run.place_of_id(id));
+        }
+        if let Some(key) = find_or_ignore(id, partitions, &mut ignored) {
+            answer(id, key, partitions);
         }
     }
     ignored
 }
 
+/// For a delivery that is not part of a run.
+fn find_or_ignore(
+    id: u64,
+    partitions: &mut Partitions,
+    ignored: &mut IgnoredIds,
+) -> Option<RecordKey> {
+    let key = partitions.index.in_flight().get(&id).map(|sent| sent.key);
+    if key.is_none() && ignored.len() < limits::IGNORED_IDS {
+        partitions.abandoned_ids.remove(&id);
+        ignored.push(id);
+    }
+    key
+}
+
 fn ack_through(now: Instant, through: u64, partitions: &mut Partitions) {
-    let next = |index: &RecordIndex| {
-        let (id, in_flight) = index.oldest_in_flight()?;
-        (id <= through).then_some(in_flight.key)
-    };
-    while let Some((epoch, _)) = next(&partitions.index) {
-        partitions.update(epoch, |state, index| {
-            while let Some((_, offset)) = next(index).filter(|key| key.0 == epoch) {
-                state.pending.settle(now, index, offset);
-            }
-        });
+    let next = |run: &Run| run.first().filter(|&place| run.id(place) <= through);
+    for run in Vec::from_iter(partitions.index.runs_through(through)) {
+        partitions.settle_in_run(now, run, next);
+    }
+    while let Some((_, sent)) = partitions.index.in_flight().range(..=through).next() {
+        partitions.settle(now, sent.key);
     }
 }

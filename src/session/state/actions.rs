@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 pub use super::output_queue::{Missing, OutputOutcome};
-use super::{index::AssignmentEpoch, record::Destination};
+use super::{index::AssignmentEpoch, locks::QueueRequest, record::Destination};
 pub use crate::model::FailedRecord;
 use crate::{
     model::{
@@ -45,6 +45,7 @@ pub enum Action {
     Produce(Vec<Vec<Output>>),
     /// Drop all that has settled a record since the last commit. A write under way is not dropped.
     AbortTransaction,
+    Queue(QueueRequest),
     /// The last action.
     End(Result<(), Problem>),
 }

@@ -9,7 +9,7 @@ use super::{
     actions::Actions,
     copies::{Copies, Lineage},
     index::RecordIndex,
-    partition::{PartitionState, Status},
+    partition::{Lead, PartitionState, Status},
     partitions::{HoldLimits, MAX_PROGRESS_BITS},
     record::{PendingRecord, Transition},
 };
@@ -48,40 +48,56 @@ impl Admission {
         (self.config.window.max_message_bytes).saturating_sub(batch_framing(&state.id.name))
     }
 
-    /// Whether it can go from the queue straight into a batch.
+    /// Whether the record can be sent in a run, unless its key is taken. A large one cannot, since
+    /// its memory must be freed as soon as it is acked.
     #[inline]
-    pub fn is_plain(&self, state: &PartitionState, record: &Record) -> bool {
-        !state.is_retry
-            && state.inherited.is_empty()
-            && record.size() <= self.max_batch_bytes(state)
-            && !state.pending.is_key_taken(record)
-            && !self.copies.may_be_copy(record)
+    pub fn is_plain(&self, record: &Record, max_batch_bytes: usize) -> bool {
+        record.size() <= max_batch_bytes && !record.is_large() && !self.copies.may_be_copy(record)
     }
 
-    /// Stops a partition that is too far past its oldest pending record, and says whether it did.
+    /// Set if a partition with this lead must stop, because it is too far past its oldest record.
     #[inline]
-    pub fn stop_if_too_far(
-        &self,
+    pub fn limit_reached(&self, lead: Lead) -> Option<Status> {
+        if lead.ahead() >= self.config.window.max_ahead {
+            Some(Status::MaxAhead)
+        } else {
+            self.is_map_full(lead).then_some(Status::ProgressMapFull)
+        }
+    }
+
+    /// The map never counts as full short of a full window, for which a client may be waiting.
+    #[inline]
+    fn is_map_full(&self, lead: Lead) -> bool {
+        lead.taken >= self.config.window.max_records as u64
+            && self.stores_progress
+            && lead.progress_bits() > MAX_PROGRESS_BITS
+    }
+
+    /// Makes a record pending that a queue has locked. Returns false if it is passed over as a copy.
+    /// With a `failure`, it goes to the dead-letter topic unsent.
+    pub fn admit_locked(
+        &mut self,
         now: Instant,
-        state: &mut PartitionState,
+        (state, index): (&mut PartitionState, &mut RecordIndex),
+        pending: PendingRecord,
+        failure: Option<String>,
         actions: &mut Actions,
     ) -> bool {
-        let is_at_max_ahead = state.pending.ahead() >= self.config.window.max_ahead;
-        let (status, reason) = match is_at_max_ahead {
-            true => (Status::MaxAhead, Reason::MaxAheadReached),
-            false if self.is_map_full(state) => (Status::ProgressMapFull, Reason::ProgressMapFull),
-            false => return false,
+        let partition = &state.id.name;
+        if self.copies.lineage(&partition.topic, &pending.record) == Lineage::Copy {
+            actions.notify_all(self.copies.notice(partition, pending.offset()));
+            return false;
+        }
+        let first = if let Some(failure) = failure {
+            Transition::DeadLetter(failure.into())
+        } else if pending.size() > self.max_batch_bytes(state) {
+            actions.notify(self.too_large_notice(state, &pending));
+            Transition::DeadLetter(format!("the record {}", self.too_large(state, &pending)).into())
+        } else {
+            Transition::Admitted
         };
-        stop_with_notice(now, state, status, reason, actions);
+        state.pending.insert(now, index, pending, first);
         true
-    }
-
-    /// Never short of a full window, for which a client may be waiting.
-    #[inline]
-    fn is_map_full(&self, state: &PartitionState) -> bool {
-        state.pending.taken() >= self.config.window.max_records as u64
-            && self.stores_progress
-            && state.progress_bits() > MAX_PROGRESS_BITS
     }
 
     /// Makes the next record pending, skips it, or stops the partition at it. It may also only
@@ -101,9 +117,8 @@ impl Admission {
         if state.is_recovering && position.offset >= state.inherited.retries_end() {
             return state.stop(Status::Deferred);
         } else if state.inherited.is_empty() {
-            if self.is_map_full(state) {
-                let reason = Reason::ProgressMapFull;
-                return stop_with_notice(now, state, Status::ProgressMapFull, reason, actions);
+            if self.is_map_full(state.lead()) {
+                return stop_with_notice(now, state, Status::ProgressMapFull, actions);
             }
         } else if position.offset >= state.inherited.end() || state.inherited.diverges_at(position)
         {
@@ -125,12 +140,18 @@ impl Admission {
                 Disconnects::None => "it was nacked in an earlier session".into(),
                 _ => "its worker's stream broke or timed out while it had this record".into(),
             })
-        } else if state.pending.is_key_taken(&pending.record) {
+        } else if state.pending.keys.is_taken(&pending.record) {
             Transition::KeyTaken
         } else {
             Transition::Admitted
         };
         let is_held = pending.origin.is_some() || !matches!(first, Transition::Admitted);
+        if !is_held
+            && state.inherited.is_empty()
+            && let Some(status) = self.limit_reached(state.lead())
+        {
+            return stop_with_notice(now, state, status, actions);
+        }
         if is_held && state.pending.by_state.held_bytes >= limits.of(state) {
             return state.stop(Status::HoldBufferFull);
         } else if is_too_large {
@@ -139,9 +160,11 @@ impl Admission {
                 return state.stop(Status::Blocked);
             }
         }
-        let orders_key = self.config.one_per_key && !matches!(first, Transition::DeadLetter(_));
+        if self.config.one_per_key && !matches!(first, Transition::DeadLetter(_)) {
+            state.pending.keys.add(&pending.record);
+        }
         state.dequeue();
-        state.pending.insert(now, index, pending, first, orders_key);
+        state.pending.insert(now, index, pending, first);
     }
 
     /// Adds what is known of the record's earlier deliveries. Unset if it is not for this client.
@@ -155,7 +178,7 @@ impl Admission {
         let offset = record.position.offset;
         let partition = state.id.name.clone();
         let lineage = self.copies.lineage(&partition.topic, &record);
-        let mut pending = PendingRecord::new(now, record);
+        let mut pending = PendingRecord::new(now, &record);
         pending.retry = state.inherited.retry_state(offset);
         let notice = |problem| Notice::on_partition(&partition, Some(offset), problem);
         let group = (self.copies.scope.group.as_ref())
@@ -239,40 +262,34 @@ fn pass_over(state: &mut PartitionState, offset: i64) {
     state.pending.revision += 1;
 }
 
-pub fn batch_framing(partition: &TopicPartition) -> usize {
+fn batch_framing(partition: &TopicPartition) -> usize {
     BATCH_FRAMING + partition.topic.len()
 }
 
+/// For a partition that is too far past its oldest pending record.
 #[cold]
-fn stop_with_notice(
+pub fn stop_with_notice(
     now: Instant,
     state: &mut PartitionState,
     status: Status,
-    reason: Reason,
     actions: &mut Actions,
 ) {
     state.stop(status);
-    // That a retry partition waits for its oldest record is no news.
-    if state.is_retry || !state.notices.allow(now, reason) {
-        return;
-    }
-    let partition = &state.id.name;
-    let oldest = state.commit_position().offset;
-    let message = match status {
-        Status::MaxAhead => format!(
+    let (partition, lead) = (&state.id.name, state.lead());
+    let oldest = lead.oldest_offset;
+    let problem = match status {
+        Status::MaxAhead => Reason::MaxAheadReached.because(format!(
             "{partition} is {} records past offset {oldest}, and waits for its ack",
-            state.pending.ahead()
-        ),
-        _ => format!(
+            lead.ahead()
+        )),
+        _ => Reason::ProgressMapFull.because(format!(
             "{partition} has {} unsettled records among the {} from offset {oldest} on, and waits \
              for acks, since a commit could not list many more",
-            state.pending.count(),
-            state.pending.taken()
-        ),
+            lead.pending, lead.taken
+        )),
     };
-    actions.notify(Notice::on_partition(
-        partition,
-        Some(oldest),
-        reason.because(message),
-    ));
+    // Retry partitions normally wait for their oldest record, so they raise no notice.
+    if !state.is_retry && state.notices.allow(now, problem.reason) {
+        actions.notify(Notice::on_partition(partition, Some(oldest), problem));
+    }
 }

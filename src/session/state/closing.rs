@@ -44,6 +44,7 @@ impl SessionState {
         if !self.is_closing() {
             self.lifecycle = Lifecycle::Closing(outcome, String::new());
             self.assignment.clear();
+            self.with_locks(now, |locks, _| locks.stop_fetching());
             self.progress
                 .report(now, &mut self.partitions, &mut self.actions);
             let all = self.partitions.select(|_| true);

@@ -36,7 +36,13 @@ impl SessionState {
     }
 
     pub fn commit(&mut self, now: Instant, command_id: String) {
-        (self.committer).on_command(now, command_id, &mut self.actions);
+        if self.locks.is_some() {
+            self.with_locks(now, |locks, context| {
+                locks.on_commit_command(command_id, context)
+            });
+        } else {
+            (self.committer).on_command(now, command_id, &mut self.actions);
+        }
     }
 
     pub fn set_paused(&mut self, scope: &Scope, is_paused: bool) -> Result<(), Problem> {

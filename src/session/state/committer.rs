@@ -3,20 +3,18 @@
 //! Invariants: one commit is in flight at most, since retries could reorder two. A Commit command
 //! is answered only by a commit that began after it.
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{
     actions::{Action, Actions, Commit},
+    commit_commands::CommitCommands,
     index::AssignmentEpoch,
     notes::NoteWriter,
     partition::{CommitVersion, PartitionState},
     partitions::{Epochs, Partitions},
 };
 use crate::{
-    model::{Problem, ProgressMap, Reason, limits},
+    model::{Problem, ProgressMap, Reason},
     session::api::{Event, SessionKind},
 };
 
@@ -28,8 +26,6 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// age of its commit, unless a classic group's members read it; and a session that has not joined
 /// its group has no other way to show that it is alive.
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a Commit or a Seek command waits for the broker.
-pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Committer {
     has_group: bool,
@@ -53,19 +49,13 @@ pub struct Committer {
     /// An OffsetCommit was in flight when its partition was revoked, so a later OffsetFetch may
     /// be stale.
     pub may_read_stale_offsets: bool,
-    waiting: VecDeque<CommitCommand>,
+    waiting: CommitCommands,
     last_failure: Option<String>,
 }
 
 struct CommitInFlight {
     versions: Vec<(AssignmentEpoch, CommitVersion)>,
     is_for_liveness: bool,
-}
-
-struct CommitCommand {
-    command_id: String,
-    count_before: u64,
-    deadline: Instant,
 }
 
 impl Committer {
@@ -77,7 +67,7 @@ impl Committer {
     ) -> Self {
         Self {
             notes,
-            has_group: kind.group_id().is_some(),
+            has_group: kind.group_id().is_some() && !kind.is_queue(),
             is_transactional,
             is_held: false,
             has_too_many_gaps: false,
@@ -90,7 +80,7 @@ impl Committer {
             retry_at: None,
             is_urgent: false,
             may_read_stale_offsets: false,
-            waiting: VecDeque::new(),
+            waiting: CommitCommands::default(),
             last_failure: None,
         }
     }
@@ -134,19 +124,13 @@ impl Committer {
     }
 
     pub fn on_command(&mut self, now: Instant, command_id: String, actions: &mut Actions) {
-        let refusal = if !self.has_group {
-            Reason::NoGroup.because("a session without a group has nowhere to commit")
-        } else if self.waiting.len() >= limits::WAITING_COMMITS {
-            Reason::TooManyCommits.because("too many Commit commands wait for the broker")
-        } else {
+        if self.has_group {
             self.is_urgent = true;
-            return self.waiting.push_back(CommitCommand {
-                command_id,
-                count_before: self.count,
-                deadline: now + REPLY_TIMEOUT,
-            });
-        };
-        actions.reply(command_id, Err(refusal));
+            self.waiting.push(now, command_id, self.count, actions);
+        } else {
+            let cause = "a session without a group has nowhere to commit";
+            actions.reply(command_id, Err(Reason::NoGroup.because(cause)));
+        }
     }
 
     pub fn on_stored(&mut self, now: Instant, partitions: &mut Partitions, actions: &mut Actions) {
@@ -170,8 +154,7 @@ impl Committer {
 
     /// Answers the commands that the last commit covers.
     pub fn confirm_commands(&mut self, actions: &mut Actions) {
-        let count = self.count;
-        self.reply_while(|command| command.count_before < count, Ok(()), actions);
+        self.waiting.reply_below(self.count, Ok(()), actions);
     }
 
     pub fn on_failed(&mut self, now: Instant, cause: String) {
@@ -183,22 +166,11 @@ impl Committer {
     }
 
     pub fn reply_to_all(&mut self, outcome: Result<(), Problem>, actions: &mut Actions) {
-        self.reply_while(|_| true, outcome, actions);
-    }
-
-    fn reply_while(
-        &mut self,
-        is_due: impl Fn(&CommitCommand) -> bool,
-        outcome: Result<(), Problem>,
-        actions: &mut Actions,
-    ) {
-        while let Some(command) = self.waiting.pop_front_if(|command| is_due(command)) {
-            actions.reply(command.command_id, outcome.clone());
-        }
+        self.waiting.reply_below(u64::MAX, outcome, actions);
     }
 
     pub fn deadline(&self, partitions: &Partitions) -> Option<Instant> {
-        let reply = self.waiting.front().map(|command| command.deadline);
+        let reply = self.waiting.deadline();
         reply.into_iter().chain(self.next_commit(partitions)).min()
     }
 
@@ -224,12 +196,8 @@ impl Committer {
     }
 
     pub fn advance(&mut self, now: Instant, partitions: &mut Partitions, actions: &mut Actions) {
-        let is_overdue = |command: &CommitCommand| now >= command.deadline;
-        if self.waiting.front().is_some_and(is_overdue) {
-            let message = format!("the commit is still being retried: {}", self.last_failure());
-            let problem = Reason::CommitFailed.because(message);
-            self.reply_while(is_overdue, Err(problem), actions);
-        }
+        let cause = self.last_failure.as_deref().unwrap_or("no answer");
+        self.waiting.fail_overdue(now, cause, actions);
         if self.next_commit(partitions).is_none_or(|due| now < due) {
             return;
         }

@@ -11,20 +11,20 @@ use std::time::Instant;
 
 use super::{
     actions::{Action, Actions},
-    admission::Admission,
+    admission::{Admission, stop_with_notice},
     clock::WallClock,
     index::{AssignmentEpoch, RecordIndex},
     notices::NoticeLimiter,
-    partition::PartitionState,
+    partition::{PartitionState, Status},
     partitions::{HoldLimits, Partitions},
     record::{PendingRecord, Transition},
 };
 use crate::{
     model::{Disconnects, Reason},
-    session::api::{self, Delivery, DeliveryConfig, Notice},
+    session::api::{self, Deliveries, DeliveryConfig, Notice},
 };
 
-pub const BATCH_BYTES: usize = 256 * 1024;
+const BATCH_BYTES: usize = 256 * 1024;
 
 pub struct Dispatcher {
     config: DeliveryConfig,
@@ -33,8 +33,6 @@ pub struct Dispatcher {
     isolated_id: u64,
     /// The next record needs isolation, and waits until nothing is in flight.
     awaits_isolation: bool,
-    /// Records in flight with lower delivery ids have been detached from their shared buffers.
-    next_to_detach: u64,
     notices: NoticeLimiter,
 }
 
@@ -47,13 +45,19 @@ enum Stop {
     NeedsIsolation,
 }
 
+/// Why a run has no more records.
+enum RunEnd {
+    Batch(Stop),
+    /// The next record needs a state of its own.
+    NotPlain,
+    TooFar(Status),
+}
+
 struct Batch {
-    deliveries: Vec<Delivery>,
+    parts: Vec<Deliveries>,
     bytes: usize,
     /// The most that the client can take in one message.
     max_bytes: usize,
-    /// The most new records that it can get.
-    available: usize,
     /// Set if it is isolated: the most records that it may have.
     isolation: Option<usize>,
 }
@@ -72,25 +76,22 @@ impl Batch {
     }
 
     fn add(&mut self, id: u64, pending: &PendingRecord) {
-        if self.deliveries.is_empty() {
-            self.deliveries
-                .reserve((BATCH_BYTES / pending.size()).min(self.available));
-        }
         self.bytes += pending.size();
-        self.deliveries.push(Delivery {
-            id,
+        self.parts.push(Deliveries {
+            first_id: id,
+            records: [pending.record.clone()].into(),
             retries: pending.retry.attempts,
-            record: pending.record.clone(),
             origin: pending.origin.clone(),
         });
     }
 
     fn send(self, state: &PartitionState, room: &mut usize, actions: &mut Actions) {
-        if !self.deliveries.is_empty() {
+        if !self.parts.is_empty() {
             *room = room.saturating_sub(self.bytes);
             actions.push(Action::Deliver(api::Batch {
                 partition: state.id.name.clone(),
-                deliveries: self.deliveries,
+                parts: self.parts,
+                bytes: self.bytes,
                 is_isolated: self.isolation.is_some(),
             }));
         }
@@ -104,7 +105,6 @@ impl Dispatcher {
             admission,
             isolated_id: 0,
             awaits_isolation: false,
-            next_to_detach: 0,
             notices: NoticeLimiter::default(),
         }
     }
@@ -140,16 +140,19 @@ impl Dispatcher {
     }
 
     fn may_send(&self, room: usize, index: &RecordIndex) -> bool {
-        let is_isolating = (index.oldest_in_flight()).is_some_and(|(id, _)| id <= self.isolated_id);
+        let is_isolating = index
+            .in_flight()
+            .range(..=self.isolated_id)
+            .next()
+            .is_some();
         room > 0 && !is_isolating && !self.is_at_limit(index)
     }
 
     fn new_batch(&self, state: &PartitionState) -> Batch {
         Batch {
-            deliveries: Vec::new(),
+            parts: Vec::new(),
             bytes: 0,
             max_bytes: self.admission.max_batch_bytes(state),
-            available: state.queued_count().min(self.config.window.max_records),
             isolation: None,
         }
     }
@@ -204,7 +207,7 @@ impl Dispatcher {
                 // A notice of a stop follows the records that came before it.
                 let mut notices = Actions::default();
                 let stop = self.fill(round, &mut batch, state, index, &mut notices);
-                let is_empty = batch.deliveries.is_empty();
+                let is_empty = batch.parts.is_empty();
                 if batch.isolation.is_some() {
                     self.isolated_id = index.last_id;
                 }
@@ -245,28 +248,75 @@ impl Dispatcher {
                     None => continue,
                 }
             }
-            let plain = (state.peek()).filter(|record| self.admission.is_plain(state, record));
-            let Some(size) = plain.map(|record| record.size()) else {
-                (self.admission).admit(now, state, index, round.hold_limits, notices);
-                continue;
-            };
-            if !self.fits_window(index, size) {
-                return Stop::WindowFull;
-            } else if self.admission.stop_if_too_far(now, state, notices)
-                || !batch.has_room_for(size)
-                || batch.isolation.is_some()
-            {
-                break;
+            match self.add_run(now, batch, state, index) {
+                RunEnd::Batch(stop) => return stop,
+                RunEnd::NotPlain => {
+                    (self.admission).admit(now, state, index, round.hold_limits, notices)
+                }
+                RunEnd::TooFar(status) => {
+                    stop_with_notice(now, state, status, notices);
+                    break;
+                }
             }
-            let id = index.last_id + 1;
-            let pending = PendingRecord::new(now, state.dequeue());
-            let orders_key = self.config.one_per_key;
-            batch.add(
-                id,
-                (state.pending).insert(now, index, pending, Transition::Sent(id), orders_key),
-            );
         }
         Stop::Done
+    }
+
+    /// Adds as many of the queue's first records as can be sent without a state of their own.
+    fn add_run(
+        &self,
+        now: Instant,
+        batch: &mut Batch,
+        state: &mut PartitionState,
+        index: &mut RecordIndex,
+    ) -> RunEnd {
+        if state.is_retry || !state.inherited.is_empty() {
+            return RunEnd::NotPlain;
+        }
+        let window = self.config.window;
+        let to_limit = (self.config.limit).map_or(u64::MAX, |limit| limit - index.last_id);
+        let most = (window.max_records - index.window_records).min(to_limit as usize);
+        let (mut count, mut bytes) = (0, 0);
+        let mut lead = state.lead();
+        let (queue, keys) = state.queue_and_keys();
+        let mut records = queue.iter();
+        let end = loop {
+            let Some(record) = records.next() else {
+                break RunEnd::Batch(Stop::Done);
+            };
+            let size = record.size();
+            lead.next_offset = record.position.offset;
+            if count == most {
+                break RunEnd::Batch(Stop::WindowFull);
+            } else if !self.admission.is_plain(record, batch.max_bytes) || keys.is_taken(record) {
+                break RunEnd::NotPlain;
+            } else if !self.fits_window(index, bytes, size) {
+                break RunEnd::Batch(Stop::WindowFull);
+            } else if let Some(status) = self.admission.limit_reached(lead) {
+                break RunEnd::TooFar(status);
+            } else if !batch.has_room_for(size) || batch.isolation.is_some() {
+                break RunEnd::Batch(Stop::Done);
+            }
+            if self.config.one_per_key {
+                keys.add(record);
+            }
+            count += 1;
+            bytes += size;
+            batch.bytes += size;
+            lead.taken += 1;
+            lead.pending += 1;
+        };
+        if count > 0 {
+            let records = state.take_queued(count, bytes);
+            batch.parts.push(Deliveries {
+                first_id: index.last_id + 1,
+                records: records.clone(),
+                retries: 0,
+                origin: None,
+            });
+            state.pending.insert_run(now, index, records, bytes);
+        }
+        end
     }
 
     /// For a pending record that has not been in the window. Returns why the batch ends, if it does.
@@ -284,7 +334,7 @@ impl Dispatcher {
         let due = (pending.retry.due_ms).map(|millis| round.clock.instant_at(millis));
         let later = due.filter(|&due| now < due);
         let needs_window = later.is_none() || pending.origin.is_none();
-        if needs_window && !self.fits_window(index, size) {
+        if needs_window && !self.fits_window(index, 0, size) {
             return Some(Stop::WindowFull);
         } else if let Some(due) = later {
             (state.pending).transition(now, index, offset, Transition::NotDue(due));
@@ -302,7 +352,7 @@ impl Dispatcher {
             (Some(own), Some(limit)) => Some(own.min(limit)),
             (own, None) => own,
         };
-        if !batch.has_room_for(size) || limit.is_some_and(|limit| batch.deliveries.len() >= limit) {
+        if !batch.has_room_for(size) || limit.is_some_and(|limit| batch.parts.len() >= limit) {
             return Some(Stop::Done);
         }
         batch.isolation = limit;
@@ -314,24 +364,12 @@ impl Dispatcher {
         None
     }
 
-    fn fits_window(&self, index: &RecordIndex, size: usize) -> bool {
-        index.window_records == 0
-            || index.window_bytes + index.output_bytes + size <= self.config.window.max_bytes
-    }
-
-    /// Small records share buffers, so one that stays in flight would keep its neighbours in
-    /// memory. This copies each one that is still in flight `bytes` after it was sent.
-    pub fn detach_old_records(&mut self, partitions: &mut Partitions, bytes: usize) {
-        loop {
-            let index = &partitions.index;
-            let next = index.in_flight_from(self.next_to_detach).next();
-            let old = next.filter(|(_, record)| index.bytes_sent_since(record) > bytes as u64);
-            let Some((id, (epoch, offset))) = old.map(|(id, record)| (id, record.key)) else {
-                return;
-            };
-            self.next_to_detach = id + 1;
-            partitions.update(epoch, |state, _| state.pending.detach(offset));
-        }
+    /// `added` is the size of the records that are about to enter the window before this one.
+    #[inline]
+    fn fits_window(&self, index: &RecordIndex, added: usize, size: usize) -> bool {
+        index.window_records == 0 && added == 0
+            || index.window_bytes + index.output_bytes + added + size
+                <= self.config.window.max_bytes
     }
 }
 

@@ -1,4 +1,4 @@
-//! Gives partitions up gracefully: stop sending, wait for acks, commit, and then release.
+//! Gives partitions up gracefully: stop sending, wait for acks, store them, and then release.
 //!
 //! A rebalance, Close and shutdown all come through here.
 //!
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::{
     actions::Actions,
     committer::Committer,
+    locks::Locks,
     partition::Status,
     partitions::{Epochs, Partitions},
 };
@@ -19,6 +20,9 @@ use crate::{model::limits, session::api::Event};
 const FINAL_COMMIT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a drain without acks waits for forwarded records, which would otherwise repeat.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(2);
+/// How much longer than its grace a queue may wait for a dead letter. Kafka drops a record that is
+/// given back during its last delivery.
+const QUEUE_FORWARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Drains {
     active: Vec<Drain>,
@@ -32,6 +36,8 @@ struct Drain {
     epochs: Epochs,
     phase: Phase,
     deadline: Instant,
+    /// How long a queue waits for the dead letters of records that are on their last delivery.
+    last_letter_deadline: Instant,
     /// When partitions whose acks are not stored are given up as lost.
     commit_deadline: Instant,
 }
@@ -85,6 +91,7 @@ impl Drains {
             epochs,
             phase: Phase::WaitingForAcks,
             deadline: now + grace,
+            last_letter_deadline: now + grace + QUEUE_FORWARD_TIMEOUT,
             commit_deadline: now + grace.max(self.max_drain_timeout) + FINAL_COMMIT_TIMEOUT,
         });
     }
@@ -110,11 +117,23 @@ impl Drains {
         now: Instant,
         partitions: &mut Partitions,
         committer: &mut Committer,
+        locks: Option<&Locks>,
     ) {
         for drain in &mut self.active {
             let is_overdue = now >= drain.deadline;
             let is_answered = |&epoch| partitions[epoch].pending.by_state.awaited == 0;
+            let needs_time = |&epoch| {
+                (locks.zip(partitions[epoch].id.id()))
+                    .is_some_and(|(locks, id)| locks.needs_time(id))
+            };
             match drain.phase {
+                Phase::WaitingForAcks | Phase::WaitingForWrites
+                    if now < drain.last_letter_deadline && drain.epochs.iter().any(needs_time) =>
+                {
+                    if is_overdue {
+                        drain.deadline = drain.last_letter_deadline;
+                    }
+                }
                 Phase::Recommitting(_) | Phase::Committing if is_overdue => {
                     drain.phase = Phase::Committing;
                     drain.deadline = drain.deadline.max(drain.commit_deadline);
@@ -144,6 +163,7 @@ impl Drains {
         now: Instant,
         partitions: &Partitions,
         committer: &Committer,
+        locks: Option<&Locks>,
     ) -> Option<(Epochs, bool)> {
         self.active.iter().find_map(|drain| {
             let has_tried = match drain.phase {
@@ -151,7 +171,12 @@ impl Drains {
                 Phase::Committing => true,
                 _ => return None,
             };
-            let is_stored = committer.uncommitted(partitions, &drain.epochs).is_none();
+            let has_locks = |&epoch| {
+                (locks.zip(partitions[epoch].id.id()))
+                    .is_some_and(|(locks, id)| locks.has_unstored(id))
+            };
+            let is_stored = committer.uncommitted(partitions, &drain.epochs).is_none()
+                && !drain.epochs.iter().any(has_locks);
             (is_stored && has_tried || now >= drain.deadline)
                 .then(|| (drain.epochs.clone(), is_stored))
         })

@@ -21,7 +21,10 @@ impl SessionState {
         if self.intake.lacks_memory {
             return 0;
         }
-        intake::free_capacity(&self.partitions)
+        match &self.locks {
+            Some(locks) => locks.free_bytes(&self.partitions),
+            None => intake::free_capacity(&self.partitions),
+        }
     }
 
     pub fn queue_room(&self) -> usize {
@@ -56,17 +59,21 @@ impl SessionState {
 
     /// Whether only the memory limit keeps it from taking records.
     pub fn is_throttled(&self) -> bool {
-        self.queue_room() > 0 && self.free_capacity() == 0
+        self.queue_room() > 0
+            && (self.intake.lacks_memory || intake::free_capacity(&self.partitions) == 0)
     }
 
     /// `records` are those before `next` that the session's filter has kept.
     pub fn on_selected(
         &mut self,
+        now: Instant,
         partition: &TopicPartition,
         records: Vec<Record>,
         next: FetchPosition,
     ) {
-        if let Some(epoch) = self.partitions.fetching(partition) {
+        if self.locks.is_some() {
+            self.on_locked_records(now, partition, records);
+        } else if let Some(epoch) = self.partitions.fetching(partition) {
             self.progress.has_moved = true;
             self.partitions.update(epoch, |state, _| {
                 state.enqueue(records);
@@ -80,6 +87,9 @@ impl SessionState {
     pub fn on_fetched(&mut self, now: Instant, event: ReaderEvent) -> Result<(), kafka::Error> {
         match (self.partitions.fetching(event.partition()), event) {
             (_, ReaderEvent::Failed(_, error)) if error.is_permanent() => return Err(error),
+            (None, ReaderEvent::Records(partition, records)) if self.locks.is_some() => {
+                self.on_locked_records(now, &partition, records);
+            }
             (None, _) => {}
             (Some(epoch), ReaderEvent::Diverged(partition, point)) => {
                 let state = &self.partitions[epoch];

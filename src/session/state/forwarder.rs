@@ -9,7 +9,7 @@ use super::{
     actions::{Action, Actions, FailedRecord, ForwardOutcome},
     index::{RecordIndex, RecordKey},
     partitions::Partitions,
-    record::{Destination, Transition},
+    record::{Destination, PendingRecord, RecordState, Transition, WriteStep},
 };
 use crate::{
     model::Reason,
@@ -90,10 +90,17 @@ impl Forwarder {
     ) -> Vec<bool> {
         let mut was_pending = Vec::new();
         for ((failures, key @ (epoch, offset)), outcome) in self.writing.drain(..).zip(outcomes) {
-            // Its partition may have been given up during the write.
+            // During the write, its partition may have been given up, or its lock lost and taken again.
+            let is_written = |pending: &&PendingRecord| {
+                matches!(
+                    pending.state(),
+                    RecordState::Forwarding(.., WriteStep::Writing)
+                )
+            };
             let pending = partitions
                 .get(epoch)
-                .and_then(|state| state.pending.get(offset));
+                .and_then(|state| state.pending.get(offset))
+                .filter(is_written);
             was_pending.push(pending.is_some());
             let Some(pending) = pending else {
                 continue;
@@ -140,7 +147,7 @@ impl Forwarder {
                     if partitions.update(epoch, |state, _| state.notices.allow(now, reason)) {
                         notify(reason.because(format!(
                             "offset {offset} of {partition} is not in the {topic} topic yet, so \
-                             the commit waits for it: {cause}"
+                             it is not settled: {cause}"
                         )));
                     }
                 }

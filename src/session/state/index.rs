@@ -1,12 +1,15 @@
 //! Finds a session's pending records by state, across its partitions, and measures its window.
 //!
-//! Invariant: it follows from the records' states. Only [`RecordIndex::update`] changes the lists.
+//! Invariant: it follows from the records' states. Only a partition's pending records change the lists.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
 
 use super::{
-    ascending::Ascending,
     record::{Destination, PendingRecord, RecordState, WriteStep},
+    run::Run,
 };
 use crate::model::{Problem, Reason};
 
@@ -24,7 +27,14 @@ pub struct InFlight {
     pub sent_at: Instant,
     /// When it was sent, or last extended.
     pub timer_start: Instant,
-    /// How many bytes the session had sent before this record.
+}
+
+#[derive(Clone, Copy)]
+pub struct SentRun {
+    /// The key of the record with which the run began.
+    pub key: RecordKey,
+    pub sent_at: Instant,
+    /// How many bytes the session had sent in earlier runs.
     bytes_before: u64,
 }
 
@@ -33,8 +43,15 @@ type ForwardQueue = BTreeSet<(u32, RecordKey)>;
 
 #[derive(Default)]
 pub struct RecordIndex {
-    /// By delivery id.
-    in_flight: Ascending<InFlight>,
+    /// By each run's first delivery id.
+    runs: BTreeMap<u64, SentRun>,
+    records_in_runs: usize,
+    /// The records in flight that have a state of their own, by delivery id.
+    in_flight: BTreeMap<u64, InFlight>,
+    /// Set in a queue: the records that were settled since its locks last took this list.
+    pub settled: Option<Vec<RecordKey>>,
+    /// How many records wait for room in the window.
+    pub due_outside_window: usize,
     /// Records that wait for their due time, by that time.
     pub backoffs: BTreeSet<(Instant, RecordKey)>,
     /// Records that wait after a failed write, by the time of the next.
@@ -63,20 +80,21 @@ impl RecordIndex {
         change: Change,
     ) {
         match pending.state() {
-            RecordState::WaitingForKey | RecordState::Due | RecordState::Producing => {}
+            RecordState::WaitingForKey | RecordState::Producing => {}
+            RecordState::Due => {
+                change.count(&mut self.due_outside_window, (!pending.is_in_window).into())
+            }
             RecordState::InFlight(id) if change == Change::Remove => {
-                self.in_flight.remove(id as i64);
+                self.in_flight.remove(&id);
             }
             RecordState::InFlight(id) => {
                 let in_flight = InFlight {
                     key,
                     sent_at: now,
                     timer_start: now,
-                    bytes_before: self.sent_bytes,
                 };
-                self.in_flight.push(id as i64, in_flight);
-                self.sent_bytes += pending.record.size() as u64;
-                self.last_id = id;
+                self.in_flight.insert(id, in_flight);
+                self.last_id = self.last_id.max(id);
             }
             RecordState::Backoff(end) => {
                 change.list(&mut self.backoffs, (end, key));
@@ -100,6 +118,43 @@ impl RecordIndex {
         }
     }
 
+    pub fn add_run(&mut self, key: RecordKey, run: &Run, bytes: usize) {
+        let sent = SentRun {
+            key,
+            sent_at: run.sent_at,
+            bytes_before: self.sent_bytes,
+        };
+        self.runs.insert(run.first_id, sent);
+        self.sent_bytes += bytes as u64;
+        self.last_id += run.records.len() as u64;
+        self.records_in_runs += run.records.len();
+        self.window_records += run.records.len();
+        self.window_bytes += bytes;
+    }
+
+    /// For `count` records that have left the run.
+    pub fn shrink_run(&mut self, run: &Run, count: usize, bytes: usize) {
+        self.records_in_runs -= count;
+        self.window_records -= count;
+        self.window_bytes -= bytes;
+        if run.first().is_none() {
+            self.runs.remove(&run.first_id);
+        }
+    }
+
+    /// The runs that begin at this delivery id or before it, in order.
+    pub fn runs_through(&self, id: u64) -> impl DoubleEndedIterator<Item = SentRun> {
+        self.runs.range(..=id).map(|(_, &run)| run)
+    }
+
+    pub fn oldest_run(&self) -> Option<SentRun> {
+        self.runs.values().next().copied()
+    }
+
+    pub fn bytes_sent_since(&self, run: SentRun) -> u64 {
+        self.sent_bytes - run.bytes_before
+    }
+
     pub fn next_timer(&self) -> Option<(Instant, RecordKey)> {
         let timers = [self.backoffs.first(), self.write_timers.first()];
         timers.into_iter().flatten().min().copied()
@@ -110,50 +165,34 @@ impl RecordIndex {
         self.forward_queues[to as usize].first().copied()
     }
 
-    /// Panics unless the delivery is in flight.
     pub fn restart_timer(&mut self, now: Instant, id: u64) {
-        self.in_flight[id as i64].timer_start = now;
+        (self.in_flight.entry(id)).and_modify(|in_flight| in_flight.timer_start = now);
     }
 
-    pub fn in_flight(&self, id: u64) -> Option<RecordKey> {
-        Some(self.in_flight.get(id as i64)?.key)
+    /// The records in flight that have a state of their own, by delivery id.
+    pub fn in_flight(&self) -> &BTreeMap<u64, InFlight> {
+        &self.in_flight
     }
 
-    /// The records in flight whose delivery id is at least `id`, in order.
-    pub fn in_flight_from(&self, id: u64) -> impl Iterator<Item = (u64, &InFlight)> {
-        (self.in_flight.iter_from(id as i64)).map(|(id, in_flight)| (id as u64, in_flight))
-    }
-
+    /// In runs, and on their own.
     pub fn in_flight_count(&self) -> usize {
-        self.in_flight.len()
+        self.records_in_runs + self.in_flight.len()
     }
 
-    pub fn oldest_in_flight(&self) -> Option<(u64, &InFlight)> {
-        let (id, in_flight) = self.in_flight.first()?;
-        Some((id as u64, in_flight))
+    /// One id that was never sent refuses its whole `command`.
+    pub fn check_sent(
+        &self,
+        command: &str,
+        mut ids: impl Iterator<Item = u64>,
+    ) -> Result<(), Problem> {
+        let last = self.last_id;
+        ids.find(|&id| id == 0 || id > last).map_or(Ok(()), |id| {
+            Err(Reason::UnknownId.because(format!(
+                "id {id} was never sent, so nothing in this {command} counts; ids count up from 1, are \
+                 not offsets, and have reached {last}"
+            )))
+        })
     }
-
-    pub fn bytes_sent_since(&self, in_flight: &InFlight) -> u64 {
-        self.sent_bytes - in_flight.bytes_before
-    }
-
-    pub fn check_sent(&self, command: &str, ids: impl Iterator<Item = u64>) -> Result<(), Problem> {
-        check_sent(command, ids, self.last_id)
-    }
-}
-
-/// One id that was never sent refuses its whole `command`.
-pub fn check_sent(
-    command: &str,
-    mut ids: impl Iterator<Item = u64>,
-    last: u64,
-) -> Result<(), Problem> {
-    ids.find(|&id| id == 0 || id > last).map_or(Ok(()), |id| {
-        Err(Reason::UnknownId.because(format!(
-            "id {id} was never sent, so nothing in this {command} counts; ids count up from 1, are \
-             not offsets, and have reached {last}"
-        )))
-    })
 }
 
 /// Whether a record enters or leaves a state.

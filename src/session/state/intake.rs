@@ -19,7 +19,8 @@ use crate::{
 
 /// Records that are fetched and not yet pending are asked for only up to this size.
 const QUEUE_BYTES: usize = 512 * 1024;
-/// The entries that track one record of the window, with their collections' spare capacity.
+/// What tracks a record that has a state of its own. Each record of the window is charged this, since
+/// any may come to need one.
 pub const RECORD_OVERHEAD_BYTES: usize = 400;
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! A session's state machine: what to send, what to commit, and when to give a partition up.
+//! A session's state machine: what to send, what to commit or acknowledge, and when to give a partition up.
 //!
 //! It does no I/O and reads no clock. Tell it what happened, call [`SessionState::step`], and
 //! perform the actions. Each part owns its data, and [`SessionState`] passes events between them.
@@ -9,11 +9,11 @@
 mod acks;
 mod actions;
 mod admission;
-mod ascending;
 mod assignment;
 mod clock;
 mod closing;
 mod commands;
+mod commit_commands;
 mod committer;
 mod copies;
 mod dispatcher;
@@ -22,6 +22,7 @@ mod fetching;
 mod forwarder;
 mod index;
 mod intake;
+mod locks;
 mod notes;
 mod notices;
 mod operator;
@@ -36,31 +37,30 @@ mod record;
 mod recovery;
 mod results;
 mod retry_topics;
+mod run;
 mod seek;
 mod stats;
 
 use std::time::Instant;
 
 use acks::Acks;
-pub use acks::{IgnoredIds, MIN_NACK_DELAY, Nacked, timed_out};
 pub use actions::*;
 use admission::Admission;
-pub use admission::batch_framing;
 use assignment::Assignment;
 pub use clock::WallClock;
 use committer::Committer;
-pub use copies::{Copies, Lineage, ReadScope};
-pub use dispatcher::BATCH_BYTES;
+pub use copies::ReadScope;
 use dispatcher::Dispatcher;
 use drains::Drains;
 use forwarder::Forwarder;
-pub use index::{AssignmentEpoch, RecordKey, check_sent};
+pub use index::{AssignmentEpoch, RecordKey};
 use intake::Intake;
-pub use intake::RECORD_OVERHEAD_BYTES;
+use locks::Locks;
+pub use locks::{Content, QueueRequest, Sample};
 use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
-pub use output_queue::OutputQueue;
+use output_queue::OutputQueue;
 use partition::Status;
 use partitions::Partitions;
 use progress::ProgressReporter;
@@ -96,7 +96,10 @@ pub struct SessionState {
     outputs: OutputQueue<RecordKey>,
     notices: NoticeLimiter,
     recovery: Recovery,
+    /// What is done with a settled record depends on the kind of session. A group commits offsets, and
+    /// a queue has `locks`.
     committer: Committer,
+    locks: Option<Box<Locks>>,
     drains: Drains,
     seek: Option<PendingSeek>,
     pauses: OperatorPauses,
@@ -112,6 +115,8 @@ impl SessionState {
         clock: WallClock,
     ) -> Self {
         let admission = Admission::new(config, kind.resumes_from_commits());
+        // A queue's acks never wait for another member's drain.
+        let longest_wait_for_others = config.max_drain_timeout * u32::from(!kind.is_queue());
         Self {
             config,
             lifecycle: Lifecycle::CatchingUp,
@@ -119,7 +124,7 @@ impl SessionState {
             partitions: Partitions::new(config.window, clock),
             intake: Intake::default(),
             dispatcher: Dispatcher::new(config, admission),
-            acks: Acks::new(config, schedule),
+            acks: Acks::new(config, kind.is_queue(), schedule),
             forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
             recovery: Recovery::default(),
             outputs: OutputQueue::default(),
@@ -130,7 +135,8 @@ impl SessionState {
                 config.is_transactional,
                 NoteWriter::new(config, schedule),
             ),
-            drains: Drains::new(config.max_drain_timeout, kind.resumes_from_commits()),
+            locks: None,
+            drains: Drains::new(longest_wait_for_others, kind.resumes_from_commits()),
             seek: None,
             pauses: OperatorPauses::default(),
             progress: ProgressReporter::new(clock.instant, config.reports_progress),
@@ -152,15 +158,21 @@ impl SessionState {
             self.on_disconnect(now, Err(problem));
         }
         self.end_due_pauses(now);
-        let partitions = &mut self.partitions;
-        while let Some((_, key)) = partitions.index.next_timer().filter(|&(end, _)| now >= end) {
-            partitions.transition(now, key, Transition::BackoffEnded);
+        while let Some((_, key)) =
+            (self.partitions.index.next_timer()).filter(|&(end, _)| now >= end)
+        {
+            let is_released =
+                self.with_locks(now, |locks, context| locks.release_retry(key, context));
+            if is_released != Some(true) {
+                (self.partitions).transition(now, key, Transition::BackoffEnded);
+            }
         }
+        let partitions = &mut self.partitions;
         (self.dispatcher).dispatch(now, room, partitions, &mut self.actions);
         self.progress.advance(now, partitions, &mut self.actions);
         self.recovery.advance(now, partitions);
         let shared_bytes = self.config.window.max_bytes.min(partitions.memory_limit);
-        self.dispatcher.detach_old_records(partitions, shared_bytes);
+        partitions.end_old_runs(shared_bytes);
         if self.dispatcher.is_at_limit(&partitions.index) {
             self.close(now, Ok(()));
         }
@@ -174,8 +186,9 @@ impl SessionState {
         self.committer.is_held = self.config.is_transactional && self.is_writing();
         (self.committer).advance(now, &mut self.partitions, &mut self.actions);
         self.advance_writes(now);
+        let is_paused = self.assignment.starts_paused;
+        self.with_locks(now, |locks, context| locks.advance(is_paused, context));
         self.partitions.update_fetcher(&mut self.actions);
-        self.partitions.shrink(now);
         self.end_if_closed();
         self.actions.take()
     }
@@ -197,7 +210,7 @@ impl SessionState {
             self.progress.deadline(),
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
-            partitions.shrink_at,
+            self.locks.as_ref().and_then(|locks| locks.deadline()),
             self.committer.deadline(partitions),
         ];
         deadlines.into_iter().flatten().min()
@@ -209,6 +222,10 @@ impl SessionState {
 
     pub fn owns(&self, partition: &TopicPartition) -> bool {
         self.partitions.epoch_of(partition).is_some()
+    }
+
+    pub fn has_drains(&self) -> bool {
+        !self.drains.is_empty()
     }
 
     pub fn is_draining(&self, partition: &TopicPartition) -> bool {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{
     clock::WallClock, index::RecordIndex, partition::PartitionState, partitions::Partitions,
-    record::RecordState,
+    pending::Pending, record::RecordState,
 };
 use crate::{
     model::SessionNotes,
@@ -41,10 +41,7 @@ impl NoteWriter {
             .filter_map(|(_, state)| own(state))
             .max();
         let notes = |(_, state): (_, &PartitionState)| {
-            let has_window = state
-                .pending
-                .oldest()
-                .is_some_and(|oldest| oldest.is_in_window);
+            let has_window = state.pending.oldest().is_some_and(Pending::is_in_window);
             let busy_until = self
                 .busy_until(state, index)
                 .or(shared.filter(|_| !has_window && state.may_send()));
@@ -54,16 +51,22 @@ impl NoteWriter {
     }
 
     fn busy_until(&self, state: &PartitionState, index: &RecordIndex) -> Option<Instant> {
-        let oldest = state
+        let window = self.config.window;
+        let oldest = match state
             .pending
             .oldest()
-            .filter(|oldest| oldest.is_in_window)?;
-        let window = self.config.window;
+            .filter(|oldest| oldest.is_in_window())?
+        {
+            Pending::InRun(run, _) => {
+                return (window.has_own_ack_timeout).then(|| run.sent_at + window.ack_timeout);
+            }
+            Pending::Own(oldest) => oldest,
+        };
         match oldest.state() {
             _ if oldest.retry.attempts > self.expected_attempts => None,
             RecordState::Backoff(due) => Some(due),
             RecordState::InFlight(id) => {
-                let (_, sent) = index.in_flight_from(id).next()?;
+                let sent = index.in_flight().get(&id)?;
                 // A record that has broken a stream before may be hanging its worker again.
                 let is_expected =
                     window.has_own_ack_timeout && oldest.retry.disconnects == Default::default();

@@ -35,7 +35,7 @@ impl SessionState {
         }
         let offset = command.offset.unwrap_or(state.commit_position().offset);
         let report = report(state, offset);
-        let unsent = match state.pending.get(offset).map(|pending| pending.state()) {
+        let unsent = match state.pending.find(offset).map(|pending| pending.state()) {
             _ if command.offset.is_none() => return Some(Ok(report)),
             // Its copy would come back. In a moment it is there, or the write has failed.
             Some(RecordState::Forwarding(Destination::Retries, _, WriteStep::Writing)) => {
@@ -158,7 +158,7 @@ fn report(state: &PartitionState, offset: i64) -> RecordReport {
     let is_blocked = state.status == Status::Blocked && offset == state.fetch_position.offset;
     RecordReport {
         offset,
-        stage: match pending.map(|pending| pending.state()) {
+        stage: match state.pending.find(offset).map(|pending| pending.state()) {
             None if is_blocked => RecordStage::Blocked,
             None => RecordStage::Unsent,
             Some(RecordState::WaitingForKey | RecordState::Due) => RecordStage::Waiting,

@@ -7,6 +7,7 @@ use super::{
     actions::{Action, RequestId, StartOffset, TargetAssignment},
     assignment::Assignment,
     index::AssignmentEpoch,
+    locks::Locks,
     partition::PartitionState,
     partitions::Epochs,
 };
@@ -31,9 +32,13 @@ impl SessionState {
             .report(now, &mut self.partitions, &mut self.actions);
         let grace = self.config.drain_timeout;
         (self.drains).begin(now, grace, revoked, &mut self.partitions, &mut self.actions);
-        if !self.is_closing() {
-            self.assignment.set_target(target, is_lost);
-            (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+        match &mut self.locks {
+            _ if matches!(self.lifecycle, Lifecycle::Closing(..) | Lifecycle::Ended) => {}
+            Some(locks) => locks.set_wanted(target, &mut self.actions),
+            None => {
+                self.assignment.set_target(target, is_lost);
+                (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
+            }
         }
     }
 
@@ -96,6 +101,11 @@ impl SessionState {
     pub(super) fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
         self.committer.on_removed(epochs);
         self.drains.on_removed(epochs);
+        self.with_locks(now, |locks, context| {
+            epochs
+                .iter()
+                .for_each(|&epoch| locks.forget(epoch, context));
+        });
         self.partitions.remove(now, epochs)
     }
 
@@ -127,10 +137,20 @@ impl SessionState {
     }
 
     pub(super) fn advance_drains(&mut self, now: Instant) {
-        (self.drains).advance(now, &mut self.partitions, &mut self.committer);
-        while let Some((epochs, is_stored)) =
-            self.drains.finished(now, &self.partitions, &self.committer)
-        {
+        if !self.has_drains() {
+            return;
+        }
+        // Locks are given back both as a drain begins, and once it has stopped waiting for acks.
+        self.with_locks(now, Locks::give_back_revoked);
+        let locks = self.locks.as_deref();
+        (self.drains).advance(now, &mut self.partitions, &mut self.committer, locks);
+        self.with_locks(now, Locks::give_back_revoked);
+        while let Some((epochs, is_stored)) = self.drains.finished(
+            now,
+            &self.partitions,
+            &self.committer,
+            self.locks.as_deref(),
+        ) {
             if is_stored {
                 self.revoke(now, &epochs, false);
             } else {

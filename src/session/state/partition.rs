@@ -2,11 +2,15 @@
 //!
 //! Invariant: every record before [`PartitionState::commit_position`] is settled.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use rangemap::RangeMap;
 
-use super::{clock::WallClock, notices::NoticeLimiter, pending::PendingRecords};
+use super::{
+    clock::WallClock,
+    notices::NoticeLimiter,
+    pending::{Keys, PendingRecords},
+};
 use crate::model::{
     DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, TopicIdPartition,
 };
@@ -29,11 +33,43 @@ pub enum Status {
     ResettingOffset,
     /// The next record is too large to send, cannot be decoded, or is not for this client.
     Blocked,
+    /// It belongs to a queue, whose records come with their locks.
+    Shared,
     Revoking,
 }
 
 /// What a commit stores: the offset, and the revision of the progress map.
 pub type CommitVersion = (i64, u64);
+
+/// How far a partition has gone past its oldest pending record.
+#[derive(Clone, Copy)]
+pub struct Lead {
+    pub oldest_offset: i64,
+    /// Of the next record of the queue.
+    pub next_offset: i64,
+    /// How many records have left the queue from the oldest pending one on.
+    pub taken: u64,
+    /// How many of those have never been sent.
+    pub unsent: u64,
+    /// How many of those are not settled.
+    pub pending: u64,
+}
+
+impl Lead {
+    /// How many records a consumer would repeat that knows only the committed offset.
+    #[inline]
+    pub fn ahead(self) -> u64 {
+        self.taken - self.unsent
+    }
+
+    /// Roughly the most bits that the settled offsets take in the progress map, in whatever order
+    /// the pending records are acked: as a bitset, or as runs.
+    pub fn progress_bits(self) -> u64 {
+        let span = self.next_offset.abs_diff(self.oldest_offset);
+        let count = self.pending.max(1);
+        span.min(count * u64::from((span / count).max(1).ilog2() + 5))
+    }
+}
 
 pub struct PartitionState {
     pub id: TopicIdPartition,
@@ -188,25 +224,33 @@ impl PartitionState {
         }
     }
 
-    pub fn queued_count(&self) -> usize {
-        self.queue.len()
-    }
-
     pub fn peek(&self) -> Option<&Record> {
         self.queue.front()
     }
 
-    /// Takes the record that [`PartitionState::peek`] gave.
-    pub fn dequeue(&mut self) -> Record {
-        let Some(record) = self.queue.pop_front() else {
-            unreachable!("the queue of {} is empty", self.id.name);
-        };
-        self.queued_bytes -= record.size();
+    /// Drops the record that [`PartitionState::peek`] gave.
+    pub fn dequeue(&mut self) {
+        let size = self.peek().map_or(0, Record::size);
+        self.take_queued(1, size);
+    }
+
+    /// The queue, and the keys that its records would have to wait for.
+    pub fn queue_and_keys(&mut self) -> (&VecDeque<Record>, &mut Keys) {
+        (&self.queue, &mut self.pending.keys)
+    }
+
+    /// Takes the first `count` records of the queue, whose sizes add up to `bytes`.
+    pub fn take_queued(&mut self, count: usize, bytes: usize) -> Arc<[Record]> {
+        // A range has an exact length, so the records are moved straight into the result.
+        let take =
+            |_| (self.queue.pop_front()).unwrap_or_else(|| unreachable!("too few are queued"));
+        let records = (0..count).map(take).collect();
+        self.queued_bytes -= bytes;
         if self.queue.is_empty() {
             // Each of very many partitions would otherwise keep the room that it once needed.
             self.queue = VecDeque::new();
         }
-        record
+        records
     }
 
     /// Drops the queue, whose records are fetched again. They would take other partitions' room.
@@ -265,7 +309,7 @@ impl PartitionState {
 
     pub fn commit_position(&self) -> FetchPosition {
         let oldest = self.pending.oldest();
-        oldest.map_or_else(|| self.next_queued(), |pending| pending.record.position)
+        oldest.map_or_else(|| self.next_queued(), |oldest| oldest.position())
     }
 
     /// What the next owner must know of the records from the commit position on.
@@ -287,12 +331,14 @@ impl PartitionState {
         (self.final_backlog).unwrap_or_else(|| self.pending.retry_backlog(clock))
     }
 
-    /// Roughly the most bits that the settled offsets take in the progress map, in whatever order
-    /// the pending records are acked: as a bitset, or as runs.
-    pub fn progress_bits(&self) -> u64 {
-        let span = (self.next_queued().offset).abs_diff(self.commit_position().offset);
-        let count = self.pending.count().max(1);
-        span.min(count * u64::from((span / count).max(1).ilog2() + 5))
+    pub fn lead(&self) -> Lead {
+        Lead {
+            oldest_offset: self.commit_position().offset,
+            next_offset: self.next_queued().offset,
+            taken: self.pending.taken(),
+            unsent: self.pending.by_state.unsent.len() as u64,
+            pending: self.pending.count(),
+        }
     }
 
     pub fn commit_version(&self) -> CommitVersion {

@@ -5,16 +5,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use super::{
     actions::{Action, Actions, FetchStart},
     clock::WallClock,
-    index::{AssignmentEpoch, RecordIndex, RecordKey},
+    index::{AssignmentEpoch, RecordIndex, RecordKey, SentRun},
     partition::{PartitionState, Status},
     pending::PendingRecords,
     record::Transition,
+    run::Run,
 };
 use crate::{
     model::{TopicPartition, limits},
@@ -24,13 +25,9 @@ use crate::{
 /// However many partitions share `max_bytes`, each may hold this much outside the window.
 const MIN_HELD_BYTES: usize = 256 * 1024;
 
-/// A partition stops at this many [`PartitionState::progress_bits`]. That is 0.4 of a commit's
+/// A partition stops at this many bits of progress map. That is 0.4 of a commit's
 /// metadata, which leaves the rest for attempts and due times.
 pub const MAX_PROGRESS_BITS: u64 = 9_560;
-
-const SHRINK_INTERVAL: Duration = Duration::from_millis(500);
-/// Room for this many records is not worth giving back early.
-const MIN_GROWTH: usize = 4096;
 
 pub type Epochs = BTreeSet<AssignmentEpoch>;
 
@@ -61,11 +58,6 @@ pub struct Partitions {
     pub has_abandoned_deliveries: bool,
     /// The newest ids of such records that the client has not answered since.
     pub abandoned_ids: BTreeSet<u64>,
-    pub shrink_at: Option<Instant>,
-    /// The last delivery id at the last call of [`Partitions::shrink`].
-    last_id_seen: u64,
-    /// For how many more records the partitions have made room since they last gave any back.
-    growth: usize,
 }
 
 impl Partitions {
@@ -87,9 +79,6 @@ impl Partitions {
             has_changed: false,
             has_abandoned_deliveries: false,
             abandoned_ids: BTreeSet::new(),
-            shrink_at: None,
-            last_id_seen: 0,
-            growth: 0,
         }
     }
 
@@ -200,9 +189,7 @@ impl Partitions {
         let was_fetching = state.is_fetching();
         self.queued_bytes -= state.queued_bytes;
         self.held_bytes -= state.pending.by_state.held_bytes;
-        let capacity = state.pending.capacity();
         let result = change(state, &mut self.index);
-        self.growth += state.pending.capacity().saturating_sub(capacity);
         let by_state = &state.pending.by_state;
         self.queued_bytes += state.queued_bytes;
         self.held_bytes += by_state.held_bytes;
@@ -211,14 +198,14 @@ impl Partitions {
         // Each start is a new fetch, so a partition with a hot key waits for room for many records.
         let has_room = match state.status {
             Status::MaxAhead if by_state.unsent.is_empty() => {
-                state.pending.ahead() < self.window.max_ahead
+                state.lead().ahead() < self.window.max_ahead
             }
-            Status::MaxAhead => state.pending.ahead() <= self.window.max_ahead / 2,
+            Status::MaxAhead => state.lead().ahead() <= self.window.max_ahead / 2,
             Status::HoldBufferFull => by_state.held_bytes <= hold_limits.of(state) / 2,
             Status::ProgressMapFull => {
                 let (taken, window) = (state.pending.taken(), self.window.max_records as u64);
                 let has_no_gaps = taken == state.pending.count();
-                state.progress_bits() <= MAX_PROGRESS_BITS * 3 / 4
+                state.lead().progress_bits() <= MAX_PROGRESS_BITS * 3 / 4
                     || taken < window && (has_no_gaps || taken <= window * 3 / 4)
             }
             _ => false,
@@ -260,19 +247,57 @@ impl Partitions {
         });
     }
 
-    /// Gives spare room back now and then. Doing so at each ack would only take it again.
-    pub fn shrink(&mut self, now: Instant) {
-        // Each partition that takes its turn at the window would otherwise keep room for all of it.
-        let has_grown =
-            self.growth > MIN_GROWTH + 4 * self.window.max_records.max(self.states.len());
-        if self.shrink_at.take_if(|due| now >= *due).is_some() || has_grown {
-            self.growth = 0;
-            self.states
-                .values_mut()
-                .for_each(|state| state.pending.shrink());
-        }
-        if std::mem::replace(&mut self.last_id_seen, self.index.last_id) != self.index.last_id {
-            self.shrink_at.get_or_insert(now + SHRINK_INTERVAL);
+    /// Gives a state of its own to each record of the run that `next` gives the place of.
+    pub fn separate(&mut self, run: SentRun, next: impl FnMut(&Run) -> Option<usize>) {
+        let (epoch, first) = run.key;
+        self.update(epoch, |state, index| {
+            state.pending.separate(index, first, next)
+        });
+    }
+
+    /// Settles each record of the run that `next` gives the place of.
+    pub fn settle_in_run(
+        &mut self,
+        now: Instant,
+        run: SentRun,
+        next: impl FnMut(&Run) -> Option<usize>,
+    ) {
+        let (epoch, first) = run.key;
+        self.update(epoch, |state, index| {
+            state.pending.settle_in_run(now, index, first, next)
+        });
+    }
+
+    pub fn run(&self, run: SentRun) -> &Run {
+        self[run.key.0].pending.run(run.key.1)
+    }
+
+    /// Unset unless the delivery is in flight as part of a run.
+    pub fn run_of(&self, id: u64) -> Option<SentRun> {
+        let run = self.index.runs_through(id).next_back()?;
+        self.run(run).place_of_id(id).and(Some(run))
+    }
+
+    /// When the record that has been in flight for longest was sent, and its key.
+    pub fn oldest_in_flight(&self) -> Option<(Instant, RecordKey)> {
+        let own = (self.index.in_flight().values().next()).map(|sent| (sent.sent_at, sent.key));
+        own.into_iter().chain(self.oldest_in_run()).min()
+    }
+
+    /// The same among the records of runs.
+    pub fn oldest_in_run(&self) -> Option<(Instant, RecordKey)> {
+        let sent = self.index.oldest_run()?;
+        let run = self.run(sent);
+        Some((sent.sent_at, (sent.key.0, run.offset(run.first()?))))
+    }
+
+    /// A run keeps all its records in memory until the last is answered. So once more than `bytes`
+    /// have been sent after it, its slow records are copied out.
+    pub fn end_old_runs(&mut self, bytes: usize) {
+        while let Some(run) = self.index.oldest_run()
+            && self.index.bytes_sent_since(run) > bytes as u64
+        {
+            self.separate(run, Run::first);
         }
     }
 

@@ -1,33 +1,110 @@
 //! One partition's pending records, and the order of their keys.
 //!
 //! Invariants:
-//! - Every record is in the lists of its state, here and in the session's [`RecordIndex`].
+//! - A pending record is either in a [`Run`] or has a state of its own, never both.
+//! - A record with a state of its own is in the lists of that state, here and in the session's
+//!   [`RecordIndex`].
 //! - With `one_per_key`, only the oldest pending record of a key may be sent.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    sync::Arc,
     time::Instant,
 };
 
+use itertools::Itertools;
+
 use super::{
-    ascending::Ascending,
     clock::WallClock,
     index::{AssignmentEpoch, Change, RecordIndex},
     record::{PendingRecord, RecordState, Transition, WriteStep},
+    run::Run,
 };
-use crate::model::{ProgressMap, Record, RetryBacklog};
+use crate::model::{FetchPosition, ProgressMap, Record, RetryBacklog};
 
 #[derive(Default)]
 pub struct PendingRecords {
-    records: Ascending<PendingRecord>,
+    /// By the offset of each run's first record.
+    runs: BTreeMap<i64, Run>,
+    /// The records that have a state of their own, by offset.
+    records: BTreeMap<i64, Box<PendingRecord>>,
+    count: u64,
     pub by_state: ByState,
     next_sequence: u64,
-    /// For `one_per_key`: the offsets of each key's pending records, in order.
-    keys: HashMap<Box<[u8]>, VecDeque<i64>>,
+    pub keys: Keys,
     /// The offset after the highest that is settled.
     settled_end: i64,
     /// Counts the changes that need a commit even if the commit position stays.
     pub revision: u64,
+}
+
+/// A pending record of either kind.
+#[derive(Clone, Copy)]
+pub enum Pending<'a> {
+    /// With its place in the run.
+    InRun(&'a Run, usize),
+    Own(&'a PendingRecord),
+}
+
+impl Pending<'_> {
+    pub fn position(self) -> FetchPosition {
+        match self {
+            Self::InRun(run, place) => run.records[place].position,
+            Self::Own(pending) => pending.record.position,
+        }
+    }
+
+    pub fn state(self) -> RecordState {
+        match self {
+            Self::InRun(run, place) => RecordState::InFlight(run.id(place)),
+            Self::Own(pending) => pending.state(),
+        }
+    }
+
+    pub fn is_in_window(self) -> bool {
+        !matches!(self, Self::Own(pending) if !pending.is_in_window)
+    }
+
+    fn sequence(self) -> u64 {
+        match self {
+            Self::InRun(run, place) => run.first_sequence + place as u64,
+            Self::Own(pending) => pending.sequence,
+        }
+    }
+}
+
+/// For `one_per_key`: the offsets of each key's pending records, in order.
+#[derive(Default)]
+pub struct Keys(HashMap<Box<[u8]>, VecDeque<i64>>);
+
+impl Keys {
+    #[inline]
+    pub fn is_taken(&self, record: &Record) -> bool {
+        !self.0.is_empty() && record.key().is_some_and(|key| self.0.contains_key(key))
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        if let Some(key) = record.key() {
+            let offsets = self.0.entry(key.into()).or_default();
+            offsets.push_back(record.position.offset);
+        }
+    }
+
+    /// Returns the offset of the record that is now the oldest with that key.
+    #[inline]
+    fn remove(&mut self, record: &Record) -> Option<i64> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let key = record.key()?;
+        let offsets = self.0.get_mut(key)?;
+        offsets.remove(offsets.binary_search(&record.position.offset).ok()?);
+        let next = offsets.front().copied();
+        if next.is_none() {
+            self.0.remove(key);
+        }
+        next
+    }
 }
 
 /// The partition's records by state, as offsets and totals.
@@ -89,34 +166,58 @@ impl PendingRecords {
         pending
     }
 
-    pub fn oldest(&self) -> Option<&PendingRecord> {
-        self.records.first().map(|(_, pending)| pending)
+    pub fn oldest(&self) -> Option<Pending<'_>> {
+        let in_run =
+            (self.runs.values().next()).and_then(|run| Some(Pending::InRun(run, run.first()?)));
+        let own = self.own_records().next().map(Pending::Own);
+        (in_run.into_iter().chain(own)).min_by_key(|pending| pending.position().offset)
     }
 
+    pub fn find(&self, offset: i64) -> Option<Pending<'_>> {
+        self.get(offset).map(Pending::Own).or_else(|| {
+            let (_, run) = self.runs.range(..=offset).next_back()?;
+            Some(Pending::InRun(run, run.place_of_offset(offset)?))
+        })
+    }
+
+    /// Unset unless the record has a state of its own.
     pub fn get(&self, offset: i64) -> Option<&PendingRecord> {
-        self.records.get(offset)
+        self.records.get(&offset).map(Box::as_ref)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &PendingRecord> {
-        self.records.iter_from(0).map(|(_, pending)| pending)
+    pub fn own_records(&self) -> impl Iterator<Item = &PendingRecord> {
+        self.records.values().map(Box::as_ref)
+    }
+
+    /// `first` is the offset at which the run begins.
+    pub fn run(&self, first: i64) -> &Run {
+        &self.runs[&first]
     }
 
     pub fn count(&self) -> u64 {
-        self.records.len() as u64
+        self.count
     }
 
     /// How many records have left the queue from the oldest pending one on.
     pub fn taken(&self) -> u64 {
-        (self.oldest()).map_or(0, |oldest| self.next_sequence - oldest.sequence)
+        (self.oldest()).map_or(0, |oldest| self.next_sequence - oldest.sequence())
     }
 
-    /// How many of those a consumer would repeat that knows only the committed offset.
-    pub fn ahead(&self) -> u64 {
-        self.taken() - self.by_state.unsent.len() as u64
-    }
-
-    pub fn is_key_taken(&self, record: &Record) -> bool {
-        !self.keys.is_empty() && record.key().is_some_and(|key| self.keys.contains_key(key))
+    /// Adds records that are being sent, with the next delivery ids.
+    pub fn insert_run(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        records: Arc<[Record]>,
+        bytes: usize,
+    ) {
+        let count = records.len();
+        let run = Run::new(now, records, index.last_id + 1, self.next_sequence);
+        index.add_run((self.by_state.epoch, run.offset(0)), &run, bytes);
+        self.next_sequence += count as u64;
+        self.count += count as u64;
+        self.by_state.awaited += count;
+        self.runs.insert(run.offset(0), run);
     }
 
     /// Adds a record that is due, and applies its `first` transition.
@@ -126,18 +227,84 @@ impl PendingRecords {
         index: &mut RecordIndex,
         mut pending: PendingRecord,
         first: Transition,
-        orders_key: bool,
-    ) -> &PendingRecord {
-        let offset = pending.offset();
-        if let Some(key) = orders_key.then(|| pending.record.key()).flatten() {
-            self.keys.entry(key.into()).or_default().push_back(offset);
-        }
+    ) {
         pending.sequence = self.next_sequence;
         self.next_sequence += 1;
         self.revision += u64::from(pending.origin.is_some());
         pending.apply(now, first);
+        self.add(now, index, pending);
+    }
+
+    fn add(&mut self, now: Instant, index: &mut RecordIndex, pending: PendingRecord) {
         self.by_state.update(now, index, &pending, Change::Add);
-        self.records.push(offset, pending)
+        self.count += 1;
+        self.records.insert(pending.offset(), pending.into());
+    }
+
+    /// Removes records from the run that begins at offset `first`, for as long as `next` gives the
+    /// place of one. Each is shown to `on_removed`.
+    #[inline]
+    fn remove_from_run(
+        &mut self,
+        index: &mut RecordIndex,
+        first: i64,
+        mut next: impl FnMut(&Run) -> Option<usize>,
+        mut on_removed: impl FnMut(&mut Keys, &Run, usize),
+    ) {
+        let Some(run) = self.runs.get_mut(&first) else {
+            unreachable!("no run begins at offset {first}");
+        };
+        let (mut count, mut bytes) = (0, 0);
+        while let Some(place) = next(run) {
+            count += 1;
+            bytes += run.remove(place).size();
+            on_removed(&mut self.keys, run, place);
+        }
+        self.count -= count as u64;
+        self.by_state.awaited -= count;
+        index.shrink_run(run, count, bytes);
+        if run.first().is_none() {
+            self.runs.remove(&first);
+        }
+    }
+
+    /// Settles the records of a run that `next` gives the places of.
+    pub fn settle_in_run(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        first: i64,
+        next: impl FnMut(&Run) -> Option<usize>,
+    ) {
+        let mut end = None;
+        let mut freed = Vec::new();
+        self.remove_from_run(index, first, next, |keys, run, place| {
+            end = end.max(Some(run.offset(place) + 1));
+            freed.extend(keys.remove(&run.records[place]));
+        });
+        if let Some(end) = end {
+            self.on_settled(now, index, end, freed);
+        }
+    }
+
+    /// Gives a state of its own to each record of a run that `next` gives the place of. They stay
+    /// in flight.
+    pub fn separate(
+        &mut self,
+        index: &mut RecordIndex,
+        first: i64,
+        next: impl FnMut(&Run) -> Option<usize>,
+    ) {
+        let mut separated = Vec::new();
+        self.remove_from_run(index, first, next, |_, run, place| {
+            let mut pending = PendingRecord::new(run.sent_at, &run.records[place]);
+            pending.sequence = Pending::InRun(run, place).sequence();
+            pending.apply(run.sent_at, Transition::Sent(run.id(place)));
+            separated.push(pending);
+        });
+        for pending in separated {
+            self.add(pending.since, index, pending);
+        }
     }
 
     /// Counts a record as settled that never becomes pending.
@@ -153,7 +320,9 @@ impl PendingRecords {
         offset: i64,
         transition: Transition,
     ) -> &PendingRecord {
-        let pending = &mut self.records[offset];
+        let Some(pending) = self.records.get_mut(&offset) else {
+            unreachable!("offset {offset} has no state of its own");
+        };
         let stored_state = pending.stored_state();
         self.by_state.update(now, index, pending, Change::Remove);
         pending.apply(now, transition);
@@ -167,70 +336,73 @@ impl PendingRecords {
     /// Removes a record in whatever state it is, so that the commit may pass it. Does nothing for
     /// an offset that is not pending.
     pub fn settle(&mut self, now: Instant, index: &mut RecordIndex, offset: i64) {
-        let Some(pending) = self.records.remove(offset) else {
-            return;
-        };
-        self.by_state.update(now, index, &pending, Change::Remove);
+        if let Some(Pending::InRun(run, _)) = self.find(offset) {
+            let first = run.offset(0);
+            self.settle_in_run(now, index, first, |run| run.place_of_offset(offset));
+        } else if let Some(pending) = self.records.remove(&offset) {
+            self.by_state.update(now, index, &pending, Change::Remove);
+            self.count -= 1;
+            if let Some(settled) = &mut index.settled {
+                settled.push((self.by_state.epoch, offset));
+            }
+            let freed = self.keys.remove(&pending.record);
+            self.on_settled(now, index, offset + 1, freed);
+        }
+    }
+
+    /// `freed` has the records that are now the oldest of their keys.
+    fn on_settled(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        end: i64,
+        freed: impl IntoIterator<Item = i64>,
+    ) {
         self.revision += 1;
-        self.settled_end = self.settled_end.max(offset + 1);
-        if !self.keys.is_empty()
-            && let Some(key) = pending.record.key()
-            && let Some(offsets) = self.keys.get_mut(key)
-            && let Ok(rank) = offsets.binary_search(&offset)
-        {
-            offsets.remove(rank);
-            match offsets.front() {
-                None => drop(self.keys.remove(key)),
-                Some(&next) if self.records[next].state() == RecordState::WaitingForKey => {
-                    self.transition(now, index, next, Transition::KeyFreed);
-                }
-                Some(_) => {}
+        self.settled_end = self.settled_end.max(end);
+        for offset in freed {
+            if self.get(offset).map(PendingRecord::state) == Some(RecordState::WaitingForKey) {
+                self.transition(now, index, offset, Transition::KeyFreed);
             }
         }
     }
 
     /// Drops every record unsettled. Returns the delivery ids of those that were in flight.
     pub fn abandon(&mut self, now: Instant, index: &mut RecordIndex) -> Vec<u64> {
-        self.keys = HashMap::new();
+        self.keys = Keys::default();
         let mut ids = Vec::new();
-        for (_, pending) in std::mem::take(&mut self.records).iter_from(0) {
+        while let Some(&first) = self.runs.keys().next() {
+            self.remove_from_run(index, first, Run::first, |_, run, place| {
+                ids.push(run.id(place))
+            });
+        }
+        for pending in std::mem::take(&mut self.records).values() {
             self.by_state.update(now, index, pending, Change::Remove);
             if let RecordState::InFlight(id) = pending.state() {
                 ids.push(id);
             }
         }
+        self.count = 0;
         ids
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.records.capacity()
-    }
-
-    /// Gives back room that a burst took.
-    pub fn shrink(&mut self) {
-        self.records.shrink();
-    }
-
-    /// Copies the record out of the buffer that it shares with its neighbours.
-    pub fn detach(&mut self, offset: i64) {
-        let pending = &mut self.records[offset];
-        pending.record = pending.record.detached();
     }
 
     /// What is known from the oldest pending record on, without leader epochs.
     pub fn progress(&self) -> ProgressMap {
         let mut map = ProgressMap::default();
-        let Some(mut next) = self.oldest().map(PendingRecord::offset) else {
+        let Some(mut next) = self.oldest().map(|oldest| oldest.position().offset) else {
             return map;
         };
         let has_retry_states = self.by_state.with_retry_state > 0;
-        let is_relevant =
-            |pending: &&PendingRecord| has_retry_states || pending.offset() < self.settled_end;
-        for pending in self.iter().take_while(is_relevant) {
-            let offset = pending.offset();
+        let own = (self.own_records())
+            .take_while(|pending| has_retry_states || pending.offset() < self.settled_end)
+            .map(|pending| (pending.offset(), pending.stored_state()));
+        let in_runs = (self.runs.values())
+            .flat_map(|run| run.places().map(|place| (run.offset(place), None)))
+            .take_while(|&(offset, _)| offset < self.settled_end);
+        for (offset, state) in own.merge_by(in_runs, |a, b| a.0 < b.0) {
             map.settle(next..offset.min(self.settled_end));
             next = offset + 1;
-            if let Some(state) = pending.stored_state() {
+            if let Some(state) = state {
                 map.retries.insert(offset..next, state);
             }
         }
@@ -239,10 +411,12 @@ impl PendingRecords {
     }
 
     pub fn retry_backlog(&self, clock: WallClock) -> RetryBacklog {
-        let due_times = self.iter().filter_map(|pending| match pending.state() {
-            RecordState::Backoff(due) => Some(due),
-            _ => None,
-        });
+        let due_times = self
+            .own_records()
+            .filter_map(|pending| match pending.state() {
+                RecordState::Backoff(due) => Some(due),
+                _ => None,
+            });
         let due_times = Vec::from_iter(due_times);
         RetryBacklog {
             due: (self.records.len() - due_times.len()) as i64,
@@ -255,7 +429,7 @@ impl std::ops::Index<i64> for PendingRecords {
     type Output = PendingRecord;
 
     fn index(&self, offset: i64) -> &PendingRecord {
-        &self.records[offset]
+        &self.records[&offset]
     }
 }
 
@@ -266,7 +440,7 @@ mod tests {
 
     fn keyed(offset: i64) -> PendingRecord {
         let record = Record::new(FetchPosition::at(offset), None, Some(b"key"), None, &[]);
-        PendingRecord::new(Instant::now(), record)
+        PendingRecord::new(Instant::now(), &record)
     }
 
     #[test]
@@ -295,7 +469,9 @@ mod tests {
             let index = &mut RecordIndex::default();
             let mut pending = PendingRecords::default();
             for (offset, first) in (0..).zip([Sent(1), KeyTaken, KeyTaken]) {
-                pending.insert(now, index, keyed(offset), first, true);
+                let record = keyed(offset);
+                pending.keys.add(&record.record);
+                pending.insert(now, index, record, first);
             }
             for transition in path {
                 match transition {
@@ -318,8 +494,8 @@ mod tests {
             for to in [Destination::DeadLetters, Destination::Retries] {
                 assert_eq!(index.next_to_forward(to), None);
             }
-            assert!(index.failed.is_empty() && index.oldest_in_flight().is_none());
-            assert!(pending.keys.is_empty());
+            assert!(index.failed.is_empty() && index.in_flight_count() == 0);
+            assert!(pending.keys.0.is_empty());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The states of one pending record. `docs/architecture.md` has the diagram.
+//! The states of a pending record that is not part of a run. `docs/architecture.md` has the diagram.
 //!
 //! A record is pending from when it leaves its partition's queue until it is settled, which means
 //! acked, or stored in the dead-letter topic or the retry topic.
@@ -65,6 +65,8 @@ pub enum Transition {
         disconnects: Disconnects,
         counts_as_attempt: bool,
     },
+    /// In a queue, a record that has failed makes room for another.
+    LeftWindow,
     BackoffEnded,
     /// With the reason.
     DeadLetter(Arc<str>),
@@ -92,10 +94,10 @@ pub struct PendingRecord {
 }
 
 impl PendingRecord {
-    #[inline]
-    pub fn new(now: Instant, record: Record) -> Self {
+    /// The record may stay long, so it is copied out of the buffer that it shares with others.
+    pub fn new(now: Instant, record: &Record) -> Self {
         Self {
-            record,
+            record: record.detached(),
             origin: None,
             sequence: 0,
             state: RecordState::Due,
@@ -135,10 +137,7 @@ impl PendingRecord {
         use RecordState::*;
         use Transition::*;
         self.state = match (self.state, transition) {
-            (Due, KeyTaken) => {
-                self.record = self.record.detached();
-                WaitingForKey
-            }
+            (Due, KeyTaken) => WaitingForKey,
             (Due, Admitted) | (WaitingForKey, KeyFreed) => Due,
             (Backoff(_), BackoffEnded) => {
                 self.retry.due_ms = None;
@@ -147,7 +146,7 @@ impl PendingRecord {
             (Due, NotDue(due)) => {
                 if self.origin.is_none() {
                     self.is_in_window = true;
-                    self.fail("".into());
+                    self.failure = Some("".into());
                 }
                 Backoff(due)
             }
@@ -172,7 +171,7 @@ impl PendingRecord {
                     due_ms: Some(due_ms),
                     disconnects: Disconnects::None,
                 };
-                self.fail(reason);
+                self.failure = Some(reason);
                 Backoff(due)
             }
             (
@@ -186,10 +185,14 @@ impl PendingRecord {
                 self.retry.attempts = self.retry.attempts.saturating_add(counts_as_attempt.into());
                 Due
             }
-            (WaitingForKey | Due | InFlight(_) | Backoff(_), DeadLetter(reason)) => {
+            (WaitingForKey | Due | InFlight(_) | Producing | Backoff(_), DeadLetter(reason)) => {
                 self.retry.due_ms = None;
-                self.fail(reason);
+                self.failure = Some(reason);
                 Forwarding(Destination::DeadLetters, 0, WriteStep::Queued)
+            }
+            (state, LeftWindow) => {
+                self.is_in_window = false;
+                state
             }
             (InFlight(_), AckedWithOutputs) => Producing,
             (InFlight(_), Released) | (Producing, AckVoided) => Due,
@@ -208,12 +211,5 @@ impl PendingRecord {
             }
             (state, transition) => unreachable!("{transition:?} of a record that is {state:?}"),
         };
-    }
-
-    /// A record that has failed may stay long, so it stops sharing a buffer with others.
-    fn fail(&mut self, reason: Arc<str>) {
-        if self.failure.replace(reason).is_none() {
-            self.record = self.record.detached();
-        }
     }
 }

@@ -32,7 +32,7 @@ impl SessionState {
         for epoch in self.partitions.select(is_blocked) {
             (self.partitions).update(epoch, |state, _| state.status = Status::Fetching);
         }
-        let pending = (self.partitions.iter()).flat_map(|(_, state)| state.pending.iter());
+        let pending = (self.partitions.iter()).flat_map(|(_, state)| state.pending.own_records());
         let keeps_all = (pending.filter_map(|pending| pending.origin.as_ref()))
             .all(|origin| readable.admits(&origin.partition.name.topic));
         self.dispatcher.admission.readable = readable;

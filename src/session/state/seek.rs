@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, time::Instant};
 
 use super::{
     actions::Actions,
-    committer::{Committer, REPLY_TIMEOUT},
+    commit_commands::REPLY_TIMEOUT,
+    committer::Committer,
     index::AssignmentEpoch,
     partition::{PartitionState, Status},
     partitions::{Epochs, Partitions},

@@ -48,8 +48,9 @@ impl SessionState {
 
     pub fn stats(&self) -> Stats {
         let index = &self.partitions.index;
-        let in_flight = (index.oldest_in_flight()).map(|(_, record)| (record.sent_at, record.key));
-        let oldest = in_flight
+        let oldest = self
+            .partitions
+            .oldest_in_flight()
             .into_iter()
             .chain(index.failed.first().copied())
             .min();
@@ -57,7 +58,7 @@ impl SessionState {
             oldest.map(|(since, (epoch, offset))| (&self.partitions[epoch], offset, since));
         Stats {
             delivered: index.last_id,
-            unacked: index.window_records,
+            unacked: (self.locks.as_ref()).map_or(index.window_records, |locks| locks.count()),
             waiting_retries: index.backoffs.len(),
             next_retry_ms: (index.backoffs.first())
                 .map(|&(due, _)| self.partitions.clock.millis_at(due)),

@@ -155,6 +155,7 @@ impl Secured {
                 "the cluster" => ("cluster", "kafka-cluster".to_owned()),
                 "`__consumer_offsets`" => ("topic", "__consumer_offsets".to_owned()),
                 "topics" => ("topic", format!("{user}*")),
+                "topics that begin with `__topicwire.`" => ("topic", "__topicwire.*".to_owned()),
                 "groups" | "groups, by prefix" => ("group", format!("{user}*")),
                 "transactional ids, by prefix" => ("transactional_id", "topicwire-*".to_owned()),
                 _ => panic!("{row}"),

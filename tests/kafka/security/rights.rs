@@ -137,6 +137,14 @@ async fn a_queue_and_a_transaction_name_the_acl_that_they_lack() {
         );
     }
 
+    (secured.allow(&user, "DescribeConfigs", "group", &queue)).await;
+    let refusal = server.refusal(queued.clone()).await;
+    let settings = "share.auto.offset.reset=earliest,share.isolation.level=read_uncommitted";
+    assert!(
+        reason(&refusal) == "QUEUE_UNFIT" && refusal.message().ends_with(settings),
+        "{refusal}"
+    );
+
     secured.allow_as_documented(&user).await;
     server.open(queued).await.close().await;
     let session = server.open(transactional).await;

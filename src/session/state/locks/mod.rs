@@ -1,0 +1,409 @@
+//! What a queue has in place of offsets: the locks that it holds on records, and the acks that the
+//! brokers have yet to hear. The records themselves are in the window, like a group's.
+//!
+//! Invariants:
+//! - A record is accepted only once the window has settled it.
+//! - Kafka drops a record that is released during its last delivery. So a record is never released
+//!   into that delivery while the session runs, and one that arrives on it becomes a dead letter.
+
+mod links;
+mod pace;
+mod results;
+mod survey;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use links::Links;
+pub use results::Content;
+pub use survey::Sample;
+use survey::Survey;
+
+use super::{
+    actions::{Action, Actions},
+    commit_commands::CommitCommands,
+    index::{AssignmentEpoch, RecordKey},
+    intake::{self, RECORD_OVERHEAD_BYTES},
+    notices::NoticeLimiter,
+    partition::Status,
+    partitions::Partitions,
+    record::{RecordState, Transition},
+};
+use crate::{
+    kafka::{AckType, FetchPlan, ShareAcks, ShareConfig},
+    model::{PartitionId, Reason, TopicIdPartition, TopicPartition},
+    session::api::{DeliveryConfig, Notice},
+};
+
+/// How many records that have failed may wait beside the window. A worker that fails every record
+/// would otherwise lock all that the other workers could take.
+const MAX_WAITING_RECORDS: usize = 500;
+/// A leader's election, or the creation of the share coordinator's log, takes less than this.
+const DELAY_WORTH_A_NOTICE: Duration = Duration::from_secs(10);
+
+/// A partition and an offset.
+pub type LockKey = (PartitionId, i64);
+
+/// Each broker has at most one Fetch or Acknowledge under way. Brokers are named by their ids.
+#[derive(Debug)]
+pub enum QueueRequest {
+    /// Answer with `on_leaders`.
+    FindLeaders(Vec<TopicIdPartition>),
+    /// Answer with `on_share_fetched`, and then with `on_locked` for each offset that was acquired.
+    Fetch(i32, FetchPlan),
+    /// Answer with `on_acknowledged`.
+    Acknowledge(i32, ShareAcks),
+    /// Answer with `on_surveyed`.
+    Survey(Vec<TopicPartition>),
+}
+
+struct Lock {
+    broker: i32,
+    /// As the broker counts them, including this one.
+    deliveries: u32,
+    since: Instant,
+    /// The record is still compressed, or waits for its schema.
+    is_unread: bool,
+}
+
+pub struct Locks {
+    config: DeliveryConfig,
+    group: ShareConfig,
+    /// The partitions to fetch.
+    wanted: BTreeMap<PartitionId, TopicIdPartition>,
+    /// Those that the client has been told of. A partition is among them once a fetch has fixed
+    /// where the group begins in it, and until it is drained.
+    epochs: BTreeMap<PartitionId, AssignmentEpoch>,
+    /// The first Assigned has been sent.
+    is_announced: bool,
+    /// The coordinator has prepared the group's partitions, as its first assignment shows.
+    is_joined: bool,
+    held: BTreeMap<LockKey, Lock>,
+    unread_count: usize,
+    links: Links,
+    survey: Survey,
+    commands: CommitCommands,
+    /// When to tell the client that a partition cannot be fetched, and what has gone wrong last.
+    delay_notice_at: Option<Instant>,
+    last_failure: Option<String>,
+    notices: NoticeLimiter,
+}
+
+/// The rest of the session, as its locks see it.
+pub struct Context<'a> {
+    pub now: Instant,
+    pub partitions: &'a mut Partitions,
+    pub actions: &'a mut Actions,
+}
+
+impl Context<'_> {
+    fn request(&mut self, request: QueueRequest) {
+        self.actions.push(Action::Queue(request));
+    }
+}
+
+impl Locks {
+    pub fn new(now: Instant, config: DeliveryConfig, group: ShareConfig) -> Self {
+        Self {
+            config,
+            group,
+            wanted: BTreeMap::new(),
+            epochs: BTreeMap::new(),
+            is_announced: false,
+            is_joined: false,
+            held: BTreeMap::new(),
+            unread_count: 0,
+            links: Links::new(now),
+            survey: Survey::new(now),
+            commands: CommitCommands::default(),
+            delay_notice_at: None,
+            last_failure: None,
+            notices: NoticeLimiter::default(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn set_wanted(
+        &mut self,
+        target: impl IntoIterator<Item = TopicIdPartition>,
+        actions: &mut Actions,
+    ) {
+        self.wanted = (target.into_iter())
+            .filter_map(|id| Some((id.id()?, id)))
+            .collect();
+        (self.links.leaders).retain(|id, _| self.wanted.contains_key(id));
+        if self.wanted.is_empty() {
+            self.announce(Vec::new(), actions);
+        }
+    }
+
+    pub fn stop_fetching(&mut self) {
+        self.wanted.clear();
+        self.links.leaders.clear();
+    }
+
+    pub fn on_commit_command(&mut self, command_id: String, context: &mut Context) {
+        (self.commands).push(context.now, command_id, self.links.mark, context.actions);
+        self.links.mark += 1;
+    }
+
+    /// For a partition that is about to be removed.
+    pub fn forget(&mut self, epoch: AssignmentEpoch, context: &mut Context) {
+        if let Some(id) = context.partitions[epoch].id.id() {
+            self.lose_partition(id, |_| true, "its partition was given up", context);
+            self.epochs.remove(&id);
+            self.survey.forget(id);
+            // This drops its records that wait for a schema.
+            context.partitions.restart_fetch(epoch);
+        }
+    }
+
+    /// Whether giving the partition up now could make Kafka drop a record.
+    pub fn needs_time(&self, id: PartitionId) -> bool {
+        self.links.is_fetching(id) || self.of_partition(id).any(|(_, lock)| self.is_last(lock))
+    }
+
+    /// Whether the brokers have yet to hear what has become of the partition's records.
+    pub fn has_unstored(&self, id: PartitionId) -> bool {
+        self.of_partition(id).next().is_some() || self.links.has_acks(id)
+    }
+
+    /// A nacked record's delay is over. A release lets another worker try it, but costs one of its
+    /// deliveries. Says whether the record was released.
+    pub fn release_retry(&mut self, (epoch, offset): RecordKey, context: &mut Context) -> bool {
+        let state = &context.partitions[epoch];
+        let is_retry = matches!(state.pending[offset].state(), RecordState::Backoff(_));
+        let has_deliveries_left = |key: &LockKey| {
+            (self.held.get(key)).is_some_and(|lock| lock.deliveries + 1 < self.group.delivery_limit)
+        };
+        let key = (state.id.id().map(|id| (id, offset)))
+            .filter(|key| is_retry && has_deliveries_left(key));
+        if let Some(key) = key {
+            self.finish(key, AckType::Release, context);
+        }
+        key.is_some()
+    }
+
+    /// Tells the brokers what has become of records, and asks for more unless `is_paused`.
+    pub fn advance(&mut self, is_paused: bool, context: &mut Context) {
+        self.links.send_acks(&self.held, context);
+        self.answer_commit_commands(context);
+        self.links.find_leaders(&self.wanted, context);
+        self.survey.begin_if_due(&self.wanted, context);
+        // The first fetch would hide what retention has deleted, so the first survey precedes it.
+        if self.is_joined && self.survey.has_ended_once {
+            let free = if is_paused {
+                0
+            } else {
+                self.free_records(context)
+            };
+            let demand = links::Demand {
+                free,
+                window: self.config.window.max_records,
+                holds_locks: !self.held.is_empty(),
+                starts_at_end: self.group.starts_at_end(),
+            };
+            // A partition that is wanted again while it drains must bring no records until that is over.
+            let is_ready =
+                |epoch: &AssignmentEpoch| context.partitions[*epoch].status == Status::Shared;
+            let unready =
+                (self.wanted.keys()).filter(|id| !self.epochs.get(id).is_some_and(is_ready));
+            self.links
+                .fetch(demand, &unready.copied().collect(), context);
+        }
+        self.report_delay(context);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.links.deadline(self.wanted.len()),
+            self.survey.due.filter(|_| !self.wanted.is_empty()),
+            self.commands.deadline(),
+            self.delay_notice_at,
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// How many more bytes of records the session would take in.
+    pub fn free_bytes(&self, partitions: &Partitions) -> usize {
+        let index = &partitions.index;
+        let bytes = index.window_bytes + index.output_bytes + partitions.held_bytes;
+        (self.config.window.max_bytes.saturating_sub(bytes)).min(intake::free_capacity(partitions))
+    }
+
+    fn free_records(&mut self, context: &mut Context) -> usize {
+        let (partitions, index) = (&*context.partitions, &context.partitions.index);
+        if self.unread_count > 0 || self.free_bytes(partitions) == 0 {
+            return 0;
+        }
+        let max_records = self.config.window.max_records;
+        let in_window = max_records.saturating_sub(index.window_records + index.due_outside_window);
+        let beside_window = (max_records + MAX_WAITING_RECORDS).saturating_sub(self.held.len());
+        if in_window > 0
+            && beside_window == 0
+            && self.notices.allow(context.now, Reason::WindowFullOfNacks)
+        {
+            context
+                .actions
+                .notify(Notice::general(Reason::WindowFullOfNacks.because(format!(
+                "{} records have failed and wait in this session, so it takes no new record until \
+                 one is acked or dead-lettered",
+                self.held.len()
+            ))));
+        }
+        let to_limit = self.config.limit.map_or(usize::MAX, |limit| {
+            ((limit - index.last_id) as usize).saturating_sub(index.due_outside_window)
+        });
+        let memory = partitions
+            .memory_limit
+            .saturating_sub(intake::memory(partitions));
+        (in_window.min(beside_window).min(to_limit)).min(memory / RECORD_OVERHEAD_BYTES)
+    }
+
+    fn is_last(&self, lock: &Lock) -> bool {
+        lock.deliveries >= self.group.delivery_limit
+    }
+
+    fn of_partition(&self, id: PartitionId) -> impl Iterator<Item = (LockKey, &Lock)> {
+        (self.held.range(links::all_of(id))).map(|(&key, lock)| (key, lock))
+    }
+
+    /// Call it before any other change to the locks, so that none is taken for a later lock's.
+    fn accept_settled(&mut self, context: &mut Context) {
+        let settled = context.partitions.index.settled.replace(Vec::new());
+        for (epoch, offset) in settled.into_iter().flatten() {
+            let key =
+                (context.partitions.get(epoch)).and_then(|state| Some((state.id.id()?, offset)));
+            if let Some((key, lock)) = key.and_then(|key| self.held.remove_entry(&key)) {
+                self.links.add_ack(lock.broker, key, AckType::Accept);
+            }
+        }
+    }
+
+    /// Takes a record out of the window without accepting it.
+    fn remove(&mut self, key: LockKey, context: &mut Context) -> Option<Lock> {
+        let lock = self.held.remove(&key)?;
+        self.unread_count -= usize::from(lock.is_unread);
+        context
+            .partitions
+            .settle(context.now, (self.epochs[&key.0], key.1));
+        self.accept_settled(context);
+        Some(lock)
+    }
+
+    fn finish(&mut self, key: LockKey, kind: AckType, context: &mut Context) {
+        let Some(lock) = self.remove(key, context) else {
+            return;
+        };
+        if kind == AckType::Release && self.is_last(&lock) {
+            let fault = "is given back during its last delivery, so Kafka drops it";
+            self.notify(key, Reason::QueueMayDrop, fault, context);
+        }
+        self.links.add_ack(lock.broker, key, kind);
+    }
+
+    /// The broker has given the record to another worker, or will.
+    fn lose(&mut self, key: LockKey, cause: &str, context: &mut Context) {
+        if self.remove(key, context).is_some() && self.notices.allow(context.now, Reason::LockLost)
+        {
+            let fault = format!(
+                "is no longer locked, so it comes again, and an answer for it is ignored; others get \
+                 no notice for a minute: {cause}"
+            );
+            self.notify(key, Reason::LockLost, &fault, context);
+        }
+    }
+
+    /// Forgets the partition's locks and acks at the brokers for which `is_lost_at` holds.
+    fn lose_partition(
+        &mut self,
+        id: PartitionId,
+        is_lost_at: impl Fn(i32) -> bool,
+        cause: &str,
+        context: &mut Context,
+    ) {
+        let lost = self
+            .of_partition(id)
+            .filter(|(_, lock)| is_lost_at(lock.broker));
+        for key in Vec::from_iter(lost.map(|(key, _)| key)) {
+            self.lose(key, cause, context);
+        }
+        self.links.drop_acks(id, is_lost_at);
+    }
+
+    fn notify(&self, (id, offset): LockKey, reason: Reason, fault: &str, context: &mut Context) {
+        let partition = &context.partitions[self.epochs[&id]].id.name;
+        let problem = reason.because(format!("offset {offset} of {partition} {fault}"));
+        (context.actions).notify(Notice::on_partition(partition, Some(offset), problem));
+    }
+
+    /// A draining partition gives back at once what no worker has begun, and the rest at its end.
+    pub fn give_back_revoked(&mut self, context: &mut Context) {
+        let revoked = (self.held.keys())
+            .filter(|(id, _)| context.partitions[self.epochs[id]].status == Status::Revoking);
+        for key in Vec::from_iter(revoked.copied()) {
+            let (epoch, is_last) = (self.epochs[&key.0], self.is_last(&self.held[&key]));
+            let partition = &context.partitions[epoch];
+            let state = partition.pending.get(key.1).map(|pending| pending.state());
+            match state {
+                _ if partition.is_final => self.finish(key, AckType::Release, context),
+                Some(RecordState::Forwarding(..)) => {}
+                Some(_) if is_last => {
+                    let failure =
+                        Transition::DeadLetter("its session ended during its last delivery".into());
+                    (context.partitions).transition(context.now, (epoch, key.1), failure);
+                }
+                Some(RecordState::InFlight(_) | RecordState::Producing) => {}
+                None if is_last => {}
+                _ => self.finish(key, AckType::Release, context),
+            }
+        }
+    }
+
+    fn answer_commit_commands(&mut self, context: &mut Context) {
+        if self.commands.deadline().is_none() {
+            return;
+        }
+        let lost = "a record was no longer locked when it was acked, so it may come again";
+        let outcome = if self.links.has_lost_acks {
+            Err(Reason::LockLost.because(lost))
+        } else {
+            Ok(())
+        };
+        if (self.commands).reply_below(self.links.oldest_unstored(), outcome, context.actions) {
+            self.links.has_lost_acks = false;
+        }
+        let cause = self.last_failure.as_deref().unwrap_or("no answer");
+        self.commands
+            .fail_overdue(context.now, cause, context.actions);
+    }
+
+    fn report_delay(&mut self, context: &mut Context) {
+        let unannounced = self.wanted.keys().any(|id| !self.epochs.contains_key(id));
+        if !unannounced && self.last_failure.is_none() || self.wanted.is_empty() {
+            self.delay_notice_at = None;
+            return;
+        }
+        let due = self
+            .delay_notice_at
+            .get_or_insert(context.now + DELAY_WORTH_A_NOTICE);
+        if context.now < *due {
+            return;
+        }
+        *due = context.now + 6 * DELAY_WORTH_A_NOTICE;
+        context.actions.notify(if self.is_joined {
+            let cause = self.last_failure.as_deref().unwrap_or("a partition has no leader");
+            Notice::general(Reason::KafkaUnavailable.because(format!("the queue cannot fetch: {cause}")))
+        } else {
+            Notice::coordinator_delay(
+                "it has assigned nothing yet; on a cluster of under three brokers, lower their \
+                 share.coordinator.state.topic.replication.factor and share.coordinator.state.topic.min.isr",
+            )
+        });
+    }
+}

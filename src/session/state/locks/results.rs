@@ -1,0 +1,333 @@
+//! Applies Kafka's answers to a queue's requests.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use super::{Context, Lock, LockKey, Locks, Sample};
+use crate::{
+    kafka::{self, AckType, Acknowledged, ShareConfig, ShareFetched},
+    model::{FetchPosition, PartitionId, Reason, Record, TopicIdPartition, TopicPartition},
+    session::{
+        api::{Event, Notice},
+        state::{
+            SessionState,
+            actions::Actions,
+            admission::Admission,
+            partition::{PartitionState, Status},
+            record::PendingRecord,
+        },
+    },
+};
+
+/// What an offset that was acquired turns out to hold.
+#[derive(Debug)]
+pub enum Content {
+    Record(Record),
+    /// Nothing: a transaction's marker, or a record that was aborted or compacted away.
+    Gap,
+    /// The broker has locked the offset, but has not sent its batch.
+    NotSent,
+    /// With the cause.
+    Unreadable(String),
+}
+
+impl SessionState {
+    /// Makes the session a queue's, before it has any partition.
+    pub fn use_locks(&mut self, now: Instant, group: ShareConfig) {
+        self.locks = Some(Locks::new(now, self.config, group).into());
+        self.partitions.index.settled = Some(Vec::new());
+        // A queue is paused as a whole, so one Resume covers its later partitions too.
+        self.assignment.starts_paused = std::mem::take(&mut self.config.start_paused);
+    }
+
+    /// Does nothing unless the session is a queue's.
+    pub(in crate::session::state) fn with_locks<T>(
+        &mut self,
+        now: Instant,
+        work: impl FnOnce(&mut Locks, &mut Context) -> T,
+    ) -> Option<T> {
+        let locks = self.locks.as_deref_mut()?;
+        let context = &mut Context {
+            now,
+            partitions: &mut self.partitions,
+            actions: &mut self.actions,
+        };
+        locks.accept_settled(context);
+        Some(work(locks, context))
+    }
+
+    /// The coordinator has given the member its first partitions.
+    pub fn on_queue_joined(&mut self, now: Instant) {
+        self.with_locks(now, |locks, _| locks.is_joined = true);
+    }
+
+    /// A partition whose leader is unknown is left out.
+    pub fn on_leaders(&mut self, now: Instant, leaders: BTreeMap<PartitionId, i32>) {
+        self.with_locks(now, |locks, context| {
+            locks.links.on_lookup_ended(now);
+            for (id, leader) in leaders {
+                if locks.wanted.contains_key(&id) {
+                    // Locks do not outlast their leader.
+                    let cause = "the partition has a new leader";
+                    locks.lose_partition(id, |broker| broker != leader, cause, context);
+                    locks.links.leaders.insert(id, leader);
+                }
+            }
+        });
+    }
+
+    /// Fails if the session cannot go on.
+    pub fn on_share_fetched(
+        &mut self,
+        now: Instant,
+        broker: i32,
+        fetched: Result<ShareFetched, kafka::Error>,
+    ) -> Result<(), kafka::Error> {
+        let is_paused = self.assignment.starts_paused;
+        let apply = |locks: &mut Locks, context: &mut Context| {
+            locks.on_fetched(broker, fetched, is_paused, context)
+        };
+        self.with_locks(now, apply).unwrap_or(Ok(()))
+    }
+
+    /// Whether the record is locked, and has yet to be given to [`SessionState::on_locked`]. If so,
+    /// the result says whether it is on its last delivery, and so must not wait for a schema.
+    pub fn awaits_content(&self, key: LockKey) -> Option<bool> {
+        let locks = self.locks.as_ref()?;
+        let lock = locks.held.get(&key).filter(|lock| lock.is_unread)?;
+        Some(locks.is_last(lock))
+    }
+
+    /// Unset unless the queue has the partition.
+    pub fn locked_partition(&self, id: PartitionId) -> Option<&TopicPartition> {
+        let epoch = self.locks.as_ref()?.epochs.get(&id)?;
+        Some(&self.partitions[*epoch].id.name)
+    }
+
+    /// For records that have come through the session's decoder.
+    pub(in crate::session::state) fn on_locked_records(
+        &mut self,
+        now: Instant,
+        partition: &TopicPartition,
+        records: Vec<Record>,
+    ) {
+        let epoch = self.partitions.epoch_of(partition);
+        if let Some(id) = epoch.and_then(|epoch| self.partitions[epoch].id.id()) {
+            for record in records {
+                self.on_locked(now, (id, record.position.offset), Content::Record(record));
+            }
+        }
+    }
+
+    pub fn on_locked(&mut self, now: Instant, key: LockKey, content: Content) {
+        if let Some(locks) = &mut self.locks {
+            let context = &mut Context {
+                now,
+                partitions: &mut self.partitions,
+                actions: &mut self.actions,
+            };
+            locks.accept_settled(context);
+            locks.on_content(key, content, &mut self.dispatcher.admission, context);
+        }
+    }
+
+    /// Fails if the session cannot go on.
+    pub fn on_acknowledged(
+        &mut self,
+        now: Instant,
+        broker: i32,
+        answer: Result<Acknowledged, kafka::Error>,
+    ) -> Result<(), kafka::Error> {
+        let apply = |locks: &mut Locks, context: &mut Context| {
+            let losses = locks
+                .links
+                .on_acknowledged(now, broker, answer.as_ref().ok());
+            for key in losses.locks {
+                locks.lose(key, "its lock ran out, or its connection broke", context);
+            }
+            for (id, cause) in losses.partitions {
+                locks.lose_partition(id, |at| at == broker, &cause, context);
+            }
+            answer
+                .map(drop)
+                .or_else(|error| locks.on_failure(now, broker, error))
+        };
+        self.with_locks(now, apply).unwrap_or(Ok(()))
+    }
+
+    /// A partition of which Kafka has said nothing is left out.
+    pub fn on_surveyed(&mut self, now: Instant, samples: BTreeMap<TopicPartition, Sample>) {
+        self.with_locks(now, |locks, context| locks.on_surveyed(&samples, context));
+    }
+}
+
+impl Locks {
+    fn on_fetched(
+        &mut self,
+        broker: i32,
+        fetched: Result<ShareFetched, kafka::Error>,
+        is_paused: bool,
+        context: &mut Context,
+    ) -> Result<(), kafka::Error> {
+        let now = context.now;
+        let plan = self.links.on_fetched(now, broker, fetched.as_ref().ok());
+        let fetched = match fetched {
+            Ok(fetched) => fetched,
+            Err(error) => return self.on_failure(now, broker, error),
+        };
+        if !fetched.throttle.is_zero() {
+            return self.on_throttled(broker, context);
+        }
+        let mut ready = plan.partitions;
+        for (id, error) in fetched.errors {
+            // Any other error may only mean that the coordinator has yet to prepare the partition.
+            if error.fault == kafka::Fault::Denied {
+                return Err(error);
+            }
+            ready.remove(&id);
+            self.links.leaders.remove(&id);
+            self.last_failure = Some(error.message);
+        }
+        if self.links.leaders.len() == self.wanted.len() && self.links.all_work() {
+            self.last_failure = None;
+        }
+        let mut new = Vec::new();
+        for (id, partition) in ready.iter().filter_map(|id| self.wanted.get_key_value(id)) {
+            self.epochs.entry(*id).or_insert_with(|| {
+                let mut state = PartitionState::new(partition.clone(), FetchPosition::at(0), 0);
+                (state.status, state.is_paused) = (Status::Shared, is_paused);
+                new.push(partition.clone());
+                context.partitions.insert(state)
+            });
+        }
+        if !new.is_empty() {
+            self.announce(new, context.actions);
+        }
+        for (key, deliveries) in fetched.acquired {
+            self.on_acquired(now, broker, key, deliveries);
+        }
+        Ok(())
+    }
+
+    pub(super) fn announce(&mut self, partitions: Vec<TopicIdPartition>, actions: &mut Actions) {
+        if !std::mem::replace(&mut self.is_announced, true) || !partitions.is_empty() {
+            actions.send(Event::Shared(partitions));
+        }
+    }
+
+    fn on_acquired(&mut self, now: Instant, broker: i32, key: LockKey, deliveries: u32) {
+        self.survey.on_acquired(key);
+        if let Some(lock) = self.held.get_mut(&key) {
+            // Its lock ran out, and it has come back. The work on it goes on.
+            (lock.deliveries, lock.broker) = (deliveries, broker);
+        } else if self.links.has_ack(broker, key, AckType::Accept) {
+            // The ack from before its lock ran out applies to this lock.
+        } else if self.epochs.contains_key(&key.0) {
+            // An earlier release would apply to this lock, which may be its last.
+            self.links.cancel_ack(broker, key);
+            self.unread_count += 1;
+            let lock = Lock {
+                broker,
+                deliveries,
+                since: now,
+                is_unread: true,
+            };
+            self.held.insert(key, lock);
+        } else {
+            self.links.add_ack(broker, key, AckType::Release);
+        }
+    }
+
+    fn on_content(
+        &mut self,
+        key: LockKey,
+        content: Content,
+        admission: &mut Admission,
+        context: &mut Context,
+    ) {
+        let Some(lock) = self.held.get(&key).filter(|lock| lock.is_unread) else {
+            return;
+        };
+        let (is_last, attempts) = (self.is_last(lock), lock.deliveries.saturating_sub(1));
+        let epoch = self.epochs[&key.0];
+        let (record, failure) = match content {
+            _ if context.partitions[epoch].is_final => return,
+            Content::Gap => return self.finish(key, AckType::Gap, context),
+            Content::Record(record) => {
+                let limit = self.group.delivery_limit;
+                let failure = || {
+                    format!(
+                        "it was not acked in {attempts} deliveries, and the queue allows {limit}"
+                    )
+                };
+                (record, is_last.then(failure))
+            }
+            Content::NotSent if !is_last => return self.finish(key, AckType::Release, context),
+            Content::Unreadable(cause) if !is_last => {
+                if self.notices.allow(context.now, Reason::RecordUnreadable) {
+                    let fault = format!("cannot be read, and is given back: {cause}");
+                    self.notify(key, Reason::RecordUnreadable, &fault, context);
+                }
+                return self.finish(key, AckType::Release, context);
+            }
+            Content::NotSent | Content::Unreadable(_) => {
+                let failure =
+                    "it could not be read, so this dead letter only names its place in the log";
+                (
+                    Record::new(FetchPosition::at(key.1), None, None, None, &[]),
+                    Some(failure.into()),
+                )
+            }
+        };
+        let mut pending = PendingRecord::new(context.now, &record);
+        pending.retry.attempts = attempts;
+        let is_admitted = context.partitions.update(epoch, |state, index| {
+            admission.admit_locked(
+                context.now,
+                (state, index),
+                pending,
+                failure,
+                context.actions,
+            )
+        });
+        if !is_admitted {
+            self.finish(key, AckType::Accept, context);
+        } else if let Some(lock) = self.held.get_mut(&key) {
+            lock.is_unread = false;
+            self.unread_count -= 1;
+        }
+    }
+
+    /// Kafka locks a fetch's records before it applies a quota, and then sends an empty response.
+    /// Those records come again when their locks run out, with one delivery fewer left.
+    fn on_throttled(&mut self, broker: i32, context: &mut Context) -> Result<(), kafka::Error> {
+        if self.links.throttles_in_a_row(broker) >= (self.group.delivery_limit - 1).max(2) {
+            return Err(kafka::Fault::Refused.because(
+                "a quota lets no fetch of the queue through, and Kafka drops a record after a few \
+                 such fetches; raise consumer_byte_rate to a tenth of the largest batch or more",
+            ));
+        }
+        if self.notices.allow(context.now, Reason::QueueMayDrop) {
+            context
+                .actions
+                .notify(Notice::general(Reason::QueueMayDrop.because(
+                "a quota has throttled a fetch, which costs its records one of their deliveries; \
+                 the session now fetches more slowly",
+            )));
+        }
+        Ok(())
+    }
+
+    fn on_failure(
+        &mut self,
+        now: Instant,
+        broker: i32,
+        error: kafka::Error,
+    ) -> Result<(), kafka::Error> {
+        self.links.on_failure(now, broker);
+        if error.is_permanent() {
+            return Err(error);
+        }
+        self.last_failure = Some(error.message);
+        Ok(())
+    }
+}
