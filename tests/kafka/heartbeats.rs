@@ -45,11 +45,14 @@ async fn leaves_although_its_first_leave_is_not_stored(kafka: &Kafka, server: &S
         let settings = json!({"max.message.bytes": bytes});
         kafka.ask(json!({"op": "configure", "topic": "__consumer_offsets", "settings": settings}))
     };
+    let open = of_topic("orders").in_group_by("leaving", Assignor::Broker);
     let session = server
-        .open(of_topic("orders").in_group_by("leaving", Assignor::Broker))
+        .open(open.with(|open| open.drain_timeout = millis(1)))
         .await;
     session.receives(1).await;
     limit(70).await;
+    session.ack([1]).await;
+    session.send(Command::Close(v1::Close {}), "").await;
     session.end().await.unwrap_err();
     assert!(!kafka.has_no_members("leaving").await);
     limit(1 << 20).await;

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 
 use kafka_protocol::messages::{
-    DescribeShareGroupOffsetsRequest, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest,
-    OffsetFetchResponse,
+    AlterShareGroupOffsetsRequest, DescribeShareGroupOffsetsRequest, OffsetCommitRequest,
+    OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
+    alter_share_group_offsets_request::{
+        AlterShareGroupOffsetsRequestPartition, AlterShareGroupOffsetsRequestTopic,
+    },
     describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup,
     offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
     offset_delete_request::{OffsetDeleteRequestPartition, OffsetDeleteRequestTopic},
@@ -123,6 +126,42 @@ impl Admin {
     ) -> Result<BTreeMap<TopicPartition, ShareOffset>, Error> {
         self.batched(&self.batchers.share_offsets, group, deadline)
             .await
+    }
+
+    /// For a share group that has no members. Kafka creates one that it does not know.
+    pub async fn set_share_offsets(
+        &self,
+        group: &str,
+        offsets: &[(&TopicPartition, i64)],
+        deadline: Instant,
+    ) -> Result<(), Error> {
+        self.client.settings().check_writable()?;
+        let build = |_| {
+            let partitions = offsets.iter().map(|&(partition, offset)| {
+                let start = AlterShareGroupOffsetsRequestPartition::default()
+                    .with_partition_index(partition.index)
+                    .with_start_offset(offset);
+                (partition, start)
+            });
+            let topic = |name: &str, partitions| {
+                AlterShareGroupOffsetsRequestTopic::default()
+                    .with_topic_name(text(name))
+                    .with_partitions(partitions)
+            };
+            AlterShareGroupOffsetsRequest::default()
+                .with_group_id(text(group))
+                .with_topics(by_topic(partitions, topic))
+        };
+        let alter = |broker| async move {
+            let response = self.client.send(Some(&broker), deadline, build).await?;
+            Error::check(response.error_code)?;
+            let mut partitions = response
+                .responses
+                .iter()
+                .flat_map(|topic| &topic.partitions);
+            partitions.try_for_each(|partition| Error::check(partition.error_code))
+        };
+        self.at_coordinator(group, deadline, alter).await
     }
 
     /// Commits for a group that has no members.

@@ -65,12 +65,10 @@ impl Admin {
         Ok((settings(result)?, own))
     }
 
-    /// With `only_checks`, Kafka says whether it would allow the change.
     pub async fn set_group_settings(
         &self,
         group: &str,
         settings: &[(&str, &str)],
-        only_checks: bool,
         deadline: Instant,
     ) -> Result<(), Error> {
         self.client.settings().check_writable()?;
@@ -83,9 +81,7 @@ impl Admin {
             .with_resource_type(GROUP_RESOURCE)
             .with_resource_name(text(group))
             .with_configs(settings.iter().map(config).collect());
-        let request = IncrementalAlterConfigsRequest::default()
-            .with_resources(vec![resource])
-            .with_validate_only(only_checks);
+        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
         let response = self
             .client
             .send(None, deadline, |_| request.clone())

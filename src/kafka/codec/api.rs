@@ -101,5 +101,6 @@ apis! {
     EndTxn: EndTxnRequest => EndTxnResponse, 0..=3, throttle_time_ms;
     ConsumerGroupHeartbeat: ConsumerGroupHeartbeatRequest => ConsumerGroupHeartbeatResponse, 1..=1, throttle_time_ms;
     ShareGroupHeartbeat: ShareGroupHeartbeatRequest => ShareGroupHeartbeatResponse, 1..=1, throttle_time_ms;
+    AlterShareGroupOffsets: AlterShareGroupOffsetsRequest => AlterShareGroupOffsetsResponse, 0..=0, throttle_time_ms;
     DescribeCluster: DescribeClusterRequest => DescribeClusterResponse, 0..=1, throttle_time_ms;
 }

@@ -28,18 +28,16 @@ impl ShareConfig {
     pub const ISOLATION: &str = "share.isolation.level";
     pub const RENEWAL: &str = "share.renew.acknowledge.enable";
     pub const EARLIEST: &str = "earliest";
-    pub const LATEST: &str = "latest";
+    const LATEST: &str = "latest";
 
     pub fn starts_at_end(&self) -> bool {
         self.offset_reset == Self::LATEST
     }
 
-    /// Whether a broker with these `settings` gives no aborted record and skips no job, unless this
-    /// configuration does too.
+    /// Whether a broker with these `settings` skips no job, and has this isolation.
     pub(super) fn is_met_by(&self, settings: &HashMap<String, String>) -> bool {
         let has = |key, value: &str| settings.get(key).is_some_and(|has| has == value);
-        has(Self::ISOLATION, self.isolation.into())
-            && (self.starts_at_end() || !has(Self::OFFSET_RESET, Self::LATEST))
+        has(Self::ISOLATION, self.isolation.into()) && !has(Self::OFFSET_RESET, Self::LATEST)
     }
 
     pub async fn read(

@@ -39,8 +39,8 @@ pub struct ShareSession {
     connection: Option<Connection>,
     epoch: i32,
     partitions: BTreeSet<PartitionId>,
-    /// The start that the broker was last seen to have for the group.
-    checked_start: Option<String>,
+    /// The broker has been seen to have the group's settings.
+    has_settings: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -130,7 +130,7 @@ impl ShareSession {
             connection: None,
             epoch: OPEN_EPOCH,
             partitions: BTreeSet::new(),
-            checked_start: None,
+            has_settings: false,
         }
     }
 
@@ -141,7 +141,7 @@ impl ShareSession {
         admin: &Admin,
         needed: &ShareConfig,
     ) -> Result<(), Error> {
-        if self.checked_start.as_ref() != Some(&needed.offset_reset) {
+        if !self.has_settings {
             let deadline = Instant::now() + SETTINGS_TIMEOUT;
             let (settings, _) = admin
                 .group_settings(&self.broker, &self.group, deadline)
@@ -152,7 +152,7 @@ impl ShareSession {
                     "broker {id} has other settings for the share group than this session needs"
                 )));
             }
-            self.checked_start = Some(needed.offset_reset.clone());
+            self.has_settings = true;
         }
         Ok(())
     }

@@ -184,9 +184,7 @@ impl Driver<'_> {
             Completion::Queue(result) => {
                 let outcome =
                     (self.queue.as_mut()).map(|queue| queue.on_result(now, result, session));
-                if let Some(Err(problem)) = outcome {
-                    session.close(now, Err(problem));
-                }
+                self.close_on_error(outcome);
             }
             Completion::RightsChanged(caller) => {
                 match caller.and_then(|caller| self.permissions.update(caller, &self.subscription))

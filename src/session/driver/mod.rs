@@ -338,8 +338,8 @@ impl<'a> Driver<'a> {
             return;
         }
         self.update_scope();
-        if let Some(queue) = &mut self.queue {
-            queue.on_topics_changed(&self.subscription, &update);
+        if let Some(queue) = &self.queue {
+            queue.subscribe(self.subscription.topics());
         }
         if self.spec.kind.joins() {
             self.with_group(|group, input| group.on_topics_changed(input, &update));

@@ -59,7 +59,8 @@ pub async fn prepare(
     check_exists(&spec.source, spec, &at_open)?;
     let share_config = match &spec.kind {
         SessionKind::Queue(group) => {
-            Some(prepare_group(services, (spec, caller), group, deadline).await?)
+            let partitions = partitions_of(spec, &at_open);
+            Some(prepare_group(services, (spec, caller), (group, &partitions), deadline).await?)
         }
         _ => None,
     };

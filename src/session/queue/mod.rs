@@ -25,14 +25,13 @@ use super::{
     context::SessionContext,
     fetch::Fetcher,
     state::{Content, QueueRequest, Sample, SessionState},
-    subscription::{Subscription, Update},
 };
 use crate::{
     kafka::{
         self, Acknowledged, Acquired, Client, Fault, GroupType, Heartbeats, MemberEvent,
         ReaderEvent, ShareConfig, ShareFetched, ShareSession,
     },
-    model::{Broker, PartitionId, Problem, TopicId, TopicIdPartition, TopicPartition},
+    model::{Broker, PartitionId, TopicId, TopicIdPartition, TopicName, TopicPartition},
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -50,7 +49,6 @@ pub enum QueueResult {
     ),
     Acknowledged(Box<ShareSession>, Result<Acknowledged, kafka::Error>),
     Surveyed(BTreeMap<TopicPartition, Sample>),
-    StartChanged(Result<(), Problem>),
 }
 
 pub struct QueueClient<'a> {
@@ -64,8 +62,6 @@ pub struct QueueClient<'a> {
     /// The share sessions that have no request under way, by broker.
     idle: HashMap<i32, Box<ShareSession>>,
     undecoded: VecDeque<Acquired>,
-    /// Whether the topics that matched at Open have been subscribed to.
-    has_subscribed: bool,
     pub requests: FuturesUnordered<BoxFuture<'a, QueueResult>>,
 }
 
@@ -86,7 +82,6 @@ impl<'a> QueueClient<'a> {
             brokers: HashMap::new(),
             idle: HashMap::new(),
             undecoded: VecDeque::new(),
-            has_subscribed: false,
             requests: FuturesUnordered::new(),
         })
     }
@@ -96,17 +91,8 @@ impl<'a> QueueClient<'a> {
         self.undecoded.iter().map(|acquired| acquired.bytes).sum()
     }
 
-    pub fn on_topics_changed(&mut self, subscription: &Subscription, update: &Update) {
-        self.member.subscribe(subscription.topics());
-        let is_later = std::mem::replace(&mut self.has_subscribed, true);
-        // Kafka would begin the new partitions at their ends, and so skip their first jobs.
-        if is_later && !update.grown.is_empty() && self.config.starts_at_end() {
-            self.config.offset_reset = ShareConfig::EARLIEST.into();
-            let (admin, group) = (&self.context.services.admin, self.group.clone());
-            let change = async move { settings::start_at_earliest(admin, &group).await };
-            self.requests
-                .push(change.map(QueueResult::StartChanged).boxed());
-        }
+    pub fn subscribe(&self, topics: Vec<TopicName>) {
+        self.member.subscribe(topics);
     }
 
     pub fn perform(&mut self, now: Instant, request: QueueRequest) {
@@ -149,13 +135,13 @@ impl<'a> QueueClient<'a> {
             QueueRequest::Survey(partitions) => {
                 let group = self.group.clone();
                 async move {
-                    // In this order, records that are read and then deleted meanwhile raise no notice.
-                    let logs = admin
-                        .watermarks(&partitions, deadline)
-                        .await
-                        .unwrap_or_default();
+                    // In this order, records that arrive meanwhile do not look like ones that were deleted.
                     let offsets = admin
                         .share_offsets(&group, deadline)
+                        .await
+                        .unwrap_or_default();
+                    let logs = admin
+                        .watermarks(&partitions, deadline)
                         .await
                         .unwrap_or_default();
                     let sample = |(partition, group)| {
@@ -195,7 +181,7 @@ impl<'a> QueueClient<'a> {
         now: Instant,
         result: QueueResult,
         state: &mut SessionState,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), kafka::Error> {
         match result {
             QueueResult::Leaders(leaders) => {
                 (self.brokers).extend(leaders.values().map(|broker| (broker.id, broker.clone())));
@@ -217,7 +203,6 @@ impl<'a> QueueClient<'a> {
                 state.on_acknowledged(now, broker, answer)?;
             }
             QueueResult::Surveyed(samples) => state.on_surveyed(now, samples),
-            QueueResult::StartChanged(outcome) => outcome?,
         }
         Ok(())
     }

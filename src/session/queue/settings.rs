@@ -1,27 +1,33 @@
 //! Gives a new share group the settings that a queue needs, and checks those of any other.
 //!
 //! Kafka's defaults would deliver aborted records, and skip the jobs that are already waiting.
+//!
+//! Invariant: no session reads for a group that begins at `latest`. Kafka applies that setting at a
+//! partition's first fetch, so it would skip the first jobs of every later partition. In its place,
+//! the current partitions' ends are stored as the group's offsets, and the group becomes `earliest`.
+
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use tokio::time::Instant;
 
 use crate::{
     access::{AUDIT, Caller},
-    groups::{ADMIN_TIMEOUT, retry_until},
+    groups::{all_watermarks, retry_until},
     kafka::{self, Admin, Fault, ShareConfig},
-    model::{GroupState, OffsetSpec, Problem, Protocol, Reason, text::shell_word},
+    model::{GroupState, OffsetSpec, Problem, Protocol, Reason, TopicPartition, text::shell_word},
     session::{api::Spec, context::Services},
 };
 
-const TO_EARLIEST: [Setting; 1] = [(ShareConfig::OFFSET_RESET, ShareConfig::EARLIEST)];
+const EARLIEST: Setting = (ShareConfig::OFFSET_RESET, ShareConfig::EARLIEST);
 
 type Setting = (&'static str, &'static str);
 
-/// Returns the settings that the group has, or will have once every broker has heard of them.
+/// `partitions` are those that the session matches now.
 pub async fn prepare_group(
     services: &Services,
     (spec, caller): (&Spec, &Caller),
-    group: &str,
+    (group, partitions): (&str, &[TopicPartition]),
     deadline: Instant,
 ) -> Result<ShareConfig, Problem> {
     let admin = &services.admin;
@@ -36,114 +42,109 @@ pub async fn prepare_group(
             "group {group:?} is not a share group, so it cannot be a queue; use another id"
         )));
     }
-    let mut has_begun = !described.members.is_empty();
+    let mut offsets = BTreeMap::new();
     if is_known {
-        let offsets =
-            retry_until(deadline, |deadline| admin.share_offsets(group, deadline)).await?;
-        has_begun |= !offsets.is_empty();
+        offsets = retry_until(deadline, |deadline| admin.share_offsets(group, deadline)).await?;
         // Another session may have configured the group, and joined it, since the first look.
         config = retry_until(deadline, read).await?;
     }
+    let has_begun = !described.members.is_empty() || !offsets.is_empty();
     let is_new = !has_begun && config.own_keys.is_empty();
-    let needs = needed_settings(spec, start, &config, has_begun, is_new);
-    if is_new {
-        configure(admin, group, &needs, false).await?;
-        let settings = list(&needs);
-        tracing::info!(target: AUDIT, caller = caller.name(), group, settings, "configured a new queue");
-        config.isolation = spec.isolation;
-        config.offset_reset = start.unwrap_or(ShareConfig::EARLIEST).into();
-    } else if !needs.is_empty() {
+    let has_chosen_start = has_begun || config.own_keys.contains(ShareConfig::OFFSET_RESET);
+    let (wants_earliest, skips_backlog) = match start {
+        Some(OffsetSpec::Latest) => (false, !is_known || config.starts_at_end()),
+        None if has_chosen_start => (false, config.starts_at_end()),
+        _ => (true, false),
+    };
+    let contradictions = [
+        (wants_earliest && config.offset_reset != ShareConfig::EARLIEST).then_some(EARLIEST),
+        (spec.isolation != config.isolation)
+            .then(|| (ShareConfig::ISOLATION, spec.isolation.into())),
+        (!config.renews_locks).then_some((ShareConfig::RENEWAL, "true")),
+    ];
+    let mut needs = Vec::from_iter(contradictions.into_iter().flatten());
+    // A session that opens beside the group's first may see its offsets before its settings.
+    let is_being_prepared = skips_backlog
+        && start.is_some()
+        && config.own_keys.is_empty()
+        && described.members.is_empty();
+    if !needs.is_empty() && !is_new && !is_being_prepared {
         return Err(Reason::QueueUnfit.because(format!(
             "the share group's settings contradict this session; change the session, or run: {}",
             command(group, &needs)
         )));
     }
-    if config.starts_at_end() {
-        configure(admin, group, &TO_EARLIEST, true).await?;
+    if skips_backlog {
+        let mut unbegun = partitions.to_vec();
+        unbegun.retain(|partition| !offsets.contains_key(partition));
+        begin_at_ends(admin, group, &unbegun, deadline).await?;
+        needs.extend(config.starts_at_end().then_some(EARLIEST));
+    }
+    if !needs.is_empty() {
+        configure(admin, group, &needs, deadline).await?;
+        let settings = list(&needs);
+        tracing::info!(target: AUDIT, caller = caller.name(), group, settings, "configured a queue");
+        config.isolation = spec.isolation;
     }
     Ok(config)
 }
 
-/// For a group that begins at `latest`, once it has a partition that is younger than its session.
-pub async fn start_at_earliest(admin: &Admin, group: &str) -> Result<(), Problem> {
-    configure(admin, group, &TO_EARLIEST, false).await?;
-    tracing::info!(target: AUDIT, group, settings = list(&TO_EARLIEST), "configured a queue for its new partitions");
-    Ok(())
-}
-
-fn own_start(spec: &Spec, group: &str) -> Result<Option<&'static str>, Problem> {
-    match spec.start {
-        _ if !spec.has_own_start => Ok(None),
-        OffsetSpec::Earliest => Ok(Some(ShareConfig::EARLIEST)),
-        OffsetSpec::Latest => Ok(Some(ShareConfig::LATEST)),
-        OffsetSpec::Time(_) => {
-            let example = command(group, &[(ShareConfig::OFFSET_RESET, "by_duration:PT1H")]);
-            let fault = format!(
-                "a queue takes no time; leave it unset, and give the group one, such as: {example}"
-            );
-            Err(Problem::invalid("open.start", fault))
-        }
+/// Kafka takes offsets only for a group without members. One that has some has begun already.
+async fn begin_at_ends(
+    admin: &Admin,
+    group: &str,
+    partitions: &[TopicPartition],
+    deadline: Instant,
+) -> Result<(), Problem> {
+    if partitions.is_empty() {
+        return Ok(());
+    }
+    let logs = all_watermarks(admin, partitions, deadline).await?;
+    let ends = Vec::from_iter(
+        logs.iter()
+            .map(|(partition, log)| (partition, log.last_stable_offset)),
+    );
+    match retry_until(deadline, |deadline| {
+        admin.set_share_offsets(group, &ends, deadline)
+    })
+    .await
+    {
+        Err(problem) if problem.reason == Reason::GroupHasMembers => Ok(()),
+        outcome => outcome,
     }
 }
 
-/// The settings that the group lacks. A new group is given its start even where that is the default,
-/// so that later sessions can tell that somebody chose it.
-fn needed_settings(
-    spec: &Spec,
-    start: Option<&'static str>,
-    config: &ShareConfig,
-    has_begun: bool,
-    is_new: bool,
-) -> Vec<Setting> {
-    let has_chosen_start = config.own_keys.contains(ShareConfig::OFFSET_RESET);
-    let start = match start {
-        // `latest` applies only to a group that has not begun, as it does in a consumer group.
-        Some(ShareConfig::LATEST) if has_begun => None,
-        None if !has_begun && !has_chosen_start => Some(ShareConfig::EARLIEST),
-        start => start,
-    };
-    let settings = [
-        (start.filter(|&start| is_new || start != config.offset_reset))
-            .map(|start| (ShareConfig::OFFSET_RESET, start)),
-        (is_new || spec.isolation != config.isolation)
-            .then(|| (ShareConfig::ISOLATION, spec.isolation.into())),
-        (!config.renews_locks).then_some((ShareConfig::RENEWAL, "true")),
-    ];
-    settings.into_iter().flatten().collect()
+fn own_start(spec: &Spec, group: &str) -> Result<Option<OffsetSpec>, Problem> {
+    if let OffsetSpec::Time(_) = spec.start {
+        let example = command(group, &[(ShareConfig::OFFSET_RESET, "by_duration:PT1H")]);
+        let fault = format!(
+            "a queue takes no time; leave it unset, and give the group one, such as: {example}"
+        );
+        return Err(Problem::invalid("open.start", fault));
+    }
+    Ok(spec.has_own_start.then_some(spec.start))
 }
 
-/// With `only_checks`, Kafka says whether it would allow the change.
 async fn configure(
     admin: &Admin,
     group: &str,
     settings: &[Setting],
-    only_checks: bool,
+    deadline: Instant,
 ) -> Result<(), Problem> {
     let explain = |error: kafka::Error| {
         match error.fault {
         Fault::Denied | Fault::PolicyViolation => Reason::QueueUnfit.because(format!(
             "the share group needs other settings, or it would skip jobs or deliver aborted ones, and \
              Kafka does not let the server's account change them ({error}); run: {}",
-            command(group, &with_earliest_start(settings))
+            command(group, settings)
         )),
         _ => error.into(),
     }
     };
     let attempt = |deadline| async move {
-        (admin
-            .set_group_settings(group, settings, only_checks, deadline)
-            .await)
-            .map_err(explain)
+        (admin.set_group_settings(group, settings, deadline).await).map_err(explain)
     };
-    retry_until(Instant::now() + ADMIN_TIMEOUT, attempt).await
-}
-
-/// A group cannot stay at `latest` where the server may not change that for a new partition.
-fn with_earliest_start(settings: &[Setting]) -> Vec<Setting> {
-    let others = settings
-        .iter()
-        .filter(|(key, _)| *key != ShareConfig::OFFSET_RESET);
-    TO_EARLIEST.iter().chain(others).copied().collect()
+    retry_until(deadline, attempt).await
 }
 
 fn list(settings: &[Setting]) -> String {

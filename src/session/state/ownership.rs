@@ -34,7 +34,7 @@ impl SessionState {
         (self.drains).begin(now, grace, revoked, &mut self.partitions, &mut self.actions);
         match &mut self.locks {
             _ if matches!(self.lifecycle, Lifecycle::Closing(..) | Lifecycle::Ended) => {}
-            Some(locks) => locks.set_wanted(target, &mut self.actions),
+            Some(locks) => locks.set_wanted(target),
             None => {
                 self.assignment.set_target(target, is_lost);
                 (self.assignment).resolve_missing(&self.partitions, &mut self.actions);

@@ -139,7 +139,7 @@ async fn from_latest_nothing_after_assigned_is_missed_even_in_a_new_topic_of_the
     worker.ack([1]).await;
     assert_eq!(worker.receives(2).await.offsets(), [3, 4]);
 
-    // The worker is busy, so it asks for no record of the new topics until they have some.
+    // The worker is busy, so it fetches nothing of the new topics until they have records.
     kafka.create(&later, 1).await;
     kafka.fill(&later, [0], 2).await;
     kafka.delete(&topic).await;
@@ -189,6 +189,19 @@ async fn jobs_that_retention_deletes_unread_raise_a_notice() {
             .until("the next job", |history| history.offsets().contains(&90))
             .await;
     }
+}
+
+#[tokio::test]
+async fn jobs_that_are_deleted_after_they_were_done_raise_no_notice() {
+    let (kafka, server, topic, group, open) = queue(10, json!({})).await;
+    let first = server.worker(open.clone()).await;
+    kafka.empties_queue(&group).await;
+    first.close().await;
+    kafka.trim(&topic, 10).await;
+    kafka.fill(&topic, [0], 1).await;
+    let second = server.worker(open).await;
+    second.receives(1).await;
+    assert_eq!(second.close().await.notices("RECORDS_EXPIRED"), []);
 }
 
 #[tokio::test]

@@ -137,9 +137,9 @@ async fn a_queue_and_a_transaction_name_the_acl_that_they_lack() {
         );
     }
 
-    (secured.allow(&user, "DescribeConfigs", "group", &queue)).await;
+    (secured.allow(&user, "Describe_Configs", "group", &queue)).await;
     let refusal = server.refusal(queued.clone()).await;
-    let settings = "share.auto.offset.reset=earliest,share.isolation.level=read_uncommitted";
+    let settings = "--add-config share.auto.offset.reset=earliest";
     assert!(
         reason(&refusal) == "QUEUE_UNFIT" && refusal.message().ends_with(settings),
         "{refusal}"

@@ -45,8 +45,6 @@ struct Link {
     /// Set after a failure, until the time has come.
     retry_at: Option<Instant>,
     has_failed: bool,
-    /// Its last fetch was for no records.
-    is_preparing: bool,
     /// Its last fetch brought all that it asked for.
     has_backlog: bool,
     fetched_at: Option<Instant>,
@@ -71,7 +69,6 @@ pub struct Demand {
     pub free: usize,
     pub window: usize,
     pub holds_locks: bool,
-    pub starts_at_end: bool,
 }
 
 /// What an answer to acks shows to be no longer locked.
@@ -164,7 +161,7 @@ impl Links {
             .by_broker
             .values()
             .filter_map(|link| link.fetching.as_ref()))
-        .any(|plan| plan.max_records > 0 && plan.partitions.contains(&id))
+        .any(|plan| plan.partitions.contains(&id))
     }
 
     /// Whether the last fetch from each leader has succeeded.
@@ -234,25 +231,27 @@ impl Links {
         }
     }
 
-    /// A `new` partition is first fetched for no records, which fixes where the group begins
-    /// in it. That fetch needs no room in the window, so even a paused session misses nothing.
-    pub fn fetch(&mut self, demand: Demand, new: &BTreeSet<PartitionId>, context: &mut Context) {
+    /// A partition is fetched only if it `is_ready`.
+    pub fn fetch(
+        &mut self,
+        demand: Demand,
+        is_ready: impl Fn(&Context, PartitionId) -> bool,
+        context: &mut Context,
+    ) {
         let plans = self
             .by_broker
             .values()
             .filter_map(|link| link.fetching.as_ref());
         let mut free = (demand.free).saturating_sub(plans.map(|plan| plan.max_records).sum());
-        let all_busy = !self.by_broker.is_empty()
-            && (self.leaders.values()).all(|leader| {
-                self.by_broker
-                    .get(leader)
-                    .is_some_and(|link| !link.is_idle())
-            });
-        if all_busy || free == 0 && new.is_empty() {
+        if free == 0 {
             return;
         }
         let mut by_leader = BTreeMap::<_, BTreeSet<_>>::new();
-        for (&id, &leader) in &self.leaders {
+        for (&id, &leader) in self
+            .leaders
+            .iter()
+            .filter(|(id, _)| is_ready(context, **id))
+        {
             by_leader.entry(leader).or_default().insert(id);
         }
         let count = by_leader.len();
@@ -269,33 +268,15 @@ impl Links {
         };
         let mut order = Vec::from_iter(by_leader);
         order.sort_by_cached_key(|&(broker, _)| self.link(broker).fetched_at);
-        for (broker, mut partitions) in order {
+        for (broker, partitions) in order {
             let link = self.link(broker);
-            if !link.is_idle() || link.retry_at.is_some() {
+            if free == 0 || !link.is_idle() || link.retry_at.is_some() {
                 continue;
             }
             let Some((most_records, max_bytes)) = link.pace.allowance(context.now) else {
                 continue;
             };
-            // A broker that has both kinds takes them in turn, so that one that fails holds up no other.
-            link.is_preparing = !partitions.is_disjoint(new)
-                && (!link.is_preparing || free == 0 || partitions.is_subset(new));
-            if !link.is_preparing {
-                partitions.retain(|id| !new.contains(id));
-            }
-            let (max_records, max_wait) = if link.is_preparing {
-                // A broker answers in time even if it has yet to load the partition.
-                (
-                    0,
-                    if demand.starts_at_end {
-                        LONG_WAIT
-                    } else {
-                        SHORT_WAIT
-                    },
-                )
-            } else if free == 0 {
-                continue;
-            } else if link.has_backlog {
+            let (max_records, max_wait) = if link.has_backlog {
                 // Only a broker that has a backlog may take the other brokers' share.
                 (free, SHORT_WAIT)
             } else {
@@ -316,25 +297,19 @@ impl Links {
         }
     }
 
-    /// Returns what the fetch had asked for. `fetched` is unset if it failed.
-    pub fn on_fetched(
-        &mut self,
-        now: Instant,
-        broker: i32,
-        fetched: Option<&ShareFetched>,
-    ) -> FetchPlan {
+    /// `fetched` is unset if it failed.
+    pub fn on_fetched(&mut self, now: Instant, broker: i32, fetched: Option<&ShareFetched>) {
         let link = self.link(broker);
         let plan = link.fetching.take().unwrap_or_default();
         if let Some(fetched) = fetched {
             link.has_failed = !fetched.errors.is_empty();
-            link.has_backlog = fetched.acquired.len() >= plan.max_records.max(1);
+            link.has_backlog = fetched.acquired.len() >= plan.max_records;
             link.lock = fetched.lock.or(link.lock);
-            (link.pace).on_fetched(now, &plan, fetched, link.lock.unwrap_or(ASSUMED_LOCK));
+            (link.pace).on_fetched(now, fetched, link.lock.unwrap_or(ASSUMED_LOCK));
             if !fetched.acquired.is_empty() && link.renew_at.is_none() {
                 link.renew_at = Some(now + link.renewal_interval());
             }
         }
-        plan
     }
 
     /// `answer` is unset if the request failed.

@@ -27,14 +27,14 @@ use super::{
     index::{AssignmentEpoch, RecordKey},
     intake::{self, RECORD_OVERHEAD_BYTES},
     notices::NoticeLimiter,
-    partition::Status,
+    partition::{PartitionState, Status},
     partitions::Partitions,
     record::{RecordState, Transition},
 };
 use crate::{
     kafka::{AckType, FetchPlan, ShareAcks, ShareConfig},
-    model::{PartitionId, Reason, TopicIdPartition, TopicPartition},
-    session::api::{DeliveryConfig, Notice},
+    model::{FetchPosition, PartitionId, Reason, TopicIdPartition, TopicPartition},
+    session::api::{DeliveryConfig, Event, Notice},
 };
 
 /// How many records that have failed may wait beside the window. A worker that fails every record
@@ -73,11 +73,11 @@ pub struct Locks {
     group: ShareConfig,
     /// The partitions to fetch.
     wanted: BTreeMap<PartitionId, TopicIdPartition>,
-    /// Those that the client has been told of. A partition is among them once a fetch has fixed
-    /// where the group begins in it, and until it is drained.
+    /// Those that the client has been told of, until each is drained.
     epochs: BTreeMap<PartitionId, AssignmentEpoch>,
     /// The first Assigned has been sent.
     is_announced: bool,
+    may_lack_partitions: bool,
     /// The coordinator has prepared the group's partitions, as its first assignment shows.
     is_joined: bool,
     held: BTreeMap<LockKey, Lock>,
@@ -112,6 +112,7 @@ impl Locks {
             wanted: BTreeMap::new(),
             epochs: BTreeMap::new(),
             is_announced: false,
+            may_lack_partitions: false,
             is_joined: false,
             held: BTreeMap::new(),
             unread_count: 0,
@@ -128,22 +129,33 @@ impl Locks {
         self.held.len()
     }
 
-    pub fn set_wanted(
-        &mut self,
-        target: impl IntoIterator<Item = TopicIdPartition>,
-        actions: &mut Actions,
-    ) {
+    pub fn set_wanted(&mut self, target: impl IntoIterator<Item = TopicIdPartition>) {
         self.wanted = (target.into_iter())
             .filter_map(|id| Some((id.id()?, id)))
             .collect();
         (self.links.leaders).retain(|id, _| self.wanted.contains_key(id));
-        if self.wanted.is_empty() {
-            self.announce(Vec::new(), actions);
+        self.may_lack_partitions = true;
+    }
+
+    /// Takes on the partitions that it should have, and tells the client.
+    fn add_partitions(&mut self, is_paused: bool, context: &mut Context) {
+        let mut new = Vec::new();
+        for (&id, partition) in &self.wanted {
+            self.epochs.entry(id).or_insert_with(|| {
+                let mut state = PartitionState::new(partition.clone(), FetchPosition::at(0), 0);
+                (state.status, state.is_paused) = (Status::Shared, is_paused);
+                new.push(partition.clone());
+                context.partitions.insert(state)
+            });
+        }
+        if !std::mem::replace(&mut self.is_announced, true) || !new.is_empty() {
+            context.actions.send(Event::Shared(new));
         }
     }
 
     pub fn stop_fetching(&mut self) {
         self.wanted.clear();
+        self.may_lack_partitions = false;
         self.links.leaders.clear();
     }
 
@@ -157,6 +169,7 @@ impl Locks {
         if let Some(id) = context.partitions[epoch].id.id() {
             self.lose_partition(id, |_| true, "its partition was given up", context);
             self.epochs.remove(&id);
+            self.may_lack_partitions |= self.wanted.contains_key(&id);
             self.survey.forget(id);
             // This drops its records that wait for a schema.
             context.partitions.restart_fetch(epoch);
@@ -191,6 +204,10 @@ impl Locks {
 
     /// Tells the brokers what has become of records, and asks for more unless `is_paused`.
     pub fn advance(&mut self, is_paused: bool, context: &mut Context) {
+        if self.may_lack_partitions && (self.is_joined || self.wanted.is_empty()) {
+            self.may_lack_partitions = false;
+            self.add_partitions(is_paused, context);
+        }
         self.links.send_acks(&self.held, context);
         self.answer_commit_commands(context);
         self.links.find_leaders(&self.wanted, context);
@@ -206,15 +223,13 @@ impl Locks {
                 free,
                 window: self.config.window.max_records,
                 holds_locks: !self.held.is_empty(),
-                starts_at_end: self.group.starts_at_end(),
             };
-            // A partition that is wanted again while it drains must bring no records until that is over.
-            let is_ready =
-                |epoch: &AssignmentEpoch| context.partitions[*epoch].status == Status::Shared;
-            let unready =
-                (self.wanted.keys()).filter(|id| !self.epochs.get(id).is_some_and(is_ready));
-            self.links
-                .fetch(demand, &unready.copied().collect(), context);
+            // A partition that is wanted again while it drains brings no records until that is over.
+            let is_ready = |context: &Context, id| {
+                (self.epochs.get(&id))
+                    .is_some_and(|&epoch| context.partitions[epoch].status == Status::Shared)
+            };
+            self.links.fetch(demand, is_ready, context);
         }
         self.report_delay(context);
     }
@@ -384,8 +399,8 @@ impl Locks {
     }
 
     fn report_delay(&mut self, context: &mut Context) {
-        let unannounced = self.wanted.keys().any(|id| !self.epochs.contains_key(id));
-        if !unannounced && self.last_failure.is_none() || self.wanted.is_empty() {
+        let is_routed = self.links.leaders.len() == self.wanted.len();
+        if self.is_joined && is_routed && self.last_failure.is_none() || self.wanted.is_empty() {
             self.delay_notice_at = None;
             return;
         }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::kafka::{FetchPlan, ShareFetched};
+use crate::kafka::ShareFetched;
 
 /// By default, a broker adds up what a client has fetched in this long.
 const QUOTA_WINDOW: Duration = Duration::from_secs(11);
@@ -55,15 +55,9 @@ impl Pace {
     }
 
     /// `lock` is how long the records of a throttled fetch stay locked.
-    pub fn on_fetched(
-        &mut self,
-        now: Instant,
-        plan: &FetchPlan,
-        fetched: &ShareFetched,
-        lock: Duration,
-    ) {
+    pub fn on_fetched(&mut self, now: Instant, fetched: &ShareFetched, lock: Duration) {
         if !fetched.throttle.is_zero() {
-            self.throttles_in_a_row += u32::from(plan.max_records > 0);
+            self.throttles_in_a_row += 1;
             self.wait_until = Some(now + fetched.throttle.max(QUOTA_WINDOW));
             self.limit = Some(Limit {
                 budget_bytes: (self.recent_bytes(now) / 2).max(MIN_BUDGET_BYTES),

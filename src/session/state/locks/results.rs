@@ -5,16 +5,10 @@ use std::{collections::BTreeMap, time::Instant};
 use super::{Context, Lock, LockKey, Locks, Sample};
 use crate::{
     kafka::{self, AckType, Acknowledged, ShareConfig, ShareFetched},
-    model::{FetchPosition, PartitionId, Reason, Record, TopicIdPartition, TopicPartition},
+    model::{FetchPosition, PartitionId, Reason, Record, TopicPartition},
     session::{
-        api::{Event, Notice},
-        state::{
-            SessionState,
-            actions::Actions,
-            admission::Admission,
-            partition::{PartitionState, Status},
-            record::PendingRecord,
-        },
+        api::Notice,
+        state::{SessionState, admission::Admission, record::PendingRecord},
     },
 };
 
@@ -82,10 +76,8 @@ impl SessionState {
         broker: i32,
         fetched: Result<ShareFetched, kafka::Error>,
     ) -> Result<(), kafka::Error> {
-        let is_paused = self.assignment.starts_paused;
-        let apply = |locks: &mut Locks, context: &mut Context| {
-            locks.on_fetched(broker, fetched, is_paused, context)
-        };
+        let apply =
+            |locks: &mut Locks, context: &mut Context| locks.on_fetched(broker, fetched, context);
         self.with_locks(now, apply).unwrap_or(Ok(()))
     }
 
@@ -165,11 +157,10 @@ impl Locks {
         &mut self,
         broker: i32,
         fetched: Result<ShareFetched, kafka::Error>,
-        is_paused: bool,
         context: &mut Context,
     ) -> Result<(), kafka::Error> {
         let now = context.now;
-        let plan = self.links.on_fetched(now, broker, fetched.as_ref().ok());
+        self.links.on_fetched(now, broker, fetched.as_ref().ok());
         let fetched = match fetched {
             Ok(fetched) => fetched,
             Err(error) => return self.on_failure(now, broker, error),
@@ -177,41 +168,21 @@ impl Locks {
         if !fetched.throttle.is_zero() {
             return self.on_throttled(broker, context);
         }
-        let mut ready = plan.partitions;
         for (id, error) in fetched.errors {
             // Any other error may only mean that the coordinator has yet to prepare the partition.
             if error.fault == kafka::Fault::Denied {
                 return Err(error);
             }
-            ready.remove(&id);
             self.links.leaders.remove(&id);
             self.last_failure = Some(error.message);
         }
         if self.links.leaders.len() == self.wanted.len() && self.links.all_work() {
             self.last_failure = None;
         }
-        let mut new = Vec::new();
-        for (id, partition) in ready.iter().filter_map(|id| self.wanted.get_key_value(id)) {
-            self.epochs.entry(*id).or_insert_with(|| {
-                let mut state = PartitionState::new(partition.clone(), FetchPosition::at(0), 0);
-                (state.status, state.is_paused) = (Status::Shared, is_paused);
-                new.push(partition.clone());
-                context.partitions.insert(state)
-            });
-        }
-        if !new.is_empty() {
-            self.announce(new, context.actions);
-        }
         for (key, deliveries) in fetched.acquired {
             self.on_acquired(now, broker, key, deliveries);
         }
         Ok(())
-    }
-
-    pub(super) fn announce(&mut self, partitions: Vec<TopicIdPartition>, actions: &mut Actions) {
-        if !std::mem::replace(&mut self.is_announced, true) || !partitions.is_empty() {
-            actions.send(Event::Shared(partitions));
-        }
     }
 
     fn on_acquired(&mut self, now: Instant, broker: i32, key: LockKey, deliveries: u32) {

@@ -82,7 +82,12 @@ impl Survey {
     /// The offsets that were deleted before the group is known to have read them. A fetch moves the
     /// group's start offset past those, so a jump to the log's start counts too.
     fn expired(&mut self, id: PartitionId, sample: &Sample) -> Range<i64> {
-        let (start, log_start) = (sample.group.start_offset, sample.log_start);
+        // Kafka's stored start offset can stay behind records that are settled, which its lag leaves out.
+        let by_lag = sample
+            .group
+            .lag
+            .map_or(0, |lag| sample.high_watermark - lag);
+        let (start, log_start) = (sample.group.start_offset.max(by_lag), sample.log_start);
         let seen = self.seen.entry(id).or_insert(Seen {
             end: start,
             jump: 0..0,
