@@ -95,6 +95,7 @@ mod tests {
 
     #[test]
     fn an_identity_is_believed_only_under_a_known_secret_and_for_its_method() {
+        crate::crypto::init();
         let secrets =
             |names: &[&str]| PeerSecrets(names.iter().map(|name| name.repeat(32)).collect());
         let identity = Identity {

@@ -7,13 +7,7 @@ use tracing_subscriber::EnvFilter;
 use crate::{access::AUDIT, groups::offset_backup};
 
 /// Below this level they would print credentials.
-const SENSITIVE_TARGETS: [&str; 5] = [
-    "aws_sigv4=off",
-    "h2=warn",
-    "reqsign=off",
-    "ureq=warn",
-    "ureq_proto=warn",
-];
+const SENSITIVE_TARGETS: [&str; 4] = ["h2=warn", "reqsign=off", "ureq=warn", "ureq_proto=warn"];
 /// Below this level it reports its own set-up, in lines with no message.
 const TALKATIVE_TARGET: &str = "opentelemetry";
 

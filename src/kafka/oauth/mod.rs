@@ -3,6 +3,7 @@
 mod assertion;
 mod endpoint;
 mod msk;
+mod presign;
 
 use std::{
     collections::HashMap,

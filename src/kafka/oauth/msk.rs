@@ -2,10 +2,6 @@
 
 use std::time::{Duration, SystemTime};
 
-use aws_sigv4::{
-    http_request::{SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign},
-    sign::v4::SigningParams,
-};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use bytes::Bytes;
 use reqsign_aws_v4::{
@@ -15,27 +11,16 @@ use reqsign_aws_v4::{
 };
 use reqsign_command_execute_tokio::TokioCommandExecute;
 use reqsign_core::{Context, HttpSend, OsEnv, ProvideCredential, ProvideCredentialDyn, Signer};
-use reqsign_crypto_rustcrypto::RustCryptoProvider;
 use reqsign_file_read_tokio::TokioFileRead;
 use ureq::http::{Request, Response};
 
+use super::presign::{self, Hashes, TOKEN_LIFE};
 use crate::web;
 
-const TOKEN_LIFE: Duration = Duration::from_secs(900);
 /// Away from EC2, nothing answers at the instance metadata's address.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// `credential_process` could wait for ever.
 const CHAIN_TIMEOUT: Duration = Duration::from_secs(60);
-/// Kafka takes the parameters in any order. This is that of AWS's own signers.
-const PARAMETERS: [&str; 7] = [
-    "Algorithm",
-    "Credential",
-    "Date",
-    "Expires",
-    "SignedHeaders",
-    "Security-Token",
-    "Signature",
-];
 
 #[derive(Clone)]
 pub struct MskIam {
@@ -48,7 +33,8 @@ pub struct MskIam {
 #[derive(Clone)]
 pub struct Role {
     pub arn: String,
-    /// It is part of the principal, which Kafka does not let change on a connection.
+    /// The name is fixed, because it is part of the principal, and Kafka does not let a
+    /// connection's principal change.
     pub session_name: String,
     pub external_id: Option<String>,
     pub sts_region: Option<String>,
@@ -58,7 +44,7 @@ pub struct Role {
 type Provider = Box<dyn ProvideCredentialDyn<Credential = Credential>>;
 
 impl MskIam {
-    /// Returns a token, and how long it lasts. It blocks.
+    /// Returns a token, and how long it lasts. Its HTTP calls block the thread.
     pub(super) async fn fetch(&self) -> Result<(String, Duration), String> {
         let found = tokio::time::timeout(CHAIN_TIMEOUT, self.credentials()).await;
         let (credentials, origin) =
@@ -70,19 +56,19 @@ impl MskIam {
                 .filter(|left| left.as_secs() > 0)
                 .ok_or_else(|| format!("the AWS credentials of {origin} expired at {expires}"))?,
         };
-        let url = self
-            .presign(credentials, now)
+        let url = presign::url(&self.region, credentials)
+            .await
             .map_err(|error| format!("the MSK token cannot be signed: {error}"))?;
         Ok((URL_SAFE_NO_PAD.encode(url), life.min(TOKEN_LIFE)))
     }
 
-    /// Also says where they are from.
+    /// Returns the credentials, and the name of their source for error messages.
     async fn credentials(&self) -> Result<(Credential, String), String> {
         let context = Context::new()
             .with_env(OsEnv)
             .with_file_read(TokioFileRead)
             .with_command_execute(TokioCommandExecute)
-            .with_crypto(RustCryptoProvider)
+            .with_crypto(Hashes::Plain)
             .with_http_send(Blocking(web::client("")));
         let Some(role) = &self.role else {
             return self.search(&context).await;
@@ -112,7 +98,8 @@ impl MskIam {
         }
     }
 
-    /// It stops at a source that is set up and fails, since a later one would be another identity.
+    /// Tries each source in turn. The search stops at a source that is set up and fails, because a
+    /// later source would give another identity.
     async fn search(&self, context: &Context) -> Result<(Credential, String), String> {
         let profile =
             (self.profile.clone().or(context.env_var("AWS_PROFILE"))).unwrap_or("default".into());
@@ -162,57 +149,9 @@ impl MskIam {
         }
         Err(format!("no AWS credentials are in {}", empty.join(", ")))
     }
-
-    fn presign(&self, credentials: Credential, now: SystemTime) -> anyhow::Result<String> {
-        let Credential {
-            access_key_id,
-            secret_access_key,
-            session_token,
-            ..
-        } = credentials;
-        let identity = aws_credential_types::Credentials::new(
-            access_key_id,
-            secret_access_key,
-            session_token,
-            None,
-            "",
-        )
-        .into();
-        let mut settings = SigningSettings::default();
-        settings.signature_location = SignatureLocation::QueryParams;
-        settings.expires_in = Some(TOKEN_LIFE);
-        let signing = SigningParams::builder()
-            .identity(&identity)
-            .region(&self.region);
-        let signing = signing
-            .name("kafka-cluster")
-            .time(now)
-            .settings(settings)
-            .build()?;
-        let url = format!(
-            "https://kafka.{}.amazonaws.com/?Action=kafka-cluster%3AConnect",
-            self.region
-        );
-        let request =
-            SignableRequest::new("GET", &url, std::iter::empty(), SignableBody::Bytes(&[]))?;
-        let (instructions, _) = sign(request, &signing.into())?.into_parts();
-        let named = |name: &&str| {
-            instructions
-                .params()
-                .iter()
-                .find(|(key, _)| key.strip_prefix("X-Amz-") == Some(name))
-        };
-        let mut query = form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs(PARAMETERS.iter().filter_map(named));
-        query.append_pair(
-            "User-Agent",
-            concat!("topicwire/", env!("CARGO_PKG_VERSION")),
-        );
-        Ok(format!("{url}&{}", query.finish()))
-    }
 }
 
-/// It runs on the thread that fetches tokens.
+/// Sends reqsign's requests. Blocking is safe, because tokens are fetched on their own thread.
 #[derive(Debug)]
 struct Blocking(ureq::Agent);
 

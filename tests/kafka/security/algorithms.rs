@@ -87,6 +87,20 @@ impl Key {
     }
 }
 
+/// Returns the token with other claims, and with its signature cut short, padded and zeroed.
+fn alterations(token: &str) -> [String; 4] {
+    let (signed, signature) = token.rsplit_once('.').unwrap();
+    let header = signed.split_once('.').unwrap().0;
+    let bytes = URL_SAFE_NO_PAD.decode(signature).unwrap();
+    let (first, second) = bytes.split_at(bytes.len() / 2);
+    [
+        format!("{header}.{}.{signature}", part(&claims("app", 6000))),
+        format!("{signed}.{}", encode(first)),
+        format!("{signed}.{}", encode([first, &[0], second].concat())),
+        format!("{signed}.{}", encode(vec![0; bytes.len()])),
+    ]
+}
+
 #[tokio::test]
 async fn the_manual_lists_the_algorithms_that_work_and_a_refusal_names_any_other() {
     let keys = [
@@ -108,12 +122,23 @@ async fn the_manual_lists_the_algorithms_that_work_and_a_refusal_names_any_other
     ];
     let flags = [flags.as_flattened(), &["--behind-tls-proxy"]].concat();
     let server = Server::with(Kafka::shared().await, &flags).await;
+    let call = async |token: &str| {
+        let request = with_bearer(Some(token), Default::default());
+        server.topics().list_topics(request).await
+    };
     let mut accepted = Vec::new();
     for (key, algorithms) in &keys {
         for algorithm in algorithms.split(' ') {
-            let request = with_bearer(Some(&key.sign(algorithm)), Default::default());
-            match server.topics().list_topics(request).await {
-                Ok(_) => accepted.push(algorithm),
+            let token = key.sign(algorithm);
+            match call(&token).await {
+                Ok(_) => {
+                    accepted.push(algorithm);
+                    for altered in alterations(&token) {
+                        let status = call(&altered).await.unwrap_err();
+                        let is_named = status.message().contains("signature is wrong");
+                        assert!(is_named, "{algorithm}: {status}");
+                    }
+                }
                 Err(status) => {
                     let named = format!("algorithm is {algorithm:?}");
                     assert!(status.message().contains(&named), "{algorithm}: {status}");

@@ -227,7 +227,7 @@ pub async fn serve_in(variables: &[(&str, &str)], files: &Folder, properties: &s
             "--kafka-config",
             &file,
             "--log",
-            "debug,ureq=trace,aws_sigv4=trace",
+            "debug,ureq=trace,reqsign=trace",
             "-X",
             "debug=security,conf",
         ],

@@ -9,13 +9,16 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
-use jsonwebtoken::{DecodingKey, Validation};
+use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind, dangerous::insecure_decode};
 use openssl::{
     hash::MessageDigest,
     pkey::{PKey, Private},
     rsa::Rsa,
     sign::Signer,
     ssl::{SslAcceptor, SslMethod},
+};
+use ring::signature::{
+    ECDSA_P256_SHA256_FIXED, RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents, UnparsedPublicKey,
 };
 use serde_json::{Value, json};
 
@@ -148,16 +151,31 @@ impl Provider {
 }
 
 impl State {
+    /// The server signs with OpenSSL, so the signature is checked with another library.
     fn believes(&self, assertion: &str, client: &str) -> bool {
-        let Ok(header) = jsonwebtoken::decode_header(assertion) else {
+        let Ok(token) = insecure_decode::<Value>(assertion) else {
             return false;
         };
-        let mut validation = Validation::new(header.alg);
-        validation.set_audience(&[AUDIENCE]);
-        validation.set_required_spec_claims(&["aud", "exp", "sub"]);
-        validation.sub = Some(client.into());
-        (self.client_keys.iter())
-            .any(|key| jsonwebtoken::decode::<Value>(assertion, key, &validation).is_ok())
+        let (message, signature) = assertion.rsplit_once('.').unwrap();
+        let signature = URL_SAFE_NO_PAD.decode(signature).unwrap_or_default();
+        let has_signed = |key: &DecodingKey| match (token.header.alg, key.kind()) {
+            (Algorithm::RS256, DecodingKeyKind::RsaModulusExponent { n, e }) => {
+                RsaPublicKeyComponents { n, e }
+                    .verify(&RSA_PKCS1_2048_8192_SHA256, message.as_bytes(), &signature)
+                    .is_ok()
+            }
+            (Algorithm::ES256, DecodingKeyKind::SecretOrDer(point)) => {
+                UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, point)
+                    .verify(message.as_bytes(), &signature)
+                    .is_ok()
+            }
+            _ => false,
+        };
+        let claims = &token.claims;
+        self.client_keys.iter().any(has_signed)
+            && (claims["aud"] == AUDIENCE || claims["aud"] == json!([AUDIENCE]))
+            && claims["sub"] == client
+            && claims["exp"].as_u64() > Some(jsonwebtoken::get_current_timestamp())
     }
 
     fn answer(&mut self, request: &str, client: &str, seconds: i64) -> (&'static str, String) {
