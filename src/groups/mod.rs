@@ -14,6 +14,7 @@ mod metadata;
 pub mod offset_backup;
 mod offset_deletion;
 pub mod own_topics;
+mod queue_settings;
 mod reset;
 mod retry;
 mod stopped;
@@ -37,6 +38,7 @@ pub use metadata::{
     CommitMetadata, Progress, group_pause, is_by_topicwire, is_of_retry_topic, pauses_of,
     progress_map,
 };
+pub use queue_settings::{QueueNeeds, prepare_queue};
 pub use reset::{Change, Reset, ResetScope, Target};
 pub use retry::{ADMIN_TIMEOUT, all_offsets_at, all_watermarks, for_many, retry_until, topics};
 pub use stopped::GroupSnapshot;

@@ -37,7 +37,8 @@ pub use member::{GroupType, Heartbeats, Member, MemberEvent};
 pub use producer::{Produced, Producer};
 pub use settings::{KafkaConfig, RegistryConfig, Settings, Sources, brokers};
 pub use share::{
-    AckOutcome, Acknowledged, Acquired, FetchPlan, ShareConfig, ShareFetched, ShareSession,
+    AckOutcome, Acknowledged, Acquired, FetchPace, FetchPlan, ShareConfig, ShareFetched,
+    ShareSession,
 };
 pub use transaction::{Transactions, Unit};
 pub use wire::{Client, MetadataByTopic};

@@ -39,7 +39,7 @@ use crate::model::TopicName;
 
 #[derive(Clone)]
 pub struct Admin {
-    client: Client,
+    pub(super) client: Client,
     coordinators: Arc<Coordinators>,
     offset_lookups: Arc<OffsetLookups>,
     batchers: Arc<Batchers>,

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio::time::Instant;
 
 use crate::{
-    kafka::{Admin, Client, Error, Fault, codec::ShareFetch},
+    kafka::{Admin, Error, Fault, codec::ShareFetch},
     model::Isolation,
 };
 
@@ -40,12 +40,7 @@ impl ShareConfig {
         has(Self::ISOLATION, self.isolation.into()) && !has(Self::OFFSET_RESET, Self::LATEST)
     }
 
-    pub async fn read(
-        client: &Client,
-        admin: &Admin,
-        group: &str,
-        deadline: Instant,
-    ) -> Result<Self, Error> {
+    pub async fn read(admin: &Admin, group: &str, deadline: Instant) -> Result<Self, Error> {
         let explain = |error: Error, right: &str| match error.fault {
             Fault::Unsupported => (error.fault).because(format!(
                 "a queue needs Kafka 4.2 or later, with share groups turned on: {error}"
@@ -55,7 +50,7 @@ impl ShareConfig {
             )),
             _ => error,
         };
-        let version = client.version::<ShareFetch>(None, deadline).await;
+        let version = admin.client.version::<ShareFetch>(None, deadline).await;
         version.map_err(|error| explain(error, ""))?;
         let coordinator = admin.coordinator(group, deadline).await?;
         let settings = admin.group_settings(&coordinator, group, deadline).await;

@@ -9,8 +9,8 @@ use crate::{
     access::Caller,
     backoff::Backoff,
     groups::{
-        GroupFilter, InitialOffsets, all_watermarks, check_peeked, choose_assignor,
-        commit_initial_offsets, describe_usable, mark_retry_topic, retry_until,
+        GroupFilter, InitialOffsets, QueueNeeds, all_watermarks, check_peeked, choose_assignor,
+        commit_initial_offsets, describe_usable, mark_retry_topic, prepare_queue, retry_until,
     },
     kafka::{Fault, ShareConfig, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
@@ -19,7 +19,6 @@ use crate::{
         context::{OPEN_TIMEOUT, SessionContext},
         missing_topics::{MissingTopic, prepare_dead_letter_topic},
         offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
-        queue::prepare_group,
         state::Destination,
         subscription::{Subscription, check_exists},
     },
@@ -57,13 +56,7 @@ pub async fn prepare(
     }
     let at_open = services.watcher.fresh().await?;
     check_exists(&spec.source, spec, &at_open)?;
-    let share_config = match &spec.kind {
-        SessionKind::Queue(group) => {
-            let partitions = partitions_of(spec, &at_open);
-            Some(prepare_group(services, (spec, caller), (group, &partitions), deadline).await?)
-        }
-        _ => None,
-    };
+    let share_config = prepare_share_group(context, spec, caller, &at_open, deadline).await?;
     let mut notices = Vec::new();
     let findings = prepare_own_topics(context, spec, caller, &at_open, &mut notices).await?;
     notices.extend(resolve_range(context, spec, &at_open, deadline).await?);
@@ -115,6 +108,29 @@ pub async fn prepare(
             .await;
     }
     Ok(prepared)
+}
+
+async fn prepare_share_group(
+    context: &SessionContext,
+    spec: &Spec,
+    caller: &Caller,
+    catalog: &Arc<Catalog>,
+    deadline: Instant,
+) -> Result<Option<ShareConfig>, Problem> {
+    let SessionKind::Queue(group) = &spec.kind else {
+        return Ok(None);
+    };
+    let needs = QueueNeeds {
+        group,
+        partitions: &partitions_of(spec, catalog),
+        start: spec.has_own_start.then_some(spec.start),
+        isolation: spec.isolation,
+    };
+    let (config, changed) = prepare_queue(&context.services.admin, needs, deadline).await?;
+    if !changed.is_empty() {
+        caller.audit(&(group, changed));
+    }
+    Ok(Some(config))
 }
 
 async fn start_transactions(

@@ -6,11 +6,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use rangemap::RangeMap;
 
-use super::{
-    clock::WallClock,
-    notices::NoticeLimiter,
-    pending::{Keys, PendingRecords},
-};
+use super::{clock::WallClock, keys::Keys, notices::NoticeLimiter, pending::PendingRecords};
 use crate::model::{
     DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, TopicIdPartition,
 };

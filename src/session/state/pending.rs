@@ -6,18 +6,16 @@
 //!   [`RecordIndex`].
 //! - With `one_per_key`, only the oldest pending record of a key may be sent.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use itertools::Itertools;
 
 use super::{
+    by_state::ByState,
     clock::WallClock,
     index::{AssignmentEpoch, Change, RecordIndex},
-    record::{PendingRecord, RecordState, Transition, WriteStep},
+    keys::Keys,
+    record::{PendingRecord, RecordState, Transition},
     run::Run,
 };
 use crate::model::{FetchPosition, ProgressMap, Record, RetryBacklog};
@@ -69,92 +67,6 @@ impl Pending<'_> {
         match self {
             Self::InRun(run, place) => run.first_sequence + place as u64,
             Self::Own(pending) => pending.sequence,
-        }
-    }
-}
-
-/// For `one_per_key`: the offsets of each key's pending records, in order.
-#[derive(Default)]
-pub struct Keys(HashMap<Box<[u8]>, VecDeque<i64>>);
-
-impl Keys {
-    #[inline]
-    pub fn is_taken(&self, record: &Record) -> bool {
-        !self.0.is_empty() && record.key().is_some_and(|key| self.0.contains_key(key))
-    }
-
-    pub fn add(&mut self, record: &Record) {
-        if let Some(key) = record.key() {
-            let offsets = self.0.entry(key.into()).or_default();
-            offsets.push_back(record.position.offset);
-        }
-    }
-
-    /// Returns the offset of the record that is now the oldest with that key.
-    #[inline]
-    fn remove(&mut self, record: &Record) -> Option<i64> {
-        if self.0.is_empty() {
-            return None;
-        }
-        let key = record.key()?;
-        let offsets = self.0.get_mut(key)?;
-        offsets.remove(offsets.binary_search(&record.position.offset).ok()?);
-        let next = offsets.front().copied();
-        if next.is_none() {
-            self.0.remove(key);
-        }
-        next
-    }
-}
-
-/// The partition's records by state, as offsets and totals.
-#[derive(Default)]
-pub struct ByState {
-    epoch: AssignmentEpoch,
-    /// Waiting for their key, or due for the first time.
-    pub unsent: BTreeSet<i64>,
-    pub first_due: BTreeSet<i64>,
-    pub retry_due: BTreeSet<i64>,
-    /// The records that a drain waits for.
-    pub awaited: usize,
-    /// The memory of the records that are outside the window.
-    pub held_bytes: usize,
-    /// The records that have an entry in the progress map.
-    with_retry_state: usize,
-}
-
-impl ByState {
-    fn update(
-        &mut self,
-        now: Instant,
-        index: &mut RecordIndex,
-        pending: &PendingRecord,
-        change: Change,
-    ) {
-        let offset = pending.offset();
-        index.update(now, (self.epoch, offset), pending, change);
-        match pending.state() {
-            RecordState::WaitingForKey => change.list(&mut self.unsent, offset),
-            RecordState::Due if pending.is_in_window => change.list(&mut self.retry_due, offset),
-            RecordState::Due => {
-                change.list(&mut self.unsent, offset);
-                change.list(&mut self.first_due, offset);
-            }
-            RecordState::InFlight(_)
-            | RecordState::Producing
-            | RecordState::Forwarding(_, 0, _)
-            | RecordState::Forwarding(.., WriteStep::Writing) => {
-                change.count(&mut self.awaited, 1);
-            }
-            RecordState::Backoff(_) | RecordState::Forwarding(..) => {}
-        }
-        change.count(
-            &mut self.with_retry_state,
-            pending.stored_state().is_some().into(),
-        );
-        if !pending.is_in_window {
-            let bytes = pending.size() + size_of::<PendingRecord>();
-            change.count(&mut self.held_bytes, bytes);
         }
     }
 }
@@ -495,7 +407,7 @@ mod tests {
                 assert_eq!(index.next_to_forward(to), None);
             }
             assert!(index.failed.is_empty() && index.in_flight_count() == 0);
-            assert!(pending.keys.0.is_empty());
+            assert!(!pending.keys.is_taken(&keyed(0).record));
         }
     }
 }

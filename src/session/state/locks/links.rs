@@ -9,9 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Context, Lock, LockKey, QueueRequest, pace::Pace};
+use super::{Context, Lock, LockKey, QueueRequest};
 use crate::{
-    kafka::{AckOutcome, AckType, Acknowledged, FetchPlan, ShareAcks, ShareFetched},
+    kafka::{AckOutcome, AckType, Acknowledged, FetchPace, FetchPlan, ShareAcks, ShareFetched},
     model::{PartitionId, TopicIdPartition},
 };
 
@@ -48,7 +48,7 @@ struct Link {
     /// Its last fetch brought all that it asked for.
     has_backlog: bool,
     fetched_at: Option<Instant>,
-    pace: Pace,
+    pace: FetchPace,
 }
 
 pub struct Links {

@@ -7,7 +7,6 @@
 //!   into that delivery while the session runs, and one that arrives on it becomes a dead letter.
 
 mod links;
-mod pace;
 mod results;
 mod survey;
 
@@ -23,6 +22,7 @@ use survey::Survey;
 
 use super::{
     actions::{Action, Actions},
+    admission::Admission,
     commit_commands::CommitCommands,
     index::{AssignmentEpoch, RecordKey},
     intake::{self, RECORD_OVERHEAD_BYTES},
@@ -95,6 +95,7 @@ pub struct Locks {
 pub struct Context<'a> {
     pub now: Instant,
     pub partitions: &'a mut Partitions,
+    pub admission: &'a mut Admission,
     pub actions: &'a mut Actions,
 }
 

@@ -8,7 +8,7 @@ use crate::{
     model::{FetchPosition, PartitionId, Reason, Record, TopicPartition},
     session::{
         api::Notice,
-        state::{SessionState, admission::Admission, record::PendingRecord},
+        state::{SessionState, record::PendingRecord},
     },
 };
 
@@ -43,6 +43,7 @@ impl SessionState {
         let context = &mut Context {
             now,
             partitions: &mut self.partitions,
+            admission: &mut self.dispatcher.admission,
             actions: &mut self.actions,
         };
         locks.accept_settled(context);
@@ -111,15 +112,9 @@ impl SessionState {
     }
 
     pub fn on_locked(&mut self, now: Instant, key: LockKey, content: Content) {
-        if let Some(locks) = &mut self.locks {
-            let context = &mut Context {
-                now,
-                partitions: &mut self.partitions,
-                actions: &mut self.actions,
-            };
-            locks.accept_settled(context);
-            locks.on_content(key, content, &mut self.dispatcher.admission, context);
-        }
+        self.with_locks(now, |locks, context| {
+            locks.on_content(key, content, context)
+        });
     }
 
     /// Fails if the session cannot go on.
@@ -208,13 +203,7 @@ impl Locks {
         }
     }
 
-    fn on_content(
-        &mut self,
-        key: LockKey,
-        content: Content,
-        admission: &mut Admission,
-        context: &mut Context,
-    ) {
+    fn on_content(&mut self, key: LockKey, content: Content, context: &mut Context) {
         let Some(lock) = self.held.get(&key).filter(|lock| lock.is_unread) else {
             return;
         };
@@ -252,7 +241,7 @@ impl Locks {
         let mut pending = PendingRecord::new(context.now, &record);
         pending.retry.attempts = attempts;
         let is_admitted = context.partitions.update(epoch, |state, index| {
-            admission.admit_locked(
+            context.admission.admit_locked(
                 context.now,
                 (state, index),
                 pending,

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::kafka::ShareFetched;
+use super::ShareFetched;
 
 /// By default, a broker adds up what a client has fetched in this long.
 const QUOTA_WINDOW: Duration = Duration::from_secs(11);
@@ -20,7 +20,7 @@ const FETCHES_PER_BUDGET: usize = 8;
 const DOUBLING_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
-pub struct Pace {
+pub struct FetchPace {
     /// The bytes that were fetched in each recent second.
     recent: VecDeque<(Instant, usize)>,
     last_response_bytes: usize,
@@ -38,7 +38,7 @@ struct Limit {
     max_records: usize,
 }
 
-impl Pace {
+impl FetchPace {
     /// The most records and bytes that a fetch may ask for. Unset if it must wait.
     pub fn allowance(&mut self, now: Instant) -> Option<(usize, usize)> {
         let used = self.recent_bytes(now);

@@ -4,8 +4,6 @@
 //! wait behind a busy one. A broker lets a member fetch any of its group's partitions, so a session
 //! fetches them all, and takes its assignment only as the sign that the group is ready.
 
-mod settings;
-
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
@@ -17,7 +15,6 @@ use futures_util::{
     future::{BoxFuture, join_all},
     stream::FuturesUnordered,
 };
-pub use settings::prepare_group;
 use tokio::time::timeout;
 
 use super::{

@@ -11,28 +11,49 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use tokio::time::Instant;
 
+use super::{all_watermarks, retry_until};
 use crate::{
-    access::{AUDIT, Caller},
-    groups::{all_watermarks, retry_until},
     kafka::{self, Admin, Fault, ShareConfig},
-    model::{GroupState, OffsetSpec, Problem, Protocol, Reason, TopicPartition, text::shell_word},
-    session::{api::Spec, context::Services},
+    model::{
+        GroupState, Isolation, OffsetSpec, Problem, Protocol, Reason, TopicPartition,
+        text::shell_word,
+    },
 };
 
 const EARLIEST: Setting = (ShareConfig::OFFSET_RESET, ShareConfig::EARLIEST);
 
 type Setting = (&'static str, &'static str);
 
-/// `partitions` are those that the session matches now.
-pub async fn prepare_group(
-    services: &Services,
-    (spec, caller): (&Spec, &Caller),
-    (group, partitions): (&str, &[TopicPartition]),
+/// What a session asks of its share group.
+pub struct QueueNeeds<'a> {
+    pub group: &'a str,
+    /// Those that the session matches now.
+    pub partitions: &'a [TopicPartition],
+    /// Unset unless the client chose one.
+    pub start: Option<OffsetSpec>,
+    pub isolation: Isolation,
+}
+
+/// Returns the group's settings, and those that this call has given it.
+pub async fn prepare_queue(
+    admin: &Admin,
+    needs: QueueNeeds<'_>,
     deadline: Instant,
-) -> Result<ShareConfig, Problem> {
-    let admin = &services.admin;
-    let start = own_start(spec, group)?;
-    let read = |deadline| ShareConfig::read(&services.client, admin, group, deadline);
+) -> Result<(ShareConfig, Vec<Setting>), Problem> {
+    let QueueNeeds {
+        group,
+        partitions,
+        start,
+        isolation,
+    } = needs;
+    if let Some(OffsetSpec::Time(_)) = start {
+        let example = command(group, &[(ShareConfig::OFFSET_RESET, "by_duration:PT1H")]);
+        let fault = format!(
+            "a queue takes no time; leave it unset, and give the group one, such as: {example}"
+        );
+        return Err(Problem::invalid("open.start", fault));
+    }
+    let read = |deadline| ShareConfig::read(admin, group, deadline);
     // This also refuses a Kafka that has no share groups.
     let mut config = retry_until(deadline, read).await?;
     let described = retry_until(deadline, |deadline| admin.describe_group(group, deadline)).await?;
@@ -58,8 +79,7 @@ pub async fn prepare_group(
     };
     let contradictions = [
         (wants_earliest && config.offset_reset != ShareConfig::EARLIEST).then_some(EARLIEST),
-        (spec.isolation != config.isolation)
-            .then(|| (ShareConfig::ISOLATION, spec.isolation.into())),
+        (isolation != config.isolation).then(|| (ShareConfig::ISOLATION, isolation.into())),
         (!config.renews_locks).then_some((ShareConfig::RENEWAL, "true")),
     ];
     let mut needs = Vec::from_iter(contradictions.into_iter().flatten());
@@ -82,11 +102,9 @@ pub async fn prepare_group(
     }
     if !needs.is_empty() {
         configure(admin, group, &needs, deadline).await?;
-        let settings = list(&needs);
-        tracing::info!(target: AUDIT, caller = caller.name(), group, settings, "configured a queue");
-        config.isolation = spec.isolation;
+        config.isolation = isolation;
     }
-    Ok(config)
+    Ok((config, needs))
 }
 
 /// Kafka takes offsets only for a group without members. One that has some has begun already.
@@ -114,17 +132,6 @@ async fn begin_at_ends(
     }
 }
 
-fn own_start(spec: &Spec, group: &str) -> Result<Option<OffsetSpec>, Problem> {
-    if let OffsetSpec::Time(_) = spec.start {
-        let example = command(group, &[(ShareConfig::OFFSET_RESET, "by_duration:PT1H")]);
-        let fault = format!(
-            "a queue takes no time; leave it unset, and give the group one, such as: {example}"
-        );
-        return Err(Problem::invalid("open.start", fault));
-    }
-    Ok(spec.has_own_start.then_some(spec.start))
-}
-
 async fn configure(
     admin: &Admin,
     group: &str,
@@ -147,14 +154,10 @@ async fn configure(
     retry_until(deadline, attempt).await
 }
 
-fn list(settings: &[Setting]) -> String {
-    (settings.iter().map(|(key, value)| format!("{key}={value}"))).join(",")
-}
-
 fn command(group: &str, settings: &[Setting]) -> String {
+    let settings = (settings.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
     let group = shell_word(group).unwrap_or("GROUP".into());
     format!(
-        "kafka-configs.sh --bootstrap-server BROKER --alter --entity-type groups --entity-name {group} --add-config {}",
-        list(settings)
+        "kafka-configs.sh --bootstrap-server BROKER --alter --entity-type groups --entity-name {group} --add-config {settings}"
     )
 }
