@@ -1144,8 +1144,9 @@ func (x *Broadcast) GetPrefix() string {
 }
 
 // A share group (Kafka 4.2 and later), whose workers take records from the same partitions, in no
-// fixed order. It has no offsets, so there is no Seek, CaughtUp or Committed. `start` and
-// `read_uncommitted` must agree with the group's own settings.
+// fixed order. It has no offsets, so there is no Seek, CaughtUp or Committed. The first Open gives a
+// new group the settings for its `start`, by default earliest, and its `read_uncommitted`.
+// Without `retry.dead_letter_topic`, dead letters go to `__topicwire.dlq.` and the id.
 type Queue struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1284,7 +1285,7 @@ type RetryPolicy struct {
 	// After this many failed attempts a record goes to `dead_letter_topic`. Set both or
 	// neither: with neither it is retried for ever, and never dropped. A nack is a failed
 	// attempt. In a group, so is an ack timeout or a repeated broken stream while only this
-	// record is in flight.
+	// record is in flight. A queue always has a dead-letter topic, so it may set this alone.
 	MaxAttempts uint32 `protobuf:"varint,1,opt,name=max_attempts,json=maxAttempts,proto3" json:"max_attempts,omitempty"`
 	// The instance creates it if it is missing, and the caller has the right `create` on it.
 	DeadLetterTopic string `protobuf:"bytes,2,opt,name=dead_letter_topic,json=deadLetterTopic,proto3" json:"dead_letter_topic,omitempty"`

@@ -552,8 +552,9 @@ Global___Broadcast: _TypeAlias = Broadcast  # noqa: Y015
 @_typing.final
 class Queue(_message.Message):
     """A share group (Kafka 4.2 and later), whose workers take records from the same partitions, in no
-    fixed order. It has no offsets, so there is no Seek, CaughtUp or Committed. `start` and
-    `read_uncommitted` must agree with the group's own settings.
+    fixed order. It has no offsets, so there is no Seek, CaughtUp or Committed. The first Open gives a
+    new group the settings for its `start`, by default earliest, and its `read_uncommitted`.
+    Without `retry.dead_letter_topic`, dead letters go to `__topicwire.dlq.` and the id.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -637,7 +638,7 @@ class RetryPolicy(_message.Message):
     """After this many failed attempts a record goes to `dead_letter_topic`. Set both or
     neither: with neither it is retried for ever, and never dropped. A nack is a failed
     attempt. In a group, so is an ack timeout or a repeated broken stream while only this
-    record is in flight.
+    record is in flight. A queue always has a dead-letter topic, so it may set this alone.
     """
     dead_letter_topic: _builtins.str
     """The instance creates it if it is missing, and the caller has the right `create` on it."""
