@@ -1,11 +1,11 @@
-//! Tries again while Kafka is unavailable.
+//! Admin calls that are retried while Kafka is unavailable.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, stream};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, timeout_at},
 };
 
 use crate::{
@@ -21,27 +21,24 @@ pub const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough to fill a few batched requests to each broker.
 pub(super) const MAX_CONCURRENT_GROUPS: usize = 1000;
 
-/// Gives each attempt a deadline of its own, since one that hangs may do well on a new connection.
+/// Repeats `attempt` while Kafka is unavailable. Each attempt gets a deadline of its own, because a
+/// request that hangs may succeed on a new connection. An attempt that runs out of time doubles the
+/// time of the next.
 pub async fn retry_until<T, E: Into<Problem>, F: Future<Output = Result<T, E>>>(
     deadline: Instant,
     mut attempt: impl FnMut(Instant) -> F,
 ) -> Result<T, Problem> {
-    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
-    let mut allowance = Duration::from_secs(3);
-    loop {
-        let attempt_deadline = deadline.min(Instant::now() + allowance);
-        let pause = backoff.next_delay();
-        match attempt(attempt_deadline).await.map_err(Into::into) {
-            Err(problem)
-                if problem.reason == Reason::KafkaUnavailable
-                    && Instant::now() + pause * 2 < deadline => {}
-            outcome => return outcome,
-        }
-        sleep(pause).await;
+    let (mut allowance, mut attempt_deadline) = (Duration::from_secs(3), deadline);
+    let attempt = || {
         if Instant::now() >= attempt_deadline {
             allowance *= 2;
         }
-    }
+        attempt_deadline = deadline.min(Instant::now() + allowance);
+        attempt(attempt_deadline).map_err(Into::into)
+    };
+    let is_transient = |problem: &Problem| problem.reason == Reason::KafkaUnavailable;
+    let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+    backoff.retry(|| deadline, is_transient, attempt).await
 }
 
 /// The offset of every one of `partitions`.

@@ -13,12 +13,10 @@ mod topic_config;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use clients::Clients;
+use itertools::Itertools;
 use jiff::Timestamp;
 pub use reports::Produced;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep},
-};
+use tokio::{sync::Semaphore, time::Instant};
 use topic_config::{TopicConfig, TopicConfigs};
 
 use super::{Admin, Error, Fault, Settings, settings::Batching};
@@ -133,9 +131,6 @@ impl Producer {
             self.retry(Batching::Single, topic, records, &retriable, &mut outcomes)
                 .await;
         }
-        for (record, outcome) in records.iter().zip(&mut outcomes) {
-            explain(record, outcome);
-        }
         Ok(outcomes)
     }
 
@@ -177,8 +172,8 @@ impl Producer {
         (self.outlast_throttle(batching, topic, records, outcomes)).await;
     }
 
-    /// librdkafka gives a throttled record up. One that is still throttled at the end, or that was
-    /// overtaken, fails as worth another try.
+    /// Resends throttled records, which librdkafka does not retry. A record fails as retriable if it
+    /// is still throttled at the end, or if a later record of its partition may have been written.
     async fn outlast_throttle(
         &self,
         batching: Batching,
@@ -187,21 +182,27 @@ impl Producer {
         outcomes: &mut [Produced],
     ) {
         let deadline = Instant::now() + THROTTLE_TIMEOUT;
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
-        loop {
-            let is_throttled =
-                |&index: &usize| outcomes[index].error().is_some_and(Error::throttles_write);
-            let throttled = Vec::from_iter((0..outcomes.len()).filter(is_throttled));
-            if throttled.is_empty() {
-                return;
-            }
-            let free = not_overtaken(&throttled, outcomes);
-            if free.is_empty() || Instant::now() >= deadline {
-                break;
-            }
-            sleep(backoff.next_delay()).await;
-            (self.send_again(batching, topic, records, &free, outcomes)).await;
+        let is_throttled = |outcome: &Produced| outcome.error().is_some_and(Error::throttles_write);
+        if !outcomes.iter().any(is_throttled) {
+            return;
         }
+        let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+        // The first attempt sends nothing, so that a delay comes before the first resend.
+        let attempts = backoff.retry_with(
+            (&mut *outcomes, Vec::new()),
+            || deadline,
+            |()| true,
+            |(outcomes, due)| async move {
+                if !due.is_empty() {
+                    (self.send_again(batching, topic, records, &due, outcomes)).await;
+                }
+                let throttled = Vec::from_iter(outcomes.iter().positions(is_throttled));
+                let due = not_overtaken(&throttled, outcomes);
+                let finished = due.is_empty().then_some(()).ok_or(());
+                ((outcomes, due), finished)
+            },
+        );
+        attempts.await.ok();
         for outcome in outcomes {
             if let Produced::Failed { error, .. } = outcome
                 && error.throttles_write()
@@ -271,20 +272,6 @@ fn not_overtaken(indexes: &[usize], outcomes: &[Produced]) -> Vec<usize> {
     }
     free.reverse();
     free
-}
-
-/// librdkafka does not pass on the broker's own words.
-fn explain(record: &NewRecord, outcome: &mut Produced) {
-    if let Produced::Failed {
-        error,
-        partition: Some(_),
-        ..
-    } = outcome
-        && error.message.starts_with("InvalidRecord")
-        && record.key.is_none()
-    {
-        error.message += "; the record has no key, which a compacted topic needs";
-    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rdkafka::{
     ClientContext,
     config::RDKafkaLogLevel,
-    error::KafkaError,
+    error::{KafkaError, RDKafkaErrorCode},
     message::{DeliveryResult, Message},
     producer::ProducerContext,
 };
@@ -136,7 +136,13 @@ impl ProducerContext for Reports {
                 offset: Some(message.offset()).filter(|&offset| offset >= 0),
             },
             Err((error, message)) => {
-                let error = Error::from(error.clone());
+                let is_invalid =
+                    error.rdkafka_error_code() == Some(RDKafkaErrorCode::InvalidRecord);
+                let mut error = Error::from(error.clone());
+                // librdkafka drops the broker's own explanation, so the likely cause is added here.
+                if is_invalid && message.key().is_none() {
+                    error.message += "; the record has no key, which a compacted topic needs";
+                }
                 let partition = Some(message.partition()).filter(|&index| index >= 0);
                 // librdkafka takes UNKNOWN_SERVER_ERROR, a storage error and a change of leader as
                 // proof that nothing was stored, though each can follow the append.

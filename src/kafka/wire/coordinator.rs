@@ -6,7 +6,7 @@ use kafka_protocol::{
     ResponseError,
     messages::{FindCoordinatorRequest, FindCoordinatorResponse},
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{Client, text};
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     model::Broker,
 };
 
-/// A reply that is lost must leave time to ask again.
+/// Each attempt is short, so that a lost response leaves time to ask again.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 /// From this version on, FindCoordinator takes several keys.
 pub const FIRST_BATCHED_FIND_VERSION: i16 = 4;
@@ -30,7 +30,7 @@ pub struct Coordinator {
     client: Client,
     kind: CoordinatorKind,
     pub key: String,
-    /// Unset until it is found, and after it has failed.
+    /// Unset until the coordinator is found, and again after a request to it has failed.
     pub broker: Option<Broker>,
     /// A request has had no answer, and may still arrive. Only the owner clears this.
     pub has_unanswered: bool,
@@ -42,7 +42,7 @@ pub fn is_retriable(code: i16) -> bool {
         .is_some_and(|error| error.is_retriable() || error == ResponseError::ConcurrentTransactions)
 }
 
-/// It starts low, since a transaction's markers take only milliseconds.
+/// The first delays are short, since a transaction's markers take only milliseconds.
 pub fn quick_backoff() -> Backoff {
     Backoff::new(Duration::from_millis(2), Duration::from_millis(200))
 }
@@ -59,7 +59,7 @@ impl Coordinator {
     }
 
     /// Repeats the request while `code` finds a retriable error in its response, and returns the last
-    /// response. The caller checks that.
+    /// response, which may still hold an error.
     pub async fn call<A: Api + Clone>(
         &mut self,
         request: &A,
@@ -67,27 +67,25 @@ impl Coordinator {
         code: impl Fn(&A::Response) -> i16,
     ) -> Result<A::Response, Error> {
         let deadline = self.client.deadline(deadline);
-        let mut backoff = quick_backoff();
-        loop {
-            let outcome = self
-                .attempt(request, deadline.at().min(Instant::now() + ATTEMPT_TIMEOUT))
-                .await;
-            let is_final = match outcome.as_ref().map(&code) {
-                Ok(code) if code == ResponseError::ConcurrentTransactions.code() => false,
-                Ok(code) if !is_retriable(code) => true,
-                Err(error) if error.is_permanent() => true,
-                _ => {
-                    self.broker = None;
-                    false
+        let (deadline, code) = (&deadline, &code);
+        // `Err` holds an outcome that is worth another attempt.
+        let attempts = quick_backoff().retry_with(
+            self,
+            || deadline.at(),
+            |_| true,
+            |this| async move {
+                let soon = deadline.at().min(Instant::now() + ATTEMPT_TIMEOUT);
+                let outcome = this.attempt(request, soon).await;
+                match outcome.as_ref().map(code) {
+                    Ok(code) if code == ResponseError::ConcurrentTransactions.code() => {}
+                    Ok(code) if !is_retriable(code) => return (this, Ok(outcome)),
+                    Err(error) if error.is_permanent() => return (this, Ok(outcome)),
+                    _ => this.broker = None,
                 }
-            };
-            let delay = backoff.next_delay();
-            if is_final || Instant::now() + delay >= deadline.at() {
-                return outcome;
-            }
-            drop(outcome);
-            sleep(delay).await;
-        }
+                (this, Err(outcome))
+            },
+        );
+        attempts.await.unwrap_or_else(|last| last)
     }
 
     async fn attempt<A: Api + Clone>(
@@ -125,7 +123,7 @@ pub async fn find_coordinator(
     first_coordinator(&client.send(None, deadline, build).await?)
 }
 
-/// From a response of any version.
+/// Reads the first coordinator from a response of any version.
 pub fn first_coordinator(found: &FindCoordinatorResponse) -> Result<Broker, Error> {
     let (code, id, host, port) = match found.coordinators.first() {
         Some(found) => (found.error_code, found.node_id, &found.host, found.port),
