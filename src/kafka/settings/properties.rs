@@ -6,19 +6,21 @@ use java_properties::{LineContent, PropertiesIter};
 
 use crate::files::{ConfigErrors, Files};
 
-/// Only librdkafka has these, and its files know no escapes.
+/// Only librdkafka has these keys, and its files have no escapes, so the values are taken as written.
 const VERBATIM: [&str; 3] = [
     "sasl.username",
     "sasl.password",
     "sasl.oauthbearer.client.secret",
 ];
+const AMBIGUOUS: &str = "it ends with a backslash, which may continue the line; give it with -X";
+const BAD_ESCAPE: &str = r"a \u escape is malformed; write a backslash as \\";
 
 /// Where the settings come from.
 #[derive(Clone, Default)]
 pub struct Sources {
-    /// It wins over the file's.
+    /// Overrides the file's `bootstrap.servers`.
     pub bootstrap: Option<String>,
-    /// So does this.
+    /// Overrides the file's URL of the schema registry.
     pub schema_registry: Option<String>,
     pub file: Option<PathBuf>,
     /// Lines of `KEY=VALUE`, which win over the file.
@@ -39,7 +41,7 @@ impl Property {
     }
 
     fn name(&self) -> String {
-        // A stray line of a secret parses as a key.
+        // A stray line of a secret parses as a key, so only a plausible key is quoted.
         let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '-');
         let looks_like_key = self.key.contains('.') && self.key.chars().all(is_plain);
         match &self.location {
@@ -52,11 +54,11 @@ impl Property {
     }
 }
 
-/// Entries are taken from it as they are translated.
+/// The settings that are still to be translated. Each translator removes the entries that it knows.
 #[derive(Default)]
 pub struct RawProperties {
     entries: BTreeMap<String, Property>,
-    /// In librdkafka's words.
+    /// The translated settings, under librdkafka's keys.
     pub translated: BTreeMap<String, String>,
     pub errors: ConfigErrors,
     pub ignored: Vec<String>,
@@ -83,35 +85,34 @@ impl RawProperties {
         properties
     }
 
+    /// The parser handles all of Java's format. It cannot leave a value unescaped, and it rejects a
+    /// comment such as `# C:\users`, so those two cases are decided by the line as it was written.
     pub fn parse(&mut self, file: &str, text: &str) {
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let lines = Vec::from_iter(text.lines());
+        let text = text.replace("\r\n", "\n");
+        let lines = Vec::from_iter(text.split(['\n', '\r']));
         for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
             let (number, content) = match line {
-                Ok(line) => (line.line_number(), line.consume_content()),
-                Err(error) => {
-                    let number = error.line_number().unwrap_or(1);
-                    // The crate looks for escapes in comments too, which Java does not.
-                    let written = lines.get(number - 1).map_or("", |line| line.trim_start());
-                    if !written.starts_with(['#', '!']) {
-                        let fault = r"a \u escape is malformed; write a backslash as \\";
-                        self.errors.push(format!("{file}:{number}: {fault}"));
-                    }
-                    continue;
-                }
-            };
-            let LineContent::KVPair(key, value) = content else {
-                continue;
+                Ok(line) => (line.line_number(), Some(line.consume_content())),
+                Err(error) => (error.line_number().unwrap_or(1), None),
             };
             let location = format!("{file}:{number}");
-            let written = lines.get(number - 1).and_then(|line| line.split_once('='));
-            let verbatim = written.filter(|pair| VERBATIM.contains(&pair.0.trim()));
-            if verbatim.is_some_and(|pair| pair.1.ends_with('\\')) {
-                let fault =
-                    "it ends with a backslash, which may continue the line; give it with -X";
-                self.errors.push(format!("{location}: {key}: {fault}"));
+            let written = lines.get(number - 1).map_or("", |line| line.trim_start());
+            match (written.split_once('='), content) {
+                (Some((key, value)), _) if VERBATIM.contains(&key.trim()) => {
+                    if value.ends_with('\\') {
+                        self.errors
+                            .push(format!("{location}: {}: {AMBIGUOUS}", key.trim()));
+                    }
+                    self.add(key, value, Some(location));
+                }
+                (_, Some(LineContent::KVPair(key, value))) => {
+                    self.add(&key, &value, Some(location))
+                }
+                (_, None) if !written.starts_with(['#', '!']) => {
+                    self.errors.push(format!("{location}: {BAD_ESCAPE}"));
+                }
+                _ => {}
             }
-            self.add(&key, verbatim.map_or(&value, |pair| pair.1), Some(location));
         }
     }
 
@@ -146,7 +147,7 @@ impl RawProperties {
         )
     }
 
-    /// Under another key than it was written with, unless that key is set itself.
+    /// Files a property under another key than it was written with, unless that key is set already.
     pub fn put(&mut self, key: &str, property: Property) {
         self.entries
             .entry(main_name(key).into())
@@ -195,8 +196,8 @@ impl RawProperties {
     }
 }
 
-/// Java's names, and librdkafka's aliases: settings reach it in no fixed order, so an alias could
-/// lose to our default.
+/// Maps Java's names and librdkafka's aliases to one key. Settings reach librdkafka in no fixed order,
+/// so our default could otherwise overwrite a value that was given under an alias.
 fn main_name(key: &str) -> &str {
     match key {
         "max.request.size" => "message.max.bytes",

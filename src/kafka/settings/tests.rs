@@ -89,6 +89,8 @@ fn a_java_file_translates_alike_however_it_was_saved() {
 fn librdkafkas_passwords_keep_their_backslashes() {
     let file = "security.protocol=SASL_PLAINTEXT\nsasl.mechanisms=PLAIN\nsasl.username=a\nsasl.password=x\\ty";
     assert_eq!(load(file, &[]).unwrap().overrides["sasl.password"], r"x\ty");
+    let no_escape = load(format!("# C:\\users\r{file}\\user \r"), &[]).unwrap();
+    assert_eq!(no_escape.overrides["sasl.password"], r"x\ty\user");
     assert!(errors(&format!("{file}\\\n"), &[])[0].contains("ends with a backslash"));
 }
 
