@@ -16,23 +16,16 @@ use tonic::Status;
 use super::{
     commands::CommandStream,
     inbound::{Inbound, Message, MessageLimits},
+    methods::{self, Cost},
     schema::Schema,
 };
 use crate::{
     memory::{MemoryBudget, Reservation},
-    model::{
-        Problem, Reason,
-        limits::{COMMAND_BYTES, MIB, PRODUCE_REQUEST_BYTES, REQUEST_BYTES},
-    },
+    model::{Problem, Reason, limits::COMMAND_BYTES},
 };
 
-/// Refusing a command ends its session, so it waits for memory first.
+/// A command waits this long for memory, because refusing it ends its session.
 const COMMAND_MEMORY_TIMEOUT: Duration = Duration::from_secs(10);
-const PRODUCE_CALL_BYTES: usize = 32 * 1024;
-/// What gRPC buffers for a client that does not read.
-const WATCH_BYTES: usize = 512 * 1024;
-/// With the prefetch of its reader.
-const LOG_WATCH_BYTES: usize = 8 * MIB;
 
 /// Subscribe's request stream, which its handler reads without tonic.
 #[derive(Clone)]
@@ -46,11 +39,13 @@ pub struct CallMemory {
 
 pub async fn admit(State(budget): State<MemoryBudget>, request: Request, next: Next) -> Response {
     // tonic refuses an encoding that it does not know, and lists those that it does.
-    let schema = Schema::of_request(request.uri().path());
-    let Some(schema) = schema.filter(|_| Inbound::can_decode(request.headers())) else {
+    let path = request.uri().path();
+    let known = Schema::of_request(path).zip(methods::find(path));
+    let Some((schema, (.., cost))) = known.filter(|_| Inbound::can_decode(request.headers()))
+    else {
         return next.run(request).await;
     };
-    match prepare(request, schema, budget).await {
+    match prepare(request, schema, cost, budget).await {
         Ok(request) => {
             let memory = request.extensions().get::<CallMemory>().cloned();
             let response = next.run(request).await;
@@ -67,42 +62,26 @@ pub async fn admit(State(budget): State<MemoryBudget>, request: Request, next: N
 async fn prepare(
     request: Request,
     schema: &'static Schema,
+    cost: Cost,
     budget: MemoryBudget,
 ) -> Result<Request, Status> {
     let (mut head, body) = request.into_parts();
-    let (service, method) = head.uri.path().rsplit_once('/').unwrap_or_default();
-    let mut limits = MessageLimits {
-        max_bytes: match service.ends_with("GroupService") {
-            true => COMMAND_BYTES,
-            false => REQUEST_BYTES,
-        },
-        // Here, in tonic, and decoded or in librdkafka.
+    let Cost::Call(max_bytes, call_bytes) = cost else {
+        let limits = MessageLimits {
+            max_bytes: COMMAND_BYTES,
+            copies: 2,
+            memory_timeout: COMMAND_MEMORY_TIMEOUT,
+        };
+        let inbound = Inbound::new(&head.headers, body, limits, budget);
+        let stream = Some(CommandStream { inbound, schema });
+        head.extensions.insert(Commands(Arc::new(stream.into())));
+        return Ok(Request::from_parts(head, Body::empty()));
+    };
+    let limits = MessageLimits {
+        max_bytes,
+        // One copy is here, one in tonic, and one is the decoded message or librdkafka's.
         copies: 3,
         memory_timeout: Duration::ZERO,
-    };
-    let call_bytes = match method {
-        "Subscribe" => {
-            limits.max_bytes = COMMAND_BYTES;
-            limits.copies = 2;
-            limits.memory_timeout = COMMAND_MEMORY_TIMEOUT;
-            let inbound = Inbound::new(&head.headers, body, limits, budget);
-            let commands = Commands(Arc::new(Mutex::new(Some(CommandStream {
-                inbound,
-                schema,
-            }))));
-            head.extensions.insert(commands);
-            return Ok(Request::from_parts(head, Body::empty()));
-        }
-        "Produce" => {
-            limits.max_bytes = PRODUCE_REQUEST_BYTES;
-            Some(PRODUCE_CALL_BYTES)
-        }
-        "WatchOffsetsLog" | "ListDeadLetters" | "ReplayDeadLetters" | "UndoOffsets" => {
-            Some(LOG_WATCH_BYTES)
-        }
-        _ if method.starts_with("Watch") => Some(WATCH_BYTES),
-        // An operator needs these most when the instance is in trouble.
-        _ => None,
     };
     let mut reservations =
         Vec::from_iter(call_bytes.map(|bytes| budget.reserve(bytes)).transpose()?);

@@ -1,7 +1,7 @@
 //! The layer that every call passes: it authenticates the caller, and checks the right that the RPC
 //! needs.
 //!
-//! Invariant: an RPC without a rule is refused.
+//! Invariant: an RPC that `methods.rs` does not list is refused.
 
 use std::time::Duration;
 
@@ -17,132 +17,24 @@ use axum::{
 use tokio::time::timeout;
 use tonic::{Status, TimeoutExpired};
 
-use super::deadline::requested_timeout;
+use super::{
+    deadline::requested_timeout,
+    methods::{self, Rule},
+};
 use crate::{
-    access::{Action, Authenticator, Caller, Credentials, Kind, Peer},
+    access::{Authenticator, Caller, Credentials, Peer},
     model::{Problem, Reason},
 };
-
-#[derive(Clone, Copy)]
-enum Rule {
-    /// Probes have no credentials.
-    Public,
-    /// Any caller that is authenticated.
-    Known,
-    /// Another instance, for a caller whose rights the handler checks.
-    Instance,
-    /// The caller needs this right to something. The handler checks which.
-    Needs(Action, Kind),
-}
-
-/// An RPC that is not here is refused.
-const RULES: &[(Rule, &[&str])] = {
-    use Action::*;
-    use Kind::*;
-    use Rule::*;
-    &[
-        (
-            Public,
-            &["grpc.health.v1.Health/Check", "grpc.health.v1.Health/Watch"],
-        ),
-        (
-            Known,
-            &[
-                "grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
-                "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
-                "topicwire.v1.AccessService/CheckAccess",
-                "topicwire.v1.AccessService/GetCaller",
-            ],
-        ),
-        (
-            Instance,
-            &[
-                "topicwire.peer.PeerService/EndSession",
-                "topicwire.peer.PeerService/FindRecord",
-                "topicwire.peer.PeerService/ListSessions",
-                "topicwire.peer.PeerService/SetPause",
-                "topicwire.peer.PeerService/SkipRecord",
-            ],
-        ),
-        (
-            Needs(Consume, Topic),
-            &[
-                "topicwire.v1.ConsumerService/Subscribe",
-                "topicwire.v1.DeadLetterService/ListDeadLetters",
-            ],
-        ),
-        (
-            Needs(Produce, Topic),
-            &["topicwire.v1.ProducerService/Produce"],
-        ),
-        (
-            Needs(Create, Topic),
-            &["topicwire.v1.TopicService/CreateTopic"],
-        ),
-        (
-            Needs(Describe, Topic),
-            &[
-                "topicwire.v1.ConsumerService/ListSessions",
-                "topicwire.v1.OperatorService/EndSession",
-                "topicwire.v1.TopicService/DescribeTopic",
-                "topicwire.v1.TopicService/ListTopics",
-                "topicwire.v1.TopicService/WatchTopics",
-            ],
-        ),
-        (
-            Needs(Describe, Group),
-            &[
-                "externalscaler.ExternalScaler/GetMetricSpec",
-                "externalscaler.ExternalScaler/GetMetrics",
-                "externalscaler.ExternalScaler/IsActive",
-                "externalscaler.ExternalScaler/StreamIsActive",
-                "topicwire.v1.GroupService/DescribeGroup",
-                "topicwire.v1.GroupService/ListGroups",
-                "topicwire.v1.GroupService/ListTopicGroups",
-                "topicwire.v1.GroupService/LocateGroup",
-                "topicwire.v1.GroupService/WatchOffsetsLog",
-                "topicwire.v1.LagService/GetLag",
-                "topicwire.v1.LagService/WatchLag",
-                "topicwire.v1.OperatorService/ExplainLag",
-            ],
-        ),
-        (
-            Needs(Administer, Group),
-            &[
-                "topicwire.v1.GroupService/DeleteGroups",
-                "topicwire.v1.GroupService/DeleteOffsets",
-                "topicwire.v1.GroupService/ResetOffsets",
-                "topicwire.v1.DeadLetterService/ReplayDeadLetters",
-                "topicwire.v1.OperatorService/PauseGroup",
-                "topicwire.v1.OperatorService/ResumeGroup",
-                "topicwire.v1.OperatorService/SkipRecord",
-                "topicwire.v1.OperatorService/UndoOffsets",
-            ],
-        ),
-    ]
-};
-
-fn rule_for(path: &str) -> Option<(&'static str, Rule)> {
-    let called = path.strip_prefix('/')?;
-    RULES.iter().find_map(|&(rule, methods)| {
-        Some((*methods.iter().find(|&&method| method == called)?, rule))
-    })
-}
-
-/// The whole name of a method that is served.
-pub fn known_method(path: &str) -> Option<&'static str> {
-    rule_for(path).map(|(method, _)| method)
-}
 
 pub async fn authorize(
     State(authenticator): State<Authenticator>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (method, rule) = match rule_for(request.uri().path()) {
+    let (method, rule) = match methods::find(request.uri().path()) {
         None => return Status::unimplemented("there is no such method").into_http(),
-        Some((_, Rule::Public)) => return next.run(request).await,
-        Some(found) => found,
+        Some((_, Rule::Public, _)) => return next.run(request).await,
+        Some((method, rule, _)) => (method, rule),
     };
     let Some(peer) = request.extensions_mut().remove::<Peer>() else {
         return Status::internal("the call has no connection").into_http();
@@ -206,43 +98,4 @@ fn credentials(request: &Request, peer: Peer, method: &'static str, rule: Rule) 
 pub fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Problem> {
     let unguarded = || Reason::Internal.because("the call has not been authenticated");
     request.extensions().get().cloned().ok_or_else(unguarded)
-}
-
-#[cfg(test)]
-mod tests {
-    use prost::Message;
-    use prost_types::FileDescriptorSet;
-
-    use super::*;
-
-    #[test]
-    fn every_rpc_has_a_rule_that_asks_for_a_right() {
-        let mut count = 0;
-        for file in FileDescriptorSet::decode(crate::grpc::DESCRIPTORS)
-            .unwrap()
-            .file
-        {
-            for service in &file.service {
-                for method in &service.method {
-                    let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
-                    let is_guarded = match rule_for(&path).unwrap().1 {
-                        Rule::Needs(..) => service.name() != "PeerService",
-                        Rule::Instance => service.name() == "PeerService",
-                        Rule::Known => service.name() == "AccessService",
-                        Rule::Public => false,
-                    };
-                    assert!(is_guarded, "{path}");
-                    count += 1;
-                }
-            }
-        }
-        assert_eq!(
-            count,
-            RULES
-                .iter()
-                .flat_map(|(_, methods)| *methods)
-                .filter(|method| !method.starts_with("grpc."))
-                .count()
-        );
-    }
 }
