@@ -1,5 +1,7 @@
 //! The one table from Kafka's error codes to what they mean for us.
 
+use std::fmt::Display;
+
 use rdkafka::{
     bindings::rd_kafka_resp_err_t as Code,
     error::{KafkaError, RDKafkaErrorCode},
@@ -18,6 +20,9 @@ pub struct Error {
 pub enum Fault {
     /// Worth another try. Codes that we do not know count as this.
     Retriable,
+    /// The connection failed. Even wrong credentials are worth another try, since they can be
+    /// reloaded, so use [`Error::is_retriable`] to test for this fault and the one above together.
+    Unreachable(ConnectFailure),
     Denied,
     /// No retry can help.
     Refused,
@@ -55,6 +60,39 @@ pub enum Fault {
     OutcomeUnknown,
     /// The handle is of no more use.
     Fatal,
+}
+
+/// Why a broker cannot be reached. Each text tells the operator what to check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum ConnectFailure {
+    #[strum(to_string = "no broker answers")]
+    NoResponse,
+    #[strum(to_string = "the broker hangs up, so check security.protocol")]
+    HungUp,
+    #[strum(to_string = "the answer is not Kafka's, so check the port and security.protocol")]
+    NotKafka,
+    #[strum(to_string = "the broker's answer is malformed")]
+    Malformed,
+    #[strum(to_string = "TLS failed, so check security.protocol and the client's certificate")]
+    Tls,
+    #[strum(to_string = "the broker's certificate is not trusted")]
+    Certificate,
+    #[strum(to_string = "the broker refuses the credentials")]
+    Credentials,
+    #[strum(to_string = "there is no OAuth token")]
+    NoToken,
+    #[strum(to_string = "the broker's metadata is outdated")]
+    Outdated,
+}
+
+impl ConnectFailure {
+    pub(super) fn at(self, address: &str, details: impl Display) -> Error {
+        Fault::Unreachable(self).because(format!("{self}: {address}: {details}"))
+    }
+
+    pub(super) fn silent(address: &str) -> Error {
+        Self::NoResponse.at(address, "it did not answer in time")
+    }
 }
 
 impl Fault {
@@ -167,6 +205,11 @@ impl Error {
                 self.fault,
                 TooLarge | Corrupt | UnknownTopic | UnknownPartition
             )
+    }
+
+    /// Whether the same request may succeed later. It may also have been carried out already.
+    pub fn is_retriable(&self) -> bool {
+        matches!(self.fault, Fault::Retriable | Fault::Unreachable(_))
     }
 
     pub fn is_permanent(&self) -> bool {

@@ -23,12 +23,12 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 const INTERVAL_PER_COST: u32 = 40;
 /// Outlasts the reconnect backoff, so that no caller is refused for an outage that is over.
 const RECONNECT_WAIT: Duration = Duration::from_millis(1500);
-/// One failure may be a single broker's.
+/// One failed listing is not an outage, since only one broker may be down.
 const FAILURES_IN_AN_OUTAGE: u32 = 2;
 
 type RefreshRequest = oneshot::Sender<Result<Arc<Catalog>, Problem>>;
 
-/// Its task ends when the last clone is dropped.
+/// A handle on the polling task, which ends when the last clone of the handle is dropped.
 #[derive(Clone)]
 pub struct Watcher {
     requests: mpsc::Sender<RefreshRequest>,
@@ -50,6 +50,7 @@ impl Watcher {
             shared: shared.clone(),
             tracker: Tracker::default(),
             failures: 0,
+            last_fault: None,
             brokers_disagree: false,
             list_cost: Cost::default(),
         };
@@ -64,7 +65,7 @@ impl Watcher {
         Self { requests, shared }
     }
 
-    /// Polling is fast while one of these lives. Call [`Watcher::fresh`] next, to wake it.
+    /// Polling is fast while any receiver exists. Call [`Watcher::fresh`] next, to wake the poller.
     pub fn follow(&self) -> watch::Receiver<View> {
         self.shared.view.subscribe()
     }
@@ -93,7 +94,7 @@ impl Watcher {
     }
 }
 
-/// Beside the listings, so that a broker that does not answer delays none of them.
+/// Compares brokers' metadata apart from the listings, so that a silent broker delays no listing.
 async fn compare_brokers(client: Client) {
     loop {
         // The listings report an outage.
@@ -131,6 +132,8 @@ struct Poller {
     shared: Arc<Shared>,
     tracker: Tracker,
     failures: u32,
+    /// The kind of the outage that has been published. Unset while Kafka answers.
+    last_fault: Option<kafka::Fault>,
     /// The last listing lacked a topic that another broker still has.
     brokers_disagree: bool,
     list_cost: Cost,
@@ -198,7 +201,7 @@ impl Poller {
         Ok(())
     }
 
-    fn publish(&self, outcome: Result<(), kafka::Error>) -> View {
+    fn publish(&mut self, outcome: Result<(), kafka::Error>) -> View {
         let bootstrap = self.client.settings().bootstrap();
         let mut view = self.shared.view.borrow().clone();
         let mut changed = *view.catalog != *self.tracker.catalog();
@@ -211,15 +214,12 @@ impl Poller {
                 tracing::info!(bootstrap, "Kafka answers");
                 changed = true;
             }
-            Err(error) => {
-                // A broker that was unavailable may come back to refuse the password.
-                let kind = error.message.split(':').next().unwrap_or_default();
-                if (view.outage.as_ref()).is_none_or(|outage| !outage.message.contains(kind)) {
-                    tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");
-                    let message = format!("Kafka cannot be reached at {bootstrap}: {error}");
-                    view.outage = Some(Reason::KafkaUnavailable.because(message));
-                    changed = true;
-                }
+            // A new kind of failure is reported too: a broker may come back to refuse the password.
+            Err(error) if self.last_fault != Some(error.fault) => {
+                tracing::warn!(bootstrap, cause = error.message, "waiting for Kafka");
+                let message = format!("Kafka cannot be reached at {bootstrap}: {error}");
+                view.outage = Some(Reason::KafkaUnavailable.because(message));
+                changed = true;
             }
             _ => {}
         }
@@ -229,6 +229,7 @@ impl Poller {
         if outcome.is_ok() {
             *self.shared.last_answer.lock() = Some(Instant::now());
         }
+        self.last_fault = outcome.err().map(|error| error.fault);
         view
     }
 }

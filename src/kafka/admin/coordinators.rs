@@ -10,7 +10,7 @@ use std::{
 use kafka_protocol::messages::FindCoordinatorRequest;
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
     Admin,
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     backoff::Backoff,
     kafka::{
-        Client, Error, Fault,
+        Client, Error,
         wire::{
             CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, first_coordinator, text,
         },
@@ -28,11 +28,11 @@ use crate::{
 };
 
 const CACHED_GROUPS: NonZeroUsize = NonZeroUsize::MIN.saturating_add(200_000);
-/// A former coordinator refuses a request, unless it has missed the change.
+/// Cached coordinators expire, because a former coordinator that missed the change still answers.
 const MAX_AGE: Duration = Duration::from_secs(60);
 
 pub struct Coordinators {
-    /// By the hash of the group's id, which may be long. Each has the time of its lookup.
+    /// Each coordinator with the time of its lookup. The key is a hash, since group ids may be long.
     cache: Mutex<LruCache<u64, (Broker, Instant)>>,
     hasher: RandomState,
     lookups: Arc<Batcher<FindCoordinators>>,
@@ -80,10 +80,7 @@ impl Admin {
         call: impl FnOnce(Broker) -> F,
     ) -> Result<T, Error> {
         let outcome = call(self.coordinator(group, deadline).await?).await;
-        if outcome
-            .as_ref()
-            .is_err_and(|error| error.fault == Fault::Retriable)
-        {
+        if outcome.as_ref().is_err_and(Error::is_retriable) {
             self.coordinators
                 .cache
                 .lock()
@@ -92,7 +89,7 @@ impl Admin {
         outcome
     }
 
-    /// A read follows a coordinator that moves.
+    /// Sends a request together with those of other groups. Reads are retried, and writes are not.
     pub(super) async fn batched<R: GroupRequest>(
         &self,
         batcher: &Arc<Batcher<R>>,
@@ -113,21 +110,13 @@ impl Admin {
     }
 }
 
+/// Repeats a call while its coordinator is moving, loading or unreachable.
 pub async fn retry<T, F: Future<Output = Result<T, Error>>>(
     deadline: Instant,
     attempt: impl Fn() -> F,
 ) -> Result<T, Error> {
-    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
-    loop {
-        let outcome = attempt().await;
-        let delay = backoff.next_delay();
-        match &outcome {
-            Err(error) if error.fault == Fault::Retriable && Instant::now() + delay < deadline => {}
-            _ => return outcome,
-        }
-        drop(outcome);
-        sleep(delay).await;
-    }
+    let backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+    (backoff.retry(|| deadline, Error::is_retriable, attempt)).await
 }
 
 struct FindCoordinators;

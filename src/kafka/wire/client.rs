@@ -22,13 +22,12 @@ use super::{
     cache::MetadataCache,
     connection::Connection,
     deadline::{Deadline, Delays, Timer, timed_out},
-    failure::ConnectFailure,
     pool::Pool,
     sasl::authenticate_if_due,
     throttles::{Quota, Throttles},
 };
 use crate::{
-    kafka::{Error, Settings, codec::Api},
+    kafka::{Error, Fault, Settings, codec::Api, error::ConnectFailure},
     model::Broker,
 };
 
@@ -227,7 +226,7 @@ impl Client {
             };
             self.on_failure(address, Some(next).filter(|_| broker.is_none()));
             // A broker that refuses the password says more than one that is down.
-            if cause.is_none() || !ConnectFailure::NoResponse.is_cause_of(&error) {
+            if cause.is_none() || error.fault != Fault::Unreachable(ConnectFailure::NoResponse) {
                 cause = Some(error);
             }
         }

@@ -25,7 +25,6 @@ use tokio::{
 
 use super::{
     deadline::{Delays, Timer},
-    failure::ConnectFailure,
     socket::{connect, handshake},
     text,
 };
@@ -33,6 +32,7 @@ use crate::{
     kafka::{
         Error, Fault, KafkaConfig,
         codec::{Api, Malformed, response_body},
+        error::ConnectFailure,
     },
     model::limits::MIB,
 };

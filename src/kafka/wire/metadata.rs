@@ -13,11 +13,10 @@ use kafka_protocol::messages::{
 use tokio::time::Instant;
 
 use super::{
-    Client, MetadataByTopic, brokers::listed_brokers, client::PooledConnection,
-    failure::ConnectFailure, text, timed_out,
+    Client, MetadataByTopic, brokers::listed_brokers, client::PooledConnection, text, timed_out,
 };
 use crate::{
-    kafka::{Error, Fault},
+    kafka::{Error, Fault, error::ConnectFailure},
     model::{Broker, Topic, TopicId, TopicName},
 };
 

@@ -10,7 +10,6 @@ mod connection;
 mod coordinator;
 mod deadline;
 mod epochs;
-mod failure;
 mod metadata;
 mod pacer;
 mod pool;

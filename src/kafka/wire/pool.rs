@@ -6,12 +6,11 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::{
-    connection::Connection, failure::ConnectFailure, pacer::Pacer, sasl::authenticate_if_due,
-    throttles::MAX_THROTTLE,
+    connection::Connection, pacer::Pacer, sasl::authenticate_if_due, throttles::MAX_THROTTLE,
 };
 use crate::{
     backoff::Backoff,
-    kafka::{Error, Fault, Settings},
+    kafka::{Error, Fault, Settings, error::ConnectFailure},
 };
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(1);
@@ -96,7 +95,7 @@ impl Pool {
         let failures = &mut self.state.lock().failures;
         let before = failures.remove(address);
         if let Err(error) = &opened {
-            if ConnectFailure::NoResponse.is_cause_of(error) {
+            if error.fault == Fault::Unreachable(ConnectFailure::NoResponse) {
                 self.pacer.refund();
             }
             let (first, max) = transport.reconnect_backoff;

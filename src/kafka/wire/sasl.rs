@@ -7,8 +7,8 @@ use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 use rsasl::prelude::{Mechname, SASLClient, SASLConfig};
 use tokio::time::Instant;
 
-use super::{connection::Connection, failure::ConnectFailure, text};
-use crate::kafka::{Error, settings::Sasl};
+use super::{connection::Connection, text};
+use crate::kafka::{Error, error::ConnectFailure, settings::Sasl};
 
 /// With fewer than RFC 7677's least, the proof would make the password cheap to guess. Kafka allows
 /// 16,384 at most, and an absurd count would hold a thread for hours.

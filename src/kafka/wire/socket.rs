@@ -9,9 +9,9 @@ use tokio::{
 };
 use tokio_openssl::SslStream;
 
-use super::failure::ConnectFailure;
 use crate::kafka::{
     Error,
+    error::ConnectFailure,
     settings::{Tls, Transport},
 };
 
