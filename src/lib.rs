@@ -27,6 +27,8 @@ mod memory;
 #[cfg(feature = "server")]
 mod model;
 #[cfg(feature = "server")]
+mod operator;
+#[cfg(feature = "server")]
 mod schemas;
 #[cfg(feature = "server")]
 mod server;

@@ -32,7 +32,7 @@ pub use admission::admit;
 pub use auth::authorize;
 pub use consumer::ConsumerApi;
 pub use dead_letters::DeadLetterApi;
-pub use fleet::{Fleet, PeerApi, PeerConfig, PeerTls};
+pub use fleet::{Fleet, PeerConfig, PeerTls};
 pub use group::GroupApi;
 pub use lag::LagApi;
 pub use methods::known_method;

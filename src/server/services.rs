@@ -34,7 +34,7 @@ use crate::{
     },
     grpc::{
         AccessApi, ConsumerApi, DESCRIPTORS, DeadLetterApi, Fleet, GroupApi, LagApi, OperatorApi,
-        PeerApi, ProducerApi, ScalerApi, TopicApi, admit, authorize,
+        ProducerApi, ScalerApi, TopicApi, admit, authorize,
     },
     kafka::{Admin, Client, Producer, Readers},
     lag::Lag,
@@ -43,6 +43,7 @@ use crate::{
         Isolation,
         limits::{PRODUCE_REQUEST_BYTES, STANDARD_REQUEST_BYTES},
     },
+    operator::{LocalSessions, Operator},
     schemas::Registry,
     session::{self, Capacity, Permits, Sessions, SharedFetchers},
     telemetry::Telemetry,
@@ -164,17 +165,21 @@ pub fn start(
         most_series: options.max_lag_series,
         is_cut: false.into(),
     };
-    let peer = PeerApi {
-        sessions: sessions.clone(),
+    let fleet = Fleet {
+        local: LocalSessions(sessions.clone()),
+        peers: options.fleet.config(&options.security).into(),
     };
-    let fleet = Fleet::new(peer.clone(), options.fleet.config(&options.security));
+    let peer = PeerServiceServer::new(fleet.clone());
     let dead_letters = DeadLetters::new(groups.clone(), readers.clone(), producer.clone());
     let operator = OperatorServiceServer::new(OperatorApi {
-        fleet: fleet.clone(),
-        groups: groups.clone(),
-        dead_letters: dead_letters.clone(),
-        lag: lag.clone(),
-        readers,
+        operator: Operator {
+            local: fleet.local.clone(),
+            peers: fleet.peers.clone(),
+            groups: groups.clone(),
+            dead_letters: dead_letters.clone(),
+            lag: lag.clone(),
+            readers,
+        },
         shutdown: shutdown.clone(),
     });
     let dead_letters = DeadLetterServiceServer::new(DeadLetterApi {
@@ -233,7 +238,7 @@ pub fn start(
         .add_service(accepting!(access, admitted))
         .add_service(accepting!(dead_letters, admitted))
         .add_service(accepting!(operator, admitted))
-        .add_service(accepting!(PeerServiceServer::new(peer), admitted))
+        .add_service(accepting!(peer, admitted))
         .add_service(accepting!(groups, admitted))
         .add_service(accepting!(lag, admitted))
         .add_service(accepting!(scaler, admitted))

@@ -14,6 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["server"],
     &["grpc"],
+    &["operator"],
     &["session", "lag"],
     &["access"],
     &["groups"],

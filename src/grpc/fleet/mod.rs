@@ -1,55 +1,52 @@
-//! Reaches a session on whichever instance runs it. See `docs/operations.md`.
-//!
-//! This instance answers first. An instance may be among its own peers, so every command is safe to
-//! get twice.
+//! PeerService, by which instances reach each other's sessions, and the pages of ListSessions.
 
-mod local;
+mod messages;
 mod peers;
 
-use std::{pin::pin, sync::Arc};
+use std::sync::Arc;
 
-use futures_util::{Stream, StreamExt};
-pub use local::PeerApi;
-pub(super) use local::{pause_change, skip_cause};
+use futures_util::StreamExt;
+use messages::{record_query, record_response};
 use peers::Client;
 pub use peers::{PeerConfig, PeerTls};
 use tokio::time::Instant;
+use tonic::{Request, Response};
 
-use super::paging::Paging;
+use super::{auth::caller, events, fields, paging::Paging, streams::RpcResult};
 use crate::{
     access::Caller,
     api::{
-        peer::{self, record_response::Outcome},
+        peer::{self, peer_service_server::PeerService},
         v1,
     },
-    model::Problem,
+    model::{Problem, limits},
+    operator::{LocalSessions, PauseCommand},
 };
 
 #[derive(Clone)]
 pub struct Fleet {
-    local: PeerApi,
-    peers: Arc<PeerConfig>,
-}
-
-/// Or else the peers that did not answer.
-pub type Found<T> = Result<T, Vec<Problem>>;
-
-/// The record, or why it is not pending.
-type OwnersAnswer = Result<Box<Pending>, String>;
-
-/// A record that is not settled.
-pub(super) struct Pending {
-    pub shown: v1::PendingRecord,
-    /// The last nack's reason, if the caller may not read it. It is for a dead letter alone.
-    pub withheld_reason: String,
+    pub local: LocalSessions,
+    pub peers: Arc<PeerConfig>,
 }
 
 impl Fleet {
-    pub fn new(local: PeerApi, peers: PeerConfig) -> Self {
-        Self {
-            local,
-            peers: peers.into(),
-        }
+    fn local_page(
+        &self,
+        caller: &Caller,
+        request: &v1::ListSessionsRequest,
+    ) -> Result<v1::ListSessionsResponse, Problem> {
+        let paging = Paging::new(request.page_size, &request.page_token)?;
+        let groups = (request.groups.as_ref()).map(|groups| fields::group_filter("groups", groups));
+        let listed = self.local.list(caller, groups.transpose()?)?;
+        let instance = self.local.0.instance();
+        let shown = listed.into_iter().map(|it| events::session(it, instance));
+        let (sessions, next_page_token) = paging.cut(shown, |session| &session.session_id);
+        Ok(v1::ListSessionsResponse {
+            sessions,
+            next_page_token,
+            replica: instance.to_owned(),
+            problems: Vec::new(),
+        })
     }
 
     pub(super) async fn list_sessions(
@@ -58,16 +55,14 @@ impl Fleet {
         request: &v1::ListSessionsRequest,
         deadline: Instant,
     ) -> Result<v1::ListSessionsResponse, Problem> {
-        let mut merged = self.local.list(caller, request)?;
+        let mut merged = self.local_page(caller, request)?;
         if !request.all_replicas {
             return Ok(merged);
         }
         let call = |mut client: Client, request| async move { client.list_sessions(request).await };
-        let pages = self
-            .peers
-            .ask((caller, "ListSessions"), request, deadline, call)
-            .await;
-        // The merged page ends where the first of the pages that go on ends.
+        let pages = (self.peers).ask((caller, "ListSessions"), request.clone(), deadline, call);
+        // An instance with a further page may have any later id, so the merged page ends at the lowest
+        // last id of those instances.
         let end_of = |page: &v1::ListSessionsResponse| {
             let last = page
                 .sessions
@@ -102,90 +97,66 @@ impl Fleet {
         })
     }
 
-    /// What the partition's owner says of the record. With `skips`, it has also settled it.
-    pub(super) async fn record(
+    async fn record(
         &self,
-        caller: &Caller,
-        request: &peer::RecordRequest,
+        request: Request<peer::RecordRequest>,
         skips: bool,
-        deadline: Instant,
-    ) -> Result<Found<OwnersAnswer>, Problem> {
-        let pick = |response: peer::RecordResponse| {
-            Some(match response.outcome? {
-                Outcome::Pending(shown) => Ok(Box::new(Pending {
-                    shown,
-                    withheld_reason: response.withheld_reason,
-                })),
-                Outcome::NotPending(why) => Err(why),
-            })
-        };
-        if let Some(answer) = pick(self.local.record(caller, request, skips).await?) {
-            return Ok(Ok(answer));
-        }
-        let call = move |mut client: Client, request| async move {
-            match skips {
-                true => client.skip_record(request).await,
-                false => client.find_record(request).await,
-            }
-        };
-        let method = if skips { "SkipRecord" } else { "FindRecord" };
-        let answers = self
-            .peers
-            .ask((caller, method), request, deadline, call)
-            .await;
-        Ok(first(answers, pick).await)
-    }
-
-    /// Returns the peers that did not answer.
-    pub(super) async fn set_pause(
-        &self,
-        caller: &Caller,
-        request: &peer::SetPauseRequest,
-        deadline: Instant,
-    ) -> Result<Vec<Problem>, Problem> {
-        self.local.pause(caller, request).await?;
-        let call = |mut client: Client, request| async move { client.set_pause(request).await };
-        let answers = self
-            .peers
-            .ask((caller, "SetPause"), request, deadline, call)
-            .await;
-        Ok(first(answers, |_| None::<()>)
-            .await
-            .err()
-            .unwrap_or_default())
-    }
-
-    pub(super) async fn end_session(
-        &self,
-        caller: &Caller,
-        request: &v1::EndSessionRequest,
-        deadline: Instant,
-    ) -> Result<Found<v1::Session>, Problem> {
-        if let Some(session) = self.local.end(caller, request).await?.session {
-            return Ok(Ok(session));
-        }
-        let call = |mut client: Client, request| async move { client.end_session(request).await };
-        let answers = self
-            .peers
-            .ask((caller, "EndSession"), request, deadline, call)
-            .await;
-        Ok(first(answers, |answer| answer.session).await)
+    ) -> RpcResult<peer::RecordResponse> {
+        let caller = caller(&request)?;
+        let query = record_query(request.into_inner(), skips)?;
+        let answer = self.local.record(&caller, &query).await?;
+        Ok(Response::new(record_response(answer)))
     }
 }
 
-/// Waits for no other peer once one has it.
-async fn first<R, T>(
-    answers: impl Stream<Item = Result<R, Problem>>,
-    pick: impl Fn(R) -> Option<T>,
-) -> Found<T> {
-    let mut answers = pin!(answers);
-    let mut problems = Vec::new();
-    while let Some(answer) = answers.next().await {
-        match answer.map(&pick) {
-            Ok(Some(found)) => return Ok(found),
-            Ok(None) => {}
-            Err(problem) => problems.push(problem),
-        }
+#[tonic::async_trait]
+impl PeerService for Fleet {
+    async fn list_sessions(
+        &self,
+        request: Request<v1::ListSessionsRequest>,
+    ) -> RpcResult<v1::ListSessionsResponse> {
+        let page = self.local_page(&caller(&request)?, request.get_ref())?;
+        Ok(Response::new(page))
     }
-    Err(problems)
+
+    async fn find_record(
+        &self,
+        request: Request<peer::RecordRequest>,
+    ) -> RpcResult<peer::RecordResponse> {
+        self.record(request, false).await
+    }
+
+    async fn skip_record(
+        &self,
+        request: Request<peer::RecordRequest>,
+    ) -> RpcResult<peer::RecordResponse> {
+        self.record(request, true).await
+    }
+
+    async fn set_pause(
+        &self,
+        request: Request<peer::SetPauseRequest>,
+    ) -> RpcResult<peer::SetPauseResponse> {
+        let (caller, asked) = (caller(&request)?, request.into_inner());
+        fields::text("reason", &asked.reason, limits::PAUSE_REASON_BYTES)?;
+        let command = PauseCommand {
+            group: asked.group_id,
+            partitions: fields::partitions("partitions", &asked.partitions)?,
+            at_ms: asked.change_ms,
+            is_resume: asked.resume,
+            end_ms: asked.end_ms,
+            reason: asked.reason,
+        };
+        self.local.set_pause(&caller, &command).await?;
+        Ok(Response::new(peer::SetPauseResponse {}))
+    }
+
+    async fn end_session(
+        &self,
+        request: Request<v1::EndSessionRequest>,
+    ) -> RpcResult<v1::EndSessionResponse> {
+        let (caller, command) = (caller(&request)?, request.into_inner().into());
+        let session = self.local.end(&caller, &command).await?.map(Into::into);
+        Ok(Response::new(v1::EndSessionResponse { session }))
+    }
 }

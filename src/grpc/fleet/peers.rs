@@ -1,12 +1,14 @@
 //! Calls the configured peers, each within a time limit.
 //!
-//! Invariant: it connects only to addresses of `--peer`. Operators' calls are rare, so each has its
-//! own connections, and sees the present addresses and CAs.
+//! Invariant: only the addresses of `--peer` are called. Operators' calls are rare, so each opens its
+//! own connections, and thereby uses the present addresses and CAs.
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use axum::http::uri::Authority;
-use futures_util::{Stream, StreamExt, future::join_all, stream::FuturesUnordered};
+use futures_util::{
+    FutureExt, Stream, StreamExt, TryStreamExt, future::join_all, stream::FuturesUnordered,
+};
 use tokio::{
     net::lookup_host,
     time::{Instant, timeout_at},
@@ -17,11 +19,17 @@ use tonic::{
 };
 use tonic_types::StatusExt;
 
+use super::messages::{record_answer, record_request, relayed};
 use crate::{
     access::Caller,
-    api::peer::peer_service_client::PeerServiceClient,
+    api::{
+        peer::{self, peer_service_client::PeerServiceClient},
+        v1,
+    },
     files::Files,
+    grpc::events,
     model::{Problem, Reason, limits},
+    operator::{Answers, EndCommand, FleetSession, PauseCommand, Peers, RecordAnswer, RecordQuery},
 };
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -38,18 +46,115 @@ pub struct PeerTls {
     pub name: Option<String>,
 }
 
+impl Peers for PeerConfig {
+    fn session_ids(
+        &self,
+        caller: &Caller,
+        group: &str,
+        deadline: Instant,
+    ) -> Answers<'_, Vec<String>> {
+        let mut request = v1::ListSessionsRequest::default();
+        request
+            .groups
+            .get_or_insert_default()
+            .ids
+            .push(group.into());
+        let all_pages = |mut client: Client, request: Request<v1::ListSessionsRequest>| async move {
+            let (metadata, extensions, mut asked) = request.into_parts();
+            let mut ids = Vec::new();
+            loop {
+                let request =
+                    Request::from_parts(metadata.clone(), extensions.clone(), asked.clone());
+                let page = client.list_sessions(request).await?.into_inner();
+                ids.extend(page.sessions.into_iter().map(|session| session.session_id));
+                if page.next_page_token.is_empty() {
+                    return Ok(Response::new(ids));
+                }
+                asked.page_token = page.next_page_token;
+            }
+        };
+        self.ask((caller, "ListSessions"), request, deadline, all_pages)
+    }
+
+    fn record(
+        &self,
+        caller: &Caller,
+        query: &RecordQuery,
+        deadline: Instant,
+    ) -> Answers<'_, Option<RecordAnswer>> {
+        let (request, query) = (record_request(query), query.clone());
+        let answers = if query.skip_reason.is_some() {
+            let call =
+                |mut client: Client, request| async move { client.skip_record(request).await };
+            self.ask((caller, "SkipRecord"), request, deadline, call)
+        } else {
+            let call =
+                |mut client: Client, request| async move { client.find_record(request).await };
+            self.ask((caller, "FindRecord"), request, deadline, call)
+        };
+        answers.map_ok(move |it| record_answer(&query, it)).boxed()
+    }
+
+    fn set_pause(
+        &self,
+        caller: &Caller,
+        command: &PauseCommand,
+        deadline: Instant,
+    ) -> Answers<'_, ()> {
+        let request = peer::SetPauseRequest {
+            group_id: command.group.clone(),
+            partitions: command.partitions.iter().map(events::partition).collect(),
+            change_ms: command.at_ms,
+            resume: command.is_resume,
+            end_ms: command.end_ms,
+            reason: command.reason.clone(),
+        };
+        let call = |mut client: Client, request| async move { client.set_pause(request).await };
+        let answers = self.ask((caller, "SetPause"), request, deadline, call);
+        answers.map_ok(drop).boxed()
+    }
+
+    fn end(
+        &self,
+        caller: &Caller,
+        command: &EndCommand,
+        deadline: Instant,
+    ) -> Answers<'_, Option<FleetSession>> {
+        let request = v1::EndSessionRequest {
+            session_id: command.session_id.clone(),
+            dry_run: command.dry_run,
+        };
+        let call = |mut client: Client, request| async move { client.end_session(request).await };
+        let answers = self.ask((caller, "EndSession"), request, deadline, call);
+        answers.map_ok(|answer| answer.session.map(relayed)).boxed()
+    }
+}
+
 impl PeerConfig {
-    /// The answers as they come. A peer that gives none is a problem that names it.
-    pub async fn ask<Q: Clone, R, F: Future<Output = Result<Response<R>, Status>>>(
+    /// Calls `method` on every peer at once, on behalf of the caller.
+    pub fn ask<Q: Clone + Send + 'static, R: Send + 'static, F>(
         &self,
         (caller, method): (&Caller, &str),
-        message: &Q,
+        message: Q,
+        deadline: Instant,
+        call: impl Fn(Client, Request<Q>) -> F + Copy + Send + 'static,
+    ) -> Answers<'_, R>
+    where
+        F: Future<Output = Result<Response<R>, Status>> + Send + 'static,
+    {
+        let calls = self.call_all(caller.forwarding_token(method), message, deadline, call);
+        calls.flatten_stream().boxed()
+    }
+
+    async fn call_all<Q: Clone, R, F: Future<Output = Result<Response<R>, Status>>>(
+        &self,
+        token: Option<String>,
+        message: Q,
         deadline: Instant,
         call: impl Fn(Client, Request<Q>) -> F + Copy,
     ) -> impl Stream<Item = Result<R, Problem>> {
         let deadline = deadline.min(Instant::now() + PEER_TIMEOUT);
         let (addresses, problems) = self.resolve(deadline).await;
-        let token = caller.forwarding_token(method);
         let bearer = token.and_then(|token| format!("Bearer {token}").parse().ok());
         let calls = FuturesUnordered::new();
         for (address, name) in addresses {

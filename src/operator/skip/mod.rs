@@ -1,34 +1,49 @@
-//! SkipRecord: finds the record, dead-letters it if asked, and settles it.
+//! Skips a record: finds it, dead-letters it if asked, and settles it.
 //!
 //! Invariant: a record that is to be dead-lettered is settled only once Kafka has stored the copy.
 
 mod dead_letter;
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use dead_letter::no_dead_letter_topic;
 use tokio::time::Instant;
 
 use super::{
-    OperatorApi,
+    Operator,
+    messages::{Pending, RecordQuery},
     owners::{
-        Attempts, FETCH_TIMEOUT, add_stored_reason, administered_group, because_of_peers, native,
+        FETCH_TIMEOUT, Failure, LAST_ATTEMPT, add_stored_reason, because_of_peers, native, persist,
     },
 };
 use crate::{
-    access::{Action::Administer, Caller, Kind::Topic},
-    api::{peer, v1},
+    access::Caller,
     groups::{CommitMetadata, GroupSnapshot, Groups, progress_map, topics},
-    grpc::{events, fields, fleet::Pending},
     kafka::Fault,
     model::{
-        FetchPosition, LoggedRecord, Problem, Reason, Record, StoredOffset, TopicId,
-        TopicIdPartition, limits,
+        FetchPosition, LoggedRecord, Problem, Reason, Record, ResumeOffset, StoredOffset, TopicId,
+        TopicIdPartition, TopicName, TopicPartition,
     },
+    session::RecordStage,
 };
 
-/// Only a session knows the dead-letter topic, and a worker that keeps crashing soon opens another.
+/// How long a skip waits for a session, which alone knows the group's dead-letter topic. A worker that
+/// keeps crashing soon opens another.
 const SESSION_WAIT: Duration = Duration::from_secs(5);
+
+pub struct SkipCommand<'a> {
+    pub group: &'a str,
+    pub partition: TopicPartition,
+    pub at: ResumeOffset,
+    pub reason: &'a str,
+    /// Set to dead-letter the record first. An empty name stands for its session's dead-letter topic.
+    pub dead_letter_topic: Option<&'a str>,
+    /// Who asked, for the log. Unset for a dry run.
+    pub cause: Option<String>,
+}
 
 struct Target<'a> {
     caller: &'a Caller,
@@ -36,7 +51,7 @@ struct Target<'a> {
     partition: TopicIdPartition,
     offset: i64,
     reason: &'a str,
-    /// An error counts only if no session holds the record.
+    /// The record as the log has it. An error matters only if no session holds the record.
     logged: Result<Option<LoggedRecord>, Problem>,
     deadline: Instant,
 }
@@ -48,19 +63,15 @@ enum Attempt {
     Obstacle(Problem),
 }
 
-impl OperatorApi {
-    pub(super) async fn skip(
+impl Operator {
+    /// Returns the record as it was before the skip, and the topic that takes its dead letter.
+    pub async fn skip(
         &self,
         caller: &Caller,
-        request: &v1::SkipRecordRequest,
+        command: SkipCommand<'_>,
         deadline: Instant,
-    ) -> Result<v1::SkipRecordResponse, Problem> {
-        let group = administered_group(caller, &request.group_id)?;
-        let asked = fields::offsets("record", request.record.as_slice())?.pop_first();
-        let (name, asked) = asked.ok_or_else(|| Problem::invalid("record", "required"))?;
-        fields::text("reason", &request.reason, limits::NACK_REASON_BYTES)?;
-        caller.require(Administer, Topic, &name.topic)?;
-        let cause = caller.audit_unless_dry(request, request.dry_run)?;
+    ) -> Result<(Pending, Option<TopicName>), Problem> {
+        let (group, name, asked) = (command.group, command.partition, command.at);
         let topic_id = topics(&self.groups.watcher, deadline)
             .await?
             .require(&name)?
@@ -76,58 +87,58 @@ impl OperatorApi {
             group,
             partition: name.with_id(topic_id),
             offset: asked.position.offset,
-            reason: &request.reason,
+            reason: command.reason,
             logged: Ok(None),
             deadline,
         };
         let snapshot = self.groups.snapshot(group, deadline).await?;
         let record = self.locate(&mut target, &snapshot).await;
-        let mut attempts = Attempts::until(deadline);
-        let needs_session = request.dead_letter && request.dead_letter_topic.is_empty();
-        let mut session_wait = Attempts::until(deadline.min(Instant::now() + SESSION_WAIT));
-        let mut pending = loop {
-            let snapshot = self.groups.snapshot(group, deadline).await?;
-            match self.attempt(&target, &snapshot, None).await? {
-                Attempt::Pending(pending) if needs_session && pending.shown.session.is_none() => {
-                    session_wait
-                        .wait(no_dead_letter_topic("the group is stopped"))
-                        .await?;
-                }
-                Attempt::Pending(pending) => break *pending,
-                Attempt::NotPending(problem) => return Err(problem),
-                Attempt::Obstacle(problem) => attempts.wait(problem).await?,
-            }
-        };
+        let needs_session = command.dead_letter_topic == Some("");
+        let session_by = needs_session.then(|| Instant::now() + SESSION_WAIT - LAST_ATTEMPT);
+        let mut pending = persist(deadline, || self.find_pending(&target, session_by)).await?;
         if let Some(record) = &record {
-            let stored = (&target.partition.name, record);
-            add_stored_reason(&mut pending, caller, stored, (group, &snapshot.commits));
+            add_stored_reason(&mut pending, caller, record, &snapshot.commits);
         }
-        let mut dead_letter_topic = String::new();
-        if request.dead_letter || !request.dead_letter_topic.is_empty() {
-            let mut failed = target.failed(record, &pending.shown, &snapshot)?;
-            let name =
-                target.dead_letter_topic(&request.dead_letter_topic, &failed, &pending.shown)?;
+        let mut copied_to = None;
+        if let Some(named) = command.dead_letter_topic {
+            let mut failed = target.failed(record, &pending, &snapshot)?;
+            let name = target.dead_letter_topic(named, &failed, &pending)?;
             failed.reason = target.dead_letter_reason(&pending, &name).into();
             let topic = self.dead_letters.topic(&name).await?;
-            if cause.is_some() {
+            if command.cause.is_some() {
                 self.dead_letters.add(topic, group, &failed).await?;
             }
-            dead_letter_topic = name.to_string();
+            copied_to = Some(name);
         }
-        if let Some(cause) = cause {
-            self.settle(&target, &cause)
-                .await
-                .map_err(|problem| match &*dead_letter_topic {
-                    "" => problem,
-                    topic => problem
-                        .reason
-                        .because(format!("{problem}. Its copy is in {topic} all the same")),
-                })?;
+        if let Some(cause) = &command.cause {
+            let was_applied = AtomicBool::new(false);
+            let settled = persist(deadline, || self.settle(&target, cause, &was_applied)).await;
+            settled.map_err(|problem| match &copied_to {
+                None => problem,
+                Some(topic) => (problem.reason)
+                    .because(format!("{problem}. Its copy is in {topic} all the same")),
+            })?;
         }
-        Ok(v1::SkipRecordResponse {
-            pending: Some(pending.shown),
-            dead_letter_topic,
-        })
+        Ok((pending, copied_to))
+    }
+
+    /// With `session_by`, a stopped group is not enough, and a session is awaited until that time.
+    async fn find_pending(
+        &self,
+        target: &Target<'_>,
+        session_by: Option<Instant>,
+    ) -> Result<Pending, Failure> {
+        let snapshot = self.groups.snapshot(target.group, target.deadline).await?;
+        let stopped = || no_dead_letter_topic("the group is stopped");
+        match self.attempt(target, &snapshot, None).await? {
+            Attempt::Pending(pending) => match session_by.filter(|_| pending.owner.is_none()) {
+                None => Ok(*pending),
+                Some(time) if Instant::now() < time => Err(Failure::Obstacle(stopped())),
+                Some(_) => Err(Failure::Final(stopped())),
+            },
+            Attempt::NotPending(problem) => Err(Failure::Final(problem)),
+            Attempt::Obstacle(problem) => Err(Failure::Obstacle(problem)),
+        }
     }
 
     /// Sets `target.logged`, and returns the record if it can be read.
@@ -161,42 +172,40 @@ impl OperatorApi {
         found.ok().flatten()
     }
 
-    async fn settle(&self, target: &Target<'_>, cause: &str) -> Result<(), Problem> {
-        let mut attempts = Attempts::until(target.deadline);
-        let mut was_applied = false;
-        let unconfirmed = |problem: &dyn std::fmt::Display| {
+    /// Succeeds once the commit shows the skip. `was_applied` is set when an attempt may have acted.
+    async fn settle(
+        &self,
+        target: &Target<'_>,
+        cause: &str,
+        was_applied: &AtomicBool,
+    ) -> Result<(), Failure> {
+        let unconfirmed = |problem: &str| {
             Reason::CommitFailed.because(format!(
                 "the skip is not known to be stored, so the record may come again: {problem}"
             ))
         };
-        loop {
-            let snapshot = self.groups.snapshot(target.group, target.deadline).await;
-            let snapshot = snapshot.map_err(|problem| unconfirmed(&problem))?;
-            if was_applied && target.is_settled(&snapshot) {
-                return Ok(());
-            }
-            let obstacle = match self.attempt(target, &snapshot, Some(cause)).await? {
-                Attempt::NotPending(problem) if !was_applied => return Err(problem),
-                Attempt::Obstacle(problem)
-                    if problem.reason != Reason::PeerUnavailable && !was_applied =>
-                {
-                    problem
-                }
-                Attempt::Obstacle(problem) => {
-                    // A peer that did not answer may have acted.
-                    was_applied = true;
-                    unconfirmed(&problem)
-                }
-                _ => {
-                    was_applied = true;
-                    unconfirmed(&"its session has yet to commit")
-                }
-            };
-            attempts.wait(obstacle).await?;
+        let snapshot = self.groups.snapshot(target.group, target.deadline).await;
+        let snapshot = snapshot.map_err(|problem| unconfirmed(&problem.message))?;
+        let is_untouched = !was_applied.load(Relaxed);
+        if !is_untouched && target.is_settled(&snapshot) {
+            return Ok(());
         }
+        let why = match self.attempt(target, &snapshot, Some(cause)).await? {
+            Attempt::NotPending(problem) if is_untouched => return Err(Failure::Final(problem)),
+            // A peer that did not answer may have acted.
+            Attempt::Obstacle(problem)
+                if is_untouched && problem.reason != Reason::PeerUnavailable =>
+            {
+                return Err(Failure::Obstacle(problem));
+            }
+            Attempt::Obstacle(problem) => problem.message,
+            _ => "its session has yet to commit".into(),
+        };
+        was_applied.store(true, Relaxed);
+        Err(Failure::Obstacle(unconfirmed(&why)))
     }
 
-    /// With no `cause` for the log, it only looks.
+    /// Skips the record once. Without a `cause` for the log, the attempt only looks the record up.
     async fn attempt(
         &self,
         target: &Target<'_>,
@@ -215,16 +224,8 @@ impl OperatorApi {
                 &format!("and owns {name}; stop the group first"),
             ));
         }
-        let request = peer::RecordRequest {
-            group_id: target.group.to_owned(),
-            record: Some(target.message()),
-            gap_start: target.logged().map(|logged| logged.gap_start),
-            reason: target.reason.to_owned(),
-        };
-        let found = self
-            .fleet
-            .record(target.caller, &request, cause.is_some(), target.deadline)
-            .await?;
+        let query = target.query(cause.is_some());
+        let found = (self.ask_owner(target.caller, &query, target.deadline)).await?;
         Ok(match found {
             Ok(Ok(pending)) => Attempt::Pending(pending),
             Ok(Err(why)) => target.not_pending(why),
@@ -267,7 +268,7 @@ impl OperatorApi {
             Ok(skip) => skip,
             Err(why) => return Ok(target.not_pending(why)),
         };
-        // Before the plan is shown, or a dead letter is written.
+        // A commit that does not fit must fail before a plan is shown or a dead letter is written.
         Groups::commit_of_skip((partition, stored), (*offset, skip))?;
         if let Some(cause) = cause {
             let written = self.groups.skip_stopped(
@@ -281,20 +282,19 @@ impl OperatorApi {
                 Err(problem) if problem.reason == Reason::GroupHasMembers => {
                     return Ok(Attempt::Obstacle(problem));
                 }
-                // It may be stored all the same, which the next look at the commit shows.
+                // The commit may be stored all the same, and the next snapshot shows whether it is.
                 Err(problem) if problem.reason == Reason::KafkaUnavailable => {}
                 outcome => outcome?,
             }
         }
-        let shown = v1::PendingRecord {
-            record: Some(target.message()),
-            state: v1::RecordState::Unsent.into(),
-            attempts: map.retry_state(*offset).attempts,
-            ..Default::default()
-        };
         Ok(Attempt::Pending(Box::new(Pending {
-            shown,
+            query: target.query(false),
+            offset: *offset,
+            stage: RecordStage::Unsent,
+            attempts: map.retry_state(*offset).attempts,
+            last_nack_reason: String::new(),
             withheld_reason: String::new(),
+            owner: None,
         })))
     }
 }
@@ -304,16 +304,13 @@ impl Target<'_> {
         self.logged.as_ref().ok().copied().flatten()
     }
 
-    fn message(&self) -> v1::PartitionOffset {
-        v1::PartitionOffset {
-            leader_epoch: self
-                .logged()
-                .and_then(|logged| logged.position.leader_epoch),
-            ..events::offset_with_topic_id(
-                &self.partition.name,
-                self.offset,
-                self.partition.topic_id,
-            )
+    fn query(&self, skips: bool) -> RecordQuery {
+        RecordQuery {
+            group: self.group.to_owned(),
+            partition: self.partition.clone(),
+            offset: Some(self.offset),
+            logged: self.logged(),
+            skip_reason: skips.then(|| self.reason.to_owned()),
         }
     }
 

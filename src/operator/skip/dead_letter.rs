@@ -6,15 +6,11 @@ use crate::{
         Action::{Consume, Produce},
         Kind::Topic,
     },
-    api::v1,
     groups::{GroupSnapshot, is_of_retry_topic},
-    grpc::{
-        fields,
-        fleet::{Pending, skip_cause},
-    },
     model::{
         FailedRecord, Problem, Reason, Record, TopicName, reserved_topic, retry_record, topic_name,
     },
+    operator::messages::{Pending, skip_cause},
 };
 
 impl Target<'_> {
@@ -22,7 +18,7 @@ impl Target<'_> {
     pub(super) fn failed(
         &self,
         record: Option<Record>,
-        pending: &v1::PendingRecord,
+        pending: &Pending,
         snapshot: &GroupSnapshot,
     ) -> Result<FailedRecord, Problem> {
         self.logged.clone()?;
@@ -53,12 +49,11 @@ impl Target<'_> {
     /// and only if the caller cannot read it there.
     pub(super) fn dead_letter_reason(&self, pending: &Pending, topic: &str) -> String {
         let is_withheld = !pending.withheld_reason.is_empty();
-        let is_own = (pending.shown.session.as_ref())
-            .is_some_and(|session| session.dead_letter_topic == topic);
+        let is_own = own_topic(pending) == topic;
         let last_nack = if is_withheld && is_own && !self.caller.may(Consume, Topic, topic) {
             &pending.withheld_reason
         } else {
-            &pending.shown.last_nack_reason
+            &pending.last_nack_reason
         };
         let skipped = format!("skipped {}", skip_cause(self.caller, self.reason));
         if last_nack.is_empty() {
@@ -73,12 +68,9 @@ impl Target<'_> {
         &self,
         named: &str,
         failed: &FailedRecord,
-        pending: &v1::PendingRecord,
+        pending: &Pending,
     ) -> Result<TopicName, Problem> {
-        let own = pending
-            .session
-            .as_ref()
-            .map_or("", |session| &session.dead_letter_topic);
+        let own = own_topic(pending);
         let is_own = named.is_empty() || named == own;
         if is_own && own.is_empty() {
             return Err(no_dead_letter_topic(
@@ -87,11 +79,12 @@ impl Target<'_> {
         }
         let name = topic_name("dead_letter_topic", if is_own { own } else { named })?;
         let sources = [&self.partition.name.topic, &failed.partition.name.topic];
-        fields::ensure(
-            !sources.contains(&&name),
-            "dead_letter_topic",
-            "the record is from that topic",
-        )?;
+        if sources.contains(&&name) {
+            return Err(Problem::invalid(
+                "dead_letter_topic",
+                "the record is from that topic",
+            ));
+        }
         if !is_own {
             self.caller.require(Produce, Topic, &name)?;
         }
@@ -106,6 +99,12 @@ impl Target<'_> {
         }
         Ok(name)
     }
+}
+
+/// The dead-letter topic of the record's session. Empty if there is none that the caller may see.
+fn own_topic(pending: &Pending) -> &str {
+    let owner = pending.owner.as_ref();
+    (owner.and_then(|owner| owner.dead_letter_topic.as_deref())).unwrap_or_default()
 }
 
 pub(super) fn no_dead_letter_topic(cause: &str) -> Problem {
