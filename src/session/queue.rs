@@ -28,7 +28,7 @@ use crate::{
         self, Acknowledged, Acquired, Client, Fault, GroupType, Heartbeats, MemberEvent,
         ReaderEvent, ShareConfig, ShareFetched, ShareSession,
     },
-    model::{Broker, PartitionId, TopicId, TopicIdPartition, TopicName, TopicPartition},
+    model::{Broker, PartitionId, TopicId, TopicIdPartition, TopicPartition},
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -54,7 +54,7 @@ pub struct QueueClient<'a> {
     group: Arc<str>,
     /// The settings that a leader must have before it is fetched from.
     config: ShareConfig,
-    member: Heartbeats,
+    pub member: Heartbeats,
     brokers: HashMap<i32, Broker>,
     /// The share sessions that have no request under way, by broker.
     idle: HashMap<i32, Box<ShareSession>>,
@@ -88,10 +88,6 @@ impl<'a> QueueClient<'a> {
         self.undecoded.iter().map(|acquired| acquired.bytes).sum()
     }
 
-    pub fn subscribe(&self, topics: Vec<TopicName>) {
-        self.member.subscribe(topics);
-    }
-
     pub fn perform(&mut self, now: Instant, request: QueueRequest) {
         let admin = &self.context.services.admin;
         let deadline = (now + LOOKUP_TIMEOUT).into();
@@ -112,11 +108,7 @@ impl<'a> QueueClient<'a> {
                 let (mut session, config) = (self.take_session(broker), self.config.clone());
                 let max_record_bytes = self.context.services.budget.total() / 2;
                 async move {
-                    let fetched = async {
-                        session.check_settings(admin, &config).await?;
-                        session.fetch(plan, max_record_bytes).await
-                    };
-                    let fetched = fetched.await;
+                    let fetched = session.fetch(admin, &config, plan, max_record_bytes).await;
                     QueueResult::Fetched(session, fetched)
                 }
                 .boxed()
@@ -133,28 +125,12 @@ impl<'a> QueueClient<'a> {
                 let group = self.group.clone();
                 async move {
                     // In this order, records that arrive meanwhile do not look like ones that were deleted.
-                    let offsets = admin
-                        .share_offsets(&group, deadline)
-                        .await
-                        .unwrap_or_default();
-                    let logs = admin
-                        .watermarks(&partitions, deadline)
-                        .await
-                        .unwrap_or_default();
-                    let sample = |(partition, group)| {
-                        let log = logs.get(&partition)?;
-                        let (log_start, high_watermark) =
-                            (log.log_start_offset, log.high_watermark);
-                        Some((
-                            partition,
-                            Sample {
-                                group,
-                                log_start,
-                                high_watermark,
-                            },
-                        ))
-                    };
-                    QueueResult::Surveyed(offsets.into_iter().filter_map(sample).collect())
+                    let offsets = admin.share_offsets(&group, deadline).await;
+                    let logs = admin.watermarks(&partitions, deadline).await;
+                    let (offsets, logs) = (offsets.unwrap_or_default(), logs.unwrap_or_default());
+                    let sample =
+                        |(name, log)| Some((*offsets.get(&name)?, log)).map(|it| (name, it));
+                    QueueResult::Surveyed(logs.into_iter().filter_map(sample).collect())
                 }
                 .boxed()
             }

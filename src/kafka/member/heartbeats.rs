@@ -240,7 +240,7 @@ impl Task {
         let deadline = Instant::now() + LEAVE_TIMEOUT;
         let mut was_refused = false;
         while let Err(error) = self.send(LEAVE_EPOCH, &[]).await
-            && error.fault == Fault::Retriable
+            && error.is_retriable()
         {
             was_refused |= self.coordinator.broker.is_some();
             if !was_refused {

@@ -136,11 +136,7 @@ impl ShareSession {
 
     /// Fails until the broker has heard of the group's settings. It fixes where the group begins in a
     /// partition at the first fetch, by the settings that it has then.
-    pub async fn check_settings(
-        &mut self,
-        admin: &Admin,
-        needed: &ShareConfig,
-    ) -> Result<(), Error> {
+    async fn check_settings(&mut self, admin: &Admin, needed: &ShareConfig) -> Result<(), Error> {
         if !self.has_settings {
             let deadline = Instant::now() + SETTINGS_TIMEOUT;
             let (settings, _) = admin
@@ -158,6 +154,17 @@ impl ShareSession {
     }
 
     pub async fn fetch(
+        &mut self,
+        admin: &Admin,
+        needed: &ShareConfig,
+        plan: FetchPlan,
+        max_record_bytes: usize,
+    ) -> Result<(ShareFetched, Vec<Acquired>), Error> {
+        self.check_settings(admin, needed).await?;
+        self.send_fetch(plan, max_record_bytes).await
+    }
+
+    async fn send_fetch(
         &mut self,
         plan: FetchPlan,
         max_record_bytes: usize,
@@ -235,7 +242,7 @@ impl ShareSession {
 
     pub async fn acknowledge(&mut self, acks: &ShareAcks) -> Result<Acknowledged, Error> {
         if self.epoch == OPEN_EPOCH {
-            self.fetch(FetchPlan::default(), 0).await?;
+            self.send_fetch(FetchPlan::default(), 0).await?;
         }
         let response = self.send_acks(acks).await?;
         let outcome = |code| match (Error::check(code), ResponseError::try_from_code(code)) {

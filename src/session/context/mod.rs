@@ -4,7 +4,6 @@
 //! Invariant: the permit is held until the session's last event is read and its last Kafka client
 //! is closed, so neither can pile up outside the limits.
 
-mod cluster;
 mod inbox;
 pub mod outbox;
 mod permits;
@@ -12,13 +11,12 @@ mod summary;
 
 use std::{collections::BTreeMap, pin::Pin, sync::Arc, time::Duration};
 
-pub use cluster::ClusterWatch;
 pub use inbox::{Inbox, Lookup};
 pub use outbox::Events;
 use outbox::Outbox;
 use parking_lot::Mutex;
 pub use permits::{Capacity, Permits, SessionPermit};
-pub use summary::Summary;
+pub use summary::{ReadTopic, Summary};
 use tokio::task::JoinHandle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 

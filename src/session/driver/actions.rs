@@ -114,7 +114,7 @@ impl Driver<'_> {
 
     pub(super) fn on_completion(&mut self, completion: Completion) {
         // The result may be for a topic that has since been replaced.
-        if self.cluster.view.has_changed().unwrap_or(false) {
+        if self.view.has_changed().unwrap_or(false) {
             self.on_cluster_changed();
         }
         let now = Instant::now();

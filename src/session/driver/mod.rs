@@ -19,13 +19,13 @@ use futures_util::{
     future::{BoxFuture, OptionFuture},
     stream::FuturesUnordered,
 };
-use tokio::time::sleep_until;
+use tokio::{sync::watch, time::sleep_until};
 
 use own_topics::{Findings, OwnTopics};
 
 use super::{
-    api::{Source, Spec},
-    context::{ClusterWatch, Inbox, SessionContext, outbox::Outbox, shutting_down},
+    api::{Notice, Source, Spec},
+    context::{Inbox, ReadTopic, SessionContext, outbox::Outbox, shutting_down},
     fetch::{Fetcher, SchemaLookups, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
@@ -46,6 +46,7 @@ use crate::{
         FetchPosition, Problem, Reason, SchemaId, TopicIdPartition, TopicName, TopicPartition,
     },
     schemas::Lookup,
+    topics::View,
 };
 
 /// No event tells a session that others have freed memory.
@@ -82,7 +83,9 @@ struct Driver<'a> {
     spec: Spec,
     outbox: &'a Outbox,
     inbox: Inbox,
-    cluster: ClusterWatch,
+    view: watch::Receiver<View>,
+    /// The client has been told that Kafka is unavailable.
+    in_outage: bool,
     session: SessionState,
     subscription: Subscription,
     own_topics: OwnTopics,
@@ -115,7 +118,7 @@ pub async fn run(
     command_id: String,
 ) -> Result<(), Problem> {
     let services = &*context.services;
-    let cluster = ClusterWatch::new(context);
+    let view = services.watcher.follow();
     let Some(prepared) = context
         .while_opening(
             outbox,
@@ -131,7 +134,8 @@ pub async fn run(
         context,
         outbox,
         inbox,
-        cluster,
+        view,
+        in_outage: false,
         session: SessionState::new(
             spec.kind.clone(),
             spec.delivery,
@@ -305,7 +309,7 @@ impl<'a> Driver<'a> {
             Some(completion) = self.tasks.next() => self.on_completion(completion),
             Some(Some(result)) = group_result => self.on_completion(Completion::Group(result)),
             Some(Some(result)) = queue_result => self.on_completion(Completion::Queue(result)),
-            Ok(()) = self.cluster.view.changed() => self.on_cluster_changed(),
+            Ok(()) = self.view.changed() => self.on_cluster_changed(),
             () = self.context.services.shutdown.cancelled(), if !self.session.is_closing() => {
                 self.session.close(Instant::now(), Err(shutting_down()));
             }
@@ -328,8 +332,24 @@ impl<'a> Driver<'a> {
     fn on_cluster_changed(&mut self) {
         let now = Instant::now();
         let session = &mut self.session;
-        let update =
-            (self.cluster).update(self.context, &mut self.subscription, &mut session.actions);
+        let view = self.view.borrow_and_update().clone();
+        let mut update = self.subscription.update(&view);
+        if let Some(event) = update.topics_matched.take() {
+            let sources = BTreeSet::from_iter(self.subscription.sources());
+            let topics = self
+                .subscription
+                .topics()
+                .into_iter()
+                .map(|name| ReadTopic {
+                    is_source: sources.contains(&name),
+                    name,
+                });
+            self.context.summary.lock().topics = topics.collect();
+            session.actions.send(event);
+        }
+        let was_in_outage = std::mem::replace(&mut self.in_outage, view.outage.is_some());
+        let outage = view.outage.filter(|_| !was_in_outage).map(Notice::general);
+        (session.actions).notify_all(update.notices.drain(..).chain(outage));
         if !update.deleted.is_empty() {
             (self.subscription).remember_progress(&update.deleted, session.last_progress());
         }
@@ -339,7 +359,7 @@ impl<'a> Driver<'a> {
         }
         self.update_scope();
         if let Some(queue) = &self.queue {
-            queue.subscribe(self.subscription.topics());
+            queue.member.subscribe(self.subscription.topics());
         }
         if self.spec.kind.joins() {
             self.with_group(|group, input| group.on_topics_changed(input, &update));

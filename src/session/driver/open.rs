@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::own_topics::{Findings, find};
 use crate::{
@@ -86,21 +86,26 @@ pub async fn prepare(
         share_config,
         transactions: start_transactions(context, spec, deadline).await?,
     };
-    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
-    loop {
-        match enter_group(context, spec, &mut prepared).await {
-            Err(problem)
-                if problem.reason == Reason::KafkaUnavailable && Instant::now() < deadline =>
+    let spec = &*spec;
+    let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+    let is_outage = |problem: &Problem| problem.reason == Reason::KafkaUnavailable;
+    let attempts = backoff.retry_with(
+        &mut prepared,
+        || deadline,
+        is_outage,
+        |prepared| async move {
+            let outcome = enter_group(context, spec, prepared).await;
+            // A topic may have been deleted meanwhile. One that was created stays new.
+            if outcome.as_ref().is_err_and(is_outage)
+                && let Ok(now) = services.watcher.fresh().await
             {
-                sleep(backoff.next_delay()).await;
-                // A topic may have been deleted meanwhile. One that was created stays new.
-                let now = services.watcher.fresh().await?;
                 let then = &mut prepared.resolver.at_open;
                 *then = then.select(|topic| now.has(&topic.name, topic.id)).into();
             }
-            outcome => break outcome?,
-        }
-    }
+            (prepared, outcome)
+        },
+    );
+    attempts.await?;
     if prepared.assignor.is_some() {
         services
             .client

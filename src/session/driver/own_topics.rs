@@ -105,7 +105,7 @@ impl Driver<'_> {
             return;
         };
         let is_new = !self.subscription.is_retry_topic(reserved)
-            && self.cluster.view.borrow().catalog.get(reserved).is_some();
+            && self.view.borrow().catalog.get(reserved).is_some();
         if is_new || has_changed && self.spec.retries.topic.is_some() {
             self.own_topics.next_check = Some(now);
         }

@@ -200,9 +200,7 @@ impl<'a> GroupClient<'a> {
         session: &mut SessionState,
     ) {
         COMMITS.add_to(if result.is_ok() { "stored" } else { "failed" }, 1);
-        let is_answered = !result
-            .as_ref()
-            .is_err_and(|error| error.fault == Fault::Retriable);
+        let is_answered = !result.as_ref().is_err_and(kafka::Error::is_retriable);
         if is_answered && let Some(rest) = self.commit_order.on_answer(result.is_ok()) {
             return self.send_commit(now, rest, session);
         }

@@ -61,60 +61,6 @@ impl Acks {
         }
     }
 
-    pub fn ack(
-        now: Instant,
-        ids: &[u64],
-        through: u64,
-        partitions: &mut Partitions,
-    ) -> Result<IgnoredIds, Problem> {
-        let named = ids.iter().copied().chain((through > 0).then_some(through));
-        partitions.index.check_sent("Ack", named)?;
-        let mut ignored = IgnoredIds::new();
-        let mut rest = ids;
-        while let Some(id) = rest.first() {
-            if let Some(run) = partitions.run_of(*id) {
-                partitions.settle_in_run(now, run, |run| {
-                    let place = run.place_of_id(*rest.first()?)?;
-                    rest = &rest[1..];
-                    Some(place)
-                });
-            } else {
-                let key = find_or_ignore(*id, partitions, &mut ignored);
-                key.into_iter().for_each(|key| partitions.settle(now, key));
-                rest = &rest[1..];
-            }
-        }
-        ack_through(now, through, partitions);
-        ignored.extend(partitions.abandoned_ids.extract_if(..=through, |_| true));
-        ignored.truncate(limits::IGNORED_IDS);
-        Ok(ignored)
-    }
-
-    pub fn extend(
-        now: Instant,
-        ids: &[u64],
-        partitions: &mut Partitions,
-    ) -> Result<IgnoredIds, Problem> {
-        partitions.index.check_sent("Extend", ids.iter().copied())?;
-        partitions.has_changed = true;
-        let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
-        Ok(for_each_in_flight(ids, partitions, restart))
-    }
-
-    pub fn release(
-        now: Instant,
-        ids: &[u64],
-        partitions: &mut Partitions,
-    ) -> Result<IgnoredIds, Problem> {
-        partitions
-            .index
-            .check_sent("Release", ids.iter().copied())?;
-        let release = |_, key, partitions: &mut Partitions| {
-            partitions.transition(now, key, Transition::Released)
-        };
-        Ok(for_each_in_flight(ids, partitions, release))
-    }
-
     pub fn nack(
         &self,
         now: Instant,
@@ -248,6 +194,59 @@ impl Acks {
             "offset {offset} of {partition} was not acked in {timeout:?}"
         )))
     }
+}
+
+pub fn ack(
+    now: Instant,
+    ids: &[u64],
+    through: u64,
+    partitions: &mut Partitions,
+) -> Result<IgnoredIds, Problem> {
+    let named = ids.iter().copied().chain((through > 0).then_some(through));
+    partitions.index.check_sent("Ack", named)?;
+    let mut ignored = IgnoredIds::new();
+    let mut rest = ids;
+    while let Some(id) = rest.first() {
+        if let Some(run) = partitions.run_of(*id) {
+            partitions.settle_in_run(now, run, |run| {
+                let place = run.place_of_id(*rest.first()?)?;
+                rest = &rest[1..];
+                Some(place)
+            });
+        } else {
+            let key = find_or_ignore(*id, partitions, &mut ignored);
+            key.into_iter().for_each(|key| partitions.settle(now, key));
+            rest = &rest[1..];
+        }
+    }
+    ack_through(now, through, partitions);
+    ignored.extend(partitions.abandoned_ids.extract_if(..=through, |_| true));
+    ignored.truncate(limits::IGNORED_IDS);
+    Ok(ignored)
+}
+
+pub fn extend(
+    now: Instant,
+    ids: &[u64],
+    partitions: &mut Partitions,
+) -> Result<IgnoredIds, Problem> {
+    partitions.index.check_sent("Extend", ids.iter().copied())?;
+    partitions.has_changed = true;
+    let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
+    Ok(for_each_in_flight(ids, partitions, restart))
+}
+
+pub fn release(
+    now: Instant,
+    ids: &[u64],
+    partitions: &mut Partitions,
+) -> Result<IgnoredIds, Problem> {
+    partitions
+        .index
+        .check_sent("Release", ids.iter().copied())?;
+    let release =
+        |_, key, partitions: &mut Partitions| partitions.transition(now, key, Transition::Released);
+    Ok(for_each_in_flight(ids, partitions, release))
 }
 
 /// Gives each of the deliveries that is in flight a state of its own, and passes it to `answer`.

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Instant};
 
 use super::{
     Lifecycle, SessionState,
-    acks::{Acks, IgnoredIds, Nacked},
+    acks::{self, IgnoredIds, Nacked},
     seek::{self, PendingSeek, SeekTargets},
 };
 use crate::{
@@ -20,7 +20,7 @@ impl SessionState {
 
     /// Settles `ids`, and all up to `through`.
     pub fn ack(&mut self, now: Instant, ids: &[u64], through: u64) -> Result<IgnoredIds, Problem> {
-        Acks::ack(now, ids, through, &mut self.partitions)
+        acks::ack(now, ids, through, &mut self.partitions)
     }
 
     pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Nacked, Problem> {
@@ -28,11 +28,11 @@ impl SessionState {
     }
 
     pub fn extend(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
-        Acks::extend(now, ids, &mut self.partitions)
+        acks::extend(now, ids, &mut self.partitions)
     }
 
     pub fn release(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
-        Acks::release(now, ids, &mut self.partitions)
+        acks::release(now, ids, &mut self.partitions)
     }
 
     pub fn commit(&mut self, now: Instant, command_id: String) {

@@ -55,7 +55,7 @@ pub use copies::ReadScope;
 use dispatcher::Dispatcher;
 use drains::Drains;
 use forwarder::Forwarder;
-pub use index::{AssignmentEpoch, RecordKey};
+pub use index::AssignmentEpoch;
 use intake::Intake;
 use locks::Locks;
 pub use locks::{Content, QueueRequest, Sample};
@@ -95,7 +95,7 @@ pub struct SessionState {
     acks: Acks,
     /// By [`Destination`].
     forwarders: [Forwarder; 2],
-    outputs: OutputQueue<RecordKey>,
+    outputs: OutputQueue,
     notices: NoticeLimiter,
     recovery: Recovery,
     /// What is done with a settled record depends on the kind of session. A group commits offsets, and

@@ -1,4 +1,4 @@
-//! Acks whose outputs wait to be written. `K` names a record.
+//! Acks whose outputs wait to be written.
 //!
 //! Invariant: one write is under way at most, so outputs keep the order of their acks.
 
@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::index::RecordKey;
 use crate::{
     kafka::{self, Fault},
     model::{Output, Problem, Reason, limits::MIB},
@@ -47,13 +48,13 @@ impl From<Result<(), kafka::Error>> for OutputOutcome {
     }
 }
 
-struct Ack<K> {
-    records: Vec<K>,
+struct Ack {
+    records: Vec<RecordKey>,
     outputs: Vec<Output>,
     bytes: usize,
 }
 
-impl<K> Ack<K> {
+impl Ack {
     fn keep_only(&mut self, mut missing: Vec<Missing>) {
         missing.sort_unstable_by_key(|missing| missing.index);
         let pinned = missing.into_iter().map(|Missing { index, partition }| {
@@ -65,9 +66,9 @@ impl<K> Ack<K> {
     }
 }
 
-pub struct OutputQueue<K> {
-    waiting: VecDeque<Ack<K>>,
-    writing: Vec<Ack<K>>,
+pub struct OutputQueue {
+    waiting: VecDeque<Ack>,
+    writing: Vec<Ack>,
     /// Of both.
     bytes: usize,
     /// It shrinks while writes fail, so that one fits in its time limit on a slow link.
@@ -78,7 +79,7 @@ pub struct OutputQueue<K> {
     failure: Option<String>,
 }
 
-impl<K> Default for OutputQueue<K> {
+impl Default for OutputQueue {
     fn default() -> Self {
         Self {
             waiting: VecDeque::new(),
@@ -91,7 +92,7 @@ impl<K> Default for OutputQueue<K> {
     }
 }
 
-impl<K> OutputQueue<K> {
+impl OutputQueue {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -112,8 +113,8 @@ impl<K> OutputQueue<K> {
         (self.retry_at).filter(|_| !self.is_writing() && !self.waiting.is_empty())
     }
 
-    pub fn push(&mut self, records: Vec<K>, outputs: Vec<Output>) {
-        let bytes = size_of::<Ack<K>>() + outputs.iter().map(Output::size).sum::<usize>();
+    pub fn push(&mut self, records: Vec<RecordKey>, outputs: Vec<Output>) {
+        let bytes = size_of::<Ack>() + outputs.iter().map(Output::size).sum::<usize>();
         self.bytes += bytes;
         self.waiting.push_back(Ack {
             records,
@@ -126,7 +127,7 @@ impl<K> OutputQueue<K> {
     pub fn begin_write(
         &mut self,
         now: Instant,
-        mut is_current: impl FnMut(&[K]) -> bool,
+        mut is_current: impl FnMut(&[RecordKey]) -> bool,
     ) -> Option<Vec<Vec<Output>>> {
         if self.is_writing() || self.retry_at.is_some_and(|due| now < due) {
             return None;
@@ -148,11 +149,11 @@ impl<K> OutputQueue<K> {
         &mut self,
         now: Instant,
         outcomes: Vec<OutputOutcome>,
-    ) -> Vec<Option<Finished<K>>> {
+    ) -> Vec<Option<Finished>> {
         self.failure = None;
         let mut again = Vec::new();
         let mut written_bytes = 0;
-        let finish = |(mut ack, outcome): (Ack<K>, OutputOutcome)| {
+        let finish = |(mut ack, outcome): (Ack, OutputOutcome)| {
             written_bytes += ack.bytes;
             let end = match outcome {
                 OutputOutcome::Stored => Some(Ok(())),
@@ -191,4 +192,4 @@ impl<K> OutputQueue<K> {
 }
 
 /// An ack's records, and why its outputs can never be written.
-pub type Finished<K> = (Vec<K>, Result<(), String>);
+pub type Finished = (Vec<RecordKey>, Result<(), String>);

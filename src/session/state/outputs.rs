@@ -57,7 +57,7 @@ impl SessionState {
         }
     }
 
-    pub fn outputs(&self) -> &OutputQueue<RecordKey> {
+    pub fn outputs(&self) -> &OutputQueue {
         &self.outputs
     }
 

@@ -124,12 +124,9 @@ impl Links {
         link.unsent_mark.get_or_insert(mark);
     }
 
-    pub fn has_ack(&mut self, broker: i32, key: LockKey, kind: AckType) -> bool {
-        self.link(broker).acks.get(&key) == Some(&kind)
-    }
-
-    pub fn cancel_ack(&mut self, broker: i32, key: LockKey) {
-        self.link(broker).acks.remove(&key);
+    /// The acks that the broker has yet to be sent.
+    pub fn unsent(&mut self, broker: i32) -> &mut ShareAcks {
+        &mut self.link(broker).acks
     }
 
     pub fn drop_acks(&mut self, id: PartitionId, is_lost_at: impl Fn(i32) -> bool) {

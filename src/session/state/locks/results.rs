@@ -185,11 +185,11 @@ impl Locks {
         if let Some(lock) = self.held.get_mut(&key) {
             // Its lock ran out, and it has come back. The work on it goes on.
             (lock.deliveries, lock.broker) = (deliveries, broker);
-        } else if self.links.has_ack(broker, key, AckType::Accept) {
+        } else if self.links.unsent(broker).get(&key) == Some(&AckType::Accept) {
             // The ack from before its lock ran out applies to this lock.
         } else if self.epochs.contains_key(&key.0) {
             // An earlier release would apply to this lock, which may be its last.
-            self.links.cancel_ack(broker, key);
+            self.links.unsent(broker).remove(&key);
             self.unread_count += 1;
             let lock = Lock {
                 broker,

@@ -11,6 +11,7 @@ use std::{
 
 use super::{Context, LockKey, Locks, QueueRequest};
 use crate::{
+    kafka::Watermarks,
     model::{PartitionId, Reason, ShareOffset, TopicIdPartition, TopicPartition},
     session::{
         api::{Notice, UNLIMITED_ATTEMPTS},
@@ -23,12 +24,7 @@ const INTERVAL_PER_PARTITION: Duration = Duration::from_millis(10);
 /// A record that is held for this long may be what keeps its partition from going on.
 const HOLD_UP_AGE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    pub group: ShareOffset,
-    pub log_start: i64,
-    pub high_watermark: i64,
-}
+pub type Sample = (ShareOffset, Watermarks);
 
 pub struct Survey {
     /// Unset while a survey is under way.
@@ -81,13 +77,10 @@ impl Survey {
 
     /// The offsets that were deleted before the group is known to have read them. A fetch moves the
     /// group's start offset past those, so a jump to the log's start counts too.
-    fn expired(&mut self, id: PartitionId, sample: &Sample) -> Range<i64> {
+    fn expired(&mut self, id: PartitionId, (group, log): &Sample) -> Range<i64> {
         // Kafka's stored start offset can stay behind records that are settled, which its lag leaves out.
-        let by_lag = sample
-            .group
-            .lag
-            .map_or(0, |lag| sample.high_watermark - lag);
-        let (start, log_start) = (sample.group.start_offset.max(by_lag), sample.log_start);
+        let by_lag = group.lag.map_or(0, |lag| log.high_watermark - lag);
+        let (start, log_start) = (group.start_offset.max(by_lag), log.log_start_offset);
         let seen = self.seen.entry(id).or_insert(Seen {
             end: start,
             jump: 0..0,
@@ -122,18 +115,18 @@ impl Locks {
                 context.actions.notify(notice);
             }
             if self.holds_up(id, sample, context.now) {
-                self.on_held_up((id, sample.group.start_offset), context);
+                self.on_held_up((id, sample.0.start_offset), context);
             }
         }
     }
 
     /// Whether the session has the partition's oldest record, nearly all that the broker would lock
     /// after that one is settled, and more records follow.
-    fn holds_up(&self, id: PartitionId, sample: &Sample, now: Instant) -> bool {
-        let (first, max_locks) = (sample.group.start_offset, self.group.max_locks);
-        let span = sample.high_watermark - first;
+    fn holds_up(&self, id: PartitionId, (group, log): &Sample, now: Instant) -> bool {
+        let (first, max_locks) = (group.start_offset, self.group.max_locks);
+        let span = log.high_watermark - first;
         (self.held.get(&(id, first))).is_some_and(|lock| now - lock.since >= HOLD_UP_AGE)
-            && sample.group.lag.is_some_and(|lag| {
+            && group.lag.is_some_and(|lag| {
                 span > max_locks
                     && span - lag >= max_locks * 9 / 10
                     && lag > self.of_partition(id).count() as i64
