@@ -2,14 +2,21 @@
 
 mod assignment;
 mod client;
+mod cluster;
+mod consumer_group;
 mod coordinator;
 mod deploys;
+mod driver;
 mod fetchers;
+mod handler;
+mod history;
 mod log;
 mod membership;
 mod model;
 mod operator;
+mod outputs;
 mod world;
+mod writer;
 
 use std::{collections::BTreeSet, time::Duration};
 

@@ -1,0 +1,94 @@
+//! A client that answers its deliveries at random, with outputs, and notes its acks in the history.
+
+use std::time::Duration;
+
+use super::{
+    cluster::{Cluster, job_of, output},
+    history::{Ack, Fact, Job},
+};
+use crate::session::{Batch, Nack, state::SessionState};
+
+pub struct Handler {
+    session: usize,
+    has_dead_letters: bool,
+    /// The delivery ids that are not answered. Those of revoked partitions stay, and are answered late.
+    in_hand: Vec<(u64, Job)>,
+}
+
+/// The other jobs are only ever acked with outputs, so that a plain ack cannot explain their commit.
+fn needs_no_outputs(job: Job) -> bool {
+    job.is_multiple_of(4)
+}
+
+impl Handler {
+    pub fn new(session: usize, has_dead_letters: bool) -> Self {
+        Self {
+            session,
+            has_dead_letters,
+            in_hand: Vec::new(),
+        }
+    }
+
+    pub fn receive(&mut self, cluster: &mut Cluster, batch: &Batch) {
+        for delivery in &batch.deliveries {
+            if delivery.origin.is_some() {
+                cluster.happened.insert("a record from the retry topic");
+            }
+            self.in_hand.push((delivery.id, job_of(&delivery.record)));
+        }
+    }
+
+    /// Answers for up to three deliveries in one command.
+    pub fn answer(&mut self, cluster: &mut Cluster, session: &mut SessionState) {
+        cluster.rng.shuffle(&mut self.in_hand);
+        let Some(&(_, first)) = self.in_hand.first() else {
+            return;
+        };
+        let is_alike = |(_, job): &mut (_, _)| needs_no_outputs(*job) == needs_no_outputs(first);
+        let chosen = (self.in_hand.extract_if(.., is_alike)).take(cluster.rng.usize(1..4));
+        let (ids, jobs): (Vec<_>, Vec<_>) = chosen.unzip();
+        let now = cluster.now();
+        if cluster.strikes("a nack", 4) {
+            let nack = Nack {
+                ids,
+                delay: Some(Duration::from_millis(cluster.rng.u64(..2000))),
+                reason: "no".into(),
+                dead_letter: self.has_dead_letters && cluster.rng.u8(..5) == 0,
+            };
+            session.nack(now, &nack).unwrap();
+        } else if cluster.strikes("a release", 15) {
+            session.release(now, &ids).unwrap();
+        } else if needs_no_outputs(first) {
+            let ignored = session.ack(now, &ids, 0).unwrap();
+            let taken = (ids.iter().zip(jobs)).filter(|(id, _)| !ignored.contains(id));
+            (cluster.history.steps).push(taken.map(|(_, job)| Fact::Acked(job)).collect());
+        } else {
+            self.ack_with_outputs(cluster, session, ids, jobs);
+        }
+    }
+
+    fn ack_with_outputs(
+        &self,
+        cluster: &mut Cluster,
+        session: &mut SessionState,
+        ids: Vec<u64>,
+        jobs: Vec<Job>,
+    ) {
+        let (now, ack) = (cluster.now(), cluster.history.acks.len());
+        let output_count = cluster.rng.usize(1..4);
+        let outputs = (0..output_count).map(|index| {
+            let is_too_large = cluster.is_faulty && cluster.rng.u8(..25) == 0;
+            output(ack, index, cluster.rng.u8(..), is_too_large)
+        });
+        let ignored = session.ack_with_outputs(now, ids, Ok(outputs.collect()));
+        let is_ignored = !ignored.unwrap().is_empty();
+        cluster.happened.extend(is_ignored.then_some("a late ack"));
+        cluster.history.acks.push(Ack {
+            session: self.session,
+            jobs,
+            output_count,
+            is_ignored,
+            is_confirmed: false,
+        });
+    }
+}
