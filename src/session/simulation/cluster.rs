@@ -13,7 +13,7 @@ use super::history::{AckId, Fact, History, Job};
 use crate::{
     model::{
         FetchPosition, NewRecord, Output, Record, Topic, TopicId, TopicIdPartition, TopicName,
-        TopicPartition,
+        TopicPartition, dead_letter,
     },
     session::state::WallClock,
 };
@@ -39,6 +39,7 @@ pub type Shared<T> = Rc<RefCell<T>>;
 pub struct Log {
     /// Offsets have gaps, as transaction markers and compaction leave them.
     pub records: Vec<Record>,
+    pub start: i64,
     pub end: i64,
     /// The offsets at which leader epoch 1 and each later one begin.
     epoch_starts: Vec<i64>,
@@ -56,6 +57,8 @@ pub struct Cluster {
     pub has_leader_epochs: bool,
     pub topics: BTreeMap<TopicName, Topic>,
     pub logs: BTreeMap<TopicIdPartition, Log>,
+    /// Each job by its partition and offset.
+    jobs: BTreeMap<(TopicIdPartition, i64), Job>,
     last_topic_id: u128,
 }
 
@@ -107,6 +110,10 @@ impl Log {
         &self.records[self.records.partition_point(is_earlier)..]
     }
 
+    pub fn at(&self, offset: i64) -> Option<&Record> {
+        (self.from(offset).first()).filter(|record| record.position.offset == offset)
+    }
+
     /// The offset at which the log was truncated, if that has removed records before `position`.
     pub fn divergence(&self, position: FetchPosition) -> Option<i64> {
         let epoch_end = self.epoch_starts.get(position.leader_epoch? as usize)?;
@@ -130,6 +137,7 @@ impl Cluster {
             has_leader_epochs: true,
             topics: BTreeMap::new(),
             logs: BTreeMap::new(),
+            jobs: BTreeMap::new(),
             last_topic_id: 0,
         };
         cluster.create_missing_topics();
@@ -211,14 +219,25 @@ impl Cluster {
         };
         for _ in 0..self.rng.usize(1..5) {
             let key = Some(self.rng.u8(..5)).filter(|&key| key > 0);
-            let value = encode(&[self.history.keys.len()]);
+            let job = self.history.keys.len();
+            let value = encode(&[job]);
             let topic_id = partition.topic_id.unwrap().bits();
             (self.history.keys).push(key.map(|key| (topic_id, partition.name.index, key)));
             let key = key.as_ref().map(std::slice::from_ref);
             self.append(&partition, |at| {
                 Record::new(at, None, key, Some(&value), &[])
             });
+            let offset = self.logs[&partition].end - 1;
+            self.jobs.insert((partition.clone(), offset), job);
         }
+    }
+
+    /// Retention deletes a random part of the log, from its start.
+    pub fn expire(&mut self, partition: &TopicIdPartition) {
+        let log = self.logs.get_mut(partition).unwrap();
+        log.start = self.rng.i64(log.start..=log.end);
+        let count = log.records.len() - log.from(log.start).len();
+        (self.history.removed).extend(log.records.drain(..count).map(|record| job_of(&record)));
     }
 
     /// An unclean election: the new leader lacks the last few records of an input.
@@ -240,17 +259,24 @@ impl Cluster {
     /// Shows a record that a session has written to read-committed readers.
     pub fn publish(&mut self, partition: &TopicPartition, record: &NewRecord) -> Fact {
         let value = record.value.as_deref();
+        let headers = record.headers.iter();
+        let headers = Vec::from_iter(headers.map(|it| (&*it.key, it.value.as_deref())));
+        let copy = |at| Record::new(at, None, record.key.as_deref(), value, &headers);
         match &*partition.topic {
             OUTPUTS => Fact::Output {
                 ack: ack_of(record),
                 index: decode(value, 1),
                 partition: partition.index,
             },
+            // The dead letter of a record that could not be read only names its place in the log.
+            DEAD_LETTERS if value.is_none() => {
+                let origin = dead_letter::read(&copy(FetchPosition::at(0)))
+                    .unwrap()
+                    .failed;
+                Fact::DeadLetter(self.jobs[&(origin.partition, origin.offset)])
+            }
             DEAD_LETTERS => Fact::DeadLetter(decode(value, 0)),
             _ => {
-                let headers = record.headers.iter();
-                let headers = Vec::from_iter(headers.map(|it| (&*it.key, it.value.as_deref())));
-                let copy = |at| Record::new(at, None, record.key.as_deref(), value, &headers);
                 self.append(&self.current(partition).unwrap(), copy);
                 Fact::Retry(decode(value, 0))
             }

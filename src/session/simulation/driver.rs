@@ -118,16 +118,16 @@ impl Driver {
     /// Steps the session until it rests. `perform` gets the actions that only a group or a queue has.
     pub fn step(&mut self, mut perform: impl FnMut(&mut Self, Action)) {
         let now = self.cluster.borrow().now();
-        let mut idle_steps = 0;
+        let mut was_idle = false;
         while !self.has_ended {
             let actions = self.session.step(now, usize::MAX);
-            if actions.is_empty() {
-                if self.session.next_deadline().is_none_or(|due| due > now) {
-                    return;
-                }
-                idle_steps += 1;
-                assert!(idle_steps < 10, "the session would spin");
+            let is_idle = actions.is_empty();
+            if is_idle && self.session.next_deadline().is_none_or(|due| due > now) {
+                return;
             }
+            // A step that only drops an ack leaves its work to the next one, which must then do it.
+            assert!(!(is_idle && was_idle), "the session would spin");
+            was_idle = is_idle;
             for action in actions {
                 if let Some(action) = self.perform_if_shared(action) {
                     perform(self, action);

@@ -13,6 +13,8 @@ pub struct Handler {
     has_dead_letters: bool,
     /// The delivery ids that are not answered. Those of revoked partitions stay, and are answered late.
     in_hand: Vec<(u64, Job)>,
+    /// The jobs whose acks without outputs the session has taken.
+    pub acked: Vec<Job>,
 }
 
 /// The other jobs are only ever acked with outputs, so that a plain ack cannot explain their commit.
@@ -26,11 +28,12 @@ impl Handler {
             session,
             has_dead_letters,
             in_hand: Vec::new(),
+            acked: Vec::new(),
         }
     }
 
     pub fn receive(&mut self, cluster: &mut Cluster, batch: &Batch) {
-        for delivery in &batch.deliveries {
+        for delivery in batch.deliveries() {
             if delivery.origin.is_some() {
                 cluster.happened.insert("a record from the retry topic");
             }
@@ -61,7 +64,10 @@ impl Handler {
         } else if needs_no_outputs(first) {
             let ignored = session.ack(now, &ids, 0).unwrap();
             let taken = (ids.iter().zip(jobs)).filter(|(id, _)| !ignored.contains(id));
-            (cluster.history.steps).push(taken.map(|(_, job)| Fact::Acked(job)).collect());
+            for (_, job) in taken {
+                cluster.history.steps.push(vec![Fact::Acked(job)]);
+                self.acked.push(job);
+            }
         } else {
             self.ack_with_outputs(cluster, session, ids, jobs);
         }

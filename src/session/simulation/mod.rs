@@ -15,6 +15,7 @@ mod membership;
 mod model;
 mod operator;
 mod outputs;
+mod queues;
 mod world;
 mod writer;
 

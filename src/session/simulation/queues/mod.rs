@@ -1,0 +1,109 @@
+//! Seeded schedules of a queue, judged against guarantee 10.
+//!
+//! Kafka drops a record whose last lock ends without an ack. Such a drop passes only if a fault that
+//! the docs name has struck that very lock. Faults elsewhere, and clean closes, excuse nothing.
+
+mod brokers;
+mod share_group;
+mod worker;
+mod world;
+
+use std::collections::BTreeSet;
+
+use share_group::ShareGroup;
+use world::World;
+
+use super::{
+    Seed, assert_fired,
+    cluster::Cluster,
+    config,
+    history::{History, Job, Verdict},
+};
+use crate::{
+    kafka::ShareConfig,
+    model::Isolation,
+    session::{DeliveryConfig, UNLIMITED_ATTEMPTS},
+};
+
+const SEEDS: u64 = 100;
+const STEPS: usize = 1500;
+
+const FAULTS: &[&str] = &[
+    "a nack",
+    "a release",
+    "a late ack",
+    "a clean end",
+    "a renewal",
+    "a lock that expired",
+    "the limit on locks",
+    "a last delivery during a close",
+    "a partition without a leader",
+    "a fetch that never arrived",
+    "a fetch whose answer was lost",
+    "a throttled fetch",
+    "an uncut batch",
+    "a locked record that is not sent",
+    "a corrupt batch",
+    "acks that never arrived",
+    "acks whose answer was lost",
+    "an error after stored acks",
+    "good acks refused with a bad one",
+    "an ack to a former leader",
+    "an ack for a deleted topic",
+    "a write that is not stored",
+    "an error after a stored write",
+    "an output that is too large",
+    "a record lost during its write",
+    "a Commit that confirmed an ack",
+    "a Commit that failed",
+    "DEAD_LETTER_FAILED",
+    "LOCK_LOST",
+    "QUEUE_HELD_UP",
+    "RECORDS_EXPIRED",
+    brokers::CUT_OFF,
+    brokers::THROTTLED,
+    world::KILLED,
+    world::FROZEN,
+    world::BY_NATIVE_WORKER,
+    world::NO_DEAD_LETTER_TOPIC,
+];
+
+fn judge(history: &History, excused: &BTreeSet<Job>) -> Verdict {
+    history.records_are_settled_only_after_their_writes()?;
+    history.ignored_acks_write_nothing()?;
+    history.outputs_keep_the_order_of_their_acks()?;
+    history.nothing_is_lost(excused)
+}
+
+#[test]
+fn every_record_is_acked_or_is_a_dead_letter() {
+    let mut happened = BTreeSet::new();
+    for seed in (0..SEEDS).map(Seed) {
+        let mut cluster = Cluster::new(seed.0);
+        let rng = &mut cluster.rng;
+        let config = DeliveryConfig {
+            has_retry_policy: true,
+            max_attempts: rng.choice([2, 7, UNLIMITED_ATTEMPTS]),
+            one_per_key: false,
+            ..config(rng)
+        };
+        let group = ShareGroup::new(ShareConfig {
+            offset_reset: ShareConfig::EARLIEST.into(),
+            isolation: Isolation::ReadCommitted,
+            renews_locks: true,
+            delivery_limit: rng.u32(2..=5),
+            max_locks: rng.i64(5..40),
+            own_keys: BTreeSet::new(),
+        });
+        let mut world = World::new(cluster, group, config);
+        (0..STEPS).for_each(|_| world.random_event());
+        world.recover();
+        let cluster = &mut *world.cluster.borrow_mut();
+        assert_eq!(
+            judge(&cluster.history, &world.group.borrow().excused),
+            Ok(())
+        );
+        happened.append(&mut cluster.happened);
+    }
+    assert_fired(&happened, FAULTS);
+}
