@@ -13,7 +13,7 @@ use super::{
     Action, OutputOutcome, OutputQueue, SessionState,
     acks::{IgnoredIds, for_each_in_flight},
     index::RecordKey,
-    partition::Status,
+    partition::{PartitionState, Status},
     partitions::{Epochs, Partitions},
     record::{RecordState, Transition},
 };
@@ -169,10 +169,12 @@ impl SessionState {
 
     /// A commit without its whole progress map would repeat outputs, so gaps must close first.
     pub(super) fn wait_for_gaps(&mut self, now: Instant) {
-        for epoch in self
-            .partitions
-            .select(|state| state.status == Status::Fetching)
-        {
+        // A gap in an inherited map can close only if its record is fetched.
+        let may_stop = |state: &PartitionState| {
+            state.status == Status::Fetching
+                && state.next_queued().offset >= state.inherited.settled_end()
+        };
+        for epoch in self.partitions.select(may_stop) {
             (self.partitions).update(epoch, |state, _| state.stop(Status::AwaitingCommit));
         }
         if self.notices.allow(now, Reason::ProgressMapFull) {
