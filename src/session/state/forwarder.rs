@@ -25,6 +25,8 @@ pub struct Forwarder {
     /// Each with the number of its writes that have failed before.
     writing: Vec<(u32, RecordKey)>,
     not_before: Option<Instant>,
+    /// A dead letter that has failed before joins a write only up to this many records.
+    max_rewrites: usize,
 }
 
 impl Forwarder {
@@ -33,6 +35,7 @@ impl Forwarder {
             to,
             writing: Vec::new(),
             not_before: None,
+            max_rewrites: 1,
         }
     }
 
@@ -51,12 +54,14 @@ impl Forwarder {
         }
         let mut records = Vec::new();
         let mut bytes = 0;
-        // Kafka refuses a whole batch for one bad record, so a dead letter that has failed is
-        // written alone. A retry can wait in place instead.
-        let goes_alone = |failures| failures > 0 && self.to == Destination::DeadLetters;
+        // Kafka refuses a whole batch for one bad record, so after a failure dead letters are
+        // written alone, and then in ever larger groups. A retry can wait in place instead.
+        let may_join = |failures, count| {
+            failures == 0 || self.to != Destination::DeadLetters || count < self.max_rewrites
+        };
         while let Some((failures, key @ (epoch, offset))) =
             partitions.index.next_to_forward(self.to)
-            && (records.is_empty() || !goes_alone(failures) && bytes < WRITE_BYTES)
+            && (records.is_empty() || may_join(failures, records.len()) && bytes < WRITE_BYTES)
         {
             partitions.transition(now, key, Transition::WriteStarted);
             let state = &partitions[epoch];
@@ -88,6 +93,11 @@ impl Forwarder {
         partitions: &mut Partitions,
         actions: &mut Actions,
     ) -> Vec<bool> {
+        if (outcomes.iter()).any(|outcome| matches!(outcome, ForwardOutcome::Failed(_))) {
+            self.max_rewrites = 1;
+        } else if self.writing.iter().any(|&(failures, _)| failures > 0) {
+            self.max_rewrites = 2 * self.writing.len();
+        }
         let mut was_pending = Vec::new();
         for ((failures, key @ (epoch, offset)), outcome) in self.writing.drain(..).zip(outcomes) {
             // During the write, its partition may have been given up, or its lock lost and taken again.

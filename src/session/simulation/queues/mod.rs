@@ -11,11 +11,11 @@ mod world;
 use std::collections::BTreeSet;
 
 use share_group::ShareGroup;
-use world::World;
+use world::{NATIVE_WORKER, World};
 
 use super::{
     Seed, assert_fired,
-    cluster::Cluster,
+    cluster::{Cluster, DEAD_LETTERS, INPUTS, partitions_of},
     config,
     history::{History, Job, Verdict},
 };
@@ -75,26 +75,36 @@ fn judge(history: &History, excused: &BTreeSet<Job>) -> Verdict {
     history.nothing_is_lost(excused)
 }
 
+fn queue_config(rng: &mut fastrand::Rng) -> DeliveryConfig {
+    DeliveryConfig {
+        has_retry_policy: true,
+        max_attempts: rng.choice([2, 7, UNLIMITED_ATTEMPTS]),
+        one_per_key: false,
+        ..config(rng)
+    }
+}
+
+fn share_group(delivery_limit: u32, max_locks: i64) -> ShareGroup {
+    ShareGroup::new(ShareConfig {
+        offset_reset: ShareConfig::EARLIEST.into(),
+        isolation: Isolation::ReadCommitted,
+        renews_locks: true,
+        delivery_limit,
+        max_locks,
+        own_keys: BTreeSet::new(),
+    })
+}
+
 #[test]
 fn every_record_is_acked_or_is_a_dead_letter() {
     let mut happened = BTreeSet::new();
     for seed in (0..SEEDS).map(Seed) {
         let mut cluster = Cluster::new(seed.0);
         let rng = &mut cluster.rng;
-        let config = DeliveryConfig {
-            has_retry_policy: true,
-            max_attempts: rng.choice([2, 7, UNLIMITED_ATTEMPTS]),
-            one_per_key: false,
-            ..config(rng)
-        };
-        let group = ShareGroup::new(ShareConfig {
-            offset_reset: ShareConfig::EARLIEST.into(),
-            isolation: Isolation::ReadCommitted,
-            renews_locks: true,
-            delivery_limit: rng.u32(2..=5),
-            max_locks: rng.i64(5..40),
-            own_keys: BTreeSet::new(),
-        });
+        let (group, config) = (
+            share_group(rng.u32(2..=5), rng.i64(5..40)),
+            queue_config(rng),
+        );
         let mut world = World::new(cluster, group, config);
         (0..STEPS).for_each(|_| world.random_event());
         world.recover();
@@ -106,4 +116,33 @@ fn every_record_is_acked_or_is_a_dead_letter() {
         happened.append(&mut cluster.happened);
     }
     assert_fired(&happened, FAULTS);
+}
+
+/// A drain has only a few seconds, which is too little to write each of them alone.
+#[test]
+fn a_close_stores_many_last_deliveries_whose_dead_letters_have_failed_before() {
+    let mut cluster = Cluster::new(0);
+    cluster.is_faulty = false;
+    (0..20).for_each(|_| cluster.add_jobs());
+    cluster.delete_topic(DEAD_LETTERS);
+    let mut config = queue_config(&mut cluster.rng);
+    (config.window.max_records, config.window.max_bytes) = (1000, 1 << 20);
+    config.start_paused = false;
+    let mut world = World::new(cluster, share_group(2, 1000), config);
+    world.with_kafka(|cluster, group| {
+        for partition in partitions_of(&INPUTS) {
+            let id = cluster.current(&partition).unwrap().id().unwrap();
+            group.acquire(cluster, (NATIVE_WORKER, None), id, usize::MAX);
+        }
+        group.release(cluster, |_| true);
+    });
+    world.workers[0].heartbeat();
+    (0..20).for_each(|_| world.tick());
+    let session = &mut world.workers[0].driver.session;
+    world.cluster.borrow_mut().create_missing_topics();
+    session.close(world.cluster.borrow().now(), Ok(()));
+    (0..100).for_each(|_| world.tick());
+    let cluster = world.cluster.borrow();
+    assert_eq!(judge(&cluster.history, &BTreeSet::new()), Ok(()));
+    assert_fired(&cluster.happened, &["DEAD_LETTER_FAILED", "a clean end"]);
 }

@@ -25,7 +25,7 @@ use crate::session::{
 const WORKERS: usize = 2;
 const TICK: Duration = Duration::from_millis(150);
 /// The member id of a share consumer that is not one of our sessions.
-const NATIVE_WORKER: usize = usize::MAX;
+pub const NATIVE_WORKER: usize = usize::MAX;
 
 /// More causes for which Kafka may drop a record.
 pub const KILLED: &str = "a drop after a kill";
@@ -44,7 +44,7 @@ pub struct World {
     pub cluster: Shared<Cluster>,
     pub group: Shared<ShareGroup>,
     config: DeliveryConfig,
-    workers: Vec<Worker>,
+    pub workers: Vec<Worker>,
     outages: [Option<Outage>; WORKERS],
     session_count: usize,
 }
@@ -69,7 +69,7 @@ impl World {
         self.cluster.borrow_mut().rng.usize(..count)
     }
 
-    fn with_kafka(&self, change: impl FnOnce(&mut Cluster, &mut ShareGroup)) {
+    pub fn with_kafka(&self, change: impl FnOnce(&mut Cluster, &mut ShareGroup)) {
         let (cluster, group) = (
             &mut *self.cluster.borrow_mut(),
             &mut *self.group.borrow_mut(),
@@ -155,7 +155,7 @@ impl World {
         }
     }
 
-    fn tick(&mut self) {
+    pub fn tick(&mut self) {
         self.cluster.borrow_mut().wait(TICK);
         let now = self.cluster.borrow().now();
         for at in 0..WORKERS {
