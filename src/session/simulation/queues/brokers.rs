@@ -16,6 +16,7 @@ use crate::{
 
 /// The causes for which Kafka may drop a record that one of our sessions holds.
 pub const CUT_OFF: &str = "a drop while cut off";
+pub const FROZEN: &str = "a drop while frozen";
 pub const THROTTLED: &str = "a drop after a throttled fetch";
 
 /// The contents of the offsets that a fetch has acquired.
@@ -78,15 +79,19 @@ impl Brokers<'_> {
         }
     }
 
+    fn end_locks(&mut self, broker: i32, excuse: &'static str) {
+        let is_ours = |lock: &Lock| (lock.member, lock.broker) == (self.member, broker);
+        self.group.excuse(excuse, is_ours);
+        self.group.release(self.cluster, is_ours);
+    }
+
     /// Breaks the connection if the schedule says so. A broker that notices releases the member's locks.
     fn fail(&mut self, broker: i32, fault: &'static str, one_in: u32) -> Result<(), Error> {
         if !self.cluster.strikes(fault, one_in) {
             return Ok(());
         }
         if self.cluster.rng.bool() {
-            let is_ours = |lock: &Lock| (lock.member, lock.broker) == (self.member, broker);
-            self.group.excuse(CUT_OFF, is_ours);
-            self.group.release(self.cluster, is_ours);
+            self.end_locks(broker, CUT_OFF);
         }
         Err(Fault::Retriable.because(fault))
     }
@@ -101,6 +106,13 @@ impl Brokers<'_> {
         let is_lost = self.cluster.strikes("a fetch whose answer was lost", 60);
         let excuse = (is_lost.then_some(CUT_OFF)).or(is_throttled.then_some(THROTTLED));
         self.fail(broker, "a fetch that never arrived", 100)?;
+        // The session may then get a record back while its answer for that record is still unsent.
+        if self
+            .cluster
+            .strikes("locks that expired during a fetch", 25)
+        {
+            self.end_locks(broker, FROZEN);
+        }
         let mut fetched = ShareFetched {
             lock: Some(LOCK),
             ..ShareFetched::default()

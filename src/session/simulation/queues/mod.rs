@@ -35,6 +35,7 @@ const FAULTS: &[&str] = &[
     "a clean end",
     "a renewal",
     "a lock that expired",
+    "locks that expired during a fetch",
     "the limit on locks",
     "a last delivery during a close",
     "a partition without a leader",
@@ -63,7 +64,7 @@ const FAULTS: &[&str] = &[
     brokers::CUT_OFF,
     brokers::THROTTLED,
     world::KILLED,
-    world::FROZEN,
+    brokers::FROZEN,
     world::BY_NATIVE_WORKER,
     world::NO_DEAD_LETTER_TOPIC,
 ];

@@ -1,13 +1,14 @@
 //! One session of the queue, with the part of its driver that talks to the share group.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     brokers::{self, Answer, Contents},
     share_group::ShareGroup,
 };
 use crate::{
-    kafka::ReaderEvent,
+    kafka::{AckType, ReaderEvent, ShareAcks, ShareFetched},
+    model::PartitionId,
     session::{
         DeliveryConfig, Event, SessionKind,
         simulation::{
@@ -35,6 +36,11 @@ struct QueueClient {
     requests: Tasks<Answer>,
     /// The brokers that have a request under way.
     busy: BTreeSet<i32>,
+    /// The latest delivery count of each offset that the session has acquired.
+    deliveries: BTreeMap<(PartitionId, i64), u32>,
+    /// The offsets whose records a broker has failed to send whole.
+    unreadable: BTreeSet<(PartitionId, i64)>,
+    has_given_up_partitions: bool,
     /// While a Commit command waits: the jobs whose acks its Reply must cover.
     committing: Option<Vec<Job>>,
 }
@@ -58,6 +64,9 @@ impl Worker {
                 group: group.clone(),
                 requests: Tasks::new(),
                 busy: BTreeSet::new(),
+                deliveries: BTreeMap::new(),
+                unreadable: BTreeSet::new(),
+                has_given_up_partitions: false,
                 committing: None,
             },
             target: TargetAssignment::new(),
@@ -101,6 +110,9 @@ impl Worker {
                 Answer::Surveyed(samples) => session.on_surveyed(now, samples),
                 Answer::Fetched(broker, fetched, contents) => {
                     self.client.busy.remove(&broker);
+                    if let Ok(fetched) = &fetched {
+                        self.client.on_fetched(fetched, &contents);
+                    }
                     self.undecoded.extend(contents);
                     outcome = session.on_share_fetched(now, broker, fetched);
                 }
@@ -150,14 +162,39 @@ impl QueueClient {
                 {
                     assert!(self.busy.insert(broker), "a broker has two requests");
                 }
+                if let QueueRequest::Acknowledge(_, acks) = &request {
+                    self.check_releases(acks);
+                }
                 let (cluster, group) = (driver.cluster.clone(), self.group.clone());
                 (self.requests).spawn(brokers::send(cluster, group, self.member, request));
             }
             Action::Send(Event::Reply { problem, .. }) => {
                 self.check_reply(driver, problem.is_none())
             }
-            Action::Send(_) | Action::Revoked { .. } | Action::Fetch(_, None) => {}
+            Action::Send(Event::Revoking(..)) | Action::Revoked { .. } => {
+                self.has_given_up_partitions = true;
+            }
+            Action::Send(_) | Action::Fetch(_, None) => {}
             other => unreachable!("{other:?}"),
+        }
+    }
+
+    fn on_fetched(&mut self, fetched: &ShareFetched, contents: &Contents) {
+        self.deliveries.extend(fetched.acquired.iter().copied());
+        let lacking =
+            (contents.iter()).filter(|(_, content)| !matches!(content, Content::Record(_)));
+        self.unreadable.extend(lacking.map(|(key, _)| *key));
+    }
+
+    /// Near Kafka's limit a nacked record stays with its session, since no worker gets a last delivery.
+    fn check_releases(&self, acks: &ShareAcks) {
+        let limit = self.group.borrow().config.delivery_limit;
+        for (key, _) in acks.iter().filter(|(_, kind)| **kind == AckType::Release) {
+            let has_no_choice = self.has_given_up_partitions || self.unreadable.contains(key);
+            assert!(
+                has_no_choice || self.deliveries[key] + 1 < limit,
+                "{key:?} is released too near the limit"
+            );
         }
     }
 

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    brokers::CUT_OFF,
+    brokers::{CUT_OFF, FROZEN},
     share_group::{Lock, ShareGroup},
     worker::Worker,
 };
@@ -29,7 +29,6 @@ pub const NATIVE_WORKER: usize = usize::MAX;
 
 /// More causes for which Kafka may drop a record.
 pub const KILLED: &str = "a drop after a kill";
-pub const FROZEN: &str = "a drop while frozen";
 pub const BY_NATIVE_WORKER: &str = "a drop by another client";
 pub const NO_DEAD_LETTER_TOPIC: &str = "a drop at a drain without a dead-letter topic";
 
@@ -182,7 +181,12 @@ impl World {
                 self.step(at);
             }
         }
-        (self.group.borrow_mut()).release(&mut self.cluster.borrow_mut(), |lock| lock.until <= now);
+        self.with_kafka(|cluster, group| {
+            for (key, lock) in group.locks().filter(|(_, lock)| lock.until <= now) {
+                assert!(lock.excuse.is_some(), "the lock on {key:?} was not renewed");
+            }
+            group.release(cluster, |lock| lock.until <= now);
+        });
     }
 
     fn step(&mut self, at: usize) {
