@@ -323,7 +323,11 @@ impl Links {
         for acks in sent.chunk_by(|a, b| a.0.0 == b.0.0) {
             let (key @ (id, _), kind) = acks[0];
             match answer.and_then(|answer| answer.outcomes.get(&id)) {
-                Some(AckOutcome::Stored) => continue,
+                Some(AckOutcome::Stored) => {
+                    // Locks would run out while the remaining acks and renewals went one by one.
+                    (link.ack_limits.entry(id)).and_modify(|limit| *limit = 2 * acks.len());
+                    continue;
+                }
                 Some(AckOutcome::NotLocked) if acks.len() == 1 => {
                     self.has_lost_acks |= kind == AckType::Accept;
                     losses.locks.extend((kind == AckType::Renew).then_some(key));
