@@ -22,11 +22,11 @@ use super::{
 use crate::{
     kafka::ShareConfig,
     model::Isolation,
-    session::{DeliveryConfig, UNLIMITED_ATTEMPTS},
+    session::{DeliveryConfig, Scope, UNLIMITED_ATTEMPTS},
 };
 
 const SEEDS: u64 = 100;
-const STEPS: usize = 1500;
+const STEPS: usize = 2500;
 
 const FAULTS: &[&str] = &[
     "a nack",
@@ -119,18 +119,23 @@ fn every_record_is_acked_or_is_a_dead_letter() {
     assert_fired(&happened, FAULTS);
 }
 
-/// A drain has only a few seconds, which is too little to write each of them alone.
-#[test]
-fn a_close_stores_many_last_deliveries_whose_dead_letters_have_failed_before() {
+/// A queue without faults that has about 100 jobs, and workers whose window holds them all.
+fn quiet_world(delivery_limit: u32) -> World {
     let mut cluster = Cluster::new(0);
     cluster.is_faulty = false;
-    (0..20).for_each(|_| cluster.add_jobs());
-    cluster.delete_topic(DEAD_LETTERS);
+    (0..40).for_each(|_| cluster.add_jobs());
     let mut config = queue_config(&mut cluster.rng);
     (config.window.max_records, config.window.max_bytes) = (1000, 1 << 20);
     config.start_paused = false;
-    let mut world = World::new(cluster, share_group(2, 1000), config);
+    World::new(cluster, share_group(delivery_limit, 1000), config)
+}
+
+/// A drain has only a few seconds, which is too little to write each of them alone.
+#[test]
+fn a_close_stores_many_last_deliveries_whose_dead_letters_have_failed_before() {
+    let mut world = quiet_world(2);
     world.with_kafka(|cluster, group| {
+        cluster.delete_topic(DEAD_LETTERS);
         for partition in partitions_of(&INPUTS) {
             let id = cluster.current(&partition).unwrap().id().unwrap();
             group.acquire(cluster, (NATIVE_WORKER, None), id, usize::MAX);
@@ -146,4 +151,26 @@ fn a_close_stores_many_last_deliveries_whose_dead_letters_have_failed_before() {
     let cluster = world.cluster.borrow();
     assert_eq!(judge(&cluster.history, &BTreeSet::new()), Ok(()));
     assert_fired(&cluster.happened, &["DEAD_LETTER_FAILED", "a clean end"]);
+}
+
+/// Each tick asserts that no lock runs out unless a fault has struck it.
+#[test]
+fn one_lost_lock_does_not_hold_up_the_renewal_of_the_others() {
+    let mut world = quiet_world(5);
+    world.workers[0].heartbeat();
+    (0..20).for_each(|_| world.tick());
+    // A paused session does not take the lost record again.
+    let session = &mut world.workers[0].driver.session;
+    session.set_paused(&Scope::All, true).unwrap();
+    (0..5).for_each(|_| world.tick());
+    world.with_kafka(|cluster, group| {
+        let (_, lock) = group.locks().next().unwrap();
+        lock.member = NATIVE_WORKER;
+        group.release(cluster, |lock| lock.member == NATIVE_WORKER);
+    });
+    (0..300).for_each(|_| world.tick());
+    assert_fired(
+        &world.cluster.borrow().happened,
+        &["good acks refused with a bad one", "a renewal"],
+    );
 }

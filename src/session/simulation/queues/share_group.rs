@@ -18,7 +18,8 @@ use crate::{
 };
 
 pub const BROKERS: i32 = 2;
-pub const LOCK: Duration = Duration::from_secs(6);
+/// By default, no broker allows a shorter lock.
+pub const LOCK: Duration = Duration::from_secs(15);
 
 pub struct Lock {
     pub member: usize,

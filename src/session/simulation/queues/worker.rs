@@ -1,6 +1,9 @@
 //! One session of the queue, with the part of its driver that talks to the share group.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
 
 use super::{
     brokers::{self, Answer, Contents},
@@ -25,6 +28,8 @@ pub struct Worker {
     pub driver: Driver,
     /// The session reads this many of the input topics. A Resubscribe changes it.
     pub topic_count: usize,
+    /// The client has a long job, and answers nothing before this time.
+    pub busy_until: Instant,
     client: QueueClient,
     target: TargetAssignment,
     undecoded: Contents,
@@ -59,6 +64,7 @@ impl Worker {
             id,
             driver,
             topic_count: INPUTS.len(),
+            busy_until: cluster.borrow().now(),
             client: QueueClient {
                 member: id,
                 group: group.clone(),

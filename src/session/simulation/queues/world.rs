@@ -86,6 +86,7 @@ impl World {
             20..24 => return self.cluster.borrow_mut().add_jobs(),
             24..28 => return self.kafka_event(),
             _ if outage.is_some_and(|outage| outage.is_frozen) => return,
+            28..46 if self.cluster.borrow().now() < self.workers[at].busy_until => {}
             28..46 => self.workers[at].driver.answer(),
             46..52 => self.workers[at].decode(1),
             52..57 => self.worker_event(at),
@@ -129,7 +130,7 @@ impl World {
 
     fn worker_event(&mut self, at: usize) {
         let now = self.cluster.borrow().now();
-        let (event, millis) = (self.pick(32), self.pick(9000));
+        let (event, millis) = (self.pick(32), self.pick(20_000));
         let worker = &mut self.workers[at];
         let session = &mut worker.driver.session;
         match event {
@@ -150,6 +151,7 @@ impl World {
             10..14 => worker.topic_count = INPUTS.len(),
             14 => session.set_paused(&Scope::All, true).unwrap(),
             15..22 => session.set_paused(&Scope::All, false).unwrap(),
+            22 => worker.busy_until = now + Duration::from_millis(2 * millis as u64),
             _ => worker.ask_commit(),
         }
     }
