@@ -1,4 +1,8 @@
 //! Seeded schedules of a client, a group and a broker, judged by an obvious model.
+//!
+//! The tests in this file follow one session's commands, commits and rebalances. [`deploys`] restarts
+//! a worker that has a retry topic. [`outputs`] and [`queues`] run two workers against one [`cluster`],
+//! and then judge its [`history`].
 
 mod assignment;
 mod client;
