@@ -37,7 +37,7 @@ impl Handler {
             if delivery.origin.is_some() {
                 cluster.happened.insert("a record from the retry topic");
             }
-            self.in_hand.push((delivery.id, job_of(&delivery.record)));
+            self.in_hand.push((delivery.id, job_of(delivery.record)));
         }
     }
 

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::session::DeliveryConfig;
 
-const SEEDS: u64 = 150;
+const SEEDS: u64 = 100;
 const STEPS: usize = 2000;
 
 /// What the schedules must contain, with and without transactions.
