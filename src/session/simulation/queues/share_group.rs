@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    kafka::{AckOutcome, AckType, Fault, ShareConfig},
+    kafka::{AckOutcome, AckType, Fault, ShareConfig, Watermarks},
     model::{PartitionId, ShareOffset, TopicIdPartition},
     session::{
         simulation::{
@@ -253,14 +253,17 @@ impl ShareGroup {
         let partition = self.partitions.get(&id)?;
         let log = &cluster.logs[&partition.id];
         let done = partition.slots.values().filter(|slot| slot.is_done).count();
-        Some(Sample {
-            group: ShareOffset {
-                start_offset: partition.start,
-                lag: Some(log.end - partition.start - done as i64),
-            },
-            log_start: log.start,
+        let offset = ShareOffset {
+            start_offset: partition.start,
+            lag: Some(log.end - partition.start - done as i64),
+        };
+        let watermarks = Watermarks {
+            log_start_offset: log.start,
+            last_stable_offset: log.end,
             high_watermark: log.end,
-        })
+            leader_epoch: None,
+        };
+        Some((offset, watermarks))
     }
 
     pub fn has_finished_everything(&self, cluster: &Cluster) -> bool {
