@@ -73,7 +73,7 @@ pub async fn prepare_queue(
     let is_new = !has_begun && config.own_keys.is_empty();
     let has_chosen_start = has_begun || config.own_keys.contains(ShareConfig::OFFSET_RESET);
     let (wants_earliest, skips_backlog) = match start {
-        Some(OffsetSpec::Latest) => (false, !is_known || config.starts_at_end()),
+        Some(OffsetSpec::Latest) => (false, config.starts_at_end()),
         None if has_chosen_start => (false, config.starts_at_end()),
         _ => (true, false),
     };

@@ -6,10 +6,7 @@
 use std::ops::Range;
 
 use bytes::{BufMut, Bytes};
-use prost::{
-    Message,
-    encoding::{encode_varint, encoded_len_varint},
-};
+use prost::{Message, encoding::encoded_len_varint};
 
 use crate::{
     api::v1::{self, subscribe_response::Event},
@@ -22,7 +19,7 @@ const SPLICED_BYTES: usize = 4096;
 /// gRPC's flag for compression, and the length.
 const FRAMING_BYTES: usize = 5;
 /// The most that a message takes apart from its records and its topic's name.
-const BATCH_FRAMING: usize = 48;
+const BATCH_FRAMING: usize = 64;
 /// [`Record::size`] allows for the longest encoding. A typical one is shorter by this much.
 const UNUSED_FRAMING: usize = 40;
 
@@ -110,18 +107,23 @@ impl Writer<'_> {
         self.buffer.len() + self.spliced_bytes
     }
 
-    #[inline]
-    fn varint(&mut self, number: u64) {
-        varint::put_unsigned(self.buffer, number);
+    /// Writes a field's tag, and the number or the length that follows it. Making room once is much
+    /// faster than doing so for each byte.
+    #[inline(always)]
+    fn tagged(&mut self, tag: u8, number: u64) {
+        let start = self.buffer.len() + 1;
+        self.buffer.extend_from_slice(&[tag; 1 + varint::MAX_BYTES]);
+        let length =
+            varint::write_unsigned(&mut self.buffer[start..start + varint::MAX_BYTES], number);
+        self.buffer.truncate(start + length);
     }
 
     /// A message's length precedes it, and is known only afterwards. So this leaves room for
     /// `likely_length`, and moves the content if the real length needs more or fewer bytes.
     #[inline]
     fn message(&mut self, field: u8, likely_length: usize, content: impl FnOnce(&mut Self)) {
-        self.buffer.push(field << 3 | 2);
-        let at = self.buffer.len();
-        self.varint(likely_length as u64);
+        let at = self.buffer.len() + 1;
+        self.tagged(field << 3 | 2, likely_length as u64);
         let (room, start) = (at..self.buffer.len(), self.position());
         content(self);
         let length = (self.position() - start) as u64;
@@ -129,7 +131,7 @@ impl Writer<'_> {
         if needed != room.len() {
             self.resize(room, needed);
         }
-        encode_varint(length, &mut &mut self.buffer[at..at + needed]);
+        varint::write_unsigned(&mut self.buffer[at..], length);
     }
 
     fn resize(&mut self, room: Range<usize>, needed: usize) {
@@ -143,15 +145,13 @@ impl Writer<'_> {
     #[inline]
     fn number(&mut self, field: u8, number: Option<i64>) {
         if let Some(number) = number {
-            self.buffer.push(field << 3);
-            self.varint(number.cast_unsigned());
+            self.tagged(field << 3, number.cast_unsigned());
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn bytes(&mut self, field: u8, bytes: &[u8]) {
-        self.buffer.push(field << 3 | 2);
-        self.varint(bytes.len() as u64);
+        self.tagged(field << 3 | 2, bytes.len() as u64);
         if bytes.len() >= SPLICED_BYTES
             && let Some(part) = self.large.iter().find_map(|record| record.share(bytes))
         {

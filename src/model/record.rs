@@ -70,7 +70,7 @@ fn size_of_header((key, value): HeaderRef) -> usize {
 }
 
 /// Unset unless `rest` is exactly a record's body.
-#[inline]
+#[inline(always)]
 fn size_of_body(mut rest: &[u8]) -> Option<usize> {
     let mut size = size_of_payload(field(&mut rest)?, field(&mut rest)?);
     for _ in 0..u64::try_from(varint::take(&mut rest)?).ok()? {
@@ -81,7 +81,7 @@ fn size_of_body(mut rest: &[u8]) -> Option<usize> {
 
 impl Record {
     /// Unset if `body` is not a key, a value and headers in message format 2.
-    #[inline]
+    #[inline(always)]
     pub fn from_body(
         position: FetchPosition,
         timestamp_ms: Option<i64>,
@@ -121,7 +121,7 @@ impl Record {
     }
 
     /// The key, the value and the headers.
-    #[inline]
+    #[inline(always)]
     pub fn parts(
         &self,
     ) -> (

@@ -41,11 +41,21 @@ pub fn put(buffer: &mut Vec<u8>, number: i64) {
     put_unsigned(buffer, ((number << 1) ^ (number >> 63)).cast_unsigned());
 }
 
-#[inline]
-pub fn put_unsigned(buffer: &mut Vec<u8>, mut rest: u64) {
+pub fn put_unsigned(buffer: &mut Vec<u8>, number: u64) {
+    let mut bytes = [0; MAX_BYTES];
+    let length = write_unsigned(&mut bytes, number);
+    buffer.extend_from_slice(&bytes[..length]);
+}
+
+/// Writes the number at the start of `bytes`, which must have room for it. Returns its length.
+#[inline(always)]
+pub fn write_unsigned(bytes: &mut [u8], mut rest: u64) -> usize {
+    let mut length = 0;
     while rest >= 0x80 {
-        buffer.push(rest as u8 | 0x80);
+        bytes[length] = rest as u8 | 0x80;
         rest >>= 7;
+        length += 1;
     }
-    buffer.push(rest as u8);
+    bytes[length] = rest as u8;
+    length + 1
 }

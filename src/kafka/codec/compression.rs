@@ -89,6 +89,11 @@ impl Pieces {
         ))
     }
 
+    /// The current piece, and how much of it is consumed.
+    pub fn current(&mut self) -> (&Bytes, &mut usize) {
+        (&self.piece, &mut self.consumed)
+    }
+
     /// Consumes `size` bytes, a piece at a time.
     pub fn skip(&mut self, mut size: usize) -> Result<(), Malformed> {
         while size > 0 {

@@ -135,6 +135,10 @@ impl RecordDecoder {
                         .min(MAX_RESERVED),
                 );
             }
+            if let Some(last) = batch.read_piece(self.position.offset, budget, records) {
+                self.position = last;
+                continue;
+            }
             let record = match batch.next(self.options)? {
                 Next::Record(record) => record,
                 Next::Large(large) if large.offset < self.position.offset => {
@@ -251,7 +255,48 @@ impl OpenBatch {
         self.header.magic == 2 && self.records_left == 0
     }
 
-    #[inline]
+    /// Reads the records that lie wholly in the current piece, which nearly all do, in one tight loop.
+    /// It leaves anything unusual to [`OpenBatch::next`]. Returns the position after the last one.
+    fn read_piece(
+        &mut self,
+        mut first_wanted: i64,
+        budget: &mut usize,
+        records: &mut Vec<Record>,
+    ) -> Option<FetchPosition> {
+        let (header, count) = (self.header, records.len());
+        let (piece, consumed) = self.pieces.current();
+        let mut rest = &piece[*consumed..];
+        while header.magic == 2 && self.records_left > 0 && *budget > 0 {
+            let mut after_length = rest;
+            let size = varint::take(&mut after_length)
+                .and_then(|length| usize::try_from(length).ok())
+                .map(|length| length + rest.len() - after_length.len());
+            let Some((mut body, later)) = size
+                .filter(|&size| size <= SMALL_RECORD_BYTES)
+                .and_then(|size| rest.split_at_checked(size))
+            else {
+                break;
+            };
+            let Some(record) = head(&mut body, &header)
+                .filter(|(position, _)| {
+                    (first_wanted..=header.last_offset).contains(&position.offset)
+                })
+                .and_then(|(position, time)| {
+                    Record::from_body(position, header.timestamp(time), piece.slice_ref(body))
+                })
+            else {
+                break;
+            };
+            first_wanted = record.position.offset + 1;
+            *budget = budget.saturating_sub(record.size());
+            records.push(record);
+            self.records_left -= 1;
+            rest = later;
+        }
+        *consumed = piece.len() - rest.len();
+        records[count..].last().map(Record::next)
+    }
+
     fn next(&mut self, options: DecodeOptions) -> Result<Next, Malformed> {
         if self.header.magic < 2 {
             return self.next_legacy(options);

@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 pub use super::output_queue::{Missing, OutputOutcome};
-use super::{index::AssignmentEpoch, locks::QueueRequest, record::Destination};
+use super::{index::AssignmentEpoch, record::Destination};
 pub use crate::model::FailedRecord;
 use crate::{
+    kafka::{FetchPlan, ShareAcks},
     model::{
         FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, TopicId,
         TopicIdPartition, TopicPartition,
@@ -48,6 +49,19 @@ pub enum Action {
     Queue(QueueRequest),
     /// The last action.
     End(Result<(), Problem>),
+}
+
+/// Each broker has at most one Fetch or Acknowledge under way. Brokers are named by their ids.
+#[derive(Debug)]
+pub enum QueueRequest {
+    /// Answer with `on_leaders`.
+    FindLeaders(Vec<TopicIdPartition>),
+    /// Answer with `on_share_fetched`, and then with `on_locked` for each offset that was acquired.
+    Fetch(i32, FetchPlan),
+    /// Answer with `on_acknowledged`.
+    Acknowledge(i32, ShareAcks),
+    /// Answer with `on_surveyed`.
+    Survey(Vec<TopicPartition>),
 }
 
 #[derive(Clone, Copy, Debug)]

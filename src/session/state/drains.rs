@@ -126,14 +126,12 @@ impl Drains {
                 (locks.zip(partitions[epoch].id.id()))
                     .is_some_and(|(locks, id)| locks.needs_time(id))
             };
+            let must_wait = matches!(drain.phase, Phase::WaitingForAcks | Phase::WaitingForWrites)
+                && now < drain.last_letter_deadline
+                && drain.epochs.iter().any(needs_time);
             match drain.phase {
-                Phase::WaitingForAcks | Phase::WaitingForWrites
-                    if now < drain.last_letter_deadline && drain.epochs.iter().any(needs_time) =>
-                {
-                    if is_overdue {
-                        drain.deadline = drain.last_letter_deadline;
-                    }
-                }
+                _ if must_wait && is_overdue => drain.deadline = drain.last_letter_deadline,
+                _ if must_wait => {}
                 Phase::Recommitting(_) | Phase::Committing if is_overdue => {
                     drain.phase = Phase::Committing;
                     drain.deadline = drain.deadline.max(drain.commit_deadline);

@@ -58,7 +58,7 @@ use forwarder::Forwarder;
 pub use index::AssignmentEpoch;
 use intake::Intake;
 use locks::Locks;
-pub use locks::{Content, QueueRequest, Sample};
+pub use locks::{Content, Sample};
 use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;

@@ -111,6 +111,67 @@ async fn a_job_that_always_fails_is_a_dead_letter_once_it_holds_its_partition_up
 }
 
 #[tokio::test]
+async fn a_job_that_kills_its_worker_takes_no_other_job_of_the_window_with_it() {
+    let (kafka, server, _, group, open) = queue(10, json!({})).await;
+    let open = open.windowed(|window| window.max_records = 10);
+    let answer = |record: &v1::ConsumedRecord| {
+        if record.offset() == 2 {
+            Answer::Die
+        } else {
+            Answer::Ack
+        }
+    };
+    for _ in 0..4 {
+        let worker = Session::answering(server.channel(), open.clone(), answer);
+        worker.end().await.unwrap_err();
+        server.has_no_sessions().await;
+    }
+    let _survivor = server.worker(open).await;
+    kafka.empties_queue(&group).await;
+    let letters = kafka.read(&own_dead_letters(&group)).await;
+    assert_eq!(
+        Vec::from_iter(letters.iter().map(|it| origin(it, "offset"))),
+        ["2"]
+    );
+}
+
+#[tokio::test]
+async fn a_job_that_has_failed_often_outlasts_two_deploys() {
+    let (_, server, _, _, open) = queue(1, json!({})).await;
+    for _ in 0..3 {
+        let worker = failing_the_first(&server, open.clone().with_backoff(&[10]));
+        worker.receives(6).await;
+        worker.close().await;
+    }
+}
+
+#[tokio::test]
+async fn a_paused_worker_keeps_no_job_from_the_others() {
+    let (kafka, server, topic, _, open) = queue(1, json!({})).await;
+    let paused = server.worker(open.clone()).await;
+    paused.receives(1).await;
+    paused.commit().await;
+    // Its next fetch is waiting in the broker.
+    paused.ask(pause(Vec::new())).await.unwrap();
+    kafka.fill(&topic, [0], 1).await;
+    assert_eq!(server.worker(open).await.receives(1).await.offsets(), [1]);
+}
+
+#[tokio::test]
+async fn from_latest_a_topic_that_is_created_between_two_sessions_is_read_whole() {
+    let (kafka, server, _) = stage(1).await;
+    let topic = unique("later");
+    let open = of_topic(&topic).in_queue(&unique("queue")).at_latest();
+    server.open(open.clone()).await.close().await;
+    kafka.create(&topic, 1).await;
+    kafka.fill(&topic, [0], 3).await;
+    assert_eq!(
+        server.worker(open).await.receives(3).await.offsets(),
+        [0, 1, 2]
+    );
+}
+
+#[tokio::test]
 async fn idle_workers_take_the_jobs_of_every_partition_while_others_are_busy() {
     let (kafka, server, topic) = stage(6).await;
     let group = unique("queue");

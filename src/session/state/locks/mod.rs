@@ -21,7 +21,7 @@ pub use survey::Sample;
 use survey::Survey;
 
 use super::{
-    actions::{Action, Actions},
+    actions::{Action, Actions, QueueRequest},
     admission::Admission,
     commit_commands::CommitCommands,
     index::{AssignmentEpoch, RecordKey},
@@ -32,8 +32,8 @@ use super::{
     record::{RecordState, Transition},
 };
 use crate::{
-    kafka::{AckType, FetchPlan, ShareAcks, ShareConfig},
-    model::{FetchPosition, PartitionId, Reason, TopicIdPartition, TopicPartition},
+    kafka::{AckType, ShareConfig},
+    model::{FetchPosition, PartitionId, Reason, TopicIdPartition},
     session::api::{DeliveryConfig, Event, Notice},
 };
 
@@ -45,19 +45,6 @@ const DELAY_WORTH_A_NOTICE: Duration = Duration::from_secs(10);
 
 /// A partition and an offset.
 pub type LockKey = (PartitionId, i64);
-
-/// Each broker has at most one Fetch or Acknowledge under way. Brokers are named by their ids.
-#[derive(Debug)]
-pub enum QueueRequest {
-    /// Answer with `on_leaders`.
-    FindLeaders(Vec<TopicIdPartition>),
-    /// Answer with `on_share_fetched`, and then with `on_locked` for each offset that was acquired.
-    Fetch(i32, FetchPlan),
-    /// Answer with `on_acknowledged`.
-    Acknowledge(i32, ShareAcks),
-    /// Answer with `on_surveyed`.
-    Survey(Vec<TopicPartition>),
-}
 
 struct Lock {
     broker: i32,
@@ -82,6 +69,11 @@ pub struct Locks {
     is_joined: bool,
     held: BTreeMap<LockKey, Lock>,
     unread_count: usize,
+    /// The session takes records one at a time until it gets one that few workers have had. Kafka
+    /// gives the oldest first, so a record that kills its workers uses up no other's deliveries.
+    is_cautious: bool,
+    /// Until then, the last record that many workers have had is the only one in the window.
+    alone_until: Option<Instant>,
     links: Links,
     survey: Survey,
     commands: CommitCommands,
@@ -117,6 +109,8 @@ impl Locks {
             is_joined: false,
             held: BTreeMap::new(),
             unread_count: 0,
+            is_cautious: true,
+            alone_until: None,
             links: Links::new(now),
             survey: Survey::new(now),
             commands: CommitCommands::default(),
@@ -187,20 +181,30 @@ impl Locks {
         self.of_partition(id).next().is_some() || self.links.has_acks(id)
     }
 
-    /// A nacked record's delay is over. A release lets another worker try it, but costs one of its
-    /// deliveries. Says whether the record was released.
+    /// A nacked record's delay is over. A release lets another worker try it, but costs a delivery,
+    /// and restarts need the others. So a record is released only once. Says whether it was.
     pub fn release_retry(&mut self, (epoch, offset): RecordKey, context: &mut Context) -> bool {
         let state = &context.partitions[epoch];
         let is_retry = matches!(state.pending[offset].state(), RecordState::Backoff(_));
-        let has_deliveries_left = |key: &LockKey| {
-            (self.held.get(key)).is_some_and(|lock| lock.deliveries + 1 < self.group.delivery_limit)
+        let is_first = |key: &LockKey| {
+            (self.held.get(key)).is_some_and(|lock| lock.deliveries == 1 && self.may_release(lock))
         };
-        let key = (state.id.id().map(|id| (id, offset)))
-            .filter(|key| is_retry && has_deliveries_left(key));
-        if let Some(key) = key {
+        let key = (state.id.id().map(|id| (id, offset))).filter(|key| is_retry && is_first(key));
+        key.inspect(|&key| self.finish(key, AckType::Release, context))
+            .is_some()
+    }
+
+    /// A paused session gives back the records that other workers could begin.
+    fn give_back_unsent(&mut self, context: &mut Context) {
+        let is_due = |(id, offset): LockKey| {
+            let pending = context.partitions[self.epochs[&id]].pending.get(offset);
+            pending.is_some_and(|pending| pending.state() == RecordState::Due)
+        };
+        let unsent =
+            (self.held.iter()).filter(|(key, lock)| self.may_release(lock) && is_due(**key));
+        for key in Vec::from_iter(unsent.map(|(&key, _)| key)) {
             self.finish(key, AckType::Release, context);
         }
-        key.is_some()
     }
 
     /// Tells the brokers what has become of records, and asks for more unless `is_paused`.
@@ -208,6 +212,10 @@ impl Locks {
         if self.may_lack_partitions && (self.is_joined || self.wanted.is_empty()) {
             self.may_lack_partitions = false;
             self.add_partitions(is_paused, context);
+        }
+        self.alone_until.take_if(|until| context.now >= *until);
+        if is_paused {
+            self.give_back_unsent(context);
         }
         self.links.send_acks(&self.held, context);
         self.answer_commit_commands(context);
@@ -222,7 +230,7 @@ impl Locks {
             };
             let demand = links::Demand {
                 free,
-                window: self.config.window.max_records,
+                window: self.fetch_window(),
                 holds_locks: !self.held.is_empty(),
             };
             // A partition that is wanted again while it drains brings no records until that is over.
@@ -241,6 +249,7 @@ impl Locks {
             self.survey.due.filter(|_| !self.wanted.is_empty()),
             self.commands.deadline(),
             self.delay_notice_at,
+            self.alone_until,
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -258,7 +267,12 @@ impl Locks {
             return 0;
         }
         let max_records = self.config.window.max_records;
-        let in_window = max_records.saturating_sub(index.window_records + index.due_outside_window);
+        let taken = index.window_records + index.due_outside_window;
+        let most = match self.alone_until {
+            Some(_) if taken > 0 => 0,
+            _ => self.fetch_window(),
+        };
+        let in_window = max_records.saturating_sub(taken).min(most);
         let beside_window = (max_records + MAX_WAITING_RECORDS).saturating_sub(self.held.len());
         if in_window > 0
             && beside_window == 0
@@ -279,6 +293,18 @@ impl Locks {
             .memory_limit
             .saturating_sub(intake::memory(partitions));
         (in_window.min(beside_window).min(to_limit)).min(memory / RECORD_OVERHEAD_BYTES)
+    }
+
+    fn fetch_window(&self) -> usize {
+        if self.is_cautious {
+            1
+        } else {
+            self.config.window.max_records
+        }
+    }
+
+    fn may_release(&self, lock: &Lock) -> bool {
+        lock.deliveries + 1 < self.group.delivery_limit
     }
 
     fn is_last(&self, lock: &Lock) -> bool {

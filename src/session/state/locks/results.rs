@@ -1,6 +1,9 @@
 //! Applies Kafka's answers to a queue's requests.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use super::{Context, Lock, LockKey, Locks, Sample};
 use crate::{
@@ -11,6 +14,11 @@ use crate::{
         state::{SessionState, record::PendingRecord},
     },
 };
+
+/// A record on this delivery or a later one may be what has ended its earlier sessions.
+const SUSPECT_DELIVERIES: u32 = 3;
+/// A client may be waiting to fill its window before it answers.
+const ALONE_TIME: Duration = Duration::from_secs(5);
 
 /// What an offset that was acquired turns out to hold.
 #[derive(Debug)]
@@ -182,6 +190,8 @@ impl Locks {
 
     fn on_acquired(&mut self, now: Instant, broker: i32, key: LockKey, deliveries: u32) {
         self.survey.on_acquired(key);
+        self.is_cautious &= deliveries >= SUSPECT_DELIVERIES;
+        self.alone_until = self.is_cautious.then(|| now + ALONE_TIME);
         if let Some(lock) = self.held.get_mut(&key) {
             // Its lock ran out, and it has come back. The work on it goes on.
             (lock.deliveries, lock.broker) = (deliveries, broker);
