@@ -210,7 +210,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         (MaxAhead, window.is_some_and(|window| window.max_ahead > 0)),
     ];
     let mut set = options.into_iter().filter(|(_, is_set)| *is_set);
-    set.try_for_each(|(option, _)| kind.check(option))
+    set.try_for_each(|(option, _)| kind.check("open.", option))
 }
 
 fn durable_group_id(field: &str, id: &str) -> Result<(), Problem> {

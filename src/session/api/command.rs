@@ -10,7 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     options::SessionOption,
-    spec::{DeliveryConfig, Source},
+    spec::{DeliveryConfig, SessionKind, Source},
 };
 use crate::{
     memory::Reservation,
@@ -77,29 +77,22 @@ impl Command {
         )
     }
 
-    /// Set if only some kinds of session allow the command.
-    pub fn option(&self) -> Option<SessionOption> {
-        match self {
-            Self::Seek { .. } => Some(SessionOption::Seek),
-            Self::CatchUp => Some(SessionOption::CatchUp),
-            Self::Pause(Scope::Listed(_)) => Some(SessionOption::PausePartitions),
-            Self::Resume(Scope::Listed(_)) => Some(SessionOption::ResumePartitions),
+    /// Fails unless this kind of session allows the command.
+    pub fn check(&self, kind: &SessionKind) -> Result<(), Problem> {
+        let option = match self {
+            Self::Seek { .. } => SessionOption::Seek,
+            Self::CatchUp => SessionOption::CatchUp,
+            Self::Pause(Scope::Listed(_)) => SessionOption::PausePartitions,
+            Self::Resume(Scope::Listed(_)) => SessionOption::ResumePartitions,
             Self::Resubscribe(source) if matches!(**source, Source::Partitions(_)) => {
-                Some(SessionOption::ResubscribePartitions)
+                SessionOption::ResubscribePartitions
             }
-            Self::Ack { .. }
-            | Self::AckWithOutputs(..)
-            | Self::Nack(_)
-            | Self::Extend(_)
-            | Self::Release(_)
-            | Self::Commit
-            | Self::Resubscribe(_)
-            | Self::Pause(Scope::All)
-            | Self::Resume(Scope::All)
-            | Self::Close
-            | Self::HalfClose
-            | Self::Malformed(_) => None,
-        }
+            Self::Ack { .. } | Self::AckWithOutputs(..) | Self::Nack(_) => return Ok(()),
+            Self::Extend(_) | Self::Release(_) | Self::Commit | Self::Close => return Ok(()),
+            Self::Resubscribe(_) | Self::Pause(_) | Self::Resume(_) => return Ok(()),
+            Self::HalfClose | Self::Malformed(_) => return Ok(()),
+        };
+        kind.check("", option)
     }
 
     pub fn needs_manual_acks(field: &str) -> Problem {

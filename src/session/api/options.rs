@@ -3,38 +3,26 @@
 use super::SessionKind;
 use crate::model::Problem;
 
-/// What only some kinds of session have. Each is printed as its field's path in a request.
+/// What only some kinds of session have. Each is printed as its field's path.
 #[derive(Clone, Copy, Debug, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum SessionOption {
-    #[strum(to_string = "open.partitions")]
     Partitions,
-    #[strum(to_string = "open.missing_offset")]
     MissingOffset,
-    #[strum(to_string = "open.start_offsets")]
     StartOffsets,
-    #[strum(to_string = "open.retry.retry_topic")]
+    #[strum(to_string = "retry.retry_topic")]
     RetryTopic,
-    #[strum(to_string = "open.one_per_key")]
     OnePerKey,
-    #[strum(to_string = "open.stop_at_end")]
     StopAtEnd,
-    #[strum(to_string = "open.filter")]
     Filter,
-    #[strum(to_string = "open.replace_filter")]
     ReplaceFilter,
-    #[strum(to_string = "open.end")]
     End,
-    #[strum(to_string = "open.last")]
     Last,
-    #[strum(to_string = "open.transactional")]
     Transactional,
-    #[strum(to_string = "open.peek_group")]
     PeekGroup,
-    #[strum(to_string = "open.window.max_ahead")]
+    #[strum(to_string = "window.max_ahead")]
     MaxAhead,
-    #[strum(to_string = "seek")]
     Seek,
-    #[strum(to_string = "catch_up")]
     CatchUp,
     #[strum(to_string = "pause.partitions")]
     PausePartitions,
@@ -45,8 +33,9 @@ pub enum SessionOption {
 }
 
 impl SessionKind {
-    /// Fails, with the reason, unless this kind of session allows the option.
-    pub fn check(&self, option: SessionOption) -> Result<(), Problem> {
+    /// Fails, with the reason, unless this kind of session allows the option. `prefix` leads to
+    /// its field.
+    pub fn check(&self, prefix: &str, option: SessionOption) -> Result<(), Problem> {
         use SessionKind::*;
         use SessionOption::*;
         const NOT_IN_QUEUE: &str =
@@ -92,6 +81,6 @@ impl SessionKind {
             return Ok(());
         }
         let fault = if self.is_queue() { NOT_IN_QUEUE } else { fault };
-        Err(Problem::invalid(&option.to_string(), fault))
+        Err(Problem::invalid(&format!("{prefix}{option}"), fault))
     }
 }

@@ -9,7 +9,7 @@ pub mod outbox;
 mod permits;
 mod summary;
 
-use std::{collections::BTreeMap, pin::Pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use inbox::{Inbox, Lookup};
 pub use outbox::Events;
@@ -25,11 +25,7 @@ use crate::{
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
     schemas::Registry,
-    session::{
-        api::{Event, Source, Spec},
-        permissions::SessionPermissions,
-        subscription::check_exists,
-    },
+    session::api::Event,
     topics::Watcher,
 };
 
@@ -95,50 +91,6 @@ impl SessionContext {
             .get(session_id)?
             .lock()
             .assignor
-    }
-
-    /// For Resubscribe. Gives the part of `source` that the caller may read. If a topic that it needs
-    /// seems to be missing, the future asks Kafka.
-    pub fn check_source(
-        &self,
-        source: Source,
-        spec: &Spec,
-        permissions: &SessionPermissions,
-    ) -> Result<impl Future<Output = Result<Box<Source>, Problem>> + use<'_>, Problem> {
-        let source = permissions.restrict(source)?;
-        spec.check_source(&source, ["resubscribe"; 2])?;
-        let kind = &spec.kind;
-        if kind.resumes_from_commits() && kind.joins() != matches!(source, Source::Topics(_)) {
-            let fault = "a session with a group cannot switch between `topics` and `partitions`";
-            return Err(Problem::invalid("resubscribe", fault));
-        }
-        let (watcher, spec) = (&self.services.watcher, Box::new(spec.clone()));
-        Ok(async move {
-            if check_exists(&source, &spec, &watcher.current()).is_err() {
-                // It may have been created a moment ago.
-                check_exists(&source, &spec, &*watcher.fresh().await?)?;
-            }
-            Ok(Box::new(source))
-        })
-    }
-
-    /// Unset if the client leaves first. `prepare` is boxed, or the session's task would keep room
-    /// for it until its end.
-    pub async fn while_opening<T>(
-        &self,
-        outbox: &Outbox,
-        prepare: Pin<Box<impl Future<Output = Result<T, Problem>>>>,
-    ) -> Result<Option<T>, Problem> {
-        let abandoned = async {
-            while !outbox.progress().abandoned {
-                self.notify.notified().await;
-            }
-        };
-        tokio::select! {
-            prepared = prepare => prepared.map(Some),
-            () = self.services.shutdown.cancelled() => Err(shutting_down()),
-            () = abandoned => Ok(None),
-        }
     }
 
     /// Lists the session, and sends Opened.

@@ -14,6 +14,7 @@ use crate::{
         api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source, ended_by},
         context::Lookup,
         offsets::resolve_seek,
+        subscription::check_exists,
     },
     telemetry::spans,
 };
@@ -53,12 +54,7 @@ impl Driver<'_> {
         ) {
             session.on_written(now, self.outbox.progress().written_id);
         }
-        let command = command.and_then(|command| {
-            let option = command.option();
-            option
-                .map_or(Ok(()), |option| self.spec.kind.check(option))
-                .and(Ok(command))
-        });
+        let command = command.and_then(|command| command.check(&self.spec.kind).and(Ok(command)));
         let outcome = match command {
             Err(problem) => Err(problem),
             Ok(Command::Ack { ids, through }) => session.ack(now, &ids, through),
@@ -174,18 +170,32 @@ impl Driver<'_> {
         });
     }
 
-    fn begin_resubscribe(&mut self, command_id: String, source: Source) {
-        let check = (self.session.check_open())
-            .and_then(|()| (self.context).check_source(source, &self.spec, &self.permissions));
-        let mut check = match check {
-            Ok(check) => Box::pin(check),
-            Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
-        };
-        if let Some(source) = check.as_mut().now_or_never() {
-            return self.finish_resubscribe(command_id, source);
+    /// Gives the part of `source` that the caller may read.
+    fn check_source(&self, source: Source) -> Result<Source, Problem> {
+        self.session.check_open()?;
+        let source = self.permissions.restrict(source)?;
+        self.spec.check_source(&source, ["resubscribe"; 2])?;
+        let kind = &self.spec.kind;
+        if kind.resumes_from_commits() && kind.joins() != matches!(source, Source::Topics(_)) {
+            let fault = "a session with a group cannot switch between `topics` and `partitions`";
+            return Err(Problem::invalid("resubscribe", fault));
         }
-        self.inbox.lookup = Some(Lookup::HoldsAllButAnswers);
-        self.spawn(check.map(|source| Completion::SourceChecked(command_id, source)));
+        Ok(source)
+    }
+
+    fn begin_resubscribe(&mut self, command_id: String, source: Source) {
+        let (watcher, spec) = (&self.context.services.watcher, self.spec.clone());
+        match self.check_source(source).map(Box::new) {
+            // A topic that seems to be missing may have been created a moment ago.
+            Ok(source) if check_exists(&source, &spec, &watcher.current()).is_err() => {
+                self.inbox.lookup = Some(Lookup::HoldsAllButAnswers);
+                self.spawn(watcher.fresh().map(move |catalog| {
+                    let found = catalog.and_then(|catalog| check_exists(&source, &spec, &catalog));
+                    Completion::SourceChecked(command_id, found.map(|()| source))
+                }));
+            }
+            checked => self.finish_resubscribe(command_id, checked),
+        }
     }
 
     pub(super) fn finish_resubscribe(

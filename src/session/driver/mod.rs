@@ -26,7 +26,7 @@ use own_topics::{Findings, OwnTopics};
 use super::{
     api::{Notice, Source, Spec},
     context::{Inbox, ReadTopic, SessionContext, outbox::Outbox, shutting_down},
-    fetch::{Fetcher, SchemaLookups, SharedFetcher},
+    fetch::{Fetcher, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
     offsets::{Resolved, StartOffsetResolver},
     permissions::SessionPermissions,
@@ -99,7 +99,8 @@ struct Driver<'a> {
     record_memory: RecordReservation,
     /// For events that the client has not read.
     buffer_memory: Reservation,
-    schema_lookups: SchemaLookups,
+    /// The client has been told so.
+    registry_is_down: bool,
     /// A member began in these where the group had no commit to show its filter.
     topics_without_commit: BTreeSet<TopicName>,
     /// Why partitions wait to be assigned, as the client was last told.
@@ -119,14 +120,16 @@ pub async fn run(
 ) -> Result<(), Problem> {
     let services = &*context.services;
     let view = services.watcher.follow();
-    let Some(prepared) = context
-        .while_opening(
-            outbox,
-            Box::pin(open::prepare(context, &mut spec, &permissions.caller)),
-        )
-        .await?
-    else {
-        return Ok(());
+    let abandoned = async {
+        while !outbox.progress().abandoned {
+            context.notify.notified().await;
+        }
+    };
+    let prepared = tokio::select! {
+        // Boxed, or the session's task would keep room for it until its end.
+        prepared = Box::pin(open::prepare(context, &mut spec, &permissions.caller)) => prepared?,
+        () = services.shutdown.cancelled() => return Err(shutting_down()),
+        () = abandoned => return Ok(()),
     };
     let client_id = context.kafka_client_id(&spec.client_id);
     // Boxed, or the task would have room for it twice.
@@ -165,7 +168,7 @@ pub async fn run(
         tasks: FuturesUnordered::new(),
         record_memory: services.budget.record_reservation(),
         buffer_memory: services.budget.empty_reservation(),
-        schema_lookups: SchemaLookups::default(),
+        registry_is_down: false,
         topics_without_commit: BTreeSet::new(),
         last_delay_reason: None,
         dead_letter_log: DeadLetterLog::default(),

@@ -1,13 +1,21 @@
 //! What filtering and decoding need from outside the session: schemas, and the group's filter.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
 
 use super::{Completion, Driver};
 use crate::{
     groups::{ADMIN_TIMEOUT, retry_until},
     model::{SchemaId, TopicName},
     schemas::Lookup,
+    session::api::Notice,
 };
+
+const DELAY_AFTER_OUTAGE: Duration = Duration::from_secs(1);
 
 impl Driver<'_> {
     pub(super) fn look_up_wanted_schema(&mut self) {
@@ -16,12 +24,21 @@ impl Driver<'_> {
         else {
             return;
         };
-        let lookup = (self.schema_lookups).begin(&self.context.services.registry, id);
-        self.spawn(async move { Completion::Schema(id, lookup.await) });
+        let (registry, is_repeated) = (&self.context.services.registry, self.registry_is_down);
+        self.spawn(async move {
+            if is_repeated {
+                sleep(DELAY_AFTER_OUTAGE).await;
+            }
+            Completion::Schema(id, registry.lookup(id).await)
+        });
     }
 
     pub(super) fn on_schema(&mut self, id: SchemaId, lookup: Lookup) {
-        (self.session.actions).notify_all(self.schema_lookups.finish(id, &lookup));
+        let was_down = std::mem::replace(&mut self.registry_is_down, lookup.outage().is_some());
+        if let Some(problem) = lookup.outage().filter(|_| !was_down) {
+            let message = format!("the session waits for schema {id}: {problem}");
+            (self.session.actions).notify(Notice::general(problem.reason.because(message)));
+        }
         if let Some(selection) = &mut self.fetcher.selection {
             selection.selector.learn(id, lookup);
         }

@@ -2,7 +2,6 @@
 //! their end, and from a reader of the session's own for those that are behind.
 
 mod fanout;
-mod lookups;
 mod routes;
 mod selection;
 mod selector;
@@ -13,7 +12,6 @@ use std::time::Instant;
 #[cfg(test)]
 pub use fanout::FanoutBuffer;
 pub use fanout::SubscriberId;
-pub use lookups::SchemaLookups;
 pub use routes::Routes;
 use selection::RecordSelection;
 pub use shared::{SharedFetcher, SharedFetchers};

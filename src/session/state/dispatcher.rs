@@ -13,7 +13,7 @@ use super::{
     actions::{Action, Actions},
     admission::{Admission, stop_with_notice},
     clock::WallClock,
-    index::{AssignmentEpoch, RecordIndex},
+    index::RecordIndex,
     notices::NoticeLimiter,
     partition::{PartitionState, Status},
     partitions::{HoldLimits, Partitions},
@@ -220,7 +220,9 @@ impl Dispatcher {
                 self.awaits_isolation = stop == Stop::NeedsIsolation;
                 return stop == Stop::WindowFull;
             }
-            requeue(partitions, epoch);
+            // The update puts the partition at the back of the order, if it has more to send.
+            partitions.send_order.pop_front();
+            partitions.update(epoch, |_, _| {});
         }
         false
     }
@@ -371,10 +373,4 @@ impl Dispatcher {
             || index.window_bytes + index.output_bytes + added + size
                 <= self.config.window.max_bytes
     }
-}
-
-/// Moves the first partition to the back of the send order, if it has more to send.
-fn requeue(partitions: &mut Partitions, epoch: AssignmentEpoch) {
-    partitions.send_order.pop_front();
-    partitions.update(epoch, |_, _| {});
 }

@@ -122,10 +122,7 @@ impl Drains {
         for drain in &mut self.active {
             let is_overdue = now >= drain.deadline;
             let is_answered = |&epoch| partitions[epoch].pending.by_state.awaited == 0;
-            let needs_time = |&epoch| {
-                (locks.zip(partitions[epoch].id.id()))
-                    .is_some_and(|(locks, id)| locks.needs_time(id))
-            };
+            let needs_time = |&epoch| locks.is_some_and(|it| it.needs_time(&partitions[epoch].id));
             let must_wait = matches!(drain.phase, Phase::WaitingForAcks | Phase::WaitingForWrites)
                 && now < drain.last_letter_deadline
                 && drain.epochs.iter().any(needs_time);
@@ -169,10 +166,7 @@ impl Drains {
                 Phase::Committing => true,
                 _ => return None,
             };
-            let has_locks = |&epoch| {
-                (locks.zip(partitions[epoch].id.id()))
-                    .is_some_and(|(locks, id)| locks.has_unstored(id))
-            };
+            let has_locks = |&epoch| locks.is_some_and(|it| it.has_unstored(&partitions[epoch].id));
             let is_stored = committer.uncommitted(partitions, &drain.epochs).is_none()
                 && !drain.epochs.iter().any(has_locks);
             (is_stored && has_tried || now >= drain.deadline)
