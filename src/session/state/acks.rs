@@ -208,11 +208,7 @@ pub fn ack(
     let mut rest = ids;
     while let Some(id) = rest.first() {
         if let Some(run) = partitions.run_of(*id) {
-            partitions.settle_in_run(now, run, |run| {
-                let place = run.place_of_id(*rest.first()?)?;
-                rest = &rest[1..];
-                Some(place)
-            });
+            partitions.settle_in_run(now, run, |run| next_among(&mut rest, run));
         } else {
             let key = find_or_ignore(*id, partitions, &mut ignored);
             key.into_iter().for_each(|key| partitions.settle(now, key));
@@ -225,28 +221,10 @@ pub fn ack(
     Ok(ignored)
 }
 
-pub fn extend(
-    now: Instant,
-    ids: &[u64],
-    partitions: &mut Partitions,
-) -> Result<IgnoredIds, Problem> {
-    partitions.index.check_sent("Extend", ids.iter().copied())?;
-    partitions.has_changed = true;
-    let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
-    Ok(for_each_in_flight(ids, partitions, restart))
-}
-
-pub fn release(
-    now: Instant,
-    ids: &[u64],
-    partitions: &mut Partitions,
-) -> Result<IgnoredIds, Problem> {
-    partitions
-        .index
-        .check_sent("Release", ids.iter().copied())?;
-    let release =
-        |_, key, partitions: &mut Partitions| partitions.transition(now, key, Transition::Released);
-    Ok(for_each_in_flight(ids, partitions, release))
+/// Takes ids from the front of `ids`, for as long as they are of the run's records.
+fn next_among(ids: &mut &[u64], run: &Run) -> Option<usize> {
+    let place = run.place_of_id(*ids.first()?)?;
+    ids.split_off_first().and(Some(place))
 }
 
 /// Gives each of the deliveries that is in flight a state of its own, and passes it to `answer`.
@@ -256,9 +234,10 @@ pub fn for_each_in_flight(
     mut answer: impl FnMut(u64, RecordKey, &mut Partitions),
 ) -> IgnoredIds {
     let mut ignored = Vec::new();
-    for &id in ids {
+    for (at, &id) in ids.iter().enumerate() {
         if let Some(run) = partitions.run_of(id) {
-            partitions.separate(run, |run| run.place_of_id(id));
+            let mut rest = &ids[at..];
+            partitions.separate(run, |run| next_among(&mut rest, run));
         }
         if let Some(key) = find_or_ignore(id, partitions, &mut ignored) {
             answer(id, key, partitions);

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, time::Instant};
 
 use super::{
     Lifecycle, SessionState,
-    acks::{self, IgnoredIds, Nacked},
+    acks::{self, IgnoredIds, Nacked, for_each_in_flight},
+    partitions::Partitions,
+    record::Transition,
     seek::{self, PendingSeek, SeekTargets},
 };
 use crate::{
@@ -28,11 +30,18 @@ impl SessionState {
     }
 
     pub fn extend(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
-        acks::extend(now, ids, &mut self.partitions)
+        (self.partitions.index).check_sent("Extend", ids.iter().copied())?;
+        self.partitions.has_changed = true;
+        let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
+        Ok(for_each_in_flight(ids, &mut self.partitions, restart))
     }
 
     pub fn release(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
-        acks::release(now, ids, &mut self.partitions)
+        (self.partitions.index).check_sent("Release", ids.iter().copied())?;
+        let release = |_, key, partitions: &mut Partitions| {
+            partitions.transition(now, key, Transition::Released)
+        };
+        Ok(for_each_in_flight(ids, &mut self.partitions, release))
     }
 
     pub fn commit(&mut self, now: Instant, command_id: String) {
