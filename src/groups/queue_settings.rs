@@ -6,14 +6,14 @@
 //! partition's first fetch, so it would skip the first jobs of every later partition. In its place,
 //! the current partitions' ends are stored as the group's offsets, and the group becomes `earliest`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{all_watermarks, retry_until};
 use crate::{
-    kafka::{self, Admin, Fault, ShareConfig},
+    kafka::{self, Admin, Fault, ShareConfig, Watermarks},
     model::{
         GroupState, Isolation, OffsetSpec, Problem, Protocol, Reason, TopicPartition,
         text::shell_word,
@@ -21,6 +21,7 @@ use crate::{
 };
 
 const EARLIEST: Setting = (ShareConfig::OFFSET_RESET, ShareConfig::EARLIEST);
+const OPTIONAL_WRITE_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Setting = (&'static str, &'static str);
 
@@ -94,36 +95,50 @@ pub async fn prepare_queue(
             command(group, &needs)
         )));
     }
+    let mut unbegun = partitions.to_vec();
+    unbegun.retain(|partition| !offsets.contains_key(partition) && described.members.is_empty());
     if skips_backlog {
-        let mut unbegun = partitions.to_vec();
-        unbegun.retain(|partition| !offsets.contains_key(partition));
-        begin_at_ends(admin, group, &unbegun, deadline).await?;
-        needs.extend(config.starts_at_end().then_some(EARLIEST));
+        begin_at(
+            admin,
+            group,
+            &unbegun,
+            |log| log.last_stable_offset,
+            deadline,
+        )
+        .await?;
+        needs.push(EARLIEST);
     }
     if !needs.is_empty() {
         configure(admin, group, &needs, deadline).await?;
         config.isolation = isolation;
     }
+    // Kafka stores no offset until a job is acked, and without one neither lag nor retention's losses
+    // show. Reading does not depend on it, so a failure is no reason to refuse the session.
+    if !skips_backlog && (is_new || config.offset_reset == ShareConfig::EARLIEST) {
+        let deadline = deadline.min(Instant::now() + OPTIONAL_WRITE_TIMEOUT);
+        (begin_at(admin, group, &unbegun, |log| log.log_start_offset, deadline).await).ok();
+    }
     Ok((config, needs))
 }
 
 /// Kafka takes offsets only for a group without members. One that has some has begun already.
-async fn begin_at_ends(
+async fn begin_at(
     admin: &Admin,
     group: &str,
     partitions: &[TopicPartition],
+    offset_of: fn(&Watermarks) -> i64,
     deadline: Instant,
 ) -> Result<(), Problem> {
     if partitions.is_empty() {
         return Ok(());
     }
     let logs = all_watermarks(admin, partitions, deadline).await?;
-    let ends = Vec::from_iter(
+    let starts = Vec::from_iter(
         logs.iter()
-            .map(|(partition, log)| (partition, log.last_stable_offset)),
+            .map(|(partition, log)| (partition, offset_of(log))),
     );
     match retry_until(deadline, |deadline| {
-        admin.set_share_offsets(group, &ends, deadline)
+        admin.set_share_offsets(group, &starts, deadline)
     })
     .await
     {

@@ -66,10 +66,11 @@ impl FetchPace {
             });
             return;
         }
-        self.throttles_in_a_row = 0;
+        // While a throttled record is locked, a fetch finds nothing, and so proves nothing.
         if fetched.bytes == 0 {
             return;
         }
+        self.throttles_in_a_row = 0;
         self.last_response_bytes = fetched.bytes;
         match self.recent.back_mut() {
             Some((began, bytes)) if now - *began < BUCKET => *bytes += fetched.bytes,
@@ -87,5 +88,25 @@ impl FetchPace {
         .is_some()
         {}
         self.recent.iter().map(|(_, bytes)| bytes).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_fetch_that_brings_records_ends_a_series_of_throttles() {
+        let (now, mut pace) = (Instant::now(), FetchPace::default());
+        for (throttle, bytes, in_a_row) in [(1, 0, 1), (0, 0, 1), (1, 0, 2), (0, 100, 0)] {
+            let throttle = Duration::from_secs(throttle);
+            let fetched = ShareFetched {
+                throttle,
+                bytes,
+                ..ShareFetched::default()
+            };
+            pace.on_fetched(now, &fetched, Duration::ZERO);
+            assert_eq!(pace.throttles_in_a_row, in_a_row);
+        }
     }
 }

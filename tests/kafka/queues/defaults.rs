@@ -253,6 +253,40 @@ async fn jobs_that_retention_deletes_unread_raise_a_notice() {
 }
 
 #[tokio::test]
+async fn a_queue_that_has_never_had_a_job_shows_its_lag_and_its_expired_jobs() {
+    let (kafka, server, topic) = stage(1).await;
+    let group = unique("queue");
+    let open = of_topic(&topic).in_queue(&group);
+    server.open(open.clone()).await.close().await;
+    kafka.fill(&topic, [0], 10).await;
+    assert_eq!(server.lag(&group).await.total_lag, Some(10));
+    kafka.trim(&topic, 6).await;
+    assert_eq!(
+        server
+            .worker(open)
+            .await
+            .notice("RECORDS_EXPIRED")
+            .await
+            .offset,
+        Some(6)
+    );
+}
+
+#[tokio::test]
+async fn a_job_that_is_deleted_during_its_first_delay_raises_a_notice() {
+    let (kafka, server, topic, _, open) = queue(1, json!({})).await;
+    let worker = server.open(open.with_backoff(&[10])).await;
+    worker.receives(1).await;
+    kafka.trim(&topic, 1).await;
+    let nack = v1::Nack {
+        ids: vec![1],
+        ..Default::default()
+    };
+    worker.ask(Command::Nack(nack)).await.unwrap();
+    assert_eq!(worker.notice("RECORDS_EXPIRED").await.offset, Some(1));
+}
+
+#[tokio::test]
 async fn jobs_that_are_deleted_after_they_were_done_raise_no_notice() {
     let (kafka, server, topic, group, open) = queue(10, json!({})).await;
     let first = server.worker(open.clone()).await;

@@ -42,6 +42,9 @@ impl Locks {
         let Some(lock) = self.remove(key, context) else {
             return;
         };
+        if kind == AckType::Release {
+            self.survey.on_released(key);
+        }
         if kind == AckType::Release && self.is_last(&lock) {
             let fault = "is given back during its last delivery, so Kafka drops it";
             self.notify(key, Reason::QueueMayDrop, fault, context);

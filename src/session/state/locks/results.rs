@@ -270,7 +270,7 @@ impl Locks {
     /// Kafka locks a fetch's records before it applies a quota, and then sends an empty response.
     /// Those records come again when their locks run out, with one delivery fewer left.
     fn on_throttled(&mut self, broker: i32, context: &mut Context) -> Result<(), kafka::Error> {
-        if self.links.throttles_in_a_row(broker) >= (self.group.delivery_limit - 1).max(2) {
+        if self.links.throttles_in_a_row(broker) >= (self.group.delivery_limit - 1).clamp(2, 3) {
             return Err(kafka::Fault::Refused.because(
                 "a quota lets no fetch of the queue through, and Kafka drops a record after a few \
                  such fetches; raise consumer_byte_rate to a tenth of the largest batch or more",

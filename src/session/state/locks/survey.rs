@@ -71,6 +71,11 @@ impl Survey {
         seen.end = seen.end.max(offset + 1);
     }
 
+    /// The record is unread again, and retention may delete it before it comes back.
+    pub fn on_released(&mut self, (id, offset): LockKey) {
+        (self.seen.entry(id)).and_modify(|seen| seen.end = seen.end.min(offset));
+    }
+
     pub fn forget(&mut self, id: PartitionId) {
         self.seen.remove(&id);
     }
