@@ -45,7 +45,11 @@ pub async fn a_token_is_refreshed_over_tls(language: Language) {
 
     token(15);
     let mut worker = start(&topic, format!("group={topic}")).await;
-    worker.handles(2).await;
+    // However long the worker takes to start, it finds a token that is about to expire.
+    tokio::select! {
+        _ = worker.handles(2) => {}
+        () = async { loop { tokio::time::sleep(std::time::Duration::from_secs(5)).await; token(15); } } => {}
+    }
     token(600);
     worker.process.prints("CREDENTIALS_EXPIRED").await;
     kafka.fill(&topic, [0], 1).await;

@@ -60,11 +60,12 @@ impl Survey {
         }
     }
 
+    fn seen_from(&mut self, id: PartitionId, end: i64) -> &mut Seen {
+        self.seen.entry(id).or_insert(Seen { end, jump: 0..0 })
+    }
+
     pub fn on_acquired(&mut self, (id, offset): LockKey) {
-        let seen = self.seen.entry(id).or_insert(Seen {
-            end: offset,
-            jump: 0..0,
-        });
+        let seen = self.seen_from(id, offset);
         if offset - seen.end > seen.jump.end - seen.jump.start {
             seen.jump = seen.end..offset;
         }
@@ -86,10 +87,7 @@ impl Survey {
         // Kafka's stored start offset can stay behind records that are settled, which its lag leaves out.
         let by_lag = group.lag.map_or(0, |lag| log.high_watermark - lag);
         let (start, log_start) = (group.start_offset.max(by_lag), log.log_start_offset);
-        let seen = self.seen.entry(id).or_insert(Seen {
-            end: start,
-            jump: 0..0,
-        });
+        let seen = self.seen_from(id, start);
         let jump = std::mem::take(&mut seen.jump);
         let first = if jump.contains(&(log_start - 1)) {
             jump.start
