@@ -130,7 +130,13 @@ async fn sessions_that_each_decode_a_large_record_take_turns() {
     let topic = create_for_large_records(kafka).await;
     let registry = MockRegistry::start().await;
     registry.add_avro(1, json!("string"));
-    let flags = ["--memory-budget=32MiB", "--schema-registry", &registry.url];
+    // The monitor would read the large records of the other tests' groups.
+    let flags = [
+        "--memory-budget=32MiB",
+        "--lag-interval=0",
+        "--schema-registry",
+        &registry.url,
+    ];
     let server = Server::with(kafka, &flags).await;
     let sessions = stream::iter(0..100).map(|_| server.worker(of_topic(&topic).decoded()));
     let sessions: Vec<_> = sessions.buffer_unordered(20).collect().await;

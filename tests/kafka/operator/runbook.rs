@@ -106,13 +106,14 @@ async fn three_commands_lead_from_the_alert_to_a_flowing_partition() {
     worker.receives(17).await;
 
     let mut alert = Vec::new();
-    eventually("the alert fires", async || {
-        alert = fleet.servers[0]
-            .series(&[&group, "stalled", "--explain"])
-            .await;
-        !alert.is_empty()
-    })
-    .await;
+    // Each instance has a monitor of its own, and the commands below reach both.
+    for server in &fleet.servers {
+        eventually("the alert fires", async || {
+            alert = server.series(&[&group, "stalled", "--explain"]).await;
+            !alert.is_empty()
+        })
+        .await;
+    }
     let first = regex::Regex::new(r#"topicwire lag [^"]+"#)
         .unwrap()
         .find(&alert[0])
