@@ -44,10 +44,10 @@ impl Locks {
         };
         if kind == AckType::Release {
             self.survey.on_released(key);
-        }
-        if kind == AckType::Release && self.is_last(&lock) {
-            let fault = "is given back during its last delivery, so Kafka drops it";
-            self.notify(key, Reason::QueueMayDrop, fault, context);
+            if self.is_last(&lock) {
+                let fault = "is given back during its last delivery, so Kafka drops it";
+                self.notify(key, Reason::QueueMayDrop, fault, context);
+            }
         }
         self.links.add_ack(lock.broker, key, kind);
     }
