@@ -57,7 +57,7 @@ type Client struct {
 // panic, nacks it.
 //
 // When ctx is done it lets the running handlers finish, commits, and returns nil. It returns an
-// *Error where no retry can help.
+// *Error where no retry can help, or if that last commit may not have been stored.
 func (c *Client) Consume(ctx context.Context, subscription Subscription, handle func(context.Context, Record) error) error {
 	return c.Transform(ctx, subscription, func(ctx context.Context, record Record) ([]Output, error) {
 		return nil, handle(ctx, record)
@@ -67,12 +67,13 @@ func (c *Client) Consume(ctx context.Context, subscription Subscription, handle 
 // Transform is like Consume, and writes the outputs together with the ack.
 func (c *Client) Transform(ctx context.Context, subscription Subscription, handle func(context.Context, Record) ([]Output, error)) error {
 	subscription.BatchSize = 1
-	return c.keepOpen(ctx, &subscription, func(ctx context.Context, one []delivery) ([]Output, error) {
+	return c.keepOpen(ctx, &subscription, false, func(ctx context.Context, one []delivery) ([]Output, error) {
 		return handle(ctx, newRecord(one[0].source, one[0].message))
 	})
 }
 
-// ConsumeBatches is like Consume, with several records at a time. They succeed or fail together.
+// ConsumeBatches is like Consume, with several records at a time. They succeed or fail together,
+// and after a failure they come again in smaller batches, unless a Nack names the Record at fault.
 func (c *Client) ConsumeBatches(ctx context.Context, subscription Subscription, handle func(context.Context, []Record) error) error {
 	return c.TransformBatches(ctx, subscription, func(ctx context.Context, records []Record) ([]Output, error) {
 		return nil, handle(ctx, records)
@@ -81,7 +82,7 @@ func (c *Client) ConsumeBatches(ctx context.Context, subscription Subscription, 
 
 // TransformBatches is like ConsumeBatches, and writes the outputs together with the ack.
 func (c *Client) TransformBatches(ctx context.Context, subscription Subscription, handle func(context.Context, []Record) ([]Output, error)) error {
-	return c.keepOpen(ctx, &subscription, func(ctx context.Context, deliveries []delivery) ([]Output, error) {
+	return c.keepOpen(ctx, &subscription, true, func(ctx context.Context, deliveries []delivery) ([]Output, error) {
 		records := make([]Record, len(deliveries))
 		for at, it := range deliveries {
 			records[at] = newRecord(it.source, it.message)
@@ -137,18 +138,24 @@ func (c *Client) Close() error {
 	return c.connection.Close()
 }
 
-func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, handle handler) error {
+func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, isBatched bool, handle handler) error {
 	if err := subscription.fillDefaults(); err != nil {
 		return err
 	}
-	open := subscription.message()
+	throttle := &throttle{logger: c.logger(), budgets: map[string]budget{}}
+	work := &work{subscription, subscription.message(isBatched), handle, isBatched, throttle}
 	giveUpAt := time.Now().Add(cmp.Or(c.ConnectTimeout, 30*time.Second))
 	hasOpened, delay := false, firstDelay
 	for ctx.Err() == nil {
-		session, began := c.newSession(ctx, subscription, open, handle), time.Now()
+		session, began := c.newSession(ctx, work), time.Now()
 		failure := session.run(ctx)
 		if failure == nil || ctx.Err() != nil && !session.isOpen() {
 			return nil
+		} else if session.wasClosed && failure.Reason == "SHUTTING_DOWN" {
+			// The server gives this reason only once the last commit is stored.
+			return nil
+		} else if session.wasClosed {
+			return failure
 		}
 		hasOpened = hasOpened || session.isOpen()
 		needsToken := hasOpened && c.Token != nil && failure.Code == codes.Unauthenticated

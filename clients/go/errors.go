@@ -38,8 +38,11 @@ type Nack struct {
 	Reason string
 	// Zero goes by the subscription's Backoff.
 	Delay time.Duration
-	// No retry can help. It counts only with a DeadLetterTopic.
+	// No retry can help. It counts only with a DeadLetterTopic, or in a queue.
 	DeadLetter bool
+	// The one record of a batch that is at fault. The others come again, and lose no attempt.
+	// Without it, the server finds that record by splitting the batch.
+	Record *Record
 }
 
 func (n *Nack) Error() string { return n.Reason }

@@ -3,11 +3,8 @@ package topicwire
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -24,64 +21,61 @@ var (
 
 const maxNackDelay = 24 * time.Hour
 
-type partition struct {
-	topic string
-	index int32
-}
-
-// source is what the records of one Batch event share.
-type source struct {
-	partition
-	// When they stop waiting for a batch to fill.
-	due time.Time
-}
-
-type delivery struct {
-	*source
-	message *pb.ConsumedRecord
-}
-
-type handler func(context.Context, []delivery) ([]Output, error)
-
 // runner is one of the pool's workers. It goes from record to record until none is ready.
 type runner struct {
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
 	deliveries []delivery
-	// How often extend has found it at these.
-	ticks  int
-	cancel context.CancelCauseFunc
+	// Zero until its goroutine runs.
+	began time.Time
+	// Zero until it is overdue.
+	giveUpAt time.Time
 }
 
 // pool runs handlers on the records of one session, and says what has become of each.
 type pool struct {
+	*work
 	ctx            context.Context
-	subscription   *Subscription
 	hasDeadLetters bool
-	handle         handler
 	writer         *writer
 	log            *slog.Logger
 
 	mutex   sync.Mutex
-	waiting []delivery
+	lanes   lanes
 	runners map[*runner]bool
 	timer   *time.Timer
 	running sync.WaitGroup
+	// When it last logged its slow calls.
+	warnedAt time.Time
+}
+
+func newPool(ctx context.Context, work *work, log *slog.Logger) *pool {
+	return &pool{
+		work:           work,
+		ctx:            ctx,
+		hasDeadLetters: work.open.Retry.GetDeadLetterTopic() != "" || work.open.GetQueue() != nil,
+		writer:         &writer{hasWork: make(chan struct{}, 1)},
+		log:            log,
+		lanes: lanes{
+			isOrdered: work.open.Order == pb.Order_ORDER_PARTITION,
+			batchSize: work.subscription.BatchSize,
+			batchWait: work.subscription.BatchWait,
+			all:       map[partition]*lane{},
+		},
+		runners: map[*runner]bool{},
+	}
 }
 
 func (p *pool) add(batch *pb.Batch) {
-	from := &source{partition{batch.Topic, batch.GetPartition()}, time.Now()}
-	if !batch.Isolated {
-		from.due = from.due.Add(p.subscription.BatchWait)
-	}
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	for _, message := range batch.Records {
-		p.waiting = append(p.waiting, delivery{from, message})
-	}
+	p.lanes.add(batch)
 	p.dispatch()
 }
 
-// release gives back the records that no handler has begun.
-func (p *pool) release(partitions []*pb.TopicPartition, cancelsOthers bool) {
+// release gives back the records that no handler has begun. Once the partitions have moved, it
+// also cancels the handlers of the others.
+func (p *pool) release(partitions []*pb.TopicPartition, haveMoved bool) {
 	listed := map[partition]bool{}
 	for _, it := range partitions {
 		listed[partition{it.Topic, it.GetPartition()}] = true
@@ -89,37 +83,28 @@ func (p *pool) release(partitions []*pb.TopicPartition, cancelsOthers bool) {
 	isListed := func(it delivery) bool { return listed[it.partition] }
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	var ids []uint64
-	p.waiting = slices.DeleteFunc(p.waiting, func(it delivery) bool {
-		if isListed(it) {
-			ids = append(ids, it.message.Id)
+	p.sendRelease(p.lanes.remove(isListed))
+	if haveMoved {
+		for it := range listed {
+			p.lanes.forget(it)
 		}
-		return isListed(it)
-	})
-	p.sendRelease(ids)
-	for runner := range p.runners {
-		if cancelsOthers && slices.ContainsFunc(runner.deliveries, isListed) {
-			p.warn("cancelling a handler", runner.deliveries, ErrRevoked)
-			runner.cancel(ErrRevoked)
+		for runner := range p.runners {
+			if slices.ContainsFunc(runner.deliveries, isListed) {
+				p.log.Warn("cancelling a handler", append(whereIs(runner.deliveries), "error", ErrRevoked)...)
+				runner.cancel(ErrRevoked)
+			}
 		}
 	}
 	p.dispatch()
 }
 
-// extend restarts the ack timeout of every record whose handler is not overdue.
-func (p *pool) extend(interval time.Duration) {
+// extend restarts the ack timeout of every record that the pool has yet to answer.
+func (p *pool) extend() {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	ids := appendIDs(nil, p.waiting)
+	ids := p.lanes.ids()
 	for runner := range p.runners {
-		taken := time.Duration(runner.ticks) * interval
-		runner.ticks++
-		if taken < p.subscription.MaxProcessingTime {
-			ids = appendIDs(ids, runner.deliveries)
-		} else {
-			p.warn("cancelling a handler", runner.deliveries, ErrOverdue)
-			runner.cancel(ErrOverdue)
-		}
+		ids = appendIDs(ids, runner.deliveries)
 	}
 	if len(ids) > 0 {
 		p.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Extend{Extend: &pb.Extend{Ids: ids}}})
@@ -129,7 +114,7 @@ func (p *pool) extend(interval time.Duration) {
 // stop waits for the handlers, so that they do not run beside those of the next session.
 func (p *pool) stop(grace time.Duration) {
 	p.mutex.Lock()
-	p.waiting = nil
+	p.lanes.remove(func(delivery) bool { return true })
 	for runner := range p.runners {
 		runner.cancel(ErrRevoked)
 	}
@@ -146,28 +131,55 @@ func (p *pool) stop(grace time.Duration) {
 	}
 }
 
-// take and dispatch need the mutex.
-func (p *pool) take() []delivery {
-	count := min(len(p.waiting), p.subscription.BatchSize)
-	if count == 0 || count < p.subscription.BatchSize && time.Now().Before(p.waiting[0].due) {
-		return nil
+func (p *pool) run(runner *runner) {
+	p.mutex.Lock()
+	runner.began = time.Now()
+	deliveries := runner.deliveries
+	p.mutex.Unlock()
+	defer func() {
+		// Only runtime.Goexit leaves the loop with records in hand.
+		if deliveries != nil {
+			p.advance(runner, failed("the handler called runtime.Goexit"), false)
+		}
+	}()
+	for deliveries != nil {
+		deliveries = p.advance(runner, p.handle.call(runner.ctx, deliveries), true)
 	}
-	taken := p.waiting[:count:count]
-	p.waiting = p.waiting[count:]
-	return taken
 }
 
+// advance answers the runner's call, and returns its next records if it has any.
+func (p *pool) advance(runner *runner, result outcome, canGoOn bool) (next []delivery) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if wasGivenUp := runner.deliveries == nil; wasGivenUp {
+		return nil
+	}
+	p.answer(runner, result)
+	if canGoOn && runner.ctx.Err() == nil {
+		next = p.lanes.take()
+	}
+	if next == nil {
+		p.retire(runner)
+	} else {
+		runner.deliveries, runner.began = next, time.Now()
+	}
+	p.dispatch()
+	return next
+}
+
+// dispatch and the methods below it need the mutex.
 func (p *pool) dispatch() {
-	for len(p.runners) < p.subscription.Concurrency && len(p.waiting) > 0 {
-		deliveries := p.take()
+	for len(p.runners) < p.subscription.Concurrency && p.lanes.hasFree() {
+		deliveries := p.lanes.take()
 		if deliveries == nil {
 			p.waitForBatch()
 			return
 		}
 		ctx, cancel := context.WithCancelCause(p.ctx)
-		runner := &runner{deliveries: deliveries, cancel: cancel}
+		runner := &runner{ctx: ctx, cancel: cancel, deliveries: deliveries}
 		p.runners[runner] = true
-		p.running.Go(func() { p.run(ctx, runner, deliveries) })
+		p.running.Add(1)
+		go p.run(runner)
 	}
 }
 
@@ -175,62 +187,57 @@ func (p *pool) waitForBatch() {
 	if p.timer != nil {
 		p.timer.Stop()
 	}
-	p.timer = time.AfterFunc(time.Until(p.waiting[0].due), func() {
+	p.timer = time.AfterFunc(p.lanes.delay(), func() {
 		p.mutex.Lock()
 		defer p.mutex.Unlock()
 		p.dispatch()
 	})
 }
 
-func (p *pool) run(ctx context.Context, runner *runner, deliveries []delivery) {
-	defer runner.cancel(nil)
-	for deliveries != nil {
-		outputs, err := p.call(ctx, deliveries)
-		switch {
-		case err != nil:
-			p.fail(deliveries, err, context.Cause(ctx))
-		case len(outputs) > 0:
-			ack := &pb.Ack{Ids: appendIDs(nil, deliveries), Produce: produceRequests(outputs)}
-			p.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Ack{Ack: ack}})
-		default:
-			p.writer.ack(deliveries)
-		}
-		p.mutex.Lock()
-		if deliveries = nil; ctx.Err() == nil {
-			deliveries = p.take()
-		}
-		runner.deliveries, runner.ticks = deliveries, 0
-		if deliveries == nil {
-			delete(p.runners, runner)
-			p.dispatch()
-		}
-		p.mutex.Unlock()
-	}
+func (p *pool) retire(runner *runner) {
+	runner.cancel(nil)
+	runner.deliveries = nil
+	delete(p.runners, runner)
+	p.running.Done()
 }
 
-func (p *pool) call(ctx context.Context, deliveries []delivery) (outputs []Output, err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
-		}
-	}()
-	return p.handle(ctx, deliveries)
+func (p *pool) answer(runner *runner, result outcome) {
+	switch {
+	case result.ack != nil:
+		p.writer.send(result.ack)
+	case result.failure == nil:
+		p.writer.ack(runner.deliveries)
+	case context.Cause(runner.ctx) == ErrRevoked:
+		p.sendRelease(appendIDs(nil, runner.deliveries))
+	case context.Cause(runner.ctx) == ErrOverdue:
+		p.sendNack(runner.deliveries, failed(ErrOverdue.Error()))
+	default:
+		p.sendNack(runner.deliveries, result)
+	}
+	p.lanes.finish(runner.deliveries, result.failure == nil)
 }
 
-func (p *pool) fail(deliveries []delivery, err, cancellation error) {
-	if cancellation == ErrRevoked {
-		p.sendRelease(appendIDs(nil, deliveries))
-		return
-	} else if cancellation != nil {
-		err = cancellation
+func (p *pool) sendNack(deliveries []delivery, result outcome) {
+	failure, blamed := result.failure, deliveries
+	nack := &pb.Nack{Ids: appendIDs(nil, deliveries), Reason: failure.Reason, AsBatch: p.isBatched}
+	nack.DeadLetter = failure.DeadLetter && p.hasDeadLetters
+	if failure.Delay > 0 {
+		nack.Delay = durationpb.New(min(failure.Delay, maxNackDelay))
 	}
-	p.warn("the handler failed", deliveries, err)
-	nack := &pb.Nack{Ids: appendIDs(nil, deliveries), Reason: strings.ToValidUTF8(err.Error(), "\uFFFD")}
-	if choice := (*Nack)(nil); errors.As(err, &choice) {
-		nack.DeadLetter = choice.DeadLetter && p.hasDeadLetters
-		if choice.Delay > 0 {
-			nack.Delay = durationpb.New(min(choice.Delay, maxNackDelay))
+	if p.isBatched && failure.Record != nil {
+		isNamed := func(it delivery) bool { return it.message == failure.Record.delivered }
+		if at := slices.IndexFunc(deliveries, isNamed); at >= 0 {
+			nack.CulpritId, blamed = deliveries[at].message.Id, deliveries[at:]
 		}
+	}
+	details := []any{"error", failure.Reason}
+	if result.stack != nil {
+		details = append(details, "stack", string(result.stack))
+	}
+	p.throttle.log(slog.LevelWarn, "the handler failed", blamed, details...)
+	if failure.DeadLetter && !p.hasDeadLetters {
+		const fault = "the handler asks for a dead letter, but there is no dead-letter topic, so the record is retried"
+		p.throttle.log(slog.LevelError, fault, blamed)
 	}
 	p.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Nack{Nack: nack}})
 }
@@ -239,16 +246,4 @@ func (p *pool) sendRelease(ids []uint64) {
 	if len(ids) > 0 {
 		p.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Release{Release: &pb.Release{Ids: ids}}})
 	}
-}
-
-func (p *pool) warn(message string, deliveries []delivery, err error) {
-	first := newRecord(deliveries[0].source, deliveries[0].message)
-	p.log.Warn(message, "topic", first.Topic, "partition", first.Partition, "offset", first.Offset, "error", err)
-}
-
-func appendIDs(ids []uint64, deliveries []delivery) []uint64 {
-	for _, it := range deliveries {
-		ids = append(ids, it.message.Id)
-	}
-	return ids
 }

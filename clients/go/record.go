@@ -21,6 +21,9 @@ type Record struct {
 	Retries int
 	// With Decode: the schema, and a Problem if the key or the value could not be made JSON.
 	KeyDecoding, ValueDecoding *pb.Decoding
+
+	// A Nack's Record is recognised by this, also in a copy.
+	delivered *pb.ConsumedRecord
 }
 
 // Header is a record's header. A nil Value is Kafka's null.
@@ -64,6 +67,7 @@ func newRecord(from *source, message *pb.ConsumedRecord) Record {
 		Retries:       int(message.Retries),
 		KeyDecoding:   message.KeyDecoding,
 		ValueDecoding: message.ValueDecoding,
+		delivered:     message,
 	}
 	if origin := message.Origin; origin != nil {
 		record.Topic, record.Partition, record.Offset = origin.Topic, origin.GetPartition(), origin.GetOffset()

@@ -4,43 +4,50 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"log/slog"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
 	pb "topicwire/v1"
 )
 
 const (
-	defaultAckTimeout = 5 * time.Minute
-	handlerGrace      = 10 * time.Second
+	defaultAckTimeout    = 5 * time.Minute
+	handlerGrace         = 10 * time.Second
+	longestWatchInterval = 500 * time.Millisecond
 )
+
+// work is what the sessions of one consumer share.
+type work struct {
+	subscription *Subscription
+	// Each session keeps a broadcast's offsets here, for the next.
+	open      *pb.Open
+	handle    handler
+	isBatched bool
+	throttle  *throttle
+}
 
 // session is one Subscribe stream, from Open to its end.
 type session struct {
-	client *Client
-	// It keeps a broadcast's offsets here, for the next session.
-	open    *pb.Open
+	*work
+	client  *Client
 	pool    *pool
 	opened  chan struct{}
 	offsets map[partition]*pb.PartitionOffset
+	// Whether the stream ended after Close was sent.
+	wasClosed bool
 }
 
-func (c *Client) newSession(ctx context.Context, subscription *Subscription, open *pb.Open, handle handler) *session {
-	s := &session{client: c, open: open, opened: make(chan struct{}), offsets: map[partition]*pb.PartitionOffset{}}
-	s.remember(open.StartOffsets)
-	s.pool = &pool{
-		ctx:            context.WithoutCancel(ctx),
-		subscription:   subscription,
-		hasDeadLetters: open.Retry.GetDeadLetterTopic() != "",
-		handle:         handle,
-		writer:         &writer{hasWork: make(chan struct{}, 1)},
-		log:            c.logger(),
-		runners:        map[*runner]bool{},
-	}
+func (c *Client) newSession(ctx context.Context, work *work) *session {
+	s := &session{work: work, client: c, opened: make(chan struct{}), offsets: map[partition]*pb.PartitionOffset{}}
+	s.remember(work.open.StartOffsets)
+	s.pool = newPool(context.WithoutCancel(ctx), work, c.logger())
 	return s
 }
 
@@ -69,8 +76,10 @@ func (s *session) run(stop context.Context) *Error {
 
 	writer := s.pool.writer
 	writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Open{Open: proto.CloneOf(s.open)}})
+	var isClosing atomic.Bool
 	defer context.AfterFunc(stop, func() {
 		if s.isOpen() {
+			isClosing.Store(true)
 			writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Close{Close: &pb.Close{}}})
 		} else {
 			cancel()
@@ -82,25 +91,30 @@ func (s *session) run(stop context.Context) *Error {
 	}
 	timeout := cmp.Or(s.open.Window.GetAckTimeout().AsDuration(), defaultAckTimeout)
 	helpers.Go(func() { writer.run(ctx, stream) })
-	helpers.Go(func() { s.extend(ctx, min(timeout, s.pool.subscription.MaxProcessingTime)/3) })
+	helpers.Go(func() { repeat(ctx, timeout/3, s.pool.extend) })
+	helpers.Go(func() { repeat(ctx, min(longestWatchInterval, s.subscription.MaxProcessingTime/4), s.pool.watch) })
 	for {
 		response, err := stream.Recv()
 		if err == io.EOF {
 			return nil
 		} else if err != nil {
+			s.wasClosed = isClosing.Load()
 			return s.client.convert(err, stream.Trailer())
+		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "order") {
+			const fault = "the server is older than this library, and cannot keep order; upgrade the server first"
+			return &Error{codes.FailedPrecondition, "", s.client.address() + ": " + fault}
 		}
 		s.onEvent(response)
 	}
 }
 
-func (s *session) extend(ctx context.Context, interval time.Duration) {
+func repeat(ctx context.Context, interval time.Duration, action func()) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(interval):
-			s.pool.extend(interval)
+		case <-time.After(max(interval, time.Millisecond)):
+			action()
 		}
 	}
 }
@@ -118,7 +132,11 @@ func (s *session) onEvent(response *pb.SubscribeResponse) {
 	case *pb.SubscribeResponse_Revoked:
 		s.pool.release(event.Revoked.Partitions, true)
 	case *pb.SubscribeResponse_Notice:
-		log.Warn("a notice", "reason", event.Notice.Problem.GetReason(), "message", event.Notice.Problem.GetMessage())
+		problem, level := event.Notice.Problem, slog.LevelWarn
+		if problem.GetReason() == "CIRCUIT_CLOSED" {
+			level = slog.LevelInfo
+		}
+		log.Log(s.pool.ctx, level, "a notice", "reason", problem.GetReason(), "message", problem.GetMessage())
 	case *pb.SubscribeResponse_Reply:
 		if problem := event.Reply.Problem; problem != nil {
 			log.Error("a command was refused", "reason", problem.Reason, "message", problem.Message)

@@ -11,7 +11,10 @@ import (
 	pb "topicwire/v1"
 )
 
-const defaultWindow = 500
+const (
+	defaultWindow          = 500
+	defaultMaxMessageBytes = 1 << 30
+)
 
 // Start is where a new group or a broadcast begins.
 type Start int
@@ -20,6 +23,20 @@ type Start int
 const (
 	Earliest Start = iota + 1
 	Latest
+)
+
+// Order says which records a failed record holds back.
+type Order int
+
+// The zero Order is OrderPartition for one handler or for batches, OrderKey for several handlers of
+// single records, and OrderNone in a queue or with a RetryTopic.
+const (
+	// Later records pass one that has failed.
+	OrderNone = Order(pb.Order_ORDER_NONE)
+	// The records of one key are handled one after another.
+	OrderKey = Order(pb.Order_ORDER_KEY)
+	// The records of one partition are handled one call after another.
+	OrderPartition = Order(pb.Order_ORDER_PARTITION)
 )
 
 // Subscription says what to consume, and how.
@@ -32,19 +49,24 @@ type Subscription struct {
 	Start                   Start
 	// How many handlers run at once. The default is 1.
 	Concurrency int
-	OnePerKey   bool
+	Order       Order
+	// The same as OrderKey.
+	OnePerKey bool
 
 	MaxAttempts     int
 	DeadLetterTopic string
 	Backoff         []time.Duration
 	RetryTopic      string
+	// The circuit breaker keeps an outage, in which most records fail, from using up their attempts.
+	DisableCircuitBreaker bool
 
 	Transactional bool
 	Filter        *pb.RecordFilter
 	Decode        bool
 	// Return once every record that is in the log now is handled.
 	StopAtEnd bool
-	// A handler that takes longer is cancelled, and has failed. The default is an hour.
+	// A handler that takes longer is cancelled, and has failed. If it has not returned 10 seconds
+	// later, or after as long again if that is less, its place goes to another. The default is an hour.
 	MaxProcessingTime time.Duration
 	// For a handler of batches. The defaults are 100 records and one second.
 	BatchSize int
@@ -68,12 +90,13 @@ func (s *Subscription) fillDefaults() error {
 	return nil
 }
 
-func (s *Subscription) message() *pb.Open {
+func (s *Subscription) message(isBatched bool) *pb.Open {
 	capacity := uint32(s.Concurrency * s.BatchSize)
 	open := &pb.Open{
 		Topics:        &pb.TopicFilter{Names: s.Topics, Pattern: s.Pattern},
 		AckMode:       pb.AckMode_ACK_MODE_MANUAL,
-		Window:        &pb.Window{MaxRecords: max(defaultWindow, 2*capacity)},
+		Window:        &pb.Window{MaxRecords: max(defaultWindow, 2*capacity), MaxMessageBytes: defaultMaxMessageBytes},
+		Order:         pb.Order(s.Order),
 		OnePerKey:     s.OnePerKey,
 		Transactional: s.Transactional,
 		Filter:        proto.CloneOf(s.Filter),
@@ -105,7 +128,27 @@ func (s *Subscription) message() *pb.Open {
 		open.Retry = retry
 	}
 	proto.Merge(open, s.Open)
+	if open.AckMode == pb.AckMode_ACK_MODE_AUTO {
+		return open
+	}
+	if open.Order == pb.Order_ORDER_UNSPECIFIED && !open.OnePerKey {
+		open.Order = s.defaultOrder(open, isBatched)
+	}
+	if !s.DisableCircuitBreaker {
+		open.Retry = cmp.Or(open.Retry, &pb.RetryPolicy{})
+		open.Retry.CircuitBreaker = true
+	}
 	return open
+}
+
+func (s *Subscription) defaultOrder(open *pb.Open, isBatched bool) pb.Order {
+	switch {
+	case open.GetQueue() != nil || open.Retry.GetRetryTopic() != "":
+		return pb.Order_ORDER_UNSPECIFIED
+	case isBatched || s.Concurrency == 1:
+		return pb.Order_ORDER_PARTITION
+	}
+	return pb.Order_ORDER_KEY
 }
 
 func (s Start) position() *pb.Position {

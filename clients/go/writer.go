@@ -7,26 +7,32 @@ import (
 	pb "topicwire/v1"
 )
 
-// writer is the one goroutine that sends on a session's stream. The window bounds what waits here.
+// writer is the one goroutine that sends on a session's stream. It keeps the order of the commands,
+// since the server judges an outage by it. The window bounds what waits here.
 type writer struct {
 	mutex    sync.Mutex
-	acks     []uint64
 	requests []*pb.SubscribeRequest
-	hasWork  chan struct{}
+	// The last of the requests, if further ids can join it.
+	lastAck *pb.Ack
+	hasWork chan struct{}
 }
 
 func (w *writer) ack(deliveries []delivery) {
 	w.mutex.Lock()
 	defer w.mutex.Unlock()
-	w.wake()
-	w.acks = appendIDs(w.acks, deliveries)
+	if w.lastAck == nil {
+		w.wake()
+		w.lastAck = &pb.Ack{}
+		w.requests = append(w.requests, &pb.SubscribeRequest{Command: &pb.SubscribeRequest_Ack{Ack: w.lastAck}})
+	}
+	w.lastAck.Ids = appendIDs(w.lastAck.Ids, deliveries)
 }
 
 func (w *writer) send(request *pb.SubscribeRequest) {
 	w.mutex.Lock()
 	defer w.mutex.Unlock()
 	w.wake()
-	w.requests = append(w.requests, request)
+	w.requests, w.lastAck = append(w.requests, request), nil
 }
 
 func (w *writer) wake() {
@@ -45,13 +51,9 @@ func (w *writer) run(ctx context.Context, stream pb.ConsumerService_SubscribeCli
 		case <-w.hasWork:
 		}
 		w.mutex.Lock()
-		acks, requests := w.acks, w.requests
-		w.acks, w.requests = nil, nil
+		requests := w.requests
+		w.requests, w.lastAck = nil, nil
 		w.mutex.Unlock()
-		if len(acks) > 0 {
-			ack := &pb.SubscribeRequest_Ack{Ack: &pb.Ack{Ids: acks}}
-			requests = append(requests, &pb.SubscribeRequest{Command: ack})
-		}
 		for _, request := range requests {
 			if stream.Send(request) != nil {
 				return
