@@ -33,6 +33,7 @@ import java.util.regex.Pattern;
 public final class Client implements AutoCloseable {
   private static final long FIRST_DELAY_MS = 100;
   private static final long LONGEST_DELAY_MS = 5000;
+  private static final long LAST_WORDS_MS = 1000;
   private static final Pattern LOCAL =
       Pattern.compile(
           "unix(-abstract)?:.*|(dns:///)?(localhost|127\\.0\\.0\\.1|\\[::1\\])(:\\d+)?");
@@ -77,7 +78,8 @@ public final class Client implements AutoCloseable {
    * Calls the handler for each record. It stops gracefully when the client is closed, the thread is
    * interrupted, or the JVM shuts down.
    *
-   * @throws TopicwireException where no retry can help
+   * @throws TopicwireException where no retry can help, or if the last commit of a graceful stop
+   *     may not have been stored
    */
   public void consume(Subscription subscription, Handler<TopicRecord> handler) {
     transform(subscription, withoutOutputs(handler));
@@ -88,7 +90,11 @@ public final class Client implements AutoCloseable {
     new Consumer(subscription.work(one -> transformer.transform(one.get(0)), false)).run();
   }
 
-  /** Like {@link #consume}, with several records at a time. They succeed or fail together. */
+  /**
+   * Like {@link #consume}, with several records at a time. They succeed or fail together, and after
+   * a failure they come again in smaller batches, unless {@link Nack#forRecord} names the one at
+   * fault.
+   */
   public void consumeBatches(Subscription subscription, Handler<List<TopicRecord>> handler) {
     transformBatches(subscription, withoutOutputs(handler));
   }
@@ -204,18 +210,15 @@ public final class Client implements AutoCloseable {
     final CompletableFuture<Void> stopped = new CompletableFuture<>();
     private final Work work;
     private boolean wasInterrupted;
+    private volatile String stopFailure;
 
     Consumer(Work work) {
       this.work = work;
     }
 
     void run() {
-      var hook =
-          new Thread(
-              () -> {
-                stop.complete(null);
-                stopped.join();
-              });
+      Thread caller = Thread.currentThread();
+      var hook = new Thread(() -> onShutdown(caller));
       Runtime.getRuntime().addShutdownHook(hook);
       consumers.add(this);
       try {
@@ -234,6 +237,22 @@ public final class Client implements AutoCloseable {
       }
     }
 
+    private void onShutdown(Thread caller) {
+      stop.complete(null);
+      stopped.join();
+      if (stopFailure == null) {
+        return;
+      }
+      // The default logging has a shutdown hook too, which has closed its handlers by now.
+      System.err.println("ERROR io.topicwire: " + stopFailure);
+      try {
+        // The JVM halts when this hook returns, and the caller has yet to see the exception.
+        caller.join(LAST_WORDS_MS);
+      } catch (InterruptedException interrupt) {
+        Thread.currentThread().interrupt();
+      }
+    }
+
     private void keepOpen() {
       Instant giveUpAt = Instant.now().plus(connectTimeout);
       boolean hasOpened = false;
@@ -246,6 +265,13 @@ public final class Client implements AutoCloseable {
         TopicwireException error = run(session, channel);
         if (error == null) {
           return;
+        } else if (session.wasClosed && error.reason().equals("SHUTTING_DOWN")) {
+          // The server gives this reason only once the last commit is stored.
+          return;
+        } else if (session.wasClosed) {
+          stopFailure = "the last commit may not have been stored: " + error.getMessage();
+          Pool.LOG.log(System.Logger.Level.ERROR, stopFailure);
+          throw error;
         }
         hasOpened |= session.isOpen;
         boolean needsToken =

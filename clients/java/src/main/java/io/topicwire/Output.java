@@ -6,6 +6,7 @@ import io.topicwire.v1.ProduceRequest;
 import java.time.Instant;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Objects;
 import java.util.Optional;
 
 /**
@@ -31,6 +32,8 @@ public record Output(
   static List<ProduceRequest> requests(List<Output> outputs) {
     List<ProduceRequest.Builder> runs = new ArrayList<>();
     for (Output output : outputs) {
+      Objects.requireNonNull(output, "an output is null");
+      Objects.requireNonNull(output.topic, "an output's topic is null");
       if (runs.isEmpty() || !runs.get(runs.size() - 1).getTopic().equals(output.topic)) {
         runs.add(ProduceRequest.newBuilder().setTopic(output.topic));
       }

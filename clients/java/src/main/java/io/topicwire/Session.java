@@ -15,6 +15,7 @@ import io.topicwire.Subscription.Work;
 import io.topicwire.v1.Close;
 import io.topicwire.v1.ConsumerServiceGrpc;
 import io.topicwire.v1.Open;
+import io.topicwire.v1.Opened;
 import io.topicwire.v1.PartitionOffset;
 import io.topicwire.v1.SubscribeRequest;
 import io.topicwire.v1.SubscribeResponse;
@@ -31,7 +32,8 @@ import java.util.concurrent.ThreadPoolExecutor;
 /** One Subscribe stream, from Open to its end. */
 final class Session extends ClientCall.Listener<SubscribeResponse> {
   private static final long DEFAULT_ACK_TIMEOUT_MS = 300_000;
-  private static final Duration HANDLER_GRACE = Duration.ofSeconds(10);
+  private static final long LONGEST_WATCH_INTERVAL_MS = 500;
+  static final Duration HANDLER_GRACE = Duration.ofSeconds(10);
 
   /** gRPC would wait for ever on a port that accepts connections and says nothing. */
   private static final long HEADERS_TIMEOUT_MS = 20_000;
@@ -51,6 +53,9 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
 
   volatile boolean isOpen;
 
+  /** Whether Close was sent before the stream ended. */
+  boolean wasClosed;
+
   Session(Work work, Channel channel, String address) {
     this.work = work;
     this.address = address;
@@ -66,19 +71,24 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   void start() {
     var timeout = open.getWindow().getAckTimeout();
     long millis = Duration.ofSeconds(timeout.getSeconds(), timeout.getNanos()).toMillis();
-    millis =
-        Math.min(millis > 0 ? millis : DEFAULT_ACK_TIMEOUT_MS, work.maxProcessingTime().toMillis());
-    long interval = Math.max(millis / 3, 1);
-    thread.scheduleWithFixedDelay(pool::extend, interval, interval, MILLISECONDS);
+    repeat(pool::extend, (millis > 0 ? millis : DEFAULT_ACK_TIMEOUT_MS) / 3);
+    repeat(
+        pool::watch, Math.min(LONGEST_WATCH_INTERVAL_MS, work.maxProcessingTime().toMillis() / 4));
     call.start(this, new Metadata());
     call.request(Integer.MAX_VALUE);
-    writer.send(SubscribeRequest.newBuilder().setOpen(open.build()));
+    writer.send(SubscribeRequest.newBuilder().setOpen(open.build()).build());
+  }
+
+  private void repeat(Runnable action, long millis) {
+    long interval = Math.max(millis, 1);
+    thread.scheduleWithFixedDelay(action, interval, interval, MILLISECONDS);
   }
 
   /** Begins a graceful stop. */
   void close() {
-    if (isOpen) {
-      writer.send(SubscribeRequest.newBuilder().setClose(Close.getDefaultInstance()));
+    if (isOpen && !ended.isDone()) {
+      wasClosed = true;
+      writer.send(SubscribeRequest.newBuilder().setClose(Close.getDefaultInstance()).build());
     } else {
       ended.complete(null);
     }
@@ -107,15 +117,13 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
     }
     switch (response.getEventCase()) {
       case BATCH -> pool.add(response.getBatch());
-      case OPENED -> {
-        isOpen = true;
-        LOG.log(INFO, "opened the session {0}", response.getOpened().getSessionId());
-      }
+      case OPENED -> onOpened(response.getOpened());
       case REVOKING -> pool.release(Set.copyOf(response.getRevoking().getPartitionsList()));
       case REVOKED -> pool.revoke(Set.copyOf(response.getRevoked().getPartitionsList()));
       case NOTICE -> {
         var problem = response.getNotice().getProblem();
-        LOG.log(WARNING, "{0}: {1}", problem.getReason(), problem.getMessage());
+        var level = problem.getReason().equals("CIRCUIT_CLOSED") ? INFO : WARNING;
+        LOG.log(level, "{0}: {1}", problem.getReason(), problem.getMessage());
       }
       case REPLY -> {
         var problem = response.getReply().getProblem();
@@ -130,6 +138,19 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
         }
       }
       default -> {}
+    }
+  }
+
+  private void onOpened(Opened opened) {
+    if (opened.getFeaturesList().contains("order")) {
+      isOpen = true;
+      LOG.log(INFO, "opened the session {0}", opened.getSessionId());
+    } else {
+      String fault =
+          "the server is older than this library, and cannot keep order; upgrade the server first";
+      ended.complete(
+          TopicwireException.from(
+              Status.FAILED_PRECONDITION.withDescription(fault), null, address));
     }
   }
 

@@ -1,5 +1,10 @@
 package io.topicwire;
 
+import static io.topicwire.v1.Order.ORDER_KEY;
+import static io.topicwire.v1.Order.ORDER_NONE;
+import static io.topicwire.v1.Order.ORDER_PARTITION;
+import static io.topicwire.v1.Order.ORDER_UNSPECIFIED;
+
 import io.topicwire.v1.AckMode;
 import io.topicwire.v1.Open;
 import io.topicwire.v1.RecordFilter;
@@ -9,12 +14,24 @@ import java.util.List;
 /** What to consume, and how. It needs one of a group, a queue and a broadcast. */
 public final class Subscription {
   private static final int DEFAULT_WINDOW = 500;
+  private static final int DEFAULT_MAX_MESSAGE_BYTES = 1 << 30;
 
   private final Open.Builder open = Open.newBuilder().setAckMode(AckMode.ACK_MODE_MANUAL);
   private int concurrency = 1;
   private int batchSize = 100;
   private Duration batchWait = Duration.ofSeconds(1);
   private Duration maxProcessingTime = Duration.ofHours(1);
+  private boolean hasCircuitBreaker = true;
+
+  /** Which records a failed record holds back. */
+  public enum Order {
+    /** Later records pass one that has failed. */
+    NONE,
+    /** The records of one key are handled one after another. */
+    KEY,
+    /** The records of one partition are handled one call after another. */
+    PARTITION
+  }
 
   private Subscription() {}
 
@@ -63,6 +80,21 @@ public final class Subscription {
     return this;
   }
 
+  /**
+   * The default is PARTITION for one handler or for batches, KEY for several handlers of single
+   * records, and NONE in a queue or with a retry topic.
+   */
+  public Subscription order(Order order) {
+    open.setOrder(
+        switch (order) {
+          case NONE -> ORDER_NONE;
+          case KEY -> ORDER_KEY;
+          case PARTITION -> ORDER_PARTITION;
+        });
+    return this;
+  }
+
+  /** The same as {@link Order#KEY}. */
   public Subscription onePerKey() {
     open.setOnePerKey(true);
     return this;
@@ -81,6 +113,15 @@ public final class Subscription {
 
   public Subscription retryTopic(String topic) {
     open.getRetryBuilder().setRetryTopic(topic);
+    return this;
+  }
+
+  /**
+   * It keeps an outage, in which most records fail, from using up their attempts. It is on by
+   * default.
+   */
+  public Subscription circuitBreaker(boolean isOn) {
+    hasCircuitBreaker = isOn;
     return this;
   }
 
@@ -105,7 +146,11 @@ public final class Subscription {
     return this;
   }
 
-  /** A handler that takes longer is interrupted, and has failed. The default is an hour. */
+  /**
+   * A handler that takes longer is interrupted, and has failed. If it has not returned 10 seconds
+   * later, or after as long again if that is less, its place goes to another. The default is an
+   * hour.
+   */
   public Subscription maxProcessingTime(Duration limit) {
     maxProcessingTime = limit;
     return this;
@@ -139,7 +184,29 @@ public final class Subscription {
       int window = open.hasQueue() ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity);
       complete.getWindowBuilder().setMaxRecords(window);
     }
-    return new Work(handler, complete, concurrency, size, batchWait, maxProcessingTime);
+    if (complete.getWindow().getMaxMessageBytes() == 0) {
+      complete.getWindowBuilder().setMaxMessageBytes(DEFAULT_MAX_MESSAGE_BYTES);
+    }
+    if (open.getAckMode() != AckMode.ACK_MODE_AUTO) {
+      boolean isChosen = open.getOrder() != ORDER_UNSPECIFIED || open.getOnePerKey();
+      if (!isChosen && !open.hasQueue() && open.getRetry().getRetryTopic().isEmpty()) {
+        complete.setOrder(isBatched || concurrency == 1 ? ORDER_PARTITION : ORDER_KEY);
+      }
+      if (hasCircuitBreaker) {
+        complete.getRetryBuilder().setCircuitBreaker(true);
+      }
+    }
+    boolean hasDeadLetters = open.hasQueue() || !open.getRetry().getDeadLetterTopic().isEmpty();
+    return new Work(
+        handler,
+        complete,
+        concurrency,
+        isBatched,
+        size,
+        batchWait,
+        maxProcessingTime,
+        hasDeadLetters,
+        new FailureLog());
   }
 
   static com.google.protobuf.Duration message(Duration duration) {
@@ -147,12 +214,18 @@ public final class Subscription {
     return message.setSeconds(duration.getSeconds()).setNanos(duration.getNano()).build();
   }
 
-  /** Each session keeps a broadcast's offsets in {@code open}, for the next. */
+  /**
+   * What the sessions of one consumer share. Each keeps a broadcast's offsets in {@code open}, for
+   * the next.
+   */
   record Work(
       Transformer<List<TopicRecord>> handler,
       Open.Builder open,
       int concurrency,
+      boolean isBatched,
       int batchSize,
       Duration batchWait,
-      Duration maxProcessingTime) {}
+      Duration maxProcessingTime,
+      boolean hasDeadLetters,
+      FailureLog log) {}
 }
