@@ -21,7 +21,7 @@ func main() {
 	defer stop()
 	client := topicwire.Client{Address: os.Getenv("TOPICWIRE_SERVER")}
 	orders := topicwire.Subscription{Pattern: "orders.*", Group: "billing", Concurrency: 8,
-		OnePerKey: true, MaxAttempts: 5, DeadLetterTopic: "billing-dead"}
+		MaxAttempts: 5, DeadLetterTopic: "billing-dead"}
 	if err := client.Consume(ctx, orders, handle); err != nil {
 		log.Fatal(err)
 	}

@@ -7,7 +7,6 @@ final class Worker {
         Subscription.pattern("orders.*")
             .group("billing")
             .concurrency(8)
-            .onePerKey()
             .deadLetters("billing-dead", 5);
     var address = System.getenv().getOrDefault("TOPICWIRE_SERVER", "localhost:50051");
     try (var client = new Client(address)) {
