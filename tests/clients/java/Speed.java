@@ -3,8 +3,13 @@ import io.topicwire.Subscription;
 import io.topicwire.v1.Ack;
 import io.topicwire.v1.ConsumerServiceGrpc;
 import io.topicwire.v1.SubscribeRequest;
+import java.util.Locale;
+import java.util.stream.Stream;
 
-/** Reads COUNT records in a group, and prints the seconds from the first to the last. */
+/**
+ * Reads COUNT records in a group, and prints the seconds from the first to the last. With
+ * BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library reads batches.
+ */
 final class Speed {
   private static long count;
   private static long seen;
@@ -19,13 +24,37 @@ final class Speed {
     }
   }
 
+  private static void consumeBatches(Client client, Subscription subscription) {
+    var settings = System.getenv();
+    String order = settings.getOrDefault("BATCH_ORDER", "partition").toUpperCase(Locale.ROOT);
+    subscription.order(Subscription.Order.valueOf(order));
+    subscription.concurrency(Integer.parseInt(settings.getOrDefault("BATCH_HANDLERS", "1")));
+    long work = Long.parseLong(settings.getOrDefault("BATCH_WORK_MS", "0"));
+    client.consumeBatches(
+        subscription,
+        records -> {
+          if (work > 0) {
+            Thread.sleep(work);
+          }
+          synchronized (Speed.class) {
+            records.forEach(Speed::handle);
+          }
+        });
+  }
+
   public static void main(String[] arguments) throws Exception {
     String topic = arguments[2];
     String group = arguments[3];
     count = Long.parseLong(arguments[4]);
     try (var client = new Client(arguments[1])) {
       if (arguments[0].equals("library")) {
-        client.consume(Subscription.topics(topic).group(group), Speed::handle);
+        var subscription = Subscription.topics(topic).group(group);
+        if (Stream.of("BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS")
+            .anyMatch(System.getenv()::containsKey)) {
+          consumeBatches(client, subscription);
+        } else {
+          client.consume(subscription, Speed::handle);
+        }
         return;
       }
       var call = ConsumerServiceGrpc.newBlockingV2Stub(client.channel()).subscribe();

@@ -8,8 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"math/rand/v2"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -22,7 +24,11 @@ import (
 	pb "topicwire/v1"
 )
 
-var args = map[string]string{}
+var (
+	args        = map[string]string{}
+	failPercent float64
+	logFile     *os.File
+)
 
 func has(name string) bool { return args[name] != "" }
 
@@ -38,6 +44,8 @@ func millis(name string, otherwise int) time.Duration {
 func show(data []byte) string {
 	if data == nil {
 		return "null"
+	} else if len(data) > 1000 {
+		return fmt.Sprint("n", len(data))
 	}
 	return fmt.Sprintf("x%x", data)
 }
@@ -51,43 +59,121 @@ func order(record topicwire.Record) string {
 	return "-"
 }
 
-func handleBatch(ctx context.Context, records []topicwire.Record) (outputs []topicwire.Output, err error) {
+func isIn(name string, record topicwire.Record) bool {
+	return slices.Contains(strings.Split(args[name], ","), order(record))
+}
+
+func isMultiple(name string, record topicwire.Record) bool {
+	position, err := strconv.Atoi(order(record))
+	return err == nil && has(name) && position%number(name) == 0
+}
+
+func isInRange(name string, record topicwire.Record) bool {
+	var first, last int
+	_, noRange := fmt.Sscanf(args[name], "%d-%d", &first, &last)
+	position, err := strconv.Atoi(order(record))
+	return noRange == nil && err == nil && first <= position && position <= last
+}
+
+// unprintable is an error whose text panics with another such error.
+type unprintable struct{}
+
+func (unprintable) Error() string { panic(unprintable{}) }
+
+func failOddly(record topicwire.Record) ([]topicwire.Output, error) {
+	position, _ := strconv.Atoi(order(record))
+	switch position % 4 {
+	case 0:
+		return nil, errors.New(strings.Repeat("é", 20_000_000))
+	case 1:
+		return nil, errors.New("not \xff\xed\xa0\x80 UTF-8")
+	case 3:
+		return []topicwire.Output{{Topic: "\xff"}}, nil
+	}
+	switch position / 4 % 4 {
+	case 0:
+		runtime.Goexit()
+	case 1:
+		return nil, unprintable{}
+	case 2:
+		return nil, (*topicwire.Nack)(nil)
+	}
+	panic(nil)
+}
+
+func wait(ctx context.Context, records []topicwire.Record) error {
+	time.Sleep(millis("busy_ms", 0))
+	if slices.ContainsFunc(records, func(it topicwire.Record) bool { return isIn("hang", it) }) {
+		fmt.Fprintln(os.Stderr, "hangs")
+		select {}
+	}
 	if has("work_ms") {
 		log.Print("began")
 		select {
 		case <-time.After(millis("work_ms", 0)):
 		case <-ctx.Done():
 			log.Print("was cancelled")
-			return nil, ctx.Err()
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func line(it topicwire.Record, batchSize int) string {
+	var headers []string
+	for _, header := range it.Headers {
+		headers = append(headers, header.Name+"="+show(header.Value))
+	}
+	schema := "-"
+	if it.ValueDecoding != nil {
+		schema = fmt.Sprint(it.ValueDecoding.GetSchemaId())
+	}
+	return fmt.Sprintln(order(it), it.Topic, it.Partition, it.Offset, it.Retries, batchSize, show(it.Key), show(it.Value),
+		cmp.Or(strings.Join(headers, ","), "-"), cmp.Or(it.TraceContext()["traceparent"], "-"), schema)
+}
+
+func handleBatch(ctx context.Context, records []topicwire.Record) (outputs []topicwire.Output, err error) {
+	if err := wait(ctx, records); err != nil {
+		return nil, err
+	}
+	if _, err := os.Stat(args["outage_file"]); err == nil {
+		if len(records) > 1 || !isMultiple("ignore_every", records[0]) {
+			fmt.Fprintln(os.Stderr, "attempt")
+			return nil, errors.New("the database is down")
 		}
 	}
 	for _, record := range records {
-		isIn := func(name string) bool { return slices.Contains(strings.Split(args[name], ","), order(record)) }
+		isBad := isIn("fail_always", record) || isMultiple("fail_every", record) || isInRange("fail_range", record)
 		switch {
-		case isIn("hopeless"):
+		case isIn("hopeless", record):
 			return nil, fmt.Errorf("wrapped: %w", &topicwire.Nack{Reason: "hopeless", DeadLetter: true})
-		case isIn("fail_always"):
+		case isBad && has("name_culprit"):
+			return nil, &topicwire.Nack{Reason: "cannot handle " + order(record), Record: &record}
+		case isBad || rand.Float64()*100 < failPercent:
 			return nil, errors.New("cannot handle " + order(record))
-		case isIn("fail_once") && record.Retries == 0:
+		case isIn("fail_once", record) && record.Retries == 0:
 			panic("cannot handle " + order(record))
+		case isIn("throw_oddly", record) && record.Retries == 0:
+			return failOddly(record)
 		}
 	}
+	var lines []byte
 	for _, it := range records {
-		var headers []string
-		for _, header := range it.Headers {
-			headers = append(headers, header.Name+"="+show(header.Value))
+		lines = append(lines, line(it, len(records))...)
+		if has("output_bytes") {
+			it.Value = make([]byte, number("output_bytes"))
 		}
-		schema := "-"
-		if it.ValueDecoding != nil {
-			schema = fmt.Sprint(it.ValueDecoding.GetSchemaId())
-		}
-		fmt.Println(order(it), it.Topic, it.Partition, it.Offset, it.Retries, len(records), show(it.Key), show(it.Value),
-			cmp.Or(strings.Join(headers, ","), "-"), cmp.Or(it.TraceContext()["traceparent"], "-"), schema)
 		if has("output") {
 			outputs = append(outputs, topicwire.Output{Topic: args["output"], Key: it.Key, Value: it.Value, Headers: it.Headers})
 		}
 	}
-	return outputs, nil
+	if logFile != nil {
+		if _, err := logFile.Write(lines); err != nil {
+			log.Fatal(err)
+		}
+	}
+	_, err = os.Stdout.Write(lines)
+	return outputs, err
 }
 
 func handle(ctx context.Context, record topicwire.Record) ([]topicwire.Output, error) {
@@ -95,12 +181,15 @@ func handle(ctx context.Context, record topicwire.Record) ([]topicwire.Output, e
 }
 
 func subscription() topicwire.Subscription {
+	orders := map[string]topicwire.Order{
+		"none": topicwire.OrderNone, "key": topicwire.OrderKey, "partition": topicwire.OrderPartition,
+	}
 	subscription := topicwire.Subscription{
 		Topics: []string{args["topic"]}, Group: args["group"], Queue: args["queue"], Broadcast: args["broadcast"],
 		Start:       map[string]topicwire.Start{"earliest": topicwire.Earliest}[args["start"]],
 		Concurrency: number("concurrency"), OnePerKey: has("one_per_key"),
 		MaxAttempts: number("max_attempts"), DeadLetterTopic: args["dead_letter_topic"],
-		Backoff:       []time.Duration{millis("backoff_ms", 20)},
+		Order: orders[args["order"]], RetryTopic: args["retry_topic"], DisableCircuitBreaker: has("no_circuit_breaker"),
 		Transactional: has("transactional"), Decode: has("decode"), StopAtEnd: has("stop_at_end"),
 		MaxProcessingTime: millis("max_processing_ms", 0),
 		BatchSize:         number("batch_size"), BatchWait: millis("batch_wait_ms", 0),
@@ -108,6 +197,9 @@ func subscription() topicwire.Subscription {
 			Window:       &pb.Window{AckTimeout: durationpb.New(millis("ack_timeout_ms", 300_000))},
 			DrainTimeout: durationpb.New(millis("drain_timeout_ms", 20_000)),
 		},
+	}
+	if !has("default_backoff") {
+		subscription.Backoff = []time.Duration{millis("backoff_ms", 20)}
 	}
 	if has("key_prefix") {
 		subscription.Filter = &pb.RecordFilter{KeyPrefixes: []string{args["key_prefix"]}}
@@ -155,7 +247,13 @@ func main() {
 			return string(token), err
 		}
 	}
+	failPercent, _ = strconv.ParseFloat(args["fail_percent"], 64)
 	var err error
+	if has("log_file") {
+		if logFile, err = os.OpenFile(args["log_file"], os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); err != nil {
+			log.Fatal(err)
+		}
+	}
 	switch {
 	case has("by_hand"):
 		headers := []topicwire.Header{{Name: "order", Value: []byte("7")}, {Name: "traceparent", Value: []byte("t")}}

@@ -1,12 +1,15 @@
-// Reads COUNT records in a group, and prints the seconds from the first to the last.
+// Reads COUNT records in a group, and prints the seconds from the first to the last. With BATCH_ORDER,
+// BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library reads batches.
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log"
 	"os"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -36,6 +39,23 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+func consumeBatches(ctx context.Context, client *topicwire.Client, subscription topicwire.Subscription) error {
+	orders := map[string]topicwire.Order{"none": topicwire.OrderNone, "partition": topicwire.OrderPartition}
+	subscription.Order = orders[os.Getenv("BATCH_ORDER")]
+	subscription.Concurrency = must(strconv.Atoi(cmp.Or(os.Getenv("BATCH_HANDLERS"), "1")))
+	work := must(time.ParseDuration(cmp.Or(os.Getenv("BATCH_WORK_MS"), "0") + "ms"))
+	var mutex sync.Mutex
+	return client.ConsumeBatches(ctx, subscription, func(_ context.Context, records []topicwire.Record) error {
+		time.Sleep(work)
+		mutex.Lock()
+		defer mutex.Unlock()
+		for range records {
+			handle()
+		}
+		return nil
+	})
+}
+
 func main() {
 	mode, address, topic, group := os.Args[1], os.Args[2], os.Args[3], os.Args[4]
 	count = must(strconv.Atoi(os.Args[5]))
@@ -43,6 +63,9 @@ func main() {
 	switch mode {
 	case "library":
 		subscription := topicwire.Subscription{Topics: []string{topic}, Group: group}
+		if os.Getenv("BATCH_ORDER")+os.Getenv("BATCH_HANDLERS")+os.Getenv("BATCH_WORK_MS") != "" {
+			log.Fatal(consumeBatches(ctx, &client, subscription))
+		}
 		log.Fatal(client.Consume(ctx, subscription, func(context.Context, topicwire.Record) error {
 			handle()
 			return nil
