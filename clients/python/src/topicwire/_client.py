@@ -5,16 +5,19 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 from topicwire._errors import TopicwireError, convert
-from topicwire._pool import Work, log
+from topicwire._failures import Failures
+from topicwire._log import log
+from topicwire._pool import Work
 from topicwire._records import Output, Record, produce_requests
 from topicwire._session import Session
 from topicwire._stopping import run_until_stopped
 from topicwire._subscription import Subscription, build_open
+from topicwire._threads import Threads
+from topicwire._watchdog import Watchdog
 from topicwire.v1 import consumer_pb2, consumer_pb2_grpc, producer_pb2, producer_pb2_grpc
 
 _T = TypeVar("_T")
@@ -30,6 +33,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     # The session's `window.max_message_bytes` is the limit.
     ("grpc.max_receive_message_length", -1),
+    # The server has the limit, and an ack is checked against it before it is sent.
+    ("grpc.max_send_message_length", -1),
     # Otherwise a new channel would inherit an old one's backoff, of up to two minutes.
     ("grpc.use_local_subchannel_pool", 1),
 ]
@@ -65,7 +70,9 @@ class Client:
         """Calls `handler` for each record, until SIGTERM or until its task is cancelled.
 
         Returning acks the record, together with any Outputs that are returned. An exception nacks
-        it. A plain function runs on threads. Raises TopicwireError where no retry can help.
+        it. A plain function runs on threads. Raises TopicwireError where no retry can help, and if
+        a stop could not commit; TypeError if the handler returns anything else; and RuntimeError
+        if calls that hang have taken every thread.
         """
         await self._consume(handler, options, None, 0)
 
@@ -126,23 +133,22 @@ class Client:
     async def _consume(
         self, handler: Handler[Any], options: Subscription, size: int | None, wait: float
     ) -> None:
-        open_ = build_open(options, 1 if size is None else size)
-        concurrency = options.get("concurrency", 1)
-        is_async = inspect.iscoroutinefunction(handler)
+        open_ = build_open(options, size)
         work = Work(
             handler=handler,
-            threads=None if is_async else ThreadPoolExecutor(concurrency, "topicwire"),
-            concurrency=concurrency,
+            threads=None if inspect.iscoroutinefunction(handler) else Threads(handler),
+            concurrency=options.get("concurrency", 1),
+            is_ordered=open_.order == consumer_pb2.ORDER_PARTITION,
             batch_size=size,
             batch_wait=wait,
-            max_processing_time=options.get("max_processing_time", 3600),
-            has_dead_letters=bool(open_.retry.dead_letter_topic),
+            failures=Failures(open_, is_batched=size is not None),
+            watchdog=Watchdog(options.get("max_processing_time", 3600)),
         )
         try:
             await run_until_stopped(lambda stop: self._keep_open(open_, work, stop))
         finally:
             if work.threads:
-                work.threads.shutdown(wait=False, cancel_futures=True)
+                work.threads.close()
 
     async def _keep_open(self, open_: consumer_pb2.Open, work: Work, stop: asyncio.Event) -> None:
         give_up_at = time.monotonic() + self._connect_timeout
@@ -152,8 +158,14 @@ class Client:
             session, began = Session(open_, work), time.monotonic()
             try:
                 await self._run(session, stop)
-                return
             except TopicwireError as error:
+                if session.fault:
+                    raise session.fault from error
+                if session.has_sent_close:
+                    # Any other end means that the last commit may not have been stored.
+                    if error.reason == "SHUTTING_DOWN":
+                        return
+                    raise
                 has_opened |= session.is_open
                 is_renewable = has_opened and callable(self._token)
                 needs_token = is_renewable and error.code is grpc.StatusCode.UNAUTHENTICATED
@@ -161,6 +173,10 @@ class Client:
                 if is_unreachable or not (error.is_retriable or needs_token):
                     raise
                 log.warning("the session has ended: %s", error)
+            else:
+                if session.fault:
+                    raise session.fault
+                return
             is_fresh = session.is_open and time.monotonic() - began > _LONGEST_DELAY
             delay = _FIRST_DELAY if is_fresh else min(2 * delay, _LONGEST_DELAY)
             with contextlib.suppress(TimeoutError):

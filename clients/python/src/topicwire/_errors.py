@@ -1,4 +1,5 @@
 import grpc
+from topicwire._records import Record
 
 _RETRIABLE = (
     grpc.StatusCode.UNAVAILABLE,
@@ -27,14 +28,24 @@ class TopicwireError(Exception):
 
 
 class Nack(Exception):
-    """Raise it to choose what becomes of a record that has failed. `delay` is in seconds."""
+    """Raise it to choose what becomes of a record that has failed. `delay` is in seconds.
+
+    A batch handler names the bad one of its records with `record`. The others then come again, and
+    lose no attempt.
+    """
 
     def __init__(
-        self, reason: str, *, delay: float | None = None, dead_letter: bool = False
+        self,
+        reason: str,
+        *,
+        delay: float | None = None,
+        dead_letter: bool = False,
+        record: Record | None = None,
     ) -> None:
         super().__init__(reason)
         self.delay = delay
         self.dead_letter = dead_letter
+        self.record = record
 
 
 def convert(error: grpc.aio.AioRpcError, address: str) -> TopicwireError:

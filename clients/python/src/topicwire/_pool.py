@@ -2,190 +2,195 @@
 
 import asyncio
 import inspect
-import logging
+import math
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from topicwire._errors import Nack
-from topicwire._records import Output, Record, produce_requests, wrap
-from topicwire._subscription import duration
+from topicwire._failures import Failures
+from topicwire._lanes import Lanes, Partitions, is_in
+from topicwire._log import log
+from topicwire._outputs import WrongReturn, build_ack
+from topicwire._records import Record, delivery_ids
+from topicwire._threads import Threads
+from topicwire._turns import Turns
+from topicwire._watchdog import GRACE, Runner, Watchdog
 from topicwire._writer import Writer
 from topicwire.v1 import consumer_pb2 as pb
-
-log = logging.getLogger("topicwire")
-
-Partitions = Collection[tuple[str, int]]
 
 
 @dataclass(frozen=True)
 class Work:
+    """What the pools of a consumer's sessions share."""
+
     handler: Callable[[Any], Any]
     # Unset for a coroutine function.
-    threads: ThreadPoolExecutor | None
+    threads: Threads | None
     concurrency: int
+    is_ordered: bool
     # Unset if the handler takes one record, and not a list.
     batch_size: int | None
     batch_wait: float
-    max_processing_time: float
-    has_dead_letters: bool
-
-
-@dataclass(eq=False)
-class _Runner:
-    """One of the pool's workers. It goes from record to record until none is ready."""
-
-    records: list[Record]
-    began: float = field(default_factory=time.monotonic)
-    task: asyncio.Task[None] | None = None
-    is_revoked: bool = False
-    is_overdue: bool = False
+    failures: Failures
+    watchdog: Watchdog
 
 
 class Pool:
-    def __init__(self, work: Work, writer: Writer) -> None:
+    def __init__(self, work: Work, writer: Writer, end: Callable[[Exception], None]) -> None:
+        """The pool calls `end` with a fault that must end the consumer."""
         self._work = work
         self._writer = writer
-        self._waiting: deque[Record] = deque()
-        self._runners: set[_Runner] = set()
+        self._end = end
+        self._lanes = Lanes(work.is_ordered, work.batch_size or 1, work.batch_wait)
+        self._turns = Turns(self._dispatch)
+        self._runners: set[Runner] = set()
+        # This many of the runners have yet to take their first records.
+        self._starting = 0
+        self._held = work.threads.held if work.threads else set()
         self._timer: asyncio.TimerHandle | None = None
+        self._is_halted = False
+        if work.threads:
+            work.threads.on_free = self._dispatch
 
     def add(self, batch: pb.Batch) -> None:
-        due = time.monotonic() + (0 if batch.isolated else self._work.batch_wait)
-        self._waiting.extend(wrap(batch, due))
+        self._lanes.add(batch)
         self._dispatch()
 
     def release(self, partitions: Partitions) -> None:
         """Gives back the records that no handler has begun."""
-        ids = [record._message.id for record in self._waiting if _is_in(partitions, record)]
-        if ids:
-            self._waiting = deque(it for it in self._waiting if not _is_in(partitions, it))
-            self._writer.send(pb.SubscribeRequest(release=pb.Release(ids=ids)))
-            self._dispatch()
+        self._send_release(self._lanes.remove(partitions))
 
     def revoke(self, partitions: Partitions) -> None:
         self.release(partitions)
+        self._lanes.forget(partitions)
         for runner in self._runners:
-            if any(_is_in(partitions, record) for record in runner.records):
+            if any(is_in(partitions, record) for record in runner.records):
                 log.warning("cancelling the handler of %r: its partition moved", runner.records[0])
                 runner.is_revoked = True
-                self._cancel(runner)
+                runner.cancel()
 
     def extend(self) -> None:
-        """Restarts the ack timeout of every record whose handler is not overdue."""
-        ids = [record._message.id for record in self._waiting]
-        for runner in self._runners:
-            if time.monotonic() - runner.began < self._work.max_processing_time:
-                ids.extend(record._message.id for record in runner.records)
-            elif not runner.is_overdue:
-                log.warning("cancelling the handler of %r: it takes too long", runner.records[0])
-                runner.is_overdue = True
-                self._cancel(runner)
-        if ids:
+        """Restarts the ack timeout of every record that is still to be answered."""
+        running = [record for runner in self._runners for record in runner.records]
+        if ids := delivery_ids(self._lanes.waiting() + running):
             self._writer.send(pb.SubscribeRequest(extend=pb.Extend(ids=ids)))
 
-    async def stop(self, grace: float) -> None:
-        """Waits for the handlers, so that they do not run beside those of the next session."""
-        self._waiting.clear()
-        for runner in self._runners:
-            runner.is_revoked = True
-            self._cancel(runner)
-        tasks = [runner.task for runner in self._runners if runner.task]
-        if tasks and (await asyncio.wait(tasks, timeout=grace))[1]:
-            log.warning("handlers are still running after their session has ended")
+    def watch(self) -> None:
+        for runner in self._work.watchdog.check(self._runners | self._held):
+            if runner in self._runners:
+                self._fail(runner, None)
+                self._abandon(runner)
+        if sum(runner.is_given_up for runner in self._held) >= self._work.concurrency:
+            fault = "no thread is left: each is held by a call that has passed max_processing_time"
+            self._end(RuntimeError(fault))
+        self._dispatch()
 
-    def _cancel(self, runner: _Runner) -> None:
-        # A thread cannot be stopped, so it counts as busy until it returns.
-        if runner.task and not self._work.threads:
-            runner.task.cancel()
-
-    def _take(self) -> list[Record]:
-        waiting, size = self._waiting, self._work.batch_size
-        if not size:
-            return [waiting.popleft()] if waiting else []
-        if waiting and (len(waiting) >= size or waiting[0]._source.due <= time.monotonic()):
-            return [waiting.popleft() for _ in range(min(size, len(waiting)))]
-        return []
-
-    def _dispatch(self) -> None:
-        while len(self._runners) < self._work.concurrency:
-            records = self._take()
-            if not records:
-                self._wait_for_batch()
-                return
-            self._start(_Runner(records))
-
-    def _wait_for_batch(self) -> None:
+    def halt(self) -> None:
+        """No call begins after this."""
+        self._is_halted = True
         if self._timer:
             self._timer.cancel()
-        if self._waiting:
-            delay = self._waiting[0]._source.due - time.monotonic()
+
+    async def stop(self) -> None:
+        """Waits for the handlers, so that they do not run beside those of the next session."""
+        self.halt()
+        for runner in self._runners:
+            runner.is_revoked = True
+            runner.cancel()
+        tasks = [runner.task for runner in self._runners if runner.task]
+        if tasks and (await asyncio.wait(tasks, timeout=GRACE))[1]:
+            log.warning("handlers are still running after their session has ended")
+            for runner in list(self._runners):
+                self._abandon(runner)
+
+    def _abandon(self, runner: Runner) -> None:
+        self._runners.remove(runner)
+        if runner.is_on_thread:
+            self._held.add(runner)
+
+    def _dispatch(self) -> None:
+        room = self._work.concurrency - len(self._runners) - len(self._held)
+        if room <= 0 or self._is_halted or self._turns.is_due():
+            return
+        if self._timer:
+            self._timer.cancel()
+        delay = self._lanes.due() - time.monotonic()
+        if delay <= 0:
+            for _ in range(min(room, self._lanes.count_calls() - self._starting)):
+                self._start(Runner())
+        elif delay < math.inf:
             self._timer = asyncio.get_running_loop().call_later(delay, self._dispatch)
 
-    def _start(self, runner: _Runner) -> None:
-        # A task that is cancelled before its first step runs none of its own code.
+    def _start(self, runner: Runner) -> None:
         def finish(task: asyncio.Task[None]) -> None:
-            self._runners.remove(runner)
-            if runner.records:
-                self._fail(
-                    runner, asyncio.CancelledError() if task.cancelled() else task.exception()
-                )
+            self._runners.discard(runner)
+            # KeyboardInterrupt and SystemExit have already left the loop, and need no report.
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._end(error)
             self._dispatch()
 
         self._runners.add(runner)
+        self._starting += 1
         runner.task = asyncio.create_task(self._run(runner))
         runner.task.add_done_callback(finish)
 
-    async def _run(self, runner: _Runner) -> None:
-        work, writer = self._work, self._writer
-        handler, is_batched = work.handler, work.batch_size is not None
-        while records := runner.records:
-            runner.began = time.monotonic()
+    async def _run(self, runner: Runner) -> None:
+        """A runner takes records only as it begins them, so it holds none while the loop turns."""
+        self._starting -= 1
+        work, lanes, writer, turns = self._work, self._lanes, self._writer, self._turns
+        handler, threads, is_batched = work.handler, work.threads, work.batch_size is not None
+        while not (self._is_halted or runner.is_revoked or runner.overdue_at):
+            runner.since = now = time.monotonic()
+            if not (threads or turns.may_begin(now)):
+                return
+            records, runner.lanes = lanes.take()
+            if not records:
+                return
+            runner.records = records
+            if is_batched:
+                # The last call may have freed several lanes, and a short batch needs its timer.
+                self._dispatch()
             argument = list(records) if is_batched else records[0]
-            if work.threads:
-                loop = asyncio.get_running_loop()
-                result = await loop.run_in_executor(work.threads, handler, argument)
-                result = await result if inspect.isawaitable(result) else result
-            else:
-                result = await handler(argument)
-            if result is None:
-                for record in records:
-                    writer.ack(record._message.id)
-            else:
-                ack = pb.Ack(ids=_ids(records), produce=produce_requests(_outputs(result)))
-                writer.send(pb.SubscribeRequest(ack=ack))
-            runner.records = [] if runner.is_revoked or runner.is_overdue else self._take()
+            try:
+                if threads:
+                    result = await threads.call(runner, argument)
+                    if inspect.isawaitable(result) and not runner.is_given_up:
+                        result = await result
+                else:
+                    result = await handler(argument)
+                if runner.is_given_up:
+                    return
+                if result is None:
+                    for record in records:
+                        writer.ack(record._message.id)
+                else:
+                    writer.send(build_ack(delivery_ids(records), result))
+            except (KeyboardInterrupt, SystemExit):
+                self.halt()
+                raise
+            except BaseException as error:
+                if not runner.is_given_up:
+                    self._fail(runner, error)
+                    runner.records = ()
+                # The next call gets a new task, since this one may have been cancelled.
+                return
+            runner.records = ()
+            lanes.finish(runner.lanes, True)
 
-    def _fail(self, runner: _Runner, error: BaseException | None) -> None:
-        ids = _ids(runner.records)
-        if runner.is_revoked:
-            self._writer.send(pb.SubscribeRequest(release=pb.Release(ids=ids)))
-            return
-        if runner.is_overdue:
-            error = TimeoutError("the handler took longer than max_processing_time")
-        log.warning("the handler failed on %r", runner.records[0], exc_info=error)
-        nack = pb.Nack(ids=ids, reason=repr(error))
-        if isinstance(error, Nack):
-            nack.dead_letter = error.dead_letter and self._work.has_dead_letters
-            if error.delay is not None:
-                nack.delay.CopyFrom(duration(min(max(error.delay, 0), 24 * 3600)))
-        self._writer.send(pb.SubscribeRequest(nack=nack))
+    def _fail(self, runner: Runner, error: BaseException | None) -> None:
+        self._lanes.finish(runner.lanes, False)
+        if type(error) is WrongReturn:
+            # Close goes first, or the server would send the released records again.
+            self._end(TypeError(str(error)))
+            self._send_release(runner.records)
+        elif runner.is_revoked:
+            self._send_release(runner.records)
+        else:
+            if error is None or runner.overdue_at:
+                error = TimeoutError("the handler took longer than max_processing_time")
+            self._writer.send(self._work.failures.report(runner.records, error))
 
-
-def _ids(records: Iterable[Record]) -> list[int]:
-    return [record._message.id for record in records]
-
-
-def _is_in(partitions: Partitions, record: Record) -> bool:
-    return (record._source.topic, record._source.partition) in partitions
-
-
-def _outputs(result: object) -> list[Output]:
-    items = list(result) if isinstance(result, Iterable) else [result]
-    outputs = [item for item in items if isinstance(item, Output)]
-    if len(outputs) < len(items):
-        raise TypeError(f"a handler returns None or Outputs, not {type(result).__name__}")
-    return outputs
+    def _send_release(self, records: Sequence[Record]) -> None:
+        if records:
+            self._writer.send(pb.SubscribeRequest(release=pb.Release(ids=delivery_ids(records))))

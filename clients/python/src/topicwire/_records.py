@@ -18,6 +18,7 @@ class Source:
     partition: int
     # When they stop waiting for a batch to fill.
     due: float = 0
+    is_isolated: bool = False
 
 
 class Record:
@@ -130,7 +131,7 @@ class Output:
 
 
 def wrap(batch: consumer_pb2.Batch, due: float) -> list[Record]:
-    source = Source(batch.topic, batch.partition, due)
+    source = Source(batch.topic, batch.partition, due, batch.isolated)
     records = []
     for message in batch.records:
         record = object.__new__(Record)
@@ -138,6 +139,10 @@ def wrap(batch: consumer_pb2.Batch, due: float) -> list[Record]:
         record._source = source
         records.append(record)
     return records
+
+
+def delivery_ids(records: Iterable[Record]) -> list[int]:
+    return [record._message.id for record in records]
 
 
 def produce_requests(outputs: Iterable[Output]) -> list[producer_pb2.ProduceRequest]:

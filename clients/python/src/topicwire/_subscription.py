@@ -7,6 +7,13 @@ from google.protobuf.duration_pb2 import Duration
 from topicwire.v1 import consumer_pb2
 
 _DEFAULT_WINDOW = 500
+_MAX_MESSAGE_BYTES = 1 << 30
+_ORDERS = {
+    None: consumer_pb2.ORDER_UNSPECIFIED,
+    "none": consumer_pb2.ORDER_NONE,
+    "key": consumer_pb2.ORDER_KEY,
+    "partition": consumer_pb2.ORDER_PARTITION,
+}
 
 
 class Subscription(TypedDict, total=False):
@@ -23,7 +30,13 @@ class Subscription(TypedDict, total=False):
     """For a new group, or a broadcast."""
     concurrency: int
     """How many handlers run at once. The default is 1."""
+    order: Literal["none", "key", "partition"]
+    """Which records wait for an earlier one. The default is "partition" for one handler or for
+    batches, "key" for several handlers, and "none" in a queue or with a retry topic."""
     one_per_key: bool
+    """The same as `order="key"`."""
+    circuit_breaker: bool
+    """While most records fail, the server only probes, and counts no attempts. On by default."""
     max_attempts: int
     dead_letter_topic: str
     backoff: Sequence[float]
@@ -39,19 +52,24 @@ class Subscription(TypedDict, total=False):
     """Every other field of the protocol, such as `window` and `drain_timeout`."""
 
 
-def build_open(given: Subscription, batch_size: int) -> consumer_pb2.Open:
+def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open:
+    """`batch_size` is None if the handler takes single records."""
     unknown = given.keys() - Subscription.__annotations__.keys()
     if unknown:
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if len(given.keys() & {"group", "queue", "broadcast"}) != 1:
         raise ValueError("give exactly one of group, queue and broadcast")
-    capacity = given.get("concurrency", 1) * batch_size
-    if capacity < 1 or batch_size < 1 or given.get("max_processing_time", 1) <= 0:
+    concurrency, size = given.get("concurrency", 1), 1 if batch_size is None else batch_size
+    capacity = concurrency * size
+    if concurrency < 1 or size < 1 or given.get("max_processing_time", 1) <= 0:
         raise ValueError("concurrency, size and max_processing_time must be above zero")
+    if given.get("order") not in _ORDERS:
+        raise ValueError('order must be "none", "key" or "partition"')
 
     names = given.get("topics", ())
     message = consumer_pb2.Open(
         ack_mode=consumer_pb2.ACK_MODE_MANUAL,
+        order=_ORDERS[given.get("order")],
         one_per_key=given.get("one_per_key", False),
         transactional=given.get("transactional", False),
         filter=given.get("filter"),
@@ -59,6 +77,7 @@ def build_open(given: Subscription, batch_size: int) -> consumer_pb2.Open:
     )
     message.topics.names.extend([names] if isinstance(names, str) else names)
     message.topics.pattern = given.get("pattern", "")
+    message.window.max_message_bytes = _MAX_MESSAGE_BYTES
     if "queue" in given:
         message.queue.id = given["queue"]
         # What it cannot begin now is left to other workers.
@@ -82,6 +101,15 @@ def build_open(given: Subscription, batch_size: int) -> consumer_pb2.Open:
     if retry.ByteSize():
         message.retry.CopyFrom(retry)
     message.MergeFrom(given.get("open", consumer_pb2.Open()))
+
+    if message.ack_mode == consumer_pb2.ACK_MODE_AUTO:
+        return message
+    if given.get("circuit_breaker", True):
+        message.retry.circuit_breaker = True
+    is_chosen = message.order or message.one_per_key
+    if not (is_chosen or message.HasField("queue") or message.retry.retry_topic):
+        is_keyed = concurrency > 1 and batch_size is None
+        message.order = consumer_pb2.ORDER_KEY if is_keyed else consumer_pb2.ORDER_PARTITION
     return message
 
 

@@ -11,7 +11,7 @@ Call = grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]
 
 
 class Writer:
-    """The session's window bounds what waits here."""
+    """It keeps the order of answers, which the server judges by. The window bounds what waits."""
 
     def __init__(self) -> None:
         self._acks: list[int] = []
@@ -24,6 +24,7 @@ class Writer:
         self._acks.append(record_id)
 
     def send(self, request: pb.SubscribeRequest) -> None:
+        self._queue_acks()
         self._requests.append(request)
         self._has_work.set()
 
@@ -32,8 +33,11 @@ class Writer:
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             while await self._has_work.wait():
                 self._has_work.clear()
-                if self._acks:
-                    self._requests.append(pb.SubscribeRequest(ack=pb.Ack(ids=self._acks)))
-                    self._acks.clear()
+                self._queue_acks()
                 while self._requests:
                     await call.write(self._requests.popleft())
+
+    def _queue_acks(self) -> None:
+        if self._acks:
+            self._requests.append(pb.SubscribeRequest(ack=pb.Ack(ids=self._acks)))
+            self._acks.clear()

@@ -23,6 +23,42 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Order:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OrderEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Order.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ORDER_UNSPECIFIED: _Order.ValueType  # 0
+    ORDER_NONE: _Order.ValueType  # 1
+    """None. Later records pass one that has failed."""
+    ORDER_KEY: _Order.ValueType  # 2
+    """At most one unacked record per partition and key, so that a worker pool keeps
+    each key's order. Records without a key are not held back.
+    """
+    ORDER_PARTITION: _Order.ValueType  # 3
+    """The client gets a window of records, and handles each partition's one after another. A record
+    that fails or is released takes back the partition's later ones: see `Batch.round`. It is
+    refused with `retry.retry_topic`.
+    """
+
+class Order(_Order, metaclass=_OrderEnumTypeWrapper):
+    """Which records a failed record holds back."""
+
+ORDER_UNSPECIFIED: Order.ValueType  # 0
+ORDER_NONE: Order.ValueType  # 1
+"""None. Later records pass one that has failed."""
+ORDER_KEY: Order.ValueType  # 2
+"""At most one unacked record per partition and key, so that a worker pool keeps
+each key's order. Records without a key are not held back.
+"""
+ORDER_PARTITION: Order.ValueType  # 3
+"""The client gets a window of records, and handles each partition's one after another. A record
+that fails or is released takes back the partition's later ones: see `Batch.round`. It is
+refused with `retry.retry_topic`.
+"""
+Global___Order: _TypeAlias = Order  # noqa: Y015
+
 class _MissingOffset:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -93,7 +129,7 @@ class _AckModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AckMode.Value
     ACK_MODE_AUTO: _AckMode.ValueType  # 2
     """A record counts as acked once it is sent. With `group`, a disconnect can then lose
     some; without one, the client resumes from what it has handled.
-    Nack, `retry` and `one_per_key` are refused with it.
+    Nack, `retry` and an order are refused with it.
     """
 
 class AckMode(_AckMode, metaclass=_AckModeEnumTypeWrapper): ...
@@ -104,7 +140,7 @@ ACK_MODE_MANUAL: AckMode.ValueType  # 1
 ACK_MODE_AUTO: AckMode.ValueType  # 2
 """A record counts as acked once it is sent. With `group`, a disconnect can then lose
 some; without one, the client resumes from what it has handled.
-Nack, `retry` and `one_per_key` are refused with it.
+Nack, `retry` and an order are refused with it.
 """
 Global___AckMode: _TypeAlias = AckMode  # noqa: Y015
 
@@ -196,6 +232,7 @@ class Open(_message.Message):
     ACK_MODE_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     ONE_PER_KEY_FIELD_NUMBER: _builtins.int
     READ_UNCOMMITTED_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
@@ -218,10 +255,10 @@ class Open(_message.Message):
     """
     ack_mode: Global___AckMode.ValueType
     """Unset: MANUAL with `group` or `queue`, else AUTO."""
+    order: Global___Order.ValueType
+    """Unset: NONE, or KEY with `one_per_key`. KEY and PARTITION need manual acks, and are refused in a queue."""
     one_per_key: _builtins.bool
-    """At most one unacked record per partition and key, so that a worker pool keeps
-    each key's order. Records without a key are not held back.
-    """
+    """The same as ORDER_KEY. It is refused with another `order`."""
     read_uncommitted: _builtins.bool
     """Also deliver records of open and aborted transactions."""
     text: _builtins.bool
@@ -325,6 +362,7 @@ class Open(_message.Message):
         ack_mode: Global___AckMode.ValueType = ...,
         window: Global___Window | None = ...,
         retry: Global___RetryPolicy | None = ...,
+        order: Global___Order.ValueType = ...,
         one_per_key: _builtins.bool = ...,
         read_uncommitted: _builtins.bool = ...,
         text: _builtins.bool = ...,
@@ -344,7 +382,7 @@ class Open(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "membership", b"membership", "queue", b"queue", "retry", b"retry", "start", b"start", "topics", b"topics", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_membership: _TypeAlias = _typing.Literal["group", "broadcast", "queue"]  # noqa: Y015
     _WhichOneofArgType_membership: _TypeAlias = _typing.Literal["membership", b"membership"]  # noqa: Y015
@@ -634,6 +672,7 @@ class RetryPolicy(_message.Message):
     DEAD_LETTER_TOPIC_FIELD_NUMBER: _builtins.int
     BACKOFF_FIELD_NUMBER: _builtins.int
     RETRY_TOPIC_FIELD_NUMBER: _builtins.int
+    CIRCUIT_BREAKER_FIELD_NUMBER: _builtins.int
     max_attempts: _builtins.int
     """After this many failed attempts a record goes to `dead_letter_topic`. Set both or
     neither: with neither it is retried for ever, and never dropped. A nack is a failed
@@ -644,11 +683,17 @@ class RetryPolicy(_message.Message):
     """The instance creates it if it is missing, and the caller has the right `create` on it."""
     retry_topic: _builtins.str
     """Nacked records wait in this topic, where they hold neither the window nor the commit.
-    With `one_per_key`, those that have a key still wait in place. It needs `group` and
+    With ORDER_KEY, those that have a key still wait in place. It needs `group` and
     `topics`. It belongs to the group: from then on every session of the group reads it, even
     one that names another or none. The instance creates it like `dead_letter_topic`. It must
     not be compacted, and needs a partition for each different backoff. Records wait in place
     while it could delete them sooner than their source would.
+    """
+    circuit_breaker: _builtins.bool
+    """Tells an outage from bad records. When most records fail at their first attempt, the session
+    sends the notice CIRCUIT_OPENED, and then only single records as probes, about two seconds
+    apart. Until CIRCUIT_CLOSED, failures count as no attempts and nothing goes to the retry topic.
+    If no other record can be tried, one record a minute may still become a dead letter.
     """
     @_builtins.property
     def backoff(self) -> _containers.RepeatedCompositeFieldContainer[_duration_pb2.Duration]:
@@ -663,10 +708,11 @@ class RetryPolicy(_message.Message):
         dead_letter_topic: _builtins.str = ...,
         backoff: _abc.Iterable[_duration_pb2.Duration] | None = ...,
         retry_topic: _builtins.str = ...,
+        circuit_breaker: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backoff", b"backoff", "dead_letter_topic", b"dead_letter_topic", "max_attempts", b"max_attempts", "retry_topic", b"retry_topic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backoff", b"backoff", "circuit_breaker", b"circuit_breaker", "dead_letter_topic", b"dead_letter_topic", "max_attempts", b"max_attempts", "retry_topic", b"retry_topic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -675,7 +721,8 @@ Global___RetryPolicy: _TypeAlias = RetryPolicy  # noqa: Y015
 @_typing.final
 class Ack(_message.Message):
     """Acks come in any order. An id that was acked or nacked before, or whose partition
-    has since been revoked or moved by Seek, is ignored, by `through` too.
+    has since been revoked or moved by Seek, is ignored, by `through` too. With ORDER_PARTITION, an
+    ack counts only once the partition's earlier records are settled.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -721,10 +768,18 @@ class Nack(_message.Message):
     DELAY_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     DEAD_LETTER_FIELD_NUMBER: _builtins.int
+    AS_BATCH_FIELD_NUMBER: _builtins.int
+    CULPRIT_ID_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """Its first 2,048 bytes are kept in the dead letter's headers."""
     dead_letter: _builtins.bool
     """No retry can help: go to the dead-letter topic now. Refused without one."""
+    as_batch: _builtins.bool
+    """The records failed together, in one call of a handler. They come again in smaller batches that
+    are `isolated`. Only a record that fails alone loses an attempt, or obeys `dead_letter`.
+    """
+    culprit_id: _builtins.int
+    """The one of `ids` that is at fault. The Nack applies to it alone, and the others are released."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -738,10 +793,12 @@ class Nack(_message.Message):
         delay: _duration_pb2.Duration | None = ...,
         reason: _builtins.str = ...,
         dead_letter: _builtins.bool = ...,
+        as_batch: _builtins.bool = ...,
+        culprit_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["delay", b"delay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_letter", b"dead_letter", "delay", b"delay", "ids", b"ids", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_batch", b"as_batch", "culprit_id", b"culprit_id", "dead_letter", b"dead_letter", "delay", b"delay", "ids", b"ids", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -973,7 +1030,7 @@ Global___Close: _TypeAlias = Close  # noqa: Y015
 @_typing.final
 class SubscribeResponse(_message.Message):
     """Per partition: Assigned, then batches and commits, then Revoking, Committed and
-    Revoked. Offsets ascend, except for retries, after a Seek, or with `one_per_key`.
+    Revoked. Offsets ascend, except for retries and probes, after a Seek, or with ORDER_KEY.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1062,7 +1119,7 @@ class Opened(_message.Message):
         """What this instance honours:
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-        `produce`, `release` and `peek_group`.
+        `produce`, `release`, `peek_group`, `order`, `circuit_breaker` and `as_batch`.
         """
 
     def __init__(
@@ -1146,12 +1203,23 @@ class Batch(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     LEADER_EPOCH_FIELD_NUMBER: _builtins.int
     ISOLATED_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    URGENT_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
     """The newest leader epoch among the records. A client that keeps its own offsets stores it too."""
     isolated: _builtins.bool
-    """No other record is sent until these are answered, so do not wait to fill a batch."""
+    """Handle these records apart from all others, and do not wait to fill a batch. The session is
+    looking for a record that fails, or is probing an outage.
+    """
+    round: _builtins.int
+    """Set with ORDER_PARTITION. It rises whenever the session takes back records of the partition.
+    Drop those of lower rounds that you have not begun. After you nack or release a record, drop
+    the rest of its round too, also if it arrives later. Dropped records need no answer.
+    """
+    urgent: _builtins.bool
+    """More records wait until these are answered, so do not wait to fill a batch."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConsumedRecord]: ...
     def __init__(
@@ -1162,10 +1230,12 @@ class Batch(_message.Message):
         records: _abc.Iterable[Global___ConsumedRecord] | None = ...,
         leader_epoch: _builtins.int | None = ...,
         isolated: _builtins.bool = ...,
+        round: _builtins.int = ...,
+        urgent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "leader_epoch", b"leader_epoch", "partition", b"partition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "partition", b"partition", "records", b"records", "topic", b"topic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "partition", b"partition", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leader_epoch: _TypeAlias = _typing.Literal["leader_epoch"]  # noqa: Y015
     _WhichOneofArgType__leader_epoch: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch"]  # noqa: Y015
@@ -1578,6 +1648,7 @@ class Session(_message.Message):
     NEXT_RETRY_TIME_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     DEAD_LETTER_TOPIC_FIELD_NUMBER: _builtins.int
+    CIRCUIT_OPEN_TIME_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     client_id: _builtins.str
     principal: _builtins.str
@@ -1606,6 +1677,10 @@ class Session(_message.Message):
 
     @_builtins.property
     def next_retry_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def circuit_open_time(self) -> _timestamp_pb2.Timestamp:
+        """Set while its circuit breaker is open: since when."""
+
     def __init__(
         self,
         *,
@@ -1626,10 +1701,11 @@ class Session(_message.Message):
         next_retry_time: _timestamp_pb2.Timestamp | None = ...,
         replica: _builtins.str = ...,
         dead_letter_topic: _builtins.str = ...,
+        circuit_open_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["next_retry_time", b"next_retry_time", "oldest_unacked", b"oldest_unacked", "oldest_unacked_age", b"oldest_unacked_age", "open_time", b"open_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["circuit_open_time", b"circuit_open_time", "next_retry_time", b"next_retry_time", "oldest_unacked", b"oldest_unacked", "oldest_unacked_age", b"oldest_unacked_age", "open_time", b"open_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "dead_letter_topic", b"dead_letter_topic", "delivered_records", b"delivered_records", "group_id", b"group_id", "last_nack_reason", b"last_nack_reason", "next_retry_time", b"next_retry_time", "oldest_unacked", b"oldest_unacked", "oldest_unacked_age", b"oldest_unacked_age", "open_time", b"open_time", "partitions", b"partitions", "peer", b"peer", "principal", b"principal", "replica", b"replica", "session_id", b"session_id", "topics", b"topics", "unacked_records", b"unacked_records", "waiting_retries", b"waiting_retries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["circuit_open_time", b"circuit_open_time", "client_id", b"client_id", "dead_letter_topic", b"dead_letter_topic", "delivered_records", b"delivered_records", "group_id", b"group_id", "last_nack_reason", b"last_nack_reason", "next_retry_time", b"next_retry_time", "oldest_unacked", b"oldest_unacked", "oldest_unacked_age", b"oldest_unacked_age", "open_time", b"open_time", "partitions", b"partitions", "peer", b"peer", "principal", b"principal", "replica", b"replica", "session_id", b"session_id", "topics", b"topics", "unacked_records", b"unacked_records", "waiting_retries", b"waiting_retries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

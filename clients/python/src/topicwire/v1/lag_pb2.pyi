@@ -93,6 +93,8 @@ class _LagCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LagCause.Val
     LAG_CAUSE_DEAD_LETTERS: _LagCause.ValueType  # 11
     LAG_CAUSE_NO_COMMITS: _LagCause.ValueType  # 12
     """It has members, and has never committed."""
+    LAG_CAUSE_CIRCUIT_OPEN: _LagCause.ValueType  # 17
+    """Most of its records fail, so a session's circuit breaker is open."""
     LAG_CAUSE_LONG_JOB: _LagCause.ValueType  # 13
     """These four are no trouble."""
     LAG_CAUSE_WAITING_RETRIES: _LagCause.ValueType  # 14
@@ -123,6 +125,8 @@ LAG_CAUSE_UNREAD_TOPIC: LagCause.ValueType  # 10
 LAG_CAUSE_DEAD_LETTERS: LagCause.ValueType  # 11
 LAG_CAUSE_NO_COMMITS: LagCause.ValueType  # 12
 """It has members, and has never committed."""
+LAG_CAUSE_CIRCUIT_OPEN: LagCause.ValueType  # 17
+"""Most of its records fail, so a session's circuit breaker is open."""
 LAG_CAUSE_LONG_JOB: LagCause.ValueType  # 13
 """These four are no trouble."""
 LAG_CAUSE_WAITING_RETRIES: LagCause.ValueType  # 14
