@@ -4,16 +4,20 @@ import type { GenService, GenServiceMethods } from "@bufbuild/protobuf/codegenv2
 import { type ChannelCredentials, Client as GrpcClient, credentials, status } from "@grpc/grpc-js";
 
 import { TopicwireError } from "./errors.js";
-import type { Open } from "./generated/topicwire/v1/consumer_pb.js";
+import { Failures } from "./failures.js";
+import { type Open, Order } from "./generated/topicwire/v1/consumer_pb.js";
 import {
   type ProduceResponse_Result,
   ProducerService,
 } from "./generated/topicwire/v1/producer_pb.js";
-import type { Logger, Outputs, Work } from "./pool.js";
+import { DEFAULT_LOGGER, type Logger } from "./log.js";
+import type { Outputs } from "./outputs.js";
+import type { Work } from "./pool.js";
 import { type Output, type TopicRecord, produceRequests } from "./records.js";
 import { Session } from "./session.js";
 import { type Connection, type Stub, createStub } from "./stubs.js";
 import { type BatchSubscription, type Subscription, buildOpen } from "./subscription.js";
+import { Watchdog } from "./watchdog.js";
 
 /** `signal` aborts when the answer could no longer count. */
 export type Handler<Input> = (input: Input, signal: AbortSignal) => Outputs | Promise<Outputs>;
@@ -26,7 +30,7 @@ export interface ClientOptions {
   allowPlaintextToken?: boolean;
   /** A consumer that has never reached the server gives up after this. The default is 30 s. */
   connectTimeoutMs?: number;
-  /** The default is `console`. */
+  /** The default is `console`, on standard error. */
   logger?: Logger;
 }
 
@@ -39,6 +43,8 @@ const CHANNEL_OPTIONS = {
   "grpc.keepalive_timeout_ms": 10_000,
   // The session's `window.maxMessageBytes` is the limit.
   "grpc.max_receive_message_length": -1,
+  // The server has the limit, and an ack is checked against it before it is sent.
+  "grpc.max_send_message_length": -1,
   // Otherwise a new channel would inherit an old one's backoff, of up to two minutes.
   "grpc.use_local_subchannel_pool": 1,
 };
@@ -55,38 +61,17 @@ export class Client {
   /**
    * Calls `handler` for each record, until it is stopped. Returning acks the record, together with
    * any outputs that are returned. Throwing nacks it. Rejects with a TopicwireError where no retry
-   * can help.
+   * can help, and if a stop could not commit; and with a TypeError if the handler returns anything
+   * else.
    */
   consume(subscription: Subscription, handler: Handler<TopicRecord>): Promise<void> {
-    const one = { ...subscription, size: 1 };
-    return this.consumeBatches(one, (records, signal) => handler(records[0], signal));
+    return this.#consume(subscription, (records, signal) => handler(records[0], signal));
   }
 
-  /** Like `consume`, with several records at a time. They succeed or fail together. */
-  async consumeBatches(
-    subscription: BatchSubscription,
-    handle: Handler<TopicRecord[]>,
-  ): Promise<void> {
-    const { concurrency = 1, size = 100, waitMs = 1000, signal } = subscription;
-    const open = buildOpen(subscription, size);
-    const work = {
-      handle,
-      concurrency,
-      batchSize: size,
-      batchWaitMs: waitMs,
-      maxProcessingTimeMs: subscription.maxProcessingTimeMs ?? 3_600_000,
-      hasDeadLetters: Boolean(open.retry?.deadLetterTopic),
-      logger: this.options.logger ?? console,
-    };
-    if (signal) return this.#keepOpen(open, work, signal);
-    const controller = new AbortController();
-    const stop = (): void => controller.abort();
-    SIGNALS.forEach((name) => process.once(name, stop));
-    try {
-      await this.#keepOpen(open, work, controller.signal);
-    } finally {
-      SIGNALS.forEach((name) => process.off(name, stop));
-    }
+  /** Like `consume`, with several records at a time. A failed batch comes again in parts. */
+  consumeBatches(subscription: BatchSubscription, handle: Handler<TopicRecord[]>): Promise<void> {
+    const { size = 100, waitMs = 1000 } = subscription;
+    return this.#consume(subscription, handle, { size, waitMs });
   }
 
   /** Resolves when all are stored. After an error, some of them may be. */
@@ -133,6 +118,35 @@ export class Client {
     return { address: this.address, client, token: ask };
   }
 
+  async #consume(
+    subscription: Subscription,
+    handle: Handler<TopicRecord[]>,
+    batches?: { size: number; waitMs: number },
+  ): Promise<void> {
+    const { concurrency = 1, maxProcessingTimeMs = 3_600_000, signal } = subscription;
+    const open = buildOpen(subscription, batches?.size);
+    const logger = this.options.logger ?? DEFAULT_LOGGER;
+    const work = {
+      handle,
+      concurrency,
+      isOrdered: open.order === Order.PARTITION,
+      batchSize: batches?.size ?? 1,
+      batchWaitMs: batches?.waitMs ?? 0,
+      failures: new Failures(open, batches !== undefined, logger),
+      watchdog: new Watchdog(maxProcessingTimeMs, logger),
+      logger,
+    };
+    if (signal) return this.#keepOpen(open, work, signal);
+    const controller = new AbortController();
+    const stop = (): void => controller.abort();
+    SIGNALS.forEach((name) => process.once(name, stop));
+    try {
+      await this.#keepOpen(open, work, controller.signal);
+    } finally {
+      SIGNALS.forEach((name) => process.off(name, stop));
+    }
+  }
+
   async #keepOpen(open: Open, work: Work, stop: AbortSignal): Promise<void> {
     const giveUpAt = performance.now() + (this.options.connectTimeoutMs ?? 30_000);
     let [hasOpened, delayMs] = [false, FIRST_DELAY_MS];
@@ -143,9 +157,17 @@ export class Client {
         performance.now(),
       ];
       try {
-        return await session.run(connection, stop);
+        await session.run(connection, stop);
+        if (session.fault) throw session.fault;
+        return;
       } catch (error) {
+        if (session.fault) throw session.fault;
         if (!(error instanceof TopicwireError)) throw error;
+        if (session.hasSentClose) {
+          // Any other end means that the last commit may not have been stored.
+          if (error.reason === "SHUTTING_DOWN") return;
+          throw error;
+        }
         hasOpened ||= session.isOpen;
         const isRenewable = hasOpened && typeof this.options.token === "function";
         const needsToken = isRenewable && error.code === status.UNAUTHENTICATED;

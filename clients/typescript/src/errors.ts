@@ -1,5 +1,7 @@
 import { type StatusObject, status } from "@grpc/grpc-js";
 
+import type { TopicRecord } from "./records.js";
+
 const RETRIABLE = [status.UNAVAILABLE, status.RESOURCE_EXHAUSTED, status.ABORTED];
 /** What gRPC makes of a stream that the network or a proxy has broken. */
 const BROKEN = [status.INTERNAL, status.UNKNOWN, status.CANCELLED];
@@ -21,13 +23,16 @@ export class TopicwireError extends Error {
   }
 }
 
-/** Throw it to choose what becomes of a record that has failed. */
+/**
+ * Throw it to choose what becomes of a record that has failed. A batch handler names the bad one of
+ * its records with `record`. The others then come again, and lose no attempt.
+ */
 export class Nack extends Error {
   override name = "Nack";
 
   constructor(
     reason: string,
-    readonly choice: { delayMs?: number; deadLetter?: boolean } = {},
+    readonly choice: { delayMs?: number; deadLetter?: boolean; record?: TopicRecord } = {},
   ) {
     super(reason);
   }

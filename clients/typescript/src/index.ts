@@ -2,7 +2,7 @@
 
 export { Client, type ClientOptions, type Handler } from "./client.js";
 export { Nack, TopicwireError } from "./errors.js";
-export type { Logger } from "./pool.js";
+export type { Logger } from "./log.js";
 export { type Header, type Output, TopicRecord } from "./records.js";
 export type { Stub } from "./stubs.js";
 export type { BatchSubscription, Subscription } from "./subscription.js";

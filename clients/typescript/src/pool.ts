@@ -1,194 +1,178 @@
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { durationFromMs } from "@bufbuild/protobuf/wkt";
-
-import { Nack } from "./errors.js";
+import type { Failures } from "./failures.js";
 import type { Batch } from "./generated/topicwire/v1/consumer_pb.js";
-import { type Output, type TopicRecord, produceRequests, wrap } from "./records.js";
+import { type Delivery, Lanes, ids } from "./lanes.js";
+import type { Logger } from "./log.js";
+import { type Outputs, encodeAck } from "./outputs.js";
+import type { TopicRecord } from "./records.js";
+import { Turns } from "./turns.js";
+import { GRACE_MS, OVERDUE, Runner, type Watchdog } from "./watchdog.js";
 import type { Writer } from "./writer.js";
 
-export type Logger = Pick<Console, "warn" | "error">;
-export type Outputs = Output | readonly Output[] | void;
-
+/** What the pools of a consumer's sessions share. */
 export interface Work {
   handle(records: TopicRecord[], signal: AbortSignal): Outputs | Promise<Outputs>;
   concurrency: number;
+  isOrdered: boolean;
   batchSize: number;
   batchWaitMs: number;
-  maxProcessingTimeMs: number;
-  hasDeadLetters: boolean;
+  failures: Failures;
+  watchdog: Watchdog;
   logger: Logger;
 }
 
-interface Delivery {
-  id: bigint;
-  partition: string;
-  /** When it stops waiting for a batch to fill. */
-  due: number;
-  record: TopicRecord;
-}
-
-/** One of the pool's workers. It goes from record to record until none is ready. */
-interface Runner {
-  deliveries: Delivery[];
-  began: number;
-  controller: AbortController;
-  done?: Promise<void>;
-}
-
 const REVOKED = new Error("the record's partition has moved, or its session has ended");
-const OVERDUE = new Error("the handler took longer than maxProcessingTimeMs");
-const MAX_NACK_DELAY_MS = 24 * 3600 * 1000;
-
-export function keyOf({ topic, partition }: { topic: string; partition?: number }): string {
-  return `${topic} ${partition}`;
-}
-
-function ids(deliveries: Delivery[]): bigint[] {
-  return deliveries.map((it) => it.id);
-}
 
 /** Runs handlers on the records of one session, and says what has become of each. */
 export class Pool {
-  #waiting: Delivery[] = [];
-  /** Of the first in `#waiting` that is not taken. Shifting a long array is slow. */
-  #next = 0;
+  readonly #lanes: Lanes;
+  readonly #turns = new Turns(() => this.#dispatch());
   #runners = new Set<Runner>();
   #timer?: NodeJS.Timeout;
+  #isHalted = false;
 
+  /** The pool calls `end` with a fault that must end the consumer. */
   constructor(
     private readonly work: Work,
     private readonly writer: Writer,
-  ) {}
+    private readonly end: (fault: Error) => void,
+  ) {
+    this.#lanes = new Lanes(work.isOrdered, work.batchSize, work.batchWaitMs);
+  }
 
   add(batch: Batch): void {
-    const partition = keyOf(batch);
-    const due = performance.now() + (batch.isolated ? 0 : this.work.batchWaitMs);
-    if (2 * this.#next >= this.#waiting.length) this.#keep(() => true);
-    for (const message of batch.records) {
-      this.#waiting.push({ id: message.id, partition, due, record: wrap(batch, message) });
-    }
+    this.#lanes.add(batch);
     this.#dispatch();
   }
 
   /** Gives back the records that no handler has begun. */
   release(partitions: Set<string>): void {
-    const released = this.#waiting.slice(this.#next).filter((it) => partitions.has(it.partition));
-    if (released.length === 0) return;
-    this.writer.send({ case: "release", value: { ids: ids(released) } });
-    this.#keep((it) => !partitions.has(it.partition));
-    this.#dispatch();
+    const released = ids(this.#lanes.remove(partitions));
+    if (released.length > 0) this.writer.send({ case: "release", value: { ids: released } });
   }
 
   revoke(partitions: Set<string>): void {
     this.release(partitions);
+    this.#lanes.forget(partitions);
     for (const runner of this.#runners) {
-      if (runner.deliveries.some((it) => partitions.has(it.partition)))
-        this.#abort(runner, REVOKED);
+      if (
+        !runner.isRevoked &&
+        runner.deliveries.some((it) => partitions.has(it.source.partition))
+      ) {
+        const { record } = runner.deliveries[0];
+        this.work.logger.warn(`topicwire: aborting the handler of ${record}: its partition moved`);
+        this.#abort(runner);
+      }
     }
   }
 
-  /** Restarts the ack timeout of every record whose handler is not overdue. */
+  /** Restarts the ack timeout of every record that is still to be answered. */
   extend(): void {
-    const extended = [this.#waiting.slice(this.#next)];
-    for (const runner of this.#runners) {
-      const isOverdue = performance.now() - runner.began >= this.work.maxProcessingTimeMs;
-      if (isOverdue) this.#abort(runner, OVERDUE);
-      else extended.push(runner.deliveries);
-    }
-    const all = ids(extended.flat());
+    const running = [...this.#runners].flatMap((runner) => runner.deliveries);
+    const all = ids(this.#lanes.waiting().concat(running));
     if (all.length > 0) this.writer.send({ case: "extend", value: { ids: all } });
   }
 
-  /** Waits for the handlers, so that they do not run beside those of the next session. */
-  async stop(graceMs: number): Promise<void> {
-    this.#keep(() => false);
+  watch(): void {
+    for (const runner of this.work.watchdog.check(this.#runners)) {
+      this.#fail(runner, OVERDUE);
+      this.#runners.delete(runner);
+    }
+    this.#dispatch();
+  }
+
+  /** No call begins after this. */
+  halt(): void {
+    this.#isHalted = true;
     clearTimeout(this.#timer);
-    this.#runners.forEach((runner) => runner.controller.abort(REVOKED));
+  }
+
+  /** Waits for the handlers, so that they do not run beside those of the next session. */
+  async stop(): Promise<void> {
+    this.halt();
+    this.#runners.forEach((runner) => this.#abort(runner));
     const timer = new AbortController();
     const all = Promise.all([...this.#runners].map((runner) => runner.done));
-    await Promise.race([all, sleep(graceMs, undefined, { signal: timer.signal })]);
+    await Promise.race([all, sleep(GRACE_MS, undefined, { signal: timer.signal })]);
     timer.abort();
     if (this.#runners.size > 0) {
       this.work.logger.warn("topicwire: handlers are still running after their session has ended");
     }
   }
 
-  #keep(isKept: (delivery: Delivery) => boolean): void {
-    this.#waiting = this.#waiting.slice(this.#next).filter(isKept);
-    this.#next = 0;
+  #abort(runner: Runner): void {
+    runner.isRevoked = true;
+    runner.controller.abort(REVOKED);
   }
 
-  #abort({ controller, deliveries }: Runner, cause: Error): void {
-    if (controller.signal.aborted) return;
-    this.work.logger.warn(
-      `topicwire: aborting the handler of ${deliveries[0].record}: ${cause.message}`,
-    );
-    controller.abort(cause);
-  }
-
-  #take(): Delivery[] {
-    const count = Math.min(this.#waiting.length - this.#next, this.work.batchSize);
-    const isShort = count < this.work.batchSize;
-    if (count === 0 || (isShort && performance.now() < this.#waiting[this.#next].due)) return [];
-    this.#next += count;
-    return this.#waiting.slice(this.#next - count, this.#next);
+  /** Returns no records if no call may begin now. Something then calls `#dispatch` when one may. */
+  #take(now: number): Delivery[] {
+    if (this.#isHalted) return [];
+    const due = this.#lanes.due();
+    if (due <= now) return this.#turns.mayBegin(now) ? this.#lanes.take() : [];
+    clearTimeout(this.#timer);
+    if (due < Infinity) this.#timer = setTimeout(() => this.#dispatch(), Math.max(due - now, 1));
+    return [];
   }
 
   #dispatch(): void {
-    while (this.#runners.size < this.work.concurrency && this.#next < this.#waiting.length) {
-      const deliveries = this.#take();
-      if (deliveries.length === 0) {
-        clearTimeout(this.#timer);
-        const delay = this.#waiting[this.#next].due - performance.now();
-        this.#timer = setTimeout(() => this.#dispatch(), Math.max(delay, 1));
-        return;
-      }
-      const runner: Runner = { deliveries, began: 0, controller: new AbortController() };
+    while (this.#runners.size < this.work.concurrency) {
+      const now = performance.now();
+      const deliveries = this.#take(now);
+      if (deliveries.length === 0) return;
+      const runner = new Runner(deliveries, now);
       this.#runners.add(runner);
-      runner.done = this.#run(runner).finally(() => {
-        this.#runners.delete(runner);
-        this.#dispatch();
-      });
+      runner.done = this.#run(runner)
+        .catch(this.end)
+        .finally(() => {
+          this.#runners.delete(runner);
+          this.#dispatch();
+        });
     }
   }
 
   async #run(runner: Runner): Promise<void> {
     const { signal } = runner.controller;
     while (runner.deliveries.length > 0) {
-      const { deliveries } = runner;
-      runner.began = performance.now();
       try {
-        const outputs = await this.work.handle(
-          deliveries.map((it) => it.record),
-          signal,
-        );
-        if (outputs === undefined || outputs === null) {
-          for (const { id } of deliveries) this.writer.ack(id);
-        } else {
-          const produce = produceRequests([outputs].flat());
-          this.writer.send({ case: "ack", value: { ids: ids(deliveries), produce } });
-        }
+        const records = runner.deliveries.map((it) => it.record);
+        const result = await this.work.handle(records, signal);
+        if (!runner.isGivenUp) this.#succeed(runner, result);
       } catch (error) {
-        this.#fail(deliveries, signal.aborted ? signal.reason : error);
+        if (!runner.isGivenUp) this.#fail(runner, error);
       }
-      runner.deliveries = signal.aborted ? [] : this.#take();
+      const hadSeveral = runner.deliveries.length > 1;
+      runner.since = performance.now();
+      runner.deliveries = signal.aborted ? [] : this.#take(runner.since);
+      // A batch may have freed more lanes than the next one takes. This call must begin first.
+      if (hadSeveral) queueMicrotask(() => this.#dispatch());
     }
   }
 
-  #fail(deliveries: Delivery[], error: unknown): void {
-    if (error === REVOKED) {
-      return this.writer.send({ case: "release", value: { ids: ids(deliveries) } });
+  #succeed({ deliveries }: Runner, result: unknown): void {
+    if (result === undefined || result === null) {
+      for (const { id } of deliveries) this.writer.ack(id);
+    } else {
+      const ack = encodeAck(ids(deliveries), result);
+      if (ack instanceof TypeError) {
+        // Close goes first, or the server would send the released records again.
+        this.end(ack);
+        return this.#giveBack(deliveries);
+      }
+      this.writer.send(ack);
     }
-    this.work.logger.warn(`topicwire: the handler failed on ${deliveries[0].record}:`, error);
-    const { delayMs, deadLetter } = error instanceof Nack ? error.choice : {};
-    const clamp = (millis: number): number => Math.min(Math.max(millis, 0), MAX_NACK_DELAY_MS);
-    const value = {
-      ids: ids(deliveries),
-      reason: String(error),
-      delay: delayMs === undefined ? undefined : durationFromMs(clamp(delayMs)),
-      deadLetter: deadLetter && this.work.hasDeadLetters,
-    };
-    this.writer.send({ case: "nack", value });
+    this.#lanes.finish(deliveries, true);
+  }
+
+  #fail({ deliveries, isRevoked, overdueAt }: Runner, error: unknown): void {
+    if (isRevoked) return this.#giveBack(deliveries);
+    this.#lanes.finish(deliveries, false);
+    this.writer.send(this.work.failures.report(deliveries, overdueAt ? OVERDUE : error));
+  }
+
+  #giveBack(deliveries: Delivery[]): void {
+    this.#lanes.finish(deliveries, false);
+    this.writer.send({ case: "release", value: { ids: ids(deliveries) } });
   }
 }

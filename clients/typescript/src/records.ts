@@ -95,7 +95,7 @@ export function produceRequests(
   const requests: { topic: string; records: NewRecord[] }[] = [];
   for (const output of outputs) {
     if (typeof output?.topic !== "string") {
-      throw new TypeError("an output needs a topic; a handler returns nothing, or outputs");
+      throw new TypeError("an output needs a topic");
     }
     if (requests.at(-1)?.topic !== output.topic)
       requests.push({ topic: output.topic, records: [] });

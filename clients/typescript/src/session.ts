@@ -1,26 +1,29 @@
 import { create } from "@bufbuild/protobuf";
 import { durationMs } from "@bufbuild/protobuf/wkt";
-import type { StatusObject } from "@grpc/grpc-js";
+import { type StatusObject, status } from "@grpc/grpc-js";
 
-import { convert } from "./errors.js";
+import { TopicwireError, convert } from "./errors.js";
 import { type PartitionOffset, PositionSchema } from "./generated/topicwire/v1/common_pb.js";
 import {
   ConsumerService,
   type Open,
   type SubscribeResponse,
 } from "./generated/topicwire/v1/consumer_pb.js";
-import { Pool, type Work, keyOf } from "./pool.js";
+import { keyOf } from "./lanes.js";
+import { Pool, type Work } from "./pool.js";
 import { type Connection, createStub } from "./stubs.js";
-import { Writer } from "./writer.js";
+import { type Request, Writer } from "./writer.js";
 
 const DEFAULT_ACK_TIMEOUT_MS = 300_000;
-const HANDLER_GRACE_MS = 10_000;
 /** grpc-js would wait for ever on a port that accepts connections and says nothing. */
 const HEADERS_TIMEOUT_MS = 20_000;
 
 /** One Subscribe stream, from Open to its end. */
 export class Session {
   isOpen = false;
+  hasSentClose = false;
+  /** The consumer must end with this, however the stream ends. */
+  fault?: Error;
 
   /** It keeps a broadcast's offsets in `open`, for the next session. */
   constructor(
@@ -31,14 +34,19 @@ export class Session {
   /** Closes the session at `stop`, and returns when the stream has ended. */
   async run(connection: Connection, stop: AbortSignal): Promise<void> {
     const stream = await createStub(ConsumerService, connection).subscribe();
-    const writer = new Writer((request) => stream.write(request));
-    const pool = new Pool(this.work, writer);
-    const close = (): void =>
-      this.isOpen ? writer.send({ case: "close", value: {} }) : stream.cancel();
+    const writer = new Writer((request) => stream.write(request as Request));
+    const pool = new Pool(this.work, writer, (fault) => {
+      this.fault ??= fault;
+      close();
+    });
+    const close = (): void => (this.isOpen ? this.#close(pool, writer) : stream.cancel());
     const ackTimeout = this.open.window?.ackTimeout;
     const timeoutMs = (ackTimeout && durationMs(ackTimeout)) || DEFAULT_ACK_TIMEOUT_MS;
-    const intervalMs = Math.min(timeoutMs, this.work.maxProcessingTimeMs) / 3;
-    const extending = setInterval(() => pool.extend(), intervalMs);
+    const extending = setInterval(
+      () => pool.extend(),
+      Math.min(timeoutMs, DEFAULT_ACK_TIMEOUT_MS) / 3,
+    );
+    const watching = setInterval(() => pool.watch(), this.work.watchdog.intervalMs);
     const silence = setTimeout(() => stream.cancel(), HEADERS_TIMEOUT_MS);
     stream.once("metadata", () => clearTimeout(silence));
     stop.addEventListener("abort", close);
@@ -55,9 +63,18 @@ export class Session {
       stream.on("error", () => {}).cancel();
       stop.removeEventListener("abort", close);
       clearInterval(extending);
+      clearInterval(watching);
       clearTimeout(silence);
-      await pool.stop(HANDLER_GRACE_MS);
+      await pool.stop();
     }
+  }
+
+  /** The server answers with Revoking, at which the pool releases the records that wait. */
+  #close(pool: Pool, writer: Writer): void {
+    if (this.hasSentClose) return;
+    this.hasSentClose = true;
+    pool.halt();
+    writer.send({ case: "close", value: {} });
   }
 
   #onEvent({ event }: SubscribeResponse, pool: Pool): void {
@@ -66,17 +83,21 @@ export class Session {
       case "batch":
         return pool.add(event.value);
       case "opened":
+        if (!event.value.features.includes("order")) {
+          const fault = "the server is older than this library; upgrade the server first";
+          throw new TopicwireError(status.FAILED_PRECONDITION, "", fault);
+        }
         this.isOpen = true;
         return;
       case "revoking":
         return pool.release(new Set(event.value.partitions.map(keyOf)));
       case "revoked":
         return pool.revoke(new Set(event.value.partitions.map(keyOf)));
-      case "notice":
-        return logger.warn(
-          `topicwire: ${event.value.problem?.reason}:`,
-          event.value.problem?.message,
-        );
+      case "notice": {
+        const { reason, message } = event.value.problem ?? {};
+        const level = reason === "CIRCUIT_CLOSED" && logger.info ? "info" : "warn";
+        return logger[level]?.(`topicwire: ${reason}:`, message);
+      }
       case "reply": {
         const { problem } = event.value;
         return (

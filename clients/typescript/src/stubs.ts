@@ -44,8 +44,13 @@ export function createStub<Methods extends GenServiceMethods>(
 ): Stub<Methods> {
   const methods = (service as DescService).methods.map((method) => {
     const path = `/${service.typeName}/${method.name}`;
-    const write = (request: Record<string, unknown>): Buffer =>
-      Buffer.from(toBinary(method.input, create(method.input, request)));
+    // A session encodes some of its requests itself.
+    const write = (request: Record<string, unknown> | Uint8Array): Buffer =>
+      Buffer.from(
+        request instanceof Uint8Array
+          ? request
+          : toBinary(method.input, create(method.input, request)),
+      );
     const read = (bytes: Buffer): object => fromBinary(method.output, bytes);
     const call = async (request: Record<string, unknown>): Promise<unknown> => {
       const [metadata, bearer] = [new Metadata(), await token()];

@@ -1,14 +1,18 @@
-import { type MessageInitShape, create, merge } from "@bufbuild/protobuf";
+import { type MessageInitShape, clone, create, merge } from "@bufbuild/protobuf";
 import { durationFromMs } from "@bufbuild/protobuf/wkt";
 
 import {
   AckMode,
   type Open,
   OpenSchema,
+  Order,
   type RecordFilterSchema,
+  RetryPolicySchema,
 } from "./generated/topicwire/v1/consumer_pb.js";
 
 const DEFAULT_WINDOW = 500;
+const MAX_MESSAGE_BYTES = 1 << 30;
+const ORDERS = { none: Order.NONE, key: Order.KEY, partition: Order.PARTITION };
 
 /** What to consume, and how. */
 export interface Subscription {
@@ -24,7 +28,15 @@ export interface Subscription {
   start?: "earliest" | "latest";
   /** How many handlers run at once. The default is 1. */
   concurrency?: number;
+  /**
+   * Which records wait for an earlier one. The default is "partition" for one handler or for
+   * batches, "key" for several handlers, and "none" in a queue or with a retry topic.
+   */
+  order?: "none" | "key" | "partition";
+  /** The same as `order: "key"`. */
   onePerKey?: boolean;
+  /** While most records fail, the server only probes, and counts no attempts. On by default. */
+  circuitBreaker?: boolean;
   maxAttempts?: number;
   deadLetterTopic?: string;
   backoffMs?: readonly number[];
@@ -49,13 +61,17 @@ export interface BatchSubscription extends Subscription {
   waitMs?: number;
 }
 
-export function buildOpen(given: Subscription, batchSize: number): Open {
+/** `batchSize` is undefined if the handler takes single records. */
+export function buildOpen(given: Subscription, batchSize?: number): Open {
   const { group, queue, broadcast, maxAttempts, deadLetterTopic, backoffMs, retryTopic } = given;
-  const capacity = (given.concurrency ?? 1) * batchSize;
+  const [concurrency, size] = [given.concurrency ?? 1, batchSize ?? 1];
+  const capacity = concurrency * size;
   if ([group, queue, broadcast].filter(Boolean).length !== 1) {
     throw new TypeError("give exactly one of group, queue and broadcast");
-  } else if (!(capacity >= 1 && batchSize >= 1 && (given.maxProcessingTimeMs ?? 1) > 0)) {
+  } else if (!(concurrency >= 1 && size >= 1 && (given.maxProcessingTimeMs ?? 1) > 0)) {
     throw new RangeError("concurrency, size and maxProcessingTimeMs must be above zero");
+  } else if (given.order !== undefined && !Object.hasOwn(ORDERS, given.order)) {
+    throw new RangeError('order must be "none", "key" or "partition"');
   }
   const backoff = backoffMs?.map(durationFromMs);
   const hasRetry = maxAttempts || deadLetterTopic || backoff || retryTopic;
@@ -68,15 +84,28 @@ export function buildOpen(given: Subscription, batchSize: number): Open {
         : { case: "broadcast", value: { prefix: broadcast } },
     start: given.start && { at: { case: given.start, value: true } },
     ackMode: AckMode.MANUAL,
-    // In a queue, what it cannot begin now is left to other workers.
-    window: { maxRecords: queue ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity) },
+    window: {
+      // In a queue, what it cannot begin now is left to other workers.
+      maxRecords: queue ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity),
+      maxMessageBytes: MAX_MESSAGE_BYTES,
+    },
     retry: hasRetry ? { maxAttempts, deadLetterTopic, backoff, retryTopic } : undefined,
+    order: given.order && ORDERS[given.order],
     onePerKey: given.onePerKey,
     transactional: given.transactional,
     filter: given.filter,
     decode: given.decode,
     end: given.stopAtEnd ? { position: { at: { case: "latest", value: true } } } : undefined,
   });
-  merge(OpenSchema, open, create(OpenSchema, given.open));
+  // A merge shares the messages that it adds, and the caller's must not be changed.
+  merge(OpenSchema, open, clone(OpenSchema, create(OpenSchema, given.open)));
+
+  if (open.ackMode === AckMode.AUTO) return open;
+  if (given.circuitBreaker ?? true)
+    (open.retry ??= create(RetryPolicySchema)).circuitBreaker = true;
+  const isChosen = open.order !== Order.UNSPECIFIED || open.onePerKey;
+  if (!(isChosen || open.membership.case === "queue" || open.retry?.retryTopic)) {
+    open.order = concurrency > 1 && batchSize === undefined ? Order.KEY : Order.PARTITION;
+  }
   return open;
 }

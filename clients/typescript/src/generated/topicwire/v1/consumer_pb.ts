@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file topicwire/v1/consumer.proto.
  */
 export const file_topicwire_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKKBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCKBBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAlCDAoKbWVtYmVyc2hpcCK8AQoMUmVjb3JkRmlsdGVyEgwKBGtleXMYASADKAkSEQoJa2V5X2J5dGVzGAIgAygMEhQKDGtleV9wcmVmaXhlcxgDIAMoCRIuCgdoZWFkZXJzGAQgAygLMh0udG9waWN3aXJlLnYxLkhlYWRlckNvbmRpdGlvbhIsCgZmaWVsZHMYBSADKAsyHC50b3BpY3dpcmUudjEuRmllbGRDb25kaXRpb24SFwoPcGFzc190b21ic3RvbmVzGAYgASgIIkQKD0hlYWRlckNvbmRpdGlvbhIMCgRuYW1lGAEgASgJEg4KBnZhbHVlcxgCIAMoCRITCgt2YWx1ZV9ieXRlcxgDIAMoDCIxCg5GaWVsZENvbmRpdGlvbhIPCgdwb2ludGVyGAEgASgJEg4KBnZhbHVlcxgCIAMoCSJfCgNFbmQSKAoIcG9zaXRpb24YASABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SLgoHb2Zmc2V0cxgCIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiRwoPR3JvdXBNZW1iZXJzaGlwEgoKAmlkGAEgASgJEigKCGFzc2lnbm9yGAIgASgOMhYudG9waWN3aXJlLnYxLkFzc2lnbm9yIhsKCUJyb2FkY2FzdBIOCgZwcmVmaXgYASABKAkiEwoFUXVldWUSCgoCaWQYASABKAkijgEKBldpbmRvdxITCgttYXhfcmVjb3JkcxgBIAEoDRIRCgltYXhfYnl0ZXMYAiABKAQSGQoRbWF4X21lc3NhZ2VfYnl0ZXMYAyABKA0SLgoLYWNrX3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEQoJbWF4X2FoZWFkGAUgASgNIn8KC1JldHJ5UG9saWN5EhQKDG1heF9hdHRlbXB0cxgBIAEoDRIZChFkZWFkX2xldHRlcl90b3BpYxgCIAEoCRIqCgdiYWNrb2ZmGAMgAygLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhMKC3JldHJ5X3RvcGljGAQgASgJIlIKA0FjaxILCgNpZHMYASADKAQSDwoHdGhyb3VnaBgCIAEoBBItCgdwcm9kdWNlGAMgAygLMhwudG9waWN3aXJlLnYxLlByb2R1Y2VSZXF1ZXN0ImIKBE5hY2sSCwoDaWRzGAEgAygEEigKBWRlbGF5GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg4KBnJlYXNvbhgDIAEoCRITCgtkZWFkX2xldHRlchgEIAEoCCIVCgZFeHRlbmQSCwoDaWRzGAEgAygEIhYKB1JlbGVhc2USCwoDaWRzGAEgAygEIgkKB0NhdGNoVXAiCAoGQ29tbWl0ImoKC1Jlc3Vic2NyaWJlEikKBnRvcGljcxgBIAEoCzIZLnRvcGljd2lyZS52MS5Ub3BpY0ZpbHRlchIwCgpwYXJ0aXRpb25zGAIgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uIq8BCgRTZWVrEi4KB29mZnNldHMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EigKCHBvc2l0aW9uGAIgASgLMhYudG9waWN3aXJlLnYxLlBvc2l0aW9uEjAKCnBhcnRpdGlvbnMYAyADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAQgASgIEg4KBnJlc3VtZRgFIAEoCCJGCgVQYXVzZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCJHCgZSZXN1bWUSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYAiABKAgiBwoFQ2xvc2UipgQKEVN1YnNjcmliZVJlc3BvbnNlEiYKBm9wZW5lZBgBIAEoCzIULnRvcGljd2lyZS52MS5PcGVuZWRIABI1Cg50b3BpY3NfbWF0Y2hlZBgCIAEoCzIbLnRvcGljd2lyZS52MS5Ub3BpY3NNYXRjaGVkSAASKgoIYXNzaWduZWQYAyABKAsyFi50b3BpY3dpcmUudjEuQXNzaWduZWRIABIkCgViYXRjaBgEIAEoCzITLnRvcGljd2lyZS52MS5CYXRjaEgAEioKCHJldm9raW5nGAUgASgLMhYudG9waWN3aXJlLnYxLlJldm9raW5nSAASKAoHcmV2b2tlZBgGIAEoCzIVLnRvcGljd2lyZS52MS5SZXZva2VkSAASLAoJY29tbWl0dGVkGAcgASgLMhcudG9waWN3aXJlLnYxLkNvbW1pdHRlZEgAEiQKBXJlcGx5GAggASgLMhMudG9waWN3aXJlLnYxLlJlcGx5SAASJgoGbm90aWNlGAkgASgLMhQudG9waWN3aXJlLnYxLk5vdGljZUgAEiwKCWhlYXJ0YmVhdBgKIAEoCzIXLnRvcGljd2lyZS52MS5IZWFydGJlYXRIABIrCgljYXVnaHRfdXAYCyABKAsyFi50b3BpY3dpcmUudjEuQ2F1Z2h0VXBIABIqCghwcm9ncmVzcxgMIAEoCzIWLnRvcGljd2lyZS52MS5Qcm9ncmVzc0gAQgcKBWV2ZW50InsKBk9wZW5lZBISCgpzZXNzaW9uX2lkGAEgASgJEhAKCGdyb3VwX2lkGAIgASgJEg8KB3JlcGxpY2EYAyABKAkSKAoIYXNzaWdub3IYBCABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEAoIZmVhdHVyZXMYBSADKAkiLwoNVG9waWNzTWF0Y2hlZBINCgVhZGRlZBgBIAMoCRIPCgdyZW1vdmVkGAIgAygJIj0KCEFzc2lnbmVkEjEKCnBhcnRpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0IqkBCgVCYXRjaBINCgV0b3BpYxgBIAEoCRIWCglwYXJ0aXRpb24YAiABKAVIAIgBARItCgdyZWNvcmRzGAMgAygLMhwudG9waWN3aXJlLnYxLkNvbnN1bWVkUmVjb3JkEhkKDGxlYWRlcl9lcG9jaBgEIAEoBUgBiAEBEhAKCGlzb2xhdGVkGAUgASgIQgwKCl9wYXJ0aXRpb25CDwoNX2xlYWRlcl9lcG9jaCKTAwoOQ29uc3VtZWRSZWNvcmQSCgoCaWQYASABKAQSEwoGb2Zmc2V0GAIgASgDSAKIAQESGQoMdGltZXN0YW1wX21zGAMgASgDSAOIAQESEwoJa2V5X2J5dGVzGAQgASgMSAASEgoIa2V5X3RleHQYBSABKAlIABIVCgt2YWx1ZV9ieXRlcxgGIAEoDEgBEhQKCnZhbHVlX3RleHQYByABKAlIARIlCgdoZWFkZXJzGAggAygLMhQudG9waWN3aXJlLnYxLkhlYWRlchIPCgdyZXRyaWVzGAkgASgNEi0KBm9yaWdpbhgKIAEoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSLAoMa2V5X2RlY29kaW5nGAsgASgLMhYudG9waWN3aXJlLnYxLkRlY29kaW5nEi4KDnZhbHVlX2RlY29kaW5nGAwgASgLMhYudG9waWN3aXJlLnYxLkRlY29kaW5nQgUKA2tleUIHCgV2YWx1ZUIJCgdfb2Zmc2V0Qg8KDV90aW1lc3RhbXBfbXMigAEKCERlY29kaW5nEhYKCXNjaGVtYV9pZBgBIAEoBUgAiAEBEhMKC3NjaGVtYV9ndWlkGAIgASgJEhEKCXR5cGVfbmFtZRgDIAEoCRImCgdwcm9ibGVtGAQgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW1CDAoKX3NjaGVtYV9pZCJPCghQcm9ncmVzcxIwCglwb3NpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EhEKCXJlbWFpbmluZxgCIAEoAyJmCghSZXZva2luZxIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEigKBWdyYWNlGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIkkKB1Jldm9rZWQSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIMCgRsb3N0GAIgASgIIjsKCUNvbW1pdHRlZBIuCgdvZmZzZXRzGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJYCgVSZXBseRISCgpjb21tYW5kX2lkGAEgASgJEiYKB3Byb2JsZW0YAiABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRITCgtpZ25vcmVkX2lkcxgDIAMoBCKFAQoGTm90aWNlEiYKB3Byb2JsZW0YASABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRINCgV0b3BpYxgCIAEoCRIWCglwYXJ0aXRpb24YAyABKAVIAIgBARITCgZvZmZzZXQYBCABKANIAYgBAUIMCgpfcGFydGl0aW9uQgkKB19vZmZzZXQiCgoIQ2F1Z2h0VXAifQoTTGlzdFNlc3Npb25zUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRIpCgZncm91cHMYAyABKAsyGS50b3BpY3dpcmUudjEuR3JvdXBGaWx0ZXISFAoMYWxsX3JlcGxpY2FzGAQgASgIIpIBChRMaXN0U2Vzc2lvbnNSZXNwb25zZRInCghzZXNzaW9ucxgBIAMoCzIVLnRvcGljd2lyZS52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdyZXBsaWNhGAMgASgJEicKCHByb2JsZW1zGAQgAygLMhUudG9waWN3aXJlLnYxLlByb2JsZW0iigQKB1Nlc3Npb24SEgoKc2Vzc2lvbl9pZBgBIAEoCRIRCgljbGllbnRfaWQYAiABKAkSEQoJcHJpbmNpcGFsGAMgASgJEgwKBHBlZXIYBCABKAkSEAoIZ3JvdXBfaWQYBSABKAkSLQoJb3Blbl90aW1lGAYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZ0b3BpY3MYByADKAkSMAoKcGFydGl0aW9ucxgIIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIZChFkZWxpdmVyZWRfcmVjb3JkcxgJIAEoBBIXCg91bmFja2VkX3JlY29yZHMYCiABKAQSNQoSb2xkZXN0X3VuYWNrZWRfYWdlGAsgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEjUKDm9sZGVzdF91bmFja2VkGAwgASgLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIYChBsYXN0X25hY2tfcmVhc29uGA0gASgJEhcKD3dhaXRpbmdfcmV0cmllcxgOIAEoBBIzCg9uZXh0X3JldHJ5X3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg8KB3JlcGxpY2EYECABKAkSGQoRZGVhZF9sZXR0ZXJfdG9waWMYESABKAkqfwoNTWlzc2luZ09mZnNldBIeChpNSVNTSU5HX09GRlNFVF9VTlNQRUNJRklFRBAAEhsKF01JU1NJTkdfT0ZGU0VUX0VBUkxJRVNUEAESGAoUTUlTU0lOR19PRkZTRVRfU1RBUlQQAhIXChNNSVNTSU5HX09GRlNFVF9GQUlMEAMqiAEKCEFzc2lnbm9yEhgKFEFTU0lHTk9SX1VOU1BFQ0lGSUVEEAASHwobQVNTSUdOT1JfQ09PUEVSQVRJVkVfU1RJQ0tZEAESEgoOQVNTSUdOT1JfUkFOR0UQAhIYChRBU1NJR05PUl9ST1VORF9ST0JJThADEhMKD0FTU0lHTk9SX0JST0tFUhAEKksKB0Fja01vZGUSGAoUQUNLX01PREVfVU5TUEVDSUZJRUQQABITCg9BQ0tfTU9ERV9NQU5VQUwQARIRCg1BQ0tfTU9ERV9BVVRPEAIyugEKD0NvbnN1bWVyU2VydmljZRJQCglTdWJzY3JpYmUSHi50b3BpY3dpcmUudjEuU3Vic2NyaWJlUmVxdWVzdBofLnRvcGljd2lyZS52MS5TdWJzY3JpYmVSZXNwb25zZSgBMAESVQoMTGlzdFNlc3Npb25zEiEudG9waWN3aXJlLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QaIi50b3BpY3dpcmUudjEuTGlzdFNlc3Npb25zUmVzcG9uc2VCPAoPaW8udG9waWN3aXJlLnYxQg1Db25zdW1lclByb3RvUAFaGHRvcGljd2lyZS92MTt0b3BpY3dpcmV2MWIGcHJvdG8z", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
+  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKKBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCKlBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAlCDAoKbWVtYmVyc2hpcCK8AQoMUmVjb3JkRmlsdGVyEgwKBGtleXMYASADKAkSEQoJa2V5X2J5dGVzGAIgAygMEhQKDGtleV9wcmVmaXhlcxgDIAMoCRIuCgdoZWFkZXJzGAQgAygLMh0udG9waWN3aXJlLnYxLkhlYWRlckNvbmRpdGlvbhIsCgZmaWVsZHMYBSADKAsyHC50b3BpY3dpcmUudjEuRmllbGRDb25kaXRpb24SFwoPcGFzc190b21ic3RvbmVzGAYgASgIIkQKD0hlYWRlckNvbmRpdGlvbhIMCgRuYW1lGAEgASgJEg4KBnZhbHVlcxgCIAMoCRITCgt2YWx1ZV9ieXRlcxgDIAMoDCIxCg5GaWVsZENvbmRpdGlvbhIPCgdwb2ludGVyGAEgASgJEg4KBnZhbHVlcxgCIAMoCSJfCgNFbmQSKAoIcG9zaXRpb24YASABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SLgoHb2Zmc2V0cxgCIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiRwoPR3JvdXBNZW1iZXJzaGlwEgoKAmlkGAEgASgJEigKCGFzc2lnbm9yGAIgASgOMhYudG9waWN3aXJlLnYxLkFzc2lnbm9yIhsKCUJyb2FkY2FzdBIOCgZwcmVmaXgYASABKAkiEwoFUXVldWUSCgoCaWQYASABKAkijgEKBldpbmRvdxITCgttYXhfcmVjb3JkcxgBIAEoDRIRCgltYXhfYnl0ZXMYAiABKAQSGQoRbWF4X21lc3NhZ2VfYnl0ZXMYAyABKA0SLgoLYWNrX3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEQoJbWF4X2FoZWFkGAUgASgNIpgBCgtSZXRyeVBvbGljeRIUCgxtYXhfYXR0ZW1wdHMYASABKA0SGQoRZGVhZF9sZXR0ZXJfdG9waWMYAiABKAkSKgoHYmFja29mZhgDIAMoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhITCgtyZXRyeV90b3BpYxgEIAEoCRIXCg9jaXJjdWl0X2JyZWFrZXIYBSABKAgiUgoDQWNrEgsKA2lkcxgBIAMoBBIPCgd0aHJvdWdoGAIgASgEEi0KB3Byb2R1Y2UYAyADKAsyHC50b3BpY3dpcmUudjEuUHJvZHVjZVJlcXVlc3QiiAEKBE5hY2sSCwoDaWRzGAEgAygEEigKBWRlbGF5GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg4KBnJlYXNvbhgDIAEoCRITCgtkZWFkX2xldHRlchgEIAEoCBIQCghhc19iYXRjaBgFIAEoCBISCgpjdWxwcml0X2lkGAYgASgEIhUKBkV4dGVuZBILCgNpZHMYASADKAQiFgoHUmVsZWFzZRILCgNpZHMYASADKAQiCQoHQ2F0Y2hVcCIICgZDb21taXQiagoLUmVzdWJzY3JpYmUSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyEjAKCnBhcnRpdGlvbnMYAiADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24irwEKBFNlZWsSLgoHb2Zmc2V0cxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSKAoIcG9zaXRpb24YAiABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SMAoKcGFydGl0aW9ucxgDIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYBCABKAgSDgoGcmVzdW1lGAUgASgIIkYKBVBhdXNlEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAIgASgIIkcKBlJlc3VtZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCIHCgVDbG9zZSKmBAoRU3Vic2NyaWJlUmVzcG9uc2USJgoGb3BlbmVkGAEgASgLMhQudG9waWN3aXJlLnYxLk9wZW5lZEgAEjUKDnRvcGljc19tYXRjaGVkGAIgASgLMhsudG9waWN3aXJlLnYxLlRvcGljc01hdGNoZWRIABIqCghhc3NpZ25lZBgDIAEoCzIWLnRvcGljd2lyZS52MS5Bc3NpZ25lZEgAEiQKBWJhdGNoGAQgASgLMhMudG9waWN3aXJlLnYxLkJhdGNoSAASKgoIcmV2b2tpbmcYBSABKAsyFi50b3BpY3dpcmUudjEuUmV2b2tpbmdIABIoCgdyZXZva2VkGAYgASgLMhUudG9waWN3aXJlLnYxLlJldm9rZWRIABIsCgljb21taXR0ZWQYByABKAsyFy50b3BpY3dpcmUudjEuQ29tbWl0dGVkSAASJAoFcmVwbHkYCCABKAsyEy50b3BpY3dpcmUudjEuUmVwbHlIABImCgZub3RpY2UYCSABKAsyFC50b3BpY3dpcmUudjEuTm90aWNlSAASLAoJaGVhcnRiZWF0GAogASgLMhcudG9waWN3aXJlLnYxLkhlYXJ0YmVhdEgAEisKCWNhdWdodF91cBgLIAEoCzIWLnRvcGljd2lyZS52MS5DYXVnaHRVcEgAEioKCHByb2dyZXNzGAwgASgLMhYudG9waWN3aXJlLnYxLlByb2dyZXNzSABCBwoFZXZlbnQiewoGT3BlbmVkEhIKCnNlc3Npb25faWQYASABKAkSEAoIZ3JvdXBfaWQYAiABKAkSDwoHcmVwbGljYRgDIAEoCRIoCghhc3NpZ25vchgEIAEoDjIWLnRvcGljd2lyZS52MS5Bc3NpZ25vchIQCghmZWF0dXJlcxgFIAMoCSIvCg1Ub3BpY3NNYXRjaGVkEg0KBWFkZGVkGAEgAygJEg8KB3JlbW92ZWQYAiADKAkiPQoIQXNzaWduZWQSMQoKcGFydGl0aW9ucxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiyAEKBUJhdGNoEg0KBXRvcGljGAEgASgJEhYKCXBhcnRpdGlvbhgCIAEoBUgAiAEBEi0KB3JlY29yZHMYAyADKAsyHC50b3BpY3dpcmUudjEuQ29uc3VtZWRSZWNvcmQSGQoMbGVhZGVyX2Vwb2NoGAQgASgFSAGIAQESEAoIaXNvbGF0ZWQYBSABKAgSDQoFcm91bmQYBiABKAQSDgoGdXJnZW50GAcgASgIQgwKCl9wYXJ0aXRpb25CDwoNX2xlYWRlcl9lcG9jaCKTAwoOQ29uc3VtZWRSZWNvcmQSCgoCaWQYASABKAQSEwoGb2Zmc2V0GAIgASgDSAKIAQESGQoMdGltZXN0YW1wX21zGAMgASgDSAOIAQESEwoJa2V5X2J5dGVzGAQgASgMSAASEgoIa2V5X3RleHQYBSABKAlIABIVCgt2YWx1ZV9ieXRlcxgGIAEoDEgBEhQKCnZhbHVlX3RleHQYByABKAlIARIlCgdoZWFkZXJzGAggAygLMhQudG9waWN3aXJlLnYxLkhlYWRlchIPCgdyZXRyaWVzGAkgASgNEi0KBm9yaWdpbhgKIAEoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSLAoMa2V5X2RlY29kaW5nGAsgASgLMhYudG9waWN3aXJlLnYxLkRlY29kaW5nEi4KDnZhbHVlX2RlY29kaW5nGAwgASgLMhYudG9waWN3aXJlLnYxLkRlY29kaW5nQgUKA2tleUIHCgV2YWx1ZUIJCgdfb2Zmc2V0Qg8KDV90aW1lc3RhbXBfbXMigAEKCERlY29kaW5nEhYKCXNjaGVtYV9pZBgBIAEoBUgAiAEBEhMKC3NjaGVtYV9ndWlkGAIgASgJEhEKCXR5cGVfbmFtZRgDIAEoCRImCgdwcm9ibGVtGAQgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW1CDAoKX3NjaGVtYV9pZCJPCghQcm9ncmVzcxIwCglwb3NpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EhEKCXJlbWFpbmluZxgCIAEoAyJmCghSZXZva2luZxIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEigKBWdyYWNlGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIkkKB1Jldm9rZWQSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIMCgRsb3N0GAIgASgIIjsKCUNvbW1pdHRlZBIuCgdvZmZzZXRzGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJYCgVSZXBseRISCgpjb21tYW5kX2lkGAEgASgJEiYKB3Byb2JsZW0YAiABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRITCgtpZ25vcmVkX2lkcxgDIAMoBCKFAQoGTm90aWNlEiYKB3Byb2JsZW0YASABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRINCgV0b3BpYxgCIAEoCRIWCglwYXJ0aXRpb24YAyABKAVIAIgBARITCgZvZmZzZXQYBCABKANIAYgBAUIMCgpfcGFydGl0aW9uQgkKB19vZmZzZXQiCgoIQ2F1Z2h0VXAifQoTTGlzdFNlc3Npb25zUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRIpCgZncm91cHMYAyABKAsyGS50b3BpY3dpcmUudjEuR3JvdXBGaWx0ZXISFAoMYWxsX3JlcGxpY2FzGAQgASgIIpIBChRMaXN0U2Vzc2lvbnNSZXNwb25zZRInCghzZXNzaW9ucxgBIAMoCzIVLnRvcGljd2lyZS52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdyZXBsaWNhGAMgASgJEicKCHByb2JsZW1zGAQgAygLMhUudG9waWN3aXJlLnYxLlByb2JsZW0iwQQKB1Nlc3Npb24SEgoKc2Vzc2lvbl9pZBgBIAEoCRIRCgljbGllbnRfaWQYAiABKAkSEQoJcHJpbmNpcGFsGAMgASgJEgwKBHBlZXIYBCABKAkSEAoIZ3JvdXBfaWQYBSABKAkSLQoJb3Blbl90aW1lGAYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZ0b3BpY3MYByADKAkSMAoKcGFydGl0aW9ucxgIIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIZChFkZWxpdmVyZWRfcmVjb3JkcxgJIAEoBBIXCg91bmFja2VkX3JlY29yZHMYCiABKAQSNQoSb2xkZXN0X3VuYWNrZWRfYWdlGAsgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEjUKDm9sZGVzdF91bmFja2VkGAwgASgLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIYChBsYXN0X25hY2tfcmVhc29uGA0gASgJEhcKD3dhaXRpbmdfcmV0cmllcxgOIAEoBBIzCg9uZXh0X3JldHJ5X3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg8KB3JlcGxpY2EYECABKAkSGQoRZGVhZF9sZXR0ZXJfdG9waWMYESABKAkSNQoRY2lyY3VpdF9vcGVuX3RpbWUYEiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wKlIKBU9yZGVyEhUKEU9SREVSX1VOU1BFQ0lGSUVEEAASDgoKT1JERVJfTk9ORRABEg0KCU9SREVSX0tFWRACEhMKD09SREVSX1BBUlRJVElPThADKn8KDU1pc3NpbmdPZmZzZXQSHgoaTUlTU0lOR19PRkZTRVRfVU5TUEVDSUZJRUQQABIbChdNSVNTSU5HX09GRlNFVF9FQVJMSUVTVBABEhgKFE1JU1NJTkdfT0ZGU0VUX1NUQVJUEAISFwoTTUlTU0lOR19PRkZTRVRfRkFJTBADKogBCghBc3NpZ25vchIYChRBU1NJR05PUl9VTlNQRUNJRklFRBAAEh8KG0FTU0lHTk9SX0NPT1BFUkFUSVZFX1NUSUNLWRABEhIKDkFTU0lHTk9SX1JBTkdFEAISGAoUQVNTSUdOT1JfUk9VTkRfUk9CSU4QAxITCg9BU1NJR05PUl9CUk9LRVIQBCpLCgdBY2tNb2RlEhgKFEFDS19NT0RFX1VOU1BFQ0lGSUVEEAASEwoPQUNLX01PREVfTUFOVUFMEAESEQoNQUNLX01PREVfQVVUTxACMroBCg9Db25zdW1lclNlcnZpY2USUAoJU3Vic2NyaWJlEh4udG9waWN3aXJlLnYxLlN1YnNjcmliZVJlcXVlc3QaHy50b3BpY3dpcmUudjEuU3Vic2NyaWJlUmVzcG9uc2UoATABElUKDExpc3RTZXNzaW9ucxIhLnRvcGljd2lyZS52MS5MaXN0U2Vzc2lvbnNSZXF1ZXN0GiIudG9waWN3aXJlLnYxLkxpc3RTZXNzaW9uc1Jlc3BvbnNlQjwKD2lvLnRvcGljd2lyZS52MUINQ29uc3VtZXJQcm90b1ABWhh0b3BpY3dpcmUvdjE7dG9waWN3aXJldjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
 
 /**
  * @generated from message topicwire.v1.SubscribeRequest
@@ -203,8 +203,14 @@ export type Open = Message<"topicwire.v1.Open"> & {
   retry?: RetryPolicy | undefined;
 
   /**
-   * At most one unacked record per partition and key, so that a worker pool keeps
-   * each key's order. Records without a key are not held back.
+   * Unset: NONE, or KEY with `one_per_key`. KEY and PARTITION need manual acks, and are refused in a queue.
+   *
+   * @generated from field: topicwire.v1.Order order = 28;
+   */
+  order: Order;
+
+  /**
+   * The same as ORDER_KEY. It is refused with another `order`.
    *
    * @generated from field: bool one_per_key = 10;
    */
@@ -635,7 +641,7 @@ export type RetryPolicy = Message<"topicwire.v1.RetryPolicy"> & {
 
   /**
    * Nacked records wait in this topic, where they hold neither the window nor the commit.
-   * With `one_per_key`, those that have a key still wait in place. It needs `group` and
+   * With ORDER_KEY, those that have a key still wait in place. It needs `group` and
    * `topics`. It belongs to the group: from then on every session of the group reads it, even
    * one that names another or none. The instance creates it like `dead_letter_topic`. It must
    * not be compacted, and needs a partition for each different backoff. Records wait in place
@@ -644,6 +650,16 @@ export type RetryPolicy = Message<"topicwire.v1.RetryPolicy"> & {
    * @generated from field: string retry_topic = 4;
    */
   retryTopic: string;
+
+  /**
+   * Tells an outage from bad records. When most records fail at their first attempt, the session
+   * sends the notice CIRCUIT_OPENED, and then only single records as probes, about two seconds
+   * apart. Until CIRCUIT_CLOSED, failures count as no attempts and nothing goes to the retry topic.
+   * If no other record can be tried, one record a minute may still become a dead letter.
+   *
+   * @generated from field: bool circuit_breaker = 5;
+   */
+  circuitBreaker: boolean;
 };
 
 /**
@@ -655,7 +671,8 @@ export const RetryPolicySchema: GenMessage<RetryPolicy> = /*@__PURE__*/
 
 /**
  * Acks come in any order. An id that was acked or nacked before, or whose partition
- * has since been revoked or moved by Seek, is ignored, by `through` too.
+ * has since been revoked or moved by Seek, is ignored, by `through` too. With ORDER_PARTITION, an
+ * ack counts only once the partition's earlier records are settled.
  *
  * @generated from message topicwire.v1.Ack
  */
@@ -721,6 +738,21 @@ export type Nack = Message<"topicwire.v1.Nack"> & {
    * @generated from field: bool dead_letter = 4;
    */
   deadLetter: boolean;
+
+  /**
+   * The records failed together, in one call of a handler. They come again in smaller batches that
+   * are `isolated`. Only a record that fails alone loses an attempt, or obeys `dead_letter`.
+   *
+   * @generated from field: bool as_batch = 5;
+   */
+  asBatch: boolean;
+
+  /**
+   * The one of `ids` that is at fault. The Nack applies to it alone, and the others are released.
+   *
+   * @generated from field: uint64 culprit_id = 6;
+   */
+  culpritId: bigint;
 };
 
 /**
@@ -938,7 +970,7 @@ export const CloseSchema: GenMessage<Close> = /*@__PURE__*/
 
 /**
  * Per partition: Assigned, then batches and commits, then Revoking, Committed and
- * Revoked. Offsets ascend, except for retries, after a Seek, or with `one_per_key`.
+ * Revoked. Offsets ascend, except for retries and probes, after a Seek, or with ORDER_KEY.
  *
  * @generated from message topicwire.v1.SubscribeResponse
  */
@@ -1062,7 +1094,7 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
    * What this instance honours:
    * `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
    * `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-   * `produce`, `release` and `peek_group`.
+   * `produce`, `release`, `peek_group`, `order`, `circuit_breaker` and `as_batch`.
    *
    * @generated from field: repeated string features = 5;
    */
@@ -1151,11 +1183,28 @@ export type Batch = Message<"topicwire.v1.Batch"> & {
   leaderEpoch?: number | undefined;
 
   /**
-   * No other record is sent until these are answered, so do not wait to fill a batch.
+   * Handle these records apart from all others, and do not wait to fill a batch. The session is
+   * looking for a record that fails, or is probing an outage.
    *
    * @generated from field: bool isolated = 5;
    */
   isolated: boolean;
+
+  /**
+   * Set with ORDER_PARTITION. It rises whenever the session takes back records of the partition.
+   * Drop those of lower rounds that you have not begun. After you nack or release a record, drop
+   * the rest of its round too, also if it arrives later. Dropped records need no answer.
+   *
+   * @generated from field: uint64 round = 6;
+   */
+  round: bigint;
+
+  /**
+   * More records wait until these are answered, so do not wait to fill a batch.
+   *
+   * @generated from field: bool urgent = 7;
+   */
+  urgent: boolean;
 };
 
 /**
@@ -1648,6 +1697,13 @@ export type Session = Message<"topicwire.v1.Session"> & {
    * @generated from field: string dead_letter_topic = 17;
    */
   deadLetterTopic: string;
+
+  /**
+   * Set while its circuit breaker is open: since when.
+   *
+   * @generated from field: google.protobuf.Timestamp circuit_open_time = 18;
+   */
+  circuitOpenTime?: Timestamp | undefined;
 };
 
 /**
@@ -1656,6 +1712,48 @@ export type Session = Message<"topicwire.v1.Session"> & {
  */
 export const SessionSchema: GenMessage<Session> = /*@__PURE__*/
   messageDesc(file_topicwire_v1_consumer, 38);
+
+/**
+ * Which records a failed record holds back.
+ *
+ * @generated from enum topicwire.v1.Order
+ */
+export enum Order {
+  /**
+   * @generated from enum value: ORDER_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * None. Later records pass one that has failed.
+   *
+   * @generated from enum value: ORDER_NONE = 1;
+   */
+  NONE = 1,
+
+  /**
+   * At most one unacked record per partition and key, so that a worker pool keeps
+   * each key's order. Records without a key are not held back.
+   *
+   * @generated from enum value: ORDER_KEY = 2;
+   */
+  KEY = 2,
+
+  /**
+   * The client gets a window of records, and handles each partition's one after another. A record
+   * that fails or is released takes back the partition's later ones: see `Batch.round`. It is
+   * refused with `retry.retry_topic`.
+   *
+   * @generated from enum value: ORDER_PARTITION = 3;
+   */
+  PARTITION = 3,
+}
+
+/**
+ * Describes the enum topicwire.v1.Order.
+ */
+export const OrderSchema: GenEnum<Order> = /*@__PURE__*/
+  enumDesc(file_topicwire_v1_consumer, 0);
 
 /**
  * @generated from enum topicwire.v1.MissingOffset
@@ -1694,7 +1792,7 @@ export enum MissingOffset {
  * Describes the enum topicwire.v1.MissingOffset.
  */
 export const MissingOffsetSchema: GenEnum<MissingOffset> = /*@__PURE__*/
-  enumDesc(file_topicwire_v1_consumer, 0);
+  enumDesc(file_topicwire_v1_consumer, 1);
 
 /**
  * @generated from enum topicwire.v1.Assignor
@@ -1733,7 +1831,7 @@ export enum Assignor {
  * Describes the enum topicwire.v1.Assignor.
  */
 export const AssignorSchema: GenEnum<Assignor> = /*@__PURE__*/
-  enumDesc(file_topicwire_v1_consumer, 1);
+  enumDesc(file_topicwire_v1_consumer, 2);
 
 /**
  * @generated from enum topicwire.v1.AckMode
@@ -1754,7 +1852,7 @@ export enum AckMode {
   /**
    * A record counts as acked once it is sent. With `group`, a disconnect can then lose
    * some; without one, the client resumes from what it has handled.
-   * Nack, `retry` and `one_per_key` are refused with it.
+   * Nack, `retry` and an order are refused with it.
    *
    * @generated from enum value: ACK_MODE_AUTO = 2;
    */
@@ -1765,7 +1863,7 @@ export enum AckMode {
  * Describes the enum topicwire.v1.AckMode.
  */
 export const AckModeSchema: GenEnum<AckMode> = /*@__PURE__*/
-  enumDesc(file_topicwire_v1_consumer, 2);
+  enumDesc(file_topicwire_v1_consumer, 3);
 
 /**
  * @generated from service topicwire.v1.ConsumerService
