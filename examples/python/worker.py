@@ -14,7 +14,6 @@ consumer = client.consume(
     pattern="orders.*",
     group="billing",
     concurrency=8,
-    one_per_key=True,
     max_attempts=5,
     dead_letter_topic="billing-dead",
 )

@@ -4,7 +4,6 @@ const orders = {
   pattern: "orders.*",
   group: "billing",
   concurrency: 8,
-  onePerKey: true,
   maxAttempts: 5,
   deadLetterTopic: "billing-dead",
 };
