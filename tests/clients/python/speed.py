@@ -1,4 +1,7 @@
-"""Reads COUNT records in a group, and prints the seconds from the first to the last."""
+"""Reads COUNT records in a group, and prints the seconds from the first to the last.
+
+With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS, the library consumes batches.
+"""
 
 import asyncio
 import os
@@ -14,6 +17,7 @@ from topicwire.v1 import consumer_pb2_grpc
 
 mode, address, topic, group = sys.argv[1:5]
 count = int(sys.argv[5])
+work = float(os.getenv("BATCH_WORK_MS", "0")) / 1000
 seen = 0
 began = 0.0
 
@@ -24,6 +28,17 @@ async def handle(_: object) -> None:
     if seen == 1:
         began = time.monotonic()
     elif seen == count:
+        print(time.monotonic() - began, flush=True)
+        os._exit(0)
+
+
+async def handle_batch(records: list[topicwire.Record]) -> None:
+    global seen, began
+    began = began or time.monotonic()
+    if work:
+        await asyncio.sleep(work)
+    seen += len(records)
+    if seen >= count:
         print(time.monotonic() - began, flush=True)
         os._exit(0)
 
@@ -51,7 +66,14 @@ async def native() -> None:
 
 
 async def library() -> None:
-    await topicwire.Client(address).consume(handle, topics=topic, group=group)
+    client = topicwire.Client(address)
+    options = topicwire.Subscription(topics=topic, group=group)
+    if os.environ.keys() & {"BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS"}:
+        options["order"] = os.getenv("BATCH_ORDER", "partition")
+        options["concurrency"] = int(os.getenv("BATCH_HANDLERS", "1"))
+        await client.consume_batches(handle_batch, **options)
+    else:
+        await client.consume(handle, **options)
 
 
 asyncio.run({"library": library, "stubs": stubs, "native": native}[mode]())

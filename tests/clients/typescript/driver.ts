@@ -1,4 +1,4 @@
-import { readFileSync } from "node:fs";
+import { existsSync, openSync, readFileSync, writeSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 
@@ -6,6 +6,7 @@ import { durationFromMs } from "@bufbuild/protobuf/wkt";
 import { credentials } from "@grpc/grpc-js";
 import {
   Client,
+  type Handler,
   Nack,
   type Output,
   type Subscription,
@@ -21,8 +22,94 @@ const topic = args.topic!;
 const number = (name: string) => (args[name] === undefined ? undefined : Number(args[name]));
 const show = (data: Buffer | null) => (data === null ? "null" : `x${data.toString("hex")}`);
 const order = (record: TopicRecord) => String(new Map(record.headers).get("order") ?? "-");
+const showValue = (data: Buffer | null) =>
+  data && data.length > 1000 ? `n${data.length}` : show(data);
+const isListed = (name: string, record: TopicRecord) =>
+  args[name]?.split(",").includes(order(record));
+const isMultiple = (name: string, record: TopicRecord) =>
+  Number(order(record)) % Number(args[name]) === 0;
+const logFile = args.log_file === undefined ? undefined : openSync(args.log_file, "a");
+
+function alwaysFails(record: TopicRecord): boolean {
+  const [first, last] = args.fail_range?.split("-").map(Number) ?? [NaN, NaN];
+  const isInRange = first <= Number(order(record)) && Number(order(record)) <= last;
+  return isInRange || isListed("fail_always", record) || isMultiple("fail_every", record);
+}
+
+function failOddly(record: TopicRecord): Output[] {
+  const isFirstWay = Number(order(record)) % 8 < 4;
+  switch (Number(order(record)) % 4) {
+    case 0:
+      throw new Error("é".repeat(20_000_000));
+    case 1:
+      throw new Nack("half of a pair: \ud800", { delayMs: NaN });
+    case 2: {
+      // Every use of a revoked proxy throws, even `instanceof`.
+      const { proxy, revoke } = Proxy.revocable({}, {});
+      revoke();
+      throw isFirstWay ? proxy : null;
+    }
+    default: {
+      const unfit = { topic: args.output ?? topic, value: "", partition: 0.5 };
+      return [isFirstWay ? unfit : (null as unknown as Output)];
+    }
+  }
+}
+
+function line(record: TopicRecord, batchSize: number): string {
+  const { key, value, headers, retries, valueDecoding } = record;
+  return [
+    order(record),
+    record,
+    retries,
+    batchSize,
+    show(key),
+    showValue(value),
+    headers.map(([name, data]) => `${name}=${show(data)}`).join(",") || "-",
+    record.traceContext().traceparent ?? "-",
+    valueDecoding ? (valueDecoding.schemaId ?? 0) : "-",
+  ].join(" ");
+}
+
+function finish(records: TopicRecord[]): Output[] | void {
+  if (args.outage_file && existsSync(args.outage_file)) {
+    if (!(records.length === 1 && isMultiple("ignore_every", records[0]))) {
+      console.error("attempt");
+      throw new Error("the database is down");
+    }
+  }
+  for (const record of records) {
+    const [reason, isFirst] = [`cannot handle ${order(record)}`, record.retries === 0];
+    if (isListed("hopeless", record)) throw new Nack("hopeless", { deadLetter: true });
+    if (isListed("throw_oddly", record) && isFirst) return failOddly(record);
+    if (args.name_culprit && alwaysFails(record)) throw new Nack(reason, { record });
+    const isUnlucky = Math.random() * 100 < (number("fail_percent") ?? 0);
+    if (alwaysFails(record) || (isListed("fail_once", record) && isFirst) || isUnlucky) {
+      throw new Error(reason);
+    }
+  }
+  const lines = records.map((it) => line(it, records.length)).join("\n");
+  if (logFile !== undefined) writeSync(logFile, `${lines}\n`);
+  console.log(lines);
+  // @ts-expect-error The types must reject this.
+  if (args.return_wrong) return { status: "done" } satisfies ReturnType<Handler<TopicRecord>>;
+  if (args.output) {
+    const filler = args.output_bytes ? Buffer.alloc(Number(args.output_bytes), "x") : undefined;
+    return records.map(({ key, value, headers }) => ({
+      topic: args.output!,
+      key,
+      value: filler ?? value,
+      headers,
+    }));
+  }
+}
 
 async function handleBatch(records: TopicRecord[], signal?: AbortSignal): Promise<Output[] | void> {
+  if (args.busy_ms) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, number("busy_ms"));
+  if (records.some((record) => isListed("hang", record))) {
+    console.error("hangs");
+    await new Promise(() => {});
+  }
   if (args.work_ms) {
     console.error("began");
     await sleep(number("work_ms"), undefined, { signal }).catch((error) => {
@@ -30,35 +117,7 @@ async function handleBatch(records: TopicRecord[], signal?: AbortSignal): Promis
       throw error;
     });
   }
-  for (const record of records) {
-    const isIn = (name: string) => args[name]?.split(",").includes(order(record));
-    if (isIn("hopeless")) throw new Nack("hopeless", { deadLetter: true });
-    if (isIn("fail_always") || (isIn("fail_once") && record.retries === 0)) {
-      throw new Error(`cannot handle ${order(record)}`);
-    }
-  }
-  for (const it of records) {
-    const headers = it.headers.map(([name, value]) => `${name}=${show(value)}`).join(",") || "-";
-    const last = [
-      it.traceContext().traceparent ?? "-",
-      it.valueDecoding ? (it.valueDecoding.schemaId ?? 0) : "-",
-    ];
-    console.log(
-      [
-        order(it),
-        it,
-        it.retries,
-        records.length,
-        show(it.key),
-        show(it.value),
-        headers,
-        ...last,
-      ].join(" "),
-    );
-  }
-  if (args.output) {
-    return records.map(({ key, value, headers }) => ({ topic: args.output!, key, value, headers }));
-  }
+  return finish(records);
 }
 
 const subscription: Subscription = {
@@ -68,10 +127,13 @@ const subscription: Subscription = {
   broadcast: args.broadcast,
   start: args.start as "earliest" | undefined,
   concurrency: number("concurrency"),
+  order: args.order as Subscription["order"],
+  circuitBreaker: args.no_circuit_breaker ? false : undefined,
+  retryTopic: args.retry_topic,
   onePerKey: "one_per_key" in args,
   maxAttempts: number("max_attempts"),
   deadLetterTopic: args.dead_letter_topic,
-  backoffMs: [number("backoff_ms") ?? 20],
+  backoffMs: args.default_backoff ? undefined : [number("backoff_ms") ?? 20],
   transactional: "transactional" in args,
   filter: args.key_prefix ? { keyPrefixes: [args.key_prefix] } : undefined,
   decode: "decode" in args,
@@ -112,8 +174,13 @@ try {
     await client.consume(subscription, (record, signal) => handleBatch([record], signal));
   }
 } catch (error) {
-  if (!(error instanceof TopicwireError)) throw error;
-  console.error(`failed with ${error.code} [${error.reason}] ${error.message}`);
+  if (error instanceof TopicwireError) {
+    console.error(`failed with ${error.code} [${error.reason}] ${error.message}`);
+  } else if (error instanceof TypeError) {
+    console.error(`failed with ${error}`);
+  } else {
+    throw error;
+  }
   process.exitCode = 1;
 } finally {
   client.close();
