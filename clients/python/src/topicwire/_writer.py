@@ -29,6 +29,15 @@ class Writer:
         self._has_work.set()
 
     async def run(self, call: Call) -> None:
+        task = asyncio.current_task()
+
+        def stop(_: object) -> None:
+            if task:
+                task.cancel()
+
+        # If a write failed after the stream's end, grpcio would replace the server's status with
+        # INTERNAL, and a stop whose commit was stored would seem to have failed.
+        call.add_done_callback(stop)
         # The reader learns why a stream has ended.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             while await self._has_work.wait():
