@@ -98,6 +98,7 @@ impl Row for v1::Session {
         "OLDEST UNACKED",
         "RETRIES",
         "NEXT DUE",
+        "CIRCUIT",
         "REPLICA",
         "LAST NACK",
     ];
@@ -122,6 +123,10 @@ impl Row for v1::Session {
             or_dash(&oldest.unwrap_or_default()),
             self.waiting_retries.to_string(),
             time_text(self.next_retry_time),
+            match self.circuit_open_time {
+                Some(since) => format!("open since {}", time_text(Some(since))),
+                None => or_dash(""),
+            },
             or_dash(&self.replica),
             or_dash(&first_line(&self.last_nack_reason)),
         ]
@@ -152,6 +157,7 @@ impl Row for v1::Session {
             "oldest_unacked": oldest,
             "waiting_retries": self.waiting_retries,
             "next_retry_time": time_json(self.next_retry_time),
+            "circuit_open_time": time_json(self.circuit_open_time),
             "last_nack_reason": self.last_nack_reason,
         })
     }

@@ -19,7 +19,7 @@ const SPLICED_BYTES: usize = 4096;
 /// gRPC's flag for compression, and the length.
 const FRAMING_BYTES: usize = 5;
 /// The most that a message takes apart from its records and its topic's name.
-const BATCH_FRAMING: usize = 64;
+const BATCH_FRAMING: usize = 80;
 /// [`Record::size`] allows for the longest encoding. A typical one is shorter by this much.
 const UNUSED_FRAMING: usize = 40;
 
@@ -85,6 +85,8 @@ impl Batch {
             });
             writer.number(4, epoch.map(Into::into));
             writer.number(5, batch.is_isolated.then_some(1));
+            writer.number(6, batch.round.map(|round| round as i64));
+            writer.number(7, batch.is_urgent.then_some(1));
         });
         let length = (writer.position() - start) as u32;
         writer.buffer[start - size_of::<u32>()..start].copy_from_slice(&length.to_be_bytes());
@@ -383,6 +385,8 @@ mod tests {
                 parts,
                 bytes: 0,
                 is_isolated: rng.bool(),
+                round: rng.bool().then(|| rng.u64(1..)),
+                is_urgent: rng.bool(),
             };
             let records = Vec::from_iter(batch.deliveries().map(|it| by_prost(it, as_text)));
             let size = |it: Delivery| it.record.size() + it.origin.map_or(0, Origin::size);
@@ -392,6 +396,8 @@ mod tests {
             batch.bytes = batch.deliveries().map(size).sum();
             let expected = v1::Batch {
                 isolated: batch.is_isolated,
+                round: batch.round.unwrap_or(0),
+                urgent: batch.is_urgent,
                 topic: "orders".into(),
                 partition: Some(batch.partition.index),
                 records,

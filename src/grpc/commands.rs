@@ -19,7 +19,7 @@ use crate::{
     api::v1::{self, subscribe_request::Command as Sent},
     memory::Reservation,
     model::{Output, Problem, Reason, limits, topic_name},
-    session::{Command, Nack, Request, Scope, Seek},
+    session::{Blame, Command, Nack, Request, Scope, Seek},
 };
 
 pub struct CommandStream {
@@ -27,17 +27,28 @@ pub struct CommandStream {
     pub schema: &'static Schema,
 }
 
-/// Reads only the id of a command that is too large to decode.
+/// What is read of a command whose lists are too long to decode.
 #[derive(prost::Message)]
-struct CommandId {
+struct Outline {
+    #[prost(message, optional, tag = "2")]
+    ack: Option<AckOutline>,
     #[prost(string, tag = "15")]
     command_id: String,
+}
+
+#[derive(prost::Message)]
+struct AckOutline {
+    #[prost(uint64, repeated, tag = "1")]
+    ids: Vec<u64>,
 }
 
 /// A command as it was sent.
 pub struct Received {
     pub command_id: String,
     pub command: Result<Option<Sent>, Problem>,
+    /// The ids of an Ack that is refused for its outputs. Their attempt fails, or nothing would
+    /// ever answer them.
+    refused_ids: Vec<u64>,
     memory: Reservation,
 }
 
@@ -48,20 +59,26 @@ impl CommandStream {
             return Ok(None);
         };
         let malformed = |error: prost::DecodeError| Status::internal(error.to_string());
+        let mut refused_ids = Vec::new();
         let (command_id, command) = match self.schema.decoded_bytes(&bytes) {
             Ok(decoded_bytes) => {
                 memory.grow(decoded_bytes).await?;
                 let request = v1::SubscribeRequest::decode(bytes).map_err(malformed)?;
                 (request.command_id, Ok(request.command))
             }
-            Err(problem) => (
-                CommandId::decode(bytes).map_err(malformed)?.command_id,
-                Err(problem),
-            ),
+            Err(problem) => {
+                memory
+                    .grow(Schema::of_ack_ids().decoded_bytes(&bytes)?)
+                    .await?;
+                let outline = Outline::decode(bytes).map_err(malformed)?;
+                refused_ids = outline.ack.map(|ack| ack.ids).unwrap_or_default();
+                (outline.command_id, Err(problem))
+            }
         };
         Ok(Some(Received {
             command_id,
             command,
+            refused_ids,
             memory: memory.reservation,
         }))
     }
@@ -81,7 +98,8 @@ impl CommandStream {
                 let weight = received.memory.bytes().min(limits::QUEUED_COMMAND_BYTES) as u32;
                 let enqueue = async {
                     let place = queue.clone().acquire_many_owned(weight).await.ok()?;
-                    let (command_id, command) = check(received.command_id, received.command);
+                    let (command_id, command) =
+                        check(received.command_id, received.command, received.refused_ids);
                     let held = Some((place, received.memory));
                     session
                         .send(Request {
@@ -124,10 +142,15 @@ fn broken(status: &Status) -> Problem {
 fn check(
     command_id: String,
     sent: Result<Option<Sent>, Problem>,
+    refused_ids: Vec<u64>,
 ) -> (String, Result<Command, Problem>) {
-    match fields::id("command_id", &command_id) {
-        Ok(()) => (command_id, sent.and_then(command)),
-        Err(problem) => (String::new(), Err(problem)),
+    match (fields::id("command_id", &command_id), sent) {
+        (Err(problem), _) => (String::new(), Err(problem)),
+        (_, Err(problem)) if !refused_ids.is_empty() => (
+            command_id,
+            Ok(Command::AckWithOutputs(refused_ids, Err(problem))),
+        ),
+        (_, sent) => (command_id, sent.and_then(command)),
     }
 }
 
@@ -191,7 +214,19 @@ fn outputs(requests: Vec<v1::ProduceRequest>) -> Result<Vec<Output>, Problem> {
 
 fn nack(nack: v1::Nack) -> Result<Nack, Problem> {
     let delay = |delay| fields::duration_up_to("nack.delay", delay, limits::NACK_DELAY);
+    let blame = match nack.culprit_id {
+        0 if nack.as_batch => Blame::Batch,
+        0 => Blame::Each,
+        id if nack.ids.contains(&id) => Blame::Culprit(id),
+        _ => {
+            return Err(Problem::invalid(
+                "nack.culprit_id",
+                "it must be one of `ids`",
+            ));
+        }
+    };
     Ok(Nack {
+        blame,
         delay: nack.delay.map(delay).transpose()?,
         reason: nack.reason[..nack.reason.floor_char_boundary(limits::NACK_REASON_BYTES)].into(),
         dead_letter: nack.dead_letter,

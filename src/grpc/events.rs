@@ -31,6 +31,9 @@ const FEATURES: &[&str] = &[
     "produce",
     "release",
     "peek_group",
+    "order",
+    "circuit_breaker",
+    "as_batch",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {
@@ -141,6 +144,7 @@ pub fn session(summary: Summary, instance: &str) -> v1::Session {
         oldest_unacked_age: oldest.and_then(|(_, _, sent)| duration(sent.elapsed())),
         oldest_unacked: oldest.map(|(partition, at, _)| offset(partition, *at)),
         waiting_retries: summary.stats.waiting_retries as u64,
+        circuit_open_time: summary.stats.circuit_open_ms.and_then(time),
         next_retry_time: summary.stats.next_retry_ms.and_then(time),
         last_nack_reason: summary
             .stats

@@ -4,7 +4,7 @@ use Rule::*;
 
 use crate::{
     access::{Action, Action::*, Kind, Kind::*},
-    model::limits::{COMMAND_BYTES, MIB, PRODUCE_REQUEST_BYTES, REQUEST_BYTES},
+    model::limits::{GROUP_REQUEST_BYTES, MIB, PRODUCE_REQUEST_BYTES, REQUEST_BYTES},
 };
 
 #[derive(Clone, Copy)]
@@ -29,14 +29,13 @@ pub enum Cost {
 
 /// These calls reserve nothing, because an operator needs them most when memory is short.
 const PLAIN: Cost = Cost::Call(REQUEST_BYTES, None);
-/// A request about groups may list many offsets.
-const BULK: Cost = Cost::Call(COMMAND_BYTES, None);
+const BULK: Cost = Cost::Call(GROUP_REQUEST_BYTES, None);
 const PRODUCE: Cost = Cost::Call(PRODUCE_REQUEST_BYTES, Some(32 * 1024));
 /// A watch reserves what gRPC buffers for a client that does not read.
 const WATCH: Cost = Cost::Call(REQUEST_BYTES, Some(512 * 1024));
 /// A call that reads a topic also reserves what its reader prefetches.
 const LOG_READ: Cost = Cost::Call(REQUEST_BYTES, Some(8 * MIB));
-const LOG_WATCH: Cost = Cost::Call(COMMAND_BYTES, Some(8 * MIB));
+const LOG_WATCH: Cost = Cost::Call(GROUP_REQUEST_BYTES, Some(8 * MIB));
 
 #[rustfmt::skip]
 const METHODS: &[(&str, Rule, Cost)] = &[

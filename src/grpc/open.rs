@@ -14,8 +14,8 @@ use crate::{
         topic_name,
     },
     session::{
-        DeliveryConfig, End, MissingOffset, Retries, RetrySchedule, SessionKind, SessionOption,
-        Source, Spec, UNLIMITED_ATTEMPTS, Window,
+        DeliveryConfig, End, MissingOffset, Order, Retries, RetrySchedule, SessionKind,
+        SessionOption, Source, Spec, UNLIMITED_ATTEMPTS, Window,
     },
 };
 
@@ -51,6 +51,8 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let fault = "it needs acks; set `ack_mode` to ACK_MODE_MANUAL";
     ensure(!auto_ack || open.retry.is_none(), "open.retry", fault)?;
     ensure(!auto_ack || !open.one_per_key, "open.one_per_key", fault)?;
+    let order = order(open)?;
+    ensure(!auto_ack || order == Order::None, "open.order", fault)?;
     ensure(
         !auto_ack || !open.transactional,
         "open.transactional",
@@ -114,9 +116,10 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         delivery: DeliveryConfig {
             window: window(open.window.unwrap_or_default(), is_queue)?,
             auto_ack,
-            one_per_key: open.one_per_key,
+            order,
             is_transactional: open.transactional,
             has_retry_policy: open.retry.is_some(),
+            has_circuit_breaker: (open.retry.as_ref()).is_some_and(|retry| retry.circuit_breaker),
             max_attempts: (open.retry.as_ref())
                 .map(|retry| retry.max_attempts)
                 .filter(|&max| max > 0)
@@ -168,6 +171,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         start_offsets,
         window,
         retry,
+        order,
         one_per_key,
         stop_at_end,
         filter,
@@ -199,6 +203,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         (MissingOffset, *missing_offset != 0),
         (StartOffsets, !start_offsets.is_empty()),
         (RetryTopic, has_retry_topic),
+        (Order, *order > v1::Order::None.into()),
         (OnePerKey, *one_per_key),
         (StopAtEnd, *stop_at_end),
         (Filter, filter.is_some()),
@@ -211,6 +216,30 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
     ];
     let mut set = options.into_iter().filter(|(_, is_set)| *is_set);
     set.try_for_each(|(option, _)| kind.check("open.", option))
+}
+
+fn order(open: &v1::Open) -> Result<Order, Problem> {
+    let order = match fields::enumeration("open.order", open.order)? {
+        v1::Order::Unspecified if open.one_per_key => Order::Key,
+        v1::Order::Unspecified | v1::Order::None => Order::None,
+        v1::Order::Key => Order::Key,
+        v1::Order::Partition => Order::Partition,
+    };
+    let fault = "it means ORDER_KEY, and is refused with another `order`";
+    ensure(
+        !open.one_per_key || order == Order::Key,
+        "open.one_per_key",
+        fault,
+    )?;
+    let has_retry_topic = (open.retry.as_ref()).is_some_and(|retry| !retry.retry_topic.is_empty());
+    let fault =
+        "later records would pass one that waits there, so it is refused with ORDER_PARTITION";
+    ensure(
+        order != Order::Partition || !has_retry_topic,
+        RETRY_TOPIC,
+        fault,
+    )?;
+    Ok(order)
 }
 
 fn durable_group_id(field: &str, id: &str) -> Result<(), Problem> {

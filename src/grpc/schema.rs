@@ -85,6 +85,19 @@ impl Schema {
         REQUESTS.get(path)
     }
 
+    /// Of a Subscribe command, counting nothing but an Ack's ids.
+    pub fn of_ack_ids() -> Self {
+        let only = |number, name: &str, content| {
+            Self(vec![Field {
+                number,
+                name: name.into(),
+                is_repeated: false,
+                content,
+            }])
+        };
+        only(2, "ack", Content::Message(only(1, "ids", Content::Numbers)))
+    }
+
     /// No request contains itself, so the recursion ends.
     fn of(name: &str, messages: &Messages) -> Self {
         let declared = messages.get(name).map_or(&[][..], |message| &message.field);

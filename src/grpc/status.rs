@@ -45,11 +45,11 @@ fn code(reason: Reason) -> Option<Code> {
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits
         | UnknownId | GroupNotIdle | IdlenessUnknown | MemberUnreadable | TopicInUse
-        | WindowFullOfNacks | AlreadyDeadLettered | TransactionOpen | ForeignRecord
-        | ProgressNotStored | PausedByOperator | RecordSkipped | ResumedByOperator
-        | OutputFailed | QueueMayDrop | QueueHeldUp | LockLost | TransactionAborted
-        | EndNotInLog | PatternMatchesInPart | RegistryUnavailable | SchemaNotFound
-        | SchemaUnusable | Undecodable => return None,
+        | CircuitOpened | CircuitClosed | WindowFullOfNacks | AlreadyDeadLettered
+        | TransactionOpen | ForeignRecord | ProgressNotStored | PausedByOperator
+        | RecordSkipped | ResumedByOperator | OutputFailed | QueueMayDrop | QueueHeldUp
+        | LockLost | TransactionAborted | EndNotInLog | PatternMatchesInPart
+        | RegistryUnavailable | SchemaNotFound | SchemaUnusable | Undecodable => return None,
     })
 }
 

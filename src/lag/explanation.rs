@@ -61,6 +61,9 @@ impl Totals<'_> {
             Cause::StuckPartition => {
                 format!("It is moving on other partitions, but not on {location}: {waiting}.")
             }
+            Cause::CircuitOpen => format!(
+                "Most of its records fail, so its circuit breaker is open on {location}: {waiting}."
+            ),
             Cause::UnreadTopic => format!("No member reads topic {topic}: {waiting}."),
             Cause::NoCommits => {
                 format!("It has never committed, so nothing shows whether it reads {location}.")

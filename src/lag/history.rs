@@ -302,7 +302,25 @@ impl Context<'_> {
         let not_moving = self.status_if_not_moving;
         let outage =
             |cause| Some(Level::Outage.because(cause)).filter(|_| not_moving != Status::Unknown);
+        let outage_ms = (reading.progress().notes.circuit_open_ms)
+            .filter(|_| self.peers.is_alive && reading.unread() > Some(0))
+            .map(|since| sample.wall_ms.saturating_sub(since));
+        let is_stalled = outage_ms >= Some(sample.stall_ms()) && !self.peers.is_tolerated;
         let (status, diagnosis) = match judgement.finding {
+            finding if outage_ms.is_some() && finding != Finding::DataLost => {
+                if is_stalled || finding == Finding::NotMoving {
+                    (
+                        Status::Stalled,
+                        Some(Level::Outage.because(Cause::CircuitOpen)),
+                    )
+                } else {
+                    // A run of bad records opens a circuit for a few seconds, which needs nobody.
+                    (
+                        Status::Unknown,
+                        Some(Level::Expected.because(Cause::CircuitOpen)),
+                    )
+                }
+            }
             Finding::Fine => (Status::Ok, None),
             Finding::TooEarly | Finding::Doubtful => (Status::Unknown, None),
             Finding::FallingBehind => (

@@ -31,6 +31,7 @@ pub enum Cause {
     NoMembers,
     NotMoving,
     StuckPartition,
+    CircuitOpen,
     RebalanceLoop,
     HangingTransaction,
     Retention,

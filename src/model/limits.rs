@@ -48,8 +48,10 @@ pub const RECORD_BYTES: usize = 990_000_000;
 pub const WAITING_COMMITS: usize = 10_000;
 pub const PRODUCE_RECORDS: usize = 100_000;
 pub const PRODUCE_REQUEST_BYTES: usize = 32 * MIB;
-/// Room for one Ack that names every id of the largest window.
-pub const COMMAND_BYTES: usize = 8 * MIB;
+/// An Ack may have as many outputs as a Produce.
+pub const COMMAND_BYTES: usize = PRODUCE_REQUEST_BYTES;
+/// A request about groups may list many offsets.
+pub const GROUP_REQUEST_BYTES: usize = 8 * MIB;
 /// Any other request.
 pub const REQUEST_BYTES: usize = 4 * MIB;
 /// A request for health or reflection.

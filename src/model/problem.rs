@@ -9,6 +9,8 @@ pub enum Reason {
     AlreadyDeadLettered,
     AlreadyOpen,
     AssignorConflict,
+    CircuitClosed,
+    CircuitOpened,
     CommitFailed,
     CredentialsExpired,
     DeadLetterFailed,

@@ -178,6 +178,8 @@ pub struct SessionNotes {
     /// Until then, a long job or a scheduled retry explains why the offset stays.
     pub busy_until_ms: Option<i64>,
     pub dead_letters: Option<DeadLetterCount>,
+    /// Since when the session's circuit is open.
+    pub circuit_open_ms: Option<i64>,
 }
 
 /// Of a partition, since it was assigned.

@@ -131,7 +131,7 @@ fn next_steps(
     }
     let can_be_skipped = !matches!(
         cause,
-        Some(HangingTransaction | DeadLetters | Retention | TooSlow)
+        Some(HangingTransaction | DeadLetters | Retention | TooSlow | CircuitOpen)
     );
     if let Some(offset) = offset.filter(|_| can_be_skipped) {
         add(

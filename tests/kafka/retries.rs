@@ -432,6 +432,7 @@ async fn a_retry_policy_or_a_nack_that_makes_no_sense_is_refused() {
             delay,
             dead_letter,
             reason: String::new(),
+            ..Default::default()
         })
     };
     for (session, command, expected) in [

@@ -23,6 +23,65 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Which records a failed record holds back.
+type Order int32
+
+const (
+	Order_ORDER_UNSPECIFIED Order = 0
+	// None. Later records pass one that has failed.
+	Order_ORDER_NONE Order = 1
+	// At most one unacked record per partition and key, so that a worker pool keeps
+	// each key's order. Records without a key are not held back.
+	Order_ORDER_KEY Order = 2
+	// The client gets a window of records, and handles each partition's one after another. A record
+	// that fails or is released takes back the partition's later ones: see `Batch.round`. It is
+	// refused with `retry.retry_topic`.
+	Order_ORDER_PARTITION Order = 3
+)
+
+// Enum value maps for Order.
+var (
+	Order_name = map[int32]string{
+		0: "ORDER_UNSPECIFIED",
+		1: "ORDER_NONE",
+		2: "ORDER_KEY",
+		3: "ORDER_PARTITION",
+	}
+	Order_value = map[string]int32{
+		"ORDER_UNSPECIFIED": 0,
+		"ORDER_NONE":        1,
+		"ORDER_KEY":         2,
+		"ORDER_PARTITION":   3,
+	}
+)
+
+func (x Order) Enum() *Order {
+	p := new(Order)
+	*p = x
+	return p
+}
+
+func (x Order) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Order) Descriptor() protoreflect.EnumDescriptor {
+	return file_topicwire_v1_consumer_proto_enumTypes[0].Descriptor()
+}
+
+func (Order) Type() protoreflect.EnumType {
+	return &file_topicwire_v1_consumer_proto_enumTypes[0]
+}
+
+func (x Order) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Order.Descriptor instead.
+func (Order) EnumDescriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{0}
+}
+
 type MissingOffset int32
 
 const (
@@ -64,11 +123,11 @@ func (x MissingOffset) String() string {
 }
 
 func (MissingOffset) Descriptor() protoreflect.EnumDescriptor {
-	return file_topicwire_v1_consumer_proto_enumTypes[0].Descriptor()
+	return file_topicwire_v1_consumer_proto_enumTypes[1].Descriptor()
 }
 
 func (MissingOffset) Type() protoreflect.EnumType {
-	return &file_topicwire_v1_consumer_proto_enumTypes[0]
+	return &file_topicwire_v1_consumer_proto_enumTypes[1]
 }
 
 func (x MissingOffset) Number() protoreflect.EnumNumber {
@@ -77,7 +136,7 @@ func (x MissingOffset) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MissingOffset.Descriptor instead.
 func (MissingOffset) EnumDescriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{0}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{1}
 }
 
 type Assignor int32
@@ -121,11 +180,11 @@ func (x Assignor) String() string {
 }
 
 func (Assignor) Descriptor() protoreflect.EnumDescriptor {
-	return file_topicwire_v1_consumer_proto_enumTypes[1].Descriptor()
+	return file_topicwire_v1_consumer_proto_enumTypes[2].Descriptor()
 }
 
 func (Assignor) Type() protoreflect.EnumType {
-	return &file_topicwire_v1_consumer_proto_enumTypes[1]
+	return &file_topicwire_v1_consumer_proto_enumTypes[2]
 }
 
 func (x Assignor) Number() protoreflect.EnumNumber {
@@ -134,7 +193,7 @@ func (x Assignor) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Assignor.Descriptor instead.
 func (Assignor) EnumDescriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{1}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{2}
 }
 
 type AckMode int32
@@ -145,7 +204,7 @@ const (
 	AckMode_ACK_MODE_MANUAL AckMode = 1
 	// A record counts as acked once it is sent. With `group`, a disconnect can then lose
 	// some; without one, the client resumes from what it has handled.
-	// Nack, `retry` and `one_per_key` are refused with it.
+	// Nack, `retry` and an order are refused with it.
 	AckMode_ACK_MODE_AUTO AckMode = 2
 )
 
@@ -174,11 +233,11 @@ func (x AckMode) String() string {
 }
 
 func (AckMode) Descriptor() protoreflect.EnumDescriptor {
-	return file_topicwire_v1_consumer_proto_enumTypes[2].Descriptor()
+	return file_topicwire_v1_consumer_proto_enumTypes[3].Descriptor()
 }
 
 func (AckMode) Type() protoreflect.EnumType {
-	return &file_topicwire_v1_consumer_proto_enumTypes[2]
+	return &file_topicwire_v1_consumer_proto_enumTypes[3]
 }
 
 func (x AckMode) Number() protoreflect.EnumNumber {
@@ -187,7 +246,7 @@ func (x AckMode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use AckMode.Descriptor instead.
 func (AckMode) EnumDescriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{2}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{3}
 }
 
 type SubscribeRequest struct {
@@ -472,8 +531,9 @@ type Open struct {
 	AckMode AckMode      `protobuf:"varint,7,opt,name=ack_mode,json=ackMode,proto3,enum=topicwire.v1.AckMode" json:"ack_mode,omitempty"`
 	Window  *Window      `protobuf:"bytes,8,opt,name=window,proto3" json:"window,omitempty"`
 	Retry   *RetryPolicy `protobuf:"bytes,9,opt,name=retry,proto3" json:"retry,omitempty"`
-	// At most one unacked record per partition and key, so that a worker pool keeps
-	// each key's order. Records without a key are not held back.
+	// Unset: NONE, or KEY with `one_per_key`. KEY and PARTITION need manual acks, and are refused in a queue.
+	Order Order `protobuf:"varint,28,opt,name=order,proto3,enum=topicwire.v1.Order" json:"order,omitempty"`
+	// The same as ORDER_KEY. It is refused with another `order`.
 	OnePerKey bool `protobuf:"varint,10,opt,name=one_per_key,json=onePerKey,proto3" json:"one_per_key,omitempty"`
 	// Also deliver records of open and aborted transactions.
 	ReadUncommitted bool `protobuf:"varint,11,opt,name=read_uncommitted,json=readUncommitted,proto3" json:"read_uncommitted,omitempty"`
@@ -638,6 +698,13 @@ func (x *Open) GetRetry() *RetryPolicy {
 		return x.Retry
 	}
 	return nil
+}
+
+func (x *Open) GetOrder() Order {
+	if x != nil {
+		return x.Order
+	}
+	return Order_ORDER_UNSPECIFIED
 }
 
 func (x *Open) GetOnePerKey() bool {
@@ -1293,14 +1360,19 @@ type RetryPolicy struct {
 	// repeats. Unset: 100 ms, doubling with each attempt up to 30 seconds.
 	Backoff []*durationpb.Duration `protobuf:"bytes,3,rep,name=backoff,proto3" json:"backoff,omitempty"`
 	// Nacked records wait in this topic, where they hold neither the window nor the commit.
-	// With `one_per_key`, those that have a key still wait in place. It needs `group` and
+	// With ORDER_KEY, those that have a key still wait in place. It needs `group` and
 	// `topics`. It belongs to the group: from then on every session of the group reads it, even
 	// one that names another or none. The instance creates it like `dead_letter_topic`. It must
 	// not be compacted, and needs a partition for each different backoff. Records wait in place
 	// while it could delete them sooner than their source would.
-	RetryTopic    string `protobuf:"bytes,4,opt,name=retry_topic,json=retryTopic,proto3" json:"retry_topic,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	RetryTopic string `protobuf:"bytes,4,opt,name=retry_topic,json=retryTopic,proto3" json:"retry_topic,omitempty"`
+	// Tells an outage from bad records. When most records fail at their first attempt, the session
+	// sends the notice CIRCUIT_OPENED, and then only single records as probes, about two seconds
+	// apart. Until CIRCUIT_CLOSED, failures count as no attempts and nothing goes to the retry topic.
+	// If no other record can be tried, one record a minute may still become a dead letter.
+	CircuitBreaker bool `protobuf:"varint,5,opt,name=circuit_breaker,json=circuitBreaker,proto3" json:"circuit_breaker,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *RetryPolicy) Reset() {
@@ -1361,8 +1433,16 @@ func (x *RetryPolicy) GetRetryTopic() string {
 	return ""
 }
 
+func (x *RetryPolicy) GetCircuitBreaker() bool {
+	if x != nil {
+		return x.CircuitBreaker
+	}
+	return false
+}
+
 // Acks come in any order. An id that was acked or nacked before, or whose partition
-// has since been revoked or moved by Seek, is ignored, by `through` too.
+// has since been revoked or moved by Seek, is ignored, by `through` too. With ORDER_PARTITION, an
+// ack counts only once the partition's earlier records are settled.
 type Ack struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Ids   []uint64               `protobuf:"varint,1,rep,packed,name=ids,proto3" json:"ids,omitempty"`
@@ -1437,7 +1517,12 @@ type Nack struct {
 	// Its first 2,048 bytes are kept in the dead letter's headers.
 	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	// No retry can help: go to the dead-letter topic now. Refused without one.
-	DeadLetter    bool `protobuf:"varint,4,opt,name=dead_letter,json=deadLetter,proto3" json:"dead_letter,omitempty"`
+	DeadLetter bool `protobuf:"varint,4,opt,name=dead_letter,json=deadLetter,proto3" json:"dead_letter,omitempty"`
+	// The records failed together, in one call of a handler. They come again in smaller batches that
+	// are `isolated`. Only a record that fails alone loses an attempt, or obeys `dead_letter`.
+	AsBatch bool `protobuf:"varint,5,opt,name=as_batch,json=asBatch,proto3" json:"as_batch,omitempty"`
+	// The one of `ids` that is at fault. The Nack applies to it alone, and the others are released.
+	CulpritId     uint64 `protobuf:"varint,6,opt,name=culprit_id,json=culpritId,proto3" json:"culprit_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1498,6 +1583,20 @@ func (x *Nack) GetDeadLetter() bool {
 		return x.DeadLetter
 	}
 	return false
+}
+
+func (x *Nack) GetAsBatch() bool {
+	if x != nil {
+		return x.AsBatch
+	}
+	return false
+}
+
+func (x *Nack) GetCulpritId() uint64 {
+	if x != nil {
+		return x.CulpritId
+	}
+	return 0
 }
 
 // Work on these records goes on: restart their `window.ack_timeout`. It does not lengthen
@@ -1948,7 +2047,7 @@ func (*Close) Descriptor() ([]byte, []int) {
 }
 
 // Per partition: Assigned, then batches and commits, then Revoking, Committed and
-// Revoked. Offsets ascend, except for retries, after a Seek, or with `one_per_key`.
+// Revoked. Offsets ascend, except for retries and probes, after a Seek, or with ORDER_KEY.
 type SubscribeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Event:
@@ -2203,7 +2302,7 @@ type Opened struct {
 	// What this instance honours:
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-	// `produce`, `release` and `peek_group`.
+	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker` and `as_batch`.
 	Features      []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2383,8 +2482,15 @@ type Batch struct {
 	Records   []*ConsumedRecord      `protobuf:"bytes,3,rep,name=records,proto3" json:"records,omitempty"`
 	// The newest leader epoch among the records. A client that keeps its own offsets stores it too.
 	LeaderEpoch *int32 `protobuf:"varint,4,opt,name=leader_epoch,json=leaderEpoch,proto3,oneof" json:"leader_epoch,omitempty"`
-	// No other record is sent until these are answered, so do not wait to fill a batch.
-	Isolated      bool `protobuf:"varint,5,opt,name=isolated,proto3" json:"isolated,omitempty"`
+	// Handle these records apart from all others, and do not wait to fill a batch. The session is
+	// looking for a record that fails, or is probing an outage.
+	Isolated bool `protobuf:"varint,5,opt,name=isolated,proto3" json:"isolated,omitempty"`
+	// Set with ORDER_PARTITION. It rises whenever the session takes back records of the partition.
+	// Drop those of lower rounds that you have not begun. After you nack or release a record, drop
+	// the rest of its round too, also if it arrives later. Dropped records need no answer.
+	Round uint64 `protobuf:"varint,6,opt,name=round,proto3" json:"round,omitempty"`
+	// More records wait until these are answered, so do not wait to fill a batch.
+	Urgent        bool `protobuf:"varint,7,opt,name=urgent,proto3" json:"urgent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2450,6 +2556,20 @@ func (x *Batch) GetLeaderEpoch() int32 {
 func (x *Batch) GetIsolated() bool {
 	if x != nil {
 		return x.Isolated
+	}
+	return false
+}
+
+func (x *Batch) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *Batch) GetUrgent() bool {
+	if x != nil {
+		return x.Urgent
 	}
 	return false
 }
@@ -3266,6 +3386,8 @@ type Session struct {
 	// The instance that runs it.
 	Replica         string `protobuf:"bytes,16,opt,name=replica,proto3" json:"replica,omitempty"`
 	DeadLetterTopic string `protobuf:"bytes,17,opt,name=dead_letter_topic,json=deadLetterTopic,proto3" json:"dead_letter_topic,omitempty"`
+	// Set while its circuit breaker is open: since when.
+	CircuitOpenTime *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=circuit_open_time,json=circuitOpenTime,proto3" json:"circuit_open_time,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -3419,6 +3541,13 @@ func (x *Session) GetDeadLetterTopic() string {
 	return ""
 }
 
+func (x *Session) GetCircuitOpenTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CircuitOpenTime
+	}
+	return nil
+}
+
 var File_topicwire_v1_consumer_proto protoreflect.FileDescriptor
 
 const file_topicwire_v1_consumer_proto_rawDesc = "" +
@@ -3440,7 +3569,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x0f \x01(\tR\tcommandIdB\t\n" +
-	"\acommand\"\x96\t\n" +
+	"\acommand\"\xc1\t\n" +
 	"\x04Open\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\x12<\n" +
 	"\n" +
@@ -3454,7 +3583,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\rstart_offsets\x18\x06 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\fstartOffsets\x120\n" +
 	"\back_mode\x18\a \x01(\x0e2\x15.topicwire.v1.AckModeR\aackMode\x12,\n" +
 	"\x06window\x18\b \x01(\v2\x14.topicwire.v1.WindowR\x06window\x12/\n" +
-	"\x05retry\x18\t \x01(\v2\x19.topicwire.v1.RetryPolicyR\x05retry\x12\x1e\n" +
+	"\x05retry\x18\t \x01(\v2\x19.topicwire.v1.RetryPolicyR\x05retry\x12)\n" +
+	"\x05order\x18\x1c \x01(\x0e2\x13.topicwire.v1.OrderR\x05order\x12\x1e\n" +
 	"\vone_per_key\x18\n" +
 	" \x01(\bR\tonePerKey\x12)\n" +
 	"\x10read_uncommitted\x18\v \x01(\bR\x0freadUncommitted\x12\x12\n" +
@@ -3507,23 +3637,27 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x11max_message_bytes\x18\x03 \x01(\rR\x0fmaxMessageBytes\x12:\n" +
 	"\vack_timeout\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"ackTimeout\x12\x1b\n" +
-	"\tmax_ahead\x18\x05 \x01(\rR\bmaxAhead\"\xb2\x01\n" +
+	"\tmax_ahead\x18\x05 \x01(\rR\bmaxAhead\"\xdb\x01\n" +
 	"\vRetryPolicy\x12!\n" +
 	"\fmax_attempts\x18\x01 \x01(\rR\vmaxAttempts\x12*\n" +
 	"\x11dead_letter_topic\x18\x02 \x01(\tR\x0fdeadLetterTopic\x123\n" +
 	"\abackoff\x18\x03 \x03(\v2\x19.google.protobuf.DurationR\abackoff\x12\x1f\n" +
 	"\vretry_topic\x18\x04 \x01(\tR\n" +
-	"retryTopic\"i\n" +
+	"retryTopic\x12'\n" +
+	"\x0fcircuit_breaker\x18\x05 \x01(\bR\x0ecircuitBreaker\"i\n" +
 	"\x03Ack\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x04R\x03ids\x12\x18\n" +
 	"\athrough\x18\x02 \x01(\x04R\athrough\x126\n" +
-	"\aproduce\x18\x03 \x03(\v2\x1c.topicwire.v1.ProduceRequestR\aproduce\"\x82\x01\n" +
+	"\aproduce\x18\x03 \x03(\v2\x1c.topicwire.v1.ProduceRequestR\aproduce\"\xbc\x01\n" +
 	"\x04Nack\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x04R\x03ids\x12/\n" +
 	"\x05delay\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05delay\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x1f\n" +
 	"\vdead_letter\x18\x04 \x01(\bR\n" +
-	"deadLetter\"\x1a\n" +
+	"deadLetter\x12\x19\n" +
+	"\bas_batch\x18\x05 \x01(\bR\aasBatch\x12\x1d\n" +
+	"\n" +
+	"culprit_id\x18\x06 \x01(\x04R\tculpritId\"\x1a\n" +
 	"\x06Extend\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x04R\x03ids\"\x1b\n" +
 	"\aRelease\x12\x10\n" +
@@ -3582,13 +3716,15 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\bAssigned\x12=\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\n" +
-	"partitions\"\xdb\x01\n" +
+	"partitions\"\x89\x02\n" +
 	"\x05Batch\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12!\n" +
 	"\tpartition\x18\x02 \x01(\x05H\x00R\tpartition\x88\x01\x01\x126\n" +
 	"\arecords\x18\x03 \x03(\v2\x1c.topicwire.v1.ConsumedRecordR\arecords\x12&\n" +
 	"\fleader_epoch\x18\x04 \x01(\x05H\x01R\vleaderEpoch\x88\x01\x01\x12\x1a\n" +
-	"\bisolated\x18\x05 \x01(\bR\bisolatedB\f\n" +
+	"\bisolated\x18\x05 \x01(\bR\bisolated\x12\x14\n" +
+	"\x05round\x18\x06 \x01(\x04R\x05round\x12\x16\n" +
+	"\x06urgent\x18\a \x01(\bR\x06urgentB\f\n" +
 	"\n" +
 	"_partitionB\x0f\n" +
 	"\r_leader_epoch\"\x8c\x04\n" +
@@ -3661,7 +3797,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\bsessions\x18\x01 \x03(\v2\x15.topicwire.v1.SessionR\bsessions\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12\x18\n" +
 	"\areplica\x18\x03 \x01(\tR\areplica\x121\n" +
-	"\bproblems\x18\x04 \x03(\v2\x15.topicwire.v1.ProblemR\bproblems\"\xe3\x05\n" +
+	"\bproblems\x18\x04 \x03(\v2\x15.topicwire.v1.ProblemR\bproblems\"\xab\x06\n" +
 	"\aSession\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x1b\n" +
@@ -3683,7 +3819,14 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x0fwaiting_retries\x18\x0e \x01(\x04R\x0ewaitingRetries\x12B\n" +
 	"\x0fnext_retry_time\x18\x0f \x01(\v2\x1a.google.protobuf.TimestampR\rnextRetryTime\x12\x18\n" +
 	"\areplica\x18\x10 \x01(\tR\areplica\x12*\n" +
-	"\x11dead_letter_topic\x18\x11 \x01(\tR\x0fdeadLetterTopic*\x7f\n" +
+	"\x11dead_letter_topic\x18\x11 \x01(\tR\x0fdeadLetterTopic\x12F\n" +
+	"\x11circuit_open_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x0fcircuitOpenTime*R\n" +
+	"\x05Order\x12\x15\n" +
+	"\x11ORDER_UNSPECIFIED\x10\x00\x12\x0e\n" +
+	"\n" +
+	"ORDER_NONE\x10\x01\x12\r\n" +
+	"\tORDER_KEY\x10\x02\x12\x13\n" +
+	"\x0fORDER_PARTITION\x10\x03*\x7f\n" +
 	"\rMissingOffset\x12\x1e\n" +
 	"\x1aMISSING_OFFSET_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17MISSING_OFFSET_EARLIEST\x10\x01\x12\x18\n" +
@@ -3716,150 +3859,153 @@ func file_topicwire_v1_consumer_proto_rawDescGZIP() []byte {
 	return file_topicwire_v1_consumer_proto_rawDescData
 }
 
-var file_topicwire_v1_consumer_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_topicwire_v1_consumer_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
 var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_topicwire_v1_consumer_proto_goTypes = []any{
-	(MissingOffset)(0),            // 0: topicwire.v1.MissingOffset
-	(Assignor)(0),                 // 1: topicwire.v1.Assignor
-	(AckMode)(0),                  // 2: topicwire.v1.AckMode
-	(*SubscribeRequest)(nil),      // 3: topicwire.v1.SubscribeRequest
-	(*Open)(nil),                  // 4: topicwire.v1.Open
-	(*RecordFilter)(nil),          // 5: topicwire.v1.RecordFilter
-	(*HeaderCondition)(nil),       // 6: topicwire.v1.HeaderCondition
-	(*FieldCondition)(nil),        // 7: topicwire.v1.FieldCondition
-	(*End)(nil),                   // 8: topicwire.v1.End
-	(*GroupMembership)(nil),       // 9: topicwire.v1.GroupMembership
-	(*Broadcast)(nil),             // 10: topicwire.v1.Broadcast
-	(*Queue)(nil),                 // 11: topicwire.v1.Queue
-	(*Window)(nil),                // 12: topicwire.v1.Window
-	(*RetryPolicy)(nil),           // 13: topicwire.v1.RetryPolicy
-	(*Ack)(nil),                   // 14: topicwire.v1.Ack
-	(*Nack)(nil),                  // 15: topicwire.v1.Nack
-	(*Extend)(nil),                // 16: topicwire.v1.Extend
-	(*Release)(nil),               // 17: topicwire.v1.Release
-	(*CatchUp)(nil),               // 18: topicwire.v1.CatchUp
-	(*Commit)(nil),                // 19: topicwire.v1.Commit
-	(*Resubscribe)(nil),           // 20: topicwire.v1.Resubscribe
-	(*Seek)(nil),                  // 21: topicwire.v1.Seek
-	(*Pause)(nil),                 // 22: topicwire.v1.Pause
-	(*Resume)(nil),                // 23: topicwire.v1.Resume
-	(*Close)(nil),                 // 24: topicwire.v1.Close
-	(*SubscribeResponse)(nil),     // 25: topicwire.v1.SubscribeResponse
-	(*Opened)(nil),                // 26: topicwire.v1.Opened
-	(*TopicsMatched)(nil),         // 27: topicwire.v1.TopicsMatched
-	(*Assigned)(nil),              // 28: topicwire.v1.Assigned
-	(*Batch)(nil),                 // 29: topicwire.v1.Batch
-	(*ConsumedRecord)(nil),        // 30: topicwire.v1.ConsumedRecord
-	(*Decoding)(nil),              // 31: topicwire.v1.Decoding
-	(*Progress)(nil),              // 32: topicwire.v1.Progress
-	(*Revoking)(nil),              // 33: topicwire.v1.Revoking
-	(*Revoked)(nil),               // 34: topicwire.v1.Revoked
-	(*Committed)(nil),             // 35: topicwire.v1.Committed
-	(*Reply)(nil),                 // 36: topicwire.v1.Reply
-	(*Notice)(nil),                // 37: topicwire.v1.Notice
-	(*CaughtUp)(nil),              // 38: topicwire.v1.CaughtUp
-	(*ListSessionsRequest)(nil),   // 39: topicwire.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),  // 40: topicwire.v1.ListSessionsResponse
-	(*Session)(nil),               // 41: topicwire.v1.Session
-	(*TopicFilter)(nil),           // 42: topicwire.v1.TopicFilter
-	(*TopicPartition)(nil),        // 43: topicwire.v1.TopicPartition
-	(*Position)(nil),              // 44: topicwire.v1.Position
-	(*PartitionOffset)(nil),       // 45: topicwire.v1.PartitionOffset
-	(*durationpb.Duration)(nil),   // 46: google.protobuf.Duration
-	(*ProduceRequest)(nil),        // 47: topicwire.v1.ProduceRequest
-	(*Heartbeat)(nil),             // 48: topicwire.v1.Heartbeat
-	(*Header)(nil),                // 49: topicwire.v1.Header
-	(*Problem)(nil),               // 50: topicwire.v1.Problem
-	(*GroupFilter)(nil),           // 51: topicwire.v1.GroupFilter
-	(*timestamppb.Timestamp)(nil), // 52: google.protobuf.Timestamp
+	(Order)(0),                    // 0: topicwire.v1.Order
+	(MissingOffset)(0),            // 1: topicwire.v1.MissingOffset
+	(Assignor)(0),                 // 2: topicwire.v1.Assignor
+	(AckMode)(0),                  // 3: topicwire.v1.AckMode
+	(*SubscribeRequest)(nil),      // 4: topicwire.v1.SubscribeRequest
+	(*Open)(nil),                  // 5: topicwire.v1.Open
+	(*RecordFilter)(nil),          // 6: topicwire.v1.RecordFilter
+	(*HeaderCondition)(nil),       // 7: topicwire.v1.HeaderCondition
+	(*FieldCondition)(nil),        // 8: topicwire.v1.FieldCondition
+	(*End)(nil),                   // 9: topicwire.v1.End
+	(*GroupMembership)(nil),       // 10: topicwire.v1.GroupMembership
+	(*Broadcast)(nil),             // 11: topicwire.v1.Broadcast
+	(*Queue)(nil),                 // 12: topicwire.v1.Queue
+	(*Window)(nil),                // 13: topicwire.v1.Window
+	(*RetryPolicy)(nil),           // 14: topicwire.v1.RetryPolicy
+	(*Ack)(nil),                   // 15: topicwire.v1.Ack
+	(*Nack)(nil),                  // 16: topicwire.v1.Nack
+	(*Extend)(nil),                // 17: topicwire.v1.Extend
+	(*Release)(nil),               // 18: topicwire.v1.Release
+	(*CatchUp)(nil),               // 19: topicwire.v1.CatchUp
+	(*Commit)(nil),                // 20: topicwire.v1.Commit
+	(*Resubscribe)(nil),           // 21: topicwire.v1.Resubscribe
+	(*Seek)(nil),                  // 22: topicwire.v1.Seek
+	(*Pause)(nil),                 // 23: topicwire.v1.Pause
+	(*Resume)(nil),                // 24: topicwire.v1.Resume
+	(*Close)(nil),                 // 25: topicwire.v1.Close
+	(*SubscribeResponse)(nil),     // 26: topicwire.v1.SubscribeResponse
+	(*Opened)(nil),                // 27: topicwire.v1.Opened
+	(*TopicsMatched)(nil),         // 28: topicwire.v1.TopicsMatched
+	(*Assigned)(nil),              // 29: topicwire.v1.Assigned
+	(*Batch)(nil),                 // 30: topicwire.v1.Batch
+	(*ConsumedRecord)(nil),        // 31: topicwire.v1.ConsumedRecord
+	(*Decoding)(nil),              // 32: topicwire.v1.Decoding
+	(*Progress)(nil),              // 33: topicwire.v1.Progress
+	(*Revoking)(nil),              // 34: topicwire.v1.Revoking
+	(*Revoked)(nil),               // 35: topicwire.v1.Revoked
+	(*Committed)(nil),             // 36: topicwire.v1.Committed
+	(*Reply)(nil),                 // 37: topicwire.v1.Reply
+	(*Notice)(nil),                // 38: topicwire.v1.Notice
+	(*CaughtUp)(nil),              // 39: topicwire.v1.CaughtUp
+	(*ListSessionsRequest)(nil),   // 40: topicwire.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),  // 41: topicwire.v1.ListSessionsResponse
+	(*Session)(nil),               // 42: topicwire.v1.Session
+	(*TopicFilter)(nil),           // 43: topicwire.v1.TopicFilter
+	(*TopicPartition)(nil),        // 44: topicwire.v1.TopicPartition
+	(*Position)(nil),              // 45: topicwire.v1.Position
+	(*PartitionOffset)(nil),       // 46: topicwire.v1.PartitionOffset
+	(*durationpb.Duration)(nil),   // 47: google.protobuf.Duration
+	(*ProduceRequest)(nil),        // 48: topicwire.v1.ProduceRequest
+	(*Heartbeat)(nil),             // 49: topicwire.v1.Heartbeat
+	(*Header)(nil),                // 50: topicwire.v1.Header
+	(*Problem)(nil),               // 51: topicwire.v1.Problem
+	(*GroupFilter)(nil),           // 52: topicwire.v1.GroupFilter
+	(*timestamppb.Timestamp)(nil), // 53: google.protobuf.Timestamp
 }
 var file_topicwire_v1_consumer_proto_depIdxs = []int32{
-	4,  // 0: topicwire.v1.SubscribeRequest.open:type_name -> topicwire.v1.Open
-	14, // 1: topicwire.v1.SubscribeRequest.ack:type_name -> topicwire.v1.Ack
-	15, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
-	19, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
-	20, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
-	21, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
-	22, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
-	23, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
-	24, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
-	16, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
-	18, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
-	17, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
-	42, // 12: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
-	43, // 13: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
-	9,  // 14: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
-	10, // 15: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
-	11, // 16: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
-	44, // 17: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
-	0,  // 18: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
-	45, // 19: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
-	2,  // 20: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
-	12, // 21: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
-	13, // 22: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
-	46, // 23: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
-	5,  // 24: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
-	8,  // 25: topicwire.v1.Open.end:type_name -> topicwire.v1.End
-	6,  // 26: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
-	7,  // 27: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
-	44, // 28: topicwire.v1.End.position:type_name -> topicwire.v1.Position
-	45, // 29: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
-	1,  // 30: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
-	46, // 31: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
-	46, // 32: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
-	47, // 33: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
-	46, // 34: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
-	42, // 35: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
-	43, // 36: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
-	45, // 37: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
-	44, // 38: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
-	43, // 39: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
-	43, // 40: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
-	43, // 41: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
-	26, // 42: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
-	27, // 43: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
-	28, // 44: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
-	29, // 45: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
-	33, // 46: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
-	34, // 47: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
-	35, // 48: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
-	36, // 49: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
-	37, // 50: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
-	48, // 51: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
-	38, // 52: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
-	32, // 53: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
-	1,  // 54: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
-	45, // 55: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
-	30, // 56: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
-	49, // 57: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
-	45, // 58: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
-	31, // 59: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
-	31, // 60: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
-	50, // 61: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
-	45, // 62: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
-	43, // 63: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
-	46, // 64: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
-	43, // 65: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
-	45, // 66: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
-	50, // 67: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
-	50, // 68: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
-	51, // 69: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
-	41, // 70: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
-	50, // 71: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
-	52, // 72: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
-	43, // 73: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
-	46, // 74: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
-	45, // 75: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
-	52, // 76: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
-	3,  // 77: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
-	39, // 78: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
-	25, // 79: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
-	40, // 80: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
-	79, // [79:81] is the sub-list for method output_type
-	77, // [77:79] is the sub-list for method input_type
-	77, // [77:77] is the sub-list for extension type_name
-	77, // [77:77] is the sub-list for extension extendee
-	0,  // [0:77] is the sub-list for field type_name
+	5,  // 0: topicwire.v1.SubscribeRequest.open:type_name -> topicwire.v1.Open
+	15, // 1: topicwire.v1.SubscribeRequest.ack:type_name -> topicwire.v1.Ack
+	16, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
+	20, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
+	21, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
+	22, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
+	23, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
+	24, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
+	25, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
+	17, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
+	19, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
+	18, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
+	43, // 12: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
+	44, // 13: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
+	10, // 14: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
+	11, // 15: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
+	12, // 16: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
+	45, // 17: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
+	1,  // 18: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
+	46, // 19: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
+	3,  // 20: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
+	13, // 21: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
+	14, // 22: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
+	0,  // 23: topicwire.v1.Open.order:type_name -> topicwire.v1.Order
+	47, // 24: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
+	6,  // 25: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
+	9,  // 26: topicwire.v1.Open.end:type_name -> topicwire.v1.End
+	7,  // 27: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
+	8,  // 28: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
+	45, // 29: topicwire.v1.End.position:type_name -> topicwire.v1.Position
+	46, // 30: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
+	2,  // 31: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
+	47, // 32: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
+	47, // 33: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
+	48, // 34: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
+	47, // 35: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
+	43, // 36: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
+	44, // 37: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
+	46, // 38: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
+	45, // 39: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
+	44, // 40: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
+	44, // 41: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
+	44, // 42: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
+	27, // 43: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
+	28, // 44: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
+	29, // 45: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
+	30, // 46: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
+	34, // 47: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
+	35, // 48: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
+	36, // 49: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
+	37, // 50: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
+	38, // 51: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
+	49, // 52: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
+	39, // 53: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
+	33, // 54: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
+	2,  // 55: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
+	46, // 56: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
+	31, // 57: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
+	50, // 58: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
+	46, // 59: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
+	32, // 60: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
+	32, // 61: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
+	51, // 62: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
+	46, // 63: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
+	44, // 64: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
+	47, // 65: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
+	44, // 66: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
+	46, // 67: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
+	51, // 68: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
+	51, // 69: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
+	52, // 70: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
+	42, // 71: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
+	51, // 72: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
+	53, // 73: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
+	44, // 74: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
+	47, // 75: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
+	46, // 76: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
+	53, // 77: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
+	53, // 78: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
+	4,  // 79: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
+	40, // 80: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
+	26, // 81: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
+	41, // 82: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
+	81, // [81:83] is the sub-list for method output_type
+	79, // [79:81] is the sub-list for method input_type
+	79, // [79:79] is the sub-list for extension type_name
+	79, // [79:79] is the sub-list for extension extendee
+	0,  // [0:79] is the sub-list for field type_name
 }
 
 func init() { file_topicwire_v1_consumer_proto_init() }
@@ -3916,7 +4062,7 @@ func file_topicwire_v1_consumer_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_topicwire_v1_consumer_proto_rawDesc), len(file_topicwire_v1_consumer_proto_rawDesc)),
-			NumEnums:      3,
+			NumEnums:      4,
 			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   1,

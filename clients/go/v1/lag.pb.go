@@ -122,6 +122,8 @@ const (
 	LagCause_LAG_CAUSE_DEAD_LETTERS LagCause = 11
 	// It has members, and has never committed.
 	LagCause_LAG_CAUSE_NO_COMMITS LagCause = 12
+	// Most of its records fail, so a session's circuit breaker is open.
+	LagCause_LAG_CAUSE_CIRCUIT_OPEN LagCause = 17
 	// These four are no trouble.
 	LagCause_LAG_CAUSE_LONG_JOB        LagCause = 13
 	LagCause_LAG_CAUSE_WAITING_RETRIES LagCause = 14
@@ -145,6 +147,7 @@ var (
 		10: "LAG_CAUSE_UNREAD_TOPIC",
 		11: "LAG_CAUSE_DEAD_LETTERS",
 		12: "LAG_CAUSE_NO_COMMITS",
+		17: "LAG_CAUSE_CIRCUIT_OPEN",
 		13: "LAG_CAUSE_LONG_JOB",
 		14: "LAG_CAUSE_WAITING_RETRIES",
 		15: "LAG_CAUSE_BETWEEN_RUNS",
@@ -164,6 +167,7 @@ var (
 		"LAG_CAUSE_UNREAD_TOPIC":        10,
 		"LAG_CAUSE_DEAD_LETTERS":        11,
 		"LAG_CAUSE_NO_COMMITS":          12,
+		"LAG_CAUSE_CIRCUIT_OPEN":        17,
 		"LAG_CAUSE_LONG_JOB":            13,
 		"LAG_CAUSE_WAITING_RETRIES":     14,
 		"LAG_CAUSE_BETWEEN_RUNS":        15,
@@ -1357,7 +1361,7 @@ const file_topicwire_v1_lag_proto_rawDesc = "" +
 	"\x12LAG_STATUS_REWOUND\x10\x05\x12\x18\n" +
 	"\x14LAG_STATUS_DATA_LOST\x10\x06\x12\x16\n" +
 	"\x12LAG_STATUS_UNKNOWN\x10\a\x12\x18\n" +
-	"\x14LAG_STATUS_ABANDONED\x10\b*\xd3\x03\n" +
+	"\x14LAG_STATUS_ABANDONED\x10\b*\xef\x03\n" +
 	"\bLagCause\x12\x19\n" +
 	"\x15LAG_CAUSE_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14LAG_CAUSE_NOT_MOVING\x10\x01\x12\x18\n" +
@@ -1372,7 +1376,8 @@ const file_topicwire_v1_lag_proto_rawDesc = "" +
 	"\x16LAG_CAUSE_UNREAD_TOPIC\x10\n" +
 	"\x12\x1a\n" +
 	"\x16LAG_CAUSE_DEAD_LETTERS\x10\v\x12\x18\n" +
-	"\x14LAG_CAUSE_NO_COMMITS\x10\f\x12\x16\n" +
+	"\x14LAG_CAUSE_NO_COMMITS\x10\f\x12\x1a\n" +
+	"\x16LAG_CAUSE_CIRCUIT_OPEN\x10\x11\x12\x16\n" +
 	"\x12LAG_CAUSE_LONG_JOB\x10\r\x12\x1d\n" +
 	"\x19LAG_CAUSE_WAITING_RETRIES\x10\x0e\x12\x1a\n" +
 	"\x16LAG_CAUSE_BETWEEN_RUNS\x10\x0f\x12\x14\n" +

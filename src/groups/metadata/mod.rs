@@ -89,6 +89,7 @@ impl CommitMetadata {
             (self.notes.busy_until_ms).map(|millis| format!("busy={millis}")),
             (self.notes.dead_letters)
                 .map(|dead| format!("dead={}:{}:{}", dead.count, dead.first_offset, dead.last_ms)),
+            (self.notes.circuit_open_ms).map(|millis| format!("circuit={millis}")),
             self.pauses.group.as_deref().map(pauses::word),
             self.pauses.partition.as_deref().map(pauses::word),
             self.reset.map(|reset| {
@@ -164,6 +165,9 @@ impl CommitMetadata {
                 retry_backlog: words.value("retry=").and_then(backlog),
                 busy_until_ms: words.value("busy=").and_then(|millis| millis.parse().ok()),
                 dead_letters: words.value("dead=").and_then(dead_letters),
+                circuit_open_ms: words
+                    .value("circuit=")
+                    .and_then(|millis| millis.parse().ok()),
             },
         }
     }
@@ -346,6 +350,17 @@ mod tests {
             (metadata.notes.busy_until_ms, metadata.notes.dead_letters),
             (Some(1900), Some(dead_letters))
         );
+        assert_eq!(
+            metadata.into_stored_offset(FetchPosition::at(5)),
+            at_5(text)
+        );
+    }
+
+    #[test]
+    fn an_open_circuit_is_written_and_read_as_documented() {
+        let text = b"topicwire/1 circuit=1800";
+        let metadata = CommitMetadata::read(text);
+        assert_eq!(metadata.notes.circuit_open_ms, Some(1800));
         assert_eq!(
             metadata.into_stored_offset(FetchPosition::at(5)),
             at_5(text)

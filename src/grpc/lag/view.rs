@@ -162,6 +162,7 @@ fn cause(cause: Option<Cause>) -> i32 {
         Some(Cause::NotMoving) => v1::LagCause::NotMoving,
         Some(Cause::NoMembers) => v1::LagCause::NoMembers,
         Some(Cause::StuckPartition) => v1::LagCause::StuckPartition,
+        Some(Cause::CircuitOpen) => v1::LagCause::CircuitOpen,
         Some(Cause::RebalanceLoop) => v1::LagCause::RebalanceLoop,
         Some(Cause::HangingTransaction) => v1::LagCause::HangingTransaction,
         Some(Cause::Retention) => v1::LagCause::Retention,

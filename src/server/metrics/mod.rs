@@ -33,6 +33,7 @@ declare! {
     UNACKED = "topicwire_unacked_records", "Records that are sent and not acked.";
     WAITING_RETRIES = "topicwire_waiting_retries",
         "Records that sessions hold until their due time.";
+    OPEN_CIRCUITS = "topicwire_open_circuits", "Sessions whose circuit breaker is open.";
     MEMORY_BUDGET = "topicwire_memory_budget_bytes", "The memory budget.";
     MEMORY_USED = "topicwire_memory_used_bytes",
         "What records, requests and sessions take of the memory budget.";
@@ -104,6 +105,11 @@ impl Metrics {
             WAITING_RETRIES,
             &[],
             total(|session| session.stats.waiting_retries),
+        );
+        own.set(
+            OPEN_CIRCUITS,
+            &[],
+            total(|session| session.stats.circuit_open_ms.is_some().into()),
         );
         own.set(MEMORY_BUDGET, &[], self.budget.total() as f64);
         own.set(MEMORY_USED, &[], self.budget.used() as f64);

@@ -62,6 +62,17 @@ pub struct Nack {
     pub delay: Option<Duration>,
     pub reason: Arc<str>,
     pub dead_letter: bool,
+    pub blame: Blame,
+}
+
+/// Which of a Nack's records are at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    Each,
+    /// They failed together, and any of them may be the cause.
+    Batch,
+    /// With its delivery id.
+    Culprit(u64),
 }
 
 impl Command {
@@ -114,14 +125,19 @@ impl Nack {
         Ok(())
     }
 
-    /// What an output that can never be written makes of its ack.
-    pub fn for_outputs(cause: &str) -> Self {
+    /// What an output that can never be written makes of its ack, which has `record_count` records.
+    pub fn for_outputs(cause: &str, record_count: usize) -> Self {
         let reason = format!("an output cannot be written: {cause}");
         Self {
             ids: Vec::new(),
             delay: None,
             reason: reason[..reason.floor_char_boundary(limits::NACK_REASON_BYTES)].into(),
             dead_letter: false,
+            blame: if record_count > 1 {
+                Blame::Batch
+            } else {
+                Blame::Each
+            },
         }
     }
 }

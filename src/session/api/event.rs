@@ -56,8 +56,12 @@ pub struct Batch {
     pub parts: Vec<Deliveries>,
     /// No encoding of its records is longer than this.
     pub bytes: usize,
-    /// Nothing else is sent until it is answered.
+    /// The client handles its records apart from all others.
     pub is_isolated: bool,
+    /// Set under partition order.
+    pub round: Option<u64>,
+    /// More records wait until these are answered.
+    pub is_urgent: bool,
 }
 
 /// Records with consecutive delivery ids and the same history.
@@ -166,6 +170,8 @@ impl Notice {
                 | RegistryUnavailable
                 | OutputFailed
                 | TransactionAborted
+                | CircuitOpened
+                | CircuitClosed
                 | LockLost
                 | QueueMayDrop
         ) {

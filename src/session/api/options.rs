@@ -12,6 +12,7 @@ pub enum SessionOption {
     StartOffsets,
     #[strum(to_string = "retry.retry_topic")]
     RetryTopic,
+    Order,
     OnePerKey,
     StopAtEnd,
     Filter,
@@ -43,6 +44,7 @@ impl SessionKind {
         let (is_allowed, fault) = match option {
             Partitions
             | MissingOffset
+            | Order
             | OnePerKey
             | StopAtEnd
             | Filter

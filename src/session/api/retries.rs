@@ -33,6 +33,14 @@ impl RetrySchedule {
         step.copied().unwrap_or(Self::default_delay(failures))
     }
 
+    /// How long a record waits in all before its last attempt.
+    pub fn total(&self, attempts: u32) -> Duration {
+        // Every schedule has reached its last step by then.
+        let growing = attempts.min(limits::BACKOFF_STEPS as u32);
+        let first: Duration = (1..growing).map(|failures| self.delay(failures)).sum();
+        first.saturating_add(self.delay(growing).saturating_mul(attempts - growing))
+    }
+
     pub fn longest(&self) -> Duration {
         (self.0.iter().copied().max()).unwrap_or(LONGEST_DEFAULT_DELAY)
     }

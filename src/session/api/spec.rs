@@ -134,9 +134,10 @@ impl SessionKind {
 pub struct DeliveryConfig {
     pub window: Window,
     pub auto_ack: bool,
-    pub one_per_key: bool,
+    pub order: Order,
     pub is_transactional: bool,
     pub has_retry_policy: bool,
+    pub has_circuit_breaker: bool,
     /// Set if there is a dead-letter topic. Otherwise a record is retried for ever.
     pub max_attempts: Option<u32>,
     pub start_paused: bool,
@@ -150,7 +151,20 @@ pub struct DeliveryConfig {
     pub max_drain_timeout: Duration,
 }
 
+/// Which records a record that has failed holds back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    None,
+    Key,
+    Partition,
+}
+
 impl DeliveryConfig {
+    /// Unset if no number of failures makes a record a dead letter.
+    pub fn attempt_limit(&self) -> Option<u32> {
+        self.max_attempts.filter(|&max| max != UNLIMITED_ATTEMPTS)
+    }
+
     pub fn is_out_of_attempts(&self, attempts: u32) -> bool {
         self.max_attempts.is_some_and(|max| attempts >= max)
     }

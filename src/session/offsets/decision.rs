@@ -30,6 +30,7 @@ pub struct Inputs {
     pub progress: ProgressMap,
     pub pauses: Pauses,
     pub group_pause: Option<Arc<PauseChange>>,
+    pub was_in_outage: bool,
     /// Where the leader epoch of `resume` ends in the log, if that epoch is over.
     pub epoch_end: Option<FetchPosition>,
     pub log: Watermarks,
@@ -122,6 +123,7 @@ pub fn decide(
         },
         pauses: inputs.pauses,
         group_pause: inputs.group_pause,
+        was_in_outage: inputs.was_in_outage,
         notice,
     })
 }
@@ -141,6 +143,7 @@ mod tests {
             progress: ProgressMap::default(),
             pauses: Pauses::default(),
             group_pause: None,
+            was_in_outage: false,
             epoch_end: None,
             log: Watermarks {
                 log_start_offset: 10,

@@ -192,6 +192,9 @@ impl StartOffsetResolver {
                     .unwrap_or_default(),
                 pauses: pauses_of(resume.filter(|_| self.group.is_some()), None),
                 group_pause: of_group.clone(),
+                was_in_outage: resume.is_some_and(|stored| {
+                    (CommitMetadata::read(&stored.metadata).notes.circuit_open_ms).is_some()
+                }),
                 epoch_end: match earlier_epochs.contains_key(partition) {
                     true => *epoch_ends.get(partition)?,
                     false => None,

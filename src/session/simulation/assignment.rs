@@ -8,7 +8,7 @@ use std::{
 use super::log::Log;
 use crate::{
     model::{Disconnects, Pauses, ProgressMap, Record},
-    session::{Delivery, DeliveryConfig, state::WallClock},
+    session::{Delivery, DeliveryConfig, Order, state::WallClock},
 };
 
 /// A record above this cannot be sent. None is near it.
@@ -125,7 +125,7 @@ impl ModelAssignment {
             .filter(|record| !self.is_dead_lettered_unsent(config, record))
         {
             let at = earlier.position.offset;
-            if config.one_per_key && earlier.key().is_some() {
+            if config.order == Order::Key && earlier.key().is_some() {
                 assert!(
                     earlier.key() != record.key() || self.is_settled(at),
                     "{offset} passed {at}"
@@ -150,7 +150,7 @@ impl ModelAssignment {
             .values()
             .skip_while(|seen| seen.stage == Stage::Settled);
         assert!(
-            config.one_per_key
+            config.order == Order::Key
                 || offset < self.inherited.end()
                 || ahead.count() as u64 <= config.window.max_ahead
         );

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::world::World;
 use crate::{
     model::{ResumeOffset, TopicPartition},
-    session::{Nack, Scope, Seek},
+    session::{Blame, Nack, Scope, Seek},
 };
 
 impl World {
@@ -78,6 +78,7 @@ impl World {
         let delay = Duration::from_millis(self.rng.u64(..3000));
         let one_in = self.rng.u8(1..4);
         let nack = Nack {
+            blame: Blame::Each,
             ids: self.some_ids(one_in),
             delay: self.rng.bool().then_some(delay),
             reason: "no".into(),

@@ -182,6 +182,7 @@ impl ConsumerGroup {
         let (offset, progress) = self.resume(cluster, &partition);
         let stored = self.offsets.get(&partition.name);
         Some(StartOffset {
+            was_in_outage: false,
             position: cluster.position(&partition, offset),
             end_offset,
             is_committed: stored.is_some_and(|stored| stored.position.offset == offset),

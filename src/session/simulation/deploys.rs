@@ -15,7 +15,7 @@ use crate::{
         retry_record,
     },
     session::{
-        Delivery, DeliveryConfig, Nack, Retries, RetrySchedule,
+        Blame, Delivery, DeliveryConfig, Nack, Order, Retries, RetrySchedule,
         state::{
             Action, Destination, FailedRecord, ForwardOutcome, ReadScope, SessionState,
             StartOffset, WallClock,
@@ -216,6 +216,7 @@ impl Deploys {
             outcome.failures += 1;
             outcome.due = Some(now + self.retries.schedule.delay(outcome.failures));
             let nack = Nack {
+                blame: Blame::Each,
                 ids: vec![id],
                 delay: None,
                 reason: "no".into(),
@@ -281,6 +282,7 @@ impl Deploys {
                 let starts = target.into_iter().map(|partition| {
                     let stored = self.commits.get(&partition.name);
                     StartOffset {
+                        was_in_outage: false,
                         position: stored.map_or(FetchPosition::at(0), |stored| stored.position),
                         end_offset: self.logs[&partition.name].len() as i64,
                         is_committed: stored.is_some(),
@@ -331,7 +333,7 @@ impl Deploys {
             assert!(Some(self.clock.instant) >= outcome.due, "{offset} is early");
             assert_eq!(delivery.retries, outcome.failures);
         }
-        let is_ordered = self.config.one_per_key && key.is_some();
+        let is_ordered = self.config.order == Order::Key && key.is_some();
         for earlier in log[..offset as usize]
             .iter()
             .filter(|earlier| is_ordered && earlier.key() == key)

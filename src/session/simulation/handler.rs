@@ -6,7 +6,7 @@ use super::{
     cluster::{Cluster, job_of, output},
     history::{Ack, Fact, Job},
 };
-use crate::session::{Batch, Nack, state::SessionState};
+use crate::session::{Batch, Blame, Nack, state::SessionState};
 
 pub struct Handler {
     session: usize,
@@ -53,6 +53,7 @@ impl Handler {
         let now = cluster.now();
         if cluster.strikes("a nack", 4) {
             let nack = Nack {
+                blame: Blame::Each,
                 ids,
                 delay: Some(Duration::from_millis(cluster.rng.u64(..2000))),
                 reason: "no".into(),

@@ -28,7 +28,7 @@ use std::{collections::BTreeSet, time::Duration};
 use log::{PARTITIONS, partitions};
 use world::World;
 
-use super::{DeliveryConfig, SessionKind, Window, group::GroupAction};
+use super::{DeliveryConfig, Order, SessionKind, Window, group::GroupAction};
 use crate::model::{Assignor, OFFSETS_TOPIC, TopicId, TopicPartition};
 
 const SEEDS: u64 = 1000;
@@ -59,7 +59,8 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
         max_drain_timeout: Duration::from_secs(2),
         has_retry_policy: retry.is_some(),
         max_attempts: retry.flatten(),
-        one_per_key: rng.bool(),
+        order: [Order::None, Order::Key][rng.usize(..2)],
+        has_circuit_breaker: false,
         start_paused: rng.u8(..8) == 0,
     }
 }
@@ -238,7 +239,7 @@ fn auto_acks_commit_only_what_the_stream_has_taken() {
     let happened = for_each_seed(
         |_, config, _| {
             config.auto_ack = true;
-            config.one_per_key = false;
+            config.order = Order::None;
             config.has_retry_policy = false;
             config.max_attempts = None;
         },

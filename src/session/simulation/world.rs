@@ -421,6 +421,7 @@ impl World {
                     let log = &self.model.logs[&partition.name];
                     let expired = log.stored < log.first;
                     StartOffset {
+                        was_in_outage: false,
                         position: FetchPosition::at(log.stored.max(log.first)),
                         end_offset: log.end,
                         is_committed: !expired,

@@ -1,41 +1,32 @@
-//! What becomes of records in flight: acks, nacks, timeouts and disconnects.
+//! What becomes of records in flight: acks, timeouts and disconnects.
 //!
 //! Invariant: an answer for a delivery that is no longer in flight changes nothing.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{
-    index::RecordKey,
+    failures::Failures,
+    index::{RecordKey, SentRun},
     partitions::Partitions,
-    record::{PendingRecord, Transition},
+    record::Transition,
     run::Run,
 };
 use crate::{
-    groups::own_topics::RetryTopicCheck,
-    model::{Disconnects, Problem, Reason, Record, TopicPartition, limits},
-    session::api::{DeliveryConfig, Nack, RetrySchedule},
+    model::{Disconnects, Problem, Reason, limits},
+    session::api::DeliveryConfig,
 };
 
-/// Keeps a client that nacks at once from spinning with the server.
-const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
-/// Each further disconnect splits the records that were in flight into this many batches.
-const ISOLATION_SPLIT: usize = 16;
-/// What a delivery can grow by in the retry topic: its origin, and the name of that topic.
-const RETRY_GROWTH_BYTES: usize = 600;
+/// Records that have failed together, in a batch or at a disconnect, come again in this many batches.
+pub const ISOLATION_SPLIT: usize = 16;
 
 /// The ids of a command that were no longer in flight.
 pub type IgnoredIds = Vec<u64>;
 
-pub struct Nacked {
-    pub records: Vec<(TopicPartition, Record)>,
-    pub ignored: IgnoredIds,
-}
+/// A delivery's id, and its record.
+pub type Sent = (u64, RecordKey);
 
 pub struct Acks {
     config: DeliveryConfig,
-    is_queue: bool,
-    schedule: RetrySchedule,
-    pub retry_topic: RetryTopicCheck,
     /// The last delivery id that the client can have received.
     received_id: u64,
     /// No record in flight has a timer that started earlier. It saves sorting them by that.
@@ -43,95 +34,16 @@ pub struct Acks {
 }
 
 impl Acks {
-    pub fn new(config: DeliveryConfig, is_queue: bool, schedule: &RetrySchedule) -> Self {
+    pub fn new(config: DeliveryConfig) -> Self {
         Self {
             config,
-            is_queue,
-            schedule: schedule.clone(),
-            retry_topic: RetryTopicCheck::default(),
             received_id: 0,
             earliest_timer: None,
         }
     }
 
-    pub fn on_written(&mut self, now: Instant, id: u64, partitions: &mut Partitions) {
+    pub fn on_written(&mut self, id: u64) {
         self.received_id = id;
-        if self.config.auto_ack {
-            ack_through(now, id, partitions);
-        }
-    }
-
-    pub fn nack(
-        &self,
-        now: Instant,
-        nack: &Nack,
-        partitions: &mut Partitions,
-    ) -> Result<Nacked, Problem> {
-        nack.check(&self.config)?;
-        (partitions.index).check_sent("Nack", nack.ids.iter().copied())?;
-        let mut records = Vec::new();
-        let ignored = for_each_in_flight(
-            &nack.ids,
-            partitions,
-            |_, key @ (epoch, offset), partitions| {
-                self.fail(now, key, nack, partitions);
-                let state = &partitions[epoch];
-                records.push((state.id.name.clone(), state.pending[offset].record.clone()));
-            },
-        );
-        Ok(Nacked { records, ignored })
-    }
-
-    /// Counts a failed attempt of one record. The ids of `nack` do not matter.
-    pub fn fail(
-        &self,
-        now: Instant,
-        (epoch, offset): RecordKey,
-        nack: &Nack,
-        partitions: &mut Partitions,
-    ) {
-        let clock = partitions.clock;
-        partitions.update(epoch, |state, index| {
-            let attempts = state.pending[offset].retry.attempts.saturating_add(1);
-            let delay = nack.delay.unwrap_or_else(|| self.schedule.delay(attempts));
-            let delay = if self.is_queue {
-                delay.min(limits::QUEUE_DELAY)
-            } else {
-                delay
-            };
-            let due = now + delay.max(MIN_NACK_DELAY);
-            let nacked = Transition::Nacked {
-                reason: nack.reason.clone(),
-                due,
-                due_ms: clock.millis_at(due),
-            };
-            state.pending.transition(now, index, offset, nacked);
-            if self.is_queue {
-                (state.pending).transition(now, index, offset, Transition::LeftWindow);
-            }
-            let pending = &state.pending[offset];
-            let next = if nack.dead_letter || self.config.is_out_of_attempts(attempts) {
-                Transition::DeadLetter(nack.reason.clone())
-            } else if self.may_wait_in_retry_topic(&state.id.name, pending, delay) {
-                Transition::ToRetryTopic
-            } else {
-                return;
-            };
-            state.pending.transition(now, index, offset, next);
-        });
-    }
-
-    fn may_wait_in_retry_topic(
-        &self,
-        partition: &TopicPartition,
-        pending: &PendingRecord,
-        delay: Duration,
-    ) -> bool {
-        let record = &pending.record;
-        delay <= self.retry_topic.max_delay
-            && self.retry_topic.safe_sources.contains(&partition.topic)
-            && !(self.config.one_per_key && record.key().is_some())
-            && record.size() + RETRY_GROWTH_BYTES <= self.config.window.max_message_bytes
     }
 
     /// Handles a client disconnect. Any record that the client had may be the cause, though most
@@ -198,27 +110,58 @@ impl Acks {
 
 pub fn ack(
     now: Instant,
-    ids: &[u64],
-    through: u64,
+    (ids, through): (&[u64], u64),
     partitions: &mut Partitions,
+    failures: &mut Failures,
 ) -> Result<IgnoredIds, Problem> {
     let named = ids.iter().copied().chain((through > 0).then_some(through));
     partitions.index.check_sent("Ack", named)?;
-    let mut ignored = IgnoredIds::new();
-    let mut rest = ids;
-    while let Some(id) = rest.first() {
-        if let Some(run) = partitions.run_of(*id) {
-            partitions.settle_in_run(now, run, |run| next_among(&mut rest, run));
-        } else {
-            let key = find_or_ignore(*id, partitions, &mut ignored);
-            key.into_iter().for_each(|key| partitions.settle(now, key));
-            rest = &rest[1..];
-        }
-    }
-    ack_through(now, through, partitions);
+    let mut ignored = ack_ids(now, ids, partitions, failures);
+    ack_through(now, through, partitions, failures);
     ignored.extend(partitions.abandoned_ids.extract_if(..=through, |_| true));
     ignored.truncate(limits::IGNORED_IDS);
     Ok(ignored)
+}
+
+fn ack_ids(
+    now: Instant,
+    mut rest: &[u64],
+    partitions: &mut Partitions,
+    failures: &mut Failures,
+) -> IgnoredIds {
+    let mut ignored = IgnoredIds::new();
+    while let Some(&id) = rest.first() {
+        if let Some(run) = partitions.run_of(id) {
+            let count = rest.len();
+            ack_in_run(now, run, &mut rest, partitions);
+            failures.breaker.on_successes(count - rest.len());
+        } else {
+            if let Some(key) = find_or_ignore(id, partitions, &mut ignored) {
+                failures.on_success(id, key, partitions);
+                partitions.acknowledge(now, key);
+            }
+            rest = &rest[1..];
+        }
+    }
+    ignored
+}
+
+/// Settles the run's records from the front of `ids`. If the first has to wait for earlier records,
+/// it only gets a state of its own.
+fn ack_in_run(now: Instant, sent: SentRun, ids: &mut &[u64], partitions: &mut Partitions) {
+    let (pending, run) = (&partitions[sent.key.0].pending, partitions.run(sent));
+    if pending.round.is_none() {
+        return partitions.settle_in_run(now, sent, |run| next_among(ids, run));
+    }
+    let first = ids[0];
+    if (run.place_of_id(first)).is_some_and(|place| pending.is_ack_early(run.offset(place))) {
+        return partitions.separate(sent, |run| run.place_of_id(first));
+    }
+    let mut expected = first..;
+    partitions.settle_in_run(now, sent, |run| {
+        let is_next = ids.first().copied() == expected.next();
+        is_next.then(|| next_among(ids, run))?
+    });
 }
 
 /// Takes ids from the front of `ids`, for as long as they are of the run's records.
@@ -227,23 +170,19 @@ fn next_among(ids: &mut &[u64], run: &Run) -> Option<usize> {
     ids.split_off_first().and(Some(place))
 }
 
-/// Gives each of the deliveries that is in flight a state of its own, and passes it to `answer`.
-pub fn for_each_in_flight(
-    ids: &[u64],
-    partitions: &mut Partitions,
-    mut answer: impl FnMut(u64, RecordKey, &mut Partitions),
-) -> IgnoredIds {
-    let mut ignored = Vec::new();
+/// Gives each of the deliveries that is in flight a state of its own, and returns them by id.
+pub fn in_flight_among(ids: &[u64], partitions: &mut Partitions) -> (Vec<Sent>, IgnoredIds) {
+    let (mut sent, mut ignored) = (Vec::new(), Vec::new());
     for (at, &id) in ids.iter().enumerate() {
         if let Some(run) = partitions.run_of(id) {
             let mut rest = &ids[at..];
             partitions.separate(run, |run| next_among(&mut rest, run));
         }
-        if let Some(key) = find_or_ignore(id, partitions, &mut ignored) {
-            answer(id, key, partitions);
-        }
+        sent.extend(find_or_ignore(id, partitions, &mut ignored).map(|key| (id, key)));
     }
-    ignored
+    sent.sort_unstable();
+    sent.dedup();
+    (sent, ignored)
 }
 
 /// For a delivery that is not part of a run.
@@ -260,12 +199,26 @@ fn find_or_ignore(
     key
 }
 
-fn ack_through(now: Instant, through: u64, partitions: &mut Partitions) {
-    let next = |run: &Run| run.first().filter(|&place| run.id(place) <= through);
-    for run in Vec::from_iter(partitions.index.runs_through(through)) {
-        partitions.settle_in_run(now, run, next);
+pub fn ack_through(
+    now: Instant,
+    through: u64,
+    partitions: &mut Partitions,
+    failures: &mut Failures,
+) {
+    let own = partitions.index.in_flight().range(..=through);
+    let mut ids = Vec::from_iter(own.map(|(&id, _)| id));
+    for sent in Vec::from_iter(partitions.index.runs_through(through)) {
+        if partitions[sent.key.0].pending.round.is_some() {
+            let run = partitions.run(sent);
+            let open = run.places().map(|place| run.id(place));
+            ids.extend(open.take_while(|&id| id <= through));
+        } else {
+            let count = partitions.index.in_flight_count();
+            let next = |run: &Run| run.first().filter(|&place| run.id(place) <= through);
+            partitions.settle_in_run(now, sent, next);
+            (failures.breaker).on_successes(count - partitions.index.in_flight_count());
+        }
     }
-    while let Some((_, sent)) = partitions.index.in_flight().range(..=through).next() {
-        partitions.settle(now, sent.key);
-    }
+    ids.sort_unstable();
+    ack_ids(now, &ids, partitions, failures);
 }

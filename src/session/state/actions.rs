@@ -85,6 +85,8 @@ pub struct StartOffset {
     pub pauses: Pauses,
     /// From all the group's commits.
     pub group_pause: Option<Arc<PauseChange>>,
+    /// Its commit says that the last owner's circuit was open.
+    pub was_in_outage: bool,
     pub notice: Option<Notice>,
 }
 

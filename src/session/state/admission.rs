@@ -18,11 +18,11 @@ use crate::{
         AclFilter, Disconnects, ProgressMap, Reason, Record, RetryState, TopicPartition,
         retry_record::{self, NotARetry},
     },
-    session::api::{DeliveryConfig, Notice},
+    session::api::{DeliveryConfig, Notice, Order},
 };
 
 /// A batch's encoding, apart from its records and its topic's name.
-const BATCH_FRAMING: usize = 26;
+const BATCH_FRAMING: usize = 39;
 
 pub struct Admission {
     config: DeliveryConfig,
@@ -101,13 +101,14 @@ impl Admission {
     }
 
     /// Makes the next record pending, skips it, or stops the partition at it. It may also only
-    /// drop the inherited map, after which the record is plain.
+    /// drop the inherited map, after which the record is plain. With `reads_ahead`, the record is not
+    /// about to be sent.
     pub fn admit(
         &mut self,
         now: Instant,
-        state: &mut PartitionState,
-        index: &mut RecordIndex,
+        (state, index): (&mut PartitionState, &mut RecordIndex),
         limits: HoldLimits,
+        reads_ahead: bool,
         actions: &mut Actions,
     ) {
         let Some(record) = state.peek().cloned() else {
@@ -117,7 +118,10 @@ impl Admission {
         if state.is_recovering && position.offset >= state.inherited.retries_end() {
             return state.stop(Status::Deferred);
         } else if state.inherited.is_empty() {
-            if self.is_map_full(state.lead()) {
+            let is_map_full = self.is_map_full(state.lead());
+            if is_map_full && reads_ahead {
+                return state.stop(Status::ProgressMapFull);
+            } else if is_map_full {
                 return stop_with_notice(now, state, Status::ProgressMapFull, actions);
             }
         } else if position.offset >= state.inherited.end() || state.inherited.diverges_at(position)
@@ -145,8 +149,9 @@ impl Admission {
         } else {
             Transition::Admitted
         };
-        let is_held = pending.origin.is_some() || !matches!(first, Transition::Admitted);
-        if !is_held
+        let is_held =
+            reads_ahead || pending.origin.is_some() || !matches!(first, Transition::Admitted);
+        if (reads_ahead || !is_held)
             && state.inherited.is_empty()
             && let Some(status) = self.limit_reached(state.lead())
         {
@@ -160,7 +165,7 @@ impl Admission {
                 return state.stop(Status::Blocked);
             }
         }
-        if self.config.one_per_key && !matches!(first, Transition::DeadLetter(_)) {
+        if self.config.order == Order::Key && !matches!(first, Transition::DeadLetter(_)) {
             state.pending.keys.add(&pending.record);
         }
         state.dequeue();

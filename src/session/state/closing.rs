@@ -65,9 +65,11 @@ impl SessionState {
         }
     }
 
-    /// A close that would have ended well ends with this problem instead.
+    /// A close that would have ended well, or only for a shutdown, ends with this problem instead.
     pub(super) fn fail_close(&mut self, problem: Problem) {
-        if let Lifecycle::Closing(outcome @ Ok(()), _) = &mut self.lifecycle {
+        if let Lifecycle::Closing(outcome, _) = &mut self.lifecycle
+            && (outcome.as_ref().err()).is_none_or(|first| first.reason == Reason::ShuttingDown)
+        {
             *outcome = Err(problem);
         }
     }

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Instant};
 
 use super::{
     Lifecycle, SessionState,
-    acks::{self, IgnoredIds, Nacked, for_each_in_flight},
-    partitions::Partitions,
+    acks::{self, IgnoredIds, in_flight_among},
+    failures::Nacked,
     record::Transition,
     seek::{self, PendingSeek, SeekTargets},
 };
@@ -17,31 +17,45 @@ use crate::{
 impl SessionState {
     /// The stream has taken every record up to this delivery id.
     pub fn on_written(&mut self, now: Instant, id: u64) {
-        self.acks.on_written(now, id, &mut self.partitions);
+        self.acks.on_written(id);
+        if self.config.auto_ack {
+            acks::ack_through(now, id, &mut self.partitions, &mut self.failures);
+        }
     }
 
     /// Settles `ids`, and all up to `through`.
     pub fn ack(&mut self, now: Instant, ids: &[u64], through: u64) -> Result<IgnoredIds, Problem> {
-        acks::ack(now, ids, through, &mut self.partitions)
+        acks::ack(
+            now,
+            (ids, through),
+            &mut self.partitions,
+            &mut self.failures,
+        )
     }
 
     pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Nacked, Problem> {
-        self.acks.nack(now, nack, &mut self.partitions)
+        self.failures.nack(now, nack, &mut self.partitions)
     }
 
     pub fn extend(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
         (self.partitions.index).check_sent("Extend", ids.iter().copied())?;
         self.partitions.has_changed = true;
-        let restart = |id, _, partitions: &mut Partitions| partitions.index.restart_timer(now, id);
-        Ok(for_each_in_flight(ids, &mut self.partitions, restart))
+        let (sent, ignored) = in_flight_among(ids, &mut self.partitions);
+        for (id, _) in sent {
+            self.partitions.index.restart_timer(now, id);
+        }
+        Ok(ignored)
     }
 
     pub fn release(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
         (self.partitions.index).check_sent("Release", ids.iter().copied())?;
-        let release = |_, key, partitions: &mut Partitions| {
-            partitions.transition(now, key, Transition::Released)
-        };
-        Ok(for_each_in_flight(ids, &mut self.partitions, release))
+        let (sent, ignored) = in_flight_among(ids, &mut self.partitions);
+        for (_, key) in sent {
+            if self.partitions.is_sent(key) {
+                self.partitions.transition(now, key, Transition::Released);
+            }
+        }
+        Ok(ignored)
     }
 
     pub fn commit(&mut self, now: Instant, command_id: String) {

@@ -195,7 +195,14 @@ impl Committer {
         }
     }
 
-    pub fn advance(&mut self, now: Instant, partitions: &mut Partitions, actions: &mut Actions) {
+    /// `outage_since` is set while the circuit is open.
+    pub fn advance(
+        &mut self,
+        now: Instant,
+        outage_since: Option<Instant>,
+        partitions: &mut Partitions,
+        actions: &mut Actions,
+    ) {
         let cause = self.last_failure.as_deref().unwrap_or("no answer");
         self.waiting.fail_overdue(now, cause, actions);
         if self.next_commit(partitions).is_none_or(|due| now < due) {
@@ -207,10 +214,13 @@ impl Committer {
         let is_for_liveness = now >= self.next_liveness_commit;
         let mut versions = Vec::new();
         let mut commits = Vec::new();
-        let notes = self.notes.notes(now, partitions);
+        let notes = self.notes.notes(now, outage_since, partitions);
         for ((&epoch, state), notes) in partitions.commit_states().iter_mut().zip(notes) {
             let was_busy_until = std::mem::replace(&mut state.busy_until_ms, notes.busy_until_ms);
+            let has_mark = notes.circuit_open_ms.is_some();
+            let had_mark = std::mem::replace(&mut state.has_outage_mark, has_mark);
             if std::mem::take(&mut state.needs_recommit)
+                || has_mark != had_mark
                 || is_for_liveness
                 || was_busy_until != notes.busy_until_ms
                 || state.is_uncommitted()

@@ -167,6 +167,7 @@ impl SessionState {
             progress,
             pauses: state.pauses.clone(),
             group_pause: None,
+            was_in_outage: false,
             notice: Some(notice),
         };
         self.lose(now, &[epoch].into());

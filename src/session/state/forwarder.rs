@@ -74,7 +74,12 @@ impl Forwarder {
                 partition: origin.map_or(&state.id, |origin| &origin.partition).clone(),
                 offset: origin.map_or(offset, |origin| origin.offset),
                 record: pending.record.clone(),
-                attempts: pending.retry.attempts,
+                attempts: match self.to {
+                    Destination::DeadLetters => {
+                        (pending.retry.attempts).saturating_add(pending.excused_failures)
+                    }
+                    Destination::Retries => pending.retry.attempts,
+                },
                 reason,
                 due_ms: pending.retry.due_ms,
             });

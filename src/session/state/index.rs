@@ -52,6 +52,8 @@ pub struct RecordIndex {
     pub settled: Option<Vec<RecordKey>>,
     /// How many records wait for room in the window.
     pub due_outside_window: usize,
+    /// How many of those have not failed in this session.
+    pub untried_due: usize,
     /// Records that wait for their due time, by that time.
     pub backoffs: BTreeSet<(Instant, RecordKey)>,
     /// Records that wait after a failed write, by the time of the next.
@@ -61,12 +63,14 @@ pub struct RecordIndex {
     forward_queues: [ForwardQueue; 2],
     /// Records that have failed, oldest first.
     pub failed: BTreeSet<(Instant, RecordKey)>,
+    pub failed_outside_window: usize,
     pub window_records: usize,
     pub window_bytes: usize,
     /// Of acks' outputs that are not yet written. They count against the window too.
     pub output_bytes: usize,
     /// The last delivery id.
     pub last_id: u64,
+    pub last_round: u64,
     sent_bytes: u64,
 }
 
@@ -80,9 +84,11 @@ impl RecordIndex {
         change: Change,
     ) {
         match pending.state() {
-            RecordState::WaitingForKey | RecordState::Producing => {}
+            RecordState::WaitingForKey | RecordState::Producing(_) | RecordState::Acked => {}
+            RecordState::Due if pending.is_in_window => {}
             RecordState::Due => {
-                change.count(&mut self.due_outside_window, (!pending.is_in_window).into())
+                change.count(&mut self.due_outside_window, 1);
+                change.count(&mut self.untried_due, pending.failure.is_none().into());
             }
             RecordState::InFlight(id) if change == Change::Remove => {
                 self.in_flight.remove(&id);
@@ -111,6 +117,10 @@ impl RecordIndex {
         }
         if pending.failure.is_some() {
             change.list(&mut self.failed, (pending.since, key));
+            change.count(
+                &mut self.failed_outside_window,
+                (!pending.is_in_window).into(),
+            );
         }
         if pending.is_in_window {
             change.count(&mut self.window_records, 1);

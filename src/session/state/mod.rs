@@ -10,7 +10,9 @@ mod acks;
 mod actions;
 mod admission;
 mod assignment;
+mod breaker;
 mod by_state;
+mod circuit;
 mod clock;
 mod closing;
 mod commands;
@@ -19,6 +21,7 @@ mod committer;
 mod copies;
 mod dispatcher;
 mod drains;
+mod failures;
 mod fetching;
 mod forwarder;
 mod index;
@@ -31,6 +34,7 @@ mod operator;
 mod output_queue;
 mod outputs;
 mod ownership;
+mod pace;
 mod partition;
 mod partitions;
 mod pending;
@@ -54,6 +58,7 @@ use committer::Committer;
 pub use copies::ReadScope;
 use dispatcher::Dispatcher;
 use drains::Drains;
+use failures::Failures;
 use forwarder::Forwarder;
 pub use index::AssignmentEpoch;
 use intake::Intake;
@@ -63,6 +68,7 @@ use notes::NoteWriter;
 pub use notices::NoticeLimiter;
 use operator::OperatorPauses;
 use output_queue::OutputQueue;
+use pace::Lane;
 use partition::Status;
 use partitions::Partitions;
 use progress::ProgressReporter;
@@ -93,6 +99,9 @@ pub struct SessionState {
     intake: Intake,
     dispatcher: Dispatcher,
     acks: Acks,
+    failures: Failures,
+    /// The client has been told that the circuit is open, and not yet that it has closed.
+    has_announced_outage: bool,
     /// By [`Destination`].
     forwarders: [Forwarder; 2],
     outputs: OutputQueue,
@@ -123,10 +132,12 @@ impl SessionState {
             config,
             lifecycle: Lifecycle::CatchingUp,
             assignment: Assignment::default(),
-            partitions: Partitions::new(config.window, clock),
+            partitions: Partitions::new(config.window, config.order, clock),
             intake: Intake::default(),
             dispatcher: Dispatcher::new(config, admission),
-            acks: Acks::new(config, kind.is_queue(), schedule),
+            acks: Acks::new(config),
+            failures: Failures::new(config, kind.is_queue(), schedule),
+            has_announced_outage: false,
             forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
             recovery: Recovery::default(),
             outputs: OutputQueue::default(),
@@ -160,17 +171,24 @@ impl SessionState {
             self.on_disconnect(now, Err(problem));
         }
         self.end_due_pauses(now);
+        self.review_circuit(now);
+        let open_since = self.failures.breaker.open_since();
         while let Some((_, key)) =
             (self.partitions.index.next_timer()).filter(|&(end, _)| now >= end)
         {
-            let is_released =
-                self.with_locks(now, |locks, context| locks.release_retry(key, context));
+            // During an outage a queue keeps its locks, since each release spends a delivery.
+            let is_released = self.with_locks(now, |locks, context| {
+                open_since.is_none() && locks.release_retry(key, context)
+            });
             if is_released != Some(true) {
                 (self.partitions).transition(now, key, Transition::BackoffEnded);
             }
         }
         let partitions = &mut self.partitions;
-        (self.dispatcher).dispatch(now, room, partitions, &mut self.actions);
+        match self.failures.breaker.pace() {
+            Some(pace) => (self.dispatcher).probe(now, room, pace, partitions, &mut self.actions),
+            None => (self.dispatcher).dispatch(now, room, partitions, &mut self.actions),
+        }
         self.progress.advance(now, partitions, &mut self.actions);
         self.recovery.advance(now, partitions);
         let shared_bytes = self.config.window.max_bytes.min(partitions.memory_limit);
@@ -186,10 +204,13 @@ impl SessionState {
         self.advance_drains(now);
         // A commit that is due goes before the next write.
         self.committer.is_held = self.config.is_transactional && self.is_writing();
-        (self.committer).advance(now, &mut self.partitions, &mut self.actions);
+        (self.committer).advance(now, open_since, &mut self.partitions, &mut self.actions);
         self.advance_writes(now);
         let is_paused = self.assignment.starts_paused;
-        self.with_locks(now, |locks, context| locks.advance(is_paused, context));
+        let probes = (self.failures.breaker.pace()).map(|pace| pace.credit(Lane::Untried).max(1));
+        self.with_locks(now, |locks, context| {
+            locks.advance(is_paused, probes, context)
+        });
         self.partitions.update_fetcher(&mut self.actions);
         self.end_if_closed();
         self.actions.take()
@@ -207,6 +228,7 @@ impl SessionState {
                 .filter(|_| !self.is_closing()),
             partitions.index.next_timer().map(|(end, _)| end),
             next_write.filter(|_| self.may_write()),
+            self.failures.breaker.deadline(),
             self.recovery.deadline,
             self.pauses.deadline,
             self.progress.deadline(),

@@ -30,7 +30,12 @@ impl NoteWriter {
     }
 
     /// For every partition, in order.
-    pub fn notes(&self, now: Instant, partitions: &Partitions) -> Vec<SessionNotes> {
+    pub fn notes(
+        &self,
+        now: Instant,
+        outage_since: Option<Instant>,
+        partitions: &Partitions,
+    ) -> Vec<SessionNotes> {
         let (index, clock) = (&partitions.index, partitions.clock);
         let own = |state| self.busy_until(state, index);
         // A partition that waits for room is as busy as those that fill the window.
@@ -45,18 +50,22 @@ impl NoteWriter {
             let busy_until = self
                 .busy_until(state, index)
                 .or(shared.filter(|_| !has_window && state.may_send()));
-            of_partition(now, clock, state, busy_until)
+            SessionNotes {
+                circuit_open_ms: outage_since.map(|since| clock.millis_at(since)),
+                ..of_partition(
+                    now,
+                    clock,
+                    state,
+                    busy_until.filter(|_| outage_since.is_none()),
+                )
+            }
         };
         partitions.iter().map(notes).collect()
     }
 
     fn busy_until(&self, state: &PartitionState, index: &RecordIndex) -> Option<Instant> {
         let window = self.config.window;
-        let oldest = match state
-            .pending
-            .oldest()
-            .filter(|oldest| oldest.is_in_window())?
-        {
+        let oldest = match state.pending.oldest()? {
             Pending::InRun(run, _) => {
                 return (window.has_own_ack_timeout).then(|| run.sent_at + window.ack_timeout);
             }
@@ -64,7 +73,7 @@ impl NoteWriter {
         };
         match oldest.state() {
             _ if oldest.retry.attempts > self.expected_attempts => None,
-            RecordState::Backoff(due) => Some(due),
+            RecordState::Backoff(due) => oldest.failure.as_ref().and(Some(due)),
             RecordState::InFlight(id) => {
                 let sent = index.in_flight().get(&id)?;
                 // A record that has broken a stream before may be hanging its worker again.
@@ -86,6 +95,7 @@ fn of_partition(
 ) -> SessionNotes {
     let now_ms = clock.millis_at(now);
     SessionNotes {
+        circuit_open_ms: None,
         retry_backlog: state.is_retry.then(|| state.retry_backlog(clock)),
         // In whole seconds, so that the clocks' drift causes no commit.
         busy_until_ms: busy_until.map(|until| (clock.millis_at(until) / 1000 + 1) * 1000),

@@ -67,7 +67,14 @@ impl SessionState {
 
     fn skip(&mut self, now: Instant, epoch: AssignmentEpoch, offset: i64, unsent: Option<Skip>) {
         let Some(skip) = unsent else {
-            return self.partitions.settle(now, (epoch, offset));
+            return self.partitions.update(epoch, |state, index| {
+                let pending = &mut state.pending;
+                // If the record then fails, its client drops the rest of the round.
+                if pending.find(offset).is_some_and(|it| it.state().is_sent()) {
+                    pending.take_back_after(now, index, offset);
+                }
+                pending.settle(now, index, offset);
+            });
         };
         self.partitions.update(epoch, |state, _| {
             state.pending.revision += 1;
@@ -161,10 +168,14 @@ fn report(state: &PartitionState, offset: i64) -> RecordReport {
         stage: match state.pending.find(offset).map(|pending| pending.state()) {
             None if is_blocked => RecordStage::Blocked,
             None => RecordStage::Unsent,
-            Some(RecordState::WaitingForKey | RecordState::Due) => RecordStage::Waiting,
+            Some(RecordState::WaitingForKey | RecordState::Due | RecordState::Acked) => {
+                RecordStage::Waiting
+            }
             Some(RecordState::InFlight(_)) => RecordStage::InFlight,
             Some(RecordState::Backoff(_)) => RecordStage::Backoff,
-            Some(RecordState::Forwarding(..) | RecordState::Producing) => RecordStage::Forwarding,
+            Some(RecordState::Forwarding(..) | RecordState::Producing(_)) => {
+                RecordStage::Forwarding
+            }
         },
         attempts: (pending.map_or(state.inherited.retry_state(offset), |pending| pending.retry))
             .attempts,

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::index::RecordKey;
+use super::acks::Sent;
 use crate::{
     kafka::{self, Fault},
     model::{Output, Problem, Reason, limits::MIB},
@@ -49,7 +49,7 @@ impl From<Result<(), kafka::Error>> for OutputOutcome {
 }
 
 struct Ack {
-    records: Vec<RecordKey>,
+    records: Vec<Sent>,
     outputs: Vec<Output>,
     bytes: usize,
 }
@@ -113,7 +113,7 @@ impl OutputQueue {
         (self.retry_at).filter(|_| !self.is_writing() && !self.waiting.is_empty())
     }
 
-    pub fn push(&mut self, records: Vec<RecordKey>, outputs: Vec<Output>) {
+    pub fn push(&mut self, records: Vec<Sent>, outputs: Vec<Output>) {
         let bytes = size_of::<Ack>() + outputs.iter().map(Output::size).sum::<usize>();
         self.bytes += bytes;
         self.waiting.push_back(Ack {
@@ -127,7 +127,7 @@ impl OutputQueue {
     pub fn begin_write(
         &mut self,
         now: Instant,
-        mut is_current: impl FnMut(&[RecordKey]) -> bool,
+        mut is_current: impl FnMut(&[Sent]) -> bool,
     ) -> Option<Vec<Vec<Output>>> {
         if self.is_writing() || self.retry_at.is_some_and(|due| now < due) {
             return None;
@@ -192,4 +192,4 @@ impl OutputQueue {
 }
 
 /// An ack's records, and why its outputs can never be written.
-pub type Finished = (Vec<RecordKey>, Result<(), String>);
+pub type Finished = (Vec<Sent>, Result<(), String>);

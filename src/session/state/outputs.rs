@@ -11,8 +11,7 @@ use std::time::Instant;
 
 use super::{
     Action, OutputOutcome, OutputQueue, SessionState,
-    acks::{IgnoredIds, for_each_in_flight},
-    index::RecordKey,
+    acks::{IgnoredIds, Sent, in_flight_among},
     partition::{PartitionState, Status},
     partitions::{Epochs, Partitions},
     record::{RecordState, Transition},
@@ -34,11 +33,10 @@ impl SessionState {
             .check_sent("Ack", ids.iter().copied())?;
         ids.sort_unstable();
         ids.dedup();
-        let mut keys = Vec::new();
-        let stale = for_each_in_flight(&ids, &mut self.partitions, |_, key, partitions| {
-            partitions.transition(now, key, Transition::AckedWithOutputs);
-            keys.push(key);
-        });
+        let (keys, stale) = in_flight_among(&ids, &mut self.partitions);
+        for &(_, key) in &keys {
+            (self.partitions).transition(now, key, Transition::AckedWithOutputs);
+        }
         match outputs {
             _ if !stale.is_empty() => {
                 void(now, &keys, &mut self.partitions);
@@ -86,9 +84,7 @@ impl SessionState {
         let settle = |finished: Option<(Vec<_>, Result<(), String>)>| match finished {
             Some((keys, outcome)) if is_current(now, &keys, &mut self.partitions) => {
                 match &outcome {
-                    Ok(()) => keys
-                        .into_iter()
-                        .for_each(|key| self.partitions.settle(now, key)),
+                    Ok(()) => self.on_outputs_stored(now, &keys),
                     Err(cause) => self.fail_outputs(now, &keys, cause),
                 }
                 outcome.is_ok()
@@ -98,12 +94,22 @@ impl SessionState {
         finished.into_iter().map(settle).collect()
     }
 
-    fn fail_outputs(&mut self, now: Instant, keys: &[RecordKey], cause: &str) {
-        let nack = Nack::for_outputs(cause);
-        for &key in keys {
-            self.acks.fail(now, key, &nack, &mut self.partitions);
+    fn on_outputs_stored(&mut self, now: Instant, keys: &[Sent]) {
+        for &(id, key) in keys {
+            self.failures.on_success(id, key, &self.partitions);
+            // The transaction holds the outputs, so its commit must hold their records too.
+            if self.config.is_transactional {
+                self.partitions.settle(now, key);
+            } else {
+                self.partitions.acknowledge(now, key);
+            }
         }
-        if let Some(&(epoch, offset)) = keys.first() {
+    }
+
+    fn fail_outputs(&mut self, now: Instant, keys: &[Sent], cause: &str) {
+        let nack = Nack::for_outputs(cause, keys.len());
+        (self.failures).fail(now, keys, keys.len(), &nack, &mut self.partitions);
+        if let Some(&(_, (epoch, offset))) = keys.first() {
             let problem = Reason::OutputFailed.because(&*nack.reason);
             (self.actions).notify(Notice::on_partition(
                 &self.partitions[epoch].id.name,
@@ -195,15 +201,16 @@ impl SessionState {
     }
 }
 
-fn is_producing(&(epoch, offset): &RecordKey, partitions: &Partitions) -> bool {
+/// The id tells this ack from a later one of a record that was taken back.
+fn is_producing(&(id, (epoch, offset)): &Sent, partitions: &Partitions) -> bool {
     let pending = partitions
         .get(epoch)
         .and_then(|state| state.pending.get(offset));
-    pending.is_some_and(|pending| pending.state() == RecordState::Producing)
+    pending.is_some_and(|pending| pending.state() == RecordState::Producing(id))
 }
 
-/// If one of an ack's records has been revoked or skipped, the others are sent again.
-fn is_current(now: Instant, keys: &[RecordKey], partitions: &mut Partitions) -> bool {
+/// If one of an ack's records has been revoked, skipped or taken back, the others are sent again.
+fn is_current(now: Instant, keys: &[Sent], partitions: &mut Partitions) -> bool {
     let is_whole = keys.iter().all(|key| is_producing(key, partitions));
     if !is_whole {
         void(now, keys, partitions);
@@ -211,10 +218,10 @@ fn is_current(now: Instant, keys: &[RecordKey], partitions: &mut Partitions) -> 
     is_whole
 }
 
-fn void(now: Instant, keys: &[RecordKey], partitions: &mut Partitions) {
+fn void(now: Instant, keys: &[Sent], partitions: &mut Partitions) {
     for key in keys {
         if is_producing(key, partitions) {
-            partitions.transition(now, *key, Transition::AckVoided);
+            partitions.transition(now, key.1, Transition::AckVoided);
         }
     }
 }

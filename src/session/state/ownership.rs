@@ -77,6 +77,10 @@ impl SessionState {
             state.was_truncated = was_truncated;
             state.inherited = start.progress;
             state.pauses = start.pauses;
+            state.has_outage_mark = start.was_in_outage;
+            if start.was_in_outage {
+                self.failures.breaker.inherit_outage();
+            }
             self.pauses.of_group = self.pauses.of_group.take().max(start.group_pause);
             epochs.insert(self.add(now, state));
         }

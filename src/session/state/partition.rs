@@ -85,6 +85,9 @@ pub struct PartitionState {
     pub finishes_due_retries: bool,
     /// It is [`Status::Deferred`] once past the inherited retries.
     pub is_recovering: bool,
+    /// A record has held its partition back. Until the queue has been sent, it is not fetched, and
+    /// its queue takes no room from the other partitions.
+    pub is_parked: bool,
     /// Every record before this was put in the queue, or does not exist.
     pub fetch_position: FetchPosition,
     /// Fetched, and not yet pending.
@@ -114,6 +117,7 @@ pub struct PartitionState {
     pub final_backlog: Option<RetryBacklog>,
     /// As its last commit said.
     pub busy_until_ms: Option<i64>,
+    pub has_outage_mark: bool,
     pub dead_letters: DeadLetterCount,
     pub notices: NoticeLimiter,
 }
@@ -131,6 +135,7 @@ impl PartitionState {
             is_retry: false,
             finishes_due_retries: false,
             is_recovering: false,
+            is_parked: false,
             fetch_position: start,
             queue: VecDeque::new(),
             queued_bytes: 0,
@@ -146,6 +151,7 @@ impl PartitionState {
             is_final: false,
             final_backlog: None,
             busy_until_ms: None,
+            has_outage_mark: false,
             dead_letters: DeadLetterCount {
                 count: 0,
                 first_offset: start.offset,
@@ -162,8 +168,33 @@ impl PartitionState {
             && !self.is_seeking
     }
 
+    /// Whether the queue has a record, and the partition's order lets that leave it.
+    pub fn may_send_queued(&self) -> bool {
+        self.may_send() && self.peek().is_some() && self.pending.last_sendable().is_none()
+    }
+
+    /// How many of its records the order keeps behind others.
+    pub fn held_back(&self) -> usize {
+        match self.pending.last_sendable() {
+            Some(_) => self.pending.by_state.untried_due.len() + self.queue.len(),
+            None => self.pending.by_state.waiting_for_key,
+        }
+    }
+
+    /// The memory of its records outside the window: in the room that all partitions' queues
+    /// share, and apart from that.
+    pub fn queued_and_held_bytes(&self) -> (usize, usize) {
+        let held = self.pending.by_state.held_bytes;
+        if self.is_parked {
+            (0, held + self.queued_bytes)
+        } else {
+            (self.queued_bytes, held)
+        }
+    }
+
     pub fn is_fetching(&self) -> bool {
         self.status == Status::Fetching
+            && !self.is_parked
             && self.may_send()
             && !self.is_beyond_end(self.fetch_position.offset)
     }
@@ -298,6 +329,7 @@ impl PartitionState {
     pub fn is_behind(&self) -> bool {
         // Records that are not due can stop a retry partition for hours.
         let is_held_up = self.status == Status::Blocked
+            || self.pending.last_sendable().is_some()
             || self.status != Status::Fetching && self.pending.by_state.held_bytes > 0;
         (!self.is_retry || self.finishes_due_retries && !is_held_up)
             && self.first_unsent().offset < self.end_offset

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::RangeBounds,
     time::Instant,
 };
 
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     model::{TopicPartition, limits},
-    session::api::Window,
+    session::api::{Order, Window},
 };
 
 /// However many partitions share `max_bytes`, each may hold this much outside the window.
@@ -33,6 +34,7 @@ pub type Epochs = BTreeSet<AssignmentEpoch>;
 
 pub struct Partitions {
     window: Window,
+    order: Order,
     pub clock: WallClock,
     /// No records are taken in while the session's take this much memory.
     pub memory_limit: usize,
@@ -61,9 +63,10 @@ pub struct Partitions {
 }
 
 impl Partitions {
-    pub fn new(window: Window, clock: WallClock) -> Self {
+    pub fn new(window: Window, order: Order, clock: WallClock) -> Self {
         Self {
             window,
+            order,
             clock,
             memory_limit: usize::MAX,
             states: BTreeMap::new(),
@@ -83,7 +86,14 @@ impl Partitions {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (AssignmentEpoch, &PartitionState)> {
-        self.states.iter().map(|(&epoch, state)| (epoch, &**state))
+        self.range(..)
+    }
+
+    pub fn range(
+        &self,
+        epochs: impl RangeBounds<AssignmentEpoch>,
+    ) -> impl Iterator<Item = (AssignmentEpoch, &PartitionState)> {
+        (self.states.range(epochs)).map(|(&epoch, state)| (epoch, &**state))
     }
 
     pub fn select(&self, is_wanted: impl Fn(&PartitionState) -> bool) -> Epochs {
@@ -126,7 +136,7 @@ impl Partitions {
     pub fn insert(&mut self, mut state: PartitionState) -> AssignmentEpoch {
         self.last_epoch.0 += 1;
         let epoch = self.last_epoch;
-        state.pending = PendingRecords::new(epoch);
+        state.pending = PendingRecords::new(epoch, self.order == Order::Partition, &mut self.index);
         if state.is_behind() {
             self.behind.insert(epoch);
         }
@@ -187,13 +197,18 @@ impl Partitions {
             unreachable!("{epoch:?} has ended");
         };
         let was_fetching = state.is_fetching();
-        self.queued_bytes -= state.queued_bytes;
-        self.held_bytes -= state.pending.by_state.held_bytes;
+        let (was_queued, was_held) = state.queued_and_held_bytes();
         let result = change(state, &mut self.index);
-        let by_state = &state.pending.by_state;
-        self.queued_bytes += state.queued_bytes;
-        self.held_bytes += by_state.held_bytes;
+        state.is_parked =
+            state.pending.last_sendable().is_some() || state.is_parked && state.peek().is_some();
+        if state.is_parked && state.queued_bytes > hold_limits.of(state) {
+            state.stop(Status::Fetching);
+        }
+        let (queued, held) = state.queued_and_held_bytes();
+        self.queued_bytes = self.queued_bytes + queued - was_queued;
+        self.held_bytes = self.held_bytes + held - was_held;
         self.has_changed = true;
+        let by_state = &state.pending.by_state;
 
         // Each start is a new fetch, so a partition with a hot key waits for room for many records.
         let has_room = match state.status {
@@ -216,7 +231,7 @@ impl Partitions {
         if state.is_fetching() != was_fetching {
             self.fetch_changes.entry(state.id.name.clone()).or_default();
         }
-        if state.may_send() && (state.peek().is_some() || !by_state.first_due.is_empty()) {
+        if state.may_send_queued() || state.may_send() && state.pending.next_due().is_some() {
             self.send_order.push(epoch);
         }
         match state.may_send() && !state.pending.by_state.retry_due.is_empty() {
@@ -238,6 +253,20 @@ impl Partitions {
         self.update(epoch, |state, index| {
             state.pending.transition(now, index, offset, transition);
         });
+    }
+
+    /// Whether the record has a state of its own, in which it has not been taken back.
+    pub fn is_sent(&self, (epoch, offset): RecordKey) -> bool {
+        (self[epoch].pending.get(offset)).is_some_and(|pending| pending.state().is_sent())
+    }
+
+    /// Settles a record that has a state of its own, as soon as its partition's order allows that.
+    pub fn acknowledge(&mut self, now: Instant, key @ (epoch, offset): RecordKey) {
+        if self[epoch].pending.is_ack_early(offset) {
+            self.transition(now, key, Transition::AckedEarly);
+        } else {
+            self.settle(now, key);
+        }
     }
 
     /// Lets the commit pass a pending record, whatever its state.

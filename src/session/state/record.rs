@@ -7,6 +7,7 @@
 
 use std::{sync::Arc, time::Instant};
 
+use super::clock::WallClock;
 use crate::{
     model::{Disconnects, Origin, Record, RetryState},
     session::api::RetrySchedule,
@@ -20,8 +21,10 @@ pub enum RecordState {
     Due,
     /// The client has it under this delivery id, and has not answered.
     InFlight(u64),
-    /// It is acked, and its outputs are not yet stored.
-    Producing,
+    /// It is acked under this delivery id, and its outputs are not yet stored.
+    Producing(u64),
+    /// It is acked, and waits for earlier records of its partition, which may still fail.
+    Acked,
     /// It has failed, and is due again at this time.
     Backoff(Instant),
     /// With the number of writes that have failed.
@@ -52,6 +55,9 @@ pub enum Transition {
     Sent(u64),
     /// The client gives it back untried.
     Released,
+    /// An earlier record of its partition has failed, or was released.
+    TakenBack,
+    AckedEarly,
     AckedWithOutputs,
     /// Its ack also named a record that was no longer in flight.
     AckVoided,
@@ -60,6 +66,21 @@ pub enum Transition {
         due: Instant,
         due_ms: i64,
     },
+    /// It has failed while the circuit is open. It waits only if the client has chosen a delay.
+    Excused {
+        reason: Arc<str>,
+        due: Option<Instant>,
+    },
+    /// The batch that it was in has failed.
+    Split {
+        batch_limit: u32,
+        due: Option<Instant>,
+    },
+    /// It is the one record at fault, and its client handles batches.
+    FailedAlone,
+    /// The breaker has counted the failure of its batch as this record's.
+    ShownToBreaker,
+    Postponed(Instant),
     /// No answer can come.
     Disconnected {
         disconnects: Disconnects,
@@ -83,7 +104,7 @@ pub struct PendingRecord {
     /// How many records of its partition left the queue before it.
     pub sequence: u64,
     state: RecordState,
-    /// When it entered the window, or else when it became pending.
+    /// When it entered the window, or else when it became pending. It stays once the record has failed.
     pub since: Instant,
     /// From its first delivery on, or while it waits in place.
     pub is_in_window: bool,
@@ -91,6 +112,18 @@ pub struct PendingRecord {
     pub retry: RetryState,
     /// Why it last failed. Empty if that was in an earlier session.
     pub failure: Option<Arc<str>>,
+    /// Its failures while the circuit was open, which are not among its attempts.
+    pub excused_failures: u32,
+    pub is_known_to_breaker: bool,
+    /// Set once a batch with it has failed: it is isolated, with at most this many records.
+    pub batch_limit: Option<u32>,
+}
+
+impl RecordState {
+    /// Whether the client has the record, or has acked it without settling it yet.
+    pub fn is_sent(self) -> bool {
+        matches!(self, Self::InFlight(_) | Self::Producing(_) | Self::Acked)
+    }
 }
 
 impl PendingRecord {
@@ -105,6 +138,9 @@ impl PendingRecord {
             is_in_window: false,
             retry: RetryState::default(),
             failure: None,
+            excused_failures: 0,
+            is_known_to_breaker: false,
+            batch_limit: None,
         }
     }
 
@@ -119,6 +155,12 @@ impl PendingRecord {
     /// No encoding of its delivery is longer than this.
     pub fn size(&self) -> usize {
         self.record.size() + self.origin.as_deref().map_or(0, Origin::size)
+    }
+
+    /// Set if its stored due time has not come.
+    pub fn later_due_time(&self, now: Instant, clock: WallClock) -> Option<Instant> {
+        let due = self.retry.due_ms.map(|millis| clock.instant_at(millis));
+        due.filter(|&due| now < due)
     }
 
     /// What the progress map must say of it. Unset if the record itself says as much.
@@ -152,14 +194,15 @@ impl PendingRecord {
             }
             (Forwarding(Destination::Retries, _, WriteStep::Writing), NotDue(due)) => Backoff(due),
             (Due, Sent(id)) => {
-                if !std::mem::replace(&mut self.is_in_window, true) {
+                if !self.is_in_window && self.failure.is_none() {
                     self.since = now;
                 }
+                self.is_in_window = true;
                 self.retry.due_ms = None;
                 InFlight(id)
             }
             (
-                InFlight(_) | Producing,
+                InFlight(_) | Producing(_),
                 Nacked {
                     reason,
                     due,
@@ -172,8 +215,32 @@ impl PendingRecord {
                     disconnects: Disconnects::None,
                 };
                 self.failure = Some(reason);
+                self.is_known_to_breaker = true;
                 Backoff(due)
             }
+            (InFlight(_) | Producing(_), Excused { reason, due }) => {
+                self.retry.disconnects = Disconnects::None;
+                self.excused_failures = self.excused_failures.saturating_add(1);
+                self.failure = Some(reason);
+                self.is_known_to_breaker = true;
+                self.is_in_window = false;
+                due.map_or(Due, Backoff)
+            }
+            (InFlight(_) | Producing(_), Split { batch_limit, due }) => {
+                self.retry.disconnects = Disconnects::None;
+                self.batch_limit = Some(batch_limit);
+                self.is_in_window = false;
+                due.map_or(Due, Backoff)
+            }
+            (state @ (InFlight(_) | Producing(_)), FailedAlone) => {
+                self.batch_limit = Some(1);
+                state
+            }
+            (state @ (InFlight(_) | Producing(_)), ShownToBreaker) => {
+                self.is_known_to_breaker = true;
+                state
+            }
+            (Due, Postponed(due)) => Backoff(due),
             (
                 InFlight(_),
                 Disconnected {
@@ -185,7 +252,7 @@ impl PendingRecord {
                 self.retry.attempts = self.retry.attempts.saturating_add(counts_as_attempt.into());
                 Due
             }
-            (WaitingForKey | Due | InFlight(_) | Producing | Backoff(_), DeadLetter(reason)) => {
+            (WaitingForKey | Due | InFlight(_) | Producing(_) | Backoff(_), DeadLetter(reason)) => {
                 self.retry.due_ms = None;
                 self.failure = Some(reason);
                 Forwarding(Destination::DeadLetters, 0, WriteStep::Queued)
@@ -194,8 +261,10 @@ impl PendingRecord {
                 self.is_in_window = false;
                 state
             }
-            (InFlight(_), AckedWithOutputs) => Producing,
-            (InFlight(_), Released) | (Producing, AckVoided) => Due,
+            (InFlight(id), AckedWithOutputs) => Producing(id),
+            (InFlight(_) | Producing(_), AckedEarly) => Acked,
+            (InFlight(_), Released) | (Producing(_), AckVoided) => Due,
+            (InFlight(_) | Producing(_) | Acked, TakenBack) => Due,
             (Backoff(_), ToRetryTopic) => Forwarding(Destination::Retries, 0, WriteStep::Queued),
             (Forwarding(to, failures, WriteStep::Queued), WriteStarted) => {
                 Forwarding(to, failures, WriteStep::Writing)

@@ -22,7 +22,7 @@ impl SessionState {
 
     /// Sets which nacked records go to the retry topic. The others wait in place.
     pub fn set_retry_topic_check(&mut self, check: RetryTopicCheck) {
-        self.acks.retry_topic = check;
+        self.failures.retry_topic = check;
     }
 
     /// Sets the topics whose records the client may get from a retry topic. Returns whether every

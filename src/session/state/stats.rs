@@ -19,6 +19,8 @@ pub struct Stats {
     pub waiting_retries: usize,
     /// In milliseconds since 1970.
     pub next_retry_ms: Option<i64>,
+    /// Since when the circuit is open, likewise.
+    pub circuit_open_ms: Option<i64>,
 }
 
 /// How far a session has got in a partition.
@@ -58,7 +60,12 @@ impl SessionState {
             oldest.map(|(since, (epoch, offset))| (&self.partitions[epoch], offset, since));
         Stats {
             delivered: index.last_id,
-            unacked: (self.locks.as_ref()).map_or(index.window_records, |locks| locks.count()),
+            unacked: match &self.locks {
+                Some(locks) => locks.count(),
+                None => index.window_records + index.failed_outside_window,
+            },
+            circuit_open_ms: (self.failures.breaker.open_since())
+                .map(|since| self.partitions.clock.millis_at(since)),
             waiting_retries: index.backoffs.len(),
             next_retry_ms: (index.backoffs.first())
                 .map(|&(due, _)| self.partitions.clock.millis_at(due)),

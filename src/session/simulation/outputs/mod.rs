@@ -19,7 +19,7 @@ use super::{
     config,
     history::{History, Verdict},
 };
-use crate::session::DeliveryConfig;
+use crate::session::{DeliveryConfig, Order};
 
 const SEEDS: u64 = 100;
 const STEPS: usize = 2000;
@@ -56,7 +56,7 @@ fn judge(history: &History, config: DeliveryConfig) -> Verdict {
         history.writes_and_acks_take_effect_together()?;
         history.jobs_take_effect_once()?;
     }
-    if config.is_transactional && config.one_per_key {
+    if config.is_transactional && config.order != Order::None {
         history.keys_keep_their_order()?;
     }
     Ok(())

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     kafka::ShareConfig,
     model::Isolation,
-    session::{DeliveryConfig, Scope, UNLIMITED_ATTEMPTS},
+    session::{DeliveryConfig, Order, Scope, UNLIMITED_ATTEMPTS},
 };
 
 const SEEDS: u64 = 100;
@@ -80,7 +80,7 @@ fn queue_config(rng: &mut fastrand::Rng) -> DeliveryConfig {
     DeliveryConfig {
         has_retry_policy: true,
         max_attempts: rng.choice([2, 7, UNLIMITED_ATTEMPTS]),
-        one_per_key: false,
+        order: Order::None,
         ..config(rng)
     }
 }

@@ -23,6 +23,7 @@ impl Locks {
                 (context.partitions.get(epoch)).and_then(|state| Some((state.id.id()?, offset)));
             if let Some((key, lock)) = key.and_then(|key| self.held.remove_entry(&key)) {
                 self.links.add_ack(lock.broker, key, AckType::Accept);
+                self.survey.on_accepted(key);
             }
         }
     }
@@ -109,7 +110,7 @@ impl Locks {
                         Transition::DeadLetter("its session ended during its last delivery".into());
                     (context.partitions).transition(context.now, (epoch, key.1), failure);
                 }
-                Some(RecordState::InFlight(_) | RecordState::Producing) => {}
+                Some(RecordState::InFlight(_) | RecordState::Producing(_)) => {}
                 None if is_last => {}
                 _ => self.finish(key, AckType::Release, context),
             }
@@ -120,13 +121,36 @@ impl Locks {
     /// and restarts need the others. So a record is released only once. Says whether it was.
     pub fn release_retry(&mut self, (epoch, offset): RecordKey, context: &mut Context) -> bool {
         let state = &context.partitions[epoch];
-        let is_retry = matches!(state.pending[offset].state(), RecordState::Backoff(_));
+        let pending = &state.pending[offset];
+        let is_retry =
+            matches!(pending.state(), RecordState::Backoff(_)) && pending.retry.due_ms.is_some();
         let is_first = |key: &LockKey| {
             (self.held.get(key)).is_some_and(|lock| lock.deliveries == 1 && self.may_release(lock))
         };
         let key = (state.id.id().map(|id| (id, offset))).filter(|key| is_retry && is_first(key));
-        key.inspect(|&key| self.finish(key, AckType::Release, context))
-            .is_some()
+        if let Some(key) = key {
+            self.finish(key, AckType::Release, context);
+        }
+        key.is_some()
+    }
+
+    /// Other workers succeed while this one's circuit is open, so the outage may be its own. It gives
+    /// back the records that it has failed, as far as `may_go` allows.
+    pub(super) fn give_back_excused(
+        &mut self,
+        id: PartitionId,
+        may_go: impl Fn(&Lock) -> bool,
+        context: &mut Context,
+    ) {
+        let is_excused = |(id, offset): LockKey| {
+            let pending = context.partitions[self.epochs[&id]].pending.get(offset);
+            pending.is_some_and(|it| it.excused_failures > 0 && it.state() == RecordState::Due)
+        };
+        let excused = (self.of_partition(id))
+            .filter(|&(key, lock)| self.may_release(lock) && may_go(lock) && is_excused(key));
+        for key in Vec::from_iter(excused.map(|(key, _)| key)) {
+            self.finish(key, AckType::Release, context);
+        }
     }
 
     /// A paused session gives back the records that other workers could begin.

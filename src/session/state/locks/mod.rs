@@ -183,8 +183,9 @@ impl Locks {
         (partition.id()).is_some_and(|id| has_locks(id) || self.links.has_acks(id))
     }
 
-    /// Tells the brokers what has become of records, and asks for more unless `is_paused`.
-    pub fn advance(&mut self, is_paused: bool, context: &mut Context) {
+    /// Tells the brokers what has become of records, and asks for more unless `is_paused`. While
+    /// the circuit is open, it asks only for as many as the next `probes` need.
+    pub fn advance(&mut self, is_paused: bool, probes: Option<usize>, context: &mut Context) {
         if self.may_lack_partitions && (self.is_joined || self.wanted.is_empty()) {
             self.may_lack_partitions = false;
             self.add_partitions(is_paused, context);
@@ -202,7 +203,7 @@ impl Locks {
             let free = if is_paused {
                 0
             } else {
-                self.free_records(context)
+                self.free_records(probes, context)
             };
             let demand = links::Demand {
                 free,
@@ -237,7 +238,7 @@ impl Locks {
         (self.config.window.max_bytes.saturating_sub(bytes)).min(intake::free_capacity(partitions))
     }
 
-    fn free_records(&mut self, context: &mut Context) -> usize {
+    fn free_records(&mut self, probes: Option<usize>, context: &mut Context) -> usize {
         let (partitions, index) = (&*context.partitions, &context.partitions.index);
         if self.unread_count > 0 || self.free_bytes(partitions) == 0 {
             return 0;
@@ -245,10 +246,15 @@ impl Locks {
         let max_records = self.config.window.max_records;
         let taken = index.window_records + index.due_outside_window;
         let most = match self.alone_until {
-            Some(_) if taken > 0 => 0,
+            Some(_) if taken > 0 && probes.is_none() => 0,
             _ => self.fetch_window(),
         };
-        let in_window = max_records.saturating_sub(taken).min(most);
+        let in_window = match probes {
+            Some(probes) => (probes.saturating_sub(index.untried_due))
+                .min(max_records.saturating_sub(index.in_flight_count() + index.untried_due)),
+            None => max_records.saturating_sub(taken),
+        };
+        let in_window = in_window.min(most);
         let beside_window = (max_records + MAX_WAITING_RECORDS).saturating_sub(self.held.len());
         if in_window > 0
             && beside_window == 0

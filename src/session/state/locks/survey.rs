@@ -14,8 +14,8 @@ use crate::{
     kafka::Watermarks,
     model::{PartitionId, Reason, ShareOffset, TopicIdPartition, TopicPartition},
     session::{
-        api::{Notice, UNLIMITED_ATTEMPTS},
-        state::record::{RecordState, Transition},
+        api::Notice,
+        state::record::{PendingRecord, RecordState, Transition},
     },
 };
 
@@ -38,6 +38,8 @@ struct Seen {
     end: i64,
     /// The longest step over offsets that this session's records have made since the last survey.
     jump: Range<i64>,
+    /// How many records the group had settled at the last survey, with this session's since then.
+    settled: Option<i64>,
 }
 
 impl Survey {
@@ -61,7 +63,11 @@ impl Survey {
     }
 
     fn seen_from(&mut self, id: PartitionId, end: i64) -> &mut Seen {
-        self.seen.entry(id).or_insert(Seen { end, jump: 0..0 })
+        self.seen.entry(id).or_insert(Seen {
+            end,
+            jump: 0..0,
+            settled: None,
+        })
     }
 
     pub fn on_acquired(&mut self, (id, offset): LockKey) {
@@ -75,6 +81,18 @@ impl Survey {
     /// The record is unread again, and retention may delete it before it comes back.
     pub fn on_released(&mut self, (id, offset): LockKey) {
         (self.seen.entry(id)).and_modify(|seen| seen.end = seen.end.min(offset));
+    }
+
+    pub fn on_accepted(&mut self, (id, _): LockKey) {
+        (self.seen.entry(id)).and_modify(|seen| seen.settled = seen.settled.map(|count| count + 1));
+    }
+
+    /// Whether other workers have settled records since the last survey.
+    fn have_others_settled(&mut self, id: PartitionId, (group, log): &Sample) -> bool {
+        let now = group.lag.map(|lag| log.high_watermark - lag);
+        let before =
+            (self.seen.get_mut(&id)).and_then(|seen| std::mem::replace(&mut seen.settled, now));
+        before.is_some() && now > before
     }
 
     pub fn forget(&mut self, id: PartitionId) {
@@ -117,6 +135,12 @@ impl Locks {
                 let notice = Notice::offset_reset(&partition.name, expired.start, expired.end);
                 context.actions.notify(notice);
             }
+            if self.survey.have_others_settled(id, sample) {
+                self.give_back_excused(id, |lock| lock.deliveries == 1, context);
+            }
+            if self.holds_up(id, sample, context.now) {
+                self.give_back_excused(id, |_| true, context);
+            }
             if self.holds_up(id, sample, context.now) {
                 self.on_held_up((id, sample.0.start_offset), context);
             }
@@ -143,8 +167,10 @@ impl Locks {
             matches!(pending.state(), RecordState::Backoff(_) | RecordState::Due)
         });
         // The records after it have succeeded, so its failures are not those of an outage.
-        let failure = (retry.and_then(|pending| pending.failure.clone()))
-            .filter(|_| self.config.max_attempts == Some(UNLIMITED_ATTEMPTS));
+        let has_no_end = |pending: &&PendingRecord| {
+            self.config.attempt_limit().is_none() || pending.excused_failures > 0
+        };
+        let failure = (retry.filter(has_no_end)).and_then(|pending| pending.failure.clone());
         let fault = format!(
             "holds up every worker, since a partition goes only about {max_locks} offsets past its oldest unsettled record"
         );

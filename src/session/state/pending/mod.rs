@@ -1,14 +1,17 @@
-//! One partition's pending records, and the order of their keys.
+//! One partition's pending records, and the order in which they may be sent.
 //!
 //! Invariants:
 //! - A pending record is either in a [`Run`] or has a state of its own, never both.
 //! - A record with a state of its own is in the lists of that state, here and in the session's
 //!   [`RecordIndex`].
-//! - With `one_per_key`, only the oldest pending record of a key may be sent.
+//! - With key order, only the oldest pending record of a key may be sent.
+
+mod order;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use itertools::Itertools;
+use order::Round;
 
 use super::{
     by_state::ByState,
@@ -30,6 +33,8 @@ pub struct PendingRecords {
     pub by_state: ByState,
     next_sequence: u64,
     pub keys: Keys,
+    /// Set under partition order.
+    pub round: Option<Round>,
     /// The offset after the highest that is settled.
     settled_end: i64,
     /// Counts the changes that need a commit even if the commit position stays.
@@ -72,9 +77,12 @@ impl Pending<'_> {
 }
 
 impl PendingRecords {
-    pub fn new(epoch: AssignmentEpoch) -> Self {
-        let mut pending = Self::default();
-        pending.by_state.epoch = epoch;
+    pub fn new(epoch: AssignmentEpoch, is_ordered: bool, index: &mut RecordIndex) -> Self {
+        let mut pending = Self {
+            round: is_ordered.then(|| Round::next(index, i64::MIN)),
+            ..Self::default()
+        };
+        (pending.by_state.epoch, pending.by_state.is_ordered) = (epoch, is_ordered);
         pending
     }
 
@@ -196,6 +204,7 @@ impl PendingRecords {
         });
         if let Some(end) = end {
             self.on_settled(now, index, end, freed);
+            self.settle_early_acks(now, index);
         }
     }
 
@@ -232,17 +241,38 @@ impl PendingRecords {
         offset: i64,
         transition: Transition,
     ) -> &PendingRecord {
+        // A disconnect marks every record in flight, so none is taken back unmarked.
+        let may_take_back = self.by_state.sent.contains(&offset)
+            && !matches!(transition, Transition::Disconnected { .. });
+        let state = self.apply(now, index, offset, transition);
+        if may_take_back && !state.is_sent() {
+            self.take_back_after(now, index, offset);
+        }
+        &self[offset]
+    }
+
+    fn apply(
+        &mut self,
+        now: Instant,
+        index: &mut RecordIndex,
+        offset: i64,
+        transition: Transition,
+    ) -> RecordState {
         let Some(pending) = self.records.get_mut(&offset) else {
             unreachable!("offset {offset} has no state of its own");
         };
         let stored_state = pending.stored_state();
         self.by_state.update(now, index, pending, Change::Remove);
         pending.apply(now, transition);
+        // A partition that is held back leaves the window to the others.
+        if self.round.is_some() && !pending.state().is_sent() {
+            pending.apply(now, Transition::LeftWindow);
+        }
         self.by_state.update(now, index, pending, Change::Add);
         // The commit of a retry partition says how many of its records are due.
         self.revision +=
             u64::from(pending.stored_state() != stored_state || pending.origin.is_some());
-        pending
+        pending.state()
     }
 
     /// Removes a record in whatever state it is, so that the commit may pass it. Does nothing for
@@ -251,7 +281,20 @@ impl PendingRecords {
         if let Some(Pending::InRun(run, _)) = self.find(offset) {
             let first = run.offset(0);
             self.settle_in_run(now, index, first, |run| run.place_of_offset(offset));
-        } else if let Some(pending) = self.records.remove(&offset) {
+        } else {
+            self.settle_own(now, index, offset);
+            self.settle_early_acks(now, index);
+        }
+    }
+
+    fn settle_early_acks(&mut self, now: Instant, index: &mut RecordIndex) {
+        while let Some(offset) = self.next_early_ack() {
+            self.settle_own(now, index, offset);
+        }
+    }
+
+    fn settle_own(&mut self, now: Instant, index: &mut RecordIndex, offset: i64) {
+        if let Some(pending) = self.records.remove(&offset) {
             self.by_state.update(now, index, &pending, Change::Remove);
             self.count -= 1;
             if let Some(settled) = &mut index.settled {

@@ -1,35 +1,38 @@
 //! Chooses the records to send, and forms them into batches.
 //!
 //! Invariants:
-//! - The window is never exceeded, unless one record alone is larger than it.
+//! - The window is never exceeded, unless one record alone is larger than it, or is a probe.
 //! - No record is sent before its due time.
 //! - With a retry policy, records that were in flight at several disconnects are redelivered in
 //!   isolation: nothing else is in flight meanwhile. If the client fails again, the cause is among
 //!   them.
 
+mod batch;
+mod probes;
+
 use std::time::Instant;
 
+use batch::Batch;
+
 use super::{
-    actions::{Action, Actions},
+    actions::Actions,
     admission::{Admission, stop_with_notice},
     clock::WallClock,
     index::RecordIndex,
     notices::NoticeLimiter,
     partition::{PartitionState, Status},
     partitions::{HoldLimits, Partitions},
-    record::{PendingRecord, Transition},
+    record::Transition,
 };
 use crate::{
     model::{Disconnects, Reason},
-    session::api::{self, Deliveries, DeliveryConfig, Notice},
+    session::api::{Deliveries, DeliveryConfig, Notice, Order},
 };
-
-const BATCH_BYTES: usize = 256 * 1024;
 
 pub struct Dispatcher {
     config: DeliveryConfig,
     pub admission: Admission,
-    /// The last delivery id of the last isolated batch.
+    /// The last delivery id of the last exclusive batch.
     isolated_id: u64,
     /// The next record needs isolation, and waits until nothing is in flight.
     awaits_isolation: bool,
@@ -53,49 +56,12 @@ enum RunEnd {
     TooFar(Status),
 }
 
-struct Batch {
-    parts: Vec<Deliveries>,
-    bytes: usize,
-    /// The most that the client can take in one message.
-    max_bytes: usize,
-    /// Set if it is isolated: the most records that it may have.
-    isolation: Option<usize>,
-}
-
 /// What one call of [`Dispatcher::send_new`] works with.
 #[derive(Clone, Copy)]
-struct Round {
+struct Turn {
     now: Instant,
     clock: WallClock,
     hold_limits: HoldLimits,
-}
-
-impl Batch {
-    fn has_room_for(&self, size: usize) -> bool {
-        self.bytes == 0 || self.bytes + size <= self.max_bytes.min(BATCH_BYTES)
-    }
-
-    fn add(&mut self, id: u64, pending: &PendingRecord) {
-        self.bytes += pending.size();
-        self.parts.push(Deliveries {
-            first_id: id,
-            records: [pending.record.clone()].into(),
-            retries: pending.retry.attempts,
-            origin: pending.origin.clone(),
-        });
-    }
-
-    fn send(self, state: &PartitionState, room: &mut usize, actions: &mut Actions) {
-        if !self.parts.is_empty() {
-            *room = room.saturating_sub(self.bytes);
-            actions.push(Action::Deliver(api::Batch {
-                partition: state.id.name.clone(),
-                parts: self.parts,
-                bytes: self.bytes,
-                is_isolated: self.isolation.is_some(),
-            }));
-        }
-    }
 }
 
 impl Dispatcher {
@@ -150,10 +116,8 @@ impl Dispatcher {
 
     fn new_batch(&self, state: &PartitionState) -> Batch {
         Batch {
-            parts: Vec::new(),
-            bytes: 0,
             max_bytes: self.admission.max_batch_bytes(state),
-            isolation: None,
+            ..Batch::default()
         }
     }
 
@@ -174,10 +138,9 @@ impl Dispatcher {
                 while let Some(&offset) = state.pending.by_state.retry_due.first()
                     && batch.has_room_for(state.pending[offset].size())
                     && !self.is_at_limit(index)
+                    && batch.admits(state.pending[offset].batch_limit)
                 {
-                    let id = index.last_id + 1;
-                    let sent = Transition::Sent(id);
-                    batch.add(id, state.pending.transition(now, index, offset, sent));
+                    batch.add(now, state, index, offset);
                 }
                 batch.send(state, room, actions);
             });
@@ -192,7 +155,7 @@ impl Dispatcher {
         partitions: &mut Partitions,
         actions: &mut Actions,
     ) -> bool {
-        let round = Round {
+        let turn = Turn {
             now,
             clock: partitions.clock,
             hold_limits: partitions.hold_limits(),
@@ -206,9 +169,11 @@ impl Dispatcher {
                 let mut batch = self.new_batch(state);
                 // A notice of a stop follows the records that came before it.
                 let mut notices = Actions::default();
-                let stop = self.fill(round, &mut batch, state, index, &mut notices);
+                let stop = self.fill(turn, &mut batch, state, index, &mut notices);
                 let is_empty = batch.parts.is_empty();
-                if batch.isolation.is_some() {
+                batch.fills_window = stop == Stop::WindowFull
+                    && index.window_records < self.config.window.max_records;
+                if batch.is_exclusive {
                     self.isolated_id = index.last_id;
                 }
                 batch.send(state, room, actions);
@@ -229,23 +194,23 @@ impl Dispatcher {
 
     fn fill(
         &mut self,
-        round: Round,
+        turn: Turn,
         batch: &mut Batch,
         state: &mut PartitionState,
         index: &mut RecordIndex,
         notices: &mut Actions,
     ) -> Stop {
-        let now = round.now;
+        let now = turn.now;
         while state.may_send() {
-            let due = state.pending.by_state.first_due.first().copied();
-            if due.is_none() && state.peek().is_none() {
+            let due = state.pending.next_due();
+            if due.is_none() && !state.may_send_queued() {
                 break;
             } else if index.window_records >= self.config.window.max_records
                 || self.is_at_limit(index)
             {
                 return Stop::WindowFull;
             } else if let Some(offset) = due {
-                match self.add_due(round, batch, state, index, offset) {
+                match self.add_due(turn, batch, state, index, offset) {
                     Some(stop) => return stop,
                     None => continue,
                 }
@@ -253,7 +218,7 @@ impl Dispatcher {
             match self.add_run(now, batch, state, index) {
                 RunEnd::Batch(stop) => return stop,
                 RunEnd::NotPlain => {
-                    (self.admission).admit(now, state, index, round.hold_limits, notices)
+                    (self.admission).admit(now, (state, index), turn.hold_limits, false, notices)
                 }
                 RunEnd::TooFar(status) => {
                     stop_with_notice(now, state, status, notices);
@@ -296,10 +261,10 @@ impl Dispatcher {
                 break RunEnd::Batch(Stop::WindowFull);
             } else if let Some(status) = self.admission.limit_reached(lead) {
                 break RunEnd::TooFar(status);
-            } else if !batch.has_room_for(size) || batch.isolation.is_some() {
+            } else if !batch.has_room_for(size) || batch.limit.is_some() {
                 break RunEnd::Batch(Stop::Done);
             }
-            if self.config.one_per_key {
+            if self.config.order == Order::Key {
                 keys.add(record);
             }
             count += 1;
@@ -321,20 +286,19 @@ impl Dispatcher {
         end
     }
 
-    /// For a pending record that has not been in the window. Returns why the batch ends, if it does.
+    /// For a pending record that is outside the window. Returns why the batch ends, if it does.
     fn add_due(
         &self,
-        round: Round,
+        turn: Turn,
         batch: &mut Batch,
         state: &mut PartitionState,
         index: &mut RecordIndex,
         offset: i64,
     ) -> Option<Stop> {
-        let now = round.now;
+        let now = turn.now;
         let pending = &state.pending[offset];
         let size = pending.size();
-        let due = (pending.retry.due_ms).map(|millis| round.clock.instant_at(millis));
-        let later = due.filter(|&due| now < due);
+        let later = pending.later_due_time(now, turn.clock);
         let needs_window = later.is_none() || pending.origin.is_none();
         if needs_window && !self.fits_window(index, 0, size) {
             return Some(Stop::WindowFull);
@@ -342,27 +306,21 @@ impl Dispatcher {
             (state.pending).transition(now, index, offset, Transition::NotDue(due));
             return None;
         }
-        let own_limit = match pending.retry.disconnects {
-            Disconnects::Several(limit) if self.config.has_retry_policy => {
-                Some(limit.max(1) as usize)
-            }
+        let exclusive_limit = match pending.retry.disconnects {
+            Disconnects::Several(limit) if self.config.has_retry_policy => Some(limit.max(1)),
             _ => None,
         };
-        let limit = match (own_limit, batch.isolation) {
-            (Some(_), None) if index.in_flight_count() > 0 => return Some(Stop::NeedsIsolation),
-            (None, Some(_)) => return Some(Stop::Done),
-            (Some(own), Some(limit)) => Some(own.min(limit)),
-            (own, None) => own,
-        };
-        if !batch.has_room_for(size) || limit.is_some_and(|limit| batch.parts.len() >= limit) {
+        match (exclusive_limit, batch.is_exclusive) {
+            (Some(_), false) if index.in_flight_count() > 0 => return Some(Stop::NeedsIsolation),
+            (None, true) => return Some(Stop::Done),
+            _ => {}
+        }
+        let limit = exclusive_limit.into_iter().chain(pending.batch_limit).min();
+        if !batch.has_room_for(size) || !batch.admits(limit) {
             return Some(Stop::Done);
         }
-        batch.isolation = limit;
-        let id = index.last_id + 1;
-        batch.add(
-            id,
-            (state.pending).transition(now, index, offset, Transition::Sent(id)),
-        );
+        batch.is_exclusive = exclusive_limit.is_some();
+        batch.add(now, state, index, offset);
         None
     }
 

@@ -1,0 +1,250 @@
+//! The circuit breaker tells an outage, in which most records fail, from records that are bad.
+//! `docs/retries.md` has its rules.
+//!
+//! Invariants:
+//! - Only a record's first failure is evidence of an outage, so bad records that are retried
+//!   neither open the circuit nor keep it open.
+//! - While the circuit is open, at most one record a minute becomes a dead letter for its failures.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use super::pace::{Lane, Pace};
+
+/// How many of the latest outcomes are judged.
+const SAMPLES: u32 = 6;
+/// That many failures among them open the circuit. One partition in order has lost all but the
+/// last of those records by then, so a higher number costs dead letters. A lower one would let a
+/// few bad records stop a healthy worker.
+const FAILURES_TO_OPEN: u32 = 5;
+/// That many failures in a row are enough to stop the first dead letter in a while. A worker with
+/// three or four partitions in order has no more records to try.
+const FAILURES_TO_DOUBT: u32 = 3;
+/// Records that have failed must succeed this often in a row to show that an outage is over.
+const RECOVERIES_TO_CLOSE: u32 = 3;
+const DEAD_LETTER_INTERVAL: Duration = Duration::from_secs(60);
+/// Each record that has failed makes an outage more likely, and puts the first dead letter off by
+/// one interval, up to this many.
+const MOST_INTERVALS: usize = 5;
+
+pub struct Breaker {
+    is_enabled: bool,
+    /// One bit for each outcome, set for a failure. The newest is the lowest.
+    history: u64,
+    successes_in_a_row: usize,
+    /// Until then, records that failed in other sessions count as new ones too. They may be all
+    /// that a worker gets when it restarts during an outage.
+    has_been_healthy: bool,
+    last_dead_letter: Option<Instant>,
+    outage: Option<Box<Outage>>,
+}
+
+struct Outage {
+    since: Instant,
+    /// Deliveries with higher ids are probes.
+    last_ordinary_id: u64,
+    /// Whether each of the newest deliveries has succeeded, by id. Clients gather acks, so the order
+    /// of arrival would make a few successes among many failures look like a recovery.
+    newest: BTreeMap<u64, bool>,
+    successes: usize,
+    recoveries_in_a_row: u32,
+    last_first_failure: Instant,
+    pace: Pace,
+}
+
+/// One call of a handler that has failed.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub id: u64,
+    /// Its record has not failed before in this session.
+    pub is_first: bool,
+    pub has_failed_elsewhere: bool,
+    /// Its record would have run out of attempts with this one, at an ordinary limit if it has none.
+    pub is_last_attempt: bool,
+    /// Its record has been failing for as long as the retry policy allows.
+    pub is_overdue: bool,
+    /// How many of the session's records have failed and are not settled.
+    pub failed_records: usize,
+    /// The last delivery id of the session.
+    pub last_id: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Counts,
+    Excused,
+    /// No other record can be tried, and a run of bad records must not block for ever.
+    DeadLetter,
+}
+
+/// Why the circuit closes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closing {
+    Recovered,
+    /// New records succeed, so those that have failed seem to be bad.
+    OthersSucceed,
+    NoFailedRecord,
+}
+
+impl Breaker {
+    pub fn new(is_enabled: bool) -> Self {
+        Self {
+            is_enabled,
+            history: 0,
+            successes_in_a_row: 0,
+            has_been_healthy: false,
+            last_dead_letter: None,
+            outage: None,
+        }
+    }
+
+    pub fn open_since(&self) -> Option<Instant> {
+        self.outage.as_ref().map(|outage| outage.since)
+    }
+
+    /// Set while the circuit is open.
+    pub fn pace(&mut self) -> Option<&mut Pace> {
+        self.outage.as_mut().map(|outage| &mut outage.pace)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.outage.as_ref()?.pace.wake_at
+    }
+
+    pub fn has_last_failed(&self) -> bool {
+        self.history & 1 == 1
+    }
+
+    /// A partition's last owner had its circuit open, so one more failure is enough here.
+    pub fn inherit_outage(&mut self) {
+        if !self.has_been_healthy {
+            self.history = u64::MAX;
+        }
+    }
+
+    /// For first attempts that were sent while the circuit was closed.
+    pub fn on_successes(&mut self, count: usize) {
+        self.history = self.history.unbounded_shl(count.min(64) as u32);
+        self.successes_in_a_row = self.successes_in_a_row.saturating_add(count);
+        self.has_been_healthy |= self.successes_in_a_row >= SAMPLES as usize;
+    }
+
+    pub fn on_success(&mut self, id: u64, has_failed: bool) {
+        // A record that succeeds at last also withdraws the evidence of its failure.
+        self.on_successes(1 + usize::from(has_failed));
+        let Some(outage) = &mut self.outage else {
+            return;
+        };
+        outage.add(id, true);
+        outage.successes += 1;
+        outage.recoveries_in_a_row += u32::from(has_failed);
+        if id > outage.last_ordinary_id {
+            outage.pace.on_success(has_failed);
+        }
+    }
+
+    pub fn on_failure(&mut self, now: Instant, failure: Failure) -> Verdict {
+        if !self.is_enabled {
+            return Verdict::Counts;
+        }
+        let is_evidence =
+            failure.is_first && !(failure.has_failed_elsewhere && self.has_been_healthy);
+        if is_evidence {
+            self.history = self.history << 1 | 1;
+            self.successes_in_a_row = 0;
+        }
+        let may_dead_letter =
+            (self.last_dead_letter).is_none_or(|last| now - last >= DEAD_LETTER_INTERVAL);
+        let Some(outage) = &mut self.outage else {
+            let failures = (self.history & ((1 << SAMPLES) - 1)).count_ones();
+            let is_doubtful = failure.is_last_attempt
+                && may_dead_letter
+                && self.history.trailing_ones() >= FAILURES_TO_DOUBT;
+            if is_evidence && failures >= FAILURES_TO_OPEN || is_doubtful {
+                self.outage = Some(Outage::new(now, failure.last_id).into());
+                return Verdict::Excused;
+            }
+            return Verdict::Counts;
+        };
+        outage.recoveries_in_a_row = 0;
+        if is_evidence {
+            outage.add(failure.id, false);
+            outage.last_first_failure = now;
+        }
+        if failure.id > outage.last_ordinary_id {
+            let lane = if failure.is_first {
+                Lane::Untried
+            } else {
+                Lane::Failed
+            };
+            outage.pace.on_failure(now, lane);
+        }
+        let intervals = failure.failed_records.min(MOST_INTERVALS) as u32;
+        if failure.is_overdue
+            && may_dead_letter
+            && now - outage.since >= DEAD_LETTER_INTERVAL * intervals
+            && now - outage.last_first_failure >= DEAD_LETTER_INTERVAL
+        {
+            Verdict::DeadLetter
+        } else {
+            Verdict::Excused
+        }
+    }
+
+    /// A record has run out of attempts.
+    pub fn on_dead_letter(&mut self, now: Instant) {
+        self.last_dead_letter = Some(now);
+    }
+
+    /// Closes the circuit if the outcomes so far allow it. `held_back` counts the records that the
+    /// order keeps behind others.
+    pub fn close_if_well(
+        &mut self,
+        has_failed_records: bool,
+        is_idle: bool,
+        held_back: impl FnOnce() -> usize,
+    ) -> Option<Closing> {
+        let outage = self.outage.as_ref()?;
+        let newest_successes = outage.newest.values().filter(|&&is_ok| is_ok).count();
+        let closing = if outage.recoveries_in_a_row >= RECOVERIES_TO_CLOSE {
+            Closing::Recovered
+        // If a handler ignores some keys, theirs are soon the only records that can be sent. So
+        // successes prove nothing while they are few beside the records that are held back.
+        } else if newest_successes == SAMPLES as usize && 2 * outage.successes >= held_back() {
+            Closing::OthersSucceed
+        } else if !has_failed_records && (is_idle || !self.has_last_failed()) {
+            Closing::NoFailedRecord
+        } else {
+            return None;
+        };
+        // The lack of failed records proves nothing, so the next failure may open the circuit again.
+        if closing != Closing::NoFailedRecord {
+            (self.history, self.has_been_healthy) = (0, true);
+        }
+        self.outage = None;
+        Some(closing)
+    }
+}
+
+impl Outage {
+    fn new(now: Instant, last_ordinary_id: u64) -> Self {
+        Self {
+            since: now,
+            last_ordinary_id,
+            newest: BTreeMap::new(),
+            successes: 0,
+            recoveries_in_a_row: 0,
+            last_first_failure: now,
+            pace: Pace::new(now),
+        }
+    }
+
+    fn add(&mut self, id: u64, has_succeeded: bool) {
+        self.newest.insert(id, has_succeeded);
+        if self.newest.len() > SAMPLES as usize {
+            self.newest.pop_first();
+        }
+    }
+}
