@@ -21,6 +21,10 @@ export class Runner {
     /** The present call has run since this time. */
     public since: number,
   ) {}
+
+  needsWarning(now: number): boolean {
+    return now - this.since >= Math.max(SLOW_MS, 2 * (this.warnedAt - this.since));
+  }
 }
 
 /** Finds the calls that take too long. */
@@ -61,11 +65,12 @@ export class Watchdog {
   }
 
   #warn(running: Runner[], now: number): void {
-    const slow = running.filter((it) => now - it.since >= SLOW_MS);
-    const hasDoubled = slow.some((it) => now - it.since >= 2 * (it.warnedAt - it.since));
-    if (!hasDoubled || now < this.#quietUntil) return;
+    if (now < this.#quietUntil || !running.some((it) => it.needsWarning(now))) return;
     this.#quietUntil = now + SLOW_LINES_APART_MS;
-    for (const runner of slow) runner.warnedAt = now;
+    // Calls that started together share one line, even if a check falls between them.
+    const soon = now + 1000;
+    const slow = running.filter((it) => soon - it.since >= SLOW_MS);
+    for (const runner of slow) if (runner.needsWarning(soon)) runner.warnedAt = now;
     const { deliveries, since } = slow.reduce((a, b) => (b.since < a.since ? b : a));
     const time = `${Math.floor((now - since) / 1000)} s`;
     const others = slow.length > 1 ? `, the oldest of ${slow.length} slow calls` : "";

@@ -32,6 +32,9 @@ class Runner:
     is_revoked: bool = False
     is_given_up: bool = False
 
+    def needs_warning(self, now: float) -> bool:
+        return now - self.since >= max(_SLOW, 2 * (self.warned_at - self.since))
+
     def cancel(self) -> None:
         # A thread cannot be stopped, so it counts as busy until it returns.
         if self.task and not self.is_on_thread:
@@ -50,7 +53,7 @@ class Watchdog:
         """Warns of slow calls, cancels overdue ones, and returns those that are now given up."""
         now = time.monotonic()
         running = [it for it in runners if it.records and not it.is_given_up]
-        self._warn([it for it in running if now - it.since >= _SLOW], now)
+        self._warn(running, now)
         for runner in running:
             if runner.overdue_at is None:
                 if now - runner.since >= self._limit:
@@ -64,13 +67,16 @@ class Watchdog:
                 runner.is_given_up = True
         return [it for it in running if it.is_given_up]
 
-    def _warn(self, slow: list[Runner], now: float) -> None:
-        has_doubled = any(now - it.since >= 2 * (it.warned_at - it.since) for it in slow)
-        if not has_doubled or now < self._quiet_until:
+    def _warn(self, running: list[Runner], now: float) -> None:
+        if now < self._quiet_until or not any(it.needs_warning(now) for it in running):
             return
         self._quiet_until = now + _SLOW_LINES_APART
+        # Calls that started together share one line, even if a check falls between them.
+        soon = now + 1
+        slow = [it for it in running if soon - it.since >= _SLOW]
         for runner in slow:
-            runner.warned_at = now
+            if runner.needs_warning(soon):
+                runner.warned_at = now
         oldest = min(slow, key=lambda it: it.since)
         others = f", the oldest of {len(slow)} slow calls" if len(slow) > 1 else ""
         line = "the handler of %r has been running for %d s%s"
