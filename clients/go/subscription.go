@@ -93,9 +93,13 @@ func (s *Subscription) fillDefaults() error {
 func (s *Subscription) message(isBatched bool) *pb.Open {
 	capacity := uint32(s.Concurrency * s.BatchSize)
 	open := &pb.Open{
-		Topics:        &pb.TopicFilter{Names: s.Topics, Pattern: s.Pattern},
-		AckMode:       pb.AckMode_ACK_MODE_MANUAL,
-		Window:        &pb.Window{MaxRecords: max(defaultWindow, 2*capacity), MaxMessageBytes: defaultMaxMessageBytes},
+		Topics:  &pb.TopicFilter{Names: s.Topics, Pattern: s.Pattern},
+		AckMode: pb.AckMode_ACK_MODE_MANUAL,
+		Window: &pb.Window{
+			MaxRecords:      max(defaultWindow, 2*capacity),
+			MaxMessageBytes: defaultMaxMessageBytes,
+			Concurrency:     uint32(s.Concurrency),
+		},
 		Order:         pb.Order(s.Order),
 		OnePerKey:     s.OnePerKey,
 		Transactional: s.Transactional,

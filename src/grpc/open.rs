@@ -371,6 +371,7 @@ fn window(window: v1::Window, is_queue: bool) -> Result<Window, Problem> {
         max_message_bytes,
         ack_timeout,
         has_own_ack_timeout: window.ack_timeout.is_some(),
+        concurrency: window.concurrency.max(1) as usize,
         max_ahead: match window.max_ahead {
             0 => max_records.max(100_000) as u64,
             given => given.into(),

@@ -1275,7 +1275,10 @@ type Window struct {
 	// A partition waits, with a notice, once it is this many records past its oldest
 	// unsettled one: the next owner reads them all again, and a native consumer would
 	// repeat them. Unset: 100,000, or `max_records` if that is more.
-	MaxAhead      uint32 `protobuf:"varint,5,opt,name=max_ahead,json=maxAhead,proto3" json:"max_ahead,omitempty"`
+	MaxAhead uint32 `protobuf:"varint,5,opt,name=max_ahead,json=maxAhead,proto3" json:"max_ahead,omitempty"`
+	// With ORDER_PARTITION: how many partitions the client can handle at once. Each then gets its share of
+	// `max_records`, and the session reads up to `max_bytes` ahead to find records of that many. Unset: 1.
+	Concurrency   uint32 `protobuf:"varint,6,opt,name=concurrency,proto3" json:"concurrency,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1341,6 +1344,13 @@ func (x *Window) GetAckTimeout() *durationpb.Duration {
 func (x *Window) GetMaxAhead() uint32 {
 	if x != nil {
 		return x.MaxAhead
+	}
+	return 0
+}
+
+func (x *Window) GetConcurrency() uint32 {
+	if x != nil {
+		return x.Concurrency
 	}
 	return 0
 }
@@ -3629,7 +3639,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\tBroadcast\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\"\x17\n" +
 	"\x05Queue\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\xcb\x01\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\xed\x01\n" +
 	"\x06Window\x12\x1f\n" +
 	"\vmax_records\x18\x01 \x01(\rR\n" +
 	"maxRecords\x12\x1b\n" +
@@ -3637,7 +3647,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x11max_message_bytes\x18\x03 \x01(\rR\x0fmaxMessageBytes\x12:\n" +
 	"\vack_timeout\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"ackTimeout\x12\x1b\n" +
-	"\tmax_ahead\x18\x05 \x01(\rR\bmaxAhead\"\xdb\x01\n" +
+	"\tmax_ahead\x18\x05 \x01(\rR\bmaxAhead\x12 \n" +
+	"\vconcurrency\x18\x06 \x01(\rR\vconcurrency\"\xdb\x01\n" +
 	"\vRetryPolicy\x12!\n" +
 	"\fmax_attempts\x18\x01 \x01(\rR\vmaxAttempts\x12*\n" +
 	"\x11dead_letter_topic\x18\x02 \x01(\tR\x0fdeadLetterTopic\x123\n" +

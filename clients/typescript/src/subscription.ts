@@ -88,6 +88,7 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
       // In a queue, what it cannot begin now is left to other workers.
       maxRecords: queue ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity),
       maxMessageBytes: MAX_MESSAGE_BYTES,
+      concurrency,
     },
     retry: hasRetry ? { maxAttempts, deadLetterTopic, backoff, retryTopic } : undefined,
     order: given.order && ORDERS[given.order],

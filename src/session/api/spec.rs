@@ -205,4 +205,6 @@ pub struct Window {
     /// The client chose it, and so expects a job to take that long.
     pub has_own_ack_timeout: bool,
     pub max_ahead: u64,
+    /// Under partition order, how many partitions the client handles at once.
+    pub concurrency: usize,
 }

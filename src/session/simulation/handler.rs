@@ -1,18 +1,27 @@
 //! A client that answers its deliveries at random, with outputs, and notes its acks in the history.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     cluster::{Cluster, job_of, output},
     history::{Ack, Fact, Job},
 };
-use crate::session::{Batch, Blame, Nack, state::SessionState};
+use crate::{
+    model::TopicPartition,
+    session::{Batch, Blame, Nack, state::SessionState},
+};
+
+type Round = (TopicPartition, u64);
 
 pub struct Handler {
     session: usize,
     has_dead_letters: bool,
     /// The delivery ids that are not answered. Those of revoked partitions stay, and are answered late.
-    in_hand: Vec<(u64, Job)>,
+    in_hand: Vec<(u64, Job, Option<Round>)>,
+    /// Under partition order: the lowest valid round of each partition.
+    rounds: BTreeMap<TopicPartition, u64>,
+    /// How many more calls fail in a row.
+    outage: u8,
     /// The jobs whose acks without outputs the session has taken.
     pub acked: Vec<Job>,
 }
@@ -28,40 +37,78 @@ impl Handler {
             session,
             has_dead_letters,
             in_hand: Vec::new(),
+            rounds: BTreeMap::new(),
+            outage: 0,
             acked: Vec::new(),
         }
     }
 
     pub fn receive(&mut self, cluster: &mut Cluster, batch: &Batch) {
+        let round = batch.round.map(|round| (batch.partition.clone(), round));
+        if let Some((partition, round)) = &round
+            && self.raise_round(partition, *round) > *round
+        {
+            cluster.happened.insert("a batch of an old round");
+            return;
+        }
         for delivery in batch.deliveries() {
             if delivery.origin.is_some() {
                 cluster.happened.insert("a record from the retry topic");
             }
-            self.in_hand.push((delivery.id, job_of(delivery.record)));
+            (self.in_hand).push((delivery.id, job_of(delivery.record), round.clone()));
+        }
+    }
+
+    /// Drops the records of lower rounds. Returns the partition's lowest valid round.
+    fn raise_round(&mut self, partition: &TopicPartition, round: u64) -> u64 {
+        let lowest = self.rounds.entry(partition.clone()).or_default();
+        *lowest = round.max(*lowest);
+        let is_old = |(name, round): &Round| name == partition && round < lowest;
+        (self.in_hand).retain(|(.., round)| !round.as_ref().is_some_and(is_old));
+        *lowest
+    }
+
+    fn drop_rounds(&mut self, rounds: Vec<Option<Round>>) {
+        for (partition, round) in rounds.into_iter().flatten() {
+            self.raise_round(&partition, round + 1);
         }
     }
 
     /// Answers for up to three deliveries in one command.
     pub fn answer(&mut self, cluster: &mut Cluster, session: &mut SessionState) {
-        cluster.rng.shuffle(&mut self.in_hand);
-        let Some(&(_, first)) = self.in_hand.first() else {
+        if self.rounds.is_empty() {
+            cluster.rng.shuffle(&mut self.in_hand);
+        }
+        let Some(&(_, first, _)) = self.in_hand.first() else {
             return;
         };
-        let is_alike = |(_, job): &mut (_, _)| needs_no_outputs(*job) == needs_no_outputs(first);
-        let chosen = (self.in_hand.extract_if(.., is_alike)).take(cluster.rng.usize(1..4));
-        let (ids, jobs): (Vec<_>, Vec<_>) = chosen.unzip();
+        let alike = (self.in_hand.iter().take(cluster.rng.usize(1..4)))
+            .take_while(|(_, job, _)| needs_no_outputs(*job) == needs_no_outputs(first));
+        let chosen = self.in_hand.drain(..alike.count());
+        let (ids, jobs, rounds): (Vec<_>, Vec<_>, Vec<_>) = chosen.collect();
         let now = cluster.now();
-        if cluster.strikes("a nack", 4) {
+        self.outage = self.outage.saturating_sub(1);
+        if cluster.strikes("an outage of the handler", 60) {
+            self.outage = 12;
+        }
+        if self.outage > 0 || cluster.strikes("a nack", 4) {
+            let blames = [
+                Blame::Each,
+                Blame::Batch,
+                Blame::Culprit(ids[ids.len() / 2]),
+            ];
             let nack = Nack {
-                blame: Blame::Each,
+                blame: blames[cluster.rng.usize(..blames.len())],
                 ids,
                 delay: Some(Duration::from_millis(cluster.rng.u64(..2000))),
                 reason: "no".into(),
                 dead_letter: self.has_dead_letters && cluster.rng.u8(..5) == 0,
             };
             session.nack(now, &nack).unwrap();
+            self.drop_rounds(rounds);
         } else if cluster.strikes("a release", 15) {
             session.release(now, &ids).unwrap();
+            self.drop_rounds(rounds);
         } else if needs_no_outputs(first) {
             let ignored = session.ack(now, &ids, 0).unwrap();
             let taken = (ids.iter().zip(jobs)).filter(|(id, _)| !ignored.contains(id));

@@ -2,7 +2,7 @@
 //!
 //! The tests in this file follow one session's commands, commits and rebalances. [`deploys`] restarts
 //! a worker that has a retry topic. [`outputs`] and [`queues`] run two workers against one [`cluster`],
-//! and then judge its [`history`].
+//! and then judge its [`history`]. [`failing`] has handlers that fail, and long outages.
 
 mod assignment;
 mod client;
@@ -11,6 +11,7 @@ mod consumer_group;
 mod coordinator;
 mod deploys;
 mod driver;
+mod failing;
 mod fetchers;
 mod handler;
 mod history;
@@ -48,6 +49,7 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
             ack_timeout: Duration::from_secs(86_400),
             has_own_ack_timeout: rng.bool(),
             max_ahead: rng.u64(1..30),
+            concurrency: 2,
         },
         auto_ack: false,
         stop_at_end: false,

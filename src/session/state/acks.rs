@@ -137,7 +137,7 @@ fn ack_ids(
             failures.breaker.on_successes(count - rest.len());
         } else {
             if let Some(key) = find_or_ignore(id, partitions, &mut ignored) {
-                failures.on_success(id, key, partitions);
+                failures.on_success((id, key), partitions);
                 partitions.acknowledge(now, key);
             }
             rest = &rest[1..];

@@ -6,12 +6,13 @@
 //!   neither open the circuit nor keep it open.
 //! - While the circuit is open, at most one record a minute becomes a dead letter for its failures.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use super::pace::{Lane, Pace};
+use super::{
+    acks::Sent,
+    outage::{Outage, Waiting},
+    pace::{Lane, Pace},
+};
 
 /// How many of the latest outcomes are judged.
 const SAMPLES: u32 = 6;
@@ -22,8 +23,6 @@ const FAILURES_TO_OPEN: u32 = 5;
 /// That many failures in a row are enough to stop the first dead letter in a while. A worker with
 /// three or four partitions in order has no more records to try.
 const FAILURES_TO_DOUBT: u32 = 3;
-/// Records that have failed must succeed this often in a row to show that an outage is over.
-const RECOVERIES_TO_CLOSE: u32 = 3;
 const DEAD_LETTER_INTERVAL: Duration = Duration::from_secs(60);
 /// Each record that has failed makes an outage more likely, and puts the first dead letter off by
 /// one interval, up to this many.
@@ -41,23 +40,10 @@ pub struct Breaker {
     outage: Option<Box<Outage>>,
 }
 
-struct Outage {
-    since: Instant,
-    /// Deliveries with higher ids are probes.
-    last_ordinary_id: u64,
-    /// Whether each of the newest deliveries has succeeded, by id. Clients gather acks, so the order
-    /// of arrival would make a few successes among many failures look like a recovery.
-    newest: BTreeMap<u64, bool>,
-    successes: usize,
-    recoveries_in_a_row: u32,
-    last_first_failure: Instant,
-    pace: Pace,
-}
-
 /// One call of a handler that has failed.
 #[derive(Clone, Copy)]
 pub struct Failure {
-    pub id: u64,
+    pub sent: Sent,
     /// Its record has not failed before in this session.
     pub is_first: bool,
     pub has_failed_elsewhere: bool,
@@ -131,17 +117,11 @@ impl Breaker {
         self.has_been_healthy |= self.successes_in_a_row >= SAMPLES as usize;
     }
 
-    pub fn on_success(&mut self, id: u64, has_failed: bool) {
+    pub fn on_success(&mut self, sent: Sent, has_failed: bool) {
         // A record that succeeds at last also withdraws the evidence of its failure.
         self.on_successes(1 + usize::from(has_failed));
-        let Some(outage) = &mut self.outage else {
-            return;
-        };
-        outage.add(id, true);
-        outage.successes += 1;
-        outage.recoveries_in_a_row += u32::from(has_failed);
-        if id > outage.last_ordinary_id {
-            outage.pace.on_success(has_failed);
+        if let Some(outage) = &mut self.outage {
+            outage.on_success(sent, has_failed);
         }
     }
 
@@ -168,19 +148,12 @@ impl Breaker {
             }
             return Verdict::Counts;
         };
-        outage.recoveries_in_a_row = 0;
-        if is_evidence {
-            outage.add(failure.id, false);
-            outage.last_first_failure = now;
-        }
-        if failure.id > outage.last_ordinary_id {
-            let lane = if failure.is_first {
-                Lane::Untried
-            } else {
-                Lane::Failed
-            };
-            outage.pace.on_failure(now, lane);
-        }
+        let lane = if failure.is_first {
+            Lane::Untried
+        } else {
+            Lane::Failed
+        };
+        outage.on_failure(now, failure.sent, lane, is_evidence);
         let intervals = failure.failed_records.min(MOST_INTERVALS) as u32;
         if failure.is_overdue
             && may_dead_letter
@@ -198,23 +171,14 @@ impl Breaker {
         self.last_dead_letter = Some(now);
     }
 
-    /// Closes the circuit if the outcomes so far allow it. `held_back` counts the records that the
-    /// order keeps behind others.
-    pub fn close_if_well(
-        &mut self,
-        has_failed_records: bool,
-        is_idle: bool,
-        held_back: impl FnOnce() -> usize,
-    ) -> Option<Closing> {
+    /// Closes the circuit if the outcomes so far allow it.
+    pub fn close_if_well(&mut self, waiting: Waiting, is_idle: bool) -> Option<Closing> {
         let outage = self.outage.as_ref()?;
-        let newest_successes = outage.newest.values().filter(|&&is_ok| is_ok).count();
-        let closing = if outage.recoveries_in_a_row >= RECOVERIES_TO_CLOSE {
+        let closing = if outage.has_recovered() {
             Closing::Recovered
-        // If a handler ignores some keys, theirs are soon the only records that can be sent. So
-        // successes prove nothing while they are few beside the records that are held back.
-        } else if newest_successes == SAMPLES as usize && 2 * outage.successes >= held_back() {
+        } else if outage.do_others_succeed(waiting) {
             Closing::OthersSucceed
-        } else if !has_failed_records && (is_idle || !self.has_last_failed()) {
+        } else if waiting.failed == 0 && (is_idle || !self.has_last_failed()) {
             Closing::NoFailedRecord
         } else {
             return None;
@@ -225,26 +189,5 @@ impl Breaker {
         }
         self.outage = None;
         Some(closing)
-    }
-}
-
-impl Outage {
-    fn new(now: Instant, last_ordinary_id: u64) -> Self {
-        Self {
-            since: now,
-            last_ordinary_id,
-            newest: BTreeMap::new(),
-            successes: 0,
-            recoveries_in_a_row: 0,
-            last_first_failure: now,
-            pace: Pace::new(now),
-        }
-    }
-
-    fn add(&mut self, id: u64, has_succeeded: bool) {
-        self.newest.insert(id, has_succeeded);
-        if self.newest.len() > SAMPLES as usize {
-            self.newest.pop_first();
-        }
     }
 }

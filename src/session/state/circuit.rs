@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     SessionState,
     breaker::Closing,
+    outage::Waiting,
     partitions::Partitions,
     record::{RecordState, Transition},
 };
@@ -35,9 +36,13 @@ impl SessionState {
         let partitions = &mut self.partitions;
         let is_idle =
             partitions.index.window_records + partitions.held_bytes + partitions.queued_bytes == 0;
-        let has_failed = !partitions.index.failed.is_empty();
-        let breaker = &mut self.failures.breaker;
-        let cause = match breaker.close_if_well(has_failed, is_idle, || held_back(partitions)) {
+        let waiting = Waiting {
+            failed: partitions.index.failed.len(),
+            oldest_id: partitions.index.in_flight().keys().next().copied(),
+            untried: partitions.index.untried_due,
+            held_back: partitions.iter().map(|(_, state)| state.held_back()).sum(),
+        };
+        let cause = match self.failures.breaker.close_if_well(waiting, is_idle) {
             None => return,
             Some(Closing::Recovered) => "records that had failed now succeed",
             Some(Closing::NoFailedRecord) => "no record that has failed is left",
@@ -52,11 +57,6 @@ impl SessionState {
             self.actions.notify(Notice::general(problem));
         }
     }
-}
-
-fn held_back(partitions: &Partitions) -> usize {
-    let counts = partitions.iter().map(|(_, state)| state.held_back());
-    counts.sum()
 }
 
 fn postpone_failed(now: Instant, partitions: &mut Partitions) {

@@ -9,7 +9,6 @@ use itertools::Itertools;
 use super::{
     acks::{ISOLATION_SPLIT, IgnoredIds, Sent, in_flight_among},
     breaker::{Breaker, Failure, Verdict},
-    index::RecordKey,
     pace::LONGEST_PROBE_INTERVAL,
     partitions::Partitions,
     record::{PendingRecord, Transition},
@@ -144,14 +143,14 @@ impl Failures {
     fn describe(
         &self,
         now: Instant,
-        (id, (epoch, offset)): Sent,
+        sent @ (_, (epoch, offset)): Sent,
         partitions: &Partitions,
     ) -> Failure {
         let pending = &partitions[epoch].pending[offset];
         let limit = self.config.attempt_limit();
         let is_overdue = |limit| now - pending.since >= self.schedule.total(limit);
         Failure {
-            id,
+            sent,
             is_first: !pending.is_known_to_breaker,
             has_failed_elsewhere: pending.retry.attempts > 0,
             is_last_attempt: pending.retry.attempts.saturating_add(1)
@@ -244,9 +243,9 @@ impl Failures {
     }
 
     /// The client has handled a record that has a state of its own.
-    pub fn on_success(&mut self, id: u64, (epoch, offset): RecordKey, partitions: &Partitions) {
+    pub fn on_success(&mut self, sent @ (_, (epoch, offset)): Sent, partitions: &Partitions) {
         let pending = &partitions[epoch].pending[offset];
         let has_failed = pending.failure.is_some() || pending.retry.attempts > 0;
-        self.breaker.on_success(id, has_failed);
+        self.breaker.on_success(sent, has_failed);
     }
 }

@@ -41,7 +41,8 @@ pub fn memory(partitions: &Partitions) -> usize {
 }
 
 pub fn queue_room(partitions: &Partitions) -> usize {
-    QUEUE_BYTES.saturating_sub(partitions.queued_bytes)
+    let usual = QUEUE_BYTES.saturating_sub(partitions.queued_bytes);
+    usual.max(partitions.room_for_more_partitions().min(QUEUE_BYTES))
 }
 
 pub fn free_capacity(partitions: &Partitions) -> usize {

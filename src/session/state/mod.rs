@@ -31,6 +31,7 @@ mod locks;
 mod notes;
 mod notices;
 mod operator;
+mod outage;
 mod output_queue;
 mod outputs;
 mod ownership;

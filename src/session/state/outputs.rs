@@ -96,7 +96,7 @@ impl SessionState {
 
     fn on_outputs_stored(&mut self, now: Instant, keys: &[Sent]) {
         for &(id, key) in keys {
-            self.failures.on_success(id, key, &self.partitions);
+            self.failures.on_success((id, key), &self.partitions);
             // The transaction holds the outputs, so its commit must hold their records too.
             if self.config.is_transactional {
                 self.partitions.settle(now, key);

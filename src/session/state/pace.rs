@@ -3,9 +3,12 @@
 //! Timed probes take turns between the two lanes. Each success earns two more probes at once, so
 //! the rate doubles with every round trip while they succeed.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
-use super::index::RecordKey;
+use super::index::{AssignmentEpoch, RecordKey};
 use crate::session::api::RetrySchedule;
 
 pub const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -29,6 +32,8 @@ pub struct Pace {
     credits: [usize; 2],
     /// By lane: the record that was sent last.
     pub last_sent: [RecordKey; 2],
+    /// The partitions whose last untried record has failed.
+    pub failing: BTreeSet<AssignmentEpoch>,
 }
 
 impl Pace {
@@ -41,6 +46,7 @@ impl Pace {
             preferred: Lane::Untried,
             credits: [0; 2],
             last_sent: Default::default(),
+            failing: BTreeSet::new(),
         }
     }
 
@@ -69,14 +75,17 @@ impl Pace {
         self.wake_at = Some(self.due).filter(|&due| due > now);
     }
 
-    pub fn on_success(&mut self, had_failed: bool) {
+    pub fn on_success(&mut self, epoch: AssignmentEpoch, had_failed: bool) {
+        self.failing.remove(&epoch);
         self.credits[Lane::Untried as usize] += PROBES_PER_SUCCESS;
         if had_failed {
             self.credits[Lane::Failed as usize] += PROBES_PER_SUCCESS;
         }
     }
 
-    pub fn on_failure(&mut self, now: Instant, lane: Lane) {
+    pub fn on_failure(&mut self, now: Instant, epoch: AssignmentEpoch, lane: Lane) {
+        self.failing
+            .extend((lane == Lane::Untried).then_some(epoch));
         self.credits[lane as usize] = 0;
         self.failures = self.failures.saturating_add(1);
         self.due = (self.due).min(now + RetrySchedule::default_delay(self.failures));

@@ -44,6 +44,8 @@ pub struct Partitions {
     last_epoch: AssignmentEpoch,
     pub index: RecordIndex,
     pub queued_bytes: usize,
+    /// How many partitions have a part in those.
+    queue_count: usize,
     /// The memory of the pending records that are outside the window.
     pub held_bytes: usize,
     /// Partitions that have records to send for the first time.
@@ -74,6 +76,7 @@ impl Partitions {
             last_epoch: AssignmentEpoch::default(),
             index: RecordIndex::default(),
             queued_bytes: 0,
+            queue_count: 0,
             held_bytes: 0,
             send_order: RoundRobin::default(),
             with_retries: Epochs::new(),
@@ -130,6 +133,33 @@ impl Partitions {
             max_bytes: self.window.max_bytes,
             memory_limit: self.memory_limit,
             partitions: self.states.len().max(1),
+        }
+    }
+
+    /// How many partitions the client can work on at once, if their order limits its handlers.
+    fn parallel_partitions(&self) -> usize {
+        match self.order {
+            Order::Partition => self.window.concurrency.min(self.states.len()).max(1),
+            Order::None | Order::Key => 1,
+        }
+    }
+
+    /// The most records that one partition may have at the client. Under partition order, one that
+    /// filled the window would leave all handlers but one idle.
+    pub fn window_share(&self) -> usize {
+        match self.parallel_partitions() {
+            1 => usize::MAX,
+            count => self.window.max_records.div_ceil(count),
+        }
+    }
+
+    /// How many more bytes may be queued in search of records for idle handlers. Kafka sends one
+    /// partition's records after another's.
+    pub fn room_for_more_partitions(&self) -> usize {
+        if (1..self.parallel_partitions()).contains(&self.queue_count) {
+            self.window.max_bytes.saturating_sub(self.queued_bytes)
+        } else {
+            0
         }
     }
 
@@ -192,7 +222,7 @@ impl Partitions {
         epoch: AssignmentEpoch,
         change: impl FnOnce(&mut PartitionState, &mut RecordIndex) -> T,
     ) -> T {
-        let hold_limits = self.hold_limits();
+        let (hold_limits, window_share) = (self.hold_limits(), self.window_share());
         let Some(state) = self.states.get_mut(&epoch) else {
             unreachable!("{epoch:?} has ended");
         };
@@ -206,6 +236,7 @@ impl Partitions {
         }
         let (queued, held) = state.queued_and_held_bytes();
         self.queued_bytes = self.queued_bytes + queued - was_queued;
+        self.queue_count = self.queue_count + usize::from(queued > 0) - usize::from(was_queued > 0);
         self.held_bytes = self.held_bytes + held - was_held;
         self.has_changed = true;
         let by_state = &state.pending.by_state;
@@ -231,7 +262,8 @@ impl Partitions {
         if state.is_fetching() != was_fetching {
             self.fetch_changes.entry(state.id.name.clone()).or_default();
         }
-        if state.may_send_queued() || state.may_send() && state.pending.next_due().is_some() {
+        let has_due = state.may_send() && state.pending.next_due().is_some();
+        if (has_due || state.may_send_queued()) && by_state.awaited < window_share {
             self.send_order.push(epoch);
         }
         match state.may_send() && !state.pending.by_state.retry_due.is_empty() {

@@ -78,6 +78,7 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
     message.topics.names.extend([names] if isinstance(names, str) else names)
     message.topics.pattern = given.get("pattern", "")
     message.window.max_message_bytes = _MAX_MESSAGE_BYTES
+    message.window.concurrency = given.get("concurrency", 1)
     if "queue" in given:
         message.queue.id = given["queue"]
         # What it cannot begin now is left to other workers.

@@ -21,11 +21,11 @@ use super::{
 };
 use crate::session::{DeliveryConfig, Order};
 
-const SEEDS: u64 = 100;
+const SEEDS: u64 = 150;
 const STEPS: usize = 2000;
 
 /// What the schedules must contain, with and without transactions.
-const FAULTS: [&str; 20] = [
+const FAULTS: [&str; 22] = [
     "a nack",
     "a release",
     "a late ack",
@@ -43,6 +43,8 @@ const FAULTS: [&str; 20] = [
     "a truncated log",
     "a kill",
     "a clean end",
+    "CIRCUIT_OPENED",
+    "CIRCUIT_CLOSED",
     "COMMIT_FAILED",
     "DEAD_LETTER_FAILED",
     "RETRY_TOPIC_FAILED",
@@ -70,6 +72,8 @@ fn for_each_seed(is_transactional: bool) -> BTreeSet<&'static str> {
         let config = DeliveryConfig {
             is_transactional,
             start_paused: false,
+            order: [Order::None, Order::Key, Order::Partition][cluster.rng.usize(..3)],
+            has_circuit_breaker: cluster.rng.bool(),
             ..config(&mut cluster.rng)
         };
         let mut max_metadata_bytes = METADATA_BYTES;

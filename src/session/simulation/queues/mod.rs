@@ -57,6 +57,8 @@ const FAULTS: &[&str] = &[
     "a record lost during its write",
     "a Commit that confirmed an ack",
     "a Commit that failed",
+    "CIRCUIT_OPENED",
+    "CIRCUIT_CLOSED",
     "DEAD_LETTER_FAILED",
     "LOCK_LOST",
     "QUEUE_HELD_UP",
@@ -81,6 +83,7 @@ fn queue_config(rng: &mut fastrand::Rng) -> DeliveryConfig {
         has_retry_policy: true,
         max_attempts: rng.choice([2, 7, UNLIMITED_ATTEMPTS]),
         order: Order::None,
+        has_circuit_breaker: rng.bool(),
         ..config(rng)
     }
 }

@@ -62,6 +62,7 @@ struct Turn {
     now: Instant,
     clock: WallClock,
     hold_limits: HoldLimits,
+    window_share: usize,
 }
 
 impl Dispatcher {
@@ -159,6 +160,7 @@ impl Dispatcher {
             now,
             clock: partitions.clock,
             hold_limits: partitions.hold_limits(),
+            window_share: partitions.window_share(),
         };
         while self.may_send(*room, &partitions.index) {
             self.awaits_isolation = false;
@@ -201,7 +203,7 @@ impl Dispatcher {
         notices: &mut Actions,
     ) -> Stop {
         let now = turn.now;
-        while state.may_send() {
+        while state.may_send() && state.pending.by_state.awaited < turn.window_share {
             let due = state.pending.next_due();
             if due.is_none() && !state.may_send_queued() {
                 break;
@@ -215,7 +217,7 @@ impl Dispatcher {
                     None => continue,
                 }
             }
-            match self.add_run(now, batch, state, index) {
+            match self.add_run(turn, batch, state, index) {
                 RunEnd::Batch(stop) => return stop,
                 RunEnd::NotPlain => {
                     (self.admission).admit(now, (state, index), turn.hold_limits, false, notices)
@@ -232,7 +234,7 @@ impl Dispatcher {
     /// Adds as many of the queue's first records as can be sent without a state of their own.
     fn add_run(
         &self,
-        now: Instant,
+        turn: Turn,
         batch: &mut Batch,
         state: &mut PartitionState,
         index: &mut RecordIndex,
@@ -243,6 +245,7 @@ impl Dispatcher {
         let window = self.config.window;
         let to_limit = (self.config.limit).map_or(u64::MAX, |limit| limit - index.last_id);
         let most = (window.max_records - index.window_records).min(to_limit as usize);
+        let rest_of_share = turn.window_share - state.pending.by_state.awaited;
         let (mut count, mut bytes) = (0, 0);
         let mut lead = state.lead();
         let (queue, keys) = state.queue_and_keys();
@@ -253,7 +256,9 @@ impl Dispatcher {
             };
             let size = record.size();
             lead.next_offset = record.position.offset;
-            if count == most {
+            if count == rest_of_share {
+                break RunEnd::Batch(Stop::Done);
+            } else if count == most {
                 break RunEnd::Batch(Stop::WindowFull);
             } else if !self.admission.is_plain(record, batch.max_bytes) || keys.is_taken(record) {
                 break RunEnd::NotPlain;
@@ -281,7 +286,7 @@ impl Dispatcher {
                 retries: 0,
                 origin: None,
             });
-            state.pending.insert_run(now, index, records, bytes);
+            state.pending.insert_run(turn.now, index, records, bytes);
         }
         end
     }

@@ -65,21 +65,21 @@ fn next_probe(now: Instant, pace: &Pace, partitions: &Partitions) -> Option<(Lan
     pace.lanes(now).find_map(|lane| {
         let last = pace.last_sent[lane as usize];
         let key = match lane {
-            Lane::Untried => newest_untried(last.0, pace.credit(lane) > 0, partitions),
+            Lane::Untried => newest_untried(last.0, pace, partitions),
             Lane::Failed => next_failed(last, partitions),
         };
         key.map(|key| (lane, key))
     })
 }
 
-/// It stays with the `last` partition while that has succeeded, and otherwise takes them in turn.
+/// The partitions take turns. What successes have earned goes first to those that are not failing,
+/// so that one partition's bad records do not slow the others.
 fn newest_untried(
     last: AssignmentEpoch,
-    has_succeeded: bool,
+    pace: &Pace,
     partitions: &Partitions,
 ) -> Option<RecordKey> {
-    let first = AssignmentEpoch(last.0 + u64::from(!has_succeeded));
-    in_turn(first, partitions).find_map(|(epoch, state)| {
+    let mut newest = in_turn_after(last, partitions).filter_map(|(epoch, state)| {
         let pending = &state.pending;
         let untried = &pending.by_state.untried_due;
         let offset = match pending.round {
@@ -87,7 +87,14 @@ fn newest_untried(
             None => untried.last().copied(),
         };
         Some((epoch, offset?))
-    })
+    });
+    let first = newest.next()?;
+    let is_fit =
+        |(epoch, _): &RecordKey| pace.credit(Lane::Untried) == 0 || !pace.failing.contains(epoch);
+    std::iter::once(first)
+        .chain(newest)
+        .find(is_fit)
+        .or(Some(first))
 }
 
 /// The records take turns, so that a bad one cannot hide the end of an outage.
@@ -101,16 +108,16 @@ fn next_failed((last_epoch, last_offset): RecordKey, partitions: &Partitions) ->
     };
     let last = (partitions.get(last_epoch)).filter(|state| state.may_send());
     let rest_of_last = last.and_then(|state| first_after((last_epoch, state), last_offset));
-    rest_of_last.or_else(|| {
-        in_turn(AssignmentEpoch(last_epoch.0 + 1), partitions).find_map(|it| first_after(it, -1))
-    })
+    rest_of_last
+        .or_else(|| in_turn_after(last_epoch, partitions).find_map(|it| first_after(it, -1)))
 }
 
-/// The partitions that may send, from `first` on and then from the beginning.
-fn in_turn(
-    first: AssignmentEpoch,
+/// The partitions that may send, after `last` and then from the beginning.
+fn in_turn_after(
+    last: AssignmentEpoch,
     partitions: &Partitions,
 ) -> impl Iterator<Item = (AssignmentEpoch, &PartitionState)> {
+    let first = AssignmentEpoch(last.0 + 1);
     (partitions.range(first..).chain(partitions.range(..first)))
         .filter(|(_, state)| state.may_send())
 }

@@ -621,6 +621,7 @@ class Window(_message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _builtins.int
     ACK_TIMEOUT_FIELD_NUMBER: _builtins.int
     MAX_AHEAD_FIELD_NUMBER: _builtins.int
+    CONCURRENCY_FIELD_NUMBER: _builtins.int
     max_records: _builtins.int
     """Records sent and unacked, or nacked and waiting; a window full of the latter
     raises a notice. Unset: 500, or 1 in a queue. Raise it for throughput.
@@ -637,6 +638,10 @@ class Window(_message.Message):
     unsettled one: the next owner reads them all again, and a native consumer would
     repeat them. Unset: 100,000, or `max_records` if that is more.
     """
+    concurrency: _builtins.int
+    """With ORDER_PARTITION: how many partitions the client can handle at once. Each then gets its share of
+    `max_records`, and the session reads up to `max_bytes` ahead to find records of that many. Unset: 1.
+    """
     @_builtins.property
     def ack_timeout(self) -> _duration_pb2.Duration:
         """A record left unanswered this long after its delivery, or its last Extend, ends the
@@ -651,10 +656,11 @@ class Window(_message.Message):
         max_message_bytes: _builtins.int = ...,
         ack_timeout: _duration_pb2.Duration | None = ...,
         max_ahead: _builtins.int = ...,
+        concurrency: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ack_timeout", b"ack_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_timeout", b"ack_timeout", "max_ahead", b"max_ahead", "max_bytes", b"max_bytes", "max_message_bytes", b"max_message_bytes", "max_records", b"max_records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_timeout", b"ack_timeout", "concurrency", b"concurrency", "max_ahead", b"max_ahead", "max_bytes", b"max_bytes", "max_message_bytes", b"max_message_bytes", "max_records", b"max_records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

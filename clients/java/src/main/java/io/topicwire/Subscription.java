@@ -187,6 +187,9 @@ public final class Subscription {
     if (complete.getWindow().getMaxMessageBytes() == 0) {
       complete.getWindowBuilder().setMaxMessageBytes(DEFAULT_MAX_MESSAGE_BYTES);
     }
+    if (complete.getWindow().getConcurrency() == 0) {
+      complete.getWindowBuilder().setConcurrency(concurrency);
+    }
     if (open.getAckMode() != AckMode.ACK_MODE_AUTO) {
       boolean isChosen = open.getOrder() != ORDER_UNSPECIFIED || open.getOnePerKey();
       if (!isChosen && !open.hasQueue() && open.getRetry().getRetryTopic().isEmpty()) {

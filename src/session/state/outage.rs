@@ -1,0 +1,116 @@
+//! What a session learns while its circuit is open, and whether that shows its handler to be well.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use super::{
+    acks::Sent,
+    index::AssignmentEpoch,
+    pace::{Lane, Pace},
+};
+
+/// Records that have failed must succeed this often in a row to show that an outage is over.
+const RECOVERIES: u32 = 3;
+/// The fewest successes of other records that show the failed ones to be bad.
+const SUCCESSES: usize = 6;
+/// One more success must follow for this many failed records. A handler that ignores some records
+/// has short runs of successes in any outage.
+const FAILURES_PER_SUCCESS: usize = 20;
+/// No partition has to show more.
+const MOST_SUCCESSES: usize = 1000;
+
+pub struct Outage {
+    pub since: Instant,
+    pub last_first_failure: Instant,
+    pub pace: Pace,
+    /// Deliveries with higher ids are probes.
+    last_ordinary_id: u64,
+    /// Outcomes count by their place in the log. Clients gather acks, so the order of arrival would
+    /// make a few successes among many failures look like a recovery.
+    tails: BTreeMap<AssignmentEpoch, Tail>,
+    successes: usize,
+    recoveries_in_a_row: u32,
+}
+
+/// The newest outcomes in one partition.
+#[derive(Default)]
+struct Tail {
+    last_failure: Option<i64>,
+    /// The offsets after that which have succeeded.
+    successes: BTreeSet<i64>,
+}
+
+/// The records that a session holds, by why they wait.
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    pub failed: usize,
+    pub untried: usize,
+    /// The order keeps these behind others.
+    pub held_back: usize,
+    /// The lowest delivery id that is in flight.
+    pub oldest_id: Option<u64>,
+}
+
+impl Outage {
+    pub fn new(now: Instant, last_ordinary_id: u64) -> Self {
+        Self {
+            since: now,
+            last_first_failure: now,
+            pace: Pace::new(now),
+            last_ordinary_id,
+            tails: BTreeMap::new(),
+            successes: 0,
+            recoveries_in_a_row: 0,
+        }
+    }
+
+    pub fn on_success(&mut self, (id, (epoch, offset)): Sent, has_failed: bool) {
+        let tail = self.tails.entry(epoch).or_default();
+        if Some(offset) > tail.last_failure && tail.successes.len() < MOST_SUCCESSES {
+            tail.successes.insert(offset);
+        }
+        self.successes += 1;
+        self.recoveries_in_a_row += u32::from(has_failed);
+        if id > self.last_ordinary_id {
+            self.pace.on_success(epoch, has_failed);
+        }
+    }
+
+    /// The failure is evidence unless its record is known to fail.
+    pub fn on_failure(&mut self, now: Instant, sent: Sent, lane: Lane, is_evidence: bool) {
+        let (id, (epoch, offset)) = sent;
+        self.recoveries_in_a_row = 0;
+        if is_evidence {
+            let tail = self.tails.entry(epoch).or_default();
+            tail.last_failure = tail.last_failure.max(Some(offset));
+            tail.successes = tail.successes.split_off(&offset);
+            self.last_first_failure = now;
+        }
+        if id > self.last_ordinary_id {
+            self.pace.on_failure(now, epoch, lane);
+        }
+    }
+
+    pub fn has_recovered(&self) -> bool {
+        self.recoveries_in_a_row >= RECOVERIES
+    }
+
+    /// Whether most records succeed, or else the newest ones of most partitions.
+    pub fn do_others_succeed(&self, waiting: Waiting) -> bool {
+        let lengths = self.tails.values().map(|tail| tail.successes.len());
+        let needed = (waiting.failed / FAILURES_PER_SUCCESS).clamp(SUCCESSES, MOST_SUCCESSES);
+        // What was sent before the circuit opened may hold newer records, which have yet to fail.
+        let is_complete = waiting
+            .oldest_id
+            .is_none_or(|id| id > self.last_ordinary_id);
+        let do_newest_succeed = is_complete
+            && lengths.clone().sum::<usize>() >= needed
+            && 2 * lengths.filter(|&length| length > 0).count() >= self.tails.len();
+        let do_most_succeed = self.successes >= SUCCESSES.max(waiting.failed + waiting.untried);
+        // If a handler ignores some keys, theirs are soon the only records that can be sent. So
+        // successes prove nothing while they are few beside the records that are held back.
+        (do_newest_succeed || do_most_succeed) && 2 * self.successes >= waiting.held_back
+    }
+}
