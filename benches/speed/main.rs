@@ -20,6 +20,7 @@ mod lag;
 mod leftovers;
 mod members;
 mod native;
+mod order;
 mod outage;
 mod pool;
 mod produce;
@@ -67,6 +68,7 @@ async fn main() {
         ("outage", outage::run(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),
         ("clients", clients::run(kafka).boxed_local()),
+        ("order", order::run(kafka).boxed_local()),
         ("queue", queue::run(kafka).boxed_local()),
         ("transactions", transactions::rate(kafka).boxed_local()),
         ("takeover", transactions::takeover(kafka).boxed_local()),
