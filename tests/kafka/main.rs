@@ -16,6 +16,7 @@ mod deploy;
 mod discovery;
 mod endings;
 mod examples;
+mod failures;
 mod fetching;
 mod filters;
 mod go_client;

@@ -36,6 +36,7 @@ pub struct History {
     pub isolated: Vec<usize>,
     /// Of the last batch.
     pub leader_epoch: Option<i32>,
+    pub round: u64,
     pub end: Option<Result<(), Status>>,
     pub(super) breach: Option<String>,
     /// Offsets need not ascend.
@@ -155,6 +156,7 @@ impl History {
         match event {
             Event::Batch(batch) => {
                 self.leader_epoch = batch.leader_epoch;
+                self.round = batch.round;
                 self.isolated
                     .extend(batch.isolated.then_some(batch.records.len()));
                 let place = |offset| (batch.topic.clone(), batch.partition.unwrap(), offset);

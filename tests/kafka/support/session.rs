@@ -128,7 +128,13 @@ impl Session {
         let (most, is_unordered) = match &first {
             Command::Open(open) => (
                 open.window.unwrap_or_default().max_message_bytes,
-                open.one_per_key || matches!(open.membership, Some(v1::open::Membership::Queue(_))),
+                open.one_per_key
+                    || open.order != 0
+                    || open
+                        .retry
+                        .as_ref()
+                        .is_some_and(|retry| retry.circuit_breaker)
+                    || matches!(open.membership, Some(v1::open::Membership::Queue(_))),
             ),
             _ => (0, false),
         };

@@ -136,7 +136,8 @@ impl Locks {
                 context.actions.notify(notice);
             }
             if self.survey.have_others_settled(id, sample) {
-                self.give_back_excused(id, |lock| lock.deliveries == 1, context);
+                // Others may only be ignoring some records, so deliveries must be left for a restart.
+                self.give_back_excused(id, |lock| lock.deliveries <= 2, context);
             }
             if self.holds_up(id, sample, context.now) {
                 self.give_back_excused(id, |_| true, context);
