@@ -1,5 +1,7 @@
 //! One of the programs in `tests/clients`.
 
+use itertools::Itertools;
+
 use crate::support::*;
 
 pub struct Driver {
@@ -31,6 +33,10 @@ impl Driver {
         self.column(0)
     }
 
+    pub fn sorted_orders(&self) -> Vec<usize> {
+        self.orders().into_iter().sorted().collect()
+    }
+
     pub async fn handles(&self, count: usize) {
         eventually(&format!("{count} are handled"), async || {
             self.process.line_count() >= count
@@ -48,6 +54,20 @@ impl Driver {
             self.process.exit().await.code(),
             Some(self.language.clean_exit_code())
         );
+    }
+
+    /// SIGKILL can cut a write to the log file short, so the driver is frozen first.
+    pub async fn kill(&mut self) {
+        self.process.signal("STOP");
+        eventually("every thread has stopped", async || {
+            let threads = std::fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
+            let mut states =
+                threads.flat_map(|it| std::fs::read_to_string(it?.path().join("stat")));
+            states.all(|state| state.contains(") T "))
+        })
+        .await;
+        self.process.signal("KILL");
+        self.process.exit().await;
     }
 
     /// Waits until it ends by itself, and returns its lines.

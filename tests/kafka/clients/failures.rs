@@ -1,8 +1,10 @@
 //! Nothing hangs, spins or is acked in silence.
 
+use futures_util::future::join_all;
+use strum::IntoEnumIterator;
 use tokio::net::TcpListener;
 
-use super::driver::Driver;
+use super::{driver::Driver, rig::committed};
 use crate::support::*;
 
 pub async fn a_handler_is_cancelled_when_its_partition_moves(language: Language) {
@@ -48,7 +50,7 @@ pub async fn mistakes_are_told(language: Language) {
         .prints(&format!("the dead-letter topic {dead} does not exist"))
         .await;
     eventually("it has tried thrice", async || {
-        worker.logged("the handler failed") == 4
+        worker.logged("the handler failed") == 3
     })
     .await;
     assert!(worker.logged("cannot handle 0") >= 3);
@@ -79,5 +81,34 @@ pub async fn mistakes_are_told(language: Language) {
     for (driver, address) in lost.iter_mut().zip(wrong) {
         driver.fails_with("failed with").await;
         assert!(driver.logged(&address) > 0 && driver.logged("the session has ended") < 10);
+    }
+}
+
+/// It needs a broker of its own, which the languages share.
+pub async fn a_failed_last_commit_is_an_error() {
+    let (kafka, proxy) = Kafka::behind_proxy().await;
+    kafka.create("orders", 1).await;
+    kafka.write_orders("orders", 0..2000).await;
+    let server = Server::behind(&proxy).await;
+    for language in Language::iter() {
+        language.command("driver").await;
+    }
+    let mut workers = Vec::new();
+    for language in Language::iter() {
+        let arguments = format!("group={language} work_ms=100");
+        workers.push(Driver::start(language, &server.address, "orders", &arguments).await);
+    }
+    join_all(workers.iter().map(|worker| worker.handles(1))).await;
+    proxy.freeze();
+    let stop = async |worker: &mut Driver| {
+        // The second record from now is acked after Kafka has fallen silent.
+        worker.handles(worker.process.line_count() + 2).await;
+        worker.process.signal("TERM");
+        worker.fails_with("failed with 14 [COMMIT_FAILED]").await;
+    };
+    join_all(workers.iter_mut().map(stop)).await;
+    for (language, worker) in Language::iter().zip(workers) {
+        let stored = committed(&kafka, &language.to_string(), "orders").await;
+        assert!(stored < worker.process.line_count(), "{language}");
     }
 }

@@ -1,17 +1,29 @@
 //! The conformance suite: every client library goes through the same scenarios.
 
+mod bad_records;
 mod credentials;
-mod driver;
+pub mod driver;
 mod failures;
+mod order;
+mod outages;
 mod records;
 mod restarts;
+mod results;
+mod rig;
+mod slow_calls;
 
+/// A scenario whose fault only some languages can have is listed with those.
 macro_rules! conformance {
     ($($module:ident::$scenario:ident,)*) => {
-        conformance!(python Python $($module $scenario)*);
+        conformance!(python Python $($module $scenario)*
+            results a_wrong_return_value_stops_the_worker_at_once
+            slow_calls a_record_that_finds_no_thread_loses_no_attempt
+        );
         conformance!(go Go $($module $scenario)*);
         conformance!(java Java $($module $scenario)*);
-        conformance!(typescript TypeScript $($module $scenario)*);
+        conformance!(typescript TypeScript $($module $scenario)*
+            results a_wrong_return_value_stops_the_worker_at_once
+        );
     };
     ($name:ident $language:ident $($module:ident $scenario:ident)*) => {
         mod $name {
@@ -37,4 +49,22 @@ conformance! {
     records::a_queues_long_job_is_extended_up_to_its_limit,
     failures::a_handler_is_cancelled_when_its_partition_moves,
     failures::mistakes_are_told,
+    order::order_holds_through_failures_and_restarts,
+    order::a_failure_holds_back_its_key_and_ordered_batches_do_not_wait,
+    outages::an_outage_costs_no_record,
+    bad_records::bad_records_are_not_an_outage,
+    results::odd_failures_and_large_records_do_not_end_a_worker,
+}
+
+/// These run all the languages at once.
+mod together {
+    #[tokio::test]
+    async fn a_call_that_hangs_is_named_and_a_busy_one_starves_nothing() {
+        super::slow_calls::a_call_that_hangs_is_named_and_a_busy_one_starves_nothing().await;
+    }
+
+    #[tokio::test]
+    async fn a_failed_last_commit_is_an_error() {
+        super::failures::a_failed_last_commit_is_an_error().await;
+    }
 }
