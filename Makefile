@@ -53,16 +53,21 @@ alerts: tools
 
 ## Run SEEDS seeds of faults from SEED on, for about DURATION seconds each, and judge what happened.
 ## Then run transactions over INPUTS records, and a queue, under FAULTS faults.
+## Then fail each library's handlers for OUTAGE seconds, and on one partition for ORDERED_OUTAGE.
 SEED ?= 1
 SEEDS ?= 10
 DURATION ?= 60
 INPUTS ?= 1000000
 FAULTS ?= 100
+OUTAGE ?= 120
+ORDERED_OUTAGE ?= 600
 chaos:
 	CHAOS_SEED=$(SEED) CHAOS_SEEDS=$(SEEDS) CHAOS_SECONDS=$(DURATION) \
 		cargo test --locked --test kafka every_promise_holds_under_faults -- --nocapture
 	CHAOS_SEED=$(SEED) CHAOS_INPUTS=$(INPUTS) CHAOS_FAULTS=$(FAULTS) \
 		cargo test --locked --test kafka transactions_and_queues_hold_under_faults -- --nocapture
+	CHAOS_OUTAGE=$(OUTAGE) CHAOS_ORDERED_OUTAGE=$(ORDERED_OUTAGE) \
+		cargo test --locked --test kafka an_outage_of_the_handler_costs_little -- --nocapture
 
 ## Fuzz the record and response decoders for DURATION seconds. They are safe Rust, so no sanitizer runs.
 fuzz:

@@ -86,7 +86,7 @@ pub fn interruption(
     let is_deleted =
         (journal.deleted.get(&*assignment.log.topic_id)).is_some_and(|&when| when <= until);
     let is_unanswered = (assignment.deliveries.iter())
-        .any(|delivery| delivery.acked.is_none() && !delivery.is_nacked);
+        .any(|delivery| delivery.acked.is_none() && !delivery.is_nacked && !delivery.is_dropped);
     Ok(Some(match ending {
         Ending::Sought => return Ok(None),
         Ending::Clean | Ending::HalfClosed if is_delayed => Interruption::LateAcks,

@@ -1,6 +1,7 @@
 //! One check for each promise. Each returns the breaches that it finds in a journal.
 
 use super::{
+    breaker::{broken_breaker_rules, outage_losses},
     causes::{stream_faults, unexplained_endings},
     client::{DRAIN_MS, WINDOW},
     commits::{
@@ -10,7 +11,7 @@ use super::{
     journal::{Journal, Kind, Log, Millis, Retry, name},
     limits::failures_under_limits,
     operator::ignored_commands,
-    order::{keys_out_of_order, out_of_order},
+    order::{keys_out_of_order, out_of_order, partitions_out_of_order},
     repeats::needless_repeats,
 };
 
@@ -18,7 +19,7 @@ const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 22] = [
+pub const CHECKS: [(&str, Check); 24] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
     ("3: each repeat has its cause", needless_repeats),
@@ -28,6 +29,7 @@ pub const CHECKS: [(&str, Check); 22] = [
     ("auto acks hand over exactly", wrong_auto_handovers),
     ("records come in order", out_of_order),
     ("keys stay in order", keys_out_of_order),
+    ("partitions take effect in order", partitions_out_of_order),
     ("4: Committed is true", false_commits),
     ("5: no silent jump", silent_jumps),
     ("a truncation skips nothing", |journal| {
@@ -39,6 +41,7 @@ pub const CHECKS: [(&str, Check); 22] = [
     }),
     ("8: watches converge", wrong_watches),
     ("only bad records are dead letters", wrong_dead_letters),
+    ("the circuit breaker keeps its rules", broken_breaker_rules),
     ("skips and pauses hold", ignored_commands),
     ("no retry is early", early_retries),
     ("quotas and slow links fail nothing", failures_under_limits),
@@ -167,15 +170,12 @@ fn early_retries(journal: &Journal) -> Vec<String> {
 }
 
 fn wrong_dead_letters(journal: &Journal) -> Vec<String> {
+    // The check of the breaker judges how many of these there may be.
+    let losses = outage_losses(journal, &journal.deliveries());
     let mut breaches = Vec::new();
     for ((log, offset), dead_letter) in &journal.dead_letters {
         let record = journal.record(log, *offset);
-        let is_bad = |kind| {
-            matches!(
-                kind,
-                Kind::Poison | Kind::Killer | Kind::Oversize | Kind::Stuck
-            )
-        };
+        let is_bad = |kind: Kind| kind.is_bad() || losses.contains(&(log, *offset));
         if record.is_none_or(|record| !is_bad(record.kind) || record.digest != dead_letter.digest) {
             breaches.push(format!(
                 "the dead letter of {}: {record:?}",

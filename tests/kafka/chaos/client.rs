@@ -27,6 +27,8 @@ pub enum Behavior {
     Deaf,
     Withholding,
     Nacking,
+    /// Nacks every record, as in an outage of its database.
+    Failing,
     /// Adds repeated, stale and invented ids to its acks.
     Confusing,
     /// Takes a partition back by some hundred records, now and then.
@@ -53,6 +55,7 @@ pub struct ClientState {
     pub is_dismissed: bool,
     /// Its session has had an Assigned, and is not ending.
     pub is_ready: bool,
+    pub is_circuit_open: bool,
     pub owns: usize,
     pub received: usize,
     /// How often its behavior has made a difference.
@@ -79,6 +82,9 @@ impl Client {
         });
         let open = open.with(|open| {
             open.one_per_key = role == Role::KeyedWorker;
+            if role == Role::OrderedWorker {
+                open.order = v1::Order::Partition.into();
+            }
             open.drain_timeout = millis(DRAIN_MS as u64);
             open.client_id = CLIENT_ID.into();
         });

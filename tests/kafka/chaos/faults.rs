@@ -6,6 +6,7 @@ use strum::{EnumIter, IntoEnumIterator};
 
 use super::{
     journal::{Fired, Target, now},
+    plan::Plan,
     run::Run,
 };
 
@@ -25,6 +26,8 @@ pub enum Fault {
     AmbiguousErrors,
     /// A leader loses the controller and is replaced, but goes on answering the instances.
     LeaderCutOff,
+    /// Every worker fails on every record, until their circuits have been open for a while.
+    HandlerOutage,
 }
 
 /// These may repeat nothing at all.
@@ -35,9 +38,11 @@ pub enum LimitFault {
     SlowLink,
 }
 
-/// The faults that must take effect in every run.
-pub fn required() -> impl Iterator<Item = Fault> {
-    (LimitFault::iter().map(Fault::Limit)).chain([Fault::AmbiguousErrors, Fault::LeaderCutOff])
+/// The faults that must take effect in every run with this plan.
+pub fn required(plan: Plan) -> impl Iterator<Item = Fault> {
+    (LimitFault::iter().map(Fault::Limit))
+        .chain([Fault::AmbiguousErrors, Fault::LeaderCutOff])
+        .chain(plan.has_breaker.then_some(Fault::HandlerOutage))
 }
 
 /// These may repeat nothing but what promise 3 allows.
@@ -112,8 +117,9 @@ fn fault_sequence(
     move || dealt.next().unwrap()
 }
 
-/// A fifth of the time is gentle, and each limit follows alone. In the next fifth only clients and
-/// data have faults, so that no fault of a server can explain a repeat. Then all three kinds overlap.
+/// A fifth of the time is gentle, and the handlers' outage and each limit follow in turn. In the next
+/// fifth only clients and data have faults, so that no fault of a server can explain a repeat. Then
+/// all three kinds overlap.
 pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
     let began = Instant::now();
     let mut gentle = fault_sequence(seed, 1, GentleFault::iter().map(Fault::Gentle));
@@ -123,7 +129,14 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         }
         fire(run, gentle()).await;
     }
-    fire(run, Fault::Handover).await;
+    if Plan::of(seed).has_breaker {
+        if !run.recovers().await {
+            return;
+        }
+        tokio::join!(fire(run, Fault::HandlerOutage), fire(run, Fault::Handover));
+    } else {
+        fire(run, Fault::Handover).await;
+    }
     if !run.recovers().await {
         return;
     }
@@ -189,7 +202,9 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
 async fn fire(run: &Run<'_>, fault: Fault) {
     let instance = run.pick(super::cluster::INSTANCES);
     let worker = match fault {
-        Fault::Gentle(_) | Fault::Client(_) | Fault::ClientLink(_) => run.busy_worker().await,
+        Fault::Gentle(_) | Fault::Client(_) | Fault::ClientLink(_) | Fault::HandlerOutage => {
+            run.busy_worker().await
+        }
         _ => 0,
     };
     // What a client does by its own choice shows in its assignments, and excuses nothing more.
@@ -222,6 +237,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::Handover => run.force_handover().await,
         Fault::Limit(kind) => run.inject_limit(kind, instance).await,
         Fault::AmbiguousErrors => run.answer_stored_writes_with_errors().await,
+        Fault::HandlerOutage => run.fail_handlers(client).await,
         Fault::LeaderCutOff => run.cut_leader_off().await,
     };
     let to = now();

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use super::{cut_off::CutOff, faults::Fault, unclean::Elections};
+use super::{breaker::Attempt, cut_off::CutOff, faults::Fault, unclean::Elections};
 
 /// By the machine's clock, which the brokers share.
 pub type Millis = i64;
@@ -69,6 +69,12 @@ impl Kind {
         !matches!(self, Aborted | Superseded | Expired | Deleted | Consumed)
     }
 
+    /// Whether it may be a dead letter.
+    pub fn is_bad(self) -> bool {
+        use Kind::*;
+        matches!(self, Poison | Killer | Oversize | Stuck)
+    }
+
     /// Whether the group must have settled it.
     pub fn is_owed_to_the_group(self) -> bool {
         self.stays_readable() || self == Self::Consumed
@@ -87,6 +93,7 @@ pub struct Written {
 pub enum Role {
     Worker,
     KeyedWorker,
+    OrderedWorker,
     /// The only member of a second group, with auto acks. It misbehaves in no way.
     AutoWorker,
     /// A broadcast or groupless session, which misbehaves in no way.
@@ -96,7 +103,7 @@ pub enum Role {
 impl Role {
     /// Whether it is in the group that shares the work.
     pub fn is_worker(self) -> bool {
-        matches!(self, Self::Worker | Self::KeyedWorker)
+        matches!(self, Self::Worker | Self::KeyedWorker | Self::OrderedWorker)
     }
 }
 
@@ -106,6 +113,7 @@ impl Role {
 pub struct Assignment {
     pub role: Role,
     pub client: usize,
+    pub session: Arc<str>,
     /// The port of the instance that served it.
     pub instance: u16,
     pub log: Log,
@@ -131,6 +139,9 @@ pub struct Delivery {
     /// The ack's Reply came before any Revoking, so the server is sure to have counted it.
     pub is_ack_confirmed: bool,
     pub is_nacked: bool,
+    /// It was taken back before the client began it, and needs no answer.
+    pub is_dropped: bool,
+    pub attempt: Attempt,
 }
 
 /// As the client saw it.
@@ -231,6 +242,9 @@ pub struct Journal {
     pub retry_topic: Option<Arc<str>>,
     /// By where each was first read.
     pub retries: BTreeMap<(Log, i64), Vec<Retry>>,
+    pub has_breaker: bool,
+    /// When workers heard CIRCUIT_OPENED.
+    pub openings: Vec<Millis>,
     pub notices: Vec<Notice>,
     pub fired: Vec<Fired>,
     pub seeks: Vec<Seek>,

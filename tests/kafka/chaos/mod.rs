@@ -3,6 +3,7 @@
 //! A seed fixes the order of the faults, though not the timing of the processes.
 
 mod bad_histories;
+mod breaker;
 mod causes;
 mod checks;
 mod client;
@@ -18,6 +19,8 @@ pub mod kinds;
 mod limits;
 mod operator;
 mod order;
+mod outages;
+mod plan;
 mod repeats;
 mod replies;
 mod report;
@@ -29,8 +32,9 @@ mod unclean;
 use std::time::Duration;
 
 use cluster::TestCluster;
+use plan::Plan;
 use report::Report;
-use run::{Run, assignor, log_file};
+use run::{Run, log_file};
 
 fn setting(name: &str, default: u64) -> u64 {
     let parse = |text: String| {
@@ -49,7 +53,8 @@ async fn every_promise_holds_under_faults() {
     let mut total = Report::default();
     let mut failed = Vec::new();
     for seed in first..first + count {
-        println!("\nSeed {seed}, with the {:?} assignor", assignor(seed));
+        let plan = Plan::of(seed);
+        println!("\nSeed {seed}: {plan:?}");
         let journal = Run::start(&cluster, seed).await.live(seed, duration).await;
         let mut report = Report::default();
         report.add(&journal);
@@ -68,9 +73,15 @@ async fn every_promise_holds_under_faults() {
                 failed.push((seed, promise));
             }
         }
-        for fault in faults::required().filter(|fault| !report.faults.contains_key(fault)) {
+        for fault in faults::required(plan).filter(|fault| !report.faults.contains_key(fault)) {
             println!("{fault:?} never took effect");
             failed.push((seed, "each required fault takes effect"));
+        }
+        if plan.has_partition_order && report.taken_back == 0 {
+            failed.push((seed, "records are taken back"));
+        }
+        if plan.has_breaker && report.excused_failures == 0 {
+            failed.push((seed, "probes fail"));
         }
         if report.records < 5000 || report.faults.len() < 5 {
             failed.push((seed, "enough happened to tell"));

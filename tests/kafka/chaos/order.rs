@@ -2,27 +2,36 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use itertools::Itertools;
+
 use super::journal::{Assignment, Deliveries, Delivery, Journal, Millis, Role, name};
 
-/// Without `one_per_key`, first deliveries ascend and leave out only what an earlier owner answered.
+/// Without an order, first deliveries ascend, except for probes. They leave out only what was a
+/// probe, or what an earlier owner answered.
 pub fn out_of_order(journal: &Journal) -> Vec<String> {
     let mut breaches = Vec::new();
     let all = journal.deliveries();
-    for assignment in ordered(journal).filter(|assignment| assignment.role != Role::KeyedWorker) {
+    let has_order = |role| matches!(role, Role::KeyedWorker | Role::OrderedWorker);
+    for assignment in ordered(journal).filter(|assignment| !has_order(assignment.role)) {
         let inherited = |offset, is_it| is_inherited(&all, assignment, offset, is_it);
         let mut next = assignment.start;
         let mut nacked = HashSet::new();
         let mut sent = HashSet::new();
         for delivery in &assignment.deliveries {
             let offset = delivery.offset;
-            if offset >= next {
-                let mut skipped = due_between(journal, assignment, next, offset);
-                let skipped = skipped
-                    .find(|&offset| !inherited(offset, is_acked) && !inherited(offset, is_nacked));
-                breaches.extend(
-                    skipped.map(|offset| format!("{} was skipped", name(&assignment.log, offset))),
-                );
-                next = offset + 1;
+            if offset >= next && !sent.contains(&offset) {
+                if delivery.attempt.probe_of.is_none() {
+                    let skipped = due_between(journal, assignment, next, offset)
+                        .filter(|offset| !sent.contains(offset))
+                        .find(|&offset| {
+                            !inherited(offset, is_acked) && !inherited(offset, is_nacked)
+                        });
+                    breaches
+                        .extend(skipped.map(|offset| {
+                            format!("{} was skipped", name(&assignment.log, offset))
+                        }));
+                    next = offset + 1;
+                }
             } else if !nacked.remove(&offset)
                 && (sent.contains(&offset) || !inherited(offset, is_nacked))
             {
@@ -85,6 +94,53 @@ pub fn keys_out_of_order(journal: &Journal) -> Vec<String> {
                 ));
             }
         }
+    }
+    breaches
+}
+
+/// Under partition order, an owner begins a record only when it has acked every earlier one from its
+/// start, or that one is a dead letter, and it never goes back. Across all owners, no record first
+/// takes effect before an earlier one is settled.
+pub fn partitions_out_of_order(journal: &Journal) -> Vec<String> {
+    let is_ordered = |assignment: &&Assignment| assignment.role == Role::OrderedWorker;
+    let assignments = journal.assignments.iter().filter(is_ordered);
+    let mut breaches = Vec::from_iter(
+        assignments
+            .clone()
+            .flat_map(|it| begun_out_of_turn(journal, it)),
+    );
+    let all = journal.deliveries();
+    for log in assignments.map(|assignment| &assignment.log).unique() {
+        let records = journal.written.get(log).into_iter().flatten();
+        let mut slowest = (Millis::MIN, 0);
+        for (&offset, _) in records.filter(|(_, record)| record.kind.is_owed_to_the_group()) {
+            let deliveries = all.get(&(log, offset)).into_iter().flatten();
+            let effect = deliveries.filter_map(|(_, delivery)| delivery.acked).min();
+            if effect.is_some_and(|at| at < slowest.0) {
+                let name = name(log, offset);
+                breaches.push(format!("{name} took effect before offset {}", slowest.1));
+            }
+            let dead_letter = journal.dead_letter(log, offset).map(|it| it.times[0]);
+            let settled = effect.into_iter().chain(dead_letter).min();
+            slowest = slowest.max((settled.unwrap_or(Millis::MAX), offset));
+        }
+    }
+    breaches
+}
+
+/// The client handles an assignment's records in the order of their arrival.
+fn begun_out_of_turn(journal: &Journal, assignment: &Assignment) -> Vec<String> {
+    let mut breaches = Vec::new();
+    let mut next = assignment.start;
+    let begun = assignment.deliveries.iter();
+    for delivery in begun.filter(|delivery| is_acked(delivery) || is_nacked(delivery)) {
+        let offset = delivery.offset;
+        let mut earlier = due_between(journal, assignment, next, offset);
+        if offset < next || earlier.next().is_some() {
+            let (client, name) = (assignment.client, name(&assignment.log, offset));
+            breaches.push(format!("client {client} began {name} when {next} was next"));
+        }
+        next = offset + i64::from(is_acked(delivery));
     }
     breaches
 }

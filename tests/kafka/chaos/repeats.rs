@@ -34,6 +34,7 @@ struct Bounds {
 pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
     let mut found = Vec::new();
     let mut bounds = HashMap::new();
+    let forwarded = journal.forwarding_times();
     for ((log, offset), deliveries) in journal.deliveries() {
         for pair in deliveries.windows(2) {
             let first = pair[0];
@@ -48,7 +49,13 @@ pub fn repeats(journal: &Journal) -> Vec<(Log, i64, Cause)> {
                         least: least_commit(journal, first.0, interruption),
                     }
                 });
-            if first.1.is_nacked && !is_forwarded(journal, bounds, first) {
+            // A circuit may close before it is announced, so only the count shows an excused nack.
+            let is_excused = journal.has_breaker
+                && again.1.attempt.retries == first.1.attempt.retries
+                && (forwarded.get(&(log, offset)))
+                    .is_none_or(|at| !(first.1.at..=again.1.at).contains(at));
+            let waits_in_place = || is_excused || !is_forwarded(journal, bounds, first);
+            if first.1.is_dropped || first.1.is_nacked && waits_in_place() {
                 continue;
             }
             found.push((log.clone(), offset, cause(journal, bounds, first, again)));

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use super::{
+    breaker::outage_losses,
     checks::losses,
     commits::early_commits,
     faults::Fault,
@@ -14,6 +15,12 @@ use super::{
 pub struct Report {
     pub records: usize,
     pub faults: BTreeMap<Fault, usize>,
+    /// Deliveries that a client dropped for their round.
+    pub taken_back: usize,
+    pub excused_failures: usize,
+    openings: usize,
+    probes: usize,
+    outage_losses: usize,
     commits: usize,
     early_commits: usize,
     losses: usize,
@@ -44,6 +51,13 @@ impl Report {
         for (.., cause) in repeats(journal) {
             *self.duplicates.entry(cause).or_default() += 1;
         }
+        for (_, delivery) in deliveries.values().flatten() {
+            self.taken_back += usize::from(delivery.is_dropped);
+            self.probes += usize::from(delivery.attempt.probe_of.is_some());
+            self.excused_failures += usize::from(delivery.attempt.excused_in.is_some());
+        }
+        self.openings += journal.openings.len();
+        self.outage_losses += outage_losses(journal, &deliveries).len();
         self.commits += journal.stored.len();
         self.early_commits += early_commits(journal).len();
         self.losses += losses(journal).len();
@@ -115,6 +129,13 @@ impl fmt::Display for Report {
         for (fault, count) in &self.faults {
             writeln!(out, "{count:>14} {fault:?}")?;
         }
+        writeln!(out, "{:>9} deliveries taken back", self.taken_back)?;
+        writeln!(
+            out,
+            "{:>9} circuits opened, with {} probes and {} failures that did not count",
+            self.openings, self.probes, self.excused_failures
+        )?;
+        writeln!(out, "{:>9} dead letters for an outage", self.outage_losses)?;
         writeln!(out, "{:>9} losses", self.losses)?;
         writeln!(
             out,

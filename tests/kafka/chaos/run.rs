@@ -18,17 +18,15 @@ use super::{
     evidence::{add_retries, dead_letters, logged_notices, stored_commits, watch_topics},
     faults::fire_all,
     journal::{Journal, Kind, Log, Notice, Role, SharedJournal},
+    plan::Plan,
     traffic::Traffic,
     unclean::UncleanTopic,
 };
-use crate::support::{v1::Assignor, *};
+use crate::support::*;
 
-const MAX_ATTEMPTS: u32 = 5;
-
-pub fn assignor(seed: u64) -> Assignor {
-    use Assignor::*;
-    [Broker, CooperativeSticky, Range, RoundRobin][seed as usize % 4]
-}
+pub const MAX_ATTEMPTS: u32 = 5;
+/// With the default backoff, bad records would block their partitions for a third of the time.
+const ORDERED_BACKOFF_MS: u64 = 20;
 
 /// Where the instances' logs go.
 pub fn log_file(seed: u64) -> PathBuf {
@@ -61,7 +59,7 @@ pub struct Run<'a> {
     /// The group's id, and how its topics' and broadcasts' names begin.
     pub name: String,
     pub dead_letters: String,
-    /// A partition of it. Two seeds in three have one.
+    /// A partition of it.
     pub retry_topic: Option<Log>,
     random: RefCell<fastrand::Rng>,
     log: std::fs::File,
@@ -72,6 +70,7 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub async fn start(cluster: &'a TestCluster, seed: u64) -> Self {
+        let plan = Plan::of(seed);
         let name = unique("chaos");
         let dead_letters = unique("dead");
         let journal = SharedJournal::default();
@@ -98,26 +97,35 @@ impl<'a> Run<'a> {
             topic: retries.into(),
             partition: 0,
         };
-        let retry_topic = (!seed.is_multiple_of(3)).then_some(retry_topic);
+        let retry_topic = plan.has_retry_topic.then_some(retry_topic);
         journal.lock().retry_topic = retry_topic.as_ref().map(|log| log.topic.clone());
+        journal.lock().has_breaker = plan.has_breaker;
 
         let instances = cluster.start_instances().await;
         let one = instances[0].address.as_str();
         let other = instances[1].address.as_str();
-        let working = (of_prefix(&name).in_group_by(&name, assignor(seed)))
+        let working = (of_prefix(&name).in_group_by(&name, plan.assignor))
             .with_dead_letters(MAX_ATTEMPTS, &dead_letters)
             .with_retry_topic(retry_topic.as_ref().map_or("", |log| &log.topic))
+            .with_retries(|policy| policy.circuit_breaker = plan.has_breaker)
             .windowed(|window| window.max_message_bytes = 64 << 10);
+        let (working, [plain, keyed]) = match plan.has_partition_order {
+            true => (
+                working.with_backoff(&[ORDERED_BACKOFF_MS]),
+                [Role::OrderedWorker; 2],
+            ),
+            false => (working, [Role::Worker, Role::KeyedWorker]),
+        };
         let late = of_prefix(&name).starting(v1::position::At::Ago(millis(3000).unwrap()));
         let manual = |open: v1::Open| open.with(|open| open.ack_mode = v1::AckMode::Manual.into());
-        let automatic = of_prefix(&name).in_group_by(&format!("{name}-auto"), assignor(seed));
+        let automatic = of_prefix(&name).in_group_by(&format!("{name}-auto"), plan.assignor);
         let automatic = automatic.with(|open| open.ack_mode = v1::AckMode::Auto.into());
         let mut workers = Vec::new();
         for (role, open, targets) in [
-            (Role::Worker, working.clone(), [one, other]),
-            (Role::Worker, working.clone(), [other, one]),
-            (Role::KeyedWorker, working.clone(), [one, other]),
-            (Role::KeyedWorker, working, [other, one]),
+            (plain, working.clone(), [one, other]),
+            (plain, working.clone(), [other, one]),
+            (keyed, working.clone(), [one, other]),
+            (keyed, working, [other, one]),
             (
                 Role::Broadcast,
                 manual(of_prefix(&name).broadcast(&format!("{name}-cast"))),

@@ -3,8 +3,9 @@
 use super::{Asked, ClientSession, Job};
 use crate::{
     chaos::{
+        breaker::Attempt,
         client::WINDOW,
-        journal::{Assignment, Content, Delivery, Ending, Journal, Kind, Log, Notice, now},
+        journal::{Assignment, Content, Delivery, Ending, Journal, Kind, Log, Notice, Role, now},
         run::port_of,
     },
     support::{
@@ -71,18 +72,29 @@ impl ClientSession<'_> {
             }
             Event::Notice(notice) if self.role.is_worker() => {
                 let reason = notice.problem.unwrap().reason;
-                if reason == "RECORD_SKIPPED" {
+                if reason == "CIRCUIT_OPENED" {
+                    self.opening = Some(journal.openings.len());
+                    journal.openings.push(now());
+                } else if reason == "CIRCUIT_CLOSED" {
+                    self.opening = None;
+                } else if reason == "RECORD_SKIPPED" {
                     let assignment = self.assignments[&(notice.topic.clone(), notice.partition)];
                     let deliveries = &mut journal.assignments[assignment].deliveries;
                     let is_it = |job: &Job| {
                         job.assignment == assignment
                             && Some(deliveries[job.delivery].offset) == notice.offset
                     };
-                    // It is settled as if by an ack whose Reply has yet to come.
                     if let Some(at) = self.jobs.iter().position(is_it) {
                         let job = self.jobs.remove(at);
-                        deliveries[job.delivery].acked = Some(now());
                         self.stale.push(job.id);
+                        if self.role == Role::OrderedWorker {
+                            // It is given up like a record that the client releases.
+                            deliveries[job.delivery].is_dropped = true;
+                            self.end_round(&mut journal, &job);
+                        } else {
+                            // It is settled as if by an ack whose Reply has yet to come.
+                            deliveries[job.delivery].acked = Some(now());
+                        }
                     }
                 }
                 journal.notices.push(Notice {
@@ -96,6 +108,7 @@ impl ClientSession<'_> {
             Event::Reply(reply) => self.replied(&mut journal, reply),
             _ => {}
         }
+        state.is_circuit_open = self.opening.is_some();
         state.owns = self.assignments.len();
         None
     }
@@ -112,6 +125,7 @@ impl ClientSession<'_> {
         journal.assignments.push(Assignment {
             role: self.role,
             client: self.client,
+            session: self.opened.session_id.as_str().into(),
             instance: port_of(&self.opened.replica, '-'),
             log,
             start,
@@ -137,6 +151,7 @@ impl ClientSession<'_> {
     fn receive(&mut self, journal: &mut Journal, batch: v1::Batch) {
         let assignment = self.assignments[&(batch.topic, batch.partition)];
         let is_manual = self.role.is_worker() || self.open.ack_mode() == v1::AckMode::Manual;
+        let is_alone = batch.isolated && batch.records.len() == 1;
         for record in batch.records {
             let id = record.id;
             let offset = record.offset();
@@ -149,7 +164,7 @@ impl ClientSession<'_> {
             self.jobs.extend(is_manual.then_some(Job {
                 id,
                 kind,
-                retries,
+                round: batch.round,
                 assignment,
                 delivery,
             }));
@@ -160,7 +175,17 @@ impl ClientSession<'_> {
                 acked: None,
                 is_ack_confirmed: false,
                 is_nacked: false,
+                is_dropped: false,
+                attempt: Attempt {
+                    retries,
+                    is_alone,
+                    probe_of: self.opening,
+                    ..Attempt::default()
+                },
             });
+        }
+        if self.role == Role::OrderedWorker {
+            self.enter_round(journal, assignment, batch.round);
         }
         // A Seek frees its partition's part of the window before its Reply.
         let in_window = (self.jobs.iter()).filter(|job| Some(job.assignment) != self.seeking);
@@ -186,6 +211,17 @@ impl ClientSession<'_> {
                 for job in jobs {
                     let assignment = &mut journal.assignments[job.assignment];
                     assignment.deliveries[job.delivery].is_ack_confirmed = is_flowing(assignment);
+                }
+            }
+            Some(Asked::Nack(jobs)) => {
+                assert_eq!(refusal, None);
+                for job in jobs
+                    .iter()
+                    .filter(|job| !reply.ignored_ids.contains(&job.id))
+                {
+                    let delivery =
+                        &mut journal.assignments[job.assignment].deliveries[job.delivery];
+                    delivery.attempt.excused_in = self.opening;
                 }
             }
             Some(Asked::Commit { assignments, sent }) => {

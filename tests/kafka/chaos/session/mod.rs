@@ -2,6 +2,7 @@
 
 mod answers;
 mod events;
+mod rounds;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -30,7 +31,7 @@ use crate::support::{
 struct Job {
     id: u64,
     kind: Kind,
-    retries: u32,
+    round: u64,
     assignment: usize,
     delivery: usize,
 }
@@ -38,6 +39,7 @@ struct Job {
 /// A command that waits for its Reply. Numbers are places in the journal.
 enum Asked {
     Ack(Vec<Job>),
+    Nack(Vec<Job>),
     Commit {
         assignments: Vec<usize>,
         sent: Millis,
@@ -62,6 +64,12 @@ pub struct ClientSession<'a> {
     /// Their places in the journal.
     assignments: BTreeMap<Partition, usize>,
     jobs: Vec<Job>,
+    /// By assignment: the records of lower rounds are dropped.
+    lowest_rounds: BTreeMap<usize, u64>,
+    /// By assignment and offset. An open circuit does not count their failures.
+    flaky_failures: BTreeSet<(usize, i64)>,
+    /// Its place in the journal, while the circuit is open.
+    opening: Option<usize>,
     last_id: u64,
     /// Ids that are answered already.
     stale: Vec<u64>,
@@ -93,6 +101,9 @@ impl<'a> ClientSession<'a> {
             opened: v1::Opened::default(),
             assignments: BTreeMap::new(),
             jobs: Vec::new(),
+            lowest_rounds: BTreeMap::new(),
+            flaky_failures: BTreeSet::new(),
+            opening: None,
             last_id: 0,
             stale: Vec::new(),
             asked: BTreeMap::new(),
@@ -132,6 +143,7 @@ impl<'a> ClientSession<'a> {
         drop(journal);
         let mut state = self.state.lock().unwrap();
         state.is_ready = false;
+        state.is_circuit_open = false;
         state.owns = 0;
     }
 

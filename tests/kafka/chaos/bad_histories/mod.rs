@@ -1,6 +1,9 @@
 //! Each check passes a good journal, and rejects the bad ones that are its own.
 
+mod failures;
+
 use super::{
+    breaker::Attempt,
     causes::Interruption,
     checks::CHECKS,
     cut_off::CutOff,
@@ -31,10 +34,13 @@ fn assignment(role: Role, began: Millis, offsets: &[i64]) -> Assignment {
         acked: Some(began + offset),
         is_ack_confirmed: true,
         is_nacked: false,
+        is_dropped: false,
+        attempt: Attempt::default(),
     };
     Assignment {
         role,
         client: usize::from(began > 100),
+        session: began.to_string().into(),
         instance: u16::from(began > 100),
         log: log(),
         start: offsets[0],
@@ -480,6 +486,7 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
         }),
         (&["all flows"], |journal| journal.stuck.push(log())),
     ];
+    let cases = [cases, failures::CASES].concat();
     for (index, (expected, spoil)) in cases.iter().enumerate() {
         let mut journal = good();
         spoil(&mut journal);
