@@ -51,7 +51,7 @@ conformance! {
     failures::mistakes_are_told,
     order::order_holds_through_failures_and_restarts,
     order::a_failure_holds_back_its_key_and_ordered_batches_do_not_wait,
-    outages::an_outage_costs_no_record,
+    outages::an_outage_is_not_a_bad_record,
     bad_records::bad_records_are_not_an_outage,
     results::odd_failures_and_large_records_do_not_end_a_worker,
 }

@@ -31,18 +31,33 @@ async fn open_sessions(server: &Server) -> HashMap<String, v1::Session> {
     open.map(|it| (it.group_id.clone(), it)).collect()
 }
 
-/// Waits for the circuit to close, and for a record that the handler does not ignore.
-async fn resumes(worker: &Worker, ended: Instant) -> Duration {
-    eventually("it works again", async || {
-        let is_work = |&order: &usize| order >= BEFORE && order % 10 != 0;
-        worker.logged("CIRCUIT_CLOSED") > 0 && worker.orders().iter().any(is_work)
+/// The times until it works again, and until its circuit has closed.
+async fn resumes(worker: &Worker, ended: Instant) -> (Duration, Duration) {
+    // Timed probes alone would bring no more than three records in the time allowed.
+    eventually("it has handled five that it does not ignore", async || {
+        let orders = worker.orders().into_iter();
+        orders
+            .filter(|order| *order >= BEFORE && order % 10 != 0)
+            .count()
+            >= 5
     })
     .await;
-    ended.elapsed()
+    let works = ended.elapsed();
+    worker.process.prints("CIRCUIT_CLOSED").await;
+    (works, ended.elapsed())
 }
 
-pub async fn an_outage_costs_no_record(language: Language) {
-    let (rig, files) = (Rig::new(language).await, Folder::new());
+pub async fn an_outage_is_not_a_bad_record(language: Language) {
+    // The first counts its instance's open circuits, so the two cannot share one.
+    let (one, other) = tokio::join!(Rig::new(language), Rig::new(language));
+    tokio::join!(
+        with_many_records_to_try(&one),
+        on_one_partition_in_order(&other)
+    );
+}
+
+async fn with_many_records_to_try(rig: &Rig) {
+    let files = Folder::new();
     let (kafka, topic) = (rig.kafka, rig.topic(8, BEFORE).await);
     let (output, retries) = (rig.topic(1, 0).await, rig.topic(4, 0).await);
     let plain = format!("{README} outage_file={}", files.path("outage"));
@@ -101,16 +116,16 @@ pub async fn an_outage_costs_no_record(language: Language) {
     let (ended, seconds) = (Instant::now(), began.elapsed().as_secs() as usize);
     let waits = join_all(workers.iter().map(|(_, worker)| resumes(worker, ended))).await;
 
-    for ((name, worker), waited) in workers.iter_mut().zip(waits) {
+    for ((name, worker), (works, closed)) in workers.iter_mut().zip(waits) {
         let (first, last) = (&at_first[&worker.group], &at_last[&worker.group]);
         assert_eq!(first.circuit_open_time, last.circuit_open_time, "{name}");
         let probes = (last.delivered_records - first.delivered_records) as usize;
         let (calls, lines) = (calls(worker), worker.logged("the handler failed"));
         let bytes = worker.process.stderr().len();
         println!(
-            "{name}: {calls} calls, {probes} probes, {lines} lines and {bytes} bytes in {seconds} s; resumed in {waited:.1?}"
+            "{name}: {calls} calls, {probes} probes, {lines} lines and {bytes} bytes in {seconds} s; resumed in {works:.1?}, closed in {closed:.1?}"
         );
-        assert!(waited < TIME_TO_RESUME, "{name}: {waited:?}");
+        assert!(works < TIME_TO_RESUME, "{name}: {works:?}");
         assert!((1..=20 + seconds).contains(&probes), "{name}: {probes}");
         // What the library had at hand when the circuit opened still fails once.
         assert!((1..COUNT / 2 + 50).contains(&calls), "{name}: {calls}");
@@ -134,4 +149,26 @@ pub async fn an_outage_costs_no_record(language: Language) {
     // Only the few failures that open the circuit may go to the retry topic.
     let retried = kafka.order_numbers(&retries).await;
     assert!(retried.len() < 10, "{retried:?}");
+}
+
+/// Only one record can be tried at a time, so the first few must pass for bad ones.
+async fn on_one_partition_in_order(rig: &Rig) {
+    let (files, topic) = (Folder::new(), rig.topic(1, BEFORE).await);
+    let outage = files.write("outage", "");
+    let arguments = format!("outage_file={outage}");
+    let mut worker = rig.limited(&topic, README_ATTEMPTS, &arguments).await;
+    worker.process.prints("CIRCUIT_OPENED").await;
+    tokio::time::sleep(OUTAGE).await;
+    std::fs::remove_file(outage).unwrap();
+    let ended = Instant::now();
+    worker.process.prints("CIRCUIT_CLOSED").await;
+    let waited = ended.elapsed();
+    worker.settles(BEFORE).await;
+    let dead = Vec::from_iter(worker.dead_orders().await.into_iter().map(|it| it.0));
+    println!("one partition: {dead:?} are lost; resumed in {waited:.1?}");
+    assert!(
+        dead.len() <= 4 && waited < TIME_TO_RESUME,
+        "{dead:?}, {waited:?}"
+    );
+    assert_eq!([dead, worker.orders()].concat(), Vec::from_iter(0..BEFORE));
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::driver::Driver;
 use crate::support::*;
 
-/// The worker of the README, without its dead-letter topic.
+/// The options of the README's worker. [`Rig::limited`] adds its attempts and dead-letter topic.
 pub const README: &str = "concurrency=8";
 pub const README_ATTEMPTS: usize = 5;
 
