@@ -36,7 +36,7 @@ pub use joining::{
 };
 pub use metadata::{
     CommitMetadata, Progress, group_pause, is_by_topicwire, is_of_retry_topic, pauses_of,
-    progress_map,
+    progress_map, sources_in_outage,
 };
 pub use queue_settings::{QueueNeeds, prepare_queue};
 pub use reset::{Change, Reset, ResetScope, Target};

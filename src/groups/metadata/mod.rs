@@ -16,7 +16,7 @@ pub use waiting::Progress;
 
 use crate::model::{
     DeadLetterCount, FetchPosition, FilterHash, PauseChange, Pauses, ProgressMap, RetryBacklog,
-    SessionNotes, StoredOffset, TopicId,
+    SessionNotes, StoredOffset, TopicId, TopicPartition,
 };
 
 const MARK: &str = "topicwire/1";
@@ -196,6 +196,17 @@ pub fn is_by_topicwire(stored: &StoredOffset) -> bool {
 
 pub fn is_of_retry_topic(stored: &StoredOffset) -> bool {
     (CommitMetadata::read(&stored.metadata).notes.retry_backlog).is_some()
+}
+
+/// The partitions, other than a retry topic's, whose owners report an open circuit.
+pub fn sources_in_outage(
+    commits: impl IntoIterator<Item = (TopicPartition, StoredOffset)>,
+) -> Vec<TopicPartition> {
+    let marked = commits.into_iter().filter(|(_, stored)| {
+        let notes = CommitMetadata::read(&stored.metadata).notes;
+        notes.circuit_open_ms.is_some() && notes.retry_backlog.is_none()
+    });
+    marked.map(|(partition, _)| partition).collect()
 }
 
 /// The last command for the whole group. It counts for partitions whose own commits lack it too.

@@ -8,11 +8,13 @@ use tokio::time::sleep;
 use super::{Completion, Driver};
 use crate::{
     access::rights_changed,
+    groups::sources_in_outage,
     model::{Problem, TopicIdPartition},
     session::{api::Event, offsets::delay_notice, state::Action},
 };
 
 const LOOKUP_RETRY_DELAY: Duration = Duration::from_millis(500);
+const OUTAGE_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Driver<'_> {
     /// Returns the session's outcome, once it has one.
@@ -84,6 +86,14 @@ impl Driver<'_> {
                         sleep(LOOKUP_RETRY_DELAY).await;
                     }
                     Completion::LogStartOffset(epoch, offset)
+                });
+            }
+            Action::FindGroupOutages => {
+                let group = self.spec.kind.group_id()?.to_owned();
+                self.spawn(async move {
+                    let deadline = (now + OUTAGE_LOOKUP_TIMEOUT).into();
+                    let commits = services.admin.committed_so_far(&group, deadline).await;
+                    Completion::GroupOutages(commits.ok().map(sources_in_outage))
                 });
             }
             Action::Commit(commits) => self.group.as_mut()?.commit(now, commits, &mut self.session),
@@ -175,6 +185,7 @@ impl Driver<'_> {
             }
             Completion::OwnTopicsChecked(findings) => self.on_own_topics_checked(now, findings),
             Completion::TopicCreationEnded => {}
+            Completion::GroupOutages(marked) => session.on_group_outages(now, marked),
             Completion::Schema(id, lookup) => self.on_schema(id, lookup),
             Completion::FilterChecked(Ok(topics)) => self.topics_without_commit.extend(topics),
             Completion::FilterChecked(Err(problem)) => session.close_without_commit(now, problem),

@@ -68,6 +68,7 @@ enum Completion {
     SourceChecked(String, Result<Box<Source>, Problem>),
     OwnTopicsChecked(Result<Box<Findings>, Problem>),
     TopicCreationEnded,
+    GroupOutages(Option<Vec<TopicPartition>>),
     Forwarded(Destination, Vec<FailedRecord>, Vec<ForwardOutcome>),
     Group(GroupResult),
     Queue(QueueResult),

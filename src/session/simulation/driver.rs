@@ -8,6 +8,7 @@ use super::{
     history::AckId,
     writer::{Transactions, Writer},
 };
+use crate::model::TopicPartition;
 use crate::session::{
     DeliveryConfig, RetrySchedule, SessionKind,
     state::{Action, Destination, ForwardOutcome, OutputOutcome, SessionState},
@@ -149,6 +150,13 @@ impl Driver {
             Action::Forward(to, records) => {
                 let write = self.writer.clone().forward(to, records);
                 (self.writes).spawn(write.map(move |outcomes| Written::Failed(to, outcomes)));
+            }
+            Action::FindGroupOutages => {
+                let other = TopicPartition::new("another member's", 0);
+                let marked = cluster
+                    .strikes("an outage of another member", 4)
+                    .then_some(other);
+                (self.session).on_group_outages(cluster.now(), Some(Vec::from_iter(marked)));
             }
             Action::End(outcome) => {
                 let end = outcome.map_or_else(|problem| problem.reason.name(), |()| "a clean end");

@@ -277,6 +277,7 @@ impl World {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Produce(_) | Action::AbortTransaction => unreachable!("no ack has outputs"),
+            Action::FindGroupOutages => unreachable!("the session has no retry topic"),
             Action::Queue(_) => unreachable!("the session is not a queue's"),
             Action::Send(event) => self.model.on_event(self.now, event),
             Action::Notify(notice) => self.model.on_event(self.now, Event::Notice(notice)),

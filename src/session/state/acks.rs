@@ -5,7 +5,8 @@
 use std::time::Instant;
 
 use super::{
-    failures::Failures,
+    deliveries::{IgnoredIds, find_or_ignore, next_among},
+    failures::{Failures, ISOLATION_SPLIT},
     index::{RecordKey, SentRun},
     partitions::Partitions,
     record::Transition,
@@ -15,15 +16,6 @@ use crate::{
     model::{Disconnects, Problem, Reason, limits},
     session::api::DeliveryConfig,
 };
-
-/// Records that have failed together, in a batch or at a disconnect, come again in this many batches.
-pub const ISOLATION_SPLIT: usize = 16;
-
-/// The ids of a command that were no longer in flight.
-pub type IgnoredIds = Vec<u64>;
-
-/// A delivery's id, and its record.
-pub type Sent = (u64, RecordKey);
 
 pub struct Acks {
     config: DeliveryConfig,
@@ -162,41 +154,6 @@ fn ack_in_run(now: Instant, sent: SentRun, ids: &mut &[u64], partitions: &mut Pa
         let is_next = ids.first().copied() == expected.next();
         is_next.then(|| next_among(ids, run))?
     });
-}
-
-/// Takes ids from the front of `ids`, for as long as they are of the run's records.
-fn next_among(ids: &mut &[u64], run: &Run) -> Option<usize> {
-    let place = run.place_of_id(*ids.first()?)?;
-    ids.split_off_first().and(Some(place))
-}
-
-/// Gives each of the deliveries that is in flight a state of its own, and returns them by id.
-pub fn in_flight_among(ids: &[u64], partitions: &mut Partitions) -> (Vec<Sent>, IgnoredIds) {
-    let (mut sent, mut ignored) = (Vec::new(), Vec::new());
-    for (at, &id) in ids.iter().enumerate() {
-        if let Some(run) = partitions.run_of(id) {
-            let mut rest = &ids[at..];
-            partitions.separate(run, |run| next_among(&mut rest, run));
-        }
-        sent.extend(find_or_ignore(id, partitions, &mut ignored).map(|key| (id, key)));
-    }
-    sent.sort_unstable();
-    sent.dedup();
-    (sent, ignored)
-}
-
-/// For a delivery that is not part of a run.
-fn find_or_ignore(
-    id: u64,
-    partitions: &mut Partitions,
-    ignored: &mut IgnoredIds,
-) -> Option<RecordKey> {
-    let key = partitions.index.in_flight().get(&id).map(|sent| sent.key);
-    if key.is_none() && ignored.len() < limits::IGNORED_IDS {
-        partitions.abandoned_ids.remove(&id);
-        ignored.push(id);
-    }
-    key
 }
 
 pub fn ack_through(

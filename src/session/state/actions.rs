@@ -38,6 +38,8 @@ pub enum Action {
     ResolveStartOffsets(RequestId, TargetAssignment),
     /// Answer with `on_log_start_offset`.
     FindLogStartOffset(AssignmentEpoch, TopicPartition),
+    /// Answer with `on_group_outages`.
+    FindGroupOutages,
     /// Answer with `on_commit_result`.
     Commit(Vec<Commit>),
     /// Answer with `on_forwarded`.

@@ -9,7 +9,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    acks::Sent,
+    index::Sent,
     outage::{Outage, Waiting},
     pace::{Lane, Pace},
 };
@@ -37,6 +37,10 @@ pub struct Breaker {
     /// that a worker gets when it restarts during an outage.
     has_been_healthy: bool,
     last_dead_letter: Option<Instant>,
+    /// The last outcome was the failure of a record from the retry topic.
+    has_retry_failed: bool,
+    /// Such a record has failed since the group was last asked.
+    has_question: bool,
     outage: Option<Box<Outage>>,
 }
 
@@ -46,7 +50,7 @@ pub struct Failure {
     pub sent: Sent,
     /// Its record has not failed before in this session.
     pub is_first: bool,
-    pub has_failed_elsewhere: bool,
+    pub past: Past,
     /// Its record would have run out of attempts with this one, at an ordinary limit if it has none.
     pub is_last_attempt: bool,
     /// Its record has been failing for as long as the retry policy allows.
@@ -55,6 +59,16 @@ pub struct Failure {
     pub failed_records: usize,
     /// The last delivery id of the session.
     pub last_id: u64,
+}
+
+/// Where a record has failed before.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Past {
+    None,
+    OtherSession,
+    /// A member may have nothing but a retry partition, all of whose records fail if they are bad.
+    /// So their failures prove nothing, and only the other members can show an outage.
+    RetryTopic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +86,7 @@ pub enum Closing {
     /// New records succeed, so those that have failed seem to be bad.
     OthersSucceed,
     NoFailedRecord,
+    GroupIsWell,
 }
 
 impl Breaker {
@@ -82,6 +97,8 @@ impl Breaker {
             successes_in_a_row: 0,
             has_been_healthy: false,
             last_dead_letter: None,
+            has_retry_failed: false,
+            has_question: false,
             outage: None,
         }
     }
@@ -112,6 +129,7 @@ impl Breaker {
 
     /// For first attempts that were sent while the circuit was closed.
     pub fn on_successes(&mut self, count: usize) {
+        self.has_retry_failed &= count == 0;
         self.history = self.history.unbounded_shl(count.min(64) as u32);
         self.successes_in_a_row = self.successes_in_a_row.saturating_add(count);
         self.has_been_healthy |= self.successes_in_a_row >= SAMPLES as usize;
@@ -129,8 +147,15 @@ impl Breaker {
         if !self.is_enabled {
             return Verdict::Counts;
         }
-        let is_evidence =
-            failure.is_first && !(failure.has_failed_elsewhere && self.has_been_healthy);
+        let is_evidence = failure.is_first
+            && match failure.past {
+                Past::None => true,
+                Past::OtherSession => !self.has_been_healthy,
+                Past::RetryTopic => false,
+            };
+        if failure.past == Past::RetryTopic {
+            (self.has_retry_failed, self.has_question) = (true, true);
+        }
         if is_evidence {
             self.history = self.history << 1 | 1;
             self.successes_in_a_row = 0;
@@ -166,6 +191,28 @@ impl Breaker {
         }
     }
 
+    /// Whether to find out now if another member's circuit is open.
+    pub fn take_question(&mut self) -> bool {
+        let is_new = std::mem::take(&mut self.has_question) && self.has_retry_failed;
+        (self.outage.as_ref()).map_or(is_new, |outage| outage.follows_group)
+    }
+
+    pub fn follows_group(&self) -> bool {
+        (self.outage.as_ref()).is_some_and(|outage| outage.follows_group)
+    }
+
+    /// The answer to that. `last_id` is the session's last delivery id.
+    pub fn on_group_outage(&mut self, now: Instant, is_open: bool, last_id: u64) {
+        match &mut self.outage {
+            Some(outage) => outage.is_group_well = !is_open,
+            None if is_open && self.has_retry_failed => {
+                let outage = self.outage.insert(Outage::new(now, last_id).into());
+                outage.follows_group = true;
+            }
+            None => {}
+        }
+    }
+
     /// A record has run out of attempts.
     pub fn on_dead_letter(&mut self, now: Instant) {
         self.last_dead_letter = Some(now);
@@ -174,17 +221,22 @@ impl Breaker {
     /// Closes the circuit if the outcomes so far allow it.
     pub fn close_if_well(&mut self, waiting: Waiting, is_idle: bool) -> Option<Closing> {
         let outage = self.outage.as_ref()?;
+        let has_last_failed = self.has_last_failed() || self.has_retry_failed;
+        // Retries that are on their way through their topic leave a session idle for a moment.
+        let is_idle = is_idle && !outage.follows_group;
         let closing = if outage.has_recovered() {
             Closing::Recovered
         } else if outage.do_others_succeed(waiting) {
             Closing::OthersSucceed
-        } else if waiting.failed == 0 && (is_idle || !self.has_last_failed()) {
+        } else if outage.follows_group && outage.is_group_well {
+            Closing::GroupIsWell
+        } else if waiting.failed == 0 && (is_idle || !has_last_failed) {
             Closing::NoFailedRecord
         } else {
             return None;
         };
         // The lack of failed records proves nothing, so the next failure may open the circuit again.
-        if closing != Closing::NoFailedRecord {
+        if matches!(closing, Closing::Recovered | Closing::OthersSucceed) {
             (self.history, self.has_been_healthy) = (0, true);
         }
         self.outage = None;

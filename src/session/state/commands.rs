@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use super::{
-    Lifecycle, SessionState,
-    acks::{self, IgnoredIds, in_flight_among},
+    Lifecycle, SessionState, acks,
+    deliveries::{IgnoredIds, in_flight_among},
     failures::Nacked,
     record::Transition,
     seek::{self, PendingSeek, SeekTargets},

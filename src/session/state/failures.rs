@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::{
-    acks::{ISOLATION_SPLIT, IgnoredIds, Sent, in_flight_among},
-    breaker::{Breaker, Failure, Verdict},
+    breaker::{Breaker, Failure, Past, Verdict},
+    deliveries::{IgnoredIds, in_flight_among},
+    index::Sent,
     pace::LONGEST_PROBE_INTERVAL,
     partitions::Partitions,
     record::{PendingRecord, Transition},
@@ -19,6 +20,8 @@ use crate::{
     session::api::{Blame, DeliveryConfig, Nack, Order, RetrySchedule},
 };
 
+/// Records that have failed together, in a batch or at a disconnect, come again in this many batches.
+pub const ISOLATION_SPLIT: usize = 16;
 /// Keeps a client that nacks at once from spinning with the server.
 const MIN_NACK_DELAY: Duration = Duration::from_millis(10);
 /// What a delivery can grow by in the retry topic: its origin, and the name of that topic.
@@ -152,7 +155,11 @@ impl Failures {
         Failure {
             sent,
             is_first: !pending.is_known_to_breaker,
-            has_failed_elsewhere: pending.retry.attempts > 0,
+            past: match pending.origin {
+                Some(_) => Past::RetryTopic,
+                None if pending.retry.attempts > 0 => Past::OtherSession,
+                None => Past::None,
+            },
             is_last_attempt: pending.retry.attempts.saturating_add(1)
                 >= limit.unwrap_or(u32::MAX).min(ORDINARY_ATTEMPTS),
             is_overdue: limit.is_some_and(is_overdue),

@@ -21,6 +21,9 @@ pub struct AssignmentEpoch(pub(super) u64);
 /// A pending record's partition and offset.
 pub type RecordKey = (AssignmentEpoch, i64);
 
+/// A delivery's id, and its record.
+pub type Sent = (u64, RecordKey);
+
 #[derive(Clone, Copy)]
 pub struct InFlight {
     pub key: RecordKey,

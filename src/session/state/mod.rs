@@ -19,6 +19,7 @@ mod commands;
 mod commit_commands;
 mod committer;
 mod copies;
+mod deliveries;
 mod dispatcher;
 mod drains;
 mod failures;
@@ -103,6 +104,8 @@ pub struct SessionState {
     failures: Failures,
     /// The client has been told that the circuit is open, and not yet that it has closed.
     has_announced_outage: bool,
+    /// When the group may next be asked about its circuits. Unset while a lookup is under way.
+    next_group_lookup: Option<Instant>,
     /// By [`Destination`].
     forwarders: [Forwarder; 2],
     outputs: OutputQueue,
@@ -139,6 +142,7 @@ impl SessionState {
             acks: Acks::new(config),
             failures: Failures::new(config, kind.is_queue(), schedule),
             has_announced_outage: false,
+            next_group_lookup: Some(clock.instant),
             forwarders: [Destination::DeadLetters, Destination::Retries].map(Forwarder::new),
             recovery: Recovery::default(),
             outputs: OutputQueue::default(),
@@ -229,7 +233,7 @@ impl SessionState {
                 .filter(|_| !self.is_closing()),
             partitions.index.next_timer().map(|(end, _)| end),
             next_write.filter(|_| self.may_write()),
-            self.failures.breaker.deadline(),
+            self.circuit_deadline(),
             self.recovery.deadline,
             self.pauses.deadline,
             self.progress.deadline(),

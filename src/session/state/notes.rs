@@ -50,8 +50,11 @@ impl NoteWriter {
             let busy_until = self
                 .busy_until(state, index)
                 .or(shared.filter(|_| !has_window && state.may_send()));
+            let is_affected = state.pending.count() > 0 || state.is_final && state.has_outage_mark;
             SessionNotes {
-                circuit_open_ms: outage_since.map(|since| clock.millis_at(since)),
+                circuit_open_ms: outage_since
+                    .filter(|_| is_affected)
+                    .map(|since| clock.millis_at(since)),
                 ..of_partition(
                     now,
                     clock,

@@ -6,8 +6,7 @@ use std::{
 };
 
 use super::{
-    acks::Sent,
-    index::AssignmentEpoch,
+    index::{AssignmentEpoch, Sent},
     pace::{Lane, Pace},
 };
 
@@ -25,6 +24,9 @@ pub struct Outage {
     pub since: Instant,
     pub last_first_failure: Instant,
     pub pace: Pace,
+    /// Only other members have shown the outage, so it ends with theirs.
+    pub follows_group: bool,
+    pub is_group_well: bool,
     /// Deliveries with higher ids are probes.
     last_ordinary_id: u64,
     /// Outcomes count by their place in the log. Clients gather acks, so the order of arrival would
@@ -59,6 +61,8 @@ impl Outage {
             since: now,
             last_first_failure: now,
             pace: Pace::new(now),
+            follows_group: false,
+            is_group_well: false,
             last_ordinary_id,
             tails: BTreeMap::new(),
             successes: 0,
@@ -87,6 +91,7 @@ impl Outage {
             tail.last_failure = tail.last_failure.max(Some(offset));
             tail.successes = tail.successes.split_off(&offset);
             self.last_first_failure = now;
+            self.follows_group = false;
         }
         if id > self.last_ordinary_id {
             self.pace.on_failure(now, epoch, lane);

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::acks::Sent;
+use super::index::Sent;
 use crate::{
     kafka::{self, Fault},
     model::{Output, Problem, Reason, limits::MIB},

@@ -11,7 +11,8 @@ use std::time::Instant;
 
 use super::{
     Action, OutputOutcome, OutputQueue, SessionState,
-    acks::{IgnoredIds, Sent, in_flight_among},
+    deliveries::{IgnoredIds, in_flight_among},
+    index::Sent,
     partition::{PartitionState, Status},
     partitions::{Epochs, Partitions},
     record::{RecordState, Transition},

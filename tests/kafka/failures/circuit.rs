@@ -68,6 +68,45 @@ async fn another_instance_pages_for_an_open_circuit_until_it_closes() {
 }
 
 #[tokio::test]
+async fn a_member_that_has_only_retries_follows_the_outage_of_its_group() {
+    let (kafka, server, topic) = stage(1).await;
+    let [quiet, dead, retries] = ["quiet", "dead", "retries"].map(unique);
+    kafka.create(&quiet, 1).await;
+    kafka.create(&retries, 1).await;
+    let open = |source: &str| {
+        let open = of_topic(source).in_group(&topic).with_backoff(&[300]);
+        open.with_dead_letters(5, &dead).with_retry_topic(&retries)
+    };
+    // The sticky assignor leaves the retry partition with the member that has it.
+    let (of_retries, _) = failing(&server, open(&quiet));
+    of_retries.owns(2).await;
+    let (of_source, is_source_failing) = failing(&server, open(&topic));
+    of_source.owns(1).await;
+    kafka.write_orders(&topic, 0..20).await;
+    of_retries.notice("CIRCUIT_OPENED").await;
+    let deliveries = of_retries.history().records.len();
+    of_retries.receives(deliveries + 6).await;
+    assert!(kafka.read(&dead).await.is_empty());
+
+    // Once the source's records succeed, the retries that still fail are bad.
+    is_source_failing.store(false, SeqCst);
+    of_retries.notice("CIRCUIT_CLOSED").await;
+    eventually("they are dead letters", async || {
+        kafka.read(&dead).await.len() == 4
+    })
+    .await;
+    assert_eq!(
+        kafka
+            .order_numbers(&dead)
+            .await
+            .into_iter()
+            .sorted()
+            .collect_vec(),
+        [0, 1, 2, 3]
+    );
+}
+
+#[tokio::test]
 async fn a_queues_worker_whose_outage_is_its_own_leaves_its_jobs_to_the_others() {
     let (kafka, server, topic) = stage(1).await;
     let dead = unique("dead");
