@@ -20,8 +20,8 @@ const SAMPLES: u32 = 6;
 /// last of those records by then, so a higher number costs dead letters. A lower one would let a
 /// few bad records stop a healthy worker.
 const FAILURES_TO_OPEN: u32 = 5;
-/// That many failures in a row are enough to stop the first dead letter in a while. A worker with
-/// three or four partitions in order has no more records to try.
+/// That many failures in a row are enough to stop a dead letter, unless bad records have been
+/// common of late. A worker with three or four partitions in order has no more records to try.
 const FAILURES_TO_DOUBT: u32 = 3;
 const DEAD_LETTER_INTERVAL: Duration = Duration::from_secs(60);
 /// Each record that has failed makes an outage more likely, and puts the first dead letter off by
@@ -36,7 +36,8 @@ pub struct Breaker {
     /// Until then, records that failed in other sessions count as new ones too. They may be all
     /// that a worker gets when it restarts during an outage.
     has_been_healthy: bool,
-    last_dead_letter: Option<Instant>,
+    /// When the last two records ran out of attempts, the newest first.
+    dead_letters: [Option<Instant>; 2],
     /// The last outcome was the failure of a record from the retry topic.
     has_retry_failed: bool,
     /// Such a record has failed since the group was last asked.
@@ -96,7 +97,7 @@ impl Breaker {
             history: 0,
             successes_in_a_row: 0,
             has_been_healthy: false,
-            last_dead_letter: None,
+            dead_letters: [None; 2],
             has_retry_failed: false,
             has_question: false,
             outage: None,
@@ -160,12 +161,12 @@ impl Breaker {
             self.history = self.history << 1 | 1;
             self.successes_in_a_row = 0;
         }
-        let may_dead_letter =
-            (self.last_dead_letter).is_none_or(|last| now - last >= DEAD_LETTER_INTERVAL);
+        let [has_one, has_two] =
+            (self.dead_letters).map(|at| at.is_some_and(|at| now - at < DEAD_LETTER_INTERVAL));
         let Some(outage) = &mut self.outage else {
             let failures = (self.history & ((1 << SAMPLES) - 1)).count_ones();
             let is_doubtful = failure.is_last_attempt
-                && may_dead_letter
+                && !has_two
                 && self.history.trailing_ones() >= FAILURES_TO_DOUBT;
             if is_evidence && failures >= FAILURES_TO_OPEN || is_doubtful {
                 self.outage = Some(Outage::new(now, failure.last_id).into());
@@ -181,10 +182,11 @@ impl Breaker {
         outage.on_failure(now, failure.sent, lane, is_evidence);
         let intervals = failure.failed_records.min(MOST_INTERVALS) as u32;
         if failure.is_overdue
-            && may_dead_letter
+            && !has_one
             && now - outage.since >= DEAD_LETTER_INTERVAL * intervals
             && now - outage.last_first_failure >= DEAD_LETTER_INTERVAL
         {
+            outage.on_dead_letter();
             Verdict::DeadLetter
         } else {
             Verdict::Excused
@@ -215,7 +217,7 @@ impl Breaker {
 
     /// A record has run out of attempts.
     pub fn on_dead_letter(&mut self, now: Instant) {
-        self.last_dead_letter = Some(now);
+        self.dead_letters = [Some(now), self.dead_letters[0]];
     }
 
     /// Closes the circuit if the outcomes so far allow it.

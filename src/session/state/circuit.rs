@@ -83,15 +83,16 @@ impl SessionState {
             None => return,
             Some(Closing::Recovered) => "records that had failed now succeed",
             Some(Closing::NoFailedRecord) => "no record that has failed is left",
-            Some(Closing::GroupIsWell) => "no other member of the group reports one",
+            Some(Closing::GroupIsWell) => "no other member of the group reports an outage",
             Some(Closing::OthersSucceed) => {
                 postpone_failed(now, partitions);
-                "new records succeed, so those that keep failing lose attempts again"
+                "other records succeed"
             }
         };
         partitions.has_changed = true;
         if std::mem::take(&mut self.has_announced_outage) {
-            let problem = Reason::CircuitClosed.because(format!("the outage is over: {cause}"));
+            let problem = Reason::CircuitClosed
+                .because(format!("failures count as attempts again, since {cause}"));
             self.actions.notify(Notice::general(problem));
         }
     }

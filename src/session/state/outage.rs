@@ -34,6 +34,9 @@ pub struct Outage {
     tails: BTreeMap<AssignmentEpoch, Tail>,
     successes: usize,
     recoveries_in_a_row: u32,
+    /// Nothing succeeded until a dead letter let other records through. So the handler ignores no
+    /// records, and the successes since then are real.
+    was_blocked: bool,
 }
 
 /// The newest outcomes in one partition.
@@ -67,6 +70,7 @@ impl Outage {
             tails: BTreeMap::new(),
             successes: 0,
             recoveries_in_a_row: 0,
+            was_blocked: false,
         }
     }
 
@@ -98,6 +102,10 @@ impl Outage {
         }
     }
 
+    pub fn on_dead_letter(&mut self) {
+        self.was_blocked |= self.successes == 0;
+    }
+
     pub fn has_recovered(&self) -> bool {
         self.recoveries_in_a_row >= RECOVERIES
     }
@@ -105,6 +113,9 @@ impl Outage {
     /// Whether most records succeed, or else the newest ones of most partitions.
     pub fn do_others_succeed(&self, waiting: Waiting) -> bool {
         let lengths = self.tails.values().map(|tail| tail.successes.len());
+        if self.was_blocked && lengths.clone().any(|length| length >= SUCCESSES) {
+            return true;
+        }
         let needed = (waiting.failed / FAILURES_PER_SUCCESS).clamp(SUCCESSES, MOST_SUCCESSES);
         // What was sent before the circuit opened may hold newer records, which have yet to fail.
         let is_complete = waiting

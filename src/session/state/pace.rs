@@ -76,9 +76,10 @@ impl Pace {
     }
 
     pub fn on_success(&mut self, epoch: AssignmentEpoch, had_failed: bool) {
-        self.failing.remove(&epoch);
+        // The first success after a failure may mean that the outage is over, which a retry shows soonest.
+        let is_first = self.failing.remove(&epoch);
         self.credits[Lane::Untried as usize] += PROBES_PER_SUCCESS;
-        if had_failed {
+        if had_failed || is_first {
             self.credits[Lane::Failed as usize] += PROBES_PER_SUCCESS;
         }
     }

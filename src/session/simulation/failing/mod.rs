@@ -259,6 +259,25 @@ fn a_run_of_bad_records_in_order_does_not_block_for_ever() {
 }
 
 #[test]
+fn one_bad_record_in_every_partition_or_key_holds_them_up_only_until_the_first_is_dead_lettered() {
+    for client in [ONE_HANDLER, KEYED_POOL] {
+        let mut world = world(client, Some(5), backlog(120, 6, 6));
+        world.run(5 * MINUTE + seconds(10), |_, job| job < 6);
+        assert!(world.is_done() && world.openings == 1);
+        assert!((0..6).eq(world.dead_letters.into_keys()));
+    }
+}
+
+#[test]
+fn a_bad_record_shortly_before_an_outage_does_not_weaken_the_breaker() {
+    let mut world = world(ONE_HANDLER, Some(5), ten_a_second(600, 3, 3));
+    let outage = seconds(15)..seconds(45);
+    world.run(2 * MINUTE, |at, job| job == 10 || outage.contains(&at));
+    assert!(world.is_done());
+    assert_eq!(Vec::from_iter(world.dead_letters.into_keys()), [10]);
+}
+
+#[test]
 fn several_handlers_in_partition_order_are_as_busy_as_without_order() {
     let [ordered, unordered] = [Order::Partition, Order::None].map(|order| {
         let mut world = world(client(order, 4, None), None, backlog(40_000, 8, 8));
