@@ -31,7 +31,7 @@ export class Failures {
 
   report(deliveries: Delivery[], error: unknown): Command {
     const { delayMs, deadLetter, record } = attempt(() => choiceOf(error)) ?? {};
-    const text = attempt(() => String(error)) ?? "an error whose text cannot be made";
+    const text = attempt(() => describe(error)) ?? "an error whose text cannot be made";
     const reason = cut(text, MAX_REASON_BYTES);
     const culprit = this.isBatched ? deliveries.find((it) => it.record === record) : undefined;
     const others = !culprit && deliveries.length > 1 ? ` and ${deliveries.length - 1} more` : "";
@@ -63,6 +63,13 @@ function attempt<Result>(action: () => Result): Result | undefined {
   } catch {
     return undefined;
   }
+}
+
+/** A failed connection has its news in its cause, or in the errors of an AggregateError. */
+function describe(error: unknown): string {
+  if (!(error instanceof Error)) return typeof error === "string" ? error : inspect(error);
+  const inner: unknown = error instanceof AggregateError ? error.errors[0] : error.cause;
+  return inner === undefined ? String(error) : `${error}: ${describe(inner)}`;
 }
 
 /** A delay that is no number, such as NaN, is left to the retry policy. */

@@ -3,7 +3,7 @@ import { create, toBinary } from "@bufbuild/protobuf";
 import { SubscribeRequestSchema } from "./generated/topicwire/v1/consumer_pb.js";
 import { type Output, produceRequests } from "./records.js";
 
-export type Outputs = Output | readonly Output[] | void;
+export type Outputs = Output | readonly (Output | void)[] | void;
 
 /** The server ends a session that sends a larger command. */
 const MAX_COMMAND_BYTES = 32 << 20;
@@ -22,8 +22,8 @@ export function encodeAck(ids: bigint[], result: unknown): Uint8Array | TypeErro
     const what = Array.isArray(result) ? `an array with ${kind}` : kind;
     return new TypeError(`a handler returns nothing or outputs, not ${what}`);
   }
-  if (items.some(isNull)) throw new Error("one of the handler's outputs is null or undefined");
-  const value = { ids, produce: produceRequests(items as Output[]) };
+  // `Promise.all` gives undefined for each call that has no output.
+  const value = { ids, produce: produceRequests(items.filter((it) => !isNull(it)) as Output[]) };
   const request = create(SubscribeRequestSchema, { command: { case: "ack", value } });
   const bytes = toBinary(SubscribeRequestSchema, request);
   if (bytes.length > MAX_COMMAND_BYTES) {

@@ -26,6 +26,7 @@ import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CompletionException;
 import java.util.stream.Collectors;
 
 final class Driver {
@@ -156,7 +157,7 @@ final class Driver {
               || isMultiple("fail_every", record)
               || isInRange("fail_range", record);
       if (isIn("hopeless", record)) {
-        throw Nack.deadLetter("hopeless");
+        throw new CompletionException(Nack.deadLetter("hopeless"));
       } else if (isBad && ARGS.containsKey("name_culprit")) {
         throw Nack.retry("cannot handle " + order(record)).forRecord(record);
       } else if (isBad

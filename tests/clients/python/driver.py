@@ -72,7 +72,7 @@ class Surrogate(Exception):
     __str__ = __repr__
 
 
-def fail_oddly(record: Record) -> list[Output | None]:
+def fail_oddly(record: Record) -> list[Output]:
     number = int(order(record))
     match number % 4:
         case 0:
@@ -81,7 +81,7 @@ def fail_oddly(record: Record) -> list[Output | None]:
             raise Surrogate
         case 2:
             raise Unprintable
-    return [Output(ARGS.get("output", record.topic), "\ud800") if number % 8 == 3 else None]
+    return [Output(ARGS.get("output", record.topic), "\ud800")]
 
 
 def line(record: Record, batch_size: int) -> str:
@@ -100,7 +100,7 @@ def finish(records: list[Record]) -> object:
             raise ConnectionError("the database is down")
     for record in records:
         if is_listed("hopeless", record):
-            raise topicwire.Nack("hopeless", dead_letter=True)
+            raise ExceptionGroup("tasks", [topicwire.Nack("hopeless", dead_letter=True)])
         if is_listed("throw_oddly", record) and record.retries == 0:
             return fail_oddly(record)
         if "name_culprit" in ARGS and always_fails(record):
@@ -126,7 +126,7 @@ def finish(records: list[Record]) -> object:
             )
             for it in records
         ]
-    return None
+    return [None] * len(records) if "batch_size" in ARGS else None
 
 
 def begin(records: list[Record]) -> bool:
@@ -203,6 +203,8 @@ async def main(client: topicwire.Client) -> None:
             request = topic_pb2.ListTopicsRequest(topics={"names": [topic]})
             stub = topic_pb2_grpc.TopicServiceStub(client.channel)
             print((await stub.ListTopics(request, metadata=await client.metadata())).topics[0].name)
+    elif "two_arguments" in ARGS:
+        await client.consume(lambda record, context: None, **subscription())
     elif "batch_size" in ARGS:
         size, wait = int(ARGS["batch_size"]), seconds("batch_wait_ms")
         handler = handle_batch_on_thread if "threads" in ARGS else handle_batch

@@ -51,7 +51,7 @@ function failOddly(record: TopicRecord): Output[] {
     }
     default: {
       const unfit = { topic: args.output ?? topic, value: "", partition: 0.5 };
-      return [isFirstWay ? unfit : (null as unknown as Output)];
+      return [unfit];
     }
   }
 }
@@ -71,7 +71,7 @@ function line(record: TopicRecord, batchSize: number): string {
   ].join(" ");
 }
 
-function finish(records: TopicRecord[]): Output[] | void {
+function finish(records: TopicRecord[]): (Output | void)[] | void {
   if (args.outage_file && existsSync(args.outage_file)) {
     if (!(records.length === 1 && isMultiple("ignore_every", records[0]))) {
       console.error("attempt");
@@ -102,9 +102,13 @@ function finish(records: TopicRecord[]): Output[] | void {
       headers,
     }));
   }
+  if (args.batch_size) return records.map(() => undefined);
 }
 
-async function handleBatch(records: TopicRecord[], signal?: AbortSignal): Promise<Output[] | void> {
+async function handleBatch(
+  records: TopicRecord[],
+  signal?: AbortSignal,
+): Promise<(Output | void)[] | void> {
   if (args.busy_ms) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, number("busy_ms"));
   if (records.some((record) => isListed("hang", record))) {
     console.error("hangs");

@@ -93,6 +93,12 @@ async fn largest_batch_with_outputs_of(rig: &Rig, topic: &str, bytes: usize) -> 
 pub async fn a_wrong_return_value_stops_the_worker_at_once(language: Language) {
     let rig = Rig::new(language).await;
     let topic = rig.topic(1, 10).await;
+    if matches!(language, Language::Python) {
+        let mut worker = rig.limited(&topic, 1, "two_arguments").await;
+        worker
+            .fails_with("a handler is called with one argument")
+            .await;
+    }
     let mut worker = rig.limited(&topic, 1, "return_wrong").await;
     worker.fails_with("a handler returns").await;
     assert_eq!(worker.orders(), [0]);

@@ -21,7 +21,7 @@ from topicwire._watchdog import Watchdog
 from topicwire.v1 import consumer_pb2, consumer_pb2_grpc, producer_pb2, producer_pb2_grpc
 
 _T = TypeVar("_T")
-Outputs = Output | Iterable[Output] | None
+Outputs = Output | Iterable[Output | None] | None
 Handler = Callable[[_T], Outputs | Awaitable[Outputs]]
 
 _FIRST_DELAY = 0.1
@@ -133,6 +133,7 @@ class Client:
     async def _consume(
         self, handler: Handler[Any], options: Subscription, size: int | None, wait: float
     ) -> None:
+        _check_arity(handler)
         open_ = build_open(options, size)
         work = Work(
             handler=handler,
@@ -194,3 +195,14 @@ class Client:
                 await session.run(stub.Subscribe(metadata=metadata), stop)
             except grpc.aio.AioRpcError as error:
                 raise convert(error, self._address) from None
+
+
+def _check_arity(handler: Handler[Any]) -> None:
+    """Otherwise every record would fail for a mistake that shows before the first."""
+    try:
+        # A decorator may supply arguments of the function that it wraps.
+        inspect.signature(handler, follow_wrapped=False).bind(None)
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    except TypeError as error:
+        raise TypeError(f"a handler is called with one argument: {error}") from None

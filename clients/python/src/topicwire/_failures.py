@@ -25,6 +25,9 @@ class Failures:
         self._dead_letter_lines = LogLimit()
 
     def report(self, records: Sequence[Record], error: BaseException) -> pb.SubscribeRequest:
+        # A TaskGroup wraps what its tasks raise.
+        while type(error) is ExceptionGroup and len(error.exceptions) == 1:
+            error = error.exceptions[0]
         nack = pb.Nack(ids=delivery_ids(records), reason=_reason(error), as_batch=self._is_batched)
         # A choice that makes no sense, such as a delay that is NaN, is left to the retry policy.
         with contextlib.suppress(Exception):

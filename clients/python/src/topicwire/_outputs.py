@@ -23,9 +23,9 @@ def build_ack(ids: list[int], result: object) -> pb.SubscribeRequest:
         if item is not None and not isinstance(item, Output):
             kind = type(result).__name__ + ("" if item is result else f" of {type(item).__name__}")
             raise WrongReturn(f"a handler returns None or Outputs, not {kind}")
-    if any(item is None for item in items):
-        raise ValueError("one of the handler's outputs is None")
-    request = pb.SubscribeRequest(ack=pb.Ack(ids=ids, produce=produce_requests(items)))
+    # `asyncio.gather` gives None for each call that has no output.
+    produce = produce_requests(item for item in items if item is not None)
+    request = pb.SubscribeRequest(ack=pb.Ack(ids=ids, produce=produce))
     if (size := request.ByteSize()) > MAX_COMMAND_BYTES:
         raise ValueError(f"the outputs take {size} bytes, and the limit is {MAX_COMMAND_BYTES}")
     return request

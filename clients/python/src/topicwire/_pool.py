@@ -166,7 +166,8 @@ class Pool:
                         writer.ack(record._message.id)
                 else:
                     writer.send(build_ack(delivery_ids(records), result))
-            except (KeyboardInterrupt, SystemExit):
+            except (KeyboardInterrupt, SystemExit) as error:
+                log.error("%r ends the program while it handles %r", error, records[0])
                 self.halt()
                 raise
             except BaseException as error:

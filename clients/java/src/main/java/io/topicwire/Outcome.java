@@ -12,6 +12,8 @@ import java.nio.charset.CodingErrorAction;
 import java.time.Duration;
 import java.util.List;
 import java.util.Objects;
+import java.util.concurrent.CompletionException;
+import java.util.concurrent.ExecutionException;
 
 /**
  * What has come of one call.
@@ -36,6 +38,9 @@ record Outcome(SubscribeRequest command, Throwable error, TopicRecord blamed) {
       List<Output> outputs = work.handler().transform(List.of(records));
       Objects.requireNonNull(outputs, "the handler returned null, and not a list of outputs");
       return outputs.isEmpty() ? SUCCESS : new Outcome(ack(deliveries, outputs), null, null);
+    } catch (CompletionException | ExecutionException wrapper) {
+      // A future wraps what its task throws.
+      return failure(work, deliveries, wrapper.getCause() instanceof Nack nack ? nack : wrapper);
     } catch (Throwable error) {
       return failure(work, deliveries, error);
     }
