@@ -42,7 +42,7 @@ pub async fn failure() {
     FAILED.subscribe().wait_for(Option::is_some).await.ok();
 }
 
-/// Runs work that may block for a minute, such as leaving a group. Tokio's blocking pool has a
+/// Runs work that may block for long, such as closing a producer. Tokio's blocking pool has a
 /// fixed size, and Produce and `/metrics` would wait behind such work there.
 ///
 /// The work goes on if the returned future is dropped.

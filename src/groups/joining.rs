@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    description::{describe_existing, refuse_share_group, require_consumers, unreadable_members},
+    description::{describe_existing, refuse_share_group, require_consumers},
     metadata::{CommitMetadata, set_offsets},
     usage::has_open_commit,
 };
@@ -31,9 +31,7 @@ pub async fn describe_usable(admin: &Admin, group: &str) -> Result<GroupDescript
         Protocol::Streams => "a Kafka Streams group",
         Protocol::Share => "a share group",
         Protocol::Classic | Protocol::Consumer => {
-            let problem = require_consumers(group, &description)
-                .err()
-                .or(unreadable_members(&description).pop());
+            let problem = require_consumers(group, &description).err();
             return problem.map_or(Ok(description), |problem| {
                 Err(Reason::KafkaRefused.because(problem.message))
             });

@@ -63,7 +63,7 @@ impl Groups {
             });
             match skip {
                 Skip::Advance(next) => *position = next,
-                Skip::Mark(leader_epoch) => map.mark_skipped(offset, leader_epoch),
+                Skip::Mark(leader_epoch) => map.mark_settled(offset..offset + 1, leader_epoch),
             }
         })
     }

@@ -62,7 +62,8 @@ impl Batch {
         let records = batch.parts.iter().filter_map(|part| part.records.first());
         let large = Vec::from_iter(records.filter(|record| record.is_large()));
         let large_bytes: usize = large.iter().map(|record| record.size()).sum();
-        buffer.reserve(batch.bytes - large_bytes + batch.partition.topic.len() + BATCH_FRAMING);
+        let framing = batch.partition.topic.len() + batch.receipt.len() + BATCH_FRAMING;
+        buffer.reserve(batch.bytes - large_bytes + framing);
         buffer.put_bytes(0, FRAMING_BYTES);
         let start = buffer.len();
         let mut writer = Writer {
@@ -87,6 +88,9 @@ impl Batch {
             writer.number(5, batch.is_isolated.then_some(1));
             writer.number(6, batch.round.map(|round| round as i64));
             writer.number(7, batch.is_urgent.then_some(1));
+            if !batch.receipt.is_empty() {
+                writer.bytes(8, &batch.receipt);
+            }
         });
         let length = (writer.position() - start) as u32;
         writer.buffer[start - size_of::<u32>()..start].copy_from_slice(&length.to_be_bytes());
@@ -387,6 +391,7 @@ mod tests {
                 is_isolated: rng.bool(),
                 round: rng.bool().then(|| rng.u64(1..)),
                 is_urgent: rng.bool(),
+                receipt: vec![7; rng.usize(..3) * 100].into(),
             };
             let records = Vec::from_iter(batch.deliveries().map(|it| by_prost(it, as_text)));
             let size = |it: Delivery| it.record.size() + it.origin.map_or(0, Origin::size);
@@ -398,6 +403,7 @@ mod tests {
                 isolated: batch.is_isolated,
                 round: batch.round.unwrap_or(0),
                 urgent: batch.is_urgent,
+                receipt: batch.receipt.to_vec(),
                 topic: "orders".into(),
                 partition: Some(batch.partition.index),
                 records,

@@ -34,6 +34,8 @@ const FEATURES: &[&str] = &[
     "order",
     "circuit_breaker",
     "as_batch",
+    "instance_id",
+    "takeover",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {
@@ -43,10 +45,12 @@ pub fn response(event: Event, as_text: bool) -> Response {
             group_id,
             instance,
             assignor,
+            lease,
         } => Message::Opened(v1::Opened {
             session_id,
             group_id: group_id.unwrap_or_default(),
             replica: instance,
+            lease: lease.and_then(duration),
             assignor: match assignor {
                 None => v1::Assignor::Unspecified,
                 Some(Assignor::CooperativeSticky) => v1::Assignor::CooperativeSticky,
@@ -107,6 +111,8 @@ pub fn response(event: Event, as_text: bool) -> Response {
             partition: notice.partition,
             offset: notice.offset,
         }),
+        Event::Checkpoint { receipt, acked_count } => Message::Checkpoint(v1::Checkpoint { receipt: receipt.into(), acked_count }),
+        Event::Move => Message::Move(v1::Move {}),
         Event::CaughtUp => Message::CaughtUp(v1::CaughtUp {}),
         Event::Progress {
             positions,

@@ -53,8 +53,7 @@ pub fn group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem>
     any_group_id(field, id)
 }
 
-/// An id that goes into librdkafka's `group.id`, which drops white space at its start. The session
-/// would join another group than the one that it is granted, and reads its offsets from.
+/// Kafka's own clients drop white space at the start of `group.id`, so none could share such a group.
 pub fn session_group_id(field: &str, id: &str, most_bytes: usize) -> Result<(), Problem> {
     group_id(field, id, most_bytes)?;
     let is_trimmed = !id.starts_with([' ', '\t', '\n', '\x0b', '\x0c', '\r']);

@@ -15,7 +15,7 @@ use crate::{
     },
     session::{
         DeliveryConfig, End, MissingOffset, Order, Retries, RetrySchedule, SessionKind,
-        SessionOption, Source, Spec, UNLIMITED_ATTEMPTS, Window,
+        SessionOption, Source, Spec, Takeover, UNLIMITED_ATTEMPTS, Window,
     },
 };
 
@@ -51,6 +51,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     let fault = "it needs acks; set `ack_mode` to ACK_MODE_MANUAL";
     ensure(!auto_ack || open.retry.is_none(), "open.retry", fault)?;
     ensure(!auto_ack || !open.one_per_key, "open.one_per_key", fault)?;
+    ensure(!auto_ack || open.takeover.is_none(), "open.takeover", fault)?;
     let order = order(open)?;
     ensure(!auto_ack || order == Order::None, "open.order", fault)?;
     ensure(
@@ -144,6 +145,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             false => Isolation::ReadCommitted,
         },
         client_id: open.client_id.clone(),
+        instance_id: instance_id(open).map(|id| check_instance_id("open.group.instance_id", id)).transpose()?,
         source,
         kind,
     };
@@ -163,6 +165,35 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     Ok(spec)
 }
 
+pub fn takeover(open: &v1::Open, spec: &Spec) -> Result<Option<Box<Takeover>>, Problem> {
+    let Some(sent) = &open.takeover else {
+        return Ok(None);
+    };
+    let field = "open.takeover";
+    fields::at_most("open.takeover.held_ids", sent.held_ids.len(), limits::WINDOW_RECORDS)?;
+    let answers = (&sent.acked_ids[..], &sent.held_ids[..]);
+    let fault = "its receipts are not those of one session, whole and in order, or its ids were never sent";
+    let takeover = Takeover::read(&sent.receipts, answers, &spec.delivery)
+        .ok_or_else(|| Problem::invalid(field, fault))?;
+    if let Some((id, _)) = &takeover.member {
+        check_instance_id(field, id)?;
+    }
+    Ok(Some(takeover.into()))
+}
+
+fn instance_id(open: &v1::Open) -> Option<&str> {
+    match &open.membership {
+        Some(Membership::Group(group)) if !group.instance_id.is_empty() => Some(&group.instance_id),
+        _ => None,
+    }
+}
+
+/// Kafka's own clients hold it to the rules for a topic's name.
+fn check_instance_id(field: &str, id: &str) -> Result<String, Problem> {
+    let fault = "an instance id has up to 249 letters, digits, dots, underscores and hyphens";
+    ensure(topic_name(field, id).is_ok(), field, fault).map(|()| id.to_owned())
+}
+
 /// Every field is named here, so that a new one does not compile until it has been placed.
 fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
     let v1::Open {
@@ -180,6 +211,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         last,
         transactional,
         peek_group,
+        takeover,
         // Every kind of session allows these.
         topics: _,
         membership: _,
@@ -212,6 +244,8 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         (Last, *last > 0),
         (Transactional, *transactional),
         (PeekGroup, !peek_group.is_empty()),
+        (Takeover, takeover.is_some()),
+        (InstanceId, instance_id(open).is_some()),
         (MaxAhead, window.is_some_and(|window| window.max_ahead > 0)),
     ];
     let mut set = options.into_iter().filter(|(_, is_set)| *is_set);

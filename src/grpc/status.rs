@@ -30,7 +30,7 @@ fn code(reason: Reason) -> Option<Code> {
         | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit | HistoryRemoved
         | NativeConsumer | NoDeadLetterTopic | NoRetryTopic | NotPending | NothingToUndo
         | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry
-        | ProgressMapFull | QueueUnfit => Code::FailedPrecondition,
+        | ProgressMapFull | QueueUnfit | InstanceIdTaken => Code::FailedPrecondition,
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged | EndedByOperator

@@ -14,13 +14,13 @@ use crate::{
     session::shutting_down,
 };
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 
 pub type RpcResult<T> = Result<Response<T>, Status>;
 pub type Streamed<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 /// Sends `heartbeat` whenever the stream has been quiet, so that proxies keep it open.
-pub fn with_heartbeats<T: Clone>(
+fn with_heartbeats<T: Clone>(
     stream: impl Stream<Item = Result<T, Status>>,
     heartbeat: T,
 ) -> impl Stream<Item = Result<T, Status>> {

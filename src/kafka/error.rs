@@ -35,8 +35,12 @@ pub enum Fault {
     UnknownGroup,
     /// The caller is not, or is no longer, a member of the group.
     NotMember,
-    /// The group's generation moved on while the call was under way.
+    /// The group waits for its members to join or to sync.
     Rebalancing,
+    /// The group's generation, or the member's epoch, has moved on.
+    StaleGeneration,
+    /// Another member has the instance id.
+    InstanceIdTaken,
     AssignorConflict,
     HasMembers,
     /// A member of the group reads the topic.
@@ -58,7 +62,7 @@ pub enum Fault {
     TransactionLost,
     /// A transaction may or may not be committed.
     OutcomeUnknown,
-    /// The handle is of no more use.
+    /// The producer or the member is of no more use.
     Fatal,
 }
 
@@ -125,12 +129,10 @@ impl Fault {
             | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC => Self::UnknownTopic,
             RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION => Self::UnknownPartition,
             RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => Self::UnknownGroup,
-            RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID
-            | RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH
-            | RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => Self::NotMember,
-            RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS
-            | RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION
-            | RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH => Self::Rebalancing,
+            RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID | RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH => Self::NotMember,
+            RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS => Self::Rebalancing,
+            RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION | RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH => Self::StaleGeneration,
+            RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID | RD_KAFKA_RESP_ERR_UNRELEASED_INSTANCE_ID => Self::InstanceIdTaken,
             RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => Self::AssignorConflict,
             RD_KAFKA_RESP_ERR_NON_EMPTY_GROUP => Self::HasMembers,
             RD_KAFKA_RESP_ERR_GROUP_SUBSCRIBED_TO_TOPIC => Self::Subscribed,
@@ -244,6 +246,7 @@ impl From<Error> for Problem {
             Fault::UnknownTopic => Reason::TopicNotFound,
             Fault::UnknownPartition => Reason::PartitionNotFound,
             Fault::AssignorConflict => Reason::AssignorConflict,
+            Fault::InstanceIdTaken => Reason::InstanceIdTaken,
             Fault::TooLarge => Reason::RecordTooLarge,
             Fault::QueueFull => Reason::ProducerFull,
             Fault::OutcomeUnknown => Reason::CommitFailed,

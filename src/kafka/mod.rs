@@ -6,14 +6,12 @@
 //! | [`wire`] | Connections, TLS, SASL, routing and throttling |
 //! | [`admin`] | Offsets, groups, settings and rights |
 //! | [`fetch`] | Reads partitions |
-//! | [`member`] | Membership of a group. A classic group's goes through librdkafka |
+//! | [`member`] | Membership of a group, and a member's commits |
 //! | [`producer`] | Produces, through librdkafka |
 //! | [`share`] | A share group's settings, fetches and acks |
 //! | [`transaction`] | One session's transactions |
-//! | [`ffi`] | The `unsafe` code. A handle is one librdkafka client, with its own threads |
+//! | [`ffi`] | The `unsafe` code |
 //! | [`settings`] | One configuration for all of these |
-//!
-//! Calls on a classic [`Member`] may block, and so may dropping one: keep them off the runtime's workers.
 
 mod admin;
 mod codec;
@@ -33,8 +31,12 @@ pub use admin::{Admin, Creation, OpenTransaction, Operation, Operations, Waterma
 pub use codec::{AckType, ShareAcks, SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
 pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers, Scan};
-pub use member::{GroupType, Heartbeats, Member, MemberEvent};
+#[cfg(test)]
+pub use member::{Answer, JoinedMember, MemberConfig, MemberState, Request};
+pub use member::{Identity, Member, MemberEvent, Members, PartitionCounts, Predecessor};
 pub use producer::{Produced, Producer};
+#[cfg(test)]
+pub use settings::MemberSettings;
 pub use settings::{KafkaConfig, RegistryConfig, Settings, Sources, brokers};
 pub use share::{
     AckOutcome, Acknowledged, Acquired, FetchPace, FetchPlan, ShareConfig, ShareFetched,

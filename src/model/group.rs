@@ -2,10 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
 
-use super::{AclFilter, FetchPosition, TopicPartition};
+use super::{AclFilter, FetchPosition, PartitionId, TopicName, TopicPartition};
 
 /// Where Kafka keeps every group's commits and members.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
@@ -103,6 +104,39 @@ pub struct GroupMember {
     pub client_id: String,
     pub host: String,
     pub partitions: BTreeSet<TopicPartition>,
+    /// Of a classic member's subscription, while its group is stable.
+    pub topics_hash: Option<u64>,
+}
+
+/// For comparisons within one process.
+pub fn topics_hash(topics: &BTreeSet<TopicName>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    topics.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// A classic group assigns by name. A coordinator assigns by topic id, and may know a topic before
+/// the member does.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AssignedPartition {
+    Named(TopicPartition),
+    ById(PartitionId),
+}
+
+impl AssignedPartition {
+    pub fn name(&self) -> Option<&TopicPartition> {
+        match self {
+            Self::Named(name) => Some(name),
+            Self::ById(_) => None,
+        }
+    }
+
+    pub fn id(&self) -> Option<PartitionId> {
+        match self {
+            Self::Named(_) => None,
+            Self::ById(id) => Some(*id),
+        }
+    }
 }
 
 impl GroupMember {
@@ -111,9 +145,7 @@ impl GroupMember {
         let (_, id) = self.client_id.rsplit_once('.')?;
         (id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
     }
-}
 
-impl GroupMember {
     pub fn restrict(&mut self, topics: &AclFilter) {
         self.partitions
             .retain(|partition| topics.admits(&partition.topic));
@@ -121,6 +153,7 @@ impl GroupMember {
 }
 
 /// What a coordinator checks in a commit, to fence a member that has lost its partitions.
+#[derive(Clone, Debug)]
 pub struct Generation {
     pub member_id: String,
     /// A classic group's generation, or the member's epoch under KIP-848.

@@ -45,6 +45,8 @@ pub const NACK_REASON_BYTES: usize = 2048;
 pub const SMALL_RECORD_BYTES: usize = 64 * 1024;
 /// librdkafka writes at most 1,000,000,000 bytes, and a dead letter has more headers than its record.
 pub const RECORD_BYTES: usize = 990_000_000;
+/// Runs of records in the receipts of a takeover. The largest window has half as many records.
+pub const RECEIPT_ENTRIES: usize = 2 * WINDOW_RECORDS;
 pub const WAITING_COMMITS: usize = 10_000;
 pub const PRODUCE_RECORDS: usize = 100_000;
 pub const PRODUCE_REQUEST_BYTES: usize = 32 * MIB;

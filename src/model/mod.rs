@@ -31,9 +31,9 @@ pub use failed_record::FailedRecord;
 pub use filter::{AclFilter, Filter};
 pub use framing::{Framed, Part};
 pub use group::{
-    Assignor, Broker, Generation, GroupDescription, GroupMember, GroupState, ListedGroup,
+    AssignedPartition, Assignor, Broker, Generation, GroupDescription, GroupMember, GroupState, ListedGroup,
     OFFSETS_TOPIC, Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol,
-    offsets_partition,
+    offsets_partition, topics_hash,
 };
 pub use json_pointer::JsonPointer;
 pub use names::Names;
@@ -44,7 +44,7 @@ pub use position::{FetchPosition, Isolation, OffsetSpec, ResumeOffset};
 pub use problem::{Problem, Reason};
 pub use progress::{
     DeadLetterCount, Disconnects, LoggedRecord, NotPending, ProgressMap, RetryBacklog, RetryState,
-    SessionNotes, Skip,
+    SessionNotes, Skip, Tenure,
 };
 pub use provenance::{Provenance, claimed_origins};
 pub use record::{Header, HeaderRef, NewRecord, Output, Record};

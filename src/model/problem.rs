@@ -26,6 +26,7 @@ pub enum Reason {
     HalfClosed,
     HistoryRemoved,
     IdlenessUnknown,
+    InstanceIdTaken,
     Internal,
     InvalidArgument,
     KafkaDenied,

@@ -163,12 +163,18 @@ impl ProgressMap {
         }
     }
 
-    pub fn mark_skipped(&mut self, offset: i64, leader_epoch: i32) {
-        self.settle(offset..offset + 1);
-        self.retries.remove(offset..offset + 1);
-        self.leader_epochs.insert(offset..offset + 1, leader_epoch);
+    /// `offsets` is not empty.
+    pub fn mark_settled(&mut self, offsets: Range<i64>, leader_epoch: i32) {
+        self.settle(offsets.clone());
+        self.retries.remove(offsets.clone());
+        self.leader_epochs.insert(offsets, leader_epoch);
     }
 }
+
+/// Names one client's unbroken hold on a partition. A takeover keeps it. A Seek or a new owner draws
+/// another at random, and a reset removes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tenure(pub u64);
 
 /// What a session's commit tells the lag monitor. Times are in milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

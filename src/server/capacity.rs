@@ -2,31 +2,14 @@
 
 use std::{fs::read_to_string, path::Path};
 
-use rlimit::Resource;
-
 use crate::session::Capacity;
 
-const SESSIONS: usize = 20_000;
-const SESSIONS_WITH_A_GROUP: usize = 1000;
-/// A thread's stack, its guards and its share of the heap are each a mapping.
-const MAPPINGS_PER_THREAD: usize = 4;
-
 /// Raises the limit on open files as far as it goes.
-pub fn capacity(max_sessions: Option<u32>) -> Capacity {
-    let stated = max_sessions.map(|count| count as usize);
-    let limit =
-        |limit: std::io::Result<u64>| limit.ok().and_then(|limit| usize::try_from(limit).ok());
-    let setting = |path| read_to_string(path).ok()?.trim().parse::<usize>().ok();
-    let threads = [
-        limit(Resource::NPROC.get_soft()),
-        setting("/sys/fs/cgroup/pids.max"),
-        setting("/proc/sys/vm/max_map_count").map(|mappings| mappings / MAPPINGS_PER_THREAD),
-    ];
+pub fn capacity(max_sessions: u32) -> Capacity {
+    let descriptors = rlimit::increase_nofile_limit(u64::MAX).ok();
     Capacity {
-        sessions: stated.unwrap_or(SESSIONS),
-        members: stated.unwrap_or(SESSIONS_WITH_A_GROUP),
-        threads: threads.into_iter().flatten().min().unwrap_or(usize::MAX),
-        descriptors: limit(rlimit::increase_nofile_limit(u64::MAX)).unwrap_or(usize::MAX),
+        sessions: max_sessions as usize,
+        descriptors: (descriptors.and_then(|limit| limit.try_into().ok())).unwrap_or(usize::MAX),
     }
 }
 

@@ -82,10 +82,10 @@ pub struct Options {
     #[arg(long, env = "TOPICWIRE_METRICS_HOST", value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
     metrics_host: Vec<String>,
 
-    /// Refuse sessions beyond this many [default: 20000, of which 1000 with a group]
+    /// Refuse sessions beyond this many
     #[arg(long, env = "TOPICWIRE_MAX_SESSIONS", value_name = "COUNT")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    pub max_sessions: Option<u32>,
+    #[arg(default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_sessions: u32,
 
     /// The memory for records, requests and sessions, such as 512MiB. The process may take up to
     /// twice that [default: half of the cgroup's limit, or of the machine's memory]

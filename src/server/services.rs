@@ -36,7 +36,7 @@ use crate::{
         AccessApi, ConsumerApi, DESCRIPTORS, DeadLetterApi, Fleet, GroupApi, LagApi, OperatorApi,
         ProducerApi, ScalerApi, TopicApi, admit, authorize,
     },
-    kafka::{Admin, Client, Producer, Readers},
+    kafka::{Admin, Client, Members, Producer, Readers},
     lag::Lag,
     memory::MemoryBudget,
     model::{
@@ -123,7 +123,6 @@ pub fn start(
     let watches = LogWatches::new(readers.clone());
     tracing::info!(
         capacity.sessions,
-        capacity.threads,
         capacity.descriptors,
         memory_budget = budget.total(),
         "limits"
@@ -141,14 +140,14 @@ pub fn start(
     let shared = session::Services {
         admin: admin.clone(),
         committer,
+        members: Members::new(&admin),
         client,
         transactional_id_prefix: options.transactional_id_prefix.clone(),
         readers: readers.clone(),
         summaries: Default::default(),
         permits: Permits::new(capacity, settings.clone(), budget.clone()).into(),
         budget: budget.clone(),
-        registry: Registry::new(settings.clone()),
-        settings,
+        registry: Registry::new(settings),
         watcher: watcher.clone(),
         producer: producer.clone(),
         instance,

@@ -1,12 +1,12 @@
-//! Opens sessions, gives each its thread or task, and lists them.
+//! Opens sessions, gives each its task, and lists them.
 
 use std::{sync::Arc, time::SystemTime};
 
-use tokio::{runtime, sync::mpsc};
+use tokio::sync::mpsc;
 use tracing::Instrument;
 
 use super::{
-    api::{Request, Spec},
+    api::{Request, Spec, Takeover},
     context::{Events, Inbox, Services, SessionContext, Summary, outbox::outbox, shutting_down},
     driver,
     fetch::SharedFetchers,
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     access::{AUDIT, Caller},
     kafka::SharedNotify,
-    model::{Problem, Reason},
+    model::Problem,
 };
 
 /// Commands wait here while the session is busy. Their sender bounds their size.
@@ -60,7 +60,7 @@ impl Sessions {
     /// Starts a session. What Kafka refuses arrives as the end of its events.
     pub fn open(
         &self,
-        mut spec: Spec,
+        (mut spec, takeover): (Spec, Option<Box<Takeover>>),
         command_id: String,
         caller: Caller,
     ) -> Result<(mpsc::Sender<Request>, Events), Problem> {
@@ -70,8 +70,6 @@ impl Sessions {
         }
         let permissions = SessionPermissions::new(caller.clone(), &spec);
         spec.source = permissions.restrict(spec.source)?;
-        // A member has a librdkafka client of its own, whose calls block.
-        let needs_thread = spec.kind.joins();
         let permit = self
             .services
             .permits
@@ -130,7 +128,7 @@ impl Sessions {
                 &context,
                 &outbox,
                 inbox,
-                spec,
+                (spec, takeover),
                 permissions,
                 shared,
                 command_id,
@@ -148,19 +146,7 @@ impl Sessions {
             outbox.end(outcome);
             drop(running);
         };
-        // Boxed, or a thread would copy it several times on its stack.
-        let session = Box::pin(session.instrument(span));
-        let runtime = runtime::Handle::current();
-        if needs_thread {
-            let thread = std::thread::Builder::new().name("session".into());
-            (thread.spawn(move || runtime.block_on(session))).map_err(|error| {
-                Reason::TooManySessions.because(format!(
-                    "this instance cannot start another thread: {error}"
-                ))
-            })?;
-        } else {
-            runtime.spawn(session);
-        }
+        tokio::spawn(session.instrument(span));
         Ok((sender, events))
     }
 }

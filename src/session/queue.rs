@@ -25,10 +25,10 @@ use super::{
 };
 use crate::{
     kafka::{
-        self, Acknowledged, Acquired, Client, Fault, GroupType, Heartbeats, MemberEvent,
+        self, Acknowledged, Acquired, Client, Fault, Identity, Member, MemberEvent,
         ReaderEvent, ShareConfig, ShareFetched, ShareSession,
     },
-    model::{Broker, PartitionId, TopicId, TopicIdPartition, TopicPartition},
+    model::{Broker, PartitionId, TopicId, TopicIdPartition, TopicName, TopicPartition},
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -54,7 +54,8 @@ pub struct QueueClient<'a> {
     group: Arc<str>,
     /// The settings that a leader must have before it is fetched from.
     config: ShareConfig,
-    pub member: Heartbeats,
+    member: Member,
+    member_id: Arc<str>,
     brokers: HashMap<i32, Broker>,
     /// The share sessions that have no request under way, by broker.
     idle: HashMap<i32, Box<ShareSession>>,
@@ -70,17 +71,31 @@ impl<'a> QueueClient<'a> {
         config: ShareConfig,
     ) -> Result<Self, kafka::Error> {
         let client = context.services.client.with_client_id(client_id);
+        let identity = Identity {
+            group: group.into(),
+            client_id: client_id.to_owned(),
+            assignor: None,
+            instance_id: None,
+            drain_timeout: Duration::ZERO,
+        };
+        let member = (context.services.members).start(&identity, None, &context.notify)?;
         Ok(Self {
-            member: Heartbeats::start(&client, group, GroupType::Share, &context.notify)?,
+            member_id: member.id().into(),
+            member,
             context,
             client,
-            group: group.into(),
+            group: identity.group,
             config,
             brokers: HashMap::new(),
             idle: HashMap::new(),
             undecoded: VecDeque::new(),
             requests: FuturesUnordered::new(),
         })
+    }
+
+    /// Call it when the topics' partitions change too.
+    pub fn subscribe(&self, topics: Vec<TopicName>) {
+        (self.member).update(|member, now| member.subscribe(now, topics.into_iter().collect(), true));
     }
 
     /// The memory of the batches that are still compressed.
@@ -143,7 +158,7 @@ impl<'a> QueueClient<'a> {
         let broker = &self.brokers[&broker];
         let idle = (self.idle.remove(&broker.id)).filter(|session| session.broker == *broker);
         idle.unwrap_or_else(|| {
-            let (group, member) = (self.group.clone(), self.member.id.clone());
+            let (group, member) = (self.group.clone(), self.member_id.clone());
             ShareSession::new(self.client.clone(), broker.clone(), group, member).into()
         })
     }
@@ -200,7 +215,7 @@ impl<'a> QueueClient<'a> {
         fetcher: &mut Fetcher,
     ) -> Result<(), kafka::Error> {
         while let Some(event) = self.member.poll()? {
-            self.member.release();
+            self.member.update(|member, now| member.release(now));
             match event {
                 MemberEvent::Delayed(error) => {
                     (state.actions).notify(Notice::coordinator_delay(&error.message))
@@ -249,7 +264,7 @@ impl<'a> QueueClient<'a> {
     pub async fn close(self) {
         let sessions = self.idle.into_values().map(|session| session.close());
         timeout(CLOSE_TIMEOUT, join_all(sessions)).await.ok();
-        let left = self.context.finish_in_background(self.member.leave());
+        let left = self.context.finish_in_background(self.member.leave(false));
         timeout(LEAVE_TIMEOUT, left).await.ok();
     }
 }

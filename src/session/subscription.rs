@@ -12,7 +12,7 @@ use super::{
 use crate::{
     groups::own_topics::RetryTopics,
     model::{
-        Filter, PartitionId, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits,
+        AssignedPartition, Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits,
     },
     topics::{Catalog, Change, TopicSelection, View},
 };
@@ -208,7 +208,7 @@ impl Subscription {
     }
 
     /// Those of `partitions` that exist in a matched topic.
-    pub fn among(&self, partitions: &BTreeSet<TopicPartition>) -> TargetAssignment {
+    fn among(&self, partitions: &BTreeSet<TopicPartition>) -> TargetAssignment {
         (partitions.iter())
             .filter_map(|partition| {
                 Some(partition.with_id(self.selection.matched().topic_of(partition)?.id))
@@ -216,11 +216,18 @@ impl Subscription {
             .collect()
     }
 
-    /// Those of a coordinator's assignment that exist in a matched topic.
-    pub fn among_ids(&self, ids: &BTreeSet<PartitionId>) -> TargetAssignment {
-        let mut partitions = self.partitions();
-        partitions.retain(|partition| partition.id().is_some_and(|id| ids.contains(&id)));
-        partitions
+    /// Those of a group's assignment that exist in a matched topic.
+    pub fn among_assigned(&self, assigned: &BTreeSet<AssignedPartition>) -> TargetAssignment {
+        let matched = self.selection.matched();
+        let by_id = HashMap::<_, _>::from_iter(matched.topics().filter_map(|it| Some((it.id?, it))));
+        let name = |partition: &AssignedPartition| match partition {
+            AssignedPartition::Named(name) => Some(name.clone()),
+            AssignedPartition::ById((id, index)) => {
+                Some(TopicPartition::new(by_id.get(id)?.name.clone(), *index))
+            }
+        };
+        let names = assigned.iter().filter_map(name);
+        self.among(&names.filter(|name| name.index >= 0).collect())
     }
 
     pub fn reappeared(&self, partition: &TopicPartition) -> Option<Reappeared> {

@@ -16,7 +16,7 @@ pub use waiting::Progress;
 
 use crate::model::{
     DeadLetterCount, FetchPosition, FilterHash, PauseChange, Pauses, ProgressMap, RetryBacklog,
-    SessionNotes, StoredOffset, TopicId, TopicPartition,
+    SessionNotes, StoredOffset, Tenure, TopicId, TopicPartition,
 };
 
 const MARK: &str = "topicwire/1";
@@ -41,6 +41,8 @@ pub struct CommitMetadata {
     pub notes: SessionNotes,
     pub pauses: Pauses,
     pub reset: Option<ResetMark>,
+    /// Set by a session that can be taken over.
+    pub tenure: Option<Tenure>,
 }
 
 /// What a reset leaves for its undo, since compaction may remove the commit before it.
@@ -90,6 +92,7 @@ impl CommitMetadata {
             (self.notes.dead_letters)
                 .map(|dead| format!("dead={}:{}:{}", dead.count, dead.first_offset, dead.last_ms)),
             (self.notes.circuit_open_ms).map(|millis| format!("circuit={millis}")),
+            self.tenure.map(|tenure| format!("tenure={:x}", tenure.0)),
             self.pauses.group.as_deref().map(pauses::word),
             self.pauses.partition.as_deref().map(pauses::word),
             self.reset.map(|reset| {
@@ -148,6 +151,7 @@ impl CommitMetadata {
         };
         Self {
             reset: words.value("reset=").and_then(reset),
+            tenure: (words.value("tenure=")).and_then(|hex| u64::from_str_radix(hex, 16).ok().map(Tenure)),
             pauses: Pauses {
                 group: words
                     .value(pauses::GROUP)
@@ -376,6 +380,14 @@ mod tests {
             metadata.into_stored_offset(FetchPosition::at(5)),
             at_5(text)
         );
+    }
+
+    #[test]
+    fn a_tenure_is_written_and_read_as_documented() {
+        let text = b"topicwire/1 tenure=1f";
+        let metadata = CommitMetadata::read(text);
+        assert_eq!(metadata.tenure, Some(Tenure(31)));
+        assert_eq!(metadata.into_stored_offset(FetchPosition::at(5)), at_5(text));
     }
 
     #[test]

@@ -50,6 +50,8 @@ pub fn rewritten(
     let mut position = old.position;
     let mut metadata = CommitMetadata::read(&old.metadata);
     let mut map = progress_map(old, metadata.topic_id);
+    // A client that comes back must not undo the change with what it remembers.
+    metadata.tenure = None;
     change(&mut position, &mut metadata, &mut map);
     let map = map.within(position.offset..i64::MAX);
     let (new, left_out) = metadata.with_map(position, &map, limits::COMMIT_METADATA_BYTES);

@@ -11,7 +11,6 @@ use body::ResponseBody;
 use eviction::Eviction;
 use futures_util::FutureExt;
 use tokio::time::timeout;
-use tokio_stream::StreamExt;
 use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
@@ -30,7 +29,7 @@ use super::{
     fleet::Fleet,
     inbound::Inbound,
     open,
-    streams::{RpcResult, until, with_heartbeats},
+    streams::{RpcResult, HEARTBEAT_INTERVAL, until},
 };
 use crate::{
     api::v1::{
@@ -43,6 +42,7 @@ use crate::{
 };
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
+const RENEWALS_PER_LEASE: u32 = 5;
 
 #[derive(Clone)]
 pub struct ConsumerApi {
@@ -91,26 +91,31 @@ impl ConsumerApi {
             // The rules may have changed while Open was awaited.
             let caller = caller.clone().changed().now_or_never().unwrap_or(Ok(caller))?;
             let spec = open::spec(&open, api.longest_drain)?;
+            let takeover = open::takeover(&open, &spec)?;
             let as_text = open.text;
             drop(open);
-            let (requests, mut events) = api.sessions.open(spec, command_id, caller)?;
+            let (requests, mut events) = api.sessions.open((spec, takeover), command_id, caller)?;
             // On its own task, so that acks are heard while the client is slow to read.
             let commands = api.tasks.spawn(inbound.forward(requests)).abort_handle();
             let eviction = Eviction { holder: events.holder(), body: control, commands };
             let mut eviction = Some(eviction);
             let mut _watch = None;
-            while let Some(event) = events.next().await? {
-                if let Event::Opened { session_id, .. } = &event {
+            // Opened is always the first event.
+            let mut quiet = Duration::MAX;
+            loop {
+                let Ok(next) = timeout(quiet, events.next()).await else {
+                    yield batch::Response::Other(Message::Heartbeat(v1::Heartbeat {}));
+                    continue;
+                };
+                let Some(event) = next? else { break };
+                if let Event::Opened { session_id, lease, .. } = &event {
+                    quiet = lease.map_or(HEARTBEAT_INTERVAL, |lease| lease / RENEWALS_PER_LEASE);
                     let watch = eviction.take().map(|eviction| eviction.when_due(session_id.clone()));
                     _watch = watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch)));
                 }
                 yield events::response(event, as_text);
             }
         };
-        let heartbeat = batch::Response::Other(Message::Heartbeat(v1::Heartbeat {}));
-        // Opened is always the first event.
-        let stream = with_heartbeats(stream, heartbeat.clone())
-            .skip_while(move |item| item.as_ref().ok() == Some(&heartbeat));
         Ok(body.respond(Box::pin(stream)))
     }
 

@@ -10,7 +10,7 @@ use std::{
 use kafka_protocol::messages::FindCoordinatorRequest;
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Admin,
@@ -30,6 +30,7 @@ use crate::{
 const CACHED_GROUPS: NonZeroUsize = NonZeroUsize::MIN.saturating_add(200_000);
 /// Cached coordinators expire, because a former coordinator that missed the change still answers.
 const MAX_AGE: Duration = Duration::from_secs(60);
+const MOVE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Coordinators {
     /// Each coordinator with the time of its lookup. The key is a hash, since group ids may be long.
@@ -73,7 +74,7 @@ impl Admin {
     }
 
     /// Makes one attempt. After a failure, the next call looks the coordinator up again.
-    pub(super) async fn at_coordinator<T, F: Future<Output = Result<T, Error>>>(
+    pub(in crate::kafka) async fn at_coordinator<T, F: Future<Output = Result<T, Error>>>(
         &self,
         group: &str,
         deadline: Instant,
@@ -87,6 +88,17 @@ impl Admin {
                 .pop(&self.coordinators.hasher.hash_one(group));
         }
         outcome
+    }
+
+    /// Completes once other calls have found the group's coordinator elsewhere.
+    pub(in crate::kafka) async fn coordinator_moved(&self, group: &str, from: &Broker) {
+        loop {
+            sleep(MOVE_CHECK_INTERVAL).await;
+            let found = Box::pin(self.coordinator(group, Instant::now() + MOVE_CHECK_INTERVAL));
+            if found.await.is_ok_and(|broker| broker != *from) {
+                return;
+            }
+        }
     }
 
     /// Sends a request together with those of other groups. Reads are retried, and writes are not.

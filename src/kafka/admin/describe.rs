@@ -18,11 +18,11 @@ use super::{
 use crate::{
     kafka::{
         Client, Error, Fault,
-        codec::{DescribeStreamsGroups, DescribedGroup, SizeLimit, consumer_assignment},
+        codec::{DescribeStreamsGroups, DescribedGroup, MemberSubscription, SizeLimit, consumer_assignment},
         wire::text,
     },
     model::{
-        Broker, GroupDescription, GroupMember, GroupState, Protocol, TopicName, TopicPartition,
+        Broker, GroupDescription, GroupMember, GroupState, Protocol, TopicName, TopicPartition, topics_hash,
     },
 };
 
@@ -137,6 +137,7 @@ macro_rules! assigned_by_broker {
                 instance_id: $instance_id,
                 client_id: $member.client_id.to_string(),
                 host: $member.client_host.to_string(),
+                topics_hash: None,
                 partitions:
                     BTreeSet::from_iter($member.assignment.topic_partitions.iter().flat_map(
                         |topic| {
@@ -231,6 +232,8 @@ fn classic(group: describe_groups_response::DescribedGroup) -> DescribedGroup {
             client_id: member.client_id.to_string(),
             host: member.client_host.to_string(),
             partitions: partitions.unwrap_or_default(),
+            topics_hash: MemberSubscription::decode(&member.member_metadata)
+                .map(|subscription| topics_hash(&subscription.topics)),
         });
     }
     described

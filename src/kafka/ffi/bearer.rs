@@ -53,12 +53,12 @@ impl TokenRegistry {
     }
 }
 
-pub(super) struct Registration(Arc<TokenRegistry>, usize);
+struct Registration(Arc<TokenRegistry>, usize);
 
 impl Registration {
     /// # Safety
     /// `handle` is valid until the result is dropped.
-    pub(super) unsafe fn new(registry: Arc<TokenRegistry>, handle: *mut c::rd_kafka_t) -> Self {
+    unsafe fn new(registry: Arc<TokenRegistry>, handle: *mut c::rd_kafka_t) -> Self {
         let mut state = registry.0.lock();
         if let Some(token) = &state.token {
             // SAFETY: as required of the caller. If the token has expired, the next one reaches it.

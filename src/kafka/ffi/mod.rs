@@ -1,11 +1,8 @@
 //! Safe owners of librdkafka's C objects, for what the `rdkafka` crate lacks or gets wrong:
-//! commit results, leader epochs, OAuth tokens, and bytes that are not UTF-8.
+//! OAuth tokens, truststores, and records that are produced without a copy.
 
 mod bearer;
 mod destination;
-mod event;
-mod handle;
-mod list;
 mod socket;
 mod trust;
 
@@ -16,9 +13,6 @@ use std::{
 
 pub use bearer::{RegisteredProducer, Token, TokenRegistry};
 pub use destination::{Destination, HoldsValues};
-pub use event::{Event, EventKind};
-pub use handle::{Handle, Queue};
-pub use list::{Entry, List};
 use rdkafka::bindings as c;
 pub use socket::unacknowledged_bytes;
 pub use trust::verify_as_java_does;
@@ -30,15 +24,6 @@ use super::{Error, Fault};
 unsafe extern "C" {
     safe fn rd_kafka_err2str(code: c_int) -> *const c_char;
     fn rd_kafka_error_code(error: *const c::rd_kafka_error_t) -> c_int;
-    fn rd_kafka_event_error(event: *mut c::rd_kafka_event_t) -> c_int;
-    fn rd_kafka_fatal_error(handle: *mut c::rd_kafka_t, text: *mut c_char, size: usize) -> c_int;
-    fn rd_kafka_metadata(
-        handle: *mut c::rd_kafka_t,
-        all_topics: c_int,
-        only: *mut c::rd_kafka_topic_t,
-        metadata: *mut *const c::rd_kafka_metadata,
-        timeout_ms: c_int,
-    ) -> c_int;
 }
 
 fn check(code: c_int) -> Result<(), Error> {

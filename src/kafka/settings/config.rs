@@ -104,7 +104,8 @@ impl KafkaConfig {
             is_replaced: false.into(),
             current_brokers: Mutex::default(),
         };
-        kafka_config.validate().map_err(invalid)?;
+        kafka_config.validate_member().map_err(invalid)?;
+        kafka_config.validate_producer().map_err(invalid)?;
         Ok(Arc::new(kafka_config))
     }
 
@@ -114,7 +115,7 @@ impl KafkaConfig {
     }
 
     /// Set while a broker answers with outdated metadata, to the addresses of the others. librdkafka
-    /// would not leave that broker, so new handles begin at these.
+    /// would not leave that broker, so new producers begin at these.
     pub(in crate::kafka) fn current_brokers(&self) -> Option<String> {
         self.current_brokers.lock().clone()
     }

@@ -3,10 +3,11 @@
 mod config;
 mod jaas;
 mod jks;
+mod member;
 mod msk;
 mod oauth;
 mod plain;
-mod profiles;
+mod producer;
 mod properties;
 mod providers;
 mod registry;
@@ -27,8 +28,9 @@ use std::{
 };
 
 pub use config::{KafkaConfig, brokers};
+pub use member::MemberSettings;
 use parking_lot::Mutex;
-pub use profiles::Batching;
+pub use producer::Batching;
 pub use properties::Sources;
 use rdkafka::error::KafkaError;
 pub use registry::RegistryConfig;
@@ -62,7 +64,7 @@ impl Settings {
         }
     }
 
-    /// New connections use it at once. A member goes on with its own until one of them fails.
+    /// New connections use it at once.
     pub fn replace(&self, kafka_config: Arc<KafkaConfig>) -> Result<(), String> {
         let mut current = self.kafka_config.lock();
         // Sessions would commit one cluster's offsets to another.
@@ -83,20 +85,9 @@ impl Settings {
         self.kafka_config().registry.clone()
     }
 
-    /// The most threads and descriptors that one handle takes.
-    pub fn cost_of_handle(&self) -> (usize, usize) {
-        // Beside the brokers, it has a thread for the coordinator and one for partitions without a
-        // leader. Each has a pipe and a socket.
-        let bootstrap = self.kafka_config().bootstrap.split(',').count();
-        let connections = self.broker_count.load(Relaxed) + bootstrap + 2;
-        (connections + 1, connections * 3)
-    }
-
-    /// How many connections one broker may expect from a new member. It connects to a bootstrap
-    /// address, to any broker, and to its coordinator, which may be that of all the others.
-    pub fn connections_of_member(&self) -> f64 {
-        let bootstrap = self.kafka_config().transport.bootstrap.len();
-        1.0 + 1.0 / bootstrap as f64 + 1.0 / self.broker_count.load(Relaxed).max(1) as f64
+    /// The brokers that the cluster lists, and the bootstrap addresses.
+    pub fn address_count(&self) -> usize {
+        self.broker_count.load(Relaxed) + self.kafka_config().transport.bootstrap.len()
     }
 
     pub(super) fn kafka_config(&self) -> Arc<KafkaConfig> {

@@ -7,7 +7,7 @@
 //! - No request for a leader or a coordinator goes to a broker that the cluster has dropped.
 //! - A broker's throttle holds back only the client id and the kind of request that it was given for.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{borrow::Borrow, collections::HashMap, sync::Arc, time::Duration};
 
 use itertools::Itertools;
 use kafka_protocol::messages::FetchRequest;
@@ -22,7 +22,7 @@ use super::{
     cache::MetadataCache,
     connection::Connection,
     deadline::{Deadline, Delays, Timer, timed_out},
-    pool::Pool,
+    pool::{Pool, Purpose},
     sasl::authenticate_if_due,
     throttles::{Quota, Throttles},
 };
@@ -42,6 +42,7 @@ pub struct Client {
     /// Unset for the one in the settings.
     client_id: Option<Arc<str>>,
     permits: ByAddress<Arc<Semaphore>>,
+    connections_per_broker: usize,
     /// Of the requests that share `permits`.
     delays: Delays,
     throttles: Arc<Throttles>,
@@ -64,6 +65,20 @@ pub struct PooledConnection<'a> {
     _permit: OwnedSemaphorePermit,
 }
 
+/// The connection of a request that was held. It goes back to the pool when this is dropped.
+pub struct HeldConnection {
+    cluster: Arc<Cluster>,
+    connection: Option<Connection>,
+}
+
+impl Drop for HeldConnection {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            self.cluster.pool.put(connection, Purpose::Held);
+        }
+    }
+}
+
 impl Client {
     pub fn new(settings: Settings) -> Self {
         let cluster = Cluster {
@@ -75,6 +90,7 @@ impl Client {
         Self {
             cluster: Arc::new(cluster),
             client_id: None,
+            connections_per_broker: CONNECTIONS_PER_BROKER,
             permits: Arc::default(),
             delays: Delays::default(),
             throttles: Arc::default(),
@@ -83,16 +99,22 @@ impl Client {
 
     /// One whose requests do not queue behind this one's, and whose deadlines they do not move.
     pub fn with_own_connections(&self) -> Self {
+        self.with_connections(CONNECTIONS_PER_BROKER)
+    }
+
+    /// The same, with up to this many to each broker.
+    pub fn with_connections(&self, connections_per_broker: usize) -> Self {
         Self {
+            connections_per_broker,
             permits: Arc::default(),
             delays: Delays::default(),
             ..self.clone()
         }
     }
 
-    /// Waits until a session may begin, which costs a broker so many connections.
-    pub async fn wait_for_turn(&self, connections: f64) {
-        (self.cluster.pool.pacer.acquire_for_session(connections)).await;
+    /// Waits until a session may begin, which costs a broker a connection.
+    pub async fn wait_for_turn(&self) {
+        self.cluster.pool.pacer.acquire_for_session().await;
     }
 
     /// Brokers apply quotas by client id.
@@ -160,6 +182,33 @@ impl Client {
         deadline: Instant,
         request: &A,
     ) -> Result<A::Response, Error> {
+        (self.send_alone::<A, _>((own, Purpose::Common), broker, deadline, |_| request)).await
+    }
+
+    /// For a request that the broker may hold for `time_limit`. It leaves its connection in `held`.
+    pub async fn send_held<A: Api>(
+        &self,
+        held: &mut Option<HeldConnection>,
+        broker: &Broker,
+        time_limit: Duration,
+        build: impl Fn(i16) -> A,
+    ) -> Result<A::Response, Error> {
+        let held = held.get_or_insert_with(|| HeldConnection {
+            cluster: self.cluster.clone(),
+            connection: None,
+        });
+        (held.connection).take_if(|connection| connection.address != broker.address);
+        let own = (&mut held.connection, Purpose::Held);
+        (self.send_alone::<A, _>(own, broker, Instant::now() + time_limit, build)).await
+    }
+
+    async fn send_alone<A: Api, R: Borrow<A>>(
+        &self,
+        (own, purpose): (&mut Option<Connection>, Purpose),
+        broker: &Broker,
+        deadline: Instant,
+        build: impl Fn(i16) -> R,
+    ) -> Result<A::Response, Error> {
         let listed = self.check_listed(&broker.address, deadline).await;
         listed.inspect_err(|_| *own = None)?;
         let timer = &mut self.timer(deadline);
@@ -169,7 +218,7 @@ impl Client {
         let connect = async {
             let mut connection = match own.take() {
                 Some(connection) => connection,
-                None => self.cluster.pool.take(&broker.address).await?,
+                None => self.cluster.pool.take(&broker.address, purpose).await?,
             };
             authenticate_if_due(&mut connection).await?;
             Ok(connection)
@@ -178,7 +227,8 @@ impl Client {
         let mut connection = connected.unwrap_or_else(|_| Err(timed_out()))?;
         let version = connection.version::<A>()?;
         let client_id = self.client_id(&connection);
-        let size = connection.send(request, version, &client_id, timer).await?;
+        let request = build(version);
+        let size = (connection.send(request.borrow(), version, &client_id, timer)).await?;
         let response = connection.receive::<A>(size, version, timer).await?;
         *own = Some(connection);
         Ok(response)
@@ -289,7 +339,7 @@ impl Client {
             if !all.contains_key(address) {
                 all.retain(|_, permits| Arc::strong_count(permits) > 1);
             }
-            let new = || Arc::new(Semaphore::new(CONNECTIONS_PER_BROKER));
+            let new = || Arc::new(Semaphore::new(self.connections_per_broker));
             all.entry(address.clone()).or_insert_with(new).clone()
         };
         let silent = || ConnectFailure::silent(address);
@@ -298,7 +348,7 @@ impl Client {
         let permit = in_queue.limit(permits.acquire_owned()).await;
         let permit = permit.ok().and_then(Result::ok).ok_or_else(silent)?;
         timer.deadline = in_queue.at();
-        let connection = timeout_at(timer.deadline, self.cluster.pool.take(address)).await;
+        let connection = timeout_at(timer.deadline, self.cluster.pool.take(address, Purpose::Common)).await;
         Ok(PooledConnection {
             client: self,
             connection: connection.map_err(|_| silent())??,
@@ -344,6 +394,6 @@ impl PooledConnection<'_> {
     }
 
     fn release(self) {
-        self.client.cluster.pool.put(self.connection);
+        self.client.cluster.pool.put(self.connection, Purpose::Common);
     }
 }

@@ -18,7 +18,7 @@ mod socket;
 mod throttles;
 
 pub use cache::{Leader, MetadataByTopic, TopicMetadata, Validity};
-pub use client::Client;
+pub use client::{Client, HeldConnection};
 pub use connection::Connection;
 pub use coordinator::{
     Coordinator, CoordinatorKind, FIRST_BATCHED_FIND_VERSION, find_coordinator, first_coordinator,

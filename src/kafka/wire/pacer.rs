@@ -30,19 +30,19 @@ impl Pacer {
         }
     }
 
-    pub async fn acquire(&self, connections: f64) {
+    pub async fn acquire(&self) {
         let _turn = self.turn.lock().await;
         let due = self.paid_at.lock().checked_sub(BURST);
         if let Some(due) = due.filter(|&due| due > Instant::now()) {
             sleep_until(due).await;
         }
         let mut paid_at = self.paid_at.lock();
-        *paid_at = (*paid_at).max(Instant::now()) + self.interval.mul_f64(connections);
+        *paid_at = (*paid_at).max(Instant::now()) + self.interval;
     }
 
-    pub async fn acquire_for_session(&self, connections: f64) {
+    pub async fn acquire_for_session(&self) {
         let _place = self.sessions.lock().await;
-        self.acquire(connections).await;
+        self.acquire().await;
     }
 
     /// For an attempt that no broker has seen.

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+
 use super::spec::SessionKind;
 use crate::model::{
     Assignor, FetchPosition, Origin, Problem, Reason, Record, TopicIdPartition, TopicName,
@@ -16,6 +18,7 @@ pub enum Event {
         group_id: Option<String>,
         instance: String,
         assignor: Option<Assignor>,
+        lease: Option<Duration>,
     },
     TopicsMatched {
         added: Vec<TopicName>,
@@ -42,6 +45,11 @@ pub enum Event {
         positions: BTreeMap<TopicIdPartition, FetchPosition>,
         remaining: i64,
     },
+    Checkpoint {
+        receipt: Bytes,
+        acked_count: u64,
+    },
+    Move,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +70,8 @@ pub struct Batch {
     pub round: Option<u64>,
     /// More records wait until these are answered.
     pub is_urgent: bool,
+    /// Empty unless the session can be taken over.
+    pub receipt: Bytes,
 }
 
 /// Records with consecutive delivery ids and the same history.

@@ -21,6 +21,9 @@ pub enum SessionOption {
     Last,
     Transactional,
     PeekGroup,
+    Takeover,
+    #[strum(to_string = "group.instance_id")]
+    InstanceId,
     #[strum(to_string = "window.max_ahead")]
     MaxAhead,
     Seek,
@@ -73,7 +76,7 @@ impl SessionKind {
                 matches!(self, ManualAssignment(_) | Member(..)),
                 "it needs `group`",
             ),
-            RetryTopic => (matches!(self, Member(..)), "it needs `group` and `topics`"),
+            RetryTopic | Takeover | InstanceId => (matches!(self, Member(..)), "it needs `group` and `topics`"),
             Transactional => (
                 matches!(self, Member(..)),
                 "it needs `group` and `topics`, since only the group can fence an earlier owner",

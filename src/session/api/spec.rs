@@ -38,6 +38,8 @@ pub struct Spec {
     pub retries: Retries,
     pub require_topics: bool,
     pub client_id: String,
+    /// The client chose it, so its place outlasts the session.
+    pub instance_id: Option<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -66,6 +66,11 @@ impl Inbox {
         self.backlog.remove(self.next_index()?)
     }
 
+    /// For a session that has ended: drops the commands that wait, and says whether one was Close.
+    pub fn skip_to_close(&mut self) -> bool {
+        (self.backlog.drain(..)).any(|request| matches!(request.command, Ok(Command::Close)))
+    }
+
     /// Whether [`Inbox::receive`] has commands to take at once.
     pub fn has_more(&self) -> bool {
         self.takes_more() && !self.requests.is_empty()

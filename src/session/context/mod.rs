@@ -1,8 +1,8 @@
 //! What a session holds of its instance: the shared services, a permit, its queue of events, and
 //! its entry in ListSessions.
 //!
-//! Invariant: the permit is held until the session's last event is read and its last Kafka client
-//! is closed, so neither can pile up outside the limits.
+//! Invariant: the permit is held until the session's last event is read and its member has
+//! left, so neither can pile up outside the limits.
 
 mod inbox;
 pub mod outbox;
@@ -21,7 +21,7 @@ use tokio::task::JoinHandle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    kafka::{Admin, Client, Producer, Readers, Settings, SharedNotify},
+    kafka::{Admin, Client, Members, Producer, Readers, SharedNotify},
     memory::MemoryBudget,
     model::{Assignor, Problem, Reason},
     schemas::Registry,
@@ -34,12 +34,12 @@ pub const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What all sessions share.
 pub struct Services {
-    pub settings: Settings,
     pub client: Client,
     pub transactional_id_prefix: String,
     pub admin: Admin,
     /// For the commits of sessions that join no group, which should not queue behind other calls.
     pub committer: Admin,
+    pub members: Members,
     pub readers: Readers,
     pub permits: Arc<Permits>,
     pub budget: MemoryBudget,
@@ -50,7 +50,7 @@ pub struct Services {
     pub instance: String,
     /// Cancelled when the server starts to drain.
     pub shutdown: CancellationToken,
-    /// Has a token for each session, and for each Kafka client that is being closed.
+    /// Has a token for each session, and for each member that is leaving.
     pub tasks: TaskTracker,
     /// The open sessions, by id.
     pub summaries: Mutex<BTreeMap<String, Arc<Mutex<Summary>>>>,
@@ -94,7 +94,7 @@ impl SessionContext {
     }
 
     /// Lists the session, and sends Opened.
-    pub fn announce(&self, outbox: &Outbox, assignor: Option<Assignor>) {
+    pub fn announce(&self, outbox: &Outbox, assignor: Option<Assignor>, lease: Option<Duration>) {
         self.summary.lock().assignor = assignor;
         (self.services.summaries.lock()).insert(self.id.clone(), self.summary.clone());
         tracing::info!("opened");
@@ -104,6 +104,7 @@ impl SessionContext {
             group_id,
             instance: self.services.instance.clone(),
             assignor,
+            lease,
         });
     }
 

@@ -1,4 +1,4 @@
-//! Events on their way from a session's thread to its stream, bounded in bytes.
+//! Events on their way from a session's loop to its stream, bounded in bytes.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -51,7 +51,7 @@ impl State {
 
     fn bytes_like(&mut self, event: &Event) -> &mut usize {
         match event {
-            Event::Batch(..) => &mut self.batch_bytes,
+            Event::Batch(..) | Event::Checkpoint { .. } => &mut self.batch_bytes,
             _ => &mut self.other_bytes,
         }
     }
@@ -174,6 +174,8 @@ impl Events {
         *state.bytes_like(&event) -= weight;
         if let Event::Batch(batch) = &event {
             state.written_id = batch.last_id().unwrap_or(state.written_id);
+        }
+        if matches!(event, Event::Batch(_) | Event::Checkpoint { .. }) {
             self.0.session.notify_one();
         }
         Some(Ok(Some(event)))
@@ -192,7 +194,8 @@ fn weight(event: &Event) -> usize {
     const PER_PARTITION: usize = 48;
     size_of::<Event>()
         + match event {
-            Event::Batch(batch) => batch.bytes,
+            Event::Batch(batch) => batch.bytes + batch.receipt.len(),
+            Event::Checkpoint { receipt, .. } => receipt.len(),
             Event::TopicsMatched { added, removed } => {
                 (added.len() + removed.len()) * PER_PARTITION
             }
@@ -213,6 +216,6 @@ fn weight(event: &Event) -> usize {
                     + problem.as_ref().map_or(0, |problem| problem.message.len())
             }
             Event::Notice(notice) => notice.problem.message.len(),
-            Event::Opened { .. } | Event::CaughtUp => 0,
+            Event::Opened { .. } | Event::CaughtUp | Event::Move => 0,
         }
 }

@@ -10,7 +10,7 @@ use crate::{
     access::rights_changed,
     groups::sources_in_outage,
     model::{Problem, TopicIdPartition},
-    session::{api::Event, offsets::delay_notice, state::Action},
+    session::{api::Event, offsets::{Claim, Recalled, delay_notice}, state::Action},
 };
 
 const LOOKUP_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -58,16 +58,24 @@ impl Driver<'_> {
                 let reappeared = |id: &TopicIdPartition| {
                     Some((id.name.clone(), self.subscription.reappeared(&id.name)?))
                 };
-                let reappeared = target.iter().filter_map(reappeared).collect();
+                let claim = |id: &TopicIdPartition| {
+                    let handover = self.session.handover(&id.name)?;
+                    let (tenure, position) = (handover.tenure, handover.position);
+                    Some((id.name.with_id(handover.topic_id), Claim { tenure, position }))
+                };
+                let recalled = Recalled {
+                    reappeared: target.iter().filter_map(reappeared).collect(),
+                    retry_topics: self.subscription.retry_topics(),
+                    claims: target.iter().filter_map(claim).collect(),
+                };
                 let resolver = self.resolver.clone();
-                let retry_topics = self.subscription.retry_topics();
                 let joins = self.spec.kind.joins();
                 // A commit of this session's that is under way may be for these very partitions.
                 let earlier =
                     (self.writer.transactions.as_ref()).map(|transactions| transactions.wait());
                 self.spawn(async move {
                     OptionFuture::from(earlier).await;
-                    let resolved = resolver.resolve(&target, &reappeared, &retry_topics).await;
+                    let resolved = resolver.resolve(&target, &recalled).await;
                     // A group's offsets go with their topic, which the watcher may not know yet.
                     let mut starts = resolved.iter().flat_map(|resolved| &resolved.starts);
                     if joins && starts.any(|start| !start.is_committed) {

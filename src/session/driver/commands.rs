@@ -83,7 +83,10 @@ impl Driver<'_> {
             Ok(Command::Seek { seek, resume }) => return self.begin_seek(command_id, seek, resume),
             Ok(Command::CatchUp) => return self.begin_catch_up(command_id),
             Ok(Command::Commit) => return session.commit(now, command_id),
-            Ok(Command::Close) => return session.close_command(now, command_id),
+            Ok(Command::Close) => {
+                self.moving.lease = None;
+                return session.close_command(now, command_id);
+            }
             Ok(Command::HalfClose) if self.spec.delivery.auto_ack => return,
             Ok(Command::HalfClose) => {
                 if !session.is_closing() {

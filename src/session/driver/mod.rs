@@ -4,6 +4,7 @@
 
 mod actions;
 mod commands;
+mod moving;
 mod open;
 mod own_topics;
 mod selection;
@@ -21,10 +22,11 @@ use futures_util::{
 };
 use tokio::{sync::watch, time::sleep_until};
 
+use moving::Moving;
 use own_topics::{Findings, OwnTopics};
 
 use super::{
-    api::{Notice, Source, Spec},
+    api::{Notice, Source, Spec, Takeover},
     context::{Inbox, ReadTopic, SessionContext, outbox::Outbox, shutting_down},
     fetch::{Fetcher, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
@@ -107,6 +109,7 @@ struct Driver<'a> {
     /// Why partitions wait to be assigned, as the client was last told.
     last_delay_reason: Option<Reason>,
     dead_letter_log: DeadLetterLog,
+    moving: Moving,
 }
 
 /// Opens the session, runs it to its end, leaves its group, and returns how the stream ends.
@@ -114,7 +117,7 @@ pub async fn run(
     context: &SessionContext,
     outbox: &Outbox,
     inbox: Inbox,
-    mut spec: Spec,
+    (mut spec, takeover): (Spec, Option<Box<Takeover>>),
     permissions: SessionPermissions,
     shared: SharedFetcher,
     command_id: String,
@@ -128,11 +131,18 @@ pub async fn run(
     };
     let prepared = tokio::select! {
         // Boxed, or the session's task would keep room for it until its end.
-        prepared = Box::pin(open::prepare(context, &mut spec, &permissions.caller)) => prepared?,
+        prepared = Box::pin(open::prepare(context, &mut spec, takeover.as_deref(), &permissions.caller)) => prepared?,
         () = services.shutdown.cancelled() => return Err(shutting_down()),
         () = abandoned => return Ok(()),
     };
     let client_id = context.kafka_client_id(&spec.client_id);
+    let assignor = prepared.entry.as_ref().map(|entry| entry.assignor);
+    let lease = takeover.is_some().then(|| services.members.lease());
+    let mut session = Box::new(SessionState::new(spec.kind.clone(), spec.delivery, &spec.retries.schedule, WallClock::now()));
+    if let Some((takeover, entry)) = takeover.zip(prepared.entry.as_ref()) {
+        let member = (entry.instance_id.clone().unwrap_or_default(), entry.assignor);
+        session.take_over(Instant::now(), *takeover, member, entry.predecessor.is_some());
+    }
     // Boxed, or the task would have room for it twice.
     let mut driver = Box::new(Driver {
         context,
@@ -140,12 +150,7 @@ pub async fn run(
         inbox,
         view,
         in_outage: false,
-        session: SessionState::new(
-            spec.kind.clone(),
-            spec.delivery,
-            &spec.retries.schedule,
-            WallClock::now(),
-        ),
+        session: *session,
         subscription: Subscription::of(&spec),
         own_topics: (spec.kind.group_id().filter(|_| spec.kind.joins()))
             .map_or_else(OwnTopics::default, |group| {
@@ -157,7 +162,7 @@ pub async fn run(
             context,
             &spec,
             &client_id,
-            prepared.assignor,
+            prepared.entry,
             prepared.transactions.clone(),
         )?,
         queue: None,
@@ -173,13 +178,14 @@ pub async fn run(
         topics_without_commit: BTreeSet::new(),
         last_delay_reason: None,
         dead_letter_log: DeadLetterLog::default(),
+        moving: Moving::new(lease),
         spec,
     });
     if let Some((config, group)) = prepared.share_config.zip(driver.spec.kind.group_id()) {
         driver.session.use_locks(Instant::now(), config.clone());
         driver.queue = Some(QueueClient::new(context, group, &client_id, config)?.into());
     }
-    context.announce(outbox, prepared.assignor);
+    context.announce(outbox, assignor, lease);
     driver.session.set_readable(driver.permissions.readable());
     driver.session.actions.reply(command_id, Ok(()));
     driver.add_retry_topics(prepared.findings.retry_topics);
@@ -206,6 +212,7 @@ impl<'a> Driver<'a> {
             if let Some(outcome) = self.step_until_idle() {
                 return outcome;
             }
+            self.send_move_if_due(Instant::now());
             self.fetcher.after_step(&self.session);
             self.look_up_wanted_schema();
             self.check_own_topics_if_due(Instant::now());
@@ -214,17 +221,18 @@ impl<'a> Driver<'a> {
     }
 
     /// Waiting for the member to close frees the session's permit before its client hears of the end.
-    async fn close(self: Box<Self>, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
-        drop(self.inbox);
-        drop(self.fetcher);
+    async fn close(mut self: Box<Self>, mut outcome: Result<(), Problem>) -> Result<(), Problem> {
         if let Some(transactions) = &self.writer.transactions {
             transactions.close().await;
         }
+        let exit = self.wait_for_move().await;
+        drop(self.inbox);
+        drop(self.fetcher);
         if let Some(queue) = self.queue {
             queue.close().await;
         }
         if let Some(group) = self.group {
-            outcome = group.close(self.session.is_committing(), outcome).await;
+            outcome = group.close(self.session.is_committing(), exit, outcome).await;
         }
         outcome
     }
@@ -297,10 +305,11 @@ impl<'a> Driver<'a> {
             || (self.queue.as_ref())
                 .is_some_and(|queue| queue.decodable_bytes(&self.session, &self.fetcher) > 0);
         let deadlines = [
-            (self.group.as_ref()).and_then(|group| group.next_deadline(now, &self.session)),
+            (self.group.as_ref()).and_then(|group| group.next_deadline(&self.session)),
             (self.session.is_throttled()).then(|| now + THROTTLED_POLL_INTERVAL),
             self.session.next_deadline(),
             self.own_topics.deadline(),
+            self.moving.due,
         ];
         let deadline = deadlines.into_iter().flatten().min();
         let timer = OptionFuture::from(deadline.map(|deadline| sleep_until(deadline.into())));
@@ -315,7 +324,7 @@ impl<'a> Driver<'a> {
             Some(Some(result)) = queue_result => self.on_completion(Completion::Queue(result)),
             Ok(()) = self.view.changed() => self.on_cluster_changed(),
             () = self.context.services.shutdown.cancelled(), if !self.session.is_closing() => {
-                self.session.close(Instant::now(), Err(shutting_down()));
+                self.on_shutdown(Instant::now());
             }
             () = self.context.notify.notified() => {}
             Some(()) = timer, if !is_busy => {}
@@ -337,6 +346,9 @@ impl<'a> Driver<'a> {
         let now = Instant::now();
         let session = &mut self.session;
         let view = self.view.borrow_and_update().clone();
+        if let Some(group) = &mut self.group {
+            group.on_cluster_changed(view.catalog.clone());
+        }
         let mut update = self.subscription.update(&view);
         if let Some(event) = update.topics_matched.take() {
             let sources = BTreeSet::from_iter(self.subscription.sources());
@@ -363,7 +375,7 @@ impl<'a> Driver<'a> {
         }
         self.update_scope();
         if let Some(queue) = &self.queue {
-            queue.member.subscribe(self.subscription.topics());
+            queue.subscribe(self.subscription.topics());
         }
         if self.spec.kind.joins() {
             self.with_group(|group, input| group.on_topics_changed(input, &update));

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
+use twox_hash::XxHash64;
 
 use super::own_topics::{Findings, find};
 use crate::{
@@ -12,11 +13,12 @@ use crate::{
         GroupFilter, InitialOffsets, QueueNeeds, all_watermarks, check_peeked, choose_assignor,
         commit_initial_offsets, describe_usable, mark_retry_topic, prepare_queue, retry_until,
     },
-    kafka::{Fault, ShareConfig, Transactions, require_all},
+    kafka::{Fault, Predecessor, ShareConfig, Transactions, require_all},
     model::{Assignor, OffsetSpec, Problem, Reason, ResumeOffset, TopicPartition, limits},
     session::{
-        api::{MissingOffset, Notice, SessionKind, Spec},
+        api::{MissingOffset, Notice, SessionKind, Spec, Takeover},
         context::{OPEN_TIMEOUT, SessionContext},
+        group::Entry,
         missing_topics::{MissingTopic, prepare_dead_letter_topic},
         offsets::{StartOffsetResolver, end_notice, end_offsets, last_records},
         state::Destination,
@@ -30,7 +32,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Prepared {
     pub resolver: StartOffsetResolver,
     /// Set if the session joins a group.
-    pub assignor: Option<Assignor>,
+    pub entry: Option<Entry>,
     pub notices: Vec<Notice>,
     pub findings: Findings,
     pub transactions: Option<Arc<Transactions>>,
@@ -41,11 +43,12 @@ pub struct Prepared {
 pub async fn prepare(
     context: &SessionContext,
     spec: &mut Spec,
+    takeover: Option<&Takeover>,
     caller: &Caller,
 ) -> Result<Prepared, Problem> {
     let services = &*context.services;
     if spec.delivery.is_transactional || spec.kind.is_queue() {
-        services.client.wait_for_turn(1.0).await;
+        services.client.wait_for_turn().await;
     }
     let deadline = Instant::now() + OPEN_TIMEOUT;
     if spec.decodes {
@@ -60,6 +63,7 @@ pub async fn prepare(
     let mut notices = Vec::new();
     let findings = prepare_own_topics(context, spec, caller, &at_open, &mut notices).await?;
     notices.extend(resolve_range(context, spec, &at_open, deadline).await?);
+    let instance_id = &instance_id(spec, takeover);
     let mut prepared = Prepared {
         resolver: StartOffsetResolver {
             admin: services.admin.clone(),
@@ -80,11 +84,11 @@ pub async fn prepare(
             isolation: spec.isolation,
             at_open,
         },
-        assignor: None,
+        entry: None,
         notices,
         findings,
         share_config,
-        transactions: start_transactions(context, spec, deadline).await?,
+        transactions: start_transactions(context, spec, instance_id.as_deref(), deadline).await?,
     };
     let spec = &*spec;
     let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
@@ -94,7 +98,7 @@ pub async fn prepare(
         || deadline,
         is_outage,
         |prepared| async move {
-            let outcome = enter_group(context, spec, prepared).await;
+            let outcome = enter_group(context, spec, (instance_id, takeover), prepared).await;
             // A topic may have been deleted meanwhile. One that was created stays new.
             if outcome.as_ref().is_err_and(is_outage)
                 && let Ok(now) = services.watcher.fresh().await
@@ -106,13 +110,16 @@ pub async fn prepare(
         },
     );
     attempts.await?;
-    if prepared.assignor.is_some() {
-        services
-            .client
-            .wait_for_turn(services.settings.connections_of_member())
-            .await;
-    }
     Ok(prepared)
+}
+
+/// Only a static member can be taken over, so a client that names none gets an id at random.
+fn instance_id(spec: &Spec, takeover: Option<&Takeover>) -> Option<String> {
+    let inherited = |takeover: &Takeover| match &takeover.member {
+        Some((id, _)) => id.clone(),
+        None => format!("topicwire-{:032x}", fastrand::u128(..)),
+    };
+    spec.instance_id.clone().or(takeover.map(inherited))
 }
 
 async fn prepare_share_group(
@@ -141,6 +148,7 @@ async fn prepare_share_group(
 async fn start_transactions(
     context: &SessionContext,
     spec: &Spec,
+    instance_id: Option<&str>,
     deadline: Instant,
 ) -> Result<Option<Arc<Transactions>>, Problem> {
     let Some(group) = spec
@@ -152,8 +160,10 @@ async fn start_transactions(
     };
     let services = &*context.services;
     let prefix = &services.transactional_id_prefix;
-    // Each session has its own. The group's generation is what fences an earlier owner.
-    let id = format!("{prefix}{group}-{}", context.id);
+    // The group's generation is what fences an earlier owner. A static member's id lasts, so that
+    // its successor aborts an open transaction at once. A hash cannot spell another group's id.
+    let of_member = instance_id.map(|id| format!("{:016x}", XxHash64::oneshot(0, id.as_bytes())));
+    let id = format!("{prefix}{group}-{}", of_member.as_ref().unwrap_or(&context.id));
     let client = services
         .client
         .with_client_id(&context.kafka_client_id(&spec.client_id));
@@ -218,6 +228,7 @@ async fn resolve_range(
 async fn enter_group(
     context: &SessionContext,
     spec: &Spec,
+    (instance_id, takeover): (&Option<String>, Option<&Takeover>),
     prepared: &mut Prepared,
 ) -> Result<(), Problem> {
     let Some(group) = &prepared.resolver.group else {
@@ -227,15 +238,28 @@ async fn enter_group(
     let description = describe_usable(&services.admin, group).await?;
     let joins = spec.kind.joins();
     let catalog = &prepared.resolver.at_open;
-    prepared.assignor = match spec.kind {
+    let predecessor = (description.members.iter())
+        .find(|member| Some(&member.instance_id) == instance_id.as_ref())
+        .map(|member| Predecessor {
+            member_id: member.id.clone(),
+            topics_hash: member.topics_hash,
+            partitions: (takeover.iter().flat_map(|it| it.partitions.keys()).cloned()).collect(),
+        });
+    let inherited = (predecessor.as_ref().and(takeover)).and_then(|it| Some(it.member.as_ref()?.1));
+    let assignor = match spec.kind {
         SessionKind::Member(_, Some(assignor)) => Some(assignor),
         SessionKind::Member(_, None) => {
-            let of_own_member = |client_id: &str| context.assignor_of(client_id);
+            let of_own_member = |client_id: &str| context.assignor_of(client_id).or(inherited);
             Some(choose_assignor(group, description, of_own_member)?)
         }
         _ => None,
     };
-    check_drain_timeout(spec, prepared.assignor)?;
+    check_drain_timeout(spec, assignor)?;
+    prepared.entry = assignor.map(|assignor| Entry {
+        assignor,
+        instance_id: instance_id.clone(),
+        predecessor,
+    });
     let missing = spec.missing_offset.unwrap_or(if joins {
         MissingOffset::Earliest
     } else {

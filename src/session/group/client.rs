@@ -1,7 +1,7 @@
 //! Makes a session's requests to its group's coordinator.
 //!
-//! Every commit goes through [`GroupClient::commit`]. A member's must come from the client that
-//! joined. Any other is an admin call, which cannot land after its deadline.
+//! Every commit goes through [`GroupClient::commit`]. A member's names its generation. Any
+//! other is an admin call, which cannot land after its deadline.
 
 use std::{
     collections::BTreeSet,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
-    kafka::{self, Fault, Member, MemberEvent, Transactions},
+    kafka::{self, Fault, Identity, Member, MemberEvent, PartitionCounts, Predecessor, Transactions},
     model::{Assignor, FilterHash, Problem, Reason, TopicPartition},
     session::{
         api::{Notice, SessionKind, Spec},
@@ -29,6 +29,7 @@ use crate::{
         subscription::Update,
     },
     telemetry::{COMMITS, REBALANCES},
+    topics::Catalog,
 };
 
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -38,74 +39,93 @@ const DELETE_OFFSETS_TIMEOUT: Duration = Duration::from_secs(30);
 const DELAY_AFTER_FAILURE: Duration = Duration::from_millis(400);
 /// Leaving goes on after this, but the session's client no longer waits for it.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
-/// A member that is not polled leaves its group, and librdkafka allows minutes.
-const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub enum GroupResult {
     Committed(Result<(), kafka::Error>),
-    /// With the number of its commit.
-    Transacted(u64, Result<(), kafka::Error>),
     Checked(GroupCheck),
     OffsetsDeleted,
+}
+
+/// How a session joins its group.
+pub struct Entry {
+    pub assignor: Assignor,
+    pub instance_id: Option<String>,
+    pub predecessor: Option<Predecessor>,
+}
+
+/// What becomes of a member's place once its session has ended.
+pub struct Exit {
+    /// For this long, the member goes on holding its partitions for a successor.
+    pub lease: Option<Duration>,
+    /// It then tells the group that it will be back.
+    pub keeps_place: bool,
+}
+
+struct Seat {
+    membership: Membership,
+    member: Member,
+    identity: Identity,
+    counts: PartitionCounts,
 }
 
 pub struct GroupClient<'a> {
     context: &'a SessionContext,
     group_id: String,
-    client_id: String,
     is_broadcast: bool,
     filter: Option<FilterHash>,
     /// Set if the session joins.
-    member: Option<(Membership, Member)>,
+    seat: Option<Box<Seat>>,
     /// Set if every commit goes through a transaction.
     transactions: Option<Arc<Transactions>>,
     /// Counts commits. In their metadata, it shows that a session without a member is alive.
     liveness_sequence: u64,
     commit_order: CommitOrder,
     metadata: MetadataEncoder,
-    drain_timeout: Duration,
     /// A broadcast no longer reads these. Their offsets would show as lag while it lives.
     stale_offsets: BTreeSet<TopicPartition>,
     pub requests: FuturesUnordered<BoxFuture<'a, GroupResult>>,
 }
 
 impl<'a> GroupClient<'a> {
-    /// Unset for a groupless session, and for a queue. `assignor` is set for a member.
+    /// Unset for a groupless session, and for a queue. `entry` is set for a member.
     pub fn new(
         context: &'a SessionContext,
         spec: &Spec,
         client_id: &str,
-        assignor: Option<Assignor>,
+        entry: Option<Entry>,
         transactions: Option<Arc<Transactions>>,
     ) -> Result<Option<Self>, kafka::Error> {
         let kind = &spec.kind;
-        let drain_timeout = spec.delivery.drain_timeout;
         let Some(group_id) = kind.group_id().filter(|_| !kind.is_queue()) else {
             return Ok(None);
         };
-        let member = assignor.map(|assignor| {
-            let client = Member::new(
-                &context.services.client,
-                group_id,
-                client_id,
-                assignor,
-                drain_timeout,
-                &context.notify,
-            );
-            client.map(|client| (Membership::new(assignor, Instant::now()), client))
-        });
+        let seat = |entry: Entry| {
+            let identity = Identity {
+                group: group_id.into(),
+                client_id: client_id.to_owned(),
+                assignor: Some(entry.assignor),
+                instance_id: entry.instance_id,
+                drain_timeout: spec.delivery.drain_timeout,
+            };
+            let has_predecessor = entry.predecessor.is_some();
+            let members = &context.services.members;
+            Ok::<_, kafka::Error>(Box::new(Seat {
+                membership: Membership::new(entry.assignor, has_predecessor, Instant::now()),
+                member: members.start(&identity, entry.predecessor, &context.notify)?,
+                counts: Arc::new(|_| 0),
+                identity,
+            }))
+        };
         Ok(Some(Self {
             context,
             group_id: group_id.to_owned(),
-            client_id: client_id.to_owned(),
             is_broadcast: matches!(kind, SessionKind::Broadcast(_)),
             filter: spec.filter_hash(),
-            member: member.transpose()?,
+            seat: entry.map(seat).transpose()?,
             liveness_sequence: 0,
             commit_order: CommitOrder::default(),
             metadata: MetadataEncoder::new(transactions.is_some()),
             transactions,
-            drain_timeout,
             stale_offsets: BTreeSet::new(),
             requests: FuturesUnordered::new(),
         }))
@@ -113,7 +133,7 @@ impl<'a> GroupClient<'a> {
 
     pub fn commit(&mut self, now: Instant, commits: Vec<Commit>, session: &mut SessionState) {
         self.liveness_sequence += 1;
-        let joins = self.member.is_some();
+        let joins = self.seat.is_some();
         let common = CommitMetadata {
             liveness_sequence: (!joins).then_some(self.liveness_sequence),
             alive_ms: (!joins && !self.is_broadcast).then(|| Timestamp::now().as_millisecond()),
@@ -129,37 +149,30 @@ impl<'a> GroupClient<'a> {
             let first = self.commit_order.begin(offsets);
             return self.send_commit(now, first, session);
         };
-        match self
-            .member
-            .as_ref()
-            .and_then(|(_, client)| client.generation())
-        {
+        match self.seat.as_ref().and_then(|seat| seat.member.generation()) {
             Some(generation) => {
                 let committed = transactions.commit(generation, offsets);
-                let (watcher, number) = (&self.context.services.watcher, self.liveness_sequence);
+                let watcher = &self.context.services.watcher;
                 self.requests.push(Box::pin(async move {
                     let result = committed.await;
                     // One deleted topic fails every commit, until the session gives it up.
                     if (result.as_ref()).is_err_and(|error| error.fault == Fault::UnknownTopic) {
                         watcher.fresh().await.ok();
                     }
-                    GroupResult::Transacted(number, result)
+                    GroupResult::Committed(result)
                 }));
             }
-            None => self.on_commit_result(
-                now,
-                Err(Fault::Rebalancing.because("the member has yet to join again")),
-                session,
-            ),
+            None => self.on_commit_result(now, Err(not_joined()), session),
         }
     }
 
     fn send_commit(&mut self, now: Instant, offsets: Offsets, session: &mut SessionState) {
-        if let Some((_, client)) = &mut self.member {
-            if let Err(error) = client.commit(offsets) {
-                self.on_commit_result(now, Err(error), session);
-            }
-            return;
+        if let Some(seat) = &self.seat {
+            let Some(generation) = seat.member.generation() else {
+                return self.on_commit_result(now, Err(not_joined()), session);
+            };
+            let committed = seat.member.commit(generation, offsets);
+            return self.requests.push(committed.map(GroupResult::Committed).boxed());
         }
         let admin = &self.context.services.committer;
         let group_id = self.group_id.clone();
@@ -186,11 +199,10 @@ impl<'a> GroupClient<'a> {
     }
 
     fn on_commit_answer(&mut self, input: &mut Input, result: Result<(), kafka::Error>) {
-        let is_fenced = (result.as_ref()).is_err_and(|error| error.fault == Fault::NotMember);
-        self.on_commit_result(input.now, result, input.session);
-        if let Some((membership, _)) = self.member.as_mut().filter(|_| is_fenced) {
-            membership.on_fenced(input);
+        if let Some(seat) = self.seat.as_ref().filter(|_| result.is_err()) {
+            seat.member.update(|member, now| member.check_place(now));
         }
+        self.on_commit_result(input.now, result, input.session);
     }
 
     fn on_commit_result(
@@ -220,8 +232,16 @@ impl<'a> GroupClient<'a> {
     }
 
     pub fn on_topics_changed(&mut self, input: &mut Input, update: &Update) {
-        if let Some((membership, _)) = &mut self.member {
-            membership.on_topics_changed(input, update);
+        if let Some(seat) = &mut self.seat {
+            seat.membership.on_topics_changed(input, update);
+        }
+    }
+
+    /// A classic group's leader needs every member's topics, and not only its own.
+    pub fn on_cluster_changed(&mut self, catalog: Arc<Catalog>) {
+        if let Some(seat) = &mut self.seat {
+            seat.counts = Arc::new(move |name| catalog.get(name).map_or(0, |it| it.partition_count));
+            (seat.member).update(|member, _| member.set_partition_counts(seat.counts.clone()));
         }
     }
 
@@ -233,90 +253,61 @@ impl<'a> GroupClient<'a> {
     }
 
     pub fn on_result(&mut self, input: &mut Input, result: GroupResult) {
-        match (result, &mut self.member) {
+        match (result, &mut self.seat) {
             (GroupResult::Committed(result), _) => self.on_commit_answer(input, result),
-            // The session stops waiting for a commit when its member leaves, and may begin another.
-            (GroupResult::Transacted(number, result), _) if number == self.liveness_sequence => {
-                self.on_commit_answer(input, result);
-            }
-            (GroupResult::Checked(check), Some((membership, client))) => {
-                membership.on_check(input, check, &client.id());
+            (GroupResult::Checked(check), Some(seat)) => {
+                seat.membership.on_check(input, check, &seat.member.id());
             }
             _ => {}
         }
     }
 
-    /// Passes on what librdkafka has heard from the coordinator.
+    /// Passes on what the member has heard from the coordinator.
     pub fn poll(&mut self, input: &mut Input) -> Result<(), kafka::Error> {
-        while let Some((membership, client)) = &mut self.member
-            && let Some(event) = client.poll()?
+        while let Some(seat) = &mut self.seat
+            && let Some(event) = seat.member.poll()?
         {
             match event {
-                MemberEvent::Assigned(partitions) => {
-                    REBALANCES.add_to("assigned", 1);
-                    membership.on_assigned(input, partitions);
-                }
-                MemberEvent::Revoked { partitions, lost } => {
-                    REBALANCES.add_to(if lost { "lost" } else { "revoked" }, 1);
-                    membership.on_revoked(input, partitions, lost);
-                }
-                MemberEvent::Reassigned { partitions, lost } => {
-                    let had = input.session.owned().count();
+                MemberEvent::Assignment { partitions, lost } => {
                     let kind = match partitions.len() {
                         _ if lost => "lost",
-                        count if count < had => "revoked",
+                        count if count < input.session.owned().count() => "revoked",
                         _ => "assigned",
                     };
                     REBALANCES.add_to(kind, 1);
-                    membership.on_reassigned(input, partitions, lost);
+                    seat.membership.on_assignment(input, partitions, lost);
                 }
                 MemberEvent::Delayed(error) => {
                     (input.session.actions).notify(Notice::coordinator_delay(&error.message));
-                }
-                MemberEvent::Committed(result) => self.on_commit_answer(input, result),
-                MemberEvent::Failed(error)
-                    if error.is_permanent() || error.fault == Fault::AssignorConflict =>
-                {
-                    return Err(error);
-                }
-                MemberEvent::Failed(error) => {
-                    tracing::debug!(cause = error.message, "a group request failed")
                 }
             }
         }
         Ok(())
     }
 
-    /// When to call [`GroupClient::poll`] and [`GroupClient::step`] if nothing happens before.
-    pub fn next_deadline(&self, now: Instant, session: &SessionState) -> Option<Instant> {
-        let (membership, _) = self.member.as_ref()?;
-        (membership.next_deadline(session).into_iter())
-            .chain([now + MAX_POLL_INTERVAL])
-            .min()
+    /// When to call [`GroupClient::step`] if nothing happens before.
+    pub fn next_deadline(&self, session: &SessionState) -> Option<Instant> {
+        self.seat.as_ref()?.membership.next_deadline(session)
     }
 
     pub fn step(&mut self, input: &mut Input) -> Result<(), kafka::Error> {
         self.delete_stale_offsets(input.now, input.session);
-        let Some((membership, client)) = &mut self.member else {
+        let Some(seat) = &mut self.seat else {
             return Ok(());
         };
         let context = self.context;
-        for action in membership.step(input) {
+        for action in seat.membership.step(input) {
             match action {
-                GroupAction::Join(topics) => client.join(topics)?,
-                GroupAction::Resubscribe(topics, changed) => client.rejoin(topics, &changed)?,
-                GroupAction::CompleteRevocation => client.release()?,
-                GroupAction::ReplaceClient => {
-                    let new = Member::new(
-                        &context.services.client,
-                        &self.group_id,
-                        &self.client_id,
-                        membership.assignor,
-                        self.drain_timeout,
-                        &context.notify,
-                    );
-                    let old = std::mem::replace(client, new?);
-                    context.finish_in_background(old.leave());
+                GroupAction::Subscribe { topics, has_grown } => {
+                    (seat.member).update(|member, now| member.subscribe(now, topics, has_grown));
+                }
+                GroupAction::CompleteRevocation => seat.member.update(|it, now| it.release(now)),
+                GroupAction::ReplaceMember => {
+                    let members = &context.services.members;
+                    let new = members.start(&seat.identity, None, &context.notify)?;
+                    new.update(|member, _| member.set_partition_counts(seat.counts.clone()));
+                    let old = std::mem::replace(&mut seat.member, new);
+                    context.finish_in_background(old.leave(false));
                 }
                 GroupAction::DescribeGroup {
                     revision,
@@ -372,16 +363,33 @@ impl<'a> GroupClient<'a> {
     pub async fn close(
         self,
         is_committing: bool,
+        exit: Exit,
         mut outcome: Result<(), Problem>,
     ) -> Result<(), Problem> {
         let services = &self.context.services;
-        if let Some((membership, client)) = self.member {
+        if let Some(seat) = self.seat {
+            let Seat { membership, member, .. } = *seat;
             if (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AssignorConflict) {
                 let conflict =
                     assignor_conflict(&services.admin, &self.group_id, membership.assignor);
                 outcome = Err(conflict.await);
             }
-            let left = self.context.finish_in_background(client.leave());
+            // Nobody else knows a random id, so only an earlier session of this client can have taken it.
+            if let Err(problem) = &mut outcome
+                && problem.reason == Reason::InstanceIdTaken
+                && !exit.keeps_place
+            {
+                problem.reason = Reason::KafkaUnavailable;
+            }
+            if let Some(lease) = exit.lease {
+                // Without the session's permit, which its successor may need.
+                services.tasks.spawn(async move {
+                    member.linger(lease).await;
+                    member.leave(exit.keeps_place).await;
+                });
+                return outcome;
+            }
+            let left = self.context.finish_in_background(member.leave(exit.keeps_place));
             timeout(LEAVE_TIMEOUT, left).await.ok();
             return outcome;
         }
@@ -402,4 +410,8 @@ impl<'a> GroupClient<'a> {
         }
         outcome
     }
+}
+
+fn not_joined() -> kafka::Error {
+    Fault::Rebalancing.because("the member has yet to join again")
 }

@@ -49,6 +49,7 @@ impl MetadataEncoder {
                 alive_ms: common.alive_ms.filter(|_| !commit.is_final),
                 notes: commit.notes,
                 pauses: commit.pauses,
+                tenure: commit.tenure,
                 ..*common
             };
             let with_map = |map: &ProgressMap| {

@@ -1,4 +1,4 @@
-//! A group member's state machine. It does no I/O: events come in, and [`GroupAction`]s go out.
+//! Connects a session to its group's member. It does no I/O: events come in, and [`GroupAction`]s go out.
 //!
 //! Invariants:
 //! - The session's target assignment is never more than the coordinator has assigned.
@@ -10,18 +10,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use itertools::Itertools;
-
 use super::rebalance_trigger::{RebalanceTrigger, Step};
 use crate::{
     backoff::Backoff,
     model::{
-        Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, PartitionId, Reason, TopicName,
+        AssignedPartition, Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, Reason, TopicName,
         TopicPartition,
     },
     session::{
         api::Notice,
-        state::{CommitFailure, SessionState, TargetAssignment},
+        state::SessionState,
         subscription::{Subscription, Update},
     },
 };
@@ -31,13 +29,15 @@ const MAX_CHECK_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum GroupAction {
-    Join(Vec<TopicName>),
-    /// Subscribe to the first topics, after refreshing the metadata of the second.
-    Resubscribe(Vec<TopicName>, Vec<TopicName>),
+    Subscribe {
+        topics: BTreeSet<TopicName>,
+        /// A classic group must rebalance even if the topics are the same.
+        has_grown: bool,
+    },
     /// Let the rebalance go on.
     CompleteRevocation,
-    /// Leave the group, and make a new client. A commit in flight is never answered.
-    ReplaceClient,
+    /// Leave the group, and start a new member.
+    ReplaceMember,
     /// Answer with [`Membership::on_check`].
     DescribeGroup {
         revision: u64,
@@ -65,17 +65,16 @@ enum MemberState {
     Unsubscribed,
     Joining,
     Joined,
-    /// Draining, to leave and then join again with a new client.
+    /// Draining, to leave, since no topic matches any more.
     Leaving,
 }
 
 pub struct Membership {
     pub assignor: Assignor,
     state: MemberState,
-    /// What a classic group has assigned.
-    assigned: BTreeSet<TopicPartition>,
-    /// What a KIP-848 coordinator has assigned. It may know a topic before the subscription does.
-    assigned_ids: BTreeSet<PartitionId>,
+    assigned: BTreeSet<AssignedPartition>,
+    /// It takes a static member's place, and has yet to join.
+    has_predecessor: bool,
     /// The group waits for these to be drained.
     revoking: Option<Vec<TopicPartition>>,
     trigger: Option<RebalanceTrigger>,
@@ -90,12 +89,12 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub fn new(assignor: Assignor, now: Instant) -> Self {
+    pub fn new(assignor: Assignor, has_predecessor: bool, now: Instant) -> Self {
         Self {
             assignor,
             state: MemberState::Unsubscribed,
             assigned: BTreeSet::new(),
-            assigned_ids: BTreeSet::new(),
+            has_predecessor,
             revoking: None,
             trigger: None,
             has_extra_topic: false,
@@ -115,13 +114,14 @@ impl Membership {
         let topics = input.subscription.topics();
         match self.state {
             _ if input.session.is_closing() || !update.changed => {}
-            MemberState::Unsubscribed => self.join(topics),
+            MemberState::Unsubscribed => self.join(input.now, topics),
             MemberState::Leaving => {}
-            _ if topics.is_empty() => self.leave(),
+            _ if topics.is_empty() => {
+                self.state = MemberState::Leaving;
+                self.assigned.clear();
+            }
             _ => {
-                self.has_extra_topic = false;
-                self.actions
-                    .push(GroupAction::Resubscribe(topics, update.grown.clone()));
+                self.subscribe(topics, !update.grown.is_empty());
                 // The broker sees new partitions by itself, but a classic group's leader may not.
                 if !self.is_broker_assigned() && !update.grown.is_empty() {
                     let earlier = self
@@ -137,46 +137,20 @@ impl Membership {
         self.set_target(input, |partition| update.deleted.contains(&partition.topic));
     }
 
-    pub fn on_reassigned(
+    pub fn on_assignment(
         &mut self,
         input: &mut Input,
-        partitions: BTreeSet<PartitionId>,
+        partitions: BTreeSet<AssignedPartition>,
         lost: bool,
     ) {
-        if self.state == MemberState::Leaving {
-            return;
-        }
-        self.state = MemberState::Joined;
-        if !self.assigned_ids.is_subset(&partitions) {
-            self.revoking = Some(input.session.owned().cloned().collect());
-        }
-        self.assigned_ids = partitions;
-        self.set_target(input, |_| lost);
-    }
-
-    pub fn on_assigned(&mut self, input: &mut Input, partitions: Vec<TopicPartition>) {
         if self.state != MemberState::Leaving {
             self.state = MemberState::Joined;
-            self.assigned.extend(partitions);
-            self.set_target(input, |_| false);
+            if !self.assigned.is_subset(&partitions) {
+                self.revoking = Some(input.session.owned().cloned().collect());
+            }
+            self.assigned = partitions;
         }
-    }
-
-    pub fn on_revoked(&mut self, input: &mut Input, partitions: Vec<TopicPartition>, lost: bool) {
-        let revoked: BTreeSet<_> = partitions.iter().collect();
-        self.assigned
-            .retain(|partition| !revoked.contains(partition));
-        self.set_target(input, |partition| lost && revoked.contains(partition));
-        self.revoking = Some(partitions);
-    }
-
-    /// The coordinator refused a commit because it does not know this member. librdkafka can miss
-    /// that a classic member's partitions are lost. A KIP-848 member learns it from a heartbeat.
-    pub fn on_fenced(&mut self, input: &mut Input) {
-        if !self.is_broker_assigned() {
-            self.leave();
-            self.set_target(input, |_| true);
-        }
+        self.set_target(input, |_| lost);
     }
 
     /// Does all that is due, and returns the actions since the last call.
@@ -191,12 +165,8 @@ impl Membership {
             MemberState::Leaving if input.session.owned().next().is_none() => {
                 self.state = MemberState::Unsubscribed;
                 self.revoking = None;
-                self.actions.push(GroupAction::ReplaceClient);
-                input.session.on_commit_result(
-                    input.now,
-                    Err(CommitFailure::Retriable("the member left".into())),
-                );
-                self.join(input.subscription.topics());
+                self.actions.push(GroupAction::ReplaceMember);
+                self.join(input.now, input.subscription.topics());
             }
             MemberState::Leaving => {}
             _ if self.revoking.take_if(is_drained).is_some() => {
@@ -242,19 +212,19 @@ impl Membership {
             return;
         };
         let us = group.members.iter().find(|member| member.id == member_id);
-        let target = self.target(input.subscription);
         let is_same = |described: &BTreeSet<TopicPartition>| {
             if self.is_broker_assigned() {
+                let target = input.subscription.among_assigned(&self.assigned);
                 described.iter().eq(target.iter().map(|id| &id.name))
             } else {
-                *described == self.assigned
+                described.iter().eq(self.assigned.iter().filter_map(AssignedPartition::name))
             }
         };
         if !us.is_some_and(|us| is_same(&us.partitions)) {
             return;
         }
         if self.state == MemberState::Joining {
-            self.on_assigned(input, Vec::new());
+            self.on_assignment(input, BTreeSet::new(), false);
         }
         if group.state != GroupState::Stable {
             return;
@@ -280,22 +250,15 @@ impl Membership {
         {
             None => {}
             Some(Step::Rejoin) => {
-                tracing::info!(%partition, "a new partition is unassigned; leaving and joining again");
-                self.leave();
-                self.set_target(input, |_| false);
+                tracing::info!(%partition, "a new partition is unassigned; joining again");
+                self.subscribe(input.subscription.topics(), true);
             }
             Some(Step::AddTopic) => {
                 tracing::info!(%partition, "a new partition is unassigned; prompting the leader");
+                let mut topics = input.subscription.topics();
+                topics.push(OFFSETS_TOPIC.into());
+                self.subscribe(topics, false);
                 self.has_extra_topic = true;
-                let topics = input
-                    .subscription
-                    .topics()
-                    .into_iter()
-                    .chain([OFFSETS_TOPIC.into()]);
-                self.actions.push(GroupAction::Resubscribe(
-                    topics.unique().collect(),
-                    Vec::new(),
-                ));
             }
             Some(Step::GiveUp) => {
                 let problem = Reason::PartitionsUnassigned.because(format!(
@@ -313,24 +276,26 @@ impl Membership {
 
     fn stop_trigger(&mut self, subscription: &Subscription) {
         self.trigger = None;
-        if std::mem::take(&mut self.has_extra_topic) {
-            self.actions
-                .push(GroupAction::Resubscribe(subscription.topics(), Vec::new()));
+        if self.has_extra_topic {
+            self.subscribe(subscription.topics(), false);
         }
     }
 
-    fn join(&mut self, topics: Vec<TopicName>) {
-        if !topics.is_empty() {
-            self.state = MemberState::Joining;
-            self.actions.push(GroupAction::Join(topics));
-        }
-    }
-
-    fn leave(&mut self) {
-        self.state = MemberState::Leaving;
-        self.assigned.clear();
-        self.assigned_ids.clear();
+    fn subscribe(&mut self, topics: Vec<TopicName>, has_grown: bool) {
         self.has_extra_topic = false;
+        let topics = topics.into_iter().collect();
+        self.actions.push(GroupAction::Subscribe { topics, has_grown });
+    }
+
+    fn join(&mut self, now: Instant, topics: Vec<TopicName>) {
+        if topics.is_empty() {
+            return;
+        } else if std::mem::take(&mut self.has_predecessor) && !self.is_broker_assigned() {
+            // The predecessor may have died between two rounds, or have missed new partitions as leader.
+            self.trigger = Some(RebalanceTrigger::at_once(now, topics.iter().cloned().collect()));
+        }
+        self.state = MemberState::Joining;
+        self.subscribe(topics, false);
     }
 
     /// While joining there is no target, so that the first Assigned is the group's assignment.
@@ -338,16 +303,8 @@ impl Membership {
         self.revision += 1;
         self.check_backoff.reset();
         if self.state != MemberState::Joining {
-            let target = self.target(input.subscription);
+            let target = input.subscription.among_assigned(&self.assigned);
             input.session.set_target(input.now, target, is_lost);
-        }
-    }
-
-    fn target(&self, subscription: &Subscription) -> TargetAssignment {
-        if self.is_broker_assigned() {
-            subscription.among_ids(&self.assigned_ids)
-        } else {
-            subscription.among(&self.assigned)
         }
     }
 }

@@ -6,7 +6,7 @@ mod commit_order;
 mod membership;
 mod rebalance_trigger;
 
-pub use client::{GroupClient, GroupResult};
+pub use client::{Entry, Exit, GroupClient, GroupResult};
 pub use membership::Input;
 #[cfg(test)]
 pub use membership::{GroupAction, GroupCheck, Membership};

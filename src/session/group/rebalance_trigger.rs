@@ -12,7 +12,7 @@ const STEP_DELAY: Duration = Duration::from_secs(3);
 /// The steps, in the order in which they are tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Leave and join. Most leaders look at the cluster in every rebalance.
+    /// Join again. Most leaders look at the cluster in every rebalance.
     Rejoin,
     /// Subscribe to one more topic for a moment. Java's leader looks only when a member names a
     /// topic that it does not read itself. If it may not see that topic it throws, so this is for
@@ -37,6 +37,11 @@ impl RebalanceTrigger {
             // Spread out, so that one member's rebalance can make the others' unnecessary.
             due: now + STEP_DELAY.mul_f32(1.0 + fastrand::f32() / 2.0),
         }
+    }
+
+    /// For a member that has taken another's place, while the group's leader may have been away.
+    pub fn at_once(now: Instant, topics: BTreeSet<TopicName>) -> Self {
+        Self { due: now, ..Self::new(now, topics) }
     }
 
     /// The step that is due, if one is.

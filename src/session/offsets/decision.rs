@@ -124,6 +124,7 @@ pub fn decide(
         pauses: inputs.pauses,
         group_pause: inputs.group_pause,
         was_in_outage: inputs.was_in_outage,
+        tenure: None,
         notice,
     })
 }

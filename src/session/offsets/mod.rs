@@ -7,4 +7,4 @@ mod start;
 
 pub use range::{end_notice, end_offsets, last_records};
 pub use seek::resolve_seek;
-pub use start::{Resolved, StartOffsetResolver, delay_notice};
+pub use start::{Claim, Recalled, Resolved, StartOffsetResolver, delay_notice};

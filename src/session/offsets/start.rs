@@ -22,7 +22,7 @@ use crate::{
     kafka::{self, Admin, Fault},
     model::{
         FetchPosition, Isolation, OffsetSpec, Problem, ProgressMap, Reason, ResumeOffset,
-        StoredOffset, StoredOffsets, TopicId, TopicIdPartition, TopicName, TopicPartition,
+        StoredOffset, StoredOffsets, Tenure, TopicId, TopicIdPartition, TopicName, TopicPartition,
     },
     session::{
         api::{End, MissingOffset, Notice},
@@ -43,6 +43,29 @@ pub struct Resolved {
     pub waits_for_transaction: bool,
     /// Those that the partitions' commits mark. A commit without the mark must not replace one.
     pub retry_topics: RetryTopics,
+}
+
+/// What the session itself knows of the partitions.
+pub struct Recalled {
+    pub reappeared: BTreeMap<TopicPartition, Reappeared>,
+    pub retry_topics: BTreeSet<TopicName>,
+    pub claims: BTreeMap<TopicIdPartition, Claim>,
+}
+
+/// What the client says of its last session.
+pub struct Claim {
+    pub tenure: Tenure,
+    /// Every record before it is settled.
+    pub position: Option<FetchPosition>,
+}
+
+impl Recalled {
+    /// Unset if another owner, a Seek or a reset has come between, or the topic may be another.
+    fn claim(&self, partition: &TopicIdPartition, commit: &StoredOffset) -> Option<&Claim> {
+        let claim = self.claims.get(partition)?;
+        let tenure = CommitMetadata::read(&commit.metadata).tenure;
+        (partition.topic_id.is_some() && tenure == Some(claim.tenure)).then_some(claim)
+    }
 }
 
 pub struct StartOffsetResolver {
@@ -67,8 +90,7 @@ impl StartOffsetResolver {
     pub async fn resolve(
         &self,
         target: &TargetAssignment,
-        reappeared: &BTreeMap<TopicPartition, Reappeared>,
-        known_retry_topics: &BTreeSet<TopicName>,
+        recalled: &Recalled,
     ) -> Result<Resolved, Problem> {
         let began = Instant::now();
         let mut backoff = Backoff::new(Duration::from_millis(20), RESOLVE_TIMEOUT);
@@ -79,8 +101,7 @@ impl StartOffsetResolver {
             let ((inputs, commits), waits_for_transaction) = match self
                 .fetch_inputs(
                     &open,
-                    reappeared,
-                    known_retry_topics,
+                    recalled,
                     began + RESOLVE_TIMEOUT,
                 )
                 .await
@@ -99,6 +120,12 @@ impl StartOffsetResolver {
                 open.remove(&partition.with_id(topic_id));
                 let mut start = decide(inputs, self.missing_offset, self.group.is_some())?;
                 let commit = commits.get(&partition).filter(|_| self.group.is_some());
+                if let Some(stored) = commit {
+                    start.is_committed &= start.position.offset == stored.position.offset;
+                    let claim = recalled.claim(&start.partition, stored);
+                    // A notice says that the log is not what the last session read.
+                    start.tenure = claim.filter(|_| start.notice.is_none()).map(|it| it.tenure);
+                }
                 if commit.is_some_and(|stored| marks_retry_topic(stored, topic_id)) {
                     retry_topics.insert(partition.topic.clone(), topic_id);
                 }
@@ -140,15 +167,21 @@ impl StartOffsetResolver {
     async fn fetch_inputs(
         &self,
         target: &TargetAssignment,
-        reappeared: &BTreeMap<TopicPartition, Reappeared>,
-        known_retry_topics: &BTreeSet<TopicName>,
+        recalled: &Recalled,
         deadline: Instant,
     ) -> Result<(Vec<Inputs>, StoredOffsets), kafka::Error> {
         let partitions: Vec<_> = target.iter().map(|id| id.name.clone()).collect();
         // Before the ends, so that a commit is beyond them only if the log was truncated.
         let commits = self.commits(&partitions, deadline).await?;
-        let resume = |name: &TopicPartition| Some((name.clone(), self.resume(name, &commits)?));
-        let resumes = StoredOffsets::from_iter(partitions.iter().filter_map(resume));
+        let resume = |id: &TopicIdPartition| {
+            let mut stored = self.resume(&id.name, &commits)?;
+            // It is then checked for a truncation as a commit would be.
+            let ahead = recalled.claim(id, &stored).and_then(|claim| claim.position);
+            let is_ahead = |at: &FetchPosition| at.leader_epoch.is_some() && at.offset > stored.position.offset;
+            stored.position = ahead.filter(is_ahead).unwrap_or(stored.position);
+            Some((id.name.clone(), stored))
+        };
+        let resumes = StoredOffsets::from_iter(target.iter().filter_map(resume));
         // A new partition has no commit of its own to say that the group is paused.
         let of_group = group_pause(commits.values().filter(|_| self.group.is_some()));
         let admin = &self.admin;
@@ -174,12 +207,12 @@ impl StartOffsetResolver {
                       }| {
             let log = logs.get(partition)?;
             let at_open = (self.at_open.topic_of(partition))
-                .filter(|topic| !known_retry_topics.contains(&topic.name));
+                .filter(|topic| !recalled.retry_topics.contains(&topic.name));
             let resume = resumes.get(partition);
             Some(Inputs {
                 partition: partition.clone(),
                 topic_id,
-                reappeared: reappeared.get(partition).copied(),
+                reappeared: recalled.reappeared.get(partition).copied(),
                 existed_at_open: at_open.is_some_and(|then| !TopicId::differ(then.id, topic_id)),
                 resume: resume.map(|stored| {
                     (

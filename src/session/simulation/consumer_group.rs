@@ -84,7 +84,7 @@ impl ConsumerGroup {
         let (fault, cause) = if !self.members.contains(&generation.member_id) {
             (Fault::NotMember, "a commit of an expelled member")
         } else if generation.id != self.generation {
-            (Fault::Rebalancing, "a commit of an old generation")
+            (Fault::StaleGeneration, "a commit of an old generation")
         } else if offsets.iter().any(is_deleted) {
             (Fault::UnknownTopic, "a commit for a deleted topic")
         } else if offsets.iter().any(is_too_large) {

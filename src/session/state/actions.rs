@@ -8,7 +8,7 @@ pub use crate::model::FailedRecord;
 use crate::{
     kafka::{FetchPlan, ShareAcks},
     model::{
-        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, TopicId,
+        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, Tenure, TopicId,
         TopicIdPartition, TopicPartition,
     },
     session::api::{Batch, Event, Notice, Start},
@@ -89,6 +89,8 @@ pub struct StartOffset {
     pub group_pause: Option<Arc<PauseChange>>,
     /// Its commit says that the last owner's circuit was open.
     pub was_in_outage: bool,
+    /// Set if the handover of the client's last session counts.
+    pub tenure: Option<Tenure>,
     pub notice: Option<Notice>,
 }
 
@@ -99,6 +101,7 @@ pub struct Commit {
     pub progress: ProgressMap,
     pub notes: SessionNotes,
     pub pauses: Pauses,
+    pub tenure: Option<Tenure>,
     /// The session is giving the partition up.
     pub is_final: bool,
 }
@@ -162,6 +165,13 @@ impl Actions {
                 ignored_ids: outcome.unwrap_or_default(),
             });
         }
+    }
+
+    pub fn batches(&mut self) -> impl Iterator<Item = &mut Batch> {
+        self.0.iter_mut().filter_map(|action| match action {
+            Action::Deliver(batch) => Some(batch),
+            _ => None,
+        })
     }
 
     pub fn take(&mut self) -> Vec<Action> {

@@ -18,11 +18,13 @@ use crate::{
         AclFilter, Disconnects, ProgressMap, Reason, Record, RetryState, TopicPartition,
         retry_record::{self, NotARetry},
     },
-    session::api::{DeliveryConfig, Notice, Order},
+    session::api::{DeliveryConfig, HeldRecords, Notice, Order},
 };
 
-/// A batch's encoding, apart from its records and its topic's name.
-const BATCH_FRAMING: usize = 39;
+/// A batch's encoding, apart from its records, its topic's name and the hint `urgent`.
+const BATCH_FRAMING: usize = 26;
+/// The same for its round.
+const ROUND_FRAMING: usize = 11;
 
 pub struct Admission {
     config: DeliveryConfig,
@@ -45,7 +47,12 @@ impl Admission {
 
     /// The most bytes of records that the client can take in one batch of the partition.
     pub fn max_batch_bytes(&self, state: &PartitionState) -> usize {
-        (self.config.window.max_message_bytes).saturating_sub(batch_framing(&state.id.name))
+        (self.config.window.max_message_bytes).saturating_sub(self.batch_framing(&state.id.name))
+    }
+
+    fn batch_framing(&self, partition: &TopicPartition) -> usize {
+        let has_round = self.config.order == Order::Partition;
+        BATCH_FRAMING + ROUND_FRAMING * usize::from(has_round) + partition.topic.len()
     }
 
     /// Whether the record can be sent in a run, unless its key is taken. A large one cannot, since
@@ -146,6 +153,12 @@ impl Admission {
             })
         } else if state.pending.keys.is_taken(&pending.record) {
             Transition::KeyTaken
+        } else if let Some(id) = state.pending.held.id_of(position) {
+            state.dequeue();
+            if self.config.order == Order::Key {
+                state.pending.keys.add(&pending.record);
+            }
+            return (state.pending).insert(now, index, pending, Transition::Sent(id));
         } else {
             Transition::Admitted
         };
@@ -167,6 +180,10 @@ impl Admission {
         }
         if self.config.order == Order::Key && !matches!(first, Transition::DeadLetter(_)) {
             state.pending.keys.add(&pending.record);
+        }
+        // The client's later records would overtake this one.
+        if self.config.order == Order::Partition {
+            state.pending.held = HeldRecords::default();
         }
         state.dequeue();
         state.pending.insert(now, index, pending, first);
@@ -236,7 +253,7 @@ impl Admission {
     fn too_large(&self, state: &PartitionState, pending: &PendingRecord) -> String {
         format!(
             "needs {} bytes where window.max_message_bytes is {}",
-            pending.size() + batch_framing(&state.id.name),
+            pending.size() + self.batch_framing(&state.id.name),
             self.config.window.max_message_bytes
         )
     }
@@ -265,10 +282,6 @@ fn pass_over(state: &mut PartitionState, offset: i64) {
     state.dequeue();
     state.pending.skip(offset);
     state.pending.revision += 1;
-}
-
-fn batch_framing(partition: &TopicPartition) -> usize {
-    BATCH_FRAMING + partition.topic.len()
 }
 
 /// For a partition that is too far past its oldest pending record.

@@ -25,16 +25,18 @@ impl SessionState {
 
     /// Settles `ids`, and all up to `through`.
     pub fn ack(&mut self, now: Instant, ids: &[u64], through: u64) -> Result<IgnoredIds, Problem> {
-        acks::ack(
-            now,
-            (ids, through),
-            &mut self.partitions,
-            &mut self.failures,
-        )
+        if let Some(receipts) = &mut self.receipts {
+            receipts.on_acked(ids.len());
+        }
+        let mut ignored = acks::ack(now, (ids, through), &mut self.partitions, &mut self.failures)?;
+        self.answer_held((ids, through), true, &mut ignored);
+        Ok(ignored)
     }
 
     pub fn nack(&mut self, now: Instant, nack: &Nack) -> Result<Nacked, Problem> {
-        self.failures.nack(now, nack, &mut self.partitions)
+        let mut nacked = self.failures.nack(now, nack, &mut self.partitions)?;
+        self.answer_held((&nack.ids, 0), false, &mut nacked.ignored);
+        Ok(nacked)
     }
 
     pub fn extend(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
@@ -49,7 +51,8 @@ impl SessionState {
 
     pub fn release(&mut self, now: Instant, ids: &[u64]) -> Result<IgnoredIds, Problem> {
         (self.partitions.index).check_sent("Release", ids.iter().copied())?;
-        let (sent, ignored) = in_flight_among(ids, &mut self.partitions);
+        let (sent, mut ignored) = in_flight_among(ids, &mut self.partitions);
+        self.answer_held((ids, 0), false, &mut ignored);
         for (_, key) in sent {
             if self.partitions.is_sent(key) {
                 self.partitions.transition(now, key, Transition::Released);

@@ -235,6 +235,7 @@ impl Committer {
                     },
                     notes,
                     pauses: state.pauses.clone(),
+                    tenure: state.tenure,
                     is_final: state.is_final,
                 });
             }

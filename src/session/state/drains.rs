@@ -16,7 +16,7 @@ use super::{
 use crate::{model::limits, session::api::Event};
 
 /// How long the last commit may take. One that has acks to store also gets as long as the longest
-/// classic drain, since Kafka answers no commit of a member whose join waits for another member's drain.
+/// drain, which outlasts a coordinator's move.
 const FINAL_COMMIT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a drain without acks waits for forwarded records, which would otherwise repeat.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(2);

@@ -168,6 +168,7 @@ impl SessionState {
             pauses: state.pauses.clone(),
             group_pause: None,
             was_in_outage: false,
+            tenure: None,
             notice: Some(notice),
         };
         self.lose(now, &[epoch].into());

@@ -51,7 +51,8 @@ pub struct RecordIndex {
     records_in_runs: usize,
     /// The records in flight that have a state of their own, by delivery id.
     in_flight: BTreeMap<u64, InFlight>,
-    /// Set in a queue: the records that were settled since its locks last took this list.
+    /// The records with a state of their own that were settled since a queue's locks, or a receipt, last
+    /// took this list. Unset if there are neither.
     pub settled: Option<Vec<RecordKey>>,
     /// How many records wait for room in the window.
     pub due_outside_window: usize,

@@ -41,6 +41,7 @@ mod partition;
 mod partitions;
 mod pending;
 mod progress;
+mod receipts;
 mod record;
 mod recovery;
 mod results;
@@ -48,6 +49,7 @@ mod retry_topics;
 mod run;
 mod seek;
 mod stats;
+mod takeover;
 
 use std::time::Instant;
 
@@ -74,12 +76,14 @@ use pace::Lane;
 use partition::Status;
 use partitions::Partitions;
 use progress::ProgressReporter;
+use receipts::Receipts;
 pub use record::Destination;
 use record::Transition;
 use recovery::Recovery;
 use seek::PendingSeek;
 pub use seek::SeekTargets;
 pub use stats::{LastProgress, Stats};
+use takeover::Inheritance;
 
 use super::api::{DeliveryConfig, RetrySchedule, SessionKind};
 use crate::model::{Problem, TopicIdPartition, TopicPartition};
@@ -119,6 +123,9 @@ pub struct SessionState {
     seek: Option<PendingSeek>,
     pauses: OperatorPauses,
     progress: ProgressReporter,
+    /// Set if the session can be taken over.
+    receipts: Option<Box<Receipts>>,
+    inheritance: Inheritance,
     pub actions: Actions,
 }
 
@@ -158,6 +165,8 @@ impl SessionState {
             seek: None,
             pauses: OperatorPauses::default(),
             progress: ProgressReporter::new(clock.instant, config.reports_progress),
+            receipts: None,
+            inheritance: Inheritance::default(),
             actions: Actions::default(),
             kind,
         }
@@ -189,11 +198,15 @@ impl SessionState {
                 (self.partitions).transition(now, key, Transition::BackoffEnded);
             }
         }
+        self.adopt_held(now);
+        self.send_checkpoint_if_due(now, room);
         let partitions = &mut self.partitions;
         match self.failures.breaker.pace() {
             Some(pace) => (self.dispatcher).probe(now, room, pace, partitions, &mut self.actions),
             None => (self.dispatcher).dispatch(now, room, partitions, &mut self.actions),
         }
+        self.add_receipts();
+        let partitions = &mut self.partitions;
         self.progress.advance(now, partitions, &mut self.actions);
         self.recovery.advance(now, partitions);
         let shared_bytes = self.config.window.max_bytes.min(partitions.memory_limit);
@@ -237,6 +250,7 @@ impl SessionState {
             self.recovery.deadline,
             self.pauses.deadline,
             self.progress.deadline(),
+            self.receipts.as_ref().and_then(|it| it.deadline()),
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
             self.locks.as_ref().and_then(|locks| locks.deadline()),

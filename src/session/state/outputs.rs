@@ -34,7 +34,8 @@ impl SessionState {
             .check_sent("Ack", ids.iter().copied())?;
         ids.sort_unstable();
         ids.dedup();
-        let (keys, stale) = in_flight_among(&ids, &mut self.partitions);
+        let (keys, mut stale) = in_flight_among(&ids, &mut self.partitions);
+        self.answer_held((&ids, 0), false, &mut stale);
         for &(_, key) in &keys {
             (self.partitions).transition(now, key, Transition::AckedWithOutputs);
         }

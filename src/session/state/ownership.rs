@@ -1,6 +1,6 @@
 //! Takes partitions on, and gives them up.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
 use super::{
     Lifecycle, SessionState,
@@ -12,7 +12,7 @@ use super::{
     partitions::Epochs,
 };
 use crate::{
-    model::{Reason, TopicPartition},
+    model::{Reason, Tenure, TopicPartition},
     session::api::{Event, SessionKind},
 };
 
@@ -26,6 +26,8 @@ impl SessionState {
         is_lost: impl Fn(&TopicPartition) -> bool,
     ) {
         let (lost, mut revoked) = Assignment::compare(&self.partitions, &target, &is_lost);
+        self.keep_handovers_in(&target);
+        self.drop_handovers(&is_lost);
         self.lose(now, &lost);
         revoked.retain(|&epoch| self.partitions.get(epoch).is_some());
         self.progress
@@ -67,9 +69,13 @@ impl SessionState {
     }
 
     pub(super) fn assign(&mut self, now: Instant, starts: Vec<StartOffset>, was_truncated: bool) {
+        let afresh = starts.iter().filter(|start| start.tenure.is_none());
+        let afresh = BTreeSet::from_iter(afresh.map(|start| &start.partition.name));
+        self.drop_handovers(|name| afresh.contains(name));
         self.assignment.announce(&starts, &mut self.actions);
         let mut epochs = Epochs::new();
-        for start in starts {
+        for mut start in starts {
+            let held = self.inherit(&mut start);
             let mut state = PartitionState::new(start.partition, start.position, start.end_offset);
             let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
             state.committed = is_committed.then_some(state.commit_version());
@@ -77,12 +83,15 @@ impl SessionState {
             state.was_truncated = was_truncated;
             state.inherited = start.progress;
             state.pauses = start.pauses;
+            state.tenure = start.tenure;
             state.has_outage_mark = start.was_in_outage;
             if start.was_in_outage {
                 self.failures.breaker.inherit_outage();
             }
             self.pauses.of_group = self.pauses.of_group.take().max(start.group_pause);
-            epochs.insert(self.add(now, state));
+            let epoch = self.add(now, state);
+            self.expect_held(epoch, held);
+            epochs.insert(epoch);
         }
         self.recovery.begin(now, epochs, &mut self.partitions);
         (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
@@ -96,6 +105,13 @@ impl SessionState {
         state.finishes_due_retries = self.config.stop_at_end;
         state.stops_at_end = self.config.has_end && !state.is_retry;
         state.needs_recommit = matches!(self.kind, SessionKind::ManualAssignment(_));
+        if let Some(receipts) = &mut self.receipts {
+            receipts.on_assignment_changed();
+            // A successor believes the client only if the commit names the tenure. It also stores at
+            // once what it has been told, and that the broken stream was no record's fault.
+            state.tenure.get_or_insert_with(|| Tenure(fastrand::u64(1..)));
+            state.needs_recommit = true;
+        }
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;
         let epoch = self.partitions.insert(state);
         self.apply_pause(now, epoch, self.pauses.of_group.clone().as_ref());
@@ -105,6 +121,9 @@ impl SessionState {
     pub(super) fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
         self.committer.on_removed(epochs);
         self.drains.on_removed(epochs);
+        if let Some(receipts) = &mut self.receipts {
+            receipts.on_assignment_changed();
+        }
         self.with_locks(now, |locks, context| {
             epochs
                 .iter()

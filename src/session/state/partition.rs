@@ -8,7 +8,7 @@ use rangemap::RangeMap;
 
 use super::{clock::WallClock, keys::Keys, notices::NoticeLimiter, pending::PendingRecords};
 use crate::model::{
-    DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, TopicIdPartition,
+    DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, Tenure, TopicIdPartition,
 };
 
 /// Whether a partition is fetched, and if not, why.
@@ -120,6 +120,8 @@ pub struct PartitionState {
     pub has_outage_mark: bool,
     pub dead_letters: DeadLetterCount,
     pub notices: NoticeLimiter,
+    /// Set if the session can be taken over.
+    pub tenure: Option<Tenure>,
 }
 
 impl PartitionState {
@@ -158,6 +160,7 @@ impl PartitionState {
                 last_ms: 0,
             },
             notices: NoticeLimiter::default(),
+            tenure: None,
         }
     }
 
@@ -249,6 +252,12 @@ impl PartitionState {
         if self.leader_epochs.len() > 1 {
             (self.leader_epochs).remove(i64::MIN..self.commit_position().offset);
         }
+    }
+
+    /// For a fetched record from the commit position on. Unset if it has no leader epoch.
+    pub fn position_of(&self, offset: i64) -> Option<FetchPosition> {
+        let leader_epoch = Some(*self.leader_epochs.get(&offset)?);
+        Some(FetchPosition { offset, leader_epoch })
     }
 
     pub fn peek(&self) -> Option<&Record> {

@@ -229,8 +229,8 @@ impl Partitions {
         let was_fetching = state.is_fetching();
         let (was_queued, was_held) = state.queued_and_held_bytes();
         let result = change(state, &mut self.index);
-        state.is_parked =
-            state.pending.last_sendable().is_some() || state.is_parked && state.peek().is_some();
+        let is_held_back = state.pending.last_sendable().is_some() && state.pending.held.is_empty();
+        state.is_parked = is_held_back || state.is_parked && state.peek().is_some();
         if state.is_parked && state.queued_bytes > hold_limits.of(state) {
             state.stop(Status::Fetching);
         }

@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use crate::session::{
     api::{self, Deliveries},
     state::{
@@ -13,6 +15,7 @@ use crate::session::{
 };
 
 const BATCH_BYTES: usize = 256 * 1024;
+const URGENT_FRAMING: usize = 2;
 
 #[derive(Default)]
 pub struct Batch {
@@ -72,15 +75,18 @@ impl Batch {
             return;
         }
         *room = room.saturating_sub(self.bytes);
+        let holds_others_up = self.fills_window
+            || state.pending.by_state.waiting_for_key > 0
+            || state.pending.last_sendable().is_some();
         actions.push(Action::Deliver(api::Batch {
             partition: state.id.name.clone(),
             parts: self.parts,
             bytes: self.bytes,
+            receipt: Bytes::new(),
             is_isolated: self.limit.is_some(),
             round: state.pending.round.map(|round| round.number),
-            is_urgent: self.fills_window
-                || state.pending.by_state.waiting_for_key > 0
-                || state.pending.last_sendable().is_some(),
+            // A hint must not cost a record its place in the client's largest message.
+            is_urgent: holds_others_up && self.bytes + URGENT_FRAMING <= self.max_bytes,
         }));
     }
 }

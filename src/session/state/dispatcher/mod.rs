@@ -102,6 +102,11 @@ impl Dispatcher {
         }
     }
 
+    /// For a session whose delivery ids follow `last_id`.
+    pub fn count_limit_from(&mut self, last_id: u64) {
+        self.config.limit = self.config.limit.map(|limit| limit.saturating_add(last_id));
+    }
+
     pub fn is_at_limit(&self, index: &RecordIndex) -> bool {
         self.config.limit == Some(index.last_id)
     }

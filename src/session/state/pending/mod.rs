@@ -21,7 +21,7 @@ use super::{
     record::{PendingRecord, RecordState, Transition},
     run::Run,
 };
-use crate::model::{FetchPosition, ProgressMap, Record, RetryBacklog};
+use crate::{model::{FetchPosition, ProgressMap, Record, RetryBacklog}, session::api::HeldRecords};
 
 #[derive(Default)]
 pub struct PendingRecords {
@@ -33,6 +33,8 @@ pub struct PendingRecords {
     pub by_state: ByState,
     next_sequence: u64,
     pub keys: Keys,
+    /// These become pending once they are fetched.
+    pub held: HeldRecords,
     /// Set under partition order.
     pub round: Option<Round>,
     /// The offset after the highest that is settled.
@@ -107,6 +109,17 @@ impl PendingRecords {
 
     pub fn own_records(&self) -> impl Iterator<Item = &PendingRecord> {
         self.records.values().map(Box::as_ref)
+    }
+
+    /// The records that are sent and not settled, each with its delivery id if an ack could still count.
+    pub fn deliveries(&self) -> impl Iterator<Item = (FetchPosition, Option<u64>)> {
+        let in_runs = (self.runs.values())
+            .flat_map(|run| run.places().map(|at| (run.records[at].position, Some(run.id(at)))));
+        let sent = self.own_records().filter(|it| it.state().is_sent());
+        in_runs.chain(sent.map(|pending| match pending.state() {
+            RecordState::InFlight(id) => (pending.record.position, Some(id)),
+            _ => (pending.record.position, None),
+        }))
     }
 
     /// `first` is the offset at which the run begins.
@@ -324,7 +337,7 @@ impl PendingRecords {
 
     /// Drops every record unsettled. Returns the delivery ids of those that were in flight.
     pub fn abandon(&mut self, now: Instant, index: &mut RecordIndex) -> Vec<u64> {
-        self.keys = Keys::default();
+        (self.keys, self.held) = Default::default();
         let mut ids = Vec::new();
         while let Some(&first) = self.runs.keys().next() {
             self.remove_from_run(index, first, Run::first, |_, run, place| {

@@ -9,11 +9,11 @@
 use std::time::Instant;
 
 use super::{Pending, PendingRecords};
-use crate::session::state::{
+use crate::session::{api::HeldRecords, state::{
     index::RecordIndex,
     record::{RecordState, Transition},
     run::Run,
-};
+}};
 
 /// What the client of an ordered partition has been sent since the last take-back.
 #[derive(Clone, Copy)]
@@ -44,6 +44,14 @@ impl PendingRecords {
         }
     }
 
+    /// The client got these in an earlier round, so nothing follows them until they are answered.
+    pub fn expect_held(&mut self, held: HeldRecords) {
+        if let Some((round, last)) = self.round.as_mut().zip(held.0.keys().next_back()) {
+            round.first_offset = last + 1;
+        }
+        self.held = held;
+    }
+
     /// The oldest record outside the window that may be sent now.
     pub fn next_due(&self) -> Option<i64> {
         let due = [&self.by_state.untried_due, &self.by_state.failed_due];
@@ -63,6 +71,7 @@ impl PendingRecords {
             return;
         }
         self.round = Some(Round::next(index, offset));
+        self.held = HeldRecords::default();
         while let Some(&first) = self.runs.keys().next() {
             self.separate(index, first, Run::first);
         }

@@ -1,6 +1,4 @@
-//! librdkafka's settings for each kind of handle: our defaults, then the operator's, then ours.
-
-use std::time::Duration;
+//! The settings for producing: our defaults, then the operator's, then those that promises need.
 
 use rdkafka::{ClientConfig, producer::BaseProducer};
 
@@ -9,10 +7,7 @@ use super::{
     config::{Pairs, layered, number},
     without_value,
 };
-use crate::{
-    kafka::{Error, SharedNotify, ffi::Handle},
-    model::Assignor,
-};
+use crate::kafka::Error;
 
 /// How a producer forms record batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,12 +19,6 @@ pub enum Batching {
     SingleCompressed,
 }
 
-const DEFAULT_MAX_POLL_MS: u64 = 300_000;
-const SESSION_TIMEOUT_MS: u64 = 10_000;
-/// Members hear of a rebalance at their next heartbeat.
-const HEARTBEAT_MS: u64 = 500;
-const HEARTBEATS_PER_SESSION: u64 = 3;
-const MAX_SESSION_TIMEOUT_MS: u64 = 3_600_000;
 const MESSAGE_TIMEOUT_MS: u64 = 30_000;
 /// The next owner of a dead session's partitions waits for this.
 const TRANSACTION_TIMEOUT_MS: u64 = 10_000;
@@ -40,8 +29,6 @@ const EVENT_HUBS_REQUEST_BYTES: usize = 1_046_528;
 /// librdkafka leaves a request's header out of `message.max.bytes`.
 const REQUEST_HEADER_BYTES: usize = 1024;
 const LEAST_MESSAGE_MAX_BYTES: usize = 1000;
-/// For a drain's last commit, and the heartbeat that reports its end.
-const AFTER_DRAIN: Duration = Duration::from_secs(60);
 
 impl Batching {
     pub fn max_bytes(self) -> usize {
@@ -53,83 +40,12 @@ impl Batching {
 }
 
 impl KafkaConfig {
-    /// Some values are wrong only beside others, which shows when a handle is made.
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        let offline = |mut config: ClientConfig| {
-            config
-                .remove("bootstrap.servers")
-                .remove("debug")
-                .set("log_level", "0");
-            config
-        };
-        let member = self.member(
-            "any",
-            "topicwire",
-            Assignor::CooperativeSticky,
-            Duration::ZERO,
-        );
-        Handle::consumer(&offline(member), None, &SharedNotify::default())?;
-        let producer = offline(self.producer(Batching::Single)).create::<BaseProducer>();
+    /// Some values are wrong only beside others, which shows when a producer is made.
+    pub(super) fn validate_producer(&self) -> Result<(), Error> {
+        let mut offline = self.producer(Batching::Single);
+        (offline.remove("bootstrap.servers").remove("debug")).set("log_level", "0");
+        let producer = offline.create::<BaseProducer>();
         producer.map(drop).map_err(without_value)
-    }
-
-    pub(in crate::kafka) fn member(
-        &self,
-        group: &str,
-        client_id: &str,
-        assignor: Assignor,
-        drain_timeout: Duration,
-    ) -> ClientConfig {
-        let heartbeat = number(&self.overrides, "heartbeat.interval.ms");
-        let session = self.session_timeout_ms();
-        let heartbeat =
-            heartbeat.unwrap_or((session / HEARTBEATS_PER_SESSION).clamp(1, HEARTBEAT_MS));
-        let max_poll = self.rebalance_timeout_ms(drain_timeout);
-        let mut config = self.layered(
-            &[
-                ("session.timeout.ms", &session.to_string()),
-                ("heartbeat.interval.ms", &heartbeat.to_string()),
-            ],
-            &[
-                ("client.id", client_id),
-                ("group.id", group),
-                ("group.protocol", "classic"),
-                ("partition.assignment.strategy", &assignor.to_string()),
-                ("max.poll.interval.ms", &max_poll.to_string()),
-                ("enable.auto.commit", "false"),
-                ("enable.auto.offset.store", "false"),
-            ],
-        );
-        config.remove("group.remote.assignor");
-        // A member fetches nothing, and librdkafka would check these against each other.
-        config
-            .remove("fetch.min.bytes")
-            .remove("fetch.max.bytes")
-            .remove("message.max.bytes")
-            .remove("receive.message.max.bytes");
-        config
-    }
-
-    fn session_timeout_ms(&self) -> u64 {
-        let given = |key| number(&self.overrides, key);
-        let fitting = given("heartbeat.interval.ms").unwrap_or(0) * HEARTBEATS_PER_SESSION;
-        given("session.timeout.ms")
-            .unwrap_or(fitting.clamp(SESSION_TIMEOUT_MS, MAX_SESSION_TIMEOUT_MS))
-    }
-
-    /// How long the coordinator waits for a member to give a partition up.
-    pub(in crate::kafka) fn rebalance_timeout_ms(&self, drain_timeout: Duration) -> u64 {
-        let given = number(&self.overrides, "max.poll.interval.ms");
-        (given
-            .unwrap_or(DEFAULT_MAX_POLL_MS)
-            .max(self.session_timeout_ms()))
-        .max((drain_timeout + AFTER_DRAIN).as_millis() as u64)
-    }
-
-    /// The assignor that a KIP-848 member asks the coordinator for.
-    pub(in crate::kafka) fn remote_assignor(&self) -> Option<String> {
-        let name = self.overrides.get("group.remote.assignor");
-        name.filter(|name| !name.is_empty()).cloned()
     }
 
     /// Another program's longer one would hold up every reader after a crash.

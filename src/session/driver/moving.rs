@@ -1,0 +1,78 @@
+//! Lets a client move to another instance at a shutdown, and keeps its place while it has no stream.
+//!
+//! Invariant: a member whose stream broke holds its partitions for longer than the client's lease.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep_until;
+
+use super::Driver;
+use crate::session::{api::Event, context::shutting_down, group::Exit};
+
+/// Short handlers finish in this time, and what they did is committed before the client moves.
+const MOVE_DELAY: Duration = Duration::from_millis(250);
+/// A client that has not left this long after Move has nowhere to go.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The client counts its lease from an event that may have waited in a buffer.
+const LEASE_MARGIN: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Moving {
+    /// Set for a session that can be taken over, until its client sends Close.
+    pub lease: Option<Duration>,
+    /// When to send Move.
+    pub due: Option<Instant>,
+    sent_at: Option<Instant>,
+}
+
+impl Moving {
+    pub fn new(lease: Option<Duration>) -> Self {
+        Self {
+            lease,
+            ..Self::default()
+        }
+    }
+}
+
+impl Driver<'_> {
+    pub(super) fn on_shutdown(&mut self, now: Instant) {
+        // A successor would not get the partitions of a rebalance's drain, so their handlers end here.
+        if self.moving.lease.is_some() && !self.session.has_drains() {
+            self.moving.due = Some(now + MOVE_DELAY);
+        }
+        self.session.close(now, Err(shutting_down()));
+    }
+
+    pub(super) fn send_move_if_due(&mut self, now: Instant) {
+        if self.moving.due.take_if(|due| *due <= now).is_some() && self.moving.lease.is_some() {
+            self.outbox.push(Event::Move);
+            self.moving.sent_at = Some(now);
+        }
+    }
+
+    /// For a session that has ended.
+    pub(super) async fn wait_for_move(&mut self) -> Exit {
+        let now = Instant::now();
+        self.moving.due = self.moving.due.and(Some(now));
+        self.send_move_if_due(now);
+        while let Some(sent_at) = self.moving.sent_at
+            && self.moving.lease.is_some()
+            && !self.outbox.progress().abandoned
+        {
+            tokio::select! {
+                () = sleep_until((sent_at + MOVE_TIMEOUT).into()) => break,
+                () = self.context.notify.notified() => {}
+                _ = self.inbox.receive() => {
+                    if self.inbox.skip_to_close() {
+                        self.moving.lease = None;
+                    }
+                }
+            }
+        }
+        let lease = (self.moving.lease).filter(|_| self.outbox.progress().abandoned);
+        Exit {
+            lease: lease.map(|lease| lease + LEASE_MARGIN),
+            keeps_place: self.spec.instance_id.is_some(),
+        }
+    }
+}
