@@ -99,6 +99,10 @@ apis! {
     AddOffsetsToTxn: AddOffsetsToTxnRequest => AddOffsetsToTxnResponse, 0..=3, throttle_time_ms;
     TxnOffsetCommit: TxnOffsetCommitRequest => TxnOffsetCommitResponse, 3..=3, throttle_time_ms;
     EndTxn: EndTxnRequest => EndTxnResponse, 0..=3, throttle_time_ms;
+    JoinGroup: JoinGroupRequest => JoinGroupResponse, 2..=9, throttle_time_ms;
+    SyncGroup: SyncGroupRequest => SyncGroupResponse, 1..=5, throttle_time_ms;
+    Heartbeat: HeartbeatRequest => HeartbeatResponse, 1..=4, throttle_time_ms;
+    LeaveGroup: LeaveGroupRequest => LeaveGroupResponse, 1..=5, throttle_time_ms;
     ConsumerGroupHeartbeat: ConsumerGroupHeartbeatRequest => ConsumerGroupHeartbeatResponse, 1..=1, throttle_time_ms;
     ShareGroupHeartbeat: ShareGroupHeartbeatRequest => ShareGroupHeartbeatResponse, 1..=1, throttle_time_ms;
     AlterShareGroupOffsets: AlterShareGroupOffsetsRequest => AlterShareGroupOffsetsResponse, 0..=0, throttle_time_ms;

@@ -36,30 +36,7 @@ impl SizeLimit {
     }
 }
 
-/// The partitions in a classic member's assignment, which is empty during a rebalance. Clients
-/// write these bytes, so they may be anything.
-pub fn consumer_assignment(
-    bytes: &[u8],
-    limit: &mut SizeLimit,
-) -> Option<BTreeSet<TopicPartition>> {
-    let mut wire = Wire::new(bytes);
-    let mut partitions = BTreeSet::new();
-    if !bytes.is_empty() {
-        // Every version begins alike, and later ones must, for Java's sake.
-        known(wire.i16()?)?;
-        wire.each(|wire| {
-            let topic = topic_name(wire)?;
-            wire.each(|wire| {
-                limit.spend_on_partition(Some(&topic))?;
-                partitions.insert(TopicPartition::new(topic.clone(), wire.i32()?));
-                Some(())
-            })
-        })?;
-    }
-    Some(partitions)
-}
-
-fn topic_name(wire: &mut Wire) -> Option<TopicName> {
+pub(super) fn topic_name(wire: &mut Wire) -> Option<TopicName> {
     wire.string()
         .filter(|name| name.len() <= LONGEST_TOPIC)
         .map(Into::into)

@@ -74,6 +74,11 @@ pub fn response(bytes: &[u8]) -> bool {
         read::<DescribeConfigsRequest>,
         read::<CreateTopicsRequest>,
         read::<DescribeClusterRequest>,
+        read::<JoinGroupRequest>,
+        read::<SyncGroupRequest>,
+        read::<HeartbeatRequest>,
+        read::<LeaveGroupRequest>,
+        read::<ConsumerGroupHeartbeatRequest>,
         read::<ShareGroupHeartbeatRequest>,
         read::<ShareFetch>,
         read::<InitProducerIdRequest>,
@@ -83,6 +88,8 @@ pub fn response(bytes: &[u8]) -> bool {
         read::<EndTxnRequest>,
         read::<ProduceRequest>,
         |_, bytes: &Bytes| consumer_assignment(bytes, &mut SizeLimit::default()).is_some(),
+        |_, bytes: &Bytes| decode_assignment(bytes).is_some(),
+        |_, bytes: &Bytes| MemberSubscription::decode(bytes).is_some(),
     ];
     let [api, version, frame @ ..] = bytes else {
         return false;

@@ -7,6 +7,7 @@ mod api;
 mod batch;
 mod bounded;
 mod compression;
+mod consumer_protocol;
 mod fetch;
 mod groups;
 #[cfg(any(test, fuzzing))]
@@ -20,10 +21,11 @@ pub mod tests;
 pub use api::{Api, Decoded, response_body};
 pub use batch::{BatchHeader, TRANSACTIONAL};
 pub use compression::largest_block;
-pub use fetch::{AbortedTransaction, FetchedPartition, TopicKey};
-pub use groups::{
-    DescribeShareOffsets, DescribeStreamsGroups, DescribedGroup, SizeLimit, consumer_assignment,
+pub use consumer_protocol::{
+    MemberSubscription, consumer_assignment, decode_assignment, encode_assignment,
 };
+pub use fetch::{AbortedTransaction, FetchedPartition, TopicKey};
+pub use groups::{DescribeShareOffsets, DescribeStreamsGroups, DescribedGroup, SizeLimit};
 pub use primitives::Wire;
 pub use records::{DecodeOptions, LargeRecord, ReadRecord, RecordDecoder};
 pub use share::{AckType, SessionEpoch, ShareAcknowledge, ShareAcks, ShareFetch, ShareResponse};

@@ -3,6 +3,7 @@
 //! The session reads with a [`super::Reader`], so the partitions that it keeps flow on through a
 //! rebalance, and the member can be replaced without touching them.
 
+mod assignors;
 mod classic;
 mod consumer;
 mod heartbeats;
