@@ -31,12 +31,8 @@ pub use admin::{Admin, Creation, OpenTransaction, Operation, Operations, Waterma
 pub use codec::{AckType, ShareAcks, SizeLimit, Wire, consumer_assignment};
 pub use error::{Error, Fault};
 pub use fetch::{FetchMode, PEEK_BYTES, PositionChanges, Reader, ReaderEvent, Readers, Scan};
-#[cfg(test)]
-pub use member::{Answer, JoinedMember, MemberConfig, MemberState, Request};
 pub use member::{Identity, Member, MemberEvent, Members, PartitionCounts, Predecessor};
 pub use producer::{Produced, Producer};
-#[cfg(test)]
-pub use settings::MemberSettings;
 pub use settings::{KafkaConfig, RegistryConfig, Settings, Sources, brokers};
 pub use share::{
     AckOutcome, Acknowledged, Acquired, FetchPace, FetchPlan, ShareConfig, ShareFetched,

@@ -167,7 +167,7 @@ fn classic_group(value: &[u8]) -> Option<Generation> {
             },
             client_id: wire.string()?.into(),
             host: wire.string()?.into(),
-            partitions: BTreeSet::new(),
+            ..GroupMember::default()
         };
         if version >= 1 {
             let _rebalance_timeout = wire.i32()?;
@@ -215,13 +215,12 @@ fn member(id: String, value: &[u8]) -> Option<GroupMember> {
     let _regex = wire.string()?;
     let _rebalance_timeout = wire.i32()?;
     let _assignor = wire.string()?;
-    let partitions = BTreeSet::new();
     wire.finish().map(|()| GroupMember {
         id,
         instance_id,
         client_id,
         host,
-        partitions,
+        ..GroupMember::default()
     })
 }
 

@@ -171,6 +171,7 @@ fn streams_member(wire: &mut Wire) -> Option<(GroupMember, Tasks)> {
         client_id: wire.string()?.into(),
         host: wire.string()?.into(),
         partitions: BTreeSet::new(),
+        topics_hash: None,
     };
     let _topology_epoch = wire.i32()?;
     let _process_id = wire.string()?;

@@ -117,8 +117,9 @@ impl Heartbeats {
             }) => {
                 self.epoch = epoch;
                 standing.on_success();
-                let by_id = |ids| Partitions::from_iter(IntoIterator::into_iter(ids).map(AssignedPartition::ById));
-                if let Some(new) = assignment.map(by_id).filter(|new| new != standing.assigned()) {
+                let ids = assignment.map(|ids| ids.into_iter().map(AssignedPartition::ById));
+                let new = ids.map(Partitions::from_iter);
+                if let Some(new) = new.filter(|new| new != standing.assigned()) {
                     standing.assign(new);
                     self.changed_at = now;
                 }

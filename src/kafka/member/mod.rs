@@ -19,11 +19,5 @@ mod standing;
 mod state;
 mod task;
 
-#[cfg(test)]
-pub use messages::{Answer, JoinedMember, Request};
-#[cfg(test)]
-pub use standing::MemberConfig;
 pub use standing::{MemberEvent, PartitionCounts, Predecessor};
-#[cfg(test)]
-pub use state::MemberState;
 pub use task::{Identity, Member, Members};

@@ -172,44 +172,34 @@ fn what_is_not_supported_is_named() {
 
 #[test]
 fn our_defaults_adapt_to_the_files_values() {
-    for (file, key, value) in [
-        (
-            "max.poll.interval.ms=30000",
-            "max.poll.interval.ms",
-            "70000",
-        ),
-        (
-            "max.poll.interval.ms=2147483647",
-            "max.poll.interval.ms",
-            "86400000",
-        ),
-        (
-            "session.timeout.ms=600000",
-            "max.poll.interval.ms",
-            "600000",
-        ),
-        ("heartbeat.interval.ms=15000", "session.timeout.ms", "45000"),
-        ("session.timeout.ms=900", "heartbeat.interval.ms", "300"),
-        (
-            "reconnect.backoff.ms=5000",
-            "reconnect.backoff.max.ms",
-            "5000",
-        ),
-        ("reconnect.backoff.max.ms=50", "reconnect.backoff.ms", "50"),
-        (
-            "enable.auto.commit=true\ngroup.id=theirs",
-            "enable.auto.commit",
-            "false",
-        ),
+    // The session timeout, the heartbeat interval and the rebalance timeout.
+    for (file, millis) in [
+        ("max.poll.interval.ms=30000", [10_000, 500, 70_000]),
+        ("max.poll.interval.ms=2147483647", [10_000, 500, 86_400_000]),
+        ("session.timeout.ms=600000", [600_000, 500, 600_000]),
+        ("heartbeat.interval.ms=15000", [45_000, 15_000, 300_000]),
+        ("session.timeout.ms=900", [900, 300, 300_000]),
     ] {
-        let config = load(file, &[]).unwrap();
-        let member = config.member("g", "c", Assignor::Range, Duration::from_secs(10));
-        assert_eq!(
-            (member.get(key), member.get("group.id")),
-            (Some(value), Some("g")),
-            "{file}"
-        );
+        let member = load(file, &[]).unwrap().member(Duration::from_secs(10));
+        let times = [member.session_timeout, member.heartbeat_interval, member.rebalance_timeout];
+        assert_eq!(times, millis.map(Duration::from_millis), "{file}");
     }
+    for (file, key, value) in [
+        ("reconnect.backoff.ms=5000", "reconnect.backoff.max.ms", "5000"),
+        ("reconnect.backoff.max.ms=50", "reconnect.backoff.ms", "50"),
+    ] {
+        let producer = load(file, &[]).unwrap().producer(Batching::Single);
+        assert_eq!(producer.get(key), Some(value), "{file}");
+    }
+}
+
+#[test]
+fn many_members_send_heartbeats_less_often_but_never_too_seldom() {
+    let member = load("", &[]).unwrap().member(Duration::ZERO);
+    let millis = [1, 2000, 10_000, 1 << 40].map(|count| member.heartbeat_interval_among(count).as_millis());
+    assert_eq!(millis, [500, 500, 2500, 3333]);
+    let errors = errors("session.timeout.ms=6000\nheartbeat.interval.ms=6000", &[]);
+    assert!(errors[0].contains("must be below session.timeout.ms"), "{errors:?}");
 }
 
 #[test]

@@ -183,6 +183,7 @@ impl ConsumerGroup {
         let stored = self.offsets.get(&partition.name);
         Some(StartOffset {
             was_in_outage: false,
+            tenure: None,
             position: cluster.position(&partition, offset),
             end_offset,
             is_committed: stored.is_some_and(|stored| stored.position.offset == offset),

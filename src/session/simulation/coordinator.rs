@@ -6,7 +6,7 @@ use super::log::partitions;
 use crate::{
     kafka::MemberEvent,
     model::{
-        Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicId, TopicPartition,
+        AssignedPartition, Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicId, TopicPartition,
     },
     session::{
         group::{GroupAction, Membership},
@@ -42,20 +42,17 @@ impl Group {
     pub fn revoke(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
         self.assigned
             .retain(|partition| !partitions.contains(partition));
-        self.revoking = Some(partitions.clone());
-        self.announce(MemberEvent::Revoked { partitions, lost }, lost);
+        self.revoking = Some(partitions);
+        self.announce(lost);
     }
 
-    /// A KIP-848 coordinator gives the whole assignment in place of each change.
-    fn announce(&mut self, change: MemberEvent, lost: bool) {
-        self.events
-            .push_back(if self.membership.assignor == Assignor::Broker {
-                let id = |partition: &TopicPartition| (self.topic_id, partition.index);
-                let partitions = self.assigned.iter().map(id).collect();
-                MemberEvent::Reassigned { partitions, lost }
-            } else {
-                change
-            });
+    fn announce(&mut self, lost: bool) {
+        let assigned = |partition: &TopicPartition| match self.membership.assignor {
+            Assignor::Broker => AssignedPartition::ById((self.topic_id, partition.index)),
+            _ => AssignedPartition::Named(partition.clone()),
+        };
+        let partitions = self.assigned.iter().map(assigned).collect();
+        (self.events).push_back(MemberEvent::Assignment { partitions, lost });
     }
 
     /// One round of a rebalance towards `target`.
@@ -69,9 +66,8 @@ impl Group {
         } else if !revoked.is_empty() {
             self.revoke(revoked, false);
         } else if target != self.assigned || assignor != Assignor::Broker {
-            let added = target.difference(&self.assigned).cloned().collect();
             self.assigned = target;
-            self.announce(MemberEvent::Assigned(added), false);
+            self.announce(false);
         }
     }
 

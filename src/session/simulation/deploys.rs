@@ -283,6 +283,7 @@ impl Deploys {
                     let stored = self.commits.get(&partition.name);
                     StartOffset {
                         was_in_outage: false,
+                        tenure: None,
                         position: stored.map_or(FetchPosition::at(0), |stored| stored.position),
                         end_offset: self.logs[&partition.name].len() as i64,
                         is_committed: stored.is_some(),

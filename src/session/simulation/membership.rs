@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     kafka::MemberEvent,
-    model::{Assignor, Filter, TopicId, TopicPartition},
+    model::{AssignedPartition, Assignor, Filter, TopicId, TopicPartition},
     session::{
         Source, Start,
         group::{GroupAction, GroupCheck, Input, Membership},
@@ -38,7 +38,7 @@ fn input<'a>(
 impl World {
     pub fn join(&mut self, assignor: Assignor) {
         self.group = Some(Group {
-            membership: Membership::new(assignor, self.now),
+            membership: Membership::new(assignor, false, self.now),
             subscription: Subscription::new(Source::Topics(Filter::all(false)), None, None),
             is_subscribed: false,
             topic_id: TopicId::new(1).unwrap(),
@@ -85,15 +85,7 @@ impl World {
                 self.model.happened.insert("a fenced member");
                 let failure = CommitFailure::Retriable("fenced".into());
                 self.session.on_commit_result(self.now, Err(failure));
-                (group.membership).on_fenced(&mut input(
-                    self.now,
-                    &group.subscription,
-                    &mut self.session,
-                ));
-                // librdkafka may never tell a classic member that it has lost its partitions.
-                if group.membership.assignor == Assignor::Broker {
-                    group.revoke(all, true);
-                }
+                group.revoke(all, true);
             }
             8..12 => self.answer_describe(),
             _ => self.deliver_group_event(),
@@ -119,29 +111,14 @@ impl World {
             events,
             ..
         } = self.group.as_mut().unwrap();
-        match events.pop_front() {
-            Some(MemberEvent::Assigned(partitions)) => {
-                heard.extend(partitions.clone());
-                membership.on_assigned(
-                    &mut input(self.now, subscription, &mut self.session),
-                    partitions,
-                );
-            }
-            Some(MemberEvent::Revoked { partitions, lost }) => {
-                heard.retain(|partition| !partitions.contains(partition));
-                membership.on_revoked(
-                    &mut input(self.now, subscription, &mut self.session),
-                    partitions,
-                    lost,
-                );
-            }
-            Some(MemberEvent::Reassigned { partitions, lost }) => {
-                let name = |&(_, index): &(_, i32)| TopicPartition::new("topic", index);
-                *heard = partitions.iter().map(name).collect();
-                let input = &mut input(self.now, subscription, &mut self.session);
-                membership.on_reassigned(input, partitions, lost);
-            }
-            _ => {}
+        if let Some(MemberEvent::Assignment { partitions, lost }) = events.pop_front() {
+            let name = |partition: &AssignedPartition| match partition {
+                AssignedPartition::Named(name) => name.clone(),
+                AssignedPartition::ById((_, index)) => TopicPartition::new("topic", *index),
+            };
+            *heard = partitions.iter().map(name).collect();
+            let input = &mut input(self.now, subscription, &mut self.session);
+            membership.on_assignment(input, partitions, lost);
         }
     }
 
@@ -182,18 +159,15 @@ impl World {
                 .step(&mut input(self.now, &group.subscription, &mut self.session))
         {
             match action {
-                GroupAction::Join(_) => assert!(!std::mem::replace(&mut group.is_subscribed, true)),
-                GroupAction::Resubscribe(..) => assert!(group.is_subscribed),
+                GroupAction::Subscribe { .. } => group.is_subscribed = true,
                 GroupAction::CompleteRevocation => {
                     self.model.happened.insert("a completed revocation");
                     assert!(!self.session.is_closing());
                     let revoked = group.revoking.take().unwrap();
                     assert!(!revoked.iter().any(|partition| self.session.owns(partition)));
                 }
-                GroupAction::ReplaceClient => {
-                    self.model.happened.insert("a replaced client");
+                GroupAction::ReplaceMember => {
                     assert_eq!(self.session.owned().count(), 0);
-                    self.commit = None;
                     group.is_subscribed = false;
                     group.revoking = None;
                     group.assigned.clear();

@@ -302,7 +302,6 @@ fn a_member_drains_before_it_releases_and_recovers_from_any_rebalance() {
     let faults = [
         "a completed revocation",
         "a fenced member",
-        "a replaced client",
         "a drain",
         "a loss",
     ];
@@ -330,21 +329,19 @@ fn member_with_unassigned_partitions(assignor: Assignor) -> World {
     world
 }
 
+fn subscribe(topics: &[&str], has_grown: bool) -> GroupAction {
+    let topics = topics.iter().map(|&topic| topic.into()).collect();
+    GroupAction::Subscribe { topics, has_grown }
+}
+
 #[test]
 fn a_classic_member_prompts_a_leader_that_misses_new_partitions_and_then_says_so() {
-    use GroupAction::*;
-    let topics = || vec!["topic".into()];
-    let with_extra = vec!["topic".into(), OFFSETS_TOPIC.into()];
+    let (join, rejoin) = (|| subscribe(&["topic"], false), || subscribe(&["topic"], true));
     let world = member_with_unassigned_partitions(Assignor::Range);
     assert_eq!(
         world.group.unwrap().actions,
         [
-            Join(topics()),
-            Resubscribe(topics(), topics()),
-            ReplaceClient,
-            Join(topics()),
-            Resubscribe(with_extra, vec![]),
-            Resubscribe(topics(), vec![])
+            join(), rejoin(), rejoin(), subscribe(&["topic", OFFSETS_TOPIC], false), join()
         ]
     );
     assert_fired(&world.model.happened, &["PARTITIONS_UNASSIGNED"]);
@@ -352,7 +349,7 @@ fn a_classic_member_prompts_a_leader_that_misses_new_partitions_and_then_says_so
     let world = member_with_unassigned_partitions(Assignor::Broker);
     assert_eq!(
         world.group.unwrap().actions,
-        [Join(topics()), Resubscribe(topics(), topics())]
+        [join(), rejoin()]
     );
 }
 
@@ -365,8 +362,7 @@ fn a_member_leaves_while_no_topic_matches_and_joins_again_when_one_does() {
         world.step(0);
     }
     let actions = [
-        GroupAction::ReplaceClient,
-        GroupAction::Join(vec!["topic".into()]),
+        GroupAction::ReplaceMember, subscribe(&["topic"], false),
     ];
     assert_eq!(world.group.unwrap().actions, actions);
 }

@@ -423,6 +423,7 @@ impl World {
                     let expired = log.stored < log.first;
                     StartOffset {
                         was_in_outage: false,
+                        tenure: None,
                         position: FetchPosition::at(log.stored.max(log.first)),
                         end_offset: log.end,
                         is_committed: !expired,

@@ -77,7 +77,15 @@ pub trait OpenExt: Sized {
         let id = id.into();
         let assignor = assignor.into();
         self.with(|open| {
-            open.membership = Some(Membership::Group(v1::GroupMembership { id, assignor }))
+            open.membership = Some(Membership::Group(v1::GroupMembership { id, assignor, instance_id: String::new() }))
+        })
+    }
+
+    /// For a session with a group.
+    fn as_instance(self, instance_id: &str) -> v1::Open {
+        self.with(|open| match &mut open.membership {
+            Some(Membership::Group(group)) => group.instance_id = instance_id.into(),
+            _ => panic!("only a group has static members"),
         })
     }
 

@@ -280,6 +280,7 @@ impl World {
                         is_committed: commit.is_some(),
                         progress: commit.map(|it| it.progress.clone()).unwrap_or_default(),
                         was_in_outage: commit.is_some_and(|it| it.notes.circuit_open_ms.is_some()),
+                        tenure: None,
                         pauses: Default::default(),
                         group_pause: None,
                         notice: None,
