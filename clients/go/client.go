@@ -146,10 +146,12 @@ func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, isBat
 	work := &work{subscription, subscription.message(isBatched), handle, isBatched, throttle}
 	giveUpAt := time.Now().Add(cmp.Or(c.ConnectTimeout, 30*time.Second))
 	hasOpened, delay := false, firstDelay
-	for ctx.Err() == nil {
-		session, began := c.newSession(ctx, work), time.Now()
+	member := c.newMember(ctx, work)
+	defer func() { member.stop() }()
+	for !member.isStopping(ctx) {
+		session, began := c.newSession(work, member), time.Now()
 		failure := session.run(ctx)
-		if failure == nil || ctx.Err() != nil && !session.isOpen() {
+		if failure == nil || !session.isOpen() && member.isStopping(ctx) {
 			return nil
 		} else if session.wasClosed && failure.Reason == "SHUTTING_DOWN" {
 			// The server gives this reason only once the last commit is stored.
@@ -163,14 +165,23 @@ func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, isBat
 		if isUnreachable || !failure.IsRetriable() && !needsToken {
 			return failure
 		}
+		if session.hasMoved {
+			c.logger().Info("moving to another instance")
+			delay = firstDelay
+			continue
+		}
 		c.logger().Warn("the session has ended", "error", failure)
-		if delay = min(2*delay, longestDelay); session.isOpen() && time.Since(began) > longestDelay {
+		canTakeOver := session.hasLease && failure.Reason == ""
+		if session.isOpen() && !canTakeOver {
+			member.stop()
+			member = c.newMember(ctx, work)
+		}
+		if delay = min(2*delay, longestDelay); canTakeOver || session.isOpen() && time.Since(began) > longestDelay {
 			delay = firstDelay
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(delay/2 + rand.N(delay/2)):
-		}
+		pause, cancel := context.WithTimeout(context.Background(), delay/2+rand.N(delay/2))
+		member.awaitStop(pause, ctx)
+		cancel()
 	}
 	return nil
 }

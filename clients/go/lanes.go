@@ -1,6 +1,7 @@
 package topicwire
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -165,6 +166,15 @@ func (l *lanes) remove(matches func(delivery) bool) (ids []uint64) {
 
 // forget drops a partition's empty lane, since its rounds begin anew if it is assigned again.
 func (l *lanes) forget(key partition) { delete(l.all, key) }
+
+// clear drops the waiting records, and the idle lanes, whose rounds may count a lost nack.
+func (l *lanes) clear() {
+	l.free = nil
+	maps.DeleteFunc(l.all, func(_ partition, it *lane) bool { return !it.isBusy })
+	for _, lane := range l.all {
+		lane.waiting = nil
+	}
+}
 
 func (l *lanes) ids() (ids []uint64) {
 	for _, lane := range l.all {

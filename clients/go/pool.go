@@ -32,7 +32,7 @@ type runner struct {
 	giveUpAt time.Time
 }
 
-// pool runs handlers on the records of one session, and says what has become of each.
+// pool runs handlers on the records of one member, and says what has become of each.
 type pool struct {
 	*work
 	ctx            context.Context
@@ -47,10 +47,13 @@ type pool struct {
 	running sync.WaitGroup
 	// When it last logged its slow calls.
 	warnedAt time.Time
+	// Nil without takeover.
+	journal     *journal
+	isSuspended bool
 }
 
 func newPool(ctx context.Context, work *work, log *slog.Logger) *pool {
-	return &pool{
+	p := &pool{
 		work:           work,
 		ctx:            ctx,
 		hasDeadLetters: work.open.Retry.GetDeadLetterTopic() != "" || work.open.GetQueue() != nil,
@@ -64,11 +67,18 @@ func newPool(ctx context.Context, work *work, log *slog.Logger) *pool {
 		},
 		runners: map[*runner]bool{},
 	}
+	if work.open.Takeover != nil {
+		p.journal = &journal{}
+	}
+	return p
 }
 
 func (p *pool) add(batch *pb.Batch) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
+	if p.journal != nil {
+		p.journal.receipts = append(p.journal.receipts, batch.Receipt...)
+	}
 	p.lanes.add(batch)
 	p.dispatch()
 }
@@ -102,23 +112,38 @@ func (p *pool) release(partitions []*pb.TopicPartition, haveMoved bool) {
 func (p *pool) extend() {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	ids := p.lanes.ids()
-	for runner := range p.runners {
-		ids = appendIDs(ids, runner.deliveries)
-	}
-	if len(ids) > 0 {
+	if ids := p.appendHeld(p.lanes.ids()); len(ids) > 0 {
 		p.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Extend{Extend: &pb.Extend{Ids: ids}}})
 	}
 }
 
-// stop waits for the handlers, so that they do not run beside those of the next session.
-func (p *pool) stop(grace time.Duration) {
+// dropWaiting gives no answers, since the next session sends those records again.
+func (p *pool) dropWaiting() {
 	p.mutex.Lock()
-	p.lanes.remove(func(delivery) bool { return true })
+	defer p.mutex.Unlock()
+	p.lanes.clear()
+}
+
+// suspend cancels every handler, and begins no call until resume.
+func (p *pool) suspend() {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	p.isSuspended = true
 	for runner := range p.runners {
 		runner.cancel(ErrRevoked)
 	}
-	p.mutex.Unlock()
+}
+
+func (p *pool) resume() {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	p.isSuspended = false
+	p.dispatch()
+}
+
+// stop waits for the handlers, so that they do not run beside those of the next pool.
+func (p *pool) stop(grace time.Duration) {
+	p.suspend()
 	done := make(chan struct{})
 	go func() {
 		p.running.Wait()
@@ -169,7 +194,7 @@ func (p *pool) advance(runner *runner, result outcome, canGoOn bool) (next []del
 
 // dispatch and the methods below it need the mutex.
 func (p *pool) dispatch() {
-	for len(p.runners) < p.subscription.Concurrency && p.lanes.hasFree() {
+	for len(p.runners) < p.subscription.Concurrency && p.lanes.hasFree() && !p.isSuspended {
 		deliveries := p.lanes.take()
 		if deliveries == nil {
 			p.waitForBatch()
@@ -194,6 +219,14 @@ func (p *pool) waitForBatch() {
 	})
 }
 
+// appendHeld adds the records that handlers work on, even if they have been cancelled.
+func (p *pool) appendHeld(ids []uint64) []uint64 {
+	for runner := range p.runners {
+		ids = appendIDs(ids, runner.deliveries)
+	}
+	return ids
+}
+
 func (p *pool) retire(runner *runner) {
 	runner.cancel(nil)
 	runner.deliveries = nil
@@ -207,6 +240,9 @@ func (p *pool) answer(runner *runner, result outcome) {
 		p.writer.send(result.ack)
 	case result.failure == nil:
 		p.writer.ack(runner.deliveries)
+		if p.journal != nil {
+			p.journal.ackedIDs = appendIDs(p.journal.ackedIDs, runner.deliveries)
+		}
 	case context.Cause(runner.ctx) == ErrRevoked:
 		p.sendRelease(appendIDs(nil, runner.deliveries))
 	case context.Cause(runner.ctx) == ErrOverdue:

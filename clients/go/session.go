@@ -3,6 +3,7 @@ package topicwire
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"log/slog"
 	"maps"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 
 	pb "topicwire/v1"
@@ -21,6 +23,12 @@ const (
 	defaultAckTimeout    = 5 * time.Minute
 	handlerGrace         = 10 * time.Second
 	longestWatchInterval = 500 * time.Millisecond
+)
+
+// Why the library has cancelled a stream.
+var (
+	errSilent = errors.New("it does not answer")
+	errMoved  = errors.New("it is stopping")
 )
 
 // work is what the sessions of one consumer share.
@@ -36,29 +44,29 @@ type work struct {
 // session is one Subscribe stream, from Open to its end.
 type session struct {
 	*work
+	*member
 	client  *Client
-	pool    *pool
 	opened  chan struct{}
 	offsets map[partition]*pb.PartitionOffset
+	cancel  context.CancelCauseFunc
+	// It makes sending Close and leaving the stream exclude each other.
+	ending    sync.Mutex
+	isClosing atomic.Bool
+	// Whether it has opened with a lease.
+	hasLease bool
 	// Whether the stream ended after Close was sent.
 	wasClosed bool
+	// Whether it was left for another instance.
+	hasMoved bool
 }
 
-func (c *Client) newSession(ctx context.Context, work *work) *session {
-	s := &session{work: work, client: c, opened: make(chan struct{}), offsets: map[partition]*pb.PartitionOffset{}}
+func (c *Client) newSession(work *work, member *member) *session {
+	s := &session{work: work, member: member, client: c, opened: make(chan struct{}), offsets: map[partition]*pb.PartitionOffset{}}
 	s.remember(work.open.StartOffsets)
-	s.pool = newPool(context.WithoutCancel(ctx), work, c.logger())
 	return s
 }
 
-func (s *session) isOpen() bool {
-	select {
-	case <-s.opened:
-		return true
-	default:
-		return false
-	}
-}
+func (s *session) isOpen() bool { return isClosed(s.opened) }
 
 // run closes the session once stop is done, and returns when the stream has ended.
 func (s *session) run(stop context.Context) *Error {
@@ -70,42 +78,74 @@ func (s *session) run(stop context.Context) *Error {
 	defer connection.Close()
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
-	defer s.pool.stop(handlerGrace)
-	ctx, cancel := context.WithCancel(context.WithoutCancel(stop))
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(stop))
+	s.cancel = cancel
+	s.pool.beginStream(proto.CloneOf(s.open))
+	s.lease.beginStream(func() { s.leave(errSilent) })
+	defer func() {
+		cancel(nil)
+		s.pool.dropWaiting()
+		s.lease.endStream(context.Cause(ctx) == errSilent)
+	}()
 
-	writer := s.pool.writer
-	writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Open{Open: proto.CloneOf(s.open)}})
-	var isClosing atomic.Bool
-	defer context.AfterFunc(stop, func() {
-		if s.isOpen() {
-			isClosing.Store(true)
-			writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Close{Close: &pb.Close{}}})
-		} else {
-			cancel()
+	helpers.Go(func() {
+		if s.awaitStop(ctx, stop) {
+			s.close(ctx)
 		}
-	})()
+	})
 	stream, err := pb.NewConsumerServiceClient(connection).Subscribe(ctx)
 	if err != nil {
-		return s.client.convert(err, nil)
+		return s.explain(ctx, err, nil)
 	}
 	timeout := cmp.Or(s.open.Window.GetAckTimeout().AsDuration(), defaultAckTimeout)
-	helpers.Go(func() { writer.run(ctx, stream) })
+	helpers.Go(func() { s.pool.writer.run(ctx, stream) })
 	helpers.Go(func() { repeat(ctx, timeout/3, s.pool.extend) })
-	helpers.Go(func() { repeat(ctx, min(longestWatchInterval, s.subscription.MaxProcessingTime/4), s.pool.watch) })
 	for {
 		response, err := stream.Recv()
 		if err == io.EOF {
 			return nil
 		} else if err != nil {
-			s.wasClosed = isClosing.Load()
-			return s.client.convert(err, stream.Trailer())
-		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "order") {
-			const fault = "the server is older than this library, and cannot keep order; upgrade the server first"
+			s.wasClosed = s.isClosing.Load()
+			return s.explain(ctx, err, stream.Trailer())
+		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "takeover") {
+			const fault = "the server is older than this library; upgrade the server first"
 			return &Error{codes.FailedPrecondition, "", s.client.address() + ": " + fault}
+		} else if response.GetMove() != nil {
+			helpers.Go(func() { s.move(ctx) })
 		}
 		s.onEvent(response)
+		s.lease.renew(response)
 	}
+}
+
+// close begins a graceful stop.
+func (s *session) close(ctx context.Context) {
+	s.ending.Lock()
+	defer s.ending.Unlock()
+	if !s.isOpen() {
+		s.cancel(nil)
+	} else if ctx.Err() == nil {
+		s.isClosing.Store(true)
+		s.pool.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Close{Close: &pb.Close{}}})
+	}
+}
+
+// leave cancels the stream so that the next takes its place, which none may after Close.
+func (s *session) leave(cause error) {
+	s.ending.Lock()
+	defer s.ending.Unlock()
+	if !s.isClosing.Load() {
+		s.cancel(cause)
+	}
+}
+
+func (s *session) explain(ctx context.Context, err error, trailer metadata.MD) *Error {
+	failure, cause := s.client.convert(err, trailer), context.Cause(ctx)
+	if failure.Reason != "" || cause != errSilent && cause != errMoved {
+		return failure
+	}
+	s.hasMoved = cause == errMoved
+	return &Error{codes.Unavailable, "", s.client.address() + ": " + cause.Error()}
 }
 
 func repeat(ctx context.Context, interval time.Duration, action func()) {
@@ -124,7 +164,10 @@ func (s *session) onEvent(response *pb.SubscribeResponse) {
 	switch event := response.Event.(type) {
 	case *pb.SubscribeResponse_Batch:
 		s.pool.add(event.Batch)
+	case *pb.SubscribeResponse_Checkpoint:
+		s.pool.checkpoint(event.Checkpoint)
 	case *pb.SubscribeResponse_Opened:
+		s.hasLease = event.Opened.Lease.AsDuration() > 0
 		close(s.opened)
 		log.Info("opened a session", "id", event.Opened.SessionId)
 	case *pb.SubscribeResponse_Revoking:

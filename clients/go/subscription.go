@@ -46,7 +46,9 @@ type Subscription struct {
 	Pattern string
 	// Set exactly one. Broadcast is the prefix of its group.
 	Group, Queue, Broadcast string
-	Start                   Start
+	// Names this worker in its Group, so that its restart causes no rebalance.
+	InstanceID string
+	Start      Start
 	// How many handlers run at once. The default is 1.
 	Concurrency int
 	Order       Order
@@ -87,6 +89,9 @@ func (s *Subscription) fillDefaults() error {
 	if all == "" || all != cmp.Or(s.Group, s.Queue, s.Broadcast) {
 		return errors.New("topicwire: set exactly one of Group, Queue and Broadcast")
 	}
+	if s.InstanceID != "" && s.Group == "" {
+		return errors.New("topicwire: InstanceID needs a Group")
+	}
 	return nil
 }
 
@@ -108,7 +113,7 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 	}
 	switch {
 	case s.Group != "":
-		open.Membership = &pb.Open_Group{Group: &pb.GroupMembership{Id: s.Group}}
+		open.Membership = &pb.Open_Group{Group: &pb.GroupMembership{Id: s.Group, InstanceId: s.InstanceID}}
 	case s.Queue != "":
 		open.Membership = &pb.Open_Queue{Queue: &pb.Queue{Id: s.Queue}}
 		// What it cannot begin now is left to other workers.
@@ -134,6 +139,9 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 	proto.Merge(open, s.Open)
 	if open.AckMode == pb.AckMode_ACK_MODE_AUTO {
 		return open
+	}
+	if open.GetGroup() != nil && len(open.Partitions) == 0 {
+		open.Takeover = &pb.Takeover{}
 	}
 	if open.Order == pb.Order_ORDER_UNSPECIFIED && !open.OnePerKey {
 		open.Order = s.defaultOrder(open, isBatched)

@@ -8,7 +8,7 @@ import (
 
 const slowCall = 30 * time.Second
 
-// watch looks after the calls that take long. The session calls it at least once a second.
+// watch looks after the calls that take long. The member calls it at least once a second.
 func (p *pool) watch() {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()

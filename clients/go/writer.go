@@ -35,6 +35,13 @@ func (w *writer) send(request *pb.SubscribeRequest) {
 	w.requests, w.lastAck = append(w.requests, request), nil
 }
 
+// clear drops the commands that the last stream has not taken.
+func (w *writer) clear() {
+	w.mutex.Lock()
+	defer w.mutex.Unlock()
+	w.requests, w.lastAck = nil, nil
+}
+
 func (w *writer) wake() {
 	select {
 	case w.hasWork <- struct{}{}:

@@ -575,7 +575,10 @@ type Open struct {
 	// Begin at this group's commits, and leave out what its progress maps list as settled. The
 	// session joins nothing and commits nothing. `start_offsets` come first, and a partition with
 	// neither begins at `start`, by default earliest. Refused with `group`, `broadcast`, `queue` and `last`.
-	PeekGroup     string `protobuf:"bytes,27,opt,name=peek_group,json=peekGroup,proto3" json:"peek_group,omitempty"`
+	PeekGroup string `protobuf:"bytes,27,opt,name=peek_group,json=peekGroup,proto3" json:"peek_group,omitempty"`
+	// Lets the client's next session, on any instance, take this one's place in the group. Send it empty
+	// in the first Open. It needs `group` and `topics`, and manual acks.
+	Takeover      *Takeover `protobuf:"bytes,29,opt,name=takeover,proto3" json:"takeover,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -819,6 +822,13 @@ func (x *Open) GetPeekGroup() string {
 	return ""
 }
 
+func (x *Open) GetTakeover() *Takeover {
+	if x != nil {
+		return x.Takeover
+	}
+	return nil
+}
+
 type isOpen_Membership interface {
 	isOpen_Membership()
 }
@@ -841,6 +851,76 @@ func (*Open_Broadcast) isOpen_Membership() {}
 
 func (*Open_Queue) isOpen_Membership() {}
 
+// What a client brings from its last session. The new session goes on with the same delivery ids and
+// rounds, and sends neither the records that were acked nor those that are held. It sends Revoked,
+// with `lost`, for each partition whose held records it cannot take on.
+//
+// A stream that breaks keeps its place for `Opened.lease`. One that the server ends does not, so
+// after a status with a reason, cancel all work and begin again with an empty Takeover.
+type Takeover struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The last `Checkpoint.receipt`, followed by every `Batch.receipt` since.
+	Receipts []byte `protobuf:"bytes,1,opt,name=receipts,proto3" json:"receipts,omitempty"`
+	// In the order sent, the ids of the Acks without outputs that no Checkpoint has counted. Those
+	// that could not be sent belong here too. Other answers that may be lost are not sent again.
+	AckedIds []uint64 `protobuf:"varint,2,rep,packed,name=acked_ids,json=ackedIds,proto3" json:"acked_ids,omitempty"`
+	// The records that the client still works on, and will answer in this session. All others come again.
+	HeldIds       []uint64 `protobuf:"varint,3,rep,packed,name=held_ids,json=heldIds,proto3" json:"held_ids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Takeover) Reset() {
+	*x = Takeover{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Takeover) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Takeover) ProtoMessage() {}
+
+func (x *Takeover) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Takeover.ProtoReflect.Descriptor instead.
+func (*Takeover) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Takeover) GetReceipts() []byte {
+	if x != nil {
+		return x.Receipts
+	}
+	return nil
+}
+
+func (x *Takeover) GetAckedIds() []uint64 {
+	if x != nil {
+		return x.AckedIds
+	}
+	return nil
+}
+
+func (x *Takeover) GetHeldIds() []uint64 {
+	if x != nil {
+		return x.HeldIds
+	}
+	return nil
+}
+
 // A record matches if it meets every condition. An empty filter is refused.
 type RecordFilter struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -862,7 +942,7 @@ type RecordFilter struct {
 
 func (x *RecordFilter) Reset() {
 	*x = RecordFilter{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[2]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -874,7 +954,7 @@ func (x *RecordFilter) String() string {
 func (*RecordFilter) ProtoMessage() {}
 
 func (x *RecordFilter) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[2]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -887,7 +967,7 @@ func (x *RecordFilter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordFilter.ProtoReflect.Descriptor instead.
 func (*RecordFilter) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{2}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *RecordFilter) GetKeys() []string {
@@ -944,7 +1024,7 @@ type HeaderCondition struct {
 
 func (x *HeaderCondition) Reset() {
 	*x = HeaderCondition{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[3]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -956,7 +1036,7 @@ func (x *HeaderCondition) String() string {
 func (*HeaderCondition) ProtoMessage() {}
 
 func (x *HeaderCondition) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[3]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -969,7 +1049,7 @@ func (x *HeaderCondition) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeaderCondition.ProtoReflect.Descriptor instead.
 func (*HeaderCondition) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{3}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *HeaderCondition) GetName() string {
@@ -1006,7 +1086,7 @@ type FieldCondition struct {
 
 func (x *FieldCondition) Reset() {
 	*x = FieldCondition{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[4]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1018,7 +1098,7 @@ func (x *FieldCondition) String() string {
 func (*FieldCondition) ProtoMessage() {}
 
 func (x *FieldCondition) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[4]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1031,7 +1111,7 @@ func (x *FieldCondition) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FieldCondition.ProtoReflect.Descriptor instead.
 func (*FieldCondition) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{4}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *FieldCondition) GetPointer() string {
@@ -1062,7 +1142,7 @@ type End struct {
 
 func (x *End) Reset() {
 	*x = End{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[5]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1074,7 +1154,7 @@ func (x *End) String() string {
 func (*End) ProtoMessage() {}
 
 func (x *End) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[5]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1087,7 +1167,7 @@ func (x *End) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use End.ProtoReflect.Descriptor instead.
 func (*End) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{5}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *End) GetPosition() *Position {
@@ -1113,14 +1193,19 @@ type GroupMembership struct {
 	// Unset: the one that the group's members use, waiting out a rebalance to learn it;
 	// with no members, COOPERATIVE_STICKY. If they cannot agree with it, or use one
 	// that is not listed here, FAILED_PRECONDITION names both.
-	Assignor      Assignor `protobuf:"varint,2,opt,name=assignor,proto3,enum=topicwire.v1.Assignor" json:"assignor,omitempty"`
+	Assignor Assignor `protobuf:"varint,2,opt,name=assignor,proto3,enum=topicwire.v1.Assignor" json:"assignor,omitempty"`
+	// Makes the session a static member, like Kafka's group.instance.id. Its place is kept after its
+	// end, for the group's session timeout, so a worker that restarts causes no rebalance. A later
+	// session with the same id takes the place, and this one then ends with INSTANCE_ID_TAKEN.
+	// It has up to 249 letters, digits, dots, underscores and hyphens, and needs `topics`.
+	InstanceId    string `protobuf:"bytes,3,opt,name=instance_id,json=instanceId,proto3" json:"instance_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GroupMembership) Reset() {
 	*x = GroupMembership{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[6]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1217,7 @@ func (x *GroupMembership) String() string {
 func (*GroupMembership) ProtoMessage() {}
 
 func (x *GroupMembership) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[6]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1230,7 @@ func (x *GroupMembership) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GroupMembership.ProtoReflect.Descriptor instead.
 func (*GroupMembership) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{6}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *GroupMembership) GetId() string {
@@ -1162,6 +1247,13 @@ func (x *GroupMembership) GetAssignor() Assignor {
 	return Assignor_ASSIGNOR_UNSPECIFIED
 }
 
+func (x *GroupMembership) GetInstanceId() string {
+	if x != nil {
+		return x.InstanceId
+	}
+	return ""
+}
+
 // A group of one, named after `prefix`, so that every client gets every record and
 // still shows in lag, once a topic matches. It is deleted when the session ends or,
 // if the server was killed, by any instance within a minute.
@@ -1175,7 +1267,7 @@ type Broadcast struct {
 
 func (x *Broadcast) Reset() {
 	*x = Broadcast{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[7]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1187,7 +1279,7 @@ func (x *Broadcast) String() string {
 func (*Broadcast) ProtoMessage() {}
 
 func (x *Broadcast) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[7]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1200,7 +1292,7 @@ func (x *Broadcast) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Broadcast.ProtoReflect.Descriptor instead.
 func (*Broadcast) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{7}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Broadcast) GetPrefix() string {
@@ -1223,7 +1315,7 @@ type Queue struct {
 
 func (x *Queue) Reset() {
 	*x = Queue{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[8]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1235,7 +1327,7 @@ func (x *Queue) String() string {
 func (*Queue) ProtoMessage() {}
 
 func (x *Queue) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[8]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1248,7 +1340,7 @@ func (x *Queue) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Queue.ProtoReflect.Descriptor instead.
 func (*Queue) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{8}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Queue) GetId() string {
@@ -1285,7 +1377,7 @@ type Window struct {
 
 func (x *Window) Reset() {
 	*x = Window{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[9]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1297,7 +1389,7 @@ func (x *Window) String() string {
 func (*Window) ProtoMessage() {}
 
 func (x *Window) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[9]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1310,7 +1402,7 @@ func (x *Window) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Window.ProtoReflect.Descriptor instead.
 func (*Window) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{9}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Window) GetMaxRecords() uint32 {
@@ -1387,7 +1479,7 @@ type RetryPolicy struct {
 
 func (x *RetryPolicy) Reset() {
 	*x = RetryPolicy{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[10]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1399,7 +1491,7 @@ func (x *RetryPolicy) String() string {
 func (*RetryPolicy) ProtoMessage() {}
 
 func (x *RetryPolicy) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[10]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1412,7 +1504,7 @@ func (x *RetryPolicy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RetryPolicy.ProtoReflect.Descriptor instead.
 func (*RetryPolicy) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{10}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RetryPolicy) GetMaxAttempts() uint32 {
@@ -1468,7 +1560,7 @@ type Ack struct {
 
 func (x *Ack) Reset() {
 	*x = Ack{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[11]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1480,7 +1572,7 @@ func (x *Ack) String() string {
 func (*Ack) ProtoMessage() {}
 
 func (x *Ack) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[11]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1493,7 +1585,7 @@ func (x *Ack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ack.ProtoReflect.Descriptor instead.
 func (*Ack) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{11}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Ack) GetIds() []uint64 {
@@ -1539,7 +1631,7 @@ type Nack struct {
 
 func (x *Nack) Reset() {
 	*x = Nack{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[12]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1551,7 +1643,7 @@ func (x *Nack) String() string {
 func (*Nack) ProtoMessage() {}
 
 func (x *Nack) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[12]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1564,7 +1656,7 @@ func (x *Nack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Nack.ProtoReflect.Descriptor instead.
 func (*Nack) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{12}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Nack) GetIds() []uint64 {
@@ -1620,7 +1712,7 @@ type Extend struct {
 
 func (x *Extend) Reset() {
 	*x = Extend{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1632,7 +1724,7 @@ func (x *Extend) String() string {
 func (*Extend) ProtoMessage() {}
 
 func (x *Extend) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1645,7 +1737,7 @@ func (x *Extend) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Extend.ProtoReflect.Descriptor instead.
 func (*Extend) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{13}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Extend) GetIds() []uint64 {
@@ -1667,7 +1759,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1679,7 +1771,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1692,7 +1784,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{14}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Release) GetIds() []uint64 {
@@ -1712,7 +1804,7 @@ type CatchUp struct {
 
 func (x *CatchUp) Reset() {
 	*x = CatchUp{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1724,7 +1816,7 @@ func (x *CatchUp) String() string {
 func (*CatchUp) ProtoMessage() {}
 
 func (x *CatchUp) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1737,7 +1829,7 @@ func (x *CatchUp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CatchUp.ProtoReflect.Descriptor instead.
 func (*CatchUp) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{15}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{16}
 }
 
 // Commit every earlier Ack now. The Reply follows the broker's answer and Committed.
@@ -1749,7 +1841,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1761,7 +1853,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1774,7 +1866,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{16}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{17}
 }
 
 // Replaces the subscription. Partitions in both keep their offsets. With `group`, a
@@ -1790,7 +1882,7 @@ type Resubscribe struct {
 
 func (x *Resubscribe) Reset() {
 	*x = Resubscribe{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +1894,7 @@ func (x *Resubscribe) String() string {
 func (*Resubscribe) ProtoMessage() {}
 
 func (x *Resubscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +1907,7 @@ func (x *Resubscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resubscribe.ProtoReflect.Descriptor instead.
 func (*Resubscribe) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{17}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Resubscribe) GetTopics() *TopicFilter {
@@ -1850,7 +1942,7 @@ type Seek struct {
 
 func (x *Seek) Reset() {
 	*x = Seek{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1862,7 +1954,7 @@ func (x *Seek) String() string {
 func (*Seek) ProtoMessage() {}
 
 func (x *Seek) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1875,7 +1967,7 @@ func (x *Seek) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Seek.ProtoReflect.Descriptor instead.
 func (*Seek) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{18}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Seek) GetOffsets() []*PartitionOffset {
@@ -1924,7 +2016,7 @@ type Pause struct {
 
 func (x *Pause) Reset() {
 	*x = Pause{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1936,7 +2028,7 @@ func (x *Pause) String() string {
 func (*Pause) ProtoMessage() {}
 
 func (x *Pause) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1949,7 +2041,7 @@ func (x *Pause) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pause.ProtoReflect.Descriptor instead.
 func (*Pause) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{19}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Pause) GetPartitions() []*TopicPartition {
@@ -1976,7 +2068,7 @@ type Resume struct {
 
 func (x *Resume) Reset() {
 	*x = Resume{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1988,7 +2080,7 @@ func (x *Resume) String() string {
 func (*Resume) ProtoMessage() {}
 
 func (x *Resume) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2001,7 +2093,7 @@ func (x *Resume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resume.ProtoReflect.Descriptor instead.
 func (*Resume) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{20}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Resume) GetPartitions() []*TopicPartition {
@@ -2028,7 +2120,7 @@ type Close struct {
 
 func (x *Close) Reset() {
 	*x = Close{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2040,7 +2132,7 @@ func (x *Close) String() string {
 func (*Close) ProtoMessage() {}
 
 func (x *Close) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2053,7 +2145,7 @@ func (x *Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Close.ProtoReflect.Descriptor instead.
 func (*Close) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{21}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{22}
 }
 
 // Per partition: Assigned, then batches and commits, then Revoking, Committed and
@@ -2074,6 +2166,8 @@ type SubscribeResponse struct {
 	//	*SubscribeResponse_Heartbeat
 	//	*SubscribeResponse_CaughtUp
 	//	*SubscribeResponse_Progress
+	//	*SubscribeResponse_Checkpoint
+	//	*SubscribeResponse_Move
 	Event         isSubscribeResponse_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2081,7 +2175,7 @@ type SubscribeResponse struct {
 
 func (x *SubscribeResponse) Reset() {
 	*x = SubscribeResponse{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2093,7 +2187,7 @@ func (x *SubscribeResponse) String() string {
 func (*SubscribeResponse) ProtoMessage() {}
 
 func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2106,7 +2200,7 @@ func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubscribeResponse.ProtoReflect.Descriptor instead.
 func (*SubscribeResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{22}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SubscribeResponse) GetEvent() isSubscribeResponse_Event {
@@ -2224,6 +2318,24 @@ func (x *SubscribeResponse) GetProgress() *Progress {
 	return nil
 }
 
+func (x *SubscribeResponse) GetCheckpoint() *Checkpoint {
+	if x != nil {
+		if x, ok := x.Event.(*SubscribeResponse_Checkpoint); ok {
+			return x.Checkpoint
+		}
+	}
+	return nil
+}
+
+func (x *SubscribeResponse) GetMove() *Move {
+	if x != nil {
+		if x, ok := x.Event.(*SubscribeResponse_Move); ok {
+			return x.Move
+		}
+	}
+	return nil
+}
+
 type isSubscribeResponse_Event interface {
 	isSubscribeResponse_Event()
 }
@@ -2276,6 +2388,14 @@ type SubscribeResponse_Progress struct {
 	Progress *Progress `protobuf:"bytes,12,opt,name=progress,proto3,oneof"`
 }
 
+type SubscribeResponse_Checkpoint struct {
+	Checkpoint *Checkpoint `protobuf:"bytes,13,opt,name=checkpoint,proto3,oneof"`
+}
+
+type SubscribeResponse_Move struct {
+	Move *Move `protobuf:"bytes,14,opt,name=move,proto3,oneof"`
+}
+
 func (*SubscribeResponse_Opened) isSubscribeResponse_Event() {}
 
 func (*SubscribeResponse_TopicsMatched) isSubscribeResponse_Event() {}
@@ -2300,6 +2420,10 @@ func (*SubscribeResponse_CaughtUp) isSubscribeResponse_Event() {}
 
 func (*SubscribeResponse_Progress) isSubscribeResponse_Event() {}
 
+func (*SubscribeResponse_Checkpoint) isSubscribeResponse_Event() {}
+
+func (*SubscribeResponse_Move) isSubscribeResponse_Event() {}
+
 // Always the first event.
 type Opened struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -2312,15 +2436,20 @@ type Opened struct {
 	// What this instance honours:
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker` and `as_batch`.
-	Features      []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
+	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
+	// `takeover`.
+	Features []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
+	// Set with `takeover`. Every event renews it, and a Heartbeat comes when there is no other for a
+	// second. If no next session has opened this long after the last event, cancel all work, since
+	// another member may get the partitions.
+	Lease         *durationpb.Duration `protobuf:"bytes,6,opt,name=lease,proto3" json:"lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Opened) Reset() {
 	*x = Opened{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2332,7 +2461,7 @@ func (x *Opened) String() string {
 func (*Opened) ProtoMessage() {}
 
 func (x *Opened) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2345,7 +2474,7 @@ func (x *Opened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Opened.ProtoReflect.Descriptor instead.
 func (*Opened) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{23}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Opened) GetSessionId() string {
@@ -2383,6 +2512,106 @@ func (x *Opened) GetFeatures() []string {
 	return nil
 }
 
+func (x *Opened) GetLease() *durationpb.Duration {
+	if x != nil {
+		return x.Lease
+	}
+	return nil
+}
+
+// With `takeover`: it follows Opened, and then comes up to four times a second.
+type Checkpoint struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It replaces all earlier receipts.
+	Receipt []byte `protobuf:"bytes,1,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	// Drop this many ids from the front of your `Takeover.acked_ids`.
+	AckedCount    uint64 `protobuf:"varint,2,opt,name=acked_count,json=ackedCount,proto3" json:"acked_count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Checkpoint) Reset() {
+	*x = Checkpoint{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Checkpoint) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Checkpoint) ProtoMessage() {}
+
+func (x *Checkpoint) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
+func (*Checkpoint) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *Checkpoint) GetReceipt() []byte {
+	if x != nil {
+		return x.Receipt
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetAckedCount() uint64 {
+	if x != nil {
+		return x.AckedCount
+	}
+	return 0
+}
+
+// With `takeover`: the instance is shutting down, and the session has begun to drain. Once another
+// instance answers, cancel this stream and open there. If none does, the drain goes on to its end.
+type Move struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Move) Reset() {
+	*x = Move{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Move) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Move) ProtoMessage() {}
+
+func (x *Move) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Move.ProtoReflect.Descriptor instead.
+func (*Move) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{26}
+}
+
 // Sent once after Opened, even when empty, then on each change. A topic that was
 // deleted and created again is in both lists.
 type TopicsMatched struct {
@@ -2395,7 +2624,7 @@ type TopicsMatched struct {
 
 func (x *TopicsMatched) Reset() {
 	*x = TopicsMatched{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2407,7 +2636,7 @@ func (x *TopicsMatched) String() string {
 func (*TopicsMatched) ProtoMessage() {}
 
 func (x *TopicsMatched) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2420,7 +2649,7 @@ func (x *TopicsMatched) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopicsMatched.ProtoReflect.Descriptor instead.
 func (*TopicsMatched) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{24}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *TopicsMatched) GetAdded() []string {
@@ -2449,7 +2678,7 @@ type Assigned struct {
 
 func (x *Assigned) Reset() {
 	*x = Assigned{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2461,7 +2690,7 @@ func (x *Assigned) String() string {
 func (*Assigned) ProtoMessage() {}
 
 func (x *Assigned) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2474,7 +2703,7 @@ func (x *Assigned) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assigned.ProtoReflect.Descriptor instead.
 func (*Assigned) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{25}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Assigned) GetPartitions() []*PartitionOffset {
@@ -2500,14 +2729,16 @@ type Batch struct {
 	// the rest of its round too, also if it arrives later. Dropped records need no answer.
 	Round uint64 `protobuf:"varint,6,opt,name=round,proto3" json:"round,omitempty"`
 	// More records wait until these are answered, so do not wait to fill a batch.
-	Urgent        bool `protobuf:"varint,7,opt,name=urgent,proto3" json:"urgent,omitempty"`
+	Urgent bool `protobuf:"varint,7,opt,name=urgent,proto3" json:"urgent,omitempty"`
+	// With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it.
+	Receipt       []byte `protobuf:"bytes,8,opt,name=receipt,proto3" json:"receipt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2519,7 +2750,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2532,7 +2763,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{26}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Batch) GetTopic() string {
@@ -2584,6 +2815,13 @@ func (x *Batch) GetUrgent() bool {
 	return false
 }
 
+func (x *Batch) GetReceipt() []byte {
+	if x != nil {
+		return x.Receipt
+	}
+	return nil
+}
+
 // An unset key or value is Kafka's null; an empty one is empty.
 type ConsumedRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2616,7 +2854,7 @@ type ConsumedRecord struct {
 
 func (x *ConsumedRecord) Reset() {
 	*x = ConsumedRecord{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2628,7 +2866,7 @@ func (x *ConsumedRecord) String() string {
 func (*ConsumedRecord) ProtoMessage() {}
 
 func (x *ConsumedRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2641,7 +2879,7 @@ func (x *ConsumedRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConsumedRecord.ProtoReflect.Descriptor instead.
 func (*ConsumedRecord) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{27}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ConsumedRecord) GetId() uint64 {
@@ -2797,7 +3035,7 @@ type Decoding struct {
 
 func (x *Decoding) Reset() {
 	*x = Decoding{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2809,7 +3047,7 @@ func (x *Decoding) String() string {
 func (*Decoding) ProtoMessage() {}
 
 func (x *Decoding) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2822,7 +3060,7 @@ func (x *Decoding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decoding.ProtoReflect.Descriptor instead.
 func (*Decoding) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{28}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Decoding) GetSchemaId() int32 {
@@ -2868,7 +3106,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2880,7 +3118,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2893,7 +3131,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{29}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Progress) GetPositions() []*PartitionOffset {
@@ -2922,7 +3160,7 @@ type Revoking struct {
 
 func (x *Revoking) Reset() {
 	*x = Revoking{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2934,7 +3172,7 @@ func (x *Revoking) String() string {
 func (*Revoking) ProtoMessage() {}
 
 func (x *Revoking) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2947,7 +3185,7 @@ func (x *Revoking) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revoking.ProtoReflect.Descriptor instead.
 func (*Revoking) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{30}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Revoking) GetPartitions() []*TopicPartition {
@@ -2975,7 +3213,7 @@ type Revoked struct {
 
 func (x *Revoked) Reset() {
 	*x = Revoked{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2987,7 +3225,7 @@ func (x *Revoked) String() string {
 func (*Revoked) ProtoMessage() {}
 
 func (x *Revoked) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3000,7 +3238,7 @@ func (x *Revoked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revoked.ProtoReflect.Descriptor instead.
 func (*Revoked) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{31}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Revoked) GetPartitions() []*TopicPartition {
@@ -3027,7 +3265,7 @@ type Committed struct {
 
 func (x *Committed) Reset() {
 	*x = Committed{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3039,7 +3277,7 @@ func (x *Committed) String() string {
 func (*Committed) ProtoMessage() {}
 
 func (x *Committed) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3052,7 +3290,7 @@ func (x *Committed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Committed.ProtoReflect.Descriptor instead.
 func (*Committed) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{32}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Committed) GetOffsets() []*PartitionOffset {
@@ -3076,7 +3314,7 @@ type Reply struct {
 
 func (x *Reply) Reset() {
 	*x = Reply{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3088,7 +3326,7 @@ func (x *Reply) String() string {
 func (*Reply) ProtoMessage() {}
 
 func (x *Reply) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3101,7 +3339,7 @@ func (x *Reply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reply.ProtoReflect.Descriptor instead.
 func (*Reply) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{33}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Reply) GetCommandId() string {
@@ -3139,7 +3377,7 @@ type Notice struct {
 
 func (x *Notice) Reset() {
 	*x = Notice{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3151,7 +3389,7 @@ func (x *Notice) String() string {
 func (*Notice) ProtoMessage() {}
 
 func (x *Notice) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3164,7 +3402,7 @@ func (x *Notice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Notice.ProtoReflect.Descriptor instead.
 func (*Notice) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{34}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Notice) GetProblem() *Problem {
@@ -3206,7 +3444,7 @@ type CaughtUp struct {
 
 func (x *CaughtUp) Reset() {
 	*x = CaughtUp{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3218,7 +3456,7 @@ func (x *CaughtUp) String() string {
 func (*CaughtUp) ProtoMessage() {}
 
 func (x *CaughtUp) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3231,7 +3469,7 @@ func (x *CaughtUp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CaughtUp.ProtoReflect.Descriptor instead.
 func (*CaughtUp) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{35}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{38}
 }
 
 type ListSessionsRequest struct {
@@ -3248,7 +3486,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3260,7 +3498,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3273,7 +3511,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{36}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ListSessionsRequest) GetPageSize() int32 {
@@ -3317,7 +3555,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3329,7 +3567,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3342,7 +3580,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{37}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -3404,7 +3642,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3416,7 +3654,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3429,7 +3667,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{38}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Session) GetSessionId() string {
@@ -3579,7 +3817,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x0f \x01(\tR\tcommandIdB\t\n" +
-	"\acommand\"\xc1\t\n" +
+	"\acommand\"\xf5\t\n" +
 	"\x04Open\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\x12<\n" +
 	"\n" +
@@ -3612,9 +3850,14 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x06decode\x18\x18 \x01(\bR\x06decode\x12$\n" +
 	"\rtransactional\x18\x1a \x01(\bR\rtransactional\x12\x1d\n" +
 	"\n" +
-	"peek_group\x18\x1b \x01(\tR\tpeekGroupB\f\n" +
+	"peek_group\x18\x1b \x01(\tR\tpeekGroup\x122\n" +
+	"\btakeover\x18\x1d \x01(\v2\x16.topicwire.v1.TakeoverR\btakeoverB\f\n" +
 	"\n" +
-	"membership\"\xfa\x01\n" +
+	"membership\"^\n" +
+	"\bTakeover\x12\x1a\n" +
+	"\breceipts\x18\x01 \x01(\fR\breceipts\x12\x1b\n" +
+	"\tacked_ids\x18\x02 \x03(\x04R\backedIds\x12\x19\n" +
+	"\bheld_ids\x18\x03 \x03(\x04R\aheldIds\"\xfa\x01\n" +
 	"\fRecordFilter\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\tR\x04keys\x12\x1b\n" +
 	"\tkey_bytes\x18\x02 \x03(\fR\bkeyBytes\x12!\n" +
@@ -3632,10 +3875,12 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x06values\x18\x02 \x03(\tR\x06values\"r\n" +
 	"\x03End\x122\n" +
 	"\bposition\x18\x01 \x01(\v2\x16.topicwire.v1.PositionR\bposition\x127\n" +
-	"\aoffsets\x18\x02 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\aoffsets\"U\n" +
+	"\aoffsets\x18\x02 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\aoffsets\"v\n" +
 	"\x0fGroupMembership\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x122\n" +
-	"\bassignor\x18\x02 \x01(\x0e2\x16.topicwire.v1.AssignorR\bassignor\"#\n" +
+	"\bassignor\x18\x02 \x01(\x0e2\x16.topicwire.v1.AssignorR\bassignor\x12\x1f\n" +
+	"\vinstance_id\x18\x03 \x01(\tR\n" +
+	"instanceId\"#\n" +
 	"\tBroadcast\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\"\x17\n" +
 	"\x05Queue\x12\x0e\n" +
@@ -3698,7 +3943,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"partitions\x18\x01 \x03(\v2\x1c.topicwire.v1.TopicPartitionR\n" +
 	"partitions\x12\x10\n" +
 	"\x03all\x18\x02 \x01(\bR\x03all\"\a\n" +
-	"\x05Close\"\x9a\x05\n" +
+	"\x05Close\"\x80\x06\n" +
 	"\x11SubscribeResponse\x12.\n" +
 	"\x06opened\x18\x01 \x01(\v2\x14.topicwire.v1.OpenedH\x00R\x06opened\x12D\n" +
 	"\x0etopics_matched\x18\x02 \x01(\v2\x1b.topicwire.v1.TopicsMatchedH\x00R\rtopicsMatched\x124\n" +
@@ -3712,22 +3957,33 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\theartbeat\x18\n" +
 	" \x01(\v2\x17.topicwire.v1.HeartbeatH\x00R\theartbeat\x125\n" +
 	"\tcaught_up\x18\v \x01(\v2\x16.topicwire.v1.CaughtUpH\x00R\bcaughtUp\x124\n" +
-	"\bprogress\x18\f \x01(\v2\x16.topicwire.v1.ProgressH\x00R\bprogressB\a\n" +
-	"\x05event\"\xac\x01\n" +
+	"\bprogress\x18\f \x01(\v2\x16.topicwire.v1.ProgressH\x00R\bprogress\x12:\n" +
+	"\n" +
+	"checkpoint\x18\r \x01(\v2\x18.topicwire.v1.CheckpointH\x00R\n" +
+	"checkpoint\x12(\n" +
+	"\x04move\x18\x0e \x01(\v2\x12.topicwire.v1.MoveH\x00R\x04moveB\a\n" +
+	"\x05event\"\xdd\x01\n" +
 	"\x06Opened\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x19\n" +
 	"\bgroup_id\x18\x02 \x01(\tR\agroupId\x12\x18\n" +
 	"\areplica\x18\x03 \x01(\tR\areplica\x122\n" +
 	"\bassignor\x18\x04 \x01(\x0e2\x16.topicwire.v1.AssignorR\bassignor\x12\x1a\n" +
-	"\bfeatures\x18\x05 \x03(\tR\bfeatures\"?\n" +
+	"\bfeatures\x18\x05 \x03(\tR\bfeatures\x12/\n" +
+	"\x05lease\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05lease\"G\n" +
+	"\n" +
+	"Checkpoint\x12\x18\n" +
+	"\areceipt\x18\x01 \x01(\fR\areceipt\x12\x1f\n" +
+	"\vacked_count\x18\x02 \x01(\x04R\n" +
+	"ackedCount\"\x06\n" +
+	"\x04Move\"?\n" +
 	"\rTopicsMatched\x12\x14\n" +
 	"\x05added\x18\x01 \x03(\tR\x05added\x12\x18\n" +
 	"\aremoved\x18\x02 \x03(\tR\aremoved\"I\n" +
 	"\bAssigned\x12=\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\n" +
-	"partitions\"\x89\x02\n" +
+	"partitions\"\xa3\x02\n" +
 	"\x05Batch\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12!\n" +
 	"\tpartition\x18\x02 \x01(\x05H\x00R\tpartition\x88\x01\x01\x126\n" +
@@ -3735,7 +3991,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\fleader_epoch\x18\x04 \x01(\x05H\x01R\vleaderEpoch\x88\x01\x01\x12\x1a\n" +
 	"\bisolated\x18\x05 \x01(\bR\bisolated\x12\x14\n" +
 	"\x05round\x18\x06 \x01(\x04R\x05round\x12\x16\n" +
-	"\x06urgent\x18\a \x01(\bR\x06urgentB\f\n" +
+	"\x06urgent\x18\a \x01(\bR\x06urgent\x12\x18\n" +
+	"\areceipt\x18\b \x01(\fR\areceiptB\f\n" +
 	"\n" +
 	"_partitionB\x0f\n" +
 	"\r_leader_epoch\"\x8c\x04\n" +
@@ -3871,7 +4128,7 @@ func file_topicwire_v1_consumer_proto_rawDescGZIP() []byte {
 }
 
 var file_topicwire_v1_consumer_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
 var file_topicwire_v1_consumer_proto_goTypes = []any{
 	(Order)(0),                    // 0: topicwire.v1.Order
 	(MissingOffset)(0),            // 1: topicwire.v1.MissingOffset
@@ -3879,144 +4136,151 @@ var file_topicwire_v1_consumer_proto_goTypes = []any{
 	(AckMode)(0),                  // 3: topicwire.v1.AckMode
 	(*SubscribeRequest)(nil),      // 4: topicwire.v1.SubscribeRequest
 	(*Open)(nil),                  // 5: topicwire.v1.Open
-	(*RecordFilter)(nil),          // 6: topicwire.v1.RecordFilter
-	(*HeaderCondition)(nil),       // 7: topicwire.v1.HeaderCondition
-	(*FieldCondition)(nil),        // 8: topicwire.v1.FieldCondition
-	(*End)(nil),                   // 9: topicwire.v1.End
-	(*GroupMembership)(nil),       // 10: topicwire.v1.GroupMembership
-	(*Broadcast)(nil),             // 11: topicwire.v1.Broadcast
-	(*Queue)(nil),                 // 12: topicwire.v1.Queue
-	(*Window)(nil),                // 13: topicwire.v1.Window
-	(*RetryPolicy)(nil),           // 14: topicwire.v1.RetryPolicy
-	(*Ack)(nil),                   // 15: topicwire.v1.Ack
-	(*Nack)(nil),                  // 16: topicwire.v1.Nack
-	(*Extend)(nil),                // 17: topicwire.v1.Extend
-	(*Release)(nil),               // 18: topicwire.v1.Release
-	(*CatchUp)(nil),               // 19: topicwire.v1.CatchUp
-	(*Commit)(nil),                // 20: topicwire.v1.Commit
-	(*Resubscribe)(nil),           // 21: topicwire.v1.Resubscribe
-	(*Seek)(nil),                  // 22: topicwire.v1.Seek
-	(*Pause)(nil),                 // 23: topicwire.v1.Pause
-	(*Resume)(nil),                // 24: topicwire.v1.Resume
-	(*Close)(nil),                 // 25: topicwire.v1.Close
-	(*SubscribeResponse)(nil),     // 26: topicwire.v1.SubscribeResponse
-	(*Opened)(nil),                // 27: topicwire.v1.Opened
-	(*TopicsMatched)(nil),         // 28: topicwire.v1.TopicsMatched
-	(*Assigned)(nil),              // 29: topicwire.v1.Assigned
-	(*Batch)(nil),                 // 30: topicwire.v1.Batch
-	(*ConsumedRecord)(nil),        // 31: topicwire.v1.ConsumedRecord
-	(*Decoding)(nil),              // 32: topicwire.v1.Decoding
-	(*Progress)(nil),              // 33: topicwire.v1.Progress
-	(*Revoking)(nil),              // 34: topicwire.v1.Revoking
-	(*Revoked)(nil),               // 35: topicwire.v1.Revoked
-	(*Committed)(nil),             // 36: topicwire.v1.Committed
-	(*Reply)(nil),                 // 37: topicwire.v1.Reply
-	(*Notice)(nil),                // 38: topicwire.v1.Notice
-	(*CaughtUp)(nil),              // 39: topicwire.v1.CaughtUp
-	(*ListSessionsRequest)(nil),   // 40: topicwire.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),  // 41: topicwire.v1.ListSessionsResponse
-	(*Session)(nil),               // 42: topicwire.v1.Session
-	(*TopicFilter)(nil),           // 43: topicwire.v1.TopicFilter
-	(*TopicPartition)(nil),        // 44: topicwire.v1.TopicPartition
-	(*Position)(nil),              // 45: topicwire.v1.Position
-	(*PartitionOffset)(nil),       // 46: topicwire.v1.PartitionOffset
-	(*durationpb.Duration)(nil),   // 47: google.protobuf.Duration
-	(*ProduceRequest)(nil),        // 48: topicwire.v1.ProduceRequest
-	(*Heartbeat)(nil),             // 49: topicwire.v1.Heartbeat
-	(*Header)(nil),                // 50: topicwire.v1.Header
-	(*Problem)(nil),               // 51: topicwire.v1.Problem
-	(*GroupFilter)(nil),           // 52: topicwire.v1.GroupFilter
-	(*timestamppb.Timestamp)(nil), // 53: google.protobuf.Timestamp
+	(*Takeover)(nil),              // 6: topicwire.v1.Takeover
+	(*RecordFilter)(nil),          // 7: topicwire.v1.RecordFilter
+	(*HeaderCondition)(nil),       // 8: topicwire.v1.HeaderCondition
+	(*FieldCondition)(nil),        // 9: topicwire.v1.FieldCondition
+	(*End)(nil),                   // 10: topicwire.v1.End
+	(*GroupMembership)(nil),       // 11: topicwire.v1.GroupMembership
+	(*Broadcast)(nil),             // 12: topicwire.v1.Broadcast
+	(*Queue)(nil),                 // 13: topicwire.v1.Queue
+	(*Window)(nil),                // 14: topicwire.v1.Window
+	(*RetryPolicy)(nil),           // 15: topicwire.v1.RetryPolicy
+	(*Ack)(nil),                   // 16: topicwire.v1.Ack
+	(*Nack)(nil),                  // 17: topicwire.v1.Nack
+	(*Extend)(nil),                // 18: topicwire.v1.Extend
+	(*Release)(nil),               // 19: topicwire.v1.Release
+	(*CatchUp)(nil),               // 20: topicwire.v1.CatchUp
+	(*Commit)(nil),                // 21: topicwire.v1.Commit
+	(*Resubscribe)(nil),           // 22: topicwire.v1.Resubscribe
+	(*Seek)(nil),                  // 23: topicwire.v1.Seek
+	(*Pause)(nil),                 // 24: topicwire.v1.Pause
+	(*Resume)(nil),                // 25: topicwire.v1.Resume
+	(*Close)(nil),                 // 26: topicwire.v1.Close
+	(*SubscribeResponse)(nil),     // 27: topicwire.v1.SubscribeResponse
+	(*Opened)(nil),                // 28: topicwire.v1.Opened
+	(*Checkpoint)(nil),            // 29: topicwire.v1.Checkpoint
+	(*Move)(nil),                  // 30: topicwire.v1.Move
+	(*TopicsMatched)(nil),         // 31: topicwire.v1.TopicsMatched
+	(*Assigned)(nil),              // 32: topicwire.v1.Assigned
+	(*Batch)(nil),                 // 33: topicwire.v1.Batch
+	(*ConsumedRecord)(nil),        // 34: topicwire.v1.ConsumedRecord
+	(*Decoding)(nil),              // 35: topicwire.v1.Decoding
+	(*Progress)(nil),              // 36: topicwire.v1.Progress
+	(*Revoking)(nil),              // 37: topicwire.v1.Revoking
+	(*Revoked)(nil),               // 38: topicwire.v1.Revoked
+	(*Committed)(nil),             // 39: topicwire.v1.Committed
+	(*Reply)(nil),                 // 40: topicwire.v1.Reply
+	(*Notice)(nil),                // 41: topicwire.v1.Notice
+	(*CaughtUp)(nil),              // 42: topicwire.v1.CaughtUp
+	(*ListSessionsRequest)(nil),   // 43: topicwire.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),  // 44: topicwire.v1.ListSessionsResponse
+	(*Session)(nil),               // 45: topicwire.v1.Session
+	(*TopicFilter)(nil),           // 46: topicwire.v1.TopicFilter
+	(*TopicPartition)(nil),        // 47: topicwire.v1.TopicPartition
+	(*Position)(nil),              // 48: topicwire.v1.Position
+	(*PartitionOffset)(nil),       // 49: topicwire.v1.PartitionOffset
+	(*durationpb.Duration)(nil),   // 50: google.protobuf.Duration
+	(*ProduceRequest)(nil),        // 51: topicwire.v1.ProduceRequest
+	(*Heartbeat)(nil),             // 52: topicwire.v1.Heartbeat
+	(*Header)(nil),                // 53: topicwire.v1.Header
+	(*Problem)(nil),               // 54: topicwire.v1.Problem
+	(*GroupFilter)(nil),           // 55: topicwire.v1.GroupFilter
+	(*timestamppb.Timestamp)(nil), // 56: google.protobuf.Timestamp
 }
 var file_topicwire_v1_consumer_proto_depIdxs = []int32{
 	5,  // 0: topicwire.v1.SubscribeRequest.open:type_name -> topicwire.v1.Open
-	15, // 1: topicwire.v1.SubscribeRequest.ack:type_name -> topicwire.v1.Ack
-	16, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
-	20, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
-	21, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
-	22, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
-	23, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
-	24, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
-	25, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
-	17, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
-	19, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
-	18, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
-	43, // 12: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
-	44, // 13: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
-	10, // 14: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
-	11, // 15: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
-	12, // 16: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
-	45, // 17: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
+	16, // 1: topicwire.v1.SubscribeRequest.ack:type_name -> topicwire.v1.Ack
+	17, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
+	21, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
+	22, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
+	23, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
+	24, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
+	25, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
+	26, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
+	18, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
+	20, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
+	19, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
+	46, // 12: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
+	47, // 13: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
+	11, // 14: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
+	12, // 15: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
+	13, // 16: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
+	48, // 17: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
 	1,  // 18: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
-	46, // 19: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
+	49, // 19: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
 	3,  // 20: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
-	13, // 21: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
-	14, // 22: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
+	14, // 21: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
+	15, // 22: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
 	0,  // 23: topicwire.v1.Open.order:type_name -> topicwire.v1.Order
-	47, // 24: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
-	6,  // 25: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
-	9,  // 26: topicwire.v1.Open.end:type_name -> topicwire.v1.End
-	7,  // 27: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
-	8,  // 28: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
-	45, // 29: topicwire.v1.End.position:type_name -> topicwire.v1.Position
-	46, // 30: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
-	2,  // 31: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
-	47, // 32: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
-	47, // 33: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
-	48, // 34: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
-	47, // 35: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
-	43, // 36: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
-	44, // 37: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
-	46, // 38: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
-	45, // 39: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
-	44, // 40: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
-	44, // 41: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
-	44, // 42: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
-	27, // 43: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
-	28, // 44: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
-	29, // 45: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
-	30, // 46: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
-	34, // 47: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
-	35, // 48: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
-	36, // 49: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
-	37, // 50: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
-	38, // 51: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
-	49, // 52: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
-	39, // 53: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
-	33, // 54: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
-	2,  // 55: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
-	46, // 56: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
-	31, // 57: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
-	50, // 58: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
-	46, // 59: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
-	32, // 60: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
-	32, // 61: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
-	51, // 62: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
-	46, // 63: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
-	44, // 64: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
-	47, // 65: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
-	44, // 66: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
-	46, // 67: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
-	51, // 68: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
-	51, // 69: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
-	52, // 70: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
-	42, // 71: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
-	51, // 72: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
-	53, // 73: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
-	44, // 74: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
-	47, // 75: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
-	46, // 76: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
-	53, // 77: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
-	53, // 78: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
-	4,  // 79: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
-	40, // 80: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
-	26, // 81: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
-	41, // 82: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
-	81, // [81:83] is the sub-list for method output_type
-	79, // [79:81] is the sub-list for method input_type
-	79, // [79:79] is the sub-list for extension type_name
-	79, // [79:79] is the sub-list for extension extendee
-	0,  // [0:79] is the sub-list for field type_name
+	50, // 24: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
+	7,  // 25: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
+	10, // 26: topicwire.v1.Open.end:type_name -> topicwire.v1.End
+	6,  // 27: topicwire.v1.Open.takeover:type_name -> topicwire.v1.Takeover
+	8,  // 28: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
+	9,  // 29: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
+	48, // 30: topicwire.v1.End.position:type_name -> topicwire.v1.Position
+	49, // 31: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
+	2,  // 32: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
+	50, // 33: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
+	50, // 34: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
+	51, // 35: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
+	50, // 36: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
+	46, // 37: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
+	47, // 38: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
+	49, // 39: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
+	48, // 40: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
+	47, // 41: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
+	47, // 42: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
+	47, // 43: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
+	28, // 44: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
+	31, // 45: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
+	32, // 46: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
+	33, // 47: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
+	37, // 48: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
+	38, // 49: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
+	39, // 50: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
+	40, // 51: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
+	41, // 52: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
+	52, // 53: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
+	42, // 54: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
+	36, // 55: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
+	29, // 56: topicwire.v1.SubscribeResponse.checkpoint:type_name -> topicwire.v1.Checkpoint
+	30, // 57: topicwire.v1.SubscribeResponse.move:type_name -> topicwire.v1.Move
+	2,  // 58: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
+	50, // 59: topicwire.v1.Opened.lease:type_name -> google.protobuf.Duration
+	49, // 60: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
+	34, // 61: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
+	53, // 62: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
+	49, // 63: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
+	35, // 64: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
+	35, // 65: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
+	54, // 66: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
+	49, // 67: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
+	47, // 68: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
+	50, // 69: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
+	47, // 70: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
+	49, // 71: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
+	54, // 72: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
+	54, // 73: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
+	55, // 74: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
+	45, // 75: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
+	54, // 76: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
+	56, // 77: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
+	47, // 78: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
+	50, // 79: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
+	49, // 80: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
+	56, // 81: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
+	56, // 82: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
+	4,  // 83: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
+	43, // 84: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
+	27, // 85: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
+	44, // 86: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
+	85, // [85:87] is the sub-list for method output_type
+	83, // [83:85] is the sub-list for method input_type
+	83, // [83:83] is the sub-list for extension type_name
+	83, // [83:83] is the sub-list for extension extendee
+	0,  // [0:83] is the sub-list for field type_name
 }
 
 func init() { file_topicwire_v1_consumer_proto_init() }
@@ -4045,7 +4309,7 @@ func file_topicwire_v1_consumer_proto_init() {
 		(*Open_Broadcast)(nil),
 		(*Open_Queue)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[22].OneofWrappers = []any{
+	file_topicwire_v1_consumer_proto_msgTypes[23].OneofWrappers = []any{
 		(*SubscribeResponse_Opened)(nil),
 		(*SubscribeResponse_TopicsMatched)(nil),
 		(*SubscribeResponse_Assigned)(nil),
@@ -4058,23 +4322,25 @@ func file_topicwire_v1_consumer_proto_init() {
 		(*SubscribeResponse_Heartbeat)(nil),
 		(*SubscribeResponse_CaughtUp)(nil),
 		(*SubscribeResponse_Progress)(nil),
+		(*SubscribeResponse_Checkpoint)(nil),
+		(*SubscribeResponse_Move)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[26].OneofWrappers = []any{}
-	file_topicwire_v1_consumer_proto_msgTypes[27].OneofWrappers = []any{
+	file_topicwire_v1_consumer_proto_msgTypes[29].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[30].OneofWrappers = []any{
 		(*ConsumedRecord_KeyBytes)(nil),
 		(*ConsumedRecord_KeyText)(nil),
 		(*ConsumedRecord_ValueBytes)(nil),
 		(*ConsumedRecord_ValueText)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[28].OneofWrappers = []any{}
-	file_topicwire_v1_consumer_proto_msgTypes[34].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[31].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[37].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_topicwire_v1_consumer_proto_rawDesc), len(file_topicwire_v1_consumer_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   39,
+			NumMessages:   42,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

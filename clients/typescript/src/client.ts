@@ -1,16 +1,16 @@
-import { setTimeout as sleep } from "node:timers/promises";
-
 import type { GenService, GenServiceMethods } from "@bufbuild/protobuf/codegenv2";
 import { type ChannelCredentials, Client as GrpcClient, credentials, status } from "@grpc/grpc-js";
 
 import { TopicwireError } from "./errors.js";
 import { Failures } from "./failures.js";
+import { AccessService } from "./generated/topicwire/v1/access_pb.js";
 import { type Open, Order } from "./generated/topicwire/v1/consumer_pb.js";
 import {
   type ProduceResponse_Result,
   ProducerService,
 } from "./generated/topicwire/v1/producer_pb.js";
 import { DEFAULT_LOGGER, type Logger } from "./log.js";
+import { Member } from "./member.js";
 import type { Outputs } from "./outputs.js";
 import type { Work } from "./pool.js";
 import { type Output, type TopicRecord, produceRequests } from "./records.js";
@@ -36,6 +36,7 @@ export interface ClientOptions {
 
 const FIRST_DELAY_MS = 100;
 const LONGEST_DELAY_MS = 5000;
+const PROBE_TIMEOUT_MS = 1000;
 const SIGNALS = ["SIGTERM", "SIGINT"];
 const LOCAL = /^(unix(-abstract)?:.*|(dns:\/\/\/)?(localhost|127\.0\.0\.1|\[::1\])(:\d+)?)$/;
 const CHANNEL_OPTIONS = {
@@ -150,22 +151,16 @@ export class Client {
   async #keepOpen(open: Open, work: Work, stop: AbortSignal): Promise<void> {
     const giveUpAt = performance.now() + (this.options.connectTimeoutMs ?? 30_000);
     let [hasOpened, delayMs] = [false, FIRST_DELAY_MS];
-    while (!stop.aborted) {
-      const [session, connection, began] = [
-        new Session(open, work),
-        this.#connect(),
-        performance.now(),
-      ];
-      try {
-        await session.run(connection, stop);
-        if (session.fault) throw session.fault;
-        return;
-      } catch (error) {
-        if (session.fault) throw session.fault;
-        if (!(error instanceof TopicwireError)) throw error;
+    let member = new Member(open, work, stop);
+    try {
+      while (!member.isStopping) {
+        const session = new Session(open, member, work.logger, () => this.#probe());
+        const began = performance.now();
+        const error = await this.#run(session);
+        if (!error || member.fault) break;
         if (session.hasSentClose) {
           // Any other end means that the last commit may not have been stored.
-          if (error.reason === "SHUTTING_DOWN") return;
+          if (error.reason === "SHUTTING_DOWN") break;
           throw error;
         }
         hasOpened ||= session.isOpen;
@@ -173,13 +168,52 @@ export class Client {
         const needsToken = isRenewable && error.code === status.UNAUTHENTICATED;
         const isUnreachable = !hasOpened && !error.reason && performance.now() > giveUpAt;
         if (isUnreachable || !(error.isRetriable || needsToken)) throw error;
+        if (session.departure === "moved" && !error.reason) {
+          work.logger.info?.("topicwire: moving to another instance");
+          delayMs = FIRST_DELAY_MS;
+          continue;
+        }
         work.logger.warn("topicwire: the session has ended:", error.message);
-      } finally {
-        connection.client.close();
+        const canTakeOver = member.lease.durationMs > 0 && !error.reason;
+        if (session.isOpen && !canTakeOver) {
+          await member.stop();
+          if (member.fault) break;
+          member = new Member(open, work, stop);
+        }
+        const isOld = performance.now() - began > LONGEST_DELAY_MS;
+        const isFresh = session.isOpen && (canTakeOver || isOld);
+        delayMs = isFresh ? FIRST_DELAY_MS : Math.min(2 * delayMs, LONGEST_DELAY_MS);
+        await member.pause((delayMs * (1 + Math.random())) / 2);
       }
-      const isFresh = session.isOpen && performance.now() - began > LONGEST_DELAY_MS;
-      delayMs = isFresh ? FIRST_DELAY_MS : Math.min(2 * delayMs, LONGEST_DELAY_MS);
-      await sleep((delayMs * (1 + Math.random())) / 2, undefined, { signal: stop }).catch(() => {});
+    } finally {
+      await member.stop();
+    }
+    if (member.fault) throw member.fault;
+  }
+
+  /** Resolves to the status of a stream that has not ended well. */
+  async #run(session: Session): Promise<TopicwireError | undefined> {
+    const connection = this.#connect();
+    try {
+      await session.run(connection);
+      return undefined;
+    } catch (error) {
+      if (error instanceof TopicwireError) return error;
+      throw error;
+    } finally {
+      connection.client.close();
+    }
+  }
+
+  async #probe(): Promise<boolean> {
+    const connection = this.#connect();
+    try {
+      await createStub(AccessService, connection, PROBE_TIMEOUT_MS).getCaller({});
+      return true;
+    } catch {
+      return false;
+    } finally {
+      connection.client.close();
     }
   }
 }

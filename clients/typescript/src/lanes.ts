@@ -128,6 +128,15 @@ export class Lanes {
     partitions.forEach((key) => this.#lanes.delete(key));
   }
 
+  /** Drops the waiting records, and the idle lanes, whose rounds may count a lost nack. */
+  clear(): void {
+    this.#free.clear();
+    for (const [key, lane] of this.#lanes) {
+      lane.waiting.clear();
+      if (!lane.isBusy) this.#lanes.delete(key);
+    }
+  }
+
   #laneOf(key: string): Lane {
     let lane = this.#lanes.get(key);
     if (!lane) {

@@ -1,4 +1,4 @@
-/** A logger without `info` gets those lines as warnings. */
+/** A logger without `info` gets such notices as warnings, and no line for a move. */
 export type Logger = Pick<Console, "warn" | "error"> & Partial<Pick<Console, "info">>;
 
 /** `console.info` writes to standard output, which belongs to the program. */

@@ -9,11 +9,11 @@ export type Outputs = Output | readonly (Output | void)[] | void;
 const MAX_COMMAND_BYTES = 32 << 20;
 
 /**
- * Turns what a handler has returned into an Ack. It is encoded here, since an error inside the
- * stream would end the session. An error that is thrown is a failure of the call. One that is
- * returned is a mistake in the program, which no retry can mend.
+ * Turns what a handler has returned into an Ack, if it has outputs. It is encoded here, since an
+ * error inside the stream would end the session. An error that is thrown is a failure of the call.
+ * One that is returned is a mistake in the program, which no retry can mend.
  */
-export function encodeAck(ids: bigint[], result: unknown): Uint8Array | TypeError {
+export function encodeAck(ids: bigint[], result: unknown): Uint8Array | TypeError | undefined {
   const items: unknown[] = Array.isArray(result) ? Array.from(result) : [result];
   const isNull = (item: unknown): boolean => item === undefined || item === null;
   const wrong = items.find((it) => !isNull(it) && !(typeof it === "object" && "topic" in it!));
@@ -23,7 +23,9 @@ export function encodeAck(ids: bigint[], result: unknown): Uint8Array | TypeErro
     return new TypeError(`a handler returns nothing or outputs, not ${what}`);
   }
   // `Promise.all` gives undefined for each call that has no output.
-  const value = { ids, produce: produceRequests(items.filter((it) => !isNull(it)) as Output[]) };
+  const outputs = items.filter((it) => !isNull(it)) as Output[];
+  if (outputs.length === 0) return undefined;
+  const value = { ids, produce: produceRequests(outputs) };
   const request = create(SubscribeRequestSchema, { command: { case: "ack", value } });
   const bytes = toBinary(SubscribeRequestSchema, request);
   if (bytes.length > MAX_COMMAND_BYTES) {

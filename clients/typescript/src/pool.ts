@@ -10,7 +10,7 @@ import { Turns } from "./turns.js";
 import { GRACE_MS, OVERDUE, Runner, type Watchdog } from "./watchdog.js";
 import type { Writer } from "./writer.js";
 
-/** What the pools of a consumer's sessions share. */
+/** What the pools of one consumer share. */
 export interface Work {
   handle(records: TopicRecord[], signal: AbortSignal): Outputs | Promise<Outputs>;
   concurrency: number;
@@ -24,13 +24,14 @@ export interface Work {
 
 const REVOKED = new Error("the record's partition has moved, or its session has ended");
 
-/** Runs handlers on the records of one session, and says what has become of each. */
+/** Runs handlers on the records of one member, and says what has become of each. */
 export class Pool {
   readonly #lanes: Lanes;
   readonly #turns = new Turns(() => this.#dispatch());
   #runners = new Set<Runner>();
   #timer?: NodeJS.Timeout;
   #isHalted = false;
+  #isSuspended = false;
 
   /** The pool calls `end` with a fault that must end the consumer. */
   constructor(
@@ -69,9 +70,29 @@ export class Pool {
 
   /** Restarts the ack timeout of every record that is still to be answered. */
   extend(): void {
-    const running = [...this.#runners].flatMap((runner) => runner.deliveries);
-    const all = ids(this.#lanes.waiting().concat(running));
+    const all = ids(this.#lanes.waiting()).concat(this.heldIds());
     if (all.length > 0) this.writer.send({ case: "extend", value: { ids: all } });
+  }
+
+  /** The records that handlers work on, even if they have been aborted. */
+  heldIds(): bigint[] {
+    return [...this.#runners].flatMap((runner) => ids(runner.deliveries));
+  }
+
+  /** They need no answer, since the next session sends them again. */
+  dropWaiting(): void {
+    this.#lanes.clear();
+  }
+
+  /** Aborts every handler, and begins no call until `resume`. */
+  suspend(): void {
+    this.#isSuspended = true;
+    this.#runners.forEach((runner) => this.#abort(runner));
+  }
+
+  resume(): void {
+    this.#isSuspended = false;
+    this.#dispatch();
   }
 
   watch(): void {
@@ -91,7 +112,7 @@ export class Pool {
   /** Waits for the handlers, so that they do not run beside those of the next session. */
   async stop(): Promise<void> {
     this.halt();
-    this.#runners.forEach((runner) => this.#abort(runner));
+    this.suspend();
     const timer = new AbortController();
     const all = Promise.all([...this.#runners].map((runner) => runner.done));
     await Promise.race([all, sleep(GRACE_MS, undefined, { signal: timer.signal })]);
@@ -108,7 +129,7 @@ export class Pool {
 
   /** Returns no records if no call may begin now. Something then calls `#dispatch` when one may. */
   #take(now: number): Delivery[] {
-    if (this.#isHalted) return [];
+    if (this.#isHalted || this.#isSuspended) return [];
     const due = this.#lanes.due();
     if (due <= now) return this.#turns.mayBegin(now) ? this.#lanes.take() : [];
     clearTimeout(this.#timer);
@@ -151,16 +172,16 @@ export class Pool {
   }
 
   #succeed({ deliveries }: Runner, result: unknown): void {
-    if (result === undefined || result === null) {
-      for (const { id } of deliveries) this.writer.ack(id);
-    } else {
-      const ack = encodeAck(ids(deliveries), result);
-      if (ack instanceof TypeError) {
-        // Close goes first, or the server would send the released records again.
-        this.end(ack);
-        return this.#giveBack(deliveries);
-      }
+    const isNothing = result === undefined || result === null;
+    const ack = isNothing ? undefined : encodeAck(ids(deliveries), result);
+    if (ack instanceof TypeError) {
+      // Close goes first, or the server would send the released records again.
+      this.end(ack);
+      return this.#giveBack(deliveries);
+    } else if (ack) {
       this.writer.send(ack);
+    } else {
+      for (const { id } of deliveries) this.writer.ack(id);
     }
     this.#lanes.finish(deliveries, true);
   }

@@ -1,3 +1,5 @@
+import { setTimeout as sleep } from "node:timers/promises";
+
 import { create } from "@bufbuild/protobuf";
 import { durationMs } from "@bufbuild/protobuf/wkt";
 import { type StatusObject, status } from "@grpc/grpc-js";
@@ -10,85 +12,114 @@ import {
   type SubscribeResponse,
 } from "./generated/topicwire/v1/consumer_pb.js";
 import { keyOf } from "./lanes.js";
-import { Pool, type Work } from "./pool.js";
+import type { Logger } from "./log.js";
+import type { Member } from "./member.js";
 import { type Connection, createStub } from "./stubs.js";
-import { type Request, Writer } from "./writer.js";
+import type { Request } from "./writer.js";
 
 const DEFAULT_ACK_TIMEOUT_MS = 300_000;
 /** grpc-js would wait for ever on a port that accepts connections and says nothing. */
 const HEADERS_TIMEOUT_MS = 20_000;
+const PROBES_APART_MS = 200;
 
 /** One Subscribe stream, from Open to its end. */
 export class Session {
   isOpen = false;
   hasSentClose = false;
-  /** The consumer must end with this, however the stream ends. */
-  fault?: Error;
+  /** Why the library has cancelled the stream. */
+  departure?: "silent" | "moved";
+  /** It is unset unless the stream runs. */
+  #cancel?: () => void;
 
-  /** It keeps a broadcast's offsets in `open`, for the next session. */
+  /**
+   * It keeps a broadcast's offsets in `open`, for the next session. `probe` says whether an
+   * instance answers on a new connection.
+   */
   constructor(
     private readonly open: Open,
-    private readonly work: Work,
+    private readonly member: Member,
+    private readonly logger: Logger,
+    private readonly probe: () => Promise<boolean>,
   ) {}
 
-  /** Closes the session at `stop`, and returns when the stream has ended. */
-  async run(connection: Connection, stop: AbortSignal): Promise<void> {
+  /** Closes the session when its member stops, and returns when the stream has ended. */
+  async run(connection: Connection): Promise<void> {
+    const { member } = this;
     const stream = await createStub(ConsumerService, connection).subscribe();
-    const writer = new Writer((request) => stream.write(request as Request));
-    const pool = new Pool(this.work, writer, (fault) => {
-      this.fault ??= fault;
-      close();
-    });
-    const close = (): void => (this.isOpen ? this.#close(pool, writer) : stream.cancel());
     const ackTimeout = this.open.window?.ackTimeout;
     const timeoutMs = (ackTimeout && durationMs(ackTimeout)) || DEFAULT_ACK_TIMEOUT_MS;
     const extending = setInterval(
-      () => pool.extend(),
+      () => member.pool.extend(),
       Math.min(timeoutMs, DEFAULT_ACK_TIMEOUT_MS) / 3,
     );
-    const watching = setInterval(() => pool.watch(), this.work.watchdog.intervalMs);
     const silence = setTimeout(() => stream.cancel(), HEADERS_TIMEOUT_MS);
     stream.once("metadata", () => clearTimeout(silence));
-    stop.addEventListener("abort", close);
+    this.#cancel = (): void => stream.cancel();
+    member.onStopping = (): void => (this.isOpen ? this.#close() : stream.cancel());
     try {
-      writer.send({ case: "open", value: this.open });
-      if (stop.aborted) close();
-      for await (const response of stream) this.#onEvent(response, pool);
+      member.beginStream((request) => stream.write(request as Request));
+      member.lease.beginStream(() => this.#leave("silent"));
+      member.checkStopping();
+      for await (const response of stream) {
+        this.#onEvent(response);
+        member.lease.renew();
+      }
     } catch (error) {
-      if (stop.aborted && !this.isOpen) return;
-      const isStatus = error instanceof Error && "metadata" in error;
-      throw isStatus ? convert(error as unknown as StatusObject, connection.address) : error;
+      if (member.isStopping && !this.isOpen) return;
+      if (!(error instanceof Error && "metadata" in error)) throw error;
+      const failure = convert(error as unknown as StatusObject, connection.address);
+      if (failure.reason || this.departure !== "silent") throw failure;
+      throw new TopicwireError(status.UNAVAILABLE, "", `${connection.address}: it does not answer`);
     } finally {
-      writer.end();
+      this.#cancel = undefined;
+      member.endStream(this.departure === "silent");
       stream.on("error", () => {}).cancel();
-      stop.removeEventListener("abort", close);
       clearInterval(extending);
-      clearInterval(watching);
       clearTimeout(silence);
-      await pool.stop();
     }
   }
 
   /** The server answers with Revoking, at which the pool releases the records that wait. */
-  #close(pool: Pool, writer: Writer): void {
-    if (this.hasSentClose) return;
+  #close(): void {
+    if (this.hasSentClose || this.departure) return;
     this.hasSentClose = true;
-    pool.halt();
-    writer.send({ case: "close", value: {} });
+    this.member.pool.halt();
+    this.member.writer.send({ case: "close", value: {} });
   }
 
-  #onEvent({ event }: SubscribeResponse, pool: Pool): void {
-    const { logger } = this.work;
+  /** Cancels the stream so that the next takes its place, which none may after Close. */
+  #leave(why: "silent" | "moved"): void {
+    if (!this.#cancel || this.hasSentClose || this.departure) return;
+    this.departure = why;
+    this.#cancel();
+  }
+
+  async #move(): Promise<void> {
+    while (this.#cancel && !this.hasSentClose && !(await this.probe())) {
+      await sleep(PROBES_APART_MS);
+    }
+    this.#leave("moved");
+  }
+
+  #onEvent({ event }: SubscribeResponse): void {
+    const { logger } = this;
+    const { journal, lease, pool } = this.member;
     switch (event.case) {
       case "batch":
+        journal?.receive(event.value.receipt);
         return pool.add(event.value);
+      case "checkpoint":
+        return journal?.checkpoint(event.value);
+      case "move":
+        return void this.#move();
       case "opened":
-        if (!event.value.features.includes("order")) {
+        if (!event.value.features.includes("takeover")) {
           const fault = "the server is older than this library; upgrade the server first";
           throw new TopicwireError(status.FAILED_PRECONDITION, "", fault);
         }
         this.isOpen = true;
-        return;
+        lease.grant(event.value.lease ? durationMs(event.value.lease) : 0);
+        return this.member.checkStopping();
       case "revoking":
         return pool.release(new Set(event.value.partitions.map(keyOf)));
       case "revoked":

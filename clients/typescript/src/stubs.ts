@@ -38,9 +38,11 @@ export interface Connection {
   token(): Promise<string | undefined>;
 }
 
+/** `timeoutMs` limits each unary call. */
 export function createStub<Methods extends GenServiceMethods>(
   service: GenService<Methods>,
   { address, client, token }: Connection,
+  timeoutMs = Infinity,
 ): Stub<Methods> {
   const methods = (service as DescService).methods.map((method) => {
     const path = `/${service.typeName}/${method.name}`;
@@ -58,8 +60,15 @@ export function createStub<Methods extends GenServiceMethods>(
       switch (method.methodKind) {
         case "unary":
           return new Promise((resolve, reject) => {
-            client.makeUnaryRequest(path, write, read, request, metadata, (error, response) =>
-              error ? reject(convert(error, address)) : resolve(response),
+            const options = { deadline: Date.now() + timeoutMs };
+            client.makeUnaryRequest(
+              path,
+              write,
+              read,
+              request,
+              metadata,
+              options,
+              (error, response) => (error ? reject(convert(error, address)) : resolve(response)),
             );
           });
         case "server_streaming":

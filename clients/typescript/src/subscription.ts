@@ -8,6 +8,7 @@ import {
   Order,
   type RecordFilterSchema,
   RetryPolicySchema,
+  TakeoverSchema,
 } from "./generated/topicwire/v1/consumer_pb.js";
 
 const DEFAULT_WINDOW = 500;
@@ -24,6 +25,8 @@ export interface Subscription {
   queue?: string;
   /** The prefix of its group. */
   broadcast?: string;
+  /** Names this worker in its `group`, so that its restart causes no rebalance. */
+  instanceId?: string;
   /** For a new group, or a broadcast. */
   start?: "earliest" | "latest";
   /** How many handlers run at once. The default is 1. */
@@ -68,6 +71,8 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
   const capacity = concurrency * size;
   if ([group, queue, broadcast].filter(Boolean).length !== 1) {
     throw new TypeError("give exactly one of group, queue and broadcast");
+  } else if (given.instanceId !== undefined && !group) {
+    throw new TypeError("instanceId needs a group");
   } else if (!(concurrency >= 1 && size >= 1 && (given.maxProcessingTimeMs ?? 1) > 0)) {
     throw new RangeError("concurrency, size and maxProcessingTimeMs must be above zero");
   } else if (given.order !== undefined && !Object.hasOwn(ORDERS, given.order)) {
@@ -78,7 +83,7 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
   const open = create(OpenSchema, {
     topics: { names: given.topics?.slice(), pattern: given.pattern },
     membership: group
-      ? { case: "group", value: { id: group } }
+      ? { case: "group", value: { id: group, instanceId: given.instanceId } }
       : queue
         ? { case: "queue", value: { id: queue } }
         : { case: "broadcast", value: { prefix: broadcast } },
@@ -102,6 +107,9 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
   merge(OpenSchema, open, clone(OpenSchema, create(OpenSchema, given.open)));
 
   if (open.ackMode === AckMode.AUTO) return open;
+  if (open.membership.case === "group" && open.partitions.length === 0) {
+    open.takeover = create(TakeoverSchema);
+  }
   if (given.circuitBreaker ?? true)
     (open.retry ??= create(RetryPolicySchema)).circuitBreaker = true;
   const isChosen = open.order !== Order.UNSPECIFIED || open.onePerKey;

@@ -11,6 +11,7 @@ import grpc
 from topicwire._errors import TopicwireError, convert
 from topicwire._failures import Failures
 from topicwire._log import log
+from topicwire._member import Member
 from topicwire._pool import Work
 from topicwire._records import Output, Record, produce_requests
 from topicwire._session import Session
@@ -18,7 +19,14 @@ from topicwire._stopping import run_until_stopped
 from topicwire._subscription import Subscription, build_open
 from topicwire._threads import Threads
 from topicwire._watchdog import Watchdog
-from topicwire.v1 import consumer_pb2, consumer_pb2_grpc, producer_pb2, producer_pb2_grpc
+from topicwire.v1 import (
+    access_pb2,
+    access_pb2_grpc,
+    consumer_pb2,
+    consumer_pb2_grpc,
+    producer_pb2,
+    producer_pb2_grpc,
+)
 
 _T = TypeVar("_T")
 Outputs = Output | Iterable[Output | None] | None
@@ -26,6 +34,7 @@ Handler = Callable[[_T], Outputs | Awaitable[Outputs]]
 
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 5.0
+_PROBE_TIMEOUT = 1.0
 _LOCAL = re.compile(r"unix(-abstract)?:.*|(dns:///)?(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 _CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 20_000),
@@ -155,35 +164,63 @@ class Client:
         give_up_at = time.monotonic() + self._connect_timeout
         has_opened = False
         delay = _FIRST_DELAY
-        while not stop.is_set():
-            session, began = Session(open_, work), time.monotonic()
-            try:
-                await self._run(session, stop)
-            except TopicwireError as error:
-                if session.fault:
-                    raise session.fault from error
-                if session.has_sent_close:
-                    # Any other end means that the last commit may not have been stored.
-                    if error.reason == "SHUTTING_DOWN":
-                        return
-                    raise
-                has_opened |= session.is_open
-                is_renewable = has_opened and callable(self._token)
-                needs_token = is_renewable and error.code is grpc.StatusCode.UNAUTHENTICATED
-                is_unreachable = not (has_opened or error.reason or time.monotonic() < give_up_at)
-                if is_unreachable or not (error.is_retriable or needs_token):
-                    raise
-                log.warning("the session has ended: %s", error)
-            else:
-                if session.fault:
-                    raise session.fault
-                return
-            is_fresh = session.is_open and time.monotonic() - began > _LONGEST_DELAY
-            delay = _FIRST_DELAY if is_fresh else min(2 * delay, _LONGEST_DELAY)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), delay * random.uniform(0.5, 1))
+        member = Member(open_, work, stop)
+        try:
+            while not member.is_stopping():
+                session, began = Session(open_, member, self._probe), time.monotonic()
+                try:
+                    await self._run(session)
+                    break
+                except TopicwireError as error:
+                    if member.fault:
+                        raise member.fault from error
+                    if session.has_sent_close:
+                        # Any other end means that the last commit may not have been stored.
+                        if error.reason == "SHUTTING_DOWN":
+                            break
+                        raise
+                    has_opened |= session.is_open
+                    if not self._may_retry(error, has_opened, give_up_at):
+                        raise
+                    can_take_over = bool(member.lease.duration) and not error.reason
+                    if session.has_moved:
+                        log.info("moving to another instance")
+                        delay = _FIRST_DELAY
+                        continue
+                    log.warning("the session has ended: %s", error)
+                if session.is_open and not can_take_over:
+                    await member.stop()
+                    if member.fault:
+                        raise member.fault
+                    member = Member(open_, work, stop)
+                is_old = time.monotonic() - began > _LONGEST_DELAY
+                is_fresh = session.is_open and (can_take_over or is_old)
+                delay = _FIRST_DELAY if is_fresh else min(2 * delay, _LONGEST_DELAY)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(member.stopping(), delay * random.uniform(0.5, 1))
+        finally:
+            await member.stop()
+        if member.fault:
+            raise member.fault
 
-    async def _run(self, session: Session, stop: asyncio.Event) -> None:
+    def _may_retry(self, error: TopicwireError, has_opened: bool, give_up_at: float) -> bool:
+        is_renewable = has_opened and callable(self._token)
+        needs_token = is_renewable and error.code is grpc.StatusCode.UNAUTHENTICATED
+        is_unreachable = not (has_opened or error.reason or time.monotonic() < give_up_at)
+        return (error.is_retriable or needs_token) and not is_unreachable
+
+    async def _probe(self) -> bool:
+        # The token function may raise anything.
+        with contextlib.suppress(Exception):
+            metadata = await self.metadata()
+            async with self._connect() as channel:
+                stub = access_pb2_grpc.AccessServiceStub(channel)
+                request = access_pb2.GetCallerRequest()
+                await stub.GetCaller(request, metadata=metadata, timeout=_PROBE_TIMEOUT)
+                return True
+        return False
+
+    async def _run(self, session: Session) -> None:
         try:
             metadata = await self.metadata()
         except Exception as error:
@@ -192,7 +229,7 @@ class Client:
         async with self._connect() as channel:
             stub = consumer_pb2_grpc.ConsumerServiceStub(channel)
             try:
-                await session.run(stub.Subscribe(metadata=metadata), stop)
+                await session.run(stub.Subscribe(metadata=metadata), self._address)
             except grpc.aio.AioRpcError as error:
                 raise convert(error, self._address) from None
 

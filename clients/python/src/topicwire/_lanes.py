@@ -106,6 +106,13 @@ class Lanes:
         for key in partitions:
             self._lanes.pop(key, None)
 
+    def clear(self) -> None:
+        """Drops the waiting records, and the idle lanes, whose rounds may count a lost nack."""
+        self._free.clear()
+        self._lanes = {key: it for key, it in self._lanes.items() if it.busy_round is not None}
+        for lane in self._lanes.values():
+            lane.records.clear()
+
     def _replace(self, lane: Lane, kept: list[Record]) -> None:
         if lane.records and not kept and lane.busy_round is None:
             self._free.remove(lane)

@@ -14,8 +14,8 @@ class WrongReturn(Exception):
     """The program has a mistake, which no retry can mend."""
 
 
-def build_ack(ids: list[int], result: object) -> pb.SubscribeRequest:
-    """Any error but WrongReturn is a failure of the call."""
+def build_ack(ids: list[int], result: object) -> pb.SubscribeRequest | None:
+    """Returns None if there are no outputs. Any error but WrongReturn is a failure of the call."""
     items: list[Any] = [result]
     if isinstance(result, Iterable) and not isinstance(result, str | bytes | bytearray | Mapping):
         items = list(result)
@@ -24,8 +24,10 @@ def build_ack(ids: list[int], result: object) -> pb.SubscribeRequest:
             kind = type(result).__name__ + ("" if item is result else f" of {type(item).__name__}")
             raise WrongReturn(f"a handler returns None or Outputs, not {kind}")
     # `asyncio.gather` gives None for each call that has no output.
-    produce = produce_requests(item for item in items if item is not None)
-    request = pb.SubscribeRequest(ack=pb.Ack(ids=ids, produce=produce))
+    outputs = [item for item in items if item is not None]
+    if not outputs:
+        return None
+    request = pb.SubscribeRequest(ack=pb.Ack(ids=ids, produce=produce_requests(outputs)))
     if (size := request.ByteSize()) > MAX_COMMAND_BYTES:
         raise ValueError(f"the outputs take {size} bytes, and the limit is {MAX_COMMAND_BYTES}")
     return request

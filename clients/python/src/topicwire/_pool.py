@@ -1,4 +1,4 @@
-"""Runs handlers on the records of one session, and says what has become of each."""
+"""Runs handlers on the records of one member, and says what has become of each."""
 
 import asyncio
 import inspect
@@ -22,7 +22,7 @@ from topicwire.v1 import consumer_pb2 as pb
 
 @dataclass(frozen=True)
 class Work:
-    """What the pools of a consumer's sessions share."""
+    """What the pools of one consumer share."""
 
     handler: Callable[[Any], Any]
     # Unset for a coroutine function.
@@ -50,6 +50,7 @@ class Pool:
         self._held = work.threads.held if work.threads else set()
         self._timer: asyncio.TimerHandle | None = None
         self._is_halted = False
+        self._is_suspended = False
         if work.threads:
             work.threads.on_free = self._dispatch
 
@@ -72,9 +73,29 @@ class Pool:
 
     def extend(self) -> None:
         """Restarts the ack timeout of every record that is still to be answered."""
-        running = [record for runner in self._runners for record in runner.records]
-        if ids := delivery_ids(self._lanes.waiting() + running):
+        if ids := delivery_ids(self._lanes.waiting()) + self.held_ids():
             self._writer.send(pb.SubscribeRequest(extend=pb.Extend(ids=ids)))
+
+    def held_ids(self) -> list[int]:
+        """The records that handlers work on, even if they have been cancelled."""
+        return delivery_ids([record for runner in self._runners for record in runner.records])
+
+    def drop_waiting(self) -> None:
+        """They need no answer, since the next session sends them again."""
+        self._lanes.clear()
+
+    def suspend(self) -> None:
+        """Cancels every handler, and begins no call until `resume`."""
+        self._is_suspended = True
+        for runner in self._runners:
+            # One without records has yet to start, or is ending, and so needs only the flag.
+            if runner.records and not runner.is_revoked:
+                runner.cancel()
+            runner.is_revoked = True
+
+    def resume(self) -> None:
+        self._is_suspended = False
+        self._dispatch()
 
     def watch(self) -> None:
         for runner in self._work.watchdog.check(self._runners | self._held):
@@ -111,7 +132,7 @@ class Pool:
 
     def _dispatch(self) -> None:
         room = self._work.concurrency - len(self._runners) - len(self._held)
-        if room <= 0 or self._is_halted or self._turns.is_due():
+        if room <= 0 or self._is_halted or self._is_suspended or self._turns.is_due():
             return
         if self._timer:
             self._timer.cancel()
@@ -161,11 +182,11 @@ class Pool:
                     result = await handler(argument)
                 if runner.is_given_up:
                     return
-                if result is None:
+                if result is not None and (ack := build_ack(delivery_ids(records), result)):
+                    writer.send(ack)
+                else:
                     for record in records:
                         writer.ack(record._message.id)
-                else:
-                    writer.send(build_ack(delivery_ids(records), result))
             except (KeyboardInterrupt, SystemExit) as error:
                 log.error("%r ends the program while it handles %r", error, records[0])
                 self.halt()

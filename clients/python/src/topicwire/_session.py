@@ -3,57 +3,67 @@
 import asyncio
 import copy
 import logging
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import grpc
 from topicwire._errors import TopicwireError
 from topicwire._lanes import Partitions
 from topicwire._log import log
-from topicwire._pool import Pool, Work
-from topicwire._writer import Call, Writer
+from topicwire._member import Member
+from topicwire._writer import Call
 from topicwire.v1 import common_pb2
 from topicwire.v1 import consumer_pb2 as pb
 
 _DEFAULT_ACK_TIMEOUT = 300
+_PROBES_APART = 0.2
 
 
 class Session:
-    def __init__(self, open_: pb.Open, work: Work) -> None:
-        """It keeps a broadcast's offsets in `open_`, for the next session."""
+    def __init__(
+        self, open_: pb.Open, member: Member, probe: Callable[[], Awaitable[bool]]
+    ) -> None:
+        """It keeps a broadcast's offsets in `open_`, for the next session.
+
+        `probe` says whether an instance answers on a new connection.
+        """
         self.is_open = False
         self.has_sent_close = False
-        # The consumer must end with this, however the stream ends.
-        self.fault: Exception | None = None
+        self.has_moved = False
+        self._was_silent = False
         self._open = open_
-        self._work = work
-        self._writer = Writer()
-        self._pool = Pool(work, self._writer, self._end)
+        self._member = member
+        self._probe = probe
+        self._writer = member.writer
+        self._pool = member.pool
+        self._must_move = asyncio.Event()
         self._offsets = {(it.topic, it.partition): copy.copy(it) for it in open_.start_offsets}
 
-    async def run(self, call: Call, stop: asyncio.Event) -> None:
-        self._writer.send(pb.SubscribeRequest(open=self._open))
-        helpers = [
-            self._writer.run(call),
-            self._extend(),
-            self._watch(),
-            self._close_at(stop, call),
-        ]
+    async def run(self, call: Call, address: str) -> None:
+        member = self._member
+        member.begin_stream(self._open)
+        member.lease.begin_stream(lambda: self._leave_silent(call))
+        helpers = [self._writer.run(call), self._extend(), self._move(call), self._close_at(call)]
         tasks = [asyncio.create_task(helper) for helper in helpers]
         try:
             async for event in call:
                 self._on_event(event)
+                member.lease.renew()
         except asyncio.CancelledError:
-            # Only `_close_at` cancels a call that has yet to open.
-            if self.is_open or not stop.is_set():
+            if (own := asyncio.current_task()) and own.cancelling():
                 raise
+            if self.is_open or not member.is_stopping():
+                fault = f"{address}: it {'is stopping' if self.has_moved else 'does not answer'}"
+                raise TopicwireError(grpc.StatusCode.UNAVAILABLE, "", fault) from None
         finally:
             call.cancel()
             for task in tasks:
                 task.cancel()
+            member.close = None
+            member.lease.end_stream(self._was_silent)
+            self._pool.drop_waiting()
             # Only now, since a protobuf message never frees what it has once held.
             del self._open.start_offsets[:]
             self._open.start_offsets.extend(self._offsets.values())
-            await self._pool.stop()
 
     async def _extend(self) -> None:
         timeout = self._open.window.ack_timeout.ToMilliseconds() / 1000 or _DEFAULT_ACK_TIMEOUT
@@ -61,22 +71,23 @@ class Session:
             await asyncio.sleep(timeout / 3)
             self._pool.extend()
 
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(self._work.watchdog.interval)
-            if self.is_open:
-                self._pool.watch()
+    async def _move(self, call: Call) -> None:
+        await self._must_move.wait()
+        while not (self.has_sent_close or await self._probe()):
+            await asyncio.sleep(_PROBES_APART)
+        if not self.has_sent_close:
+            self.has_moved = call.cancel()
 
-    async def _close_at(self, stop: asyncio.Event, call: Call) -> None:
-        await stop.wait()
-        if self.is_open:
-            self._close()
-        else:
+    def _leave_silent(self, call: Call) -> None:
+        if not self.has_sent_close:
+            self._was_silent = call.cancel()
+
+    async def _close_at(self, call: Call) -> None:
+        await self._member.stopping()
+        if not self.is_open:
             call.cancel()
-
-    def _end(self, fault: Exception) -> None:
-        self.fault = self.fault or fault
-        self._close()
+        elif not call.cancelled():
+            self._close()
 
     def _close(self) -> None:
         """The server answers with Revoking, at which the pool releases the records that wait."""
@@ -86,14 +97,23 @@ class Session:
             self._writer.send(pb.SubscribeRequest(close=pb.Close()))
 
     def _on_event(self, event: pb.SubscribeResponse) -> None:
+        journal = self._member.journal
         match event.WhichOneof("event"):
             case "batch":
+                if journal:
+                    journal.receipts += event.batch.receipt
                 self._pool.add(event.batch)
+            case "checkpoint" if journal:
+                journal.checkpoint(event.checkpoint)
+            case "move":
+                self._must_move.set()
             case "opened":
-                if "order" not in event.opened.features:
+                if "takeover" not in event.opened.features:
                     fault = "the server is older than this library; upgrade the server first"
                     raise TopicwireError(grpc.StatusCode.FAILED_PRECONDITION, "", fault)
                 self.is_open = True
+                self._member.close = self._close
+                self._member.lease.grant(event.opened.lease.ToMilliseconds() / 1000)
                 log.info("opened the session %s", event.opened.session_id)
             case "revoking":
                 self._pool.release(_keys(event.revoking.partitions))

@@ -26,6 +26,8 @@ class Subscription(TypedDict, total=False):
     queue: str
     broadcast: str
     """The prefix of its group. Give exactly one of `group`, `queue` and `broadcast`."""
+    instance_id: str
+    """Names this worker in its `group`, so that its restart causes no rebalance."""
     start: Literal["earliest", "latest"]
     """For a new group, or a broadcast."""
     concurrency: int
@@ -59,6 +61,8 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if len(given.keys() & {"group", "queue", "broadcast"}) != 1:
         raise ValueError("give exactly one of group, queue and broadcast")
+    if "instance_id" in given and "group" not in given:
+        raise ValueError("instance_id needs a group")
     concurrency, size = given.get("concurrency", 1), 1 if batch_size is None else batch_size
     capacity = concurrency * size
     if concurrency < 1 or size < 1 or given.get("max_processing_time", 1) <= 0:
@@ -87,6 +91,7 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
         message.window.max_records = max(_DEFAULT_WINDOW, 2 * capacity)
     if "group" in given:
         message.group.id = given["group"]
+        message.group.instance_id = given.get("instance_id", "")
     if "broadcast" in given:
         message.broadcast.prefix = given["broadcast"]
     if "start" in given:
@@ -105,6 +110,8 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
 
     if message.ack_mode == consumer_pb2.ACK_MODE_AUTO:
         return message
+    if message.HasField("group") and not message.partitions:
+        message.takeover.SetInParent()
     if given.get("circuit_breaker", True):
         message.retry.circuit_breaker = True
     is_chosen = message.order or message.one_per_key

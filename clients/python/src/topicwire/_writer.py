@@ -5,6 +5,7 @@ import contextlib
 from collections import deque
 
 import grpc
+from topicwire._takeover import Journal
 from topicwire.v1 import consumer_pb2 as pb
 
 Call = grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]
@@ -13,7 +14,8 @@ Call = grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]
 class Writer:
     """It keeps the order of answers, which the server judges by. The window bounds what waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal | None) -> None:
+        self._journal = journal
         self._acks: list[int] = []
         self._requests: deque[pb.SubscribeRequest] = deque()
         self._has_work = asyncio.Event()
@@ -27,6 +29,11 @@ class Writer:
         self._queue_acks()
         self._requests.append(request)
         self._has_work.set()
+
+    def clear(self) -> None:
+        """Drops the commands that the last stream has not taken. The journal keeps the acks."""
+        self._queue_acks()
+        self._requests.clear()
 
     async def run(self, call: Call) -> None:
         task = asyncio.current_task()
@@ -49,4 +56,6 @@ class Writer:
     def _queue_acks(self) -> None:
         if self._acks:
             self._requests.append(pb.SubscribeRequest(ack=pb.Ack(ids=self._acks)))
+            if self._journal:
+                self._journal.acked_ids += self._acks
             self._acks.clear()

@@ -249,6 +249,7 @@ class Open(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     TRANSACTIONAL_FIELD_NUMBER: _builtins.int
     PEEK_GROUP_FIELD_NUMBER: _builtins.int
+    TAKEOVER_FIELD_NUMBER: _builtins.int
     missing_offset: Global___MissingOffset.ValueType
     """For a group that Kafka knows: where a partition that exists already and has no
     committed offset begins. Unset: EARLIEST with `topics`, START with `partitions`.
@@ -348,6 +349,12 @@ class Open(_message.Message):
     def end(self) -> Global___End:
         """Send nothing from here on, and close the session after CaughtUp, once every record is settled."""
 
+    @_builtins.property
+    def takeover(self) -> Global___Takeover:
+        """Lets the client's next session, on any instance, take this one's place in the group. Send it empty
+        in the first Open. It needs `group` and `topics`, and manual acks.
+        """
+
     def __init__(
         self,
         *,
@@ -379,16 +386,59 @@ class Open(_message.Message):
         decode: _builtins.bool = ...,
         transactional: _builtins.bool = ...,
         peek_group: _builtins.str = ...,
+        takeover: Global___Takeover | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "membership", b"membership", "queue", b"queue", "retry", b"retry", "start", b"start", "topics", b"topics", "window", b"window"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "membership", b"membership", "queue", b"queue", "retry", b"retry", "start", b"start", "takeover", b"takeover", "topics", b"topics", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "takeover", b"takeover", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_membership: _TypeAlias = _typing.Literal["group", "broadcast", "queue"]  # noqa: Y015
     _WhichOneofArgType_membership: _TypeAlias = _typing.Literal["membership", b"membership"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_membership) -> _WhichOneofReturnType_membership | None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Takeover(_message.Message):
+    """What a client brings from its last session. The new session goes on with the same delivery ids and
+    rounds, and sends neither the records that were acked nor those that are held. It sends Revoked,
+    with `lost`, for each partition whose held records it cannot take on.
+
+    A stream that breaks keeps its place for `Opened.lease`. One that the server ends does not, so
+    after a status with a reason, cancel all work and begin again with an empty Takeover.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIPTS_FIELD_NUMBER: _builtins.int
+    ACKED_IDS_FIELD_NUMBER: _builtins.int
+    HELD_IDS_FIELD_NUMBER: _builtins.int
+    receipts: _builtins.bytes
+    """The last `Checkpoint.receipt`, followed by every `Batch.receipt` since."""
+    @_builtins.property
+    def acked_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In the order sent, the ids of the Acks without outputs that no Checkpoint has counted. Those
+        that could not be sent belong here too. Other answers that may be lost are not sent again.
+        """
+
+    @_builtins.property
+    def held_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The records that the client still works on, and will answer in this session. All others come again."""
+
+    def __init__(
+        self,
+        *,
+        receipts: _builtins.bytes = ...,
+        acked_ids: _abc.Iterable[_builtins.int] | None = ...,
+        held_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acked_ids", b"acked_ids", "held_ids", b"held_ids", "receipts", b"receipts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Takeover: _TypeAlias = Takeover  # noqa: Y015
 
 @_typing.final
 class RecordFilter(_message.Message):
@@ -541,6 +591,7 @@ class GroupMembership(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ASSIGNOR_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Cannot begin with white space."""
     assignor: Global___Assignor.ValueType
@@ -548,15 +599,22 @@ class GroupMembership(_message.Message):
     with no members, COOPERATIVE_STICKY. If they cannot agree with it, or use one
     that is not listed here, FAILED_PRECONDITION names both.
     """
+    instance_id: _builtins.str
+    """Makes the session a static member, like Kafka's group.instance.id. Its place is kept after its
+    end, for the group's session timeout, so a worker that restarts causes no rebalance. A later
+    session with the same id takes the place, and this one then ends with INSTANCE_ID_TAKEN.
+    It has up to 249 letters, digits, dots, underscores and hyphens, and needs `topics`.
+    """
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         assignor: Global___Assignor.ValueType = ...,
+        instance_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignor", b"assignor", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignor", b"assignor", "id", b"id", "instance_id", b"instance_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1053,6 +1111,8 @@ class SubscribeResponse(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     CAUGHT_UP_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> Global___Opened: ...
     @_builtins.property
@@ -1077,6 +1137,10 @@ class SubscribeResponse(_message.Message):
     def caught_up(self) -> Global___CaughtUp: ...
     @_builtins.property
     def progress(self) -> Global___Progress: ...
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def move(self) -> Global___Move: ...
     def __init__(
         self,
         *,
@@ -1092,12 +1156,14 @@ class SubscribeResponse(_message.Message):
         heartbeat: _common_pb2.Heartbeat | None = ...,
         caught_up: Global___CaughtUp | None = ...,
         progress: Global___Progress | None = ...,
+        checkpoint: Global___Checkpoint | None = ...,
+        move: Global___Move | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "committed", b"committed", "event", b"event", "heartbeat", b"heartbeat", "notice", b"notice", "opened", b"opened", "progress", b"progress", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "checkpoint", b"checkpoint", "committed", b"committed", "event", b"event", "heartbeat", b"heartbeat", "move", b"move", "notice", b"notice", "opened", b"opened", "progress", b"progress", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "committed", b"committed", "event", b"event", "heartbeat", b"heartbeat", "notice", b"notice", "opened", b"opened", "progress", b"progress", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "checkpoint", b"checkpoint", "committed", b"committed", "event", b"event", "heartbeat", b"heartbeat", "move", b"move", "notice", b"notice", "opened", b"opened", "progress", b"progress", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["opened", "topics_matched", "assigned", "batch", "revoking", "revoked", "committed", "reply", "notice", "heartbeat", "caught_up", "progress"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["opened", "topics_matched", "assigned", "batch", "revoking", "revoked", "committed", "reply", "notice", "heartbeat", "caught_up", "progress", "checkpoint", "move"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1114,6 +1180,7 @@ class Opened(_message.Message):
     REPLICA_FIELD_NUMBER: _builtins.int
     ASSIGNOR_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     group_id: _builtins.str
     """For a broadcast, the generated id."""
@@ -1125,7 +1192,15 @@ class Opened(_message.Message):
         """What this instance honours:
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-        `produce`, `release`, `peek_group`, `order`, `circuit_breaker` and `as_batch`.
+        `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
+        `takeover`.
+        """
+
+    @_builtins.property
+    def lease(self) -> _duration_pb2.Duration:
+        """Set with `takeover`. Every event renews it, and a Heartbeat comes when there is no other for a
+        second. If no next session has opened this long after the last event, cancel all work, since
+        another member may get the partitions.
         """
 
     def __init__(
@@ -1136,14 +1211,60 @@ class Opened(_message.Message):
         replica: _builtins.str = ...,
         assignor: Global___Assignor.ValueType = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        lease: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignor", b"assignor", "features", b"features", "group_id", b"group_id", "replica", b"replica", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignor", b"assignor", "features", b"features", "group_id", b"group_id", "lease", b"lease", "replica", b"replica", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Opened: _TypeAlias = Opened  # noqa: Y015
+
+@_typing.final
+class Checkpoint(_message.Message):
+    """With `takeover`: it follows Opened, and then comes up to four times a second."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    ACKED_COUNT_FIELD_NUMBER: _builtins.int
+    receipt: _builtins.bytes
+    """It replaces all earlier receipts."""
+    acked_count: _builtins.int
+    """Drop this many ids from the front of your `Takeover.acked_ids`."""
+    def __init__(
+        self,
+        *,
+        receipt: _builtins.bytes = ...,
+        acked_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acked_count", b"acked_count", "receipt", b"receipt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
+
+@_typing.final
+class Move(_message.Message):
+    """With `takeover`: the instance is shutting down, and the session has begun to drain. Once another
+    instance answers, cancel this stream and open there. If none does, the drain goes on to its end.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015
 
 @_typing.final
 class TopicsMatched(_message.Message):
@@ -1211,6 +1332,7 @@ class Batch(_message.Message):
     ISOLATED_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
     URGENT_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
@@ -1226,6 +1348,8 @@ class Batch(_message.Message):
     """
     urgent: _builtins.bool
     """More records wait until these are answered, so do not wait to fill a batch."""
+    receipt: _builtins.bytes
+    """With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConsumedRecord]: ...
     def __init__(
@@ -1238,10 +1362,11 @@ class Batch(_message.Message):
         isolated: _builtins.bool = ...,
         round: _builtins.int = ...,
         urgent: _builtins.bool = ...,
+        receipt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "leader_epoch", b"leader_epoch", "partition", b"partition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "partition", b"partition", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "partition", b"partition", "receipt", b"receipt", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leader_epoch: _TypeAlias = _typing.Literal["leader_epoch"]  # noqa: Y015
     _WhichOneofArgType__leader_epoch: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch"]  # noqa: Y015

@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file topicwire/v1/consumer.proto.
  */
 export const file_topicwire_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKKBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCKlBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAlCDAoKbWVtYmVyc2hpcCK8AQoMUmVjb3JkRmlsdGVyEgwKBGtleXMYASADKAkSEQoJa2V5X2J5dGVzGAIgAygMEhQKDGtleV9wcmVmaXhlcxgDIAMoCRIuCgdoZWFkZXJzGAQgAygLMh0udG9waWN3aXJlLnYxLkhlYWRlckNvbmRpdGlvbhIsCgZmaWVsZHMYBSADKAsyHC50b3BpY3dpcmUudjEuRmllbGRDb25kaXRpb24SFwoPcGFzc190b21ic3RvbmVzGAYgASgIIkQKD0hlYWRlckNvbmRpdGlvbhIMCgRuYW1lGAEgASgJEg4KBnZhbHVlcxgCIAMoCRITCgt2YWx1ZV9ieXRlcxgDIAMoDCIxCg5GaWVsZENvbmRpdGlvbhIPCgdwb2ludGVyGAEgASgJEg4KBnZhbHVlcxgCIAMoCSJfCgNFbmQSKAoIcG9zaXRpb24YASABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SLgoHb2Zmc2V0cxgCIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiRwoPR3JvdXBNZW1iZXJzaGlwEgoKAmlkGAEgASgJEigKCGFzc2lnbm9yGAIgASgOMhYudG9waWN3aXJlLnYxLkFzc2lnbm9yIhsKCUJyb2FkY2FzdBIOCgZwcmVmaXgYASABKAkiEwoFUXVldWUSCgoCaWQYASABKAkiowEKBldpbmRvdxITCgttYXhfcmVjb3JkcxgBIAEoDRIRCgltYXhfYnl0ZXMYAiABKAQSGQoRbWF4X21lc3NhZ2VfYnl0ZXMYAyABKA0SLgoLYWNrX3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEQoJbWF4X2FoZWFkGAUgASgNEhMKC2NvbmN1cnJlbmN5GAYgASgNIpgBCgtSZXRyeVBvbGljeRIUCgxtYXhfYXR0ZW1wdHMYASABKA0SGQoRZGVhZF9sZXR0ZXJfdG9waWMYAiABKAkSKgoHYmFja29mZhgDIAMoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhITCgtyZXRyeV90b3BpYxgEIAEoCRIXCg9jaXJjdWl0X2JyZWFrZXIYBSABKAgiUgoDQWNrEgsKA2lkcxgBIAMoBBIPCgd0aHJvdWdoGAIgASgEEi0KB3Byb2R1Y2UYAyADKAsyHC50b3BpY3dpcmUudjEuUHJvZHVjZVJlcXVlc3QiiAEKBE5hY2sSCwoDaWRzGAEgAygEEigKBWRlbGF5GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg4KBnJlYXNvbhgDIAEoCRITCgtkZWFkX2xldHRlchgEIAEoCBIQCghhc19iYXRjaBgFIAEoCBISCgpjdWxwcml0X2lkGAYgASgEIhUKBkV4dGVuZBILCgNpZHMYASADKAQiFgoHUmVsZWFzZRILCgNpZHMYASADKAQiCQoHQ2F0Y2hVcCIICgZDb21taXQiagoLUmVzdWJzY3JpYmUSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyEjAKCnBhcnRpdGlvbnMYAiADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24irwEKBFNlZWsSLgoHb2Zmc2V0cxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSKAoIcG9zaXRpb24YAiABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SMAoKcGFydGl0aW9ucxgDIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYBCABKAgSDgoGcmVzdW1lGAUgASgIIkYKBVBhdXNlEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAIgASgIIkcKBlJlc3VtZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCIHCgVDbG9zZSKmBAoRU3Vic2NyaWJlUmVzcG9uc2USJgoGb3BlbmVkGAEgASgLMhQudG9waWN3aXJlLnYxLk9wZW5lZEgAEjUKDnRvcGljc19tYXRjaGVkGAIgASgLMhsudG9waWN3aXJlLnYxLlRvcGljc01hdGNoZWRIABIqCghhc3NpZ25lZBgDIAEoCzIWLnRvcGljd2lyZS52MS5Bc3NpZ25lZEgAEiQKBWJhdGNoGAQgASgLMhMudG9waWN3aXJlLnYxLkJhdGNoSAASKgoIcmV2b2tpbmcYBSABKAsyFi50b3BpY3dpcmUudjEuUmV2b2tpbmdIABIoCgdyZXZva2VkGAYgASgLMhUudG9waWN3aXJlLnYxLlJldm9rZWRIABIsCgljb21taXR0ZWQYByABKAsyFy50b3BpY3dpcmUudjEuQ29tbWl0dGVkSAASJAoFcmVwbHkYCCABKAsyEy50b3BpY3dpcmUudjEuUmVwbHlIABImCgZub3RpY2UYCSABKAsyFC50b3BpY3dpcmUudjEuTm90aWNlSAASLAoJaGVhcnRiZWF0GAogASgLMhcudG9waWN3aXJlLnYxLkhlYXJ0YmVhdEgAEisKCWNhdWdodF91cBgLIAEoCzIWLnRvcGljd2lyZS52MS5DYXVnaHRVcEgAEioKCHByb2dyZXNzGAwgASgLMhYudG9waWN3aXJlLnYxLlByb2dyZXNzSABCBwoFZXZlbnQiewoGT3BlbmVkEhIKCnNlc3Npb25faWQYASABKAkSEAoIZ3JvdXBfaWQYAiABKAkSDwoHcmVwbGljYRgDIAEoCRIoCghhc3NpZ25vchgEIAEoDjIWLnRvcGljd2lyZS52MS5Bc3NpZ25vchIQCghmZWF0dXJlcxgFIAMoCSIvCg1Ub3BpY3NNYXRjaGVkEg0KBWFkZGVkGAEgAygJEg8KB3JlbW92ZWQYAiADKAkiPQoIQXNzaWduZWQSMQoKcGFydGl0aW9ucxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiyAEKBUJhdGNoEg0KBXRvcGljGAEgASgJEhYKCXBhcnRpdGlvbhgCIAEoBUgAiAEBEi0KB3JlY29yZHMYAyADKAsyHC50b3BpY3dpcmUudjEuQ29uc3VtZWRSZWNvcmQSGQoMbGVhZGVyX2Vwb2NoGAQgASgFSAGIAQESEAoIaXNvbGF0ZWQYBSABKAgSDQoFcm91bmQYBiABKAQSDgoGdXJnZW50GAcgASgIQgwKCl9wYXJ0aXRpb25CDwoNX2xlYWRlcl9lcG9jaCKTAwoOQ29uc3VtZWRSZWNvcmQSCgoCaWQYASABKAQSEwoGb2Zmc2V0GAIgASgDSAKIAQESGQoMdGltZXN0YW1wX21zGAMgASgDSAOIAQESEwoJa2V5X2J5dGVzGAQgASgMSAASEgoIa2V5X3RleHQYBSABKAlIABIVCgt2YWx1ZV9ieXRlcxgGIAEoDEgBEhQKCnZhbHVlX3RleHQYByABKAlIARIlCgdoZWFkZXJzGAggAygLMhQudG9waWN3aXJlLnYxLkhlYWRlchIPCgdyZXRyaWVzGAkgASgNEi0KBm9yaWdpbhgKIAEoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSLAoMa2V5X2RlY29kaW5nGAsgASgLMhYudG9waWN3aXJlLnYxLkRlY29kaW5nEi4KDnZhbHVlX2RlY29kaW5nGAwgASgLMhYudG9waWN3aXJlLnYxLkRlY29kaW5nQgUKA2tleUIHCgV2YWx1ZUIJCgdfb2Zmc2V0Qg8KDV90aW1lc3RhbXBfbXMigAEKCERlY29kaW5nEhYKCXNjaGVtYV9pZBgBIAEoBUgAiAEBEhMKC3NjaGVtYV9ndWlkGAIgASgJEhEKCXR5cGVfbmFtZRgDIAEoCRImCgdwcm9ibGVtGAQgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW1CDAoKX3NjaGVtYV9pZCJPCghQcm9ncmVzcxIwCglwb3NpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EhEKCXJlbWFpbmluZxgCIAEoAyJmCghSZXZva2luZxIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEigKBWdyYWNlGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIkkKB1Jldm9rZWQSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIMCgRsb3N0GAIgASgIIjsKCUNvbW1pdHRlZBIuCgdvZmZzZXRzGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJYCgVSZXBseRISCgpjb21tYW5kX2lkGAEgASgJEiYKB3Byb2JsZW0YAiABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRITCgtpZ25vcmVkX2lkcxgDIAMoBCKFAQoGTm90aWNlEiYKB3Byb2JsZW0YASABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRINCgV0b3BpYxgCIAEoCRIWCglwYXJ0aXRpb24YAyABKAVIAIgBARITCgZvZmZzZXQYBCABKANIAYgBAUIMCgpfcGFydGl0aW9uQgkKB19vZmZzZXQiCgoIQ2F1Z2h0VXAifQoTTGlzdFNlc3Npb25zUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRIpCgZncm91cHMYAyABKAsyGS50b3BpY3dpcmUudjEuR3JvdXBGaWx0ZXISFAoMYWxsX3JlcGxpY2FzGAQgASgIIpIBChRMaXN0U2Vzc2lvbnNSZXNwb25zZRInCghzZXNzaW9ucxgBIAMoCzIVLnRvcGljd2lyZS52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdyZXBsaWNhGAMgASgJEicKCHByb2JsZW1zGAQgAygLMhUudG9waWN3aXJlLnYxLlByb2JsZW0iwQQKB1Nlc3Npb24SEgoKc2Vzc2lvbl9pZBgBIAEoCRIRCgljbGllbnRfaWQYAiABKAkSEQoJcHJpbmNpcGFsGAMgASgJEgwKBHBlZXIYBCABKAkSEAoIZ3JvdXBfaWQYBSABKAkSLQoJb3Blbl90aW1lGAYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZ0b3BpY3MYByADKAkSMAoKcGFydGl0aW9ucxgIIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIZChFkZWxpdmVyZWRfcmVjb3JkcxgJIAEoBBIXCg91bmFja2VkX3JlY29yZHMYCiABKAQSNQoSb2xkZXN0X3VuYWNrZWRfYWdlGAsgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEjUKDm9sZGVzdF91bmFja2VkGAwgASgLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIYChBsYXN0X25hY2tfcmVhc29uGA0gASgJEhcKD3dhaXRpbmdfcmV0cmllcxgOIAEoBBIzCg9uZXh0X3JldHJ5X3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg8KB3JlcGxpY2EYECABKAkSGQoRZGVhZF9sZXR0ZXJfdG9waWMYESABKAkSNQoRY2lyY3VpdF9vcGVuX3RpbWUYEiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wKlIKBU9yZGVyEhUKEU9SREVSX1VOU1BFQ0lGSUVEEAASDgoKT1JERVJfTk9ORRABEg0KCU9SREVSX0tFWRACEhMKD09SREVSX1BBUlRJVElPThADKn8KDU1pc3NpbmdPZmZzZXQSHgoaTUlTU0lOR19PRkZTRVRfVU5TUEVDSUZJRUQQABIbChdNSVNTSU5HX09GRlNFVF9FQVJMSUVTVBABEhgKFE1JU1NJTkdfT0ZGU0VUX1NUQVJUEAISFwoTTUlTU0lOR19PRkZTRVRfRkFJTBADKogBCghBc3NpZ25vchIYChRBU1NJR05PUl9VTlNQRUNJRklFRBAAEh8KG0FTU0lHTk9SX0NPT1BFUkFUSVZFX1NUSUNLWRABEhIKDkFTU0lHTk9SX1JBTkdFEAISGAoUQVNTSUdOT1JfUk9VTkRfUk9CSU4QAxITCg9BU1NJR05PUl9CUk9LRVIQBCpLCgdBY2tNb2RlEhgKFEFDS19NT0RFX1VOU1BFQ0lGSUVEEAASEwoPQUNLX01PREVfTUFOVUFMEAESEQoNQUNLX01PREVfQVVUTxACMroBCg9Db25zdW1lclNlcnZpY2USUAoJU3Vic2NyaWJlEh4udG9waWN3aXJlLnYxLlN1YnNjcmliZVJlcXVlc3QaHy50b3BpY3dpcmUudjEuU3Vic2NyaWJlUmVzcG9uc2UoATABElUKDExpc3RTZXNzaW9ucxIhLnRvcGljd2lyZS52MS5MaXN0U2Vzc2lvbnNSZXF1ZXN0GiIudG9waWN3aXJlLnYxLkxpc3RTZXNzaW9uc1Jlc3BvbnNlQjwKD2lvLnRvcGljd2lyZS52MUINQ29uc3VtZXJQcm90b1ABWhh0b3BpY3dpcmUvdjE7dG9waWN3aXJldjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
+  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKKBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCLPBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAkSKAoIdGFrZW92ZXIYHSABKAsyFi50b3BpY3dpcmUudjEuVGFrZW92ZXJCDAoKbWVtYmVyc2hpcCJBCghUYWtlb3ZlchIQCghyZWNlaXB0cxgBIAEoDBIRCglhY2tlZF9pZHMYAiADKAQSEAoIaGVsZF9pZHMYAyADKAQivAEKDFJlY29yZEZpbHRlchIMCgRrZXlzGAEgAygJEhEKCWtleV9ieXRlcxgCIAMoDBIUCgxrZXlfcHJlZml4ZXMYAyADKAkSLgoHaGVhZGVycxgEIAMoCzIdLnRvcGljd2lyZS52MS5IZWFkZXJDb25kaXRpb24SLAoGZmllbGRzGAUgAygLMhwudG9waWN3aXJlLnYxLkZpZWxkQ29uZGl0aW9uEhcKD3Bhc3NfdG9tYnN0b25lcxgGIAEoCCJECg9IZWFkZXJDb25kaXRpb24SDAoEbmFtZRgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkSEwoLdmFsdWVfYnl0ZXMYAyADKAwiMQoORmllbGRDb25kaXRpb24SDwoHcG9pbnRlchgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkiXwoDRW5kEigKCHBvc2l0aW9uGAEgASgLMhYudG9waWN3aXJlLnYxLlBvc2l0aW9uEi4KB29mZnNldHMYAiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0IlwKD0dyb3VwTWVtYmVyc2hpcBIKCgJpZBgBIAEoCRIoCghhc3NpZ25vchgCIAEoDjIWLnRvcGljd2lyZS52MS5Bc3NpZ25vchITCgtpbnN0YW5jZV9pZBgDIAEoCSIbCglCcm9hZGNhc3QSDgoGcHJlZml4GAEgASgJIhMKBVF1ZXVlEgoKAmlkGAEgASgJIqMBCgZXaW5kb3cSEwoLbWF4X3JlY29yZHMYASABKA0SEQoJbWF4X2J5dGVzGAIgASgEEhkKEW1heF9tZXNzYWdlX2J5dGVzGAMgASgNEi4KC2Fja190aW1lb3V0GAQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhEKCW1heF9haGVhZBgFIAEoDRITCgtjb25jdXJyZW5jeRgGIAEoDSKYAQoLUmV0cnlQb2xpY3kSFAoMbWF4X2F0dGVtcHRzGAEgASgNEhkKEWRlYWRfbGV0dGVyX3RvcGljGAIgASgJEioKB2JhY2tvZmYYAyADKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEwoLcmV0cnlfdG9waWMYBCABKAkSFwoPY2lyY3VpdF9icmVha2VyGAUgASgIIlIKA0FjaxILCgNpZHMYASADKAQSDwoHdGhyb3VnaBgCIAEoBBItCgdwcm9kdWNlGAMgAygLMhwudG9waWN3aXJlLnYxLlByb2R1Y2VSZXF1ZXN0IogBCgROYWNrEgsKA2lkcxgBIAMoBBIoCgVkZWxheRgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIOCgZyZWFzb24YAyABKAkSEwoLZGVhZF9sZXR0ZXIYBCABKAgSEAoIYXNfYmF0Y2gYBSABKAgSEgoKY3VscHJpdF9pZBgGIAEoBCIVCgZFeHRlbmQSCwoDaWRzGAEgAygEIhYKB1JlbGVhc2USCwoDaWRzGAEgAygEIgkKB0NhdGNoVXAiCAoGQ29tbWl0ImoKC1Jlc3Vic2NyaWJlEikKBnRvcGljcxgBIAEoCzIZLnRvcGljd2lyZS52MS5Ub3BpY0ZpbHRlchIwCgpwYXJ0aXRpb25zGAIgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uIq8BCgRTZWVrEi4KB29mZnNldHMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EigKCHBvc2l0aW9uGAIgASgLMhYudG9waWN3aXJlLnYxLlBvc2l0aW9uEjAKCnBhcnRpdGlvbnMYAyADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAQgASgIEg4KBnJlc3VtZRgFIAEoCCJGCgVQYXVzZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCJHCgZSZXN1bWUSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYAiABKAgiBwoFQ2xvc2Ui+gQKEVN1YnNjcmliZVJlc3BvbnNlEiYKBm9wZW5lZBgBIAEoCzIULnRvcGljd2lyZS52MS5PcGVuZWRIABI1Cg50b3BpY3NfbWF0Y2hlZBgCIAEoCzIbLnRvcGljd2lyZS52MS5Ub3BpY3NNYXRjaGVkSAASKgoIYXNzaWduZWQYAyABKAsyFi50b3BpY3dpcmUudjEuQXNzaWduZWRIABIkCgViYXRjaBgEIAEoCzITLnRvcGljd2lyZS52MS5CYXRjaEgAEioKCHJldm9raW5nGAUgASgLMhYudG9waWN3aXJlLnYxLlJldm9raW5nSAASKAoHcmV2b2tlZBgGIAEoCzIVLnRvcGljd2lyZS52MS5SZXZva2VkSAASLAoJY29tbWl0dGVkGAcgASgLMhcudG9waWN3aXJlLnYxLkNvbW1pdHRlZEgAEiQKBXJlcGx5GAggASgLMhMudG9waWN3aXJlLnYxLlJlcGx5SAASJgoGbm90aWNlGAkgASgLMhQudG9waWN3aXJlLnYxLk5vdGljZUgAEiwKCWhlYXJ0YmVhdBgKIAEoCzIXLnRvcGljd2lyZS52MS5IZWFydGJlYXRIABIrCgljYXVnaHRfdXAYCyABKAsyFi50b3BpY3dpcmUudjEuQ2F1Z2h0VXBIABIqCghwcm9ncmVzcxgMIAEoCzIWLnRvcGljd2lyZS52MS5Qcm9ncmVzc0gAEi4KCmNoZWNrcG9pbnQYDSABKAsyGC50b3BpY3dpcmUudjEuQ2hlY2twb2ludEgAEiIKBG1vdmUYDiABKAsyEi50b3BpY3dpcmUudjEuTW92ZUgAQgcKBWV2ZW50IqUBCgZPcGVuZWQSEgoKc2Vzc2lvbl9pZBgBIAEoCRIQCghncm91cF9pZBgCIAEoCRIPCgdyZXBsaWNhGAMgASgJEigKCGFzc2lnbm9yGAQgASgOMhYudG9waWN3aXJlLnYxLkFzc2lnbm9yEhAKCGZlYXR1cmVzGAUgAygJEigKBWxlYXNlGAYgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIjIKCkNoZWNrcG9pbnQSDwoHcmVjZWlwdBgBIAEoDBITCgthY2tlZF9jb3VudBgCIAEoBCIGCgRNb3ZlIi8KDVRvcGljc01hdGNoZWQSDQoFYWRkZWQYASADKAkSDwoHcmVtb3ZlZBgCIAMoCSI9CghBc3NpZ25lZBIxCgpwYXJ0aXRpb25zGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCLZAQoFQmF0Y2gSDQoFdG9waWMYASABKAkSFgoJcGFydGl0aW9uGAIgASgFSACIAQESLQoHcmVjb3JkcxgDIAMoCzIcLnRvcGljd2lyZS52MS5Db25zdW1lZFJlY29yZBIZCgxsZWFkZXJfZXBvY2gYBCABKAVIAYgBARIQCghpc29sYXRlZBgFIAEoCBINCgVyb3VuZBgGIAEoBBIOCgZ1cmdlbnQYByABKAgSDwoHcmVjZWlwdBgIIAEoDEIMCgpfcGFydGl0aW9uQg8KDV9sZWFkZXJfZXBvY2gikwMKDkNvbnN1bWVkUmVjb3JkEgoKAmlkGAEgASgEEhMKBm9mZnNldBgCIAEoA0gCiAEBEhkKDHRpbWVzdGFtcF9tcxgDIAEoA0gDiAEBEhMKCWtleV9ieXRlcxgEIAEoDEgAEhIKCGtleV90ZXh0GAUgASgJSAASFQoLdmFsdWVfYnl0ZXMYBiABKAxIARIUCgp2YWx1ZV90ZXh0GAcgASgJSAESJQoHaGVhZGVycxgIIAMoCzIULnRvcGljd2lyZS52MS5IZWFkZXISDwoHcmV0cmllcxgJIAEoDRItCgZvcmlnaW4YCiABKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EiwKDGtleV9kZWNvZGluZxgLIAEoCzIWLnRvcGljd2lyZS52MS5EZWNvZGluZxIuCg52YWx1ZV9kZWNvZGluZxgMIAEoCzIWLnRvcGljd2lyZS52MS5EZWNvZGluZ0IFCgNrZXlCBwoFdmFsdWVCCQoHX29mZnNldEIPCg1fdGltZXN0YW1wX21zIoABCghEZWNvZGluZxIWCglzY2hlbWFfaWQYASABKAVIAIgBARITCgtzY2hlbWFfZ3VpZBgCIAEoCRIRCgl0eXBlX25hbWUYAyABKAkSJgoHcHJvYmxlbRgEIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtQgwKCl9zY2hlbWFfaWQiTwoIUHJvZ3Jlc3MSMAoJcG9zaXRpb25zGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIRCglyZW1haW5pbmcYAiABKAMiZgoIUmV2b2tpbmcSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIoCgVncmFjZRgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiJJCgdSZXZva2VkEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SDAoEbG9zdBgCIAEoCCI7CglDb21taXR0ZWQSLgoHb2Zmc2V0cxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiWAoFUmVwbHkSEgoKY29tbWFuZF9pZBgBIAEoCRImCgdwcm9ibGVtGAIgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW0SEwoLaWdub3JlZF9pZHMYAyADKAQihQEKBk5vdGljZRImCgdwcm9ibGVtGAEgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW0SDQoFdG9waWMYAiABKAkSFgoJcGFydGl0aW9uGAMgASgFSACIAQESEwoGb2Zmc2V0GAQgASgDSAGIAQFCDAoKX3BhcnRpdGlvbkIJCgdfb2Zmc2V0IgoKCENhdWdodFVwIn0KE0xpc3RTZXNzaW9uc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSKQoGZ3JvdXBzGAMgASgLMhkudG9waWN3aXJlLnYxLkdyb3VwRmlsdGVyEhQKDGFsbF9yZXBsaWNhcxgEIAEoCCKSAQoUTGlzdFNlc3Npb25zUmVzcG9uc2USJwoIc2Vzc2lvbnMYASADKAsyFS50b3BpY3dpcmUudjEuU2Vzc2lvbhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSDwoHcmVwbGljYRgDIAEoCRInCghwcm9ibGVtcxgEIAMoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtIsEECgdTZXNzaW9uEhIKCnNlc3Npb25faWQYASABKAkSEQoJY2xpZW50X2lkGAIgASgJEhEKCXByaW5jaXBhbBgDIAEoCRIMCgRwZWVyGAQgASgJEhAKCGdyb3VwX2lkGAUgASgJEi0KCW9wZW5fdGltZRgGIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDgoGdG9waWNzGAcgAygJEjAKCnBhcnRpdGlvbnMYCCADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SGQoRZGVsaXZlcmVkX3JlY29yZHMYCSABKAQSFwoPdW5hY2tlZF9yZWNvcmRzGAogASgEEjUKEm9sZGVzdF91bmFja2VkX2FnZRgLIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI1Cg5vbGRlc3RfdW5hY2tlZBgMIAEoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSGAoQbGFzdF9uYWNrX3JlYXNvbhgNIAEoCRIXCg93YWl0aW5nX3JldHJpZXMYDiABKAQSMwoPbmV4dF9yZXRyeV90aW1lGA8gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIPCgdyZXBsaWNhGBAgASgJEhkKEWRlYWRfbGV0dGVyX3RvcGljGBEgASgJEjUKEWNpcmN1aXRfb3Blbl90aW1lGBIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcCpSCgVPcmRlchIVChFPUkRFUl9VTlNQRUNJRklFRBAAEg4KCk9SREVSX05PTkUQARINCglPUkRFUl9LRVkQAhITCg9PUkRFUl9QQVJUSVRJT04QAyp/Cg1NaXNzaW5nT2Zmc2V0Eh4KGk1JU1NJTkdfT0ZGU0VUX1VOU1BFQ0lGSUVEEAASGwoXTUlTU0lOR19PRkZTRVRfRUFSTElFU1QQARIYChRNSVNTSU5HX09GRlNFVF9TVEFSVBACEhcKE01JU1NJTkdfT0ZGU0VUX0ZBSUwQAyqIAQoIQXNzaWdub3ISGAoUQVNTSUdOT1JfVU5TUEVDSUZJRUQQABIfChtBU1NJR05PUl9DT09QRVJBVElWRV9TVElDS1kQARISCg5BU1NJR05PUl9SQU5HRRACEhgKFEFTU0lHTk9SX1JPVU5EX1JPQklOEAMSEwoPQVNTSUdOT1JfQlJPS0VSEAQqSwoHQWNrTW9kZRIYChRBQ0tfTU9ERV9VTlNQRUNJRklFRBAAEhMKD0FDS19NT0RFX01BTlVBTBABEhEKDUFDS19NT0RFX0FVVE8QAjK6AQoPQ29uc3VtZXJTZXJ2aWNlElAKCVN1YnNjcmliZRIeLnRvcGljd2lyZS52MS5TdWJzY3JpYmVSZXF1ZXN0Gh8udG9waWN3aXJlLnYxLlN1YnNjcmliZVJlc3BvbnNlKAEwARJVCgxMaXN0U2Vzc2lvbnMSIS50b3BpY3dpcmUudjEuTGlzdFNlc3Npb25zUmVxdWVzdBoiLnRvcGljd2lyZS52MS5MaXN0U2Vzc2lvbnNSZXNwb25zZUI8Cg9pby50b3BpY3dpcmUudjFCDUNvbnN1bWVyUHJvdG9QAVoYdG9waWN3aXJlL3YxO3RvcGljd2lyZXYxYgZwcm90bzM", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
 
 /**
  * @generated from message topicwire.v1.SubscribeRequest
@@ -331,6 +331,14 @@ export type Open = Message<"topicwire.v1.Open"> & {
    * @generated from field: string peek_group = 27;
    */
   peekGroup: string;
+
+  /**
+   * Lets the client's next session, on any instance, take this one's place in the group. Send it empty
+   * in the first Open. It needs `group` and `topics`, and manual acks.
+   *
+   * @generated from field: topicwire.v1.Takeover takeover = 29;
+   */
+  takeover?: Takeover | undefined;
 };
 
 /**
@@ -339,6 +347,47 @@ export type Open = Message<"topicwire.v1.Open"> & {
  */
 export const OpenSchema: GenMessage<Open> = /*@__PURE__*/
   messageDesc(file_topicwire_v1_consumer, 1);
+
+/**
+ * What a client brings from its last session. The new session goes on with the same delivery ids and
+ * rounds, and sends neither the records that were acked nor those that are held. It sends Revoked,
+ * with `lost`, for each partition whose held records it cannot take on.
+ *
+ * A stream that breaks keeps its place for `Opened.lease`. One that the server ends does not, so
+ * after a status with a reason, cancel all work and begin again with an empty Takeover.
+ *
+ * @generated from message topicwire.v1.Takeover
+ */
+export type Takeover = Message<"topicwire.v1.Takeover"> & {
+  /**
+   * The last `Checkpoint.receipt`, followed by every `Batch.receipt` since.
+   *
+   * @generated from field: bytes receipts = 1;
+   */
+  receipts: Uint8Array;
+
+  /**
+   * In the order sent, the ids of the Acks without outputs that no Checkpoint has counted. Those
+   * that could not be sent belong here too. Other answers that may be lost are not sent again.
+   *
+   * @generated from field: repeated uint64 acked_ids = 2;
+   */
+  ackedIds: bigint[];
+
+  /**
+   * The records that the client still works on, and will answer in this session. All others come again.
+   *
+   * @generated from field: repeated uint64 held_ids = 3;
+   */
+  heldIds: bigint[];
+};
+
+/**
+ * Describes the message topicwire.v1.Takeover.
+ * Use `create(TakeoverSchema)` to create a new message.
+ */
+export const TakeoverSchema: GenMessage<Takeover> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 2);
 
 /**
  * A record matches if it meets every condition. An empty filter is refused.
@@ -391,7 +440,7 @@ export type RecordFilter = Message<"topicwire.v1.RecordFilter"> & {
  * Use `create(RecordFilterSchema)` to create a new message.
  */
 export const RecordFilterSchema: GenMessage<RecordFilter> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 2);
+  messageDesc(file_topicwire_v1_consumer, 3);
 
 /**
  * @generated from message topicwire.v1.HeaderCondition
@@ -420,7 +469,7 @@ export type HeaderCondition = Message<"topicwire.v1.HeaderCondition"> & {
  * Use `create(HeaderConditionSchema)` to create a new message.
  */
 export const HeaderConditionSchema: GenMessage<HeaderCondition> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 3);
+  messageDesc(file_topicwire_v1_consumer, 4);
 
 /**
  * @generated from message topicwire.v1.FieldCondition
@@ -447,7 +496,7 @@ export type FieldCondition = Message<"topicwire.v1.FieldCondition"> & {
  * Use `create(FieldConditionSchema)` to create a new message.
  */
 export const FieldConditionSchema: GenMessage<FieldCondition> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 4);
+  messageDesc(file_topicwire_v1_consumer, 5);
 
 /**
  * Where each partition stops: the record at that offset is not sent. A partition never waits for
@@ -476,7 +525,7 @@ export type End = Message<"topicwire.v1.End"> & {
  * Use `create(EndSchema)` to create a new message.
  */
 export const EndSchema: GenMessage<End> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 5);
+  messageDesc(file_topicwire_v1_consumer, 6);
 
 /**
  * A durable Kafka consumer group, which native clients may share. A session joins it
@@ -500,6 +549,16 @@ export type GroupMembership = Message<"topicwire.v1.GroupMembership"> & {
    * @generated from field: topicwire.v1.Assignor assignor = 2;
    */
   assignor: Assignor;
+
+  /**
+   * Makes the session a static member, like Kafka's group.instance.id. Its place is kept after its
+   * end, for the group's session timeout, so a worker that restarts causes no rebalance. A later
+   * session with the same id takes the place, and this one then ends with INSTANCE_ID_TAKEN.
+   * It has up to 249 letters, digits, dots, underscores and hyphens, and needs `topics`.
+   *
+   * @generated from field: string instance_id = 3;
+   */
+  instanceId: string;
 };
 
 /**
@@ -507,7 +566,7 @@ export type GroupMembership = Message<"topicwire.v1.GroupMembership"> & {
  * Use `create(GroupMembershipSchema)` to create a new message.
  */
 export const GroupMembershipSchema: GenMessage<GroupMembership> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 6);
+  messageDesc(file_topicwire_v1_consumer, 7);
 
 /**
  * A group of one, named after `prefix`, so that every client gets every record and
@@ -530,7 +589,7 @@ export type Broadcast = Message<"topicwire.v1.Broadcast"> & {
  * Use `create(BroadcastSchema)` to create a new message.
  */
 export const BroadcastSchema: GenMessage<Broadcast> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 7);
+  messageDesc(file_topicwire_v1_consumer, 8);
 
 /**
  * A share group (Kafka 4.2 and later), whose workers take records from the same partitions, in no
@@ -552,7 +611,7 @@ export type Queue = Message<"topicwire.v1.Queue"> & {
  * Use `create(QueueSchema)` to create a new message.
  */
 export const QueueSchema: GenMessage<Queue> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 8);
+  messageDesc(file_topicwire_v1_consumer, 9);
 
 /**
  * @generated from message topicwire.v1.Window
@@ -613,7 +672,7 @@ export type Window = Message<"topicwire.v1.Window"> & {
  * Use `create(WindowSchema)` to create a new message.
  */
 export const WindowSchema: GenMessage<Window> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 9);
+  messageDesc(file_topicwire_v1_consumer, 10);
 
 /**
  * With one, even an empty one, records that were in flight at two broken streams in a row
@@ -675,7 +734,7 @@ export type RetryPolicy = Message<"topicwire.v1.RetryPolicy"> & {
  * Use `create(RetryPolicySchema)` to create a new message.
  */
 export const RetryPolicySchema: GenMessage<RetryPolicy> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 10);
+  messageDesc(file_topicwire_v1_consumer, 11);
 
 /**
  * Acks come in any order. An id that was acked or nacked before, or whose partition
@@ -712,7 +771,7 @@ export type Ack = Message<"topicwire.v1.Ack"> & {
  * Use `create(AckSchema)` to create a new message.
  */
 export const AckSchema: GenMessage<Ack> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 11);
+  messageDesc(file_topicwire_v1_consumer, 12);
 
 /**
  * Deliver these again, under new ids. Unless they go to a retry topic, they keep their room
@@ -768,7 +827,7 @@ export type Nack = Message<"topicwire.v1.Nack"> & {
  * Use `create(NackSchema)` to create a new message.
  */
 export const NackSchema: GenMessage<Nack> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 12);
+  messageDesc(file_topicwire_v1_consumer, 13);
 
 /**
  * Work on these records goes on: restart their `window.ack_timeout`. It does not lengthen
@@ -788,7 +847,7 @@ export type Extend = Message<"topicwire.v1.Extend"> & {
  * Use `create(ExtendSchema)` to create a new message.
  */
 export const ExtendSchema: GenMessage<Extend> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 13);
+  messageDesc(file_topicwire_v1_consumer, 14);
 
 /**
  * Gives back records whose work has not begun, or was cancelled. It counts as no failed attempt.
@@ -809,7 +868,7 @@ export type Release = Message<"topicwire.v1.Release"> & {
  * Use `create(ReleaseSchema)` to create a new message.
  */
 export const ReleaseSchema: GenMessage<Release> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 14);
+  messageDesc(file_topicwire_v1_consumer, 15);
 
 /**
  * Asks for another CaughtUp, for the ends that the partitions have now. It is the first
@@ -825,7 +884,7 @@ export type CatchUp = Message<"topicwire.v1.CatchUp"> & {
  * Use `create(CatchUpSchema)` to create a new message.
  */
 export const CatchUpSchema: GenMessage<CatchUp> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 15);
+  messageDesc(file_topicwire_v1_consumer, 16);
 
 /**
  * Commit every earlier Ack now. The Reply follows the broker's answer and Committed.
@@ -840,7 +899,7 @@ export type Commit = Message<"topicwire.v1.Commit"> & {
  * Use `create(CommitSchema)` to create a new message.
  */
 export const CommitSchema: GenMessage<Commit> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 16);
+  messageDesc(file_topicwire_v1_consumer, 17);
 
 /**
  * Replaces the subscription. Partitions in both keep their offsets. With `group`, a
@@ -866,7 +925,7 @@ export type Resubscribe = Message<"topicwire.v1.Resubscribe"> & {
  * Use `create(ResubscribeSchema)` to create a new message.
  */
 export const ResubscribeSchema: GenMessage<Resubscribe> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 17);
+  messageDesc(file_topicwire_v1_consumer, 18);
 
 /**
  * Records after the Reply come from the new offsets, which a group has then committed.
@@ -912,7 +971,7 @@ export type Seek = Message<"topicwire.v1.Seek"> & {
  * Use `create(SeekSchema)` to create a new message.
  */
 export const SeekSchema: GenMessage<Seek> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 18);
+  messageDesc(file_topicwire_v1_consumer, 19);
 
 /**
  * @generated from message topicwire.v1.Pause
@@ -936,7 +995,7 @@ export type Pause = Message<"topicwire.v1.Pause"> & {
  * Use `create(PauseSchema)` to create a new message.
  */
 export const PauseSchema: GenMessage<Pause> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 19);
+  messageDesc(file_topicwire_v1_consumer, 20);
 
 /**
  * @generated from message topicwire.v1.Resume
@@ -958,7 +1017,7 @@ export type Resume = Message<"topicwire.v1.Resume"> & {
  * Use `create(ResumeSchema)` to create a new message.
  */
 export const ResumeSchema: GenMessage<Resume> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 20);
+  messageDesc(file_topicwire_v1_consumer, 21);
 
 /**
  * Stop delivering, wait up to `drain_timeout` for acks, commit and leave. The stream
@@ -974,7 +1033,7 @@ export type Close = Message<"topicwire.v1.Close"> & {
  * Use `create(CloseSchema)` to create a new message.
  */
 export const CloseSchema: GenMessage<Close> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 21);
+  messageDesc(file_topicwire_v1_consumer, 22);
 
 /**
  * Per partition: Assigned, then batches and commits, then Revoking, Committed and
@@ -1058,6 +1117,18 @@ export type SubscribeResponse = Message<"topicwire.v1.SubscribeResponse"> & {
      */
     value: Progress;
     case: "progress";
+  } | {
+    /**
+     * @generated from field: topicwire.v1.Checkpoint checkpoint = 13;
+     */
+    value: Checkpoint;
+    case: "checkpoint";
+  } | {
+    /**
+     * @generated from field: topicwire.v1.Move move = 14;
+     */
+    value: Move;
+    case: "move";
   } | { case: undefined; value?: undefined };
 };
 
@@ -1066,7 +1137,7 @@ export type SubscribeResponse = Message<"topicwire.v1.SubscribeResponse"> & {
  * Use `create(SubscribeResponseSchema)` to create a new message.
  */
 export const SubscribeResponseSchema: GenMessage<SubscribeResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 22);
+  messageDesc(file_topicwire_v1_consumer, 23);
 
 /**
  * Always the first event.
@@ -1102,11 +1173,21 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
    * What this instance honours:
    * `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
    * `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-   * `produce`, `release`, `peek_group`, `order`, `circuit_breaker` and `as_batch`.
+   * `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
+   * `takeover`.
    *
    * @generated from field: repeated string features = 5;
    */
   features: string[];
+
+  /**
+   * Set with `takeover`. Every event renews it, and a Heartbeat comes when there is no other for a
+   * second. If no next session has opened this long after the last event, cancel all work, since
+   * another member may get the partitions.
+   *
+   * @generated from field: google.protobuf.Duration lease = 6;
+   */
+  lease?: Duration | undefined;
 };
 
 /**
@@ -1114,7 +1195,51 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
  * Use `create(OpenedSchema)` to create a new message.
  */
 export const OpenedSchema: GenMessage<Opened> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 23);
+  messageDesc(file_topicwire_v1_consumer, 24);
+
+/**
+ * With `takeover`: it follows Opened, and then comes up to four times a second.
+ *
+ * @generated from message topicwire.v1.Checkpoint
+ */
+export type Checkpoint = Message<"topicwire.v1.Checkpoint"> & {
+  /**
+   * It replaces all earlier receipts.
+   *
+   * @generated from field: bytes receipt = 1;
+   */
+  receipt: Uint8Array;
+
+  /**
+   * Drop this many ids from the front of your `Takeover.acked_ids`.
+   *
+   * @generated from field: uint64 acked_count = 2;
+   */
+  ackedCount: bigint;
+};
+
+/**
+ * Describes the message topicwire.v1.Checkpoint.
+ * Use `create(CheckpointSchema)` to create a new message.
+ */
+export const CheckpointSchema: GenMessage<Checkpoint> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 25);
+
+/**
+ * With `takeover`: the instance is shutting down, and the session has begun to drain. Once another
+ * instance answers, cancel this stream and open there. If none does, the drain goes on to its end.
+ *
+ * @generated from message topicwire.v1.Move
+ */
+export type Move = Message<"topicwire.v1.Move"> & {
+};
+
+/**
+ * Describes the message topicwire.v1.Move.
+ * Use `create(MoveSchema)` to create a new message.
+ */
+export const MoveSchema: GenMessage<Move> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 26);
 
 /**
  * Sent once after Opened, even when empty, then on each change. A topic that was
@@ -1139,7 +1264,7 @@ export type TopicsMatched = Message<"topicwire.v1.TopicsMatched"> & {
  * Use `create(TopicsMatchedSchema)` to create a new message.
  */
 export const TopicsMatchedSchema: GenMessage<TopicsMatched> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 24);
+  messageDesc(file_topicwire_v1_consumer, 27);
 
 /**
  * Newly owned partitions and where each begins. Nothing produced after this event
@@ -1160,7 +1285,7 @@ export type Assigned = Message<"topicwire.v1.Assigned"> & {
  * Use `create(AssignedSchema)` to create a new message.
  */
 export const AssignedSchema: GenMessage<Assigned> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 25);
+  messageDesc(file_topicwire_v1_consumer, 28);
 
 /**
  * Records of one partition.
@@ -1213,6 +1338,13 @@ export type Batch = Message<"topicwire.v1.Batch"> & {
    * @generated from field: bool urgent = 7;
    */
   urgent: boolean;
+
+  /**
+   * With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it.
+   *
+   * @generated from field: bytes receipt = 8;
+   */
+  receipt: Uint8Array;
 };
 
 /**
@@ -1220,7 +1352,7 @@ export type Batch = Message<"topicwire.v1.Batch"> & {
  * Use `create(BatchSchema)` to create a new message.
  */
 export const BatchSchema: GenMessage<Batch> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 26);
+  messageDesc(file_topicwire_v1_consumer, 29);
 
 /**
  * An unset key or value is Kafka's null; an empty one is empty.
@@ -1317,7 +1449,7 @@ export type ConsumedRecord = Message<"topicwire.v1.ConsumedRecord"> & {
  * Use `create(ConsumedRecordSchema)` to create a new message.
  */
 export const ConsumedRecordSchema: GenMessage<ConsumedRecord> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 27);
+  messageDesc(file_topicwire_v1_consumer, 30);
 
 /**
  * Without `problem`, the key or value is JSON text. With it, it has its original bytes.
@@ -1355,7 +1487,7 @@ export type Decoding = Message<"topicwire.v1.Decoding"> & {
  * Use `create(DecodingSchema)` to create a new message.
  */
 export const DecodingSchema: GenMessage<Decoding> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 28);
+  messageDesc(file_topicwire_v1_consumer, 31);
 
 /**
  * With `filter` or `end`: how far the session has got. It comes at most four times a second,
@@ -1385,7 +1517,7 @@ export type Progress = Message<"topicwire.v1.Progress"> & {
  * Use `create(ProgressSchema)` to create a new message.
  */
 export const ProgressSchema: GenMessage<Progress> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 29);
+  messageDesc(file_topicwire_v1_consumer, 32);
 
 /**
  * No more records of these partitions follow. They move once all are acked, or after
@@ -1410,7 +1542,7 @@ export type Revoking = Message<"topicwire.v1.Revoking"> & {
  * Use `create(RevokingSchema)` to create a new message.
  */
 export const RevokingSchema: GenMessage<Revoking> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 30);
+  messageDesc(file_topicwire_v1_consumer, 33);
 
 /**
  * @generated from message topicwire.v1.Revoked
@@ -1434,7 +1566,7 @@ export type Revoked = Message<"topicwire.v1.Revoked"> & {
  * Use `create(RevokedSchema)` to create a new message.
  */
 export const RevokedSchema: GenMessage<Revoked> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 31);
+  messageDesc(file_topicwire_v1_consumer, 34);
 
 /**
  * The broker has stored these offsets. With `transactional`, their transaction is committed.
@@ -1453,7 +1585,7 @@ export type Committed = Message<"topicwire.v1.Committed"> & {
  * Use `create(CommittedSchema)` to create a new message.
  */
 export const CommittedSchema: GenMessage<Committed> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 32);
+  messageDesc(file_topicwire_v1_consumer, 35);
 
 /**
  * @generated from message topicwire.v1.Reply
@@ -1485,7 +1617,7 @@ export type Reply = Message<"topicwire.v1.Reply"> & {
  * Use `create(ReplySchema)` to create a new message.
  */
 export const ReplySchema: GenMessage<Reply> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 33);
+  messageDesc(file_topicwire_v1_consumer, 36);
 
 /**
  * Something that the client should know and the session survives: offsets lost to
@@ -1520,7 +1652,7 @@ export type Notice = Message<"topicwire.v1.Notice"> & {
  * Use `create(NoticeSchema)` to create a new message.
  */
 export const NoticeSchema: GenMessage<Notice> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 34);
+  messageDesc(file_topicwire_v1_consumer, 37);
 
 /**
  * Sent once, and again after CatchUp, when the group is stable and each partition owned is
@@ -1537,7 +1669,7 @@ export type CaughtUp = Message<"topicwire.v1.CaughtUp"> & {
  * Use `create(CaughtUpSchema)` to create a new message.
  */
 export const CaughtUpSchema: GenMessage<CaughtUp> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 35);
+  messageDesc(file_topicwire_v1_consumer, 38);
 
 /**
  * @generated from message topicwire.v1.ListSessionsRequest
@@ -1573,7 +1705,7 @@ export type ListSessionsRequest = Message<"topicwire.v1.ListSessionsRequest"> & 
  * Use `create(ListSessionsRequestSchema)` to create a new message.
  */
 export const ListSessionsRequestSchema: GenMessage<ListSessionsRequest> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 36);
+  messageDesc(file_topicwire_v1_consumer, 39);
 
 /**
  * @generated from message topicwire.v1.ListSessionsResponse
@@ -1607,7 +1739,7 @@ export type ListSessionsResponse = Message<"topicwire.v1.ListSessionsResponse"> 
  * Use `create(ListSessionsResponseSchema)` to create a new message.
  */
 export const ListSessionsResponseSchema: GenMessage<ListSessionsResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 37);
+  messageDesc(file_topicwire_v1_consumer, 40);
 
 /**
  * @generated from message topicwire.v1.Session
@@ -1719,7 +1851,7 @@ export type Session = Message<"topicwire.v1.Session"> & {
  * Use `create(SessionSchema)` to create a new message.
  */
 export const SessionSchema: GenMessage<Session> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 38);
+  messageDesc(file_topicwire_v1_consumer, 41);
 
 /**
  * Which records a failed record holds back.

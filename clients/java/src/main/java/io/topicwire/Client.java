@@ -14,6 +14,8 @@ import io.grpc.Metadata;
 import io.grpc.Status;
 import io.grpc.StatusRuntimeException;
 import io.topicwire.Subscription.Work;
+import io.topicwire.v1.AccessServiceGrpc;
+import io.topicwire.v1.GetCallerRequest;
 import io.topicwire.v1.ProduceResponse;
 import io.topicwire.v1.ProducerServiceGrpc;
 import java.time.Duration;
@@ -33,6 +35,7 @@ import java.util.regex.Pattern;
 public final class Client implements AutoCloseable {
   private static final long FIRST_DELAY_MS = 100;
   private static final long LONGEST_DELAY_MS = 5000;
+  private static final long PROBE_TIMEOUT_MS = 1000;
   private static final long LAST_WORDS_MS = 1000;
   private static final Pattern LOCAL =
       Pattern.compile(
@@ -177,6 +180,20 @@ public final class Client implements AutoCloseable {
         .build();
   }
 
+  private boolean probe() {
+    ManagedChannel channel = connect();
+    try {
+      AccessServiceGrpc.newBlockingStub(channel)
+          .withDeadlineAfter(PROBE_TIMEOUT_MS, MILLISECONDS)
+          .getCaller(GetCallerRequest.getDefaultInstance());
+      return true;
+    } catch (StatusRuntimeException failure) {
+      return false;
+    } finally {
+      channel.shutdownNow();
+    }
+  }
+
   private static final class Bearer extends CallCredentials {
     private static final Metadata.Key<String> KEY =
         Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
@@ -209,6 +226,7 @@ public final class Client implements AutoCloseable {
     final CompletableFuture<Void> stop = new CompletableFuture<>();
     final CompletableFuture<Void> stopped = new CompletableFuture<>();
     private final Work work;
+    private Member member;
     private boolean wasInterrupted;
     private volatile String stopFailure;
 
@@ -221,9 +239,11 @@ public final class Client implements AutoCloseable {
       var hook = new Thread(() -> onShutdown(caller));
       Runtime.getRuntime().addShutdownHook(hook);
       consumers.add(this);
+      member = new Member(work);
       try {
         keepOpen();
       } finally {
+        stopMember();
         consumers.remove(this);
         stopped.complete(null);
         try {
@@ -257,11 +277,11 @@ public final class Client implements AutoCloseable {
       Instant giveUpAt = Instant.now().plus(connectTimeout);
       boolean hasOpened = false;
       long delay = FIRST_DELAY_MS;
-      while (!stop.isDone()) {
+      while (!(stop.isDone() && member.lease.settled().isDone())) {
         Instant freshAt = Instant.now().plusMillis(LONGEST_DELAY_MS);
         // A channel of its own has no backoff left from earlier attempts.
         ManagedChannel channel = connect();
-        var session = new Session(work, channel, address);
+        var session = new Session(work, member, channel, address, Client.this::probe);
         TopicwireException error = run(session, channel);
         if (error == null) {
           return;
@@ -281,8 +301,18 @@ public final class Client implements AutoCloseable {
         if (isUnreachable || !(error.isRetriable() || needsToken)) {
           throw error;
         }
+        if (session.departure == Session.Departure.MOVED && error.reason().isEmpty()) {
+          Pool.LOG.log(System.Logger.Level.INFO, "moving to another instance");
+          delay = FIRST_DELAY_MS;
+          continue;
+        }
         Pool.LOG.log(System.Logger.Level.WARNING, "the session has ended: {0}", error.getMessage());
-        boolean isFresh = session.isOpen && Instant.now().isAfter(freshAt);
+        boolean canTakeOver = member.lease.wasGranted() && error.reason().isEmpty();
+        if (session.isOpen && !canTakeOver) {
+          stopMember();
+          member = new Member(work);
+        }
+        boolean isFresh = session.isOpen && (canTakeOver || Instant.now().isAfter(freshAt));
         delay = isFresh ? FIRST_DELAY_MS : Math.min(2 * delay, LONGEST_DELAY_MS);
         long millis = ThreadLocalRandom.current().nextLong(delay / 2, delay);
         awaitOrStop(new CompletableFuture<>().completeOnTimeout(null, millis, MILLISECONDS));
@@ -294,13 +324,17 @@ public final class Client implements AutoCloseable {
       awaitOrStop(session.ended);
       session.close();
       TopicwireException error = session.ended.join();
+      session.cleanUp();
       channel.shutdownNow();
+      return error;
+    }
+
+    private void stopMember() {
       try {
-        session.cleanUp();
+        member.stop();
       } catch (InterruptedException interrupt) {
         onInterrupt();
       }
-      return error;
     }
 
     private void awaitOrStop(CompletableFuture<?> event) {
@@ -309,6 +343,8 @@ public final class Client implements AutoCloseable {
       } catch (InterruptedException | ExecutionException interrupt) {
         onInterrupt();
       }
+      // A stop waits while the place is kept, since only the next session can commit.
+      CompletableFuture.anyOf(event, member.lease.settled()).join();
     }
 
     private void onInterrupt() {

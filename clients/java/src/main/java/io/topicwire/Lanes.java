@@ -164,6 +164,13 @@ final class Lanes {
     partitions.forEach(all::remove);
   }
 
+  /** Drops the waiting records, and the idle lanes, whose rounds may count a lost nack. */
+  void clear() {
+    free.clear();
+    all.values().removeIf(lane -> !lane.isBusy);
+    all.values().forEach(lane -> lane.waiting.clear());
+  }
+
   List<Delivery> waiting() {
     return all.values().stream().flatMap(lane -> lane.waiting.stream()).toList();
   }

@@ -3,10 +3,12 @@ package io.topicwire;
 import static java.lang.System.Logger.Level.WARNING;
 import static java.util.concurrent.TimeUnit.NANOSECONDS;
 
+import io.grpc.ClientCall;
 import io.topicwire.Lanes.Delivery;
 import io.topicwire.Runner.Cancellation;
 import io.topicwire.Subscription.Work;
 import io.topicwire.v1.Batch;
+import io.topicwire.v1.Checkpoint;
 import io.topicwire.v1.Extend;
 import io.topicwire.v1.Order;
 import io.topicwire.v1.Release;
@@ -22,7 +24,7 @@ import java.util.concurrent.Future;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeoutException;
 
-/** Runs handlers on the records of one session, and says what has become of each. */
+/** Runs handlers on the records of one member, and says what has become of each. */
 final class Pool {
   static final System.Logger LOG = System.getLogger("io.topicwire");
 
@@ -34,6 +36,10 @@ final class Pool {
   private final Watch watch;
   private final Set<Runner> runners = new HashSet<>();
   private Future<?> timer;
+  private boolean isSuspended;
+
+  /** Null without takeover. */
+  private final Journal journal;
 
   Pool(Work work, Writer writer, ScheduledExecutorService timers) {
     this.work = work;
@@ -42,9 +48,36 @@ final class Pool {
     boolean isOrdered = work.open().getOrder() == Order.ORDER_PARTITION;
     lanes = new Lanes(isOrdered, work.batchSize(), work.batchWait());
     watch = new Watch(work);
+    journal = work.open().hasTakeover() ? new Journal() : null;
+  }
+
+  /** It holds the lock throughout, so each answer is either in the Takeover or follows it. */
+  synchronized void beginStream(ClientCall<SubscribeRequest, ?> call) {
+    lanes.clear();
+    var open = work.open().clone();
+    if (journal != null) {
+      open.setTakeover(journal.takeover(heldIds()));
+    }
+    writer.switchTo(call);
+    writer.send(SubscribeRequest.newBuilder().setOpen(open).build());
+  }
+
+  /** The waiting records need no answer, since the next session sends them again. */
+  synchronized void endStream() {
+    writer.switchTo(null);
+    lanes.clear();
+  }
+
+  synchronized void checkpoint(Checkpoint checkpoint) {
+    if (journal != null) {
+      journal.checkpoint(checkpoint);
+    }
   }
 
   synchronized void add(Batch batch) {
+    if (journal != null) {
+      journal.add(batch);
+    }
     lanes.add(batch);
     dispatch();
   }
@@ -68,8 +101,7 @@ final class Pool {
 
   /** Restarts the ack timeout of every record that the pool has yet to answer. */
   synchronized void extend() {
-    var extend = Extend.newBuilder().addAllIds(Delivery.ids(lanes.waiting()));
-    runners.forEach(runner -> extend.addAllIds(Delivery.ids(runner.deliveries)));
+    var extend = Extend.newBuilder().addAllIds(Delivery.ids(lanes.waiting())).addAllIds(heldIds());
     if (extend.getIdsCount() > 0) {
       writer.send(SubscribeRequest.newBuilder().setExtend(extend).build());
     }
@@ -84,10 +116,21 @@ final class Pool {
     }
   }
 
-  /** Waits for the handlers, so that they do not run beside those of the next session. */
-  synchronized void stop(Duration grace) throws InterruptedException {
-    lanes.remove(any -> true);
+  /** Cancels every handler, and begins no call until {@link #resume}. */
+  synchronized void suspend() {
+    isSuspended = true;
     runners.forEach(runner -> runner.cancel(Cancellation.REVOKED));
+  }
+
+  synchronized void resume() {
+    isSuspended = false;
+    dispatch();
+  }
+
+  /** Waits for the handlers, so that they do not run beside those of the next pool. */
+  synchronized void stop(Duration grace) throws InterruptedException {
+    lanes.clear();
+    suspend();
     threads.shutdown();
     long deadline = System.nanoTime() + grace.toNanos();
     while (!runners.isEmpty() && deadline - System.nanoTime() > 0) {
@@ -98,7 +141,15 @@ final class Pool {
     }
   }
 
+  /** The records that handlers work on, even if they have been cancelled. */
+  private List<Long> heldIds() {
+    return Delivery.ids(runners.stream().flatMap(it -> it.deliveries.stream()).toList());
+  }
+
   private synchronized void dispatch() {
+    if (isSuspended) {
+      return;
+    }
     while (runners.size() < work.concurrency() && lanes.hasFree() && !threads.isShutdown()) {
       List<Delivery> deliveries = lanes.take();
       if (deliveries == null) {
@@ -163,6 +214,9 @@ final class Pool {
   private void answer(Runner runner, Outcome outcome) {
     if (outcome.command() == null) {
       writer.ack(runner.deliveries);
+      if (journal != null) {
+        journal.ack(runner.deliveries);
+      }
     } else {
       writer.send(outcome.command());
     }

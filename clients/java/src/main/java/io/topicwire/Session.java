@@ -26,27 +26,33 @@ import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Future;
-import java.util.concurrent.ScheduledThreadPoolExecutor;
-import java.util.concurrent.ThreadPoolExecutor;
+import java.util.concurrent.locks.LockSupport;
+import java.util.function.BooleanSupplier;
 
 /** One Subscribe stream, from Open to its end. */
 final class Session extends ClientCall.Listener<SubscribeResponse> {
   private static final long DEFAULT_ACK_TIMEOUT_MS = 300_000;
-  private static final long LONGEST_WATCH_INTERVAL_MS = 500;
+  private static final long PROBES_APART_MS = 200;
   static final Duration HANDLER_GRACE = Duration.ofSeconds(10);
 
   /** gRPC would wait for ever on a port that accepts connections and says nothing. */
   private static final long HEADERS_TIMEOUT_MS = 20_000;
 
-  private final Work work;
+  /** Why the library has cancelled a stream. */
+  enum Departure {
+    SILENT,
+    MOVED
+  }
+
   private final Open.Builder open;
+  private final Member member;
   private final String address;
-  private final ScheduledThreadPoolExecutor thread =
-      new ScheduledThreadPoolExecutor(1, Client::daemon, new ThreadPoolExecutor.DiscardPolicy());
+  private final BooleanSupplier probe;
   private final ClientCall<SubscribeRequest, SubscribeResponse> call;
   private final Writer writer;
   private final Pool pool;
-  private final Future<?> silence;
+  private Future<?> silence;
+  private Future<?> extending;
 
   /** With null for a clean end. */
   final CompletableFuture<TopicwireException> ended = new CompletableFuture<>();
@@ -54,50 +60,65 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   volatile boolean isOpen;
 
   /** Whether Close was sent before the stream ended. */
-  boolean wasClosed;
+  volatile boolean wasClosed;
 
-  Session(Work work, Channel channel, String address) {
-    this.work = work;
+  volatile Departure departure;
+
+  /** The probe says whether an instance answers on a new connection. */
+  Session(Work work, Member member, Channel channel, String address, BooleanSupplier probe) {
+    this.member = member;
     this.address = address;
+    this.probe = probe;
     open = work.open();
     call = channel.newCall(ConsumerServiceGrpc.getSubscribeMethod(), CallOptions.DEFAULT);
-    writer = new Writer(call, thread);
-    pool = new Pool(work, writer, thread);
-    silence =
-        thread.schedule(
-            () -> writer.cancel("it does not answer"), HEADERS_TIMEOUT_MS, MILLISECONDS);
+    writer = member.writer;
+    pool = member.pool;
   }
 
   void start() {
-    var timeout = open.getWindow().getAckTimeout();
-    long millis = Duration.ofSeconds(timeout.getSeconds(), timeout.getNanos()).toMillis();
-    repeat(pool::extend, (millis > 0 ? millis : DEFAULT_ACK_TIMEOUT_MS) / 3);
-    repeat(
-        pool::watch, Math.min(LONGEST_WATCH_INTERVAL_MS, work.maxProcessingTime().toMillis() / 4));
+    silence =
+        member.thread.schedule(
+            () -> writer.cancel("it does not answer"), HEADERS_TIMEOUT_MS, MILLISECONDS);
     call.start(this, new Metadata());
     call.request(Integer.MAX_VALUE);
-    writer.send(SubscribeRequest.newBuilder().setOpen(open.build()).build());
-  }
-
-  private void repeat(Runnable action, long millis) {
-    long interval = Math.max(millis, 1);
-    thread.scheduleWithFixedDelay(action, interval, interval, MILLISECONDS);
+    pool.beginStream(call);
+    member.lease.beginStream(() -> leave(Departure.SILENT));
+    var timeout = open.getWindow().getAckTimeout();
+    long millis = Duration.ofSeconds(timeout.getSeconds(), timeout.getNanos()).toMillis();
+    extending = member.repeat(pool::extend, (millis > 0 ? millis : DEFAULT_ACK_TIMEOUT_MS) / 3);
   }
 
   /** Begins a graceful stop. */
-  void close() {
-    if (isOpen && !ended.isDone()) {
+  synchronized void close() {
+    if (!isOpen) {
+      ended.complete(null);
+    } else if (departure == null && !ended.isDone()) {
       wasClosed = true;
       writer.send(SubscribeRequest.newBuilder().setClose(Close.getDefaultInstance()).build());
-    } else {
-      ended.complete(null);
     }
   }
 
+  /** Cancels the stream so that the next takes its place, which none may after Close. */
+  private synchronized void leave(Departure why) {
+    if (departure == null && !wasClosed && !ended.isDone()) {
+      departure = why;
+      writer.cancel(why == Departure.SILENT ? "it does not answer" : "it is stopping");
+    }
+  }
+
+  private void move() {
+    while (!ended.isDone() && !wasClosed && !probe.getAsBoolean()) {
+      LockSupport.parkNanos(MILLISECONDS.toNanos(PROBES_APART_MS));
+    }
+    leave(Departure.MOVED);
+  }
+
   /** Call it once the session has ended. */
-  void cleanUp() throws InterruptedException {
-    thread.shutdownNow();
-    pool.stop(HANDLER_GRACE);
+  void cleanUp() {
+    silence.cancel(false);
+    extending.cancel(false);
+    pool.endStream();
+    member.lease.endStream(departure == Departure.SILENT);
   }
 
   @Override
@@ -106,7 +127,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   }
 
   @Override
-  public void onClose(Status status, Metadata trailers) {
+  public synchronized void onClose(Status status, Metadata trailers) {
     ended.complete(status.isOk() ? null : TopicwireException.from(status, trailers, address));
   }
 
@@ -117,6 +138,8 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
     }
     switch (response.getEventCase()) {
       case BATCH -> pool.add(response.getBatch());
+      case CHECKPOINT -> pool.checkpoint(response.getCheckpoint());
+      case MOVE -> Client.daemon(this::move).start();
       case OPENED -> onOpened(response.getOpened());
       case REVOKING -> pool.release(Set.copyOf(response.getRevoking().getPartitionsList()));
       case REVOKED -> pool.revoke(Set.copyOf(response.getRevoked().getPartitionsList()));
@@ -139,15 +162,15 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
       }
       default -> {}
     }
+    member.lease.renew(response);
   }
 
   private void onOpened(Opened opened) {
-    if (opened.getFeaturesList().contains("order")) {
+    if (opened.getFeaturesList().contains("takeover")) {
       isOpen = true;
       LOG.log(INFO, "opened the session {0}", opened.getSessionId());
     } else {
-      String fault =
-          "the server is older than this library, and cannot keep order; upgrade the server first";
+      String fault = "the server is older than this library; upgrade the server first";
       ended.complete(
           TopicwireException.from(
               Status.FAILED_PRECONDITION.withDescription(fault), null, address));

@@ -8,6 +8,7 @@ import static io.topicwire.v1.Order.ORDER_UNSPECIFIED;
 import io.topicwire.v1.AckMode;
 import io.topicwire.v1.Open;
 import io.topicwire.v1.RecordFilter;
+import io.topicwire.v1.Takeover;
 import java.time.Duration;
 import java.util.List;
 
@@ -22,6 +23,7 @@ public final class Subscription {
   private Duration batchWait = Duration.ofSeconds(1);
   private Duration maxProcessingTime = Duration.ofHours(1);
   private boolean hasCircuitBreaker = true;
+  private String instanceId;
 
   /** Which records a failed record holds back. */
   public enum Order {
@@ -50,6 +52,12 @@ public final class Subscription {
 
   public Subscription group(String id) {
     open.getGroupBuilder().setId(id);
+    return this;
+  }
+
+  /** Names this worker in its group, so that its restart causes no rebalance. */
+  public Subscription instanceId(String id) {
+    instanceId = id;
     return this;
   }
 
@@ -173,11 +181,16 @@ public final class Subscription {
     int size = isBatched ? batchSize : 1;
     if (open.getMembershipCase() == Open.MembershipCase.MEMBERSHIP_NOT_SET) {
       throw new IllegalArgumentException("a subscription needs a group, a queue or a broadcast");
+    } else if (instanceId != null && !open.hasGroup()) {
+      throw new IllegalArgumentException("instanceId needs a group");
     } else if (concurrency < 1 || size < 1 || maxProcessingTime.toMillis() < 1) {
       throw new IllegalArgumentException(
           "the concurrency, the batch size and maxProcessingTime must be above zero");
     }
     var complete = open.clone();
+    if (instanceId != null) {
+      complete.getGroupBuilder().setInstanceId(instanceId);
+    }
     if (complete.getWindow().getMaxRecords() == 0) {
       int capacity = concurrency * size;
       // In a queue, what it cannot begin now is left to other workers.
@@ -194,6 +207,9 @@ public final class Subscription {
       boolean isChosen = open.getOrder() != ORDER_UNSPECIFIED || open.getOnePerKey();
       if (!isChosen && !open.hasQueue() && open.getRetry().getRetryTopic().isEmpty()) {
         complete.setOrder(isBatched || concurrency == 1 ? ORDER_PARTITION : ORDER_KEY);
+      }
+      if (open.hasGroup() && open.getPartitionsCount() == 0) {
+        complete.setTakeover(Takeover.getDefaultInstance());
       }
       if (hasCircuitBreaker) {
         complete.getRetryBuilder().setCircuitBreaker(true);

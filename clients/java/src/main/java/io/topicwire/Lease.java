@@ -1,0 +1,98 @@
+package io.topicwire;
+
+import static java.lang.System.Logger.Level.WARNING;
+import static java.util.concurrent.TimeUnit.MILLISECONDS;
+
+import io.topicwire.v1.SubscribeResponse;
+import java.time.Duration;
+import java.util.concurrent.CompletableFuture;
+
+/** Leaves a stream that is silent, and suspends the pool once the place may be another's. */
+final class Lease {
+  static final long TICK_MS = 250;
+  private static final long TICK = MILLISECONDS.toNanos(TICK_MS);
+  private static final double FIRST_PATIENCE = 0.5;
+
+  private final Pool pool;
+
+  /** In nanoseconds. It is zero until a session has opened with takeover. */
+  private long duration;
+
+  private long renewedAt;
+  private boolean isOpen;
+  private boolean hasLapsed;
+  private CompletableFuture<Void> settled = CompletableFuture.completedFuture(null);
+
+  /** It cancels the present stream, if there is one. */
+  private Runnable leave;
+
+  /** It grows by ticks, so that a pause of the JVM does not look like a silent server. */
+  private long silence;
+
+  /** A stream may be silent for this many leases. */
+  private double patience = FIRST_PATIENCE;
+
+  Lease(Pool pool) {
+    this.pool = pool;
+  }
+
+  synchronized boolean wasGranted() {
+    return duration > 0;
+  }
+
+  /** It is done, except while the place is kept for a session that has yet to open. */
+  synchronized CompletableFuture<Void> settled() {
+    return settled;
+  }
+
+  synchronized void beginStream(Runnable leave) {
+    this.leave = leave;
+    silence = 0;
+  }
+
+  /** It takes every event, after the session has. */
+  synchronized void renew(SubscribeResponse event) {
+    silence = 0;
+    if (event.hasOpened()) {
+      var lease = event.getOpened().getLease();
+      duration = Duration.ofSeconds(lease.getSeconds(), lease.getNanos()).toNanos();
+      isOpen = true;
+      settled.complete(null);
+    }
+    if (isOpen) {
+      renewedAt = System.nanoTime();
+      if (hasLapsed) {
+        hasLapsed = false;
+        pool.resume();
+      }
+    }
+  }
+
+  synchronized void endStream(boolean wasSilent) {
+    // A slow link or a slow Open must get through in the end.
+    patience = wasSilent ? 2 * patience : FIRST_PATIENCE;
+    if (isOpen && duration > 0 && !hasLapsed) {
+      settled = new CompletableFuture<>();
+    }
+    leave = null;
+    isOpen = false;
+  }
+
+  synchronized void tick() {
+    if (duration == 0) {
+      return;
+    }
+    silence += TICK;
+    // Without a session the server's clock runs, so the next tick must not come too late.
+    long age = isOpen ? silence : System.nanoTime() + TICK - renewedAt;
+    if (age >= duration && !hasLapsed) {
+      hasLapsed = true;
+      pool.suspend();
+      settled.complete(null);
+      Pool.LOG.log(WARNING, "the lease has run out, so any running handlers are cancelled");
+    }
+    if (leave != null && silence >= patience * duration) {
+      leave.run();
+    }
+  }
+}
