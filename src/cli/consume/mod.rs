@@ -5,23 +5,27 @@ mod progress;
 mod records;
 mod start;
 mod subscription;
+mod takeover;
 
 use std::{
     collections::BTreeSet,
     io::{self, Write},
+    pin::pin,
 };
 
 use progress::Progress;
 use records::Printer;
 use subscription::is_in_group;
+use takeover::{End, Place, another_instance, without_half_close};
 use tokio::{sync::mpsc, task::block_in_place};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
+use tower::ServiceExt;
 
 use super::{
     client::{RECEIVE_BYTES, Reconnect, failure},
-    connection::{Channel, Server, connect},
+    connection::{self, Channel, Server, connect},
     interruption,
     output::{explain, remark, remark_on},
 };
@@ -62,6 +66,7 @@ pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
         printer,
         explained: BTreeSet::new(),
         reconnect: Reconnect::new(),
+        place: Place::default(),
         output_error: None,
     };
     // On a task of its own, since it blocks while its output is not read.
@@ -84,16 +89,30 @@ struct Consumer {
     /// Why records could not be decoded. Each reason gets one remark.
     explained: BTreeSet<String>,
     reconnect: Reconnect,
+    place: Place,
     output_error: Option<std::io::Error>,
 }
 
 impl Consumer {
     async fn run(mut self, server: &Server, mut channel: Channel) -> anyhow::Result<()> {
         let stop = self.stop.clone();
-        while let Err(status) = self.session(channel.clone()).await {
-            if stop.is_cancelled()
-                || self.open.limit > 0 && self.progress.written >= self.open.limit
-            {
+        let mut is_moving = false;
+        while let Err(end) = self.session(server, channel.clone(), is_moving).await {
+            if self.place.on_end(&end) {
+                self.reconnect = Reconnect::new();
+            }
+            is_moving = matches!(end, End::Moved(_));
+            let status = match end {
+                End::Moved(other) => {
+                    channel = other;
+                    continue;
+                }
+                End::Silent => {
+                    Status::unavailable(format!("{} does not answer", connection::address()))
+                }
+                End::Failed(status) => status,
+            };
+            if stop.is_cancelled() || self.has_reached_limit() {
                 return Err(failure(status));
             }
             match stop.run_until_cancelled(self.reconnect.wait(status)).await {
@@ -112,10 +131,15 @@ impl Consumer {
         self.output_error.map_or(Ok(()), |error| Err(error.into()))
     }
 
+    fn has_reached_limit(&self) -> bool {
+        self.open.limit > 0 && self.progress.written >= self.open.limit
+    }
+
     /// A group goes on from its commits. Without one, we say where we left off.
     fn next_open(&self) -> v1::Open {
         let mut open = self.open.clone();
         open.limit = open.limit.saturating_sub(self.progress.written);
+        open.takeover = open.takeover.map(|_| self.place.takeover());
         if let Some(positions) = self.progress.positions().filter(|_| !is_in_group(&open)) {
             open.start_offsets = positions;
             open.last = 0;
@@ -126,7 +150,12 @@ impl Consumer {
         open
     }
 
-    async fn session(&mut self, channel: Channel) -> Result<(), Status> {
+    async fn session(
+        &mut self,
+        server: &Server,
+        channel: Channel,
+        is_moving: bool,
+    ) -> Result<(), End> {
         let (commands, requests) = mpsc::channel(16);
         let send = async |command| {
             let request = v1::SubscribeRequest {
@@ -137,19 +166,26 @@ impl Consumer {
             commands.send(request).await.ok();
         };
         send(Command::Open(self.next_open())).await;
-        let mut client =
-            ConsumerServiceClient::new(channel).max_decoding_message_size(RECEIVE_BYTES as usize);
-        let mut events = client
-            .subscribe(ReceiverStream::new(requests))
-            .await?
-            .into_inner();
+        let mut client = ConsumerServiceClient::new(channel.map_request(without_half_close))
+            .max_decoding_message_size(RECEIVE_BYTES as usize);
+        let mut events = tokio::select! {
+            response = client.subscribe(ReceiverStream::new(requests)) => response?.into_inner(),
+            () = self.place.silence() => return Err(End::Silent),
+        };
         let stop = self.stop.clone();
+        let mut other = pin!(another_instance(server));
         let mut is_open = false;
         let mut is_closing = false;
+        let mut must_move = false;
         loop {
+            // A session that is about to end by itself has nothing to hand over.
+            let may_leave = !is_closing && !self.has_reached_limit();
             let response = tokio::select! {
                 response = events.message() => response?,
-                () = stop.cancelled(), if !is_closing => {
+                () = self.place.silence(), if may_leave => return Err(End::Silent),
+                other = &mut other, if may_leave && must_move => return Err(End::Moved(other)),
+                // After a move, only this session can commit what the last one has written out.
+                () = stop.cancelled(), if !is_closing && (is_open || !is_moving) => {
                     // A session that is still opening has nothing to commit, and reads no Close.
                     if !is_open {
                         return Ok(());
@@ -160,19 +196,19 @@ impl Consumer {
                 }
             };
             is_open = true;
-            match response.map(|response| response.event) {
+            let event = response.map(|response| response.event);
+            if let Some(Some(event)) = &event {
+                self.place.on_event(event);
+            }
+            match event {
                 None => return Ok(()),
+                Some(Some(Event::Move(_))) => must_move = true,
                 Some(Some(Event::Batch(batch))) => {
                     if self.output_error.is_none() {
                         self.output_error = self.write(&batch).err();
                     }
                     if self.output_error.is_none() {
-                        send(Command::Ack(v1::Ack {
-                            ids: Vec::new(),
-                            through: batch.records.last().map_or(0, |last| last.id),
-                            produce: Vec::new(),
-                        }))
-                        .await;
+                        send(Command::Ack(self.place.ack(&batch))).await;
                         continue;
                     }
                     if !std::mem::replace(&mut is_closing, true) {

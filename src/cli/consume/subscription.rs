@@ -29,6 +29,10 @@ pub struct Options {
     #[arg(long, value_name = "ID")]
     group: Option<String>,
 
+    /// Be a static member of --group under this name, so that a restart causes no rebalance
+    #[arg(long, value_name = "ID", requires = "group", conflicts_with_all = ["peek", "partition"])]
+    instance_id: Option<String>,
+
     /// Only read what --group has not settled: join nothing, and commit nothing
     #[arg(long, requires = "group", conflicts_with_all = ["assignor", "replace_filter", "from", "last", "broadcast", "queue"])]
     peek: bool,
@@ -113,7 +117,11 @@ impl Options {
             membership: group
                 .map(|id| {
                     let assignor = self.assignor.map_or(0, |assignor| assignor as i32);
-                    Membership::Group(v1::GroupMembership { id, assignor })
+                    Membership::Group(v1::GroupMembership {
+                        id,
+                        assignor,
+                        instance_id: self.instance_id.unwrap_or_default(),
+                    })
                 })
                 .or(broadcast)
                 .or(self.queue.map(|id| Membership::Queue(v1::Queue { id }))),
@@ -134,6 +142,9 @@ impl Options {
             peek_group,
             ..Default::default()
         };
+        if matches!(open.membership, Some(Membership::Group(_))) && open.topics.is_some() {
+            open.takeover = Some(v1::Takeover::default());
+        }
         let position = |at| Some(v1::Position { at: Some(at) });
         let has_offsets = is_in_group(&open) || self.peek;
         match (self.from, self.to) {

@@ -1,0 +1,134 @@
+//! Lets the next session of `consume` take the place of the last one in its group.
+//!
+//! Each batch is written out before the next event is read, so no record is ever held.
+
+use std::{future::pending, time::Duration};
+
+use http_body_util::BodyExt;
+use tokio::time::{sleep, timeout};
+use tonic::{Status, body::Body, codegen::http};
+use tonic_types::StatusExt;
+
+use crate::{
+    api::v1::{self, access_service_client::AccessServiceClient, subscribe_response::Event},
+    cli::connection::{Channel, Server, connect},
+};
+
+const TICK: Duration = Duration::from_millis(250);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+const PROBES_APART: Duration = Duration::from_millis(200);
+
+/// It stays empty unless a session has opened with a lease.
+#[derive(Default)]
+pub struct Place {
+    /// What the server has sent since its last Checkpoint.
+    receipts: Vec<u8>,
+    /// The acks that no Checkpoint has counted.
+    acked_ids: Vec<u64>,
+    lease: Option<Duration>,
+    /// How many streams in a row were left for their silence.
+    silent_streams: u32,
+    is_open: bool,
+}
+
+impl Place {
+    pub fn takeover(&self) -> v1::Takeover {
+        v1::Takeover {
+            receipts: self.receipts.clone().into(),
+            acked_ids: self.acked_ids.clone(),
+            held_ids: Vec::new(),
+        }
+    }
+
+    pub fn on_event(&mut self, event: &Event) {
+        match event {
+            Event::Opened(opened) => {
+                self.is_open = true;
+                self.lease = opened.lease.and_then(|lease| lease.try_into().ok());
+            }
+            Event::Batch(batch) => self.receipts.extend_from_slice(&batch.receipt),
+            Event::Checkpoint(checkpoint) => {
+                self.receipts = checkpoint.receipt.to_vec();
+                let acked = &mut self.acked_ids;
+                acked.drain(..acked.len().min(checkpoint.acked_count as usize));
+            }
+            _ => {}
+        }
+    }
+
+    /// The server counts acks by their ids, so `through` serves only a session without a lease.
+    pub fn ack(&mut self, batch: &v1::Batch) -> v1::Ack {
+        let mut ack = v1::Ack::default();
+        if self.lease.is_some() {
+            ack.ids = batch.records.iter().map(|record| record.id).collect();
+            self.acked_ids.extend(&ack.ids);
+        } else {
+            ack.through = batch.records.last().map_or(0, |last| last.id);
+        }
+        ack
+    }
+
+    /// Returns when a stream that has said nothing since the call should be left.
+    pub async fn silence(&self) {
+        let Some(lease) = self.lease else {
+            return pending().await;
+        };
+        // A slow link or a slow Open must get through in the end.
+        let patience = (lease / 2).saturating_mul(2u32.saturating_pow(self.silent_streams));
+        // Ticks are counted, so that a pause of this process does not look like silence.
+        for _ in 0..patience.as_millis().div_ceil(TICK.as_millis()) {
+            sleep(TICK).await;
+        }
+    }
+
+    /// Returns whether an open session has left its place to the next, which must then hurry.
+    pub fn on_end(&mut self, end: &End) -> bool {
+        self.silent_streams = match end {
+            End::Silent => self.silent_streams + 1,
+            _ => 0,
+        };
+        let was_open = std::mem::take(&mut self.is_open);
+        let has_reason =
+            matches!(end, End::Failed(status) if status.get_details_error_info().is_some());
+        if was_open && has_reason {
+            *self = Self::default();
+        }
+        was_open && self.lease.is_some()
+    }
+}
+
+/// How a stream has ended, unless it has ended well.
+pub enum End {
+    Failed(Status),
+    Silent,
+    /// Its instance is stopping, and another has answered on this channel.
+    Moved(Channel),
+}
+
+impl From<Status> for End {
+    fn from(status: Status) -> Self {
+        Self::Failed(status)
+    }
+}
+
+/// Returns a new connection, once an instance has answered on it.
+pub async fn another_instance(server: &Server) -> Channel {
+    let probe = async || {
+        let channel = connect(server).await.ok()?;
+        let mut client = AccessServiceClient::new(channel.clone());
+        client.get_caller(v1::GetCallerRequest {}).await.ok()?;
+        Some(channel)
+    };
+    loop {
+        if let Ok(Some(channel)) = timeout(PROBE_TIMEOUT, probe()).await {
+            return channel;
+        }
+        sleep(PROBES_APART).await;
+    }
+}
+
+/// Makes the end of the commands reset the stream. A half-close would give the place up.
+pub fn without_half_close(request: http::Request<Body>) -> http::Request<Body> {
+    let reset = async { Some(Err(Status::cancelled("the client has left the stream"))) };
+    request.map(|body| Body::new(body.with_trailers(reset)))
+}
