@@ -110,14 +110,20 @@ final class Driver {
       System.err.println("hangs");
       new CompletableFuture<>().join();
     }
-    if (ARGS.containsKey("work_ms")) {
-      System.err.println("began");
-      try {
-        Thread.sleep(number("work_ms", 0));
-      } catch (InterruptedException interrupt) {
-        System.err.println("was cancelled");
-        throw interrupt;
+    try {
+      if (records.stream().anyMatch(it -> isIn("hold", it))) {
+        System.err.println("holds");
+        while (Files.exists(Path.of(ARGS.get("hold_file")))) {
+          Thread.sleep(20);
+        }
       }
+      if (ARGS.containsKey("work_ms")) {
+        System.err.println("began");
+        Thread.sleep(number("work_ms", 0));
+      }
+    } catch (InterruptedException interrupt) {
+      System.err.println("was cancelled");
+      throw interrupt;
     }
   }
 
@@ -198,6 +204,7 @@ final class Driver {
         (name, value) -> {
           switch (name) {
             case "group" -> subscription.group(value);
+            case "instance_id" -> subscription.instanceId(value);
             case "queue" -> subscription.queue(value);
             case "broadcast" -> subscription.broadcast(value);
             case "start" -> subscription.startAtEarliest();

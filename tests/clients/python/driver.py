@@ -146,13 +146,17 @@ async def handle_batch(records: list[Record]) -> object:
             with contextlib.suppress(asyncio.CancelledError):
                 await IS_OVER.wait()
         raise asyncio.CancelledError
-    if "work_ms" in ARGS:
-        tell("began")
-        try:
+    try:
+        if any(is_listed("hold", record) for record in records):
+            tell("holds")
+            while await asyncio.to_thread(os.path.exists, ARGS["hold_file"]):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        if "work_ms" in ARGS:
+            tell("began")
             await asyncio.sleep(seconds("work_ms"))
-        except asyncio.CancelledError:
-            tell("was cancelled")
-            raise
+    except asyncio.CancelledError:
+        tell("was cancelled")
+        raise
     return finish(records)
 
 
@@ -178,6 +182,7 @@ def subscription() -> topicwire.Subscription:
     if "no_circuit_breaker" in ARGS:
         options["circuit_breaker"] = False
     texts = {"group", "queue", "broadcast", "start", "order", "dead_letter_topic", "retry_topic"}
+    texts.add("instance_id")
     options |= {name: ARGS[name] for name in ARGS.keys() & texts}
     options |= {name: int(ARGS[name]) for name in ARGS.keys() & {"concurrency", "max_attempts"}}
     options |= dict.fromkeys(

@@ -114,12 +114,18 @@ async function handleBatch(
     console.error("hangs");
     await new Promise(() => {});
   }
-  if (args.work_ms) {
-    console.error("began");
-    await sleep(number("work_ms"), undefined, { signal }).catch((error) => {
-      console.error("was cancelled");
-      throw error;
-    });
+  try {
+    if (records.some((record) => isListed("hold", record))) {
+      console.error("holds");
+      while (existsSync(args.hold_file!)) await sleep(20, undefined, { signal });
+    }
+    if (args.work_ms) {
+      console.error("began");
+      await sleep(number("work_ms"), undefined, { signal });
+    }
+  } catch (error) {
+    console.error("was cancelled");
+    throw error;
   }
   return finish(records);
 }
@@ -127,6 +133,7 @@ async function handleBatch(
 const subscription: Subscription = {
   topics: [topic],
   group: args.group,
+  instanceId: args.instance_id,
   queue: args.queue,
   broadcast: args.broadcast,
   start: args.start as "earliest" | undefined,

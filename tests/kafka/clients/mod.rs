@@ -11,6 +11,7 @@ mod restarts;
 mod results;
 mod rig;
 mod slow_calls;
+mod takeover;
 
 /// A scenario whose fault only some languages can have is listed with those.
 macro_rules! conformance {
@@ -41,6 +42,10 @@ conformance! {
     restarts::rolling_restarts_lose_and_repeat_nothing,
     restarts::outputs_of_batches_come_once_though_a_worker_is_killed,
     restarts::a_filtered_broadcast_resumes,
+    takeover::a_handler_runs_on_while_instances_stop_and_die,
+    takeover::a_frozen_instance_is_left_and_does_not_take_the_place_back,
+    takeover::a_worker_that_is_cut_off_lets_go_before_its_key_moves,
+    takeover::a_named_worker_restarts_in_place_and_cannot_run_twice,
     credentials::a_token_is_refreshed_over_tls,
     credentials::a_token_leaves_the_machine_without_tls_only_if_asked,
     credentials::a_client_certificate_names_the_caller,

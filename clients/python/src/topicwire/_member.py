@@ -1,4 +1,4 @@
-"""The part of a consumer that outlives a stream, for as long as sessions take each other's place."""
+"""The part of a consumer that outlives a stream, while its sessions take each other's place."""
 
 import asyncio
 from collections.abc import Callable

@@ -73,10 +73,11 @@ class Session:
 
     async def _move(self, call: Call) -> None:
         await self._must_move.wait()
-        while not (self.has_sent_close or await self._probe()):
+        while not self.has_sent_close:
+            if await self._probe() and not self.has_sent_close:
+                self.has_moved = call.cancel()
+                return
             await asyncio.sleep(_PROBES_APART)
-        if not self.has_sent_close:
-            self.has_moved = call.cancel()
 
     def _leave_silent(self, call: Call) -> None:
         if not self.has_sent_close:

@@ -107,16 +107,29 @@ func wait(ctx context.Context, records []topicwire.Record) error {
 		fmt.Fprintln(os.Stderr, "hangs")
 		select {}
 	}
-	if has("work_ms") {
-		log.Print("began")
-		select {
-		case <-time.After(millis("work_ms", 0)):
-		case <-ctx.Done():
-			log.Print("was cancelled")
-			return ctx.Err()
+	if slices.ContainsFunc(records, func(it topicwire.Record) bool { return isIn("hold", it) }) {
+		log.Print("holds")
+		for _, err := os.Stat(args["hold_file"]); err == nil; _, err = os.Stat(args["hold_file"]) {
+			if err := sleep(ctx, 20*time.Millisecond); err != nil {
+				return err
+			}
 		}
 	}
+	if has("work_ms") {
+		log.Print("began")
+		return sleep(ctx, millis("work_ms", 0))
+	}
 	return nil
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-time.After(duration):
+		return nil
+	case <-ctx.Done():
+		log.Print("was cancelled")
+		return ctx.Err()
+	}
 }
 
 func line(it topicwire.Record, batchSize int) string {
@@ -187,6 +200,7 @@ func subscription() topicwire.Subscription {
 	subscription := topicwire.Subscription{
 		Topics: []string{args["topic"]}, Group: args["group"], Queue: args["queue"], Broadcast: args["broadcast"],
 		Start:       map[string]topicwire.Start{"earliest": topicwire.Earliest}[args["start"]],
+		InstanceID:  args["instance_id"],
 		Concurrency: number("concurrency"), OnePerKey: has("one_per_key"),
 		MaxAttempts: number("max_attempts"), DeadLetterTopic: args["dead_letter_topic"],
 		Order: orders[args["order"]], RetryTopic: args["retry_topic"], DisableCircuitBreaker: has("no_circuit_breaker"),
