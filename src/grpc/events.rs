@@ -111,7 +111,13 @@ pub fn response(event: Event, as_text: bool) -> Response {
             partition: notice.partition,
             offset: notice.offset,
         }),
-        Event::Checkpoint { receipt, acked_count } => Message::Checkpoint(v1::Checkpoint { receipt: receipt.into(), acked_count }),
+        Event::Checkpoint {
+            receipt,
+            acked_count,
+        } => Message::Checkpoint(v1::Checkpoint {
+            receipt: receipt.into(),
+            acked_count,
+        }),
         Event::Move => Message::Move(v1::Move {}),
         Event::CaughtUp => Message::CaughtUp(v1::CaughtUp {}),
         Event::Progress {

@@ -145,7 +145,9 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             false => Isolation::ReadCommitted,
         },
         client_id: open.client_id.clone(),
-        instance_id: instance_id(open).map(|id| check_instance_id("open.group.instance_id", id)).transpose()?,
+        instance_id: instance_id(open)
+            .map(|id| check_instance_id("open.group.instance_id", id))
+            .transpose()?,
         source,
         kind,
     };
@@ -170,9 +172,14 @@ pub fn takeover(open: &v1::Open, spec: &Spec) -> Result<Option<Box<Takeover>>, P
         return Ok(None);
     };
     let field = "open.takeover";
-    fields::at_most("open.takeover.held_ids", sent.held_ids.len(), limits::WINDOW_RECORDS)?;
+    fields::at_most(
+        "open.takeover.held_ids",
+        sent.held_ids.len(),
+        limits::WINDOW_RECORDS,
+    )?;
     let answers = (&sent.acked_ids[..], &sent.held_ids[..]);
-    let fault = "its receipts are not those of one session, whole and in order, or its ids were never sent";
+    let fault =
+        "its receipts are not those of one session, whole and in order, or its ids were never sent";
     let takeover = Takeover::read(&sent.receipts, answers, &spec.delivery)
         .ok_or_else(|| Problem::invalid(field, fault))?;
     if let Some((id, _)) = &takeover.member {

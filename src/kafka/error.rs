@@ -129,10 +129,16 @@ impl Fault {
             | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC => Self::UnknownTopic,
             RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION => Self::UnknownPartition,
             RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND => Self::UnknownGroup,
-            RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID | RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH => Self::NotMember,
+            RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID | RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH => {
+                Self::NotMember
+            }
             RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS => Self::Rebalancing,
-            RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION | RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH => Self::StaleGeneration,
-            RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID | RD_KAFKA_RESP_ERR_UNRELEASED_INSTANCE_ID => Self::InstanceIdTaken,
+            RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION | RD_KAFKA_RESP_ERR_STALE_MEMBER_EPOCH => {
+                Self::StaleGeneration
+            }
+            RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID | RD_KAFKA_RESP_ERR_UNRELEASED_INSTANCE_ID => {
+                Self::InstanceIdTaken
+            }
             RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => Self::AssignorConflict,
             RD_KAFKA_RESP_ERR_NON_EMPTY_GROUP => Self::HasMembers,
             RD_KAFKA_RESP_ERR_GROUP_SUBSCRIBED_TO_TOPIC => Self::Subscribed,

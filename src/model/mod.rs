@@ -31,9 +31,9 @@ pub use failed_record::FailedRecord;
 pub use filter::{AclFilter, Filter};
 pub use framing::{Framed, Part};
 pub use group::{
-    AssignedPartition, Assignor, Broker, Generation, GroupDescription, GroupMember, GroupState, ListedGroup,
-    OFFSETS_TOPIC, Protocol, ShareOffset, StoredOffset, StoredOffsets, is_consumer_protocol,
-    offsets_partition, topics_hash,
+    AssignedPartition, Assignor, Broker, Generation, GroupDescription, GroupMember, GroupState,
+    ListedGroup, OFFSETS_TOPIC, Protocol, ShareOffset, StoredOffset, StoredOffsets,
+    is_consumer_protocol, offsets_partition, topics_hash,
 };
 pub use json_pointer::JsonPointer;
 pub use names::Names;

@@ -25,8 +25,8 @@ use super::{
 };
 use crate::{
     kafka::{
-        self, Acknowledged, Acquired, Client, Fault, Identity, Member, MemberEvent,
-        ReaderEvent, ShareConfig, ShareFetched, ShareSession,
+        self, Acknowledged, Acquired, Client, Fault, Identity, Member, MemberEvent, ReaderEvent,
+        ShareConfig, ShareFetched, ShareSession,
     },
     model::{Broker, PartitionId, TopicId, TopicIdPartition, TopicName, TopicPartition},
 };
@@ -95,7 +95,8 @@ impl<'a> QueueClient<'a> {
 
     /// Call it when the topics' partitions change too.
     pub fn subscribe(&self, topics: Vec<TopicName>) {
-        (self.member).update(|member, now| member.subscribe(now, topics.into_iter().collect(), true));
+        (self.member)
+            .update(|member, now| member.subscribe(now, topics.into_iter().collect(), true));
     }
 
     /// The memory of the batches that are still compressed.

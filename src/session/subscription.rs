@@ -12,7 +12,8 @@ use super::{
 use crate::{
     groups::own_topics::RetryTopics,
     model::{
-        AssignedPartition, Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition, limits,
+        AssignedPartition, Filter, Problem, Reason, Topic, TopicId, TopicName, TopicPartition,
+        limits,
     },
     topics::{Catalog, Change, TopicSelection, View},
 };
@@ -219,7 +220,8 @@ impl Subscription {
     /// Those of a group's assignment that exist in a matched topic.
     pub fn among_assigned(&self, assigned: &BTreeSet<AssignedPartition>) -> TargetAssignment {
         let matched = self.selection.matched();
-        let by_id = HashMap::<_, _>::from_iter(matched.topics().filter_map(|it| Some((it.id?, it))));
+        let by_id =
+            HashMap::<_, _>::from_iter(matched.topics().filter_map(|it| Some((it.id?, it))));
         let name = |partition: &AssignedPartition| match partition {
             AssignedPartition::Named(name) => Some(name.clone()),
             AssignedPartition::ById((id, index)) => {

@@ -151,7 +151,8 @@ impl CommitMetadata {
         };
         Self {
             reset: words.value("reset=").and_then(reset),
-            tenure: (words.value("tenure=")).and_then(|hex| u64::from_str_radix(hex, 16).ok().map(Tenure)),
+            tenure: (words.value("tenure="))
+                .and_then(|hex| u64::from_str_radix(hex, 16).ok().map(Tenure)),
             pauses: Pauses {
                 group: words
                     .value(pauses::GROUP)
@@ -387,7 +388,10 @@ mod tests {
         let text = b"topicwire/1 tenure=1f";
         let metadata = CommitMetadata::read(text);
         assert_eq!(metadata.tenure, Some(Tenure(31)));
-        assert_eq!(metadata.into_stored_offset(FetchPosition::at(5)), at_5(text));
+        assert_eq!(
+            metadata.into_stored_offset(FetchPosition::at(5)),
+            at_5(text)
+        );
     }
 
     #[test]

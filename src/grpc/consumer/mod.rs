@@ -29,7 +29,7 @@ use super::{
     fleet::Fleet,
     inbound::Inbound,
     open,
-    streams::{RpcResult, HEARTBEAT_INTERVAL, until},
+    streams::{HEARTBEAT_INTERVAL, RpcResult, until},
 };
 use crate::{
     api::v1::{

@@ -265,7 +265,9 @@ fn outcome(
 /// What a group's error means to a caller who is not a member.
 fn refused_to_outsider(error: Error) -> Error {
     match error.fault {
-        Fault::NotMember | Fault::Rebalancing | Fault::StaleGeneration => Fault::HasMembers.because(error.message),
+        Fault::NotMember | Fault::Rebalancing | Fault::StaleGeneration => {
+            Fault::HasMembers.because(error.message)
+        }
         // The id is a share group's.
         Fault::UnknownGroup => {
             Fault::Refused.because(format!("the group takes no commits: {error}"))

@@ -18,11 +18,15 @@ use super::{
 use crate::{
     kafka::{
         Client, Error, Fault,
-        codec::{DescribeStreamsGroups, DescribedGroup, MemberSubscription, SizeLimit, consumer_assignment},
+        codec::{
+            DescribeStreamsGroups, DescribedGroup, MemberSubscription, SizeLimit,
+            consumer_assignment,
+        },
         wire::text,
     },
     model::{
-        Broker, GroupDescription, GroupMember, GroupState, Protocol, TopicName, TopicPartition, topics_hash,
+        Broker, GroupDescription, GroupMember, GroupState, Protocol, TopicName, TopicPartition,
+        topics_hash,
     },
 };
 

@@ -174,7 +174,13 @@ impl Classic {
         let mut owned = names(standing.assigned());
         owned.retain(|it| self.is_cooperative() && standing.topics.contains(&it.topic));
         if owned.len() < standing.assigned().len() {
-            standing.assign(owned.iter().cloned().map(AssignedPartition::Named).collect());
+            standing.assign(
+                owned
+                    .iter()
+                    .cloned()
+                    .map(AssignedPartition::Named)
+                    .collect(),
+            );
         }
         if standing.is_draining() || now < self.join_not_before {
             return None;
@@ -232,8 +238,11 @@ impl Classic {
                 let led = members.map(|it| Leadership::begin(self.assignor, it, &self.counts));
                 let (leadership, assignments) = led.unzip();
                 self.leadership = leadership;
-                self.phase =
-                    Phase::Joined(assignments.filter(|_| !skips_assignment).unwrap_or_default());
+                self.phase = Phase::Joined(
+                    assignments
+                        .filter(|_| !skips_assignment)
+                        .unwrap_or_default(),
+                );
                 self.on_round_answer(now, standing);
             }
             Ok(Answer::Synced(bytes)) => self.on_synced(now, standing, &bytes),
@@ -271,7 +280,12 @@ impl Classic {
         self.wants_round |= self.is_cooperative() && !claimed.is_subset(&partitions);
         self.synced = self.joined;
         self.on_round_answer(now, standing);
-        standing.assign(partitions.into_iter().map(AssignedPartition::Named).collect());
+        standing.assign(
+            partitions
+                .into_iter()
+                .map(AssignedPartition::Named)
+                .collect(),
+        );
     }
 
     fn on_heartbeat(&mut self, now: Instant, standing: &mut Standing, error: Option<Error>) {
@@ -309,9 +323,10 @@ impl Classic {
                 if standing.is_static() && (was_member || error.fault == Fault::InstanceIdTaken) {
                     standing.lose_place(error);
                 } else if !was_member {
-                    standing.fail(Fault::Refused.because(format!(
-                        "the group does not take the session: {error}"
-                    )));
+                    standing.fail(
+                        Fault::Refused
+                            .because(format!("the group does not take the session: {error}")),
+                    );
                 }
             }
             Fault::AssignorConflict => standing.fail(error),

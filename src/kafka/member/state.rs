@@ -100,7 +100,8 @@ impl MemberState {
 
     /// The session has given up every partition outside the last assignment that it heard of.
     pub fn release(&mut self, now: Instant) {
-        if let (true, Protocol::Heartbeats(member)) = (self.standing.release(), &mut self.protocol) {
+        if let (true, Protocol::Heartbeats(member)) = (self.standing.release(), &mut self.protocol)
+        {
             member.on_change(now);
         }
     }
@@ -170,7 +171,9 @@ impl MemberState {
     pub fn on_answer(&mut self, now: Instant, request: &Request, answer: Result<Answer, Error>) {
         let leaving = self.exit.as_mut().filter(|exit| exit.due.is_none());
         match (leaving, &mut self.protocol) {
-            (Some(exit), _) if matches!(request, Request::Leave(_) | Request::FullHeartbeat { .. }) => {
+            (Some(exit), _)
+                if matches!(request, Request::Leave(_) | Request::FullHeartbeat { .. }) =>
+            {
                 exit.on_answer(now, answer.err());
             }
             (Some(_), _) => {}

@@ -86,7 +86,11 @@ impl Members {
     /// How long a client may go on working without a session. The group outwaits it, even if the
     /// instance dies just before a heartbeat.
     pub fn lease(&self) -> Duration {
-        let settings = self.commits.settings().kafka_config().member(Duration::ZERO);
+        let settings = self
+            .commits
+            .settings()
+            .kafka_config()
+            .member(Duration::ZERO);
         MAX_LEASE.min(settings.session_timeout / 2)
     }
 

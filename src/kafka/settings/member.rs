@@ -61,7 +61,8 @@ impl KafkaConfig {
         match settings.heartbeat_interval < settings.session_timeout {
             true => Ok(()),
             false => {
-                Err(Fault::Refused.because("heartbeat.interval.ms must be below session.timeout.ms"))
+                Err(Fault::Refused
+                    .because("heartbeat.interval.ms must be below session.timeout.ms"))
             }
         }
     }

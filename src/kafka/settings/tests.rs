@@ -181,11 +181,19 @@ fn our_defaults_adapt_to_the_files_values() {
         ("session.timeout.ms=900", [900, 300, 300_000]),
     ] {
         let member = load(file, &[]).unwrap().member(Duration::from_secs(10));
-        let times = [member.session_timeout, member.heartbeat_interval, member.rebalance_timeout];
+        let times = [
+            member.session_timeout,
+            member.heartbeat_interval,
+            member.rebalance_timeout,
+        ];
         assert_eq!(times, millis.map(Duration::from_millis), "{file}");
     }
     for (file, key, value) in [
-        ("reconnect.backoff.ms=5000", "reconnect.backoff.max.ms", "5000"),
+        (
+            "reconnect.backoff.ms=5000",
+            "reconnect.backoff.max.ms",
+            "5000",
+        ),
         ("reconnect.backoff.max.ms=50", "reconnect.backoff.ms", "50"),
     ] {
         let producer = load(file, &[]).unwrap().producer(Batching::Single);
@@ -196,10 +204,14 @@ fn our_defaults_adapt_to_the_files_values() {
 #[test]
 fn many_members_send_heartbeats_less_often_but_never_too_seldom() {
     let member = load("", &[]).unwrap().member(Duration::ZERO);
-    let millis = [1, 2000, 10_000, 1 << 40].map(|count| member.heartbeat_interval_among(count).as_millis());
+    let millis =
+        [1, 2000, 10_000, 1 << 40].map(|count| member.heartbeat_interval_among(count).as_millis());
     assert_eq!(millis, [500, 500, 2500, 3333]);
     let errors = errors("session.timeout.ms=6000\nheartbeat.interval.ms=6000", &[]);
-    assert!(errors[0].contains("must be below session.timeout.ms"), "{errors:?}");
+    assert!(
+        errors[0].contains("must be below session.timeout.ms"),
+        "{errors:?}"
+    );
 }
 
 #[test]

@@ -348,7 +348,11 @@ impl Client {
         let permit = in_queue.limit(permits.acquire_owned()).await;
         let permit = permit.ok().and_then(Result::ok).ok_or_else(silent)?;
         timer.deadline = in_queue.at();
-        let connection = timeout_at(timer.deadline, self.cluster.pool.take(address, Purpose::Common)).await;
+        let connection = timeout_at(
+            timer.deadline,
+            self.cluster.pool.take(address, Purpose::Common),
+        )
+        .await;
         Ok(PooledConnection {
             client: self,
             connection: connection.map_err(|_| silent())??,
@@ -394,6 +398,9 @@ impl PooledConnection<'_> {
     }
 
     fn release(self) {
-        self.client.cluster.pool.put(self.connection, Purpose::Common);
+        self.client
+            .cluster
+            .pool
+            .put(self.connection, Purpose::Common);
     }
 }

@@ -3,7 +3,10 @@
 use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::{Instant, timeout}};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 
 use super::{
     connection::Connection, pacer::Pacer, sasl::authenticate_if_due, throttles::MAX_THROTTLE,
@@ -142,7 +145,9 @@ impl Pool {
             return Ok(());
         }
         let turn = timeout(MAX_WAIT_FOR_TURN, self.pacer.acquire()).await;
-        turn.map_err(|_| Fault::Retriable.because("new connections wait for --kafka-connection-rate"))
+        turn.map_err(|_| {
+            Fault::Retriable.because("new connections wait for --kafka-connection-rate")
+        })
     }
 
     /// If there is none, it gives what tells of the next.

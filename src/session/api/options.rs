@@ -76,7 +76,9 @@ impl SessionKind {
                 matches!(self, ManualAssignment(_) | Member(..)),
                 "it needs `group`",
             ),
-            RetryTopic | Takeover | InstanceId => (matches!(self, Member(..)), "it needs `group` and `topics`"),
+            RetryTopic | Takeover | InstanceId => {
+                (matches!(self, Member(..)), "it needs `group` and `topics`")
+            }
             Transactional => (
                 matches!(self, Member(..)),
                 "it needs `group` and `topics`, since only the group can fence an earlier owner",

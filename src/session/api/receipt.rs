@@ -65,7 +65,8 @@ impl Span {
     }
 
     fn absorb(&mut self, next: &Self) -> bool {
-        let follows = self.offsets.end == next.offsets.start && self.leader_epoch == next.leader_epoch;
+        let follows =
+            self.offsets.end == next.offsets.start && self.leader_epoch == next.leader_epoch;
         if follows {
             self.offsets.end = next.offsets.end;
         }
@@ -126,7 +127,9 @@ impl ReceiptWriter {
                 self.text(&id.name.topic);
                 self.numbers([id.name.index as u64]);
             }
-            Entry::Position(at) => self.numbers([POSITION, at.offset as u64, epoch(at.leader_epoch)]),
+            Entry::Position(at) => {
+                self.numbers([POSITION, at.offset as u64, epoch(at.leader_epoch)])
+            }
             Entry::Settled(settled) => self.numbers([SETTLED].into_iter().chain(span(settled))),
             Entry::Sent(sent, id) => self.numbers([SENT].into_iter().chain(span(sent)).chain([id])),
         }
@@ -155,7 +158,8 @@ impl<'a> ReceiptReader<'a> {
                 last_round: self.number()?,
             },
             PARTITION => {
-                let topic_id = TopicId::new(u128::from(self.bits()?) << 64 | u128::from(self.bits()?));
+                let topic_id =
+                    TopicId::new(u128::from(self.bits()?) << 64 | u128::from(self.bits()?));
                 let tenure = Tenure(self.bits()?);
                 let name = TopicPartition::new(self.text()?, self.number()?.try_into().ok()?);
                 Entry::Partition(name.with_id(topic_id), tenure)
@@ -179,7 +183,9 @@ impl<'a> ReceiptReader<'a> {
     }
 
     fn epoch(&mut self) -> Option<Option<i32>> {
-        (self.number()?.checked_sub(1).map(i32::try_from)).transpose().ok()
+        (self.number()?.checked_sub(1).map(i32::try_from))
+            .transpose()
+            .ok()
     }
 
     fn span(&mut self) -> Option<Span> {

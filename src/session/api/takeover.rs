@@ -13,9 +13,7 @@ use super::{
     receipt::{Entry, ReceiptReader},
     spec::{DeliveryConfig, Order},
 };
-use crate::model::{
-    Assignor, FetchPosition, ProgressMap, Tenure, TopicId, TopicPartition, limits,
-};
+use crate::model::{Assignor, FetchPosition, ProgressMap, Tenure, TopicId, TopicPartition, limits};
 
 #[derive(Clone, Debug, Default)]
 pub struct Takeover {
@@ -60,12 +58,17 @@ impl Takeover {
         };
         let partitions = takeover.read_receipts(receipts)?;
         let was_sent = |id: &u64| (1..=takeover.last_id).contains(id);
-        acked_ids.iter().chain(held_ids).all(was_sent).then_some(())?;
+        acked_ids
+            .iter()
+            .chain(held_ids)
+            .all(was_sent)
+            .then_some(())?;
         // An ack in a transaction takes effect only with its commit.
         let mut acked = Vec::from_iter(acked_ids.iter().filter(|_| !config.is_transactional));
         acked.sort_unstable();
         let runs = acked.chunk_by(|a, b| **a + 1 == **b);
-        let acked = RangeSet::from_iter(runs.map(|run| *run[0] as i64..*run[run.len() - 1] as i64 + 1));
+        let acked =
+            RangeSet::from_iter(runs.map(|run| *run[0] as i64..*run[run.len() - 1] as i64 + 1));
         let held = BTreeSet::from_iter(held_ids.iter().map(|&id| id as i64));
         for (name, (mut handover, deliveries)) in partitions {
             if config.is_transactional {
@@ -89,14 +92,26 @@ impl Takeover {
             if reader.0.is_empty() {
                 return (self.member.is_some() || receipts.is_empty()).then_some(partitions);
             }
-            match (reader.entry()?, current.as_ref().and_then(|it| partitions.get_mut(it))) {
+            match (
+                reader.entry()?,
+                current.as_ref().and_then(|it| partitions.get_mut(it)),
+            ) {
                 (Entry::Member(id, assignor), _) => self.member = Some((id, assignor)),
-                (Entry::Counters { last_id, last_round }, _) => {
+                (
+                    Entry::Counters {
+                        last_id,
+                        last_round,
+                    },
+                    _,
+                ) => {
                     (self.last_id, self.last_round) = (last_id, last_round);
                 }
                 (Entry::Partition(id, tenure), _) => {
                     // A Seek, or a new assignment, voids all that was said before it.
-                    if partitions.get(&id.name).is_none_or(|(it, _)| it.tenure != tenure) {
+                    if partitions
+                        .get(&id.name)
+                        .is_none_or(|(it, _)| it.tenure != tenure)
+                    {
                         let handover = Handover::new(id.topic_id, tenure);
                         partitions.insert(id.name.clone(), (handover, Deliveries::new()));
                     }
@@ -104,9 +119,13 @@ impl Takeover {
                     (partitions.len() <= limits::OFFSETS).then_some(())?;
                 }
                 (_, None) => return None,
-                (Entry::Position(position), Some((handover, _))) => handover.position = Some(position),
+                (Entry::Position(position), Some((handover, _))) => {
+                    handover.position = Some(position)
+                }
                 (Entry::Settled(span), Some((handover, _))) => {
-                    handover.finished.mark_settled(span.offsets, span.leader_epoch?);
+                    handover
+                        .finished
+                        .mark_settled(span.offsets, span.leader_epoch?);
                 }
                 (Entry::Sent(span, first_id), Some((_, deliveries))) => {
                     let first_id = Some(first_id as i64).filter(|&id| id > 0);
@@ -143,7 +162,12 @@ impl Handover {
         let first = self.position.map_or(0, |position| position.offset);
         let open = deliveries.iter().flat_map(|(offsets, delivery)| {
             let offsets = offsets.start.max(first)..offsets.end.max(first);
-            Vec::from_iter(self.finished.settled.gaps(&offsets).map(|gap| (gap, *delivery)))
+            Vec::from_iter(
+                self.finished
+                    .settled
+                    .gaps(&offsets)
+                    .map(|gap| (gap, *delivery)),
+            )
         });
         // Under partition order: whether all earlier records are finished, and whether all are that or held.
         let (mut follows_finished, mut follows_answered) = (true, true);
@@ -157,7 +181,8 @@ impl Handover {
             for run in acked.overlapping(&ids) {
                 let run = run.start.max(ids.start)..run.end.min(ids.end);
                 follows_finished &= run.start == next && epoch.is_some();
-                if let Some(epoch) = epoch.filter(|_| follows_finished || order != Order::Partition) {
+                if let Some(epoch) = epoch.filter(|_| follows_finished || order != Order::Partition)
+                {
                     (self.finished).mark_settled(run.start - shift..run.end - shift, epoch);
                     next = run.end;
                 }

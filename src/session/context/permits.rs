@@ -91,7 +91,10 @@ impl Permits {
         if sessions > capacity.sessions {
             Some(format!("has its limit of {} sessions", capacity.sessions))
         } else if shared + sessions > capacity.descriptors {
-            Some(format!("would pass its limit of {} open files", capacity.descriptors))
+            Some(format!(
+                "would pass its limit of {} open files",
+                capacity.descriptors
+            ))
         } else {
             None
         }

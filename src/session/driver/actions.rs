@@ -10,7 +10,11 @@ use crate::{
     access::rights_changed,
     groups::sources_in_outage,
     model::{Problem, TopicIdPartition},
-    session::{api::Event, offsets::{Claim, Recalled, delay_notice}, state::Action},
+    session::{
+        api::Event,
+        offsets::{Claim, Recalled, delay_notice},
+        state::Action,
+    },
 };
 
 const LOOKUP_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -61,7 +65,10 @@ impl Driver<'_> {
                 let claim = |id: &TopicIdPartition| {
                     let handover = self.session.handover(&id.name)?;
                     let (tenure, position) = (handover.tenure, handover.position);
-                    Some((id.name.with_id(handover.topic_id), Claim { tenure, position }))
+                    Some((
+                        id.name.with_id(handover.topic_id),
+                        Claim { tenure, position },
+                    ))
                 };
                 let recalled = Recalled {
                     reappeared: target.iter().filter_map(reappeared).collect(),

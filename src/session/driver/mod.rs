@@ -138,10 +138,23 @@ pub async fn run(
     let client_id = context.kafka_client_id(&spec.client_id);
     let assignor = prepared.entry.as_ref().map(|entry| entry.assignor);
     let lease = takeover.is_some().then(|| services.members.lease());
-    let mut session = Box::new(SessionState::new(spec.kind.clone(), spec.delivery, &spec.retries.schedule, WallClock::now()));
+    let mut session = Box::new(SessionState::new(
+        spec.kind.clone(),
+        spec.delivery,
+        &spec.retries.schedule,
+        WallClock::now(),
+    ));
     if let Some((takeover, entry)) = takeover.zip(prepared.entry.as_ref()) {
-        let member = (entry.instance_id.clone().unwrap_or_default(), entry.assignor);
-        session.take_over(Instant::now(), *takeover, member, entry.predecessor.is_some());
+        let member = (
+            entry.instance_id.clone().unwrap_or_default(),
+            entry.assignor,
+        );
+        session.take_over(
+            Instant::now(),
+            *takeover,
+            member,
+            entry.predecessor.is_some(),
+        );
     }
     // Boxed, or the task would have room for it twice.
     let mut driver = Box::new(Driver {
@@ -232,7 +245,9 @@ impl<'a> Driver<'a> {
             queue.close().await;
         }
         if let Some(group) = self.group {
-            outcome = group.close(self.session.is_committing(), exit, outcome).await;
+            outcome = group
+                .close(self.session.is_committing(), exit, outcome)
+                .await;
         }
         outcome
     }

@@ -163,7 +163,10 @@ async fn start_transactions(
     // The group's generation is what fences an earlier owner. A static member's id lasts, so that
     // its successor aborts an open transaction at once. A hash cannot spell another group's id.
     let of_member = instance_id.map(|id| format!("{:016x}", XxHash64::oneshot(0, id.as_bytes())));
-    let id = format!("{prefix}{group}-{}", of_member.as_ref().unwrap_or(&context.id));
+    let id = format!(
+        "{prefix}{group}-{}",
+        of_member.as_ref().unwrap_or(&context.id)
+    );
     let client = services
         .client
         .with_client_id(&context.kafka_client_id(&spec.client_id));

@@ -20,7 +20,9 @@ use super::{
 };
 use crate::{
     groups::{CommitMetadata, assignor_conflict, has_members, retry_until},
-    kafka::{self, Fault, Identity, Member, MemberEvent, PartitionCounts, Predecessor, Transactions},
+    kafka::{
+        self, Fault, Identity, Member, MemberEvent, PartitionCounts, Predecessor, Transactions,
+    },
     model::{Assignor, FilterHash, Problem, Reason, TopicPartition},
     session::{
         api::{Notice, SessionKind, Spec},
@@ -172,7 +174,9 @@ impl<'a> GroupClient<'a> {
                 return self.on_commit_result(now, Err(not_joined()), session);
             };
             let committed = seat.member.commit(generation, offsets);
-            return self.requests.push(committed.map(GroupResult::Committed).boxed());
+            return self
+                .requests
+                .push(committed.map(GroupResult::Committed).boxed());
         }
         let admin = &self.context.services.committer;
         let group_id = self.group_id.clone();
@@ -240,7 +244,8 @@ impl<'a> GroupClient<'a> {
     /// A classic group's leader needs every member's topics, and not only its own.
     pub fn on_cluster_changed(&mut self, catalog: Arc<Catalog>) {
         if let Some(seat) = &mut self.seat {
-            seat.counts = Arc::new(move |name| catalog.get(name).map_or(0, |it| it.partition_count));
+            seat.counts =
+                Arc::new(move |name| catalog.get(name).map_or(0, |it| it.partition_count));
             (seat.member).update(|member, _| member.set_partition_counts(seat.counts.clone()));
         }
     }
@@ -368,7 +373,9 @@ impl<'a> GroupClient<'a> {
     ) -> Result<(), Problem> {
         let services = &self.context.services;
         if let Some(seat) = self.seat {
-            let Seat { membership, member, .. } = *seat;
+            let Seat {
+                membership, member, ..
+            } = *seat;
             if (outcome.as_ref()).is_err_and(|problem| problem.reason == Reason::AssignorConflict) {
                 let conflict =
                     assignor_conflict(&services.admin, &self.group_id, membership.assignor);
@@ -389,7 +396,9 @@ impl<'a> GroupClient<'a> {
                 });
                 return outcome;
             }
-            let left = self.context.finish_in_background(member.leave(exit.keeps_place));
+            let left = self
+                .context
+                .finish_in_background(member.leave(exit.keeps_place));
             timeout(LEAVE_TIMEOUT, left).await.ok();
             return outcome;
         }

@@ -14,8 +14,8 @@ use super::rebalance_trigger::{RebalanceTrigger, Step};
 use crate::{
     backoff::Backoff,
     model::{
-        AssignedPartition, Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, Reason, TopicName,
-        TopicPartition,
+        AssignedPartition, Assignor, GroupDescription, GroupState, OFFSETS_TOPIC, Reason,
+        TopicName, TopicPartition,
     },
     session::{
         api::Notice,
@@ -217,7 +217,9 @@ impl Membership {
                 let target = input.subscription.among_assigned(&self.assigned);
                 described.iter().eq(target.iter().map(|id| &id.name))
             } else {
-                described.iter().eq(self.assigned.iter().filter_map(AssignedPartition::name))
+                described
+                    .iter()
+                    .eq(self.assigned.iter().filter_map(AssignedPartition::name))
             }
         };
         if !us.is_some_and(|us| is_same(&us.partitions)) {
@@ -284,7 +286,8 @@ impl Membership {
     fn subscribe(&mut self, topics: Vec<TopicName>, has_grown: bool) {
         self.has_extra_topic = false;
         let topics = topics.into_iter().collect();
-        self.actions.push(GroupAction::Subscribe { topics, has_grown });
+        self.actions
+            .push(GroupAction::Subscribe { topics, has_grown });
     }
 
     fn join(&mut self, now: Instant, topics: Vec<TopicName>) {
@@ -292,7 +295,10 @@ impl Membership {
             return;
         } else if std::mem::take(&mut self.has_predecessor) && !self.is_broker_assigned() {
             // The predecessor may have died between two rounds, or have missed new partitions as leader.
-            self.trigger = Some(RebalanceTrigger::at_once(now, topics.iter().cloned().collect()));
+            self.trigger = Some(RebalanceTrigger::at_once(
+                now,
+                topics.iter().cloned().collect(),
+            ));
         }
         self.state = MemberState::Joining;
         self.subscribe(topics, false);

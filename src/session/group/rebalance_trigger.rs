@@ -41,7 +41,10 @@ impl RebalanceTrigger {
 
     /// For a member that has taken another's place, while the group's leader may have been away.
     pub fn at_once(now: Instant, topics: BTreeSet<TopicName>) -> Self {
-        Self { due: now, ..Self::new(now, topics) }
+        Self {
+            due: now,
+            ..Self::new(now, topics)
+        }
     }
 
     /// The step that is due, if one is.

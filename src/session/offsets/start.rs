@@ -99,11 +99,7 @@ impl StartOffsetResolver {
         let mut retry_topics = RetryTopics::new();
         loop {
             let ((inputs, commits), waits_for_transaction) = match self
-                .fetch_inputs(
-                    &open,
-                    recalled,
-                    began + RESOLVE_TIMEOUT,
-                )
+                .fetch_inputs(&open, recalled, began + RESOLVE_TIMEOUT)
                 .await
             {
                 Err(error) if error.is_permanent() => return Err(error.into()),
@@ -177,7 +173,9 @@ impl StartOffsetResolver {
             let mut stored = self.resume(&id.name, &commits)?;
             // It is then checked for a truncation as a commit would be.
             let ahead = recalled.claim(id, &stored).and_then(|claim| claim.position);
-            let is_ahead = |at: &FetchPosition| at.leader_epoch.is_some() && at.offset > stored.position.offset;
+            let is_ahead = |at: &FetchPosition| {
+                at.leader_epoch.is_some() && at.offset > stored.position.offset
+            };
             stored.position = ahead.filter(is_ahead).unwrap_or(stored.position);
             Some((id.name.clone(), stored))
         };

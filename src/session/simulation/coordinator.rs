@@ -6,7 +6,8 @@ use super::log::partitions;
 use crate::{
     kafka::MemberEvent,
     model::{
-        AssignedPartition, Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicId, TopicPartition,
+        AssignedPartition, Assignor, GroupDescription, GroupMember, GroupState, Protocol, TopicId,
+        TopicPartition,
     },
     session::{
         group::{GroupAction, Membership},

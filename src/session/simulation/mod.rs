@@ -336,21 +336,25 @@ fn subscribe(topics: &[&str], has_grown: bool) -> GroupAction {
 
 #[test]
 fn a_classic_member_prompts_a_leader_that_misses_new_partitions_and_then_says_so() {
-    let (join, rejoin) = (|| subscribe(&["topic"], false), || subscribe(&["topic"], true));
+    let (join, rejoin) = (
+        || subscribe(&["topic"], false),
+        || subscribe(&["topic"], true),
+    );
     let world = member_with_unassigned_partitions(Assignor::Range);
     assert_eq!(
         world.group.unwrap().actions,
         [
-            join(), rejoin(), rejoin(), subscribe(&["topic", OFFSETS_TOPIC], false), join()
+            join(),
+            rejoin(),
+            rejoin(),
+            subscribe(&["topic", OFFSETS_TOPIC], false),
+            join()
         ]
     );
     assert_fired(&world.model.happened, &["PARTITIONS_UNASSIGNED"]);
 
     let world = member_with_unassigned_partitions(Assignor::Broker);
-    assert_eq!(
-        world.group.unwrap().actions,
-        [join(), rejoin()]
-    );
+    assert_eq!(world.group.unwrap().actions, [join(), rejoin()]);
 }
 
 #[test]
@@ -361,9 +365,7 @@ fn a_member_leaves_while_no_topic_matches_and_joins_again_when_one_does() {
         world.set_partition_count(partition_count);
         world.step(0);
     }
-    let actions = [
-        GroupAction::ReplaceMember, subscribe(&["topic"], false),
-    ];
+    let actions = [GroupAction::ReplaceMember, subscribe(&["topic"], false)];
     assert_eq!(world.group.unwrap().actions, actions);
 }
 

@@ -8,8 +8,8 @@ pub use crate::model::FailedRecord;
 use crate::{
     kafka::{FetchPlan, ShareAcks},
     model::{
-        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, Tenure, TopicId,
-        TopicIdPartition, TopicPartition,
+        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, Tenure,
+        TopicId, TopicIdPartition, TopicPartition,
     },
     session::api::{Batch, Event, Notice, Start},
 };

@@ -80,7 +80,9 @@ impl SessionState {
             state.pending.revision += 1;
             match skip {
                 Skip::Advance(next) => state.pass_next_record(next),
-                Skip::Mark(leader_epoch) => state.inherited.mark_settled(offset..offset + 1, leader_epoch),
+                Skip::Mark(leader_epoch) => state
+                    .inherited
+                    .mark_settled(offset..offset + 1, leader_epoch),
             }
             // What stopped the fetch may be behind it now. If not, it stops again.
             if matches!(state.status, Status::Blocked | Status::ResettingOffset) {

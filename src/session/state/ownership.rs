@@ -109,7 +109,9 @@ impl SessionState {
             receipts.on_assignment_changed();
             // A successor believes the client only if the commit names the tenure. It also stores at
             // once what it has been told, and that the broken stream was no record's fault.
-            state.tenure.get_or_insert_with(|| Tenure(fastrand::u64(1..)));
+            state
+                .tenure
+                .get_or_insert_with(|| Tenure(fastrand::u64(1..)));
             state.needs_recommit = true;
         }
         self.committer.is_urgent |= state.is_uncommitted() || state.needs_recommit;

@@ -8,7 +8,8 @@ use rangemap::RangeMap;
 
 use super::{clock::WallClock, keys::Keys, notices::NoticeLimiter, pending::PendingRecords};
 use crate::model::{
-    DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, Tenure, TopicIdPartition,
+    DeadLetterCount, FetchPosition, Pauses, ProgressMap, Record, RetryBacklog, Tenure,
+    TopicIdPartition,
 };
 
 /// Whether a partition is fetched, and if not, why.
@@ -257,7 +258,10 @@ impl PartitionState {
     /// For a fetched record from the commit position on. Unset if it has no leader epoch.
     pub fn position_of(&self, offset: i64) -> Option<FetchPosition> {
         let leader_epoch = Some(*self.leader_epochs.get(&offset)?);
-        Some(FetchPosition { offset, leader_epoch })
+        Some(FetchPosition {
+            offset,
+            leader_epoch,
+        })
     }
 
     pub fn peek(&self) -> Option<&Record> {

@@ -70,7 +70,10 @@ impl SessionState {
         writer.push(Entry::Member(receipts.member.0.clone(), receipts.member.1));
         writer.push(counters(&self.partitions));
         for (name, handover) in &self.inheritance.handovers {
-            writer.push(Entry::Partition(name.with_id(handover.topic_id), handover.tenure));
+            writer.push(Entry::Partition(
+                name.with_id(handover.topic_id),
+                handover.tenure,
+            ));
             write_progress(&mut writer, handover.position, &handover.finished);
             write_held(&mut writer, &handover.held);
         }
@@ -78,7 +81,11 @@ impl SessionState {
             writer.push(heading(state));
             // In a transaction, nothing is settled before its commit.
             if !self.config.is_transactional {
-                write_progress(&mut writer, Some(state.commit_position()), &state.progress());
+                write_progress(
+                    &mut writer,
+                    Some(state.commit_position()),
+                    &state.progress(),
+                );
             }
             for (record, id) in state.pending.deliveries() {
                 writer.push(Entry::Sent(Span::of(record), id.unwrap_or(0)));
@@ -153,7 +160,10 @@ fn write_progress(writer: &mut ReceiptWriter, position: Option<FetchPosition>, m
 
 fn write_held(writer: &mut ReceiptWriter, held: &HeldRecords) {
     for (&offset, &(id, leader_epoch)) in &held.0 {
-        let record = FetchPosition { offset, leader_epoch };
+        let record = FetchPosition {
+            offset,
+            leader_epoch,
+        };
         writer.push(Entry::Sent(Span::of(record), id));
     }
 }

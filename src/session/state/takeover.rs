@@ -77,9 +77,15 @@ impl SessionState {
         // The client has survived the broken stream, so none of these records has killed it.
         for (offsets, state) in std::mem::take(&mut map.retries) {
             let disconnects = Disconnects::None;
-            let state = RetryState { disconnects, ..state };
+            let state = RetryState {
+                disconnects,
+                ..state
+            };
             let open = map.settled.gaps(&offsets);
-            (map.retries).extend(open.map(|gap| (gap, state)).filter(|_| state != RetryState::default()));
+            (map.retries).extend(
+                open.map(|gap| (gap, state))
+                    .filter(|_| state != RetryState::default()),
+            );
         }
         handover.held.0.retain(|offset, _| unread.contains(offset));
         handover.held
@@ -102,7 +108,12 @@ impl SessionState {
                     loop {
                         let next = state.next_queued().offset;
                         let held = &mut state.pending.held.0;
-                        while held.first_entry().filter(|it| *it.key() < next).map(|it| it.remove()).is_some() {}
+                        while held
+                            .first_entry()
+                            .filter(|it| *it.key() < next)
+                            .map(|it| it.remove())
+                            .is_some()
+                        {}
                         if held.is_empty() || state.peek().is_none() {
                             break !state.pending.held.is_empty();
                         }
@@ -119,7 +130,10 @@ impl SessionState {
         is_ack: bool,
         ignored: &mut IgnoredIds,
     ) {
-        let Inheritance { handovers, adopting } = &mut self.inheritance;
+        let Inheritance {
+            handovers,
+            adopting,
+        } = &mut self.inheritance;
         if handovers.is_empty() && adopting.is_empty() {
             return;
         }

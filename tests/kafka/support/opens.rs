@@ -77,7 +77,11 @@ pub trait OpenExt: Sized {
         let id = id.into();
         let assignor = assignor.into();
         self.with(|open| {
-            open.membership = Some(Membership::Group(v1::GroupMembership { id, assignor, instance_id: String::new() }))
+            open.membership = Some(Membership::Group(v1::GroupMembership {
+                id,
+                assignor,
+                instance_id: String::new(),
+            }))
         })
     }
 

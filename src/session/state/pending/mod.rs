@@ -21,7 +21,10 @@ use super::{
     record::{PendingRecord, RecordState, Transition},
     run::Run,
 };
-use crate::{model::{FetchPosition, ProgressMap, Record, RetryBacklog}, session::api::HeldRecords};
+use crate::{
+    model::{FetchPosition, ProgressMap, Record, RetryBacklog},
+    session::api::HeldRecords,
+};
 
 #[derive(Default)]
 pub struct PendingRecords {
@@ -113,8 +116,10 @@ impl PendingRecords {
 
     /// The records that are sent and not settled, each with its delivery id if an ack could still count.
     pub fn deliveries(&self) -> impl Iterator<Item = (FetchPosition, Option<u64>)> {
-        let in_runs = (self.runs.values())
-            .flat_map(|run| run.places().map(|at| (run.records[at].position, Some(run.id(at)))));
+        let in_runs = (self.runs.values()).flat_map(|run| {
+            run.places()
+                .map(|at| (run.records[at].position, Some(run.id(at))))
+        });
         let sent = self.own_records().filter(|it| it.state().is_sent());
         in_runs.chain(sent.map(|pending| match pending.state() {
             RecordState::InFlight(id) => (pending.record.position, Some(id)),

@@ -9,11 +9,14 @@
 use std::time::Instant;
 
 use super::{Pending, PendingRecords};
-use crate::session::{api::HeldRecords, state::{
-    index::RecordIndex,
-    record::{RecordState, Transition},
-    run::Run,
-}};
+use crate::session::{
+    api::HeldRecords,
+    state::{
+        index::RecordIndex,
+        record::{RecordState, Transition},
+        run::Run,
+    },
+};
 
 /// What the client of an ordered partition has been sent since the last take-back.
 #[derive(Clone, Copy)]
