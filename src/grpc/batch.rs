@@ -403,7 +403,7 @@ mod tests {
                 isolated: batch.is_isolated,
                 round: batch.round.unwrap_or(0),
                 urgent: batch.is_urgent,
-                receipt: batch.receipt.to_vec(),
+                receipt: batch.receipt.clone(),
                 topic: "orders".into(),
                 partition: Some(batch.partition.index),
                 records,

@@ -30,6 +30,7 @@ mod lag;
 mod local;
 mod long_jobs;
 mod memory;
+mod mixed_groups;
 mod operator;
 mod outages;
 mod outputs;

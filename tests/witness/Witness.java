@@ -96,6 +96,7 @@ public final class Witness {
       case "log" -> OffsetsLog.format(records.readAll("__consumer_offsets"));
       case "versions" -> OffsetsLog.everyVersion(request);
       case "impostor" -> Impostor.join(bootstrap, request);
+      case "assign" -> Assignors.assign(request);
       case "write" -> records.write(request);
       case "orders" -> records.writeOrders(request);
       case "end" -> records.endTransaction(request);

@@ -1,7 +1,5 @@
 //! Decodes the records of the offsets log. Does no I/O.
 
-use std::collections::BTreeSet;
-
 use bytes::Bytes;
 
 use crate::{

@@ -3,10 +3,7 @@ use std::{collections::BTreeMap, io::Write, time::Duration};
 use rdkafka::ClientConfig;
 
 use super::*;
-use crate::{
-    files::{ConfigErrors, Files},
-    model::Assignor,
-};
+use crate::files::{ConfigErrors, Files};
 
 const SCRAM: &str = r#"# A file for Java's tools
 bootstrap.servers = a:1, b:2

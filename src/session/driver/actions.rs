@@ -12,7 +12,7 @@ use crate::{
     model::{Problem, TopicIdPartition},
     session::{
         api::Event,
-        offsets::{Claim, Recalled, delay_notice},
+        offsets::{Recalled, delay_notice},
         state::Action,
     },
 };
@@ -62,18 +62,10 @@ impl Driver<'_> {
                 let reappeared = |id: &TopicIdPartition| {
                     Some((id.name.clone(), self.subscription.reappeared(&id.name)?))
                 };
-                let claim = |id: &TopicIdPartition| {
-                    let handover = self.session.handover(&id.name)?;
-                    let (tenure, position) = (handover.tenure, handover.position);
-                    Some((
-                        id.name.with_id(handover.topic_id),
-                        Claim { tenure, position },
-                    ))
-                };
                 let recalled = Recalled {
                     reappeared: target.iter().filter_map(reappeared).collect(),
                     retry_topics: self.subscription.retry_topics(),
-                    claims: target.iter().filter_map(claim).collect(),
+                    ..Recalled::of(&self.session, &target)
                 };
                 let resolver = self.resolver.clone();
                 let joins = self.spec.kind.joins();

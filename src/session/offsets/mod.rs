@@ -2,9 +2,11 @@
 
 mod decision;
 mod range;
+mod recalled;
 mod seek;
 mod start;
 
 pub use range::{end_notice, end_offsets, last_records};
+pub use recalled::Recalled;
 pub use seek::resolve_seek;
-pub use start::{Claim, Recalled, Resolved, StartOffsetResolver, delay_notice};
+pub use start::{Resolved, StartOffsetResolver, delay_notice};

@@ -1,16 +1,13 @@
 //! Resolves the start offset of a newly assigned partition.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
 use super::{
     decision::{Inputs, decide},
     range::end_offsets,
+    recalled::Recalled,
 };
 use crate::{
     backoff::Backoff,
@@ -22,12 +19,11 @@ use crate::{
     kafka::{self, Admin, Fault},
     model::{
         FetchPosition, Isolation, OffsetSpec, Problem, ProgressMap, Reason, ResumeOffset,
-        StoredOffset, StoredOffsets, Tenure, TopicId, TopicIdPartition, TopicName, TopicPartition,
+        StoredOffset, StoredOffsets, TopicId, TopicIdPartition, TopicPartition,
     },
     session::{
         api::{End, MissingOffset, Notice},
         state::{StartOffset, TargetAssignment},
-        subscription::Reappeared,
     },
     topics::Catalog,
 };
@@ -43,29 +39,6 @@ pub struct Resolved {
     pub waits_for_transaction: bool,
     /// Those that the partitions' commits mark. A commit without the mark must not replace one.
     pub retry_topics: RetryTopics,
-}
-
-/// What the session itself knows of the partitions.
-pub struct Recalled {
-    pub reappeared: BTreeMap<TopicPartition, Reappeared>,
-    pub retry_topics: BTreeSet<TopicName>,
-    pub claims: BTreeMap<TopicIdPartition, Claim>,
-}
-
-/// What the client says of its last session.
-pub struct Claim {
-    pub tenure: Tenure,
-    /// Every record before it is settled.
-    pub position: Option<FetchPosition>,
-}
-
-impl Recalled {
-    /// Unset if another owner, a Seek or a reset has come between, or the topic may be another.
-    fn claim(&self, partition: &TopicIdPartition, commit: &StoredOffset) -> Option<&Claim> {
-        let claim = self.claims.get(partition)?;
-        let tenure = CommitMetadata::read(&commit.metadata).tenure;
-        (partition.topic_id.is_some() && tenure == Some(claim.tenure)).then_some(claim)
-    }
 }
 
 pub struct StartOffsetResolver {
@@ -118,9 +91,9 @@ impl StartOffsetResolver {
                 let commit = commits.get(&partition).filter(|_| self.group.is_some());
                 if let Some(stored) = commit {
                     start.is_committed &= start.position.offset == stored.position.offset;
-                    let claim = recalled.claim(&start.partition, stored);
+                    let tenure = recalled.tenure(&start.partition, stored);
                     // A notice says that the log is not what the last session read.
-                    start.tenure = claim.filter(|_| start.notice.is_none()).map(|it| it.tenure);
+                    start.tenure = tenure.filter(|_| start.notice.is_none());
                 }
                 if commit.is_some_and(|stored| marks_retry_topic(stored, topic_id)) {
                     retry_topics.insert(partition.topic.clone(), topic_id);
@@ -172,11 +145,7 @@ impl StartOffsetResolver {
         let resume = |id: &TopicIdPartition| {
             let mut stored = self.resume(&id.name, &commits)?;
             // It is then checked for a truncation as a commit would be.
-            let ahead = recalled.claim(id, &stored).and_then(|claim| claim.position);
-            let is_ahead = |at: &FetchPosition| {
-                at.leader_epoch.is_some() && at.offset > stored.position.offset
-            };
-            stored.position = ahead.filter(is_ahead).unwrap_or(stored.position);
+            stored.position = recalled.position(id, &stored);
             Some((id.name.clone(), stored))
         };
         let resumes = StoredOffsets::from_iter(target.iter().filter_map(resume));

@@ -3,6 +3,7 @@
 //! The tests in this file follow one session's commands, commits and rebalances. [`deploys`] restarts
 //! a worker that has a retry topic. [`outputs`] and [`queues`] run two workers against one [`cluster`],
 //! and then judge its [`history`]. [`failing`] has handlers that fail, and long outages.
+//! [`takeover`] moves one worker from session to session.
 
 mod assignment;
 mod client;
@@ -21,6 +22,7 @@ mod model;
 mod operator;
 mod outputs;
 mod queues;
+mod takeover;
 mod world;
 mod writer;
 
