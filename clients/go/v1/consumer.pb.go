@@ -2439,8 +2439,8 @@ type Opened struct {
 	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
 	// `takeover`.
 	Features []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
-	// Set with `takeover`. Every event renews it, and a Heartbeat comes when there is no other for a
-	// second. If no next session has opened this long after the last event, cancel all work, since
+	// Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
+	// passed without one. If no next session has opened this long after the last event, cancel all work, since
 	// another member may get the partitions.
 	Lease         *durationpb.Duration `protobuf:"bytes,6,opt,name=lease,proto3" json:"lease,omitempty"`
 	unknownFields protoimpl.UnknownFields

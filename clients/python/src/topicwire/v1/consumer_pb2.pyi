@@ -1198,8 +1198,8 @@ class Opened(_message.Message):
 
     @_builtins.property
     def lease(self) -> _duration_pb2.Duration:
-        """Set with `takeover`. Every event renews it, and a Heartbeat comes when there is no other for a
-        second. If no next session has opened this long after the last event, cancel all work, since
+        """Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
+        passed without one. If no next session has opened this long after the last event, cancel all work, since
         another member may get the partitions.
         """
 

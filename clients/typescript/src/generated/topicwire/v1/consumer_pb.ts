@@ -1181,8 +1181,8 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
   features: string[];
 
   /**
-   * Set with `takeover`. Every event renews it, and a Heartbeat comes when there is no other for a
-   * second. If no next session has opened this long after the last event, cancel all work, since
+   * Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
+   * passed without one. If no next session has opened this long after the last event, cancel all work, since
    * another member may get the partitions.
    *
    * @generated from field: google.protobuf.Duration lease = 6;
