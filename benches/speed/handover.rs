@@ -11,6 +11,7 @@ enum Ending {
     InstanceKilled,
     ClientSilent,
     ClientGone,
+    Close,
 }
 
 pub async fn run(kafka: &Kafka) {
@@ -19,7 +20,8 @@ pub async fn run(kafka: &Kafka) {
     for (what, ending) in [
         ("after kill -9 of its instance", Ending::InstanceKilled),
         ("after its client falls silent", Ending::ClientSilent),
-        ("baseline: after its client cancels", Ending::ClientGone),
+        ("after its client cancels", Ending::ClientGone),
+        ("baseline: after Close", Ending::Close),
     ] {
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
@@ -48,6 +50,12 @@ async fn round(kafka: &Kafka, survivor: &Server, ending: Ending) -> Duration {
         Ending::InstanceKilled => doomed.process.signal("KILL"),
         Ending::ClientSilent => proxy.freeze(),
         Ending::ClientGone => drop(owner),
+        Ending::Close => {
+            owner
+                .send(Command::Release(v1::Release { ids: vec![1] }), "")
+                .await;
+            owner.send(Command::Close(v1::Close {}), "").await;
+        }
     }
     assert_eq!(heir.receives(1).await.offsets(), [0]);
     began.elapsed()

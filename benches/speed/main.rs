@@ -19,6 +19,7 @@ mod handover;
 mod lag;
 mod leftovers;
 mod members;
+mod moving;
 mod native;
 mod order;
 mod outage;
@@ -62,6 +63,7 @@ async fn main() {
         ("decoding", decoding::run(kafka).boxed_local()),
         ("members", members::idle(kafka).boxed_local()),
         ("restart", restart::run().boxed_local()),
+        ("moving", moving::run(kafka).boxed_local()),
         ("stalled", drain::beside_stalled(kafka).boxed_local()),
         ("growth", drain::as_it_grows(kafka).boxed_local()),
         ("acks", acks::run(kafka).boxed_local()),

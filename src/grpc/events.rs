@@ -115,7 +115,7 @@ pub fn response(event: Event, as_text: bool) -> Response {
             receipt,
             acked_count,
         } => Message::Checkpoint(v1::Checkpoint {
-            receipt: receipt.into(),
+            receipt,
             acked_count,
         }),
         Event::Move => Message::Move(v1::Move {}),

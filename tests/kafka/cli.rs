@@ -132,7 +132,6 @@ async fn consume_says_that_it_commits_and_leaves_no_mark_on_what_it_could_not_wr
     let printed = server.run(&format!("{words} --limit 4")).await.unwrap();
     assert_eq!(kafka.offsets(&group).await, [4]);
 
-    let before = kafka.commits(&group).await;
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut child = server
@@ -143,7 +142,14 @@ async fn consume_says_that_it_commits_and_leaves_no_mark_on_what_it_could_not_wr
         .unwrap();
     eventually("it gives up", async || child.try_wait().unwrap().is_some()).await;
     assert!(child.wait().unwrap().success());
-    assert_eq!(kafka.commits(&group).await, before);
+    let (offset, metadata) = &kafka.commits(&group).await[&(topic, 0)];
+    let words = metadata
+        .split(' ')
+        .map(|word| word.split('=').next().unwrap());
+    assert_eq!(
+        (*offset, Vec::from_iter(words)),
+        (4, vec!["topicwire/1", "topic", "tenure"])
+    );
 
     assert!(printed.contains("this commits each record"), "{printed}");
     let audited = format!(r#"method="Subscribe" group="{group}" client="topicwire-consume""#);

@@ -113,7 +113,7 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
     let server = Server::with(kafka, &["--lag-interval", "0"]).await;
     let groups = [(); 5].map(|()| unique("group"));
     kafka.fill(&topic, 0..5, 10).await;
-    // The first session starts the handles that all of them share.
+    // The first session opens the connections that all of them share.
     server
         .worker(of_topic(&topic).in_group(&unique("group")))
         .await
@@ -126,7 +126,8 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
         .map(|index| Process::start(&mut server.cli(&consume(index))))
         .collect();
     eventually("all are open", async || server.sessions().await.len() == 50).await;
-    assert!(server.process.threads_and_descriptors().0 > baseline.0 + 50);
+    // Only tokio's pool for blocking work may have grown.
+    assert!(server.process.threads_and_descriptors().0 < baseline.0 + 10);
     drop(clients);
 
     eventually("no member is left", async || {
@@ -137,7 +138,7 @@ async fn fifty_killed_clients_leave_no_member_thread_or_socket() {
         server.process.threads_and_descriptors().0 <= baseline.0
     })
     .await;
-    // The pool keeps the connections of a burst for 30 seconds. A leaked handle would hold eight.
+    // The pool keeps the connections of a burst for 30 seconds.
     eventually("descriptors are back near the baseline", async || {
         server.process.threads_and_descriptors().1 <= baseline.1 + 4
     })

@@ -55,6 +55,7 @@ mod security;
 mod sharing;
 mod start;
 mod support;
+mod takeover;
 mod telemetry;
 mod topics;
 mod transactions;

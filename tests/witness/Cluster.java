@@ -157,6 +157,7 @@ final class Cluster {
           "state", group.groupState().toString(),
           "type", group.type().toString(),
           "assignor", group.partitionAssignor(),
+          "epoch", group.groupEpoch().orElse(-1),
           "members", group.members().stream().map(Cluster::member).toList());
     } catch (ExecutionException error) {
       if (error.getCause() instanceof GroupIdNotFoundException) {

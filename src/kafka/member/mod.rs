@@ -15,6 +15,8 @@ mod heartbeats;
 mod leader;
 mod link;
 mod messages;
+#[cfg(test)]
+mod simulation;
 mod standing;
 mod state;
 mod task;

@@ -6,10 +6,9 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use prost::encoding::{decode_varint, encode_varint};
 
 use crate::model::{
-    Assignor, FetchPosition, ProgressMap, Tenure, TopicId, TopicIdPartition, TopicPartition,
+    Assignor, FetchPosition, ProgressMap, Tenure, TopicId, TopicIdPartition, TopicPartition, varint,
 };
 
 const MEMBER: u64 = 1;
@@ -136,7 +135,7 @@ impl ReceiptWriter {
     }
 
     fn numbers(&mut self, numbers: impl IntoIterator<Item = u64>) {
-        (numbers.into_iter()).for_each(|number| encode_varint(number, &mut self.bytes));
+        (numbers.into_iter()).for_each(|number| varint::put_unsigned(&mut self.bytes, number));
     }
 
     fn text(&mut self, text: &str) {
@@ -175,7 +174,9 @@ impl<'a> ReceiptReader<'a> {
     }
 
     fn bits(&mut self) -> Option<u64> {
-        decode_varint(&mut self.0).ok()
+        let (bits, length) = varint::unsigned(self.0, varint::MAX_BYTES)?;
+        self.0 = &self.0[length..];
+        Some(bits)
     }
 
     fn number(&mut self) -> Option<u64> {

@@ -36,11 +36,13 @@ impl Moving {
 
 impl Driver<'_> {
     pub(super) fn on_shutdown(&mut self, now: Instant) {
+        let mut grace = self.spec.delivery.drain_timeout;
         // A successor would not get the partitions of a rebalance's drain, so their handlers end here.
         if self.moving.lease.is_some() && !self.session.has_drains() {
             self.moving.due = Some(now + MOVE_DELAY);
+            grace = grace.max(MOVE_DELAY + MOVE_TIMEOUT);
         }
-        self.session.close(now, Err(shutting_down()));
+        self.session.close_within(now, grace, Err(shutting_down()));
     }
 
     pub(super) fn send_move_if_due(&mut self, now: Instant) {

@@ -8,6 +8,26 @@ use crate::model::{Problem, Reason};
 impl SessionState {
     /// The Close command, which is answered when the drain is over.
     pub fn close_command(&mut self, now: Instant, command_id: String) {
+        let inheritance = &mut self.inheritance;
+        if !inheritance.handovers.is_empty() && inheritance.close.is_none() {
+            inheritance.close = Some((command_id, now + self.config.drain_timeout));
+        } else if inheritance.close.is_none() {
+            self.close_at_once(now, command_id);
+        } else {
+            self.actions.reply(command_id, Ok(()));
+        }
+    }
+
+    /// A Close that came before the last session's partitions waits for them, to commit their acks.
+    pub(super) fn close_if_inherited(&mut self, now: Instant) {
+        let is_ready = self.inheritance.handovers.is_empty() || self.is_closing();
+        let due = (self.inheritance.close).take_if(|(_, deadline)| is_ready || now >= *deadline);
+        if let Some((command_id, _)) = due {
+            self.close_at_once(now, command_id);
+        }
+    }
+
+    fn close_at_once(&mut self, now: Instant, command_id: String) {
         self.close(now, Ok(()));
         match &mut self.lifecycle {
             Lifecycle::Closing(_, first_id) if first_id.is_empty() => *first_id = command_id,
@@ -35,12 +55,7 @@ impl SessionState {
         self.lose(now, &self.partitions.select(|_| true));
     }
 
-    pub(super) fn close_within(
-        &mut self,
-        now: Instant,
-        grace: Duration,
-        outcome: Result<(), Problem>,
-    ) {
+    pub fn close_within(&mut self, now: Instant, grace: Duration, outcome: Result<(), Problem>) {
         if !self.is_closing() {
             self.lifecycle = Lifecycle::Closing(outcome, String::new());
             self.assignment.clear();

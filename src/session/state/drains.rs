@@ -121,7 +121,10 @@ impl Drains {
     ) {
         for drain in &mut self.active {
             let is_overdue = now >= drain.deadline;
-            let is_answered = |&epoch| partitions[epoch].pending.by_state.awaited == 0;
+            let is_answered = |&epoch| {
+                let pending = &partitions[epoch].pending;
+                pending.by_state.awaited == 0 && pending.held.is_empty()
+            };
             let needs_time = |&epoch| locks.is_some_and(|it| it.needs_time(&partitions[epoch].id));
             let must_wait = matches!(drain.phase, Phase::WaitingForAcks | Phase::WaitingForWrites)
                 && now < drain.last_letter_deadline

@@ -199,6 +199,7 @@ impl SessionState {
             }
         }
         self.adopt_held(now);
+        self.close_if_inherited(now);
         self.send_checkpoint_if_due(now, room);
         let partitions = &mut self.partitions;
         match self.failures.breaker.pace() {
@@ -253,6 +254,7 @@ impl SessionState {
             self.receipts.as_ref().and_then(|it| it.deadline()),
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
+            self.inheritance.close.as_ref().map(|close| close.1),
             self.locks.as_ref().and_then(|locks| locks.deadline()),
             self.committer.deadline(partitions),
         ];

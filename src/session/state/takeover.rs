@@ -25,6 +25,8 @@ pub struct Inheritance {
     pub handovers: BTreeMap<TopicPartition, Handover>,
     /// The partitions with held records that have yet to be fetched.
     adopting: Epochs,
+    /// The id of a Close that waits for `handovers`, and until when it does.
+    pub close: Option<(String, Instant)>,
 }
 
 impl SessionState {
@@ -88,6 +90,10 @@ impl SessionState {
             );
         }
         handover.held.0.retain(|offset, _| unread.contains(offset));
+        // The client may be handling a repeat, which the next record of its key must wait for.
+        for &offset in handover.held.0.keys() {
+            map.settled.remove(offset..offset + 1);
+        }
         handover.held
     }
 
@@ -133,6 +139,7 @@ impl SessionState {
         let Inheritance {
             handovers,
             adopting,
+            ..
         } = &mut self.inheritance;
         if handovers.is_empty() && adopting.is_empty() {
             return;

@@ -10,6 +10,7 @@ use super::{
     cut_off::stalls_at_former_leaders,
     journal::{Journal, Kind, Log, Millis, Retry, name},
     limits::failures_under_limits,
+    movers::broken_takeovers,
     operator::ignored_commands,
     order::{keys_out_of_order, out_of_order, partitions_out_of_order},
     repeats::needless_repeats,
@@ -19,7 +20,7 @@ const MOST_MEBIBYTES: u64 = 300;
 
 pub type Check = fn(&Journal) -> Vec<String>;
 
-pub const CHECKS: [(&str, Check); 24] = [
+pub const CHECKS: [(&str, Check); 25] = [
     ("1: no early commit", early_commits),
     ("2: every record arrives intact", losses),
     ("3: each repeat has its cause", needless_repeats),
@@ -46,6 +47,7 @@ pub const CHECKS: [(&str, Check); 24] = [
     ("no retry is early", early_retries),
     ("quotas and slow links fail nothing", failures_under_limits),
     ("a former leader holds nobody up", stalls_at_former_leaders),
+    ("takeovers lose and repeat nothing", broken_takeovers),
     ("no crash", |journal| journal.crashes.clone()),
     ("all flows again", |journal| {
         journal

@@ -28,6 +28,8 @@ pub enum Fault {
     LeaderCutOff,
     /// Every worker fails on every record, until their circuits have been open for a while.
     HandlerOutage,
+    /// The streams of the workers that take over are reset.
+    Takeover,
 }
 
 /// These may repeat nothing at all.
@@ -41,7 +43,7 @@ pub enum LimitFault {
 /// The faults that must take effect in every run with this plan.
 pub fn required(plan: Plan) -> impl Iterator<Item = Fault> {
     (LimitFault::iter().map(Fault::Limit))
-        .chain([Fault::AmbiguousErrors, Fault::LeaderCutOff])
+        .chain([Fault::AmbiguousErrors, Fault::LeaderCutOff, Fault::Takeover])
         .chain(plan.has_breaker.then_some(Fault::HandlerOutage))
 }
 
@@ -117,7 +119,7 @@ fn fault_sequence(
     move || dealt.next().unwrap()
 }
 
-/// A fifth of the time is gentle, and the handlers' outage and each limit follow in turn. In the next
+/// A fifth of the time is gentle, and the handlers' outage, each limit and a crash follow in turn. In the next
 /// fifth only clients and data have faults, so that no fault of a server can explain a repeat. Then
 /// all three kinds overlap.
 pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
@@ -129,19 +131,28 @@ pub async fn fire_all(run: &Run<'_>, seed: u64, duration: Duration) {
         }
         fire(run, gentle()).await;
     }
+    let handovers = async {
+        tokio::join!(fire(run, Fault::Handover), fire(run, Fault::Takeover));
+    };
     if Plan::of(seed).has_breaker {
         if !run.recovers().await {
             return;
         }
-        tokio::join!(fire(run, Fault::HandlerOutage), fire(run, Fault::Handover));
+        tokio::join!(fire(run, Fault::HandlerOutage), handovers);
     } else {
-        fire(run, Fault::Handover).await;
+        handovers.await;
     }
     if !run.recovers().await {
         return;
     }
     for limit in LimitFault::iter() {
         fire(run, Fault::Limit(limit)).await;
+    }
+
+    // It comes before any fault that could explain a repeat after a takeover.
+    fire(run, Fault::Instance(InstanceFault::Killed)).await;
+    if !run.recovers().await {
+        return;
     }
 
     use GentleFault::{CloseAndRejoin, OperatorPause, OperatorSkip, Resubscribe, SeekBack};
@@ -238,6 +249,7 @@ async fn fire(run: &Run<'_>, fault: Fault) {
         Fault::Limit(kind) => run.inject_limit(kind, instance).await,
         Fault::AmbiguousErrors => run.answer_stored_writes_with_errors().await,
         Fault::HandlerOutage => run.fail_handlers(client).await,
+        Fault::Takeover => run.reset_movers().await,
         Fault::LeaderCutOff => run.cut_leader_off().await,
     };
     let to = now();

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use super::{breaker::Attempt, cut_off::CutOff, faults::Fault, unclean::Elections};
+use super::{breaker::Attempt, cut_off::CutOff, faults::Fault, movers::Moves, unclean::Elections};
 
 /// By the machine's clock, which the brokers share.
 pub type Millis = i64;
@@ -274,6 +274,7 @@ pub struct Journal {
     pub stuck: Vec<Log>,
     pub elections: Elections,
     pub cut_offs: Vec<CutOff>,
+    pub moves: Moves,
 }
 
 impl Journal {

@@ -1,4 +1,4 @@
-//! Three brokers, two instances and eleven clients under faults. `make chaos` runs it for longer.
+//! Three brokers, two instances and thirteen clients under faults. `make chaos` runs it for longer.
 //!
 //! A seed fixes the order of the faults, though not the timing of the processes.
 
@@ -17,6 +17,7 @@ mod injection;
 mod journal;
 pub mod kinds;
 mod limits;
+mod movers;
 mod operator;
 mod order;
 mod outages;

@@ -18,6 +18,8 @@ pub struct Report {
     /// Deliveries that a client dropped for their round.
     pub taken_back: usize,
     pub excused_failures: usize,
+    takeovers: usize,
+    repeats_of_movers: usize,
     openings: usize,
     probes: usize,
     outage_losses: usize,
@@ -56,6 +58,8 @@ impl Report {
             self.probes += usize::from(delivery.attempt.probe_of.is_some());
             self.excused_failures += usize::from(delivery.attempt.excused_in.is_some());
         }
+        self.takeovers += journal.moves.takeovers;
+        self.repeats_of_movers += journal.moves.repeats().count();
         self.openings += journal.openings.len();
         self.outage_losses += outage_losses(journal, &deliveries).len();
         self.commits += journal.stored.len();
@@ -136,6 +140,11 @@ impl fmt::Display for Report {
             self.openings, self.probes, self.excused_failures
         )?;
         writeln!(out, "{:>9} dead letters for an outage", self.outage_losses)?;
+        writeln!(
+            out,
+            "{:>9} takeovers, in a group that had {} duplicates",
+            self.takeovers, self.repeats_of_movers
+        )?;
         writeln!(out, "{:>9} losses", self.losses)?;
         writeln!(
             out,

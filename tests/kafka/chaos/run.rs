@@ -18,6 +18,7 @@ use super::{
     evidence::{add_retries, dead_letters, logged_notices, stored_commits, watch_topics},
     faults::fire_all,
     journal::{Journal, Kind, Log, Notice, Role, SharedJournal},
+    movers::Mover,
     plan::Plan,
     traffic::Traffic,
     unclean::UncleanTopic,
@@ -56,6 +57,7 @@ pub struct Run<'a> {
     pub ports: Vec<u16>,
     pub workers: Vec<Client>,
     pub broadcast_clients: Vec<Client>,
+    pub movers: Vec<Mover>,
     /// The group's id, and how its topics' and broadcasts' names begin.
     pub name: String,
     pub dead_letters: String,
@@ -150,6 +152,13 @@ impl<'a> Run<'a> {
                 journal.clone(),
             ));
         }
+        journal.lock().moves.topic = steady.as_str().into();
+        let moving = of_topic(&steady).in_group_by(&format!("{name}-moving"), plan.assignor);
+        let mut movers = Vec::new();
+        for targets in [[one, other], [other, one]] {
+            let proxy = Proxy::to(&targets).await;
+            movers.push(Mover::start(proxy, moving.clone(), journal.clone()));
+        }
         let watch = |(index, server): (usize, &Server)| {
             let watch = watch_topics(index, server.topics(), name.clone(), journal.clone());
             AbortOnDropHandle::new(tokio::spawn(watch))
@@ -172,6 +181,7 @@ impl<'a> Run<'a> {
             instances: instances.into_iter().map(Mutex::new).collect(),
             broadcast_clients: workers.split_off(4),
             workers,
+            movers,
             name,
             dead_letters,
             retry_topic,
@@ -193,6 +203,9 @@ impl<'a> Run<'a> {
         let is_over = Cell::new(false);
         tokio::join!(self.traffic.flow(&self.topics.steady, &is_over), async {
             if self.recovers().await {
+                for mover in &self.movers {
+                    mover.works().await;
+                }
                 fire_all(&self, seed, duration).await;
             }
             is_over.set(true);
@@ -204,6 +217,13 @@ impl<'a> Run<'a> {
         self.recovers().await;
         let retries = self.finished_retries().await;
         let elections = self.unclean.finish().await;
+        comes_true(async || {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            let journal = self.journal.lock();
+            journal.moves.missing(&journal).is_empty()
+        })
+        .await;
+        self.movers.iter().for_each(Mover::stop);
         self.clients().for_each(Client::stop);
         comes_true(async || self.leftovers().await.is_empty()).await;
         comes_true(async || {
@@ -322,17 +342,17 @@ impl<'a> Run<'a> {
 
     async fn leftovers(&self) -> Vec<String> {
         let kafka = &self.cluster.kafka;
-        let mut threads = 0;
-        for instance in &self.instances {
-            threads += instance.lock().await.process.threads_named("session");
+        let mut occupied = 0;
+        for group in ["", "-auto", "-moving"].map(|suffix| format!("{}{suffix}", self.name)) {
+            occupied += usize::from(!kafka.has_no_members(&group).await);
         }
         let links = self.cluster.links.iter().flatten();
         let counts = [
             (
                 "open streams",
-                self.clients().filter(|client| !client.is_gone()).count(),
+                self.clients().filter(|client| !client.is_gone()).count()
+                    + self.movers.iter().filter(|mover| !mover.is_gone()).count(),
             ),
-            ("threads", threads),
             (
                 "sockets",
                 links
@@ -341,11 +361,7 @@ impl<'a> Run<'a> {
                     })
                     .sum(),
             ),
-            (
-                "groups with members",
-                usize::from(!kafka.has_no_members(&self.name).await)
-                    + usize::from(!kafka.has_no_members(&format!("{}-auto", self.name)).await),
-            ),
+            ("groups with members", occupied),
             (
                 "broadcast groups",
                 kafka.groups(&format!("{}-cast", self.name)).await.len(),

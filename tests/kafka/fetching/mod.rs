@@ -6,4 +6,4 @@ mod formats;
 mod large;
 mod memory;
 mod relayed;
-mod truncation;
+pub mod truncation;

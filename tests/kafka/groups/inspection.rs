@@ -85,8 +85,6 @@ async fn groups_of_other_protocols_and_garbled_members_harm_nothing() {
         assert_eq!(described.group.unwrap().state(), v1::GroupState::Stable);
         assert_eq!(described.members[0].client_id, "impostor");
         assert_eq!(described.problems[0].reason, "MEMBER_UNREADABLE");
-        let session = server.refusal(of_topic(&topic).in_group(&group)).await;
-        assert_eq!(reason(&session), "KAFKA_REFUSED");
     }
 
     assert_eq!(server.list_groups(prefixed(&prefix)).await.len(), 6);

@@ -7,6 +7,7 @@ use tonic::Status;
 
 use super::{
     Event, base64,
+    receipts::Receipts,
     v1::{
         self,
         consumed_record::{Key, Value},
@@ -41,13 +42,25 @@ pub struct History {
     pub(super) breach: Option<String>,
     /// Offsets need not ascend.
     is_unordered: bool,
+    /// Ids go on from an earlier session's, and partitions of that session may be lost.
+    is_successor: bool,
+    receipts: Receipts,
 }
 
 impl History {
-    pub(super) fn new(is_unordered: bool) -> Self {
+    pub(super) fn new(is_unordered: bool, is_successor: bool) -> Self {
         Self {
             is_unordered,
+            is_successor,
             ..Self::default()
+        }
+    }
+
+    /// What lets the next session take this one's place.
+    pub fn takeover(&self, acked_ids: &[u64], held_ids: &[u64]) -> v1::Takeover {
+        v1::Takeover {
+            acked_ids: acked_ids.into(),
+            ..self.receipts.takeover(held_ids.into())
         }
     }
 
@@ -153,6 +166,7 @@ impl History {
             self.breach
                 .get_or_insert(format!("{breach}: {event:.300?}"));
         }
+        self.receipts.on_event(&event);
         match event {
             Event::Batch(batch) => {
                 self.leader_epoch = batch.leader_epoch;
@@ -191,7 +205,12 @@ impl History {
                 let next = next
                     .and_then(Option::as_mut)
                     .ok_or("not owned, or being revoked")?;
-                (self.records.len() as u64 + 1..)
+                let first_id = match self.records.last() {
+                    Some((_, last)) => last.id + 1,
+                    None if self.is_successor => batch.records[0].id,
+                    None => 1,
+                };
+                (first_id..)
                     .zip(&batch.records)
                     .try_for_each(|(id, record)| {
                         let ascends =
@@ -222,10 +241,11 @@ impl History {
                 require(before.flatten().is_some(), "not owned, or revoking twice")
             }),
             Event::Revoked(revoked) => revoked.partitions.iter().try_for_each(|partition| {
+                let inherited = (self.is_successor && revoked.lost).then_some(None);
                 let before = self
                     .owned
-                    .remove(&key(&partition.topic, partition.partition))
-                    .ok_or("not owned")?;
+                    .remove(&key(&partition.topic, partition.partition));
+                let before = before.or(inherited).ok_or("not owned")?;
                 require(revoked.lost || before.is_none(), "revoked without Revoking")
             }),
             Event::Reply(reply)

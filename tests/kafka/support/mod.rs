@@ -11,6 +11,7 @@ mod opens;
 mod process;
 mod prometheus;
 mod proxy;
+mod receipts;
 mod registry;
 mod server;
 mod session;
@@ -40,7 +41,7 @@ pub use server::{Server, topicwire};
 #[allow(unused_imports, reason = "only the benchmarks use it")]
 pub use session::answers;
 pub use session::{Answer, Session, reason, request, with_bearer};
-pub use shuffler::{ack_with, copy_of, order_number, shuffling};
+pub use shuffler::{Shuffler, ack_with, copy_of, order_number, plain_ack, shuffling};
 pub use topicwire::api::v1::{self, subscribe_request::Command, subscribe_response::Event};
 pub use traffic::{CODECS, is_one_in, order};
 pub use witness::{NativeMember, base64, header, origin, text_record, unbase64};

@@ -86,11 +86,16 @@ pub trait OpenExt: Sized {
     }
 
     /// For a session with a group.
-    fn as_instance(self, instance_id: &str) -> v1::Open {
+    fn with_instance_id(self, instance_id: &str) -> v1::Open {
         self.with(|open| match &mut open.membership {
             Some(Membership::Group(group)) => group.instance_id = instance_id.into(),
             _ => panic!("only a group has static members"),
         })
+    }
+
+    /// An empty one is a client's first.
+    fn taking_over(self, takeover: v1::Takeover) -> v1::Open {
+        self.with(|open| open.takeover = Some(takeover))
     }
 
     fn broadcast(self, prefix: &str) -> v1::Open {

@@ -167,14 +167,6 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
-    pub fn threads_named(&self, name: &str) -> usize {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let names = threads.flat_map(|thread| std::fs::read_to_string(thread?.path().join("comm")));
-        names
-            .filter(|thread_name| thread_name.trim_end() == name)
-            .count()
-    }
-
     pub fn threads_and_descriptors(&self) -> (usize, usize) {
         let count = |what| {
             std::fs::read_dir(format!("/proc/{}/{what}", self.id()))

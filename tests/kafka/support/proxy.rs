@@ -130,9 +130,13 @@ impl Proxy {
     }
 
     pub fn channel(&self) -> Channel {
-        Channel::from_shared(format!("http://{}", self.address))
-            .unwrap()
-            .connect_lazy()
+        self.connector()()
+    }
+
+    /// Each call gives a connection of its own.
+    pub fn connector(&self) -> impl Fn() -> Channel + use<> {
+        let endpoint = Channel::from_shared(format!("http://{}", self.address)).unwrap();
+        move || endpoint.connect_lazy()
     }
 
     pub fn set(&self, link_state: LinkState) {

@@ -139,9 +139,10 @@ impl Session {
             _ => (0, false),
         };
         let most = if most == 0 { 4 << 20 } else { most as usize };
+        let is_successor = matches!(&first, Command::Open(open) if open.takeover.is_some());
         let (requests, outbound) = mpsc::channel(1024);
         requests.try_send(request(first, "")).unwrap();
-        let (writer, history) = watch::channel(History::new(is_unordered));
+        let (writer, history) = watch::channel(History::new(is_unordered, is_successor));
         let acker = requests.downgrade();
         let reader = tokio::spawn(async move {
             let read = async {

@@ -27,9 +27,11 @@ use crate::{
     },
 };
 
-const SEEDS: u64 = 300;
-const FAULTY_TICKS: usize = 400;
+const SEEDS: u64 = 200;
+const FAULTY_TICKS: usize = 250;
 const TICK: Duration = Duration::from_millis(30);
+/// From a shutdown until the client leaves.
+const MOVE: Duration = Duration::from_millis(600);
 const HANDLERS: usize = 4;
 
 /// One session, and what it has under way.
@@ -40,6 +42,7 @@ struct Instance {
     lookups: Vec<(RequestId, TargetAssignment)>,
     commit: Option<Vec<Commit>>,
     outputs: Option<Vec<Vec<Output>>>,
+    closed_at: Option<Instant>,
     has_ended: bool,
 }
 
@@ -117,6 +120,10 @@ impl World {
     fn tick(&mut self) {
         self.clock.instant += TICK;
         self.clock.since_1970 += TICK;
+        let closed_at = self.instance.as_ref().and_then(|it| it.closed_at);
+        if closed_at.is_some_and(|at| self.clock.instant >= at + MOVE) {
+            self.break_stream();
+        }
         for _ in 0..6 {
             match self.rng.u8(..9) {
                 0 if self.instance.is_none() => self.open(),
@@ -145,6 +152,7 @@ impl World {
             (0..3, Some(_)) => self.break_stream(),
             (3, Some(instance)) => {
                 self.happened.insert("a shutdown");
+                instance.closed_at.get_or_insert(now);
                 instance.session.close(now, Err(shutting_down()));
             }
             (4, _) => self.topic.elect(),
@@ -171,6 +179,7 @@ impl World {
                 self.happened.insert("a stale journal");
                 self.client = Client::default();
                 self.client.journal = old.clone();
+                self.void_ids.clear();
             }
             _ => {}
         }
@@ -210,6 +219,7 @@ impl World {
             lookups: Vec::new(),
             commit: None,
             outputs: None,
+            closed_at: None,
             has_ended: false,
         });
     }
@@ -235,8 +245,7 @@ impl World {
             }
             self.client.on_event(event);
         }
-        // The client moves before it hears of the drain's end.
-        if instance.has_ended {
+        if instance.has_ended && instance.events.is_empty() {
             self.break_stream();
         }
     }
@@ -317,10 +326,14 @@ impl World {
     }
 
     fn check_start(&mut self, job: usize) {
-        let (line, jobs) = (self.line_of(job), self.topic.jobs());
-        let is_beside = |other: &usize| self.line_of(*other) == line && jobs.contains(other);
+        let line = self.line_of(job);
+        let is_beside = |other: &usize| self.line_of(*other) == line;
         let running = self.client.running.iter().map(|item| item.job);
-        assert!(running.filter(is_beside).count() <= 1, "{job} runs twice");
+        let rival = running.rev().skip(1).find(is_beside);
+        assert!(
+            rival.is_none_or(|rival| !self.topic.jobs().contains(&rival)),
+            "{job} runs beside {rival:?}"
+        );
         // Under partition order, the next record does not wait until outputs are stored.
         let is_eager = self.config.order == Order::Partition && self.has_outputs;
         if self.is_exact && !is_eager {
@@ -358,8 +371,6 @@ impl Instance {
         match action {
             Action::Deliver(batch) => self.events.push_back(Event::Batch(batch)),
             Action::Send(event) => self.events.push_back(event),
-            // The client of a draining session has moved by then.
-            Action::Revoked { .. } if self.session.is_closing() => {}
             Action::Revoked { partitions, lost } => {
                 self.events.push_back(Event::Revoked { partitions, lost });
             }

@@ -97,7 +97,10 @@ impl Topic {
         let id = rng.choice(self.partitions()).unwrap();
         let offset = rng.i64(0..=self.start_offset(id.clone(), None).position.offset);
         let metadata = CommitMetadata::of_topic(id.topic_id);
-        let stored = metadata.into_stored_offset(FetchPosition::at(offset));
+        let stored = metadata.into_stored_offset(FetchPosition {
+            offset,
+            leader_epoch: Some(self.leader_epoch),
+        });
         self.commits.insert(id.name.clone(), stored);
         jobs(&self.logs[&id.name][offset as usize..])
     }

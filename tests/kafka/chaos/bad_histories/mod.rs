@@ -9,6 +9,7 @@ use super::{
     cut_off::CutOff,
     faults::{BrokerFault, ClientFault, Fault, InstanceFault, LimitFault, LinkFault},
     journal::*,
+    movers::Handling,
     repeats::{Cause, repeats},
     unclean::{Elections, Heard},
 };
@@ -232,6 +233,16 @@ fn cut_off(journal: &mut Journal, until: Millis) {
     fire(journal, Fault::LeaderCutOff, Target::Brokers);
     let written = vec![(log(), 2)];
     journal.cut_offs.push(CutOff { written, until });
+}
+
+/// The group that takes over gets each offset at its time, and acks it a millisecond later.
+fn moving(journal: &mut Journal, deliveries: &[(i64, Millis)]) {
+    journal.moves.topic = log().topic;
+    for &(offset, at) in deliveries {
+        let all = journal.moves.deliveries.entry((0, offset)).or_default();
+        let acked = Some(at + 1);
+        all.push(Handling { at, acked });
+    }
 }
 
 const WITHHOLDS: Fault = Fault::Client(ClientFault::WithholdsAcks);
@@ -480,6 +491,19 @@ fn each_bad_history_is_rejected_by_its_own_checks() {
             cut_off(journal, 130);
             let late = &mut journal.assignments[2].deliveries[1..];
             late.iter_mut().for_each(|delivery| delivery.at += 40);
+        }),
+        (&["takeovers"], |journal| {
+            moving(journal, &[(0, 1), (1, 1), (2, 3), (3, 3)])
+        }),
+        (&["takeovers"], |journal| {
+            moving(journal, &[(0, 1), (1, 1), (2, 1), (3, 3), (5, 3)])
+        }),
+        (&["takeovers"], |journal| {
+            moving(journal, &[(0, 1), (1, 1), (2, 3), (3, 3), (5, 3), (1, 4)]);
+            fire(journal, KILLED, Target::Instance(0));
+        }),
+        (&[], |journal| {
+            moving(journal, &[(0, 1), (1, 1), (2, 3), (3, 3), (5, 3)])
         }),
         (&["no crash"], |journal| {
             journal.crashes.push("panicked".into())

@@ -65,12 +65,14 @@ async fn transactions_and_queues_hold_under_faults() {
         .windowed(|window| window.max_records = 30);
     let jobs = Arc::<parking_lot::Mutex<checks::Jobs>>::default();
     let mut workers = Vec::new();
-    for first in [0, 1, 0] {
+    for (first, takes_over) in [(0, true), (1, true), (0, false)] {
         let order = [&*addresses[first], &*addresses[1 - first]];
         for open in [&keyed, &unkeyed, &queued] {
             workers.push(Worker::start(
                 Proxy::to(&order).await,
-                open.clone(),
+                (open.clone()).with(|open| {
+                    open.takeover = (takes_over && open.transactional).then(Default::default);
+                }),
                 Arc::clone(&jobs),
             ));
         }
@@ -151,6 +153,7 @@ async fn transactions_and_queues_hold_under_faults() {
         jobs: std::mem::take(&mut jobs.lock()),
     };
     println!("Faults: {struck:?}\nSessions ended with: {endings:?}\n{evidence}");
+    assert!(endings.contains_key(workers::TAKEOVER));
     let scratch_outputs = kafka.order_numbers(scratch::OUTPUT).await;
     println!("The scratch topic: {} outputs", scratch_outputs.len());
     let breaches = [

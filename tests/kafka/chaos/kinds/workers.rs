@@ -19,6 +19,9 @@ use super::{
 };
 use crate::support::*;
 
+/// Among the endings, it stands for a session whose place the next one took.
+pub const TAKEOVER: &str = "a takeover";
+
 pub struct Worker {
     pub proxy: Proxy,
     /// Ends its session with Close.
@@ -34,7 +37,8 @@ pub struct Worker {
 impl Worker {
     pub fn start(proxy: Proxy, open: v1::Open, jobs: Arc<Mutex<Jobs>>) -> Self {
         let (rejoin, copied) = (Arc::<Notify>::default(), Arc::<AtomicUsize>::default());
-        let (stop, channel) = (CancellationToken::new(), proxy.channel());
+        let stop = CancellationToken::new();
+        let proxy_channel = proxy.connector();
         let scratched = Arc::<AtomicUsize>::default();
         let shared = (
             rejoin.clone(),
@@ -69,13 +73,17 @@ impl Worker {
                 }
             };
             let mut endings = Vec::new();
+            let mut shuffler = Shuffler::default();
             while !stop.is_cancelled() {
                 let close = async { _ = stop.run_until_cancelled(rejoin.notified()).await };
-                if let Err(status) = shuffling(channel.clone(), open.clone(), close, answer).await {
+                let handle = |_: &v1::Batch, record: &v1::ConsumedRecord| (answer(record), ());
+                let session = shuffler.run(proxy_channel(), open.clone(), close, handle, drop);
+                if let Err(status) = session.await {
                     endings.extend(status.get_details_error_info().map(|info| info.reason));
                     tokio::time::sleep(Duration::from_millis(100)).await;
                 }
             }
+            endings.extend(vec![TAKEOVER.into(); shuffler.takeovers]);
             endings
         });
         Self {
@@ -101,11 +109,4 @@ impl Worker {
         self.stop.cancel();
         self.task.await.unwrap()
     }
-}
-
-fn plain_ack(ids: Vec<u64>) -> Command {
-    Command::Ack(v1::Ack {
-        ids,
-        ..Default::default()
-    })
 }
