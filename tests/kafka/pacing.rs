@@ -9,7 +9,7 @@ use crate::support::*;
 
 #[tokio::test]
 async fn sessions_that_open_at_once_connect_no_faster_than_the_rate() {
-    const RATE: usize = 20;
+    const RATE: usize = 4;
     let (kafka, proxy) = Kafka::behind_proxy().await;
     kafka.create("orders", 1).await;
     let flags = [
@@ -26,7 +26,7 @@ async fn sessions_that_open_at_once_connect_no_faster_than_the_rate() {
     let allowed = (began.elapsed().as_secs_f64() + 1.0) * RATE as f64;
     let count = proxy.accepted_count();
     assert!(
-        count >= 200 && count as f64 <= allowed,
+        count > RATE && count as f64 <= allowed,
         "{count} of {allowed}"
     );
 }

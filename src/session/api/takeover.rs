@@ -75,6 +75,7 @@ impl Takeover {
                 (handover.position, handover.finished) = Default::default();
             }
             handover.add_answers(&deliveries, (&acked, &held), config.order);
+            handover.advance();
             takeover.partitions.insert(name, handover);
         }
         Some(takeover)
@@ -150,6 +151,17 @@ impl Handover {
             position: None,
             finished: ProgressMap::default(),
             held: HeldRecords::default(),
+        }
+    }
+
+    /// Moves the position past the finished records that follow it. Kafka can vouch for those of one
+    /// leader epoch by the last of them.
+    fn advance(&mut self) {
+        if let Some(at) = &mut self.position
+            && let Some(settled) = self.finished.settled.get(&at.offset)
+            && let Some((known, &epoch)) = self.finished.leader_epochs.get_key_value(&at.offset)
+        {
+            (at.offset, at.leader_epoch) = (settled.end.min(known.end), Some(epoch));
         }
     }
 

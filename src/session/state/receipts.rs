@@ -110,6 +110,7 @@ impl SessionState {
                 continue;
             };
             writer.push(heading(&self.partitions[epoch]));
+            writer.push(Entry::Position(self.partitions[epoch].commit_position()));
             for part in &batch.parts {
                 for (id, record) in (part.first_id..).zip(&*part.records) {
                     writer.push(Entry::Sent(Span::of(record.position), id));
