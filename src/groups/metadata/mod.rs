@@ -68,8 +68,8 @@ impl CommitMetadata {
         self.with_map(position, &map, usize::MAX).0
     }
 
-    /// Leaves out what does not fit in `max_bytes`: first the map's highest offsets, and at last
-    /// everything. Also returns the part of the map left out.
+    /// Leaves out what does not fit in `max_bytes`: first the map's highest offsets, then the
+    /// tenure, and at last everything. Also returns the part of the map left out.
     pub fn with_map(
         self,
         position: FetchPosition,
@@ -105,6 +105,10 @@ impl CommitMetadata {
             }),
         ];
         let mut text = words.iter().flatten().join(" ");
+        if text.len() > max_bytes && self.tenure.is_some() {
+            let tenure = None;
+            return Self { tenure, ..self }.with_map(position, map, max_bytes);
+        }
         let base = map::Base {
             offset: position.offset,
             topic_id: self.topic_id,
@@ -381,6 +385,16 @@ mod tests {
             metadata.into_stored_offset(FetchPosition::at(5)),
             at_5(text)
         );
+    }
+
+    #[test]
+    fn a_tenure_gives_way_to_the_words_that_keep_records_from_being_skipped() {
+        let metadata = CommitMetadata {
+            tenure: Some(Tenure(u64::MAX)),
+            ..CommitMetadata::of_topic(TopicId::new(7))
+        };
+        let (stored, _) = metadata.with_map(FetchPosition::at(1), &ProgressMap::default(), 50);
+        assert_eq!(stored.metadata, b"topicwire/1 topic=AAAAAAAAAAAAAAAAAAAABw");
     }
 
     #[test]
