@@ -12,7 +12,7 @@ use crate::{
 
 const ROUNDS: usize = 3;
 /// Far more than a worker handles meanwhile.
-const BACKLOG: usize = 200_000;
+const BACKLOG: usize = 100_000;
 const LONG_JOB: Duration = Duration::from_secs(60);
 
 struct Site {
@@ -71,7 +71,7 @@ pub async fn run(kafka: &Kafka) {
     let nginx = Nginx::start(servers.each_ref()).await;
     let mut site = Site { servers, nginx };
     let topic = unique("orders");
-    kafka.create(&topic, 4).await;
+    kafka.create(&topic, 1).await;
     kafka.write_orders(&topic, 0..BACKLOG).await;
     for language in Language::iter() {
         heading(&format!("{language:?}'s worker loses its instance"));

@@ -43,8 +43,17 @@ async fn open_all(
 }
 
 pub async fn run() {
-    heading("1,000 sessions, each in a group, open at once");
-    let (kafka, proxy) = Kafka::behind_proxy().await;
+    // Kafka's default holds the first join of an empty group for 3 s, and with it a connection.
+    for delay in [0, 3000] {
+        heading(&format!(
+            "1,000 groups, with an initial delay of {delay} ms"
+        ));
+        measure(&format!("group.initial.rebalance.delay.ms={delay}")).await;
+    }
+}
+
+async fn measure(setting: &str) {
+    let (kafka, proxy) = Kafka::behind_proxy_with(&[setting]).await;
     kafka.create("orders", 1).await;
     let mut server = Server::serving(&["--bootstrap-server", &proxy.address]).await;
     server.ready().await;

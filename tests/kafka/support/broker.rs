@@ -93,7 +93,11 @@ impl Kafka {
 
     /// Clients that begin at the proxy stay on it. It is a relay, so it can change replies.
     pub async fn behind_proxy() -> (Self, Proxy) {
-        let mut kafka = Self::stopped(&[]).await;
+        Self::behind_proxy_with(&[]).await
+    }
+
+    pub async fn behind_proxy_with(settings: &[&str]) -> (Self, Proxy) {
+        let mut kafka = Self::stopped(settings).await;
         let address = format!("127.0.0.1:{}", free_port());
         let proxy = Proxy::relay(&address).await;
         kafka.nodes[0].listen("PROXIED", "PLAINTEXT", &address, &proxy.address);
