@@ -148,16 +148,22 @@ func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, isBat
 	hasOpened, delay := false, firstDelay
 	member := c.newMember(ctx, work)
 	defer func() { member.stop() }()
+	// What broke a stream after Close, until a later session has committed in its place.
+	var unfinished error
 	for !member.isStopping(ctx) {
 		session, began := c.newSession(work, member), time.Now()
 		failure := session.run(ctx)
-		if failure == nil || !session.isOpen() && member.isStopping(ctx) {
+		// The server gives that reason only once the last commit is stored.
+		if failure == nil || session.wasClosed && failure.Reason == "SHUTTING_DOWN" {
 			return nil
-		} else if session.wasClosed && failure.Reason == "SHUTTING_DOWN" {
-			// The server gives this reason only once the last commit is stored.
-			return nil
-		} else if session.wasClosed {
-			return failure
+		} else if !session.isOpen() && member.isStopping(ctx) {
+			break
+		}
+		canTakeOver := session.hasLease && failure.Reason == ""
+		if session.wasClosed {
+			if unfinished = failure; !canTakeOver {
+				break
+			}
 		}
 		hasOpened = hasOpened || session.isOpen()
 		needsToken := hasOpened && c.Token != nil && failure.Code == codes.Unauthenticated
@@ -170,20 +176,23 @@ func (c *Client) keepOpen(ctx context.Context, subscription *Subscription, isBat
 			delay = firstDelay
 			continue
 		}
-		c.logger().Warn("the session has ended", "error", failure)
-		canTakeOver := session.hasLease && failure.Reason == ""
+		if session.isOpen() {
+			c.logger().Warn("the session has ended", "error", failure)
+		} else if failure.Reason != "" || !member.awaitsSession() {
+			c.logger().Warn("no session has opened", "error", failure)
+		}
 		if session.isOpen() && !canTakeOver {
 			member.stop()
 			member = c.newMember(ctx, work)
 		}
-		if delay = min(2*delay, longestDelay); canTakeOver || session.isOpen() && time.Since(began) > longestDelay {
+		if delay = min(2*delay, longestDelay); member.awaitsSession() || session.isOpen() && time.Since(began) > longestDelay {
 			delay = firstDelay
 		}
 		pause, cancel := context.WithTimeout(context.Background(), delay/2+rand.N(delay/2))
 		member.awaitStop(pause, ctx)
 		cancel()
 	}
-	return nil
+	return unfinished
 }
 
 func (c *Client) dial() (*grpc.ClientConn, *Error) {

@@ -45,12 +45,10 @@ type work struct {
 type session struct {
 	*work
 	*member
-	client  *Client
-	opened  chan struct{}
-	offsets map[partition]*pb.PartitionOffset
-	cancel  context.CancelCauseFunc
-	// It makes sending Close and leaving the stream exclude each other.
-	ending    sync.Mutex
+	client    *Client
+	opened    chan struct{}
+	offsets   map[partition]*pb.PartitionOffset
+	cancel    context.CancelCauseFunc
 	isClosing atomic.Bool
 	// Whether it has opened with a lease.
 	hasLease bool
@@ -81,7 +79,7 @@ func (s *session) run(stop context.Context) *Error {
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(stop))
 	s.cancel = cancel
 	s.pool.beginStream(proto.CloneOf(s.open))
-	s.lease.beginStream(func() { s.leave(errSilent) })
+	s.lease.beginStream(func() { cancel(errSilent) })
 	defer func() {
 		cancel(nil)
 		s.pool.dropWaiting()
@@ -100,6 +98,10 @@ func (s *session) run(stop context.Context) *Error {
 	timeout := cmp.Or(s.open.Window.GetAckTimeout().AsDuration(), defaultAckTimeout)
 	helpers.Go(func() { s.pool.writer.run(ctx, stream) })
 	helpers.Go(func() { repeat(ctx, timeout/3, s.pool.extend) })
+	// If no headers come, Recv says why.
+	if headers, _ := stream.Header(); headers != nil {
+		s.lease.onHeaders()
+	}
 	for {
 		response, err := stream.Recv()
 		if err == io.EOF {
@@ -120,22 +122,11 @@ func (s *session) run(stop context.Context) *Error {
 
 // close begins a graceful stop.
 func (s *session) close(ctx context.Context) {
-	s.ending.Lock()
-	defer s.ending.Unlock()
 	if !s.isOpen() {
 		s.cancel(nil)
 	} else if ctx.Err() == nil {
 		s.isClosing.Store(true)
 		s.pool.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Close{Close: &pb.Close{}}})
-	}
-}
-
-// leave cancels the stream so that the next takes its place, which none may after Close.
-func (s *session) leave(cause error) {
-	s.ending.Lock()
-	defer s.ending.Unlock()
-	if !s.isClosing.Load() {
-		s.cancel(cause)
 	}
 }
 

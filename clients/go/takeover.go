@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	leaseTick     = 250 * time.Millisecond
+	leaseTick = 250 * time.Millisecond
+	// In leases: how long a stream may be silent at first, and how long headers may take in a hurry.
 	firstPatience = 0.5
+	hurry         = 0.1
 	probeTimeout  = time.Second
 	probesApart   = 200 * time.Millisecond
 )
@@ -43,8 +45,11 @@ func (c *Client) newMember(ctx context.Context, work *work) *member {
 
 // isStopping is false while the place is kept, since only the next session can commit.
 func (m *member) isStopping(stop context.Context) bool {
-	return stop.Err() != nil && isClosed(m.lease.whenSettled())
+	return stop.Err() != nil && !m.awaitsSession()
 }
+
+// awaitsSession says whether the place is kept for a session that has yet to open.
+func (m *member) awaitsSession() bool { return !isClosed(m.lease.whenSettled()) }
 
 // awaitStop returns true when the member is stopping, and false if ctx is done before that.
 func (m *member) awaitStop(ctx, stop context.Context) bool {
@@ -111,12 +116,23 @@ type lease struct {
 	silence time.Duration
 	// A stream may be silent for this many leases.
 	patience float64
+	// For this long, the first patience would have been enough.
+	calm      time.Duration
+	isHurried bool
 }
 
 func (l *lease) beginStream(leave func()) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
-	l.leave, l.silence = leave, 0
+	l.leave, l.silence, l.calm = leave, 0, 0
+	// A load balancer may send this stream to the same frozen instance as the last.
+	l.isHurried = l.patience > firstPatience && !isClosed(l.settled)
+}
+
+func (l *lease) onHeaders() {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	l.isHurried = false
 }
 
 // renew takes every event, after the session has.
@@ -141,8 +157,10 @@ func (l *lease) endStream(wasSilent bool) {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	// A slow link or a slow Open must get through in the end.
-	if l.patience *= 2; !wasSilent {
-		l.patience = firstPatience
+	if !l.isHurried {
+		if l.patience *= 2; !wasSilent {
+			l.patience = firstPatience
+		}
 	}
 	if l.isOpen && l.duration > 0 && !l.hasLapsed {
 		l.settled = make(chan struct{})
@@ -168,7 +186,16 @@ func (l *lease) tick() {
 		l.settle()
 		l.pool.log.Warn("the lease has run out, so any running handlers are cancelled")
 	}
-	if l.leave != nil && l.silence.Seconds() >= l.patience*l.duration.Seconds() {
+	if l.calm += leaseTick; l.silence.Seconds() >= firstPatience*l.duration.Seconds() {
+		l.calm = 0
+	} else if l.calm >= l.duration {
+		l.patience = firstPatience
+	}
+	patience := l.patience
+	if l.isHurried {
+		patience = hurry
+	}
+	if l.leave != nil && l.silence.Seconds() >= patience*l.duration.Seconds() {
 		l.leave()
 	}
 }
@@ -187,14 +214,14 @@ func (l *lease) settle() {
 
 // move leaves the stream once an instance answers on a new connection.
 func (s *session) move(ctx context.Context) {
-	for !s.isClosing.Load() && !s.client.probe(ctx) {
+	for !s.client.probe(ctx) {
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(probesApart):
 		}
 	}
-	s.leave(errMoved)
+	s.cancel(errMoved)
 }
 
 func (c *Client) probe(ctx context.Context) bool {

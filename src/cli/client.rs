@@ -51,13 +51,19 @@ pub fn failure(status: Status) -> anyhow::Error {
 }
 
 fn describe(status: &Status) -> String {
+    let advice = ". If it has never worked, that may be Kafka's port (topicwire's is 50051 by \
+                  default), or the server wants other TLS settings";
+    describe_with(status, advice)
+}
+
+/// `advice` is for a connection that has failed.
+fn describe_with(status: &Status, advice: &str) -> String {
     match status.get_details_error_info() {
         Some(info) => format!("{} ({})", status.message(), info.reason),
         None if std::error::Error::source(status).is_some() => {
             let cause = anyhow::Error::from(status.clone());
             format!(
-                "the connection to {} failed: {}. If it has never worked, that may be Kafka's port \
-                 (topicwire's is 50051 by default), or the server wants other TLS settings",
+                "the connection to {} failed: {}{advice}",
                 connection::address(),
                 cause.root_cause()
             )
@@ -80,6 +86,7 @@ pub fn is_retriable(status: &Status) -> bool {
 pub struct Reconnect {
     backoff: Backoff,
     has_failed: bool,
+    has_worked: bool,
 }
 
 impl Reconnect {
@@ -87,6 +94,15 @@ impl Reconnect {
         Self {
             backoff: Backoff::new(Duration::from_millis(200), Duration::from_millis(3200)),
             has_failed: false,
+            has_worked: false,
+        }
+    }
+
+    /// For a stream that has worked, and must soon be open again.
+    pub fn promptly() -> Self {
+        Self {
+            has_worked: true,
+            ..Self::new()
         }
     }
 
@@ -99,7 +115,11 @@ impl Reconnect {
         if !(is_retriable(&status) || is_expired && !self.has_failed) {
             return Err(failure(status));
         }
-        remark(&format!("{}; trying again", describe(&status)));
+        let cause = match self.has_worked {
+            true => describe_with(&status, ""),
+            false => describe(&status),
+        };
+        remark(&format!("{cause}; trying again"));
         self.has_failed = true;
         tokio::time::sleep(self.backoff.next_delay()).await;
         Ok(())

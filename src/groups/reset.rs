@@ -183,7 +183,10 @@ impl Groups {
 }
 
 fn occupied(id: &str) -> Problem {
-    Reason::GroupHasMembers.because(format!("group {id:?} has members; stop them first"))
+    Reason::GroupHasMembers.because(format!(
+        "group {id:?} has members; stop them first. One that was killed, or that has an instance \
+         id, stays a member for up to the session timeout"
+    ))
 }
 
 impl Target {

@@ -286,6 +286,21 @@ async fn a_broken_stream_keeps_its_place_for_the_lease_and_a_close_does_not() {
 }
 
 #[tokio::test]
+async fn an_instance_that_has_lost_kafka_asks_its_client_to_move() {
+    let (kafka, relay) = Kafka::behind_proxy().await;
+    kafka.create("orders", 1).await;
+    let server = Server::behind(&relay).await;
+    let opens = [Assignor::CooperativeSticky, Assignor::Broker]
+        .map(|assignor| first(&of_topic("orders").in_group_by(&unique("group"), assignor)));
+    let sessions = join_all(opens.map(|open| server.open(open))).await;
+    relay.freeze();
+    for session in sessions {
+        let is_move = |event: &Event| matches!(event, Event::Move(_));
+        session.until("Move", |it| it.has(is_move)).await;
+    }
+}
+
+#[tokio::test]
 async fn the_later_of_two_sessions_with_one_instance_id_stays() {
     let (kafka, server, topic) = stage(1).await;
     kafka.fill(&topic, [0], 1).await;

@@ -2574,8 +2574,9 @@ func (x *Checkpoint) GetAckedCount() uint64 {
 	return 0
 }
 
-// With `takeover`: the instance is shutting down, and the session has begun to drain. Once another
-// instance answers, cancel this stream and open there. If none does, the drain goes on to its end.
+// With `takeover`: the instance is shutting down, or has not reached the group's coordinator for 10
+// seconds. Once an instance answers on a new connection, cancel this stream and open there. At a
+// shutdown the session has begun to drain, which goes on to its end if none does.
 type Move struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields

@@ -152,16 +152,20 @@ export class Client {
     const giveUpAt = performance.now() + (this.options.connectTimeoutMs ?? 30_000);
     let [hasOpened, delayMs] = [false, FIRST_DELAY_MS];
     let member = new Member(open, work, stop);
+    // What broke a stream after Close, until a later session has committed in its place.
+    let unfinished: TopicwireError | undefined;
     try {
       while (!member.isStopping) {
         const session = new Session(open, member, work.logger, () => this.#probe());
         const began = performance.now();
         const error = await this.#run(session);
+        if (!error && session.isOpen) unfinished = undefined;
         if (!error || member.fault) break;
+        const canTakeOver = member.lease.durationMs > 0 && !error.reason;
         if (session.hasSentClose) {
           // Any other end means that the last commit may not have been stored.
-          if (error.reason === "SHUTTING_DOWN") break;
-          throw error;
+          unfinished = error.reason === "SHUTTING_DOWN" ? undefined : error;
+          if (!canTakeOver) break;
         }
         hasOpened ||= session.isOpen;
         const isRenewable = hasOpened && typeof this.options.token === "function";
@@ -173,15 +177,18 @@ export class Client {
           delayMs = FIRST_DELAY_MS;
           continue;
         }
-        work.logger.warn("topicwire: the session has ended:", error.message);
-        const canTakeOver = member.lease.durationMs > 0 && !error.reason;
+        if (session.isOpen) {
+          work.logger.warn("topicwire: the session has ended:", error.message);
+        } else if (error.reason || !member.lease.awaitsSession) {
+          work.logger.warn("topicwire: no session has opened:", error.message);
+        }
         if (session.isOpen && !canTakeOver) {
           await member.stop();
           if (member.fault) break;
           member = new Member(open, work, stop);
         }
         const isOld = performance.now() - began > LONGEST_DELAY_MS;
-        const isFresh = session.isOpen && (canTakeOver || isOld);
+        const isFresh = (session.isOpen && isOld) || member.lease.awaitsSession;
         delayMs = isFresh ? FIRST_DELAY_MS : Math.min(2 * delayMs, LONGEST_DELAY_MS);
         await member.pause((delayMs * (1 + Math.random())) / 2);
       }
@@ -189,6 +196,7 @@ export class Client {
       await member.stop();
     }
     if (member.fault) throw member.fault;
+    if (unfinished) throw unfinished;
   }
 
   /** Resolves to the status of a stream that has not ended well. */

@@ -53,7 +53,10 @@ export class Session {
       Math.min(timeoutMs, DEFAULT_ACK_TIMEOUT_MS) / 3,
     );
     const silence = setTimeout(() => stream.cancel(), HEADERS_TIMEOUT_MS);
-    stream.once("metadata", () => clearTimeout(silence));
+    stream.once("metadata", () => {
+      clearTimeout(silence);
+      member.lease.onHeaders();
+    });
     this.#cancel = (): void => stream.cancel();
     member.onStopping = (): void => (this.isOpen ? this.#close() : stream.cancel());
     try {
@@ -87,15 +90,15 @@ export class Session {
     this.member.writer.send({ case: "close", value: {} });
   }
 
-  /** Cancels the stream so that the next takes its place, which none may after Close. */
+  /** Cancels the stream so that the next takes its place. */
   #leave(why: "silent" | "moved"): void {
-    if (!this.#cancel || this.hasSentClose || this.departure) return;
+    if (!this.#cancel || this.departure) return;
     this.departure = why;
     this.#cancel();
   }
 
   async #move(): Promise<void> {
-    while (this.#cancel && !this.hasSentClose && !(await this.probe())) {
+    while (this.#cancel && !(await this.probe())) {
       await sleep(PROBES_APART_MS);
     }
     this.#leave("moved");

@@ -3,7 +3,9 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import type { Checkpoint, TakeoverSchema } from "./generated/topicwire/v1/consumer_pb.js";
 
 export const TICK_MS = 250;
+/** In leases: how long a stream may be silent at first, and how long headers may take in a hurry. */
 const FIRST_PATIENCE = 0.5;
+const HURRY = 0.1;
 
 /**
  * What the server has sent since its last Checkpoint, and the acks that it has yet to count. With
@@ -43,6 +45,9 @@ export class Lease {
   #silenceMs = 0;
   /** A stream may be silent for this many leases. */
   #patience = FIRST_PATIENCE;
+  /** For this long, the first patience would have been enough. */
+  #calmMs = 0;
+  #isHurried = false;
 
   constructor(
     private readonly onLapse: () => void,
@@ -56,7 +61,13 @@ export class Lease {
 
   beginStream(leave: () => void): void {
     this.#leave = leave;
-    this.#silenceMs = 0;
+    this.#silenceMs = this.#calmMs = 0;
+    // A load balancer may send this stream to the same frozen instance as the last.
+    this.#isHurried = this.#patience > FIRST_PATIENCE && this.awaitsSession;
+  }
+
+  onHeaders(): void {
+    this.#isHurried = false;
   }
 
   grant(durationMs: number): void {
@@ -76,7 +87,7 @@ export class Lease {
 
   endStream(wasSilent: boolean): void {
     // A slow link or a slow Open must get through in the end.
-    this.#patience = wasSilent ? 2 * this.#patience : FIRST_PATIENCE;
+    if (!this.#isHurried) this.#patience = wasSilent ? 2 * this.#patience : FIRST_PATIENCE;
     this.#leave = undefined;
     this.#isOpen = false;
   }
@@ -90,6 +101,9 @@ export class Lease {
       this.#hasLapsed = true;
       this.onLapse();
     }
-    if (this.#silenceMs >= this.#patience * this.durationMs) this.#leave?.();
+    this.#calmMs = this.#silenceMs < FIRST_PATIENCE * this.durationMs ? this.#calmMs + TICK_MS : 0;
+    if (this.#calmMs >= this.durationMs) this.#patience = FIRST_PATIENCE;
+    const patience = this.#isHurried ? HURRY : this.#patience;
+    if (this.#silenceMs >= patience * this.durationMs) this.#leave?.();
   }
 }

@@ -99,7 +99,7 @@ impl Consumer {
         let mut is_moving = false;
         while let Err(end) = self.session(server, channel.clone(), is_moving).await {
             if self.place.on_end(&end) {
-                self.reconnect = Reconnect::new();
+                self.reconnect = Reconnect::promptly();
             }
             is_moving = matches!(end, End::Moved(_));
             let status = match end {
@@ -107,7 +107,7 @@ impl Consumer {
                     channel = other;
                     continue;
                 }
-                End::Silent => {
+                End::Silent | End::Unanswered => {
                     Status::unavailable(format!("{} does not answer", connection::address()))
                 }
                 End::Failed(status) => status,
@@ -170,7 +170,7 @@ impl Consumer {
             .max_decoding_message_size(RECEIVE_BYTES as usize);
         let mut events = tokio::select! {
             response = client.subscribe(ReceiverStream::new(requests)) => response?.into_inner(),
-            () = self.place.silence() => return Err(End::Silent),
+            () = self.place.no_headers() => return Err(End::Unanswered),
         };
         let stop = self.stop.clone();
         let mut other = pin!(another_instance(server));
@@ -263,7 +263,7 @@ impl Consumer {
     fn note(&mut self, event: Event) {
         match event {
             Event::Assigned(assigned) => {
-                self.reconnect = Reconnect::new();
+                self.reconnect = Reconnect::promptly();
                 self.progress.on_assigned(assigned);
             }
             Event::Progress(progress) => self.progress.on_progress(progress),

@@ -31,6 +31,7 @@ pub struct Options {
 
     /// Be a static member of --group under this name, so that a restart causes no rebalance
     #[arg(long, value_name = "ID", requires = "group", conflicts_with_all = ["peek", "partition"])]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     instance_id: Option<String>,
 
     /// Only read what --group has not settled: join nothing, and commit nothing

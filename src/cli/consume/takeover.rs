@@ -2,7 +2,10 @@
 //!
 //! Each batch is written out before the next event is read, so no record is ever held.
 
-use std::{future::pending, time::Duration};
+use std::{
+    future::pending,
+    time::{Duration, Instant},
+};
 
 use http_body_util::BodyExt;
 use tokio::time::{sleep, timeout};
@@ -29,6 +32,8 @@ pub struct Place {
     /// How many streams in a row were left for their silence.
     silent_streams: u32,
     is_open: bool,
+    /// When the last event came, and since when none has taken half of the lease.
+    heard: Option<(Instant, Instant)>,
 }
 
 impl Place {
@@ -41,6 +46,13 @@ impl Place {
     }
 
     pub fn on_event(&mut self, event: &Event) {
+        let (now, lease) = (Instant::now(), self.lease.unwrap_or_default());
+        let is_calm = |&(last, _): &(Instant, _)| self.is_open && now - last < lease / 2;
+        let calm_since = self.heard.filter(is_calm).map_or(now, |(_, since)| since);
+        self.heard = Some((now, calm_since));
+        if now - calm_since >= lease {
+            self.silent_streams = 0;
+        }
         match event {
             Event::Opened(opened) => {
                 self.is_open = true;
@@ -68,6 +80,19 @@ impl Place {
         ack
     }
 
+    fn is_kept(&self) -> bool {
+        (self.heard.zip(self.lease)).is_some_and(|((last, _), lease)| last.elapsed() < lease)
+    }
+
+    /// A load balancer may send a new stream to the same frozen instance as the last.
+    pub async fn no_headers(&self) {
+        let is_hurried = self.silent_streams > 0 && self.is_kept();
+        match self.lease.filter(|_| is_hurried) {
+            Some(lease) => sleep(lease / 10).await,
+            None => self.silence().await,
+        }
+    }
+
     /// Returns when a stream that has said nothing since the call should be left.
     pub async fn silence(&self) {
         let Some(lease) = self.lease else {
@@ -81,10 +106,11 @@ impl Place {
         }
     }
 
-    /// Returns whether an open session has left its place to the next, which must then hurry.
+    /// Returns whether the place is kept for the next session, which must then hurry.
     pub fn on_end(&mut self, end: &End) -> bool {
         self.silent_streams = match end {
-            End::Silent => self.silent_streams + 1,
+            End::Unanswered if self.is_kept() => self.silent_streams.max(1),
+            End::Silent | End::Unanswered => self.silent_streams + 1,
             _ => 0,
         };
         let was_open = std::mem::take(&mut self.is_open);
@@ -93,7 +119,7 @@ impl Place {
         if was_open && has_reason {
             *self = Self::default();
         }
-        was_open && self.lease.is_some()
+        self.is_kept()
     }
 }
 
@@ -101,6 +127,8 @@ impl Place {
 pub enum End {
     Failed(Status),
     Silent,
+    /// Not even its headers have come.
+    Unanswered,
     /// Its instance is stopping, and another has answered on this channel.
     Moved(Channel),
 }

@@ -84,7 +84,8 @@ impl Driver<'_> {
             Ok(Command::CatchUp) => return self.begin_catch_up(command_id),
             Ok(Command::Commit) => return session.commit(now, command_id),
             Ok(Command::Close) => {
-                self.moving.lease = None;
+                tracing::info!("closing");
+                self.moving.is_closed = true;
                 return session.close_command(now, command_id);
             }
             Ok(Command::HalfClose) if self.spec.delivery.auto_ack => return,

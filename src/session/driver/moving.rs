@@ -1,4 +1,4 @@
-//! Lets a client move to another instance at a shutdown, and keeps its place while it has no stream.
+//! Lets a client move to another instance, and keeps its place while it has no stream.
 //!
 //! Invariant: a member whose stream broke holds its partitions for longer than the client's lease.
 
@@ -18,8 +18,10 @@ const LEASE_MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Moving {
-    /// Set for a session that can be taken over, until its client sends Close.
-    pub lease: Option<Duration>,
+    /// Set for a session that can be taken over.
+    lease: Option<Duration>,
+    /// Its client has sent Close, and so stays until the end.
+    pub is_closed: bool,
     /// When to send Move.
     pub due: Option<Instant>,
     sent_at: Option<Instant>,
@@ -32,13 +34,17 @@ impl Moving {
             ..Self::default()
         }
     }
+
+    fn can_move(&self) -> bool {
+        self.lease.is_some() && !self.is_closed
+    }
 }
 
 impl Driver<'_> {
     pub(super) fn on_shutdown(&mut self, now: Instant) {
         let mut grace = self.spec.delivery.drain_timeout;
         // A successor would not get the partitions of a rebalance's drain, so their handlers end here.
-        if self.moving.lease.is_some() && !self.session.has_drains() {
+        if self.moving.can_move() && !self.session.has_drains() {
             self.moving.due = Some(now + MOVE_DELAY);
             grace = grace.max(MOVE_DELAY + MOVE_TIMEOUT);
         }
@@ -46,7 +52,11 @@ impl Driver<'_> {
     }
 
     pub(super) fn send_move_if_due(&mut self, now: Instant) {
-        if self.moving.due.take_if(|due| *due <= now).is_some() && self.moving.lease.is_some() {
+        // Another instance may reach the coordinator that this one cannot.
+        if (self.group.as_mut()).is_some_and(|group| std::mem::take(&mut group.is_cut_off)) {
+            self.moving.due = Some(now);
+        }
+        if self.moving.due.take_if(|due| *due <= now).is_some() && self.moving.can_move() {
             self.outbox.push(Event::Move);
             self.moving.sent_at = Some(now);
         }
@@ -58,17 +68,13 @@ impl Driver<'_> {
         self.moving.due = self.moving.due.and(Some(now));
         self.send_move_if_due(now);
         while let Some(sent_at) = self.moving.sent_at
-            && self.moving.lease.is_some()
+            && self.moving.can_move()
             && !self.outbox.progress().abandoned
         {
             tokio::select! {
                 () = sleep_until((sent_at + MOVE_TIMEOUT).into()) => break,
                 () = self.context.notify.notified() => {}
-                _ = self.inbox.receive() => {
-                    if self.inbox.skip_to_close() {
-                        self.moving.lease = None;
-                    }
-                }
+                _ = self.inbox.receive() => self.moving.is_closed |= self.inbox.skip_to_close(),
             }
         }
         let lease = (self.moving.lease).filter(|_| self.outbox.progress().abandoned);

@@ -85,6 +85,8 @@ pub struct GroupClient<'a> {
     metadata: MetadataEncoder,
     /// A broadcast no longer reads these. Their offsets would show as lag while it lives.
     stale_offsets: BTreeSet<TopicPartition>,
+    /// The member has reported that its requests fail. The driver clears this.
+    pub is_cut_off: bool,
     pub requests: FuturesUnordered<BoxFuture<'a, GroupResult>>,
 }
 
@@ -129,6 +131,7 @@ impl<'a> GroupClient<'a> {
             metadata: MetadataEncoder::new(transactions.is_some()),
             transactions,
             stale_offsets: BTreeSet::new(),
+            is_cut_off: false,
             requests: FuturesUnordered::new(),
         }))
     }
@@ -283,6 +286,7 @@ impl<'a> GroupClient<'a> {
                     seat.membership.on_assignment(input, partitions, lost);
                 }
                 MemberEvent::Delayed(error) => {
+                    self.is_cut_off = true;
                     (input.session.actions).notify(Notice::coordinator_delay(&error.message));
                 }
             }

@@ -80,7 +80,7 @@ pub async fn mistakes_are_told(language: Language) {
         .await;
     for (driver, address) in lost.iter_mut().zip(wrong) {
         driver.fails_with("failed with").await;
-        assert!(driver.logged(&address) > 0 && driver.logged("the session has ended") < 10);
+        assert!(driver.logged(&address) > 0 && driver.logged("no session has opened") < 10);
     }
 }
 

@@ -44,6 +44,8 @@ conformance! {
     restarts::a_filtered_broadcast_resumes,
     takeover::a_handler_runs_on_while_instances_stop_and_die,
     takeover::a_frozen_instance_is_left_and_does_not_take_the_place_back,
+    takeover::a_worker_finds_its_way_past_a_frozen_instance_and_a_dead_one,
+    takeover::a_stop_goes_on_when_its_instance_dies,
     takeover::a_worker_that_is_cut_off_lets_go_before_its_key_moves,
     takeover::a_named_worker_restarts_in_place_and_cannot_run_twice,
     credentials::a_token_is_refreshed_over_tls,

@@ -175,6 +175,69 @@ pub async fn a_frozen_instance_is_left_and_does_not_take_the_place_back(language
     site.finish(worker, generation).await;
 }
 
+pub async fn a_worker_finds_its_way_past_a_frozen_instance_and_a_dead_one(language: Language) {
+    let (kafka, frozen, topic) = stage(1).await;
+    let mut healthy = Server::start(kafka).await;
+    // The first stream and the one after it reach the instance that freezes.
+    let targets = [vec![&*frozen.address; 2], vec![&*healthy.address; 500]];
+    let proxy = Proxy::to(&targets.concat()).await;
+    let files = Folder::new();
+    let hold = files.write("hold", "");
+    let arguments = format!("group={topic} concurrency=4 hold=0 hold_file={hold}");
+    let mut worker = Driver::start(language, &proxy.address, &topic, &arguments).await;
+    kafka.write_orders(&topic, 0..2).await;
+    worker.process.prints("holds").await;
+    let has_stored_both = async || {
+        let commits = kafka.commits(&topic).await;
+        commits.values().any(|commit| commit.1.contains("map="))
+    };
+    eventually("order 1 is committed", has_stored_both).await;
+
+    frozen.process.signal("STOP");
+    kafka.write_orders(&topic, 2..3).await;
+    worker.handles(2).await;
+    // A backoff would by now wait for longer than the lease has left.
+    let before = proxy.accepted_count();
+    let has_tried = eventually("it has tried often", async || {
+        proxy.accepted_count() > before + 5
+    });
+    healthy.restart("KILL", has_tried).await;
+    kafka.write_orders(&topic, 3..4).await;
+    worker.handles(3).await;
+    std::fs::remove_file(hold).unwrap();
+    commits(kafka, &topic, &topic, 4).await;
+    worker.stop().await;
+    assert_eq!(worker.orders(), [1, 2, 3, 0]);
+    assert_eq!(worker.logged("the lease has run out"), 0);
+}
+
+pub async fn a_stop_goes_on_when_its_instance_dies(language: Language) {
+    let mut site = Site::new().await;
+    let hold = format!("hold=0,1 hold_file={}", site.files.write("hold", ""));
+    let mut worker = site
+        .worker(language, &format!("concurrency=4 {hold}"))
+        .await;
+    site.generation().await;
+    (site.kafka)
+        .write_padded(&site.topic, (2, 2), "none", json!({}))
+        .await;
+    worker.process.prints("holds").await;
+    let host = site.host().await;
+    worker.process.signal("TERM");
+    site.servers[host].process.prints("closing").await;
+    let [lost, other] = site.servers.get_disjoint_mut([host, 1 - host]).unwrap();
+    lost.restart("KILL", other.process.prints("closing")).await;
+    std::fs::remove_file(site.files.path("hold")).unwrap();
+    let code = worker.process.exit().await.code();
+    assert_eq!(code, Some(language.clean_exit_code()));
+    assert_eq!(
+        (worker.logged("was cancelled"), worker.orders().len()),
+        (0, 1)
+    );
+    site.kafka.stabilizes_at(&site.topic, &[2]).await;
+    site.native.leave().await;
+}
+
 pub async fn a_worker_that_is_cut_off_lets_go_before_its_key_moves(language: Language) {
     let (kafka, server, topic) = stage(1).await;
     let proxy = Proxy::to(&[&server.address]).await;

@@ -165,43 +165,49 @@ class Client:
         has_opened = False
         delay = _FIRST_DELAY
         member = Member(open_, work, stop)
+        # What broke a stream after Close, until a later session has committed in its place.
+        unfinished: TopicwireError | None = None
         try:
             while not member.is_stopping():
                 session, began = Session(open_, member, self._probe), time.monotonic()
                 try:
                     await self._run(session)
+                    unfinished = None if session.is_open else unfinished
                     break
                 except TopicwireError as error:
                     if member.fault:
                         raise member.fault from error
+                    can_take_over = bool(member.lease.duration) and not error.reason
                     if session.has_sent_close:
                         # Any other end means that the last commit may not have been stored.
-                        if error.reason == "SHUTTING_DOWN":
+                        unfinished = None if error.reason == "SHUTTING_DOWN" else error
+                        if not can_take_over:
                             break
-                        raise
                     has_opened |= session.is_open
                     if not self._may_retry(error, has_opened, give_up_at):
                         raise
-                    can_take_over = bool(member.lease.duration) and not error.reason
                     if session.has_moved:
                         log.info("moving to another instance")
                         delay = _FIRST_DELAY
                         continue
-                    log.warning("the session has ended: %s", error)
+                    if session.is_open:
+                        log.warning("the session has ended: %s", error)
+                    elif error.reason or member.lease.settled.is_set():
+                        log.warning("no session has opened: %s", error)
                 if session.is_open and not can_take_over:
                     await member.stop()
                     if member.fault:
                         raise member.fault
                     member = Member(open_, work, stop)
                 is_old = time.monotonic() - began > _LONGEST_DELAY
-                is_fresh = session.is_open and (can_take_over or is_old)
+                is_fresh = (session.is_open and is_old) or not member.lease.settled.is_set()
                 delay = _FIRST_DELAY if is_fresh else min(2 * delay, _LONGEST_DELAY)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(member.stopping(), delay * random.uniform(0.5, 1))
         finally:
             await member.stop()
-        if member.fault:
-            raise member.fault
+        if failure := member.fault or unfinished:
+            raise failure
 
     def _may_retry(self, error: TopicwireError, has_opened: bool, give_up_at: float) -> bool:
         is_renewable = has_opened and callable(self._token)

@@ -45,6 +45,8 @@ class Session:
         helpers = [self._writer.run(call), self._extend(), self._move(call), self._close_at(call)]
         tasks = [asyncio.create_task(helper) for helper in helpers]
         try:
+            await call.initial_metadata()
+            member.lease.on_headers()
             async for event in call:
                 self._on_event(event)
                 member.lease.renew()
@@ -73,15 +75,12 @@ class Session:
 
     async def _move(self, call: Call) -> None:
         await self._must_move.wait()
-        while not self.has_sent_close:
-            if await self._probe() and not self.has_sent_close:
-                self.has_moved = call.cancel()
-                return
+        while not await self._probe():  # noqa: ASYNC110
             await asyncio.sleep(_PROBES_APART)
+        self.has_moved = call.cancel()
 
     def _leave_silent(self, call: Call) -> None:
-        if not self.has_sent_close:
-            self._was_silent = call.cancel()
+        self._was_silent = call.cancel()
 
     async def _close_at(self, call: Call) -> None:
         await self._member.stopping()

@@ -8,6 +8,9 @@ from topicwire._log import log
 from topicwire.v1 import consumer_pb2 as pb
 
 _TICK = 0.25
+# In leases: how long a stream may be silent at first, and how long headers may take in a hurry.
+_FIRST_PATIENCE = 0.5
+_HURRY = 0.1
 
 
 class Journal:
@@ -44,10 +47,18 @@ class Lease:
         # It grows by ticks, so that a blocked event loop does not look like a silent server.
         self._silence = 0.0
         # A stream may be silent for this many leases.
-        self._patience = 0.5
+        self._patience = _FIRST_PATIENCE
+        # For this long, the first patience would have been enough.
+        self._calm = 0.0
+        self._is_hurried = False
 
     def begin_stream(self, leave: Callable[[], None]) -> None:
-        self._leave, self._silence = leave, 0
+        self._leave, self._silence, self._calm = leave, 0, 0
+        # A load balancer may send this stream to the same frozen instance as the last.
+        self._is_hurried = self._patience > _FIRST_PATIENCE and not self.settled.is_set()
+
+    def on_headers(self) -> None:
+        self._is_hurried = False
 
     def grant(self, duration: float) -> None:
         self.duration, self._is_open = duration, True
@@ -63,7 +74,8 @@ class Lease:
 
     def end_stream(self, was_silent: bool) -> None:
         # A slow link or a slow Open must get through in the end.
-        self._patience = 2 * self._patience if was_silent else 0.5
+        if not self._is_hurried:
+            self._patience = 2 * self._patience if was_silent else _FIRST_PATIENCE
         self._leave, self._is_open = None, False
         if self.duration and not self._has_lapsed:
             self.settled.clear()
@@ -83,5 +95,9 @@ class Lease:
             self._has_lapsed = True
             self.settled.set()
             self._suspend()
-        if self._leave and self._silence >= self._patience * self.duration:
+        self._calm = self._calm + _TICK if self._silence < _FIRST_PATIENCE * self.duration else 0
+        if self._calm >= self.duration:
+            self._patience = _FIRST_PATIENCE
+        patience = _HURRY if self._is_hurried else self._patience
+        if self._leave and self._silence >= patience * self.duration:
             self._leave()

@@ -277,21 +277,25 @@ public final class Client implements AutoCloseable {
       Instant giveUpAt = Instant.now().plus(connectTimeout);
       boolean hasOpened = false;
       long delay = FIRST_DELAY_MS;
+      // What broke a stream after Close, until a later session has committed in its place.
+      TopicwireException unfinished = null;
       while (!(stop.isDone() && member.lease.settled().isDone())) {
         Instant freshAt = Instant.now().plusMillis(LONGEST_DELAY_MS);
         // A channel of its own has no backoff left from earlier attempts.
         ManagedChannel channel = connect();
         var session = new Session(work, member, channel, address, Client.this::probe);
         TopicwireException error = run(session, channel);
-        if (error == null) {
-          return;
-        } else if (session.wasClosed && error.reason().equals("SHUTTING_DOWN")) {
-          // The server gives this reason only once the last commit is stored.
-          return;
-        } else if (session.wasClosed) {
-          stopFailure = "the last commit may not have been stored: " + error.getMessage();
-          Pool.LOG.log(System.Logger.Level.ERROR, stopFailure);
-          throw error;
+        // The server gives that reason only once the last commit is stored.
+        if (error == null || session.wasClosed && error.reason().equals("SHUTTING_DOWN")) {
+          unfinished = session.isOpen ? null : unfinished;
+          break;
+        }
+        boolean canTakeOver = member.lease.wasGranted() && error.reason().isEmpty();
+        if (session.wasClosed) {
+          unfinished = error;
+          if (!canTakeOver) {
+            break;
+          }
         }
         hasOpened |= session.isOpen;
         boolean needsToken =
@@ -306,16 +310,25 @@ public final class Client implements AutoCloseable {
           delay = FIRST_DELAY_MS;
           continue;
         }
-        Pool.LOG.log(System.Logger.Level.WARNING, "the session has ended: {0}", error.getMessage());
-        boolean canTakeOver = member.lease.wasGranted() && error.reason().isEmpty();
+        boolean awaitsSession = !member.lease.settled().isDone();
+        if (session.isOpen || !error.reason().isEmpty() || !awaitsSession) {
+          String what = session.isOpen ? "the session has ended" : "no session has opened";
+          Pool.LOG.log(System.Logger.Level.WARNING, "{0}: {1}", what, error.getMessage());
+        }
         if (session.isOpen && !canTakeOver) {
           stopMember();
           member = new Member(work);
         }
-        boolean isFresh = session.isOpen && (canTakeOver || Instant.now().isAfter(freshAt));
+        boolean isFresh =
+            session.isOpen && Instant.now().isAfter(freshAt) || !member.lease.settled().isDone();
         delay = isFresh ? FIRST_DELAY_MS : Math.min(2 * delay, LONGEST_DELAY_MS);
         long millis = ThreadLocalRandom.current().nextLong(delay / 2, delay);
         awaitOrStop(new CompletableFuture<>().completeOnTimeout(null, millis, MILLISECONDS));
+      }
+      if (unfinished != null) {
+        stopFailure = "the last commit may not have been stored: " + unfinished.getMessage();
+        Pool.LOG.log(System.Logger.Level.ERROR, stopFailure);
+        throw unfinished;
       }
     }
 

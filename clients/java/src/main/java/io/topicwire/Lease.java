@@ -11,7 +11,12 @@ import java.util.concurrent.CompletableFuture;
 final class Lease {
   static final long TICK_MS = 250;
   private static final long TICK = MILLISECONDS.toNanos(TICK_MS);
+
+  /** In leases: how long a stream may be silent at first. */
   private static final double FIRST_PATIENCE = 0.5;
+
+  /** In leases: how long headers may take in a hurry. */
+  private static final double HURRY = 0.1;
 
   private final Pool pool;
 
@@ -32,6 +37,11 @@ final class Lease {
   /** A stream may be silent for this many leases. */
   private double patience = FIRST_PATIENCE;
 
+  /** For this long, the first patience would have been enough. */
+  private long calm;
+
+  private boolean isHurried;
+
   Lease(Pool pool) {
     this.pool = pool;
   }
@@ -48,6 +58,13 @@ final class Lease {
   synchronized void beginStream(Runnable leave) {
     this.leave = leave;
     silence = 0;
+    calm = 0;
+    // A load balancer may send this stream to the same frozen instance as the last.
+    isHurried = patience > FIRST_PATIENCE && !settled.isDone();
+  }
+
+  synchronized void onHeaders() {
+    isHurried = false;
   }
 
   /** It takes every event, after the session has. */
@@ -70,7 +87,9 @@ final class Lease {
 
   synchronized void endStream(boolean wasSilent) {
     // A slow link or a slow Open must get through in the end.
-    patience = wasSilent ? 2 * patience : FIRST_PATIENCE;
+    if (!isHurried) {
+      patience = wasSilent ? 2 * patience : FIRST_PATIENCE;
+    }
     if (isOpen && duration > 0 && !hasLapsed) {
       settled = new CompletableFuture<>();
     }
@@ -91,7 +110,11 @@ final class Lease {
       settled.complete(null);
       Pool.LOG.log(WARNING, "the lease has run out, so any running handlers are cancelled");
     }
-    if (leave != null && silence >= patience * duration) {
+    calm = silence < FIRST_PATIENCE * duration ? calm + TICK : 0;
+    if (calm >= duration) {
+      patience = FIRST_PATIENCE;
+    }
+    if (leave != null && silence >= (isHurried ? HURRY : patience) * duration) {
       leave.run();
     }
   }

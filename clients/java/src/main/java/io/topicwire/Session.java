@@ -53,6 +53,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   private final Pool pool;
   private Future<?> silence;
   private Future<?> extending;
+  private volatile boolean hasHeaders;
 
   /** With null for a clean end. */
   final CompletableFuture<TopicwireException> ended = new CompletableFuture<>();
@@ -83,6 +84,9 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
     call.request(Integer.MAX_VALUE);
     pool.beginStream(call);
     member.lease.beginStream(() -> leave(Departure.SILENT));
+    if (hasHeaders) {
+      member.lease.onHeaders();
+    }
     var timeout = open.getWindow().getAckTimeout();
     long millis = Duration.ofSeconds(timeout.getSeconds(), timeout.getNanos()).toMillis();
     extending = member.repeat(pool::extend, (millis > 0 ? millis : DEFAULT_ACK_TIMEOUT_MS) / 3);
@@ -98,16 +102,16 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
     }
   }
 
-  /** Cancels the stream so that the next takes its place, which none may after Close. */
+  /** Cancels the stream so that the next takes its place. */
   private synchronized void leave(Departure why) {
-    if (departure == null && !wasClosed && !ended.isDone()) {
+    if (departure == null && !ended.isDone()) {
       departure = why;
       writer.cancel(why == Departure.SILENT ? "it does not answer" : "it is stopping");
     }
   }
 
   private void move() {
-    while (!ended.isDone() && !wasClosed && !probe.getAsBoolean()) {
+    while (!ended.isDone() && !probe.getAsBoolean()) {
       LockSupport.parkNanos(MILLISECONDS.toNanos(PROBES_APART_MS));
     }
     leave(Departure.MOVED);
@@ -124,6 +128,8 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   @Override
   public void onHeaders(Metadata headers) {
     silence.cancel(false);
+    hasHeaders = true;
+    member.lease.onHeaders();
   }
 
   @Override
