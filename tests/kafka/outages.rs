@@ -94,7 +94,7 @@ async fn sessions_and_watches_go_on_after_the_broker_is_killed() {
     // Its acks cannot be committed, so its Close must not end with OK, nor say Committed.
     closing.ack(1..=3).await;
     closing.send(Command::Close(v1::Close {}), "").await;
-    // This one's group calls are pending when the broker returns, which can crash librdkafka.
+    // This one's group calls are pending when the broker returns.
     let late = Session::start(server.channel(), open().in_group("late"), true);
     assert!(matches!(next_change(&mut watch).await, Watched::Stale(_)));
     for session in &sessions {

@@ -34,7 +34,6 @@ async fn two_hundred_listeners_cost_no_thread_and_one_fetch() {
     }
     let fetched = kafka.bytes_out(&topic).await;
     assert!((200_000..250_000).contains(&fetched), "{fetched} bytes");
-    // The admin calls may have a dozen handles.
     assert!(server.process.threads_and_descriptors().0 < 120);
 
     let new = format!("{topic}-new");

@@ -17,7 +17,7 @@ use crate::support::{OpenExt, Proxy, millis, v1};
 pub const WINDOW: u32 = 500;
 pub const DRAIN_MS: Millis = 6000;
 pub const ACK_TIMEOUT_MS: u64 = 8000;
-/// In the Kafka client id of each session's handles.
+/// In each session's Kafka client id.
 pub const CLIENT_ID: &str = "chaos-client";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -104,7 +104,6 @@ async fn a_long_session_authenticates_again_on_the_same_connections() {
     let server = Server::serving(&flags).await;
     server.ready().await;
 
-    // It has no librdkafka handle, so the broker counts only our own connections.
     let session = server.worker(of_topic("orders")).await;
     let meter = async |attribute| {
         kafka
