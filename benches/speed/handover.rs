@@ -51,10 +51,10 @@ async fn round(kafka: &Kafka, survivor: &Server, ending: Ending) -> Duration {
         Ending::ClientSilent => proxy.freeze(),
         Ending::ClientGone => drop(owner),
         Ending::Close => {
-            owner
-                .send(Command::Release(v1::Release { ids: vec![1] }), "")
-                .await;
+            // In the other order, the record could be sent again, and the drain would wait for it.
             owner.send(Command::Close(v1::Close {}), "").await;
+            let release = Command::Release(v1::Release { ids: vec![1] });
+            owner.send(release, "").await;
         }
     }
     assert_eq!(heir.receives(1).await.offsets(), [0]);

@@ -14,7 +14,7 @@ use crate::{
 /// For each broker: the connections that all sessions share, and the producers' sockets and pipes.
 const DESCRIPTORS_PER_ADDRESS: usize = 48;
 const SPARE_DESCRIPTORS: usize = 160;
-/// What an idle session takes, and an eighth more.
+/// What an idle session takes, with some room to spare.
 const GROUPLESS_SESSION_BYTES: usize = 72 * 1024;
 const GROUP_SESSION_BYTES: usize = 100 * 1024;
 

@@ -1,5 +1,7 @@
 //! A worker keeps its place in its group, and its running handlers, when it loses its instance.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 use serde_json::json;
 
@@ -8,6 +10,7 @@ use crate::{security::pki::Folder, support::*};
 
 /// A step's orders keep a worker busy for several times its drain timeout.
 const STEP: usize = 300;
+const LEASE: Duration = Duration::from_secs(5);
 const PACE: &str = "concurrency=4 work_ms=20 drain_timeout_ms=200";
 
 /// Two instances behind nginx, and a group in which one partition is a native member's.
@@ -166,12 +169,20 @@ pub async fn a_frozen_instance_is_left_and_does_not_take_the_place_back(language
     };
     let before = successor(&site).await;
     assert_eq!(before.len(), 1);
+    let moved_at = tokio::time::Instant::now();
 
     site.servers[frozen].process.signal("CONT");
     site.servers[frozen].has_no_sessions().await;
     site.keep_busy(&worker.process).await;
     site.handles_all_but(1, &worker.process).await;
     assert_eq!(successor(&site).await, before);
+
+    // Once a stream has been lively for a lease, the next silence is found as soon as the first.
+    tokio::time::sleep_until(moved_at + LEASE + LEASE / 5).await;
+    site.servers[1 - frozen].process.signal("STOP");
+    site.keep_busy(&worker.process).await;
+    site.handles_all_but(1, &worker.process).await;
+    site.servers[1 - frozen].process.signal("CONT");
     site.finish(worker, generation).await;
 }
 
