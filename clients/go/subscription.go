@@ -11,10 +11,7 @@ import (
 	pb "topicwire/v1"
 )
 
-const (
-	defaultWindow          = 500
-	defaultMaxMessageBytes = 1 << 30
-)
+const defaultMaxMessageBytes = 1 << 30
 
 // Start is where a new group or a broadcast begins.
 type Start int
@@ -101,7 +98,6 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 		Topics:  &pb.TopicFilter{Names: s.Topics, Pattern: s.Pattern},
 		AckMode: pb.AckMode_ACK_MODE_MANUAL,
 		Window: &pb.Window{
-			MaxRecords:      max(defaultWindow, 2*capacity),
 			MaxMessageBytes: defaultMaxMessageBytes,
 			Concurrency:     uint32(s.Concurrency),
 		},
@@ -137,6 +133,9 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 		open.Retry = retry
 	}
 	proto.Merge(open, s.Open)
+	if window := open.Window; window.Auto || window.MaxRecords == 0 {
+		window.Auto, window.MinRecords = true, cmp.Or(window.MinRecords, 2*capacity)
+	}
 	if open.AckMode == pb.AckMode_ACK_MODE_AUTO {
 		return open
 	}

@@ -36,6 +36,7 @@ const FEATURES: &[&str] = &[
     "as_batch",
     "instance_id",
     "takeover",
+    "auto_window",
 ];
 
 pub fn response(event: Event, as_text: bool) -> Response {

@@ -115,7 +115,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         replaces_filter: open.replace_filter,
         decodes: open.decode,
         delivery: DeliveryConfig {
-            window: window(open.window.unwrap_or_default(), is_queue)?,
+            window: window(open.window.unwrap_or_default(), is_queue, auto_ack)?,
             auto_ack,
             order,
             is_transactional: open.transactional,
@@ -254,6 +254,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         (Takeover, takeover.is_some()),
         (InstanceId, instance_id(open).is_some()),
         (MaxAhead, window.is_some_and(|window| window.max_ahead > 0)),
+        (AutoWindow, window.is_some_and(|window| window.auto)),
     ];
     let mut set = options.into_iter().filter(|(_, is_set)| *is_set);
     set.try_for_each(|(option, _)| kind.check("open.", option))
@@ -375,18 +376,32 @@ fn group(membership: &v1::GroupMembership, source: &Source) -> Result<SessionKin
     })
 }
 
-fn window(window: v1::Window, is_queue: bool) -> Result<Window, Problem> {
+/// A commit's progress map has room for the acks of this many records of a partition, in any order.
+const AUTO_WINDOW_RECORDS: usize = 8192;
+
+fn window(window: v1::Window, is_queue: bool, auto_ack: bool) -> Result<Window, Problem> {
     let sized = |name: &str, given: u64, default: usize, most: usize| match given {
         0 => Ok(default),
         _ => fields::at_most(&format!("open.window.{name}"), given as usize, most),
     };
-    let max_records = sized(
-        "max_records",
-        window.max_records.into(),
-        // What one worker of a queue holds, the others cannot take.
-        if is_queue { 1 } else { 500 },
-        limits::WINDOW_RECORDS,
+    let records =
+        |name, given: u32, default| sized(name, given.into(), default, limits::WINDOW_RECORDS);
+    let field = "open.window.min_records";
+    ensure(
+        window.auto || window.min_records == 0,
+        field,
+        "it needs `auto`",
     )?;
+    let concurrency = window.concurrency.max(1) as usize;
+    let for_handlers = (2 * concurrency).min(limits::WINDOW_RECORDS);
+    let min_records = records("min_records", window.min_records, for_handlers)?;
+    let usual = match (is_queue, window.auto) {
+        // What one worker of a queue holds, the others cannot take.
+        (true, _) => 1,
+        (false, true) => AUTO_WINDOW_RECORDS.max(min_records),
+        (false, false) => 500,
+    };
+    let max_records = records("max_records", window.max_records, usual)?;
     let max_message_bytes = match window.max_message_bytes as usize {
         0 => 4 * MIB,
         bytes @ limits::SMALLEST_MESSAGE_BYTES.. => bytes,
@@ -403,6 +418,7 @@ fn window(window: v1::Window, is_queue: bool) -> Result<Window, Problem> {
     ensure(!ack_timeout.is_zero(), field, "must be above zero")?;
     Ok(Window {
         max_records,
+        min_records: (window.auto && !auto_ack).then_some(min_records.min(max_records)),
         max_bytes: sized(
             "max_bytes",
             window.max_bytes,
@@ -412,7 +428,7 @@ fn window(window: v1::Window, is_queue: bool) -> Result<Window, Problem> {
         max_message_bytes,
         ack_timeout,
         has_own_ack_timeout: window.ack_timeout.is_some(),
-        concurrency: window.concurrency.max(1) as usize,
+        concurrency,
         max_ahead: match window.max_ahead {
             0 => max_records.max(100_000) as u64,
             given => given.into(),

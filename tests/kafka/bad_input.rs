@@ -34,6 +34,16 @@ async fn a_wrong_open_is_refused_with_its_field() {
         ),
         (filter(matching("")), "topics", "empty"),
         (
+            good().windowed(|it| it.min_records = 8),
+            "window.min_records",
+            "needs `auto`",
+        ),
+        (
+            good().in_queue(&group).windowed(|it| it.auto = true),
+            "window.auto",
+            "set `max_records`",
+        ),
+        (
             filter(names(&["orders.*"])),
             "topics.names",
             "not a topic name",

@@ -1353,7 +1353,7 @@ func (x *Queue) GetId() string {
 type Window struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Records sent and unacked, or nacked and waiting; a window full of the latter
-	// raises a notice. Unset: 500, or 1 in a queue. Raise it for throughput.
+	// raises a notice. Unset: 500, or 1 in a queue, or 8,192 with `auto`.
 	MaxRecords uint32 `protobuf:"varint,1,opt,name=max_records,json=maxRecords,proto3" json:"max_records,omitempty"`
 	// Unacked bytes. Unset: 16 MiB. An empty window admits one record of any size.
 	MaxBytes uint64 `protobuf:"varint,2,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
@@ -1370,7 +1370,13 @@ type Window struct {
 	MaxAhead uint32 `protobuf:"varint,5,opt,name=max_ahead,json=maxAhead,proto3" json:"max_ahead,omitempty"`
 	// With ORDER_PARTITION: how many partitions the client can handle at once. Each then gets its share of
 	// `max_records`, and the session reads up to `max_bytes` ahead to find records of that many. Unset: 1.
-	Concurrency   uint32 `protobuf:"varint,6,opt,name=concurrency,proto3" json:"concurrency,omitempty"`
+	Concurrency uint32 `protobuf:"varint,6,opt,name=concurrency,proto3" json:"concurrency,omitempty"`
+	// The window sizes itself, between `min_records` and `max_records`: it grows by what the client acks in
+	// two round trips and a quarter of a second. Nacked records wait beside it. It is refused in a queue.
+	Auto bool `protobuf:"varint,7,opt,name=auto,proto3" json:"auto,omitempty"`
+	// With `auto`: how many records the client needs to keep its handlers busy, and to fill their batches.
+	// Unset: twice `concurrency`. A smaller `max_records` lowers it.
+	MinRecords    uint32 `protobuf:"varint,8,opt,name=min_records,json=minRecords,proto3" json:"min_records,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1443,6 +1449,20 @@ func (x *Window) GetMaxAhead() uint32 {
 func (x *Window) GetConcurrency() uint32 {
 	if x != nil {
 		return x.Concurrency
+	}
+	return 0
+}
+
+func (x *Window) GetAuto() bool {
+	if x != nil {
+		return x.Auto
+	}
+	return false
+}
+
+func (x *Window) GetMinRecords() uint32 {
+	if x != nil {
+		return x.MinRecords
 	}
 	return 0
 }
@@ -2437,7 +2457,7 @@ type Opened struct {
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
 	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
-	// `takeover`.
+	// `takeover`, `auto_window`.
 	Features []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
 	// Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
 	// passed without one. If no next session has opened this long after the last event, cancel all work, since
@@ -3885,7 +3905,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\tBroadcast\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\tR\x06prefix\"\x17\n" +
 	"\x05Queue\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\xed\x01\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\xa2\x02\n" +
 	"\x06Window\x12\x1f\n" +
 	"\vmax_records\x18\x01 \x01(\rR\n" +
 	"maxRecords\x12\x1b\n" +
@@ -3894,7 +3914,10 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\vack_timeout\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"ackTimeout\x12\x1b\n" +
 	"\tmax_ahead\x18\x05 \x01(\rR\bmaxAhead\x12 \n" +
-	"\vconcurrency\x18\x06 \x01(\rR\vconcurrency\"\xdb\x01\n" +
+	"\vconcurrency\x18\x06 \x01(\rR\vconcurrency\x12\x12\n" +
+	"\x04auto\x18\a \x01(\bR\x04auto\x12\x1f\n" +
+	"\vmin_records\x18\b \x01(\rR\n" +
+	"minRecords\"\xdb\x01\n" +
 	"\vRetryPolicy\x12!\n" +
 	"\fmax_attempts\x18\x01 \x01(\rR\vmaxAttempts\x12*\n" +
 	"\x11dead_letter_topic\x18\x02 \x01(\tR\x0fdeadLetterTopic\x123\n" +

@@ -11,7 +11,6 @@ import {
   TakeoverSchema,
 } from "./generated/topicwire/v1/consumer_pb.js";
 
-const DEFAULT_WINDOW = 500;
 const MAX_MESSAGE_BYTES = 1 << 30;
 const ORDERS = { none: Order.NONE, key: Order.KEY, partition: Order.PARTITION };
 
@@ -91,7 +90,7 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
     ackMode: AckMode.MANUAL,
     window: {
       // In a queue, what it cannot begin now is left to other workers.
-      maxRecords: queue ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity),
+      maxRecords: queue ? capacity : 0,
       maxMessageBytes: MAX_MESSAGE_BYTES,
       concurrency,
     },
@@ -105,6 +104,10 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
   });
   // A merge shares the messages that it adds, and the caller's must not be changed.
   merge(OpenSchema, open, clone(OpenSchema, create(OpenSchema, given.open)));
+  if (open.window && (open.window.auto || !open.window.maxRecords)) {
+    open.window.auto = true;
+    open.window.minRecords ||= 2 * capacity;
+  }
 
   if (open.ackMode === AckMode.AUTO) return open;
   if (open.membership.case === "group" && open.partitions.length === 0) {

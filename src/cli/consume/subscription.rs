@@ -13,6 +13,8 @@ use crate::{
     },
 };
 
+const WINDOW_RECORDS: u32 = 500;
+
 #[derive(clap::Args)]
 #[group(id = "subscription")]
 #[command(group = clap::ArgGroup::new("source").args(["topic", "pattern"]).required(true).multiple(true))]
@@ -73,10 +75,10 @@ pub struct Options {
     #[arg(long)]
     stop_at_end: bool,
 
-    /// How many records may be in flight, unacked, at once
-    #[arg(long, value_name = "COUNT", default_value_t = 500)]
+    /// How many records may be in flight, unacked, at once. [default: 500 in a queue, else from 500 up as needed]
+    #[arg(long, value_name = "COUNT")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    window: u32,
+    window: Option<u32>,
 
     /// Also print the records of open and aborted transactions
     #[arg(long)]
@@ -112,6 +114,7 @@ impl Options {
         ensure!(self.group.as_deref() != Some(""), "--group cannot be empty");
         let mut group = self.group;
         let peek_group = group.take_if(|_| self.peek).unwrap_or_default();
+        let fixed_window = (self.window).or(self.queue.as_ref().map(|_| WINDOW_RECORDS));
         let mut open = v1::Open {
             topics: self.partition.is_empty().then(|| self.filter.filter()),
             partitions: self.filter.partitions(&self.partition),
@@ -128,7 +131,9 @@ impl Options {
                 .or(self.queue.map(|id| Membership::Queue(v1::Queue { id }))),
             ack_mode: v1::AckMode::Manual.into(),
             window: Some(v1::Window {
-                max_records: self.window,
+                auto: fixed_window.is_none(),
+                min_records: fixed_window.map_or(WINDOW_RECORDS, |_| 0),
+                max_records: fixed_window.unwrap_or_default(),
                 max_message_bytes: RECEIVE_BYTES,
                 ..Default::default()
             }),

@@ -95,6 +95,11 @@ impl RecordDecoder {
         self.position
     }
 
+    /// How many records a new decoder would have to pass in the open batch. Zero for a legacy one.
+    pub fn records_read_of_batch(&self) -> usize {
+        (self.open.as_ref()).map_or(0, |it| it.header.count.abs_diff(it.records_left) as usize)
+    }
+
     pub fn is_finished(&self) -> bool {
         self.open.is_none() && self.batches.is_empty()
     }

@@ -9,6 +9,16 @@ const MIN_RESPONSE_BYTES: usize = 16 * 1024;
 /// Several of a quota's windows, which are 11 seconds by default.
 const STARVATION_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A reader has one request under way in each lane at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Lane {
+    pub broker: i32,
+    /// A broker looks at every partition of a long poll before it answers. So where there are many,
+    /// the idle ones have a long poll to themselves.
+    pub is_for_idle: bool,
+}
+
+/// Each lane has its own.
 #[derive(Default)]
 pub struct BrokerState {
     pub is_busy: bool,

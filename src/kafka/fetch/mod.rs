@@ -7,7 +7,7 @@
 //! | [`request`] | Sends one Fetch request |
 //! | [`broker`] | What a reader remembers of a broker, and how it keeps within a quota. No I/O |
 //! | [`probes`] | Asks a leader what Fetch does not say |
-//! | [`queue`] | Holds what was fetched, still compressed, and decodes it on demand |
+//! | [`queue`] | Holds what was fetched, still compressed, and decodes the partitions in turn |
 //! | [`scan`] | Reads fixed ranges, for operators |
 //! | [`memory`] | Bounds the responses that all readers hold |
 //! | [`large`] | Bounds and shares their large records |

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
-use super::{ReaderEvent, request::Wanted};
+use super::{ReaderEvent, broker::Lane, request::Wanted};
 use crate::{
     backoff::Backoff,
     kafka::{
@@ -29,6 +29,10 @@ const REMEMBERED_EPOCHS: usize = 16;
 /// A broker that cannot find a batch in a damaged log answers with no records and no error. So does
 /// one whose quota on tiered storage is used up.
 const EMPTY_ANSWERS_TIMEOUT: Duration = Duration::from_secs(5);
+/// A new partition counts as active for this long, so that a new topic's first records come promptly.
+const NEW_FOR: Duration = Duration::from_secs(5);
+/// So does one that has had records twice within this.
+const ACTIVE_FOR: Duration = Duration::from_secs(30);
 
 pub struct PartitionFetch {
     name: TopicPartition,
@@ -44,16 +48,19 @@ pub struct PartitionFetch {
     failure: Option<Box<Failure>>,
     /// Since when every leader's epoch has been behind the position's.
     stale_since: Option<Instant>,
-    /// By its last answer. A fetch session does not repeat an answer that is the same.
-    is_behind: bool,
+    /// The offsets that remain, by its last answer. A fetch session does not repeat an answer that is
+    /// the same.
+    pub backlog: i64,
+    /// Unset until its first request.
+    active_until: Option<Instant>,
     /// Since when responses have had no records, though it is behind.
     empty_since: Option<Instant>,
     /// The offset of a compressed legacy message that lay beyond its answer's high watermark.
     early_wrapper: Option<i64>,
     /// It is not fetched before this.
     pub due: Option<Instant>,
-    /// The broker that has its request.
-    pub in_flight: Option<i32>,
+    /// The lane that has its request.
+    pub in_flight: Option<Lane>,
     /// Its last event waits for the consumer.
     pub is_stopped: bool,
     /// Its next record is large, and waits for room.
@@ -103,7 +110,8 @@ impl PartitionFetch {
             route: None,
             failure: None,
             stale_since: None,
-            is_behind: false,
+            backlog: 0,
+            active_until: None,
             empty_since: None,
             due: None,
             in_flight: None,
@@ -132,6 +140,10 @@ impl PartitionFetch {
     /// Metadata from before this is of no use to it.
     pub fn failed_at(&self) -> Option<Instant> {
         self.failure.as_ref().map(|failure| failure.last)
+    }
+
+    pub fn is_idle(&mut self, now: Instant) -> bool {
+        now >= *self.active_until.get_or_insert(now + NEW_FOR)
     }
 
     /// Unset while it needs metadata.
@@ -258,7 +270,10 @@ impl PartitionFetch {
         let start = self.next;
         let (size, damage) = self.pass_batches(&answer.records, answer.high_watermark);
         if self.next.offset > start.offset {
-            self.served = Some(context.now);
+            let before = self.served.replace(context.now);
+            if before.is_some_and(|before| context.now < before + ACTIVE_FOR) {
+                self.active_until = Some(context.now + ACTIVE_FOR);
+            }
             let aborted = if context.isolation == Isolation::ReadCommitted {
                 answer.aborted
             } else {
@@ -287,7 +302,7 @@ impl PartitionFetch {
             )));
         }
         let has_moved = self.next.offset > start.offset;
-        self.is_behind = self.next.offset < end;
+        self.backlog = end.saturating_sub(self.next.offset).max(0);
         self.empty_since.take_if(|_| has_moved);
         has_moved
     }
@@ -295,7 +310,7 @@ impl PartitionFetch {
     /// For a response in which no partition had records, so that none can have taken its room. If
     /// that has gone on for long, it returns the leader and the offset, to be looked into.
     pub fn on_empty_response(&mut self, now: Instant) -> Option<(Broker, i64)> {
-        self.empty_since = self.is_behind.then(|| self.empty_since.unwrap_or(now));
+        self.empty_since = (self.backlog > 0).then(|| self.empty_since.unwrap_or(now));
         self.empty_since
             .take_if(|since| now > *since + EMPTY_ANSWERS_TIMEOUT)?;
         Some((self.route.as_ref()?.leader.broker.clone(), self.next.offset))

@@ -26,6 +26,8 @@ pub enum SessionOption {
     InstanceId,
     #[strum(to_string = "window.max_ahead")]
     MaxAhead,
+    #[strum(to_string = "window.auto")]
+    AutoWindow,
     Seek,
     CatchUp,
     #[strum(to_string = "pause.partitions")]
@@ -64,6 +66,12 @@ impl SessionKind {
                 ),
                 NOT_IN_QUEUE,
             ),
+            AutoWindow if self.is_queue() => {
+                let fault =
+                    "what one worker of a queue holds, the others cannot take; set `max_records`";
+                return Err(Problem::invalid(&format!("{prefix}{option}"), fault));
+            }
+            AutoWindow => (true, ""),
             StartOffsets | Last => (
                 matches!(self, Groupless | Broadcast(_)),
                 "a group begins at its committed offsets, so this is refused with `group`",

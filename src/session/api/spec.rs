@@ -201,6 +201,8 @@ pub enum MissingOffset {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Window {
     pub max_records: usize,
+    /// Set if the window sizes itself, between this and `max_records`.
+    pub min_records: Option<usize>,
     pub max_bytes: usize,
     pub max_message_bytes: usize,
     pub ack_timeout: Duration,
@@ -209,4 +211,11 @@ pub struct Window {
     pub max_ahead: u64,
     /// Under partition order, how many partitions the client handles at once.
     pub concurrency: usize,
+}
+
+impl Window {
+    /// How many records the client can count on getting without an ack.
+    pub fn least_records(&self) -> usize {
+        self.min_records.unwrap_or(self.max_records)
+    }
 }

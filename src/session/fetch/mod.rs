@@ -44,9 +44,9 @@ pub struct Fetcher<'a> {
     uses_index: bool,
     shared: SharedFetcher,
     id: SubscriberId,
-    /// Set while a partition is behind.
+    /// Set while a partition is behind, or has stopped and keeps its batches.
     own: Option<Box<Reader>>,
-    /// The two readers take turns at going first.
+    /// The reader that has given records last goes second, since the first may use all the room.
     shared_is_first: bool,
 }
 
@@ -82,13 +82,19 @@ impl<'a> Fetcher<'a> {
 
     /// For the metric of groupless sessions that are behind.
     pub fn is_groupless_and_behind(&self) -> bool {
-        !self.is_member && self.own.is_some()
+        !self.is_member && self.routes.uses_own()
     }
 
     /// Takes effect at [`Fetcher::flush`].
     pub fn request(&mut self, partition: TopicPartition, start: Option<FetchStart>) {
         if let Some(selection) = &mut self.selection {
             selection.forget(&partition);
+        }
+        // What an earlier assignment has fetched may be from another log.
+        if let Some(own) = &mut self.own
+            && start.is_some_and(|start| start.is_first)
+        {
+            own.set_positions([(partition.clone(), None)].into());
         }
         self.routes.request(partition, start);
     }
@@ -104,8 +110,7 @@ impl<'a> Fetcher<'a> {
                 .with(|buffer| self.routes.apply_requests(buffer, self.id));
         }
         let changes = self.routes.take_changes();
-        if !self.routes.uses_own() {
-            self.own = None;
+        if !self.routes.uses_own() && self.own.is_none() {
             return;
         }
         let readers = &self.context.services.readers;
@@ -117,9 +122,12 @@ impl<'a> Fetcher<'a> {
                 self.context.notify.clone(),
             )
         };
-        self.own
-            .get_or_insert_with(|| Box::new(open()))
-            .set_positions(changes);
+        let own = self.own.get_or_insert_with(|| Box::new(open()));
+        own.pause_or_move(changes);
+        own.drop_paused(|partition| self.routes.is_shared(partition));
+        if !self.routes.uses_own() && !own.has_paused() {
+            self.own = None;
+        }
     }
 
     /// Call it after each step, since that is what makes room.
@@ -128,6 +136,9 @@ impl<'a> Fetcher<'a> {
         if std::mem::replace(&mut self.uses_index, uses_index) != uses_index {
             let partitions = self.routes.shared_partitions();
             (self.shared).with(|buffer| buffer.use_index(self.id, uses_index, partitions));
+        }
+        if let Some(own) = &mut self.own {
+            own.drop_paused(|it| !session.owns(it) || session.is_draining(it));
         }
         if self.waiting().is_none()
             && let Some(reader) = &mut self.own
@@ -148,7 +159,6 @@ impl<'a> Fetcher<'a> {
 
     /// Passes on as many records as the state machine has room for.
     pub fn poll(&mut self, now: Instant, session: &mut SessionState) -> Result<(), kafka::Error> {
-        self.shared_is_first ^= true;
         let mut outcome = Ok(());
         for is_shared in [self.shared_is_first, !self.shared_is_first] {
             let budget = self.budget(session);
@@ -157,6 +167,9 @@ impl<'a> Fetcher<'a> {
             } else {
                 self.read_own(budget)
             };
+            if (events.iter()).any(|event| matches!(event, ReaderEvent::Records(..))) {
+                self.shared_is_first = !is_shared;
+            }
             self.lease_large_records(&mut events);
             outcome = outcome.and(self.pass_on(now, events, session));
         }

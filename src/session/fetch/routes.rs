@@ -45,6 +45,7 @@ impl Routes {
                 topic_id,
                 position,
                 end_offset,
+                ..
             }) = start
             {
                 let is_near_end = end_offset.is_some_and(|end| end - position.offset <= NEAR_END);
@@ -114,6 +115,10 @@ impl Routes {
 
     pub fn shared_partitions(&self) -> impl Iterator<Item = &TopicPartition> {
         self.shared.keys()
+    }
+
+    pub fn is_shared(&self, partition: &TopicPartition) -> bool {
+        self.shared.contains_key(partition)
     }
 
     pub fn uses_own(&self) -> bool {

@@ -46,6 +46,7 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
     DeliveryConfig {
         window: Window {
             max_records: rng.usize(1..20),
+            min_records: rng.bool().then_some(1),
             max_bytes: rng.usize(100..4000),
             max_message_bytes: assignment::MESSAGE_BYTES,
             ack_timeout: Duration::from_secs(86_400),

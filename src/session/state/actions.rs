@@ -72,6 +72,8 @@ pub struct FetchStart {
     pub position: FetchPosition,
     /// Set if it was looked up a moment ago.
     pub end_offset: Option<i64>,
+    /// The partition has not been fetched since it was assigned, or moved by a Seek.
+    pub is_first: bool,
 }
 
 /// Where a newly assigned partition begins.

@@ -75,7 +75,7 @@ impl Admission {
     /// The map never counts as full short of a full window, for which a client may be waiting.
     #[inline]
     fn is_map_full(&self, lead: Lead) -> bool {
-        lead.taken >= self.config.window.max_records as u64
+        lead.taken >= self.config.window.least_records() as u64
             && self.stores_progress
             && lead.progress_bits() > MAX_PROGRESS_BITS
     }
@@ -129,7 +129,7 @@ impl Admission {
             if is_map_full && reads_ahead {
                 return state.stop(Status::ProgressMapFull);
             } else if is_map_full {
-                return stop_with_notice(now, state, Status::ProgressMapFull, actions);
+                return self.stop_with_notice(now, state, Status::ProgressMapFull, actions);
             }
         } else if position.offset >= state.inherited.end() || state.inherited.diverges_at(position)
         {
@@ -168,7 +168,7 @@ impl Admission {
             && state.inherited.is_empty()
             && let Some(status) = self.limit_reached(state.lead())
         {
-            return stop_with_notice(now, state, status, actions);
+            return self.stop_with_notice(now, state, status, actions);
         }
         if is_held && state.pending.by_state.held_bytes >= limits.of(state) {
             return state.stop(Status::HoldBufferFull);
@@ -250,6 +250,39 @@ impl Admission {
         None
     }
 
+    /// For a partition that is too far past its oldest pending record.
+    #[cold]
+    pub fn stop_with_notice(
+        &self,
+        now: Instant,
+        state: &mut PartitionState,
+        status: Status,
+        actions: &mut Actions,
+    ) {
+        state.stop(status);
+        let (partition, lead) = (&state.id.name, state.lead());
+        let oldest = lead.oldest_offset;
+        let problem = match status {
+        Status::MaxAhead => Reason::MaxAheadReached.because(format!(
+            "{partition} is {} records past offset {oldest}, and waits for its ack",
+            lead.ahead()
+        )),
+        _ => Reason::ProgressMapFull.because(format!(
+            "{partition} has {} unsettled records among the {} from offset {oldest} on, and waits \
+             for acks, since a commit could not list many more",
+            lead.pending, lead.taken
+        )),
+    };
+        // Retry partitions normally wait for their oldest record, so they raise no notice.
+        // Nor does an automatic window that has outgrown the map, since no record is late.
+        let is_outgrown = status == Status::ProgressMapFull
+            && self.config.window.min_records.is_some()
+            && lead.pending > lead.taken / 2;
+        if !state.is_retry && !is_outgrown && state.notices.allow(now, problem.reason) {
+            actions.notify(Notice::on_partition(partition, Some(oldest), problem));
+        }
+    }
+
     fn too_large(&self, state: &PartitionState, pending: &PendingRecord) -> String {
         format!(
             "needs {} bytes where window.max_message_bytes is {}",
@@ -282,32 +315,4 @@ fn pass_over(state: &mut PartitionState, offset: i64) {
     state.dequeue();
     state.pending.skip(offset);
     state.pending.revision += 1;
-}
-
-/// For a partition that is too far past its oldest pending record.
-#[cold]
-pub fn stop_with_notice(
-    now: Instant,
-    state: &mut PartitionState,
-    status: Status,
-    actions: &mut Actions,
-) {
-    state.stop(status);
-    let (partition, lead) = (&state.id.name, state.lead());
-    let oldest = lead.oldest_offset;
-    let problem = match status {
-        Status::MaxAhead => Reason::MaxAheadReached.because(format!(
-            "{partition} is {} records past offset {oldest}, and waits for its ack",
-            lead.ahead()
-        )),
-        _ => Reason::ProgressMapFull.because(format!(
-            "{partition} has {} unsettled records among the {} from offset {oldest} on, and waits \
-             for acks, since a commit could not list many more",
-            lead.pending, lead.taken
-        )),
-    };
-    // Retry partitions normally wait for their oldest record, so they raise no notice.
-    if !state.is_retry && state.notices.allow(now, problem.reason) {
-        actions.notify(Notice::on_partition(partition, Some(oldest), problem));
-    }
 }

@@ -1,5 +1,5 @@
 //! The circuit breaker tells an outage, in which most records fail, from records that are bad.
-//! `docs/retries.md` has its rules.
+//! `docs/failures.md` has its rules.
 //!
 //! Invariants:
 //! - Only a record's first failure is evidence of an outage, so bad records that are retried
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     index::Sent,
-    outage::{Outage, Waiting},
+    outage::{Outage, Suspects, Waiting},
     pace::{Lane, Pace},
 };
 
@@ -43,6 +43,7 @@ pub struct Breaker {
     /// Such a record has failed since the group was last asked.
     has_question: bool,
     outage: Option<Box<Outage>>,
+    suspects: Suspects,
 }
 
 /// One call of a handler that has failed.
@@ -101,6 +102,7 @@ impl Breaker {
             has_retry_failed: false,
             has_question: false,
             outage: None,
+            suspects: Suspects::default(),
         }
     }
 
@@ -149,6 +151,7 @@ impl Breaker {
             return Verdict::Counts;
         }
         let is_evidence = failure.is_first
+            && (self.outage.is_some() || !self.suspects.take(failure.sent.1))
             && match failure.past {
                 Past::None => true,
                 Past::OtherSession => !self.has_been_healthy,
@@ -241,6 +244,10 @@ impl Breaker {
         if matches!(closing, Closing::Recovered | Closing::OthersSucceed) {
             (self.history, self.has_been_healthy) = (0, true);
         }
+        self.suspects = match closing {
+            Closing::OthersSucceed => outage.suspects(waiting),
+            _ => Suspects::default(),
+        };
         self.outage = None;
         Some(closing)
     }

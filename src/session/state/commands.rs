@@ -28,12 +28,9 @@ impl SessionState {
         if let Some(receipts) = &mut self.receipts {
             receipts.on_acked(ids.len());
         }
-        let mut ignored = acks::ack(
-            now,
-            (ids, through),
-            &mut self.partitions,
-            &mut self.failures,
-        )?;
+        let mut ignored = self.partitions.counting_acks(now, |partitions| {
+            acks::ack(now, (ids, through), partitions, &mut self.failures)
+        })?;
         self.answer_held((ids, through), true, &mut ignored);
         Ok(ignored)
     }

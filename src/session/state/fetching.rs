@@ -51,8 +51,15 @@ impl SessionState {
     /// `has_more` says whether the fetcher has records waiting.
     pub fn limit_memory(&mut self, now: Instant, limit: usize, has_more: impl FnOnce() -> bool) {
         self.partitions.memory_limit = limit;
+        // An automatic window promises the client no more than its least size.
+        let records = self.partitions.index.window_records;
+        let is_short = (self.config.window.min_records).is_none_or(|least| records < least);
         // A reader that was throttled between two fetches holds nothing, though the log goes on.
-        if self.is_throttled() && !self.config.auto_ack && (self.is_behind() || has_more()) {
+        if self.is_throttled()
+            && is_short
+            && !self.config.auto_ack
+            && (self.is_behind() || has_more())
+        {
             (self.intake).report_throttling(now, &self.partitions, &mut self.actions);
         }
     }

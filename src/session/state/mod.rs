@@ -50,6 +50,7 @@ mod run;
 mod seek;
 mod stats;
 mod takeover;
+mod window;
 
 use std::time::Instant;
 
@@ -202,10 +203,12 @@ impl SessionState {
         self.close_if_inherited(now);
         self.send_checkpoint_if_due(now, room);
         let partitions = &mut self.partitions;
+        partitions.advance_window(now);
         match self.failures.breaker.pace() {
             Some(pace) => (self.dispatcher).probe(now, room, pace, partitions, &mut self.actions),
             None => (self.dispatcher).dispatch(now, room, partitions, &mut self.actions),
         }
+        self.partitions.advance_window(now);
         self.add_receipts();
         let partitions = &mut self.partitions;
         self.progress.advance(now, partitions, &mut self.actions);

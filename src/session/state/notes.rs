@@ -39,7 +39,7 @@ impl NoteWriter {
         let (index, clock) = (&partitions.index, partitions.clock);
         let own = |state| self.busy_until(state, index);
         // A partition that waits for room is as busy as those that fill the window.
-        let is_full = index.window_records >= self.config.window.max_records;
+        let is_full = partitions.is_window_full();
         let shared = partitions
             .iter()
             .filter(|_| is_full)

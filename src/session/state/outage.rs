@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    index::{AssignmentEpoch, Sent},
+    index::{AssignmentEpoch, RecordKey, Sent},
     pace::{Lane, Pace},
 };
 
@@ -19,6 +19,9 @@ const SUCCESSES: usize = 6;
 const FAILURES_PER_SUCCESS: usize = 20;
 /// No partition has to show more.
 const MOST_SUCCESSES: usize = 1000;
+/// A small window has tried few records when the circuit opens. Untried ones are judged with the
+/// failed ones up to this many in all, so that the verdict does not depend on the window.
+const SUSPECTS: usize = 500;
 
 pub struct Outage {
     pub since: Instant,
@@ -56,6 +59,29 @@ pub struct Waiting {
     pub held_back: usize,
     /// The lowest delivery id that is in flight.
     pub oldest_id: Option<u64>,
+}
+
+/// Untried records that lie before the successes which closed the circuit, and so may be of the same
+/// run of bad ones. No healthy record may be left to close it again for them.
+#[derive(Default)]
+pub struct Suspects {
+    count: usize,
+    before: BTreeMap<AssignmentEpoch, i64>,
+}
+
+impl Suspects {
+    /// Returns whether the record was one of them.
+    pub fn take(&mut self, (epoch, offset): RecordKey) -> bool {
+        let is_one = self.count > 0 && self.before.get(&epoch).is_some_and(|&end| offset < end);
+        self.count -= usize::from(is_one);
+        is_one
+    }
+}
+
+impl Waiting {
+    fn untried_suspects(self) -> usize {
+        self.untried.min(SUSPECTS.saturating_sub(self.failed))
+    }
 }
 
 impl Outage {
@@ -110,13 +136,22 @@ impl Outage {
         self.recoveries_in_a_row >= RECOVERIES
     }
 
+    pub fn suspects(&self, waiting: Waiting) -> Suspects {
+        let newest = |(&epoch, tail): (_, &Tail)| Some((epoch, *tail.successes.last()?));
+        Suspects {
+            count: waiting.untried_suspects(),
+            before: self.tails.iter().filter_map(newest).collect(),
+        }
+    }
+
     /// Whether most records succeed, or else the newest ones of most partitions.
     pub fn do_others_succeed(&self, waiting: Waiting) -> bool {
         let lengths = self.tails.values().map(|tail| tail.successes.len());
         if self.was_blocked && lengths.clone().any(|length| length >= SUCCESSES) {
             return true;
         }
-        let needed = (waiting.failed / FAILURES_PER_SUCCESS).clamp(SUCCESSES, MOST_SUCCESSES);
+        let suspects = waiting.failed + waiting.untried_suspects();
+        let needed = (suspects / FAILURES_PER_SUCCESS).clamp(SUCCESSES, MOST_SUCCESSES);
         // What was sent before the circuit opened may hold newer records, which have yet to fail.
         let is_complete = waiting
             .oldest_id

@@ -36,9 +36,11 @@ impl SessionState {
         ids.dedup();
         let (keys, mut stale) = in_flight_among(&ids, &mut self.partitions);
         self.answer_held((&ids, 0), false, &mut stale);
-        for &(_, key) in &keys {
-            (self.partitions).transition(now, key, Transition::AckedWithOutputs);
-        }
+        self.partitions.counting_acks(now, |partitions| {
+            for &(_, key) in &keys {
+                partitions.transition(now, key, Transition::AckedWithOutputs);
+            }
+        });
         match outputs {
             _ if !stale.is_empty() => {
                 void(now, &keys, &mut self.partitions);

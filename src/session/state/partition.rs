@@ -35,6 +35,16 @@ pub enum Status {
     Revoking,
 }
 
+impl Status {
+    /// Whether the partition goes on by itself once enough of its records are settled.
+    pub fn waits_for_acks(self) -> bool {
+        matches!(
+            self,
+            Self::MaxAhead | Self::ProgressMapFull | Self::HoldBufferFull
+        )
+    }
+}
+
 /// What a commit stores: the offset, and the revision of the progress map.
 pub type CommitVersion = (i64, u64);
 
@@ -89,6 +99,8 @@ pub struct PartitionState {
     /// A record has held its partition back. Until the queue has been sent, it is not fetched, and
     /// its queue takes no room from the other partitions.
     pub is_parked: bool,
+    /// The fetcher has been told to start it.
+    pub was_started: bool,
     /// Every record before this was put in the queue, or does not exist.
     pub fetch_position: FetchPosition,
     /// Fetched, and not yet pending.
@@ -139,6 +151,7 @@ impl PartitionState {
             finishes_due_retries: false,
             is_recovering: false,
             is_parked: false,
+            was_started: false,
             fetch_position: start,
             queue: VecDeque::new(),
             queued_bytes: 0,
@@ -174,7 +187,10 @@ impl PartitionState {
 
     /// Whether the queue has a record, and the partition's order lets that leave it.
     pub fn may_send_queued(&self) -> bool {
-        self.may_send() && self.peek().is_some() && self.pending.last_sendable().is_none()
+        self.may_send()
+            && self.peek().is_some()
+            && !self.status.waits_for_acks()
+            && self.pending.last_sendable().is_none()
     }
 
     /// How many of its records the order keeps behind others.
@@ -300,9 +316,13 @@ impl PartitionState {
         self.queued_bytes = 0;
     }
 
+    /// A partition that only waits for acks keeps its queue, which it soon needs.
     pub fn stop(&mut self, status: Status) {
         self.status = status;
-        self.rewind();
+        match status.waits_for_acks() {
+            true => self.is_parked = true,
+            false => self.rewind(),
+        }
     }
 
     /// The queue is fetched again, and so is whatever had stopped the fetch after it.

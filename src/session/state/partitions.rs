@@ -17,6 +17,7 @@ use super::{
     pending::PendingRecords,
     record::Transition,
     run::Run,
+    window::WindowSize,
 };
 use crate::{
     model::{TopicPartition, limits},
@@ -34,6 +35,7 @@ pub type Epochs = BTreeSet<AssignmentEpoch>;
 
 pub struct Partitions {
     window: Window,
+    pub window_size: WindowSize,
     order: Order,
     pub clock: WallClock,
     /// No records are taken in while the session's take this much memory.
@@ -68,6 +70,7 @@ impl Partitions {
     pub fn new(window: Window, order: Order, clock: WallClock) -> Self {
         Self {
             window,
+            window_size: WindowSize::new(window),
             order,
             clock,
             memory_limit: usize::MAX,
@@ -149,8 +152,27 @@ impl Partitions {
     pub fn window_share(&self) -> usize {
         match self.parallel_partitions() {
             1 => usize::MAX,
-            count => self.window.max_records.div_ceil(count),
+            count => self.window_size.records().div_ceil(count),
         }
+    }
+
+    pub fn is_window_full(&self) -> bool {
+        self.window_size.room(&self.index) == 0
+    }
+
+    pub fn advance_window(&mut self, now: Instant) {
+        (self.window_size).advance(now, self.index.window_records > 0);
+    }
+
+    /// Runs `apply`, and takes the records that then are no longer in flight for the client's work.
+    pub fn counting_acks<T>(&mut self, now: Instant, apply: impl FnOnce(&mut Self) -> T) -> T {
+        let (oldest, before) = (self.oldest_in_flight(), self.index.in_flight_count());
+        let result = apply(self);
+        if let Some((sent_at, _)) = oldest {
+            let count = before.saturating_sub(self.index.in_flight_count());
+            self.window_size.on_acks(now, sent_at, count);
+        }
+        result
     }
 
     /// How many more bytes may be queued in search of records for idle handlers. Kafka sends one
@@ -231,7 +253,12 @@ impl Partitions {
         let result = change(state, &mut self.index);
         let is_held_back = state.pending.last_sendable().is_some() && state.pending.held.is_empty();
         state.is_parked = is_held_back || state.is_parked && state.peek().is_some();
-        if state.is_parked && state.queued_bytes > hold_limits.of(state) {
+        if state.status.waits_for_acks() {
+            if state.queued_bytes > hold_limits.within_memory() {
+                state.rewind();
+                state.is_parked = is_held_back;
+            }
+        } else if state.is_parked && state.queued_bytes > hold_limits.of(state) {
             state.stop(Status::Fetching);
         }
         let (queued, held) = state.queued_and_held_bytes();
@@ -241,7 +268,7 @@ impl Partitions {
         self.has_changed = true;
         let by_state = &state.pending.by_state;
 
-        // Each start is a new fetch, so a partition with a hot key waits for room for many records.
+        // Each start decompresses a batch again, so a partition with a hot key waits for room for many records.
         let has_room = match state.status {
             Status::MaxAhead if by_state.unsent.is_empty() => {
                 state.lead().ahead() < self.window.max_ahead
@@ -249,7 +276,7 @@ impl Partitions {
             Status::MaxAhead => state.lead().ahead() <= self.window.max_ahead / 2,
             Status::HoldBufferFull => by_state.held_bytes <= hold_limits.of(state) / 2,
             Status::ProgressMapFull => {
-                let (taken, window) = (state.pending.taken(), self.window.max_records as u64);
+                let (taken, window) = (state.pending.taken(), self.window.least_records() as u64);
                 let has_no_gaps = taken == state.pending.count();
                 state.lead().progress_bits() <= MAX_PROGRESS_BITS * 3 / 4
                     || taken < window && (has_no_gaps || taken <= window * 3 / 4)
@@ -371,11 +398,12 @@ impl Partitions {
 
     pub fn update_fetcher(&mut self, actions: &mut Actions) {
         for (name, end_offset) in std::mem::take(&mut self.fetch_changes) {
-            let state = self.fetching(&name).map(|epoch| &self[epoch]);
+            let state = (self.fetching(&name)).and_then(|epoch| self.states.get_mut(&epoch));
             let start = state.map(|state| FetchStart {
                 topic_id: state.id.topic_id,
                 position: state.fetch_position,
                 end_offset,
+                is_first: !std::mem::replace(&mut state.was_started, true),
             });
             actions.push(Action::Fetch(name, start));
         }
@@ -400,12 +428,19 @@ pub struct HoldLimits {
 
 impl HoldLimits {
     pub fn of(self, state: &PartitionState) -> usize {
-        let share = (self.max_bytes / self.partitions).max(self.max_bytes.min(MIN_HELD_BYTES));
         match state.is_retry {
-            // Records that are not due must leave memory for those that are.
-            true => share.min(self.memory_limit / 2 / self.partitions).max(1),
-            false => share,
+            true => self.within_memory(),
+            false => self.share(),
         }
+    }
+
+    fn share(self) -> usize {
+        (self.max_bytes / self.partitions).max(self.max_bytes.min(MIN_HELD_BYTES))
+    }
+
+    /// For records that may wait for long, which must leave memory for those that can be sent.
+    fn within_memory(self) -> usize {
+        (self.share().min(self.memory_limit / 2 / self.partitions)).max(1)
     }
 }
 

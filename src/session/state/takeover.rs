@@ -120,7 +120,10 @@ impl SessionState {
                             .map(|it| it.remove())
                             .is_some()
                         {}
-                        if held.is_empty() || state.peek().is_none() {
+                        if held.is_empty()
+                            || state.peek().is_none()
+                            || state.status.waits_for_acks()
+                        {
                             break !state.pending.held.is_empty();
                         }
                         admission.admit(now, (state, index), limits, true, &mut self.actions);

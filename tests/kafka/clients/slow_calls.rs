@@ -22,6 +22,7 @@ pub async fn a_call_that_hangs_is_named_and_a_busy_one_starves_nothing() {
             a_call_that_hangs_is_named(rig),
             a_busy_handler_lets_acks_pings_and_signals_through(rig),
             an_overdue_call_is_given_up(rig),
+            a_slow_worker_holds_a_few_records_for_each_handler(rig),
         )
     };
     join_all(rigs.iter().map(check)).await;
@@ -53,7 +54,6 @@ async fn a_call_that_hangs_is_named(rig: &Rig) {
 }
 
 async fn a_busy_handler_lets_acks_pings_and_signals_through(rig: &Rig) {
-    /// One window, which the library has at hand from the start.
     const COUNT: usize = 500;
     let (language, topic) = (rig.language, rig.topic(1, COUNT).await);
     let mut worker = rig.worker(&topic, "busy_ms=200").await;
@@ -67,6 +67,21 @@ async fn a_busy_handler_lets_acks_pings_and_signals_through(rig: &Rig) {
     assert_eq!(worker.orders(), Vec::from_iter(0..handled), "{language}");
     assert_eq!(worker.committed().await, handled);
     assert_eq!(worker.logged("the session has ended"), 0, "{language}");
+}
+
+async fn a_slow_worker_holds_a_few_records_for_each_handler(rig: &Rig) {
+    let (language, topic) = (rig.language, rig.topic(1, 1000).await);
+    let worker = rig.worker(&topic, "concurrency=4 work_ms=1000").await;
+    for handled in [4, 20, 40] {
+        worker.handles(handled).await;
+        let sessions = rig.server.sessions().await;
+        let session = sessions
+            .iter()
+            .find(|it| it.group_id == worker.group)
+            .unwrap();
+        let held = session.unacked_records;
+        assert!((4..=16).contains(&held), "{language}: {held}");
+    }
 }
 
 async fn an_overdue_call_is_given_up(rig: &Rig) {

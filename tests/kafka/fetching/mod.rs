@@ -7,3 +7,4 @@ mod large;
 mod memory;
 mod relayed;
 pub mod truncation;
+mod turns;

@@ -6,7 +6,6 @@ from google.protobuf.duration_pb2 import Duration
 
 from topicwire.v1 import consumer_pb2
 
-_DEFAULT_WINDOW = 500
 _MAX_MESSAGE_BYTES = 1 << 30
 _ORDERS = {
     None: consumer_pb2.ORDER_UNSPECIFIED,
@@ -87,8 +86,6 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
         message.queue.id = given["queue"]
         # What it cannot begin now is left to other workers.
         message.window.max_records = capacity
-    else:
-        message.window.max_records = max(_DEFAULT_WINDOW, 2 * capacity)
     if "group" in given:
         message.group.id = given["group"]
         message.group.instance_id = given.get("instance_id", "")
@@ -107,6 +104,9 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
     if retry.ByteSize():
         message.retry.CopyFrom(retry)
     message.MergeFrom(given.get("open", consumer_pb2.Open()))
+    if message.window.auto or not message.window.max_records:
+        message.window.auto = True
+        message.window.min_records = message.window.min_records or 2 * capacity
 
     if message.ack_mode == consumer_pb2.ACK_MODE_AUTO:
         return message

@@ -12,8 +12,10 @@ use crate::{
         Fault, ReaderEvent,
         codec::DecodeOptions,
         fetch::{
+            broker::Lane,
             partition::{Context, Output, PartitionFetch},
             probes,
+            queue::Item,
             request::Fetched,
         },
     },
@@ -55,23 +57,27 @@ impl Reader {
                     self.queue.push_event(event);
                 }
             }
-            Completion::Fetch(broker, Ok(fetched)) => {
+            Completion::Fetch(lane, Ok(fetched)) => {
                 let options = DecodeOptions {
                     checks_crcs: config.transport.fetch.checks_crcs,
                     max_record_bytes: self.memory.budget.total() / 2,
                 };
                 if (fetched.partitions.values()).all(|answer| answer.records.is_empty()) {
-                    self.on_empty_response(now, broker, fetched.is_throttled);
+                    self.on_empty_response(now, lane, fetched.is_throttled);
                 } else {
-                    let state = self.brokers.entry(broker).or_default();
+                    let state = self.brokers.entry(lane).or_default();
                     state.quota.on_response(now, false);
                 }
-                self.on_response(&context, broker, fetched, options);
+                self.on_response(&context, lane, fetched, options);
             }
-            Completion::Fetch(broker, Err(error)) => {
-                tracing::debug!(broker, cause = error.message, "a fetch failed");
-                self.brokers.remove(&broker);
-                for (name, partition) in asked(&mut self.partitions, broker) {
+            Completion::Fetch(lane, Err(error)) => {
+                tracing::debug!(
+                    broker = lane.broker,
+                    cause = error.message,
+                    "a fetch failed"
+                );
+                self.brokers.remove(&lane);
+                for (name, partition) in asked(&mut self.partitions, lane) {
                     partition.on_failure(&context);
                     // The topic watcher reports brokers that cannot be reached.
                     if error.fault == Fault::Malformed || error.is_permanent() {
@@ -85,12 +91,12 @@ impl Reader {
     }
 
     /// The cause may be a fetch quota, a quota on tiered storage, or damage.
-    fn on_empty_response(&mut self, now: Instant, broker: i32, is_throttled: bool) {
-        let state = self.brokers.entry(broker).or_default();
+    fn on_empty_response(&mut self, now: Instant, lane: Lane, is_throttled: bool) {
+        let state = self.brokers.entry(lane).or_default();
         let is_starved = state.quota.on_response(now, is_throttled);
         let mut suspects = HashMap::<Broker, HashMap<_, _>>::new();
-        let asked = (self.partitions.iter_mut())
-            .filter(|(_, partition)| partition.in_flight == Some(broker));
+        let asked =
+            (self.partitions.iter_mut()).filter(|(_, partition)| partition.in_flight == Some(lane));
         for (name, partition) in asked {
             if is_starved {
                 let error = Fault::Retriable.because(STARVED);
@@ -116,17 +122,16 @@ impl Reader {
     fn on_response(
         &mut self,
         context: &Context,
-        broker: i32,
+        lane: Lane,
         mut fetched: Fetched,
         options: DecodeOptions,
     ) {
         let memory = Arc::new(fetched.memory);
-        let queued_before = self.queue.bytes();
         let mut has_moved = false;
         let mut has_error = false;
         let mut behind = Vec::new();
         let mut outputs = Vec::new();
-        for (name, partition) in asked(&mut self.partitions, broker) {
+        for (name, partition) in asked(&mut self.partitions, lane) {
             let Some(answer) = fetched.partitions.remove(name) else {
                 continue;
             };
@@ -141,17 +146,18 @@ impl Reader {
                 partition.due = Some(context.now + EMPTY_RESPONSE_DELAY);
             }
             for output in outputs.drain(..) {
-                (self.queue).push(context.now, partition.id(), output, &memory, options);
+                let item = Item::new(context.now, partition.id(), output, &memory, options);
+                self.fetched_bytes += item.bytes();
+                self.queue.push(context.now, item);
             }
         }
-        self.fetched_bytes += self.queue.bytes() - queued_before;
         let needs_time = !has_moved && !behind.is_empty();
         for name in behind.iter().filter(|_| needs_time) {
             self.partitions
                 .entry(name.clone())
                 .and_modify(|partition| partition.due = Some(context.now + EMPTY_RESPONSE_DELAY));
         }
-        let state = self.brokers.entry(broker).or_default();
+        let state = self.brokers.entry(lane).or_default();
         state.is_busy = false;
         state.needs_time = needs_time;
         // After an error, what the broker remembers of a partition is in doubt.
@@ -163,13 +169,13 @@ impl Reader {
     }
 }
 
-/// The partitions whose request to this broker has just ended. One that was moved since is not.
+/// The partitions whose request in this lane has just ended. One that was moved since is not.
 fn asked(
     partitions: &mut HashMap<TopicPartition, PartitionFetch>,
-    broker: i32,
+    lane: Lane,
 ) -> impl Iterator<Item = (&TopicPartition, &mut PartitionFetch)> {
     partitions.iter_mut().filter_map(move |(name, partition)| {
-        partition.in_flight.take_if(|id| *id == broker)?;
+        partition.in_flight.take_if(|it| *it == lane)?;
         Some((name, partition))
     })
 }

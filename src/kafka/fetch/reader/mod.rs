@@ -3,9 +3,10 @@
 //! Its requests run as tasks, which end with it. It takes in their results, and sends the next
 //! requests, only in [`Reader::poll`]. So back-pressure is simply polling with no budget.
 //!
-//! Invariant: it has one request to each broker at most, and a partition is in one request at most.
+//! Invariant: it has one request in each lane at most, and a partition is in one request at most.
 
 mod completions;
+mod pausing;
 mod sending;
 
 use std::{
@@ -19,7 +20,7 @@ use tokio::{task::JoinSet, time::sleep_until};
 
 use super::{
     FetchMode, PositionChanges, ReaderEvent,
-    broker::BrokerState,
+    broker::{BrokerState, Lane},
     large::{LargeKey, LargeReads},
     memory::FetchMemory,
     partition::PartitionFetch,
@@ -28,11 +29,9 @@ use super::{
 };
 use crate::{
     kafka::{Client, Error, Fault, MetadataByTopic, SharedNotify, wire::Deadline},
-    model::{Isolation, TopicPartition, limits::MIB},
+    model::{Isolation, TopicPartition},
 };
 
-/// No request is sent while this much waits to be decoded.
-const PREFETCH_BYTES: usize = 2 * MIB;
 /// For Metadata and ListOffsets.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// A shorter wait for room is not worth a notice.
@@ -40,7 +39,7 @@ const LONG_WAIT_FOR_ROOM: Duration = Duration::from_secs(2);
 
 enum Completion {
     Metadata(Vec<TopicPartition>, MetadataByTopic),
-    Fetch(i32, Result<Fetched, Error>),
+    Fetch(Lane, Result<Fetched, Error>),
     /// Offsets at which a leader returns nothing, though they are on its own disk.
     MissingBatches(HashMap<TopicPartition, i64>),
     Timer,
@@ -54,7 +53,7 @@ pub struct Reader {
     notify: SharedNotify,
     waker: Waker,
     partitions: HashMap<TopicPartition, PartitionFetch>,
-    brokers: HashMap<i32, BrokerState>,
+    brokers: HashMap<Lane, BrokerState>,
     queue: FetchQueue,
     large: LargeReads,
     tasks: JoinSet<Completion>,
@@ -64,6 +63,8 @@ pub struct Reader {
     /// Something has changed that may allow a request.
     may_have_work: bool,
     is_suspended: bool,
+    /// Set while the queue is full: when the partitions that have no part in it are next fetched.
+    next_top_up: Option<Instant>,
     fetched_bytes: usize,
 }
 
@@ -99,6 +100,7 @@ impl Reader {
             awaits_metadata: false,
             may_have_work: false,
             is_suspended: mode == FetchMode::Backlog,
+            next_top_up: None,
             fetched_bytes: 0,
         }
     }
@@ -180,6 +182,8 @@ impl Reader {
     pub fn poll(&mut self, mut budget: usize) -> Vec<ReaderEvent> {
         let now = Instant::now();
         self.take_completions(now);
+        self.review_paused(now);
+        let (has_room, bytes_before) = (budget > 0, self.queue.bytes());
         let (mut events, without_room) =
             self.queue
                 .take(now, &mut budget, &mut self.large, |name, position| {
@@ -188,6 +192,7 @@ impl Reader {
                         .into_iter()
                         .for_each(|partition| partition.consumed = position);
                 });
+        self.may_have_work |= self.has_paused() && self.queue.bytes() < bytes_before;
         for key in without_room {
             events.extend(self.park(now, key));
         }
@@ -198,6 +203,7 @@ impl Reader {
         if self.mode == FetchMode::Backlog && self.queue.bytes() > 0 {
             if budget == 0 && self.queue.should_be_dropped(now, self.memory.is_short()) {
                 tracing::debug!("dropped what a slow consumer had not taken");
+                self.drop_paused(|_| true);
                 self.queue = FetchQueue::default();
                 self.partitions
                     .values_mut()
@@ -207,16 +213,10 @@ impl Reader {
                 self.wake_by(now + REVIEW_INTERVAL);
             }
         }
-        let limit = if self.mode == FetchMode::Peek {
-            1
-        } else {
-            PREFETCH_BYTES
-        };
         // A peeker is moved on after each event, so a fetch from where it is would be wasted.
         let awaits_move = self.mode == FetchMode::Peek && !events.is_empty();
-        if self.may_have_work && !self.is_suspended && !awaits_move && self.queue.bytes() < limit {
-            self.may_have_work = false;
-            self.send_requests(now);
+        if !self.is_suspended && !awaits_move {
+            self.send_if_due(now, has_room);
         }
         events
     }

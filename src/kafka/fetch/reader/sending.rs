@@ -7,10 +7,18 @@ use std::{
 
 use super::{Completion, LOOKUP_TIMEOUT, Reader};
 use crate::{
-    kafka::fetch::request::Fetch,
+    kafka::fetch::{FetchMode, broker::Lane, queue::REVIEW_INTERVAL, request::Fetch},
     model::{Broker, TopicPartition, limits::MIB},
 };
 
+/// The queue is full while this much waits to be decoded.
+const PREFETCH_BYTES: usize = 2 * MIB;
+/// Up to this size, a full queue is topped up with partitions that have no part in it.
+const TOP_UP_BYTES: usize = 5 * MIB;
+/// The same for partitions that are not known to be behind, which backlogs must not keep waiting.
+const QUIET_TOP_UP_BYTES: usize = 8 * MIB;
+/// With more partitions than this, the shared reader has a lane for the idle ones.
+const FEW_PARTITIONS: usize = 100;
 /// The requests to all brokers share this.
 const RESPONSE_BYTES: usize = 2 * MIB;
 const MIN_RESPONSE_BYTES: usize = MIB / 4;
@@ -18,31 +26,65 @@ const MIN_RESPONSE_BYTES: usize = MIB / 4;
 const TIERED_STORAGE_WAIT: Duration = Duration::from_millis(500);
 
 impl Reader {
-    pub(super) fn send_requests(&mut self, now: Instant) {
+    /// `has_room` says whether the consumer is taking records. One that has stalled gets no top-up.
+    pub(super) fn send_if_due(&mut self, now: Instant, has_room: bool) {
+        let limit = match self.mode {
+            FetchMode::Peek => 1,
+            _ => PREFETCH_BYTES,
+        };
+        if self.queue.bytes() < limit {
+            self.next_top_up = None;
+            if std::mem::take(&mut self.may_have_work) {
+                self.send_requests(now, false);
+            }
+        } else if self.mode == FetchMode::Backlog
+            && now >= *self.next_top_up.get_or_insert(now + REVIEW_INTERVAL)
+            && has_room
+            && self.queue.bytes() < QUIET_TOP_UP_BYTES
+            && !self.memory.is_short()
+        {
+            self.next_top_up = Some(now + REVIEW_INTERVAL);
+            self.may_have_work = true;
+            self.send_requests(now, true);
+        }
+    }
+
+    fn send_requests(&mut self, now: Instant, is_top_up: bool) {
+        // Partitions that are paused by turns would each gather a whole queue of batches.
+        let supplied = match is_top_up || self.has_paused() {
+            true => self.queue.partitions(),
+            false => HashSet::new(),
+        };
+        let takes_backlogs = self.queue.bytes() < TOP_UP_BYTES;
+        let has_idle_lane =
+            self.mode == FetchMode::Shared && self.partitions.len() > FEW_PARTITIONS;
         let mut unrouted = Vec::new();
-        let mut ready = HashMap::<Broker, Vec<_>>::new();
+        let mut ready = HashMap::<(Broker, Lane), Vec<_>>::new();
         let mut used = HashSet::new();
         let mut next_due = None;
-        for (name, partition) in self
-            .partitions
-            .iter_mut()
-            .filter(|(_, partition)| !partition.is_stopped && !partition.awaits_room)
-        {
-            if let Some(broker) = partition.in_flight {
-                used.insert(broker);
+        let wanted = self.partitions.iter_mut().filter(|(name, partition)| {
+            !partition.is_stopped
+                && !partition.awaits_room
+                && (takes_backlogs || partition.backlog == 0)
+                && !supplied.contains(name)
+                && !self.queue.is_paused(name)
+        });
+        for (name, partition) in wanted {
+            let is_for_idle = partition.is_idle(now) && has_idle_lane;
+            if let Some(lane) = partition.in_flight {
+                used.insert(lane.broker);
             } else if let Some(due) = partition.due.filter(|&due| now < due) {
                 next_due = Some(next_due.map_or(due, |next: Instant| next.min(due)));
             } else if let Some(broker) = partition.broker(now) {
                 used.insert(broker.id);
-                if !self
-                    .brokers
-                    .get(&broker.id)
-                    .is_some_and(|state| state.is_busy)
-                {
-                    ready
-                        .entry(broker.clone())
-                        .or_default()
-                        .push((partition.served, name.clone()));
+                let lane = Lane {
+                    broker: broker.id,
+                    is_for_idle,
+                };
+                if !self.brokers.get(&lane).is_some_and(|state| state.is_busy) {
+                    let names = ready.entry((broker.clone(), lane)).or_default();
+                    // A short backlog goes first, since it leaves room in the response for others.
+                    names.push(((partition.served, partition.backlog), name.clone()));
                 }
             } else {
                 unrouted.push(name.clone());
@@ -65,28 +107,31 @@ impl Reader {
                 Completion::Metadata(unrouted, metadata)
             });
         }
-        for (broker, mut names) in ready {
+        for ((broker, lane), mut names) in ready {
             if !self.mode.waits_in_broker()
                 || self
                     .brokers
-                    .get(&broker.id)
+                    .get(&lane)
                     .is_none_or(|state| !state.session.is_open())
             {
                 names.sort_unstable();
             }
-            let max_bytes = (RESPONSE_BYTES / used.len()).max(MIN_RESPONSE_BYTES);
-            self.fetch(broker, names.into_iter().map(|(_, name)| name), max_bytes);
+            let max_bytes = match is_top_up {
+                true => MIN_RESPONSE_BYTES,
+                false => (RESPONSE_BYTES / used.len()).max(MIN_RESPONSE_BYTES),
+            };
+            let names = names.into_iter().map(|(_, name)| name);
+            self.fetch((broker, lane), names, max_bytes);
         }
     }
 
     fn fetch(
         &mut self,
-        broker: Broker,
+        (broker, lane): (Broker, Lane),
         names: impl Iterator<Item = TopicPartition>,
         max_bytes: usize,
     ) {
-        let id = broker.id;
-        let state = self.brokers.entry(id).or_default();
+        let state = self.brokers.entry(lane).or_default();
         // Metadata of different ages can give one broker two addresses.
         if std::mem::replace(&mut state.is_busy, true) {
             return;
@@ -94,7 +139,7 @@ impl Reader {
         let mut names_rack = true;
         let partitions = Vec::from_iter(names.filter_map(|name| {
             let partition = self.partitions.get_mut(&name)?;
-            partition.in_flight = Some(id);
+            partition.in_flight = Some(lane);
             names_rack &= partition.may_use_follower();
             Some((name, partition.wanted()?))
         }));
@@ -121,6 +166,6 @@ impl Reader {
             partitions,
             session: std::mem::take(&mut state.session),
         };
-        self.spawn(async move { Completion::Fetch(id, fetch.run().await) });
+        self.spawn(async move { Completion::Fetch(lane, fetch.run().await) });
     }
 }

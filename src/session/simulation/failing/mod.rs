@@ -70,7 +70,8 @@ fn ten_a_second(jobs: usize, keys: usize, partitions: usize) -> Traffic {
 fn world((order, pool): Client, max_attempts: Option<u32>, traffic: Traffic) -> World {
     let config = DeliveryConfig {
         window: Window {
-            max_records: 500,
+            max_records: 8192,
+            min_records: Some(2 * pool.concurrency * pool.batch_size.unwrap_or(1)),
             max_bytes: 16 * MIB,
             max_message_bytes: MIB,
             ack_timeout: 5 * MINUTE,

@@ -16,13 +16,14 @@ use batch::Batch;
 
 use super::{
     actions::Actions,
-    admission::{Admission, stop_with_notice},
+    admission::Admission,
     clock::WallClock,
     index::RecordIndex,
     notices::NoticeLimiter,
     partition::{PartitionState, Status},
     partitions::{HoldLimits, Partitions},
     record::Transition,
+    window::WindowSize,
 };
 use crate::{
     model::{Disconnects, Reason},
@@ -62,6 +63,7 @@ struct Turn {
     now: Instant,
     clock: WallClock,
     hold_limits: HoldLimits,
+    window_size: WindowSize,
     window_share: usize,
 }
 
@@ -92,7 +94,7 @@ impl Dispatcher {
         let records = index.window_records;
         if index.waiting_in_window > 0
             && index.in_flight_count() == 0
-            && (is_window_full || records >= self.config.window.max_records)
+            && (is_window_full || partitions.is_window_full())
             && self.notices.allow(now, Reason::WindowFullOfNacks)
         {
             actions.notify(Notice::general(Reason::WindowFullOfNacks.because(format!(
@@ -165,6 +167,7 @@ impl Dispatcher {
             now,
             clock: partitions.clock,
             hold_limits: partitions.hold_limits(),
+            window_size: partitions.window_size,
             window_share: partitions.window_share(),
         };
         while self.may_send(*room, &partitions.index) {
@@ -178,8 +181,7 @@ impl Dispatcher {
                 let mut notices = Actions::default();
                 let stop = self.fill(turn, &mut batch, state, index, &mut notices);
                 let is_empty = batch.parts.is_empty();
-                batch.fills_window = stop == Stop::WindowFull
-                    && index.window_records < self.config.window.max_records;
+                batch.fills_window = stop == Stop::WindowFull && turn.window_size.room(index) > 0;
                 if batch.is_exclusive {
                     self.isolated_id = index.last_id;
                 }
@@ -212,9 +214,7 @@ impl Dispatcher {
             let due = state.pending.next_due();
             if due.is_none() && !state.may_send_queued() {
                 break;
-            } else if index.window_records >= self.config.window.max_records
-                || self.is_at_limit(index)
-            {
+            } else if turn.window_size.room(index) == 0 || self.is_at_limit(index) {
                 return Stop::WindowFull;
             } else if let Some(offset) = due {
                 match self.add_due(turn, batch, state, index, offset) {
@@ -228,7 +228,7 @@ impl Dispatcher {
                     (self.admission).admit(now, (state, index), turn.hold_limits, false, notices)
                 }
                 RunEnd::TooFar(status) => {
-                    stop_with_notice(now, state, status, notices);
+                    (self.admission).stop_with_notice(now, state, status, notices);
                     break;
                 }
             }
@@ -247,9 +247,8 @@ impl Dispatcher {
         if state.is_retry || !state.inherited.is_empty() {
             return RunEnd::NotPlain;
         }
-        let window = self.config.window;
         let to_limit = (self.config.limit).map_or(u64::MAX, |limit| limit - index.last_id);
-        let most = (window.max_records - index.window_records).min(to_limit as usize);
+        let most = turn.window_size.room(index).min(to_limit as usize);
         let rest_of_share = turn.window_share - state.pending.by_state.awaited;
         let (mut count, mut bytes) = (0, 0);
         let mut lead = state.lead();

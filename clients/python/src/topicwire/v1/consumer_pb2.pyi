@@ -680,9 +680,11 @@ class Window(_message.Message):
     ACK_TIMEOUT_FIELD_NUMBER: _builtins.int
     MAX_AHEAD_FIELD_NUMBER: _builtins.int
     CONCURRENCY_FIELD_NUMBER: _builtins.int
+    AUTO_FIELD_NUMBER: _builtins.int
+    MIN_RECORDS_FIELD_NUMBER: _builtins.int
     max_records: _builtins.int
     """Records sent and unacked, or nacked and waiting; a window full of the latter
-    raises a notice. Unset: 500, or 1 in a queue. Raise it for throughput.
+    raises a notice. Unset: 500, or 1 in a queue, or 8,192 with `auto`.
     """
     max_bytes: _builtins.int
     """Unacked bytes. Unset: 16 MiB. An empty window admits one record of any size."""
@@ -700,6 +702,14 @@ class Window(_message.Message):
     """With ORDER_PARTITION: how many partitions the client can handle at once. Each then gets its share of
     `max_records`, and the session reads up to `max_bytes` ahead to find records of that many. Unset: 1.
     """
+    auto: _builtins.bool
+    """The window sizes itself, between `min_records` and `max_records`: it grows by what the client acks in
+    two round trips and a quarter of a second. Nacked records wait beside it. It is refused in a queue.
+    """
+    min_records: _builtins.int
+    """With `auto`: how many records the client needs to keep its handlers busy, and to fill their batches.
+    Unset: twice `concurrency`. A smaller `max_records` lowers it.
+    """
     @_builtins.property
     def ack_timeout(self) -> _duration_pb2.Duration:
         """A record left unanswered this long after its delivery, or its last Extend, ends the
@@ -715,10 +725,12 @@ class Window(_message.Message):
         ack_timeout: _duration_pb2.Duration | None = ...,
         max_ahead: _builtins.int = ...,
         concurrency: _builtins.int = ...,
+        auto: _builtins.bool = ...,
+        min_records: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ack_timeout", b"ack_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_timeout", b"ack_timeout", "concurrency", b"concurrency", "max_ahead", b"max_ahead", "max_bytes", b"max_bytes", "max_message_bytes", b"max_message_bytes", "max_records", b"max_records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_timeout", b"ack_timeout", "auto", b"auto", "concurrency", b"concurrency", "max_ahead", b"max_ahead", "max_bytes", b"max_bytes", "max_message_bytes", b"max_message_bytes", "max_records", b"max_records", "min_records", b"min_records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1193,7 +1205,7 @@ class Opened(_message.Message):
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
         `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
-        `takeover`.
+        `takeover`, `auto_window`.
         """
 
     @_builtins.property

@@ -14,7 +14,6 @@ import java.util.List;
 
 /** What to consume, and how. It needs one of a group, a queue and a broadcast. */
 public final class Subscription {
-  private static final int DEFAULT_WINDOW = 500;
   private static final int DEFAULT_MAX_MESSAGE_BYTES = 1 << 30;
 
   private final Open.Builder open = Open.newBuilder().setAckMode(AckMode.ACK_MODE_MANUAL);
@@ -191,11 +190,14 @@ public final class Subscription {
     if (instanceId != null) {
       complete.getGroupBuilder().setInstanceId(instanceId);
     }
-    if (complete.getWindow().getMaxRecords() == 0) {
-      int capacity = concurrency * size;
-      // In a queue, what it cannot begin now is left to other workers.
-      int window = open.hasQueue() ? capacity : Math.max(DEFAULT_WINDOW, 2 * capacity);
-      complete.getWindowBuilder().setMaxRecords(window);
+    int capacity = concurrency * size;
+    var window = complete.getWindowBuilder();
+    if (open.hasQueue() && window.getMaxRecords() == 0) {
+      // What it cannot begin now is left to other workers.
+      window.setMaxRecords(capacity);
+    } else if (window.getAuto() || window.getMaxRecords() == 0) {
+      window.setAuto(true);
+      window.setMinRecords(window.getMinRecords() == 0 ? 2 * capacity : window.getMinRecords());
     }
     if (complete.getWindow().getMaxMessageBytes() == 0) {
       complete.getWindowBuilder().setMaxMessageBytes(DEFAULT_MAX_MESSAGE_BYTES);
