@@ -41,6 +41,7 @@ lint: tools
 	$(MAKE) -C tests/go lint
 	cd examples/go && go vet .
 	cargo deny --locked check --hide-inclusion-graph licenses sources
+	RUSTFLAGS='--cfg fuzzing' cargo check --locked --quiet --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings
 
 ## Measure the release build on a Kafka of its own. ONLY=discovery runs one section.
