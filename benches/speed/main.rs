@@ -18,6 +18,7 @@ mod filters;
 mod handover;
 mod lag;
 mod leftovers;
+mod link;
 mod members;
 mod moving;
 mod native;

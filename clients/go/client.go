@@ -68,7 +68,7 @@ func (c *Client) Consume(ctx context.Context, subscription Subscription, handle 
 func (c *Client) Transform(ctx context.Context, subscription Subscription, handle func(context.Context, Record) ([]Output, error)) error {
 	subscription.BatchSize = 1
 	return c.keepOpen(ctx, &subscription, false, func(ctx context.Context, one []delivery) ([]Output, error) {
-		return handle(ctx, newRecord(one[0].source, one[0].message))
+		return handle(ctx, one[0].record())
 	})
 }
 
@@ -85,7 +85,7 @@ func (c *Client) TransformBatches(ctx context.Context, subscription Subscription
 	return c.keepOpen(ctx, &subscription, true, func(ctx context.Context, deliveries []delivery) ([]Output, error) {
 		records := make([]Record, len(deliveries))
 		for at, it := range deliveries {
-			records[at] = newRecord(it.source, it.message)
+			records[at] = it.record()
 		}
 		return handle(ctx, records)
 	})

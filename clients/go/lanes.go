@@ -23,9 +23,15 @@ type source struct {
 	due time.Time
 }
 
-type delivery struct {
+type deliveryKey struct {
 	*source
-	message *pb.ConsumedRecord
+	id uint64
+}
+
+type delivery struct {
+	deliveryKey
+	// A part of its batch.
+	packed []byte
 }
 
 // lane holds records in the order in which handlers get them.
@@ -60,16 +66,13 @@ func (l *lanes) add(batch *pb.Batch) {
 		lane.round, lane.waiting = batch.Round, nil
 	}
 	from := &source{origin, lane, batch.Round, batch.Isolated, time.Now().Add(l.batchWait)}
-	lane.waiting = slices.Grow(lane.waiting, len(batch.Records))
-	for _, message := range batch.Records {
-		lane.waiting = append(lane.waiting, delivery{from, message})
-	}
+	lane.waiting = appendDeliveries(lane.waiting, from, batch.Packed)
 	if len(lane.waiting) == 0 {
 		l.unlistEmpty()
 		return
 	}
 	if batch.Urgent || batch.Isolated {
-		lane.urgentThrough = lane.waiting[len(lane.waiting)-1].message.Id
+		lane.urgentThrough = lane.waiting[len(lane.waiting)-1].id
 	}
 	if wasEmpty && !lane.isBusy {
 		l.free = append(l.free, lane)
@@ -93,7 +96,7 @@ func (l *lanes) delay() time.Duration {
 	count, due := 0, l.free[0].waiting[0].due
 	for _, lane := range l.free {
 		first := lane.waiting[0]
-		if count += len(lane.waiting); count >= l.batchSize || first.message.Id <= lane.urgentThrough {
+		if count += len(lane.waiting); count >= l.batchSize || first.id <= lane.urgentThrough {
 			return 0
 		} else if first.due.Before(due) {
 			due = first.due
@@ -156,7 +159,7 @@ func (l *lanes) remove(matches func(delivery) bool) (ids []uint64) {
 			if !matches(it) {
 				return false
 			}
-			ids = append(ids, it.message.Id)
+			ids = append(ids, it.id)
 			return true
 		})
 	}
@@ -189,7 +192,7 @@ func (l *lanes) unlistEmpty() {
 
 func appendIDs(ids []uint64, deliveries []delivery) []uint64 {
 	for _, it := range deliveries {
-		ids = append(ids, it.message.Id)
+		ids = append(ids, it.id)
 	}
 	return ids
 }

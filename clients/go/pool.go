@@ -261,9 +261,9 @@ func (p *pool) sendNack(deliveries []delivery, result outcome) {
 		nack.Delay = durationpb.New(min(failure.Delay, maxNackDelay))
 	}
 	if p.isBatched && failure.Record != nil {
-		isNamed := func(it delivery) bool { return it.message == failure.Record.delivered }
+		isNamed := func(it delivery) bool { return it.deliveryKey == failure.Record.delivered }
 		if at := slices.IndexFunc(deliveries, isNamed); at >= 0 {
-			nack.CulpritId, blamed = deliveries[at].message.Id, deliveries[at:]
+			nack.CulpritId, blamed = deliveries[at].id, deliveries[at:]
 		}
 	}
 	details := []any{"error", failure.Reason}

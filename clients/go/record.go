@@ -23,7 +23,7 @@ type Record struct {
 	KeyDecoding, ValueDecoding *pb.Decoding
 
 	// A Nack's Record is recognised by this, also in a copy.
-	delivered *pb.ConsumedRecord
+	delivered deliveryKey
 }
 
 // Header is a record's header. A nil Value is Kafka's null.
@@ -55,38 +55,6 @@ func (r Record) TraceContext() map[string]string {
 		}
 	}
 	return carrier
-}
-
-func newRecord(from *source, message *pb.ConsumedRecord) Record {
-	record := Record{
-		Topic:         from.topic,
-		Partition:     from.index,
-		Offset:        message.GetOffset(),
-		Key:           bytesOf(message.Key != nil, message.GetKeyBytes(), message.GetKeyText()),
-		Value:         bytesOf(message.Value != nil, message.GetValueBytes(), message.GetValueText()),
-		Retries:       int(message.Retries),
-		KeyDecoding:   message.KeyDecoding,
-		ValueDecoding: message.ValueDecoding,
-		delivered:     message,
-	}
-	if origin := message.Origin; origin != nil {
-		record.Topic, record.Partition, record.Offset = origin.Topic, origin.GetPartition(), origin.GetOffset()
-	}
-	if message.TimestampMs != nil {
-		record.Timestamp = time.UnixMilli(*message.TimestampMs)
-	}
-	for _, header := range message.Headers {
-		value := bytesOf(header.Value != nil, header.GetValueBytes(), header.GetValueText())
-		record.Headers = append(record.Headers, Header{header.Key, value})
-	}
-	return record
-}
-
-func bytesOf(isSet bool, bytes []byte, text string) []byte {
-	if isSet && bytes == nil {
-		return []byte(text)
-	}
-	return bytes
 }
 
 func produceRequests(outputs []Output) []*pb.ProduceRequest {

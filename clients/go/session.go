@@ -109,9 +109,11 @@ func (s *session) run(stop context.Context) *Error {
 		} else if err != nil {
 			s.wasClosed = s.isClosing.Load()
 			return s.explain(ctx, err, stream.Trailer())
-		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "takeover") {
+		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "packed") {
 			const fault = "the server is older than this library; upgrade the server first"
 			return &Error{codes.FailedPrecondition, "", s.client.address() + ": " + fault}
+		} else if batch := response.GetBatch(); batch != nil && !isIntact(batch.Packed) {
+			return &Error{codes.DataLoss, "", "a batch was damaged on its way here"}
 		} else if response.GetMove() != nil {
 			helpers.Go(func() { s.move(ctx) })
 		}

@@ -133,6 +133,7 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 		open.Retry = retry
 	}
 	proto.Merge(open, s.Open)
+	open.Packed = true
 	if window := open.Window; window.Auto || window.MaxRecords == 0 {
 		window.Auto, window.MinRecords = true, cmp.Or(window.MinRecords, 2*capacity)
 	}

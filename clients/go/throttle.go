@@ -52,6 +52,6 @@ func (t *throttle) admit(message string) (leftOut int, isAllowed bool) {
 
 // whereIs gives the log's attributes for the first of the records.
 func whereIs(deliveries []delivery) []any {
-	first := newRecord(deliveries[0].source, deliveries[0].message)
+	first := deliveries[0].record()
 	return []any{"topic", first.Topic, "partition", first.Partition, "offset", first.Offset}
 }

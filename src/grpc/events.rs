@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 
-use super::batch::{Batch, Response};
+use super::batch::{Batch, Form, Response};
 use crate::{
     api::v1::{self, subscribe_response::Event as Message},
     model::{
@@ -37,9 +37,10 @@ const FEATURES: &[&str] = &[
     "instance_id",
     "takeover",
     "auto_window",
+    "packed",
 ];
 
-pub fn response(event: Event, as_text: bool) -> Response {
+pub fn response(event: Event, form: Form) -> Response {
     Response::Other(match event {
         Event::Opened {
             session_id,
@@ -79,7 +80,7 @@ pub fn response(event: Event, as_text: bool) -> Response {
             let partitions = partitions.iter().map(without_offset).collect();
             Message::Assigned(v1::Assigned { partitions })
         }
-        Event::Batch(batch) => return Response::Batch(Batch { batch, as_text }),
+        Event::Batch(batch) => return Response::Batch(Batch { batch, form }),
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
             partitions: partitions(&list),
             grace: duration(grace),

@@ -226,6 +226,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         ack_mode: _,
         read_uncommitted: _,
         text: _,
+        packed: _,
         client_id: _,
         start_paused: _,
         limit: _,

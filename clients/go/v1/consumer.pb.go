@@ -578,7 +578,9 @@ type Open struct {
 	PeekGroup string `protobuf:"bytes,27,opt,name=peek_group,json=peekGroup,proto3" json:"peek_group,omitempty"`
 	// Lets the client's next session, on any instance, take this one's place in the group. Send it empty
 	// in the first Open. It needs `group` and `topics`, and manual acks.
-	Takeover      *Takeover `protobuf:"bytes,29,opt,name=takeover,proto3" json:"takeover,omitempty"`
+	Takeover *Takeover `protobuf:"bytes,29,opt,name=takeover,proto3" json:"takeover,omitempty"`
+	// Each Batch has `packed` in place of `records`, which is much faster to read. `text` then has no effect.
+	Packed        bool `protobuf:"varint,30,opt,name=packed,proto3" json:"packed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -827,6 +829,13 @@ func (x *Open) GetTakeover() *Takeover {
 		return x.Takeover
 	}
 	return nil
+}
+
+func (x *Open) GetPacked() bool {
+	if x != nil {
+		return x.Packed
+	}
+	return false
 }
 
 type isOpen_Membership interface {
@@ -2456,8 +2465,8 @@ type Opened struct {
 	// What this instance honours:
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
-	// `takeover`, `auto_window`.
+	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
+	// `takeover`, `auto_window` and `packed`.
 	Features []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
 	// Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
 	// passed without one. If no next session has opened this long after the last event, cancel all work, since
@@ -2752,7 +2761,9 @@ type Batch struct {
 	// More records wait until these are answered, so do not wait to fill a batch.
 	Urgent bool `protobuf:"varint,7,opt,name=urgent,proto3" json:"urgent,omitempty"`
 	// With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it.
-	Receipt       []byte `protobuf:"bytes,8,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	Receipt []byte `protobuf:"bytes,8,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	// With `Open.packed`: the records, in the layout that docs/writing-a-client.md gives.
+	Packed        []byte `protobuf:"bytes,9,opt,name=packed,proto3" json:"packed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2839,6 +2850,13 @@ func (x *Batch) GetUrgent() bool {
 func (x *Batch) GetReceipt() []byte {
 	if x != nil {
 		return x.Receipt
+	}
+	return nil
+}
+
+func (x *Batch) GetPacked() []byte {
+	if x != nil {
+		return x.Packed
 	}
 	return nil
 }
@@ -3838,7 +3856,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x0f \x01(\tR\tcommandIdB\t\n" +
-	"\acommand\"\xf5\t\n" +
+	"\acommand\"\x8d\n" +
+	"\n" +
 	"\x04Open\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\x12<\n" +
 	"\n" +
@@ -3872,7 +3891,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\rtransactional\x18\x1a \x01(\bR\rtransactional\x12\x1d\n" +
 	"\n" +
 	"peek_group\x18\x1b \x01(\tR\tpeekGroup\x122\n" +
-	"\btakeover\x18\x1d \x01(\v2\x16.topicwire.v1.TakeoverR\btakeoverB\f\n" +
+	"\btakeover\x18\x1d \x01(\v2\x16.topicwire.v1.TakeoverR\btakeover\x12\x16\n" +
+	"\x06packed\x18\x1e \x01(\bR\x06packedB\f\n" +
 	"\n" +
 	"membership\"^\n" +
 	"\bTakeover\x12\x1a\n" +
@@ -4007,7 +4027,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\bAssigned\x12=\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\n" +
-	"partitions\"\xa3\x02\n" +
+	"partitions\"\xbb\x02\n" +
 	"\x05Batch\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12!\n" +
 	"\tpartition\x18\x02 \x01(\x05H\x00R\tpartition\x88\x01\x01\x126\n" +
@@ -4016,7 +4036,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\bisolated\x18\x05 \x01(\bR\bisolated\x12\x14\n" +
 	"\x05round\x18\x06 \x01(\x04R\x05round\x12\x16\n" +
 	"\x06urgent\x18\a \x01(\bR\x06urgent\x12\x18\n" +
-	"\areceipt\x18\b \x01(\fR\areceiptB\f\n" +
+	"\areceipt\x18\b \x01(\fR\areceipt\x12\x16\n" +
+	"\x06packed\x18\t \x01(\fR\x06packedB\f\n" +
 	"\n" +
 	"_partitionB\x0f\n" +
 	"\r_leader_epoch\"\x8c\x04\n" +

@@ -1,6 +1,7 @@
 import { Fifo } from "./fifo.js";
 import type { Batch } from "./generated/topicwire/v1/consumer_pb.js";
-import { type TopicRecord, wrap } from "./records.js";
+import { unpack } from "./packed.js";
+import type { TopicRecord } from "./records.js";
 
 interface Lane {
   waiting: Fifo<Delivery>;
@@ -51,7 +52,8 @@ export class Lanes {
   ) {}
 
   add(batch: Batch): void {
-    const { round, records, isolated } = batch;
+    const { round, isolated } = batch;
+    const { firstId, records } = unpack(batch);
     const partition = keyOf(batch);
     const lane = this.#laneOf(this.isOrdered ? partition : "");
     if (this.isOrdered && round > lane.round) {
@@ -62,10 +64,9 @@ export class Lanes {
     if (lane.waiting.length === 0 && !lane.isBusy) this.#free.push(lane);
     const due = performance.now() + this.waitMs;
     const source = { partition, lane, round, due, isIsolated: isolated };
-    for (const message of records) {
-      lane.waiting.push({ id: message.id, source, record: wrap(batch, message) });
-    }
-    if (batch.urgent || isolated) lane.urgentThrough = records[records.length - 1].id;
+    let id = firstId;
+    for (const record of records) lane.waiting.push({ id: id++, source, record });
+    if (batch.urgent || isolated) lane.urgentThrough = id - 1n;
   }
 
   /** When the next call may begin. It is infinite if no free lane has records. */

@@ -1,6 +1,6 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 
-import type { Batch, ConsumedRecord, Decoding } from "./generated/topicwire/v1/consumer_pb.js";
+import type { Decoding } from "./generated/topicwire/v1/consumer_pb.js";
 import type { NewRecordSchema } from "./generated/topicwire/v1/producer_pb.js";
 
 /** Text stands for its UTF-8, and null for Kafka's null. */
@@ -69,22 +69,6 @@ export class TopicRecord {
   toString(): string {
     return `${this.topic} ${this.partition} ${this.offset}`;
   }
-}
-
-export function wrap(batch: Batch, message: ConsumedRecord): TopicRecord {
-  const { topic, partition } = message.origin ?? batch;
-  return new TopicRecord({
-    topic,
-    partition,
-    offset: (message.origin ?? message).offset,
-    timestampMs: message.timestampMs === undefined ? undefined : Number(message.timestampMs),
-    key: message.key.value,
-    value: message.value.value,
-    headers: message.headers.map((header) => [header.key, header.value.value ?? null]),
-    retries: message.retries,
-    keyDecoding: message.keyDecoding,
-    valueDecoding: message.valueDecoding,
-  });
 }
 
 type NewRecord = MessageInitShape<typeof NewRecordSchema>;

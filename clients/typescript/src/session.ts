@@ -116,7 +116,7 @@ export class Session {
       case "move":
         return void this.#move();
       case "opened":
-        if (!event.value.features.includes("takeover")) {
+        if (!event.value.features.includes("packed")) {
           const fault = "the server is older than this library; upgrade the server first";
           throw new TopicwireError(status.FAILED_PRECONDITION, "", fault);
         }

@@ -104,6 +104,7 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
   });
   // A merge shares the messages that it adds, and the caller's must not be changed.
   merge(OpenSchema, open, clone(OpenSchema, create(OpenSchema, given.open)));
+  open.packed = true;
   if (open.window && (open.window.auto || !open.window.maxRecords)) {
     open.window.auto = true;
     open.window.minRecords ||= 2 * capacity;

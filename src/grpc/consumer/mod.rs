@@ -92,7 +92,7 @@ impl ConsumerApi {
             let caller = caller.clone().changed().now_or_never().unwrap_or(Ok(caller))?;
             let spec = open::spec(&open, api.longest_drain)?;
             let takeover = open::takeover(&open, &spec)?;
-            let as_text = open.text;
+            let form = batch::Form::of(&open);
             drop(open);
             let (requests, mut events) = api.sessions.open((spec, takeover), command_id, caller)?;
             // On its own task, so that acks are heard while the client is slow to read.
@@ -113,7 +113,7 @@ impl ConsumerApi {
                     let watch = eviction.take().map(|eviction| eviction.when_due(session_id.clone()));
                     _watch = watch.map(|watch| AbortOnDropHandle::new(tokio::spawn(watch)));
                 }
-                yield events::response(event, as_text);
+                yield events::response(event, form);
             }
         };
         Ok(body.respond(Box::pin(stream)))

@@ -1,25 +1,33 @@
 import io.topicwire.Client;
 import io.topicwire.Subscription;
-import io.topicwire.v1.Ack;
-import io.topicwire.v1.ConsumerServiceGrpc;
-import io.topicwire.v1.SubscribeRequest;
+import io.topicwire.TopicRecord;
 import java.util.Locale;
 import java.util.stream.Stream;
 
 /**
- * Reads COUNT records in a group, and prints the seconds from the first to the last. With
- * BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library reads batches.
+ * Reads COUNT records in a group, and prints the seconds from the first to the last, and then its
+ * CPU seconds. With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library
+ * reads batches.
  */
 final class Speed {
   private static long count;
   private static long seen;
   private static long began;
+  private static long cpuBegan;
 
-  private static void handle(Object record) {
-    if (++seen == 1) {
+  private static long cpuNanos() {
+    return ProcessHandle.current().info().totalCpuDuration().orElseThrow().toNanos();
+  }
+
+  private static void handle(TopicRecord record) {
+    if (record.value().length == 0) {
+      throw new IllegalStateException("a value is empty");
+    } else if (++seen == 1) {
+      cpuBegan = cpuNanos();
       began = System.nanoTime();
     } else if (seen == count) {
       System.out.println((System.nanoTime() - began) / 1e9);
+      System.out.println((cpuNanos() - cpuBegan) / 1e9);
       Runtime.getRuntime().halt(0);
     }
   }
@@ -47,28 +55,12 @@ final class Speed {
     String group = arguments[3];
     count = Long.parseLong(arguments[4]);
     try (var client = new Client(arguments[1])) {
-      if (arguments[0].equals("library")) {
-        var subscription = Subscription.topics(topic).group(group);
-        if (Stream.of("BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS")
-            .anyMatch(System.getenv()::containsKey)) {
-          consumeBatches(client, subscription);
-        } else {
-          client.consume(subscription, Speed::handle);
-        }
-        return;
-      }
-      var call = ConsumerServiceGrpc.newBlockingV2Stub(client.channel()).subscribe();
-      var open = SubscribeRequest.newBuilder();
-      open.getOpenBuilder().getTopicsBuilder().addNames(topic);
-      open.getOpenBuilder().getGroupBuilder().setId(group);
-      call.write(open.build());
-      while (true) {
-        var records = call.read().getBatch().getRecordsList();
-        records.forEach(Speed::handle);
-        if (!records.isEmpty()) {
-          var ack = Ack.newBuilder().setThrough(records.get(records.size() - 1).getId());
-          call.write(SubscribeRequest.newBuilder().setAck(ack).build());
-        }
+      var subscription = Subscription.topics(topic).group(group);
+      if (Stream.of("BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS")
+          .anyMatch(System.getenv()::containsKey)) {
+        consumeBatches(client, subscription);
+      } else {
+        client.consume(subscription, Speed::handle);
       }
     }
   }

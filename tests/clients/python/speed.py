@@ -1,5 +1,6 @@
 """Reads COUNT records in a group, and prints the seconds from the first to the last.
 
+A handler of single records reads each value, and then the process's CPU seconds follow.
 With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS, the library consumes batches.
 """
 
@@ -10,26 +11,29 @@ import time
 
 import confluent_kafka
 
-import grpc
 import topicwire
-from topicwire.v1 import consumer_pb2 as pb
-from topicwire.v1 import consumer_pb2_grpc
 
 mode, address, topic, group = sys.argv[1:5]
 count = int(sys.argv[5])
 work = float(os.getenv("BATCH_WORK_MS", "0")) / 1000
 seen = 0
-began = 0.0
+began = cpu_began = 0.0
 
 
-async def handle(_: object) -> None:
-    global seen, began
-    seen += 1
-    if seen == 1:
-        began = time.monotonic()
-    elif seen == count:
-        print(time.monotonic() - began, flush=True)
+def mark() -> None:
+    global began, cpu_began
+    if began:
+        print(time.monotonic() - began, time.process_time() - cpu_began, sep="\n", flush=True)
         os._exit(0)
+    began, cpu_began = time.monotonic(), time.process_time()
+
+
+async def handle(record: topicwire.Record) -> None:
+    global seen
+    seen += 1
+    assert record.value
+    if seen == 1 or seen == count:
+        mark()
 
 
 async def handle_batch(records: list[topicwire.Record]) -> None:
@@ -43,26 +47,17 @@ async def handle_batch(records: list[topicwire.Record]) -> None:
         os._exit(0)
 
 
-async def stubs() -> None:
-    async with grpc.aio.insecure_channel(address) as channel:
-        call = consumer_pb2_grpc.ConsumerServiceStub(channel).Subscribe()
-        await call.write(
-            pb.SubscribeRequest(open={"topics": {"names": [topic]}, "group": {"id": group}})
-        )
-        async for event in call:
-            if records := event.batch.records:
-                for record in records:
-                    await handle(record)
-                await call.write(pb.SubscribeRequest(ack=pb.Ack(through=records[-1].id)))
-
-
 async def native() -> None:
+    global seen
     settings = {"bootstrap.servers": address, "group.id": group, "auto.offset.reset": "earliest"}
     consumer = confluent_kafka.Consumer(settings | {"fetch.queue.backoff.ms": 10})
     consumer.subscribe([topic])
     while True:
         for record in consumer.consume(1000, 0.1):
-            await handle(record)
+            seen += 1
+            assert record.value()
+            if seen == 1 or seen == count:
+                mark()
 
 
 async def library() -> None:
@@ -76,4 +71,4 @@ async def library() -> None:
         await client.consume(handle, **options)
 
 
-asyncio.run({"library": library, "stubs": stubs, "native": native}[mode]())
+asyncio.run({"library": library, "native": native}[mode]())

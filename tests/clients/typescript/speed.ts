@@ -1,22 +1,25 @@
 // Reads COUNT records in a group, and prints the seconds from the first to the last.
+// A handler of single records reads each value, and then the process's CPU seconds follow.
 // With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS, the library consumes batches.
 
 import { setTimeout as sleep } from "node:timers/promises";
 
 import kafkajs from "kafkajs";
 import { Client, type TopicRecord } from "topicwire";
-import { ConsumerService, type SubscribeResponse } from "topicwire/v1/consumer";
 
 const [mode, address, topic, group, count] = process.argv.slice(2);
 const last = Number(count);
 const { BATCH_ORDER, BATCH_HANDLERS, BATCH_WORK_MS } = process.env;
 const workMs = Number(BATCH_WORK_MS ?? 0);
 let [seen, began] = [0, 0];
+let cpuBegan = process.cpuUsage();
 
-async function handle(): Promise<void> {
-  if (++seen === 1) began = performance.now();
+async function handle(record: { value: Buffer | null }): Promise<void> {
+  if (!record.value?.length) throw new Error("a value is empty");
+  if (++seen === 1) [began, cpuBegan] = [performance.now(), process.cpuUsage()];
   if (seen === last) {
-    console.log((performance.now() - began) / 1000);
+    const { user, system } = process.cpuUsage(cpuBegan);
+    console.log(`${(performance.now() - began) / 1000}\n${(user + system) / 1e6}`);
     process.exit(0);
   }
 }
@@ -37,22 +40,13 @@ if (mode === "library" && (BATCH_ORDER || BATCH_HANDLERS || BATCH_WORK_MS)) {
   await new Client(address).consumeBatches(options, handleBatch);
 } else if (mode === "library") {
   await new Client(address).consume({ topics: [topic], group }, handle);
-} else if (mode === "stubs") {
-  const stream = await new Client(address).stub(ConsumerService).subscribe();
-  const membership = { case: "group", value: { id: group } } as const;
-  stream.write({ command: { case: "open", value: { topics: { names: [topic] }, membership } } });
-  for await (const { event } of stream as AsyncIterable<SubscribeResponse>) {
-    if (event.case !== "batch") continue;
-    for (const _ of event.value.records) await handle();
-    stream.write({ command: { case: "ack", value: { through: event.value.records.at(-1)?.id } } });
-  }
 } else {
   const kafka = new kafkajs.Kafka({ brokers: [address], logLevel: kafkajs.logLevel.NOTHING });
   const consumer = kafka.consumer({ groupId: group });
   await consumer.subscribe({ topic, fromBeginning: true });
   await consumer.run({
     async eachBatch({ batch }) {
-      for (const _ of batch.messages) await handle();
+      for (const record of batch.messages) await handle(record);
     },
   });
 }

@@ -2,6 +2,7 @@
 
 mod bad_records;
 mod credentials;
+mod damage;
 pub mod driver;
 mod failures;
 mod order;
@@ -55,6 +56,7 @@ conformance! {
     records::a_batch_waits_for_its_size_or_its_time_and_a_batch_job_finishes,
     records::a_queues_long_job_is_extended_up_to_its_limit,
     failures::a_handler_is_cancelled_when_its_partition_moves,
+    damage::a_damaged_batch_is_an_error_and_reaches_no_handler,
     failures::mistakes_are_told,
     order::order_holds_through_failures_and_restarts,
     order::a_failure_holds_back_its_key_and_ordered_batches_do_not_wait,

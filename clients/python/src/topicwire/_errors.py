@@ -1,5 +1,9 @@
+from typing import TYPE_CHECKING
+
 import grpc
-from topicwire._records import Record
+
+if TYPE_CHECKING:
+    from topicwire._records import Record
 
 _RETRIABLE = (
     grpc.StatusCode.UNAVAILABLE,
@@ -40,7 +44,7 @@ class Nack(Exception):
         *,
         delay: float | None = None,
         dead_letter: bool = False,
-        record: Record | None = None,
+        record: "Record | None" = None,
     ) -> None:
         super().__init__(reason)
         self.delay = delay

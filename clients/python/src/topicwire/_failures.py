@@ -34,10 +34,10 @@ class Failures:
             if isinstance(error, Nack):
                 nack.dead_letter = bool(error.dead_letter)
                 if self._is_batched and error.record is not None and error.record in records:
-                    nack.culprit_id = error.record._message.id
+                    nack.culprit_id = error.record._id
                 if error.delay is not None:
                     nack.delay.CopyFrom(duration(min(max(error.delay, 0), _MAX_DELAY)))
-        named = [it for it in records if it._message.id == nack.culprit_id] or records
+        named = [it for it in records if it._id == nack.culprit_id] or records
         subject = repr(named[0]) + (f" and {len(named) - 1} more" if len(named) > 1 else "")
         if (ending := self._failure_lines.admit()) is not None:
             _log_failure(f"the handler failed on {subject}{ending}", nack.reason, error)

@@ -35,18 +35,19 @@ class Lanes:
         self._free: deque[Lane] = deque()
 
     def add(self, batch: pb.Batch) -> None:
+        records = wrap(batch, time.monotonic() + self._wait)
         key = (batch.topic, batch.partition) if self._is_ordered else None
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane())
         if self._is_ordered and batch.round > lane.round:
             self._replace(lane, [])
             lane.round = batch.round
-        if batch.round < lane.round or not batch.records:
+        if batch.round < lane.round or not records:
             return
         if not lane.records and lane.busy_round is None:
             self._free.append(lane)
-        lane.records.extend(wrap(batch, time.monotonic() + self._wait))
+        lane.records.extend(records)
         if batch.urgent or batch.isolated:
-            lane.urgent_through = batch.records[-1].id
+            lane.urgent_through = records[-1]._id
 
     def due(self) -> float:
         """When the next call may begin. It is infinite if no free lane has records."""
@@ -54,7 +55,7 @@ class Lanes:
         for lane in self._free:
             first = lane.records[0]
             count += len(lane.records)
-            if count >= self._size or first._message.id <= lane.urgent_through:
+            if count >= self._size or first._id <= lane.urgent_through:
                 return -math.inf
             due = min(due, first._source.due)
         return due

@@ -186,7 +186,7 @@ class Pool:
                     writer.send(ack)
                 else:
                     for record in records:
-                        writer.ack(record._message.id)
+                        writer.ack(record._id)
             except (KeyboardInterrupt, SystemExit) as error:
                 log.error("%r ends the program while it handles %r", error, records[0])
                 self.halt()

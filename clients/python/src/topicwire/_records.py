@@ -1,13 +1,17 @@
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from topicwire import _packed as layout
+from topicwire._packed import NULL
 from topicwire.v1 import common_pb2, consumer_pb2, producer_pb2
 
 Headers = Sequence[tuple[str, bytes | str | None]]
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+_HEAD_BYTES = layout.HEAD.size
+_read_head: Callable[[bytes], tuple[int, ...]] = layout.HEAD.unpack_from
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +31,8 @@ class Record:
     A record from the retry topic has the topic, partition and offset where it was first read.
     """
 
-    # It reads its fields from the message only when asked, since most handlers want few.
-    __slots__ = ("_message", "_source")
+    # It reads its fields from its bytes only when asked, since most handlers want few.
+    __slots__ = ("_id", "_packed", "_source")
 
     def __init__(
         self,
@@ -44,60 +48,65 @@ class Record:
     ) -> None:
         """Makes a record for a handler's tests."""
         self._source = Source(topic, partition)
-        self._message = consumer_pb2.ConsumedRecord(
-            offset=offset,
-            timestamp_ms=timestamp_ms,
-            key_bytes=_field(key),
-            value_bytes=_field(value),
-            headers=_header_messages(headers),
-            retries=retries,
+        self._id = 0
+        self._packed = layout.pack(
+            (offset, NULL if timestamp_ms is None else timestamp_ms, retries),
+            _encode(key),
+            _encode(value),
+            [(name, _encode(content)) for name, content in headers],
         )
 
     @property
     def topic(self) -> str:
-        return self._message.origin.topic or self._source.topic
+        origin = self._origin()
+        return origin.topic if origin else self._source.topic
 
     @property
     def partition(self) -> int:
-        origin = self._message.origin
-        return origin.partition if origin.topic else self._source.partition
+        origin = self._origin()
+        return origin.partition if origin else self._source.partition
 
     @property
     def offset(self) -> int:
-        origin = self._message.origin
-        return origin.offset if origin.topic else self._message.offset
+        origin = self._origin()
+        return origin.offset if origin else _read_head(self._packed)[0]
 
     @property
     def timestamp_ms(self) -> int | None:
-        return self._message.timestamp_ms if self._message.HasField("timestamp_ms") else None
+        timestamp = _read_head(self._packed)[1]
+        return None if timestamp == NULL else timestamp
 
     @property
     def key(self) -> bytes | None:
-        field = self._message.WhichOneof("key")
-        return _encode(getattr(self._message, field)) if field else None
+        length = _read_head(self._packed)[3]
+        return None if length == NULL else self._packed[_HEAD_BYTES : _HEAD_BYTES + length]
 
     @property
     def value(self) -> bytes | None:
-        return _value_of(self._message)
+        _, _, _, key_length, length, _ = _read_head(self._packed)
+        start = _HEAD_BYTES + key_length if key_length > 0 else _HEAD_BYTES
+        return None if length == NULL else self._packed[start : start + length]
 
     @property
     def headers(self) -> list[tuple[str, bytes | None]]:
         """In their order. A name may repeat."""
-        return [(header.key, _value_of(header)) for header in self._message.headers]
+        return layout.read_headers(self._packed, layout.details_and_headers(self._packed)[1])
 
     @property
     def retries(self) -> int:
         """Its failed attempts so far."""
-        return self._message.retries
+        return _read_head(self._packed)[2]
 
     @property
     def key_decoding(self) -> consumer_pb2.Decoding | None:
-        return self._message.key_decoding if self._message.HasField("key_decoding") else None
+        details = self._details()
+        return details.key_decoding if details and details.HasField("key_decoding") else None
 
     @property
     def value_decoding(self) -> consumer_pb2.Decoding | None:
         """With `decode`: the value's schema, and a `problem` if it could not be made JSON."""
-        return self._message.value_decoding if self._message.HasField("value_decoding") else None
+        details = self._details()
+        return details.value_decoding if details and details.HasField("value_decoding") else None
 
     @property
     def trace_context(self) -> dict[str, str]:
@@ -116,6 +125,15 @@ class Record:
     def __repr__(self) -> str:
         return f"Record({self.topic} {self.partition} {self.offset})"
 
+    def _details(self) -> consumer_pb2.ConsumedRecord | None:
+        if not _read_head(self._packed)[5]:
+            return None
+        return consumer_pb2.ConsumedRecord.FromString(layout.details_and_headers(self._packed)[0])
+
+    def _origin(self) -> common_pb2.PartitionOffset | None:
+        details = self._details()
+        return details.origin if details and details.HasField("origin") else None
+
 
 @dataclass(frozen=True, slots=True)
 class Output:
@@ -132,17 +150,19 @@ class Output:
 
 def wrap(batch: consumer_pb2.Batch, due: float) -> list[Record]:
     source = Source(batch.topic, batch.partition, due, batch.isolated)
-    records = []
-    for message in batch.records:
-        record = object.__new__(Record)
-        record._message = message
+    packed, records, new = batch.packed, [], object.__new__
+    for delivery_id, start, end in layout.split(packed):
+        record = new(Record)
+        record._id = delivery_id
+        # A slice is a copy, so a handler that keeps the record does not keep its batch.
+        record._packed = packed[start:end]
         record._source = source
         records.append(record)
     return records
 
 
 def delivery_ids(records: Iterable[Record]) -> list[int]:
-    return [record._message.id for record in records]
+    return [record._id for record in records]
 
 
 def produce_requests(outputs: Iterable[Output]) -> list[producer_pb2.ProduceRequest]:
@@ -165,11 +185,6 @@ def _new_record(output: Output) -> producer_pb2.NewRecord:
 
 def _header_messages(headers: Headers) -> list[common_pb2.Header]:
     return [common_pb2.Header(key=name, value_bytes=_field(value)) for name, value in headers]
-
-
-def _value_of(message: consumer_pb2.ConsumedRecord | common_pb2.Header) -> bytes | None:
-    field = message.WhichOneof("value")
-    return _encode(getattr(message, field)) if field else None
 
 
 def _encode(data: bytes | str | None) -> bytes | None:

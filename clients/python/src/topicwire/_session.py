@@ -108,7 +108,7 @@ class Session:
             case "move":
                 self._must_move.set()
             case "opened":
-                if "takeover" not in event.opened.features:
+                if "packed" not in event.opened.features:
                     fault = "the server is older than this library; upgrade the server first"
                     raise TopicwireError(grpc.StatusCode.FAILED_PRECONDITION, "", fault)
                 self.is_open = True

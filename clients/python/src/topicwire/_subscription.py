@@ -104,6 +104,7 @@ def build_open(given: Subscription, batch_size: int | None) -> consumer_pb2.Open
     if retry.ByteSize():
         message.retry.CopyFrom(retry)
     message.MergeFrom(given.get("open", consumer_pb2.Open()))
+    message.packed = True
     if message.window.auto or not message.window.max_records:
         message.window.auto = True
         message.window.min_records = message.window.min_records or 2 * capacity

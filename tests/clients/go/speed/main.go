@@ -1,5 +1,5 @@
-// Reads COUNT records in a group, and prints the seconds from the first to the last. With BATCH_ORDER,
-// BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library reads batches.
+// Reads COUNT records in a group, and prints the seconds from the first to the last, and then its CPU seconds.
+// With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library reads batches.
 package main
 
 import (
@@ -10,24 +10,34 @@ import (
 	"os"
 	"strconv"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"topicwire"
-	pb "topicwire/v1"
 )
 
 var (
 	count, seen int
 	began       time.Time
+	cpuBegan    time.Duration
 )
 
-func handle() {
-	if seen++; seen == 1 {
-		began = time.Now()
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	must(0, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+func handle(value []byte) {
+	if len(value) == 0 {
+		log.Fatal("a value is empty")
+	} else if seen++; seen == 1 {
+		began, cpuBegan = time.Now(), cpuTime()
 	} else if seen == count {
 		fmt.Println(time.Since(began).Seconds())
+		fmt.Println((cpuTime() - cpuBegan).Seconds())
 		os.Exit(0)
 	}
 }
@@ -49,8 +59,8 @@ func consumeBatches(ctx context.Context, client *topicwire.Client, subscription 
 		time.Sleep(work)
 		mutex.Lock()
 		defer mutex.Unlock()
-		for range records {
-			handle()
+		for _, record := range records {
+			handle(record.Value)
 		}
 		return nil
 	})
@@ -66,28 +76,14 @@ func main() {
 		if os.Getenv("BATCH_ORDER")+os.Getenv("BATCH_HANDLERS")+os.Getenv("BATCH_WORK_MS") != "" {
 			log.Fatal(consumeBatches(ctx, &client, subscription))
 		}
-		log.Fatal(client.Consume(ctx, subscription, func(context.Context, topicwire.Record) error {
-			handle()
+		log.Fatal(client.Consume(ctx, subscription, func(_ context.Context, record topicwire.Record) error {
+			handle(record.Value)
 			return nil
 		}))
-	case "stubs":
-		stream := must(pb.NewConsumerServiceClient(must(client.Conn())).Subscribe(ctx))
-		membership := &pb.Open_Group{Group: &pb.GroupMembership{Id: group}}
-		open := &pb.Open{Topics: &pb.TopicFilter{Names: []string{topic}}, Membership: membership}
-		must(0, stream.Send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Open{Open: open}}))
-		for {
-			if records := must(stream.Recv()).GetBatch().GetRecords(); len(records) > 0 {
-				for range records {
-					handle()
-				}
-				ack := &pb.Ack{Through: records[len(records)-1].Id}
-				must(0, stream.Send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Ack{Ack: ack}}))
-			}
-		}
 	case "native":
 		consumer := must(kgo.NewClient(kgo.SeedBrokers(address), kgo.ConsumerGroup(group), kgo.ConsumeTopics(topic)))
 		for {
-			consumer.PollFetches(ctx).EachRecord(func(*kgo.Record) { handle() })
+			consumer.PollFetches(ctx).EachRecord(func(record *kgo.Record) { handle(record.Value) })
 		}
 	}
 }

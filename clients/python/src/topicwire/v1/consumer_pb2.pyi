@@ -250,6 +250,7 @@ class Open(_message.Message):
     TRANSACTIONAL_FIELD_NUMBER: _builtins.int
     PEEK_GROUP_FIELD_NUMBER: _builtins.int
     TAKEOVER_FIELD_NUMBER: _builtins.int
+    PACKED_FIELD_NUMBER: _builtins.int
     missing_offset: Global___MissingOffset.ValueType
     """For a group that Kafka knows: where a partition that exists already and has no
     committed offset begins. Unset: EARLIEST with `topics`, START with `partitions`.
@@ -301,6 +302,8 @@ class Open(_message.Message):
     session joins nothing and commits nothing. `start_offsets` come first, and a partition with
     neither begins at `start`, by default earliest. Refused with `group`, `broadcast`, `queue` and `last`.
     """
+    packed: _builtins.bool
+    """Each Batch has `packed` in place of `records`, which is much faster to read. `text` then has no effect."""
     @_builtins.property
     def topics(self) -> _common_pb2.TopicFilter:
         """Exactly one of `topics` and `partitions`."""
@@ -387,10 +390,11 @@ class Open(_message.Message):
         transactional: _builtins.bool = ...,
         peek_group: _builtins.str = ...,
         takeover: Global___Takeover | None = ...,
+        packed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "membership", b"membership", "queue", b"queue", "retry", b"retry", "start", b"start", "takeover", b"takeover", "topics", b"topics", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "takeover", b"takeover", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "packed", b"packed", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "takeover", b"takeover", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_membership: _TypeAlias = _typing.Literal["group", "broadcast", "queue"]  # noqa: Y015
     _WhichOneofArgType_membership: _TypeAlias = _typing.Literal["membership", b"membership"]  # noqa: Y015
@@ -1204,8 +1208,8 @@ class Opened(_message.Message):
         """What this instance honours:
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
-        `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id` and
-        `takeover`, `auto_window`.
+        `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
+        `takeover`, `auto_window` and `packed`.
         """
 
     @_builtins.property
@@ -1346,6 +1350,7 @@ class Batch(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     URGENT_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
+    PACKED_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
@@ -1363,6 +1368,8 @@ class Batch(_message.Message):
     """More records wait until these are answered, so do not wait to fill a batch."""
     receipt: _builtins.bytes
     """With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it."""
+    packed: _builtins.bytes
+    """With `Open.packed`: the records, in the layout that docs/writing-a-client.md gives."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConsumedRecord]: ...
     def __init__(
@@ -1376,10 +1383,11 @@ class Batch(_message.Message):
         round: _builtins.int = ...,
         urgent: _builtins.bool = ...,
         receipt: _builtins.bytes = ...,
+        packed: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "leader_epoch", b"leader_epoch", "partition", b"partition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "partition", b"partition", "receipt", b"receipt", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "packed", b"packed", "partition", b"partition", "receipt", b"receipt", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leader_epoch: _TypeAlias = _typing.Literal["leader_epoch"]  # noqa: Y015
     _WhichOneofArgType__leader_epoch: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch"]  # noqa: Y015

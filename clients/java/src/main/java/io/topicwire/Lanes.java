@@ -58,7 +58,7 @@ final class Lanes {
     this.batchWait = batchWait.toNanos();
   }
 
-  void add(Batch batch) {
+  void add(Batch batch, List<TopicRecord> records) {
     String topic = batch.getTopic();
     int index = batch.getPartition();
     var partition = TopicPartition.newBuilder().setTopic(topic).setPartition(index).build();
@@ -72,8 +72,8 @@ final class Lanes {
     }
     long due = System.nanoTime() + batchWait;
     var source = new Source(partition, lane, batch.getRound(), batch.getIsolated(), due);
-    for (var message : batch.getRecordsList()) {
-      lane.waiting.add(new Delivery(source, new TopicRecord(topic, index, message)));
+    for (var record : records) {
+      lane.waiting.add(new Delivery(source, record));
     }
     if (lane.waiting.isEmpty()) {
       free.remove(lane);

@@ -74,11 +74,11 @@ final class Pool {
     }
   }
 
-  synchronized void add(Batch batch) {
+  synchronized void add(Batch batch, List<TopicRecord> records) {
     if (journal != null) {
       journal.add(batch);
     }
-    lanes.add(batch);
+    lanes.add(batch, records);
     dispatch();
   }
 

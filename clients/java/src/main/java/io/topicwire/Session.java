@@ -12,6 +12,7 @@ import io.grpc.ClientCall;
 import io.grpc.Metadata;
 import io.grpc.Status;
 import io.topicwire.Subscription.Work;
+import io.topicwire.v1.Batch;
 import io.topicwire.v1.Close;
 import io.topicwire.v1.ConsumerServiceGrpc;
 import io.topicwire.v1.Open;
@@ -143,7 +144,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
       return;
     }
     switch (response.getEventCase()) {
-      case BATCH -> pool.add(response.getBatch());
+      case BATCH -> onBatch(response.getBatch());
       case CHECKPOINT -> pool.checkpoint(response.getCheckpoint());
       case MOVE -> Client.daemon(this::move).start();
       case OPENED -> onOpened(response.getOpened());
@@ -172,15 +173,24 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   }
 
   private void onOpened(Opened opened) {
-    if (opened.getFeaturesList().contains("takeover")) {
+    if (opened.getFeaturesList().contains("packed")) {
       isOpen = true;
       LOG.log(INFO, "opened the session {0}", opened.getSessionId());
     } else {
       String fault = "the server is older than this library; upgrade the server first";
-      ended.complete(
-          TopicwireException.from(
-              Status.FAILED_PRECONDITION.withDescription(fault), null, address));
+      fail(Status.FAILED_PRECONDITION.withDescription(fault));
     }
+  }
+
+  private void onBatch(Batch batch) {
+    Packed.unpack(batch)
+        .ifPresentOrElse(
+            records -> pool.add(batch, records),
+            () -> fail(Status.DATA_LOSS.withDescription("a batch was damaged on its way here")));
+  }
+
+  private void fail(Status status) {
+    ended.complete(TopicwireException.from(status, null, address));
   }
 
   private void trackOffsets(SubscribeResponse response) {

@@ -186,7 +186,7 @@ public final class Subscription {
       throw new IllegalArgumentException(
           "the concurrency, the batch size and maxProcessingTime must be above zero");
     }
-    var complete = open.clone();
+    var complete = open.clone().setPacked(true);
     if (instanceId != null) {
       complete.getGroupBuilder().setInstanceId(instanceId);
     }

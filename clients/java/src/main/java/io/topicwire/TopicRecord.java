@@ -2,7 +2,6 @@ package io.topicwire;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import com.google.protobuf.ByteString;
 import io.topicwire.v1.ConsumedRecord;
 import io.topicwire.v1.Decoding;
 import java.time.Instant;
@@ -21,13 +20,19 @@ public final class TopicRecord {
 
   private final String topic;
   private final int partition;
-  private final ConsumedRecord message;
+  private final long id;
+  private final Packed packed;
 
   /** For a handler's tests that need more than {@link #of} sets. */
   public TopicRecord(String topic, int partition, ConsumedRecord message) {
+    this(topic, partition, message.getId(), Packed.of(message));
+  }
+
+  TopicRecord(String topic, int partition, long id, Packed packed) {
     this.topic = topic;
     this.partition = partition;
-    this.message = message;
+    this.id = id;
+    this.packed = packed;
   }
 
   /** Makes a record for a handler's tests. */
@@ -40,59 +45,61 @@ public final class TopicRecord {
   }
 
   public String topic() {
-    return message.hasOrigin() ? message.getOrigin().getTopic() : topic;
+    var details = packed.details();
+    return details.hasOrigin() ? details.getOrigin().getTopic() : topic;
   }
 
   public int partition() {
-    return message.hasOrigin() ? message.getOrigin().getPartition() : partition;
+    var details = packed.details();
+    return details.hasOrigin() ? details.getOrigin().getPartition() : partition;
   }
 
   public long offset() {
-    return message.hasOrigin() ? message.getOrigin().getOffset() : message.getOffset();
+    var details = packed.details();
+    return details.hasOrigin() ? details.getOrigin().getOffset() : packed.offset();
   }
 
   public Optional<Instant> timestamp() {
-    return Optional.of(message.getTimestampMs())
-        .filter(millis -> message.hasTimestampMs())
+    return Optional.of(packed.timestampMs())
+        .filter(millis -> millis != Packed.NULL)
         .map(Instant::ofEpochMilli);
   }
 
   public byte[] key() {
-    return switch (message.getKeyCase()) {
-      case KEY_BYTES -> message.getKeyBytes().toByteArray();
-      case KEY_TEXT -> message.getKeyText().getBytes(UTF_8);
-      case KEY_NOT_SET -> null;
-    };
+    return packed.key();
   }
 
   public byte[] value() {
-    ByteString value = valueBytes();
-    return value == null ? null : value.toByteArray();
+    return packed.value();
   }
 
   /** The value as UTF-8, such as the JSON of a decoded one. Null for a null value. */
   public String text() {
-    ByteString value = valueBytes();
-    return value == null ? null : value.toStringUtf8();
+    byte[] value = value();
+    return value == null ? null : new String(value, UTF_8);
   }
 
   /** In their order. A name may repeat. */
   public List<Header> headers() {
-    return message.getHeadersList().stream().map(Header::from).toList();
+    return packed.headers();
   }
 
   /** Its failed attempts so far. */
   public int retries() {
-    return message.getRetries();
+    return packed.retries();
   }
 
   public Optional<Decoding> keyDecoding() {
-    return Optional.of(message.getKeyDecoding()).filter(any -> message.hasKeyDecoding());
+    return Optional.of(packed.details())
+        .filter(ConsumedRecord::hasKeyDecoding)
+        .map(ConsumedRecord::getKeyDecoding);
   }
 
   /** With decoding: the value's schema, and a problem if it could not be made JSON. */
   public Optional<Decoding> valueDecoding() {
-    return Optional.of(message.getValueDecoding()).filter(any -> message.hasValueDecoding());
+    return Optional.of(packed.details())
+        .filter(ConsumedRecord::hasValueDecoding)
+        .map(ConsumedRecord::getValueDecoding);
   }
 
   /** The carrier for OpenTelemetry's {@code TextMapPropagator.extract}. */
@@ -112,14 +119,6 @@ public final class TopicRecord {
   }
 
   long id() {
-    return message.getId();
-  }
-
-  private ByteString valueBytes() {
-    return switch (message.getValueCase()) {
-      case VALUE_BYTES -> message.getValueBytes();
-      case VALUE_TEXT -> message.getValueTextBytes();
-      case VALUE_NOT_SET -> null;
-    };
+    return id;
   }
 }
