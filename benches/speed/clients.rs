@@ -12,6 +12,7 @@ use crate::{
 };
 
 const ROUNDS: usize = 3;
+const ROUND_TRIP: Duration = Duration::from_millis(30);
 
 /// Thousands of records a second, and the worker's microseconds of CPU time for each.
 async fn drain(
@@ -37,9 +38,61 @@ fn figures(what: &str, rounds: Vec<(f64, f64)>) -> f64 {
     rate
 }
 
+/// Python's library and confluent-kafka, with the link before Kafka.
+pub async fn distant_broker() {
+    const COUNT: usize = 1_000_000;
+    heading("Python, with a round trip of 30 ms to Kafka, thousands a second");
+    let mut kafka = Kafka::stopped(&[]).await;
+    let address = format!("127.0.0.1:{}", free_port());
+    let link = Link::to(&address, ROUND_TRIP).await;
+    kafka.nodes[0].listen("DISTANT", "PLAINTEXT", &address, &link.address);
+    kafka.resume().await;
+    let server = Server::serving(&["--bootstrap-server", &link.address]).await;
+    server.ready().await;
+    let backlog = Backlog::new(&kafka, 6, COUNT, Content::Realistic("lz4")).await;
+    let (mut ours, mut native) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        ours.push(
+            drain(
+                Language::Python,
+                ("library", &server.address),
+                &backlog,
+                COUNT,
+            )
+            .await,
+        );
+        native.push(drain(Language::Python, ("native", &link.address), &backlog, COUNT).await);
+    }
+    let ratio = figures("the library", ours) / figures("confluent-kafka", native);
+    verdict("of that client's rate (0.9)", ratio, |ratio| ratio >= 0.9);
+}
+
+pub async fn keyed_pool(kafka: &Kafka) {
+    const COUNT: usize = 1_000_000;
+    heading("Java, 256 handlers in key order that wait 1 ms, thousands a second");
+    let server = Server::start(kafka).await;
+    let backlog = Backlog::new(kafka, 6, COUNT, Content::Realistic("lz4")).await;
+    let (mut ours, mut bare) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        ours.push(drain(Language::Java, ("pool", &server.address), &backlog, COUNT).await);
+        bare.push(
+            drain(
+                Language::Java,
+                ("threads", &server.address),
+                &backlog,
+                COUNT,
+            )
+            .await,
+        );
+    }
+    figures("the library", ours);
+    figures("baseline: bare threads, with no records", bare);
+    backlog.delete().await;
+}
+
 pub async fn run(kafka: &Kafka) {
     let server = Server::start(kafka).await;
-    let link = Link::to(&server.address, Duration::from_millis(30)).await;
+    let link = Link::to(&server.address, ROUND_TRIP).await;
     for language in Language::iter() {
         // KafkaJS cannot read lz4 without a plugin.
         let (count, codec, usual, target) = match language {

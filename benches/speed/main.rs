@@ -55,6 +55,7 @@ async fn main() {
     let sections: [(&str, LocalBoxFuture<()>); _] = [
         ("drain", drain::beside_native(kafka).boxed_local()),
         ("latency", produce::to_receive(kafka).boxed_local()),
+        ("idle", produce::beside_idle_partitions().boxed_local()),
         ("produce", produce::in_batches(kafka).boxed_local()),
         ("destinations", produce::among_many().boxed_local()),
         ("broadcasts", fanout::idle_broadcasts(kafka).boxed_local()),
@@ -71,6 +72,8 @@ async fn main() {
         ("outage", outage::run(kafka).boxed_local()),
         ("pool", pool::run(kafka).boxed_local()),
         ("clients", clients::run(kafka).boxed_local()),
+        ("distant", clients::distant_broker().boxed_local()),
+        ("handlers", clients::keyed_pool(kafka).boxed_local()),
         ("order", order::run(kafka).boxed_local()),
         ("queue", queue::run(kafka).boxed_local()),
         ("transactions", transactions::rate(kafka).boxed_local()),

@@ -169,6 +169,43 @@ pub async fn to_receive(kafka: &Kafka) {
     }
 }
 
+/// On a broker of its own, which it leaves full.
+pub async fn beside_idle_partitions() {
+    const IDLE: i32 = 2000;
+    heading("Produce to receive beside a session with 2,000 idle partitions, median in ms");
+    let kafka = &Kafka::start(&[]).await;
+    let topic = unique("idle");
+    kafka.create(&topic, IDLE).await;
+    let (alone, beside) = (Server::start(kafka).await, Server::start(kafka).await);
+    let earlier = crate::earlier_build(kafka, &[]).await;
+    let cases = [
+        (
+            "baseline: an instance with no such session",
+            Some(&alone),
+            false,
+        ),
+        ("an instance with one", Some(&beside), true),
+        ("the earlier build, with one", earlier.as_ref(), true),
+    ];
+    for (name, server, has_idle) in cases {
+        let Some(server) = server else { continue };
+        let idle = match has_idle {
+            true => Some(server.worker(of_topic(&topic)).await),
+            false => None,
+        };
+        let mut medians = Vec::new();
+        for _ in 0..7 {
+            let mut delays = paced(kafka, server, 2).await.split_off(WARM_UP);
+            delays.sort_by(f64::total_cmp);
+            medians.push(delays[delays.len() / 2]);
+        }
+        figure(name, medians);
+        if let Some(idle) = idle {
+            idle.close().await;
+        }
+    }
+}
+
 async fn paced(kafka: &Kafka, server: &Server, way: usize) -> Vec<f64> {
     let topic = unique("paced");
     let began = Instant::now();

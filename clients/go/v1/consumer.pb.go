@@ -1381,7 +1381,7 @@ type Window struct {
 	// `max_records`, and the session reads up to `max_bytes` ahead to find records of that many. Unset: 1.
 	Concurrency uint32 `protobuf:"varint,6,opt,name=concurrency,proto3" json:"concurrency,omitempty"`
 	// The window sizes itself, between `min_records` and `max_records`: it grows by what the client acks in
-	// two round trips and a quarter of a second. Nacked records wait beside it. It is refused in a queue.
+	// two round trips and 50 ms. Nacked records wait beside it. It is refused in a queue.
 	Auto bool `protobuf:"varint,7,opt,name=auto,proto3" json:"auto,omitempty"`
 	// With `auto`: how many records the client needs to keep its handlers busy, and to fill their batches.
 	// Unset: twice `concurrency`. A smaller `max_records` lowers it.

@@ -7,7 +7,6 @@ use crate::{
         consumed_record::{Key, Value},
         header,
     },
-    grpc::events::offset_with_topic_id,
     model::{
         Decoded, Decoding, FetchPosition, HeaderRef, Origin, Reason, Record, SchemaId, TopicId,
         TopicPartition,
@@ -55,11 +54,18 @@ fn by_prost(
     v1::ConsumedRecord {
         id,
         retries,
-        origin: origin.map(
-            |Origin {
-                 partition, offset, ..
-             }| { offset_with_topic_id(&partition.name, *offset, partition.topic_id) },
-        ),
+        origin: origin.map(|origin| v1::PartitionOffset {
+            topic: origin.partition.name.topic.to_string(),
+            partition: Some(origin.partition.name.index),
+            offset: Some(origin.offset),
+            topic_id: origin
+                .partition
+                .topic_id
+                .iter()
+                .map(TopicId::to_string)
+                .collect(),
+            leader_epoch: None,
+        }),
         offset: Some(record.position.offset),
         timestamp_ms: record.timestamp_ms,
         key: payload(record.key(), as_text, Key::KeyBytes, Key::KeyText),

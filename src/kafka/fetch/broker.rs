@@ -21,7 +21,8 @@ pub struct Lane {
 /// Each lane has its own.
 #[derive(Default)]
 pub struct BrokerState {
-    pub is_busy: bool,
+    /// Set while a request is under way.
+    pub asked_at: Option<Instant>,
     /// Its last response brought nothing, though a partition was behind.
     pub needs_time: bool,
     pub session: FetchSession,

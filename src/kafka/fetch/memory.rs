@@ -57,6 +57,11 @@ impl FetchMemory {
         }
     }
 
+    /// What the responses of all readers that are behind may take.
+    pub fn room(&self) -> usize {
+        self.total_units * UNIT_BYTES
+    }
+
     pub fn is_short(&self) -> bool {
         self.waiting.load(Relaxed) > 0
     }

@@ -6,6 +6,7 @@
 //! | [`partition`] | One partition's position, and what each answer does to it. No I/O |
 //! | [`request`] | Sends one Fetch request |
 //! | [`broker`] | What a reader remembers of a broker, and how it keeps within a quota. No I/O |
+//! | [`prefetch`] | How much a reader asks for at once. No I/O |
 //! | [`probes`] | Asks a leader what Fetch does not say |
 //! | [`queue`] | Holds what was fetched, still compressed, and decodes the partitions in turn |
 //! | [`scan`] | Reads fixed ranges, for operators |
@@ -16,6 +17,7 @@ mod broker;
 mod large;
 mod memory;
 mod partition;
+mod prefetch;
 mod probes;
 mod queue;
 mod reader;

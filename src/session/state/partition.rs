@@ -96,7 +96,7 @@ pub struct PartitionState {
     pub finishes_due_retries: bool,
     /// It is [`Status::Deferred`] once past the inherited retries.
     pub is_recovering: bool,
-    /// A record has held its partition back. Until the queue has been sent, it is not fetched, and
+    /// A record, or the client's surplus, has held it back. Until the queue has been sent, it is not fetched, and
     /// its queue takes no room from the other partitions.
     pub is_parked: bool,
     /// The fetcher has been told to start it.

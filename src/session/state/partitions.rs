@@ -251,7 +251,9 @@ impl Partitions {
         let was_fetching = state.is_fetching();
         let (was_queued, was_held) = state.queued_and_held_bytes();
         let result = change(state, &mut self.index);
-        let is_held_back = state.pending.last_sendable().is_some() && state.pending.held.is_empty();
+        let is_held_back = state.pending.held.is_empty()
+            && (state.pending.last_sendable().is_some()
+                || state.pending.by_state.awaited > 0 && self.window_size.has_surplus(&self.index));
         state.is_parked = is_held_back || state.is_parked && state.peek().is_some();
         if state.status.waits_for_acks() {
             if state.queued_bytes > hold_limits.within_memory() {
@@ -456,6 +458,10 @@ impl RoundRobin {
         self.order.front().copied()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = AssignmentEpoch> {
+        self.order.iter().copied()
+    }
+
     pub fn pop_front(&mut self) {
         self.order
             .pop_front()
@@ -468,7 +474,7 @@ impl RoundRobin {
         }
     }
 
-    fn remove_all(&mut self, epochs: &Epochs) {
+    pub fn remove_all(&mut self, epochs: &Epochs) {
         self.order.retain(|epoch| !epochs.contains(epoch));
         self.members.retain(|epoch| !epochs.contains(epoch));
     }

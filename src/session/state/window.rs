@@ -1,20 +1,28 @@
 //! How many records a session may have at its client.
 //!
 //! An automatic window is its least size, plus the records that the client has acked within about
-//! two round trips and a quarter of a second. So it doubles with each round trip until the client is
-//! the limit, and it shrinks as soon as the client slows down.
+//! two round trips and 50 ms. So it doubles with each round trip until the client is the limit, and it
+//! shrinks as soon as the client slows down.
+//!
+//! A client that slows down suddenly is left with a surplus, which may take it minutes. Meanwhile a
+//! partition that has nothing at the client may still send a record for every two acks.
 
 use std::time::{Duration, Instant};
 
 use super::index::RecordIndex;
 use crate::session::api::Window;
 
-/// How much work the client has in hand, beside what covers the link.
-const WORK_IN_HAND: Duration = Duration::from_millis(250);
+/// How much work the client has in hand, beside what covers the link. More would gain no speed, and
+/// would leave a larger surplus.
+const WORK_IN_HAND: Duration = Duration::from_millis(50);
 /// An answer's delay includes a handler's time, which must not make a slow client look distant.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 /// However small an automatic window is, this many records may wait beside it, such as for a retry.
 const WAITING_RECORDS: usize = 500;
+/// A window that is exceeded by less than this and its own size has no surplus, since it soon drains.
+const SURPLUS_RECORDS: usize = 50;
+/// More than one, so that a surplus always shrinks.
+const ACKS_PER_PASS: usize = 2;
 
 #[derive(Clone, Copy)]
 pub struct WindowSize {
@@ -22,6 +30,7 @@ pub struct WindowSize {
     most: usize,
     /// Each ack adds one, which then decays.
     recent_acks: f64,
+    acks_since_pass: usize,
     /// The shortest time from a delivery to an ack.
     round_trip: Duration,
     /// Unset while the window is empty, since idle time says nothing of the client's speed.
@@ -34,6 +43,7 @@ impl WindowSize {
             least: window.least_records(),
             most: window.max_records,
             recent_acks: 0.0,
+            acks_since_pass: 0,
             round_trip: LONGEST_ROUND_TRIP,
             busy_since: None,
         }
@@ -52,6 +62,21 @@ impl WindowSize {
             .min(with_waiting.saturating_sub(index.window_records))
     }
 
+    pub fn has_surplus(&self, index: &RecordIndex) -> bool {
+        self.least < self.most && index.in_flight_count() > 2 * self.records() + SURPLUS_RECORDS
+    }
+
+    /// Whether one record may pass the surplus now.
+    pub fn has_pass(&self, index: &RecordIndex) -> bool {
+        self.has_surplus(index)
+            && self.acks_since_pass >= ACKS_PER_PASS
+            && index.window_records < self.most
+    }
+
+    pub fn on_pass(&mut self) {
+        self.acks_since_pass = 0;
+    }
+
     /// `is_busy` says whether the window has records from now on.
     pub fn advance(&mut self, now: Instant, is_busy: bool) {
         if let Some(since) = self.busy_since {
@@ -66,6 +91,7 @@ impl WindowSize {
         if count > 0 {
             self.round_trip = self.round_trip.min(now - sent_at);
             self.advance(now, true);
+            self.acks_since_pass = self.acks_since_pass.saturating_add(count);
             // A larger figure would only delay the shrinking.
             self.recent_acks = (self.recent_acks + count as f64).min(self.most as f64);
         }
@@ -136,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_fast_client_is_kept_busy_across_a_slow_link_with_a_fraction_of_a_second_in_hand() {
-        for (round_trip, most_in_hand) in [(1, 2600), (30, 3200), (200, 6600)] {
+        for (round_trip, most_in_hand) in [(1, 600), (30, 1200), (200, 4600)] {
             let mut client = Client::new(round_trip * MILLISECOND);
             client.run(MILLISECOND / 10, 5);
             let (rate, most) = client.run(MILLISECOND / 10, 5);
@@ -147,7 +173,7 @@ mod tests {
     #[test]
     fn the_window_shrinks_when_the_client_slows_down_and_not_when_it_is_idle() {
         let mut client = Client::new(MILLISECOND);
-        client.run(MILLISECOND / 100, 1);
+        client.run(MILLISECOND / 500, 1);
         let later = client.now + Duration::from_secs(3);
         let mut idle = client.size;
         idle.advance(client.now, false);

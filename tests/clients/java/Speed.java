@@ -2,6 +2,8 @@ import io.topicwire.Client;
 import io.topicwire.Subscription;
 import io.topicwire.TopicRecord;
 import java.util.Locale;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.concurrent.locks.LockSupport;
 import java.util.stream.Stream;
 
 /**
@@ -11,6 +13,8 @@ import java.util.stream.Stream;
  */
 final class Speed {
   private static long count;
+  private static final int POOL = 256;
+  private static final AtomicLong WAITS = new AtomicLong();
   private static long seen;
   private static long began;
   private static long cpuBegan;
@@ -22,10 +26,20 @@ final class Speed {
   private static void handle(TopicRecord record) {
     if (record.value().length == 0) {
       throw new IllegalStateException("a value is empty");
-    } else if (++seen == 1) {
+    }
+    mark(++seen);
+  }
+
+  private static void waitAMillisecond() {
+    LockSupport.parkNanos(1_000_000);
+    mark(WAITS.incrementAndGet());
+  }
+
+  private static void mark(long number) {
+    if (number == 1) {
       cpuBegan = cpuNanos();
       began = System.nanoTime();
-    } else if (seen == count) {
+    } else if (number == count) {
       System.out.println((System.nanoTime() - began) / 1e9);
       System.out.println((cpuNanos() - cpuBegan) / 1e9);
       Runtime.getRuntime().halt(0);
@@ -56,7 +70,12 @@ final class Speed {
     count = Long.parseLong(arguments[4]);
     try (var client = new Client(arguments[1])) {
       var subscription = Subscription.topics(topic).group(group);
-      if (Stream.of("BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS")
+      if (arguments[0].equals("threads")) {
+        Runnable loop = () -> Stream.generate(() -> 0).forEach(any -> waitAMillisecond());
+        Stream.generate(() -> new Thread(loop)).limit(POOL).forEach(Thread::start);
+      } else if (arguments[0].equals("pool")) {
+        client.consume(subscription.concurrency(POOL), record -> waitAMillisecond());
+      } else if (Stream.of("BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS")
           .anyMatch(System.getenv()::containsKey)) {
         consumeBatches(client, subscription);
       } else {

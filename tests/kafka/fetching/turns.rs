@@ -55,6 +55,36 @@ async fn a_short_backlog_and_a_resumed_partition_do_not_wait_behind_long_backlog
 }
 
 #[tokio::test]
+async fn a_quiet_topic_passes_the_surplus_of_a_client_that_has_slowed_down() {
+    const FAST_IDS: u64 = 20_000;
+    let (kafka, server, long) = stage(2).await;
+    let quiet = unique("quiet");
+    kafka.create(&quiet, 1).await;
+    (kafka.write_padded(&long, (2, 100_000), "none", json!({}))).await;
+    let open = of_topic(&long)
+        .with(|open| open.topics = Some(names(&[&long, &quiet])))
+        .at_earliest()
+        .in_group(&unique("group"))
+        .windowed(|window| window.auto = true);
+    let session = Session::answering(server.channel(), open, |record| match record.id {
+        ..=FAST_IDS => Answer::Ack,
+        _ => Answer::Withhold,
+    });
+    session.receives(FAST_IDS as usize + 1).await;
+    kafka.write_orders(&quiet, 0..1).await;
+    for id in FAST_IDS + 1.. {
+        // This is the handler's work.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let records = session.receives(id as usize).await.records;
+        if records.iter().any(|(it, _)| it.0 == quiet) {
+            return println!("it passed {} records", records.len() as u64 - id);
+        }
+        assert!(id < FAST_IDS + 150, "{quiet} has had no turn");
+        session.ack([id]).await;
+    }
+}
+
+#[tokio::test]
 async fn a_partition_that_waits_for_acks_is_not_fetched_again() {
     const COUNT: usize = 20_000;
     let (kafka, server, topic) = stage(2).await;

@@ -9,7 +9,7 @@ use std::{
 use super::{Completion, LOOKUP_TIMEOUT, Reader};
 use crate::{
     kafka::{
-        Fault, ReaderEvent,
+        Fault, FetchMode, ReaderEvent,
         codec::DecodeOptions,
         fetch::{
             broker::Lane,
@@ -127,6 +127,7 @@ impl Reader {
         options: DecodeOptions,
     ) {
         let memory = Arc::new(fetched.memory);
+        let (was_awaited, fetched_before) = (self.queue.bytes() == 0, self.fetched_bytes);
         let mut has_moved = false;
         let mut has_error = false;
         let mut behind = Vec::new();
@@ -158,7 +159,12 @@ impl Reader {
                 .and_modify(|partition| partition.due = Some(context.now + EMPTY_RESPONSE_DELAY));
         }
         let state = self.brokers.entry(lane).or_default();
-        state.is_busy = false;
+        if let Some(asked_at) = state.asked_at.take()
+            && self.mode == FetchMode::Backlog
+        {
+            let bytes = self.fetched_bytes - fetched_before;
+            (self.prefetch).on_response(bytes, context.now - asked_at, was_awaited);
+        }
         state.needs_time = needs_time;
         // After an error, what the broker remembers of a partition is in doubt.
         state.session = if has_error {

@@ -24,6 +24,7 @@ use super::{
     large::{LargeKey, LargeReads},
     memory::FetchMemory,
     partition::PartitionFetch,
+    prefetch::Prefetch,
     queue::{FetchQueue, REVIEW_INTERVAL},
     request::Fetched,
 };
@@ -55,6 +56,7 @@ pub struct Reader {
     partitions: HashMap<TopicPartition, PartitionFetch>,
     brokers: HashMap<Lane, BrokerState>,
     queue: FetchQueue,
+    prefetch: Prefetch,
     large: LargeReads,
     tasks: JoinSet<Completion>,
     /// The timers that have yet to fire.
@@ -87,6 +89,7 @@ impl Reader {
         Self {
             client,
             large: LargeReads::new(memory.large_records.clone(), mode),
+            prefetch: Prefetch::new(memory.room()),
             memory,
             isolation,
             mode,

@@ -7,20 +7,16 @@ use std::{
 
 use super::{Completion, LOOKUP_TIMEOUT, Reader};
 use crate::{
-    kafka::fetch::{FetchMode, broker::Lane, queue::REVIEW_INTERVAL, request::Fetch},
+    kafka::fetch::{FetchMode, broker::Lane, prefetch, queue::REVIEW_INTERVAL, request::Fetch},
     model::{Broker, TopicPartition, limits::MIB},
 };
 
-/// The queue is full while this much waits to be decoded.
-const PREFETCH_BYTES: usize = 2 * MIB;
 /// Up to this size, a full queue is topped up with partitions that have no part in it.
 const TOP_UP_BYTES: usize = 5 * MIB;
 /// The same for partitions that are not known to be behind, which backlogs must not keep waiting.
-const QUIET_TOP_UP_BYTES: usize = 8 * MIB;
+const QUIET_TOP_UP_BYTES: usize = 2 * prefetch::MOST_BYTES + 4 * MIB;
 /// With more partitions than this, the shared reader has a lane for the idle ones.
 const FEW_PARTITIONS: usize = 100;
-/// The requests to all brokers share this.
-const RESPONSE_BYTES: usize = 2 * MIB;
 const MIN_RESPONSE_BYTES: usize = MIB / 4;
 /// Brokers 3.6 and 3.7 cancel a read from tiered storage after the request's wait (KAFKA-15776).
 const TIERED_STORAGE_WAIT: Duration = Duration::from_millis(500);
@@ -30,7 +26,7 @@ impl Reader {
     pub(super) fn send_if_due(&mut self, now: Instant, has_room: bool) {
         let limit = match self.mode {
             FetchMode::Peek => 1,
-            _ => PREFETCH_BYTES,
+            _ => self.prefetch.bytes(),
         };
         if self.queue.bytes() < limit {
             self.next_top_up = None;
@@ -45,6 +41,7 @@ impl Reader {
         {
             self.next_top_up = Some(now + REVIEW_INTERVAL);
             self.may_have_work = true;
+            self.prefetch.shrink();
             self.send_requests(now, true);
         }
     }
@@ -81,7 +78,7 @@ impl Reader {
                     broker: broker.id,
                     is_for_idle,
                 };
-                if !self.brokers.get(&lane).is_some_and(|state| state.is_busy) {
+                if (self.brokers.get(&lane)).is_none_or(|state| state.asked_at.is_none()) {
                     let names = ready.entry((broker.clone(), lane)).or_default();
                     // A short backlog goes first, since it leaves room in the response for others.
                     names.push(((partition.served, partition.backlog), name.clone()));
@@ -118,7 +115,7 @@ impl Reader {
             }
             let max_bytes = match is_top_up {
                 true => MIN_RESPONSE_BYTES,
-                false => (RESPONSE_BYTES / used.len()).max(MIN_RESPONSE_BYTES),
+                false => (self.prefetch.bytes() / used.len()).max(MIN_RESPONSE_BYTES),
             };
             let names = names.into_iter().map(|(_, name)| name);
             self.fetch((broker, lane), names, max_bytes);
@@ -133,9 +130,10 @@ impl Reader {
     ) {
         let state = self.brokers.entry(lane).or_default();
         // Metadata of different ages can give one broker two addresses.
-        if std::mem::replace(&mut state.is_busy, true) {
+        if state.asked_at.is_some() {
             return;
         }
+        state.asked_at = Some(Instant::now());
         let mut names_rack = true;
         let partitions = Vec::from_iter(names.filter_map(|name| {
             let partition = self.partitions.get_mut(&name)?;

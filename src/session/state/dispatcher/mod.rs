@@ -1,7 +1,8 @@
 //! Chooses the records to send, and forms them into batches.
 //!
 //! Invariants:
-//! - The window is never exceeded, unless one record alone is larger than it, or is a probe.
+//! - The window is never exceeded, unless one record alone is larger than it, or is a probe. An
+//!   automatic one may have shrunk below what is in flight.
 //! - No record is sent before its due time.
 //! - With a retry policy, records that were in flight at several disconnects are redelivered in
 //!   isolation: nothing else is in flight meanwhile. If the client fails again, the cause is among
@@ -9,6 +10,7 @@
 
 mod batch;
 mod probes;
+mod surplus;
 
 use std::time::Instant;
 
@@ -18,7 +20,7 @@ use super::{
     actions::Actions,
     admission::Admission,
     clock::WallClock,
-    index::RecordIndex,
+    index::{AssignmentEpoch, RecordIndex},
     notices::NoticeLimiter,
     partition::{PartitionState, Status},
     partitions::{HoldLimits, Partitions},
@@ -57,7 +59,7 @@ enum RunEnd {
     TooFar(Status),
 }
 
-/// What one call of [`Dispatcher::send_new`] works with.
+/// What one round of sending works with.
 #[derive(Clone, Copy)]
 struct Turn {
     now: Instant,
@@ -65,6 +67,29 @@ struct Turn {
     hold_limits: HoldLimits,
     window_size: WindowSize,
     window_share: usize,
+    /// One record may pass the client's surplus.
+    is_pass: bool,
+}
+
+impl Turn {
+    fn new(now: Instant, partitions: &Partitions, is_pass: bool) -> Self {
+        Self {
+            now,
+            clock: partitions.clock,
+            hold_limits: partitions.hold_limits(),
+            window_size: partitions.window_size,
+            window_share: if is_pass {
+                1
+            } else {
+                partitions.window_share()
+            },
+            is_pass,
+        }
+    }
+
+    fn room(&self, index: &RecordIndex) -> usize {
+        self.window_size.room(index).max(self.is_pass.into())
+    }
 }
 
 impl Dispatcher {
@@ -89,6 +114,7 @@ impl Dispatcher {
         self.send_retries(now, &mut room, partitions, actions);
         let is_window_full = self.send_new(now, &mut room, partitions, actions);
         self.send_retries(now, &mut room, partitions, actions);
+        self.pass_surplus(now, &mut room, partitions, actions);
 
         let index = &partitions.index;
         let records = index.window_records;
@@ -163,32 +189,13 @@ impl Dispatcher {
         partitions: &mut Partitions,
         actions: &mut Actions,
     ) -> bool {
-        let turn = Turn {
-            now,
-            clock: partitions.clock,
-            hold_limits: partitions.hold_limits(),
-            window_size: partitions.window_size,
-            window_share: partitions.window_share(),
-        };
+        let turn = Turn::new(now, partitions, false);
         while self.may_send(*room, &partitions.index) {
             self.awaits_isolation = false;
             let Some(epoch) = partitions.send_order.front() else {
                 break;
             };
-            let (stop, is_empty) = partitions.update(epoch, |state, index| {
-                let mut batch = self.new_batch(state);
-                // A notice of a stop follows the records that came before it.
-                let mut notices = Actions::default();
-                let stop = self.fill(turn, &mut batch, state, index, &mut notices);
-                let is_empty = batch.parts.is_empty();
-                batch.fills_window = stop == Stop::WindowFull && turn.window_size.room(index) > 0;
-                if batch.is_exclusive {
-                    self.isolated_id = index.last_id;
-                }
-                batch.send(state, room, actions);
-                actions.append(notices);
-                (stop, is_empty)
-            });
+            let (stop, is_empty) = self.send_batch(turn, epoch, room, partitions, actions);
             // It stays first, so that other records cannot starve a large or an isolated one.
             if is_empty && stop != Stop::Done {
                 self.awaits_isolation = stop == Stop::NeedsIsolation;
@@ -199,6 +206,31 @@ impl Dispatcher {
             partitions.update(epoch, |_, _| {});
         }
         false
+    }
+
+    /// Returns why the batch has ended, and whether it is empty.
+    fn send_batch(
+        &mut self,
+        turn: Turn,
+        epoch: AssignmentEpoch,
+        room: &mut usize,
+        partitions: &mut Partitions,
+        actions: &mut Actions,
+    ) -> (Stop, bool) {
+        partitions.update(epoch, |state, index| {
+            let mut batch = self.new_batch(state);
+            // A notice of a stop follows the records that came before it.
+            let mut notices = Actions::default();
+            let stop = self.fill(turn, &mut batch, state, index, &mut notices);
+            let is_empty = batch.parts.is_empty();
+            batch.fills_window = stop == Stop::WindowFull && turn.room(index) > 0;
+            if batch.is_exclusive {
+                self.isolated_id = index.last_id;
+            }
+            batch.send(state, room, actions);
+            actions.append(notices);
+            (stop, is_empty)
+        })
     }
 
     fn fill(
@@ -214,7 +246,7 @@ impl Dispatcher {
             let due = state.pending.next_due();
             if due.is_none() && !state.may_send_queued() {
                 break;
-            } else if turn.window_size.room(index) == 0 || self.is_at_limit(index) {
+            } else if turn.room(index) == 0 || self.is_at_limit(index) {
                 return Stop::WindowFull;
             } else if let Some(offset) = due {
                 match self.add_due(turn, batch, state, index, offset) {
@@ -248,7 +280,7 @@ impl Dispatcher {
             return RunEnd::NotPlain;
         }
         let to_limit = (self.config.limit).map_or(u64::MAX, |limit| limit - index.last_id);
-        let most = turn.window_size.room(index).min(to_limit as usize);
+        let most = turn.room(index).min(to_limit as usize);
         let rest_of_share = turn.window_share - state.pending.by_state.awaited;
         let (mut count, mut bytes) = (0, 0);
         let mut lead = state.lead();

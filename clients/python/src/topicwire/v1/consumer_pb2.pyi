@@ -708,7 +708,7 @@ class Window(_message.Message):
     """
     auto: _builtins.bool
     """The window sizes itself, between `min_records` and `max_records`: it grows by what the client acks in
-    two round trips and a quarter of a second. Nacked records wait beside it. It is refused in a queue.
+    two round trips and 50 ms. Nacked records wait beside it. It is refused in a queue.
     """
     min_records: _builtins.int
     """With `auto`: how many records the client needs to keep its handlers busy, and to fill their batches.

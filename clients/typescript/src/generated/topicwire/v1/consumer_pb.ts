@@ -675,7 +675,7 @@ export type Window = Message<"topicwire.v1.Window"> & {
 
   /**
    * The window sizes itself, between `min_records` and `max_records`: it grows by what the client acks in
-   * two round trips and a quarter of a second. Nacked records wait beside it. It is refused in a queue.
+   * two round trips and 50 ms. Nacked records wait beside it. It is refused in a queue.
    *
    * @generated from field: bool auto = 7;
    */
