@@ -46,6 +46,8 @@ const CHANNEL_OPTIONS = {
   "grpc.max_receive_message_length": -1,
   // The server has the limit, and an ack is checked against it before it is sent.
   "grpc.max_send_message_length": -1,
+  // Node.js's default of 64 KiB would be all that crosses the network in a round trip.
+  "grpc-node.flow_control_window": 16 << 20,
   // Otherwise a new channel would inherit an old one's backoff, of up to two minutes.
   "grpc.use_local_subchannel_pool": 1,
 };

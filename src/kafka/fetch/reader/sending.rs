@@ -52,7 +52,7 @@ impl Reader {
             true => self.queue.partitions(),
             false => HashSet::new(),
         };
-        let takes_backlogs = self.queue.bytes() < TOP_UP_BYTES;
+        let takes_backlogs = !is_top_up || self.queue.bytes() < TOP_UP_BYTES;
         let has_idle_lane =
             self.mode == FetchMode::Shared && self.partitions.len() > FEW_PARTITIONS;
         let mut unrouted = Vec::new();
