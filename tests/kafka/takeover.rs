@@ -301,6 +301,31 @@ async fn an_instance_that_has_lost_kafka_asks_its_client_to_move() {
 }
 
 #[tokio::test]
+async fn a_stopping_instance_waits_for_outputs_before_it_asks_its_client_to_move() {
+    let (kafka, relay) = Kafka::behind_proxy().await;
+    kafka.create("orders", 1).await;
+    kafka.create("copies", 1).await;
+    kafka.write_orders("orders", 0..2).await;
+    let server = Server::behind(&relay).await;
+    let open = of_topic("orders").in_group(&unique("group"));
+    let (session, history) = holding(&server, &open, 2).await;
+    relay.set(LinkState {
+        holds_replies: true,
+        ..Default::default()
+    });
+    let outputs = vec![copy_of(&history.records[0].1)];
+    session.send(ack_with(vec![1], "copies", outputs), "").await;
+    // Its Reply shows that the ack has arrived.
+    let extend = Command::Extend(v1::Extend { ids: vec![2] });
+    session.ask(extend).await.unwrap();
+    let began = std::time::Instant::now();
+    server.process.signal("TERM");
+    let is_move = |event: &Event| matches!(event, Event::Move(_));
+    session.until("Move", |it| it.has(is_move)).await;
+    assert!(began.elapsed().as_secs() >= 2, "{:?}", began.elapsed());
+}
+
+#[tokio::test]
 async fn the_later_of_two_sessions_with_one_instance_id_stays() {
     let (kafka, server, topic) = stage(1).await;
     kafka.fill(&topic, [0], 1).await;

@@ -11,6 +11,9 @@ use crate::session::{api::Event, context::shutting_down, group::Exit};
 
 /// Short handlers finish in this time, and what they did is committed before the client moves.
 const MOVE_DELAY: Duration = Duration::from_millis(250);
+/// Move waits this much longer at most for outputs, whose records the next session would repeat.
+const OUTPUTS_TIMEOUT: Duration = Duration::from_secs(2);
+const OUTPUTS_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A client that has not left this long after Move has nowhere to go.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The client counts its lease from an event that may have waited in a buffer.
@@ -24,6 +27,7 @@ pub struct Moving {
     pub is_closed: bool,
     /// When to send Move.
     pub due: Option<Instant>,
+    outputs_deadline: Option<Instant>,
     sent_at: Option<Instant>,
 }
 
@@ -46,6 +50,7 @@ impl Driver<'_> {
         // A successor would not get the partitions of a rebalance's drain, so their handlers end here.
         if self.moving.can_move() && !self.session.has_drains() {
             self.moving.due = Some(now + MOVE_DELAY);
+            self.moving.outputs_deadline = Some(now + MOVE_DELAY + OUTPUTS_TIMEOUT);
             grace = grace.max(MOVE_DELAY + MOVE_TIMEOUT);
         }
         self.session.close_within(now, grace, Err(shutting_down()));
@@ -55,6 +60,12 @@ impl Driver<'_> {
         // Another instance may reach the coordinator that this one cannot.
         if (self.group.as_mut()).is_some_and(|group| std::mem::take(&mut group.is_cut_off)) {
             self.moving.due = Some(now);
+        }
+        if self.moving.due.is_some_and(|due| due <= now)
+            && self.moving.outputs_deadline.is_some_and(|end| now < end)
+            && self.session.has_unconfirmed_outputs()
+        {
+            self.moving.due = Some(now + OUTPUTS_POLL_INTERVAL);
         }
         if self.moving.due.take_if(|due| *due <= now).is_some() && self.moving.can_move() {
             self.outbox.push(Event::Move);
@@ -66,6 +77,7 @@ impl Driver<'_> {
     pub(super) async fn wait_for_move(&mut self) -> Exit {
         let now = Instant::now();
         self.moving.due = self.moving.due.and(Some(now));
+        self.moving.outputs_deadline = None;
         self.send_move_if_due(now);
         while let Some(sent_at) = self.moving.sent_at
             && self.moving.can_move()

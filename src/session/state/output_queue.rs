@@ -77,6 +77,7 @@ pub struct OutputQueue {
     retry_at: Option<Instant>,
     /// Why the last write failed.
     failure: Option<String>,
+    pub was_used: bool,
 }
 
 impl Default for OutputQueue {
@@ -88,6 +89,7 @@ impl Default for OutputQueue {
             write_bytes: MAX_WRITE_BYTES,
             retry_at: None,
             failure: None,
+            was_used: false,
         }
     }
 }
@@ -114,6 +116,7 @@ impl OutputQueue {
     }
 
     pub fn push(&mut self, records: Vec<Sent>, outputs: Vec<Output>) {
+        self.was_used = true;
         let bytes = size_of::<Ack>() + outputs.iter().map(Output::size).sum::<usize>();
         self.bytes += bytes;
         self.waiting.push_back(Ack {

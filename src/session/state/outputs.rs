@@ -63,6 +63,13 @@ impl SessionState {
         &self.outputs
     }
 
+    /// Whether an ack's outputs have yet to be stored, or the client has yet to get the receipt for that.
+    pub fn has_unconfirmed_outputs(&self) -> bool {
+        let settled = self.partitions.index.settled.as_ref();
+        self.outputs.bytes() > 0
+            || self.outputs.was_used && settled.is_some_and(|it| !it.is_empty())
+    }
+
     /// Whether outputs take all that the window and the memory budget allow.
     pub fn is_full_of_outputs(&self) -> bool {
         self.outputs.bytes()
