@@ -2,11 +2,8 @@
 
 use bytes::BufMut;
 
-use super::writer::Writer;
-use crate::{
-    model::Decoding,
-    session::{Batch, Delivery},
-};
+use super::writer::{Writer, json};
+use crate::session::{Batch, Delivery};
 
 /// The checksum, the count and the first id.
 const BATCH_HEAD_BYTES: usize = 16;
@@ -15,10 +12,6 @@ const NULL: i32 = -1;
 
 fn length(bytes: Option<&[u8]>) -> [u8; 4] {
     bytes.map_or(NULL, |it| it.len() as i32).to_le_bytes()
-}
-
-fn json(decoding: Option<&Decoding>) -> Option<&[u8]> {
-    Some(decoding?.json.as_ref().ok()?.as_bytes())
 }
 
 impl Writer<'_> {

@@ -14,6 +14,11 @@ use crate::{
 /// Shorter parts of a large record are copied.
 const SPLICED_BYTES: usize = 4096;
 
+/// What is sent in place of a key or a value that was decoded.
+pub fn json(decoding: Option<&Decoding>) -> Option<&[u8]> {
+    Some(decoding?.json.as_ref().ok()?.as_bytes())
+}
+
 /// Writes fields. Their numbers are those in `proto/`.
 pub struct Writer<'a> {
     pub buffer: &'a mut Vec<u8>,
@@ -153,8 +158,8 @@ impl<'a> Writer<'a> {
         decoding: Option<&Decoding>,
         as_text: bool,
     ) {
-        match decoding.and_then(|decoding| decoding.json.as_ref().ok()) {
-            Some(json) => self.bytes(field + 1, json.as_bytes()),
+        match json(decoding) {
+            Some(json) => self.bytes(field + 1, json),
             None => self.payload(field, bytes, as_text),
         }
     }

@@ -263,16 +263,16 @@ impl Admission {
         let (partition, lead) = (&state.id.name, state.lead());
         let oldest = lead.oldest_offset;
         let problem = match status {
-        Status::MaxAhead => Reason::MaxAheadReached.because(format!(
-            "{partition} is {} records past offset {oldest}, and waits for its ack",
-            lead.ahead()
-        )),
-        _ => Reason::ProgressMapFull.because(format!(
-            "{partition} has {} unsettled records among the {} from offset {oldest} on, and waits \
-             for acks, since a commit could not list many more",
-            lead.pending, lead.taken
-        )),
-    };
+            Status::MaxAhead => Reason::MaxAheadReached.because(format!(
+                "{partition} is {} records past offset {oldest}, and waits for its ack",
+                lead.ahead()
+            )),
+            _ => Reason::ProgressMapFull.because(format!(
+                "{partition} has {} unsettled records among the {} from offset {oldest} on, and waits \
+                 for acks, since a commit could not list many more",
+                lead.pending, lead.taken
+            )),
+        };
         // Retry partitions normally wait for their oldest record, so they raise no notice.
         // Nor does an automatic window that has outgrown the map, since no record is late.
         let is_outgrown = status == Status::ProgressMapFull
