@@ -41,7 +41,7 @@ fresh:
 		{ echo "Run: make -C clients generate"; exit 1; }; done
 
 # These cover the examples and the tests too.
-FOLDERS := . ../examples ../tests
+FOLDERS := . ../examples ../tests ../benches
 sources = $(shell find $(FOLDERS) \( -name .venv -o -name node_modules -o -name target -o -name dist -o -name build \
 	-o -name generated -o -name v1 \) -prune -o -name '*.$(1)' -print)
 JAVA_FORMAT := java -jar java/target/formatter.jar
@@ -61,5 +61,5 @@ lint: all fresh
 	env oxlint --deny-warnings $(abspath $(call sources,ts))
 	$(JAVA_FORMAT) --dry-run --set-exit-if-changed $(call sources,java)
 	javac -Xlint:all,-path -Werror -cp 'java/target/classes:java/target/dependency/*' -d java/target/lint \
-		$(filter-out ../tests/witness/%,$(call sources,java))
+		$(filter-out ../tests/witness/% ../benches/%,$(call sources,java))
 	$(MAKE) -C ../tests/released/clients

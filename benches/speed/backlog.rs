@@ -13,6 +13,7 @@ use crate::{
     client::{ack, next_batch, subscribe, value},
     native::{native_consumer, native_producer, receive_in_batches, send},
     support::*,
+    worker::Job,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -134,6 +135,15 @@ impl<'a> Backlog<'a> {
             partitions,
             count,
             bytes,
+        }
+    }
+
+    pub fn job<'b>(&'b self, mode: &'b str, address: &'b str) -> Job<'b> {
+        Job {
+            mode,
+            address,
+            topic: &self.topic,
+            count: self.count,
         }
     }
 

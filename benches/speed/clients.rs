@@ -1,46 +1,19 @@
 //! Each client library with its default settings, beside its language's Kafka client.
 
-use std::time::Duration;
-
 use strum::IntoEnumIterator;
 
 use crate::{
     backlog::{Backlog, Content},
-    figures::{figure, heading, verdict},
-    link::Link,
+    figures::{heading, verdict},
+    link::{Link, ROUND_TRIP},
     support::*,
+    worker::{Job, figures},
 };
 
 const ROUNDS: usize = 3;
-const ROUND_TRIP: Duration = Duration::from_millis(30);
-
-/// Thousands of records a second, and the worker's microseconds of CPU time for each.
-async fn drain(
-    language: Language,
-    (mode, address): (&str, &str),
-    backlog: &Backlog<'_>,
-    count: usize,
-) -> (f64, f64) {
-    let mut command = language.command("speed").await;
-    let (group, records) = (unique("group"), count.to_string());
-    command.args([mode, address, &backlog.topic, &group, &records]);
-    let (succeeded, process) = Process::run(&mut command, b"").await;
-    assert!(succeeded);
-    let [seconds, cpu] = [0, 1].map(|line| process.stdout()[line].parse::<f64>().unwrap());
-    (count as f64 / seconds / 1e3, cpu * 1e6 / count as f64)
-}
-
-/// Returns the median rate.
-fn figures(what: &str, rounds: Vec<(f64, f64)>) -> f64 {
-    let (rates, cpu) = rounds.into_iter().unzip();
-    let rate = figure(what, rates);
-    figure("  the worker's CPU time a record, µs", cpu);
-    rate
-}
 
 /// Python's library and confluent-kafka, with the link before Kafka.
 pub async fn distant_broker() {
-    const COUNT: usize = 1_000_000;
     heading("Python, with a round trip of 30 ms to Kafka, thousands a second");
     let mut kafka = Kafka::stopped(&[]).await;
     let address = format!("127.0.0.1:{}", free_port());
@@ -49,44 +22,56 @@ pub async fn distant_broker() {
     kafka.resume().await;
     let server = Server::serving(&["--bootstrap-server", &link.address]).await;
     server.ready().await;
-    let backlog = Backlog::new(&kafka, 6, COUNT, Content::Realistic("lz4")).await;
+    let backlog = Backlog::new(&kafka, 6, 2_000_000, Content::Realistic("lz4")).await;
     let (mut ours, mut native) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         ours.push(
-            drain(
-                Language::Python,
-                ("library", &server.address),
-                &backlog,
-                COUNT,
-            )
-            .await,
+            backlog
+                .job("library", &server.address)
+                .by(Language::Python)
+                .await,
         );
-        native.push(drain(Language::Python, ("native", &link.address), &backlog, COUNT).await);
+        native.push(
+            backlog
+                .job("native", &link.address)
+                .by(Language::Python)
+                .await,
+        );
     }
-    let ratio = figures("the library", ours) / figures("confluent-kafka", native);
+    let ratio = figures("the library", ours).rate / figures("confluent-kafka", native).rate;
     verdict("of that client's rate (0.9)", ratio, |ratio| ratio >= 0.9);
 }
 
 pub async fn keyed_pool(kafka: &Kafka) {
-    const COUNT: usize = 1_000_000;
     heading("Java, 256 handlers in key order that wait 1 ms, thousands a second");
     let server = Server::start(kafka).await;
-    let backlog = Backlog::new(kafka, 6, COUNT, Content::Realistic("lz4")).await;
-    let (mut ours, mut bare) = (Vec::new(), Vec::new());
+    let backlog = Backlog::new(kafka, 6, 500_000, Content::Realistic("lz4")).await;
+    let [mut ours, mut parallel, mut bare] = <[Vec<_>; 3]>::default();
     for _ in 0..ROUNDS {
-        ours.push(drain(Language::Java, ("pool", &server.address), &backlog, COUNT).await);
+        ours.push(
+            backlog
+                .job("pool", &server.address)
+                .by(Language::Java)
+                .await,
+        );
+        parallel.push(
+            backlog
+                .job("parallel", &kafka.address)
+                .by_java_baseline()
+                .await,
+        );
         bare.push(
-            drain(
-                Language::Java,
-                ("threads", &server.address),
-                &backlog,
-                COUNT,
-            )
-            .await,
+            backlog
+                .job("threads", &kafka.address)
+                .by_java_baseline()
+                .await,
         );
     }
-    figures("the library", ours);
-    figures("baseline: bare threads, with no records", bare);
+    let ratio = figures("the library", ours).rate / figures("Parallel Consumer", parallel).rate;
+    figures("bare threads, with no records", bare);
+    verdict("of Parallel Consumer's rate (2)", ratio, |ratio| {
+        ratio >= 2.0
+    });
     backlog.delete().await;
 }
 
@@ -95,39 +80,42 @@ pub async fn run(kafka: &Kafka) {
     let link = Link::to(&server.address, ROUND_TRIP).await;
     for language in Language::iter() {
         // KafkaJS cannot read lz4 without a plugin.
-        let (count, codec, usual, target) = match language {
-            Language::Python => (1_000_000, "lz4", "confluent-kafka", 0.7),
-            Language::Go => (3_000_000, "lz4", "franz-go", 0.7),
-            Language::Java => (3_000_000, "lz4", "kafka-clients, in a warm JVM", 0.5),
-            Language::TypeScript => (1_000_000, "none", "KafkaJS", 2.5),
+        let (count, codec, usual, target, cpu_target) = match language {
+            Language::Python => (2_000_000, "lz4", "confluent-kafka", 0.7, Some(1.0)),
+            Language::Go => (3_000_000, "lz4", "franz-go", 0.7, Some(0.6)),
+            Language::Java => (3_000_000, "lz4", "kafka-clients", 0.5, Some(1.0)),
+            Language::TypeScript => (2_000_000, "none", "KafkaJS", 2.5, None),
         };
         let backlog = Backlog::new(kafka, 6, count, Content::Realistic(codec)).await;
         heading(&format!(
             "{language:?}, realistic records, thousands a second"
         ));
         let [mut near, mut far, mut native] = <[Vec<_>; 3]>::default();
-        let mut by_java = Vec::new();
         for _ in 0..ROUNDS {
-            near.push(drain(language, ("library", &server.address), &backlog, count).await);
-            far.push(drain(language, ("library", &link.address), &backlog, 500_000).await);
-            match language {
-                Language::Java => by_java.push(backlog.by_java().await * 1e3),
-                _ => {
-                    native.push(drain(language, ("native", &kafka.address), &backlog, count).await)
-                }
-            }
+            near.push(backlog.job("library", &server.address).by(language).await);
+            let distant = Job {
+                count: 500_000,
+                ..backlog.job("library", &link.address)
+            };
+            far.push(distant.by(language).await);
+            let baseline = backlog.job("native", &kafka.address);
+            native.push(match language {
+                Language::Java => baseline.by_java_baseline().await,
+                _ => baseline.by(language).await,
+            });
         }
-        let rate = figures("the library", near);
-        let usual = match language {
-            Language::Java => figure(usual, by_java),
-            _ => figures(usual, native),
-        };
+        let (ours, usual) = (figures("the library", near), figures(usual, native));
         let what = format!("of that client's rate ({target})");
-        verdict(&what, rate / usual, |ratio| ratio >= target);
-        figures(
+        verdict(&what, ours.rate / usual.rate, |ratio| ratio >= target);
+        if let Some(most) = cpu_target {
+            let what = format!("of its CPU time ({most})");
+            verdict(&what, ours.cpu / usual.cpu, |ratio| ratio <= most);
+        }
+        let far = figures(
             "the library, with a round trip of 30 ms to the instance",
             far,
         );
+        verdict("thousands a second (154)", far.rate, |rate| rate >= 154.0);
         backlog.delete().await;
     }
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     client::{ack, next_batch, subscribe},
     drain::large,
-    figures::{figure, heading},
+    figures::{figure, heading, verdict},
     native::{native_producer, send},
     support::*,
 };
@@ -18,7 +18,7 @@ const COUNT: usize = 1_000_000;
 const FIELDS: u32 = 12;
 
 /// Six strings of 20 bytes and six numbers, in Avro, Protobuf and JSON, whose ids are 1 to 3.
-fn values(registry: &MockRegistry) -> [(&'static str, Vec<u8>); 3] {
+pub fn values(registry: &MockRegistry) -> [(&'static str, Vec<u8>); 3] {
     let (text, number) = ("a string of 20 bytes".to_owned(), 1_234_567);
     let (mut avro, mut protobuf, mut object) = (Vec::new(), vec![0], json!({}));
     let (mut avro_fields, mut proto_fields) = (Vec::new(), String::new());
@@ -60,6 +60,17 @@ fn values(registry: &MockRegistry) -> [(&'static str, Vec<u8>); 3] {
     ]
 }
 
+/// Returns a new topic that is full of this value.
+pub async fn fill(kafka: &Kafka, value: &[u8]) -> String {
+    let (topic, producer) = (unique("encoded"), native_producer(kafka, &[]));
+    kafka.create(&topic, 6).await;
+    tokio::task::block_in_place(|| {
+        (0..COUNT).for_each(|_| send::<str>(&producer, BaseRecord::to(&topic).payload(value)));
+        producer.flush(WAIT_TIMEOUT).unwrap();
+    });
+    topic
+}
+
 async fn rate(server: &Server, open: v1::Open) -> f64 {
     let decodes = open.decode;
     let began = Instant::now();
@@ -86,15 +97,8 @@ pub async fn run(kafka: &Kafka) {
     heading("Decoding records of 12 fields, millions a second");
     let registry = MockRegistry::start().await;
     let server = Server::with(kafka, &["--schema-registry", &registry.url]).await;
-    let producer = native_producer(kafka, &[]);
     for (format, value) in values(&registry) {
-        let topic = unique("encoded");
-        kafka.create(&topic, 6).await;
-        tokio::task::block_in_place(|| {
-            (0..COUNT)
-                .for_each(|_| send::<str>(&producer, BaseRecord::to(&topic).payload(&value[..])));
-            producer.flush(WAIT_TIMEOUT).unwrap();
-        });
+        let topic = fill(kafka, &value).await;
         let open = of_topic(&topic).at_earliest().with(|open| {
             open.window = Some(large());
             open.set_ack_mode(v1::AckMode::Manual);
@@ -108,7 +112,10 @@ pub async fn run(kafka: &Kafka) {
             &format!("baseline: {format} of {} B, as bytes", value.len()),
             as_bytes,
         );
-        figure("  decoded", decoded);
+        let rate = figure("  decoded", decoded);
+        if format == "Protobuf" {
+            verdict("millions a second (0.4)", rate, |rate| rate >= 0.4);
+        }
         kafka.delete(&topic).await;
     }
 }

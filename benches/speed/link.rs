@@ -15,6 +15,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+pub const ROUND_TRIP: Duration = Duration::from_millis(30);
 const CHUNK_BYTES: usize = 256 * 1024;
 const CHUNKS_UNDER_WAY: usize = 4096;
 

@@ -13,6 +13,7 @@ mod decoding;
 mod discovery;
 mod drain;
 mod fanout;
+mod features;
 mod figures;
 mod filters;
 mod handover;
@@ -32,6 +33,7 @@ mod restart;
 #[path = "../../tests/kafka/support/mod.rs"]
 mod support;
 mod transactions;
+mod worker;
 
 use figures::{heading, report};
 use futures_util::{FutureExt, future::LocalBoxFuture};
@@ -74,6 +76,8 @@ async fn main() {
         ("clients", clients::run(kafka).boxed_local()),
         ("distant", clients::distant_broker().boxed_local()),
         ("handlers", clients::keyed_pool(kafka).boxed_local()),
+        ("features", features::run(kafka).boxed_local()),
+        ("copying", features::exactly_once(kafka).boxed_local()),
         ("order", order::run(kafka).boxed_local()),
         ("queue", queue::run(kafka).boxed_local()),
         ("transactions", transactions::rate(kafka).boxed_local()),

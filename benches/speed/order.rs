@@ -28,7 +28,7 @@ pub async fn run(kafka: &Kafka) {
             heading(&format!("{language:?}, {what}, thousands a second"));
             let rate = async |order: &str| {
                 let mut command = language.command("speed").await;
-                command.args(["library", &server.address, &backlog.topic]);
+                command.args(["batches", &server.address, &backlog.topic]);
                 command.args([unique("group"), count.to_string()]);
                 command.envs([
                     ("BATCH_ORDER", order),

@@ -66,8 +66,8 @@ pub async fn in_batches(kafka: &Kafka) {
         &format!("{CALLS_AT_ONCE} calls at once, of {BATCH} records"),
         ours,
     );
-    verdict("of rdkafka's rate (0.6)", ours / native, |ratio| {
-        ratio >= 0.6
+    verdict("of rdkafka's rate (0.75)", ours / native, |ratio| {
+        ratio >= 0.75
     });
 }
 

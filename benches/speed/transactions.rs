@@ -23,17 +23,21 @@ pub async fn rate(kafka: &Kafka) {
             "Copying {content:?} exactly once, thousands a second"
         ));
         let backlog = Backlog::new(kafka, 6, count, content).await;
-        let [mut java, mut wide, mut narrow] = <[Vec<_>; 3]>::default();
+        let [mut java, mut wide, mut automatic] = <[Vec<_>; 3]>::default();
         by_java(kafka, &backlog).await;
         for _ in 0..3 {
             java.push(by_java(kafka, &backlog).await);
             wide.push(by_topicwire(kafka, &server, &backlog, large()).await);
-            narrow.push(by_topicwire(kafka, &server, &backlog, v1::Window::default()).await);
+            let auto = v1::Window {
+                auto: true,
+                ..Default::default()
+            };
+            automatic.push(by_topicwire(kafka, &server, &backlog, auto).await);
         }
         let java = figure("baseline: Java's loop, with transactions of 100 ms", java);
-        let wide = figure("a window of 50,000", wide);
-        figure("the default window", narrow);
-        verdict("of Java's rate (0.5)", wide / java, |ratio| ratio >= 0.5);
+        figure("a window of 50,000", wide);
+        let ours = figure("a window that sizes itself", automatic);
+        verdict("of Java's rate (0.9)", ours / java, |ratio| ratio >= 0.9);
         backlog.delete().await;
     }
 }
@@ -43,20 +47,25 @@ async fn measure(kafka: &Kafka, backlog: &Backlog<'_>, copy: impl AsyncFnOnce(&s
     let name = unique("copy");
     kafka.create(&name, 6).await;
     let seconds = copy(&name).await;
-    assert_eq!(
-        kafka.offsets(&name).await.iter().sum::<i64>(),
-        backlog.count as i64
-    );
+    check_copy(kafka, backlog, &name).await;
+    kafka.delete(&name).await;
+    backlog.count as f64 / seconds / 1e3
+}
+
+/// `name` is that of the group and of its output topic.
+pub async fn check_copy(kafka: &Kafka, backlog: &Backlog<'_>, name: &str) {
+    eventually("the group has committed every record", async || {
+        kafka.offsets(name).await.iter().sum::<i64>() == backlog.count as i64
+    })
+    .await;
     let settings = json!({"group.id": unique("reader"), "auto.offset.reset": "earliest", "isolation.level": "read_committed", "max.poll.records": 10_000});
     let read = kafka
         .ask(json!({"op": "drain", "topic": name, "count": backlog.count, "settings": settings}))
         .await;
     assert_eq!(read[1], backlog.bytes);
-    kafka.delete(&name).await;
-    backlog.count as f64 / seconds / 1e3
 }
 
-async fn by_java(kafka: &Kafka, backlog: &Backlog<'_>) -> f64 {
+pub async fn by_java(kafka: &Kafka, backlog: &Backlog<'_>) -> f64 {
     let settings = json!({"batch.size": 500_000, "linger.ms": 10, "buffer.memory": 128 << 20, "retry.backoff.ms": 10});
     measure(kafka, backlog, async |name| {
         let request = json!({

@@ -28,6 +28,10 @@ import (
 const (
 	firstDelay   = 100 * time.Millisecond
 	longestDelay = 5 * time.Second
+	// It takes a whole batch in one system call.
+	readBufferBytes = 256 << 10
+	// As much as a session's window, so that HTTP/2 does not hold up a distant worker.
+	flowControlBytes = 16 << 20
 )
 
 // To gRPC, an address that is only a port is on localhost.
@@ -206,6 +210,9 @@ func (c *Client) dial() (*grpc.ClientConn, *Error) {
 	options := []grpc.DialOption{
 		grpc.WithTransportCredentials(transport),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 20 * time.Second, Timeout: 10 * time.Second}),
+		grpc.WithReadBufferSize(readBufferBytes),
+		grpc.WithInitialWindowSize(flowControlBytes),
+		grpc.WithInitialConnWindowSize(flowControlBytes),
 		// The session's Window.MaxMessageBytes is the limit.
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	}

@@ -30,7 +30,6 @@ type deliveryKey struct {
 
 type delivery struct {
 	deliveryKey
-	// A part of its batch.
 	packed []byte
 }
 
@@ -56,7 +55,8 @@ type lanes struct {
 	free []*lane
 }
 
-func (l *lanes) add(batch *pb.Batch) {
+// add takes the batch's records, which all have the source `from`, and fills that in.
+func (l *lanes) add(batch *pb.Batch, from *source, deliveries []delivery) {
 	origin := partition{batch.Topic, batch.GetPartition()}
 	lane := l.laneOf(origin)
 	wasEmpty := len(lane.waiting) == 0
@@ -65,8 +65,12 @@ func (l *lanes) add(batch *pb.Batch) {
 	} else if l.isOrdered && batch.Round > lane.round {
 		lane.round, lane.waiting = batch.Round, nil
 	}
-	from := &source{origin, lane, batch.Round, batch.Isolated, time.Now().Add(l.batchWait)}
-	lane.waiting = appendDeliveries(lane.waiting, from, batch.Packed)
+	*from = source{origin, lane, batch.Round, batch.Isolated, time.Now().Add(l.batchWait)}
+	if len(lane.waiting) == 0 {
+		lane.waiting = deliveries
+	} else {
+		lane.waiting = append(lane.waiting, deliveries...)
+	}
 	if len(lane.waiting) == 0 {
 		l.unlistEmpty()
 		return

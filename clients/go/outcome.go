@@ -19,12 +19,15 @@ const (
 	maxReasonBytes  = 2048
 )
 
+// The most that a command adds to an Ack.
+const ackFraming = 10
+
 type handler func(context.Context, []delivery) ([]Output, error)
 
 // outcome is what has come of one call. The zero outcome is a success without outputs.
 type outcome struct {
-	// The ack of a success with outputs.
-	ack *pb.SubscribeRequest
+	// The Ack of a success with outputs. It is encoded at once, since the handler may reuse their bytes.
+	ack []byte
 	// The library's own copy, which is safe to log and to send.
 	failure *Nack
 	// Where the handler panicked.
@@ -70,11 +73,13 @@ func ackWith(outputs []Output, deliveries []delivery) outcome {
 			return failed(fmt.Sprintf("an output cannot be encoded: its topic %q is not valid UTF-8", it.Topic))
 		}
 	}
-	request := &pb.SubscribeRequest{Command: &pb.SubscribeRequest_Ack{Ack: ack}}
-	if size := proto.Size(request); size > maxCommandBytes {
+	encoded, err := proto.Marshal(ack)
+	if err != nil {
+		return failed("an output cannot be encoded: " + err.Error())
+	} else if size := len(encoded) + ackFraming; size > maxCommandBytes {
 		return failed(fmt.Sprintf("the outputs need an ack of %d bytes, and the limit is %d", size, maxCommandBytes))
 	}
-	return outcome{ack: request}
+	return outcome{ack: encoded}
 }
 
 // describe has its own guard, because fmt survives only one level of panics.

@@ -4,9 +4,9 @@ import (
 	"bytes"
 	"encoding/binary"
 	"hash/crc32"
-	"slices"
 	"time"
 	"unicode/utf8"
+	"unsafe"
 
 	"google.golang.org/protobuf/proto"
 
@@ -27,22 +27,22 @@ func isIntact(packed []byte) bool {
 	return len(packed) >= batchHeadBytes && little.Uint32(packed) == crc32.ChecksumIEEE(packed[4:])
 }
 
-// appendDeliveries needs a batch that is intact.
-func appendDeliveries(all []delivery, from *source, packed []byte) []delivery {
+// unpack needs a batch that is intact. It copies each record, so that a handler which keeps one does not
+// keep its batch.
+func unpack(from *source, packed []byte) []delivery {
 	count, firstID := int(little.Uint32(packed[4:])), little.Uint64(packed[8:])
-	all = slices.Grow(all, count)
+	all := make([]delivery, 0, count)
 	start := uint32(batchHeadBytes + 4*count)
 	for index := range count {
 		end := little.Uint32(packed[batchHeadBytes+4*index:])
-		all = append(all, delivery{deliveryKey{from, firstID + uint64(index)}, packed[start:end]})
+		all = append(all, delivery{deliveryKey{from, firstID + uint64(index)}, bytes.Clone(packed[start:end])})
 		start = end
 	}
 	return all
 }
 
-// record copies the bytes, so that a handler which keeps the record does not keep its batch.
 func (d delivery) record() Record {
-	head, rest := d.packed[:recordHeadBytes], fields(bytes.Clone(d.packed[recordHeadBytes:]))
+	head, rest := d.packed[:recordHeadBytes], fields(d.packed[recordHeadBytes:])
 	record := Record{
 		Topic:     d.topic,
 		Partition: d.index,
@@ -63,7 +63,9 @@ func (d delivery) record() Record {
 	for len(rest) > 0 {
 		lengths := rest[:headerHeadBytes]
 		rest = rest[headerHeadBytes:]
-		name := string(rest.take(lengths))
+		// No field of the record reaches these bytes, so they never change.
+		encoded := rest.take(lengths)
+		name := unsafe.String(unsafe.SliceData(encoded), len(encoded))
 		if !utf8.ValidString(name) {
 			name = string([]rune(name))
 		}

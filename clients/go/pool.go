@@ -57,7 +57,7 @@ func newPool(ctx context.Context, work *work, log *slog.Logger) *pool {
 		work:           work,
 		ctx:            ctx,
 		hasDeadLetters: work.open.Retry.GetDeadLetterTopic() != "" || work.open.GetQueue() != nil,
-		writer:         &writer{hasWork: make(chan struct{}, 1)},
+		writer:         newWriter(),
 		log:            log,
 		lanes: lanes{
 			isOrdered: work.open.Order == pb.Order_ORDER_PARTITION,
@@ -74,12 +74,14 @@ func newPool(ctx context.Context, work *work, log *slog.Logger) *pool {
 }
 
 func (p *pool) add(batch *pb.Batch) {
+	from := &source{}
+	deliveries := unpack(from, batch.Packed)
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	if p.journal != nil {
 		p.journal.receipts = append(p.journal.receipts, batch.Receipt...)
 	}
-	p.lanes.add(batch)
+	p.lanes.add(batch, from, deliveries)
 	p.dispatch()
 }
 
@@ -186,7 +188,8 @@ func (p *pool) advance(runner *runner, result outcome, canGoOn bool) (next []del
 	if next == nil {
 		p.retire(runner)
 	} else {
-		runner.deliveries, runner.began = next, time.Now()
+		// This reads one clock, where time.Now reads two.
+		runner.deliveries, runner.began = next, runner.began.Add(time.Since(runner.began))
 	}
 	p.dispatch()
 	return next
@@ -231,13 +234,15 @@ func (p *pool) retire(runner *runner) {
 	runner.cancel(nil)
 	runner.deliveries = nil
 	delete(p.runners, runner)
+	// The next records may wait for its acks.
+	p.writer.flush()
 	p.running.Done()
 }
 
 func (p *pool) answer(runner *runner, result outcome) {
 	switch {
 	case result.ack != nil:
-		p.writer.send(result.ack)
+		p.writer.ackWithOutputs(result.ack)
 	case result.failure == nil:
 		p.writer.ack(runner.deliveries)
 		if p.journal != nil {

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
@@ -91,7 +92,7 @@ func (s *session) run(stop context.Context) *Error {
 			s.close(ctx)
 		}
 	})
-	stream, err := pb.NewConsumerServiceClient(connection).Subscribe(ctx)
+	stream, err := pb.NewConsumerServiceClient(connection).Subscribe(ctx, grpc.ForceCodecV2(newEventCodec()))
 	if err != nil {
 		return s.explain(ctx, err, nil)
 	}

@@ -86,7 +86,7 @@ func (p *pool) checkpoint(checkpoint *pb.Checkpoint) {
 func (p *pool) beginStream(open *pb.Open) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.writer.clear()
+	p.writer.take()
 	p.lanes.clear()
 	if it := p.journal; it != nil {
 		open.Takeover = &pb.Takeover{

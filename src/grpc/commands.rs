@@ -32,8 +32,16 @@ pub struct CommandStream {
 struct Outline {
     #[prost(message, optional, tag = "2")]
     ack: Option<AckOutline>,
+    #[prost(message, optional, tag = "13")]
+    acks: Option<AcksOutline>,
     #[prost(string, tag = "15")]
     command_id: String,
+}
+
+#[derive(prost::Message)]
+struct AcksOutline {
+    #[prost(message, repeated, tag = "1")]
+    acks: Vec<AckOutline>,
 }
 
 #[derive(prost::Message)]
@@ -71,7 +79,8 @@ impl CommandStream {
                     .grow(Schema::of_ack_ids().decoded_bytes(&bytes)?)
                     .await?;
                 let outline = Outline::decode(bytes).map_err(malformed)?;
-                refused_ids = outline.ack.map(|ack| ack.ids).unwrap_or_default();
+                let several = outline.acks.into_iter().flat_map(|it| it.acks);
+                refused_ids.extend(several.chain(outline.ack).flat_map(|ack| ack.ids));
                 (outline.command_id, Err(problem))
             }
         };
@@ -98,17 +107,24 @@ impl CommandStream {
                 let weight = received.memory.bytes().min(limits::QUEUED_COMMAND_BYTES) as u32;
                 let enqueue = async {
                     let place = queue.clone().acquire_many_owned(weight).await.ok()?;
-                    let (command_id, command) =
-                        check(received.command_id, received.command, received.refused_ids);
+                    let (command_id, command) = match received.command {
+                        Ok(Some(Sent::Acks(mut several))) if received.command_id.is_empty() => {
+                            // The last one holds the memory of them all.
+                            let last = several.acks.pop().unwrap_or_default();
+                            for one in several.acks {
+                                session.send(unnamed(ack(one))).await.ok()?;
+                            }
+                            (received.command_id, ack(last))
+                        }
+                        sent => check(received.command_id, sent, received.refused_ids),
+                    };
                     let held = Some((place, received.memory));
-                    session
-                        .send(Request {
-                            command_id,
-                            command,
-                            held,
-                        })
-                        .await
-                        .ok()
+                    let request = Request {
+                        command_id,
+                        command,
+                        held,
+                    };
+                    session.send(request).await.ok()
                 };
                 tokio::select! {
                     biased;
@@ -116,17 +132,20 @@ impl CommandStream {
                     never = self.inbound.read_ahead() => never,
                 }
             };
-            let last = Request {
-                command_id: String::new(),
-                command: Ok(last),
-                held: None,
-            };
-            session.send(last).await.ok()
+            session.send(unnamed(Ok(last))).await.ok()
         };
         tokio::select! {
             _ = pass_on => {}
             () = session.closed() => {}
         }
+    }
+}
+
+fn unnamed(command: Result<Command, Problem>) -> Request {
+    Request {
+        command_id: String::new(),
+        command,
+        held: None,
     }
 }
 
@@ -157,6 +176,10 @@ fn check(
 fn command(sent: Option<Sent>) -> Result<Command, Problem> {
     match sent {
         Some(Sent::Ack(sent_ack)) => ack(sent_ack),
+        Some(Sent::Acks(_)) => Err(Problem::invalid(
+            "command_id",
+            "it is refused with `acks`; an Ack that is sent alone can have a Reply",
+        )),
         Some(Sent::Extend(v1::Extend { ids })) => Ok(Command::Extend(ids)),
         Some(Sent::Release(v1::Release { ids })) => Ok(Command::Release(ids)),
         Some(Sent::CatchUp(_)) => Ok(Command::CatchUp),

@@ -38,6 +38,7 @@ const FEATURES: &[&str] = &[
     "takeover",
     "auto_window",
     "packed",
+    "acks",
 ];
 
 pub fn response(event: Event, form: Form) -> Response {

@@ -85,17 +85,20 @@ impl Schema {
         REQUESTS.get(path)
     }
 
-    /// Of a Subscribe command, counting nothing but an Ack's ids.
+    /// Of a Subscribe command, counting nothing but its Acks and their ids.
     pub fn of_ack_ids() -> Self {
-        let only = |number, name: &str, content| {
-            Self(vec![Field {
-                number,
-                name: name.into(),
-                is_repeated: false,
-                content,
-            }])
+        let field = |number, name: &str, is_repeated, content| Field {
+            number,
+            name: name.into(),
+            is_repeated,
+            content,
         };
-        only(2, "ack", Content::Message(only(1, "ids", Content::Numbers)))
+        let only = |field| Content::Message(Self(vec![field]));
+        let ack = || only(field(1, "ids", true, Content::Numbers));
+        Self(vec![
+            field(2, "ack", false, ack()),
+            field(13, "acks", false, only(field(1, "acks", true, ack()))),
+        ])
     }
 
     /// No request contains itself, so the recursion ends.

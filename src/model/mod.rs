@@ -11,6 +11,7 @@ mod json_pointer;
 pub mod limits;
 mod names;
 mod new_topic;
+pub mod packed;
 mod pattern;
 mod pause;
 mod position;

@@ -8,6 +8,10 @@ fn is_unsafe(c: char) -> bool {
 }
 
 fn escape(text: &str, escaped: impl Fn(char) -> String) -> String {
+    // It looks at every byte, so that the compiler can take many at a time.
+    if (text.bytes()).fold(true, |all, byte| all & matches!(byte, b' '..=b'~')) {
+        return text.to_owned();
+    }
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         if is_unsafe(c) {
@@ -32,9 +36,13 @@ pub fn shell_word(text: &str) -> Option<String> {
         .map(String::from)
 }
 
-/// JSON allows some controls unescaped that a terminal would obey.
 pub fn json_line(value: &Value) -> String {
-    escape(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c)))
+    escape_json(&value.to_string())
+}
+
+/// JSON allows some controls unescaped that a terminal would obey. `json` must be on one line.
+pub fn escape_json(json: &str) -> String {
+    escape(json, |c| format!("\\u{:04x}", u32::from(c)))
 }
 
 #[cfg(test)]

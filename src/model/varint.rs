@@ -37,6 +37,11 @@ pub fn unsigned(bytes: &[u8], max_bytes: usize) -> Option<(u64, usize)> {
     None
 }
 
+/// How many bytes [`put`] writes.
+pub fn size(number: i64) -> usize {
+    prost::encoding::encoded_len_varint((number << 1 ^ number >> 63).cast_unsigned())
+}
+
 pub fn put(buffer: &mut Vec<u8>, number: i64) {
     put_unsigned(buffer, ((number << 1) ^ (number >> 63)).cast_unsigned());
 }

@@ -206,14 +206,8 @@ fn write_scalar(schema: &Schema, input: &mut Input, json: &mut JsonWriter) -> Re
             [byte] => Err(format!("a boolean is {byte}")),
         },
         Schema::Int | Schema::Long => json.value(&input.long()?),
-        Schema::Float => match f32::from_le_bytes(input.array()?) {
-            float if float.is_finite() => json.value(&float),
-            other => json.value(not_finite(other.into())),
-        },
-        Schema::Double => match f64::from_le_bytes(input.array()?) {
-            float if float.is_finite() => json.value(&float),
-            other => json.value(not_finite(other)),
-        },
+        Schema::Float => json.float(f32::from_le_bytes(input.array()?)),
+        Schema::Double => json.float(f64::from_le_bytes(input.array()?)),
         Schema::String | Schema::Uuid(UuidSchema::String) => json.value(input.string()?),
         Schema::Bytes => json.value(&STANDARD.encode(input.bytes()?)),
         Schema::Fixed(fixed) => json.value(&STANDARD.encode(input.fixed(fixed.size)?)),
@@ -248,15 +242,6 @@ fn write_scalar(schema: &Schema, input: &mut Input, json: &mut JsonWriter) -> Re
                 None => json.value(&count),
             }
         }
-    }
-}
-
-/// As in Protobuf's JSON.
-fn not_finite(float: f64) -> &'static str {
-    match float {
-        f64::INFINITY => "Infinity",
-        f64::NEG_INFINITY => "-Infinity",
-        _ => "NaN",
     }
 }
 

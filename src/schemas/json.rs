@@ -18,23 +18,45 @@ pub struct JsonWriter {
 impl JsonWriter {
     pub fn new(max_bytes: usize, payload_bytes: usize) -> Self {
         Self {
-            bytes: Vec::with_capacity((payload_bytes * 2).min(max_bytes)),
+            bytes: Vec::with_capacity((payload_bytes * 4).min(max_bytes)),
             max_bytes,
         }
     }
 
+    #[inline]
     pub fn raw(&mut self, text: &str) -> Result<(), Cause> {
         (self.write_all(text.as_bytes())).map_err(|error| error.to_string())
     }
 
     pub fn value(&mut self, value: &(impl Serialize + ?Sized)) -> Result<(), Cause> {
         value
-            .serialize(&mut self.serializer())
+            .serialize(&mut self.serializer(0))
             .map_err(|error| error.to_string())
     }
 
-    pub fn serializer(&mut self) -> serde_json::Serializer<&mut Self, impl Formatter + use<>> {
-        serde_json::Serializer::with_formatter(self, DepthLimit(0))
+    /// For a number that not every reader could keep exactly.
+    pub fn quoted(&mut self, number: impl Serialize) -> Result<(), Cause> {
+        self.raw("\"")?;
+        self.value(&number)?;
+        self.raw("\"")
+    }
+
+    /// One that is not finite is written as in Protobuf's JSON.
+    pub fn float(&mut self, float: impl Serialize + Into<f64> + Copy) -> Result<(), Cause> {
+        match float.into() {
+            f64::INFINITY => self.value("Infinity"),
+            f64::NEG_INFINITY => self.value("-Infinity"),
+            other if other.is_nan() => self.value("NaN"),
+            _ => self.value(&float),
+        }
+    }
+
+    /// `depth` says how many objects are open.
+    pub fn serializer(
+        &mut self,
+        depth: usize,
+    ) -> serde_json::Serializer<&mut Self, impl Formatter + use<>> {
+        serde_json::Serializer::with_formatter(self, DepthLimit(depth))
     }
 
     /// What has been written, even if decoding then failed.
@@ -50,20 +72,28 @@ impl JsonWriter {
 
 impl Write for JsonWriter {
     #[inline]
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.bytes.len() + bytes.len() > self.max_bytes {
-            return Err(io::Error::other(format!(
-                "as JSON it is larger than the {} bytes that there is room for",
-                self.max_bytes
-            )));
+            return Err(too_large(self.max_bytes));
         }
         self.bytes.extend_from_slice(bytes);
-        Ok(bytes.len())
+        Ok(())
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+#[cold]
+fn too_large(max_bytes: usize) -> io::Error {
+    io::Error::other(format!(
+        "as JSON it is larger than the {max_bytes} bytes that there is room for"
+    ))
 }
 
 pub fn too_deep() -> Cause {

@@ -7,7 +7,7 @@ use serde_json::{Value, value::RawValue};
 use super::{
     avro::Avro,
     json::{Cause, JsonWriter},
-    protobuf::{self, Protobuf},
+    protobuf::Protobuf,
 };
 use crate::model::{Decoding, Framed, Reason};
 
@@ -94,8 +94,8 @@ impl Schema {
                     Some(mut indexes) => file.message(&mut indexes)?,
                     None => file.message(&mut payload)?,
                 };
-                *type_name = Some(message.full_name().into());
-                protobuf::decode(message, payload, json)
+                *type_name = Some(message.name.clone());
+                file.decode(message, payload, json)
             }
             Self::Json(title) => {
                 type_name.clone_from(title);

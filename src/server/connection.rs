@@ -20,7 +20,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{io::InspectReader, sync::CancellationToken};
 
-use super::accept::Connection;
+use super::{accept::Connection, gather::Gathering};
 use crate::access::{AUDIT, Authenticator, ClientCertificate, Peer};
 
 /// A silent client is dropped after one interval and one timeout.
@@ -102,7 +102,7 @@ async fn serve_http2(
             .max_concurrent_streams(STREAMS_PER_CONNECTION)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_pending_accept_reset_streams(CANCELLED_BEFORE_ACCEPT)
-            .serve_connection(TokioIo::new(stream), service)
+            .serve_connection(TokioIo::new(Gathering::new(stream)), service)
     );
     // Only a new connection can show the client's next certificate.
     let certificate_expires = async {

@@ -5,6 +5,7 @@ mod capacity;
 mod check;
 mod connection;
 mod fleet;
+mod gather;
 mod logs;
 mod metrics;
 mod options;

@@ -265,6 +265,7 @@ type SubscribeRequest struct {
 	//	*SubscribeRequest_Extend
 	//	*SubscribeRequest_CatchUp
 	//	*SubscribeRequest_Release
+	//	*SubscribeRequest_Acks
 	Command isSubscribeRequest_Command `protobuf_oneof:"command"`
 	// Set it to get a Reply once the command has taken effect. A refused command
 	// always gets a Reply and the session goes on, except for a refused Open, which
@@ -419,6 +420,15 @@ func (x *SubscribeRequest) GetRelease() *Release {
 	return nil
 }
 
+func (x *SubscribeRequest) GetAcks() *Acks {
+	if x != nil {
+		if x, ok := x.Command.(*SubscribeRequest_Acks); ok {
+			return x.Acks
+		}
+	}
+	return nil
+}
+
 func (x *SubscribeRequest) GetCommandId() string {
 	if x != nil {
 		return x.CommandId
@@ -478,6 +488,10 @@ type SubscribeRequest_Release struct {
 	Release *Release `protobuf:"bytes,12,opt,name=release,proto3,oneof"`
 }
 
+type SubscribeRequest_Acks struct {
+	Acks *Acks `protobuf:"bytes,13,opt,name=acks,proto3,oneof"`
+}
+
 func (*SubscribeRequest_Open) isSubscribeRequest_Command() {}
 
 func (*SubscribeRequest_Ack) isSubscribeRequest_Command() {}
@@ -501,6 +515,8 @@ func (*SubscribeRequest_Extend) isSubscribeRequest_Command() {}
 func (*SubscribeRequest_CatchUp) isSubscribeRequest_Command() {}
 
 func (*SubscribeRequest_Release) isSubscribeRequest_Command() {}
+
+func (*SubscribeRequest_Acks) isSubscribeRequest_Command() {}
 
 type Open struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1638,6 +1654,52 @@ func (x *Ack) GetProduce() []*ProduceRequest {
 	return nil
 }
 
+// Several Acks in one message, which saves time where each record has outputs of its own. They take
+// effect in order, each as if it had been sent alone. It is refused with `command_id`.
+type Acks struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Acks          []*Ack                 `protobuf:"bytes,1,rep,name=acks,proto3" json:"acks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Acks) Reset() {
+	*x = Acks{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Acks) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Acks) ProtoMessage() {}
+
+func (x *Acks) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Acks.ProtoReflect.Descriptor instead.
+func (*Acks) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Acks) GetAcks() []*Ack {
+	if x != nil {
+		return x.Acks
+	}
+	return nil
+}
+
 // Deliver these again, under new ids. Unless they go to a retry topic, they keep their room
 // in the window and their key meanwhile, and the committed offset does not pass them.
 type Nack struct {
@@ -1660,7 +1722,7 @@ type Nack struct {
 
 func (x *Nack) Reset() {
 	*x = Nack{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1672,7 +1734,7 @@ func (x *Nack) String() string {
 func (*Nack) ProtoMessage() {}
 
 func (x *Nack) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[13]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1685,7 +1747,7 @@ func (x *Nack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Nack.ProtoReflect.Descriptor instead.
 func (*Nack) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{13}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Nack) GetIds() []uint64 {
@@ -1741,7 +1803,7 @@ type Extend struct {
 
 func (x *Extend) Reset() {
 	*x = Extend{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1753,7 +1815,7 @@ func (x *Extend) String() string {
 func (*Extend) ProtoMessage() {}
 
 func (x *Extend) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[14]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1766,7 +1828,7 @@ func (x *Extend) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Extend.ProtoReflect.Descriptor instead.
 func (*Extend) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{14}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Extend) GetIds() []uint64 {
@@ -1788,7 +1850,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1800,7 +1862,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[15]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1813,7 +1875,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{15}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Release) GetIds() []uint64 {
@@ -1833,7 +1895,7 @@ type CatchUp struct {
 
 func (x *CatchUp) Reset() {
 	*x = CatchUp{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1845,7 +1907,7 @@ func (x *CatchUp) String() string {
 func (*CatchUp) ProtoMessage() {}
 
 func (x *CatchUp) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[16]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1858,7 +1920,7 @@ func (x *CatchUp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CatchUp.ProtoReflect.Descriptor instead.
 func (*CatchUp) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{16}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{17}
 }
 
 // Commit every earlier Ack now. The Reply follows the broker's answer and Committed.
@@ -1870,7 +1932,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1882,7 +1944,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[17]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1895,7 +1957,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{17}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{18}
 }
 
 // Replaces the subscription. Partitions in both keep their offsets. With `group`, a
@@ -1911,7 +1973,7 @@ type Resubscribe struct {
 
 func (x *Resubscribe) Reset() {
 	*x = Resubscribe{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1923,7 +1985,7 @@ func (x *Resubscribe) String() string {
 func (*Resubscribe) ProtoMessage() {}
 
 func (x *Resubscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1936,7 +1998,7 @@ func (x *Resubscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resubscribe.ProtoReflect.Descriptor instead.
 func (*Resubscribe) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{18}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Resubscribe) GetTopics() *TopicFilter {
@@ -1971,7 +2033,7 @@ type Seek struct {
 
 func (x *Seek) Reset() {
 	*x = Seek{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1983,7 +2045,7 @@ func (x *Seek) String() string {
 func (*Seek) ProtoMessage() {}
 
 func (x *Seek) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1996,7 +2058,7 @@ func (x *Seek) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Seek.ProtoReflect.Descriptor instead.
 func (*Seek) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{19}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Seek) GetOffsets() []*PartitionOffset {
@@ -2045,7 +2107,7 @@ type Pause struct {
 
 func (x *Pause) Reset() {
 	*x = Pause{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2057,7 +2119,7 @@ func (x *Pause) String() string {
 func (*Pause) ProtoMessage() {}
 
 func (x *Pause) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2070,7 +2132,7 @@ func (x *Pause) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pause.ProtoReflect.Descriptor instead.
 func (*Pause) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{20}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Pause) GetPartitions() []*TopicPartition {
@@ -2097,7 +2159,7 @@ type Resume struct {
 
 func (x *Resume) Reset() {
 	*x = Resume{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2109,7 +2171,7 @@ func (x *Resume) String() string {
 func (*Resume) ProtoMessage() {}
 
 func (x *Resume) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2122,7 +2184,7 @@ func (x *Resume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resume.ProtoReflect.Descriptor instead.
 func (*Resume) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{21}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Resume) GetPartitions() []*TopicPartition {
@@ -2149,7 +2211,7 @@ type Close struct {
 
 func (x *Close) Reset() {
 	*x = Close{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2161,7 +2223,7 @@ func (x *Close) String() string {
 func (*Close) ProtoMessage() {}
 
 func (x *Close) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2174,7 +2236,7 @@ func (x *Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Close.ProtoReflect.Descriptor instead.
 func (*Close) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{22}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{23}
 }
 
 // Per partition: Assigned, then batches and commits, then Revoking, Committed and
@@ -2204,7 +2266,7 @@ type SubscribeResponse struct {
 
 func (x *SubscribeResponse) Reset() {
 	*x = SubscribeResponse{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2216,7 +2278,7 @@ func (x *SubscribeResponse) String() string {
 func (*SubscribeResponse) ProtoMessage() {}
 
 func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2229,7 +2291,7 @@ func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubscribeResponse.ProtoReflect.Descriptor instead.
 func (*SubscribeResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{23}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SubscribeResponse) GetEvent() isSubscribeResponse_Event {
@@ -2466,7 +2528,7 @@ type Opened struct {
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
 	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
-	// `takeover`, `auto_window` and `packed`.
+	// `takeover`, `auto_window`, `packed` and `acks`.
 	Features []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
 	// Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
 	// passed without one. If no next session has opened this long after the last event, cancel all work, since
@@ -2478,7 +2540,7 @@ type Opened struct {
 
 func (x *Opened) Reset() {
 	*x = Opened{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2490,7 +2552,7 @@ func (x *Opened) String() string {
 func (*Opened) ProtoMessage() {}
 
 func (x *Opened) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2503,7 +2565,7 @@ func (x *Opened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Opened.ProtoReflect.Descriptor instead.
 func (*Opened) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{24}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Opened) GetSessionId() string {
@@ -2561,7 +2623,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2573,7 +2635,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2586,7 +2648,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{25}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Checkpoint) GetReceipt() []byte {
@@ -2614,7 +2676,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2626,7 +2688,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2639,7 +2701,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{26}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{27}
 }
 
 // Sent once after Opened, even when empty, then on each change. A topic that was
@@ -2654,7 +2716,7 @@ type TopicsMatched struct {
 
 func (x *TopicsMatched) Reset() {
 	*x = TopicsMatched{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2666,7 +2728,7 @@ func (x *TopicsMatched) String() string {
 func (*TopicsMatched) ProtoMessage() {}
 
 func (x *TopicsMatched) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2679,7 +2741,7 @@ func (x *TopicsMatched) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopicsMatched.ProtoReflect.Descriptor instead.
 func (*TopicsMatched) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{27}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *TopicsMatched) GetAdded() []string {
@@ -2708,7 +2770,7 @@ type Assigned struct {
 
 func (x *Assigned) Reset() {
 	*x = Assigned{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2720,7 +2782,7 @@ func (x *Assigned) String() string {
 func (*Assigned) ProtoMessage() {}
 
 func (x *Assigned) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2733,7 +2795,7 @@ func (x *Assigned) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assigned.ProtoReflect.Descriptor instead.
 func (*Assigned) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{28}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Assigned) GetPartitions() []*PartitionOffset {
@@ -2770,7 +2832,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2782,7 +2844,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2795,7 +2857,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{29}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Batch) GetTopic() string {
@@ -2893,7 +2955,7 @@ type ConsumedRecord struct {
 
 func (x *ConsumedRecord) Reset() {
 	*x = ConsumedRecord{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2905,7 +2967,7 @@ func (x *ConsumedRecord) String() string {
 func (*ConsumedRecord) ProtoMessage() {}
 
 func (x *ConsumedRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2918,7 +2980,7 @@ func (x *ConsumedRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConsumedRecord.ProtoReflect.Descriptor instead.
 func (*ConsumedRecord) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{30}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ConsumedRecord) GetId() uint64 {
@@ -3074,7 +3136,7 @@ type Decoding struct {
 
 func (x *Decoding) Reset() {
 	*x = Decoding{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3086,7 +3148,7 @@ func (x *Decoding) String() string {
 func (*Decoding) ProtoMessage() {}
 
 func (x *Decoding) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3099,7 +3161,7 @@ func (x *Decoding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decoding.ProtoReflect.Descriptor instead.
 func (*Decoding) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{31}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Decoding) GetSchemaId() int32 {
@@ -3145,7 +3207,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3157,7 +3219,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3170,7 +3232,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{32}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Progress) GetPositions() []*PartitionOffset {
@@ -3199,7 +3261,7 @@ type Revoking struct {
 
 func (x *Revoking) Reset() {
 	*x = Revoking{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3211,7 +3273,7 @@ func (x *Revoking) String() string {
 func (*Revoking) ProtoMessage() {}
 
 func (x *Revoking) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3224,7 +3286,7 @@ func (x *Revoking) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revoking.ProtoReflect.Descriptor instead.
 func (*Revoking) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{33}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Revoking) GetPartitions() []*TopicPartition {
@@ -3252,7 +3314,7 @@ type Revoked struct {
 
 func (x *Revoked) Reset() {
 	*x = Revoked{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3264,7 +3326,7 @@ func (x *Revoked) String() string {
 func (*Revoked) ProtoMessage() {}
 
 func (x *Revoked) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3277,7 +3339,7 @@ func (x *Revoked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revoked.ProtoReflect.Descriptor instead.
 func (*Revoked) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{34}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Revoked) GetPartitions() []*TopicPartition {
@@ -3304,7 +3366,7 @@ type Committed struct {
 
 func (x *Committed) Reset() {
 	*x = Committed{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3316,7 +3378,7 @@ func (x *Committed) String() string {
 func (*Committed) ProtoMessage() {}
 
 func (x *Committed) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3329,7 +3391,7 @@ func (x *Committed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Committed.ProtoReflect.Descriptor instead.
 func (*Committed) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{35}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Committed) GetOffsets() []*PartitionOffset {
@@ -3353,7 +3415,7 @@ type Reply struct {
 
 func (x *Reply) Reset() {
 	*x = Reply{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3365,7 +3427,7 @@ func (x *Reply) String() string {
 func (*Reply) ProtoMessage() {}
 
 func (x *Reply) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3378,7 +3440,7 @@ func (x *Reply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reply.ProtoReflect.Descriptor instead.
 func (*Reply) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{36}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Reply) GetCommandId() string {
@@ -3416,7 +3478,7 @@ type Notice struct {
 
 func (x *Notice) Reset() {
 	*x = Notice{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3428,7 +3490,7 @@ func (x *Notice) String() string {
 func (*Notice) ProtoMessage() {}
 
 func (x *Notice) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3441,7 +3503,7 @@ func (x *Notice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Notice.ProtoReflect.Descriptor instead.
 func (*Notice) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{37}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Notice) GetProblem() *Problem {
@@ -3483,7 +3545,7 @@ type CaughtUp struct {
 
 func (x *CaughtUp) Reset() {
 	*x = CaughtUp{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3495,7 +3557,7 @@ func (x *CaughtUp) String() string {
 func (*CaughtUp) ProtoMessage() {}
 
 func (x *CaughtUp) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3508,7 +3570,7 @@ func (x *CaughtUp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CaughtUp.ProtoReflect.Descriptor instead.
 func (*CaughtUp) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{38}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{39}
 }
 
 type ListSessionsRequest struct {
@@ -3525,7 +3587,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3537,7 +3599,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3550,7 +3612,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{39}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ListSessionsRequest) GetPageSize() int32 {
@@ -3594,7 +3656,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3606,7 +3668,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3619,7 +3681,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{40}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -3681,7 +3743,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3693,7 +3755,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3706,7 +3768,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{41}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Session) GetSessionId() string {
@@ -3839,7 +3901,7 @@ var File_topicwire_v1_consumer_proto protoreflect.FileDescriptor
 
 const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\n" +
-	"\x1btopicwire/v1/consumer.proto\x12\ftopicwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19topicwire/v1/common.proto\x1a\x1btopicwire/v1/producer.proto\"\xf1\x04\n" +
+	"\x1btopicwire/v1/consumer.proto\x12\ftopicwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19topicwire/v1/common.proto\x1a\x1btopicwire/v1/producer.proto\"\x9b\x05\n" +
 	"\x10SubscribeRequest\x12(\n" +
 	"\x04open\x18\x01 \x01(\v2\x12.topicwire.v1.OpenH\x00R\x04open\x12%\n" +
 	"\x03ack\x18\x02 \x01(\v2\x11.topicwire.v1.AckH\x00R\x03ack\x12(\n" +
@@ -3853,7 +3915,8 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x06extend\x18\n" +
 	" \x01(\v2\x14.topicwire.v1.ExtendH\x00R\x06extend\x122\n" +
 	"\bcatch_up\x18\v \x01(\v2\x15.topicwire.v1.CatchUpH\x00R\acatchUp\x121\n" +
-	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12\x1d\n" +
+	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12(\n" +
+	"\x04acks\x18\r \x01(\v2\x12.topicwire.v1.AcksH\x00R\x04acks\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x0f \x01(\tR\tcommandIdB\t\n" +
 	"\acommand\"\x8d\n" +
@@ -3948,7 +4011,9 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x03Ack\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x04R\x03ids\x12\x18\n" +
 	"\athrough\x18\x02 \x01(\x04R\athrough\x126\n" +
-	"\aproduce\x18\x03 \x03(\v2\x1c.topicwire.v1.ProduceRequestR\aproduce\"\xbc\x01\n" +
+	"\aproduce\x18\x03 \x03(\v2\x1c.topicwire.v1.ProduceRequestR\aproduce\"-\n" +
+	"\x04Acks\x12%\n" +
+	"\x04acks\x18\x01 \x03(\v2\x11.topicwire.v1.AckR\x04acks\"\xbc\x01\n" +
 	"\x04Nack\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x04R\x03ids\x12/\n" +
 	"\x05delay\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05delay\x12\x16\n" +
@@ -4173,7 +4238,7 @@ func file_topicwire_v1_consumer_proto_rawDescGZIP() []byte {
 }
 
 var file_topicwire_v1_consumer_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
+var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
 var file_topicwire_v1_consumer_proto_goTypes = []any{
 	(Order)(0),                    // 0: topicwire.v1.Order
 	(MissingOffset)(0),            // 1: topicwire.v1.MissingOffset
@@ -4192,140 +4257,143 @@ var file_topicwire_v1_consumer_proto_goTypes = []any{
 	(*Window)(nil),                // 14: topicwire.v1.Window
 	(*RetryPolicy)(nil),           // 15: topicwire.v1.RetryPolicy
 	(*Ack)(nil),                   // 16: topicwire.v1.Ack
-	(*Nack)(nil),                  // 17: topicwire.v1.Nack
-	(*Extend)(nil),                // 18: topicwire.v1.Extend
-	(*Release)(nil),               // 19: topicwire.v1.Release
-	(*CatchUp)(nil),               // 20: topicwire.v1.CatchUp
-	(*Commit)(nil),                // 21: topicwire.v1.Commit
-	(*Resubscribe)(nil),           // 22: topicwire.v1.Resubscribe
-	(*Seek)(nil),                  // 23: topicwire.v1.Seek
-	(*Pause)(nil),                 // 24: topicwire.v1.Pause
-	(*Resume)(nil),                // 25: topicwire.v1.Resume
-	(*Close)(nil),                 // 26: topicwire.v1.Close
-	(*SubscribeResponse)(nil),     // 27: topicwire.v1.SubscribeResponse
-	(*Opened)(nil),                // 28: topicwire.v1.Opened
-	(*Checkpoint)(nil),            // 29: topicwire.v1.Checkpoint
-	(*Move)(nil),                  // 30: topicwire.v1.Move
-	(*TopicsMatched)(nil),         // 31: topicwire.v1.TopicsMatched
-	(*Assigned)(nil),              // 32: topicwire.v1.Assigned
-	(*Batch)(nil),                 // 33: topicwire.v1.Batch
-	(*ConsumedRecord)(nil),        // 34: topicwire.v1.ConsumedRecord
-	(*Decoding)(nil),              // 35: topicwire.v1.Decoding
-	(*Progress)(nil),              // 36: topicwire.v1.Progress
-	(*Revoking)(nil),              // 37: topicwire.v1.Revoking
-	(*Revoked)(nil),               // 38: topicwire.v1.Revoked
-	(*Committed)(nil),             // 39: topicwire.v1.Committed
-	(*Reply)(nil),                 // 40: topicwire.v1.Reply
-	(*Notice)(nil),                // 41: topicwire.v1.Notice
-	(*CaughtUp)(nil),              // 42: topicwire.v1.CaughtUp
-	(*ListSessionsRequest)(nil),   // 43: topicwire.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),  // 44: topicwire.v1.ListSessionsResponse
-	(*Session)(nil),               // 45: topicwire.v1.Session
-	(*TopicFilter)(nil),           // 46: topicwire.v1.TopicFilter
-	(*TopicPartition)(nil),        // 47: topicwire.v1.TopicPartition
-	(*Position)(nil),              // 48: topicwire.v1.Position
-	(*PartitionOffset)(nil),       // 49: topicwire.v1.PartitionOffset
-	(*durationpb.Duration)(nil),   // 50: google.protobuf.Duration
-	(*ProduceRequest)(nil),        // 51: topicwire.v1.ProduceRequest
-	(*Heartbeat)(nil),             // 52: topicwire.v1.Heartbeat
-	(*Header)(nil),                // 53: topicwire.v1.Header
-	(*Problem)(nil),               // 54: topicwire.v1.Problem
-	(*GroupFilter)(nil),           // 55: topicwire.v1.GroupFilter
-	(*timestamppb.Timestamp)(nil), // 56: google.protobuf.Timestamp
+	(*Acks)(nil),                  // 17: topicwire.v1.Acks
+	(*Nack)(nil),                  // 18: topicwire.v1.Nack
+	(*Extend)(nil),                // 19: topicwire.v1.Extend
+	(*Release)(nil),               // 20: topicwire.v1.Release
+	(*CatchUp)(nil),               // 21: topicwire.v1.CatchUp
+	(*Commit)(nil),                // 22: topicwire.v1.Commit
+	(*Resubscribe)(nil),           // 23: topicwire.v1.Resubscribe
+	(*Seek)(nil),                  // 24: topicwire.v1.Seek
+	(*Pause)(nil),                 // 25: topicwire.v1.Pause
+	(*Resume)(nil),                // 26: topicwire.v1.Resume
+	(*Close)(nil),                 // 27: topicwire.v1.Close
+	(*SubscribeResponse)(nil),     // 28: topicwire.v1.SubscribeResponse
+	(*Opened)(nil),                // 29: topicwire.v1.Opened
+	(*Checkpoint)(nil),            // 30: topicwire.v1.Checkpoint
+	(*Move)(nil),                  // 31: topicwire.v1.Move
+	(*TopicsMatched)(nil),         // 32: topicwire.v1.TopicsMatched
+	(*Assigned)(nil),              // 33: topicwire.v1.Assigned
+	(*Batch)(nil),                 // 34: topicwire.v1.Batch
+	(*ConsumedRecord)(nil),        // 35: topicwire.v1.ConsumedRecord
+	(*Decoding)(nil),              // 36: topicwire.v1.Decoding
+	(*Progress)(nil),              // 37: topicwire.v1.Progress
+	(*Revoking)(nil),              // 38: topicwire.v1.Revoking
+	(*Revoked)(nil),               // 39: topicwire.v1.Revoked
+	(*Committed)(nil),             // 40: topicwire.v1.Committed
+	(*Reply)(nil),                 // 41: topicwire.v1.Reply
+	(*Notice)(nil),                // 42: topicwire.v1.Notice
+	(*CaughtUp)(nil),              // 43: topicwire.v1.CaughtUp
+	(*ListSessionsRequest)(nil),   // 44: topicwire.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),  // 45: topicwire.v1.ListSessionsResponse
+	(*Session)(nil),               // 46: topicwire.v1.Session
+	(*TopicFilter)(nil),           // 47: topicwire.v1.TopicFilter
+	(*TopicPartition)(nil),        // 48: topicwire.v1.TopicPartition
+	(*Position)(nil),              // 49: topicwire.v1.Position
+	(*PartitionOffset)(nil),       // 50: topicwire.v1.PartitionOffset
+	(*durationpb.Duration)(nil),   // 51: google.protobuf.Duration
+	(*ProduceRequest)(nil),        // 52: topicwire.v1.ProduceRequest
+	(*Heartbeat)(nil),             // 53: topicwire.v1.Heartbeat
+	(*Header)(nil),                // 54: topicwire.v1.Header
+	(*Problem)(nil),               // 55: topicwire.v1.Problem
+	(*GroupFilter)(nil),           // 56: topicwire.v1.GroupFilter
+	(*timestamppb.Timestamp)(nil), // 57: google.protobuf.Timestamp
 }
 var file_topicwire_v1_consumer_proto_depIdxs = []int32{
 	5,  // 0: topicwire.v1.SubscribeRequest.open:type_name -> topicwire.v1.Open
 	16, // 1: topicwire.v1.SubscribeRequest.ack:type_name -> topicwire.v1.Ack
-	17, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
-	21, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
-	22, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
-	23, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
-	24, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
-	25, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
-	26, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
-	18, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
-	20, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
-	19, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
-	46, // 12: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
-	47, // 13: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
-	11, // 14: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
-	12, // 15: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
-	13, // 16: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
-	48, // 17: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
-	1,  // 18: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
-	49, // 19: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
-	3,  // 20: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
-	14, // 21: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
-	15, // 22: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
-	0,  // 23: topicwire.v1.Open.order:type_name -> topicwire.v1.Order
-	50, // 24: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
-	7,  // 25: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
-	10, // 26: topicwire.v1.Open.end:type_name -> topicwire.v1.End
-	6,  // 27: topicwire.v1.Open.takeover:type_name -> topicwire.v1.Takeover
-	8,  // 28: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
-	9,  // 29: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
-	48, // 30: topicwire.v1.End.position:type_name -> topicwire.v1.Position
-	49, // 31: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
-	2,  // 32: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
-	50, // 33: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
-	50, // 34: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
-	51, // 35: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
-	50, // 36: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
-	46, // 37: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
-	47, // 38: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
-	49, // 39: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
-	48, // 40: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
-	47, // 41: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
-	47, // 42: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
-	47, // 43: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
-	28, // 44: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
-	31, // 45: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
-	32, // 46: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
-	33, // 47: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
-	37, // 48: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
-	38, // 49: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
-	39, // 50: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
-	40, // 51: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
-	41, // 52: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
-	52, // 53: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
-	42, // 54: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
-	36, // 55: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
-	29, // 56: topicwire.v1.SubscribeResponse.checkpoint:type_name -> topicwire.v1.Checkpoint
-	30, // 57: topicwire.v1.SubscribeResponse.move:type_name -> topicwire.v1.Move
-	2,  // 58: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
-	50, // 59: topicwire.v1.Opened.lease:type_name -> google.protobuf.Duration
-	49, // 60: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
-	34, // 61: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
-	53, // 62: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
-	49, // 63: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
-	35, // 64: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
-	35, // 65: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
-	54, // 66: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
-	49, // 67: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
-	47, // 68: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
-	50, // 69: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
-	47, // 70: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
-	49, // 71: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
-	54, // 72: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
-	54, // 73: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
-	55, // 74: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
-	45, // 75: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
-	54, // 76: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
-	56, // 77: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
-	47, // 78: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
-	50, // 79: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
-	49, // 80: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
-	56, // 81: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
-	56, // 82: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
-	4,  // 83: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
-	43, // 84: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
-	27, // 85: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
-	44, // 86: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
-	85, // [85:87] is the sub-list for method output_type
-	83, // [83:85] is the sub-list for method input_type
-	83, // [83:83] is the sub-list for extension type_name
-	83, // [83:83] is the sub-list for extension extendee
-	0,  // [0:83] is the sub-list for field type_name
+	18, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
+	22, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
+	23, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
+	24, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
+	25, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
+	26, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
+	27, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
+	19, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
+	21, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
+	20, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
+	17, // 12: topicwire.v1.SubscribeRequest.acks:type_name -> topicwire.v1.Acks
+	47, // 13: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
+	48, // 14: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
+	11, // 15: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
+	12, // 16: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
+	13, // 17: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
+	49, // 18: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
+	1,  // 19: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
+	50, // 20: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
+	3,  // 21: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
+	14, // 22: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
+	15, // 23: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
+	0,  // 24: topicwire.v1.Open.order:type_name -> topicwire.v1.Order
+	51, // 25: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
+	7,  // 26: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
+	10, // 27: topicwire.v1.Open.end:type_name -> topicwire.v1.End
+	6,  // 28: topicwire.v1.Open.takeover:type_name -> topicwire.v1.Takeover
+	8,  // 29: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
+	9,  // 30: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
+	49, // 31: topicwire.v1.End.position:type_name -> topicwire.v1.Position
+	50, // 32: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
+	2,  // 33: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
+	51, // 34: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
+	51, // 35: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
+	52, // 36: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
+	16, // 37: topicwire.v1.Acks.acks:type_name -> topicwire.v1.Ack
+	51, // 38: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
+	47, // 39: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
+	48, // 40: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
+	50, // 41: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
+	49, // 42: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
+	48, // 43: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
+	48, // 44: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
+	48, // 45: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
+	29, // 46: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
+	32, // 47: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
+	33, // 48: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
+	34, // 49: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
+	38, // 50: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
+	39, // 51: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
+	40, // 52: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
+	41, // 53: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
+	42, // 54: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
+	53, // 55: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
+	43, // 56: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
+	37, // 57: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
+	30, // 58: topicwire.v1.SubscribeResponse.checkpoint:type_name -> topicwire.v1.Checkpoint
+	31, // 59: topicwire.v1.SubscribeResponse.move:type_name -> topicwire.v1.Move
+	2,  // 60: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
+	51, // 61: topicwire.v1.Opened.lease:type_name -> google.protobuf.Duration
+	50, // 62: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
+	35, // 63: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
+	54, // 64: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
+	50, // 65: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
+	36, // 66: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
+	36, // 67: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
+	55, // 68: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
+	50, // 69: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
+	48, // 70: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
+	51, // 71: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
+	48, // 72: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
+	50, // 73: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
+	55, // 74: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
+	55, // 75: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
+	56, // 76: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
+	46, // 77: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
+	55, // 78: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
+	57, // 79: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
+	48, // 80: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
+	51, // 81: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
+	50, // 82: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
+	57, // 83: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
+	57, // 84: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
+	4,  // 85: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
+	44, // 86: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
+	28, // 87: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
+	45, // 88: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
+	87, // [87:89] is the sub-list for method output_type
+	85, // [85:87] is the sub-list for method input_type
+	85, // [85:85] is the sub-list for extension type_name
+	85, // [85:85] is the sub-list for extension extendee
+	0,  // [0:85] is the sub-list for field type_name
 }
 
 func init() { file_topicwire_v1_consumer_proto_init() }
@@ -4348,13 +4416,14 @@ func file_topicwire_v1_consumer_proto_init() {
 		(*SubscribeRequest_Extend)(nil),
 		(*SubscribeRequest_CatchUp)(nil),
 		(*SubscribeRequest_Release)(nil),
+		(*SubscribeRequest_Acks)(nil),
 	}
 	file_topicwire_v1_consumer_proto_msgTypes[1].OneofWrappers = []any{
 		(*Open_Group)(nil),
 		(*Open_Broadcast)(nil),
 		(*Open_Queue)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[23].OneofWrappers = []any{
+	file_topicwire_v1_consumer_proto_msgTypes[24].OneofWrappers = []any{
 		(*SubscribeResponse_Opened)(nil),
 		(*SubscribeResponse_TopicsMatched)(nil),
 		(*SubscribeResponse_Assigned)(nil),
@@ -4370,22 +4439,22 @@ func file_topicwire_v1_consumer_proto_init() {
 		(*SubscribeResponse_Checkpoint)(nil),
 		(*SubscribeResponse_Move)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[29].OneofWrappers = []any{}
-	file_topicwire_v1_consumer_proto_msgTypes[30].OneofWrappers = []any{
+	file_topicwire_v1_consumer_proto_msgTypes[30].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[31].OneofWrappers = []any{
 		(*ConsumedRecord_KeyBytes)(nil),
 		(*ConsumedRecord_KeyText)(nil),
 		(*ConsumedRecord_ValueBytes)(nil),
 		(*ConsumedRecord_ValueText)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[31].OneofWrappers = []any{}
-	file_topicwire_v1_consumer_proto_msgTypes[37].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[32].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[38].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_topicwire_v1_consumer_proto_rawDesc), len(file_topicwire_v1_consumer_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   42,
+			NumMessages:   43,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -51,7 +51,7 @@ export class Failures {
       delay: delayMs === undefined ? undefined : durationFromMs(delayMs),
       deadLetter: deadLetter && this.#hasDeadLetters,
       asBatch: this.isBatched,
-      culpritId: culprit?.id,
+      culpritId: culprit && BigInt(culprit.id),
     };
     return { case: "nack", value };
   }

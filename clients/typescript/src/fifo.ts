@@ -20,8 +20,11 @@ export class Fifo<Item> {
   }
 
   shift(): Item {
-    const item = this.#items[this.#next++];
-    if (this.length === 0) this.clear();
+    const item = this.#items[this.#next];
+    // The item must not outlive its use.
+    this.#items[this.#next++] = undefined as Item;
+    // A short queue empties often, and so keeps its array for a while.
+    if (this.length === 0 && this.#next > 64) this.clear();
     return item;
   }
 

@@ -1,6 +1,6 @@
 import { Fifo } from "./fifo.js";
 import type { Batch } from "./generated/topicwire/v1/consumer_pb.js";
-import { unpack } from "./packed.js";
+import { Packed } from "./packed.js";
 import type { TopicRecord } from "./records.js";
 
 interface Lane {
@@ -9,7 +9,7 @@ interface Lane {
   round: bigint;
   isBusy: boolean;
   /** Records up to this delivery id do not wait for a batch to fill. */
-  urgentThrough: bigint;
+  urgentThrough: number;
 }
 
 /** What the records of one Batch event share. */
@@ -20,12 +20,21 @@ interface Source {
   /** When they stop waiting for a batch to fill. */
   due: number;
   isIsolated: boolean;
+  packed: Packed;
 }
 
-export interface Delivery {
-  id: bigint;
-  source: Source;
-  record: TopicRecord;
+export class Delivery {
+  #record?: TopicRecord;
+
+  constructor(
+    readonly id: number,
+    readonly source: Source,
+  ) {}
+
+  get record(): TopicRecord {
+    const { packed } = this.source;
+    return (this.#record ??= packed.record(this.id - packed.firstId));
+  }
 }
 
 export function keyOf({ topic, partition }: { topic: string; partition?: number }): string {
@@ -33,7 +42,7 @@ export function keyOf({ topic, partition }: { topic: string; partition?: number 
 }
 
 export function ids(deliveries: Delivery[]): bigint[] {
-  return deliveries.map((it) => it.id);
+  return deliveries.map((it) => BigInt(it.id));
 }
 
 /**
@@ -53,20 +62,20 @@ export class Lanes {
 
   add(batch: Batch): void {
     const { round, isolated } = batch;
-    const { firstId, records } = unpack(batch);
+    const packed = new Packed(batch);
     const partition = keyOf(batch);
     const lane = this.#laneOf(this.isOrdered ? partition : "");
     if (this.isOrdered && round > lane.round) {
       this.#remove(lane, () => true);
       lane.round = round;
     }
-    if (round < lane.round || records.length === 0) return;
+    if (round < lane.round || packed.count === 0) return;
     if (lane.waiting.length === 0 && !lane.isBusy) this.#free.push(lane);
     const due = performance.now() + this.waitMs;
-    const source = { partition, lane, round, due, isIsolated: isolated };
-    let id = firstId;
-    for (const record of records) lane.waiting.push({ id: id++, source, record });
-    if (batch.urgent || isolated) lane.urgentThrough = id - 1n;
+    const source = { partition, lane, round, due, isIsolated: isolated, packed };
+    const endId = packed.firstId + packed.count;
+    for (let id = packed.firstId; id < endId; id++) lane.waiting.push(new Delivery(id, source));
+    if (batch.urgent || isolated) lane.urgentThrough = endId - 1;
   }
 
   /** When the next call may begin. It is infinite if no free lane has records. */
@@ -83,6 +92,14 @@ export class Lanes {
 
   /** Returns the next call's records, once it is due. Give them to `finish` when it ends. */
   take(): Delivery[] {
+    if (this.size > 1) return this.#takeBatch();
+    const lane = this.#free.at(0);
+    const taken = [lane.waiting.shift()];
+    this.#onTaken(lane);
+    return taken;
+  }
+
+  #takeBatch(): Delivery[] {
     const taken: Delivery[] = [];
     const first = this.#free.at(0).waiting.at(0).source;
     const fits = ({ source }: Delivery): boolean =>
@@ -93,10 +110,14 @@ export class Lanes {
       if (!fits(waiting.at(0))) break;
       do taken.push(waiting.shift());
       while (taken.length < this.size && waiting.length > 0 && fits(waiting.at(0)));
-      lane.isBusy = this.isOrdered;
-      if (lane.isBusy || waiting.length === 0) this.#free.shift();
+      this.#onTaken(lane);
     }
     return taken;
+  }
+
+  #onTaken(lane: Lane): void {
+    lane.isBusy = this.isOrdered;
+    if (lane.isBusy || lane.waiting.length === 0) this.#free.shift();
   }
 
   finish(deliveries: Delivery[], isAcked: boolean): void {
@@ -141,7 +162,7 @@ export class Lanes {
   #laneOf(key: string): Lane {
     let lane = this.#lanes.get(key);
     if (!lane) {
-      lane = { waiting: new Fifo(), round: 0n, isBusy: false, urgentThrough: 0n };
+      lane = { waiting: new Fifo(), round: 0n, isBusy: false, urgentThrough: 0 };
       this.#lanes.set(key, lane);
     }
     return lane;

@@ -1,12 +1,13 @@
 import { create, toBinary } from "@bufbuild/protobuf";
 
-import { SubscribeRequestSchema } from "./generated/topicwire/v1/consumer_pb.js";
+import { AckSchema } from "./generated/topicwire/v1/consumer_pb.js";
 import { type Output, produceRequests } from "./records.js";
 
 export type Outputs = Output | readonly (Output | void)[] | void;
 
 /** The server ends a session that sends a larger command. */
 const MAX_COMMAND_BYTES = 32 << 20;
+const ACK_FRAMING = 10;
 
 /**
  * Turns what a handler has returned into an Ack, if it has outputs. It is encoded here, since an
@@ -25,10 +26,8 @@ export function encodeAck(ids: bigint[], result: unknown): Uint8Array | TypeErro
   // `Promise.all` gives undefined for each call that has no output.
   const outputs = items.filter((it) => !isNull(it)) as Output[];
   if (outputs.length === 0) return undefined;
-  const value = { ids, produce: produceRequests(outputs) };
-  const request = create(SubscribeRequestSchema, { command: { case: "ack", value } });
-  const bytes = toBinary(SubscribeRequestSchema, request);
-  if (bytes.length > MAX_COMMAND_BYTES) {
+  const bytes = toBinary(AckSchema, create(AckSchema, { ids, produce: produceRequests(outputs) }));
+  if (bytes.length + ACK_FRAMING > MAX_COMMAND_BYTES) {
     throw new Error(
       `the outputs take ${bytes.length} bytes, and the limit is ${MAX_COMMAND_BYTES}`,
     );

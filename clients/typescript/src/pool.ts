@@ -1,3 +1,5 @@
+// The global of this name is a getter, which is slow.
+import { performance } from "node:perf_hooks";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import type { Failures } from "./failures.js";
@@ -23,6 +25,8 @@ export interface Work {
 }
 
 const REVOKED = new Error("the record's partition has moved, or its session has ended");
+
+const recordOf = (delivery: Delivery): TopicRecord => delivery.record;
 
 /** Runs handlers on the records of one member, and says what has become of each. */
 export class Pool {
@@ -157,7 +161,7 @@ export class Pool {
     const { signal } = runner.controller;
     while (runner.deliveries.length > 0) {
       try {
-        const records = runner.deliveries.map((it) => it.record);
+        const records = runner.deliveries.map(recordOf);
         const result = await this.work.handle(records, signal);
         if (!runner.isGivenUp) this.#succeed(runner, result);
       } catch (error) {
@@ -179,7 +183,7 @@ export class Pool {
       this.end(ack);
       return this.#giveBack(deliveries);
     } else if (ack) {
-      this.writer.send(ack);
+      this.writer.ackWithOutputs(ack);
     } else {
       for (const { id } of deliveries) this.writer.ack(id);
     }

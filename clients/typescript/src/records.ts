@@ -1,3 +1,6 @@
+// The global of this name is a getter, which is slow.
+import { Buffer } from "node:buffer";
+
 import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import type { Decoding } from "./generated/topicwire/v1/consumer_pb.js";

@@ -13,13 +13,13 @@ const HURRY = 0.1;
  */
 export class Journal {
   #receipts: Uint8Array[] = [];
-  #ackedIds: bigint[] = [];
+  #ackedIds: number[] = [];
 
   receive(receipt: Uint8Array): void {
     this.#receipts.push(receipt);
   }
 
-  ack(id: bigint): void {
+  ack(id: number): void {
     this.#ackedIds.push(id);
   }
 
@@ -29,7 +29,11 @@ export class Journal {
   }
 
   takeover(heldIds: bigint[]): MessageInitShape<typeof TakeoverSchema> {
-    return { receipts: Buffer.concat(this.#receipts), ackedIds: this.#ackedIds.slice(), heldIds };
+    return {
+      receipts: Buffer.concat(this.#receipts),
+      ackedIds: this.#ackedIds.map(BigInt),
+      heldIds,
+    };
   }
 }
 

@@ -1,6 +1,7 @@
 //! `topicwire consume`.
 
 mod filter;
+mod json;
 mod progress;
 mod records;
 mod start;
@@ -14,6 +15,7 @@ use std::{
 };
 
 use progress::Progress;
+use prost::Message;
 use records::Printer;
 use subscription::is_in_group;
 use takeover::{End, Place, another_instance, without_half_close};
@@ -29,9 +31,12 @@ use super::{
     interruption,
     output::{explain, remark, remark_on},
 };
-use crate::api::v1::{
-    self, consumer_service_client::ConsumerServiceClient, open::Membership, position::At,
-    subscribe_request::Command, subscribe_response::Event,
+use crate::{
+    api::v1::{
+        self, consumer_service_client::ConsumerServiceClient, open::Membership, position::At,
+        subscribe_request::Command, subscribe_response::Event,
+    },
+    model::packed::{PackedBatch, PackedRecord},
 };
 
 #[derive(clap::Args)]
@@ -45,9 +50,8 @@ pub struct Options {
 
 pub async fn run(server: &Server, options: Options) -> anyhow::Result<()> {
     let channel = connect(server).await?;
-    let mut open = options.subscription.open(&channel).await?;
+    let open = options.subscription.open(&channel).await?;
     let printer = Printer::new(options.output)?;
-    open.text = printer.wants_text();
     remark_on_commits(&open);
     let stop = CancellationToken::new();
     let first_signal = interruption()?;
@@ -202,13 +206,21 @@ impl Consumer {
             }
             match event {
                 None => return Ok(()),
+                Some(Some(Event::Opened(opened)))
+                    if !opened.features.iter().any(|it| it == "packed") =>
+                {
+                    let fault = "the server is older than this command; upgrade the server first";
+                    return Err(Status::failed_precondition(fault).into());
+                }
                 Some(Some(Event::Move(_))) => must_move = true,
                 Some(Some(Event::Batch(batch))) => {
+                    let PackedBatch { ids, records } = PackedBatch::read(&batch.packed)
+                        .ok_or_else(|| Status::data_loss("a batch was damaged on its way here"))?;
                     if self.output_error.is_none() {
-                        self.output_error = self.write(&batch).err();
+                        self.output_error = self.write(&batch, &records).err();
                     }
                     if self.output_error.is_none() {
-                        send(Command::Ack(self.place.ack(&batch))).await;
+                        send(Command::Ack(self.place.ack(ids))).await;
                         continue;
                     }
                     if !std::mem::replace(&mut is_closing, true) {
@@ -216,8 +228,7 @@ impl Consumer {
                         send(Command::Close(v1::Close {})).await;
                     }
                     // After a broken stream, the group would suspect them of killing its workers.
-                    let ids = batch.records.iter().map(|record| record.id).collect();
-                    send(Command::Release(v1::Release { ids })).await;
+                    send(Command::Release(v1::Release { ids: ids.collect() })).await;
                 }
                 Some(Some(event)) => self.note(event),
                 Some(None) => {}
@@ -225,8 +236,8 @@ impl Consumer {
         }
     }
 
-    fn write(&mut self, batch: &v1::Batch) -> io::Result<()> {
-        let bytes = self.printer.render(batch);
+    fn write(&mut self, batch: &v1::Batch, records: &[PackedRecord]) -> io::Result<()> {
+        let bytes = self.printer.render(batch, records)?;
         if !bytes.is_empty() {
             let write = || {
                 io::stdout()
@@ -235,11 +246,12 @@ impl Consumer {
             };
             block_in_place(|| self.progress.without_bar(write))?;
         }
-        self.progress.on_written(batch);
-        for record in &batch.records {
+        self.progress.on_written(batch, records);
+        for record in records.iter().filter(|record| !record.details.is_empty()) {
+            let details = v1::ConsumedRecord::decode(record.details)?;
             let decodings = [
-                ("key", &record.key_decoding),
-                ("value", &record.value_decoding),
+                ("key", &details.key_decoding),
+                ("value", &details.value_decoding),
             ];
             for (part, decoding) in decodings {
                 let problem = decoding
@@ -248,7 +260,7 @@ impl Consumer {
                 if let Some(problem) =
                     problem.filter(|problem| self.explained.insert(problem.reason.clone()))
                 {
-                    let at = format!("{}:{}@{}", batch.topic, batch.partition(), record.offset());
+                    let at = format!("{}:{}@{}", batch.topic, batch.partition(), record.offset);
                     let text = format!(
                         "the {part} of {at}, and others like it, come as they are: {}",
                         explain(problem)

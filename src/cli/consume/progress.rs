@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use crate::api::v1;
+use crate::model::packed::PackedRecord;
 
 const TEMPLATE: &str = "{wide_bar} {percent}% of {human_len} offsets, {msg}, {eta} left";
 
@@ -45,11 +46,11 @@ impl Progress {
         }
     }
 
-    pub fn on_written(&mut self, batch: &v1::Batch) {
-        self.written += batch.records.len() as u64;
-        if let Some(last) = batch.records.last() {
+    pub fn on_written(&mut self, batch: &v1::Batch, records: &[PackedRecord]) {
+        self.written += records.len() as u64;
+        if let Some(last) = records.last() {
             let partition = (batch.topic.clone(), batch.partition());
-            self.advance(&partition, last.offset() + 1, batch.leader_epoch);
+            self.advance(&partition, last.offset + 1, batch.leader_epoch);
         }
     }
 

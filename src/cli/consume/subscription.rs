@@ -143,6 +143,7 @@ impl Options {
             limit: self.limit.unwrap_or(0),
             last: self.last.unwrap_or(0),
             decode: self.decode,
+            packed: true,
             filter: self.conditions.filter(),
             replace_filter: self.replace_filter,
             peek_group,

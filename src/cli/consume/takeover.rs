@@ -4,6 +4,7 @@
 
 use std::{
     future::pending,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -69,13 +70,13 @@ impl Place {
     }
 
     /// The server counts acks by their ids, so `through` serves only a session without a lease.
-    pub fn ack(&mut self, batch: &v1::Batch) -> v1::Ack {
+    pub fn ack(&mut self, ids: Range<u64>) -> v1::Ack {
         let mut ack = v1::Ack::default();
         if self.lease.is_some() {
-            ack.ids = batch.records.iter().map(|record| record.id).collect();
+            ack.ids = ids.collect();
             self.acked_ids.extend(&ack.ids);
         } else {
-            ack.through = batch.records.last().map_or(0, |last| last.id);
+            ack.through = ids.max().unwrap_or(0);
         }
         ack
     }

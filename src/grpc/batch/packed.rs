@@ -3,12 +3,12 @@
 use bytes::BufMut;
 
 use super::writer::{Writer, json};
-use crate::session::{Batch, Delivery};
+use crate::{
+    model::packed::{BATCH_HEAD_BYTES, NULL},
+    session::{Batch, Delivery},
+};
 
-/// The checksum, the count and the first id.
-const BATCH_HEAD_BYTES: usize = 16;
 const RECORD_HEAD_BYTES: usize = 32;
-const NULL: i32 = -1;
 
 fn length(bytes: Option<&[u8]>) -> [u8; 4] {
     bytes.map_or(NULL, |it| it.len() as i32).to_le_bytes()

@@ -1,4 +1,3 @@
-use bytes::Buf;
 use fastrand::Rng;
 
 use super::*;
@@ -10,6 +9,7 @@ use crate::{
     model::{
         Decoded, Decoding, FetchPosition, HeaderRef, Origin, Reason, Record, SchemaId, TopicId,
         TopicPartition,
+        packed::{PackedBatch, PackedRecord},
     },
     session::Delivery,
 };
@@ -32,6 +32,19 @@ fn payload<T>(
     })
 }
 
+fn header((key, value): HeaderRef, as_text: bool) -> v1::Header {
+    v1::Header {
+        key: String::from_utf8_lossy(key).into(),
+        raw_key: str::from_utf8(key).map_or(key.to_vec().into(), |_| Bytes::new()),
+        value: payload(
+            value,
+            as_text,
+            header::Value::ValueBytes,
+            header::Value::ValueText,
+        ),
+    }
+}
+
 fn by_prost(
     Delivery {
         id,
@@ -41,16 +54,6 @@ fn by_prost(
     }: Delivery,
     as_text: bool,
 ) -> v1::ConsumedRecord {
-    let header = |(key, value): HeaderRef| v1::Header {
-        key: String::from_utf8_lossy(key).into(),
-        raw_key: str::from_utf8(key).map_or(key.to_vec().into(), |_| Bytes::new()),
-        value: payload(
-            value,
-            as_text,
-            header::Value::ValueBytes,
-            header::Value::ValueText,
-        ),
-    };
     v1::ConsumedRecord {
         id,
         retries,
@@ -70,7 +73,7 @@ fn by_prost(
         timestamp_ms: record.timestamp_ms,
         key: payload(record.key(), as_text, Key::KeyBytes, Key::KeyText),
         value: payload(record.value(), as_text, Value::ValueBytes, Value::ValueText),
-        headers: record.headers().map(header).collect(),
+        headers: record.headers().map(|it| header(it, as_text)).collect(),
         ..Default::default()
     }
 }
@@ -154,47 +157,19 @@ fn encode(batch: &session::Batch, form: Form, splice_count: &mut usize) -> Vec<u
     encoded
 }
 
-/// Follows `docs/writing-a-client.md`.
-fn unpack(packed: &Bytes) -> Vec<v1::ConsumedRecord> {
-    let mut index = packed.clone();
-    assert_eq!(index.get_u32_le(), crc32fast::hash(&packed[4..]));
-    let (count, first_id) = (index.get_u32_le(), index.get_u64_le());
-    let mut start = 16 + 4 * count as usize;
-    let take =
-        |rest: &mut Bytes, length: i32| (length != -1).then(|| rest.split_to(length as usize));
-    let records = Vec::from_iter((first_id..first_id + u64::from(count)).map(|id| {
-        let end = index.get_u32_le() as usize;
-        let rest = &mut packed.slice(std::mem::replace(&mut start, end)..end);
-        let (offset, timestamp, retries) =
-            (rest.get_i64_le(), rest.get_i64_le(), rest.get_u32_le());
-        let [key, value, details] = [(); 3]
-            .map(|()| rest.get_i32_le())
-            .map(|length| take(rest, length));
-        let mut headers = Vec::new();
-        while !rest.is_empty() {
-            let [name, value] = [(); 2]
-                .map(|()| rest.get_i32_le())
-                .map(|length| take(rest, length));
-            let name = name.unwrap();
-            headers.push(v1::Header {
-                key: String::from_utf8_lossy(&name).into(),
-                raw_key: str::from_utf8(&name).map_or(name.clone(), |_| Bytes::new()),
-                value: value.map(header::Value::ValueBytes),
-            });
-        }
-        v1::ConsumedRecord {
-            id,
-            offset: Some(offset),
-            timestamp_ms: (timestamp != -1).then_some(timestamp),
-            retries,
-            key: key.map(Key::KeyBytes),
-            value: value.map(Value::ValueBytes),
-            headers,
-            ..v1::ConsumedRecord::decode(details.unwrap()).unwrap()
-        }
-    }));
-    assert_eq!(start, packed.len());
-    records
+fn unpack(packed: &[u8]) -> Vec<v1::ConsumedRecord> {
+    let PackedBatch { ids, records } = PackedBatch::read(packed).unwrap();
+    let message = |(id, record): (u64, PackedRecord)| v1::ConsumedRecord {
+        id,
+        offset: Some(record.offset),
+        timestamp_ms: record.timestamp_ms,
+        retries: record.retries,
+        key: payload(record.key, false, Key::KeyBytes, Key::KeyText),
+        value: payload(record.value, false, Value::ValueBytes, Value::ValueText),
+        headers: record.headers().map(|it| header(it, false)).collect(),
+        ..v1::ConsumedRecord::decode(record.details).unwrap()
+    };
+    ids.zip(records).map(message).collect()
 }
 
 #[test]
@@ -216,6 +191,9 @@ fn a_packed_batch_has_the_same_records_as_a_plain_one_and_keeps_within_their_siz
         assert!(prost::encoding::bytes::encoded_len(9, &bytes) <= batch.bytes);
         assert!(packed.records.is_empty());
         packed.records = unpack(&bytes);
+        let (at, mut damaged) = (Rng::with_seed(seed).usize(..bytes.len()), bytes.to_vec());
+        damaged[at] ^= 1;
+        assert!(PackedBatch::read(&damaged).is_none() && PackedBatch::read(&bytes[..at]).is_none());
         // A plain batch has decoded JSON as text, and a packed one has only bytes.
         for record in &mut plain.records {
             if let Some(Key::KeyText(text)) = &record.key {

@@ -1,7 +1,7 @@
 //! A producer's hold on one topic. The `rdkafka` crate names the topic with each record, and
 //! librdkafka then walks the list of all that the handle has written to, under its main lock.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, ptr, sync::Arc};
 
 use bytes::Bytes;
 use rdkafka::{
@@ -16,15 +16,15 @@ use rdkafka::{
 use super::{c_string, check, check_owned};
 use crate::{
     kafka::{Error, Fault},
-    model::{Header, NewRecord, limits::SMALL_RECORD_BYTES},
+    model::{Header, NewRecord},
 };
 
 const BY_KEY: i32 = -1;
 
-/// Keeps the large values that librdkafka sends without a copy of its own.
+/// Keeps the records, whose values librdkafka sends without a copy of its own.
 pub trait HoldsValues {
-    /// `value` must be kept until the record with this id has its outcome.
-    fn hold(&self, id: usize, value: Bytes);
+    /// `records` must be kept until each record of the call that begins with this id has its outcome.
+    fn hold(&self, first_id: usize, records: Arc<[NewRecord]>);
 }
 
 pub struct Destination<'a> {
@@ -53,14 +53,20 @@ impl<'a> Destination<'a> {
         })
     }
 
-    /// Unless this fails, one delivery report with `id` follows.
-    pub fn send(&self, record: &NewRecord, id: usize) -> Result<(), Error> {
+    /// Sends the records at `indexes` as the iterator is read, with ids that count up from `first_id`.
+    /// One delivery report follows for each that does not fail here.
+    pub fn send(
+        &self,
+        records: &Arc<[NewRecord]>,
+        indexes: &[usize],
+        first_id: usize,
+    ) -> impl Iterator<Item = Result<(), Error>> {
+        self.values.hold(first_id, records.clone());
+        (indexes.iter().zip(first_id..)).map(|(&index, id)| self.send_held(&records[index], id))
+    }
+
+    fn send_held(&self, record: &NewRecord, id: usize) -> Result<(), Error> {
         let headers = Headers::new(&record.headers)?;
-        let mut flags = c::RD_KAFKA_MSG_F_COPY;
-        if let Some(value) = (record.value.as_ref()).filter(|it| it.len() > SMALL_RECORD_BYTES) {
-            self.values.hold(id, value.clone());
-            flags = 0;
-        }
         let partition = record.partition.unwrap_or(BY_KEY);
         let key = memory(&record.key);
         let value = memory(&record.value);
@@ -68,7 +74,6 @@ impl<'a> Destination<'a> {
         let id = id as *mut c_void;
         let fields = [
             (RD_KAFKA_VTYPE_RKT, Value { rkt: self.topic }),
-            (RD_KAFKA_VTYPE_MSGFLAGS, Value { i: flags }),
             (RD_KAFKA_VTYPE_PARTITION, Value { i32_: partition }),
             (RD_KAFKA_VTYPE_KEY, Value { mem: key }),
             (RD_KAFKA_VTYPE_VALUE, Value { mem: value }),
@@ -78,7 +83,7 @@ impl<'a> Destination<'a> {
         ]
         .map(|(vtype, u)| c::rd_kafka_vu_t { vtype, u });
         // SAFETY: each value is of its tag's type, and the error is ours. The bytes are copied,
-        // except those of a large value, which are held until its delivery report.
+        // except those of the value, which is held until its delivery report.
         unsafe {
             let error = c::rd_kafka_produceva(self.handle, fields.as_ptr(), fields.len());
             check_owned(error)?;

@@ -83,8 +83,7 @@ impl Clients {
         let queued = spawn_blocking(move || {
             let handle = clients.handle_for(batching, &topic)?;
             if let Some(producer) = &handle.producer {
-                let chosen = indexes.iter().map(|&index| &records[index]);
-                enqueue(producer.client(), &topic, chosen, reply)?;
+                enqueue(producer.client(), &topic, &records, &indexes, reply)?;
             }
             Ok::<_, Error>(handle)
         });
@@ -144,19 +143,21 @@ fn connect(settings: &Settings, batching: Batching) -> Result<Current, Error> {
     })
 }
 
-fn enqueue<'a>(
+fn enqueue(
     producer: &Client<Reports>,
     topic: &Topic,
-    records: impl ExactSizeIterator<Item = &'a NewRecord>,
+    records: &Arc<[NewRecord]>,
+    indexes: &[usize],
     reply: oneshot::Sender<Vec<Produced>>,
 ) -> Result<(), Error> {
     let destination = Destination::new(producer, &topic.name)?;
     let reports = producer.context();
     // Once the queue is full the rest fail too, or a later record could pass an earlier one.
     let mut full: Option<Error> = None;
-    for (id, record) in (reports.expect(records.len(), reply)..).zip(records) {
-        let sent = (full.clone()).map_or_else(|| destination.send(record, id), Err);
-        if let Err(error) = sent {
+    let first_id = reports.expect(indexes.len(), reply);
+    let mut sends = destination.send(records, indexes, first_id);
+    for id in first_id..first_id + indexes.len() {
+        if let Some(error) = full.clone().or_else(|| sends.next()?.err()) {
             if error.fault == Fault::QueueFull {
                 full = Some(error.clone());
             }

@@ -1,8 +1,7 @@
 //! Gathers a producer's delivery reports into one answer for each call.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use rdkafka::{
     ClientContext,
@@ -13,9 +12,12 @@ use rdkafka::{
 };
 use tokio::sync::oneshot;
 
-use crate::kafka::{
-    Error, Fault,
-    ffi::{HoldsValues, may_be_stored},
+use crate::{
+    kafka::{
+        Error, Fault,
+        ffi::{HoldsValues, may_be_stored},
+    },
+    model::NewRecord,
 };
 
 #[derive(Debug)]
@@ -63,12 +65,12 @@ pub struct Reports(Mutex<Calls>);
 struct Calls {
     next_id: usize,
     by_first_id: BTreeMap<usize, Call>,
-    large_values: BTreeMap<usize, Bytes>,
 }
 
 struct Call {
     outcomes: Vec<Produced>,
     awaited: usize,
+    held: Option<Arc<[NewRecord]>>,
     reply: oneshot::Sender<Vec<Produced>>,
 }
 
@@ -83,6 +85,7 @@ impl Reports {
         let call = Call {
             outcomes: std::iter::repeat_with(unsettled).take(count).collect(),
             awaited: count,
+            held: None,
             reply,
         };
         let mut calls = self.0.lock();
@@ -94,7 +97,6 @@ impl Reports {
 
     pub fn settle(&self, id: usize, outcome: Produced) {
         let mut calls = self.0.lock();
-        calls.large_values.remove(&id);
         let calls = &mut calls.by_first_id;
         let Some((&first, call)) = calls.range_mut(..=id).next_back() else {
             return;
@@ -104,15 +106,17 @@ impl Reports {
         if call.awaited == 0
             && let Some(call) = calls.remove(&first)
         {
-            // The caller may have stopped waiting.
+            // The caller then has the last reference, unless it has stopped waiting.
+            drop(call.held);
             call.reply.send(call.outcomes).ok();
         }
     }
 }
 
 impl HoldsValues for Reports {
-    fn hold(&self, id: usize, value: Bytes) {
-        self.0.lock().large_values.insert(id, value);
+    fn hold(&self, first_id: usize, records: Arc<[NewRecord]>) {
+        let mut calls = self.0.lock();
+        (calls.by_first_id.entry(first_id)).and_modify(|call| call.held = Some(records));
     }
 }
 

@@ -51,9 +51,16 @@ impl Driver<'_> {
         if self.moving.can_move() && !self.session.has_drains() {
             self.moving.due = Some(now + MOVE_DELAY);
             self.moving.outputs_deadline = Some(now + MOVE_DELAY + OUTPUTS_TIMEOUT);
-            grace = grace.max(MOVE_DELAY + MOVE_TIMEOUT);
+            grace = grace.max(MOVE_DELAY + self.outputs_wait() + MOVE_TIMEOUT);
         }
         self.session.close_within(now, grace, Err(shutting_down()));
+    }
+
+    fn outputs_wait(&self) -> Duration {
+        match self.session.outputs().was_used {
+            true => OUTPUTS_TIMEOUT,
+            false => Duration::ZERO,
+        }
     }
 
     pub(super) fn send_move_if_due(&mut self, now: Instant) {

@@ -1,86 +1,86 @@
 import io.topicwire.Client;
+import io.topicwire.Nack;
+import io.topicwire.Output;
 import io.topicwire.Subscription;
-import io.topicwire.TopicRecord;
+import io.topicwire.v1.RecordFilter;
+import java.time.Duration;
+import java.util.Arrays;
+import java.util.List;
 import java.util.Locale;
-import java.util.concurrent.atomic.AtomicLong;
-import java.util.concurrent.locks.LockSupport;
-import java.util.stream.Stream;
 
-/**
- * Reads COUNT records in a group, and prints the seconds from the first to the last, and then its
- * CPU seconds. With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS in the environment, the library
- * reads batches.
- */
+/** Times the library on COUNT records. tests/clients/README.md has the modes. */
 final class Speed {
-  private static long count;
-  private static final int POOL = 256;
-  private static final AtomicLong WAITS = new AtomicLong();
-  private static long seen;
-  private static long began;
-  private static long cpuBegan;
-
-  private static long cpuNanos() {
-    return ProcessHandle.current().info().totalCpuDuration().orElseThrow().toNanos();
-  }
-
-  private static void handle(TopicRecord record) {
-    if (record.value().length == 0) {
-      throw new IllegalStateException("a value is empty");
-    }
-    mark(++seen);
-  }
-
-  private static void waitAMillisecond() {
-    LockSupport.parkNanos(1_000_000);
-    mark(WAITS.incrementAndGet());
-  }
-
-  private static void mark(long number) {
-    if (number == 1) {
-      cpuBegan = cpuNanos();
-      began = System.nanoTime();
-    } else if (number == count) {
-      System.out.println((System.nanoTime() - began) / 1e9);
-      System.out.println((cpuNanos() - cpuBegan) / 1e9);
-      Runtime.getRuntime().halt(0);
-    }
-  }
-
-  private static void consumeBatches(Client client, Subscription subscription) {
-    var settings = System.getenv();
-    String order = settings.getOrDefault("BATCH_ORDER", "partition").toUpperCase(Locale.ROOT);
+  private static void consumeBatches(Client client, Subscription subscription, Meter meter) {
+    String order = System.getenv("BATCH_ORDER").toUpperCase(Locale.ROOT);
     subscription.order(Subscription.Order.valueOf(order));
-    subscription.concurrency(Integer.parseInt(settings.getOrDefault("BATCH_HANDLERS", "1")));
-    long work = Long.parseLong(settings.getOrDefault("BATCH_WORK_MS", "0"));
+    subscription.concurrency(Integer.parseInt(System.getenv("BATCH_HANDLERS")));
+    long work = Long.parseLong(System.getenv("BATCH_WORK_MS"));
     client.consumeBatches(
         subscription,
         records -> {
           if (work > 0) {
             Thread.sleep(work);
           }
-          synchronized (Speed.class) {
-            records.forEach(Speed::handle);
-          }
+          records.forEach(record -> meter.read(record.value()));
         });
   }
 
-  public static void main(String[] arguments) throws Exception {
-    String topic = arguments[2];
-    String group = arguments[3];
-    count = Long.parseLong(arguments[4]);
-    try (var client = new Client(arguments[1])) {
-      var subscription = Subscription.topics(topic).group(group);
-      if (arguments[0].equals("threads")) {
-        Runnable loop = () -> Stream.generate(() -> 0).forEach(any -> waitAMillisecond());
-        Stream.generate(() -> new Thread(loop)).limit(POOL).forEach(Thread::start);
-      } else if (arguments[0].equals("pool")) {
-        client.consume(subscription.concurrency(POOL), record -> waitAMillisecond());
-      } else if (Stream.of("BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS")
-          .anyMatch(System.getenv()::containsKey)) {
-        consumeBatches(client, subscription);
-      } else {
-        client.consume(subscription, Speed::handle);
+  private static void produce(Client client, String topic, Meter meter) {
+    var value = new byte[500];
+    var outputs = new Output[1000];
+    Arrays.setAll(outputs, at -> new Output(topic, Integer.toString(at).getBytes(), value));
+    client.produce(outputs).forEach(result -> meter.read(value));
+  }
+
+  private static void consume(String mode, Client client, String topic, String group, Meter meter) {
+    var subscription = Subscription.topics(topic).group(group);
+    switch (mode) {
+      case "batches" -> consumeBatches(client, subscription, meter);
+      case "pool" ->
+          client.consume(subscription.concurrency(256), it -> meter.readAfterAMillisecond(it.value()));
+      case "copy" ->
+          client.transform(
+              subscription.transactional(),
+              record -> {
+                byte[] value = record.value();
+                meter.read(value);
+                return List.of(new Output(group, record.key(), value));
+              });
+      case "retry" ->
+          client.consume(
+              subscription.order(Subscription.Order.NONE),
+              record -> {
+                if (record.offset() % 100 == 99 && record.retries() == 0) {
+                  throw Nack.retryAfter(Duration.ofMillis(10), "once");
+                }
+                meter.read(record.value());
+              });
+      default -> {
+        var wanted = RecordFilter.newBuilder().addKeyPrefixes("customer-").build();
+        client.consume(
+            switch (mode) {
+              case "queue" -> Subscription.topics(topic).queue(group).concurrency(64);
+              case "filter" -> subscription.filter(wanted);
+              case "decode" -> subscription.decode();
+              default -> subscription;
+            },
+            record -> meter.read(record.value()));
       }
     }
+  }
+
+  public static void main(String[] arguments) throws Exception {
+    String mode = arguments[0];
+    String topic = arguments[2];
+    Meter.measure(
+        arguments,
+        (group, meter) -> {
+          var client = new Client(arguments[1]);
+          if (mode.equals("produce")) {
+            return meter.repeat(8, () -> produce(client, topic, meter));
+          }
+          new Thread(() -> consume(mode, client, topic, group, meter)).start();
+          return client;
+        });
   }
 }

@@ -1,7 +1,6 @@
-"""Reads COUNT records in a group, and prints the seconds from the first to the last.
+"""Handles COUNT records, and prints the seconds from the first to the last, then its CPU seconds.
 
-A handler of single records reads each value, and then the process's CPU seconds follow.
-With BATCH_ORDER, BATCH_HANDLERS or BATCH_WORK_MS, the library consumes batches.
+tests/clients/README.md has the modes.
 """
 
 import asyncio
@@ -12,6 +11,7 @@ import time
 import confluent_kafka
 
 import topicwire
+from topicwire.v1 import consumer_pb2
 
 mode, address, topic, group = sys.argv[1:5]
 count = int(sys.argv[5])
@@ -24,11 +24,12 @@ def mark() -> None:
     global began, cpu_began
     if began:
         print(time.monotonic() - began, time.process_time() - cpu_began, sep="\n", flush=True)
-        os._exit(0)
+        if mode != "copy":
+            os._exit(0)
     began, cpu_began = time.monotonic(), time.process_time()
 
 
-async def handle(record: topicwire.Record) -> None:
+def read(record: topicwire.Record) -> None:
     global seen
     seen += 1
     assert record.value
@@ -36,18 +37,48 @@ async def handle(record: topicwire.Record) -> None:
         mark()
 
 
+async def handle(record: topicwire.Record) -> None:
+    # A call of `read` would be a fifth of what is measured, and the baseline makes none.
+    global seen
+    seen += 1
+    assert record.value
+    if seen == 1 or seen == count:
+        mark()
+
+
+async def copy(record: topicwire.Record) -> topicwire.Output:
+    read(record)
+    return topicwire.Output(group, record.value, key=record.key)
+
+
+async def fail_some(record: topicwire.Record) -> None:
+    if record.offset % 100 == 99 and not record.retries:
+        raise topicwire.Nack("once", delay=0.01)
+    read(record)
+
+
+def add(records: int) -> None:
+    global seen
+    seen += records
+    if seen >= count:
+        mark()
+
+
 async def handle_batch(records: list[topicwire.Record]) -> None:
-    global seen, began
-    began = began or time.monotonic()
+    if not began:
+        mark()
     if work:
         await asyncio.sleep(work)
-    seen += len(records)
-    if seen >= count:
-        print(time.monotonic() - began, flush=True)
-        os._exit(0)
+    add(len(records))
 
 
-async def native() -> None:
+async def produce(client: topicwire.Client) -> None:
+    while True:
+        outputs = (topicwire.Output(topic, b"x" * 500, key=b"%d" % key) for key in range(1000))
+        add(len(await client.produce(*outputs)))
+
+
+def native() -> None:
     global seen
     settings = {"bootstrap.servers": address, "group.id": group, "auto.offset.reset": "earliest"}
     consumer = confluent_kafka.Consumer(settings | {"fetch.queue.backoff.ms": 10})
@@ -63,12 +94,30 @@ async def native() -> None:
 async def library() -> None:
     client = topicwire.Client(address)
     options = topicwire.Subscription(topics=topic, group=group)
-    if os.environ.keys() & {"BATCH_ORDER", "BATCH_HANDLERS", "BATCH_WORK_MS"}:
-        options["order"] = os.getenv("BATCH_ORDER", "partition")
-        options["concurrency"] = int(os.getenv("BATCH_HANDLERS", "1"))
-        await client.consume_batches(handle_batch, **options)
-    else:
-        await client.consume(handle, **options)
+    match mode:
+        case "batches":
+            options["order"] = os.environ["BATCH_ORDER"]
+            options["concurrency"] = int(os.environ["BATCH_HANDLERS"])
+            await client.consume_batches(handle_batch, **options)
+        case "blocking":
+            await client.consume(read, **options)
+        case "copy":
+            await client.consume(copy, transactional=True, **options)
+        case "retry":
+            await client.consume(fail_some, order="none", **options)
+        case "queue":
+            await client.consume(handle, topics=topic, queue=group, concurrency=64)
+        case "filter":
+            wanted = consumer_pb2.RecordFilter(key_prefixes=["customer-"])
+            await client.consume(handle, filter=wanted, **options)
+        case "produce":
+            await client.produce(topicwire.Output(topic, None))
+            mark()
+            await asyncio.gather(*(produce(client) for _ in range(8)))
+        case _:
+            await client.consume(handle, decode=mode == "decode", **options)
 
 
-asyncio.run({"library": library, "native": native}[mode]())
+if mode == "native":
+    native()
+asyncio.run(library())

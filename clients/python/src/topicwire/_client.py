@@ -13,7 +13,7 @@ from topicwire._failures import Failures
 from topicwire._log import log
 from topicwire._member import Member
 from topicwire._pool import Work
-from topicwire._records import Output, Record, produce_requests
+from topicwire._records import Output, Record, add_requests
 from topicwire._session import Session
 from topicwire._stopping import run_until_stopped
 from topicwire._subscription import Subscription, build_open
@@ -100,7 +100,9 @@ class Client:
         """Returns when all are stored. After an error, some of them may be."""
         stub = producer_pb2_grpc.ProducerServiceStub(self.channel)
         results: list[producer_pb2.ProduceResponse.Result] = []
-        for request in produce_requests(outputs):
+        ack = consumer_pb2.Ack()
+        add_requests(outputs, ack.produce.add)
+        for request in ack.produce:
             try:
                 results += (await stub.Produce(request, metadata=await self.metadata())).results
             except grpc.aio.AioRpcError as error:
@@ -146,7 +148,7 @@ class Client:
         open_ = build_open(options, size)
         work = Work(
             handler=handler,
-            threads=None if inspect.iscoroutinefunction(handler) else Threads(handler),
+            threads=None if inspect.iscoroutinefunction(handler) else Threads(),
             concurrency=options.get("concurrency", 1),
             is_ordered=open_.order == consumer_pb2.ORDER_PARTITION,
             batch_size=size,

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, repeat, starmap, takewhile
 
 from topicwire._records import Record, wrap
 from topicwire.v1 import consumer_pb2 as pb
@@ -71,17 +72,15 @@ class Lanes:
         free = self._free
         if self._size > 1 or not free:
             return self._take_batch() if self.due() <= time.monotonic() else ([], ())
+        lane = free[0]
         if self._is_ordered:
-            lane = free.popleft()
             lane.busy_round = lane.round
-            return [lane.records.popleft()], (lane,)
-        waiting = free[0].records
-        if len(waiting) == 1:
-            free.clear()
-        return [waiting.popleft()], ()
+        if self._is_ordered or len(lane.records) == 1:
+            free.popleft()
+        return [lane.records.popleft()], (lane,)
 
     def finish(self, lanes: Sequence[Lane], is_acked: bool) -> None:
-        for lane in lanes:
+        for lane in lanes if self._is_ordered else ():
             # The server takes back what follows a nack or a release, unless it already has.
             if not is_acked and lane.busy_round == lane.round:
                 lane.records.clear()
@@ -110,28 +109,34 @@ class Lanes:
     def clear(self) -> None:
         """Drops the waiting records, and the idle lanes, whose rounds may count a lost nack."""
         self._free.clear()
-        self._lanes = {key: it for key, it in self._lanes.items() if it.busy_round is not None}
         for lane in self._lanes.values():
             lane.records.clear()
+        self._lanes = {key: it for key, it in self._lanes.items() if it.busy_round is not None}
 
     def _replace(self, lane: Lane, kept: list[Record]) -> None:
         if lane.records and not kept and lane.busy_round is None:
             self._free.remove(lane)
-        lane.records = deque(kept)
+        # A runner may hold on to the queue.
+        lane.records.clear()
+        lane.records.extend(kept)
 
     def _take_batch(self) -> tuple[list[Record], Sequence[Lane]]:
         records: list[Record] = []
         lanes: list[Lane] = []
         free = self._free
         first = free[0].records[0]._source
+
+        def fits(record: Record) -> bool:
+            return record._source is first or not (record._source.is_isolated or first.is_isolated)
+
         while free and len(records) < self._size:
             lane, before = free[0], len(records)
             waiting = lane.records
-            for _ in range(min(self._size - before, len(waiting))):
-                source = waiting[0]._source
-                if source is not first and (source.is_isolated or first.is_isolated):
-                    break
-                records.append(waiting.popleft())
+            count = min(self._size - before, len(waiting))
+            # Only the records up to an urgent one can be isolated.
+            if first.is_isolated or waiting[0]._id <= lane.urgent_through:
+                count = len(list(takewhile(fits, islice(waiting, count))))
+            records += starmap(waiting.popleft, repeat((), count))
             if len(records) == before:
                 break
             if self._is_ordered:

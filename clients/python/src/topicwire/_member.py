@@ -24,13 +24,14 @@ class Member:
         self._tasks = [asyncio.create_task(helper) for helper in helpers]
 
     def begin_stream(self, open_: pb.Open) -> None:
-        """It never yields, so each answer is either in the Takeover or follows it."""
-        self.writer.clear()
-        self.pool.drop_waiting()
+        """It holds the lock, so each answer is either in the Takeover or follows it."""
         request = pb.SubscribeRequest(open=open_)
-        if self.journal:
-            request.open.takeover.CopyFrom(self.journal.takeover(self.pool.held_ids()))
-        self.writer.send(request)
+        with self.writer.lock:
+            self.writer.clear()
+            self.pool.drop_waiting()
+            if self.journal:
+                request.open.takeover.CopyFrom(self.journal.takeover(self.pool.held_ids()))
+            self.writer.send(request)
 
     def is_stopping(self) -> bool:
         """A stop waits while the place is kept, since only the next session can commit."""
@@ -51,7 +52,8 @@ class Member:
     async def _watch(self, interval: float) -> None:
         while True:
             await asyncio.sleep(interval)
-            self.pool.watch()
+            with self.writer.lock:
+                self.pool.watch()
 
     def _end(self, fault: Exception) -> None:
         self.fault = self.fault or fault

@@ -3,21 +3,26 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from topicwire._records import Output, produce_requests
+from topicwire._records import Output, add_requests
 from topicwire.v1 import consumer_pb2 as pb
 
 # The server ends a session that sends a larger command.
 MAX_COMMAND_BYTES = 32 << 20
+_ACK_FRAMING = 10
+_SINGLE = (Output, str, bytes, bytearray, Mapping)
 
 
 class WrongReturn(Exception):
     """The program has a mistake, which no retry can mend."""
 
 
-def build_ack(ids: list[int], result: object) -> pb.SubscribeRequest | None:
-    """Returns None if there are no outputs. Any error but WrongReturn is a failure of the call."""
+def build_ack(ids: list[int], result: object) -> tuple[pb.Ack, int] | None:
+    """Returns the Ack with its size, or None if there are no outputs.
+
+    Any error but WrongReturn is a failure of the call.
+    """
     items: list[Any] = [result]
-    if isinstance(result, Iterable) and not isinstance(result, str | bytes | bytearray | Mapping):
+    if not isinstance(result, _SINGLE) and isinstance(result, Iterable):
         items = list(result)
     for item in items:
         if item is not None and not isinstance(item, Output):
@@ -27,7 +32,8 @@ def build_ack(ids: list[int], result: object) -> pb.SubscribeRequest | None:
     outputs = [item for item in items if item is not None]
     if not outputs:
         return None
-    request = pb.SubscribeRequest(ack=pb.Ack(ids=ids, produce=produce_requests(outputs)))
-    if (size := request.ByteSize()) > MAX_COMMAND_BYTES:
+    ack = pb.Ack(ids=ids)
+    add_requests(outputs, ack.produce.add)
+    if (size := ack.ByteSize() + _ACK_FRAMING) > MAX_COMMAND_BYTES:
         raise ValueError(f"the outputs take {size} bytes, and the limit is {MAX_COMMAND_BYTES}")
-    return request
+    return ack, size

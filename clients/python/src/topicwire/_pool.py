@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,9 @@ from topicwire._turns import Turns
 from topicwire._watchdog import GRACE, Runner, Watchdog
 from topicwire._writer import Writer
 from topicwire.v1 import consumer_pb2 as pb
+
+# For so many seconds a runner may go on in one lane, and on its thread.
+_STAY = 0.005
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,13 @@ class Work:
 
 
 class Pool:
+    """The writer's lock guards it. Callers hold that for the methods that do not take it."""
+
     def __init__(self, work: Work, writer: Writer, end: Callable[[Exception], None]) -> None:
         """The pool calls `end` with a fault that must end the consumer."""
         self._work = work
         self._writer = writer
+        self._lock = writer.lock
         self._end = end
         self._lanes = Lanes(work.is_ordered, work.batch_size or 1, work.batch_wait)
         self._turns = Turns(self._dispatch)
@@ -68,13 +74,14 @@ class Pool:
         for runner in self._runners:
             if any(is_in(partitions, record) for record in runner.records):
                 log.warning("cancelling the handler of %r: its partition moved", runner.records[0])
-                runner.is_revoked = True
+                runner.revoke()
                 runner.cancel()
 
     def extend(self) -> None:
         """Restarts the ack timeout of every record that is still to be answered."""
-        if ids := delivery_ids(self._lanes.waiting()) + self.held_ids():
-            self._writer.send(pb.SubscribeRequest(extend=pb.Extend(ids=ids)))
+        with self._lock:
+            if ids := delivery_ids(self._lanes.waiting()) + self.held_ids():
+                self._writer.send(pb.SubscribeRequest(extend=pb.Extend(ids=ids)))
 
     def held_ids(self) -> list[int]:
         """The records that handlers work on, even if they have been cancelled."""
@@ -82,16 +89,18 @@ class Pool:
 
     def drop_waiting(self) -> None:
         """They need no answer, since the next session sends them again."""
-        self._lanes.clear()
+        with self._lock:
+            self._lanes.clear()
 
     def suspend(self) -> None:
         """Cancels every handler, and begins no call until `resume`."""
         self._is_suspended = True
-        for runner in self._runners:
-            # One without records has yet to start, or is ending, and so needs only the flag.
-            if runner.records and not runner.is_revoked:
-                runner.cancel()
-            runner.is_revoked = True
+        with self._lock:
+            for runner in self._runners:
+                # One without records has yet to start, or is ending, and so needs only the flag.
+                if runner.records and not runner.is_revoked:
+                    runner.cancel()
+                runner.revoke()
 
     def resume(self) -> None:
         self._is_suspended = False
@@ -110,6 +119,9 @@ class Pool:
     def halt(self) -> None:
         """No call begins after this."""
         self._is_halted = True
+        with self._lock:
+            for runner in self._runners:
+                runner.stays_until = -math.inf
         if self._timer:
             self._timer.cancel()
 
@@ -117,7 +129,7 @@ class Pool:
         """Waits for the handlers, so that they do not run beside those of the next session."""
         self.halt()
         for runner in self._runners:
-            runner.is_revoked = True
+            runner.revoke()
             runner.cancel()
         tasks = [runner.task for runner in self._runners if runner.task]
         if tasks and (await asyncio.wait(tasks, timeout=GRACE))[1]:
@@ -136,9 +148,10 @@ class Pool:
             return
         if self._timer:
             self._timer.cancel()
-        delay = self._lanes.due() - time.monotonic()
+        with self._lock:
+            delay, calls = self._lanes.due() - time.monotonic(), self._lanes.count_calls()
         if delay <= 0:
-            for _ in range(min(room, self._lanes.count_calls() - self._starting)):
+            for _ in range(min(room, calls - self._starting)):
                 self._start(Runner())
         elif delay < math.inf:
             self._timer = asyncio.get_running_loop().call_later(delay, self._dispatch)
@@ -159,46 +172,107 @@ class Pool:
     async def _run(self, runner: Runner) -> None:
         """A runner takes records only as it begins them, so it holds none while the loop turns."""
         self._starting -= 1
-        work, lanes, writer, turns = self._work, self._lanes, self._writer, self._turns
-        handler, threads, is_batched = work.handler, work.threads, work.batch_size is not None
-        while not (self._is_halted or runner.is_revoked or runner.overdue_at):
-            runner.since = now = time.monotonic()
-            if not (threads or turns.may_begin(now)):
-                return
-            records, runner.lanes = lanes.take()
-            if not records:
-                return
-            runner.records = records
-            if is_batched:
-                # The last call may have freed several lanes, and a short batch needs its timer.
-                self._dispatch()
-            argument = list(records) if is_batched else records[0]
+        handler, threads = self._work.handler, self._work.threads
+        while self._take(runner):
+            calls = self._calls(runner)
             try:
                 if threads:
-                    result = await threads.call(runner, argument)
-                    if inspect.isawaitable(result) and not runner.is_given_up:
-                        result = await result
-                else:
-                    result = await handler(argument)
-                if runner.is_given_up:
-                    return
-                if result is not None and (ack := build_ack(delivery_ids(records), result)):
-                    writer.send(ack)
-                else:
-                    for record in records:
-                        writer.ack(record._id)
+                    await self._call_on_thread(threads, runner, calls)
+                    continue
+                for argument in calls:
+                    if (result := await handler(argument)) is not None:
+                        runner.ack = build_ack(delivery_ids(runner.records), result)
             except (KeyboardInterrupt, SystemExit) as error:
-                log.error("%r ends the program while it handles %r", error, records[0])
+                log.error(
+                    "%r ends the program while it handles %r",
+                    error,
+                    next(iter(runner.records), None),
+                )
                 self.halt()
                 raise
             except BaseException as error:
-                if not runner.is_given_up:
-                    self._fail(runner, error)
-                    runner.records = ()
+                with self._lock:
+                    if runner.records and not runner.is_given_up:
+                        self._fail(runner, error)
+                        # Its thread may still be in the call.
+                        runner.records, runner.is_given_up = (), True
                 # The next call gets a new task, since this one may have been cancelled.
                 return
+
+    def _take(self, runner: Runner) -> bool:
+        with self._lock:
+            runner.since = now = time.monotonic()
+            if self._is_halted or runner.is_revoked or runner.overdue_at:
+                return False
+            if not (self._work.threads or self._turns.may_begin(now)):
+                return False
+            runner.records, runner.lanes = self._lanes.take()
+            if self._work.batch_size is None:
+                runner.stays_until = now + _STAY
+            elif runner.records:
+                # The last call may have freed several lanes, and a short batch needs its timer.
+                self._dispatch()
+            return bool(runner.records)
+
+    def _calls(self, runner: Runner) -> Iterator[object]:
+        """Yields each call's argument, and acks that call when it is resumed.
+
+        Quick calls follow each other in one lane, since choosing a lane costs more than they do.
+        """
+        acked_ids, clock = self._writer.acked_ids, time.monotonic
+        if self._work.batch_size is not None:
+            yield list(runner.records)
+        else:
+            (record,), (lane,) = runner.records, runner.lanes
+            waiting, round_ = lane.records, lane.round
+            # Only `Lanes.take` may empty a lane that others share.
+            kept = 0 if self._work.is_ordered else 1
+            yield record
+            while len(waiting) > kept and (now := clock()) < runner.stays_until:
+                if lane.round != round_:
+                    break
+                if acked_ids and not runner.ack:
+                    acked_ids.append(record._id)
+                else:
+                    self._ack(runner)
+                record = waiting.popleft()
+                runner.records, runner.since = (record,), now
+                yield record
+        if not runner.is_given_up:
+            self._ack(runner)
             runner.records = ()
-            lanes.finish(runner.lanes, True)
+            self._lanes.finish(runner.lanes, True)
+
+    def _ack(self, runner: Runner) -> None:
+        if runner.ack:
+            self._writer.send_ack(*runner.ack)
+            runner.ack = None
+        else:
+            self._writer.acked_ids += delivery_ids(runner.records)
+            self._writer.wake()
+
+    async def _call_on_thread(
+        self, threads: Threads, runner: Runner, calls: Iterator[object]
+    ) -> None:
+        handler, lock = self._work.handler, self._lock
+
+        def call_each() -> object:
+            while True:
+                with lock:
+                    if not (runner.records and (argument := next(calls, None))):
+                        return None
+                if (result := handler(argument)) is not None:
+                    if inspect.isawaitable(result):
+                        return result
+                    # A generator does its work only as it is read, which must not block the loop.
+                    runner.ack = build_ack(delivery_ids(runner.records), result)
+
+        awaitable = await threads.call(runner, call_each)
+        if inspect.isawaitable(awaitable) and not runner.is_given_up:
+            runner.ack = build_ack(delivery_ids(runner.records), await awaitable)
+            with lock:
+                runner.stays_until = -math.inf
+                next(calls, None)
 
     def _fail(self, runner: Runner, error: BaseException | None) -> None:
         self._lanes.finish(runner.lanes, False)

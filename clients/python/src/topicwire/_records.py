@@ -1,4 +1,3 @@
-import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -165,32 +164,29 @@ def delivery_ids(records: Iterable[Record]) -> list[int]:
     return [record._id for record in records]
 
 
-def produce_requests(outputs: Iterable[Output]) -> list[producer_pb2.ProduceRequest]:
-    runs = itertools.groupby(outputs, lambda output: output.topic)
-    return [
-        producer_pb2.ProduceRequest(topic=topic, records=map(_new_record, run))
-        for topic, run in runs
-    ]
-
-
-def _new_record(output: Output) -> producer_pb2.NewRecord:
-    return producer_pb2.NewRecord(
-        key_bytes=_field(output.key),
-        value_bytes=_field(output.value),
-        headers=_header_messages(output.headers),
-        partition=output.partition,
-        timestamp_ms=output.timestamp_ms,
-    )
-
-
-def _header_messages(headers: Headers) -> list[common_pb2.Header]:
-    return [common_pb2.Header(key=name, value_bytes=_field(value)) for name, value in headers]
+def add_requests(outputs: Iterable[Output], add: Callable[[], producer_pb2.ProduceRequest]) -> None:
+    """It calls `add` for each run of one topic. Messages are filled in place, which is fastest."""
+    topic: object = object()
+    for output in outputs:
+        if output.topic != topic:
+            request = add()
+            request.topic = topic = output.topic
+            add_record = request.records.add
+        record = add_record()
+        if (key := output.key) is not None:
+            record.key_bytes = key.encode() if isinstance(key, str) else key
+        if (value := output.value) is not None:
+            record.value_bytes = value.encode() if isinstance(value, str) else value
+        for name, content in output.headers:
+            header = record.headers.add()
+            header.key = name
+            if (encoded := _encode(content)) is not None:
+                header.value_bytes = encoded
+        if output.partition is not None:
+            record.partition = output.partition
+        if output.timestamp_ms is not None:
+            record.timestamp_ms = output.timestamp_ms
 
 
 def _encode(data: bytes | str | None) -> bytes | None:
     return data.encode() if isinstance(data, str) else data
-
-
-def _field(data: bytes | str | None) -> Any:  # noqa: ANN401
-    """None leaves a field unset, which the generated types do not show."""
-    return _encode(data)

@@ -48,7 +48,8 @@ class Session:
             await call.initial_metadata()
             member.lease.on_headers()
             async for event in call:
-                self._on_event(event)
+                with self._writer.lock:
+                    self._on_event(event)
                 member.lease.renew()
         except asyncio.CancelledError:
             if (own := asyncio.current_task()) and own.cancelling():

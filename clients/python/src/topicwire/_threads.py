@@ -6,30 +6,28 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from topicwire._watchdog import Runner
 
 # A future refuses some exceptions, such as StopIteration, so the error travels as a result.
 _Outcome = tuple[object, BaseException | None]
-_Job = tuple[Runner, object, asyncio.Future[_Outcome]]
+_Job = tuple[Runner, Callable[[], object], asyncio.Future[_Outcome]]
 
 
 class Threads:
     """The threads are daemons, since an executor's would let a hung call keep the process alive."""
 
-    def __init__(self, handler: Callable[[Any], object]) -> None:
+    def __init__(self) -> None:
         # These runners have left their pools, but each still takes up a thread.
         self.held: set[Runner] = set()
         # The present pool sets this, to hear when one of those has returned.
         self.on_free: Callable[[], None] = lambda: None
-        self._handler = handler
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._started = 0
         self._busy = 0
 
-    async def call(self, runner: Runner, argument: object) -> object:
+    async def call(self, runner: Runner, function: Callable[[], object]) -> object:
         """The call never waits for a thread, so the pool must limit how many it makes at once."""
         if self._busy == self._started:
             name = f"topicwire_{self._started}"
@@ -38,7 +36,7 @@ class Threads:
         future: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
         self._busy += 1
         runner.is_on_thread, runner.since = True, math.inf
-        self._jobs.put((runner, argument, future))
+        self._jobs.put((runner, function, future))
         try:
             result, error = await future
         finally:
@@ -60,13 +58,13 @@ class Threads:
             # An idle thread must not keep its last records alive.
             del job
 
-    def _run(self, runner: Runner, argument: object, future: asyncio.Future[_Outcome]) -> None:
+    def _run(
+        self, runner: Runner, function: Callable[[], object], future: asyncio.Future[_Outcome]
+    ) -> None:
         runner.since = time.monotonic()
         outcome: _Outcome
         try:
-            result = self._handler(argument)
-            # A generator does its work only when it is read, which must not block the loop.
-            outcome = (list(result) if isinstance(result, Iterator) else result), None
+            outcome = function(), None
         except BaseException as error:
             outcome = None, error
         # The loop may have been closed meanwhile.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from topicwire._lanes import Lane
 from topicwire._log import LogLimit, log
 from topicwire._records import Record
+from topicwire.v1 import consumer_pb2 as pb
 
 # A call that has been cancelled has this long to return.
 GRACE = 10
@@ -23,6 +24,10 @@ class Runner:
 
     records: Sequence[Record] = ()
     lanes: Sequence[Lane] = ()
+    # If the present call has returned outputs: their Ack, and its size.
+    ack: tuple[pb.Ack, int] | None = None
+    # Until this time, it may go on in its lane without a turn of the pool's.
+    stays_until: float = -math.inf
     task: asyncio.Task[None] | None = None
     # The present call has run since this time.
     since: float = math.inf
@@ -35,7 +40,11 @@ class Runner:
     def needs_warning(self, now: float) -> bool:
         return now - self.since >= max(_SLOW, 2 * (self.warned_at - self.since))
 
+    def revoke(self) -> None:
+        self.is_revoked, self.stays_until = True, -math.inf
+
     def cancel(self) -> None:
+        self.stays_until = -math.inf
         # A thread cannot be stopped, so it counts as busy until it returns.
         if self.task and not self.is_on_thread:
             self.task.cancel()

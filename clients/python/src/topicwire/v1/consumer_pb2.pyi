@@ -160,6 +160,7 @@ class SubscribeRequest(_message.Message):
     EXTEND_FIELD_NUMBER: _builtins.int
     CATCH_UP_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    ACKS_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     """Set it to get a Reply once the command has taken effect. A refused command
@@ -190,6 +191,8 @@ class SubscribeRequest(_message.Message):
     def catch_up(self) -> Global___CatchUp: ...
     @_builtins.property
     def release(self) -> Global___Release: ...
+    @_builtins.property
+    def acks(self) -> Global___Acks: ...
     def __init__(
         self,
         *,
@@ -205,13 +208,14 @@ class SubscribeRequest(_message.Message):
         extend: Global___Extend | None = ...,
         catch_up: Global___CatchUp | None = ...,
         release: Global___Release | None = ...,
+        acks: Global___Acks | None = ...,
         command_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "catch_up", b"catch_up", "close", b"close", "command", b"command", "commit", b"commit", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "acks", b"acks", "catch_up", b"catch_up", "close", b"close", "command", b"command", "commit", b"commit", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "catch_up", b"catch_up", "close", b"close", "command", b"command", "command_id", b"command_id", "commit", b"commit", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "acks", b"acks", "catch_up", b"catch_up", "close", b"close", "command", b"command", "command_id", b"command_id", "commit", b"commit", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["open", "ack", "nack", "commit", "resubscribe", "seek", "pause", "resume", "close", "extend", "catch_up", "release"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["open", "ack", "nack", "commit", "resubscribe", "seek", "pause", "resume", "close", "extend", "catch_up", "release", "acks"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -837,6 +841,30 @@ class Ack(_message.Message):
 Global___Ack: _TypeAlias = Ack  # noqa: Y015
 
 @_typing.final
+class Acks(_message.Message):
+    """Several Acks in one message, which saves time where each record has outputs of its own. They take
+    effect in order, each as if it had been sent alone. It is refused with `command_id`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def acks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ack]: ...
+    def __init__(
+        self,
+        *,
+        acks: _abc.Iterable[Global___Ack] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Acks: _TypeAlias = Acks  # noqa: Y015
+
+@_typing.final
 class Nack(_message.Message):
     """Deliver these again, under new ids. Unless they go to a retry topic, they keep their room
     in the window and their key meanwhile, and the committed offset does not pass them.
@@ -1209,7 +1237,7 @@ class Opened(_message.Message):
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
         `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
-        `takeover`, `auto_window` and `packed`.
+        `takeover`, `auto_window`, `packed` and `acks`.
         """
 
     @_builtins.property

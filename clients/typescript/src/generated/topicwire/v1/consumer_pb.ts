@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file topicwire/v1/consumer.proto.
  */
 export const file_topicwire_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKKBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCLfBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAkSKAoIdGFrZW92ZXIYHSABKAsyFi50b3BpY3dpcmUudjEuVGFrZW92ZXISDgoGcGFja2VkGB4gASgIQgwKCm1lbWJlcnNoaXAiQQoIVGFrZW92ZXISEAoIcmVjZWlwdHMYASABKAwSEQoJYWNrZWRfaWRzGAIgAygEEhAKCGhlbGRfaWRzGAMgAygEIrwBCgxSZWNvcmRGaWx0ZXISDAoEa2V5cxgBIAMoCRIRCglrZXlfYnl0ZXMYAiADKAwSFAoMa2V5X3ByZWZpeGVzGAMgAygJEi4KB2hlYWRlcnMYBCADKAsyHS50b3BpY3dpcmUudjEuSGVhZGVyQ29uZGl0aW9uEiwKBmZpZWxkcxgFIAMoCzIcLnRvcGljd2lyZS52MS5GaWVsZENvbmRpdGlvbhIXCg9wYXNzX3RvbWJzdG9uZXMYBiABKAgiRAoPSGVhZGVyQ29uZGl0aW9uEgwKBG5hbWUYASABKAkSDgoGdmFsdWVzGAIgAygJEhMKC3ZhbHVlX2J5dGVzGAMgAygMIjEKDkZpZWxkQ29uZGl0aW9uEg8KB3BvaW50ZXIYASABKAkSDgoGdmFsdWVzGAIgAygJIl8KA0VuZBIoCghwb3NpdGlvbhgBIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIuCgdvZmZzZXRzGAIgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJcCg9Hcm91cE1lbWJlcnNoaXASCgoCaWQYASABKAkSKAoIYXNzaWdub3IYAiABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEwoLaW5zdGFuY2VfaWQYAyABKAkiGwoJQnJvYWRjYXN0Eg4KBnByZWZpeBgBIAEoCSITCgVRdWV1ZRIKCgJpZBgBIAEoCSLGAQoGV2luZG93EhMKC21heF9yZWNvcmRzGAEgASgNEhEKCW1heF9ieXRlcxgCIAEoBBIZChFtYXhfbWVzc2FnZV9ieXRlcxgDIAEoDRIuCgthY2tfdGltZW91dBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIRCgltYXhfYWhlYWQYBSABKA0SEwoLY29uY3VycmVuY3kYBiABKA0SDAoEYXV0bxgHIAEoCBITCgttaW5fcmVjb3JkcxgIIAEoDSKYAQoLUmV0cnlQb2xpY3kSFAoMbWF4X2F0dGVtcHRzGAEgASgNEhkKEWRlYWRfbGV0dGVyX3RvcGljGAIgASgJEioKB2JhY2tvZmYYAyADKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEwoLcmV0cnlfdG9waWMYBCABKAkSFwoPY2lyY3VpdF9icmVha2VyGAUgASgIIlIKA0FjaxILCgNpZHMYASADKAQSDwoHdGhyb3VnaBgCIAEoBBItCgdwcm9kdWNlGAMgAygLMhwudG9waWN3aXJlLnYxLlByb2R1Y2VSZXF1ZXN0IogBCgROYWNrEgsKA2lkcxgBIAMoBBIoCgVkZWxheRgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIOCgZyZWFzb24YAyABKAkSEwoLZGVhZF9sZXR0ZXIYBCABKAgSEAoIYXNfYmF0Y2gYBSABKAgSEgoKY3VscHJpdF9pZBgGIAEoBCIVCgZFeHRlbmQSCwoDaWRzGAEgAygEIhYKB1JlbGVhc2USCwoDaWRzGAEgAygEIgkKB0NhdGNoVXAiCAoGQ29tbWl0ImoKC1Jlc3Vic2NyaWJlEikKBnRvcGljcxgBIAEoCzIZLnRvcGljd2lyZS52MS5Ub3BpY0ZpbHRlchIwCgpwYXJ0aXRpb25zGAIgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uIq8BCgRTZWVrEi4KB29mZnNldHMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EigKCHBvc2l0aW9uGAIgASgLMhYudG9waWN3aXJlLnYxLlBvc2l0aW9uEjAKCnBhcnRpdGlvbnMYAyADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAQgASgIEg4KBnJlc3VtZRgFIAEoCCJGCgVQYXVzZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCJHCgZSZXN1bWUSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYAiABKAgiBwoFQ2xvc2Ui+gQKEVN1YnNjcmliZVJlc3BvbnNlEiYKBm9wZW5lZBgBIAEoCzIULnRvcGljd2lyZS52MS5PcGVuZWRIABI1Cg50b3BpY3NfbWF0Y2hlZBgCIAEoCzIbLnRvcGljd2lyZS52MS5Ub3BpY3NNYXRjaGVkSAASKgoIYXNzaWduZWQYAyABKAsyFi50b3BpY3dpcmUudjEuQXNzaWduZWRIABIkCgViYXRjaBgEIAEoCzITLnRvcGljd2lyZS52MS5CYXRjaEgAEioKCHJldm9raW5nGAUgASgLMhYudG9waWN3aXJlLnYxLlJldm9raW5nSAASKAoHcmV2b2tlZBgGIAEoCzIVLnRvcGljd2lyZS52MS5SZXZva2VkSAASLAoJY29tbWl0dGVkGAcgASgLMhcudG9waWN3aXJlLnYxLkNvbW1pdHRlZEgAEiQKBXJlcGx5GAggASgLMhMudG9waWN3aXJlLnYxLlJlcGx5SAASJgoGbm90aWNlGAkgASgLMhQudG9waWN3aXJlLnYxLk5vdGljZUgAEiwKCWhlYXJ0YmVhdBgKIAEoCzIXLnRvcGljd2lyZS52MS5IZWFydGJlYXRIABIrCgljYXVnaHRfdXAYCyABKAsyFi50b3BpY3dpcmUudjEuQ2F1Z2h0VXBIABIqCghwcm9ncmVzcxgMIAEoCzIWLnRvcGljd2lyZS52MS5Qcm9ncmVzc0gAEi4KCmNoZWNrcG9pbnQYDSABKAsyGC50b3BpY3dpcmUudjEuQ2hlY2twb2ludEgAEiIKBG1vdmUYDiABKAsyEi50b3BpY3dpcmUudjEuTW92ZUgAQgcKBWV2ZW50IqUBCgZPcGVuZWQSEgoKc2Vzc2lvbl9pZBgBIAEoCRIQCghncm91cF9pZBgCIAEoCRIPCgdyZXBsaWNhGAMgASgJEigKCGFzc2lnbm9yGAQgASgOMhYudG9waWN3aXJlLnYxLkFzc2lnbm9yEhAKCGZlYXR1cmVzGAUgAygJEigKBWxlYXNlGAYgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIjIKCkNoZWNrcG9pbnQSDwoHcmVjZWlwdBgBIAEoDBITCgthY2tlZF9jb3VudBgCIAEoBCIGCgRNb3ZlIi8KDVRvcGljc01hdGNoZWQSDQoFYWRkZWQYASADKAkSDwoHcmVtb3ZlZBgCIAMoCSI9CghBc3NpZ25lZBIxCgpwYXJ0aXRpb25zGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCLpAQoFQmF0Y2gSDQoFdG9waWMYASABKAkSFgoJcGFydGl0aW9uGAIgASgFSACIAQESLQoHcmVjb3JkcxgDIAMoCzIcLnRvcGljd2lyZS52MS5Db25zdW1lZFJlY29yZBIZCgxsZWFkZXJfZXBvY2gYBCABKAVIAYgBARIQCghpc29sYXRlZBgFIAEoCBINCgVyb3VuZBgGIAEoBBIOCgZ1cmdlbnQYByABKAgSDwoHcmVjZWlwdBgIIAEoDBIOCgZwYWNrZWQYCSABKAxCDAoKX3BhcnRpdGlvbkIPCg1fbGVhZGVyX2Vwb2NoIpMDCg5Db25zdW1lZFJlY29yZBIKCgJpZBgBIAEoBBITCgZvZmZzZXQYAiABKANIAogBARIZCgx0aW1lc3RhbXBfbXMYAyABKANIA4gBARITCglrZXlfYnl0ZXMYBCABKAxIABISCghrZXlfdGV4dBgFIAEoCUgAEhUKC3ZhbHVlX2J5dGVzGAYgASgMSAESFAoKdmFsdWVfdGV4dBgHIAEoCUgBEiUKB2hlYWRlcnMYCCADKAsyFC50b3BpY3dpcmUudjEuSGVhZGVyEg8KB3JldHJpZXMYCSABKA0SLQoGb3JpZ2luGAogASgLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIsCgxrZXlfZGVjb2RpbmcYCyABKAsyFi50b3BpY3dpcmUudjEuRGVjb2RpbmcSLgoOdmFsdWVfZGVjb2RpbmcYDCABKAsyFi50b3BpY3dpcmUudjEuRGVjb2RpbmdCBQoDa2V5QgcKBXZhbHVlQgkKB19vZmZzZXRCDwoNX3RpbWVzdGFtcF9tcyKAAQoIRGVjb2RpbmcSFgoJc2NoZW1hX2lkGAEgASgFSACIAQESEwoLc2NoZW1hX2d1aWQYAiABKAkSEQoJdHlwZV9uYW1lGAMgASgJEiYKB3Byb2JsZW0YBCABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbUIMCgpfc2NoZW1hX2lkIk8KCFByb2dyZXNzEjAKCXBvc2l0aW9ucxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSEQoJcmVtYWluaW5nGAIgASgDImYKCFJldm9raW5nEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SKAoFZ3JhY2UYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iSQoHUmV2b2tlZBIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgwKBGxvc3QYAiABKAgiOwoJQ29tbWl0dGVkEi4KB29mZnNldHMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0IlgKBVJlcGx5EhIKCmNvbW1hbmRfaWQYASABKAkSJgoHcHJvYmxlbRgCIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtEhMKC2lnbm9yZWRfaWRzGAMgAygEIoUBCgZOb3RpY2USJgoHcHJvYmxlbRgBIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtEg0KBXRvcGljGAIgASgJEhYKCXBhcnRpdGlvbhgDIAEoBUgAiAEBEhMKBm9mZnNldBgEIAEoA0gBiAEBQgwKCl9wYXJ0aXRpb25CCQoHX29mZnNldCIKCghDYXVnaHRVcCJ9ChNMaXN0U2Vzc2lvbnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEikKBmdyb3VwcxgDIAEoCzIZLnRvcGljd2lyZS52MS5Hcm91cEZpbHRlchIUCgxhbGxfcmVwbGljYXMYBCABKAgikgEKFExpc3RTZXNzaW9uc1Jlc3BvbnNlEicKCHNlc3Npb25zGAEgAygLMhUudG9waWN3aXJlLnYxLlNlc3Npb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg8KB3JlcGxpY2EYAyABKAkSJwoIcHJvYmxlbXMYBCADKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbSLBBAoHU2Vzc2lvbhISCgpzZXNzaW9uX2lkGAEgASgJEhEKCWNsaWVudF9pZBgCIAEoCRIRCglwcmluY2lwYWwYAyABKAkSDAoEcGVlchgEIAEoCRIQCghncm91cF9pZBgFIAEoCRItCglvcGVuX3RpbWUYBiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg4KBnRvcGljcxgHIAMoCRIwCgpwYXJ0aXRpb25zGAggAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEhkKEWRlbGl2ZXJlZF9yZWNvcmRzGAkgASgEEhcKD3VuYWNrZWRfcmVjb3JkcxgKIAEoBBI1ChJvbGRlc3RfdW5hY2tlZF9hZ2UYCyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SNQoOb2xkZXN0X3VuYWNrZWQYDCABKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EhgKEGxhc3RfbmFja19yZWFzb24YDSABKAkSFwoPd2FpdGluZ19yZXRyaWVzGA4gASgEEjMKD25leHRfcmV0cnlfdGltZRgPIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDwoHcmVwbGljYRgQIAEoCRIZChFkZWFkX2xldHRlcl90b3BpYxgRIAEoCRI1ChFjaXJjdWl0X29wZW5fdGltZRgSIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAqUgoFT3JkZXISFQoRT1JERVJfVU5TUEVDSUZJRUQQABIOCgpPUkRFUl9OT05FEAESDQoJT1JERVJfS0VZEAISEwoPT1JERVJfUEFSVElUSU9OEAMqfwoNTWlzc2luZ09mZnNldBIeChpNSVNTSU5HX09GRlNFVF9VTlNQRUNJRklFRBAAEhsKF01JU1NJTkdfT0ZGU0VUX0VBUkxJRVNUEAESGAoUTUlTU0lOR19PRkZTRVRfU1RBUlQQAhIXChNNSVNTSU5HX09GRlNFVF9GQUlMEAMqiAEKCEFzc2lnbm9yEhgKFEFTU0lHTk9SX1VOU1BFQ0lGSUVEEAASHwobQVNTSUdOT1JfQ09PUEVSQVRJVkVfU1RJQ0tZEAESEgoOQVNTSUdOT1JfUkFOR0UQAhIYChRBU1NJR05PUl9ST1VORF9ST0JJThADEhMKD0FTU0lHTk9SX0JST0tFUhAEKksKB0Fja01vZGUSGAoUQUNLX01PREVfVU5TUEVDSUZJRUQQABITCg9BQ0tfTU9ERV9NQU5VQUwQARIRCg1BQ0tfTU9ERV9BVVRPEAIyugEKD0NvbnN1bWVyU2VydmljZRJQCglTdWJzY3JpYmUSHi50b3BpY3dpcmUudjEuU3Vic2NyaWJlUmVxdWVzdBofLnRvcGljd2lyZS52MS5TdWJzY3JpYmVSZXNwb25zZSgBMAESVQoMTGlzdFNlc3Npb25zEiEudG9waWN3aXJlLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QaIi50b3BpY3dpcmUudjEuTGlzdFNlc3Npb25zUmVzcG9uc2VCPAoPaW8udG9waWN3aXJlLnYxQg1Db25zdW1lclByb3RvUAFaGHRvcGljd2lyZS92MTt0b3BpY3dpcmV2MWIGcHJvdG8z", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
+  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKuBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEiIKBGFja3MYDSABKAsyEi50b3BpY3dpcmUudjEuQWNrc0gAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCLfBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAkSKAoIdGFrZW92ZXIYHSABKAsyFi50b3BpY3dpcmUudjEuVGFrZW92ZXISDgoGcGFja2VkGB4gASgIQgwKCm1lbWJlcnNoaXAiQQoIVGFrZW92ZXISEAoIcmVjZWlwdHMYASABKAwSEQoJYWNrZWRfaWRzGAIgAygEEhAKCGhlbGRfaWRzGAMgAygEIrwBCgxSZWNvcmRGaWx0ZXISDAoEa2V5cxgBIAMoCRIRCglrZXlfYnl0ZXMYAiADKAwSFAoMa2V5X3ByZWZpeGVzGAMgAygJEi4KB2hlYWRlcnMYBCADKAsyHS50b3BpY3dpcmUudjEuSGVhZGVyQ29uZGl0aW9uEiwKBmZpZWxkcxgFIAMoCzIcLnRvcGljd2lyZS52MS5GaWVsZENvbmRpdGlvbhIXCg9wYXNzX3RvbWJzdG9uZXMYBiABKAgiRAoPSGVhZGVyQ29uZGl0aW9uEgwKBG5hbWUYASABKAkSDgoGdmFsdWVzGAIgAygJEhMKC3ZhbHVlX2J5dGVzGAMgAygMIjEKDkZpZWxkQ29uZGl0aW9uEg8KB3BvaW50ZXIYASABKAkSDgoGdmFsdWVzGAIgAygJIl8KA0VuZBIoCghwb3NpdGlvbhgBIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIuCgdvZmZzZXRzGAIgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJcCg9Hcm91cE1lbWJlcnNoaXASCgoCaWQYASABKAkSKAoIYXNzaWdub3IYAiABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEwoLaW5zdGFuY2VfaWQYAyABKAkiGwoJQnJvYWRjYXN0Eg4KBnByZWZpeBgBIAEoCSITCgVRdWV1ZRIKCgJpZBgBIAEoCSLGAQoGV2luZG93EhMKC21heF9yZWNvcmRzGAEgASgNEhEKCW1heF9ieXRlcxgCIAEoBBIZChFtYXhfbWVzc2FnZV9ieXRlcxgDIAEoDRIuCgthY2tfdGltZW91dBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIRCgltYXhfYWhlYWQYBSABKA0SEwoLY29uY3VycmVuY3kYBiABKA0SDAoEYXV0bxgHIAEoCBITCgttaW5fcmVjb3JkcxgIIAEoDSKYAQoLUmV0cnlQb2xpY3kSFAoMbWF4X2F0dGVtcHRzGAEgASgNEhkKEWRlYWRfbGV0dGVyX3RvcGljGAIgASgJEioKB2JhY2tvZmYYAyADKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEwoLcmV0cnlfdG9waWMYBCABKAkSFwoPY2lyY3VpdF9icmVha2VyGAUgASgIIlIKA0FjaxILCgNpZHMYASADKAQSDwoHdGhyb3VnaBgCIAEoBBItCgdwcm9kdWNlGAMgAygLMhwudG9waWN3aXJlLnYxLlByb2R1Y2VSZXF1ZXN0IicKBEFja3MSHwoEYWNrcxgBIAMoCzIRLnRvcGljd2lyZS52MS5BY2siiAEKBE5hY2sSCwoDaWRzGAEgAygEEigKBWRlbGF5GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg4KBnJlYXNvbhgDIAEoCRITCgtkZWFkX2xldHRlchgEIAEoCBIQCghhc19iYXRjaBgFIAEoCBISCgpjdWxwcml0X2lkGAYgASgEIhUKBkV4dGVuZBILCgNpZHMYASADKAQiFgoHUmVsZWFzZRILCgNpZHMYASADKAQiCQoHQ2F0Y2hVcCIICgZDb21taXQiagoLUmVzdWJzY3JpYmUSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyEjAKCnBhcnRpdGlvbnMYAiADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24irwEKBFNlZWsSLgoHb2Zmc2V0cxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSKAoIcG9zaXRpb24YAiABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SMAoKcGFydGl0aW9ucxgDIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYBCABKAgSDgoGcmVzdW1lGAUgASgIIkYKBVBhdXNlEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAIgASgIIkcKBlJlc3VtZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCIHCgVDbG9zZSL6BAoRU3Vic2NyaWJlUmVzcG9uc2USJgoGb3BlbmVkGAEgASgLMhQudG9waWN3aXJlLnYxLk9wZW5lZEgAEjUKDnRvcGljc19tYXRjaGVkGAIgASgLMhsudG9waWN3aXJlLnYxLlRvcGljc01hdGNoZWRIABIqCghhc3NpZ25lZBgDIAEoCzIWLnRvcGljd2lyZS52MS5Bc3NpZ25lZEgAEiQKBWJhdGNoGAQgASgLMhMudG9waWN3aXJlLnYxLkJhdGNoSAASKgoIcmV2b2tpbmcYBSABKAsyFi50b3BpY3dpcmUudjEuUmV2b2tpbmdIABIoCgdyZXZva2VkGAYgASgLMhUudG9waWN3aXJlLnYxLlJldm9rZWRIABIsCgljb21taXR0ZWQYByABKAsyFy50b3BpY3dpcmUudjEuQ29tbWl0dGVkSAASJAoFcmVwbHkYCCABKAsyEy50b3BpY3dpcmUudjEuUmVwbHlIABImCgZub3RpY2UYCSABKAsyFC50b3BpY3dpcmUudjEuTm90aWNlSAASLAoJaGVhcnRiZWF0GAogASgLMhcudG9waWN3aXJlLnYxLkhlYXJ0YmVhdEgAEisKCWNhdWdodF91cBgLIAEoCzIWLnRvcGljd2lyZS52MS5DYXVnaHRVcEgAEioKCHByb2dyZXNzGAwgASgLMhYudG9waWN3aXJlLnYxLlByb2dyZXNzSAASLgoKY2hlY2twb2ludBgNIAEoCzIYLnRvcGljd2lyZS52MS5DaGVja3BvaW50SAASIgoEbW92ZRgOIAEoCzISLnRvcGljd2lyZS52MS5Nb3ZlSABCBwoFZXZlbnQipQEKBk9wZW5lZBISCgpzZXNzaW9uX2lkGAEgASgJEhAKCGdyb3VwX2lkGAIgASgJEg8KB3JlcGxpY2EYAyABKAkSKAoIYXNzaWdub3IYBCABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEAoIZmVhdHVyZXMYBSADKAkSKAoFbGVhc2UYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iMgoKQ2hlY2twb2ludBIPCgdyZWNlaXB0GAEgASgMEhMKC2Fja2VkX2NvdW50GAIgASgEIgYKBE1vdmUiLwoNVG9waWNzTWF0Y2hlZBINCgVhZGRlZBgBIAMoCRIPCgdyZW1vdmVkGAIgAygJIj0KCEFzc2lnbmVkEjEKCnBhcnRpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0IukBCgVCYXRjaBINCgV0b3BpYxgBIAEoCRIWCglwYXJ0aXRpb24YAiABKAVIAIgBARItCgdyZWNvcmRzGAMgAygLMhwudG9waWN3aXJlLnYxLkNvbnN1bWVkUmVjb3JkEhkKDGxlYWRlcl9lcG9jaBgEIAEoBUgBiAEBEhAKCGlzb2xhdGVkGAUgASgIEg0KBXJvdW5kGAYgASgEEg4KBnVyZ2VudBgHIAEoCBIPCgdyZWNlaXB0GAggASgMEg4KBnBhY2tlZBgJIAEoDEIMCgpfcGFydGl0aW9uQg8KDV9sZWFkZXJfZXBvY2gikwMKDkNvbnN1bWVkUmVjb3JkEgoKAmlkGAEgASgEEhMKBm9mZnNldBgCIAEoA0gCiAEBEhkKDHRpbWVzdGFtcF9tcxgDIAEoA0gDiAEBEhMKCWtleV9ieXRlcxgEIAEoDEgAEhIKCGtleV90ZXh0GAUgASgJSAASFQoLdmFsdWVfYnl0ZXMYBiABKAxIARIUCgp2YWx1ZV90ZXh0GAcgASgJSAESJQoHaGVhZGVycxgIIAMoCzIULnRvcGljd2lyZS52MS5IZWFkZXISDwoHcmV0cmllcxgJIAEoDRItCgZvcmlnaW4YCiABKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EiwKDGtleV9kZWNvZGluZxgLIAEoCzIWLnRvcGljd2lyZS52MS5EZWNvZGluZxIuCg52YWx1ZV9kZWNvZGluZxgMIAEoCzIWLnRvcGljd2lyZS52MS5EZWNvZGluZ0IFCgNrZXlCBwoFdmFsdWVCCQoHX29mZnNldEIPCg1fdGltZXN0YW1wX21zIoABCghEZWNvZGluZxIWCglzY2hlbWFfaWQYASABKAVIAIgBARITCgtzY2hlbWFfZ3VpZBgCIAEoCRIRCgl0eXBlX25hbWUYAyABKAkSJgoHcHJvYmxlbRgEIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtQgwKCl9zY2hlbWFfaWQiTwoIUHJvZ3Jlc3MSMAoJcG9zaXRpb25zGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIRCglyZW1haW5pbmcYAiABKAMiZgoIUmV2b2tpbmcSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIoCgVncmFjZRgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiJJCgdSZXZva2VkEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SDAoEbG9zdBgCIAEoCCI7CglDb21taXR0ZWQSLgoHb2Zmc2V0cxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiWAoFUmVwbHkSEgoKY29tbWFuZF9pZBgBIAEoCRImCgdwcm9ibGVtGAIgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW0SEwoLaWdub3JlZF9pZHMYAyADKAQihQEKBk5vdGljZRImCgdwcm9ibGVtGAEgASgLMhUudG9waWN3aXJlLnYxLlByb2JsZW0SDQoFdG9waWMYAiABKAkSFgoJcGFydGl0aW9uGAMgASgFSACIAQESEwoGb2Zmc2V0GAQgASgDSAGIAQFCDAoKX3BhcnRpdGlvbkIJCgdfb2Zmc2V0IgoKCENhdWdodFVwIn0KE0xpc3RTZXNzaW9uc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSKQoGZ3JvdXBzGAMgASgLMhkudG9waWN3aXJlLnYxLkdyb3VwRmlsdGVyEhQKDGFsbF9yZXBsaWNhcxgEIAEoCCKSAQoUTGlzdFNlc3Npb25zUmVzcG9uc2USJwoIc2Vzc2lvbnMYASADKAsyFS50b3BpY3dpcmUudjEuU2Vzc2lvbhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSDwoHcmVwbGljYRgDIAEoCRInCghwcm9ibGVtcxgEIAMoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtIsEECgdTZXNzaW9uEhIKCnNlc3Npb25faWQYASABKAkSEQoJY2xpZW50X2lkGAIgASgJEhEKCXByaW5jaXBhbBgDIAEoCRIMCgRwZWVyGAQgASgJEhAKCGdyb3VwX2lkGAUgASgJEi0KCW9wZW5fdGltZRgGIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDgoGdG9waWNzGAcgAygJEjAKCnBhcnRpdGlvbnMYCCADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SGQoRZGVsaXZlcmVkX3JlY29yZHMYCSABKAQSFwoPdW5hY2tlZF9yZWNvcmRzGAogASgEEjUKEm9sZGVzdF91bmFja2VkX2FnZRgLIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI1Cg5vbGRlc3RfdW5hY2tlZBgMIAEoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSGAoQbGFzdF9uYWNrX3JlYXNvbhgNIAEoCRIXCg93YWl0aW5nX3JldHJpZXMYDiABKAQSMwoPbmV4dF9yZXRyeV90aW1lGA8gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIPCgdyZXBsaWNhGBAgASgJEhkKEWRlYWRfbGV0dGVyX3RvcGljGBEgASgJEjUKEWNpcmN1aXRfb3Blbl90aW1lGBIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcCpSCgVPcmRlchIVChFPUkRFUl9VTlNQRUNJRklFRBAAEg4KCk9SREVSX05PTkUQARINCglPUkRFUl9LRVkQAhITCg9PUkRFUl9QQVJUSVRJT04QAyp/Cg1NaXNzaW5nT2Zmc2V0Eh4KGk1JU1NJTkdfT0ZGU0VUX1VOU1BFQ0lGSUVEEAASGwoXTUlTU0lOR19PRkZTRVRfRUFSTElFU1QQARIYChRNSVNTSU5HX09GRlNFVF9TVEFSVBACEhcKE01JU1NJTkdfT0ZGU0VUX0ZBSUwQAyqIAQoIQXNzaWdub3ISGAoUQVNTSUdOT1JfVU5TUEVDSUZJRUQQABIfChtBU1NJR05PUl9DT09QRVJBVElWRV9TVElDS1kQARISCg5BU1NJR05PUl9SQU5HRRACEhgKFEFTU0lHTk9SX1JPVU5EX1JPQklOEAMSEwoPQVNTSUdOT1JfQlJPS0VSEAQqSwoHQWNrTW9kZRIYChRBQ0tfTU9ERV9VTlNQRUNJRklFRBAAEhMKD0FDS19NT0RFX01BTlVBTBABEhEKDUFDS19NT0RFX0FVVE8QAjK6AQoPQ29uc3VtZXJTZXJ2aWNlElAKCVN1YnNjcmliZRIeLnRvcGljd2lyZS52MS5TdWJzY3JpYmVSZXF1ZXN0Gh8udG9waWN3aXJlLnYxLlN1YnNjcmliZVJlc3BvbnNlKAEwARJVCgxMaXN0U2Vzc2lvbnMSIS50b3BpY3dpcmUudjEuTGlzdFNlc3Npb25zUmVxdWVzdBoiLnRvcGljd2lyZS52MS5MaXN0U2Vzc2lvbnNSZXNwb25zZUI8Cg9pby50b3BpY3dpcmUudjFCDUNvbnN1bWVyUHJvdG9QAVoYdG9waWN3aXJlL3YxO3RvcGljd2lyZXYxYgZwcm90bzM", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
 
 /**
  * @generated from message topicwire.v1.SubscribeRequest
@@ -97,6 +97,12 @@ export type SubscribeRequest = Message<"topicwire.v1.SubscribeRequest"> & {
      */
     value: Release;
     case: "release";
+  } | {
+    /**
+     * @generated from field: topicwire.v1.Acks acks = 13;
+     */
+    value: Acks;
+    case: "acks";
   } | { case: undefined; value?: undefined };
 
   /**
@@ -797,6 +803,26 @@ export const AckSchema: GenMessage<Ack> = /*@__PURE__*/
   messageDesc(file_topicwire_v1_consumer, 12);
 
 /**
+ * Several Acks in one message, which saves time where each record has outputs of its own. They take
+ * effect in order, each as if it had been sent alone. It is refused with `command_id`.
+ *
+ * @generated from message topicwire.v1.Acks
+ */
+export type Acks = Message<"topicwire.v1.Acks"> & {
+  /**
+   * @generated from field: repeated topicwire.v1.Ack acks = 1;
+   */
+  acks: Ack[];
+};
+
+/**
+ * Describes the message topicwire.v1.Acks.
+ * Use `create(AcksSchema)` to create a new message.
+ */
+export const AcksSchema: GenMessage<Acks> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 13);
+
+/**
  * Deliver these again, under new ids. Unless they go to a retry topic, they keep their room
  * in the window and their key meanwhile, and the committed offset does not pass them.
  *
@@ -850,7 +876,7 @@ export type Nack = Message<"topicwire.v1.Nack"> & {
  * Use `create(NackSchema)` to create a new message.
  */
 export const NackSchema: GenMessage<Nack> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 13);
+  messageDesc(file_topicwire_v1_consumer, 14);
 
 /**
  * Work on these records goes on: restart their `window.ack_timeout`. It does not lengthen
@@ -870,7 +896,7 @@ export type Extend = Message<"topicwire.v1.Extend"> & {
  * Use `create(ExtendSchema)` to create a new message.
  */
 export const ExtendSchema: GenMessage<Extend> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 14);
+  messageDesc(file_topicwire_v1_consumer, 15);
 
 /**
  * Gives back records whose work has not begun, or was cancelled. It counts as no failed attempt.
@@ -891,7 +917,7 @@ export type Release = Message<"topicwire.v1.Release"> & {
  * Use `create(ReleaseSchema)` to create a new message.
  */
 export const ReleaseSchema: GenMessage<Release> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 15);
+  messageDesc(file_topicwire_v1_consumer, 16);
 
 /**
  * Asks for another CaughtUp, for the ends that the partitions have now. It is the first
@@ -907,7 +933,7 @@ export type CatchUp = Message<"topicwire.v1.CatchUp"> & {
  * Use `create(CatchUpSchema)` to create a new message.
  */
 export const CatchUpSchema: GenMessage<CatchUp> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 16);
+  messageDesc(file_topicwire_v1_consumer, 17);
 
 /**
  * Commit every earlier Ack now. The Reply follows the broker's answer and Committed.
@@ -922,7 +948,7 @@ export type Commit = Message<"topicwire.v1.Commit"> & {
  * Use `create(CommitSchema)` to create a new message.
  */
 export const CommitSchema: GenMessage<Commit> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 17);
+  messageDesc(file_topicwire_v1_consumer, 18);
 
 /**
  * Replaces the subscription. Partitions in both keep their offsets. With `group`, a
@@ -948,7 +974,7 @@ export type Resubscribe = Message<"topicwire.v1.Resubscribe"> & {
  * Use `create(ResubscribeSchema)` to create a new message.
  */
 export const ResubscribeSchema: GenMessage<Resubscribe> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 18);
+  messageDesc(file_topicwire_v1_consumer, 19);
 
 /**
  * Records after the Reply come from the new offsets, which a group has then committed.
@@ -994,7 +1020,7 @@ export type Seek = Message<"topicwire.v1.Seek"> & {
  * Use `create(SeekSchema)` to create a new message.
  */
 export const SeekSchema: GenMessage<Seek> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 19);
+  messageDesc(file_topicwire_v1_consumer, 20);
 
 /**
  * @generated from message topicwire.v1.Pause
@@ -1018,7 +1044,7 @@ export type Pause = Message<"topicwire.v1.Pause"> & {
  * Use `create(PauseSchema)` to create a new message.
  */
 export const PauseSchema: GenMessage<Pause> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 20);
+  messageDesc(file_topicwire_v1_consumer, 21);
 
 /**
  * @generated from message topicwire.v1.Resume
@@ -1040,7 +1066,7 @@ export type Resume = Message<"topicwire.v1.Resume"> & {
  * Use `create(ResumeSchema)` to create a new message.
  */
 export const ResumeSchema: GenMessage<Resume> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 21);
+  messageDesc(file_topicwire_v1_consumer, 22);
 
 /**
  * Stop delivering, wait up to `drain_timeout` for acks, commit and leave. The stream
@@ -1056,7 +1082,7 @@ export type Close = Message<"topicwire.v1.Close"> & {
  * Use `create(CloseSchema)` to create a new message.
  */
 export const CloseSchema: GenMessage<Close> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 22);
+  messageDesc(file_topicwire_v1_consumer, 23);
 
 /**
  * Per partition: Assigned, then batches and commits, then Revoking, Committed and
@@ -1160,7 +1186,7 @@ export type SubscribeResponse = Message<"topicwire.v1.SubscribeResponse"> & {
  * Use `create(SubscribeResponseSchema)` to create a new message.
  */
 export const SubscribeResponseSchema: GenMessage<SubscribeResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 23);
+  messageDesc(file_topicwire_v1_consumer, 24);
 
 /**
  * Always the first event.
@@ -1197,7 +1223,7 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
    * `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
    * `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
    * `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
-   * `takeover`, `auto_window` and `packed`.
+   * `takeover`, `auto_window`, `packed` and `acks`.
    *
    * @generated from field: repeated string features = 5;
    */
@@ -1218,7 +1244,7 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
  * Use `create(OpenedSchema)` to create a new message.
  */
 export const OpenedSchema: GenMessage<Opened> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 24);
+  messageDesc(file_topicwire_v1_consumer, 25);
 
 /**
  * With `takeover`: it follows Opened, and then comes up to four times a second.
@@ -1246,7 +1272,7 @@ export type Checkpoint = Message<"topicwire.v1.Checkpoint"> & {
  * Use `create(CheckpointSchema)` to create a new message.
  */
 export const CheckpointSchema: GenMessage<Checkpoint> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 25);
+  messageDesc(file_topicwire_v1_consumer, 26);
 
 /**
  * With `takeover`: the instance is shutting down, or has not reached the group's coordinator for 10
@@ -1263,7 +1289,7 @@ export type Move = Message<"topicwire.v1.Move"> & {
  * Use `create(MoveSchema)` to create a new message.
  */
 export const MoveSchema: GenMessage<Move> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 26);
+  messageDesc(file_topicwire_v1_consumer, 27);
 
 /**
  * Sent once after Opened, even when empty, then on each change. A topic that was
@@ -1288,7 +1314,7 @@ export type TopicsMatched = Message<"topicwire.v1.TopicsMatched"> & {
  * Use `create(TopicsMatchedSchema)` to create a new message.
  */
 export const TopicsMatchedSchema: GenMessage<TopicsMatched> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 27);
+  messageDesc(file_topicwire_v1_consumer, 28);
 
 /**
  * Newly owned partitions and where each begins. Nothing produced after this event
@@ -1309,7 +1335,7 @@ export type Assigned = Message<"topicwire.v1.Assigned"> & {
  * Use `create(AssignedSchema)` to create a new message.
  */
 export const AssignedSchema: GenMessage<Assigned> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 28);
+  messageDesc(file_topicwire_v1_consumer, 29);
 
 /**
  * Records of one partition.
@@ -1383,7 +1409,7 @@ export type Batch = Message<"topicwire.v1.Batch"> & {
  * Use `create(BatchSchema)` to create a new message.
  */
 export const BatchSchema: GenMessage<Batch> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 29);
+  messageDesc(file_topicwire_v1_consumer, 30);
 
 /**
  * An unset key or value is Kafka's null; an empty one is empty.
@@ -1480,7 +1506,7 @@ export type ConsumedRecord = Message<"topicwire.v1.ConsumedRecord"> & {
  * Use `create(ConsumedRecordSchema)` to create a new message.
  */
 export const ConsumedRecordSchema: GenMessage<ConsumedRecord> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 30);
+  messageDesc(file_topicwire_v1_consumer, 31);
 
 /**
  * Without `problem`, the key or value is JSON text. With it, it has its original bytes.
@@ -1518,7 +1544,7 @@ export type Decoding = Message<"topicwire.v1.Decoding"> & {
  * Use `create(DecodingSchema)` to create a new message.
  */
 export const DecodingSchema: GenMessage<Decoding> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 31);
+  messageDesc(file_topicwire_v1_consumer, 32);
 
 /**
  * With `filter` or `end`: how far the session has got. It comes at most four times a second,
@@ -1548,7 +1574,7 @@ export type Progress = Message<"topicwire.v1.Progress"> & {
  * Use `create(ProgressSchema)` to create a new message.
  */
 export const ProgressSchema: GenMessage<Progress> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 32);
+  messageDesc(file_topicwire_v1_consumer, 33);
 
 /**
  * No more records of these partitions follow. They move once all are acked, or after
@@ -1573,7 +1599,7 @@ export type Revoking = Message<"topicwire.v1.Revoking"> & {
  * Use `create(RevokingSchema)` to create a new message.
  */
 export const RevokingSchema: GenMessage<Revoking> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 33);
+  messageDesc(file_topicwire_v1_consumer, 34);
 
 /**
  * @generated from message topicwire.v1.Revoked
@@ -1597,7 +1623,7 @@ export type Revoked = Message<"topicwire.v1.Revoked"> & {
  * Use `create(RevokedSchema)` to create a new message.
  */
 export const RevokedSchema: GenMessage<Revoked> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 34);
+  messageDesc(file_topicwire_v1_consumer, 35);
 
 /**
  * The broker has stored these offsets. With `transactional`, their transaction is committed.
@@ -1616,7 +1642,7 @@ export type Committed = Message<"topicwire.v1.Committed"> & {
  * Use `create(CommittedSchema)` to create a new message.
  */
 export const CommittedSchema: GenMessage<Committed> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 35);
+  messageDesc(file_topicwire_v1_consumer, 36);
 
 /**
  * @generated from message topicwire.v1.Reply
@@ -1648,7 +1674,7 @@ export type Reply = Message<"topicwire.v1.Reply"> & {
  * Use `create(ReplySchema)` to create a new message.
  */
 export const ReplySchema: GenMessage<Reply> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 36);
+  messageDesc(file_topicwire_v1_consumer, 37);
 
 /**
  * Something that the client should know and the session survives: offsets lost to
@@ -1683,7 +1709,7 @@ export type Notice = Message<"topicwire.v1.Notice"> & {
  * Use `create(NoticeSchema)` to create a new message.
  */
 export const NoticeSchema: GenMessage<Notice> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 37);
+  messageDesc(file_topicwire_v1_consumer, 38);
 
 /**
  * Sent once, and again after CatchUp, when the group is stable and each partition owned is
@@ -1700,7 +1726,7 @@ export type CaughtUp = Message<"topicwire.v1.CaughtUp"> & {
  * Use `create(CaughtUpSchema)` to create a new message.
  */
 export const CaughtUpSchema: GenMessage<CaughtUp> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 38);
+  messageDesc(file_topicwire_v1_consumer, 39);
 
 /**
  * @generated from message topicwire.v1.ListSessionsRequest
@@ -1736,7 +1762,7 @@ export type ListSessionsRequest = Message<"topicwire.v1.ListSessionsRequest"> & 
  * Use `create(ListSessionsRequestSchema)` to create a new message.
  */
 export const ListSessionsRequestSchema: GenMessage<ListSessionsRequest> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 39);
+  messageDesc(file_topicwire_v1_consumer, 40);
 
 /**
  * @generated from message topicwire.v1.ListSessionsResponse
@@ -1770,7 +1796,7 @@ export type ListSessionsResponse = Message<"topicwire.v1.ListSessionsResponse"> 
  * Use `create(ListSessionsResponseSchema)` to create a new message.
  */
 export const ListSessionsResponseSchema: GenMessage<ListSessionsResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 40);
+  messageDesc(file_topicwire_v1_consumer, 41);
 
 /**
  * @generated from message topicwire.v1.Session
@@ -1882,7 +1908,7 @@ export type Session = Message<"topicwire.v1.Session"> & {
  * Use `create(SessionSchema)` to create a new message.
  */
 export const SessionSchema: GenMessage<Session> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 41);
+  messageDesc(file_topicwire_v1_consumer, 42);
 
 /**
  * Which records a failed record holds back.

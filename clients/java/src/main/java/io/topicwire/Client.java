@@ -13,6 +13,7 @@ import io.grpc.ManagedChannel;
 import io.grpc.Metadata;
 import io.grpc.Status;
 import io.grpc.StatusRuntimeException;
+import io.grpc.netty.shaded.io.grpc.netty.NettyChannelBuilder;
 import io.topicwire.Subscription.Work;
 import io.topicwire.v1.AccessServiceGrpc;
 import io.topicwire.v1.GetCallerRequest;
@@ -37,6 +38,10 @@ public final class Client implements AutoCloseable {
   private static final long LONGEST_DELAY_MS = 5000;
   private static final long PROBE_TIMEOUT_MS = 1000;
   private static final long LAST_WORDS_MS = 1000;
+
+  /** As much as a session's window, so that HTTP/2 does not hold up a distant worker. */
+  private static final int FLOW_CONTROL_BYTES = 16 << 20;
+
   private static final Pattern LOCAL =
       Pattern.compile(
           "unix(-abstract)?:.*|(dns:///)?(localhost|127\\.0\\.0\\.1|\\[::1\\])(:\\d+)?");
@@ -172,7 +177,11 @@ public final class Client implements AutoCloseable {
         token == null
             ? transport
             : CompositeChannelCredentials.create(transport, new Bearer(token));
-    return Grpc.newChannelBuilder(address, credentials)
+    var builder = Grpc.newChannelBuilder(address, credentials);
+    if (builder instanceof NettyChannelBuilder netty) {
+      netty.flowControlWindow(FLOW_CONTROL_BYTES);
+    }
+    return builder
         .keepAliveTime(20, SECONDS)
         .keepAliveTimeout(10, SECONDS)
         // The session's window.max_message_bytes is the limit.

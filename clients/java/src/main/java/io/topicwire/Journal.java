@@ -14,26 +14,31 @@ import java.util.List;
  */
 final class Journal {
   private final List<ByteString> receipts = new ArrayList<>();
-  private final List<Long> ackedIds = new ArrayList<>();
+
+  /** It keeps ids without boxing them. */
+  private Takeover.Builder acked = Takeover.newBuilder();
 
   void add(Batch batch) {
     receipts.add(batch.getReceipt());
   }
 
   void ack(List<Delivery> deliveries) {
-    for (Delivery delivery : deliveries) {
-      ackedIds.add(delivery.record().id());
+    for (int at = 0; at < deliveries.size(); at++) {
+      acked.addAckedIds(deliveries.get(at).record().id());
     }
   }
 
   void checkpoint(Checkpoint checkpoint) {
     receipts.clear();
     receipts.add(checkpoint.getReceipt());
-    ackedIds.subList(0, (int) Math.min(checkpoint.getAckedCount(), ackedIds.size())).clear();
+    var uncounted = Takeover.newBuilder();
+    for (long at = checkpoint.getAckedCount(); at < acked.getAckedIdsCount(); at++) {
+      uncounted.addAckedIds(acked.getAckedIds((int) at));
+    }
+    acked = uncounted;
   }
 
   Takeover takeover(List<Long> heldIds) {
-    var takeover = Takeover.newBuilder().setReceipts(ByteString.copyFrom(receipts));
-    return takeover.addAllAckedIds(ackedIds).addAllHeldIds(heldIds).build();
+    return acked.clone().setReceipts(ByteString.copyFrom(receipts)).addAllHeldIds(heldIds).build();
   }
 }

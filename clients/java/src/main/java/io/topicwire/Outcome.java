@@ -25,17 +25,17 @@ import java.util.concurrent.ExecutionException;
 record Outcome(SubscribeRequest command, Throwable error, TopicRecord blamed) {
   static final int MAX_REASON_BYTES = 2048;
   private static final int MAX_COMMAND_BYTES = 32 << 20;
+
+  /** The most that {@code Acks} adds to the command. */
+  private static final int SHARING_BYTES = 5;
+
   private static final Duration MAX_NACK_DELAY = Duration.ofHours(24);
   private static final Outcome SUCCESS = new Outcome(null, null, null);
 
   /** Calls the handler. Whatever that throws or returns, this does not throw. */
   static Outcome of(Work work, List<Delivery> deliveries) {
     try {
-      var records = new TopicRecord[deliveries.size()];
-      for (int at = 0; at < records.length; at++) {
-        records[at] = deliveries.get(at).record();
-      }
-      List<Output> outputs = work.handler().transform(List.of(records));
+      List<Output> outputs = work.handler().transform(records(deliveries));
       Objects.requireNonNull(outputs, "the handler returned null, and not a list of outputs");
       return outputs.isEmpty() ? SUCCESS : new Outcome(ack(deliveries, outputs), null, null);
     } catch (CompletionException | ExecutionException wrapper) {
@@ -44,6 +44,12 @@ record Outcome(SubscribeRequest command, Throwable error, TopicRecord blamed) {
     } catch (Throwable error) {
       return failure(work, deliveries, error);
     }
+  }
+
+  private static List<TopicRecord> records(List<Delivery> deliveries) {
+    return deliveries.size() == 1
+        ? List.of(deliveries.get(0).record())
+        : deliveries.stream().map(Delivery::record).toList();
   }
 
   static Outcome failure(Work work, List<Delivery> deliveries, Throwable error) {
@@ -65,11 +71,12 @@ record Outcome(SubscribeRequest command, Throwable error, TopicRecord blamed) {
   }
 
   private static SubscribeRequest ack(List<Delivery> deliveries, List<Output> outputs) {
-    var ack = Ack.newBuilder().addAllIds(Delivery.ids(deliveries));
+    var ack = Ack.newBuilder();
+    deliveries.forEach(it -> ack.addIds(it.record().id()));
     ack.addAllProduce(Output.requests(outputs));
     var request = SubscribeRequest.newBuilder().setAck(ack).build();
     // Protobuf counts in an int, which outputs of over 2 GiB overflow.
-    long size = Integer.toUnsignedLong(request.getSerializedSize());
+    long size = Integer.toUnsignedLong(request.getSerializedSize()) + SHARING_BYTES;
     if (size > MAX_COMMAND_BYTES) {
       throw new IllegalArgumentException(
           "the outputs need an ack of " + size + " bytes, and the limit is " + MAX_COMMAND_BYTES);

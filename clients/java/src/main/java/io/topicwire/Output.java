@@ -30,16 +30,21 @@ public record Output(
   }
 
   static List<ProduceRequest> requests(List<Output> outputs) {
-    List<ProduceRequest.Builder> runs = new ArrayList<>();
+    List<ProduceRequest> requests = new ArrayList<>(1);
+    var run = ProduceRequest.newBuilder();
     for (Output output : outputs) {
       Objects.requireNonNull(output, "an output is null");
       Objects.requireNonNull(output.topic, "an output's topic is null");
-      if (runs.isEmpty() || !runs.get(runs.size() - 1).getTopic().equals(output.topic)) {
-        runs.add(ProduceRequest.newBuilder().setTopic(output.topic));
+      if (run.getRecordsCount() > 0 && !run.getTopic().equals(output.topic)) {
+        requests.add(run.build());
+        run = ProduceRequest.newBuilder();
       }
-      runs.get(runs.size() - 1).addRecords(output.message());
+      run.setTopic(output.topic).addRecords(output.message());
     }
-    return runs.stream().map(ProduceRequest.Builder::build).toList();
+    if (run.getRecordsCount() > 0) {
+      requests.add(run.build());
+    }
+    return requests;
   }
 
   private NewRecord message() {

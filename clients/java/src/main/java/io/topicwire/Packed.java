@@ -1,5 +1,6 @@
 package io.topicwire;
 
+import static java.lang.invoke.MethodHandles.byteArrayViewVarHandle;
 import static java.nio.ByteOrder.LITTLE_ENDIAN;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
@@ -8,6 +9,7 @@ import com.google.protobuf.InvalidProtocolBufferException;
 import io.topicwire.v1.Batch;
 import io.topicwire.v1.ConsumedRecord;
 import java.io.UncheckedIOException;
+import java.lang.invoke.VarHandle;
 import java.nio.ByteBuffer;
 import java.util.ArrayList;
 import java.util.Arrays;
@@ -26,6 +28,8 @@ final class Packed {
   private static final int DETAILS_LENGTH = 28;
   private static final int HEAD = 32;
   private static final int HEADER_HEAD = 8;
+
+  private static final VarHandle INTS = byteArrayViewVarHandle(int[].class, LITTLE_ENDIAN);
 
   private final byte[] bytes;
 
@@ -144,7 +148,7 @@ final class Packed {
   }
 
   private int intAt(int at) {
-    return little(bytes).getInt(at);
+    return (int) INTS.get(bytes, at);
   }
 
   private static ByteBuffer little(byte[] bytes) {

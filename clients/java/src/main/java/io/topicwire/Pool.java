@@ -208,6 +208,8 @@ final class Pool {
   private void retire(Runner runner) {
     runner.isRetired = true;
     runners.remove(runner);
+    // The next records may wait for its acks.
+    writer.flush();
     notifyAll();
   }
 
@@ -217,6 +219,8 @@ final class Pool {
       if (journal != null) {
         journal.ack(runner.deliveries);
       }
+    } else if (outcome.command().hasAck()) {
+      writer.ackWithOutputs(outcome.command().getAck());
     } else {
       writer.send(outcome.command());
     }

@@ -1,13 +1,16 @@
-//! Protobuf as its standard JSON, but with the schema's own field names and with default values.
+//! Parses a Protobuf schema, and finds the message that a payload names.
+
+mod decode;
+mod layout;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use prost::{
-    Message,
-    encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
-};
-use prost_reflect::{DynamicMessage, FileDescriptor, Kind, MessageDescriptor, SerializeOptions};
+use layout::{Layout, Layouts};
+use prost::Message;
+use prost_reflect::FileDescriptor;
 use prost_types::FileDescriptorProto;
 use protox::{
     Compiler, Error,
@@ -31,11 +34,11 @@ const BUILT_IN: [(&str, &str); 3] = [
     ),
 ];
 const BUILT_IN_FOLDER: &str = "built-in/";
-const OPTIONS: SerializeOptions = SerializeOptions::new()
-    .use_proto_field_name(true)
-    .skip_default_fields(false);
 
-pub struct Protobuf(FileDescriptor);
+pub struct Protobuf {
+    file: FileDescriptor,
+    layouts: Layouts,
+}
 
 /// Has only what the registry sent and what is built in.
 struct Files(HashMap<String, String>);
@@ -88,17 +91,20 @@ impl Protobuf {
         let files = references.into_iter().chain([(ROOT_FILE.into(), text)]);
         let mut compiler = Compiler::with_file_resolver(Files(files.collect()));
         (compiler.open_file(ROOT_FILE)).map_err(|error| error.to_string())?;
-        let file = compiler.descriptor_pool().get_file_by_name(ROOT_FILE);
-        Ok(Self(file.ok_or("it is empty")?))
+        let pool = compiler.descriptor_pool();
+        Ok(Self {
+            file: pool.get_file_by_name(ROOT_FILE).ok_or("it is empty")?,
+            layouts: Layouts::of(&pool),
+        })
     }
 
     /// Takes the path of indexes that names a message of the file.
-    pub fn message(&self, indexes: &mut &[u8]) -> Result<MessageDescriptor, Cause> {
+    pub fn message(&self, indexes: &mut &[u8]) -> Result<&Layout, Cause> {
         let mut next = || usize::try_from(varint::take(indexes)?).ok();
         let mut find = || {
             let count = next()?;
             let first = if count == 0 { 0 } else { next()? };
-            (1..count).try_fold(self.0.messages().nth(first)?, |outer, _| {
+            (1..count).try_fold(self.file.messages().nth(first)?, |outer, _| {
                 let index = next()?;
                 // Java's serializer does not count the types that map fields generate.
                 let declared = || (outer.child_messages()).filter(|inner| !inner.is_map_entry());
@@ -106,50 +112,16 @@ impl Protobuf {
                 (inner.filter(|inner| !inner.is_map_entry())).or_else(|| declared().nth(index))
             })
         };
-        Ok(find().ok_or("its message indexes name no message of the schema")?)
+        let layout = find().and_then(|message| self.layouts.find(&message));
+        Ok(layout.ok_or("its message indexes name no message of the schema")?)
     }
-}
 
-pub fn decode(
-    message: MessageDescriptor,
-    payload: &[u8],
-    json: &mut JsonWriter,
-) -> Result<(), Cause> {
-    if payload.len() > limits::PROTOBUF_ITEMS
-        && count_items(&message, payload, 0).is_none_or(|count| count > limits::PROTOBUF_ITEMS)
-    {
-        return Err(format!(
-            "it is damaged, or has over {} fields and list items",
-            limits::PROTOBUF_ITEMS
-        ));
+    pub fn decode(
+        &self,
+        message: &Layout,
+        payload: &[u8],
+        json: &mut JsonWriter,
+    ) -> Result<(), Cause> {
+        decode::decode(&self.layouts, message, payload, json)
     }
-    let decoded = DynamicMessage::decode(message, payload).map_err(|error| error.to_string())?;
-    (decoded.serialize_with_options(&mut json.serializer(), &OPTIONS))
-        .map_err(|error| error.to_string())
-}
-
-/// No fewer than decoding would make. Where the type is unknown, each byte counts as one.
-fn count_items(message: &MessageDescriptor, mut bytes: &[u8], depth: usize) -> Option<usize> {
-    if depth > limits::NESTING || message.full_name() == "google.protobuf.Any" {
-        return Some(bytes.len());
-    }
-    let mut count = 0;
-    while !bytes.is_empty() {
-        let (number, wire_type) = decode_key(&mut bytes).ok()?;
-        let before = bytes.len();
-        count += 1 + if wire_type == WireType::LengthDelimited {
-            let length = decode_varint(&mut bytes).ok()?;
-            let content = bytes.split_off(..usize::try_from(length).ok()?)?;
-            match message.get_field(number).map(|field| field.kind()) {
-                Some(Kind::Message(inner)) => count_items(&inner, content, depth + 1)?,
-                Some(Kind::String | Kind::Bytes) => 0,
-                Some(Kind::Float | Kind::Double) => content.len() / 4,
-                _ => content.len(),
-            }
-        } else {
-            skip_field(wire_type, number, &mut bytes, DecodeContext::default()).ok()?;
-            (before - bytes.len()) * usize::from(wire_type == WireType::StartGroup)
-        };
-    }
-    Some(count)
 }

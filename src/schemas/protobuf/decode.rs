@@ -1,0 +1,281 @@
+//! Protobuf as its standard JSON, but with the schema's own field names and with default values.
+//!
+//! A payload is written straight to JSON, since building a `DynamicMessage` takes most of the time.
+//!
+//! Invariant: where `prost-reflect` gives a value, this gives the same one.
+
+use std::collections::{BTreeMap, HashMap};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Buf;
+use prost::{
+    Message,
+    encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
+};
+use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
+
+use super::layout::{Field, Layout, Layouts, Shape};
+use crate::{
+    model::limits,
+    schemas::json::{Cause, JsonWriter, too_deep},
+};
+
+pub const OPTIONS: SerializeOptions = SerializeOptions::new()
+    .use_proto_field_name(true)
+    .skip_default_fields(false);
+const TRUNCATED: &str = "it ends too early";
+
+/// One value on the wire. The default is every type's default value.
+#[derive(Clone, Copy, Default)]
+struct Item<'a> {
+    /// The index of its field.
+    field: usize,
+    number: u64,
+    bytes: &'a [u8],
+}
+
+struct Decoder<'a> {
+    layouts: &'a Layouts,
+    json: &'a mut JsonWriter,
+}
+
+pub fn decode(
+    layouts: &Layouts,
+    layout: &Layout,
+    bytes: &[u8],
+    json: &mut JsonWriter,
+) -> Result<(), Cause> {
+    let is_too_many = |count| count > limits::PROTOBUF_ITEMS;
+    if is_too_many(bytes.len()) && count_items(&layout.descriptor, bytes, 0).is_none_or(is_too_many)
+    {
+        return Err(format!(
+            "it is damaged, or has over {} fields and list items",
+            limits::PROTOBUF_ITEMS
+        ));
+    }
+    let whole = Item {
+        bytes,
+        ..Item::default()
+    };
+    Decoder { layouts, json }.message(layout, &[whole], 0)
+}
+
+impl Decoder<'_> {
+    /// The parts of a message that comes more than once are merged.
+    fn message(&mut self, layout: &Layout, parts: &[Item], depth: usize) -> Result<(), Cause> {
+        if depth >= limits::NESTING {
+            return Err(too_deep());
+        }
+        let Some(fields) = &layout.fields else {
+            return self.by_reflection(layout, parts, depth);
+        };
+        let items = read_items(fields, parts)?;
+        let mut rest = &items[..];
+        self.json.raw("{")?;
+        let start = self.json.len();
+        for (index, field) in fields.iter().enumerate() {
+            let own;
+            (own, rest) = rest.split_at(rest.iter().take_while(|it| it.field == index).count());
+            if own.is_empty() && field.shape == Shape::Optional {
+                continue;
+            }
+            self.separate(start)?;
+            self.json.raw(&field.key)?;
+            match field.shape {
+                Shape::Optional | Shape::Implicit => self.single(field, own, depth + 1)?,
+                Shape::List => self.list(field, own, depth + 1)?,
+                Shape::Map => self.map(field, own, depth + 1)?,
+            }
+        }
+        self.json.raw("}")
+    }
+
+    /// Writes a comma, unless nothing has been written since `start`.
+    fn separate(&mut self, start: usize) -> Result<(), Cause> {
+        match self.json.len() > start {
+            true => self.json.raw(","),
+            false => Ok(()),
+        }
+    }
+
+    /// Of a scalar that comes more than once, the last counts.
+    fn single(&mut self, field: &Field, items: &[Item], depth: usize) -> Result<(), Cause> {
+        match field.message {
+            Some(index) => self.message(self.layouts.at(index), items, depth),
+            None => write_scalar(&field.kind, items.last().copied(), self.json),
+        }
+    }
+
+    fn list(&mut self, field: &Field, items: &[Item], depth: usize) -> Result<(), Cause> {
+        self.json.raw("[")?;
+        let start = self.json.len();
+        for &item in items {
+            self.separate(start)?;
+            self.single(field, &[item], depth)?;
+        }
+        self.json.raw("]")
+    }
+
+    /// Of a key that comes more than once, the last counts.
+    fn map(&mut self, field: &Field, entries: &[Item], depth: usize) -> Result<(), Cause> {
+        let entry = field.message.map(|index| self.layouts.at(index));
+        let Some(fields @ [key, value]) = entry.and_then(|it| it.fields.as_deref()) else {
+            return Err(format!("the map in field {} has no key", field.number));
+        };
+        let mut values = BTreeMap::new();
+        for &entry in entries {
+            let mut items = read_items(fields, &[entry])?;
+            let count = items.partition_point(|item| item.field == 0);
+            let last = items.drain(..count).next_back();
+            let mut text = JsonWriter::new(usize::MAX, 0);
+            write_scalar(&key.kind, last, &mut text)?;
+            values.insert(text.finish()?, items);
+        }
+        self.json.raw("{")?;
+        let start = self.json.len();
+        for (key, items) in values {
+            self.separate(start)?;
+            match key.starts_with('"') {
+                true => self.json.raw(&key)?,
+                false => self.json.value(&key)?,
+            }
+            self.json.raw(":")?;
+            self.single(value, &items, depth + 1)?;
+        }
+        self.json.raw("}")
+    }
+
+    #[inline(never)]
+    fn by_reflection(
+        &mut self,
+        layout: &Layout,
+        parts: &[Item],
+        depth: usize,
+    ) -> Result<(), Cause> {
+        let mut message = DynamicMessage::new(layout.descriptor.clone());
+        for part in parts {
+            (message.merge(part.bytes)).map_err(|error| error.to_string())?;
+        }
+        (message.serialize_with_options(&mut self.json.serializer(depth), &OPTIONS))
+            .map_err(|error| error.to_string())
+    }
+}
+
+/// The values of the known fields, by field, and then in the order of the wire.
+fn read_items<'a>(fields: &[Field], parts: &[Item<'a>]) -> Result<Vec<Item<'a>>, Cause> {
+    let mut items = Vec::with_capacity(fields.len());
+    let mut oneof_members = 0;
+    for mut rest in parts.iter().map(|part| part.bytes) {
+        while !rest.is_empty() {
+            let (number, wire_type) = decode_key(&mut rest).map_err(|error| error.to_string())?;
+            let Ok(index) = fields.binary_search_by_key(&number, |field| field.number) else {
+                skip_field(wire_type, number, &mut rest, DecodeContext::default())
+                    .map_err(|error| error.to_string())?;
+                continue;
+            };
+            let field = &fields[index];
+            oneof_members += usize::from(field.oneof.is_some());
+            if wire_type == field.wire_type {
+                items.push(read_item(index, wire_type, &mut rest)?);
+            } else if field.shape == Shape::List && wire_type == WireType::LengthDelimited {
+                let mut packed = read_item(index, wire_type, &mut rest)?.bytes;
+                while !packed.is_empty() {
+                    items.push(read_item(index, field.wire_type, &mut packed)?);
+                }
+            } else {
+                return Err(format!("field {number} has the wrong wire type"));
+            }
+        }
+    }
+    if oneof_members > 1 {
+        drop_replaced(fields, &mut items);
+    }
+    items.sort_by_key(|item| item.field);
+    Ok(items)
+}
+
+#[inline]
+fn read_item<'a>(field: usize, wire: WireType, rest: &mut &'a [u8]) -> Result<Item<'a>, Cause> {
+    let number = match wire {
+        WireType::SixtyFourBit => rest.try_get_u64_le().map_err(|_| TRUNCATED)?,
+        WireType::ThirtyTwoBit => rest.try_get_u32_le().map_err(|_| TRUNCATED)?.into(),
+        _ => decode_varint(rest).map_err(|error| error.to_string())?,
+    };
+    let bytes = match wire {
+        WireType::LengthDelimited => rest.split_off(..number as usize).ok_or(TRUNCATED)?,
+        _ => &[],
+    };
+    Ok(Item {
+        field,
+        number,
+        bytes,
+    })
+}
+
+/// A member of a oneof clears what came before it of the others.
+fn drop_replaced(fields: &[Field], items: &mut Vec<Item>) {
+    let mut last_fields = HashMap::new();
+    items.reverse();
+    items.retain(|item| {
+        let Some(oneof) = fields[item.field].oneof else {
+            return true;
+        };
+        let last = last_fields.entry(oneof).or_insert(Some(item.field));
+        last.take_if(|field| *field != item.field);
+        last.is_some()
+    });
+    items.reverse();
+}
+
+/// Apart from [`Decoder::message`], so that its locals do not take stack at every level.
+#[inline(never)]
+fn write_scalar(kind: &Kind, item: Option<Item>, json: &mut JsonWriter) -> Result<(), Cause> {
+    let Item { number, bytes, .. } = item.unwrap_or_default();
+    let zigzag = |number: u64| (number >> 1) as i64 ^ -((number & 1) as i64);
+    match kind {
+        Kind::Bool => json.value(&(number != 0)),
+        Kind::Int32 | Kind::Sfixed32 => json.value(&(number as i32)),
+        Kind::Uint32 | Kind::Fixed32 => json.value(&(number as u32)),
+        Kind::Sint32 => json.value(&zigzag((number as u32).into())),
+        Kind::Int64 | Kind::Sfixed64 => json.quoted(number as i64),
+        Kind::Uint64 | Kind::Fixed64 => json.quoted(number),
+        Kind::Sint64 => json.quoted(zigzag(number)),
+        Kind::Float => json.float(f32::from_bits(number as u32)),
+        Kind::Double => json.float(f64::from_bits(number)),
+        Kind::String => json.value(str::from_utf8(bytes).map_err(|_| "a string is not UTF-8")?),
+        Kind::Bytes => json.value(&STANDARD.encode(bytes)),
+        Kind::Enum(values) if values.full_name() == "google.protobuf.NullValue" => json.raw("null"),
+        Kind::Enum(values) if item.is_none() => json.value(values.default_value().name()),
+        Kind::Enum(values) => match values.get_value(number as i32) {
+            Some(value) => json.value(value.name()),
+            None => json.value(&(number as i32)),
+        },
+        Kind::Message(message) => Err(format!("{} is unknown", message.full_name())),
+    }
+}
+
+/// No fewer than decoding would make. Where the type is unknown, each byte counts as one.
+fn count_items(message: &MessageDescriptor, mut bytes: &[u8], depth: usize) -> Option<usize> {
+    if depth > limits::NESTING || message.full_name() == "google.protobuf.Any" {
+        return Some(bytes.len());
+    }
+    let mut count = 0;
+    while !bytes.is_empty() {
+        let (number, wire_type) = decode_key(&mut bytes).ok()?;
+        let before = bytes.len();
+        count += 1 + if wire_type == WireType::LengthDelimited {
+            let length = decode_varint(&mut bytes).ok()?;
+            let content = bytes.split_off(..usize::try_from(length).ok()?)?;
+            match message.get_field(number).map(|field| field.kind()) {
+                Some(Kind::Message(inner)) => count_items(&inner, content, depth + 1)?,
+                Some(Kind::String | Kind::Bytes) => 0,
+                Some(Kind::Float | Kind::Double) => content.len() / 4,
+                _ => content.len(),
+            }
+        } else {
+            skip_field(wire_type, number, &mut bytes, DecodeContext::default()).ok()?;
+            (before - bytes.len()) * usize::from(wire_type == WireType::StartGroup)
+        };
+    }
+    Some(count)
+}
