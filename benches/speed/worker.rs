@@ -36,7 +36,11 @@ impl Job<'_> {
             panic!("{paths}");
         };
         // Parallel Consumer comes with the Kafka client that it was built for.
-        let first = if self.mode == "parallel" { parallel } else { newest };
+        let first = if self.mode == "parallel" {
+            parallel
+        } else {
+            newest
+        };
         let mut command = tool("java");
         command.args(["-cp", &format!("{first}:{parallel}:{meter}")]);
         command.arg(repository().join("benches/speed/java/Baselines.java"));

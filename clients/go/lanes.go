@@ -44,7 +44,8 @@ type lane struct {
 }
 
 // lanes holds the records that no handler has begun, and chooses the next ones. Under partition
-// order each partition has a lane, and otherwise all share one. The pool's mutex guards it.
+// order each partition has a lane, and otherwise all share one, apart from the records that
+// overtake. The pool's mutex guards it.
 type lanes struct {
 	isOrdered bool
 	batchSize int
@@ -58,7 +59,7 @@ type lanes struct {
 // add takes the batch's records, which all have the source `from`, and fills that in.
 func (l *lanes) add(batch *pb.Batch, from *source, deliveries []delivery) {
 	origin := partition{batch.Topic, batch.GetPartition()}
-	lane := l.laneOf(origin)
+	lane := l.laneOf(origin, batch.Overtakes)
 	wasEmpty := len(lane.waiting) == 0
 	if l.isOrdered && batch.Round < lane.round {
 		return
@@ -78,13 +79,17 @@ func (l *lanes) add(batch *pb.Batch, from *source, deliveries []delivery) {
 	if batch.Urgent || batch.Isolated {
 		lane.urgentThrough = lane.waiting[len(lane.waiting)-1].id
 	}
-	if wasEmpty && !lane.isBusy {
+	if wasEmpty && batch.Overtakes {
+		l.free = slices.Insert(l.free, 0, lane)
+	} else if wasEmpty && !lane.isBusy {
 		l.free = append(l.free, lane)
 	}
 }
 
-func (l *lanes) laneOf(key partition) *lane {
-	if !l.isOrdered {
+func (l *lanes) laneOf(key partition, overtakes bool) *lane {
+	if overtakes {
+		key = partition{index: -1}
+	} else if !l.isOrdered {
 		key = partition{}
 	}
 	if l.all[key] == nil {

@@ -113,6 +113,7 @@ mod tests {
     use hyper::{Request, Response, body::Frame, service::service_fn};
     use hyper_util::rt::{TokioExecutor, TokioIo};
     use tokio_stream::StreamExt;
+    use tokio_util::task::AbortOnDropHandle;
 
     use super::*;
 
@@ -139,7 +140,8 @@ mod tests {
             let client = async {
                 let handshake =
                     hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(near));
-                let (mut sender, _connection) = handshake.await.unwrap();
+                let (mut sender, connection) = handshake.await.unwrap();
+                let _task = AbortOnDropHandle::new(tokio::spawn(connection));
                 let request = Request::new(String::new());
                 let mut body = sender.send_request(request).await.unwrap().into_body();
                 let mut received = Vec::new();

@@ -54,6 +54,45 @@ async fn outputs_keep_the_order_of_their_acks_and_a_stale_ack_writes_none() {
 }
 
 #[tokio::test]
+async fn acks_that_share_a_message_take_effect_in_order_and_each_by_itself() {
+    for (kafka, server, open, output, dead) in kinds(5).await {
+        let session = server.open(open.with_dead_letters(1, &dead)).await;
+        let history = session.receives(5).await;
+        let ack = |id, topic: &str| v1::Ack {
+            ids: vec![id],
+            through: 0,
+            produce: Vec::from_iter((!topic.is_empty()).then(|| v1::ProduceRequest {
+                topic: topic.into(),
+                records: vec![copy(&history, id)],
+            })),
+        };
+        let acks = [
+            (4, &*output),
+            (2, "absent"),
+            (5, ""),
+            (1, &output),
+            (4, &output),
+            (3, &output),
+        ];
+        let acks = Command::Acks(v1::Acks {
+            acks: acks.map(|(id, topic)| ack(id, topic)).into(),
+        });
+        let refusal = session.reply_to(acks.clone()).await.problem.unwrap();
+        assert!(refusal.message.contains("command_id"), "{refusal:?}");
+        session.send(acks, "").await;
+        eventually("one is a dead letter", async || {
+            kafka.read(&dead).await.len() == 1
+        })
+        .await;
+        session.commit().await;
+        assert_eq!(kafka.order_numbers(&output).await, [3, 0, 2]);
+        assert_eq!(kafka.order_numbers(&dead).await, [1]);
+        let ignored = session.reply_to(plain_ack(vec![5])).await.ignored_ids;
+        assert_eq!(ignored, [5]);
+    }
+}
+
+#[tokio::test]
 async fn an_output_that_kafka_never_takes_fails_only_its_own_record() {
     for (kafka, server, open, output, dead) in kinds(6).await {
         let session = server.open(open.with_dead_letters(1, &dead)).await;

@@ -8,19 +8,28 @@ import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.Deserializer;
 import org.apache.kafka.common.serialization.StringDeserializer;
 
-/** What Java's library is timed against. It takes the arguments of tests/clients/java/Speed.java. */
+/**
+ * What Java's library is timed against. It takes the arguments of tests/clients/java/Speed.java.
+ */
 final class Baselines {
   private static final int POOL = 256;
 
-  private static <K> KafkaConsumer<K, byte[]> consumer(String address, String group, Deserializer<K> keys, boolean commits) {
+  private static <K> KafkaConsumer<K, byte[]> consumer(
+      String address, String group, Deserializer<K> keys, boolean commits) {
     Map<String, Object> settings =
         Map.of(
-            "bootstrap.servers", address,
-            "group.id", group,
-            "auto.offset.reset", "earliest",
-            "enable.auto.commit", commits,
-            "max.poll.records", 10_000,
-            "receive.buffer.bytes", 2 << 20);
+            "bootstrap.servers",
+            address,
+            "group.id",
+            group,
+            "auto.offset.reset",
+            "earliest",
+            "enable.auto.commit",
+            commits,
+            "max.poll.records",
+            10_000,
+            "receive.buffer.bytes",
+            2 << 20);
     return new KafkaConsumer<>(settings, keys, new ByteArrayDeserializer());
   }
 

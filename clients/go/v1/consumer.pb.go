@@ -2825,7 +2825,10 @@ type Batch struct {
 	// With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it.
 	Receipt []byte `protobuf:"bytes,8,opt,name=receipt,proto3" json:"receipt,omitempty"`
 	// With `Open.packed`: the records, in the layout that docs/writing-a-client.md gives.
-	Packed        []byte `protobuf:"bytes,9,opt,name=packed,proto3" json:"packed,omitempty"`
+	Packed []byte `protobuf:"bytes,9,opt,name=packed,proto3" json:"packed,omitempty"`
+	// Handle these records before those that already wait. A client that has slowed down gets a retry, or
+	// another partition's record, in this way for every two acks. ORDER_PARTITION never needs it.
+	Overtakes     bool `protobuf:"varint,10,opt,name=overtakes,proto3" json:"overtakes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2921,6 +2924,13 @@ func (x *Batch) GetPacked() []byte {
 		return x.Packed
 	}
 	return nil
+}
+
+func (x *Batch) GetOvertakes() bool {
+	if x != nil {
+		return x.Overtakes
+	}
+	return false
 }
 
 // An unset key or value is Kafka's null; an empty one is empty.
@@ -4092,7 +4102,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\bAssigned\x12=\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\n" +
-	"partitions\"\xbb\x02\n" +
+	"partitions\"\xd9\x02\n" +
 	"\x05Batch\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12!\n" +
 	"\tpartition\x18\x02 \x01(\x05H\x00R\tpartition\x88\x01\x01\x126\n" +
@@ -4102,7 +4112,9 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x05round\x18\x06 \x01(\x04R\x05round\x12\x16\n" +
 	"\x06urgent\x18\a \x01(\bR\x06urgent\x12\x18\n" +
 	"\areceipt\x18\b \x01(\fR\areceipt\x12\x16\n" +
-	"\x06packed\x18\t \x01(\fR\x06packedB\f\n" +
+	"\x06packed\x18\t \x01(\fR\x06packed\x12\x1c\n" +
+	"\tovertakes\x18\n" +
+	" \x01(\bR\tovertakesB\f\n" +
 	"\n" +
 	"_partitionB\x0f\n" +
 	"\r_leader_epoch\"\x8c\x04\n" +

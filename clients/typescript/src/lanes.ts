@@ -47,7 +47,8 @@ export function ids(deliveries: Delivery[]): bigint[] {
 
 /**
  * Keeps the records that wait for a handler, and decides which of them go next. With
- * ORDER_PARTITION each partition has a lane, and otherwise all share one.
+ * ORDER_PARTITION each partition has a lane, and otherwise all share one, apart from the records
+ * that overtake.
  */
 export class Lanes {
   #lanes = new Map<string, Lane>();
@@ -61,16 +62,19 @@ export class Lanes {
   ) {}
 
   add(batch: Batch): void {
-    const { round, isolated } = batch;
+    const { round, isolated, overtakes } = batch;
     const packed = new Packed(batch);
     const partition = keyOf(batch);
-    const lane = this.#laneOf(this.isOrdered ? partition : "");
+    const lane = this.#laneOf(this.isOrdered ? partition : String(overtakes));
     if (this.isOrdered && round > lane.round) {
       this.#remove(lane, () => true);
       lane.round = round;
     }
     if (round < lane.round || packed.count === 0) return;
-    if (lane.waiting.length === 0 && !lane.isBusy) this.#free.push(lane);
+    if (lane.waiting.length === 0 && !lane.isBusy) {
+      const overtaken = overtakes ? this.#free.remove(() => true) : [];
+      for (const it of [lane, ...overtaken]) this.#free.push(it);
+    }
     const due = performance.now() + this.waitMs;
     const source = { partition, lane, round, due, isIsolated: isolated, packed };
     const endId = packed.firstId + packed.count;

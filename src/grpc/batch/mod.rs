@@ -110,6 +110,7 @@ impl Batch {
             if self.form == Form::Packed {
                 writer.message(9, batch.bytes, |writer| writer.packed(batch));
             }
+            writer.number(10, batch.overtakes.then_some(1));
         });
         let length = (writer.position() - start) as u32;
         writer.buffer[start - size_of::<u32>()..start].copy_from_slice(&length.to_be_bytes());

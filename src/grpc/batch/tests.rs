@@ -140,6 +140,7 @@ fn random_batch(rng: &mut Rng, decodes: bool) -> session::Batch {
         is_isolated: rng.bool(),
         round: rng.bool().then(|| rng.u64(1..)),
         is_urgent: rng.bool(),
+        overtakes: rng.bool(),
         receipt: vec![7; rng.usize(..3) * 100].into(),
     };
     batch.bytes = batch.deliveries().map(size).sum();
@@ -222,6 +223,7 @@ fn a_batch_has_prosts_bytes_and_no_record_passes_its_size() {
             isolated: batch.is_isolated,
             round: batch.round.unwrap_or(0),
             urgent: batch.is_urgent,
+            overtakes: batch.overtakes,
             receipt: batch.receipt.clone(),
             topic: "orders".into(),
             partition: Some(batch.partition.index),

@@ -70,6 +70,8 @@ pub struct Batch {
     pub round: Option<u64>,
     /// More records wait until these are answered.
     pub is_urgent: bool,
+    /// The client handles its records before those that already wait.
+    pub overtakes: bool,
     /// Empty unless the session can be taken over.
     pub receipt: Bytes,
 }

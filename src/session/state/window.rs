@@ -4,8 +4,8 @@
 //! two round trips and 50 ms. So it doubles with each round trip until the client is the limit, and it
 //! shrinks as soon as the client slows down.
 //!
-//! A client that slows down suddenly is left with a surplus, which may take it minutes. Meanwhile a
-//! partition that has nothing at the client may still send a record for every two acks.
+//! A client that slows down suddenly is left with a surplus, which may take it minutes. Meanwhile one
+//! record may pass it for every two acks: a retry, or one of a partition that has nothing at the client.
 
 use std::time::{Duration, Instant};
 

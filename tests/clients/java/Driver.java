@@ -117,7 +117,7 @@ final class Driver {
           Thread.sleep(20);
         }
       }
-      if (ARGS.containsKey("work_ms")) {
+      if (ARGS.containsKey("work_ms") && position(records.get(0)) >= number("work_from", -1)) {
         System.err.println("began");
         Thread.sleep(number("work_ms", 0));
       }

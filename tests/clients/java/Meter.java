@@ -49,7 +49,8 @@ public final class Meter {
     long number = seen.incrementAndGet();
     if (number == 1 || number == count) {
       nanos = System.nanoTime() - nanos;
-      cpuNanos = ProcessHandle.current().info().totalCpuDuration().orElseThrow().toNanos() - cpuNanos;
+      cpuNanos =
+          ProcessHandle.current().info().totalCpuDuration().orElseThrow().toNanos() - cpuNanos;
     }
     if (number == count) {
       done.countDown();

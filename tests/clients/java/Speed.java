@@ -37,7 +37,8 @@ final class Speed {
     switch (mode) {
       case "batches" -> consumeBatches(client, subscription, meter);
       case "pool" ->
-          client.consume(subscription.concurrency(256), it -> meter.readAfterAMillisecond(it.value()));
+          client.consume(
+              subscription.concurrency(256), it -> meter.readAfterAMillisecond(it.value()));
       case "copy" ->
           client.transform(
               subscription.transactional(),

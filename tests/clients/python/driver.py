@@ -139,6 +139,11 @@ def begin(records: list[Record]) -> bool:
     return must_hang
 
 
+def is_slow(records: list[Record]) -> bool:
+    is_early = "work_from" in ARGS and int(order(records[0])) < int(ARGS["work_from"])
+    return "work_ms" in ARGS and not is_early
+
+
 async def handle_batch(records: list[Record]) -> object:
     if begin(records):
         # It gives in at the very end, since `asyncio.run` waits for every task.
@@ -151,7 +156,7 @@ async def handle_batch(records: list[Record]) -> object:
             tell("holds")
             while await asyncio.to_thread(os.path.exists, ARGS["hold_file"]):  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
-        if "work_ms" in ARGS:
+        if is_slow(records):
             tell("began")
             await asyncio.sleep(seconds("work_ms"))
     except asyncio.CancelledError:
@@ -167,7 +172,8 @@ async def handle(record: Record) -> object:
 def handle_batch_on_thread(records: list[Record]) -> object:
     if begin(records):
         threading.Event().wait()
-    time.sleep(seconds("work_ms"))
+    if is_slow(records):
+        time.sleep(seconds("work_ms"))
     return finish(records)
 
 

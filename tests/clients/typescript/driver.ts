@@ -119,7 +119,7 @@ async function handleBatch(
       console.error("holds");
       while (existsSync(args.hold_file!)) await sleep(20, undefined, { signal });
     }
-    if (args.work_ms) {
+    if (args.work_ms && !(Number(order(records[0])) < Number(args.work_from))) {
       console.error("began");
       await sleep(number("work_ms"), undefined, { signal });
     }

@@ -60,6 +60,8 @@ conformance! {
     failures::mistakes_are_told,
     order::order_holds_through_failures_and_restarts,
     order::a_failure_holds_back_its_key_and_ordered_batches_do_not_wait,
+    slow_calls::a_retry_overtakes_the_surplus_of_a_worker_that_has_slowed_down,
+    slow_calls::quick_calls_are_acked_with_their_outputs_while_the_next_one_hangs,
     outages::an_outage_is_not_a_bad_record,
     bad_records::bad_records_are_not_an_outage,
     results::odd_failures_and_large_records_do_not_end_a_worker,

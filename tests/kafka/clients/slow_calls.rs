@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use strum::IntoEnumIterator;
 
-use super::rig::Rig;
+use super::rig::{Rig, commits};
 use crate::support::*;
 
 const WARNING: &str = "has been running for";
@@ -121,4 +121,34 @@ pub async fn a_record_that_finds_no_thread_loses_no_attempt(language: Language) 
         assert_eq!(next.column(4), [1, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
     };
     tokio::join!(with_a_thread_left, with_none_left);
+}
+
+pub async fn a_retry_overtakes_the_surplus_of_a_worker_that_has_slowed_down(language: Language) {
+    const FAILING: usize = 10_010;
+    let rig = Rig::new(language).await;
+    let topic = rig.topic(1, 20_000).await;
+    let arguments = format!("order=none work_ms=100 work_from=10000 fail_once={FAILING}");
+    let worker = rig.worker(&topic, &arguments).await;
+    // The first backoff is a second. A window that is too small to count as a surplus has about 60.
+    worker.handles(FAILING + 100).await;
+    assert!(worker.orders().contains(&FAILING));
+}
+
+/// In Python, the handler is a plain function.
+pub async fn quick_calls_are_acked_with_their_outputs_while_the_next_one_hangs(language: Language) {
+    const QUICK: usize = 3000;
+    let rig = Rig::new(language).await;
+    let (topic, output) = tokio::join!(rig.topic(1, 2 * QUICK), rig.topic(1, 0));
+    let stops_there = async |more: String| {
+        let worker = rig
+            .worker(&topic, &format!("threads hang={QUICK} {more}"))
+            .await;
+        commits(rig.kafka, &worker.group, &topic, QUICK).await;
+    };
+    tokio::join!(
+        stops_there(String::new()),
+        stops_there(format!("output={output}"))
+    );
+    let outputs = rig.kafka.order_numbers(&output).await;
+    assert_eq!(outputs, Vec::from_iter(0..QUICK));
 }

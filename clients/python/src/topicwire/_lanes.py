@@ -25,19 +25,22 @@ class Lane:
 
 
 class Lanes:
-    """With ORDER_PARTITION each partition has a lane, and otherwise all share one."""
+    """With ORDER_PARTITION each partition has a lane.
+
+    Otherwise all share one, and the records that overtake have another.
+    """
 
     def __init__(self, is_ordered: bool, size: int, wait: float) -> None:
         self._is_ordered = is_ordered
         self._size = size
         self._wait = wait
-        self._lanes: dict[tuple[str, int] | None, Lane] = {}
+        self._lanes: dict[tuple[str, int] | bool, Lane] = {}
         # These are exactly the lanes that have records and are not busy.
         self._free: deque[Lane] = deque()
 
     def add(self, batch: pb.Batch) -> None:
         records = wrap(batch, time.monotonic() + self._wait)
-        key = (batch.topic, batch.partition) if self._is_ordered else None
+        key = (batch.topic, batch.partition) if self._is_ordered else batch.overtakes
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane())
         if self._is_ordered and batch.round > lane.round:
             self._replace(lane, [])
@@ -45,7 +48,7 @@ class Lanes:
         if batch.round < lane.round or not records:
             return
         if not lane.records and lane.busy_round is None:
-            self._free.append(lane)
+            (self._free.appendleft if batch.overtakes else self._free.append)(lane)
         lane.records.extend(records)
         if batch.urgent or batch.isolated:
             lane.urgent_through = records[-1]._id
@@ -63,9 +66,9 @@ class Lanes:
 
     def count_calls(self) -> int:
         """About how many calls could run at once on the records that wait."""
-        if self._is_ordered or not self._free:
+        if self._is_ordered:
             return len(self._free)
-        return math.ceil(len(self._free[0].records) / self._size)
+        return sum(math.ceil(len(lane.records) / self._size) for lane in self._free)
 
     def take(self) -> tuple[list[Record], Sequence[Lane]]:
         """Returns the next call's records, if it is due, and the lanes to give to `finish`."""
@@ -96,7 +99,7 @@ class Lanes:
         """Takes out the waiting records of these partitions."""
         removed: list[Record] = []
         for key, lane in self._lanes.items():
-            if key is None or key in partitions:
+            if not self._is_ordered or key in partitions:
                 removed += (it for it in lane.records if is_in(partitions, it))
                 self._replace(lane, [it for it in lane.records if not is_in(partitions, it)])
         return removed

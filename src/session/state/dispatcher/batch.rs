@@ -15,7 +15,8 @@ use crate::session::{
 };
 
 const BATCH_BYTES: usize = 256 * 1024;
-const URGENT_FRAMING: usize = 2;
+/// What `urgent` and `overtakes` take in a message.
+const HINT_FRAMING: usize = 4;
 
 #[derive(Default)]
 pub struct Batch {
@@ -29,6 +30,8 @@ pub struct Batch {
     pub is_exclusive: bool,
     /// The window has no room for the next record, though it has fewer records than it allows.
     pub fills_window: bool,
+    /// It passes the client's surplus.
+    pub is_pass: bool,
 }
 
 impl Batch {
@@ -78,6 +81,8 @@ impl Batch {
         let holds_others_up = self.fills_window
             || state.pending.by_state.waiting_for_key > 0
             || state.pending.last_sendable().is_some();
+        // A hint must not cost a record its place in the client's largest message.
+        let has_room = self.bytes + HINT_FRAMING <= self.max_bytes;
         actions.push(Action::Deliver(api::Batch {
             partition: state.id.name.clone(),
             parts: self.parts,
@@ -85,8 +90,8 @@ impl Batch {
             receipt: Bytes::new(),
             is_isolated: self.limit.is_some(),
             round: state.pending.round.map(|round| round.number),
-            // A hint must not cost a record its place in the client's largest message.
-            is_urgent: holds_others_up && self.bytes + URGENT_FRAMING <= self.max_bytes,
+            is_urgent: holds_others_up && has_room,
+            overtakes: self.is_pass && state.pending.round.is_none() && has_room,
         }));
     }
 }

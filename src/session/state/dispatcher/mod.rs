@@ -39,6 +39,8 @@ pub struct Dispatcher {
     isolated_id: u64,
     /// The next record needs isolation, and waits until nothing is in flight.
     awaits_isolation: bool,
+    /// The last record that passed a surplus was a retry.
+    has_passed_retry: bool,
     notices: NoticeLimiter,
 }
 
@@ -99,6 +101,7 @@ impl Dispatcher {
             admission,
             isolated_id: 0,
             awaits_isolation: false,
+            has_passed_retry: false,
             notices: NoticeLimiter::default(),
         }
     }
@@ -148,14 +151,16 @@ impl Dispatcher {
         room > 0 && !is_isolating && !self.is_at_limit(index)
     }
 
-    fn new_batch(&self, state: &PartitionState) -> Batch {
+    fn new_batch(&self, state: &PartitionState, is_pass: bool) -> Batch {
         Batch {
             max_bytes: self.admission.max_batch_bytes(state),
+            is_pass,
             ..Batch::default()
         }
     }
 
-    /// Retries are in the window already. They wait only so as not to starve an isolated record.
+    /// Retries are in the window already. They wait only so as not to starve an isolated record, and
+    /// to pass a surplus.
     fn send_retries(
         &self,
         now: Instant,
@@ -165,20 +170,33 @@ impl Dispatcher {
     ) {
         while !self.awaits_isolation
             && self.may_send(*room, &partitions.index)
+            && !partitions.window_size.has_surplus(&partitions.index)
             && let Some(&epoch) = partitions.with_retries.first()
         {
-            partitions.update(epoch, |state, index| {
-                let mut batch = self.new_batch(state);
-                while let Some(&offset) = state.pending.by_state.retry_due.first()
-                    && batch.has_room_for(state.pending[offset].size())
-                    && !self.is_at_limit(index)
-                    && batch.admits(state.pending[offset].batch_limit)
-                {
-                    batch.add(now, state, index, offset);
-                }
-                batch.send(state, room, actions);
-            });
+            self.send_retry_batch(now, (epoch, false), room, partitions, actions);
         }
+    }
+
+    fn send_retry_batch(
+        &self,
+        now: Instant,
+        (epoch, is_pass): (AssignmentEpoch, bool),
+        room: &mut usize,
+        partitions: &mut Partitions,
+        actions: &mut Actions,
+    ) {
+        partitions.update(epoch, |state, index| {
+            let mut batch = self.new_batch(state, is_pass);
+            while let Some(&offset) = state.pending.by_state.retry_due.first()
+                && (!is_pass || batch.parts.is_empty())
+                && batch.has_room_for(state.pending[offset].size())
+                && !self.is_at_limit(index)
+                && batch.admits(state.pending[offset].batch_limit)
+            {
+                batch.add(now, state, index, offset);
+            }
+            batch.send(state, room, actions);
+        });
     }
 
     /// Returns whether a record waits for room in the window.
@@ -218,7 +236,7 @@ impl Dispatcher {
         actions: &mut Actions,
     ) -> (Stop, bool) {
         partitions.update(epoch, |state, index| {
-            let mut batch = self.new_batch(state);
+            let mut batch = self.new_batch(state, turn.is_pass);
             // A notice of a stop follows the records that came before it.
             let mut notices = Actions::default();
             let stop = self.fill(turn, &mut batch, state, index, &mut notices);

@@ -39,7 +39,7 @@ impl Dispatcher {
             }
             pace.on_sent(now, lane, key);
             partitions.update(epoch, |state, index| {
-                let mut batch = self.new_batch(state);
+                let mut batch = self.new_batch(state, false);
                 batch.limit = Some(1);
                 batch.add(now, state, index, offset);
                 batch.send(state, &mut room, actions);

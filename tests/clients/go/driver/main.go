@@ -115,7 +115,7 @@ func wait(ctx context.Context, records []topicwire.Record) error {
 			}
 		}
 	}
-	if has("work_ms") {
+	if position, _ := strconv.Atoi(order(records[0])); has("work_ms") && position >= number("work_from") {
 		log.Print("began")
 		return sleep(ctx, millis("work_ms", 0))
 	}
@@ -189,8 +189,20 @@ func handleBatch(ctx context.Context, records []topicwire.Record) (outputs []top
 	return outputs, err
 }
 
+var lastOrder []byte
+
 func handle(ctx context.Context, record topicwire.Record) ([]topicwire.Output, error) {
-	return handleBatch(ctx, []topicwire.Record{record})
+	outputs, err := handleBatch(ctx, []topicwire.Record{record})
+	if number("concurrency") <= 1 {
+		// A handler may reuse the bytes of its outputs once it has returned.
+		clear(lastOrder)
+		for _, header := range record.Headers {
+			if header.Name == "order" && len(outputs) > 0 {
+				lastOrder = header.Value
+			}
+		}
+	}
+	return outputs, err
 }
 
 func subscription() topicwire.Subscription {

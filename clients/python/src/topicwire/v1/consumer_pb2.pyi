@@ -1379,6 +1379,7 @@ class Batch(_message.Message):
     URGENT_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     PACKED_FIELD_NUMBER: _builtins.int
+    OVERTAKES_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     partition: _builtins.int
     leader_epoch: _builtins.int
@@ -1398,6 +1399,10 @@ class Batch(_message.Message):
     """With `takeover`: keep it for `Takeover.receipts`. `window.max_message_bytes` does not count it."""
     packed: _builtins.bytes
     """With `Open.packed`: the records, in the layout that docs/writing-a-client.md gives."""
+    overtakes: _builtins.bool
+    """Handle these records before those that already wait. A client that has slowed down gets a retry, or
+    another partition's record, in this way for every two acks. ORDER_PARTITION never needs it.
+    """
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConsumedRecord]: ...
     def __init__(
@@ -1412,10 +1417,11 @@ class Batch(_message.Message):
         urgent: _builtins.bool = ...,
         receipt: _builtins.bytes = ...,
         packed: _builtins.bytes = ...,
+        overtakes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "leader_epoch", b"leader_epoch", "partition", b"partition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "packed", b"packed", "partition", b"partition", "receipt", b"receipt", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch", "_partition", b"_partition", "isolated", b"isolated", "leader_epoch", b"leader_epoch", "overtakes", b"overtakes", "packed", b"packed", "partition", b"partition", "receipt", b"receipt", "records", b"records", "round", b"round", "topic", b"topic", "urgent", b"urgent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leader_epoch: _TypeAlias = _typing.Literal["leader_epoch"]  # noqa: Y015
     _WhichOneofArgType__leader_epoch: _TypeAlias = _typing.Literal["_leader_epoch", b"_leader_epoch"]  # noqa: Y015

@@ -14,13 +14,14 @@ import java.util.function.Predicate;
 
 /**
  * Holds the records that no handler has begun, and chooses the next ones. Under partition order
- * each partition has a lane, and otherwise all share one. The pool's lock guards it.
+ * each partition has a lane, and otherwise all share one, apart from the records that overtake. The
+ * pool's lock guards it.
  */
 final class Lanes {
   private final boolean isOrdered;
   private final int batchSize;
   private final long batchWait;
-  private final Map<TopicPartition, Lane> all = new HashMap<>();
+  private final Map<Object, Lane> all = new HashMap<>();
 
   /** The lanes that have records and are not busy, in the order in which they became so. */
   private final Deque<Lane> free = new ArrayDeque<>();
@@ -62,7 +63,7 @@ final class Lanes {
     String topic = batch.getTopic();
     int index = batch.getPartition();
     var partition = TopicPartition.newBuilder().setTopic(topic).setPartition(index).build();
-    var key = isOrdered ? partition : TopicPartition.getDefaultInstance();
+    Object key = isOrdered ? partition : batch.getOvertakes();
     Lane lane = all.computeIfAbsent(key, any -> new Lane());
     boolean wasEmpty = lane.waiting.isEmpty();
     if (isOrdered && batch.getRound() < lane.round) {
@@ -82,7 +83,9 @@ final class Lanes {
     if (batch.getUrgent() || batch.getIsolated()) {
       lane.urgentThrough = lane.waiting.getLast().record.id();
     }
-    if (wasEmpty && !lane.isBusy) {
+    if (wasEmpty && batch.getOvertakes()) {
+      free.addFirst(lane);
+    } else if (wasEmpty && !lane.isBusy) {
       free.add(lane);
     }
   }
