@@ -100,7 +100,7 @@ pub fn too_deep() -> Cause {
     format!("it is nested more than {} deep", limits::NESTING)
 }
 
-/// A `google.protobuf.Any` is decoded while it is written, so nothing else bounds its recursion.
+/// For a value that a library writes, such as a `google.protobuf.Struct`.
 struct DepthLimit(usize);
 
 impl Formatter for DepthLimit {

@@ -26,6 +26,10 @@ export interface Work {
 
 const REVOKED = new Error("the record's partition has moved, or its session has ended");
 
+function isPromise(value: unknown): boolean {
+  return typeof (value as PromiseLike<unknown> | undefined)?.then === "function";
+}
+
 const recordOf = (delivery: Delivery): TopicRecord => delivery.record;
 
 /** Runs handlers on the records of one member, and says what has become of each. */
@@ -162,7 +166,9 @@ export class Pool {
     while (runner.deliveries.length > 0) {
       try {
         const records = runner.deliveries.map(recordOf);
-        const result = await this.work.handle(records, signal);
+        const returned = this.work.handle(records, signal);
+        // A plain function's outputs are encoded before another call can reuse their bytes.
+        const result = isPromise(returned) ? await returned : returned;
         if (!runner.isGivenUp) this.#succeed(runner, result);
       } catch (error) {
         if (!runner.isGivenUp) this.#fail(runner, error);

@@ -4,8 +4,11 @@ use std::io;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use prost::Message;
-use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::{Value, json};
+use serde::{
+    Serialize, Serializer,
+    ser::{Error, SerializeMap},
+};
+use serde_json::{Value, json, value::RawValue};
 
 use crate::{
     api::v1,
@@ -67,10 +70,9 @@ impl Serialize for Line<'_> {
         ] {
             match payload.filter(|_| decoding.as_ref().is_some_and(|it| it.problem.is_none())) {
                 // What was decoded is JSON in the object, and not a string that holds JSON.
-                Some(text) => match serde_json::from_slice::<Value>(text) {
-                    Ok(decoded) => object.serialize_entry(name, &decoded)?,
-                    Err(_) => add_payload(&mut object, name, payload, Encoding::Auto)?,
-                },
+                Some(text) => {
+                    object.serialize_entry(name, &on_one_line(text).map_err(S::Error::custom)?)?
+                }
                 None => add_payload(&mut object, name, payload, *encoding)?,
             }
             if let Some(decoding) = decoding {
@@ -94,6 +96,11 @@ impl Serialize for Header<'_> {
         }
         object.end()
     }
+}
+
+/// Its numbers stay as they were written. JSON has these characters only between its values.
+fn on_one_line(json: &[u8]) -> serde_json::Result<Box<RawValue>> {
+    RawValue::from_string(String::from_utf8_lossy(json).replace(['\n', '\r', '\t'], ""))
 }
 
 /// Bytes that are not text go under another name, so that nobody takes them for text.
@@ -120,4 +127,19 @@ fn describe(decoding: &v1::Decoding) -> Value {
         "type_name": text(&decoding.type_name),
         "problem": decoding.problem.as_ref().map(problem_json),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decoded_numbers_keep_every_digit() {
+        let decoded = b"[0.9940457717517025,\r\n\t7654321098765432.19, \"a\\nb\"]";
+        let expected = r#"[0.9940457717517025,7654321098765432.19, "a\nb"]"#;
+        assert_eq!(
+            serde_json::to_string(&on_one_line(decoded).unwrap()).unwrap(),
+            expected
+        );
+    }
 }

@@ -2,7 +2,8 @@
 //!
 //! A payload is written straight to JSON, since building a `DynamicMessage` takes most of the time.
 //!
-//! Invariant: where `prost-reflect` gives a value, this gives the same one.
+//! Invariant: where `prost-reflect` gives a value, this gives the same one, but for a wrapped float
+//! that is not finite, of which it makes null.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,11 +11,11 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Buf;
 use prost::{
     Message,
-    encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
+    encoding::{DecodeContext, WireType, decode_key, decode_varint, key_len, skip_field},
 };
 use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
 
-use super::layout::{Field, Layout, Layouts, Shape};
+use super::layout::{Field, Form, Layout, Layouts, Shape};
 use crate::{
     model::limits,
     schemas::json::{Cause, JsonWriter, too_deep},
@@ -23,6 +24,7 @@ use crate::{
 pub const OPTIONS: SerializeOptions = SerializeOptions::new()
     .use_proto_field_name(true)
     .skip_default_fields(false);
+const NOT_TEXT: &str = "a string is not UTF-8";
 const TRUNCATED: &str = "it ends too early";
 
 /// One value on the wire. The default is every type's default value.
@@ -66,27 +68,63 @@ impl Decoder<'_> {
         if depth >= limits::NESTING {
             return Err(too_deep());
         }
-        let Some(fields) = &layout.fields else {
-            return self.by_reflection(layout, parts, depth);
-        };
+        match (layout.form, &layout.fields[..]) {
+            (Form::Object, fields) => {
+                self.json.raw("{")?;
+                self.members(fields, parts, self.json.len(), depth)
+            }
+            (Form::Wrapper, [field]) => {
+                self.single(field, &read_items(&layout.fields, parts)?, depth)
+            }
+            (Form::Any, fields) => self.any(&read_items(fields, parts)?, depth),
+            _ => self.by_reflection(layout, parts, depth),
+        }
+    }
+
+    /// Writes the rest of the object whose content begins at `start`.
+    fn members(
+        &mut self,
+        fields: &[Field],
+        parts: &[Item],
+        start: usize,
+        depth: usize,
+    ) -> Result<(), Cause> {
         let items = read_items(fields, parts)?;
         let mut rest = &items[..];
-        self.json.raw("{")?;
-        let start = self.json.len();
         for (index, field) in fields.iter().enumerate() {
             let own;
             (own, rest) = rest.split_at(rest.iter().take_while(|it| it.field == index).count());
-            if own.is_empty() && field.shape == Shape::Optional {
+            if own.is_empty() && field.is_optional {
                 continue;
             }
             self.separate(start)?;
             self.json.raw(&field.key)?;
             match field.shape {
-                Shape::Optional | Shape::Implicit => self.single(field, own, depth + 1)?,
+                Shape::Single => self.single(field, own, depth + 1)?,
                 Shape::List => self.list(field, own, depth + 1)?,
                 Shape::Map => self.map(field, own, depth + 1)?,
             }
         }
+        self.json.raw("}")
+    }
+
+    fn any(&mut self, items: &[Item], depth: usize) -> Result<(), Cause> {
+        let last = |field| items.iter().copied().rfind(|item| item.field == field);
+        let [url, content] = [0, 1].map(|field| last(field).unwrap_or_default());
+        let url = str::from_utf8(url.bytes).map_err(|_| NOT_TEXT)?;
+        let inner = (url
+            .rsplit_once('/')
+            .and_then(|(_, name)| self.layouts.find(name)))
+        .ok_or_else(|| format!("the schema lacks the type {url:?}, which an Any names"))?;
+        self.json.raw("{")?;
+        let start = self.json.len();
+        self.json.raw("\"@type\":")?;
+        self.json.value(url)?;
+        if inner.form == Form::Object {
+            return self.members(&inner.fields, &[content], start, depth);
+        }
+        self.json.raw(",\"value\":")?;
+        self.message(inner, &[content], depth + 1)?;
         self.json.raw("}")
     }
 
@@ -119,7 +157,7 @@ impl Decoder<'_> {
     /// Of a key that comes more than once, the last counts.
     fn map(&mut self, field: &Field, entries: &[Item], depth: usize) -> Result<(), Cause> {
         let entry = field.message.map(|index| self.layouts.at(index));
-        let Some(fields @ [key, value]) = entry.and_then(|it| it.fields.as_deref()) else {
+        let Some(fields @ [key, value]) = entry.map(|it| &it.fields[..]) else {
             return Err(format!("the map in field {} has no key", field.number));
         };
         let mut values = BTreeMap::new();
@@ -175,9 +213,14 @@ fn read_items<'a>(fields: &[Field], parts: &[Item<'a>]) -> Result<Vec<Item<'a>>,
             };
             let field = &fields[index];
             oneof_members += usize::from(field.oneof.is_some());
-            if wire_type == field.wire_type {
+            if wire_type == field.wire_type && wire_type == WireType::StartGroup {
+                items.push(read_group(index, number, &mut rest)?);
+            } else if wire_type == field.wire_type {
                 items.push(read_item(index, wire_type, &mut rest)?);
-            } else if field.shape == Shape::List && wire_type == WireType::LengthDelimited {
+            } else if field.shape == Shape::List
+                && field.message.is_none()
+                && wire_type == WireType::LengthDelimited
+            {
                 let mut packed = read_item(index, wire_type, &mut rest)?.bytes;
                 while !packed.is_empty() {
                     items.push(read_item(index, field.wire_type, &mut packed)?);
@@ -212,6 +255,18 @@ fn read_item<'a>(field: usize, wire: WireType, rest: &mut &'a [u8]) -> Result<It
     })
 }
 
+#[cold]
+fn read_group<'a>(field: usize, number: u32, rest: &mut &'a [u8]) -> Result<Item<'a>, Cause> {
+    let whole = *rest;
+    skip_field(WireType::StartGroup, number, rest, DecodeContext::default())
+        .map_err(|error| error.to_string())?;
+    Ok(Item {
+        field,
+        number: 0,
+        bytes: &whole[..whole.len() - rest.len() - key_len(number)],
+    })
+}
+
 /// A member of a oneof clears what came before it of the others.
 fn drop_replaced(fields: &[Field], items: &mut Vec<Item>) {
     let mut last_fields = HashMap::new();
@@ -242,7 +297,7 @@ fn write_scalar(kind: &Kind, item: Option<Item>, json: &mut JsonWriter) -> Resul
         Kind::Sint64 => json.quoted(zigzag(number)),
         Kind::Float => json.float(f32::from_bits(number as u32)),
         Kind::Double => json.float(f64::from_bits(number)),
-        Kind::String => json.value(str::from_utf8(bytes).map_err(|_| "a string is not UTF-8")?),
+        Kind::String => json.value(str::from_utf8(bytes).map_err(|_| NOT_TEXT)?),
         Kind::Bytes => json.value(&STANDARD.encode(bytes)),
         Kind::Enum(values) if values.full_name() == "google.protobuf.NullValue" => json.raw("null"),
         Kind::Enum(values) if item.is_none() => json.value(values.default_value().name()),

@@ -2,21 +2,38 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use itertools::Itertools;
 use prost::encoding::WireType;
-use prost_reflect::{DescriptorPool, FieldDescriptor, Kind, MessageDescriptor};
+use prost_reflect::{
+    DescriptorPool, ExtensionDescriptor, FieldDescriptor, Kind, MessageDescriptor,
+};
 
 /// Every message of a pool. They refer to each other by index.
 pub struct Layouts {
     all: Vec<Layout>,
-    indexes: HashMap<String, usize>,
+    indexes: Indexes,
 }
+
+/// By full name.
+type Indexes = HashMap<String, usize>;
 
 pub struct Layout {
     pub name: Arc<str>,
     pub descriptor: MessageDescriptor,
-    /// In the order of their numbers. Unset for a message that `prost-reflect` must write: a
-    /// well-known type, which has a JSON form of its own, or one with groups or extensions.
-    pub fields: Option<Vec<Field>>,
+    pub form: Form,
+    /// With its extensions, in the order of their numbers.
+    pub fields: Vec<Field>,
+}
+
+/// How a message is written. The well-known types have JSON forms of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Object,
+    /// As the value of its one field.
+    Wrapper,
+    Any,
+    /// By `prost-reflect`.
+    Reflected,
 }
 
 pub struct Field {
@@ -27,6 +44,8 @@ pub struct Field {
     /// Of one value.
     pub wire_type: WireType,
     pub shape: Shape,
+    /// It is left out while it is unset, and otherwise has its default value then.
+    pub is_optional: bool,
     /// The index of its type, if that is a message.
     pub message: Option<usize>,
     /// The number of the first field of its oneof, if that has others.
@@ -35,10 +54,7 @@ pub struct Field {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
-    /// It is left out while it is unset.
-    Optional,
-    /// It has its default value while it is unset.
-    Implicit,
+    Single,
     List,
     Map,
 }
@@ -48,13 +64,12 @@ impl Layouts {
         let names = pool.all_messages().map(|it| it.full_name().to_owned());
         let indexes = HashMap::from_iter(names.zip(0..));
         let layout = |descriptor: MessageDescriptor| {
-            let is_plain = descriptor.package_name() != "google.protobuf"
-                && descriptor.extensions().len() == 0
-                && !descriptor.fields().any(|field| field.is_group());
-            let fields = || descriptor.fields().map(|it| Field::of(&it, &indexes));
+            let own = descriptor.fields().map(|it| Field::of(&it, &indexes));
+            let added = (descriptor.extensions()).map(|it| Field::of_extension(&it, &indexes));
             Layout {
                 name: descriptor.full_name().into(),
-                fields: is_plain.then(|| fields().collect()),
+                form: Form::of(descriptor.full_name()),
+                fields: own.chain(added).sorted_by_key(|it| it.number).collect(),
                 descriptor,
             }
         };
@@ -66,27 +81,78 @@ impl Layouts {
         &self.all[index]
     }
 
-    pub fn find(&self, message: &MessageDescriptor) -> Option<&Layout> {
-        Some(self.at(*self.indexes.get(message.full_name())?))
+    pub fn find(&self, full_name: &str) -> Option<&Layout> {
+        Some(self.at(*self.indexes.get(full_name)?))
+    }
+}
+
+impl Form {
+    fn of(full_name: &str) -> Self {
+        match full_name.strip_prefix("google.protobuf.") {
+            Some("Any") => Self::Any,
+            Some(
+                "BoolValue" | "BytesValue" | "DoubleValue" | "FloatValue" | "Int32Value"
+                | "Int64Value" | "StringValue" | "UInt32Value" | "UInt64Value",
+            ) => Self::Wrapper,
+            Some(
+                "Duration" | "Empty" | "FieldMask" | "ListValue" | "Struct" | "Timestamp" | "Value",
+            ) => Self::Reflected,
+            _ => Self::Object,
+        }
     }
 }
 
 impl Field {
-    fn of(field: &FieldDescriptor, indexes: &HashMap<String, usize>) -> Self {
-        let kind = field.kind();
+    fn of(field: &FieldDescriptor, indexes: &Indexes) -> Self {
         let oneof = field.containing_oneof().filter(|it| it.fields().len() > 1);
         Self {
-            number: field.number(),
-            key: format!("{}:", serde_json::Value::from(field.name())),
-            wire_type: kind.wire_type(),
             shape: match field {
                 _ if field.is_map() => Shape::Map,
                 _ if field.is_list() => Shape::List,
-                _ if field.supports_presence() => Shape::Optional,
-                _ => Shape::Implicit,
+                _ => Shape::Single,
             },
-            message: (kind.as_message()).and_then(|it| indexes.get(it.full_name()).copied()),
+            is_optional: field.supports_presence(),
             oneof: oneof.and_then(|it| it.fields().next().map(|first| first.number())),
+            ..Self::optional(
+                field.number(),
+                field.name(),
+                field.kind(),
+                field.is_group(),
+                indexes,
+            )
+        }
+    }
+
+    fn of_extension(field: &ExtensionDescriptor, indexes: &Indexes) -> Self {
+        Self {
+            shape: if field.is_list() {
+                Shape::List
+            } else {
+                Shape::Single
+            },
+            ..Self::optional(
+                field.number(),
+                field.json_name(),
+                field.kind(),
+                field.is_group(),
+                indexes,
+            )
+        }
+    }
+
+    fn optional(number: u32, name: &str, kind: Kind, is_group: bool, indexes: &Indexes) -> Self {
+        Self {
+            number,
+            key: format!("{}:", serde_json::Value::from(name)),
+            wire_type: if is_group {
+                WireType::StartGroup
+            } else {
+                kind.wire_type()
+            },
+            shape: Shape::Single,
+            is_optional: true,
+            message: (kind.as_message()).and_then(|it| indexes.get(it.full_name()).copied()),
+            oneof: None,
             kind,
         }
     }

@@ -112,7 +112,7 @@ impl Protobuf {
                 (inner.filter(|inner| !inner.is_map_entry())).or_else(|| declared().nth(index))
             })
         };
-        let layout = find().and_then(|message| self.layouts.find(&message));
+        let layout = find().and_then(|message| self.layouts.find(message.full_name()));
         Ok(layout.ok_or("its message indexes name no message of the schema")?)
     }
 

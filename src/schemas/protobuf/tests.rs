@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use prost::encoding::{WireType, encode_key, encode_varint};
+use prost::encoding::{WireType, bytes, encode_key, encode_varint, string};
 use prost_reflect::{DynamicMessage, Kind, MessageDescriptor};
 use serde_json::Value;
 
@@ -10,7 +10,8 @@ const SCALARS: &str = "double float int32 int64 uint32 uint64 sint32 sint64 fixe
 
 /// It has each type alone, in a list, as a map's value and key, and in a oneof.
 fn schema(syntax: &str) -> Protobuf {
-    let others = "Colour M google.protobuf.Int64Value google.protobuf.NullValue";
+    let others =
+        "Colour M google.protobuf.Int64Value google.protobuf.NullValue google.protobuf.Any";
     let (label, first_colour) = match syntax {
         "proto2" => ("optional", 3),
         _ => ("", 0),
@@ -26,9 +27,15 @@ fn schema(syntax: &str) -> Protobuf {
             fields += &format!("map<{kind}, int32> keys_{at} = 50{at};");
         }
     }
+    let mut extensions = "";
+    if syntax == "proto2" {
+        fields += "repeated group Line = 601 { optional M inner = 1; } extensions 700 to 800;";
+        extensions = "extend M { optional sint32 added = 700; repeated string more = 701; }";
+    }
     let text = format!(
         "syntax = '{syntax}';
          import 'google/protobuf/wrappers.proto'; import 'google/protobuf/struct.proto';
+         import 'google/protobuf/any.proto'; {extensions}
          message M {{ {fields} oneof choice {{ {oneof} }} }}
          enum Colour {{ RED = {first_colour}; BLUE = 1; }}"
     );
@@ -42,6 +49,14 @@ fn put_value(rng: &mut Rng, kind: &Kind, depth: usize, wire: &mut Vec<u8>) {
         .choice(&[&edges[..], &[rng.u64(..)]].concat())
         .unwrap();
     match (kind, kind.wire_type()) {
+        (Kind::Message(any), _) if any.name() == "Any" => {
+            let name = rng.choice(["M", "google.protobuf.Int64Value"]).unwrap();
+            let inner = any.parent_pool().get_message_by_name(name).unwrap();
+            let mut fields = Vec::new();
+            string::encode(1, &format!("example.test/{name}"), &mut fields);
+            bytes::encode(2, &payload(rng, &inner, depth + 1), &mut fields);
+            put_delimited(&fields, wire);
+        }
         (Kind::Message(inner), _) => put_delimited(&payload(rng, inner, depth + 1), wire),
         (_, WireType::LengthDelimited) => {
             put_delimited(rng.choice(["", "a", "é\"\n"]).unwrap().as_bytes(), wire);
@@ -61,14 +76,26 @@ fn put_delimited(content: &[u8], wire: &mut Vec<u8>) {
 fn payload(rng: &mut Rng, message: &MessageDescriptor, depth: usize) -> Vec<u8> {
     let mut fields = Vec::from_iter(message.fields());
     fields.retain(|field| depth < 3 || field.kind().as_message().is_none());
+    // A map entry that lacks its Any has no JSON.
+    fields.retain(|field| field.name() != "values_20");
     let few = Vec::from_iter((0..6).filter_map(|_| rng.choice(&fields)));
     let mut wire = Vec::new();
     for _ in 0..rng.usize(..10) {
         let Some(field) = rng.choice(&few) else { break };
         let kind = field.kind();
         if rng.u8(..10) == 0 {
-            encode_key(9999, WireType::Varint, &mut wire);
-            wire.push(1);
+            // The others are unknown, unless they are extensions.
+            encode_key(
+                rng.choice([700, 9999]).unwrap(),
+                WireType::Varint,
+                &mut wire,
+            );
+            wire.push(rng.u8(..3));
+            string::encode(701, &"more".to_owned(), &mut wire);
+        } else if let Some(group) = kind.as_message().filter(|_| field.is_group()) {
+            encode_key(field.number(), WireType::StartGroup, &mut wire);
+            wire.extend(payload(rng, group, depth + 1));
+            encode_key(field.number(), WireType::EndGroup, &mut wire);
         } else if field.is_list() && kind.wire_type() != WireType::LengthDelimited && rng.bool() {
             let mut packed = Vec::new();
             (0..rng.u8(..4)).for_each(|_| put_value(rng, &kind, depth, &mut packed));

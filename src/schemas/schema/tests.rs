@@ -84,6 +84,23 @@ fn avro_values_at_the_edges_of_their_types() {
 }
 
 #[test]
+fn a_wrapped_float_that_is_not_finite_is_not_null() {
+    let text = "import 'google/protobuf/wrappers.proto'; import 'google/protobuf/any.proto';
+        message M { google.protobuf.FloatValue float = 1; google.protobuf.Any any = 2; }";
+    let float = [&[0x0d][..], &f32::INFINITY.to_le_bytes()].concat();
+    let double = [&[0x09][..], &f64::NAN.to_le_bytes()].concat();
+    let any = [
+        nested(0x0a, b"x/google.protobuf.DoubleValue"),
+        nested(0x12, &double),
+    ]
+    .concat();
+    let payload = [vec![0], nested(0x0a, &float), nested(0x12, &any)].concat();
+    let expected =
+        r#"{"float":"Infinity","any":{"@type":"x/google.protobuf.DoubleValue","value":"NaN"}}"#;
+    assert_eq!(protobuf(text, &payload).as_deref(), Ok(expected));
+}
+
+#[test]
 fn a_payload_past_a_limit_is_refused_by_name() {
     let nulls = r#"{"type": "array", "items": "null"}"#;
     let endless = r#"{"type": "record", "name": "R", "fields": [{"name": "r", "type": "R"}]}"#;

@@ -29,6 +29,7 @@ def show(data: bytes | None) -> str:
 
 def show_value(data: bytes | None) -> str:
     return f"n{len(data)}" if data and len(data) > 1000 else show(data)
+SCRATCH = bytearray()
 
 
 def tell(word: str) -> None:
@@ -117,6 +118,9 @@ def finish(records: list[Record]) -> object:
         return {"status": "done"}
     if "output" in ARGS:
         filler = b"x" * int(ARGS["output_bytes"]) if "output_bytes" in ARGS else None
+        if "reuse" in ARGS:
+            SCRATCH[:] = order(records[0]).encode()
+            return Output(ARGS["output"], SCRATCH, headers=[("order", SCRATCH)])
         return [
             Output(
                 ARGS["output"],

@@ -9,6 +9,7 @@ import {
   type Handler,
   Nack,
   type Output,
+  type Output,
   type Subscription,
   TopicRecord,
   TopicwireError,
@@ -130,6 +131,14 @@ async function handleBatch(
   return finish(records);
 }
 
+const scratch = Buffer.alloc(20);
+
+/** It is a plain function, whose outputs all have their order in one buffer. */
+function reuse(record: TopicRecord): Output {
+  const value = scratch.subarray(0, scratch.write(order(record)));
+  return { topic: args.output!, value: record.value, headers: [["order", value]] };
+}
+
 const subscription: Subscription = {
   topics: [topic],
   group: args.group,
@@ -182,7 +191,7 @@ try {
     const batches = { size: number("batch_size"), waitMs: number("batch_wait_ms") };
     await client.consumeBatches({ ...subscription, ...batches }, handleBatch);
   } else {
-    await client.consume(subscription, (record, signal) => handleBatch([record], signal));
+    await client.consume(subscription, args.reuse ? reuse : (record, signal) => handleBatch([record], signal));
   }
 } catch (error) {
   if (error instanceof TopicwireError) {

@@ -15,6 +15,7 @@ pub async fn odd_failures_and_large_records_do_not_end_a_worker(language: Langua
         odd_failures_are_failures(&rig),
         a_large_record_reaches_the_handler(&rig),
         an_output_that_kafka_refuses_is_a_failure(&rig),
+        the_bytes_of_an_output_can_be_reused(&rig),
         largest_batch_with_outputs_of(&rig, &hundred, 100_000),
         largest_batch_with_outputs_of(&rig, &hundred, 340_000),
     );
@@ -72,6 +73,21 @@ async fn an_output_that_kafka_refuses_is_a_failure(rig: &Rig) {
     let mut worker = rig.limited(&topic, 2, &arguments).await;
     worker.settles(1).await;
     assert_eq!(worker.dead_orders().await, [(0, 2)]);
+}
+
+async fn the_bytes_of_an_output_can_be_reused(rig: &Rig) {
+    const COUNT: usize = 2000;
+    let (topic, output) = tokio::join!(rig.topic(1, COUNT), rig.topic(1, 0));
+    // Only in Node.js do the calls of several plain functions never overlap.
+    let concurrency = if rig.language == Language::TypeScript {
+        8
+    } else {
+        1
+    };
+    let arguments = format!("output={output} reuse order=none concurrency={concurrency}");
+    rig.worker(&topic, &arguments).await.settles(COUNT).await;
+    let outputs = rig.kafka.order_numbers(&output).await;
+    assert!(outputs.into_iter().sorted().eq(0..COUNT));
 }
 
 /// Each of the topic's hundred records must have its output once, and lose no attempt.

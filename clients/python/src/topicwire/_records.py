@@ -7,7 +7,8 @@ from topicwire import _packed as layout
 from topicwire._packed import NULL
 from topicwire.v1 import common_pb2, consumer_pb2, producer_pb2
 
-Headers = Sequence[tuple[str, bytes | str | None]]
+Data = bytes | bytearray | memoryview | str
+Headers = Sequence[tuple[str, Data | None]]
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 _HEAD_BYTES = layout.HEAD.size
 _read_head: Callable[[bytes], tuple[int, ...]] = layout.HEAD.unpack_from
@@ -139,9 +140,9 @@ class Output:
     """A record to write. Text is written as UTF-8, and None as Kafka's null."""
 
     topic: str
-    value: bytes | str | None
+    value: Data | None
     _: KW_ONLY
-    key: bytes | str | None = None
+    key: Data | None = None
     headers: Headers = ()
     partition: int | None = None
     timestamp_ms: int | None = None
@@ -174,19 +175,26 @@ def add_requests(outputs: Iterable[Output], add: Callable[[], producer_pb2.Produ
             add_record = request.records.add
         record = add_record()
         if (key := output.key) is not None:
-            record.key_bytes = key.encode() if isinstance(key, str) else key
+            record.key_bytes = _to_bytes(key)
         if (value := output.value) is not None:
-            record.value_bytes = value.encode() if isinstance(value, str) else value
+            record.value_bytes = _to_bytes(value)
         for name, content in output.headers:
             header = record.headers.add()
             header.key = name
-            if (encoded := _encode(content)) is not None:
-                header.value_bytes = encoded
+            if content is not None:
+                header.value_bytes = _to_bytes(content)
         if output.partition is not None:
             record.partition = output.partition
         if output.timestamp_ms is not None:
             record.timestamp_ms = output.timestamp_ms
 
 
-def _encode(data: bytes | str | None) -> bytes | None:
-    return data.encode() if isinstance(data, str) else data
+def _encode(data: Data | None) -> bytes | None:
+    return None if data is None else _to_bytes(data)
+
+
+def _to_bytes(data: Data) -> bytes:
+    if isinstance(data, bytes):
+        return data
+    # A memoryview refuses a number, of which `bytes` would make so many zeros.
+    return data.encode() if isinstance(data, str) else memoryview(data).tobytes()

@@ -193,8 +193,7 @@ var lastOrder []byte
 
 func handle(ctx context.Context, record topicwire.Record) ([]topicwire.Output, error) {
 	outputs, err := handleBatch(ctx, []topicwire.Record{record})
-	if number("concurrency") <= 1 {
-		// A handler may reuse the bytes of its outputs once it has returned.
+	if has("reuse") {
 		clear(lastOrder)
 		for _, header := range record.Headers {
 			if header.Name == "order" && len(outputs) > 0 {
