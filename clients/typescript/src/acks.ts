@@ -14,7 +14,10 @@ export function encodeIds(ids: number[]): EncodedAck {
   const writer = new BinaryWriter()
     .tag(AckSchema.field.ids.number, WireType.LengthDelimited)
     .fork();
-  for (const id of ids) id < 2 ** 32 ? writer.uint32(id) : writer.uint64(id);
+  for (const id of ids) {
+    if (id < 2 ** 32) writer.uint32(id);
+    else writer.uint64(id);
+  }
   return writer.join().finish();
 }
 

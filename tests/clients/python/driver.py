@@ -29,6 +29,8 @@ def show(data: bytes | None) -> str:
 
 def show_value(data: bytes | None) -> str:
     return f"n{len(data)}" if data and len(data) > 1000 else show(data)
+
+
 SCRATCH = bytearray()
 
 

@@ -9,7 +9,6 @@ import {
   type Handler,
   Nack,
   type Output,
-  type Output,
   type Subscription,
   TopicRecord,
   TopicwireError,
@@ -191,7 +190,10 @@ try {
     const batches = { size: number("batch_size"), waitMs: number("batch_wait_ms") };
     await client.consumeBatches({ ...subscription, ...batches }, handleBatch);
   } else {
-    await client.consume(subscription, args.reuse ? reuse : (record, signal) => handleBatch([record], signal));
+    await client.consume(
+      subscription,
+      args.reuse ? reuse : (record, signal) => handleBatch([record], signal),
+    );
   }
 } catch (error) {
   if (error instanceof TopicwireError) {
