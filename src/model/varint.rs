@@ -39,7 +39,8 @@ pub fn unsigned(bytes: &[u8], max_bytes: usize) -> Option<(u64, usize)> {
 
 /// How many bytes [`put`] writes.
 pub fn size(number: i64) -> usize {
-    prost::encoding::encoded_len_varint((number << 1 ^ number >> 63).cast_unsigned())
+    let zigzag = (number << 1 ^ number >> 63).cast_unsigned();
+    (zigzag | 1).ilog2() as usize / 7 + 1
 }
 
 pub fn put(buffer: &mut Vec<u8>, number: i64) {
