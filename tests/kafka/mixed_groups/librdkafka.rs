@@ -26,6 +26,8 @@ impl Consumer {
             .set("bootstrap.servers", &group.kafka.address)
             .set("group.id", &group.id)
             .set("client.id", name)
+            // The crate polls while it closes, and would commit a record that it throws away there.
+            .set("enable.auto.offset.store", "false")
             .set("auto.offset.reset", "earliest");
         if assignor == Assignor::Broker {
             config.set("group.protocol", "consumer");
@@ -42,7 +44,11 @@ impl Consumer {
         let thread = std::thread::spawn(move || {
             while !stopped.is_cancelled() {
                 match consumer.poll(Duration::from_millis(50)) {
-                    Some(Ok(record)) => noted.lock().push((record.partition(), record.offset())),
+                    Some(Ok(record)) => {
+                        noted.lock().push((record.partition(), record.offset()));
+                        // It fails for a partition that has moved, whose record then comes again.
+                        consumer.store_offset_from_message(&record).ok();
+                    }
                     Some(Err(error)) => eprintln!("librdkafka: {error}"),
                     None => {}
                 }
