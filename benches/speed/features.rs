@@ -70,9 +70,7 @@ pub async fn run(kafka: &Kafka) {
             for ((place, address), count) in places.into_iter().zip(counts) {
                 let group = unique("group");
                 for group in with_warm_up(&group).iter().filter(|_| mode == "queue") {
-                    let settings = json!({"share.auto.offset.reset": "earliest", "share.isolation.level": "read_committed"});
-                    (kafka.ask(json!({"op": "configure", "group": group, "settings": settings})))
-                        .await;
+                    kafka.configure_queue(group, json!({})).await;
                 }
                 let job = Job {
                     mode,

@@ -6,6 +6,7 @@ use crate::{
     backlog::{Backlog, Content},
     figures::{figure, heading, verdict},
     support::*,
+    worker::Job,
 };
 
 const PARTITIONS: usize = 8;
@@ -28,16 +29,16 @@ pub async fn run(kafka: &Kafka) {
             heading(&format!("{language:?}, {what}, thousands a second"));
             let rate = async |order: &str| {
                 let mut command = language.command("speed").await;
-                command.args(["batches", &server.address, &backlog.topic]);
-                command.args([unique("group"), count.to_string()]);
                 command.envs([
                     ("BATCH_ORDER", order),
                     ("BATCH_HANDLERS", handlers),
                     ("BATCH_WORK_MS", work_ms),
                 ]);
-                let (succeeded, process) = Process::run(&mut command, b"").await;
-                assert!(succeeded);
-                count as f64 / process.stdout()[0].parse::<f64>().unwrap() / 1e3
+                let job = Job {
+                    count,
+                    ..backlog.job("batches", &server.address)
+                };
+                job.time(command, &unique("group")).await.0.rate
             };
             // They take turns, so that a change in the machine's load strikes both alike.
             let [mut ordered, mut unordered] = <[Vec<_>; 2]>::default();

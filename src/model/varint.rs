@@ -22,7 +22,16 @@ pub fn take(rest: &mut &[u8]) -> Option<i64> {
             value
         }
     };
-    Some((value >> 1).cast_signed() ^ -(value & 1).cast_signed())
+    Some(from_zigzag(value))
+}
+
+#[inline(always)]
+pub fn from_zigzag(value: u64) -> i64 {
+    (value >> 1).cast_signed() ^ -(value & 1).cast_signed()
+}
+
+fn to_zigzag(number: i64) -> u64 {
+    ((number << 1) ^ (number >> 63)).cast_unsigned()
 }
 
 /// The number at the start of `bytes`, and its length. `max_bytes` is 10 at most.
@@ -39,12 +48,11 @@ pub fn unsigned(bytes: &[u8], max_bytes: usize) -> Option<(u64, usize)> {
 
 /// How many bytes [`put`] writes.
 pub fn size(number: i64) -> usize {
-    let zigzag = (number << 1 ^ number >> 63).cast_unsigned();
-    (zigzag | 1).ilog2() as usize / 7 + 1
+    (to_zigzag(number) | 1).ilog2() as usize / 7 + 1
 }
 
 pub fn put(buffer: &mut Vec<u8>, number: i64) {
-    put_unsigned(buffer, ((number << 1) ^ (number >> 63)).cast_unsigned());
+    put_unsigned(buffer, to_zigzag(number));
 }
 
 pub fn put_unsigned(buffer: &mut Vec<u8>, number: u64) {

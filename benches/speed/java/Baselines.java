@@ -47,7 +47,7 @@ final class Baselines {
             .consumer(consumer(address, group, new StringDeserializer(), false))
             .ordering(ParallelConsumerOptions.ProcessingOrder.KEY)
             .maxConcurrency(POOL)
-            .messageBufferSize(Integer.getInteger("buffer", 10_000))
+            .messageBufferSize(10_000)
             .build();
     var processor = ParallelStreamProcessor.createEosStreamProcessor(options);
     processor.subscribe(List.of(topic));

@@ -17,7 +17,7 @@ use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
 
 use super::layout::{Field, Form, Layout, Layouts, Shape};
 use crate::{
-    model::limits,
+    model::{limits, varint::from_zigzag},
     schemas::json::{Cause, JsonWriter, too_deep},
 };
 
@@ -286,15 +286,14 @@ fn drop_replaced(fields: &[Field], items: &mut Vec<Item>) {
 #[inline(never)]
 fn write_scalar(kind: &Kind, item: Option<Item>, json: &mut JsonWriter) -> Result<(), Cause> {
     let Item { number, bytes, .. } = item.unwrap_or_default();
-    let zigzag = |number: u64| (number >> 1) as i64 ^ -((number & 1) as i64);
     match kind {
         Kind::Bool => json.value(&(number != 0)),
         Kind::Int32 | Kind::Sfixed32 => json.value(&(number as i32)),
         Kind::Uint32 | Kind::Fixed32 => json.value(&(number as u32)),
-        Kind::Sint32 => json.value(&zigzag((number as u32).into())),
+        Kind::Sint32 => json.value(&from_zigzag((number as u32).into())),
         Kind::Int64 | Kind::Sfixed64 => json.quoted(number as i64),
         Kind::Uint64 | Kind::Fixed64 => json.quoted(number),
-        Kind::Sint64 => json.quoted(zigzag(number)),
+        Kind::Sint64 => json.quoted(from_zigzag(number)),
         Kind::Float => json.float(f32::from_bits(number as u32)),
         Kind::Double => json.float(f64::from_bits(number)),
         Kind::String => json.value(str::from_utf8(bytes).map_err(|_| NOT_TEXT)?),

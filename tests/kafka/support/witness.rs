@@ -129,13 +129,18 @@ impl Kafka {
     }
 
     /// The id of a share group that reads committed records from the first, and has `settings`.
-    pub async fn create_queue(&self, mut settings: Value) -> String {
+    pub async fn create_queue(&self, settings: Value) -> String {
         let group = unique("queue");
+        self.configure_queue(&group, settings).await;
+        group
+    }
+
+    /// The same for an id of the caller's.
+    pub async fn configure_queue(&self, group: &str, mut settings: Value) {
         settings["share.auto.offset.reset"] = "earliest".into();
         settings["share.isolation.level"] = "read_committed".into();
         self.ask(json!({"op": "configure", "group": group, "settings": settings}))
             .await;
-        group
     }
 
     pub async fn queue_lag(&self, group: &str) -> Option<u64> {
