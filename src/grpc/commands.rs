@@ -19,7 +19,7 @@ use crate::{
     api::v1::{self, subscribe_request::Command as Sent},
     memory::Reservation,
     model::{Output, Problem, Reason, limits, topic_name},
-    session::{Blame, Command, Nack, Request, Scope, Seek},
+    session::{Blame, Command, Confirm, Nack, Request, Scope, Seek},
 };
 
 pub struct CommandStream {
@@ -182,7 +182,14 @@ fn command(sent: Option<Sent>) -> Result<Command, Problem> {
         )),
         Some(Sent::Extend(v1::Extend { ids })) => Ok(Command::Extend(ids)),
         Some(Sent::Release(v1::Release { ids })) => Ok(Command::Release(ids)),
-        Some(Sent::CatchUp(_)) => Ok(Command::CatchUp),
+        Some(Sent::CatchUp(v1::CatchUp { until_settled })) => {
+            Ok(Command::CatchUp { until_settled })
+        }
+        Some(Sent::Confirm(confirm)) => Ok(Command::Confirm(Confirm {
+            id: confirm.confirm_id,
+            offsets: fields::offsets("confirm.offsets", &confirm.offsets)?,
+            has_failed: confirm.failed,
+        })),
         Some(Sent::Commit(_)) => Ok(Command::Commit),
         Some(Sent::Close(_)) => Ok(Command::Close),
         Some(Sent::Resubscribe(resubscribe)) => source(

@@ -10,7 +10,7 @@ use crate::{
     model::{
         Assignor, FetchPosition, PauseChange, TopicId, TopicIdPartition, TopicName, TopicPartition,
     },
-    session::{Event, Summary},
+    session::{Event, Readiness, Summary},
 };
 
 const FEATURES: &[&str] = &[
@@ -39,6 +39,8 @@ const FEATURES: &[&str] = &[
     "auto_window",
     "packed",
     "acks",
+    "confirm",
+    "readiness",
 ];
 
 pub fn response(event: Event, form: Form) -> Response {
@@ -67,7 +69,8 @@ pub fn response(event: Event, form: Form) -> Response {
             added: names(&added),
             removed: names(&removed),
         }),
-        Event::Assigned(starts) => Message::Assigned(v1::Assigned {
+        Event::Assigned(starts, confirm_id) => Message::Assigned(v1::Assigned {
+            confirm_id: confirm_id.unwrap_or(0),
             partitions: starts
                 .iter()
                 .map(|start| position(&start.partition, start.position))
@@ -79,12 +82,29 @@ pub fn response(event: Event, form: Form) -> Response {
                 ..position(partition, FetchPosition::at(0))
             };
             let partitions = partitions.iter().map(without_offset).collect();
-            Message::Assigned(v1::Assigned { partitions })
+            Message::Assigned(v1::Assigned {
+                partitions,
+                confirm_id: 0,
+            })
         }
         Event::Batch(batch) => return Response::Batch(Batch { batch, form }),
         Event::Revoking(list, grace) => Message::Revoking(v1::Revoking {
             partitions: partitions(&list),
             grace: duration(grace),
+        }),
+        Event::Drained(list, confirm_id) => Message::Drained(v1::Drained {
+            partitions: partitions(&list),
+            confirm_id,
+        }),
+        Event::Readiness(readiness) => Message::Readiness(match readiness {
+            Readiness::Ready => v1::Readiness {
+                ready: true,
+                problem: None,
+            },
+            Readiness::NotReady(problem) => v1::Readiness {
+                ready: false,
+                problem: problem.map(Into::into),
+            },
         }),
         Event::Revoked {
             partitions: list,
@@ -96,7 +116,7 @@ pub fn response(event: Event, form: Form) -> Response {
         Event::Committed(offsets) => Message::Committed(v1::Committed {
             offsets: offsets
                 .iter()
-                .map(|(partition, at)| offset(partition, *at))
+                .map(|(partition, at)| position(&partition.with_id(None), *at))
                 .collect(),
         }),
         Event::Reply {

@@ -129,9 +129,11 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
             stop_at_end: stops_at_end,
             has_end: open.end.is_some(),
             reports_progress: open.filter.is_some() || open.end.is_some(),
+            reports_positions: open.report_positions,
+            confirms_rebalances: open.confirm_rebalances,
             limit: (open.limit > 0).then_some(open.limit),
             drain_timeout: match open.drain_timeout {
-                Some(timeout) => duration_up_to("open.drain_timeout", timeout, longest_drain)?,
+                Some(timeout) => drain_timeout(timeout, longest_drain)?,
                 None => DRAIN_TIMEOUT.min(longest_drain),
             },
             max_drain_timeout: longest_drain,
@@ -140,6 +142,7 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
         retries: (open.retry.as_ref())
             .map_or(Ok(Retries::default()), |policy| retries(policy, &kind))?,
         require_topics: open.require_topics,
+        reports_readiness: open.report_readiness,
         isolation: match open.read_uncommitted {
             true => Isolation::ReadUncommitted,
             false => Isolation::ReadCommitted,
@@ -167,6 +170,15 @@ pub fn spec(open: &v1::Open, longest_drain: Duration) -> Result<Spec, Problem> {
     Ok(spec)
 }
 
+fn drain_timeout(given: prost_types::Duration, longest: Duration) -> Result<Duration, Problem> {
+    let field = "open.drain_timeout";
+    let timeout = fields::duration(field, given)?;
+    let fault = format_args!(
+        "{timeout:?} is above the limit of {longest:?}, which the server's --max-drain-timeout sets"
+    );
+    ensure(timeout <= longest, field, fault).map(|()| timeout)
+}
+
 pub fn takeover(open: &v1::Open, spec: &Spec) -> Result<Option<Box<Takeover>>, Problem> {
     let Some(sent) = &open.takeover else {
         return Ok(None);
@@ -180,11 +192,16 @@ pub fn takeover(open: &v1::Open, spec: &Spec) -> Result<Option<Box<Takeover>>, P
     let answers = (&sent.acked_ids[..], &sent.held_ids[..]);
     let fault =
         "its receipts are not those of one session, whole and in order, or its ids were never sent";
-    let takeover = Takeover::read(&sent.receipts, answers, &spec.delivery)
+    let mut takeover = Takeover::read(&sent.receipts, answers, &spec.delivery)
         .ok_or_else(|| Problem::invalid(field, fault))?;
     if let Some((id, _)) = &takeover.member {
         check_instance_id(field, id)?;
     }
+    let field = "open.takeover.partitions";
+    fields::list(field, &sent.partitions, limits::OFFSETS)?;
+    let claimed =
+        (sent.partitions.iter()).map(|it| fields::partition(field, &it.topic, it.partition));
+    takeover.claimed = claimed.collect::<Result<_, _>>()?;
     Ok(Some(takeover.into()))
 }
 
@@ -219,6 +236,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         transactional,
         peek_group,
         takeover,
+        confirm_rebalances,
         // Every kind of session allows these.
         topics: _,
         membership: _,
@@ -233,6 +251,8 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         drain_timeout: _,
         require_topics: _,
         decode: _,
+        report_readiness: _,
+        report_positions: _,
     } = open;
     let has_retry_topic = retry
         .as_ref()
@@ -253,6 +273,7 @@ fn check_options(open: &v1::Open, kind: &SessionKind) -> Result<(), Problem> {
         (Transactional, *transactional),
         (PeekGroup, !peek_group.is_empty()),
         (Takeover, takeover.is_some()),
+        (ConfirmRebalances, *confirm_rebalances),
         (InstanceId, instance_id(open).is_some()),
         (MaxAhead, window.is_some_and(|window| window.max_ahead > 0)),
         (AutoWindow, window.is_some_and(|window| window.auto)),

@@ -41,6 +41,7 @@ fn code(reason: Reason) -> Option<Code> {
         AckTimeout => Code::Aborted,
         TopicExists => Code::AlreadyExists,
         Internal => Code::Internal,
+        ConfirmOverdue | PatternMatchesNothing => return None,
         AlreadyOpen | FetchFailed | HalfClosed | MaxAheadReached | NoGroup | OffsetOutOfRange
         | PartitionsLost | PartitionsUnassigned | PatternLooksLikeGlob | RecordUnreadable
         | RecordsExpired | SessionClosing | StartIgnored | StartNotStored | TooManyCommits

@@ -138,6 +138,18 @@ impl Filter {
         )))
     }
 
+    /// A misspelt pattern would otherwise wait in silence.
+    pub fn warn_if_none_matches(&self, names: &[Arc<str>]) -> Option<Problem> {
+        let pattern = self.pattern.as_ref()?;
+        (!names.iter().any(|name| pattern.matches(name))).then(|| {
+            Reason::PatternMatchesNothing.because(format!(
+                "the pattern `{}` matches no topic yet; one that is created later is read from its \
+                 first record",
+                pattern.source
+            ))
+        })
+    }
+
     fn may_take(&self, name: &str) -> bool {
         (self.include_internal || !name.starts_with("__"))
             && !(self.skips_reserved && reserved_topic::is_reserved(name))

@@ -71,7 +71,8 @@ pub struct Update {
 pub fn check_exists(source: &Source, spec: &Spec, catalog: &Catalog) -> Result<(), Problem> {
     let filter = match source {
         Source::Partitions(listed) => return catalog.require_all(listed),
-        Source::Topics(_) if !spec.require_topics => return Ok(()),
+        // A batch job with a misspelt name would read nothing, and report success.
+        Source::Topics(_) if !spec.require_topics && !spec.delivery.stop_at_end => return Ok(()),
         Source::Topics(_) => filter_of(source),
     };
     for name in filter.names() {
@@ -79,7 +80,7 @@ pub fn check_exists(source: &Source, spec: &Spec, catalog: &Catalog) -> Result<(
     }
     let own = [spec.dead_letter_topic.as_ref(), spec.retries.topic.as_ref()];
     let is_match = |topic: &Topic| filter.matches(&topic.name) && !own.contains(&Some(&topic.name));
-    match catalog.topics().any(is_match) {
+    match !spec.require_topics || catalog.topics().any(is_match) {
         true => Ok(()),
         false => {
             Err(Reason::TopicNotFound.because("no topic matches, and `require_topics` is set"))
@@ -318,7 +319,13 @@ impl Subscription {
         if is_first || !added.is_empty() || !removed.is_empty() {
             update.topics_matched = Some(Event::TopicsMatched { added, removed });
         }
-        update.notices.extend(pattern_advice);
+        let no_match = (update.is_new_source).then(|| {
+            self.selection
+                .filter()
+                .warn_if_none_matches(&self.sources())
+        });
+        let no_match = no_match.flatten().map(Notice::general);
+        update.notices.extend(pattern_advice.or(no_match));
         update
     }
 

@@ -303,7 +303,10 @@ async fn catch_up_asks_for_another_caught_up_at_the_present_ends() {
     kafka.fill(&later, [0], 100).await;
     kafka.fill(&topic, [0], 100).await;
     for session in sessions {
-        session.ask(Command::CatchUp(v1::CatchUp {})).await.unwrap();
+        session
+            .ask(Command::CatchUp(v1::CatchUp::default()))
+            .await
+            .unwrap();
         session.owns(2).await;
         session.ack([]).await;
         assert_eq!(caught_up(&session.history()), 1);
@@ -315,7 +318,10 @@ async fn catch_up_asks_for_another_caught_up_at_the_present_ends() {
 
         let rewind = to_position(At::Earliest(true), Vec::new());
         session.ask(Command::Seek(rewind)).await.unwrap();
-        session.ask(Command::CatchUp(v1::CatchUp {})).await.unwrap();
+        session
+            .ask(Command::CatchUp(v1::CatchUp::default()))
+            .await
+            .unwrap();
         let history = session
             .until("CaughtUp", |history| caught_up(history) == 3)
             .await;

@@ -323,7 +323,7 @@ async fn sessions_with_a_key_each_share_one_fetch_and_resume_from_their_progress
 
     kafka.write_orders(&topic, 2500..2600).await;
     sessions[1]
-        .ask(Command::CatchUp(v1::CatchUp {}))
+        .ask(Command::CatchUp(v1::CatchUp::default()))
         .await
         .unwrap();
     let caught_up = |history: &History| {

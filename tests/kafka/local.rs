@@ -53,7 +53,7 @@ async fn the_readmes_commands_work_and_ctrl_c_stops_both() {
     };
     let cli = terminal(&format!("exec 2>&1 {cli}"));
     let grpcurl = terminal(&format!("exec {grpcurl}"));
-    cli.prints("no topic matches yet").await;
+    cli.prints("matches no topic yet").await;
     grpcurl.prints("assigned").await;
     assert!(terminal(write).exit().await.success());
     for part in blocks("text\n")[0].trim().split("2026-03-01T12:00:00.000Z") {

@@ -68,7 +68,12 @@ async fn a_time_range_takes_its_start_and_not_its_end_nor_later_records() {
         .await;
     paused.notice("END_NOT_IN_LOG").await;
     kafka.fill(&topic, [0], 5).await;
-    assert!(paused.ask(Command::CatchUp(v1::CatchUp {})).await.is_err());
+    assert!(
+        paused
+            .ask(Command::CatchUp(v1::CatchUp::default()))
+            .await
+            .is_err()
+    );
     paused.send(resume(Vec::new()), "").await;
     assert_eq!(paused.finish().await.offsets(), Vec::from_iter(0..10));
 }

@@ -86,7 +86,7 @@ type PartitionOffset struct {
 	// Set in Assigned. Pass it back in `start_offsets`, and a topic that was created
 	// again meanwhile is read from its first record. ResetOffsets leaves such a topic alone.
 	TopicId string `protobuf:"bytes,4,opt,name=topic_id,json=topicId,proto3" json:"topic_id,omitempty"`
-	// Set in Assigned. Pass it back in `start_offsets` or Seek, or that of the last Batch, and a
+	// Set in Assigned and Committed. Pass it back in `start_offsets` or Seek, or that of the last Batch, and a
 	// log that was truncated meanwhile is read from where it changed. Without it, that goes unseen.
 	LeaderEpoch   *int32 `protobuf:"varint,5,opt,name=leader_epoch,json=leaderEpoch,proto3,oneof" json:"leader_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields

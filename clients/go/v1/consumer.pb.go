@@ -266,6 +266,7 @@ type SubscribeRequest struct {
 	//	*SubscribeRequest_CatchUp
 	//	*SubscribeRequest_Release
 	//	*SubscribeRequest_Acks
+	//	*SubscribeRequest_Confirm
 	Command isSubscribeRequest_Command `protobuf_oneof:"command"`
 	// Set it to get a Reply once the command has taken effect. A refused command
 	// always gets a Reply and the session goes on, except for a refused Open, which
@@ -429,6 +430,15 @@ func (x *SubscribeRequest) GetAcks() *Acks {
 	return nil
 }
 
+func (x *SubscribeRequest) GetConfirm() *Confirm {
+	if x != nil {
+		if x, ok := x.Command.(*SubscribeRequest_Confirm); ok {
+			return x.Confirm
+		}
+	}
+	return nil
+}
+
 func (x *SubscribeRequest) GetCommandId() string {
 	if x != nil {
 		return x.CommandId
@@ -492,6 +502,10 @@ type SubscribeRequest_Acks struct {
 	Acks *Acks `protobuf:"bytes,13,opt,name=acks,proto3,oneof"`
 }
 
+type SubscribeRequest_Confirm struct {
+	Confirm *Confirm `protobuf:"bytes,14,opt,name=confirm,proto3,oneof"`
+}
+
 func (*SubscribeRequest_Open) isSubscribeRequest_Command() {}
 
 func (*SubscribeRequest_Ack) isSubscribeRequest_Command() {}
@@ -517,6 +531,8 @@ func (*SubscribeRequest_CatchUp) isSubscribeRequest_Command() {}
 func (*SubscribeRequest_Release) isSubscribeRequest_Command() {}
 
 func (*SubscribeRequest_Acks) isSubscribeRequest_Command() {}
+
+func (*SubscribeRequest_Confirm) isSubscribeRequest_Command() {}
 
 type Open struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -558,10 +574,9 @@ type Open struct {
 	// Shown in sessions and logs and, with the instance and session, in Kafka's own
 	// description of the group.
 	ClientId string `protobuf:"bytes,13,opt,name=client_id,json=clientId,proto3" json:"client_id,omitempty"`
-	// Each partition waits for Resume after Assigned, so that a client that keeps
-	// its own offsets can Seek first.
+	// Each partition waits for Resume after Assigned.
 	StartPaused bool `protobuf:"varint,14,opt,name=start_paused,json=startPaused,proto3" json:"start_paused,omitempty"`
-	// Close the session after CaughtUp.
+	// Close the session after CaughtUp. Every topic in `topics.names` must exist, as with `end`.
 	StopAtEnd bool `protobuf:"varint,15,opt,name=stop_at_end,json=stopAtEnd,proto3" json:"stop_at_end,omitempty"`
 	// Close the session after this many records. Unset: no limit.
 	Limit uint64 `protobuf:"varint,16,opt,name=limit,proto3" json:"limit,omitempty"`
@@ -596,9 +611,18 @@ type Open struct {
 	// in the first Open. It needs `group` and `topics`, and manual acks.
 	Takeover *Takeover `protobuf:"bytes,29,opt,name=takeover,proto3" json:"takeover,omitempty"`
 	// Each Batch has `packed` in place of `records`, which is much faster to read. `text` then has no effect.
-	Packed        bool `protobuf:"varint,30,opt,name=packed,proto3" json:"packed,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Packed bool `protobuf:"varint,30,opt,name=packed,proto3" json:"packed,omitempty"`
+	// For a client that keeps state or offsets for each partition. A partition begins only once the client
+	// has answered its Assigned with Confirm, and moves only once it has so answered its Drained. It is
+	// refused in a queue.
+	ConfirmRebalances bool `protobuf:"varint,31,opt,name=confirm_rebalances,json=confirmRebalances,proto3" json:"confirm_rebalances,omitempty"`
+	// The session sends Readiness.
+	ReportReadiness bool `protobuf:"varint,32,opt,name=report_readiness,json=reportReadiness,proto3" json:"report_readiness,omitempty"`
+	// A session without a group sends Committed too, although Kafka stores nothing. The client passes
+	// those offsets to its next session as `start_offsets`.
+	ReportPositions bool `protobuf:"varint,33,opt,name=report_positions,json=reportPositions,proto3" json:"report_positions,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Open) Reset() {
@@ -854,6 +878,27 @@ func (x *Open) GetPacked() bool {
 	return false
 }
 
+func (x *Open) GetConfirmRebalances() bool {
+	if x != nil {
+		return x.ConfirmRebalances
+	}
+	return false
+}
+
+func (x *Open) GetReportReadiness() bool {
+	if x != nil {
+		return x.ReportReadiness
+	}
+	return false
+}
+
+func (x *Open) GetReportPositions() bool {
+	if x != nil {
+		return x.ReportPositions
+	}
+	return false
+}
+
 type isOpen_Membership interface {
 	isOpen_Membership()
 }
@@ -890,7 +935,10 @@ type Takeover struct {
 	// that could not be sent belong here too. Other answers that may be lost are not sent again.
 	AckedIds []uint64 `protobuf:"varint,2,rep,packed,name=acked_ids,json=ackedIds,proto3" json:"acked_ids,omitempty"`
 	// The records that the client still works on, and will answer in this session. All others come again.
-	HeldIds       []uint64 `protobuf:"varint,3,rep,packed,name=held_ids,json=heldIds,proto3" json:"held_ids,omitempty"`
+	HeldIds []uint64 `protobuf:"varint,3,rep,packed,name=held_ids,json=heldIds,proto3" json:"held_ids,omitempty"`
+	// The partitions that the client regards as its own. Each either goes on where it was, with no need for
+	// a Confirm, or is in a Revoked with `lost` before it is assigned afresh.
+	Partitions    []*TopicPartition `protobuf:"bytes,4,rep,name=partitions,proto3" json:"partitions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -942,6 +990,13 @@ func (x *Takeover) GetAckedIds() []uint64 {
 func (x *Takeover) GetHeldIds() []uint64 {
 	if x != nil {
 		return x.HeldIds
+	}
+	return nil
+}
+
+func (x *Takeover) GetPartitions() []*TopicPartition {
+	if x != nil {
+		return x.Partitions
 	}
 	return nil
 }
@@ -1888,7 +1943,10 @@ func (x *Release) GetIds() []uint64 {
 // Asks for another CaughtUp, for the ends that the partitions have now. It is the first
 // one after the Reply.
 type CatchUp struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The Reply waits until every record before those ends is settled, and in a `group` committed. Only one
+	// such command may wait at a time. In a session with `end`, it waits for that end.
+	UntilSettled  bool `protobuf:"varint,1,opt,name=until_settled,json=untilSettled,proto3" json:"until_settled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1923,6 +1981,79 @@ func (*CatchUp) Descriptor() ([]byte, []int) {
 	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{17}
 }
 
+func (x *CatchUp) GetUntilSettled() bool {
+	if x != nil {
+		return x.UntilSettled
+	}
+	return false
+}
+
+// Answers an Assigned or a Drained that has a `confirm_id`. It is ignored for partitions that have been
+// revoked since.
+type Confirm struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	ConfirmId uint64                 `protobuf:"varint,1,opt,name=confirm_id,json=confirmId,proto3" json:"confirm_id,omitempty"`
+	// After Assigned: where these of its partitions begin instead. Others, and those of a retry topic, are
+	// ignored. 0 means the first record. An offset that is outside its log does too, with a notice.
+	Offsets []*PartitionOffset `protobuf:"bytes,2,rep,name=offsets,proto3" json:"offsets,omitempty"`
+	// After Assigned: the client cannot take the partitions on yet. They go on waiting, and come in another
+	// Assigned two seconds later.
+	Failed        bool `protobuf:"varint,3,opt,name=failed,proto3" json:"failed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Confirm) Reset() {
+	*x = Confirm{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Confirm) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Confirm) ProtoMessage() {}
+
+func (x *Confirm) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Confirm.ProtoReflect.Descriptor instead.
+func (*Confirm) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Confirm) GetConfirmId() uint64 {
+	if x != nil {
+		return x.ConfirmId
+	}
+	return 0
+}
+
+func (x *Confirm) GetOffsets() []*PartitionOffset {
+	if x != nil {
+		return x.Offsets
+	}
+	return nil
+}
+
+func (x *Confirm) GetFailed() bool {
+	if x != nil {
+		return x.Failed
+	}
+	return false
+}
+
 // Commit every earlier Ack now. The Reply follows the broker's answer and Committed.
 type Commit struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1932,7 +2063,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1944,7 +2075,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[18]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1957,7 +2088,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{18}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{19}
 }
 
 // Replaces the subscription. Partitions in both keep their offsets. With `group`, a
@@ -1973,7 +2104,7 @@ type Resubscribe struct {
 
 func (x *Resubscribe) Reset() {
 	*x = Resubscribe{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1985,7 +2116,7 @@ func (x *Resubscribe) String() string {
 func (*Resubscribe) ProtoMessage() {}
 
 func (x *Resubscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[19]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1998,7 +2129,7 @@ func (x *Resubscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resubscribe.ProtoReflect.Descriptor instead.
 func (*Resubscribe) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{19}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Resubscribe) GetTopics() *TopicFilter {
@@ -2033,7 +2164,7 @@ type Seek struct {
 
 func (x *Seek) Reset() {
 	*x = Seek{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2045,7 +2176,7 @@ func (x *Seek) String() string {
 func (*Seek) ProtoMessage() {}
 
 func (x *Seek) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[20]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2058,7 +2189,7 @@ func (x *Seek) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Seek.ProtoReflect.Descriptor instead.
 func (*Seek) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{20}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Seek) GetOffsets() []*PartitionOffset {
@@ -2107,7 +2238,7 @@ type Pause struct {
 
 func (x *Pause) Reset() {
 	*x = Pause{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2119,7 +2250,7 @@ func (x *Pause) String() string {
 func (*Pause) ProtoMessage() {}
 
 func (x *Pause) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[21]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2132,7 +2263,7 @@ func (x *Pause) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pause.ProtoReflect.Descriptor instead.
 func (*Pause) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{21}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Pause) GetPartitions() []*TopicPartition {
@@ -2159,7 +2290,7 @@ type Resume struct {
 
 func (x *Resume) Reset() {
 	*x = Resume{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2171,7 +2302,7 @@ func (x *Resume) String() string {
 func (*Resume) ProtoMessage() {}
 
 func (x *Resume) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[22]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2184,7 +2315,7 @@ func (x *Resume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resume.ProtoReflect.Descriptor instead.
 func (*Resume) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{22}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Resume) GetPartitions() []*TopicPartition {
@@ -2211,7 +2342,7 @@ type Close struct {
 
 func (x *Close) Reset() {
 	*x = Close{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2223,7 +2354,7 @@ func (x *Close) String() string {
 func (*Close) ProtoMessage() {}
 
 func (x *Close) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[23]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2236,7 +2367,7 @@ func (x *Close) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Close.ProtoReflect.Descriptor instead.
 func (*Close) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{23}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{24}
 }
 
 // Per partition: Assigned, then batches and commits, then Revoking, Committed and
@@ -2259,6 +2390,8 @@ type SubscribeResponse struct {
 	//	*SubscribeResponse_Progress
 	//	*SubscribeResponse_Checkpoint
 	//	*SubscribeResponse_Move
+	//	*SubscribeResponse_Drained
+	//	*SubscribeResponse_Readiness
 	Event         isSubscribeResponse_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2266,7 +2399,7 @@ type SubscribeResponse struct {
 
 func (x *SubscribeResponse) Reset() {
 	*x = SubscribeResponse{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2278,7 +2411,7 @@ func (x *SubscribeResponse) String() string {
 func (*SubscribeResponse) ProtoMessage() {}
 
 func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[24]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2291,7 +2424,7 @@ func (x *SubscribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SubscribeResponse.ProtoReflect.Descriptor instead.
 func (*SubscribeResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{24}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SubscribeResponse) GetEvent() isSubscribeResponse_Event {
@@ -2427,6 +2560,24 @@ func (x *SubscribeResponse) GetMove() *Move {
 	return nil
 }
 
+func (x *SubscribeResponse) GetDrained() *Drained {
+	if x != nil {
+		if x, ok := x.Event.(*SubscribeResponse_Drained); ok {
+			return x.Drained
+		}
+	}
+	return nil
+}
+
+func (x *SubscribeResponse) GetReadiness() *Readiness {
+	if x != nil {
+		if x, ok := x.Event.(*SubscribeResponse_Readiness); ok {
+			return x.Readiness
+		}
+	}
+	return nil
+}
+
 type isSubscribeResponse_Event interface {
 	isSubscribeResponse_Event()
 }
@@ -2487,6 +2638,14 @@ type SubscribeResponse_Move struct {
 	Move *Move `protobuf:"bytes,14,opt,name=move,proto3,oneof"`
 }
 
+type SubscribeResponse_Drained struct {
+	Drained *Drained `protobuf:"bytes,15,opt,name=drained,proto3,oneof"`
+}
+
+type SubscribeResponse_Readiness struct {
+	Readiness *Readiness `protobuf:"bytes,16,opt,name=readiness,proto3,oneof"`
+}
+
 func (*SubscribeResponse_Opened) isSubscribeResponse_Event() {}
 
 func (*SubscribeResponse_TopicsMatched) isSubscribeResponse_Event() {}
@@ -2515,6 +2674,10 @@ func (*SubscribeResponse_Checkpoint) isSubscribeResponse_Event() {}
 
 func (*SubscribeResponse_Move) isSubscribeResponse_Event() {}
 
+func (*SubscribeResponse_Drained) isSubscribeResponse_Event() {}
+
+func (*SubscribeResponse_Readiness) isSubscribeResponse_Event() {}
+
 // Always the first event.
 type Opened struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -2528,7 +2691,7 @@ type Opened struct {
 	// `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
 	// `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
 	// `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
-	// `takeover`, `auto_window`, `packed` and `acks`.
+	// `takeover`, `auto_window`, `packed`, `acks`, `confirm` and `readiness`.
 	Features []string `protobuf:"bytes,5,rep,name=features,proto3" json:"features,omitempty"`
 	// Set with `takeover`. Every event renews it, and a Heartbeat comes after a fifth of it has
 	// passed without one. If no next session has opened this long after the last event, cancel all work, since
@@ -2540,7 +2703,7 @@ type Opened struct {
 
 func (x *Opened) Reset() {
 	*x = Opened{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2552,7 +2715,7 @@ func (x *Opened) String() string {
 func (*Opened) ProtoMessage() {}
 
 func (x *Opened) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[25]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2565,7 +2728,7 @@ func (x *Opened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Opened.ProtoReflect.Descriptor instead.
 func (*Opened) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{25}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Opened) GetSessionId() string {
@@ -2623,7 +2786,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2635,7 +2798,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[26]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2648,7 +2811,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{26}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Checkpoint) GetReceipt() []byte {
@@ -2676,7 +2839,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2688,7 +2851,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[27]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2701,7 +2864,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{27}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{28}
 }
 
 // Sent once after Opened, even when empty, then on each change. A topic that was
@@ -2716,7 +2879,7 @@ type TopicsMatched struct {
 
 func (x *TopicsMatched) Reset() {
 	*x = TopicsMatched{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2728,7 +2891,7 @@ func (x *TopicsMatched) String() string {
 func (*TopicsMatched) ProtoMessage() {}
 
 func (x *TopicsMatched) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[28]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2741,7 +2904,7 @@ func (x *TopicsMatched) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopicsMatched.ProtoReflect.Descriptor instead.
 func (*TopicsMatched) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{28}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *TopicsMatched) GetAdded() []string {
@@ -2762,15 +2925,17 @@ func (x *TopicsMatched) GetRemoved() []string {
 // is missed. The first one is sent even when empty, and means that the session is ready.
 // In a queue it has no offsets.
 type Assigned struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Partitions    []*PartitionOffset     `protobuf:"bytes,1,rep,name=partitions,proto3" json:"partitions,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Partitions []*PartitionOffset     `protobuf:"bytes,1,rep,name=partitions,proto3" json:"partitions,omitempty"`
+	// If it is set, partitions wait for a Confirm with this id.
+	ConfirmId     uint64 `protobuf:"varint,2,opt,name=confirm_id,json=confirmId,proto3" json:"confirm_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Assigned) Reset() {
 	*x = Assigned{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2782,7 +2947,7 @@ func (x *Assigned) String() string {
 func (*Assigned) ProtoMessage() {}
 
 func (x *Assigned) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[29]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2795,7 +2960,7 @@ func (x *Assigned) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assigned.ProtoReflect.Descriptor instead.
 func (*Assigned) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{29}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Assigned) GetPartitions() []*PartitionOffset {
@@ -2803,6 +2968,13 @@ func (x *Assigned) GetPartitions() []*PartitionOffset {
 		return x.Partitions
 	}
 	return nil
+}
+
+func (x *Assigned) GetConfirmId() uint64 {
+	if x != nil {
+		return x.ConfirmId
+	}
+	return 0
 }
 
 // Records of one partition.
@@ -2835,7 +3007,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2847,7 +3019,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[30]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2860,7 +3032,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{30}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Batch) GetTopic() string {
@@ -2965,7 +3137,7 @@ type ConsumedRecord struct {
 
 func (x *ConsumedRecord) Reset() {
 	*x = ConsumedRecord{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2977,7 +3149,7 @@ func (x *ConsumedRecord) String() string {
 func (*ConsumedRecord) ProtoMessage() {}
 
 func (x *ConsumedRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[31]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2990,7 +3162,7 @@ func (x *ConsumedRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConsumedRecord.ProtoReflect.Descriptor instead.
 func (*ConsumedRecord) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{31}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ConsumedRecord) GetId() uint64 {
@@ -3146,7 +3318,7 @@ type Decoding struct {
 
 func (x *Decoding) Reset() {
 	*x = Decoding{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3158,7 +3330,7 @@ func (x *Decoding) String() string {
 func (*Decoding) ProtoMessage() {}
 
 func (x *Decoding) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[32]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3171,7 +3343,7 @@ func (x *Decoding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decoding.ProtoReflect.Descriptor instead.
 func (*Decoding) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{32}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Decoding) GetSchemaId() int32 {
@@ -3217,7 +3389,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3229,7 +3401,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[33]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3242,7 +3414,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{33}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Progress) GetPositions() []*PartitionOffset {
@@ -3271,7 +3443,7 @@ type Revoking struct {
 
 func (x *Revoking) Reset() {
 	*x = Revoking{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3283,7 +3455,7 @@ func (x *Revoking) String() string {
 func (*Revoking) ProtoMessage() {}
 
 func (x *Revoking) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[34]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3296,7 +3468,7 @@ func (x *Revoking) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revoking.ProtoReflect.Descriptor instead.
 func (*Revoking) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{34}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Revoking) GetPartitions() []*TopicPartition {
@@ -3313,6 +3485,117 @@ func (x *Revoking) GetGrace() *durationpb.Duration {
 	return nil
 }
 
+// With `confirm_rebalances`: it follows Revoking, once every record is answered or `grace` is over. Cancel
+// the work that is left, store your state for these partitions, and send Confirm. They wait for that until
+// `grace` is over, and at least 4 seconds, and then move with the notice CONFIRM_OVERDUE.
+type Drained struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Partitions    []*TopicPartition      `protobuf:"bytes,1,rep,name=partitions,proto3" json:"partitions,omitempty"`
+	ConfirmId     uint64                 `protobuf:"varint,2,opt,name=confirm_id,json=confirmId,proto3" json:"confirm_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Drained) Reset() {
+	*x = Drained{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Drained) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Drained) ProtoMessage() {}
+
+func (x *Drained) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Drained.ProtoReflect.Descriptor instead.
+func (*Drained) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *Drained) GetPartitions() []*TopicPartition {
+	if x != nil {
+		return x.Partitions
+	}
+	return nil
+}
+
+func (x *Drained) GetConfirmId() uint64 {
+	if x != nil {
+		return x.ConfirmId
+	}
+	return 0
+}
+
+// With `report_readiness`: it comes at each change. A session begins as not ready, and becomes ready with
+// its first Assigned, or the Confirm for that. It is not ready while Kafka is unreachable, while a Confirm
+// for an Assigned has failed or is 30 seconds late, and once it closes. A rebalance or a pause changes nothing.
+type Readiness struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ready bool                   `protobuf:"varint,1,opt,name=ready,proto3" json:"ready,omitempty"`
+	// Set if the cause is a fault that the client has not reported itself.
+	Problem       *Problem `protobuf:"bytes,2,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Readiness) Reset() {
+	*x = Readiness{}
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Readiness) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Readiness) ProtoMessage() {}
+
+func (x *Readiness) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Readiness.ProtoReflect.Descriptor instead.
+func (*Readiness) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *Readiness) GetReady() bool {
+	if x != nil {
+		return x.Ready
+	}
+	return false
+}
+
+func (x *Readiness) GetProblem() *Problem {
+	if x != nil {
+		return x.Problem
+	}
+	return nil
+}
+
 type Revoked struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Partitions []*TopicPartition      `protobuf:"bytes,1,rep,name=partitions,proto3" json:"partitions,omitempty"`
@@ -3324,7 +3607,7 @@ type Revoked struct {
 
 func (x *Revoked) Reset() {
 	*x = Revoked{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3336,7 +3619,7 @@ func (x *Revoked) String() string {
 func (*Revoked) ProtoMessage() {}
 
 func (x *Revoked) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[35]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3349,7 +3632,7 @@ func (x *Revoked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Revoked.ProtoReflect.Descriptor instead.
 func (*Revoked) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{35}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Revoked) GetPartitions() []*TopicPartition {
@@ -3367,6 +3650,7 @@ func (x *Revoked) GetLost() bool {
 }
 
 // The broker has stored these offsets. With `transactional`, their transaction is committed.
+// Each has its `leader_epoch`.
 type Committed struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Offsets       []*PartitionOffset     `protobuf:"bytes,1,rep,name=offsets,proto3" json:"offsets,omitempty"`
@@ -3376,7 +3660,7 @@ type Committed struct {
 
 func (x *Committed) Reset() {
 	*x = Committed{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3388,7 +3672,7 @@ func (x *Committed) String() string {
 func (*Committed) ProtoMessage() {}
 
 func (x *Committed) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[36]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3401,7 +3685,7 @@ func (x *Committed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Committed.ProtoReflect.Descriptor instead.
 func (*Committed) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{36}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Committed) GetOffsets() []*PartitionOffset {
@@ -3425,7 +3709,7 @@ type Reply struct {
 
 func (x *Reply) Reset() {
 	*x = Reply{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3437,7 +3721,7 @@ func (x *Reply) String() string {
 func (*Reply) ProtoMessage() {}
 
 func (x *Reply) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[37]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3450,7 +3734,7 @@ func (x *Reply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reply.ProtoReflect.Descriptor instead.
 func (*Reply) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{37}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Reply) GetCommandId() string {
@@ -3488,7 +3772,7 @@ type Notice struct {
 
 func (x *Notice) Reset() {
 	*x = Notice{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3500,7 +3784,7 @@ func (x *Notice) String() string {
 func (*Notice) ProtoMessage() {}
 
 func (x *Notice) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[38]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3513,7 +3797,7 @@ func (x *Notice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Notice.ProtoReflect.Descriptor instead.
 func (*Notice) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{38}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Notice) GetProblem() *Problem {
@@ -3555,7 +3839,7 @@ type CaughtUp struct {
 
 func (x *CaughtUp) Reset() {
 	*x = CaughtUp{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3567,7 +3851,7 @@ func (x *CaughtUp) String() string {
 func (*CaughtUp) ProtoMessage() {}
 
 func (x *CaughtUp) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[39]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3580,7 +3864,7 @@ func (x *CaughtUp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CaughtUp.ProtoReflect.Descriptor instead.
 func (*CaughtUp) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{39}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{42}
 }
 
 type ListSessionsRequest struct {
@@ -3597,7 +3881,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3609,7 +3893,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[40]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3622,7 +3906,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{40}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListSessionsRequest) GetPageSize() int32 {
@@ -3666,7 +3950,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3678,7 +3962,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[41]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3691,7 +3975,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{41}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -3753,7 +4037,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[42]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3765,7 +4049,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_consumer_proto_msgTypes[42]
+	mi := &file_topicwire_v1_consumer_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3778,7 +4062,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{42}
+	return file_topicwire_v1_consumer_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *Session) GetSessionId() string {
@@ -3911,7 +4195,7 @@ var File_topicwire_v1_consumer_proto protoreflect.FileDescriptor
 
 const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\n" +
-	"\x1btopicwire/v1/consumer.proto\x12\ftopicwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19topicwire/v1/common.proto\x1a\x1btopicwire/v1/producer.proto\"\x9b\x05\n" +
+	"\x1btopicwire/v1/consumer.proto\x12\ftopicwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19topicwire/v1/common.proto\x1a\x1btopicwire/v1/producer.proto\"\xce\x05\n" +
 	"\x10SubscribeRequest\x12(\n" +
 	"\x04open\x18\x01 \x01(\v2\x12.topicwire.v1.OpenH\x00R\x04open\x12%\n" +
 	"\x03ack\x18\x02 \x01(\v2\x11.topicwire.v1.AckH\x00R\x03ack\x12(\n" +
@@ -3926,11 +4210,11 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	" \x01(\v2\x14.topicwire.v1.ExtendH\x00R\x06extend\x122\n" +
 	"\bcatch_up\x18\v \x01(\v2\x15.topicwire.v1.CatchUpH\x00R\acatchUp\x121\n" +
 	"\arelease\x18\f \x01(\v2\x15.topicwire.v1.ReleaseH\x00R\arelease\x12(\n" +
-	"\x04acks\x18\r \x01(\v2\x12.topicwire.v1.AcksH\x00R\x04acks\x12\x1d\n" +
+	"\x04acks\x18\r \x01(\v2\x12.topicwire.v1.AcksH\x00R\x04acks\x121\n" +
+	"\aconfirm\x18\x0e \x01(\v2\x15.topicwire.v1.ConfirmH\x00R\aconfirm\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x0f \x01(\tR\tcommandIdB\t\n" +
-	"\acommand\"\x8d\n" +
-	"\n" +
+	"\acommand\"\x92\v\n" +
 	"\x04Open\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\x12<\n" +
 	"\n" +
@@ -3965,13 +4249,19 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\n" +
 	"peek_group\x18\x1b \x01(\tR\tpeekGroup\x122\n" +
 	"\btakeover\x18\x1d \x01(\v2\x16.topicwire.v1.TakeoverR\btakeover\x12\x16\n" +
-	"\x06packed\x18\x1e \x01(\bR\x06packedB\f\n" +
+	"\x06packed\x18\x1e \x01(\bR\x06packed\x12-\n" +
+	"\x12confirm_rebalances\x18\x1f \x01(\bR\x11confirmRebalances\x12)\n" +
+	"\x10report_readiness\x18  \x01(\bR\x0freportReadiness\x12)\n" +
+	"\x10report_positions\x18! \x01(\bR\x0freportPositionsB\f\n" +
 	"\n" +
-	"membership\"^\n" +
+	"membership\"\x9c\x01\n" +
 	"\bTakeover\x12\x1a\n" +
 	"\breceipts\x18\x01 \x01(\fR\breceipts\x12\x1b\n" +
 	"\tacked_ids\x18\x02 \x03(\x04R\backedIds\x12\x19\n" +
-	"\bheld_ids\x18\x03 \x03(\x04R\aheldIds\"\xfa\x01\n" +
+	"\bheld_ids\x18\x03 \x03(\x04R\aheldIds\x12<\n" +
+	"\n" +
+	"partitions\x18\x04 \x03(\v2\x1c.topicwire.v1.TopicPartitionR\n" +
+	"partitions\"\xfa\x01\n" +
 	"\fRecordFilter\x12\x12\n" +
 	"\x04keys\x18\x01 \x03(\tR\x04keys\x12\x1b\n" +
 	"\tkey_bytes\x18\x02 \x03(\fR\bkeyBytes\x12!\n" +
@@ -4036,8 +4326,14 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x06Extend\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x04R\x03ids\"\x1b\n" +
 	"\aRelease\x12\x10\n" +
-	"\x03ids\x18\x01 \x03(\x04R\x03ids\"\t\n" +
-	"\aCatchUp\"\b\n" +
+	"\x03ids\x18\x01 \x03(\x04R\x03ids\".\n" +
+	"\aCatchUp\x12#\n" +
+	"\runtil_settled\x18\x01 \x01(\bR\funtilSettled\"y\n" +
+	"\aConfirm\x12\x1d\n" +
+	"\n" +
+	"confirm_id\x18\x01 \x01(\x04R\tconfirmId\x127\n" +
+	"\aoffsets\x18\x02 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\aoffsets\x12\x16\n" +
+	"\x06failed\x18\x03 \x01(\bR\x06failed\"\b\n" +
 	"\x06Commit\"~\n" +
 	"\vResubscribe\x121\n" +
 	"\x06topics\x18\x01 \x01(\v2\x19.topicwire.v1.TopicFilterR\x06topics\x12<\n" +
@@ -4062,7 +4358,7 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"partitions\x18\x01 \x03(\v2\x1c.topicwire.v1.TopicPartitionR\n" +
 	"partitions\x12\x10\n" +
 	"\x03all\x18\x02 \x01(\bR\x03all\"\a\n" +
-	"\x05Close\"\x80\x06\n" +
+	"\x05Close\"\xec\x06\n" +
 	"\x11SubscribeResponse\x12.\n" +
 	"\x06opened\x18\x01 \x01(\v2\x14.topicwire.v1.OpenedH\x00R\x06opened\x12D\n" +
 	"\x0etopics_matched\x18\x02 \x01(\v2\x1b.topicwire.v1.TopicsMatchedH\x00R\rtopicsMatched\x124\n" +
@@ -4080,7 +4376,9 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\r \x01(\v2\x18.topicwire.v1.CheckpointH\x00R\n" +
 	"checkpoint\x12(\n" +
-	"\x04move\x18\x0e \x01(\v2\x12.topicwire.v1.MoveH\x00R\x04moveB\a\n" +
+	"\x04move\x18\x0e \x01(\v2\x12.topicwire.v1.MoveH\x00R\x04move\x121\n" +
+	"\adrained\x18\x0f \x01(\v2\x15.topicwire.v1.DrainedH\x00R\adrained\x127\n" +
+	"\treadiness\x18\x10 \x01(\v2\x17.topicwire.v1.ReadinessH\x00R\treadinessB\a\n" +
 	"\x05event\"\xdd\x01\n" +
 	"\x06Opened\x12\x1d\n" +
 	"\n" +
@@ -4098,11 +4396,13 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\x04Move\"?\n" +
 	"\rTopicsMatched\x12\x14\n" +
 	"\x05added\x18\x01 \x03(\tR\x05added\x12\x18\n" +
-	"\aremoved\x18\x02 \x03(\tR\aremoved\"I\n" +
+	"\aremoved\x18\x02 \x03(\tR\aremoved\"h\n" +
 	"\bAssigned\x12=\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1d.topicwire.v1.PartitionOffsetR\n" +
-	"partitions\"\xd9\x02\n" +
+	"partitions\x12\x1d\n" +
+	"\n" +
+	"confirm_id\x18\x02 \x01(\x04R\tconfirmId\"\xd9\x02\n" +
 	"\x05Batch\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12!\n" +
 	"\tpartition\x18\x02 \x01(\x05H\x00R\tpartition\x88\x01\x01\x126\n" +
@@ -4153,7 +4453,16 @@ const file_topicwire_v1_consumer_proto_rawDesc = "" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1c.topicwire.v1.TopicPartitionR\n" +
 	"partitions\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"[\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"f\n" +
+	"\aDrained\x12<\n" +
+	"\n" +
+	"partitions\x18\x01 \x03(\v2\x1c.topicwire.v1.TopicPartitionR\n" +
+	"partitions\x12\x1d\n" +
+	"\n" +
+	"confirm_id\x18\x02 \x01(\x04R\tconfirmId\"R\n" +
+	"\tReadiness\x12\x14\n" +
+	"\x05ready\x18\x01 \x01(\bR\x05ready\x12/\n" +
+	"\aproblem\x18\x02 \x01(\v2\x15.topicwire.v1.ProblemR\aproblem\"[\n" +
 	"\aRevoked\x12<\n" +
 	"\n" +
 	"partitions\x18\x01 \x03(\v2\x1c.topicwire.v1.TopicPartitionR\n" +
@@ -4250,7 +4559,7 @@ func file_topicwire_v1_consumer_proto_rawDescGZIP() []byte {
 }
 
 var file_topicwire_v1_consumer_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
+var file_topicwire_v1_consumer_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
 var file_topicwire_v1_consumer_proto_goTypes = []any{
 	(Order)(0),                    // 0: topicwire.v1.Order
 	(MissingOffset)(0),            // 1: topicwire.v1.MissingOffset
@@ -4274,138 +4583,148 @@ var file_topicwire_v1_consumer_proto_goTypes = []any{
 	(*Extend)(nil),                // 19: topicwire.v1.Extend
 	(*Release)(nil),               // 20: topicwire.v1.Release
 	(*CatchUp)(nil),               // 21: topicwire.v1.CatchUp
-	(*Commit)(nil),                // 22: topicwire.v1.Commit
-	(*Resubscribe)(nil),           // 23: topicwire.v1.Resubscribe
-	(*Seek)(nil),                  // 24: topicwire.v1.Seek
-	(*Pause)(nil),                 // 25: topicwire.v1.Pause
-	(*Resume)(nil),                // 26: topicwire.v1.Resume
-	(*Close)(nil),                 // 27: topicwire.v1.Close
-	(*SubscribeResponse)(nil),     // 28: topicwire.v1.SubscribeResponse
-	(*Opened)(nil),                // 29: topicwire.v1.Opened
-	(*Checkpoint)(nil),            // 30: topicwire.v1.Checkpoint
-	(*Move)(nil),                  // 31: topicwire.v1.Move
-	(*TopicsMatched)(nil),         // 32: topicwire.v1.TopicsMatched
-	(*Assigned)(nil),              // 33: topicwire.v1.Assigned
-	(*Batch)(nil),                 // 34: topicwire.v1.Batch
-	(*ConsumedRecord)(nil),        // 35: topicwire.v1.ConsumedRecord
-	(*Decoding)(nil),              // 36: topicwire.v1.Decoding
-	(*Progress)(nil),              // 37: topicwire.v1.Progress
-	(*Revoking)(nil),              // 38: topicwire.v1.Revoking
-	(*Revoked)(nil),               // 39: topicwire.v1.Revoked
-	(*Committed)(nil),             // 40: topicwire.v1.Committed
-	(*Reply)(nil),                 // 41: topicwire.v1.Reply
-	(*Notice)(nil),                // 42: topicwire.v1.Notice
-	(*CaughtUp)(nil),              // 43: topicwire.v1.CaughtUp
-	(*ListSessionsRequest)(nil),   // 44: topicwire.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),  // 45: topicwire.v1.ListSessionsResponse
-	(*Session)(nil),               // 46: topicwire.v1.Session
-	(*TopicFilter)(nil),           // 47: topicwire.v1.TopicFilter
-	(*TopicPartition)(nil),        // 48: topicwire.v1.TopicPartition
-	(*Position)(nil),              // 49: topicwire.v1.Position
-	(*PartitionOffset)(nil),       // 50: topicwire.v1.PartitionOffset
-	(*durationpb.Duration)(nil),   // 51: google.protobuf.Duration
-	(*ProduceRequest)(nil),        // 52: topicwire.v1.ProduceRequest
-	(*Heartbeat)(nil),             // 53: topicwire.v1.Heartbeat
-	(*Header)(nil),                // 54: topicwire.v1.Header
-	(*Problem)(nil),               // 55: topicwire.v1.Problem
-	(*GroupFilter)(nil),           // 56: topicwire.v1.GroupFilter
-	(*timestamppb.Timestamp)(nil), // 57: google.protobuf.Timestamp
+	(*Confirm)(nil),               // 22: topicwire.v1.Confirm
+	(*Commit)(nil),                // 23: topicwire.v1.Commit
+	(*Resubscribe)(nil),           // 24: topicwire.v1.Resubscribe
+	(*Seek)(nil),                  // 25: topicwire.v1.Seek
+	(*Pause)(nil),                 // 26: topicwire.v1.Pause
+	(*Resume)(nil),                // 27: topicwire.v1.Resume
+	(*Close)(nil),                 // 28: topicwire.v1.Close
+	(*SubscribeResponse)(nil),     // 29: topicwire.v1.SubscribeResponse
+	(*Opened)(nil),                // 30: topicwire.v1.Opened
+	(*Checkpoint)(nil),            // 31: topicwire.v1.Checkpoint
+	(*Move)(nil),                  // 32: topicwire.v1.Move
+	(*TopicsMatched)(nil),         // 33: topicwire.v1.TopicsMatched
+	(*Assigned)(nil),              // 34: topicwire.v1.Assigned
+	(*Batch)(nil),                 // 35: topicwire.v1.Batch
+	(*ConsumedRecord)(nil),        // 36: topicwire.v1.ConsumedRecord
+	(*Decoding)(nil),              // 37: topicwire.v1.Decoding
+	(*Progress)(nil),              // 38: topicwire.v1.Progress
+	(*Revoking)(nil),              // 39: topicwire.v1.Revoking
+	(*Drained)(nil),               // 40: topicwire.v1.Drained
+	(*Readiness)(nil),             // 41: topicwire.v1.Readiness
+	(*Revoked)(nil),               // 42: topicwire.v1.Revoked
+	(*Committed)(nil),             // 43: topicwire.v1.Committed
+	(*Reply)(nil),                 // 44: topicwire.v1.Reply
+	(*Notice)(nil),                // 45: topicwire.v1.Notice
+	(*CaughtUp)(nil),              // 46: topicwire.v1.CaughtUp
+	(*ListSessionsRequest)(nil),   // 47: topicwire.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),  // 48: topicwire.v1.ListSessionsResponse
+	(*Session)(nil),               // 49: topicwire.v1.Session
+	(*TopicFilter)(nil),           // 50: topicwire.v1.TopicFilter
+	(*TopicPartition)(nil),        // 51: topicwire.v1.TopicPartition
+	(*Position)(nil),              // 52: topicwire.v1.Position
+	(*PartitionOffset)(nil),       // 53: topicwire.v1.PartitionOffset
+	(*durationpb.Duration)(nil),   // 54: google.protobuf.Duration
+	(*ProduceRequest)(nil),        // 55: topicwire.v1.ProduceRequest
+	(*Heartbeat)(nil),             // 56: topicwire.v1.Heartbeat
+	(*Header)(nil),                // 57: topicwire.v1.Header
+	(*Problem)(nil),               // 58: topicwire.v1.Problem
+	(*GroupFilter)(nil),           // 59: topicwire.v1.GroupFilter
+	(*timestamppb.Timestamp)(nil), // 60: google.protobuf.Timestamp
 }
 var file_topicwire_v1_consumer_proto_depIdxs = []int32{
 	5,  // 0: topicwire.v1.SubscribeRequest.open:type_name -> topicwire.v1.Open
 	16, // 1: topicwire.v1.SubscribeRequest.ack:type_name -> topicwire.v1.Ack
 	18, // 2: topicwire.v1.SubscribeRequest.nack:type_name -> topicwire.v1.Nack
-	22, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
-	23, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
-	24, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
-	25, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
-	26, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
-	27, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
+	23, // 3: topicwire.v1.SubscribeRequest.commit:type_name -> topicwire.v1.Commit
+	24, // 4: topicwire.v1.SubscribeRequest.resubscribe:type_name -> topicwire.v1.Resubscribe
+	25, // 5: topicwire.v1.SubscribeRequest.seek:type_name -> topicwire.v1.Seek
+	26, // 6: topicwire.v1.SubscribeRequest.pause:type_name -> topicwire.v1.Pause
+	27, // 7: topicwire.v1.SubscribeRequest.resume:type_name -> topicwire.v1.Resume
+	28, // 8: topicwire.v1.SubscribeRequest.close:type_name -> topicwire.v1.Close
 	19, // 9: topicwire.v1.SubscribeRequest.extend:type_name -> topicwire.v1.Extend
 	21, // 10: topicwire.v1.SubscribeRequest.catch_up:type_name -> topicwire.v1.CatchUp
 	20, // 11: topicwire.v1.SubscribeRequest.release:type_name -> topicwire.v1.Release
 	17, // 12: topicwire.v1.SubscribeRequest.acks:type_name -> topicwire.v1.Acks
-	47, // 13: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
-	48, // 14: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
-	11, // 15: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
-	12, // 16: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
-	13, // 17: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
-	49, // 18: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
-	1,  // 19: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
-	50, // 20: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
-	3,  // 21: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
-	14, // 22: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
-	15, // 23: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
-	0,  // 24: topicwire.v1.Open.order:type_name -> topicwire.v1.Order
-	51, // 25: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
-	7,  // 26: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
-	10, // 27: topicwire.v1.Open.end:type_name -> topicwire.v1.End
-	6,  // 28: topicwire.v1.Open.takeover:type_name -> topicwire.v1.Takeover
-	8,  // 29: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
-	9,  // 30: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
-	49, // 31: topicwire.v1.End.position:type_name -> topicwire.v1.Position
-	50, // 32: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
-	2,  // 33: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
-	51, // 34: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
-	51, // 35: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
-	52, // 36: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
-	16, // 37: topicwire.v1.Acks.acks:type_name -> topicwire.v1.Ack
-	51, // 38: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
-	47, // 39: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
-	48, // 40: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
-	50, // 41: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
-	49, // 42: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
-	48, // 43: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
-	48, // 44: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
-	48, // 45: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
-	29, // 46: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
-	32, // 47: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
-	33, // 48: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
-	34, // 49: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
-	38, // 50: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
-	39, // 51: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
-	40, // 52: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
-	41, // 53: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
-	42, // 54: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
-	53, // 55: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
-	43, // 56: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
-	37, // 57: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
-	30, // 58: topicwire.v1.SubscribeResponse.checkpoint:type_name -> topicwire.v1.Checkpoint
-	31, // 59: topicwire.v1.SubscribeResponse.move:type_name -> topicwire.v1.Move
-	2,  // 60: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
-	51, // 61: topicwire.v1.Opened.lease:type_name -> google.protobuf.Duration
-	50, // 62: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
-	35, // 63: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
-	54, // 64: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
-	50, // 65: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
-	36, // 66: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
-	36, // 67: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
-	55, // 68: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
-	50, // 69: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
-	48, // 70: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
-	51, // 71: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
-	48, // 72: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
-	50, // 73: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
-	55, // 74: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
-	55, // 75: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
-	56, // 76: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
-	46, // 77: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
-	55, // 78: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
-	57, // 79: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
-	48, // 80: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
-	51, // 81: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
-	50, // 82: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
-	57, // 83: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
-	57, // 84: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
-	4,  // 85: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
-	44, // 86: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
-	28, // 87: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
-	45, // 88: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
-	87, // [87:89] is the sub-list for method output_type
-	85, // [85:87] is the sub-list for method input_type
-	85, // [85:85] is the sub-list for extension type_name
-	85, // [85:85] is the sub-list for extension extendee
-	0,  // [0:85] is the sub-list for field type_name
+	22, // 13: topicwire.v1.SubscribeRequest.confirm:type_name -> topicwire.v1.Confirm
+	50, // 14: topicwire.v1.Open.topics:type_name -> topicwire.v1.TopicFilter
+	51, // 15: topicwire.v1.Open.partitions:type_name -> topicwire.v1.TopicPartition
+	11, // 16: topicwire.v1.Open.group:type_name -> topicwire.v1.GroupMembership
+	12, // 17: topicwire.v1.Open.broadcast:type_name -> topicwire.v1.Broadcast
+	13, // 18: topicwire.v1.Open.queue:type_name -> topicwire.v1.Queue
+	52, // 19: topicwire.v1.Open.start:type_name -> topicwire.v1.Position
+	1,  // 20: topicwire.v1.Open.missing_offset:type_name -> topicwire.v1.MissingOffset
+	53, // 21: topicwire.v1.Open.start_offsets:type_name -> topicwire.v1.PartitionOffset
+	3,  // 22: topicwire.v1.Open.ack_mode:type_name -> topicwire.v1.AckMode
+	14, // 23: topicwire.v1.Open.window:type_name -> topicwire.v1.Window
+	15, // 24: topicwire.v1.Open.retry:type_name -> topicwire.v1.RetryPolicy
+	0,  // 25: topicwire.v1.Open.order:type_name -> topicwire.v1.Order
+	54, // 26: topicwire.v1.Open.drain_timeout:type_name -> google.protobuf.Duration
+	7,  // 27: topicwire.v1.Open.filter:type_name -> topicwire.v1.RecordFilter
+	10, // 28: topicwire.v1.Open.end:type_name -> topicwire.v1.End
+	6,  // 29: topicwire.v1.Open.takeover:type_name -> topicwire.v1.Takeover
+	51, // 30: topicwire.v1.Takeover.partitions:type_name -> topicwire.v1.TopicPartition
+	8,  // 31: topicwire.v1.RecordFilter.headers:type_name -> topicwire.v1.HeaderCondition
+	9,  // 32: topicwire.v1.RecordFilter.fields:type_name -> topicwire.v1.FieldCondition
+	52, // 33: topicwire.v1.End.position:type_name -> topicwire.v1.Position
+	53, // 34: topicwire.v1.End.offsets:type_name -> topicwire.v1.PartitionOffset
+	2,  // 35: topicwire.v1.GroupMembership.assignor:type_name -> topicwire.v1.Assignor
+	54, // 36: topicwire.v1.Window.ack_timeout:type_name -> google.protobuf.Duration
+	54, // 37: topicwire.v1.RetryPolicy.backoff:type_name -> google.protobuf.Duration
+	55, // 38: topicwire.v1.Ack.produce:type_name -> topicwire.v1.ProduceRequest
+	16, // 39: topicwire.v1.Acks.acks:type_name -> topicwire.v1.Ack
+	54, // 40: topicwire.v1.Nack.delay:type_name -> google.protobuf.Duration
+	53, // 41: topicwire.v1.Confirm.offsets:type_name -> topicwire.v1.PartitionOffset
+	50, // 42: topicwire.v1.Resubscribe.topics:type_name -> topicwire.v1.TopicFilter
+	51, // 43: topicwire.v1.Resubscribe.partitions:type_name -> topicwire.v1.TopicPartition
+	53, // 44: topicwire.v1.Seek.offsets:type_name -> topicwire.v1.PartitionOffset
+	52, // 45: topicwire.v1.Seek.position:type_name -> topicwire.v1.Position
+	51, // 46: topicwire.v1.Seek.partitions:type_name -> topicwire.v1.TopicPartition
+	51, // 47: topicwire.v1.Pause.partitions:type_name -> topicwire.v1.TopicPartition
+	51, // 48: topicwire.v1.Resume.partitions:type_name -> topicwire.v1.TopicPartition
+	30, // 49: topicwire.v1.SubscribeResponse.opened:type_name -> topicwire.v1.Opened
+	33, // 50: topicwire.v1.SubscribeResponse.topics_matched:type_name -> topicwire.v1.TopicsMatched
+	34, // 51: topicwire.v1.SubscribeResponse.assigned:type_name -> topicwire.v1.Assigned
+	35, // 52: topicwire.v1.SubscribeResponse.batch:type_name -> topicwire.v1.Batch
+	39, // 53: topicwire.v1.SubscribeResponse.revoking:type_name -> topicwire.v1.Revoking
+	42, // 54: topicwire.v1.SubscribeResponse.revoked:type_name -> topicwire.v1.Revoked
+	43, // 55: topicwire.v1.SubscribeResponse.committed:type_name -> topicwire.v1.Committed
+	44, // 56: topicwire.v1.SubscribeResponse.reply:type_name -> topicwire.v1.Reply
+	45, // 57: topicwire.v1.SubscribeResponse.notice:type_name -> topicwire.v1.Notice
+	56, // 58: topicwire.v1.SubscribeResponse.heartbeat:type_name -> topicwire.v1.Heartbeat
+	46, // 59: topicwire.v1.SubscribeResponse.caught_up:type_name -> topicwire.v1.CaughtUp
+	38, // 60: topicwire.v1.SubscribeResponse.progress:type_name -> topicwire.v1.Progress
+	31, // 61: topicwire.v1.SubscribeResponse.checkpoint:type_name -> topicwire.v1.Checkpoint
+	32, // 62: topicwire.v1.SubscribeResponse.move:type_name -> topicwire.v1.Move
+	40, // 63: topicwire.v1.SubscribeResponse.drained:type_name -> topicwire.v1.Drained
+	41, // 64: topicwire.v1.SubscribeResponse.readiness:type_name -> topicwire.v1.Readiness
+	2,  // 65: topicwire.v1.Opened.assignor:type_name -> topicwire.v1.Assignor
+	54, // 66: topicwire.v1.Opened.lease:type_name -> google.protobuf.Duration
+	53, // 67: topicwire.v1.Assigned.partitions:type_name -> topicwire.v1.PartitionOffset
+	36, // 68: topicwire.v1.Batch.records:type_name -> topicwire.v1.ConsumedRecord
+	57, // 69: topicwire.v1.ConsumedRecord.headers:type_name -> topicwire.v1.Header
+	53, // 70: topicwire.v1.ConsumedRecord.origin:type_name -> topicwire.v1.PartitionOffset
+	37, // 71: topicwire.v1.ConsumedRecord.key_decoding:type_name -> topicwire.v1.Decoding
+	37, // 72: topicwire.v1.ConsumedRecord.value_decoding:type_name -> topicwire.v1.Decoding
+	58, // 73: topicwire.v1.Decoding.problem:type_name -> topicwire.v1.Problem
+	53, // 74: topicwire.v1.Progress.positions:type_name -> topicwire.v1.PartitionOffset
+	51, // 75: topicwire.v1.Revoking.partitions:type_name -> topicwire.v1.TopicPartition
+	54, // 76: topicwire.v1.Revoking.grace:type_name -> google.protobuf.Duration
+	51, // 77: topicwire.v1.Drained.partitions:type_name -> topicwire.v1.TopicPartition
+	58, // 78: topicwire.v1.Readiness.problem:type_name -> topicwire.v1.Problem
+	51, // 79: topicwire.v1.Revoked.partitions:type_name -> topicwire.v1.TopicPartition
+	53, // 80: topicwire.v1.Committed.offsets:type_name -> topicwire.v1.PartitionOffset
+	58, // 81: topicwire.v1.Reply.problem:type_name -> topicwire.v1.Problem
+	58, // 82: topicwire.v1.Notice.problem:type_name -> topicwire.v1.Problem
+	59, // 83: topicwire.v1.ListSessionsRequest.groups:type_name -> topicwire.v1.GroupFilter
+	49, // 84: topicwire.v1.ListSessionsResponse.sessions:type_name -> topicwire.v1.Session
+	58, // 85: topicwire.v1.ListSessionsResponse.problems:type_name -> topicwire.v1.Problem
+	60, // 86: topicwire.v1.Session.open_time:type_name -> google.protobuf.Timestamp
+	51, // 87: topicwire.v1.Session.partitions:type_name -> topicwire.v1.TopicPartition
+	54, // 88: topicwire.v1.Session.oldest_unacked_age:type_name -> google.protobuf.Duration
+	53, // 89: topicwire.v1.Session.oldest_unacked:type_name -> topicwire.v1.PartitionOffset
+	60, // 90: topicwire.v1.Session.next_retry_time:type_name -> google.protobuf.Timestamp
+	60, // 91: topicwire.v1.Session.circuit_open_time:type_name -> google.protobuf.Timestamp
+	4,  // 92: topicwire.v1.ConsumerService.Subscribe:input_type -> topicwire.v1.SubscribeRequest
+	47, // 93: topicwire.v1.ConsumerService.ListSessions:input_type -> topicwire.v1.ListSessionsRequest
+	29, // 94: topicwire.v1.ConsumerService.Subscribe:output_type -> topicwire.v1.SubscribeResponse
+	48, // 95: topicwire.v1.ConsumerService.ListSessions:output_type -> topicwire.v1.ListSessionsResponse
+	94, // [94:96] is the sub-list for method output_type
+	92, // [92:94] is the sub-list for method input_type
+	92, // [92:92] is the sub-list for extension type_name
+	92, // [92:92] is the sub-list for extension extendee
+	0,  // [0:92] is the sub-list for field type_name
 }
 
 func init() { file_topicwire_v1_consumer_proto_init() }
@@ -4429,13 +4748,14 @@ func file_topicwire_v1_consumer_proto_init() {
 		(*SubscribeRequest_CatchUp)(nil),
 		(*SubscribeRequest_Release)(nil),
 		(*SubscribeRequest_Acks)(nil),
+		(*SubscribeRequest_Confirm)(nil),
 	}
 	file_topicwire_v1_consumer_proto_msgTypes[1].OneofWrappers = []any{
 		(*Open_Group)(nil),
 		(*Open_Broadcast)(nil),
 		(*Open_Queue)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[24].OneofWrappers = []any{
+	file_topicwire_v1_consumer_proto_msgTypes[25].OneofWrappers = []any{
 		(*SubscribeResponse_Opened)(nil),
 		(*SubscribeResponse_TopicsMatched)(nil),
 		(*SubscribeResponse_Assigned)(nil),
@@ -4450,23 +4770,25 @@ func file_topicwire_v1_consumer_proto_init() {
 		(*SubscribeResponse_Progress)(nil),
 		(*SubscribeResponse_Checkpoint)(nil),
 		(*SubscribeResponse_Move)(nil),
+		(*SubscribeResponse_Drained)(nil),
+		(*SubscribeResponse_Readiness)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[30].OneofWrappers = []any{}
-	file_topicwire_v1_consumer_proto_msgTypes[31].OneofWrappers = []any{
+	file_topicwire_v1_consumer_proto_msgTypes[31].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[32].OneofWrappers = []any{
 		(*ConsumedRecord_KeyBytes)(nil),
 		(*ConsumedRecord_KeyText)(nil),
 		(*ConsumedRecord_ValueBytes)(nil),
 		(*ConsumedRecord_ValueText)(nil),
 	}
-	file_topicwire_v1_consumer_proto_msgTypes[32].OneofWrappers = []any{}
-	file_topicwire_v1_consumer_proto_msgTypes[38].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[33].OneofWrappers = []any{}
+	file_topicwire_v1_consumer_proto_msgTypes[41].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_topicwire_v1_consumer_proto_rawDesc), len(file_topicwire_v1_consumer_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   43,
+			NumMessages:   46,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

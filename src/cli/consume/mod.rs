@@ -312,7 +312,5 @@ fn remark_on_topics(matched: &v1::TopicsMatched) {
     }
     if !matched.added.is_empty() {
         remark(&format!("reading {}", matched.added.join(", ")));
-    } else if matched.removed.is_empty() {
-        remark("no topic matches yet");
     }
 }

@@ -42,7 +42,7 @@ impl Place {
         v1::Takeover {
             receipts: self.receipts.clone().into(),
             acked_ids: self.acked_ids.clone(),
-            held_ids: Vec::new(),
+            ..v1::Takeover::default()
         }
     }
 

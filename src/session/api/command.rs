@@ -45,7 +45,10 @@ pub enum Command {
         seek: Seek,
         resume: bool,
     },
-    CatchUp,
+    CatchUp {
+        until_settled: bool,
+    },
+    Confirm(Confirm),
     Pause(Scope),
     Resume(Scope),
     Close,
@@ -53,6 +56,13 @@ pub enum Command {
     HalfClose,
     /// The request stream broke, for this cause, and nothing more can be read from it.
     Malformed(Problem),
+}
+
+#[derive(Debug)]
+pub struct Confirm {
+    pub id: u64,
+    pub offsets: BTreeMap<TopicPartition, ResumeOffset>,
+    pub has_failed: bool,
 }
 
 #[derive(Debug)]
@@ -76,7 +86,7 @@ pub enum Blame {
 }
 
 impl Command {
-    /// Whether it is the client's answer for records that it has received.
+    /// Whether it is the client's answer for records or partitions that it has received.
     pub fn is_answer(&self) -> bool {
         matches!(
             self,
@@ -85,6 +95,7 @@ impl Command {
                 | Self::Nack(_)
                 | Self::Extend(_)
                 | Self::Release(_)
+                | Self::Confirm(_)
         )
     }
 
@@ -92,7 +103,7 @@ impl Command {
     pub fn check(&self, kind: &SessionKind) -> Result<(), Problem> {
         let option = match self {
             Self::Seek { .. } => SessionOption::Seek,
-            Self::CatchUp => SessionOption::CatchUp,
+            Self::CatchUp { .. } => SessionOption::CatchUp,
             Self::Pause(Scope::Listed(_)) => SessionOption::PausePartitions,
             Self::Resume(Scope::Listed(_)) => SessionOption::ResumePartitions,
             Self::Resubscribe(source) if matches!(**source, Source::Partitions(_)) => {
@@ -101,7 +112,7 @@ impl Command {
             Self::Ack { .. } | Self::AckWithOutputs(..) | Self::Nack(_) => return Ok(()),
             Self::Extend(_) | Self::Release(_) | Self::Commit | Self::Close => return Ok(()),
             Self::Resubscribe(_) | Self::Pause(_) | Self::Resume(_) => return Ok(()),
-            Self::HalfClose | Self::Malformed(_) => return Ok(()),
+            Self::Confirm(_) | Self::HalfClose | Self::Malformed(_) => return Ok(()),
         };
         kind.check("", option)
     }

@@ -24,16 +24,19 @@ pub enum Event {
         added: Vec<TopicName>,
         removed: Vec<TopicName>,
     },
-    Assigned(Vec<Start>),
+    /// With the id of the Confirm that its partitions wait for.
+    Assigned(Vec<Start>, Option<u64>),
     /// What Assigned is in a queue, which has no offsets.
     Shared(Vec<TopicIdPartition>),
     Batch(Batch),
     Revoking(Vec<TopicPartition>, Duration),
+    /// With the id of the Confirm that its partitions wait for.
+    Drained(Vec<TopicPartition>, u64),
     Revoked {
         partitions: Vec<TopicPartition>,
         lost: bool,
     },
-    Committed(Vec<(TopicPartition, i64)>),
+    Committed(Vec<(TopicPartition, FetchPosition)>),
     Reply {
         command_id: String,
         problem: Option<Problem>,
@@ -50,6 +53,14 @@ pub enum Event {
         acked_count: u64,
     },
     Move,
+    Readiness(Readiness),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Ready,
+    /// With the fault, unless there is none or the client has reported it.
+    NotReady(Option<Problem>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -182,6 +193,7 @@ impl Notice {
                 | RegistryUnavailable
                 | OutputFailed
                 | TransactionAborted
+                | ConfirmOverdue
                 | CircuitOpened
                 | CircuitClosed
                 | LockLost

@@ -30,6 +30,7 @@ pub enum SessionOption {
     AutoWindow,
     Seek,
     CatchUp,
+    ConfirmRebalances,
     #[strum(to_string = "pause.partitions")]
     PausePartitions,
     #[strum(to_string = "resume.partitions")]
@@ -57,6 +58,7 @@ impl SessionKind {
             | MaxAhead
             | Seek
             | CatchUp
+            | ConfirmRebalances
             | PausePartitions
             | ResumePartitions
             | ResubscribePartitions => (

@@ -37,6 +37,7 @@ pub struct Spec {
     pub dead_letter_topic: Option<TopicName>,
     pub retries: Retries,
     pub require_topics: bool,
+    pub reports_readiness: bool,
     pub client_id: String,
     /// The client chose it, so its place outlasts the session.
     pub instance_id: Option<String>,
@@ -147,6 +148,9 @@ pub struct DeliveryConfig {
     /// No record is sent from a partition's end offset on.
     pub has_end: bool,
     pub reports_progress: bool,
+    /// A session without a group goes through its commits too, which store nothing.
+    pub reports_positions: bool,
+    pub confirms_rebalances: bool,
     pub limit: Option<u64>,
     pub drain_timeout: Duration,
     /// The longest `drain_timeout` of any session.

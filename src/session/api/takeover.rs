@@ -24,6 +24,8 @@ pub struct Takeover {
     /// How many acked ids the client has listed.
     pub acked_count: u64,
     pub partitions: BTreeMap<TopicPartition, Handover>,
+    /// The partitions that the client regards as its own.
+    pub claimed: BTreeSet<TopicPartition>,
 }
 
 /// How far the last session had got in a partition. It counts only while the commit names its tenure.

@@ -199,13 +199,13 @@ fn weight(event: &Event) -> usize {
             Event::TopicsMatched { added, removed } => {
                 (added.len() + removed.len()) * PER_PARTITION
             }
-            Event::Assigned(starts) => starts.len() * PER_PARTITION,
+            Event::Assigned(starts, _) => starts.len() * PER_PARTITION,
             Event::Shared(partitions) => partitions.len() * PER_PARTITION,
             Event::Committed(offsets) => offsets.len() * PER_PARTITION,
             Event::Progress { positions, .. } => positions.len() * PER_PARTITION,
-            Event::Revoking(partitions, _) | Event::Revoked { partitions, .. } => {
-                partitions.len() * PER_PARTITION
-            }
+            Event::Revoking(partitions, _)
+            | Event::Drained(partitions, _)
+            | Event::Revoked { partitions, .. } => partitions.len() * PER_PARTITION,
             Event::Reply {
                 command_id,
                 problem,
@@ -216,6 +216,6 @@ fn weight(event: &Event) -> usize {
                     + problem.as_ref().map_or(0, |problem| problem.message.len())
             }
             Event::Notice(notice) => notice.problem.message.len(),
-            Event::Opened { .. } | Event::CaughtUp | Event::Move => 0,
+            Event::Opened { .. } | Event::CaughtUp | Event::Move | Event::Readiness(_) => 0,
         }
 }

@@ -11,7 +11,7 @@ use crate::{
     groups::sources_in_outage,
     model::{Problem, TopicIdPartition},
     session::{
-        api::Event,
+        api::{Event, Seek},
         offsets::{Recalled, delay_notice},
         state::Action,
     },
@@ -29,11 +29,12 @@ impl Driver<'_> {
                 batch.trace(&self.spec.kind, &self.fetcher.client_id);
                 self.outbox.push(Event::Batch(batch));
             }
-            Action::Assigned(starts) => {
+            Action::Assigned(starts, confirm_id) => {
                 for start in &starts {
                     self.subscription.on_assigned(&start.partition.name);
                 }
-                self.send_assignment_change(Event::Assigned(starts));
+                self.has_assignment = true;
+                self.send_assignment_change(Event::Assigned(starts, confirm_id));
             }
             Action::Revoked { partitions, lost } => {
                 if let Some(group) = &mut self.group {
@@ -45,7 +46,10 @@ impl Driver<'_> {
                 notice.log();
                 self.outbox.push(Event::Notice(notice));
             }
-            Action::Send(event @ Event::Shared(_)) => self.send_assignment_change(event),
+            Action::Send(event @ Event::Shared(_)) => {
+                self.has_assignment = true;
+                self.send_assignment_change(event);
+            }
             Action::Send(event) => {
                 if let Event::Committed(offsets) = &event {
                     self.note_mark(|topic| {
@@ -54,6 +58,9 @@ impl Driver<'_> {
                             .any(|(partition, _)| partition.topic == *topic)
                     });
                     self.check_filter_after_commit();
+                } else if event == Event::CaughtUp {
+                    // A client that has caught up must find itself ready.
+                    self.report_readiness();
                 }
                 self.outbox.push(event);
             }
@@ -95,6 +102,18 @@ impl Driver<'_> {
                     Completion::LogStartOffset(epoch, offset)
                 });
             }
+            Action::CheckChosenStarts(id, chosen) => {
+                if self.spec.kind.resumes_from_commits() {
+                    let offsets = chosen.iter().map(|(id, &offset)| (id.name.clone(), offset));
+                    self.permissions
+                        .caller
+                        .audit(&Seek::Offsets(offsets.collect()));
+                }
+                let resolver = self.resolver.clone();
+                self.spawn(async move {
+                    Completion::ChosenStarts(id, resolver.check_chosen(chosen).await)
+                });
+            }
             Action::FindGroupOutages => {
                 let group = self.spec.kind.group_id()?.to_owned();
                 self.spawn(async move {
@@ -103,7 +122,10 @@ impl Driver<'_> {
                     Completion::GroupOutages(commits.ok().map(sources_in_outage))
                 });
             }
-            Action::Commit(commits) => self.group.as_mut()?.commit(now, commits, &mut self.session),
+            Action::Commit(commits) => match &mut self.group {
+                Some(group) => group.commit(now, commits, &mut self.session),
+                None => self.session.on_commit_result(now, Ok(())),
+            },
             Action::Forward(to, records) => {
                 let write = self
                     .writer
@@ -182,11 +204,16 @@ impl Driver<'_> {
                     Err(problem) => session.actions.reply(command_id, Err(problem)),
                 }
             }
-            Completion::EndOffsets(command_id, ends) => {
+            Completion::EndOffsets {
+                command_id,
+                until_settled,
+                ends,
+            } => {
                 self.inbox.lookup = None;
-                let outcome = ends.and_then(|ends| session.catch_up(ends));
-                session.actions.reply(command_id, outcome);
+                session.catch_up(command_id, until_settled, ends);
             }
+            Completion::ChosenStarts(id, Ok(starts)) => session.on_chosen_starts(now, id, starts),
+            Completion::ChosenStarts(_, Err(problem)) => session.close(now, Err(problem)),
             Completion::SourceChecked(command_id, source) => {
                 self.finish_resubscribe(command_id, source)
             }

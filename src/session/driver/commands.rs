@@ -81,7 +81,13 @@ impl Driver<'_> {
             Ok(Command::Pause(scope)) => session.set_paused(&scope, true).map(|()| Vec::new()),
             Ok(Command::Resume(scope)) => session.set_paused(&scope, false).map(|()| Vec::new()),
             Ok(Command::Seek { seek, resume }) => return self.begin_seek(command_id, seek, resume),
-            Ok(Command::CatchUp) => return self.begin_catch_up(command_id),
+            Ok(Command::CatchUp { until_settled }) => {
+                return self.begin_catch_up(command_id, until_settled);
+            }
+            Ok(Command::Confirm(confirm)) => {
+                session.confirm(now, confirm);
+                Ok(Vec::new())
+            }
             Ok(Command::Commit) => return session.commit(now, command_id),
             Ok(Command::Close) => {
                 tracing::info!("closing");
@@ -130,8 +136,8 @@ impl Driver<'_> {
         Ok(nacked.ignored)
     }
 
-    fn begin_catch_up(&mut self, command_id: String) {
-        let mut targets = match self.session.catch_up_targets() {
+    fn begin_catch_up(&mut self, command_id: String, until_settled: bool) {
+        let mut targets = match self.session.catch_up_targets(until_settled) {
             Ok(targets) => targets,
             Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
         };
@@ -148,7 +154,13 @@ impl Driver<'_> {
             let with_end = |id: TopicIdPartition| ends.get(&id.name).map(|end| (id, end.offset));
             Ok(targets.into_iter().filter_map(with_end).collect())
         };
-        self.spawn(async { Completion::EndOffsets(command_id, ends.await) });
+        self.spawn(async move {
+            Completion::EndOffsets {
+                command_id,
+                until_settled,
+                ends: ends.await,
+            }
+        });
     }
 
     fn begin_seek(&mut self, command_id: String, seek: Seek, resume: bool) {

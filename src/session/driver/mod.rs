@@ -7,6 +7,7 @@ mod commands;
 mod moving;
 mod open;
 mod own_topics;
+mod readiness;
 mod selection;
 
 use std::{
@@ -26,7 +27,7 @@ use moving::Moving;
 use own_topics::{Findings, OwnTopics};
 
 use super::{
-    api::{Notice, Source, Spec, Takeover},
+    api::{Notice, Readiness, Source, Spec, Takeover},
     context::{Inbox, ReadTopic, SessionContext, outbox::Outbox, shutting_down},
     fetch::{Fetcher, SharedFetcher},
     group::{GroupClient, GroupResult, Input},
@@ -35,7 +36,7 @@ use super::{
     queue::{QueueClient, QueueResult},
     state::{
         AssignmentEpoch, Destination, FailedRecord, ForwardOutcome, OutputOutcome, RequestId,
-        SeekTargets, SessionState, TargetAssignment, WallClock,
+        SeekTargets, SessionState, StartOffset, TargetAssignment, WallClock,
     },
     subscription::Subscription,
     writer::{DeadLetterLog, Writer},
@@ -64,8 +65,13 @@ enum Completion {
         offsets: Result<BTreeMap<TopicPartition, FetchPosition>, Problem>,
         resume: bool,
     },
-    /// With the id of the CatchUp command.
-    EndOffsets(String, Result<BTreeMap<TopicIdPartition, i64>, Problem>),
+    EndOffsets {
+        command_id: String,
+        until_settled: bool,
+        ends: Result<BTreeMap<TopicIdPartition, i64>, Problem>,
+    },
+    /// With the id of the Confirm that chose them.
+    ChosenStarts(u64, Result<Vec<StartOffset>, Problem>),
     /// With the id of the Resubscribe command.
     SourceChecked(String, Result<Box<Source>, Problem>),
     OwnTopicsChecked(Result<Box<Findings>, Problem>),
@@ -87,8 +93,12 @@ struct Driver<'a> {
     outbox: &'a Outbox,
     inbox: Inbox,
     view: watch::Receiver<View>,
-    /// The client has been told that Kafka is unavailable.
-    in_outage: bool,
+    /// Set once the client has been told that Kafka is unavailable, until it is back.
+    outage: Option<Problem>,
+    /// The client has had its first Assigned.
+    has_assignment: bool,
+    /// As the client last heard it.
+    readiness: Readiness,
     session: SessionState,
     subscription: Subscription,
     own_topics: OwnTopics,
@@ -162,7 +172,9 @@ pub async fn run(
         outbox,
         inbox,
         view,
-        in_outage: false,
+        outage: None,
+        has_assignment: false,
+        readiness: Readiness::NotReady(None),
         session: *session,
         subscription: Subscription::of(&spec),
         own_topics: (spec.kind.group_id().filter(|_| spec.kind.joins()))
@@ -225,6 +237,7 @@ impl<'a> Driver<'a> {
             if let Some(outcome) = self.step_until_idle() {
                 return outcome;
             }
+            self.report_readiness();
             self.send_move_if_due(Instant::now());
             self.fetcher.after_step(&self.session);
             self.look_up_wanted_schema();
@@ -378,7 +391,7 @@ impl<'a> Driver<'a> {
             self.context.summary.lock().topics = topics.collect();
             session.actions.send(event);
         }
-        let was_in_outage = std::mem::replace(&mut self.in_outage, view.outage.is_some());
+        let was_in_outage = std::mem::replace(&mut self.outage, view.outage.clone()).is_some();
         let outage = view.outage.filter(|_| !was_in_outage).map(Notice::general);
         (session.actions).notify_all(update.notices.drain(..).chain(outage));
         if !update.deleted.is_empty() {

@@ -39,6 +39,10 @@ impl Moving {
         }
     }
 
+    pub fn is_under_way(&self) -> bool {
+        self.can_move() && self.due.or(self.sent_at).is_some()
+    }
+
     fn can_move(&self) -> bool {
         self.lease.is_some() && !self.is_closed
     }
@@ -54,6 +58,10 @@ impl Driver<'_> {
             grace = grace.max(MOVE_DELAY + self.outputs_wait() + MOVE_TIMEOUT);
         }
         self.session.close_within(now, grace, Err(shutting_down()));
+        if self.moving.is_under_way() {
+            let time_to_move = MOVE_DELAY + self.outputs_wait() + MOVE_TIMEOUT;
+            self.session.delay_drained(now + time_to_move);
+        }
     }
 
     fn outputs_wait(&self) -> Duration {

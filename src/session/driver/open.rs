@@ -80,7 +80,8 @@ pub async fn prepare(
                 spec.replaces_filter,
                 &services.admin,
                 &services.readers,
-            ),
+            )
+            .into(),
             isolation: spec.isolation,
             at_open,
         },

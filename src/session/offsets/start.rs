@@ -51,7 +51,7 @@ pub struct StartOffsetResolver {
     pub missing_offset: MissingOffset,
     pub start_offsets: BTreeMap<TopicPartition, ResumeOffset>,
     pub end: Option<End>,
-    pub filter: GroupFilter,
+    pub filter: Arc<GroupFilter>,
     pub isolation: Isolation,
     /// The cluster when the session opened. Other partitions begin at their first record.
     pub at_open: Arc<Catalog>,
@@ -122,6 +122,34 @@ impl StartOffsetResolver {
             }
             sleep(pause).await;
         }
+    }
+
+    /// Checks the offsets that a client has chosen in a Confirm, as it would check a commit. It leaves
+    /// out those that Kafka did not answer for in time.
+    pub async fn check_chosen(
+        &self,
+        chosen: BTreeMap<TopicIdPartition, ResumeOffset>,
+    ) -> Result<Vec<StartOffset>, Problem> {
+        let target = TargetAssignment::from_iter(chosen.keys().cloned());
+        let offsets = chosen.into_iter().map(|(id, offset)| (id.name, offset));
+        // Offset 0 is how a client says that it has stored nothing, so it raises no notice.
+        let start_offsets = offsets.filter(|(_, it)| it.position.offset > 0).collect();
+        let without_commits = Self {
+            admin: self.admin.clone(),
+            group: None,
+            peeked_group: None,
+            start: OffsetSpec::Earliest,
+            missing_offset: MissingOffset::Start,
+            start_offsets,
+            end: None,
+            filter: self.filter.clone(),
+            isolation: self.isolation,
+            at_open: self.at_open.clone(),
+        };
+        let resolved = without_commits
+            .resolve(&target, &Recalled::default())
+            .await?;
+        Ok(resolved.starts)
     }
 
     pub async fn log_start_offset(&self, partition: TopicPartition) -> Option<FetchPosition> {

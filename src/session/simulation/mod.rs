@@ -59,6 +59,8 @@ fn config(rng: &mut fastrand::Rng) -> DeliveryConfig {
         has_end: false,
         is_transactional: false,
         reports_progress: false,
+        reports_positions: false,
+        confirms_rebalances: false,
         limit: None,
         drain_timeout: Duration::from_secs(2),
         max_drain_timeout: Duration::from_secs(2),

@@ -302,7 +302,7 @@ impl Model {
     pub fn on_event(&mut self, now: Instant, event: Event) {
         assert!(self.end.is_none(), "{event:?} came after the end");
         match event {
-            Event::Assigned(starts) => {
+            Event::Assigned(starts, _) => {
                 for start in starts {
                     let log = &self.logs[&start.partition.name];
                     let inherited = log.progress.within(start.position.offset..log.end);
@@ -345,9 +345,9 @@ impl Model {
                     .for_each(|partition| self.on_revoked(now, partition, lost));
             }
             Event::Committed(offsets) => {
-                for (partition, offset) in offsets {
+                for (partition, position) in offsets {
                     assert!(self.assignments.contains_key(&partition));
-                    assert_eq!(self.logs[&partition].stored, offset);
+                    assert_eq!(self.logs[&partition].stored, position.offset);
                 }
             }
             Event::Reply {

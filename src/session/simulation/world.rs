@@ -278,13 +278,15 @@ impl World {
         match action {
             Action::Produce(_) | Action::AbortTransaction => unreachable!("no ack has outputs"),
             Action::FindGroupOutages => unreachable!("the session has no retry topic"),
+            Action::CheckChosenStarts(..) => unreachable!("the client confirms nothing"),
             Action::Queue(_) => unreachable!("the session is not a queue's"),
             Action::Send(event) => self.model.on_event(self.now, event),
             Action::Notify(notice) => self.model.on_event(self.now, Event::Notice(notice)),
             Action::Deliver(batch) => self.model.on_event(self.now, Event::Batch(batch)),
-            Action::Assigned(starts) => {
+            Action::Assigned(starts, confirm_id) => {
                 self.check_assigned(&starts);
-                self.model.on_event(self.now, Event::Assigned(starts));
+                self.model
+                    .on_event(self.now, Event::Assigned(starts, confirm_id));
             }
             Action::Revoked { partitions, lost } => self
                 .model

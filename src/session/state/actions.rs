@@ -1,6 +1,9 @@
 //! What the state machine asks its driver to do, and the answers that it expects.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub use super::output_queue::{Missing, OutputOutcome};
 use super::{index::AssignmentEpoch, record::Destination};
@@ -8,8 +11,8 @@ pub use crate::model::FailedRecord;
 use crate::{
     kafka::{FetchPlan, ShareAcks},
     model::{
-        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, SessionNotes, Tenure,
-        TopicId, TopicIdPartition, TopicPartition,
+        FetchPosition, Output, PauseChange, Pauses, Problem, ProgressMap, ResumeOffset,
+        SessionNotes, Tenure, TopicId, TopicIdPartition, TopicPartition,
     },
     session::api::{Batch, Event, Notice, Start},
 };
@@ -24,7 +27,8 @@ pub struct RequestId(pub(super) u64);
 #[derive(Debug)]
 pub enum Action {
     Deliver(Batch),
-    Assigned(Vec<Start>),
+    /// With the id of the Confirm that its partitions wait for.
+    Assigned(Vec<Start>, Option<u64>),
     Revoked {
         partitions: Vec<TopicPartition>,
         lost: bool,
@@ -38,6 +42,8 @@ pub enum Action {
     ResolveStartOffsets(RequestId, TargetAssignment),
     /// Answer with `on_log_start_offset`.
     FindLogStartOffset(AssignmentEpoch, TopicPartition),
+    /// Answer with `on_chosen_starts`, which takes the same id.
+    CheckChosenStarts(u64, BTreeMap<TopicIdPartition, ResumeOffset>),
     /// Answer with `on_group_outages`.
     FindGroupOutages,
     /// Answer with `on_commit_result`.

@@ -92,7 +92,7 @@ impl Assignment {
             actions.push(Action::ResolveStartOffsets(request, missing));
         } else if !self.is_announced && self.resolving.is_empty() {
             self.is_announced = true;
-            actions.push(Action::Assigned(Vec::new()));
+            actions.push(Action::Assigned(Vec::new(), None));
         }
     }
 
@@ -108,14 +108,22 @@ impl Assignment {
     }
 
     /// Tells the client of its new partitions.
-    pub fn announce(&mut self, starts: &[StartOffset], actions: &mut Actions) {
+    pub fn announce(
+        &mut self,
+        starts: &[StartOffset],
+        confirm_id: Option<u64>,
+        actions: &mut Actions,
+    ) {
         let event = |start: &StartOffset| Start {
             partition: start.partition.clone(),
             position: start.position,
         };
         if !starts.is_empty() {
             self.is_announced = true;
-            actions.push(Action::Assigned(starts.iter().map(event).collect()));
+            actions.push(Action::Assigned(
+                starts.iter().map(event).collect(),
+                confirm_id,
+            ));
         }
         actions.notify_all(starts.iter().filter_map(|start| start.notice.clone()));
     }

@@ -59,6 +59,9 @@ impl SessionState {
         if !self.is_closing() {
             self.lifecycle = Lifecycle::Closing(outcome, String::new());
             self.assignment.clear();
+            if let Some(command_id) = self.settling_catch_up.take() {
+                self.actions.reply(command_id, self.check_open());
+            }
             self.with_locks(now, |locks, _| locks.stop_fetching());
             self.progress
                 .report(now, &mut self.partitions, &mut self.actions);

@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use super::{
-    Lifecycle, SessionState, acks,
+    SessionState, acks,
     deliveries::{IgnoredIds, in_flight_among},
     failures::Nacked,
     record::Transition,
     seek::{self, PendingSeek, SeekTargets},
 };
 use crate::{
-    model::{FetchPosition, Problem, Reason, TopicIdPartition, TopicPartition},
+    model::{FetchPosition, Problem, Reason, TopicPartition},
     session::api::{Nack, Scope, Seek},
 };
 
@@ -102,31 +102,6 @@ impl SessionState {
             true => Err(Reason::SessionClosing.because("the session is closing")),
             false => Ok(()),
         }
-    }
-
-    /// The partitions whose ends [`SessionState::catch_up`] needs.
-    pub fn catch_up_targets(&self) -> Result<Vec<TopicIdPartition>, Problem> {
-        self.check_open()?;
-        if self.config.has_end {
-            return Err(Problem::invalid(
-                "catch_up",
-                "the session stops at its `end`",
-            ));
-        }
-        let owned = self.partitions.iter().map(|(_, state)| &state.id);
-        Ok(owned.chain(self.assignment.resolving()).cloned().collect())
-    }
-
-    pub fn catch_up(&mut self, mut ends: BTreeMap<TopicIdPartition, i64>) -> Result<(), Problem> {
-        self.check_open()?;
-        for epoch in self.partitions.select(|_| true) {
-            if let Some(end) = ends.remove(&self.partitions[epoch].id) {
-                self.partitions.set_end_offset(epoch, end);
-            }
-        }
-        self.assignment.end_offsets = ends;
-        self.lifecycle = Lifecycle::CatchingUp;
-        Ok(())
     }
 
     pub fn seek_targets(&self, seek: &Seek) -> Result<SeekTargets, Problem> {

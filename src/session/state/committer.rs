@@ -14,8 +14,8 @@ use super::{
     partitions::{Epochs, Partitions},
 };
 use crate::{
-    model::{Problem, ProgressMap, Reason},
-    session::api::{Event, SessionKind},
+    model::{FetchPosition, Problem, ProgressMap, Reason},
+    session::api::{DeliveryConfig, Event, SessionKind},
 };
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Committer {
-    has_group: bool,
+    commits: bool,
     stores_progress: bool,
     is_transactional: bool,
     /// A write into the transaction is under way, which a commit must not overtake.
@@ -54,7 +54,7 @@ pub struct Committer {
 }
 
 struct CommitInFlight {
-    versions: Vec<(AssignmentEpoch, CommitVersion)>,
+    versions: Vec<(AssignmentEpoch, CommitVersion, FetchPosition)>,
     is_for_liveness: bool,
 }
 
@@ -62,13 +62,13 @@ impl Committer {
     pub fn new(
         now: Instant,
         kind: &SessionKind,
-        is_transactional: bool,
+        config: DeliveryConfig,
         notes: NoteWriter,
     ) -> Self {
         Self {
             notes,
-            has_group: kind.group_id().is_some() && !kind.is_queue(),
-            is_transactional,
+            commits: (kind.group_id().is_some() || config.reports_positions) && !kind.is_queue(),
+            is_transactional: config.is_transactional,
             is_held: false,
             has_too_many_gaps: false,
             output_bytes: 0,
@@ -110,7 +110,7 @@ impl Committer {
         epochs: &Epochs,
     ) -> Option<&'a PartitionState> {
         let mut states = epochs.iter().filter_map(|&epoch| partitions.get(epoch));
-        states.find(|state| self.has_group && state.is_uncommitted())
+        states.find(|state| self.commits && state.is_uncommitted())
     }
 
     /// Whether a commit has been answered that began after the first `count`.
@@ -120,11 +120,11 @@ impl Committer {
 
     pub fn on_removed(&mut self, epochs: &Epochs) {
         let mut versions = self.in_flight.iter().flat_map(|commit| &commit.versions);
-        self.may_read_stale_offsets |= versions.any(|(epoch, _)| epochs.contains(epoch));
+        self.may_read_stale_offsets |= versions.any(|(epoch, ..)| epochs.contains(epoch));
     }
 
     pub fn on_command(&mut self, now: Instant, command_id: String, actions: &mut Actions) {
-        if self.has_group {
+        if self.commits {
             self.is_urgent = true;
             self.waiting.push(now, command_id, self.count, actions);
         } else {
@@ -140,10 +140,10 @@ impl Committer {
             self.last_begun = now;
         }
         let versions = (self.in_flight.take().into_iter()).flat_map(|commit| commit.versions);
-        let moved = versions.filter_map(|(epoch, version @ (offset, _))| {
+        let moved = versions.filter_map(|(epoch, version @ (offset, _), position)| {
             let state = partitions.commit_states().get_mut(&epoch)?;
             let has_moved = (state.committed.replace(version)).is_none_or(|(old, _)| old != offset);
-            has_moved.then(|| (state.id.name.clone(), offset))
+            has_moved.then(|| (state.id.name.clone(), position))
         });
         let moved: Vec<_> = moved.collect();
         if !moved.is_empty() {
@@ -175,7 +175,7 @@ impl Committer {
     }
 
     fn next_commit(&self, partitions: &Partitions) -> Option<Instant> {
-        if !self.has_group || self.is_in_flight() || self.is_held {
+        if !self.commits || self.is_in_flight() || self.is_held {
             None
         } else if self.retry_at.is_some() {
             self.retry_at
@@ -225,7 +225,7 @@ impl Committer {
                 || was_busy_until != notes.busy_until_ms
                 || state.is_uncommitted()
             {
-                versions.push((epoch, state.commit_version()));
+                versions.push((epoch, state.commit_version(), state.commit_position()));
                 commits.push(Commit {
                     partition: state.id.clone(),
                     position: state.commit_position(),

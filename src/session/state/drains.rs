@@ -1,4 +1,5 @@
-//! Gives partitions up gracefully: stop sending, wait for acks, store them, and then release.
+//! Gives partitions up gracefully: stop sending, wait for acks, store them, and then release. A client
+//! that asks for it is also given time to store its own state.
 //!
 //! A rebalance, Close and shutdown all come through here.
 //!
@@ -9,11 +10,15 @@ use std::time::{Duration, Instant};
 use super::{
     actions::Actions,
     committer::Committer,
+    confirmations,
     locks::Locks,
     partition::Status,
     partitions::{Epochs, Partitions},
 };
-use crate::{model::limits, session::api::Event};
+use crate::{
+    model::{Reason, limits},
+    session::api::{Event, Notice},
+};
 
 /// How long the last commit may take. One that has acks to store also gets as long as the longest
 /// drain, which outlasts a coordinator's move.
@@ -23,6 +28,8 @@ const FORWARD_TIMEOUT: Duration = Duration::from_secs(2);
 /// How much longer than its grace a queue may wait for a dead letter. Kafka drops a record that is
 /// given back during its last delivery.
 const QUEUE_FORWARD_TIMEOUT: Duration = Duration::from_secs(5);
+/// The client has at least this long to confirm Drained. It fits into the last commit's time.
+const CONFIRM_TIMEOUT: Duration = FINAL_COMMIT_TIMEOUT;
 
 pub struct Drains {
     active: Vec<Drain>,
@@ -30,6 +37,8 @@ pub struct Drains {
     max_drain_timeout: Duration,
     /// Whether a drain commits even if nothing has moved, which restarts Kafka's offset retention.
     recommits: bool,
+    /// Whether a drain sends Drained, and waits for its Confirm.
+    confirms: bool,
 }
 
 struct Drain {
@@ -40,6 +49,16 @@ struct Drain {
     last_letter_deadline: Instant,
     /// When partitions whose acks are not stored are given up as lost.
     commit_deadline: Instant,
+    /// Unset once the client has confirmed the drain, or if it need not.
+    confirmation: Option<Confirmation>,
+}
+
+struct Confirmation {
+    /// Set once Drained has been sent.
+    id: Option<u64>,
+    /// Drained is not sent before this.
+    not_before: Option<Instant>,
+    deadline: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,11 +72,12 @@ enum Phase {
 }
 
 impl Drains {
-    pub fn new(max_drain_timeout: Duration, recommits: bool) -> Self {
+    pub fn new(max_drain_timeout: Duration, recommits: bool, confirms: bool) -> Self {
         Self {
             active: Vec::new(),
             max_drain_timeout: max_drain_timeout.min(limits::CLASSIC_DRAIN_TIMEOUT),
             recommits,
+            confirms,
         }
     }
 
@@ -66,7 +86,11 @@ impl Drains {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.active.iter().map(|drain| drain.deadline).min()
+        let confirmations = self.active.iter().flat_map(|drain| &drain.confirmation);
+        let awaited = confirmations.filter_map(|it| it.id.map(|_| it.deadline).or(it.not_before));
+        (self.active.iter().map(|drain| drain.deadline))
+            .chain(awaited)
+            .min()
     }
 
     /// Skips partitions that are being drained already.
@@ -93,11 +117,62 @@ impl Drains {
             deadline: now + grace,
             last_letter_deadline: now + grace + QUEUE_FORWARD_TIMEOUT,
             commit_deadline: now + grace.max(self.max_drain_timeout) + FINAL_COMMIT_TIMEOUT,
+            confirmation: self.confirms.then_some(Confirmation {
+                id: None,
+                not_before: None,
+                deadline: now + grace,
+            }),
         });
+    }
+
+    /// A client that moves to another instance by then keeps its partitions, and so its state.
+    pub fn delay_confirmations(&mut self, until: Instant) {
+        for confirmation in self.active.iter_mut().flat_map(|it| &mut it.confirmation) {
+            confirmation.not_before = Some(until);
+        }
+    }
+
+    pub fn on_confirmed(&mut self, id: u64) {
+        for drain in &mut self.active {
+            drain.confirmation.take_if(|it| it.id == Some(id));
+        }
+    }
+
+    /// Call it after [`Drains::advance`].
+    pub fn advance_confirmations(
+        &mut self,
+        now: Instant,
+        partitions: &Partitions,
+        actions: &mut Actions,
+    ) {
+        for drain in &mut self.active {
+            let Some(confirmation) = &mut drain.confirmation else {
+                continue;
+            };
+            confirmation.not_before.take_if(|start| now >= *start);
+            let is_answered = matches!(drain.phase, Phase::Recommitting(_) | Phase::Committing);
+            if confirmation.id.is_some() && now >= confirmation.deadline {
+                drain.confirmation = None;
+                actions.notify(Notice::general(Reason::ConfirmOverdue.because(
+                    "partitions move before the client has stored its state for them; a longer \
+                     `drain_timeout` gives it more time",
+                )));
+            } else if confirmation.id.is_none() && confirmation.not_before.is_none() && is_answered
+            {
+                let id = *confirmation.id.insert(confirmations::new_id());
+                confirmation.deadline = confirmation.deadline.max(now + CONFIRM_TIMEOUT);
+                let names = drain
+                    .epochs
+                    .iter()
+                    .map(|&it| partitions[it].id.name.clone());
+                actions.send(Event::Drained(names.collect(), id));
+            }
+        }
     }
 
     pub fn stop_waiting_for_acks(&mut self, now: Instant) {
         for drain in &mut self.active {
+            drain.confirmation = None;
             if drain.phase == Phase::WaitingForAcks {
                 drain.phase = Phase::WaitingForWrites;
                 drain.deadline = now + FORWARD_TIMEOUT;
@@ -172,7 +247,7 @@ impl Drains {
             let has_locks = |&epoch| locks.is_some_and(|it| it.has_unstored(&partitions[epoch].id));
             let is_stored = committer.uncommitted(partitions, &drain.epochs).is_none()
                 && !drain.epochs.iter().any(has_locks);
-            (is_stored && has_tried || now >= drain.deadline)
+            (is_stored && has_tried && drain.confirmation.is_none() || now >= drain.deadline)
                 .then(|| (drain.epochs.clone(), is_stored))
         })
     }

@@ -12,12 +12,14 @@ mod admission;
 mod assignment;
 mod breaker;
 mod by_state;
+mod catching_up;
 mod circuit;
 mod clock;
 mod closing;
 mod commands;
 mod commit_commands;
 mod committer;
+mod confirmations;
 mod copies;
 mod deliveries;
 mod dispatcher;
@@ -60,6 +62,7 @@ use admission::Admission;
 use assignment::Assignment;
 pub use clock::WallClock;
 use committer::Committer;
+use confirmations::Confirmations;
 pub use copies::ReadScope;
 use dispatcher::Dispatcher;
 use drains::Drains;
@@ -121,6 +124,9 @@ pub struct SessionState {
     committer: Committer,
     locks: Option<Box<Locks>>,
     drains: Drains,
+    confirmations: Confirmations,
+    /// The id of a CatchUp whose Reply waits until its records are settled.
+    settling_catch_up: Option<String>,
     seek: Option<PendingSeek>,
     pauses: OperatorPauses,
     progress: ProgressReporter,
@@ -158,11 +164,17 @@ impl SessionState {
             committer: Committer::new(
                 clock.instant,
                 &kind,
-                config.is_transactional,
+                config,
                 NoteWriter::new(config, schedule),
             ),
             locks: None,
-            drains: Drains::new(longest_wait_for_others, kind.resumes_from_commits()),
+            drains: Drains::new(
+                longest_wait_for_others,
+                kind.resumes_from_commits(),
+                config.confirms_rebalances,
+            ),
+            confirmations: Confirmations::default(),
+            settling_catch_up: None,
             seek: None,
             pauses: OperatorPauses::default(),
             progress: ProgressReporter::new(clock.instant, config.reports_progress),
@@ -199,6 +211,7 @@ impl SessionState {
                 (self.partitions).transition(now, key, Transition::BackoffEnded);
             }
         }
+        self.advance_confirmations(now);
         self.adopt_held(now);
         self.close_if_inherited(now);
         self.send_checkpoint_if_due(now, room);
@@ -257,6 +270,7 @@ impl SessionState {
             self.receipts.as_ref().and_then(|it| it.deadline()),
             self.seek.as_ref().map(|seek| seek.deadline),
             self.drains.deadline(),
+            self.confirmations.deadline(),
             self.inheritance.close.as_ref().map(|close| close.1),
             self.locks.as_ref().and_then(|locks| locks.deadline()),
             self.committer.deadline(partitions),
@@ -301,13 +315,5 @@ impl SessionState {
     /// Whether a partition has yet to be sent up to its end offset.
     pub fn is_behind(&self) -> bool {
         !self.partitions.behind.is_empty()
-    }
-
-    /// Whether CaughtUp waits only for [`SessionState::on_group_stable`].
-    pub fn is_at_the_end(&self) -> bool {
-        matches!(self.lifecycle, Lifecycle::CatchingUp)
-            && self.assignment.is_complete()
-            && self.partitions.behind.is_empty()
-            && self.drains.is_empty()
     }
 }

@@ -6,6 +6,7 @@ use super::{
     Lifecycle, SessionState,
     actions::{Action, RequestId, StartOffset, TargetAssignment},
     assignment::Assignment,
+    confirmations,
     index::AssignmentEpoch,
     locks::Locks,
     partition::PartitionState,
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{Reason, Tenure, TopicPartition},
-    session::api::{Event, SessionKind},
+    session::api::SessionKind,
 };
 
 impl SessionState {
@@ -55,24 +56,15 @@ impl SessionState {
         self.assign(now, starts, false);
     }
 
-    /// Every partition has an owner, and no rebalance is under way.
-    pub fn on_group_stable(&mut self, now: Instant) {
-        if self.is_at_the_end() {
-            self.lifecycle = Lifecycle::CaughtUp;
-            self.progress
-                .report(now, &mut self.partitions, &mut self.actions);
-            self.actions.send(Event::CaughtUp);
-            if self.config.stop_at_end && !self.config.has_end {
-                self.close(now, Ok(()));
-            }
-        }
-    }
-
     pub(super) fn assign(&mut self, now: Instant, starts: Vec<StartOffset>, was_truncated: bool) {
         let afresh = starts.iter().filter(|start| start.tenure.is_none());
         let afresh = BTreeSet::from_iter(afresh.map(|start| &start.partition.name));
         self.drop_handovers(|name| afresh.contains(name));
-        self.assignment.announce(&starts, &mut self.actions);
+        let is_new =
+            |start: &StartOffset| !self.inheritance.claimed.contains(&start.partition.name);
+        let must_confirm = self.config.confirms_rebalances && starts.iter().any(is_new);
+        let confirm_id = must_confirm.then(confirmations::new_id);
+        (self.assignment).announce(&starts, confirm_id, &mut self.actions);
         let mut epochs = Epochs::new();
         for mut start in starts {
             let held = self.inherit(&mut start);
@@ -80,6 +72,8 @@ impl SessionState {
             let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
             state.committed = is_committed.then_some(state.commit_version());
             state.is_paused = self.assignment.starts_paused || self.config.start_paused;
+            let goes_on = self.inheritance.claimed.remove(&state.id.name);
+            state.is_unconfirmed = must_confirm && !goes_on;
             state.was_truncated = was_truncated;
             state.inherited = start.progress;
             state.pauses = start.pauses;
@@ -92,6 +86,11 @@ impl SessionState {
             let epoch = self.add(now, state);
             self.expect_held(epoch, held);
             epochs.insert(epoch);
+        }
+        if let Some(id) = confirm_id {
+            let mut waiting = epochs.clone();
+            waiting.retain(|&epoch| self.partitions[epoch].is_unconfirmed);
+            self.confirmations.expect(now, id, waiting);
         }
         self.recovery.begin(now, epochs, &mut self.partitions);
         (self.assignment).resolve_missing(&self.partitions, &mut self.actions);
@@ -123,6 +122,7 @@ impl SessionState {
     pub(super) fn remove(&mut self, now: Instant, epochs: &Epochs) -> Vec<TopicPartition> {
         self.committer.on_removed(epochs);
         self.drains.on_removed(epochs);
+        self.confirmations.on_removed(epochs);
         if let Some(receipts) = &mut self.receipts {
             receipts.on_assignment_changed();
         }
@@ -169,6 +169,7 @@ impl SessionState {
         self.with_locks(now, Locks::give_back_revoked);
         let locks = self.locks.as_deref();
         (self.drains).advance(now, &mut self.partitions, &mut self.committer, locks);
+        (self.drains).advance_confirmations(now, &self.partitions, &mut self.actions);
         self.with_locks(now, Locks::give_back_revoked);
         while let Some((epochs, is_stored)) = self.drains.finished(
             now,

@@ -90,6 +90,8 @@ pub struct PartitionState {
     pub is_seeking: bool,
     /// It is resumed if that Seek succeeds.
     pub resumes_after_seek: bool,
+    /// The client has yet to confirm its assignment, and may choose another start.
+    pub is_unconfirmed: bool,
     /// It is a partition of one of the group's retry topics.
     pub is_retry: bool,
     /// The session closes at CaughtUp, so that waits for the retries that are due.
@@ -147,6 +149,7 @@ impl PartitionState {
             is_paused_by_operator: false,
             is_seeking: false,
             resumes_after_seek: false,
+            is_unconfirmed: false,
             is_retry: false,
             finishes_due_retries: false,
             is_recovering: false,
@@ -178,11 +181,23 @@ impl PartitionState {
         }
     }
 
+    /// The state that replaces this one when the client moves the partition.
+    pub fn moved_to(&self, position: FetchPosition) -> Self {
+        Self {
+            is_paused: self.is_paused,
+            pauses: self.pauses.clone(),
+            is_paused_by_operator: self.is_paused_by_operator,
+            was_truncated: self.was_truncated,
+            ..Self::new(self.id.clone(), position, self.end_offset)
+        }
+    }
+
     pub fn may_send(&self) -> bool {
         self.status != Status::Revoking
             && !self.is_paused
             && !self.is_paused_by_operator
             && !self.is_seeking
+            && !self.is_unconfirmed
     }
 
     /// Whether the queue has a record, and the partition's order lets that leave it.
@@ -364,8 +379,9 @@ impl PartitionState {
         let is_held_up = self.status == Status::Blocked
             || self.pending.last_sendable().is_some()
             || self.status != Status::Fetching && self.pending.by_state.held_bytes > 0;
-        (!self.is_retry || self.finishes_due_retries && !is_held_up)
-            && self.first_unsent().offset < self.end_offset
+        self.is_unconfirmed
+            || (!self.is_retry || self.finishes_due_retries && !is_held_up)
+                && self.first_unsent().offset < self.end_offset
     }
 
     pub fn commit_position(&self) -> FetchPosition {

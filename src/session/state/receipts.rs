@@ -77,7 +77,8 @@ impl SessionState {
             write_progress(&mut writer, handover.position, &handover.finished);
             write_held(&mut writer, &handover.held);
         }
-        for (_, state) in self.partitions.iter() {
+        // The next session must ask for the Confirm again.
+        for (_, state) in (self.partitions.iter()).filter(|(_, state)| !state.is_unconfirmed) {
             writer.push(heading(state));
             // In a transaction, nothing is settled before its commit.
             if !self.config.is_transactional {

@@ -21,12 +21,15 @@ use crate::{
 pub type SeekTargets = BTreeMap<TopicPartition, AssignmentEpoch>;
 
 pub fn not_owned(partition: &TopicPartition) -> Problem {
-    let message = format!("{partition} is not assigned to this session, or is being revoked");
+    let message = format!(
+        "{partition} is not assigned to this session, waits for Confirm, or is being revoked"
+    );
     Reason::PartitionNotOwned.because(message)
 }
 
 fn seekable(partitions: &Partitions, epoch: AssignmentEpoch) -> Option<&PartitionState> {
-    (partitions.get(epoch)).filter(|state| state.status != Status::Revoking)
+    (partitions.get(epoch))
+        .filter(|state| state.status != Status::Revoking && !state.is_unconfirmed)
 }
 
 /// Checks all that needs no request to Kafka.
@@ -65,10 +68,7 @@ pub fn moved_states(
     let moved = |(name, &epoch): (&TopicPartition, &AssignmentEpoch)| {
         let found = seekable(partitions, epoch).zip(offsets.get(name));
         let (old, &position) = found.ok_or_else(|| not_owned(name))?;
-        let mut state = PartitionState::new(old.id.clone(), position, old.end_offset);
-        state.is_paused = old.is_paused;
-        state.pauses = old.pauses.clone();
-        state.is_paused_by_operator = old.is_paused_by_operator;
+        let mut state = old.moved_to(position);
         state.is_seeking = true;
         state.resumes_after_seek = resume;
         Ok(state)

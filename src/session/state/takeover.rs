@@ -5,7 +5,10 @@
 //!
 //! Invariant: nothing counts unless the partition's commit still names the tenure that it came from.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
 
 use super::{
     SessionState,
@@ -23,6 +26,8 @@ use crate::{
 pub struct Inheritance {
     /// Until each partition is assigned, or turns out to be another member's.
     pub handovers: BTreeMap<TopicPartition, Handover>,
+    /// Those of `handovers` that the client regards as its own, and so need not confirm.
+    pub claimed: BTreeSet<TopicPartition>,
     /// The partitions with held records that have yet to be fetched.
     adopting: Epochs,
     /// The id of a Close that waits for `handovers`, and until when it does.
@@ -44,7 +49,10 @@ impl SessionState {
         index.settled = (!self.config.is_transactional).then(Vec::new);
         self.dispatcher.count_limit_from(takeover.last_id);
         self.receipts = Some(Receipts::new(now, member, takeover.acked_count).into());
-        self.inheritance.handovers = takeover.partitions;
+        let (claimed, lost) =
+            (takeover.claimed.into_iter()).partition(|name| takeover.partitions.contains_key(name));
+        (self.inheritance.handovers, self.inheritance.claimed) = (takeover.partitions, claimed);
+        self.report_lost(lost.into_iter().collect());
         self.drop_handovers(|_| !has_place);
     }
 
@@ -60,8 +68,16 @@ impl SessionState {
     /// The client must stop its work on those partitions.
     pub(super) fn drop_handovers(&mut self, is_lost: impl Fn(&TopicPartition) -> bool) {
         let lost = (self.inheritance.handovers).extract_if(.., |name, _| is_lost(name));
-        let with_work = lost.filter(|(_, handover)| !handover.held.is_empty());
-        let partitions = Vec::from_iter(with_work.map(|(name, _)| name));
+        let mut partitions = Vec::new();
+        for (name, handover) in lost {
+            if self.inheritance.claimed.remove(&name) || !handover.held.is_empty() {
+                partitions.push(name);
+            }
+        }
+        self.report_lost(partitions);
+    }
+
+    fn report_lost(&mut self, partitions: Vec<TopicPartition>) {
         if !partitions.is_empty() {
             let lost = true;
             self.actions.push(Action::Revoked { partitions, lost });

@@ -194,10 +194,15 @@ impl History {
         )?;
         match event {
             Event::Assigned(assigned) => assigned.partitions.iter().try_for_each(|partition| {
-                let before = self.owned.insert(
-                    key(&partition.topic, partition.partition),
-                    Some(partition.offset()),
-                );
+                // A Confirm may choose any start.
+                let start = if assigned.confirm_id > 0 {
+                    0
+                } else {
+                    partition.offset()
+                };
+                let before = self
+                    .owned
+                    .insert(key(&partition.topic, partition.partition), Some(start));
                 require(before.is_none(), "assigned twice")
             }),
             Event::Batch(batch) => {

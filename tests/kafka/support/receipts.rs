@@ -33,6 +33,7 @@ impl Receipts {
             receipts: self.bytes.clone().into(),
             acked_ids: self.acked_ids.clone(),
             held_ids,
+            partitions: Vec::new(),
         }
     }
 }

@@ -213,10 +213,12 @@ impl GroupClient {
             }
             Action::Send(Event::Committed(offsets)) => {
                 let stored = &self.group.borrow().stored;
-                let is_stored = offsets.iter().all(|offset| stored.contains(offset));
+                let is_stored = offsets
+                    .iter()
+                    .all(|(name, at)| stored.contains(&(name.clone(), at.offset)));
                 assert!(is_stored, "Kafka does not have {offsets:?}");
             }
-            Action::Send(_) | Action::Assigned(_) | Action::Revoked { .. } => {}
+            Action::Send(_) | Action::Assigned(..) | Action::Revoked { .. } => {}
             other => unreachable!("{other:?}"),
         }
     }

@@ -67,7 +67,7 @@ class PartitionOffset(_message.Message):
     again meanwhile is read from its first record. ResetOffsets leaves such a topic alone.
     """
     leader_epoch: _builtins.int
-    """Set in Assigned. Pass it back in `start_offsets` or Seek, or that of the last Batch, and a
+    """Set in Assigned and Committed. Pass it back in `start_offsets` or Seek, or that of the last Batch, and a
     log that was truncated meanwhile is read from where it changed. Without it, that goes unseen.
     """
     def __init__(

@@ -161,6 +161,7 @@ class SubscribeRequest(_message.Message):
     CATCH_UP_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     ACKS_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     """Set it to get a Reply once the command has taken effect. A refused command
@@ -193,6 +194,8 @@ class SubscribeRequest(_message.Message):
     def release(self) -> Global___Release: ...
     @_builtins.property
     def acks(self) -> Global___Acks: ...
+    @_builtins.property
+    def confirm(self) -> Global___Confirm: ...
     def __init__(
         self,
         *,
@@ -209,13 +212,14 @@ class SubscribeRequest(_message.Message):
         catch_up: Global___CatchUp | None = ...,
         release: Global___Release | None = ...,
         acks: Global___Acks | None = ...,
+        confirm: Global___Confirm | None = ...,
         command_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "acks", b"acks", "catch_up", b"catch_up", "close", b"close", "command", b"command", "commit", b"commit", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "acks", b"acks", "catch_up", b"catch_up", "close", b"close", "command", b"command", "commit", b"commit", "confirm", b"confirm", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "acks", b"acks", "catch_up", b"catch_up", "close", b"close", "command", b"command", "command_id", b"command_id", "commit", b"commit", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "acks", b"acks", "catch_up", b"catch_up", "close", b"close", "command", b"command", "command_id", b"command_id", "commit", b"commit", "confirm", b"confirm", "extend", b"extend", "nack", b"nack", "open", b"open", "pause", b"pause", "release", b"release", "resubscribe", b"resubscribe", "resume", b"resume", "seek", b"seek"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["open", "ack", "nack", "commit", "resubscribe", "seek", "pause", "resume", "close", "extend", "catch_up", "release", "acks"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["open", "ack", "nack", "commit", "resubscribe", "seek", "pause", "resume", "close", "extend", "catch_up", "release", "acks", "confirm"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -255,6 +259,9 @@ class Open(_message.Message):
     PEEK_GROUP_FIELD_NUMBER: _builtins.int
     TAKEOVER_FIELD_NUMBER: _builtins.int
     PACKED_FIELD_NUMBER: _builtins.int
+    CONFIRM_REBALANCES_FIELD_NUMBER: _builtins.int
+    REPORT_READINESS_FIELD_NUMBER: _builtins.int
+    REPORT_POSITIONS_FIELD_NUMBER: _builtins.int
     missing_offset: Global___MissingOffset.ValueType
     """For a group that Kafka knows: where a partition that exists already and has no
     committed offset begins. Unset: EARLIEST with `topics`, START with `partitions`.
@@ -274,11 +281,9 @@ class Open(_message.Message):
     description of the group.
     """
     start_paused: _builtins.bool
-    """Each partition waits for Resume after Assigned, so that a client that keeps
-    its own offsets can Seek first.
-    """
+    """Each partition waits for Resume after Assigned."""
     stop_at_end: _builtins.bool
-    """Close the session after CaughtUp."""
+    """Close the session after CaughtUp. Every topic in `topics.names` must exist, as with `end`."""
     limit: _builtins.int
     """Close the session after this many records. Unset: no limit."""
     require_topics: _builtins.bool
@@ -308,6 +313,17 @@ class Open(_message.Message):
     """
     packed: _builtins.bool
     """Each Batch has `packed` in place of `records`, which is much faster to read. `text` then has no effect."""
+    confirm_rebalances: _builtins.bool
+    """For a client that keeps state or offsets for each partition. A partition begins only once the client
+    has answered its Assigned with Confirm, and moves only once it has so answered its Drained. It is
+    refused in a queue.
+    """
+    report_readiness: _builtins.bool
+    """The session sends Readiness."""
+    report_positions: _builtins.bool
+    """A session without a group sends Committed too, although Kafka stores nothing. The client passes
+    those offsets to its next session as `start_offsets`.
+    """
     @_builtins.property
     def topics(self) -> _common_pb2.TopicFilter:
         """Exactly one of `topics` and `partitions`."""
@@ -395,10 +411,13 @@ class Open(_message.Message):
         peek_group: _builtins.str = ...,
         takeover: Global___Takeover | None = ...,
         packed: _builtins.bool = ...,
+        confirm_rebalances: _builtins.bool = ...,
+        report_readiness: _builtins.bool = ...,
+        report_positions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "membership", b"membership", "queue", b"queue", "retry", b"retry", "start", b"start", "takeover", b"takeover", "topics", b"topics", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "packed", b"packed", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "takeover", b"takeover", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack_mode", b"ack_mode", "broadcast", b"broadcast", "client_id", b"client_id", "confirm_rebalances", b"confirm_rebalances", "decode", b"decode", "drain_timeout", b"drain_timeout", "end", b"end", "filter", b"filter", "group", b"group", "last", b"last", "limit", b"limit", "membership", b"membership", "missing_offset", b"missing_offset", "one_per_key", b"one_per_key", "order", b"order", "packed", b"packed", "partitions", b"partitions", "peek_group", b"peek_group", "queue", b"queue", "read_uncommitted", b"read_uncommitted", "replace_filter", b"replace_filter", "report_positions", b"report_positions", "report_readiness", b"report_readiness", "require_topics", b"require_topics", "retry", b"retry", "start", b"start", "start_offsets", b"start_offsets", "start_paused", b"start_paused", "stop_at_end", b"stop_at_end", "takeover", b"takeover", "text", b"text", "topics", b"topics", "transactional", b"transactional", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_membership: _TypeAlias = _typing.Literal["group", "broadcast", "queue"]  # noqa: Y015
     _WhichOneofArgType_membership: _TypeAlias = _typing.Literal["membership", b"membership"]  # noqa: Y015
@@ -421,6 +440,7 @@ class Takeover(_message.Message):
     RECEIPTS_FIELD_NUMBER: _builtins.int
     ACKED_IDS_FIELD_NUMBER: _builtins.int
     HELD_IDS_FIELD_NUMBER: _builtins.int
+    PARTITIONS_FIELD_NUMBER: _builtins.int
     receipts: _builtins.bytes
     """The last `Checkpoint.receipt`, followed by every `Batch.receipt` since."""
     @_builtins.property
@@ -433,16 +453,23 @@ class Takeover(_message.Message):
     def held_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The records that the client still works on, and will answer in this session. All others come again."""
 
+    @_builtins.property
+    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TopicPartition]:
+        """The partitions that the client regards as its own. Each either goes on where it was, with no need for
+        a Confirm, or is in a Revoked with `lost` before it is assigned afresh.
+        """
+
     def __init__(
         self,
         *,
         receipts: _builtins.bytes = ...,
         acked_ids: _abc.Iterable[_builtins.int] | None = ...,
         held_ids: _abc.Iterable[_builtins.int] | None = ...,
+        partitions: _abc.Iterable[_common_pb2.TopicPartition] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acked_ids", b"acked_ids", "held_ids", b"held_ids", "receipts", b"receipts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acked_ids", b"acked_ids", "held_ids", b"held_ids", "partitions", b"partitions", "receipts", b"receipts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -969,16 +996,60 @@ class CatchUp(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    UNTIL_SETTLED_FIELD_NUMBER: _builtins.int
+    until_settled: _builtins.bool
+    """The Reply waits until every record before those ends is settled, and in a `group` committed. Only one
+    such command may wait at a time. In a session with `end`, it waits for that end.
+    """
     def __init__(
         self,
+        *,
+        until_settled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["until_settled", b"until_settled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CatchUp: _TypeAlias = CatchUp  # noqa: Y015
+
+@_typing.final
+class Confirm(_message.Message):
+    """Answers an Assigned or a Drained that has a `confirm_id`. It is ignored for partitions that have been
+    revoked since.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIRM_ID_FIELD_NUMBER: _builtins.int
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    confirm_id: _builtins.int
+    failed: _builtins.bool
+    """After Assigned: the client cannot take the partitions on yet. They go on waiting, and come in another
+    Assigned two seconds later.
+    """
+    @_builtins.property
+    def offsets(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.PartitionOffset]:
+        """After Assigned: where these of its partitions begin instead. Others, and those of a retry topic, are
+        ignored. 0 means the first record. An offset that is outside its log does too, with a notice.
+        """
+
+    def __init__(
+        self,
+        *,
+        confirm_id: _builtins.int = ...,
+        offsets: _abc.Iterable[_common_pb2.PartitionOffset] | None = ...,
+        failed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_id", b"confirm_id", "failed", b"failed", "offsets", b"offsets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Confirm: _TypeAlias = Confirm  # noqa: Y015
 
 @_typing.final
 class Commit(_message.Message):
@@ -1157,6 +1228,8 @@ class SubscribeResponse(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
+    DRAINED_FIELD_NUMBER: _builtins.int
+    READINESS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> Global___Opened: ...
     @_builtins.property
@@ -1185,6 +1258,10 @@ class SubscribeResponse(_message.Message):
     def checkpoint(self) -> Global___Checkpoint: ...
     @_builtins.property
     def move(self) -> Global___Move: ...
+    @_builtins.property
+    def drained(self) -> Global___Drained: ...
+    @_builtins.property
+    def readiness(self) -> Global___Readiness: ...
     def __init__(
         self,
         *,
@@ -1202,12 +1279,14 @@ class SubscribeResponse(_message.Message):
         progress: Global___Progress | None = ...,
         checkpoint: Global___Checkpoint | None = ...,
         move: Global___Move | None = ...,
+        drained: Global___Drained | None = ...,
+        readiness: Global___Readiness | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "checkpoint", b"checkpoint", "committed", b"committed", "event", b"event", "heartbeat", b"heartbeat", "move", b"move", "notice", b"notice", "opened", b"opened", "progress", b"progress", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "checkpoint", b"checkpoint", "committed", b"committed", "drained", b"drained", "event", b"event", "heartbeat", b"heartbeat", "move", b"move", "notice", b"notice", "opened", b"opened", "progress", b"progress", "readiness", b"readiness", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "checkpoint", b"checkpoint", "committed", b"committed", "event", b"event", "heartbeat", b"heartbeat", "move", b"move", "notice", b"notice", "opened", b"opened", "progress", b"progress", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "batch", b"batch", "caught_up", b"caught_up", "checkpoint", b"checkpoint", "committed", b"committed", "drained", b"drained", "event", b"event", "heartbeat", b"heartbeat", "move", b"move", "notice", b"notice", "opened", b"opened", "progress", b"progress", "readiness", b"readiness", "reply", b"reply", "revoked", b"revoked", "revoking", b"revoking", "topics_matched", b"topics_matched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["opened", "topics_matched", "assigned", "batch", "revoking", "revoked", "committed", "reply", "notice", "heartbeat", "caught_up", "progress", "checkpoint", "move"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["opened", "topics_matched", "assigned", "batch", "revoking", "revoked", "committed", "reply", "notice", "heartbeat", "caught_up", "progress", "checkpoint", "move", "drained", "readiness"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1237,7 +1316,7 @@ class Opened(_message.Message):
         `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
         `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
         `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
-        `takeover`, `auto_window`, `packed` and `acks`.
+        `takeover`, `auto_window`, `packed`, `acks`, `confirm` and `readiness`.
         """
 
     @_builtins.property
@@ -1349,16 +1428,20 @@ class Assigned(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PARTITIONS_FIELD_NUMBER: _builtins.int
+    CONFIRM_ID_FIELD_NUMBER: _builtins.int
+    confirm_id: _builtins.int
+    """If it is set, partitions wait for a Confirm with this id."""
     @_builtins.property
     def partitions(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.PartitionOffset]: ...
     def __init__(
         self,
         *,
         partitions: _abc.Iterable[_common_pb2.PartitionOffset] | None = ...,
+        confirm_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["partitions", b"partitions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_id", b"confirm_id", "partitions", b"partitions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1611,6 +1694,64 @@ class Revoking(_message.Message):
 Global___Revoking: _TypeAlias = Revoking  # noqa: Y015
 
 @_typing.final
+class Drained(_message.Message):
+    """With `confirm_rebalances`: it follows Revoking, once every record is answered or `grace` is over. Cancel
+    the work that is left, store your state for these partitions, and send Confirm. They wait for that until
+    `grace` is over, and at least 4 seconds, and then move with the notice CONFIRM_OVERDUE.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTITIONS_FIELD_NUMBER: _builtins.int
+    CONFIRM_ID_FIELD_NUMBER: _builtins.int
+    confirm_id: _builtins.int
+    @_builtins.property
+    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TopicPartition]: ...
+    def __init__(
+        self,
+        *,
+        partitions: _abc.Iterable[_common_pb2.TopicPartition] | None = ...,
+        confirm_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm_id", b"confirm_id", "partitions", b"partitions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drained: _TypeAlias = Drained  # noqa: Y015
+
+@_typing.final
+class Readiness(_message.Message):
+    """With `report_readiness`: it comes at each change. A session begins as not ready, and becomes ready with
+    its first Assigned, or the Confirm for that. It is not ready while Kafka is unreachable, while a Confirm
+    for an Assigned has failed or is 30 seconds late, and once it closes. A rebalance or a pause changes nothing.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    READY_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    ready: _builtins.bool
+    @_builtins.property
+    def problem(self) -> _common_pb2.Problem:
+        """Set if the cause is a fault that the client has not reported itself."""
+
+    def __init__(
+        self,
+        *,
+        ready: _builtins.bool = ...,
+        problem: _common_pb2.Problem | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem", "ready", b"ready"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Readiness: _TypeAlias = Readiness  # noqa: Y015
+
+@_typing.final
 class Revoked(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1636,7 +1777,9 @@ Global___Revoked: _TypeAlias = Revoked  # noqa: Y015
 
 @_typing.final
 class Committed(_message.Message):
-    """The broker has stored these offsets. With `transactional`, their transaction is committed."""
+    """The broker has stored these offsets. With `transactional`, their transaction is committed.
+    Each has its `leader_epoch`.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -69,7 +69,7 @@ export type PartitionOffset = Message<"topicwire.v1.PartitionOffset"> & {
   topicId: string;
 
   /**
-   * Set in Assigned. Pass it back in `start_offsets` or Seek, or that of the last Batch, and a
+   * Set in Assigned and Committed. Pass it back in `start_offsets` or Seek, or that of the last Batch, and a
    * log that was truncated meanwhile is read from where it changed. Without it, that goes unseen.
    *
    * @generated from field: optional int32 leader_epoch = 5;

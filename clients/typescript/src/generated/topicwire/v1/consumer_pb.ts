@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file topicwire/v1/consumer.proto.
  */
 export const file_topicwire_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSKuBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEiIKBGFja3MYDSABKAsyEi50b3BpY3dpcmUudjEuQWNrc0gAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCLfBwoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAkSKAoIdGFrZW92ZXIYHSABKAsyFi50b3BpY3dpcmUudjEuVGFrZW92ZXISDgoGcGFja2VkGB4gASgIQgwKCm1lbWJlcnNoaXAiQQoIVGFrZW92ZXISEAoIcmVjZWlwdHMYASABKAwSEQoJYWNrZWRfaWRzGAIgAygEEhAKCGhlbGRfaWRzGAMgAygEIrwBCgxSZWNvcmRGaWx0ZXISDAoEa2V5cxgBIAMoCRIRCglrZXlfYnl0ZXMYAiADKAwSFAoMa2V5X3ByZWZpeGVzGAMgAygJEi4KB2hlYWRlcnMYBCADKAsyHS50b3BpY3dpcmUudjEuSGVhZGVyQ29uZGl0aW9uEiwKBmZpZWxkcxgFIAMoCzIcLnRvcGljd2lyZS52MS5GaWVsZENvbmRpdGlvbhIXCg9wYXNzX3RvbWJzdG9uZXMYBiABKAgiRAoPSGVhZGVyQ29uZGl0aW9uEgwKBG5hbWUYASABKAkSDgoGdmFsdWVzGAIgAygJEhMKC3ZhbHVlX2J5dGVzGAMgAygMIjEKDkZpZWxkQ29uZGl0aW9uEg8KB3BvaW50ZXIYASABKAkSDgoGdmFsdWVzGAIgAygJIl8KA0VuZBIoCghwb3NpdGlvbhgBIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIuCgdvZmZzZXRzGAIgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJcCg9Hcm91cE1lbWJlcnNoaXASCgoCaWQYASABKAkSKAoIYXNzaWdub3IYAiABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEwoLaW5zdGFuY2VfaWQYAyABKAkiGwoJQnJvYWRjYXN0Eg4KBnByZWZpeBgBIAEoCSITCgVRdWV1ZRIKCgJpZBgBIAEoCSLGAQoGV2luZG93EhMKC21heF9yZWNvcmRzGAEgASgNEhEKCW1heF9ieXRlcxgCIAEoBBIZChFtYXhfbWVzc2FnZV9ieXRlcxgDIAEoDRIuCgthY2tfdGltZW91dBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIRCgltYXhfYWhlYWQYBSABKA0SEwoLY29uY3VycmVuY3kYBiABKA0SDAoEYXV0bxgHIAEoCBITCgttaW5fcmVjb3JkcxgIIAEoDSKYAQoLUmV0cnlQb2xpY3kSFAoMbWF4X2F0dGVtcHRzGAEgASgNEhkKEWRlYWRfbGV0dGVyX3RvcGljGAIgASgJEioKB2JhY2tvZmYYAyADKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEwoLcmV0cnlfdG9waWMYBCABKAkSFwoPY2lyY3VpdF9icmVha2VyGAUgASgIIlIKA0FjaxILCgNpZHMYASADKAQSDwoHdGhyb3VnaBgCIAEoBBItCgdwcm9kdWNlGAMgAygLMhwudG9waWN3aXJlLnYxLlByb2R1Y2VSZXF1ZXN0IicKBEFja3MSHwoEYWNrcxgBIAMoCzIRLnRvcGljd2lyZS52MS5BY2siiAEKBE5hY2sSCwoDaWRzGAEgAygEEigKBWRlbGF5GAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg4KBnJlYXNvbhgDIAEoCRITCgtkZWFkX2xldHRlchgEIAEoCBIQCghhc19iYXRjaBgFIAEoCBISCgpjdWxwcml0X2lkGAYgASgEIhUKBkV4dGVuZBILCgNpZHMYASADKAQiFgoHUmVsZWFzZRILCgNpZHMYASADKAQiCQoHQ2F0Y2hVcCIICgZDb21taXQiagoLUmVzdWJzY3JpYmUSKQoGdG9waWNzGAEgASgLMhkudG9waWN3aXJlLnYxLlRvcGljRmlsdGVyEjAKCnBhcnRpdGlvbnMYAiADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24irwEKBFNlZWsSLgoHb2Zmc2V0cxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSKAoIcG9zaXRpb24YAiABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SMAoKcGFydGl0aW9ucxgDIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYBCABKAgSDgoGcmVzdW1lGAUgASgIIkYKBVBhdXNlEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAIgASgIIkcKBlJlc3VtZRIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgCIAEoCCIHCgVDbG9zZSL6BAoRU3Vic2NyaWJlUmVzcG9uc2USJgoGb3BlbmVkGAEgASgLMhQudG9waWN3aXJlLnYxLk9wZW5lZEgAEjUKDnRvcGljc19tYXRjaGVkGAIgASgLMhsudG9waWN3aXJlLnYxLlRvcGljc01hdGNoZWRIABIqCghhc3NpZ25lZBgDIAEoCzIWLnRvcGljd2lyZS52MS5Bc3NpZ25lZEgAEiQKBWJhdGNoGAQgASgLMhMudG9waWN3aXJlLnYxLkJhdGNoSAASKgoIcmV2b2tpbmcYBSABKAsyFi50b3BpY3dpcmUudjEuUmV2b2tpbmdIABIoCgdyZXZva2VkGAYgASgLMhUudG9waWN3aXJlLnYxLlJldm9rZWRIABIsCgljb21taXR0ZWQYByABKAsyFy50b3BpY3dpcmUudjEuQ29tbWl0dGVkSAASJAoFcmVwbHkYCCABKAsyEy50b3BpY3dpcmUudjEuUmVwbHlIABImCgZub3RpY2UYCSABKAsyFC50b3BpY3dpcmUudjEuTm90aWNlSAASLAoJaGVhcnRiZWF0GAogASgLMhcudG9waWN3aXJlLnYxLkhlYXJ0YmVhdEgAEisKCWNhdWdodF91cBgLIAEoCzIWLnRvcGljd2lyZS52MS5DYXVnaHRVcEgAEioKCHByb2dyZXNzGAwgASgLMhYudG9waWN3aXJlLnYxLlByb2dyZXNzSAASLgoKY2hlY2twb2ludBgNIAEoCzIYLnRvcGljd2lyZS52MS5DaGVja3BvaW50SAASIgoEbW92ZRgOIAEoCzISLnRvcGljd2lyZS52MS5Nb3ZlSABCBwoFZXZlbnQipQEKBk9wZW5lZBISCgpzZXNzaW9uX2lkGAEgASgJEhAKCGdyb3VwX2lkGAIgASgJEg8KB3JlcGxpY2EYAyABKAkSKAoIYXNzaWdub3IYBCABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEAoIZmVhdHVyZXMYBSADKAkSKAoFbGVhc2UYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iMgoKQ2hlY2twb2ludBIPCgdyZWNlaXB0GAEgASgMEhMKC2Fja2VkX2NvdW50GAIgASgEIgYKBE1vdmUiLwoNVG9waWNzTWF0Y2hlZBINCgVhZGRlZBgBIAMoCRIPCgdyZW1vdmVkGAIgAygJIj0KCEFzc2lnbmVkEjEKCnBhcnRpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0IvwBCgVCYXRjaBINCgV0b3BpYxgBIAEoCRIWCglwYXJ0aXRpb24YAiABKAVIAIgBARItCgdyZWNvcmRzGAMgAygLMhwudG9waWN3aXJlLnYxLkNvbnN1bWVkUmVjb3JkEhkKDGxlYWRlcl9lcG9jaBgEIAEoBUgBiAEBEhAKCGlzb2xhdGVkGAUgASgIEg0KBXJvdW5kGAYgASgEEg4KBnVyZ2VudBgHIAEoCBIPCgdyZWNlaXB0GAggASgMEg4KBnBhY2tlZBgJIAEoDBIRCglvdmVydGFrZXMYCiABKAhCDAoKX3BhcnRpdGlvbkIPCg1fbGVhZGVyX2Vwb2NoIpMDCg5Db25zdW1lZFJlY29yZBIKCgJpZBgBIAEoBBITCgZvZmZzZXQYAiABKANIAogBARIZCgx0aW1lc3RhbXBfbXMYAyABKANIA4gBARITCglrZXlfYnl0ZXMYBCABKAxIABISCghrZXlfdGV4dBgFIAEoCUgAEhUKC3ZhbHVlX2J5dGVzGAYgASgMSAESFAoKdmFsdWVfdGV4dBgHIAEoCUgBEiUKB2hlYWRlcnMYCCADKAsyFC50b3BpY3dpcmUudjEuSGVhZGVyEg8KB3JldHJpZXMYCSABKA0SLQoGb3JpZ2luGAogASgLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIsCgxrZXlfZGVjb2RpbmcYCyABKAsyFi50b3BpY3dpcmUudjEuRGVjb2RpbmcSLgoOdmFsdWVfZGVjb2RpbmcYDCABKAsyFi50b3BpY3dpcmUudjEuRGVjb2RpbmdCBQoDa2V5QgcKBXZhbHVlQgkKB19vZmZzZXRCDwoNX3RpbWVzdGFtcF9tcyKAAQoIRGVjb2RpbmcSFgoJc2NoZW1hX2lkGAEgASgFSACIAQESEwoLc2NoZW1hX2d1aWQYAiABKAkSEQoJdHlwZV9uYW1lGAMgASgJEiYKB3Byb2JsZW0YBCABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbUIMCgpfc2NoZW1hX2lkIk8KCFByb2dyZXNzEjAKCXBvc2l0aW9ucxgBIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSEQoJcmVtYWluaW5nGAIgASgDImYKCFJldm9raW5nEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SKAoFZ3JhY2UYAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iSQoHUmV2b2tlZBIwCgpwYXJ0aXRpb25zGAEgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgwKBGxvc3QYAiABKAgiOwoJQ29tbWl0dGVkEi4KB29mZnNldHMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0IlgKBVJlcGx5EhIKCmNvbW1hbmRfaWQYASABKAkSJgoHcHJvYmxlbRgCIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtEhMKC2lnbm9yZWRfaWRzGAMgAygEIoUBCgZOb3RpY2USJgoHcHJvYmxlbRgBIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtEg0KBXRvcGljGAIgASgJEhYKCXBhcnRpdGlvbhgDIAEoBUgAiAEBEhMKBm9mZnNldBgEIAEoA0gBiAEBQgwKCl9wYXJ0aXRpb25CCQoHX29mZnNldCIKCghDYXVnaHRVcCJ9ChNMaXN0U2Vzc2lvbnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEikKBmdyb3VwcxgDIAEoCzIZLnRvcGljd2lyZS52MS5Hcm91cEZpbHRlchIUCgxhbGxfcmVwbGljYXMYBCABKAgikgEKFExpc3RTZXNzaW9uc1Jlc3BvbnNlEicKCHNlc3Npb25zGAEgAygLMhUudG9waWN3aXJlLnYxLlNlc3Npb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg8KB3JlcGxpY2EYAyABKAkSJwoIcHJvYmxlbXMYBCADKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbSLBBAoHU2Vzc2lvbhISCgpzZXNzaW9uX2lkGAEgASgJEhEKCWNsaWVudF9pZBgCIAEoCRIRCglwcmluY2lwYWwYAyABKAkSDAoEcGVlchgEIAEoCRIQCghncm91cF9pZBgFIAEoCRItCglvcGVuX3RpbWUYBiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg4KBnRvcGljcxgHIAMoCRIwCgpwYXJ0aXRpb25zGAggAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEhkKEWRlbGl2ZXJlZF9yZWNvcmRzGAkgASgEEhcKD3VuYWNrZWRfcmVjb3JkcxgKIAEoBBI1ChJvbGRlc3RfdW5hY2tlZF9hZ2UYCyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SNQoOb2xkZXN0X3VuYWNrZWQYDCABKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EhgKEGxhc3RfbmFja19yZWFzb24YDSABKAkSFwoPd2FpdGluZ19yZXRyaWVzGA4gASgEEjMKD25leHRfcmV0cnlfdGltZRgPIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDwoHcmVwbGljYRgQIAEoCRIZChFkZWFkX2xldHRlcl90b3BpYxgRIAEoCRI1ChFjaXJjdWl0X29wZW5fdGltZRgSIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAqUgoFT3JkZXISFQoRT1JERVJfVU5TUEVDSUZJRUQQABIOCgpPUkRFUl9OT05FEAESDQoJT1JERVJfS0VZEAISEwoPT1JERVJfUEFSVElUSU9OEAMqfwoNTWlzc2luZ09mZnNldBIeChpNSVNTSU5HX09GRlNFVF9VTlNQRUNJRklFRBAAEhsKF01JU1NJTkdfT0ZGU0VUX0VBUkxJRVNUEAESGAoUTUlTU0lOR19PRkZTRVRfU1RBUlQQAhIXChNNSVNTSU5HX09GRlNFVF9GQUlMEAMqiAEKCEFzc2lnbm9yEhgKFEFTU0lHTk9SX1VOU1BFQ0lGSUVEEAASHwobQVNTSUdOT1JfQ09PUEVSQVRJVkVfU1RJQ0tZEAESEgoOQVNTSUdOT1JfUkFOR0UQAhIYChRBU1NJR05PUl9ST1VORF9ST0JJThADEhMKD0FTU0lHTk9SX0JST0tFUhAEKksKB0Fja01vZGUSGAoUQUNLX01PREVfVU5TUEVDSUZJRUQQABITCg9BQ0tfTU9ERV9NQU5VQUwQARIRCg1BQ0tfTU9ERV9BVVRPEAIyugEKD0NvbnN1bWVyU2VydmljZRJQCglTdWJzY3JpYmUSHi50b3BpY3dpcmUudjEuU3Vic2NyaWJlUmVxdWVzdBofLnRvcGljd2lyZS52MS5TdWJzY3JpYmVSZXNwb25zZSgBMAESVQoMTGlzdFNlc3Npb25zEiEudG9waWN3aXJlLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QaIi50b3BpY3dpcmUudjEuTGlzdFNlc3Npb25zUmVzcG9uc2VCPAoPaW8udG9waWN3aXJlLnYxQg1Db25zdW1lclByb3RvUAFaGHRvcGljd2lyZS92MTt0b3BpY3dpcmV2MWIGcHJvdG8z", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
+  fileDesc("Cht0b3BpY3dpcmUvdjEvY29uc3VtZXIucHJvdG8SDHRvcGljd2lyZS52MSLYBAoQU3Vic2NyaWJlUmVxdWVzdBIiCgRvcGVuGAEgASgLMhIudG9waWN3aXJlLnYxLk9wZW5IABIgCgNhY2sYAiABKAsyES50b3BpY3dpcmUudjEuQWNrSAASIgoEbmFjaxgDIAEoCzISLnRvcGljd2lyZS52MS5OYWNrSAASJgoGY29tbWl0GAQgASgLMhQudG9waWN3aXJlLnYxLkNvbW1pdEgAEjAKC3Jlc3Vic2NyaWJlGAUgASgLMhkudG9waWN3aXJlLnYxLlJlc3Vic2NyaWJlSAASIgoEc2VlaxgGIAEoCzISLnRvcGljd2lyZS52MS5TZWVrSAASJAoFcGF1c2UYByABKAsyEy50b3BpY3dpcmUudjEuUGF1c2VIABImCgZyZXN1bWUYCCABKAsyFC50b3BpY3dpcmUudjEuUmVzdW1lSAASJAoFY2xvc2UYCSABKAsyEy50b3BpY3dpcmUudjEuQ2xvc2VIABImCgZleHRlbmQYCiABKAsyFC50b3BpY3dpcmUudjEuRXh0ZW5kSAASKQoIY2F0Y2hfdXAYCyABKAsyFS50b3BpY3dpcmUudjEuQ2F0Y2hVcEgAEigKB3JlbGVhc2UYDCABKAsyFS50b3BpY3dpcmUudjEuUmVsZWFzZUgAEiIKBGFja3MYDSABKAsyEi50b3BpY3dpcmUudjEuQWNrc0gAEigKB2NvbmZpcm0YDiABKAsyFS50b3BpY3dpcmUudjEuQ29uZmlybUgAEhIKCmNvbW1hbmRfaWQYDyABKAlCCQoHY29tbWFuZCKvCAoET3BlbhIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIuCgVncm91cBgDIAEoCzIdLnRvcGljd2lyZS52MS5Hcm91cE1lbWJlcnNoaXBIABIsCglicm9hZGNhc3QYBCABKAsyFy50b3BpY3dpcmUudjEuQnJvYWRjYXN0SAASJAoFcXVldWUYGSABKAsyEy50b3BpY3dpcmUudjEuUXVldWVIABIlCgVzdGFydBgFIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIzCg5taXNzaW5nX29mZnNldBgRIAEoDjIbLnRvcGljd2lyZS52MS5NaXNzaW5nT2Zmc2V0EjQKDXN0YXJ0X29mZnNldHMYBiADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EicKCGFja19tb2RlGAcgASgOMhUudG9waWN3aXJlLnYxLkFja01vZGUSJAoGd2luZG93GAggASgLMhQudG9waWN3aXJlLnYxLldpbmRvdxIoCgVyZXRyeRgJIAEoCzIZLnRvcGljd2lyZS52MS5SZXRyeVBvbGljeRIiCgVvcmRlchgcIAEoDjITLnRvcGljd2lyZS52MS5PcmRlchITCgtvbmVfcGVyX2tleRgKIAEoCBIYChByZWFkX3VuY29tbWl0dGVkGAsgASgIEgwKBHRleHQYDCABKAgSEQoJY2xpZW50X2lkGA0gASgJEhQKDHN0YXJ0X3BhdXNlZBgOIAEoCBITCgtzdG9wX2F0X2VuZBgPIAEoCBINCgVsaW1pdBgQIAEoBBIwCg1kcmFpbl90aW1lb3V0GBIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhYKDnJlcXVpcmVfdG9waWNzGBMgASgIEioKBmZpbHRlchgUIAEoCzIaLnRvcGljd2lyZS52MS5SZWNvcmRGaWx0ZXISFgoOcmVwbGFjZV9maWx0ZXIYFSABKAgSHgoDZW5kGBYgASgLMhEudG9waWN3aXJlLnYxLkVuZBIMCgRsYXN0GBcgASgNEg4KBmRlY29kZRgYIAEoCBIVCg10cmFuc2FjdGlvbmFsGBogASgIEhIKCnBlZWtfZ3JvdXAYGyABKAkSKAoIdGFrZW92ZXIYHSABKAsyFi50b3BpY3dpcmUudjEuVGFrZW92ZXISDgoGcGFja2VkGB4gASgIEhoKEmNvbmZpcm1fcmViYWxhbmNlcxgfIAEoCBIYChByZXBvcnRfcmVhZGluZXNzGCAgASgIEhgKEHJlcG9ydF9wb3NpdGlvbnMYISABKAhCDAoKbWVtYmVyc2hpcCJzCghUYWtlb3ZlchIQCghyZWNlaXB0cxgBIAEoDBIRCglhY2tlZF9pZHMYAiADKAQSEAoIaGVsZF9pZHMYAyADKAQSMAoKcGFydGl0aW9ucxgEIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbiK8AQoMUmVjb3JkRmlsdGVyEgwKBGtleXMYASADKAkSEQoJa2V5X2J5dGVzGAIgAygMEhQKDGtleV9wcmVmaXhlcxgDIAMoCRIuCgdoZWFkZXJzGAQgAygLMh0udG9waWN3aXJlLnYxLkhlYWRlckNvbmRpdGlvbhIsCgZmaWVsZHMYBSADKAsyHC50b3BpY3dpcmUudjEuRmllbGRDb25kaXRpb24SFwoPcGFzc190b21ic3RvbmVzGAYgASgIIkQKD0hlYWRlckNvbmRpdGlvbhIMCgRuYW1lGAEgASgJEg4KBnZhbHVlcxgCIAMoCRITCgt2YWx1ZV9ieXRlcxgDIAMoDCIxCg5GaWVsZENvbmRpdGlvbhIPCgdwb2ludGVyGAEgASgJEg4KBnZhbHVlcxgCIAMoCSJfCgNFbmQSKAoIcG9zaXRpb24YASABKAsyFi50b3BpY3dpcmUudjEuUG9zaXRpb24SLgoHb2Zmc2V0cxgCIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQiXAoPR3JvdXBNZW1iZXJzaGlwEgoKAmlkGAEgASgJEigKCGFzc2lnbm9yGAIgASgOMhYudG9waWN3aXJlLnYxLkFzc2lnbm9yEhMKC2luc3RhbmNlX2lkGAMgASgJIhsKCUJyb2FkY2FzdBIOCgZwcmVmaXgYASABKAkiEwoFUXVldWUSCgoCaWQYASABKAkixgEKBldpbmRvdxITCgttYXhfcmVjb3JkcxgBIAEoDRIRCgltYXhfYnl0ZXMYAiABKAQSGQoRbWF4X21lc3NhZ2VfYnl0ZXMYAyABKA0SLgoLYWNrX3RpbWVvdXQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEQoJbWF4X2FoZWFkGAUgASgNEhMKC2NvbmN1cnJlbmN5GAYgASgNEgwKBGF1dG8YByABKAgSEwoLbWluX3JlY29yZHMYCCABKA0imAEKC1JldHJ5UG9saWN5EhQKDG1heF9hdHRlbXB0cxgBIAEoDRIZChFkZWFkX2xldHRlcl90b3BpYxgCIAEoCRIqCgdiYWNrb2ZmGAMgAygLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhMKC3JldHJ5X3RvcGljGAQgASgJEhcKD2NpcmN1aXRfYnJlYWtlchgFIAEoCCJSCgNBY2sSCwoDaWRzGAEgAygEEg8KB3Rocm91Z2gYAiABKAQSLQoHcHJvZHVjZRgDIAMoCzIcLnRvcGljd2lyZS52MS5Qcm9kdWNlUmVxdWVzdCInCgRBY2tzEh8KBGFja3MYASADKAsyES50b3BpY3dpcmUudjEuQWNrIogBCgROYWNrEgsKA2lkcxgBIAMoBBIoCgVkZWxheRgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIOCgZyZWFzb24YAyABKAkSEwoLZGVhZF9sZXR0ZXIYBCABKAgSEAoIYXNfYmF0Y2gYBSABKAgSEgoKY3VscHJpdF9pZBgGIAEoBCIVCgZFeHRlbmQSCwoDaWRzGAEgAygEIhYKB1JlbGVhc2USCwoDaWRzGAEgAygEIiAKB0NhdGNoVXASFQoNdW50aWxfc2V0dGxlZBgBIAEoCCJdCgdDb25maXJtEhIKCmNvbmZpcm1faWQYASABKAQSLgoHb2Zmc2V0cxgCIAMoCzIdLnRvcGljd2lyZS52MS5QYXJ0aXRpb25PZmZzZXQSDgoGZmFpbGVkGAMgASgIIggKBkNvbW1pdCJqCgtSZXN1YnNjcmliZRIpCgZ0b3BpY3MYASABKAsyGS50b3BpY3dpcmUudjEuVG9waWNGaWx0ZXISMAoKcGFydGl0aW9ucxgCIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbiKvAQoEU2VlaxIuCgdvZmZzZXRzGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIoCghwb3NpdGlvbhgCIAEoCzIWLnRvcGljd2lyZS52MS5Qb3NpdGlvbhIwCgpwYXJ0aXRpb25zGAMgAygLMhwudG9waWN3aXJlLnYxLlRvcGljUGFydGl0aW9uEgsKA2FsbBgEIAEoCBIOCgZyZXN1bWUYBSABKAgiRgoFUGF1c2USMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhILCgNhbGwYAiABKAgiRwoGUmVzdW1lEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SCwoDYWxsGAIgASgIIgcKBUNsb3NlItIFChFTdWJzY3JpYmVSZXNwb25zZRImCgZvcGVuZWQYASABKAsyFC50b3BpY3dpcmUudjEuT3BlbmVkSAASNQoOdG9waWNzX21hdGNoZWQYAiABKAsyGy50b3BpY3dpcmUudjEuVG9waWNzTWF0Y2hlZEgAEioKCGFzc2lnbmVkGAMgASgLMhYudG9waWN3aXJlLnYxLkFzc2lnbmVkSAASJAoFYmF0Y2gYBCABKAsyEy50b3BpY3dpcmUudjEuQmF0Y2hIABIqCghyZXZva2luZxgFIAEoCzIWLnRvcGljd2lyZS52MS5SZXZva2luZ0gAEigKB3Jldm9rZWQYBiABKAsyFS50b3BpY3dpcmUudjEuUmV2b2tlZEgAEiwKCWNvbW1pdHRlZBgHIAEoCzIXLnRvcGljd2lyZS52MS5Db21taXR0ZWRIABIkCgVyZXBseRgIIAEoCzITLnRvcGljd2lyZS52MS5SZXBseUgAEiYKBm5vdGljZRgJIAEoCzIULnRvcGljd2lyZS52MS5Ob3RpY2VIABIsCgloZWFydGJlYXQYCiABKAsyFy50b3BpY3dpcmUudjEuSGVhcnRiZWF0SAASKwoJY2F1Z2h0X3VwGAsgASgLMhYudG9waWN3aXJlLnYxLkNhdWdodFVwSAASKgoIcHJvZ3Jlc3MYDCABKAsyFi50b3BpY3dpcmUudjEuUHJvZ3Jlc3NIABIuCgpjaGVja3BvaW50GA0gASgLMhgudG9waWN3aXJlLnYxLkNoZWNrcG9pbnRIABIiCgRtb3ZlGA4gASgLMhIudG9waWN3aXJlLnYxLk1vdmVIABIoCgdkcmFpbmVkGA8gASgLMhUudG9waWN3aXJlLnYxLkRyYWluZWRIABIsCglyZWFkaW5lc3MYECABKAsyFy50b3BpY3dpcmUudjEuUmVhZGluZXNzSABCBwoFZXZlbnQipQEKBk9wZW5lZBISCgpzZXNzaW9uX2lkGAEgASgJEhAKCGdyb3VwX2lkGAIgASgJEg8KB3JlcGxpY2EYAyABKAkSKAoIYXNzaWdub3IYBCABKA4yFi50b3BpY3dpcmUudjEuQXNzaWdub3ISEAoIZmVhdHVyZXMYBSADKAkSKAoFbGVhc2UYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iMgoKQ2hlY2twb2ludBIPCgdyZWNlaXB0GAEgASgMEhMKC2Fja2VkX2NvdW50GAIgASgEIgYKBE1vdmUiLwoNVG9waWNzTWF0Y2hlZBINCgVhZGRlZBgBIAMoCRIPCgdyZW1vdmVkGAIgAygJIlEKCEFzc2lnbmVkEjEKCnBhcnRpdGlvbnMYASADKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EhIKCmNvbmZpcm1faWQYAiABKAQi/AEKBUJhdGNoEg0KBXRvcGljGAEgASgJEhYKCXBhcnRpdGlvbhgCIAEoBUgAiAEBEi0KB3JlY29yZHMYAyADKAsyHC50b3BpY3dpcmUudjEuQ29uc3VtZWRSZWNvcmQSGQoMbGVhZGVyX2Vwb2NoGAQgASgFSAGIAQESEAoIaXNvbGF0ZWQYBSABKAgSDQoFcm91bmQYBiABKAQSDgoGdXJnZW50GAcgASgIEg8KB3JlY2VpcHQYCCABKAwSDgoGcGFja2VkGAkgASgMEhEKCW92ZXJ0YWtlcxgKIAEoCEIMCgpfcGFydGl0aW9uQg8KDV9sZWFkZXJfZXBvY2gikwMKDkNvbnN1bWVkUmVjb3JkEgoKAmlkGAEgASgEEhMKBm9mZnNldBgCIAEoA0gCiAEBEhkKDHRpbWVzdGFtcF9tcxgDIAEoA0gDiAEBEhMKCWtleV9ieXRlcxgEIAEoDEgAEhIKCGtleV90ZXh0GAUgASgJSAASFQoLdmFsdWVfYnl0ZXMYBiABKAxIARIUCgp2YWx1ZV90ZXh0GAcgASgJSAESJQoHaGVhZGVycxgIIAMoCzIULnRvcGljd2lyZS52MS5IZWFkZXISDwoHcmV0cmllcxgJIAEoDRItCgZvcmlnaW4YCiABKAsyHS50b3BpY3dpcmUudjEuUGFydGl0aW9uT2Zmc2V0EiwKDGtleV9kZWNvZGluZxgLIAEoCzIWLnRvcGljd2lyZS52MS5EZWNvZGluZxIuCg52YWx1ZV9kZWNvZGluZxgMIAEoCzIWLnRvcGljd2lyZS52MS5EZWNvZGluZ0IFCgNrZXlCBwoFdmFsdWVCCQoHX29mZnNldEIPCg1fdGltZXN0YW1wX21zIoABCghEZWNvZGluZxIWCglzY2hlbWFfaWQYASABKAVIAIgBARITCgtzY2hlbWFfZ3VpZBgCIAEoCRIRCgl0eXBlX25hbWUYAyABKAkSJgoHcHJvYmxlbRgEIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtQgwKCl9zY2hlbWFfaWQiTwoIUHJvZ3Jlc3MSMAoJcG9zaXRpb25zGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIRCglyZW1haW5pbmcYAiABKAMiZgoIUmV2b2tpbmcSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIoCgVncmFjZRgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiJPCgdEcmFpbmVkEjAKCnBhcnRpdGlvbnMYASADKAsyHC50b3BpY3dpcmUudjEuVG9waWNQYXJ0aXRpb24SEgoKY29uZmlybV9pZBgCIAEoBCJCCglSZWFkaW5lc3MSDQoFcmVhZHkYASABKAgSJgoHcHJvYmxlbRgCIAEoCzIVLnRvcGljd2lyZS52MS5Qcm9ibGVtIkkKB1Jldm9rZWQSMAoKcGFydGl0aW9ucxgBIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIMCgRsb3N0GAIgASgIIjsKCUNvbW1pdHRlZBIuCgdvZmZzZXRzGAEgAygLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldCJYCgVSZXBseRISCgpjb21tYW5kX2lkGAEgASgJEiYKB3Byb2JsZW0YAiABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRITCgtpZ25vcmVkX2lkcxgDIAMoBCKFAQoGTm90aWNlEiYKB3Byb2JsZW0YASABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRINCgV0b3BpYxgCIAEoCRIWCglwYXJ0aXRpb24YAyABKAVIAIgBARITCgZvZmZzZXQYBCABKANIAYgBAUIMCgpfcGFydGl0aW9uQgkKB19vZmZzZXQiCgoIQ2F1Z2h0VXAifQoTTGlzdFNlc3Npb25zUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRIpCgZncm91cHMYAyABKAsyGS50b3BpY3dpcmUudjEuR3JvdXBGaWx0ZXISFAoMYWxsX3JlcGxpY2FzGAQgASgIIpIBChRMaXN0U2Vzc2lvbnNSZXNwb25zZRInCghzZXNzaW9ucxgBIAMoCzIVLnRvcGljd2lyZS52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdyZXBsaWNhGAMgASgJEicKCHByb2JsZW1zGAQgAygLMhUudG9waWN3aXJlLnYxLlByb2JsZW0iwQQKB1Nlc3Npb24SEgoKc2Vzc2lvbl9pZBgBIAEoCRIRCgljbGllbnRfaWQYAiABKAkSEQoJcHJpbmNpcGFsGAMgASgJEgwKBHBlZXIYBCABKAkSEAoIZ3JvdXBfaWQYBSABKAkSLQoJb3Blbl90aW1lGAYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZ0b3BpY3MYByADKAkSMAoKcGFydGl0aW9ucxgIIAMoCzIcLnRvcGljd2lyZS52MS5Ub3BpY1BhcnRpdGlvbhIZChFkZWxpdmVyZWRfcmVjb3JkcxgJIAEoBBIXCg91bmFja2VkX3JlY29yZHMYCiABKAQSNQoSb2xkZXN0X3VuYWNrZWRfYWdlGAsgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEjUKDm9sZGVzdF91bmFja2VkGAwgASgLMh0udG9waWN3aXJlLnYxLlBhcnRpdGlvbk9mZnNldBIYChBsYXN0X25hY2tfcmVhc29uGA0gASgJEhcKD3dhaXRpbmdfcmV0cmllcxgOIAEoBBIzCg9uZXh0X3JldHJ5X3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg8KB3JlcGxpY2EYECABKAkSGQoRZGVhZF9sZXR0ZXJfdG9waWMYESABKAkSNQoRY2lyY3VpdF9vcGVuX3RpbWUYEiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wKlIKBU9yZGVyEhUKEU9SREVSX1VOU1BFQ0lGSUVEEAASDgoKT1JERVJfTk9ORRABEg0KCU9SREVSX0tFWRACEhMKD09SREVSX1BBUlRJVElPThADKn8KDU1pc3NpbmdPZmZzZXQSHgoaTUlTU0lOR19PRkZTRVRfVU5TUEVDSUZJRUQQABIbChdNSVNTSU5HX09GRlNFVF9FQVJMSUVTVBABEhgKFE1JU1NJTkdfT0ZGU0VUX1NUQVJUEAISFwoTTUlTU0lOR19PRkZTRVRfRkFJTBADKogBCghBc3NpZ25vchIYChRBU1NJR05PUl9VTlNQRUNJRklFRBAAEh8KG0FTU0lHTk9SX0NPT1BFUkFUSVZFX1NUSUNLWRABEhIKDkFTU0lHTk9SX1JBTkdFEAISGAoUQVNTSUdOT1JfUk9VTkRfUk9CSU4QAxITCg9BU1NJR05PUl9CUk9LRVIQBCpLCgdBY2tNb2RlEhgKFEFDS19NT0RFX1VOU1BFQ0lGSUVEEAASEwoPQUNLX01PREVfTUFOVUFMEAESEQoNQUNLX01PREVfQVVUTxACMroBCg9Db25zdW1lclNlcnZpY2USUAoJU3Vic2NyaWJlEh4udG9waWN3aXJlLnYxLlN1YnNjcmliZVJlcXVlc3QaHy50b3BpY3dpcmUudjEuU3Vic2NyaWJlUmVzcG9uc2UoATABElUKDExpc3RTZXNzaW9ucxIhLnRvcGljd2lyZS52MS5MaXN0U2Vzc2lvbnNSZXF1ZXN0GiIudG9waWN3aXJlLnYxLkxpc3RTZXNzaW9uc1Jlc3BvbnNlQjwKD2lvLnRvcGljd2lyZS52MUINQ29uc3VtZXJQcm90b1ABWhh0b3BpY3dpcmUvdjE7dG9waWN3aXJldjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_topicwire_v1_common, file_topicwire_v1_producer]);
 
 /**
  * @generated from message topicwire.v1.SubscribeRequest
@@ -103,6 +103,12 @@ export type SubscribeRequest = Message<"topicwire.v1.SubscribeRequest"> & {
      */
     value: Acks;
     case: "acks";
+  } | {
+    /**
+     * @generated from field: topicwire.v1.Confirm confirm = 14;
+     */
+    value: Confirm;
+    case: "confirm";
   } | { case: undefined; value?: undefined };
 
   /**
@@ -245,15 +251,14 @@ export type Open = Message<"topicwire.v1.Open"> & {
   clientId: string;
 
   /**
-   * Each partition waits for Resume after Assigned, so that a client that keeps
-   * its own offsets can Seek first.
+   * Each partition waits for Resume after Assigned.
    *
    * @generated from field: bool start_paused = 14;
    */
   startPaused: boolean;
 
   /**
-   * Close the session after CaughtUp.
+   * Close the session after CaughtUp. Every topic in `topics.names` must exist, as with `end`.
    *
    * @generated from field: bool stop_at_end = 15;
    */
@@ -352,6 +357,30 @@ export type Open = Message<"topicwire.v1.Open"> & {
    * @generated from field: bool packed = 30;
    */
   packed: boolean;
+
+  /**
+   * For a client that keeps state or offsets for each partition. A partition begins only once the client
+   * has answered its Assigned with Confirm, and moves only once it has so answered its Drained. It is
+   * refused in a queue.
+   *
+   * @generated from field: bool confirm_rebalances = 31;
+   */
+  confirmRebalances: boolean;
+
+  /**
+   * The session sends Readiness.
+   *
+   * @generated from field: bool report_readiness = 32;
+   */
+  reportReadiness: boolean;
+
+  /**
+   * A session without a group sends Committed too, although Kafka stores nothing. The client passes
+   * those offsets to its next session as `start_offsets`.
+   *
+   * @generated from field: bool report_positions = 33;
+   */
+  reportPositions: boolean;
 };
 
 /**
@@ -393,6 +422,14 @@ export type Takeover = Message<"topicwire.v1.Takeover"> & {
    * @generated from field: repeated uint64 held_ids = 3;
    */
   heldIds: bigint[];
+
+  /**
+   * The partitions that the client regards as its own. Each either goes on where it was, with no need for
+   * a Confirm, or is in a Revoked with `lost` before it is assigned afresh.
+   *
+   * @generated from field: repeated topicwire.v1.TopicPartition partitions = 4;
+   */
+  partitions: TopicPartition[];
 };
 
 /**
@@ -926,6 +963,13 @@ export const ReleaseSchema: GenMessage<Release> = /*@__PURE__*/
  * @generated from message topicwire.v1.CatchUp
  */
 export type CatchUp = Message<"topicwire.v1.CatchUp"> & {
+  /**
+   * The Reply waits until every record before those ends is settled, and in a `group` committed. Only one
+   * such command may wait at a time. In a session with `end`, it waits for that end.
+   *
+   * @generated from field: bool until_settled = 1;
+   */
+  untilSettled: boolean;
 };
 
 /**
@@ -934,6 +978,42 @@ export type CatchUp = Message<"topicwire.v1.CatchUp"> & {
  */
 export const CatchUpSchema: GenMessage<CatchUp> = /*@__PURE__*/
   messageDesc(file_topicwire_v1_consumer, 17);
+
+/**
+ * Answers an Assigned or a Drained that has a `confirm_id`. It is ignored for partitions that have been
+ * revoked since.
+ *
+ * @generated from message topicwire.v1.Confirm
+ */
+export type Confirm = Message<"topicwire.v1.Confirm"> & {
+  /**
+   * @generated from field: uint64 confirm_id = 1;
+   */
+  confirmId: bigint;
+
+  /**
+   * After Assigned: where these of its partitions begin instead. Others, and those of a retry topic, are
+   * ignored. 0 means the first record. An offset that is outside its log does too, with a notice.
+   *
+   * @generated from field: repeated topicwire.v1.PartitionOffset offsets = 2;
+   */
+  offsets: PartitionOffset[];
+
+  /**
+   * After Assigned: the client cannot take the partitions on yet. They go on waiting, and come in another
+   * Assigned two seconds later.
+   *
+   * @generated from field: bool failed = 3;
+   */
+  failed: boolean;
+};
+
+/**
+ * Describes the message topicwire.v1.Confirm.
+ * Use `create(ConfirmSchema)` to create a new message.
+ */
+export const ConfirmSchema: GenMessage<Confirm> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 18);
 
 /**
  * Commit every earlier Ack now. The Reply follows the broker's answer and Committed.
@@ -948,7 +1028,7 @@ export type Commit = Message<"topicwire.v1.Commit"> & {
  * Use `create(CommitSchema)` to create a new message.
  */
 export const CommitSchema: GenMessage<Commit> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 18);
+  messageDesc(file_topicwire_v1_consumer, 19);
 
 /**
  * Replaces the subscription. Partitions in both keep their offsets. With `group`, a
@@ -974,7 +1054,7 @@ export type Resubscribe = Message<"topicwire.v1.Resubscribe"> & {
  * Use `create(ResubscribeSchema)` to create a new message.
  */
 export const ResubscribeSchema: GenMessage<Resubscribe> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 19);
+  messageDesc(file_topicwire_v1_consumer, 20);
 
 /**
  * Records after the Reply come from the new offsets, which a group has then committed.
@@ -1020,7 +1100,7 @@ export type Seek = Message<"topicwire.v1.Seek"> & {
  * Use `create(SeekSchema)` to create a new message.
  */
 export const SeekSchema: GenMessage<Seek> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 20);
+  messageDesc(file_topicwire_v1_consumer, 21);
 
 /**
  * @generated from message topicwire.v1.Pause
@@ -1044,7 +1124,7 @@ export type Pause = Message<"topicwire.v1.Pause"> & {
  * Use `create(PauseSchema)` to create a new message.
  */
 export const PauseSchema: GenMessage<Pause> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 21);
+  messageDesc(file_topicwire_v1_consumer, 22);
 
 /**
  * @generated from message topicwire.v1.Resume
@@ -1066,7 +1146,7 @@ export type Resume = Message<"topicwire.v1.Resume"> & {
  * Use `create(ResumeSchema)` to create a new message.
  */
 export const ResumeSchema: GenMessage<Resume> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 22);
+  messageDesc(file_topicwire_v1_consumer, 23);
 
 /**
  * Stop delivering, wait up to `drain_timeout` for acks, commit and leave. The stream
@@ -1082,7 +1162,7 @@ export type Close = Message<"topicwire.v1.Close"> & {
  * Use `create(CloseSchema)` to create a new message.
  */
 export const CloseSchema: GenMessage<Close> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 23);
+  messageDesc(file_topicwire_v1_consumer, 24);
 
 /**
  * Per partition: Assigned, then batches and commits, then Revoking, Committed and
@@ -1178,6 +1258,18 @@ export type SubscribeResponse = Message<"topicwire.v1.SubscribeResponse"> & {
      */
     value: Move;
     case: "move";
+  } | {
+    /**
+     * @generated from field: topicwire.v1.Drained drained = 15;
+     */
+    value: Drained;
+    case: "drained";
+  } | {
+    /**
+     * @generated from field: topicwire.v1.Readiness readiness = 16;
+     */
+    value: Readiness;
+    case: "readiness";
   } | { case: undefined; value?: undefined };
 };
 
@@ -1186,7 +1278,7 @@ export type SubscribeResponse = Message<"topicwire.v1.SubscribeResponse"> & {
  * Use `create(SubscribeResponseSchema)` to create a new message.
  */
 export const SubscribeResponseSchema: GenMessage<SubscribeResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 24);
+  messageDesc(file_topicwire_v1_consumer, 25);
 
 /**
  * Always the first event.
@@ -1223,7 +1315,7 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
    * `progress_map`, `backoff`, `retry_topic`, `extend`, `ignored_ids`, `seek_resume`,
    * `require_topics`, `catch_up`, `filter`, `end`, `last`, `decode`, `queue`, `transactional`,
    * `produce`, `release`, `peek_group`, `order`, `circuit_breaker`, `as_batch`, `instance_id`,
-   * `takeover`, `auto_window`, `packed` and `acks`.
+   * `takeover`, `auto_window`, `packed`, `acks`, `confirm` and `readiness`.
    *
    * @generated from field: repeated string features = 5;
    */
@@ -1244,7 +1336,7 @@ export type Opened = Message<"topicwire.v1.Opened"> & {
  * Use `create(OpenedSchema)` to create a new message.
  */
 export const OpenedSchema: GenMessage<Opened> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 25);
+  messageDesc(file_topicwire_v1_consumer, 26);
 
 /**
  * With `takeover`: it follows Opened, and then comes up to four times a second.
@@ -1272,7 +1364,7 @@ export type Checkpoint = Message<"topicwire.v1.Checkpoint"> & {
  * Use `create(CheckpointSchema)` to create a new message.
  */
 export const CheckpointSchema: GenMessage<Checkpoint> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 26);
+  messageDesc(file_topicwire_v1_consumer, 27);
 
 /**
  * With `takeover`: the instance is shutting down, or has not reached the group's coordinator for 10
@@ -1289,7 +1381,7 @@ export type Move = Message<"topicwire.v1.Move"> & {
  * Use `create(MoveSchema)` to create a new message.
  */
 export const MoveSchema: GenMessage<Move> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 27);
+  messageDesc(file_topicwire_v1_consumer, 28);
 
 /**
  * Sent once after Opened, even when empty, then on each change. A topic that was
@@ -1314,7 +1406,7 @@ export type TopicsMatched = Message<"topicwire.v1.TopicsMatched"> & {
  * Use `create(TopicsMatchedSchema)` to create a new message.
  */
 export const TopicsMatchedSchema: GenMessage<TopicsMatched> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 28);
+  messageDesc(file_topicwire_v1_consumer, 29);
 
 /**
  * Newly owned partitions and where each begins. Nothing produced after this event
@@ -1328,6 +1420,13 @@ export type Assigned = Message<"topicwire.v1.Assigned"> & {
    * @generated from field: repeated topicwire.v1.PartitionOffset partitions = 1;
    */
   partitions: PartitionOffset[];
+
+  /**
+   * If it is set, partitions wait for a Confirm with this id.
+   *
+   * @generated from field: uint64 confirm_id = 2;
+   */
+  confirmId: bigint;
 };
 
 /**
@@ -1335,7 +1434,7 @@ export type Assigned = Message<"topicwire.v1.Assigned"> & {
  * Use `create(AssignedSchema)` to create a new message.
  */
 export const AssignedSchema: GenMessage<Assigned> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 29);
+  messageDesc(file_topicwire_v1_consumer, 30);
 
 /**
  * Records of one partition.
@@ -1417,7 +1516,7 @@ export type Batch = Message<"topicwire.v1.Batch"> & {
  * Use `create(BatchSchema)` to create a new message.
  */
 export const BatchSchema: GenMessage<Batch> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 30);
+  messageDesc(file_topicwire_v1_consumer, 31);
 
 /**
  * An unset key or value is Kafka's null; an empty one is empty.
@@ -1514,7 +1613,7 @@ export type ConsumedRecord = Message<"topicwire.v1.ConsumedRecord"> & {
  * Use `create(ConsumedRecordSchema)` to create a new message.
  */
 export const ConsumedRecordSchema: GenMessage<ConsumedRecord> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 31);
+  messageDesc(file_topicwire_v1_consumer, 32);
 
 /**
  * Without `problem`, the key or value is JSON text. With it, it has its original bytes.
@@ -1552,7 +1651,7 @@ export type Decoding = Message<"topicwire.v1.Decoding"> & {
  * Use `create(DecodingSchema)` to create a new message.
  */
 export const DecodingSchema: GenMessage<Decoding> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 32);
+  messageDesc(file_topicwire_v1_consumer, 33);
 
 /**
  * With `filter` or `end`: how far the session has got. It comes at most four times a second,
@@ -1582,7 +1681,7 @@ export type Progress = Message<"topicwire.v1.Progress"> & {
  * Use `create(ProgressSchema)` to create a new message.
  */
 export const ProgressSchema: GenMessage<Progress> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 33);
+  messageDesc(file_topicwire_v1_consumer, 34);
 
 /**
  * No more records of these partitions follow. They move once all are acked, or after
@@ -1607,7 +1706,61 @@ export type Revoking = Message<"topicwire.v1.Revoking"> & {
  * Use `create(RevokingSchema)` to create a new message.
  */
 export const RevokingSchema: GenMessage<Revoking> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 34);
+  messageDesc(file_topicwire_v1_consumer, 35);
+
+/**
+ * With `confirm_rebalances`: it follows Revoking, once every record is answered or `grace` is over. Cancel
+ * the work that is left, store your state for these partitions, and send Confirm. They wait for that until
+ * `grace` is over, and at least 4 seconds, and then move with the notice CONFIRM_OVERDUE.
+ *
+ * @generated from message topicwire.v1.Drained
+ */
+export type Drained = Message<"topicwire.v1.Drained"> & {
+  /**
+   * @generated from field: repeated topicwire.v1.TopicPartition partitions = 1;
+   */
+  partitions: TopicPartition[];
+
+  /**
+   * @generated from field: uint64 confirm_id = 2;
+   */
+  confirmId: bigint;
+};
+
+/**
+ * Describes the message topicwire.v1.Drained.
+ * Use `create(DrainedSchema)` to create a new message.
+ */
+export const DrainedSchema: GenMessage<Drained> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 36);
+
+/**
+ * With `report_readiness`: it comes at each change. A session begins as not ready, and becomes ready with
+ * its first Assigned, or the Confirm for that. It is not ready while Kafka is unreachable, while a Confirm
+ * for an Assigned has failed or is 30 seconds late, and once it closes. A rebalance or a pause changes nothing.
+ *
+ * @generated from message topicwire.v1.Readiness
+ */
+export type Readiness = Message<"topicwire.v1.Readiness"> & {
+  /**
+   * @generated from field: bool ready = 1;
+   */
+  ready: boolean;
+
+  /**
+   * Set if the cause is a fault that the client has not reported itself.
+   *
+   * @generated from field: topicwire.v1.Problem problem = 2;
+   */
+  problem?: Problem | undefined;
+};
+
+/**
+ * Describes the message topicwire.v1.Readiness.
+ * Use `create(ReadinessSchema)` to create a new message.
+ */
+export const ReadinessSchema: GenMessage<Readiness> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_consumer, 37);
 
 /**
  * @generated from message topicwire.v1.Revoked
@@ -1631,10 +1784,11 @@ export type Revoked = Message<"topicwire.v1.Revoked"> & {
  * Use `create(RevokedSchema)` to create a new message.
  */
 export const RevokedSchema: GenMessage<Revoked> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 35);
+  messageDesc(file_topicwire_v1_consumer, 38);
 
 /**
  * The broker has stored these offsets. With `transactional`, their transaction is committed.
+ * Each has its `leader_epoch`.
  *
  * @generated from message topicwire.v1.Committed
  */
@@ -1650,7 +1804,7 @@ export type Committed = Message<"topicwire.v1.Committed"> & {
  * Use `create(CommittedSchema)` to create a new message.
  */
 export const CommittedSchema: GenMessage<Committed> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 36);
+  messageDesc(file_topicwire_v1_consumer, 39);
 
 /**
  * @generated from message topicwire.v1.Reply
@@ -1682,7 +1836,7 @@ export type Reply = Message<"topicwire.v1.Reply"> & {
  * Use `create(ReplySchema)` to create a new message.
  */
 export const ReplySchema: GenMessage<Reply> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 37);
+  messageDesc(file_topicwire_v1_consumer, 40);
 
 /**
  * Something that the client should know and the session survives: offsets lost to
@@ -1717,7 +1871,7 @@ export type Notice = Message<"topicwire.v1.Notice"> & {
  * Use `create(NoticeSchema)` to create a new message.
  */
 export const NoticeSchema: GenMessage<Notice> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 38);
+  messageDesc(file_topicwire_v1_consumer, 41);
 
 /**
  * Sent once, and again after CatchUp, when the group is stable and each partition owned is
@@ -1734,7 +1888,7 @@ export type CaughtUp = Message<"topicwire.v1.CaughtUp"> & {
  * Use `create(CaughtUpSchema)` to create a new message.
  */
 export const CaughtUpSchema: GenMessage<CaughtUp> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 39);
+  messageDesc(file_topicwire_v1_consumer, 42);
 
 /**
  * @generated from message topicwire.v1.ListSessionsRequest
@@ -1770,7 +1924,7 @@ export type ListSessionsRequest = Message<"topicwire.v1.ListSessionsRequest"> & 
  * Use `create(ListSessionsRequestSchema)` to create a new message.
  */
 export const ListSessionsRequestSchema: GenMessage<ListSessionsRequest> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 40);
+  messageDesc(file_topicwire_v1_consumer, 43);
 
 /**
  * @generated from message topicwire.v1.ListSessionsResponse
@@ -1804,7 +1958,7 @@ export type ListSessionsResponse = Message<"topicwire.v1.ListSessionsResponse"> 
  * Use `create(ListSessionsResponseSchema)` to create a new message.
  */
 export const ListSessionsResponseSchema: GenMessage<ListSessionsResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 41);
+  messageDesc(file_topicwire_v1_consumer, 44);
 
 /**
  * @generated from message topicwire.v1.Session
@@ -1916,7 +2070,7 @@ export type Session = Message<"topicwire.v1.Session"> & {
  * Use `create(SessionSchema)` to create a new message.
  */
 export const SessionSchema: GenMessage<Session> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_consumer, 42);
+  messageDesc(file_topicwire_v1_consumer, 45);
 
 /**
  * Which records a failed record holds back.
