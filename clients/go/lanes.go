@@ -8,14 +8,9 @@ import (
 	pb "topicwire/v1"
 )
 
-type partition struct {
-	topic string
-	index int32
-}
-
 // source is what the records of one Batch event share.
 type source struct {
-	partition
+	partition  TopicPartition
 	lane       *lane
 	round      uint64
 	isIsolated bool
@@ -51,14 +46,14 @@ type lanes struct {
 	batchSize int
 	batchWait time.Duration
 
-	all map[partition]*lane
+	all map[TopicPartition]*lane
 	// The lanes that have records and are not busy, in the order in which they became so.
 	free []*lane
 }
 
 // add takes the batch's records, which all have the source `from`, and fills that in.
 func (l *lanes) add(batch *pb.Batch, from *source, deliveries []delivery) {
-	origin := partition{batch.Topic, batch.GetPartition()}
+	origin := TopicPartition{batch.Topic, batch.GetPartition()}
 	lane := l.laneOf(origin, batch.Overtakes)
 	wasEmpty := len(lane.waiting) == 0
 	if l.isOrdered && batch.Round < lane.round {
@@ -86,11 +81,11 @@ func (l *lanes) add(batch *pb.Batch, from *source, deliveries []delivery) {
 	}
 }
 
-func (l *lanes) laneOf(key partition, overtakes bool) *lane {
+func (l *lanes) laneOf(key TopicPartition, overtakes bool) *lane {
 	if overtakes {
-		key = partition{index: -1}
+		key = TopicPartition{Partition: -1}
 	} else if !l.isOrdered {
-		key = partition{}
+		key = TopicPartition{}
 	}
 	if l.all[key] == nil {
 		l.all[key] = &lane{}
@@ -177,12 +172,12 @@ func (l *lanes) remove(matches func(delivery) bool) (ids []uint64) {
 }
 
 // forget drops a partition's empty lane, since its rounds begin anew if it is assigned again.
-func (l *lanes) forget(key partition) { delete(l.all, key) }
+func (l *lanes) forget(key TopicPartition) { delete(l.all, key) }
 
 // clear drops the waiting records, and the idle lanes, whose rounds may count a lost nack.
 func (l *lanes) clear() {
 	l.free = nil
-	maps.DeleteFunc(l.all, func(_ partition, it *lane) bool { return !it.isBusy })
+	maps.DeleteFunc(l.all, func(_ TopicPartition, it *lane) bool { return !it.isBusy })
 	for _, lane := range l.all {
 		lane.waiting = nil
 	}

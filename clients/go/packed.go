@@ -44,8 +44,8 @@ func unpack(from *source, packed []byte) []delivery {
 func (d delivery) record() Record {
 	head, rest := d.packed[:recordHeadBytes], fields(d.packed[recordHeadBytes:])
 	record := Record{
-		Topic:     d.topic,
-		Partition: d.index,
+		Topic:     d.partition.Topic,
+		Partition: d.partition.Partition,
 		Offset:    int64(little.Uint64(head)),
 		Retries:   int(little.Uint32(head[16:])),
 		delivered: d.deliveryKey,

@@ -63,7 +63,7 @@ func newPool(ctx context.Context, work *work, log *slog.Logger) *pool {
 			isOrdered: work.open.Order == pb.Order_ORDER_PARTITION,
 			batchSize: work.subscription.BatchSize,
 			batchWait: work.subscription.BatchWait,
-			all:       map[partition]*lane{},
+			all:       map[TopicPartition]*lane{},
 		},
 		runners: map[*runner]bool{},
 	}
@@ -88,10 +88,7 @@ func (p *pool) add(batch *pb.Batch) {
 // release gives back the records that no handler has begun. Once the partitions have moved, it
 // also cancels the handlers of the others.
 func (p *pool) release(partitions []*pb.TopicPartition, haveMoved bool) {
-	listed := map[partition]bool{}
-	for _, it := range partitions {
-		listed[partition{it.Topic, it.GetPartition()}] = true
-	}
+	listed := setOf(partitions)
 	isListed := func(it delivery) bool { return listed[it.partition] }
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
@@ -101,12 +98,30 @@ func (p *pool) release(partitions []*pb.TopicPartition, haveMoved bool) {
 			p.lanes.forget(it)
 		}
 		for runner := range p.runners {
-			if slices.ContainsFunc(runner.deliveries, isListed) {
+			if context.Cause(runner.ctx) != ErrRevoked && slices.ContainsFunc(runner.deliveries, isListed) {
 				p.log.Warn("cancelling a handler", append(whereIs(runner.deliveries), "error", ErrRevoked)...)
 				runner.cancel(ErrRevoked)
 			}
 		}
 	}
+	p.dispatch()
+}
+
+func (p *pool) worksOn(partitions partitionSet) bool {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	for runner := range p.runners {
+		if slices.ContainsFunc(runner.deliveries, func(it delivery) bool { return partitions[it.partition] }) {
+			return true
+		}
+	}
+	return false
+}
+
+// wake begins the calls that have waited for a time, or for the end of a pause.
+func (p *pool) wake() {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
 	p.dispatch()
 }
 
@@ -146,15 +161,22 @@ func (p *pool) resume() {
 // stop waits for the handlers, so that they do not run beside those of the next pool.
 func (p *pool) stop(grace time.Duration) {
 	p.suspend()
+	if !waitAtMost(&p.running, grace) {
+		p.log.Warn("handlers are still running after their session has ended")
+	}
+}
+
+func waitAtMost(group *sync.WaitGroup, limit time.Duration) bool {
 	done := make(chan struct{})
 	go func() {
-		p.running.Wait()
+		group.Wait()
 		close(done)
 	}()
 	select {
 	case <-done:
-	case <-time.After(grace):
-		p.log.Warn("handlers are still running after their session has ended")
+		return true
+	case <-time.After(limit):
+		return false
 	}
 }
 
@@ -182,7 +204,7 @@ func (p *pool) advance(runner *runner, result outcome, canGoOn bool) (next []del
 		return nil
 	}
 	p.answer(runner, result)
-	if canGoOn && runner.ctx.Err() == nil {
+	if canGoOn && runner.ctx.Err() == nil && !p.status.isPaused.Load() {
 		next = p.lanes.take()
 	}
 	if next == nil {
@@ -197,7 +219,7 @@ func (p *pool) advance(runner *runner, result outcome, canGoOn bool) (next []del
 
 // dispatch and the methods below it need the mutex.
 func (p *pool) dispatch() {
-	for len(p.runners) < p.subscription.Concurrency && p.lanes.hasFree() && !p.isSuspended {
+	for len(p.runners) < p.subscription.Concurrency && p.lanes.hasFree() && !p.isSuspended && !p.status.isPaused.Load() {
 		deliveries := p.lanes.take()
 		if deliveries == nil {
 			p.waitForBatch()
@@ -215,11 +237,7 @@ func (p *pool) waitForBatch() {
 	if p.timer != nil {
 		p.timer.Stop()
 	}
-	p.timer = time.AfterFunc(p.lanes.delay(), func() {
-		p.mutex.Lock()
-		defer p.mutex.Unlock()
-		p.dispatch()
-	})
+	p.timer = time.AfterFunc(p.lanes.delay(), p.wake)
 }
 
 // appendHeld adds the records that handlers work on, even if they have been cancelled.

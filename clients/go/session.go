@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"log/slog"
 	"maps"
 	"slices"
 	"sync"
@@ -35,11 +34,12 @@ var (
 // work is what the sessions of one consumer share.
 type work struct {
 	subscription *Subscription
-	// Each session keeps a broadcast's offsets here, for the next.
+	// Without a group's commits to go on from, each session keeps offsets here for the next.
 	open      *pb.Open
 	handle    handler
 	isBatched bool
 	throttle  *throttle
+	status    *consumerStatus
 }
 
 // session is one Subscribe stream, from Open to its end.
@@ -48,7 +48,7 @@ type session struct {
 	*member
 	client    *Client
 	opened    chan struct{}
-	offsets   map[partition]*pb.PartitionOffset
+	offsets   map[TopicPartition]*pb.PartitionOffset
 	cancel    context.CancelCauseFunc
 	isClosing atomic.Bool
 	// Whether it has opened with a lease.
@@ -60,7 +60,7 @@ type session struct {
 }
 
 func (c *Client) newSession(work *work, member *member) *session {
-	s := &session{work: work, member: member, client: c, opened: make(chan struct{}), offsets: map[partition]*pb.PartitionOffset{}}
+	s := &session{work: work, member: member, client: c, opened: make(chan struct{}), offsets: map[TopicPartition]*pb.PartitionOffset{}}
 	s.remember(work.open.StartOffsets)
 	return s
 }
@@ -79,10 +79,11 @@ func (s *session) run(stop context.Context) *Error {
 	defer helpers.Wait()
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(stop))
 	s.cancel = cancel
-	s.pool.beginStream(proto.CloneOf(s.open))
+	s.pool.beginStream(proto.CloneOf(s.open), s.status.listPartitions())
 	s.lease.beginStream(func() { cancel(errSilent) })
 	defer func() {
 		cancel(nil)
+		s.status.endStream()
 		s.pool.dropWaiting()
 		s.lease.endStream(context.Cause(ctx) == errSilent)
 	}()
@@ -110,7 +111,7 @@ func (s *session) run(stop context.Context) *Error {
 		} else if err != nil {
 			s.wasClosed = s.isClosing.Load()
 			return s.explain(ctx, err, stream.Trailer())
-		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "packed") {
+		} else if opened := response.GetOpened(); opened != nil && !slices.Contains(opened.Features, "readiness") {
 			const fault = "the server is older than this library; upgrade the server first"
 			return &Error{codes.FailedPrecondition, "", s.client.address() + ": " + fault}
 		} else if batch := response.GetBatch(); batch != nil && !isIntact(batch.Packed) {
@@ -120,6 +121,7 @@ func (s *session) run(stop context.Context) *Error {
 		}
 		s.onEvent(response)
 		s.lease.renew(response)
+		s.status.onEvent(response)
 	}
 }
 
@@ -154,7 +156,6 @@ func repeat(ctx context.Context, interval time.Duration, action func()) {
 }
 
 func (s *session) onEvent(response *pb.SubscribeResponse) {
-	log := s.pool.log
 	switch event := response.Event.(type) {
 	case *pb.SubscribeResponse_Batch:
 		s.pool.add(event.Batch)
@@ -163,23 +164,15 @@ func (s *session) onEvent(response *pb.SubscribeResponse) {
 	case *pb.SubscribeResponse_Opened:
 		s.hasLease = event.Opened.Lease.AsDuration() > 0
 		close(s.opened)
-		log.Info("opened a session", "id", event.Opened.SessionId)
+		s.pool.log.Info("opened a session", "id", event.Opened.SessionId)
 	case *pb.SubscribeResponse_Revoking:
 		s.pool.release(event.Revoking.Partitions, false)
+	case *pb.SubscribeResponse_Drained:
+		s.pool.release(event.Drained.Partitions, true)
 	case *pb.SubscribeResponse_Revoked:
 		s.pool.release(event.Revoked.Partitions, true)
-	case *pb.SubscribeResponse_Notice:
-		problem, level := event.Notice.Problem, slog.LevelWarn
-		if problem.GetReason() == "CIRCUIT_CLOSED" {
-			level = slog.LevelInfo
-		}
-		log.Log(s.pool.ctx, level, "a notice", "reason", problem.GetReason(), "message", problem.GetMessage())
-	case *pb.SubscribeResponse_Reply:
-		if problem := event.Reply.Problem; problem != nil {
-			log.Error("a command was refused", "reason", problem.Reason, "message", problem.Message)
-		}
 	case *pb.SubscribeResponse_Assigned, *pb.SubscribeResponse_Committed, *pb.SubscribeResponse_TopicsMatched:
-		if s.open.GetBroadcast() != nil {
+		if s.open.GetBroadcast() != nil || s.open.Membership == nil {
 			s.trackOffsets(response)
 		}
 	}
@@ -187,7 +180,7 @@ func (s *session) onEvent(response *pb.SubscribeResponse) {
 
 func (s *session) trackOffsets(response *pb.SubscribeResponse) {
 	removed := response.GetTopicsMatched().GetRemoved()
-	maps.DeleteFunc(s.offsets, func(it partition, _ *pb.PartitionOffset) bool { return slices.Contains(removed, it.topic) })
+	maps.DeleteFunc(s.offsets, func(it TopicPartition, _ *pb.PartitionOffset) bool { return slices.Contains(removed, it.Topic) })
 	s.remember(response.GetAssigned().GetPartitions())
 	s.remember(response.GetCommitted().GetOffsets())
 	if response.GetAssigned() != nil {
@@ -199,7 +192,7 @@ func (s *session) trackOffsets(response *pb.SubscribeResponse) {
 
 func (s *session) remember(offsets []*pb.PartitionOffset) {
 	for _, it := range offsets {
-		key := partition{it.Topic, it.GetPartition()}
+		key := TopicPartition{it.Topic, it.GetPartition()}
 		it.TopicId = cmp.Or(it.TopicId, s.offsets[key].GetTopicId())
 		s.offsets[key] = it
 	}

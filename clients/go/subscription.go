@@ -2,6 +2,7 @@ package topicwire
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"time"
 
@@ -13,7 +14,7 @@ import (
 
 const defaultMaxMessageBytes = 1 << 30
 
-// Start is where a new group or a broadcast begins.
+// Start is where a new group, or a consumer without one, begins.
 type Start int
 
 // The zero Start is the server's default: the earliest record for a group, else the latest.
@@ -41,8 +42,12 @@ type Subscription struct {
 	Topics []string
 	// A regular expression for a topic's whole name.
 	Pattern string
-	// Set exactly one. Broadcast is the prefix of its group.
+	// Fail unless every named topic exists, and at least one topic matches.
+	RequireTopics bool
+	// Set exactly one of these four. Broadcast is the prefix of its group. A Groupless consumer reads
+	// every partition, and leaves nothing in Kafka.
 	Group, Queue, Broadcast string
+	Groupless               bool
 	// Names this worker in its Group, so that its restart causes no rebalance.
 	InstanceID string
 	Start      Start
@@ -70,6 +75,19 @@ type Subscription struct {
 	// For a handler of batches. The defaults are 100 records and one second.
 	BatchSize int
 	BatchWait time.Duration
+
+	// The callbacks run one after another, in the order of their events.
+	//
+	// OnAssigned runs before the first record of these partitions, and may return the offsets to begin
+	// at. If it fails, they wait, and it is called again.
+	OnAssigned func(context.Context, []Assignment) (map[TopicPartition]int64, error)
+	// OnRevoked runs after the last handler of these partitions, and before they move. If they are
+	// lost, another consumer may have them already.
+	OnRevoked func(ctx context.Context, partitions []TopicPartition, lost bool) error
+	// OnTopics is given all the topics that match, whenever they change.
+	OnTopics func([]string)
+	OnNotice func(Notice)
+
 	// Every other field of the protocol, such as Window and DrainTimeout.
 	Open *pb.Open
 }
@@ -83,8 +101,8 @@ func (s *Subscription) fillDefaults() error {
 		return errors.New("topicwire: Concurrency, BatchSize and MaxProcessingTime cannot be negative")
 	}
 	all := s.Group + s.Queue + s.Broadcast
-	if all == "" || all != cmp.Or(s.Group, s.Queue, s.Broadcast) {
-		return errors.New("topicwire: set exactly one of Group, Queue and Broadcast")
+	if (all == "") != s.Groupless || all != cmp.Or(s.Group, s.Queue, s.Broadcast) {
+		return errors.New("topicwire: set exactly one of Group, Queue, Broadcast and Groupless")
 	}
 	if s.InstanceID != "" && s.Group == "" {
 		return errors.New("topicwire: InstanceID needs a Group")
@@ -106,6 +124,7 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 		Transactional: s.Transactional,
 		Filter:        proto.CloneOf(s.Filter),
 		Decode:        s.Decode,
+		RequireTopics: s.RequireTopics,
 	}
 	switch {
 	case s.Group != "":
@@ -114,7 +133,7 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 		open.Membership = &pb.Open_Queue{Queue: &pb.Queue{Id: s.Queue}}
 		// What it cannot begin now is left to other workers.
 		open.Window.MaxRecords = capacity
-	default:
+	case s.Broadcast != "":
 		open.Membership = &pb.Open_Broadcast{Broadcast: &pb.Broadcast{Prefix: s.Broadcast}}
 	}
 	open.Start = s.Start.position()
@@ -133,7 +152,8 @@ func (s *Subscription) message(isBatched bool) *pb.Open {
 		open.Retry = retry
 	}
 	proto.Merge(open, s.Open)
-	open.Packed = true
+	open.Packed, open.ReportReadiness, open.ReportPositions = true, true, true
+	open.ConfirmRebalances = s.OnAssigned != nil || s.OnRevoked != nil
 	if window := open.Window; window.Auto || window.MaxRecords == 0 {
 		window.Auto, window.MinRecords = true, cmp.Or(window.MinRecords, 2*capacity)
 	}

@@ -36,6 +36,7 @@ func (c *Client) newMember(ctx context.Context, work *work) *member {
 	var helpers sync.WaitGroup
 	helpers.Go(func() { repeat(ctx, leaseTick, lease.tick) })
 	helpers.Go(func() { repeat(ctx, min(longestWatchInterval, work.subscription.MaxProcessingTime/4), pool.watch) })
+	work.status.attach(pool, lease)
 	return &member{pool, lease, func() {
 		cancel()
 		helpers.Wait()
@@ -83,7 +84,7 @@ func (p *pool) checkpoint(checkpoint *pb.Checkpoint) {
 }
 
 // beginStream holds the mutex throughout, so each answer is either in the Takeover or follows it.
-func (p *pool) beginStream(open *pb.Open) {
+func (p *pool) beginStream(open *pb.Open, partitions []TopicPartition) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	p.writer.take()
@@ -93,6 +94,9 @@ func (p *pool) beginStream(open *pb.Open) {
 			Receipts: slices.Clone(it.receipts),
 			AckedIds: slices.Clone(it.ackedIDs),
 			HeldIds:  p.appendHeld(nil),
+		}
+		for _, it := range partitions {
+			open.Takeover.Partitions = append(open.Takeover.Partitions, &pb.TopicPartition{Topic: it.Topic, Partition: &it.Partition})
 		}
 	}
 	p.writer.send(&pb.SubscribeRequest{Command: &pb.SubscribeRequest_Open{Open: open}})
@@ -204,6 +208,12 @@ func (l *lease) whenSettled() <-chan struct{} {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	return l.settled
+}
+
+func (l *lease) isLapsed() bool {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	return l.hasLapsed
 }
 
 func (l *lease) settle() {

@@ -10,7 +10,8 @@
     <maven.compiler.release>17</maven.compiler.release>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <grpc.version>1.85.1</grpc.version>
-    <protobuf.version>4.36.2</protobuf.version>
+    <!-- Code that is generated for 3.25 also runs on 4, but not the other way round. -->
+    <protobuf.version>3.25.9</protobuf.version>
   </properties>
 
   <dependencies>
@@ -33,6 +34,12 @@
       <groupId>com.google.protobuf</groupId>
       <artifactId>protobuf-java</artifactId>
       <version>${protobuf.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>io.opentelemetry</groupId>
+      <artifactId>opentelemetry-api</artifactId>
+      <version>1.58.0</version>
+      <optional>true</optional>
     </dependency>
   </dependencies>
 

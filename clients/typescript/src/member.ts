@@ -1,6 +1,7 @@
 import { create } from "@bufbuild/protobuf";
 
 import { type Open, TakeoverSchema } from "./generated/topicwire/v1/consumer_pb.js";
+import type { Partition } from "./partitions.js";
 import { Pool, type Work } from "./pool.js";
 import { Journal, Lease, TICK_MS } from "./takeover.js";
 import { type Write, Writer } from "./writer.js";
@@ -55,10 +56,10 @@ export class Member {
   };
 
   /** It never yields, so each answer is either in the Takeover or follows it. */
-  beginStream(write: Write): void {
+  beginStream(write: Write, partitions: Partition[]): void {
     this.pool.dropWaiting();
     this.writer.switchTo(write);
-    const takeover = this.journal?.takeover(this.pool.heldIds());
+    const takeover = this.journal?.takeover(this.pool.heldIds(), partitions);
     const value = { ...this.open, takeover: takeover && create(TakeoverSchema, takeover) };
     this.writer.send({ case: "open", value });
   }

@@ -1,6 +1,5 @@
 // The global of this name is a getter, which is slow.
 import { performance } from "node:perf_hooks";
-import { setTimeout as sleep } from "node:timers/promises";
 
 import type { Failures } from "./failures.js";
 import type { Batch } from "./generated/topicwire/v1/consumer_pb.js";
@@ -9,6 +8,7 @@ import type { Logger } from "./log.js";
 import { type Outputs, encodeAck } from "./outputs.js";
 import type { TopicRecord } from "./records.js";
 import { Turns } from "./turns.js";
+import { isPromise, waitAtMost } from "./waiting.js";
 import { GRACE_MS, OVERDUE, Runner, type Watchdog } from "./watchdog.js";
 import type { Writer } from "./writer.js";
 
@@ -22,20 +22,20 @@ export interface Work {
   failures: Failures;
   watchdog: Watchdog;
   logger: Logger;
+  isPaused: boolean;
 }
 
 const REVOKED = new Error("the record's partition has moved, or its session has ended");
 
-function isPromise(value: unknown): boolean {
-  return typeof (value as PromiseLike<unknown> | undefined)?.then === "function";
-}
-
 const recordOf = (delivery: Delivery): TopicRecord => delivery.record;
+
+const worksOn = (runner: Runner, partitions: Set<string>): boolean =>
+  runner.deliveries.some((it) => partitions.has(it.source.partition));
 
 /** Runs handlers on the records of one member, and says what has become of each. */
 export class Pool {
   readonly #lanes: Lanes;
-  readonly #turns = new Turns(() => this.#dispatch());
+  readonly #turns = new Turns(() => this.dispatch());
   #runners = new Set<Runner>();
   #timer?: NodeJS.Timeout;
   #isHalted = false;
@@ -52,7 +52,7 @@ export class Pool {
 
   add(batch: Batch): void {
     this.#lanes.add(batch);
-    this.#dispatch();
+    this.dispatch();
   }
 
   /** Gives back the records that no handler has begun. */
@@ -65,15 +65,18 @@ export class Pool {
     this.release(partitions);
     this.#lanes.forget(partitions);
     for (const runner of this.#runners) {
-      if (
-        !runner.isRevoked &&
-        runner.deliveries.some((it) => partitions.has(it.source.partition))
-      ) {
+      if (!runner.isRevoked && worksOn(runner, partitions)) {
         const { record } = runner.deliveries[0];
         this.work.logger.warn(`topicwire: aborting the handler of ${record}: its partition moved`);
         this.#abort(runner);
       }
     }
+  }
+
+  /** Resolves once no handler works on these partitions, or they have had their time. */
+  async awaitHandlers(partitions: Set<string>): Promise<void> {
+    const running = [...this.#runners].filter((runner) => worksOn(runner, partitions));
+    await waitAtMost(Promise.all(running.map((runner) => runner.done)), GRACE_MS);
   }
 
   /** Restarts the ack timeout of every record that is still to be answered. */
@@ -100,7 +103,7 @@ export class Pool {
 
   resume(): void {
     this.#isSuspended = false;
-    this.#dispatch();
+    this.dispatch();
   }
 
   watch(): void {
@@ -108,7 +111,7 @@ export class Pool {
       this.#fail(runner, OVERDUE);
       this.#runners.delete(runner);
     }
-    this.#dispatch();
+    this.dispatch();
   }
 
   /** No call begins after this. */
@@ -121,10 +124,7 @@ export class Pool {
   async stop(): Promise<void> {
     this.halt();
     this.suspend();
-    const timer = new AbortController();
-    const all = Promise.all([...this.#runners].map((runner) => runner.done));
-    await Promise.race([all, sleep(GRACE_MS, undefined, { signal: timer.signal })]);
-    timer.abort();
+    await waitAtMost(Promise.all([...this.#runners].map((runner) => runner.done)), GRACE_MS);
     if (this.#runners.size > 0) {
       this.work.logger.warn("topicwire: handlers are still running after their session has ended");
     }
@@ -135,17 +135,17 @@ export class Pool {
     runner.controller.abort(REVOKED);
   }
 
-  /** Returns no records if no call may begin now. Something then calls `#dispatch` when one may. */
+  /** Returns no records if no call may begin now. Something then calls `dispatch` when one may. */
   #take(now: number): Delivery[] {
-    if (this.#isHalted || this.#isSuspended) return [];
+    if (this.#isHalted || this.#isSuspended || this.work.isPaused) return [];
     const due = this.#lanes.due();
     if (due <= now) return this.#turns.mayBegin(now) ? this.#lanes.take() : [];
     clearTimeout(this.#timer);
-    if (due < Infinity) this.#timer = setTimeout(() => this.#dispatch(), Math.max(due - now, 1));
+    if (due < Infinity) this.#timer = setTimeout(() => this.dispatch(), Math.max(due - now, 1));
     return [];
   }
 
-  #dispatch(): void {
+  dispatch(): void {
     while (this.#runners.size < this.work.concurrency) {
       const now = performance.now();
       const deliveries = this.#take(now);
@@ -156,7 +156,7 @@ export class Pool {
         .catch(this.end)
         .finally(() => {
           this.#runners.delete(runner);
-          this.#dispatch();
+          this.dispatch();
         });
     }
   }
@@ -177,7 +177,7 @@ export class Pool {
       runner.since = performance.now();
       runner.deliveries = signal.aborted ? [] : this.#take(runner.since);
       // A batch may have freed more lanes than the next one takes. This call must begin first.
-      if (hadSeveral) queueMicrotask(() => this.#dispatch());
+      if (hadSeveral) queueMicrotask(() => this.dispatch());
     }
   }
 

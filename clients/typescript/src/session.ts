@@ -12,8 +12,8 @@ import {
   type SubscribeResponse,
 } from "./generated/topicwire/v1/consumer_pb.js";
 import { keyOf } from "./lanes.js";
-import type { Logger } from "./log.js";
 import type { Member } from "./member.js";
+import type { Status } from "./status.js";
 import { type Connection, createStub } from "./stubs.js";
 import type { Request } from "./writer.js";
 
@@ -32,13 +32,13 @@ export class Session {
   #cancel?: () => void;
 
   /**
-   * It keeps a broadcast's offsets in `open`, for the next session. `probe` says whether an
-   * instance answers on a new connection.
+   * Without a group's commits to go on from, it keeps offsets in `open` for the next session.
+   * `probe` says whether an instance answers on a new connection.
    */
   constructor(
     private readonly open: Open,
     private readonly member: Member,
-    private readonly logger: Logger,
+    private readonly consumerStatus: Status,
     private readonly probe: () => Promise<boolean>,
   ) {}
 
@@ -60,12 +60,16 @@ export class Session {
     this.#cancel = (): void => stream.cancel();
     member.onStopping = (): void => (this.isOpen ? this.#close() : stream.cancel());
     try {
-      member.beginStream((request) => stream.write(request as Request));
+      member.beginStream(
+        (request) => stream.write(request as Request),
+        this.consumerStatus.partitions,
+      );
       member.lease.beginStream(() => this.#leave("silent"));
       member.checkStopping();
       for await (const response of stream) {
         this.#onEvent(response);
         member.lease.renew();
+        this.consumerStatus.onEvent(response);
       }
     } catch (error) {
       if (member.isStopping && !this.isOpen) return;
@@ -75,6 +79,7 @@ export class Session {
       throw new TopicwireError(status.UNAVAILABLE, "", `${connection.address}: it does not answer`);
     } finally {
       this.#cancel = undefined;
+      this.consumerStatus.endStream();
       member.endStream(this.departure === "silent");
       stream.on("error", () => {}).cancel();
       clearInterval(extending);
@@ -105,7 +110,6 @@ export class Session {
   }
 
   #onEvent({ event }: SubscribeResponse): void {
-    const { logger } = this;
     const { journal, lease, pool } = this.member;
     switch (event.case) {
       case "batch":
@@ -116,7 +120,7 @@ export class Session {
       case "move":
         return void this.#move();
       case "opened":
-        if (!event.value.features.includes("packed")) {
+        if (!event.value.features.includes("readiness")) {
           const fault = "the server is older than this library; upgrade the server first";
           throw new TopicwireError(status.FAILED_PRECONDITION, "", fault);
         }
@@ -125,26 +129,15 @@ export class Session {
         return this.member.checkStopping();
       case "revoking":
         return pool.release(new Set(event.value.partitions.map(keyOf)));
+      case "drained":
       case "revoked":
         return pool.revoke(new Set(event.value.partitions.map(keyOf)));
-      case "notice": {
-        const { reason, message } = event.value.problem ?? {};
-        const level = reason === "CIRCUIT_CLOSED" && logger.info ? "info" : "warn";
-        return logger[level]?.(`topicwire: ${reason}:`, message);
-      }
-      case "reply": {
-        const { problem } = event.value;
-        return (
-          problem &&
-          logger.error(`topicwire: a command was refused: ${problem.reason}:`, problem.message)
-        );
-      }
       case "topicsMatched":
         return this.#trackOffsets([], event.value.removed);
       case "committed":
         return this.#trackOffsets(event.value.offsets);
       case "assigned":
-        if (this.open.membership.case === "broadcast") {
+        if (this.#resumes) {
           // A partition that is not listed was created meanwhile.
           this.open.start = create(PositionSchema, { at: { case: "earliest", value: true } });
           this.open.last = 0;
@@ -153,8 +146,12 @@ export class Session {
     }
   }
 
+  get #resumes(): boolean {
+    return ["broadcast", undefined].includes(this.open.membership.case);
+  }
+
   #trackOffsets(moved: PartitionOffset[], removedTopics: string[] = []): void {
-    if (this.open.membership.case !== "broadcast") return;
+    if (!this.#resumes) return;
     const kept = this.open.startOffsets.filter((it) => !removedTopics.includes(it.topic));
     const offsets = new Map(kept.map((it) => [keyOf(it), it]));
     for (const it of moved) {

@@ -38,11 +38,11 @@ export interface Connection {
   token(): Promise<string | undefined>;
 }
 
-/** `timeoutMs` limits each unary call. */
+/** `timeoutMs` limits each unary call. With `waitForReady`, a call outlasts a failure to connect. */
 export function createStub<Methods extends GenServiceMethods>(
   service: GenService<Methods>,
   { address, client, token }: Connection,
-  timeoutMs = Infinity,
+  { timeoutMs = Infinity, waitForReady = false } = {},
 ): Stub<Methods> {
   const methods = (service as DescService).methods.map((method) => {
     const path = `/${service.typeName}/${method.name}`;
@@ -55,7 +55,7 @@ export function createStub<Methods extends GenServiceMethods>(
       );
     const read = (bytes: Buffer): object => fromBinary(method.output, bytes);
     const call = async (request: Record<string, unknown>): Promise<unknown> => {
-      const [metadata, bearer] = [new Metadata(), await token()];
+      const [metadata, bearer] = [new Metadata({ waitForReady }), await token()];
       if (bearer) metadata.set("authorization", `Bearer ${bearer.trim()}`);
       switch (method.methodKind) {
         case "unary":

@@ -1,6 +1,7 @@
 import { type MessageInitShape, clone, create, merge } from "@bufbuild/protobuf";
 import { durationFromMs } from "@bufbuild/protobuf/wkt";
 
+import type { CallbackOptions } from "./callbacks.js";
 import {
   AckMode,
   type Open,
@@ -15,18 +16,23 @@ const MAX_MESSAGE_BYTES = 1 << 30;
 const ORDERS = { none: Order.NONE, key: Order.KEY, partition: Order.PARTITION };
 
 /** What to consume, and how. */
-export interface Subscription {
+export interface Subscription extends CallbackOptions {
   topics?: readonly string[];
   /** A regular expression for a topic's whole name. */
   pattern?: string;
-  /** Give exactly one of `group`, `queue` and `broadcast`. */
+  /** Fail unless every named topic exists, and at least one topic matches. */
+  requireTopics?: boolean;
+  /**
+   * Give at most one of `group`, `queue` and `broadcast`. With none, the consumer reads every
+   * partition, and leaves nothing in Kafka.
+   */
   group?: string;
   queue?: string;
   /** The prefix of its group. */
   broadcast?: string;
   /** Names this worker in its `group`, so that its restart causes no rebalance. */
   instanceId?: string;
-  /** For a new group, or a broadcast. */
+  /** For a new group, or a consumer without one. */
   start?: "earliest" | "latest";
   /** How many handlers run at once. The default is 1. */
   concurrency?: number;
@@ -50,7 +56,7 @@ export interface Subscription {
   stopAtEnd?: boolean;
   /** A handler that takes longer is aborted, and has failed. The default is an hour. */
   maxProcessingTimeMs?: number;
-  /** Stops the consumer gracefully. Without one, SIGTERM and SIGINT do. */
+  /** Stops the consumer gracefully. Without one, SIGTERM and SIGINT stop `consume`. */
   signal?: AbortSignal;
   /** Every other field of the protocol, such as `window` and `drainTimeout`. */
   open?: MessageInitShape<typeof OpenSchema>;
@@ -68,8 +74,12 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
   const { group, queue, broadcast, maxAttempts, deadLetterTopic, backoffMs, retryTopic } = given;
   const [concurrency, size] = [given.concurrency ?? 1, batchSize ?? 1];
   const capacity = concurrency * size;
-  if ([group, queue, broadcast].filter(Boolean).length !== 1) {
-    throw new TypeError("give exactly one of group, queue and broadcast");
+  const kinds = [group, queue, broadcast].filter(Boolean).length;
+  // A group that is undefined is more likely a missing setting than a wish for none.
+  if (kinds > 1 || (kinds === 0 && ["group", "queue", "broadcast"].some((it) => it in given))) {
+    throw new TypeError(
+      "give at most one of group, queue and broadcast, and do not leave it empty",
+    );
   } else if (given.instanceId !== undefined && !group) {
     throw new TypeError("instanceId needs a group");
   } else if (!(concurrency >= 1 && size >= 1 && (given.maxProcessingTimeMs ?? 1) > 0)) {
@@ -85,7 +95,9 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
       ? { case: "group", value: { id: group, instanceId: given.instanceId } }
       : queue
         ? { case: "queue", value: { id: queue } }
-        : { case: "broadcast", value: { prefix: broadcast } },
+        : broadcast
+          ? { case: "broadcast", value: { prefix: broadcast } }
+          : undefined,
     start: given.start && { at: { case: given.start, value: true } },
     ackMode: AckMode.MANUAL,
     window: {
@@ -100,11 +112,13 @@ export function buildOpen(given: Subscription, batchSize?: number): Open {
     transactional: given.transactional,
     filter: given.filter,
     decode: given.decode,
+    requireTopics: given.requireTopics,
     end: given.stopAtEnd ? { position: { at: { case: "latest", value: true } } } : undefined,
   });
   // A merge shares the messages that it adds, and the caller's must not be changed.
   merge(OpenSchema, open, clone(OpenSchema, create(OpenSchema, given.open)));
-  open.packed = true;
+  open.packed = open.reportReadiness = open.reportPositions = true;
+  open.confirmRebalances = Boolean(given.onAssigned || given.onRevoked);
   if (open.window && (open.window.auto || !open.window.maxRecords)) {
     open.window.auto = true;
     open.window.minRecords ||= 2 * capacity;

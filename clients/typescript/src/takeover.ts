@@ -1,6 +1,7 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import type { Checkpoint, TakeoverSchema } from "./generated/topicwire/v1/consumer_pb.js";
+import type { Partition } from "./partitions.js";
 
 export const TICK_MS = 250;
 /** In leases: how long a stream may be silent at first, and how long headers may take in a hurry. */
@@ -28,11 +29,12 @@ export class Journal {
     this.#ackedIds = this.#ackedIds.slice(Number(ackedCount));
   }
 
-  takeover(heldIds: bigint[]): MessageInitShape<typeof TakeoverSchema> {
+  takeover(heldIds: bigint[], partitions: Partition[]): MessageInitShape<typeof TakeoverSchema> {
     return {
       receipts: Buffer.concat(this.#receipts),
       ackedIds: this.#ackedIds.map(BigInt),
       heldIds,
+      partitions,
     };
   }
 }
@@ -57,6 +59,10 @@ export class Lease {
     private readonly onLapse: () => void,
     private readonly onReturn: () => void,
   ) {}
+
+  get hasLapsed(): boolean {
+    return this.#hasLapsed;
+  }
 
   /** Whether the place is kept for a session that has yet to open. */
   get awaitsSession(): boolean {

@@ -43,9 +43,9 @@ export class Writer {
     this.#flushSoon();
   }
 
-  send(command: Command): void {
+  send(command: Command, commandId?: string): void {
     this.#flush();
-    this.#write?.({ command } as Request);
+    this.#write?.({ command, commandId } as Request);
   }
 
   #flushSoon(): void {

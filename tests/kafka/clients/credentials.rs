@@ -1,12 +1,14 @@
 //! Tokens and certificates.
 
+use futures_util::future::join_all;
+use strum::IntoEnumIterator;
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::driver::Driver;
+use super::{driver::Driver, service::Service};
 use crate::{
     security::{
         guarded::{SecuredServer, grant},
@@ -134,4 +136,40 @@ pub async fn a_client_certificate_names_the_caller(language: Language) {
         .fails_with("failed with 7 [ACCESS_DENIED]")
         .await;
     assert_eq!(start("app").await.finish().await.len(), 2);
+}
+
+pub async fn a_client_certificate_is_renewed() {
+    let (kafka, _, topic) = stage(1).await;
+    let secured = SecuredServer::start(kafka, &grant("cert:app", "consume produce", &topic)).await;
+    let address = secured.server.address.replace("127.0.0.1", "localhost");
+    let renew = async |language: Language| {
+        language.folder().await;
+        let files = Folder::new();
+        let issue = |files: &Folder, seconds| {
+            let holder = secured.authority.issue_for("app", seconds);
+            files.write("client.pem", holder.pem());
+            files.write("client.key", holder.key_pem());
+        };
+        files.write("ca.pem", secured.authority.pem());
+        issue(&files, 25);
+        let arguments = format!("tls group={topic}{language}");
+        let service = Service::with_files(language, &address, &topic, &arguments, files).await;
+        service.has_status("ready=true").await;
+        let before: u32 = service
+            .ask(&format!("produce {topic}"))
+            .await
+            .parse()
+            .unwrap();
+        issue(&service.files, 600);
+        service.ask("renew").await;
+        service.process.prints("CREDENTIALS_EXPIRED").await;
+        let after: u32 = service
+            .ask(&format!("produce {topic}"))
+            .await
+            .parse()
+            .unwrap();
+        assert!(after > before);
+        service.prints(&format!("handled 0 {after}")).await;
+    };
+    join_all(Language::iter().map(renew)).await;
 }

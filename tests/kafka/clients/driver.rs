@@ -4,19 +4,22 @@ use itertools::Itertools;
 
 use crate::support::*;
 
+/// Arguments are separated by spaces. One without a value is a switch.
+pub fn with_values(arguments: &str) -> impl Iterator<Item = String> {
+    let with_value = |word: &str| format!("{word}{}", if word.contains('=') { "" } else { "=1" });
+    arguments.split_whitespace().map(with_value)
+}
+
 pub struct Driver {
     pub process: Process,
     language: Language,
 }
 
 impl Driver {
-    /// Arguments are separated by spaces. One without a value is a switch.
     pub async fn start(language: Language, address: &str, topic: &str, arguments: &str) -> Self {
         let all = format!("address={address} topic={topic} {arguments}");
-        let with_value =
-            |word: &str| format!("{word}{}", if word.contains('=') { "" } else { "=1" });
         let mut command = language.command("driver").await;
-        let process = Process::start(command.args(all.split_whitespace().map(with_value)));
+        let process = Process::start(command.args(with_values(&all)));
         Self { process, language }
     }
 

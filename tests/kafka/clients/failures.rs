@@ -74,10 +74,9 @@ pub async fn mistakes_are_told(language: Language) {
     worker.stop().await;
     assert_eq!(worker.orders(), [2]);
 
-    start(&server.address, "drain_timeout_ms=9000000")
-        .await
-        .fails_with("failed with 3 [INVALID_ARGUMENT]")
-        .await;
+    let mut refused = start(&server.address, "drain_timeout_ms=60000").await;
+    refused.fails_with("failed with 3 [INVALID_ARGUMENT]").await;
+    assert!(refused.logged("--max-drain-timeout") > 0);
     for (driver, address) in lost.iter_mut().zip(wrong) {
         driver.fails_with("failed with").await;
         assert!(driver.logged(&address) > 0 && driver.logged("no session has opened") < 10);

@@ -1,16 +1,21 @@
 //! The conformance suite: every client library goes through the same scenarios.
 
 mod bad_records;
+mod callbacks;
+mod calls;
 mod credentials;
 mod damage;
 pub mod driver;
 mod failures;
+mod guests;
+mod handle;
 mod order;
 mod outages;
 mod records;
 mod restarts;
 mod results;
 mod rig;
+mod service;
 mod slow_calls;
 mod takeover;
 
@@ -19,12 +24,14 @@ macro_rules! conformance {
     ($($module:ident::$scenario:ident,)*) => {
         conformance!(python Python $($module $scenario)*
             results a_wrong_return_value_stops_the_worker_at_once
+            guests sigterm_ends_a_program_as_it_would_without_the_library
             slow_calls a_record_that_finds_no_thread_loses_no_attempt
         );
         conformance!(go Go $($module $scenario)*);
         conformance!(java Java $($module $scenario)*);
         conformance!(typescript TypeScript $($module $scenario)*
             results a_wrong_return_value_stops_the_worker_at_once
+            guests sigterm_ends_a_program_as_it_would_without_the_library
         );
     };
     ($name:ident $language:ident $($module:ident $scenario:ident)*) => {
@@ -40,6 +47,12 @@ macro_rules! conformance {
 }
 
 conformance! {
+    handle::the_handle_tells_the_truth_and_obeys,
+    handle::a_groupless_consumer_resumes_and_its_calls_have_spans,
+    handle::a_consumer_that_gives_up_says_so,
+    callbacks::a_partition_waits_for_its_callbacks,
+    callbacks::a_takeover_keeps_partitions_and_a_lapse_loses_them,
+    calls::one_client_outlives_its_servers,
     restarts::rolling_restarts_lose_and_repeat_nothing,
     restarts::outputs_of_batches_come_once_though_a_worker_is_killed,
     restarts::a_filtered_broadcast_resumes,
@@ -69,6 +82,11 @@ conformance! {
 
 /// These run all the languages at once.
 mod together {
+    #[tokio::test]
+    async fn a_client_certificate_is_renewed() {
+        super::credentials::a_client_certificate_is_renewed().await;
+    }
+
     #[tokio::test]
     async fn a_call_that_hangs_is_named_and_a_busy_one_starves_nothing() {
         super::slow_calls::a_call_that_hangs_is_named_and_a_busy_one_starves_nothing().await;

@@ -33,8 +33,7 @@ pub async fn build(script: String) -> String {
 }
 
 impl Language {
-    /// `program` is `worker`, `driver` or `speed`.
-    pub async fn command(self, program: &str) -> Command {
+    pub async fn folder(self) -> &'static PathBuf {
         static FOLDERS: [OnceCell<PathBuf>; 4] = [const { OnceCell::const_new() }; 4];
         let install = async || {
             build(format!("tests/clients/install.sh {self}"))
@@ -42,7 +41,11 @@ impl Language {
                 .trim()
                 .into()
         };
-        let folder = FOLDERS[self as usize].get_or_init(install).await;
+        FOLDERS[self as usize].get_or_init(install).await
+    }
+
+    /// `program` is an example, or one of those in `tests/clients`.
+    pub async fn command(self, program: &str) -> Command {
         let class = program[..1].to_uppercase() + &program[1..];
         let start = match self {
             Self::Python => format!(".venv/bin/python -u {program}.py"),
@@ -51,7 +54,7 @@ impl Language {
             Self::TypeScript => format!("node build/{program}.js"),
         };
         let mut command = bash(&format!(r#"exec {start} "$@""#));
-        command.current_dir(folder);
+        command.current_dir(self.folder().await);
         command
     }
 

@@ -37,7 +37,7 @@ pub use process::{Process, free_port, repository, tool};
 pub use prometheus::{Prometheus, RULES};
 pub use proxy::{END_TXN, KafkaReply, LinkState, Proxy};
 pub use registry::{MockRegistry, framed, real_registry};
-pub use server::{Server, topicwire};
+pub use server::{Server, get, topicwire};
 #[allow(unused_imports, reason = "only the benchmarks use it")]
 pub use session::answers;
 pub use session::{Answer, Session, reason, request, with_bearer};

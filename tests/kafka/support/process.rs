@@ -95,6 +95,10 @@ impl Process {
         if succeeded { Ok(printed) } else { Err(printed) }
     }
 
+    pub fn write_line(&self, line: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
     pub fn id(&self) -> u32 {
         self.child.id()
     }

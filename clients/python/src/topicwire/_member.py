@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from topicwire._lanes import Partitions
 from topicwire._pool import Pool, Work
 from topicwire._takeover import Journal, Lease
 from topicwire._writer import Writer
@@ -23,14 +24,16 @@ class Member:
         helpers = self.lease.run(), self._watch(work.watchdog.interval)
         self._tasks = [asyncio.create_task(helper) for helper in helpers]
 
-    def begin_stream(self, open_: pb.Open) -> None:
+    def begin_stream(self, open_: pb.Open, partitions: Partitions) -> None:
         """It holds the lock, so each answer is either in the Takeover or follows it."""
         request = pb.SubscribeRequest(open=open_)
         with self.writer.lock:
             self.writer.clear()
             self.pool.drop_waiting()
             if self.journal:
-                request.open.takeover.CopyFrom(self.journal.takeover(self.pool.held_ids()))
+                request.open.takeover.CopyFrom(
+                    self.journal.takeover(self.pool.held_ids(), partitions)
+                )
             self.writer.send(request)
 
     def is_stopping(self) -> bool:

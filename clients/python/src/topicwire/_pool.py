@@ -1,11 +1,13 @@
 """Runs handlers on the records of one member, and says what has become of each."""
 
 import asyncio
+import contextvars
 import inspect
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from topicwire._failures import Failures
@@ -23,11 +25,13 @@ from topicwire.v1 import consumer_pb2 as pb
 _STAY = 0.005
 
 
-@dataclass(frozen=True)
+@dataclass
 class Work:
     """What the pools of one consumer share."""
 
     handler: Callable[[Any], Any]
+    # Each call begins in a copy of it.
+    context: contextvars.Context
     # Unset for a coroutine function.
     threads: Threads | None
     concurrency: int
@@ -37,6 +41,7 @@ class Work:
     batch_wait: float
     failures: Failures
     watchdog: Watchdog
+    is_paused: bool = False
 
 
 class Pool:
@@ -49,7 +54,7 @@ class Pool:
         self._lock = writer.lock
         self._end = end
         self._lanes = Lanes(work.is_ordered, work.batch_size or 1, work.batch_wait)
-        self._turns = Turns(self._dispatch)
+        self._turns = Turns(self.dispatch)
         self._runners: set[Runner] = set()
         # This many of the runners have yet to take their first records.
         self._starting = 0
@@ -58,11 +63,11 @@ class Pool:
         self._is_halted = False
         self._is_suspended = False
         if work.threads:
-            work.threads.on_free = self._dispatch
+            work.threads.on_free = self.dispatch
 
     def add(self, batch: pb.Batch) -> None:
         self._lanes.add(batch)
-        self._dispatch()
+        self.dispatch()
 
     def release(self, partitions: Partitions) -> None:
         """Gives back the records that no handler has begun."""
@@ -72,10 +77,15 @@ class Pool:
         self.release(partitions)
         self._lanes.forget(partitions)
         for runner in self._runners:
-            if any(is_in(partitions, record) for record in runner.records):
+            if not runner.is_revoked and any(is_in(partitions, it) for it in runner.records):
                 log.warning("cancelling the handler of %r: its partition moved", runner.records[0])
                 runner.revoke()
                 runner.cancel()
+
+    def works_on(self, partitions: Partitions) -> bool:
+        with self._lock:
+            runners = self._runners | self._held
+            return any(is_in(partitions, it) for runner in runners for it in runner.records)
 
     def extend(self) -> None:
         """Restarts the ack timeout of every record that is still to be answered."""
@@ -104,7 +114,7 @@ class Pool:
 
     def resume(self) -> None:
         self._is_suspended = False
-        self._dispatch()
+        self.dispatch()
 
     def watch(self) -> None:
         for runner in self._work.watchdog.check(self._runners | self._held):
@@ -114,16 +124,20 @@ class Pool:
         if sum(runner.is_given_up for runner in self._held) >= self._work.concurrency:
             fault = "no thread is left: each is held by a call that has passed max_processing_time"
             self._end(RuntimeError(fault))
-        self._dispatch()
+        self.dispatch()
 
     def halt(self) -> None:
         """No call begins after this."""
         self._is_halted = True
-        with self._lock:
-            for runner in self._runners:
-                runner.stays_until = -math.inf
+        self.end_stays()
         if self._timer:
             self._timer.cancel()
+
+    def end_stays(self) -> None:
+        """Each runner asks the pool before its next call. Any thread may call this."""
+        with self._lock:
+            for runner in list(self._runners):
+                runner.stays_until = -math.inf
 
     async def stop(self) -> None:
         """Waits for the handlers, so that they do not run beside those of the next session."""
@@ -142,9 +156,10 @@ class Pool:
         if runner.is_on_thread:
             self._held.add(runner)
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         room = self._work.concurrency - len(self._runners) - len(self._held)
-        if room <= 0 or self._is_halted or self._is_suspended or self._turns.is_due():
+        is_held = self._is_halted or self._is_suspended or self._work.is_paused
+        if room <= 0 or is_held or self._turns.is_due():
             return
         if self._timer:
             self._timer.cancel()
@@ -154,7 +169,7 @@ class Pool:
             for _ in range(min(room, calls - self._starting)):
                 self._start(Runner())
         elif delay < math.inf:
-            self._timer = asyncio.get_running_loop().call_later(delay, self._dispatch)
+            self._timer = asyncio.get_running_loop().call_later(delay, self.dispatch)
 
     def _start(self, runner: Runner) -> None:
         def finish(task: asyncio.Task[None]) -> None:
@@ -162,18 +177,19 @@ class Pool:
             # KeyboardInterrupt and SystemExit have already left the loop, and need no report.
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 self._end(error)
-            self._dispatch()
+            self.dispatch()
 
         self._runners.add(runner)
         self._starting += 1
-        runner.task = asyncio.create_task(self._run(runner))
+        runner.task = asyncio.create_task(self._run(runner), context=self._work.context.copy())
         runner.task.add_done_callback(finish)
 
     async def _run(self, runner: Runner) -> None:
         """A runner takes records only as it begins them, so it holds none while the loop turns."""
         self._starting -= 1
         handler, threads = self._work.handler, self._work.threads
-        while self._take(runner):
+        # A context variable that one call has set must not reach the next, which gets a new task.
+        while contextvars.copy_context() == self._work.context and self._take(runner):
             calls = self._calls(runner)
             try:
                 if threads:
@@ -202,7 +218,7 @@ class Pool:
     def _take(self, runner: Runner) -> bool:
         with self._lock:
             runner.since = now = time.monotonic()
-            if self._is_halted or runner.is_revoked or runner.overdue_at:
+            if self._is_halted or self._work.is_paused or runner.is_revoked or runner.overdue_at:
                 return False
             if not (self._work.threads or self._turns.may_begin(now)):
                 return False
@@ -211,7 +227,7 @@ class Pool:
                 runner.stays_until = now + _STAY
             elif runner.records:
                 # The last call may have freed several lanes, and a short batch needs its timer.
-                self._dispatch()
+                self.dispatch()
             return bool(runner.records)
 
     def _calls(self, runner: Runner) -> Iterator[object]:
@@ -220,6 +236,7 @@ class Pool:
         Quick calls follow each other in one lane, since choosing a lane costs more than they do.
         """
         acked_ids, clock = self._writer.acked_ids, time.monotonic
+        context, copy_context = self._work.context, contextvars.copy_context
         if self._work.batch_size is not None:
             yield list(runner.records)
         else:
@@ -229,7 +246,7 @@ class Pool:
             kept = 0 if self._work.is_ordered else 1
             yield record
             while len(waiting) > kept and (now := clock()) < runner.stays_until:
-                if lane.round != round_:
+                if lane.round != round_ or copy_context() != context:
                     break
                 if acked_ids and not runner.ack:
                     acked_ids.append(record._id)
@@ -267,7 +284,7 @@ class Pool:
                     # A generator does its work only as it is read, which must not block the loop.
                     runner.ack = build_ack(delivery_ids(runner.records), result)
 
-        awaitable = await threads.call(runner, call_each)
+        awaitable = await threads.call(runner, partial(self._work.context.copy().run, call_each))
         if inspect.isawaitable(awaitable) and not runner.is_given_up:
             runner.ack = build_ack(delivery_ids(runner.records), await awaitable)
             with lock:

@@ -2,16 +2,14 @@
 
 import asyncio
 import copy
-import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 
 import grpc
 from topicwire._errors import TopicwireError
-from topicwire._lanes import Partitions
 from topicwire._log import log
 from topicwire._member import Member
+from topicwire._status import Status, keys
 from topicwire._writer import Call
-from topicwire.v1 import common_pb2
 from topicwire.v1 import consumer_pb2 as pb
 
 _DEFAULT_ACK_TIMEOUT = 300
@@ -20,9 +18,9 @@ _PROBES_APART = 0.2
 
 class Session:
     def __init__(
-        self, open_: pb.Open, member: Member, probe: Callable[[], Awaitable[bool]]
+        self, open_: pb.Open, member: Member, status: Status, probe: Callable[[], Awaitable[bool]]
     ) -> None:
-        """It keeps a broadcast's offsets in `open_`, for the next session.
+        """Where no commit says where to go on, it keeps offsets in `open_` for the next session.
 
         `probe` says whether an instance answers on a new connection.
         """
@@ -32,6 +30,8 @@ class Session:
         self._was_silent = False
         self._open = open_
         self._member = member
+        self._status = status
+        self._resumes = open_.WhichOneof("membership") in ("broadcast", None)
         self._probe = probe
         self._writer = member.writer
         self._pool = member.pool
@@ -40,7 +40,7 @@ class Session:
 
     async def run(self, call: Call, address: str) -> None:
         member = self._member
-        member.begin_stream(self._open)
+        member.begin_stream(self._open, self._status.partitions)
         member.lease.begin_stream(lambda: self._leave_silent(call))
         helpers = [self._writer.run(call), self._extend(), self._move(call), self._close_at(call)]
         tasks = [asyncio.create_task(helper) for helper in helpers]
@@ -62,6 +62,7 @@ class Session:
             for task in tasks:
                 task.cancel()
             member.close = None
+            self._status.end_stream()
             member.lease.end_stream(self._was_silent)
             self._pool.drop_waiting()
             # Only now, since a protobuf message never frees what it has once held.
@@ -109,7 +110,7 @@ class Session:
             case "move":
                 self._must_move.set()
             case "opened":
-                if "packed" not in event.opened.features:
+                if "readiness" not in event.opened.features:
                     fault = "the server is older than this library; upgrade the server first"
                     raise TopicwireError(grpc.StatusCode.FAILED_PRECONDITION, "", fault)
                 self.is_open = True
@@ -117,18 +118,14 @@ class Session:
                 self._member.lease.grant(event.opened.lease.ToMilliseconds() / 1000)
                 log.info("opened the session %s", event.opened.session_id)
             case "revoking":
-                self._pool.release(_keys(event.revoking.partitions))
+                self._pool.release(keys(event.revoking.partitions))
+            case "drained":
+                self._pool.revoke(keys(event.drained.partitions))
             case "revoked":
-                self._pool.revoke(_keys(event.revoked.partitions))
-            case "notice":
-                problem = event.notice.problem
-                level = logging.INFO if problem.reason == "CIRCUIT_CLOSED" else logging.WARNING
-                log.log(level, "%s: %s", problem.reason, problem.message)
-            case "reply" if event.reply.HasField("problem"):
-                problem = event.reply.problem
-                log.error("a command was refused: %s: %s", problem.reason, problem.message)
-            case "assigned" | "committed" | "topics_matched" if self._open.HasField("broadcast"):
+                self._pool.revoke(keys(event.revoked.partitions))
+            case "assigned" | "committed" | "topics_matched" if self._resumes:
                 self._track_offsets(event)
+        self._status.on_event(event)
 
     def _track_offsets(self, event: pb.SubscribeResponse) -> None:
         removed = set(event.topics_matched.removed)
@@ -143,7 +140,3 @@ class Session:
             # A partition that is not listed was created meanwhile.
             self._open.start.earliest = True
             self._open.last = 0
-
-
-def _keys(partitions: Iterable[common_pb2.TopicPartition]) -> Partitions:
-    return {(it.topic, it.partition) for it in partitions}

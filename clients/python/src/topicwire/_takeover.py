@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from topicwire._lanes import Partitions
 from topicwire._log import log
 from topicwire.v1 import consumer_pb2 as pb
+from topicwire.v1.common_pb2 import TopicPartition
 
 _TICK = 0.25
 # In leases: how long a stream may be silent at first, and how long headers may take in a hurry.
@@ -24,9 +26,15 @@ class Journal:
         self.receipts = bytearray(checkpoint.receipt)
         del self.acked_ids[: checkpoint.acked_count]
 
-    def takeover(self, held_ids: list[int]) -> pb.Takeover:
-        receipts = bytes(self.receipts)
-        return pb.Takeover(receipts=receipts, acked_ids=self.acked_ids, held_ids=held_ids)
+    def takeover(self, held_ids: list[int], partitions: Partitions) -> pb.Takeover:
+        return pb.Takeover(
+            receipts=bytes(self.receipts),
+            acked_ids=self.acked_ids,
+            held_ids=held_ids,
+            partitions=[
+                TopicPartition(topic=topic, partition=index) for topic, index in partitions
+            ],
+        )
 
 
 class Lease:
@@ -42,7 +50,7 @@ class Lease:
         self._resume = resume
         self._leave: Callable[[], None] | None = None
         self._is_open = False
-        self._has_lapsed = False
+        self.has_lapsed = False
         self._renewed_at = 0.0
         # It grows by ticks, so that a blocked event loop does not look like a silent server.
         self._silence = 0.0
@@ -68,8 +76,8 @@ class Lease:
         self._silence = 0
         if self._is_open:
             self._renewed_at = time.monotonic()
-            if self._has_lapsed:
-                self._has_lapsed = False
+            if self.has_lapsed:
+                self.has_lapsed = False
                 self._resume()
 
     def end_stream(self, was_silent: bool) -> None:
@@ -77,7 +85,7 @@ class Lease:
         if not self._is_hurried:
             self._patience = 2 * self._patience if was_silent else _FIRST_PATIENCE
         self._leave, self._is_open = None, False
-        if self.duration and not self._has_lapsed:
+        if self.duration and not self.has_lapsed:
             self.settled.clear()
 
     async def run(self) -> None:
@@ -90,9 +98,9 @@ class Lease:
         self._silence += _TICK
         # Without a session the server's clock runs, so the next tick must not come too late.
         age = self._silence if self._is_open else time.monotonic() + _TICK - self._renewed_at
-        if age >= self.duration and not self._has_lapsed:
+        if age >= self.duration and not self.has_lapsed:
             log.warning("the lease has run out, so any running handlers are cancelled")
-            self._has_lapsed = True
+            self.has_lapsed = True
             self.settled.set()
             self._suspend()
         self._calm = self._calm + _TICK if self._silence < _FIRST_PATIENCE * self.duration else 0

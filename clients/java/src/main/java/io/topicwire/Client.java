@@ -1,84 +1,75 @@
 package io.topicwire;
 
-import static java.util.concurrent.TimeUnit.MILLISECONDS;
-import static java.util.concurrent.TimeUnit.SECONDS;
-
-import io.grpc.CallCredentials;
 import io.grpc.Channel;
 import io.grpc.ChannelCredentials;
-import io.grpc.CompositeChannelCredentials;
-import io.grpc.Grpc;
-import io.grpc.InsecureChannelCredentials;
-import io.grpc.ManagedChannel;
-import io.grpc.Metadata;
 import io.grpc.Status;
-import io.grpc.StatusRuntimeException;
-import io.grpc.netty.shaded.io.grpc.netty.NettyChannelBuilder;
-import io.topicwire.Subscription.Work;
-import io.topicwire.v1.AccessServiceGrpc;
-import io.topicwire.v1.GetCallerRequest;
+import io.topicwire.v1.CreateTopicRequest;
+import io.topicwire.v1.DeleteGroupsRequest;
+import io.topicwire.v1.DeleteGroupsResponse;
+import io.topicwire.v1.GetLagRequest;
+import io.topicwire.v1.GroupFilter;
+import io.topicwire.v1.GroupLag;
+import io.topicwire.v1.GroupServiceGrpc;
+import io.topicwire.v1.GroupSummary;
+import io.topicwire.v1.LagServiceGrpc;
+import io.topicwire.v1.ListGroupsRequest;
 import io.topicwire.v1.ProduceResponse;
 import io.topicwire.v1.ProducerServiceGrpc;
+import io.topicwire.v1.Topic;
+import io.topicwire.v1.TopicServiceGrpc;
+import io.topicwire.v1.WatchTopicsRequest;
 import java.time.Duration;
-import java.time.Instant;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Set;
 import java.util.concurrent.Callable;
-import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.concurrent.ExecutionException;
-import java.util.concurrent.Executor;
-import java.util.concurrent.ThreadLocalRandom;
-import java.util.regex.Pattern;
+import java.util.function.Consumer;
 
 /** Reaches one topicwire server, or a load balancer in front of several. */
 public final class Client implements AutoCloseable {
-  private static final long FIRST_DELAY_MS = 100;
-  private static final long LONGEST_DELAY_MS = 5000;
-  private static final long PROBE_TIMEOUT_MS = 1000;
-  private static final long LAST_WORDS_MS = 1000;
-
-  /** As much as a session's window, so that HTTP/2 does not hold up a distant worker. */
-  private static final int FLOW_CONTROL_BYTES = 16 << 20;
-
-  private static final Pattern LOCAL =
-      Pattern.compile(
-          "unix(-abstract)?:.*|(dns:///)?(localhost|127\\.0\\.0\\.1|\\[::1\\])(:\\d+)?");
-
-  private final String address;
-  private ChannelCredentials transport = InsecureChannelCredentials.create();
-  private Callable<String> token;
-  private boolean allowsPlaintextToken;
-  private Duration connectTimeout = Duration.ofSeconds(30);
-  private ManagedChannel shared;
-  private final Set<Consumer> consumers = ConcurrentHashMap.newKeySet();
+  private final Connector connector;
+  private final Set<RunningConsumer> consumers = ConcurrentHashMap.newKeySet();
+  private Interceptor interceptor;
 
   public Client(String address) {
-    this.address = address;
+    connector = new Connector(address);
   }
 
-  /** Such as {@code TlsChannelCredentials.create()}. */
+  /**
+   * Such as {@code TlsChannelCredentials.create()}. To renew a certificate, call this again, or
+   * give a key manager that renews it.
+   */
   public Client tls(ChannelCredentials credentials) {
-    transport = credentials;
+    connector.transport = credentials;
+    connector.close();
     return this;
   }
 
   /** It is called for each call, and each time a session opens. */
   public Client token(Callable<String> source) {
-    token = source;
+    connector.token = source;
     return this;
   }
 
   /** Lets the token go to another machine without TLS, as where a mesh provides that. */
   public Client allowPlaintextToken() {
-    allowsPlaintextToken = true;
+    connector.allowsPlaintextToken = true;
     return this;
   }
 
-  /** A consumer that has never reached the server gives up after this. The default is 30 s. */
+  /**
+   * A call waits this long for a server, and so does a consumer that has never reached one. The
+   * default is 30 s, but for a consumer from {@link #start} it is to try for ever.
+   */
   public Client connectTimeout(Duration timeout) {
-    connectTimeout = timeout;
+    connector.connectTimeout = timeout;
+    return this;
+  }
+
+  /** Such as {@code new Telemetry(openTelemetry)}. */
+  public Client interceptor(Interceptor around) {
+    interceptor = around;
     return this;
   }
 
@@ -95,7 +86,7 @@ public final class Client implements AutoCloseable {
 
   /** Like {@link #consume}, and writes the outputs together with the ack. */
   public void transform(Subscription subscription, Transformer<TopicRecord> transformer) {
-    new Consumer(subscription.work(one -> transformer.transform(one.get(0)), false)).run();
+    BlockingCall.run(start(subscription, ofRecords(transformer), false, connector.timeout()));
   }
 
   /**
@@ -109,48 +100,117 @@ public final class Client implements AutoCloseable {
 
   public void transformBatches(
       Subscription subscription, Transformer<List<TopicRecord>> transformer) {
-    new Consumer(subscription.work(transformer, true)).run();
+    BlockingCall.run(start(subscription, transformer, true, connector.timeout()));
+  }
+
+  /**
+   * Like {@link #consume}, but it returns at once. It has no shutdown hook, so the program decides
+   * when the consumer stops.
+   */
+  public RunningConsumer start(Subscription subscription, Handler<TopicRecord> handler) {
+    return startTransform(subscription, withoutOutputs(handler));
+  }
+
+  public RunningConsumer startTransform(
+      Subscription subscription, Transformer<TopicRecord> transformer) {
+    return start(subscription, ofRecords(transformer), false, connector.connectTimeout);
+  }
+
+  public RunningConsumer startBatches(
+      Subscription subscription, Handler<List<TopicRecord>> handler) {
+    return startTransformBatches(subscription, withoutOutputs(handler));
+  }
+
+  public RunningConsumer startTransformBatches(
+      Subscription subscription, Transformer<List<TopicRecord>> transformer) {
+    return start(subscription, transformer, true, connector.connectTimeout);
   }
 
   /** Returns when all are stored. After an exception, some of them may be. */
   public List<ProduceResponse.Result> produce(Output... outputs) {
-    var stub = ProducerServiceGrpc.newBlockingStub(channel());
     List<ProduceResponse.Result> results = new ArrayList<>();
-    try {
-      for (var request : Output.requests(List.of(outputs))) {
-        for (var result : stub.produce(request).getResultsList()) {
-          var problem = result.getProblem();
-          if (result.hasProblem()) {
-            throw new TopicwireException(
-                Status.Code.UNKNOWN, problem.getReason(), problem.getMessage(), null);
-          }
-          results.add(result);
+    for (var request : Output.requests(List.of(outputs))) {
+      var response = connector.call(ProducerServiceGrpc.getProduceMethod(), request);
+      for (var result : response.getResultsList()) {
+        if (result.hasProblem()) {
+          throw TopicwireException.from(Status.Code.UNKNOWN, result.getProblem());
         }
+        results.add(result);
       }
-    } catch (StatusRuntimeException error) {
-      throw TopicwireException.from(error.getStatus(), error.getTrailers(), address);
     }
     return results;
   }
 
+  /** It fails if the topic exists. */
+  public Topic createTopic(String name, int partitions) {
+    return createTopic(
+        CreateTopicRequest.newBuilder().setTopic(name).setPartitionCount(partitions).build());
+  }
+
+  /** The request also takes a replication factor, Kafka's settings and {@code ifNotExists}. */
+  public Topic createTopic(CreateTopicRequest request) {
+    return connector.call(TopicServiceGrpc.getCreateTopicMethod(), request).getTopic();
+  }
+
+  /**
+   * Follows the topics whose whole name matches the regular expression, until the thread is
+   * interrupted. After a reconnect it gives what has changed meanwhile.
+   */
+  public void watchTopics(String pattern, Consumer<TopicEvent> listener)
+      throws InterruptedException {
+    var request = WatchTopicsRequest.newBuilder();
+    request.getTopicsBuilder().setPattern(pattern);
+    new TopicWatch(connector, listener).run(request.build());
+  }
+
+  /** A number that is unset in the result is unknown, and not zero. */
+  public GroupLag getLag(String group) {
+    var request = GetLagRequest.newBuilder().setGroups(GroupFilter.newBuilder().addIds(group));
+    return connector.call(LagServiceGrpc.getGetLagMethod(), request.build()).getGroups(0);
+  }
+
+  /**
+   * The groups whose whole id matches the regular expression. It fails if a broker does not answer,
+   * since the list would be incomplete.
+   */
+  public List<GroupSummary> listGroups(String pattern) {
+    var request =
+        ListGroupsRequest.newBuilder().setGroups(GroupFilter.newBuilder().setPattern(pattern));
+    List<GroupSummary> groups = new ArrayList<>();
+    do {
+      var page = connector.call(GroupServiceGrpc.getListGroupsMethod(), request.build());
+      if (page.getProblemsCount() > 0) {
+        throw TopicwireException.from(Status.Code.UNKNOWN, page.getProblems(0));
+      }
+      groups.addAll(page.getGroupsList());
+      request.setPageToken(page.getNextPageToken());
+    } while (!request.getPageToken().isEmpty());
+    return groups;
+  }
+
+  /** Each result says what became of a group. One with members is kept. */
+  public DeleteGroupsResponse deleteGroups(String... ids) {
+    var groups = GroupFilter.newBuilder().addAllIds(List.of(ids));
+    return deleteGroups(DeleteGroupsRequest.newBuilder().setGroups(groups).build());
+  }
+
+  /** The request also takes a pattern, and can ask for a dry run. */
+  public DeleteGroupsResponse deleteGroups(DeleteGroupsRequest request) {
+    return connector.call(GroupServiceGrpc.getDeleteGroupsMethod(), request);
+  }
+
   /** For the stubs in {@code io.topicwire.v1}. Its calls carry the token. */
-  public synchronized Channel channel() {
-    if (shared == null) {
-      shared = connect();
-    }
-    return shared;
+  public Channel channel() {
+    return connector.shared();
   }
 
   /** Returns once every consumer has stopped. Do not call it from a handler. */
   @Override
   public void close() {
-    consumers.forEach(consumer -> consumer.stop.complete(null));
-    consumers.forEach(consumer -> consumer.stopped.join());
-    synchronized (this) {
-      if (shared != null) {
-        shared.shutdown();
-      }
-    }
+    var running = List.copyOf(consumers);
+    running.forEach(RunningConsumer::stop);
+    running.forEach(consumer -> consumer.ended.join());
+    connector.close();
   }
 
   static Thread daemon(Runnable task) {
@@ -166,212 +226,27 @@ public final class Client implements AutoCloseable {
     };
   }
 
-  private ManagedChannel connect() {
-    boolean isExposed =
-        transport instanceof InsecureChannelCredentials && !LOCAL.matcher(address).matches();
-    if (token != null && isExposed && !allowsPlaintextToken) {
-      String fault = "the token would travel without TLS; call tls, or else allowPlaintextToken";
-      throw new TopicwireException(Status.Code.INVALID_ARGUMENT, "", address + ": " + fault, null);
-    }
-    var credentials =
-        token == null
-            ? transport
-            : CompositeChannelCredentials.create(transport, new Bearer(token));
-    var builder = Grpc.newChannelBuilder(address, credentials);
-    if (builder instanceof NettyChannelBuilder netty) {
-      netty.flowControlWindow(FLOW_CONTROL_BYTES);
-    }
-    return builder
-        .keepAliveTime(20, SECONDS)
-        .keepAliveTimeout(10, SECONDS)
-        // The session's window.max_message_bytes is the limit.
-        .maxInboundMessageSize(Integer.MAX_VALUE)
-        .build();
+  private static Transformer<List<TopicRecord>> ofRecords(Transformer<TopicRecord> transformer) {
+    return one -> transformer.transform(one.get(0));
   }
 
-  private boolean probe() {
-    ManagedChannel channel = connect();
-    try {
-      AccessServiceGrpc.newBlockingStub(channel)
-          .withDeadlineAfter(PROBE_TIMEOUT_MS, MILLISECONDS)
-          .getCaller(GetCallerRequest.getDefaultInstance());
-      return true;
-    } catch (StatusRuntimeException failure) {
-      return false;
-    } finally {
-      channel.shutdownNow();
-    }
-  }
-
-  private static final class Bearer extends CallCredentials {
-    private static final Metadata.Key<String> KEY =
-        Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
-    private final Callable<String> token;
-
-    Bearer(Callable<String> token) {
-      this.token = token;
-    }
-
-    @Override
-    public void applyRequestMetadata(RequestInfo info, Executor executor, MetadataApplier applier) {
-      executor.execute(
-          () -> {
-            try {
-              var headers = new Metadata();
-              headers.put(KEY, "Bearer " + token.call().strip());
-              applier.apply(headers);
-            } catch (Exception error) {
-              applier.fail(
-                  Status.UNAUTHENTICATED
-                      .withDescription("the token function has failed")
-                      .withCause(error));
-            }
-          });
-    }
-  }
-
-  /** Opens one session after another, until it is stopped. */
-  private final class Consumer {
-    final CompletableFuture<Void> stop = new CompletableFuture<>();
-    final CompletableFuture<Void> stopped = new CompletableFuture<>();
-    private final Work work;
-    private Member member;
-    private boolean wasInterrupted;
-    private volatile String stopFailure;
-
-    Consumer(Work work) {
-      this.work = work;
-    }
-
-    void run() {
-      Thread caller = Thread.currentThread();
-      var hook = new Thread(() -> onShutdown(caller));
-      Runtime.getRuntime().addShutdownHook(hook);
-      consumers.add(this);
-      member = new Member(work);
-      try {
-        keepOpen();
-      } finally {
-        stopMember();
-        consumers.remove(this);
-        stopped.complete(null);
-        try {
-          Runtime.getRuntime().removeShutdownHook(hook);
-        } catch (IllegalStateException shuttingDown) {
-          // The hook is running, and now returns.
-        }
-        if (wasInterrupted) {
-          Thread.currentThread().interrupt();
-        }
-      }
-    }
-
-    private void onShutdown(Thread caller) {
-      stop.complete(null);
-      stopped.join();
-      if (stopFailure == null) {
-        return;
-      }
-      // The default logging has a shutdown hook too, which has closed its handlers by now.
-      System.err.println("ERROR io.topicwire: " + stopFailure);
-      try {
-        // The JVM halts when this hook returns, and the caller has yet to see the exception.
-        caller.join(LAST_WORDS_MS);
-      } catch (InterruptedException interrupt) {
-        Thread.currentThread().interrupt();
-      }
-    }
-
-    private void keepOpen() {
-      Instant giveUpAt = Instant.now().plus(connectTimeout);
-      boolean hasOpened = false;
-      long delay = FIRST_DELAY_MS;
-      // What broke a stream after Close, until a later session has committed in its place.
-      TopicwireException unfinished = null;
-      while (!(stop.isDone() && member.lease.settled().isDone())) {
-        Instant freshAt = Instant.now().plusMillis(LONGEST_DELAY_MS);
-        // A channel of its own has no backoff left from earlier attempts.
-        ManagedChannel channel = connect();
-        var session = new Session(work, member, channel, address, Client.this::probe);
-        TopicwireException error = run(session, channel);
-        // The server gives that reason only once the last commit is stored.
-        if (error == null || session.wasClosed && error.reason().equals("SHUTTING_DOWN")) {
-          unfinished = session.isOpen ? null : unfinished;
-          break;
-        }
-        boolean canTakeOver = member.lease.wasGranted() && error.reason().isEmpty();
-        if (session.wasClosed) {
-          unfinished = error;
-          if (!canTakeOver) {
-            break;
-          }
-        }
-        hasOpened |= session.isOpen;
-        boolean needsToken =
-            hasOpened && token != null && error.code() == Status.Code.UNAUTHENTICATED;
-        boolean isUnreachable =
-            !hasOpened && error.reason().isEmpty() && Instant.now().isAfter(giveUpAt);
-        if (isUnreachable || !(error.isRetriable() || needsToken)) {
-          throw error;
-        }
-        if (session.departure == Session.Departure.MOVED && error.reason().isEmpty()) {
-          Pool.LOG.log(System.Logger.Level.INFO, "moving to another instance");
-          delay = FIRST_DELAY_MS;
-          continue;
-        }
-        boolean awaitsSession = !member.lease.settled().isDone();
-        if (session.isOpen || !error.reason().isEmpty() || !awaitsSession) {
-          String what = session.isOpen ? "the session has ended" : "no session has opened";
-          Pool.LOG.log(System.Logger.Level.WARNING, "{0}: {1}", what, error.getMessage());
-        }
-        if (session.isOpen && !canTakeOver) {
-          stopMember();
-          member = new Member(work);
-        }
-        boolean isFresh =
-            session.isOpen && Instant.now().isAfter(freshAt) || !member.lease.settled().isDone();
-        delay = isFresh ? FIRST_DELAY_MS : Math.min(2 * delay, LONGEST_DELAY_MS);
-        long millis = ThreadLocalRandom.current().nextLong(delay / 2, delay);
-        awaitOrStop(new CompletableFuture<>().completeOnTimeout(null, millis, MILLISECONDS));
-      }
-      if (unfinished != null) {
-        stopFailure = "the last commit may not have been stored: " + unfinished.getMessage();
-        Pool.LOG.log(System.Logger.Level.ERROR, stopFailure);
-        throw unfinished;
-      }
-    }
-
-    private TopicwireException run(Session session, ManagedChannel channel) {
-      session.start();
-      awaitOrStop(session.ended);
-      session.close();
-      TopicwireException error = session.ended.join();
-      session.cleanUp();
-      channel.shutdownNow();
-      return error;
-    }
-
-    private void stopMember() {
-      try {
-        member.stop();
-      } catch (InterruptedException interrupt) {
-        onInterrupt();
-      }
-    }
-
-    private void awaitOrStop(CompletableFuture<?> event) {
-      try {
-        CompletableFuture.anyOf(event, stop).get();
-      } catch (InterruptedException | ExecutionException interrupt) {
-        onInterrupt();
-      }
-      // A stop waits while the place is kept, since only the next session can commit.
-      CompletableFuture.anyOf(event, member.lease.settled()).join();
-    }
-
-    private void onInterrupt() {
-      wasInterrupted = true;
-      stop.complete(null);
-    }
+  private RunningConsumer start(
+      Subscription subscription,
+      Transformer<List<TopicRecord>> handler,
+      boolean isBatched,
+      Duration connectTimeout) {
+    String group = subscription.groupName();
+    Interceptor around = interceptor;
+    Transformer<List<TopicRecord>> intercepted =
+        records ->
+            around.intercept(
+                new Interceptor.Call(group, records, isBatched), () -> handler.transform(records));
+    var work = subscription.work(around == null ? handler : intercepted, isBatched);
+    var status = new ConsumerStatus(subscription.callbacks());
+    var consumer =
+        new RunningConsumer(new Reopener(connector, work, status), status, connectTimeout);
+    consumers.add(consumer);
+    consumer.ended.thenRun(() -> consumers.remove(consumer));
+    return consumer;
   }
 }

@@ -50,6 +50,10 @@ final class Lease {
     return duration > 0;
   }
 
+  synchronized boolean hasLapsed() {
+    return hasLapsed;
+  }
+
   /** It is done, except while the place is kept for a session that has yet to open. */
   synchronized CompletableFuture<Void> settled() {
     return settled;

@@ -20,9 +20,10 @@ final class Member {
   final Pool pool;
   final Lease lease;
 
-  Member(Work work) {
-    pool = new Pool(work, writer, thread);
+  Member(Work work, ConsumerStatus status) {
+    pool = new Pool(work, writer, thread, status::isPaused);
     lease = new Lease(pool);
+    status.attach(this);
     thread.setRemoveOnCancelPolicy(true);
     repeat(lease::tick, Lease.TICK_MS);
     repeat(

@@ -23,6 +23,7 @@ import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeoutException;
+import java.util.function.BooleanSupplier;
 
 /** Runs handlers on the records of one member, and says what has become of each. */
 final class Pool {
@@ -32,6 +33,7 @@ final class Pool {
   private final Writer writer;
   private final ScheduledExecutorService timers;
   private final ExecutorService threads = Executors.newCachedThreadPool(Client::daemon);
+  private final BooleanSupplier isPaused;
   private final Lanes lanes;
   private final Watch watch;
   private final Set<Runner> runners = new HashSet<>();
@@ -41,7 +43,8 @@ final class Pool {
   /** Null without takeover. */
   private final Journal journal;
 
-  Pool(Work work, Writer writer, ScheduledExecutorService timers) {
+  Pool(Work work, Writer writer, ScheduledExecutorService timers, BooleanSupplier isPaused) {
+    this.isPaused = isPaused;
     this.work = work;
     this.writer = writer;
     this.timers = timers;
@@ -52,11 +55,12 @@ final class Pool {
   }
 
   /** It holds the lock throughout, so each answer is either in the Takeover or follows it. */
-  synchronized void beginStream(ClientCall<SubscribeRequest, ?> call) {
+  synchronized void beginStream(ClientCall<SubscribeRequest, ?> call, List<Partition> partitions) {
     lanes.clear();
     var open = work.open().clone();
     if (journal != null) {
       open.setTakeover(journal.takeover(heldIds()));
+      partitions.forEach(it -> open.getTakeoverBuilder().addPartitions(it.message()));
     }
     writer.switchTo(call);
     writer.send(SubscribeRequest.newBuilder().setOpen(open).build());
@@ -92,11 +96,17 @@ final class Pool {
     release(partitions);
     lanes.forget(partitions);
     for (Runner runner : runners) {
-      if (runner.deliveries.stream().anyMatch(it -> partitions.contains(it.source().partition()))) {
+      if (runner.cancellation != Cancellation.REVOKED && runner.worksOn(partitions)) {
         LOG.log(WARNING, "interrupting the handler of {0}: its partition moved", runner.first());
         runner.cancel(Cancellation.REVOKED);
       }
     }
+  }
+
+  /** Returns once no handler works on these partitions, or the time is over. */
+  synchronized void awaitHandlers(Set<TopicPartition> partitions, Duration limit)
+      throws InterruptedException {
+    await(() -> runners.stream().noneMatch(it -> it.worksOn(partitions)), limit);
   }
 
   /** Restarts the ack timeout of every record that the pool has yet to answer. */
@@ -132,12 +142,16 @@ final class Pool {
     lanes.clear();
     suspend();
     threads.shutdown();
-    long deadline = System.nanoTime() + grace.toNanos();
-    while (!runners.isEmpty() && deadline - System.nanoTime() > 0) {
-      NANOSECONDS.timedWait(this, deadline - System.nanoTime());
-    }
+    await(runners::isEmpty, grace);
     if (!runners.isEmpty()) {
       LOG.log(WARNING, "handlers are still running after their session has ended");
+    }
+  }
+
+  private void await(BooleanSupplier condition, Duration limit) throws InterruptedException {
+    long deadline = System.nanoTime() + limit.toNanos();
+    while (!condition.getAsBoolean() && deadline - System.nanoTime() > 0) {
+      NANOSECONDS.timedWait(this, deadline - System.nanoTime());
     }
   }
 
@@ -146,8 +160,8 @@ final class Pool {
     return Delivery.ids(runners.stream().flatMap(it -> it.deliveries.stream()).toList());
   }
 
-  private synchronized void dispatch() {
-    if (isSuspended) {
+  synchronized void dispatch() {
+    if (isSuspended || isPaused.getAsBoolean()) {
       return;
     }
     while (runners.size() < work.concurrency() && lanes.hasFree() && !threads.isShutdown()) {
@@ -194,7 +208,8 @@ final class Pool {
     } else {
       answer(runner, outcome);
     }
-    List<Delivery> next = runner.cancellation == null ? lanes.take() : null;
+    List<Delivery> next =
+        runner.cancellation == null && !isPaused.getAsBoolean() ? lanes.take() : null;
     if (next == null) {
       retire(runner);
     } else {

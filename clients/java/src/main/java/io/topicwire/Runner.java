@@ -1,7 +1,9 @@
 package io.topicwire;
 
 import io.topicwire.Lanes.Delivery;
+import io.topicwire.v1.TopicPartition;
 import java.util.List;
+import java.util.Set;
 
 /** One of a pool's workers. It goes from record to record until none is ready. */
 final class Runner {
@@ -29,6 +31,10 @@ final class Runner {
 
   TopicRecord first() {
     return deliveries.get(0).record();
+  }
+
+  boolean worksOn(Set<TopicPartition> partitions) {
+    return deliveries.stream().anyMatch(it -> partitions.contains(it.source().partition()));
   }
 
   /** The first cause decides whether a failure is released or nacked. */

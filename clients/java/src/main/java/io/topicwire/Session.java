@@ -1,9 +1,7 @@
 package io.topicwire;
 
 import static io.topicwire.Pool.LOG;
-import static java.lang.System.Logger.Level.ERROR;
 import static java.lang.System.Logger.Level.INFO;
-import static java.lang.System.Logger.Level.WARNING;
 import static java.util.concurrent.TimeUnit.MILLISECONDS;
 
 import io.grpc.CallOptions;
@@ -28,7 +26,6 @@ import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Future;
 import java.util.concurrent.locks.LockSupport;
-import java.util.function.BooleanSupplier;
 
 /** One Subscribe stream, from Open to its end. */
 final class Session extends ClientCall.Listener<SubscribeResponse> {
@@ -47,8 +44,8 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
 
   private final Open.Builder open;
   private final Member member;
-  private final String address;
-  private final BooleanSupplier probe;
+  private final ConsumerStatus consumerStatus;
+  private final Connector connector;
   private final ClientCall<SubscribeRequest, SubscribeResponse> call;
   private final Writer writer;
   private final Pool pool;
@@ -66,11 +63,10 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
 
   volatile Departure departure;
 
-  /** The probe says whether an instance answers on a new connection. */
-  Session(Work work, Member member, Channel channel, String address, BooleanSupplier probe) {
+  Session(Work work, Member member, ConsumerStatus status, Channel channel, Connector connector) {
     this.member = member;
-    this.address = address;
-    this.probe = probe;
+    this.connector = connector;
+    consumerStatus = status;
     open = work.open();
     call = channel.newCall(ConsumerServiceGrpc.getSubscribeMethod(), CallOptions.DEFAULT);
     writer = member.writer;
@@ -83,7 +79,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
             () -> writer.cancel("it does not answer"), HEADERS_TIMEOUT_MS, MILLISECONDS);
     call.start(this, new Metadata());
     call.request(Integer.MAX_VALUE);
-    pool.beginStream(call);
+    pool.beginStream(call, consumerStatus.partitions());
     member.lease.beginStream(() -> leave(Departure.SILENT));
     if (hasHeaders) {
       member.lease.onHeaders();
@@ -112,7 +108,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   }
 
   private void move() {
-    while (!ended.isDone() && !probe.getAsBoolean()) {
+    while (!ended.isDone() && !connector.probe()) {
       LockSupport.parkNanos(MILLISECONDS.toNanos(PROBES_APART_MS));
     }
     leave(Departure.MOVED);
@@ -120,6 +116,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
 
   /** Call it once the session has ended. */
   void cleanUp() {
+    consumerStatus.endStream();
     silence.cancel(false);
     extending.cancel(false);
     pool.endStream();
@@ -135,7 +132,8 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
 
   @Override
   public synchronized void onClose(Status status, Metadata trailers) {
-    ended.complete(status.isOk() ? null : TopicwireException.from(status, trailers, address));
+    ended.complete(
+        status.isOk() ? null : TopicwireException.from(status, trailers, connector.address));
   }
 
   @Override
@@ -149,31 +147,23 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
       case MOVE -> Client.daemon(this::move).start();
       case OPENED -> onOpened(response.getOpened());
       case REVOKING -> pool.release(Set.copyOf(response.getRevoking().getPartitionsList()));
+      case DRAINED -> pool.revoke(Set.copyOf(response.getDrained().getPartitionsList()));
       case REVOKED -> pool.revoke(Set.copyOf(response.getRevoked().getPartitionsList()));
-      case NOTICE -> {
-        var problem = response.getNotice().getProblem();
-        var level = problem.getReason().equals("CIRCUIT_CLOSED") ? INFO : WARNING;
-        LOG.log(level, "{0}: {1}", problem.getReason(), problem.getMessage());
-      }
-      case REPLY -> {
-        var problem = response.getReply().getProblem();
-        if (response.getReply().hasProblem()) {
-          LOG.log(
-              ERROR, "a command was refused: {0}: {1}", problem.getReason(), problem.getMessage());
-        }
-      }
       case ASSIGNED, COMMITTED, TOPICS_MATCHED -> {
-        if (open.hasBroadcast()) {
+        if (!open.hasGroup() && !open.hasQueue()) {
           trackOffsets(response);
         }
       }
       default -> {}
     }
     member.lease.renew(response);
+    if (isOpen) {
+      consumerStatus.onEvent(response);
+    }
   }
 
   private void onOpened(Opened opened) {
-    if (opened.getFeaturesList().contains("packed")) {
+    if (opened.getFeaturesList().contains("readiness")) {
       isOpen = true;
       LOG.log(INFO, "opened the session {0}", opened.getSessionId());
     } else {
@@ -190,7 +180,7 @@ final class Session extends ClientCall.Listener<SubscribeResponse> {
   }
 
   private void fail(Status status) {
-    ended.complete(TopicwireException.from(status, null, address));
+    ended.complete(TopicwireException.from(status, null, connector.address));
   }
 
   private void trackOffsets(SubscribeResponse response) {

@@ -12,7 +12,10 @@ import io.topicwire.v1.Takeover;
 import java.time.Duration;
 import java.util.List;
 
-/** What to consume, and how. It needs one of a group, a queue and a broadcast. */
+/**
+ * What to consume, and how. Without a group, a queue or a broadcast, a consumer reads every
+ * partition, and leaves nothing in Kafka.
+ */
 public final class Subscription {
   private static final int DEFAULT_MAX_MESSAGE_BYTES = 1 << 30;
 
@@ -23,6 +26,10 @@ public final class Subscription {
   private Duration maxProcessingTime = Duration.ofHours(1);
   private boolean hasCircuitBreaker = true;
   private String instanceId;
+  private OnAssigned onAssigned;
+  private OnRevoked onRevoked;
+  private Handler<List<String>> onTopics;
+  private Handler<Notice> onNotice;
 
   /** Which records a failed record holds back. */
   public enum Order {
@@ -70,7 +77,7 @@ public final class Subscription {
     return this;
   }
 
-  /** For a new group, or a broadcast. */
+  /** For a new group, or a consumer without one. */
   public Subscription startAtEarliest() {
     open.getStartBuilder().setEarliest(true);
     return this;
@@ -170,23 +177,59 @@ public final class Subscription {
     return this;
   }
 
+  /** Fail unless every named topic exists, and at least one topic matches. */
+  public Subscription requireTopics() {
+    open.setRequireTopics(true);
+    return this;
+  }
+
+  /** The callbacks run one after another on a thread of their own, in the order of their events. */
+  public Subscription onAssigned(OnAssigned callback) {
+    onAssigned = callback;
+    return this;
+  }
+
+  public Subscription onRevoked(OnRevoked callback) {
+    onRevoked = callback;
+    return this;
+  }
+
+  /** It is given all the topics that match, whenever they change. */
+  public Subscription onTopics(Handler<List<String>> callback) {
+    onTopics = callback;
+    return this;
+  }
+
+  public Subscription onNotice(Handler<Notice> callback) {
+    onNotice = callback;
+    return this;
+  }
+
   /** Sets any other field of the protocol, such as the window and the drain timeout. */
   public Subscription merge(Open fields) {
     open.mergeFrom(fields);
     return this;
   }
 
+  Callbacks.Given callbacks() {
+    return new Callbacks.Given(onAssigned, onRevoked, onTopics, onNotice);
+  }
+
+  /** The group, the queue or the broadcast's prefix, of which at most one is set. */
+  String groupName() {
+    return open.getGroup().getId() + open.getQueue().getId() + open.getBroadcast().getPrefix();
+  }
+
   Work work(Transformer<List<TopicRecord>> handler, boolean isBatched) {
     int size = isBatched ? batchSize : 1;
-    if (open.getMembershipCase() == Open.MembershipCase.MEMBERSHIP_NOT_SET) {
-      throw new IllegalArgumentException("a subscription needs a group, a queue or a broadcast");
-    } else if (instanceId != null && !open.hasGroup()) {
+    if (instanceId != null && !open.hasGroup()) {
       throw new IllegalArgumentException("instanceId needs a group");
     } else if (concurrency < 1 || size < 1 || maxProcessingTime.toMillis() < 1) {
       throw new IllegalArgumentException(
           "the concurrency, the batch size and maxProcessingTime must be above zero");
     }
-    var complete = open.clone().setPacked(true);
+    var complete = open.clone().setPacked(true).setReportReadiness(true).setReportPositions(true);
+    complete.setConfirmRebalances(onAssigned != null || onRevoked != null);
     if (instanceId != null) {
       complete.getGroupBuilder().setInstanceId(instanceId);
     }
@@ -236,8 +279,8 @@ public final class Subscription {
   }
 
   /**
-   * What the sessions of one consumer share. Each keeps a broadcast's offsets in {@code open}, for
-   * the next.
+   * What the sessions of one consumer share. Without a group's commits to go on from, each keeps
+   * offsets in {@code open} for the next.
    */
   record Work(
       Transformer<List<TopicRecord>> handler,

@@ -2,6 +2,7 @@ package io.topicwire;
 
 import io.grpc.Metadata;
 import io.grpc.Status;
+import io.topicwire.v1.Problem;
 
 /** A failed call. */
 public final class TopicwireException extends RuntimeException {
@@ -26,6 +27,10 @@ public final class TopicwireException extends RuntimeException {
     String cause = status.getCause() == null ? "" : ": " + status.getCause().getMessage();
     String message = address + ": " + status.getDescription() + cause;
     return new TopicwireException(status.getCode(), "", message, status.getCause());
+  }
+
+  static TopicwireException from(Status.Code code, Problem problem) {
+    return new TopicwireException(code, problem.getReason(), problem.getMessage(), null);
   }
 
   public Status.Code code() {
