@@ -22,7 +22,7 @@ test: lint
 	@for version in $(OLD_KAFKAS); do KAFKA_VERSION=$$version deploy/local/kafka.sh libs >/dev/null || exit; done
 	$(MAKE) -j2 -C examples
 	$(MAKE) -C tests/python
-	for language in python go java typescript; do tests/clients/install.sh $$language || exit; done
+	for language in python go java typescript spring; do tests/clients/install.sh $$language || exit; done
 	cargo test --locked -- --test-threads=4
 
 lint: tools
@@ -39,7 +39,7 @@ lint: tools
 	env helm lint --quiet --strict deploy/helm -f deploy/helm/ci/secured-values.yaml
 	$(MAKE) -j2 -C clients lint
 	$(MAKE) -C tests/go lint
-	cd examples/go && go vet .
+	cd examples/go && go vet ./...
 	cargo deny --locked check --hide-inclusion-graph licenses sources
 	RUSTFLAGS='--cfg fuzzing' cargo check --locked --quiet --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings

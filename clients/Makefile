@@ -7,7 +7,7 @@ GENERATED := go/v1 python/src/topicwire/v1 typescript/src/generated
 OUT ?= ..
 
 .PHONY: all generate fresh format lint
-all: python/.venv/bin/mypy typescript/dist java/target/installed
+all: python/.venv/bin/mypy typescript/dist spring/target/installed
 
 python/.venv/bin/mypy: python/requirements-dev.txt
 	python3 -m venv python/.venv
@@ -24,6 +24,10 @@ typescript/dist: typescript/node_modules/.bin/tsc $(shell find typescript/src -n
 
 java/target/installed: java/pom.xml $(shell find java/src -name '*.java') $(PROTOS)
 	cd java && mvn -q -B install dependency:copy-dependencies dependency:copy@formatter
+	touch $@
+
+spring/target/installed: spring/pom.xml $(shell find spring/src -type f) java/target/installed
+	cd spring && mvn -q -B install dependency:copy-dependencies
 	touch $@
 
 ## Writes the generated code again, after a change to the protos.
@@ -52,14 +56,15 @@ format: all
 	env prettier --log-level=warn --write $(call sources,ts)
 	$(JAVA_FORMAT) --replace $(call sources,java)
 
+# The Java of tests/clients needs more libraries, so its own build has the same flags for javac.
 lint: all fresh
 	env ruff format --check --quiet $(call sources,py) && ruff check --quiet $(call sources,py)
-	cd python && env mypy src ../../examples/python/*.py
+	cd python && env mypy src ../../examples/python/*.py ../../examples/fastapi/service.py
 	gofmt -d $(call sources,go) | (! grep .)
-	cd go && go vet .
+	cd go && go vet . ./oteltopicwire
 	env prettier --log-level=warn --check $(call sources,ts)
 	env oxlint --deny-warnings $(abspath $(call sources,ts))
 	$(JAVA_FORMAT) --dry-run --set-exit-if-changed $(call sources,java)
-	javac -Xlint:all,-path -Werror -cp 'java/target/classes:java/target/dependency/*' -d java/target/lint \
-		$(filter-out ../tests/witness/% ../benches/%,$(call sources,java))
+	javac -Xlint:all,-path -Werror -proc:none -cp 'java/target/classes:spring/target/dependency/*' -d java/target/lint \
+		$(filter-out ../tests/witness/% ../tests/clients/java/% ../benches/%,$(call sources,java))
 	$(MAKE) -C ../tests/released/clients
