@@ -296,6 +296,13 @@ fn order(open: &v1::Open) -> Result<Order, Problem> {
         fault,
     )?;
     let has_retry_topic = (open.retry.as_ref()).is_some_and(|retry| !retry.retry_topic.is_empty());
+    let fault = "a retry may go to a member that does not own its record's partition, so it is \
+                 refused with `retry.retry_topic`";
+    ensure(
+        !(has_retry_topic && open.confirm_rebalances),
+        "open.confirm_rebalances",
+        fault,
+    )?;
     let fault =
         "later records would pass one that waits there, so it is refused with ORDER_PARTITION";
     ensure(

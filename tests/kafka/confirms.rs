@@ -150,4 +150,45 @@ async fn a_batch_job_refuses_a_misspelt_topic_and_a_queue_refuses_confirms() {
         in_queue.message().starts_with("open.confirm_rebalances"),
         "{in_queue}"
     );
+    let with_retries = server
+        .refusal(confirming(&topic).with_retry_topic(&format!("{topic}.retry")))
+        .await;
+    assert!(
+        with_retries
+            .message()
+            .starts_with("open.confirm_rebalances"),
+        "{with_retries}"
+    );
+}
+
+#[tokio::test]
+async fn a_catch_up_waits_for_the_records_behind_an_open_transaction() {
+    let (kafka, server, topic) = stage(1).await;
+    let transaction = kafka.begin(&topic, 1).await;
+    kafka.fill(&topic, [0], 2).await;
+    let mut sessions = Vec::new();
+    // The command comes before the assignment in one session, and after it in the other.
+    for is_grouped in [false, true] {
+        let open = of_topic(&topic).at_earliest();
+        sessions.insert(
+            0,
+            match is_grouped {
+                true => Session::start(server.channel(), open.in_group(&topic), true),
+                false => server.worker(open).await,
+            },
+        );
+    }
+    let catch_up = Command::CatchUp(v1::CatchUp {
+        until_settled: true,
+    });
+    let delivered = async |session: &Session| {
+        session.ask(catch_up.clone()).await.unwrap();
+        session.history().records().len()
+    };
+    let abort = async {
+        kafka.stabilizes_at(&topic, &[1]).await;
+        kafka.end(transaction, false).await;
+    };
+    let (first, second, ()) = tokio::join!(delivered(&sessions[0]), delivered(&sessions[1]), abort);
+    assert_eq!((first, second), (2, 2));
 }

@@ -288,12 +288,15 @@ async fn spring_stops_its_listeners_before_its_beans_and_refuses_one_that_would_
     assert_eq!(kafka.offsets(&topic).await, [3]);
     assert_eq!(kafka.read(&booked).await[0]["value"], base64("a7"));
 
-    let properties = format!("{properties} spring.profiles.active=future");
-    let mut refused = spring(4, "conformance.Ledger", &server, &properties).await;
-    refused
-        .prints("later(java.lang.String): it must return void")
-        .await;
-    assert!(!refused.exit().await.success());
+    for (profile, fault) in [
+        ("future", "later(java.lang.String): it must return void"),
+        ("final", "it must not be final"),
+    ] {
+        let properties = format!("{properties} spring.profiles.active={profile}");
+        let mut refused = spring(4, "conformance.Ledger", &server, &properties).await;
+        refused.prints(fault).await;
+        assert!(!refused.exit().await.success());
+    }
 }
 
 #[test]

@@ -1,3 +1,5 @@
+import { inspect } from "node:util";
+
 import { keyOf } from "./lanes.js";
 import type { Logger } from "./log.js";
 import {
@@ -146,7 +148,10 @@ function checked({ topic, partition, offset }: PartitionOffset): Partition & { o
     partition === (partition | 0) &&
     partition >= 0
   )) {
-    throw new RangeError(`${topic} ${partition} cannot begin at the offset ${offset}`);
+    const given = inspect({ topic, partition, offset });
+    throw new RangeError(
+      `onAssigned returns topics, partitions and offsets from 0 up, not ${given}`,
+    );
   }
   return { topic, partition, offset: BigInt(offset) };
 }

@@ -67,7 +67,9 @@ export class Pool {
     for (const runner of this.#runners) {
       if (!runner.isRevoked && worksOn(runner, partitions)) {
         const { record } = runner.deliveries[0];
-        this.work.logger.warn(`topicwire: aborting the handler of ${record}: its partition moved`);
+        this.work.logger.warn(
+          `topicwire: aborting the handler of ${record}: it has outlasted a rebalance or a stop`,
+        );
         this.#abort(runner);
       }
     }

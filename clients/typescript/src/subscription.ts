@@ -69,12 +69,47 @@ export interface BatchSubscription extends Subscription {
   waitMs?: number;
 }
 
+const OPTIONS: Record<keyof BatchSubscription, true> = {
+  topics: true,
+  pattern: true,
+  requireTopics: true,
+  group: true,
+  queue: true,
+  broadcast: true,
+  instanceId: true,
+  start: true,
+  concurrency: true,
+  order: true,
+  onePerKey: true,
+  circuitBreaker: true,
+  maxAttempts: true,
+  deadLetterTopic: true,
+  backoffMs: true,
+  retryTopic: true,
+  transactional: true,
+  filter: true,
+  decode: true,
+  stopAtEnd: true,
+  maxProcessingTimeMs: true,
+  signal: true,
+  open: true,
+  size: true,
+  waitMs: true,
+  onAssigned: true,
+  onRevoked: true,
+  onTopics: true,
+  onNotice: true,
+};
+
 /** `batchSize` is undefined if the handler takes single records. */
 export function buildOpen(given: Subscription, batchSize?: number): Open {
   const { group, queue, broadcast, maxAttempts, deadLetterTopic, backoffMs, retryTopic } = given;
   const [concurrency, size] = [given.concurrency ?? 1, batchSize ?? 1];
   const capacity = concurrency * size;
   const kinds = [group, queue, broadcast].filter(Boolean).length;
+  // With a misspelt `group`, the consumer would have none, and begin at the end.
+  const unknown = Object.keys(given).filter((name) => !Object.hasOwn(OPTIONS, name));
+  if (unknown.length > 0) throw new TypeError(`unknown options: ${unknown.join(", ")}`);
   // A group that is undefined is more likely a missing setting than a wish for none.
   if (kinds > 1 || (kinds === 0 && ["group", "queue", "broadcast"].some((it) => it in given))) {
     throw new TypeError(

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 
 use super::{Completion, Driver};
 use crate::{
-    model::{OffsetSpec, Problem, TopicIdPartition},
+    model::{Isolation, OffsetSpec, Problem, TopicIdPartition},
     session::{
         api::{Command, Nack, Notice, OperatorCommand, Scope, Seek, Source, ended_by},
         context::Lookup,
@@ -142,7 +142,11 @@ impl Driver<'_> {
             Err(problem) => return self.session.actions.reply(command_id, Err(problem)),
         };
         let services = &*self.context.services;
-        let isolation = self.spec.isolation;
+        // Committed records can lie behind an open transaction, past the last stable offset.
+        let isolation = match until_settled {
+            true => Isolation::ReadUncommitted,
+            false => self.spec.isolation,
+        };
         self.inbox.lookup = Some(Lookup::HoldsAllButAnswers);
         let ends = async move {
             // Topics that were created before the command count too.

@@ -115,6 +115,7 @@ pub fn decide(
         partition: inputs.partition.with_id(inputs.topic_id),
         position: start,
         end_offset: inputs.end,
+        high_watermark: inputs.log.high_watermark,
         is_committed,
         // It names records by offset, so it counts only where the offset does.
         progress: match keeps_progress {

@@ -182,6 +182,7 @@ impl ConsumerGroup {
         let (offset, progress) = self.resume(cluster, &partition);
         let stored = self.offsets.get(&partition.name);
         Some(StartOffset {
+            high_watermark: 0,
             was_in_outage: false,
             tenure: None,
             position: cluster.position(&partition, offset),

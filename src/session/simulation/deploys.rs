@@ -282,6 +282,7 @@ impl Deploys {
                 let starts = target.into_iter().map(|partition| {
                     let stored = self.commits.get(&partition.name);
                     StartOffset {
+                        high_watermark: 0,
                         was_in_outage: false,
                         tenure: None,
                         position: stored.map_or(FetchPosition::at(0), |stored| stored.position),

@@ -424,6 +424,7 @@ impl World {
                     let log = &self.model.logs[&partition.name];
                     let expired = log.stored < log.first;
                     StartOffset {
+                        high_watermark: 0,
                         was_in_outage: false,
                         tenure: None,
                         position: FetchPosition::at(log.stored.max(log.first)),

@@ -88,6 +88,7 @@ pub struct StartOffset {
     pub partition: TopicIdPartition,
     pub position: FetchPosition,
     pub end_offset: i64,
+    pub high_watermark: i64,
     /// Whether `position` is the group's committed offset.
     pub is_committed: bool,
     pub progress: ProgressMap,

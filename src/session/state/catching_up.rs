@@ -51,7 +51,11 @@ impl SessionState {
     /// Whether CaughtUp waits only for [`SessionState::on_group_stable`].
     pub fn is_at_the_end(&self) -> bool {
         let is_settled = |state: &PartitionState| {
-            state.is_retry || state.commit_position().offset >= state.end_offset
+            let end = match state.stops_at_end {
+                true => state.end_offset,
+                false => state.end_offset.max(state.high_watermark),
+            };
+            state.is_retry || state.commit_position().offset >= end
         };
         matches!(self.lifecycle, Lifecycle::CatchingUp)
             && self.assignment.is_complete()

@@ -95,7 +95,7 @@ impl SessionState {
             return;
         }
         let states = awaited.epochs.iter().map(|&epoch| &self.partitions[epoch]);
-        let chosen = (states.filter(|state| !state.is_retry))
+        let chosen = states
             .filter_map(|state| Some((state.id.clone(), confirm.offsets.remove(&state.id.name)?)));
         awaited.phase = Phase::Checking(chosen.collect());
         self.on_chosen_starts(now, confirm.id, Vec::new());

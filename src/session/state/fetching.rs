@@ -170,6 +170,7 @@ impl SessionState {
             partition: state.id.clone(),
             position,
             end_offset: state.end_offset,
+            high_watermark: state.high_watermark,
             is_committed: false,
             progress,
             pauses: state.pauses.clone(),

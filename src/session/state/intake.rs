@@ -97,6 +97,7 @@ pub fn on_fetched(
             state.advance_to(end);
             if state.was_truncated {
                 state.end_offset = state.end_offset.min(end.offset);
+                state.high_watermark = 0;
             }
         }
         ReaderEvent::OutOfRange(partition) => {

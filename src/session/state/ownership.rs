@@ -69,6 +69,7 @@ impl SessionState {
         for mut start in starts {
             let held = self.inherit(&mut start);
             let mut state = PartitionState::new(start.partition, start.position, start.end_offset);
+            state.high_watermark = start.high_watermark;
             let is_committed = start.is_committed && !self.committer.may_read_stale_offsets;
             state.committed = is_committed.then_some(state.commit_version());
             state.is_paused = self.assignment.starts_paused || self.config.start_paused;

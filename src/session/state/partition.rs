@@ -116,6 +116,8 @@ pub struct PartitionState {
     /// The last stable offset or the high watermark, when it was assigned or at CatchUp. `Open.end`
     /// may lower it.
     pub end_offset: i64,
+    /// When it was assigned. Records before it may wait behind an open transaction.
+    pub high_watermark: i64,
     /// Nothing is read from `end_offset` on.
     pub stops_at_end: bool,
     /// As the client last heard in Assigned or Progress.
@@ -162,6 +164,7 @@ impl PartitionState {
             inherited: ProgressMap::default(),
             leader_epochs: RangeMap::new(),
             end_offset,
+            high_watermark: 0,
             stops_at_end: false,
             reported_offset: start.offset,
             was_truncated: false,
@@ -188,6 +191,7 @@ impl PartitionState {
             pauses: self.pauses.clone(),
             is_paused_by_operator: self.is_paused_by_operator,
             was_truncated: self.was_truncated,
+            high_watermark: self.high_watermark,
             ..Self::new(self.id.clone(), position, self.end_offset)
         }
     }

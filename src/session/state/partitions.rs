@@ -204,6 +204,7 @@ impl Partitions {
         self.behind.insert(epoch);
         self.update(epoch, |state, _| {
             state.end_offset = end_offset;
+            state.high_watermark = 0;
             state.was_truncated = false;
         });
     }

@@ -29,9 +29,17 @@ async def fork(record: topicwire.Record) -> None:
         print(await asyncio.get_running_loop().run_in_executor(pool, abs, -record.offset))
     child = multiprocessing.Process(target=time.sleep, args=[600])
     child.start()
-    while child.is_alive():
-        child.terminate()
-        await asyncio.sleep(0.01)
+    child.terminate()
+    await asyncio.to_thread(child.join)
+
+
+async def stop_from_a_thread() -> None:
+    def stop(record: topicwire.Record) -> None:
+        print("stops at", record.offset)
+        consumer.stop()
+
+    consumer = CLIENT.start(stop, topics=TOPIC, start="earliest")
+    await consumer.wait()
 
 
 async def beside_other_work() -> None:
@@ -56,3 +64,4 @@ else:
     for handler in set_tenant, set_tenant_in_coroutine, fork:
         asyncio.run(CLIENT.consume(handler, topics=TOPIC, stop_at_end=True))
         asyncio.run(CLIENT.list_groups(pattern=TOPIC))
+    asyncio.run(stop_from_a_thread())

@@ -80,6 +80,13 @@ public class Ledger {
     }
   }
 
+  @Component
+  @Profile("final")
+  static class Final {
+    @TopicwireListener(topics = "${topic}", group = "${topic}")
+    public final void onProxy(String value) {}
+  }
+
   @Bean
   @Role(BeanDefinition.ROLE_INFRASTRUCTURE)
   static Advisor transactions() {

@@ -34,5 +34,8 @@ async fn a_python_handler_may_fork_and_keeps_its_context_variables_to_itself() {
         Process::run(command.args([&addresses, &topic, "handlers"]), b"").await;
     assert_eq!((has_succeeded, &*program.stderr()), (true, ""));
     assert_eq!(program.stdout()[..10], ["nobody"; 10]);
-    assert_eq!(program.stdout()[10..], ["0", "1", "2", "3", "4"]);
+    assert_eq!(
+        program.stdout()[10..],
+        ["0", "1", "2", "3", "4", "stops at 0"]
+    );
 }

@@ -26,6 +26,8 @@ _LOCAL = re.compile(r"unix(-abstract)?:.*|(dns:///)?(localhost|127\.0\.0\.1|\[::
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    # gRPC's core waits this long for any ping, a keepalive too. The default is a minute.
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     # The session's `window.max_message_bytes` is the limit.
     ("grpc.max_receive_message_length", -1),

@@ -123,6 +123,9 @@ class Consumer:
 
     def stop(self) -> Awaitable[None]:
         """Begins a graceful stop. Awaiting the result is `wait`, which a handler must not do."""
+        self._work.is_stopping = True
+        if member := self._status.member:
+            member.pool.end_stays()
         self._call_soon(self._status.stop.set)
         return _Ending(self)
 

@@ -42,6 +42,7 @@ class Work:
     failures: Failures
     watchdog: Watchdog
     is_paused: bool = False
+    is_stopping: bool = False
 
 
 class Pool:
@@ -78,7 +79,8 @@ class Pool:
         self._lanes.forget(partitions)
         for runner in self._runners:
             if not runner.is_revoked and any(is_in(partitions, it) for it in runner.records):
-                log.warning("cancelling the handler of %r: its partition moved", runner.records[0])
+                fault = "it has outlasted a rebalance or a stop"
+                log.warning("cancelling the handler of %r: %s", runner.records[0], fault)
                 runner.revoke()
                 runner.cancel()
 
@@ -151,6 +153,9 @@ class Pool:
             for runner in list(self._runners):
                 self._abandon(runner)
 
+    def _begins_nothing(self) -> bool:
+        return self._is_halted or self._work.is_paused or self._work.is_stopping
+
     def _abandon(self, runner: Runner) -> None:
         self._runners.remove(runner)
         if runner.is_on_thread:
@@ -158,8 +163,7 @@ class Pool:
 
     def dispatch(self) -> None:
         room = self._work.concurrency - len(self._runners) - len(self._held)
-        is_held = self._is_halted or self._is_suspended or self._work.is_paused
-        if room <= 0 or is_held or self._turns.is_due():
+        if room <= 0 or self._is_suspended or self._begins_nothing() or self._turns.is_due():
             return
         if self._timer:
             self._timer.cancel()
@@ -218,7 +222,7 @@ class Pool:
     def _take(self, runner: Runner) -> bool:
         with self._lock:
             runner.since = now = time.monotonic()
-            if self._is_halted or self._work.is_paused or runner.is_revoked or runner.overdue_at:
+            if self._begins_nothing() or runner.is_revoked or runner.overdue_at:
                 return False
             if not (self._work.threads or self._turns.may_begin(now)):
                 return False

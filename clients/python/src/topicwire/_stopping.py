@@ -21,6 +21,7 @@ _consumers: set[Consumer] = set()
 # After SIGTERM: the tasks that the process stays alive for.
 _awaited: set[asyncio.Task[Any]] = set()
 _was_signalled = False
+_forking = threading.local()
 
 
 @contextlib.contextmanager
@@ -77,6 +78,18 @@ def _restore() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+def _before_fork() -> None:
+    """Python discards a signal that reaches a child before the child has run its hooks."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 # A forked child has no consumers, and SIGTERM must end it. Windows has no fork.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restore)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

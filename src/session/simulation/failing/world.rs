@@ -275,6 +275,7 @@ impl World {
                 let starts = target.into_iter().map(|partition| {
                     let commit = self.commits.get(&partition.name.index);
                     StartOffset {
+                        high_watermark: 0,
                         position: commit.map_or(FetchPosition::at(0), |commit| commit.position),
                         end_offset: self.logs[partition.name.index as usize].len() as i64,
                         is_committed: commit.is_some(),

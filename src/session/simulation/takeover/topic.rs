@@ -145,6 +145,7 @@ impl Topic {
         let map = (stored.filter(|_| notice.is_none())).map(|it| progress_map(it, id.topic_id));
         let tenure = claimed.and_then(|(recalled, stored)| recalled.tenure(&id, stored));
         StartOffset {
+            high_watermark: 0,
             position: FetchPosition {
                 offset,
                 leader_epoch: Some(self.leader_epoch),

@@ -143,6 +143,10 @@ public final class Client implements AutoCloseable {
 
   /** It fails if the topic exists. */
   public Topic createTopic(String name, int partitions) {
+    if (partitions < 0) {
+      throw new IllegalArgumentException(
+          "partitions must be above 0, or 0 for the broker's default");
+    }
     return createTopic(
         CreateTopicRequest.newBuilder().setTopic(name).setPartitionCount(partitions).build());
   }

@@ -21,7 +21,7 @@ final class Member {
   final Lease lease;
 
   Member(Work work, ConsumerStatus status) {
-    pool = new Pool(work, writer, thread, status::isPaused);
+    pool = new Pool(work, writer, thread, () -> status.isPaused() || status.stop.isDone());
     lease = new Lease(pool);
     status.attach(this);
     thread.setRemoveOnCancelPolicy(true);

@@ -33,7 +33,7 @@ final class Pool {
   private final Writer writer;
   private final ScheduledExecutorService timers;
   private final ExecutorService threads = Executors.newCachedThreadPool(Client::daemon);
-  private final BooleanSupplier isPaused;
+  private final BooleanSupplier beginsNothing;
   private final Lanes lanes;
   private final Watch watch;
   private final Set<Runner> runners = new HashSet<>();
@@ -43,8 +43,8 @@ final class Pool {
   /** Null without takeover. */
   private final Journal journal;
 
-  Pool(Work work, Writer writer, ScheduledExecutorService timers, BooleanSupplier isPaused) {
-    this.isPaused = isPaused;
+  Pool(Work work, Writer writer, ScheduledExecutorService timers, BooleanSupplier beginsNothing) {
+    this.beginsNothing = beginsNothing;
     this.work = work;
     this.writer = writer;
     this.timers = timers;
@@ -97,7 +97,10 @@ final class Pool {
     lanes.forget(partitions);
     for (Runner runner : runners) {
       if (runner.cancellation != Cancellation.REVOKED && runner.worksOn(partitions)) {
-        LOG.log(WARNING, "interrupting the handler of {0}: its partition moved", runner.first());
+        LOG.log(
+            WARNING,
+            "interrupting the handler of {0}: it has outlasted a rebalance or a stop",
+            runner.first());
         runner.cancel(Cancellation.REVOKED);
       }
     }
@@ -161,7 +164,7 @@ final class Pool {
   }
 
   synchronized void dispatch() {
-    if (isSuspended || isPaused.getAsBoolean()) {
+    if (isSuspended || beginsNothing.getAsBoolean()) {
       return;
     }
     while (runners.size() < work.concurrency() && lanes.hasFree() && !threads.isShutdown()) {
@@ -209,7 +212,7 @@ final class Pool {
       answer(runner, outcome);
     }
     List<Delivery> next =
-        runner.cancellation == null && !isPaused.getAsBoolean() ? lanes.take() : null;
+        runner.cancellation == null && !beginsNothing.getAsBoolean() ? lanes.take() : null;
     if (next == null) {
       retire(runner);
     } else {

@@ -5,6 +5,7 @@ import io.topicwire.TopicRecord;
 import io.topicwire.Transformer;
 import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
+import java.lang.reflect.Modifier;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.function.Function;
@@ -27,6 +28,9 @@ final class ListenerMethod implements Transformer<List<TopicRecord>> {
     this.bean = bean;
     // The call goes through the bean's proxy, so that its transaction commits before the ack.
     method = AopUtils.selectInvocableMethod(declared, bean.getClass());
+    Assert.state(
+        !(AopUtils.isCglibProxy(bean) && Modifier.isFinal(method.getModifiers())),
+        "it must not be final, since it would run on its bean's proxy, whose fields are null");
     ReflectionUtils.makeAccessible(method);
     Class<?> owner = AopUtils.getTargetClass(bean);
     checkIsDoneOnReturn(declared, owner);

@@ -135,7 +135,8 @@ public final class TopicwireListeners implements SmartLifecycle {
           annotation.id().isEmpty()
               ? beanName + "." + method.getName()
               : subscriptions.text(annotation.id());
-      Assert.state(!listeners.containsKey(id), () -> "another listener has the id " + id);
+      Assert.state(
+          !listeners.containsKey(id), () -> "another listener has the id " + id + "; set id");
       Object bean = context.getBean(beanName);
       var subscription = subscriptions.of(annotation);
       // A queue's workers share their partitions, so nothing is assigned to one.
