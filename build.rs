@@ -26,6 +26,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".")
+        // Few records have one, and a call may have very many records.
+        .boxed(".topicwire.v1.NewRecord.encode")
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -18,10 +18,12 @@ const COUNT: usize = 1_000_000;
 const FIELDS: u32 = 12;
 
 /// Six strings of 20 bytes and six numbers, in Avro, Protobuf and JSON, whose ids are 1 to 3.
+/// Their subjects are those numbers too.
 pub fn values(registry: &MockRegistry) -> [(&'static str, Vec<u8>); 3] {
     let (text, number) = ("a string of 20 bytes".to_owned(), 1_234_567);
     let (mut avro, mut protobuf, mut object) = (Vec::new(), vec![0], json!({}));
     let (mut avro_fields, mut proto_fields) = (Vec::new(), String::new());
+    let mut properties = json!({});
     for field in 1..=FIELDS {
         let (name, is_text) = (format!("field_{field}"), field % 2 == 0);
         avro_fields.push(json!({"name": name, "type": if is_text { "string" } else { "long" }}));
@@ -29,6 +31,7 @@ pub fn values(registry: &MockRegistry) -> [(&'static str, Vec<u8>); 3] {
             "{} {name} = {field};",
             if is_text { "string" } else { "int64" }
         );
+        properties[&name] = json!({"type": if is_text { "string" } else { "integer" }});
         if is_text {
             encode_varint(text.len() as u64 * 2, &mut avro);
             avro.extend(text.as_bytes());
@@ -40,19 +43,12 @@ pub fn values(registry: &MockRegistry) -> [(&'static str, Vec<u8>); 3] {
             object[name] = json!(number);
         }
     }
-    registry.add_avro(
-        1,
-        json!({"type": "record", "name": "R", "fields": avro_fields}),
-    );
+    let record = json!({"type": "record", "name": "R", "fields": avro_fields});
+    registry.register("1", 1, "AVRO", &record.to_string());
     let message = format!("syntax = 'proto3'; message R {{ {proto_fields} }}");
-    registry.set(
-        "/schemas/ids/2",
-        json!({"schemaType": "PROTOBUF", "schema": message}),
-    );
-    registry.set(
-        "/schemas/ids/3",
-        json!({"schemaType": "JSON", "schema": "{}"}),
-    );
+    registry.register("2", 2, "PROTOBUF", &message);
+    let typed = json!({"title": "R", "type": "object", "properties": properties});
+    registry.register("3", 3, "JSON", &typed.to_string());
     [
         ("Avro", framed(1, &avro)),
         ("Protobuf", framed(2, &protobuf)),

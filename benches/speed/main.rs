@@ -12,6 +12,7 @@ mod clients;
 mod decoding;
 mod discovery;
 mod drain;
+mod encoding;
 mod fanout;
 mod features;
 mod figures;
@@ -65,6 +66,7 @@ async fn main() {
         ("search", filters::search(kafka).boxed_local()),
         ("keyed", filters::key_each(kafka).boxed_local()),
         ("decoding", decoding::run(kafka).boxed_local()),
+        ("encoding", encoding::run(kafka).boxed_local()),
         ("members", members::idle(kafka).boxed_local()),
         ("restart", restart::run().boxed_local()),
         ("moving", moving::run(kafka).boxed_local()),

@@ -114,9 +114,20 @@ fn rate(count: usize, began: Instant) -> f64 {
 }
 
 async fn by_calls(server: &Server, topic: &str, count: usize) -> f64 {
+    copies_by_calls(server, topic, count, record(), None).await
+}
+
+pub async fn copies_by_calls(
+    server: &Server,
+    topic: &str,
+    count: usize,
+    record: v1::NewRecord,
+    encode: Option<v1::Encode>,
+) -> f64 {
     let request = v1::ProduceRequest {
         topic: topic.to_owned(),
-        records: vec![record(); BATCH],
+        records: vec![record; BATCH],
+        encode,
     };
     let client = ProducerServiceClient::new(server.channel());
     let began = Instant::now();

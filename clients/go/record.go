@@ -41,6 +41,8 @@ type Output struct {
 	Partition *int32
 	// Zero is the present time.
 	Timestamp time.Time
+	// If it is set, the value is JSON, to be written with a schema. An empty one takes the topic's latest.
+	Encode *pb.Encode
 }
 
 // TraceContext converts to OpenTelemetry's propagation.MapCarrier.
@@ -70,7 +72,7 @@ func produceRequests(outputs []Output) []*pb.ProduceRequest {
 }
 
 func (o Output) message() *pb.NewRecord {
-	record := &pb.NewRecord{Partition: o.Partition}
+	record := &pb.NewRecord{Partition: o.Partition, Encode: o.Encode}
 	if o.Key != nil {
 		record.Key = &pb.NewRecord_KeyBytes{KeyBytes: o.Key}
 	}

@@ -234,10 +234,11 @@ fn outputs(requests: Vec<v1::ProduceRequest>) -> Result<Vec<Output>, Problem> {
     let mut outputs = Vec::new();
     for request in requests {
         let topic = topic_name("ack.produce.topic", &request.topic)?;
-        for record in request.records.into_iter().enumerate() {
-            let (topic, record) = (topic.clone(), new_record::check(record)?);
-            outputs.push(Output { topic, record });
-        }
+        outputs.extend(new_record::outputs(
+            &topic,
+            request.records,
+            request.encode,
+        )?);
     }
     Ok(outputs)
 }

@@ -1,5 +1,7 @@
 //! ProducerService.
 
+use std::sync::Arc;
+
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response};
 
@@ -8,7 +10,8 @@ use crate::{
     access::{Action, Kind},
     api::v1::{self, produce_response, producer_service_server::ProducerService},
     kafka::{Produced, Producer},
-    model::{NewRecord, Problem, Reason, Topic, limits, topic_name},
+    model::{NewRecord, Output, Problem, Reason, Topic, limits, topic_name},
+    schemas::{Encoder, Registry},
     telemetry::spans::Sending,
     topics::{Catalog, Watcher},
 };
@@ -16,6 +19,7 @@ use crate::{
 pub struct ProducerApi {
     pub producer: Producer,
     pub watcher: Watcher,
+    pub registry: Arc<Registry>,
     pub tasks: TaskTracker,
 }
 
@@ -38,14 +42,10 @@ impl ProducerService for ProducerApi {
             "records",
             "at least one is required",
         )?;
-        let records = request
-            .records
-            .into_iter()
-            .enumerate()
-            .map(new_record::check);
-        let mut records = records.collect::<Result<Vec<_>, _>>()?;
-        (records.iter()).try_for_each(|record| caller.require_origins(record))?;
-        let topic = self.find(&name, &records).await?;
+        let outputs = new_record::outputs(&name, request.records, request.encode)?;
+        (outputs.iter()).try_for_each(|output| caller.require_origins(&output.record))?;
+        let topic = self.find(&name, &outputs).await?;
+        let mut records = self.encode(outputs).await?;
         let sending = Sending::begin(&trace, &name, &mut records);
         // librdkafka keeps the records of a call that is cancelled, so their memory stays reserved.
         let producer = self.producer.clone();
@@ -70,9 +70,26 @@ impl ProducerService for ProducerApi {
 }
 
 impl ProducerApi {
+    async fn encode(&self, outputs: Vec<Output>) -> Result<Vec<NewRecord>, Problem> {
+        let mut encoder = Encoder::new(&self.registry);
+        let mut records = Vec::with_capacity(outputs.len());
+        for Output {
+            topic,
+            mut record,
+            encode,
+        } in outputs
+        {
+            if let Some(encode) = encode {
+                (encoder.encode(&topic, records.len(), &encode, &mut record)).await?;
+            }
+            records.push(record);
+        }
+        Ok(records)
+    }
+
     /// Asks the watcher, where librdkafka would wait half a minute for a missing topic to appear.
-    async fn find(&self, name: &str, records: &[NewRecord]) -> Result<Topic, Problem> {
-        let highest = records.iter().filter_map(|record| record.partition).max();
+    async fn find(&self, name: &str, outputs: &[Output]) -> Result<Topic, Problem> {
+        let highest = outputs.iter().filter_map(|it| it.record.partition).max();
         let find = |catalog: &Catalog| catalog.get(name).cloned();
         let recent = self.watcher.recent().and_then(|catalog| find(&catalog));
         if let Some(topic) = recent.filter(|topic| highest < Some(topic.partition_count)) {

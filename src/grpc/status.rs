@@ -25,16 +25,22 @@ fn code(reason: Reason) -> Option<Code> {
     use Reason::*;
     Some(match reason {
         InvalidArgument | NotOpen | RecordTooLarge => Code::InvalidArgument,
-        TopicNotFound | PartitionNotFound | GroupNotFound | SessionNotFound => Code::NotFound,
+        TopicNotFound | PartitionNotFound | GroupNotFound | SessionNotFound | SchemaNotFound => {
+            Code::NotFound
+        }
         AssignorConflict | GroupHasMembers | NoCommittedOffset | KafkaRefused | TooManyGroups
         | NotMonitored | ReadOnly | WrongGroupType | RetryTopicUnfit | HistoryRemoved
         | NativeConsumer | NoDeadLetterTopic | NoRetryTopic | NotPending | NothingToUndo
         | PartitionNotOwned | TopicRecreated | FilterConflict | NoSchemaRegistry
-        | ProgressMapFull | QueueUnfit | InstanceIdTaken => Code::FailedPrecondition,
+        | ProgressMapFull | QueueUnfit | InstanceIdTaken | SchemaUnusable => {
+            Code::FailedPrecondition
+        }
         AccessDenied | KafkaDenied => Code::PermissionDenied,
         NotAuthenticated | CredentialsExpired => Code::Unauthenticated,
         KafkaUnavailable | ShuttingDown | CommitFailed | RightsChanged | EndedByOperator
-        | PeerUnavailable | DeadLetterFailed | RetryTopicFailed => Code::Unavailable,
+        | PeerUnavailable | DeadLetterFailed | RetryTopicFailed | RegistryUnavailable => {
+            Code::Unavailable
+        }
         TooManySessions | TooManyWatches | ProducerFull | EventsUnread | MemoryBudgetFull => {
             Code::ResourceExhausted
         }
@@ -49,8 +55,9 @@ fn code(reason: Reason) -> Option<Code> {
         | CircuitOpened | CircuitClosed | WindowFullOfNacks | AlreadyDeadLettered
         | TransactionOpen | ForeignRecord | ProgressNotStored | PausedByOperator
         | RecordSkipped | ResumedByOperator | OutputFailed | QueueMayDrop | QueueHeldUp
-        | LockLost | TransactionAborted | EndNotInLog | PatternMatchesInPart
-        | RegistryUnavailable | SchemaNotFound | SchemaUnusable | Undecodable => return None,
+        | LockLost | TransactionAborted | EndNotInLog | PatternMatchesInPart | Undecodable => {
+            return None;
+        }
     })
 }
 

@@ -85,5 +85,7 @@ pub const SCHEMA_REFERENCES: usize = 200;
 /// Of a schema's text, and of a decoded value.
 pub const NESTING: usize = 100;
 pub const DECODED_BYTES: usize = 16 * MIB;
-/// Fields and list items of one Protobuf message. Each takes memory while it is decoded.
-pub const PROTOBUF_ITEMS: usize = 500_000;
+/// All the records of one call once they are encoded, which defaults can make larger than their JSON.
+pub const ENCODED_CALL_BYTES: usize = 2 * PRODUCE_REQUEST_BYTES;
+/// Fields and list items of one value that is held as a tree, in which each takes memory.
+pub const VALUE_ITEMS: usize = 500_000;

@@ -3,6 +3,7 @@
 pub mod dead_letter;
 mod decoding;
 mod duration;
+mod encoding;
 pub mod failed_record;
 mod filter;
 mod framing;
@@ -28,6 +29,7 @@ pub mod varint;
 
 pub use decoding::{Decoded, Decoding, SchemaId};
 pub use duration::{format_duration, parse_duration};
+pub use encoding::{Encode, SchemaChoice, SchemaVersion};
 pub use failed_record::FailedRecord;
 pub use filter::{AclFilter, Filter};
 pub use framing::{Framed, Part};

@@ -1,7 +1,8 @@
 //! What the headers of a retry or a dead letter say of where it is from, whichever of the two it is.
 
 use super::{
-    FailedRecord, NewRecord, Record, dead_letter, failed_record::StoredCopy, retry_record,
+    FailedRecord, NewRecord, Record, TopicName, dead_letter, failed_record::StoredCopy,
+    retry_record, topic_name,
 };
 
 const PREFIXES: [&str; 2] = [retry_record::PREFIX, dead_letter::PREFIX];
@@ -33,6 +34,15 @@ impl Provenance {
     /// groups whose patterns take each other's dead-letter topics would copy it to and fro for ever.
     pub fn is_dead_letter_in_place(failed: &FailedRecord) -> bool {
         Self::of(&failed.record, &failed.partition.name.topic).is_some_and(|copy| !copy.is_retry)
+    }
+
+    /// The topic whose schemas the record has, if it is a retry or a dead letter.
+    pub fn origin_of(record: &Record) -> Option<TopicName> {
+        let origin = |prefix| {
+            let topic = StoredCopy::of(record, prefix).ok()?.get::<String>("topic");
+            topic_name("", &topic.ok()?).ok()
+        };
+        Self::is_possible(record).then(|| PREFIXES.into_iter().find_map(origin))?
     }
 
     /// A quick test that is true of every record that has a provenance.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Decoded, FetchPosition, TopicName, limits::SMALL_RECORD_BYTES, varint};
+use super::{Decoded, Encode, FetchPosition, TopicName, limits::SMALL_RECORD_BYTES, varint};
 
 const RECORD_FRAMING: usize = 60;
 const HEADER_FRAMING: usize = 18;
@@ -279,6 +279,8 @@ impl NewRecord {
 pub struct Output {
     pub topic: TopicName,
     pub record: NewRecord,
+    /// Set if its key or value is JSON that has yet to be encoded.
+    pub encode: Option<Arc<Encode>>,
 }
 
 impl Output {

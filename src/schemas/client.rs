@@ -2,25 +2,34 @@
 
 use std::collections::HashSet;
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 use serde::Deserialize;
 
-use super::schema::{Source, shortened};
+use super::{
+    json::shortened,
+    query::Query,
+    schema::{Purpose, Source},
+};
 use crate::{
     kafka::RegistryConfig,
-    model::{Problem, Reason, SchemaId, limits},
+    model::{Problem, Reason, SchemaId, SchemaVersion, limits},
     web,
 };
 
 /// Every registry has it, and any caller that is authenticated may read it.
 const PROBE_PATH: &str = "/schemas/types";
+const NOT_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Registered {
+    id: Option<i32>,
+    /// With its context, unless that is the default one.
+    subject: Option<String>,
     schema: String,
     schema_type: Option<String>,
     references: Option<Vec<Reference>>,
+    rule_set: Option<RuleSet>,
 }
 
 #[derive(Deserialize)]
@@ -30,28 +39,144 @@ struct Reference {
     version: i32,
 }
 
+/// What Confluent's serializers do to a record beside encoding it, such as encrypting it.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RuleSet {
+    domain_rules: Option<Vec<Rule>>,
+    encoding_rules: Option<Vec<Rule>>,
+}
+
+#[derive(Deserialize)]
+struct Rule {
+    name: Option<String>,
+    mode: Option<String>,
+    disabled: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct SubjectVersion {
+    subject: String,
+}
+
+pub struct Fetched {
+    pub id: SchemaId,
+    pub source: Source,
+    /// For a key's schema: subjects that have it, without their contexts.
+    pub subjects: Vec<String>,
+    /// The name of a rule without which the schema must not be used for this purpose.
+    pub rule: Option<String>,
+}
+
 /// Fails with [`Reason::RegistryUnavailable`] if a later call may do better.
-pub fn fetch(config: &RegistryConfig, id: SchemaId) -> Result<Source, Problem> {
-    let path = match id {
-        SchemaId::Number(id) => format!("/schemas/ids/{id}"),
-        SchemaId::Guid(guid) => format!("/schemas/guids/{guid}"),
+pub fn fetch(config: &RegistryConfig, query: &Query) -> Result<Fetched, Problem> {
+    let (subject, version) = (query.subject(), query.version());
+    let encoded = encode(&subject);
+    // An id is unique only within a context, and the subject tells the registry which one is meant.
+    let path = match version {
+        SchemaVersion::Id(SchemaId::Number(id)) => format!("/schemas/ids/{id}?subject={encoded}"),
+        SchemaVersion::Id(SchemaId::Guid(guid)) => format!("/schemas/guids/{guid}"),
+        SchemaVersion::Number(number) => format!("/subjects/{encoded}/versions/{number}"),
+        SchemaVersion::Latest => format!("/subjects/{encoded}/versions/latest"),
     };
-    let root = registered(config, &path, &format!("schema {id}"))?;
+    let root = registered(config, &path, &query.to_string())?;
+    let id = match version {
+        SchemaVersion::Id(id) => Some(id),
+        _ => root.id.map(SchemaId::Number),
+    };
+    let id = id.ok_or_else(|| {
+        Reason::SchemaUnusable.because(format!("the registry sent no id for {query}"))
+    })?;
     let mut source = Source {
         schema_type: root.schema_type.unwrap_or("AVRO".into()),
         text: root.schema,
         references: Vec::new(),
     };
-    if source.schema_type != "JSON" {
-        let mut seen = HashSet::new();
-        add_references(config, id, root.references, &mut seen, &mut source)?;
+    let needs_references = source.schema_type != "JSON" || query.purpose() == Purpose::Encoding;
+    let references = root
+        .references
+        .filter(|list| needs_references && !list.is_empty());
+    let is_ours = |found: &String| split_context(found).1 == subject;
+    let mut subjects = Vec::from_iter(root.subject);
+    if query.is_for_key() && !subjects.iter().any(is_ours)
+        || subjects.is_empty() && references.is_some()
+    {
+        subjects.extend(subjects_of(config, id, &subject)?);
     }
-    Ok(source)
+    let context = split_context(subjects.first().unwrap_or(&subject)).0;
+    add_references(
+        config,
+        (id, context),
+        references,
+        &mut HashSet::new(),
+        &mut source,
+    )?;
+    Ok(Fetched {
+        id,
+        source,
+        subjects: subjects
+            .iter()
+            .map(|it| split_context(it).1.to_owned())
+            .collect(),
+        rule: root
+            .rule_set
+            .unwrap_or_default()
+            .needed_for(query.purpose()),
+    })
 }
 
-fn add_references(
+impl RuleSet {
+    /// Reading needs only the rules for a whole payload. A field that is encrypted stays so.
+    fn needed_for(self, purpose: Purpose) -> Option<String> {
+        let of_fields = self.domain_rules.filter(|_| purpose == Purpose::Encoding);
+        let mut rules = self.encoding_rules.into_iter().chain(of_fields).flatten();
+        let unrelated = if purpose == Purpose::Encoding {
+            "READ"
+        } else {
+            "WRITE"
+        };
+        let needed =
+            rules.find(|it| it.disabled != Some(true) && it.mode.as_deref() != Some(unrelated));
+        needed.map(|rule| rule.name.unwrap_or_default())
+    }
+}
+
+/// `:.eu:orders-value` has the context `:.eu:`.
+fn split_context(subject: &str) -> (&str, &str) {
+    let end = subject.strip_prefix(":.").and_then(|rest| rest.find(':'));
+    subject.split_at(end.map_or(0, |end| end + ":.:".len()))
+}
+
+/// Encoded whole, so that no subject leads to another path.
+fn encode(subject: &str) -> PercentEncode<'_> {
+    utf8_percent_encode(subject, NOT_IN_NAMES)
+}
+
+/// It is empty if the registry does not say.
+fn subjects_of(
     config: &RegistryConfig,
     id: SchemaId,
+    subject: &str,
+) -> Result<Vec<String>, Problem> {
+    let SchemaId::Number(id) = id else {
+        return Ok(Vec::new());
+    };
+    let path = format!(
+        "/schemas/ids/{id}/versions?subject={}&deleted=true",
+        encode(subject)
+    );
+    let versions: Vec<SubjectVersion> = match get(config, &path)? {
+        (200, body) => serde_json::from_slice(&body).unwrap_or_default(),
+        (400 | 403 | 404 | 405 | 422 | 501, _) => Vec::new(),
+        (status, _) => return Err(unavailable(config, status)),
+    };
+    Ok(versions.into_iter().map(|it| it.subject).collect())
+}
+
+/// A subject that names no context is in that of the schema which refers to it.
+fn add_references(
+    config: &RegistryConfig,
+    (id, context): (SchemaId, &str),
     references: Option<Vec<Reference>>,
     seen: &mut HashSet<String>,
     source: &mut Source,
@@ -70,9 +195,14 @@ fn add_references(
             continue;
         }
         check(source, seen.len())?;
-        // Encoded whole, so that no subject leads to another path.
-        let encoded = utf8_percent_encode(&subject, NON_ALPHANUMERIC);
-        let path = format!("/subjects/{encoded}/versions/{version}?deleted=true");
+        let subject = match split_context(&subject) {
+            ("", _) => format!("{context}{subject}"),
+            _ => subject,
+        };
+        let path = format!(
+            "/subjects/{}/versions/{version}?deleted=true",
+            encode(&subject)
+        );
         let what = format!(
             "version {version} of {}, to which schema {id} refers",
             shortened(&subject)
@@ -80,7 +210,13 @@ fn add_references(
         let referred = registered(config, &path, &what)?;
         source.references.push((name, referred.schema));
         let place = source.references.len() - 1;
-        add_references(config, id, referred.references, seen, source)?;
+        add_references(
+            config,
+            (id, split_context(&subject).0),
+            referred.references,
+            seen,
+            source,
+        )?;
         source.references[place..].rotate_left(1);
     }
     check(source, seen.len())

@@ -10,9 +10,18 @@ use crate::model::limits;
 /// Why a payload cannot be decoded.
 pub type Cause = String;
 
+/// A library's message may quote much of a schema.
+const CAUSE_BYTES: usize = 400;
+
+pub fn shortened(cause: &str) -> &str {
+    &cause[..cause.floor_char_boundary(CAUSE_BYTES)]
+}
+
 pub struct JsonWriter {
     bytes: Vec<u8>,
     max_bytes: usize,
+    /// A write has failed for lack of room.
+    is_full: bool,
 }
 
 impl JsonWriter {
@@ -20,6 +29,45 @@ impl JsonWriter {
         Self {
             bytes: Vec::with_capacity((payload_bytes * 4).min(max_bytes)),
             max_bytes,
+            is_full: false,
+        }
+    }
+
+    pub fn of_same_limit(&self) -> Self {
+        Self::new(self.max_bytes, 0)
+    }
+
+    /// Writes a comma, unless nothing has been written since `start`.
+    #[inline]
+    pub fn separate(&mut self, start: usize) -> Result<(), Cause> {
+        if self.len() > start {
+            self.raw(",")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Begins a member of the object whose content begins at `start`.
+    pub fn key(&mut self, name: &str, start: usize) -> Result<(), Cause> {
+        self.separate(start)?;
+        self.value(name)?;
+        self.raw(":")
+    }
+
+    pub fn since(&self, start: usize) -> &[u8] {
+        &self.bytes[start..]
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.bytes.truncate(length);
+    }
+
+    /// Fails if an earlier write has failed for lack of room.
+    pub fn check_room(&self) -> Result<(), Cause> {
+        if self.is_full {
+            Err(too_large(self.max_bytes).to_string())
+        } else {
+            Ok(())
         }
     }
 
@@ -74,6 +122,7 @@ impl Write for JsonWriter {
     #[inline]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.bytes.len() + bytes.len() > self.max_bytes {
+            self.is_full = true;
             return Err(too_large(self.max_bytes));
         }
         self.bytes.extend_from_slice(bytes);

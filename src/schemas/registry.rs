@@ -12,11 +12,13 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::{
     client,
-    schema::{Schema, shortened},
+    json::shortened,
+    query::{Query, Tie},
+    schema::{Purpose, Schema},
 };
 use crate::{
     kafka::{RegistryConfig, Settings},
-    model::{Problem, Reason, SchemaId, limits::MIB},
+    model::{Problem, Reason, SchemaId, SchemaVersion, limits::MIB},
 };
 
 /// Of schemas' texts.
@@ -25,16 +27,20 @@ const CACHE_BYTES: usize = 16 * MIB;
 const ENTRY_BYTES: usize = 512;
 /// An id may only have been too new for the registry's node that answered.
 const REFUSAL_LIFE: Duration = Duration::from_secs(30);
+/// A subject gets new versions, and can be deleted and made again.
+const SUBJECT_LIFE: Duration = Duration::from_secs(5);
 const OUTAGE_LIFE: Duration = Duration::from_secs(1);
 const CONCURRENT_LOOKUPS: usize = 8;
 /// The parsers recurse through a schema's nesting and references.
 const STACK_BYTES: usize = 128 * MIB;
 
-/// What the registry said of one id.
+/// What the registry answered to one query.
 #[derive(Clone)]
 pub struct Lookup {
-    pub schema: Result<Arc<Schema>, Problem>,
-    /// Unset for a schema, which never changes.
+    pub schema: Result<(SchemaId, Arc<Schema>), Problem>,
+    pub tie: Tie,
+    asked_at: Instant,
+    /// Unset for an answer that never changes.
     pub expires: Option<Instant>,
     pub bytes: usize,
 }
@@ -43,7 +49,7 @@ type CacheEntry = Arc<tokio::sync::Mutex<Option<Lookup>>>;
 
 struct Cache {
     /// Each with its size.
-    entries: LruCache<SchemaId, (CacheEntry, usize)>,
+    entries: LruCache<Query, (CacheEntry, usize)>,
     bytes: usize,
 }
 
@@ -58,18 +64,55 @@ impl Lookup {
         self.expires.is_none_or(|expires| now < expires)
     }
 
-    /// Set if the registry gave no answer, so that nothing is known of the id.
+    /// Set if the registry gave no answer, so that nothing is known of the schema.
     pub fn outage(&self) -> Option<&Problem> {
         (self.schema.as_ref().err()).filter(|problem| problem.reason == Reason::RegistryUnavailable)
     }
 
-    fn failed(problem: Problem) -> Self {
-        let life = match problem.reason {
-            Reason::RegistryUnavailable => OUTAGE_LIFE,
-            _ => REFUSAL_LIFE,
+    fn of(query: &Query, fetched: client::Fetched, asked_at: Instant) -> Self {
+        let bytes = ENTRY_BYTES + fetched.source.bytes();
+        let parsed = match fetched.rule {
+            Some(rule) => Err(format!(
+                "it has the rule {rule:?}, which only Confluent's serializers can apply"
+            )),
+            None => Schema::parse(fetched.source, query.purpose()),
+        };
+        let tie = query.tie(&fetched.subjects, parsed.as_ref().ok());
+        let schema = match parsed {
+            Ok(schema) => Ok((fetched.id, schema.into())),
+            Err(cause) => {
+                return Self {
+                    tie,
+                    ..Self::failed(query, unusable(query, &cause), asked_at)
+                };
+            }
+        };
+        let life = match query.version() {
+            SchemaVersion::Latest | SchemaVersion::Number(_) => Some(SUBJECT_LIFE),
+            SchemaVersion::Id(_) => {
+                (query.is_for_key() && tie != Tie::Topic).then_some(REFUSAL_LIFE)
+            }
+        };
+        let expires = life.map(|life| Instant::now() + life);
+        Self {
+            schema,
+            tie,
+            asked_at,
+            expires,
+            bytes,
+        }
+    }
+
+    fn failed(query: &Query, problem: Problem, asked_at: Instant) -> Self {
+        let life = match (problem.reason, query.purpose()) {
+            (Reason::RegistryUnavailable, _) => OUTAGE_LIFE,
+            (_, Purpose::Encoding) => SUBJECT_LIFE,
+            (_, Purpose::Decoding) => REFUSAL_LIFE,
         };
         Self {
             schema: Err(problem),
+            tie: Tie::None,
+            asked_at,
             expires: Some(Instant::now() + life),
             bytes: ENTRY_BYTES,
         }
@@ -77,8 +120,8 @@ impl Lookup {
 }
 
 impl Cache {
-    fn put(&mut self, id: SchemaId, entry: &CacheEntry, bytes: usize) {
-        let replaced = self.entries.put(id, (entry.clone(), bytes));
+    fn put(&mut self, query: &Query, entry: &CacheEntry, bytes: usize) {
+        let replaced = self.entries.put(query.clone(), (entry.clone(), bytes));
         self.bytes = self.bytes + bytes - replaced.map_or(0, |(_, bytes)| bytes);
         while self.bytes > CACHE_BYTES
             && let Some((_, (_, bytes))) = self.entries.pop_lru()
@@ -87,11 +130,11 @@ impl Cache {
         }
     }
 
-    fn entry(&mut self, id: SchemaId) -> CacheEntry {
-        let known = self.entries.get(&id).map(|(entry, _)| entry.clone());
+    fn entry(&mut self, query: &Query) -> CacheEntry {
+        let known = self.entries.get(query).map(|(entry, _)| entry.clone());
         known.unwrap_or_else(|| {
             let entry = CacheEntry::default();
-            self.put(id, &entry, ENTRY_BYTES);
+            self.put(query, &entry, ENTRY_BYTES);
             entry
         })
     }
@@ -112,47 +155,52 @@ impl Registry {
     pub fn config(&self) -> Result<Arc<RegistryConfig>, Problem> {
         self.settings.registry().ok_or_else(|| {
             Reason::NoSchemaRegistry
-                .because("this instance cannot decode, since it has no --schema-registry")
+                .because("this instance cannot decode or encode, since it has no --schema-registry")
         })
     }
 
-    pub async fn lookup(&self, id: SchemaId) -> Lookup {
-        let entry = self.cache.lock().entry(id);
+    pub async fn lookup(&self, query: &Query) -> Lookup {
+        self.lookup_since(query, None).await
+    }
+
+    /// An answer that can change counts only if it was asked for after `since`.
+    pub(super) async fn lookup_since(&self, query: &Query, since: Option<Instant>) -> Lookup {
+        let entry = self.cache.lock().entry(query);
         let mut known = entry.lock().await;
-        if let Some(lookup) = (known.as_ref()).filter(|lookup| lookup.is_current(Instant::now())) {
+        let now = Instant::now();
+        let is_fresh = |it: &&Lookup| {
+            it.is_current(now) && (it.expires.is_none() || since <= Some(it.asked_at))
+        };
+        if let Some(lookup) = known.as_ref().filter(is_fresh) {
             return lookup.clone();
         }
-        let lookup = self.load(id).await.unwrap_or_else(Lookup::failed);
-        self.cache.lock().put(id, &entry, lookup.bytes);
+        let loaded = self.load(query.clone(), now).await;
+        let lookup = loaded.unwrap_or_else(|problem| Lookup::failed(query, problem, now));
+        self.cache.lock().put(query, &entry, lookup.bytes);
         known.insert(lookup).clone()
     }
 
     /// Its thread ends by the HTTP client's timeouts, and keeps its permit until then.
-    async fn load(&self, id: SchemaId) -> Result<Lookup, Problem> {
+    async fn load(&self, query: Query, asked_at: Instant) -> Result<Lookup, Problem> {
         let unavailable = |cause: String| Reason::RegistryUnavailable.because(cause);
-        let unusable = move |cause: &str| {
-            Reason::SchemaUnusable
-                .because(format!("schema {id} cannot be used: {}", shortened(cause)))
-        };
         let config = (self.config()).map_err(|problem| unavailable(problem.message))?;
         let permit = self.permits.clone().acquire_owned().await;
         let (sender, receiver) = oneshot::channel();
+        let crash = unusable(&query, "its parser failed");
         let work = move || {
-            let loaded = client::fetch(&config, id).and_then(|source| {
-                let bytes = ENTRY_BYTES + source.bytes();
-                let schema = Schema::parse(source).map_err(|cause| unusable(&cause))?;
-                Ok(Lookup {
-                    schema: Ok(schema.into()),
-                    expires: None,
-                    bytes,
-                })
-            });
-            sender.send(loaded).ok();
+            let fetched = client::fetch(&config, &query);
+            sender
+                .send(fetched.map(|it| Lookup::of(&query, it, asked_at)))
+                .ok();
             drop(permit);
         };
         let thread = thread::Builder::new().name("schema-lookup".into());
         (thread.stack_size(STACK_BYTES).spawn(work))
-            .map_err(|error| unavailable(format!("no thread can look schema {id} up: {error}")))?;
-        receiver.await.map_err(|_| unusable("its parser failed"))?
+            .map_err(|error| unavailable(format!("no thread can look a schema up: {error}")))?;
+        receiver.await.map_err(|_| crash)?
     }
+}
+
+fn unusable(query: &Query, cause: &str) -> Problem {
+    Reason::SchemaUnusable.because(format!("{query} cannot be used: {}", shortened(cause)))
 }

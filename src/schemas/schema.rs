@@ -1,18 +1,23 @@
-//! A schema of any type, ready to decode.
+//! A schema of any type, ready to decode and to encode.
 
 use std::sync::Arc;
 
-use serde_json::{Value, value::RawValue};
+use serde_json::value::RawValue;
 
 use super::{
     avro::Avro,
-    json::{Cause, JsonWriter},
+    input::{Json, Misfit},
+    json::{Cause, JsonWriter, shortened},
+    json_schema::JsonSchema,
     protobuf::Protobuf,
 };
 use crate::model::{Decoding, Framed, Reason};
 
-/// A library's message may quote much of a schema.
-const CAUSE_BYTES: usize = 300;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Decoding,
+    Encoding,
+}
 
 /// A schema as its registry gives it.
 pub struct Source {
@@ -23,10 +28,9 @@ pub struct Source {
 }
 
 pub enum Schema {
-    Avro(Box<Avro>),
+    Avro(Avro),
     Protobuf(Protobuf),
-    /// With its title. A payload is JSON already, and is not validated.
-    Json(Option<Arc<str>>),
+    Json(Box<JsonSchema>),
 }
 
 impl Source {
@@ -36,25 +40,46 @@ impl Source {
     }
 }
 
-pub fn shortened(cause: &str) -> &str {
-    &cause[..cause.floor_char_boundary(CAUSE_BYTES)]
-}
-
 impl Schema {
-    pub fn parse(source: Source) -> Result<Self, Cause> {
-        match source.schema_type.as_str() {
-            "AVRO" => {
-                let references = source.references.iter().map(|(_, text)| text.as_str());
-                Ok(Self::Avro(Avro::parse(&source.text, references)?.into()))
+    pub fn parse(source: Source, purpose: Purpose) -> Result<Self, Cause> {
+        let Source {
+            text, references, ..
+        } = source;
+        match (source.schema_type.as_str(), purpose) {
+            ("AVRO", _) => {
+                Avro::parse(&text, references.iter().map(|(_, text)| &**text)).map(Self::Avro)
             }
-            "PROTOBUF" => Protobuf::parse(source.text, source.references).map(Self::Protobuf),
-            "JSON" => {
-                let schema: Value = serde_json::from_str(&source.text).unwrap_or_default();
-                Ok(Self::Json(
-                    schema["title"].as_str().map(shortened).map(Into::into),
-                ))
-            }
-            other => Err(format!("its type {other} is not AVRO, PROTOBUF or JSON")),
+            ("PROTOBUF", _) => Protobuf::parse(text, references).map(Self::Protobuf),
+            ("JSON", Purpose::Decoding) => Ok(Self::Json(JsonSchema::for_decoding(&text).into())),
+            ("JSON", Purpose::Encoding) => Ok(Self::Json(
+                JsonSchema::for_encoding(&text, references)?.into(),
+            )),
+            (other, _) => Err(format!("its type {other} is not AVRO, PROTOBUF or JSON")),
+        }
+    }
+
+    /// Whether a record's type can have this full name.
+    pub fn defines(&self, name: &str) -> bool {
+        match self {
+            Self::Avro(avro) => avro.defines(name),
+            Self::Protobuf(file) => file.defines(name),
+            Self::Json(schema) => schema.title.as_deref() == Some(name),
+        }
+    }
+
+    /// Appends the payload to `output`. Protobuf's message indexes go to `indexes`.
+    pub fn encode(
+        &self,
+        json: &[u8],
+        type_name: Option<&str>,
+        indexes: &mut Vec<u8>,
+        output: &mut Vec<u8>,
+    ) -> Result<(), Misfit> {
+        let json = Json::parse(json)?;
+        match self {
+            Self::Avro(avro) => avro.encode(json, type_name, output),
+            Self::Protobuf(file) => file.encode(json, type_name, indexes, output),
+            Self::Json(schema) => schema.encode(json, output),
         }
     }
 
@@ -84,10 +109,7 @@ impl Schema {
     ) -> Result<(), Cause> {
         let mut payload = framed.payload;
         match self {
-            Self::Avro(avro) => {
-                type_name.clone_from(&avro.type_name);
-                avro.decode(payload, json)
-            }
+            Self::Avro(avro) => avro.decode(payload, type_name, json),
             Self::Protobuf(file) => {
                 let message = match framed.header_rest {
                     Some([]) => file.message(&mut &[0][..])?,
@@ -97,8 +119,8 @@ impl Schema {
                 *type_name = Some(message.name.clone());
                 file.decode(message, payload, json)
             }
-            Self::Json(title) => {
-                type_name.clone_from(title);
+            Self::Json(schema) => {
+                type_name.clone_from(&schema.title);
                 let value = serde_json::from_slice::<&RawValue>(payload);
                 json.raw(value.map_err(|error| error.to_string())?.get())
             }

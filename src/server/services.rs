@@ -137,6 +137,7 @@ pub fn start(
     let access = AccessServiceServer::new(AccessApi {
         instance: instance.clone(),
     });
+    let registry = Arc::new(Registry::new(settings.clone()));
     let shared = session::Services {
         admin: admin.clone(),
         committer,
@@ -147,7 +148,7 @@ pub fn start(
         summaries: Default::default(),
         permits: Permits::new(capacity, settings.clone(), budget.clone()).into(),
         budget: budget.clone(),
-        registry: Registry::new(settings),
+        registry: registry.clone(),
         watcher: watcher.clone(),
         producer: producer.clone(),
         instance,
@@ -199,6 +200,7 @@ pub fn start(
     });
     let producer = ProducerServiceServer::new(ProducerApi {
         producer,
+        registry,
         watcher: watcher.clone(),
         tasks: tasks.clone(),
     });

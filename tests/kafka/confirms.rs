@@ -183,7 +183,7 @@ async fn a_catch_up_waits_for_the_records_behind_an_open_transaction() {
     });
     let delivered = async |session: &Session| {
         session.ask(catch_up.clone()).await.unwrap();
-        session.history().records().len()
+        session.history().records.len()
     };
     let abort = async {
         kafka.stabilizes_at(&topic, &[1]).await;

@@ -69,6 +69,7 @@ async fn compressed_requests_work_up_to_the_limit_after_decompression() {
                 ..Default::default()
             };
             let request = v1::ProduceRequest {
+                encode: None,
                 topic: topic.clone(),
                 records: vec![record; records],
             };

@@ -54,15 +54,12 @@ async fn printed(server: &Server, words: &str) -> Vec<Value> {
 }
 
 #[tokio::test]
-async fn confluents_records_decode_to_the_same_values_through_a_secured_registry() {
+async fn confluents_records_keep_their_values_both_ways_through_a_secured_registry() {
     let kafka = Kafka::shared().await;
     let topic = unique("topic");
     kafka.create(&topic, 1).await;
     let (_registry, url) = real_registry().await;
-    let script = r#"make -s -C tests/python && tests/python/.venv/bin/python -B tests/python/serializers.py "$@""#;
-    let (succeeded, witness) =
-        Process::run(bash(script).args([&kafka.address, &url, &topic]), b"").await;
-    assert!(succeeded);
+    let expected = python_witness("serializers.py", &[&kafka.address, &url, &topic]).await;
 
     let (folder, authority) = (Folder::new(), Holder::authority());
     let authorities = folder.write("ca.pem", authority.pem());
@@ -98,12 +95,21 @@ async fn confluents_records_decode_to_the_same_values_through_a_secured_registry
         assert_eq!(decoding["problem"], Value::Null);
         json!({"key": line["key"], "value": line["value"], "id": decoding["schema_id"], "type_name": decoding["type_name"]})
     };
-    let expected = witness.objects();
-    assert_eq!(expected.len(), 9);
+    assert_eq!(expected.len(), 11);
     assert_eq!(
         Vec::from_iter(printed(&server, &consume).await.iter().map(summary)),
         expected
     );
+
+    let copy = unique("copy");
+    kafka.create(&copy, 1).await;
+    let (_, consumer) = Process::run(&mut server.cli(&consume), b"").await;
+    let lines = consumer.stdout().join("\n");
+    let mut produce = server.cli(&format!("produce --topic {copy} --input json"));
+    let (succeeded, process) = Process::run(&mut produce, lines.as_bytes()).await;
+    assert!(succeeded, "{}", process.stderr());
+    let read = python_witness("serializers.py", &[&kafka.address, &url, &topic, &copy]).await;
+    assert_eq!(read, expected);
 
     for (flags, offsets) in [
         ("--key order-1", &[3][..]),
@@ -182,6 +188,41 @@ async fn what_cannot_be_decoded_comes_with_its_bytes_and_its_id_is_asked_for_onc
         registry.requests_for("/subjects/%2E%2E%2F%2E%2E%2Fconfig%3F/versions/1"),
         1
     );
+}
+
+#[tokio::test]
+async fn a_key_is_decoded_only_if_its_schema_is_tied_to_the_topic_and_a_lookup_names_its_subject() {
+    let (kafka, server, topic, registry) = stage_with_mock().await;
+    // The plain number 25264389 begins as a key with the schema 1 would.
+    let plain = 25_264_389_i64.to_be_bytes();
+    registry.add_avro(1, json!("long"));
+    registry.register(&format!("{topic}-key"), 2, "AVRO", r#""long""#);
+    registry.add_avro(3, json!("long"));
+    let in_context = format!("/schemas/ids/3?subject={topic}-value");
+    registry.set(&in_context, json!({"schema": one_field().to_string()}));
+    let keys = [plain.to_vec(), framed(2, &plain[5..]), framed(1, b"\x02")];
+    let records = keys
+        .iter()
+        .map(|key| json!({"key": base64(key), "value": base64(framed(3, X))}));
+    kafka.write(&topic, records, json!({})).await;
+    let consume = format!("consume --topic {topic} --to latest --decode --format json");
+    let lines = printed(&server, &consume).await;
+    let summary = |line: &Value| {
+        json!([
+            line["key"].as_i64(),
+            line["key_decoding"]["problem"]["reason"],
+            line["value"]["n"]
+        ])
+    };
+    assert_eq!(
+        Value::from_iter(lines.iter().map(summary)),
+        json!([
+            [null, null, "x"],
+            [-41025, null, "x"],
+            [null, "SCHEMA_NOT_FOUND", "x"]
+        ])
+    );
+    assert_eq!(lines[0]["key_base64"], base64(plain));
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ mod controls;
 mod decoding;
 mod deploy;
 mod discovery;
+mod encoding;
 mod endings;
 mod examples;
 mod failures;

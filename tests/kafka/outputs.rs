@@ -62,6 +62,7 @@ async fn acks_that_share_a_message_take_effect_in_order_and_each_by_itself() {
             ids: vec![id],
             through: 0,
             produce: Vec::from_iter((!topic.is_empty()).then(|| v1::ProduceRequest {
+                encode: None,
                 topic: topic.into(),
                 records: vec![copy(&history, id)],
             })),

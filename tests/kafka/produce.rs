@@ -33,6 +33,7 @@ async fn java_reads_what_was_produced_intact_and_in_order() {
         value,
         headers,
         partition: None,
+        encode: None,
         timestamp_ms: Some(now),
     };
     let records = vec![

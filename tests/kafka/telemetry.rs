@@ -166,6 +166,7 @@ async fn produce_traced(kafka: &Kafka, server: &Server, topic: &str) -> Vec<Vec<
         ..Default::default()
     });
     let mut request = Request::new(v1::ProduceRequest {
+        encode: None,
         topic: topic.into(),
         records: records.into(),
     });

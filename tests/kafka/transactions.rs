@@ -133,7 +133,11 @@ async fn an_ack_whose_second_output_is_refused_leaves_no_first() {
         let mut ack = ack_with(vec![record.id], &output, vec![copy_of(&record)]);
         if let (Command::Ack(ack), 1) = (&mut ack, record.offset()) {
             let (topic, records) = (compacted.clone(), vec![v1::NewRecord::default()]);
-            ack.produce.push(v1::ProduceRequest { topic, records });
+            ack.produce.push(v1::ProduceRequest {
+                encode: None,
+                topic,
+                records,
+            });
         }
         session.send(ack, "").await;
     }

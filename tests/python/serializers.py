@@ -1,6 +1,7 @@
 """Writes records with Confluent's serializers, and prints what its deserializers make of them.
 
-Arguments: Kafka's address, the registry's URL and a topic.
+Arguments: Kafka's address, the registry's URL and a topic. With a second topic, the deserializers
+get that one's records, and nothing is written.
 """
 
 import base64
@@ -11,10 +12,11 @@ import sys
 import tempfile
 import uuid
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import grpc_tools.protoc
-from confluent_kafka import Producer
+from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.schema_registry import (
     Schema,
     SchemaReference,
@@ -22,15 +24,19 @@ from confluent_kafka.schema_registry import (
     record_subject_name_strategy,
 )
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
-from confluent_kafka.schema_registry.json_schema import JSONSerializer
-from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
+from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSerializer
+from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.type import money_pb2
 
-bootstrap, url, topic = sys.argv[1:]
+bootstrap, url, topic, *copy = sys.argv[1:]
 registry = SchemaRegistryClient({"url": url})
 producer = Producer({"bootstrap.servers": bootstrap, "compression.type": "lz4"})
+consumer = Consumer(
+    {"bootstrap.servers": bootstrap, "group.id": topic, "enable.auto.commit": False}
+)
+consumer.assign([TopicPartition(name, 0, 0) for name in copy])
 KEY = SerializationContext(topic, MessageField.KEY)
 VALUE = SerializationContext(topic, MessageField.VALUE)
 BY_RECORD = {"subject.name.strategy": record_subject_name_strategy}
@@ -45,10 +51,18 @@ def as_json(value):
     return str(value)
 
 
-def write(type_name, value, expected, key=None, expected_key=None):
-    producer.produce(topic, value, key)
-    schema_id = int.from_bytes(value[1:5])
-    line = {"key": expected_key, "value": expected, "id": schema_id, "type_name": type_name}
+def write(type_name, value, deserialize, key=None):
+    if copy:
+        message = consumer.poll(60)
+        key, value = message.key(), message.value()
+    else:
+        producer.produce(topic, value, key)
+    line = {
+        "key": AvroDeserializer(registry)(key, KEY),
+        "value": deserialize(value, VALUE),
+        "id": int.from_bytes(value[1:5]),
+        "type_name": type_name,
+    }
     print(json.dumps(line, default=as_json))
 
 
@@ -111,9 +125,22 @@ def avro():
     ]:
         schema = Schema(json.dumps(record("Order", **fields, **more)), "AVRO", references)
         value = AvroSerializer(registry, schema, conf=BY_RECORD)(order | changes, VALUE)
-        read = AvroDeserializer(registry, conf=BY_RECORD)(value, VALUE)
-        key = f"order-{len(more)}"
-        write("avro.shop.Order", value, read, keys(key, KEY), key)
+        read = AvroDeserializer(registry, conf=BY_RECORD)
+        write("avro.shop.Order", value, read, keys(f"order-{len(more)}", KEY))
+
+
+def union_of_records():
+    def read(value, context):
+        deserializer = AvroDeserializer(registry, return_record_name=True, conf=BY_RECORD)
+        name, fields = deserializer(value, context)["change"]
+        return {"change": {"@type": name, **fields}}
+
+    changes = [record(name, ref="string") for name in ("Paid", "Refunded")]
+    serializer = AvroSerializer(
+        registry, json.dumps(record("Event", change=changes)), conf=BY_RECORD
+    )
+    for name in "avro.shop.Paid", "avro.shop.Refunded":
+        write("avro.shop.Event", serializer({"change": (name, {"ref": "r"})}, VALUE), read)
 
 
 def protobuf():
@@ -144,21 +171,25 @@ def protobuf():
         shop.Order.Item(sku="nested"),
     ]:
         value = ProtobufSerializer(type(message), registry, BY_RECORD)(message, VALUE)
-        read = MessageToDict(
-            message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-        )
-        write(message.DESCRIPTOR.full_name, value, read)
+        write(message.DESCRIPTOR.full_name, value, partial(read_message, type(message)))
+
+
+def read_message(kind, value, context):
+    message = ProtobufDeserializer(kind)(value, context)
+    return MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
 
 
 def json_schema():
     schema = {"title": "Click", "type": "object", "properties": {"page": {"type": "string"}}}
     click = {"page": "/cart", "at": [1, 2.5]}
-    write(
-        "Click", JSONSerializer(json.dumps(schema), registry, conf=BY_RECORD)(click, VALUE), click
-    )
+    value = JSONSerializer(json.dumps(schema), registry, conf=BY_RECORD)(click, VALUE)
+    write("Click", value, JSONDeserializer(json.dumps(schema)))
 
 
 avro()
 protobuf()
 json_schema()
+union_of_records()
 assert producer.flush(60) == 0

@@ -614,7 +614,7 @@ type Open struct {
 	Packed bool `protobuf:"varint,30,opt,name=packed,proto3" json:"packed,omitempty"`
 	// For a client that keeps state or offsets for each partition. A partition begins only once the client
 	// has answered its Assigned with Confirm, and moves only once it has so answered its Drained. It is
-	// refused in a queue.
+	// refused in a queue, and with a retry topic.
 	ConfirmRebalances bool `protobuf:"varint,31,opt,name=confirm_rebalances,json=confirmRebalances,proto3" json:"confirm_rebalances,omitempty"`
 	// The session sends Readiness.
 	ReportReadiness bool `protobuf:"varint,32,opt,name=report_readiness,json=reportReadiness,proto3" json:"report_readiness,omitempty"`
@@ -1945,7 +1945,8 @@ func (x *Release) GetIds() []uint64 {
 type CatchUp struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The Reply waits until every record before those ends is settled, and in a `group` committed. Only one
-	// such command may wait at a time. In a session with `end`, it waits for that end.
+	// such command may wait at a time. The ends are the high watermarks, so it also waits for open
+	// transactions. In a session with `end`, it waits for that end.
 	UntilSettled  bool `protobuf:"varint,1,opt,name=until_settled,json=untilSettled,proto3" json:"until_settled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1993,8 +1994,8 @@ func (x *CatchUp) GetUntilSettled() bool {
 type Confirm struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	ConfirmId uint64                 `protobuf:"varint,1,opt,name=confirm_id,json=confirmId,proto3" json:"confirm_id,omitempty"`
-	// After Assigned: where these of its partitions begin instead. Others, and those of a retry topic, are
-	// ignored. 0 means the first record. An offset that is outside its log does too, with a notice.
+	// After Assigned: where these of its partitions begin instead. Others are ignored. 0 means the first
+	// record. An offset that is outside its log does too, with a notice.
 	Offsets []*PartitionOffset `protobuf:"bytes,2,rep,name=offsets,proto3" json:"offsets,omitempty"`
 	// After Assigned: the client cannot take the partitions on yet. They go on waiting, and come in another
 	// Assigned two seconds later.
@@ -3309,7 +3310,8 @@ type Decoding struct {
 	// As the record names its schema: by id, or by GUID in a header.
 	SchemaId   *int32 `protobuf:"varint,1,opt,name=schema_id,json=schemaId,proto3,oneof" json:"schema_id,omitempty"`
 	SchemaGuid string `protobuf:"bytes,2,opt,name=schema_guid,json=schemaGuid,proto3" json:"schema_guid,omitempty"`
-	// The full name of the Avro record or the Protobuf message, or the JSON Schema's title.
+	// The full name of the Avro record or the Protobuf message, or the JSON Schema's title. For an
+	// Avro union, that of its branch.
 	TypeName      string   `protobuf:"bytes,3,opt,name=type_name,json=typeName,proto3" json:"type_name,omitempty"`
 	Problem       *Problem `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -24,8 +24,11 @@ const (
 type ProduceRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// It must exist: Produce never creates a topic.
-	Topic         string       `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
-	Records       []*NewRecord `protobuf:"bytes,2,rep,name=records,proto3" json:"records,omitempty"`
+	Topic   string       `protobuf:"bytes,1,opt,name=topic,proto3" json:"topic,omitempty"`
+	Records []*NewRecord `protobuf:"bytes,2,rep,name=records,proto3" json:"records,omitempty"`
+	// Keys and values are JSON, as `Open.decode` gives it, and are written in Schema Registry's format.
+	// If one does not fit its schema, no record of the call, or of the Ack, is written.
+	Encode        *Encode `protobuf:"bytes,3,opt,name=encode,proto3" json:"encode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -74,6 +77,207 @@ func (x *ProduceRequest) GetRecords() []*NewRecord {
 	return nil
 }
 
+func (x *ProduceRequest) GetEncode() *Encode {
+	if x != nil {
+		return x.Encode
+	}
+	return nil
+}
+
+// Empty: the latest schemas of the topic's subjects. A null key or value stays null. No schema is ever
+// registered, and the instance needs `--schema-registry`.
+type Encode struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are.
+	Key *SchemaChoice `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	// Unset: the subject `TOPIC-value`.
+	Value         *SchemaChoice `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Encode) Reset() {
+	*x = Encode{}
+	mi := &file_topicwire_v1_producer_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Encode) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Encode) ProtoMessage() {}
+
+func (x *Encode) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_producer_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Encode.ProtoReflect.Descriptor instead.
+func (*Encode) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Encode) GetKey() *SchemaChoice {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Encode) GetValue() *SchemaChoice {
+	if x != nil {
+		return x.Value
+	}
+	return nil
+}
+
+type SchemaChoice struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset: `TOPIC-key` or `TOPIC-value`. With `schema_id` it only says which context that is in.
+	Subject string `protobuf:"bytes,1,opt,name=subject,proto3" json:"subject,omitempty"`
+	// Unset: the subject's latest schema, as of at most 5 seconds ago.
+	//
+	// Types that are valid to be assigned to Schema:
+	//
+	//	*SchemaChoice_Version
+	//	*SchemaChoice_SchemaId
+	//	*SchemaChoice_SchemaGuid
+	Schema isSchemaChoice_Schema `protobuf_oneof:"schema"`
+	// The full name of the Protobuf message, or of the branch of an Avro union at the root. Unset: the
+	// only one that the JSON fits.
+	TypeName string `protobuf:"bytes,5,opt,name=type_name,json=typeName,proto3" json:"type_name,omitempty"`
+	// Name the schema in the header `__key_schema_id` or `__value_schema_id`, and not in a prefix.
+	InHeader bool `protobuf:"varint,6,opt,name=in_header,json=inHeader,proto3" json:"in_header,omitempty"`
+	// Write this part as it is. It is refused with any other field.
+	Plain         bool `protobuf:"varint,7,opt,name=plain,proto3" json:"plain,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SchemaChoice) Reset() {
+	*x = SchemaChoice{}
+	mi := &file_topicwire_v1_producer_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SchemaChoice) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SchemaChoice) ProtoMessage() {}
+
+func (x *SchemaChoice) ProtoReflect() protoreflect.Message {
+	mi := &file_topicwire_v1_producer_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SchemaChoice.ProtoReflect.Descriptor instead.
+func (*SchemaChoice) Descriptor() ([]byte, []int) {
+	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SchemaChoice) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
+func (x *SchemaChoice) GetSchema() isSchemaChoice_Schema {
+	if x != nil {
+		return x.Schema
+	}
+	return nil
+}
+
+func (x *SchemaChoice) GetVersion() uint32 {
+	if x != nil {
+		if x, ok := x.Schema.(*SchemaChoice_Version); ok {
+			return x.Version
+		}
+	}
+	return 0
+}
+
+func (x *SchemaChoice) GetSchemaId() int32 {
+	if x != nil {
+		if x, ok := x.Schema.(*SchemaChoice_SchemaId); ok {
+			return x.SchemaId
+		}
+	}
+	return 0
+}
+
+func (x *SchemaChoice) GetSchemaGuid() string {
+	if x != nil {
+		if x, ok := x.Schema.(*SchemaChoice_SchemaGuid); ok {
+			return x.SchemaGuid
+		}
+	}
+	return ""
+}
+
+func (x *SchemaChoice) GetTypeName() string {
+	if x != nil {
+		return x.TypeName
+	}
+	return ""
+}
+
+func (x *SchemaChoice) GetInHeader() bool {
+	if x != nil {
+		return x.InHeader
+	}
+	return false
+}
+
+func (x *SchemaChoice) GetPlain() bool {
+	if x != nil {
+		return x.Plain
+	}
+	return false
+}
+
+type isSchemaChoice_Schema interface {
+	isSchemaChoice_Schema()
+}
+
+type SchemaChoice_Version struct {
+	Version uint32 `protobuf:"varint,2,opt,name=version,proto3,oneof"`
+}
+
+type SchemaChoice_SchemaId struct {
+	SchemaId int32 `protobuf:"varint,3,opt,name=schema_id,json=schemaId,proto3,oneof"`
+}
+
+type SchemaChoice_SchemaGuid struct {
+	// It sets `in_header`.
+	SchemaGuid string `protobuf:"bytes,4,opt,name=schema_guid,json=schemaGuid,proto3,oneof"`
+}
+
+func (*SchemaChoice_Version) isSchemaChoice_Schema() {}
+
+func (*SchemaChoice_SchemaId) isSchemaChoice_Schema() {}
+
+func (*SchemaChoice_SchemaGuid) isSchemaChoice_Schema() {}
+
 // An unset key or value is Kafka's null.
 type NewRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -90,14 +294,16 @@ type NewRecord struct {
 	Headers   []*Header         `protobuf:"bytes,5,rep,name=headers,proto3" json:"headers,omitempty"`
 	Partition *int32            `protobuf:"varint,6,opt,name=partition,proto3,oneof" json:"partition,omitempty"`
 	// Above zero. Unset: the present time.
-	TimestampMs   *int64 `protobuf:"varint,7,opt,name=timestamp_ms,json=timestampMs,proto3,oneof" json:"timestamp_ms,omitempty"`
+	TimestampMs *int64 `protobuf:"varint,7,opt,name=timestamp_ms,json=timestampMs,proto3,oneof" json:"timestamp_ms,omitempty"`
+	// It replaces `ProduceRequest.encode` for this record.
+	Encode        *Encode `protobuf:"bytes,8,opt,name=encode,proto3" json:"encode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NewRecord) Reset() {
 	*x = NewRecord{}
-	mi := &file_topicwire_v1_producer_proto_msgTypes[1]
+	mi := &file_topicwire_v1_producer_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -109,7 +315,7 @@ func (x *NewRecord) String() string {
 func (*NewRecord) ProtoMessage() {}
 
 func (x *NewRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_producer_proto_msgTypes[1]
+	mi := &file_topicwire_v1_producer_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -122,7 +328,7 @@ func (x *NewRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NewRecord.ProtoReflect.Descriptor instead.
 func (*NewRecord) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{1}
+	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *NewRecord) GetKey() isNewRecord_Key {
@@ -196,6 +402,13 @@ func (x *NewRecord) GetTimestampMs() int64 {
 	return 0
 }
 
+func (x *NewRecord) GetEncode() *Encode {
+	if x != nil {
+		return x.Encode
+	}
+	return nil
+}
+
 type isNewRecord_Key interface {
 	isNewRecord_Key()
 }
@@ -238,7 +451,7 @@ type ProduceResponse struct {
 
 func (x *ProduceResponse) Reset() {
 	*x = ProduceResponse{}
-	mi := &file_topicwire_v1_producer_proto_msgTypes[2]
+	mi := &file_topicwire_v1_producer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -250,7 +463,7 @@ func (x *ProduceResponse) String() string {
 func (*ProduceResponse) ProtoMessage() {}
 
 func (x *ProduceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_producer_proto_msgTypes[2]
+	mi := &file_topicwire_v1_producer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -263,7 +476,7 @@ func (x *ProduceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProduceResponse.ProtoReflect.Descriptor instead.
 func (*ProduceResponse) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{2}
+	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ProduceResponse) GetResults() []*ProduceResponse_Result {
@@ -286,7 +499,7 @@ type ProduceResponse_Result struct {
 
 func (x *ProduceResponse_Result) Reset() {
 	*x = ProduceResponse_Result{}
-	mi := &file_topicwire_v1_producer_proto_msgTypes[3]
+	mi := &file_topicwire_v1_producer_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -298,7 +511,7 @@ func (x *ProduceResponse_Result) String() string {
 func (*ProduceResponse_Result) ProtoMessage() {}
 
 func (x *ProduceResponse_Result) ProtoReflect() protoreflect.Message {
-	mi := &file_topicwire_v1_producer_proto_msgTypes[3]
+	mi := &file_topicwire_v1_producer_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -311,7 +524,7 @@ func (x *ProduceResponse_Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProduceResponse_Result.ProtoReflect.Descriptor instead.
 func (*ProduceResponse_Result) Descriptor() ([]byte, []int) {
-	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{2, 0}
+	return file_topicwire_v1_producer_proto_rawDescGZIP(), []int{4, 0}
 }
 
 func (x *ProduceResponse_Result) GetPartition() int32 {
@@ -346,10 +559,24 @@ var File_topicwire_v1_producer_proto protoreflect.FileDescriptor
 
 const file_topicwire_v1_producer_proto_rawDesc = "" +
 	"\n" +
-	"\x1btopicwire/v1/producer.proto\x12\ftopicwire.v1\x1a\x19topicwire/v1/common.proto\"Y\n" +
+	"\x1btopicwire/v1/producer.proto\x12\ftopicwire.v1\x1a\x19topicwire/v1/common.proto\"\x87\x01\n" +
 	"\x0eProduceRequest\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x121\n" +
-	"\arecords\x18\x02 \x03(\v2\x17.topicwire.v1.NewRecordR\arecords\"\xb5\x02\n" +
+	"\arecords\x18\x02 \x03(\v2\x17.topicwire.v1.NewRecordR\arecords\x12,\n" +
+	"\x06encode\x18\x03 \x01(\v2\x14.topicwire.v1.EncodeR\x06encode\"h\n" +
+	"\x06Encode\x12,\n" +
+	"\x03key\x18\x01 \x01(\v2\x1a.topicwire.v1.SchemaChoiceR\x03key\x120\n" +
+	"\x05value\x18\x02 \x01(\v2\x1a.topicwire.v1.SchemaChoiceR\x05value\"\xe0\x01\n" +
+	"\fSchemaChoice\x12\x18\n" +
+	"\asubject\x18\x01 \x01(\tR\asubject\x12\x1a\n" +
+	"\aversion\x18\x02 \x01(\rH\x00R\aversion\x12\x1d\n" +
+	"\tschema_id\x18\x03 \x01(\x05H\x00R\bschemaId\x12!\n" +
+	"\vschema_guid\x18\x04 \x01(\tH\x00R\n" +
+	"schemaGuid\x12\x1b\n" +
+	"\ttype_name\x18\x05 \x01(\tR\btypeName\x12\x1b\n" +
+	"\tin_header\x18\x06 \x01(\bR\binHeader\x12\x14\n" +
+	"\x05plain\x18\a \x01(\bR\x05plainB\b\n" +
+	"\x06schema\"\xe3\x02\n" +
 	"\tNewRecord\x12\x1d\n" +
 	"\tkey_bytes\x18\x01 \x01(\fH\x00R\bkeyBytes\x12\x1b\n" +
 	"\bkey_text\x18\x02 \x01(\tH\x00R\akeyText\x12!\n" +
@@ -359,7 +586,8 @@ const file_topicwire_v1_producer_proto_rawDesc = "" +
 	"value_text\x18\x04 \x01(\tH\x01R\tvalueText\x12.\n" +
 	"\aheaders\x18\x05 \x03(\v2\x14.topicwire.v1.HeaderR\aheaders\x12!\n" +
 	"\tpartition\x18\x06 \x01(\x05H\x02R\tpartition\x88\x01\x01\x12&\n" +
-	"\ftimestamp_ms\x18\a \x01(\x03H\x03R\vtimestampMs\x88\x01\x01B\x05\n" +
+	"\ftimestamp_ms\x18\a \x01(\x03H\x03R\vtimestampMs\x88\x01\x01\x12,\n" +
+	"\x06encode\x18\b \x01(\v2\x14.topicwire.v1.EncodeR\x06encodeB\x05\n" +
 	"\x03keyB\a\n" +
 	"\x05valueB\f\n" +
 	"\n" +
@@ -391,27 +619,33 @@ func file_topicwire_v1_producer_proto_rawDescGZIP() []byte {
 	return file_topicwire_v1_producer_proto_rawDescData
 }
 
-var file_topicwire_v1_producer_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_topicwire_v1_producer_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_topicwire_v1_producer_proto_goTypes = []any{
 	(*ProduceRequest)(nil),         // 0: topicwire.v1.ProduceRequest
-	(*NewRecord)(nil),              // 1: topicwire.v1.NewRecord
-	(*ProduceResponse)(nil),        // 2: topicwire.v1.ProduceResponse
-	(*ProduceResponse_Result)(nil), // 3: topicwire.v1.ProduceResponse.Result
-	(*Header)(nil),                 // 4: topicwire.v1.Header
-	(*Problem)(nil),                // 5: topicwire.v1.Problem
+	(*Encode)(nil),                 // 1: topicwire.v1.Encode
+	(*SchemaChoice)(nil),           // 2: topicwire.v1.SchemaChoice
+	(*NewRecord)(nil),              // 3: topicwire.v1.NewRecord
+	(*ProduceResponse)(nil),        // 4: topicwire.v1.ProduceResponse
+	(*ProduceResponse_Result)(nil), // 5: topicwire.v1.ProduceResponse.Result
+	(*Header)(nil),                 // 6: topicwire.v1.Header
+	(*Problem)(nil),                // 7: topicwire.v1.Problem
 }
 var file_topicwire_v1_producer_proto_depIdxs = []int32{
-	1, // 0: topicwire.v1.ProduceRequest.records:type_name -> topicwire.v1.NewRecord
-	4, // 1: topicwire.v1.NewRecord.headers:type_name -> topicwire.v1.Header
-	3, // 2: topicwire.v1.ProduceResponse.results:type_name -> topicwire.v1.ProduceResponse.Result
-	5, // 3: topicwire.v1.ProduceResponse.Result.problem:type_name -> topicwire.v1.Problem
-	0, // 4: topicwire.v1.ProducerService.Produce:input_type -> topicwire.v1.ProduceRequest
-	2, // 5: topicwire.v1.ProducerService.Produce:output_type -> topicwire.v1.ProduceResponse
-	5, // [5:6] is the sub-list for method output_type
-	4, // [4:5] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	3, // 0: topicwire.v1.ProduceRequest.records:type_name -> topicwire.v1.NewRecord
+	1, // 1: topicwire.v1.ProduceRequest.encode:type_name -> topicwire.v1.Encode
+	2, // 2: topicwire.v1.Encode.key:type_name -> topicwire.v1.SchemaChoice
+	2, // 3: topicwire.v1.Encode.value:type_name -> topicwire.v1.SchemaChoice
+	6, // 4: topicwire.v1.NewRecord.headers:type_name -> topicwire.v1.Header
+	1, // 5: topicwire.v1.NewRecord.encode:type_name -> topicwire.v1.Encode
+	5, // 6: topicwire.v1.ProduceResponse.results:type_name -> topicwire.v1.ProduceResponse.Result
+	7, // 7: topicwire.v1.ProduceResponse.Result.problem:type_name -> topicwire.v1.Problem
+	0, // 8: topicwire.v1.ProducerService.Produce:input_type -> topicwire.v1.ProduceRequest
+	4, // 9: topicwire.v1.ProducerService.Produce:output_type -> topicwire.v1.ProduceResponse
+	9, // [9:10] is the sub-list for method output_type
+	8, // [8:9] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_topicwire_v1_producer_proto_init() }
@@ -420,20 +654,25 @@ func file_topicwire_v1_producer_proto_init() {
 		return
 	}
 	file_topicwire_v1_common_proto_init()
-	file_topicwire_v1_producer_proto_msgTypes[1].OneofWrappers = []any{
+	file_topicwire_v1_producer_proto_msgTypes[2].OneofWrappers = []any{
+		(*SchemaChoice_Version)(nil),
+		(*SchemaChoice_SchemaId)(nil),
+		(*SchemaChoice_SchemaGuid)(nil),
+	}
+	file_topicwire_v1_producer_proto_msgTypes[3].OneofWrappers = []any{
 		(*NewRecord_KeyBytes)(nil),
 		(*NewRecord_KeyText)(nil),
 		(*NewRecord_ValueBytes)(nil),
 		(*NewRecord_ValueText)(nil),
 	}
-	file_topicwire_v1_producer_proto_msgTypes[3].OneofWrappers = []any{}
+	file_topicwire_v1_producer_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_topicwire_v1_producer_proto_rawDesc), len(file_topicwire_v1_producer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

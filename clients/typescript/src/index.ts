@@ -10,6 +10,7 @@ export {
 } from "./client.js";
 export type { Consumer } from "./consumer.js";
 export { Nack, TopicwireError } from "./errors.js";
+export { stringify } from "./json.js";
 export type { Logger } from "./log.js";
 export type { Assignment, Notice, Partition, PartitionOffset } from "./partitions.js";
 export { type Header, type Output, TopicRecord } from "./records.js";

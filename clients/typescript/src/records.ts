@@ -4,7 +4,8 @@ import { Buffer } from "node:buffer";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import type { Decoding } from "./generated/topicwire/v1/consumer_pb.js";
-import type { NewRecordSchema } from "./generated/topicwire/v1/producer_pb.js";
+import type { EncodeSchema, NewRecordSchema } from "./generated/topicwire/v1/producer_pb.js";
+import { parse } from "./json.js";
 
 /** Text stands for its UTF-8, and null for Kafka's null. */
 type Data = Uint8Array | string | null;
@@ -18,6 +19,8 @@ export interface Output {
   headers?: readonly Header<Data>[];
   partition?: number;
   timestampMs?: number;
+  /** The value is JSON, to be written with the topic's latest schema, or with those named here. */
+  encode?: boolean | MessageInitShape<typeof EncodeSchema>;
 }
 
 type Fields = Partial<Omit<TopicRecord, "key" | "value" | "headers">> &
@@ -64,9 +67,9 @@ export class TopicRecord {
     return Object.fromEntries(found.map(([name, value]) => [name, String(value)]));
   }
 
-  /** The value, parsed. Null for a null value. */
+  /** The value, parsed. An integer that a number cannot hold is a bigint. Null for a null value. */
   json(): unknown {
-    return this.value && JSON.parse(this.value.toString());
+    return this.value && parse(this.value.toString());
   }
 
   toString(): string {
@@ -92,6 +95,7 @@ export function produceRequests(
       headers: output.headers?.map(([key, value]) => ({ key, value: oneOf("valueBytes", value) })),
       partition: output.partition,
       timestampMs: output.timestampMs === undefined ? undefined : BigInt(output.timestampMs),
+      encode: output.encode === true ? {} : output.encode || undefined,
     });
   }
   return requests;

@@ -6,21 +6,25 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use serde_json::value::RawValue;
 
-use crate::api::v1::{
-    self, header,
-    new_record::{Key, Value},
+use crate::{
+    api::v1::{
+        self, header,
+        new_record::{Key, Value},
+        schema_choice::Schema,
+    },
+    model::Part,
 };
 
 /// A misspelt name must not pass for a null value, which deletes a key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with a key and a value")]
 struct Line<'a> {
-    topic: Option<IgnoredAny>,
+    topic: Option<serde_json::Value>,
     offset: Option<IgnoredAny>,
     partition: Option<i32>,
     timestamp_ms: Option<i64>,
-    #[serde(borrow)]
-    key: Option<&'a RawValue>,
+    #[serde(borrow, default, deserialize_with = "even_if_null")]
+    key: Option<Option<&'a RawValue>>,
     key_base64: Option<String>,
     key_decoding: Option<Decoding>,
     #[serde(borrow, default, deserialize_with = "even_if_null")]
@@ -43,7 +47,11 @@ struct Header<'a> {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Decoding {
+    schema_id: Option<i32>,
+    schema_guid: Option<String>,
+    type_name: Option<String>,
     problem: Option<IgnoredAny>,
 }
 
@@ -68,13 +76,10 @@ fn parse(text: &[u8]) -> anyhow::Result<Line<'_>> {
         .map_err(|error| anyhow!(error.to_string().replace(" at line 1 ", " at ")))
 }
 
-pub fn record(text: &[u8]) -> anyhow::Result<v1::NewRecord> {
+/// A decoded part is encoded again, with the schema that it had. With `uses_latest`, every part is
+/// encoded with the latest schema of the topic that it is written to.
+pub fn record(text: &[u8], uses_latest: bool) -> anyhow::Result<v1::NewRecord> {
     let line = parse(text)?;
-    let mut decodings = line.key_decoding.iter().chain(&line.value_decoding);
-    ensure!(
-        decodings.all(|decoding| decoding.problem.is_some()),
-        "it was decoded, so its bytes are gone; copy without --decode"
-    );
     ensure!(
         line.value.is_some() || line.value_base64.is_some(),
         "it has no `value` or `value_base64`; a tombstone has \"value\": null"
@@ -88,13 +93,57 @@ pub fn record(text: &[u8]) -> anyhow::Result<v1::NewRecord> {
         })
     };
     let headers = line.headers.into_iter().flatten().map(header);
+    let headers: Vec<_> = headers.collect::<anyhow::Result<_>>().context("a header")?;
+    let topic = line.topic.as_ref().and_then(|topic| topic.as_str());
+    let encodes = uses_latest || line.key_decoding.is_some() || line.value_decoding.is_some();
+    let read = |part: Part, json: Option<Option<&RawValue>>, base64, decoding: Option<Decoding>| {
+        let name = part.to_string();
+        let Some(decoding) = decoding.as_ref().filter(|it| it.problem.is_none()) else {
+            let choice = (!uses_latest || decoding.is_some()).then(|| v1::SchemaChoice {
+                plain: true,
+                ..Default::default()
+            });
+            return Ok((payload(&name, json.flatten(), base64)?, choice));
+        };
+        // Here `null` is a value of the schema's, and no tombstone.
+        let json = json
+            .filter(|_| base64.is_none())
+            .with_context(|| format!("it has `{name}_decoding`, and so needs `{name}` alone"))?;
+        let json = Bytes::from(json.map_or("null", RawValue::get).to_owned());
+        let mut choice = v1::SchemaChoice {
+            type_name: decoding.type_name.clone().unwrap_or_default(),
+            ..Default::default()
+        };
+        if !uses_latest {
+            let guid = decoding.schema_guid.clone().map(Schema::SchemaGuid);
+            choice.schema = guid.or(decoding.schema_id.map(Schema::SchemaId));
+            choice.subject = topic
+                .map(|topic| part.subject_of(topic))
+                .unwrap_or_default();
+            choice.in_header = headers
+                .iter()
+                .any(|it| it.key == part.schema_header() && it.value.is_some());
+        }
+        anyhow::Ok((Some(json), Some(choice)))
+    };
+    let (key, key_choice) = read(Part::Key, line.key, line.key_base64, line.key_decoding)?;
+    let (value, value_choice) = read(
+        Part::Value,
+        line.value,
+        line.value_base64.flatten(),
+        line.value_decoding,
+    )?;
+    let encode = v1::Encode {
+        key: key_choice,
+        value: value_choice,
+    };
     Ok(v1::NewRecord {
-        key: payload("key", line.key, line.key_base64)?.map(Key::KeyBytes),
-        value: payload("value", line.value.flatten(), line.value_base64.flatten())?
-            .map(Value::ValueBytes),
-        headers: headers.collect::<anyhow::Result<_>>().context("a header")?,
+        key: key.map(Key::KeyBytes),
+        value: value.map(Value::ValueBytes),
+        headers,
         partition: line.partition,
         timestamp_ms: line.timestamp_ms,
+        encode: encodes.then(|| encode.into()),
     })
 }
 

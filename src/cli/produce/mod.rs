@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use itertools::Itertools;
 use prost::Message;
 use serde_json::json;
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
@@ -21,6 +22,7 @@ use crate::{
         self, header,
         new_record::{Key, Value},
         producer_service_client::ProducerServiceClient,
+        schema_choice::Schema,
     },
     model::{Reason, limits::MIB},
 };
@@ -44,6 +46,23 @@ pub struct Options {
     /// With --input json, choose partitions by key, and not as the lines say
     #[arg(long, requires = "input", conflicts_with = "partition")]
     repartition: bool,
+
+    /// Take values as JSON, and write them with the latest schema of the subject TOPIC-value. Keys
+    /// are written likewise if TOPIC-key exists
+    #[arg(long)]
+    encode: bool,
+
+    /// With --encode, the subject of the values' schema
+    #[arg(long, value_name = "NAME", requires = "encode")]
+    subject: Option<String>,
+
+    /// With --encode, the version of that subject
+    #[arg(long, value_name = "NUMBER", requires = "encode", value_parser = clap::value_parser!(u32).range(1..))]
+    schema_version: Option<u32>,
+
+    /// With --encode, the full name of the values' Protobuf message or Avro union branch
+    #[arg(long, value_name = "NAME", requires = "encode")]
+    type_name: Option<String>,
 
     /// The key of every record
     #[arg(long)]
@@ -141,8 +160,21 @@ impl Options {
         }
     }
 
+    fn choose_value_schema(&self, encode: &mut v1::Encode) {
+        let choice = encode.value.get_or_insert_default();
+        if self.encode && !choice.plain {
+            choice.subject = self.subject.clone().unwrap_or_default();
+            choice.schema = self.schema_version.map(Schema::Version);
+            choice.type_name =
+                (self.type_name.clone()).unwrap_or(std::mem::take(&mut choice.type_name));
+        }
+    }
+
     fn json_record(&self, text: &[u8]) -> anyhow::Result<v1::NewRecord> {
-        let mut record = json::record(text)?;
+        let mut record = json::record(text, self.encode)?;
+        if let Some(encode) = &mut record.encode {
+            self.choose_value_schema(encode);
+        }
         record.headers.extend(self.header.iter().cloned());
         record.partition = self
             .partition
@@ -164,7 +196,7 @@ impl Options {
         Ok(())
     }
 
-    /// Where each record needs a separator, a blank line cannot be meant as one.
+    /// Where each record needs a separator or is JSON, a blank line cannot be meant as one.
     fn record(
         &self,
         is_first: bool,
@@ -188,6 +220,7 @@ impl Options {
                 .transpose();
         }
         let (key, value) = match self.key_separator.as_deref() {
+            None if self.encode && text.trim_ascii().is_empty() => return Ok(None),
             None => (self.key.clone().map(Key::KeyText), text),
             Some(separator) => {
                 let at = (text.windows(separator.len()))
@@ -206,7 +239,26 @@ impl Options {
             headers: self.header.clone(),
             partition: self.partition,
             timestamp_ms: None,
+            encode: None,
         }))
+    }
+}
+
+/// A refusal names a record by its place in the request, which the user has never seen.
+fn with_lines(error: anyhow::Error, lines: &[usize]) -> anyhow::Error {
+    let message = error.to_string();
+    let named = message.split_once("records[").and_then(|(before, rest)| {
+        let (index, after) = rest.split_once("].")?;
+        let line = lines.get(index.parse::<usize>().ok()?)?;
+        Some(anyhow!("line {line}: {before}{after}"))
+    });
+    match (named, lines) {
+        (Some(named), [first, _, ..]) => {
+            anyhow!("{named}; nothing from line {first} on was written")
+        }
+        (Some(named), _) => named,
+        (None, [first, .., last]) => error.context(format!("lines {first} to {last}")),
+        (None, _) => error.context(format!("line {}", lines.iter().format(""))),
     }
 }
 
@@ -240,21 +292,21 @@ impl Sender<'_> {
 
     async fn flush(&mut self) -> anyhow::Result<()> {
         let lines = std::mem::take(&mut self.lines);
-        let (Some(&first_line), Some(&last_line)) = (lines.first(), lines.last()) else {
+        let Some(&last_line) = lines.last() else {
             return Ok(());
         };
         self.bytes = 0;
+        let mut encode = v1::Encode::default();
+        self.options.choose_value_schema(&mut encode);
         let request = v1::ProduceRequest {
+            encode: self.options.encode.then_some(encode),
             topic: self.options.topic.clone(),
             records: std::mem::take(&mut self.records),
         };
         let response = answer(self.client.produce(request)).await;
         let results = response
             .inspect_err(|error| self.remark_on_partitions(&error.to_string()))
-            .with_context(|| match first_line == last_line {
-                true => format!("line {first_line}"),
-                false => format!("lines {first_line} to {last_line}"),
-            })?
+            .map_err(|error| with_lines(error, &lines))?
             .results;
         let expected = self.written + lines.len();
         for (line, result) in lines.into_iter().zip(results) {

@@ -13,9 +13,12 @@ use prost::{
     Message,
     encoding::{DecodeContext, WireType, decode_key, decode_varint, key_len, skip_field},
 };
-use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
+use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, ReflectMessage, SerializeOptions};
 
-use super::layout::{Field, Form, Layout, Layouts, Shape};
+use super::{
+    BYTES_MEMBER, TYPE_MEMBER, TYPE_URL_PREFIX,
+    layout::{Field, Form, Layout, Layouts, Shape},
+};
 use crate::{
     model::{limits, varint::from_zigzag},
     schemas::json::{Cause, JsonWriter, too_deep},
@@ -47,12 +50,12 @@ pub fn decode(
     bytes: &[u8],
     json: &mut JsonWriter,
 ) -> Result<(), Cause> {
-    let is_too_many = |count| count > limits::PROTOBUF_ITEMS;
+    let is_too_many = |count| count > limits::VALUE_ITEMS;
     if is_too_many(bytes.len()) && count_items(&layout.descriptor, bytes, 0).is_none_or(is_too_many)
     {
         return Err(format!(
             "it is damaged, or has over {} fields and list items",
-            limits::PROTOBUF_ITEMS
+            limits::VALUE_ITEMS
         ));
     }
     let whole = Item {
@@ -97,7 +100,7 @@ impl Decoder<'_> {
             if own.is_empty() && field.is_optional {
                 continue;
             }
-            self.separate(start)?;
+            self.json.separate(start)?;
             self.json.raw(&field.key)?;
             match field.shape {
                 Shape::Single => self.single(field, own, depth + 1)?,
@@ -112,28 +115,44 @@ impl Decoder<'_> {
         let last = |field| items.iter().copied().rfind(|item| item.field == field);
         let [url, content] = [0, 1].map(|field| last(field).unwrap_or_default());
         let url = str::from_utf8(url.bytes).map_err(|_| NOT_TEXT)?;
-        let inner = (url
-            .rsplit_once('/')
-            .and_then(|(_, name)| self.layouts.find(name)))
-        .ok_or_else(|| format!("the schema lacks the type {url:?}, which an Any names"))?;
-        self.json.raw("{")?;
         let start = self.json.len();
-        self.json.raw("\"@type\":")?;
-        self.json.value(url)?;
+        let expanded = (self.layouts.named_by(url))
+            .and_then(|inner| self.expand_any(url, inner, content, depth).ok());
+        expanded.map_or_else(|| self.unexpanded(start, url, content.bytes), Ok)
+    }
+
+    fn expand_any(
+        &mut self,
+        url: &str,
+        inner: &Layout,
+        content: Item,
+        depth: usize,
+    ) -> Result<(), Cause> {
+        let start = self.begin_typed(url)?;
         if inner.form == Form::Object {
             return self.members(&inner.fields, &[content], start, depth);
         }
-        self.json.raw(",\"value\":")?;
+        self.json.key("value", start)?;
         self.message(inner, &[content], depth + 1)?;
         self.json.raw("}")
     }
 
-    /// Writes a comma, unless nothing has been written since `start`.
-    fn separate(&mut self, start: usize) -> Result<(), Cause> {
-        match self.json.len() > start {
-            true => self.json.raw(","),
-            false => Ok(()),
-        }
+    /// Replaces what was written from `start` on, so that one odd field does not cost the others.
+    fn unexpanded(&mut self, start: usize, url: &str, content: &[u8]) -> Result<(), Cause> {
+        self.json.check_room()?;
+        self.json.truncate(start);
+        let start = self.begin_typed(url)?;
+        self.json.key(BYTES_MEMBER, start)?;
+        self.json.value(&STANDARD.encode(content))?;
+        self.json.raw("}")
+    }
+
+    /// Returns where the object's content begins.
+    fn begin_typed(&mut self, url: &str) -> Result<usize, Cause> {
+        self.json.raw("{")?;
+        let start = self.json.len();
+        self.json.key(TYPE_MEMBER, start)?;
+        self.json.value(url).map(|()| start)
     }
 
     /// Of a scalar that comes more than once, the last counts.
@@ -148,7 +167,7 @@ impl Decoder<'_> {
         self.json.raw("[")?;
         let start = self.json.len();
         for &item in items {
-            self.separate(start)?;
+            self.json.separate(start)?;
             self.single(field, &[item], depth)?;
         }
         self.json.raw("]")
@@ -172,7 +191,7 @@ impl Decoder<'_> {
         self.json.raw("{")?;
         let start = self.json.len();
         for (key, items) in values {
-            self.separate(start)?;
+            self.json.separate(start)?;
             match key.starts_with('"') {
                 true => self.json.raw(&key)?,
                 false => self.json.value(&key)?,
@@ -194,9 +213,35 @@ impl Decoder<'_> {
         for part in parts {
             (message.merge(part.bytes)).map_err(|error| error.to_string())?;
         }
-        (message.serialize_with_options(&mut self.json.serializer(depth), &OPTIONS))
-            .map_err(|error| error.to_string())
+        let start = self.json.len();
+        if has_valid_nanos(&message)
+            && (message.serialize_with_options(&mut self.json.serializer(depth), &OPTIONS)).is_ok()
+        {
+            return Ok(());
+        }
+        self.unexpanded(
+            start,
+            &format!("{TYPE_URL_PREFIX}{}", layout.name),
+            &message.encode_to_vec(),
+        )
     }
+}
+
+/// The library would carry other nanoseconds over into the seconds.
+fn has_valid_nanos(message: &DynamicMessage) -> bool {
+    let seconds = message
+        .get_field_by_name("seconds")
+        .and_then(|it| it.as_i64());
+    let nanos = message
+        .get_field_by_name("nanos")
+        .and_then(|it| it.as_i32());
+    seconds.zip(nanos).is_none_or(|(seconds, nanos)| {
+        let has_right_sign = match message.descriptor().name() {
+            "Duration" => seconds.signum() * i64::from(nanos.signum()) >= 0,
+            _ => nanos >= 0,
+        };
+        has_right_sign && nanos.unsigned_abs() < 1_000_000_000
+    })
 }
 
 /// The values of the known fields, by field, and then in the order of the wire.
@@ -206,7 +251,11 @@ fn read_items<'a>(fields: &[Field], parts: &[Item<'a>]) -> Result<Vec<Item<'a>>,
     for mut rest in parts.iter().map(|part| part.bytes) {
         while !rest.is_empty() {
             let (number, wire_type) = decode_key(&mut rest).map_err(|error| error.to_string())?;
-            let Ok(index) = fields.binary_search_by_key(&number, |field| field.number) else {
+            let index = fields
+                .binary_search_by_key(&number, |field| field.number)
+                .ok();
+            // As in Java, a field that has another wire type than its own counts as unknown.
+            let Some(index) = index.filter(|&index| fields[index].accepts(wire_type)) else {
                 skip_field(wire_type, number, &mut rest, DecodeContext::default())
                     .map_err(|error| error.to_string())?;
                 continue;
@@ -217,16 +266,11 @@ fn read_items<'a>(fields: &[Field], parts: &[Item<'a>]) -> Result<Vec<Item<'a>>,
                 items.push(read_group(index, number, &mut rest)?);
             } else if wire_type == field.wire_type {
                 items.push(read_item(index, wire_type, &mut rest)?);
-            } else if field.shape == Shape::List
-                && field.message.is_none()
-                && wire_type == WireType::LengthDelimited
-            {
+            } else {
                 let mut packed = read_item(index, wire_type, &mut rest)?.bytes;
                 while !packed.is_empty() {
                     items.push(read_item(index, field.wire_type, &mut packed)?);
                 }
-            } else {
-                return Err(format!("field {number} has the wrong wire type"));
             }
         }
     }

@@ -1,6 +1,9 @@
-//! What decoding needs to know of each message, looked up once for a schema.
+//! What decoding and encoding need to know of each message, looked up once for a schema.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use itertools::Itertools;
 use prost::encoding::WireType;
@@ -23,6 +26,10 @@ pub struct Layout {
     pub form: Form,
     /// With its extensions, in the order of their numbers.
     pub fields: Vec<Field>,
+    /// The indexes of proto2's required fields.
+    pub required: Vec<usize>,
+    /// The index of each field, by its name and by its JSON name.
+    by_name: Indexes,
 }
 
 /// How a message is written. The well-known types have JSON forms of their own.
@@ -38,12 +45,14 @@ pub enum Form {
 
 pub struct Field {
     pub number: u32,
+    pub name: String,
     /// Its name in quotes, and a colon.
     pub key: String,
     pub kind: Kind,
     /// Of one value.
     pub wire_type: WireType,
     pub shape: Shape,
+    pub is_packed: bool,
     /// It is left out while it is unset, and otherwise has its default value then.
     pub is_optional: bool,
     /// The index of its type, if that is a message.
@@ -66,10 +75,20 @@ impl Layouts {
         let layout = |descriptor: MessageDescriptor| {
             let own = descriptor.fields().map(|it| Field::of(&it, &indexes));
             let added = (descriptor.extensions()).map(|it| Field::of_extension(&it, &indexes));
+            let fields = own.chain(added).sorted_by_key(|it| it.number).collect_vec();
+            let index_of =
+                |field: &FieldDescriptor| fields.partition_point(|it| it.number < field.number());
+            let json_names =
+                (descriptor.fields()).map(|it| (it.json_name().to_owned(), index_of(&it)));
+            let names = fields.iter().map(|it| it.name.clone()).zip(0..);
             Layout {
+                by_name: json_names.chain(names).collect(),
+                required: (descriptor.fields().filter(FieldDescriptor::is_required))
+                    .map(|it| index_of(&it))
+                    .collect(),
                 name: descriptor.full_name().into(),
                 form: Form::of(descriptor.full_name()),
-                fields: own.chain(added).sorted_by_key(|it| it.number).collect(),
+                fields,
                 descriptor,
             }
         };
@@ -83,6 +102,41 @@ impl Layouts {
 
     pub fn find(&self, full_name: &str) -> Option<&Layout> {
         Some(self.at(*self.indexes.get(full_name)?))
+    }
+
+    /// For the type URL of an Any.
+    pub fn named_by(&self, url: &str) -> Option<&Layout> {
+        self.find(url.rsplit_once('/')?.1)
+    }
+
+    /// The full names of the messages that are the type of another message's field.
+    pub fn contained_in_others(&self) -> HashSet<&str> {
+        let mut contained = HashSet::new();
+        for outer in &self.all {
+            let inner = outer
+                .fields
+                .iter()
+                .flat_map(|it| it.message)
+                .map(|index| &*self.at(index).name);
+            let is_own = |name: &str| {
+                outer
+                    .name
+                    .strip_prefix(name)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            };
+            contained.extend(inner.filter(|name| !is_own(name)));
+        }
+        contained
+    }
+}
+
+impl Layout {
+    /// Members usually come in the order of the fields, so the one at `place` is tried first.
+    pub fn index_of(&self, name: &str, place: usize) -> Option<usize> {
+        let is_in_place = self.fields.get(place).is_some_and(|it| it.name == name);
+        is_in_place
+            .then_some(place)
+            .or_else(|| self.by_name.get(name).copied())
     }
 }
 
@@ -103,6 +157,25 @@ impl Form {
 }
 
 impl Field {
+    /// A list of numbers may be packed, whatever the schema says.
+    #[inline]
+    pub fn accepts(&self, wire_type: WireType) -> bool {
+        wire_type == self.wire_type
+            || wire_type == WireType::LengthDelimited
+                && self.shape == Shape::List
+                && self.message.is_none()
+    }
+
+    /// For any other field, null means that it is unset.
+    pub fn takes_null(&self) -> bool {
+        self.shape == Shape::Single
+            && match &self.kind {
+                Kind::Message(message) => message.full_name() == "google.protobuf.Value",
+                Kind::Enum(values) => values.full_name() == "google.protobuf.NullValue",
+                _ => false,
+            }
+    }
+
     fn of(field: &FieldDescriptor, indexes: &Indexes) -> Self {
         let oneof = field.containing_oneof().filter(|it| it.fields().len() > 1);
         Self {
@@ -112,6 +185,7 @@ impl Field {
                 _ => Shape::Single,
             },
             is_optional: field.supports_presence(),
+            is_packed: field.is_packed(),
             oneof: oneof.and_then(|it| it.fields().next().map(|first| first.number())),
             ..Self::optional(
                 field.number(),
@@ -130,6 +204,7 @@ impl Field {
             } else {
                 Shape::Single
             },
+            is_packed: field.is_packed(),
             ..Self::optional(
                 field.number(),
                 field.json_name(),
@@ -143,6 +218,8 @@ impl Field {
     fn optional(number: u32, name: &str, kind: Kind, is_group: bool, indexes: &Indexes) -> Self {
         Self {
             number,
+            name: name.to_owned(),
+            is_packed: false,
             key: format!("{}:", serde_json::Value::from(name)),
             wire_type: if is_group {
                 WireType::StartGroup

@@ -1,101 +1,60 @@
-//! Parses a Protobuf schema, and finds the message that a payload names.
+//! Protobuf as JSON and back, for the message that a payload's indexes or its writer name.
 
 mod decode;
+mod encode;
 mod layout;
+mod parse;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use itertools::Itertools;
 use layout::{Layout, Layouts};
-use prost::Message;
-use prost_reflect::FileDescriptor;
-use prost_types::FileDescriptorProto;
-use protox::{
-    Compiler, Error,
-    file::{File, FileResolver, GoogleFileResolver},
+use prost_reflect::{FileDescriptor, MessageDescriptor};
+
+use super::{
+    input::{Json, Misfit},
+    json::{Cause, JsonWriter},
 };
+use crate::model::varint;
 
-use super::json::{Cause, JsonWriter, too_deep};
-use crate::model::{limits, varint};
-
-const ROOT_FILE: &str = "registered-schema.proto";
-/// A registry lists no reference for these, since its own serializers have them built in.
-const BUILT_IN: [(&str, &str); 3] = [
-    ("google/type/", include_str!("built_in/google_types.proto")),
-    (
-        "confluent/type/",
-        include_str!("built_in/confluent_types.proto"),
-    ),
-    (
-        "confluent/meta.proto",
-        include_str!("built_in/confluent_meta.proto"),
-    ),
-];
-const BUILT_IN_FOLDER: &str = "built-in/";
+const TYPE_MEMBER: &str = "@type";
+/// With [`TYPE_MEMBER`], it stands for a message that has no JSON, and has its payload in base64.
+const BYTES_MEMBER: &str = "@bytes";
+const TYPE_URL_PREFIX: &str = "type.googleapis.com/";
 
 pub struct Protobuf {
     file: FileDescriptor,
+    /// The full names of the nested types that indexes do not count.
+    generated: HashSet<String>,
     layouts: Layouts,
-}
-
-/// Has only what the registry sent and what is built in.
-struct Files(HashMap<String, String>);
-
-impl FileResolver for Files {
-    fn open_file(&self, name: &str) -> Result<File, Error> {
-        let built_in = |name: &str| BUILT_IN.iter().find(|(start, _)| name.starts_with(start));
-        if let Ok(well_known) = GoogleFileResolver::new().open_file(name) {
-            Ok(well_known)
-        } else if let Some((_, text)) = name.strip_prefix(BUILT_IN_FOLDER).and_then(built_in) {
-            File::from_source(name, text)
-        } else if let Some(text) = self.0.get(name).filter(|_| !is_built_in(name)) {
-            parse_file(name, text)
-        } else if let Some((start, _)) = built_in(name) {
-            let import = format!("{BUILT_IN_FOLDER}{start}all.proto");
-            File::from_source(
-                name,
-                &format!("syntax = 'proto3'; import public '{import}';"),
-            )
-        } else {
-            Err(Error::file_not_found(name))
-        }
-    }
-}
-
-/// Even where a registry has its own copy, which would define the same types again.
-fn is_built_in(name: &str) -> bool {
-    BUILT_IN.iter().any(|(start, _)| name.starts_with(start))
-}
-
-/// A registry may return a schema as it was registered: as text, or as a descriptor in base64.
-fn parse_file(name: &str, text: &str) -> Result<File, Error> {
-    if let Ok(encoded) = STANDARD.decode(text.trim()) {
-        let mut file = FileDescriptorProto::decode(&encoded[..]).map_err(Error::new)?;
-        file.name = Some(name.to_owned());
-        return Ok(File::from_file_descriptor_proto(file));
-    }
-    let mut depths = text.bytes().scan(0_usize, |depth, byte| {
-        *depth = (*depth + usize::from(byte == b'{')).saturating_sub((byte == b'}').into());
-        Some(*depth)
-    });
-    match depths.any(|depth| depth > limits::NESTING) {
-        true => Err(Error::new(too_deep())),
-        false => File::from_source(name, text),
-    }
+    /// The file's messages that none of its others contains. A record is one of these unless it says so.
+    outermost: Vec<MessageDescriptor>,
 }
 
 impl Protobuf {
     pub fn parse(text: String, references: Vec<(String, String)>) -> Result<Self, Cause> {
-        let files = references.into_iter().chain([(ROOT_FILE.into(), text)]);
-        let mut compiler = Compiler::with_file_resolver(Files(files.collect()));
-        (compiler.open_file(ROOT_FILE)).map_err(|error| error.to_string())?;
-        let pool = compiler.descriptor_pool();
+        let parse::Compiled { file, generated } = parse::compile(text, references)?;
+        let layouts = Layouts::of(file.parent_pool());
+        let contained = layouts.contained_in_others();
+        let mut outermost = Vec::from_iter(
+            file.messages()
+                .filter(|it| !contained.contains(it.full_name())),
+        );
+        if outermost.is_empty() {
+            outermost.extend(file.messages());
+        }
         Ok(Self {
-            file: pool.get_file_by_name(ROOT_FILE).ok_or("it is empty")?,
-            layouts: Layouts::of(&pool),
+            outermost,
+            generated,
+            layouts,
+            file,
         })
+    }
+
+    pub fn defines(&self, name: &str) -> bool {
+        (self.layouts.find(name)).is_some_and(|it| it.descriptor.parent_file() == self.file)
     }
 
     /// Takes the path of indexes that names a message of the file.
@@ -105,15 +64,49 @@ impl Protobuf {
             let count = next()?;
             let first = if count == 0 { 0 } else { next()? };
             (1..count).try_fold(self.file.messages().nth(first)?, |outer, _| {
-                let index = next()?;
-                // Java's serializer does not count the types that map fields generate.
-                let declared = || (outer.child_messages()).filter(|inner| !inner.is_map_entry());
-                let inner = outer.child_messages().nth(index);
-                (inner.filter(|inner| !inner.is_map_entry())).or_else(|| declared().nth(index))
+                self.nested(&outer, next()?)
             })
         };
         let layout = find().and_then(|message| self.layouts.find(message.full_name()));
         Ok(layout.ok_or("its message indexes name no message of the schema")?)
+    }
+
+    /// Confluent's Java counts the messages that the registered schema declares: in a text not the
+    /// types of its map fields, and in a descriptor those too.
+    fn counted(&self, outer: &MessageDescriptor) -> impl Iterator<Item = MessageDescriptor> {
+        let all = outer.child_messages().collect_vec().into_iter();
+        all.filter(|inner| !self.generated.contains(inner.full_name()))
+    }
+
+    /// An index that names nothing, or the type of a map field, shows that its writer counts the other way.
+    fn nested(&self, outer: &MessageDescriptor, index: usize) -> Option<MessageDescriptor> {
+        let declared = outer
+            .child_messages()
+            .filter(|it| !it.is_map_entry())
+            .nth(index);
+        let readings = [
+            self.counted(outer).nth(index),
+            outer.child_messages().nth(index),
+            declared,
+        ];
+        readings.into_iter().flatten().find(|it| !it.is_map_entry())
+    }
+
+    fn write_indexes(&self, message: &MessageDescriptor, output: &mut Vec<u8>) {
+        let place = |inner: &MessageDescriptor| match inner.parent_message() {
+            Some(outer) => self.counted(&outer).position(|it| it == *inner),
+            None => self.file.messages().position(|it| it == *inner),
+        };
+        let outward =
+            std::iter::successors(Some(message.clone()), MessageDescriptor::parent_message);
+        let mut path = Vec::from_iter(outward.filter_map(|it| place(&it)));
+        if path == [0] {
+            path.clear();
+        }
+        varint::put(output, path.len() as i64);
+        path.iter()
+            .rev()
+            .for_each(|&index| varint::put(output, index as i64));
     }
 
     pub fn decode(
@@ -123,5 +116,66 @@ impl Protobuf {
         json: &mut JsonWriter,
     ) -> Result<(), Cause> {
         decode::decode(&self.layouts, message, payload, json)
+    }
+
+    /// Appends the payload to `output`, and the indexes of its message to `indexes`.
+    pub fn encode(
+        &self,
+        json: Json,
+        type_name: Option<&str>,
+        indexes: &mut Vec<u8>,
+        output: &mut Vec<u8>,
+    ) -> Result<(), Misfit> {
+        let layout = match (type_name, &self.outermost[..]) {
+            (Some(name), _) => self.named(name)?,
+            (None, [only]) => self.named(only.full_name())?,
+            (None, _) => self.only_fitting(json)?,
+        };
+        self.write_indexes(&layout.descriptor, indexes);
+        encode::encode(&self.layouts, layout, json, output)
+    }
+
+    fn named(&self, name: &str) -> Result<&Layout, Misfit> {
+        let layout = self
+            .layouts
+            .find(name)
+            .filter(|it| self.defines(name) && !it.descriptor.is_map_entry());
+        let names = || {
+            self.file
+                .messages()
+                .take(20)
+                .map(|it| it.full_name().to_owned())
+                .join(", ")
+        };
+        Ok(
+            layout
+                .ok_or_else(|| format!("the schema has no message {name}; it has {}", names()))?,
+        )
+    }
+
+    fn only_fitting(&self, json: Json) -> Result<&Layout, Misfit> {
+        let (mut fitting, mut misfits) = (Vec::new(), Vec::new());
+        for message in &self.outermost {
+            let layout = self.named(message.full_name())?;
+            match encode::encode(&self.layouts, layout, json, &mut Vec::new()) {
+                Ok(()) => fitting.push(layout),
+                Err(misfit) => misfits.push(format!("as {}, {misfit}", layout.name)),
+            }
+        }
+        match fitting[..] {
+            [only] => Ok(only),
+            [] => Err(format!(
+                "it fits no message of the schema: {}",
+                misfits.iter().take(3).join("; ")
+            )
+            .into()),
+            _ => {
+                let names = fitting.iter().map(|it| &it.name).join(" and ");
+                Err(
+                    format!("it is ambiguous, since it fits {names}; name one in `type_name`")
+                        .into(),
+                )
+            }
+        }
     }
 }

@@ -1,9 +1,10 @@
 use fastrand::Rng;
 use prost::encoding::{WireType, bytes, encode_key, encode_varint, string};
-use prost_reflect::{DynamicMessage, Kind, MessageDescriptor};
+use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, Syntax};
 use serde_json::Value;
 
 use super::{decode::OPTIONS, *};
+use crate::model::limits;
 
 const SCALARS: &str = "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 \
     sfixed32 sfixed64 bool string bytes";
@@ -58,6 +59,10 @@ fn put_value(rng: &mut Rng, kind: &Kind, depth: usize, wire: &mut Vec<u8>) {
             put_delimited(&fields, wire);
         }
         (Kind::Message(inner), _) => put_delimited(&payload(rng, inner, depth + 1), wire),
+        // Its serializers write no other number, and ours refuses one.
+        (Kind::Enum(closed), _) if closed.parent_file().syntax() == Syntax::Proto2 => {
+            wire.push(rng.choice([1, 3]).unwrap());
+        }
         (_, WireType::LengthDelimited) => {
             put_delimited(rng.choice(["", "a", "é\"\n"]).unwrap().as_bytes(), wire);
         }
@@ -114,6 +119,25 @@ fn by_reflection(message: &MessageDescriptor, wire: &[u8]) -> Option<Value> {
     let mut json = serde_json::Serializer::new(Vec::new());
     decoded.serialize_with_options(&mut json, &OPTIONS).ok()?;
     Some(serde_json::from_slice(&json.into_inner()).unwrap())
+}
+
+#[test]
+fn encoding_what_was_decoded_gives_the_same_value() {
+    for schema in ["proto3", "proto2"].map(schema) {
+        let layout = schema.message(&mut &[0][..]).unwrap();
+        for seed in 0..1000 {
+            let wire = payload(&mut Rng::with_seed(seed), &layout.descriptor, 0);
+            let (mut json, mut written) = (JsonWriter::new(limits::MIB, 0), Vec::new());
+            schema.decode(layout, &wire, &mut json).unwrap();
+            let json = json.finish().unwrap();
+            let outcome = Json::parse(json.as_bytes())
+                .and_then(|it| schema.encode(it, None, &mut Vec::new(), &mut written));
+            outcome.unwrap_or_else(|misfit| panic!("seed {seed}: {misfit} in {json}"));
+            let [before, after] =
+                [wire, written].map(|it| by_reflection(&layout.descriptor, &it).unwrap());
+            assert_eq!(after, before, "seed {seed}");
+        }
+    }
 }
 
 #[test]

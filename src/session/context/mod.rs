@@ -44,7 +44,7 @@ pub struct Services {
     pub permits: Arc<Permits>,
     pub budget: MemoryBudget,
     pub watcher: Watcher,
-    pub registry: Registry,
+    pub registry: Arc<Registry>,
     /// For outputs, dead letters and retries outside transactions.
     pub producer: Producer,
     pub instance: String,

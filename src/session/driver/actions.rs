@@ -220,7 +220,7 @@ impl Driver<'_> {
             Completion::OwnTopicsChecked(findings) => self.on_own_topics_checked(now, findings),
             Completion::TopicCreationEnded => {}
             Completion::GroupOutages(marked) => session.on_group_outages(now, marked),
-            Completion::Schema(id, lookup) => self.on_schema(id, lookup),
+            Completion::Schema(query, lookup) => self.on_schema(query, lookup),
             Completion::FilterChecked(Ok(topics)) => self.topics_without_commit.extend(topics),
             Completion::FilterChecked(Err(problem)) => session.close_without_commit(now, problem),
             Completion::Group(result) => {

@@ -45,10 +45,8 @@ use crate::{
     access::Caller,
     kafka,
     memory::{RecordReservation, Reservation},
-    model::{
-        FetchPosition, Problem, Reason, SchemaId, TopicIdPartition, TopicName, TopicPartition,
-    },
-    schemas::Lookup,
+    model::{FetchPosition, Problem, Reason, TopicIdPartition, TopicName, TopicPartition},
+    schemas::{Lookup, Query},
     topics::View,
 };
 
@@ -81,7 +79,7 @@ enum Completion {
     Group(GroupResult),
     Queue(QueueResult),
     Produced(Vec<OutputOutcome>),
-    Schema(SchemaId, Lookup),
+    Schema(Query, Lookup),
     /// With the topics that are still to be checked.
     FilterChecked(Result<BTreeSet<TopicName>, Problem>),
     RightsChanged(Result<Caller, Problem>),

@@ -10,8 +10,8 @@ use tokio::time::sleep;
 use super::{Completion, Driver};
 use crate::{
     groups::{ADMIN_TIMEOUT, retry_until},
-    model::{SchemaId, TopicName},
-    schemas::Lookup,
+    model::TopicName,
+    schemas::{Lookup, Query},
     session::api::Notice,
 };
 
@@ -19,7 +19,7 @@ const DELAY_AFTER_OUTAGE: Duration = Duration::from_secs(1);
 
 impl Driver<'_> {
     pub(super) fn look_up_wanted_schema(&mut self) {
-        let Some(id) = (self.fetcher.selection.as_mut())
+        let Some(query) = (self.fetcher.selection.as_mut())
             .and_then(|selection| selection.selector.take_wanted())
         else {
             return;
@@ -29,18 +29,19 @@ impl Driver<'_> {
             if is_repeated {
                 sleep(DELAY_AFTER_OUTAGE).await;
             }
-            Completion::Schema(id, registry.lookup(id).await)
+            let lookup = registry.lookup(&query).await;
+            Completion::Schema(query, lookup)
         });
     }
 
-    pub(super) fn on_schema(&mut self, id: SchemaId, lookup: Lookup) {
+    pub(super) fn on_schema(&mut self, query: Query, lookup: Lookup) {
         let was_down = std::mem::replace(&mut self.registry_is_down, lookup.outage().is_some());
         if let Some(problem) = lookup.outage().filter(|_| !was_down) {
-            let message = format!("the session waits for schema {id}: {problem}");
+            let message = format!("the session waits for {query}: {problem}");
             (self.session.actions).notify(Notice::general(problem.reason.because(message)));
         }
         if let Some(selection) = &mut self.fetcher.selection {
-            selection.selector.learn(id, lookup);
+            selection.selector.learn(query, lookup);
         }
     }
 

@@ -118,7 +118,9 @@ impl RecordSelection {
                 session.set_lacks_memory(true);
                 break;
             }
-            let verdict = self.selector.judge(now, record, is_filtered);
+            let verdict = self
+                .selector
+                .judge(now, record, &partition.topic, is_filtered);
             let mut cost = std::mem::take(&mut self.selector.work);
             match verdict {
                 None => break,

@@ -7,14 +7,17 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 use serde_json::value::RawValue;
 
 use crate::{
-    model::{Decoded, Decoding, Framed, Part, Reason, Record, RecordFilter, SchemaId, limits},
-    schemas::Lookup,
+    model::{
+        Decoded, Decoding, Framed, Part, Provenance, Reason, Record, RecordFilter, TopicName,
+        limits,
+    },
+    schemas::{Lookup, Query, Tie},
     session::api::Spec,
 };
 
 /// A session that has met more schemas asks the instance's cache again.
 const KEPT_SCHEMA_BYTES: usize = 2 * limits::SCHEMA_BYTES;
-const KEPT_SCHEMAS: usize = 256;
+const KEPT_SCHEMAS: usize = 4096;
 /// For the batch, the record's origin, and what describes its decoding.
 const DELIVERY_FRAMING: usize = 2048;
 
@@ -22,9 +25,9 @@ pub struct Selector {
     filter: Option<Arc<RecordFilter>>,
     decodes: bool,
     max_message_bytes: usize,
-    schemas: HashMap<SchemaId, Lookup>,
+    schemas: HashMap<Query, Lookup>,
     /// The schema that the next record waits for, and whether its lookup has begun.
-    awaited: Option<(SchemaId, bool)>,
+    awaited: Option<(Query, bool)>,
     /// The bytes that decoding has written, since the caller last took this.
     pub work: usize,
 }
@@ -60,13 +63,13 @@ impl Selector {
     }
 
     /// A schema to look up. Answer with [`Selector::learn`].
-    pub fn take_wanted(&mut self) -> Option<SchemaId> {
-        let (id, is_asked) = self.awaited.as_mut()?;
-        (!std::mem::replace(is_asked, true)).then_some(*id)
+    pub fn take_wanted(&mut self) -> Option<Query> {
+        let (query, is_asked) = self.awaited.as_mut()?;
+        (!std::mem::replace(is_asked, true)).then(|| query.clone())
     }
 
     /// After an outage it wants the schema again, if a record still needs it.
-    pub fn learn(&mut self, id: SchemaId, lookup: Lookup) {
+    pub fn learn(&mut self, query: Query, lookup: Lookup) {
         self.awaited = None;
         if lookup.outage().is_some() {
             return;
@@ -75,13 +78,19 @@ impl Selector {
         if bytes > KEPT_SCHEMA_BYTES || self.schemas.len() >= KEPT_SCHEMAS {
             self.schemas.clear();
         }
-        self.schemas.insert(id, lookup);
+        self.schemas.insert(query, lookup);
     }
 
     /// Unset if it must learn a schema first. The cheap conditions come first, so a record
     /// that they drop waits for no registry.
     #[inline]
-    pub fn judge(&mut self, now: Instant, record: &Record, is_filtered: bool) -> Option<Verdict> {
+    pub fn judge(
+        &mut self,
+        now: Instant,
+        record: &Record,
+        topic: &TopicName,
+        is_filtered: bool,
+    ) -> Option<Verdict> {
         let filter = self.filter.as_deref().filter(|_| is_filtered);
         let key_matches = filter.is_none_or(|filter| filter.matches_key(record.key()));
         if !key_matches && !self.decodes
@@ -90,22 +99,22 @@ impl Selector {
             return Some(Verdict::Drop);
         }
         let mut work = 0;
-        let verdict = self.judge_decoded(now, record, filter, key_matches, &mut work);
+        let verdict = self.judge_decoded(now, (record, topic), filter, key_matches, &mut work);
         self.work += work;
         verdict
-            .inspect_err(|&id| self.awaited = Some((id, false)))
+            .map_err(|query| self.awaited = Some((query, false)))
             .ok()
     }
 
     fn judge_decoded(
         &self,
         now: Instant,
-        record: &Record,
+        read @ (record, _): (&Record, &TopicName),
         filter: Option<&RecordFilter>,
         key_matches: bool,
         work: &mut usize,
-    ) -> Result<Verdict, SchemaId> {
-        let key = self.decode(now, record, Part::Key, work)?;
+    ) -> Result<Verdict, Query> {
+        let key = self.decode(now, read, Part::Key, work)?;
         let decoded_key_matches = |key: &Decoding| match (&key.json, filter) {
             (Ok(json), Some(filter)) => filter.matches_decoded_key(json),
             _ => true,
@@ -113,7 +122,7 @@ impl Selector {
         if !key_matches && !key.as_ref().is_some_and(decoded_key_matches) {
             return Ok(Verdict::Drop);
         }
-        let mut value = self.decode(now, record, Part::Value, work)?;
+        let mut value = self.decode(now, read, Part::Value, work)?;
         let filter = filter.filter(|filter| !filter.fields.is_empty());
         let check = |json: &str| match filter {
             Some(filter) => filter.matches_fields(json).ok(),
@@ -142,31 +151,40 @@ impl Selector {
     fn decode(
         &self,
         now: Instant,
-        record: &Record,
+        (record, topic): (&Record, &TopicName),
         part: Part,
         work: &mut usize,
-    ) -> Result<Option<Decoding>, SchemaId> {
+    ) -> Result<Option<Decoding>, Query> {
         let Some(framed) = self.decodes.then(|| Framed::of(record, part)).flatten() else {
             return Ok(None);
         };
-        let known = self
-            .schemas
-            .get(&framed.id)
-            .filter(|lookup| lookup.is_current(now));
-        Ok(Some(match &known.ok_or(framed.id)?.schema {
-            Ok(schema) => {
+        // The schemas of a retry or a dead letter are those of the topic that it is from.
+        let topic = Provenance::origin_of(record).unwrap_or_else(|| topic.clone());
+        let query = Query::Named(framed.id, topic, part);
+        let Some(known) = self.schemas.get(&query).filter(|it| it.is_current(now)) else {
+            return Err(query);
+        };
+        let is_untied =
+            part == Part::Key && framed.header_rest.is_none() && known.tie != Tie::Topic;
+        let problem = match &known.schema {
+            _ if is_untied && framed.may_be_plain() => return Ok(None),
+            Err(problem) => problem.clone(),
+            Ok(_) if is_untied && known.tie == Tie::None => Reason::SchemaNotFound.because(format!(
+                "the key seems to name {query}, which the registry does not have for this topic's keys"
+            )),
+            Ok((_, schema)) => {
                 let framing = DELIVERY_FRAMING.min(self.max_message_bytes / 2);
                 let others = record.size() - framed.payload.len() + *work + framing;
                 let room = self.max_message_bytes.saturating_sub(others);
                 let (decoding, written) = schema.decode(&framed, room.min(limits::DECODED_BYTES));
                 *work += written;
-                decoding
+                return Ok(Some(decoding));
             }
-            Err(problem) => Decoding {
-                schema_id: Some(framed.id),
-                type_name: None,
-                json: Err(problem.clone()),
-            },
+        };
+        Ok(Some(Decoding {
+            schema_id: Some(framed.id),
+            type_name: None,
+            json: Err(problem),
         }))
     }
 

@@ -83,6 +83,7 @@ pub fn output(ack: AckId, index: usize, key: u8, is_too_large: bool) -> Output {
     let mut value = encode(&[ack, index]);
     value.resize(MAX_VALUE_BYTES + usize::from(is_too_large), 0);
     Output {
+        encode: None,
         topic: OUTPUTS.into(),
         record: NewRecord {
             key: Some(Bytes::from(vec![key])),

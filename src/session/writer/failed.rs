@@ -94,6 +94,7 @@ impl<'a> Writer<'a> {
                 (_, Err(error)) => vec![Err(error); copies.len()],
                 (Some(transactions), Ok(_)) => {
                     let output = |record| Output {
+                        encode: None,
                         topic: name.clone(),
                         record,
                     };

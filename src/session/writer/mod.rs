@@ -11,7 +11,8 @@ pub use failed::DeadLetterLog;
 use super::context::Services;
 use crate::{
     kafka::{Error, Fault, Produced, Transactions, Unit},
-    model::{Output, Topic, TopicName},
+    model::{Output, Reason, Topic, TopicName},
+    schemas::Encoder,
     topics::Catalog,
 };
 
@@ -24,8 +25,37 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    /// Finds each output's topic. A list that fails becomes an empty unit.
-    async fn resolve(&self, lists: Vec<Vec<Output>>) -> (Vec<Unit>, Outcomes) {
+    /// Encodes the outputs that ask for it, and finds each one's topic. A list that fails becomes an
+    /// empty unit.
+    async fn resolve(&self, mut lists: Vec<Vec<Output>>) -> (Vec<Unit>, Outcomes) {
+        let encoded = self.encode(&mut lists).await;
+        let (units, found) = self.find_topics(lists).await;
+        let outcomes = encoded.into_iter().zip(found).map(|(a, b)| a.and(b));
+        (units, outcomes.collect())
+    }
+
+    /// It empties each list that fails.
+    async fn encode(&self, lists: &mut [Vec<Output>]) -> Outcomes {
+        let mut encoder = Encoder::new(&self.services.registry);
+        let mut outcomes = Outcomes::with_capacity(lists.len());
+        for list in lists {
+            // No list may overtake one that has to wait.
+            let waiting = outcomes
+                .last()
+                .filter(|it| it.as_ref().is_err_and(Error::is_retriable));
+            let outcome = match waiting {
+                Some(outage) => outage.clone(),
+                None => encode_list(&mut encoder, list).await,
+            };
+            if outcome.is_err() {
+                list.clear();
+            }
+            outcomes.push(outcome);
+        }
+        outcomes
+    }
+
+    async fn find_topics(&self, lists: Vec<Vec<Output>>) -> (Vec<Unit>, Outcomes) {
         let watcher = &self.services.watcher;
         let mut catalog = watcher.current();
         let count = lists.len();
@@ -90,11 +120,27 @@ impl Writer<'_> {
     }
 }
 
+async fn encode_list(encoder: &mut Encoder<'_>, list: &mut [Output]) -> Result<(), Error> {
+    for (index, output) in list.iter_mut().enumerate() {
+        if let Some(encode) = output.encode.take() {
+            let encoded = encoder
+                .encode(&output.topic, index, &encode, &mut output.record)
+                .await;
+            encoded.map_err(|problem| match problem.reason {
+                Reason::RegistryUnavailable => Fault::Retriable.because(problem.message),
+                _ => Fault::Corrupt.because(problem.message),
+            })?;
+        }
+    }
+    Ok(())
+}
+
 fn find<'a>(
     catalog: &'a Catalog,
     Output {
         topic: name,
         record,
+        ..
     }: &Output,
 ) -> Result<&'a Topic, Error> {
     let topic = (catalog.get(name))

@@ -144,7 +144,8 @@ final class Driver {
   private static Output output(TopicRecord it) {
     byte[] value =
         ARGS.containsKey("output_bytes") ? new byte[number("output_bytes", 0)] : it.value();
-    return new Output(ARGS.get("output"), it.key(), value, it.headers());
+    var output = new Output(ARGS.get("output"), it.key(), value, it.headers());
+    return ARGS.containsKey("encode") ? output.encoded() : output;
   }
 
   private static List<Output> handle(List<TopicRecord> records)

@@ -129,6 +129,7 @@ def finish(records: list[Record]) -> object:
                 it.value if filler is None else filler,
                 key=it.key,
                 headers=it.headers,
+                encode="encode" in ARGS,
             )
             for it in records
         ]

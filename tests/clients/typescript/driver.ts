@@ -9,6 +9,7 @@ import {
   type Handler,
   Nack,
   type Output,
+  stringify,
   type Subscription,
   TopicRecord,
   TopicwireError,
@@ -95,11 +96,13 @@ function finish(records: TopicRecord[]): (Output | void)[] | void {
   if (args.return_wrong) return { status: "done" } satisfies ReturnType<Handler<TopicRecord>>;
   if (args.output) {
     const filler = args.output_bytes ? Buffer.alloc(Number(args.output_bytes), "x") : undefined;
-    return records.map(({ key, value, headers }) => ({
+    const encode = "encode" in args;
+    return records.map((it) => ({
       topic: args.output!,
-      key,
-      value: filler ?? value,
-      headers,
+      key: it.key,
+      value: encode ? stringify(it.json()) : (filler ?? it.value),
+      headers: it.headers,
+      encode,
     }));
   }
   if (args.batch_size) return records.map(() => undefined);

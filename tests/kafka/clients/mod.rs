@@ -66,6 +66,7 @@ conformance! {
     credentials::a_token_leaves_the_machine_without_tls_only_if_asked,
     credentials::a_client_certificate_names_the_caller,
     records::records_are_as_written_and_can_be_made_by_hand,
+    records::a_decoded_record_is_forwarded_with_every_digit,
     records::a_batch_waits_for_its_size_or_its_time_and_a_batch_job_finishes,
     records::a_queues_long_job_is_extended_up_to_its_limit,
     failures::a_handler_is_cancelled_when_its_partition_moves,

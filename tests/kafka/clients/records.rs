@@ -57,6 +57,34 @@ pub async fn records_are_as_written_and_can_be_made_by_hand(language: Language) 
     );
 }
 
+pub async fn a_decoded_record_is_forwarded_with_every_digit(language: Language) {
+    let (kafka, _, topic) = stage(1).await;
+    let (registry, copy) = (MockRegistry::start().await, unique("copy"));
+    kafka.create(&copy, 1).await;
+    registry.add_avro(1, json!("long"));
+    registry.register(&format!("{copy}-value"), 2, "AVRO", r#""long""#);
+    let mut payload = Vec::new();
+    prost::encoding::encode_varint(7_215_609_384_756_102_937 * 2, &mut payload);
+    kafka
+        .write(
+            &topic,
+            [text_record(0, "key", framed(1, &payload))],
+            json!({}),
+        )
+        .await;
+    let server = Server::with(kafka, &["--schema-registry", &registry.url]).await;
+    let arguments = format!("group={topic} decode stop_at_end output={copy} encode");
+    Driver::start(language, &server.address, &topic, &arguments)
+        .await
+        .finish()
+        .await;
+    let written = &kafka.read(&copy).await[0];
+    assert_eq!(
+        json!([written["key"], written["value"]]),
+        json!([base64("key"), base64(framed(2, &payload))])
+    );
+}
+
 pub async fn a_batch_waits_for_its_size_or_its_time_and_a_batch_job_finishes(language: Language) {
     let (kafka, server, topic) = stage(1).await;
     kafka.write_orders(&topic, 0..25).await;

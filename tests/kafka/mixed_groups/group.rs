@@ -40,6 +40,7 @@ async fn write(channel: Channel, topic: &str) -> Vec<Position> {
         ..Default::default()
     };
     let request = v1::ProduceRequest {
+        encode: None,
         topic: topic.into(),
         records: (0..PARTITIONS).map(record).collect(),
     };

@@ -118,6 +118,7 @@ async fn the_headers_of_a_copy_need_the_right_to_produce_to_its_origin() {
     };
     let produce = async |records| {
         let request = v1::ProduceRequest {
+            encode: None,
             topic: dead.clone(),
             records,
         };

@@ -72,7 +72,7 @@ async fn call_all(
     calls![
         "ConsumerService/Subscribe": SubscribeRequest { command: open },
         "ConsumerService/ListSessions": ListSessionsRequest { groups: groups },
-        "ProducerService/Produce": ProduceRequest { topic: topic.to_owned(), records: vec![v1::NewRecord::default()] },
+        "ProducerService/Produce": ProduceRequest { encode: None, topic: topic.to_owned(), records: vec![v1::NewRecord::default()] },
         "TopicService/ListTopics": ListTopicsRequest { topics: topics },
         "TopicService/CreateTopic": CreateTopicRequest { topic: topic.to_owned(), if_not_exists: true },
         "TopicService/DescribeTopic": DescribeTopicRequest { topic: topic.to_owned() },

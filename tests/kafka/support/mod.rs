@@ -36,7 +36,7 @@ pub use opens::*;
 pub use process::{Process, free_port, repository, tool};
 pub use prometheus::{Prometheus, RULES};
 pub use proxy::{END_TXN, KafkaReply, LinkState, Proxy};
-pub use registry::{MockRegistry, framed, real_registry};
+pub use registry::{MockRegistry, framed, python_witness, real_registry};
 pub use server::{Server, get, topicwire};
 #[allow(unused_imports, reason = "only the benchmarks use it")]
 pub use session::answers;

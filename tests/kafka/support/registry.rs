@@ -28,6 +28,16 @@ pub async fn real_registry() -> (Process, String) {
     (process, format!("http://127.0.0.1:{port}/apis/ccompat/v6"))
 }
 
+/// Runs a script of `tests/python`, and returns the objects that it has printed.
+pub async fn python_witness(script: &str, arguments: &[&str]) -> Vec<Value> {
+    let script = format!(
+        r#"make -s -C tests/python && tests/python/.venv/bin/python -B tests/python/{script} "$@""#
+    );
+    let (succeeded, witness) = Process::run(bash(&script).args(arguments), b"").await;
+    assert!(succeeded, "{}", witness.stderr());
+    witness.objects()
+}
+
 pub fn framed(id: i32, payload: &[u8]) -> Vec<u8> {
     [&[0], &id.to_be_bytes()[..], payload].concat()
 }
@@ -55,7 +65,8 @@ impl MockRegistry {
             let authorization = request.headers().get("authorization");
             let authorization = authorization.map_or("", |value| value.to_str().unwrap());
             answers.asked.push((path.into(), authorization.into()));
-            match (answers.fault, answers.by_path.get(path)) {
+            let exact = answers.by_path.get(&request.uri().to_string());
+            match (answers.fault, exact.or(answers.by_path.get(path))) {
                 (Some(status), _) => (StatusCode::from_u16(status).unwrap(), String::new()),
                 (None, Some(body)) => (StatusCode::OK, body.to_string()),
                 (None, None) => (
@@ -78,6 +89,7 @@ impl MockRegistry {
         registry
     }
 
+    /// An answer for a path with a query wins over one for the path alone.
     pub fn set(&self, path: &str, body: Value) {
         self.answers
             .lock()
@@ -91,6 +103,13 @@ impl MockRegistry {
             &format!("/schemas/ids/{id}"),
             json!({"schema": schema.to_string()}),
         );
+    }
+
+    /// Makes the schema the subject's latest.
+    pub fn register(&self, subject: &str, id: i32, schema_type: &str, text: &str) {
+        let body = json!({"id": id, "subject": subject, "schemaType": schema_type, "schema": text});
+        self.set(&format!("/schemas/ids/{id}"), body.clone());
+        self.set(&format!("/subjects/{subject}/versions/latest"), body);
     }
 
     pub fn fail_with(&self, status: Option<u16>) {

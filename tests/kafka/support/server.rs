@@ -266,6 +266,7 @@ impl Server {
         records: Vec<v1::NewRecord>,
     ) -> Result<Vec<v1::produce_response::Result>, Status> {
         let request = v1::ProduceRequest {
+            encode: None,
             topic: topic.into(),
             records,
         };

@@ -53,7 +53,11 @@ pub fn ack_with(ids: Vec<u64>, topic: &str, records: Vec<v1::NewRecord>) -> Comm
     Command::Ack(v1::Ack {
         ids,
         through: 0,
-        produce: vec![v1::ProduceRequest { topic, records }],
+        produce: vec![v1::ProduceRequest {
+            encode: None,
+            topic,
+            records,
+        }],
     })
 }
 

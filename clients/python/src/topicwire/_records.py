@@ -146,6 +146,8 @@ class Output:
     headers: Headers = ()
     partition: int | None = None
     timestamp_ms: int | None = None
+    encode: bool | producer_pb2.Encode = False
+    """The value is JSON, to be written with the topic's latest schema, or as an Encode says."""
 
 
 def wrap(batch: consumer_pb2.Batch, due: float) -> list[Record]:
@@ -187,6 +189,10 @@ def add_requests(outputs: Iterable[Output], add: Callable[[], producer_pb2.Produ
             record.partition = output.partition
         if output.timestamp_ms is not None:
             record.timestamp_ms = output.timestamp_ms
+        if (encode := output.encode) is True:
+            record.encode.SetInParent()
+        elif encode:
+            record.encode.CopyFrom(encode)
 
 
 def _encode(data: Data | None) -> bytes | None:

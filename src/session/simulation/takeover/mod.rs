@@ -399,6 +399,7 @@ fn nack(id: u64) -> Nack {
 
 fn output(job: usize) -> Output {
     Output {
+        encode: None,
         topic: "output".into(),
         record: NewRecord {
             key: None,

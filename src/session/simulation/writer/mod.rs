@@ -128,6 +128,7 @@ impl Writer<'_> {
         };
         let copy = |failed| {
             vec![Output {
+                encode: None,
                 topic: topic.into(),
                 record: write(failed, Some("group"), topic),
             }]

@@ -178,6 +178,9 @@ func handleBatch(ctx context.Context, records []topicwire.Record) (outputs []top
 		}
 		if has("output") {
 			outputs = append(outputs, topicwire.Output{Topic: args["output"], Key: it.Key, Value: it.Value, Headers: it.Headers})
+			if has("encode") {
+				outputs[len(outputs)-1].Encode = &pb.Encode{}
+			}
 		}
 	}
 	if logFile != nil {

@@ -316,7 +316,7 @@ class Open(_message.Message):
     confirm_rebalances: _builtins.bool
     """For a client that keeps state or offsets for each partition. A partition begins only once the client
     has answered its Assigned with Confirm, and moves only once it has so answered its Drained. It is
-    refused in a queue.
+    refused in a queue, and with a retry topic.
     """
     report_readiness: _builtins.bool
     """The session sends Readiness."""
@@ -999,7 +999,8 @@ class CatchUp(_message.Message):
     UNTIL_SETTLED_FIELD_NUMBER: _builtins.int
     until_settled: _builtins.bool
     """The Reply waits until every record before those ends is settled, and in a `group` committed. Only one
-    such command may wait at a time. In a session with `end`, it waits for that end.
+    such command may wait at a time. The ends are the high watermarks, so it also waits for open
+    transactions. In a session with `end`, it waits for that end.
     """
     def __init__(
         self,
@@ -1032,8 +1033,8 @@ class Confirm(_message.Message):
     """
     @_builtins.property
     def offsets(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.PartitionOffset]:
-        """After Assigned: where these of its partitions begin instead. Others, and those of a retry topic, are
-        ignored. 0 means the first record. An offset that is outside its log does too, with a notice.
+        """After Assigned: where these of its partitions begin instead. Others are ignored. 0 means the first
+        record. An offset that is outside its log does too, with a notice.
         """
 
     def __init__(
@@ -1612,7 +1613,9 @@ class Decoding(_message.Message):
     """As the record names its schema: by id, or by GUID in a header."""
     schema_guid: _builtins.str
     type_name: _builtins.str
-    """The full name of the Avro record or the Protobuf message, or the JSON Schema's title."""
+    """The full name of the Avro record or the Protobuf message, or the JSON Schema's title. For an
+    Avro union, that of its branch.
+    """
     @_builtins.property
     def problem(self) -> _common_pb2.Problem: ...
     def __init__(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from topicwire.v1 import common_pb2 as topicwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btopicwire/v1/producer.proto\x12\x0ctopicwire.v1\x1a\x19topicwire/v1/common.proto\"I\n\x0eProduceRequest\x12\r\n\x05topic\x18\x01 \x01(\t\x12(\n\x07records\x18\x02 \x03(\x0b\x32\x17.topicwire.v1.NewRecord\"\xea\x01\n\tNewRecord\x12\x13\n\tkey_bytes\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08key_text\x18\x02 \x01(\tH\x00\x12\x15\n\x0bvalue_bytes\x18\x03 \x01(\x0cH\x01\x12\x14\n\nvalue_text\x18\x04 \x01(\tH\x01\x12%\n\x07headers\x18\x05 \x03(\x0b\x32\x14.topicwire.v1.Header\x12\x16\n\tpartition\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12\x19\n\x0ctimestamp_ms\x18\x07 \x01(\x03H\x03\x88\x01\x01\x42\x05\n\x03keyB\x07\n\x05valueB\x0c\n\n_partitionB\x0f\n\r_timestamp_ms\"\xd8\x01\n\x0fProduceResponse\x12\x35\n\x07results\x18\x01 \x03(\x0b\x32$.topicwire.v1.ProduceResponse.Result\x1a\x8d\x01\n\x06Result\x12\x16\n\tpartition\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06offset\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12&\n\x07problem\x18\x03 \x01(\x0b\x32\x15.topicwire.v1.Problem\x12\x15\n\rmaybe_written\x18\x04 \x01(\x08\x42\x0c\n\n_partitionB\t\n\x07_offset2Y\n\x0fProducerService\x12\x46\n\x07Produce\x12\x1c.topicwire.v1.ProduceRequest\x1a\x1d.topicwire.v1.ProduceResponseB<\n\x0fio.topicwire.v1B\rProducerProtoP\x01Z\x18topicwire/v1;topicwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btopicwire/v1/producer.proto\x12\x0ctopicwire.v1\x1a\x19topicwire/v1/common.proto\"o\n\x0eProduceRequest\x12\r\n\x05topic\x18\x01 \x01(\t\x12(\n\x07records\x18\x02 \x03(\x0b\x32\x17.topicwire.v1.NewRecord\x12$\n\x06\x65ncode\x18\x03 \x01(\x0b\x32\x14.topicwire.v1.Encode\"\\\n\x06\x45ncode\x12\'\n\x03key\x18\x01 \x01(\x0b\x32\x1a.topicwire.v1.SchemaChoice\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.topicwire.v1.SchemaChoice\"\x9d\x01\n\x0cSchemaChoice\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\rH\x00\x12\x13\n\tschema_id\x18\x03 \x01(\x05H\x00\x12\x15\n\x0bschema_guid\x18\x04 \x01(\tH\x00\x12\x11\n\ttype_name\x18\x05 \x01(\t\x12\x11\n\tin_header\x18\x06 \x01(\x08\x12\r\n\x05plain\x18\x07 \x01(\x08\x42\x08\n\x06schema\"\x90\x02\n\tNewRecord\x12\x13\n\tkey_bytes\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08key_text\x18\x02 \x01(\tH\x00\x12\x15\n\x0bvalue_bytes\x18\x03 \x01(\x0cH\x01\x12\x14\n\nvalue_text\x18\x04 \x01(\tH\x01\x12%\n\x07headers\x18\x05 \x03(\x0b\x32\x14.topicwire.v1.Header\x12\x16\n\tpartition\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12\x19\n\x0ctimestamp_ms\x18\x07 \x01(\x03H\x03\x88\x01\x01\x12$\n\x06\x65ncode\x18\x08 \x01(\x0b\x32\x14.topicwire.v1.EncodeB\x05\n\x03keyB\x07\n\x05valueB\x0c\n\n_partitionB\x0f\n\r_timestamp_ms\"\xd8\x01\n\x0fProduceResponse\x12\x35\n\x07results\x18\x01 \x03(\x0b\x32$.topicwire.v1.ProduceResponse.Result\x1a\x8d\x01\n\x06Result\x12\x16\n\tpartition\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06offset\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12&\n\x07problem\x18\x03 \x01(\x0b\x32\x15.topicwire.v1.Problem\x12\x15\n\rmaybe_written\x18\x04 \x01(\x08\x42\x0c\n\n_partitionB\t\n\x07_offset2Y\n\x0fProducerService\x12\x46\n\x07Produce\x12\x1c.topicwire.v1.ProduceRequest\x1a\x1d.topicwire.v1.ProduceResponseB<\n\x0fio.topicwire.v1B\rProducerProtoP\x01Z\x18topicwire/v1;topicwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\017io.topicwire.v1B\rProducerProtoP\001Z\030topicwire/v1;topicwirev1'
   _globals['_PRODUCEREQUEST']._serialized_start=72
-  _globals['_PRODUCEREQUEST']._serialized_end=145
-  _globals['_NEWRECORD']._serialized_start=148
-  _globals['_NEWRECORD']._serialized_end=382
-  _globals['_PRODUCERESPONSE']._serialized_start=385
-  _globals['_PRODUCERESPONSE']._serialized_end=601
-  _globals['_PRODUCERESPONSE_RESULT']._serialized_start=460
-  _globals['_PRODUCERESPONSE_RESULT']._serialized_end=601
-  _globals['_PRODUCERSERVICE']._serialized_start=603
-  _globals['_PRODUCERSERVICE']._serialized_end=692
+  _globals['_PRODUCEREQUEST']._serialized_end=183
+  _globals['_ENCODE']._serialized_start=185
+  _globals['_ENCODE']._serialized_end=277
+  _globals['_SCHEMACHOICE']._serialized_start=280
+  _globals['_SCHEMACHOICE']._serialized_end=437
+  _globals['_NEWRECORD']._serialized_start=440
+  _globals['_NEWRECORD']._serialized_end=712
+  _globals['_PRODUCERESPONSE']._serialized_start=715
+  _globals['_PRODUCERESPONSE']._serialized_end=931
+  _globals['_PRODUCERESPONSE_RESULT']._serialized_start=790
+  _globals['_PRODUCERESPONSE_RESULT']._serialized_end=931
+  _globals['_PRODUCERSERVICE']._serialized_start=933
+  _globals['_PRODUCERSERVICE']._serialized_end=1022
 # @@protoc_insertion_point(module_scope)

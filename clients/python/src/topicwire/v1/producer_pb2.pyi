@@ -25,23 +25,109 @@ class ProduceRequest(_message.Message):
 
     TOPIC_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
+    ENCODE_FIELD_NUMBER: _builtins.int
     topic: _builtins.str
     """It must exist: Produce never creates a topic."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRecord]: ...
+    @_builtins.property
+    def encode(self) -> Global___Encode:
+        """Keys and values are JSON, as `Open.decode` gives it, and are written in Schema Registry's format.
+        If one does not fit its schema, no record of the call, or of the Ack, is written.
+        """
+
     def __init__(
         self,
         *,
         topic: _builtins.str = ...,
         records: _abc.Iterable[Global___NewRecord] | None = ...,
+        encode: Global___Encode | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encode", b"encode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "topic", b"topic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode", b"encode", "records", b"records", "topic", b"topic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProduceRequest: _TypeAlias = ProduceRequest  # noqa: Y015
+
+@_typing.final
+class Encode(_message.Message):
+    """Empty: the latest schemas of the topic's subjects. A null key or value stays null. No schema is ever
+    registered, and the instance needs `--schema-registry`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def key(self) -> Global___SchemaChoice:
+        """Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are."""
+
+    @_builtins.property
+    def value(self) -> Global___SchemaChoice:
+        """Unset: the subject `TOPIC-value`."""
+
+    def __init__(
+        self,
+        *,
+        key: Global___SchemaChoice | None = ...,
+        value: Global___SchemaChoice | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Encode: _TypeAlias = Encode  # noqa: Y015
+
+@_typing.final
+class SchemaChoice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    SCHEMA_ID_FIELD_NUMBER: _builtins.int
+    SCHEMA_GUID_FIELD_NUMBER: _builtins.int
+    TYPE_NAME_FIELD_NUMBER: _builtins.int
+    IN_HEADER_FIELD_NUMBER: _builtins.int
+    PLAIN_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    """Unset: `TOPIC-key` or `TOPIC-value`. With `schema_id` it only says which context that is in."""
+    version: _builtins.int
+    schema_id: _builtins.int
+    schema_guid: _builtins.str
+    """It sets `in_header`."""
+    type_name: _builtins.str
+    """The full name of the Protobuf message, or of the branch of an Avro union at the root. Unset: the
+    only one that the JSON fits.
+    """
+    in_header: _builtins.bool
+    """Name the schema in the header `__key_schema_id` or `__value_schema_id`, and not in a prefix."""
+    plain: _builtins.bool
+    """Write this part as it is. It is refused with any other field."""
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        version: _builtins.int = ...,
+        schema_id: _builtins.int = ...,
+        schema_guid: _builtins.str = ...,
+        type_name: _builtins.str = ...,
+        in_header: _builtins.bool = ...,
+        plain: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema", "schema_guid", b"schema_guid", "schema_id", b"schema_id", "version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_header", b"in_header", "plain", b"plain", "schema", b"schema", "schema_guid", b"schema_guid", "schema_id", b"schema_id", "subject", b"subject", "type_name", b"type_name", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_schema: _TypeAlias = _typing.Literal["version", "schema_id", "schema_guid"]  # noqa: Y015
+    _WhichOneofArgType_schema: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_schema) -> _WhichOneofReturnType_schema | None: ...
+
+Global___SchemaChoice: _TypeAlias = SchemaChoice  # noqa: Y015
 
 @_typing.final
 class NewRecord(_message.Message):
@@ -56,6 +142,7 @@ class NewRecord(_message.Message):
     HEADERS_FIELD_NUMBER: _builtins.int
     PARTITION_FIELD_NUMBER: _builtins.int
     TIMESTAMP_MS_FIELD_NUMBER: _builtins.int
+    ENCODE_FIELD_NUMBER: _builtins.int
     key_bytes: _builtins.bytes
     key_text: _builtins.str
     value_bytes: _builtins.bytes
@@ -65,6 +152,10 @@ class NewRecord(_message.Message):
     """Above zero. Unset: the present time."""
     @_builtins.property
     def headers(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Header]: ...
+    @_builtins.property
+    def encode(self) -> Global___Encode:
+        """It replaces `ProduceRequest.encode` for this record."""
+
     def __init__(
         self,
         *,
@@ -75,10 +166,11 @@ class NewRecord(_message.Message):
         headers: _abc.Iterable[_common_pb2.Header] | None = ...,
         partition: _builtins.int | None = ...,
         timestamp_ms: _builtins.int | None = ...,
+        encode: Global___Encode | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_partition", b"_partition", "_timestamp_ms", b"_timestamp_ms", "key", b"key", "key_bytes", b"key_bytes", "key_text", b"key_text", "partition", b"partition", "timestamp_ms", b"timestamp_ms", "value", b"value", "value_bytes", b"value_bytes", "value_text", b"value_text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_partition", b"_partition", "_timestamp_ms", b"_timestamp_ms", "encode", b"encode", "key", b"key", "key_bytes", b"key_bytes", "key_text", b"key_text", "partition", b"partition", "timestamp_ms", b"timestamp_ms", "value", b"value", "value_bytes", b"value_bytes", "value_text", b"value_text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partition", b"_partition", "_timestamp_ms", b"_timestamp_ms", "headers", b"headers", "key", b"key", "key_bytes", b"key_bytes", "key_text", b"key_text", "partition", b"partition", "timestamp_ms", b"timestamp_ms", "value", b"value", "value_bytes", b"value_bytes", "value_text", b"value_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_partition", b"_partition", "_timestamp_ms", b"_timestamp_ms", "encode", b"encode", "headers", b"headers", "key", b"key", "key_bytes", b"key_bytes", "key_text", b"key_text", "partition", b"partition", "timestamp_ms", b"timestamp_ms", "value", b"value", "value_bytes", b"value_bytes", "value_text", b"value_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__partition: _TypeAlias = _typing.Literal["partition"]  # noqa: Y015
     _WhichOneofArgType__partition: _TypeAlias = _typing.Literal["_partition", b"_partition"]  # noqa: Y015

@@ -361,7 +361,7 @@ export type Open = Message<"topicwire.v1.Open"> & {
   /**
    * For a client that keeps state or offsets for each partition. A partition begins only once the client
    * has answered its Assigned with Confirm, and moves only once it has so answered its Drained. It is
-   * refused in a queue.
+   * refused in a queue, and with a retry topic.
    *
    * @generated from field: bool confirm_rebalances = 31;
    */
@@ -965,7 +965,8 @@ export const ReleaseSchema: GenMessage<Release> = /*@__PURE__*/
 export type CatchUp = Message<"topicwire.v1.CatchUp"> & {
   /**
    * The Reply waits until every record before those ends is settled, and in a `group` committed. Only one
-   * such command may wait at a time. In a session with `end`, it waits for that end.
+   * such command may wait at a time. The ends are the high watermarks, so it also waits for open
+   * transactions. In a session with `end`, it waits for that end.
    *
    * @generated from field: bool until_settled = 1;
    */
@@ -992,8 +993,8 @@ export type Confirm = Message<"topicwire.v1.Confirm"> & {
   confirmId: bigint;
 
   /**
-   * After Assigned: where these of its partitions begin instead. Others, and those of a retry topic, are
-   * ignored. 0 means the first record. An offset that is outside its log does too, with a notice.
+   * After Assigned: where these of its partitions begin instead. Others are ignored. 0 means the first
+   * record. An offset that is outside its log does too, with a notice.
    *
    * @generated from field: repeated topicwire.v1.PartitionOffset offsets = 2;
    */
@@ -1634,7 +1635,8 @@ export type Decoding = Message<"topicwire.v1.Decoding"> & {
   schemaGuid: string;
 
   /**
-   * The full name of the Avro record or the Protobuf message, or the JSON Schema's title.
+   * The full name of the Avro record or the Protobuf message, or the JSON Schema's title. For an
+   * Avro union, that of its branch.
    *
    * @generated from field: string type_name = 3;
    */

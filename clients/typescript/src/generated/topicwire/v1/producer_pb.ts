@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file topicwire/v1/producer.proto.
  */
 export const file_topicwire_v1_producer: GenFile = /*@__PURE__*/
-  fileDesc("Cht0b3BpY3dpcmUvdjEvcHJvZHVjZXIucHJvdG8SDHRvcGljd2lyZS52MSJJCg5Qcm9kdWNlUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIoCgdyZWNvcmRzGAIgAygLMhcudG9waWN3aXJlLnYxLk5ld1JlY29yZCLqAQoJTmV3UmVjb3JkEhMKCWtleV9ieXRlcxgBIAEoDEgAEhIKCGtleV90ZXh0GAIgASgJSAASFQoLdmFsdWVfYnl0ZXMYAyABKAxIARIUCgp2YWx1ZV90ZXh0GAQgASgJSAESJQoHaGVhZGVycxgFIAMoCzIULnRvcGljd2lyZS52MS5IZWFkZXISFgoJcGFydGl0aW9uGAYgASgFSAKIAQESGQoMdGltZXN0YW1wX21zGAcgASgDSAOIAQFCBQoDa2V5QgcKBXZhbHVlQgwKCl9wYXJ0aXRpb25CDwoNX3RpbWVzdGFtcF9tcyLYAQoPUHJvZHVjZVJlc3BvbnNlEjUKB3Jlc3VsdHMYASADKAsyJC50b3BpY3dpcmUudjEuUHJvZHVjZVJlc3BvbnNlLlJlc3VsdBqNAQoGUmVzdWx0EhYKCXBhcnRpdGlvbhgBIAEoBUgAiAEBEhMKBm9mZnNldBgCIAEoA0gBiAEBEiYKB3Byb2JsZW0YAyABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRIVCg1tYXliZV93cml0dGVuGAQgASgIQgwKCl9wYXJ0aXRpb25CCQoHX29mZnNldDJZCg9Qcm9kdWNlclNlcnZpY2USRgoHUHJvZHVjZRIcLnRvcGljd2lyZS52MS5Qcm9kdWNlUmVxdWVzdBodLnRvcGljd2lyZS52MS5Qcm9kdWNlUmVzcG9uc2VCPAoPaW8udG9waWN3aXJlLnYxQg1Qcm9kdWNlclByb3RvUAFaGHRvcGljd2lyZS92MTt0b3BpY3dpcmV2MWIGcHJvdG8z", [file_topicwire_v1_common]);
+  fileDesc("Cht0b3BpY3dpcmUvdjEvcHJvZHVjZXIucHJvdG8SDHRvcGljd2lyZS52MSJvCg5Qcm9kdWNlUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIoCgdyZWNvcmRzGAIgAygLMhcudG9waWN3aXJlLnYxLk5ld1JlY29yZBIkCgZlbmNvZGUYAyABKAsyFC50b3BpY3dpcmUudjEuRW5jb2RlIlwKBkVuY29kZRInCgNrZXkYASABKAsyGi50b3BpY3dpcmUudjEuU2NoZW1hQ2hvaWNlEikKBXZhbHVlGAIgASgLMhoudG9waWN3aXJlLnYxLlNjaGVtYUNob2ljZSKdAQoMU2NoZW1hQ2hvaWNlEg8KB3N1YmplY3QYASABKAkSEQoHdmVyc2lvbhgCIAEoDUgAEhMKCXNjaGVtYV9pZBgDIAEoBUgAEhUKC3NjaGVtYV9ndWlkGAQgASgJSAASEQoJdHlwZV9uYW1lGAUgASgJEhEKCWluX2hlYWRlchgGIAEoCBINCgVwbGFpbhgHIAEoCEIICgZzY2hlbWEikAIKCU5ld1JlY29yZBITCglrZXlfYnl0ZXMYASABKAxIABISCghrZXlfdGV4dBgCIAEoCUgAEhUKC3ZhbHVlX2J5dGVzGAMgASgMSAESFAoKdmFsdWVfdGV4dBgEIAEoCUgBEiUKB2hlYWRlcnMYBSADKAsyFC50b3BpY3dpcmUudjEuSGVhZGVyEhYKCXBhcnRpdGlvbhgGIAEoBUgCiAEBEhkKDHRpbWVzdGFtcF9tcxgHIAEoA0gDiAEBEiQKBmVuY29kZRgIIAEoCzIULnRvcGljd2lyZS52MS5FbmNvZGVCBQoDa2V5QgcKBXZhbHVlQgwKCl9wYXJ0aXRpb25CDwoNX3RpbWVzdGFtcF9tcyLYAQoPUHJvZHVjZVJlc3BvbnNlEjUKB3Jlc3VsdHMYASADKAsyJC50b3BpY3dpcmUudjEuUHJvZHVjZVJlc3BvbnNlLlJlc3VsdBqNAQoGUmVzdWx0EhYKCXBhcnRpdGlvbhgBIAEoBUgAiAEBEhMKBm9mZnNldBgCIAEoA0gBiAEBEiYKB3Byb2JsZW0YAyABKAsyFS50b3BpY3dpcmUudjEuUHJvYmxlbRIVCg1tYXliZV93cml0dGVuGAQgASgIQgwKCl9wYXJ0aXRpb25CCQoHX29mZnNldDJZCg9Qcm9kdWNlclNlcnZpY2USRgoHUHJvZHVjZRIcLnRvcGljd2lyZS52MS5Qcm9kdWNlUmVxdWVzdBodLnRvcGljd2lyZS52MS5Qcm9kdWNlUmVzcG9uc2VCPAoPaW8udG9waWN3aXJlLnYxQg1Qcm9kdWNlclByb3RvUAFaGHRvcGljd2lyZS92MTt0b3BpY3dpcmV2MWIGcHJvdG8z", [file_topicwire_v1_common]);
 
 /**
  * @generated from message topicwire.v1.ProduceRequest
@@ -29,6 +29,14 @@ export type ProduceRequest = Message<"topicwire.v1.ProduceRequest"> & {
    * @generated from field: repeated topicwire.v1.NewRecord records = 2;
    */
   records: NewRecord[];
+
+  /**
+   * Keys and values are JSON, as `Open.decode` gives it, and are written in Schema Registry's format.
+   * If one does not fit its schema, no record of the call, or of the Ack, is written.
+   *
+   * @generated from field: topicwire.v1.Encode encode = 3;
+   */
+  encode?: Encode | undefined;
 };
 
 /**
@@ -37,6 +45,103 @@ export type ProduceRequest = Message<"topicwire.v1.ProduceRequest"> & {
  */
 export const ProduceRequestSchema: GenMessage<ProduceRequest> = /*@__PURE__*/
   messageDesc(file_topicwire_v1_producer, 0);
+
+/**
+ * Empty: the latest schemas of the topic's subjects. A null key or value stays null. No schema is ever
+ * registered, and the instance needs `--schema-registry`.
+ *
+ * @generated from message topicwire.v1.Encode
+ */
+export type Encode = Message<"topicwire.v1.Encode"> & {
+  /**
+   * Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are.
+   *
+   * @generated from field: topicwire.v1.SchemaChoice key = 1;
+   */
+  key?: SchemaChoice | undefined;
+
+  /**
+   * Unset: the subject `TOPIC-value`.
+   *
+   * @generated from field: topicwire.v1.SchemaChoice value = 2;
+   */
+  value?: SchemaChoice | undefined;
+};
+
+/**
+ * Describes the message topicwire.v1.Encode.
+ * Use `create(EncodeSchema)` to create a new message.
+ */
+export const EncodeSchema: GenMessage<Encode> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_producer, 1);
+
+/**
+ * @generated from message topicwire.v1.SchemaChoice
+ */
+export type SchemaChoice = Message<"topicwire.v1.SchemaChoice"> & {
+  /**
+   * Unset: `TOPIC-key` or `TOPIC-value`. With `schema_id` it only says which context that is in.
+   *
+   * @generated from field: string subject = 1;
+   */
+  subject: string;
+
+  /**
+   * Unset: the subject's latest schema, as of at most 5 seconds ago.
+   *
+   * @generated from oneof topicwire.v1.SchemaChoice.schema
+   */
+  schema: {
+    /**
+     * @generated from field: uint32 version = 2;
+     */
+    value: number;
+    case: "version";
+  } | {
+    /**
+     * @generated from field: int32 schema_id = 3;
+     */
+    value: number;
+    case: "schemaId";
+  } | {
+    /**
+     * It sets `in_header`.
+     *
+     * @generated from field: string schema_guid = 4;
+     */
+    value: string;
+    case: "schemaGuid";
+  } | { case: undefined; value?: undefined };
+
+  /**
+   * The full name of the Protobuf message, or of the branch of an Avro union at the root. Unset: the
+   * only one that the JSON fits.
+   *
+   * @generated from field: string type_name = 5;
+   */
+  typeName: string;
+
+  /**
+   * Name the schema in the header `__key_schema_id` or `__value_schema_id`, and not in a prefix.
+   *
+   * @generated from field: bool in_header = 6;
+   */
+  inHeader: boolean;
+
+  /**
+   * Write this part as it is. It is refused with any other field.
+   *
+   * @generated from field: bool plain = 7;
+   */
+  plain: boolean;
+};
+
+/**
+ * Describes the message topicwire.v1.SchemaChoice.
+ * Use `create(SchemaChoiceSchema)` to create a new message.
+ */
+export const SchemaChoiceSchema: GenMessage<SchemaChoice> = /*@__PURE__*/
+  messageDesc(file_topicwire_v1_producer, 2);
 
 /**
  * An unset key or value is Kafka's null.
@@ -94,6 +199,13 @@ export type NewRecord = Message<"topicwire.v1.NewRecord"> & {
    * @generated from field: optional int64 timestamp_ms = 7;
    */
   timestampMs?: bigint | undefined;
+
+  /**
+   * It replaces `ProduceRequest.encode` for this record.
+   *
+   * @generated from field: topicwire.v1.Encode encode = 8;
+   */
+  encode?: Encode | undefined;
 };
 
 /**
@@ -101,7 +213,7 @@ export type NewRecord = Message<"topicwire.v1.NewRecord"> & {
  * Use `create(NewRecordSchema)` to create a new message.
  */
 export const NewRecordSchema: GenMessage<NewRecord> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_producer, 1);
+  messageDesc(file_topicwire_v1_producer, 3);
 
 /**
  * @generated from message topicwire.v1.ProduceResponse
@@ -120,7 +232,7 @@ export type ProduceResponse = Message<"topicwire.v1.ProduceResponse"> & {
  * Use `create(ProduceResponseSchema)` to create a new message.
  */
 export const ProduceResponseSchema: GenMessage<ProduceResponse> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_producer, 2);
+  messageDesc(file_topicwire_v1_producer, 4);
 
 /**
  * @generated from message topicwire.v1.ProduceResponse.Result
@@ -154,7 +266,7 @@ export type ProduceResponse_Result = Message<"topicwire.v1.ProduceResponse.Resul
  * Use `create(ProduceResponse_ResultSchema)` to create a new message.
  */
 export const ProduceResponse_ResultSchema: GenMessage<ProduceResponse_Result> = /*@__PURE__*/
-  messageDesc(file_topicwire_v1_producer, 2, 0);
+  messageDesc(file_topicwire_v1_producer, 4, 0);
 
 /**
  * @generated from service topicwire.v1.ProducerService

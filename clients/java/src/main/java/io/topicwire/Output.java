@@ -1,6 +1,7 @@
 package io.topicwire;
 
 import com.google.protobuf.ByteString;
+import io.topicwire.v1.Encode;
 import io.topicwire.v1.NewRecord;
 import io.topicwire.v1.ProduceRequest;
 import java.time.Instant;
@@ -11,7 +12,8 @@ import java.util.Optional;
 
 /**
  * A record to write. A null key or value is Kafka's null. A null partition goes by the key, and a
- * null timestamp is the present time.
+ * null timestamp is the present time. With a null {@code encode}, the bytes are written as they
+ * are.
  */
 public record Output(
     String topic,
@@ -19,7 +21,18 @@ public record Output(
     byte[] value,
     List<Header> headers,
     Integer partition,
-    Instant timestamp) {
+    Instant timestamp,
+    Encode encode) {
+
+  public Output(
+      String topic,
+      byte[] key,
+      byte[] value,
+      List<Header> headers,
+      Integer partition,
+      Instant timestamp) {
+    this(topic, key, value, headers, partition, timestamp, null);
+  }
 
   public Output(String topic, byte[] key, byte[] value) {
     this(topic, key, value, List.of());
@@ -27,6 +40,15 @@ public record Output(
 
   public Output(String topic, byte[] key, byte[] value, List<Header> headers) {
     this(topic, key, value, headers, null, null);
+  }
+
+  /** Its value is JSON, to be written with the topic's latest schema. */
+  public Output encoded() {
+    return encoded(Encode.getDefaultInstance());
+  }
+
+  public Output encoded(Encode schemas) {
+    return new Output(topic, key, value, headers, partition, timestamp, schemas);
   }
 
   static List<ProduceRequest> requests(List<Output> outputs) {
@@ -53,6 +75,7 @@ public record Output(
     Optional.ofNullable(value).map(ByteString::copyFrom).ifPresent(message::setValueBytes);
     Optional.ofNullable(partition).ifPresent(message::setPartition);
     Optional.ofNullable(timestamp).map(Instant::toEpochMilli).ifPresent(message::setTimestampMs);
+    Optional.ofNullable(encode).ifPresent(message::setEncode);
     headers.forEach(header -> message.addHeaders(header.message()));
     return message.build();
   }
