@@ -86,7 +86,12 @@ impl<'a> Destination<'a> {
         // except those of the value, which is held until its delivery report.
         unsafe {
             let error = c::rd_kafka_produceva(self.handle, fields.as_ptr(), fields.len());
-            check_owned(error)?;
+            check_owned(error).map_err(|error| match error.fault {
+                Fault::UnknownPartition => error
+                    .fault
+                    .because(format!("the topic has no partition {partition}")),
+                _ => error,
+            })?;
         }
         // The message owns them now.
         std::mem::forget(headers);

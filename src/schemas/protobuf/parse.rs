@@ -1,9 +1,6 @@
 //! Compiles a Protobuf schema from what the registry sent, and from what is built in.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::LazyLock,
-};
+use std::collections::{HashMap, HashSet};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use itertools::Itertools;
@@ -40,11 +37,6 @@ const BUILT_IN: [(&str, &str); 3] = [
 const BUILT_IN_FOLDER: &str = "built-in/";
 
 const NO_EDITIONS: &str = "it uses Protobuf editions, and only proto2 and proto3 are supported";
-
-/// The parser refuses `-inf` and `-nan`. Only options have them, which say nothing of the wire format.
-static NEGATIVE_WORD: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?<before>[=:]\s*)-(?<word>inf|nan)\b").expect("the pattern is valid")
-});
 
 pub struct Compiled {
     /// The file whose messages a payload's indexes count.
@@ -137,7 +129,9 @@ fn parse_file(name: &str, text: &str) -> Result<FileDescriptorProto, Error> {
             .next()
             .is_some_and(|it| it.trim() == "edition")
     };
-    match File::from_source(name, &NEGATIVE_WORD.replace_all(text, "$before$word")) {
+    // The parser refuses `-inf` and `-nan`. Only options have them, which do not change the wire format.
+    let negative = Regex::new(r"(?<before>[=:]\s*)-(?<word>inf|nan)\b").map_err(Error::new)?;
+    match File::from_source(name, &negative.replace_all(text, "$before$word")) {
         Ok(file) => Ok(file.file_descriptor_proto().clone()),
         Err(_) if text.lines().any(is_edition) => Err(Error::new(NO_EDITIONS)),
         Err(error) => Err(error),

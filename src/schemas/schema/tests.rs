@@ -296,7 +296,10 @@ fn json_that_does_not_fit_is_refused_with_the_path_of_its_field() {
 
 #[test]
 fn a_json_schema_reaches_nothing_outside_and_may_refer_to_itself() {
-    for target in ["file:///etc/passwd", "http://127.0.0.1:1/schema"] {
+    for target in [
+        "file:///schemas/other.json",
+        "https://example.invalid/schema",
+    ] {
         let outcome = parse("JSON", &format!(r#"{{"$ref": "{target}"}}"#));
         assert!(outcome.is_err_and(|cause| cause.contains("not among")));
     }

@@ -144,3 +144,18 @@ pub async fn a_consumer_that_gives_up_says_so(language: Language) {
         );
     }
 }
+
+/// A consumer without a group has no lease, and only gRPC's pings tell it.
+#[tokio::test]
+async fn a_python_consumer_without_a_group_notices_a_frozen_server() {
+    let (_, server, topic) = stage(1).await;
+    let service = Service::start(Language::Python, &server.address, &topic, "").await;
+    service.has_status("ready=true").await;
+    server.process.signal("STOP");
+    let frozen_at = std::time::Instant::now();
+    service.has_status("ready=false").await;
+    // By default gRPC's core waits a whole minute for a ping's answer.
+    assert!(frozen_at.elapsed().as_secs() < 55);
+    server.process.signal("CONT");
+    service.has_status("ready=true").await;
+}
