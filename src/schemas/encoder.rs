@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 use bytes::Bytes;
 
 use super::{
+    input::Json,
     json::shortened,
     query::Query,
     registry::{Lookup, Registry},
@@ -137,6 +138,13 @@ impl<'a> Encoder<'a> {
 fn apply(chosen: &Chosen, choice: &SchemaChoice, json: &[u8]) -> Result<Option<Encoded>, Problem> {
     let (id, schema) = match &chosen.lookup.schema {
         Err(problem) if choice.is_optional && problem.reason == Reason::SchemaNotFound => {
+            // A decoded key would lose its schema and its partition without a word.
+            if json.starts_with(b"{") | json.starts_with(b"\"") && Json::parse(json).is_ok() {
+                let fault = "the key is JSON; to write it as it is, set `encode.key.plain`";
+                return Err(problem
+                    .reason
+                    .because(format!("{}, and {fault}", problem.message)));
+            }
             return Ok(None);
         }
         found => found.as_ref().map_err(Problem::clone)?,

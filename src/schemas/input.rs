@@ -21,6 +21,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
+use super::json::too_deep;
 use crate::model::limits;
 
 /// Arithmetic takes time by the square of a number's digits, and an exponent stands for as many.
@@ -76,7 +77,14 @@ impl<'a> Json<'a> {
         if bytes.len() > limits::DECODED_BYTES {
             return Err(too_large());
         }
-        serde_json::from_slice(bytes).map_err(|error| format!("it is not JSON: {error}").into())
+        serde_json::from_slice(bytes).map_err(|error| {
+            let hint = if bytes.first().is_some_and(u8::is_ascii_alphabetic) {
+                "; a string needs quotes"
+            } else {
+                ""
+            };
+            format!("it is not JSON: {error}{hint}").into()
+        })
     }
 
     pub fn raw(self) -> &'a str {
@@ -109,12 +117,42 @@ impl<'a> Json<'a> {
     }
 
     /// For a value that a library makes a tree of, in which each item takes far more memory than its text.
-    pub fn check_items(self) -> Result<(), Misfit> {
+    /// The library would also keep only the last of two members with one name.
+    pub fn check_tree(self) -> Result<(), Misfit> {
         let most = limits::VALUE_ITEMS;
         if self.len() > most && self.raw().matches([',', '[']).count() > most {
             return Err(format!("it has over {most} members and items").into());
         }
-        Ok(())
+        self.check_names(0)
+    }
+
+    fn check_names(self, depth: usize) -> Result<(), Misfit> {
+        match self.class() {
+            _ if depth > limits::NESTING => Err(too_deep().into()),
+            Class::Object => {
+                let members = self.members()?;
+                check_unique(members.iter().map(|(name, _)| name))?;
+                members.iter().try_for_each(|(name, value)| {
+                    value.check_names(depth + 1).map_err(|it| it.within(name))
+                })
+            }
+            Class::Array => (self.items()?.iter().enumerate()).try_for_each(|(index, item)| {
+                item.check_names(depth + 1).map_err(|it| it.within(index))
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Parsers of times would take a leap second for the one before it, and drop a tenth decimal.
+    pub fn time(self) -> Result<Cow<'a, str>, Misfit> {
+        let text = self.text()?;
+        let fraction = text.split_once('.').map_or("", |(_, rest)| rest);
+        if text.contains(":60") {
+            return Err("it has a 60th second or minute, which its type cannot hold".into());
+        } else if fraction.bytes().take_while(u8::is_ascii_digit).count() > 9 {
+            return Err("it has a finer fraction of a second than its type can hold".into());
+        }
+        Ok(text)
     }
 
     pub fn boolean(self) -> Result<bool, Misfit> {
@@ -172,7 +210,12 @@ pub fn integer_of<T: TryFrom<i128>>(digits: &str) -> Result<T, Misfit> {
     };
     let fault = || {
         format!(
-            "it is out of range for a number of {} bits",
+            "it is out of range for {} number of {} bits",
+            if T::try_from(-1).is_ok() {
+                "a signed"
+            } else {
+                "an unsigned"
+            },
             8 * size_of::<T>()
         )
     };

@@ -71,7 +71,7 @@ impl JsonSchema {
             .validator
             .as_ref()
             .ok_or("the schema is not for encoding")?;
-        json.check_items()?;
+        json.check_tree()?;
         let value: Value = serde_json::from_str(json.raw()).map_err(|error| error.to_string())?;
         validator.validate(&value).map_err(|error| Misfit {
             path: error.instance_path().as_str().escape_debug().to_string(),

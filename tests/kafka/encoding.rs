@@ -53,6 +53,12 @@ async fn a_call_with_one_misfit_writes_nothing_and_a_new_schema_counts_at_once()
     let written = json!([[base64("k"), base64(framed(2, &[4, 0, 6])), []]]);
     assert_eq!(contents(kafka, &topic).await, written);
 
+    let decoded_key = format!("--topic {topic} --encode --key-separator =");
+    let refusal = produce(&server, &decoded_key, r#"{"id":1}={"id": 1}"#)
+        .await
+        .unwrap_err();
+    assert!(refusal.contains("the key is JSON"), "{refusal}");
+
     let missing = produce(&server, &format!("{words} --subject other"), "{}")
         .await
         .unwrap_err();

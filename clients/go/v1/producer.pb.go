@@ -88,7 +88,8 @@ func (x *ProduceRequest) GetEncode() *Encode {
 // registered, and the instance needs `--schema-registry`.
 type Encode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are.
+	// Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are, but one
+	// that is a JSON object or string is refused, since it may have been decoded.
 	Key *SchemaChoice `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	// Unset: the subject `TOPIC-value`.
 	Value         *SchemaChoice `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`

@@ -7,7 +7,6 @@ use std::io::{self, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use itertools::Itertools;
 use prost::Message;
 use serde_json::json;
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
@@ -63,6 +62,10 @@ pub struct Options {
     /// With --encode, the full name of the values' Protobuf message or Avro union branch
     #[arg(long, value_name = "NAME", requires = "encode")]
     type_name: Option<String>,
+
+    /// With --encode, write keys as they are
+    #[arg(long, requires = "encode")]
+    plain_keys: bool,
 
     /// The key of every record
     #[arg(long)]
@@ -160,7 +163,13 @@ impl Options {
         }
     }
 
-    fn choose_value_schema(&self, encode: &mut v1::Encode) {
+    fn choose_schemas(&self, encode: &mut v1::Encode) {
+        if self.plain_keys {
+            encode.key = Some(v1::SchemaChoice {
+                plain: true,
+                ..Default::default()
+            });
+        }
         let choice = encode.value.get_or_insert_default();
         if self.encode && !choice.plain {
             choice.subject = self.subject.clone().unwrap_or_default();
@@ -173,7 +182,7 @@ impl Options {
     fn json_record(&self, text: &[u8]) -> anyhow::Result<v1::NewRecord> {
         let mut record = json::record(text, self.encode)?;
         if let Some(encode) = &mut record.encode {
-            self.choose_value_schema(encode);
+            self.choose_schemas(encode);
         }
         record.headers.extend(self.header.iter().cloned());
         record.partition = self
@@ -246,20 +255,19 @@ impl Options {
 
 /// A refusal names a record by its place in the request, which the user has never seen.
 fn with_lines(error: anyhow::Error, lines: &[usize]) -> anyhow::Error {
-    let message = error.to_string();
+    let (first, last) = (lines.first().unwrap_or(&0), lines.last().unwrap_or(&0));
+    // Earlier requests may have been written.
+    let unwritten = format!("nothing from line {first} on was written");
+    let message = format!("{error:#}").replace("no record was written", &unwritten);
     let named = message.split_once("records[").and_then(|(before, rest)| {
         let (index, after) = rest.split_once("].")?;
         let line = lines.get(index.parse::<usize>().ok()?)?;
-        Some(anyhow!("line {line}: {before}{after}"))
+        Some(anyhow!("line {line}: {before}{after}; {unwritten}"))
     });
-    match (named, lines) {
-        (Some(named), [first, _, ..]) => {
-            anyhow!("{named}; nothing from line {first} on was written")
-        }
-        (Some(named), _) => named,
-        (None, [first, .., last]) => error.context(format!("lines {first} to {last}")),
-        (None, _) => error.context(format!("line {}", lines.iter().format(""))),
-    }
+    named.unwrap_or_else(|| match first == last {
+        true => anyhow!("line {first}: {message}"),
+        false => anyhow!("lines {first} to {last}: {message}"),
+    })
 }
 
 /// Gathers records into requests, and sends one at a time so that they keep their order.
@@ -297,7 +305,7 @@ impl Sender<'_> {
         };
         self.bytes = 0;
         let mut encode = v1::Encode::default();
-        self.options.choose_value_schema(&mut encode);
+        self.options.choose_schemas(&mut encode);
         let request = v1::ProduceRequest {
             encode: self.options.encode.then_some(encode),
             topic: self.options.topic.clone(),

@@ -53,11 +53,12 @@ impl DefaultWriter<'_> {
             (Kind::Enum(symbols), Value::String(symbol)) => {
                 varint::put(output, symbols.iter().position(|it| it == symbol)? as i64);
             }
-            (Kind::Binary(size, _), Value::String(text)) => {
+            (Kind::Binary(size, meaning), Value::String(text)) => {
                 let content: Vec<u8> = text
                     .chars()
                     .map(|it| it.try_into().ok())
                     .collect::<Option<_>>()?;
+                meaning.allows(&content).then_some(())?;
                 match size {
                     None => put_bytes(output, &content),
                     Some(size) => output.extend((content.len() == *size).then_some(content)?),

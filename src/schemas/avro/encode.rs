@@ -43,8 +43,13 @@ impl Avro {
                     0,
                 )
             }
-            (_, Some(name)) if name != &*root.name => {
-                Err(format!("the schema's type is {}, and not {name}", root.name).into())
+            // Avro's own rules match records by their names without a namespace.
+            (_, Some(name)) if name.rsplit('.').next() != root.name.rsplit('.').next() => {
+                Err(format!(
+                    "the schema's type is {}, and `type_name` is {name}",
+                    root.name
+                )
+                .into())
             }
             // Confluent's serializers write such a value without its length.
             (Kind::Binary(None, meaning), _) => {

@@ -47,6 +47,18 @@ pub enum Unit {
 }
 
 impl Meaning {
+    /// A decimal's default is its bytes, which authors often take for its digits.
+    pub fn allows(self, content: &[u8]) -> bool {
+        match self {
+            Self::Decimal { precision, .. } => {
+                (1..=MAX_DECIMAL_BYTES).contains(&content.len())
+                    && BigDecimal::from(BigInt::from_signed_bytes_be(content)).digits() <= precision
+            }
+            Self::BigDecimal => split_big_decimal(content).is_some_and(|it| !it.0.is_empty()),
+            _ => true,
+        }
+    }
+
     pub fn write_json(self, content: &[u8], json: &mut JsonWriter) -> Result<(), Cause> {
         match self {
             Self::Bytes => json.value(&STANDARD.encode(content)),
@@ -211,7 +223,7 @@ impl Time {
             Self::Local(_) => "a time without an offset, such as 2026-03-01T12:00:00",
         };
         let elapsed = self
-            .since_epoch(&json.text()?)
+            .since_epoch(&json.time()?)
             .ok_or_else(|| format!("it is not {example}"))?;
         if elapsed.as_nanos() % self.unit_nanos() != 0 {
             return Err("it has a finer fraction of a second than its type can hold".into());

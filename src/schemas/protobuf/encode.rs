@@ -1,5 +1,7 @@
 //! Writes Protobuf's JSON as a payload, with fields in the order of their numbers.
 
+use std::borrow::Cow;
+
 use prost::{
     Message,
     encoding::{WireType, encode_key, encode_varint},
@@ -156,7 +158,14 @@ impl Encoder<'_> {
             return Err("the map has no key in the schema".into());
         };
         let members = json.members()?;
-        check_unique(members.iter().map(|(name, _)| name))?;
+        // "1" and "01" are one key of a map of numbers.
+        let is_text = key.kind == Kind::String;
+        check_unique(members.iter().map(|(name, _)| {
+            match (!is_text).then(|| integer_of::<i128>(name)) {
+                Some(Ok(number)) => number.to_string().into(),
+                _ => Cow::Borrowed(&**name),
+            }
+        }))?;
         for (name, json) in members {
             encode_key(field.number, WireType::LengthDelimited, self.output);
             let written = self.delimited(|encoder| {
@@ -220,7 +229,13 @@ impl Encoder<'_> {
         {
             return self.unexpanded(*content);
         }
-        json.check_items()?;
+        json.check_tree()?;
+        if matches!(
+            &*layout.name,
+            "google.protobuf.Timestamp" | "google.protobuf.Duration"
+        ) {
+            json.time()?;
+        }
         let mut reader = serde_json::Deserializer::from_str(json.raw());
         let message = DynamicMessage::deserialize(layout.descriptor.clone(), &mut reader);
         // The library's own message would quote the value.

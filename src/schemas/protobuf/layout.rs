@@ -1,9 +1,6 @@
 //! What decoding and encoding need to know of each message, looked up once for a schema.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use itertools::Itertools;
 use prost::encoding::WireType;
@@ -96,6 +93,10 @@ impl Layouts {
         Self { all, indexes }
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Layout> {
+        self.all.iter()
+    }
+
     pub fn at(&self, index: usize) -> &Layout {
         &self.all[index]
     }
@@ -107,26 +108,6 @@ impl Layouts {
     /// For the type URL of an Any.
     pub fn named_by(&self, url: &str) -> Option<&Layout> {
         self.find(url.rsplit_once('/')?.1)
-    }
-
-    /// The full names of the messages that are the type of another message's field.
-    pub fn contained_in_others(&self) -> HashSet<&str> {
-        let mut contained = HashSet::new();
-        for outer in &self.all {
-            let inner = outer
-                .fields
-                .iter()
-                .flat_map(|it| it.message)
-                .map(|index| &*self.at(index).name);
-            let is_own = |name: &str| {
-                outer
-                    .name
-                    .strip_prefix(name)
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-            };
-            contained.extend(inner.filter(|name| !is_own(name)));
-        }
-        contained
     }
 }
 

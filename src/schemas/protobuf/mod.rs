@@ -29,24 +29,18 @@ pub struct Protobuf {
     /// The full names of the nested types that indexes do not count.
     generated: HashSet<String>,
     layouts: Layouts,
-    /// The file's messages that none of its others contains. A record is one of these unless it says so.
-    outermost: Vec<MessageDescriptor>,
+    /// The places in `layouts` of the messages that a record can be.
+    declared: Vec<usize>,
 }
 
 impl Protobuf {
     pub fn parse(text: String, references: Vec<(String, String)>) -> Result<Self, Cause> {
         let parse::Compiled { file, generated } = parse::compile(text, references)?;
         let layouts = Layouts::of(file.parent_pool());
-        let contained = layouts.contained_in_others();
-        let mut outermost = Vec::from_iter(
-            file.messages()
-                .filter(|it| !contained.contains(it.full_name())),
-        );
-        if outermost.is_empty() {
-            outermost.extend(file.messages());
-        }
+        let is_declared =
+            |it: &Layout| it.descriptor.parent_file() == file && !it.descriptor.is_map_entry();
         Ok(Self {
-            outermost,
+            declared: layouts.iter().positions(is_declared).collect(),
             generated,
             layouts,
             file,
@@ -126,9 +120,9 @@ impl Protobuf {
         indexes: &mut Vec<u8>,
         output: &mut Vec<u8>,
     ) -> Result<(), Misfit> {
-        let layout = match (type_name, &self.outermost[..]) {
+        let layout = match (type_name, &self.declared[..]) {
             (Some(name), _) => self.named(name)?,
-            (None, [only]) => self.named(only.full_name())?,
+            (None, &[only]) => self.layouts.at(only),
             (None, _) => self.only_fitting(json)?,
         };
         self.write_indexes(&layout.descriptor, indexes);
@@ -154,9 +148,21 @@ impl Protobuf {
     }
 
     fn only_fitting(&self, json: Json) -> Result<&Layout, Misfit> {
+        // Names rule out most messages, far more cheaply than an attempt would.
+        let members = json.members().unwrap_or_default();
+        let unknown = |layout: &&Layout| {
+            let names = members.iter().enumerate();
+            names
+                .filter(|(place, (name, _))| layout.index_of(name, *place).is_none())
+                .count()
+        };
+        let closest =
+            (self.declared.iter().map(|&index| self.layouts.at(index))).min_set_by_key(unknown);
+        if let [only] = closest[..] {
+            return Ok(only);
+        }
         let (mut fitting, mut misfits) = (Vec::new(), Vec::new());
-        for message in &self.outermost {
-            let layout = self.named(message.full_name())?;
+        for layout in closest {
             match encode::encode(&self.layouts, layout, json, &mut Vec::new()) {
                 Ok(()) => fitting.push(layout),
                 Err(misfit) => misfits.push(format!("as {}, {misfit}", layout.name)),

@@ -107,6 +107,7 @@ fn is_built_in(name: &str) -> bool {
 
 /// A registry may return a schema as it was registered: as text, or as a descriptor in base64.
 fn parse_file(name: &str, text: &str) -> Result<FileDescriptorProto, Error> {
+    let text = text.trim_start_matches('\u{feff}');
     if let Ok(encoded) = STANDARD.decode(text.trim()) {
         let mut file = FileDescriptorProto::decode(&encoded[..]).map_err(Error::new)?;
         // The compiler panics at any other.

@@ -252,7 +252,36 @@ fn json_that_does_not_fit_is_refused_with_the_path_of_its_field() {
         .map(|(kind, text)| parse(kind, text).unwrap());
     assert_eq!(encode(&avro, r#"{"n": 1}"#, None), Ok(vec![2, 0, 0, 0]));
     let deep = r#"{"n": 1, "more": ["#.repeat(10_000) + &"]}".repeat(10_000);
+    let nested = "syntax = 'proto3'; import 'google/protobuf/duration.proto'; import 'google/protobuf/struct.proto';
+        message Item { string id = 1; }
+        message Order { string id = 1; Item item = 2; map<int32, bool> m = 3; google.protobuf.Duration d = 4; google.protobuf.Struct s = 5; }";
+    let nested = parse("PROTOBUF", &format!("\u{feff}{nested}")).unwrap();
+    assert_eq!(
+        encode(&nested, r#"{"item": {}}"#, None),
+        Ok(vec![2, 2, 0x12, 0])
+    );
+    assert_eq!(
+        encode(&avro, r#"{"n": 1}"#, Some("staging.R")),
+        Ok(vec![2, 0, 0, 0])
+    );
+    let digits = record.replace(r#""default": null"#, r#""default": "0.00""#);
+    let digits = parse("AVRO", &digits).unwrap();
     for (schema, json, words) in [
+        (&nested, r#"{"id": "a"}"#, ["ambiguous", "Item"]),
+        (
+            &nested,
+            r#"{"m": {"1": true, "01": true}}"#,
+            ["/m/1", "twice"],
+        ),
+        (&nested, r#"{"s": {"a": 1, "a": 2}}"#, ["/s/a", "twice"]),
+        (&nested, r#"{"d": "1.9999999999s"}"#, ["/d", "finer"]),
+        (&digits, r#"{"n": 1}"#, ["/price", "default"]),
+        (
+            &avro,
+            r#"{"n": 1, "at": "2026-01-01T00:00:60Z"}"#,
+            ["/at", "60th"],
+        ),
+        (&object, r#"{"n": "x", "n": 1}"#, ["/n", "twice"]),
         (&avro, "{}", ["/n", "missing"]),
         (&avro, r#"{"n": 1, "m": 1}"#, ["/m", "no such field"]),
         (&avro, r#"{"n": 1, "n": 2}"#, ["/n", "twice"]),

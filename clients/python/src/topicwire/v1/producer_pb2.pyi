@@ -63,7 +63,9 @@ class Encode(_message.Message):
     VALUE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def key(self) -> Global___SchemaChoice:
-        """Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are."""
+        """Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are, but one
+        that is a JSON object or string is refused, since it may have been decoded.
+        """
 
     @_builtins.property
     def value(self) -> Global___SchemaChoice:

@@ -54,7 +54,8 @@ export const ProduceRequestSchema: GenMessage<ProduceRequest> = /*@__PURE__*/
  */
 export type Encode = Message<"topicwire.v1.Encode"> & {
   /**
-   * Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are.
+   * Unset: the subject `TOPIC-key` if it exists. If it does not, keys are written as they are, but one
+   * that is a JSON object or string is refused, since it may have been decoded.
    *
    * @generated from field: topicwire.v1.SchemaChoice key = 1;
    */
