@@ -201,18 +201,16 @@ async fn a_glob_and_a_missing_name_each_get_a_notice() {
         pattern: format!("{}*", topic.replace("topic", "t?pic")),
         ..Default::default()
     };
-    let open = v1::Open::default()
-        .with(|open| open.topics = Some(filter))
-        .to_the_end();
+    let open = v1::Open::default().with(|open| open.topics = Some(filter));
     for open in [open.clone(), open.in_group(&unique("group"))] {
-        let history = server.open(open).await.finish().await;
-        let advice = history
-            .notices("PATTERN_LOOKS_LIKE_GLOB")
-            .remove(0)
+        let session = server.open(open).await;
+        let advice = session
+            .notice("PATTERN_LOOKS_LIKE_GLOB")
+            .await
             .problem
             .unwrap();
         assert!(advice.message.contains(&format!("would match {topic}")));
-        assert_eq!(history.notices("TOPIC_NOT_FOUND")[0].topic, "absent");
+        assert_eq!(session.notice("TOPIC_NOT_FOUND").await.topic, "absent");
     }
 }
 
@@ -229,7 +227,7 @@ async fn sessions_beyond_the_limit_are_refused_until_one_ends() {
     assert!(status.get_details_retry_info().is_some());
     session.close().await;
     eventually("there is room", async || {
-        Session::start(server.channel(), of_topic("absent").to_the_end(), false)
+        Session::start(server.channel(), of_prefix("absent").to_the_end(), false)
             .end()
             .await
             .is_ok()

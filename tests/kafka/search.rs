@@ -93,8 +93,8 @@ async fn a_bad_json_line_is_named_and_those_before_it_are_written() {
         (r#"{"key": "a"}"#, "a tombstone has"),
         (r#"{"value_base64": "!"}"#, "not base64"),
         (
-            r#"{"value": {}, "value_decoding": {"problem": null}}"#,
-            "without --decode",
+            r#"{"value_base64": "", "value_decoding": {"problem": null}}"#,
+            "needs `value` alone",
         ),
         ("[]", "one JSON object"),
     ];

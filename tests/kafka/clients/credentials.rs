@@ -94,7 +94,9 @@ pub async fn a_token_leaves_the_machine_without_tls_only_if_asked(language: Lang
     for call in ["produce", "group=any"] {
         let mut driver = start(&address, call).await;
         driver.fails_with("failed with 3 []").await;
-        assert_eq!(driver.logged("the token would travel without TLS"), 1);
+        // The driver prints the error, and a consumer also logs it once.
+        let times = if call == "produce" { 1 } else { 2 };
+        assert_eq!(driver.logged("the token would travel without TLS"), times);
     }
     assert!(remote.accept().is_err(), "it has connected");
 
